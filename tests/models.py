@@ -1,0 +1,34 @@
+"""Well-known small models, each as (Sequential, input shape)."""
+
+from workbench import nn
+
+
+def lenet():
+    return nn.Sequential([nn.Flatten(), nn.Dense(300), nn.ReLU(), nn.Dense(100), nn.ReLU(), nn.Dense(10)]), (28, 28, 1)
+
+
+def small_cnn():
+    features = [layer for width in (16, 32) for layer in (nn.Conv(width, 3, padding=1), nn.ReLU(), nn.MaxPool(2))]
+    return nn.Sequential([*features, nn.Flatten(), nn.Dense(128), nn.ReLU(), nn.Dense(10)]), (28, 28, 1)
+
+
+def _normed(channels, kernel_size, **options):
+    return [nn.Conv(channels, kernel_size, padding="same", **options), nn.BatchNorm(), nn.ReLU()]
+
+
+def ds_cnn():
+    """The keyword-spotting network of MLPerf Tiny, without dropout."""
+    layers = _normed(64, (10, 4), stride=2)
+    for _ in range(4):
+        layers += [*_normed(64, 3, groups=64), *_normed(64, 1)]
+    return nn.Sequential([*layers, nn.AdaptiveAvgPool(1), nn.Flatten(), nn.Dense(12)]), (49, 10, 1)
+
+
+def resnet8():
+    """The image classifier of MLPerf Tiny."""
+    layers = _normed(16, 3)
+    for channels, stride in ((16, 1), (32, 2), (64, 2)):
+        body = [*_normed(channels, 3, stride=stride), *_normed(channels, 3)[:-1]]
+        shortcut = [nn.Conv(channels, 1, stride=stride)] if stride > 1 else []
+        layers += [nn.Residual(body, shortcut=shortcut), nn.ReLU()]
+    return nn.Sequential([*layers, nn.AdaptiveAvgPool(1), nn.Flatten(), nn.Dense(10)]), (32, 32, 3)

@@ -1,0 +1,1 @@
+"""Turns layers and stores into a plan of kernels, and runs it."""

@@ -1,0 +1,1 @@
+"""PyTorch, ONNX and other tools' schedule configs."""

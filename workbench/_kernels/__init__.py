@@ -1,0 +1,1 @@
+"""Compiled kernels and the runner that walks them. Nothing here checks bounds: callers do."""

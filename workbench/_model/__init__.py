@@ -1,0 +1,1 @@
+"""Descriptions of layers, and the stores that hold their numbers."""

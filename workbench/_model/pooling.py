@@ -1,0 +1,197 @@
+"""Pooling layers, which also work alone on channels-last arrays."""
+
+from collections.abc import Sequence
+from dataclasses import KW_ONLY, dataclass
+from typing import Any, Literal, overload
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from workbench._checks import flag, whole_number
+from workbench._model import pool_arrays
+from workbench._model.layers import Layer, blaming
+from workbench._model.pool_tables import PoolTables, pool_tables
+from workbench._model.sizes import Shape, Size, checked_shape, checked_size, is_sequence, per_axis, spatial_axes
+from workbench._model.windows import OUTSIDE, AdaptiveAxis, Axis, SlidingAxis
+
+Floats = NDArray[np.float32]
+
+
+@dataclass(frozen=True, repr=False)
+class Pool(Layer):
+    def _axes(self, input_shape: Shape) -> Sequence[Axis]:
+        raise NotImplementedError
+
+    def _tables(self, input_shape: Shape) -> PoolTables:
+        return pool_tables(tuple(self._axes(input_shape)), count_padding=getattr(self, "count_include_pad", False))
+
+    def _output_shape(self, input_shape: Shape) -> Shape:
+        return (*(axis.outputs for axis in self._axes(input_shape)), input_shape[-1])
+
+    def _batch_tables(self, name: str, shape: Sequence[int]) -> PoolTables:
+        if not is_sequence(shape):
+            raise TypeError(f"{name} ({shape!r}) must be a shape: (batch, *spatial, channels)")
+        with blaming(repr(self)):
+            if not 3 <= len(shape) <= 5:
+                raise ValueError(
+                    f"{name} ({tuple(shape)}) must be (batch, *spatial, channels), with 1 to 3 spatial axes"
+                )
+            whole_number(f"the batch size in {name}", shape[0])
+            return self._tables(checked_shape(name, shape[1:]))
+
+    def _checked_grad(self, grad: ArrayLike, input_shape: Sequence[int]) -> tuple[Floats, PoolTables]:
+        tables = self._batch_tables("input_shape", input_shape)
+        grad = pool_arrays.as_floats("grad", grad)
+        expected = (input_shape[0], *tables.output_axes, input_shape[-1])
+        if grad.shape != expected:
+            raise ValueError(f"{self!r}: grad (shape {grad.shape}) must have the output's shape, {expected}")
+        return grad, tables
+
+
+@dataclass(frozen=True, repr=False)
+class _SlidingPool(Pool):
+    kernel_size: Size
+    _: KW_ONLY
+    stride: Size | None = None
+    padding: Size = 0
+    ceil_mode: bool = False
+
+    def _check(self) -> None:
+        self._set(
+            kernel_size=checked_size("kernel_size", self.kernel_size),
+            stride=None if self.stride is None else checked_size("stride", self.stride),
+            padding=checked_size("padding", self.padding, minimum=0),
+            ceil_mode=flag("ceil_mode", self.ceil_mode),
+        )
+        rank = max(np.size(self.kernel_size), np.size(self.padding))
+        sides = zip(
+            per_axis("padding", self.padding, rank), per_axis("kernel_size", self.kernel_size, rank), strict=True
+        )
+        if any(2 * padding > kernel for padding, kernel in sides):
+            raise ValueError(f"padding ({self.padding}) must be at most half of kernel_size ({self.kernel_size})")
+
+    def _axes(self, input_shape: Shape) -> Sequence[SlidingAxis]:
+        sizes = spatial_axes(input_shape)
+        options = zip(
+            sizes,
+            per_axis("kernel_size", self.kernel_size, len(sizes)),
+            per_axis("stride", self.stride or self.kernel_size, len(sizes)),
+            per_axis("dilation", getattr(self, "dilation", 1), len(sizes)),
+            per_axis("padding", self.padding, len(sizes)),
+            strict=True,
+        )
+        return [SlidingAxis(*window, padding, padding, self.ceil_mode) for *window, padding in options]  # type: ignore[call-arg]
+
+
+@dataclass(frozen=True, repr=False)
+class MaxPool(_SlidingPool):
+    """The largest value in each window, over 1, 2 or 3 spatial axes. `stride` defaults to `kernel_size`.
+
+    Of equal values the first wins; a NaN wins over any number.
+
+    >>> y, indices = MaxPool(2).forward([[[1], [5], [7], [7]]], with_indices=True)
+    >>> y.ravel().tolist(), indices.ravel().tolist()
+    ([5.0, 7.0], [1, 2])
+    """
+
+    _: KW_ONLY
+    dilation: Size = 1
+
+    _stem = "max_pool"
+
+    def _check(self) -> None:
+        super()._check()
+        self._set(dilation=checked_size("dilation", self.dilation))
+
+    def _axes(self, input_shape: Shape) -> Sequence[SlidingAxis]:
+        axes = super()._axes(input_shape)
+        if any(axis.dilation > axis.size and (axis.members() == OUTSIDE).all(axis=1).any() for axis in axes):
+            raise ValueError(f"dilation ({self.dilation}) must leave an input (shape {input_shape}) in every window")
+        return axes
+
+    @overload
+    def forward(self, x: ArrayLike, *, with_indices: Literal[False] = False) -> Floats: ...
+
+    @overload
+    def forward(self, x: ArrayLike, *, with_indices: Literal[True]) -> tuple[Floats, NDArray[np.int32]]: ...
+
+    def forward(self, x: ArrayLike, *, with_indices: bool = False) -> Any:
+        """Pool x, of shape (batch, *spatial, channels). Indices are int32, flat over the unpadded spatial axes."""
+        x = pool_arrays.as_floats("x", x)
+        tables = self._batch_tables("the shape of x", x.shape)
+        if flag("with_indices", with_indices):
+            return pool_arrays.maxima_with_indices(x, tables)
+        return pool_arrays.maxima(x, tables)
+
+    def backward(
+        self,
+        grad: ArrayLike,
+        input_shape: Sequence[int],
+        *,
+        indices: ArrayLike | None = None,
+        x: ArrayLike | None = None,
+    ) -> Floats:
+        """The gradient of the input, whose shape includes the batch. Give `forward`'s indices, or its input."""
+        grad, tables = self._checked_grad(grad, input_shape)
+        with blaming(repr(self)):
+            if indices is None:
+                if x is None:
+                    raise ValueError("backward needs indices= (from forward(x, with_indices=True)) or x=")
+                x = pool_arrays.as_floats("x", x)
+                if x.shape != tuple(input_shape):
+                    raise ValueError(f"x (shape {x.shape}) must have input_shape, {tuple(input_shape)}")
+                indices = pool_arrays.maxima_with_indices(x, tables)[1]
+            return pool_arrays.route_to_maxima(grad, indices, tables)
+
+
+@dataclass(frozen=True, repr=False)
+class Averaging(Pool):
+    def forward(self, x: ArrayLike) -> Floats:
+        """Pool x, of shape (batch, *spatial, channels)."""
+        x = pool_arrays.as_floats("x", x)
+        tables = self._batch_tables("the shape of x", x.shape)
+        return pool_arrays.weighted_sums(x, tables.windows, tables.output_axes)
+
+    def backward(self, grad: ArrayLike, input_shape: Sequence[int]) -> Floats:
+        """The gradient of the input, whose shape includes the batch."""
+        grad, tables = self._checked_grad(grad, input_shape)
+        return pool_arrays.weighted_sums(grad, tables.readers, tables.input_axes)
+
+
+@dataclass(frozen=True, repr=False)
+class AvgPool(_SlidingPool, Averaging):
+    """The mean of each window, over 1, 2 or 3 spatial axes. `stride` defaults to `kernel_size`.
+
+    >>> AvgPool(2, ceil_mode=True).forward([[[1], [2], [3], [4], [5]]]).ravel().tolist()
+    [1.5, 3.5, 5.0]
+    """
+
+    _: KW_ONLY
+    count_include_pad: bool = True
+
+    _stem = "avg_pool"
+
+    def _check(self) -> None:
+        super()._check()
+        self._set(count_include_pad=flag("count_include_pad", self.count_include_pad))
+
+
+@dataclass(frozen=True, repr=False)
+class AdaptiveAvgPool(Averaging):
+    """Means over windows chosen to give `output_size`, whatever the input's size. Windows may overlap.
+
+    >>> AdaptiveAvgPool(3).forward([[[1], [2]]]).ravel().tolist()
+    [1.0, 1.5, 2.0]
+    """
+
+    output_size: Size
+
+    _stem = "adaptive_avg_pool"
+
+    def _check(self) -> None:
+        self._set(output_size=checked_size("output_size", self.output_size))
+
+    def _axes(self, input_shape: Shape) -> Sequence[AdaptiveAxis]:
+        sizes = spatial_axes(input_shape)
+        outputs = per_axis("output_size", self.output_size, len(sizes))
+        return [AdaptiveAxis(*axis) for axis in zip(sizes, outputs, strict=True)]

@@ -1,0 +1,92 @@
+"""Where the windows of a convolution or a pool fall, for any number of axes."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+OUTSIDE = -1
+
+
+@dataclass(frozen=True)
+class SlidingAxis:
+    """Windows of one size at even steps along one axis."""
+
+    size: int
+    kernel: int
+    stride: int
+    dilation: int
+    before: int
+    after: int
+    ceil_mode: bool = False
+
+    def __post_init__(self) -> None:
+        # As in PyTorch, ceil_mode lets even the only window overhang by less than a stride.
+        if self.outputs < 1:
+            raise ValueError(
+                f"the window (kernel_size {self.kernel}, dilation {self.dilation}, so {self.reach} wide) "
+                f"must fit in the padded input ({self.size + self.before + self.after} wide)"
+            )
+
+    @property
+    def reach(self) -> int:
+        return self.dilation * (self.kernel - 1) + 1
+
+    @property
+    def outputs(self) -> int:
+        room = self.size + self.before + self.after - self.reach
+        if not self.ceil_mode:
+            return room // self.stride + 1
+        count = -(-room // self.stride) + 1
+        starts_past_input = (count - 1) * self.stride >= self.size + self.before
+        return count - starts_past_input
+
+    def _positions(self) -> NDArray[np.int64]:
+        starts = np.arange(self.outputs, dtype=np.int64) * self.stride - self.before
+        return starts[:, None] + np.arange(self.kernel, dtype=np.int64) * self.dilation
+
+    def members(self) -> NDArray[np.int64]:
+        """(outputs, kernel): the input position under each tap, or OUTSIDE."""
+        positions = self._positions()
+        return np.where((positions >= 0) & (positions < self.size), positions, OUTSIDE)
+
+    def padded_counts(self) -> NDArray[np.int64]:
+        """Taps of each window that lie on the input or its padding, but not on ceil_mode's overhang."""
+        return np.asarray((self._positions() < self.size + self.after).sum(axis=1))
+
+
+@dataclass(frozen=True)
+class AdaptiveAxis:
+    """Window i of m over n inputs runs from floor(i * n / m) up to ceil((i + 1) * n / m)."""
+
+    size: int
+    outputs: int
+
+    @property
+    def kernel(self) -> int:
+        """No window is wider."""
+        return min(self.size, -(-self.size // self.outputs) + 1)
+
+    def members(self) -> NDArray[np.int64]:
+        index = np.arange(self.outputs, dtype=np.int64)[:, None]
+        positions = index * self.size // self.outputs + np.arange(self.kernel)
+        return np.where(positions < -(-(index + 1) * self.size // self.outputs), positions, OUTSIDE)
+
+
+Axis = SlidingAxis | AdaptiveAxis
+
+
+def table_size(axes: Sequence[Axis]) -> int:
+    return math.prod(axis.outputs * axis.kernel for axis in axes)
+
+
+def window_members(axes: Sequence[Axis]) -> NDArray[np.int64]:
+    """(output positions, taps): the flat input position under each tap, or OUTSIDE. All orders are row-major."""
+    table = np.zeros((1, 1), np.int64)
+    for axis in axes:
+        outer, inner = table[:, None, :, None], axis.members()[None, :, None, :]
+        table = np.where((outer == OUTSIDE) | (inner == OUTSIDE), OUTSIDE, outer * axis.size + inner)
+        table = table.reshape(-1, outer.shape[2] * axis.kernel)
+    return table

@@ -1,0 +1,1 @@
+"""A built network: prediction, cost, compaction and its file."""

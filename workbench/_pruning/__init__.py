@@ -1,0 +1,1 @@
+"""When to cut, how much from each layer, in which groups and by which score."""

@@ -1,0 +1,1 @@
+"""Experiments, runs, the training loop and its reports."""

@@ -1,0 +1,1 @@
+"""Terminal text, figures and widgets: views over plain objects."""
