@@ -1,0 +1,149 @@
+"""Which score: a number for each live weight. Higher survives."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any, Protocol
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+Scores = NDArray[np.floating[Any]]
+Positions = NDArray[np.intp]
+
+_RANDOM_STREAM = 0x70727565  # keeps these draws apart from the others made from the run's seed
+_LARGEST_SCORE = 1e290  # infinite scores are clipped to this, so that a group's mean is a number
+
+
+class Probe(Protocol):
+    @property
+    def gradients(self) -> NDArray[np.float32]: ...
+    @property
+    def inputs(self) -> NDArray[np.float32]: ...
+
+
+def _read_only(array: NDArray[Any]) -> NDArray[Any]:
+    view = array.view()
+    view.flags.writeable = False
+    return view
+
+
+@dataclass(frozen=True, eq=False)
+class ScoredLayer:
+    """What a criterion sees of one layer at one cut. Its arrays are read-only, and valid during the call."""
+
+    name: str
+    step: int
+    _weights: NDArray[np.float32] = field(repr=False)
+    _mask: NDArray[np.bool_] = field(repr=False)
+    _probes: Mapping[str, Probe] | None = field(repr=False)
+    _seed: tuple[int, ...] = field(repr=False)
+
+    @property
+    def weights(self) -> NDArray[np.float32]:
+        """The layer's weights, 0 where pruned."""
+        return _read_only(self._weights)
+
+    @property
+    def mask(self) -> NDArray[np.bool_]:
+        """True where a weight is alive."""
+        return _read_only(self._mask)
+
+    @property
+    def gradients(self) -> NDArray[np.float32]:
+        """The loss's gradient for each weight on the batch about to train, 0 where pruned."""
+        return _read_only(self._probe.gradients)
+
+    @property
+    def inputs(self) -> NDArray[np.float32]:
+        """What the layer reads on the batch about to train: (batch, *input shape)."""
+        return _read_only(self._probe.inputs)
+
+    @cached_property
+    def rng(self) -> np.random.Generator:
+        """Seeded by the run's seed, the step and the layer."""
+        return np.random.default_rng([_RANDOM_STREAM, self.step, *self._seed])
+
+    @property
+    def _probe(self) -> Probe:
+        if self._probes is None:
+            raise RuntimeError("no probe pass was made for this cut")
+        return self._probes[self.name]
+
+
+def _magnitude(layer: ScoredLayer, live: Positions) -> Scores:
+    scores: Scores = np.abs(layer.weights.take(live))
+    return scores
+
+
+def _lamp(layer: ScoredLayer, live: Positions) -> Scores:
+    """A weight's square over the sum of the squares of itself and all that outrank it (Lee et al., 2021)."""
+    magnitudes = _magnitude(layer, live).astype(np.float32, copy=False)
+    # The bits of non-negative floats sort as the floats do, and sorting integers is far quicker than a stable argsort.
+    keys = (~magnitudes.view(np.uint32)).astype(np.uint64) << np.uint64(32) | np.arange(len(live), dtype=np.uint64)
+    keys.sort()
+    strongest_first = (keys & np.uint64(0xFFFFFFFF)).astype(np.intp)
+    squares = magnitudes[strongest_first].astype(np.float64) ** 2
+    scores = np.empty(len(live))
+    scores[strongest_first] = squares / np.maximum(np.cumsum(squares), np.finfo(np.float64).tiny)
+    return scores
+
+
+def _taylor(layer: ScoredLayer, live: Positions) -> Scores:
+    scores: Scores = np.abs(layer.weights.take(live).astype(np.float64) * layer.gradients.take(live))
+    return scores
+
+
+def _wanda(layer: ScoredLayer, live: Positions) -> Scores:
+    """|weight| times the L2 norm of its input channel, over the batch and all positions (Sun et al., 2024)."""
+    weights, inputs = layer.weights, layer.inputs
+    samples = inputs.reshape(-1, inputs.shape[-1])
+    norms = np.sqrt(np.einsum("ij,ij->j", samples, samples, dtype=np.float64))
+    columns = weights.shape[-1]
+    weights_per_group = weights.size * columns // len(norms)
+    scores: Scores = _magnitude(layer, live) * norms[live // weights_per_group * columns + live % columns]
+    return scores
+
+
+def _random(layer: ScoredLayer, live: Positions) -> Scores:
+    return layer.rng.random(len(live))
+
+
+CRITERIA = {"magnitude": _magnitude, "lamp": _lamp, "taylor": _taylor, "wanda": _wanda, "random": _random}
+
+
+def needs_probe(criterion: object) -> bool:
+    return callable(criterion) or criterion in ("taylor", "wanda")
+
+
+def _users_scores(criterion: Callable[[ScoredLayer], ArrayLike], layer: ScoredLayer, culprit: str) -> Scores:
+    try:
+        result = criterion(layer)
+    except Exception as error:
+        raise ValueError(f"{culprit} raised {type(error).__name__}: {error}") from error
+    not_numbers = f"{culprit} must return an array of real numbers, not this {type(result).__name__}"
+    try:
+        scores = np.asarray(result)
+    except Exception as error:
+        raise ValueError(f"{not_numbers}: {error}") from error
+    if scores.dtype.kind not in "biuf":
+        raise ValueError(f"{not_numbers} of {scores.dtype}")
+    if scores.shape != layer.weights.shape:
+        raise ValueError(f"{culprit} must return the weights' shape {layer.weights.shape}, not {scores.shape}")
+    return scores
+
+
+def live_scores(criterion: str | Callable[[ScoredLayer], ArrayLike], layer: ScoredLayer, live: Positions) -> Scores:
+    """The finite scores of the weights at the flat positions `live`."""
+    name = repr(criterion) if isinstance(criterion, str) else getattr(criterion, "__name__", repr(criterion))
+    culprit = f"at step {layer.step}, layer {layer.name!r}: criterion {name}"
+    if isinstance(criterion, str):
+        with np.errstate(invalid="ignore"):
+            scores = CRITERIA[criterion](layer, live)
+    else:
+        scores = _users_scores(criterion, layer, culprit).take(live).astype(np.float64)
+    if np.isfinite(scores).all():
+        return scores
+    if missing := np.count_nonzero(np.isnan(scores)):
+        raise ValueError(f"{culprit} gave a NaN score to {missing} of the {len(live)} live weights")
+    return np.clip(scores.astype(np.float64), -_LARGEST_SCORE, _LARGEST_SCORE)

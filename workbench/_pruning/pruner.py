@@ -1,0 +1,230 @@
+"""A `Pruning` applied to one model for one run."""
+
+import math
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+from numpy.typing import NDArray
+
+from workbench._model.graph import Graph
+from workbench._model.store import Buffer
+from workbench._pruning.allocation import Allocation
+from workbench._pruning.criteria import Probe, ScoredLayer, live_scores, needs_probe
+from workbench._pruning.patterns import NM, Block
+from workbench._pruning.preview import Preview, make_preview
+from workbench._pruning.pruning import Pruning
+from workbench._pruning.schedules import Floats, Ints
+from workbench._pruning.select_blocks import BlockSelector
+from workbench._pruning.select_channels import ChannelSelector
+from workbench._pruning.select_weights import NMSelector, WeightSelector
+from workbench._pruning.selection import Forecast, Live, Mask, Selector
+
+_NOTABLE_SHORTFALL = 0.005  # whole groups rarely meet a target exactly; a smaller miss is left to the preview
+
+
+@dataclass(frozen=True)
+class Cut:
+    masks: dict[str, Mask]
+    """The new masks of the layers that changed."""
+    cleared: dict[tuple[str, Buffer], Mask]
+    """Marks the biases, scales and shifts of removed channels."""
+
+
+def _check_names(argument: str, names: Iterable[str], valid: list[str]) -> None:
+    for name in names:
+        if name not in valid:
+            raise ValueError(
+                f"{argument} names {name!r}, which is no Dense or Conv layer of the model; "
+                f"those are {', '.join(map(repr, valid))}"
+            )
+
+
+class Pruner:
+    """`masks` are those at step 0. A cut depends only on its arguments, the seed and the step."""
+
+    def __init__(
+        self, pruning: Pruning, graph: Graph, masks: Mapping[str, Mask], *, total_steps: int, seed: int
+    ) -> None:
+        self.pruning, self.total_steps, self.seed = pruning, total_steps, seed
+        self._weighted = [node.name for node in graph.weighted]
+        if not self._weighted:
+            raise ValueError("pruning needs a model with a Dense or Conv layer")
+        _check_names("exclude", pruning.exclude, self._weighted)
+        if isinstance(pruning.allocation, Mapping):
+            _check_names("allocation", pruning.allocation, self._weighted)
+        self.layers = tuple(name for name in self._weighted if name not in pruning.exclude)
+        if not self.layers:
+            raise ValueError(
+                f"exclude ({pruning.exclude}) must leave a layer to prune; for a dense run use pruning=None"
+            )
+
+        start = np.array([np.count_nonzero(masks[name]) for name in self.layers], np.int64)
+        shapes = {name: graph[name].parameter_shapes[Buffer.WEIGHTS] for name in self.layers}
+        self._allocation = Allocation(pruning.allocation, shapes, start)
+        self._start_alive = int(start.sum())
+        self.weight_count = int(self._allocation.sizes.sum())
+        # Rounded first, because 0.1 * 30 is a little over 3.
+        floors = [max(1, math.ceil(round(pruning.min_density * size, 6))) for size in self._allocation.sizes.tolist()]
+        self._floors: Ints = np.minimum(floors, start)
+        self._selector = self._make_selector(graph, [masks[name] for name in self.layers])
+        self._held_at = {name: int(floor) for name, floor in zip(self.layers, self._floors, strict=True)}
+        self.needs_probe = needs_probe(pruning.criterion)
+
+    def _make_selector(self, graph: Graph, masks: list[Mask]) -> Selector:
+        pattern, allocation = self.pruning.pattern, self.pruning.allocation
+        if isinstance(pattern, NM):
+            return NMSelector(self._allocation, self._floors, pattern, masks)
+        if isinstance(pattern, Block):
+            return BlockSelector(self._allocation, self._floors, pattern, masks)
+        if pattern == "unstructured":
+            return WeightSelector(self._allocation, self._floors)
+        selector = ChannelSelector(self._allocation, self._floors, graph, [graph[name] for name in self.layers], masks)
+        makers = {self.layers[layer] for family in selector.families for layer in family.makers}
+        why = "the model's inputs and outputs always stay, as does all that an excluded layer reads or makes"
+        if not makers:
+            raise ValueError(f"pattern ('channel') finds no neuron or filter to remove in this model: {why}")
+        for name in allocation if isinstance(allocation, Mapping) else ():
+            if name not in makers:
+                raise ValueError(f"allocation for layer {name!r} has no meaning with pattern 'channel': {why}")
+        return selector
+
+    @cached_property
+    def cut_steps(self) -> Ints:
+        return self.pruning.schedule._cut_steps(self.total_steps)
+
+    @cached_property
+    def _sparsities(self) -> Floats:
+        return self.pruning.schedule._sparsities(self.cut_steps)
+
+    @cached_property
+    def _wanted(self) -> Ints:
+        """The weights that each cut aims to leave."""
+        return self._allocation.wanted(self._sparsities)
+
+    @cached_property
+    def _finally_wanted(self) -> int:
+        return int(self._allocation.wanted(np.array([self.pruning.schedule.final_sparsity]))[0])
+
+    @property
+    def cut_groups(self) -> tuple[dict[str, int], ...]:
+        """The layers that the compiled cut ranks together, with their floors; () if cuts are made in Python."""
+        if self.pruning.criterion != "magnitude" or self.pruning.pattern != "unstructured":
+            return ()
+        floors = dict(zip(self.layers, self._floors.tolist(), strict=True))
+        return (floors,) if self._allocation.is_global else tuple({name: floor} for name, floor in floors.items())
+
+    def alive_targets(self, steps: Ints) -> Ints:
+        """The weights to keep in each of `cut_groups` at these cuts: (steps, groups)."""
+        sparsities = self.pruning.schedule._sparsities(np.asarray(steps, np.int64))
+        if self._allocation.is_global:
+            return np.maximum(self._allocation.wanted(sparsities), self._floors.sum())[:, None]
+        return self._allocation.quotas(sparsities, self._floors)
+
+    def cut(
+        self, step: int, weights: Mapping[str, tuple[NDArray[np.float32], Mask]], probe: Mapping[str, Probe] | None
+    ) -> Cut:
+        """The cut of `step`, which is one of `cut_steps`."""
+        index = int(np.searchsorted(self.cut_steps, step))
+        wanted = int(self._wanted[index])
+        alive = sum(np.count_nonzero(weights[name][1]) for name in self.layers)
+        if wanted >= alive or (index > 0 and wanted == self._wanted[index - 1]):
+            return Cut({}, {})
+        layers = []
+        for name in self.layers:
+            values, mask = weights[name]
+            positions = np.flatnonzero(mask)
+            layer = ScoredLayer(name, int(step), values, mask, probe, (self._weighted.index(name), self.seed))
+            layers.append(Live(mask, positions, live_scores(self.pruning.criterion, layer, positions)))
+        selection = self._selector.select(layers, self._sparsities[index], final=wanted == self._finally_wanted)
+        for held in selection.held:  # only for `floor_warnings`: a count alone does not show a floor of whole groups
+            count = int(np.count_nonzero(selection.masks.get(held, layers[held].mask)))
+            self._held_at[self.layers[held]] = max(count, self._held_at[self.layers[held]])
+        return Cut({self.layers[layer]: mask for layer, mask in selection.masks.items()}, selection.cleared)
+
+    def floor_warnings(self, alive: Mapping[str, int]) -> list[str]:
+        """A message for each layer that pruning has taken down to its floor; the same one however often asked."""
+        return [
+            self._floor_warning(name, "is")
+            for name, start in zip(self.layers, self._allocation.start, strict=True)
+            if alive[name] <= self._held_at[name] and alive[name] < start
+        ]
+
+    def _floor_warning(self, name: str, verb: str) -> str:
+        pattern, min_density = self.pruning.pattern, self.pruning.min_density
+        if min_density * self._allocation.sizes[self.layers.index(name)] > 1:
+            return f"Layer {name!r} {verb} held at its floor, min_density={min_density:g}."
+        group = "block" if isinstance(pattern, Block) else "channel" if pattern == "channel" else "weight"
+        return (
+            f"Layer {name!r} {verb} held at its floor of one {group}, which lets almost nothing through; "
+            "set min_density, exclude the layer or choose another allocation."
+        )
+
+    @cached_property
+    def _forecast(self) -> Forecast:
+        if not len(self.cut_steps):
+            return Forecast(np.zeros(0, np.int64), set())
+        return self._selector.forecast(self._sparsities, self._wanted == self._finally_wanted)
+
+    def _shortfall_warnings(self, tolerance: float) -> list[str]:
+        schedule, forecast = self.pruning.schedule, self._forecast
+        alive = int(forecast.alive[-1]) if len(forecast.alive) else self._start_alive
+        reached = f"{'about ' if forecast.doubt else ''}{1 - alive / self.weight_count:.2%}"
+        if schedule.end_step > self.total_steps:
+            return [
+                f"The run ends at step {self.total_steps}, before the schedule does (step {schedule.end_step}): "
+                f"sparsity will reach {reached}, not {schedule.final_sparsity:.2%}."
+            ]
+        if (missed := alive - self._finally_wanted) <= tolerance * self.weight_count:
+            return []
+        if self._finally_wanted < self._floors.sum() and (forecast.held or self.pruning.pattern == "unstructured"):
+            cause = f"the layers' floors (min_density={self.pruning.min_density:g}, and at least one weight)"
+        else:
+            cause = f"pattern {self.pruning.pattern!r}{' and the floors' if forecast.held else ''}"
+        return [
+            f"The target of {schedule.final_sparsity:.2%} is unreachable with {cause}: "
+            f"sparsity will reach {reached}, with {missed:,} more weight{'' if missed == 1 else 's'} alive."
+        ]
+
+    def start_warnings(self) -> list[str]:
+        """What to warn of before training: that the run will not reach the sparsity asked for."""
+        return self._shortfall_warnings(_NOTABLE_SHORTFALL)
+
+    def preview(self) -> Preview:
+        forecast, pattern = self._forecast, self.pruning.pattern
+        warnings = self._shortfall_warnings(0)
+        if len(self.cut_steps) and self.cut_steps[-1] == self.total_steps:
+            warnings.append(
+                f"The last cut is at the run's end (step {self.total_steps}): no steps are left to recover."
+            )
+        warnings += [self._floor_warning(self.layers[layer], "will be") for layer in sorted(forecast.held)]
+        if isinstance(self._selector, NMSelector) and isinstance(pattern, NM) and not warnings:
+            complete = self.pruning.schedule.final_sparsity >= 1 - pattern.keep / pattern.of
+            if complete and forecast.alive[-1] > self._selector.at_pattern.sum():
+                warnings.append(
+                    f"Some groups will not reach {pattern!r}, because weights pruned before the run count toward "
+                    "the target; raise final_sparsity to complete the pattern."
+                )
+        if forecast.doubt:
+            warnings.append(f"These counts are estimates, as they cannot be known beforehand: {forecast.doubt}.")
+        return make_preview(self.cut_steps, forecast.alive, self.weight_count, self._start_alive, warnings)
+
+
+def _effective_cuts(pruner: Pruner | None) -> Ints:
+    """A row for each cut that asks for more than the last: its step, its count, and whether it is final."""
+    if pruner is None:
+        return np.zeros((0, 3), np.int64)
+    wanted = pruner._wanted
+    final = (wanted == pruner._finally_wanted) & (not isinstance(pruner._selector, WeightSelector))
+    return np.column_stack([pruner.cut_steps, wanted, final])[np.diff(wanted, prepend=pruner._start_alive) < 0]
+
+
+def first_difference(a: Pruner | None, b: Pruner | None) -> int | None:
+    """The first step at which two pruners of one model may cut differently; None if they never do."""
+    cuts_a, cuts_b = _effective_cuts(a), _effective_cuts(b)
+    shared = 0
+    if a and b and a.seed == b.seed and a.pruning.replace(schedule=b.pruning.schedule) == b.pruning:
+        both = min(len(cuts_a), len(cuts_b))
+        shared = int(np.append((cuts_a[:both] != cuts_b[:both]).any(axis=1), True).argmax())
+    return min((int(cuts[shared, 0]) for cuts in (cuts_a, cuts_b) if shared < len(cuts)), default=None)

@@ -1,0 +1,88 @@
+"""`Pruning`: the four decisions in one value."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass
+
+from numpy.typing import ArrayLike
+
+from workbench._checks import fraction, real_number
+from workbench._pruning.criteria import CRITERIA, ScoredLayer
+from workbench._pruning.frozen import FrozenMapping, Replaceable
+from workbench._pruning.patterns import NM, Block
+from workbench._pruning.schedules import SCHEDULES, Schedule
+
+ALLOCATIONS = ("global", "uniform", "erk")
+PATTERNS = ("unstructured", "channel")
+
+
+def _check_option(name: str, value: object, options: Iterable[str], otherwise: str) -> None:
+    if not isinstance(value, str) or value not in options:
+        error = ValueError if isinstance(value, str) else TypeError
+        raise error(f"{name} ({value!r}) must be one of {', '.join(map(repr, options))}, or {otherwise}")
+
+
+def _checked_names(argument: str, names: object) -> tuple[str, ...]:
+    if isinstance(names, str):
+        return (names,)
+    if not isinstance(names, Iterable):
+        raise TypeError(f"{argument} ({names!r}) must be a list of layer names")
+    listed = list(names)
+    for name in listed:
+        if not isinstance(name, str):
+            raise TypeError(f"{argument} must hold layer names, which are strings, not {name!r}")
+    return tuple(sorted(set(map(str, listed))))
+
+
+@dataclass(frozen=True, repr=False)
+class Pruning(Replaceable):
+    """When to prune, by which score, how much from each layer, and in which groups.
+
+    Args:
+        schedule: the cuts, and the share pruned after each among the weights of the layers not excluded.
+        criterion: "magnitude", "lamp", "taylor", "wanda", "random", or `f(layer) -> scores` shaped like the
+            weights. Higher survives. `layer` has `name`, `step`, `weights`, `mask`, `gradients`, `inputs` and `rng`.
+        allocation: "global", "uniform", "erk", or `{layer name: relative density}` (1 if unnamed).
+        pattern: "unstructured", "channel", a `Block` or an `NM`.
+        exclude: names of layers to leave as they are.
+        min_density: the share of each layer that survives. At least one weight, block or channel always does.
+
+    >>> from workbench import Cubic
+    >>> Pruning(Cubic(0, 100, 0.9), exclude=["dense_3"]).replace(allocation="erk")
+    Pruning(Cubic(0, 100, 0.9), allocation='erk', exclude=('dense_3',))
+    """
+
+    schedule: Schedule
+    _: KW_ONLY
+    criterion: str | Callable[[ScoredLayer], ArrayLike] = "magnitude"
+    allocation: str | Mapping[str, float] = "global"
+    pattern: str | Block | NM = "unstructured"
+    exclude: Sequence[str] = ()
+    min_density: float = 0.0
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.schedule, Schedule):
+            raise TypeError(f"schedule ({self.schedule!r}) must be a Schedule: {', '.join(SCHEDULES)}")
+        if not callable(self.criterion):
+            _check_option("criterion", self.criterion, CRITERIA, "a function of the layer")
+        if not isinstance(self.pattern, Block | NM):
+            _check_option("pattern", self.pattern, PATTERNS, "a Block(rows, cols) or NM(keep, of)")
+        self._set(
+            exclude=_checked_names("exclude", self.exclude), min_density=fraction("min_density", self.min_density)
+        )
+        if isinstance(self.allocation, Mapping):
+            self._set(allocation=self._checked_densities(self.allocation))
+        else:
+            _check_option("allocation", self.allocation, ALLOCATIONS, "a dict of {layer name: relative density}")
+        if isinstance(self.pattern, NM) and self.allocation not in ("global", "uniform"):
+            raise ValueError(
+                f"allocation ({self.allocation!r}) has no meaning with pattern {self.pattern!r}, which takes every "
+                "layer to the same density; use 'global' or 'uniform', and exclude= for layers to leave dense"
+            )
+
+    def _checked_densities(self, densities: Mapping[str, float]) -> FrozenMapping[str]:
+        checked = {}
+        for name in _checked_names("allocation", densities):
+            checked[name] = real_number(f"allocation[{name!r}]", densities[name], above=0)
+            if name in self.exclude:
+                raise ValueError(f"allocation gives a density to layer {name!r}, which exclude leaves unpruned")
+        return FrozenMapping(checked)

@@ -1,0 +1,298 @@
+"""When to cut, and to what sparsity."""
+
+import abc
+from collections.abc import Mapping
+from dataclasses import KW_ONLY, dataclass
+from itertools import pairwise
+from typing import TYPE_CHECKING, ClassVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+from workbench._checks import fraction, real_number, whole_number
+from workbench._pruning.frozen import FrozenMapping, Replaceable
+
+Ints = NDArray[np.int64]
+Floats = NDArray[np.float64]
+
+_LAST_STEP = 2**53  # beyond it, float64 cannot tell one step from the next
+
+
+def _checked_step(name: str, value: object) -> int:
+    step = whole_number(name, value)
+    if step > _LAST_STEP:
+        raise ValueError(f"{name} ({step}) must be at most {_LAST_STEP}")
+    return step
+
+
+class Schedule(Replaceable, abc.ABC):
+    """The base of all schedules. Each has a `start_step`, an `end_step` and a `final_sparsity`.
+
+    The cut of step t is made just before batch t trains, and the masks hold between cuts.
+    """
+
+    if TYPE_CHECKING:  # fields in some schedules, derived in others
+
+        @property
+        def start_step(self) -> int: ...
+        @property
+        def end_step(self) -> int: ...
+        @property
+        def final_sparsity(self) -> float: ...
+
+    def sparsity_at_step(self, step: int) -> float:
+        """The formula's value, whatever the frequency: 0 before `start_step`, `final_sparsity` from `end_step` on."""
+        step = min(whole_number("step", step), self.end_step)
+        return float(self._sparsities(np.array([step], np.int64))[0])
+
+    def should_prune_at_step(self, step: int) -> bool:
+        """Whether a cut is made just before this step's batch trains."""
+        return whole_number("step", step) in self._cut_steps(self.end_step)
+
+    def num_pruning_steps(self) -> int:
+        """How many cuts there are."""
+        return len(self._cut_steps(self.end_step))
+
+    def is_complete(self, step: int) -> bool:
+        """Whether `step` is past `end_step`."""
+        return whole_number("step", step) > self.end_step
+
+    @abc.abstractmethod
+    def _sparsities(self, steps: Ints) -> Floats:
+        """`sparsity_at_step` of many steps."""
+
+    @abc.abstractmethod
+    def _cut_steps(self, last_step: int) -> Ints:
+        """The steps of the cuts up to and including `last_step`, ascending."""
+
+
+@dataclass(frozen=True, repr=False)
+class _Window(Schedule):
+    start_step: int
+    end_step: int
+    final_sparsity: float
+
+    def __post_init__(self) -> None:
+        self._set(
+            start_step=_checked_step("start_step", self.start_step),
+            end_step=_checked_step("end_step", self.end_step),
+            final_sparsity=fraction("final_sparsity", self.final_sparsity),
+        )
+        if self.end_step <= self.start_step:
+            raise ValueError(f"end_step ({self.end_step}) must be greater than start_step ({self.start_step})")
+
+
+@dataclass(frozen=True, repr=False)
+class _Ramp(_Window):
+    _: KW_ONLY
+    initial_sparsity: float = 0.0
+    frequency: int = 1
+
+    if TYPE_CHECKING:
+
+        @property
+        def power(self) -> float: ...
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._set(
+            initial_sparsity=fraction("initial_sparsity", self.initial_sparsity),
+            frequency=whole_number("frequency", self.frequency, minimum=1),
+        )
+        if self.initial_sparsity > self.final_sparsity:
+            raise ValueError(
+                f"initial_sparsity ({self.initial_sparsity}) must be at most final_sparsity ({self.final_sparsity})"
+            )
+
+    def should_prune_at_step(self, step: int) -> bool:
+        """Whether a cut is made just before this step's batch trains."""
+        step = whole_number("step", step)
+        return step == self.end_step or step in range(self.start_step, self.end_step, self.frequency)
+
+    def num_pruning_steps(self) -> int:
+        """How many cuts there are."""
+        return len(range(self.start_step, self.end_step, self.frequency)) + 1
+
+    def _sparsities(self, steps: Ints) -> Floats:
+        initial, final = self.initial_sparsity, self.final_sparsity
+        progress = np.clip((steps - self.start_step) / (self.end_step - self.start_step), 0, 1)
+        ramp = np.maximum(final + (initial - final) * (1 - progress) ** self.power, initial)
+        return np.select([steps < self.start_step, steps == self.start_step], [0.0, initial], ramp)
+
+    def _cut_steps(self, last_step: int) -> Ints:
+        stride = min(self.frequency, _LAST_STEP)
+        steps = np.arange(self.start_step, min(self.end_step, last_step + 1), stride, dtype=np.int64)
+        return np.append(steps, self.end_step) if self.end_step <= last_step else steps
+
+
+@dataclass(frozen=True, repr=False)
+class Polynomial(_Ramp):
+    """Sparsity `final + (initial - final) * (1 - p) ** power`, where p = (step - start) / (end - start).
+
+    Cuts fall on `start_step + k * frequency`, and always on `end_step`.
+
+    >>> schedule = Polynomial(10, 20, 0.75, initial_sparsity=0.25, power=2)
+    >>> [schedule.sparsity_at_step(step) for step in (9, 10, 15, 20, 21)]
+    [0.0, 0.25, 0.625, 0.75, 0.75]
+    """
+
+    _: KW_ONLY
+    power: float = 3.0
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._set(power=real_number("power", self.power, above=0))
+
+
+@dataclass(frozen=True, repr=False)
+class Cubic(_Ramp):
+    """`Polynomial` with power 3 (Zhu and Gupta, 2017): by default `final * (1 - (1 - p) ** 3)`.
+
+    It cuts fast at first, while many weights are redundant, and ever more gently.
+
+    >>> schedule = Cubic(0, 100, 0.5)
+    >>> [schedule.sparsity_at_step(step) for step in (0, 50, 100, 101)]
+    [0.0, 0.4375, 0.5, 0.5]
+    >>> schedule.num_pruning_steps(), schedule.is_complete(100), schedule.is_complete(101)
+    (101, False, True)
+    """
+
+    power: ClassVar[float] = 3.0
+
+
+@dataclass(frozen=True, repr=False)
+class Linear(_Ramp):
+    """`Polynomial` with power 1: by default `final * p`.
+
+    >>> schedule = Linear(0, 250, 0.5, frequency=100)
+    >>> [schedule.sparsity_at_step(step) for step in (0, 125, 250)]
+    [0.0, 0.25, 0.5]
+    >>> [step for step in range(400) if schedule.should_prune_at_step(step)]
+    [0, 100, 200, 250]
+    """
+
+    power: ClassVar[float] = 1.0
+
+
+class _Stairs(Schedule):
+    """A schedule that is a list of cuts, and level between them."""
+
+    @abc.abstractmethod
+    def _stairs(self) -> tuple[Ints, Floats]: ...
+
+    def _sparsities(self, steps: Ints) -> Floats:
+        cuts, sparsities = self._stairs()
+        return np.append(0.0, sparsities)[np.searchsorted(cuts, steps, side="right")]
+
+    def _cut_steps(self, last_step: int) -> Ints:
+        cuts, _ = self._stairs()
+        return cuts[cuts <= last_step]
+
+
+@dataclass(frozen=True, repr=False)
+class OneShot(_Stairs):
+    """One cut, to `final_sparsity`, at `step`.
+
+    >>> [OneShot(5, 0.9).sparsity_at_step(step) for step in (4, 5, 6)]
+    [0.0, 0.9, 0.9]
+    """
+
+    step: int
+    final_sparsity: float
+
+    def __post_init__(self) -> None:
+        self._set(step=_checked_step("step", self.step), final_sparsity=fraction("final_sparsity", self.final_sparsity))
+
+    @property
+    def start_step(self) -> int:
+        """The step of the only cut."""
+        return self.step
+
+    @property
+    def end_step(self) -> int:
+        """The step of the only cut."""
+        return self.step
+
+    def _stairs(self) -> tuple[Ints, Floats]:
+        return np.array([self.step], np.int64), np.array([self.final_sparsity])
+
+
+@dataclass(frozen=True, repr=False)
+class Iterative(_Window, _Stairs):
+    """`rounds` evenly spaced cuts, from `start_step` to `end_step`, each taking the same share of the survivors.
+
+    After cut k of n the sparsity is `1 - (1 - final) ** (k / n)`.
+
+    >>> schedule = Iterative(10, 30, 0.875, rounds=3)
+    >>> [round(schedule.sparsity_at_step(step), 6) for step in (9, 10, 19, 20, 30)]
+    [0.0, 0.5, 0.5, 0.75, 0.875]
+    """
+
+    _: KW_ONLY
+    rounds: int
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._set(rounds=whole_number("rounds", self.rounds, minimum=2))
+        if self.rounds > (steps := self.end_step - self.start_step + 1):
+            raise ValueError(f"rounds ({self.rounds}) must be at most the {steps} steps from start_step to end_step")
+
+    def _stairs(self) -> tuple[Ints, Floats]:
+        rounds, gaps = np.arange(self.rounds, dtype=np.int64), self.rounds - 1
+        gap, spare = divmod(self.end_step - self.start_step, gaps)
+        steps = self.start_step + rounds * gap + (2 * rounds * spare + gaps) // (2 * gaps)
+        sparsities = np.minimum(1 - (1 - self.final_sparsity) ** ((rounds + 1) / self.rounds), self.final_sparsity)
+        sparsities[-1] = self.final_sparsity
+        return steps, sparsities
+
+
+@dataclass(frozen=True, repr=False)
+class Piecewise(_Stairs):
+    """Cuts at the steps of `points`, a `{step: sparsity}` that never decreases.
+
+    >>> schedule = Piecewise({10: 0.5, 20: 0.9})
+    >>> [schedule.sparsity_at_step(step) for step in (9, 10, 19, 20, 21)]
+    [0.0, 0.5, 0.5, 0.9, 0.9]
+    """
+
+    points: Mapping[int, float]
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.points, Mapping):
+            raise TypeError(f"points ({self.points!r}) must be a dict of {{step: sparsity}}")
+        if not self.points:
+            raise ValueError("points ({}) must hold at least one step")
+        points = sorted(
+            (_checked_step("step", step), fraction(f"sparsity at step {step}", sparsity))
+            for step, sparsity in self.points.items()
+        )
+        for (earlier, before), (step, sparsity) in pairwise(points):
+            if sparsity < before:
+                raise ValueError(
+                    f"sparsity at step {step} ({sparsity}) must be at least that at step {earlier} ({before}): "
+                    "a schedule never decreases, since pruned weights do not come back"
+                )
+        self._set(points=FrozenMapping(dict(points)))
+
+    @property
+    def start_step(self) -> int:
+        """The step of the first cut."""
+        return min(self.points)
+
+    @property
+    def end_step(self) -> int:
+        """The step of the last cut."""
+        return max(self.points)
+
+    @property
+    def final_sparsity(self) -> float:
+        """The sparsity of the last cut."""
+        return self.points[self.end_step]
+
+    def _stairs(self) -> tuple[Ints, Floats]:
+        return np.array(list(self.points), np.int64), np.array(list(self.points.values()))
+
+
+SCHEDULES: dict[str, type[Schedule]] = {
+    kind.__name__: kind for kind in (Cubic, Linear, Polynomial, OneShot, Iterative, Piecewise)
+}

@@ -1,0 +1,141 @@
+"""Whole blocks of a layer's (out, all the rest) matrix."""
+
+import math
+from collections.abc import Sequence
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from workbench._pruning.allocation import Allocation
+from workbench._pruning.criteria import Positions
+from workbench._pruning.patterns import Block
+from workbench._pruning.schedules import Floats, Ints
+from workbench._pruning.selection import Forecast, Live, Mask, Selection, Selector
+
+
+class _Blocks:
+    """The blocks of all layers, in one row, as a cut removes them."""
+
+    def __init__(self, sizes: list[Ints], sums: list[Floats], room: Ints) -> None:
+        self.sizes = np.concatenate(sizes)
+        self.scores = np.concatenate(sums) / np.maximum(self.sizes, 1)
+        self.layer = np.repeat(np.arange(len(sizes)), [len(layer) for layer in sizes])
+        self.alive = self.sizes > 0
+        self.room = room
+        self.held: set[int] = set()
+
+    def _queue(self, among: Mask, count: int | None) -> Positions:
+        """The weakest `count` blocks or more, weakest first; of equal scores the last first."""
+        blocks = np.flatnonzero(among)[::-1]
+        scores = self.scores[blocks]
+        if count is not None and count < len(blocks):
+            blocks = blocks[scores <= np.partition(scores, count)[count]]
+        return blocks[np.argsort(self.scores[blocks], kind="stable")]
+
+    def remove(self, budget: int, final: bool, layer: int | None = None) -> int:
+        """Remove up to `budget` weights, from one layer or from all. Returns how many went."""
+        left = budget
+        among = self.alive.copy() if layer is None else self.alive & (self.layer == layer)
+        while left > 0 and len(queue := self._queue(among, left)):
+            sizes, layers = self.sizes[queue], self.layer[queue]
+            over_floor = np.zeros(len(queue), bool)
+            for index in np.flatnonzero(np.bincount(layers, sizes, len(self.room)) > self.room):
+                own = layers == index
+                over_floor[own] = np.cumsum(sizes[own]) > self.room[index]
+            over_budget = np.cumsum(sizes) > left
+            stop = int(np.append(over_floor | over_budget, True).argmax())
+            self.alive[queue[:stop]] = among[queue[:stop]] = False
+            self.room -= np.bincount(layers[:stop], sizes[:stop], len(self.room)).astype(np.int64)
+            left -= int(sizes[:stop].sum())
+            if stop == len(queue):
+                continue
+            if over_floor[stop]:
+                if not over_budget[stop]:
+                    self.held.add(int(layers[stop]))
+                among &= (self.layer != layers[stop]) | (self.sizes <= self.room[layers[stop]])
+            elif final:
+                among &= self.sizes <= left
+            else:
+                break
+        return budget - left
+
+
+class BlockSelector(Selector):
+    def __init__(self, allocation: Allocation, floors: Ints, pattern: Block, masks: Sequence[Mask]) -> None:
+        super().__init__(allocation, floors)
+        self._pattern = pattern
+        self._start_masks = masks
+
+    def _block_shape(self, mask: Mask) -> tuple[int, int]:
+        return min(self._pattern.rows, len(mask)), min(self._pattern.cols, mask[0].size)
+
+    def _block_sums(self, values: NDArray[Any], dtype: type) -> NDArray[Any]:
+        (height, width), matrix = self._block_shape(values), values.reshape(len(values), -1)
+        rows = np.zeros((-(-len(matrix) // height), matrix.shape[1]), dtype)
+        for offset in range(height):
+            part = matrix[offset::height]
+            rows[: len(part)] += part
+        return np.add.reduceat(rows, np.arange(0, matrix.shape[1], width), axis=1).ravel()
+
+    def _score_sums(self, layer: Live) -> Floats:
+        scores = np.zeros(layer.mask.shape)
+        scores.reshape(-1)[layer.positions] = layer.scores
+        return self._block_sums(scores, np.float64)
+
+    def _masked(self, mask: Mask, alive: Mask) -> Mask:
+        (height, width), rows, columns = self._block_shape(mask), len(mask), mask[0].size
+        grid = alive.reshape(-(-rows // height), -1).repeat(width, axis=1).repeat(height, axis=0)
+        return mask & grid[:rows, :columns].reshape(mask.shape)
+
+    @cached_property
+    def _start_sizes(self) -> list[list[int]]:
+        """The sizes in which each layer's live blocks come."""
+        counts = (np.bincount(self._block_sums(mask, np.int64)) for mask in self._start_masks)
+        return [(np.flatnonzero(count[1:]) + 1).tolist() for count in counts]
+
+    @cached_property
+    def _grains(self) -> Ints:
+        """Each layer's count moves in multiples of its grain."""
+        return np.array([math.gcd(*sizes) or 1 for sizes in self._start_sizes], np.int64)
+
+    @cached_property
+    def _least(self) -> Ints:
+        return _rounded_up(self.floors, self._grains)
+
+    def select(self, layers: list[Live], sparsity: float, final: bool) -> Selection:
+        alive = np.array([len(layer.positions) for layer in layers])
+        sizes = [self._block_sums(layer.mask, np.int64) for layer in layers]
+        blocks = _Blocks(sizes, [self._score_sums(layer) for layer in layers], np.maximum(alive - self.floors, 0))
+        surplus = self._surplus(layers, sparsity)
+        if self.allocation.is_global:
+            blocks.remove(surplus, final)
+        else:
+            for index, quota in enumerate(self.allocation.quotas(np.array([sparsity]), self._least)[0]):
+                surplus -= blocks.remove(min(surplus, int(alive[index] - quota)), final, index)
+            if final and not self.allocation.is_uniform:
+                blocks.remove(surplus, final)  # what rounding to whole blocks left over
+        masks = {}
+        for index, layer in enumerate(layers):
+            survivors = blocks.alive[blocks.layer == index]
+            if np.count_nonzero(survivors) < np.count_nonzero(sizes[index]):
+                masks[index] = self._masked(layer.mask, survivors)
+                if np.count_nonzero(masks[index]) <= self._least[index] or survivors.sum() == 1:
+                    blocks.held.add(index)
+        return Selection(masks, blocks.held)
+
+    def forecast(self, sparsities: Floats, final: Mask) -> Forecast:
+        allocation = self.allocation
+        every_size = {size for sizes in self._start_sizes for size in sizes}
+        alive = np.maximum(_rounded_up(allocation.wanted(sparsities), math.gcd(*every_size) or 1), self._least.sum())
+        if not allocation.is_global:
+            by_layer = _rounded_up(allocation.quotas(sparsities, self._least), self._grains).sum(axis=1)
+            alive = by_layer if allocation.is_uniform else np.where(final, alive, by_layer)
+        mixed = any(len(sizes) > 1 for sizes in self._start_sizes) if allocation.is_uniform else len(every_size) > 1
+        doubt = "the blocks differ in size, and the scores decide which go" if mixed else None
+        return Forecast(alive, self._ending_at(self._least, sparsities[-1]), doubt)
+
+
+def _rounded_up(counts: Ints, grain: Ints | int) -> Ints:
+    return -(-counts // grain) * grain

@@ -1,0 +1,119 @@
+"""Single weights: the unstructured and N:M patterns."""
+
+from collections.abc import Sequence
+from functools import cached_property
+
+import numpy as np
+
+from workbench._pruning.allocation import Allocation
+from workbench._pruning.criteria import Positions, Scores
+from workbench._pruning.patterns import NM
+from workbench._pruning.schedules import Floats, Ints
+from workbench._pruning.selection import Forecast, Live, Mask, Selection, Selector
+
+
+def weakest(scores: Scores, count: int) -> Mask:
+    """Marks the `count` lowest scores. Of equal scores the last go first."""
+    if count <= 0 or count >= len(scores):
+        return np.full(len(scores), count > 0)
+    threshold = np.partition(scores, count - 1)[count - 1]
+    chosen: Mask = scores <= threshold
+    if spared := np.count_nonzero(chosen) - count:
+        chosen[np.flatnonzero(scores == threshold)[:spared]] = False
+    return chosen
+
+
+def weakest_overall(scores: Sequence[Scores], count: int, limits: Sequence[int]) -> list[Mask]:
+    """Marks the `count` lowest scores of all layers, but no more in a layer than its limit."""
+    chosen: dict[int, Mask] = {}
+    while contenders := [layer for layer in range(len(scores)) if layer not in chosen]:
+        pooled = weakest(np.concatenate([scores[layer] for layer in contenders]), count)
+        ends = np.cumsum([len(scores[layer]) for layer in contenders])
+        marks = dict(zip(contenders, np.split(pooled, ends[:-1]), strict=True))
+        over = [layer for layer in contenders if np.count_nonzero(marks[layer]) > limits[layer]]
+        if not over:
+            chosen |= marks
+        for layer in over:
+            chosen[layer] = weakest(scores[layer], limits[layer])
+            count -= limits[layer]
+    return [chosen[layer] for layer in range(len(scores))]
+
+
+class WeightSelector(Selector):
+    @cached_property
+    def least(self) -> Ints:
+        """The fewest weights that each layer can be left with."""
+        return self.floors
+
+    def _candidates(self, layer: Live) -> tuple[Positions, Scores]:
+        return layer.positions, layer.scores
+
+    def select(self, layers: list[Live], sparsity: float, final: bool) -> Selection:
+        positions, scores = zip(*map(self._candidates, layers), strict=True)
+        alive = np.array([len(layer.positions) for layer in layers])
+        if self.allocation.is_global:
+            limits = np.maximum(alive - self.least, 0).tolist()
+            chosen = weakest_overall(scores, self._surplus(layers, sparsity), limits)
+        else:
+            counts = alive - self.allocation.quotas(np.array([sparsity]), self.least)[0]
+            chosen = list(map(weakest, scores, counts.tolist()))
+        masks = {}
+        for index, layer in enumerate(layers):
+            if chosen[index].any():
+                masks[index] = layer.mask.copy()
+                masks[index].put(positions[index][chosen[index]], False)
+        return Selection(masks)
+
+    def forecast(self, sparsities: Floats, final: Mask) -> Forecast:
+        alive = np.maximum(self.allocation.wanted(sparsities), self.least.sum())
+        at_least = self._ending_at(self.least, sparsities[-1])
+        return Forecast(alive, {layer for layer in at_least if self.least[layer] == self.floors[layer]})
+
+
+class NMSelector(WeightSelector):
+    """Each group's best `keep` weights are safe; the others go one by one, as unstructured weights do."""
+
+    def __init__(self, allocation: Allocation, floors: Ints, pattern: NM, masks: Sequence[Mask]) -> None:
+        super().__init__(allocation, floors)
+        self._pattern = pattern
+        self._start_masks = masks
+
+    @cached_property
+    def at_pattern(self) -> Ints:
+        """The weights left in each layer once no group has more than `keep`."""
+        counts = []
+        for mask in self._start_masks:
+            matrix = mask.reshape(len(mask), -1)
+            starts = np.arange(0, matrix.shape[1], self._pattern.of)
+            counts.append(np.minimum(np.add.reduceat(matrix, starts, axis=1, dtype=np.int64), self._pattern.keep).sum())
+        return np.array(counts, np.int64)
+
+    @cached_property
+    def least(self) -> Ints:
+        return np.maximum(self.floors, self.at_pattern)
+
+    def _candidates(self, layer: Live) -> tuple[Positions, Scores]:
+        rows, columns = len(layer.mask), layer.mask[0].size
+        size = min(self._pattern.of, columns)
+        padded = -(-columns // size) * size
+        slots = (
+            layer.positions if padded == columns else layer.positions + layer.positions // columns * (padded - columns)
+        )
+        scores = np.full(rows * padded, -np.inf, layer.scores.dtype)
+        scores[slots] = layer.scores
+        outranked = _ranks(scores.reshape(-1, size)).take(slots) >= self._pattern.keep
+        return layer.positions[outranked], layer.scores[outranked]
+
+
+def _ranks(groups: Scores) -> Positions:
+    """How many of its group outrank each score; of equal scores the first ranks highest."""
+    size = groups.shape[1]
+    if size > 16:
+        return np.argsort(np.argsort(-groups, axis=1, kind="stable"), axis=1)
+    members = np.ascontiguousarray(groups.T)  # comparing whole columns beats sorting many tiny rows
+    ranks = np.zeros(members.shape, np.uint8)
+    for first in range(size - 1):
+        later_wins = members[first + 1 :] > members[first]
+        ranks[first] += later_wins.sum(axis=0, dtype=np.uint8)
+        ranks[first + 1 :] += ~later_wins
+    return ranks.T.astype(np.intp, order="C")

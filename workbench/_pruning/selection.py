@@ -1,0 +1,78 @@
+"""What every pattern has in common: it is given scores, and picks the weights that go."""
+
+import abc
+from dataclasses import dataclass, field
+
+import numpy as np
+from numpy.typing import NDArray
+
+from workbench._model.store import Buffer
+from workbench._pruning.allocation import Allocation
+from workbench._pruning.criteria import Positions, Scores
+from workbench._pruning.schedules import Floats, Ints
+
+Mask = NDArray[np.bool_]
+
+
+@dataclass(frozen=True)
+class Live:
+    """One layer's live weights at a cut: their flat positions, ascending, and their scores."""
+
+    mask: Mask
+    positions: Positions
+    scores: Scores
+
+
+@dataclass(frozen=True)
+class Selection:
+    """Layers are known by their place among those being pruned."""
+
+    masks: dict[int, Mask]
+    """The new masks of the layers that changed."""
+    held: set[int] = field(default_factory=set)
+    """Layers that would have lost more but for their floor."""
+    cleared: dict[tuple[str, Buffer], Mask] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Forecast:
+    alive: Ints
+    """The weights alive in all after each cut."""
+    held: set[int]
+    """Layers known to end at their floor."""
+    doubt: str | None = None
+    """Why `alive` is an estimate, if it is one."""
+
+
+class Selector(abc.ABC):
+    """One pattern. A cut is `final` if it goes to the schedule's final sparsity.
+
+    Groups go weakest first. An earlier cut stops at the first group too large for what is left of its count: if it
+    went on to smaller ones, frequent small cuts would only ever take small groups, whatever their scores. A final
+    cut does go on, to end as near the target as it can.
+    """
+
+    def __init__(self, allocation: Allocation, floors: Ints) -> None:
+        self.allocation = allocation
+        self.floors = floors
+
+    @abc.abstractmethod
+    def select(self, layers: list[Live], sparsity: float, final: bool) -> Selection: ...
+
+    @abc.abstractmethod
+    def forecast(self, sparsities: Floats, final: Mask) -> Forecast:
+        """The outcome of a run's cuts, of which there is at least one, without any scores."""
+
+    def _surplus(self, layers: list[Live], sparsity: float) -> int:
+        """How many weights may go in all."""
+        wanted = int(self.allocation.wanted(np.array([sparsity]))[0])
+        return max(0, sum(len(layer.positions) for layer in layers) - wanted)
+
+    def _ending_at(self, least: Ints, sparsity: float) -> set[int]:
+        """The layers that are sure to be cut down to `least`."""
+        last = np.array([sparsity])
+        if self.allocation.is_global:
+            at_least = np.full(len(least), self.allocation.wanted(last)[0] <= least.sum())
+        else:
+            at_least = self.allocation.quotas(last, least)[0] <= least
+        return set(np.flatnonzero(at_least & (least < self.allocation.start)).tolist())
