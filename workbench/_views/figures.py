@@ -1,0 +1,165 @@
+"""Static matplotlib figures of runs, made without pyplot's global state."""
+
+from __future__ import annotations
+
+import io
+from collections.abc import Mapping
+from typing import Any
+
+import matplotlib.figure
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.lines import Line2D
+from matplotlib.patches import Patch
+from matplotlib.ticker import FixedLocator, FuncFormatter, MaxNLocator, NullLocator
+
+from workbench._training.run import Run
+from workbench._views.palette import NEUTRAL_COLOR, SERIES_COLORS
+
+PERCENT = FuncFormatter(lambda share, _: f"{round(100 * share, 6):g}%")
+
+_ROUND_STEPS = [1, 2, 5, 10]
+_SPARSITY_TICKS = [0, 0.5, 0.8, 0.9, 0.95, 0.98, 0.99, 0.995, 0.999, 0.9999]
+_MARKERS = "os^Dv"  # Tell runs apart once the colours repeat.
+
+
+class Figure(matplotlib.figure.Figure):
+    """A figure that a notebook shows as a picture even if pyplot was never imported."""
+
+    def _repr_png_(self) -> bytes:
+        picture = io.BytesIO()
+        self.savefig(picture, format="png")
+        return picture.getvalue()
+
+
+def new_figure(
+    rows: int = 1, columns: int = 1, *, size: tuple[float, float] | None = None
+) -> tuple[Figure, list[Axes]]:
+    """A figure in the project's style, and its axes row by row. `size` is in inches."""
+    figure = Figure(figsize=size or (min(10.0, 2.0 + 4.0 * columns), 0.8 + 2.8 * rows), dpi=100, layout="constrained")
+    panels = list(figure.subplots(rows, columns, squeeze=False).flat)
+    for axes in panels:
+        axes.set_prop_cycle(color=SERIES_COLORS)
+        axes.spines[["top", "right"]].set_visible(False)
+        axes.grid(alpha=0.25, linewidth=0.6)
+        axes.set_axisbelow(True)
+        axes.xaxis.set_major_locator(MaxNLocator("auto", steps=_ROUND_STEPS))
+        axes.yaxis.set_major_locator(MaxNLocator("auto", steps=_ROUND_STEPS))
+    return figure, panels
+
+
+def plain(text: object) -> str:
+    """The user's text, escaped so that matplotlib does not read dollar signs as mathematics."""
+    return str(text).replace("$", r"\$")
+
+
+def sparsity_axis(axes: Axes, highest: float) -> None:
+    """Make x a sparsity axis. Past 90% each halving of the survivors gets equal room, as that is where runs differ."""
+    axes.set_xlabel("sparsity")
+    if 0.9 < highest < 1:
+        axes.set_xscale("function", functions=(lambda s: -np.log1p(-np.minimum(s, 1 - 1e-9)), lambda x: -np.expm1(-x)))
+        axes.xaxis.set_major_locator(FixedLocator(_SPARSITY_TICKS))
+        axes.xaxis.set_minor_locator(NullLocator())
+    elif highest == 0:
+        axes.set_xlim(-0.05, 1)
+    axes.xaxis.set_major_formatter(PERCENT)
+
+
+def plot_run(run: Run) -> Figure:
+    """One run's loss, accuracy and sparsity, with its pruning window marked."""
+    figure, panels = _draw_runs([run])
+    color = SERIES_COLORS[0]
+    key: list[Any] = [
+        Line2D([], [], color=color, linewidth=1, alpha=0.4, label="training loss"),
+        Line2D([], [], color=color, marker="o", markersize=4, label="at the end of a superbatch"),
+    ]
+    if window := _pruning_window(run):
+        style: dict[str, Any] = {"facecolor": NEUTRAL_COLOR, "edgecolor": NEUTRAL_COLOR, "alpha": 0.15, "zorder": 0}
+        for axes in panels[:-1]:
+            axes.axvspan(*window, linewidth=3 if window[0] == window[1] else 0, **style)
+        key.append(Patch(label="pruning window", linewidth=0, **style))
+    figure.legend(handles=key, loc="outside upper center", ncols=len(key), frameon=False)
+    return figure
+
+
+def plot_runs(runs: Mapping[str, Run]) -> Figure:
+    """Overlay several runs, given as `{label: run}`, in one matplotlib `Figure`.
+
+    The panels are those of `Run.plot`: loss, validation accuracy and sparsity by step, and validation loss against
+    sparsity. Faint lines are the training loss.
+    """
+    if not isinstance(runs, Mapping):
+        raise TypeError(f"runs must be a mapping from labels to runs, not {type(runs).__name__}")
+    if not runs:
+        raise ValueError("runs must hold at least one run, but it is empty")
+    for label, run in runs.items():
+        if not isinstance(run, Run):
+            raise TypeError(f"runs[{label!r}] must be a Run, not {type(run).__name__}")
+    figure, _ = _draw_runs(list(runs.values()))
+    key = [Line2D([], [], **_run_style(index)) for index in range(len(runs))]
+    labels = [plain(label) for label in runs]
+    columns = max(1, min(len(runs), 100 // (8 + max(map(len, labels)))))
+    legend = figure.legend(key, ["run"] * len(key), loc="outside upper center", ncols=columns, frameon=False)
+    # Set afterwards, since matplotlib may drop an entry whose label starts with an underscore.
+    for text, label in zip(legend.get_texts(), labels, strict=True):
+        text.set_text(label)
+    return figure
+
+
+def _run_style(index: int) -> dict[str, Any]:
+    lap, place = divmod(index, len(SERIES_COLORS))
+    return {"color": SERIES_COLORS[place], "marker": _MARKERS[lap % len(_MARKERS)], "markersize": 4}
+
+
+def _draw_runs(runs: list[Run]) -> tuple[Figure, list[Axes]]:
+    """The panels by step, then last the one of loss against sparsity."""
+    tables = [(run.history, run.trace) for run in runs]
+    has_accuracy = any(history["val_accuracy"].notna().any() for history, _ in tables)
+    figure, panels = new_figure(2, 2, size=(9.5, 5.8)) if has_accuracy else new_figure(1, 3, size=(10.5, 3.4))
+    loss, sparsity, trade_off = panels[0], panels[-2], panels[-1]
+
+    for index, (history, trace) in enumerate(tables):
+        style = _run_style(index)
+        loss.plot(trace["step"], trace["loss"], color=style["color"], linewidth=1, alpha=0.4, zorder=1)
+        loss.plot(history["step"], history["val_loss"], **style)
+        sparsity.plot(trace["step"], trace["sparsity"], color=style["color"], drawstyle="steps-post")
+        sparsity.plot(history["step"], history["sparsity"], linestyle="none", **style)
+        trade_off.plot(history["sparsity"], history["val_loss"], **style)
+        if has_accuracy:
+            panels[1].plot(history["step"], history["val_accuracy"], **style)
+
+    for axes in panels[:-1]:
+        axes.set_xlabel("step")
+        if axes is not loss:
+            axes.sharex(loss)
+    loss.xaxis.set_major_locator(MaxNLocator("auto", steps=_ROUND_STEPS, integer=True))
+    loss.set_ylabel("loss (dots: validation)")
+    _leave_out_first_plunge(loss)
+    if has_accuracy:
+        panels[1].set_ylabel("validation accuracy")
+        panels[1].yaxis.set_major_formatter(PERCENT)
+    sparsity.set(ylabel="sparsity", ylim=(-0.03, 1.03))
+    sparsity.yaxis.set_major_formatter(PERCENT)
+    trade_off.set_ylabel("validation loss")
+    sparsity_axis(trade_off, max((value for history, _ in tables for value in history["sparsity"]), default=0.0))
+    return figure, panels
+
+
+def _leave_out_first_plunge(axes: Axes) -> None:
+    """Scale a loss panel to what follows the untrained network's loss, which would flatten all the rest."""
+    points = np.concatenate([np.asarray(line.get_xydata(), dtype=float) for line in axes.lines])
+    points = points[np.isfinite(points[:, 1])]
+    if len(points) == 0:
+        return
+    later = points[points[:, 0] >= 0.05 * points[:, 0].max(), 1]
+    low, high = points[:, 1].min(), later.max()
+    if high > low:
+        axes.set_ylim(low - 0.05 * (high - low), high + 0.1 * (high - low))
+
+
+def _pruning_window(run: Run) -> tuple[int, int] | None:
+    """The part of the schedule's window that the run has reached."""
+    pruning = run.experiment.pruning
+    if pruning is None or pruning.schedule.start_step > run.step:
+        return None
+    return pruning.schedule.start_step, min(pruning.schedule.end_step, run.step)

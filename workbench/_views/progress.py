@@ -1,0 +1,42 @@
+"""What `progress=True` shows: a widget in a notebook, text anywhere else."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Protocol
+
+from workbench._views.terminal import TerminalView
+
+if TYPE_CHECKING:
+    from workbench._training.experiment import Experiment
+    from workbench._training.reports import BatchReport, SuperbatchReport
+
+
+class ProgressView(Protocol):
+    def __call__(self, report: BatchReport | SuperbatchReport) -> None: ...
+
+    def compiling(self) -> None: ...
+
+    def close(self, status: str, error: BaseException | None = None) -> None: ...
+
+
+def in_notebook() -> bool:
+    """Whether this process is a Jupyter kernel whose front end can be expected to draw widgets."""
+    ipython = sys.modules.get("IPython")
+    shell = ipython.get_ipython() if ipython else None
+    return hasattr(shell, "kernel") and "spyder_kernels" not in sys.modules
+
+
+def default_view(experiment: Experiment, *, stop: Callable[[], object] | None = None) -> ProgressView:
+    """Show a new view of the experiment's progress. In a notebook, `stop` gives it a Stop button."""
+    if not in_notebook():
+        return TerminalView(experiment.steps.superbatches)
+
+    from IPython.display import display
+
+    from workbench._views.progress_widget import ProgressPanel
+
+    panel = ProgressPanel(experiment.steps.superbatches, rows=10, stop=stop)
+    display(panel.widget)
+    return panel

@@ -1,0 +1,87 @@
+"""Progress as a live widget: a bar for the superbatch that runs, and a table of the latest finished ones."""
+
+import html
+import time
+from collections import deque
+from collections.abc import Callable, Iterable
+
+import ipywidgets
+
+from workbench._training.reports import BatchReport, SuperbatchReport
+from workbench._views import report_text
+from workbench._views.palette import SERIES_COLORS
+
+_SECONDS_BETWEEN_FRAMES = 0.1
+_FAINT = "rgba(128, 128, 128, 0.25)"  # Shows on light and dark pages alike.
+_TROUBLE = "var(--jp-error-color1, #D55E00)"
+
+
+class _ProgressBox(ipywidgets.VBox):
+    def __repr__(self) -> str:
+        # This is what a saved notebook keeps in place of the widget, so it must not change from run to run.
+        return "Training progress (live while the notebook runs)"
+
+
+class ProgressPanel:
+    """Takes a run's reports and shows them in `widget`, keeping the last `rows` superbatches."""
+
+    def __init__(self, superbatches: int = 0, *, rows: int = 1, stop: Callable[[], object] | None = None) -> None:
+        self._rows: deque[str] = deque(maxlen=rows)
+        # One HTML widget, so that a frame is one message to the browser.
+        self._page = ipywidgets.HTML(layout=ipywidgets.Layout(width="auto", max_width="46em"))
+        self.widget = _ProgressBox([self._page])
+        self.widget.add_class("workbench-progress")
+        if stop is not None:
+            button = ipywidgets.Button(description="Stop", icon="stop", tooltip="Pause; resume() carries on")
+            button.on_click(lambda _: stop())
+            self.widget.children = (self._page, button)
+        self.reset(superbatches)
+
+    def reset(self, total_superbatches: int) -> None:
+        """Empty the panel for a new run."""
+        self._superbatches = total_superbatches
+        self._rows.clear()
+        self._share = 0.0
+        self._next_frame = float("-inf")
+        self._draw("Starting." if total_superbatches else "Ready.")
+
+    def __call__(self, report: BatchReport | SuperbatchReport) -> None:
+        if isinstance(report, SuperbatchReport):
+            self._rows.append(_table_row("td", report_text.superbatch_cells(report, self._superbatches)))
+            self._share = 1.0
+            self._draw(f"superbatch {report.superbatch}/{self._superbatches}  done")
+        elif time.monotonic() >= self._next_frame:
+            self._next_frame = time.monotonic() + _SECONDS_BETWEEN_FRAMES
+            self._share = report_text.share_done(report)
+            self._draw("  ".join(report_text.batch_parts(report, self._superbatches)))
+
+    def compiling(self) -> None:
+        self._draw(report_text.COMPILING)
+
+    def close(self, status: str, error: BaseException | None = None) -> None:
+        self._draw(report_text.ending(status, error), color="inherit" if error is None else _TROUBLE)
+        _, *buttons = self.widget.children
+        self.widget.children = (self._page,)
+        for button in buttons:
+            button.close()
+
+    def _draw(self, message: str, color: str = "inherit") -> None:
+        self._page.value = (
+            '<div style="line-height: 1.6; font-variant-numeric: tabular-nums; overflow-x: auto">'
+            f'<div role="status" style="white-space: pre-wrap; color: {color}">{html.escape(message)}</div>'
+            f'<div role="progressbar" aria-valuenow="{100 * self._share:.0f}" '
+            f'style="height: 6px; margin: 2px 0 6px; border-radius: 3px; background: {_FAINT}">'
+            f'<div style="height: 100%; width: {self._share:.1%}; border-radius: 3px; '
+            f'background: {SERIES_COLORS[0]}"></div></div>'
+            '<table style="width: 100%; border-collapse: collapse; text-align: right; white-space: nowrap">'
+            f'<thead style="border-bottom: 1px solid {_FAINT}">{_table_row("th", report_text.COLUMNS)}</thead>'
+            f"<tbody>{''.join(self._rows) or _EMPTY_ROW}</tbody></table></div>"
+        )
+
+
+def _table_row(tag: str, cells: Iterable[str]) -> str:
+    return "<tr>" + "".join(f'<{tag} style="padding: 0 0.4em">{cell}</{tag}>' for cell in cells) + "</tr>"
+
+
+# Holds the first row's place, so that what lies below the panel does not jump when a run starts.
+_EMPTY_ROW = _table_row("td", [report_text.UNKNOWN] * len(report_text.COLUMNS))

@@ -1,0 +1,79 @@
+"""Reports in words and numbers: what the terminal and the notebook widget both say."""
+
+import math
+
+from workbench._training.reports import BatchReport, SuperbatchReport
+
+COMPILING = "Compiling kernels for this machine; later runs load them from the cache."
+COLUMNS = ("superbatch", "time", "loss", "val_loss", "val_acc", "sparsity", "samples/s", "total", "left")
+UNKNOWN = "-"
+
+
+def short_time(seconds: float) -> str:
+    """A duration to about three digits.
+
+    >>> short_time(0.042), short_time(12.34), short_time(754.0), short_time(7500.0)
+    ('0.04s', '12.3s', '12m34s', '2h05m')
+    """
+    if not math.isfinite(seconds):
+        return UNKNOWN
+    if seconds < 100:
+        return f"{seconds:.2f}s" if seconds < 10 else f"{seconds:.1f}s"
+    minutes, rest = divmod(round(seconds), 60)
+    return f"{minutes}m{rest:02}s" if minutes < 60 else f"{minutes // 60}h{minutes % 60:02}m"
+
+
+def clock_time(seconds: float) -> str:
+    """A duration as hours, minutes and seconds.
+
+    >>> clock_time(3725.2)
+    '1h 02m 05s'
+    """
+    if not math.isfinite(seconds):
+        return UNKNOWN
+    minutes, rest = divmod(max(0, round(seconds)), 60)
+    return f"{minutes // 60}h {minutes % 60:02}m {rest:02}s"
+
+
+def share_done(report: BatchReport) -> float:
+    return report.batches_done / max(report.batches, 1)
+
+
+def batch_parts(report: BatchReport, superbatches: int) -> tuple[str, str, str]:
+    """Which superbatch runs, its percentage, and the rest: batches, speed and time to its end."""
+    details = f"{report.batches_done:,}/{report.batches:,} batches"
+    if report.samples_per_second > 0:  # Unknown until a batch has been timed.
+        details += f"  {_speed(report.samples_per_second)} samples/s  {short_time(report.seconds_left)} left"
+    return f"superbatch {report.superbatch}/{superbatches}", f"{math.floor(100 * share_done(report))}%", details
+
+
+def superbatch_cells(report: SuperbatchReport, superbatches: int) -> tuple[str, ...]:
+    """One cell for each of `COLUMNS`."""
+    return (
+        f"{report.superbatch}/{superbatches}",
+        short_time(report.seconds),
+        _loss(report.loss),
+        _loss(report.val_loss),
+        UNKNOWN if math.isnan(report.val_accuracy) else f"{report.val_accuracy:.2%}",
+        f"{report.sparsity:.2%}",
+        _speed(report.samples_per_second),
+        short_time(report.total_seconds),
+        clock_time(report.seconds_left),
+    )
+
+
+def ending(status: str, error: BaseException | None) -> str:
+    if error is not None:
+        return f"Failed: {type(error).__name__}: {error}"
+    return "Stopped; resume() carries on from here." if status == "stopped" else f"{status.capitalize()}."
+
+
+def _loss(value: float) -> str:
+    # A regression's loss is in the target's units, squared: it can be of any size.
+    return (
+        f"{value:.4f}" if 1e-3 <= value < 100 or value == 0 else f"{value:.2e}".replace("e+0", "e").replace("e-0", "e-")
+    )
+
+
+def _speed(samples_per_second: float) -> str:
+    return f"{samples_per_second:,.0f}" if math.isfinite(samples_per_second) else UNKNOWN
