@@ -1,0 +1,212 @@
+"""Training, validation and test data, checked once and then left alone."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import os
+from collections.abc import Hashable, Iterable
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from workbench._checks import whole_number
+from workbench._data.notices import quoted, warn
+from workbench._data.part import Part, checked_pair, checked_part
+from workbench._data.samples import Samples
+from workbench._data.split import is_share, split_rows
+from workbench._data.targets import CLASSIFICATION, classes_to_json, encode_targets, find_classes, resolve_task
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+    from workbench._data.encoder import Encoder
+
+
+class Dataset:
+    """Inputs `x`, shaped (samples, *spatial, channels) or (samples, features), and their labels `y`.
+
+    `validation` is the share of the rows to set aside, in a stratified split seeded by `seed`, or an `(x, y)` pair.
+    `test` is an optional pair that training never sees. `task` is "classification" or "regression"; left out,
+    strings, booleans and up to 20 distinct whole numbers are classes, and fractional numbers are regression.
+
+    uint8 inputs mean value / 255; all others are used as they are. Arrays in memory are copied, so later edits to
+    them change nothing here. A memory-mapped array is never copied.
+
+    >>> data = Dataset(np.zeros((10, 3)), ["cat", "dog"] * 5)
+    >>> data.input_shape, data.classes.tolist(), data.validation[1].tolist()
+    ((3,), ['cat', 'dog'], ['cat', 'dog'])
+    """
+
+    # The expression that rebuilds a bundled set, for generated code.
+    _source_code: str | None = None
+
+    def __init__(
+        self, x: Any, y: Any, *, validation: Any = 0.2, test: Any = None, task: str | None = None, seed: int = 0
+    ) -> None:
+        seed = whole_number("seed", seed)
+        whole = checked_part(x, y, "x", "y")
+        task = resolve_task(task, whole.labels, "y")
+        if is_share(validation):
+            train, held_out = map(whole.take, split_rows(whole.labels, "y", task, float(validation), seed))
+        else:
+            train, held_out = whole.snapshot(), checked_pair(validation, "validation", whole)
+        self._assemble(train, held_out, None if test is None else checked_pair(test, "test", whole), task, None)
+
+    @classmethod
+    def from_frame(
+        cls,
+        frame: pd.DataFrame,
+        target: Hashable,
+        *,
+        drop: Iterable[Hashable] = (),
+        validation: Any = 0.2,
+        test: Any = None,
+        task: str | None = None,
+        seed: int = 0,
+    ) -> Self:
+        """Predict the column `target` from the other columns of a DataFrame, less those in `drop`.
+
+        Numbers are standardised and categories one-hot encoded, from the training rows only. Missing inputs are
+        filled, and rows with no target, identifiers and free text are left out, each with a warning.
+        `validation` and `test` may also be DataFrames with the same columns, or `(DataFrame, y)` pairs.
+        """
+        from workbench._data.table import frame_table
+        from workbench._data.tabular import encode_table
+
+        table = frame_table(frame, "frame")
+        return cls._from_parts(*encode_table(table, target, drop, validation, test, task, seed, frame_table))
+
+    @classmethod
+    def from_csv(
+        cls,
+        path: str | os.PathLike[str],
+        target: str,
+        *,
+        drop: Iterable[str] = (),
+        sep: str | None = None,
+        decimal: str | None = None,
+        encoding: str | None = None,
+        validation: Any = 0.2,
+        test: Any = None,
+        task: str | None = None,
+        seed: int = 0,
+    ) -> Self:
+        """Like `from_frame`, for a CSV file as a spreadsheet or a person saved it.
+
+        The separator, decimal mark, encoding and header line are detected; a file that could be read in two ways is
+        refused with the line in doubt and the option that settles it. `validation` and `test` may also be paths.
+        """
+        from workbench._data.csv_file import CsvReader
+        from workbench._data.tabular import column_list, encode_table
+
+        drop = column_list(drop)
+        reader = CsvReader(target, drop, sep, decimal, encoding)
+        return cls._from_parts(
+            *encode_table(reader.read(path), target, drop, validation, test, task, seed, reader.read_other)
+        )
+
+    @classmethod
+    def from_npz(
+        cls,
+        path: str | os.PathLike[str],
+        *,
+        x: str = "x",
+        y: str = "y",
+        validation: Any = 0.2,
+        test: Any = None,
+        task: str | None = None,
+        seed: int = 0,
+    ) -> Self:
+        """The arrays named `x` and `y` in a NumPy .npz file. Nothing is unpickled.
+
+        `validation` and `test` may also be pairs of names in the same file, such as `("x_test", "y_test")`.
+        """
+        from workbench._data.npz_file import is_name_pair, read_arrays
+
+        inputs, labels = read_arrays(path, (x, y))
+        validation, test = (read_arrays(path, pair) if is_name_pair(pair) else pair for pair in (validation, test))
+        return cls(inputs, labels, validation=validation, test=test, task=task, seed=seed)
+
+    @property
+    def train(self) -> tuple[Any, NDArray[Any]]:
+        """The training inputs and labels, read-only."""
+        return self._train.pair
+
+    @property
+    def validation(self) -> tuple[Any, NDArray[Any]]:
+        """The inputs and labels scored after each superbatch, read-only."""
+        return self._validation.pair
+
+    @property
+    def test(self) -> tuple[Any, NDArray[Any]] | None:
+        """The inputs and labels kept for a last evaluation, or None."""
+        return None if self._test is None else self._test.pair
+
+    @property
+    def input_shape(self) -> tuple[int, ...]:
+        """The shape of one sample."""
+        return tuple(self._train.source.shape[1:])
+
+    @property
+    def classes(self) -> NDArray[Any] | None:
+        """The labels in the order of a network's outputs, or None for regression."""
+        return self._classes
+
+    @property
+    def encoder(self) -> Encoder | None:
+        """What turns a table's rows into inputs, or None if the data came as arrays."""
+        return self._encoder
+
+    def __repr__(self) -> str:
+        parts = {"train": self._train, "validation": self._validation, "test": self._test}
+        rows = ", ".join(f"{len(part.labels):,} {name}" for name, part in parts.items() if part is not None)
+        goal = "regression" if self._classes is None else f"{len(self._classes)} classes"
+        return f"<Dataset: {rows}; inputs {self.input_shape}; {goal}>"
+
+    def __getstate__(self) -> dict[str, Any]:
+        # Samples would carry a second copy of the inputs, and a mapped file's whole content.
+        return {name: value for name, value in vars(self).items() if not isinstance(value, Samples)}
+
+    @classmethod
+    def _from_parts(
+        cls, train: Part, validation: Part, test: Part | None, task: str, encoder: Encoder | None = None
+    ) -> Self:
+        """A data set over checked arrays that nobody else holds."""
+        data = cls.__new__(cls)
+        data._assemble(train, validation, test, task, encoder)
+        return data
+
+    def _assemble(self, train: Part, validation: Part, test: Part | None, task: str, encoder: Encoder | None) -> None:
+        self._train, self._validation, self._test = train, validation, test
+        self._task, self._encoder = task, encoder
+        parts = {"y": train, "validation y": validation, "test y": test}
+        labels = [(name, part.labels) for name, part in parts.items() if part is not None]
+        self._classes = find_classes(labels) if task == CLASSIFICATION else None
+        if self._classes is None:
+            for name, values in labels:
+                encode_targets(values, None, name)
+        elif len(unseen := np.delete(self._classes, np.unique(self._train_samples.targets))):
+            warn(f"No training row has the label {quoted(unseen.tolist())}, so no network can learn it.")
+
+    @cached_property
+    def _train_samples(self) -> Samples:
+        return self._samples(self._train)
+
+    @cached_property
+    def _validation_samples(self) -> Samples:
+        return self._samples(self._validation)
+
+    def _samples(self, part: Part) -> Samples:
+        return Samples(part.source, part.source_rows, encode_targets(part.labels, self._classes))
+
+    @cached_property
+    def _fingerprint(self) -> str:
+        """A digest of all that training reads. Saved runs hold it, so the recipe must never change."""
+        digest = hashlib.sha256(json.dumps([self._task, classes_to_json(self._classes)]).encode())
+        for part, samples in (self._train, self._train_samples), (self._validation, self._validation_samples):
+            part.add_inputs_to(digest)
+            digest.update(samples.targets.tobytes())
+        return digest.hexdigest()

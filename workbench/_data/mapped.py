@@ -1,0 +1,64 @@
+"""Rows of a memory-mapped array, chosen without reading them."""
+
+import mmap
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+from numpy.typing import DTypeLike, NDArray
+
+
+class MappedRows:
+    """Some rows of an array on disk. Indexing reads the rows asked for; `np.asarray` reads them all."""
+
+    def __init__(self, source: NDArray[Any], rows: NDArray[np.int64]) -> None:
+        self._source = source
+        self._rows = rows
+        self.shape: tuple[int, ...] = (len(rows), *source.shape[1:])
+        self.dtype = source.dtype
+        self.ndim = source.ndim
+
+    def __len__(self) -> int:
+        return len(self._rows)
+
+    def __iter__(self) -> Iterator[NDArray[Any]]:
+        return (self._source[row] for row in self._rows)
+
+    def __getitem__(self, key: Any) -> Any:
+        first, *rest = key if isinstance(key, tuple) and key else (key,)
+        if isinstance(first, slice):
+            return self._source[self._rows[first]][(slice(None), *rest)]
+        if first is None or first is Ellipsis or np.ndim(first) > 1:
+            return np.asarray(self)[key]
+        return self._source[(self._rows[first], *rest)]
+
+    def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> NDArray[Any]:
+        if copy is False:
+            raise ValueError("scattered rows of a memory-mapped array cannot become an array without a copy")
+        return np.asarray(self._source[self._rows], dtype=dtype)
+
+    def __repr__(self) -> str:
+        return f"<rows of a memory-mapped array: shape {self.shape}, {self.dtype}>"
+
+
+def portable(array: NDArray[Any]) -> Any:
+    """What to pickle for `array`: its place in its file if it has one, so that other processes map it too."""
+    root: Any = array
+    while isinstance(root.base, np.ndarray):
+        root = root.base
+    # Edits to a copy-on-write map never reach the file.
+    if not (isinstance(root, np.memmap) and isinstance(root.base, mmap.mmap) and root.filename and root.mode != "c"):
+        return array
+    return _FileReference(str(root.filename), root.offset + array.ctypes.data - root.ctypes.data, array)
+
+
+class _FileReference:
+    def __init__(self, path: str, offset: int, array: NDArray[Any]) -> None:
+        self._arguments = (path, offset, array.shape, array.strides, array.dtype.str)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _map_again, self._arguments
+
+
+def _map_again(path: str, offset: int, shape: tuple[int, ...], strides: tuple[int, ...], dtype: str) -> NDArray[Any]:
+    return np.ndarray(shape, dtype, buffer=np.memmap(path, np.uint8, mode="r"), offset=offset, strides=strides)

@@ -1,0 +1,30 @@
+"""Warnings about a user's data, and the wording that they share with errors."""
+
+import inspect
+import warnings
+from collections.abc import Iterable
+from itertools import islice
+
+
+def warn(message: str) -> None:
+    """Warn at the user's own line, however deep in the readers the cause was found."""
+    level, frame = 1, inspect.currentframe()
+    while frame is not None and frame.f_globals.get("__name__", "").startswith("workbench."):
+        level, frame = level + 1, frame.f_back
+    warnings.warn(message, UserWarning, stacklevel=level)
+
+
+def listed(items: Iterable[str], most: int = 10) -> str:
+    """The first few items, joined by commas."""
+    shown = list(islice(items, most + 1))
+    return ", ".join(shown[:most]) + (", ..." if len(shown) > most else "")
+
+
+def quoted(values: Iterable[object], most: int = 10) -> str:
+    """The first few values as Python would write them, long ones cut short."""
+    return listed((text if len(text := repr(value)) <= 60 else f"{text[:56]}...{text[-1]}" for value in values), most)
+
+
+def counted(count: int, noun: str) -> str:
+    """'1 row', '2,000 rows'."""
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"

@@ -1,0 +1,150 @@
+"""A user's labels, and the class indices or float32 rows that the engine trains on."""
+
+import numbers
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from workbench._data.inputs import as_array, check_finite
+from workbench._data.notices import quoted
+
+CLASSIFICATION = "classification"
+REGRESSION = "regression"
+MAX_GUESSED_CLASSES = 20
+
+
+def checked_labels(y: Any, name: str) -> NDArray[Any]:
+    """Return `y` as an array of strings, booleans or finite numbers, with nothing missing."""
+    labels = as_array(y, name)
+    if labels.ndim == 0:
+        raise TypeError(f"{name} must be an array with one label a sample, not {type(y).__name__}")
+    if labels.dtype.kind == "U" and isinstance(y, list | tuple):
+        labels = np.array(y, dtype=object)  # NumPy would turn the NaN of ["a", nan] into the class "nan"
+    if labels.dtype.kind in "OT":
+        labels = _unboxed(labels.astype(object), name)
+    if labels.dtype.kind == "S":
+        labels = np.char.decode(labels, "utf-8")
+    if labels.dtype.kind not in "biufU":
+        raise TypeError(f"{name} must hold strings, booleans or real numbers, not {labels.dtype}")
+    if labels.ndim > 2 or 0 in labels.shape[1:]:
+        raise ValueError(f"{name} must have shape (samples,) or (samples, outputs), not {labels.shape}")
+    check_finite(labels, name)
+    return labels
+
+
+def resolve_task(task: object, labels: NDArray[Any], name: str) -> str:
+    """The task asked for or, where the labels leave no doubt, the one that they imply."""
+    if task is not None:
+        if not isinstance(task, str) or task not in (CLASSIFICATION, REGRESSION):
+            raise ValueError(f"task ({task!r:.60}) must be {CLASSIFICATION!r}, {REGRESSION!r} or None")
+        return task
+    if labels.dtype.kind == "f" and (labels != np.rint(labels)).any():
+        return REGRESSION
+    if labels.ndim == 2 and labels.shape[1] > 1:
+        raise ValueError(
+            f"{name} has {labels.shape[1]} columns and no fractional number: for one-hot classes pass "
+            f'{name}.argmax(axis=1), for several outputs pass task="regression"'
+        )
+    distinct = len(np.unique(labels))
+    if distinct <= MAX_GUESSED_CLASSES:
+        return CLASSIFICATION
+    if labels.dtype.kind != "U":
+        raise ValueError(
+            f"{name} holds {distinct} distinct whole numbers, which could be classes or quantities; "
+            'pass task="classification" or task="regression"'
+        )
+    if distinct > len(labels) / 2:
+        raise ValueError(
+            f"{name} holds {distinct} distinct strings in {len(labels)} rows, such as {labels.flat[0].item()!r:.60}, "
+            'which looks like an identifier or free text; if they are classes pass task="classification"'
+        )
+    return CLASSIFICATION
+
+
+def find_classes(parts: Sequence[tuple[str, NDArray[Any]]]) -> NDArray[Any]:
+    """The sorted distinct labels of the named parts of a data set."""
+    first_name, first = parts[0]
+    for name, labels in parts[1:]:
+        _check_same_kind(labels, name, first, first_name)
+    classes = np.unique(np.concatenate([np.unique(_one_label_a_row(labels, name)) for name, labels in parts]))
+    if len(classes) < 2:
+        raise ValueError(f"{first_name} must hold at least two classes, but every label is {classes[0].item()!r}")
+    classes.flags.writeable = False
+    return classes
+
+
+def encode_targets(y: Any, classes: NDArray[Any] | None, name: str = "y") -> NDArray[Any]:
+    """int32 positions in `classes`, or float32 (samples, outputs) if `classes` is None."""
+    labels = checked_labels(y, name)
+    if classes is None:
+        if labels.dtype.kind == "U":
+            raise TypeError(f"{name} must hold numbers for regression, not text such as {_few(labels.ravel()[:1])}")
+        return np.array(labels[:, None] if labels.ndim == 1 else labels, dtype=np.float32, order="C")
+    labels = _one_label_a_row(labels, name)
+    if len(labels) == 0:
+        return np.empty(0, np.int32)
+    classes = np.asarray(classes)
+    _check_same_kind(labels, name, classes, "the classes")
+    order = np.argsort(classes)
+    positions = order[np.searchsorted(classes[order], labels).clip(max=len(classes) - 1)]
+    unknown = classes[positions] != labels
+    if unknown.any():
+        raise ValueError(f"{name} holds {_few(np.unique(labels[unknown]))}, not among the classes {_few(classes)}")
+    return positions.astype(np.int32)
+
+
+def classes_to_json(classes: NDArray[Any] | None) -> list[Any] | None:
+    """The classes as a list of JSON strings, booleans or numbers."""
+    return None if classes is None else list(np.asarray(classes).tolist())
+
+
+def classes_from_json(saved: Any) -> NDArray[Any] | None:
+    """Undo `classes_to_json`, refusing anything that it could not have written."""
+    if saved is None:
+        return None
+    kinds = {type(label) for label in saved} if isinstance(saved, list) else set()
+    if kinds not in ({str}, {bool}, {int}, {float}, {int, float}) or len(set(saved)) != len(saved):
+        raise ValueError(f"classes must be a list of distinct labels of one type, not {saved!r:.80}")
+    classes = checked_labels(saved, "classes")
+    classes.flags.writeable = False
+    return classes
+
+
+def _one_label_a_row(labels: NDArray[Any], name: str) -> NDArray[Any]:
+    if labels.ndim == 2 and labels.shape[1] > 1:
+        raise ValueError(
+            f"{name} must have one class a sample, not shape {labels.shape}; for one-hot rows pass their argmax(axis=1)"
+        )
+    return labels.reshape(-1)
+
+
+def _check_same_kind(labels: NDArray[Any], name: str, others: NDArray[Any], others_name: str) -> None:
+    if (labels.dtype.kind == "U") != (others.dtype.kind == "U"):
+        raise TypeError(
+            f"{name} must hold labels like those of {others_name}, {_few(np.unique(others))}, "
+            f"not {_few(np.unique(labels))}"
+        )
+
+
+def _unboxed(labels: NDArray[Any], name: str) -> NDArray[Any]:
+    values = labels.ravel().tolist()
+    kinds = set(map(type, values))
+    for family in (str, bytes, numbers.Real | np.bool_):
+        if all(issubclass(kind, family) for kind in kinds):
+            return np.array(values).reshape(labels.shape)
+    text = isinstance(values[0], str)
+    place, odd = next(
+        (place, value)
+        for place, value in enumerate(values)
+        if not isinstance(value, str if text else numbers.Real | np.bool_)
+    )
+    raise ValueError(
+        f"{name} must hold only strings or only numbers, with none missing, "
+        f"but {name}[{place // max(1, labels[:1].size)}] is {odd!r:.60}"
+    )
+
+
+def _few(labels: NDArray[Any]) -> str:
+    return f"[{quoted(labels[:11].tolist())}]"
