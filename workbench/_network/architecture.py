@@ -1,0 +1,53 @@
+"""A model's layers as JSON. Reading looks classes up in a fixed table, and their constructors check the rest."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any
+
+from workbench._model.containers import Residual, Sequential
+from workbench._model.graph import Graph
+from workbench._model.layers import BatchNorm, Conv, Dense, Dropout, Flatten, LeakyReLU, ReLU, Sigmoid, Tanh
+from workbench._model.pooling import AdaptiveAvgPool, AvgPool, MaxPool
+from workbench._values import Value
+
+_LAYERS = {
+    kind.__name__: kind
+    for kind in (
+        *(Sequential, Residual, Dense, Conv, BatchNorm, Dropout, Flatten),
+        *(ReLU, LeakyReLU, Sigmoid, Tanh, MaxPool, AvgPool, AdaptiveAvgPool),
+    )
+}
+
+
+def value_to_json(value: Any, kinds: Mapping[str, type]) -> Any:
+    """`{"type": class name, argument: ...}` with every argument, so that a new default cannot change an old file."""
+    if isinstance(value, tuple | list):
+        return [value_to_json(item, kinds) for item in value]
+    if not isinstance(value, Value):
+        return value
+    name = type(value).__name__
+    if kinds.get(name) is not type(value):
+        raise TypeError(f"a {name} cannot be saved: files hold only {', '.join(kinds)}")
+    arguments = {field.name: getattr(value, field.name) for field in dataclasses.fields(value) if field.init}
+    return {"type": name} | {key: value_to_json(item, kinds) for key, item in arguments.items()}
+
+
+def value_from_json(saved: Any, kinds: Mapping[str, type]) -> Any:
+    if isinstance(saved, list):
+        return tuple(value_from_json(item, kinds) for item in saved)
+    if not isinstance(saved, dict):
+        return saved
+    if saved["type"] not in kinds:
+        raise ValueError(f"type ({saved['type']!r:.60}) must be one of {', '.join(kinds)}")
+    return kinds[saved["type"]](**{key: value_from_json(item, kinds) for key, item in saved.items() if key != "type"})
+
+
+def graph_to_json(graph: Graph) -> dict[str, Any]:
+    return {"model": value_to_json(graph.model, _LAYERS), "input_shape": list(graph.input_shape)}
+
+
+def graph_from_json(saved: Any) -> Graph:
+    model = value_from_json(saved["model"], _LAYERS)
+    if not isinstance(model, Sequential):
+        raise TypeError(f"its model ({model!r:.60}) must be a Sequential")
+    return Graph(model, tuple(saved["input_shape"]))

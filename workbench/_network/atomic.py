@@ -1,0 +1,57 @@
+"""Writes a file so that, whatever happens meanwhile, its name holds either all the old content or all the new."""
+
+import contextlib
+import os
+import secrets
+import shutil
+from pathlib import Path
+
+PathLike = str | os.PathLike[str]
+
+
+def checked_path(name: str, path: object) -> Path:
+    if not isinstance(path, str | os.PathLike):
+        raise TypeError(f"{name} ({path!r:.60}) must be a file name")
+    return Path(path).expanduser()
+
+
+def checked_destination(name: str, path: object) -> Path:
+    """The real place to write: behind any link, and the same if the working directory changes later."""
+    destination = checked_path(name, path).resolve()
+    if destination.exists() and not destination.is_file():
+        raise ValueError(f"{name} ({str(path)!r}) must name a file, not a folder or a device")
+    if not destination.parent.is_dir():
+        raise FileNotFoundError(f"{name} ({str(path)!r}) must be in a folder that exists")
+    if not os.access(destination.parent, os.W_OK):
+        raise PermissionError(f"{name} ({str(path)!r}) must be in a folder that can be written to")
+    return destination
+
+
+def write_atomically(path: PathLike, content: bytes) -> None:
+    destination = checked_destination("path", path)
+    partial = destination.with_name(f".{destination.name[:40]}.{secrets.token_hex(4)}.partial")
+    try:
+        with partial.open("xb") as file:
+            file.write(content)
+            file.flush()
+            os.fsync(file.fileno())
+        with contextlib.suppress(OSError):
+            shutil.copymode(destination, partial)
+        partial.replace(destination)
+    except OSError as error:
+        reason = f"{error.strerror or error}; nothing was saved, and any earlier file is as it was"
+        raise OSError(error.errno, reason, str(destination)) from error
+    finally:
+        with contextlib.suppress(OSError):
+            partial.unlink()
+    _sync_folder(destination.parent)
+
+
+def _sync_folder(folder: Path) -> None:
+    """Make the new name survive a power cut. Windows and some network drives cannot."""
+    with contextlib.suppress(OSError):
+        descriptor = os.open(folder, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)

@@ -1,0 +1,78 @@
+"""The numbers that define a network: checked copies of them, and their form in a file."""
+
+from collections.abc import Mapping
+
+import numpy as np
+from numpy.typing import NDArray
+
+from workbench._model.graph import Graph, Node, Params
+from workbench._model.store import Buffer, ParamStore
+from workbench._network.container import Arrays, take
+from workbench._network.masks import packed_mask, unpacked_mask
+
+
+def checked_parameters(graph: Graph, params: Mapping[str, ParamStore]) -> Params:
+    """New stores without outputs or gradients, float32 and 0 where masked, from stores that a user may have edited."""
+    return {node.name: _checked_store(node, params[node.name]) for node in graph.walk()}
+
+
+def _checked_store(node: Node, original: ParamStore) -> ParamStore:
+    store = ParamStore()
+    for key, shape in node.parameter_shapes.items():
+        if key not in original or original[key].shape != shape:
+            found = f"has shape {original[key].shape}" if key in original else "is missing"
+            raise ValueError(f"{key.name} of layer {node.name!r} must have shape {shape}, but {found}")
+        store[key] = np.array(original[key], bool if key == Buffer.MASK else np.float32, order="C")
+    if Buffer.MASK in store:
+        store[Buffer.WEIGHTS] = np.where(store[Buffer.MASK], store[Buffer.WEIGHTS], np.float32(0))
+    return store
+
+
+def live_values(values: NDArray[np.float32], mask: NDArray[np.bool_] | None) -> NDArray[np.float32]:
+    """With the mask's axes, which come last, replaced by one over the live weights; unchanged if none is pruned."""
+    if mask is None or mask.all():
+        return values
+    return values.reshape(*values.shape[: -mask.ndim], -1).take(np.flatnonzero(mask), axis=-1)
+
+
+def take_values(
+    arrays: Arrays, name: str, shape: tuple[int, ...], mask: NDArray[np.bool_] | None
+) -> NDArray[np.float32]:
+    """Undo `live_values`."""
+    if mask is None or mask.all():
+        return take(arrays, name, np.float32, shape)
+    leading, positions = shape[: -mask.ndim], np.flatnonzero(mask)
+    live = take(arrays, name, np.float32, (*leading, len(positions)))
+    values = np.zeros((*leading, mask.size), np.float32)
+    values[..., positions] = live
+    return values.reshape(shape)
+
+
+def params_to_arrays(graph: Graph, params: Params, section: str) -> Arrays:
+    arrays: Arrays = {}
+    for node in graph.walk():
+        store, prefix = params[node.name], f"{section}/{node.name}"
+        mask = store[Buffer.MASK] if Buffer.MASK in node.parameter_shapes else None
+        for key in node.parameter_shapes:
+            if key == Buffer.MASK:
+                arrays |= packed_mask(prefix, store[key])
+            else:
+                arrays[f"{prefix}/{key.name.lower()}"] = live_values(
+                    store[key], mask if key == Buffer.WEIGHTS else None
+                )
+    return arrays
+
+
+def params_from_arrays(graph: Graph, arrays: Arrays, section: str) -> Params:
+    params = {}
+    for node in graph.walk():
+        shapes, prefix = node.parameter_shapes, f"{section}/{node.name}"
+        mask = unpacked_mask(arrays, prefix, shapes[Buffer.MASK]) if Buffer.MASK in shapes else None
+        params[node.name] = store = ParamStore()
+        for key, shape in shapes.items():
+            if key != Buffer.MASK:
+                name = f"{prefix}/{key.name.lower()}"
+                store[key] = take_values(arrays, name, shape, mask if key == Buffer.WEIGHTS else None)
+        if Buffer.MASK in shapes:
+            store[Buffer.MASK] = np.ones(shapes[Buffer.MASK], bool) if mask is None else mask
+    return params

@@ -1,0 +1,78 @@
+"""What a run has measured so far."""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+from numpy.typing import NDArray
+
+_TRACE_ROWS = 400
+
+
+def trace_width(total_steps: int) -> int:
+    """How many steps share a row of the trace."""
+    return -(-total_steps // _TRACE_ROWS)
+
+
+@dataclass(frozen=True, eq=False)
+class Log:
+    """Never changed once made, so that other threads and branches can hold one without a lock.
+
+    It holds counts of live weights, not sparsities: a branch may count other layers and aim at other targets.
+    Losses are added one by one, so no sum depends on where a pause fell.
+    """
+
+    step: int
+    width: int
+    """Steps to a row of the trace."""
+    trace_sums: NDArray[np.float64]
+    """The summed loss of each row that has begun."""
+    trace_alive: NDArray[np.int64]
+    """(rows, weighted layers), during each row's last step."""
+    scores: NDArray[np.float64]
+    """(finished superbatches, 4): loss, validation loss, validation accuracy, seconds."""
+    alive: NDArray[np.int64]
+    """(finished superbatches, weighted layers)."""
+    open_loss: float = 0.0
+    """Summed over the superbatch in progress."""
+    open_seconds: float = 0.0
+
+    @classmethod
+    def empty(cls, total_steps: int, layers: int) -> "Log":
+        no_counts = np.empty((0, layers), np.int64)
+        return cls(0, trace_width(total_steps), np.empty(0), no_counts, np.empty((0, 4)), no_counts)
+
+    @property
+    def superbatches(self) -> int:
+        return len(self.scores)
+
+    @property
+    def nbytes(self) -> int:
+        return sum(array.nbytes for array in (self.trace_sums, self.trace_alive, self.scores, self.alive))
+
+    def after_steps(self, losses: NDArray[np.float64], alive: NDArray[np.int64], seconds: float) -> "Log":
+        stop = self.step + len(losses)
+        rows = np.arange(self.step, stop) // self.width
+        sums = np.zeros(rows[-1] + 1)
+        sums[: len(self.trace_sums)] = self.trace_sums
+        np.add.at(sums, rows, losses)
+        row_ends = np.minimum(np.arange(rows[0] + 1, rows[-1] + 2) * self.width, stop)
+        return replace(
+            self,
+            step=stop,
+            trace_sums=sums,
+            trace_alive=np.concatenate([self.trace_alive[: rows[0]], alive[row_ends - 1 - self.step]]),
+            open_loss=float(np.concatenate([[self.open_loss], losses]).cumsum()[-1]),
+            open_seconds=self.open_seconds + seconds,
+        )
+
+    def after_validation(
+        self, batches: int, val_loss: float, val_accuracy: float, alive: NDArray[np.int64], seconds: float
+    ) -> "Log":
+        row = [self.open_loss / batches, val_loss, val_accuracy, self.open_seconds + seconds]
+        return replace(
+            self,
+            scores=np.concatenate([self.scores, [row]]),
+            alive=np.concatenate([self.alive, [alive]]),
+            open_loss=0.0,
+            open_seconds=0.0,
+        )

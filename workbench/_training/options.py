@@ -1,0 +1,67 @@
+"""The options of `run`, `resume` and `branch`, checked before anything trains."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from workbench._checks import flag, whole_number
+from workbench._network.atomic import PathLike, checked_destination
+from workbench._pruning.serial import MissingCriterion
+from workbench._training.absent import AbsentData
+from workbench._training.reports import Report
+from workbench._training.snapshots import Snapshot
+
+if TYPE_CHECKING:
+    from workbench._training.run import Run
+
+Progress = bool | Callable[[Report], object]
+
+
+@dataclass
+class Options:
+    report: Callable[[Report], object] | None = None
+    until_step: int | None = None
+    checkpoint: Path | None = None
+    view: Any = None
+    """The default progress view, which the call opens and must close."""
+    _saved: Snapshot | None = None
+
+    def compiling(self) -> None:
+        """Tell a view, the default one or any other that cares, why the next report is late."""
+        if callable(tell := getattr(self.report, "compiling", None)):
+            tell()
+
+    def save_checkpoint(self, run: Run) -> None:
+        if self.checkpoint is not None and self._saved is not run._latest:
+            self._saved = run._latest
+            run.save(self.checkpoint)
+
+
+def checked_options(
+    run: Run, progress: Progress, until_step: int | None, checkpoint: PathLike | None, background: bool
+) -> Options:
+    if not isinstance(progress, bool) and not callable(progress):
+        raise TypeError(f"progress ({progress!r}) must be True, False or a function that takes a report")
+    flag("background", background)
+    step, total_steps = run.step, run.experiment.total_steps
+    if until_step is not None:
+        until_step = whole_number("until_step", until_step)
+        if not step <= until_step <= total_steps:
+            raise ValueError(
+                f"until_step ({until_step}) must be between the run's step ({step}) and total_steps ({total_steps})"
+            )
+    if isinstance(run.experiment.data, AbsentData):
+        run.experiment.data.refuse()
+    if (pruning := run.experiment.pruning) and isinstance(pruning.criterion, MissingCriterion) and not run._complete:
+        raise ValueError(
+            f"this run prunes with your function {pruning.criterion!r}, which is not stored in a file; "
+            f"to train it, open it with load_run(path, data, criterion={pruning.criterion!r})"
+        )
+    return Options(
+        report=None if isinstance(progress, bool) else progress,
+        until_step=until_step,
+        checkpoint=None if checkpoint is None else checked_destination("checkpoint", checkpoint),
+    )

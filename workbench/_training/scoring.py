@@ -1,0 +1,60 @@
+"""Loss and accuracy on held-out samples, a piece at a time so that Stop need not wait for all of them."""
+
+from __future__ import annotations
+
+import math
+import sys
+from collections.abc import Iterable, Iterator
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from workbench._data.inputs import checked_inputs
+from workbench._data.samples import Samples
+from workbench._data.targets import encode_targets
+from workbench._engine.inference import evaluate
+from workbench._model.graph import Graph, Params
+from workbench._model.store import Buffer
+
+if TYPE_CHECKING:
+    from workbench._training.experiment import Experiment
+
+_WORK_A_PIECE = 3e9  # multiplies: under a tenth of a second
+_WORK_AN_OUTPUT = 32  # storing a value costs about as much as this many multiplies
+_TILE = 64
+
+
+def pieces(graph: Graph, samples: Samples) -> Iterator[Samples]:
+    """Sized by the model and never by a timing, which would change the last bits of the loss."""
+    multiplies = sum(math.prod(node.parameter_shapes[Buffer.WEIGHTS]) * node.positions for node in graph.weighted)
+    work = multiplies + _WORK_AN_OUTPUT * sum(math.prod(node.output_shape) for node in graph.walk())
+    size = _TILE * max(2, int(_WORK_A_PIECE / work / _TILE))
+    for start in range(0, len(samples), size):
+        yield Samples(samples.source, samples.rows[start : start + size], samples.targets[start : start + size])
+
+
+def pooled(scores: Iterable[tuple[int, float, float]]) -> tuple[float, float]:
+    """The loss and accuracy of the whole, from each piece's size, loss and accuracy."""
+    sizes, losses, accuracies = zip(*scores, strict=True)
+    if len(sizes) == 1:
+        return float(losses[0]), float(accuracies[0])
+    loss = sum(size * value for size, value in zip(sizes, losses, strict=True))
+    correct = sum(round(size * value, 0) for size, value in zip(sizes, accuracies, strict=True))
+    return float(loss / sum(sizes)), float(correct / sum(sizes))
+
+
+def score(experiment: Experiment, params: Params, x: Any, y: Any) -> tuple[float, float]:
+    """Loss and accuracy on a user's own inputs and labels."""
+    graph, data = experiment._graph, experiment.data
+    pandas = sys.modules.get("pandas")
+    if data.encoder is not None and pandas is not None and isinstance(x, pandas.DataFrame):
+        x = data.encoder(x)
+    inputs, targets = checked_inputs(x, "x"), encode_targets(y, data.classes)
+    if len(inputs) == 0 or inputs.shape[1:] != graph.input_shape:
+        raise ValueError(f"x must hold at least one sample of shape {graph.input_shape}, but has shape {inputs.shape}")
+    if len(targets) != len(inputs):
+        raise ValueError(f"x has {len(inputs)} rows but y has {len(targets)}; they must have as many")
+    if data.classes is None and targets.shape[1:] != graph.output_shape:
+        raise ValueError(f"y must have {graph.output_shape[0]} values a sample, not {targets.shape[1]}")
+    samples = Samples(inputs, np.arange(len(inputs), dtype=np.int64), targets)
+    return pooled((len(piece), *evaluate(graph, params, piece)) for piece in pieces(graph, samples))
