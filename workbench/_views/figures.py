@@ -70,8 +70,8 @@ def plot_run(run: Run) -> Figure:
     figure, panels = _draw_runs([run])
     color = SERIES_COLORS[0]
     key: list[Any] = [
-        Line2D([], [], color=color, linewidth=1, alpha=0.4, label="training loss"),
-        Line2D([], [], color=color, marker="o", markersize=4, label="at the end of a superbatch"),
+        Line2D([], [], color=color, linewidth=1, alpha=0.4, label="training"),
+        Line2D([], [], color=color, marker="o", markersize=4, label="validation"),
     ]
     if window := _pruning_window(run):
         style: dict[str, Any] = {"facecolor": NEUTRAL_COLOR, "edgecolor": NEUTRAL_COLOR, "alpha": 0.15, "zorder": 0}
@@ -133,7 +133,7 @@ def _draw_runs(runs: list[Run]) -> tuple[Figure, list[Axes]]:
         if axes is not loss:
             axes.sharex(loss)
     loss.xaxis.set_major_locator(MaxNLocator("auto", steps=_ROUND_STEPS, integer=True))
-    loss.set_ylabel("loss (dots: validation)")
+    loss.set_ylabel("loss")
     _leave_out_first_plunge(loss)
     if has_accuracy:
         panels[1].set_ylabel("validation accuracy")

@@ -110,7 +110,12 @@ def _aligned(cells: Iterable[str]) -> list[str]:
 def _takes_escape_codes(stream: TextIO | None) -> bool:
     if stream is None or not stream.isatty() or os.environ.get("NO_COLOR") or os.environ.get("TERM") == "dumb":
         return False
-    if sys.platform == "win32":  # Its consoles show escape codes as text until they are asked not to.
+    return _enable_windows_escape_codes()
+
+
+def _enable_windows_escape_codes() -> bool:
+    """A Windows console shows escape codes as text until it is asked not to. True if it agrees, and elsewhere."""
+    if sys.platform == "win32":
         import ctypes
 
         kernel32, mode = ctypes.windll.kernel32, ctypes.c_ulong()

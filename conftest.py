@@ -1,0 +1,49 @@
+"""What holds for the tests, the doctests and the notebooks alike."""
+
+from pathlib import Path
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+from tests.optional import missing_packages, notebook_code
+
+ROOT = Path(__file__).parent
+
+# The same examples every time, and no clock: the first example may have to wait for the compiler.
+settings.register_profile(
+    "workbench", derandomize=True, database=None, deadline=None, suppress_health_check=[HealthCheck.too_slow]
+)
+settings.load_profile("workbench")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--fail-on-skip", action="store_true", help="fail the run if anything is skipped")
+
+
+def pytest_configure(config):
+    config.option.nbval_sanitize_with = str(ROOT / "notebooks" / "nbval.cfg")
+
+
+def pytest_ignore_collect(collection_path):
+    """Import a module for its doctests only if it has some: it may need an optional package."""
+    if collection_path.suffix == ".py" and not collection_path.name.startswith("test_"):
+        source = collection_path.read_text(encoding="utf-8")
+        if ">>>" not in source or missing_packages(source):
+            return True
+    return None
+
+
+def pytest_collection_modifyitems(items):
+    notebooks = {item.path for item in items if item.path.suffix == ".ipynb"}
+    missing = {path: missing_packages(notebook_code(path)) for path in notebooks}
+    for item in items:
+        if missing.get(item.path):
+            item.add_marker(pytest.mark.skip(reason=f"needs {', '.join(missing[item.path])}"))
+
+
+def pytest_sessionfinish(session):
+    reporter = session.config.pluginmanager.get_plugin("terminalreporter")
+    if session.config.getoption("--fail-on-skip") and reporter.stats.get("skipped"):
+        reporter.write_line("")
+        reporter.write_line("FAILED: something was skipped, and --fail-on-skip is on.", red=True)
+        session.exitstatus = session.exitstatus or pytest.ExitCode.TESTS_FAILED

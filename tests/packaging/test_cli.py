@@ -1,0 +1,119 @@
+import json
+import os
+import re
+import subprocess
+import sys
+import time
+import urllib.error
+import urllib.request
+from pathlib import Path
+
+import pytest
+
+from workbench import _cli
+from workbench._bundled import bundled_folder
+
+COMMAND = [sys.executable, "-m", "workbench"]
+FIRST = "01-tune-a-schedule.ipynb"
+
+
+def test_the_demo_trains_and_prunes(tmp_path):
+    output = subprocess.check_output([*COMMAND, "demo"], cwd=tmp_path, text=True)
+    assert re.findall(r"^ +(\d+)/10 ", output, re.MULTILINE) == [str(number) for number in range(1, 11)]
+    assert "13,310 of 266,200 weights are left." in output
+    assert 80 < float(re.search(r"Validation accuracy: ([\d.]+)%", output)[1]) < 90
+    assert "\x1b" not in output
+    assert list(tmp_path.iterdir()) == []
+
+
+@pytest.mark.parametrize("words", [[], ["train"], ["demo", "--fast"]])
+def test_a_wrong_command_gets_the_usage(words, capsys):
+    with pytest.raises(SystemExit, match="2"):
+        _cli.main(words)
+    assert "usage: workbench" in capsys.readouterr().err
+
+
+def test_copying_overwrites_nothing_and_brings_back_what_was_deleted(tmp_path):
+    edited, deleted, *_ = _cli.copy_notebooks(tmp_path / "new" / "folder")
+    edited.write_text("my work")
+    deleted.unlink()
+    _cli.copy_notebooks(edited.parent)
+    assert edited.read_text() == "my work"
+    assert deleted.read_bytes() == (bundled_folder("notebooks") / deleted.name).read_bytes()
+
+
+def test_a_copy_that_fails_leaves_no_half_notebook(tmp_path, monkeypatch):
+    def fail(path):
+        raise OSError("No space left on device")
+
+    monkeypatch.setattr(Path, "read_bytes", fail)
+    with pytest.raises(OSError, match="No space"):
+        _cli.copy_notebooks(tmp_path)
+    assert list(tmp_path.iterdir()) == []
+
+
+def test_a_file_in_place_of_the_folder_is_refused(tmp_path, capsys):
+    pytest.importorskip("jupyterlab")
+    (tmp_path / "notes").write_text("mine")
+    assert _cli.main(["lab", str(tmp_path / "notes")]) == 1
+    assert "must be a folder" in capsys.readouterr().err
+
+
+def test_without_jupyterlab_it_says_how_to_install_it(tmp_path, monkeypatch, capsys):
+    monkeypatch.setitem(sys.modules, "jupyterlab.labapp", None)
+    assert _cli.main(["lab", str(tmp_path / "folder")]) == 1
+    assert 'pip install ".[lab]"' in capsys.readouterr().err
+    assert list(tmp_path.iterdir()) == []
+
+
+@pytest.mark.parametrize(
+    ("line", "directory", "options"),
+    [
+        ("", "workbench-notebooks", ""),
+        ("here --port 9000", "here", "--port 9000"),
+        ("--port 9000", "workbench-notebooks", "--port 9000"),
+        ("--port 9000 here", "here", "--port 9000"),
+        ("--port=9000 here", "here", "--port=9000"),
+        ("--no-browser here", "here", "--no-browser"),
+    ],
+)
+def test_an_options_value_is_not_taken_for_the_folder(line, directory, options):
+    assert _cli.split_directory(line.split(), {"no-browser"}) == (Path(directory), options.split())
+
+
+@pytest.mark.parametrize("given", [["--ip", "::1"], ["--ip=::1"], ["--ServerApp.ip=::1"]])
+def test_the_users_option_replaces_ours(given):
+    assert "--ip=127.0.0.1" in _cli.lab_options(Path(FIRST), [])
+    options = _cli.lab_options(Path(FIRST), given)
+    assert "--ip=127.0.0.1" not in options
+    assert options[-len(given) :] == given
+
+
+def test_lab_serves_the_first_notebook_on_loopback_behind_a_token(tmp_path):
+    pytest.importorskip("jupyterlab")
+    env = {name: value for name, value in os.environ.items() if not name.startswith("JUPYTER")}
+    env |= {f"JUPYTER_{kind}_DIR": str(tmp_path / kind) for kind in ("CONFIG", "DATA", "RUNTIME")}
+    command = [*COMMAND, "lab", "--no-browser", "my notebooks", "--port", "0"]
+    log = tmp_path / "log"
+    with log.open("w") as file, subprocess.Popen(command, cwd=tmp_path, env=env, stdout=file, stderr=file) as server:
+        try:
+            address, page, token = wait_for_link(log, server)
+            assert page == f"/lab/tree/{FIRST}"
+            fetch = urllib.request.build_opener(urllib.request.ProxyHandler({})).open
+            with fetch(f"{address}/api/contents/{FIRST}?content=0&token={token}", timeout=60) as answer:
+                assert json.load(answer)["type"] == "notebook"
+            with pytest.raises(urllib.error.HTTPError, match="403") as refusal:
+                fetch(f"{address}/api/contents/{FIRST}", timeout=60)
+            refusal.value.close()
+        finally:
+            server.terminate()
+    assert (tmp_path / "my notebooks" / FIRST).is_file()
+
+
+def wait_for_link(log, server):
+    for _ in range(1200):
+        if link := re.search(r"(http://127\.0\.0\.1:\d+)(/\S*)\?token=(\w+)\s", log.read_text()):
+            return link.groups()
+        assert server.poll() is None, log.read_text()
+        time.sleep(0.1)
+    pytest.fail(f"JupyterLab printed no link:\n{log.read_text()}")

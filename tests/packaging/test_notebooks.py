@@ -1,0 +1,74 @@
+"""nbval passes whatever a stripped notebook does, so these check that there is something to compare with."""
+
+import re
+
+import nbclient
+import nbformat
+import pandas as pd
+import pytest
+from nbval.plugin import get_sanitize_patterns
+
+from tests.optional import needed_packages
+from workbench._bundled import bundled_folder
+
+NOTEBOOKS = sorted(bundled_folder("notebooks").glob("*.ipynb"))
+
+
+def test_the_notebooks_are_found_and_numbered_in_order():
+    assert NOTEBOOKS
+    assert [int(path.name[:2]) for path in NOTEBOOKS] == list(range(1, len(NOTEBOOKS) + 1))
+
+
+@pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)
+def test_a_notebook_was_run_once_from_top_to_bottom(path):
+    notebook = nbformat.read(path, as_version=4)
+    cells = [cell for cell in notebook.cells if cell.cell_type == "code"]
+    assert [cell.execution_count for cell in cells] == list(range(1, len(cells) + 1))
+    kinds = {output.output_type for cell in cells for output in cell.outputs}
+    assert kinds
+    assert "error" not in kinds
+    assert notebook.metadata.kernelspec.name == "python3"
+    assert "widgets" not in notebook.metadata
+    for cell in cells:
+        assert not re.search("nbval", cell.source + str(cell.metadata), re.IGNORECASE), "no cell may opt out of nbval"
+
+
+def sanitized(text):
+    for pattern, replacement in get_sanitize_patterns((bundled_folder("notebooks") / "nbval.cfg").read_text("utf-8")):
+        text = re.sub(pattern, replacement, text)
+    return text
+
+
+def test_nbval_overlooks_times_and_tables_of_metrics():
+    table = pd.DataFrame({"step": [10, 20], "val_loss": [0.51, 0.42]})
+    for text in (repr(table), table._repr_html_(), repr(table.iloc[0])):
+        assert sanitized(text) == "TABLE"
+    assert sanitized("took 1.25 s, or 1,250 ms") == "took TIME, or TIME"
+
+
+def test_nbval_compares_counts_and_checks():
+    counts = pd.DataFrame({"step": [10, 20], "alive": [500, 50]})
+    for text in (repr(counts), counts._repr_html_(), "930 steps\naccuracy  above 80%: True\nloss  below 1: True\n"):
+        assert sanitized(text) == text
+
+
+def test_optional_packages_are_found_from_the_code():
+    assert needed_packages("import torchless\nwb.sweep(experiment, variants)") == []
+    assert needed_packages("from torch import nn\nwb.interop.to_onnx(a, b)\nwb.search(c)") == [
+        "torch",
+        "onnx",
+        "optuna",
+    ]
+
+
+def test_the_first_cell_of_a_fresh_kernel_shows_progress_and_a_picture():
+    code = """
+import workbench as wb
+data = wb.Dataset([[0.0], [1.0]] * 20, [0, 1] * 20)
+wb.Experiment(wb.nn.Sequential([wb.nn.Dense(2)]), data, steps=wb.Steps(2, batch_size=8)).run().plot()
+"""
+    notebook = nbformat.v4.new_notebook(cells=[nbformat.v4.new_code_cell(code)])
+    nbclient.execute(notebook, timeout=300)
+    progress, plot = notebook.cells[0].outputs
+    assert "application/vnd.jupyter.widget-view+json" in progress.data
+    assert "image/png" in plot.data
