@@ -1,0 +1,86 @@
+"""`python -m benchmarks [section ...]`: print the hardware, then each figure beside its target."""
+
+import argparse
+import importlib
+import inspect
+import os
+import sys
+import time
+import traceback
+
+from benchmarks import report
+
+# name: (module, function, what it measures)
+SECTIONS = {
+    "jobs": ("speed", "run_jobs", "the standard jobs beside PyTorch and JAX; a cut at every step"),
+    "unpruned": ("speed", "run_unpruned", "the standard jobs with no pruning"),
+    "avx2": ("speed", "run_avx2", "the standard jobs limited to AVX2"),
+    "accuracy": ("accuracy", "run", "final accuracy, cubic and one shot, on three seeds"),
+    "step": ("steps", "run_step", "a sparse step against a dense one; the share of the machine's peak"),
+    "shapes": ("steps", "run_shapes", "training steps of other models beside PyTorch"),
+    "pooling": ("pooling", "run", "pooling beside PyTorch and the memory limit"),
+    "predict": ("latency", "run_predict", "predict, sparse against dense"),
+    "preview": ("latency", "run_preview", "the dry run"),
+    "busy": ("conditions", "run_busy", "beside one busy process"),
+    "start": ("conditions", "run_start", "time to first progress, with and without the kernel cache"),
+    "scaling": ("scaling", "run", "ten times the steps, samples and weights"),
+    "tuner": ("tuner", "run", "how quickly the Tuner answers"),
+    "tables": ("tables", "run", "loading a large CSV"),
+    "export": ("export", "run", "an ONNX file's size and speed after channel pruning"),
+    "sweep": ("studies", "run_sweep", "a sweep against its runs one by one"),
+    "search": ("studies", "run_search", "what a search gains over the job's schedule"),
+}
+
+
+def _arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(
+        prog="python -m benchmarks",
+        description='Measure speed and accuracy. Run it on an idle machine, after pip install -e ".[bench]".',
+        epilog="sections:\n" + "\n".join(f"  {name:<10}{about}" for name, (_, _, about) in SECTIONS.items()),
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    parser.add_argument("sections", nargs="*", metavar="section", help="all of them if none is named")
+    parser.add_argument("--quick", action="store_true", help="tiny sizes, only to see that everything runs")
+    parser.add_argument("--ours", action="store_true", help="leave out PyTorch and JAX")
+    arguments = parser.parse_args()
+    for name in arguments.sections:
+        if name not in SECTIONS:
+            parser.error(f"no section is called {name!r}; choose from {', '.join(SECTIONS)}")
+    return arguments
+
+
+def main() -> int:
+    arguments = _arguments()
+    for name in [name for name in os.environ if name.startswith("OPENBLAS_")]:
+        del os.environ[name]  # Such overrides slow a peer down. They must go before NumPy loads.
+
+    from benchmarks import hardware
+
+    print(hardware.description())
+    if arguments.quick:
+        print("Quick sizes: the figures say nothing about the targets.")
+    broken = []
+    for name in arguments.sections or SECTIONS:
+        module, function, about = SECTIONS[name]
+        print(f"\n{name}: {about}", flush=True)
+        start = time.perf_counter()
+        try:
+            run = getattr(importlib.import_module(f"benchmarks.{module}"), function)
+            has_peers = "peers" in inspect.signature(run).parameters
+            run(arguments.quick, **({"peers": not arguments.ours} if has_peers else {}))
+        except Exception:  # The other sections are still worth having.
+            traceback.print_exc()
+            broken.append(name)
+        report.remark(f"({time.perf_counter() - start:.0f} s)")
+
+    missed = [label.strip() for label, met in report.verdicts if not met]
+    if report.verdicts and not arguments.quick:
+        print(f"\n{len(report.verdicts) - len(missed)} of {len(report.verdicts)} targets met.")
+        print(*(f"  missed: {label}\n" for label in missed), sep="", end="")
+    if broken:
+        print(f"\nCould not run: {', '.join(broken)}", file=sys.stderr)
+    return 1 if broken else 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,69 @@
+"""Less kind conditions: a busy machine, and the first run of a process or of a machine."""
+
+import contextlib
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator
+
+from benchmarks.contest import median_time, seeds
+from benchmarks.jobs import CNN, MLP, Job, job_data, train
+from benchmarks.report import figure
+from benchmarks.timing import in_own_process
+
+# It ends by itself, should the benchmark be killed.
+_SPIN = "import time\nend = time.monotonic() + 300\nwhile time.monotonic() < end: pass"
+_FIRST_RUN = """
+import workbench as wb
+from workbench.nn import *
+pruning = wb.Pruning(wb.Cubic(100, 600, 0.95, frequency=10))
+wb.Experiment({model!r}, wb.datasets.fashion_mnist(), steps=wb.Steps(10), pruning=pruning).run()
+"""
+
+
+@contextlib.contextmanager
+def _python(code: str, **env: str) -> Iterator[subprocess.Popen[str]]:
+    with subprocess.Popen(
+        [sys.executable, "-c", code], env=os.environ | env, stdout=subprocess.PIPE, text=True
+    ) as child:
+        try:
+            yield child
+        finally:
+            child.kill()
+
+
+def run_busy(quick: bool) -> None:
+    for label, job in (("MLP job", MLP.sized(quick)), ("An eighth of the CNN job", CNN.with_batches(58).sized(quick))):
+        alone, beside = [], []
+        for seed in seeds(quick):
+            alone.append(in_own_process(train, job, job_data(quick), seed, 1))
+            with _python(_SPIN):
+                beside.append(in_own_process(train, job, job_data(quick), seed))
+        note = f"{median_time(beside):.2f} s against {median_time(alone):.2f} s on one thread of the idle machine"
+        ratio = median_time(beside) / median_time(alone)
+        figure(f"{label} beside one busy process", ratio, "x time", at_most=1.3, note=note)
+
+
+def run_start(quick: bool) -> None:
+    for job, at_most in ((MLP, 15), (CNN, 30))[: 1 if quick else 2]:
+        with tempfile.TemporaryDirectory() as cache:
+            seconds, told_at = _first_progress(job, cache)
+            figure(f"{job.name}, no kernel cache: launch to first progress", seconds, "s", at_most=at_most)
+            figure(f"{job.name}, no kernel cache: launch to the compiling message", told_at, "s", at_most=at_most)
+            seconds = statistics.median(_first_progress(job, cache)[0] for _ in seeds(quick))
+            figure(f"{job.name}, with the cache: launch to first progress", seconds, "s", at_most=2)
+
+
+def _first_progress(job: Job, cache: str) -> tuple[float, float]:
+    """Seconds from starting Python until it prints progress, and until it says that it compiles (if never, inf)."""
+    start, told_at = time.perf_counter(), float("inf")
+    with _python(_FIRST_RUN.format(model=job.model), NUMBA_CACHE_DIR=cache) as child:
+        for line in child.stdout:
+            if line.startswith("Compiling"):
+                told_at = time.perf_counter() - start
+            elif "superbatch" in line:
+                return time.perf_counter() - start, told_at
+    raise RuntimeError("the run ended without reporting progress")

@@ -1,0 +1,109 @@
+"""Single training steps: sparse against dense, against the machine's peak, and on shapes beyond the standard jobs."""
+
+import math
+import statistics
+
+import numpy as np
+
+import workbench as wb
+from benchmarks import hardware
+from benchmarks.contest import trained_network
+from benchmarks.jobs import BATCH_SIZE, CNN, MLP
+from benchmarks.report import figure, rounded
+from benchmarks.timing import in_own_process
+from tests.models import ds_cnn, lenet, resnet8, small_cnn
+from workbench import nn
+
+Shape = tuple[int, ...]
+
+
+def _mlp(inputs: int, *widths: int) -> tuple[nn.Sequential, Shape]:
+    return nn.Sequential([layer for width in widths for layer in (nn.Dense(width), nn.ReLU())][:-1]), (inputs,)
+
+
+def _cnn(shape: Shape, kernel_size: int, *widths: int) -> tuple[nn.Sequential, Shape]:
+    blocks = [(nn.Conv(width, kernel_size, padding=kernel_size // 2), nn.ReLU(), nn.MaxPool(2)) for width in widths]
+    head = [nn.Flatten(), nn.Dense(64), nn.ReLU(), nn.Dense(10)]
+    return nn.Sequential([layer for block in blocks for layer in block] + head), shape
+
+
+_SHAPES = {
+    "MLP 16-64-32-32-5": (*_mlp(16, 64, 32, 32, 5), 1024),
+    "MLP 784-2048-2048-10": (*_mlp(784, 2048, 2048, 10), 128),
+    "1D CNN on 128 x 9": (*_cnn((128, 9), 5, 32, 64), 128),
+    "3D CNN on 16 x 16 x 16": (*_cnn((16, 16, 16, 1), 3, 8, 16), 128),
+    "DS-CNN": (*ds_cnn(), 128),
+    "ResNet-8": (*resnet8(), 128),
+    "LeNet-300-100": (*lenet(), 32),
+    "The CNN job's model": (*small_cnn(), 32),
+}
+
+
+def random_data(shape: Shape, classes: int, samples: int) -> wb.Dataset:
+    """Noise to train on, with next to nothing to validate."""
+    x, y = np.random.default_rng(0).random((samples, *shape), dtype=np.float32), np.arange(samples) % classes
+    return wb.Dataset(x, y, validation=(x[:1], y[:1]), task="classification")
+
+
+def step_seconds(
+    model: nn.Sequential | wb.Network, data: wb.Dataset, batch_size: int, budget: float, sparsity: float = 0
+) -> float:
+    """One AdamW step, the gathering of its batch included. `sparsity` is that of every layer."""
+    pruning = wb.Pruning(wb.OneShot(0, sparsity), allocation="uniform") if sparsity else None
+
+    def measure(superbatches: int, batches: int) -> float:
+        steps = wb.Steps(superbatches, batch_size=batch_size, batches_per_superbatch=batches)
+        history = wb.Experiment(model, data, steps=steps, pruning=pruning).run(progress=False).history
+        return batch_size / history["samples_per_second"].iloc[1:].median()
+
+    rough = measure(2, 1)
+    return measure(4, max(2, math.ceil(budget / 3 / rough)))
+
+
+def run_step(quick: bool) -> None:
+    budget = 0.01 if quick else 0.6
+    peak = hardware.peak_flops(0.005 if quick else 0.1)
+    figure("Peak of this machine: multiply-adds in registers, all cores", peak / 1e9, "GFLOP/s")
+    for job, at_most in ((MLP.sized(quick), 0.333), (CNN.sized(quick), None)):
+        data = job.experiment().data
+        dense = job.model.build(data.input_shape)
+        seconds = []
+        for state, network in (("dense", dense), ("as the job leaves it, 95% sparse", trained_network(job))):
+            seconds.append(step_seconds(network, data, BATCH_SIZE, budget))
+            flops = _operations_a_step(network) / seconds[-1]
+            note = f"{flops / 1e9:.0f} GFLOP/s on live weights, {flops / peak:.0%} of the peak"
+            figure(f"{job.name} step, {state}", seconds[-1] * 1e6, "us", note=note)
+        figure(f"{job.name} step, sparse against dense", seconds[1] / seconds[0], "x time", at_most=at_most)
+
+
+def _operations_a_step(network: wb.Network) -> int:
+    """Forward and both gradients, less the gradient of the input, which training does not need."""
+    first, *rest = (int(count) for count in network.summary()["multiplies"] if count > 0)
+    return 2 * BATCH_SIZE * (2 * first + 3 * sum(rest))
+
+
+def _torch_steps(cases: list[tuple[nn.Sequential, Shape, int]], budget: float) -> list[float]:
+    from benchmarks.peers import with_torch
+
+    return [with_torch.step_seconds(*case, budget) for case in cases]
+
+
+def run_shapes(quick: bool, peers: bool = True) -> None:
+    budget = 0.001 if quick else 0.45
+    cases = {name: (model, shape, 4 if quick else batch) for name, (model, shape, batch) in _SHAPES.items()}
+    theirs = in_own_process(_torch_steps, list(cases.values()), budget) if peers else [None] * len(cases)
+    sparse_ratios = []
+    for (name, (model, shape, batch_size)), torch_seconds in zip(cases.items(), theirs, strict=True):
+        data = random_data(shape, model.output_shape(shape)[0], max(64, 8 * batch_size))
+        for sparsity in (0, 0.9):
+            label = f"{name}, batch {batch_size}, {'every layer 90% sparse' if sparsity else 'dense'}"
+            seconds = step_seconds(model, data, batch_size, budget, sparsity)
+            if torch_seconds is None:
+                figure(label, seconds * 1e3, "ms")
+                continue
+            note = f"{rounded(seconds * 1e3)} ms against PyTorch's dense {rounded(torch_seconds * 1e3)} ms"
+            figure(label, torch_seconds / seconds, "x", at_least=1, note=note)
+            if sparsity:
+                sparse_ratios.append(torch_seconds / seconds)
+    if peers:
+        figure("Geometric mean at 90%", statistics.geometric_mean(sparse_ratios), "x", at_least=4)
