@@ -1,0 +1,172 @@
+"""Handing jobs to whatever runs them: threads of this process, or a concurrent.futures executor."""
+
+import hashlib
+import pickle
+import sys
+import tempfile
+import threading
+from collections.abc import Callable
+from concurrent.futures import Executor, Future, ThreadPoolExecutor
+from pathlib import Path
+from typing import Any, Protocol
+
+from workbench._kernels.threads import thread_count
+from workbench._studies.plan import Job
+from workbench._studies.shipping import pack, pack_outcome, unpack_outcome
+from workbench._studies.worker import Outcome, Worker
+from workbench._training.experiment import Experiment
+
+_UNKNOWN_SIZE = 32
+
+
+class Crew(Protocol):
+    """The workers of one study."""
+
+    capacity: int
+    """How many jobs to keep submitted."""
+
+    compiling: bool
+    """Whether a job is known to be waiting for a kernel to compile."""
+
+    def submit(self, job: Job, unfinished: int) -> Future[Any]:
+        """Start a job, one of `unfinished` that are still to end."""
+
+    def collect(self, job: Job, result: Any) -> Outcome | None:
+        """Read a future's result; None means that the job must be submitted again."""
+
+    def partly_done(self) -> float:
+        """How many runs' worth of work the jobs in flight have done, where that can be seen."""
+
+    def close(self) -> None:
+        """Stop the jobs in flight, and free what was sent."""
+
+
+def check_executor(executor: object) -> None:
+    if executor is not None and not isinstance(executor, Executor) and not _is_dask_client(executor):
+        hint = "; pass Client(cluster)" if hasattr(executor, "scheduler_address") else ""
+        raise TypeError(
+            f"executor ({executor!r}) must be None, a concurrent.futures executor or a dask.distributed Client{hint}"
+        )
+
+
+def _is_dask_client(executor: object) -> bool:
+    return "distributed" in sys.modules and isinstance(executor, sys.modules["distributed"].Client)
+
+
+def hire(executor: Any, bases: list[Experiment], *, one_at_a_time: bool) -> Crew:
+    if executor is None:
+        size = 1 if one_at_a_time else thread_count()
+        return ThreadCrew(ThreadPoolExecutor(size, thread_name_prefix="workbench-study"), bases, owned=True)
+    if isinstance(executor, ThreadPoolExecutor):
+        return ThreadCrew(executor, bases, owned=False)
+    if isinstance(executor, Executor):
+        return ProcessCrew(executor, bases)
+    from workbench._studies.cluster import DaskCrew
+
+    return DaskCrew(executor, bases)
+
+
+def _size(executor: Executor) -> int:
+    """The Executor interface does not tell, but the standard pools, loky and mpi4py each have one of these."""
+    return int(getattr(executor, "_max_workers", None) or getattr(executor, "num_workers", None) or _UNKNOWN_SIZE)
+
+
+def _threads_each(capacity: int, unfinished: int) -> int:
+    return max(1, thread_count() // min(capacity, unfinished))
+
+
+class ThreadCrew:
+    """Threads of this process: nothing is copied. The kernels release the GIL, so the runs really do overlap."""
+
+    def __init__(self, executor: ThreadPoolExecutor, bases: list[Experiment], *, owned: bool) -> None:
+        self.capacity, self.compiling = _size(executor), False
+        self._executor, self._owned = executor, owned
+        self._worker = Worker(bases)
+        self._closed = threading.Event()
+        self._shares_done: dict[Job, float] = {}
+
+    def submit(self, job: Job, unfinished: int) -> Future[Any]:
+        def keep_going(share_done: float) -> bool:
+            self._shares_done[job], self.compiling = share_done, False
+            return not self._closed.is_set()
+
+        def note_compiling() -> None:
+            self.compiling = True
+
+        threads = _threads_each(self.capacity, unfinished)
+        return self._executor.submit(self._worker.train, job, threads, keep_going, note_compiling)
+
+    def collect(self, job: Job, result: Outcome) -> Outcome:
+        self._shares_done.pop(job, None)
+        return result
+
+    def partly_done(self) -> float:
+        return sum(self._shares_done.copy().values())
+
+    def close(self) -> None:
+        self._closed.set()
+        self._shares_done.clear()
+        self._worker.close()
+        if self._owned:
+            self._executor.shutdown(cancel_futures=True)
+
+
+class ProcessCrew:
+    """Other processes, which each read the data once, from a temporary file, and keep it between jobs.
+
+    An executor cannot address a particular worker. So one that cannot see the file (it is on another machine) says
+    so, and gets that job again with the data attached.
+    """
+
+    def __init__(self, executor: Executor, bases: list[Experiment]) -> None:
+        self.capacity, self.compiling = _size(executor), False
+        self._executor, self._bases = executor, bases
+        packed = pack(bases)
+        self._digest = hashlib.sha256(packed).hexdigest()
+        self._folder = tempfile.TemporaryDirectory(prefix="workbench-study-", ignore_cleanup_errors=True)
+        self._path = Path(self._folder.name, "experiments")
+        self._path.write_bytes(packed)
+        self._undelivered: set[Job] = set()
+
+    def submit(self, job: Job, unfinished: int) -> Future[Any]:
+        attached = self._path.read_bytes() if job in self._undelivered else None
+        threads = _threads_each(self.capacity, unfinished)
+        return self._executor.submit(_train_in_process, self._digest, str(self._path), attached, pack(job), threads)
+
+    def collect(self, job: Job, result: bytes | None) -> Outcome | None:
+        if result is None:
+            self._undelivered.add(job)
+            return None
+        return unpack_outcome(result, job.experiment(self._bases))
+
+    def partly_done(self) -> float:
+        return 0.0
+
+    def close(self) -> None:
+        self._folder.cleanup()
+
+
+def train_packed(worker: Worker, packed_job: bytes, threads: int, keep_going: Callable[[float], bool]) -> bytes:
+    return pack_outcome(worker.train(pickle.loads(packed_job), threads, keep_going))
+
+
+# In a worker process: what the last studies sent. Two, so that two studies can take turns on one pool.
+_received: dict[str, Worker] = {}
+_receiving = threading.Lock()
+
+
+def _train_in_process(digest: str, path: str, attached: bytes | None, packed_job: bytes, threads: int) -> bytes | None:
+    file = Path(path)
+    sees_file = file.exists()
+    with _receiving:
+        worker = _received.pop(digest, None)
+        if worker is None:
+            packed = attached or (file.read_bytes() if sees_file else b"")
+            if hashlib.sha256(packed).hexdigest() != digest:
+                return None
+            worker = Worker(pickle.loads(packed))
+        _received[digest] = worker
+        for stale in list(_received)[:-2]:
+            del _received[stale]
+    # The driver removes the file when the study ends, which is how Stop reaches a run in another process.
+    return train_packed(worker, packed_job, threads, lambda _: file.exists() or not sees_file)

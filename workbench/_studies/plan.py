@@ -1,0 +1,106 @@
+"""What a study will train: its checked variants and seeds, as a list of jobs."""
+
+import math
+import numbers
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from workbench._checks import whole_number
+from workbench._pruning.pruning import Pruning
+from workbench._training.experiment import Experiment
+from workbench._training.serial import experiment_key
+
+Label = str | int | float
+
+
+class Variant(NamedTuple):
+    """A pruning of one of the study's base experiments. Variants of one base and seed can share their first steps."""
+
+    base: int
+    pruning: Pruning | None
+
+
+@dataclass(frozen=True, eq=False)
+class Job:
+    """One run. It names its base by position, so that it stays small enough to send to a worker each time."""
+
+    label: Label
+    variant: Variant
+    seed: int
+
+    def experiment(self, bases: list[Experiment]) -> Experiment:
+        return bases[self.variant.base].replace(pruning=self.variant.pruning, seed=self.seed)
+
+
+@dataclass(frozen=True)
+class Plan:
+    bases: list[Experiment]
+    variants: dict[Label, Variant]
+    seeds: list[int]
+
+    def jobs(self) -> list[Job]:
+        """Seed by seed: neighbours share steps, and a study that is stopped early still has pairs to compare."""
+        return [Job(label, variant, seed) for seed in self.seeds for label, variant in self.variants.items()]
+
+
+def checked_experiment(experiment: object) -> Experiment:
+    if not isinstance(experiment, Experiment):
+        raise TypeError(f"experiment must be a wb.Experiment, not a {type(experiment).__name__}")
+    return experiment
+
+
+def checked_seeds(seeds: object, first: int) -> list[int]:
+    """A count means that many seeds from `first` up."""
+    if isinstance(seeds, str | bytes) or not isinstance(seeds, Iterable):
+        return list(range(first, first + whole_number("seeds", seeds, minimum=1)))
+    listed = [whole_number("each of seeds", seed) for seed in seeds]
+    if not listed:
+        raise ValueError("seeds ([]) must hold at least one seed")
+    if len(set(listed)) < len(listed):
+        raise ValueError(f"seeds ({listed}) must all differ: a repeated seed repeats the same run")
+    return listed
+
+
+def make_plan(experiment: Experiment, variants: object, seeds: object) -> Plan:
+    """Check every variant now, so that a mistake in the last one does not surface an hour into the sweep."""
+    if not isinstance(variants, Mapping):
+        raise TypeError(
+            f"variants must be a dict of labels to Pruning, None or Experiment, not a {type(variants).__name__}"
+        )
+    if not variants:
+        raise ValueError("variants ({}) must hold at least one label")
+    plan = Plan([], {}, checked_seeds(seeds, experiment.seed))
+    positions: dict[object, int] = {}
+    for key, value in variants.items():
+        label = _checked_label(key)
+        whole = _as_experiment(experiment, label, value)
+        base = (whole if isinstance(value, Experiment) else experiment).replace(pruning=None, seed=0)
+        identity = (id(base.data), experiment_key(base)) if isinstance(value, Experiment) else None
+        if identity not in positions:
+            positions[identity] = len(plan.bases)
+            plan.bases.append(base)
+        plan.variants[label] = Variant(positions[identity], whole.pruning)
+    return plan
+
+
+def _checked_label(label: object) -> Label:
+    if isinstance(label, str):
+        return str.__str__(label)
+    if isinstance(label, numbers.Integral):
+        return int(label)
+    if isinstance(label, numbers.Real) and not math.isnan(label):
+        return float(label)
+    raise TypeError(f"a label of variants ({label!r}) must be a string or a number")
+
+
+def _as_experiment(experiment: Experiment, label: Label, value: object) -> Experiment:
+    if isinstance(value, Experiment):
+        return value
+    if value is not None and not isinstance(value, Pruning):
+        hint = "; wrap a schedule in wb.Pruning(...)" if hasattr(value, "sparsity_at_step") else ""
+        raise TypeError(f"variants[{label!r}] ({value!r}) must be a Pruning, None or an Experiment{hint}")
+    try:
+        return experiment.replace(pruning=value)
+    except ValueError as error:
+        raise ValueError(f"variants[{label!r}]: {error}") from error

@@ -1,0 +1,85 @@
+"""Counting a study's runs, for the default view or the user's function."""
+
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Protocol
+
+from workbench._studies.plan import Job, Label
+
+
+@dataclass(frozen=True)
+class StudyReport:
+    """Where a study stands. `label`, `seed` and `status` are those of the run that ended last."""
+
+    runs_done: int
+    runs: int
+    failed: int = 0
+    label: Label | None = None
+    seed: int | None = None
+    status: str | None = None
+    total_seconds: float = 0.0
+    seconds_left: float | None = None
+
+
+Progress = bool | Callable[[StudyReport], object]
+
+
+class View(Protocol):
+    def update(self, report: StudyReport, share_done: float, compiling: bool) -> None: ...
+
+    def close(self, report: StudyReport, status: str, verdict: str) -> None: ...
+
+
+class Tally:
+    def __init__(self, runs: int, progress: Progress) -> None:
+        if not isinstance(progress, bool) and not callable(progress):
+            raise TypeError(f"progress ({progress!r}) must be True, False or a function")
+        self.report = StudyReport(0, runs)
+        self._progress = progress
+        self._view: View | None = None
+        self._ended: set[Job] = set()
+        self._trained = 0
+        self._began = time.perf_counter()
+
+    def show(self, title: str, *, stop: Callable[[], None] | None) -> None:
+        """Call this in the user's thread, so that the view appears under the cell that began the study."""
+        if self._progress is True:
+            from workbench._views.study_progress import default_study_view
+
+            self._view = default_study_view(title, stop=stop)
+        self._began = time.perf_counter()
+        self.tick(0.0)
+
+    def has_ended(self, job: Job) -> bool:
+        return job in self._ended
+
+    def add(self, job: Job, status: str, *, trained: bool) -> None:
+        if job not in self._ended:
+            self._ended.add(job)
+            self._trained += trained
+            failed = self.report.failed + (status == "failed")
+            self.report = replace(
+                self.report, runs_done=len(self._ended), failed=failed, label=job.label, seed=job.seed, status=status
+            )
+
+    def tick(self, partly_done: float, *, compiling: bool = False) -> None:
+        seconds = time.perf_counter() - self._began
+        done = self.report.runs_done + partly_done
+        # Runs read from the directory took no time, so they say nothing of the pace.
+        left = seconds * (self.report.runs - done) / (self._trained + partly_done) if self._trained else None
+        self.report = replace(self.report, total_seconds=seconds, seconds_left=left)
+        if self._view is not None:
+            self._view.update(self.report, done / self.report.runs, compiling)
+
+    def announce(self, partly_done: float) -> None:
+        """Say that a run has ended."""
+        self.tick(partly_done)
+        if callable(self._progress):
+            self._progress(self.report)
+
+    def close(self, status: str, verdict: Callable[[], str]) -> None:
+        view, self._view, self._progress = self._view, None, False
+        self.tick(0.0)
+        if view is not None:
+            view.close(self.report, status, verdict())

@@ -1,0 +1,169 @@
+"""Searching for the best schedule, and confirming its gain on seeds that had no say in the choice."""
+
+from __future__ import annotations
+
+import math
+import os
+from collections.abc import Iterable
+from dataclasses import replace
+from statistics import fmean
+from typing import TYPE_CHECKING, Any
+
+from workbench._checks import whole_number
+from workbench._pruning.pruning import Pruning
+from workbench._studies.handle import Handle
+from workbench._studies.plan import Job, Plan, Variant, checked_experiment, make_plan
+from workbench._studies.progress import Progress
+from workbench._studies.search_space import Proposer, shape_of
+from workbench._studies.study import Study
+from workbench._studies.sweep import Sweep
+from workbench._studies.worker import Outcome
+from workbench._training.experiment import Experiment
+
+if TYPE_CHECKING:
+    import pandas as pd
+    from matplotlib.figure import Figure
+
+# Fixed, not the number of workers, so that every executor tries the same schedules.
+_TRIALS_A_ROUND = 4
+_MEANS = ("sparsity", "val_loss", "val_accuracy", "seconds")
+_COLUMN_TYPES = {
+    "trial": "int64",
+    "status": "str",
+    "start_step": "int64",
+    "end_step": "int64",
+    "power": "float64",
+    "frequency": "Int64",
+    **dict.fromkeys(_MEANS, "float64"),
+}
+
+
+class Search(Handle):
+    """The result of `search`. It can be read while the search goes on. Printed, it states the confirmed gain."""
+
+    def __init__(self, experiment: Experiment, plan: Plan, study: Study, trials: int, proposer: Proposer) -> None:
+        super().__init__(study)
+        self._experiment, self._plan, self._trials, self._proposer = experiment, plan, trials, proposer
+        self._prunings: list[Pruning] = []
+        self._metrics: dict[tuple[object, int], dict[str, float]] = {}
+        self._confirmation: Sweep | None = None
+
+    @property
+    def best(self) -> Experiment:
+        """The experiment with the schedule of lowest validation loss so far; of equals, the earliest."""
+        winner = self._winner()
+        return self._experiment.replace(pruning=self._prunings[winner]) if winner else self._experiment
+
+    @property
+    def table(self) -> pd.DataFrame:
+        """A row a trial: its schedule, and means over the seeds. Trial 0 is the experiment's own schedule."""
+        import pandas as pd
+
+        return pd.DataFrame(self._rows(), columns=list(_COLUMN_TYPES)).astype(_COLUMN_TYPES)
+
+    @property
+    def confirmation(self) -> Sweep | None:
+        """A sweep of "original" and "best" on fresh seeds: the gain to quote. None until the last trial has ended."""
+        return self._confirmation
+
+    def plot(self) -> Figure:
+        """The trials' losses, the schedules tried, and the confirmation."""
+        from workbench._views.study_search_figure import plot_search
+
+        return plot_search(
+            self.table,
+            [pruning.schedule for pruning in self._prunings],
+            self._winner(),
+            self._experiment.total_steps,
+            None if self._confirmation is None else self._confirmation.table,
+        )
+
+    def _row(self, number: int) -> dict[str, Any] | None:
+        if any((f"trial {number}", seed) not in self._metrics for seed in self._plan.seeds):
+            return None
+        runs = [self._metrics[f"trial {number}", seed] for seed in self._plan.seeds]
+        finished = all(runs)
+        means = {name: fmean(run[name] for run in runs) if finished else math.nan for name in _MEANS}
+        status = "finished" if finished else "failed"
+        return {"trial": number, "status": status, **shape_of(self._prunings[number].schedule), **means}
+
+    def _rows(self) -> list[dict[str, Any]]:
+        return [row for row in map(self._row, range(len(self._prunings))) if row is not None]
+
+    def _winner(self) -> int | None:
+        finished = [row for row in self._rows() if row["status"] == "finished"]
+        return min(finished, key=lambda row: row["val_loss"])["trial"] if finished else None
+
+    def _record(self, job: Job, outcome: Outcome) -> None:
+        """Keep the figures and let the run go: a long search would otherwise hold hundreds of networks."""
+        self._metrics[job.label, job.seed] = outcome.metrics
+
+    def _search(self) -> bool:
+        original = self._plan.variants["original"]
+        assert original.pruning is not None
+        for first in range(0, self._trials, _TRIALS_A_ROUND):
+            numbers = range(first, min(first + _TRIALS_A_ROUND, self._trials))
+            self._prunings += [original.pruning.replace(schedule=self._proposer.propose(number)) for number in numbers]
+            variants = {f"trial {number}": Variant(original.base, self._prunings[number]) for number in numbers}
+            if not self._study.train(replace(self._plan, variants=variants).jobs(), self._record):
+                return False
+            for row in filter(None, map(self._row, numbers)):
+                self._proposer.learn(row["trial"], row["val_loss"])
+        rivals = {"original": original, "best": Variant(original.base, self.best.pruning)}
+        self._confirmation = Sweep(replace(self._plan, variants=rivals, seeds=_fresh(self._plan.seeds)), self._study)
+        return self._confirmation._train()
+
+    def _headline(self) -> str:
+        return f"Search, {self._status}: {len(self._rows())} of {self._trials} trials"
+
+    def _verdict(self) -> str:
+        winner = self._winner()
+        if winner is None:
+            return "No trial has finished."
+        if winner == 0:
+            return "No trial did better than the original schedule."
+        found = f"Best: trial {winner}, {self._prunings[winner].schedule!r}."
+        if self._confirmation is None:
+            return f"{found}\nIt has not been confirmed on fresh seeds, so its lead may be luck."
+        return f"{found}\nOn fresh seeds, {self._confirmation._verdict()}"
+
+
+def _fresh(seeds: list[int]) -> list[int]:
+    """As many seeds again, but at least the two that an interval needs."""
+    return [max(seeds) + 1 + index for index in range(max(2, len(seeds)))]
+
+
+def search(
+    experiment: Experiment,
+    *,
+    trials: int,
+    seeds: int | Iterable[int] = 3,
+    executor: Any = None,
+    directory: str | os.PathLike[str] | None = None,
+    progress: Progress = True,
+    background: bool = False,
+) -> Search:
+    """Search the window, power and frequency for the schedule with the lowest validation loss.
+
+    Every trial has the experiment's steps and final sparsity and is trained on each of `seeds`; the first is the
+    experiment's own schedule. The winner and that schedule are then trained on fresh seeds, as `confirmation`,
+    because the winner's own score is flattered by having been picked. The options are those of `sweep`.
+    """
+    pruning, total_steps = checked_experiment(experiment).pruning, experiment.total_steps
+    trials = whole_number("trials", trials, minimum=1)
+    if pruning is None or pruning.schedule.final_sparsity == 0:
+        raise ValueError(f"experiment.pruning ({pruning!r}) must prune: the search keeps its final sparsity")
+    if total_steps < 2:
+        raise ValueError(f"experiment.total_steps ({total_steps}) must be at least 2, to leave room for a window")
+    if pruning.schedule.end_step > total_steps:
+        raise ValueError(
+            f"the schedule's end_step ({pruning.schedule.end_step}) must be at most total_steps ({total_steps}): "
+            "otherwise it stops short of the final sparsity at which the trials are compared"
+        )
+    plan = make_plan(experiment, {"original": pruning}, seeds)
+    proposer = Proposer(pruning.schedule, total_steps, plan.seeds[0])
+    runs = trials * len(plan.seeds) + 2 * len(_fresh(plan.seeds))
+    study = Study(plan, runs, executor=executor, directory=directory, progress=progress)
+    result = Search(experiment, plan, study, trials, proposer)
+    study.start("Search", result._search, result._conclusion, background=background)
+    return result

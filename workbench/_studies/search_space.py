@@ -1,0 +1,96 @@
+"""The schedules that a search tries, and Optuna's part in choosing them."""
+
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from workbench._extras import require
+from workbench._pruning.schedules import Polynomial, Schedule
+
+_LATEST_START = 0.7
+_SHORTEST_WINDOW = 0.05
+_POWERS = (1.0, 6.0)
+_FEWEST_CUTS_IN_A_RUN = 20
+_RANDOM_TRIALS = 8
+
+
+def shape_of(schedule: Schedule) -> dict[str, float | None]:
+    """The searched settings of any schedule; power and frequency are None for kinds that have none."""
+    return {name: getattr(schedule, name, None) for name in ("start_step", "end_step", "power", "frequency")}
+
+
+class Proposer:
+    """Proposes polynomial schedules that end, inside the run, at the original's final sparsity.
+
+    Optuna sees the start as a share of the run and the window as a share of what is left after it, so that every
+    point of its box is a valid schedule.
+    """
+
+    def __init__(self, original: Schedule, total_steps: int, seed: int) -> None:
+        self._optuna = require("optuna", "search")
+        self._original, self._last_step = original, total_steps - 1
+        floats, integers = self._optuna.distributions.FloatDistribution, self._optuna.distributions.IntDistribution
+        self._box = {
+            "start": floats(0.0, _LATEST_START),
+            "window": floats(_SHORTEST_WINDOW, 1.0),
+            "power": floats(*_POWERS),
+            "frequency": integers(1, max(1, total_steps // _FEWEST_CUTS_IN_A_RUN), log=True),
+        }
+        with self._quiet():
+            # The liar keeps the trials of one round, which are proposed together, from crowding on one spot.
+            sampler = self._optuna.samplers.TPESampler(
+                seed=seed % 2**32, n_startup_trials=_RANDOM_TRIALS, multivariate=True, constant_liar=True
+            )
+            self._study = self._optuna.create_study(direction="minimize", sampler=sampler)
+        self._open: dict[int, Any] = {}
+
+    def propose(self, number: int) -> Schedule:
+        """Trial 0 is the original itself. Optuna learns from it too, if it lies in the box."""
+        if number == 0:
+            point = self._point_of_original()
+            if point is not None:
+                self._study.enqueue_trial(point)
+                self._open[number] = self._study.ask(self._box)
+            return self._original
+        self._open[number] = trial = self._study.ask(self._box)
+        point = trial.params
+        start = min(round(point["start"] * self._last_step), self._last_step - 1)
+        window = max(1, round(point["window"] * (self._last_step - start)))
+        return Polynomial(
+            start,
+            start + window,
+            self._original.final_sparsity,
+            initial_sparsity=getattr(self._original, "initial_sparsity", 0.0),
+            frequency=min(point["frequency"], window),
+            power=round(point["power"], 1),
+        )
+
+    def learn(self, number: int, loss: float) -> None:
+        """A failed trial (NaN) counts as the worst possible, so that the search moves away from it."""
+        if number in self._open:
+            with self._quiet():
+                self._study.tell(self._open.pop(number), math.inf if math.isnan(loss) else loss)
+
+    def _point_of_original(self) -> dict[str, float] | None:
+        start, end = self._original.start_step, self._original.end_step
+        shape = shape_of(self._original)
+        if shape["power"] is None or shape["frequency"] is None or start >= self._last_step:
+            return None
+        point = {
+            "start": start / self._last_step,
+            "window": min(1.0, (end - start) / (self._last_step - start)),
+            "power": shape["power"],
+            "frequency": shape["frequency"],
+        }
+        return point if all(box.low <= point[name] <= box.high for name, box in self._box.items()) else None
+
+    @contextmanager
+    def _quiet(self) -> Iterator[None]:
+        logging = self._optuna.logging
+        before = logging.get_verbosity()
+        logging.set_verbosity(logging.WARNING)
+        try:
+            yield
+        finally:
+            logging.set_verbosity(before)

@@ -1,0 +1,73 @@
+"""Means over seeds, their 95% intervals, and paired comparisons."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, NamedTuple
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+    from workbench._studies.plan import Label
+
+SUMMARY_COLUMNS = ["runs", "mean", "low", "high", "difference", "difference_low", "difference_high", "distinguishable"]
+
+
+class Interval(NamedTuple):
+    mean: float
+    low: float
+    high: float
+
+
+def interval(values: ArrayLike) -> Interval:
+    """The mean and its 95% Student's t interval. One value says nothing of the spread, so its bounds are NaN."""
+    from scipy.special import stdtrit
+
+    sample = np.asarray(values, dtype=np.float64)
+    if sample.size < 2:
+        return Interval(float(sample[0]) if sample.size else math.nan, math.nan, math.nan)
+    mean = float(sample.mean())
+    half_width = float(stdtrit(sample.size - 1, 0.975) * sample.std(ddof=1) / math.sqrt(sample.size))
+    return Interval(mean, mean - half_width, mean + half_width)
+
+
+def by_seed(table: pd.DataFrame, label: Label, metric: str) -> dict[int, float]:
+    """A metric of one label's finished runs."""
+    rows = table[(table["label"] == label) & (table["status"] == "finished")]
+    return {int(seed): float(value) for seed, value in zip(rows["seed"], rows[metric], strict=True)}
+
+
+def summarize(table: pd.DataFrame, labels: Sequence[Label], metric: str, baseline: Label) -> pd.DataFrame:
+    """A row a label. Differences pair runs by seed, over the seeds on which both the label and baseline finished."""
+    import pandas as pd
+
+    reference = by_seed(table, baseline, metric)
+    rows = []
+    for label in labels:
+        values = by_seed(table, label, metric)
+        difference = interval([value - reference[seed] for seed, value in values.items() if seed in reference])
+        distinguishable = difference.low > 0 or difference.high < 0
+        rows.append((len(values), *interval(list(values.values())), *difference, distinguishable))
+    return pd.DataFrame(rows, index=pd.Index(labels, name="label"), columns=SUMMARY_COLUMNS)
+
+
+def compare_in_words(table: pd.DataFrame, label: Label, baseline: Label, metric: str) -> str:
+    """One sentence on whether two labels differ."""
+    values, reference = by_seed(table, label, metric), by_seed(table, baseline, metric)
+    pairs = [value - reference[seed] for seed, value in values.items() if seed in reference]
+    if len(pairs) < 2:
+        return f"{label!r} cannot be told apart from {baseline!r}: that takes at least 2 seeds on which both finished."
+    mean, low, high = interval(pairs)
+    figures = f"{metric} {mean:+.3g}, 95% interval {low:+.3g} to {high:+.3g}, {len(pairs)} seeds"
+    if low <= 0 <= high:
+        return f"{label!r} cannot be told apart from {baseline!r} ({figures})."
+    better = (mean > 0) == higher_is_better(metric)
+    return f"{label!r} is {'better' if better else 'worse'} than {baseline!r} ({figures})."
+
+
+def higher_is_better(metric: str) -> bool:
+    return metric in ("val_accuracy", "sparsity")

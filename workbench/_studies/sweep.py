@@ -1,0 +1,149 @@
+"""Many variants of an experiment, each on the same seeds."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterable, Mapping
+from typing import TYPE_CHECKING, Any
+
+from workbench._checks import one_of, real_number
+from workbench._pruning.pruning import Pruning
+from workbench._studies.handle import Handle
+from workbench._studies.plan import Job, Label, Plan, checked_experiment, make_plan
+from workbench._studies.progress import Progress
+from workbench._studies.statistics import compare_in_words, higher_is_better, summarize
+from workbench._studies.study import Study
+from workbench._studies.worker import METRICS, Outcome
+from workbench._training.experiment import Experiment
+from workbench._training.run import Run
+
+if TYPE_CHECKING:
+    import pandas as pd
+    from matplotlib.figure import Figure
+
+_COLUMN_TYPES = {"seed": "int64", **dict.fromkeys(METRICS, "float64"), "multiplies": "Int64", "file_bytes": "Int64"}
+
+
+class Sweep(Handle):
+    """The runs of `sweep` or `frontier`. All of it can be read while the sweep goes on, for the runs that have ended.
+
+    Printed, it says in words which variants differ from the first and which cannot be told apart from it.
+    """
+
+    def __init__(self, plan: Plan, study: Study) -> None:
+        super().__init__(study)
+        self._plan = plan
+        self._outcomes: dict[tuple[Label, int], Outcome] = {}
+
+    @property
+    def runs(self) -> dict[tuple[Label, int], Run]:
+        """`{(label, seed): Run}`. A run that failed holds its last good state."""
+        return {key: outcome.run for key, outcome in self._ended() if outcome.run is not None}
+
+    @property
+    def table(self) -> pd.DataFrame:
+        """A row a run: label, seed, status, sparsity, val_loss, val_accuracy, multiplies, file_bytes, seconds."""
+        import pandas as pd
+
+        rows = [(*key, outcome.status, *map(outcome.metrics.get, METRICS)) for key, outcome in self._ended()]
+        return pd.DataFrame(rows, columns=["label", "seed", "status", *METRICS]).astype(_COLUMN_TYPES)
+
+    def summary(self, *, metric: str = "val_loss", baseline: Label | None = None) -> pd.DataFrame:
+        """A row a label: the mean over its finished runs, and its difference from the baseline, paired by seed.
+
+        Both come with 95% Student's t intervals. `distinguishable` is False when the difference's interval holds 0,
+        or when fewer than two seeds leave no interval at all. The baseline defaults to the first label.
+        """
+        labels = list(self._plan.variants)
+        if baseline is not None and baseline not in labels:
+            raise ValueError(f"baseline ({baseline!r}) must be one of {', '.join(map(repr, labels))}")
+        metric = self._checked_metric("metric", metric)
+        return summarize(self.table, labels, metric, labels[0] if baseline is None else baseline)
+
+    def sparsest(self, *, within: float, metric: str = "val_accuracy") -> Label:
+        """The sparsest label whose mean is no more than `within` worse than the first label's.
+
+        One point of accuracy is `within=0.01`. A label with a failed run is passed over.
+        """
+        metric = self._checked_metric("metric", one_of("metric", metric, ("val_accuracy", "val_loss")))
+        within = real_number("within", within, minimum=0)
+        if metric == "val_accuracy" and within >= 1:
+            raise ValueError(f"within ({within:g}) must be less than 1: for one point of accuracy write 0.01")
+        table, labels = self.table, list(self._plan.variants)
+        means = summarize(table, labels, metric, labels[0])
+        if means["runs"].iloc[0] == 0:
+            raise ValueError(f"the baseline ({labels[0]!r}) has no finished run to compare with")
+        worse_by = means["mean"] - means["mean"].iloc[0]
+        if higher_is_better(metric):
+            worse_by = -worse_by
+        sparsities = summarize(table, labels, "sparsity", labels[0])["mean"]
+        failed = set(table.loc[table["status"] == "failed", "label"]) - {labels[0]}
+        # 0.89 - 0.88 is a hair over 0.01 in floating point.
+        candidates = [
+            (sparsity, -worse, label)
+            for label, sparsity, worse in zip(labels, sparsities, worse_by, strict=True)
+            if worse <= within + 1e-12 and label not in failed
+        ]
+        return max(candidates, key=lambda candidate: candidate[:2])[2]
+
+    def plot(self, *, x: str = "sparsity", y: str = "val_loss") -> Figure:
+        """Means with 95% intervals; variants that differ only in final sparsity are joined into a curve with a band.
+
+        `x` and `y` are columns of `table`. `x="label"` sets the variants side by side, with a dot for each seed.
+        """
+        from workbench._views.study_figures import plot_sweep
+
+        if one_of("x", x, ("label", *METRICS)) != "label":
+            self._checked_metric("x", x)
+        return plot_sweep(self.table, self._plan, x, self._checked_metric("y", y))
+
+    def _checked_metric(self, name: str, metric: str) -> str:
+        regression = all(base.data.classes is None for base in self._plan.bases)
+        if one_of(name, metric, METRICS) == "val_accuracy" and regression:
+            raise ValueError(f"{name} ('val_accuracy') has no meaning for regression: use {name}='val_loss'")
+        return metric
+
+    def _ended(self) -> list[tuple[tuple[Label, int], Outcome]]:
+        """In the order asked for, whatever the order in which they ended."""
+        keys = ((label, seed) for label in self._plan.variants for seed in self._plan.seeds)
+        return [(key, self._outcomes[key]) for key in keys if key in self._outcomes]
+
+    def _record(self, job: Job, outcome: Outcome) -> None:
+        self._outcomes[job.label, job.seed] = outcome
+
+    def _train(self) -> bool:
+        return self._study.train(self._plan.jobs(), self._record)
+
+    def _verdict(self) -> str:
+        table, (baseline, *others) = self.table, self._plan.variants
+        return "\n".join(compare_in_words(table, label, baseline, "val_loss") for label in others)
+
+    def _headline(self) -> str:
+        planned = len(self._plan.variants) * len(self._plan.seeds)
+        return f"Sweep, {self._status}: {len(self._outcomes)} of {planned} runs"
+
+
+def sweep(
+    experiment: Experiment,
+    variants: Mapping[Any, Pruning | Experiment | None],
+    *,
+    seeds: int | Iterable[int] = 3,
+    executor: Any = None,
+    directory: str | os.PathLike[str] | None = None,
+    progress: Progress = True,
+    background: bool = False,
+) -> Sweep:
+    """Train every variant on the same seeds. Steps that variants have in common are shared, with the same results.
+
+    `variants` maps a label to a `Pruning`, to None (dense) or to a whole `Experiment`. `seeds` is a list, or a count
+    of seeds from the experiment's own up. `executor` is a concurrent.futures executor or a dask.distributed Client;
+    the default is this process's cores. With `directory`, each finished run is saved, and one found there is not
+    trained again. `progress` is True, False, or a function given a report after each run.
+
+    A run that fails is a failed row. On Ctrl-C the call warns and returns the runs that had finished.
+    """
+    plan = make_plan(checked_experiment(experiment), variants, seeds)
+    study = Study(plan, len(plan.jobs()), executor=executor, directory=directory, progress=progress)
+    result = Sweep(plan, study)
+    study.start("Sweep", result._train, result._conclusion, background=background)
+    return result

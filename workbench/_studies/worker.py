@@ -1,0 +1,101 @@
+"""Training a study's jobs, in whichever thread or process, each from the best earlier run to branch from."""
+
+import copy
+import math
+import threading
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+from workbench._kernels.threads import thread_limit
+from workbench._network.file import network_bytes
+from workbench._studies.plan import Job
+from workbench._training.errors import DivergedError
+from workbench._training.experiment import Experiment
+from workbench._training.run import Run
+
+METRICS = ("sparsity", "val_loss", "val_accuracy", "multiplies", "file_bytes", "seconds")
+
+_SEEDS_KEPT = 3
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """How a job ended. Only a finished run has metrics, and only one that the executor lost has no `run`."""
+
+    run: Run | None
+    status: str
+    metrics: dict[str, float] = field(default_factory=dict)
+    failure: str | None = None
+    diverged: bool = False
+    warnings: tuple[str, ...] = ()
+
+
+def measure(run: Run) -> Outcome:
+    if run._error is not None:
+        return Outcome(run, "failed", failure=str(run._error), diverged=isinstance(run._error, DivergedError))
+    if run.status != "finished":
+        return Outcome(run, run.status)
+    history, network = run.history, run.network
+    metrics = {name: float(history[name].iloc[-1]) for name in ("sparsity", "val_loss", "val_accuracy")}
+    metrics["multiplies"] = int(network.summary()["multiplies"].sum())
+    metrics["file_bytes"] = network_bytes(network)
+    metrics["seconds"] = float(history["seconds"].sum())
+    said_before = run.experiment._start_warnings()
+    return Outcome(run, "finished", metrics, warnings=tuple(text for text in run._warnings if text not in said_before))
+
+
+class Worker:
+    """Holds a study's experiments, and a few runs with their snapshots. Several threads may train through it at once.
+
+    A branch has the bits of a run from scratch, so which worker gets which job changes only the time taken.
+    """
+
+    def __init__(self, bases: list[Experiment]) -> None:
+        self._bases = bases
+        self._parents: dict[tuple[int, int], list[Run]] = {}
+        self._lock = threading.Lock()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Worker, (self._bases,)
+
+    def train(
+        self, job: Job, threads: int, keep_going: Callable[[float], bool], compiling: Callable[[], None] | None = None
+    ) -> Outcome:
+        """`keep_going` is told the share done about 20 times a second, and stops the run by returning False."""
+        run = self._begin(job)
+
+        def on_report(report: object) -> None:
+            if not keep_going(run.step / run.experiment.total_steps):
+                run.stop()
+
+        on_report.compiling = compiling  # type: ignore[attr-defined]
+        on_report(None)
+        with thread_limit(threads):
+            run._train_quietly(on_report)
+        if run._error is not None:
+            run._drop_snapshots()
+            return measure(run)
+        # A copy has no snapshots, which would multiply the memory of every run in the study.
+        return measure(copy.copy(run))
+
+    def close(self) -> None:
+        with self._lock:
+            self._parents.clear()
+
+    def _begin(self, job: Job) -> Run:
+        family, pruning = (job.variant.base, job.seed), job.variant.pruning
+        with self._lock:
+            parents = self._parents.pop(family, [])
+            best = max(parents, key=lambda parent: parent._shared_steps(pruning), default=None)
+            run = Run(job.experiment(self._bases)) if best is None else best._branched(pruning)
+            # The run that stays dense longest has the most for any schedule, and the newest for one like itself.
+            self._parents[family] = [max(parents, key=_dense_steps), run] if parents else [run]
+            for stale in list(self._parents)[:-_SEEDS_KEPT]:
+                del self._parents[stale]
+        return run
+
+
+def _dense_steps(run: Run) -> float:
+    first_cut = run.experiment._first_cut
+    return math.inf if first_cut is None else first_cut

@@ -1,0 +1,183 @@
+"""Figures of sweeps."""
+
+import re
+from collections.abc import Sequence
+from itertools import takewhile
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from matplotlib.axes import Axes
+from matplotlib.ticker import EngFormatter, LogLocator, NullFormatter
+from matplotlib.transforms import ScaledTranslation
+
+from workbench._studies.plan import Label, Plan, Variant
+from workbench._studies.scaling import scaled
+from workbench._studies.statistics import by_seed, interval, summarize
+from workbench._views.figures import PERCENT, Figure, new_figure, plain, sparsity_axis
+from workbench._views.palette import NEUTRAL_COLOR, SERIES_COLORS
+
+_AXIS_NAMES = {
+    "sparsity": "final sparsity",
+    "val_loss": "validation loss",
+    "val_accuracy": "validation accuracy",
+    "multiplies": "multiplies a sample",
+    "file_bytes": "bytes of the saved network",
+    "seconds": "training time (seconds)",
+}
+_MARKERS = "os^Dv"
+_NUDGE_POINTS = 7
+
+
+def plot_sweep(table: pd.DataFrame, plan: Plan, x: str, y: str) -> Figure:
+    labels = list(plan.variants)
+    figure, (axes,) = new_figure(size=(8.0, 4.4))
+    name_y_axis(axes, y)
+    axes.set_title("mean over seeds, with 95% interval", loc="left", fontsize="medium")
+    if x == "label":
+        draw_side_by_side(axes, table, labels, y)
+        return figure
+
+    points = summarize(table, labels, y, labels[0]).assign(x=summarize(table, labels, x, labels[0])["mean"])
+    points = points.dropna(subset=["x", "mean"])
+    families = _families({label: plan.variants[label] for label in points.index})
+    # Beside curves, the dense network is a level to compare with; its point at 0% would only waste half the axis.
+    has_curves = any(len(family) > 1 for family in families)
+    dense = [family[0] for family in families if plan.variants[family[0]].pruning is None]
+    levels = dense if has_curves and len(dense) == 1 else []
+    drawn = points.drop(index=levels) if x == "sparsity" else points
+    _name_x_axis(axes, x, drawn["x"])
+
+    key = [(_draw_level(axes, points.loc[label], with_point=x != "sparsity"), str(label)) for label in levels]
+    others = [family for family in families if family[0] not in levels]
+    lone = points.loc[[family[0] for family in others if len(family) == 1], "x"]
+    for index, family in enumerate(others):
+        rows = points.loc[family].sort_values("x")
+        if len(family) > 1:
+            key.append((_draw_curve(axes, rows, _style(index)), _family_name(family, plan, alone=len(others) == 1)))
+        else:
+            crowd = list(lone.index[np.isclose(lone, rows["x"].iloc[0], rtol=2e-3)])
+            nudge = _NUDGE_POINTS * (crowd.index(family[0]) - (len(crowd) - 1) / 2)
+            key.append((_draw_point(axes, rows.iloc[0], _style(index), nudge), str(family[0])))
+    if key:
+        handles = [handle for handle, _ in key]
+        columns = 1 + (len(key) - 1) // 18
+        legend = figure.legend(handles, ["-"] * len(key), loc="outside right upper", ncols=columns, frameon=False)
+        # Set afterwards, since matplotlib may drop an entry whose label starts with an underscore.
+        for text, (_, name) in zip(legend.get_texts(), key, strict=True):
+            text.set_text(_shortened(name))
+    return figure
+
+
+def name_y_axis(axes: Axes, metric: str) -> None:
+    axes.set_ylabel(_AXIS_NAMES[metric])
+    if metric in ("sparsity", "val_accuracy"):
+        axes.yaxis.set_major_formatter(PERCENT)
+    elif metric in ("multiplies", "file_bytes"):
+        axes.yaxis.set_major_formatter(EngFormatter())
+
+
+def draw_side_by_side(axes: Axes, table: pd.DataFrame, labels: Sequence[Label], metric: str) -> None:
+    """Each label's mean and interval, beside a dot for each of its seeds."""
+    for index, label in enumerate(labels):
+        values = list(by_seed(table, label, metric).values())
+        style = _style(index)
+        axes.plot([index] * len(values), values, ".", color=style["color"], alpha=0.5)
+        _draw_point(axes, pd.Series({"x": index, **interval(values)._asdict()}), style, _NUDGE_POINTS)
+    names = [_shortened(str(label)) for label in labels]
+    slanted = len(names) * max(map(len, names)) > 60
+    axes.set_xticks(range(len(names)), names, rotation=30 if slanted else 0, ha="right" if slanted else "center")
+    axes.set(xlabel="variant", xlim=(-0.5, len(names) - 0.5))
+    axes.grid(False, axis="x")
+
+
+def _name_x_axis(axes: Axes, metric: str, values: "pd.Series[float]") -> None:
+    low, high = (float(values.min()), float(values.max())) if len(values) else (0.0, 0.0)
+    if metric == "sparsity":
+        sparsity_axis(axes, high)
+        if high > 0 and high - low < 0.1 * (1 - high):
+            axes.set_xscale("linear")
+            axes.set_xticks([round(high, 3)])
+            axes.set_xlim(low - 0.01, high + 0.01)
+    elif metric in ("multiplies", "file_bytes"):
+        if high > 5 * low > 0:
+            axes.set_xscale("log")
+            axes.xaxis.set_major_locator(LogLocator(subs=(1, 2, 5) if high < 200 * low else (1,)))
+            axes.xaxis.set_minor_formatter(NullFormatter())
+        axes.xaxis.set_major_formatter(EngFormatter())
+    if metric in ("sparsity", "val_accuracy"):
+        axes.xaxis.set_major_formatter(PERCENT)
+    axes.set_xlabel(_AXIS_NAMES[metric])
+
+
+def _draw_level(axes: Axes, row: Any, *, with_point: bool) -> Any:
+    if np.isfinite(row["low"]):
+        axes.axhspan(row["low"], row["high"], color=NEUTRAL_COLOR, alpha=0.15, linewidth=0)
+    if with_point:
+        axes.plot(row["x"], row["mean"], "o", color=NEUTRAL_COLOR)
+    return axes.axhline(row["mean"], color=NEUTRAL_COLOR, linestyle="--")
+
+
+def _draw_curve(axes: Axes, rows: pd.DataFrame, style: dict[str, Any]) -> Any:
+    axes.fill_between(rows["x"], rows["low"], rows["high"], color=style["color"], alpha=0.18, linewidth=0)
+    return axes.plot(rows["x"], rows["mean"], **style)[0]
+
+
+def _draw_point(axes: Axes, row: Any, style: dict[str, Any], nudge: float) -> Any:
+    """`nudge` moves it sideways by so many printer's points, clear of others at the same x."""
+    x, mean, low, high = (float(row[name]) for name in ("x", "mean", "low", "high"))
+    moved = axes.transData + ScaledTranslation(nudge / 72, 0, axes.figure.dpi_scale_trans)
+    axes.plot([x, x], [low, high], color=style["color"], transform=moved)
+    (marker,) = axes.plot([x], [mean], linestyle="none", transform=moved, **style)
+    axes.update_datalim([(x, mean), (x, low), (x, high)])
+    axes.autoscale_view()
+    return marker
+
+
+def _style(index: int) -> dict[str, Any]:
+    lap, place = divmod(index, len(SERIES_COLORS))
+    return {"color": SERIES_COLORS[place], "marker": _MARKERS[(lap + place) % len(_MARKERS)], "markersize": 5}
+
+
+def _families(variants: dict[Label, Variant]) -> list[list[Label]]:
+    """Group the variants that differ in final sparsity alone."""
+    families: list[list[Label]] = []
+    for label, variant in variants.items():
+        home = next((family for family in families if _same_but_for_sparsity(variants[family[0]], variant)), None)
+        if home is None:
+            families.append([label])
+        else:
+            home.append(label)
+    return families
+
+
+def _same_but_for_sparsity(first: Variant, second: Variant) -> bool:
+    if first.base != second.base or first.pruning is None or second.pruning is None or first.pruning == second.pruning:
+        return False
+    if first.pruning.replace(schedule=second.pruning.schedule) != second.pruning:
+        return False
+    one, other = (scaled(pruning.schedule, 0.5) for pruning in (first.pruning, second.pruning))
+    cuts = one._cut_steps(one.end_step)
+    same_cuts = np.array_equal(cuts, other._cut_steps(other.end_step))
+    return type(one) is type(other) and same_cuts and np.allclose(one._sparsities(cuts), other._sparsities(cuts))
+
+
+def _family_name(family: list[Label], plan: Plan, *, alone: bool) -> str:
+    """What the labels have in common besides a number: "cubic" for "cubic 90%" and "cubic 95%"."""
+    names = [str(label) for label in family]
+    head = re.sub(r"[\d.]*$", "", _common_start(names))
+    tail = re.sub(r"^[\d.]*%?", "", _common_start([name[::-1] for name in names])[::-1])
+    common = " ".join(filter(None, (head.strip(" ,:=@_-("), tail.strip(" ,:=@_-)"))))
+    pruning = plan.variants[family[0]].pruning
+    assert pruning is not None
+    return common or (type(pruning.schedule).__name__ if alone else f"{names[0]} to {names[-1]}")
+
+
+def _common_start(names: list[str]) -> str:
+    alike = takewhile(lambda letters: len(set(letters)) == 1, zip(*names, strict=False))
+    return "".join(letters[0] for letters in alike)
+
+
+def _shortened(name: str) -> str:
+    name = " ".join(name.split())
+    return plain(name if len(name) <= 36 else f"{name[:20]}…{name[-15:]}")
