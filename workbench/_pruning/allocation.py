@@ -13,7 +13,7 @@ _WIDEST_RATIO = 1e-12  # a smaller relative density means the same: that layer g
 def relative_densities(allocation: str | Mapping[str, float], shapes: Mapping[str, Sequence[int]]) -> Floats:
     if isinstance(allocation, Mapping):
         densities = np.array([allocation.get(name, 1.0) for name in shapes])
-        return np.maximum(densities / densities.max(), _WIDEST_RATIO)
+        return np.asarray(np.maximum(densities / densities.max(), _WIDEST_RATIO))
     if allocation == "erk":  # Evci et al., 2020
         return np.array([sum(shape) / math.prod(shape) for shape in shapes.values()])
     return np.ones(len(shapes))

@@ -146,4 +146,4 @@ def live_scores(criterion: str | Callable[[ScoredLayer], ArrayLike], layer: Scor
         return scores
     if missing := np.count_nonzero(np.isnan(scores)):
         raise ValueError(f"{culprit} gave a NaN score to {missing} of the {len(live)} live weights")
-    return np.clip(scores.astype(np.float64), -_LARGEST_SCORE, _LARGEST_SCORE)
+    return np.asarray(np.clip(scores.astype(np.float64), -_LARGEST_SCORE, _LARGEST_SCORE))

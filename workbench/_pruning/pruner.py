@@ -119,7 +119,7 @@ class Pruner:
         """The weights to keep in each of `cut_groups` at these cuts: (steps, groups)."""
         sparsities = self.pruning.schedule._sparsities(np.asarray(steps, np.int64))
         if self._allocation.is_global:
-            return np.maximum(self._allocation.wanted(sparsities), self._floors.sum())[:, None]
+            return np.maximum(self._allocation.wanted(sparsities), int(self._floors.sum()))[:, None]
         return self._allocation.quotas(sparsities, self._floors)
 
     def cut(

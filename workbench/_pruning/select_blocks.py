@@ -73,7 +73,7 @@ class BlockSelector(Selector):
 
     def _block_sums(self, values: NDArray[Any], dtype: type) -> NDArray[Any]:
         (height, width), matrix = self._block_shape(values), values.reshape(len(values), -1)
-        rows = np.zeros((-(-len(matrix) // height), matrix.shape[1]), dtype)
+        rows: NDArray[Any] = np.zeros((-(-len(matrix) // height), matrix.shape[1]), dtype)
         for offset in range(height):
             part = matrix[offset::height]
             rows[: len(part)] += part

@@ -73,11 +73,17 @@ class _Removal:
             if -1 not in tally.columns:
                 weights[list(tally.columns)] += tally.counts.sum(axis=0)
         living = [family.units[weights[family.units] > 0] for family in selector.families]
-        self.alike = all(tally.is_full() for tally in self.tallies) if scores is None else False
-        self.alike &= all(len(set(weights[units].tolist())) <= 1 for units in living)
+        self._costs_at_start = [weights[units] for units in living]
         if scores is not None:
             living = [units[np.argsort(-scores[units], kind="stable")] for units in living]
         self._queues: list[list[int]] = [units.tolist() for units in living]  # the weakest last
+        self._survivors = [len(units) for units in living]
+
+    def is_even(self) -> bool:
+        """Whether, before any removal, it makes no difference to the counts which unit of a family goes."""
+        return all(tally.is_full() for tally in self.tallies) and all(
+            (costs == costs[:1]).all() for costs in self._costs_at_start
+        )
 
     def _urgency(self, index: int) -> tuple[float, int]:
         allocation, family = self._selector.allocation, self._selector.families[index]
@@ -85,7 +91,7 @@ class _Removal:
         if allocation.is_global and self._scores is not None:
             return -self._scores[unit], unit
         if allocation.is_global:
-            return len(self._queues[index]) / len(family.units), unit
+            return self._survivors[index] / len(family.units), unit
         # Of equally dense families the earlier gives first, since that thins the later one as well.
         alive = sum(self.alive[layer] for layer in family.makers)
         return alive / sum(allocation.shares[layer] for layer in family.makers), -index
@@ -102,15 +108,14 @@ class _Removal:
             if total > budget and not at_floor and not final:
                 return
             self._queues[index].pop()
-            if total > budget:
-                continue
-            if at_floor:
-                self.held.update(at_floor)
+            self.held.update(at_floor)
+            if at_floor or total > budget:
                 continue
             for layer, cost in costs.items():
                 self.tallies[layer].remove(unit)
                 self.alive[layer] -= cost
-            if len(self._queues[index]) == 1:
+            self._survivors[index] -= 1
+            if self._survivors[index] == 1:
                 self.held.update(self._selector.families[index].makers)
             budget -= total
             yield unit, total
@@ -180,11 +185,11 @@ class ChannelSelector(Selector):
         start = int(self.allocation.start.sum())
         surpluses = start - self.allocation.wanted(sparsities)
         removal = _Removal(self, self._start_masks, None)
-        known = removal.alike and (not self.allocation.is_global or len(self.families) == 1)
+        known = removal.is_even() and (not self.allocation.is_global or len(self.families) == 1)
         removed = np.cumsum([0, *(cost for _, cost in removal.take(int(surpluses[-1]), final=False))])
         alive = start - removed[np.searchsorted(removed, surpluses, side="right") - 1]
         if final[-1]:
             alive[final] -= sum(cost for _, cost in removal.take(int(surpluses[-1] - removed[-1]), final=True))
         if known:
-            return Forecast(alive, removal.held)
+            return Forecast(alive, {i for i in removal.held if removal.alive[i] < self.allocation.start[i]})
         return Forecast(alive, set(), "the channels differ in size, and the scores decide which go")
