@@ -1,0 +1,115 @@
+"""The Inspector: one layer of a run at a time, with its mask, its weights, its sparsity over time and its cost."""
+
+import base64
+import html
+import io
+import math
+from typing import Any
+
+import bqplot
+import ipywidgets
+import numpy as np
+from numpy.typing import NDArray
+from PIL import Image
+
+from workbench._model.store import Buffer
+from workbench._training.run import Run
+from workbench._views.palette import NEUTRAL_COLOR, SERIES_COLORS
+from workbench._views.widget_tools import (
+    Chart,
+    bar_list,
+    box,
+    mime_bundle,
+    panel,
+    round_ticks,
+    set_lines,
+    styled,
+)
+
+_COLOR = SERIES_COLORS[0]
+_MOST_PIXELS = (176, 528)  # About the room that the mask has on the page.
+_BINS = 60
+
+
+class Inspector:
+    """A notebook widget that shows a run layer by layer, as it was when the Inspector was made."""
+
+    def __init__(self, run: Run) -> None:
+        if not isinstance(run, Run):
+            raise TypeError(f"run ({run!r:.60}) must be a Run, such as experiment.run() or one of tuner.runs")
+        self._network, self._history = run.network, run.layer_history
+        names = [node.name for node in self._network._graph.weighted]
+        self._summary = self._network.summary().loc[names]
+
+        self._layer = styled(ipywidgets.Dropdown(options=names, description="layer"), "wb-layer-menu")
+        self._facts, self._shares = ipywidgets.HTML(), ipywidgets.HTML()
+        self._mask = styled(ipywidgets.HTML(), "wb-mask")
+        self._weights = Chart("wb-weights", "Surviving weights", "weight", "count")
+        self._histogram = self._weights.add(
+            bqplot.Lines, colors=[_COLOR], fill="inside", fill_colors=[_COLOR], fill_opacities=[0.6], stroke_width=1
+        )
+        timeline = Chart("wb-timeline", "Sparsity over time", "superbatch", "sparsity")
+        timeline.set_title("Sparsity over time", "other layers in grey")
+        superbatches = run.experiment.steps.superbatches
+        timeline.set_range(timeline.x_axis, round_ticks(0, superbatches, whole=True), superbatches)
+        timeline.set_range(timeline.y_axis, np.linspace(0, 1, 5))
+        timeline.y_axis.tick_format = ".0%"
+        others = timeline.add(bqplot.Lines, colors=[NEUTRAL_COLOR], stroke_width=1)
+        set_lines(others, [self._sparsity_curve(name) for name in names])
+        self._sparsity = timeline.add(bqplot.Lines, colors=[_COLOR], marker="circle", marker_size=24, apply_clip=False)
+
+        parts = box("wb-inspector", [self._mask, self._weights.widget, timeline.widget, self._shares])
+        self._widget = panel([box("wb-row", [self._layer, self._facts]), parts])
+        self._layer.observe(lambda change: self._draw(change["new"]), "value")
+        self._draw(names[0])
+
+    def _sparsity_curve(self, name: str) -> NDArray[np.float64]:
+        rows = self._history[self._history["layer"] == name]
+        return np.array([rows["superbatch"], rows["sparsity"]], dtype=float)
+
+    def _draw(self, name: str) -> None:
+        store, multiplies = self._network.params[name], self._summary["multiplies"]
+        mask = store[Buffer.MASK]
+        shares = multiplies / max(1, multiplies.sum())
+        alive = int(mask.sum())
+        self._facts.value = (
+            f"{alive:,} of {mask.size:,} weights alive ({1 - alive / mask.size:.1%} sparse), "
+            f"{multiplies[name]:,} multiplies a sample ({shares[name]:.1%} of the network's)"
+        )
+        self._mask.value = _mask_html(name, mask.reshape(len(mask), -1))
+        by_name = {str(layer): share for layer, share in shares.items()}
+        self._shares.value = bar_list("Share of the multiplies", by_name, _COLOR, faint_except=name)
+        set_lines(self._sparsity, [self._sparsity_curve(name)])
+        self._draw_histogram(store[Buffer.WEIGHTS][mask].astype(float))
+
+    def _draw_histogram(self, weights: NDArray[np.float64]) -> None:
+        reach = np.abs(weights).max(initial=0) or 1.0
+        ticks = round_ticks(-reach, reach, most=6)
+        counts, edges = np.histogram(weights, _BINS, (-reach, reach))
+        self._weights.set_range(self._weights.x_axis, ticks)
+        self._weights.set_range(self._weights.y_axis, round_ticks(0, counts.max(), whole=True))
+        set_lines(self._histogram, [np.array([np.repeat(edges, 2), [0, *np.repeat(counts, 2), 0]])])
+
+    def __repr__(self) -> str:
+        return "Inspector (interactive while the notebook runs)"
+
+    def _repr_mimebundle_(self, **_: Any) -> dict[str, Any]:
+        return mime_bundle(self._widget, repr(self))
+
+
+def _mask_html(name: str, mask: NDArray[np.bool_]) -> str:
+    """A pixel a weight. In a larger layer a pixel is a block of weights, the stronger the more of them are alive."""
+    rows, columns = (math.ceil(size / most) for size, most in zip(mask.shape, _MOST_PIXELS, strict=True))
+    density = np.asarray(Image.fromarray(mask.astype(np.float32)).reduce((columns, rows)))
+    picture = Image.new("RGBA", density.shape[::-1], _COLOR)
+    # The square root keeps a lone survivor in a large block visible.
+    picture.putalpha(Image.fromarray(np.round(255 * np.sqrt(density)).astype(np.uint8)))
+    png = io.BytesIO()
+    picture.save(png, "PNG")
+    encoded = base64.b64encode(png.getvalue()).decode()
+    hint = "blue is alive" + ("" if rows == columns == 1 else f"; a pixel is {rows}x{columns} weights")
+    return (
+        f'<div class="wb-title">Mask <span>{hint}</span></div><figure><span>{len(mask):,} outputs</span>'
+        f'<img alt="Mask of {html.escape(name)}" src="data:image/png;base64,{encoded}">'
+        f"<span>{mask.shape[1]:,} inputs</span></figure>"
+    )

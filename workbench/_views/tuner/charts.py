@@ -1,0 +1,140 @@
+"""The live charts: sparsity and loss by step, validation loss against sparsity, and sparsity by layer."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import bqplot
+import ipywidgets
+import numpy as np
+
+from workbench._pruning.schedules import Schedule
+from workbench._views.palette import NEUTRAL_COLOR
+from workbench._views.tuner.curves import Curves, Floats, Plan
+from workbench._views.tuner.shelf import Entry
+from workbench._views.widget_tools import INK, Chart, bar_list, round_ticks, set_lines, styled, update
+
+_SPARSITY_TICKS = (0, 0.5, 0.8, 0.9, 0.95, 0.98, 0.99, 0.999)
+
+
+def _nines(sparsity: Any) -> Any:
+    """Where a sparsity lies on an axis that gives 90% to 99% as much room as 0 to 90%."""
+    return -1000 * np.log10(1 - np.minimum(sparsity, 0.9999))
+
+
+def _stretched(curve: Floats) -> Floats:
+    return np.vstack([_nines(curve[0]), curve[1:]])
+
+
+class _RunChart(Chart):
+    """Bands at the back, then the other runs as one mark, then the run in focus, which is all that a frame redraws."""
+
+    def __init__(self, css_class: str, title: str, x_label: str, y_label: str) -> None:
+        super().__init__(css_class, title, x_label, y_label)
+        self.window = self.add(bqplot.Lines, fill="inside", stroke_width=0, fill_colors=[NEUTRAL_COLOR])
+        self.window.fill_opacities = [0.13]
+        self.bands = self.add(bqplot.Lines, fill="inside", stroke_width=0, close_path=True)
+        self.others = self.add(bqplot.Lines, stroke_width=1.25)
+        self.focus = self.add(bqplot.Lines, stroke_width=2.5)
+
+    def draw_others(self, curves: Sequence[tuple[Entry, Floats]]) -> None:
+        fade = 0.55 if len(curves) <= 8 else 0.25
+        opacities = [1.0 if entry.pinned or not entry.number else fade for entry, _ in curves]
+        colors = [entry.color for entry, _ in curves]
+        set_lines(self.others, [curve for _, curve in curves], colors=colors, opacities=opacities)
+
+    def draw_bands(self, bands: Sequence[tuple[Entry, Floats]]) -> None:
+        outlines = [np.array([[*x, *x[::-1]], [*low, *high[::-1]]]) for _, (x, low, high) in bands]
+        colors = [entry.color for entry, _ in bands]
+        set_lines(self.bands, outlines, colors=colors, fill_colors=colors, fill_opacities=[0.25] * len(bands))
+
+    def draw_window(self, start: int, end: int) -> None:
+        low, high = self.y_axis.scale.min, self.y_axis.scale.max
+        set_lines(self.window, [np.array([[start, start, end, end], [low, high, high, low]], dtype=float)])
+
+
+class Charts:
+    def __init__(self, total_steps: int, on_choose: Callable[[Entry], None]) -> None:
+        self.schedule = _RunChart("wb-schedule", "Sparsity by step", "step", "sparsity")
+        self.loss = _RunChart("wb-loss", "Loss by step", "step", "training loss")
+        self.frontier = _RunChart("wb-frontier", "Validation loss against sparsity", "sparsity", "validation loss")
+        self.layers = styled(ipywidgets.HTML(), "wb-layers")
+        self.widgets = [self.schedule.widget, self.frontier.widget, self.loss.widget, self.layers]
+
+        self._total_steps = total_steps
+        self._window = (0, 0)
+        self._ended: list[tuple[Entry, Curves]] = []
+        for chart in (self.schedule, self.loss):
+            chart.set_range(chart.x_axis, round_ticks(0, total_steps, whole=True), total_steps)
+        self.schedule.set_range(self.schedule.y_axis, np.linspace(0, 1, 5))
+        self.schedule.y_axis.tick_format = ".0%"
+        self.schedule.set_title("Sparsity by step", "drag the handles")
+        self.loss.set_title("Loss by step", "pruning window shaded")
+        self.planned = self.schedule.add(bqplot.Lines, colors=[INK], stroke_width=1)
+        self._dense_level = self.frontier.add(bqplot.Lines, colors=[NEUTRAL_COLOR], line_style="dashed", stroke_width=1)
+        self._error_bars = self.frontier.add(bqplot.Lines, stroke_width=2)
+        self.finals = self.frontier.add(bqplot.Scatter, default_size=70, apply_clip=False)
+        self.finals.on_element_click(lambda _, event: on_choose(self._with_finals[event["data"]["index"]]))
+        self._with_finals: list[Entry] = []
+        self.frontier.x_axis.tick_labels = {str(round(_nines(s))): f"{100 * s:g}%" for s in _SPARSITY_TICKS}
+
+    def draw_plan(self, plan: Plan, schedule: Schedule) -> None:
+        set_lines(self.planned, [plan.sparsity_by_step])
+        self._window = (schedule.start_step, schedule.end_step)
+        self.schedule.draw_window(*self._window)
+        self.loss.draw_window(*self._window)
+
+    def draw_ended(self, entries: Sequence[Entry], focus: Entry | None) -> None:
+        """Everything but the curves of the run in focus."""
+        self._ended = [(entry, entry.result.curves) for entry in entries if entry.result is not None]
+        others = [(entry, curves) for entry, curves in self._ended if entry is not focus]
+        self.schedule.draw_others([(entry, curves.sparsity_by_step) for entry, curves in others])
+        self.loss.draw_others([(entry, curves.loss_by_step) for entry, curves in others])
+        self.frontier.draw_others([(entry, _stretched(curves.val_loss_by_sparsity)) for entry, curves in others])
+
+        repeated = [(entry, entry.repeats) for entry in entries if entry.repeats is not None]
+        self.loss.draw_bands([(entry, np.array(repeats.loss_band)) for entry, repeats in repeated])
+        bands = [(entry, _stretched(np.array(repeats.val_loss_band))) for entry, repeats in repeated]
+        self.frontier.draw_bands(bands)
+        bars = [np.array([[x[-1], x[-1]], [low[-1], high[-1]]]) for _, (x, low, high) in bands]
+        set_lines(self._error_bars, bars, colors=[entry.color for entry, _ in bands])
+
+        finished = [(entry, curves) for entry, curves in self._ended if entry.run.status == "finished"]
+        self._with_finals = [entry for entry, _ in finished]
+        x, y = np.reshape([curves.val_loss_by_sparsity[:, -1] for _, curves in finished], (-1, 2)).T
+        update(self.finals, x=_nines(x), y=y, colors=[entry.color for entry, _ in finished] or [NEUTRAL_COLOR])
+        dense = [loss for entry, loss in zip(self._with_finals, y, strict=True) if not entry.number]
+        set_lines(self._dense_level, [np.array([[0, _nines(1)], [loss, loss]]) for loss in dense])
+
+    def draw_focus(self, focus: Entry | None) -> None:
+        """The run that trains now, or else the chosen one."""
+        shown = [focus.result.curves if focus.result else Curves.of(focus.run)] if focus else []
+        color = focus.color if focus else NEUTRAL_COLOR
+        set_lines(self.schedule.focus, [curves.sparsity_by_step for curves in shown], colors=[color])
+        set_lines(self.loss.focus, [curves.loss_by_step for curves in shown], colors=[color])
+        set_lines(self.frontier.focus, [_stretched(curves.val_loss_by_sparsity) for curves in shown], colors=[color])
+        title = f"Sparsity by layer: {focus.label}" if focus else "Sparsity by layer"
+        self.layers.value = bar_list(title, shown[0].layers if focus else {}, color)
+        self._fit_ranges([curves for _, curves in self._ended], shown)
+
+    def _fit_ranges(self, ended: list[Curves], focus: list[Curves]) -> None:
+        # The first steps' steep fall would flatten the part that tells schedules apart.
+        late = [c.loss_by_step[1, c.loss_by_step[0] > self._total_steps / 25] for c in ended + focus]
+        losses = _finite(late) if any(part.size for part in late) else _finite([c.loss_by_step[1] for c in focus])
+        self.loss.set_range(self.loss.y_axis, round_ticks(0, losses.max(initial=0) or 1))
+        self.loss.draw_window(*self._window)
+
+        points = [curves.val_loss_by_sparsity for curves in ended + focus]
+        losses = _finite([point[1] for point in points] + [np.ravel(self._error_bars.y)])
+        self.frontier.set_range(
+            self.frontier.y_axis, round_ticks(*([losses.min(), losses.max()] if losses.size else [0, 1]))
+        )
+        sparsest = _finite([point[0] for point in points]).max(initial=0)
+        ticks = np.round(_nines(np.array(_SPARSITY_TICKS)))
+        self.frontier.set_range(
+            self.frontier.x_axis, ticks, 2000 if sparsest <= 0.9901 else max(3000, _nines(sparsest))
+        )
+
+
+def _finite(arrays: Sequence[Floats]) -> Floats:
+    values: Floats = np.concatenate([np.empty(0), *arrays])
+    return values[np.isfinite(values)]

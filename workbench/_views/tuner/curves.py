@@ -1,0 +1,118 @@
+"""The numbers behind the Tuner's charts, as plain arrays."""
+
+import dataclasses
+import itertools
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from workbench._model.store import Buffer
+from workbench._network.network import Network
+from workbench._studies.statistics import interval
+from workbench._training.experiment import Experiment
+from workbench._training.run import Run
+
+Floats = NDArray[np.float64]
+_MAX_CUTS_DRAWN = 400
+
+
+def layer_sizes(experiment: Experiment) -> dict[str, int]:
+    names = [node.name for node in experiment._graph.weighted]
+    return dict(zip(names, experiment._layer_sizes.tolist(), strict=True))
+
+
+@dataclasses.dataclass(frozen=True)
+class Curves:
+    """A run so far. Each curve has two rows, x and y."""
+
+    sparsity_by_step: Floats
+    loss_by_step: Floats
+    val_loss_by_sparsity: Floats
+    layers: dict[str, float]
+
+    @classmethod
+    def of(cls, run: Run) -> "Curves":
+        trace, history, alive = run.trace, run.history, run._alive
+        sizes = layer_sizes(run.experiment)
+        return cls(
+            np.array([trace["step"], trace["sparsity"]], dtype=float),
+            np.array([trace["step"], trace["loss"]], dtype=float),
+            np.array([history["sparsity"], history["val_loss"]], dtype=float),
+            {name: 1 - count / sizes[name] for name, count in alive.items()},
+        )
+
+    @property
+    def final_sparsity(self) -> float:
+        return float(self.sparsity_by_step[1, -1]) if self.sparsity_by_step.size else 0.0
+
+
+@dataclasses.dataclass(frozen=True)
+class Repeats:
+    """95% intervals of the mean over several seeds. Lists, so that it is saved as JSON."""
+
+    seeds: int
+    val_loss: list[float]  # mean, low, high
+    val_accuracy: list[float] | None
+    loss_band: list[list[float]]  # rows: step, low, high
+    val_loss_band: list[list[float]]  # rows: sparsity, low, high
+
+    @classmethod
+    def of(cls, runs: Sequence[Run]) -> "Repeats":
+        traces, histories = [run.trace for run in runs], [run.history for run in runs]
+        steps = traces[0]["step"].to_numpy(float)
+        losses = np.array([np.interp(steps, trace["step"], trace["loss"]) for trace in traces])
+        val_losses = np.array([history["val_loss"] for history in histories])
+        sparsities = np.mean([history["sparsity"] for history in histories], axis=0)
+        accuracies = np.array([history["val_accuracy"].iloc[-1] for history in histories])
+        return cls(
+            len(runs),
+            [float(bound) for bound in interval(val_losses[:, -1])],
+            None if np.isnan(accuracies).any() else [float(bound) for bound in interval(accuracies)],
+            _band(steps, losses),
+            _band(sparsities, val_losses),
+        )
+
+    @classmethod
+    def from_json(cls, saved: Any) -> "Repeats":
+        """Raises KeyError, TypeError or ValueError for anything but what `dataclasses.asdict` made of one."""
+
+        def numbers(name: str, shape: tuple[int, ...]) -> Any:
+            return np.array(saved[name], dtype=float).reshape(shape).tolist()
+
+        accuracy = None if saved["val_accuracy"] is None else numbers("val_accuracy", (3,))
+        bands = numbers("loss_band", (3, -1)), numbers("val_loss_band", (3, -1))
+        return cls(int(saved["seeds"]), numbers("val_loss", (3,)), accuracy, *bands)
+
+
+def _band(x: Floats, values_by_seed: Floats) -> list[list[float]]:
+    _, low, high = np.array([interval(column) for column in values_by_seed.T]).T
+    return [x.tolist(), low.tolist(), high.tolist()]
+
+
+@dataclasses.dataclass(frozen=True)
+class Plan:
+    """What an experiment will do, from its preview."""
+
+    sparsity_by_step: Floats
+    warnings: list[str]
+
+    @classmethod
+    def of(cls, experiment: Experiment) -> "Plan":
+        preview = experiment.preview()
+        cuts = np.array([preview.cuts["step"], preview.cuts["sparsity"]], dtype=float)
+        if cuts.shape[1] > _MAX_CUTS_DRAWN:
+            cuts = cuts[:, np.linspace(0, cuts.shape[1] - 1, _MAX_CUTS_DRAWN).round().astype(int)]
+        # A staircase: the masks hold between cuts.
+        steps = np.concatenate([[0], np.repeat(cuts[0], 2), [experiment.total_steps]])
+        levels = np.repeat(np.concatenate([[_sparsity_at_start(experiment)], cuts[1]]), 2)
+        return cls(np.array([steps, levels]), list(preview.warnings))
+
+
+def _sparsity_at_start(experiment: Experiment) -> float:
+    if not isinstance(experiment.model, Network):
+        return 0.0
+    counted = itertools.compress(experiment._graph.weighted, experiment._counted)
+    alive = sum(np.count_nonzero(experiment.model.params[node.name][Buffer.MASK]) for node in counted)
+    return 1 - int(alive) / int(experiment._layer_sizes[experiment._counted].sum())

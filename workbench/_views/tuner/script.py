@@ -1,0 +1,69 @@
+"""Writes the Python that reproduces a run."""
+
+import ast
+import keyword
+
+from workbench import nn, optim
+from workbench._network.network import Network
+from workbench._pruning.pruning import Pruning
+from workbench._pruning.serial import _function_name
+from workbench._training.experiment import Experiment
+
+_LINE_LENGTH = 100
+_RESERVED = {"wb", "nn", "optim", "model", "network", "data", "experiment", "run"}
+
+
+def script(experiment: Experiment, *, until_step: int | None = None) -> str:
+    """Code that leaves `experiment` and `run` defined. A comment names each thing that it cannot rebuild."""
+    needs, body = [], []
+    if isinstance(experiment.model, Network):
+        needs.append("network: the Network that training started from")
+        body.append("model = network")
+    else:
+        layers = [_qualified(layer) for layer in experiment.model.layers]
+        name = "" if experiment.model.name is None else f", name={experiment.model.name!r}"
+        line = f"model = nn.Sequential([{', '.join(layers)}]{name})"
+        body += [line] if len(line) <= _LINE_LENGTH else ["model = nn.Sequential([", *_indented(layers), f"]{name})"]
+    if (data := experiment.data._source_code) is None:
+        needs.append("data: your Dataset")
+    arguments = ["model", data or "data", f"steps={_qualified(experiment.steps)}"]
+    arguments.append(f"optimizer={_qualified(experiment.optimizer)}")
+    if experiment.pruning is not None:
+        arguments.append(f"pruning={_pruning(experiment.pruning, needs)}")
+    body += ["experiment = wb.Experiment(", *_indented([*arguments, f"seed={experiment.seed}"]), ")"]
+    body.append(f"run = experiment.run({'' if until_step is None else f'until_step={until_step}'})")
+    modules = "optim" if isinstance(experiment.model, Network) else "nn, optim"
+    head = ["import workbench as wb", f"from workbench import {modules}", "", *(f"# Needs {need}." for need in needs)]
+    return "\n".join([*head, *body, ""])
+
+
+def _pruning(pruning: Pruning, needs: list[str]) -> str:
+    arguments = [_qualified(pruning.schedule)]
+    if callable(pruning.criterion):
+        name = _function_name(pruning.criterion)
+        name = name if name.isidentifier() and not keyword.iskeyword(name) and name not in _RESERVED else "criterion"
+        needs.append(f"{name}: your scoring function")
+        arguments.append(f"criterion={name}")
+    elif pruning.criterion != "magnitude":
+        arguments.append(f"criterion={pruning.criterion!r}")
+    if pruning.allocation != "global":
+        allocation = pruning.allocation if isinstance(pruning.allocation, str) else dict(pruning.allocation)
+        arguments.append(f"allocation={allocation!r}")
+    if pruning.pattern != "unstructured":
+        arguments.append(f"pattern={_qualified(pruning.pattern)}")
+    arguments += [f"{name}={value!r}" for name in ("exclude", "min_density") if (value := getattr(pruning, name))]
+    return f"wb.Pruning({', '.join(arguments)})"
+
+
+def _qualified(value: object) -> str:
+    """A value's repr with `wb.`, `nn.` or `optim.` before each class. Parsing keeps users' names out of it."""
+    tree = ast.parse(repr(value), mode="eval")
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Call) and isinstance(node.func, ast.Name):
+            name = node.func.id
+            node.func.id = f"{'nn' if hasattr(nn, name) else 'optim' if hasattr(optim, name) else 'wb'}.{name}"
+    return ast.unparse(tree)
+
+
+def _indented(items: list[str]) -> list[str]:
+    return [f"    {item}," for item in items]

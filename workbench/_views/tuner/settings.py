@@ -1,0 +1,110 @@
+"""Where the Tuner's controls stand, and the Pruning that this means."""
+
+import dataclasses
+from typing import Any, Self
+
+from workbench._pruning.patterns import NM
+from workbench._pruning.pruning import Pruning
+from workbench._pruning.schedules import Cubic, Iterative, Linear, OneShot, Polynomial, Schedule
+
+_WINDOW = ("start_step", "end_step", "final_sparsity")
+_RAMP = (*_WINDOW, "initial_sparsity", "frequency")
+# Each kind of schedule that the controls can express, with its class and the controls that apply to it.
+KINDS: dict[str, tuple[Any, tuple[str, ...]]] = {
+    "cubic": (Cubic, _RAMP),
+    "linear": (Linear, _RAMP),
+    "polynomial": (Polynomial, (*_RAMP, "power")),
+    "one-shot": (OneShot, ("start_step", "final_sparsity")),
+    "iterative": (Iterative, (*_WINDOW, "rounds")),
+}
+AS_GIVEN = "as given"
+
+# Coarse where schedules hardly differ, and in tenths of a percent where they do.
+SPARSITY_STOPS = [n / 1000 for n in (*range(0, 500, 50), *range(500, 900, 10), *range(900, 1000))]
+
+
+def nearest_stop(sparsity: float) -> int:
+    """The index of the closest of SPARSITY_STOPS."""
+    return min(range(len(SPARSITY_STOPS)), key=lambda index: abs(SPARSITY_STOPS[index] - sparsity))
+
+
+def kind_of(schedule: Schedule) -> str:
+    return next((kind for kind, (cls, _) in KINDS.items() if type(schedule) is cls), AS_GIVEN)
+
+
+@dataclasses.dataclass(frozen=True)
+class Settings:
+    """One field a control. Hidden controls keep their values, so that switching back loses nothing."""
+
+    schedule: str
+    start_step: int
+    end_step: int
+    final_sparsity: float = 0.9
+    initial_sparsity: float = 0.0
+    frequency: int = 10
+    power: float = 3.0
+    rounds: int = 5
+    criterion: Any = "magnitude"
+    allocation: Any = "global"
+    pattern: Any = "unstructured"
+    # These have no control, and are carried along.
+    given_schedule: Schedule | None = None
+    exclude: Any = ()
+    min_density: float = 0.0
+
+    @classmethod
+    def suggested(cls, total_steps: int) -> Self:
+        start = total_steps // 10
+        end = max(start + 1, total_steps * 6 // 10)
+        return cls("cubic", start, end, frequency=10 if end - start >= 100 else 1)
+
+    def showing(self, pruning: Pruning) -> Self:
+        """These settings, changed as little as will make them mean `pruning`."""
+        schedule, kind = pruning.schedule, kind_of(pruning.schedule)
+        changes = {name: getattr(pruning, name) for name in _PRUNING_OPTIONS}
+        if kind == AS_GIVEN:
+            changes["given_schedule"] = schedule
+        else:
+            changes |= {name: getattr(schedule, name) for name in KINDS[kind][1]}
+        return self.moved(schedule=kind, **changes)
+
+    def moved(self, **changes: Any) -> Self:
+        """These settings with some changed. An end of the window that passes the other pushes it along."""
+        new = dataclasses.replace(self, **changes)
+        if new.start_step < new.end_step:
+            return new
+        if "end_step" in changes:
+            return dataclasses.replace(new, start_step=new.end_step - 1)
+        return dataclasses.replace(new, end_step=new.start_step + 1)
+
+    @property
+    def applicable(self) -> tuple[str, ...]:
+        """The names of the controls that have an effect now."""
+        parameters = () if self.schedule == AS_GIVEN else KINDS[self.schedule][1]
+        allocation = () if isinstance(self.pattern, NM) else ("allocation",)  # N:M gives every layer one density.
+        return ("schedule", *parameters, "criterion", *allocation, "pattern")
+
+    def pruning(self) -> Pruning:
+        """Raises ValueError for a combination that has no meaning."""
+        options = {name: getattr(self, name) for name in _PRUNING_OPTIONS}
+        if "allocation" not in self.applicable and self.allocation != "uniform":
+            del options["allocation"]
+        return Pruning(self._schedule(), **options)
+
+    def _schedule(self) -> Schedule:
+        if self.schedule == AS_GIVEN:
+            assert self.given_schedule is not None
+            return self.given_schedule
+        cls, names = KINDS[self.schedule]
+        if cls is OneShot:
+            return OneShot(self.start_step, self.final_sparsity)
+        possible = dataclasses.replace(
+            self,
+            initial_sparsity=min(self.initial_sparsity, self.final_sparsity),
+            rounds=min(self.rounds, self.end_step - self.start_step + 1),
+        )
+        schedule: Schedule = cls(**{name: getattr(possible, name) for name in names})
+        return schedule
+
+
+_PRUNING_OPTIONS = ("criterion", "allocation", "pattern", "exclude", "min_density")

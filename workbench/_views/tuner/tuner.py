@@ -1,0 +1,76 @@
+"""The public Tuner."""
+
+import os
+from typing import Any
+
+from workbench._training.experiment import Experiment
+from workbench._training.run import Run
+from workbench._views.tuner.panel import Panel, chosen_script
+from workbench._views.tuner.session import Session
+from workbench._views.widget_tools import close_all, in_colab, mime_bundle
+
+
+class Tuner:
+    """A notebook widget for tuning an experiment's pruning by hand, on real training runs.
+
+    An experiment without pruning starts from a cubic schedule to 90%. With `directory`, every run is saved there, and
+    a later Tuner on the same experiment starts with them.
+    """
+
+    def __init__(self, experiment: Experiment, *, directory: str | os.PathLike[str] | None = None) -> None:
+        if not isinstance(experiment, Experiment):
+            hint = "; pass run.experiment" if isinstance(experiment, Run) else ""
+            raise TypeError(f"experiment ({experiment!r:.60}) must be an Experiment{hint}")
+        experiment.data._train_samples  # noqa: B018 (refuses, with the cure, if a run was loaded without its data)
+        # Colab is reported to hold back widget updates that come from threads.
+        self._session = Session(experiment, directory, foreground=in_colab())
+        self._panel = Panel(self._session)
+        self._closed = False
+
+    @property
+    def experiment(self) -> Experiment:
+        """The experiment as the controls now stand; if they stand at a refused combination, as they last did not."""
+        return self._session.experiment
+
+    @property
+    def runs(self) -> dict[str, Run]:
+        """The runs in the table, by label: the baseline, "dense", and then the others from oldest to newest."""
+        return {entry.label: entry.run for entry in self._session.shelf.entries}
+
+    @property
+    def controls(self) -> dict[str, Any]:
+        """The ipywidgets, by name. Setting one's `value` is the same as moving it."""
+        return {**self._panel.controls.by_name, "train_on_change": self._panel.train_on_change}
+
+    def train(self) -> None:
+        """Start training the controls' settings in the background, as the Train button does."""
+        if self._closed:
+            raise ValueError("this Tuner is closed; make a new one with Tuner(tuner.experiment)")
+        if self._session.refusal is not None:
+            raise ValueError(self._session.refusal)
+        self._session.train()
+
+    def wait(self) -> None:
+        """Block until the Tuner has nothing left to do. Interrupting this stops the training."""
+        self._session.wait()
+
+    def code(self) -> str:
+        """Python that reproduces the chosen run or, before there is one, trains the controls' settings."""
+        with self._session.lock:
+            return chosen_script(self._session)
+
+    def close(self) -> None:
+        """Stop training and remove the widget. `runs`, `experiment` and `code()` still work."""
+        self._closed = True
+        self._session.train_on_change = False
+        self._session.worker.stop()
+        self._session.wait()
+        with self._session.lock:
+            self._session.listener = lambda: None
+            close_all(self._panel.widget)
+
+    def __repr__(self) -> str:
+        return "Tuner (interactive while the notebook runs)"
+
+    def _repr_mimebundle_(self, **_: Any) -> dict[str, Any]:
+        return mime_bundle(self._panel.widget, repr(self))

@@ -1,0 +1,142 @@
+"""What the Tuner and the Inspector share: display, disposal, the style sheet, and a chart with round ticks."""
+
+import html
+import math
+import sys
+from collections.abc import Mapping, Sequence
+from importlib import resources
+from typing import Any
+
+import bqplot
+import ipywidgets
+import numpy as np
+from numpy.typing import NDArray
+
+INK = "var(--jp-ui-font-color1)"
+
+
+def in_colab() -> bool:
+    return "google.colab" in sys.modules
+
+
+def panel(children: Sequence[Any]) -> Any:
+    """The outermost box of a widget, with the style sheet inside."""
+    if in_colab():
+        from google.colab import output
+
+        output.enable_custom_widget_manager()  # Without it Colab draws no bqplot chart.
+    sheet = resources.files("workbench._views").joinpath("widgets.css").read_text(encoding="utf-8")
+    return box("wb-panel", [styled(ipywidgets.HTML(f"<style>{sheet}</style>"), "wb-sheet"), *children])
+
+
+def box(css_class: str, children: Sequence[Any]) -> Any:
+    return styled(ipywidgets.Box(list(children)), css_class)
+
+
+def styled(widget: Any, css_classes: str) -> Any:
+    for css_class in css_classes.split():
+        widget.add_class(css_class)
+    return widget
+
+
+def show(widget: Any, visible: bool) -> None:
+    widget.layout.display = None if visible else "none"
+
+
+def mime_bundle(widget: Any, text: str) -> dict[str, Any]:
+    """How a notebook shows `widget`. `text` is what a saved notebook keeps, so it should not vary."""
+    if widget.comm is None:
+        return {"text/plain": text}
+    view = {"version_major": 2, "version_minor": 0, "model_id": widget.model_id}
+    return {"text/plain": text, "application/vnd.jupyter.widget-view+json": view}
+
+
+def close_all(value: Any) -> None:
+    """Close a widget and all that it holds: ipywidgets keeps each one alive until then."""
+    if isinstance(value, ipywidgets.Widget) and value.comm is not None:
+        parts = [getattr(value, key) for key in value.keys]
+        value.close()
+        close_all(parts)
+    elif isinstance(value, list | tuple | dict):
+        for part in value.values() if isinstance(value, dict) else value:
+            close_all(part)
+
+
+def bar_list(title: str, shares: Mapping[str, float], color: str, *, faint_except: str | None = None) -> str:
+    """HTML for a bar a name. Unlike a chart's axis, it copes with many long names."""
+    opacities = {name: 1 if faint_except in (None, name) else 0.35 for name in shares}
+    rows = "".join(
+        f'<span title="{html.escape(name)}">{html.escape(name)}</span><span class="wb-track">'
+        f'<span style="width: {share:.1%}; background: {color}; opacity: {opacities[name]}">'
+        f"</span></span><span>{share:.1%}</span>"
+        for name, share in shares.items()
+    )
+    return f'<div class="wb-title">{html.escape(title)}</div><div class="wb-bars">{rows}</div>'
+
+
+def round_ticks(low: float, high: float, *, most: int = 5, whole: bool = False) -> NDArray[np.float64]:
+    """Multiples of 1, 2 or 5 times a power of ten, from at most `low` to at least `high`."""
+    span = max(high - low, abs(high) * 1e-3) or 1.0
+    power = 10.0 ** math.floor(math.log10(span / most))
+    step = next(factor * power for factor in (1, 2, 5, 10) if factor * power * most >= span * (1 - 1e-9))
+    step = max(step, 1.0) if whole else step
+    first, last = math.floor(low / step + 1e-9), math.ceil(high / step - 1e-9)
+    return step * np.arange(first, max(last, first + 1) + 1, dtype=np.float64)
+
+
+class Chart:
+    """A titled bqplot figure whose ranges the caller sets, so that a frame redraws only the mark that changed."""
+
+    def __init__(self, css_class: str, title: str, x_label: str, y_label: str) -> None:
+        self._scales = {name: bqplot.LinearScale(min=0, max=1, allow_padding=False) for name in "xy"}
+        self.x_axis = bqplot.Axis(scale=self._scales["x"], label=x_label, label_offset="32px", tick_format=",.6~g")
+        self.y_axis = bqplot.Axis(
+            scale=self._scales["y"], label=y_label, label_offset="44px", tick_format=",.5~g", orientation="vertical"
+        )
+        self.figure = bqplot.Figure(
+            axes=[self.x_axis, self.y_axis],
+            fig_margin={"top": 12, "bottom": 40, "left": 60, "right": 22},
+            padding_y=0,
+            layout=ipywidgets.Layout(width="auto", height="200px", min_width="0"),
+        )
+        self.title = ipywidgets.HTML()
+        self.set_title(title)
+        self.widget = box(f"wb-chart {css_class}", [self.title, self.figure])
+
+    def set_title(self, title: str, hint: str = "") -> None:
+        self.title.value = f'<div class="wb-title">{html.escape(title)} <span>{html.escape(hint)}</span></div>'
+
+    def add(self, mark_class: Any, **options: Any) -> Any:
+        mark = mark_class(scales=self._scales, **options)
+        self.figure.marks = [*self.figure.marks, mark]
+        return mark
+
+    @staticmethod
+    def set_range(axis: Any, ticks: NDArray[Any], high: float | None = None) -> None:
+        """Span the ticks, or end at `high` and leave out those beyond."""
+        high = float(ticks[-1] if high is None else high)
+        with axis.scale.hold_sync():
+            axis.scale.min, axis.scale.max = float(ticks[0]), high
+        update(axis, tick_values=ticks[ticks <= high].astype(float))
+
+
+def update(widget: Any, **values: Any) -> None:
+    """Send in one message those of the values that differ. Left to itself, traitlets resends equal arrays."""
+    with widget.hold_sync():
+        for name, value in values.items():
+            if not np.array_equal(getattr(widget, name), value):
+                setattr(widget, name, value)
+
+
+def set_lines(mark: Any, curves: Sequence[NDArray[np.float64]], **styles: Sequence[Any]) -> None:
+    """Make one Lines mark draw these (2, n) curves, each with its entry of every style list."""
+    finite = [curve[:, np.isfinite(curve).all(axis=0)] for curve in curves]
+    kept = [index for index, curve in enumerate(finite) if curve.size]
+    if not kept:
+        update(mark, x=np.empty(0), y=np.empty(0))
+        return
+    # bqplot wants rows of one length, and mistakes a single point for a scalar.
+    length = max(2, *(finite[index].shape[1] for index in kept))
+    padded = [np.pad(finite[index], [(0, 0), (0, length - finite[index].shape[1])], mode="edge") for index in kept]
+    x, y = np.stack(padded, axis=1).squeeze()
+    update(mark, x=x, y=y, **{name: [values[index] for index in kept] for name, values in styles.items()})
