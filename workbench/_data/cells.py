@@ -13,6 +13,9 @@ MISSING_NUMBER = MISSING_TEXT | {"na", "NAN", "None", "none", "-", "--", "\N{EN 
 TRUTH = {"true": 1.0, "false": 0.0}
 
 _BLANK_GROUPING = " '\N{NO-BREAK SPACE}\N{NARROW NO-BREAK SPACE}\N{THIN SPACE}\N{RIGHT SINGLE QUOTATION MARK}"
+_FULL_WIDTH = {code: code - 0xFEE0 for code in range(0xFF01, 0xFF5F)}
+_TO_ASCII = _FULL_WIDTH | {ord("\N{MINUS SIGN}"): ord("-")}
+_INVISIBLE = dict.fromkeys(map(ord, "\N{ZERO WIDTH SPACE}\N{ZERO WIDTH NO-BREAK SPACE}\N{SOFT HYPHEN}"))
 _UNIT = re.compile(r"^([-+]?)([$€£¥₹])\s*|\s*([$€£¥₹%])$")
 _DIGITS = {
     ".": rf"\d+|[1-9]\d{{0,2}}(?:[,{_BLANK_GROUPING}]\d{{3}})+|[1-9]\d?(?:,\d\d)+,\d{{3}}",
@@ -22,6 +25,7 @@ _NOTATION = {
     mark: re.compile(rf"[-+]?(?:(?:(?:{digits})(?:[{mark}]\d*)?|[{mark}]\d+)(?:e[-+]?\d+)?|inf(?:inity)?)", re.I)
     for mark, digits in _DIGITS.items()
 }
+_PLAIN = {mark: re.compile(rf"-?\d+(?:[{mark}]\d+)?") for mark in ".,"}
 _TO_PYTHON = {".": str.maketrans("", "", "," + _BLANK_GROUPING), ",": str.maketrans(",", ".", "." + _BLANK_GROUPING)}
 
 
@@ -36,7 +40,13 @@ def text_of(value: object) -> str:
     """A cell as a category, so that 3, 3.0 and " 3" are one, however a reader typed them."""
     if isinstance(value, float | np.floating) and float(value).is_integer():
         return str(int(value))
-    return unicodedata.normalize("NFC", str(value)).strip()
+    text = str(value)
+    return (text if text.isascii() else unicodedata.normalize("NFC", text).translate(_INVISIBLE)).strip()
+
+
+def likeness(text: str) -> str:
+    """What a category has in common with a slip of it: another case, width or spacing, or a full stop."""
+    return "".join(unicodedata.normalize("NFKC", text).casefold().split()).rstrip(".,;:")
 
 
 def parse_number(text: str, decimal: str) -> Number | None:
@@ -45,9 +55,13 @@ def parse_number(text: str, decimal: str) -> Number | None:
     >>> parse_number("1.234,5 €", ","), parse_number("12.5%", ".").value, parse_number("1,5", ".")
     (Number(value=1234.5, unit='€'), 0.125, None)
     """
-    text, unit = text.replace("\N{MINUS SIGN}", "-"), ""
+    if _PLAIN[decimal].fullmatch(text):
+        return Number(float(text.replace(",", ".")), "")
+    text, unit = text if text.isascii() else text.translate(_TO_ASCII), ""
     if text.startswith("(") and text.endswith(")"):
         text = f"-{text[1:-1]}"
+    elif text.endswith("-") and decimal in text:  # as accounting systems write it; a bare "3-" may be a grade
+        text = f"-{text[:-1]}"
     if found := _UNIT.search(text):
         text, unit = text[: found.start()] + (found[1] or "") + text[found.end() :], found[2] or found[3]
     if not _NOTATION[decimal].fullmatch(text):

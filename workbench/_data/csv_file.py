@@ -19,11 +19,13 @@ from workbench._data.csv_rows import Body
 from workbench._data.csv_text import read_text
 from workbench._data.limits import MAX_COLUMNS, existing_file
 from workbench._data.names import match_column
+from workbench._data.notices import warn
 from workbench._data.table import Table, frame_table, infer_decimal
 
 # No file holds this, so while the decimal mark is unknown pandas parses whole numbers and leaves the rest as text.
 _NO_DECIMAL_MARK = "\x01"
-_TOTALS = re.compile(r"(grand |sub)?totals?:?|sum(me)?:?|gesamt:?|average:?|mean:?", re.I)
+_TOTALS = re.compile(r"(grand |sub)?totals?:?|sum(me)?:?|gesamt:?", re.I)
+_AVERAGES = re.compile(r"(average|mean):?", re.I)
 
 
 @dataclass(frozen=True)
@@ -73,7 +75,7 @@ class CsvReader:
         table = table.keep_rows(~_blank_rows(table))
         unnamed = [name for name in table.columns if name.startswith("Unnamed: ")]
         table = table.without(name for name in unnamed if name not in dropped and table.columns[name].isna().all())
-        _refuse_totals(table)
+        _check_last_row(table)
         return table
 
 
@@ -94,8 +96,10 @@ def _read_columns(body: Body, numeric: Collection[str], decimal: str | None) -> 
     if mixed := {position for position in as_numbers if frame[position].dtype.kind not in "iuf"}:
         frame = _parse(body, width, as_numbers - mixed, decimal)
     # A short row lacks its last cell, and a long one has something beyond it.
-    suspects = frame[len(names) - 1].isna() | frame.iloc[:, len(names) :].notna().any(axis=1)
-    body.check_rows(suspects.to_numpy())
+    suspects = frame[len(names) - 1].isna().to_numpy()
+    for position in range(len(names), width):
+        suspects = suspects | frame[position].notna().to_numpy()
+    body.check_rows(suspects)
     return {name: frame[position] for position, name in enumerate(names)}
 
 
@@ -132,9 +136,13 @@ def _blank_rows(table: Table) -> NDArray[np.bool_]:
     return blank
 
 
-def _refuse_totals(table: Table) -> None:
+def _check_last_row(table: Table) -> None:
     """A spreadsheet's last row may sum the others up, and would pass for a sample."""
     for name, column in table.columns.items():
         cell = column.iloc[-1] if len(column) else None
-        if isinstance(cell, str) and _TOTALS.fullmatch(cell.strip()) and (column == cell).sum() == 1:
-            raise ValueError(f"{table.place(name, len(column) - 1)} holds {cell!r}, like a row of totals; delete it")
+        word = cell.strip() if isinstance(cell, str) else ""
+        if (_TOTALS.fullmatch(word) or _AVERAGES.fullmatch(word)) and (column == cell).sum() == 1:
+            found = f"{table.place(name, len(column) - 1)} holds {cell!r}"
+            if _TOTALS.fullmatch(word):
+                raise ValueError(f"{found}, like a row of totals; delete it")
+            warn(f"The last row is used as a sample, but {found}; if it is a row of averages, delete it.")

@@ -1,5 +1,6 @@
 """Finds a CSV file's separator and header, from its first lines and the name of the target."""
 
+import contextlib
 import csv
 import io
 from collections import Counter
@@ -96,10 +97,9 @@ def _head(content: bytes, source: str) -> list[bytes]:
 
 def _first_records(lines: list[bytes], sep: str, source: str) -> list[Record]:
     found: list[Record] = []
-    try:
+    # Under a wrong separator any record may be endless. Under the right one, the full read reports it.
+    with contextlib.suppress(ValueError):
         found.extend(islice((record for record in records(lines, sep, source) if record.filled), _HEAD_RECORDS))
-    except ValueError:
-        pass  # Under a wrong separator any record may be endless. Under the right one, the full read reports it.
     return found
 
 

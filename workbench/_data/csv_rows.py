@@ -36,7 +36,7 @@ class Body:
 
     def check_all_rows(self) -> int:
         """Refuse the first faulty row. Returns the most cells in a row, empty ones at its end included."""
-        widest, record = len(self.layout.names), None
+        widest = len(self.layout.names)
         for record in self.records():
             self.check_row(record)
             widest = max(widest, len(record.cells))
@@ -44,8 +44,7 @@ class Body:
 
     def check_rows(self, suspects: NDArray[np.bool_]) -> None:
         """Check the rows marked in `suspects`, which has an entry a record; all, if some record spans lines."""
-        lines = self.content.count(b"\n") + (not self.content.endswith(b"\n")) - self.layout.header.last_line
-        if lines != len(suspects):
+        if b'"' in self.content and self._line_count() != len(suspects):
             self.check_all_rows()
         elif suspects.any():
             sep, wanted = self.layout.sep, len(self.layout.names) - 1
@@ -58,6 +57,9 @@ class Body:
     def check_row(self, record: Record) -> None:
         if fault := self._fault(record):
             raise ValueError(f"line {record.line} of {self.source} {fault}")
+
+    def _line_count(self) -> int:
+        return self.content.count(b"\n") + (not self.content.endswith(b"\n")) - self.layout.header.last_line
 
     def _fault(self, record: Record) -> str | None:
         width, sep = len(self.layout.names), self.layout.sep

@@ -13,8 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from workbench._data.cells import MISSING_TEXT
-from workbench._data.inputs import check_finite
-from workbench._data.limits import MAX_ARRAY_BYTES, gibibytes
+from workbench._data.limits import MAX_ARRAY_BYTES, MAX_DECLARED_CATEGORIES, gibibytes
 from workbench._data.names import find_column
 from workbench._data.notices import counted, listed, quoted, warn
 from workbench._data.table import Table, frame_table
@@ -23,6 +22,7 @@ if TYPE_CHECKING:
     import pandas as pd
 
 _MISSING, _UNSEEN = -1, -2
+_BLOCK_ROWS = 1024
 
 
 @dataclass(frozen=True)
@@ -38,11 +38,15 @@ class NumberColumn:
         return [(self.name, None, self.mean, self.scale, self.fill)]
 
     def write(self, table: Table, name: str, out: NDArray[np.float32]) -> int:
-        """Fill `out` from the table's column `name`; return how many values were missing."""
+        """Fill `out`, (1, rows), from the table's column `name`; return how many values were missing."""
         values = table.numbers(name)
         missing = np.isnan(values)
         with np.errstate(over="ignore"):
-            out[:, 0] = (np.where(missing, self.fill, values) - self.mean) / self.scale
+            np.divide(values - self.mean, self.scale, out=out[0], casting="same_kind")
+        out[0, missing] = (self.fill - self.mean) / self.scale
+        if not np.isfinite(out).all():
+            row = int(np.isfinite(out[0]).argmin())
+            raise ValueError(f"{table.place(name, row)} is {values[row]}, too far from the training rows for float32")
         return int(np.count_nonzero(missing))
 
 
@@ -58,17 +62,17 @@ class CategoryColumn:
         return [(self.name, category, 0.0, 1.0, float(category == self.fill)) for category in self.categories]
 
     def write(self, table: Table, name: str, out: NDArray[np.float32]) -> int:
-        """Fill `out`, which is all zeros, from the table's column `name`; return how many values were missing."""
+        """Fill `out`, (categories, rows), from the table's column `name`; return how many values were missing."""
         codes, values = table.texts(name)
         known = dict.fromkeys(MISSING_TEXT, _MISSING) | {text: index for index, text in enumerate(self.categories)}
-        positions = np.array([known.get(text, _UNSEEN) for text in values], dtype=np.intp)[codes]
+        positions = np.array([known.get(text, _UNSEEN) for text in values], dtype=np.int16)[codes]
         missing = positions == _MISSING
         positions[missing] = known[self.fill]
-        rows = np.flatnonzero(positions != _UNSEEN)
-        out[rows, positions[rows]] = 1
-        if len(rows) < len(positions):
+        for position, one_hot in enumerate(out):
+            np.equal(positions, position, out=one_hot)
+        if unseen := int(np.count_nonzero(positions == _UNSEEN)):
             warn(
-                f"Column {name!r} of {table.source} has {counted(len(positions) - len(rows), 'value')} that no "
+                f"Column {name!r} of {table.source} has {counted(unseen, 'value')} that no "
                 f"training row has, encoded as none of its categories: "
                 f"{quoted((text for text in values if text not in known), 5)}."
             )
@@ -113,6 +117,10 @@ class Encoder:
         return sum(len(column.inputs()) for column in self._columns)
 
     def _encode(self, table: Table) -> NDArray[np.float32]:
+        return gather_rows(self._encode_by_input(table), np.arange(len(table)))
+
+    def _encode_by_input(self, table: Table) -> NDArray[np.float32]:
+        """The inputs as (inputs, rows): a column is written several times faster along memory than across it."""
         names = [find_column(column.name, table.columns, table.source, "the input") for column in self._columns]
         if shared := [name for name, count in Counter(names).items() if count > 1]:
             raise ValueError(f"{table.source} has one column, {shared[0]!r}, for two inputs of nearly the same name")
@@ -121,12 +129,11 @@ class Encoder:
                 f"{len(table):,} rows of {self._width:,} inputs would take {gibibytes(size)}, over the limit of "
                 f"{gibibytes(MAX_ARRAY_BYTES)}; use fewer rows, or drop columns with many categories"
             )
-        x = np.zeros((len(table), self._width), np.float32)
+        x = np.empty((self._width, len(table)), np.float32)
         start, filled = 0, {}
         for column, name in zip(self._columns, names, strict=True):
             stop = start + len(column.inputs())
-            filled[name], start = column.write(table, name, x[:, start:stop]), stop
-        check_finite(x, "the encoded x")
+            filled[name], start = column.write(table, name, x[start:stop]), stop
         if total := sum(filled.values()):
             counts = listed(f"{count:,} in {name!r}" for name, count in filled.items() if count)
             warn(
@@ -134,6 +141,14 @@ class Encoder:
                 f"commonest category: {counts}."
             )
         return x
+
+
+def gather_rows(by_input: NDArray[np.float32], rows: NDArray[np.intp]) -> NDArray[np.float32]:
+    """`by_input.T[rows]`, in blocks that stay in the cache."""
+    x = np.empty((len(rows), len(by_input)), np.float32)
+    for start in range(0, len(rows), _BLOCK_ROWS):
+        x[start : start + _BLOCK_ROWS] = by_input.take(rows[start : start + _BLOCK_ROWS], axis=1).T
+    return x
 
 
 def encoder_to_json(encoder: Encoder | None) -> dict[str, Any] | None:
@@ -166,6 +181,6 @@ def _column_from_json(saved: Any) -> NumberColumn | CategoryColumn:
                 return NumberColumn(name, mean, scale, fill)
         case {"name": str(name), "categories": list(categories), "fill": str(commonest)}:
             texts = {category for category in categories if isinstance(category, str)}
-            if len(texts) == len(categories) and commonest in texts:
+            if len(texts) == len(categories) <= MAX_DECLARED_CATEGORIES and commonest in texts:
                 return CategoryColumn(name, tuple(categories), commonest)
     raise ValueError(f"an encoder's column is not valid: {saved!r:.120}")

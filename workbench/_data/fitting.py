@@ -7,7 +7,7 @@ from collections.abc import Collection
 import numpy as np
 from numpy.typing import NDArray
 
-from workbench._data.cells import missing_among, mostly_numbers
+from workbench._data.cells import likeness, missing_among, mostly_numbers
 from workbench._data.encoder import CategoryColumn, Encoder, NumberColumn
 from workbench._data.limits import MAX_CATEGORIES, MAX_DECLARED_CATEGORIES
 from workbench._data.notices import listed, quoted, warn
@@ -39,11 +39,11 @@ def fit_encoder(table: Table, train_rows: NDArray[np.int64]) -> Encoder:
     return Encoder(columns)
 
 
-def warn_of_case(values: Collection[str], name: str) -> None:
+def warn_of_lookalikes(values: Collection[str], name: str) -> None:
     """Point out categories such as 'Yes' and 'yes', which may or may not be meant as one."""
-    spellings = Counter(value.casefold() for value in values)
-    if alike := sorted((value for value in values if spellings[value.casefold()] > 1), key=str.casefold):
-        warn(f"Column {name!r} has values that differ only in letter case, which are kept apart: {quoted(alike)}.")
+    spellings = Counter(map(likeness, values))
+    if alike := sorted((value for value in values if spellings[likeness(value)] > 1), key=likeness):
+        warn(f"Column {name!r} has values that look alike, but are kept as different categories: {quoted(alike)}.")
 
 
 def _fit_column(table: Table, name: str, rows: NDArray[np.int64]) -> NumberColumn | CategoryColumn:
@@ -84,7 +84,14 @@ def _fit_numbers(table: Table, name: str, rows: NDArray[np.int64]) -> NumberColu
         warn(f"Column {name!r} counts the rows, like an identifier. It is used as an input; if it is none, drop it.")
     if values.min() == values.max():
         return NumberColumn(name, float(values[0]), 1.0, float(values[0]))
-    return NumberColumn(name, float(values.mean()), float(values.std()) or 1.0, float(np.median(values)))
+    return NumberColumn(name, float(values.mean()), float(values.std()) or 1.0, _median(values))
+
+
+def _median(values: NDArray[np.float64]) -> float:
+    """Reorders `values`. NumPy vectorises a partition at one place, but not the several of np.median."""
+    middle = len(values) // 2
+    values.partition(middle)
+    return float(values[middle] if len(values) % 2 else (values[:middle].max() + values[middle]) / 2)
 
 
 def _nearly_all_differ(values: NDArray[np.float64]) -> bool:
@@ -106,7 +113,7 @@ def _fit_categories(table: Table, name: str, rows: NDArray[np.int64], *, declare
     rarely_repeats = len(counts) > max(_FEW_VALUES, present / 2) or len(counts) == present > 5
     if not declared and (len(counts) > MAX_CATEGORIES or rarely_repeats):
         raise _UnusableError(_many_values(f"{len(counts):,}"))
-    warn_of_case(counts, name)
+    warn_of_lookalikes(counts, name)
     return CategoryColumn(name, tuple(counts), max(counts, key=counts.__getitem__))
 
 

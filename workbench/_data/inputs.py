@@ -33,7 +33,7 @@ def as_array(values: Any, name: str) -> NDArray[Any]:
     if hasattr(values, "toarray"):
         raise TypeError(f"{name} must be dense, not a {type(values).__name__}; pass {name}.toarray()")
     if hasattr(values, "mask") and np.ma.is_masked(values):
-        raise ValueError(f"{name} has {np.ma.count_masked(values)} masked values; fill or drop them first")
+        raise ValueError(f"{name} has {np.count_nonzero(values.mask)} masked values; fill or drop them first")
     try:
         return np.asarray(values)
     except ValueError as error:

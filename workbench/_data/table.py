@@ -24,7 +24,7 @@ _SAMPLE_ROWS = 500
 class Texts(NamedTuple):
     """Row i holds `values[codes[i]]`. The values are distinct, and an empty cell is ""."""
 
-    codes: NDArray[np.intp]
+    codes: NDArray[np.integer[Any]]
     values: list[str]
 
 
@@ -90,7 +90,8 @@ class Table:
             merged = [positions.setdefault(text_of(value), len(positions)) for value in distinct.tolist()]
             if (codes < 0).any():
                 merged.append(positions.setdefault("", len(positions)))
-            self._factorized[name] = Texts(np.array(merged, dtype=np.intp)[codes], list(positions))
+            renumbered = np.array(merged, dtype=np.min_scalar_type(len(merged)))[codes]
+            self._factorized[name] = Texts(renumbered, list(positions))
         return self._factorized[name]
 
     def numbers(self, name: str) -> NDArray[np.float64]:

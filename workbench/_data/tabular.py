@@ -8,8 +8,8 @@ from numpy.typing import NDArray
 
 from workbench._checks import whole_number
 from workbench._data.cells import missing_among, mostly_numbers
-from workbench._data.encoder import Encoder
-from workbench._data.fitting import fit_encoder, warn_of_case
+from workbench._data.encoder import Encoder, gather_rows
+from workbench._data.fitting import fit_encoder, warn_of_lookalikes
 from workbench._data.names import find_column
 from workbench._data.notices import counted, warn
 from workbench._data.part import Part, checked_part
@@ -58,8 +58,8 @@ def encode_table(
     if share:
         train_rows, validation_rows = split_rows(labels, name, task, float(validation), seed)
         encoder = fit_encoder(inputs, train_rows)
-        whole = Part(encoder._encode(inputs), labels)
-        train, held_out = whole.take(train_rows), whole.take(validation_rows)
+        by_input = encoder._encode_by_input(inputs)
+        train, held_out = (Part(gather_rows(by_input, rows), labels[rows]) for rows in (train_rows, validation_rows))
     else:
         encoder = fit_encoder(inputs, np.arange(len(labels), dtype=np.int64))
         train, held_out = Part(encoder._encode(inputs), labels.copy()), other_part(validation, "validation")
@@ -74,7 +74,7 @@ def _take_labels(table: Table, target: str, task: str | None) -> tuple[Table, ND
     if len(labels) == 0:
         raise ValueError(f"the target, column {target!r} of {table.source}, is empty in every row")
     if absent := len(present) - len(labels):
-        first = table.locate(int(table.columns[target].index[present.argmin()]))
+        first = table.locate(int(table.columns[target].index[int(present.argmin())]))
         warn(f"Dropped {counted(absent, 'row')} of {table.source} with no {target!r}, the first at {first}.")
     inputs = table.without([target]).keep_rows(present)
     inputs.decimal = table.decimal or (table.inferred_decimal if table.from_file else None)
@@ -101,7 +101,7 @@ def _read_labels(table: Table, target: str, task: str | None) -> tuple[NDArray[A
     codes, values = table.texts(target)
     _check_lengths(values, target)
     missing = missing_among(values)
-    warn_of_case([value for value in values if value not in missing], target)
+    warn_of_lookalikes([value for value in values if value not in missing], target)
     present = np.array([value not in missing for value in values])[codes]
     return np.array(values)[codes[present]], present
 

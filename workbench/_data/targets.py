@@ -47,7 +47,7 @@ def resolve_task(task: object, labels: NDArray[Any], name: str) -> str:
             f"{name} has {labels.shape[1]} columns and no fractional number: for one-hot classes pass "
             f'{name}.argmax(axis=1), for several outputs pass task="regression"'
         )
-    distinct = len(np.unique(labels))
+    distinct = len(_distinct(labels))
     if distinct <= MAX_GUESSED_CLASSES:
         return CLASSIFICATION
     if labels.dtype.kind != "U":
@@ -68,7 +68,7 @@ def find_classes(parts: Sequence[tuple[str, NDArray[Any]]]) -> NDArray[Any]:
     first_name, first = parts[0]
     for name, labels in parts[1:]:
         _check_same_kind(labels, name, first, first_name)
-    classes = np.unique(np.concatenate([np.unique(_one_label_a_row(labels, name)) for name, labels in parts]))
+    classes = np.unique(np.concatenate([_distinct(_one_label_a_row(labels, name)) for name, labels in parts]))
     if len(classes) < 2:
         raise ValueError(f"{first_name} must hold at least two classes, but every label is {classes[0].item()!r}")
     classes.flags.writeable = False
@@ -92,7 +92,7 @@ def encode_targets(y: Any, classes: NDArray[Any] | None, name: str = "y") -> NDA
     unknown = classes[positions] != labels
     if unknown.any():
         raise ValueError(f"{name} holds {_few(np.unique(labels[unknown]))}, not among the classes {_few(classes)}")
-    return positions.astype(np.int32)
+    return np.asarray(positions, dtype=np.int32)
 
 
 def classes_to_json(classes: NDArray[Any] | None) -> list[Any] | None:
@@ -110,6 +110,14 @@ def classes_from_json(saved: Any) -> NDArray[Any] | None:
     classes = checked_labels(saved, "classes")
     classes.flags.writeable = False
     return classes
+
+
+def _distinct(labels: NDArray[Any]) -> NDArray[Any]:
+    """`np.unique`, sorting only a sample and the labels that it missed: a million strings sort slowly."""
+    labels = labels.ravel()
+    common = np.unique(labels[:: len(labels) // 1000 + 1])
+    found = common[np.searchsorted(common, labels).clip(max=len(common) - 1)] == labels
+    return np.union1d(common, labels[~found])
 
 
 def _one_label_a_row(labels: NDArray[Any], name: str) -> NDArray[Any]:

@@ -1,0 +1,66 @@
+import pickle
+import tracemalloc
+
+import numpy as np
+import pytest
+
+import workbench as wb
+from workbench import nn
+
+ROWS = 20_000
+Y = np.arange(ROWS) % 3
+
+
+@pytest.fixture(scope="module", params=["float32", "float64"])
+def mapped(request, tmp_path_factory):
+    path = tmp_path_factory.mktemp("mapped") / "x.npy"
+    np.save(path, np.random.default_rng(0).random((ROWS, 1000), np.float32).astype(request.param))
+    return np.load(path, mmap_mode="r")
+
+
+def train(data):
+    model = nn.Sequential([nn.Dense(3)])
+    return wb.Experiment(model, data, steps=wb.Steps(1, batches_per_superbatch=20)).run(progress=False)
+
+
+def test_training_never_copies_the_array(mapped):
+    expected = train(wb.Dataset(np.array(mapped), Y)).network.predict(mapped[:5])
+    tracemalloc.start()
+    try:
+        data = wb.Dataset(mapped, Y, validation=0.2)
+        assert data.train[0].shape == (16_000, 1000)
+        assert data._fingerprint
+        run = train(data)
+        _, peak = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    assert peak < mapped.nbytes / 3
+    np.testing.assert_array_equal(run.network.predict(mapped[:5]), expected)
+
+
+@pytest.mark.parametrize(
+    "key", [3, -1, slice(2, 9, 3), [5, 1], (4, 7), (slice(3), 2), (slice(3), [1, 2]), ([1, 2], [3, 4]), (..., 0)]
+)
+def test_rows_on_disk_index_like_the_array_in_memory(mapped, key):
+    on_disk, in_memory = (wb.Dataset(x, Y[:50]).train[0] for x in (mapped[:50], np.array(mapped[:50])))
+    np.testing.assert_array_equal(on_disk[key], in_memory[key])
+
+
+def test_rows_on_disk_can_be_split_again_in_place(mapped):
+    on_disk, in_memory = (wb.Dataset(*wb.Dataset(x, Y[:50]).train) for x in (mapped[:50], np.array(mapped[:50])))
+    assert np.shares_memory(on_disk._train_samples.source, mapped)
+    assert on_disk._fingerprint == in_memory._fingerprint
+
+
+@pytest.mark.parametrize("view", [np.s_[:900], np.s_[1000:100:-1, 5::2]])
+def test_a_pickle_names_the_file_instead_of_holding_it(mapped, view):
+    data = wb.Dataset(mapped[view], Y[:900])
+    saved = pickle.dumps(data)
+    assert len(saved) < 30_000
+    assert pickle.loads(saved)._fingerprint == data._fingerprint
+
+
+def test_edits_to_a_copy_on_write_map_survive_a_pickle(mapped):
+    x = np.load(mapped.filename, mmap_mode="c")[:9]
+    x[:] = 7
+    assert (np.asarray(pickle.loads(pickle.dumps(wb.Dataset(x, Y[:9]))).train[0]) == 7).all()
