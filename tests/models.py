@@ -1,6 +1,8 @@
 """Well-known small models, each as (Sequential, input shape)."""
 
-from workbench import nn
+import numpy as np
+
+from workbench import Buffer, nn
 
 
 def lenet():
@@ -32,3 +34,12 @@ def resnet8():
         shortcut = [nn.Conv(channels, 1, stride=stride)] if stride > 1 else []
         layers += [nn.Residual(body, shortcut=shortcut), nn.ReLU()]
     return nn.Sequential([*layers, nn.AdaptiveAvgPool(1), nn.Flatten(), nn.Dense(10)]), (32, 32, 3)
+
+
+def thinned(network, density, seed=0):
+    """Mask weights at random. Their values stay, since the mask alone says what is pruned."""
+    rng = np.random.default_rng(seed)
+    for store in network.params.values():
+        if Buffer.MASK in store:
+            store[Buffer.MASK][...] = rng.random(store[Buffer.MASK].shape) < density
+    return network

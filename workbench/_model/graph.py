@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -114,6 +114,16 @@ class Graph:
     def parameter_count(self) -> int:
         shapes = (node.parameter_shapes for node in self.walk())
         return sum(math.prod(shape[key]) for shape in shapes for key in GRADIENT_OF if key in shape)
+
+
+def check_shapes(graph: Graph, params: Mapping[str, ParamStore]) -> None:
+    """Users may put any array into a store."""
+    for node in graph.walk():
+        for key, shape in node.parameter_shapes.items():
+            array = params[node.name].get(key) if node.name in params else None
+            if array is None or array.shape != shape:
+                found = "is missing" if array is None else f"has shape {array.shape}"
+                raise ValueError(f"{key.name} of layer {node.name!r} must have shape {shape}, but {found}")
 
 
 def add_working_buffers(node: Node, store: ParamStore) -> ParamStore:

@@ -1,0 +1,87 @@
+"""Dense and Conv."""
+
+import math
+
+import numpy as np
+from numpy.typing import NDArray
+
+from workbench._engine.matrix import Fields, Matrix, SparseMatrix
+from workbench._engine.plan import Backward, Plan, lower
+from workbench._engine.tiles import Tiles
+from workbench._kernels.buffers import AddressTable, Scratch, zeros
+from workbench._kernels.linear import Product, WeightGradient
+from workbench._kernels.processor import LANES, REGISTER, ROW_BYTES
+from workbench._kernels.program import Call, task_count
+from workbench._kernels.repack import Transpose, transpose_values
+from workbench._model.graph import Node
+from workbench._model.layers import Weighted
+from workbench._model.store import Buffer
+
+_MOST_ROWS = 512
+"""Output rows of a task: every panel adds to them, so they should stay in the second-level cache."""
+_MOST_SHARDS = 16
+_MOST_SHARDED_WEIGHTS = 2**18
+
+
+def _sources(plan: Plan, buffer: Scratch, table: NDArray[np.int64], channels: int) -> AddressTable:
+    """For each site and tap, the address of the pixel that `table` names in the site's own tile."""
+    positions = buffer.size // (plan.tiles * channels * LANES)
+    pixels = table + positions * np.arange(plan.tiles)[:, None, None]
+    offsets = np.where(table < 0, -1, pixels * (channels * ROW_BYTES))
+    return AddressTable(buffer, offsets.reshape(-1, table.shape[1]), zeros(channels, LANES))
+
+
+def _cycles(plan: Plan, matrix: Matrix) -> float:
+    return plan.tiles * matrix.wiring.output_positions * (matrix.entries + 4 * matrix.wiring.rows) * 40 / REGISTER
+
+
+def _product(plan: Plan, matrix: Matrix, sources: AddressTable, y: Scratch, rows: int, fields: Fields) -> Call:
+    sites, taps = sources.offsets.shape
+    cycles = _cycles(plan, matrix)
+    wanted = task_count(cycles, sites * math.ceil(rows / 6))
+    # Few sites cannot be shared out evenly, so their rows are.
+    parts, blocks = (wanted, 1) if sites >= 4 * wanted else (common := math.gcd(sites, wanted), wanted // common)
+    blocks = min(rows, blocks * math.ceil(rows / blocks / _MOST_ROWS))
+    arguments = Product(sources, taps, y, sites, rows, blocks, padding=sources.outside, **fields)
+    return Call(matrix.product, arguments, parts * blocks, cycles)
+
+
+def _weight_gradient(plan: Plan, node: Node, matrix: Matrix, sources: AddressTable, dy: Scratch) -> Call:
+    sites, taps = sources.offsets.shape
+    chunk = min(sites, matrix.chunk)
+    most_shards = max(1, min(_MOST_SHARDS, sites // chunk, _MOST_SHARDED_WEIGHTS // matrix.mask.size))
+    shards = 1 << most_shards.bit_length() - 1
+    cycles = _cycles(plan, matrix)
+    blocks = math.ceil(task_count(cycles, shards * math.ceil(matrix.wiring.rows / 3)) / shards)
+    grads = plan.gradient_of(node.name, Buffer.WEIGHTS, shards)
+    bias = plan.gradient_of(node.name, Buffer.BIAS, shards) if Buffer.BIAS in node.parameter_shapes else None
+    arguments = WeightGradient(
+        *(sources, taps, dy, sites, matrix.wiring.rows, blocks, chunk),
+        *(grads, grads[0].nbytes, bias, 0 if bias is None else bias[0].nbytes),
+        **matrix.gradient(),
+    )
+    return Call(matrix.weight_gradient, arguments, shards * blocks, cycles)
+
+
+@lower.register
+def _(layer: Weighted, node: Node, x: Tiles, plan: Plan) -> tuple[Tiles, Backward]:
+    matrix = plan.parameters.matrices[node.name]
+    wiring = matrix.wiring
+    sources, y = _sources(plan, x.buffer, wiring.members, wiring.channels), plan.buffer(node.output_shape)
+    fields = matrix.forward() | {"bias": plan.parameters.vector(node.name, Buffer.BIAS)}
+    plan.emit(forward := _product(plan, matrix, sources, y, wiring.rows, fields))
+
+    def backward(grad: Tiles, wanted: bool) -> Tiles:
+        weight_gradient = _weight_gradient(plan, node, matrix, sources, grad.buffer)
+        if not wanted:
+            plan.emit(weight_gradient)
+            return grad
+        if isinstance(matrix, SparseMatrix):
+            copy = Transpose(matrix.values, matrix.transposed.entry_of, matrix.counts, matrix.transposed.values)
+            plan.phases[0].append(Call.split(transpose_values, copy, cycles=2 * matrix.entries, most=matrix.entries))
+        readers, dx = _sources(plan, grad.buffer, wiring.readers, wiring.rows), plan.buffer(node.input_shape)
+        input_gradient = _product(plan, matrix, readers, dx, wiring.channels, matrix.backward())
+        plan.emit(input_gradient, weight_gradient)
+        return Tiles.written_by(input_gradient, dx)
+
+    return Tiles.written_by(forward, y), backward

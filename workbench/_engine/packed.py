@@ -1,0 +1,51 @@
+"""Parameters in the order that kernels read them, beside their optimizer state."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from workbench._kernels import optimizers
+from workbench._kernels.buffers import zeros
+
+Floats = NDArray[np.float32]
+
+
+def round_up(size: int, multiple: int) -> int:
+    return -(-size // multiple) * multiple
+
+
+class Packed:
+    """As it stands, a plain vector such as a bias. Weight matrices arrange their entries in their own ways."""
+
+    def __init__(self, entries: int, alive: int) -> None:
+        self.capacity = round_up(entries + 1, optimizers.WIDTH)
+        self.values = zeros(self.capacity)
+        self.moments = zeros(2, self.capacity)
+        self.counts = np.array([entries, alive, alive], np.int64)
+        """Kernels keep it current: the entries in use, the live ones, and the live ones when last packed."""
+        self.flat: NDArray[np.int32] | None = None
+        """Each entry's index in the store's flattened array, or -1 if it is not live."""
+
+    @property
+    def entries(self) -> int:
+        return int(self.counts[0])
+
+    @property
+    def alive(self) -> int:
+        return int(self.counts[1])
+
+    def load(self, values: NDArray[Any], moments: Floats | None = None) -> None:
+        self._pack(values, self.values)
+        for moment, packed in zip(() if moments is None else moments, self.moments, strict=False):
+            self._pack(moment, packed)
+
+    def _pack(self, array: NDArray[Any], packed: Floats) -> None:
+        packed[: self.entries] = array
+
+    def unpack(self, packed: Floats) -> Floats:
+        """A new array in the store's shape, from this parameter's values, moments or gradients."""
+        return packed[: self.entries].copy()
+
+    def unpack_moments(self, count: int) -> Floats:
+        return np.stack([self.unpack(moment) for moment in self.moments[:count]])

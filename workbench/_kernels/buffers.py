@@ -1,0 +1,76 @@
+"""Arrays for kernels, and working buffers that get their memory only when a program is complete."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import DTypeLike, NDArray
+
+_ALIGNMENT = 64
+
+
+def address_of(array: NDArray[Any]) -> int:
+    if not array.flags.c_contiguous:
+        raise ValueError("kernels read only C-contiguous arrays")
+    return int(array.ctypes.data)
+
+
+def _aligned(raw: NDArray[np.uint8], shape: tuple[int, ...], dtype: DTypeLike) -> NDArray[Any]:
+    skip = -address_of(raw) % _ALIGNMENT
+    return raw[skip : skip + len(raw) - _ALIGNMENT].view(dtype).reshape(shape)
+
+
+def zeros(*shape: int, dtype: DTypeLike = np.float32) -> NDArray[Any]:
+    """On a cache line's boundary, so that no vector straddles two."""
+    return _aligned(np.zeros(math.prod(shape) * np.dtype(dtype).itemsize + _ALIGNMENT, np.uint8), shape, dtype)
+
+
+def empty(*shape: int, dtype: DTypeLike = np.float32) -> NDArray[Any]:
+    return _aligned(np.empty(math.prod(shape) * np.dtype(dtype).itemsize + _ALIGNMENT, np.uint8), shape, dtype)
+
+
+class Scratch:
+    """Floats that matter only from the first phase of a step that names them to the last."""
+
+    def __init__(self, size: int) -> None:
+        self.size = size
+        self.memory: NDArray[np.float32] | None = None
+
+    def pinned(self) -> "Scratch":
+        """Give it memory of its own, so that it can be used outside one step of one program."""
+        if self.memory is None:
+            self.memory = empty(self.size)
+        return self
+
+    @property
+    def array(self) -> NDArray[np.float32]:
+        if self.memory is None:
+            raise RuntimeError("a scratch buffer has no memory until a program places it")
+        return self.memory
+
+
+@dataclass(frozen=True, eq=False)
+class AddressTable:
+    """Addresses at byte `offsets` into a scratch buffer; a negative offset stands for the array `outside`."""
+
+    scratch: Scratch
+    offsets: NDArray[np.int64]
+    outside: NDArray[np.float32]
+
+    @property
+    def array(self) -> NDArray[np.int64]:
+        return np.where(self.offsets < 0, address_of(self.outside), self.offsets + address_of(self.scratch.array))
+
+
+def place(uses: list[list[Scratch]]) -> None:
+    """Give memory to the buffers that each phase uses, handing a dead buffer's on while it is still in the cache."""
+    last_use = {scratch: phase for phase, used in enumerate(uses) for scratch in used if scratch.memory is None}
+    free: dict[int, list[NDArray[np.float32]]] = {}
+    for phase, used in enumerate(uses):
+        for scratch in used:
+            if scratch.memory is None:
+                scratch.memory = free[scratch.size].pop() if free.get(scratch.size) else empty(scratch.size)
+        for scratch in dict.fromkeys(used):
+            if last_use.get(scratch) == phase:
+                free.setdefault(scratch.size, []).append(scratch.array)

@@ -1,0 +1,33 @@
+"""The little of Numba's and LLVM's extension interfaces that the intrinsics share."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numba.extending
+from llvmlite import ir
+from numba.core import cgutils
+
+Code = Any
+"""An LLVM value, type or builder, or a Numba type. Neither library is annotated."""
+
+BYTE, INT32, INT64, FLOAT = ir.IntType(8), ir.IntType(32), ir.IntType(64), ir.FloatType()
+
+
+def intrinsic(define: Callable[..., Any]) -> Callable[..., Any]:
+    """`define(typing, *argument types)` returns a signature and the function that emits the code."""
+    decorate: Any = numba.extending.intrinsic
+    function: Callable[..., Any] = decorate(prefer_literal=True)(define)
+    return function
+
+
+def call_llvm(builder: Code, name: str, returns: Code, arguments: Sequence[Code]) -> Code:
+    signature = ir.FunctionType(returns, [argument.type for argument in arguments])
+    return builder.call(cgutils.get_or_insert_function(builder.module, signature, name), arguments)  # type: ignore[no-untyped-call]
+
+
+def shuffle(builder: Code, first: Code, second: Code, picks: Sequence[int]) -> Code:
+    return builder.shuffle_vector(first, second, ir.Constant(ir.VectorType(INT32, len(picks)), list(picks)))
+
+
+def load_from(builder: Code, address: Code, kind: Code) -> Code:
+    return builder.load(builder.inttoptr(address, kind.as_pointer()), align=1, typ=kind)

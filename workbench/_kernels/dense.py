@@ -1,0 +1,142 @@
+"""Products with a full matrix, in which a pruned weight is a zero."""
+
+from workbench._kernels.functions import at_least
+from workbench._kernels.jit import Kernel, Pointer, inlined
+from workbench._kernels.linear import Product, WeightGradient, add_bias_gradients, floor_of
+from workbench._kernels.memory import floats, int32s, int64s, share, stack_space
+from workbench._kernels.processor import REGISTER, ROW_BYTES, STRIP
+from workbench._kernels.shuffles import four_totals
+from workbench._kernels.vectors import Vector, full, load, multiply_add, store, where
+
+_PANEL = 96
+"""Rows of x that stay in a 32 KB first-level cache while every output row uses them."""
+_TABLE = 2 * _PANEL
+_GRADIENT_PANEL = 64
+
+Triple = tuple[Vector, Vector, Vector]
+
+
+@inlined
+def _begin(y: int, bias: int, row: int, fresh: bool) -> Vector:
+    if fresh:
+        return full(floats(bias)[row] if bias else 0.0, STRIP)
+    return load(y + row * ROW_BYTES, STRIP)
+
+
+@inlined
+def _end(y: int, gate: int, row: int, floor: float, sums: Vector) -> None:
+    if gate:
+        sums = where(load(gate + row * ROW_BYTES, STRIP) > 0.0, sums, 0.0)
+    store(y + row * ROW_BYTES, at_least(sums, floor))
+
+
+@inlined
+def _rows(
+    op: Product, site: int, r0: int, end: int, table: int, count: int, fresh: bool, last: bool, six: bool
+) -> None:
+    """Four or six rows times one panel. Rows past the end repeat the last one, and store the same numbers."""
+    r1, r2, r3, r4, r5 = min(r0 + 1, end), min(r0 + 2, end), min(r0 + 3, end), min(r0 + 4, end), min(r0 + 5, end)
+    values, stride, bias = op.values, op.row_stride, op.bias
+    w0, w1, w2 = floats(values + r0 * stride), floats(values + r1 * stride), floats(values + r2 * stride)
+    w3, w4, w5 = floats(values + r3 * stride), floats(values + r4 * stride), floats(values + r5 * stride)
+    floor = floor_of(last and op.rectify != 0)
+    for strip in range(0, ROW_BYTES, 4 * STRIP):
+        offset = site * op.rows * ROW_BYTES + strip
+        y, gate = op.y + offset, op.gate + offset if last and op.gate else 0
+        s0, s1, s2 = _begin(y, bias, r0, fresh), _begin(y, bias, r1, fresh), _begin(y, bias, r2, fresh)
+        s3, s4, s5 = _begin(y, bias, r3, fresh), _begin(y, bias, r4, fresh), _begin(y, bias, r5, fresh)
+        for k in range(count):
+            x, column = load(int64s(table)[2 * k] + strip, STRIP), int64s(table)[2 * k + 1]
+            s0, s1 = multiply_add(w0[column], x, s0), multiply_add(w1[column], x, s1)
+            s2, s3 = multiply_add(w2[column], x, s2), multiply_add(w3[column], x, s3)
+            if six:
+                s4, s5 = multiply_add(w4[column], x, s4), multiply_add(w5[column], x, s5)
+        _end(y, gate, r0, floor, s0)
+        _end(y, gate, r1, floor, s1)
+        _end(y, gate, r2, floor, s2)
+        _end(y, gate, r3, floor, s3)
+        if six:
+            _end(y, gate, r4, floor, s4)
+            _end(y, gate, r5, floor, s5)
+
+
+@Kernel
+def dense_product(arguments: Pointer[Product], task: int, tasks: int, step: int) -> None:
+    op = arguments[0]
+    first_site, last_site = share(op.sites, task // op.blocks, tasks // op.blocks)
+    first_row, last_row = share(op.rows, task % op.blocks, op.blocks)
+    table = stack_space(_TABLE)
+    for site in range(first_site, last_site):
+        sources = int64s(op.sources + 8 * site * op.taps)
+        column = 0
+        while column < op.columns:
+            fresh, count = column == 0, 0
+            while column < op.columns and count < _PANEL:
+                pixel = sources[int32s(op.tap_of)[column]]
+                int64s(table)[2 * count] = pixel + int32s(op.offset_of)[column]
+                int64s(table)[2 * count + 1] = int64s(op.weight_of)[column]
+                count += pixel != op.padding
+                column += 1
+            last, row = column == op.columns, first_row
+            while row < last_row:
+                # Blocks of four finish 16, 32 or 10 rows with none wasted.
+                left = last_row - row
+                if left <= 4 or left in (7, 8):
+                    _rows(op, site, row, last_row - 1, table, count, fresh, last, False)
+                    row += 4
+                else:
+                    _rows(op, site, row, last_row - 1, table, count, fresh, last, True)
+                    row += 6
+
+
+@inlined
+def _add_products(sums: Triple, dy: Triple, address: int) -> Triple:
+    x = load(address, REGISTER)
+    return multiply_add(dy[0], x, sums[0]), multiply_add(dy[1], x, sums[1]), multiply_add(dy[2], x, sums[2])
+
+
+@inlined
+def _put(address: int, sums: Vector, fresh: bool) -> None:
+    store(address, sums if fresh else sums + load(address, 4))
+
+
+@inlined
+def _gradient_block(op: WeightGradient, grads: int, start: int, stop: int, row: int, column: int, fresh: bool) -> None:
+    """Three rows by four columns: twelve sums in registers, and seven loads for twelve multiply-adds."""
+    tap, offset = int32s(op.tap_of + 4 * column), int32s(op.offset_of + 4 * column)
+    second, third = min(1, op.rows - 1 - row) * ROW_BYTES, min(2, op.rows - 1 - row) * ROW_BYTES
+    zero = full(0.0, REGISTER)
+    a = b = c = d = (zero, zero, zero)
+    for site in range(start, stop):
+        pixels, y = int64s(op.sources + 8 * site * op.taps), op.dy + (site * op.rows + row) * ROW_BYTES
+        x0, x1 = pixels[tap[0]] + offset[0], pixels[tap[1]] + offset[1]
+        x2, x3 = pixels[tap[2]] + offset[2], pixels[tap[3]] + offset[3]
+        for part in range(0, ROW_BYTES, 4 * REGISTER):
+            dy = load(y + part, REGISTER), load(y + second + part, REGISTER), load(y + third + part, REGISTER)
+            a, b = _add_products(a, dy, x0 + part), _add_products(b, dy, x1 + part)
+            c, d = _add_products(c, dy, x2 + part), _add_products(d, dy, x3 + part)
+    out = grads + row * op.row_stride + 4 * column
+    _put(out, four_totals(a[0], b[0], c[0], d[0]), fresh)
+    if row + 1 < op.rows:
+        _put(out + op.row_stride, four_totals(a[1], b[1], c[1], d[1]), fresh)
+    if row + 2 < op.rows:
+        _put(out + 2 * op.row_stride, four_totals(a[2], b[2], c[2], d[2]), fresh)
+
+
+@Kernel
+def dense_weight_gradient(arguments: Pointer[WeightGradient], task: int, tasks: int, step: int) -> None:
+    """A block is a range of rows. The columns, and their tables, are padded to a multiple of four."""
+    op = arguments[0]
+    shard, block = task // op.blocks, task % op.blocks
+    first_site, last_site = share(op.sites, shard, tasks // op.blocks)
+    first_triple, last_triple = share((op.rows + 2) // 3, block, op.blocks)
+    grads = op.grads + shard * op.shard_bytes
+    panel = _GRADIENT_PANEL // op.chunk // 4 * 4
+    for start in range(first_site, last_site, op.chunk):
+        stop, fresh = min(start + op.chunk, last_site), start == first_site
+        for first_column in range(0, op.columns, panel):
+            for triple in range(first_triple, last_triple):
+                for column in range(first_column, min(first_column + panel, op.columns), 4):
+                    _gradient_block(op, grads, start, stop, 3 * triple, column, fresh)
+        if op.bias_grads:
+            add_bias_gradients(op, shard, block, start, stop, fresh)

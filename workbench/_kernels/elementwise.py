@@ -1,0 +1,107 @@
+"""Kernels that treat every value alone. A task is a range of the buffer."""
+
+from typing import NamedTuple
+
+from workbench._kernels.functions import at_least, sigmoid, tanh
+from workbench._kernels.jit import Kernel, Pointer, inlined
+from workbench._kernels.linear import floor_of
+from workbench._kernels.memory import Address, floats, int32s, share
+from workbench._kernels.vectors import Vector, lane_numbers, load, store, where
+
+RELU, LEAKY_RELU, SIGMOID, TANH = range(4)
+RANDOM_BITS = 24
+_WIDTH = 16
+
+
+class Activation(NamedTuple):
+    kind: int
+    slope: Address  # one float32
+    size: int
+    x: Address  # for the gradient: the layer's output, but LeakyReLU's input
+    out: Address
+    grad: Address = None
+
+
+@Kernel
+def activate(arguments: Pointer[Activation], task: int, tasks: int, step: int) -> None:
+    op = arguments[0]
+    first, last = share(op.size // _WIDTH, task, tasks)
+    for at in range(4 * _WIDTH * first, 4 * _WIDTH * last, 4 * _WIDTH):
+        x = load(op.x + at, _WIDTH)
+        if op.kind == RELU:
+            y = at_least(x, 0.0)
+        elif op.kind == LEAKY_RELU:
+            y = where(x > 0.0, x, floats(op.slope)[0] * x)
+        elif op.kind == SIGMOID:
+            y = sigmoid(x)
+        else:
+            y = tanh(x)
+        store(op.out + at, y)
+
+
+@Kernel
+def activation_gradient(arguments: Pointer[Activation], task: int, tasks: int, step: int) -> None:
+    op = arguments[0]
+    first, last = share(op.size // _WIDTH, task, tasks)
+    for at in range(4 * _WIDTH * first, 4 * _WIDTH * last, 4 * _WIDTH):
+        seen, grad = load(op.x + at, _WIDTH), load(op.grad + at, _WIDTH)
+        if op.kind == RELU:
+            grad = where(seen > 0.0, grad, 0.0)
+        elif op.kind == LEAKY_RELU:
+            grad = where(seen > 0.0, grad, floats(op.slope)[0] * grad)
+        elif op.kind == SIGMOID:
+            grad = grad * (1.0 - seen) * seen
+        else:
+            grad = grad * (1.0 - seen * seen)
+        store(op.out + at, grad)
+
+
+class Sum(NamedTuple):
+    size: int
+    first: Address
+    second: Address
+    out: Address
+    rectify: int = False
+    gate: Address = None
+
+
+@Kernel
+def add(arguments: Pointer[Sum], task: int, tasks: int, step: int) -> None:
+    op = arguments[0]
+    first, last = share(op.size // _WIDTH, task, tasks)
+    floor = floor_of(op.rectify != 0)
+    for at in range(4 * _WIDTH * first, 4 * _WIDTH * last, 4 * _WIDTH):
+        total = load(op.first + at, _WIDTH) + load(op.second + at, _WIDTH)
+        if op.gate:
+            total = where(load(op.gate + at, _WIDTH) > 0.0, total, 0.0)
+        store(op.out + at, at_least(total, floor))
+
+
+class Drop(NamedTuple):
+    size: int
+    x: Address
+    out: Address
+    keys: Address  # int32 (step, 2)
+    salt: int  # tells the layers apart
+    threshold: int  # of 2 ** RANDOM_BITS
+    scale: Address  # one float32
+
+
+@inlined
+def _scrambled(bits: Vector) -> Vector:
+    """A bijection in which each input bit flips half the output bits; the multipliers are MurmurHash3's."""
+    bits = (bits ^ (bits >> 16)) * 0x85EBCA6B
+    bits = (bits ^ (bits >> 13)) * 0xC2B2AE35
+    return bits ^ (bits >> 16)
+
+
+@Kernel
+def drop(arguments: Pointer[Drop], task: int, tasks: int, step: int) -> None:
+    """What is dropped is a hash of the step's keys and the place, so the backward pass is the same call."""
+    op = arguments[0]
+    keys, scale = int32s(op.keys + 8 * step), floats(op.scale)[0]
+    first, last = share(op.size // _WIDTH, task, tasks)
+    for index in range(_WIDTH * first, _WIDTH * last, _WIDTH):
+        noise = _scrambled(_scrambled(lane_numbers(_WIDTH) + (index + keys[0])) + (keys[1] + op.salt))
+        kept = load(op.x + 4 * index, _WIDTH) * scale
+        store(op.out + 4 * index, where((noise >> (32 - RANDOM_BITS)) < op.threshold, 0.0, kept))

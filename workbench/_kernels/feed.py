@@ -1,0 +1,85 @@
+"""Moves samples into tiles, and results out of them."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from workbench._kernels.jit import Kernel, Pointer, inlined
+from workbench._kernels.memory import Address, floats, int64s, share, stack_space, uint8s
+from workbench._kernels.processor import LANES, REGISTER, ROW_BYTES
+from workbench._kernels.shuffles import load_across
+from workbench._kernels.vectors import Vector, bits_as_floats, multiply_add, store, to_floats
+
+# 1/255 in two parts. A byte times the first is exact, so the sum rounds as a division would, at a fifth of its cost.
+_SCALE_HIGH = 257 / 2**16
+_SCALE_LOW = 1 / 255 - _SCALE_HIGH
+
+
+class Gather(NamedTuple):
+    """A task is a tile and one of `blocks` ranges of features."""
+
+    source: Address
+    item_bytes: int  # 1 for uint8, 4 for float32
+    features: int
+    rows: Address  # int64 (step, batch)
+    batch: int
+    counts: Address  # int64 for each step: the samples in it
+    tiles: Address
+    blocks: int
+
+
+@inlined
+def _put_words(words: Vector, item_bytes: int, out: int) -> None:
+    if item_bytes == 4:
+        store(out, bits_as_floats(words))
+        return
+    for byte in range(4):
+        values = to_floats((words >> 8 * byte) & 255)
+        store(out + byte * ROW_BYTES, multiply_add(values, _SCALE_HIGH, values * _SCALE_LOW))
+
+
+@Kernel
+def gather(arguments: Pointer[Gather], task: int, tasks: int, step: int) -> None:
+    """Idle lanes repeat the last sample, so that they hold nothing that a real lane does not."""
+    op = arguments[0]
+    tile, block = task // op.blocks, task % op.blocks
+    rows, last_sample = int64s(op.rows + 8 * step * op.batch), int64s(op.counts)[step] - 1
+    table = stack_space(LANES)
+    for lane in range(LANES):
+        int64s(table)[lane] = op.source + rows[min(tile * LANES + lane, last_sample)] * op.features * op.item_bytes
+    out = op.tiles + tile * op.features * ROW_BYTES
+    per_word = 4 // op.item_bytes
+    groups = op.features // (4 * per_word)
+    first, last = share(groups, block, op.blocks)
+    for group in range(first, last):
+        for lane in range(0, LANES, REGISTER):
+            words = load_across(table + 8 * lane, 16 * group)
+            at, stride = out + 4 * group * per_word * ROW_BYTES + 4 * lane, per_word * ROW_BYTES
+            _put_words(words[0], op.item_bytes, at)
+            _put_words(words[1], op.item_bytes, at + stride)
+            _put_words(words[2], op.item_bytes, at + 2 * stride)
+            _put_words(words[3], op.item_bytes, at + 3 * stride)
+    if block == op.blocks - 1:
+        for feature in range(4 * groups * per_word, op.features):
+            for lane in range(LANES):
+                sample = int64s(table)[lane]
+                value = floats(sample)[feature] if per_word == 1 else uint8s(sample)[feature] / np.float32(255)
+                floats(out)[feature * LANES + lane] = value
+
+
+class Scatter(NamedTuple):
+    tiles: Address
+    features: int
+    batch: int
+    counts: Address
+    out: Address  # float32 (steps * batch, features)
+
+
+@Kernel
+def scatter(arguments: Pointer[Scatter], tile: int, tiles: int, step: int) -> None:
+    op = arguments[0]
+    values = floats(op.tiles + tile * op.features * ROW_BYTES)
+    for lane in range(min(LANES, int64s(op.counts)[step] - tile * LANES)):
+        out = floats(op.out + 4 * (step * op.batch + tile * LANES + lane) * op.features)
+        for feature in range(op.features):
+            out[feature] = values[feature * LANES + lane]

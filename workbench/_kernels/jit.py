@@ -1,0 +1,99 @@
+"""The two decorators behind all compiled code."""
+
+import hashlib
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from functools import cache
+from pathlib import Path
+from typing import Any, Generic, Protocol, TypeVar, cast, get_args, get_type_hints
+
+import numba
+from numba import types
+from numba.core import event
+
+Arguments = TypeVar("Arguments")
+_Item = TypeVar("_Item", covariant=True)
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+
+_compile_lock = threading.RLock()
+_on_compile: ContextVar[Callable[[], object] | None] = ContextVar("on_compile", default=None)
+
+
+class Pointer(Protocol[_Item]):
+    def __getitem__(self, index: int, /) -> _Item: ...
+
+
+@cache
+def _sources_digest() -> str:
+    digest = hashlib.sha256()
+    for path in sorted(Path(__file__).parent.glob("*.py")):
+        digest.update(path.read_bytes())
+    return digest.hexdigest()[:12]
+
+
+@contextmanager
+def on_compile(callback: Callable[[], object]) -> Iterator[None]:
+    """Call back, in this thread, before each kernel that is compiled and not merely loaded from the cache."""
+    token = _on_compile.set(callback)
+    try:
+        yield
+    finally:
+        _on_compile.reset(token)
+
+
+class _FirstPass(event.Listener):
+    """Numba runs compiler passes only when its cache misses."""
+
+    def __init__(self) -> None:
+        self._thread = threading.get_ident()
+        self._callback = _on_compile.get()
+
+    def on_start(self, event: object) -> None:
+        if self._callback is not None and threading.get_ident() == self._thread:
+            callback, self._callback = self._callback, None
+            callback()
+
+    def on_end(self, event: object) -> None:
+        pass
+
+
+class Kernel(Generic[Arguments]):
+    """Decorates `f(arguments: Pointer[SomeNamedTuple], task, tasks, step)`, and compiles it on first use.
+
+    Every field of the tuple is an int64: a size or an address. The call does part `task` of `tasks`.
+    """
+
+    def __init__(self, function: Callable[[Pointer[Arguments], int, int, int], None]) -> None:
+        self._function = function
+        self._compiled: Any = None
+
+    @property
+    def address(self) -> int:
+        if self._compiled is None:
+            with _compile_lock:
+                if self._compiled is None:
+                    self._compiled = self._compile()
+        return int(self._compiled.address)
+
+    def _compile(self) -> Any:
+        function = self._function
+        (record,) = get_args(get_type_hints(function)["arguments"])
+        fields = types.NamedUniTuple(types.int64, len(record._fields), record)  # type: ignore[no-untyped-call]
+        signature = types.void(types.CPointer(fields), types.int64, types.int64, types.int64)  # type: ignore[no-untyped-call]
+        # Numba names cache files after the function and sees no change in a callee's file, so the name carries one.
+        function.__qualname__ = f"{function.__name__}_{_sources_digest()}"
+        cfunc: Any = numba.cfunc
+        with event.install_listener("numba:run_pass", _FirstPass()):  # type: ignore[no-untyped-call]
+            try:
+                return cfunc(signature, cache=True, error_model="numpy")(function)
+            except (RuntimeError, OSError):  # No cache folder can be written, or the disk is full.
+                return cfunc(signature, error_model="numpy")(function)
+
+
+def inlined(function: _Function) -> _Function:
+    """A piece of a kernel. Vectors pass through it in registers, and constant arguments fold away."""
+    options = {"forceinline": True, "error_model": "numpy", "no_cpython_wrapper": True, "no_cfunc_wrapper": True}
+    njit: Any = numba.njit
+    return cast(_Function, njit(**options)(function))

@@ -1,0 +1,86 @@
+"""What the dense and sparse kernels share.
+
+Both see Dense and Conv as one thing. A *site* is one position of one tile. At each site the output's rows are a matrix
+times the rows under the window, and `sources[site, tap]` is the address of the pixel under each tap, or of zeros for
+padding. Dense has one position and one tap. The input's gradient is the same product, transposed.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from workbench._kernels.jit import inlined
+from workbench._kernels.memory import Address, floats, share
+from workbench._kernels.processor import LANES, ROW_BYTES
+from workbench._kernels.shuffles import total
+from workbench._kernels.vectors import full, load
+
+
+class Product(NamedTuple):
+    """y = matrix @ x + bias. A task is a range of sites and one of `blocks` ranges of rows."""
+
+    sources: Address
+    taps: int
+    y: Address
+    sites: int
+    rows: int
+    blocks: int
+    values: Address
+    tap_of: Address  # int32, for each column (dense) or entry (sparse)
+    offset_of: Address  # int32 likewise: bytes into the pixel
+    bias: Address = None
+    rectify: int = False  # apply a ReLU
+    gate: Address = None  # shaped like y, which is zeroed where this is not positive: a ReLU's backward pass
+    # Dense only
+    columns: int = 0
+    weight_of: Address = None  # int64 for each column: its index in a row of values
+    row_stride: int = 0
+    padding: Address = None  # the zeros, whose columns are skipped
+    # Sparse only
+    starts: Address = None  # int32: where the entries of each (panel, row) begin
+    panels_at: Address = None  # int32 (position, 2): the range of panels that reach it
+    positions: int = 0
+
+
+class WeightGradient(NamedTuple):
+    """grads[shard] = the sum of dy @ x.T over the shard's sites. A task is a shard and one of `blocks` parts of it.
+
+    The shards depend on the shapes alone and the optimizer adds them in order, so threads change no bit.
+    """
+
+    sources: Address
+    taps: int
+    dy: Address
+    sites: int
+    rows: int
+    blocks: int
+    chunk: int  # sites summed in registers
+    grads: Address
+    shard_bytes: int
+    bias_grads: Address
+    bias_shard_bytes: int
+    tap_of: Address
+    offset_of: Address
+    # Dense only
+    columns: int = 0
+    row_stride: int = 0
+    # Sparse only
+    starts: Address = None
+    panels: int = 0
+
+
+@inlined
+def floor_of(rectify: bool) -> np.float32:
+    """Clamping at minus infinity changes nothing, and is cheaper than a branch."""
+    return np.float32(0.0 if rectify else -np.inf)
+
+
+@inlined
+def add_bias_gradients(op: WeightGradient, shard: int, block: int, start: int, stop: int, fresh: bool) -> None:
+    grads = floats(op.bias_grads + shard * op.bias_shard_bytes)
+    first_row, last_row = share(op.rows, block, op.blocks)
+    for row in range(first_row, last_row):
+        sums = full(0.0, LANES)
+        for site in range(start, stop):
+            sums = sums + load(op.dy + (site * op.rows + row) * ROW_BYTES, LANES)
+        grads[row] = total(sums) if fresh else grads[row] + total(sums)

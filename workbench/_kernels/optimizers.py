@@ -1,0 +1,66 @@
+"""The optimizers' update of packed parameters, by PyTorch's formulas."""
+
+from typing import NamedTuple
+
+from workbench._kernels.functions import flushed
+from workbench._kernels.jit import Kernel, Pointer
+from workbench._kernels.memory import Address, floats, int64s, share
+from workbench._kernels.vectors import load, load_ints, multiply_add, sqrt, store, where
+
+SGD, ADAMW, MEAN_SQUARE = range(3)
+"""MEAN_SQUARE is RMSProp, and AdaGrad when nothing is forgotten."""
+WIDTH = 16
+"""Packed arrays are padded to a multiple of it."""
+COEFFICIENTS = 8
+
+
+class Update(NamedTuple):
+    kind: int
+    coefficients: Address  # float32 (step, COEFFICIENTS), in the order that `update` unpacks
+    values: Address
+    first_moment: Address
+    second_moment: Address
+    grads: Address
+    shards: int
+    shard_bytes: int
+    counts: Address  # int64: the entries in use, and how many of them are live
+    flat: Address  # int32 for each entry, negative where it is not live
+
+
+@Kernel
+def update(arguments: Pointer[Update], task: int, tasks: int, step: int) -> None:
+    op = arguments[0]
+    now = floats(op.coefficients + 4 * COEFFICIENTS * step)
+    rate, decay, keep1, take1, keep2, take2, unbias, eps = (
+        now[0],
+        now[1],
+        now[2],
+        now[3],
+        now[4],
+        now[5],
+        now[6],
+        now[7],
+    )
+    entries, alive = int64s(op.counts)[0], int64s(op.counts)[1]
+    first, last = share((entries + WIDTH - 1) // WIDTH, task, tasks)
+    for at in range(4 * WIDTH * first, 4 * WIDTH * last, 4 * WIDTH):
+        grad = load(op.grads + at, WIDTH)
+        for shard in range(1, op.shards):
+            grad = grad + load(op.grads + shard * op.shard_bytes + at, WIDTH)
+        if alive < entries:
+            grad = where(load_ints(op.flat + at, WIDTH) < 0, 0.0, grad)
+        value, moment = load(op.values + at, WIDTH), load(op.first_moment + at, WIDTH)
+        if op.kind == ADAMW:
+            moment = flushed(multiply_add(keep1, moment, take1 * grad))
+            square = flushed(multiply_add(keep2, load(op.second_moment + at, WIDTH), take2 * grad * grad))
+            store(op.second_moment + at, square)
+            value = decay * value - rate * moment / multiply_add(sqrt(square), unbias, eps)
+        elif op.kind == SGD:
+            moment = flushed(multiply_add(keep1, moment, multiply_add(decay, value, grad)))
+            value = value - rate * moment
+        else:
+            grad = multiply_add(decay, value, grad)
+            moment = flushed(multiply_add(keep2, moment, take2 * grad * grad))
+            value = value - rate * grad / (sqrt(moment) + eps)
+        store(op.first_moment + at, moment)
+        store(op.values + at, value)

@@ -1,0 +1,19 @@
+"""Sizes chosen for the processor that Numba compiles for."""
+
+import platform
+
+from numba.core import codegen, config
+
+_FEATURES = getattr(config, "CPU_FEATURES", None)
+HAS_AVX512 = "+avx512f" in (codegen.get_host_cpu_features() if _FEATURES is None else _FEATURES)  # type: ignore[no-untyped-call]
+IS_X86 = platform.machine().lower() in ("x86_64", "amd64")
+
+LANES = 64
+"""Samples in a tile. A row is one value for each of them."""
+ROW_BYTES = 4 * LANES
+
+REGISTER = 16 if HAS_AVX512 else 8
+"""Floats in one vector register (in a pair of them on Arm, which has twice as many as AVX2)."""
+
+STRIP = 64 if HAS_AVX512 else 16
+"""Lanes of six rows that stay in registers: 24 of AVX-512's 32, or 12 of AVX2's 16."""

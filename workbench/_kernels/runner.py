@@ -1,0 +1,92 @@
+"""The kernel that walks a table of kernels, on every thread that joins in.
+
+A thread takes its own share of a phase's tasks, which keeps a tile in one core's cache from layer to layer, and then
+whatever the others have not begun. A phase ends when its tasks are done, not when all threads arrive, so a thread that
+starts late or loses its core between tasks holds nobody up, and one thread alone can do everything.
+"""
+
+from typing import NamedTuple
+
+from workbench._kernels.jit import Kernel, Pointer, inlined
+from workbench._kernels.memory import (
+    Address,
+    atomic_add,
+    atomic_max,
+    atomic_read,
+    call_address,
+    call_without_arguments,
+    int64s,
+    pause,
+    share,
+    uint8s,
+)
+
+LINE = 128
+"""Bytes between counters that different threads write."""
+_DONE, _CLOSED, _HELPERS, _CLAIMS = 0, LINE, 2 * LINE, 3 * LINE
+_SPINS_BEFORE_YIELDING = 400
+
+
+def counter_bytes(most_tasks: int) -> int:
+    return _CLAIMS + LINE * most_tasks
+
+
+class Walk(NamedTuple):
+    phases: Address  # int64 (phase, 3): first task, tasks, and 0 or the address of a byte a step that enables it
+    phase_count: int
+    tasks: Address  # int64 (task, 4): kernel, its arguments, task, tasks
+    counters: Address  # zeroed for each walk
+    give_way: int  # the system's function that yields the core
+
+
+@inlined
+def _idle(spins: int, give_way: int) -> int:
+    if spins < _SPINS_BEFORE_YIELDING:
+        pause()
+    else:
+        call_without_arguments(give_way)
+    return spins + 1
+
+
+@inlined
+def _run_phase(op: Walk, first_task: int, count: int, goal: int, thread: int, threads: int, step: int) -> None:
+    """`goal`, the number of tasks done when this phase ends, also marks a task as claimed in it."""
+    start, stop = share(count, thread, threads)
+    done = 0
+    for turn in range(count):
+        # Others' tasks are taken from the far end, which their owner reaches last.
+        task = start + turn if start + turn < stop else (start - 1 - (start + turn - stop) + count) % count
+        claim = op.counters + _CLAIMS + LINE * task
+        if atomic_read(claim) < goal and atomic_max(claim, goal) < goal:
+            row = int64s(op.tasks + 32 * (first_task + task))
+            call_address(row[0], row[1], row[2], row[3], step)
+            done += 1
+    if done:
+        atomic_add(op.counters + _DONE, done)
+    spins = 0
+    while atomic_read(op.counters + _DONE) < goal:
+        spins = _idle(spins, op.give_way)
+
+
+@Kernel
+def walk(arguments: Pointer[Walk], thread: int, threads: int, steps: int) -> None:
+    """Thread 0 is the caller's. When it returns, no other thread will touch the tables or their arrays again."""
+    op = arguments[0]
+    if thread:
+        atomic_add(op.counters + _HELPERS, 1)
+    if not atomic_read(op.counters + _CLOSED):
+        goal = 0
+        for step in range(steps):
+            for index in range(op.phase_count):
+                phase = int64s(op.phases + 24 * index)
+                if phase[2] == 0 or uint8s(phase[2])[step]:
+                    goal += phase[1]
+                    if atomic_read(op.counters + _DONE) < goal:
+                        _run_phase(op, phase[0], phase[1], goal, thread, threads, step)
+    if thread:
+        atomic_add(op.counters + _HELPERS, -1)
+        return
+    atomic_add(op.counters + _CLOSED, 1)
+    spins = 0
+    while atomic_read(op.counters + _HELPERS):
+        spins = _idle(spins, op.give_way)

@@ -1,0 +1,83 @@
+"""Operations across the lanes of vectors: sums and transposes."""
+
+from llvmlite import ir
+from numba import types
+
+from workbench._kernels.codegen import FLOAT, INT32, INT64, Code, intrinsic, load_from, shuffle
+from workbench._kernels.processor import REGISTER
+from workbench._kernels.vectors import VectorType
+
+
+def _fold(builder: Code, value: Code, width: int) -> Code:
+    """Add the halves until `width` lanes are left."""
+    while value.type.count > width:
+        half = value.type.count // 2
+        low, high = (shuffle(builder, value, value, range(start, start + half)) for start in (0, half))
+        value = (builder.fadd if value.type.element == FLOAT else builder.add)(low, high)
+    return value
+
+
+def _mix(builder: Code, a: Code, b: Code, pattern: tuple[int, ...]) -> Code:
+    """The same pick from each group of four lanes, 0-3 of a and 4-7 of b: one instruction on every processor."""
+    width = a.type.count
+    picks = [group + pick % 4 + pick // 4 * width for group in range(0, width, 4) for pick in pattern]
+    return shuffle(builder, a, b, picks)
+
+
+_INTERLEAVE = (0, 4, 1, 5), (2, 6, 3, 7)
+_HALVES = (0, 1, 4, 5), (2, 3, 6, 7)
+
+
+@intrinsic
+def total(typing: Code, value: Code) -> Code:
+    """The sum of the lanes."""
+
+    def emit(context: Code, builder: Code, signature: Code, args: Code) -> Code:
+        return builder.extract_element(_fold(builder, args[0], 1), INT32(0))
+
+    return (types.float32 if value.kind == "float" else types.int32)(value), emit
+
+
+@intrinsic
+def four_totals(typing: Code, a: Code, b: Code, c: Code, d: Code) -> Code:
+    """The sums of four vectors as one vector, in less than half the instructions of four `total`s."""
+
+    def emit(context: Code, builder: Code, signature: Code, args: Code) -> Code:
+        def merge(first: Code, second: Code, patterns: Code) -> Code:
+            return builder.fadd(*(_mix(builder, first, second, pattern) for pattern in patterns))
+
+        narrow = [_fold(builder, value, REGISTER) for value in args]
+        pairs = merge(narrow[0], narrow[1], _INTERLEAVE), merge(narrow[2], narrow[3], _INTERLEAVE)
+        return _fold(builder, merge(*pairs, _HALVES), 4)
+
+    return VectorType("float", 4)(a, b, c, d), emit
+
+
+@intrinsic
+def load_across(typing: Code, table: Code, offset: Code) -> Code:
+    """Read 16 bytes at `offset` from each of a register's worth of addresses in a table, and transpose them.
+
+    Vector j of the four holds the jth 32-bit word read from every address.
+    """
+    vector = VectorType("int", REGISTER)
+
+    def emit(context: Code, builder: Code, signature: Code, args: Code) -> Code:
+        def words(index: int) -> Code:
+            address = load_from(builder, builder.add(args[0], INT64(8 * index)), INT64)
+            return load_from(builder, builder.add(address, args[1]), ir.VectorType(INT32, 4))
+
+        def joined(parts: list[Code]) -> Code:
+            if len(parts) == 1:
+                return parts[0]
+            low, high = joined(parts[: len(parts) // 2]), joined(parts[len(parts) // 2 :])
+            return shuffle(builder, low, high, range(2 * low.type.count))
+
+        a, b, c, d = (joined([words(index) for index in range(first, REGISTER, 4)]) for first in range(4))
+        columns = [
+            _mix(builder, _mix(builder, a, b, pairs), _mix(builder, c, d, pairs), halves)
+            for pairs in _INTERLEAVE
+            for halves in _HALVES
+        ]
+        return context.make_tuple(builder, signature.return_type, columns)
+
+    return types.UniTuple(vector, 4)(types.int64, types.int64), emit  # type: ignore[no-untyped-call]
