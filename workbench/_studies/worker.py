@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from workbench._kernels.threads import thread_limit
+from workbench._network.cost import live_multiplies
 from workbench._network.file import network_bytes
 from workbench._studies.plan import Job
 from workbench._training.errors import DivergedError
@@ -38,7 +39,7 @@ def measure(run: Run) -> Outcome:
         return Outcome(run, run.status)
     history, network = run.history, run.network
     metrics = {name: float(history[name].iloc[-1]) for name in ("sparsity", "val_loss", "val_accuracy")}
-    metrics["multiplies"] = int(network.summary()["multiplies"].sum())
+    metrics["multiplies"] = live_multiplies(network._graph, network.params)
     metrics["file_bytes"] = network_bytes(network)
     metrics["seconds"] = float(history["seconds"].sum())
     said_before = run.experiment._start_warnings()
