@@ -1,7 +1,8 @@
 """Single training steps: sparse against dense, against the machine's peak, and on shapes beyond the standard jobs."""
 
-import math
 import statistics
+import threading
+import time
 
 import numpy as np
 
@@ -50,14 +51,22 @@ def step_seconds(
 ) -> float:
     """One AdamW step, the gathering of its batch included. `sparsity` is that of every layer."""
     pruning = wb.Pruning(wb.OneShot(0, sparsity), allocation="uniform") if sparsity else None
+    steps = wb.Steps(1, batch_size=batch_size, batches_per_superbatch=10_000_000)  # It is stopped long before.
+    marks, enough = [], threading.Event()
 
-    def measure(superbatches: int, batches: int) -> float:
-        steps = wb.Steps(superbatches, batch_size=batch_size, batches_per_superbatch=batches)
-        history = wb.Experiment(model, data, steps=steps, pruning=pruning).run(progress=False).history
-        return batch_size / history["samples_per_second"].iloc[1:].median()
+    # Timed between reports within a superbatch, so that neither validation nor a snapshot counts as a step.
+    def mark(report: wb.BatchReport) -> None:
+        marks.append((time.perf_counter(), report.batches_done))
+        if len(marks) >= 5 and marks[-1][0] - marks[1][0] >= budget:
+            enough.set()
 
-    rough = measure(2, 1)
-    return measure(4, max(2, math.ceil(budget / 3 / rough)))
+    run = wb.Experiment(model, data, steps=steps, pruning=pruning).run(progress=mark, background=True)
+    while run.status == "running" and not enough.wait(0.2):
+        pass
+    run.stop()
+    run.wait()
+    seconds, batches = np.diff(marks[1:], axis=0).T
+    return float(np.median(seconds / batches))
 
 
 def run_step(quick: bool) -> None:
@@ -89,7 +98,7 @@ def _torch_steps(cases: list[tuple[nn.Sequential, Shape, int]], budget: float) -
 
 
 def run_shapes(quick: bool, peers: bool = True) -> None:
-    budget = 0.001 if quick else 0.45
+    budget = 0.001 if quick else 0.35
     cases = {name: (model, shape, 4 if quick else batch) for name, (model, shape, batch) in _SHAPES.items()}
     theirs = in_own_process(_torch_steps, list(cases.values()), budget) if peers else [None] * len(cases)
     sparse_ratios = []

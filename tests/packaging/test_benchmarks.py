@@ -41,12 +41,13 @@ def test_pytorch_is_given_a_model_of_the_same_size(make):
     assert multiplies == [count for count in model.build(shape).summary()["multiplies"] if count > 0]
 
 
-def test_pytorch_and_we_end_a_short_job_alike():
+def test_pytorch_and_we_end_a_short_job_alike(monkeypatch):
     pytest.importorskip("torch")
-    job = replace(MLP.with_batches(20), frequency=10, quick=True)
+    monkeypatch.setenv("OMP_NUM_THREADS", "1")  # Its threads spin, which crawls on a busy machine.
+    job = replace(MLP.with_batches(30), sparsity=0.8, frequency=10, quick=True)
     ours, ((theirs,),) = train(job, job_data(True), 0), alternate([("PyTorch", job)])
-    assert (ours.sparsity, theirs.sparsity) == pytest.approx((0.95, 0.95), abs=1e-4)
-    assert ours.accuracy == pytest.approx(theirs.accuracy, abs=0.04)
+    assert (ours.sparsity, theirs.sparsity) == pytest.approx((0.8, 0.8), abs=1e-4)
+    assert ours.accuracy == pytest.approx(theirs.accuracy, abs=0.02)
 
 
 def test_a_figure_is_judged_against_its_target(capsys, monkeypatch):

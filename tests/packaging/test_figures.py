@@ -61,6 +61,12 @@ def test_a_run_loaded_without_its_data_plots(run, tmp_path):
     assert wb.load_run(tmp_path / "run").plot()._repr_png_() == run.plot()._repr_png_()
 
 
+def test_the_panels_by_step_share_their_range(run):
+    figure = wb.plot_runs({"run": run})
+    figure.draw_without_rendering()
+    assert len({axes.get_xlim() for axes in figure.axes if axes.get_xlabel() == "step"}) == 1
+
+
 def test_labels_stay_text(run):
     figure = wb.plot_runs({"_first": run, r"$\nonsense$": run, 0.9: run})
     assert [text.get_text() for text in figure.legends[0].get_texts()] == ["_first", r"\$\nonsense\$", "0.9"]

@@ -8,9 +8,9 @@ from typing import Any
 
 import matplotlib.figure
 import numpy as np
+import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.lines import Line2D
-from matplotlib.patches import Patch
 from matplotlib.ticker import FixedLocator, FuncFormatter, MaxNLocator, NullLocator
 
 from workbench._training.run import Run
@@ -21,6 +21,7 @@ PERCENT = FuncFormatter(lambda share, _: f"{round(100 * share, 6):g}%")
 _ROUND_STEPS = [1, 2, 5, 10]
 _SPARSITY_TICKS = [0, 0.5, 0.8, 0.9, 0.95, 0.98, 0.99, 0.995, 0.999, 0.9999]
 _MARKERS = "os^Dv"  # Tell runs apart once the colours repeat.
+_PANEL_KEY: dict[str, Any] = {"loc": "best", "fontsize": "small", "edgecolor": "0.85", "borderpad": 0.5}
 
 
 class Figure(matplotlib.figure.Figure):
@@ -37,7 +38,7 @@ def new_figure(
 ) -> tuple[Figure, list[Axes]]:
     """A figure in the project's style, and its axes row by row. `size` is in inches."""
     figure = Figure(figsize=size or (min(10.0, 2.0 + 4.0 * columns), 0.8 + 2.8 * rows), dpi=100, layout="constrained")
-    panels = list(figure.subplots(rows, columns, squeeze=False).flat)
+    panels = list(figure.subplots(rows, columns, squeeze=False, gridspec_kw={"wspace": 0.05, "hspace": 0.05}).flat)
     for axes in panels:
         axes.set_prop_cycle(color=SERIES_COLORS)
         axes.spines[["top", "right"]].set_visible(False)
@@ -68,17 +69,11 @@ def sparsity_axis(axes: Axes, highest: float) -> None:
 def plot_run(run: Run) -> Figure:
     """One run's loss, accuracy and sparsity, with its pruning window marked."""
     figure, panels = _draw_runs([run])
-    color = SERIES_COLORS[0]
-    key: list[Any] = [
-        Line2D([], [], color=color, linewidth=1, alpha=0.4, label="training"),
-        Line2D([], [], color=color, marker="o", markersize=4, label="validation"),
-    ]
     if window := _pruning_window(run):
-        style: dict[str, Any] = {"facecolor": NEUTRAL_COLOR, "edgecolor": NEUTRAL_COLOR, "alpha": 0.15, "zorder": 0}
+        edge = 4 if window[0] == window[1] else 0  # A single cut has no width of its own.
         for axes in panels[:-1]:
-            axes.axvspan(*window, linewidth=3 if window[0] == window[1] else 0, **style)
-        key.append(Patch(label="pruning window", linewidth=0, **style))
-    figure.legend(handles=key, loc="outside upper center", ncols=len(key), frameon=False)
+            band = axes.axvspan(*window, color=NEUTRAL_COLOR, alpha=0.15, linewidth=edge, zorder=0)
+        panels[-2].legend([band], ["pruning window"], **_PANEL_KEY)
     return figure
 
 
@@ -86,7 +81,7 @@ def plot_runs(runs: Mapping[str, Run]) -> Figure:
     """Overlay several runs, given as `{label: run}`, in one matplotlib `Figure`.
 
     The panels are those of `Run.plot`: loss, validation accuracy and sparsity by step, and validation loss against
-    sparsity. Faint lines are the training loss.
+    sparsity.
     """
     if not isinstance(runs, Mapping):
         raise TypeError(f"runs must be a mapping from labels to runs, not {type(runs).__name__}")
@@ -117,6 +112,10 @@ def _draw_runs(runs: list[Run]) -> tuple[Figure, list[Axes]]:
     has_accuracy = any(history["val_accuracy"].notna().any() for history, _ in tables)
     figure, panels = new_figure(2, 2, size=(9.5, 5.8)) if has_accuracy else new_figure(1, 3, size=(10.5, 3.4))
     loss, sparsity, trade_off = panels[0], panels[-2], panels[-1]
+    for axes in panels[:-1]:
+        axes.set_xlabel("step")
+        if axes is not loss:
+            axes.sharex(loss)
 
     for index, (history, trace) in enumerate(tables):
         style = _run_style(index)
@@ -125,16 +124,15 @@ def _draw_runs(runs: list[Run]) -> tuple[Figure, list[Axes]]:
         sparsity.plot(trace["step"], trace["sparsity"], color=style["color"], drawstyle="steps-post")
         sparsity.plot(history["step"], history["sparsity"], linestyle="none", **style)
         trade_off.plot(history["sparsity"], history["val_loss"], **style)
+        trade_off.scatter(history["sparsity"][-1:], history["val_loss"][-1:], 110, "none", edgecolors=style["color"])
         if has_accuracy:
             panels[1].plot(history["step"], history["val_accuracy"], **style)
 
-    for axes in panels[:-1]:
-        axes.set_xlabel("step")
-        if axes is not loss:
-            axes.sharex(loss)
     loss.xaxis.set_major_locator(MaxNLocator("auto", steps=_ROUND_STEPS, integer=True))
     loss.set_ylabel("loss")
-    _leave_out_first_plunge(loss)
+    _leave_out_first_plunge(loss, tables)
+    _explain(loss, training={"linewidth": 1, "alpha": 0.5}, validation={"marker": "o", "markersize": 4})
+    _explain(trade_off, latest={"linestyle": "none", "marker": "o", "markersize": 10, "fillstyle": "none"})
     if has_accuracy:
         panels[1].set_ylabel("validation accuracy")
         panels[1].yaxis.set_major_formatter(PERCENT)
@@ -145,14 +143,18 @@ def _draw_runs(runs: list[Run]) -> tuple[Figure, list[Axes]]:
     return figure, panels
 
 
-def _leave_out_first_plunge(axes: Axes) -> None:
+def _explain(axes: Axes, **styles: dict[str, Any]) -> None:
+    """Say in the panel what each kind of mark means, whatever its run's colour."""
+    key = [Line2D([], [], color=NEUTRAL_COLOR, label=label, **style) for label, style in styles.items()]
+    axes.legend(handles=key, **_PANEL_KEY)
+
+
+def _leave_out_first_plunge(axes: Axes, tables: list[tuple[pd.DataFrame, pd.DataFrame]]) -> None:
     """Scale a loss panel to what follows the untrained network's loss, which would flatten all the rest."""
-    points = np.concatenate([np.asarray(line.get_xydata(), dtype=float) for line in axes.lines])
-    points = points[np.isfinite(points[:, 1])]
-    if len(points) == 0:
-        return
-    later = points[points[:, 0] >= 0.05 * points[:, 0].max(), 1]
-    low, high = points[:, 1].min(), later.max()
+    losses = [value for history, _ in tables for value in history["val_loss"]]
+    losses += [value for _, trace in tables for value in trace["loss"].iloc[len(trace) // 20 :]]
+    finite = [value for value in losses if np.isfinite(value)]
+    low, high = min(finite, default=0.0), max(finite, default=0.0)
     if high > low:
         axes.set_ylim(low - 0.05 * (high - low), high + 0.1 * (high - low))
 
