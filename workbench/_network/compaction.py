@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from workbench._model.channels import Channels, is_depthwise, trace_channels
 from workbench._model.containers import Residual, Sequential
-from workbench._model.graph import Graph, Node, Params, add_working_buffers
+from workbench._model.graph import Graph, Node, Params
 from workbench._model.layers import Conv, Dense, Layer
 from workbench._model.store import Buffer, ParamStore
 from workbench._network.constants import Known, bias_from, constant_inputs, grouped_weights
@@ -82,4 +82,6 @@ def compact(graph: Graph, params: Params) -> tuple[Graph, Params]:
             _drop_inputs(node, params[node.name], store, (inputs, outputs), constants[node.name])
         change["bias"] = Buffer.BIAS in store
     smaller = Graph(Sequential(_rebuilt(graph.nodes, changes), name=graph.model.name), graph.input_shape)
-    return smaller, {node.name: add_working_buffers(node, stores[node.name]) for node in smaller.walk()}
+    if not kept.all():  # a depthwise convolution left with one input no longer ties its outputs, so more may go
+        return compact(smaller, stores)
+    return smaller, stores
