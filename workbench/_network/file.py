@@ -1,11 +1,13 @@
 """Saving and loading a network."""
 
+import math
 from typing import Any
 
 from numpy.typing import NDArray
 
 from workbench._data.encoder import encoder_from_json, encoder_to_json
 from workbench._data.targets import classes_from_json, classes_to_json
+from workbench._memory import check_fits
 from workbench._model.graph import Graph
 from workbench._model.store import Buffer
 from workbench._network import container
@@ -26,6 +28,8 @@ def description_from_json(saved: Any) -> tuple[Graph, NDArray[Any] | None, Any]:
     graph, classes = graph_from_json(saved), classes_from_json(saved["classes"])
     if classes is not None and len(classes) > graph.output_shape[-1]:
         raise ValueError(f"it lists {len(classes)} classes for {graph.output_shape[-1]} outputs")
+    outputs = sum(math.prod(node.output_shape) for node in graph.walk())
+    check_fits(5 * graph.parameter_count + 8 * outputs, "the model that it describes")
     return graph, classes, encoder
 
 
@@ -66,4 +70,4 @@ def load_network(path: PathLike) -> Network:
                 if int(key) < len(Buffer):
                     raise ValueError(f"array {name!r} is not a user's buffer")
                 params[layer][int(key)] = array.copy()
-    return Network(graph, params, classes=classes, encoder=encoder)
+        return Network(graph, params, classes=classes, encoder=encoder)

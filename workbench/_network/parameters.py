@@ -5,7 +5,7 @@ from collections.abc import Mapping
 import numpy as np
 from numpy.typing import NDArray
 
-from workbench._model.graph import Graph, Node, Params
+from workbench._model.graph import Graph, Node, Params, check_shapes
 from workbench._model.store import Buffer, ParamStore
 from workbench._network.container import Arrays, take
 from workbench._network.masks import packed_mask, unpacked_mask
@@ -13,15 +13,13 @@ from workbench._network.masks import packed_mask, unpacked_mask
 
 def checked_parameters(graph: Graph, params: Mapping[str, ParamStore]) -> Params:
     """New stores without outputs or gradients, float32 and 0 where masked, from stores that a user may have edited."""
-    return {node.name: _checked_store(node, params[node.name]) for node in graph.walk()}
+    check_shapes(graph, params)
+    return {node.name: _copied_store(node, params[node.name]) for node in graph.walk()}
 
 
-def _checked_store(node: Node, original: ParamStore) -> ParamStore:
+def _copied_store(node: Node, original: ParamStore) -> ParamStore:
     store = ParamStore()
-    for key, shape in node.parameter_shapes.items():
-        if key not in original or original[key].shape != shape:
-            found = f"has shape {original[key].shape}" if key in original else "is missing"
-            raise ValueError(f"{key.name} of layer {node.name!r} must have shape {shape}, but {found}")
+    for key in node.parameter_shapes:
         store[key] = np.array(original[key], bool if key == Buffer.MASK else np.float32, order="C")
     if Buffer.MASK in store:
         store[Buffer.WEIGHTS] = np.where(store[Buffer.MASK], store[Buffer.WEIGHTS], np.float32(0))

@@ -13,8 +13,8 @@ from numpy.typing import NDArray
 
 from workbench._checks import whole_number
 from workbench._data.dataset import Dataset
+from workbench._engine.plan import check_memory
 from workbench._engine.state import State
-from workbench._memory import check_fits
 from workbench._model.containers import Sequential
 from workbench._model.graph import Graph, initial_params
 from workbench._model.store import Buffer
@@ -32,7 +32,7 @@ from workbench._training.options import Progress
 from workbench._training.run import Run
 from workbench._training.steps import Steps
 
-_TRAINING_BYTES_A_PARAMETER = 32  # the weight, its gradient and two moments, in the engine and in a snapshot
+_MAX_STEPS = 2**53
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -61,8 +61,9 @@ class Experiment:
             check_finite(self.model)
         if not isinstance(self.data, AbsentData):
             check_fit(self._graph, self.data, self.steps.batch_size)
-        count = self._graph.parameter_count
-        check_fits(_TRAINING_BYTES_A_PARAMETER * count, f"training a model of {count:,} parameters")
+            check_memory(self._graph, self.steps.batch_size, training=True)
+        if self.total_steps > _MAX_STEPS:
+            raise ValueError(f"steps ({self.steps!r}) must come to at most 2**53 batches")
         _ = self._pruner  # building it checks the pruning against the model
 
     def _check_types(self) -> None:

@@ -37,9 +37,10 @@ class Cosine(Value):
         )
 
     def _at(self, steps: NDArray[np.int64], total_steps: int) -> NDArray[np.float64]:
-        progress = (steps - self.warmup_steps) / max(1, total_steps - self.warmup_steps)
+        warmup = float(self.warmup_steps)
+        progress = (steps - warmup) / max(1, total_steps - warmup)
         falling = self.final + (self.peak - self.final) * (1 + np.cos(np.pi * progress)) / 2
-        return np.where(steps < self.warmup_steps, self.peak * (steps + 1) / max(1, self.warmup_steps), falling)
+        return np.where(steps < warmup, self.peak * (steps + 1) / max(1, warmup), falling)
 
 
 @dataclass(frozen=True, repr=False)
