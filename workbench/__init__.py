@@ -44,3 +44,10 @@ def __getattr__(name: str) -> Any:
     if name in _HOMES:
         return getattr(importlib.import_module(_HOMES[name]), name)
     raise AttributeError(f"module 'workbench' has no attribute {name!r}")
+
+
+__all__ = [*_HOMES, "datasets", "interop", "nn", "optim"]
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,0 +1,66 @@
+"""Compiling, caching and threads, each in a process of its own."""
+
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import workbench
+
+ADD = """
+import numpy as np
+from workbench._kernels import elementwise, jit
+from workbench._kernels.program import Call, Phase, Program
+
+x, out, compiled = np.full(16, -1, np.float32), np.zeros(16, np.float32), []
+with jit.on_compile(lambda: compiled.append(1)):
+    Program([Phase([Call(elementwise.add, elementwise.Sum(16, x, x, out, rectify=True))])]).run()
+print(out[0], bool(compiled))
+"""
+
+NO_CACHE_FOLDER = """
+from numba.core import caching
+def refuse(self):
+    raise PermissionError("read-only")
+caching._CacheLocator.ensure_cache_path = refuse
+"""
+
+FORK = """
+import os, numpy as np
+from workbench import nn
+x = np.ones((64, 64, 64, 32), np.float32)
+nn.AvgPool(2).forward(x)
+if os.fork() == 0:
+    os._exit(int(nn.AvgPool(2).forward(3 * x).min()))
+print(os.waitstatus_to_exitcode(os.wait()[1]))
+"""
+
+
+def python(code, folder=None):
+    environment = {name: value for name, value in os.environ.items() if name != "NUMBA_CACHE_DIR"}
+    done = subprocess.run([sys.executable, "-c", code], cwd=folder, env=environment, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    return done.stdout.strip()
+
+
+def test_the_cache_is_used_until_a_callee_in_another_file_changes(tmp_path):
+    shutil.copytree(
+        Path(workbench.__file__).parent, tmp_path / "workbench", ignore=shutil.ignore_patterns("__pycache__")
+    )
+    assert python(ADD, tmp_path) == "0.0 True"
+    assert python(ADD, tmp_path) == "0.0 False"
+    callee = tmp_path / "workbench/_kernels/functions.py"
+    callee.write_text(callee.read_text().replace("where(x < floor, floor, x)", "where(x < floor, 7.0, x)"))
+    assert python(ADD, tmp_path) == "7.0 True"
+
+
+def test_kernels_compile_where_no_cache_can_be_written():
+    assert python(NO_CACHE_FOLDER + ADD) == "0.0 True"
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux forks safely")
+def test_a_forked_child_can_use_threads():
+    assert python(FORK) == "3"
