@@ -6,7 +6,6 @@ import io
 import math
 from typing import Any
 
-import bqplot
 import ipywidgets
 import numpy as np
 from numpy.typing import NDArray
@@ -17,6 +16,7 @@ from workbench._training.run import Run
 from workbench._views.palette import NEUTRAL_COLOR, SERIES_COLORS
 from workbench._views.widget_tools import (
     Chart,
+    Lines,
     bar_list,
     box,
     mime_bundle,
@@ -46,7 +46,7 @@ class Inspector:
         self._mask = styled(ipywidgets.HTML(), "wb-mask")
         self._weights = Chart("wb-weights", "Surviving weights", "weight", "count")
         self._histogram = self._weights.add(
-            bqplot.Lines, colors=[_COLOR], fill="inside", fill_colors=[_COLOR], fill_opacities=[0.6], stroke_width=1
+            Lines, colors=[_COLOR], fill="inside", fill_colors=[_COLOR], fill_opacities=[0.6], stroke_width=1
         )
         timeline = Chart("wb-timeline", "Sparsity over time", "superbatch", "sparsity")
         timeline.set_title("Sparsity over time", "other layers in grey")
@@ -54,9 +54,9 @@ class Inspector:
         timeline.set_range(timeline.x_axis, round_ticks(0, superbatches, whole=True), superbatches)
         timeline.set_range(timeline.y_axis, np.linspace(0, 1, 5))
         timeline.y_axis.tick_format = ".0%"
-        others = timeline.add(bqplot.Lines, colors=[NEUTRAL_COLOR], stroke_width=1)
+        others = timeline.add(Lines, colors=[NEUTRAL_COLOR], stroke_width=1)
         set_lines(others, [self._sparsity_curve(name) for name in names])
-        self._sparsity = timeline.add(bqplot.Lines, colors=[_COLOR], marker="circle", marker_size=24, apply_clip=False)
+        self._sparsity = timeline.add(Lines, colors=[_COLOR], marker="circle", marker_size=24, apply_clip=False)
 
         parts = box("wb-inspector", [self._mask, self._weights.widget, timeline.widget, self._shares])
         self._widget = panel([box("wb-row", [self._layer, self._facts]), parts])

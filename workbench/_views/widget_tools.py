@@ -3,15 +3,20 @@
 import html
 import math
 import sys
+import warnings
 from collections.abc import Mapping, Sequence
 from importlib import resources
 from typing import Any
 
-import bqplot
 import ipywidgets
 import numpy as np
 from numpy.typing import NDArray
 
+with warnings.catch_warnings():
+    warnings.simplefilter("ignore", DeprecationWarning)  # bqplot declares its traits in an old style.
+    import bqplot
+
+Lines, Scatter = bqplot.Lines, bqplot.Scatter
 INK = "var(--jp-ui-font-color1)"
 
 
@@ -89,15 +94,16 @@ class Chart:
 
     def __init__(self, css_class: str, title: str, x_label: str, y_label: str) -> None:
         self._scales = {name: bqplot.LinearScale(min=0, max=1, allow_padding=False) for name in "xy"}
-        self.x_axis = bqplot.Axis(scale=self._scales["x"], label=x_label, label_offset="32px", tick_format=",.6~g")
+        self.x_axis = bqplot.Axis(scale=self._scales["x"], label=x_label, label_offset="33px", tick_format=",.6~g")
         self.y_axis = bqplot.Axis(
-            scale=self._scales["y"], label=y_label, label_offset="44px", tick_format=",.5~g", orientation="vertical"
+            scale=self._scales["y"], label=y_label, label_offset="48px", tick_format=",.5~g", side="left"
         )
+        self.y_axis.orientation = "vertical"  # bqplot 0.12 needs it, and 0.13 warns of it as an argument.
         self.figure = bqplot.Figure(
             axes=[self.x_axis, self.y_axis],
-            fig_margin={"top": 12, "bottom": 40, "left": 60, "right": 22},
+            fig_margin={"top": 12, "bottom": 40, "left": 64, "right": 22},
             padding_y=0,
-            layout=ipywidgets.Layout(width="auto", height="200px", min_width="0"),
+            layout=ipywidgets.Layout(width="auto", height="210px", min_width="0"),
         )
         self.title = ipywidgets.HTML()
         self.set_title(title)

@@ -3,7 +3,6 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import bqplot
 import ipywidgets
 import numpy as np
 
@@ -11,7 +10,7 @@ from workbench._pruning.schedules import Schedule
 from workbench._views.palette import NEUTRAL_COLOR
 from workbench._views.tuner.curves import Curves, Floats, Plan
 from workbench._views.tuner.shelf import Entry
-from workbench._views.widget_tools import INK, Chart, bar_list, round_ticks, set_lines, styled, update
+from workbench._views.widget_tools import INK, Chart, Lines, Scatter, bar_list, round_ticks, set_lines, styled, update
 
 _SPARSITY_TICKS = (0, 0.5, 0.8, 0.9, 0.95, 0.98, 0.99, 0.999)
 
@@ -26,15 +25,16 @@ def _stretched(curve: Floats) -> Floats:
 
 
 class _RunChart(Chart):
-    """Bands at the back, then the other runs as one mark, then the run in focus, which is all that a frame redraws."""
+    """Bands at the back, then the other runs as one mark, a guide, and the run in focus: all a frame redraws."""
 
     def __init__(self, css_class: str, title: str, x_label: str, y_label: str) -> None:
         super().__init__(css_class, title, x_label, y_label)
-        self.window = self.add(bqplot.Lines, fill="inside", stroke_width=0, fill_colors=[NEUTRAL_COLOR])
+        self.window = self.add(Lines, fill="inside", stroke_width=0, fill_colors=[NEUTRAL_COLOR])
         self.window.fill_opacities = [0.13]
-        self.bands = self.add(bqplot.Lines, fill="inside", stroke_width=0, close_path=True)
-        self.others = self.add(bqplot.Lines, stroke_width=1.25)
-        self.focus = self.add(bqplot.Lines, stroke_width=2.5)
+        self.bands = self.add(Lines, fill="inside", stroke_width=0, close_path=True)
+        self.others = self.add(Lines, stroke_width=1.25)
+        self.guide = self.add(Lines, colors=[INK], stroke_width=1)
+        self.focus = self.add(Lines, stroke_width=2.25)
 
     def draw_others(self, curves: Sequence[tuple[Entry, Floats]]) -> None:
         fade = 0.55 if len(curves) <= 8 else 0.25
@@ -68,11 +68,12 @@ class Charts:
         self.schedule.set_range(self.schedule.y_axis, np.linspace(0, 1, 5))
         self.schedule.y_axis.tick_format = ".0%"
         self.schedule.set_title("Sparsity by step", "drag the handles")
-        self.loss.set_title("Loss by step", "pruning window shaded")
-        self.planned = self.schedule.add(bqplot.Lines, colors=[INK], stroke_width=1)
-        self._dense_level = self.frontier.add(bqplot.Lines, colors=[NEUTRAL_COLOR], line_style="dashed", stroke_width=1)
-        self._error_bars = self.frontier.add(bqplot.Lines, stroke_width=2)
-        self.finals = self.frontier.add(bqplot.Scatter, default_size=70, apply_clip=False)
+        self.loss.set_title("Loss by step", "smoothed; pruning window shaded")
+        self.planned = self.schedule.guide
+        self._dense_level = self.frontier.guide
+        update(self._dense_level, colors=[NEUTRAL_COLOR], line_style="dashed")
+        self._error_bars = self.frontier.add(Lines, stroke_width=2)
+        self.finals = self.frontier.add(Scatter, default_size=70, apply_clip=False)
         self.finals.on_element_click(lambda _, event: on_choose(self._with_finals[event["data"]["index"]]))
         self._with_finals: list[Entry] = []
         self.frontier.x_axis.tick_labels = {str(round(_nines(s))): f"{100 * s:g}%" for s in _SPARSITY_TICKS}
@@ -114,25 +115,28 @@ class Charts:
         set_lines(self.frontier.focus, [_stretched(curves.val_loss_by_sparsity) for curves in shown], colors=[color])
         title = f"Sparsity by layer: {focus.label}" if focus else "Sparsity by layer"
         self.layers.value = bar_list(title, shown[0].layers if focus else {}, color)
-        self._fit_ranges([curves for _, curves in self._ended], shown)
+        ended = [curves for _, curves in self._ended]
+        self._fit_loss_range(ended, shown)
+        self._fit_frontier_range(ended, shown)
 
-    def _fit_ranges(self, ended: list[Curves], focus: list[Curves]) -> None:
-        # The first steps' steep fall would flatten the part that tells schedules apart.
-        late = [c.loss_by_step[1, c.loss_by_step[0] > self._total_steps / 25] for c in ended + focus]
-        losses = _finite(late) if any(part.size for part in late) else _finite([c.loss_by_step[1] for c in focus])
-        self.loss.set_range(self.loss.y_axis, round_ticks(0, losses.max(initial=0) or 1))
+    def _fit_loss_range(self, ended: list[Curves], focus: list[Curves]) -> None:
+        # The first steps' steep fall, or another run's spike, would flatten the part that tells schedules apart.
+        late = [curves.loss_by_step[1, curves.loss_by_step[0] > self._total_steps / 25] for curves in focus]
+        tops = _finite([*late, *(np.sort(c.loss_by_step[1])[: c.loss_by_step.shape[1] * 9 // 10] for c in ended)])
+        if not tops.size:
+            tops = _finite([curves.loss_by_step[1] for curves in focus])
+        self.loss.set_range(self.loss.y_axis, round_ticks(0, tops.max(initial=0) or 1, most=6))
         self.loss.draw_window(*self._window)
 
-        points = [curves.val_loss_by_sparsity for curves in ended + focus]
+    def _fit_frontier_range(self, ended: list[Curves], focus: list[Curves]) -> None:
+        """Room for where each run ended, and for the whole way of the one in focus."""
+        points = [c.val_loss_by_sparsity[:, -1:] for c in ended] + [c.val_loss_by_sparsity for c in focus]
         losses = _finite([point[1] for point in points] + [np.ravel(self._error_bars.y)])
-        self.frontier.set_range(
-            self.frontier.y_axis, round_ticks(*([losses.min(), losses.max()] if losses.size else [0, 1]))
-        )
+        low, high = (losses.min(), losses.max()) if losses.size else (0, 1)
+        self.frontier.set_range(self.frontier.y_axis, round_ticks(low, high, most=6))
         sparsest = _finite([point[0] for point in points]).max(initial=0)
-        ticks = np.round(_nines(np.array(_SPARSITY_TICKS)))
-        self.frontier.set_range(
-            self.frontier.x_axis, ticks, 2000 if sparsest <= 0.9901 else max(3000, _nines(sparsest))
-        )
+        reach = _nines(0.99 if sparsest <= 0.9901 else max(0.999, sparsest))
+        self.frontier.set_range(self.frontier.x_axis, np.round(_nines(np.array(_SPARSITY_TICKS))), round(reach))
 
 
 def _finite(arrays: Sequence[Floats]) -> Floats:

@@ -16,6 +16,15 @@ from workbench._training.run import Run
 
 Floats = NDArray[np.float64]
 _MAX_CUTS_DRAWN = 400
+_SMOOTHING = 5
+
+
+def _smoothed(losses: Floats) -> Floats:
+    """A trailing mean, so that a cut shows no sooner than it is made and a growing curve's past stays put."""
+    if not len(losses):
+        return losses
+    sums = np.convolve(losses, np.ones(_SMOOTHING))[: len(losses)]
+    return np.asarray(sums / np.minimum(np.arange(1, len(losses) + 1), _SMOOTHING))
 
 
 def layer_sizes(experiment: Experiment) -> dict[str, int]:
@@ -38,7 +47,7 @@ class Curves:
         sizes = layer_sizes(run.experiment)
         return cls(
             np.array([trace["step"], trace["sparsity"]], dtype=float),
-            np.array([trace["step"], trace["loss"]], dtype=float),
+            np.array([trace["step"], _smoothed(trace["loss"].to_numpy())], dtype=float),
             np.array([history["sparsity"], history["val_loss"]], dtype=float),
             {name: 1 - count / sizes[name] for name, count in alive.items()},
         )
@@ -62,7 +71,7 @@ class Repeats:
     def of(cls, runs: Sequence[Run]) -> "Repeats":
         traces, histories = [run.trace for run in runs], [run.history for run in runs]
         steps = traces[0]["step"].to_numpy(float)
-        losses = np.array([np.interp(steps, trace["step"], trace["loss"]) for trace in traces])
+        losses = np.array([np.interp(steps, trace["step"], _smoothed(trace["loss"].to_numpy())) for trace in traces])
         val_losses = np.array([history["val_loss"] for history in histories])
         sparsities = np.mean([history["sparsity"] for history in histories], axis=0)
         accuracies = np.array([history["val_accuracy"].iloc[-1] for history in histories])

@@ -4,11 +4,10 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-import bqplot
 import numpy as np
 
 from workbench._views.tuner.settings import SPARSITY_STOPS, Settings, nearest_stop
-from workbench._views.widget_tools import INK, Chart, update
+from workbench._views.widget_tools import INK, Chart, Scatter, update
 
 
 class Handles:
@@ -22,7 +21,7 @@ class Handles:
         for name in ("final_sparsity", "start_step", "end_step"):
             vertical = name == "final_sparsity"
             handle = self.by_name[name] = chart.add(
-                bqplot.Scatter,
+                Scatter,
                 marker="square" if vertical else "circle",
                 colors=[INK],
                 default_size=130,

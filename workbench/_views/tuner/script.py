@@ -9,7 +9,7 @@ from workbench._pruning.pruning import Pruning
 from workbench._pruning.serial import _function_name
 from workbench._training.experiment import Experiment
 
-_LINE_LENGTH = 100
+_LINE_LENGTH = 104
 _RESERVED = {"wb", "nn", "optim", "model", "network", "data", "experiment", "run"}
 
 

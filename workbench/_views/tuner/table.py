@@ -62,11 +62,15 @@ class _Row:
             widget.on_click(lambda _: action(entry))
             return styled(widget, css_class)
 
+        def rename(change: Any) -> None:
+            session.rename(entry, change["new"])
+            self.label.value = entry.label  # A blank or a taken label is not granted.
+
         self._entry = entry
         self.choose = button("wb-swatch", "", "Choose this run", session.choose)
         self.choose.style.button_color = entry.color
         self.label = ipywidgets.Text(entry.label, continuous_update=False)
-        self.label.observe(lambda change: session.rename(entry, change["new"]), "value")
+        self.label.observe(rename, "value")
         self.cells = ipywidgets.HTML()
         self.pin = button("wb-pin", "thumb-tack", "Pin or unpin: a pinned run is never dropped", session.toggle_pin)
         self.restore = button("wb-restore", "sliders", "Put these settings in the controls", session.restore)

@@ -1,0 +1,125 @@
+"""The widgets under a real mouse and keyboard."""
+
+import pytest
+
+from tests.browser.example import EXAMPLE
+from tests.browser.screenshots import SCENE, views
+
+SCHEDULE = "tuner.experiment.pruning.schedule"
+
+# What is wrong with the layout: text that is cut off, lies on other text, or sticks out of its chart or the panel.
+FAULTS = """panel => {
+    const faults = [], box = e => e.getBoundingClientRect(), seen = e => box(e).width > 0 && box(e).height > 0;
+    const within = (a, b) => a.left > b.left - 1 && a.right < b.right + 1
+        && a.top > b.top - 1 && a.bottom < b.bottom + 1;
+    const overlap = (a, b) => Math.min(a.right, b.right) - Math.max(a.left, b.left) > 1
+        && Math.min(a.bottom, b.bottom) - Math.max(a.top, b.top) > 1;
+    const parts = [...panel.querySelectorAll(
+        '.axis text, .wb-title, button, input, select, .widget-label, .widget-readout, .wb-cells > span, td, th'
+    )].filter(e => seen(e) && !e.closest('.toolbar_div'));
+    parts.forEach((part, index) => {
+        const name = part.textContent || part.className;
+        if (!within(box(part), box(part.closest('.bqplot') ?? panel))) faults.push(`sticks out: ${name}`);
+        if (part instanceof HTMLElement && part.scrollWidth > part.clientWidth + 1) faults.push(`cut off: ${name}`);
+        for (const other of parts.slice(index + 1))
+            if (!part.contains(other) && overlap(box(part), box(other))) faults.push(`${name} on ${other.textContent}`);
+    });
+    return faults;
+}"""
+
+
+def row(panel, label):
+    """The table's row with this label, once it is there."""
+    finder = "(p, l) => [...p.querySelectorAll('.wb-run')].findIndex(row => row.querySelector('input')?.value == l)"
+    panel.page.wait_for_function(f"([p, l]) => ({finder})(p, l) >= 0", arg=[panel.element_handle(), label])
+    return panel.locator(".wb-run").nth(panel.evaluate(finder, label))
+
+
+def wait_for_result(panel, settings):
+    panel.locator(".wb-run.wb-chosen", has_text=settings).filter(has_text=" pt").wait_for()
+
+
+def test_slide_drag_pin_restore_and_rename(run_notebook):
+    notebook = run_notebook(EXAMPLE, "tuner = wb.Tuner(experiment)\ntuner")
+    panel = notebook.page.locator(".wb-tuner")
+
+    panel.locator(".wb-sparsity .noUi-handle").press("ArrowRight")
+    wait_for_result(panel, "cubic to 95.1%")
+    accuracy = notebook.evaluate("tuner.runs['run 1'].history['val_accuracy'].iloc[-1]")
+    assert accuracy > 0.8
+    assert f"{accuracy:.2%}" in row(panel, "run 1").inner_text()
+    assert panel.locator(".wb-frontier .dot").count() == 2
+    assert max(len(path.get_attribute("d") or "") for path in panel.locator(".wb-loss path.line").all()) > 1000
+
+    final, start, end = panel.locator(".wb-schedule .dot").all()
+    steps_a_pixel = 500 / (end.bounding_box()["x"] - start.bounding_box()["x"])
+    for number, (handle, right, down) in enumerate([(start, 40, 0), (end, -40, 0), (final, 0, 30)], start=2):
+        notebook.drag(handle, right, down)
+        notebook.wait_until(f"'run {number}' in tuner.runs and tuner.runs['run {number}'].status == 'finished'")
+    first, last, sparsity = notebook.evaluate(f"[(s := {SCHEDULE}).start_step, s.end_step, s.final_sparsity]")
+    assert first == pytest.approx(100 + 40 * steps_a_pixel, abs=2 * steps_a_pixel)
+    assert last == pytest.approx(600 - 40 * steps_a_pixel, abs=2 * steps_a_pixel)
+    assert 0.7 < sparsity < 0.8
+    wait_for_result(panel, f"cubic to {sparsity:.0%}")
+    assert panel.locator(".wb-start_step-control .widget-readout").inner_text() == str(first)
+
+    row(panel, "run 1").locator(".wb-pin").click()
+    panel.locator(".wb-run.wb-pinned", has_text="95.1%").wait_for()
+    row(panel, "run 1").locator(".wb-restore").click()
+    panel.locator(".wb-code", has_text="wb.Cubic(100, 600, 0.951, frequency=10)").wait_for()
+    assert panel.locator(".wb-sparsity input").input_value() == "0.951"
+    assert notebook.evaluate(f"repr({SCHEDULE})") == "Cubic(100, 600, 0.951, frequency=10)"
+
+    label = "<b id=markup>$x$</b>"
+    row(panel, "run 1").locator("input").fill(label)
+    notebook.page.keyboard.press("Enter")
+    panel.get_by_text(f"Code for {label}").wait_for()
+    assert notebook.page.locator("#markup").count() == 0
+    row(panel, "run 2").locator(".wb-remove").click()
+    notebook.wait_until(f"list(tuner.runs) == ['dense', {label!r}, 'run 3', 'run 4']")
+    assert notebook.script_errors == []
+
+
+def test_two_tuners_at_once_and_stop(run_notebook):
+    notebook = run_notebook(
+        EXAMPLE,
+        "slow = wb.Tuner(experiment.replace(steps=wb.Steps(100_000)))\nslow",
+        "quick = wb.Tuner(experiment)\nquick",
+        height=2400,
+    )
+    slow, quick = (notebook.page.locator(".wb-tuner").nth(index) for index in range(2))
+    slow.get_by_role("button", name="Train").first.click()
+    slow.get_by_text("/100000").first.wait_for()
+    quick.locator(".wb-schedule-control select").select_option("linear")
+    wait_for_result(quick, "linear to 95%")
+    assert notebook.evaluate("slow.runs['run 1'].status") == "running"
+
+    slow.get_by_role("button", name="Stop").click()
+    slow.get_by_text("stopped at step").wait_for()
+    assert notebook.evaluate("{label: run.status for label, run in slow.runs.items()}") == {"run 1": "stopped"}
+    assert notebook.evaluate("type(slow.experiment.pruning.schedule).__name__") == "Cubic"
+    assert notebook.script_errors == []
+
+
+def test_nothing_is_clipped_or_overlaps_and_every_axis_is_named(run_notebook):
+    notebook = run_notebook(EXAMPLE + SCENE, 'wb.Inspector(tuner.runs["run 4"])')
+    page = notebook.page
+    page.locator(".wb-layer-menu select").select_option("dense_3")
+    page.get_by_text("of 1,000 weights alive").wait_for()
+    for view in views(notebook):
+        assert [panel.evaluate(FAULTS) for panel in page.locator(".wb-panel").all()] == [[], []], view
+        names = page.locator(".axislabel").all_text_contents()
+        assert len(names) == 2 * page.locator(".bqplot").count() == 10
+        assert all(names)
+        ticks = page.locator(".tick text").all_text_contents()
+        assert ticks
+        assert all(
+            len(tick.strip("\N{MINUS SIGN}-%").replace(".", "").replace(",", "").strip("0")) <= 2 for tick in ticks
+        )
+
+
+def test_a_plot_is_a_picture_in_the_first_cell_of_a_fresh_kernel(run_notebook):
+    notebook = run_notebook(EXAMPLE + "experiment.run().plot()")
+    picture = notebook.page.locator(".jp-OutputArea img")
+    assert picture.evaluate("image => image.decode().then(() => image.naturalWidth)") > 400
+    assert "10/10" in notebook.page.locator(".workbench-progress").inner_text()
