@@ -6,6 +6,7 @@ from workbench import nn, optim
 from workbench._training.steps import Shuffle
 
 torch = pytest.importorskip("torch")
+torch.set_num_threads(1)
 
 STEPS, SAMPLES, FEATURES = 20, 260, 37
 W, B, MASK = wb.Buffer.WEIGHTS, wb.Buffer.BIAS, wb.Buffer.MASK

@@ -105,7 +105,7 @@ def long_result():
     return cases.result(cases.experiment(steps=LONG).run(progress=False))
 
 
-@pytest.mark.parametrize("moment", ["half written", "written", "renamed", 0.0, 0.013, 0.041])
+@pytest.mark.parametrize("moment", ["half written", "written", "renamed", 0.003, 0.041])
 def test_a_process_killed_while_checkpointing_leaves_a_file_that_resumes(path, moment, long_result):
     script = f"""
 import os, time

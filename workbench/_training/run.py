@@ -139,7 +139,7 @@ class Run:
         return pd.Series({"loss": loss, "accuracy": accuracy})
 
     def plot(self) -> Figure:
-        """Loss and sparsity by step, and validation loss against sparsity."""
+        """A figure of the loss, accuracy and sparsity, with the pruning window marked."""
         from workbench._views.figures import plot_run
 
         return plot_run(self)
