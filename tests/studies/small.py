@@ -28,6 +28,10 @@ def experiment(**changes):
     return wb.Experiment(**(settings | changes))
 
 
+def endless():
+    return experiment(steps=wb.Steps(10_000, batch_size=32, batches_per_superbatch=100_000))
+
+
 def variants():
     return {"dense": None, "cubic": cubic(), "late": cubic(start=20), "one shot": wb.Pruning(wb.OneShot(39, 0.95))}
 

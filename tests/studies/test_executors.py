@@ -156,11 +156,8 @@ def test_a_worker_on_another_machine_gets_the_data_with_a_job(pool, monkeypatch)
 
 
 def test_stop_frees_the_workers(remote, tmp_path):
-    steps = wb.Steps(10_000, batch_size=32, batches_per_superbatch=10_000)
     variants = {"endless": small.cubic(criterion=meeting_of_two_workers(tmp_path))}
-    result = wb.sweep(
-        small.experiment(steps=steps), variants, seeds=6, executor=remote, progress=False, background=True
-    )
+    result = wb.sweep(small.endless(), variants, seeds=6, executor=remote, progress=False, background=True)
     until(lambda: len(list(tmp_path.iterdir())) >= 2)
     result.stop()
     assert result.wait().table.empty
@@ -191,10 +188,11 @@ def dies_once(marker):
 def test_a_broken_pool_keeps_the_finished_runs(tmp_path):
     variants = {"dense": None, "fatal": small.cubic(criterion=dies_once(tmp_path / "marker")), "after": small.cubic()}
     with spawned_pool(1) as pool:
-        with pytest.warns(UserWarning, match="the executor lost the run: BrokenProcessPool"):
+        with pytest.warns(UserWarning, match="the executor lost the run: BrokenProcessPool") as caught:
             result = wb.sweep(small.experiment(), variants, seeds=1, executor=pool, progress=False)
         assert result.table["status"].tolist() == ["finished", "failed", "failed"]
         assert list(result.runs) == [("dense", 0)]
+        assert "'fatal', seed 0" in str(caught[0].message)
         with pytest.raises(BrokenExecutor):
             wb.sweep(small.experiment(), variants, executor=pool, progress=False)
 

@@ -1,24 +1,23 @@
 import _thread
+import subprocess
+import sys
 import threading
+from pathlib import Path
 
 import numpy as np
 import pytest
 from scipy import stats
-from workbench._engine.trainer import Trainer
 
 import workbench as wb
 from tests.studies import small
 from workbench import nn, optim
+from workbench._engine.trainer import Trainer
 from workbench._kernels.threads import thread_count, thread_limit
 
 
 @pytest.fixture(scope="module")
 def swept():
     return wb.sweep(small.experiment(), small.variants(), progress=False)
-
-
-def endless():
-    return small.experiment(steps=wb.Steps(10_000, batch_size=32, batches_per_superbatch=10_000))
 
 
 def test_each_run_has_the_bits_of_a_run_from_scratch(swept, tmp_path):
@@ -149,7 +148,7 @@ def test_a_progress_function_hears_of_every_run():
 def test_interrupt_keeps_what_is_finished():
     with pytest.warns(UserWarning, match="interrupted"), thread_limit(1):
         result = wb.sweep(
-            small.experiment(), {"short": None, "endless": endless()}, progress=lambda _: _thread.interrupt_main()
+            small.experiment(), {"short": None, "endless": small.endless()}, progress=lambda _: _thread.interrupt_main()
         )
     assert list(result.runs) == [("short", 0)]
     assert repr(result).startswith("Sweep, stopped: 1 of 6 runs")
@@ -157,7 +156,7 @@ def test_interrupt_keeps_what_is_finished():
 
 def test_a_background_sweep_can_be_read_and_stopped():
     one_ended = threading.Event()
-    variants = {"short": None, "endless": endless()}
+    variants = {"short": None, "endless": small.endless()}
     result = wb.sweep(small.experiment(), variants, seeds=1, progress=lambda _: one_ended.set(), background=True)
     assert one_ended.wait(120)
     assert result.summary()["runs"].tolist() == [1, 0]
@@ -169,13 +168,25 @@ def test_a_background_sweep_can_be_read_and_stopped():
 
 
 def test_interrupting_wait_stops_the_sweep():
-    result = wb.sweep(endless(), {"endless": None}, progress=False, background=True)
+    result = wb.sweep(small.endless(), {"endless": None}, progress=False, background=True)
     threading.Timer(0.3, _thread.interrupt_main).start()
     with pytest.warns(UserWarning, match="interrupted"):
         result.wait()
     assert result._status == "stopped"
     assert result.table.empty
     assert result.summary()["runs"].tolist() == [0]
+
+
+def test_a_background_sweep_does_not_keep_the_process_alive():
+    script = (
+        "import time, workbench as wb; from tests.studies import small; "
+        "result = wb.sweep(small.endless(), {'dense': None}, progress=False, background=True)\n"
+        "while not (result._study._crew and result._study._crew.partly_done()): time.sleep(0.02)"
+    )
+    ended = subprocess.run(
+        [sys.executable, "-c", script], cwd=Path(__file__).parents[2], capture_output=True, timeout=240
+    )
+    assert (ended.returncode, ended.stderr) == (0, b"")
 
 
 def test_wait_raises_what_the_background_raised():

@@ -87,8 +87,7 @@ def test_in_a_notebook_the_panel_has_a_stop_button_and_escapes_labels(monkeypatc
     shown = []
     monkeypatch.setattr(study_progress, "in_notebook", lambda: True)
     monkeypatch.setattr("IPython.display.display", shown.append)
-    endless = small.experiment(steps=wb.Steps(10_000, batch_size=32, batches_per_superbatch=10_000))
-    result = wb.sweep(endless, {"dense": None, "<b>bold</b>": small.cubic()}, background=True)
+    result = wb.sweep(small.endless(), {"dense": None, "<b>bold</b>": small.cubic()}, background=True)
     text, bar, button = shown[0].children
     button.click()
     result.wait()

@@ -21,6 +21,7 @@ class DaskCrew:
         self._client, self._bases = client, bases
         # A task's result, not scattered data: the scheduler can make it again if every worker that held it dies, and
         # needs no worker to be up yet. Dask copies it to each worker once, and frees it when this future goes.
+        # It counts the result as tiny, which is as well: it neither spills it nor crowds the runs on its first holder.
         with require("dask", "dask").config.set({"distributed.admin.large-graph-warning-threshold": sys.maxsize}):
             self._worker = client.submit(_unpack_worker, pack(bases), key=_key("data"))
 

@@ -6,6 +6,8 @@ from typing import Self
 from workbench._studies.progress import StudyReport
 from workbench._studies.study import Study
 
+_MOST_MESSAGES = 10
+
 
 class Handle(ABC):
     def __init__(self, study: Study) -> None:
@@ -44,7 +46,10 @@ class Handle(ABC):
         """What the results so far show, in sentences."""
 
     def _conclusion(self) -> str:
-        return "\n".join(filter(None, [self._verdict(), *self._messages]))
+        messages = self._messages
+        if len(messages) > _MOST_MESSAGES:
+            messages[_MOST_MESSAGES:] = [f"(and {len(messages) - _MOST_MESSAGES} more)"]
+        return "\n".join(filter(None, [self._verdict(), *messages]))
 
     def __repr__(self) -> str:
         return f"{self._headline()}\n{self._conclusion()}".rstrip()

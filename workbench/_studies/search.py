@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 from workbench._checks import whole_number
 from workbench._pruning.pruning import Pruning
 from workbench._studies.handle import Handle
-from workbench._studies.plan import Job, Plan, Variant, checked_experiment, make_plan
+from workbench._studies.plan import Job, Label, Plan, Variant, checked_experiment, make_plan
 from workbench._studies.progress import Progress
 from workbench._studies.search_space import Proposer, shape_of
 from workbench._studies.study import Study
@@ -104,12 +104,12 @@ class Search(Handle):
         for first in range(0, self._trials, _TRIALS_A_ROUND):
             numbers = range(first, min(first + _TRIALS_A_ROUND, self._trials))
             self._prunings += [original.pruning.replace(schedule=self._proposer.propose(number)) for number in numbers]
-            variants = {f"trial {number}": Variant(original.base, self._prunings[number]) for number in numbers}
+            variants: dict[Label, Variant] = {f"trial {n}": Variant(original.base, self._prunings[n]) for n in numbers}
             if not self._study.train(replace(self._plan, variants=variants).jobs(), self._record):
                 return False
             for row in filter(None, map(self._row, numbers)):
                 self._proposer.learn(row["trial"], row["val_loss"])
-        rivals = {"original": original, "best": Variant(original.base, self.best.pruning)}
+        rivals: dict[Label, Variant] = {"original": original, "best": Variant(original.base, self.best.pruning)}
         self._confirmation = Sweep(replace(self._plan, variants=rivals, seeds=_fresh(self._plan.seeds)), self._study)
         return self._confirmation._train()
 

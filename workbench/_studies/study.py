@@ -1,10 +1,12 @@
 """What sweeps and searches have in common: feeding jobs to the workers, saving, reporting, stopping and waiting."""
 
+import atexit
 import inspect
 import os
 import queue
 import threading
 import warnings
+import weakref
 from collections import deque
 from collections.abc import Callable
 from concurrent.futures import BrokenExecutor, CancelledError, Future
@@ -17,10 +19,12 @@ from workbench._studies.executors import Crew, check_executor, hire
 from workbench._studies.plan import Job, Plan
 from workbench._studies.progress import Progress, Tally
 from workbench._studies.worker import Outcome, measure
+from workbench._training.interrupts import interrupt_as
 
 Record = Callable[[Job, Outcome], None]
 
 _TICK_SECONDS = 0.1
+_EXIT_SECONDS = 5.0
 _PACKAGE = str(Path(__file__).parents[1]) + os.sep
 
 
@@ -47,8 +51,10 @@ class Study:
         self.tally.show(title, stop=self.stop if background else None)
         if background:
             threading.Thread(target=self._conduct, args=(work, verdict), name="workbench-study", daemon=True).start()
+            _stop_at_exit(self)
         else:
-            self._conduct(work, verdict)
+            with interrupt_as(self._interrupted):
+                self._conduct(work, verdict)
             self.wait()
 
     def stop(self) -> None:
@@ -173,13 +179,26 @@ class Study:
         for message in outcome.warnings:
             self._say(f"{job.label!r}: {message}")
         if outcome.failure is not None:
-            self._say(f"{job.label!r}, seed {job.seed}, failed: {outcome.failure}", warn=not outcome.diverged)
+            known = outcome.diverged or any(message.endswith(outcome.failure) for message in self.messages)
+            self._say(f"{job.label!r}, seed {job.seed}, failed: {outcome.failure}", warn=not known)
         elif self._archive is not None and outcome.run is not None:
             try:
                 self._archive.save(job.label, outcome.run)
             except OSError as error:
-                self._say(f"{job.label!r}, seed {job.seed}, finished but could not be saved: {error}")
+                self._say(f"some runs finished but could not be saved: {error.strerror or error}")
         return True
+
+
+def _stop_at_exit(study: Study) -> None:
+    """Python waits for an executor's jobs before it calls `atexit`'s functions, so those would come too late."""
+    reference = weakref.ref(study)
+
+    def stop() -> None:
+        if (study := reference()) is not None:
+            study.stop()
+            study._over.wait(_EXIT_SECONDS)
+
+    getattr(threading, "_register_atexit", atexit.register)(stop)
 
 
 def _submit(crew: Crew, job: Job, unfinished: int) -> Future[Any]:

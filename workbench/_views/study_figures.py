@@ -55,6 +55,8 @@ def plot_sweep(table: pd.DataFrame, plan: Plan, x: str, y: str) -> Figure:
         rows = points.loc[family].sort_values("x")
         if len(family) > 1:
             key.append((_draw_curve(axes, rows, _style(index)), _family_name(family, plan, alone=len(others) == 1)))
+            if len(others) == 1 and x != "sparsity":
+                _name_points(axes, rows)
         else:
             crowd = list(lone.index[np.isclose(lone, rows["x"].iloc[0], rtol=2e-3)])
             nudge = _NUDGE_POINTS * (crowd.index(family[0]) - (len(crowd) - 1) / 2)
@@ -121,6 +123,11 @@ def _draw_level(axes: Axes, row: Any, *, with_point: bool) -> Any:
 def _draw_curve(axes: Axes, rows: pd.DataFrame, style: dict[str, Any]) -> Any:
     axes.fill_between(rows["x"], rows["low"], rows["high"], color=style["color"], alpha=0.18, linewidth=0)
     return axes.plot(rows["x"], rows["mean"], **style)[0]
+
+
+def _name_points(axes: Axes, rows: pd.DataFrame) -> None:
+    for label, x, mean in zip(rows.index, rows["x"], rows["mean"], strict=True):
+        axes.annotate(_shortened(str(label)), (x, mean), (5, -12), textcoords="offset points", fontsize="small")
 
 
 def _draw_point(axes: Axes, row: Any, style: dict[str, Any], nudge: float) -> Any:

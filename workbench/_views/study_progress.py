@@ -82,7 +82,7 @@ class StudyPanel:
         self._title, self._next_frame = title, float("-inf")
         self._text = ipywidgets.HTML()
         self._bar = ipywidgets.FloatProgress(
-            max=1.0, style={"bar_color": SERIES_COLORS[0]}, layout={"width": "auto", "height": "10px"}
+            max=1.0, style={"bar_color": SERIES_COLORS[0]}, layout={"width": "auto", "height": "16px"}
         )
         self.widget = Box([self._text, self._bar], layout={"max_width": "60em"})
         if stop is not None:

@@ -1,6 +1,7 @@
 """The figure of a search."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -31,6 +32,7 @@ def plot_search(
     trials.xaxis.set_major_locator(MaxNLocator("auto", steps=[1, 2, 5, 10], integer=True))
     trials.set_xlabel("trial")
     name_y_axis(trials, "val_loss")
+    _zoom_on_the_contenders(trials, losses)
     for number in table["trial"]:
         _draw_schedule(shapes, schedules[number], total_steps, color=NEUTRAL_COLOR, alpha=0.25, linewidth=0.8)
     for number, name, color in marked:
@@ -54,9 +56,21 @@ def plot_search(
     return figure
 
 
-def _draw_schedule(axes: Axes, schedule: Schedule, total_steps: int, *, color: str, **style: float) -> None:
+def _zoom_on_the_contenders(axes: Axes, losses: "pd.Series[float]") -> None:
+    """A few ruinous trials would flatten all the rest, so those far behind become arrows at the top edge."""
+    if len(losses) < 5:
+        return
+    low, middling = losses.min(), max(losses.median(), losses.iloc[0])
+    top = low + 3 * (middling - low)
+    if low < top < losses.max():
+        axes.set_ylim(low - 0.06 * (top - low), top + 0.06 * (top - low))
+        beyond = losses.index[losses > axes.get_ylim()[1]]
+        axes.plot(beyond, [0.985] * len(beyond), "^", color=NEUTRAL_COLOR, transform=axes.get_xaxis_transform())
+
+
+def _draw_schedule(axes: Axes, schedule: Schedule, total_steps: int, **style: Any) -> None:
     """The staircase that the masks follow, leaving out stairs too small to see."""
     cuts = schedule._cut_steps(total_steps)
     cuts = np.append(cuts[:: 1 + len(cuts) // 500], cuts[-1])
     levels = schedule._sparsities(cuts)
-    axes.step([0, *cuts, total_steps], [0, *levels, levels[-1]], where="post", color=color, **style)
+    axes.step([0, *cuts, total_steps], [0, *levels, levels[-1]], where="post", **style)
