@@ -33,9 +33,11 @@ def run(quick: bool) -> None:
     _compare(f"Samples, {len(tenth.train[1]):,} to {len(data.train[1]):,}, four passes", *passes, at_most=12)
 
     wide = nn.Sequential([nn.Flatten(), nn.Dense(3000), nn.ReLU(), nn.Dense(100), nn.ReLU(), nn.Dense(10)])
-    heavy = _measure(base, base.experiment(data).replace(model=wide), quick)
+    # Uniform, since a global cut would all but empty the wide model's second layer.
+    uniform = base.experiment(data).replace(pruning=base.experiment(data).pruning.replace(allocation="uniform"))
+    light, heavy = (_measure(base, uniform.replace(model=model), quick) for model in (base.model, wide))
     before, after = (model.build(data.input_shape).summary()["weights"].sum() for model in (base.model, wide))
-    _compare(f"Weights, {before:,} to {after:,}", short, heavy, at_most=None)
+    _compare(f"Weights, {before:,} to {after:,}", light, heavy, at_most=None)
 
 
 def _first_tenth(pair: tuple) -> tuple:
@@ -52,7 +54,10 @@ def _measure(job: Job, experiment: wb.Experiment, quick: bool) -> tuple[float, i
 
 def _seconds_and_memory(warm_up: Job, experiment: wb.Experiment, repeats: int) -> tuple[float, int]:
     """The median time of the runs, and the most memory that was resident at any report of the first."""
-    warm_up.experiment(experiment.data).replace(model=experiment.model).run(progress=False)
+    few = warm_up.experiment(experiment.data)
+    experiment.replace(steps=few.steps, pruning=experiment.pruning.replace(schedule=few.pruning.schedule)).run(
+        progress=False
+    )
     process, times, resident = psutil.Process(), [], []
     for _ in range(repeats):
         resident.append([])

@@ -15,7 +15,7 @@ EXPERIMENT = types.SimpleNamespace(steps=wb.Steps(10))
 
 
 def text_of(panel):
-    return " ".join(re.sub(r"<[^>]*>", " ", panel.widget.children[0].value).split())
+    return " ".join(re.sub(r"<[^>]*>", " ", panel.widget.children[-1].value).split())
 
 
 def test_it_shows_what_the_terminal_does():
@@ -24,7 +24,7 @@ def test_it_shows_what_the_terminal_does():
     panel(BATCH)
     assert text_of(panel).startswith(LINE)
     assert text_of(panel).endswith(ROW)
-    assert "width: 25.0%" in panel.widget.children[0].value
+    assert "width: 25.0%" in panel.widget.children[-1].value
 
 
 def test_it_keeps_the_last_rows_until_it_is_reset():
@@ -40,7 +40,7 @@ def test_it_keeps_the_last_rows_until_it_is_reset():
 
 def test_it_draws_at_most_ten_batch_reports_a_second(monkeypatch):
     panel, frames = ProgressPanel(10), []
-    panel.widget.children[0].observe(frames.append, "value")
+    panel.widget.children[-1].observe(frames.append, "value")
     for tick in range(64):
         monkeypatch.setattr(progress_widget.time, "monotonic", lambda now=tick / 64: now)
         panel(replace(BATCH, batches_done=tick))
@@ -56,7 +56,7 @@ def test_an_error_stays_text():
 def test_stop_works_while_the_run_does_and_then_goes_away():
     calls = []
     panel = ProgressPanel(10, stop=lambda: calls.append("stop"))
-    panel.widget.children[1].click()
+    panel.widget.children[0].click()
     assert calls == ["stop"]
     panel.close("stopped")
     assert len(panel.widget.children) == 1

@@ -34,7 +34,7 @@ class ProgressPanel:
         if stop is not None:
             button = ipywidgets.Button(description="Stop", icon="stop", tooltip="Pause; resume() carries on")
             button.on_click(lambda _: stop())
-            self.widget.children = (self._page, button)
+            self.widget.children = (button, self._page)  # Above the table, whose new rows would push it about.
         self.reset(superbatches)
 
     def reset(self, total_superbatches: int) -> None:
@@ -60,7 +60,7 @@ class ProgressPanel:
 
     def close(self, status: str, error: BaseException | None = None) -> None:
         self._draw(report_text.ending(status, error), color="inherit" if error is None else _TROUBLE)
-        _, *buttons = self.widget.children
+        *buttons, _ = self.widget.children
         self.widget.children = (self._page,)
         for button in buttons:
             button.close()
