@@ -14,7 +14,7 @@ Y = np.arange(ROWS) % 3
 @pytest.fixture(scope="module", params=["float32", "float64"])
 def mapped(request, tmp_path_factory):
     path = tmp_path_factory.mktemp("mapped") / "x.npy"
-    np.save(path, np.random.default_rng(0).random((ROWS, 1000), np.float32).astype(request.param))
+    np.save(path, np.random.default_rng(0).random((ROWS, 1500), np.float32).astype(request.param))
     return np.load(path, mmap_mode="r")
 
 
@@ -28,7 +28,7 @@ def test_training_never_copies_the_array(mapped):
     tracemalloc.start()
     try:
         data = wb.Dataset(mapped, Y, validation=0.2)
-        assert data.train[0].shape == (16_000, 1000)
+        assert data.train[0].shape == (16_000, 1500)
         assert data._fingerprint
         run = train(data)
         _, peak = tracemalloc.get_traced_memory()

@@ -1,0 +1,56 @@
+"""nbval runs the notebook, but never moves its controls."""
+
+from pathlib import Path
+
+import matplotlib
+import nbformat
+import numpy as np
+import pytest
+
+from workbench import nn
+
+NOTEBOOK = Path(__file__).parents[2] / "notebooks" / "03-pooling-explorer.ipynb"
+
+
+@pytest.fixture(scope="module")
+def explorer():
+    matplotlib.use("agg")
+    names = {}
+    for cell in nbformat.read(NOTEBOOK, 4).cells:
+        if cell.cell_type == "code" and "plt.show()" not in cell.source:
+            exec(cell.source, names)
+    return names
+
+
+def test_windows_are_those_of_the_layer(explorer):
+    dilated = explorer["windows"](nn.MaxPool(2, stride=1, dilation=2), (4,))
+    assert dilated.astype(int).tolist() == [[1, 0, 1, 0], [0, 1, 0, 1]]
+    adaptive = explorer["windows"](nn.AdaptiveAvgPool(2), (3, 3))
+    assert np.argwhere(adaptive[1]).tolist() == [[0, 1], [0, 2], [1, 1], [1, 2]]
+
+
+def test_every_control_redraws_and_a_refusal_is_shown(explorer):
+    controls, picture, message = explorer["controls"], explorer["picture"], explorer["message"]
+    controls["padding"].value = 2
+    assert "at most half of kernel_size" in message.value
+    assert picture.layout.visibility == "hidden"
+    moves = [
+        ("padding", 1),
+        ("chosen", 15),
+        ("size", 6),
+        ("ceil_mode", True),
+        ("dilation", 2),
+        ("input", 1),
+        ("stride", 1),
+        ("kernel_size", 2),
+        ("layer", "AvgPool"),
+        ("count_include_pad", False),
+        ("layer", "AdaptiveAvgPool"),
+        ("output_size", 9),
+    ]
+    assert {name for name, _ in moves} == set(controls)
+    for name, value in moves:
+        before = bytes(picture.value)
+        controls[name].value = value
+        assert (message.value, bytes(picture.value) != before) == ("", True), name
+    assert controls["chosen"].max == 8
