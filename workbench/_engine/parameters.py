@@ -2,7 +2,8 @@
 
 import numpy as np
 
-from workbench._engine.matrix import Matrix, matrix_for
+from workbench._engine.layout import matrix_for
+from workbench._engine.matrix import Matrix
 from workbench._engine.packed import Floats, Packed
 from workbench._engine.state import State
 from workbench._engine.wiring import wiring_of

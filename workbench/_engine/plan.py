@@ -60,7 +60,12 @@ class Plan:
         """(shard, capacity), in the parameter's packed order."""
         if inspect:
             feed.tiles.buffer.pinned()
-        self.output, self.backward = self.chain(parameters.graph.nodes, feed.tiles)
+        self.output, backward = self.chain(parameters.graph.nodes, feed.tiles)
+        self._backward = [backward] if training else []
+
+    def backward(self, grad: Tiles, wanted: bool) -> Tiles:
+        """Emit the backward pass, once. Its closures hold the plan, and would keep every buffer until a collection."""
+        return self._backward.pop()(grad, wanted)
 
     def emit(self, *calls: Call) -> None:
         """Add a phase."""

@@ -1,7 +1,7 @@
 """The optimizer's phase of a training step."""
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
 from workbench._engine.plan import Plan
 from workbench._engine.state import UpdateRule
@@ -32,7 +32,7 @@ class Updates:
         rate, decay, keep2, take2, unbias = rates, rule.weight_decay, rule.beta2, 1 - rule.beta2, 1.0
         if rule.kind == "adagrad":
             keep2 = take2 = 1.0
-        columns = [rate, decay, rule.beta1, 1 - rule.beta1, keep2, take2, unbias, rule.eps]
+        columns: list[ArrayLike] = [rate, decay, rule.beta1, 1 - rule.beta1, keep2, take2, unbias, rule.eps]
         if rule.kind == "adamw":
             # Python's pow, since NumPy's vector and scalar loops may round differently and a pause would show.
             updates = range(first_step + 1, first_step + len(rates) + 1)

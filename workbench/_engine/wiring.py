@@ -2,6 +2,7 @@
 
 import math
 from functools import cached_property, lru_cache
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -9,6 +10,14 @@ from numpy.typing import NDArray
 from workbench._model.graph import Node
 from workbench._model.layers import Conv
 from workbench._model.windows import OUTSIDE, SlidingAxis, window_members
+
+
+class Reads(NamedTuple):
+    positions: NDArray[np.int64]
+    """(position, tap): the position read, or OUTSIDE."""
+    shifts: NDArray[np.int64]
+    """For each tap: how far from the first tap it reads, wherever it is not OUTSIDE."""
+    channels: int
 
 
 class Wiring:
@@ -23,17 +32,27 @@ class Wiring:
         self.output_positions = math.prod(axis.outputs for axis in axes)
 
     @cached_property
-    def members(self) -> NDArray[np.int64]:
-        """(output position, tap): the input position read, or OUTSIDE."""
-        return window_members(self._axes)
+    def forward(self) -> Reads:
+        """What each output position reads of the input."""
+        shifts = self._tap_shifts([(axis.size, np.arange(axis.kernel) * axis.dilation) for axis in self._axes])
+        return Reads(window_members(self._axes), shifts, self.channels)
 
     @cached_property
-    def readers(self) -> NDArray[np.int64]:
-        """(input position, tap): the output position that reads it through that tap, or OUTSIDE."""
+    def backward(self) -> Reads:
+        """What each input position reads of the output's gradient."""
+        members = self.forward.positions
         table = np.full((self.input_positions, self.taps), OUTSIDE, np.int64)
-        outputs, taps = np.nonzero(self.members != OUTSIDE)
-        table[self.members[outputs, taps], taps] = outputs
-        return table
+        outputs, taps = np.nonzero(members != OUTSIDE)
+        table[members[outputs, taps], taps] = outputs
+        steps = [(axis.outputs, -(np.arange(axis.kernel) * axis.dilation // axis.stride)) for axis in self._axes]
+        return Reads(table, self._tap_shifts(steps), self.rows)
+
+    @staticmethod
+    def _tap_shifts(axes: list[tuple[int, NDArray[np.int64]]]) -> NDArray[np.int64]:
+        shifts = np.zeros(1, np.int64)
+        for size, steps in axes:
+            shifts = np.add.outer(shifts * size, steps).ravel()
+        return shifts
 
     @cached_property
     def phases(self) -> tuple[NDArray[np.int64], NDArray[np.int64]]:

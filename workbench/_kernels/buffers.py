@@ -52,15 +52,16 @@ class Scratch:
 
 @dataclass(frozen=True, eq=False)
 class AddressTable:
-    """Addresses at byte `offsets` into a scratch buffer; a negative offset stands for the array `outside`."""
+    """Addresses at byte `offsets` from a scratch buffer, or where `inside` is false, from the array `outside`."""
 
     scratch: Scratch
     offsets: NDArray[np.int64]
+    inside: NDArray[np.bool_]
     outside: NDArray[np.float32]
 
     @property
     def array(self) -> NDArray[np.int64]:
-        return np.where(self.offsets < 0, address_of(self.outside), self.offsets + address_of(self.scratch.array))
+        return self.offsets + np.where(self.inside, address_of(self.scratch.array), address_of(self.outside))
 
 
 def place(uses: list[list[Scratch]]) -> None:

@@ -15,14 +15,13 @@ BYTE, INT32, INT64, FLOAT = ir.IntType(8), ir.IntType(32), ir.IntType(64), ir.Fl
 
 def intrinsic(define: Callable[..., Any]) -> Callable[..., Any]:
     """`define(typing, *argument types)` returns a signature and the function that emits the code."""
-    decorate: Any = numba.extending.intrinsic
-    function: Callable[..., Any] = decorate(prefer_literal=True)(define)
+    function: Callable[..., Any] = numba.extending.intrinsic(prefer_literal=True)(define)
     return function
 
 
 def call_llvm(builder: Code, name: str, returns: Code, arguments: Sequence[Code]) -> Code:
     signature = ir.FunctionType(returns, [argument.type for argument in arguments])
-    return builder.call(cgutils.get_or_insert_function(builder.module, signature, name), arguments)  # type: ignore[no-untyped-call]
+    return builder.call(cgutils.get_or_insert_function(builder.module, signature, name), arguments)
 
 
 def shuffle(builder: Code, first: Code, second: Code, picks: Sequence[int]) -> Code:

@@ -43,7 +43,7 @@ def on_compile(callback: Callable[[], object]) -> Iterator[None]:
         _on_compile.reset(token)
 
 
-class _FirstPass(event.Listener):
+class _FirstPass(event.Listener):  # type: ignore[misc]
     """Numba runs compiler passes only when its cache misses."""
 
     def __init__(self) -> None:
@@ -80,20 +80,18 @@ class Kernel(Generic[Arguments]):
     def _compile(self) -> Any:
         function = self._function
         (record,) = get_args(get_type_hints(function)["arguments"])
-        fields = types.NamedUniTuple(types.int64, len(record._fields), record)  # type: ignore[no-untyped-call]
-        signature = types.void(types.CPointer(fields), types.int64, types.int64, types.int64)  # type: ignore[no-untyped-call]
+        fields = types.NamedUniTuple(types.int64, len(record._fields), record)
+        signature = types.void(types.CPointer(fields), types.int64, types.int64, types.int64)
         # Numba names cache files after the function and sees no change in a callee's file, so the name carries one.
         function.__qualname__ = f"{function.__name__}_{_sources_digest()}"
-        cfunc: Any = numba.cfunc
-        with event.install_listener("numba:run_pass", _FirstPass()):  # type: ignore[no-untyped-call]
+        with event.install_listener("numba:run_pass", _FirstPass()):
             try:
-                return cfunc(signature, cache=True, error_model="numpy")(function)
+                return numba.cfunc(signature, cache=True, error_model="numpy")(function)
             except (RuntimeError, OSError):  # No cache folder can be written, or the disk is full.
-                return cfunc(signature, error_model="numpy")(function)
+                return numba.cfunc(signature, error_model="numpy")(function)
 
 
 def inlined(function: _Function) -> _Function:
     """A piece of a kernel. Vectors pass through it in registers, and constant arguments fold away."""
     options = {"forceinline": True, "error_model": "numpy", "no_cpython_wrapper": True, "no_cfunc_wrapper": True}
-    njit: Any = numba.njit
-    return cast(_Function, njit(**options)(function))
+    return cast(_Function, numba.njit(**options)(function))

@@ -5,7 +5,7 @@ times the rows under the window, and `sources[site, tap]` is the address of the 
 padding. Dense has one position and one tap. The input's gradient is the same product, transposed.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -27,7 +27,7 @@ class Product(NamedTuple):
     blocks: int
     values: Address
     tap_of: Address  # int32, for each column (dense) or entry (sparse)
-    offset_of: Address  # int32 likewise: bytes into the pixel
+    offset_of: Address  # int32 likewise: bytes from the tap's source
     bias: Address = None
     rectify: int = False  # apply a ReLU
     gate: Address = None  # shaped like y, which is zeroed where this is not positive: a ReLU's backward pass
@@ -38,7 +38,7 @@ class Product(NamedTuple):
     padding: Address = None  # the zeros, whose columns are skipped
     # Sparse only
     starts: Address = None  # int32: where the entries of each (panel, row) begin
-    panels_at: Address = None  # int32 (position, 2): the range of panels that reach it
+    routes: Address = None  # int32 (position, 3): its range of panels, and a tap whose source all share, or -1
     positions: int = 0
 
 
@@ -70,7 +70,7 @@ class WeightGradient(NamedTuple):
 
 
 @inlined
-def floor_of(rectify: bool) -> np.float32:
+def floor_of(rectify: bool) -> Any:
     """Clamping at minus infinity changes nothing, and is cheaper than a branch."""
     return np.float32(0.0 if rectify else -np.inf)
 

@@ -14,15 +14,13 @@ from workbench._kernels.processor import IS_X86
 Address = Any
 """An integer inside a kernel. Python gives the array itself, or None for 0, so that the call can keep it alive."""
 
-_types: Any = types
-
 
 def _pointer_to(item: Code) -> Callable[..., Any]:
     def pointer(typing: Code, address: Code) -> Code:
         def emit(context: Code, builder: Code, signature: Code, args: Code) -> Code:
             return builder.inttoptr(args[0], context.get_value_type(signature.return_type))
 
-        return _types.CPointer(item)(types.int64), emit
+        return types.CPointer(item)(types.int64), emit
 
     return intrinsic(pointer)
 
@@ -39,7 +37,7 @@ def stack_space(typing: Code, count: Code) -> Code:
     """The address of room for a constant number of int64, in the calling kernel's frame."""
 
     def emit(context: Code, builder: Code, signature: Code, args: Code) -> Code:
-        return builder.ptrtoint(cgutils.alloca_once(builder, INT64, size=count.literal_value), INT64)  # type: ignore[no-untyped-call]
+        return builder.ptrtoint(cgutils.alloca_once(builder, INT64, size=count.literal_value), INT64)
 
     return types.int64(count), emit
 
@@ -51,6 +49,16 @@ def prefetch(typing: Code, address: Code) -> Code:
         call_llvm(builder, "llvm.prefetch.p0", ir.VoidType(), [pointer, INT32(0), INT32(3), INT32(1)])
 
     return types.none(types.int64), emit
+
+
+@intrinsic
+def opaque(typing: Code, value: Code) -> Code:
+    """The same integer, but LLVM no longer knows it, and so cannot unroll a loop that counts with it."""
+
+    def emit(context: Code, builder: Code, signature: Code, args: Code) -> Code:
+        return builder.asm(ir.FunctionType(INT64, [INT64]), "", "=r,0", args, side_effect=False)
+
+    return types.int64(types.int64), emit
 
 
 def _atomic(operation: str) -> Callable[..., Any]:

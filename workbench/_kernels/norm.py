@@ -32,7 +32,7 @@ class Normalize(NamedTuple):
 
 class Settle(NamedTuple):
     channels: int
-    count: int  # values in a channel; 0 to use the running statistics
+    population: int  # values in a channel; 0 to use the running statistics
     sums: Address
     shards: int
     x: Address
@@ -99,16 +99,16 @@ def settle(arguments: Pointer[Settle], task: int, tasks: int, step: int) -> None
             inverse = doubles(op.inverse_deviations)[channel]
             floats(op.shift_grads)[channel], floats(op.scale_grads)[channel] = plain, products * inverse
             gain = floats(op.scale)[channel] * inverse
-            terms[1], terms[2] = -gain * inverse * inverse * products / op.count, -gain * plain / op.count
+            terms[1], terms[2] = -gain * inverse * inverse * products / op.population, -gain * plain / op.population
             terms[3] = gain
             continue
         mean, variance = running_mean[channel], running_var[channel]
-        if op.count:
+        if op.population:
             plain, products = _over_shards(op, channel)
-            mean = floats(op.x)[LANES * channel] + plain / op.count
-            variance = abs(products - plain * plain / op.count) / op.count
+            mean = floats(op.x)[LANES * channel] + plain / op.population
+            variance = abs(products - plain * plain / op.population) / op.population
             running_mean[channel] += momentum * (mean - running_mean[channel])
-            running_var[channel] += momentum * (variance * op.count / (op.count - 1) - running_var[channel])
+            running_var[channel] += momentum * (variance * op.population / (op.population - 1) - running_var[channel])
         inverse = doubles(op.inverse_deviations)[channel] = 1 / math.sqrt(variance + eps)
         terms[0], terms[1], terms[2] = mean, floats(op.scale)[channel] * inverse, floats(op.shift)[channel]
 

@@ -5,7 +5,7 @@ import platform
 from numba.core import codegen, config
 
 _FEATURES = getattr(config, "CPU_FEATURES", None)
-HAS_AVX512 = "+avx512f" in (codegen.get_host_cpu_features() if _FEATURES is None else _FEATURES)  # type: ignore[no-untyped-call]
+HAS_AVX512 = "+avx512f" in (codegen.get_host_cpu_features() if _FEATURES is None else _FEATURES)
 IS_X86 = platform.machine().lower() in ("x86_64", "amd64")
 
 LANES = 64

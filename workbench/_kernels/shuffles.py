@@ -80,4 +80,4 @@ def load_across(typing: Code, table: Code, offset: Code) -> Code:
         ]
         return context.make_tuple(builder, signature.return_type, columns)
 
-    return types.UniTuple(vector, 4)(types.int64, types.int64), emit  # type: ignore[no-untyped-call]
+    return types.UniTuple(vector, 4)(types.int64, types.int64), emit

@@ -1,12 +1,14 @@
 """Products with the live weights alone.
 
 Entries are sorted by (panel, row, column), where a panel is a range of columns whose rows of x fit in a cache.
+An entry's offset includes its tap's place in the window, and each source has that place taken off. So all the sources
+of a window clear of the padding are one address, and the loop need not look them up, which is a third quicker.
 """
 
 from workbench._kernels.functions import at_least
 from workbench._kernels.jit import Kernel, Pointer, inlined
 from workbench._kernels.linear import Product, WeightGradient, add_bias_gradients, floor_of
-from workbench._kernels.memory import floats, int32s, int64s, share
+from workbench._kernels.memory import floats, int32s, int64s, opaque, share
 from workbench._kernels.processor import LANES, REGISTER, ROW_BYTES
 from workbench._kernels.shuffles import four_totals
 from workbench._kernels.vectors import full, lane, load, multiply_add, store, where
@@ -21,16 +23,25 @@ def sparse_product(arguments: Pointer[Product], task: int, tasks: int, step: int
     first_row, last_row = share(op.rows, task % op.blocks, op.blocks)
     values, tap, offset = floats(op.values), int32s(op.tap_of), int32s(op.offset_of)
     for site in range(first_site, last_site):
-        pixels, panels = int64s(op.sources + 8 * site * op.taps), int32s(op.panels_at + 8 * (site % op.positions))
-        for panel in range(panels[0], panels[1]):
+        pixels, route = int64s(op.sources + 8 * site * op.taps), int32s(op.routes + 12 * (site % op.positions))
+        first_panel, last_panel, common = route[0], route[1] - 1, pixels[route[2]] if route[2] >= 0 else 0
+        for panel in range(first_panel, last_panel + 1):
             starts = int32s(op.starts + 4 * panel * op.rows)
-            fresh, last = panel == panels[0], panel == panels[1] - 1
+            fresh, last = panel == first_panel, panel == last_panel
             floor, gate = floor_of(last and op.rectify != 0), op.gate if last else 0
             for row in range(first_row, last_row):
                 at = (site * op.rows + row) * ROW_BYTES
                 sums = full(floats(op.bias)[row] if op.bias else 0.0, LANES) if fresh else load(op.y + at, LANES)
-                for k in range(starts[row], starts[row + 1]):
-                    sums = multiply_add(values[k], load(pixels[tap[k]] + offset[k], LANES), sums)
+                k, end = int(starts[row]), int(starts[row + 1])
+                # Unrolled, each loop would have one more branch to mispredict in every row.
+                if common:
+                    while k != end:
+                        sums = multiply_add(values[k], load(common + offset[k], LANES), sums)
+                        k = opaque(k + 1)
+                else:
+                    while k != end:
+                        sums = multiply_add(values[k], load(pixels[tap[k]] + offset[k], LANES), sums)
+                        k = opaque(k + 1)
                 if gate:
                     sums = where(load(gate + at, LANES) > 0.0, sums, 0.0)
                 store(op.y + at, at_least(sums, floor))

@@ -8,30 +8,28 @@ import operator
 from collections.abc import Callable
 from typing import Any
 
-import numba.extending
 from llvmlite import ir
-from numba import types
+from numba import extending, types
 
 from workbench._kernels.codegen import FLOAT, INT32, Code, call_llvm, intrinsic, load_from, shuffle
 
 Vector = Any
 
-_extending: Any = numba.extending
 _ELEMENTS = {"float": FLOAT, "int": INT32, "bool": ir.IntType(1)}
 
 
-class VectorType(types.Type):
+class VectorType(types.Type):  # type: ignore[misc]
     def __init__(self, kind: str, width: int) -> None:
         self.kind, self.width = kind, width
-        super().__init__(f"Vector({kind}, {width})")  # type: ignore[no-untyped-call]
+        super().__init__(f"Vector({kind}, {width})")
 
     @property
     def llvm(self) -> Code:
         return ir.VectorType(_ELEMENTS[self.kind], self.width)
 
 
-_extending.register_model(VectorType)(
-    lambda manager, vector: _extending.models.PrimitiveModel(manager, vector, vector.llvm)
+extending.register_model(VectorType)(
+    lambda manager, vector: extending.models.PrimitiveModel(manager, vector, vector.llvm)
 )
 
 
@@ -66,9 +64,9 @@ def _define_operator(function: Callable[..., Any], on_floats: str, on_ints: str)
             return builder.icmp_signed(on_ints, left, right)
         return (builder.fcmp_unordered if on_floats == "!=" else builder.fcmp_ordered)(on_floats, left, right)
 
-    _extending.type_callable(function)(lambda context: typer)
+    extending.type_callable(function)(lambda context: typer)
     for operands in ((VectorType, VectorType), (VectorType, types.Number), (types.Number, VectorType)):
-        _extending.lower_builtin(function, *operands)(emit)
+        extending.lower_builtin(function, *operands)(emit)
 
 
 for _definition in (

@@ -80,7 +80,10 @@ class _SlidingPool(Pool):
             per_axis("padding", self.padding, len(sizes)),
             strict=True,
         )
-        return [SlidingAxis(*window, padding, padding, self.ceil_mode) for *window, padding in options]  # type: ignore[call-arg]
+        return [
+            SlidingAxis(size, kernel, stride, gap, pad, pad, self.ceil_mode)
+            for size, kernel, stride, gap, pad in options
+        ]
 
 
 @dataclass(frozen=True, repr=False)

@@ -3,11 +3,12 @@
 import math
 
 import numpy as np
-from numpy.typing import NDArray
 
-from workbench._engine.matrix import Fields, Matrix, SparseMatrix
+from workbench._engine.matrix import Fields, Matrix
 from workbench._engine.plan import Backward, Plan, lower
+from workbench._engine.sparse_matrix import SparseMatrix
 from workbench._engine.tiles import Tiles
+from workbench._engine.wiring import Reads
 from workbench._kernels.buffers import AddressTable, Scratch, zeros
 from workbench._kernels.linear import Product, WeightGradient
 from workbench._kernels.processor import LANES, REGISTER, ROW_BYTES
@@ -16,6 +17,7 @@ from workbench._kernels.repack import Transpose, transpose_values
 from workbench._model.graph import Node
 from workbench._model.layers import Weighted
 from workbench._model.store import Buffer
+from workbench._model.windows import OUTSIDE
 
 _MOST_ROWS = 512
 """Output rows of a task: every panel adds to them, so they should stay in the second-level cache."""
@@ -23,12 +25,12 @@ _MOST_SHARDS = 16
 _MOST_SHARDED_WEIGHTS = 2**18
 
 
-def _sources(plan: Plan, buffer: Scratch, table: NDArray[np.int64], channels: int) -> AddressTable:
-    """For each site and tap, the address of the pixel that `table` names in the site's own tile."""
-    positions = buffer.size // (plan.tiles * channels * LANES)
-    pixels = table + positions * np.arange(plan.tiles)[:, None, None]
-    offsets = np.where(table < 0, -1, pixels * (channels * ROW_BYTES))
-    return AddressTable(buffer, offsets.reshape(-1, table.shape[1]), zeros(channels, LANES))
+def _sources(plan: Plan, matrix: Matrix, buffer: Scratch, reads: Reads) -> AddressTable:
+    """For each site and tap, the address of the pixel that it reads in its own tile."""
+    inside = np.tile(reads.positions != OUTSIDE, (plan.tiles, 1))
+    tile_starts = np.arange(plan.tiles, dtype=np.int64) * (4 * buffer.size // plan.tiles)
+    offsets = np.add.outer(tile_starts, reads.positions * (reads.channels * ROW_BYTES)).reshape(inside.shape)
+    return AddressTable(buffer, offsets * inside - matrix.shifts(reads), inside, zeros(reads.channels, LANES))
 
 
 def _cycles(plan: Plan, matrix: Matrix) -> float:
@@ -67,7 +69,7 @@ def _weight_gradient(plan: Plan, node: Node, matrix: Matrix, sources: AddressTab
 def _(layer: Weighted, node: Node, x: Tiles, plan: Plan) -> tuple[Tiles, Backward]:
     matrix = plan.parameters.matrices[node.name]
     wiring = matrix.wiring
-    sources, y = _sources(plan, x.buffer, wiring.members, wiring.channels), plan.buffer(node.output_shape)
+    sources, y = _sources(plan, matrix, x.buffer, wiring.forward), plan.buffer(node.output_shape)
     fields = matrix.forward() | {"bias": plan.parameters.vector(node.name, Buffer.BIAS)}
     plan.emit(forward := _product(plan, matrix, sources, y, wiring.rows, fields))
 
@@ -79,7 +81,7 @@ def _(layer: Weighted, node: Node, x: Tiles, plan: Plan) -> tuple[Tiles, Backwar
         if isinstance(matrix, SparseMatrix):
             copy = Transpose(matrix.values, matrix.transposed.entry_of, matrix.counts, matrix.transposed.values)
             plan.phases[0].append(Call.split(transpose_values, copy, cycles=2 * matrix.entries, most=matrix.entries))
-        readers, dx = _sources(plan, grad.buffer, wiring.readers, wiring.rows), plan.buffer(node.input_shape)
+        readers, dx = _sources(plan, matrix, grad.buffer, wiring.backward), plan.buffer(node.input_shape)
         input_gradient = _product(plan, matrix, readers, dx, wiring.channels, matrix.backward())
         plan.emit(input_gradient, weight_gradient)
         return Tiles.written_by(input_gradient, dx)
