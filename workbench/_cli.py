@@ -4,6 +4,7 @@ import argparse
 import importlib.metadata
 import os
 import sys
+import warnings
 from collections.abc import Collection, Sequence
 from pathlib import Path
 from urllib.parse import quote
@@ -59,13 +60,16 @@ def _demo() -> int:
     data = wb.datasets.fashion_mnist()
     schedule = wb.Cubic(100, 600, 0.95, frequency=10)
     print(f"Training LeNet-300-100 on {len(data.train[1]):,} Fashion-MNIST images,\npruned by {schedule!r}.\n")
-    run = wb.Experiment(
+    experiment = wb.Experiment(
         model,
         data,
         steps=wb.Steps(superbatches=10, batch_size=128),
         optimizer=optim.AdamW(optim.Cosine(3e-3)),
         pruning=wb.Pruning(schedule),
-    ).run()
+    )
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "interrupted")  # It tells of resume(), which is of no use here.
+        run = experiment.run()
     if run.status != "finished":
         return _INTERRUPTED
     layers, last = run.network.summary(), run.history.iloc[-1]

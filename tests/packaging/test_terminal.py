@@ -94,10 +94,12 @@ def test_the_running_line_never_wraps(monkeypatch, columns):
     assert 0 < len(ESCAPE_CODE.sub("", written(Screen(), BATCH)).lstrip("\r")) < columns
 
 
-@pytest.mark.parametrize("speed", [0.0, math.nan])
-def test_the_first_batch_has_no_speed_yet(speed):
-    first = wb.BatchReport(superbatch=1, batches_done=0, batches=468, samples_per_second=speed, seconds_left=math.nan)
-    assert visible(written(Screen(), first)) == ["superbatch 1/10 0% 0/468 batches"]
+@pytest.mark.parametrize(("done", "speed"), [(0, 0.0), (1, 5.0), (2, math.nan)])
+def test_the_first_batch_has_no_speed_yet(done, speed):
+    first = wb.BatchReport(
+        superbatch=1, batches_done=done, batches=468, samples_per_second=speed, seconds_left=math.nan
+    )
+    assert visible(written(Screen(), first)) == [f"superbatch 1/10 0% {done}/468 batches"]
 
 
 def test_regression_has_no_accuracy_and_losses_of_any_size():

@@ -42,7 +42,8 @@ def share_done(report: BatchReport) -> float:
 def batch_parts(report: BatchReport, superbatches: int) -> tuple[str, str, str]:
     """Which superbatch runs, its percentage, and the rest: batches, speed and time to its end."""
     details = f"{report.batches_done:,}/{report.batches:,} batches"
-    if report.samples_per_second > 0:  # Unknown until a batch has been timed.
+    # The very first batch is timed with the loading of the kernels, and would promise a wait of minutes.
+    if report.samples_per_second > 0 and (report.superbatch, report.batches_done) > (1, 1):
         details += f"  {_speed(report.samples_per_second)} samples/s  {short_time(report.seconds_left)} left"
     return f"superbatch {report.superbatch}/{superbatches}", f"{math.floor(100 * share_done(report))}%", details
 
@@ -65,7 +66,7 @@ def superbatch_cells(report: SuperbatchReport, superbatches: int) -> tuple[str, 
 def ending(status: str, error: BaseException | None) -> str:
     if error is not None:
         return f"Failed: {type(error).__name__}: {error}"
-    return "Stopped; resume() carries on from here." if status == "stopped" else f"{status.capitalize()}."
+    return f"{status.capitalize()}."
 
 
 def _loss(value: float) -> str:

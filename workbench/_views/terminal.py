@@ -31,6 +31,7 @@ _palette = _PALETTES["default"]
 
 _COLUMN_WIDTHS = (10, 6, 7, 8, 7, 8, 9, 6, 10)  # With the gaps, a row fits in 80 columns.
 _BAR_WIDTH = 20
+_ROOM_FOR_A_BAR = 99
 _SECONDS_BETWEEN_PLAIN_LINES = 5.0
 _ERASE_LINE = "\r\x1b[2K"
 
@@ -88,9 +89,9 @@ class TerminalView:
         # A line that wraps cannot be erased, so the bar gives way first and then the text is cut.
         room = shutil.get_terminal_size().columns - 1
         head, tail = f"{which} {percent:>4} ", f" {details}"
-        if room >= 99:
+        if room >= _ROOM_FOR_A_BAR:
             filled = round(_BAR_WIDTH * report_text.share_done(report))
-            head += f"[{'=' * filled:<{_BAR_WIDTH}}] "
+            head += f"[{'=' * filled:<{_BAR_WIDTH}}]"
         self._write(_ERASE_LINE + self._paint(head[:room], _palette.progress) + tail[: max(0, room - len(head))])
 
     def _paint(self, text: str, color: str) -> str:
