@@ -22,12 +22,11 @@ def run(quick: bool) -> None:
     rng = np.random.default_rng(0)
     data = wb.Dataset(rng.standard_normal((120, *input_shape), np.float32), np.arange(120) % 12)
     experiment = wb.Experiment(model, data, steps=wb.Steps(1, batch_size=32))
-    networks = {"dense": experiment.run(progress=False).network}
-    for allocation in ("uniform", "global"):
-        pruning = wb.Pruning(wb.OneShot(1, SPARSITY), pattern="channel", allocation=allocation)
-        pruned = experiment.replace(pruning=pruning).run(progress=False).network
-        networks[allocation] = pruned.compact()
-        remark(f"{allocation}: {pruned.sparsity:.1%} of the weights pruned by channel, then compacted")
+    # Uniform, as the magnitudes of untrained weights say nothing about which layers matter.
+    pruning = wb.Pruning(wb.OneShot(1, SPARSITY), pattern="channel", allocation="uniform")
+    pruned = experiment.replace(pruning=pruning).run(progress=False).network
+    networks = {"dense": experiment.run(progress=False).network, "compacted": pruned.compact()}
+    remark(f"{pruned.sparsity:.1%} of the weights pruned by channel")
 
     with tempfile.TemporaryDirectory() as folder:
         files = {}
@@ -54,5 +53,4 @@ def _milliseconds(content: bytes, x: np.ndarray, budget: float) -> float:
 def _report(what: str, values: dict[str, float], unit: str) -> None:
     for label, value in values.items():
         figure(f"DS-CNN {what}, {label}", value, unit)
-        if label != "dense":
-            figure("  as a share of dense", value / values["dense"], at_most=MUST_FALL)
+    figure(f"DS-CNN {what}, compacted / dense", values["compacted"] / values["dense"], at_most=MUST_FALL)

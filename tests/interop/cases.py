@@ -1,5 +1,7 @@
 """Networks to exchange with other tools, and the means to compare them."""
 
+import warnings
+
 import numpy as np
 
 import workbench as wb
@@ -76,7 +78,9 @@ def network_in_state(name, state):
         steps=wb.Steps(1, batch_size=8),
         pruning=wb.Pruning(wb.OneShot(0, 0.6), pattern=pattern, allocation="uniform"),
     )
-    pruned = experiment.run(progress=False).network
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".*unreachable with pattern 'channel'")  # Whole channels rarely make 60%.
+        pruned = experiment.run(progress=False).network
     assert pruned.sparsity > 0.3
     if state == "pruned":
         return pruned

@@ -259,6 +259,13 @@ def test_the_module_is_left_as_it_was_and_its_latest_weights_are_read():
     cases.assert_agrees(network, cases.torch_runner(module.float()), SHAPE)
 
 
+def test_compiled_and_parallel_models_are_unwrapped():
+    module = cnn(2, 4)
+    network = from_torch(torch.compile(tnn.DataParallel(module), backend="eager"), SHAPE)
+    assert list(network.params) == ["0", "1", "2", "3", "4"]
+    cases.assert_agrees(network, cases.torch_runner(module.cpu()), SHAPE)
+
+
 def test_the_random_generator_is_left_as_it_was():
     module = Custom(lambda m, x: F.dropout(x, 0.5, m.training))
     state = torch.get_rng_state()

@@ -22,7 +22,9 @@ def path(tmp_path):
 def exported(network, path):
     to_onnx(network, path)
     onnx.checker.check_model(path, full_check=True)
-    return onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"])
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = 1
+    return onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
 
 
 def assert_exports(network, input_shape, path):
@@ -46,6 +48,26 @@ def test_flatten_order(name, path):
 def test_convolution_options(name, path):
     conv, input_shape = cases.CONVS[name]
     assert_exports(cases.trained_looking([conv], input_shape), input_shape, path)
+
+
+HEAD = [nn.Flatten(), nn.BatchNorm(), nn.Dense(3)]
+
+
+@pytest.mark.parametrize(
+    ("layers", "widths"),
+    [
+        ([nn.BatchNorm(), nn.Sigmoid(), nn.Conv(9, 2, groups=9), nn.Conv(5, 1), *HEAD], [12, 12, 5]),
+        ([nn.Residual([nn.Conv(14, 1), nn.Conv(9, 1)]), nn.MaxPool(2), *HEAD], [12, 16, 12]),
+        ([nn.Residual([nn.Conv(9, 1)])], [9, 9]),
+        ([nn.Conv(18, 1, groups=9), nn.Conv(2, 1)], [9, 18, 2]),
+        ([nn.Conv(15, 1, groups=3), nn.Conv(2, 1)], [9, 15, 2]),
+        ([nn.Conv(9, 1, groups=9), nn.Flatten(), nn.Residual([nn.Dense(108)]), nn.Dense(2)], [9, 9]),
+        ([nn.Residual([nn.Conv(18, (1, 3)), nn.Flatten()], shortcut=[nn.Flatten()]), nn.Dense(2)], [9, 18]),
+    ],
+)
+def test_channels_between_convolutions_are_rounded_up_where_that_changes_no_output(layers, widths, path):
+    assert_exports(cases.trained_looking([nn.Conv(9, 1), *layers], (3, 4, 10)), (3, 4, 10), path)
+    assert [tensor.dims[0] for tensor in onnx.load(path).graph.initializer if len(tensor.dims) == 4] == widths
 
 
 def test_pooling_options(path):
@@ -127,7 +149,7 @@ def test_a_failed_export_keeps_the_earlier_file(path):
         to_onnx(network, path)
     assert [file.read_bytes() for file in path.parent.iterdir()] == [b"earlier"]
     with pytest.raises(FileNotFoundError, match="folder that exists"):
-        to_onnx(network, path.parent / "absent" / "network.onnx")
+        to_onnx(nn.Sequential([nn.ReLU()]).build((3,)), path.parent / "absent" / "network.onnx")
 
 
 @pytest.mark.parametrize(

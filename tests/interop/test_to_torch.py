@@ -111,5 +111,5 @@ def test_bad_arguments():
         to_torch(model)
     network = model.build((3,))
     network.params["dense_1"][wb.Buffer.BIAS] = np.zeros(5, np.float32)
-    with pytest.raises(ValueError, match=r"BIAS of layer 'dense_1' must have shape \(2,\); got \(5,\)"):
+    with pytest.raises(ValueError, match=r"BIAS of layer 'dense_1' must have shape \(2,\), but has shape \(5,\)"):
         to_torch(network)

@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from workbench._interop.feature_order import FeatureOrders
-from workbench._model.graph import Graph, Node
+from workbench._model.graph import Graph, Node, check_shapes
 from workbench._model.layers import Conv, Dense
 from workbench._model.store import Buffer
 from workbench._network.network import Network
@@ -41,32 +41,22 @@ class ChannelsFirstView:
             )
         self.graph: Graph = network._graph
         self._params = network.params
+        check_shapes(self.graph, self._params)
         # These flattens must really move the channels last; the rest are absorbed by the weights that follow.
         self.transposed_flattens = FeatureOrders(self.graph).conflicts
         self._orders = FeatureOrders(self.graph, self.transposed_flattens)
 
     def arrays(self, node: Node) -> Arrays:
         """Fresh C-ordered copies of the layer's numbers."""
-        arrays = {
-            key: self._stored(node, buffer, node.parameter_shapes[buffer]).astype(np.float32)
-            for key, buffer in BUFFERS.items()
-            if buffer in node.parameter_shapes
-        }
+        store = self._params[node.name]
+        arrays = {key: store[buffer] for key, buffer in BUFFERS.items() if buffer in node.parameter_shapes}
         if isinstance(node.layer, Dense | Conv):
-            mask = self._stored(node, Buffer.MASK, arrays["weight"].shape)
-            arrays["weight"] = np.where(mask, arrays["weight"], np.float32(0))
+            arrays["weight"] = np.where(store[Buffer.MASK], arrays["weight"], 0)
         if isinstance(node.layer, Conv):
             arrays["weight"] = np.moveaxis(arrays["weight"], -1, 1)
         elif arrays and len(node.output_shape) == 1:
             arrays = _reordered(node, arrays, self._orders, inverse=False)
-        return {key: array.copy(order="C") for key, array in arrays.items()}
-
-    def _stored(self, node: Node, buffer: Buffer, shape: tuple[int, ...]) -> NDArray[np.generic]:
-        array = self._params[node.name].get(buffer)
-        if array is None or array.shape != shape:
-            found = "it is missing" if array is None else f"got {array.shape}"
-            raise ValueError(f"{buffer.name} of layer {node.name!r} must have shape {shape}; {found}")
-        return array
+        return {key: np.array(array, np.float32, order="C") for key, array in arrays.items()}
 
 
 def from_channels_first(

@@ -10,6 +10,7 @@ from numpy.typing import ArrayLike, NDArray
 from workbench import nn
 from workbench._interop.layout import ChannelsFirstView, channels_first
 from workbench._interop.names import free_name
+from workbench._interop.onnx_widths import Widths
 from workbench._model.graph import Node
 from workbench._model.windows import OUTSIDE, Axis, SlidingAxis
 
@@ -32,6 +33,7 @@ def onnx_graph(view: ChannelsFirstView) -> onnx.GraphProto:
 class _Builder:
     def __init__(self, view: ChannelsFirstView) -> None:
         self._view = view
+        self._widths = Widths(view)
         self._names = {INPUT, OUTPUT}
         self.operators: list[onnx.NodeProto] = []
         self.constants: list[onnx.TensorProto] = []
@@ -58,14 +60,15 @@ class _Builder:
 
     def _layer(self, node: Node, x: str) -> str:
         name = node.name
-        numbers = [self._constant(f"{name}.{key}", array) for key, array in self._view.arrays(node).items()]
+        numbers = [self._constant(f"{name}.{key}", array) for key, array in self._widths.arrays(node).items()]
         match layer := node.layer:
             case nn.Dense():
                 return self.operator("Gemm", name, x, *numbers, transB=1)
             case nn.Conv():
                 axes = layer._axes(node.input_shape)
                 pads = [axis.before for axis in axes] + [axis.after for axis in axes]
-                return self.operator("Conv", name, x, *numbers, **_window(axes), pads=pads, group=layer.groups)
+                groups = self._widths.groups(node, layer)
+                return self.operator("Conv", name, x, *numbers, **_window(axes), pads=pads, group=groups)
             case nn.BatchNorm():
                 return self.operator("BatchNormalization", name, x, *numbers, epsilon=layer.eps)
             case nn.MaxPool():

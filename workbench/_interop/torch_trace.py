@@ -52,6 +52,7 @@ def user_path(target: str) -> str:
 
 def private_copy(module: torch.nn.Module) -> Wrapper:
     """A float32 copy on the CPU, with the masks of torch.nn.utils.prune multiplied in."""
+    module = _unwrapped(module)
     # deepcopy refuses tensors with a history, and pruning leaves one in place of each weight.
     detached = {
         id(value): value.detach()
@@ -73,6 +74,14 @@ def private_copy(module: torch.nn.Module) -> Wrapper:
             if isinstance(hook, prune.BasePruningMethod):
                 prune.remove(child, hook._tensor_name)  # type: ignore[no-untyped-call]
     return wrapper.to("cpu", torch.float32)
+
+
+def _unwrapped(module: torch.nn.Module) -> torch.nn.Module:
+    """The model inside torch.compile and DataParallel, which change how it runs but not what it computes."""
+    if isinstance(module, torch.nn.DataParallel | torch.nn.parallel.DistributedDataParallel):
+        return _unwrapped(module.module)
+    inner = module._modules.get("_orig_mod")
+    return module if inner is None else _unwrapped(inner)
 
 
 def trace(wrapper: Wrapper, batch_shape: tuple[int, ...], *, training: bool) -> fx.Graph:
