@@ -130,6 +130,16 @@ def test_a_schedule_that_outlasts_the_run_warns_once_with_its_label():
     assert len(caught) == 1
 
 
+def test_a_view_with_a_warn_method_takes_the_warnings():
+    def view(report):
+        pass
+
+    said = []
+    view.warn = said.append
+    wb.sweep(small.experiment(), {"long": wb.Pruning(wb.Cubic(0, 100, 0.9))}, progress=view)
+    assert [message[:8] for message in said] == ["'long': "]
+
+
 def test_a_layer_held_at_its_floor_warns_with_its_label():
     with pytest.warns(UserWarning, match="^'bare': .*held at its floor"):
         wb.sweep(small.experiment(), {"bare": small.cubic(0.99)}, progress=False)

@@ -41,13 +41,15 @@ class Study:
         self._unsaid: deque[str] = deque()
         self._stopping, self._over = threading.Event(), threading.Event()
         self._any_came_back = False
+        # As in training, a progress function with a `warn` method shows the warnings itself.
+        self._warn: Callable[[str], object] = getattr(progress, "warn", _warn)
 
     def start(self, title: str, work: Callable[[], bool], verdict: Callable[[], str], *, background: bool) -> None:
         """Do `work`, which calls `train` and returns whether it got to its end."""
         background = flag("background", background)
         for label, variant in self._plan.variants.items():
             for message in Job(label, variant, self._plan.seeds[0]).experiment(self._plan.bases)._start_warnings():
-                _warn(f"{label!r}: {message}")
+                self._warn(f"{label!r}: {message}")
         self.tally.show(title, stop=self.stop if background else None)
         if background:
             threading.Thread(target=self._conduct, args=(work, verdict), name="workbench-study", daemon=True).start()
@@ -73,7 +75,7 @@ class Study:
         if self.error is not None:
             raise self.error
         while self._unsaid:
-            _warn(self._unsaid.popleft())
+            self._warn(self._unsaid.popleft())
 
     def train(self, jobs: list[Job], record: Record) -> bool:
         """Get each job's outcome, from the directory or a worker, and record it. False if stopped before the last."""
