@@ -1,5 +1,6 @@
 """What holds for the tests, the doctests and the notebooks alike."""
 
+import signal
 from pathlib import Path
 
 import pytest
@@ -22,6 +23,8 @@ def pytest_addoption(parser):
 
 def pytest_configure(config):
     config.option.nbval_sanitize_with = str(ROOT / "notebooks" / "nbval.cfg")
+    # A process that a script starts in the background ignores Ctrl-C, as do its children. Some tests press it.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def pytest_ignore_collect(collection_path):
@@ -43,7 +46,7 @@ def pytest_collection_modifyitems(items):
 
 def pytest_sessionfinish(session):
     reporter = session.config.pluginmanager.get_plugin("terminalreporter")
-    if session.config.getoption("--fail-on-skip") and reporter.stats.get("skipped"):
+    if session.config.getoption("--fail-on-skip") and reporter and reporter.stats.get("skipped"):
         reporter.write_line("")
         reporter.write_line("FAILED: something was skipped, and --fail-on-skip is on.", red=True)
         session.exitstatus = session.exitstatus or pytest.ExitCode.TESTS_FAILED

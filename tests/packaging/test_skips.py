@@ -8,7 +8,7 @@ import pytest
 ROOT = Path(__file__).parents[2]
 
 
-@pytest.mark.parametrize(("options", "status"), [([], 0), (["--fail-on-skip"], 1)])
+@pytest.mark.parametrize(("options", "status"), [([], 0), (["--fail-on-skip"], 1), (["--fail-on-skip", "-n", "1"], 1)])
 def test_a_skip_fails_the_run_only_on_request(tmp_path, options, status):
     shutil.copy(ROOT / "conftest.py", tmp_path)
     (tmp_path / "test_passes.py").write_text("def test_it(): pass")
