@@ -193,6 +193,11 @@ def test_fingerprint_sees_inputs_labels_split_and_task_but_not_the_test_set():
     assert wb.Dataset(X, Y, test=(X, Y))._fingerprint == base
 
 
+def test_fingerprint_is_the_one_that_saved_runs_hold():
+    digest = "bfee56b2fb9a6cba1ba588ea162dfc8026f3584e56b3b9b92146693de369a9b4"
+    assert wb.Dataset(X, Y, validation=(X, Y))._fingerprint == digest
+
+
 @pytest.mark.parametrize("clone", [copy.deepcopy, lambda data: pickle.loads(pickle.dumps(data))])
 def test_copies_hold_the_same_data(clone):
     data = wb.Dataset(X, Y)

@@ -174,6 +174,17 @@ def test_encoder_survives_json(encoder):
     assert encoder_from_json(json.loads(json.dumps(encoder_to_json(encoder)))) == encoder
 
 
+def test_a_saved_network_predicts_from_a_frame(frame, tmp_path):
+    frame["y"] = np.where((frame["size"] > 50) & (frame["colour"] == "red"), "large red", "other")
+    data = wb.Dataset.from_frame(frame, "y")
+    model, steps = wb.nn.Sequential([wb.nn.Dense(2)]), wb.Steps(1, batches_per_superbatch=300)
+    run = wb.Experiment(model, data, steps=steps, optimizer=wb.optim.AdamW(0.1)).run(progress=False)
+    run.network.save(tmp_path / "network")
+    network = wb.load_network(tmp_path / "network")
+    new_rows = pd.DataFrame({"colour": ["red", "red", "blue"], "size": [60, 40, 60]})
+    assert network.classes[network.predict(new_rows).argmax(axis=1)].tolist() == ["large red", "other", "other"]
+
+
 NUMBER = {"name": "a", "mean": 0.0, "scale": 1.0, "fill": 0.0}
 
 

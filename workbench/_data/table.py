@@ -115,7 +115,7 @@ class Table:
     def _parse(self, name: str) -> NDArray[np.float64]:
         codes, texts = self.texts(name)
         if self.holds_truths(name):
-            return np.array([TRUTH.get(text.casefold(), np.nan) for text in texts])[codes]
+            return np.take([TRUTH.get(text.casefold(), np.nan) for text in texts], codes).astype(np.float64)
         decimal = self.decimal or self.inferred_decimal
         values, units = np.full(len(texts), np.nan), dict[str, str]()
         for position, text in enumerate(texts):
@@ -133,7 +133,7 @@ class Table:
         if len(units) > 1:
             first, second, *_ = units.values()
             raise ValueError(f"{self._place_of(name, second)}, in another unit than {first!r} above; use one unit")
-        return values[codes]
+        return np.asarray(values[codes], dtype=np.float64)
 
     @cached_property
     def inferred_decimal(self) -> str:
