@@ -12,11 +12,11 @@ from tests.browser.lab import jupyter_lab
 
 SCENE = """
 tuner = wb.Tuner(experiment)
-for schedule, sparsity in [("cubic", 0.9), ("one-shot", 0.95), ("cubic", 0.98), ("cubic", 0.95)]:
+tries = [("cubic", 100, 0.9), ("one-shot", 300, 0.95), ("cubic", 100, 0.99), ("cubic", 100, 0.95)]
+for schedule, start, sparsity in tries:
     tuner.controls["schedule"].value = schedule
     tuner.controls["final_sparsity"].value = sparsity
-    tuner.controls["start_step"].value = 600 if schedule == "one-shot" else 100
-    tuner.controls["end_step"].value = 601 if schedule == "one-shot" else 600
+    tuner.controls["start_step"].value = start
     tuner.train()
     tuner.wait()
 tuner

@@ -16,7 +16,7 @@ FAULTS = """panel => {
         && Math.min(a.bottom, b.bottom) - Math.max(a.top, b.top) > 1;
     const parts = [...panel.querySelectorAll(
         '.axis text, .wb-title, button, input, select, .widget-label, .widget-readout, .wb-cells > span, td, th'
-    )].filter(e => seen(e) && !e.closest('.toolbar_div'));
+    )].filter(seen);
     parts.forEach((part, index) => {
         const name = part.textContent || part.className;
         if (!within(box(part), box(part.closest('.bqplot') ?? panel))) faults.push(`sticks out: ${name}`);

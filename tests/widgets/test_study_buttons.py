@@ -35,6 +35,13 @@ def test_repeat_draws_the_interval_of_five_seeds_and_keeps_it(make_tuner, experi
     assert list(tuner.runs) == ["dense", "run 1"]
 
 
+def test_repeating_a_schedule_that_outlasts_the_run_warns_only_in_the_panel(make_tuner):
+    tuner = make_tuner(small_experiment(pruning=wb.Pruning(wb.Cubic(0, 500, 0.9))))
+    press(tuner, "repeat")
+    assert "5 seeds" in text(row(tuner, "run 1").cells)
+    assert "500" in text(tuner._panel.warnings)
+
+
 def test_find_the_best_ends_with_the_winner_in_the_controls(make_tuner, monkeypatch):
     pytest.importorskip("optuna")
     monkeypatch.setattr(jobs, "SEARCH_TRIALS", 6)

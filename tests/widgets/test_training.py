@@ -160,8 +160,17 @@ def test_warnings_go_to_the_panel(make_tuner):
     tuner = make_tuner(small_experiment(pruning=wb.Pruning(wb.Cubic(0, 500, 0.9))))
     assert train(tuner).run.status == "finished"
     assert "500" in text(tuner._panel.warnings)
-    train(tuner, end_step=50, final_sparsity=0.992)
-    assert all(message in text(tuner._panel.status.notes) for message in tuner.runs["run 2"]._warnings)
+    set_controls(tuner, end_step=50)
+    assert text(tuner._panel.warnings) == ""
+
+
+def test_a_layer_that_reaches_its_floor_while_training_is_reported(make_tuner):
+    def favour_the_first(layer):
+        return np.full(layer.weights.shape, float(layer.name == "dense_1"))
+
+    tuner = make_tuner(small_experiment(pruning=wb.Pruning(wb.OneShot(30, 0.5), criterion=favour_the_first)))
+    train(tuner)
+    assert "dense_2" in text(tuner._panel.status.notes)
 
 
 @pytest.fixture

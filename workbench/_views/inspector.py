@@ -27,7 +27,7 @@ from workbench._views.widget_tools import (
 )
 
 _COLOR = SERIES_COLORS[0]
-_MOST_PIXELS = (176, 528)  # About the room that the mask has on the page.
+_MOST_PIXELS = (176, 280)  # The least room that the mask has on the page.
 _BINS = 60
 
 

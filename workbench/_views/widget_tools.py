@@ -17,7 +17,8 @@ with warnings.catch_warnings():
     import bqplot
 
 Lines, Scatter = bqplot.Lines, bqplot.Scatter
-INK = "var(--jp-ui-font-color1)"
+# The theme's text colour. ipywidgets 7 refuses CSS variables, and gets a grey that shows on light and dark pages.
+INK = "#666666" if ipywidgets.__version__.startswith("7.") else "var(--jp-ui-font-color1)"
 
 
 def in_colab() -> bool:

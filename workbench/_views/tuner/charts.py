@@ -37,7 +37,7 @@ class _RunChart(Chart):
         self.focus = self.add(Lines, stroke_width=2.25)
 
     def draw_others(self, curves: Sequence[tuple[Entry, Floats]]) -> None:
-        fade = 0.55 if len(curves) <= 8 else 0.25
+        fade = 0.8 if len(curves) <= 8 else 0.35
         opacities = [1.0 if entry.pinned or not entry.number else fade for entry, _ in curves]
         colors = [entry.color for entry, _ in curves]
         set_lines(self.others, [curve for _, curve in curves], colors=colors, opacities=opacities)
@@ -131,7 +131,7 @@ class Charts:
     def _fit_frontier_range(self, ended: list[Curves], focus: list[Curves]) -> None:
         """Room for where each run ended, and for the whole way of the one in focus."""
         points = [c.val_loss_by_sparsity[:, -1:] for c in ended] + [c.val_loss_by_sparsity for c in focus]
-        losses = _finite([point[1] for point in points] + [np.ravel(self._error_bars.y)])
+        losses = _finite([point[1] for point in points] + [np.ravel(self.frontier.bands.y)])
         low, high = (losses.min(), losses.max()) if losses.size else (0, 1)
         self.frontier.set_range(self.frontier.y_axis, round_ticks(low, high, most=6))
         sparsest = _finite([point[0] for point in points]).max(initial=0)

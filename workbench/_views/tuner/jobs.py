@@ -11,7 +11,7 @@ from workbench._studies.sweep import sweep
 from workbench._training.experiment import Experiment
 from workbench._training.run import Run
 from workbench._views.tuner.curves import Repeats
-from workbench._views.tuner.notes import Activity
+from workbench._views.tuner.notes import Activity, Quiet
 from workbench._views.tuner.shelf import Entry, Result
 from workbench._views.tuner.worker import Job
 
@@ -58,24 +58,30 @@ def _complete(session: Session, experiment: Experiment, request: Experiment, job
         if pruning is not None:
             shelf.chosen = entry
 
-    job.follow(lambda: _join(run), run.stop, session.notify)
-
-    with session.lock:
-        if job.cancelled == "outdated" and is_new and run.status == "stopped" and pruning is not None:
-            shelf.remove(entry)
-            session.activity = Activity()
-            return entry
-        entry.result = Result.of(run)
-        shelf.keep_snapshots(filter(None, [source, entry]))
-        for message in run._warnings:
-            if pruning is not None and message not in session.plan.warnings:
-                session.tell("warning", f"{entry.label}: {message}")
-        if run._error is not None:
-            session.tell("error", f"{entry.label} failed. {type(run._error).__name__}: {run._error}")
-        for old in shelf.surplus():
-            session.remove(old)
-        session.store(entry)
+    try:
+        job.follow(lambda: _join(run), run.stop, session.notify)
+    finally:
+        with session.lock:
+            if job.cancelled == "outdated" and is_new and run.status == "stopped" and pruning is not None:
+                shelf.remove(entry)
+                session.activity = Activity()
+            else:
+                shelf.keep_snapshots(filter(None, [source, entry]))
+                _record(session, entry)
     return entry
+
+
+def _record(session: Session, entry: Entry) -> None:
+    run = entry.run
+    entry.result = Result.of(run)
+    for old in session.shelf.surplus():
+        session.remove(old)
+    session.store(entry)
+    for message in run._warnings:
+        if entry.number and message not in session.plan.warnings:
+            session.tell("warning", f"{entry.label}: {message}")
+    if run._error is not None:
+        session.tell("error", f"{entry.label} failed. {type(run._error).__name__}: {run._error}")
 
 
 def _join(run: Run) -> None:
@@ -91,7 +97,7 @@ def repeat(session: Session, experiment: Experiment, job: Job) -> None:
     seeds = [experiment.seed + index for index in range(REPEAT_SEEDS)]
     labels = {dense.label: dense, entry.label: entry}
     variants = {label: repeated.pruning for label, repeated in labels.items()}
-    study = sweep(experiment, variants, seeds=seeds, progress=False, background=True)
+    study = sweep(experiment, variants, seeds=seeds, progress=Quiet(), background=True)
     if not _follow(session, job, study, f"Repeating {entry.label} and the baseline on {REPEAT_SEEDS} seeds"):
         return
     for label, repeated in labels.items():
@@ -103,7 +109,7 @@ def repeat(session: Session, experiment: Experiment, job: Job) -> None:
 
 
 def find_best(session: Session, experiment: Experiment, job: Job) -> None:
-    study = search(experiment, trials=SEARCH_TRIALS, seeds=SEARCH_SEEDS, progress=False, background=True)
+    study = search(experiment, trials=SEARCH_TRIALS, seeds=SEARCH_SEEDS, progress=Quiet(), background=True)
     if not _follow(session, job, study, f"Trying {SEARCH_TRIALS} schedules"):
         return
     session.worker.drop_training()  # Asked for while the search ran, for settings that the winner now replaces.

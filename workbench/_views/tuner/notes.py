@@ -1,7 +1,7 @@
 """What the Tuner has to say: notes, and the state of the work in hand."""
 
 import dataclasses
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from workbench._studies.progress import StudyReport
 from workbench._training.experiment import Experiment
@@ -14,8 +14,18 @@ class Note(NamedTuple):
     text: str
 
 
+class Quiet:
+    """A progress function that says nothing, and keeps warnings off stderr: the panel shows them itself."""
+
+    def __call__(self, report: Any) -> None:
+        pass
+
+    def warn(self, message: str) -> None:
+        pass
+
+
 @dataclasses.dataclass(eq=False)
-class Activity:
+class Activity(Quiet):
     """A run's progress function. It only keeps the latest reports, so that drawing never holds up training."""
 
     of: Experiment | None = None  # What was asked for, while the work on it goes on.
@@ -35,6 +45,3 @@ class Activity:
 
     def compiling(self) -> None:
         self.is_compiling = True
-
-    def warn(self, message: str) -> None:
-        """Takes the place of `warnings.warn`. The panel shows the run's own list when it ends."""

@@ -99,6 +99,7 @@ class Shelf:
     def best_source(self, pruning: Pruning | None) -> Entry | None:
         """The run that spares a new one with this pruning the most steps, if any spares some."""
         usable = [entry for entry in self.entries if entry.run.status != "failed" and not entry.lacks_criterion]
+        usable = [entry for entry in usable if entry.run._snapshots or entry.run.status == "stopped"]
         shared = {entry: entry.run._shared_steps(pruning) for entry in usable}
         best = max(reversed(shared), key=shared.__getitem__, default=None)
         return best if best is not None and shared[best] else None

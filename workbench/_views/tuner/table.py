@@ -100,9 +100,10 @@ def _figures(entry: Entry, dense: Entry | None) -> list[str]:
         points = 100 * (result.val_accuracy - baseline.val_accuracy)
         change = f"{points:+.2f} pt" if classifies else f"{result.val_loss - baseline.val_loss:+.3g}"
     if repeats := entry.repeats:
-        settings += f"<small>mean and 95% interval of {repeats.seeds} seeds</small>"
+        settings += f"<small>small figures: mean of {repeats.seeds} seeds, with its 95% interval</small>"
         mean, _, high = repeats.val_loss
-        loss += f"<small>{mean:#.3g} ±{high - mean:.2g}</small>"
+        decimals = max(0, 2 - math.floor(math.log10(mean or 1)))
+        loss += f"<small>{mean:.{decimals}f} ±{high - mean:.{decimals}f}</small>"
         if repeats.val_accuracy:
             mean, _, high = repeats.val_accuracy
             accuracy += f"<small>{100 * mean:.1f} ±{100 * (high - mean):.1f}</small>"
