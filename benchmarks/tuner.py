@@ -14,6 +14,7 @@ import workbench as wb
 from benchmarks.report import figure, remark
 from tests.browser.example import EXAMPLE
 from tests.browser.lab import find_chromium, jupyter_lab
+from workbench._views.tuner.shelf import MAX_UNPINNED
 
 # Resolves to the milliseconds from the next `event` to the first frame painted after `selector`'s markup has changed
 # and its text matches `pattern`.
@@ -119,7 +120,9 @@ def memory(experiment, runs: int) -> None:
     span = max(1, runs // 10)
     half, end = median(megabytes[runs // 2 - span : runs // 2]), median(megabytes[-span:])
     note = f"{half:.0f} MB after {runs // 2} runs, {end:.0f} MB after {runs}; a run's weights are 1.1 MB"
-    figure("memory gained a run, in the second half", (end - half) / (runs - runs // 2), "MB", at_most=0.1, note=note)
+    target = 0.1 if runs // 2 > MAX_UNPINNED else None  # Until the table is full, it is meant to grow.
+    growth = (end - half) / (runs - runs // 2)
+    figure("memory gained a run, in the second half", growth, "MB", at_most=target, note=note)
 
 
 def in_the_browser(quick: bool, rounds: int) -> None:
@@ -172,7 +175,7 @@ def run(quick: bool) -> None:
     rounds = 1 if quick else 7
     in_the_kernel(names["experiment"], rounds)
     memory(names["experiment"], 2 if quick else 200)
-    if find_chromium() and all(map(importlib.util.find_spec, ("playwright", "jupyterlab"))):
+    if find_chromium() and all(map(importlib.util.find_spec, ("playwright", "jupyterlab", "nbformat"))):
         in_the_browser(quick, rounds)
     else:
         remark('The browser\'s figures need chromium on PATH, and pip install ".[lab,test]".')

@@ -16,8 +16,6 @@ import subprocess
 import sys
 import time
 
-import nbformat
-
 TIMEOUT_SECONDS = 240  # A first run compiles kernels, perhaps on a busy machine.
 
 _SETTINGS = {
@@ -99,6 +97,8 @@ class Lab:
 
     def open(self, cells, *, width=1280, height=1400, scale=1):
         """Open a new notebook of these code cells, and wait for its fresh kernel."""
+        import nbformat
+
         name = f"notebook-{next(self._numbers)}"
         document = nbformat.v4.new_notebook(cells=[nbformat.v4.new_code_cell(cell) for cell in cells])
         document.metadata.kernelspec = {"name": "python3", "display_name": "Python 3", "language": "python"}

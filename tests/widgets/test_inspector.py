@@ -9,7 +9,7 @@ from PIL import Image
 import workbench as wb
 from tests.widgets.helpers import small_experiment, text
 from workbench import nn
-from workbench._views.widget_tools import round_ticks
+from workbench._views.widget_tools import log_ticks, round_ticks
 
 
 def mask_opacity(inspector):
@@ -73,3 +73,12 @@ def test_ticks_are_round_and_cover_the_range():
         assert 2 <= len(ticks) <= 7
         assert ticks[0] <= low <= high <= ticks[-1]
         assert f"{ticks[1] - ticks[0]:.3e}"[:5] in ("1.000", "2.000", "5.000")
+
+
+def test_logarithmic_ticks_are_round_and_cover_the_range():
+    assert log_ticks(0.23, 2.3).tolist() == [0.2, 0.5, 1, 2, 5]
+    for low, high in [(1, 1), (1e-9, 1e-9), *np.sort(10 ** np.random.default_rng(0).normal(0, 3, (300, 2)))]:
+        ticks = log_ticks(low, high)
+        assert 2 <= len(ticks) <= 8
+        assert ticks[0] <= low <= high <= ticks[-1]
+        assert {f"{tick:.3e}"[:5] for tick in ticks} <= {"1.000", "2.000", "5.000"}

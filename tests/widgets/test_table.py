@@ -49,8 +49,10 @@ def test_a_run_keeps_its_colour_everywhere_when_others_go(tuner):
     charts = tuner._panel.charts
     assert len(set(colors)) == 3
     assert charts.finals.colors == colors
-    for chart in (charts.schedule, charts.loss, charts.frontier):
+    for chart in (charts.schedule, charts.loss):
         assert chart.others.colors + chart.focus.colors == colors
+    row(tuner, "run 2").pin.click()
+    assert charts.frontier.others.colors + charts.frontier.focus.colors == colors[1:]
     np.testing.assert_array_equal(charts.schedule.others.y[1], entries[1].run.trace["sparsity"])
 
 

@@ -4,6 +4,7 @@ import _thread
 import gc
 import sys
 import threading
+import time
 import types
 import weakref
 
@@ -220,3 +221,20 @@ def test_close_frees_every_widget_and_keeps_the_results(experiment):
     run = weakref.ref(tuner.runs["run 1"])
     del tuner
     until(lambda: gc.collect() is not None and run() is None)
+
+
+def test_a_storm_of_clicks_and_moves_leaves_sound_runs(make_tuner, experiment, tmp_path):
+    tuner, rng = make_tuner(experiment, train_on_change=True, directory=tmp_path), np.random.default_rng(0)
+    for _ in range(150):
+        with tuner._session.lock:
+            rows = list(tuner._panel.table.rows.values())
+        buttons = [tuner._panel.buttons["stop"], tuner._panel.buttons["train"]]
+        buttons += [button for line in rows[-1:] for button in (line.pin, line.restore, line.remove)]
+        drag(tuner, "start_step", x=rng.integers(100))
+        time.sleep(rng.uniform(0, 0.02))
+        buttons[rng.integers(len(buttons))].click()
+        assert [note for note in tuner._session.notes if note.level == "error"] == []
+    assert train(tuner).run.status == "finished"
+    assert len(list(tmp_path.iterdir())) == len(tuner.runs)
+    for run in tuner.runs.values():
+        assert_same_bits(run, run.experiment.run(progress=False, until_step=run.step))

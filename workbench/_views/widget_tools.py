@@ -90,11 +90,24 @@ def round_ticks(low: float, high: float, *, most: int = 5, whole: bool = False) 
     return step * np.arange(first, max(last, first + 1) + 1, dtype=np.float64)
 
 
+def log_ticks(low: float, high: float) -> NDArray[np.float64]:
+    """The same for a logarithmic axis, on which a wide range gets only powers of ten."""
+    first, last = math.floor(math.log10(low)), math.floor(math.log10(high)) + 1
+    if high > 50 * low:
+        stride = math.ceil((last - first) / 5)
+        return 10.0 ** np.arange(first, last + stride, stride, dtype=np.float64)
+    ticks = np.array([float(f"{factor}e{power}") for power in range(first - 1, last + 1) for factor in (1, 2, 5)])
+    return ticks[np.searchsorted(ticks, low, "right") - 1 : np.searchsorted(ticks, high, "right") + 1]
+
+
 class Chart:
     """A titled bqplot figure whose ranges the caller sets, so that a frame redraws only the mark that changed."""
 
-    def __init__(self, css_class: str, title: str, x_label: str, y_label: str) -> None:
-        self._scales = {name: bqplot.LinearScale(min=0, max=1, allow_padding=False) for name in "xy"}
+    def __init__(self, css_class: str, title: str, x_label: str, y_label: str, *, log_y: bool = False) -> None:
+        self._scales = {
+            "x": bqplot.LinearScale(min=0, max=1, allow_padding=False),
+            "y": (bqplot.LogScale if log_y else bqplot.LinearScale)(min=0.1, max=1, allow_padding=False),
+        }
         self.x_axis = bqplot.Axis(scale=self._scales["x"], label=x_label, label_offset="33px", tick_format=",.6~g")
         self.y_axis = bqplot.Axis(
             scale=self._scales["y"], label=y_label, label_offset="48px", tick_format=",.5~g", side="left"

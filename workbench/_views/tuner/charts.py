@@ -10,7 +10,18 @@ from workbench._pruning.schedules import Schedule
 from workbench._views.palette import NEUTRAL_COLOR
 from workbench._views.tuner.curves import Curves, Floats, Plan
 from workbench._views.tuner.shelf import Entry
-from workbench._views.widget_tools import INK, Chart, Lines, Scatter, bar_list, round_ticks, set_lines, styled, update
+from workbench._views.widget_tools import (
+    INK,
+    Chart,
+    Lines,
+    Scatter,
+    bar_list,
+    log_ticks,
+    round_ticks,
+    set_lines,
+    styled,
+    update,
+)
 
 _SPARSITY_TICKS = (0, 0.5, 0.8, 0.9, 0.95, 0.98, 0.99, 0.999)
 
@@ -24,11 +35,16 @@ def _stretched(curve: Floats) -> Floats:
     return np.vstack([_nines(curve[0]), curve[1:]])
 
 
+def _positive(curve: Floats) -> Floats:
+    """For a logarithmic axis: a loss can reach 0, and a band can pass it."""
+    return np.vstack([curve[0], np.maximum(curve[1:], 1e-9)])
+
+
 class _RunChart(Chart):
     """Bands at the back, then the other runs as one mark, a guide, and the run in focus: all a frame redraws."""
 
-    def __init__(self, css_class: str, title: str, x_label: str, y_label: str) -> None:
-        super().__init__(css_class, title, x_label, y_label)
+    def __init__(self, css_class: str, title: str, x_label: str, y_label: str, *, log_y: bool = False) -> None:
+        super().__init__(css_class, title, x_label, y_label, log_y=log_y)
         self.window = self.add(Lines, fill="inside", stroke_width=0, fill_colors=[NEUTRAL_COLOR])
         self.window.fill_opacities = [0.13]
         self.bands = self.add(Lines, fill="inside", stroke_width=0, close_path=True)
@@ -55,14 +71,12 @@ class _RunChart(Chart):
 class Charts:
     def __init__(self, total_steps: int, on_choose: Callable[[Entry], None]) -> None:
         self.schedule = _RunChart("wb-schedule", "Sparsity by step", "step", "sparsity")
-        self.loss = _RunChart("wb-loss", "Loss by step", "step", "training loss")
+        self.loss = _RunChart("wb-loss", "Loss by step", "step", "training loss (log scale)", log_y=True)
         self.frontier = _RunChart("wb-frontier", "Validation loss against sparsity", "sparsity", "validation loss")
         self.layers = styled(ipywidgets.HTML(), "wb-layers")
         self.widgets = [self.schedule.widget, self.frontier.widget, self.loss.widget, self.layers]
 
-        self._total_steps = total_steps
         self._window = (0, 0)
-        self._ended: list[tuple[Entry, Curves]] = []
         for chart in (self.schedule, self.loss):
             chart.set_range(chart.x_axis, round_ticks(0, total_steps, whole=True), total_steps)
         self.schedule.set_range(self.schedule.y_axis, np.linspace(0, 1, 5))
@@ -86,20 +100,21 @@ class Charts:
 
     def draw_ended(self, entries: Sequence[Entry], focus: Entry | None) -> None:
         """Everything but the curves of the run in focus."""
-        self._ended = [(entry, entry.result.curves) for entry in entries if entry.result is not None]
-        others = [(entry, curves) for entry, curves in self._ended if entry is not focus]
+        ended = [(entry, entry.result.curves) for entry in entries if entry.result is not None]
+        others = [(entry, curves) for entry, curves in ended if entry is not focus]
         self.schedule.draw_others([(entry, curves.sparsity_by_step) for entry, curves in others])
-        self.loss.draw_others([(entry, curves.loss_by_step) for entry, curves in others])
-        self.frontier.draw_others([(entry, _stretched(curves.val_loss_by_sparsity)) for entry, curves in others])
+        self.loss.draw_others([(entry, _positive(curves.loss_by_step)) for entry, curves in others])
+        # Many paths make a tangle, so an unpinned run shows only where it ended.
+        self.frontier.draw_others([(e, _stretched(curves.val_loss_by_sparsity)) for e, curves in others if e.pinned])
 
         repeated = [(entry, entry.repeats) for entry in entries if entry.repeats is not None]
-        self.loss.draw_bands([(entry, np.array(repeats.loss_band)) for entry, repeats in repeated])
+        self.loss.draw_bands([(entry, _positive(np.array(repeats.loss_band))) for entry, repeats in repeated])
         bands = [(entry, _stretched(np.array(repeats.val_loss_band))) for entry, repeats in repeated]
         self.frontier.draw_bands(bands)
         bars = [np.array([[x[-1], x[-1]], [low[-1], high[-1]]]) for _, (x, low, high) in bands]
         set_lines(self._error_bars, bars, colors=[entry.color for entry, _ in bands])
 
-        finished = [(entry, curves) for entry, curves in self._ended if entry.run.status == "finished"]
+        finished = [(entry, curves) for entry, curves in ended if entry.run.status == "finished"]
         self._with_finals = [entry for entry, _ in finished]
         x, y = np.reshape([curves.val_loss_by_sparsity[:, -1] for _, curves in finished], (-1, 2)).T
         update(self.finals, x=_nines(x), y=y, colors=[entry.color for entry, _ in finished] or [NEUTRAL_COLOR])
@@ -111,34 +126,31 @@ class Charts:
         shown = [focus.result.curves if focus.result else Curves.of(focus.run)] if focus else []
         color = focus.color if focus else NEUTRAL_COLOR
         set_lines(self.schedule.focus, [curves.sparsity_by_step for curves in shown], colors=[color])
-        set_lines(self.loss.focus, [curves.loss_by_step for curves in shown], colors=[color])
+        set_lines(self.loss.focus, [_positive(curves.loss_by_step) for curves in shown], colors=[color])
         set_lines(self.frontier.focus, [_stretched(curves.val_loss_by_sparsity) for curves in shown], colors=[color])
         title = f"Sparsity by layer: {focus.label}" if focus else "Sparsity by layer"
         self.layers.value = bar_list(title, shown[0].layers if focus else {}, color)
-        ended = [curves for _, curves in self._ended]
-        self._fit_loss_range(ended, shown)
-        self._fit_frontier_range(ended, shown)
+        self._fit_loss_range()
+        self._fit_frontier_range()
 
-    def _fit_loss_range(self, ended: list[Curves], focus: list[Curves]) -> None:
-        # The first steps' steep fall, or another run's spike, would flatten the part that tells schedules apart.
-        late = [curves.loss_by_step[1, curves.loss_by_step[0] > self._total_steps / 25] for curves in focus]
-        tops = _finite([*late, *(np.sort(c.loss_by_step[1])[: c.loss_by_step.shape[1] * 9 // 10] for c in ended)])
-        if not tops.size:
-            tops = _finite([curves.loss_by_step[1] for curves in focus])
-        self.loss.set_range(self.loss.y_axis, round_ticks(0, tops.max(initial=0) or 1, most=6))
+    def _fit_loss_range(self) -> None:
+        losses = _finite([mark.y for mark in (self.loss.others, self.loss.focus)])
+        low, high = (losses.min(), losses.max()) if losses.size else (0.1, 1)
+        top = float(f"{1.3 * high:.1g}")
+        ticks = log_ticks(low, high)
+        self.loss.set_range(self.loss.y_axis, ticks, top if high <= top < ticks[-1] else None)
         self.loss.draw_window(*self._window)
 
-    def _fit_frontier_range(self, ended: list[Curves], focus: list[Curves]) -> None:
-        """Room for where each run ended, and for the whole way of the one in focus."""
-        points = [c.val_loss_by_sparsity[:, -1:] for c in ended] + [c.val_loss_by_sparsity for c in focus]
-        losses = _finite([point[1] for point in points] + [np.ravel(self.frontier.bands.y)])
+    def _fit_frontier_range(self) -> None:
+        marks = (self.finals, self.frontier.others, self.frontier.focus, self.frontier.bands)
+        losses = _finite([mark.y for mark in marks])
         low, high = (losses.min(), losses.max()) if losses.size else (0, 1)
         self.frontier.set_range(self.frontier.y_axis, round_ticks(low, high, most=6))
-        sparsest = _finite([point[0] for point in points]).max(initial=0)
-        reach = _nines(0.99 if sparsest <= 0.9901 else max(0.999, sparsest))
+        sparsest = _finite([mark.x for mark in marks]).max(initial=0)
+        reach = _nines(0.99) if sparsest <= _nines(0.9901) else max(_nines(0.999), sparsest)
         self.frontier.set_range(self.frontier.x_axis, np.round(_nines(np.array(_SPARSITY_TICKS))), round(reach))
 
 
 def _finite(arrays: Sequence[Floats]) -> Floats:
-    values: Floats = np.concatenate([np.empty(0), *arrays])
+    values: Floats = np.concatenate([np.ravel(array) for array in arrays])
     return values[np.isfinite(values)]
