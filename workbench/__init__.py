@@ -3,34 +3,72 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-_HOMES = {
-    "Dataset": "workbench._data.dataset",
-    "set_threads": "workbench._kernels.threads",
-    "Buffer": "workbench._model.store",
-    "ParamStore": "workbench._model.store",
-    "load_network": "workbench._network.file",
-    "Network": "workbench._network.network",
-    "NM": "workbench._pruning.patterns",
-    "Block": "workbench._pruning.patterns",
-    "Pruning": "workbench._pruning.pruning",
-    "Cubic": "workbench._pruning.schedules",
-    "Iterative": "workbench._pruning.schedules",
-    "Linear": "workbench._pruning.schedules",
-    "OneShot": "workbench._pruning.schedules",
-    "Piecewise": "workbench._pruning.schedules",
-    "Polynomial": "workbench._pruning.schedules",
-    "Schedule": "workbench._pruning.schedules",
-    "frontier": "workbench._studies.frontier",
-    "search": "workbench._studies.search",
-    "Sweep": "workbench._studies.sweep",
-    "sweep": "workbench._studies.sweep",
-    "DivergedError": "workbench._training.errors",
-    "Experiment": "workbench._training.experiment",
-    "load_run": "workbench._training.file",
-    "BatchReport": "workbench._training.reports",
-    "SuperbatchReport": "workbench._training.reports",
-    "Run": "workbench._training.run",
-    "Steps": "workbench._training.steps",
+from workbench import datasets, nn, optim
+from workbench._data.dataset import Dataset
+from workbench._kernels.threads import set_threads
+from workbench._model.store import Buffer, ParamStore
+from workbench._network.file import load_network
+from workbench._network.network import Network
+from workbench._pruning.patterns import NM, Block
+from workbench._pruning.pruning import Pruning
+from workbench._pruning.schedules import Cubic, Iterative, Linear, OneShot, Piecewise, Polynomial, Schedule
+from workbench._studies.frontier import frontier
+from workbench._studies.search import search
+from workbench._studies.sweep import Sweep, sweep
+from workbench._training.errors import DivergedError
+from workbench._training.experiment import Experiment
+from workbench._training.file import load_run
+from workbench._training.reports import BatchReport, SuperbatchReport
+from workbench._training.run import Run
+from workbench._training.steps import Steps
+
+if TYPE_CHECKING:
+    from workbench import interop
+    from workbench._views.figures import plot_runs
+    from workbench._views.inspector import Inspector
+    from workbench._views.terminal import set_palette
+    from workbench._views.tuner.tuner import Tuner
+
+__all__ = [
+    "NM",
+    "BatchReport",
+    "Block",
+    "Buffer",
+    "Cubic",
+    "Dataset",
+    "DivergedError",
+    "Experiment",
+    "Inspector",
+    "Iterative",
+    "Linear",
+    "Network",
+    "OneShot",
+    "ParamStore",
+    "Piecewise",
+    "Polynomial",
+    "Pruning",
+    "Run",
+    "Schedule",
+    "Steps",
+    "SuperbatchReport",
+    "Sweep",
+    "Tuner",
+    "datasets",
+    "frontier",
+    "interop",
+    "load_network",
+    "load_run",
+    "nn",
+    "optim",
+    "plot_runs",
+    "search",
+    "set_palette",
+    "set_threads",
+    "sweep",
+]
+
+# Loaded on first use, so that importing the package loads no plotting or widget library.
+_VIEWS = {
     "plot_runs": "workbench._views.figures",
     "Inspector": "workbench._views.inspector",
     "set_palette": "workbench._views.terminal",
@@ -39,14 +77,11 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> Any:
-    if name in ("datasets", "interop", "nn", "optim"):
-        return importlib.import_module(f"workbench.{name}")
-    if name in _HOMES:
-        return getattr(importlib.import_module(_HOMES[name]), name)
+    if name == "interop":
+        return importlib.import_module("workbench.interop")
+    if name in _VIEWS:
+        return getattr(importlib.import_module(_VIEWS[name]), name)
     raise AttributeError(f"module 'workbench' has no attribute {name!r}")
-
-
-__all__ = [*_HOMES, "datasets", "interop", "nn", "optim"]
 
 
 def __dir__() -> list[str]:

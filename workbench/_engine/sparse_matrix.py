@@ -31,7 +31,8 @@ def _sorted_by_segment(
     order = np.argsort(segment.astype(np.uint16) if segments <= 2**16 else segment, kind="stable")
     starts = np.zeros(segments + 1, np.int32)
     np.cumsum(np.bincount(segment, minlength=segments), out=starts[1:])
-    return _Structure(starts, tap[order], offset[order]), order.astype(np.int32)
+    padded = np.concatenate([order, np.repeat(order[-1:], 3)])  # The weight gradient reads four entries at a time.
+    return _Structure(starts, tap.take(padded), offset.take(padded)), order.astype(np.int32)
 
 
 def _even_width(columns: int, widest: int) -> int:
@@ -82,11 +83,13 @@ class SparseMatrix(Matrix):
         return array.reshape(self.mask.shape)
 
     def gradient(self) -> Fields:
-        return self._structure._asdict() | {"panels": self._panels}
+        return self._common_fields() | {"panels": self._panels}
 
     def forward(self) -> Fields:
-        routes = self._routes(self.wiring.forward, 0, self._panels, self.wiring.taps)
-        return self._structure._asdict() | routes | {"values": self.values}
+        return self._common_fields() | {"values": self.values}
+
+    def _common_fields(self) -> Fields:
+        return self._structure._asdict() | self._routes(self.wiring.forward, 0, self._panels, self.wiring.taps)
 
     @cached_property
     def transposed(self) -> "Transposed":

@@ -67,6 +67,8 @@ class WeightGradient(NamedTuple):
     # Sparse only
     starts: Address = None
     panels: int = 0
+    routes: Address = None
+    positions: int = 0
 
 
 @inlined

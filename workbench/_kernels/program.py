@@ -45,7 +45,7 @@ class Call:
         self._packed: NDArray[np.int64] | None = None
 
     @classmethod
-    def split(cls, kernel: Kernel[Any], arguments: NamedTuple, *, cycles: float, most: int) -> "Call":
+    def split(cls, kernel: Kernel[Any], arguments: Any, *, cycles: float, most: int) -> "Call":
         """A call of about that many cycles, which can be cut into at most `most` tasks."""
         return cls(kernel, arguments, task_count(cycles, most), cycles)
 

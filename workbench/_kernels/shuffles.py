@@ -3,7 +3,7 @@
 from llvmlite import ir
 from numba import types
 
-from workbench._kernels.codegen import FLOAT, INT32, INT64, Code, intrinsic, load_from, shuffle
+from workbench._kernels.codegen import FLOAT, INT32, INT64, Code, call_llvm, intrinsic, load_from, shuffle
 from workbench._kernels.processor import REGISTER
 from workbench._kernels.vectors import VectorType
 
@@ -36,6 +36,22 @@ def total(typing: Code, value: Code) -> Code:
         return builder.extract_element(_fold(builder, args[0], 1), INT32(0))
 
     return (types.float32 if value.kind == "float" else types.int32)(value), emit
+
+
+@intrinsic
+def folded_product(typing: Code, a: Code, b: Code) -> Code:
+    """One register whose lanes sum to the dot product."""
+    vector = VectorType("float", REGISTER)
+
+    def emit(context: Code, builder: Code, signature: Code, args: Code) -> Code:
+        starts = range(0, a.width, REGISTER)
+        first, *rest = ([shuffle(builder, v, v, range(start, start + REGISTER)) for v in args] for start in starts)
+        sums = builder.fmul(*first)
+        for pair in rest:
+            sums = call_llvm(builder, f"llvm.fmuladd.v{REGISTER}f32", vector.llvm, [*pair, sums])
+        return sums
+
+    return vector(a, b), emit
 
 
 @intrinsic

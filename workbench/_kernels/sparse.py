@@ -7,13 +7,21 @@ of a window clear of the padding are one address, and the loop need not look the
 
 from workbench._kernels.functions import at_least
 from workbench._kernels.jit import Kernel, Pointer, inlined
-from workbench._kernels.linear import Product, WeightGradient, add_bias_gradients, floor_of
+from workbench._kernels.linear import Product, WeightGradient, floor_of
 from workbench._kernels.memory import floats, int32s, int64s, opaque, share
-from workbench._kernels.processor import LANES, REGISTER, ROW_BYTES
-from workbench._kernels.shuffles import four_totals
-from workbench._kernels.vectors import full, lane, load, multiply_add, store, where
-
-_PAIR = 2 * REGISTER
+from workbench._kernels.processor import LANES, ROW_BYTES
+from workbench._kernels.shuffles import folded_product, four_totals, total
+from workbench._kernels.vectors import (
+    Vector,
+    full,
+    lane_numbers,
+    load,
+    load_where,
+    multiply_add,
+    store,
+    store_where,
+    where,
+)
 
 
 @Kernel
@@ -61,45 +69,49 @@ def _segment_at(starts: int, segments: int, entry: int) -> int:
 
 
 @inlined
-def _four_gradients(
-    op: WeightGradient, out: int, start: int, stop: int, row: int, k0: int, end: int, fresh: bool
-) -> None:
-    """Four entries share each load of dy and one sum across lanes. Those past the row's end repeat its last."""
-    tap, offset, grads = int32s(op.tap_of), int32s(op.offset_of), floats(out)
-    k1, k2, k3 = min(k0 + 1, end), min(k0 + 2, end), min(k0 + 3, end)
-    a = b = c = d = full(0.0, _PAIR)
-    for site in range(start, stop):
-        pixels, y = int64s(op.sources + 8 * site * op.taps), op.dy + (site * op.rows + row) * ROW_BYTES
-        x0, x1 = pixels[tap[k0]] + offset[k0], pixels[tap[k1]] + offset[k1]
-        x2, x3 = pixels[tap[k2]] + offset[k2], pixels[tap[k3]] + offset[k3]
-        for part in range(0, ROW_BYTES, 4 * _PAIR):
-            dy = load(y + part, _PAIR)
-            a, b = multiply_add(dy, load(x0 + part, _PAIR), a), multiply_add(dy, load(x1 + part, _PAIR), b)
-            c, d = multiply_add(dy, load(x2 + part, _PAIR), c), multiply_add(dy, load(x3 + part, _PAIR), d)
-    sums = four_totals(a, b, c, d)
-    g0, g1, g2, g3 = lane(sums, 0), lane(sums, 1), lane(sums, 2), lane(sums, 3)
-    if not fresh:
-        g0, g1, g2, g3 = g0 + grads[k0], g1 + grads[k1], g2 + grads[k2], g3 + grads[k3]
-    grads[k0], grads[k1], grads[k2], grads[k3] = g0, g1, g2, g3
+def _four_gradients(op: WeightGradient, dy: Vector, pixels: int, common: int, k: int) -> Vector:
+    """One sum across lanes serves four entries. The tables are padded, so it may run past the last."""
+    offset = int32s(op.offset_of + 4 * k)
+    if common:
+        a = b = c = d = common
+    else:
+        tap, source = int32s(op.tap_of + 4 * k), int64s(pixels)
+        a, b, c, d = source[tap[0]], source[tap[1]], source[tap[2]], source[tap[3]]
+    return four_totals(
+        folded_product(dy, load(a + offset[0], LANES)),
+        folded_product(dy, load(b + offset[1], LANES)),
+        folded_product(dy, load(c + offset[2], LANES)),
+        folded_product(dy, load(d + offset[3], LANES)),
+    )
 
 
 @Kernel
 def sparse_weight_gradient(arguments: Pointer[WeightGradient], task: int, tasks: int, step: int) -> None:
-    """A block is an equal share of the entries, however unevenly the rows hold them."""
+    """A block is an equal share of the entries, however unevenly the rows hold them. A row of dy stays in registers."""
     op = arguments[0]
     shard, block = task // op.blocks, task % op.blocks
     first_site, last_site = share(op.sites, shard, tasks // op.blocks)
     starts, segments = int32s(op.starts), op.panels * op.rows
     first_entry, last_entry = share(starts[segments], block, op.blocks)
-    first, last = _segment_at(op.starts, segments, first_entry), _segment_at(op.starts, segments, last_entry)
-    grads = op.grads + shard * op.shard_bytes
-    for start in range(first_site, last_site, op.chunk):
-        stop, fresh = min(start + op.chunk, last_site), start == first_site
+    first = _segment_at(op.starts, segments, first_entry)
+    last = _segment_at(op.starts, segments, last_entry) if block + 1 < op.blocks else segments
+    grads, own_end = op.grads + shard * op.shard_bytes, starts[last]
+    bias_grads, biases = floats(op.bias_grads + shard * op.bias_shard_bytes), op.rows if op.bias_grads else 0
+    for site in range(first_site, last_site):
+        pixels, route = op.sources + 8 * site * op.taps, int32s(op.routes + 12 * (site % op.positions))
+        common, fresh = int64s(pixels)[route[2]] if route[2] >= 0 else 0, site == first_site
         row = first % op.rows
         for segment in range(first, last):
-            end = starts[segment + 1]
-            for k in range(starts[segment], end, 4):
-                _four_gradients(op, grads, start, stop, row, k, end - 1, fresh)
+            dy = load(op.dy + (site * op.rows + row) * ROW_BYTES, LANES)
+            k, end = int(starts[segment]), int(starts[segment + 1])
+            while k < end:
+                mine = lane_numbers(4) < end - k
+                sums = where(mine, _four_gradients(op, dy, pixels, common, k), 0.0)
+                if k + 4 <= own_end:
+                    store(grads + 4 * k, sums if fresh else sums + load(grads + 4 * k, 4))
+                else:
+                    store_where(grads + 4 * k, sums if fresh else sums + load_where(grads + 4 * k, mine), mine)
+                k = opaque(k + 4)
+            if segment < biases:
+                bias_grads[row] = total(dy) if fresh else bias_grads[row] + total(dy)
             row = row + 1 if row + 1 < op.rows else 0
-        if op.bias_grads:
-            add_bias_gradients(op, shard, block, start, stop, fresh)
