@@ -55,7 +55,10 @@ def cases(draw):
         nn.AvgPool(kernel, count_include_pad=draw(st.booleans()), **options),
         nn.AdaptiveAvgPool(sizes(1, 6)),
     ]
-    pool, shape = draw(st.sampled_from(pools)), (*sizes(1, 18 // rank), draw(st.sampled_from([1, 3, 4, 7, 8, 32, 47])))
+    pool, shape = (
+        draw(st.sampled_from(pools)),
+        (*sizes(1, 18 // rank), draw(st.sampled_from([1, 3, 4, 7, 8, 32, 47, 70, 128]))),
+    )
     try:
         output_shape = pool.output_shape(shape)
     except ValueError:
@@ -134,7 +137,7 @@ def test_against_pytorch():
 @pytest.mark.parametrize(
     "pool", [nn.MaxPool((3, 2), padding=(1, 0), dilation=(1, 1)), nn.AdaptiveAvgPool((5, 7))], ids=repr
 )
-@pytest.mark.parametrize("channels", [3, 45])
+@pytest.mark.parametrize("channels", [3, 45, 128])
 def test_arrays_large_enough_for_threads_in_any_layout(pool, channels):
     rng = np.random.default_rng(0)
     x = np.asfortranarray(rng.integers(-99, 99, (7, 80, 37, channels)))[:, ::2]
@@ -148,6 +151,16 @@ def test_an_empty_batch_gives_an_empty_result():
     assert [part.shape for part in nn.MaxPool(2).forward(x, with_indices=True)] == [grad.shape] * 2
     assert nn.MaxPool(2).backward(grad, x.shape, x=x).shape == nn.AvgPool(2).backward(grad, x.shape).shape == x.shape
     assert nn.AdaptiveAvgPool(2).forward(x).shape == grad.shape
+
+
+@pytest.mark.parametrize("channels", [1, 32])
+def test_indices_are_followed_anywhere_in_range_and_refused_beyond(channels):
+    grad, shape = np.tile(signal(1, 2), channels), (1, 4, channels)
+    indices = np.zeros(grad.shape, np.int32)
+    np.testing.assert_equal(nn.MaxPool(2).backward(grad, shape, indices=indices), np.tile(signal(3, 0, 0, 0), channels))
+    indices[0, 1, -1] = 2**31 - 1
+    with pytest.raises(ValueError, match=r"indices .* from 0 to 3"):
+        nn.MaxPool(2).backward(grad, shape, indices=indices)
 
 
 def max_backward(indices):
@@ -171,7 +184,7 @@ def max_backward(indices):
         (lambda: max_backward([0, 4]), ValueError, r"indices \(such as 4\) must be from 0 to 3"),
         (lambda: max_backward(np.int32([-1, 2])), ValueError, r"indices \(such as -1\)"),
         (lambda: max_backward([0, 2**32 + 2]), ValueError, "indices .* from 0 to 3"),
-        (lambda: max_backward([0, 1]), ValueError, "own window, and 1 do not"),
+        (lambda: max_backward(np.int32([0, 4])), ValueError, r"indices \(such as 4\)"),
         (lambda: max_backward([0]), ValueError, r"indices \(shape"),
         (lambda: max_backward([0.0, 2.0]), TypeError, "indices .*integers"),
     ],

@@ -1,29 +1,35 @@
 """Pooling of (item, position, width) arrays, for any rank: the windows come as lists of positions.
 
-An item is a sample whose width is its channels, or a tile whose width is 64 times that. A task is a range of
-(item, output position). The width is covered by wide vectors, then single registers, then masked ones.
+An item is a sample whose width is its channels, or a tile whose width is 64 times that. A task is a range of places,
+each an item and an output position. One size of vector covers the width, the last overlapping the one before it.
 """
 
 from typing import NamedTuple
 
 from workbench._kernels.jit import Kernel, Pointer, inlined
-from workbench._kernels.memory import Address, floats, int32s, int64s, share
-from workbench._kernels.shuffles import total
+from workbench._kernels.memory import Address, floats, int32s, int64s, opaque, prefetch, share
 from workbench._kernels.vectors import (
     Vector,
     bits_as_floats,
-    bits_as_ints,
     lane_numbers,
+    load,
     load_where,
     multiply_add,
+    store,
     store_where,
     to_floats,
     where,
 )
 
-_WIDE, _SINGLE, _TAIL = 32, 8, 4
-_STREAMS = 9
-"""Members summed at a time. A prefetcher cannot follow the hundreds of a global pool at once."""
+_MAXIMA, _MAXIMA_AND_INDICES, _SUMS = range(3)
+_WIDEST, _WIDE, _SINGLE, _NARROW = 64, 32, 8, 4
+_STREAMS = 7
+_AHEAD = 1024
+"""Bytes. Every member of a window moves forward through memory, in bursts too short for the prefetcher."""
+
+_WHOLE, _MASKED_LOADS, _MASKED = range(3)
+"""How a vector meets memory. One wider than the pixel stores past it, into the next place, which is written later;
+masked stores are slow on some processors, and only a task's last places need them."""
 
 
 class Pooling(NamedTuple):
@@ -33,129 +39,121 @@ class Pooling(NamedTuple):
     out_positions: int
     items: int
     width: int
-    starts: Address  # int64: out position p draws on members[starts[p] : starts[p + 1]]
-    members: Address  # int32
-    weights: Address  # float32 for each member
+    starts: Address = None  # int64: out position p draws on members[starts[p] : starts[p + 1]]
+    members: Address = None  # int32
+    weights: Address = None  # float32 for each member
     indices: Address = None  # int32, shaped like the pool's output
     gate: Address = None  # the pool's output: no gradient flows where it is not positive
-    routed: Address = None  # int64 for each task: how many gradients found their place
+    routed: Address = None  # one int64, which counts the gradients that found their place
 
 
 @inlined
-def _zeros(lanes: Vector) -> Vector:
-    return to_floats(lanes & 0)
+def _fetch_ahead(address: int, size: int) -> None:
+    for line in range(0, 4 * size - 63, 64):
+        prefetch(address + _AHEAD + line)
 
 
 @inlined
-def _maximum(op: Pooling, x: int, out: int, start: int, stop: int, lanes: Vector, count: int) -> None:
-    mask, members = lanes < count, int32s(op.members)
-    best, index = load_where(op.x + x + 4 * members[start] * op.width, mask), (lanes & 0) + members[start]
-    for k in range(start + 1, stop):
-        value = load_where(op.x + x + 4 * members[k] * op.width, mask)
+def load_ahead(address: int, size: int) -> Vector:
+    _fetch_ahead(address, size)
+    return load(address, size)
+
+
+@inlined
+def _get(op: Pooling, address: int, lanes: Vector, size: int, access: int) -> Vector:
+    _fetch_ahead(address, size)
+    return load_where(address, lanes < (size if access == _WHOLE else op.width))
+
+
+@inlined
+def _put(op: Pooling, address: int, value: Vector, lanes: Vector, access: int) -> None:
+    if access == _MASKED:
+        store_where(address, value, lanes < op.width)
+    else:
+        store(address, value)
+
+
+@inlined
+def _maximum(
+    op: Pooling, x: int, out: int, k: int, stop: int, lanes: Vector, size: int, access: int, indexed: bool
+) -> None:
+    members = int32s(op.members)
+    best, index = _get(op, op.x + x + 4 * op.width * members[k], lanes, size, access), (lanes & 0) + members[k]
+    k += 1
+    while k != stop:
+        value = _get(op, op.x + x + 4 * op.width * members[k], lanes, size, access)
         wins = (value > best) | (value != value)
-        best, index = where(wins, value, best), where(wins, members[k], index)
-    store_where(op.out + out, best, mask)
-    if op.indices:
-        store_where(op.indices + out, bits_as_floats(index), mask)
+        best, index, k = where(wins, value, best), where(wins, members[k], index), opaque(k + 1)
+    _put(op, op.out + out, best, lanes, access)
+    if indexed:
+        _put(op, op.indices + out, bits_as_floats(index), lanes, access)
 
 
 @inlined
-def _weighted_sum(op: Pooling, x: int, out: int, start: int, stop: int, fresh: bool, lanes: Vector, count: int) -> None:
-    mask = lanes < count
-    sums = _zeros(lanes) if fresh else load_where(op.out + out, mask)
-    for k in range(start, stop):
-        sums = multiply_add(
-            floats(op.weights)[k], load_where(op.x + x + 4 * int32s(op.members)[k] * op.width, mask), sums
-        )
-    store_where(op.out + out, sums, mask)
+def _weighted_sum(
+    op: Pooling, x: int, out: int, k: int, stop: int, lanes: Vector, size: int, access: int, fresh: bool
+) -> None:
+    sums = to_floats(lanes & 0) if fresh else _get(op, op.out + out, lanes, size, access)
+    while k != stop:
+        value = _get(op, op.x + x + 4 * op.width * int32s(op.members)[k], lanes, size, access)
+        sums, k = multiply_add(floats(op.weights)[k], value, sums), opaque(k + 1)
+    _put(op, op.out + out, sums, lanes, access)
 
 
 @inlined
-def _routed_sum(op: Pooling, x: int, out: int, start: int, stop: int, position: int, lanes: Vector, count: int) -> int:
-    mask, sums, found = lanes < count, _zeros(lanes), lanes & 0
-    for k in range(start, stop):
-        at = x + 4 * int32s(op.members)[k] * op.width
-        chosen = (bits_as_ints(load_where(op.indices + at, mask)) == position) & mask
-        grad = where(chosen, load_where(op.x + at, mask), 0.0)
-        if op.gate:
-            grad = where(load_where(op.gate + at, mask) > 0.0, grad, 0.0)
-        sums, found = sums + grad, where(chosen, found + 1, found)
-    store_where(op.out + out, sums, mask)
-    routed: int = total(found) if op.routed else 0
-    return routed
+def _pool_places(op: Pooling, work: int, place: int, last: int, lanes: Vector, size: int, access: int) -> None:
+    pixel, starts = 4 * op.width, int64s(op.starts)
+    x, position = place // op.out_positions * op.x_positions * pixel, place % op.out_positions
+    last_at = pixel - 4 * size if access == _WHOLE else 0
+    # A prefetcher cannot follow the hundreds of streams of a global pool, so a wide pixel is summed in groups.
+    grouped = work == _SUMS and size == _WIDEST and pixel > 4 * size and pixel % (4 * size) == 0
+    while place < last:
+        start, end = starts[position], starts[position + 1]
+        stop, at, fresh = min(start + _STREAMS, end) if grouped else end, 0, True
+        while True:
+            if work == _SUMS:
+                _weighted_sum(op, x + at, place * pixel + at, start, stop, lanes, size, access, fresh)
+            else:
+                _maximum(op, x + at, place * pixel + at, start, stop, lanes, size, access, work == _MAXIMA_AND_INDICES)
+            if at != last_at:
+                at = opaque(min(at + 4 * size, last_at))
+            elif stop != end:
+                start, stop, at, fresh = stop, min(stop + _STREAMS, end), 0, False
+            else:
+                break
+        place, position = opaque(place + 1), position + 1
+        if position == op.out_positions:
+            x, position = x + op.x_positions * pixel, 0
 
 
 @inlined
-def _spans(op: Pooling) -> tuple[int, int, int]:
-    """Where, in bytes, the wide vectors end, then the single ones, then the width."""
-    return 4 * (op.width & -_WIDE), 4 * (op.width & -_SINGLE), 4 * op.width
-
-
-@inlined
-def _next_place(op: Pooling, x: int, position: int) -> tuple[int, int]:
-    if position + 1 < op.out_positions:
-        return x, position + 1
-    return x + 4 * op.x_positions * op.width, 0
-
-
-@inlined
-def _first_place(op: Pooling, place: int) -> tuple[int, int]:
-    """The offset of the item in x, and the output position."""
-    return place // op.out_positions * 4 * op.x_positions * op.width, place % op.out_positions
+def _pool(op: Pooling, work: int, task: int, tasks: int) -> None:
+    first, last = share(op.items * op.out_positions, task, tasks)
+    if op.width >= _WIDEST and work == _SUMS:  # The maxima have too few registers for it.
+        _pool_places(op, work, first, last, lane_numbers(_WIDEST), _WIDEST, _WHOLE)
+    elif op.width >= _WIDE:
+        _pool_places(op, work, first, last, lane_numbers(_WIDE), _WIDE, _WHOLE)
+    elif op.width >= _SINGLE:
+        _pool_places(op, work, first, last, lane_numbers(_SINGLE), _SINGLE, _WHOLE)
+    elif op.width > _NARROW:
+        _pool_places(op, work, first, last, lane_numbers(_NARROW), _NARROW, _WHOLE)
+    else:
+        near_end = max(first, last - _NARROW)
+        _pool_places(op, work, first, near_end, lane_numbers(_NARROW), _NARROW, _MASKED_LOADS)
+        _pool_places(op, work, near_end, last, lane_numbers(_NARROW), _NARROW, _MASKED)
 
 
 @Kernel
 def maxima(arguments: Pointer[Pooling], task: int, tasks: int, step: int) -> None:
-    op = arguments[0]
-    first, last = share(op.items * op.out_positions, task, tasks)
-    (x, position), (wide, single, end) = _first_place(op, first), _spans(op)
-    for place in range(first, last):
-        start, stop, out = int64s(op.starts)[position], int64s(op.starts)[position + 1], place * end
-        for at in range(0, wide, 4 * _WIDE):
-            _maximum(op, x + at, out + at, start, stop, lane_numbers(_WIDE), _WIDE)
-        for at in range(wide, single, 4 * _SINGLE):
-            _maximum(op, x + at, out + at, start, stop, lane_numbers(_SINGLE), _SINGLE)
-        for at in range(single, end, 4 * _TAIL):
-            _maximum(op, x + at, out + at, start, stop, lane_numbers(_TAIL), (end - at) // 4)
-        x, position = _next_place(op, x, position)
+    _pool(arguments[0], _MAXIMA, task, tasks)
+
+
+@Kernel
+def maxima_and_indices(arguments: Pointer[Pooling], task: int, tasks: int, step: int) -> None:
+    _pool(arguments[0], _MAXIMA_AND_INDICES, task, tasks)
 
 
 @Kernel
 def weighted_sums(arguments: Pointer[Pooling], task: int, tasks: int, step: int) -> None:
     """An average, or with the windows that read each position, its gradient."""
-    op = arguments[0]
-    first, last = share(op.items * op.out_positions, task, tasks)
-    (x, position), (wide, single, end) = _first_place(op, first), _spans(op)
-    for place in range(first, last):
-        start, window_end, out = int64s(op.starts)[position], int64s(op.starts)[position + 1], place * end
-        fresh = True
-        while fresh or start < window_end:
-            stop = min(start + _STREAMS, window_end)
-            for at in range(0, wide, 4 * _WIDE):
-                _weighted_sum(op, x + at, out + at, start, stop, fresh, lane_numbers(_WIDE), _WIDE)
-            for at in range(wide, single, 4 * _SINGLE):
-                _weighted_sum(op, x + at, out + at, start, stop, fresh, lane_numbers(_SINGLE), _SINGLE)
-            for at in range(single, end, 4 * _TAIL):
-                _weighted_sum(op, x + at, out + at, start, stop, fresh, lane_numbers(_TAIL), (end - at) // 4)
-            start, fresh = stop, False
-        x, position = _next_place(op, x, position)
-
-
-@Kernel
-def route_to_maxima(arguments: Pointer[Pooling], task: int, tasks: int, step: int) -> None:
-    """Each input asks the windows that hold it whether it won. Indices are only compared, never followed."""
-    op = arguments[0]
-    first, last = share(op.items * op.out_positions, task, tasks)
-    (x, position), (wide, single, end) = _first_place(op, first), _spans(op)
-    routed = 0
-    for place in range(first, last):
-        start, stop, out = int64s(op.starts)[position], int64s(op.starts)[position + 1], place * end
-        for at in range(0, wide, 4 * _WIDE):
-            routed += _routed_sum(op, x + at, out + at, start, stop, position, lane_numbers(_WIDE), _WIDE)
-        for at in range(wide, single, 4 * _SINGLE):
-            routed += _routed_sum(op, x + at, out + at, start, stop, position, lane_numbers(_SINGLE), _SINGLE)
-        for at in range(single, end, 4 * _TAIL):
-            routed += _routed_sum(op, x + at, out + at, start, stop, position, lane_numbers(_TAIL), (end - at) // 4)
-        x, position = _next_place(op, x, position)
-    if op.routed:
-        int64s(op.routed)[task] = routed
+    _pool(arguments[0], _SUMS, task, tasks)

@@ -19,19 +19,19 @@ _KERNEL_TYPE = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * 4)  # Calls through it
 
 _SMALLEST_TASK = 2_000
 """Cycles. Claiming a task costs about a hundred, and more when its cache line is on another core."""
-_LARGE_TASK = 200_000
+_LARGE_TASK = 60_000
 _WORTH_WAKING_HELPERS = 200_000
 
 
 def task_count(cycles: float, most: int) -> int:
     """Into how many tasks to cut work whose result does not depend on the cut.
 
-    One a thread where it is small, and up to four where it is large, so that a slow core's share can be taken over.
+    One a thread where it is small, and up to six where it is large, so that a slow core's share can be taken over.
     """
     cores = threads.thread_count()
     if cores == 1:
         return 1
-    rounds = min(4, max(1, int(cycles / cores / _LARGE_TASK)))
+    rounds = min(6, max(1, int(cycles / cores / _LARGE_TASK)))
     return max(1, min(most, cores * rounds, int(cycles / _SMALLEST_TASK)))
 
 
@@ -41,6 +41,7 @@ class Call:
     def __init__(self, kernel: Kernel[_Record], arguments: _Record, tasks: int = 1, cycles: float = 0) -> None:
         self.kernel, self.tasks, self.cycles = kernel, tasks, cycles
         self._values: dict[str, Any] = arguments._asdict()
+        self._positions = {name: position for position, name in enumerate(self._values)}
         self._owned: dict[str, NDArray[Any]] = {}
         self._packed: NDArray[np.int64] | None = None
 
@@ -51,7 +52,7 @@ class Call:
 
     def set(self, **values: Any) -> None:
         for name, value in values.items():
-            position = list(self._values).index(name)
+            position = self._positions[name]
             self._values[name] = value
             if self._packed is not None:
                 self._packed[position] = self._as_number(name)
@@ -68,12 +69,14 @@ class Call:
     def _as_number(self, name: str) -> int:
         value = self._values[name]
         self._owned.pop(name, None)
+        if value is None:
+            return 0
         if isinstance(value, Scratch | AddressTable):
             value = value.array
         if isinstance(value, np.ndarray):
             self._owned[name] = value
             return address_of(value)
-        return 0 if value is None else int(value)
+        return int(value)
 
 
 @dataclass(frozen=True)
@@ -112,7 +115,7 @@ class Program:
     def run(self, steps: int = 1) -> None:
         workers = min(threads.thread_count(), self._most_tasks) if self._cycles * steps > _WORTH_WAKING_HELPERS else 1
         # Fresh for each walk, since a helper may first look at them long after it has ended.
-        counters = (ctypes.c_char * counter_bytes(self._most_tasks))()
+        counters = (ctypes.c_char * counter_bytes(len(self._tasks)))()
         record = (ctypes.c_int64 * len(self._tables))(*self._tables._replace(counters=ctypes.addressof(counters)))
         job = partial(self._join, record, counters, workers, steps)
         if workers > 1:

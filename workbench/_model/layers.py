@@ -17,7 +17,7 @@ from workbench._values import Value
 
 
 @contextmanager
-def blaming(culprit: str) -> Iterator[None]:
+def blaming(culprit: object) -> Iterator[None]:
     """Put the layer in front of what is wrong with its input."""
     try:
         yield
@@ -43,7 +43,7 @@ class Layer(Value):
     def output_shape(self, input_shape: Sequence[int]) -> Shape:
         """The shape of one sample's output, given that of its input. Both leave out the batch."""
         shape = checked_shape("input_shape", input_shape)
-        with blaming(repr(self)):
+        with blaming(self):
             return self._output_shape(shape)
 
     def _check(self) -> None:

@@ -1,12 +1,13 @@
 """Pooling of plain channels-last arrays, on the kernels that the layers use."""
 
 import math
+import threading
 from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from workbench._kernels import pool
+from workbench._kernels import pool, unpool
 from workbench._kernels.buffers import empty
 from workbench._kernels.jit import Kernel
 from workbench._kernels.program import Call, Phase, Program
@@ -31,57 +32,74 @@ def as_floats(name: str, values: ArrayLike) -> Floats:
     return np.asarray(array, np.float32, order="C")
 
 
-def _result(x: Floats, axes: Shape, dtype: type = np.float32) -> NDArray[Any]:
-    shape = (len(x), *axes, x.shape[-1])
-    check_fits(4 * math.prod(shape), f"a result of shape {shape}")
-    return empty(*shape, dtype=dtype)
+class ArrayPool:
+    """One pool on arrays of one shape. It keeps its programs, which take longer to build than to run on a megabyte."""
 
+    def __init__(self, tables: PoolTables, input_shape: Shape) -> None:
+        self._tables, self.input_shape = tables, input_shape
+        self.output_shape = (input_shape[0], *tables.output_axes, input_shape[-1])
+        check_fits(4 * max(math.prod(self.input_shape), 2 * math.prod(self.output_shape)), "pooling this batch")
+        self._programs: dict[tuple[Kernel[pool.Pooling], bool], tuple[Call, Program]] = {}
+        self._lock = threading.Lock()
 
-def _call(kernel: Kernel[pool.Pooling], links: Links, x: Floats, **fields: Any) -> Call:
-    return pooling_call(kernel, links, len(x), x.shape[-1], x=x, x_positions=math.prod(x.shape[1:-1]), **fields)
+    def _call(self, kernel: Kernel[pool.Pooling], backward: bool) -> Call:
+        items, *axes, width = self.output_shape if backward else self.input_shape
+        fields: dict[str, Any] = {"x": None, "out": None, "x_positions": math.prod(axes)}
+        if kernel is not unpool.scatter_to_maxima:
+            return pooling_call(
+                kernel, self._tables.readers if backward else self._tables.windows, items, width, **fields
+            )
+        arguments = pool.Pooling(out_positions=math.prod(self._tables.input_axes), items=items, width=width, **fields)
+        return Call.split(kernel, arguments, cycles=math.prod(self.input_shape), most=items)
 
+    def _run(self, kernel: Kernel[pool.Pooling], *, backward: bool = False, **arrays: NDArray[Any]) -> Floats:
+        out = arrays["out"] = empty(*self.input_shape if backward else self.output_shape)
+        with self._lock:
+            if (kernel, backward) not in self._programs:
+                call = self._call(kernel, backward)
+                self._programs[kernel, backward] = call, Program([Phase([call])])
+            call, program = self._programs[kernel, backward]
+            call.set(**arrays)
+            try:
+                program.run()
+            finally:
+                call.set(**dict.fromkeys(arrays))
+        return out
 
-def _run(call: Call) -> None:
-    Program([Phase([call])]).run()
+    def means(self, x: Floats) -> Floats:
+        return self._run(pool.weighted_sums, x=x)
 
+    def spread(self, grad: Floats) -> Floats:
+        return self._run(pool.weighted_sums, backward=True, x=grad)
 
-def weighted_sums(x: Floats, links: Links, axes: Shape) -> Floats:
-    out = _result(x, axes)
-    _run(_call(pool.weighted_sums, links, x, out=out))
-    return out
+    def maxima(self, x: Floats) -> Floats:
+        return self._run(pool.maxima, x=x)
 
+    def maxima_and_indices(self, x: Floats) -> tuple[Floats, NDArray[np.int32]]:
+        indices = empty(*self.output_shape, dtype=np.int32)
+        return self._run(pool.maxima_and_indices, x=x, indices=indices), indices
 
-def maxima(x: Floats, tables: PoolTables, indices: NDArray[np.int32] | None = None) -> Floats:
-    out = _result(x, tables.output_axes)
-    _run(_call(pool.maxima, tables.windows, x, out=out, indices=indices))
-    return out
+    def route_to_maxima(self, grad: Floats, indices: ArrayLike) -> Floats:
+        indices = np.asarray(indices)
+        if indices.dtype.kind not in "iu":
+            raise TypeError(f"indices (of dtype {indices.dtype}) must be integers")
+        if indices.shape != grad.shape:
+            raise ValueError(f"indices (shape {indices.shape}) must have the output's shape, {grad.shape}")
+        if indices.dtype != np.int32:
+            self._check_range(indices)
+        narrow = np.asarray(indices, np.int32, order="C")
+        # The quick kernel misses an index outside its own window, which PyTorch follows all the same.
+        quick = [unpool.route_to_maxima] if grad.shape[-1] % unpool.VECTOR == 0 else []
+        for kernel in (*quick, unpool.scatter_to_maxima):
+            routed = np.zeros(1, np.int64)
+            out = self._run(kernel, backward=True, x=grad, indices=narrow, routed=routed)
+            if routed[0] == grad.size:
+                break
+            self._check_range(indices)
+        return out
 
-
-def maxima_with_indices(x: Floats, tables: PoolTables) -> tuple[Floats, NDArray[np.int32]]:
-    indices = _result(x, tables.output_axes, np.int32)
-    return maxima(x, tables, indices), indices
-
-
-def _check_range(indices: NDArray[Any], positions: int) -> None:
-    outside = indices[(indices < 0) | (indices >= positions)]
-    if outside.size:
-        raise ValueError(f"indices (such as {outside[0]}) must be from 0 to {positions - 1}, the input's last position")
-
-
-def route_to_maxima(grad: Floats, indices: ArrayLike, tables: PoolTables) -> Floats:
-    indices, positions = np.asarray(indices), math.prod(tables.input_axes)
-    if indices.dtype.kind not in "iu":
-        raise TypeError(f"indices (of dtype {indices.dtype}) must be integers")
-    if indices.shape != grad.shape:
-        raise ValueError(f"indices (shape {indices.shape}) must have the output's shape, {grad.shape}")
-    if indices.dtype != np.int32:
-        _check_range(indices, positions)
-    out = _result(grad, tables.input_axes)
-    call = _call(pool.route_to_maxima, tables.readers, grad, out=out, indices=np.asarray(indices, np.int32, order="C"))
-    routed = np.zeros(call.tasks, np.int64)
-    call.set(routed=routed)
-    _run(call)
-    if strays := grad.size - int(routed.sum()):
-        _check_range(indices, positions)
-        raise ValueError(f"indices must each lie in their own window, and {strays} do not: are they another pool's?")
-    return out
+    def _check_range(self, indices: NDArray[Any]) -> None:
+        last = math.prod(self._tables.input_axes) - 1
+        outside = indices[(indices < 0) | (indices > last)]
+        if outside.size:
+            raise ValueError(f"indices (such as {outside[0]}) must be from 0 to {last}, the input's last position")

@@ -2,19 +2,19 @@
 
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass
+from functools import lru_cache
 from typing import Any, Literal, overload
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from workbench._checks import flag, whole_number
-from workbench._model import pool_arrays
+from workbench._kernels.threads import thread_count
 from workbench._model.layers import Layer, blaming
+from workbench._model.pool_arrays import ArrayPool, Floats, as_floats
 from workbench._model.pool_tables import PoolTables, pool_tables
 from workbench._model.sizes import Shape, Size, checked_shape, checked_size, is_sequence, per_axis, spatial_axes
 from workbench._model.windows import OUTSIDE, AdaptiveAxis, Axis, SlidingAxis
-
-Floats = NDArray[np.float32]
 
 
 @dataclass(frozen=True, repr=False)
@@ -28,24 +28,25 @@ class Pool(Layer):
     def _output_shape(self, input_shape: Shape) -> Shape:
         return (*(axis.outputs for axis in self._axes(input_shape)), input_shape[-1])
 
-    def _batch_tables(self, name: str, shape: Sequence[int]) -> PoolTables:
-        if not is_sequence(shape):
-            raise TypeError(f"{name} ({shape!r}) must be a shape: (batch, *spatial, channels)")
-        with blaming(repr(self)):
-            if not 3 <= len(shape) <= 5:
-                raise ValueError(
-                    f"{name} ({tuple(shape)}) must be (batch, *spatial, channels), with 1 to 3 spatial axes"
-                )
-            whole_number(f"the batch size in {name}", shape[0])
-            return self._tables(checked_shape(name, shape[1:]))
+    def _on_arrays(self, name: str, shape: Shape) -> ArrayPool:
+        return _array_pool(self, name, shape, thread_count())
 
-    def _checked_grad(self, grad: ArrayLike, input_shape: Sequence[int]) -> tuple[Floats, PoolTables]:
-        tables = self._batch_tables("input_shape", input_shape)
-        grad = pool_arrays.as_floats("grad", grad)
-        expected = (input_shape[0], *tables.output_axes, input_shape[-1])
-        if grad.shape != expected:
-            raise ValueError(f"{self!r}: grad (shape {grad.shape}) must have the output's shape, {expected}")
-        return grad, tables
+    def _checked_grad(self, grad: ArrayLike, input_shape: Sequence[int]) -> tuple[Floats, ArrayPool]:
+        if not is_sequence(input_shape):
+            raise TypeError(f"input_shape ({input_shape!r}) must be a shape: (batch, *spatial, channels)")
+        pool = self._on_arrays("input_shape", tuple(whole_number("each size in input_shape", n) for n in input_shape))
+        grad = as_floats("grad", grad)
+        if grad.shape != pool.output_shape:
+            raise ValueError(f"{self!r}: grad (shape {grad.shape}) must have the output's shape, {pool.output_shape}")
+        return grad, pool
+
+
+@lru_cache(maxsize=16)
+def _array_pool(layer: Pool, name: str, shape: Shape, threads: int) -> ArrayPool:
+    with blaming(layer):
+        if not 3 <= len(shape) <= 5:
+            raise ValueError(f"{name} ({shape}) must be (batch, *spatial, channels), with 1 to 3 spatial axes")
+        return ArrayPool(layer._tables(checked_shape(name, shape[1:])), shape)
 
 
 @dataclass(frozen=True, repr=False)
@@ -120,11 +121,9 @@ class MaxPool(_SlidingPool):
 
     def forward(self, x: ArrayLike, *, with_indices: bool = False) -> Any:
         """Pool x, of shape (batch, *spatial, channels). Indices are int32, flat over the unpadded spatial axes."""
-        x = pool_arrays.as_floats("x", x)
-        tables = self._batch_tables("the shape of x", x.shape)
-        if flag("with_indices", with_indices):
-            return pool_arrays.maxima_with_indices(x, tables)
-        return pool_arrays.maxima(x, tables)
+        x = as_floats("x", x)
+        pool = self._on_arrays("the shape of x", x.shape)
+        return pool.maxima_and_indices(x) if flag("with_indices", with_indices) else pool.maxima(x)
 
     def backward(
         self,
@@ -135,30 +134,29 @@ class MaxPool(_SlidingPool):
         x: ArrayLike | None = None,
     ) -> Floats:
         """The gradient of the input, whose shape includes the batch. Give `forward`'s indices, or its input."""
-        grad, tables = self._checked_grad(grad, input_shape)
-        with blaming(repr(self)):
+        grad, pool = self._checked_grad(grad, input_shape)
+        with blaming(self):
             if indices is None:
                 if x is None:
                     raise ValueError("backward needs indices= (from forward(x, with_indices=True)) or x=")
-                x = pool_arrays.as_floats("x", x)
+                x = as_floats("x", x)
                 if x.shape != tuple(input_shape):
                     raise ValueError(f"x (shape {x.shape}) must have input_shape, {tuple(input_shape)}")
-                indices = pool_arrays.maxima_with_indices(x, tables)[1]
-            return pool_arrays.route_to_maxima(grad, indices, tables)
+                indices = pool.maxima_and_indices(x)[1]
+            return pool.route_to_maxima(grad, indices)
 
 
 @dataclass(frozen=True, repr=False)
 class Averaging(Pool):
     def forward(self, x: ArrayLike) -> Floats:
         """Pool x, of shape (batch, *spatial, channels)."""
-        x = pool_arrays.as_floats("x", x)
-        tables = self._batch_tables("the shape of x", x.shape)
-        return pool_arrays.weighted_sums(x, tables.windows, tables.output_axes)
+        x = as_floats("x", x)
+        return self._on_arrays("the shape of x", x.shape).means(x)
 
     def backward(self, grad: ArrayLike, input_shape: Sequence[int]) -> Floats:
         """The gradient of the input, whose shape includes the batch."""
-        grad, tables = self._checked_grad(grad, input_shape)
-        return pool_arrays.weighted_sums(grad, tables.readers, tables.input_axes)
+        grad, pool = self._checked_grad(grad, input_shape)
+        return pool.spread(grad)
 
 
 @dataclass(frozen=True, repr=False)

@@ -5,7 +5,7 @@ from typing import Any
 
 from workbench._engine.plan import Backward, Plan, lower
 from workbench._engine.tiles import Tiles
-from workbench._kernels import pool
+from workbench._kernels import pool, unpool
 from workbench._kernels.buffers import Scratch
 from workbench._kernels.jit import Kernel
 from workbench._kernels.processor import LANES
@@ -41,11 +41,12 @@ def _(layer: Averaging, node: Node, x: Tiles, plan: Plan) -> tuple[Tiles, Backwa
 def _(layer: MaxPool, node: Node, x: Tiles, plan: Plan) -> tuple[Tiles, Backward]:
     tables = layer._tables(node.input_shape)
     indices = plan.buffer(node.output_shape) if plan.training else None
-    _, y = _emit(plan, pool.maxima, tables.windows, x, (node.input_shape, node.output_shape), indices=indices)
+    kernel = pool.maxima_and_indices if plan.training else pool.maxima
+    _, y = _emit(plan, kernel, tables.windows, x, (node.input_shape, node.output_shape), indices=indices)
 
     def backward(grad: Tiles, wanted: bool) -> Tiles:
         shapes = node.output_shape, node.input_shape
-        call, dx = _emit(plan, pool.route_to_maxima, tables.readers, grad, shapes, indices=indices)
+        call, dx = _emit(plan, unpool.route_to_maxima, tables.readers, grad, shapes, indices=indices)
         # The winner is positive exactly where the pool's output is, and that is the smaller array to read.
         return Tiles(dx, gate=lambda rectified: call.set(gate=y))
 
