@@ -12,7 +12,7 @@ from workbench._data.samples import Samples
 from workbench._engine.state import State, UpdateRule
 from workbench._engine.trainer import Trainer
 
-DENSITIES = [1.0, 0.8, 0.3, 0.04]  # Dense, dense with a mask, and both widths of sparse panel.
+DENSITIES = [1.0, 0.8, 0.3, 0.04]  # Dense, dense with a mask, and narrow and wide sparse panels.
 
 
 def check_passes(layers, shape, batch, density=1.0):

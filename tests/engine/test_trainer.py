@@ -51,6 +51,7 @@ def test_the_compiled_cut_matches_a_sort(seed, density, levels, floors, share):
 
 
 def train_through_every_layout(pauses=(), *, hand_over=False, x_type=np.float32):
+    """Cuts come in pairs: a deep one, then a slight one that leaves gaps among the packed weights."""
     body = [nn.Conv(24, 3, stride=2, padding=1), nn.BatchNorm(), nn.ReLU(), nn.Conv(24, 3, padding=1, groups=24)]
     layers = [nn.Conv(16, 3), nn.ReLU(), nn.Residual(body, shortcut=[nn.Conv(24, 1, stride=2)]), nn.MaxPool(2)]
     network = nn.Sequential([*layers, nn.Flatten(), nn.Dropout(0.2), nn.Dense(150), nn.ReLU(), nn.Dense(3)]).build(
@@ -60,7 +61,8 @@ def train_through_every_layout(pauses=(), *, hand_over=False, x_type=np.float32)
     groups, steps = [{node.name: 1 for node in graph.weighted}], 16
     batches = np.random.default_rng(1).integers(300, size=(steps, 130))
     targets = np.geomspace(total, total / 50, steps).astype(np.int64)[:, None]
-    targets[::4] = -1
+    targets[1::2] = targets[::2] - 3
+    targets[::5] = -1
     trainer, samples = trainer_for(graph, State(network.params), groups, x_type=x_type)
     results = []
     for start, stop in zip((0, *pauses), (*pauses, steps), strict=True):

@@ -1,6 +1,7 @@
 """The phases that make a magnitude cut and repack the weights, inside a training program."""
 
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -33,18 +34,18 @@ class Cuts:
         layers = np.zeros((len(members), cut.LAYER_FIELDS), np.int64)
         place = 0
         for row, (column, name, matrix) in zip(layers, members, strict=True):
-            arrays = {
-                cut.VALUES: matrix.values,
-                cut.FLAT: matrix.flat,
+            arrays: dict[int, NDArray[Any]] = {cut.VALUES: matrix.values, cut.FLAT: matrix.flat, cut.MASK: matrix.mask}
+            arrays |= {
+                cut.FIRST_MOMENT: matrix.moments[0],
+                cut.SECOND_MOMENT: matrix.moments[1],
                 cut.COUNTS: matrix.counts,
-                cut.MASK: matrix.mask,
             }
             row[list(arrays)] = [address_of(array) for array in arrays.values()]
             row[[cut.FLOOR, cut.FIRST_PLACE, cut.LOG_COLUMN]] = floors[name], place, column
             place += matrix.mask.size
-        histograms = np.empty((len(members), cut.BINS), np.int32)
-        keys = np.empty(sum(matrix.capacity for _, _, matrix in members) + 1, np.int64)
-        arguments = cut.Select(layers, len(members), targets, histograms, keys, self._log, len(self._matrices))
+        room = sum(matrix.capacity for _, _, matrix in members) + 1
+        hint, keys, candidates = np.zeros(1, np.int64), np.empty(room, np.int64), np.empty(room, np.int32)
+        arguments = cut.Select(layers, len(members), targets, hint, keys, candidates, self._log, len(self._matrices))
         return Call(cut.select, arguments)
 
     def repacks(self) -> list[Call]:

@@ -23,7 +23,7 @@ class Packed:
         self.values = zeros(self.capacity)
         self.moments = zeros(2, self.capacity)
         self.counts = np.array([entries, alive, alive], np.int64)
-        """Kernels keep it current: the entries in use, the live ones, and the live ones when last packed."""
+        """Kernels keep it current: the entries in use, the live ones, and the live ones when the mask was last read."""
         self.flat: NDArray[np.int32] | None = None
         """Each entry's index in the store's flattened array, or -1 if it is not live."""
 

@@ -41,7 +41,7 @@ def _even_width(columns: int, widest: int) -> int:
 
 class SparseMatrix(Matrix):
     product, weight_gradient = sparse.sparse_product, sparse.sparse_weight_gradient
-    chunk = 2
+    chunk = 1
 
     def __init__(self, wiring: Wiring, mask: NDArray[np.bool_], alive: int, fewest: int, widest: int) -> None:
         super().__init__(wiring, mask, alive, alive, fewest)
@@ -53,7 +53,7 @@ class SparseMatrix(Matrix):
         segment = (flat - row * wiring.columns) // width * wiring.rows + row
         offset = self._offsets(wiring.forward, tap, channel)
         self._structure, order = _sorted_by_segment(segment, self._panels * wiring.rows, tap, offset)
-        self.flat = np.zeros(self.capacity, np.int32)
+        self.flat = np.full(self.capacity, -1, np.int32)
         self.flat[:alive] = flat[order]
 
     def shifts(self, reads: Reads) -> NDArray[np.int64]:
@@ -78,9 +78,9 @@ class SparseMatrix(Matrix):
         packed[: self.entries] = array.take(self.flat[: self.entries])
 
     def unpack(self, packed: Floats) -> Floats:
-        array = np.zeros(self.mask.size, np.float32)
+        array = np.zeros(self.mask.size + 1, np.float32)  # The last place takes the pruned entries.
         array[self.flat[: self.entries]] = packed[: self.entries]
-        return array.reshape(self.mask.shape)
+        return array[:-1].reshape(self.mask.shape)
 
     def gradient(self) -> Fields:
         return self._common_fields() | {"panels": self._panels}
@@ -93,6 +93,7 @@ class SparseMatrix(Matrix):
 
     @cached_property
     def transposed(self) -> "Transposed":
+        """Made before any cut, when the first training plan is."""
         wiring = self.wiring
         row, tap, channel = wiring.locate(self.flat[: self.entries])
         # Each phase of a strided layer has its own panels, so that no position visits a tap that cannot read it.

@@ -1,26 +1,28 @@
-"""The magnitude cut: clears the masks of the smallest live weights in a group of layers."""
+"""The magnitude cut: prunes the smallest live weights in a group of layers."""
 
 from typing import NamedTuple
 
 from workbench._kernels.jit import Kernel, Pointer, inlined
-from workbench._kernels.memory import Address, int32s, int64s, uint8s
+from workbench._kernels.memory import Address, floats, int32s, int64s, uint8s
+from workbench._kernels.shuffles import any_lane, total
+from workbench._kernels.vectors import Vector, full_ints, load_ints, where
 
-_SHIFT = 18
-BINS = 1 << (31 - _SHIFT)
-"""A float's bits order it by size. The top ones make a histogram with 32 bins between powers of two."""
-_MAGNITUDE = 0x7FFFFFFF
+_WIDTH = 16
+_MAGNITUDE = 0x7FFFFFFF  # Less its sign, a float's bits order it by size, and NaN is largest.
+_FIRST_RAISE = 1 << 17  # About 1%.
 _PLACE = 0xFFFFFFFF
 
-LAYER_FIELDS = 9
-VALUES, FLAT, COUNTS, MASK, FLOOR, FIRST_PLACE, LOG_COLUMN, _TAKEN, _LAST_BIN = range(LAYER_FIELDS)
+LAYER_FIELDS = 10
+VALUES, FIRST_MOMENT, SECOND_MOMENT, FLAT, COUNTS, MASK, FLOOR, FIRST_PLACE, LOG_COLUMN, _LISTED = range(LAYER_FIELDS)
 
 
 class Select(NamedTuple):
     layers: Address  # int64 (layer, LAYER_FIELDS)
     layer_count: int
     targets: Address  # int64 for each step: weights to keep, or -1
-    histograms: Address  # int32 (layer, BINS)
-    keys: Address  # int64 for each entry, and one more
+    hint: Address  # int64: the magnitude at which the last cut ended. It saves time, and changes no result
+    keys: Address  # int64 for each entry
+    candidates: Address  # int32 for each entry
     log: Address  # int64 (step, log_width): gets the weights alive
     log_width: int
 
@@ -34,6 +36,27 @@ def _layer(op: Select, index: int) -> Address:
 def _room(layer: Address) -> int:
     room: int = max(0, int64s(layer[COUNTS])[1] - layer[FLOOR])
     return room
+
+
+@inlined
+def _live_up_to(values: int, flat: int, k: int, bound: int) -> Vector:
+    return (bound - (load_ints(values + 4 * k, _WIDTH) & _MAGNITUDE) | load_ints(flat + 4 * k, _WIDTH)) > -1
+
+
+@inlined
+def _bound_with_enough(op: Select, excess: int) -> int:
+    """A magnitude up to which the layers, within their floors, have `excess` weights to give, and few more."""
+    bound, increase = int64s(op.hint)[0], _FIRST_RAISE
+    while True:
+        bound, increase, found = min(bound + increase, _MAGNITUDE), 2 * increase, 0
+        for index in range(op.layer_count):
+            layer, counts = _layer(op, index), full_ints(0, _WIDTH)
+            values, flat = layer[VALUES], layer[FLAT]
+            for k in range(0, int64s(layer[COUNTS])[0], _WIDTH):
+                counts = where(_live_up_to(values, flat, k, bound), counts + 1, counts)
+            found += min(total(counts), _room(layer))
+        if found >= excess or bound == _MAGNITUDE:
+            return int(bound)
 
 
 @inlined
@@ -57,32 +80,33 @@ def _move_smallest_first(address: int, count: int, wanted: int) -> None:
 
 
 @inlined
-def _find_last_bins(op: Select, excess: int) -> None:
-    """Walk up the bins until they hold enough, each layer stopping at its floor."""
-    for index in range(op.layer_count):
-        layer, histogram = _layer(op, index), int32s(op.histograms + 4 * BINS * index)
-        bits, flat = int32s(layer[VALUES]), int32s(layer[FLAT])
-        layer[_TAKEN], layer[_LAST_BIN] = 0, -1
-        for bin_ in range(BINS):
-            histogram[bin_] = 0
-        for k in range(int64s(layer[COUNTS])[0]):
-            histogram[(bits[k] & _MAGNITUDE) >> _SHIFT] += flat[k] >= 0
-    for bin_ in range(BINS):
-        for index in range(op.layer_count):
-            held = int32s(op.histograms)[BINS * index + bin_]
-            layer = _layer(op, index)
-            if held and layer[_TAKEN] < _room(layer):
-                taken = min(held, _room(layer) - layer[_TAKEN])
-                layer[_TAKEN] += taken
-                layer[_LAST_BIN] = bin_
-                excess -= taken
-        if excess <= 0:
-            break
+def _list_candidates(layer: Address, bound: int, keys: int, candidates: int) -> int:
+    """A key is the magnitude, then the place reversed: of equal weights the later one goes."""
+    values, flat, last_place, count = layer[VALUES], layer[FLAT], _PLACE - layer[FIRST_PLACE], 0
+    for first in range(0, int64s(layer[COUNTS])[0], _WIDTH):
+        if any_lane(_live_up_to(values, flat, first, bound)):
+            for k in range(first, first + _WIDTH):
+                magnitude, place = int32s(values)[k] & _MAGNITUDE, int32s(flat)[k]
+                int64s(keys)[count], int32s(candidates)[count] = magnitude << 32 | (last_place - place), k
+                count += (magnitude <= bound) & (place >= 0)
+    return count
+
+
+@inlined
+def _clear_masks(op: Select, count: int) -> None:
+    largest = 0
+    for k in range(count):
+        key, index = int64s(op.keys)[k], op.layer_count - 1
+        place, largest = _PLACE - (key & _PLACE), max(largest, key)
+        while _layer(op, index)[FIRST_PLACE] > place:
+            index -= 1
+        layer = _layer(op, index)
+        uint8s(layer[MASK])[place - layer[FIRST_PLACE]] = 0
+    int64s(op.hint)[0] = largest >> 32
 
 
 @Kernel
 def select(arguments: Pointer[Select], task: int, tasks: int, step: int) -> None:
-    """A key is the magnitude, then the place reversed: of equal weights the later one goes. NaN counts as largest."""
     op = arguments[0]
     alive = room = 0
     for index in range(op.layer_count):
@@ -93,27 +117,24 @@ def select(arguments: Pointer[Select], task: int, tasks: int, step: int) -> None
     if target < 0 or excess <= 0:
         return
 
-    _find_last_bins(op, excess)
-    keys, candidates = int64s(op.keys), 0
+    bound, listed, offered = _bound_with_enough(op, excess), 0, 0
     for index in range(op.layer_count):
-        layer = _layer(op, index)
-        bits, flat, last_bin, end = int32s(layer[VALUES]), int32s(layer[FLAT]), layer[_LAST_BIN], candidates
-        last_place = _PLACE - layer[FIRST_PLACE]
-        for k in range(int64s(layer[COUNTS])[0]):
-            magnitude = bits[k] & _MAGNITUDE
-            keys[end] = magnitude << 32 | (last_place - flat[k])
-            end += (magnitude >> _SHIFT <= last_bin) & (flat[k] >= 0)
-        _move_smallest_first(op.keys + 8 * candidates, end - candidates, layer[_TAKEN])
-        candidates += layer[_TAKEN]
-    _move_smallest_first(op.keys, candidates, excess)
+        layer, keys = _layer(op, index), op.keys + 8 * offered
+        count = layer[_LISTED] = _list_candidates(layer, bound, keys, op.candidates + 4 * listed)
+        _move_smallest_first(keys, count, _room(layer))
+        listed, offered = listed + count, offered + min(count, _room(layer))
+    _move_smallest_first(op.keys, offered, excess)
+    _clear_masks(op, excess)
 
-    for k in range(excess):
-        place, index = _PLACE - (keys[k] & _PLACE), op.layer_count - 1
-        while _layer(op, index)[FIRST_PLACE] > place:
-            index -= 1
-        layer = _layer(op, index)
-        uint8s(layer[MASK])[place - layer[FIRST_PLACE]] = 0
-        int64s(layer[COUNTS])[1] -= 1
+    listed = 0
     for index in range(op.layer_count):
         layer = _layer(op, index)
-        int64s(op.log)[step * op.log_width + layer[LOG_COLUMN]] = int64s(layer[COUNTS])[1]
+        flat, counts = int32s(layer[FLAT]), int64s(layer[COUNTS])
+        for candidate in range(listed, listed + layer[_LISTED]):
+            k = int32s(op.candidates)[candidate]
+            if not uint8s(layer[MASK])[flat[k]]:
+                floats(layer[VALUES])[k] = floats(layer[FIRST_MOMENT])[k] = floats(layer[SECOND_MOMENT])[k] = 0.0
+                flat[k] = -1
+                counts[1] -= 1
+        listed += layer[_LISTED]
+        int64s(op.log)[step * op.log_width + layer[LOG_COLUMN]] = counts[2] = counts[1]

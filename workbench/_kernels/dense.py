@@ -2,16 +2,18 @@
 
 from workbench._kernels.functions import at_least
 from workbench._kernels.jit import Kernel, Pointer, inlined
-from workbench._kernels.linear import Product, WeightGradient, add_bias_gradients, floor_of
-from workbench._kernels.memory import floats, int32s, int64s, share, stack_space
+from workbench._kernels.linear import Product, WeightGradient, bounds, floor_of
+from workbench._kernels.memory import floats, int32s, int64s, opaque, share, stack_space
 from workbench._kernels.processor import REGISTER, ROW_BYTES, STRIP
-from workbench._kernels.shuffles import four_totals
-from workbench._kernels.vectors import Vector, full, load, multiply_add, store, where
+from workbench._kernels.shuffles import any_lane, four_totals, total
+from workbench._kernels.vectors import Vector, bits_as_ints, full, full_ints, load, multiply_add, store, where
 
 _PANEL = 96
 """Rows of x that stay in a 32 KB first-level cache while every output row uses them."""
 _TABLE = 2 * _PANEL
 _GRADIENT_PANEL = 64
+_ROW_LIST = 192
+_ROW_LIST_SPACE = _ROW_LIST + 2
 
 Triple = tuple[Vector, Vector, Vector]
 
@@ -63,8 +65,7 @@ def _rows(
 @Kernel
 def dense_product(arguments: Pointer[Product], task: int, tasks: int, step: int) -> None:
     op = arguments[0]
-    first_site, last_site = share(op.sites, task // op.blocks, tasks // op.blocks)
-    first_row, last_row = share(op.rows, task % op.blocks, op.blocks)
+    (first_site, last_site), (first_row, last_row) = bounds(op, task, tasks)
     table = stack_space(_TABLE)
     for site in range(first_site, last_site):
         sources = int64s(op.sources + 8 * site * op.taps)
@@ -101,26 +102,41 @@ def _put(address: int, sums: Vector, fresh: bool) -> None:
 
 
 @inlined
-def _gradient_block(op: WeightGradient, grads: int, start: int, stop: int, row: int, column: int, fresh: bool) -> None:
-    """Three rows by four columns: twelve sums in registers, and seven loads for twelve multiply-adds."""
+def _gradient_block(op: WeightGradient, grads: int, start: int, stop: int, rows: int, column: int, fresh: bool) -> None:
+    """Three listed rows by four columns: twelve sums in registers, and seven loads for twelve multiply-adds."""
     tap, offset = int32s(op.tap_of + 4 * column), int32s(op.offset_of + 4 * column)
-    second, third = min(1, op.rows - 1 - row) * ROW_BYTES, min(2, op.rows - 1 - row) * ROW_BYTES
+    r0, r1, r2 = int64s(rows)[0], int64s(rows)[1], int64s(rows)[2]
     zero = full(0.0, REGISTER)
     a = b = c = d = (zero, zero, zero)
     for site in range(start, stop):
-        pixels, y = int64s(op.sources + 8 * site * op.taps), op.dy + (site * op.rows + row) * ROW_BYTES
-        x0, x1 = pixels[tap[0]] + offset[0], pixels[tap[1]] + offset[1]
-        x2, x3 = pixels[tap[2]] + offset[2], pixels[tap[3]] + offset[3]
+        pixels, y = int64s(op.sources + 8 * site * op.taps), op.dy + site * op.rows * ROW_BYTES
+        y0, y1, y2 = opaque(y + r0 * ROW_BYTES), opaque(y + r1 * ROW_BYTES), opaque(y + r2 * ROW_BYTES)
+        x0, x1 = opaque(pixels[tap[0]] + offset[0]), opaque(pixels[tap[1]] + offset[1])
+        x2, x3 = opaque(pixels[tap[2]] + offset[2]), opaque(pixels[tap[3]] + offset[3])
         for part in range(0, ROW_BYTES, 4 * REGISTER):
-            dy = load(y + part, REGISTER), load(y + second + part, REGISTER), load(y + third + part, REGISTER)
+            dy = load(y0 + part, REGISTER), load(y1 + part, REGISTER), load(y2 + part, REGISTER)
             a, b = _add_products(a, dy, x0 + part), _add_products(b, dy, x1 + part)
             c, d = _add_products(c, dy, x2 + part), _add_products(d, dy, x3 + part)
-    out = grads + row * op.row_stride + 4 * column
-    _put(out, four_totals(a[0], b[0], c[0], d[0]), fresh)
-    if row + 1 < op.rows:
-        _put(out + op.row_stride, four_totals(a[1], b[1], c[1], d[1]), fresh)
-    if row + 2 < op.rows:
-        _put(out + 2 * op.row_stride, four_totals(a[2], b[2], c[2], d[2]), fresh)
+    out = grads + 4 * column
+    _put(out + r0 * op.row_stride, four_totals(a[0], b[0], c[0], d[0]), fresh)
+    if r1 != r0:
+        _put(out + r1 * op.row_stride, four_totals(a[1], b[1], c[1], d[1]), fresh)
+    if r2 != r1:
+        _put(out + r2 * op.row_stride, four_totals(a[2], b[2], c[2], d[2]), fresh)
+
+
+@inlined
+def _has_gradient(op: WeightGradient, shard: int, start: int, stop: int, row: int, fresh: bool) -> bool:
+    """Sum the bias's gradient, and find the units that a ReLU has silenced: often a quarter of a layer."""
+    sums, bits = full(0.0, REGISTER), full_ints(0, REGISTER)
+    for site in range(start, stop):
+        for part in range(0, ROW_BYTES, 4 * REGISTER):
+            dy = load(op.dy + (site * op.rows + row) * ROW_BYTES + part, REGISTER)
+            sums, bits = sums + dy, bits | bits_as_ints(dy)
+    if op.bias_grads:
+        bias_grads = floats(op.bias_grads + shard * op.bias_shard_bytes)
+        bias_grads[row] = total(sums) if fresh else bias_grads[row] + total(sums)
+    return bool(any_lane(bits != 0))
 
 
 @Kernel
@@ -129,14 +145,22 @@ def dense_weight_gradient(arguments: Pointer[WeightGradient], task: int, tasks: 
     op = arguments[0]
     shard, block = task // op.blocks, task % op.blocks
     first_site, last_site = share(op.sites, shard, tasks // op.blocks)
-    first_triple, last_triple = share((op.rows + 2) // 3, block, op.blocks)
-    grads = op.grads + shard * op.shard_bytes
+    first_row, last_row = share(op.rows, block, op.blocks)
+    grads, rows = op.grads + shard * op.shard_bytes, stack_space(_ROW_LIST_SPACE)
     panel = _GRADIENT_PANEL // op.chunk // 4 * 4
     for start in range(first_site, last_site, op.chunk):
-        stop, fresh = min(start + op.chunk, last_site), start == first_site
-        for first_column in range(0, op.columns, panel):
-            for triple in range(first_triple, last_triple):
-                for column in range(first_column, min(first_column + panel, op.columns), 4):
-                    _gradient_block(op, grads, start, stop, 3 * triple, column, fresh)
-        if op.bias_grads:
-            add_bias_gradients(op, shard, block, start, stop, fresh)
+        stop, fresh, row = min(start + op.chunk, last_site), start == first_site, first_row
+        while row < last_row:
+            listed = 0
+            while row < last_row and listed < _ROW_LIST:
+                if _has_gradient(op, shard, start, stop, row, fresh):
+                    int64s(rows)[listed] = int64s(rows)[listed + 1] = int64s(rows)[listed + 2] = row
+                    listed += 1
+                elif fresh:
+                    for column in range(op.columns):
+                        floats(grads + row * op.row_stride)[column] = 0.0
+                row += 1
+            for first_column in range(0, op.columns, panel):
+                for triple in range(0, listed, 3):
+                    for column in range(first_column, min(first_column + panel, op.columns), 4):
+                        _gradient_block(op, grads, start, stop, rows + 8 * triple, column, fresh)

@@ -10,10 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from workbench._kernels.jit import inlined
-from workbench._kernels.memory import Address, floats, share
-from workbench._kernels.processor import LANES, ROW_BYTES
-from workbench._kernels.shuffles import total
-from workbench._kernels.vectors import full, load
+from workbench._kernels.memory import Address, share
 
 
 class Product(NamedTuple):
@@ -72,17 +69,12 @@ class WeightGradient(NamedTuple):
 
 
 @inlined
-def floor_of(rectify: bool) -> Any:
-    """Clamping at minus infinity changes nothing, and is cheaper than a branch."""
-    return np.float32(0.0 if rectify else -np.inf)
+def bounds(op: Product, task: int, tasks: int) -> tuple[tuple[int, int], tuple[int, int]]:
+    """A task's sites, and its rows."""
+    return share(op.sites, task // op.blocks, tasks // op.blocks), share(op.rows, task % op.blocks, op.blocks)
 
 
 @inlined
-def add_bias_gradients(op: WeightGradient, shard: int, block: int, start: int, stop: int, fresh: bool) -> None:
-    grads = floats(op.bias_grads + shard * op.bias_shard_bytes)
-    first_row, last_row = share(op.rows, block, op.blocks)
-    for row in range(first_row, last_row):
-        sums = full(0.0, LANES)
-        for site in range(start, stop):
-            sums = sums + load(op.dy + (site * op.rows + row) * ROW_BYTES, LANES)
-        grads[row] = total(sums) if fresh else grads[row] + total(sums)
+def floor_of(rectify: bool) -> Any:
+    """Clamping at minus infinity changes nothing, and is cheaper than a branch."""
+    return np.float32(0.0 if rectify else -np.inf)

@@ -1,14 +1,20 @@
-"""Keeps packed weights in step with their mask."""
+"""Keeps packed weights in step with their mask.
+
+A pruned entry first becomes a zero whose `flat` is -1, which changes no sum. Sparse layouts close those gaps once
+enough have gathered, so a cut at every step does not move every weight at every step.
+"""
 
 from typing import NamedTuple
 
 from workbench._kernels.jit import Kernel, Pointer, inlined
 from workbench._kernels.memory import Address, floats, int32s, int64s, share, uint8s
 
+_ENTRIES_PER_GAP = 64
+
 
 class Repack(NamedTuple):
     mask: Address
-    counts: Address  # int64: entries, weights alive, and weights alive when last packed
+    counts: Address  # int64: entries, weights alive, and weights alive when the mask was last looked at
     flat: Address
     values: Address
     first_moment: Address
@@ -50,7 +56,7 @@ def _drop_pruned(op: Repack) -> None:
     for segment in range(op.segments):
         stop = starts[segment + 1]
         for k in range(start, stop):
-            lives = uint8s(op.mask)[int32s(op.flat)[k]] != 0
+            lives = int32s(op.flat)[k] >= 0
             _move(op.flat, kept, k)
             _move(op.values, kept, k)
             _move(op.first_moment, kept, k)
@@ -60,6 +66,8 @@ def _drop_pruned(op: Repack) -> None:
             int32s(op.moved_to)[k] = kept if lives else -1
             kept += lives
         starts[segment + 1], start = kept, stop
+    for k in range(kept, start):
+        int32s(op.flat)[k] = -1
     int64s(op.counts)[0] = kept
 
 
@@ -78,17 +86,15 @@ def _drop_from_transposed(op: Repack) -> None:
 
 @Kernel
 def repack(arguments: Pointer[Repack], task: int, tasks: int, step: int) -> None:
-    """The order of the entries is kept, so the result is what packing the new mask afresh would give."""
+    """The order of the entries is kept, so every sum is what packing the new mask afresh would give."""
     op = arguments[0]
     counts = int64s(op.counts)
-    if counts[1] == counts[2]:
-        return
-    counts[2] = counts[1]
-    if op.starts:
+    if counts[1] != counts[2]:
+        counts[2] = counts[1]
+        _zero_pruned(op)
+    if op.starts and (counts[0] - counts[1]) * _ENTRIES_PER_GAP > counts[0]:
         _drop_pruned(op)
         _drop_from_transposed(op)
-    else:
-        _zero_pruned(op)
     if counts[1] < op.fewest:
         # Python chooses the new layout: switch off everything after this phase.
         for later in range(step, op.steps):

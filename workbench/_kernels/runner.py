@@ -24,11 +24,12 @@ from workbench._kernels.memory import (
 LINE = 128
 """Bytes between counters that different threads write."""
 _DONE, _CLOSED, _HELPERS, _CLAIMS = 0, LINE, 2 * LINE, 3 * LINE
-_SPINS_BEFORE_YIELDING = 400
+_SPINS_BEFORE_STEALING = 150
+_SPINS_BEFORE_YIELDING = 600
 
 
-def counter_bytes(most_tasks: int) -> int:
-    return _CLAIMS + LINE * most_tasks
+def counter_bytes(tasks: int) -> int:
+    return _CLAIMS + LINE * tasks
 
 
 class Walk(NamedTuple):
@@ -49,22 +50,32 @@ def _idle(spins: int, give_way: int) -> int:
 
 
 @inlined
-def _run_phase(op: Walk, first_task: int, count: int, goal: int, thread: int, threads: int, step: int) -> None:
+def _try_task(op: Walk, first_task: int, task: int, goal: int, step: int) -> bool:
     """`goal`, the number of tasks done when this phase ends, also marks a task as claimed in it."""
-    start, stop = share(count, thread, threads)
+    claim = op.counters + _CLAIMS + LINE * (first_task + task)
+    if atomic_read(claim) >= goal or atomic_max(claim, goal) >= goal:
+        return False
+    row = int64s(op.tasks + 32 * (first_task + task))
+    call_address(row[0], row[1], row[2], row[3], step)
+    return True
+
+
+@inlined
+def _run_phase(op: Walk, first_task: int, count: int, goal: int, thread: int, threads: int, step: int) -> None:
+    start, stop = share(count, threads - 1 - thread, threads)  # A lone task falls to the caller.
     done = 0
-    for turn in range(count):
-        # Others' tasks are taken from the far end, which their owner reaches last.
-        task = start + turn if start + turn < stop else (start - 1 - (start + turn - stop) + count) % count
-        claim = op.counters + _CLAIMS + LINE * task
-        if atomic_read(claim) < goal and atomic_max(claim, goal) < goal:
-            row = int64s(op.tasks + 32 * (first_task + task))
-            call_address(row[0], row[1], row[2], row[3], step)
-            done += 1
-    if done:
-        atomic_add(op.counters + _DONE, done)
+    for task in range(start, stop):
+        done += _try_task(op, first_task, task, goal, step)
+    if done and atomic_add(op.counters + _DONE, done) + done == goal:
+        return
     spins = 0
     while atomic_read(op.counters + _DONE) < goal:
+        # Looking at another thread's claims takes their cache lines from it, so first give it a moment.
+        if spins == _SPINS_BEFORE_STEALING:
+            for turn in range(count - (stop - start)):
+                # From the far end, which their owner reaches last.
+                if _try_task(op, first_task, (start - 1 - turn + count) % count, goal, step):
+                    atomic_add(op.counters + _DONE, 1)
         spins = _idle(spins, op.give_way)
 
 

@@ -39,17 +39,25 @@ def total(typing: Code, value: Code) -> Code:
 
 
 @intrinsic
+def any_lane(typing: Code, mask: Code) -> Code:
+    def emit(context: Code, builder: Code, signature: Code, args: Code) -> Code:
+        return call_llvm(builder, f"llvm.vector.reduce.or.v{mask.width}i1", ir.IntType(1), args)
+
+    return types.boolean(mask), emit
+
+
+@intrinsic
 def folded_product(typing: Code, a: Code, b: Code) -> Code:
-    """One register whose lanes sum to the dot product."""
-    vector = VectorType("float", REGISTER)
+    """One register whose lanes sum to the dot product. Two chains of multiply-adds hide each other's latency."""
+    vector, width = VectorType("float", REGISTER), 2 * REGISTER
 
     def emit(context: Code, builder: Code, signature: Code, args: Code) -> Code:
-        starts = range(0, a.width, REGISTER)
-        first, *rest = ([shuffle(builder, v, v, range(start, start + REGISTER)) for v in args] for start in starts)
+        starts = range(0, a.width, width)
+        first, *rest = ([shuffle(builder, v, v, range(start, start + width)) for v in args] for start in starts)
         sums = builder.fmul(*first)
         for pair in rest:
-            sums = call_llvm(builder, f"llvm.fmuladd.v{REGISTER}f32", vector.llvm, [*pair, sums])
-        return sums
+            sums = call_llvm(builder, f"llvm.fmuladd.v{width}f32", sums.type, [*pair, sums])
+        return _fold(builder, sums, REGISTER)
 
     return vector(a, b), emit
 

@@ -7,7 +7,7 @@ of a window clear of the padding are one address, and the loop need not look the
 
 from workbench._kernels.functions import at_least
 from workbench._kernels.jit import Kernel, Pointer, inlined
-from workbench._kernels.linear import Product, WeightGradient, floor_of
+from workbench._kernels.linear import Product, WeightGradient, bounds, floor_of
 from workbench._kernels.memory import floats, int32s, int64s, opaque, share
 from workbench._kernels.processor import LANES, ROW_BYTES
 from workbench._kernels.shuffles import folded_product, four_totals, total
@@ -27,8 +27,7 @@ from workbench._kernels.vectors import (
 @Kernel
 def sparse_product(arguments: Pointer[Product], task: int, tasks: int, step: int) -> None:
     op = arguments[0]
-    first_site, last_site = share(op.sites, task // op.blocks, tasks // op.blocks)
-    first_row, last_row = share(op.rows, task % op.blocks, op.blocks)
+    (first_site, last_site), (first_row, last_row) = bounds(op, task, tasks)
     values, tap, offset = floats(op.values), int32s(op.tap_of), int32s(op.offset_of)
     for site in range(first_site, last_site):
         pixels, route = int64s(op.sources + 8 * site * op.taps), int32s(op.routes + 12 * (site % op.positions))

@@ -179,8 +179,3 @@ def where(typing: Code, mask: Code, chosen: Code, other: Code) -> Code:
         return builder.select(args[0], *_widen_all(context, builder, args[1:], signature.args[1:]))
 
     return (chosen if isinstance(chosen, VectorType) else other)(mask, chosen, other), emit
-
-
-@intrinsic
-def lane(typing: Code, value: Code, index: Code) -> Code:
-    return types.float32(value, types.int64), lambda _, builder, __, args: builder.extract_element(*args)

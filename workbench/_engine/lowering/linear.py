@@ -22,7 +22,9 @@ from workbench._model.windows import OUTSIDE
 _MOST_ROWS = 512
 """Output rows of a task: every panel adds to them, so they should stay in the second-level cache."""
 _MOST_SHARDS = 16
-_MOST_SHARDED_WEIGHTS = 2**18
+_MOST_SHARDED_WEIGHTS = 2**19
+"""A shard keeps a tile's activations in one core's cache, which saves a third of a small sparse step, but costs a copy
+of the gradient."""
 
 
 def _sources(plan: Plan, matrix: Matrix, buffer: Scratch, reads: Reads) -> AddressTable:
