@@ -32,7 +32,8 @@ def plain_model():
 
 
 def stateful_model():
-    features = [nn.Conv(6, 3, padding=1), nn.BatchNorm(), nn.ReLU(), nn.MaxPool(2), nn.Flatten()]
+    # A bias before the norm has a gradient of rounding noise, which Adam scales up differently on each processor.
+    features = [nn.Conv(6, 3, padding=1, bias=False), nn.BatchNorm(), nn.ReLU(), nn.MaxPool(2), nn.Flatten()]
     return nn.Sequential([*features, nn.Dense(20), nn.ReLU(), nn.Dropout(0.2), nn.Dense(3)])
 
 
