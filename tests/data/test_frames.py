@@ -203,3 +203,11 @@ NUMBER = {"name": "a", "mean": 0.0, "scale": 1.0, "fill": 0.0}
 def test_a_damaged_encoder_is_refused(columns):
     with pytest.raises(ValueError, match="encoder"):
         encoder_from_json({"columns": columns})
+
+
+def test_a_frame_long_enough_for_threads_is_encoded_row_for_row():
+    values = np.random.default_rng(0).normal(5, 2, 100_001)
+    data = wb.Dataset.from_frame(pd.DataFrame({"value": values, "twice": 2 * values}), "twice")
+    mean, scale = data.encoder.table.loc[0, ["mean", "scale"]]
+    for x, y in (data.train, data.validation):
+        np.testing.assert_allclose(x[:, 0], (y / 2 - mean) / scale, atol=1e-5)

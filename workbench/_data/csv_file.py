@@ -118,7 +118,7 @@ def _parse(body: Body, width: int, as_numbers: set[int], decimal: str | None) ->
             decimal=decimal or _NO_DECIMAL_MARK,
             na_values=missing,
             keep_default_na=False,
-            skipinitialspace=True,
+            skipinitialspace=body.has_leading_spaces(),  # It costs pandas half as much time again.
             skip_blank_lines=False,
         )
 

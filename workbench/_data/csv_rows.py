@@ -25,6 +25,12 @@ class Body:
             stream.readline()
         return stream
 
+    def has_leading_spaces(self) -> bool:
+        """Whether any cell may start with a space."""
+        first = self.content.find(b" ", self.lines().tell())
+        starts = (b"\n ", f"{self.layout.sep} ".encode())
+        return first >= 0 and any(self.content.find(start, first - len(start) + 1) >= 0 for start in starts)
+
     def records(self) -> Iterator[Record]:
         return records(self.lines(), self.layout.sep, self.source, self.layout.header.last_line + 1)
 

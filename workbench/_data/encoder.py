@@ -6,6 +6,7 @@ import dataclasses
 import math
 from collections import Counter
 from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -17,12 +18,14 @@ from workbench._data.limits import MAX_ARRAY_BYTES, MAX_DECLARED_CATEGORIES, gib
 from workbench._data.names import find_column
 from workbench._data.notices import counted, listed, quoted, warn
 from workbench._data.table import Table, frame_table
+from workbench._kernels.threads import thread_count
 
 if TYPE_CHECKING:
     import pandas as pd
 
 _MISSING, _UNSEEN = -1, -2
 _BLOCK_ROWS = 1024
+_TASK_ROWS = 32 * _BLOCK_ROWS
 
 
 @dataclass(frozen=True)
@@ -42,7 +45,9 @@ class NumberColumn:
         values = table.numbers(name)
         missing = np.isnan(values)
         with np.errstate(over="ignore"):
-            np.divide(values - self.mean, self.scale, out=out[0], casting="same_kind")
+            for start in range(0, len(values), _TASK_ROWS):  # The differences then stay in the cache.
+                part = slice(start, start + _TASK_ROWS)
+                np.divide(values[part] - self.mean, self.scale, out=out[0, part], casting="same_kind")
         out[0, missing] = (self.fill - self.mean) / self.scale
         if not np.isfinite(out).all():
             row = int(np.isfinite(out[0]).argmin())
@@ -146,8 +151,16 @@ class Encoder:
 def gather_rows(by_input: NDArray[np.float32], rows: NDArray[np.intp]) -> NDArray[np.float32]:
     """`by_input.T[rows]`, in blocks that stay in the cache."""
     x = np.empty((len(rows), len(by_input)), np.float32)
-    for start in range(0, len(rows), _BLOCK_ROWS):
-        x[start : start + _BLOCK_ROWS] = by_input.take(rows[start : start + _BLOCK_ROWS], axis=1).T
+
+    def fill(first: int) -> None:
+        for start in range(first, min(first + _TASK_ROWS, len(rows)), _BLOCK_ROWS):
+            x[start : start + _BLOCK_ROWS] = by_input.take(rows[start : start + _BLOCK_ROWS], axis=1).T
+
+    if len(rows) <= _TASK_ROWS:
+        fill(0)
+    else:
+        with ThreadPoolExecutor(thread_count()) as pool:
+            list(pool.map(fill, range(0, len(rows), _TASK_ROWS)))
     return x
 
 

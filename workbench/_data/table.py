@@ -99,7 +99,8 @@ class Table:
         if name not in self._parsed:
             numeric = self.is_numeric(name)
             values = self.columns[name].to_numpy(np.float64, na_value=np.nan) if numeric else self._parse(name)
-            if (huge := np.abs(values) > float(np.finfo(np.float32).max)).any():
+            largest = float(np.finfo(np.float32).max)
+            if (huge := (values > largest) | (values < -largest)).any():
                 row = int(huge.argmax())
                 raise ValueError(f"{self.place(name, row)} is {values[row]}; numbers must be finite in float32")
             self._parsed[name] = values
