@@ -126,6 +126,8 @@ def _parse(body: Body, width: int, as_numbers: set[int], decimal: str | None) ->
 def _blank_rows(table: Table) -> NDArray[np.bool_]:
     rows = np.arange(len(table))
     for column in sorted(table.columns.values(), key=lambda column: column.dtype.kind == "O"):
+        if not len(rows):
+            break
         cells = column.to_numpy()[rows]
         empty = pd.isna(cells)
         if cells.dtype.kind == "O":

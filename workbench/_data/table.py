@@ -81,7 +81,7 @@ class Table:
     def texts(self, name: str) -> Texts:
         if name not in self._factorized:
             try:
-                codes, distinct = self.columns[name].factorize()
+                codes, distinct = _factorized(self.columns[name])
             except TypeError:
                 raise TypeError(
                     f"column {name!r} of {self.source} must hold single values, not lists or the like"
@@ -144,6 +144,20 @@ class Table:
             fix = 'pass decimal="." or decimal=","' if self.from_file else "convert the column to numbers"
             raise ValueError(f"{self._place_of(*doubt)}, whose mark may be decimal or for thousands; {fix}")
         return decimal or "."
+
+
+def _factorized(column: pd.Series[Any]) -> tuple[NDArray[np.intp], Any]:
+    """`column.factorize()`. A parser reuses a few string objects, and their addresses hash ten times as fast."""
+    import pandas as pd
+
+    if column.dtype != object:
+        return column.factorize()
+    cells = column.to_numpy()
+    identities, addresses = pd.factorize(np.frombuffer(cells.tobytes(), np.intp))
+    examples = np.empty(len(addresses), np.intp)
+    examples[identities] = np.arange(len(cells))
+    codes, distinct = column.iloc[examples].factorize()
+    return codes[identities], distinct
 
 
 def infer_decimal(
