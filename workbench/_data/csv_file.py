@@ -71,7 +71,7 @@ class CsvReader:
         decimal = self.decimal or infer_decimal(telling, point_is_usual)[0]
 
         columns = _read_columns(body, numeric, decimal)
-        table = Table(columns, file.name, body.locate, True, decimal, point_is_usual)
+        table = Table(columns, file.name, body.locator(), True, decimal, point_is_usual)
         table = table.keep_rows(~_blank_rows(table))
         unnamed = [name for name in table.columns if name.startswith("Unnamed: ")]
         table = table.without(name for name in unnamed if name not in dropped and table.columns[name].isna().all())

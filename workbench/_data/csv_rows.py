@@ -1,7 +1,7 @@
 """The checks on a CSV file's rows that pandas does not make: it pads short rows, and lets a quote swallow lines."""
 
 import io
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from itertools import compress, islice
 
@@ -34,11 +34,12 @@ class Body:
     def records(self) -> Iterator[Record]:
         return records(self.lines(), self.layout.sep, self.source, self.layout.header.last_line + 1)
 
-    def locate(self, row: int) -> str:
-        """The line on which a record starts."""
-        if b'"' not in self.content:
-            return f"line {self.layout.header.last_line + 1 + row}"
-        return f"line {next(islice(self.records(), row, None)).line}"
+    def locator(self) -> Callable[[int], str]:
+        """Gives the line on which a record starts. It keeps the file's text only if a quote may span lines."""
+        if b'"' in self.content:
+            return lambda row: f"line {next(islice(self.records(), row, None)).line}"
+        first = self.layout.header.last_line + 1
+        return lambda row: f"line {first + row}"
 
     def check_all_rows(self) -> int:
         """Refuse the first faulty row. Returns the most cells in a row, empty ones at its end included."""

@@ -9,7 +9,6 @@ from collections.abc import Hashable, Iterable
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, Self
 
-import numpy as np
 from numpy.typing import NDArray
 
 from workbench._checks import whole_number
@@ -17,7 +16,14 @@ from workbench._data.notices import quoted, warn
 from workbench._data.part import Part, checked_pair, checked_part
 from workbench._data.samples import Samples
 from workbench._data.split import is_share, split_rows
-from workbench._data.targets import CLASSIFICATION, classes_to_json, encode_targets, find_classes, resolve_task
+from workbench._data.targets import (
+    CLASSIFICATION,
+    absent_classes,
+    classes_to_json,
+    encode_targets,
+    find_classes,
+    resolve_task,
+)
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -188,7 +194,7 @@ class Dataset:
         if self._classes is None:
             for name, values in labels:
                 encode_targets(values, None, name)
-        elif len(unseen := np.delete(self._classes, np.unique(self._train_samples.targets))):
+        elif len(unseen := absent_classes(train.labels, self._classes)):
             warn(f"No training row has the label {quoted(unseen.tolist())}, so no network can learn it.")
 
     @cached_property

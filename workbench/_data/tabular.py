@@ -59,6 +59,7 @@ def encode_table(
         train_rows, validation_rows = split_rows(labels, name, task, float(validation), seed)
         encoder = fit_encoder(inputs, train_rows)
         by_input = encoder._encode_by_input(inputs)
+        del table, inputs  # A file's columns make room for the rows.
         train, held_out = (Part(gather_rows(by_input, rows), labels[rows]) for rows in (train_rows, validation_rows))
     else:
         encoder = fit_encoder(inputs, np.arange(len(labels), dtype=np.int64))

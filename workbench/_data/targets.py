@@ -47,6 +47,8 @@ def resolve_task(task: object, labels: NDArray[Any], name: str) -> str:
             f"{name} has {labels.shape[1]} columns and no fractional number: for one-hot classes pass "
             f'{name}.argmax(axis=1), for several outputs pass task="regression"'
         )
+    if labels.dtype.kind == "U" and len(_sampled(labels)) <= MAX_GUESSED_CLASSES:
+        return CLASSIFICATION
     distinct = len(_distinct(labels))
     if distinct <= MAX_GUESSED_CLASSES:
         return CLASSIFICATION
@@ -112,10 +114,20 @@ def classes_from_json(saved: Any) -> NDArray[Any] | None:
     return classes
 
 
+def absent_classes(labels: NDArray[Any], classes: NDArray[Any]) -> NDArray[Any]:
+    unsampled = classes[~np.isin(classes, _sampled(labels))]
+    return unsampled[~np.isin(unsampled, _distinct(labels))] if len(unsampled) else unsampled
+
+
+def _sampled(labels: NDArray[Any]) -> NDArray[Any]:
+    """The distinct labels among a thousand from all over."""
+    return np.unique(labels.ravel()[:: labels.size // 1000 + 1])
+
+
 def _distinct(labels: NDArray[Any]) -> NDArray[Any]:
     """`np.unique`, sorting only a sample and the labels that it missed: a million strings sort slowly."""
     labels = labels.ravel()
-    common = np.unique(labels[:: len(labels) // 1000 + 1])
+    common = _sampled(labels)
     found = common[np.searchsorted(common, labels).clip(max=len(common) - 1)] == labels
     return np.union1d(common, labels[~found])
 
