@@ -12,6 +12,7 @@ import json
 import os
 import secrets
 import shutil
+import socket
 import subprocess
 import sys
 import time
@@ -159,7 +160,10 @@ def _wait_for_url(server, runtime, log):
     deadline = time.monotonic() + TIMEOUT_SECONDS
     while server.poll() is None and time.monotonic() < deadline:
         for path in runtime.glob("jpserver-*.json"):
-            with contextlib.suppress(json.JSONDecodeError):
-                return json.loads(path.read_text())["url"]
+            # The file is written a moment before the port opens.
+            with contextlib.suppress(json.JSONDecodeError, ConnectionRefusedError):
+                about = json.loads(path.read_text())
+                socket.create_connection(("127.0.0.1", about["port"])).close()
+                return about["url"]
         time.sleep(0.1)
     raise RuntimeError(f"JupyterLab did not start:\n{log.read_text()}")

@@ -1,6 +1,7 @@
 import json
 import os
 import re
+import socket
 import subprocess
 import sys
 import time
@@ -110,9 +111,16 @@ def test_lab_serves_the_first_notebook_on_loopback_behind_a_token(tmp_path):
     assert (tmp_path / "my notebooks" / FIRST).is_file()
 
 
+def is_listening(port):
+    """Jupyter prints its link a moment before it opens the port."""
+    with socket.socket() as probe:
+        return probe.connect_ex(("127.0.0.1", port)) == 0
+
+
 def wait_for_link(log, server):
     for _ in range(1200):
-        if link := re.search(r"(http://127\.0\.0\.1:\d+)(/\S*)\?token=(\w+)\s", log.read_text()):
+        link = re.search(r"(http://127\.0\.0\.1:\d+)(/\S*)\?token=(\w+)\s", log.read_text())
+        if link and is_listening(int(link[1].rpartition(":")[2])):
             return link.groups()
         assert server.poll() is None, log.read_text()
         time.sleep(0.1)

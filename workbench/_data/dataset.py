@@ -41,7 +41,7 @@ class Dataset:
     uint8 inputs mean value / 255; all others are used as they are. Arrays in memory are copied, so later edits to
     them change nothing here. A memory-mapped array is never copied.
 
-    >>> data = Dataset(np.zeros((10, 3)), ["cat", "dog"] * 5)
+    >>> data = Dataset([[0, 1, 2]] * 10, ["cat", "dog"] * 5)
     >>> data.input_shape, data.classes.tolist(), data.validation[1].tolist()
     ((3,), ['cat', 'dog'], ['cat', 'dog'])
     """
