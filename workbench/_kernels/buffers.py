@@ -1,5 +1,6 @@
 """Arrays for kernels, and working buffers that get their memory only when a program is complete."""
 
+import ctypes
 import math
 from dataclasses import dataclass
 from typing import Any
@@ -8,17 +9,19 @@ import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 _ALIGNMENT = 64
+_NO_BYTES = ctypes.c_char * 0
 
 
 def address_of(array: NDArray[Any]) -> int:
-    if not array.flags.c_contiguous:
+    flags = array.flags
+    if not flags.c_contiguous:
         raise ValueError("kernels read only C-contiguous arrays")
-    return int(array.ctypes.data)
+    # The first way takes a quarter of the time, which shows in a call on a small array.
+    return ctypes.addressof(_NO_BYTES.from_buffer(array.data)) if flags.writeable else int(array.ctypes.data)
 
 
 def _aligned(raw: NDArray[np.uint8], shape: tuple[int, ...], dtype: DTypeLike) -> NDArray[Any]:
-    skip = -address_of(raw) % _ALIGNMENT
-    return raw[skip : skip + len(raw) - _ALIGNMENT].view(dtype).reshape(shape)
+    return np.ndarray(shape, dtype, raw, -address_of(raw) % _ALIGNMENT)
 
 
 def zeros(*shape: int, dtype: DTypeLike = np.float32) -> NDArray[Any]:

@@ -1,5 +1,6 @@
 """The two decorators behind all compiled code."""
 
+import ctypes
 import hashlib
 import threading
 from collections.abc import Callable, Iterator
@@ -17,6 +18,7 @@ Arguments = TypeVar("Arguments")
 _Item = TypeVar("_Item", covariant=True)
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
+_SIGNATURE = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * 4)
 _compile_lock = threading.RLock()
 _on_compile: ContextVar[Callable[[], object] | None] = ContextVar("on_compile", default=None)
 
@@ -76,6 +78,11 @@ class Kernel(Generic[Arguments]):
                 if self._compiled is None:
                     self._compiled = self._compile()
         return int(self._compiled.address)
+
+    @property
+    def from_python(self) -> Callable[[int, int, int, int], None]:
+        """The kernel as a function of its arguments' address and three integers. It releases the GIL."""
+        return _SIGNATURE(self.address)
 
     def _compile(self) -> Any:
         function = self._function

@@ -77,6 +77,16 @@ atomic_max = _atomic("max")
 
 
 @intrinsic
+def atomic_replace(typing: Code, address: Code, old: Code, new: Code) -> Code:
+    """Write `new` if `old` is there, and say whether it was."""
+
+    def emit(context: Code, builder: Code, signature: Code, args: Code) -> Code:
+        return builder.extract_value(builder.cmpxchg(builder.inttoptr(args[0], INT64.as_pointer()), *args[1:], "seq_cst"), 1)
+
+    return types.boolean(*[types.int64] * 3), emit
+
+
+@intrinsic
 def atomic_read(typing: Code, address: Code) -> Code:
     def emit(context: Code, builder: Code, signature: Code, args: Code) -> Code:
         return builder.load_atomic(builder.inttoptr(args[0], INT64.as_pointer()), "seq_cst", 8, typ=INT64)

@@ -1,21 +1,18 @@
 """Programs: phases of kernel calls, run for many steps with no Python in between."""
 
-import ctypes
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
 from workbench._kernels import threads
-from workbench._kernels.buffers import AddressTable, Scratch, address_of, place
+from workbench._kernels.buffers import AddressTable, Scratch, address_of, place, zeros
 from workbench._kernels.jit import Kernel
-from workbench._kernels.runner import Walk, counter_bytes, walk
+from workbench._kernels.runner import LEFT, Walk, counter_bytes, walk
 
 _Record = TypeVar("_Record", bound=NamedTuple)
-_KERNEL_TYPE = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * 4)  # Calls through it release the GIL.
 
 _SMALLEST_TASK = 2_000
 """Cycles. Claiming a task costs about a hundred, and more when its cache line is on another core."""
@@ -109,20 +106,16 @@ class Program:
         self._bounds, self._tasks = np.array(bounds, np.int64), np.array(tasks, np.int64)
         self._most_tasks = max((count for _, count, _ in bounds), default=1)
         self._cycles = sum(call.cycles for phase in self._phases for call in phase.calls)
-        self._walk = _KERNEL_TYPE(walk.address)
-        self._tables = Walk(address_of(self._bounds), len(bounds), address_of(self._tasks), 0, threads.yield_address())
+        self._counters = zeros(counter_bytes(len(tasks)), dtype=np.uint8)
+        self._record = np.empty(len(Walk._fields), np.int64)
+        counters, self._address = address_of(self._counters), address_of(self._record)
+        tables = address_of(self._bounds), len(bounds), address_of(self._tasks), counters, len(self._counters)
+        self._record[:] = Walk(walk.address, counters + LEFT, self._address, *tables, *threads.BOARD)
+        self._walk = walk.from_python
 
     def run(self, steps: int = 1) -> None:
+        """One thread at a time may run a program."""
         workers = min(threads.thread_count(), self._most_tasks) if self._cycles * steps > _WORTH_WAKING_HELPERS else 1
-        # Fresh for each walk, since a helper may first look at them long after it has ended.
-        counters = (ctypes.c_char * counter_bytes(len(self._tasks)))()
-        record = (ctypes.c_int64 * len(self._tables))(*self._tables._replace(counters=ctypes.addressof(counters)))
-        job = partial(self._join, record, counters, workers, steps)
         if workers > 1:
-            threads.offer([partial(job, thread) for thread in range(1, workers)])
-        job(0)
-
-    def _join(
-        self, record: "ctypes.Array[ctypes.c_int64]", counters: object, workers: int, steps: int, thread: int
-    ) -> None:
-        self._walk(ctypes.addressof(record), thread, workers, steps)
+            threads.wake(workers - 1)
+        self._walk(self._address, False, workers, steps)

@@ -7,6 +7,7 @@ starts late or loses its core between tasks holds nobody up, and one thread alon
 
 from typing import NamedTuple
 
+from workbench._kernels.board import LINE, idle, invite, withdraw
 from workbench._kernels.jit import Kernel, Pointer, inlined
 from workbench._kernels.memory import (
     Address,
@@ -14,18 +15,14 @@ from workbench._kernels.memory import (
     atomic_max,
     atomic_read,
     call_address,
-    call_without_arguments,
     int64s,
-    pause,
     share,
     uint8s,
 )
 
-LINE = 128
-"""Bytes between counters that different threads write."""
-_DONE, _CLOSED, _HELPERS, _CLAIMS = 0, LINE, 2 * LINE, 3 * LINE
+_DONE, _JOINED, LEFT, _CLAIMS = 0, LINE, 2 * LINE, 3 * LINE
+_THREADS, _STEPS = _JOINED + 8, _JOINED + 16
 _SPINS_BEFORE_STEALING = 150
-_SPINS_BEFORE_YIELDING = 600
 
 
 def counter_bytes(tasks: int) -> int:
@@ -33,20 +30,19 @@ def counter_bytes(tasks: int) -> int:
 
 
 class Walk(NamedTuple):
+    """It serves as its own invitation, and ends with the fields of the board."""
+
+    kernel: int
+    left: Address  # LEFT bytes into the counters
+    itself: Address
     phases: Address  # int64 (phase, 3): first task, tasks, and 0 or the address of a byte a step that enables it
     phase_count: int
     tasks: Address  # int64 (task, 4): kernel, its arguments, task, tasks
-    counters: Address  # zeroed for each walk
-    give_way: int  # the system's function that yields the core
-
-
-@inlined
-def _idle(spins: int, give_way: int) -> int:
-    if spins < _SPINS_BEFORE_YIELDING:
-        pause()
-    else:
-        call_without_arguments(give_way)
-    return spins + 1
+    counters: Address
+    counter_bytes: int
+    board: Address
+    slots: int
+    give_way: int
 
 
 @inlined
@@ -76,28 +72,31 @@ def _run_phase(op: Walk, first_task: int, count: int, goal: int, thread: int, th
                 # From the far end, which their owner reaches last.
                 if _try_task(op, first_task, (start - 1 - turn + count) % count, goal, step):
                     atomic_add(op.counters + _DONE, 1)
-        spins = _idle(spins, op.give_way)
+        spins = idle(spins, op.give_way)
 
 
 @Kernel
-def walk(arguments: Pointer[Walk], thread: int, threads: int, steps: int) -> None:
-    """Thread 0 is the caller's. When it returns, no other thread will touch the tables or their arrays again."""
+def walk(arguments: Pointer[Walk], is_helper: int, threads: int, steps: int) -> None:
+    """When the caller's walk returns, no other thread will touch the tables or their arrays again."""
     op = arguments[0]
-    if thread:
-        atomic_add(op.counters + _HELPERS, 1)
-    if not atomic_read(op.counters + _CLOSED):
-        goal = 0
-        for step in range(steps):
-            for index in range(op.phase_count):
-                phase = int64s(op.phases + 24 * index)
-                if phase[2] == 0 or uint8s(phase[2])[step]:
-                    goal += phase[1]
-                    if atomic_read(op.counters + _DONE) < goal:
-                        _run_phase(op, phase[0], phase[1], goal, thread, threads, step)
-    if thread:
-        atomic_add(op.counters + _HELPERS, -1)
-        return
-    atomic_add(op.counters + _CLOSED, 1)
-    spins = 0
-    while atomic_read(op.counters + _HELPERS):
-        spins = _idle(spins, op.give_way)
+    thread = invited = goal = 0
+    if is_helper:
+        thread = atomic_add(op.counters + _JOINED, 1) + 1
+        threads, steps = int64s(op.counters + _THREADS)[0], int64s(op.counters + _STEPS)[0]
+    else:
+        for line in range(0, op.counter_bytes, LINE):
+            int64s(op.counters + line)[0] = 0
+        int64s(op.counters + _THREADS)[0], int64s(op.counters + _STEPS)[0] = threads, steps
+        if threads > 1:
+            invited = invite(op.board, op.slots, op.itself, threads - 1)
+    for step in range(steps):
+        for index in range(op.phase_count):
+            phase = int64s(op.phases + 24 * index)
+            if phase[2] == 0 or uint8s(phase[2])[step]:
+                goal += phase[1]
+                if atomic_read(op.counters + _DONE) < goal:
+                    _run_phase(op, phase[0], phase[1], goal, thread, threads, step)
+    if invited:
+        came, spins = invited - withdraw(op.board, op.slots, op.itself), 0
+        while atomic_read(op.left) < came:
+            spins = idle(spins, op.give_way)

@@ -1,6 +1,6 @@
 """The helper threads that join a caller in the runner.
 
-They are plain Python threads, asleep between calls. Numba's parallel layers are not used: workqueue aborts the
+They are plain Python threads, asleep unless a call is under way or has just ended. Numba's parallel layers are not used: workqueue aborts the
 process when two threads enter it, and OpenMP kills a forked child.
 """
 
@@ -12,30 +12,56 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from functools import cache
 
+import numpy as np
 from numba import config
 
 from workbench._checks import whole_number
+from workbench._kernels.board import WATCHING, Board, board_bytes, watch
+from workbench._kernels.buffers import address_of, zeros
+
+
+def _yield_address() -> int:
+    if sys.platform == "win32":
+        function = ctypes.windll.kernel32.SwitchToThread
+    else:
+        function = ctypes.CDLL(None).sched_yield
+    return ctypes.cast(function, ctypes.c_void_p).value or 0
+
+
+_SLOTS = max(16, os.cpu_count() or 1)
+_board_memory = zeros(board_bytes(_SLOTS), dtype=np.uint8)
+BOARD = Board(address_of(_board_memory), _SLOTS, _yield_address())
 
 
 class _Helpers:
     def __init__(self) -> None:
-        self._jobs: queue.SimpleQueue[Callable[[], object]] = queue.SimpleQueue()
+        _board_memory[:] = 0
+        # A helper holds these through `self`, so they outlast it even when Python is shutting down.
+        self._watching = ctypes.c_int64.from_buffer(_board_memory, WATCHING)
+        self._board = np.array(BOARD, np.int64)
+        self._bell: queue.SimpleQueue[None] = queue.SimpleQueue()
         self._lock = threading.Lock()
         self._started = 0
 
-    def offer(self, jobs: list[Callable[[], object]]) -> None:
+    def wake(self, count: int) -> None:
+        missing = count - self._watching.value - self._bell.qsize()
+        if missing <= 0:
+            return
         with self._lock:
-            while self._started < len(jobs):
+            # Enough for the whole process, since runs side by side each ask only for their own share.
+            while self._started < max(count, _process_threads() - 1):
+                name = f"workbench-{self._started + 1}"
+                threading.Thread(target=self._serve, args=[watch.from_python], name=name, daemon=True).start()
                 self._started += 1
-                threading.Thread(target=self._serve, name=f"workbench-{self._started}", daemon=True).start()
-        for job in jobs:
-            self._jobs.put(job)
+        for _ in range(missing):
+            self._bell.put(None)
 
-    def _serve(self) -> None:
+    def _serve(self, watch_board: Callable[[int, int, int, int], None]) -> None:
+        board = address_of(self._board)
         while True:
-            self._jobs.get()()
+            self._bell.get()
+            watch_board(board, 0, 1, 0)
 
 
 _helpers = _Helpers()
@@ -52,9 +78,9 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_forget_helpers)
 
 
-def offer(jobs: list[Callable[[], object]]) -> None:
-    """Have helpers start these when they are free, which may be after the caller has finished alone."""
-    _helpers.offer(jobs)
+def wake(count: int) -> None:
+    """Have that many helpers watch the board. They may come too late, and then the caller works alone."""
+    _helpers.wake(count)
 
 
 def set_threads(n: int) -> None:
@@ -73,15 +99,10 @@ def thread_limit(n: int) -> Iterator[None]:
         _local_cap.reset(token)
 
 
+def _process_threads() -> int:
+    return min(int(getattr(config, "NUMBA_NUM_THREADS", 1)), _cap)
+
+
 def thread_count() -> int:
     """The cores that this process may use, or fewer if NUMBA_NUM_THREADS, `set_threads` or a limit says so."""
-    return min(int(getattr(config, "NUMBA_NUM_THREADS", 1)), _cap, _local_cap.get())
-
-
-@cache
-def yield_address() -> int:
-    if sys.platform == "win32":
-        function = ctypes.windll.kernel32.SwitchToThread
-    else:
-        function = ctypes.CDLL(None).sched_yield
-    return ctypes.cast(function, ctypes.c_void_p).value or 0
+    return min(_process_threads(), _local_cap.get())
