@@ -8,7 +8,8 @@ import numpy as np
 
 
 def whole_number(name: str, value: object, *, minimum: int | None = 0) -> int:
-    if isinstance(value, bool) or not isinstance(value, numbers.Integral):
+    # The test for Integral alone is slow enough to show in a pool's backward pass.
+    if type(value) is not int and (isinstance(value, bool) or not isinstance(value, numbers.Integral)):
         raise TypeError(f"{name} ({value!r}) must be an integer")
     number = int(value)
     if minimum is not None and number < minimum:

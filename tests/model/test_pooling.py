@@ -57,7 +57,7 @@ def cases(draw):
     ]
     pool, shape = (
         draw(st.sampled_from(pools)),
-        (*sizes(1, 18 // rank), draw(st.sampled_from([1, 3, 4, 7, 8, 32, 47, 70, 128]))),
+        (*sizes(1, 18 // rank), draw(st.sampled_from([1, 2, 3, 4, 7, 8, 32, 40, 47, 64, 70, 96, 128]))),
     )
     try:
         output_shape = pool.output_shape(shape)

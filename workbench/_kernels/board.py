@@ -58,7 +58,7 @@ def invite(memory: int, slots: int, invitation: int, helpers: int) -> int:
     """Post it for that many helpers, as far as there is room, and return for how many.
 
     An invitation is the address of a kernel's arguments, which begin with that kernel's own address and that of a
-    counter. A helper calls it as task 1, and then adds 1 to the counter, which is its last touch of the caller's memory.
+    counter. A helper calls it as task 1, and then adds 1 to the counter, its last touch of the caller's memory.
     """
     return _replace(memory, slots, 0, invitation, helpers)
 

@@ -13,11 +13,11 @@ _NO_BYTES = ctypes.c_char * 0
 
 
 def address_of(array: NDArray[Any]) -> int:
-    flags = array.flags
-    if not flags.c_contiguous:
+    view = array.data
+    if not array.flags.c_contiguous:
         raise ValueError("kernels read only C-contiguous arrays")
-    # The first way takes a quarter of the time, which shows in a call on a small array.
-    return ctypes.addressof(_NO_BYTES.from_buffer(array.data)) if flags.writeable else int(array.ctypes.data)
+    # The second way takes a third of the time, which shows in a call on a small array.
+    return int(array.ctypes.data) if view.readonly else ctypes.addressof(_NO_BYTES.from_buffer(view))
 
 
 def _aligned(raw: NDArray[np.uint8], shape: tuple[int, ...], dtype: DTypeLike) -> NDArray[Any]:

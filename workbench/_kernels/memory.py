@@ -81,7 +81,9 @@ def atomic_replace(typing: Code, address: Code, old: Code, new: Code) -> Code:
     """Write `new` if `old` is there, and say whether it was."""
 
     def emit(context: Code, builder: Code, signature: Code, args: Code) -> Code:
-        return builder.extract_value(builder.cmpxchg(builder.inttoptr(args[0], INT64.as_pointer()), *args[1:], "seq_cst"), 1)
+        return builder.extract_value(
+            builder.cmpxchg(builder.inttoptr(args[0], INT64.as_pointer()), *args[1:], "seq_cst"), 1
+        )
 
     return types.boolean(*[types.int64] * 3), emit
 

@@ -1,35 +1,37 @@
 """Pooling of (item, position, width) arrays, for any rank: the windows come as lists of positions.
 
 An item is a sample whose width is its channels, or a tile whose width is 64 times that. A task is a range of places,
-each an item and an output position. One size of vector covers the width, the last overlapping the one before it.
+each an item and an output position. The loop is compiled for each `Form`, since at a few nanoseconds a pixel every
+decision left inside it shows.
 """
 
+from functools import cache
 from typing import NamedTuple
 
 from workbench._kernels.jit import Kernel, Pointer, inlined
-from workbench._kernels.memory import Address, floats, int32s, int64s, opaque, prefetch, share
+from workbench._kernels.memory import Address, atomic_add, floats, int32s, int64s, opaque, prefetch, share
+from workbench._kernels.pixels import load_first, padded, pick_pixels, store_first
+from workbench._kernels.shuffles import total
 from workbench._kernels.vectors import (
     Vector,
     bits_as_floats,
+    bits_as_ints,
+    full,
+    full_ints,
     lane_numbers,
     load,
-    load_where,
     multiply_add,
     store,
-    store_where,
-    to_floats,
     where,
 )
 
-_MAXIMA, _MAXIMA_AND_INDICES, _SUMS = range(3)
-_WIDEST, _WIDE, _SINGLE, _NARROW = 64, 32, 8, 4
-_STREAMS = 7
-_AHEAD = 1024
-"""Bytes. Every member of a window moves forward through memory, in bursts too short for the prefetcher."""
+MAXIMA, MAXIMA_AND_INDICES, SUMS, ROUTES = range(4)
+"""SUMS is an average or, given the windows that read each position, its gradient. ROUTES is that of a maximum."""
 
-_WHOLE, _MASKED_LOADS, _MASKED = range(3)
-"""How a vector meets memory. One wider than the pixel stores past it, into the next place, which is written later;
-masked stores are slow on some processors, and only a task's last places need them."""
+WIDEST = 64
+_STREAMS = 4
+_INPUT_AHEAD, _OUTPUT_AHEAD = 8192, 2048
+"""Bytes to prefetch at. Maxima gain up to a third from the first and gradients a sixth from the second; sums lose."""
 
 
 class Pooling(NamedTuple):
@@ -47,113 +49,124 @@ class Pooling(NamedTuple):
     routed: Address = None  # one int64, which counts the gradients that found their place
 
 
-@inlined
-def _fetch_ahead(address: int, size: int) -> None:
-    for line in range(0, 4 * size - 63, 64):
-        prefetch(address + _AHEAD + line)
+class Form(NamedTuple):
+    """How vectors lie over pixels."""
+
+    lanes: int
+    """The floats of one pixel in a vector."""
+    whole: bool = False
+    """Whether that is all of them. If not, vectors cover the width, the last overlapping the one before it."""
+    block: int = 1
+    """Whole pixels written at once, which then count as one position, with the members of the first."""
+    stride: int = 1
+    repeat: int = 1
+    """Pixel j of a block draws on the positions `j // repeat * stride` after those members."""
+
+    @property
+    def read(self) -> int:
+        """The floats from the first pixel that a member stands for to the last."""
+        return self.lanes * ((self.block - 1) // self.repeat * self.stride + 1)
 
 
 @inlined
-def load_ahead(address: int, size: int) -> Vector:
-    _fetch_ahead(address, size)
-    return load(address, size)
+def _fetch(address: int, count: int) -> None:
+    for line in range(0, 4 * count - 63, 64):
+        prefetch(address + line)
 
 
 @inlined
-def _get(op: Pooling, address: int, lanes: Vector, size: int, access: int) -> Vector:
-    _fetch_ahead(address, size)
-    return load_where(address, lanes < (size if access == _WHOLE else op.width))
-
-
-@inlined
-def _put(op: Pooling, address: int, value: Vector, lanes: Vector, access: int) -> None:
-    if access == _MASKED:
-        store_where(address, value, lanes < op.width)
-    else:
-        store(address, value)
-
-
-@inlined
-def _maximum(
-    op: Pooling, x: int, out: int, k: int, stop: int, lanes: Vector, size: int, access: int, indexed: bool
-) -> None:
+def _maximum(op: Pooling, x: int, pixel: int, k: int, stop: int, count: int, size: int) -> tuple[Vector, Vector]:
     members = int32s(op.members)
-    best, index = _get(op, op.x + x + 4 * op.width * members[k], lanes, size, access), (lanes & 0) + members[k]
+    _fetch(x + pixel * members[k] + _INPUT_AHEAD, count)
+    best, index = load_first(x + pixel * members[k], count), full_ints(members[k], size)
     k += 1
     while k != stop:
-        value = _get(op, op.x + x + 4 * op.width * members[k], lanes, size, access)
+        _fetch(x + pixel * members[k] + _INPUT_AHEAD, count)
+        value = load_first(x + pixel * members[k], count)
         wins = (value > best) | (value != value)
         best, index, k = where(wins, value, best), where(wins, members[k], index), opaque(k + 1)
-    _put(op, op.out + out, best, lanes, access)
-    if indexed:
-        _put(op, op.indices + out, bits_as_floats(index), lanes, access)
+    return best, index
 
 
 @inlined
-def _weighted_sum(
-    op: Pooling, x: int, out: int, k: int, stop: int, lanes: Vector, size: int, access: int, fresh: bool
-) -> None:
-    sums = to_floats(lanes & 0) if fresh else _get(op, op.out + out, lanes, size, access)
+def _add_members(op: Pooling, sums: Vector, x: int, pixel: int, k: int, stop: int, count: int) -> Vector:
     while k != stop:
-        value = _get(op, op.x + x + 4 * op.width * int32s(op.members)[k], lanes, size, access)
+        value = load_first(x + pixel * int32s(op.members)[k], count)
         sums, k = multiply_add(floats(op.weights)[k], value, sums), opaque(k + 1)
-    _put(op, op.out + out, sums, lanes, access)
+    return sums
 
 
 @inlined
-def _pool_places(op: Pooling, work: int, place: int, last: int, lanes: Vector, size: int, access: int) -> None:
-    pixel, starts = 4 * op.width, int64s(op.starts)
-    x, position = place // op.out_positions * op.x_positions * pixel, place % op.out_positions
-    last_at = pixel - 4 * size if access == _WHOLE else 0
-    # A prefetcher cannot follow the hundreds of streams of a global pool, so a wide pixel is summed in groups.
-    grouped = work == _SUMS and size == _WIDEST and pixel > 4 * size and pixel % (4 * size) == 0
-    while place < last:
-        start, end = starts[position], starts[position + 1]
-        stop, at, fresh = min(start + _STREAMS, end) if grouped else end, 0, True
-        while True:
-            if work == _SUMS:
-                _weighted_sum(op, x + at, place * pixel + at, start, stop, lanes, size, access, fresh)
-            else:
-                _maximum(op, x + at, place * pixel + at, start, stop, lanes, size, access, work == _MAXIMA_AND_INDICES)
-            if at != last_at:
-                at = opaque(min(at + 4 * size, last_at))
-            elif stop != end:
-                start, stop, at, fresh = stop, min(stop + _STREAMS, end), 0, False
-            else:
-                break
-        place, position = opaque(place + 1), position + 1
-        if position == op.out_positions:
-            x, position = x + op.x_positions * pixel, 0
+def _sum_in_groups(op: Pooling, x: int, out: int, pixel: int, k: int, stop: int, size: int) -> None:
+    """A prefetcher cannot follow the hundreds of streams of a global pool, so take a few whole pixels at a time."""
+    fresh = True
+    while k != stop:
+        end, at = min(k + _STREAMS, stop), 0
+        while at != pixel:
+            sums = full(0.0, size) if fresh else load(out + at, size)
+            store(out + at, _add_members(op, sums, x + at, pixel, k, end, size))
+            at = opaque(at + 4 * size)
+        k, fresh = end, False
 
 
 @inlined
-def _pool(op: Pooling, work: int, task: int, tasks: int) -> None:
-    first, last = share(op.items * op.out_positions, task, tasks)
-    if op.width >= _WIDEST and work == _SUMS:  # The maxima have too few registers for it.
-        _pool_places(op, work, first, last, lane_numbers(_WIDEST), _WIDEST, _WHOLE)
-    elif op.width >= _WIDE:
-        _pool_places(op, work, first, last, lane_numbers(_WIDE), _WIDE, _WHOLE)
-    elif op.width >= _SINGLE:
-        _pool_places(op, work, first, last, lane_numbers(_SINGLE), _SINGLE, _WHOLE)
-    elif op.width > _NARROW:
-        _pool_places(op, work, first, last, lane_numbers(_NARROW), _NARROW, _WHOLE)
-    else:
-        near_end = max(first, last - _NARROW)
-        _pool_places(op, work, first, near_end, lane_numbers(_NARROW), _NARROW, _MASKED_LOADS)
-        _pool_places(op, work, near_end, last, lane_numbers(_NARROW), _NARROW, _MASKED)
+def _gradient(op: Pooling, window: int, count: int, may_gate: bool) -> Vector:
+    grad = load_first(op.x + window, count)
+    return where(load_first(op.gate + window, count) > 0.0, grad, 0.0) if may_gate and op.gate else grad
 
 
-@Kernel
-def maxima(arguments: Pointer[Pooling], task: int, tasks: int, step: int) -> None:
-    _pool(arguments[0], _MAXIMA, task, tasks)
+@cache
+def pooling_kernel(work: int, form: Form) -> Kernel[Pooling]:
+    """For ROUTES the vectors must not overlap, and only a form that is not `whole` heeds the gate."""
+    # Numba can cache a closure only if it holds plain numbers, and drops the branches that they rule out.
+    lanes, whole, block, stride, repeat = form
+    read, written = form.read, lanes * block
+    read_size, written_size = padded(read), padded(written)
+    grouped = work == SUMS and not whole and lanes == WIDEST
 
+    def pool(arguments: Pointer[Pooling], task: int, tasks: int, step: int) -> None:
+        op = arguments[0]
+        pixel, starts = 4 * (lanes if whole else op.width), int64s(op.starts)
+        in_block, routed = lane_numbers(written_size) / lanes, full_ints(0, written_size)
+        first, last = share(op.items * op.out_positions, task, tasks)
+        for item in range(first // op.out_positions, -(-last // op.out_positions)):
+            x, before = item * op.x_positions * pixel, item * op.out_positions
+            position, end = max(first - before, 0), min(last - before, op.out_positions)
+            out, stop = (before + position) * block * pixel, starts[position]
+            while position < end:
+                start, stop, at = stop, starts[position + 1], 0
+                while True:
+                    if grouped and stop - start > _STREAMS and pixel % (4 * lanes) == 0:
+                        _sum_in_groups(op, op.x + x, op.out + out, pixel, start, stop, lanes)
+                        break
+                    if work == SUMS:
+                        _fetch(op.out + out + at + _OUTPUT_AHEAD, written)
+                        sums = _add_members(op, full(0.0, read_size), op.x + x + at, pixel, start, stop, read)
+                        result = pick_pixels(sums, lanes, block, stride, repeat)
+                    elif work == ROUTES:
+                        # Each input asks the windows that hold it whether it won, and so is written once.
+                        _fetch(op.out + out + at + _OUTPUT_AHEAD, written)
+                        result, k = full(0.0, written_size), start
+                        while k != stop:
+                            window = x + at + pixel * int32s(op.members)[k]
+                            winners = pick_pixels(load_first(op.indices + window, read), lanes, block, stride, repeat)
+                            grad = pick_pixels(_gradient(op, window, read, not whole), lanes, block, stride, repeat)
+                            won = bits_as_ints(winners) == position * block + in_block
+                            result, routed = result + where(won, grad, 0.0), where(won, routed + 1, routed)
+                            k = opaque(k + 1)
+                    else:
+                        best, index = _maximum(op, op.x + x + at, pixel, start, stop, read, read_size)
+                        result = pick_pixels(best, lanes, block, stride, repeat)
+                        if work == MAXIMA_AND_INDICES:
+                            winners = pick_pixels(index, lanes, block, stride, repeat) + in_block / repeat * stride
+                            store_first(op.indices + out + at, bits_as_floats(winners), written)
+                    store_first(op.out + out + at, result, written)
+                    if at == pixel - 4 * lanes:
+                        break
+                    at = opaque(min(at + 4 * lanes, pixel - 4 * lanes))
+                position, out = opaque(position + 1), out + block * pixel
+        if work == ROUTES and op.routed:
+            atomic_add(op.routed, total(routed))
 
-@Kernel
-def maxima_and_indices(arguments: Pointer[Pooling], task: int, tasks: int, step: int) -> None:
-    _pool(arguments[0], _MAXIMA_AND_INDICES, task, tasks)
-
-
-@Kernel
-def weighted_sums(arguments: Pointer[Pooling], task: int, tasks: int, step: int) -> None:
-    """An average, or with the windows that read each position, its gradient."""
-    _pool(arguments[0], _SUMS, task, tasks)
+    pool.__name__ = "_".join(["pool", *(str(int(number)) for number in (work, *form))])
+    return Kernel(pool)

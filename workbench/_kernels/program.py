@@ -33,7 +33,7 @@ def task_count(cycles: float, most: int) -> int:
 
 
 class Call:
-    """A kernel with its arguments. It owns every array whose address it hands on."""
+    """A kernel with its arguments. It owns every array whose address it hands on, but those that it is lent."""
 
     def __init__(self, kernel: Kernel[_Record], arguments: _Record, tasks: int = 1, cycles: float = 0) -> None:
         self.kernel, self.tasks, self.cycles = kernel, tasks, cycles
@@ -54,14 +54,23 @@ class Call:
             if self._packed is not None:
                 self._packed[position] = self._as_number(name)
 
+    def lend(self, arrays: dict[str, NDArray[Any]]) -> None:
+        """A quicker `set` for the next run alone, during which the lender must keep the arrays."""
+        packed = self._pack()
+        for name, array in arrays.items():
+            packed[self._positions[name]] = address_of(array)
+
     def scratches(self) -> list[Scratch]:
         named = [value.scratch if isinstance(value, AddressTable) else value for value in self._values.values()]
         return [value for value in named if isinstance(value, Scratch)]
 
     def packed(self) -> int:
+        return address_of(self._pack())
+
+    def _pack(self) -> NDArray[np.int64]:
         if self._packed is None:
             self._packed = np.array([self._as_number(name) for name in self._values], np.int64)
-        return address_of(self._packed)
+        return self._packed
 
     def _as_number(self, name: str) -> int:
         value = self._values[name]

@@ -1,7 +1,7 @@
 """The helper threads that join a caller in the runner.
 
-They are plain Python threads, asleep unless a call is under way or has just ended. Numba's parallel layers are not used: workqueue aborts the
-process when two threads enter it, and OpenMP kills a forked child.
+They are plain Python threads, asleep unless a call is under way or has just ended. Numba's parallel layers are not
+used: workqueue aborts the process when two threads enter it, and OpenMP kills a forked child.
 """
 
 import ctypes
@@ -38,7 +38,7 @@ class _Helpers:
     def __init__(self) -> None:
         _board_memory[:] = 0
         # A helper holds these through `self`, so they outlast it even when Python is shutting down.
-        self._watching = ctypes.c_int64.from_buffer(_board_memory, WATCHING)
+        self._watching = ctypes.c_int64.from_buffer(_board_memory.data, WATCHING)
         self._board = np.array(BOARD, np.int64)
         self._bell: queue.SimpleQueue[None] = queue.SimpleQueue()
         self._lock = threading.Lock()

@@ -1,37 +1,8 @@
-"""A max pool's backward pass: a quick one for wide pixels, and one for any width and any indices."""
+"""A max pool's backward pass for any width and any indices, one float at a time."""
 
 from workbench._kernels.jit import Kernel, Pointer
-from workbench._kernels.memory import atomic_add, floats, int32s, int64s, opaque, share
-from workbench._kernels.pool import Pooling, load_ahead
-from workbench._kernels.shuffles import total
-from workbench._kernels.vectors import bits_as_ints, full, full_ints, store, where
-
-VECTOR = 32
-
-
-@Kernel
-def route_to_maxima(arguments: Pointer[Pooling], task: int, tasks: int, step: int) -> None:
-    """Each input asks the windows that hold it whether it won, and is written once. VECTOR must divide the width."""
-    op = arguments[0]
-    pixel, starts, members = 4 * op.width, int64s(op.starts), int32s(op.members)
-    first, last = share(op.items * op.out_positions, task, tasks)
-    (item, position), routed = divmod(first, op.out_positions), full_ints(0, VECTOR)
-    for place in range(first, last):
-        start, stop, at = starts[position], starts[position + 1], 0
-        while at != pixel:
-            sums, k = full(0.0, VECTOR), start
-            while k != stop:
-                window = (item * op.x_positions + members[k]) * pixel + at
-                won = bits_as_ints(load_ahead(op.indices + window, VECTOR)) == position
-                grad, routed = where(won, load_ahead(op.x + window, VECTOR), 0.0), where(won, routed + 1, routed)
-                if op.gate:
-                    grad = where(load_ahead(op.gate + window, VECTOR) > 0.0, grad, 0.0)
-                sums, k = sums + grad, opaque(k + 1)
-            store(op.out + place * pixel + at, sums)
-            at = opaque(at + 4 * VECTOR)
-        item, position = (item, position + 1) if position + 1 < op.out_positions else (item + 1, 0)
-    if op.routed:
-        atomic_add(op.routed, total(routed))
+from workbench._kernels.memory import atomic_add, floats, int32s, share
+from workbench._kernels.pool import Pooling
 
 
 @Kernel

@@ -7,22 +7,18 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from workbench._kernels import pool, unpool
+from workbench._kernels import pool
 from workbench._kernels.buffers import empty
-from workbench._kernels.jit import Kernel
 from workbench._kernels.program import Call, Phase, Program
+from workbench._kernels.unpool import scatter_to_maxima
 from workbench._memory import check_fits
-from workbench._model.pool_tables import Links, PoolTables
+from workbench._model.pool_calls import fitted_form, pooling_call
+from workbench._model.pool_tables import PoolTables
 from workbench._model.sizes import Shape
 
 Floats = NDArray[np.float32]
 
-
-def pooling_call(kernel: Kernel[pool.Pooling], links: Links, items: int, width: int, **fields: Any) -> Call:
-    positions = len(links.starts) - 1
-    arguments = pool.Pooling(items=items, width=width, out_positions=positions, **links._asdict(), **fields)
-    cycles = items * (len(links.members) + positions) * (width / 4 + 4)
-    return Call.split(kernel, arguments, cycles=cycles, most=items * positions)
+_SCATTER = -1
 
 
 def as_floats(name: str, values: ArrayLike) -> Floats:
@@ -39,45 +35,42 @@ class ArrayPool:
         self._tables, self.input_shape = tables, input_shape
         self.output_shape = (input_shape[0], *tables.output_axes, input_shape[-1])
         check_fits(4 * max(math.prod(self.input_shape), 2 * math.prod(self.output_shape)), "pooling this batch")
-        self._programs: dict[tuple[Kernel[pool.Pooling], bool], tuple[Call, Program]] = {}
+        self._programs: dict[tuple[int, bool], tuple[Call, Program]] = {}
         self._lock = threading.Lock()
 
-    def _call(self, kernel: Kernel[pool.Pooling], backward: bool) -> Call:
+    def _call(self, work: int, backward: bool) -> Call:
         items, *axes, width = self.output_shape if backward else self.input_shape
         fields: dict[str, Any] = {"x": None, "out": None, "x_positions": math.prod(axes)}
-        if kernel is not unpool.scatter_to_maxima:
-            return pooling_call(
-                kernel, self._tables.readers if backward else self._tables.windows, items, width, **fields
-            )
+        if work != _SCATTER:
+            links, form = fitted_form(work, self._tables.readers if backward else self._tables.windows, items, width)
+            if work != pool.ROUTES or (width % form.lanes == 0 and form.lanes * form.block >= 8):
+                return pooling_call(work, form, links, items, width, **fields)
         arguments = pool.Pooling(out_positions=math.prod(self._tables.input_axes), items=items, width=width, **fields)
-        return Call.split(kernel, arguments, cycles=math.prod(self.input_shape), most=items)
+        return Call.split(scatter_to_maxima, arguments, cycles=math.prod(self.input_shape), most=items)
 
-    def _run(self, kernel: Kernel[pool.Pooling], *, backward: bool = False, **arrays: NDArray[Any]) -> Floats:
+    def _run(self, work: int, *, backward: bool = False, **arrays: NDArray[Any]) -> Floats:
         out = arrays["out"] = empty(*self.input_shape if backward else self.output_shape)
         with self._lock:
-            if (kernel, backward) not in self._programs:
-                call = self._call(kernel, backward)
-                self._programs[kernel, backward] = call, Program([Phase([call])])
-            call, program = self._programs[kernel, backward]
-            call.set(**arrays)
-            try:
-                program.run()
-            finally:
-                call.set(**dict.fromkeys(arrays))
+            if (work, backward) not in self._programs:
+                call = self._call(work, backward)
+                self._programs[work, backward] = call, Program([Phase([call])])
+            call, program = self._programs[work, backward]
+            call.lend(arrays)
+            program.run()
         return out
 
     def means(self, x: Floats) -> Floats:
-        return self._run(pool.weighted_sums, x=x)
+        return self._run(pool.SUMS, x=x)
 
     def spread(self, grad: Floats) -> Floats:
-        return self._run(pool.weighted_sums, backward=True, x=grad)
+        return self._run(pool.SUMS, backward=True, x=grad)
 
     def maxima(self, x: Floats) -> Floats:
-        return self._run(pool.maxima, x=x)
+        return self._run(pool.MAXIMA, x=x)
 
     def maxima_and_indices(self, x: Floats) -> tuple[Floats, NDArray[np.int32]]:
         indices = empty(*self.output_shape, dtype=np.int32)
-        return self._run(pool.maxima_and_indices, x=x, indices=indices), indices
+        return self._run(pool.MAXIMA_AND_INDICES, x=x, indices=indices), indices
 
     def route_to_maxima(self, grad: Floats, indices: ArrayLike) -> Floats:
         indices = np.asarray(indices)
@@ -89,10 +82,9 @@ class ArrayPool:
             self._check_range(indices)
         narrow = np.asarray(indices, np.int32, order="C")
         # The quick kernel misses an index outside its own window, which PyTorch follows all the same.
-        quick = [unpool.route_to_maxima] if grad.shape[-1] % unpool.VECTOR == 0 else []
-        for kernel in (*quick, unpool.scatter_to_maxima):
+        for work in (pool.ROUTES, _SCATTER):
             routed = np.zeros(1, np.int64)
-            out = self._run(kernel, backward=True, x=grad, indices=narrow, routed=routed)
+            out = self._run(work, backward=True, x=grad, indices=narrow, routed=routed)
             if routed[0] == grad.size:
                 break
             self._check_range(indices)

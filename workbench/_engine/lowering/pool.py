@@ -5,34 +5,33 @@ from typing import Any
 
 from workbench._engine.plan import Backward, Plan, lower
 from workbench._engine.tiles import Tiles
-from workbench._kernels import pool, unpool
+from workbench._kernels import pool
 from workbench._kernels.buffers import Scratch
-from workbench._kernels.jit import Kernel
 from workbench._kernels.processor import LANES
 from workbench._kernels.program import Call
 from workbench._model.graph import Node
-from workbench._model.pool_arrays import pooling_call
+from workbench._model.pool_calls import pooling_call, tile_form
 from workbench._model.pool_tables import Links
 from workbench._model.pooling import Averaging, MaxPool
 from workbench._model.sizes import Shape
 
 
 def _emit(
-    plan: Plan, kernel: Kernel[pool.Pooling], links: Links, x: Tiles, shapes: tuple[Shape, Shape], **fields: Any
+    plan: Plan, work: int, links: Links, x: Tiles, shapes: tuple[Shape, Shape], **fields: Any
 ) -> tuple[Call, Scratch]:
     (*axes, channels), out = shapes[0], plan.buffer(shapes[1])
     fields |= {"x": x.buffer, "x_positions": math.prod(axes), "out": out}
-    plan.emit(call := pooling_call(kernel, links, plan.tiles, channels * LANES, **fields))
+    plan.emit(call := pooling_call(work, tile_form(work), links, plan.tiles, channels * LANES, **fields))
     return call, out
 
 
 @lower.register
 def _(layer: Averaging, node: Node, x: Tiles, plan: Plan) -> tuple[Tiles, Backward]:
     tables = layer._tables(node.input_shape)
-    _, y = _emit(plan, pool.weighted_sums, tables.windows, x, (node.input_shape, node.output_shape))
+    _, y = _emit(plan, pool.SUMS, tables.windows, x, (node.input_shape, node.output_shape))
 
     def backward(grad: Tiles, wanted: bool) -> Tiles:
-        return Tiles(_emit(plan, pool.weighted_sums, tables.readers, grad, (node.output_shape, node.input_shape))[1])
+        return Tiles(_emit(plan, pool.SUMS, tables.readers, grad, (node.output_shape, node.input_shape))[1])
 
     return Tiles(y), backward
 
@@ -41,12 +40,12 @@ def _(layer: Averaging, node: Node, x: Tiles, plan: Plan) -> tuple[Tiles, Backwa
 def _(layer: MaxPool, node: Node, x: Tiles, plan: Plan) -> tuple[Tiles, Backward]:
     tables = layer._tables(node.input_shape)
     indices = plan.buffer(node.output_shape) if plan.training else None
-    kernel = pool.maxima_and_indices if plan.training else pool.maxima
-    _, y = _emit(plan, kernel, tables.windows, x, (node.input_shape, node.output_shape), indices=indices)
+    work = pool.MAXIMA_AND_INDICES if plan.training else pool.MAXIMA
+    _, y = _emit(plan, work, tables.windows, x, (node.input_shape, node.output_shape), indices=indices)
 
     def backward(grad: Tiles, wanted: bool) -> Tiles:
         shapes = node.output_shape, node.input_shape
-        call, dx = _emit(plan, unpool.route_to_maxima, tables.readers, grad, shapes, indices=indices)
+        call, dx = _emit(plan, pool.ROUTES, tables.readers, grad, shapes, indices=indices)
         # The winner is positive exactly where the pool's output is, and that is the smaller array to read.
         return Tiles(dx, gate=lambda rectified: call.set(gate=y))
 

@@ -1,0 +1,73 @@
+import time
+from concurrent.futures import ThreadPoolExecutor
+from typing import NamedTuple
+
+import numpy as np
+import pytest
+
+from workbench._kernels import threads
+from workbench._kernels.jit import Kernel, Pointer
+from workbench._kernels.memory import atomic_add, atomic_read, call_without_arguments, int64s
+from workbench._kernels.program import Call, Phase, Program
+
+
+class Meeting(NamedTuple):
+    arrived: np.ndarray
+    seen: np.ndarray
+    patience: int
+    give_way: int = threads.BOARD.give_way
+
+
+@Kernel
+def meet(arguments: Pointer[Meeting], task, tasks, step):
+    """Each task waits a while for the others to begin, and notes how many have."""
+    op = arguments[0]
+    atomic_add(op.arrived, 1)
+    for _ in range(op.patience):
+        if atomic_read(op.arrived) >= tasks:
+            break
+        call_without_arguments(op.give_way)
+    int64s(op.seen)[task] = atomic_read(op.arrived)
+
+
+def meeting(tasks, patience):
+    arrived, seen = np.zeros(1, np.int64), np.zeros(tasks, np.int64)
+    return Program([Phase([Call(meet, Meeting(arrived, seen, patience), tasks, cycles=1e9)])]), arrived, seen
+
+
+def all_meet(tasks, patience=10**6):
+    program, _, seen = meeting(tasks, patience)
+    program.run()
+    return seen.min() == tasks
+
+
+def eventually(condition):
+    return any(condition() or time.sleep(0.05) for _ in range(100))
+
+
+@pytest.fixture(autouse=True)
+def four_threads(monkeypatch):
+    monkeypatch.setattr(threads.config, "NUMBA_NUM_THREADS", 4)
+
+
+def test_helpers_join_a_call_then_sleep_then_wake_for_the_next():
+    for _ in range(2):
+        assert eventually(lambda: all_meet(4))
+        assert eventually(lambda: not threads._board_memory.any())
+
+
+def test_a_limit_keeps_helpers_out_even_while_they_are_awake():
+    assert eventually(lambda: all_meet(4))
+    with threads.thread_limit(2):
+        assert not all_meet(3, patience=10**4)
+
+
+def test_callers_side_by_side_each_get_every_task_done_once():
+    def work(tasks):
+        program, arrived, _ = meeting(tasks, patience=0)
+        for call in range(1, 1001):
+            program.run(steps=3)
+            assert arrived[0] == 3 * tasks * call
+
+    with ThreadPoolExecutor(8) as callers:
+        list(callers.map(work, range(2, 10)))

@@ -1,0 +1,58 @@
+"""Which form of the pooling kernel suits a table and a width. No choice here changes a result."""
+
+from typing import Any
+
+import numpy as np
+
+from workbench._kernels.pool import ROUTES, SUMS, WIDEST, Form, Pooling, pooling_kernel
+from workbench._kernels.program import Call
+from workbench._model.pool_tables import Links
+
+_NARROW = 4
+_MOST_WRITTEN, _MOST_READ = 32, 48
+"""Floats of a block that AVX2's registers hold."""
+_WORTH_A_KERNEL = 2**16
+"""Floats read. Each form of block is compiled on first use, which a small array would never repay."""
+
+
+def pooling_call(work: int, form: Form, links: Links, items: int, width: int, **fields: Any) -> Call:
+    positions = len(links.starts) - 1
+    arguments = Pooling(items=items, width=width, out_positions=positions, **links._asdict(), **fields)
+    cycles = items * (len(links.members) + positions) * (width * form.block / 4 + 4)
+    return Call.split(pooling_kernel(work, form), arguments, cycles=cycles, most=items * positions)
+
+
+def tile_form(work: int) -> Form:
+    """One form for every model, so that a new one compiles nothing. Only sums have registers for the widest."""
+    return Form(WIDEST if work == SUMS else WIDEST // 2)
+
+
+def fitted_form(work: int, links: Links, items: int, width: int) -> tuple[Links, Form]:
+    """The quickest form for plain arrays, and the table as that form reads it."""
+    if width > _NARROW:
+        sizes = [size for size in (WIDEST, WIDEST // 2, 8, _NARROW) if size <= min(width, tile_form(work).lanes)]
+        if work == ROUTES:
+            sizes.sort(key=lambda size: width % size != 0)
+        return links, Form(sizes[0], whole=sizes[0] == width)
+    if items * len(links.members) * width >= _WORTH_A_KERNEL and np.ptp(np.diff(links.starts)) == 0:
+        for block in range(_MOST_WRITTEN // width, 1, -1):
+            if found := _in_blocks(links, width, block):
+                return found
+    return links, Form(width, whole=True)
+
+
+def _in_blocks(links: Links, width: int, block: int) -> tuple[Links, Form] | None:
+    """Where every block of positions is its first one, shifted in the same way. All have equally many members."""
+    blocks, rest = divmod(len(links.starts) - 1, block)
+    if rest:
+        return None
+    members, weights = links.members.reshape(blocks, block, -1), links.weights.reshape(blocks, block, -1)
+    shifts = members[0, :, 0] - members[0, 0, 0]
+    repeat = int(np.count_nonzero(shifts == 0))
+    form = Form(width, True, block, int(shifts[repeat]) if repeat < block else 1, repeat)
+    if form.stride < 1 or form.read > _MOST_READ:
+        return None
+    pattern = np.arange(block)[:, None] // repeat * form.stride
+    if (members != members[:, :1] + pattern).any() or (weights != weights[:, :1]).any():
+        return None
+    return Links(links.starts[: blocks + 1], members[:, 0].flatten(), weights[:, 0].flatten()), form
