@@ -3,7 +3,8 @@
 import math
 import mmap
 import numbers
-from collections.abc import Iterator
+import sys
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -24,6 +25,13 @@ def checked_inputs(x: Any, name: str) -> NDArray[Any]:
         raise TypeError(f"{name} must hold real numbers, not {_describe(array)}")
     check_finite(array, name)
     return array if is_mapped(array) else engine_ready(array)
+
+
+def model_inputs(x: Any, encoder: Callable[[Any], Any] | None) -> NDArray[Any]:
+    """`checked_inputs` for a trained model, whose encoder takes a DataFrame first."""
+    pandas = sys.modules.get("pandas")  # Without it there is no DataFrame, and it is slow to import.
+    is_table = pandas is not None and isinstance(x, pandas.DataFrame)
+    return checked_inputs(encoder(x) if is_table and encoder is not None else x, "x")
 
 
 def as_array(values: Any, name: str) -> NDArray[Any]:

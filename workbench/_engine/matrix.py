@@ -9,6 +9,7 @@ from workbench._engine.packed import Packed
 from workbench._engine.wiring import Reads, Wiring
 from workbench._kernels.jit import Kernel
 from workbench._kernels.linear import Product, WeightGradient
+from workbench._kernels.program import Call
 
 Fields = dict[str, Any]
 
@@ -34,6 +35,10 @@ class Matrix(Packed):
 
     def forward(self) -> Fields:
         raise NotImplementedError
+
+    def before_backward(self) -> list[Call]:
+        """What must run in each step, after the last update, for `backward` to see the current values."""
+        return []
 
     def backward(self) -> Fields:
         raise NotImplementedError

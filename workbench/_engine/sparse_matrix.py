@@ -13,6 +13,8 @@ from workbench._engine.wiring import Reads, Wiring
 from workbench._kernels import sparse
 from workbench._kernels.buffers import zeros
 from workbench._kernels.processor import ROW_BYTES
+from workbench._kernels.program import Call
+from workbench._kernels.repack import Transpose, transpose_values
 from workbench._model.windows import OUTSIDE
 
 _MOST_SHIFT = 2**30  # Offsets are int32.
@@ -112,6 +114,10 @@ class SparseMatrix(Matrix):
             wiring.backward, *(table[position_phase] for table in (ends - panels, ends, taps_in_phase))
         )
         return Transposed(structure, routes, order, zeros(self.capacity))
+
+    def before_backward(self) -> list[Call]:
+        copy = Transpose(self.values, self.transposed.entry_of, self.counts, self.transposed.values)
+        return [Call.split(transpose_values, copy, cycles=2 * self.entries, most=self.entries)]
 
     def backward(self) -> Fields:
         structure, routes, _, values = self.transposed

@@ -1,6 +1,5 @@
 """A model with its numbers."""
 
-import sys
 import threading
 from typing import TYPE_CHECKING, Any
 
@@ -9,7 +8,7 @@ from numpy.typing import ArrayLike, NDArray
 
 from workbench._checks import whole_number
 from workbench._data.encoder import Encoder
-from workbench._data.inputs import checked_inputs
+from workbench._data.inputs import model_inputs
 from workbench._engine.inference import Inference
 from workbench._engine.passes import EmptyPass, Pass
 from workbench._memory import check_fits
@@ -59,10 +58,7 @@ class Network:
         return f"<Network {shapes}, {weights:,} weights, {self.sparsity:.1%} pruned>"
 
     def _inputs(self, x: "ArrayLike | pd.DataFrame") -> NDArray[Any]:
-        pandas = sys.modules.get("pandas")
-        if self.encoder is not None and pandas is not None and isinstance(x, pandas.DataFrame):
-            x = self.encoder(x)
-        array, shape = checked_inputs(x, "x"), self._graph.input_shape
+        array, shape = model_inputs(x, self.encoder), self._graph.input_shape
         if array.shape[1:] != shape:
             hint = "; for one sample, pass x[None]" if array.shape == shape else ""
             raise ValueError(f"x (shape {array.shape}) must have shape (batch, {', '.join(map(str, shape))}){hint}")

@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import math
-import sys
 from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from workbench._data.inputs import checked_inputs
+from workbench._data.inputs import model_inputs
 from workbench._data.samples import Samples
 from workbench._data.targets import encode_targets
 from workbench._engine.inference import evaluate
@@ -46,10 +45,7 @@ def pooled(scores: Iterable[tuple[int, float, float]]) -> tuple[float, float]:
 def score(experiment: Experiment, params: Params, x: Any, y: Any) -> tuple[float, float]:
     """Loss and accuracy on a user's own inputs and labels."""
     graph, data = experiment._graph, experiment.data
-    pandas = sys.modules.get("pandas")
-    if data.encoder is not None and pandas is not None and isinstance(x, pandas.DataFrame):
-        x = data.encoder(x)
-    inputs, targets = checked_inputs(x, "x"), encode_targets(y, data.classes)
+    inputs, targets = model_inputs(x, data.encoder), encode_targets(y, data.classes)
     if len(inputs) == 0 or inputs.shape[1:] != graph.input_shape:
         raise ValueError(f"x must hold at least one sample of shape {graph.input_shape}, but has shape {inputs.shape}")
     if len(targets) != len(inputs):

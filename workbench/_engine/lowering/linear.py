@@ -6,14 +6,12 @@ import numpy as np
 
 from workbench._engine.matrix import Fields, Matrix
 from workbench._engine.plan import Backward, Plan, lower
-from workbench._engine.sparse_matrix import SparseMatrix
 from workbench._engine.tiles import Tiles
 from workbench._engine.wiring import Reads
 from workbench._kernels.buffers import AddressTable, Scratch, zeros
 from workbench._kernels.linear import Product, WeightGradient
 from workbench._kernels.processor import LANES, REGISTER, ROW_BYTES
 from workbench._kernels.program import Call, task_count
-from workbench._kernels.repack import Transpose, transpose_values
 from workbench._model.graph import Node
 from workbench._model.layers import Weighted
 from workbench._model.store import Buffer
@@ -80,9 +78,7 @@ def _(layer: Weighted, node: Node, x: Tiles, plan: Plan) -> tuple[Tiles, Backwar
         if not wanted:
             plan.emit(weight_gradient)
             return grad
-        if isinstance(matrix, SparseMatrix):
-            copy = Transpose(matrix.values, matrix.transposed.entry_of, matrix.counts, matrix.transposed.values)
-            plan.phases[0].append(Call.split(transpose_values, copy, cycles=2 * matrix.entries, most=matrix.entries))
+        plan.phases[0].extend(matrix.before_backward())
         readers, dx = _sources(plan, matrix, grad.buffer, wiring.backward), plan.buffer(node.input_shape)
         input_gradient = _product(plan, matrix, readers, dx, wiring.channels, matrix.backward())
         plan.emit(input_gradient, weight_gradient)
