@@ -14,14 +14,15 @@ from workbench._kernels.vectors import VectorType
 
 
 def padded(count: int) -> int:
-    return 1 << (count - 1).bit_length()
+    """At least four, since LLVM makes a choice between single floats a branch, which random data mispredicts."""
+    return max(4, 1 << (count - 1).bit_length())
 
 
 def _pieces(count: int) -> Iterator[range]:
     """Runs of lanes, each a power of two long, that make up the first `count`."""
     start = 0
     while start < count:
-        stop = start + padded(count - start + 1) // 2
+        stop = start + (1 << (count - start).bit_length() - 1)
         yield range(start, stop)
         start = stop
 
