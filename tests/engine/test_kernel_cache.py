@@ -21,6 +21,15 @@ with jit.on_compile(lambda: compiled.append(1)):
 print(out[0], bool(compiled))
 """
 
+POOL = """
+from workbench import nn
+from workbench._kernels import jit
+
+compiled = []
+with jit.on_compile(lambda: compiled.append(1)):
+    print([nn.AvgPool(2).forward([[[1] * width, [4] * width]]).sum().item() for width in (1, 3)], bool(compiled))
+"""
+
 NO_CACHE_FOLDER = """
 from numba.core import caching
 def refuse(self):
@@ -55,6 +64,11 @@ def test_the_cache_is_used_until_a_callee_in_another_file_changes(tmp_path):
     callee = tmp_path / "workbench/_kernels/functions.py"
     callee.write_text(callee.read_text().replace("where(x < floor, floor, x)", "where(x < floor, 7.0, x)"))
     assert python(ADD, tmp_path) == "7.0 True"
+
+
+def test_each_form_of_the_pooling_kernel_is_cached_as_itself():
+    assert python(POOL).startswith("[2.5, 7.5]")
+    assert python(POOL) == "[2.5, 7.5] False"
 
 
 def test_kernels_compile_where_no_cache_can_be_written():
