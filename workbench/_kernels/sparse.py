@@ -10,9 +10,10 @@ from workbench._kernels.jit import Kernel, Pointer, inlined
 from workbench._kernels.linear import Product, WeightGradient, bounds, floor_of
 from workbench._kernels.memory import floats, int32s, int64s, opaque, share
 from workbench._kernels.processor import LANES, ROW_BYTES
-from workbench._kernels.shuffles import folded_product, four_totals, total
+from workbench._kernels.shuffles import any_lane, folded_product, four_totals, total
 from workbench._kernels.vectors import (
     Vector,
+    bits_as_ints,
     full,
     lane_numbers,
     load,
@@ -103,6 +104,9 @@ def sparse_weight_gradient(arguments: Pointer[WeightGradient], task: int, tasks:
         for segment in range(first, last):
             dy = load(op.dy + (site * op.rows + row) * ROW_BYTES, LANES)
             k, end = int(starts[segment]), int(starts[segment + 1])
+            # Behind a ReLU and a max pool, a fifth or more of the rows have no gradient in any lane.
+            if end - k > 4 and not fresh and not any_lane(bits_as_ints(dy) != 0):
+                k = end
             while k < end:
                 mine = lane_numbers(4) < end - k
                 sums = where(mine, _four_gradients(op, dy, pixels, common, k), 0.0)
