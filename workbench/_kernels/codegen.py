@@ -30,3 +30,7 @@ def shuffle(builder: Code, first: Code, second: Code, picks: Sequence[int]) -> C
 
 def load_from(builder: Code, address: Code, kind: Code) -> Code:
     return builder.load(builder.inttoptr(address, kind.as_pointer()), align=1, typ=kind)
+
+
+def store_to(builder: Code, address: Code, value: Code) -> None:
+    builder.store(value, builder.inttoptr(address, value.type.as_pointer()), align=1)

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from llvmlite import ir
 from numba import types
 
-from workbench._kernels.codegen import FLOAT, INT64, Code, intrinsic, load_from, shuffle
+from workbench._kernels.codegen import FLOAT, INT64, Code, intrinsic, load_from, shuffle, store_to
 from workbench._kernels.vectors import VectorType
 
 
@@ -47,8 +47,7 @@ def load_first(typing: Code, address: Code, count: Code) -> Code:
 def store_first(typing: Code, address: Code, value: Code, count: Code) -> Code:
     def emit(context: Code, builder: Code, signature: Code, args: Code) -> None:
         for piece in _pieces(count.literal_value):
-            part, at = shuffle(builder, args[1], args[1], piece), builder.add(args[0], INT64(4 * piece.start))
-            builder.store(part, builder.inttoptr(at, part.type.as_pointer()), align=1)
+            store_to(builder, builder.add(args[0], INT64(4 * piece.start)), shuffle(builder, args[1], args[1], piece))
 
     return types.none(types.int64, value, count), emit
 

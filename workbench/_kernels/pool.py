@@ -31,7 +31,7 @@ MAXIMA, MAXIMA_AND_INDICES, SUMS, ROUTES = range(4)
 WIDEST = 64
 _STREAMS = 4
 _INPUT_AHEAD, _OUTPUT_AHEAD = 8192, 2048
-"""Bytes to prefetch at. Maxima gain up to a third from the first and gradients a sixth from the second; sums lose."""
+"""Bytes to prefetch at. Only maxima gain from the first, up to a third; gradients gain a sixth from the second."""
 
 
 class Pooling(NamedTuple):

@@ -56,7 +56,7 @@ class Call:
 
     def lend(self, arrays: dict[str, NDArray[Any]]) -> None:
         """A quicker `set` for the next run alone, during which the lender must keep the arrays."""
-        packed = self._pack()
+        packed = self.packed()
         for name, array in arrays.items():
             packed[self._positions[name]] = address_of(array)
 
@@ -64,10 +64,7 @@ class Call:
         named = [value.scratch if isinstance(value, AddressTable) else value for value in self._values.values()]
         return [value for value in named if isinstance(value, Scratch)]
 
-    def packed(self) -> int:
-        return address_of(self._pack())
-
-    def _pack(self) -> NDArray[np.int64]:
+    def packed(self) -> NDArray[np.int64]:
         if self._packed is None:
             self._packed = np.array([self._as_number(name) for name in self._values], np.int64)
         return self._packed
@@ -97,7 +94,7 @@ def _task_rows(calls: Sequence[Call]) -> list[tuple[int, int, int, int]]:
     """Interleaved, so that a thread's share of the phase is the same share of every call."""
     placed = []
     for index, call in enumerate(calls):
-        kernel, arguments, nudge = call.kernel.address, call.packed(), (index + 0.5) / len(calls)
+        kernel, arguments, nudge = call.kernel.address, address_of(call.packed()), (index + 0.5) / len(calls)
         placed += [((task + nudge) / call.tasks, (kernel, arguments, task, call.tasks)) for task in range(call.tasks)]
     return [row for _, row in sorted(placed)]
 

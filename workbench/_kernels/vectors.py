@@ -11,7 +11,7 @@ from typing import Any
 from llvmlite import ir
 from numba import extending, types
 
-from workbench._kernels.codegen import FLOAT, INT32, Code, call_llvm, intrinsic, load_from, shuffle
+from workbench._kernels.codegen import FLOAT, INT32, Code, call_llvm, intrinsic, load_from, shuffle, store_to
 
 Vector = Any
 
@@ -129,7 +129,7 @@ sqrt, absolute = _lanewise("sqrt"), _lanewise("fabs")
 @intrinsic
 def store(typing: Code, address: Code, value: Code) -> Code:
     def emit(context: Code, builder: Code, signature: Code, args: Code) -> None:
-        builder.store(args[1], builder.inttoptr(args[0], value.llvm.as_pointer()), align=1)
+        store_to(builder, *args)
 
     return types.none(types.int64, value), emit
 

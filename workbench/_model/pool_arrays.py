@@ -12,7 +12,7 @@ from workbench._kernels.buffers import empty
 from workbench._kernels.program import Call, Phase, Program
 from workbench._kernels.unpool import scatter_to_maxima
 from workbench._memory import check_fits
-from workbench._model.pool_calls import fitted_form, pooling_call
+from workbench._model.pool_calls import fitted_form, pooling_call, suits
 from workbench._model.pool_tables import PoolTables
 from workbench._model.sizes import Shape
 
@@ -43,7 +43,7 @@ class ArrayPool:
         fields: dict[str, Any] = {"x": None, "out": None, "x_positions": math.prod(axes)}
         if work != _SCATTER:
             links, form = fitted_form(work, self._tables.readers if backward else self._tables.windows, items, width)
-            if work != pool.ROUTES or (width % form.lanes == 0 and form.lanes * form.block >= 8):
+            if suits(work, form, width):
                 return pooling_call(work, form, links, items, width, **fields)
         arguments = pool.Pooling(out_positions=math.prod(self._tables.input_axes), items=items, width=width, **fields)
         return Call.split(scatter_to_maxima, arguments, cycles=math.prod(self.input_shape), most=items)

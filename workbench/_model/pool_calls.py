@@ -41,6 +41,11 @@ def fitted_form(work: int, links: Links, items: int, width: int) -> tuple[Links,
     return links, Form(width, whole=True)
 
 
+def suits(work: int, form: Form, width: int) -> bool:
+    """Vectors that overlap would count a routed gradient twice, and with few lanes scattering is quicker."""
+    return work != ROUTES or (width % form.lanes == 0 and form.lanes * form.block >= 8)
+
+
 def _in_blocks(links: Links, width: int, block: int) -> tuple[Links, Form] | None:
     """Where every block of positions is its first one, shifted in the same way. All have equally many members."""
     blocks, rest = divmod(len(links.starts) - 1, block)
