@@ -5,6 +5,7 @@ import gc
 import sys
 import threading
 import time
+import traceback
 import types
 import weakref
 
@@ -15,6 +16,7 @@ import pytest
 import workbench as wb
 from tests.widgets.helpers import assert_same_bits, drag, row, set_controls, small_experiment, text, train, until
 from workbench import optim
+from workbench._views.tuner.worker import Job, Worker
 
 
 def test_a_run_and_its_baseline_equal_those_of_a_script(tuner, experiment):
@@ -119,10 +121,17 @@ def test_stop_keeps_the_run_and_train_carries_it_on(make_tuner, gate):
     assert_same_bits(run, tuner.experiment.run(progress=False))
 
 
-def interrupt_once_reached(gate, tuner):
+def main_thread_is_in(function):
+    top = sys._current_frames()[threading.main_thread().ident]
+    return any(frame.f_code is function.__code__ for frame, _ in traceback.walk_stack(top))
+
+
+def interrupt_once_reached(gate, tuner, waiting_in):
     def interrupt():
         gate.wait_until_reached()
         until(lambda: len(tuner._panel.charts.loss.focus.x))
+        # On a busy machine the run gets here while the caller is still drawing, or starting a thread.
+        until(lambda: main_thread_is_in(waiting_in) and not main_thread_is_in(threading.Thread.start))
         _thread.interrupt_main()
         gate.open_once_stopping(tuner._session.shelf.chosen.run)
 
@@ -133,7 +142,7 @@ def interrupt_once_reached(gate, tuner):
 
 def test_interrupting_wait_stops_the_run(make_tuner, gate):
     tuner = make_tuner(gate.experiment())
-    interrupter = interrupt_once_reached(gate, tuner)
+    interrupter = interrupt_once_reached(gate, tuner, Worker.wait)
     train(tuner)
     interrupter.join()
     assert tuner.runs["run 1"].status == "stopped"
@@ -196,7 +205,7 @@ def test_on_colab_it_trains_and_draws_in_the_foreground(colab, make_tuner, exper
 
 def test_on_colab_interrupt_stops_the_run(colab, make_tuner, gate):
     tuner = make_tuner(gate.experiment())
-    interrupter = interrupt_once_reached(gate, tuner)
+    interrupter = interrupt_once_reached(gate, tuner, Job.follow)
     tuner.train()
     interrupter.join()
     assert tuner.runs["run 1"].status == "stopped"
