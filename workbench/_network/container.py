@@ -39,10 +39,10 @@ def _checksum(kind: str, contents: Any, arrays: Arrays) -> str:
     return digest.hexdigest()
 
 
-def serialized(kind: str, contents: dict[str, Any], arrays: Arrays) -> bytes:
+def serialized(kind: str, contents: dict[str, Any], arrays: Arrays, *, version: int = VERSION) -> bytes:
     arrays = {name: np.asarray(array, order="C") for name, array in arrays.items()}
     contents = json.loads(json.dumps(contents))  # as it will be read: tuples are lists, and keys are strings
-    envelope = {"version": VERSION, "kind": kind, "sha256": _checksum(kind, contents, arrays), "contents": contents}
+    envelope = {"version": version, "kind": kind, "sha256": _checksum(kind, contents, arrays), "contents": contents}
     return bytes(safetensors.numpy.save(arrays, {_KEY: json.dumps(envelope, separators=(",", ":"))}))
 
 

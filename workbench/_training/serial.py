@@ -86,4 +86,5 @@ def experiment_key(experiment: Experiment) -> str | None:
     """A digest of everything that decides a run's result; None with a user's criterion, whose code could change."""
     if experiment.pruning is not None and not isinstance(experiment.pruning.criterion, str):
         return None
-    return hashlib.sha256(container.serialized("experiment", *experiment_to_json(experiment))).hexdigest()
+    # Folders of runs are named by it, so it must not follow the files' version.
+    return hashlib.sha256(container.serialized("experiment", *experiment_to_json(experiment), version=1)).hexdigest()

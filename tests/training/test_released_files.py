@@ -1,0 +1,78 @@
+"""What commit 7d5b598 saved. Never write these fixtures again."""
+
+import dataclasses
+import json
+import shutil
+
+import numpy as np
+import pytest
+
+import workbench as wb
+from tests.training import cases, released
+from workbench._training.serial import experiment_key
+
+FIXTURES = cases.ROOT / "tests" / "training" / "fixtures" / "7d5b598"
+EXPECTED = json.loads((FIXTURES / "expected.json").read_text(encoding="utf-8"))
+
+
+def facts(run):
+    losses = run.history["val_loss"].tolist()
+    return {"status": run.status, "step": run.step, "val_loss": losses, "bits": released.digest(run.network)}
+
+
+def contents(folder):
+    return {path.name: path.read_bytes() for path in folder.iterdir()}
+
+
+@pytest.fixture
+def folder(tmp_path):
+    return shutil.copytree(FIXTURES, tmp_path / "saved")
+
+
+def test_experiments_keep_their_keys():
+    keys = {name: experiment_key(experiment) for name, experiment in released.keyed_experiments().items()}
+    assert keys.keys() == EXPECTED["keys"].keys()
+    assert [name for name in keys if keys[name] != EXPECTED["keys"][name]] == []
+
+
+def test_a_network_predicts_what_it_did():
+    network = wb.load_network(FIXTURES / "network.safetensors")
+    outputs = network.predict(cases.signals().validation[0][:2])
+    np.testing.assert_allclose(outputs, EXPECTED["network_outputs"], atol=1e-5)
+
+
+@pytest.mark.parametrize("name", EXPECTED["runs"])
+def test_a_stopped_run_opens_whole(name):
+    assert facts(wb.load_run(FIXTURES / f"{name}.safetensors")) == EXPECTED["runs"][name]
+
+
+def test_a_stopped_run_resumes_to_where_it_did():
+    run = wb.load_run(FIXTURES / "stopped.safetensors", cases.signals()).resume(progress=False)
+    np.testing.assert_allclose(run.history["val_loss"], EXPECTED["resumed_val_loss"], rtol=1e-4)
+
+
+def test_every_run_in_a_sweeps_folder_opens_whole():
+    runs = [wb.load_run(path) for path in (FIXTURES / "sweep").iterdir()]
+    assert {f"{run._notes['label']} {run.experiment.seed}": facts(run) for run in runs} == EXPECTED["sweep"]
+
+
+def test_a_sweep_finds_its_runs_in_the_folder(folder):
+    variants = {label: released.VARIANTS[label] for label in ("dense", "weights")}
+    sweep = wb.sweep(released.small(), variants, seeds=2, directory=folder / "sweep", progress=False)
+    assert sweep._study.tally._trained == 0
+    assert all(facts(run) == EXPECTED["sweep"][f"{label} {seed}"] for (label, seed), run in sweep.runs.items())
+    assert contents(folder / "sweep") == contents(FIXTURES / "sweep")
+
+
+@pytest.fixture
+def tuner(folder):
+    tuner = wb.Tuner(released.small().replace(pruning=released.VARIANTS["channels"]), directory=folder / "tuner")
+    yield tuner
+    tuner.close()
+
+
+def test_a_tuner_starts_with_its_runs_labels_pins_and_repeats(tuner):
+    assert {label: facts(run) for label, run in tuner.runs.items()} == EXPECTED["tuner"]
+    _, by_weights, by_channels = tuner._session.shelf.entries
+    assert (by_weights.pinned, by_channels.pinned) == (True, False)
+    assert dataclasses.asdict(by_weights.repeats) == EXPECTED["repeats"]
