@@ -52,6 +52,8 @@ SAME_DATA = {
     "UTF-16": saved(sep="\t").replace("\n", "\r\n").encode("utf-16"),
     "UTF-16 without a mark": CLEAN.encode("utf-16-be"),
     "Windows-1252": CLEAN.encode("cp1252"),
+    "UTF-32": CLEAN.encode("utf-32"),
+    "Windows-1252 from DOS": CLEAN.encode("cp1252") + b"\x1a",
     "decomposed accents": CLEAN.replace("é", "e\N{COMBINING ACUTE ACCENT}"),
     "CRLF": CLEAN.replace("\n", "\r\n"),
     "CR": CLEAN.replace("\n", "\r"),
@@ -88,7 +90,6 @@ REFUSED = {
     "long row": (CLEAN + "1,5,Zürich,True,Gentoo,2\n", f"line {LAST} .* has 6 cells"),
     "long first row": (f"{HEADER}\n1,5,Zürich,True,Gentoo,2\n{BODY}", "line 2 .* has 6 cells"),
     "footer": (CLEAN + "\nSaved on Monday\n", f"line {LAST + 1} .* has 1 cell"),
-    "totals": (CLEAN + "9.5,Total,,Gentoo,3\n", f"line {LAST} .* row of totals"),
     "second header": (CLEAN + CLEAN, f"line {LAST} .* holds 'body mass', which is not a number"),
     "slip": (f"Title\n\n{CLEAN}\n1O.5,Zürich,True,Gentoo,2\n", f"line {LAST + 3} .* 'body mass', holds '1O.5'"),
     "slip after a cell of two lines": (CLEAN + '1,"a\nb",True,Gentoo,2\nx,a,True,Gentoo,2\n', f"line {LAST + 2} "),
@@ -233,3 +234,11 @@ def test_sizes_past_the_limits_are_refused(load, tmp_path):
 def test_notations(text, decimal, value):
     number = parse_number(text, decimal)
     assert (number and number.value) == value
+
+
+@pytest.mark.parametrize("encoding", ["cp1252", "utf-8"])
+@pytest.mark.parametrize("word", ["Málaga", "crème", "São Paulo", "Tromsø", "naïve", "Forlì", "25°C", "€", "µg/m³"])
+@pytest.mark.parametrize("plain_rows", [0, 40_000])
+def test_western_text_is_read_however_little_of_it_there_is(load, encoding, word, plain_rows):
+    content = "a,species\n" + "1.5,x\n" * plain_rows + f"0.5,{word}\n1.5,x\n" * 5
+    assert word in load(content.encode(encoding)).classes

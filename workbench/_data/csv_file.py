@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import re
 import warnings
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
@@ -13,32 +12,37 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
+from workbench._checks import flag
 from workbench._data.cells import MISSING_NUMBER, mostly_numbers, text_of
 from workbench._data.csv_layout import find_layout
+from workbench._data.csv_records import BLANKS, with_plain_blanks
 from workbench._data.csv_rows import Body
 from workbench._data.csv_text import read_text
+from workbench._data.csv_totals import without_totals
 from workbench._data.limits import MAX_COLUMNS, existing_file
 from workbench._data.names import match_column
-from workbench._data.notices import warn
 from workbench._data.table import Table, frame_table, infer_decimal
 
 # No file holds this, so while the decimal mark is unknown pandas parses whole numbers and leaves the rest as text.
 _NO_DECIMAL_MARK = "\x01"
-_TOTALS = re.compile(r"(grand |sub)?totals?:?|sum(me)?:?|gesamt:?", re.I)
-_AVERAGES = re.compile(r"(average|mean):?", re.I)
 
 
 @dataclass(frozen=True)
 class CsvReader:
     """The options of `Dataset.from_csv`, which hold for its validation and test files too."""
 
-    target: str
-    drop: Sequence[str]
+    target: str | int
+    drop: Sequence[str | int]
+    header: bool | None
     sep: str | None
     decimal: str | None
     encoding: str | None
 
     def __post_init__(self) -> None:
+        if self.header is not None:
+            object.__setattr__(self, "header", flag("header", self.header))
+        if self.sep == r"\s+":  # as pandas spells it
+            object.__setattr__(self, "sep", BLANKS)
         sep = self.sep
         if sep is not None and not (isinstance(sep, str) and len(sep) == 1 and sep.isascii() and sep not in '"\r\n\0'):
             raise ValueError(f"sep ({sep!r}) must be one ASCII character, such as ',', ';' or '\\t'")
@@ -52,11 +56,11 @@ class CsvReader:
     def read(self, path: str | os.PathLike[str]) -> Table:
         file = existing_file(path)
         content = read_text(file, self.encoding)
-        layout = find_layout(content, self.target, self.sep, file.name)
-        body = Body(content, layout, file.name)
+        layout = find_layout(content, self.target, self.sep, self.header, file.name)
+        body = Body(with_plain_blanks(content) if layout.sep == BLANKS else content, layout, file.name)
         if not layout.rows:
             body.check_all_rows()
-            raise ValueError(f"{file.name} has no rows below its header on line {layout.header.line}")
+            raise ValueError(f"{file.name} has no rows below its header on line {layout.lines_above}")
         for record in layout.rows[:-1]:  # The last may be cut short by the end of the sample.
             body.check_row(record)
 
@@ -75,8 +79,7 @@ class CsvReader:
         table = table.keep_rows(~_blank_rows(table))
         unnamed = [name for name in table.columns if name.startswith("Unnamed: ")]
         table = table.without(name for name in unnamed if name not in dropped and table.columns[name].isna().all())
-        _check_last_row(table)
-        return table
+        return without_totals(table, dropped)
 
 
 def _read_columns(body: Body, numeric: Collection[str], decimal: str | None) -> dict[str, pd.Series[Any]]:
@@ -136,15 +139,3 @@ def _blank_rows(table: Table) -> NDArray[np.bool_]:
     blank = np.zeros(len(table), dtype=bool)
     blank[rows] = True
     return blank
-
-
-def _check_last_row(table: Table) -> None:
-    """A spreadsheet's last row may sum the others up, and would pass for a sample."""
-    for name, column in table.columns.items():
-        cell = column.iloc[-1] if len(column) else None
-        word = cell.strip() if isinstance(cell, str) else ""
-        if (_TOTALS.fullmatch(word) or _AVERAGES.fullmatch(word)) and (column == cell).sum() == 1:
-            found = f"{table.place(name, len(column) - 1)} holds {cell!r}"
-            if _TOTALS.fullmatch(word):
-                raise ValueError(f"{found}, like a row of totals; delete it")
-            warn(f"The last row is used as a sample, but {found}; if it is a row of averages, delete it.")

@@ -8,7 +8,8 @@ from itertools import compress, islice
 import numpy as np
 from numpy.typing import NDArray
 
-from workbench._data.csv_layout import Layout, Record, records
+from workbench._data.csv_layout import Layout
+from workbench._data.csv_records import Record, records
 
 
 @dataclass(frozen=True)
@@ -21,7 +22,7 @@ class Body:
 
     def lines(self) -> io.BytesIO:
         stream = io.BytesIO(self.content)
-        for _ in range(self.layout.header.last_line):
+        for _ in range(self.layout.lines_above):
             stream.readline()
         return stream
 
@@ -29,16 +30,16 @@ class Body:
         """Whether any cell may start with a space."""
         first = self.content.find(b" ", self.lines().tell())
         starts = (b"\n ", f"{self.layout.sep} ".encode())
-        return first >= 0 and any(self.content.find(start, first - len(start) + 1) >= 0 for start in starts)
+        return first >= 0 and any(self.content.find(start, max(0, first - 1)) >= 0 for start in starts)
 
     def records(self) -> Iterator[Record]:
-        return records(self.lines(), self.layout.sep, self.source, self.layout.header.last_line + 1)
+        return records(self.lines(), self.layout.sep, self.source, self.layout.lines_above + 1)
 
     def locator(self) -> Callable[[int], str]:
         """Gives the line on which a record starts. It keeps the file's text only if a quote may span lines."""
         if b'"' in self.content:
             return lambda row: f"line {next(islice(self.records(), row, None)).line}"
-        first = self.layout.header.last_line + 1
+        first = self.layout.lines_above + 1
         return lambda row: f"line {first + row}"
 
     def check_all_rows(self) -> int:
@@ -66,7 +67,7 @@ class Body:
             raise ValueError(f"line {record.line} of {self.source} {fault}")
 
     def _line_count(self) -> int:
-        return self.content.count(b"\n") + (not self.content.endswith(b"\n")) - self.layout.header.last_line
+        return self.content.count(b"\n") + (not self.content.endswith(b"\n")) - self.layout.lines_above
 
     def _fault(self, record: Record) -> str | None:
         width, sep = len(self.layout.names), self.layout.sep
@@ -77,7 +78,7 @@ class Body:
         if len(record.cells) == width or not record.filled:
             return None
         count = f"has {len(record.cells)} cell{'s' * (len(record.cells) > 1)}"
-        header = f"the header on line {self.layout.header.line} names {width} columns"
+        header = self.layout.width_rule
         if len(record.cells) < width:
             return f"{count}, but {header}; complete the row or delete it: {sep.join(record.cells)!r:.80}"
         if any(cell.strip() for cell in record.cells[width:]):

@@ -4,16 +4,10 @@ import codecs
 import re
 from pathlib import Path
 
+import chardet
+
 from workbench._data.limits import MAX_CSV_BYTES, gibibytes
 
-# UTF-32's little-endian mark begins with UTF-16's, so it comes first.
-_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-    codecs.BOM_UTF8: "utf-8",
-}
 _NOT_TEXT = {
     b"PK\x03\x04": "a zip archive or an Excel workbook",
     b"\xd0\xcf\x11\xe0": "an Excel workbook",
@@ -21,10 +15,11 @@ _NOT_TEXT = {
     b"PAR1\x15": "a Parquet file",
     b"\x93NUMPY": "a NumPy array",
 }
-_PROBE_BYTES = 1 << 16
-_NON_ASCII = re.compile(rb"[\x80-\xff]+")
-# Western words have an accent here and there. Other alphabets, read as Windows-1252, have nothing else.
-_FOREIGN_WORD = re.compile(rb"[\xc0-\xff]{4}|[A-Za-z][\xa3\xa5\xaf\xb1\xb3\xb9\xbc\xbe\xbf][a-z]")
+_UNICODE = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32")
+# A table holds too little prose to tell code pages apart for sure, so all but the first are only ever suggested.
+_CODE_PAGES = ("cp1252", "cp874", "cp932", "cp949", "cp1250", "cp1251", "cp1253", "cp1254", "cp1255", "cp1256", "gbk")
+_CHANCE = 0.018  # the lead in confidence that Western names can give another code page
+_NO_WESTERN_WORD = re.compile(rb"[\x80-\xff]{5}")
 
 
 def read_text(path: Path, encoding: str | None) -> bytes:
@@ -42,67 +37,34 @@ def read_text(path: Path, encoding: str | None) -> bytes:
     if b"\r" in content:
         content = content.replace(b"\r\n", b"\n").replace(b"\r", b"\n")
     if (nul := content.find(b"\0")) >= 0:
+        line = content.count(b"\n", 0, nul) + 1
         raise ValueError(
-            f"line {_line_at(content, nul)} of {path.name} holds a NUL byte: the file is damaged, is not text, "
-            "or needs encoding="
+            f"line {line} of {path.name} holds a NUL byte: the file is damaged, is not text, or needs encoding="
         )
     return content
 
 
-def _as_utf8(content: bytes, encoding: str | None, source: str) -> bytes:
-    known = encoding or _marked_encoding(content)
-    if known is None and content.isascii():
-        return content
-    try:
-        return _decoded(content, known or "utf-8", source)
-    except UnicodeDecodeError as error:
-        if known is None and _is_western(content):
-            return _decoded(content, "cp1252", source)
-        line = content[: error.start].decode(known or "utf-8", "replace").count("\n") + 1
-        raise ValueError(
-            f"line {line} of {source} is not valid {known or 'UTF-8, nor like Windows-1252'}; "
-            f"pass the right encoding={_suggestion(content, error.start)}"
-        ) from None
+def _detected(content: bytes) -> tuple[str, str]:
+    """The encoding to read with, and the likeliest. What may be in another code page is left to fail as UTF-8."""
+    options = {"max_bytes": len(content) + 1, "include_encodings": _UNICODE + _CODE_PAGES, "compat_names": False}
+    guesses = chardet.detect_all(content, ignore_threshold=True, **options)  # type: ignore[arg-type]
+    best = guesses[0]["encoding"] or "cp1252"  # It takes a file with many control characters for binary.
+    if best in _UNICODE:
+        return best, best
+    close = [guess["encoding"] for guess in guesses if guess["confidence"] + _CHANCE > guesses[0]["confidence"]]
+    is_western = "cp1252" in close or content.decode(best, "replace") == content.decode("cp1252", "replace")
+    # chardet takes for Western a file that is partly UTF-8, which turns one class into two, and a few words of kanji.
+    is_garbled = not content.decode("utf-8", "ignore").isascii() or _NO_WESTERN_WORD.search(content)
+    return "cp1252" if is_western and not is_garbled else "utf-8", best
 
 
-def _decoded(content: bytes, encoding: str, source: str) -> bytes:
+def _as_utf8(content: bytes, given: str | None, source: str) -> bytes:
+    encoding, likeliest = (given, given) if given else _detected(content)
     try:
         return content.decode(encoding).encode()
+    except UnicodeDecodeError as error:
+        line = content[: error.start].decode(encoding, "replace").count("\n") + 1
+        hint = "" if likeliest == encoding else f" (it may be {likeliest!r})"
+        raise ValueError(f"line {line} of {source} is not valid {encoding}; pass the right encoding={hint}") from None
     except (LookupError, TypeError):
         raise ValueError(f"encoding ({encoding!r}) must name a text encoding for {source}, such as 'cp1252'") from None
-
-
-def _marked_encoding(content: bytes) -> str | None:
-    """The encoding shown by a byte-order mark, or by the zero bytes of UTF-16 without one."""
-    for mark, encoding in _MARKS.items():
-        if content.startswith(mark):
-            return encoding
-    head = content[:1024]
-    even, odd = head[0::2].count(0), head[1::2].count(0)
-    if max(even, odd) > len(head) // 4 and min(even, odd) < len(head) // 16 + 1:
-        return "utf-16-le" if odd > even else "utf-16-be"
-    return None
-
-
-def _is_western(content: bytes) -> bool:
-    """Whether bytes that are not UTF-8 make sense as Windows-1252, rather than another code page or a mixture."""
-    if any(undefined in content for undefined in b"\x81\x8d\x8f\x90\x9d"):
-        return False
-    first = _NON_ASCII.search(content)
-    probe = content[max(0, first.start() - 1) :][:_PROBE_BYTES] if first else b""
-    runs = _NON_ASCII.findall(probe)
-    partly_utf8 = any("\N{REPLACEMENT CHARACTER}" not in run.decode("utf-8", "replace") for run in runs)
-    return not partly_utf8 and not _FOREIGN_WORD.search(probe) and all(len(run) <= 4 for run in runs)
-
-
-def _suggestion(content: bytes, near: int) -> str:
-    from charset_normalizer import from_bytes
-
-    start = content.rfind(b"\n", 0, near) + 1
-    stop = content.find(b"\n", start + _PROBE_BYTES)
-    best = from_bytes(content[start : stop if stop > 0 else start + 2 * _PROBE_BYTES]).best()
-    return f" (it may be {best.encoding!r})" if best else ""
-
-
-def _line_at(content: bytes, offset: int) -> int:
-    return content.count(b"\n", 0, offset) + 1

@@ -6,7 +6,6 @@ import hashlib
 import json
 import os
 from collections.abc import Hashable, Iterable
-from functools import cached_property
 from typing import TYPE_CHECKING, Any, Self
 
 from numpy.typing import NDArray
@@ -24,6 +23,7 @@ from workbench._data.targets import (
     find_classes,
     resolve_task,
 )
+from workbench._forking import cached_property
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -89,9 +89,10 @@ class Dataset:
     def from_csv(
         cls,
         path: str | os.PathLike[str],
-        target: str,
+        target: str | int,
         *,
-        drop: Iterable[str] = (),
+        drop: Iterable[str | int] = (),
+        header: bool | None = None,
         sep: str | None = None,
         decimal: str | None = None,
         encoding: str | None = None,
@@ -104,12 +105,13 @@ class Dataset:
 
         The separator, decimal mark, encoding and header line are detected; a file that could be read in two ways is
         refused with the line in doubt and the option that settles it. `validation` and `test` may also be paths.
+        With `header=False` the columns are named 0, 1, 2...; with `header=True` the first row is the header.
         """
         from workbench._data.csv_file import CsvReader
         from workbench._data.tabular import column_list, encode_table
 
         drop = column_list(drop)
-        reader = CsvReader(target, drop, sep, decimal, encoding)
+        reader = CsvReader(target, drop, header, sep, decimal, encoding)
         return cls._from_parts(
             *encode_table(reader.read(path), target, drop, validation, test, task, seed, reader.read_other)
         )

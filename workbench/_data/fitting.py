@@ -7,13 +7,16 @@ from collections.abc import Collection
 import numpy as np
 from numpy.typing import NDArray
 
-from workbench._data.cells import likeness, missing_among, mostly_numbers
+from workbench._data.cells import is_number, likeness, missing_among, mostly_numbers
 from workbench._data.encoder import CategoryColumn, Encoder, NumberColumn
 from workbench._data.limits import MAX_CATEGORIES, MAX_DECLARED_CATEGORIES
 from workbench._data.notices import listed, quoted, warn
 from workbench._data.table import NotNumbersError, Table
 
 _FEW_VALUES = 20
+_FEWEST_CODES = 5
+_LETTERS_AND_DIGITS = re.compile(r"(?=.*\d).*[^\W\d_]")
+_NUMBER_AND_UNIT = re.compile(r"[-+]?[\d.,]+\s*(\D.*)")
 _IDENTIFIER_NAME = re.compile(
     r"(?i:(^|[\W_])(id|idx|index|key|no|nr|row|serial)\.?$|^id[\W_]|^#$|^unnamed: \d+$|^row.?n\w*$)|[a-z]I[Dd]$"
 )
@@ -59,6 +62,8 @@ def _fit_column(table: Table, name: str, rows: NDArray[np.int64]) -> NumberColum
         try:
             return _fit_numbers(table, name, rows)
         except NotNumbersError as error:
+            if codes := _codes_among(table.texts(name).values):
+                return _fit_codes(table, name, rows, codes)
             # A few values, each of them common, are levels such as 1, 2 and 3+. Otherwise the text is a slip.
             if len(table.texts(name).values) > min(_FEW_VALUES, len(table) // 4):
                 raise ValueError(
@@ -69,6 +74,23 @@ def _fit_column(table: Table, name: str, rows: NDArray[np.int64]) -> NumberColum
     elif len(set(sample)) > 2 * MAX_CATEGORIES:  # Spares a million identifiers from being counted.
         raise _UnusableError(_many_values(f"over {2 * MAX_CATEGORIES}"))
     return _fit_categories(table, name, rows, declared=False)
+
+
+def _codes_among(values: list[str]) -> list[str]:
+    """The cells that mix letters and digits, if they are too many to be slips and too varied to be one unit."""
+    mixed = [value for value in values if _LETTERS_AND_DIGITS.match(value) and not is_number(value)]
+    with_unit = [found[1].casefold() for value in mixed if (found := _NUMBER_AND_UNIT.fullmatch(value))]
+    is_unit = len(with_unit) == len(mixed) and len(set(with_unit)) == 1
+    return mixed if len(mixed) >= _FEWEST_CODES and len(values) > _FEW_VALUES and not is_unit else []
+
+
+def _fit_codes(table: Table, name: str, rows: NDArray[np.int64], codes: list[str]) -> CategoryColumn:
+    try:
+        column = _fit_categories(table, name, rows, declared=False)
+    except _UnusableError:
+        raise _UnusableError(f"codes such as {quoted(codes[:1])}, like an identifier") from None
+    warn(f"Column {name!r} is read as categories, since it holds codes such as {quoted(codes[:1])}.")
+    return column
 
 
 def _fit_numbers(table: Table, name: str, rows: NDArray[np.int64]) -> NumberColumn:
