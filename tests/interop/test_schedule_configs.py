@@ -153,6 +153,60 @@ def test_bad_files_are_named(tmp_path, text, message):
         schedule_from_config(path)
 
 
+ENTRENAR_YAML = """\
+# Réseau élagué
+defaults: &window {start_step: 0, end_step: 50}
+pruning:
+  target_sparsity: 0.5
+  schedule:
+    <<: *window
+    type: cubic
+    end_step: 100
+    final_sparsity: 5e-1
+"""
+
+
+@pytest.mark.parametrize("name", ["train.yaml", "train.YML", "train.conf"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
+def test_reads_yaml_from_a_file_or_as_text(tmp_path, name, encoding):
+    (tmp_path / name).write_bytes(ENTRENAR_YAML.replace("\n", "\r\n").encode(encoding))
+    assert schedule_from_config(tmp_path / name) == schedule_from_config(ENTRENAR_YAML) == wb.Cubic(0, 100, 0.5)
+
+
+def test_finds_the_schedule_among_several_yaml_documents():
+    assert schedule_from_config(f"name: run\n---\n{ENTRENAR_YAML}") == wb.Cubic(0, 100, 0.5)
+
+
+DOUBLINGS = "a0: &a0 {x: 1}\n" + "".join(f"a{n + 1}: &a{n + 1} {{<<: [*a{n}, *a{n}]}}\n" for n in range(60))
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("a: 1\n b: 2\n", "(?s)not valid YAML.*line 2"),
+        ("a: !!python/object/apply:os.getcwd []\n", "(?s)not valid YAML.*python/object"),
+        ("step: 1\nstep: 2\n", "'step' is given twice, as '1' and '2'"),
+        ("a: " + "[" * 2000, "nested too deeply"),
+        (DOUBLINGS, "over 100,000 values"),
+        ("a: &a [*a]\n", "alias stands inside"),
+        ("#" * (16 * 2**20 + 1), "larger than 16 MiB"),
+    ],
+    ids=["indent", "code", "repeated key", "deep", "aliases of aliases", "circle", "huge"],
+)
+def test_bad_yaml_is_named(tmp_path, text, message):
+    (tmp_path / "broken.yaml").write_text(text)
+    with pytest.raises(ValueError, match=message) as caught:
+        schedule_from_config(tmp_path / "broken.yaml")
+    assert "broken.yaml" in str(caught.value)
+
+
+@pytest.mark.parametrize("schedule", [TUNED, wb.OneShot(40, 0.75)], ids=repr)
+def test_reads_a_schedule_as_keras_serialises_it(schedule):
+    inner = schedule_to_tfmot(schedule)
+    outer = {"module": "pruning_schedule", "class_name": inner["class_name"], "config": inner, "registered_name": None}
+    assert schedule_from_config(outer) == schedule_from_config({"config": {"pruning_schedule": outer}}) == schedule
+
+
 def test_writes_the_fields_of_tfmot():
     assert json.loads(json.dumps(schedule_to_tfmot(TUNED))) == polynomial_decay()
 

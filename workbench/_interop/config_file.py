@@ -1,37 +1,100 @@
-"""Reads a small JSON document as people save it."""
+"""Reads a small JSON or YAML document as people save it."""
 
 import json
 import os
+import re
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+import yaml
+
 MAX_BYTES = 16 * 2**20
+_MOST_YAML_VALUES = 100_000  # PyYAML is slow, and aliases of aliases grow without bound
 
 
-def read_json(path: str | os.PathLike[str]) -> Any:
-    with Path(path).expanduser().open("rb") as file:
-        content = file.read(MAX_BYTES + 1)
-    if len(content) > MAX_BYTES:
-        raise ValueError(f"{path} is larger than {MAX_BYTES // 2**20} MiB, the limit for a config")
+def read_config(path: str | os.PathLike[str]) -> Any:
+    """A file that is named for neither format is JSON if it begins as JSON does."""
+    file = Path(path).expanduser()
+    with file.open("rb") as stream:
+        content = stream.read(MAX_BYTES + 1)
+    _check_size(content, str(path))
     # Everything that we read from a config is ASCII, so a stray byte in some title need not stop us.
-    return parse_json(content.decode(json.detect_encoding(content), errors="replace"), str(path))
+    text, suffix = content.decode(json.detect_encoding(content), errors="replace"), file.suffix.lower()
+    is_json = suffix == ".json" or (suffix not in (".yaml", ".yml") and text.lstrip().startswith(("{", "[")))
+    return (parse_json if is_json else parse_yaml)(text, str(path))
 
 
-def parse_json(text: str, source: str) -> Any:
+def _check_size(content: bytes | str, source: str) -> None:
+    if len(content) > MAX_BYTES:
+        raise ValueError(f"{source} is larger than {MAX_BYTES // 2**20} MiB, the limit for a config")
+
+
+@contextmanager
+def _blaming(source: str) -> Iterator[None]:
     try:
-        return json.loads(text, object_pairs_hook=_without_contradictions)
+        yield
     except json.JSONDecodeError as error:
-        found = repr(text[error.pos : error.pos + 20]) if error.pos < len(text) else "the end of the text"
+        found = repr(error.doc[error.pos : error.pos + 20]) if error.pos < len(error.doc) else "the end of the text"
         raise ValueError(f"{source} is not valid JSON: {error.msg} on line {error.lineno}, at {found}") from None
+    except yaml.YAMLError as error:
+        raise ValueError(f"{source} is not valid YAML: {error}") from None
     except RecursionError:
         raise ValueError(f"{source} is nested too deeply to be a config") from None
     except ValueError as error:
         raise ValueError(f"{source}: {error}") from None
 
 
-def _without_contradictions(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+def parse_json(text: str, source: str) -> Any:
+    with _blaming(source):
+        return json.loads(text, object_pairs_hook=_without_contradictions)
+
+
+def parse_yaml(text: str, source: str) -> Any:
+    """Several documents in one text come as a list."""
+    _check_size(text, source)
+    with _blaming(source):
+        documents = list(yaml.load_all(text, _Loader))
+    return documents[0] if len(documents) == 1 else documents
+
+
+def _without_contradictions(pairs: Iterable[tuple[str, Any]]) -> dict[str, Any]:
     entries: dict[str, Any] = {}
     for key, value in pairs:
         if entries.setdefault(key, value) is not value and entries[key] != value:
             raise ValueError(f"{key!r} is given twice, as {entries[key]!r:.40} and {value!r:.40}")
     return entries
+
+
+class _Loader(yaml.SafeLoader):
+    """Builds only plain values, and only so many, counting each as often as an alias repeats it."""
+
+    def __init__(self, stream: str) -> None:
+        super().__init__(stream)
+        self._count = 0
+        self._sizes: dict[yaml.Node, int] = {}
+
+    def compose_node(self, parent: Any, index: Any) -> Any:
+        is_alias, before = self.check_event(yaml.AliasEvent), self._count
+        node = super().compose_node(parent, index)
+        if is_alias and node not in self._sizes:
+            raise ValueError("an alias stands inside the value that it names")
+        self._count += self._sizes[node] if is_alias else 1
+        self._sizes[node] = self._count - before
+        if self._count > _MOST_YAML_VALUES:
+            raise ValueError(f"it has over {_MOST_YAML_VALUES:,} values, the limit for YAML")
+        if isinstance(node, yaml.MappingNode) and not is_alias:
+            pairs = ((_spelling(key), _spelling(value)) for key, value in node.value)
+            _without_contradictions((key, value) for key, value in pairs if key != "<<")
+        return node
+
+
+def _spelling(node: yaml.Node) -> str:
+    return str(node.value) if isinstance(node, yaml.ScalarNode) else f"the value on line {node.start_mark.line + 1}"
+
+
+# PyYAML follows YAML 1.1, in which 5e-1 is text. In YAML 1.2, as in JSON, it is a number.
+_Loader.add_implicit_resolver(
+    "tag:yaml.org,2002:float", re.compile(r"[-+]?(\d+(\.\d*)?|\.\d+)[eE][-+]?\d+$"), list("-+.0123456789")
+)

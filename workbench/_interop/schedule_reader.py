@@ -6,14 +6,14 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from workbench._interop import entrenar, tfmot
-from workbench._interop.config_file import parse_json, read_json
+from workbench._interop.config_file import parse_json, parse_yaml, read_config
 from workbench._pruning.schedules import Schedule
 
 _Entry = Mapping[str, Any]
 
 
 def schedule_from_config(config: Mapping[str, Any] | str | os.PathLike[str]) -> Schedule:
-    """The schedule in a TF-MOT or entrenar config: a dict, a JSON file or JSON text.
+    """The schedule in a TF-MOT or entrenar config: a dict, or JSON or YAML as a file or as text.
 
     The schedule may lie at any depth, as in the JSON of a whole Keras model. Warns where the other tool would cut at
     other steps or end at another sparsity.
@@ -25,10 +25,12 @@ def schedule_from_config(config: Mapping[str, Any] | str | os.PathLike[str]) -> 
         document = config
     elif isinstance(config, str) and config.lstrip().startswith("{"):
         document = parse_json(config, "config")
+    elif isinstance(config, str) and "\n" in config:
+        document = parse_yaml(config, "config")
     elif isinstance(config, str | os.PathLike):
-        document = read_json(config)
+        document = read_config(config)
     else:
-        raise TypeError(f"config must be a dict or the path of a JSON file; got {type(config).__name__}")
+        raise TypeError(f"config must be a dict or the path of a JSON or YAML file; got {type(config).__name__}")
     found = [_read(entry, enclosing) for entry, enclosing in _entries(document)]
     if not found:
         tags = [key for key in ("class_name", "type") if isinstance(document, Mapping) and key in document]
