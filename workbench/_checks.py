@@ -66,3 +66,8 @@ def one_of(name: str, value: object, options: Iterable[str]) -> str:
     if not isinstance(value, str) or value not in valid:
         raise ValueError(f"{name} ({value!r}) must be one of {', '.join(map(repr, valid))}")
     return value
+
+
+def as_unicode(text: str) -> str:
+    """The text with each lone surrogate, which no file or browser takes, spelt out as its escape."""
+    return text.encode("utf-8", "backslashreplace").decode()

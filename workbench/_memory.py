@@ -1,19 +1,21 @@
 """Refuses work that cannot fit in memory, before the operating system kills the notebook's kernel for it."""
 
+from contextlib import suppress
 from pathlib import Path
 
 _ALWAYS_FITS = 2**28
-_CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")
+_CGROUPS = Path("/sys/fs/cgroup")
+_CONTAINER_LIMITS = ("memory.max", "memory/memory.limit_in_bytes")  # in cgroup v2 and v1
 
 
 def total_bytes() -> int:
     import psutil
 
     total = int(psutil.virtual_memory().total)
-    try:
-        return min(total, int(_CONTAINER_LIMIT.read_text()))
-    except (OSError, ValueError):
-        return total
+    for name in _CONTAINER_LIMITS:
+        with suppress(OSError, ValueError):  # No limit is "max" in v2, and a huge number in v1.
+            total = min(total, int((_CGROUPS / name).read_text()))
+    return total
 
 
 def check_fits(needed_bytes: int, what: str, *, advice: str = "") -> None:

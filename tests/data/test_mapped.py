@@ -64,3 +64,17 @@ def test_edits_to_a_copy_on_write_map_survive_a_pickle(mapped):
     x = np.load(mapped.filename, mmap_mode="c")[:9]
     x[:] = 7
     assert (np.asarray(pickle.loads(pickle.dumps(wb.Dataset(x, Y[:9]))).train[0]) == 7).all()
+
+
+@pytest.mark.parametrize(
+    ("there", "message"),
+    [(None, "cannot be read"), (np.ones((9, 4)), "cannot be read"), (np.ones((50, 4)), "other values")],
+)
+def test_a_machine_without_that_very_file_says_so(tmp_path, there, message):
+    np.save(tmp_path / "x.npy", np.arange(200.0).reshape(50, 4))
+    sent = pickle.dumps(wb.Dataset(np.load(tmp_path / "x.npy", mmap_mode="r"), Y[:50]))
+    (tmp_path / "x.npy").unlink()
+    if there is not None:
+        np.save(tmp_path / "x.npy", there)
+    with pytest.raises(ValueError, match=f"memory-mapped from .*x.npy, .*{message}.* on every machine"):
+        pickle.loads(sent)

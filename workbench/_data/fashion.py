@@ -11,6 +11,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from workbench._folders import make_writable_folder
+
 DEBIAN_DIRECTORY = Path("/usr/share/datasets/fashion-mnist")
 BASE_URL = "https://raw.githubusercontent.com/zalandoresearch/fashion-mnist/master/data/fashion/"
 
@@ -93,6 +95,7 @@ def _download(file: IdxFile, folder: Path) -> Path:
             raise OSError("the content does not have the expected SHA-256 digest")
 
     try:
+        make_writable_folder(folder)
         # A Pooch, unlike pooch.retrieve, does not tell the user that a file with no digest of its own is unchecked.
         cache = pooch.Pooch(folder, BASE_URL, registry={f"{file.name}.gz": None})
         return Path(cache.fetch(f"{file.name}.gz", downloader=fetch_and_verify))

@@ -1,11 +1,15 @@
 """Rows of a memory-mapped array, chosen without reading them."""
 
+import hashlib
 import mmap
+import platform
 from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
+
+_SAMPLED_ROWS, _SAMPLED_VALUES = 16, 4096
 
 
 class MappedRows:
@@ -54,11 +58,27 @@ def portable(array: NDArray[Any]) -> Any:
 
 class _FileReference:
     def __init__(self, path: str, offset: int, array: NDArray[Any]) -> None:
-        self._arguments = (path, offset, array.shape, array.strides, array.dtype.str)
+        self._arguments = (path, offset, array.shape, array.strides, array.dtype.str, _sample_digest(array))
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _map_again, self._arguments
 
 
-def _map_again(path: str, offset: int, shape: tuple[int, ...], strides: tuple[int, ...], dtype: str) -> NDArray[Any]:
-    return np.ndarray(shape, dtype, buffer=np.memmap(path, np.uint8, mode="r"), offset=offset, strides=strides)
+def _sample_digest(array: NDArray[Any]) -> str:
+    """Of a few rows from all over: enough to tell another file of the same name, without reading it all."""
+    rows = np.linspace(0, len(array) - 1, _SAMPLED_ROWS).astype(int)
+    return hashlib.sha256(b"".join(array[row].flat[:_SAMPLED_VALUES].tobytes() for row in rows)).hexdigest()
+
+
+def _map_again(
+    path: str, offset: int, shape: tuple[int, ...], strides: tuple[int, ...], dtype: str, digest: str
+) -> NDArray[Any]:
+    advice = "put the same file at that path on every machine, or pass Dataset an array in memory"
+    problem = f"the data is memory-mapped from {path}, which on {platform.node()}"
+    try:
+        array = np.ndarray(shape, dtype, buffer=np.memmap(path, np.uint8, mode="r"), offset=offset, strides=strides)
+    except (OSError, TypeError, ValueError) as error:
+        raise ValueError(f"{problem} cannot be read ({error}); {advice}") from error
+    if _sample_digest(array) != digest:
+        raise ValueError(f"{problem} holds other values; {advice}")
+    return array

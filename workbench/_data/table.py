@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
-from functools import cached_property
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -14,6 +13,7 @@ from numpy.typing import NDArray
 from workbench._data.cells import MISSING_NUMBER, TRUTH, decimal_shown_by, mostly_numbers, parse_number, text_of
 from workbench._data.limits import MAX_COLUMNS
 from workbench._data.notices import quoted
+from workbench._forking import cached_property
 
 if TYPE_CHECKING:
     import pandas as pd

@@ -12,7 +12,7 @@ from workbench._engine.feed import Feed
 from workbench._engine.objective import Objective, checked_targets, is_classification
 from workbench._engine.packed import Floats
 from workbench._engine.parameters import Parameters
-from workbench._engine.plan import Plan, check_memory, tile_bytes
+from workbench._engine.plan import Plan, check_size, tile_bytes
 from workbench._engine.state import State
 from workbench._engine.tiles import tile_count
 from workbench._kernels.feed import Scatter, scatter
@@ -82,7 +82,7 @@ class Evaluator:
 def evaluate(graph: Graph, params: Params, samples: Samples) -> tuple[float, float]:
     """The mean loss, and the accuracy (NaN for regression)."""
     batch = batch_for(graph, len(samples))
-    check_memory(graph, batch, training=False)
+    check_size(graph, batch, training=False)
     return Evaluator(Parameters(graph, State(params)), batch, is_classification(samples.targets))(samples)
 
 
@@ -97,7 +97,7 @@ class Inference:
     def predict(self, params: Params, x: NDArray[Any]) -> Floats:
         key = min(tile_count(len(x)), 2 * thread_count()), thread_count()
         if key not in self._predictors:
-            check_memory(self._graph, batch_for(self._graph, len(x)), training=False)
+            check_size(self._graph, batch_for(self._graph, len(x)), training=False)
         if self._parameters is None or not self._parameters.reload(params):
             self._predictors.clear()
             self._parameters = Parameters(self._graph, State(params))

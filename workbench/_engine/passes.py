@@ -1,6 +1,5 @@
 """Single training-mode passes whose every output and gradient can be read: by users, and by pruning criteria."""
 
-from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -11,9 +10,10 @@ from workbench._engine.feed import Feed
 from workbench._engine.objective import Objective, is_classification
 from workbench._engine.packed import Floats
 from workbench._engine.parameters import Parameters
-from workbench._engine.plan import Plan, check_memory
+from workbench._engine.plan import Plan, check_size
 from workbench._engine.state import State
 from workbench._engine.tiles import Tiles
+from workbench._forking import cached_property
 from workbench._kernels.program import Phase, Program
 from workbench._model.graph import GRADIENT_OF, Graph, Node, Params
 from workbench._model.store import Buffer, ParamStore
@@ -34,7 +34,7 @@ class Pass:
     """Building it runs x forward and fills the stores' outputs; `backward` then fills their gradients."""
 
     def __init__(self, graph: Graph, params: Params, x: NDArray[Any], step: int) -> None:
-        check_memory(graph, len(x), training=True)
+        check_size(graph, len(x), training=True)
         self._graph, self.batch = graph, len(x)
         parameters, feed = Parameters(graph, State(params)), Feed(graph.input_shape, len(x))
         self._plan = plan = Plan(parameters, feed, training=True, inspect=True)

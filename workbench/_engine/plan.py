@@ -8,7 +8,7 @@ from workbench._engine.feed import Feed
 from workbench._engine.packed import Floats
 from workbench._engine.parameters import Key, Parameters
 from workbench._engine.tiles import Tiles, tile_count
-from workbench._engine.wiring import wiring_of
+from workbench._engine.wiring import MOST_CHANNELS, wiring_of
 from workbench._kernels.buffers import Scratch, zeros
 from workbench._kernels.processor import LANES, ROW_BYTES
 from workbench._kernels.program import Call
@@ -24,6 +24,8 @@ If that is not wanted, what it returns means nothing."""
 
 _BYTES_PER_PARAMETER = 48
 _BYTES_PER_TAP = 32
+_MOST_WEIGHTS = 2**31 - 2**28  # leaves room for the padding of rows
+_MOST_TRAINED = 2**32  # a cut tells weights apart by 32 bits
 
 
 @singledispatch
@@ -39,10 +41,25 @@ def tile_bytes(graph: Graph) -> int:
     return ROW_BYTES * rows + _BYTES_PER_TAP * sum(wiring.taps * wiring.output_positions for wiring in wirings)
 
 
-def check_memory(graph: Graph, batch: int, *, training: bool) -> None:
+def check_size(graph: Graph, batch: int, *, training: bool) -> None:
+    """Refuse a model that is too large for the machine's memory, or for the kernels' 32-bit tables."""
     needed = tile_count(batch) * tile_bytes(graph) * (1 + training) + _BYTES_PER_PARAMETER * graph.parameter_count
     advice = "use a smaller batch or model" if batch > LANES else "use a smaller input or model"
     check_fits(needed, f"the buffers of this model, at a batch of {batch:,},", advice=advice)
+    wirings = {node.name: wiring_of(node) for node in graph.weighted}
+    for name, wiring in wirings.items():
+        for what, count, limit in (
+            ("inputs or input channels", wiring.channels, MOST_CHANNELS),
+            ("outputs or output channels to train", wiring.rows * training, MOST_CHANNELS),
+            ("weights", wiring.rows * wiring.columns, _MOST_WEIGHTS),
+        ):
+            if count > limit:
+                raise ValueError(
+                    f"layer {name!r} has {count:,} {what}, over the limit of {limit:,}; "
+                    "make it narrower, or pool its input first"
+                )
+    if training and (weights := sum(wiring.rows * wiring.columns for wiring in wirings.values())) > _MOST_TRAINED:
+        raise ValueError(f"the model has {weights:,} weights to train, over the limit of {_MOST_TRAINED:,}")
 
 
 class Plan:

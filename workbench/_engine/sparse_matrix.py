@@ -1,7 +1,6 @@
 """The live weights alone, in panels of compressed rows."""
 
 import math
-from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -9,15 +8,14 @@ from numpy.typing import ArrayLike, NDArray
 
 from workbench._engine.matrix import Fields, Matrix
 from workbench._engine.packed import Floats
-from workbench._engine.wiring import Reads, Wiring
+from workbench._engine.wiring import MOST_CHANNELS, Reads, Wiring
+from workbench._forking import cached_property
 from workbench._kernels import sparse
 from workbench._kernels.buffers import zeros
 from workbench._kernels.processor import ROW_BYTES
 from workbench._kernels.program import Call
 from workbench._kernels.repack import Transpose, transpose_values
 from workbench._model.windows import OUTSIDE
-
-_MOST_SHIFT = 2**30  # Offsets are int32.
 
 
 class _Structure(NamedTuple):
@@ -59,8 +57,8 @@ class SparseMatrix(Matrix):
         self.flat[:alive] = flat[order]
 
     def shifts(self, reads: Reads) -> NDArray[np.int64]:
-        shifts = reads.shifts * (reads.channels * ROW_BYTES)
-        return shifts if np.abs(shifts).max() < _MOST_SHIFT else np.zeros_like(shifts)
+        fits = (np.abs(reads.shifts).max() + 1) * reads.channels <= MOST_CHANNELS
+        return reads.shifts * (reads.channels * ROW_BYTES if fits else 0)
 
     def _offsets(self, reads: Reads, tap: NDArray[np.int32], channel: NDArray[np.int32]) -> NDArray[np.int32]:
         return self.shifts(reads).astype(np.int32).take(tap) + channel * np.int32(ROW_BYTES)

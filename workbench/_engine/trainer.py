@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
-from functools import cached_property
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,9 +14,10 @@ from workbench._engine.objective import Objective, checked_targets, is_classific
 from workbench._engine.packed import Floats
 from workbench._engine.parameters import Key, Parameters
 from workbench._engine.passes import Probe, Prober
-from workbench._engine.plan import Plan, check_memory
+from workbench._engine.plan import Plan, check_size
 from workbench._engine.state import State, UpdateRule
 from workbench._engine.updates import Updates
+from workbench._forking import cached_property
 from workbench._kernels.program import Phase, Program
 from workbench._model.graph import Graph
 
@@ -67,7 +67,7 @@ class Trainer:
         seed: int,
         cut_groups: CutGroups = (),
     ) -> None:
-        check_memory(graph, batch_size, training=True)
+        check_size(graph, batch_size, training=True)
         self._train = replace(train, targets=checked_targets(train.targets, graph.output_shape))
         self._batch, self._rule, self._seed, self._groups = batch_size, rule, seed, cut_groups
         self._parameters = Parameters(graph, state)

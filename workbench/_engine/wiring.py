@@ -1,15 +1,20 @@
 """How a Dense or Conv layer connects its input to its output. Dense is a convolution with one position and one tap."""
 
 import math
-from functools import cached_property, lru_cache
+from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+from workbench._forking import cached_property
+from workbench._kernels.processor import ROW_BYTES
 from workbench._model.graph import Node
 from workbench._model.layers import Conv
 from workbench._model.windows import OUTSIDE, SlidingAxis, window_members
+
+MOST_CHANNELS = 2**31 // ROW_BYTES
+"""A channel's offset in bytes is an int32."""
 
 
 class Reads(NamedTuple):

@@ -2,7 +2,7 @@
 
 from workbench._kernels.functions import at_least
 from workbench._kernels.jit import Kernel, Pointer, inlined
-from workbench._kernels.linear import Product, WeightGradient, bounds, floor_of
+from workbench._kernels.linear import Product, WeightGradient, bounds, floor_of, keep_subtotals
 from workbench._kernels.memory import floats, int32s, int64s, opaque, share, stack_space
 from workbench._kernels.processor import REGISTER, ROW_BYTES, STRIP
 from workbench._kernels.shuffles import any_lane, four_totals, total
@@ -69,7 +69,7 @@ def dense_product(arguments: Pointer[Product], task: int, tasks: int, step: int)
     table = stack_space(_TABLE)
     for site in range(first_site, last_site):
         sources = int64s(op.sources + 8 * site * op.taps)
-        column = 0
+        column = panel = 0
         while column < op.columns:
             fresh, count = column == 0, 0
             while column < op.columns and count < _PANEL:
@@ -79,6 +79,9 @@ def dense_product(arguments: Pointer[Product], task: int, tasks: int, step: int)
                 count += pixel != op.padding
                 column += 1
             last, row = column == op.columns, first_row
+            if op.subtotals and not fresh:
+                keep_subtotals(op, site, (first_row, last_row), panel, last)
+            panel += 1
             while row < last_row:
                 # Blocks of four finish 16, 32 or 10 rows with none wasted.
                 left = last_row - row

@@ -4,7 +4,7 @@ import ctypes
 import hashlib
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from functools import cache
 from pathlib import Path
@@ -13,14 +13,25 @@ from typing import Any, Generic, Protocol, TypeVar, cast, get_args, get_type_hin
 import numba
 from numba import types
 from numba.core import event
+from numba.core.ccallback import CFunc
+from numba.core.compiler_lock import global_compiler_lock
+
+from workbench._forking import around_fork
+from workbench._kernels.cache import KernelCache
 
 Arguments = TypeVar("Arguments")
 _Item = TypeVar("_Item", covariant=True)
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 _SIGNATURE = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * 4)
-_compile_lock = threading.RLock()
 _on_compile: ContextVar[Callable[[], object] | None] = ContextVar("on_compile", default=None)
+
+# A fork waits for the compiler, which a child could not take over halfway.
+around_fork(
+    before=global_compiler_lock.acquire,
+    after_in_parent=global_compiler_lock.release,
+    after_in_child=global_compiler_lock.release,
+)
 
 
 class Pointer(Protocol[_Item]):
@@ -74,7 +85,7 @@ class Kernel(Generic[Arguments]):
     @property
     def address(self) -> int:
         if self._compiled is None:
-            with _compile_lock:
+            with global_compiler_lock:
                 if self._compiled is None:
                     self._compiled = self._compile()
         return int(self._compiled.address)
@@ -88,14 +99,15 @@ class Kernel(Generic[Arguments]):
         function = self._function
         (record,) = get_args(get_type_hints(function)["arguments"])
         fields = types.NamedUniTuple(types.int64, len(record._fields), record)
-        signature = types.void(types.CPointer(fields), types.int64, types.int64, types.int64)
+        signature = (types.CPointer(fields), types.int64, types.int64, types.int64), types.void
         # Numba names cache files after the function and sees no change in a callee's file, so the name carries one.
         function.__qualname__ = f"{function.__name__}_{_sources_digest()}"
+        compiled: Any = CFunc(function, signature, locals={}, options={"error_model": "numpy"})
+        with suppress(RuntimeError):  # No cache folder can be written.
+            compiled._cache = KernelCache(function)
         with event.install_listener("numba:run_pass", _FirstPass()):
-            try:
-                return numba.cfunc(signature, cache=True, error_model="numpy")(function)
-            except (RuntimeError, OSError):  # No cache folder can be written, or the disk is full.
-                return numba.cfunc(signature, error_model="numpy")(function)
+            compiled.compile()
+        return compiled
 
 
 def inlined(function: _Function) -> _Function:

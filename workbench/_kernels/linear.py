@@ -11,6 +11,10 @@ import numpy as np
 
 from workbench._kernels.jit import inlined
 from workbench._kernels.memory import Address, share
+from workbench._kernels.processor import LANES, ROW_BYTES
+from workbench._kernels.vectors import full, load, store
+
+_PANELS_A_SUBTOTAL = 8
 
 
 class Product(NamedTuple):
@@ -28,6 +32,7 @@ class Product(NamedTuple):
     bias: Address = None
     rectify: int = False  # apply a ReLU
     gate: Address = None  # shaped like y, which is zeroed where this is not positive: a ReLU's backward pass
+    subtotals: Address = None  # shaped like y, if the sums are so long that they would drift
     # Dense only
     columns: int = 0
     weight_of: Address = None  # int64 for each column: its index in a row of values
@@ -72,6 +77,18 @@ class WeightGradient(NamedTuple):
 def bounds(op: Product, task: int, tasks: int) -> tuple[tuple[int, int], tuple[int, int]]:
     """A task's sites, and its rows."""
     return share(op.sites, task // op.blocks, tasks // op.blocks), share(op.rows, task % op.blocks, op.blocks)
+
+
+@inlined
+def keep_subtotals(op: Product, site: int, rows: tuple[int, int], panel: int, last: bool) -> None:
+    """Called before each panel but the first, it moves the sums so far aside now and then, and back for the last."""
+    if panel % _PANELS_A_SUBTOTAL == 1 or last:
+        for at in range((site * op.rows + rows[0]) * ROW_BYTES, (site * op.rows + rows[1]) * ROW_BYTES, ROW_BYTES):
+            sums = load(op.y + at, LANES)
+            if panel > 1:
+                sums = sums + load(op.subtotals + at, LANES)
+            store(op.subtotals + at, sums)
+            store(op.y + at, sums if last else full(0.0, LANES))
 
 
 @inlined

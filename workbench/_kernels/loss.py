@@ -9,6 +9,8 @@ from workbench._kernels.memory import Address, doubles, floats, int32s, int64s, 
 from workbench._kernels.processor import LANES, ROW_BYTES
 from workbench._kernels.vectors import full, full_ints, lane_numbers, load, load_ints, store, where
 
+_ROWS_A_SUBTOTAL = 1024  # one long sum of like terms would drift
+
 
 class Loss(NamedTuple):
     outputs: Address
@@ -35,10 +37,13 @@ def cross_entropy(arguments: Pointer[Loss], tile: int, tiles: int, step: int) ->
         logit = load(logits + row * ROW_BYTES, LANES)
         peak, winner = where(logit > peak, logit, peak), where(logit > peak, row, winner)
     total = full(0.0, LANES)
-    for row in range(op.width):
-        weight = exp_of_negative(load(logits + row * ROW_BYTES, LANES) - peak)
-        store(grads + row * ROW_BYTES, weight)
-        total = total + weight
+    for first in range(0, op.width, _ROWS_A_SUBTOTAL):
+        subtotal = full(0.0, LANES)
+        for row in range(first, min(first + _ROWS_A_SUBTOTAL, op.width)):
+            weight = exp_of_negative(load(logits + row * ROW_BYTES, LANES) - peak)
+            store(grads + row * ROW_BYTES, weight)
+            subtotal = subtotal + weight
+        total = total + subtotal
     store(peaks, peak)
     store(winners, winner)
     store(totals, total)

@@ -9,7 +9,7 @@ from numba.core import cgutils
 
 from workbench._kernels.codegen import BYTE, INT32, INT64, Code, call_llvm, intrinsic
 from workbench._kernels.jit import inlined
-from workbench._kernels.processor import IS_X86
+from workbench._kernels.processor import IS_ARM64, IS_X86
 
 Address = Any
 """An integer inside a kernel. Python gives the array itself, or None for 0, so that the call can keep it alive."""
@@ -114,15 +114,18 @@ def call_without_arguments(typing: Code, function: Code) -> Code:
     return types.none(types.int64), emit
 
 
+def emit_pause(builder: Code) -> None:
+    if IS_X86:
+        call_llvm(builder, "llvm.x86.sse2.pause", ir.VoidType(), [])
+    elif IS_ARM64:
+        # Most Arm cores ignore YIELD. A full barrier, ISB SY, stalls about as long as x86's PAUSE.
+        call_llvm(builder, "llvm.aarch64.isb", ir.VoidType(), [INT32(15)])
+
+
 @intrinsic
 def pause(typing: Code) -> Code:
     """Tell the processor that this loop only waits."""
-
-    def emit(context: Code, builder: Code, signature: Code, args: Code) -> None:
-        if IS_X86:
-            call_llvm(builder, "llvm.x86.sse2.pause", ir.VoidType(), [])
-
-    return types.none(), emit
+    return types.none(), lambda _, builder, __, ___: emit_pause(builder)
 
 
 @inlined

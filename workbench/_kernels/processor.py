@@ -7,6 +7,7 @@ from numba.core import codegen, config
 _FEATURES = getattr(config, "CPU_FEATURES", None)
 HAS_AVX512 = "+avx512f" in (codegen.get_host_cpu_features() if _FEATURES is None else _FEATURES)
 IS_X86 = platform.machine().lower() in ("x86_64", "amd64")
+IS_ARM64 = platform.machine().lower() in ("aarch64", "arm64")
 
 LANES = 64
 """Samples in a tile. A row is one value for each of them."""

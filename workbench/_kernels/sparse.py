@@ -7,7 +7,7 @@ of a window clear of the padding are one address, and the loop need not look the
 
 from workbench._kernels.functions import at_least
 from workbench._kernels.jit import Kernel, Pointer, inlined
-from workbench._kernels.linear import Product, WeightGradient, bounds, floor_of
+from workbench._kernels.linear import Product, WeightGradient, bounds, floor_of, keep_subtotals
 from workbench._kernels.memory import floats, int32s, int64s, opaque, share
 from workbench._kernels.processor import LANES, ROW_BYTES
 from workbench._kernels.shuffles import any_lane, folded_product, four_totals, total
@@ -37,6 +37,8 @@ def sparse_product(arguments: Pointer[Product], task: int, tasks: int, step: int
             starts = int32s(op.starts + 4 * panel * op.rows)
             fresh, last = panel == first_panel, panel == last_panel
             floor, gate = floor_of(last and op.rectify != 0), op.gate if last else 0
+            if op.subtotals and not fresh:
+                keep_subtotals(op, site, (first_row, last_row), panel - first_panel, last)
             for row in range(first_row, last_row):
                 at = (site * op.rows + row) * ROW_BYTES
                 sums = full(floats(op.bias)[row] if op.bias else 0.0, LANES) if fresh else load(op.y + at, LANES)

@@ -13,10 +13,12 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 
+import joblib
 import numpy as np
 from numba import config
 
 from workbench._checks import whole_number
+from workbench._forking import around_fork
 from workbench._kernels.board import WATCHING, Board, board_bytes, watch
 from workbench._kernels.buffers import address_of, zeros
 
@@ -29,6 +31,7 @@ def _yield_address() -> int:
     return ctypes.cast(function, ctypes.c_void_p).value or 0
 
 
+_USABLE_CORES = int(joblib.cpu_count())
 _SLOTS = max(16, os.cpu_count() or 1)
 _board_memory = zeros(board_bytes(_SLOTS), dtype=np.uint8)
 BOARD = Board(address_of(_board_memory), _SLOTS, _yield_address())
@@ -74,8 +77,7 @@ def _forget_helpers() -> None:
     _helpers = _Helpers()
 
 
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_forget_helpers)
+around_fork(after_in_child=_forget_helpers)
 
 
 def wake(count: int) -> None:
@@ -100,7 +102,9 @@ def thread_limit(n: int) -> Iterator[None]:
 
 
 def _process_threads() -> int:
-    return min(int(getattr(config, "NUMBA_NUM_THREADS", 1)), _cap)
+    # Left to itself, Numba counts the host's cores, whatever a container's quota.
+    asked, default = getattr(config, "NUMBA_NUM_THREADS", 1), getattr(config, "NUMBA_DEFAULT_NUM_THREADS", 1)
+    return min(int(asked) if asked != default else _USABLE_CORES, _cap)
 
 
 def thread_count() -> int:

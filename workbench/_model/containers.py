@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 from workbench._checks import whole_number
 from workbench._model.layers import Layer
 from workbench._model.sizes import Shape
+from workbench._values import overridden
 
 if TYPE_CHECKING:
     from workbench._network.network import Network
@@ -23,6 +24,11 @@ def _checked_layers(name: str, layers: object) -> tuple[Layer, ...]:
             raise TypeError(f"{name}[{position}] must be a layer, not its class: write {layer.__name__}(...)")
         if not isinstance(layer, Layer) or type(layer)._stem == Layer._stem:
             raise TypeError(f"{name}[{position}] ({layer!r}) must be one of the layers in workbench.nn")
+        if replaced := [method for method in overridden(layer) if not method.startswith("_")]:
+            raise TypeError(
+                f"{name}[{position}] ({layer!r}) overrides {replaced[0]}, which a model never calls; "
+                "it can hold only the layers in workbench.nn"
+            )
     return checked
 
 

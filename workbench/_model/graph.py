@@ -4,10 +4,10 @@ import math
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
 
 import numpy as np
 
+from workbench._forking import cached_property
 from workbench._memory import check_fits
 from workbench._model.containers import Residual, Sequential, summed_shape
 from workbench._model.layers import Layer, Weighted, blaming

@@ -9,7 +9,7 @@ from typing import Any, ClassVar, Literal
 import numpy as np
 from numpy.typing import NDArray
 
-from workbench._checks import flag, fraction, real_number, whole_number
+from workbench._checks import as_unicode, flag, fraction, real_number, whole_number
 from workbench._model.sizes import Shape, Size, checked_shape, checked_size, is_sequence, per_axis, spatial_axes
 from workbench._model.store import Buffer
 from workbench._model.windows import SlidingAxis
@@ -38,6 +38,11 @@ class Layer(Value):
             raise TypeError(f"name ({self.name!r}) must be a string")
         if self.name == "":
             raise ValueError("name ('') must not be empty")
+        if self.name is not None and as_unicode(self.name) != self.name:
+            raise ValueError(
+                f"name ({self.name!r}) must be valid Unicode, but holds a lone surrogate, "
+                "as a file name in another encoding does"
+            )
         self._check()
 
     def output_shape(self, input_shape: Sequence[int]) -> Shape:

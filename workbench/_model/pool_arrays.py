@@ -1,18 +1,19 @@
 """Pooling of plain channels-last arrays, on the kernels that the layers use."""
 
 import math
-import threading
+from functools import partial
 from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from workbench._forking import Lock
 from workbench._kernels import pool
 from workbench._kernels.buffers import empty
 from workbench._kernels.program import Call, Phase, Program
 from workbench._kernels.unpool import scatter_to_maxima
 from workbench._memory import check_fits
-from workbench._model.pool_calls import fitted_form, pooling_call, suits
+from workbench._model.pool_calls import fitted_form, pooling_calls, suits_routes
 from workbench._model.pool_tables import PoolTables
 from workbench._model.sizes import Shape
 
@@ -35,27 +36,29 @@ class ArrayPool:
         self._tables, self.input_shape = tables, input_shape
         self.output_shape = (input_shape[0], *tables.output_axes, input_shape[-1])
         check_fits(4 * max(math.prod(self.input_shape), 2 * math.prod(self.output_shape)), "pooling this batch")
-        self._programs: dict[tuple[int, bool], tuple[Call, Program]] = {}
-        self._lock = threading.Lock()
+        self._programs: dict[tuple[int, bool], tuple[list[Call], Program]] = {}
+        self._lock = Lock()
 
-    def _call(self, work: int, backward: bool) -> Call:
+    def _calls(self, work: int, backward: bool) -> list[Call]:
         items, *axes, width = self.output_shape if backward else self.input_shape
         fields: dict[str, Any] = {"x": None, "out": None, "x_positions": math.prod(axes)}
         if work != _SCATTER:
-            links, form = fitted_form(work, self._tables.readers if backward else self._tables.windows, items, width)
-            if suits(work, form, width):
-                return pooling_call(work, form, links, items, width, **fields)
+            links = self._tables.readers if backward else self._tables.windows
+            fit = partial(fitted_form, work, items=items, width=width)
+            if work != pool.ROUTES or suits_routes(fit(links)[1], width):
+                return pooling_calls(work, links, items, width, fit, **fields)
         arguments = pool.Pooling(out_positions=math.prod(self._tables.input_axes), items=items, width=width, **fields)
-        return Call.split(scatter_to_maxima, arguments, cycles=math.prod(self.input_shape), most=items)
+        return [Call.split(scatter_to_maxima, arguments, cycles=math.prod(self.input_shape), most=items)]
 
     def _run(self, work: int, *, backward: bool = False, **arrays: NDArray[Any]) -> Floats:
-        out = arrays["out"] = empty(*self.input_shape if backward else self.output_shape)
+        out = empty(*self.input_shape if backward else self.output_shape)
         with self._lock:
             if (work, backward) not in self._programs:
-                call = self._call(work, backward)
-                self._programs[work, backward] = call, Program([Phase([call])])
-            call, program = self._programs[work, backward]
-            call.lend(arrays)
+                calls = self._calls(work, backward)
+                self._programs[work, backward] = calls, Program([Phase([call]) for call in calls])
+            calls, program = self._programs[work, backward]
+            calls[0].lend(arrays)
+            calls[-1].lend({"out": out})
             program.run()
         return out
 

@@ -1,12 +1,15 @@
 """Which form of the pooling kernel suits a table and a width. No choice here changes a result."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
+from workbench._kernels.buffers import Scratch
 from workbench._kernels.pool import ROUTES, SUMS, WIDEST, Form, Pooling, pooling_kernel
 from workbench._kernels.program import Call
-from workbench._model.pool_tables import Links
+from workbench._memory import check_fits
+from workbench._model.pool_tables import Links, in_stages
 
 _NARROW = 4
 _MOST_WRITTEN, _MOST_READ = 32, 48
@@ -15,7 +18,22 @@ _WORTH_A_KERNEL = 2**16
 """Floats read. Each form of block is compiled on first use, which a small array would never repay."""
 
 
-def pooling_call(work: int, form: Form, links: Links, items: int, width: int, **fields: Any) -> Call:
+def pooling_calls(
+    work: int, links: Links, items: int, width: int, fit: Callable[[Links], tuple[Links, Form]], **fields: Any
+) -> list[Call]:
+    """Calls to run one after another: the first reads `x`, and the last writes `out`. Only long sums need several."""
+    *earlier, last = in_stages(links) if work == SUMS else [links]
+    calls = []
+    for stage in earlier:
+        positions = len(stage.starts) - 1
+        check_fits(4 * items * positions * width, "the partial sums of these pooling windows")
+        partial = Scratch(items * positions * width)
+        calls.append(_call(work, *fit(stage), items, width, fields | {"out": partial}))
+        fields |= {"x": partial, "x_positions": positions}
+    return [*calls, _call(work, *fit(last), items, width, fields)]
+
+
+def _call(work: int, links: Links, form: Form, items: int, width: int, fields: dict[str, Any]) -> Call:
     positions = len(links.starts) - 1
     arguments = Pooling(items=items, width=width, out_positions=positions, **links._asdict(), **fields)
     cycles = items * (len(links.members) + positions) * (width * form.block / 4 + 4)
@@ -41,9 +59,9 @@ def fitted_form(work: int, links: Links, items: int, width: int) -> tuple[Links,
     return links, Form(width, whole=True)
 
 
-def suits(work: int, form: Form, width: int) -> bool:
+def suits_routes(form: Form, width: int) -> bool:
     """Vectors that overlap would count a routed gradient twice, and with few lanes scattering is quicker."""
-    return work != ROUTES or (width % form.lanes == 0 and form.lanes * form.block >= 8)
+    return width % form.lanes == 0 and form.lanes * form.block >= 8
 
 
 def _in_blocks(links: Links, width: int, block: int) -> tuple[Links, Form] | None:

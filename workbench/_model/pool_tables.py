@@ -1,17 +1,20 @@
 """A pool's windows as lists of flat positions, which is all that its kernels know of rank, stride and padding."""
 
 import math
-from functools import cached_property, lru_cache, reduce
+from functools import lru_cache, reduce
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+from workbench._forking import cached_property
 from workbench._memory import check_fits
 from workbench._model.windows import OUTSIDE, Axis, SlidingAxis, table_size, window_members
 
 _BYTES_PER_MEMBER = 48
 _LARGEST_INDEX = 2**31 - 1
+_LONGEST_SUM = 256
+_PIECE = 64
 
 
 class Links(NamedTuple):
@@ -24,6 +27,22 @@ class Links(NamedTuple):
 
 def _starts(counts: NDArray[np.int64]) -> NDArray[np.int64]:
     return np.concatenate([[0], np.cumsum(counts)], dtype=np.int64)
+
+
+def in_stages(links: Links) -> list[Links]:
+    """Tables that, each applied to the result of the one before, give the sums of `links` without a long one.
+
+    Equal terms all round the same way, so one float32 sum over a plain background drifts in proportion to its length.
+    """
+    counts = np.diff(links.starts)
+    if counts.max() <= _LONGEST_SUM:
+        return [links]
+    pieces = -(-counts // _PIECE)
+    starts = _starts(pieces)
+    numbers = np.arange(starts[-1])
+    piece_starts = np.repeat(links.starts[:-1] - _PIECE * starts[:-1], pieces) + _PIECE * numbers
+    totals = Links(starts, numbers.astype(np.int32), np.ones(len(numbers), np.float32))
+    return [links._replace(starts=np.append(piece_starts, links.starts[-1])), *in_stages(totals)]
 
 
 class PoolTables:

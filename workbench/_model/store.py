@@ -2,7 +2,6 @@
 
 import enum
 import numbers
-import threading
 from collections.abc import Iterator, MutableMapping
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -11,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from workbench._checks import real_number, whole_number
+from workbench._forking import Lock
 
 _FIRST_USER_KEY = 100
 _INITIAL_RANGE = 0.1
@@ -37,7 +37,7 @@ class _Slot:
     array: NDArray[Any]
 
 
-_id_lock = threading.Lock()
+_id_lock = Lock()
 _last_id = 0
 
 

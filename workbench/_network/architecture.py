@@ -4,11 +4,12 @@ import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
+from workbench._checks import as_unicode
 from workbench._model.containers import Residual, Sequential
 from workbench._model.graph import Graph
 from workbench._model.layers import BatchNorm, Conv, Dense, Dropout, Flatten, LeakyReLU, ReLU, Sigmoid, Tanh
 from workbench._model.pooling import AdaptiveAvgPool, AvgPool, MaxPool
-from workbench._values import Value
+from workbench._values import Value, overridden, stock_class
 
 _LAYERS = {
     kind.__name__: kind
@@ -25,16 +26,18 @@ def value_to_json(value: Any, kinds: Mapping[str, type]) -> Any:
         return [value_to_json(item, kinds) for item in value]
     if not isinstance(value, Value):
         return value
-    name = type(value).__name__
-    if kinds.get(name) is not type(value):
-        raise TypeError(f"a {name} cannot be saved: files hold only {', '.join(kinds)}")
-    arguments = {field.name: getattr(value, field.name) for field in dataclasses.fields(value) if field.init}
-    return {"type": name} | {key: value_to_json(item, kinds) for key, item in arguments.items()}
+    kind = stock_class(value)
+    if kinds.get(kind.__name__) is not kind or overridden(value):
+        raise TypeError(f"a {type(value).__name__} cannot be saved: files hold only {', '.join(kinds)}")
+    arguments = {field.name: getattr(value, field.name) for field in dataclasses.fields(kind) if field.init}
+    return {"type": kind.__name__} | {key: value_to_json(item, kinds) for key, item in arguments.items()}
 
 
 def value_from_json(saved: Any, kinds: Mapping[str, type]) -> Any:
     if isinstance(saved, list):
         return tuple(value_from_json(item, kinds) for item in saved)
+    if isinstance(saved, str):
+        return as_unicode(saved)  # Earlier releases saved any name on a layer without parameters.
     if not isinstance(saved, dict):
         return saved
     if saved["type"] not in kinds:

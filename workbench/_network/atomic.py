@@ -4,9 +4,12 @@ import contextlib
 import os
 import secrets
 import shutil
+import time
 from pathlib import Path
 
 PathLike = str | os.PathLike[str]
+
+_PAUSES = (0.01, 0.02, 0.05, 0.1, 0.2, 0.3, 0.3)
 
 
 def checked_path(name: str, path: object) -> Path:
@@ -37,7 +40,7 @@ def write_atomically(path: PathLike, content: bytes) -> None:
             os.fsync(file.fileno())
         with contextlib.suppress(OSError):
             shutil.copymode(destination, partial)
-        partial.replace(destination)
+        _replace(partial, destination)
     except OSError as error:
         reason = f"{error.strerror or error}; nothing was saved, and any earlier file is as it was"
         raise OSError(error.errno, reason, str(destination)) from error
@@ -45,6 +48,16 @@ def write_atomically(path: PathLike, content: bytes) -> None:
         with contextlib.suppress(OSError):
             partial.unlink()
     _sync_folder(destination.parent)
+
+
+def _replace(partial: Path, destination: Path) -> None:
+    """Windows refuses while another process, often a virus scanner or a reader, has either file open."""
+    for seconds in _PAUSES:
+        with contextlib.suppress(PermissionError):
+            partial.replace(destination)
+            return
+        time.sleep(seconds)
+    partial.replace(destination)
 
 
 def _sync_folder(folder: Path) -> None:

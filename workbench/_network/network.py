@@ -1,6 +1,5 @@
 """A model with its numbers."""
 
-import threading
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -11,6 +10,7 @@ from workbench._data.encoder import Encoder
 from workbench._data.inputs import model_inputs
 from workbench._engine.inference import Inference
 from workbench._engine.passes import EmptyPass, Pass
+from workbench._forking import Lock
 from workbench._memory import check_fits
 from workbench._model.graph import Graph, Params, add_working_buffers, check_shapes
 from workbench._model.pool_arrays import as_floats
@@ -40,7 +40,7 @@ class Network:
         self._start_afresh()
 
     def _start_afresh(self) -> None:
-        self._lock = threading.Lock()
+        self._lock = Lock()
         self._inference = Inference(self._graph)
         self._pass: Pass | EmptyPass | None = None
 

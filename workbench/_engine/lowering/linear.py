@@ -23,6 +23,9 @@ _MOST_SHARDS = 16
 _MOST_SHARDED_WEIGHTS = 2**19
 """A shard keeps a tile's activations in one core's cache, which saves a third of a small sparse step, but costs a copy
 of the gradient."""
+# Equal terms all round the same way, so a float32 sum of n of them drifts by about n * 1e-8.
+_MOST_TERMS = 8192
+_MOST_SITES_A_SHARD = 1024
 
 
 def _sources(plan: Plan, matrix: Matrix, buffer: Scratch, reads: Reads) -> AddressTable:
@@ -44,15 +47,23 @@ def _product(plan: Plan, matrix: Matrix, sources: AddressTable, y: Scratch, rows
     # Few sites cannot be shared out evenly, so their rows are.
     parts, blocks = (wanted, 1) if sites >= 4 * wanted else (common := math.gcd(sites, wanted), wanted // common)
     blocks = min(rows, blocks * math.ceil(rows / blocks / _MOST_ROWS))
-    arguments = Product(sources, taps, y, sites, rows, blocks, padding=sources.outside, **fields)
+    subtotals = Scratch(y.size) if matrix.mask.size // rows > _MOST_TERMS else None
+    arguments = Product(sources, taps, y, sites, rows, blocks, padding=sources.outside, subtotals=subtotals, **fields)
     return Call(matrix.product, arguments, parts * blocks, cycles)
+
+
+def _shards(matrix: Matrix, sites: int, chunk: int) -> int:
+    most = max(1, min(_MOST_SHARDS, sites // chunk, _MOST_SHARDED_WEIGHTS // matrix.mask.size))
+    if sites > most * _MOST_SITES_A_SHARD:
+        # As many shards as sites in each, but in no more memory than the output's gradient takes.
+        most = max(most, min(math.isqrt(sites), sites * LANES // matrix.wiring.columns))
+    return 1 << most.bit_length() - 1
 
 
 def _weight_gradient(plan: Plan, node: Node, matrix: Matrix, sources: AddressTable, dy: Scratch) -> Call:
     sites, taps = sources.offsets.shape
     chunk = min(sites, matrix.chunk)
-    most_shards = max(1, min(_MOST_SHARDS, sites // chunk, _MOST_SHARDED_WEIGHTS // matrix.mask.size))
-    shards = 1 << most_shards.bit_length() - 1
+    shards = _shards(matrix, sites, chunk)
     cycles = _cycles(plan, matrix)
     blocks = math.ceil(task_count(cycles, shards * math.ceil(matrix.wiring.rows / 3)) / shards)
     grads = plan.gradient_of(node.name, Buffer.WEIGHTS, shards)

@@ -10,7 +10,7 @@ from workbench._kernels.buffers import Scratch
 from workbench._kernels.processor import LANES
 from workbench._kernels.program import Call
 from workbench._model.graph import Node
-from workbench._model.pool_calls import pooling_call, tile_form
+from workbench._model.pool_calls import pooling_calls, tile_form
 from workbench._model.pool_tables import Links
 from workbench._model.pooling import Averaging, MaxPool
 from workbench._model.sizes import Shape
@@ -21,7 +21,9 @@ def _emit(
 ) -> tuple[Call, Scratch]:
     (*axes, channels), out = shapes[0], plan.buffer(shapes[1])
     fields |= {"x": x.buffer, "x_positions": math.prod(axes), "out": out}
-    plan.emit(call := pooling_call(work, tile_form(work), links, plan.tiles, channels * LANES, **fields))
+    form = tile_form(work)
+    for call in pooling_calls(work, links, plan.tiles, channels * LANES, lambda stage: (stage, form), **fields):
+        plan.emit(call)
     return call, out
 
 
