@@ -16,6 +16,7 @@ SECTIONS = {
     "unpruned": ("speed", "run_unpruned", "the standard jobs with no pruning"),
     "avx2": ("speed", "run_avx2", "the standard jobs limited to AVX2"),
     "accuracy": ("accuracy", "run", "final accuracy, cubic and one shot, on three seeds"),
+    "channels": ("channels", "run", "default channel pruning against the same model made narrower"),
     "step": ("steps", "run_step", "a sparse step against a dense one; the share of the machine's peak"),
     "shapes": ("steps", "run_shapes", "training steps of other models beside PyTorch"),
     "pooling": ("pooling", "run", "pooling beside PyTorch and the memory limit"),

@@ -1,7 +1,12 @@
 """Optional dependencies."""
 
 import importlib
+import importlib.metadata
+import importlib.util
+import sys
 from typing import Any
+
+from packaging.requirements import Requirement
 
 
 def require(module: str, extra: str) -> Any:
@@ -9,7 +14,32 @@ def require(module: str, extra: str) -> Any:
     try:
         return importlib.import_module(module)
     except ModuleNotFoundError as error:
+        packages = " ".join(f'"{package}"' for package in _packages(extra) or [module.partition(".")[0]])
         raise ImportError(
-            f"this needs {module}, which could not be imported ({error}). "
-            f'In your checkout of pruning-workbench, run: pip install ".[{extra}]"'
+            f"this needs {module}, which could not be imported ({error}). To install it, run: {_installer()} {packages}"
         ) from error
+
+
+def _packages(extra: str) -> list[str]:
+    """What the extra brings. Its own name would do only for an installer that can find this package again."""
+    declared = (it.requires or [] for it in importlib.metadata.distributions(name="pruning-workbench"))
+    packages = []
+    for requirement in map(Requirement, next(declared, [])):
+        marker, requirement.marker = requirement.marker, None
+        if marker and marker.evaluate({"extra": extra}) and not marker.evaluate({"extra": ""}):
+            packages.append(str(requirement))
+    return packages
+
+
+def _installer() -> str:
+    """A command that installs into this very Python, which need not be the one on the shell's path."""
+    in_ipython = running_shell() is not None
+    if importlib.util.find_spec("pip") is None:  # as in the environments that uv makes
+        return f'{"!" * in_ipython}uv pip install --python "{sys.executable}"'
+    return "%pip install" if in_ipython else f'"{sys.executable}" -m pip install'
+
+
+def running_shell() -> Any:
+    """IPython's shell, if this process runs one."""
+    ipython = sys.modules.get("IPython")
+    return ipython.get_ipython() if ipython else None

@@ -55,6 +55,10 @@ class Notebook:
         )
         assert not errors, "\n".join(errors[0]["traceback"])
 
+    def start(self, code):
+        """Run code in the kernel, and return without waiting for it to end."""
+        self.page.evaluate(f"code => {{ {_PANEL}.sessionContext.session.kernel.requestExecute({{code}}) }}", code)
+
     def evaluate(self, expression):
         """The value of a Python expression in the notebook's kernel, by way of JSON."""
         reply = self.page.evaluate(_EVALUATE, f"__import__('json').dumps({expression}).encode().hex()")

@@ -123,3 +123,26 @@ def test_a_plot_is_a_picture_in_the_first_cell_of_a_fresh_kernel(run_notebook):
     picture = notebook.page.locator(".jp-OutputArea img")
     assert picture.evaluate("image => image.decode().then(() => image.naturalWidth)") > 400
     assert "10/10" in notebook.page.locator(".workbench-progress").inner_text()
+
+
+@pytest.mark.parametrize(
+    "start",
+    [
+        "work = endless.run(background=True)",
+        "work = wb.sweep(endless, {'dense': None}, background=True)",
+        "work = wb.Tuner(endless)\nwork.train()\ndisplay(work)",
+    ],
+    ids=["run", "sweep", "Tuner"],
+)
+def test_a_panel_says_that_interrupt_is_the_way_while_a_cell_waits(run_notebook, start):
+    notebook = run_notebook(EXAMPLE, f"endless = experiment.replace(steps=wb.Steps(100_000))\n{start}")
+    page = notebook.page
+    stop = page.locator(".jp-OutputArea").get_by_role("button", name="Stop", disabled=False)
+    stop.wait_for()
+    notebook.start("work.wait()\nwaited = True")
+    hint = page.locator(".jp-OutputArea").get_by_text("Interrupt the kernel to stop")
+    hint.wait_for()
+    stop.wait_for(state="detached")
+    notebook.command("notebook:interrupt-kernel")
+    hint.wait_for(state="detached")
+    assert notebook.evaluate("waited")

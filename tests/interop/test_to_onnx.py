@@ -157,5 +157,5 @@ def test_a_failed_export_keeps_the_earlier_file(path):
 )
 def test_a_missing_extra_gives_the_install_command(function, arguments, extra, monkeypatch):
     monkeypatch.setitem(sys.modules, extra, None)
-    with pytest.raises(ImportError, match=rf'pip install "\.\[{extra}\]"'):
+    with pytest.raises(ImportError, match=rf'pip install .*"{extra}>='):
         getattr(wb.interop, function)(*[None] * arguments)

@@ -63,7 +63,7 @@ def test_a_file_in_place_of_the_folder_is_refused(tmp_path, capsys):
 def test_without_jupyterlab_it_says_how_to_install_it(tmp_path, monkeypatch, capsys):
     monkeypatch.setitem(sys.modules, "jupyterlab.labapp", None)
     assert _cli.main(["lab", str(tmp_path / "folder")]) == 1
-    assert 'pip install ".[lab]"' in capsys.readouterr().err
+    assert re.search(r'pip install .*"jupyterlab>=', capsys.readouterr().err)
     assert list(tmp_path.iterdir()) == []
 
 

@@ -8,7 +8,7 @@ import pandas as pd
 import pytest
 from nbval.plugin import get_sanitize_patterns
 
-from tests.optional import needed_packages
+from tests.optional import needed_packages, notebook_code
 from workbench._bundled import bundled_folder
 
 NOTEBOOKS = sorted(bundled_folder("notebooks").glob("*.ipynb"))
@@ -44,6 +44,19 @@ def test_nbval_overlooks_times_and_tables_of_metrics():
     for text in (repr(table), table._repr_html_(), repr(table.iloc[0])):
         assert sanitized(text) == "TABLE"
     assert sanitized("took 1.25 s, or 1,250 ms") == "took TIME, or TIME"
+
+
+def test_nbval_overlooks_a_printed_measure_but_not_its_label():
+    assert sanitized("dense accuracy: 86.5%\n12 cuts\n") == "dense accuracy: FIGURE\n12 cuts\n"
+
+
+@pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)
+def test_a_notebook_shows_figures_and_installs_what_it_needs(path):
+    cells = [cell for cell in nbformat.read(path, as_version=4).cells if cell.cell_type == "code"]
+    printed = "".join(output.get("text", "") for cell in cells for output in cell.outputs)
+    assert not re.search(r": (True|False)$", printed, re.MULTILINE), "print the figure, and assert the check"
+    installs = " ".join(re.findall("%pip install .*", cells[0].source))
+    assert [package for package in needed_packages(notebook_code(path)) if package not in installs] == []
 
 
 def test_nbval_compares_counts_and_checks():

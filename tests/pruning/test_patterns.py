@@ -95,11 +95,11 @@ def test_frequent_small_cuts_still_take_the_weakest_channels_not_the_cheapest():
     assert (living(bench, "dense_1").sum(), living(bench, "dense_2").sum()) == (4, 8)
 
 
-@pytest.mark.parametrize("pattern", ["channel", wb.Block(1, 10)], ids=repr)
-def test_a_layer_down_to_one_group_is_named(pattern):
+@pytest.mark.parametrize(("pattern", "allocation"), [("channel", {"dense_1": 1e-3}), (wb.Block(1, 10), "global")])
+def test_a_layer_down_to_one_group_is_named(pattern, allocation):
     bench = Bench(nn.Sequential([nn.Dense(10), nn.Dense(10), nn.Dense(10)]), (10,))
     bench.weights["dense_1"] *= 1e-3
-    pruner = bench.pruner(wb.Pruning(wb.OneShot(0, 0.65), pattern=pattern))
+    pruner = bench.pruner(wb.Pruning(wb.OneShot(0, 0.65), pattern=pattern, allocation=allocation))
     bench.cut(pruner, 0)
     assert bench.alive["dense_1"] == 10
     assert "'dense_1' is held at its floor of one" in pruner.floor_warnings(bench.alive)[0]

@@ -76,7 +76,7 @@ def test_a_floor_is_foreseen_where_the_allocation_decides_it():
 @pytest.mark.parametrize(
     ("options", "known"),
     [
-        ({"pattern": "channel"}, False),
+        ({"pattern": "channel"}, True),
         ({"pattern": "channel", "allocation": "uniform"}, True),
         ({"pattern": "channel", "exclude": ["dense_3"]}, True),
         ({"pattern": wb.Block(4, 4)}, False),

@@ -133,10 +133,14 @@ def test_counts_floors_patterns_and_the_preview_hold(seed, pattern):
             assert totals[-1] == max(target, sum(min(floors[name], start_alive[name]) for name in sizes))
 
     check_pattern(bench, start, pattern)
+    sizes_left = [
+        sum(group.values())
+        for group in removable_groups(bench, pruning)
+        if any(group.values()) and all(alive[name] - count >= floors[name] for name, count in group.items() if count)
+    ]
     if not (isinstance(pattern, wb.Block) and pruning.allocation == "uniform"):  # there each layer rounds for itself
-        for group in removable_groups(bench, pruning):
-            fits = all(alive[name] - count >= floors[name] for name, count in group.items() if count)
-            assert not (fits and 0 < sum(group.values()) <= totals[-1] - target)
+        # Channels stop at the first that does not fit; other patterns go on until none does.
+        assert totals[-1] - target < (max if pattern == "channel" else min)(sizes_left, default=math.inf)
     assert not bench.cut(pruner, step).masks, "the same cut made twice changes nothing"
 
     estimated = any("estimates" in warning for warning in preview.warnings)

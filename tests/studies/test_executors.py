@@ -5,6 +5,7 @@ import time
 from concurrent.futures import BrokenExecutor, ProcessPoolExecutor, ThreadPoolExecutor
 from pathlib import Path
 
+import numpy as np
 import pytest
 from pandas.testing import assert_frame_equal
 
@@ -211,3 +212,15 @@ def test_a_finished_sweep_leaves_nothing_on_the_cluster(client):
     result = wb.sweep(small.experiment(), {"dense": None}, executor=client, progress=False)
     until(lambda: not [key for key in list(client.cluster.scheduler.tasks) if key.startswith("workbench")])
     assert len(result.runs) == 3
+
+
+def test_workers_map_the_datas_file_themselves_and_say_when_they_cannot(remote, tmp_path):
+    x, y = small.experiment().data.train
+    np.save(tmp_path / "x.npy", x)
+    experiment = small.experiment().replace(data=wb.Dataset(np.load(tmp_path / "x.npy", mmap_mode="r"), y))
+    options = {"seeds": 1, "executor": remote, "progress": False}
+    assert wb.sweep(experiment, {"dense": None}, **options).table["status"].tolist() == ["finished"]
+    (tmp_path / "x.npy").unlink()  # This process keeps its map, as if the workers were on other machines.
+    with pytest.warns(UserWarning, match="memory-mapped from .*x.npy, .*cannot be read"):
+        result = wb.sweep(experiment.replace(steps=wb.Steps(1, batch_size=8)), {"dense": None}, **options)
+    assert result.table["status"].tolist() == ["failed"]

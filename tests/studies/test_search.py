@@ -130,5 +130,5 @@ def test_bad_arguments(pruning, trials, words):
 
 def test_without_optuna_the_error_gives_the_install_command(monkeypatch):
     monkeypatch.setitem(sys.modules, "optuna", None)
-    with pytest.raises(ImportError, match=r'pip install "\.\[search\]"'):
+    with pytest.raises(ImportError, match=r'pip install .*"optuna>='):
         wb.search(small.experiment(), trials=3)

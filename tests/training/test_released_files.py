@@ -11,8 +11,11 @@ import workbench as wb
 from tests.training import cases, released
 from workbench._training.serial import experiment_key
 
+pytestmark = pytest.mark.filterwarnings("ignore:.*unreachable")  # One neuron of so small a model is 11% of it.
+
 FIXTURES = cases.ROOT / "tests" / "training" / "fixtures" / "7d5b598"
 EXPECTED = json.loads((FIXTURES / "expected.json").read_text(encoding="utf-8"))
+CHANNEL_KEY = "d5ae6de4f7df3c042974cceb2991e9ceda1b85871e4aac6092aacd9e929020be"  # with the rule's number in it
 
 
 def facts(run):
@@ -29,10 +32,11 @@ def folder(tmp_path):
     return shutil.copytree(FIXTURES, tmp_path / "saved")
 
 
-def test_experiments_keep_their_keys():
+def test_experiments_keep_their_keys_unless_they_prune_by_channel():
     keys = {name: experiment_key(experiment) for name, experiment in released.keyed_experiments().items()}
     assert keys.keys() == EXPECTED["keys"].keys()
-    assert [name for name in keys if keys[name] != EXPECTED["keys"][name]] == []
+    assert [name for name in keys if keys[name] != EXPECTED["keys"][name]] == ["channels"]
+    assert keys["channels"] == CHANNEL_KEY
 
 
 def test_a_network_predicts_what_it_did():
@@ -76,3 +80,44 @@ def test_a_tuner_starts_with_its_runs_labels_pins_and_repeats(tuner):
     _, by_weights, by_channels = tuner._session.shelf.entries
     assert (by_weights.pinned, by_channels.pinned) == (True, False)
     assert dataclasses.asdict(by_weights.repeats) == EXPECTED["repeats"]
+
+
+def test_a_sweep_trains_channel_runs_again_and_leaves_the_old_files(folder):
+    for trained in (2, 0):
+        sweep = wb.sweep(released.small(), released.VARIANTS, seeds=2, directory=folder / "sweep", progress=False)
+        assert sweep._study.tally._trained == trained
+    assert cases.result(sweep.runs["channels", 0]) == cases.result(fresh_channel_run())
+    assert contents(folder / "sweep").items() > contents(FIXTURES / "sweep").items()
+
+
+def fresh_channel_run():
+    return released.small().replace(pruning=released.VARIANTS["channels"]).run(progress=False)
+
+
+def test_a_tuner_keeps_an_old_channel_run_but_does_not_answer_with_it(tuner, folder):
+    assert "the result will differ" in tuner.code()
+    tuner.train()
+    tuner.wait()
+    assert cases.result(tuner.runs["run 3"]) == cases.result(fresh_channel_run())
+    tuner._session.toggle_pin(tuner._session.shelf.entries[2])  # which writes its file again
+    later = wb.Tuner(tuner.experiment, directory=folder / "tuner")
+    later.close()
+    assert [entry.is_repeatable for entry in later._session.shelf.entries] == [True, True, False, True]
+    assert facts(later.runs["by channels"]) == EXPECTED["tuner"]["by channels"]
+
+
+@pytest.mark.parametrize(("name", "reused"), [("channels-stopped", 0), ("channels-uncut", 12)])
+def test_a_branch_takes_no_step_that_the_old_rule_cut(name, reused):
+    run = wb.load_run(FIXTURES / f"{name}.safetensors", cases.signals())
+    branch = run.branch(released.VARIANTS["channels"], progress=False)
+    assert branch.reused_steps == reused
+    assert reused or cases.result(branch) == cases.result(fresh_channel_run())
+
+
+def test_an_old_channel_run_resumes_with_a_warning_and_stays_marked(tmp_path):
+    run = wb.load_run(FIXTURES / "channels-stopped.safetensors", cases.signals())
+    with pytest.warns(UserWarning, match="chose channels by another rule"):
+        run.resume(progress=False, checkpoint=tmp_path / "run")
+    assert run.status == "finished"
+    loaded = wb.load_run(tmp_path / "run", cases.signals())
+    assert loaded.branch(released.VARIANTS["channels"], progress=False).reused_steps == 0

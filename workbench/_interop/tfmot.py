@@ -9,7 +9,7 @@ from typing import Any
 
 from workbench._checks import fraction
 from workbench._interop.config_fields import REQUIRED, Ramp, checked_fields, missed_last_cut, step_field
-from workbench._pruning.schedules import Cubic, Linear, OneShot, Polynomial, Schedule
+from workbench._pruning.schedules import Cubic, Linear, OneShot, Polynomial, Schedule, spelt_out
 
 _FIELDS: dict[str, dict[str, Any]] = {
     "PolynomialDecay": {
@@ -27,8 +27,11 @@ CLASS_NAMES = tuple(_FIELDS)
 
 def read_tfmot(entry: Mapping[str, Any]) -> tuple[Schedule, list[str]]:
     """The schedule, and how TF-MOT would differ from it."""
-    name = entry["class_name"]
-    fields = checked_fields(f"the config of TF-MOT's {name}", entry.get("config"), _FIELDS[name])
+    name, config = entry["class_name"], entry.get("config")
+    # Keras wraps what get_config() gives, and TF-MOT's schedules have wrapped that already.
+    if isinstance(config, Mapping) and config.get("class_name") == name:
+        config = config.get("config")
+    fields = checked_fields(f"the config of TF-MOT's {name}", config, _FIELDS[name])
     begin, frequency = step_field(fields, "begin_step"), step_field(fields, "frequency", minimum=1)
     if name == "ConstantSparsity":
         end = step_field(fields, "end_step", minimum=-1)
@@ -52,6 +55,7 @@ def schedule_to_tfmot(schedule: Schedule) -> dict[str, Any]:
     """
     if not isinstance(schedule, Schedule):
         raise TypeError(f"schedule ({schedule!r}) must be a Schedule, such as Cubic(100, 600, 0.9)")
+    schedule = spelt_out(schedule)
     if schedule.final_sparsity == 1:
         raise ValueError("final_sparsity (1.0) must be less than 1 for TF-MOT")
     differences = []

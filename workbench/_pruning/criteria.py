@@ -2,11 +2,12 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from functools import cached_property
 from typing import Any, Protocol
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
+
+from workbench._forking import cached_property
 
 Scores = NDArray[np.floating[Any]]
 Positions = NDArray[np.intp]

@@ -3,11 +3,11 @@
 import math
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from functools import cached_property
 
 import numpy as np
 from numpy.typing import NDArray
 
+from workbench._forking import cached_property
 from workbench._model.graph import Graph
 from workbench._model.store import Buffer
 from workbench._pruning.allocation import Allocation
@@ -22,6 +22,7 @@ from workbench._pruning.select_weights import NMSelector, WeightSelector
 from workbench._pruning.selection import Forecast, Live, Mask, Selector
 
 _NOTABLE_SHORTFALL = 0.005  # whole groups rarely meet a target exactly; a smaller miss is left to the preview
+_NOTABLE_CHANNEL_SHORTFALL = 0.05  # one neuron of a small layer is several percent
 
 
 @dataclass(frozen=True)
@@ -167,7 +168,7 @@ class Pruner:
             return Forecast(np.zeros(0, np.int64), set())
         return self._selector.forecast(self._sparsities, self._wanted == self._finally_wanted)
 
-    def _shortfall_warnings(self, tolerance: float) -> list[str]:
+    def _shortfall_warnings(self, *, notable_only: bool) -> list[str]:
         schedule, forecast = self.pruning.schedule, self._forecast
         alive = int(forecast.alive[-1]) if len(forecast.alive) else self._start_alive
         reached = f"{'about ' if forecast.doubt else ''}{1 - alive / self.weight_count:.2%}"
@@ -176,8 +177,15 @@ class Pruner:
                 f"The run ends at step {self.total_steps}, before the schedule does (step {schedule.end_step}): "
                 f"sparsity will reach {reached}, not {schedule.final_sparsity:.2%}."
             ]
-        if (missed := alive - self._finally_wanted) <= tolerance * self.weight_count:
+        rounded = self.pruning.pattern == "channel" and not forecast.held
+        tolerance = _NOTABLE_CHANNEL_SHORTFALL if rounded else _NOTABLE_SHORTFALL
+        if (missed := alive - self._finally_wanted) <= notable_only * tolerance * self.weight_count:
             return []
+        if rounded and missed <= tolerance * self.weight_count:
+            return [
+                f"Sparsity will reach {reached}, a little under the target of {schedule.final_sparsity:.2%}, "
+                "since only whole channels go."
+            ]
         if self._finally_wanted < self._floors.sum() and (forecast.held or self.pruning.pattern == "unstructured"):
             cause = f"the layers' floors (min_density={self.pruning.min_density:g}, and at least one weight)"
         else:
@@ -188,12 +196,16 @@ class Pruner:
         ]
 
     def start_warnings(self) -> list[str]:
-        """What to warn of before training: that the run will not reach the sparsity asked for."""
-        return self._shortfall_warnings(_NOTABLE_SHORTFALL)
+        """What to warn of before training: a sparsity that the run will not reach, or a layer left too narrow."""
+        return self._shortfall_warnings(notable_only=True) + self._bottleneck_warnings()
+
+    def _bottleneck_warnings(self) -> list[str]:
+        estimated = self._forecast.doubt is not None
+        return [narrow.warning(self.pruning.allocation, estimated=estimated) for narrow in self._forecast.bottlenecks]
 
     def preview(self) -> Preview:
         forecast, pattern = self._forecast, self.pruning.pattern
-        warnings = self._shortfall_warnings(0)
+        warnings = self._shortfall_warnings(notable_only=False) + self._bottleneck_warnings()
         if len(self.cut_steps) and self.cut_steps[-1] == self.total_steps:
             warnings.append(
                 f"The last cut is at the run's end (step {self.total_steps}): no steps are left to recover."
@@ -216,7 +228,7 @@ def _effective_cuts(pruner: Pruner | None) -> Ints:
     if pruner is None:
         return np.zeros((0, 3), np.int64)
     wanted = pruner._wanted
-    final = (wanted == pruner._finally_wanted) & (not isinstance(pruner._selector, WeightSelector))
+    final = (wanted == pruner._finally_wanted) & (not isinstance(pruner._selector, WeightSelector | ChannelSelector))
     return np.column_stack([pruner.cut_steps, wanted, final])[np.diff(wanted, prepend=pruner._start_alive) < 0]
 
 

@@ -9,7 +9,7 @@ from workbench._checks import fraction, real_number
 from workbench._pruning.criteria import CRITERIA, ScoredLayer
 from workbench._pruning.frozen import FrozenMapping, Replaceable
 from workbench._pruning.patterns import NM, Block
-from workbench._pruning.schedules import SCHEDULES, Schedule
+from workbench._pruning.schedules import SCHEDULES, Schedule, spelt_out
 
 ALLOCATIONS = ("global", "uniform", "erk")
 PATTERNS = ("unstructured", "channel")
@@ -66,6 +66,7 @@ class Pruning(Replaceable):
             _check_option("criterion", self.criterion, CRITERIA, "a function of the layer")
         if not isinstance(self.pattern, Block | NM):
             _check_option("pattern", self.pattern, PATTERNS, "a Block(rows, cols) or NM(keep, of)")
+        self._set(schedule=spelt_out(self.schedule))
         self._set(
             exclude=_checked_names("exclude", self.exclude), min_density=fraction("min_density", self.min_density)
         )

@@ -10,12 +10,17 @@ import numpy as np
 from numpy.typing import NDArray
 
 from workbench._checks import fraction, real_number, whole_number
+from workbench._memory import check_fits
 from workbench._pruning.frozen import FrozenMapping, Replaceable
+from workbench._values import overridden
 
 Ints = NDArray[np.int64]
 Floats = NDArray[np.float64]
 
 _LAST_STEP = 2**53  # beyond it, float64 cannot tell one step from the next
+_MOST_CUTS = 10**8
+_BYTES_A_CUT = 80
+_LONGEST_SUBCLASS = 10**6  # steps, each of which it is asked about
 
 
 def _checked_step(name: str, value: object) -> int:
@@ -23,6 +28,13 @@ def _checked_step(name: str, value: object) -> int:
     if step > _LAST_STEP:
         raise ValueError(f"{name} ({step}) must be at most {_LAST_STEP}")
     return step
+
+
+def _check_cut_count(count: int) -> None:
+    advice = "cut less often: raise frequency, or lower rounds"
+    if count > _MOST_CUTS:
+        raise ValueError(f"the schedule makes {count:,} cuts, over the limit of {_MOST_CUTS:,}; {advice}")
+    check_fits(_BYTES_A_CUT * count, f"a schedule of {count:,} cuts", advice=advice)
 
 
 class Schedule(Replaceable, abc.ABC):
@@ -121,7 +133,9 @@ class _Ramp(_Window):
 
     def _cut_steps(self, last_step: int) -> Ints:
         stride = min(self.frequency, _LAST_STEP)
-        steps = np.arange(self.start_step, min(self.end_step, last_step + 1), stride, dtype=np.int64)
+        window = self.start_step, min(self.end_step, last_step + 1), stride
+        _check_cut_count(len(range(*window)))
+        steps = np.arange(*window, dtype=np.int64)
         return np.append(steps, self.end_step) if self.end_step <= last_step else steps
 
 
@@ -238,6 +252,7 @@ class Iterative(_Window, _Stairs):
             raise ValueError(f"rounds ({self.rounds}) must be at most the {steps} steps from start_step to end_step")
 
     def _stairs(self) -> tuple[Ints, Floats]:
+        _check_cut_count(self.rounds)
         rounds, gaps = np.arange(self.rounds, dtype=np.int64), self.rounds - 1
         gap, spare = divmod(self.end_step - self.start_step, gaps)
         steps = self.start_step + rounds * gap + (2 * rounds * spare + gaps) // (2 * gaps)
@@ -291,6 +306,26 @@ class Piecewise(_Stairs):
 
     def _stairs(self) -> tuple[Ints, Floats]:
         return np.array(list(self.points), np.int64), np.array(list(self.points.values()))
+
+
+def spelt_out(schedule: Schedule) -> Schedule:
+    """The schedule itself or, for a user's subclass that changes the curve, the `Piecewise` with the same cuts.
+
+    Runs work on whole arrays of steps, and files hold no code, so neither could follow the subclass's methods.
+    """
+    if not overridden(schedule):
+        return schedule
+    name, steps = type(schedule).__name__, range(schedule.start_step, schedule.end_step + 1)
+    if len(steps) > _LONGEST_SUBCLASS:
+        raise ValueError(
+            f"schedule ({name}) spans {len(steps):,} steps, over the limit of {_LONGEST_SUBCLASS:,} for a subclass; "
+            "give its cuts to Piecewise"
+        )
+    try:
+        cuts = filter(schedule.should_prune_at_step, steps)
+        return Piecewise({step: schedule.sparsity_at_step(step) for step in cuts})
+    except ValueError as error:
+        raise ValueError(f"schedule ({name}): {error}") from error
 
 
 SCHEDULES: dict[str, type[Schedule]] = {

@@ -2,12 +2,12 @@
 
 import math
 from collections.abc import Sequence
-from functools import cached_property
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from workbench._forking import cached_property
 from workbench._pruning.allocation import Allocation
 from workbench._pruning.criteria import Positions
 from workbench._pruning.patterns import Block

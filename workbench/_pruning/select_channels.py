@@ -2,15 +2,16 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from functools import cached_property
 
 import numpy as np
 
+from workbench._forking import cached_property
 from workbench._model.channels import Channels, Units, trace_channels
 from workbench._model.graph import Graph, Node
 from workbench._model.layers import BatchNorm
 from workbench._model.store import Buffer
 from workbench._pruning.allocation import Allocation
+from workbench._pruning.bottlenecks import bottlenecks
 from workbench._pruning.schedules import Floats, Ints
 from workbench._pruning.selection import Forecast, Live, Mask, Selection, Selector
 
@@ -55,15 +56,16 @@ class _Family:
     """Removable units that are channels of the same arrays, with the layers that make them and that they touch."""
 
     units: Units
+    channels_a_unit: int
     makers: list[int]
     layers: list[int]
 
 
 class _Removal:
-    """Takes units one at a time: the weakest of all, or of the family that is densest for its allocation."""
+    """Takes units one at a time: the weakest of the family whose turn it is. The scores have no say in the turns."""
 
     def __init__(self, selector: "ChannelSelector", masks: Sequence[Mask], scores: Floats | None) -> None:
-        self._selector, self._scores = selector, scores
+        self._selector = selector
         self.tallies = [_Tally(mask, *units) for mask, units in zip(masks, selector.layer_units, strict=True)]
         self.alive = [int(tally.counts.sum()) for tally in self.tallies]
         self.held: set[int] = set()
@@ -72,7 +74,8 @@ class _Removal:
             weights[list(tally.rows)] += tally.counts.sum(axis=1)
             if -1 not in tally.columns:
                 weights[list(tally.columns)] += tally.counts.sum(axis=0)
-        living = [family.units[weights[family.units] > 0] for family in selector.families]
+        self.living = weights > 0
+        living = [family.units[self.living[family.units]] for family in selector.families]
         self._costs_at_start = [weights[units] for units in living]
         if scores is not None:
             living = [units[np.argsort(-scores[units], kind="stable")] for units in living]
@@ -87,17 +90,16 @@ class _Removal:
 
     def _urgency(self, index: int) -> tuple[float, int]:
         allocation, family = self._selector.allocation, self._selector.families[index]
-        unit = self._queues[index][-1]
-        if allocation.is_global and self._scores is not None:
-            return -self._scores[unit], unit
+        # Of families that are level the earlier gives first, since that thins the later one as well.
         if allocation.is_global:
-            return self._survivors[index] / len(family.units), unit
-        # Of equally dense families the earlier gives first, since that thins the later one as well.
+            # A channel is worth 1 / width**3 and saves weights / width, so a narrow or a cheap layer is left alone.
+            width = self._survivors[index] * family.channels_a_unit
+            return sum(self.alive[layer] for layer in family.layers) * width**2, -index
         alive = sum(self.alive[layer] for layer in family.makers)
         return alive / sum(allocation.shares[layer] for layer in family.makers), -index
 
-    def take(self, budget: int, final: bool) -> Iterator[tuple[int, int]]:
-        """Remove units until `budget` weights have gone, yielding each unit with what it cost."""
+    def take(self, budget: int) -> Iterator[tuple[int, int]]:
+        """Remove units until the next would pass `budget` weights, yielding each unit with what it cost."""
         floors = self._selector.floors
         while budget > 0 and (waiting := [index for index, queue in enumerate(self._queues) if queue]):
             index = max(waiting, key=self._urgency)
@@ -105,15 +107,16 @@ class _Removal:
             costs = {layer: self.tallies[layer].cost(unit) for layer in self._selector.families[index].layers}
             total = sum(costs.values())
             at_floor = [layer for layer, cost in costs.items() if cost and self.alive[layer] - cost < floors[layer]]
-            if total > budget and not at_floor and not final:
+            if total > budget and not at_floor:
                 return
             self._queues[index].pop()
             self.held.update(at_floor)
-            if at_floor or total > budget:
+            if at_floor:
                 continue
             for layer, cost in costs.items():
                 self.tallies[layer].remove(unit)
                 self.alive[layer] -= cost
+            self.living[unit] = False
             self._survivors[index] -= 1
             if self._survivors[index] == 1:
                 self.held.update(self._selector.families[index].makers)
@@ -122,11 +125,13 @@ class _Removal:
 
 
 class ChannelSelector(Selector):
+    """Even a final cut stops at the first unit that does not fit: cheaper ones would empty a small layer for little."""
+
     def __init__(
         self, allocation: Allocation, floors: Ints, graph: Graph, nodes: Sequence[Node], masks: Sequence[Mask]
     ) -> None:
         super().__init__(allocation, floors)
-        self._start_masks = masks
+        self._graph, self._start_masks = graph, masks
         self.channels: Channels = trace_channels(graph)
         self.layer_units = [(self.channels.outputs[node.name], self.channels.columns(node)) for node in nodes]
         self._cleared_with_unit = [
@@ -154,7 +159,8 @@ class ChannelSelector(Selector):
                 if columns is not None and family_of[columns[0]] == family
             ]
             units = np.flatnonzero(self._removable & (family_of == family))
-            families.append(_Family(units, makers, sorted({*makers, *readers})))
+            channels_a_unit = min(np.count_nonzero(self.layer_units[layer][0] == units[0]) for layer in makers)
+            families.append(_Family(units, int(channels_a_unit), makers, sorted({*makers, *readers})))
         return families
 
     def _unit_scores(self, layers: list[Live]) -> Floats:
@@ -171,7 +177,7 @@ class ChannelSelector(Selector):
     def select(self, layers: list[Live], sparsity: float, final: bool) -> Selection:
         removal = _Removal(self, [layer.mask for layer in layers], self._unit_scores(layers))
         gone = np.zeros(len(self._removable), bool)
-        gone[[unit for unit, _ in removal.take(self._surplus(layers, sparsity), final)]] = True
+        gone[[unit for unit, _ in removal.take(self._surplus(layers, sparsity))]] = True
         masks = {}
         for index, (layer, (rows, columns)) in enumerate(zip(layers, self.layer_units, strict=True)):
             if removal.alive[index] < len(layer.positions):
@@ -185,11 +191,11 @@ class ChannelSelector(Selector):
         start = int(self.allocation.start.sum())
         surpluses = start - self.allocation.wanted(sparsities)
         removal = _Removal(self, self._start_masks, None)
-        known = removal.is_even() and (not self.allocation.is_global or len(self.families) == 1)
-        removed = np.cumsum([0, *(cost for _, cost in removal.take(int(surpluses[-1]), final=False))])
+        known, living_at_start = removal.is_even(), removal.living.copy()
+        removed = np.cumsum([0, *(cost for _, cost in removal.take(int(surpluses[-1])))])
         alive = start - removed[np.searchsorted(removed, surpluses, side="right") - 1]
-        if final[-1]:
-            alive[final] -= sum(cost for _, cost in removal.take(int(surpluses[-1] - removed[-1]), final=True))
+        narrow = bottlenecks(self._graph, self.channels, living_at_start & ~removal.living, removal.living)
         if known:
-            return Forecast(alive, {i for i in removal.held if removal.alive[i] < self.allocation.start[i]})
-        return Forecast(alive, set(), "the channels differ in size, and the scores decide which go")
+            held = {layer for layer in removal.held if removal.alive[layer] < self.allocation.start[layer]}
+            return Forecast(alive, held, bottlenecks=narrow)
+        return Forecast(alive, set(), "the channels differ in size, and the scores decide which go", narrow)

@@ -1,10 +1,10 @@
 """Single weights: the unstructured and N:M patterns."""
 
 from collections.abc import Sequence
-from functools import cached_property
 
 import numpy as np
 
+from workbench._forking import cached_property
 from workbench._pruning.allocation import Allocation
 from workbench._pruning.criteria import Positions, Scores
 from workbench._pruning.patterns import NM

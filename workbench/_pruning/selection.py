@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 
 from workbench._model.store import Buffer
 from workbench._pruning.allocation import Allocation
+from workbench._pruning.bottlenecks import Bottleneck
 from workbench._pruning.criteria import Positions, Scores
 from workbench._pruning.schedules import Floats, Ints
 
@@ -42,6 +43,7 @@ class Forecast:
     """Layers known to end at their floor."""
     doubt: str | None = None
     """Why `alive` is an estimate, if it is one."""
+    bottlenecks: tuple[Bottleneck, ...] = ()
 
 
 class Selector(abc.ABC):
@@ -49,7 +51,7 @@ class Selector(abc.ABC):
 
     Groups go weakest first. An earlier cut stops at the first group too large for what is left of its count: if it
     went on to smaller ones, frequent small cuts would only ever take small groups, whatever their scores. A final
-    cut does go on, to end as near the target as it can.
+    cut of blocks does go on, to end as near the target as it can.
     """
 
     def __init__(self, allocation: Allocation, floors: Ints) -> None:

@@ -7,8 +7,12 @@ from typing import Any
 from workbench._pruning.patterns import NM, Block
 from workbench._pruning.pruning import Pruning
 from workbench._pruning.schedules import SCHEDULES, Piecewise, Schedule
+from workbench._values import stock_class
 
 _PATTERNS: dict[str, type[Block | NM]] = {"Block": Block, "NM": NM}
+
+CHANNEL_RULE = 2
+"""Numbers the ways in which releases have chosen channels. A file that does not say was pruned by the first."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -27,7 +31,8 @@ class MissingCriterion:
 def _value_to_json(value: Schedule | Block | NM) -> dict[str, Any]:
     if isinstance(value, Piecewise):
         return {"type": "Piecewise", "points": [list(point) for point in value.points.items()]}
-    return {"type": type(value).__name__, **dataclasses.asdict(value)}
+    kind = stock_class(value)
+    return {"type": kind.__name__} | {field.name: getattr(value, field.name) for field in dataclasses.fields(kind)}
 
 
 def _value_from_json(obj: Any, kinds: Mapping[str, Callable[..., Any]]) -> Any:
@@ -58,7 +63,7 @@ def pruning_to_json(pruning: Pruning | None) -> dict[str, Any] | None:
         "pattern": pattern if isinstance(pattern, str) else _value_to_json(pattern),
         "exclude": list(pruning.exclude),
         "min_density": pruning.min_density,
-    }
+    } | ({"channel_rule": CHANNEL_RULE} if pattern == "channel" else {})
 
 
 def pruning_from_json(obj: Any, criterion: Callable[..., Any] | None = None) -> Pruning | None:

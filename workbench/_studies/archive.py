@@ -2,10 +2,10 @@
 
 import os
 import re
-import tempfile
 import uuid
 from pathlib import Path
 
+from workbench._folders import make_writable_folder
 from workbench._studies.plan import Label
 from workbench._training.experiment import Experiment
 from workbench._training.file import load_run
@@ -22,8 +22,7 @@ class Archive:
             raise TypeError(f"directory ({directory!r}) must be a path")
         self._directory = Path(directory).expanduser().absolute()
         try:
-            self._directory.mkdir(parents=True, exist_ok=True)
-            tempfile.TemporaryFile(dir=self._directory).close()
+            make_writable_folder(self._directory)
         except OSError as error:
             raise ValueError(f"directory ({directory}) must be a folder that can be written to: {error}") from error
         self._files = {path.stem.rpartition("-")[2]: path for path in self._directory.glob(f"*{_SUFFIX}")}

@@ -10,6 +10,7 @@ from concurrent.futures import Executor, Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, Protocol
 
+from workbench._forking import Lock
 from workbench._kernels.threads import thread_count
 from workbench._studies.plan import Job
 from workbench._studies.shipping import pack, pack_outcome, unpack_outcome
@@ -152,7 +153,7 @@ def train_packed(worker: Worker, packed_job: bytes, threads: int, keep_going: Ca
 
 # In a worker process: what the last studies sent. Two, so that two studies can take turns on one pool.
 _received: dict[str, Worker] = {}
-_receiving = threading.Lock()
+_receiving = Lock()
 
 
 def _train_in_process(digest: str, path: str, attached: bytes | None, packed_job: bytes, threads: int) -> bytes | None:

@@ -37,7 +37,7 @@ class Tally:
             raise TypeError(f"progress ({progress!r}) must be True, False or a function")
         self.report = StudyReport(0, runs)
         self._progress = progress
-        self._view: View | None = None
+        self.view: View | None = None
         self._ended: set[Job] = set()
         self._trained = 0
         self._began = time.perf_counter()
@@ -47,7 +47,7 @@ class Tally:
         if self._progress is True:
             from workbench._views.study_progress import default_study_view
 
-            self._view = default_study_view(title, stop=stop)
+            self.view = default_study_view(title, stop=stop)
         self._began = time.perf_counter()
         self.tick(0.0)
 
@@ -69,8 +69,8 @@ class Tally:
         # Runs read from the directory took no time, so they say nothing of the pace.
         left = seconds * (self.report.runs - done) / (self._trained + partly_done) if self._trained else None
         self.report = replace(self.report, total_seconds=seconds, seconds_left=left)
-        if self._view is not None:
-            self._view.update(self.report, done / self.report.runs, compiling)
+        if self.view is not None:
+            self.view.update(self.report, done / self.report.runs, compiling)
 
     def announce(self, partly_done: float) -> None:
         """Say that a run has ended."""
@@ -79,7 +79,7 @@ class Tally:
             self._progress(self.report)
 
     def close(self, status: str, verdict: Callable[[], str]) -> None:
-        view, self._view, self._progress = self._view, None, False
+        view, self.view, self._progress = self.view, None, False
         self.tick(0.0)
         if view is not None:
             view.close(self.report, status, verdict())

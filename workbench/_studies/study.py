@@ -14,12 +14,13 @@ from pathlib import Path
 from typing import Any
 
 from workbench._checks import flag
+from workbench._forking import repair_after_fork
 from workbench._studies.archive import Archive
 from workbench._studies.executors import Crew, check_executor, hire
 from workbench._studies.plan import Job, Plan
 from workbench._studies.progress import Progress, Tally
 from workbench._studies.worker import Outcome, measure
-from workbench._training.interrupts import interrupt_as
+from workbench._training.interrupts import interrupt_as, note_interrupt, refuse_after_interrupt, showing_wait
 
 Record = Callable[[Job, Outcome], None]
 
@@ -47,6 +48,7 @@ class Study:
     def start(self, title: str, work: Callable[[], bool], verdict: Callable[[], str], *, background: bool) -> None:
         """Do `work`, which calls `train` and returns whether it got to its end."""
         background = flag("background", background)
+        refuse_after_interrupt()
         for label, variant in self._plan.variants.items():
             for message in Job(label, variant, self._plan.seeds[0]).experiment(self._plan.bases)._start_warnings():
                 self._warn(f"{label!r}: {message}")
@@ -54,6 +56,7 @@ class Study:
         if background:
             threading.Thread(target=self._conduct, args=(work, verdict), name="workbench-study", daemon=True).start()
             _stop_at_exit(self)
+            repair_after_fork(self, Study._stop_in_child)
         else:
             with interrupt_as(self._interrupted):
                 self._conduct(work, verdict)
@@ -62,13 +65,21 @@ class Study:
     def stop(self) -> None:
         self._stopping.set()
 
+    def _stop_in_child(self) -> None:
+        """A forked child lacks the thread that would end the study."""
+        self._stopping, self._over = threading.Event(), threading.Event()
+        self._over.set()
+        if self.status == "running":
+            self.status = "stopped"
+
     def join(self) -> None:
         while not self._over.wait(_TICK_SECONDS):  # On Windows, Ctrl-C cannot break a wait without a timeout.
             pass
 
     def wait(self) -> None:
         try:
-            self.join()
+            with showing_wait(self.tally.view):
+                self.join()
         except KeyboardInterrupt:
             self._interrupted()
             self.join()
@@ -129,6 +140,7 @@ class Study:
 
     def _interrupted(self) -> None:
         self.stop()
+        note_interrupt()
         self._say("interrupted: the runs that had finished are kept")
 
     def _say(self, message: str, *, warn: bool = True) -> None:

@@ -2,11 +2,11 @@
 
 import copy
 import math
-import threading
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
+from workbench._forking import Lock
 from workbench._kernels.threads import thread_limit
 from workbench._network.cost import live_multiplies
 from workbench._network.file import network_bytes
@@ -55,7 +55,7 @@ class Worker:
     def __init__(self, bases: list[Experiment]) -> None:
         self._bases = bases
         self._parents: dict[tuple[int, int], list[Run]] = {}
-        self._lock = threading.Lock()
+        self._lock = Lock()
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Worker, (self._bases,)

@@ -7,8 +7,15 @@ import threading
 import warnings
 from typing import TYPE_CHECKING, Any
 
+from workbench._forking import Lock, repair_after_fork
 from workbench._network.atomic import PathLike
-from workbench._training.interrupts import interrupt_as, start_in_background
+from workbench._training.interrupts import (
+    interrupt_as,
+    note_interrupt,
+    refuse_after_interrupt,
+    showing_wait,
+    start_in_background,
+)
 from workbench._training.loop import Loop
 from workbench._training.options import Options, Progress, checked_options
 
@@ -16,18 +23,29 @@ if TYPE_CHECKING:
     from workbench._training.run import Run
 
 _POLL_SECONDS = 0.05  # on Windows, Ctrl-C does not end a wait that has no timeout
+_MIXED_RULES = (
+    "This run began in a release that chose channels by another rule, and goes on by this one's, "
+    "so it will not equal a new run of its experiment."
+)
+
+
+def _stop_in_child(run: Run) -> None:
+    """A forked child lacks the thread that was training, so there the run is stopped, as if it had been pickled."""
+    if run._control.running and run._control._thread is not threading.current_thread():
+        run._control, run._log = Control(), run._latest.log
 
 
 class Control:
     """It keeps no reference to its run, so that a run that nobody holds is freed at once."""
 
     def __init__(self) -> None:
-        self._starting = threading.Lock()
+        self._starting = Lock()
         self._idle = threading.Event()
         self._idle.set()
         self._thread: threading.Thread | None = None
         self._interrupted = False
         self._unsaid: list[str] = []
+        self._view: object = None
         self.stopping = False
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -53,6 +71,7 @@ class Control:
         *,
         is_new: bool = False,
     ) -> None:
+        refuse_after_interrupt()
         if self.stopping:
             self._join()
         with self._starting:
@@ -61,13 +80,16 @@ class Control:
             options = checked_options(run, progress, until_step, checkpoint, background)
             if is_new:
                 self._note(run, options, run.experiment._start_warnings())
-                self._say(stacklevel=4)
+            elif run._other_channel_rule is not None and not run._complete:
+                self._note(run, options, [_MIXED_RULES])
+            self._say(stacklevel=4)
             if progress is True and (is_new or not run._complete):
                 from workbench._views.progress import default_view
 
                 options.report = options.view = default_view(run.experiment, stop=run.stop if background else None)
+            self._view = options.view
             run._error, self._interrupted, self.stopping = None, False, False
-            self._idle.clear()
+            self._begin(run)
         if background:
             start_in_background(lambda: self._work(run, options), self.request_stop)
             return
@@ -79,12 +101,16 @@ class Control:
         """Unlike `start`, it heeds a stop that was asked for beforehand."""
         options = checked_options(run, progress, until_step, None, False)
         self._note(run, options, run.experiment._start_warnings())
-        self._idle.clear()
+        self._begin(run)
         self._work(run, options)
         self._unsaid.clear()
 
+    def _begin(self, run: Run) -> None:
+        repair_after_fork(run, _stop_in_child)
+        self._idle.clear()
+
     def wait(self, run: Run) -> None:
-        with interrupt_as(self._interrupt):
+        with interrupt_as(self._interrupt), showing_wait(self._view):
             self._join()
         self._conclude(run)
 
@@ -112,7 +138,7 @@ class Control:
                         error.run = run  # type: ignore[attr-defined]
                     run._error = run._error or error
         finally:
-            self._thread = None
+            self._thread = self._view = None
             self._idle.set()
 
     def _note_floors(self, run: Run, options: Options) -> None:
@@ -132,6 +158,8 @@ class Control:
 
     def _conclude(self, run: Run) -> None:
         interrupted, self._interrupted = self._interrupted, False
+        if interrupted:
+            note_interrupt()
         if run._error is not None:
             raise run._error
         if interrupted and not run._complete:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import dataclasses
 import math
 from dataclasses import KW_ONLY, dataclass
-from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -13,8 +12,9 @@ from numpy.typing import NDArray
 
 from workbench._checks import whole_number
 from workbench._data.dataset import Dataset
-from workbench._engine.plan import check_memory
+from workbench._engine.plan import check_size
 from workbench._engine.state import State
+from workbench._forking import cached_property
 from workbench._model.containers import Sequential
 from workbench._model.graph import Graph, initial_params
 from workbench._model.store import Buffer
@@ -61,10 +61,12 @@ class Experiment:
             check_finite(self.model)
         if not isinstance(self.data, AbsentData):
             check_fit(self._graph, self.data, self.steps.batch_size)
-            check_memory(self._graph, self.steps.batch_size, training=True)
+            check_size(self._graph, self.steps.batch_size, training=True)
         if self.total_steps > _MAX_STEPS:
             raise ValueError(f"steps ({self.steps!r}) must come to at most 2**53 batches")
-        _ = self._pruner  # building it checks the pruning against the model
+        pruner = self._pruner  # building it checks the pruning against the model
+        if pruner is not None and not isinstance(self.data, AbsentData):
+            _ = pruner.cut_steps  # and this, that they are not too many
 
     def _check_types(self) -> None:
         rules: list[tuple[str, Any, str]] = [

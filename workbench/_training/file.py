@@ -14,7 +14,9 @@ from workbench._model.store import Buffer
 from workbench._network import container
 from workbench._network.atomic import PathLike, write_atomically
 from workbench._network.container import Arrays, take
+from workbench._network.file import description_from_json
 from workbench._network.parameters import live_values, params_from_arrays, params_to_arrays, take_values
+from workbench._pruning.serial import CHANNEL_RULE
 from workbench._training.errors import DivergedError
 from workbench._training.experiment import Experiment
 from workbench._training.log import Log
@@ -38,6 +40,8 @@ def save_run(run: Run, path: PathLike) -> None:
     graph, snapshot, error = run.experiment._graph, run._latest, run._error
     state, log = snapshot.state, snapshot.log
     experiment, arrays = experiment_to_json(run.experiment)
+    if run._other_channel_rule is not None:
+        experiment["pruning"]["channel_rule"] = run._other_channel_rule
     arrays |= params_to_arrays(graph, state.params, "params")
     for name, layer, key, mask in _trained(graph, state.params):
         if (layer, key) in state.moments:
@@ -67,9 +71,12 @@ def load_run(path: PathLike, data: Dataset | None = None, *, criterion: Callable
     """
     contents, arrays = container.read(path, "run")
     with container.blaming_file(path):
+        # The arrays first: an experiment allocates whatever its model describes, whether or not the file holds it.
+        params = params_from_arrays(description_from_json(contents["experiment"])[0], arrays, "params")
         experiment = experiment_from_json(contents["experiment"], arrays)
-        snapshot = Snapshot(_read_state(experiment, arrays), _read_log(experiment, contents, arrays))
+        snapshot = Snapshot(_read_state(experiment, params, arrays), _read_log(experiment, contents, arrays))
         run = Run(experiment, snapshot)
+        run._other_channel_rule = _other_channel_rule(run, contents["experiment"]["pruning"])
         run._reused_steps = whole_number("reused_steps", contents["reused_steps"])
         run._warnings = [str(message) for message in contents["warnings"]]
         run._notes = dict(contents["notes"])
@@ -77,6 +84,15 @@ def load_run(path: PathLike, data: Dataset | None = None, *, criterion: Callable
             _restore_error(run, str(error["type"]), str(error["message"]))
     run._experiment = reunited(experiment, data, criterion)
     return run
+
+
+def _other_channel_rule(run: Run, saved: Any) -> int | None:
+    pruning = run.experiment.pruning
+    if pruning is None or pruning.pattern != "channel":
+        return None
+    rule = whole_number("channel_rule", saved.get("channel_rule", 1))
+    has_cut = run._complete or run.step > pruning.schedule.start_step
+    return rule if has_cut and rule != CHANNEL_RULE else None
 
 
 def _restore_error(run: Run, kind: str, message: str) -> None:
@@ -87,8 +103,8 @@ def _restore_error(run: Run, kind: str, message: str) -> None:
         run._error = RuntimeError(message if kind == RuntimeError.__name__ else f"{kind}: {message}")
 
 
-def _read_state(experiment: Experiment, arrays: Arrays) -> State:
-    state = State(params_from_arrays(experiment._graph, arrays, "params"))
+def _read_state(experiment: Experiment, params: Params, arrays: Arrays) -> State:
+    state = State(params)
     count = experiment.optimizer._rule().moments
     for name, layer, key, mask in _trained(experiment._graph, state.params):
         if name in arrays:

@@ -6,16 +6,54 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
+from workbench._extras import running_shell
+
 _background: dict[threading.Thread, Callable[[], None]] = {}
+_cell_was_interrupted = False
+
+
+def _in_main_thread() -> bool:
+    return threading.current_thread() is threading.main_thread()
+
+
+def note_interrupt() -> None:
+    """An interrupted call returns what it has, so the cell goes on. Remember the interrupt until that cell ends."""
+    global _cell_was_interrupted
+    if _in_main_thread() and (shell := running_shell()) is not None:
+        _cell_was_interrupted = True
+        if _forget_interrupt not in shell.events.callbacks["post_execute"]:
+            shell.events.register("post_execute", _forget_interrupt)
+
+
+def _forget_interrupt() -> None:
+    global _cell_was_interrupted
+    if _in_main_thread():  # A widget's message may be handled in another thread, while the cell goes on.
+        _cell_was_interrupted = False
+
+
+def refuse_after_interrupt() -> None:
+    """Called before anything starts to train."""
+    if _cell_was_interrupted and _in_main_thread():
+        raise KeyboardInterrupt("this cell was interrupted, so it starts no more training; go on in another cell")
+
+
+@contextmanager
+def showing_wait(view: object) -> Iterator[None]:
+    """Tell a view that has a `waiting` method that the kernel is blocked, and so cannot hear its buttons."""
+    tell = getattr(view, "waiting", None) if _in_main_thread() else None
+    try:
+        if tell:
+            tell(True)
+        yield
+    finally:
+        if tell:
+            tell(False)
 
 
 @contextmanager
 def interrupt_as(request_stop: Callable[[], None]) -> Iterator[None]:
     """Have the first Ctrl-C call `request_stop` rather than raise in mid-step. A second one raises as usual."""
-    if (
-        threading.current_thread() is not threading.main_thread()
-        or signal.getsignal(signal.SIGINT) is not signal.default_int_handler
-    ):
+    if not _in_main_thread() or signal.getsignal(signal.SIGINT) is not signal.default_int_handler:
         yield
         return
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from functools import cached_property
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -12,6 +11,7 @@ from numpy.typing import NDArray
 
 from workbench._engine.state import State
 from workbench._engine.trainer import Trainer
+from workbench._forking import cached_property
 from workbench._kernels.jit import on_compile
 from workbench._training.errors import diverged
 from workbench._training.meter import Meter

@@ -45,6 +45,8 @@ class Run:
         self._error: BaseException | None = None
         self._warnings: list[str] = []
         self._notes: dict[str, Any] = {}
+        self._other_channel_rule: int | None = None
+        """Set if another release made some of its cuts, by a rule that is not this one's."""
         self._control = Control()
 
     def __repr__(self) -> str:
@@ -181,6 +183,8 @@ class Run:
 
     def _shared_snapshots(self, other: Experiment, until_step: int | None = None) -> list[Snapshot]:
         """Those that a run of `other` would pass through too, oldest first."""
+        if self._other_channel_rule is not None:
+            return []
         snapshots, latest = self._snapshots, self._latest
         differ = first_difference(self.experiment._pruner, other._pruner)
         limit = min(step for step in (differ, until_step, other.total_steps) if step is not None)

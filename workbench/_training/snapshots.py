@@ -2,9 +2,9 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass
-from functools import cached_property
 
 from workbench._engine.state import State
+from workbench._forking import cached_property
 from workbench._training.log import Log
 
 MAX_BYTES = 128 * 2**20

@@ -6,6 +6,7 @@ import sys
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Protocol
 
+from workbench._extras import running_shell
 from workbench._views.terminal import TerminalView
 
 if TYPE_CHECKING:
@@ -23,9 +24,7 @@ class ProgressView(Protocol):
 
 def in_notebook() -> bool:
     """Whether this process is a Jupyter kernel whose front end can be expected to draw widgets."""
-    ipython = sys.modules.get("IPython")
-    shell = ipython.get_ipython() if ipython else None
-    return hasattr(shell, "kernel") and "spyder_kernels" not in sys.modules
+    return hasattr(running_shell(), "kernel") and "spyder_kernels" not in sys.modules
 
 
 def default_view(experiment: Experiment, *, stop: Callable[[], object] | None = None) -> ProgressView:

@@ -10,6 +10,7 @@ import ipywidgets
 from workbench._training.reports import BatchReport, SuperbatchReport
 from workbench._views import report_text
 from workbench._views.palette import SERIES_COLORS
+from workbench._views.stop_button import StopButton
 
 _SECONDS_BETWEEN_FRAMES = 0.1
 _FAINT = "rgba(128, 128, 128, 0.25)"  # Shows on light and dark pages alike.
@@ -32,8 +33,8 @@ class ProgressPanel:
         self.widget = _ProgressBox([self._page])
         self.widget.add_class("workbench-progress")
         if stop is not None:
-            button = ipywidgets.Button(description="Stop", icon="stop", tooltip="Pause; resume() carries on")
-            button.on_click(lambda _: stop())
+            button = StopButton(stop, "Pause; resume() carries on")
+            self.waiting = button.waiting
             self.widget.children = (button, self._page)  # Above the table, whose new rows would push it about.
         self.reset(superbatches)
 

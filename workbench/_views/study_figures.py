@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Sequence
+from functools import partial
 from itertools import takewhile
 from typing import Any
 
@@ -40,7 +41,7 @@ def plot_sweep(table: pd.DataFrame, plan: Plan, x: str, y: str) -> Figure:
 
     points = summarize(table, labels, y, labels[0]).assign(x=summarize(table, labels, x, labels[0])["mean"])
     points = points.dropna(subset=["x", "mean"])
-    families = _families({label: plan.variants[label] for label in points.index})
+    families = _families({label: plan.variants[label] for label in points.index}, plan)
     # Beside curves, the dense network is a level to compare with; its point at 0% would only waste half the axis.
     has_curves = any(len(family) > 1 for family in families)
     dense = [family[0] for family in families if plan.variants[family[0]].pruning is None]
@@ -146,11 +147,12 @@ def _style(index: int) -> dict[str, Any]:
     return {"color": SERIES_COLORS[place], "marker": _MARKERS[(lap + place) % len(_MARKERS)], "markersize": 5}
 
 
-def _families(variants: dict[Label, Variant]) -> list[list[Label]]:
+def _families(variants: dict[Label, Variant], plan: Plan) -> list[list[Label]]:
     """Group the variants that differ in final sparsity alone."""
     families: list[list[Label]] = []
     for label, variant in variants.items():
-        home = next((family for family in families if _same_but_for_sparsity(variants[family[0]], variant)), None)
+        same = partial(_same_but_for_sparsity, variant, total_steps=plan.bases[variant.base].total_steps)
+        home = next((family for family in families if same(variants[family[0]])), None)
         if home is None:
             families.append([label])
         else:
@@ -158,14 +160,14 @@ def _families(variants: dict[Label, Variant]) -> list[list[Label]]:
     return families
 
 
-def _same_but_for_sparsity(first: Variant, second: Variant) -> bool:
+def _same_but_for_sparsity(first: Variant, second: Variant, total_steps: int) -> bool:
     if first.base != second.base or first.pruning is None or second.pruning is None or first.pruning == second.pruning:
         return False
     if first.pruning.replace(schedule=second.pruning.schedule) != second.pruning:
         return False
     one, other = (scaled(pruning.schedule, 0.5) for pruning in (first.pruning, second.pruning))
-    cuts = one._cut_steps(one.end_step)
-    same_cuts = np.array_equal(cuts, other._cut_steps(other.end_step))
+    cuts = one._cut_steps(total_steps)
+    same_cuts = one.end_step == other.end_step and np.array_equal(cuts, other._cut_steps(total_steps))
     return type(one) is type(other) and same_cuts and np.allclose(one._sparsities(cuts), other._sparsities(cuts))
 
 

@@ -75,6 +75,8 @@ class StudyPanel:
     def __init__(self, title: str, *, stop: Callable[[], None] | None) -> None:
         import ipywidgets
 
+        from workbench._views.stop_button import StopButton
+
         class Box(ipywidgets.VBox):
             def __repr__(self) -> str:
                 return f"{title} progress (live while the notebook runs)"
@@ -86,8 +88,8 @@ class StudyPanel:
         )
         self.widget = Box([self._text, self._bar], layout={"max_width": "60em"})
         if stop is not None:
-            button = ipywidgets.Button(description="Stop", icon="stop", tooltip="Finished runs are kept")
-            button.on_click(lambda _: stop())
+            button = StopButton(stop, "Finished runs are kept")
+            self.waiting = button.waiting
             self.widget.children += (button,)
 
     def update(self, report: StudyReport, share_done: float, compiling: bool) -> None:

@@ -52,7 +52,8 @@ class Archive:
         if experiment_key(run.experiment.replace(pruning=None)) != self._key:
             raise ValueError("it belongs to another experiment")
         result = Result.of(run)
-        if twin := shelf.find(run.experiment.pruning):  # Two Tuners each trained it.
+        twin = shelf.find(run.experiment.pruning) if run._other_channel_rule is None else None
+        if twin:  # Two Tuners each trained it.
             if twin.run.step >= run.step:
                 return
             shelf.remove(twin)

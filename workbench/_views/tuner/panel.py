@@ -25,7 +25,10 @@ def chosen_script(session: Session) -> str:
     if entry is None:
         return script(session.experiment)
     stopped = entry.result is not None and entry.run.status == "stopped"
-    return script(entry.run.experiment, until_step=entry.run.step if stopped else None)
+    code = script(entry.run.experiment, until_step=entry.run.step if stopped else None)
+    if entry.run._other_channel_rule is None:
+        return code
+    return f"# Another release chose this run's channels. These are its settings, but the result will differ.\n{code}"
 
 
 def _button(description: str, tooltip: str, action: Callable[[], None], **options: Any) -> Any:
@@ -109,7 +112,7 @@ class Panel:
         blocked = session.refusal is not None or (job is not None and job.kind != "train")
         for name in ("train", "repeat", "find_best"):
             self.buttons[name].disabled = blocked
-        self.buttons["stop"].disabled = not session.worker.working
+        self.buttons["stop"].disabled = not session.worker.working or session.is_waited_for
         for name in ("save_run", "save_network"):
             self.buttons[name].disabled = chosen is None or chosen.result is None
 

@@ -6,11 +6,13 @@ import keyword
 from workbench import nn, optim
 from workbench._network.network import Network
 from workbench._pruning.pruning import Pruning
+from workbench._pruning.schedules import SCHEDULES
 from workbench._pruning.serial import _function_name
 from workbench._training.experiment import Experiment
 
 _LINE_LENGTH = 104
 _RESERVED = {"wb", "nn", "optim", "model", "network", "data", "experiment", "run"}
+_OTHER_CLASSES = {"Block", "NM", "Steps"}
 
 
 def script(experiment: Experiment, *, until_step: int | None = None) -> str:
@@ -56,12 +58,13 @@ def _pruning(pruning: Pruning, needs: list[str]) -> str:
 
 
 def _qualified(value: object) -> str:
-    """A value's repr with `wb.`, `nn.` or `optim.` before each class. Parsing keeps users' names out of it."""
+    """A value's repr with `wb.`, `nn.` or `optim.` before each class of ours. Parsing keeps users' names out of it."""
     tree = ast.parse(repr(value), mode="eval")
     for node in ast.walk(tree):
         if isinstance(node, ast.Call) and isinstance(node.func, ast.Name):
             name = node.func.id
-            node.func.id = f"{'nn' if hasattr(nn, name) else 'optim' if hasattr(optim, name) else 'wb'}.{name}"
+            if name in SCHEDULES or name in _OTHER_CLASSES or hasattr(nn, name) or hasattr(optim, name):
+                node.func.id = f"{'nn' if hasattr(nn, name) else 'optim' if hasattr(optim, name) else 'wb'}.{name}"
     return ast.unparse(tree)
 
 

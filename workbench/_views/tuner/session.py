@@ -8,8 +8,10 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from workbench._forking import repair_after_fork
 from workbench._network.network import Network
 from workbench._training.experiment import Experiment
+from workbench._training.interrupts import note_interrupt, refuse_after_interrupt, showing_wait
 from workbench._views.tuner import jobs
 from workbench._views.tuner.archive import Archive
 from workbench._views.tuner.curves import Plan
@@ -39,11 +41,13 @@ class Session:
         self, experiment: Experiment, directory: str | os.PathLike[str] | None = None, *, foreground: bool = False
     ) -> None:
         self.lock = threading.RLock()
+        repair_after_fork(self, lambda session: setattr(session, "lock", threading.RLock()))
         self.listener: Callable[[], None] = lambda: None
         self.worker = Worker(foreground=foreground, on_change=self.notify)
         self.shelf = Shelf()
         self.activity = Activity()
         self.notes: list[Note] = []
+        self.is_waited_for = False
         self.train_on_change = _is_quick(experiment)
 
         self.settings = Settings.suggested(experiment.total_steps)
@@ -132,16 +136,23 @@ class Session:
                 self.activity = Activity()
                 self.tell("error", f"{type(error).__name__}: {error}")
 
+        refuse_after_interrupt()
         if self.refusal is None:
             self.worker.submit(Job(kind, guarded), delay=delay)
             self.notify()
 
     def wait(self) -> None:
         try:
-            self.worker.wait()
+            with showing_wait(self):
+                self.worker.wait()
         except KeyboardInterrupt:
+            note_interrupt()
             self.worker.stop()
             self.worker.wait()
+
+    def waiting(self, is_waiting: bool) -> None:
+        self.is_waited_for = is_waiting
+        self.notify()
 
     def tell(self, level: str, text: str) -> None:
         with self.lock:

@@ -56,6 +56,11 @@ class Entry:
         return self.pruning is not None and isinstance(self.pruning.criterion, MissingCriterion)
 
     @property
+    def is_repeatable(self) -> bool:
+        """Whether training its settings now is known to give this very run, so that it can stand in for that."""
+        return not self.lacks_criterion and self.run._other_channel_rule is None
+
+    @property
     def color(self) -> str:
         return SERIES_COLORS[(self.number - 1) % len(SERIES_COLORS)] if self.number else NEUTRAL_COLOR
 
@@ -67,7 +72,7 @@ class Shelf:
         self._with_snapshots: list[Entry] = []
 
     def find(self, pruning: Pruning | None) -> Entry | None:
-        return next((entry for entry in self.entries if entry.pruning == pruning and not entry.lacks_criterion), None)
+        return next((entry for entry in self.entries if entry.pruning == pruning and entry.is_repeatable), None)
 
     def add(self, run: Run, *, number: int | None = None, label: str | None = None) -> Entry:
         """`number` and `label` are wishes: where one is taken, another is given."""
@@ -98,7 +103,7 @@ class Shelf:
 
     def best_source(self, pruning: Pruning | None) -> Entry | None:
         """The run that spares a new one with this pruning the most steps, if any spares some."""
-        usable = [entry for entry in self.entries if entry.run.status != "failed" and not entry.lacks_criterion]
+        usable = [entry for entry in self.entries if entry.run.status != "failed" and entry.is_repeatable]
         usable = [entry for entry in usable if entry.run._snapshots or entry.run.status == "stopped"]
         shared = {entry: entry.run._shared_steps(pruning) for entry in usable}
         best = max(reversed(shared), key=shared.__getitem__, default=None)

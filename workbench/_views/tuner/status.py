@@ -13,6 +13,8 @@ from workbench._views.tuner.notes import Activity, Note
 from workbench._views.tuner.session import Session
 from workbench._views.widget_tools import box, show, styled
 
+_BLOCKED = Note("info", "A cell is waiting for the Tuner, so its controls cannot answer. Interrupt the kernel to stop.")
+
 
 def notes_html(notes: Iterable[Note]) -> str:
     return "".join(f'<div class="wb-note wb-{note.level}">{html.escape(note.text)}</div>' for note in notes)
@@ -29,7 +31,8 @@ class Status:
 
     def draw(self) -> None:
         session, activity = self._session, self._session.activity
-        self.notes.value = notes_html(session.notes)
+        is_blocked = session.is_waited_for and session.worker.working
+        self.notes.value = notes_html([*session.notes, *[_BLOCKED] * is_blocked])
         show(self._progress.widget, activity.study is None)
         if activity.study is not None:
             self.headline.value = _study_html(activity.detail, activity.study, running=session.worker.working)

@@ -6,6 +6,9 @@ import time
 from collections.abc import Callable
 from typing import Literal
 
+from workbench._forking import repair_after_fork
+from workbench._training.interrupts import note_interrupt
+
 FRAME_SECONDS = 0.1
 
 Kind = Literal["train", "repeat", "search"]
@@ -43,6 +46,7 @@ class Job:
                 else:
                     frame()
         except KeyboardInterrupt:
+            note_interrupt()
             self.cancel("stopped")
         finally:
             if not ended.is_set():
@@ -55,10 +59,14 @@ class Worker:
 
     def __init__(self, *, foreground: bool, on_change: Callable[[], None]) -> None:
         self.foreground = foreground
+        self._on_change = on_change
+        self._start_idle()
+        repair_after_fork(self, Worker._start_idle)
+
+    def _start_idle(self) -> None:
         self.current: Job | None = None
         self.busy = False
         self._next: Job | None = None
-        self._on_change = on_change
         self._condition = threading.Condition()
 
     @property
