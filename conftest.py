@@ -1,6 +1,8 @@
 """What holds for the tests, the doctests and the notebooks alike."""
 
+import shutil
 import signal
+import tempfile
 from pathlib import Path
 
 import pytest
@@ -42,6 +44,16 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if missing.get(item.path):
             item.add_marker(pytest.mark.skip(reason=f"needs {', '.join(missing[item.path])}"))
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_runtest_setup(item):
+    """nbval starts a notebook's kernel in its folder, and notebooks leave results there. So it gets a copy."""
+    notebook = item.parent
+    if item.path.suffix == ".ipynb" and notebook.path == item.path:
+        scratch = tempfile.TemporaryDirectory(ignore_cleanup_errors=True)
+        item.config.add_cleanup(scratch.cleanup)
+        notebook.path = Path(shutil.copy(notebook.path, scratch.name))
 
 
 def pytest_sessionfinish(session):
