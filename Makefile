@@ -1,12 +1,15 @@
-# Each target makes .venv and installs what it needs there. All it takes is Python 3.11 or newer.
+# Each target makes .venv and installs what it needs there. All it takes is Python 3.11 to 3.14.
 # ARGS goes to the program, as in: make lab ARGS="--port 9000"
 
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 COMMA := ,
+TORCH ?= 2.13.0
+TORCH_INDEX ?= https://download.pytorch.org/whl/cpu
+PIP := $(BIN)/python -m pip install
 
-.PHONY: help lab demo test lint format bench venv
+.PHONY: help lab demo test lint format bench venv torch
 
 help: ## List the targets
 	@awk -F':.*## ' '/^[a-z]+:.*## / {printf "make %-8s%s\n", $$1, $$2}' Makefile
@@ -17,33 +20,45 @@ lab: $(VENV)/.has-lab+onnx+search ## Open JupyterLab on the example notebooks
 demo: $(VENV)/.has-lab+onnx+search ## Train and prune a network in the terminal
 	$(BIN)/workbench demo
 
-test: $(VENV)/.has-test ## Run the tests, the doctests and the notebooks
-	$(BIN)/python -m pytest $(ARGS)
+# By file, since a notebook's cells must reach one kernel in order.
+test: torch $(VENV)/.has-test ## Run the tests, the doctests and the notebooks
+	$(BIN)/python -m pytest --numprocesses=2 --dist=loadfile $(ARGS)
 
-lint: $(VENV)/.has-test ## Check style, import rules and types
+lint: torch $(VENV)/.has-test ## Check style, import rules and types
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/lint-imports
 	$(BIN)/mypy
 
-format: $(VENV)/.has-test ## Format the code and the notebooks
+format: torch $(VENV)/.has-test ## Format the code and the notebooks
 	$(BIN)/ruff check --fix-only .
 	$(BIN)/ruff format .
 
-bench: $(VENV)/.has-bench ## Measure speed and accuracy beside PyTorch and JAX
+bench: torch $(VENV)/.has-bench ## Measure speed and accuracy beside PyTorch and JAX
 	$(BIN)/python -m benchmarks $(ARGS)
 
 venv: $(BIN)/pip
 
 # pip is the last thing that venv writes, so an attempt that failed halfway is made again.
 $(BIN)/pip:
-	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11))' || \
-		{ echo "This needs Python 3.11 or newer. Name yours, as in: make $(MAKECMDGOALS) PYTHON=python3.12"; exit 1; }
+	@$(PYTHON) -c 'import platform, sys; intel_mac = (sys.platform, platform.machine()) == ("darwin", "x86_64"); \
+		sys.exit(not (3, 11) <= sys.version_info[:2] <= (3, 13 if intel_mac else 14))' || \
+		{ echo "This needs Python 3.11 to 3.14, or to 3.13 on an Intel Mac: for others, Numba or ONNX Runtime has no wheel."; \
+		echo "Name yours, as in: make $(MAKECMDGOALS) PYTHON=python3.13"; exit 1; }
 	$(PYTHON) -m venv $(VENV)
+
+torch: $(VENV)/.tried-cpu-torch
+
+# On Linux the usual PyTorch brings gigabytes of GPU libraries. Where no CPU build is offered, the extras install that.
+$(VENV)/.tried-cpu-torch: | $(BIN)/pip
+	@$(PIP) --quiet --no-deps --no-compile "torch==$(TORCH)+cpu" 2>/dev/null || \
+		$(PIP) --no-deps --no-compile --retries 0 --index-url $(TORCH_INDEX) "torch==$(TORCH)+cpu" 2>/dev/null || \
+		echo "No CPU build of PyTorch $(TORCH) is offered here, so the usual one will be installed."
+	@touch $@
 
 # Records that these extras are installed, until pyproject.toml changes.
 $(VENV)/.has-%: pyproject.toml | $(BIN)/pip
-	$(BIN)/python -m pip install --editable ".[$(subst +,$(COMMA),$*)]"
+	$(PIP) --only-binary=numba,llvmlite --editable ".[$(subst +,$(COMMA),$*)]"
 	@touch $@
 
 .NOTPARALLEL:

@@ -2,7 +2,6 @@
 
 import importlib
 import importlib.metadata
-import importlib.util
 import sys
 from typing import Any
 
@@ -34,7 +33,7 @@ def _packages(extra: str) -> list[str]:
 def _installer() -> str:
     """A command that installs into this very Python, which need not be the one on the shell's path."""
     in_ipython = running_shell() is not None
-    if importlib.util.find_spec("pip") is None:  # as in the environments that uv makes
+    if not any(importlib.metadata.distributions(name="pip")):  # as in the environments that uv makes
         return f'{"!" * in_ipython}uv pip install --python "{sys.executable}"'
     return "%pip install" if in_ipython else f'"{sys.executable}" -m pip install'
 

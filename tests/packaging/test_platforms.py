@@ -4,6 +4,7 @@ import os
 import sys
 import tempfile
 import time
+from importlib import metadata
 from pathlib import Path
 
 import pytest
@@ -97,13 +98,14 @@ def test_a_waiting_loop_tells_the_processor_so(monkeypatch, is_arm, call):
     [
         (object(), True, "%pip install"),
         (None, True, f'"{sys.executable}" -m pip install'),
-        (object(), None, f'!uv pip install --python "{sys.executable}"'),
+        (object(), False, f'!uv pip install --python "{sys.executable}"'),
     ],
     ids=["notebook", "script", "no pip"],
 )
 def test_the_advice_for_a_missing_extra_needs_no_checkout(monkeypatch, shell, pip, command):
     monkeypatch.setattr(_extras, "running_shell", lambda: shell)
-    monkeypatch.setattr(_extras.importlib.util, "find_spec", lambda name: pip)
+    installed = {"pip": [object()] * pip, "pruning-workbench": [metadata.distribution("pruning-workbench")]}
+    monkeypatch.setattr(metadata, "distributions", lambda name: installed[name])
     monkeypatch.setitem(sys.modules, "distributed", None)
     with pytest.raises(ImportError) as caught:
         _extras.require("distributed", "dask")

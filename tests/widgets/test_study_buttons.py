@@ -81,5 +81,5 @@ def test_a_study_runs_in_the_background_and_can_be_stopped(make_tuner, gate, but
 def test_a_missing_optuna_is_explained_in_the_panel(tuner, monkeypatch):
     monkeypatch.setitem(sys.modules, "optuna", None)
     press(tuner, "find_best")
-    assert "[search]" in text(tuner._panel.status.notes)
+    assert '"optuna>=' in text(tuner._panel.status.notes).partition("pip install")[2]
     assert train(tuner).run.status == "finished"

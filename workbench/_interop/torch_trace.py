@@ -14,6 +14,7 @@ from typing import Any
 
 import torch
 from torch import fx
+from torch.nn import functional
 from torch.nn.utils import prune
 
 from workbench._interop.torch_catalog import module_kind
@@ -141,7 +142,9 @@ class _Tracer(fx.Tracer):
     proxy_buffer_attributes = True
 
     def __init__(self, answers: list[Any]) -> None:
-        super().__init__()
+        # Older PyTorch refuses a traced size as an average pool's window, unless torch.fx stands in for the function.
+        super().__init__(autowrap_functions=(functional.avg_pool1d, functional.avg_pool2d, functional.avg_pool3d))
+        self._autowrap_search.append(functional)
         self.modules = [""]
         self._answers = answers[::-1]
 
