@@ -59,6 +59,8 @@ def _detected(content: bytes) -> tuple[str, str]:
 
 
 def _as_utf8(content: bytes, given: str | None, source: str) -> bytes:
+    if not given and content.isascii() and b"\0" not in content:  # Asking would slow a large table by a fifth.
+        return content
     encoding, likeliest = (given, given) if given else _detected(content)
     try:
         return content.decode(encoding).encode()
