@@ -35,7 +35,8 @@ class Tuner:
     @property
     def runs(self) -> dict[str, Run]:
         """The runs in the table, by label: the baseline, "dense", and then the others from oldest to newest."""
-        return {entry.label: entry.run for entry in self._session.shelf.entries}
+        with self._session.lock:  # A new run starts a moment before it is on the shelf.
+            return {entry.label: entry.run for entry in self._session.shelf.entries}
 
     @property
     def controls(self) -> dict[str, Any]:
