@@ -8,6 +8,7 @@ import numpy as np
 import workbench as wb
 from benchmarks.report import figure
 from workbench import nn, optim
+from workbench._views.tuner.notes import Quiet
 
 SPARSITIES = (0.3, 0.5, 0.7, 0.8, 0.9, 0.95)
 SEEDS = 5
@@ -64,16 +65,6 @@ def _data(model: Model) -> wb.Dataset:
     return wb.Dataset(*train, validation=validation)
 
 
-class Quiet:
-    """A progress function that also takes the warnings: at these sparsities some bottlenecks cannot be avoided."""
-
-    def __call__(self, report: object) -> None:
-        pass
-
-    def warn(self, message: str) -> None:
-        pass
-
-
 def compare(model: Model, sparsities: Sequence[float], seeds: int, passes: int = 10) -> list[dict]:
     """For each sparsity: both models' widths, and their mean accuracy in percent or, for an autoencoder, loss."""
     steps, optimizer = wb.Steps(passes, batch_size=128), optim.AdamW(optim.Cosine(3e-3))
@@ -87,6 +78,7 @@ def compare(model: Model, sparsities: Sequence[float], seeds: int, passes: int =
             f"narrowed {sparsity}": experiment.replace(model=model.make(narrowed)),
         }
         rows.append({"sparsity": sparsity, "narrowed widths": narrowed})
+    # Quietly, since at these sparsities some bottlenecks cannot be avoided.
     sweep = wb.sweep(experiment, variants, seeds=seeds, progress=Quiet())
     is_loss = model.make is autoencoder
     means = sweep.summary(metric="val_loss" if is_loss else "val_accuracy")["mean"] * (1 if is_loss else 100)

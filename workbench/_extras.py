@@ -5,8 +5,6 @@ import importlib.metadata
 import sys
 from typing import Any
 
-from packaging.requirements import Requirement
-
 
 def require(module: str, extra: str) -> Any:
     """Import a module that an extra brings, or say how to install it."""
@@ -21,6 +19,8 @@ def require(module: str, extra: str) -> Any:
 
 def _packages(extra: str) -> list[str]:
     """What the extra brings. Its own name would do only for an installer that can find this package again."""
+    from packaging.requirements import Requirement
+
     declared = (it.requires or [] for it in importlib.metadata.distributions(name="pruning-workbench"))
     packages = []
     for requirement in map(Requirement, next(declared, [])):

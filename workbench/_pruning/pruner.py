@@ -178,10 +178,11 @@ class Pruner:
                 f"sparsity will reach {reached}, not {schedule.final_sparsity:.2%}."
             ]
         rounded = self.pruning.pattern == "channel" and not forecast.held
-        tolerance = _NOTABLE_CHANNEL_SHORTFALL if rounded else _NOTABLE_SHORTFALL
-        if (missed := alive - self._finally_wanted) <= notable_only * tolerance * self.weight_count:
+        missed = alive - self._finally_wanted
+        is_small = missed <= (_NOTABLE_CHANNEL_SHORTFALL if rounded else _NOTABLE_SHORTFALL) * self.weight_count
+        if missed <= 0 or (is_small and notable_only):
             return []
-        if rounded and missed <= tolerance * self.weight_count:
+        if is_small and rounded:
             return [
                 f"Sparsity will reach {reached}, a little under the target of {schedule.final_sparsity:.2%}, "
                 "since only whole channels go."

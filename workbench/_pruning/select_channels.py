@@ -1,6 +1,6 @@
 """Whole neurons and filters, with the weights that read them."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -74,8 +74,9 @@ class _Removal:
             weights[list(tally.rows)] += tally.counts.sum(axis=1)
             if -1 not in tally.columns:
                 weights[list(tally.columns)] += tally.counts.sum(axis=0)
-        self.living = weights > 0
-        living = [family.units[self.living[family.units]] for family in selector.families]
+        self.living_at_start = weights > 0
+        self.gone = np.zeros(len(weights), bool)
+        living = [family.units[self.living_at_start[family.units]] for family in selector.families]
         self._costs_at_start = [weights[units] for units in living]
         if scores is not None:
             living = [units[np.argsort(-scores[units], kind="stable")] for units in living]
@@ -98,9 +99,9 @@ class _Removal:
         alive = sum(self.alive[layer] for layer in family.makers)
         return alive / sum(allocation.shares[layer] for layer in family.makers), -index
 
-    def take(self, budget: int) -> Iterator[tuple[int, int]]:
-        """Remove units until the next would pass `budget` weights, yielding each unit with what it cost."""
-        floors = self._selector.floors
+    def take(self, budget: int) -> list[int]:
+        """Remove units until the next would pass `budget` weights, and return what each cost."""
+        floors, spent = self._selector.floors, []
         while budget > 0 and (waiting := [index for index, queue in enumerate(self._queues) if queue]):
             index = max(waiting, key=self._urgency)
             unit = self._queues[index][-1]
@@ -108,7 +109,7 @@ class _Removal:
             total = sum(costs.values())
             at_floor = [layer for layer, cost in costs.items() if cost and self.alive[layer] - cost < floors[layer]]
             if total > budget and not at_floor:
-                return
+                break
             self._queues[index].pop()
             self.held.update(at_floor)
             if at_floor:
@@ -116,12 +117,13 @@ class _Removal:
             for layer, cost in costs.items():
                 self.tallies[layer].remove(unit)
                 self.alive[layer] -= cost
-            self.living[unit] = False
+            self.gone[unit] = True
             self._survivors[index] -= 1
             if self._survivors[index] == 1:
                 self.held.update(self._selector.families[index].makers)
             budget -= total
-            yield unit, total
+            spent.append(total)
+        return spent
 
 
 class ChannelSelector(Selector):
@@ -176,9 +178,8 @@ class ChannelSelector(Selector):
 
     def select(self, layers: list[Live], sparsity: float, final: bool) -> Selection:
         removal = _Removal(self, [layer.mask for layer in layers], self._unit_scores(layers))
-        gone = np.zeros(len(self._removable), bool)
-        gone[[unit for unit, _ in removal.take(self._surplus(layers, sparsity))]] = True
-        masks = {}
+        removal.take(self._surplus(layers, sparsity))
+        gone, masks = removal.gone, {}
         for index, (layer, (rows, columns)) in enumerate(zip(layers, self.layer_units, strict=True)):
             if removal.alive[index] < len(layer.positions):
                 masks[index] = layer.mask.copy() if columns is None else layer.mask & ~gone[columns]
@@ -191,10 +192,10 @@ class ChannelSelector(Selector):
         start = int(self.allocation.start.sum())
         surpluses = start - self.allocation.wanted(sparsities)
         removal = _Removal(self, self._start_masks, None)
-        known, living_at_start = removal.is_even(), removal.living.copy()
-        removed = np.cumsum([0, *(cost for _, cost in removal.take(int(surpluses[-1])))])
+        known = removal.is_even()
+        removed = np.cumsum([0, *removal.take(int(surpluses[-1]))])
         alive = start - removed[np.searchsorted(removed, surpluses, side="right") - 1]
-        narrow = bottlenecks(self._graph, self.channels, living_at_start & ~removal.living, removal.living)
+        narrow = bottlenecks(self._graph, self.channels, removal.gone, removal.living_at_start & ~removal.gone)
         if known:
             held = {layer for layer in removal.held if removal.alive[layer] < self.allocation.start[layer]}
             return Forecast(alive, held, bottlenecks=narrow)

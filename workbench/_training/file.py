@@ -71,9 +71,10 @@ def load_run(path: PathLike, data: Dataset | None = None, *, criterion: Callable
     """
     contents, arrays = container.read(path, "run")
     with container.blaming_file(path):
+        graph, classes, encoder = description_from_json(contents["experiment"])
         # The arrays first: an experiment allocates whatever its model describes, whether or not the file holds it.
-        params = params_from_arrays(description_from_json(contents["experiment"])[0], arrays, "params")
-        experiment = experiment_from_json(contents["experiment"], arrays)
+        params = params_from_arrays(graph, arrays, "params")
+        experiment = experiment_from_json(contents["experiment"], arrays, graph, classes, encoder)
         snapshot = Snapshot(_read_state(experiment, params, arrays), _read_log(experiment, contents, arrays))
         run = Run(experiment, snapshot)
         run._other_channel_rule = _other_channel_rule(run, contents["experiment"]["pruning"])

@@ -4,12 +4,15 @@ import hashlib
 from collections.abc import Callable
 from typing import Any, cast
 
+from numpy.typing import NDArray
+
 from workbench._checks import whole_number
 from workbench._data.dataset import Dataset
+from workbench._model.graph import Graph
 from workbench._network import container
 from workbench._network.architecture import value_from_json, value_to_json
 from workbench._network.container import Arrays
-from workbench._network.file import description_from_json, description_to_json
+from workbench._network.file import description_to_json
 from workbench._network.network import Network
 from workbench._network.parameters import checked_parameters, params_from_arrays, params_to_arrays
 from workbench._pruning.serial import pruning_from_json, pruning_to_json
@@ -38,9 +41,10 @@ def experiment_to_json(experiment: Experiment) -> tuple[dict[str, Any], Arrays]:
     return saved, params_to_arrays(graph, checked_parameters(graph, model.params), "start")
 
 
-def experiment_from_json(saved: Any, arrays: Arrays) -> Experiment:
-    """Without its data or a user's criterion, which `reunited` adds."""
-    graph, classes, encoder = description_from_json(saved)
+def experiment_from_json(
+    saved: Any, arrays: Arrays, graph: Graph, classes: NDArray[Any] | None, encoder: Any
+) -> Experiment:
+    """Given what `description_from_json` made of it. Without its data or a user's criterion, which `reunited` adds."""
     steps = value_from_json(saved["steps"], _SETTINGS)
     train_size = whole_number("train_size", saved["data"]["train_size"], minimum=steps.batch_size)
     data = AbsentData(graph.input_shape, classes, encoder, train_size, str(saved["data"]["fingerprint"]))
