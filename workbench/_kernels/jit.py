@@ -40,7 +40,8 @@ class Pointer(Protocol[_Item]):
 
 @cache
 def _sources_digest() -> str:
-    digest = hashlib.sha256()
+    # Two versions of Numba on one checkout would otherwise keep overwriting each other's files.
+    digest = hashlib.sha256(numba.__version__.encode())
     for path in sorted(Path(__file__).parent.glob("*.py")):
         digest.update(path.read_bytes())
     return digest.hexdigest()[:12]
