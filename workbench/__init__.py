@@ -5,10 +5,9 @@ from typing import TYPE_CHECKING, Any
 
 from workbench import datasets, nn, optim
 from workbench._data.dataset import Dataset
+from workbench._files.network import load_network
+from workbench._graph.store import Buffer, ParamStore
 from workbench._kernels.threads import set_threads
-from workbench._model.store import Buffer, ParamStore
-from workbench._network.file import load_network
-from workbench._network.network import Network
 from workbench._pruning.patterns import NM, Block
 from workbench._pruning.pruning import Pruning
 from workbench._pruning.schedules import Cubic, Iterative, Linear, OneShot, Piecewise, Polynomial, Schedule
@@ -18,6 +17,7 @@ from workbench._studies.sweep import Sweep, sweep
 from workbench._training.errors import DivergedError
 from workbench._training.experiment import Experiment
 from workbench._training.file import load_run
+from workbench._training.network import Network
 from workbench._training.reports import BatchReport, SuperbatchReport
 from workbench._training.run import Run
 from workbench._training.steps import Steps

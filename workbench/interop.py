@@ -5,13 +5,13 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from workbench._extras import require as _require
-from workbench._interop.schedule_reader import schedule_from_config
-from workbench._interop.tfmot import schedule_to_tfmot
+from workbench._interop.schedules.reader import schedule_from_config
+from workbench._interop.schedules.tfmot import schedule_to_tfmot
 
 if TYPE_CHECKING:
     import torch
 
-    from workbench._network.network import Network
+    from workbench._training.network import Network
 
 __all__ = ["from_torch", "schedule_from_config", "schedule_to_tfmot", "to_onnx", "to_torch"]
 
@@ -24,7 +24,7 @@ def from_torch(module: "torch.nn.Module", input_shape: Sequence[int]) -> "Networ
     raises a ValueError with its name and place.
     """
     _require("torch", "torch")
-    from workbench._interop.torch_import import import_module
+    from workbench._interop.torch.importer import import_module
 
     return import_module(module, input_shape)
 
@@ -35,7 +35,7 @@ def to_torch(network: "Network") -> "torch.nn.Module":
     Its submodules have the layers' names, so an imported model can load the result's `state_dict()`.
     """
     _require("torch", "torch")
-    from workbench._interop.torch_export import export_module
+    from workbench._interop.torch.export import export_module
 
     return export_module(network)
 
@@ -46,6 +46,6 @@ def to_onnx(network: "Network", path: str | os.PathLike[str]) -> None:
     Its metadata says how to prepare the input and what each output means.
     """
     _require("onnx", "onnx")
-    from workbench._interop.onnx_file import write_onnx
+    from workbench._interop.onnx.file import write_onnx
 
     write_onnx(network, path)

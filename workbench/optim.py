@@ -1,6 +1,5 @@
 """Optimizers, with PyTorch's formulas and defaults, and learning-rate schedules."""
 
-from workbench._training.optimizers import SGD, AdaGrad, AdamW, RMSProp
-from workbench._training.rates import Cosine, StepDecay
+from workbench._training.optimizers import SGD, AdaGrad, AdamW, Cosine, RMSProp, StepDecay
 
 __all__ = ["SGD", "AdaGrad", "AdamW", "Cosine", "RMSProp", "StepDecay"]

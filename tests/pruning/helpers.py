@@ -6,7 +6,7 @@ import numpy as np
 
 import workbench as wb
 from workbench import nn
-from workbench._model.graph import Graph, initial_params
+from workbench._graph.graph import Graph, initial_params
 from workbench._pruning.pruner import Pruner
 
 

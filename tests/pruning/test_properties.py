@@ -7,7 +7,7 @@ import pytest
 
 import workbench as wb
 from tests.pruning.helpers import Bench, random_model
-from workbench._model.channels import trace_channels
+from workbench._graph.channels import trace_channels
 from workbench._pruning.pruner import first_difference
 
 PATTERNS = ["unstructured", "channel", wb.Block(2, 3), wb.Block(1, 2), wb.NM(2, 4), wb.NM(1, 3)]

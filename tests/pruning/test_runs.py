@@ -11,9 +11,9 @@ import workbench as wb
 from tests.models import lenet
 from tests.pruning.helpers import Bench
 from workbench import nn, optim
-from workbench._data.samples import Samples
-from workbench._engine.state import State, UpdateRule
-from workbench._engine.trainer import Trainer
+from workbench._data.part import Samples
+from workbench._engines.native.session import Trainer
+from workbench._engines.protocol import State, UpdateRule
 
 Buffer = wb.Buffer
 MLP = nn.Sequential([nn.Flatten(), nn.Dense(24), nn.ReLU(), nn.Dense(16), nn.ReLU(), nn.Dense(3)])

@@ -4,7 +4,7 @@ import pytest
 import workbench as wb
 from tests.studies import small
 from workbench import nn
-from workbench._studies.scaling import scaled
+from workbench._pruning.schedules import scaled
 
 
 @pytest.fixture(scope="module")

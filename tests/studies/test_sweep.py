@@ -11,7 +11,7 @@ from scipy import stats
 import workbench as wb
 from tests.studies import small
 from workbench import nn, optim
-from workbench._engine.trainer import Trainer
+from workbench._engines.native.session import Trainer
 from workbench._kernels.threads import thread_count, thread_limit
 
 

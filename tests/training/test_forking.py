@@ -65,14 +65,14 @@ beside(lambda: nn.MaxPool(2).forward(np.ones((2, 4, 1))))
 in_child(lambda: nn.AvgPool(2).forward(np.ones((2, 4, 1))).min() == 1)
 """,
     "starting to train": """
-from workbench._engine.trainer import Trainer
+from workbench._engines.native.session import Trainer
 expected = cases.result(cases.experiment().run(progress=False))
 hold(Trainer, "_build")
 cases.experiment().run(progress=False, background=True)
 in_child(lambda: cases.result(cases.experiment().run(progress=False)) == expected)
 """,
     "training": """
-from workbench._engine.trainer import Trainer
+from workbench._engines.native.session import Trainer
 expected = cases.result(cases.experiment().run(progress=False))
 hold(Trainer, "evaluate")
 run = cases.experiment().run(progress=False, background=True)
@@ -80,14 +80,14 @@ in_child(lambda: run.wait().status == "stopped" and cases.result(run.resume(prog
 assert cases.result(run.wait()) == expected
 """,
     "sweeping": """
-from workbench._engine.trainer import Trainer
+from workbench._engines.native.session import Trainer
 hold(Trainer, "evaluate")
 sweep = wb.sweep(cases.experiment(), {"dense": None}, seeds=1, progress=False, background=True)
 in_child(lambda: "stopped" in repr(sweep.wait()))
 assert len(sweep.wait().runs) == 1
 """,
     "tuning": """
-from workbench._engine.trainer import Trainer
+from workbench._engines.native.session import Trainer
 tuner = wb.Tuner(cases.experiment())
 hold(Trainer, "evaluate")
 tuner.train()

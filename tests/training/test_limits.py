@@ -8,11 +8,11 @@ import pytest
 import workbench as wb
 from tests.training import cases
 from workbench import _memory, nn
-from workbench._engine.plan import check_size
-from workbench._engine.sparse_matrix import SparseMatrix
-from workbench._engine.wiring import Reads
-from workbench._model.graph import Graph
-from workbench._network import container
+from workbench._engines.native.plan import check_size
+from workbench._engines.native.sparse_matrix import SparseMatrix
+from workbench._engines.native.wiring import Reads
+from workbench._files import container
+from workbench._graph.graph import Graph
 
 
 @pytest.fixture

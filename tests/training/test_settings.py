@@ -6,7 +6,7 @@ import pytest
 
 import workbench as wb
 from workbench import optim
-from workbench._training.rates import rates
+from workbench._training.optimizers import rates
 from workbench._training.steps import Shuffle
 
 VALUES = [

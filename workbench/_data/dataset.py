@@ -11,9 +11,7 @@ from typing import TYPE_CHECKING, Any, Self
 from numpy.typing import NDArray
 
 from workbench._checks import whole_number
-from workbench._data.notices import quoted, warn
-from workbench._data.part import Part, checked_pair, checked_part
-from workbench._data.samples import Samples
+from workbench._data.part import Part, Samples, checked_pair, checked_part
 from workbench._data.split import is_share, split_rows
 from workbench._data.targets import (
     CLASSIFICATION,
@@ -24,11 +22,12 @@ from workbench._data.targets import (
     resolve_task,
 )
 from workbench._forking import cached_property
+from workbench._notices import quoted, warn
 
 if TYPE_CHECKING:
     import pandas as pd
 
-    from workbench._data.encoder import Encoder
+    from workbench._data.tables.encoder import Encoder
 
 
 class Dataset:
@@ -79,8 +78,8 @@ class Dataset:
         filled, and rows with no target, identifiers and free text are left out, each with a warning.
         `validation` and `test` may also be DataFrames with the same columns, or `(DataFrame, y)` pairs.
         """
-        from workbench._data.table import frame_table
-        from workbench._data.tabular import encode_table
+        from workbench._data.tables.parts import encode_table
+        from workbench._data.tables.table import frame_table
 
         table = frame_table(frame, "frame")
         return cls._from_parts(*encode_table(table, target, drop, validation, test, task, seed, frame_table))
@@ -107,8 +106,8 @@ class Dataset:
         refused with the line in doubt and the option that settles it. `validation` and `test` may also be paths.
         With `header=False` the columns are named 0, 1, 2...; with `header=True` the first row is the header.
         """
-        from workbench._data.csv_file import CsvReader
-        from workbench._data.tabular import column_list, encode_table
+        from workbench._data.csv.reader import CsvReader
+        from workbench._data.tables.parts import column_list, encode_table
 
         drop = column_list(drop)
         reader = CsvReader(target, drop, header, sep, decimal, encoding)

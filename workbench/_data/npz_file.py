@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from workbench._data.limits import MAX_ARRAY_BYTES, existing_file, gibibytes
-from workbench._data.notices import quoted
+from workbench._notices import quoted
 
 
 def is_name_pair(value: object) -> bool:

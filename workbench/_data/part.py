@@ -11,6 +11,21 @@ from workbench._data.mapped import MappedRows, portable
 from workbench._data.targets import checked_labels
 
 
+@dataclass(frozen=True, eq=False)
+class Samples:
+    """Rows of `source`, named by index so that splitting a memory-mapped array copies nothing.
+
+    `targets` is aligned with `rows`: int32 class indices (n,), or float32 values (n, outputs).
+    """
+
+    source: NDArray[Any]
+    rows: NDArray[np.int64]
+    targets: NDArray[Any]
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+
 @dataclass(eq=False)
 class Part:
     """Inputs and the user's labels. `rows` picks from a mapped `source`; None means all of it."""

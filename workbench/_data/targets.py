@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from workbench._data.inputs import as_array, check_finite
-from workbench._data.notices import quoted
+from workbench._notices import quoted
 
 CLASSIFICATION = "classification"
 REGRESSION = "regression"

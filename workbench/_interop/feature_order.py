@@ -12,8 +12,8 @@ from math import prod
 import numpy as np
 from numpy.typing import NDArray
 
-from workbench._model.graph import Graph, Node
-from workbench._model.layers import Dense, Flatten
+from workbench._graph.graph import Graph, Node
+from workbench._graph.node import Dense, Flatten
 
 # Feature j on the channels-first side is feature order[j] here.
 Order = NDArray[np.intp]

@@ -6,8 +6,8 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from workbench._model.channels import Channels
-from workbench._model.graph import Graph
+from workbench._graph.channels import Channels
+from workbench._graph.graph import Graph
 
 
 class Bottleneck(NamedTuple):

@@ -8,8 +8,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from workbench._forking import cached_property
-from workbench._model.graph import Graph
-from workbench._model.store import Buffer
+from workbench._graph.graph import Graph
+from workbench._graph.store import Buffer
 from workbench._pruning.allocation import Allocation
 from workbench._pruning.criteria import Probe, ScoredLayer, live_scores, needs_probe
 from workbench._pruning.patterns import NM, Block

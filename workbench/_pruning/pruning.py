@@ -7,9 +7,9 @@ from numpy.typing import ArrayLike
 
 from workbench._checks import fraction, real_number
 from workbench._pruning.criteria import CRITERIA, ScoredLayer
-from workbench._pruning.frozen import FrozenMapping, Replaceable
 from workbench._pruning.patterns import NM, Block
 from workbench._pruning.schedules import SCHEDULES, Schedule, spelt_out
+from workbench._values import FrozenMapping, Replaceable
 
 ALLOCATIONS = ("global", "uniform", "erk")
 PATTERNS = ("unstructured", "channel")

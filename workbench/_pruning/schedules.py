@@ -11,8 +11,7 @@ from numpy.typing import NDArray
 
 from workbench._checks import fraction, real_number, whole_number
 from workbench._memory import check_fits
-from workbench._pruning.frozen import FrozenMapping, Replaceable
-from workbench._values import overridden
+from workbench._values import FrozenMapping, Replaceable, overridden
 
 Ints = NDArray[np.int64]
 Floats = NDArray[np.float64]
@@ -331,3 +330,18 @@ def spelt_out(schedule: Schedule) -> Schedule:
 SCHEDULES: dict[str, type[Schedule]] = {
     kind.__name__: kind for kind in (Cubic, Linear, Polynomial, OneShot, Iterative, Piecewise)
 }
+
+
+def scaled(schedule: Schedule, final_sparsity: float) -> Schedule:
+    """Keep the schedule's steps, and its other sparsities in proportion to the final one."""
+
+    def in_proportion(sparsity: float) -> float:
+        if sparsity == schedule.final_sparsity:
+            return final_sparsity
+        return min(final_sparsity, round(sparsity / schedule.final_sparsity * final_sparsity, 12))
+
+    if isinstance(schedule, Piecewise):
+        return Piecewise({step: in_proportion(sparsity) for step, sparsity in schedule.points.items()})
+    if initial_sparsity := getattr(schedule, "initial_sparsity", 0.0):
+        return schedule.replace(final_sparsity=final_sparsity, initial_sparsity=in_proportion(initial_sparsity))
+    return schedule.replace(final_sparsity=final_sparsity)

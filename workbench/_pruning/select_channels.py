@@ -6,10 +6,10 @@ from dataclasses import dataclass
 import numpy as np
 
 from workbench._forking import cached_property
-from workbench._model.channels import Channels, Units, trace_channels
-from workbench._model.graph import Graph, Node
-from workbench._model.layers import BatchNorm
-from workbench._model.store import Buffer
+from workbench._graph.channels import Channels, Units, trace_channels
+from workbench._graph.graph import Graph, Node
+from workbench._graph.node import BatchNorm
+from workbench._graph.store import Buffer
 from workbench._pruning.allocation import Allocation
 from workbench._pruning.bottlenecks import bottlenecks
 from workbench._pruning.schedules import Floats, Ints

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 import numpy as np
 from numpy.typing import NDArray
 
-from workbench._model.store import Buffer
+from workbench._graph.store import Buffer
 from workbench._pruning.allocation import Allocation
 from workbench._pruning.bottlenecks import Bottleneck
 from workbench._pruning.criteria import Positions, Scores

@@ -8,8 +8,8 @@ from typing import Any, cast
 
 from workbench._extras import require
 from workbench._studies.executors import train_packed
+from workbench._studies.pickling import pack, unpack_outcome
 from workbench._studies.plan import Job
-from workbench._studies.shipping import pack, unpack_outcome
 from workbench._studies.worker import Outcome, Worker
 from workbench._training.experiment import Experiment
 

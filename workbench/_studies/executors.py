@@ -12,8 +12,8 @@ from typing import Any, Protocol
 
 from workbench._forking import Lock
 from workbench._kernels.threads import thread_count
+from workbench._studies.pickling import pack, pack_outcome, unpack_outcome
 from workbench._studies.plan import Job
-from workbench._studies.shipping import pack, pack_outcome, unpack_outcome
 from workbench._studies.worker import Outcome, Worker
 from workbench._training.experiment import Experiment
 

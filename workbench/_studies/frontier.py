@@ -6,9 +6,9 @@ from typing import Any
 
 from workbench._checks import fraction
 from workbench._pruning.pruning import Pruning
+from workbench._pruning.schedules import scaled
 from workbench._studies.plan import checked_experiment
 from workbench._studies.progress import Progress
-from workbench._studies.scaling import scaled
 from workbench._studies.sweep import Sweep, sweep
 from workbench._training.experiment import Experiment
 

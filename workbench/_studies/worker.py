@@ -6,10 +6,10 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
+from workbench._files.network import network_bytes
 from workbench._forking import Lock
+from workbench._graph.cost import live_multiplies
 from workbench._kernels.threads import thread_limit
-from workbench._network.cost import live_multiplies
-from workbench._network.file import network_bytes
 from workbench._studies.plan import Job
 from workbench._training.errors import DivergedError
 from workbench._training.experiment import Experiment

@@ -7,8 +7,8 @@ import threading
 import warnings
 from typing import TYPE_CHECKING, Any
 
+from workbench._files.atomic import PathLike
 from workbench._forking import Lock, repair_after_fork
-from workbench._network.atomic import PathLike
 from workbench._training.interrupts import (
     interrupt_as,
     note_interrupt,

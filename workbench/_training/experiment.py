@@ -12,21 +12,21 @@ from numpy.typing import NDArray
 
 from workbench._checks import whole_number
 from workbench._data.dataset import Dataset
-from workbench._engine.plan import check_size
-from workbench._engine.state import State
+from workbench._engines.native.plan import check_size
+from workbench._engines.protocol import State
+from workbench._files.arrays import checked_parameters
+from workbench._files.atomic import PathLike
 from workbench._forking import cached_property
-from workbench._model.containers import Sequential
-from workbench._model.graph import Graph, initial_params
-from workbench._model.store import Buffer
-from workbench._network.atomic import PathLike
-from workbench._network.network import Network
-from workbench._network.parameters import checked_parameters
+from workbench._graph.graph import Graph, initial_params
+from workbench._graph.store import Buffer
+from workbench._ops.containers import Sequential
 from workbench._pruning.preview import Preview, make_preview
 from workbench._pruning.pruner import Pruner
 from workbench._pruning.pruning import Pruning
 from workbench._pruning.schedules import Schedule
 from workbench._training.absent import AbsentData
 from workbench._training.fit import check_finite, check_fit, relabelling_warnings
+from workbench._training.network import Network
 from workbench._training.optimizers import AdamW, Optimizer
 from workbench._training.options import Progress
 from workbench._training.run import Run

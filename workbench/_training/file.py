@@ -8,14 +8,14 @@ from numpy.typing import NDArray
 
 from workbench._checks import real_number, whole_number
 from workbench._data.dataset import Dataset
-from workbench._engine.state import State
-from workbench._model.graph import GRADIENT_OF, Graph, Params
-from workbench._model.store import Buffer
-from workbench._network import container
-from workbench._network.atomic import PathLike, write_atomically
-from workbench._network.container import Arrays, take
-from workbench._network.file import description_from_json
-from workbench._network.parameters import live_values, params_from_arrays, params_to_arrays, take_values
+from workbench._engines.protocol import State
+from workbench._files import container
+from workbench._files.arrays import live_values, params_from_arrays, params_to_arrays, take_values
+from workbench._files.atomic import PathLike, write_atomically
+from workbench._files.container import Arrays, take
+from workbench._files.network import description_from_json
+from workbench._graph.graph import GRADIENT_OF, Graph, Params
+from workbench._graph.store import Buffer
 from workbench._pruning.serial import CHANNEL_RULE
 from workbench._training.errors import DivergedError
 from workbench._training.experiment import Experiment

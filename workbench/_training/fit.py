@@ -5,9 +5,9 @@ import math
 import numpy as np
 
 from workbench._data.dataset import Dataset
-from workbench._model.graph import Graph
-from workbench._model.store import Buffer
-from workbench._network.network import Network
+from workbench._graph.graph import Graph
+from workbench._graph.store import Buffer
+from workbench._training.network import Network
 
 
 def check_fit(graph: Graph, data: Dataset, batch_size: int) -> None:

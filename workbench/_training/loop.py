@@ -9,13 +9,13 @@ from typing import TYPE_CHECKING
 import numpy as np
 from numpy.typing import NDArray
 
-from workbench._engine.state import State
-from workbench._engine.trainer import Trainer
+from workbench._engines.native.session import Trainer
+from workbench._engines.protocol import State
 from workbench._forking import cached_property
 from workbench._kernels.jit import on_compile
 from workbench._training.errors import diverged
 from workbench._training.meter import Meter
-from workbench._training.rates import rates
+from workbench._training.optimizers import rates
 from workbench._training.reports import Report
 from workbench._training.scoring import pieces, pooled
 from workbench._training.snapshots import Snapshot

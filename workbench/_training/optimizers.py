@@ -1,12 +1,95 @@
-"""Optimizers: frozen values that tell the engine which update to make. The formulas are PyTorch's."""
+"""Learning rates, and optimizers, which tell an engine which update to make. The formulas are PyTorch's."""
 
-from collections.abc import Sized
+from collections.abc import Iterable, Sequence, Sized
 from dataclasses import KW_ONLY, dataclass
 
-from workbench._checks import real_number
-from workbench._engine.state import UpdateRule
-from workbench._training.rates import LearningRate, checked_rate
+import numpy as np
+from numpy.typing import NDArray
+
+from workbench._checks import real_number, whole_number
+from workbench._engines.protocol import UpdateRule
 from workbench._values import Value
+
+_VECTOR = 64
+
+
+@dataclass(frozen=True, repr=False)
+class Cosine(Value):
+    """A linear warm-up to `peak`, then half a cosine that falls to `final` at the end of the run.
+
+    Step t of the warm-up has `peak * (t + 1) / warmup_steps`. A later one has
+    `final + (peak - final) * (1 + cos(pi * p)) / 2`, where `p = (t - warmup_steps) / (total_steps - warmup_steps)`.
+
+    >>> Cosine(3e-3, warmup_steps=100)
+    Cosine(0.003, warmup_steps=100)
+    """
+
+    peak: float
+    _: KW_ONLY
+    final: float = 0.0
+    warmup_steps: int = 0
+
+    def __post_init__(self) -> None:
+        peak = real_number("peak", self.peak, minimum=0)
+        self._set(
+            peak=peak,
+            final=real_number("final", self.final, minimum=0, maximum=peak),
+            warmup_steps=whole_number("warmup_steps", self.warmup_steps),
+        )
+
+    def _at(self, steps: NDArray[np.int64], total_steps: int) -> NDArray[np.float64]:
+        warmup = float(self.warmup_steps)
+        progress = (steps - warmup) / max(1, total_steps - warmup)
+        falling = self.final + (self.peak - self.final) * (1 + np.cos(np.pi * progress)) / 2
+        return np.where(steps < warmup, self.peak * (steps + 1) / max(1, warmup), falling)
+
+
+@dataclass(frozen=True, repr=False)
+class StepDecay(Value):
+    """`initial`, multiplied by `factor` from each of `at_steps` on.
+
+    >>> StepDecay(0.1, [500, 800], factor=0.5)
+    StepDecay(0.1, (500, 800), factor=0.5)
+    """
+
+    initial: float
+    at_steps: Sequence[int]
+    _: KW_ONLY
+    factor: float = 0.1
+
+    def __post_init__(self) -> None:
+        if isinstance(self.at_steps, str | bytes) or not isinstance(self.at_steps, Iterable):
+            raise TypeError(f"at_steps ({self.at_steps!r}) must be a list of steps")
+        self._set(
+            initial=real_number("initial", self.initial, minimum=0),
+            at_steps=tuple(sorted(whole_number(f"at_steps[{i}]", step) for i, step in enumerate(self.at_steps))),
+            factor=real_number("factor", self.factor, above=0, maximum=1),
+        )
+
+    def _at(self, steps: NDArray[np.int64], total_steps: int) -> NDArray[np.float64]:
+        levels = np.cumprod([self.initial] + [self.factor] * len(self.at_steps), dtype=np.float64)
+        return levels[np.searchsorted(self.at_steps, steps, side="right")]
+
+
+LearningRate = float | Cosine | StepDecay
+
+
+def checked_rate(lr: object) -> LearningRate:
+    if isinstance(lr, Cosine | StepDecay):
+        return lr
+    try:
+        return real_number("lr", lr, minimum=0)
+    except TypeError:
+        raise TypeError(f"lr ({lr!r}) must be a number, an optim.Cosine or an optim.StepDecay") from None
+
+
+def rates(lr: LearningRate, steps: NDArray[np.int64], total_steps: int) -> NDArray[np.float64]:
+    """The rate of each of those steps."""
+    if not isinstance(lr, Cosine | StepDecay):
+        return np.full(len(steps), lr, np.float64)
+    # NumPy may round the vectorised body of an array and its scalar tail differently, so leave it no tail.
+    padded = np.concatenate([steps, np.zeros(-len(steps) % _VECTOR, np.int64)])
+    return lr._at(padded, total_steps)[: len(steps)]
 
 
 @dataclass(frozen=True, repr=False)

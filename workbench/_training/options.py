@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from workbench._checks import flag, whole_number
-from workbench._network.atomic import PathLike, checked_destination
+from workbench._files.atomic import PathLike, checked_destination
 from workbench._pruning.serial import MissingCriterion
 from workbench._training.absent import AbsentData
 from workbench._training.reports import Report

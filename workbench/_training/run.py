@@ -6,14 +6,14 @@ from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 
-from workbench._model.store import Buffer
-from workbench._network.atomic import PathLike
-from workbench._network.network import Network
-from workbench._network.parameters import checked_parameters
+from workbench._files.arrays import checked_parameters
+from workbench._files.atomic import PathLike
+from workbench._graph.store import Buffer
 from workbench._pruning.pruner import first_difference
 from workbench._training import tables
 from workbench._training.control import Control
 from workbench._training.log import Log
+from workbench._training.network import Network
 from workbench._training.options import Progress
 from workbench._training.scoring import score
 from workbench._training.snapshots import Snapshot, thinned

@@ -9,11 +9,11 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from workbench._data.inputs import model_inputs
-from workbench._data.samples import Samples
+from workbench._data.part import Samples
 from workbench._data.targets import encode_targets
-from workbench._engine.inference import evaluate
-from workbench._model.graph import Graph, Params
-from workbench._model.store import Buffer
+from workbench._engines.native.inference import evaluate
+from workbench._graph.graph import Graph, Params
+from workbench._graph.store import Buffer
 
 if TYPE_CHECKING:
     from workbench._training.experiment import Experiment

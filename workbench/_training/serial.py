@@ -8,18 +8,17 @@ from numpy.typing import NDArray
 
 from workbench._checks import whole_number
 from workbench._data.dataset import Dataset
-from workbench._model.graph import Graph
-from workbench._network import container
-from workbench._network.architecture import value_from_json, value_to_json
-from workbench._network.container import Arrays
-from workbench._network.file import description_to_json
-from workbench._network.network import Network
-from workbench._network.parameters import checked_parameters, params_from_arrays, params_to_arrays
+from workbench._files import container
+from workbench._files.arrays import checked_parameters, params_from_arrays, params_to_arrays
+from workbench._files.container import Arrays
+from workbench._files.network import description_to_json
+from workbench._files.values import value_from_json, value_to_json
+from workbench._graph.graph import Graph
 from workbench._pruning.serial import pruning_from_json, pruning_to_json
 from workbench._training.absent import AbsentData
 from workbench._training.experiment import Experiment
-from workbench._training.optimizers import SGD, AdaGrad, AdamW, RMSProp
-from workbench._training.rates import Cosine, StepDecay
+from workbench._training.network import Network
+from workbench._training.optimizers import SGD, AdaGrad, AdamW, Cosine, RMSProp, StepDecay
 from workbench._training.steps import Steps
 
 _SETTINGS = {kind.__name__: kind for kind in (Steps, SGD, AdamW, RMSProp, AdaGrad, Cosine, StepDecay)}

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from workbench._engine.state import State
+from workbench._engines.protocol import State
 from workbench._forking import cached_property
 from workbench._training.log import Log
 

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from workbench._training.log import Log
-from workbench._training.rates import rates
+from workbench._training.optimizers import rates
 
 if TYPE_CHECKING:
     import pandas as pd

@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
-from workbench._model.store import Buffer
+from workbench._graph.store import Buffer
 from workbench._training.run import Run
 from workbench._views.palette import NEUTRAL_COLOR, SERIES_COLORS
 from workbench._views.widget_tools import (

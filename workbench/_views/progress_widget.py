@@ -1,4 +1,4 @@
-"""Progress as a live widget: a bar for the superbatch that runs, and a table of the latest finished ones."""
+"""Progress as a live widget: a bar for the superbatch that runs, a table of the latest finished ones, and Stop."""
 
 import html
 import time
@@ -10,11 +10,21 @@ import ipywidgets
 from workbench._training.reports import BatchReport, SuperbatchReport
 from workbench._views import report_text
 from workbench._views.palette import SERIES_COLORS
-from workbench._views.stop_button import StopButton
 
 _SECONDS_BETWEEN_FRAMES = 0.1
 _FAINT = "rgba(128, 128, 128, 0.25)"  # Shows on light and dark pages alike.
 _TROUBLE = "var(--jp-error-color1, #D55E00)"
+
+
+class StopButton(ipywidgets.Button):
+    def __init__(self, stop: Callable[[], object], tooltip: str) -> None:
+        super().__init__(icon="stop", tooltip=tooltip, layout={"width": "max-content", "min_width": "148px"})
+        self.on_click(lambda _: stop())
+        self.waiting(False)
+
+    def waiting(self, is_waiting: bool) -> None:
+        """A kernel that is busy in `wait()` hears no click, so say what does work."""
+        self.description, self.disabled = "Interrupt the kernel to stop" if is_waiting else "Stop", is_waiting
 
 
 class _ProgressBox(ipywidgets.VBox):

@@ -12,8 +12,8 @@ from matplotlib.axes import Axes
 from matplotlib.ticker import EngFormatter, LogLocator, NullFormatter
 from matplotlib.transforms import ScaledTranslation
 
+from workbench._pruning.schedules import scaled
 from workbench._studies.plan import Label, Plan, Variant
-from workbench._studies.scaling import scaled
 from workbench._studies.statistics import by_seed, interval, summarize
 from workbench._views.figures import PERCENT, Figure, new_figure, plain, sparsity_axis
 from workbench._views.palette import NEUTRAL_COLOR, SERIES_COLORS

@@ -75,7 +75,7 @@ class StudyPanel:
     def __init__(self, title: str, *, stop: Callable[[], None] | None) -> None:
         import ipywidgets
 
-        from workbench._views.stop_button import StopButton
+        from workbench._views.progress_widget import StopButton
 
         class Box(ipywidgets.VBox):
             def __repr__(self) -> str:

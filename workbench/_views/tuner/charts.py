@@ -9,7 +9,7 @@ import numpy as np
 from workbench._pruning.schedules import Schedule
 from workbench._views.palette import NEUTRAL_COLOR
 from workbench._views.tuner.curves import Curves, Floats, Plan
-from workbench._views.tuner.shelf import Entry
+from workbench._views.tuner.run_list import Entry
 from workbench._views.widget_tools import (
     INK,
     Chart,

@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from workbench._model.store import Buffer
-from workbench._network.network import Network
+from workbench._graph.store import Buffer
 from workbench._studies.statistics import interval
 from workbench._training.experiment import Experiment
+from workbench._training.network import Network
 from workbench._training.run import Run
 
 Floats = NDArray[np.float64]

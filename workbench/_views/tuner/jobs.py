@@ -11,12 +11,12 @@ from workbench._studies.sweep import sweep
 from workbench._training.experiment import Experiment
 from workbench._training.run import Run
 from workbench._views.tuner.curves import Repeats
+from workbench._views.tuner.job_queue import Job
 from workbench._views.tuner.notes import Activity, Quiet
-from workbench._views.tuner.shelf import Entry, Result
-from workbench._views.tuner.worker import Job
+from workbench._views.tuner.run_list import Entry, Result
 
 if TYPE_CHECKING:
-    from workbench._views.tuner.session import Session
+    from workbench._views.tuner.state import Session
 
 REPEAT_SEEDS = 5
 SEARCH_TRIALS = 20

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from workbench._studies.progress import StudyReport
 from workbench._training.experiment import Experiment
 from workbench._training.reports import BatchReport, SuperbatchReport
-from workbench._views.tuner.shelf import Entry
+from workbench._views.tuner.run_list import Entry
 
 
 class Note(NamedTuple):

@@ -12,7 +12,7 @@ from workbench._views.tuner.handles import Handles
 from workbench._views.tuner.jobs import REPEAT_SEEDS, SEARCH_TRIALS
 from workbench._views.tuner.notes import Note
 from workbench._views.tuner.script import script
-from workbench._views.tuner.session import Session
+from workbench._views.tuner.state import Session
 from workbench._views.tuner.status import Status, notes_html
 from workbench._views.tuner.table import RunTable
 from workbench._views.tuner.wording import uncontrolled

@@ -4,11 +4,11 @@ import ast
 import keyword
 
 from workbench import nn, optim
-from workbench._network.network import Network
 from workbench._pruning.pruning import Pruning
 from workbench._pruning.schedules import SCHEDULES
 from workbench._pruning.serial import _function_name
 from workbench._training.experiment import Experiment
+from workbench._training.network import Network
 
 _LINE_LENGTH = 104
 _RESERVED = {"wb", "nn", "optim", "model", "network", "data", "experiment", "run"}

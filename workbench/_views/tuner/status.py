@@ -10,7 +10,7 @@ from workbench._views.palette import SERIES_COLORS
 from workbench._views.progress_widget import ProgressPanel
 from workbench._views.report_text import short_time
 from workbench._views.tuner.notes import Activity, Note
-from workbench._views.tuner.session import Session
+from workbench._views.tuner.state import Session
 from workbench._views.widget_tools import box, show, styled
 
 _BLOCKED = Note("info", "A cell is waiting for the Tuner, so its controls cannot answer. Interrupt the kernel to stop.")

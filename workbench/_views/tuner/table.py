@@ -7,8 +7,8 @@ from typing import Any
 
 import ipywidgets
 
-from workbench._views.tuner.session import Session
-from workbench._views.tuner.shelf import Entry, Result
+from workbench._views.tuner.run_list import Entry, Result
+from workbench._views.tuner.state import Session
 from workbench._views.tuner.wording import describe
 from workbench._views.widget_tools import box, close_all, styled
 

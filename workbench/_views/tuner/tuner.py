@@ -6,7 +6,7 @@ from typing import Any
 from workbench._training.experiment import Experiment
 from workbench._training.run import Run
 from workbench._views.tuner.panel import Panel, chosen_script
-from workbench._views.tuner.session import Session
+from workbench._views.tuner.state import Session
 from workbench._views.widget_tools import close_all, in_colab, mime_bundle
 
 

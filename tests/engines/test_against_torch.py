@@ -1,0 +1,155 @@
+"""Outputs and gradients of every layer, dense and sparse, and whole training steps."""
+
+import numpy as np
+import pytest
+from hypothesis import assume, given, settings
+from hypothesis import strategies as st
+
+from tests.models import ds_cnn, resnet8, small_cnn, thinned
+from tests.reference import Reference, assert_close, torch
+from workbench import Buffer, nn
+from workbench._data.part import Samples
+from workbench._engines.native.session import Trainer
+from workbench._engines.protocol import State, UpdateRule
+
+DENSITIES = [1.0, 0.8, 0.3, 0.04]  # Dense, dense with a mask, and narrow and wide sparse panels.
+
+
+def check_passes(layers, shape, batch, density=1.0):
+    rng = np.random.default_rng(1)
+    network = thinned(nn.Sequential(layers).build(shape), density)
+    for store in network.params.values():
+        if Buffer.RUNNING_VAR in store:
+            for key in (Buffer.WEIGHTS, Buffer.BIAS, Buffer.RUNNING_MEAN, Buffer.RUNNING_VAR):
+                store[key][...] = rng.uniform(0.5, 1.5, store[key].shape)
+    reference = Reference(network)
+    x = rng.normal(size=(batch, *shape)).astype(np.float32)
+    source = torch.tensor(x, dtype=torch.float64, requires_grad=True)
+    assert_close(network.predict(x), reference(source, training=False), "predict")
+
+    expected = reference(source)
+    assert_close(network.forward(x), expected, "forward")
+    grad = rng.normal(size=expected.shape).astype(np.float32)
+    expected.backward(torch.tensor(grad, dtype=torch.float64))
+    assert_close(network.backward(grad), source.grad, "input gradient")
+    for name, output in reference.outputs.items():
+        assert_close(network.params[name][Buffer.OUTPUT], output, name)
+        assert_close(network.params[name][Buffer.NEURON_GRAD], output.grad, name)
+    gradients = {Buffer.WEIGHTS: Buffer.WEIGHTS_GRAD, Buffer.BIAS: Buffer.BIAS_GRAD}
+    for (name, key), tensor in reference.tensors.items():
+        if key in gradients:
+            # A bias before a batch norm has a gradient of 0: a sum that cancels.
+            terms = float(reference.outputs[name].grad.norm())
+            assert_close(network.params[name][gradients[key]], tensor.grad, (name, key), scale=terms)
+        elif key != Buffer.MASK:
+            assert_close(network.params[name][key], tensor, (name, key))
+
+
+@pytest.mark.parametrize("density", DENSITIES)
+@pytest.mark.parametrize("batch", [1, 63, 65, 200])
+@pytest.mark.parametrize("units", [1, 7, 301])
+def test_dense_at_odd_sizes(units, batch, density):
+    check_passes([nn.Dense(units), nn.Tanh(), nn.Dense(130, bias=False), nn.Dense(units)], (203,), batch, density)
+
+
+@pytest.mark.parametrize("density", DENSITIES)
+def test_dense_wider_than_a_panel_and_a_task(density):
+    check_passes([nn.Dense(1100), nn.Dense(128), nn.Dense(3)], (1152,), 70, density)
+
+
+@pytest.mark.parametrize("layer", [nn.ReLU(), nn.LeakyReLU(0.2), nn.LeakyReLU(-0.5), nn.Sigmoid(), nn.Tanh()], ids=repr)
+def test_activations(layer):
+    check_passes([layer, nn.Flatten(), nn.Dense(9), layer, layer], (5, 3), 65)
+
+
+@st.composite
+def convolutions(draw):
+    rank = draw(st.integers(1, 3))
+
+    def sizes(low, high):
+        return draw(st.tuples(*[st.integers(low, high)] * rank))
+
+    groups = draw(st.sampled_from([1, 1, 2, 5]))
+    padding = draw(st.sampled_from(["same", sizes(0, 3), tuple(zip(sizes(0, 2), sizes(0, 2), strict=True))]))
+    options = {"stride": sizes(1, 3), "dilation": sizes(1, 2), "padding": padding, "bias": draw(st.booleans())}
+    layer = nn.Conv(groups * draw(st.integers(1, 13)), sizes(1, 4), groups=groups, **options)
+    shape = (*sizes(1, 12 // rank + 2), groups * draw(st.integers(1, 13)))
+    try:
+        layer.output_shape(shape)
+    except ValueError:
+        assume(False)
+    return layer, shape
+
+
+@settings(max_examples=120)
+@given(convolutions(), st.sampled_from([1, 3, 65, 130]), st.sampled_from(DENSITIES))
+def test_convolution(case, batch, density):
+    check_passes([case[0]], case[1], batch, density)
+
+
+@settings(max_examples=30)
+@given(st.lists(st.integers(1, 6), min_size=1, max_size=4), st.sampled_from([5, 63, 64, 130]), st.floats(0, 1))
+def test_batch_norm(shape, batch, momentum):
+    check_passes([nn.BatchNorm(momentum=momentum, eps=1e-3), nn.Tanh()], tuple(shape), batch)
+
+
+def mixed(rank):
+    inner = nn.Residual([nn.ReLU(), nn.Conv(6, 3, padding=1, groups=6), nn.ReLU()])
+    return [
+        nn.Conv(4, 3, padding=1),
+        nn.ReLU(),
+        nn.MaxPool(3, stride=2, padding=1),
+        nn.Residual([nn.Conv(6, 3, stride=2, padding=1), nn.BatchNorm(), inner], shortcut=[nn.Conv(6, 1, stride=2)]),
+        nn.ReLU(),
+        nn.Residual([]),
+        nn.AvgPool(2, stride=1, padding=1, count_include_pad=False),
+        nn.ReLU(),
+        nn.AdaptiveAvgPool(2),
+        nn.Flatten(),
+        nn.ReLU(),
+        nn.Dense(5),
+    ], (*[7] * rank, 2)
+
+
+@pytest.mark.parametrize("density", [1.0, 0.3])
+@pytest.mark.parametrize("rank", [1, 2, 3])
+def test_nested_residuals_and_pools(rank, density):
+    check_passes(*mixed(rank), 67, density)
+
+
+def check_sgd_step(model, shape, batch, density, tolerance):
+    """Training fuses ReLUs and reuses buffers, which `forward` and `backward` do not."""
+    rng = np.random.default_rng(2)
+    network = thinned(model.build(shape), density)
+    x, y = rng.normal(size=(batch, *shape)).astype(np.float32), rng.integers(5, size=batch, dtype=np.int32)
+    samples, rule = Samples(x, np.arange(batch), y), UpdateRule("sgd")
+    trainer = Trainer(network._graph, State(network.params), samples, batch_size=batch, rule=rule, seed=0)
+    (loss,), _ = trainer.train(0, np.arange(batch)[None], np.array([1.0]))
+
+    reference = Reference(network)
+    expected = torch.nn.functional.cross_entropy(reference(torch.tensor(x).double()), torch.tensor(y).long())
+    expected.backward()
+    assert loss == pytest.approx(expected.item(), rel=1e-5)
+    largest = max(float(tensor.grad.abs().max()) for tensor in reference.parameters())
+    trained = trainer.export().params
+    for (name, key), tensor in reference.tensors.items():
+        if tensor.requires_grad:
+            mask = network.params[name].get(Buffer.MASK, 1) if key == Buffer.WEIGHTS else 1
+            change = network.params[name][key] * mask - trained[name][key]
+            assert_close(change, tensor.grad, (name, key), tolerance, scale=largest)
+        elif key != Buffer.MASK:
+            assert_close(trained[name][key], tensor, (name, key))
+
+
+@pytest.mark.parametrize("density", [1.0, 0.3])
+@pytest.mark.parametrize("rank", [1, 2, 3])
+def test_fused_step(rank, density):
+    layers, shape = mixed(rank)
+    check_sgd_step(nn.Sequential(layers), shape, 67, density, 2e-5)
+
+
+@pytest.mark.parametrize("density", [1.0, 0.2])
+@pytest.mark.parametrize("model", [small_cnn, ds_cnn, resnet8])
+def test_one_sgd_step_of_known_models(model, density):
+    # Among a million ReLUs, a few inputs lie within rounding of 0 and fall on the other side in float64.
+    check_sgd_step(*model(), 9, density, 2e-3)

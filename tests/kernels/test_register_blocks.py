@@ -1,0 +1,28 @@
+"""The register blocks that this processor does not use. LLVM splits any vector, so they run here too, only slower."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+OTHER_BLOCKS = """
+from workbench._kernels import processor
+processor.REGISTER, processor.STRIP = (8, 16) if processor.HAS_AVX512 else (16, 64)
+
+from tests.engines import test_against_torch as cases
+for density in (1.0, 0.3):
+    cases.test_fused_step(2, density)
+    cases.test_dense_at_odd_sizes(301, 65, density)
+"""
+
+
+def test_the_other_register_blocks_agree_with_pytorch(tmp_path):
+    pytest.importorskip("torch")
+    environment = os.environ | {"NUMBA_CACHE_DIR": str(tmp_path)}  # The usual cache holds the usual blocks.
+    root = Path(__file__).parents[2]
+    done = subprocess.run(
+        [sys.executable, "-c", OTHER_BLOCKS], cwd=root, env=environment, capture_output=True, text=True
+    )
+    assert done.returncode == 0, done.stderr

@@ -1,0 +1,119 @@
+"""Each way that vectors lie over pixels gives the right answer, and stays inside its arrays."""
+
+import ctypes
+import math
+import mmap
+import sys
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from tests.ops.test_pooling import cases, check, slow_pool
+from workbench import nn
+from workbench._kernels.pool import SUMS
+from workbench._pooling import arrays as pool_arrays
+from workbench._pooling.calls import fitted_form
+
+
+def max_pool(*kernel, **options):
+    return nn.MaxPool(kernel, **{"padding": (0,) * len(kernel), "dilation": (1,) * len(kernel)} | options)
+
+
+# The pool, one sample's shape, and the pixels in a block forward and backward.
+BLOCKS = [
+    (max_pool(2, 2), (6, 32, 3), (8, 8)),
+    (nn.AvgPool((2, 2), padding=(0, 0)), (28, 28, 1), (14, 28)),
+    (max_pool(3, stride=(2,), dilation=(2,)), (23, 2), (10, 1)),
+    (nn.AdaptiveAvgPool((2, 2, 5)), (4, 2, 15, 4), (2, 6)),
+    (max_pool(2, stride=(1,), padding=(1,)), (1, 3), (2, 1)),  # Both windows hold the one pixel.
+]
+
+
+def example(pool, shape, batch):
+    rng = np.random.default_rng(0)
+    x = rng.integers(-9, 9, (batch, *shape)).astype(np.float32)
+    return x, rng.normal(size=(batch, *pool.output_shape(shape))).astype(np.float32)
+
+
+def large_example(pool, shape):
+    return example(pool, shape, 2**17 // math.prod(shape) + 1)
+
+
+@pytest.mark.parametrize(("pool", "shape", "blocks"), BLOCKS, ids=str)
+def test_narrow_pixels_in_blocks(pool, shape, blocks):
+    (x, grad), tables = large_example(pool, shape), pool._tables(shape)
+    forms = [fitted_form(SUMS, links, len(x), shape[-1])[1] for links in (tables.windows, tables.readers)]
+    assert tuple(form.block for form in forms) == blocks
+    check(pool, x, grad, *slow_pool(pool, x, grad))
+
+
+@pytest.mark.parametrize(("pool", "shape"), [case[:2] for case in BLOCKS], ids=str)
+def test_a_sample_gives_the_same_bits_alone_as_in_a_large_batch(pool, shape):
+    x, grad = large_example(pool, shape)
+    x[-9:] = np.random.default_rng(1).choice([np.nan, np.inf, -np.inf, 0.1, 0.7, 3.3, -0.0, 0.0], x[-9:].shape)
+
+    def passes(x, grad):
+        if isinstance(pool, nn.MaxPool):
+            return pool.forward(x), *pool.forward(x, with_indices=True), pool.backward(grad, x.shape, x=x)
+        return pool.forward(x), pool.backward(grad, x.shape)
+
+    np.testing.assert_equal([part[-9:] for part in passes(x, grad)], list(passes(x[-9:], grad[-9:])))
+
+
+def test_blocks_follow_an_index_outside_its_window_and_refuse_one_outside_the_input():
+    pool, shape, _ = BLOCKS[0]
+    x, grad = large_example(pool, shape)
+    _, indices, expected = slow_pool(pool, x, grad)
+    expected[5, *divmod(indices[5, 0, 0, 1], 32), 1] = 0
+    expected[5, 0, 8, 1] += grad[5, 0, 0, 1]
+    indices[5, 0, 0, 1] = 8  # The first pixel of the next block.
+    np.testing.assert_allclose(pool.backward(grad, x.shape, indices=indices.astype(np.int32)), expected, atol=1e-6)
+    indices[-1, -1, -1, -1] = 6 * 32
+    with pytest.raises(ValueError, match=r"indices \(such as 192\)"):
+        pool.backward(grad, x.shape, indices=indices.astype(np.int32))
+
+
+@settings(max_examples=300)
+@given(cases(), st.integers(1, 4), st.booleans())
+def test_a_table_of_blocks_says_the_same_as_the_table_of_pixels(case, width, backward):
+    pool, x, _ = case
+    tables = pool._tables(x.shape[1:])
+    links = tables.readers if backward else tables.windows
+    blocks, form = fitted_form(SUMS, links, 10**6, width)
+
+    def window(links, position, shift=0):
+        span = slice(*links.starts[position : position + 2])
+        return (links.members[span] + shift).tolist(), links.weights[span].tolist()
+
+    shifts = [pixel // form.repeat * form.stride for pixel in range(form.block)]
+    spelt_out = [window(blocks, block, shift) for block in range(len(blocks.starts) - 1) for shift in shifts]
+    assert spelt_out == [window(links, position) for position in range(len(links.starts) - 1)]
+
+
+def beside_a_wall(shape, dtype, at_end):
+    """An array that touches a page whose use ends the process."""
+    size, page = math.prod(shape) * np.dtype(dtype).itemsize, mmap.PAGESIZE
+    room = -(-size // page) * page
+    memory = np.frombuffer(mmap.mmap(-1, room + 2 * page), np.uint8)
+    for wall in (0, page + room):
+        assert ctypes.CDLL(None).mprotect(ctypes.c_void_p(memory.ctypes.data + wall), ctypes.c_size_t(page), 0) == 0
+    return np.ndarray(shape, dtype, memory, page + (room - size) * at_end)
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="needs mprotect")
+@pytest.mark.parametrize("at_end", [False, True])
+def test_nothing_is_read_or_written_out_of_bounds(monkeypatch, at_end):
+    def walled(array):
+        copy = beside_a_wall(array.shape, array.dtype, at_end)
+        copy[...] = array
+        return copy
+
+    monkeypatch.setattr(pool_arrays, "empty", lambda *shape, dtype=np.float32: beside_a_wall(shape, dtype, at_end))
+    examples = [(pool, *large_example(pool, shape)) for pool, shape, _ in BLOCKS]
+    for width in (1, 2, 3, 4, 7, 8, 32, 40, 47, 64, 70, 128):
+        for pool in (max_pool(3, 3, stride=(2, 2), padding=(1, 1)), nn.AdaptiveAvgPool((2, 1))):
+            examples.append((pool, *example(pool, (5, 5, width), 2)))
+    for pool, x, grad in examples:
+        check(pool, walled(x), walled(grad), *slow_pool(pool, x, grad))

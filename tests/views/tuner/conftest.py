@@ -1,0 +1,37 @@
+import pytest
+
+import workbench as wb
+from tests.views.tuner.helpers import Gate, small_experiment
+
+
+@pytest.fixture
+def experiment():
+    return small_experiment()
+
+
+@pytest.fixture
+def make_tuner():
+    """Makes Tuners that train only when told to, unless asked otherwise, and closes them after the test."""
+    tuners = []
+
+    def make(experiment, *, train_on_change=False, **options):
+        tuners.append(wb.Tuner(experiment, **options))
+        tuners[-1].controls["train_on_change"].value = train_on_change
+        return tuners[-1]
+
+    yield make
+    for tuner in tuners:
+        tuner.close()
+
+
+@pytest.fixture
+def tuner(make_tuner, experiment):
+    return make_tuner(experiment)
+
+
+@pytest.fixture
+def gate(make_tuner):
+    """Depends on `make_tuner` so that it opens before the Tuners are closed."""
+    gate = Gate()
+    yield gate
+    gate.open()

@@ -1,0 +1,1 @@
+"""The CSV reader. `reader.py` has its steps in order: text, layout, rows, columns."""

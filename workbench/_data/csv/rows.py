@@ -1,0 +1,86 @@
+"""The checks on a CSV file's rows that pandas does not make: it pads short rows, and lets a quote swallow lines."""
+
+import io
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from itertools import compress, islice
+
+import numpy as np
+from numpy.typing import NDArray
+
+from workbench._data.csv.layout import Layout
+from workbench._data.csv.text import Record, records
+
+
+@dataclass(frozen=True)
+class Body:
+    """The lines of a file below its header."""
+
+    content: bytes
+    layout: Layout
+    source: str
+
+    def lines(self) -> io.BytesIO:
+        stream = io.BytesIO(self.content)
+        for _ in range(self.layout.lines_above):
+            stream.readline()
+        return stream
+
+    def has_leading_spaces(self) -> bool:
+        """Whether any cell may start with a space."""
+        first = self.content.find(b" ", self.lines().tell())
+        starts = (b"\n ", f"{self.layout.sep} ".encode())
+        return first >= 0 and any(self.content.find(start, max(0, first - 1)) >= 0 for start in starts)
+
+    def records(self) -> Iterator[Record]:
+        return records(self.lines(), self.layout.sep, self.source, self.layout.lines_above + 1)
+
+    def locator(self) -> Callable[[int], str]:
+        """Gives the line on which a record starts. It keeps the file's text only if a quote may span lines."""
+        if b'"' in self.content:
+            return lambda row: f"line {next(islice(self.records(), row, None)).line}"
+        first = self.layout.lines_above + 1
+        return lambda row: f"line {first + row}"
+
+    def check_all_rows(self) -> int:
+        """Refuse the first faulty row. Returns the most cells in a row, empty ones at its end included."""
+        widest = len(self.layout.names)
+        for record in self.records():
+            self.check_row(record)
+            widest = max(widest, len(record.cells))
+        return widest
+
+    def check_rows(self, suspects: NDArray[np.bool_]) -> None:
+        """Check the rows marked in `suspects`, which has an entry a record; all, if some record spans lines."""
+        if b'"' in self.content and self._line_count() != len(suspects):
+            self.check_all_rows()
+        elif suspects.any():
+            sep, wanted = self.layout.sep, len(self.layout.names) - 1
+            mark = sep.encode()
+            for line in compress(self.lines(), suspects.tolist()):
+                plainly_fine = line.count(mark) == wanted and b'"' not in line and sep != " "
+                if not plainly_fine and self._fault(next(records([line], sep, self.source))):
+                    self.check_all_rows()
+
+    def check_row(self, record: Record) -> None:
+        if fault := self._fault(record):
+            raise ValueError(f"line {record.line} of {self.source} {fault}")
+
+    def _line_count(self) -> int:
+        return self.content.count(b"\n") + (not self.content.endswith(b"\n")) - self.layout.lines_above
+
+    def _fault(self, record: Record) -> str | None:
+        width, sep = len(self.layout.names), self.layout.sep
+        if record.last_line > record.line and width > 2:
+            for cell in record.cells:
+                if "\n" in cell and cell.count(sep) >= (width - 1) * cell.count("\n"):
+                    return f"opens a quote that swallows the rows down to line {record.last_line}; close it"
+        if len(record.cells) == width or not record.filled:
+            return None
+        count = f"has {len(record.cells)} cell{'s' * (len(record.cells) > 1)}"
+        header = self.layout.width_rule
+        if len(record.cells) < width:
+            return f"{count}, but {header}; complete the row or delete it: {sep.join(record.cells)!r:.80}"
+        if any(cell.strip() for cell in record.cells[width:]):
+            return f"{count}, but {header}; name every column, and put quotes round a cell that holds {sep!r}"
+        return None

@@ -1,0 +1,114 @@
+"""Step 1: a file's bytes as UTF-8 with plain line ends, whatever they were saved as, and its lines as cells."""
+
+import codecs
+import csv
+import re
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+import chardet
+
+from workbench._data.limits import MAX_CSV_BYTES, gibibytes
+
+_NOT_TEXT = {
+    b"PK\x03\x04": "a zip archive or an Excel workbook",
+    b"\xd0\xcf\x11\xe0": "an Excel workbook",
+    b"\x1f\x8b": "compressed with gzip",
+    b"PAR1\x15": "a Parquet file",
+    b"\x93NUMPY": "a NumPy array",
+}
+_UNICODE = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32")
+# A table holds too little prose to tell code pages apart for sure, so all but the first are only ever suggested.
+_CODE_PAGES = ("cp1252", "cp874", "cp932", "cp949", "cp1250", "cp1251", "cp1253", "cp1254", "cp1255", "cp1256", "gbk")
+_CHANCE = 0.018  # the lead in confidence that Western names can give another code page
+_NO_WESTERN_WORD = re.compile(rb"[\x80-\xff]{5}")
+BLANKS = " "
+"""The separator of aligned columns. It stands for any run of spaces and tabs."""
+
+_QUOTED = re.compile(rb'("[^"\n]*")')
+
+
+def read_text(path: Path, encoding: str | None) -> bytes:
+    """The file as UTF-8 without a byte-order mark, every line ending in a line feed alone."""
+    if (size := path.stat().st_size) > MAX_CSV_BYTES:
+        raise ValueError(
+            f"{path.name} takes {gibibytes(size)}, over the limit of {gibibytes(MAX_CSV_BYTES)} for a CSV file; "
+            "save its numbers with np.save and pass Dataset a memory-mapped array"
+        )
+    content = path.read_bytes()
+    for start, kind in _NOT_TEXT.items():
+        if content.startswith(start):
+            raise ValueError(f"{path.name} is {kind}, not CSV text; read it with pandas and use Dataset.from_frame")
+    content = _as_utf8(content, encoding, path.name).removeprefix(codecs.BOM_UTF8).removesuffix(b"\x1a")
+    if b"\r" in content:
+        content = content.replace(b"\r\n", b"\n").replace(b"\r", b"\n")
+    if (nul := content.find(b"\0")) >= 0:
+        line = content.count(b"\n", 0, nul) + 1
+        raise ValueError(
+            f"line {line} of {path.name} holds a NUL byte: the file is damaged, is not text, or needs encoding="
+        )
+    return content
+
+
+def _detected(content: bytes) -> tuple[str, str]:
+    """The encoding to read with, and the likeliest. What may be in another code page is left to fail as UTF-8."""
+    options = {"max_bytes": len(content) + 1, "include_encodings": _UNICODE + _CODE_PAGES, "compat_names": False}
+    guesses = chardet.detect_all(content, ignore_threshold=True, **options)  # type: ignore[arg-type]
+    best = guesses[0]["encoding"] or "cp1252"  # It takes a file with many control characters for binary.
+    if best in _UNICODE:
+        return best, best
+    close = [guess["encoding"] for guess in guesses if guess["confidence"] + _CHANCE > guesses[0]["confidence"]]
+    is_western = "cp1252" in close or content.decode(best, "replace") == content.decode("cp1252", "replace")
+    # chardet takes for Western a file that is partly UTF-8, which turns one class into two, and a few words of kanji.
+    is_garbled = not content.decode("utf-8", "ignore").isascii() or _NO_WESTERN_WORD.search(content)
+    return "cp1252" if is_western and not is_garbled else "utf-8", best
+
+
+def _as_utf8(content: bytes, given: str | None, source: str) -> bytes:
+    if not given and content.isascii() and b"\0" not in content:  # Asking would slow a large table by a fifth.
+        return content
+    encoding, likeliest = (given, given) if given else _detected(content)
+    try:
+        return content.decode(encoding).encode()
+    except UnicodeDecodeError as error:
+        line = content[: error.start].decode(encoding, "replace").count("\n") + 1
+        hint = "" if likeliest == encoding else f" (it may be {likeliest!r})"
+        raise ValueError(f"line {line} of {source} is not valid {encoding}; pass the right encoding={hint}") from None
+    except (LookupError, TypeError):
+        raise ValueError(f"encoding ({encoding!r}) must name a text encoding for {source}, such as 'cp1252'") from None
+
+
+class Record(NamedTuple):
+    """One row's cells, and the lines (counted from 1) on which it starts and ends."""
+
+    cells: list[str]
+    line: int
+    last_line: int
+
+    @property
+    def filled(self) -> int:
+        return sum(bool(cell.strip()) for cell in self.cells)
+
+
+def records(lines: Iterable[bytes], sep: str, source: str, first_line: int = 1) -> Iterator[Record]:
+    reader = csv.reader(map(bytes.decode, lines), delimiter=sep, skipinitialspace=True)
+    line = first_line
+    try:
+        for cells in reader:
+            yield Record(cells, line, first_line + reader.line_num - 1)
+            line = first_line + reader.line_num
+    except csv.Error:
+        raise ValueError(
+            f"line {line} of {source} has a cell of over {csv.field_size_limit():,} characters, "
+            "or a quote that is never closed"
+        ) from None
+
+
+def with_plain_blanks(content: bytes) -> bytes:
+    """Aligned text as the parsers take it: only spaces between cells, and none at the ends of a line."""
+    if b"\t" in content:
+        parts = _QUOTED.split(content)
+        parts[::2] = [part.replace(b"\t", b" ") for part in parts[::2]]
+        content = b"".join(parts)
+    return b"\n".join(line.strip(b" ") for line in content.split(b"\n"))

@@ -1,0 +1,1 @@
+"""From the columns of a DataFrame or a CSV file to inputs and labels."""

@@ -1,0 +1,199 @@
+"""Turns a table's rows into a network's inputs, the same way in training and ever after."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from collections import Counter
+from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from workbench._data.limits import MAX_ARRAY_BYTES, MAX_DECLARED_CATEGORIES, gibibytes
+from workbench._data.tables.cells import MISSING_TEXT
+from workbench._data.tables.names import find_column
+from workbench._data.tables.table import Table, frame_table
+from workbench._kernels.threads import thread_count
+from workbench._notices import counted, listed, quoted, warn
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+_MISSING, _UNSEEN = -1, -2
+_BLOCK_ROWS = 1024
+_TASK_ROWS = 32 * _BLOCK_ROWS
+
+
+@dataclass(frozen=True)
+class NumberColumn:
+    """One input: (value - mean) / scale, a missing value being `fill`."""
+
+    name: str
+    mean: float
+    scale: float
+    fill: float
+
+    def inputs(self) -> list[tuple[str, str | None, float, float, float]]:
+        return [(self.name, None, self.mean, self.scale, self.fill)]
+
+    def write(self, table: Table, name: str, out: NDArray[np.float32]) -> int:
+        """Fill `out`, (1, rows), from the table's column `name`; return how many values were missing."""
+        values = table.numbers(name)
+        missing = np.isnan(values)
+        with np.errstate(over="ignore"):
+            for start in range(0, len(values), _TASK_ROWS):  # The differences then stay in the cache.
+                part = slice(start, start + _TASK_ROWS)
+                np.divide(values[part] - self.mean, self.scale, out=out[0, part], casting="same_kind")
+        out[0, missing] = (self.fill - self.mean) / self.scale
+        if not np.isfinite(out).all():
+            row = int(np.isfinite(out[0]).argmin())
+            raise ValueError(f"{table.place(name, row)} is {values[row]}, too far from the training rows for float32")
+        return int(np.count_nonzero(missing))
+
+
+@dataclass(frozen=True)
+class CategoryColumn:
+    """One input a category, 1 for the row's own. A missing value is `fill`; an unknown one sets none."""
+
+    name: str
+    categories: tuple[str, ...]
+    fill: str
+
+    def inputs(self) -> list[tuple[str, str | None, float, float, float]]:
+        return [(self.name, category, 0.0, 1.0, float(category == self.fill)) for category in self.categories]
+
+    def write(self, table: Table, name: str, out: NDArray[np.float32]) -> int:
+        """Fill `out`, (categories, rows), from the table's column `name`; return how many values were missing."""
+        codes, values = table.texts(name)
+        known = dict.fromkeys(MISSING_TEXT, _MISSING) | {text: index for index, text in enumerate(self.categories)}
+        positions = np.array([known.get(text, _UNSEEN) for text in values], dtype=np.int16)[codes]
+        missing = positions == _MISSING
+        positions[missing] = known[self.fill]
+        for position, one_hot in enumerate(out):
+            np.equal(positions, position, out=one_hot)
+        if unseen := int(np.count_nonzero(positions == _UNSEEN)):
+            warn(
+                f"Column {name!r} of {table.source} has {counted(unseen, 'value')} that no "
+                f"training row has, encoded as none of its categories: "
+                f"{quoted((text for text in values if text not in known), 5)}."
+            )
+        return int(np.count_nonzero(missing))
+
+
+class Encoder:
+    """Call it on a DataFrame to get the float32 inputs of its rows. Columns are found by name; others are ignored."""
+
+    def __init__(self, columns: Iterable[NumberColumn | CategoryColumn]) -> None:
+        self._columns = tuple(columns)
+
+    def __call__(self, frame: pd.DataFrame) -> NDArray[np.float32]:
+        return self._encode(frame_table(frame, "frame"))
+
+    @property
+    def table(self) -> pd.DataFrame:
+        """A row an input, in order: `column, category, mean, scale, fill`.
+
+        An input is (value - mean) / scale. The value is the column's number or, if there is a category, 1 when the
+        column holds it and 0 when not. Where the cell is missing, the value is `fill`.
+        """
+        import pandas as pd
+
+        rows = [row for column in self._columns for row in column.inputs()]
+        table = pd.DataFrame(rows, columns=["column", "category", "mean", "scale", "fill"])
+        # As text, pandas 3 would turn None into NaN, and pandas 2 would not.
+        table["category"] = pd.Series([row[1] for row in rows], dtype=object)
+        return table
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Encoder) and self._columns == other._columns
+
+    def __hash__(self) -> int:
+        return hash(self._columns)
+
+    def __repr__(self) -> str:
+        return f"<Encoder: {counted(len(self._columns), 'column')} to {counted(self._width, 'input')}>"
+
+    @property
+    def _width(self) -> int:
+        return sum(len(column.inputs()) for column in self._columns)
+
+    def _encode(self, table: Table) -> NDArray[np.float32]:
+        return gather_rows(self._encode_by_input(table), np.arange(len(table)))
+
+    def _encode_by_input(self, table: Table) -> NDArray[np.float32]:
+        """The inputs as (inputs, rows): a column is written several times faster along memory than across it."""
+        names = [find_column(column.name, table.columns, table.source, "the input") for column in self._columns]
+        if shared := [name for name, count in Counter(names).items() if count > 1]:
+            raise ValueError(f"{table.source} has one column, {shared[0]!r}, for two inputs of nearly the same name")
+        if (size := 4 * len(table) * self._width) > MAX_ARRAY_BYTES:
+            raise ValueError(
+                f"{len(table):,} rows of {self._width:,} inputs would take {gibibytes(size)}, over the limit of "
+                f"{gibibytes(MAX_ARRAY_BYTES)}; use fewer rows, or drop columns with many categories"
+            )
+        x = np.empty((self._width, len(table)), np.float32)
+        start, filled = 0, {}
+        for column, name in zip(self._columns, names, strict=True):
+            stop = start + len(column.inputs())
+            filled[name], start = column.write(table, name, x[start:stop]), stop
+        if total := sum(filled.values()):
+            counts = listed(f"{count:,} in {name!r}" for name, count in filled.items() if count)
+            warn(
+                f"Filled {counted(total, 'missing value')} of {table.source} with the training rows' median or "
+                f"commonest category: {counts}."
+            )
+        return x
+
+
+def gather_rows(by_input: NDArray[np.float32], rows: NDArray[np.intp]) -> NDArray[np.float32]:
+    """`by_input.T[rows]`, in blocks that stay in the cache."""
+    x = np.empty((len(rows), len(by_input)), np.float32)
+
+    def fill(first: int) -> None:
+        for start in range(first, min(first + _TASK_ROWS, len(rows)), _BLOCK_ROWS):
+            x[start : start + _BLOCK_ROWS] = by_input.take(rows[start : start + _BLOCK_ROWS], axis=1).T
+
+    if len(rows) <= _TASK_ROWS:
+        fill(0)
+    else:
+        with ThreadPoolExecutor(thread_count()) as pool:
+            list(pool.map(fill, range(0, len(rows), _TASK_ROWS)))
+    return x
+
+
+def encoder_to_json(encoder: Encoder | None) -> dict[str, Any] | None:
+    """The encoder as plain JSON values."""
+    if encoder is None:
+        return None
+    columns = [dataclasses.asdict(column) for column in encoder._columns]
+    for column in columns:
+        if "categories" in column:
+            column["categories"] = list(column["categories"])
+    return {"columns": columns}
+
+
+def encoder_from_json(saved: Any) -> Encoder | None:
+    """Undo `encoder_to_json`, refusing anything that it could not have written."""
+    match saved:
+        case None:
+            return None
+        case {"columns": [_, *_] as entries}:
+            columns = [_column_from_json(entry) for entry in entries]
+            if len({column.name for column in columns}) == len(columns):
+                return Encoder(columns)
+    raise ValueError(f"an encoder must list its columns, each once, not {saved!r:.80}")
+
+
+def _column_from_json(saved: Any) -> NumberColumn | CategoryColumn:
+    match saved:
+        case {"name": str(name), "mean": float(mean), "scale": float(scale), "fill": float(fill)}:
+            if scale > 0 and all(map(math.isfinite, (mean, scale, fill))):
+                return NumberColumn(name, mean, scale, fill)
+        case {"name": str(name), "categories": list(categories), "fill": str(commonest)}:
+            texts = {category for category in categories if isinstance(category, str)}
+            if len(texts) == len(categories) <= MAX_DECLARED_CATEGORIES and commonest in texts:
+                return CategoryColumn(name, tuple(categories), commonest)
+    raise ValueError(f"an encoder's column is not valid: {saved!r:.120}")

@@ -1,0 +1,143 @@
+"""Decides what each column of a table is, and learns its encoding from the training rows."""
+
+import re
+from collections import Counter
+from collections.abc import Collection
+
+import numpy as np
+from numpy.typing import NDArray
+
+from workbench._data.limits import MAX_CATEGORIES, MAX_DECLARED_CATEGORIES
+from workbench._data.tables.cells import is_number, likeness, missing_among, mostly_numbers
+from workbench._data.tables.encoder import CategoryColumn, Encoder, NumberColumn
+from workbench._data.tables.table import NotNumbersError, Table
+from workbench._notices import listed, quoted, warn
+
+_FEW_VALUES = 20
+_FEWEST_CODES = 5
+_LETTERS_AND_DIGITS = re.compile(r"(?=.*\d).*[^\W\d_]")
+_NUMBER_AND_UNIT = re.compile(r"[-+]?[\d.,]+\s*(\D.*)")
+_IDENTIFIER_NAME = re.compile(
+    r"(?i:(^|[\W_])(id|idx|index|key|no|nr|row|serial)\.?$|^id[\W_]|^#$|^unnamed: \d+$|^row.?n\w*$)|[a-z]I[Dd]$"
+)
+
+
+class _UnusableError(Exception):
+    """Says why a column cannot be an input."""
+
+
+def fit_encoder(table: Table, train_rows: NDArray[np.int64]) -> Encoder:
+    """An encoder for every column that can be an input; a warning names the others."""
+    columns, left_out = [], []
+    for name in table.columns:
+        try:
+            columns.append(_fit_column(table, name, train_rows))
+        except _UnusableError as reason:
+            left_out.append(f"{name!r} ({reason})")
+    if not columns:
+        reasons = f": left out {listed(left_out)}" if left_out else " beside the target"
+        raise ValueError(f"{table.source} has no column to use as an input{reasons}")
+    if left_out:
+        warn(f"Left out of the inputs: {listed(left_out, 30)}. Name such columns in drop= to silence this.")
+    return Encoder(columns)
+
+
+def warn_of_lookalikes(values: Collection[str], name: str) -> None:
+    """Point out categories such as 'Yes' and 'yes', which may or may not be meant as one."""
+    spellings = Counter(map(likeness, values))
+    if alike := sorted((value for value in values if spellings[likeness(value)] > 1), key=likeness):
+        warn(f"Column {name!r} has values that look alike, but are kept as different categories: {quoted(alike)}.")
+
+
+def _fit_column(table: Table, name: str, rows: NDArray[np.int64]) -> NumberColumn | CategoryColumn:
+    dtype = table.columns[name].dtype
+    if dtype.name == "category":
+        return _fit_categories(table, name, rows, declared=True)
+    if dtype.kind in "mMc":
+        raise _UnusableError(f"of type {dtype}; derive plain numbers from it")
+    if table.is_numeric(name) or table.holds_truths(name):
+        return _fit_numbers(table, name, rows)
+    sample = table.sample(name)
+    if mostly_numbers(sample):
+        try:
+            return _fit_numbers(table, name, rows)
+        except NotNumbersError as error:
+            if codes := _codes_among(table.texts(name).values):
+                return _fit_codes(table, name, rows, codes)
+            # A few values, each of them common, are levels such as 1, 2 and 3+. Otherwise the text is a slip.
+            if len(table.texts(name).values) > min(_FEW_VALUES, len(table) // 4):
+                raise ValueError(
+                    f"{error}; correct or empty the cell, or drop the column. "
+                    'If it holds categories, pass Dataset.from_frame a column of dtype "category"'
+                ) from None
+            warn(f"The column is read as categories, since {error}.")
+    elif len(set(sample)) > 2 * MAX_CATEGORIES:  # Spares a million identifiers from being counted.
+        raise _UnusableError(_many_values(f"over {2 * MAX_CATEGORIES}"))
+    return _fit_categories(table, name, rows, declared=False)
+
+
+def _codes_among(values: list[str]) -> list[str]:
+    """The cells that mix letters and digits, if they are too many to be slips and too varied to be one unit."""
+    mixed = [value for value in values if _LETTERS_AND_DIGITS.match(value) and not is_number(value)]
+    with_unit = [found[1].casefold() for value in mixed if (found := _NUMBER_AND_UNIT.fullmatch(value))]
+    is_unit = len(with_unit) == len(mixed) and len(set(with_unit)) == 1
+    return mixed if len(mixed) >= _FEWEST_CODES and len(values) > _FEW_VALUES and not is_unit else []
+
+
+def _fit_codes(table: Table, name: str, rows: NDArray[np.int64], codes: list[str]) -> CategoryColumn:
+    try:
+        column = _fit_categories(table, name, rows, declared=False)
+    except _UnusableError:
+        raise _UnusableError(f"codes such as {quoted(codes[:1])}, like an identifier") from None
+    warn(f"Column {name!r} is read as categories, since it holds codes such as {quoted(codes[:1])}.")
+    return column
+
+
+def _fit_numbers(table: Table, name: str, rows: NDArray[np.int64]) -> NumberColumn:
+    column = table.numbers(name)
+    values = column[rows]
+    if (missing := np.isnan(values)).any():
+        values = values[~missing]
+    if len(values) == 0:
+        raise _UnusableError("empty in every training row")
+    if _IDENTIFIER_NAME.search(name) and (values == np.rint(values)).all() and _nearly_all_differ(values):
+        raise _UnusableError("an identifier, by its name and its distinct whole numbers")
+    if name == next(iter(table.columns)) and len(column) > _FEW_VALUES and (np.diff(column) == 1).all():
+        warn(f"Column {name!r} counts the rows, like an identifier. It is used as an input; if it is none, drop it.")
+    if values.min() == values.max():
+        return NumberColumn(name, float(values[0]), 1.0, float(values[0]))
+    return NumberColumn(name, float(values.mean()), float(values.std()) or 1.0, _median(values))
+
+
+def _median(values: NDArray[np.float64]) -> float:
+    """Reorders `values`. NumPy vectorises a partition at one place, but not the several of np.median."""
+    middle = len(values) // 2
+    values.partition(middle)
+    return float(values[middle] if len(values) % 2 else (values[:middle].max() + values[middle]) / 2)
+
+
+def _nearly_all_differ(values: NDArray[np.float64]) -> bool:
+    return len(np.unique(values)) > max(3, 0.9 * len(values))
+
+
+def _fit_categories(table: Table, name: str, rows: NDArray[np.int64], *, declared: bool) -> CategoryColumn:
+    codes, values = table.texts(name)
+    missing = {""} if declared else missing_among(values)
+    tally = np.bincount(codes[rows], minlength=len(values)).tolist()
+    counts = {
+        value: count for value, count in sorted(zip(values, tally, strict=True)) if count and value not in missing
+    }
+    if not counts:
+        raise _UnusableError("empty in every training row")
+    present = sum(counts.values())
+    if declared and len(counts) > MAX_DECLARED_CATEGORIES:
+        raise _UnusableError(f"{len(counts):,} categories, over the limit of {MAX_DECLARED_CATEGORIES:,}")
+    rarely_repeats = len(counts) > max(_FEW_VALUES, present / 2) or len(counts) == present > 5
+    if not declared and (len(counts) > MAX_CATEGORIES or rarely_repeats):
+        raise _UnusableError(_many_values(f"{len(counts):,}"))
+    warn_of_lookalikes(counts, name)
+    return CategoryColumn(name, tuple(counts), max(counts, key=counts.__getitem__))
+
+
+def _many_values(count: str) -> str:
+    return f"{count} distinct values, like an identifier, a date or free text"

@@ -1,0 +1,59 @@
+"""Weights kept in full rows, with zeros where they are pruned."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from workbench._engines.native.packed import Fields, Floats, Matrix, round_up
+from workbench._engines.native.wiring import Wiring
+from workbench._kernels import dense
+from workbench._kernels.processor import ROW_BYTES
+
+
+class DenseMatrix(Matrix):
+    product, weight_gradient = dense.dense_product, dense.dense_weight_gradient
+    chunk = 4
+
+    def __init__(self, wiring: Wiring, mask: NDArray[np.bool_], alive: int, fewest: int) -> None:
+        # Rows a power of two apart would all fall into the same few sets of a cache.
+        self._pitch = round_up(wiring.columns, 4) + (16 if wiring.columns % 128 == 0 else 0)
+        super().__init__(wiring, mask, wiring.rows * self._pitch, alive, fewest)
+        self.flat = np.full(self.capacity, -1, np.int32)
+        np.copyto(self._grid(self.flat), self._rows(np.arange(mask.size, dtype=np.int32)), where=self._rows(mask))
+
+    def _grid(self, packed: NDArray[Any]) -> NDArray[Any]:
+        return packed[: self.entries].reshape(self.wiring.rows, self._pitch)[:, : self.wiring.columns]
+
+    def _rows(self, array: NDArray[Any]) -> NDArray[Any]:
+        return array.reshape(self.wiring.rows, self.wiring.columns)
+
+    def _masked(self, rows: NDArray[Any]) -> NDArray[Any]:
+        return rows if self.alive == self.mask.size else np.where(self._rows(self.mask), rows, np.float32(0))
+
+    def _pack(self, array: NDArray[Any], packed: Floats) -> None:
+        self._grid(packed)[...] = self._masked(self._rows(array))
+
+    def unpack(self, packed: Floats) -> Floats:
+        return self._masked(self._grid(packed)).copy().reshape(self.mask.shape)
+
+    def _columns(self, channels: int) -> Fields:
+        """Tables for columns that run over the taps and then `channels`; the last is repeated to fill a vector."""
+        count = self.wiring.taps * channels
+        tap, channel = np.divmod(np.minimum(np.arange(count + 3, dtype=np.int32), count - 1), channels)
+        return {"columns": count, "tap_of": tap, "offset_of": channel * ROW_BYTES}
+
+    def gradient(self) -> Fields:
+        return self._columns(self.wiring.channels) | {"row_stride": 4 * self._pitch}
+
+    def forward(self) -> Fields:
+        return self.gradient() | {"values": self.values, "weight_of": np.arange(self.wiring.columns, dtype=np.int64)}
+
+    def backward(self) -> Fields:
+        wiring = self.wiring
+        starts = np.add.outer(np.arange(wiring.taps) * wiring.channels, np.arange(wiring.rows) * self._pitch)
+        return self._columns(wiring.rows) | {
+            "values": self.values,
+            "weight_of": starts.astype(np.int64),
+            "row_stride": 4,
+        }

@@ -1,0 +1,105 @@
+"""Inference mode: predictions, and the loss and accuracy on a split."""
+
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from workbench._data.part import Samples
+from workbench._engines.native.objective import Objective, checked_targets, is_classification
+from workbench._engines.native.packed import Floats
+from workbench._engines.native.parameters import Parameters
+from workbench._engines.native.plan import Plan, check_size, tile_bytes
+from workbench._engines.native.tiles import Feed, tile_count
+from workbench._engines.protocol import State
+from workbench._graph.graph import Graph, Params
+from workbench._kernels.feed import Scatter, scatter
+from workbench._kernels.processor import LANES
+from workbench._kernels.program import Call, Phase, Program
+from workbench._kernels.threads import thread_count
+
+_MOST_BYTES = 2**28
+_CACHED_BYTES = 2**18
+
+
+def batch_for(graph: Graph, samples: int) -> int:
+    """As many tiles for each thread as its cache holds, and at least one if memory allows."""
+    size = tile_bytes(graph)
+    tiles = min(thread_count() * max(1, _CACHED_BYTES // size), _MOST_BYTES // size, tile_count(samples))
+    return LANES * max(1, tiles)
+
+
+def _pieces(feed: Feed, source: NDArray[Any], samples: int) -> Iterator[slice]:
+    size = feed.steps_at_once(source) * feed.batch
+    return (slice(start, min(start + size, samples)) for start in range(0, samples, size))
+
+
+class Predictor:
+    def __init__(self, parameters: Parameters, batch: int) -> None:
+        self._shape = parameters.graph.output_shape
+        self._feed = Feed(parameters.graph.input_shape, batch)
+        plan = Plan(parameters, self._feed, training=False)
+        arguments = Scatter(plan.output.buffer, math.prod(self._shape), batch, self._feed.counts, None)
+        self._scatter = Call(scatter, arguments, plan.tiles)
+        self._program = Program([*map(Phase, plan.phases), Phase([self._scatter])])
+
+    def __call__(self, x: NDArray[Any]) -> Floats:
+        out = np.empty((len(x), *self._shape), np.float32)
+        try:
+            for piece in _pieces(self._feed, x, len(x)):
+                self._scatter.set(out=out[piece])
+                self._program.run(self._feed.load(x, np.arange(piece.start, piece.stop, dtype=np.int64)))
+        finally:
+            self._scatter.set(out=None)
+            self._feed.release()
+        return out
+
+
+class Evaluator:
+    def __init__(self, parameters: Parameters, batch: int, classification: bool) -> None:
+        self._shape = parameters.graph.output_shape
+        self._feed = Feed(parameters.graph.input_shape, batch)
+        plan = Plan(parameters, self._feed, training=False)
+        self._objective = Objective(plan, classification)
+        self._program = Program([*map(Phase, plan.phases)])
+
+    def __call__(self, samples: Samples) -> tuple[float, float]:
+        targets = checked_targets(samples.targets, self._shape)
+        by_tile = []
+        for piece in _pieces(self._feed, samples.source, len(samples)):
+            self._objective.load(targets, np.arange(piece.start, piece.stop, dtype=np.int64))
+            self._program.run(self._feed.load(samples.source, samples.rows[piece]))
+            by_tile.append(self._objective.sums.reshape(-1, 2)[: tile_count(piece.stop - piece.start)].copy())
+        # Summed tile by tile, so the batch, which depends on the threads, changes no bit.
+        with np.errstate(invalid="ignore"):
+            loss, right = np.concatenate(by_tile).sum(axis=0) / len(samples)
+        return float(loss), float(right) if is_classification(targets) else math.nan
+
+
+def evaluate(graph: Graph, params: Params, samples: Samples) -> tuple[float, float]:
+    """The mean loss, and the accuracy (NaN for regression)."""
+    batch = batch_for(graph, len(samples))
+    check_size(graph, batch, training=False)
+    return Evaluator(Parameters(graph, State(params)), batch, is_classification(samples.targets))(samples)
+
+
+class Inference:
+    """Predicts with the stores as they now are, and packs them anew only when a mask has changed."""
+
+    def __init__(self, graph: Graph) -> None:
+        self._graph = graph
+        self._parameters: Parameters | None = None
+        self._predictors: dict[tuple[int, int], Predictor] = {}
+
+    def predict(self, params: Params, x: NDArray[Any]) -> Floats:
+        key = min(tile_count(len(x)), 2 * thread_count()), thread_count()
+        if key not in self._predictors:
+            check_size(self._graph, batch_for(self._graph, len(x)), training=False)
+        if self._parameters is None or not self._parameters.reload(params):
+            self._predictors.clear()
+            self._parameters = Parameters(self._graph, State(params))
+        if key not in self._predictors:
+            self._predictors[key] = Predictor(self._parameters, batch_for(self._graph, len(x)))
+        return self._predictors[key](x)

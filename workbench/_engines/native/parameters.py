@@ -1,0 +1,87 @@
+"""All the numbers of a network, packed from its stores in a layout that suits each mask, and written back."""
+
+import math
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from workbench._engines.native.dense_matrix import DenseMatrix
+from workbench._engines.native.packed import Floats, Matrix, Packed
+from workbench._engines.native.sparse_matrix import SparseMatrix
+from workbench._engines.native.wiring import Wiring, wiring_of
+from workbench._engines.protocol import State
+from workbench._graph.graph import GRADIENT_OF, Graph, Params
+from workbench._graph.store import Buffer, ParamStore
+from workbench._kernels.processor import HAS_AVX512
+
+_DENSE_FROM = 0.35 if HAS_AVX512 else 0.6
+"""The density from which multiplying by the zeros is quicker than skipping them."""
+
+_PANELS = ((0.15, 112), (0.07, 200), (0.0, 400))
+"""(lowest density, columns in a panel). A panel that fits the first-level cache pays while a row has several
+weights in it; below that, one that fits the second."""
+Key = tuple[str, Buffer]
+
+
+def matrix_for(wiring: Wiring, mask: NDArray[Any]) -> Matrix:
+    """An empty matrix whose layout follows from the mask alone, so that a resumed run makes the same choice."""
+    mask = np.array(mask, bool, order="C")
+    alive = int(np.count_nonzero(mask))
+    if wiring.groups > 1:  # A block-diagonal matrix is sparse already, and its rows share no inputs to keep cached.
+        return SparseMatrix(wiring, mask, alive, 0, wiring.taps * max(wiring.channels, wiring.rows))
+    if alive >= (fewest := math.ceil(_DENSE_FROM * mask.size)):
+        return DenseMatrix(wiring, mask, alive, fewest)
+    fewest, widest = next(
+        (fewest, widest) for density, widest in _PANELS if alive >= (fewest := math.ceil(density * mask.size))
+    )
+    return SparseMatrix(wiring, mask, alive, fewest, widest)
+
+
+class Parameters:
+    def __init__(self, graph: Graph, state: State) -> None:
+        self.graph = graph
+        self.matrices = {
+            node.name: matrix_for(wiring_of(node), state.params[node.name][Buffer.MASK]) for node in graph.weighted
+        }
+        self._vectors = {
+            (node.name, key): Packed(shape[0], shape[0])
+            for node in graph.walk()
+            for key, shape in node.parameter_shapes.items()
+            if len(shape) == 1
+        }
+        for (name, key), packed in self.all().items():
+            packed.load(state.params[name][key], state.moments.get((name, key)))
+
+    def all(self) -> dict[Key, Packed]:
+        return {(name, Buffer.WEIGHTS): matrix for name, matrix in self.matrices.items()} | self._vectors
+
+    def vector(self, name: str, key: Buffer) -> Floats | None:
+        packed = self._vectors.get((name, key))
+        return None if packed is None else packed.values
+
+    def reload(self, params: Params) -> bool:
+        """Take the stores' values, unless a mask has changed and all must be packed anew."""
+        if not all(np.array_equal(matrix.mask, params[name][Buffer.MASK]) for name, matrix in self.matrices.items()):
+            return False
+        for (name, key), packed in self.all().items():
+            packed.load(params[name][key])
+        return True
+
+    def outgrown(self) -> list[str]:
+        return [name for name, matrix in self.matrices.items() if matrix.alive < matrix.fewest]
+
+    def lay_out_anew(self, name: str) -> None:
+        old: Matrix = self.matrices[name]
+        self.matrices[name] = matrix_for(old.wiring, old.mask)
+        self.matrices[name].load(old.unpack(old.values), old.unpack_moments(2))
+
+    def export(self, moment_count: int) -> State:
+        state = State({node.name: ParamStore() for node in self.graph.walk()})
+        for (name, key), packed in self.all().items():
+            state.params[name][key] = packed.unpack(packed.values)
+            if key in GRADIENT_OF:
+                state.moments[name, key] = packed.unpack_moments(moment_count)
+        for name, matrix in self.matrices.items():
+            state.params[name][Buffer.MASK] = matrix.mask.copy()
+        return state

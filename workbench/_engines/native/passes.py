@@ -1,0 +1,122 @@
+"""Single training-mode passes whose every output and gradient can be read: by users, and by pruning criteria."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from workbench._data.part import Samples
+from workbench._engines.native.objective import Objective, is_classification
+from workbench._engines.native.packed import Floats
+from workbench._engines.native.parameters import Parameters
+from workbench._engines.native.plan import Plan, check_size
+from workbench._engines.native.tiles import Feed, Tiles
+from workbench._engines.protocol import State
+from workbench._forking import cached_property
+from workbench._graph.graph import GRADIENT_OF, Graph, Node, Params
+from workbench._graph.store import Buffer, ParamStore
+from workbench._kernels.program import Phase, Program
+
+_RUNNING = (Buffer.RUNNING_MEAN, Buffer.RUNNING_VAR)
+
+
+def _fill(store: ParamStore, key: Buffer, values: Floats) -> None:
+    """In place where that is possible, for whoever holds the array."""
+    held = store.get(key)
+    if held is not None and held.shape == values.shape and held.dtype == values.dtype and held.flags.writeable:
+        held[...] = values
+    else:
+        store[key] = values
+
+
+class Pass:
+    """Building it runs x forward and fills the stores' outputs; `backward` then fills their gradients."""
+
+    def __init__(self, graph: Graph, params: Params, x: NDArray[Any], step: int) -> None:
+        check_size(graph, len(x), training=True)
+        self._graph, self.batch = graph, len(x)
+        parameters, feed = Parameters(graph, State(params)), Feed(graph.input_shape, len(x))
+        self._plan = plan = Plan(parameters, feed, training=True, inspect=True)
+        forward_phases = len(plan.phases)
+        self._output_grad = Tiles(plan.buffer(graph.output_shape))
+        self._input_grad = plan.backward(self._output_grad, True)
+        self._backward_phases = plan.phases[forward_phases:]
+
+        feed.set_keys(0, step, 1)
+        Program([*map(Phase, plan.phases[:forward_phases])]).run(feed.load(x, np.arange(len(x), dtype=np.int64)))
+        feed.release()
+        for node in graph.walk():
+            params[node.name].fit_to_batch_size(len(x))
+            _fill(params[node.name], Buffer.OUTPUT, plan.outputs[node.name].read(len(x), node.output_shape))
+        for (name, key), packed in parameters.all().items():
+            if key in _RUNNING:
+                _fill(params[name], key, packed.unpack(packed.values))
+
+    def output(self) -> Floats:
+        return self._plan.output.read(self.batch, self._graph.output_shape)
+
+    def backward(self, params: Params, grad: Floats) -> Floats:
+        plan = self._plan
+        self._output_grad.write(grad)
+        Program([*map(Phase, self._backward_phases)]).run()
+        for node in self._graph.walk():
+            _fill(params[node.name], Buffer.NEURON_GRAD, plan.grads[node.name].read(self.batch, node.output_shape))
+        for name, key in plan.parameter_grads:
+            _fill(params[name], GRADIENT_OF[key], plan.unpacked_gradient((name, key)))
+        return self._input_grad.read(self.batch, self._graph.input_shape)
+
+
+class EmptyPass:
+    """A pass over no samples: nothing comes out, and every gradient is 0."""
+
+    batch = 0
+
+    def __init__(self, graph: Graph, params: Params) -> None:
+        self._graph = graph
+        for store in params.values():
+            store.fit_to_batch_size(0)
+
+    def output(self) -> Floats:
+        return np.empty((0, *self._graph.output_shape), np.float32)
+
+    def backward(self, params: Params, grad: Floats) -> Floats:
+        for node in self._graph.walk():
+            for key in GRADIENT_OF.keys() & node.parameter_shapes.keys():
+                _fill(params[node.name], GRADIENT_OF[key], np.zeros(node.parameter_shapes[key], np.float32))
+        return np.empty((0, *self._graph.input_shape), np.float32)
+
+
+class Probe:
+    """What one batch showed at a layer. Read it before the trainer does anything else."""
+
+    def __init__(self, plan: Plan, node: Node) -> None:
+        self._plan, self._node = plan, node
+
+    @cached_property
+    def gradients(self) -> Floats:
+        return self._plan.unpacked_gradient((self._node.name, Buffer.WEIGHTS))
+
+    @cached_property
+    def inputs(self) -> Floats:
+        return self._plan.inputs[self._node.name].read(self._plan.batch, self._node.input_shape)
+
+
+class Prober:
+    def __init__(self, parameters: Parameters, samples: Samples, batch: int) -> None:
+        self._samples, self._feed = samples, Feed(parameters.graph.input_shape, batch)
+        self._plan = plan = Plan(parameters, self._feed, training=True, inspect=True)
+        self._objective = Objective(plan, is_classification(samples.targets))
+        plan.backward(self._objective.grad, False)
+        self._program = Program([*map(Phase, plan.phases)])
+        self._statistics = [packed.values for (_, key), packed in parameters.all().items() if key in _RUNNING]
+
+    def __call__(self, seed: int, step: int, picks: NDArray[np.int64]) -> dict[str, Probe]:
+        saved = [values.copy() for values in self._statistics]
+        self._feed.set_keys(seed, step, 1)
+        self._objective.load(self._samples.targets, picks)
+        try:
+            self._program.run(self._feed.load(self._samples.source, self._samples.rows[picks]))
+        finally:
+            for values, before in zip(self._statistics, saved, strict=True):
+                values[:] = before
+        return {node.name: Probe(self._plan, node) for node in self._plan.parameters.graph.weighted}

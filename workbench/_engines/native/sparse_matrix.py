@@ -1,0 +1,138 @@
+"""The live weights alone, in panels of compressed rows."""
+
+import math
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from workbench._engines.native.packed import Fields, Floats, Matrix
+from workbench._engines.native.wiring import MOST_CHANNELS, Reads, Wiring
+from workbench._forking import cached_property
+from workbench._graph.windows import OUTSIDE
+from workbench._kernels import sparse
+from workbench._kernels.buffers import zeros
+from workbench._kernels.processor import ROW_BYTES
+from workbench._kernels.program import Call
+from workbench._kernels.repack import Transpose, transpose_values
+
+
+class _Structure(NamedTuple):
+    starts: NDArray[np.int32]
+    tap_of: NDArray[np.int32]
+    offset_of: NDArray[np.int32]
+
+
+def _sorted_by_segment(
+    segment: NDArray[Any], segments: int, tap: NDArray[Any], offset: NDArray[Any]
+) -> tuple[_Structure, NDArray[np.int32]]:
+    # NumPy sorts 16-bit keys by radix, several times as fast.
+    order = np.argsort(segment.astype(np.uint16) if segments <= 2**16 else segment, kind="stable")
+    starts = np.zeros(segments + 1, np.int32)
+    np.cumsum(np.bincount(segment, minlength=segments), out=starts[1:])
+    padded = np.concatenate([order, np.repeat(order[-1:], 3)])  # The weight gradient reads four entries at a time.
+    return _Structure(starts, tap.take(padded), offset.take(padded)), order.astype(np.int32)
+
+
+def _even_width(columns: int, widest: int) -> int:
+    return math.ceil(columns / math.ceil(columns / widest))
+
+
+class SparseMatrix(Matrix):
+    product, weight_gradient = sparse.sparse_product, sparse.sparse_weight_gradient
+    chunk = 1
+
+    def __init__(self, wiring: Wiring, mask: NDArray[np.bool_], alive: int, fewest: int, widest: int) -> None:
+        super().__init__(wiring, mask, alive, alive, fewest)
+        self._widest = widest
+        flat = np.flatnonzero(mask).astype(np.int32)
+        row, tap, channel = wiring.locate(flat)
+        width = _even_width(wiring.columns, widest)
+        self._panels = math.ceil(wiring.columns / width)
+        segment = (flat - row * wiring.columns) // width * wiring.rows + row
+        offset = self._offsets(wiring.forward, tap, channel)
+        self._structure, order = _sorted_by_segment(segment, self._panels * wiring.rows, tap, offset)
+        self.flat = np.full(self.capacity, -1, np.int32)
+        self.flat[:alive] = flat[order]
+
+    def shifts(self, reads: Reads) -> NDArray[np.int64]:
+        fits = (np.abs(reads.shifts).max() + 1) * reads.channels <= MOST_CHANNELS
+        return reads.shifts * (reads.channels * ROW_BYTES if fits else 0)
+
+    def _offsets(self, reads: Reads, tap: NDArray[np.int32], channel: NDArray[np.int32]) -> NDArray[np.int32]:
+        return self.shifts(reads).astype(np.int32).take(tap) + channel * np.int32(ROW_BYTES)
+
+    def _routes(self, reads: Reads, first_panels: ArrayLike, end_panels: ArrayLike, taps_used: ArrayLike) -> Fields:
+        inside = reads.positions != OUTSIDE
+        is_clear = (inside.sum(axis=1) == taps_used) & (self.shifts(reads).any() or not reads.shifts.any())
+        routes = np.empty((len(inside), 3), np.int32)
+        routes[:, 0], routes[:, 1], routes[:, 2] = (
+            first_panels,
+            end_panels,
+            np.where(is_clear, inside.argmax(axis=1), -1),
+        )
+        return {"routes": routes, "positions": len(routes)}
+
+    def _pack(self, array: NDArray[Any], packed: Floats) -> None:
+        packed[: self.entries] = array.take(self.flat[: self.entries])
+
+    def unpack(self, packed: Floats) -> Floats:
+        array = np.zeros(self.mask.size + 1, np.float32)  # The last place takes the pruned entries.
+        array[self.flat[: self.entries]] = packed[: self.entries]
+        return array[:-1].reshape(self.mask.shape)
+
+    def gradient(self) -> Fields:
+        return self._common_fields() | {"panels": self._panels}
+
+    def forward(self) -> Fields:
+        return self._common_fields() | {"values": self.values}
+
+    def _common_fields(self) -> Fields:
+        return self._structure._asdict() | self._routes(self.wiring.forward, 0, self._panels, self.wiring.taps)
+
+    @cached_property
+    def transposed(self) -> "Transposed":
+        """Made before any cut, when the first training plan is."""
+        wiring = self.wiring
+        row, tap, channel = wiring.locate(self.flat[: self.entries])
+        # Each phase of a strided layer has its own panels, so that no position visits a tap that cannot read it.
+        tap_phase, position_phase = wiring.phases
+        taps_in_phase = np.bincount(tap_phase, minlength=position_phase.max() + 1)
+        rank = np.empty(wiring.taps, np.int64)
+        rank[np.argsort(tap_phase, kind="stable")] = np.arange(wiring.taps)
+        rank -= (np.cumsum(taps_in_phase) - taps_in_phase)[tap_phase]
+        width = _even_width(int(taps_in_phase.max()) * wiring.rows, self._widest)
+        panels = np.maximum(1, -(-taps_in_phase * wiring.rows // width))
+        ends = np.cumsum(panels)
+        panel = (ends - panels)[tap_phase][tap] + (rank[tap] * wiring.rows + row) // width
+        segment, offset = panel * wiring.channels + channel, self._offsets(wiring.backward, tap, row)
+        structure, order = _sorted_by_segment(segment, ends[-1] * wiring.channels, tap, offset)
+        routes = self._routes(
+            wiring.backward, *(table[position_phase] for table in (ends - panels, ends, taps_in_phase))
+        )
+        return Transposed(structure, routes, order, zeros(self.capacity))
+
+    def before_backward(self) -> list[Call]:
+        copy = Transpose(self.values, self.transposed.entry_of, self.counts, self.transposed.values)
+        return [Call.split(transpose_values, copy, cycles=2 * self.entries, most=self.entries)]
+
+    def backward(self) -> Fields:
+        structure, routes, _, values = self.transposed
+        return structure._asdict() | routes | {"values": values}
+
+    def repacking(self) -> Fields:
+        fields: Fields = {"segments": len(self._structure.starts) - 1, "moved_to": np.empty(self.capacity, np.int32)}
+        if "transposed" in vars(self):
+            back = self.transposed.structure
+            fields |= {f"back_{name}": table for name, table in back._asdict().items()}
+            fields |= {"back_segments": len(back.starts) - 1, "back_entry_of": self.transposed.entry_of}
+        return fields | self._structure._asdict()
+
+
+class Transposed(NamedTuple):
+    """A second copy of a sparse matrix, by input channel, whose values are refreshed at every step."""
+
+    structure: _Structure
+    routes: Fields
+    entry_of: NDArray[np.int32]
+    values: Floats

@@ -1,0 +1,104 @@
+"""Activations, kept as (tile, *spatial, channel, lane) with 64 samples a tile, and the feed that brings a batch in."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from workbench._engines.native.packed import Floats
+from workbench._graph.sizes import Shape
+from workbench._kernels import feed
+from workbench._kernels.buffers import Scratch
+from workbench._kernels.processor import LANES
+from workbench._kernels.program import Call, task_count
+
+_MOST_STEPS = 1024
+_MOST_SAMPLES = 2**17
+_MOST_STAGED_BYTES = 2**24
+
+
+def tile_count(batch: int) -> int:
+    return -(-batch // LANES)
+
+
+@dataclass(frozen=True)
+class Tiles:
+    """A layer's output or its gradient. The hooks let a ReLU ask the kernel that writes it to do the ReLU's work."""
+
+    buffer: Scratch
+    rectify: Callable[[], None] | None = None
+    gate: Callable[[Scratch], None] | None = None
+
+    @classmethod
+    def written_by(cls, call: Call, buffer: Scratch) -> "Tiles":
+        return cls(buffer, lambda: call.set(rectify=True), lambda output: call.set(gate=output))
+
+    def shared(self) -> "Tiles":
+        """For several readers, none of which may change it."""
+        return Tiles(self.buffer)
+
+    def read(self, batch: int, shape: Shape) -> Floats:
+        lanes_last = self.buffer.array.reshape(-1, math.prod(shape), LANES)
+        return np.array(lanes_last.transpose(0, 2, 1), order="C").reshape(-1, *shape)[:batch]
+
+    def write(self, samples: Floats) -> None:
+        padded = np.zeros((tile_count(len(samples)) * LANES, samples[0].size), np.float32)
+        padded[: len(samples)] = samples.reshape(len(samples), -1)
+        self.buffer.array[:] = padded.reshape(-1, LANES, samples[0].size).transpose(0, 2, 1).ravel()
+
+
+def _readable_in_place(source: NDArray[Any]) -> bool:
+    return source.dtype in (np.uint8, np.float32) and source.flags.c_contiguous
+
+
+class Feed:
+    """Tables for the steps of one run of a program, and the call that gathers each batch into tiles."""
+
+    def __init__(self, input_shape: Shape, batch: int) -> None:
+        self.batch, self._shape, self._features = batch, input_shape, math.prod(input_shape)
+        self.capacity = max(1, min(_MOST_STEPS, _MOST_SAMPLES // batch))
+        self.counts = np.zeros(self.capacity, np.int64)
+        self.keys = np.zeros(self.capacity, np.uint64)
+        self._rows = np.zeros(self.capacity * batch, np.int64)
+        tiles = tile_count(batch)
+        self.tiles = Tiles(Scratch(tiles * self._features * LANES))
+        cycles = 30 * tiles * self._features
+        blocks = -(-task_count(cycles, tiles * self._features) // tiles)
+        arguments = feed.Gather(None, 0, self._features, self._rows, batch, self.counts, self.tiles.buffer, blocks)
+        self.call = Call(feed.gather, arguments, tiles * blocks, cycles)
+
+    def steps_at_once(self, source: NDArray[Any]) -> int:
+        if _readable_in_place(source):
+            return self.capacity
+        return max(1, min(self.capacity, _MOST_STAGED_BYTES // (4 * self._features * self.batch)))
+
+    def load(self, source: NDArray[Any], rows: NDArray[np.int64]) -> int:
+        """Queue those rows, a batch to a step, the last perhaps short. Returns the number of steps."""
+        if source.shape[1:] != self._shape:
+            raise ValueError(f"x (samples of shape {source.shape[1:]}) must have the model's shape, {self._shape}")
+        if rows.min() < 0 or rows.max() >= len(source):
+            raise IndexError(f"rows ({rows.min()} to {rows.max()}) must lie among the {len(source)} samples")
+        if not _readable_in_place(source):
+            source = np.asarray(source[rows], np.uint8 if source.dtype == np.uint8 else np.float32, order="C")
+            rows = np.arange(len(source), dtype=np.int64)
+        steps = -(-len(rows) // self.batch)
+        self._rows[: len(rows)] = rows
+        self.counts[:steps] = self.batch
+        self.counts[steps - 1] = len(rows) - (steps - 1) * self.batch
+        self.call.set(source=source, item_bytes=source.itemsize)
+        return steps
+
+    def release(self) -> None:
+        """Keep the user's data no longer than it is needed."""
+        self.call.set(source=None)
+
+    def set_keys(self, seed: int, first_step: int, steps: int) -> None:
+        """SplitMix64 of (seed, step)."""
+        start = np.random.SeedSequence(seed).generate_state(1, np.uint64)
+        keys = start + np.arange(first_step, first_step + steps, dtype=np.uint64) * np.uint64(0x9E3779B97F4A7C15)
+        for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB), (31, 1)):
+            keys = (keys ^ (keys >> np.uint64(shift))) * np.uint64(factor)
+        self.keys[:steps] = keys

@@ -1,0 +1,93 @@
+"""How a Dense or Conv layer connects its input to its output. Dense is a convolution with one position and one tap."""
+
+import math
+from functools import lru_cache
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from workbench._forking import cached_property
+from workbench._graph.graph import Node
+from workbench._graph.node import Conv
+from workbench._graph.windows import OUTSIDE, SlidingAxis, window_members
+from workbench._kernels.processor import ROW_BYTES
+
+MOST_CHANNELS = 2**31 // ROW_BYTES
+"""A channel's offset in bytes is an int32."""
+
+
+class Reads(NamedTuple):
+    positions: NDArray[np.int64]
+    """(position, tap): the position read, or OUTSIDE."""
+    shifts: NDArray[np.int64]
+    """For each tap: how far from the first tap it reads, wherever it is not OUTSIDE."""
+    channels: int
+
+
+class Wiring:
+    """The weights are a matrix of `rows` by `columns`, where a column is a tap and a channel of the row's group."""
+
+    def __init__(self, axes: tuple[SlidingAxis, ...], rows: int, channels: int, groups: int) -> None:
+        self._axes = axes
+        self.rows, self.channels, self.groups = rows, channels, groups
+        self.taps = math.prod(axis.kernel for axis in axes)
+        self.columns = self.taps * channels // groups
+        self.input_positions = math.prod(axis.size for axis in axes)
+        self.output_positions = math.prod(axis.outputs for axis in axes)
+
+    @cached_property
+    def forward(self) -> Reads:
+        """What each output position reads of the input."""
+        shifts = self._tap_shifts([(axis.size, np.arange(axis.kernel) * axis.dilation) for axis in self._axes])
+        return Reads(window_members(self._axes), shifts, self.channels)
+
+    @cached_property
+    def backward(self) -> Reads:
+        """What each input position reads of the output's gradient."""
+        members = self.forward.positions
+        table = np.full((self.input_positions, self.taps), OUTSIDE, np.int64)
+        outputs, taps = np.nonzero(members != OUTSIDE)
+        table[members[outputs, taps], taps] = outputs
+        steps = [(axis.outputs, -(np.arange(axis.kernel) * axis.dilation // axis.stride)) for axis in self._axes]
+        return Reads(table, self._tap_shifts(steps), self.rows)
+
+    @staticmethod
+    def _tap_shifts(axes: list[tuple[int, NDArray[np.int64]]]) -> NDArray[np.int64]:
+        shifts = np.zeros(1, np.int64)
+        for size, steps in axes:
+            shifts = np.add.outer(shifts * size, steps).ravel()
+        return shifts
+
+    @cached_property
+    def phases(self) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
+        """A number for each tap and each input position. With a stride, a position is read only by taps of its own."""
+        taps = positions = np.zeros(1, np.int64)
+        for axis in self._axes:
+            of_taps = np.arange(axis.kernel) * axis.dilation % axis.stride
+            of_positions = (np.arange(axis.size) + axis.before) % axis.stride
+            kinds, numbers = np.unique(np.concatenate([of_taps, of_positions]), return_inverse=True)
+            taps = np.add.outer(taps * len(kinds), numbers[: axis.kernel]).ravel()
+            positions = np.add.outer(positions * len(kinds), numbers[axis.kernel :]).ravel()
+        return taps, positions
+
+    def locate(self, flat: NDArray[np.int32]) -> tuple[NDArray[np.int32], NDArray[np.int32], NDArray[np.int32]]:
+        """The row, tap and input channel of weights, given their flat indices."""
+        group_channels = self.channels // self.groups
+        row = flat // self.columns
+        column = flat - row * self.columns
+        tap = column // group_channels
+        channel = column - tap * group_channels
+        if self.groups > 1:
+            channel += row // (self.rows // self.groups) * group_channels
+        return row, tap, channel
+
+
+_cached_wiring = lru_cache(maxsize=64)(Wiring)
+
+
+def wiring_of(node: Node) -> Wiring:
+    rows, channels = node.output_shape[-1], node.input_shape[-1]
+    if isinstance(node.layer, Conv):
+        return _cached_wiring(node.layer._axes(node.input_shape), rows, channels, node.layer.groups)
+    return _cached_wiring((), rows, channels, 1)

@@ -1,0 +1,53 @@
+"""What a network costs: weights, multiplies, bytes and time."""
+
+import math
+import statistics
+import time
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from workbench._graph.graph import Graph, Node, Params
+from workbench._graph.store import Buffer
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+_FEWEST_TIMINGS, _MOST_TIMINGS, _TIMING_SECONDS = 3, 50, 0.1
+
+
+def weight_count(node: Node) -> int:
+    return math.prod(node.parameter_shapes.get(Buffer.MASK, (0,)))
+
+
+def alive_count(node: Node, params: Params) -> int:
+    return int(np.count_nonzero(params[node.name][Buffer.MASK])) if weight_count(node) else 0
+
+
+def live_multiplies(graph: Graph, params: Params) -> int:
+    """For one sample: each live weight once at every output position."""
+    return sum(alive_count(node, params) * node.positions for node in graph.weighted)
+
+
+def summary_table(graph: Graph, params: Params) -> "pd.DataFrame":
+    import pandas as pd
+
+    rows = {}
+    for node in graph.walk():
+        weights, alive = weight_count(node), alive_count(node, params)
+        sparsity = (weights - alive) / weights if weights else 0.0
+        rows[node.name] = (node.output_shape, weights, alive, sparsity, alive * node.positions)
+    columns = ["output_shape", "weights", "alive", "sparsity", "multiplies"]
+    return pd.DataFrame(list(rows.values()), index=pd.Index(list(rows), name="layer"), columns=columns)
+
+
+def median_seconds(work: Callable[[], object]) -> float:
+    """Leaves out the first call, which may compile kernels and pack weights."""
+    work()
+    timings: list[float] = []
+    while len(timings) < _FEWEST_TIMINGS or (len(timings) < _MOST_TIMINGS and sum(timings) < _TIMING_SECONDS):
+        began = time.perf_counter()
+        work()
+        timings.append(time.perf_counter() - began)
+    return statistics.median(timings)

@@ -1,0 +1,59 @@
+"""Writes a network as an ONNX file that explains its own inputs and outputs."""
+
+import json
+from importlib.metadata import version
+
+import onnx
+
+from workbench._data.targets import classes_to_json
+from workbench._files.atomic import PathLike, checked_destination, write_atomically
+from workbench._interop.channels_first import ChannelsFirstView, channels_first
+from workbench._interop.onnx.operators import onnx_graph
+from workbench._training.network import Network
+
+# Fixed, and old enough for the runtimes and converters of small devices; onnx would otherwise write its newest.
+_OPSET, _IR_VERSION = 17, 8
+_MAX_BYTES = 2**31 - 2**24  # Protobuf's limit, less room for the graph.
+
+_TABLE_INPUT = (
+    "Input i is described by entry i of input_encoding, and is (value - mean) / scale. The value is the number in the "
+    "column or, if the entry has a category, 1 when the column holds that category and 0 when not. Where the cell is "
+    "missing, the value is fill."
+)
+_ARRAY_INPUT = "Divide uint8 data by 255; pass any other data as it was in training."
+
+
+def write_onnx(network: Network, path: PathLike) -> None:
+    view = ChannelsFirstView(network)
+    destination = checked_destination("path", path)
+    if (size := 4 * view.graph.parameter_count) > _MAX_BYTES:
+        raise ValueError(f"the network's weights take {size / 1e9:.1f} GB, and an ONNX file holds at most 2 GB")
+    model = onnx.helper.make_model(
+        onnx_graph(view),
+        opset_imports=[onnx.helper.make_opsetid("", _OPSET)],
+        ir_version=_IR_VERSION,
+        producer_name="pruning-workbench",
+        producer_version=version("pruning-workbench"),
+    )
+    onnx.helper.set_model_props(model, _metadata(network))
+    onnx.checker.check_model(model, full_check=True)
+    write_atomically(destination, model.SerializeToString())
+
+
+def _metadata(network: Network) -> dict[str, str]:
+    preparation = _ARRAY_INPUT if network.encoder is None else _TABLE_INPUT
+    meaning = "" if network.classes is None else " Logits, in the order of classes: the largest is the prediction."
+    metadata = {
+        "input": f"{_layout(network._graph.input_shape)} {preparation}",
+        "output": _layout(network._graph.output_shape) + meaning,
+    }
+    if network.classes is not None:
+        metadata["classes"] = json.dumps(classes_to_json(network.classes))
+    if network.encoder is not None:
+        metadata["input_encoding"] = json.dumps(network.encoder.table.to_dict("records"))
+    return metadata
+
+
+def _layout(shape: tuple[int, ...]) -> str:
+    sizes = ", ".join(map(str, channels_first(shape)))
+    return f"float32, (batch, {sizes}){', channels first' if len(shape) > 1 else ''}."

@@ -1,0 +1,62 @@
+"""Rounds the channels between 2D convolutions up to a multiple of 4, with channels that are all zeros.
+
+onnxruntime's fast convolutions need such counts, and channel pruning leaves arbitrary ones. Measured on DS-CNN: 27
+channels take 2.5 times as long as the original 64, and 28 take two thirds as long.
+"""
+
+import numpy as np
+
+from workbench._graph.channels import is_depthwise, trace_channels
+from workbench._graph.graph import Node
+from workbench._graph.node import Conv
+from workbench._interop.channels_first import Arrays, ChannelsFirstView
+
+_MULTIPLE = 4
+_FEW = 8  # Up to here the extra channels would be a large share of the work.
+
+
+class Widths:
+    """In channels-first order the new channels come last, also after a flatten, so every array just gets longer."""
+
+    def __init__(self, view: ChannelsFirstView) -> None:
+        self._view = view
+        channels = trace_channels(view.graph)
+        self._inputs, self._outputs = (
+            {name: int(channels.family[units[0]]) for name, units in side.items()}
+            for side in (channels.inputs, channels.outputs)
+        )
+        barred = set(channels.family[channels.fixed].tolist())
+        for node in view.graph.walk():
+            if self._regroups(node):
+                barred |= {self._inputs[node.name], self._outputs[node.name]}
+        self._counts = {
+            self._inputs[node.name]: node.input_shape[-1]
+            for node in view.graph.weighted
+            if len(node.input_shape) == 3 and node.input_shape[-1] > _FEW and self._inputs[node.name] not in barred
+        }
+
+    def arrays(self, node: Node) -> Arrays:
+        rows = self._extra(self._outputs[node.name], node.output_shape[-1])
+        columns = 0 if is_depthwise(node) else self._extra(self._inputs[node.name], node.input_shape[-1])
+        return {
+            key: np.pad(
+                array,
+                [(0, extra) for extra in (rows, columns, 0, 0, 0)[: array.ndim]],
+                constant_values=1 if key == "running_var" else 0,
+            )
+            for key, array in self._view.arrays(node).items()
+        }
+
+    def groups(self, node: Node, layer: Conv) -> int:
+        return layer.groups + (self._extra(self._inputs[node.name], layer.groups) if is_depthwise(node) else 0)
+
+    def _extra(self, family: int, size: int) -> int:
+        """How much an axis grows that holds the family's channels, or its flattened features."""
+        count = self._counts.get(family)
+        return 0 if count is None else -count % _MULTIPLE * (size // count)
+
+    def _regroups(self, node: Node) -> bool:
+        """Whether the layer would put other channels or features after the new ones, or mix them with others."""
+        if isinstance(node.layer, Conv):
+            return node.layer.groups > 1 and not node.layer.groups == node.input_shape[-1] == node.layer.channels
+        return node.name in self._view.transposed_flattens or (bool(node.branches) and len(node.output_shape) == 1)

@@ -1,0 +1,193 @@
+"""Traces a private copy of a user's module with torch.fx, noting where each operation came from."""
+
+import copy
+import inspect
+import operator
+import os
+import sys
+import traceback
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from types import FrameType
+from typing import Any
+
+import torch
+from torch import fx
+from torch.nn import functional
+from torch.nn.utils import prune
+
+from workbench._interop.torch.catalog import module_kind
+from workbench._interop.torch.dry_run import DryRun, depends_on_data
+
+_LIBRARY_FOLDERS = (f"{Path(torch.__file__).parent}{os.sep}", f"{Path(__file__).parents[2]}{os.sep}")
+
+
+@dataclass(frozen=True)
+class Place:
+    """The module whose `forward` made an operation, and the line of the user's code that did."""
+
+    module: str
+    line: str
+
+    def __str__(self) -> str:
+        where = f"at {self.module!r}" if self.module else "in the top-level module"
+        return f"{where} ({self.line})" if self.line else where
+
+
+class Wrapper(torch.nn.Module):
+    """Calls the user's module as a user would, so that defaults and hooks apply and a bare layer is a layer."""
+
+    def __init__(self, model: torch.nn.Module) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(self, x: torch.Tensor) -> Any:
+        return self.model(x)
+
+
+def user_path(target: str) -> str:
+    """The name that the user knows for a module or parameter of a `Wrapper`."""
+    return target.partition(".")[2]
+
+
+def private_copy(module: torch.nn.Module) -> Wrapper:
+    """A float32 copy on the CPU, with the masks of torch.nn.utils.prune multiplied in."""
+    module = _unwrapped(module)
+    # deepcopy refuses tensors with a history, and pruning leaves one in place of each weight.
+    detached = {
+        id(value): value.detach()
+        for child in module.modules()
+        for value in vars(child).values()
+        if isinstance(value, torch.Tensor) and not value.is_leaf
+    }
+    try:
+        wrapper = Wrapper(copy.deepcopy(module, detached))
+    except (TypeError, RuntimeError) as error:
+        raise ValueError(f"cannot import the module, as copy.deepcopy fails on it: {error}") from error
+    for name, tensor in wrapper.named_parameters():
+        if tensor.is_meta or torch.nn.parameter.is_lazy(tensor):
+            raise ValueError(f"parameter {user_path(name)!r} has no values yet: run or load the module first")
+        if tensor.is_complex():
+            raise ValueError(f"parameter {user_path(name)!r} is complex; only real numbers are supported")
+    for child in wrapper.modules():
+        for hook in list(child._forward_pre_hooks.values()):
+            if isinstance(hook, prune.BasePruningMethod):
+                prune.remove(child, hook._tensor_name)  # type: ignore[no-untyped-call]
+    return wrapper.to("cpu", torch.float32)
+
+
+def _unwrapped(module: torch.nn.Module) -> torch.nn.Module:
+    """The model inside torch.compile and DataParallel, which change how it runs but not what it computes."""
+    if isinstance(module, torch.nn.DataParallel | torch.nn.parallel.DistributedDataParallel):
+        return _unwrapped(module.module)
+    inner = module._modules.get("_orig_mod")
+    return module if inner is None else _unwrapped(inner)
+
+
+def trace(wrapper: Wrapper, batch_shape: tuple[int, ...], *, training: bool) -> fx.Graph:
+    """The graph of `forward` in one mode, with a `Place` in each node's `meta["place"]`.
+
+    Where `forward` needs a real size, to assert or loop on it, tracing stops. The graph so far is run for the answer,
+    which cannot be done while torch.fx has PyTorch patched, and tracing starts over.
+    """
+    answers: list[Any] = []
+    while True:
+        tracer = _Tracer(answers)
+        try:
+            return tracer.trace(wrapper.train(training))
+        except _Question as question:
+            tracer.graph.output(question.node)
+            run = DryRun(wrapper, tracer.graph, batch_shape)
+            try:
+                answers.append(question.convert(run.on_zeros()))
+            except (RuntimeError, ValueError, TypeError, IndexError) as error:
+                raise ValueError(f"cannot trace forward {question.place}: {run.failure(error)}") from error
+        except Exception as error:
+            frames = reversed(list(traceback.walk_tb(error.__traceback__)))
+            place = Place(tracer.modules[-1], _user_line(frames))
+            raise ValueError(f"cannot trace forward {place}: {type(error).__name__}: {error}") from error
+
+
+@dataclass
+class _Question(BaseException):
+    """Not an Exception, so that no `except` in the user's code swallows it."""
+
+    node: fx.Node
+    convert: Callable[[Any], Any]
+    place: Place
+
+
+class _Proxy(fx.Proxy):
+    tracer: "_Tracer"
+
+    def __iadd__(self, other: Any) -> Any:
+        # torch.fx would record `a += b` as `a + b`, which hides that every other name for `a` changes too.
+        return self.tracer.create_proxy("call_function", operator.iadd, (self, other), {})
+
+    def __getattr__(self, name: str) -> Any:
+        # torch.fx would record a property only when it is next used, which may be in another module.
+        if inspect.isdatadescriptor(getattr(torch.Tensor, name, None)) and not name.startswith("_"):
+            return self.tracer.create_proxy("call_function", getattr, (self, name), {})
+        return super().__getattr__(name)
+
+    def __len__(self) -> int:
+        return int(self.tracer.answer(self.node, len))
+
+    def __int__(self) -> int:
+        return int(self.tracer.answer(self.node, int))
+
+
+class _Tracer(fx.Tracer):
+    proxy_buffer_attributes = True
+
+    def __init__(self, answers: list[Any]) -> None:
+        # Older PyTorch refuses a traced size as an average pool's window, unless torch.fx stands in for the function.
+        super().__init__(autowrap_functions=(functional.avg_pool1d, functional.avg_pool2d, functional.avg_pool3d))
+        self._autowrap_search.append(functional)
+        self.modules = [""]
+        self._answers = answers[::-1]
+
+    def answer(self, node: fx.Node, convert: Callable[[Any], Any]) -> Any:
+        if convert is not len and depends_on_data(node):
+            raise ValueError("what it does depends on the input's values")
+        if not self._answers:
+            raise _Question(node, convert, self._place())
+        return self._answers.pop()
+
+    def to_bool(self, obj: fx.Proxy) -> bool:
+        return bool(self.answer(obj.node, bool))
+
+    def iter(self, obj: Any) -> Iterator[Any]:
+        return (obj[index] for index in range(len(obj)))
+
+    def _place(self) -> Place:
+        return Place(self.modules[-1], _user_line(traceback.walk_stack(sys._getframe())))
+
+    def proxy(self, node: fx.Node) -> fx.Proxy:
+        return _Proxy(node, self)
+
+    def is_leaf_module(self, m: torch.nn.Module, module_qualified_name: str) -> bool:
+        return module_kind(m) is not None or super().is_leaf_module(m, module_qualified_name)
+
+    def call_module(
+        self, m: torch.nn.Module, forward: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> Any:
+        self.modules.append(user_path(self.path_of_module(m)))
+        result = super().call_module(m, forward, args, kwargs)
+        self.modules.pop()  # Not on an error, whose message needs the module.
+        return result
+
+    def create_node(self, *args: Any, **kwargs: Any) -> fx.Node:
+        node = super().create_node(*args, **kwargs)
+        node.meta["place"] = self._place()
+        return node
+
+
+def _user_line(innermost_first: Iterable[tuple[FrameType, int]]) -> str:
+    for frame, number in innermost_first:
+        if frame.f_code is Wrapper.forward.__code__:
+            break
+        if not frame.f_code.co_filename.startswith(_LIBRARY_FOLDERS):
+            return f"{frame.f_code.co_qualname} in {Path(frame.f_code.co_filename).name}, line {number}"
+    return ""

@@ -1,1 +1,0 @@
-"""Descriptions of layers, and the stores that hold their numbers."""

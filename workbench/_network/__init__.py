@@ -1,1 +1,0 @@
-"""A built network: prediction, cost, compaction and its file."""

@@ -1,0 +1,198 @@
+"""Pooling layers, which also work alone on channels-last arrays."""
+
+from collections.abc import Sequence
+from dataclasses import KW_ONLY, dataclass
+from functools import lru_cache
+from typing import Any, Literal, overload
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from workbench._checks import flag, whole_number
+from workbench._graph.node import Layer, blaming
+from workbench._graph.sizes import Shape, Size, checked_shape, checked_size, is_sequence, per_axis, spatial_axes
+from workbench._graph.windows import OUTSIDE, AdaptiveAxis, Axis, SlidingAxis
+from workbench._kernels.threads import thread_count
+from workbench._pooling.arrays import ArrayPool, Floats, as_floats
+from workbench._pooling.tables import PoolTables, pool_tables
+
+
+@dataclass(frozen=True, repr=False)
+class Pool(Layer):
+    def _axes(self, input_shape: Shape) -> Sequence[Axis]:
+        raise NotImplementedError
+
+    def _tables(self, input_shape: Shape) -> PoolTables:
+        return pool_tables(tuple(self._axes(input_shape)), count_padding=getattr(self, "count_include_pad", False))
+
+    def _output_shape(self, input_shape: Shape) -> Shape:
+        return (*(axis.outputs for axis in self._axes(input_shape)), input_shape[-1])
+
+    def _on_arrays(self, name: str, shape: Shape) -> ArrayPool:
+        return _array_pool(self, name, shape, thread_count())
+
+    def _checked_grad(self, grad: ArrayLike, input_shape: Sequence[int]) -> tuple[Floats, ArrayPool]:
+        if not is_sequence(input_shape):
+            raise TypeError(f"input_shape ({input_shape!r}) must be a shape: (batch, *spatial, channels)")
+        pool = self._on_arrays("input_shape", tuple(whole_number("each size in input_shape", n) for n in input_shape))
+        grad = as_floats("grad", grad)
+        if grad.shape != pool.output_shape:
+            raise ValueError(f"{self!r}: grad (shape {grad.shape}) must have the output's shape, {pool.output_shape}")
+        return grad, pool
+
+
+@lru_cache(maxsize=16)
+def _array_pool(layer: Pool, name: str, shape: Shape, threads: int) -> ArrayPool:
+    with blaming(layer):
+        if not 3 <= len(shape) <= 5:
+            raise ValueError(f"{name} ({shape}) must be (batch, *spatial, channels), with 1 to 3 spatial axes")
+        return ArrayPool(layer._tables(checked_shape(name, shape[1:])), shape)
+
+
+@dataclass(frozen=True, repr=False)
+class _SlidingPool(Pool):
+    kernel_size: Size
+    _: KW_ONLY
+    stride: Size | None = None
+    padding: Size = 0
+    ceil_mode: bool = False
+
+    def _check(self) -> None:
+        self._set(
+            kernel_size=checked_size("kernel_size", self.kernel_size),
+            stride=None if self.stride is None else checked_size("stride", self.stride),
+            padding=checked_size("padding", self.padding, minimum=0),
+            ceil_mode=flag("ceil_mode", self.ceil_mode),
+        )
+        rank = max(np.size(self.kernel_size), np.size(self.padding))
+        sides = zip(
+            per_axis("padding", self.padding, rank), per_axis("kernel_size", self.kernel_size, rank), strict=True
+        )
+        if any(2 * padding > kernel for padding, kernel in sides):
+            raise ValueError(f"padding ({self.padding}) must be at most half of kernel_size ({self.kernel_size})")
+
+    def _axes(self, input_shape: Shape) -> Sequence[SlidingAxis]:
+        sizes = spatial_axes(input_shape)
+        options = zip(
+            sizes,
+            per_axis("kernel_size", self.kernel_size, len(sizes)),
+            per_axis("stride", self.stride or self.kernel_size, len(sizes)),
+            per_axis("dilation", getattr(self, "dilation", 1), len(sizes)),
+            per_axis("padding", self.padding, len(sizes)),
+            strict=True,
+        )
+        return [
+            SlidingAxis(size, kernel, stride, gap, pad, pad, self.ceil_mode)
+            for size, kernel, stride, gap, pad in options
+        ]
+
+
+@dataclass(frozen=True, repr=False)
+class MaxPool(_SlidingPool):
+    """The largest value in each window, over 1, 2 or 3 spatial axes. `stride` defaults to `kernel_size`.
+
+    Of equal values the first wins; a NaN wins over any number.
+
+    >>> y, indices = MaxPool(2).forward([[[1], [5], [7], [7]]], with_indices=True)
+    >>> y.ravel().tolist(), indices.ravel().tolist()
+    ([5.0, 7.0], [1, 2])
+    """
+
+    _: KW_ONLY
+    dilation: Size = 1
+
+    _stem = "max_pool"
+
+    def _check(self) -> None:
+        super()._check()
+        self._set(dilation=checked_size("dilation", self.dilation))
+
+    def _axes(self, input_shape: Shape) -> Sequence[SlidingAxis]:
+        axes = super()._axes(input_shape)
+        if any(axis.dilation > axis.size and (axis.members() == OUTSIDE).all(axis=1).any() for axis in axes):
+            raise ValueError(f"dilation ({self.dilation}) must leave an input (shape {input_shape}) in every window")
+        return axes
+
+    @overload
+    def forward(self, x: ArrayLike, *, with_indices: Literal[False] = False) -> Floats: ...
+
+    @overload
+    def forward(self, x: ArrayLike, *, with_indices: Literal[True]) -> tuple[Floats, NDArray[np.int32]]: ...
+
+    def forward(self, x: ArrayLike, *, with_indices: bool = False) -> Any:
+        """Pool x, of shape (batch, *spatial, channels). Indices are int32, flat over the unpadded spatial axes."""
+        x = as_floats("x", x)
+        pool = self._on_arrays("the shape of x", x.shape)
+        return pool.maxima_and_indices(x) if flag("with_indices", with_indices) else pool.maxima(x)
+
+    def backward(
+        self,
+        grad: ArrayLike,
+        input_shape: Sequence[int],
+        *,
+        indices: ArrayLike | None = None,
+        x: ArrayLike | None = None,
+    ) -> Floats:
+        """The gradient of the input, whose shape includes the batch. Give `forward`'s indices, or its input."""
+        grad, pool = self._checked_grad(grad, input_shape)
+        with blaming(self):
+            if indices is None:
+                if x is None:
+                    raise ValueError("backward needs indices= (from forward(x, with_indices=True)) or x=")
+                x = as_floats("x", x)
+                if x.shape != tuple(input_shape):
+                    raise ValueError(f"x (shape {x.shape}) must have input_shape, {tuple(input_shape)}")
+                indices = pool.maxima_and_indices(x)[1]
+            return pool.route_to_maxima(grad, indices)
+
+
+@dataclass(frozen=True, repr=False)
+class Averaging(Pool):
+    def forward(self, x: ArrayLike) -> Floats:
+        """Pool x, of shape (batch, *spatial, channels)."""
+        x = as_floats("x", x)
+        return self._on_arrays("the shape of x", x.shape).means(x)
+
+    def backward(self, grad: ArrayLike, input_shape: Sequence[int]) -> Floats:
+        """The gradient of the input, whose shape includes the batch."""
+        grad, pool = self._checked_grad(grad, input_shape)
+        return pool.spread(grad)
+
+
+@dataclass(frozen=True, repr=False)
+class AvgPool(_SlidingPool, Averaging):
+    """The mean of each window, over 1, 2 or 3 spatial axes. `stride` defaults to `kernel_size`.
+
+    >>> AvgPool(2, ceil_mode=True).forward([[[1], [2], [3], [4], [5]]]).ravel().tolist()
+    [1.5, 3.5, 5.0]
+    """
+
+    _: KW_ONLY
+    count_include_pad: bool = True
+
+    _stem = "avg_pool"
+
+    def _check(self) -> None:
+        super()._check()
+        self._set(count_include_pad=flag("count_include_pad", self.count_include_pad))
+
+
+@dataclass(frozen=True, repr=False)
+class AdaptiveAvgPool(Averaging):
+    """Means over windows chosen to give `output_size`, whatever the input's size. Windows may overlap.
+
+    >>> AdaptiveAvgPool(3).forward([[[1], [2]]]).ravel().tolist()
+    [1.0, 1.5, 2.0]
+    """
+
+    output_size: Size
+
+    _stem = "adaptive_avg_pool"
+
+    def _check(self) -> None:
+        self._set(output_size=checked_size("output_size", self.output_size))
+
+    def _axes(self, input_shape: Shape) -> Sequence[AdaptiveAxis]:
+        sizes = spatial_axes(input_shape)
+        outputs = per_axis("output_size", self.output_size, len(sizes))
+        return [AdaptiveAxis(*axis) for axis in zip(sizes, outputs, strict=True)]

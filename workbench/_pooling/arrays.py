@@ -1,0 +1,100 @@
+"""Pooling of plain channels-last arrays, on the kernels that the layers use."""
+
+import math
+from functools import partial
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from workbench._forking import Lock
+from workbench._graph.sizes import Shape
+from workbench._kernels import pool
+from workbench._kernels.buffers import empty
+from workbench._kernels.program import Call, Phase, Program
+from workbench._kernels.unpool import scatter_to_maxima
+from workbench._memory import check_fits
+from workbench._pooling.calls import fitted_form, pooling_calls, suits_routes
+from workbench._pooling.tables import PoolTables
+
+Floats = NDArray[np.float32]
+
+_SCATTER = -1
+
+
+def as_floats(name: str, values: ArrayLike) -> Floats:
+    array = np.asarray(values)
+    if array.dtype.kind not in "biuf":
+        raise TypeError(f"{name} (of dtype {array.dtype}) must hold real numbers")
+    return np.asarray(array, np.float32, order="C")
+
+
+class ArrayPool:
+    """One pool on arrays of one shape. It keeps its programs, which take longer to build than to run on a megabyte."""
+
+    def __init__(self, tables: PoolTables, input_shape: Shape) -> None:
+        self._tables, self.input_shape = tables, input_shape
+        self.output_shape = (input_shape[0], *tables.output_axes, input_shape[-1])
+        check_fits(4 * max(math.prod(self.input_shape), 2 * math.prod(self.output_shape)), "pooling this batch")
+        self._programs: dict[tuple[int, bool], tuple[list[Call], Program]] = {}
+        self._lock = Lock()
+
+    def _calls(self, work: int, backward: bool) -> list[Call]:
+        items, *axes, width = self.output_shape if backward else self.input_shape
+        fields: dict[str, Any] = {"x": None, "out": None, "x_positions": math.prod(axes)}
+        if work != _SCATTER:
+            links = self._tables.readers if backward else self._tables.windows
+            fit = partial(fitted_form, work, items=items, width=width)
+            if work != pool.ROUTES or suits_routes(fit(links)[1], width):
+                return pooling_calls(work, links, items, width, fit, **fields)
+        arguments = pool.Pooling(out_positions=math.prod(self._tables.input_axes), items=items, width=width, **fields)
+        return [Call.split(scatter_to_maxima, arguments, cycles=math.prod(self.input_shape), most=items)]
+
+    def _run(self, work: int, *, backward: bool = False, **arrays: NDArray[Any]) -> Floats:
+        out = empty(*self.input_shape if backward else self.output_shape)
+        with self._lock:
+            if (work, backward) not in self._programs:
+                calls = self._calls(work, backward)
+                self._programs[work, backward] = calls, Program([Phase([call]) for call in calls])
+            calls, program = self._programs[work, backward]
+            calls[0].lend(arrays)
+            calls[-1].lend({"out": out})
+            program.run()
+        return out
+
+    def means(self, x: Floats) -> Floats:
+        return self._run(pool.SUMS, x=x)
+
+    def spread(self, grad: Floats) -> Floats:
+        return self._run(pool.SUMS, backward=True, x=grad)
+
+    def maxima(self, x: Floats) -> Floats:
+        return self._run(pool.MAXIMA, x=x)
+
+    def maxima_and_indices(self, x: Floats) -> tuple[Floats, NDArray[np.int32]]:
+        indices = empty(*self.output_shape, dtype=np.int32)
+        return self._run(pool.MAXIMA_AND_INDICES, x=x, indices=indices), indices
+
+    def route_to_maxima(self, grad: Floats, indices: ArrayLike) -> Floats:
+        indices = np.asarray(indices)
+        if indices.dtype.kind not in "iu":
+            raise TypeError(f"indices (of dtype {indices.dtype}) must be integers")
+        if indices.shape != grad.shape:
+            raise ValueError(f"indices (shape {indices.shape}) must have the output's shape, {grad.shape}")
+        if indices.dtype != np.int32:
+            self._check_range(indices)
+        narrow = np.asarray(indices, np.int32, order="C")
+        # The quick kernel misses an index outside its own window, which PyTorch follows all the same.
+        for work in (pool.ROUTES, _SCATTER):
+            routed = np.zeros(1, np.int64)
+            out = self._run(work, backward=True, x=grad, indices=narrow, routed=routed)
+            if routed[0] == grad.size:
+                break
+            self._check_range(indices)
+        return out
+
+    def _check_range(self, indices: NDArray[Any]) -> None:
+        last = math.prod(self._tables.input_axes) - 1
+        outside = indices[(indices < 0) | (indices > last)]
+        if outside.size:
+            raise ValueError(f"indices (such as {outside[0]}) must be from 0 to {last}, the input's last position")

@@ -1,0 +1,152 @@
+"""A model with its numbers."""
+
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from workbench._checks import whole_number
+from workbench._data.inputs import model_inputs
+from workbench._data.tables.encoder import Encoder
+from workbench._engines.native.inference import Inference
+from workbench._engines.native.passes import EmptyPass, Pass
+from workbench._files.arrays import checked_parameters
+from workbench._files.atomic import PathLike
+from workbench._forking import Lock
+from workbench._graph import cost
+from workbench._graph.compaction import compact
+from workbench._graph.graph import Graph, Params, add_working_buffers, check_shapes
+from workbench._memory import check_fits
+from workbench._pooling.arrays import as_floats
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+
+class Network:
+    """Holds the numbers of a model. Get one from `Sequential.build`, `Run.network` or `load_network`.
+
+    `params` maps each layer's name to its `ParamStore`, and an edit in place counts from the next call.
+    `classes` and `encoder` are those of the data it was trained on, or None.
+    """
+
+    def __init__(
+        self, graph: Graph, params: Params, *, classes: NDArray[Any] | None = None, encoder: Encoder | None = None
+    ) -> None:
+        self._graph = graph
+        self.params = {node.name: add_working_buffers(node, params[node.name].share()) for node in graph.walk()}
+        self.classes, self.encoder = classes, encoder
+        self._passes = 0
+        self._start_afresh()
+
+    def _start_afresh(self) -> None:
+        self._lock = Lock()
+        self._inference = Inference(self._graph)
+        self._pass: Pass | EmptyPass | None = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Plans hold raw addresses, so no copy takes them along."""
+        return {name: value for name, value in vars(self).items() if name not in ("_lock", "_inference", "_pass")}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self._start_afresh()
+
+    def __repr__(self) -> str:
+        weights = sum(map(cost.weight_count, self._graph.weighted))
+        shapes = f"{self._graph.input_shape} -> {self._graph.output_shape}"
+        return f"<Network {shapes}, {weights:,} weights, {self.sparsity:.1%} pruned>"
+
+    def _inputs(self, x: "ArrayLike | pd.DataFrame") -> NDArray[Any]:
+        array, shape = model_inputs(x, self.encoder), self._graph.input_shape
+        if array.shape[1:] != shape:
+            hint = "; for one sample, pass x[None]" if array.shape == shape else ""
+            raise ValueError(f"x (shape {array.shape}) must have shape (batch, {', '.join(map(str, shape))}){hint}")
+        check_shapes(self._graph, self.params)
+        return array
+
+    def predict(self, x: "ArrayLike | pd.DataFrame") -> NDArray[np.float32]:
+        """The outputs (logits) in inference mode. uint8 inputs mean value / 255; a DataFrame goes through `encoder`."""
+        inputs = self._inputs(x)
+        if not len(inputs):
+            return np.empty((0, *self._graph.output_shape), np.float32)
+        with self._lock:
+            return self._inference.predict(self.params, inputs)
+
+    def forward(self, x: "ArrayLike | pd.DataFrame") -> NDArray[np.float32]:
+        """One training-mode pass: fills every store's `OUTPUT`, and moves batch norm's running statistics."""
+        inputs = self._inputs(x)
+        with self._lock:
+            graph, params = self._graph, self.params
+            self._pass = Pass(graph, params, inputs, self._passes) if len(inputs) else EmptyPass(graph, params)
+            self._passes += 1
+            return self._pass.output()
+
+    def backward(self, grad: ArrayLike) -> NDArray[np.float32]:
+        """Given the gradient of the last `forward`'s output, fill the stores' gradients and return the input's.
+
+        Gradients are overwritten, not accumulated, and are 0 for pruned weights.
+        """
+        with self._lock:
+            if self._pass is None:
+                raise ValueError("backward needs the activations of a pass: call forward(x) first")
+            grad, expected = as_floats("grad", grad), (self._pass.batch, *self._graph.output_shape)
+            if grad.shape != expected:
+                raise ValueError(f"grad (shape {grad.shape}) must have the shape of forward's output, {expected}")
+            return self._pass.backward(self.params, grad)
+
+    @property
+    def sparsity(self) -> float:
+        """The share pruned among all Dense and Conv weights."""
+        weights = sum(map(cost.weight_count, self._graph.weighted))
+        alive = sum(cost.alive_count(node, self.params) for node in self._graph.weighted)
+        return (weights - alive) / weights if weights else 0.0
+
+    def summary(self) -> "pd.DataFrame":
+        """A row for each layer: output_shape, and of its prunable weights: weights, alive, sparsity, multiplies."""
+        check_shapes(self._graph, self.params)
+        return cost.summary_table(self._graph, self.params)
+
+    def _with(self, graph: Graph, params: Params) -> "Network":
+        classes = None if self.classes is None else self.classes.copy()
+        return Network(graph, params, classes=classes, encoder=self.encoder)
+
+    def copy(self) -> "Network":
+        """An independent network with the same numbers."""
+        return self._with(self._graph, {name: store.copy() for name, store in self.params.items()})
+
+    def compact(self) -> "Network":
+        """An equal network without the neurons and filters that no longer matter. Its outer shapes are the same."""
+        return self._with(*compact(self._graph, checked_parameters(self._graph, self.params)))
+
+    def cost(self, *, batch_size: int = 256) -> "pd.Series[Any]":
+        """What this network costs.
+
+        `alive` and `multiplies` (for one sample) count live weights. `dense_weights` and `dense_multiplies` are what
+        a runtime blind to zeros pays after `compact`. `file_bytes` is the size that `save` writes, and
+        `predict_seconds` the median time of `predict` on one batch, measured now.
+        """
+        import pandas as pd
+
+        from workbench._files.network import network_bytes
+
+        shape = (whole_number("batch_size", batch_size, minimum=1), *self._graph.input_shape)
+        check_fits(4 * int(np.prod(shape, dtype=object)), f"a batch of shape {shape}")
+        batch = np.random.default_rng(0).random(shape, np.float32)
+        compacted = self.compact()._graph.weighted
+        figures = {
+            "alive": sum(cost.alive_count(node, self.params) for node in self._graph.weighted),
+            "multiplies": cost.live_multiplies(self._graph, self.params),
+            "dense_weights": sum(map(cost.weight_count, compacted)),
+            "dense_multiplies": sum(cost.weight_count(node) * node.positions for node in compacted),
+            "file_bytes": network_bytes(self),
+            "predict_seconds": cost.median_seconds(lambda: self.predict(batch)),
+        }
+        # Objects, so that counts stay integers beside the seconds.
+        return pd.Series(figures, dtype=object, name="cost")
+
+    def save(self, path: PathLike) -> None:
+        """Write one safetensors file, in which a pruned weight takes at most a bit. `load_network` opens it."""
+        from workbench._files.network import save_network
+
+        save_network(self, path)

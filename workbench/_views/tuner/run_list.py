@@ -1,0 +1,126 @@
+"""The runs that a Tuner holds: their labels, colours, pins and figures."""
+
+import dataclasses
+from collections.abc import Iterable
+
+from workbench._files.network import network_bytes
+from workbench._pruning.pruning import Pruning
+from workbench._pruning.serial import MissingCriterion
+from workbench._training.run import Run
+from workbench._views.palette import NEUTRAL_COLOR, SERIES_COLORS
+from workbench._views.tuner.curves import Curves, Repeats
+
+MAX_UNPINNED = 30
+# Snapshots outweigh the rest of a run several times, and the runs used last are the ones that get branched.
+MAX_WITH_SNAPSHOTS = 4
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Result:
+    """What a run came to, worked out once when it ends."""
+
+    curves: Curves
+    val_loss: float
+    val_accuracy: float
+    sparsity: float
+    multiplies: int
+    file_bytes: int
+
+    @classmethod
+    def of(cls, run: Run) -> "Result":
+        network, history, curves = run.network, run.history, Curves.of(run)
+        loss, accuracy = history[["val_loss", "val_accuracy"]].iloc[-1] if len(history) else [float("nan")] * 2
+        multiplies = int(network.summary()["multiplies"].sum())
+        return cls(curves, loss, accuracy, curves.final_sparsity, multiplies, network_bytes(network))
+
+
+@dataclasses.dataclass(eq=False)
+class Entry:
+    """A run and what the Tuner knows of it. Number 0 is the dense baseline."""
+
+    number: int
+    label: str
+    run: Run
+    pinned: bool = False
+    result: Result | None = None  # None while it trains.
+    repeats: Repeats | None = None
+    file_name: str | None = None
+
+    @property
+    def pruning(self) -> Pruning | None:
+        return self.run.experiment.pruning
+
+    @property
+    def lacks_criterion(self) -> bool:
+        """Whether it was pruned with a user's function, and then read from a file, which cannot hold one."""
+        return self.pruning is not None and isinstance(self.pruning.criterion, MissingCriterion)
+
+    @property
+    def is_repeatable(self) -> bool:
+        """Whether training its settings now is known to give this very run, so that it can stand in for that."""
+        return not self.lacks_criterion and self.run._other_channel_rule is None
+
+    @property
+    def color(self) -> str:
+        return SERIES_COLORS[(self.number - 1) % len(SERIES_COLORS)] if self.number else NEUTRAL_COLOR
+
+
+class Shelf:
+    def __init__(self) -> None:
+        self.entries: list[Entry] = []
+        self.chosen: Entry | None = None
+        self._with_snapshots: list[Entry] = []
+
+    def find(self, pruning: Pruning | None) -> Entry | None:
+        return next((entry for entry in self.entries if entry.pruning == pruning and entry.is_repeatable), None)
+
+    def add(self, run: Run, *, number: int | None = None, label: str | None = None) -> Entry:
+        """`number` and `label` are wishes: where one is taken, another is given."""
+        taken = {entry.number for entry in self.entries}
+        if run.experiment.pruning is None:
+            number = 0
+        elif number is None or number < 1 or number in taken:
+            number = max(taken, default=0) + 1
+        entry = Entry(number, self._free_label(label or (f"run {number}" if number else "dense")), run)
+        self.entries = sorted([*self.entries, entry], key=lambda entry: entry.number)
+        return entry
+
+    def remove(self, entry: Entry) -> None:
+        self.entries = [other for other in self.entries if other is not entry]
+        self._with_snapshots = [other for other in self._with_snapshots if other is not entry]
+        if self.chosen is entry:
+            self.chosen = self.entries[-1] if self.entries else None
+
+    def rename(self, entry: Entry, label: str) -> None:
+        if label.strip() not in ("", entry.label):
+            entry.label = self._free_label(label.strip())
+
+    def surplus(self) -> list[Entry]:
+        """The oldest unpinned runs beyond the cap. The chosen run is never among them."""
+        unpinned = [entry for entry in self.entries if entry.number and not entry.pinned]
+        spare = [entry for entry in unpinned if entry is not self.chosen]
+        return spare[: max(0, len(unpinned) - MAX_UNPINNED)]
+
+    def best_source(self, pruning: Pruning | None) -> Entry | None:
+        """The run that spares a new one with this pruning the most steps, if any spares some."""
+        usable = [entry for entry in self.entries if entry.run.status != "failed" and entry.is_repeatable]
+        usable = [entry for entry in usable if entry.run._snapshots or entry.run.status == "stopped"]
+        shared = {entry: entry.run._shared_steps(pruning) for entry in usable}
+        best = max(reversed(shared), key=shared.__getitem__, default=None)
+        return best if best is not None and shared[best] else None
+
+    def keep_snapshots(self, used: Iterable[Entry]) -> None:
+        """Note that these runs were just used, and free the snapshots of those used longest ago."""
+        for entry in used:
+            if entry.number and entry in self.entries:
+                self._with_snapshots = [*(other for other in self._with_snapshots if other is not entry), entry]
+        while len(self._with_snapshots) > MAX_WITH_SNAPSHOTS:
+            self._with_snapshots.pop(0).run._drop_snapshots()
+
+    def _free_label(self, wish: str) -> str:
+        taken = {entry.label for entry in self.entries}
+        label, copy = wish, 1
+        while label in taken:
+            copy += 1
+            label = f"{wish} ({copy})"
+        return label
