@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 from workbench import Buffer, nn
+from workbench._ops.merge import Add
 
 torch = pytest.importorskip("torch")
 F = torch.nn.functional
@@ -44,22 +45,24 @@ class Reference:
             (node.name, key): torch.tensor(
                 network.params[node.name][key].astype(np.float64), requires_grad=key in (Buffer.WEIGHTS, Buffer.BIAS)
             )
-            for node in self.graph.walk()
+            for node in self.graph.nodes
             for key in node.parameter_shapes
         }
 
     def parameters(self):
         return [tensor for tensor in self.tensors.values() if tensor.requires_grad]
 
-    def __call__(self, x, training=True, nodes=None):
-        for node in self.graph.nodes if nodes is None else nodes:
-            x = self.outputs[node.name] = self._layer(node, x, training).clone()
+    def __call__(self, x, training=True):
+        source = x
+        for node in self.graph.nodes:
+            inputs = [self.outputs[earlier.name] if earlier.inputs else source for earlier in node.inputs]
+            x = self.outputs[node.name] = self._layer(node, training, *inputs).clone()
             if x.requires_grad:
                 x.retain_grad()
         return x
 
-    def _layer(self, node, x, training):
-        layer = node.layer
+    def _layer(self, node, training, x, *others):
+        layer = node.op
         weights, bias, mask, mean, variance = (
             self.tensors.get((node.name, Buffer[key]))
             for key in ("WEIGHTS", "BIAS", "MASK", "RUNNING_MEAN", "RUNNING_VAR")
@@ -78,8 +81,8 @@ class Reference:
                 )
             case nn.MaxPool() | nn.AvgPool() | nn.AdaptiveAvgPool():
                 return torch_pool(layer, first).movedim(1, -1)
-            case nn.Residual():
-                return self(x, training, node.branches[0]) + self(x, training, node.branches[1])
+            case Add():
+                return x + others[0]
             case nn.LeakyReLU():
                 return F.leaky_relu(x, layer.slope)
             case nn.Flatten():

@@ -35,6 +35,13 @@ def stock_class(value: Value) -> type[Value]:
     return next(kind for kind in type(value).__mro__ if kind.__module__.startswith("workbench."))
 
 
+def final_classes(base: type[Value]) -> dict[str, type[Value]]:
+    """This package's classes under `base` that values are made of: those that have no subclass of its own."""
+    children = [kind for kind in base.__subclasses__() if kind.__module__.startswith("workbench.")]
+    found = {name: kind for child in children for name, kind in final_classes(child).items()}
+    return found or {base.__name__: base}
+
+
 def overridden(value: Value) -> list[str]:
     """What a user's subclass has replaced, so that it may no longer act as its `stock_class`. Defaults do not count."""
     stock = stock_class(value)

@@ -51,7 +51,7 @@ def test_a_network_comes_back_bit_for_bit(path, make, density):
     network = pruned(*make(), density)
     network.save(path)
     loaded = wb.load_network(path)
-    assert loaded._graph.model == make()[0]
+    assert loaded._graph.source == make()[0]
     assert cases.bits(loaded) == cases.bits(network)
     assert all(array.flags.writeable for array in cases.parameters(loaded).values())
     assert path.stat().st_size == network_bytes(network)

@@ -13,6 +13,7 @@ from hypothesis import strategies as st
 from tests.ops.test_pooling import cases, check, slow_pool
 from workbench import nn
 from workbench._kernels.pool import SUMS
+from workbench._ops.pool import tables_of
 from workbench._pooling import arrays as pool_arrays
 from workbench._pooling.calls import fitted_form
 
@@ -43,7 +44,7 @@ def large_example(pool, shape):
 
 @pytest.mark.parametrize(("pool", "shape", "blocks"), BLOCKS, ids=str)
 def test_narrow_pixels_in_blocks(pool, shape, blocks):
-    (x, grad), tables = large_example(pool, shape), pool._tables(shape)
+    (x, grad), tables = large_example(pool, shape), tables_of(pool, shape)
     forms = [fitted_form(SUMS, links, len(x), shape[-1])[1] for links in (tables.windows, tables.readers)]
     assert tuple(form.block for form in forms) == blocks
     check(pool, x, grad, *slow_pool(pool, x, grad))
@@ -79,7 +80,7 @@ def test_blocks_follow_an_index_outside_its_window_and_refuse_one_outside_the_in
 @given(cases(), st.integers(1, 4), st.booleans())
 def test_a_table_of_blocks_says_the_same_as_the_table_of_pixels(case, width, backward):
     pool, x, _ = case
-    tables = pool._tables(x.shape[1:])
+    tables = tables_of(pool, x.shape[1:])
     links = tables.readers if backward else tables.windows
     blocks, form = fitted_form(SUMS, links, 10**6, width)
 

@@ -12,7 +12,7 @@ from workbench._engines.native.plan import check_size
 from workbench._engines.native.sparse_matrix import SparseMatrix
 from workbench._engines.native.wiring import Reads
 from workbench._files import container
-from workbench._graph.graph import Graph
+from workbench._ops.containers import lay_out
 
 
 @pytest.fixture
@@ -32,7 +32,7 @@ def endless_memory(monkeypatch):
 )
 def test_a_model_past_the_32_bit_tables_is_refused(endless_memory, layers, shape, message):
     with pytest.raises(ValueError, match=message):
-        check_size(Graph(nn.Sequential(layers), shape), 1, training=True)
+        check_size(lay_out(nn.Sequential(layers), shape), 1, training=True)
 
 
 def test_predict_refuses_too_many_inputs(endless_memory):

@@ -6,8 +6,7 @@ from typing import Literal
 import numpy as np
 from numpy.typing import NDArray
 
-from workbench._graph.graph import Params
-from workbench._graph.store import Buffer
+from workbench._graph.store import Buffer, Params
 
 
 @dataclass(frozen=True)

@@ -1,31 +1,15 @@
 """A network's numbers as the arrays of a file, in which a pruned weight takes at most a bit."""
 
 import math
-from collections.abc import Mapping
 
 import numpy as np
 from numpy.typing import NDArray
 
 from workbench._files.container import Arrays, take
-from workbench._graph.graph import Graph, Node, Params, check_shapes
-from workbench._graph.store import Buffer, ParamStore
+from workbench._graph.graph import Graph
+from workbench._graph.store import Buffer, Params, ParamStore
 
 _SKIP = 255
-
-
-def checked_parameters(graph: Graph, params: Mapping[str, ParamStore]) -> Params:
-    """New stores without outputs or gradients, float32 and 0 where masked, from stores that a user may have edited."""
-    check_shapes(graph, params)
-    return {node.name: _copied_store(node, params[node.name]) for node in graph.walk()}
-
-
-def _copied_store(node: Node, original: ParamStore) -> ParamStore:
-    store = ParamStore()
-    for key in node.parameter_shapes:
-        store[key] = np.array(original[key], bool if key == Buffer.MASK else np.float32, order="C")
-    if Buffer.MASK in store:
-        store[Buffer.WEIGHTS] = np.where(store[Buffer.MASK], store[Buffer.WEIGHTS], np.float32(0))
-    return store
 
 
 def live_values(values: NDArray[np.float32], mask: NDArray[np.bool_] | None) -> NDArray[np.float32]:
@@ -50,7 +34,7 @@ def take_values(
 
 def params_to_arrays(graph: Graph, params: Params, section: str) -> Arrays:
     arrays: Arrays = {}
-    for node in graph.walk():
+    for node in graph.nodes:
         store, prefix = params[node.name], f"{section}/{node.name}"
         mask = store[Buffer.MASK] if Buffer.MASK in node.parameter_shapes else None
         for key in node.parameter_shapes:
@@ -65,7 +49,7 @@ def params_to_arrays(graph: Graph, params: Params, section: str) -> Arrays:
 
 def params_from_arrays(graph: Graph, arrays: Arrays, section: str) -> Params:
     params = {}
-    for node in graph.walk():
+    for node in graph.nodes:
         shapes, prefix = node.parameter_shapes, f"{section}/{node.name}"
         mask = unpacked_mask(arrays, prefix, shapes[Buffer.MASK]) if Buffer.MASK in shapes else None
         params[node.name] = store = ParamStore()

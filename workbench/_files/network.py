@@ -1,6 +1,5 @@
 """Saving and loading a network."""
 
-import math
 from typing import Any
 
 from numpy.typing import NDArray
@@ -8,10 +7,11 @@ from numpy.typing import NDArray
 from workbench._data.tables.encoder import encoder_from_json, encoder_to_json
 from workbench._data.targets import classes_from_json, classes_to_json
 from workbench._files import container
-from workbench._files.arrays import checked_parameters, params_from_arrays, params_to_arrays
+from workbench._files.arrays import params_from_arrays, params_to_arrays
 from workbench._files.atomic import PathLike, write_atomically
 from workbench._files.values import graph_from_json, graph_to_json
 from workbench._graph.graph import Graph
+from workbench._graph.parameters import checked_parameters
 from workbench._graph.store import Buffer
 from workbench._memory import check_fits
 from workbench._training.network import Network
@@ -28,15 +28,14 @@ def description_from_json(saved: Any) -> tuple[Graph, NDArray[Any] | None, Any]:
     graph, classes = graph_from_json(saved), classes_from_json(saved["classes"])
     if classes is not None and len(classes) > graph.output_shape[-1]:
         raise ValueError(f"it lists {len(classes)} classes for {graph.output_shape[-1]} outputs")
-    outputs = sum(math.prod(node.output_shape) for node in graph.walk())
-    check_fits(5 * graph.parameter_count + 8 * outputs, "the model that it describes")
+    check_fits(5 * graph.parameter_count + 8 * graph.output_count, "the model that it describes")
     return graph, classes, encoder
 
 
 def _serialized(network: Network) -> bytes:
     graph = network._graph
     arrays = params_to_arrays(graph, checked_parameters(graph, network.params), "params")
-    for node in graph.walk():
+    for node in graph.nodes:
         for key, array in network.params[node.name].items():
             if isinstance(key, Buffer):
                 continue

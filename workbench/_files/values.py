@@ -6,9 +6,13 @@ from typing import Any
 
 from workbench._checks import as_unicode
 from workbench._graph.graph import Graph
-from workbench._graph.node import BatchNorm, Conv, Dense, Dropout, Flatten, LeakyReLU, ReLU, Sigmoid, Tanh
-from workbench._ops.containers import Residual, Sequential
+from workbench._ops.activations import LeakyReLU, ReLU, Sigmoid, Tanh
+from workbench._ops.containers import Residual, Sequential, lay_out
+from workbench._ops.dropout import Dropout
+from workbench._ops.linear import Conv, Dense
+from workbench._ops.norm import BatchNorm
 from workbench._ops.pool import AdaptiveAvgPool, AvgPool, MaxPool
+from workbench._ops.reshape import Flatten
 from workbench._values import Value, overridden, stock_class
 
 _LAYERS = {
@@ -46,11 +50,11 @@ def value_from_json(saved: Any, kinds: Mapping[str, type]) -> Any:
 
 
 def graph_to_json(graph: Graph) -> dict[str, Any]:
-    return {"model": value_to_json(graph.model, _LAYERS), "input_shape": list(graph.input_shape)}
+    return {"model": value_to_json(graph.source, _LAYERS), "input_shape": list(graph.input_shape)}
 
 
 def graph_from_json(saved: Any) -> Graph:
     model = value_from_json(saved["model"], _LAYERS)
     if not isinstance(model, Sequential):
         raise TypeError(f"its model ({model!r:.60}) must be a Sequential")
-    return Graph(model, tuple(saved["input_shape"]))
+    return lay_out(model, tuple(saved["input_shape"]))

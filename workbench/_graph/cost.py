@@ -1,6 +1,5 @@
 """What a network costs: weights, multiplies, bytes and time."""
 
-import math
 import statistics
 import time
 from collections.abc import Callable
@@ -8,8 +7,9 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from workbench._graph.graph import Graph, Node, Params
-from workbench._graph.store import Buffer
+from workbench._graph.graph import Graph
+from workbench._graph.node import Node
+from workbench._graph.store import Buffer, Params
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -17,12 +17,8 @@ if TYPE_CHECKING:
 _FEWEST_TIMINGS, _MOST_TIMINGS, _TIMING_SECONDS = 3, 50, 0.1
 
 
-def weight_count(node: Node) -> int:
-    return math.prod(node.parameter_shapes.get(Buffer.MASK, (0,)))
-
-
 def alive_count(node: Node, params: Params) -> int:
-    return int(np.count_nonzero(params[node.name][Buffer.MASK])) if weight_count(node) else 0
+    return int(np.count_nonzero(params[node.name][Buffer.MASK])) if node.weight_count else 0
 
 
 def live_multiplies(graph: Graph, params: Params) -> int:
@@ -34,8 +30,8 @@ def summary_table(graph: Graph, params: Params) -> "pd.DataFrame":
     import pandas as pd
 
     rows = {}
-    for node in graph.walk():
-        weights, alive = weight_count(node), alive_count(node, params)
+    for node in graph.nodes:
+        weights, alive = node.weight_count, alive_count(node, params)
         sparsity = (weights - alive) / weights if weights else 0.0
         rows[node.name] = (node.output_shape, weights, alive, sparsity, alive * node.positions)
     columns = ["output_shape", "weights", "alive", "sparsity", "multiplies"]

@@ -1,261 +1,167 @@
-"""Layer descriptions. A layer holds no numbers: a `Network` does."""
+"""An op, which knows what it means, and a node, which is an op at its place in a graph.
+
+Ops are public as layers, so what they know is in underscored methods. The rest of the package asks the node.
+"""
 
 import math
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from dataclasses import KW_ONLY, dataclass, field
-from typing import Any, ClassVar, Literal
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from workbench._checks import as_unicode, flag, fraction, real_number, whole_number
-from workbench._graph.sizes import Shape, Size, checked_shape, checked_size, is_sequence, per_axis, spatial_axes
-from workbench._graph.store import Buffer
+from workbench._graph.layer import Layer, blaming
+from workbench._graph.sizes import Shape, checked_shape
+from workbench._graph.store import Buffer, ParamStore
+from workbench._graph.ties import Ties, Units
 from workbench._graph.windows import SlidingAxis
-from workbench._values import Value
+
+Doubles = NDArray[np.float64]
+Marks = NDArray[np.bool_]
 
 
-@contextmanager
-def blaming(culprit: object) -> Iterator[None]:
-    """Put the layer in front of what is wrong with its input."""
-    try:
-        yield
-    except ValueError as error:
-        raise ValueError(f"{culprit}: {error}") from None
+class Kept(NamedTuple):
+    """The channels around a node that compaction keeps, and the node's inputs as `Op._constants` found them."""
+
+    inputs: Sequence[Marks]
+    outputs: Marks
+    known: Sequence[Doubles]
 
 
-@dataclass(frozen=True, repr=False)
-class Layer(Value):
-    """The base of all layers. Without a `name`, a layer is called `dense_1`, `dense_2`, `conv_1`... in its model."""
+class Op(Layer):
+    """An op must give its output shape and its reference. Every other default is safe for any op."""
 
-    name: str | None = field(default=None, kw_only=True)
+    _arity: ClassVar[int] = 1
 
-    _stem: ClassVar[str] = "layer"
+    def _output_shape(self, input_shape: Shape) -> Shape:
+        raise NotImplementedError(f"{type(self).__name__} does not say what shape it gives")
 
-    def __post_init__(self) -> None:
-        if self.name is not None and not isinstance(self.name, str):
-            raise TypeError(f"name ({self.name!r}) must be a string")
-        if self.name == "":
-            raise ValueError("name ('') must not be empty")
-        if self.name is not None and as_unicode(self.name) != self.name:
-            raise ValueError(
-                f"name ({self.name!r}) must be valid Unicode, but holds a lone surrogate, "
-                "as a file name in another encoding does"
-            )
-        self._check()
+    def _joined_shape(self, input_shapes: Sequence[Shape]) -> Shape:
+        """`_output_shape` for any number of inputs."""
+        return self._output_shape(*input_shapes)
 
-    def output_shape(self, input_shape: Sequence[int]) -> Shape:
-        """The shape of one sample's output, given that of its input. Both leave out the batch."""
-        shape = checked_shape("input_shape", input_shape)
-        with blaming(self):
-            return self._output_shape(shape)
+    def _reference(self, node: "Node", store: ParamStore, inputs: Sequence[Doubles]) -> Doubles:
+        """A batch's output in inference mode, in plain NumPy."""
+        raise NotImplementedError(f"layer {node.name!r}: {type(self).__name__} has no NumPy reference")
 
-    def _check(self) -> None:
-        pass
+    def _parameter_shapes(self, input_shape: Shape) -> dict[Buffer, Shape]:
+        """With a `MASK`, the `WEIGHTS` can be pruned, and must be (out, *kernel, in / groups)."""
+        return {}
+
+    def _initial(self, node: "Node", key: Buffer, rng: np.random.Generator) -> NDArray[Any]:
+        raise NotImplementedError(f"layer {node.name!r}: {type(self).__name__} has no initial {key.name}")
+
+    def _axes(self, input_shape: Shape) -> Sequence[SlidingAxis]:
+        """Where its window falls along each spatial axis, if it slides one."""
+        return ()
+
+    def _channels(self, node: "Node", ties: Ties, inputs: Sequence[Units]) -> Units:
+        """The channel rule: the output's channels, given the inputs'. Without one, none of them is ever removed."""
+        ties.pin(np.concatenate(inputs))
+        return ties.pin(ties.new(node.output_shape[-1]))
+
+    def _constants(self, node: "Node", store: ParamStore, inputs: Sequence[Doubles]) -> Doubles:
+        """`_reference` of one sample in which NaN stands for any value that the model's input has a say in."""
+        return np.full((1, *node.output_shape), np.nan)
+
+    def _reads(self, node: "Node", store: ParamStore, known: Sequence[Doubles]) -> Marks:
+        """Of an op with a mask: which inputs of its group each output needs, were the constant ones in its bias."""
+        raise NotImplementedError(f"layer {node.name!r}: {type(self).__name__} does not say what its weights read")
+
+    def _narrowed(self, node: "Node", store: ParamStore, kept: Kept) -> tuple["Op", ParamStore]:
+        """The op and its parameters with only the kept channels."""
+        if node.parameter_shapes and not all(marks.all() for marks in (*kept.inputs, kept.outputs)):
+            raise NotImplementedError(f"layer {node.name!r}: {type(self).__name__} cannot narrow its parameters")
+        return self, kept_rows(node, store, slice(None))
+
+
+class Channelwise(Op):
+    """An op in which each output channel comes from that channel of its inputs alone, as does each parameter."""
 
     def _output_shape(self, input_shape: Shape) -> Shape:
         return input_shape
 
-    def _parameter_shapes(self, input_shape: Shape) -> dict[Buffer, Shape]:
-        return {}
+    def _channels(self, node: "Node", ties: Ties, inputs: Sequence[Units]) -> Units:
+        for other in inputs[1:]:
+            ties.tie(inputs[0], other)
+        return inputs[0]
 
-    def _initial(self, key: Buffer, input_shape: Shape, rng: np.random.Generator) -> NDArray[Any]:
-        raise NotImplementedError
-
-
-@dataclass(frozen=True, repr=False)
-class Weighted(Layer):
-    """A layer whose weights can be pruned."""
-
-    bias: bool = field(default=True, kw_only=True)
-
-    def _weight_shape(self, input_shape: Shape) -> Shape:
-        raise NotImplementedError
-
-    def _parameter_shapes(self, input_shape: Shape) -> dict[Buffer, Shape]:
-        shape = self._weight_shape(input_shape)
-        return {Buffer.WEIGHTS: shape, Buffer.MASK: shape} | ({Buffer.BIAS: shape[:1]} if self.bias else {})
-
-    def _initial(self, key: Buffer, input_shape: Shape, rng: np.random.Generator) -> NDArray[Any]:
-        shape = self._parameter_shapes(input_shape)[key]
-        if key == Buffer.MASK:
-            return np.ones(shape, bool)
-        bound = 1 / math.sqrt(math.prod(self._weight_shape(input_shape)[1:]))
-        return (2 * rng.random(shape, np.float32) - 1) * np.float32(bound)
+    def _narrowed(self, node: "Node", store: ParamStore, kept: Kept) -> tuple[Op, ParamStore]:
+        return self, kept_rows(node, store, kept.outputs)
 
 
 @dataclass(frozen=True, repr=False)
-class Dense(Weighted):
-    """A fully connected layer, with weights (out, in)."""
+class Input(Op):
+    """Where a graph's samples come from."""
 
-    units: int
+    shape: Shape
+    _arity = 0
 
-    _stem = "dense"
-
-    def _check(self) -> None:
-        self._set(units=whole_number("units", self.units, minimum=1), bias=flag("bias", self.bias))
-
-    def _output_shape(self, input_shape: Shape) -> Shape:
-        if len(input_shape) != 1:
-            raise ValueError(f"the input (shape {input_shape}) must have one axis; put a Flatten() before this layer")
-        return (self.units,)
-
-    def _weight_shape(self, input_shape: Shape) -> Shape:
-        return (self.units, *input_shape)
+    def _joined_shape(self, input_shapes: Sequence[Shape]) -> Shape:
+        return self.shape
 
 
-Padding = Literal["same"] | int | Sequence[int | Sequence[int]]
+class Node:
+    """One step of a graph: `op` applied to the outputs of `inputs`, which are earlier nodes."""
+
+    def __init__(self, name: str, op: Op, inputs: Sequence["Node"]) -> None:
+        self.name, self.op, self.inputs = name, op, tuple(inputs)
+        if len(inputs) != op._arity:
+            raise ValueError(f"layer {name!r}, {op!r}, takes {op._arity} inputs, but is given {len(inputs)}")
+        with blaming(f"layer {name!r}, {op!r}" if len(inputs) == 1 else f"layer {name!r}"):
+            self.output_shape: Shape = op._joined_shape([source.output_shape for source in inputs])
+        self.input_shape = inputs[0].output_shape if inputs else self.output_shape
+        """That of its first input."""
+        self.parameter_shapes = op._parameter_shapes(self.input_shape)
+        """The buffers that define it: all but outputs and gradients."""
+        self.axes = tuple(op._axes(self.input_shape))
+
+    @classmethod
+    def input(cls, shape: Sequence[int]) -> "Node":
+        """The first node of a graph. No layer can have its name."""
+        return cls("", Input(checked_shape("input_shape", shape)), ())
+
+    @property
+    def weight_count(self) -> int:
+        """The weights that can be pruned."""
+        return math.prod(self.parameter_shapes.get(Buffer.MASK, (0,)))
+
+    @property
+    def positions(self) -> int:
+        """How often each weight is used for one sample."""
+        return math.prod(self.output_shape[:-1])
+
+    @property
+    def groups(self) -> int:
+        return self.input_shape[-1] // self.parameter_shapes.get(Buffer.MASK, self.input_shape)[-1]
+
+    @property
+    def is_depthwise(self) -> bool:
+        return self.groups == self.input_shape[-1] > 1
+
+    def initial(self, key: Buffer, rng: np.random.Generator) -> NDArray[Any]:
+        return self.op._initial(self, key, rng)
+
+    def reference(self, store: ParamStore, inputs: Sequence[Doubles]) -> Doubles:
+        return self.op._reference(self, store, inputs)
+
+    def channels(self, ties: Ties, inputs: Sequence[Units]) -> Units:
+        return self.op._channels(self, ties, inputs)
+
+    def constants(self, store: ParamStore, inputs: Sequence[Doubles]) -> Doubles:
+        return self.op._constants(self, store, inputs)
+
+    def reads(self, store: ParamStore, known: Sequence[Doubles]) -> Marks:
+        return self.op._reads(self, store, known)
+
+    def narrowed(self, store: ParamStore, kept: Kept) -> tuple[Op, ParamStore]:
+        return self.op._narrowed(self, store, kept)
 
 
-def _checked_padding(padding: Any) -> Padding:
-    if isinstance(padding, str):
-        if padding != "same":
-            raise ValueError(f"padding ({padding!r}) must be 'same', an integer, or an integer or pair for each axis")
-        return "same"
-    if not is_sequence(padding) or not any(map(is_sequence, padding)):
-        return checked_size("padding", padding, minimum=0)
-    pairs = [tuple(pair) if is_sequence(pair) else (pair, pair) for pair in padding]
-    if any(len(pair) != 2 for pair in pairs):
-        raise ValueError(f"padding ({padding!r}) must hold one (before, after) pair for each axis")
-    return tuple(tuple(whole_number("padding", side) for side in pair) for pair in pairs)
-
-
-@dataclass(frozen=True, repr=False)
-class Conv(Weighted):
-    """A convolution over 1, 2 or 3 spatial axes, with weights (out, *kernel, in / groups).
-
-    `padding` is an integer, an integer or a (before, after) pair for each axis, or "same", which gives
-    ceil(size / stride) outputs and puts an odd zero at the end.
-
-    >>> Conv(8, 3, stride=2, padding="same").output_shape((28, 28, 1))
-    (14, 14, 8)
-    """
-
-    channels: int
-    kernel_size: Size
-    _: KW_ONLY
-    stride: Size = 1
-    padding: Padding = 0
-    dilation: Size = 1
-    groups: int = 1
-
-    _stem = "conv"
-
-    def _check(self) -> None:
-        self._set(
-            channels=whole_number("channels", self.channels, minimum=1),
-            kernel_size=checked_size("kernel_size", self.kernel_size),
-            stride=checked_size("stride", self.stride),
-            padding=_checked_padding(self.padding),
-            dilation=checked_size("dilation", self.dilation),
-            groups=whole_number("groups", self.groups, minimum=1),
-            bias=flag("bias", self.bias),
-        )
-        if self.channels % self.groups:
-            raise ValueError(f"groups ({self.groups}) must divide channels ({self.channels})")
-
-    def _axes(self, input_shape: Shape) -> tuple[SlidingAxis, ...]:
-        """The geometry of each spatial axis, with the padding resolved."""
-        sizes = spatial_axes(input_shape)
-        rank = len(sizes)
-        paddings: Any = ("same",) * rank if isinstance(self.padding, str) else self.padding
-        axes = []
-        for size, kernel, stride, dilation, padding in zip(
-            sizes,
-            per_axis("kernel_size", self.kernel_size, rank),
-            per_axis("stride", self.stride, rank),
-            per_axis("dilation", self.dilation, rank),
-            list[Any](per_axis("padding", paddings, rank)),
-            strict=True,
-        ):
-            if padding == "same":
-                total = max(0, (size - 1) // stride * stride + dilation * (kernel - 1) + 1 - size)
-                padding = (total // 2, total - total // 2)
-            before, after = (padding, padding) if isinstance(padding, int) else padding
-            axes.append(SlidingAxis(size, kernel, stride, dilation, before, after))
-        return tuple(axes)
-
-    def _output_shape(self, input_shape: Shape) -> Shape:
-        axes = self._axes(input_shape)
-        if input_shape[-1] % self.groups:
-            raise ValueError(f"groups ({self.groups}) must divide the input's channels ({input_shape[-1]})")
-        return (*(axis.outputs for axis in axes), self.channels)
-
-    def _weight_shape(self, input_shape: Shape) -> Shape:
-        return (self.channels, *(axis.kernel for axis in self._axes(input_shape)), input_shape[-1] // self.groups)
-
-
-@dataclass(frozen=True, repr=False)
-class ReLU(Layer):
-    """max(x, 0)."""
-
-    _stem = "relu"
-
-
-@dataclass(frozen=True, repr=False)
-class LeakyReLU(Layer):
-    """x where it is positive, and `slope * x` elsewhere."""
-
-    slope: float = 0.01
-
-    _stem = "leaky_relu"
-
-    def _check(self) -> None:
-        self._set(slope=real_number("slope", self.slope))
-
-
-@dataclass(frozen=True, repr=False)
-class Sigmoid(Layer):
-    """1 / (1 + exp(-x))."""
-
-    _stem = "sigmoid"
-
-
-@dataclass(frozen=True, repr=False)
-class Tanh(Layer):
-    """The hyperbolic tangent."""
-
-    _stem = "tanh"
-
-
-@dataclass(frozen=True, repr=False)
-class Flatten(Layer):
-    """Makes each sample one vector, in channels-last order."""
-
-    _stem = "flatten"
-
-    def _output_shape(self, input_shape: Shape) -> Shape:
-        return (math.prod(input_shape),)
-
-
-@dataclass(frozen=True, repr=False)
-class Dropout(Layer):
-    """In training, zeroes a share `rate` of the values and scales the others by 1 / (1 - rate)."""
-
-    rate: float
-
-    _stem = "dropout"
-
-    def _check(self) -> None:
-        self._set(rate=fraction("rate", self.rate))
-
-
-@dataclass(frozen=True, repr=False)
-class BatchNorm(Layer):
-    """Normalises each channel over the whole batch and all positions, as PyTorch does."""
-
-    _: KW_ONLY
-    momentum: float = 0.1
-    eps: float = 1e-5
-
-    _stem = "batch_norm"
-
-    def _check(self) -> None:
-        self._set(momentum=fraction("momentum", self.momentum), eps=real_number("eps", self.eps, above=0))
-
-    def _parameter_shapes(self, input_shape: Shape) -> dict[Buffer, Shape]:
-        return dict.fromkeys((Buffer.WEIGHTS, Buffer.BIAS, Buffer.RUNNING_MEAN, Buffer.RUNNING_VAR), input_shape[-1:])
-
-    def _initial(self, key: Buffer, input_shape: Shape, rng: np.random.Generator) -> NDArray[Any]:
-        return np.full(input_shape[-1], key in (Buffer.WEIGHTS, Buffer.RUNNING_VAR), np.float32)
+def kept_rows(node: Node, store: ParamStore, rows: Marks | slice) -> ParamStore:
+    """A new store with those rows of each of the node's parameters."""
+    narrowed = ParamStore()
+    for key in node.parameter_shapes:
+        narrowed[key] = np.array(store[key][rows])
+    return narrowed

@@ -30,6 +30,9 @@ class Buffer(enum.IntEnum):
     RUNNING_VAR = 8
 
 
+GRADIENT_OF = {Buffer.WEIGHTS: Buffer.WEIGHTS_GRAD, Buffer.BIAS: Buffer.BIAS_GRAD}
+
+
 @dataclass(eq=False)
 class _Slot:
     """Shared stores hold the same slot, so that an array replaced in one shows in all."""
@@ -194,3 +197,7 @@ class ParamStore(MutableMapping[int, NDArray[Any]]):
 
     def _zero_rows(self, key: int, rows: int) -> NDArray[Any]:
         return np.zeros((rows, *self[key].shape[1:]), self[key].dtype)
+
+
+Params = dict[str, ParamStore]
+"""The store of each node, by its name."""

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import reduce
 
 import numpy as np
 from numpy.typing import NDArray
@@ -76,6 +77,21 @@ class AdaptiveAxis:
 
 
 Axis = SlidingAxis | AdaptiveAxis
+
+
+def window_values(x: NDArray[np.float64], axes: Sequence[Axis], *, outside: float) -> NDArray[np.float64]:
+    """(batch, output positions, taps, channels): what lies under each tap."""
+    members, by_position = window_members(axes), x.reshape(len(x), -1, x.shape[-1])
+    return np.where((members == OUTSIDE)[..., None], outside, by_position[:, members])
+
+
+def window_volumes(axes: Sequence[Axis], *, count_padding: bool) -> NDArray[np.int64]:
+    """What the sum of each window is divided by, for its mean."""
+    counts = [
+        axis.padded_counts() if count_padding and isinstance(axis, SlidingAxis) else (axis.members() != OUTSIDE).sum(1)
+        for axis in axes
+    ]
+    return reduce(np.multiply.outer, counts).ravel()
 
 
 def table_size(axes: Sequence[Axis]) -> int:

@@ -5,10 +5,12 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from workbench._graph.graph import Graph, Node, check_shapes
-from workbench._graph.node import Conv, Dense
+from workbench._graph.graph import Graph
+from workbench._graph.node import Node
+from workbench._graph.parameters import check_shapes
 from workbench._graph.store import Buffer
 from workbench._interop.feature_order import FeatureOrders
+from workbench._ops.linear import Conv
 from workbench._training.network import Network
 
 # A layer's numbers under PyTorch's names.
@@ -50,9 +52,9 @@ class ChannelsFirstView:
         """Fresh C-ordered copies of the layer's numbers."""
         store = self._params[node.name]
         arrays = {key: store[buffer] for key, buffer in BUFFERS.items() if buffer in node.parameter_shapes}
-        if isinstance(node.layer, Dense | Conv):
+        if node.weight_count:
             arrays["weight"] = np.where(store[Buffer.MASK], arrays["weight"], 0)
-        if isinstance(node.layer, Conv):
+        if isinstance(node.op, Conv):
             arrays["weight"] = np.moveaxis(arrays["weight"], -1, 1)
         elif arrays and len(node.output_shape) == 1:
             arrays = _reordered(node, arrays, self._orders, inverse=False)
@@ -64,7 +66,7 @@ def from_channels_first(
 ) -> dict[Buffer, NDArray[np.float32]]:
     """The inverse of `ChannelsFirstView.arrays`."""
     moved = dict(arrays)
-    if isinstance(node.layer, Conv):
+    if isinstance(node.op, Conv):
         moved["weight"] = np.moveaxis(moved["weight"], 1, -1)
     elif moved and len(node.output_shape) == 1:
         moved = _reordered(node, moved, orders, inverse=True)
@@ -72,7 +74,7 @@ def from_channels_first(
 
 
 def _reordered(node: Node, arrays: Arrays, orders: FeatureOrders, *, inverse: bool) -> Arrays:
-    rows, columns = orders.of_output(node.name), orders.of_input(node.name)
+    rows, columns = orders.of(node), orders.of(node.inputs[0])
     if inverse:
         rows, columns = np.argsort(rows), np.argsort(columns)
     return {key: array[np.ix_(rows, columns)] if array.ndim == 2 else array[rows] for key, array in arrays.items()}

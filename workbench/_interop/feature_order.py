@@ -5,15 +5,17 @@ Nothing has to move at run time if the layers that read the features have their 
 tensor belongs to one `_Space`, in which a feature keeps its place, and each space needs one order.
 """
 
-from collections.abc import Collection, Iterable
+from collections.abc import Collection
 from dataclasses import dataclass, field
 from math import prod
 
 import numpy as np
 from numpy.typing import NDArray
 
-from workbench._graph.graph import Graph, Node
-from workbench._graph.node import Dense, Flatten
+from workbench._graph.graph import Graph
+from workbench._graph.node import Channelwise, Node
+from workbench._ops.linear import Dense
+from workbench._ops.reshape import Flatten
 
 # Feature j on the channels-first side is feature order[j] here.
 Order = NDArray[np.intp]
@@ -48,12 +50,9 @@ class FeatureOrders:
 
     def __init__(self, graph: Graph, channels_last: Collection[str] = ()) -> None:
         self._channels_last = channels_last
-        self._spaces: dict[str, tuple[_Space | None, _Space | None]] = {}
-        size = prod(graph.input_shape)
-        start = _Space(size, [np.arange(size)]) if len(graph.input_shape) == 1 else None
-        if end := self._follow(graph.nodes, start):
-            end.root().wanted.append(np.arange(end.size))
-        roots = {space.root() for _, space in self._spaces.values() if space}
+        self._spaces = graph.propagate(_in_our_order(_space_for(graph.input)), self._space_after)
+        _in_our_order(self._spaces[graph.output.name])
+        roots = {space.root() for space in self._spaces.values() if space}
         self.conflicts = {
             name
             for space in roots
@@ -61,25 +60,23 @@ class FeatureOrders:
             for name in space.flattens
         }
 
-    def of_input(self, name: str) -> Order:
-        return _order(self._spaces[name][0])
+    def of(self, node: Node) -> Order:
+        """The order of the node's output."""
+        if (space := self._spaces[node.name]) is None:
+            raise LookupError("only flat tensors have a feature order")
+        return space.root().wanted[0] if space.root().wanted else np.arange(space.size)
 
-    def of_output(self, name: str) -> Order:
-        return _order(self._spaces[name][1])
-
-    def _follow(self, nodes: Iterable[Node], space: _Space | None) -> _Space | None:
-        for node in nodes:
-            before = space
-            if node.branches:
-                space, other = (self._follow(branch, before) for branch in node.branches)
-                if space and other:
-                    space.absorb(other)
-            elif isinstance(node.layer, Dense):
-                space = _Space(node.layer.units)
-            elif isinstance(node.layer, Flatten) and space is None:
-                space = self._flattened(node)
-            self._spaces[node.name] = (before, space)
-        return space
+    def _space_after(self, node: Node, spaces: list[_Space | None]) -> _Space | None:
+        if isinstance(node.op, Dense):
+            return _space_for(node)
+        if isinstance(node.op, Flatten):
+            return spaces[0] or self._flattened(node)
+        for space in spaces:
+            if not isinstance(node.op, Channelwise):  # Any other op may care where a feature sits.
+                _in_our_order(space)
+            elif space and spaces[0]:
+                spaces[0].absorb(space)
+        return spaces[0] if isinstance(node.op, Channelwise) else _in_our_order(_space_for(node))
 
     def _flattened(self, node: Node) -> _Space:
         size, channels = prod(node.input_shape), node.input_shape[-1]
@@ -88,8 +85,11 @@ class FeatureOrders:
         return _Space(size, [np.arange(size).reshape(-1, channels).T.ravel()], [node.name])
 
 
-def _order(space: _Space | None) -> Order:
-    if space is None:
-        raise LookupError("only flat tensors have a feature order")
-    root = space.root()
-    return root.wanted[0] if root.wanted else np.arange(root.size)
+def _space_for(node: Node) -> _Space | None:
+    return _Space(node.output_shape[0]) if len(node.output_shape) == 1 else None
+
+
+def _in_our_order(space: _Space | None) -> _Space | None:
+    if space:
+        space.root().wanted.append(np.arange(space.size))
+    return space

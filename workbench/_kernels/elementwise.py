@@ -11,13 +11,14 @@ from workbench._kernels.vectors import Vector, lane_numbers, load, store, where
 RELU, LEAKY_RELU, SIGMOID, TANH = range(4)
 RANDOM_BITS = 24
 _WIDTH = 16
+_NO_SUCH_KIND = float("nan")  # A kernel cannot raise, and a forgotten branch must not pass for another function.
 
 
 class Activation(NamedTuple):
     kind: int
-    slope: Address  # one float32
+    setting: Address  # one float32, such as a slope
     size: int
-    x: Address  # for the gradient: the layer's output, but LeakyReLU's input
+    x: Address  # for the gradient: the layer's output or its input, whichever its formula needs
     out: Address
     grad: Address = None
 
@@ -31,11 +32,13 @@ def activate(arguments: Pointer[Activation], task: int, tasks: int, step: int) -
         if op.kind == RELU:
             y = at_least(x, 0.0)
         elif op.kind == LEAKY_RELU:
-            y = where(x > 0.0, x, floats(op.slope)[0] * x)
+            y = where(x > 0.0, x, floats(op.setting)[0] * x)
         elif op.kind == SIGMOID:
             y = sigmoid(x)
-        else:
+        elif op.kind == TANH:
             y = tanh(x)
+        else:
+            y = x * _NO_SUCH_KIND
         store(op.out + at, y)
 
 
@@ -48,11 +51,13 @@ def activation_gradient(arguments: Pointer[Activation], task: int, tasks: int, s
         if op.kind == RELU:
             grad = where(seen > 0.0, grad, 0.0)
         elif op.kind == LEAKY_RELU:
-            grad = where(seen > 0.0, grad, floats(op.slope)[0] * grad)
+            grad = where(seen > 0.0, grad, floats(op.setting)[0] * grad)
         elif op.kind == SIGMOID:
             grad = grad * (1.0 - seen) * seen
-        else:
+        elif op.kind == TANH:
             grad = grad * (1.0 - seen * seen)
+        else:
+            grad = grad * _NO_SUCH_KIND
         store(op.out + at, grad)
 
 

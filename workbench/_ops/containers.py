@@ -1,12 +1,18 @@
-"""Layers made of layers."""
+"""The ways to write a graph down: layers made of layers."""
 
-from collections.abc import Iterable, Sequence
-from dataclasses import KW_ONLY, dataclass
-from typing import TYPE_CHECKING
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import KW_ONLY, dataclass, replace
+from typing import TYPE_CHECKING, cast
 
 from workbench._checks import whole_number
-from workbench._graph.node import Layer
+from workbench._graph.graph import Graph
+from workbench._graph.layer import Layer, stem_of
+from workbench._graph.node import Node, Op
+from workbench._graph.parameters import initial_params
 from workbench._graph.sizes import Shape
+from workbench._ops.merge import Add, summed_shape
 from workbench._values import overridden
 
 if TYPE_CHECKING:
@@ -22,7 +28,7 @@ def _checked_layers(name: str, layers: object) -> tuple[Layer, ...]:
     for position, layer in enumerate(checked):
         if isinstance(layer, type) and issubclass(layer, Layer):
             raise TypeError(f"{name}[{position}] must be a layer, not its class: write {layer.__name__}(...)")
-        if not isinstance(layer, Layer) or type(layer)._stem == Layer._stem:
+        if not isinstance(layer, Op | Sequential | Residual):
             raise TypeError(f"{name}[{position}] ({layer!r}) must be one of the layers in workbench.nn")
         if replaced := [method for method in overridden(layer) if not method.startswith("_")]:
             raise TypeError(
@@ -36,12 +42,6 @@ def _shape_after(layers: Sequence[Layer], shape: Shape) -> Shape:
     for layer in layers:
         shape = layer.output_shape(shape)
     return shape
-
-
-def summed_shape(main: Shape, shortcut: Shape) -> Shape:
-    if main != shortcut:
-        raise ValueError(f"the layers give shape {main} and the shortcut {shortcut}; to be added they must be equal")
-    return main
 
 
 @dataclass(frozen=True, repr=False)
@@ -71,10 +71,9 @@ class Sequential(Layer):
 
     def build(self, input_shape: Sequence[int], *, seed: int = 0) -> "Network":
         """A network with freshly drawn weights, for samples of `input_shape` (without the batch)."""
-        from workbench._graph.graph import Graph, initial_params
         from workbench._training.network import Network
 
-        graph = Graph(self, input_shape)
+        graph = lay_out(self, input_shape)
         return Network(graph, initial_params(graph, whole_number("seed", seed)))
 
 
@@ -98,3 +97,83 @@ class Residual(Layer):
 
     def _output_shape(self, input_shape: Shape) -> Shape:
         return summed_shape(_shape_after(self.layers, input_shape), _shape_after(self.shortcut, input_shape))
+
+
+def _given_names(layers: Sequence[Layer]) -> Iterator[str]:
+    for layer in layers:
+        if isinstance(layer, Sequential | Residual):
+            yield from _given_names(layer.layers)
+        if isinstance(layer, Residual):
+            yield from _given_names(layer.shortcut)
+        if layer.name is not None and not isinstance(layer, Sequential):
+            yield layer.name
+
+
+class _Namer:
+    def __init__(self, model: Sequential) -> None:
+        self._given = Counter(_given_names(model.layers))
+        self._numbers: Counter[str] = Counter()
+        for name, count in self._given.items():
+            if count > 1:
+                raise ValueError(f"name ({name!r}) must be unique in a model, but {count} layers have it")
+
+    def name(self, layer: Layer) -> str:
+        """The nth layer of a kind gets number n, so that naming one layer renames no other."""
+        stem = stem_of(layer)
+        self._numbers[stem] += 1
+        if layer.name is not None:
+            return layer.name
+        while (name := f"{stem}_{self._numbers[stem]}") in self._given:
+            self._numbers[stem] += 1
+        return name
+
+
+def lay_out(model: Sequential, input_shape: Sequence[int]) -> Graph:
+    """The graph that a model stands for. A Residual's sum comes after its layers and then its shortcut."""
+    first, namer, nodes = Node.input(input_shape), _Namer(model), []
+
+    def follow(layers: Sequence[Layer], x: Node) -> Node:
+        for layer in layers:
+            if isinstance(layer, Sequential):
+                x = follow(layer.layers, x)
+                continue
+            name = namer.name(layer)
+            if isinstance(layer, Residual):
+                x = Node(name, Add(name=layer.name), [follow(layer.layers, x), follow(layer.shortcut, x)])
+            else:
+                x = Node(name, cast(Op, layer), [x])
+            nodes.append(x)
+        return x
+
+    follow(model.layers, first)
+    return Graph(first, nodes, model)
+
+
+def written_down(graph: Graph, name: str | None = None) -> Graph:
+    """The same graph with a Sequential of that name as its `source`, if containers can express it."""
+
+    def outline(graph: Graph) -> list[tuple[str, ...]]:
+        return [(node.name, *(earlier.name for earlier in node.inputs)) for node in graph.nodes]
+
+    for name_all in (False, True):  # Default names are left unsaid where they come out as they are.
+        with suppress(KeyError, ValueError):
+            written = lay_out(Sequential(_nested(graph, name_all), name=name), graph.input_shape)
+            if outline(written) == outline(graph):
+                return written
+    return graph
+
+
+def _nested(graph: Graph, name_all: bool) -> list[Layer]:
+    """Raises KeyError where branches cross, since a layer can be put in only one of them."""
+    unplaced: dict[Node, Layer] = {}
+
+    def extended(node: Node, paths: list[list[Node]]) -> list[Node]:
+        layer: Layer = replace(node.op, name=node.name) if name_all else node.op
+        fork = sum(len(set(steps)) == 1 for steps in zip(*paths, strict=False))
+        if isinstance(layer, Add):
+            main, shortcut = ([unplaced.pop(step) for step in path[fork:]] for path in paths)
+            layer = Residual(main, shortcut=shortcut, name=layer.name)
+        unplaced[node] = layer
+        return [*paths[0][:fork], node]
+
+    return [unplaced.pop(node) for node in graph.propagate(list[Node](), extended)[graph.output.name]]

@@ -1,45 +1,205 @@
-"""Finds the values inside a network that no longer depend on its input."""
+"""Dense and Conv: the ops whose weights can be pruned. Dense is a convolution with one position and one tap."""
 
+import math
 from collections.abc import Sequence
+from dataclasses import KW_ONLY, dataclass, field, replace
+from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
 
-from workbench._graph.graph import Graph, Node, Params
-from workbench._graph.node import BatchNorm, Conv, Dropout, Flatten, LeakyReLU, ReLU, Sigmoid, Tanh, Weighted
+from workbench._checks import flag, whole_number
+from workbench._graph.node import Doubles, Kept, Marks, Node, Op, kept_rows
+from workbench._graph.sizes import Shape, Size, checked_size, is_sequence, per_axis, spatial_axes
 from workbench._graph.store import Buffer, ParamStore
-from workbench._ops.pool import Averaging, MaxPool
-
-Known = NDArray[np.float64]
-"""One sample's values in inference mode, NaN wherever the input has a say."""
+from workbench._graph.ties import Ties, Units
+from workbench._graph.windows import SlidingAxis, window_values
 
 _ROUNDING = 1e-6  # the averages of one constant over windows of different sizes differ by this much
 
 
-def grouped_weights(node: Node, store: ParamStore) -> NDArray[np.float32]:
+@dataclass(frozen=True, repr=False)
+class Weighted(Op):
+    bias: bool = field(default=True, kw_only=True)
+
+    def _weight_shape(self, input_shape: Shape) -> Shape:
+        raise NotImplementedError
+
+    def _parameter_shapes(self, input_shape: Shape) -> dict[Buffer, Shape]:
+        shape = self._weight_shape(input_shape)
+        return {Buffer.WEIGHTS: shape, Buffer.MASK: shape} | ({Buffer.BIAS: shape[:1]} if self.bias else {})
+
+    def _initial(self, node: Node, key: Buffer, rng: np.random.Generator) -> NDArray[Any]:
+        shape = node.parameter_shapes[key]
+        if key == Buffer.MASK:
+            return np.ones(shape, bool)
+        bound = 1 / math.sqrt(math.prod(node.parameter_shapes[Buffer.WEIGHTS][1:]))
+        return (2 * rng.random(shape, np.float32) - 1) * np.float32(bound)
+
+    def _bias(self, store: ParamStore) -> NDArray[np.float32] | int:
+        return store[Buffer.BIAS] if self.bias else 0
+
+    def _reference(self, node: Node, store: ParamStore, inputs: Sequence[Doubles]) -> Doubles:
+        windows = window_values(inputs[0], node.axes, outside=0)
+        by_group = windows.reshape(*windows.shape[:-1], node.groups, -1)
+        sums = np.einsum("bpkgi,goki->bpgo", by_group, _grouped_weights(node, store))
+        return np.asarray(sums.reshape(len(sums), *node.output_shape) + self._bias(store))
+
+    def _channels(self, node: Node, ties: Ties, inputs: Sequence[Units]) -> Units:
+        """A depthwise convolution ties its outputs to their input; other groups, the channels at the same place."""
+        (channels,), width, groups = inputs, node.output_shape[-1], node.groups
+        if node.is_depthwise:
+            return channels.repeat(width // groups)
+        ties.tie(channels, np.tile(channels[: len(channels) // groups], groups))
+        return np.tile(ties.new(width // groups), groups)
+
+    def _reads(self, node: Node, store: ParamStore, known: Sequence[Doubles]) -> Marks:
+        weights, varying = _grouped_weights(node, store), np.isnan(_foldable(node, known[0]))
+        return np.asarray(weights.any(axis=2) & varying.reshape(node.groups, 1, -1)).reshape(-1, weights.shape[-1])
+
+    def _constants(self, node: Node, store: ParamStore, inputs: Sequence[Doubles]) -> Doubles:
+        outputs = _bias_from(_grouped_weights(node, store), _foldable(node, inputs[0])) + self._bias(store)
+        varies = self._reads(node, store, inputs).any(axis=1)
+        return np.broadcast_to(np.where(varies, np.nan, outputs), (1, *node.output_shape))
+
+    def _resized(self, width: int, groups: int, bias: bool) -> Op:
+        raise NotImplementedError
+
+    def _narrowed(self, node: Node, store: ParamStore, kept: Kept) -> tuple[Op, ParamStore]:
+        """The removed inputs that are constant go into the bias."""
+        narrowed, (inputs,), outputs = kept_rows(node, store, kept.outputs), kept.inputs, kept.outputs
+        if not node.is_depthwise:
+            columns = inputs[: len(inputs) // node.groups]
+            for key in (Buffer.WEIGHTS, Buffer.MASK):
+                narrowed[key] = np.ascontiguousarray(narrowed[key][..., columns])
+            removed = np.where(inputs, np.nan, _foldable(node, kept.known[0]))
+            if (folded := _bias_from(_grouped_weights(node, store), removed)[outputs]).any():
+                narrowed[Buffer.BIAS] = (self._bias(narrowed) + folded).astype(np.float32)
+        groups = int(inputs.sum()) if node.is_depthwise else node.groups
+        return self._resized(int(outputs.sum()), groups, Buffer.BIAS in narrowed), narrowed
+
+
+@dataclass(frozen=True, repr=False)
+class Dense(Weighted):
+    """A fully connected layer, with weights (out, in)."""
+
+    units: int
+
+    _stem = "dense"
+
+    def _check(self) -> None:
+        self._set(units=whole_number("units", self.units, minimum=1), bias=flag("bias", self.bias))
+
+    def _output_shape(self, input_shape: Shape) -> Shape:
+        if len(input_shape) != 1:
+            raise ValueError(f"the input (shape {input_shape}) must have one axis; put a Flatten() before this layer")
+        return (self.units,)
+
+    def _weight_shape(self, input_shape: Shape) -> Shape:
+        return (self.units, *input_shape)
+
+    def _resized(self, width: int, groups: int, bias: bool) -> Op:
+        return replace(self, units=width, bias=bias)
+
+
+Padding = Literal["same"] | int | Sequence[int | Sequence[int]]
+
+
+def _checked_padding(padding: Any) -> Padding:
+    if isinstance(padding, str):
+        if padding != "same":
+            raise ValueError(f"padding ({padding!r}) must be 'same', an integer, or an integer or pair for each axis")
+        return "same"
+    if not is_sequence(padding) or not any(map(is_sequence, padding)):
+        return checked_size("padding", padding, minimum=0)
+    pairs = [tuple(pair) if is_sequence(pair) else (pair, pair) for pair in padding]
+    if any(len(pair) != 2 for pair in pairs):
+        raise ValueError(f"padding ({padding!r}) must hold one (before, after) pair for each axis")
+    return tuple(tuple(whole_number("padding", side) for side in pair) for pair in pairs)
+
+
+@dataclass(frozen=True, repr=False)
+class Conv(Weighted):
+    """A convolution over 1, 2 or 3 spatial axes, with weights (out, *kernel, in / groups).
+
+    `padding` is an integer, an integer or a (before, after) pair for each axis, or "same", which gives
+    ceil(size / stride) outputs and puts an odd zero at the end.
+
+    >>> Conv(8, 3, stride=2, padding="same").output_shape((28, 28, 1))
+    (14, 14, 8)
+    """
+
+    channels: int
+    kernel_size: Size
+    _: KW_ONLY
+    stride: Size = 1
+    padding: Padding = 0
+    dilation: Size = 1
+    groups: int = 1
+
+    _stem = "conv"
+
+    def _check(self) -> None:
+        self._set(
+            channels=whole_number("channels", self.channels, minimum=1),
+            kernel_size=checked_size("kernel_size", self.kernel_size),
+            stride=checked_size("stride", self.stride),
+            padding=_checked_padding(self.padding),
+            dilation=checked_size("dilation", self.dilation),
+            groups=whole_number("groups", self.groups, minimum=1),
+            bias=flag("bias", self.bias),
+        )
+        if self.channels % self.groups:
+            raise ValueError(f"groups ({self.groups}) must divide channels ({self.channels})")
+
+    def _axes(self, input_shape: Shape) -> tuple[SlidingAxis, ...]:
+        """The geometry of each spatial axis, with the padding resolved."""
+        sizes = spatial_axes(input_shape)
+        rank = len(sizes)
+        paddings: Any = ("same",) * rank if isinstance(self.padding, str) else self.padding
+        axes = []
+        for size, kernel, stride, dilation, padding in zip(
+            sizes,
+            per_axis("kernel_size", self.kernel_size, rank),
+            per_axis("stride", self.stride, rank),
+            per_axis("dilation", self.dilation, rank),
+            list[Any](per_axis("padding", paddings, rank)),
+            strict=True,
+        ):
+            if padding == "same":
+                total = max(0, (size - 1) // stride * stride + dilation * (kernel - 1) + 1 - size)
+                padding = (total // 2, total - total // 2)
+            before, after = (padding, padding) if isinstance(padding, int) else padding
+            axes.append(SlidingAxis(size, kernel, stride, dilation, before, after))
+        return tuple(axes)
+
+    def _output_shape(self, input_shape: Shape) -> Shape:
+        axes = self._axes(input_shape)
+        if input_shape[-1] % self.groups:
+            raise ValueError(f"groups ({self.groups}) must divide the input's channels ({input_shape[-1]})")
+        return (*(axis.outputs for axis in axes), self.channels)
+
+    def _weight_shape(self, input_shape: Shape) -> Shape:
+        return (self.channels, *(axis.kernel for axis in self._axes(input_shape)), input_shape[-1] // self.groups)
+
+    def _resized(self, width: int, groups: int, bias: bool) -> Op:
+        return replace(self, channels=width, groups=groups, bias=bias)
+
+
+def _grouped_weights(node: Node, store: ParamStore) -> NDArray[np.float32]:
     """The live weights as (groups, outputs of a group, kernel positions, inputs of a group)."""
     weights = np.where(store[Buffer.MASK], store[Buffer.WEIGHTS], np.float32(0))
-    groups = node.layer.groups if isinstance(node.layer, Conv) else 1
-    return weights.reshape(groups, len(weights) // groups, -1, weights.shape[-1])
+    return weights.reshape(node.groups, len(weights) // node.groups, -1, weights.shape[-1])
 
 
-def bias_from(weights: NDArray[np.float32], constants: Known) -> Known:
+def _bias_from(weights: NDArray[np.float32], constants: Doubles) -> Doubles:
     """What the input channels that are not NaN in `constants` add to each output."""
     values = np.nan_to_num(constants).reshape(len(weights), -1)
-    bias: Known = np.einsum("goki,gi->go", weights, values).ravel()
+    bias: Doubles = np.einsum("goki,gi->go", weights, values).ravel()
     return bias
 
 
-def _reads_padding(node: Node) -> bool:
-    if not isinstance(node.layer, Conv):
-        return False
-    return any(
-        axis.before > 0 or (axis.outputs - 1) * axis.stride + (axis.kernel - 1) * axis.dilation >= axis.size
-        for axis in node.layer._axes(node.input_shape)
-    )
-
-
-def _foldable(node: Node, known: Known) -> Known:
+def _foldable(node: Node, known: Doubles) -> Doubles:
     """For each input channel, the constant that a bias can stand in for; NaN if there is none.
 
     Beside zero padding, a constant other than 0 adds less at the border than in the middle, and no bias does that.
@@ -47,55 +207,5 @@ def _foldable(node: Node, known: Known) -> Known:
     positions = known.reshape(-1, known.shape[-1])
     first = positions[0]
     level = np.isfinite(first) & np.isclose(positions, first, rtol=_ROUNDING, atol=0).all(axis=0)
-    return np.where(level & (first == 0) if _reads_padding(node) else level, first, np.nan)
-
-
-def _through_weights(node: Node, store: ParamStore, constants: Known) -> Known:
-    weights = grouped_weights(node, store)
-    varying = np.isnan(constants).reshape(len(weights), 1, -1)
-    varies = (weights.any(axis=2) & varying).any(axis=2).ravel()
-    outputs = bias_from(weights, constants) + (store[Buffer.BIAS] if Buffer.BIAS in node.parameter_shapes else 0)
-    return np.broadcast_to(np.where(varies, np.nan, outputs), node.output_shape)
-
-
-def _through_other(node: Node, store: ParamStore, known: Known) -> Known:
-    match node.layer:
-        case Flatten() | Dropout():
-            return known.reshape(node.output_shape)
-        case ReLU():
-            return np.maximum(known, 0)
-        case LeakyReLU(slope=slope):
-            return np.where(known > 0, known, slope * known)
-        case Sigmoid():
-            return np.asarray((1 + np.tanh(known / 2)) / 2)
-        case Tanh():
-            return np.tanh(known)
-        case BatchNorm(eps=eps):
-            scale = store[Buffer.WEIGHTS] / np.sqrt(store[Buffer.RUNNING_VAR].astype(np.float64) + eps)
-            return np.asarray(
-                np.where(scale == 0, 0, (known - store[Buffer.RUNNING_MEAN]) * scale) + store[Buffer.BIAS]
-            )
-        case MaxPool() | Averaging() as pool if not np.isnan(known).all():
-            return np.asarray(pool.forward(known[None].astype(np.float32))[0], np.float64)
-    return np.full(node.output_shape, np.nan)
-
-
-def constant_inputs(graph: Graph, params: Params) -> dict[str, Known]:
-    """For each Dense and Conv, the input channels that could be folded into its bias exactly; NaN for the others."""
-    constants = {}
-
-    def follow(nodes: Sequence[Node], known: Known) -> Known:
-        for node in nodes:
-            if node.branches:
-                main, shortcut = node.branches
-                known = follow(main, known) + follow(shortcut, known)
-            elif isinstance(node.layer, Weighted):
-                constants[node.name] = _foldable(node, known)
-                known = _through_weights(node, params[node.name], constants[node.name])
-            else:
-                known = _through_other(node, params[node.name], known)
-        return known
-
-    with np.errstate(all="ignore"):
-        follow(graph.nodes, np.full(graph.input_shape, np.nan))
-    return constants
+    reads_padding = any(axis.before or (axis.outputs - 1) * axis.stride + axis.reach > axis.size for axis in node.axes)
+    return np.where(level & (first == 0) if reads_padding else level, first, np.nan)

@@ -3,30 +3,38 @@
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass
 from functools import lru_cache
-from typing import Any, Literal, overload
+from typing import Any, Literal, cast, overload
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from workbench._checks import flag, whole_number
-from workbench._graph.node import Layer, blaming
+from workbench._graph.layer import blaming
+from workbench._graph.node import Channelwise, Doubles, Node
 from workbench._graph.sizes import Shape, Size, checked_shape, checked_size, is_sequence, per_axis, spatial_axes
-from workbench._graph.windows import OUTSIDE, AdaptiveAxis, Axis, SlidingAxis
+from workbench._graph.store import ParamStore
+from workbench._graph.windows import OUTSIDE, AdaptiveAxis, Axis, SlidingAxis, window_values, window_volumes
 from workbench._kernels.threads import thread_count
 from workbench._pooling.arrays import ArrayPool, Floats, as_floats
 from workbench._pooling.tables import PoolTables, pool_tables
 
 
 @dataclass(frozen=True, repr=False)
-class Pool(Layer):
-    def _axes(self, input_shape: Shape) -> Sequence[Axis]:
-        raise NotImplementedError
+class Pool(Channelwise):
+    def _windows(self, input_shape: Shape) -> Sequence[Axis]:
+        return self._axes(input_shape)
 
-    def _tables(self, input_shape: Shape) -> PoolTables:
-        return pool_tables(tuple(self._axes(input_shape)), count_padding=getattr(self, "count_include_pad", False))
+    def _counts_padding(self) -> bool:
+        return False
+
+    def _constants(self, node: Node, store: ParamStore, inputs: Sequence[Doubles]) -> Doubles:
+        """On the kernels, since the reference takes many times the input's memory."""
+        if np.isnan(inputs[0]).all():
+            return super()._constants(node, store, inputs)
+        return np.asarray(cast(MaxPool | Averaging, self).forward(inputs[0]), np.float64)
 
     def _output_shape(self, input_shape: Shape) -> Shape:
-        return (*(axis.outputs for axis in self._axes(input_shape)), input_shape[-1])
+        return (*(axis.outputs for axis in self._windows(input_shape)), input_shape[-1])
 
     def _on_arrays(self, name: str, shape: Shape) -> ArrayPool:
         return _array_pool(self, name, shape, thread_count())
@@ -41,12 +49,16 @@ class Pool(Layer):
         return grad, pool
 
 
+def tables_of(pool: Pool, input_shape: Shape) -> PoolTables:
+    return pool_tables(tuple(pool._windows(input_shape)), count_padding=pool._counts_padding())
+
+
 @lru_cache(maxsize=16)
 def _array_pool(layer: Pool, name: str, shape: Shape, threads: int) -> ArrayPool:
     with blaming(layer):
         if not 3 <= len(shape) <= 5:
             raise ValueError(f"{name} ({shape}) must be (batch, *spatial, channels), with 1 to 3 spatial axes")
-        return ArrayPool(layer._tables(checked_shape(name, shape[1:])), shape)
+        return ArrayPool(tables_of(layer, checked_shape(name, shape[1:])), shape)
 
 
 @dataclass(frozen=True, repr=False)
@@ -113,6 +125,10 @@ class MaxPool(_SlidingPool):
             raise ValueError(f"dilation ({self.dilation}) must leave an input (shape {input_shape}) in every window")
         return axes
 
+    def _reference(self, node: Node, store: ParamStore, inputs: Sequence[Doubles]) -> Doubles:
+        maxima: Doubles = window_values(inputs[0], node.axes, outside=-np.inf).max(axis=2)
+        return maxima.reshape(len(maxima), *node.output_shape)
+
     @overload
     def forward(self, x: ArrayLike, *, with_indices: Literal[False] = False) -> Floats: ...
 
@@ -148,6 +164,12 @@ class MaxPool(_SlidingPool):
 
 @dataclass(frozen=True, repr=False)
 class Averaging(Pool):
+    def _reference(self, node: Node, store: ParamStore, inputs: Sequence[Doubles]) -> Doubles:
+        axes = self._windows(node.input_shape)
+        sums = window_values(inputs[0], axes, outside=0).sum(axis=2)
+        means: Doubles = sums / window_volumes(axes, count_padding=self._counts_padding())[:, None]
+        return means.reshape(len(means), *node.output_shape)
+
     def forward(self, x: ArrayLike) -> Floats:
         """Pool x, of shape (batch, *spatial, channels)."""
         x = as_floats("x", x)
@@ -176,6 +198,9 @@ class AvgPool(_SlidingPool, Averaging):
         super()._check()
         self._set(count_include_pad=flag("count_include_pad", self.count_include_pad))
 
+    def _counts_padding(self) -> bool:
+        return self.count_include_pad
+
 
 @dataclass(frozen=True, repr=False)
 class AdaptiveAvgPool(Averaging):
@@ -192,7 +217,7 @@ class AdaptiveAvgPool(Averaging):
     def _check(self) -> None:
         self._set(output_size=checked_size("output_size", self.output_size))
 
-    def _axes(self, input_shape: Shape) -> Sequence[AdaptiveAxis]:
+    def _windows(self, input_shape: Shape) -> Sequence[AdaptiveAxis]:
         sizes = spatial_axes(input_shape)
         outputs = per_axis("output_size", self.output_size, len(sizes))
         return [AdaptiveAxis(*axis) for axis in zip(sizes, outputs, strict=True)]

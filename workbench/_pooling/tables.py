@@ -1,14 +1,14 @@
 """A pool's windows as lists of flat positions, which is all that its kernels know of rank, stride and padding."""
 
 import math
-from functools import lru_cache, reduce
+from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from workbench._forking import cached_property
-from workbench._graph.windows import OUTSIDE, Axis, SlidingAxis, table_size, window_members
+from workbench._graph.windows import OUTSIDE, Axis, table_size, window_members, window_volumes
 from workbench._memory import check_fits
 
 _BYTES_PER_MEMBER = 48
@@ -54,10 +54,7 @@ class PoolTables:
         check_fits(_BYTES_PER_MEMBER * table_size(axes), "the table of pooling windows")
         table = window_members(axes)
         inside = table != OUTSIDE
-        counts = volumes = inside.sum(axis=1)
-        if count_padding:
-            padded = [axis.padded_counts() for axis in axes if isinstance(axis, SlidingAxis)]
-            volumes = reduce(np.multiply.outer, padded).ravel()
+        counts, volumes = inside.sum(axis=1), window_volumes(axes, count_padding=count_padding)
         weights = np.repeat((1 / volumes).astype(np.float32), counts)
         self.windows = Links(_starts(counts), table[inside].astype(np.int32), weights)
 

@@ -31,10 +31,10 @@ def bottlenecks(
 ) -> tuple[Bottleneck, ...]:
     """Where the removed units leave a sample fewer values than the model has outputs.
 
-    A model that was built with such a place, as an autoencoder is, may lose half of that place's values. The inside
-    of a Residual is never a bottleneck, since the sample also goes round it.
+    A model that was built with such a place, as an autoencoder is, may lose half of that place's values. A branch
+    is never a bottleneck, since the sample also goes round it.
     """
-    hidden = [node for node in graph.nodes if not channels.fixed[channels.outputs[node.name]].any()]
+    hidden = [node for node in graph.trunk if not channels.fixed[channels.outputs[node.name]].any()]
     outputs = math.prod(graph.output_shape)
     narrowest = min((math.prod(node.output_shape) for node in hidden), default=outputs)
     needed, limit = (

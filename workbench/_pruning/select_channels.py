@@ -6,10 +6,11 @@ from dataclasses import dataclass
 import numpy as np
 
 from workbench._forking import cached_property
-from workbench._graph.channels import Channels, Units, trace_channels
-from workbench._graph.graph import Graph, Node
-from workbench._graph.node import BatchNorm
+from workbench._graph.channels import Channels, trace_channels
+from workbench._graph.graph import Graph
+from workbench._graph.node import Node
 from workbench._graph.store import Buffer
+from workbench._graph.ties import Units
 from workbench._pruning.allocation import Allocation
 from workbench._pruning.bottlenecks import bottlenecks
 from workbench._pruning.schedules import Floats, Ints
@@ -138,15 +139,15 @@ class ChannelSelector(Selector):
         self.layer_units = [(self.channels.outputs[node.name], self.channels.columns(node)) for node in nodes]
         self._cleared_with_unit = [
             (node.name, key)
-            for node in graph.walk()
+            for node in graph.nodes
             for key in (Buffer.WEIGHTS, Buffer.BIAS)
-            if key in node.parameter_shapes and (key == Buffer.BIAS or isinstance(node.layer, BatchNorm))
+            if node.parameter_shapes.get(key) == node.output_shape[-1:]
         ]
         # An excluded layer keeps what it reads too: a channel that is still read would train its bias back to life.
         self._removable = ~self.channels.fixed
         for node in graph.weighted:
             if node not in nodes:
-                self._removable[self.channels.inputs[node.name]] = False
+                self._removable[self.channels.inputs(node)] = False
                 self._removable[self.channels.outputs[node.name]] = False
 
     @cached_property

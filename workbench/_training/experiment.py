@@ -14,12 +14,12 @@ from workbench._checks import whole_number
 from workbench._data.dataset import Dataset
 from workbench._engines.native.plan import check_size
 from workbench._engines.protocol import State
-from workbench._files.arrays import checked_parameters
 from workbench._files.atomic import PathLike
 from workbench._forking import cached_property
-from workbench._graph.graph import Graph, initial_params
+from workbench._graph.graph import Graph
+from workbench._graph.parameters import checked_parameters, initial_params
 from workbench._graph.store import Buffer
-from workbench._ops.containers import Sequential
+from workbench._ops.containers import Sequential, lay_out
 from workbench._pruning.preview import Preview, make_preview
 from workbench._pruning.pruner import Pruner
 from workbench._pruning.pruning import Pruning
@@ -129,7 +129,7 @@ class Experiment:
 
     @cached_property
     def _graph(self) -> Graph:
-        return self.model._graph if isinstance(self.model, Network) else Graph(self.model, self.data.input_shape)
+        return self.model._graph if isinstance(self.model, Network) else lay_out(self.model, self.data.input_shape)
 
     @cached_property
     def _train_size(self) -> int:

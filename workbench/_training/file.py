@@ -14,8 +14,8 @@ from workbench._files.arrays import live_values, params_from_arrays, params_to_a
 from workbench._files.atomic import PathLike, write_atomically
 from workbench._files.container import Arrays, take
 from workbench._files.network import description_from_json
-from workbench._graph.graph import GRADIENT_OF, Graph, Params
-from workbench._graph.store import Buffer
+from workbench._graph.graph import Graph
+from workbench._graph.store import GRADIENT_OF, Buffer, Params
 from workbench._pruning.serial import CHANNEL_RULE
 from workbench._training.errors import DivergedError
 from workbench._training.experiment import Experiment
@@ -29,7 +29,7 @@ _LOG_ARRAYS = ("trace_sums", "trace_alive", "scores", "alive")
 
 def _trained(graph: Graph, params: Params) -> Iterator[tuple[str, str, Buffer, NDArray[np.bool_] | None]]:
     """For each buffer that may have moments: their name in a file, the layer, the buffer and its mask."""
-    for node in graph.walk():
+    for node in graph.nodes:
         for key in GRADIENT_OF:
             if key in node.parameter_shapes:
                 mask = params[node.name].get(Buffer.MASK) if key == Buffer.WEIGHTS else None

@@ -34,13 +34,13 @@ def check_fit(graph: Graph, data: Dataset, batch_size: int) -> None:
             f"model must have as many outputs as the regression has targets ({samples.targets.shape[1]}), "
             f"but its last layer's width is {width}"
         )
-    for node in graph.walk():
+    for node in graph.nodes:
         if Buffer.RUNNING_VAR in node.parameter_shapes and batch_size * math.prod(node.input_shape[:-1]) < 2:
             raise ValueError(f"batch_size ({batch_size}) must be at least 2 for the statistics of layer {node.name!r}")
 
 
 def check_finite(network: Network) -> None:
-    for node in network._graph.walk():
+    for node in network._graph.nodes:
         for key in node.parameter_shapes:
             if not np.isfinite(network.params[node.name][key]).all():
                 raise ValueError(f"model must be finite, but {key.name} of layer {node.name!r} holds NaN or infinity")

@@ -154,7 +154,7 @@ class Loop:
     def _snapshot(self) -> Snapshot:
         was_in_step, self._in_step = self._in_step, True
         state = self._trainer.export()
-        for node in self._experiment._graph.walk():
+        for node in self._experiment._graph.nodes:
             if not all(np.isfinite(state.params[node.name][key]).all() for key in node.parameter_shapes):
                 raise diverged(f"layer {node.name!r} holds NaN or infinity after {self._run.step} steps")
         self._in_step = was_in_step

@@ -10,13 +10,15 @@ from workbench._data.inputs import model_inputs
 from workbench._data.tables.encoder import Encoder
 from workbench._engines.native.inference import Inference
 from workbench._engines.native.passes import EmptyPass, Pass
-from workbench._files.arrays import checked_parameters
 from workbench._files.atomic import PathLike
 from workbench._forking import Lock
 from workbench._graph import cost
 from workbench._graph.compaction import compact
-from workbench._graph.graph import Graph, Params, add_working_buffers, check_shapes
+from workbench._graph.graph import Graph
+from workbench._graph.parameters import add_working_buffers, check_shapes, checked_parameters
+from workbench._graph.store import Params
 from workbench._memory import check_fits
+from workbench._ops.containers import written_down
 from workbench._pooling.arrays import as_floats
 
 if TYPE_CHECKING:
@@ -34,7 +36,7 @@ class Network:
         self, graph: Graph, params: Params, *, classes: NDArray[Any] | None = None, encoder: Encoder | None = None
     ) -> None:
         self._graph = graph
-        self.params = {node.name: add_working_buffers(node, params[node.name].share()) for node in graph.walk()}
+        self.params = {node.name: add_working_buffers(node, params[node.name].share()) for node in graph.nodes}
         self.classes, self.encoder = classes, encoder
         self._passes = 0
         self._start_afresh()
@@ -53,7 +55,7 @@ class Network:
         self._start_afresh()
 
     def __repr__(self) -> str:
-        weights = sum(map(cost.weight_count, self._graph.weighted))
+        weights = sum(node.weight_count for node in self._graph.weighted)
         shapes = f"{self._graph.input_shape} -> {self._graph.output_shape}"
         return f"<Network {shapes}, {weights:,} weights, {self.sparsity:.1%} pruned>"
 
@@ -98,7 +100,7 @@ class Network:
     @property
     def sparsity(self) -> float:
         """The share pruned among all Dense and Conv weights."""
-        weights = sum(map(cost.weight_count, self._graph.weighted))
+        weights = sum(node.weight_count for node in self._graph.weighted)
         alive = sum(cost.alive_count(node, self.params) for node in self._graph.weighted)
         return (weights - alive) / weights if weights else 0.0
 
@@ -117,7 +119,8 @@ class Network:
 
     def compact(self) -> "Network":
         """An equal network without the neurons and filters that no longer matter. Its outer shapes are the same."""
-        return self._with(*compact(self._graph, checked_parameters(self._graph, self.params)))
+        graph, params = compact(self._graph, checked_parameters(self._graph, self.params))
+        return self._with(written_down(graph, getattr(self._graph.source, "name", None)), params)
 
     def cost(self, *, batch_size: int = 256) -> "pd.Series[Any]":
         """What this network costs.
@@ -137,8 +140,8 @@ class Network:
         figures = {
             "alive": sum(cost.alive_count(node, self.params) for node in self._graph.weighted),
             "multiplies": cost.live_multiplies(self._graph, self.params),
-            "dense_weights": sum(map(cost.weight_count, compacted)),
-            "dense_multiplies": sum(cost.weight_count(node) * node.positions for node in compacted),
+            "dense_weights": sum(node.weight_count for node in compacted),
+            "dense_multiplies": sum(node.weight_count * node.positions for node in compacted),
             "file_bytes": network_bytes(self),
             "predict_seconds": cost.median_seconds(lambda: self.predict(batch)),
         }

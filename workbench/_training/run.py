@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 
-from workbench._files.arrays import checked_parameters
 from workbench._files.atomic import PathLike
+from workbench._graph.parameters import checked_parameters
 from workbench._graph.store import Buffer
 from workbench._pruning.pruner import first_difference
 from workbench._training import tables

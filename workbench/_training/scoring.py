@@ -12,8 +12,8 @@ from workbench._data.inputs import model_inputs
 from workbench._data.part import Samples
 from workbench._data.targets import encode_targets
 from workbench._engines.native.inference import evaluate
-from workbench._graph.graph import Graph, Params
-from workbench._graph.store import Buffer
+from workbench._graph.graph import Graph
+from workbench._graph.store import Buffer, Params
 
 if TYPE_CHECKING:
     from workbench._training.experiment import Experiment
@@ -26,7 +26,7 @@ _TILE = 64
 def pieces(graph: Graph, samples: Samples) -> Iterator[Samples]:
     """Sized by the model and never by a timing, which would change the last bits of the loss."""
     multiplies = sum(math.prod(node.parameter_shapes[Buffer.WEIGHTS]) * node.positions for node in graph.weighted)
-    work = multiplies + _WORK_AN_OUTPUT * sum(math.prod(node.output_shape) for node in graph.walk())
+    work = multiplies + _WORK_AN_OUTPUT * graph.output_count
     size = _TILE * max(2, int(_WORK_A_PIECE / work / _TILE))
     for start in range(0, len(samples), size):
         yield Samples(samples.source, samples.rows[start : start + size], samples.targets[start : start + size])

@@ -9,11 +9,13 @@ from numpy.typing import NDArray
 from workbench._checks import whole_number
 from workbench._data.dataset import Dataset
 from workbench._files import container
-from workbench._files.arrays import checked_parameters, params_from_arrays, params_to_arrays
+from workbench._files.arrays import params_from_arrays, params_to_arrays
 from workbench._files.container import Arrays
 from workbench._files.network import description_to_json
 from workbench._files.values import value_from_json, value_to_json
 from workbench._graph.graph import Graph
+from workbench._graph.parameters import checked_parameters
+from workbench._ops.containers import Sequential
 from workbench._pruning.serial import pruning_from_json, pruning_to_json
 from workbench._training.absent import AbsentData
 from workbench._training.experiment import Experiment
@@ -48,7 +50,9 @@ def experiment_from_json(
     train_size = whole_number("train_size", saved["data"]["train_size"], minimum=steps.batch_size)
     data = AbsentData(graph.input_shape, classes, encoder, train_size, str(saved["data"]["fingerprint"]))
     return Experiment(
-        Network(graph, params_from_arrays(graph, arrays, "start")) if saved["from_network"] else graph.model,
+        Network(graph, params_from_arrays(graph, arrays, "start"))
+        if saved["from_network"]
+        else cast(Sequential, graph.source),
         cast(Dataset, data),
         steps=steps,
         optimizer=value_from_json(saved["optimizer"], _SETTINGS),

@@ -33,7 +33,7 @@ def checked_targets(targets: NDArray[Any], output_shape: Shape) -> NDArray[Any]:
 
 class Objective:
     def __init__(self, plan: Plan, classification: bool) -> None:
-        feed, shape = plan.feed, plan.parameters.graph.output_shape
+        feed, shape = plan.feed, plan.graph.output_shape
         self.grad = Tiles(plan.buffer(shape))
         self.sums = np.zeros((feed.capacity, plan.tiles, 2))
         """For each step and tile: the sum of the samples' losses, and the number classified rightly."""

@@ -11,8 +11,8 @@ from workbench._engines.native.packed import Floats, Matrix, Packed
 from workbench._engines.native.sparse_matrix import SparseMatrix
 from workbench._engines.native.wiring import Wiring, wiring_of
 from workbench._engines.protocol import State
-from workbench._graph.graph import GRADIENT_OF, Graph, Params
-from workbench._graph.store import Buffer, ParamStore
+from workbench._graph.graph import Graph
+from workbench._graph.store import GRADIENT_OF, Buffer, Params, ParamStore
 from workbench._kernels.processor import HAS_AVX512
 
 _DENSE_FROM = 0.35 if HAS_AVX512 else 0.6
@@ -46,7 +46,7 @@ class Parameters:
         }
         self._vectors = {
             (node.name, key): Packed(shape[0], shape[0])
-            for node in graph.walk()
+            for node in graph.nodes
             for key, shape in node.parameter_shapes.items()
             if len(shape) == 1
         }
@@ -77,7 +77,7 @@ class Parameters:
         self.matrices[name].load(old.unpack(old.values), old.unpack_moments(2))
 
     def export(self, moment_count: int) -> State:
-        state = State({node.name: ParamStore() for node in self.graph.walk()})
+        state = State({node.name: ParamStore() for node in self.graph.nodes})
         for (name, key), packed in self.all().items():
             state.params[name][key] = packed.unpack(packed.values)
             if key in GRADIENT_OF:

@@ -13,8 +13,9 @@ from workbench._engines.native.plan import Plan, check_size
 from workbench._engines.native.tiles import Feed, Tiles
 from workbench._engines.protocol import State
 from workbench._forking import cached_property
-from workbench._graph.graph import GRADIENT_OF, Graph, Node, Params
-from workbench._graph.store import Buffer, ParamStore
+from workbench._graph.graph import Graph
+from workbench._graph.node import Node
+from workbench._graph.store import GRADIENT_OF, Buffer, Params, ParamStore
 from workbench._kernels.program import Phase, Program
 
 _RUNNING = (Buffer.RUNNING_MEAN, Buffer.RUNNING_VAR)
@@ -39,13 +40,13 @@ class Pass:
         self._plan = plan = Plan(parameters, feed, training=True, inspect=True)
         forward_phases = len(plan.phases)
         self._output_grad = Tiles(plan.buffer(graph.output_shape))
-        self._input_grad = plan.backward(self._output_grad, True)
+        plan.backward(self._output_grad, to_input=True)
         self._backward_phases = plan.phases[forward_phases:]
 
         feed.set_keys(0, step, 1)
         Program([*map(Phase, plan.phases[:forward_phases])]).run(feed.load(x, np.arange(len(x), dtype=np.int64)))
         feed.release()
-        for node in graph.walk():
+        for node in graph.nodes:
             params[node.name].fit_to_batch_size(len(x))
             _fill(params[node.name], Buffer.OUTPUT, plan.outputs[node.name].read(len(x), node.output_shape))
         for (name, key), packed in parameters.all().items():
@@ -59,11 +60,11 @@ class Pass:
         plan = self._plan
         self._output_grad.write(grad)
         Program([*map(Phase, self._backward_phases)]).run()
-        for node in self._graph.walk():
+        for node in self._graph.nodes:
             _fill(params[node.name], Buffer.NEURON_GRAD, plan.grads[node.name].read(self.batch, node.output_shape))
         for name, key in plan.parameter_grads:
             _fill(params[name], GRADIENT_OF[key], plan.unpacked_gradient((name, key)))
-        return self._input_grad.read(self.batch, self._graph.input_shape)
+        return plan.grads[self._graph.input.name].read(self.batch, self._graph.input_shape)
 
 
 class EmptyPass:
@@ -80,7 +81,7 @@ class EmptyPass:
         return np.empty((0, *self._graph.output_shape), np.float32)
 
     def backward(self, params: Params, grad: Floats) -> Floats:
-        for node in self._graph.walk():
+        for node in self._graph.nodes:
             for key in GRADIENT_OF.keys() & node.parameter_shapes.keys():
                 _fill(params[node.name], GRADIENT_OF[key], np.zeros(node.parameter_shapes[key], np.float32))
         return np.empty((0, *self._graph.input_shape), np.float32)
@@ -98,7 +99,7 @@ class Probe:
 
     @cached_property
     def inputs(self) -> Floats:
-        return self._plan.inputs[self._node.name].read(self._plan.batch, self._node.input_shape)
+        return self._plan.outputs[self._node.inputs[0].name].read(self._plan.batch, self._node.input_shape)
 
 
 class Prober:
@@ -106,7 +107,7 @@ class Prober:
         self._samples, self._feed = samples, Feed(parameters.graph.input_shape, batch)
         self._plan = plan = Plan(parameters, self._feed, training=True, inspect=True)
         self._objective = Objective(plan, is_classification(samples.targets))
-        plan.backward(self._objective.grad, False)
+        plan.backward(self._objective.grad)
         self._program = Program([*map(Phase, plan.phases)])
         self._statistics = [packed.values for (_, key), packed in parameters.all().items() if key in _RUNNING]
 
@@ -119,4 +120,4 @@ class Prober:
         finally:
             for values, before in zip(self._statistics, saved, strict=True):
                 values[:] = before
-        return {node.name: Probe(self._plan, node) for node in self._plan.parameters.graph.weighted}
+        return {node.name: Probe(self._plan, node) for node in self._plan.graph.weighted}

@@ -1,25 +1,34 @@
 """A plan: the phases of kernel calls that carry one batch forward through a network, and its gradient back."""
 
 import math
-from collections.abc import Callable, Sequence
-from functools import singledispatch
+import operator
+from collections.abc import Callable
+from functools import reduce
+from itertools import combinations
+from typing import Any, NamedTuple
 
 from workbench._engines.native.packed import Floats
 from workbench._engines.native.parameters import Key, Parameters
 from workbench._engines.native.tiles import Feed, Tiles, tile_count
 from workbench._engines.native.wiring import MOST_CHANNELS, wiring_of
-from workbench._graph.graph import Graph, Node, walk
-from workbench._graph.node import Layer
+from workbench._graph.graph import Graph
+from workbench._graph.node import Node
+from workbench._graph.rules import Rules
 from workbench._graph.sizes import Shape
 from workbench._graph.store import Buffer
 from workbench._kernels.buffers import Scratch, zeros
+from workbench._kernels.elementwise import Sum, add
+from workbench._kernels.jit import Kernel
 from workbench._kernels.processor import LANES, ROW_BYTES
 from workbench._kernels.program import Call
 from workbench._memory import check_fits
 
-Backward = Callable[[Tiles, bool], Tiles]
-"""Given the output's gradient and whether the input's is wanted, emits calls and returns the input's gradient.
-If that is not wanted, what it returns means nothing."""
+Backward = Callable[[Tiles, bool], list[Tiles]]
+"""Given the output's gradient and whether any input's is wanted, emits calls and returns those of the inputs."""
+Lowered = tuple[Tiles, Backward]
+
+NATIVE = Rules[Lowered]("native")
+"""A rule takes (op, node, plan, *inputs), and emits the forward calls. The rules are in `lowering`."""
 
 _BYTES_PER_PARAMETER = 48
 _BYTES_PER_TAP = 32
@@ -27,15 +36,9 @@ _MOST_WEIGHTS = 2**31 - 2**28  # leaves room for the padding of rows
 _MOST_TRAINED = 2**32  # a cut tells weights apart by 32 bits
 
 
-@singledispatch
-def lower(layer: Layer, node: Node, x: Tiles, plan: "Plan") -> tuple[Tiles, Backward]:
-    """Emit a layer's forward calls. Each kind of layer registers its own, in `lowering`."""
-    raise TypeError(f"layer {node.name!r} ({layer!r}) has no kernels")
-
-
 def tile_bytes(graph: Graph) -> int:
     """What one tile needs for every layer's output and table of addresses."""
-    rows = math.prod(graph.input_shape) + sum(math.prod(node.output_shape) for node in graph.walk())
+    rows = math.prod(graph.input_shape) + graph.output_count
     wirings = [wiring_of(node) for node in graph.weighted]
     return ROW_BYTES * rows + _BYTES_PER_TAP * sum(wiring.taps * wiring.output_positions for wiring in wirings)
 
@@ -61,27 +64,76 @@ def check_size(graph: Graph, batch: int, *, training: bool) -> None:
         raise ValueError(f"the model has {weights:,} weights to train, over the limit of {_MOST_TRAINED:,}")
 
 
+class _Term(NamedTuple):
+    """One reader's share of a gradient."""
+
+    grad: Tiles
+    passed: int
+    """A bit for each node that it has come back through, by position."""
+
+
+def _lowest_bit(bits: int) -> int:
+    return bits & -bits
+
+
 class Plan:
     """With `inspect`, no two layers share a call or a buffer, and `outputs` and `grads` can be read after a run."""
 
     def __init__(self, parameters: Parameters, feed: Feed, *, training: bool, inspect: bool = False) -> None:
-        self.parameters, self.feed = parameters, feed
+        self.graph, self.parameters, self.feed = parameters.graph, parameters, feed
         self.training, self.inspect = training, inspect
         self.batch, self.tiles = feed.batch, tile_count(feed.batch)
         self.phases: list[list[Call]] = [[feed.call]]
-        self.inputs: dict[str, Tiles] = {}
-        self.outputs: dict[str, Tiles] = {}
         self.grads: dict[str, Tiles] = {}
         self.parameter_grads: dict[Key, Floats] = {}
         """(shard, capacity), in the parameter's packed order."""
         if inspect:
             feed.tiles.buffer.pinned()
-        self.output, backward = self.chain(parameters.graph.nodes, feed.tiles)
-        self._backward = [backward] if training else []
+        self._backwards: dict[str, Backward] = {}
+        self.outputs = self.graph.propagate(feed.tiles, self._forward)
+        self.output = self.outputs[self.graph.output.name]
 
-    def backward(self, grad: Tiles, wanted: bool) -> Tiles:
+    def _forward(self, node: Node, inputs: list[Tiles]) -> Tiles:
+        for place, earlier in enumerate(node.inputs):
+            if self.inspect or len(self.graph.readers[earlier.name]) > 1:
+                inputs[place] = inputs[place].shared()
+        output, backward = NATIVE.apply(node, self, *inputs)
+        if self.training:
+            self._backwards[node.name] = backward
+        return output
+
+    def backward(self, grad: Tiles, *, to_input: bool = False) -> None:
         """Emit the backward pass, once. Its closures hold the plan, and would keep every buffer until a collection."""
-        return self._backward.pop()(grad, wanted)
+        graph, backwards, self._backwards = self.graph, self._backwards, {}
+        is_needed = graph.propagate(to_input, lambda node, inputs: bool(node.parameter_shapes) or any(inputs))
+        terms: dict[str, list[_Term]] = {name: [] for name in is_needed} | {graph.output.name: [_Term(grad, 0)]}
+        for position, node in reversed(list(enumerate([graph.input, *graph.nodes]))):
+            if not is_needed[node.name]:
+                continue
+            downstream = reduce(operator.or_, (term.passed for term in terms[node.name]), 1 << position)
+            grad = self.grads[node.name] = self._total(node, terms[node.name])
+            if node.inputs:
+                wanted = any(is_needed[earlier.name] for earlier in node.inputs)
+                grads = backwards[node.name](grad.shared() if self.inspect else grad, wanted)
+                for earlier, grad in zip(node.inputs if wanted else (), grads, strict=wanted):
+                    terms[earlier.name].append(_Term(grad, downstream))
+
+    def _total(self, node: Node, terms: list[_Term]) -> Tiles:
+        """Add up what a node's readers send back. The order shows in the bits: paths that meet soonest come first."""
+        while len(terms) > 1:
+            first, second = min(combinations(terms, 2), key=lambda pair: _lowest_bit(pair[0].passed & pair[1].passed))
+            total = _Term(self.sum(node.output_shape, first.grad, second.grad), first.passed & second.passed)
+            terms = [*(term for term in terms if term is not first and term is not second), total]
+        return terms[0].grad
+
+    def sum(self, shape: Shape, first: Tiles, second: Tiles) -> Tiles:
+        out = self.buffer(shape)
+        return Tiles.written_by(self.emit_by_value(add, Sum(out.size, first.buffer, second.buffer, out)), out)
+
+    def emit_by_value(self, kernel: Kernel[Any], arguments: Any) -> Call:
+        """Add a phase with a kernel that treats each of `arguments.size` values alone."""
+        self.emit(call := Call.split(kernel, arguments, cycles=arguments.size / 2, most=arguments.size // LANES))
+        return call
 
     def emit(self, *calls: Call) -> None:
         """Add a phase."""
@@ -97,22 +149,3 @@ class Plan:
 
     def unpacked_gradient(self, key: Key) -> Floats:
         return self.parameters.all()[key].unpack(self.parameter_grads[key].sum(axis=0))
-
-    def chain(self, nodes: Sequence[Node], x: Tiles) -> tuple[Tiles, Backward]:
-        """Lower layers that follow one another."""
-        backwards = []
-        for node in nodes:
-            self.inputs[node.name] = x
-            x, backward = lower(node.layer, node, x.shared() if self.inspect else x, self)
-            self.outputs[node.name] = x
-            backwards.append(backward)
-
-        def chain_backward(grad: Tiles, wanted: bool) -> Tiles:
-            for index in reversed(range(len(nodes))):
-                self.grads[nodes[index].name] = grad
-                needed = wanted or any(node.parameter_shapes for node in walk(nodes[:index]))
-                if needed or any(node.parameter_shapes for node in walk([nodes[index]])):
-                    grad = backwards[index](grad.shared() if self.inspect else grad, needed)
-            return grad
-
-        return x, chain_backward

@@ -32,7 +32,7 @@ class _Programs:
         self.feed = Feed(parameters.graph.input_shape, batch)
         plan = Plan(parameters, self.feed, training=True)
         self.objective = Objective(plan, is_classification(train.targets))
-        plan.backward(self.objective.grad, False)
+        plan.backward(self.objective.grad)
         self.updates = Updates(plan, rule)
         self.cuts = Cuts(parameters.matrices, groups, self.feed.capacity)
         self.step = Program([*self.cuts.phases(), *(Phase(calls, self.cuts.training) for calls in plan.phases)])

@@ -8,8 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from workbench._forking import cached_property
-from workbench._graph.graph import Node
-from workbench._graph.node import Conv
+from workbench._graph.node import Node
 from workbench._graph.windows import OUTSIDE, SlidingAxis, window_members
 from workbench._kernels.processor import ROW_BYTES
 
@@ -87,7 +86,4 @@ _cached_wiring = lru_cache(maxsize=64)(Wiring)
 
 
 def wiring_of(node: Node) -> Wiring:
-    rows, channels = node.output_shape[-1], node.input_shape[-1]
-    if isinstance(node.layer, Conv):
-        return _cached_wiring(node.layer._axes(node.input_shape), rows, channels, node.layer.groups)
-    return _cached_wiring((), rows, channels, 1)
+    return _cached_wiring(node.axes, node.output_shape[-1], node.input_shape[-1], node.groups)

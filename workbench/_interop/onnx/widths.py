@@ -6,9 +6,8 @@ channels take 2.5 times as long as the original 64, and 28 take two thirds as lo
 
 import numpy as np
 
-from workbench._graph.channels import is_depthwise, trace_channels
-from workbench._graph.graph import Node
-from workbench._graph.node import Conv
+from workbench._graph.channels import trace_channels
+from workbench._graph.node import Node
 from workbench._interop.channels_first import Arrays, ChannelsFirstView
 
 _MULTIPLE = 4
@@ -21,12 +20,10 @@ class Widths:
     def __init__(self, view: ChannelsFirstView) -> None:
         self._view = view
         channels = trace_channels(view.graph)
-        self._inputs, self._outputs = (
-            {name: int(channels.family[units[0]]) for name, units in side.items()}
-            for side in (channels.inputs, channels.outputs)
-        )
+        self._outputs = {name: int(channels.family[units[0]]) for name, units in channels.outputs.items()}
+        self._inputs = {node.name: self._outputs[node.inputs[0].name] for node in view.graph.nodes}
         barred = set(channels.family[channels.fixed].tolist())
-        for node in view.graph.walk():
+        for node in view.graph.nodes:
             if self._regroups(node):
                 barred |= {self._inputs[node.name], self._outputs[node.name]}
         self._counts = {
@@ -37,7 +34,7 @@ class Widths:
 
     def arrays(self, node: Node) -> Arrays:
         rows = self._extra(self._outputs[node.name], node.output_shape[-1])
-        columns = 0 if is_depthwise(node) else self._extra(self._inputs[node.name], node.input_shape[-1])
+        columns = 0 if node.is_depthwise else self._extra(self._inputs[node.name], node.input_shape[-1])
         return {
             key: np.pad(
                 array,
@@ -47,8 +44,8 @@ class Widths:
             for key, array in self._view.arrays(node).items()
         }
 
-    def groups(self, node: Node, layer: Conv) -> int:
-        return layer.groups + (self._extra(self._inputs[node.name], layer.groups) if is_depthwise(node) else 0)
+    def groups(self, node: Node) -> int:
+        return node.groups + (self._extra(self._inputs[node.name], node.groups) if node.is_depthwise else 0)
 
     def _extra(self, family: int, size: int) -> int:
         """How much an axis grows that holds the family's channels, or its flattened features."""
@@ -57,6 +54,6 @@ class Widths:
 
     def _regroups(self, node: Node) -> bool:
         """Whether the layer would put other channels or features after the new ones, or mix them with others."""
-        if isinstance(node.layer, Conv):
-            return node.layer.groups > 1 and not node.layer.groups == node.input_shape[-1] == node.layer.channels
-        return node.name in self._view.transposed_flattens or (bool(node.branches) and len(node.output_shape) == 1)
+        if node.groups > 1:
+            return not node.groups == node.input_shape[-1] == node.output_shape[-1]
+        return node.name in self._view.transposed_flattens or (len(node.inputs) > 1 and len(node.output_shape) == 1)

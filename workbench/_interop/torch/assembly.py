@@ -7,6 +7,7 @@ from torch import fx
 from torch.nn.utils import parametrize
 
 from workbench import nn
+from workbench._graph.layer import stem_of
 from workbench._interop.names import free_name
 from workbench._interop.torch.flow import Chain, Step
 from workbench._interop.torch.reader import refusal
@@ -53,7 +54,7 @@ class Assembly:
         else:
             path = next(iter(self._parameter_paths(step.origin)), "") if step.tensors else ""
             own = user_path(path.removesuffix(".weight"))
-        wanted = own or f"{step.origin.meta['place'].module}.{layer._stem}".lstrip(".")
+        wanted = own or f"{step.origin.meta['place'].module}.{stem_of(layer)}".lstrip(".")
         return free_name(wanted, lambda name: name in self.steps or (name != own and name in self._module_names))
 
     def _parameter_paths(self, node: fx.Node) -> list[str]:

@@ -8,6 +8,8 @@ import torch
 import torch.nn.functional as F
 from torch import fx
 
+from workbench._interop.torch.activations import ACTIVATIONS
+
 # Each kind's options after the input, in the functional form's order and with its defaults. The modules keep the same
 # options in attributes of the same names.
 _OPTIONS: dict[str, dict[str, Any]] = {
@@ -32,10 +34,7 @@ _OPTIONS: dict[str, dict[str, Any]] = {
         "divisor_override": None,
     },
     "adaptive_avg_pool": {"output_size": None},
-    "relu": {"inplace": False},
-    "leaky_relu": {"negative_slope": 0.01, "inplace": False},
-    "sigmoid": {},
-    "tanh": {},
+    **{it.function: it.options for it in ACTIVATIONS.values()},
     "dropout": {"p": 0.5, "training": True, "inplace": False},
     "pad": {"pad": None, "mode": "constant", "value": None},
     "mean": {"dim": None, "keepdim": False},
@@ -50,10 +49,7 @@ _Kind = tuple[str, int | None]  # With the number of spatial axes, where the nam
 
 _MODULES: dict[type[torch.nn.Module], _Kind] = {
     torch.nn.Linear: ("linear", 0),
-    torch.nn.ReLU: ("relu", None),
-    torch.nn.LeakyReLU: ("leaky_relu", None),
-    torch.nn.Sigmoid: ("sigmoid", None),
-    torch.nn.Tanh: ("tanh", None),
+    **{it.module: (it.function, None) for it in ACTIVATIONS.values()},
     torch.nn.Dropout: ("dropout", None),
     torch.nn.Flatten: ("reshape", None),
     torch.nn.Identity: ("identity", None),
@@ -75,7 +71,8 @@ _NAMES: dict[str, _Kind] = {
     "linear": ("linear", 0),
     **{f"{kind}{n}d": (kind, n) for kind in ("conv", "max_pool", "avg_pool", "adaptive_avg_pool") for n in (1, 2, 3)},
     **{kind: (kind, None) for kind in ("batch_norm", "dropout", "pad", "mean", "clone")},
-    **{kind + mark: (kind, None) for kind in ("relu", "leaky_relu", "sigmoid", "tanh", "add") for mark in ("", "_")},
+    **{it.function + mark: (it.function, None) for it in ACTIVATIONS.values() for mark in ("", "_")},
+    **dict.fromkeys(("add", "add_"), ("add", None)),
     **dict.fromkeys(("flatten", "view", "reshape", "squeeze"), ("reshape", None)),
     **dict.fromkeys(("permute", "transpose", "movedim"), ("permute", None)),
     **dict.fromkeys(("contiguous", "float"), ("identity", None)),

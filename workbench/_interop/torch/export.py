@@ -1,9 +1,8 @@
-"""Builds a plain PyTorch module from a network."""
+"""The PyTorch back end: a network as a module of stock layers."""
 
 import keyword
 import operator
 import re
-from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -11,19 +10,29 @@ import torch.nn.functional as F
 from torch import fx
 
 from workbench import nn
-from workbench._graph.graph import Graph, Node
+from workbench._graph.graph import Graph
+from workbench._graph.node import Node, Op
+from workbench._graph.rules import Rules
 from workbench._interop.channels_first import ChannelsFirstView
 from workbench._interop.names import free_name
+from workbench._interop.torch.activations import ACTIVATIONS
+from workbench._ops.merge import Add
 from workbench._training.network import Network
+from workbench._values import stock_class
 
 # Their output is a new tensor that their backward pass does not read, so a ReLU may overwrite it.
-_OVERWRITABLE = (nn.Dense, nn.Conv, nn.BatchNorm, nn.Residual)
+_OVERWRITABLE = (nn.Dense, nn.Conv, nn.BatchNorm, Add)
+
+TORCH = Rules[fx.Node]("PyTorch")
+"""A rule takes (op, node, builder, *inputs), and returns the output, as nodes of the module's own graph."""
 
 
 def export_module(network: Network) -> torch.nn.Module:
     """A GraphModule, which unlike a class of ours can be saved and loaded where only PyTorch is installed."""
     builder = _Builder(ChannelsFirstView(network))
-    builder.graph.output(builder.add(builder.view.graph.nodes, builder.graph.placeholder("x")))
+    graph, x = builder.view.graph, builder.graph.placeholder("x")
+    outputs = graph.propagate(x, lambda node, inputs: TORCH.apply(node, builder, *inputs))
+    builder.graph.output(outputs[graph.output.name])
     return fx.GraphModule(builder.root, builder.graph, "Network").eval()
 
 
@@ -34,34 +43,19 @@ class _Builder:
         self.root = torch.nn.Module()
         self._paths = _module_paths(view.graph)
 
-    def add(self, nodes: Sequence[Node], x: fx.Node) -> fx.Node:
-        overwritable = False
-        for node in nodes:
-            if node.branches:
-                x = self.graph.call_function(operator.add, tuple(self.add(branch, x) for branch in node.branches))
-            else:
-                self._install(self._paths[node.name], self._filled(node, overwritable))
-                x = self.graph.call_module(self._paths[node.name], (self._prepared(node, x),))
-            overwritable = isinstance(node.layer, _OVERWRITABLE)
-        return x
-
-    def _prepared(self, node: Node, x: fx.Node) -> fx.Node:
-        if node.name in self.view.transposed_flattens:
-            return self.graph.call_method("permute", (x, 0, *range(2, len(node.input_shape) + 1), 1))
-        if isinstance(node.layer, nn.Conv) and _is_lopsided(node.layer, node):
-            sides = [side for axis in node.layer._axes(node.input_shape)[::-1] for side in (axis.before, axis.after)]
-            return self.graph.call_function(F.pad, (x, sides))
-        return x
-
-    def _filled(self, node: Node, overwritable: bool) -> torch.nn.Module:
-        # On the meta device nothing is allocated or drawn from the user's random generator.
-        with torch.device("meta"):
-            module = _empty_module(node, overwritable)
+    def call(self, node: Node, x: fx.Node, kind: str, *arguments: Any, **options: Any) -> fx.Node:
+        """Pass x through a new module with the node's numbers. In `kind`, {} stands for the number of spatial axes."""
+        rank = max(1, len(node.input_shape) - 1)
+        if not hasattr(torch.nn, kind.format(rank)):
+            raise ValueError(f"layer {node.name!r}: PyTorch has no {kind.removesuffix('{}d')} for {rank} spatial axes")
+        with torch.device("meta"):  # There nothing is allocated, or drawn from the user's random generator.
+            module = getattr(torch.nn, kind.format(rank))(*arguments, **options)
         state = {key: torch.from_numpy(array) for key, array in self.view.arrays(node).items()}
-        if isinstance(node.layer, nn.BatchNorm):
+        if "running_mean" in state:
             state["num_batches_tracked"] = torch.tensor(0, device="cpu")
         module.load_state_dict(state, assign=True)
-        return module
+        self._install(self._paths[node.name], module)
+        return self.graph.call_module(self._paths[node.name], (x,))
 
     def _install(self, path: str, module: torch.nn.Module) -> None:
         parent = self.root
@@ -83,8 +77,8 @@ def _module_paths(graph: Graph) -> dict[str, str]:
 
     wanted = {
         node.name: ".".join(attribute(part, depth == 0) for depth, part in enumerate(node.name.split(".")))
-        for node in graph.walk()
-        if not node.branches
+        for node in graph.nodes
+        if len(node.inputs) == 1
     }
     taken = {path[: dot.start()] for path in wanted.values() for dot in re.finditer(r"\.", path)}
     paths = {}
@@ -94,67 +88,77 @@ def _module_paths(graph: Graph) -> dict[str, str]:
     return paths
 
 
-def _is_lopsided(layer: nn.Conv, node: Node) -> bool:
-    return any(axis.before != axis.after for axis in layer._axes(node.input_shape))
-
-
-def _window(layer: nn.Conv | nn.MaxPool | nn.AvgPool, node: Node) -> dict[str, Any]:
-    axes = layer._axes(node.input_shape)
+def _window(node: Node, *left_out: str) -> dict[str, Any]:
     options = {
-        "kernel_size": tuple(axis.kernel for axis in axes),
-        "stride": tuple(axis.stride for axis in axes),
-        "padding": tuple(axis.before for axis in axes),
-        "dilation": tuple(axis.dilation for axis in axes),
+        "kernel_size": tuple(axis.kernel for axis in node.axes),
+        "stride": tuple(axis.stride for axis in node.axes),
+        "padding": tuple(axis.before for axis in node.axes),
+        "dilation": tuple(axis.dilation for axis in node.axes),
     }
-    return {key: sizes[0] if len(set(sizes)) == 1 else sizes for key, sizes in options.items()}
+    return {key: sizes[0] if len(set(sizes)) == 1 else sizes for key, sizes in options.items() if key not in left_out}
 
 
-def _ranked(stem: str, node: Node, *args: Any, **options: Any) -> torch.nn.Module:
-    rank = max(1, len(node.input_shape) - 1)
-    if rank > 3:
-        raise ValueError(f"layer {node.name!r}: PyTorch has no {stem} for {rank} spatial axes")
-    module: torch.nn.Module = getattr(torch.nn, f"{stem}{rank}d")(*args, **options)
-    return module
+@TORCH.register(nn.Dense)
+def _dense(op: nn.Dense, node: Node, build: _Builder, x: fx.Node) -> fx.Node:
+    return build.call(node, x, "Linear", node.input_shape[-1], op.units, bias=op.bias)
 
 
-def _average_pool(layer: nn.AvgPool, node: Node) -> torch.nn.Module:
-    axes = layer._axes(node.input_shape)
-    if len(axes) == 3 and any(axis.size < axis.kernel for axis in axes):
+@TORCH.register(nn.Conv)
+def _conv(op: nn.Conv, node: Node, build: _Builder, x: fx.Node) -> fx.Node:
+    window = _window(node)
+    if any(axis.before != axis.after for axis in node.axes):
+        sides = [side for axis in node.axes[::-1] for side in (axis.before, axis.after)]
+        x, window = build.graph.call_function(F.pad, (x, sides)), _window(node, "padding")
+    return build.call(node, x, "Conv{}d", node.input_shape[-1], op.channels, **window, groups=op.groups, bias=op.bias)
+
+
+@TORCH.register(nn.BatchNorm)
+def _batch_norm(op: nn.BatchNorm, node: Node, build: _Builder, x: fx.Node) -> fx.Node:
+    return build.call(node, x, "BatchNorm{}d", node.input_shape[-1], eps=op.eps, momentum=op.momentum)
+
+
+@TORCH.register(nn.MaxPool)
+def _max_pool(op: nn.MaxPool, node: Node, build: _Builder, x: fx.Node) -> fx.Node:
+    return build.call(node, x, "MaxPool{}d", **_window(node), ceil_mode=op.ceil_mode)
+
+
+@TORCH.register(nn.AvgPool)
+def _average_pool(op: nn.AvgPool, node: Node, build: _Builder, x: fx.Node) -> fx.Node:
+    if len(node.axes) == 3 and any(axis.size < axis.kernel for axis in node.axes):
         raise ValueError(
             f"layer {node.name!r}: PyTorch's AvgPool3d cannot take an input (shape {node.input_shape}) "
-            f"that is smaller than kernel_size ({layer.kernel_size}), even with padding"
+            f"that is smaller than kernel_size ({op.kernel_size}), even with padding"
         )
-    window = _window(layer, node)
-    del window["dilation"]
-    return _ranked("AvgPool", node, **window, ceil_mode=layer.ceil_mode, count_include_pad=layer.count_include_pad)
+    window = _window(node, "dilation")
+    return build.call(node, x, "AvgPool{}d", **window, ceil_mode=op.ceil_mode, count_include_pad=op.count_include_pad)
 
 
-def _empty_module(node: Node, overwritable: bool) -> torch.nn.Module:
-    inputs = node.input_shape[-1]
-    match layer := node.layer:
-        case nn.Dense():
-            return torch.nn.Linear(inputs, layer.units, bias=layer.bias)
-        case nn.Conv():
-            window = _window(layer, node) | ({"padding": 0} if _is_lopsided(layer, node) else {})
-            return _ranked("Conv", node, inputs, layer.channels, **window, groups=layer.groups, bias=layer.bias)
-        case nn.BatchNorm():
-            return _ranked("BatchNorm", node, inputs, eps=layer.eps, momentum=layer.momentum)
-        case nn.MaxPool():
-            return _ranked("MaxPool", node, **_window(layer, node), ceil_mode=layer.ceil_mode)
-        case nn.AvgPool():
-            return _average_pool(layer, node)
-        case nn.AdaptiveAvgPool():
-            return _ranked("AdaptiveAvgPool", node, node.output_shape[:-1])
-        case nn.ReLU():
-            return torch.nn.ReLU(inplace=overwritable)
-        case nn.LeakyReLU():
-            return torch.nn.LeakyReLU(layer.slope)
-        case nn.Sigmoid():
-            return torch.nn.Sigmoid()
-        case nn.Tanh():
-            return torch.nn.Tanh()
-        case nn.Flatten():
-            return torch.nn.Flatten()
-        case nn.Dropout():
-            return torch.nn.Dropout(layer.rate)
-    raise ValueError(f"layer {node.name!r}: {type(node.layer).__name__} has no counterpart in PyTorch")
+@TORCH.register(nn.AdaptiveAvgPool)
+def _adaptive_pool(op: nn.AdaptiveAvgPool, node: Node, build: _Builder, x: fx.Node) -> fx.Node:
+    return build.call(node, x, "AdaptiveAvgPool{}d", node.output_shape[:-1])
+
+
+@TORCH.register(*ACTIVATIONS)
+def _activation(op: Op, node: Node, build: _Builder, x: fx.Node) -> fx.Node:
+    counterpart, (earlier,) = ACTIVATIONS[stock_class(op)], node.inputs
+    options = {theirs: getattr(op, ours) for theirs, ours in counterpart.fields.items()}
+    if isinstance(op, nn.ReLU):
+        options["inplace"] = isinstance(earlier.op, _OVERWRITABLE) and build.view.graph.readers[earlier.name] == [node]
+    return build.call(node, x, counterpart.module.__name__, **options)
+
+
+@TORCH.register(nn.Flatten)
+def _flatten(op: nn.Flatten, node: Node, build: _Builder, x: fx.Node) -> fx.Node:
+    if node.name in build.view.transposed_flattens:
+        x = build.graph.call_method("permute", (x, 0, *range(2, len(node.input_shape) + 1), 1))
+    return build.call(node, x, "Flatten")
+
+
+@TORCH.register(nn.Dropout)
+def _dropout(op: nn.Dropout, node: Node, build: _Builder, x: fx.Node) -> fx.Node:
+    return build.call(node, x, "Dropout", op.rate)
+
+
+@TORCH.register(Add)
+def _add(op: Add, node: Node, build: _Builder, *inputs: fx.Node) -> fx.Node:
+    return build.graph.call_function(operator.add, inputs)

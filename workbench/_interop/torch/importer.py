@@ -8,9 +8,10 @@ from itertools import zip_longest
 import torch
 
 from workbench import nn
-from workbench._graph.graph import Graph, Params, initial_params
+from workbench._graph.graph import Graph
+from workbench._graph.parameters import initial_params
 from workbench._graph.sizes import Shape, checked_shape
-from workbench._graph.store import Buffer
+from workbench._graph.store import Buffer, Params
 from workbench._interop.channels_first import channels_first, from_channels_first
 from workbench._interop.feature_order import FeatureOrders
 from workbench._interop.torch.assembly import Assembly
@@ -18,6 +19,7 @@ from workbench._interop.torch.flow import Chain, Step, walk
 from workbench._interop.torch.reader import read_chain, refusal
 from workbench._interop.torch.trace import Wrapper, private_copy, trace
 from workbench._memory import check_fits
+from workbench._ops.containers import lay_out
 from workbench._training.network import Network
 
 
@@ -34,7 +36,7 @@ def import_module(module: torch.nn.Module, input_shape: Sequence[int]) -> Networ
     if not chain:
         raise ValueError("cannot import the module: forward returns its input unchanged")
     assembly = Assembly(root)
-    graph = Graph(nn.Sequential(assembly.layers(chain)), shape)
+    graph = lay_out(nn.Sequential(assembly.layers(chain)), shape)
     _check_same(root, chain, _chain(root, shape, batch_size=3, training=False))
     params = _filled_params(root, graph, assembly.steps)
     for message in _cautions(graph, params, assembly.steps):
@@ -67,7 +69,7 @@ def _filled_params(root: Wrapper, graph: Graph, steps: dict[str, Step]) -> Param
             "module without this flatten, or move the channels last first: x.movedim(1, -1).flatten(1)",
         )
     params = initial_params(graph, seed=0)
-    for node in graph.walk():
+    for node in graph.nodes:
         store = params[node.name]
         arrays = {key: tensor.detach().numpy() for key, tensor in steps[node.name].tensors.items()}
         for buffer, array in from_channels_first(node, arrays, orders).items():

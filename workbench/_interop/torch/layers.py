@@ -2,11 +2,13 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
 
 from workbench import nn
+from workbench._interop.torch.activations import ACTIVATIONS
 
 Pairs = tuple[tuple[int, int], ...]
 
@@ -113,6 +115,10 @@ def _avg_pool(call: Call) -> nn.Layer:
     )
 
 
+def _activation(kind: type[nn.Layer], call: Call) -> nn.Layer:
+    return kind(**{ours: call[theirs] for theirs, ours in ACTIVATIONS[kind].fields.items()})
+
+
 BUILDERS: dict[str, Callable[[Call], nn.Layer]] = {
     "linear": _dense,
     "conv": _conv,
@@ -120,10 +126,7 @@ BUILDERS: dict[str, Callable[[Call], nn.Layer]] = {
     "max_pool": _max_pool,
     "avg_pool": _avg_pool,
     "adaptive_avg_pool": lambda call: nn.AdaptiveAvgPool(_shortest(call.output_sizes)),
-    "relu": lambda call: nn.ReLU(),
-    "leaky_relu": lambda call: nn.LeakyReLU(call["negative_slope"]),
-    "sigmoid": lambda call: nn.Sigmoid(),
-    "tanh": lambda call: nn.Tanh(),
+    **{it.function: partial(_activation, kind) for kind, it in ACTIVATIONS.items()},
     "dropout": lambda call: nn.Dropout(call["p"]),
 }
 

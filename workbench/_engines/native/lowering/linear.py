@@ -5,17 +5,17 @@ import math
 import numpy as np
 
 from workbench._engines.native.packed import Fields, Matrix
-from workbench._engines.native.plan import Backward, Plan, lower
+from workbench._engines.native.plan import NATIVE, Lowered, Plan
 from workbench._engines.native.tiles import Tiles
 from workbench._engines.native.wiring import Reads
-from workbench._graph.graph import Node
-from workbench._graph.node import Weighted
+from workbench._graph.node import Node
 from workbench._graph.store import Buffer
 from workbench._graph.windows import OUTSIDE
 from workbench._kernels.buffers import AddressTable, Scratch, zeros
 from workbench._kernels.linear import Product, WeightGradient
 from workbench._kernels.processor import LANES, REGISTER, ROW_BYTES
 from workbench._kernels.program import Call, task_count
+from workbench._ops.linear import Conv, Dense, Weighted
 
 _MOST_ROWS = 512
 """Output rows of a task: every panel adds to them, so they should stay in the second-level cache."""
@@ -76,23 +76,23 @@ def _weight_gradient(plan: Plan, node: Node, matrix: Matrix, sources: AddressTab
     return Call(matrix.weight_gradient, arguments, shards * blocks, cycles)
 
 
-@lower.register
-def _(layer: Weighted, node: Node, x: Tiles, plan: Plan) -> tuple[Tiles, Backward]:
+@NATIVE.register(Dense, Conv)
+def _weighted(op: Weighted, node: Node, plan: Plan, x: Tiles) -> Lowered:
     matrix = plan.parameters.matrices[node.name]
     wiring = matrix.wiring
     sources, y = _sources(plan, matrix, x.buffer, wiring.forward), plan.buffer(node.output_shape)
     fields = matrix.forward() | {"bias": plan.parameters.vector(node.name, Buffer.BIAS)}
     plan.emit(forward := _product(plan, matrix, sources, y, wiring.rows, fields))
 
-    def backward(grad: Tiles, wanted: bool) -> Tiles:
+    def backward(grad: Tiles, wanted: bool) -> list[Tiles]:
         weight_gradient = _weight_gradient(plan, node, matrix, sources, grad.buffer)
         if not wanted:
             plan.emit(weight_gradient)
-            return grad
+            return []
         plan.phases[0].extend(matrix.before_backward())
         readers, dx = _sources(plan, matrix, grad.buffer, wiring.backward), plan.buffer(node.input_shape)
         input_gradient = _product(plan, matrix, readers, dx, wiring.channels, matrix.backward())
         plan.emit(input_gradient, weight_gradient)
-        return Tiles.written_by(input_gradient, dx)
+        return [Tiles.written_by(input_gradient, dx)]
 
     return Tiles.written_by(forward, y), backward

@@ -4,21 +4,21 @@ import math
 
 import numpy as np
 
-from workbench._engines.native.plan import Backward, Plan, lower
+from workbench._engines.native.plan import NATIVE, Lowered, Plan
 from workbench._engines.native.tiles import Tiles
-from workbench._graph.graph import Node
-from workbench._graph.node import BatchNorm
+from workbench._graph.node import Node
 from workbench._graph.store import Buffer
 from workbench._kernels import norm
 from workbench._kernels.buffers import zeros
 from workbench._kernels.program import Call
+from workbench._ops.norm import BatchNorm
 
 _MOST_SHARDS = 16
 _STORED = (Buffer.WEIGHTS, Buffer.BIAS, Buffer.RUNNING_MEAN, Buffer.RUNNING_VAR)
 
 
-@lower.register
-def _(layer: BatchNorm, node: Node, x: Tiles, plan: Plan) -> tuple[Tiles, Backward]:
+@NATIVE.register(BatchNorm)
+def _batch_norm(op: BatchNorm, node: Node, plan: Plan, x: Tiles) -> Lowered:
     channels, sites = node.input_shape[-1], plan.tiles * node.positions
     count = plan.batch * node.positions if plan.training else 0
     if count == 1:
@@ -28,7 +28,7 @@ def _(layer: BatchNorm, node: Node, x: Tiles, plan: Plan) -> tuple[Tiles, Backwa
     shards, cycles = min(sites, _MOST_SHARDS), 20 * sites * channels
     sums, terms = zeros(shards, channels, 2, dtype=np.float64), zeros(channels, norm.TERMS)
     scale, shift, mean, variance = (plan.parameters.vector(node.name, key) for key in _STORED)
-    settings, inverse_deviations = np.array([layer.momentum, layer.eps]), np.zeros(channels)
+    settings, inverse_deviations = np.array([op.momentum, op.eps]), np.zeros(channels)
     settling = norm.Settle(
         channels, count, sums, shards, x.buffer, scale, shift, mean, variance, settings, terms, inverse_deviations
     )
@@ -42,14 +42,14 @@ def _(layer: BatchNorm, node: Node, x: Tiles, plan: Plan) -> tuple[Tiles, Backwa
         plan.phases[0].append(Call(norm.settle, settling._replace(x=None)))
     plan.emit(forward := Call.split(norm.apply_terms, passes._replace(out=y), cycles=cycles, most=sites))
 
-    def backward(grad: Tiles, wanted: bool) -> Tiles:
+    def backward(grad: Tiles, wanted: bool) -> list[Tiles]:
         scale_grads, shift_grads = (plan.gradient_of(node.name, key) for key in (Buffer.WEIGHTS, Buffer.BIAS))
         plan.emit(Call(norm.channel_sums, passes._replace(grad=grad.buffer), shards, cycles))
         plan.emit(Call(norm.settle, settling._replace(scale_grads=scale_grads, shift_grads=shift_grads)))
         if not wanted:
-            return grad
+            return []
         dx = plan.buffer(node.input_shape)
         plan.emit(Call.split(norm.apply_terms, passes._replace(grad=grad.buffer, out=dx), cycles=cycles, most=sites))
-        return Tiles(dx)
+        return [Tiles(dx)]
 
     return Tiles(y, rectify=lambda: forward.set(rectify=True)), backward

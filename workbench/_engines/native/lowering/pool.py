@@ -3,15 +3,15 @@
 import math
 from typing import Any
 
-from workbench._engines.native.plan import Backward, Plan, lower
+from workbench._engines.native.plan import NATIVE, Lowered, Plan
 from workbench._engines.native.tiles import Tiles
-from workbench._graph.graph import Node
+from workbench._graph.node import Node
 from workbench._graph.sizes import Shape
 from workbench._kernels import pool
 from workbench._kernels.buffers import Scratch
 from workbench._kernels.processor import LANES
 from workbench._kernels.program import Call
-from workbench._ops.pool import Averaging, MaxPool
+from workbench._ops.pool import AdaptiveAvgPool, Averaging, AvgPool, MaxPool, tables_of
 from workbench._pooling.calls import pooling_calls, tile_form
 from workbench._pooling.tables import Links
 
@@ -27,28 +27,28 @@ def _emit(
     return call, out
 
 
-@lower.register
-def _(layer: Averaging, node: Node, x: Tiles, plan: Plan) -> tuple[Tiles, Backward]:
-    tables = layer._tables(node.input_shape)
+@NATIVE.register(AvgPool, AdaptiveAvgPool)
+def _average(op: Averaging, node: Node, plan: Plan, x: Tiles) -> Lowered:
+    tables = tables_of(op, node.input_shape)
     _, y = _emit(plan, pool.SUMS, tables.windows, x, (node.input_shape, node.output_shape))
 
-    def backward(grad: Tiles, wanted: bool) -> Tiles:
-        return Tiles(_emit(plan, pool.SUMS, tables.readers, grad, (node.output_shape, node.input_shape))[1])
+    def backward(grad: Tiles, wanted: bool) -> list[Tiles]:
+        return [Tiles(_emit(plan, pool.SUMS, tables.readers, grad, (node.output_shape, node.input_shape))[1])]
 
     return Tiles(y), backward
 
 
-@lower.register
-def _(layer: MaxPool, node: Node, x: Tiles, plan: Plan) -> tuple[Tiles, Backward]:
-    tables = layer._tables(node.input_shape)
+@NATIVE.register(MaxPool)
+def _maximum(op: MaxPool, node: Node, plan: Plan, x: Tiles) -> Lowered:
+    tables = tables_of(op, node.input_shape)
     indices = plan.buffer(node.output_shape) if plan.training else None
     work = pool.MAXIMA_AND_INDICES if plan.training else pool.MAXIMA
     _, y = _emit(plan, work, tables.windows, x, (node.input_shape, node.output_shape), indices=indices)
 
-    def backward(grad: Tiles, wanted: bool) -> Tiles:
+    def backward(grad: Tiles, wanted: bool) -> list[Tiles]:
         shapes = node.output_shape, node.input_shape
         call, dx = _emit(plan, pool.ROUTES, tables.readers, grad, shapes, indices=indices)
         # The winner is positive exactly where the pool's output is, and that is the smaller array to read.
-        return Tiles(dx, gate=lambda rectified: call.set(gate=y))
+        return [Tiles(dx, gate=lambda rectified: call.set(gate=y))]
 
     return Tiles(y), backward

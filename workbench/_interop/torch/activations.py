@@ -1,0 +1,31 @@
+"""The activations as PyTorch has them, for both the export and the import."""
+
+import inspect
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import torch
+
+from workbench import nn
+
+
+class Counterpart(NamedTuple):
+    module: type[torch.nn.Module]
+    function: str
+    """Its name in torch or torch.nn.functional, and as a tensor's method."""
+    fields: Mapping[str, str] = {}
+    """The op's field for each of PyTorch's arguments."""
+
+    @property
+    def options(self) -> dict[str, Any]:
+        """PyTorch's arguments in order, with their defaults."""
+        arguments = inspect.signature(self.module).parameters.values()
+        return {it.name: it.default for it in arguments if it.default is not it.empty}
+
+
+ACTIVATIONS: dict[type, Counterpart] = {
+    nn.ReLU: Counterpart(torch.nn.ReLU, "relu"),
+    nn.LeakyReLU: Counterpart(torch.nn.LeakyReLU, "leaky_relu", {"negative_slope": "slope"}),
+    nn.Sigmoid: Counterpart(torch.nn.Sigmoid, "sigmoid"),
+    nn.Tanh: Counterpart(torch.nn.Tanh, "tanh"),
+}
