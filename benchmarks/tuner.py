@@ -38,23 +38,23 @@ def setup_code(quick: bool) -> str:
 
 def seconds_to_answer(tuner, act) -> float:
     """From `act()` until a new run has finished and the panel shows it."""
-    session, old, answered = tuner._session, list(tuner._session.shelf.entries), threading.Event()
-    draw = session.listener
+    state, old, answered = tuner._state, list(tuner._state.runs.entries), threading.Event()
+    draw = state.listener
 
     def listen():
         draw()
-        chosen = session.shelf.chosen
+        chosen = state.runs.chosen
         if chosen is not None and chosen not in old and chosen.result is not None:
             answered.set()
 
-    session.listener = listen
+    state.listener = listen
     start = time.perf_counter()
     act()
     if not answered.wait(600):
-        raise RuntimeError(f"the Tuner gave no answer: {session.notes}")
+        raise RuntimeError(f"the Tuner gave no answer: {state.notes}")
     seconds = time.perf_counter() - start
     tuner.wait()
-    session.listener = draw
+    state.listener = draw
     return seconds
 
 
@@ -62,8 +62,8 @@ def live_view_overhead(tuner, rounds: int) -> float:
     """The percentage by which a whole run in the Tuner, with nothing to branch from, is slower than a silent one."""
     ratios = []
     for _ in range(rounds):
-        for entry in tuner._session.shelf.entries:
-            tuner._session.remove(entry)
+        for entry in tuner._state.runs.entries:
+            tuner._state.remove(entry)
         time.sleep(0.5)  # The browser is to be at rest during the silent run.
         start = time.perf_counter()
         tuner.experiment.run(progress=False)

@@ -5,7 +5,6 @@ from typing import TYPE_CHECKING, Any
 
 from workbench import datasets, nn, optim
 from workbench._data.dataset import Dataset
-from workbench._files.network import load_network
 from workbench._graph.store import Buffer, ParamStore
 from workbench._kernels.threads import set_threads
 from workbench._pruning.patterns import NM, Block
@@ -14,12 +13,10 @@ from workbench._pruning.schedules import Cubic, Iterative, Linear, OneShot, Piec
 from workbench._studies.frontier import frontier
 from workbench._studies.search import search
 from workbench._studies.sweep import Sweep, sweep
-from workbench._training.errors import DivergedError
-from workbench._training.experiment import Experiment
-from workbench._training.file import load_run
-from workbench._training.network import Network
+from workbench._training.experiment import Experiment, Run, load_run
+from workbench._training.network import Network, load_network
+from workbench._training.record import DivergedError
 from workbench._training.reports import BatchReport, SuperbatchReport
-from workbench._training.run import Run
 from workbench._training.steps import Steps
 
 if TYPE_CHECKING:

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 from inspect import getattr_static
 from typing import Any, Self, TypeVar
 
-Key = TypeVar("Key")
+_Key = TypeVar("_Key")
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -52,16 +52,16 @@ def overridden(value: Value) -> list[str]:
     return [name for name in names if getattr_static(value, name) is not getattr_static(stock, name)]
 
 
-class FrozenMapping(Mapping[Key, float]):
+class FrozenMapping(Mapping[_Key, float]):
     """A dict that can be hashed and cannot be changed."""
 
-    def __init__(self, items: Mapping[Key, float]) -> None:
+    def __init__(self, items: Mapping[_Key, float]) -> None:
         self._items = dict(items)
 
-    def __getitem__(self, key: Key) -> float:
+    def __getitem__(self, key: _Key) -> float:
         return self._items[key]
 
-    def __iter__(self) -> Iterator[Key]:
+    def __iter__(self) -> Iterator[_Key]:
         return iter(self._items)
 
     def __len__(self) -> int:

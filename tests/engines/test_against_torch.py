@@ -9,8 +9,8 @@ from tests.models import ds_cnn, resnet8, small_cnn, thinned
 from tests.reference import Reference, assert_close, torch
 from workbench import Buffer, nn
 from workbench._data.part import Samples
-from workbench._engines.native.session import Trainer
-from workbench._engines.protocol import State, UpdateRule
+from workbench._engines.native.session import NativeSession
+from workbench._engines.protocol import Assignment, State, UpdateRule
 
 DENSITIES = [1.0, 0.8, 0.3, 0.04]  # Dense, dense with a mask, and narrow and wide sparse panels.
 
@@ -123,15 +123,15 @@ def check_sgd_step(model, shape, batch, density, tolerance):
     network = thinned(model.build(shape), density)
     x, y = rng.normal(size=(batch, *shape)).astype(np.float32), rng.integers(5, size=batch, dtype=np.int32)
     samples, rule = Samples(x, np.arange(batch), y), UpdateRule("sgd")
-    trainer = Trainer(network._graph, State(network.params), samples, batch_size=batch, rule=rule, seed=0)
-    (loss,), _ = trainer.train(0, np.arange(batch)[None], np.array([1.0]))
+    session = NativeSession(Assignment(network._graph, samples, batch, rule, 0), State(network.params))
+    (loss,), _ = session.train(0, np.arange(batch)[None], np.array([1.0]))
 
     reference = Reference(network)
     expected = torch.nn.functional.cross_entropy(reference(torch.tensor(x).double()), torch.tensor(y).long())
     expected.backward()
     assert loss == pytest.approx(expected.item(), rel=1e-5)
     largest = max(float(tensor.grad.abs().max()) for tensor in reference.parameters())
-    trained = trainer.export().params
+    trained = session.export().params
     for (name, key), tensor in reference.tensors.items():
         if tensor.requires_grad:
             mask = network.params[name].get(Buffer.MASK, 1) if key == Buffer.WEIGHTS else 1

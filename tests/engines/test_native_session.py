@@ -8,18 +8,20 @@ from hypothesis import strategies as st
 from tests.models import thinned
 from workbench import Buffer, nn
 from workbench._data.part import Samples
-from workbench._engines.native.session import Trainer
-from workbench._engines.protocol import State, UpdateRule
+from workbench._engines.native.session import NativeSession
+from workbench._engines.protocol import Assignment, State, UpdateRule
 from workbench._kernels import threads
+from workbench._pruning.policy import MagnitudeCuts
 
 ADAMW = UpdateRule("adamw", weight_decay=0.01, beta1=0.9, beta2=0.999, eps=1e-8)
 
 
-def trainer_for(graph, state, groups, batch=130, x_type=np.float32):
+def session_for(graph, state, groups, targets, rule=ADAMW, x_type=np.float32):
     rng = np.random.default_rng(0)
     x = rng.normal(size=(300, *graph.input_shape)).astype(np.float32).astype(x_type)
     samples = Samples(x, rng.permutation(300), rng.integers(3, size=300, dtype=np.int32))
-    return Trainer(graph, state, samples, batch_size=batch, rule=ADAMW, seed=5, cut_groups=groups), samples
+    cuts = MagnitudeCuts(groups, lambda first, stop: targets[first:stop])
+    return NativeSession(Assignment(graph, samples, 130, rule, 5, cuts), state), samples
 
 
 @settings(max_examples=150)
@@ -42,12 +44,13 @@ def test_the_compiled_cut_matches_a_sort(seed, density, levels, floors, share):
     target = int(share * len(ranked))
     survivors = sorted(ranked)[: max(target, sum(not weight[0] for weight in ranked))]
 
-    trainer, _ = trainer_for(network._graph, State(network.params), [dict(zip(network.params, floors, strict=True))])
-    trainer.cut(np.array([target]))
-    for layer, (name, (weights, mask)) in enumerate(trainer.weights().items()):
+    groups = [dict(zip(network.params, floors, strict=True))]
+    session, _ = session_for(network._graph, State(network.params), groups, np.array([[target]]), UpdateRule("sgd"))
+    _, (alive,) = session.train(0, np.arange(130)[None], np.zeros(1))  # At a rate of 0, only the cut changes anything.
+    for layer, (name, (weights, mask)) in enumerate(session.weights().items()):
         assert np.flatnonzero(mask).tolist() == sorted(flat for *_, owner, flat in survivors if owner == layer)
         np.testing.assert_array_equal(weights, network.params[name][Buffer.WEIGHTS] * mask)
-        assert trainer.alive()[layer] == mask.sum()
+        assert alive[layer] == mask.sum()
 
 
 def train_through_every_layout(pauses=(), *, hand_over=False, x_type=np.float32):
@@ -63,19 +66,19 @@ def train_through_every_layout(pauses=(), *, hand_over=False, x_type=np.float32)
     targets = np.geomspace(total, total / 50, steps).astype(np.int64)[:, None]
     targets[1::2] = targets[::2] - 3
     targets[::5] = -1
-    trainer, samples = trainer_for(graph, State(network.params), groups, x_type=x_type)
+    session, samples = session_for(graph, State(network.params), groups, targets, x_type=x_type)
     results = []
     for start, stop in zip((0, *pauses), (*pauses, steps), strict=True):
-        results.append(trainer.train(start, batches[start:stop], np.full(stop - start, 0.01), targets[start:stop]))
+        results.append(session.train(start, batches[start:stop], np.full(stop - start, 0.01)))
         if pauses:
-            trainer.probe(stop, batches[0])
+            session.probe(stop, batches[0])
         if hand_over:
-            trainer, _ = trainer_for(graph, trainer.export(), groups)
+            session, _ = session_for(graph, session.export(), groups, targets)
     losses, alive = (np.concatenate(part) for part in zip(*results, strict=True))
     assert alive.sum(axis=1).tolist() == np.minimum.accumulate(np.where(targets < 0, total, targets)).ravel().tolist()
-    state = trainer.export()
+    state = session.export()
     stores = {name: dict(store) for name, store in state.params.items()}
-    return losses, alive, trainer.evaluate(samples), stores, state.moments
+    return losses, alive, session.evaluate(samples), stores, state.moments
 
 
 @pytest.fixture(scope="module")

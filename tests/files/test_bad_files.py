@@ -61,8 +61,8 @@ def test_other_damage_is_called_corruption(good, load, damage):
 
 
 def test_a_newer_file_asks_for_an_upgrade(good, load):
-    with pytest.raises(ValueError, match=r"newer release .* version 2; this release reads up to version 1"):
-        load(good.replace(rb"\"version\":1", rb"\"version\":2"))
+    with pytest.raises(ValueError, match=r"newer release .* version 3; this release reads up to version 2"):
+        load(good.replace(rb"\"version\":1", rb"\"version\":3"))
 
 
 def archive():
@@ -119,14 +119,14 @@ def test_every_array_is_checked_for_size_and_type(kind, load, parts):
     for name, array in arrays.items():
         for wrong in (array.ravel()[:-1], np.append(array, array.flat[:1]), array.astype(np.int16)):
             with pytest.raises(ValueError, match="is corrupted"):
-                load(container.serialized(kind, contents, arrays | {name: wrong}))
+                load(container.serialized(kind, contents, arrays | {name: wrong}, version=1))
 
 
 def test_positions_past_the_end_of_a_layer_are_refused(kind, load, parts):
     contents, arrays = parts
     name = next(name for name in arrays if name.endswith("mask_gaps"))
     with pytest.raises(ValueError, match=r"positions in array .* do not fit"):
-        load(container.serialized(kind, contents, arrays | {name: np.full_like(arrays[name], 254)}))
+        load(container.serialized(kind, contents, arrays | {name: np.full_like(arrays[name], 254)}, version=1))
 
 
 @pytest.mark.parametrize(
@@ -137,7 +137,7 @@ def test_an_impossible_layer_is_refused(kind, load, parts, change, message):
     contents, arrays = parts
     contents.get("experiment", contents)["model"]["layers"][0] |= change
     with pytest.raises(ValueError, match=f"is corrupted: .*{message}"):
-        load(container.serialized(kind, contents, arrays))
+        load(container.serialized(kind, contents, arrays, version=1))
 
 
 def places(value, path=()):
@@ -157,7 +157,7 @@ def test_nonsense_in_any_field_is_refused_or_harmless(kind, load, parts):
                 holder = holder[key]
             holder[last] = nonsense
             try:
-                loaded = load(container.serialized(kind, altered, arrays))
+                loaded = load(container.serialized(kind, altered, arrays, version=1))
             except ValueError as error:
                 refusals.append(str(error))
             else:

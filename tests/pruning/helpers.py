@@ -8,6 +8,7 @@ import workbench as wb
 from workbench import nn
 from workbench._graph.parameters import initial_params
 from workbench._ops.containers import lay_out
+from workbench._pruning.criteria import needs_probe
 from workbench._pruning.pruner import Pruner
 
 
@@ -56,9 +57,10 @@ class Bench:
         }
 
     def cut(self, pruner, step, probe=None):
-        if probe is None and pruner.needs_probe:
+        if probe is None and needs_probe(pruner.pruning.criterion):
             probe = self.random_probe()
-        cut = pruner.cut(step, {name: (self.weights[name] * m, m.copy()) for name, m in self.masks.items()}, probe)
+        weights = {name: (self.weights[name] * mask, mask.copy()) for name, mask in self.masks.items()}
+        cut = pruner.edit(SimpleNamespace(weights=lambda: weights, probe=lambda step, batch: probe), step, None)
         for name, mask in cut.masks.items():
             self.masks[name][...] = mask
             self.weights[name] *= mask

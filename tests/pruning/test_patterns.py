@@ -90,7 +90,7 @@ def test_frequent_small_cuts_still_take_the_weakest_channels_not_the_cheapest():
     bench = Bench(nn.Sequential([nn.Dense(8), nn.Dense(8), nn.Dense(2)]), (92,))
     bench.weights["dense_2"] *= 100
     pruner = bench.pruner(wb.Pruning(wb.Linear(0, 200, 400 / 816), pattern="channel"))
-    for step in pruner.cut_steps:
+    for step in pruner.steps:
         bench.cut(pruner, step)
     assert (living(bench, "dense_1").sum(), living(bench, "dense_2").sum()) == (4, 8)
 

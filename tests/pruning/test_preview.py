@@ -4,7 +4,7 @@ import workbench as wb
 from tests.models import lenet, small_cnn
 from tests.pruning.helpers import Bench
 from workbench import nn
-from workbench._pruning.pruner import first_difference
+from workbench._pruning.policy import first_difference
 
 
 def pruner(schedule, total_steps=500, model=lenet, **options):

@@ -8,7 +8,7 @@ import pytest
 import workbench as wb
 from tests.pruning.helpers import Bench, random_model
 from workbench._graph.channels import trace_channels
-from workbench._pruning.pruner import first_difference
+from workbench._pruning.policy import first_difference
 
 PATTERNS = ["unstructured", "channel", wb.Block(2, 3), wb.Block(1, 2), wb.NM(2, 4), wb.NM(1, 3)]
 
@@ -115,7 +115,7 @@ def test_counts_floors_patterns_and_the_preview_hold(seed, pattern):
     sizes = {name: start[name].size for name in start if name not in pruning.exclude}
     floors = {name: max(1, math.ceil(pruning.min_density * size - 1e-9)) for name, size in sizes.items()}
     totals = []
-    for step in pruner.cut_steps.tolist():
+    for step in pruner.steps.tolist():
         before = {name: mask.copy() for name, mask in bench.masks.items()}
         bench.shake()
         bench.cut(pruner, step)
@@ -162,6 +162,6 @@ def test_masks_are_equal_before_the_first_difference(seed, pattern):
     difference = first_difference(*pruners)
     for step in range(10 if difference is None else difference):
         for bench, pruner in zip((one, other), pruners, strict=True):
-            if step in pruner.cut_steps:
+            if step in pruner.steps:
                 bench.cut(pruner, step)
         assert one.lists() == other.lists()

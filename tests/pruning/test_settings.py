@@ -7,7 +7,8 @@ import workbench as wb
 from tests.models import lenet
 from tests.pruning.helpers import Bench
 from workbench import nn
-from workbench._pruning.serial import MissingCriterion, pruning_from_json, pruning_to_json
+from workbench._files.values import pruning_from_json, pruning_to_json
+from workbench._pruning.criteria import MissingCriterion
 
 SHOT = wb.OneShot(0, 0.5)
 PRUNINGS = [
@@ -55,11 +56,9 @@ def test_a_users_function_is_saved_by_name_and_given_again():
         min_density=0.1,
     )
     assert pruning_to_json(pruning) == SAVED == pruning_to_json(pruning_from_json(SAVED))
-    assert pruning_from_json(SAVED, mine) == pruning
+    assert pruning_from_json(SAVED).replace(criterion=mine) == pruning
     with pytest.raises(ValueError, match="give it to load_run as criterion="):
         Bench.of([1, 2]).prune(0.5, criterion=MissingCriterion("mine"))
-    with pytest.raises(ValueError, match="must be left out"):
-        pruning_from_json(pruning_to_json(PRUNINGS[0]), mine)
 
 
 @pytest.mark.parametrize("key", SAVED)

@@ -11,8 +11,9 @@ from scipy import stats
 import workbench as wb
 from tests.studies import small
 from workbench import nn, optim
-from workbench._engines.native.session import Trainer
+from workbench._engines.native.session import NativeSession
 from workbench._kernels.threads import thread_count, thread_limit
+from workbench._training.experiment import record_of
 
 
 @pytest.fixture(scope="module")
@@ -37,18 +38,18 @@ def test_each_run_has_the_bits_of_a_run_from_scratch(swept, tmp_path):
 
 
 def test_common_steps_are_trained_once(monkeypatch):
-    trained, train = [], Trainer.train
+    trained, train = [], NativeSession.train
 
     def counting(self, first_step, batches, *rest):
         trained.append(len(batches))
         return train(self, first_step, batches, *rest)
 
-    monkeypatch.setattr(Trainer, "train", counting)
+    monkeypatch.setattr(NativeSession, "train", counting)
     variants = {"a": small.cubic(0.5, start=12), "b": small.cubic(0.9, start=12), "dense": None}
     with thread_limit(1):
         result = wb.sweep(small.experiment(), variants, seeds=2, progress=False)
     assert sum(trained) == 2 * (40 + 28 + 28)
-    assert not any(run._snapshots for run in result.runs.values())
+    assert not any(record_of(run).snapshots for run in result.runs.values())
 
 
 def test_summary_pairs_by_seed(swept):
@@ -170,7 +171,7 @@ def test_a_background_sweep_can_be_read_and_stopped():
     result = wb.sweep(small.experiment(), variants, seeds=1, progress=lambda _: one_ended.set(), background=True)
     assert one_ended.wait(120)
     assert result.summary()["runs"].tolist() == [1, 0]
-    assert result._status == "running"
+    assert result._study.status == "running"
     result.stop()
     assert result.wait() is result
     assert result.table["label"].tolist() == ["short"]
@@ -182,7 +183,7 @@ def test_interrupting_wait_stops_the_sweep():
     threading.Timer(0.3, _thread.interrupt_main).start()
     with pytest.warns(UserWarning, match="interrupted"):
         result.wait()
-    assert result._status == "stopped"
+    assert result._study.status == "stopped"
     assert result.table.empty
     assert result.summary()["runs"].tolist() == [0]
 
@@ -191,7 +192,7 @@ def test_a_background_sweep_does_not_keep_the_process_alive():
     script = (
         "import time, workbench as wb; from tests.studies import small; "
         "result = wb.sweep(small.endless(), {'dense': None}, progress=False, background=True)\n"
-        "while not (result._study._crew and result._study._crew.partly_done()): time.sleep(0.02)"
+        "while not (result._study._dispatcher and result._study._dispatcher.partly_done()): time.sleep(0.02)"
     )
     ended = subprocess.run(
         [sys.executable, "-c", script], cwd=Path(__file__).parents[2], capture_output=True, timeout=240

@@ -3,6 +3,8 @@
 import hashlib
 import subprocess
 import sys
+import threading
+import traceback
 from pathlib import Path
 
 import numpy as np
@@ -85,3 +87,8 @@ def output_of(script, *arguments, **options):
             process.kill()
     assert process.returncode == 0, errors
     return output
+
+
+def main_thread_is_in(function):
+    top = sys._current_frames()[threading.main_thread().ident]
+    return any(frame.f_code is function.__code__ for frame, _ in traceback.walk_stack(top))

@@ -3,7 +3,9 @@ import pytest
 
 import workbench as wb
 from tests.training import cases
-from workbench._training import loop, snapshots
+from workbench._engines.native.session import NativeSession
+from workbench._training import snapshots
+from workbench._training.experiment import record_of
 
 
 def assert_branches(parent, pruning, reused, **options):
@@ -45,18 +47,18 @@ def cuts(points, **options):
 )
 def test_a_branch_starts_at_the_last_snapshot_before_the_difference(old, new, reused):
     parent = cases.experiment(pruning=old).run(progress=False)
-    assert parent._shared_steps(new) == reused
+    assert record_of(parent).shared_steps(new) == reused
     assert_branches(parent, new, reused)
 
 
 def test_shared_steps_are_really_not_trained_again(monkeypatch):
-    parent, trained, train = cases.experiment(pruning=None).run(progress=False), [], loop.Trainer.train
+    parent, trained, train = cases.experiment(pruning=None).run(progress=False), [], NativeSession.train
 
     def noted(self, first_step, batches, *rest):
         trained.extend(range(first_step, first_step + len(batches)))
         return train(self, first_step, batches, *rest)
 
-    monkeypatch.setattr(loop.Trainer, "train", noted)
+    monkeypatch.setattr(NativeSession, "train", noted)
     parent.branch(cuts({30: 0.5}), progress=False)
     assert trained == list(range(24, 48))
 
@@ -92,15 +94,15 @@ def test_snapshots_stay_under_the_cap_and_keep_the_one_before_the_first_cut(monk
     monkeypatch.setattr(snapshots, "MAX_BYTES", 100_000)
     steps = wb.Steps(100, batch_size=16, batches_per_superbatch=2)
     parent = cases.experiment(steps=steps, pruning=cuts({33: 0.5})).run(progress=False)
-    assert 50_000 < sum(snapshot.nbytes for snapshot in parent._snapshots) <= 100_000
-    kept = [snapshot.log.step for snapshot in parent._snapshots]
+    assert 50_000 < sum(snapshot.nbytes for snapshot in record_of(parent).snapshots) <= 100_000
+    kept = [snapshot.log.step for snapshot in record_of(parent).snapshots]
     assert np.diff([0, *kept, 200]).max() <= 3 * 200 / len(kept)
     assert_branches(parent, cuts({33: 0.6}), 33)
 
 
 def test_snapshots_are_few_however_long_the_run():
     run = cases.experiment(steps=wb.Steps(100, batch_size=16, batches_per_superbatch=1)).run(progress=False)
-    assert len(run._snapshots) == snapshots.MAX_COUNT
+    assert len(record_of(run).snapshots) == snapshots.MAX_COUNT
 
 
 def test_with_no_room_for_snapshots_a_branch_starts_over(monkeypatch):

@@ -7,15 +7,15 @@ import pytest
 import workbench as wb
 from tests.training import cases
 from workbench import nn, optim
-from workbench._training import loop
-from workbench._training.serial import experiment_key
+from workbench._engines.native.session import NativeEngine
+from workbench._training.folder import experiment_key
 
 W, MASK = wb.Buffer.WEIGHTS, wb.Buffer.MASK
 
 
 @pytest.fixture
 def no_engine(monkeypatch):
-    monkeypatch.setattr(loop, "Trainer", lambda *_, **__: pytest.fail("bad input reached the engine"))
+    monkeypatch.setattr(NativeEngine, "open", lambda *_, **__: pytest.fail("bad input reached the engine"))
 
 
 def edited(key, array):

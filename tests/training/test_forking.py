@@ -65,31 +65,31 @@ beside(lambda: nn.MaxPool(2).forward(np.ones((2, 4, 1))))
 in_child(lambda: nn.AvgPool(2).forward(np.ones((2, 4, 1))).min() == 1)
 """,
     "starting to train": """
-from workbench._engines.native.session import Trainer
+from workbench._engines.native.session import NativeSession
 expected = cases.result(cases.experiment().run(progress=False))
-hold(Trainer, "_build")
+hold(NativeSession, "_pack")
 cases.experiment().run(progress=False, background=True)
 in_child(lambda: cases.result(cases.experiment().run(progress=False)) == expected)
 """,
     "training": """
-from workbench._engines.native.session import Trainer
+from workbench._engines.native.session import NativeSession
 expected = cases.result(cases.experiment().run(progress=False))
-hold(Trainer, "evaluate")
+hold(NativeSession, "evaluate")
 run = cases.experiment().run(progress=False, background=True)
 in_child(lambda: run.wait().status == "stopped" and cases.result(run.resume(progress=False)) == expected)
 assert cases.result(run.wait()) == expected
 """,
     "sweeping": """
-from workbench._engines.native.session import Trainer
-hold(Trainer, "evaluate")
+from workbench._engines.native.session import NativeSession
+hold(NativeSession, "evaluate")
 sweep = wb.sweep(cases.experiment(), {"dense": None}, seeds=1, progress=False, background=True)
 in_child(lambda: "stopped" in repr(sweep.wait()))
 assert len(sweep.wait().runs) == 1
 """,
     "tuning": """
-from workbench._engines.native.session import Trainer
+from workbench._engines.native.session import NativeSession
 tuner = wb.Tuner(cases.experiment())
-hold(Trainer, "evaluate")
+hold(NativeSession, "evaluate")
 tuner.train()
 in_child(lambda: tuner.wait() or "wb.Cubic" in tuner.code())
 tuner.close()

@@ -17,16 +17,16 @@ def interrupt(report=None):
     signal.raise_signal(signal.SIGINT)
 
 def wait_and_interrupt():
-    original = tuner._session.worker.wait
+    task = tuner._state.queue._task
     def once():
-        tuner._session.worker.wait = original
+        del task.join
         interrupt()
-    tuner._session.worker.wait = once
+    task.join = once
     tuner.wait()
 """
 INTERRUPTED = [
     "run = short.run(progress=interrupt); print(run.status)",
-    "print(wb.sweep(short, {'a': None}, seeds=9, progress=lambda r: r.runs_done == 1 and interrupt())._status)",
+    "print(wb.sweep(short, {'a': None}, seeds=9, progress=lambda r: r.runs_done == 1 and interrupt())._study.status)",
     "tuner.train(); wait_and_interrupt(); print('stopped')",
 ]
 STARTS = [

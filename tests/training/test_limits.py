@@ -56,7 +56,7 @@ def test_too_many_cuts(schedule):
 def rewritten(path, kind, change):
     contents, arrays = container.read(path, kind)
     change(contents)
-    path.write_bytes(container.serialized(kind, contents, arrays))
+    path.write_bytes(container.serialized(kind, contents, arrays, version=1))
     return path
 
 

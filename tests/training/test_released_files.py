@@ -9,7 +9,8 @@ import pytest
 
 import workbench as wb
 from tests.training import cases, released
-from workbench._training.serial import experiment_key
+from workbench._training.experiment import record_of
+from workbench._training.folder import experiment_key
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*unreachable")  # One neuron of so small a model is 11% of it.
 
@@ -57,7 +58,7 @@ def test_a_stopped_run_resumes_to_where_it_did():
 
 def test_every_run_in_a_sweeps_folder_opens_whole():
     runs = [wb.load_run(path) for path in (FIXTURES / "sweep").iterdir()]
-    assert {f"{run._notes['label']} {run.experiment.seed}": facts(run) for run in runs} == EXPECTED["sweep"]
+    assert {f"{record_of(run).notes['label']} {run.experiment.seed}": facts(run) for run in runs} == EXPECTED["sweep"]
 
 
 def test_a_sweep_finds_its_runs_in_the_folder(folder):
@@ -77,7 +78,7 @@ def tuner(folder):
 
 def test_a_tuner_starts_with_its_runs_labels_pins_and_repeats(tuner):
     assert {label: facts(run) for label, run in tuner.runs.items()} == EXPECTED["tuner"]
-    _, by_weights, by_channels = tuner._session.shelf.entries
+    _, by_weights, by_channels = tuner._state.runs.entries
     assert (by_weights.pinned, by_channels.pinned) == (True, False)
     assert dataclasses.asdict(by_weights.repeats) == EXPECTED["repeats"]
 
@@ -99,10 +100,10 @@ def test_a_tuner_keeps_an_old_channel_run_but_does_not_answer_with_it(tuner, fol
     tuner.train()
     tuner.wait()
     assert cases.result(tuner.runs["run 3"]) == cases.result(fresh_channel_run())
-    tuner._session.toggle_pin(tuner._session.shelf.entries[2])  # which writes its file again
+    tuner._state.toggle_pin(tuner._state.runs.entries[2])  # which writes its file again
     later = wb.Tuner(tuner.experiment, directory=folder / "tuner")
     later.close()
-    assert [entry.is_repeatable for entry in later._session.shelf.entries] == [True, True, False, True]
+    assert [entry.is_repeatable for entry in later._state.runs.entries] == [True, True, False, True]
     assert facts(later.runs["by channels"]) == EXPECTED["tuner"]["by channels"]
 
 

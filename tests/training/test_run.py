@@ -9,7 +9,9 @@ import pytest
 import workbench as wb
 from tests.training import cases
 from workbench import nn, optim
-from workbench._training import loop, meter, scoring
+from workbench._engines.native.session import NativeEngine, NativeSession
+from workbench._training import meter, scoring
+from workbench._training.experiment import record_of
 
 W, MASK = wb.Buffer.WEIGHTS, wb.Buffer.MASK
 WEIGHTS = 16 * 24 + 24 * 3
@@ -23,7 +25,7 @@ def run():
 def test_it_learns_and_reaches_the_exact_count(run):
     assert (run.status, run.step, run.reused_steps) == ("finished", 48, 0)
     assert run.history["val_accuracy"].iloc[-1] > 0.6
-    assert run.network.summary()["alive"].sum() == sum(run._alive.values()) == WEIGHTS - round(0.8 * WEIGHTS)
+    assert run.network.summary()["alive"].sum() == sum(record_of(run).alive.values()) == WEIGHTS - round(0.8 * WEIGHTS)
     assert list(run.network.classes) == ["high", "low", "mid"]
 
 
@@ -115,7 +117,7 @@ def test_a_layer_held_at_its_floor_is_named():
     with pytest.warns(UserWarning, match="'dense_2' is held at its floor") as caught:
         run = cases.experiment(network, pruning=wb.Pruning(wb.OneShot(0, 0.5))).run(progress=False)
     assert [warning.filename for warning in caught] == [__file__]
-    assert run._alive["dense_2"] == 1
+    assert record_of(run).alive["dense_2"] == 1
 
 
 def test_the_network_is_a_copy():
@@ -176,14 +178,14 @@ def test_reports_repeat_the_history_and_count_batches():
 @pytest.fixture
 def calls(monkeypatch):
     """The length of each call to the engine, under a clock in which a step takes 1 ms and nothing else any time."""
-    lengths, train = [], loop.Trainer.train
+    lengths, train = [], NativeSession.train
 
     def counted(self, first_step, batches, *rest):
         lengths.append(len(batches))
         return train(self, first_step, batches, *rest)
 
     cases.experiment().run(progress=False)  # a lap that compiles is not timed
-    monkeypatch.setattr(loop.Trainer, "train", counted)
+    monkeypatch.setattr(NativeSession, "train", counted)
     monkeypatch.setattr(meter, "perf_counter", lambda: sum(lengths) / 1000)
     return lengths
 
@@ -212,16 +214,16 @@ def test_the_default_progress_is_text_outside_a_notebook(capsys):
 
 @pytest.mark.parametrize("until_step", [20, None])
 def test_a_run_that_has_ended_holds_no_engine_and_no_cycle(monkeypatch, until_step):
-    trainers, make = [], loop.Trainer
+    sessions = []
 
-    def tracked(*arguments, **options):
-        trainers.append(weakref.ref(trainer := make(*arguments, **options)))
-        return trainer
+    def tracked(engine, *arguments):
+        sessions.append(weakref.ref(session := NativeSession(*arguments)))
+        return session
 
-    monkeypatch.setattr(loop, "Trainer", tracked)
+    monkeypatch.setattr(NativeEngine, "open", tracked)
     run = cases.experiment().run(progress=False, until_step=until_step)
     gc.collect()
-    assert [trainer() for trainer in trainers] == [None]
+    assert [session() for session in sessions] == [None]
     watched = weakref.ref(run)
     del run
     assert watched() is None

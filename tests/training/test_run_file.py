@@ -9,6 +9,7 @@ import pytest
 import workbench as wb
 from tests.training import cases
 from workbench import optim
+from workbench._training.experiment import record_of
 
 LONG = wb.Steps(150, batch_size=70, batches_per_superbatch=2)
 
@@ -21,12 +22,12 @@ def path(tmp_path):
 @pytest.mark.parametrize("until_step", [0, 12, 29, None])
 def test_a_run_without_its_data_reads_the_same_and_saves_again(path, until_step):
     run = cases.experiment().run(progress=False, until_step=until_step)
-    run._notes = {"label": "<b>é</b>", "pinned": True}
+    record_of(run).notes = {"label": "<b>é</b>", "pinned": True}
     run.save(path)
     saved, loaded = path.read_bytes(), wb.load_run(str(path))
     assert cases.result(loaded) == cases.result(run)
     assert loaded.history.equals(run.history)
-    assert loaded._notes == run._notes
+    assert record_of(loaded).notes == record_of(run).notes
     for name in ("model", "steps", "optimizer", "pruning", "seed", "total_steps"):
         assert getattr(loaded.experiment, name) == getattr(run.experiment, name)
     assert loaded.evaluate(*cases.signals().validation).equals(run.evaluate(*cases.signals().validation))
@@ -57,6 +58,9 @@ def test_a_users_criterion_is_needed_again(path):
     with pytest.raises(ValueError, match="criterion=noisy_saliency"):
         wb.load_run(path, cases.signals()).resume()
     assert wb.load_run(path, criterion=cases.noisy_saliency).experiment.pruning == pruning
+    cases.experiment().run(progress=False, until_step=0).save(path)
+    with pytest.raises(ValueError, match="must be left out"):
+        wb.load_run(path, criterion=cases.noisy_saliency)
 
 
 def test_a_failed_run_loads_as_failed(path):

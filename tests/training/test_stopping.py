@@ -8,7 +8,9 @@ import pytest
 import workbench as wb
 from tests.training import cases
 from workbench import optim
-from workbench._training import loop, scoring
+from workbench._engines.native.session import NativeSession
+from workbench._training import scoring
+from workbench._training.task import Task
 
 
 @pytest.fixture(scope="module")
@@ -18,7 +20,7 @@ def uninterrupted():
 
 def after_engine_call(monkeypatch, method, number, action):
     """Do `action` once, at the worst moment: when the engine has moved on and the loop has not yet heard."""
-    original, count = getattr(loop.Trainer, method), iter(range(1, 10**6))
+    original, count = getattr(NativeSession, method), iter(range(1, 10**6))
 
     def hooked(*arguments):
         outcome = original(*arguments)
@@ -26,7 +28,7 @@ def after_engine_call(monkeypatch, method, number, action):
             action()
         return outcome
 
-    monkeypatch.setattr(loop.Trainer, method, hooked)
+    monkeypatch.setattr(NativeSession, method, hooked)
 
 
 def ctrl_c():
@@ -56,7 +58,7 @@ def test_an_interrupt_raised_by_a_progress_function_stops_too(uninterrupted):
 
 def test_ctrl_c_in_wait_stops_a_background_run():
     def press_once_waiting(report):
-        if signal.getsignal(signal.SIGINT) is not signal.default_int_handler and not pressed.is_set():
+        if cases.main_thread_is_in(Task.join) and not pressed.is_set():
             pressed.set()
             ctrl_c()
 

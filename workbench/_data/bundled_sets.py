@@ -6,7 +6,7 @@ import numpy as np
 
 from workbench._bundled import bundled_folder
 from workbench._checks import flag
-from workbench._data.dataset import Dataset
+from workbench._data.dataset import Dataset, from_parts, rebuilt_by
 from workbench._data.fashion import read_full_set
 from workbench._data.npz_file import read_arrays
 from workbench._data.part import Part
@@ -32,14 +32,14 @@ def fashion_mnist(*, full: bool = False, directory: str | os.PathLike[str] | Non
         names = ("x", "y", "validation_x", "validation_y")
         x, y, validation_x, validation_y = read_arrays(bundled_folder("data") / "fashion_mnist.npz", names)
         parts = Part(x, y.astype(np.int64)), Part(validation_x, validation_y.astype(np.int64))
-        return _rebuilt_by("fashion_mnist()", Dataset._from_parts(*parts, None, CLASSIFICATION))
+        return rebuilt_by("fashion_mnist()", from_parts(*parts, None, CLASSIFICATION))
 
     images, labels, test_images, test_labels = read_full_set(directory)
     x, y, cut = images[..., None], labels.astype(np.int64), len(images) - _FULL_VALIDATION_IMAGES
     test = Part(test_images[..., None], test_labels.astype(np.int64))
-    data = Dataset._from_parts(Part(x[:cut], y[:cut]), Part(x[cut:], y[cut:]), test, CLASSIFICATION)
+    data = from_parts(Part(x[:cut], y[:cut]), Part(x[cut:], y[cut:]), test, CLASSIFICATION)
     place = "" if directory is None else f", directory={os.fspath(directory)!r}"
-    return _rebuilt_by(f"fashion_mnist(full=True{place})", data)
+    return rebuilt_by(f"fashion_mnist(full=True{place})", data)
 
 
 def japanese_vowels() -> Dataset:
@@ -54,7 +54,7 @@ def japanese_vowels() -> Dataset:
     x, y, test_x, test_y = read_arrays(bundled_folder("data") / "japanese_vowels.npz", ("x", "y", "test_x", "test_y"))
     mean, scale = x.mean(axis=(0, 1), dtype=np.float64), x.std(axis=(0, 1), dtype=np.float64)
     data = Dataset((x - mean) / scale, y, validation=((test_x - mean) / scale, test_y))
-    return _rebuilt_by("japanese_vowels()", data)
+    return rebuilt_by("japanese_vowels()", data)
 
 
 def breast_cancer() -> Dataset:
@@ -65,7 +65,7 @@ def breast_cancer() -> Dataset:
     >>> breast_cancer()
     <Dataset: 455 train, 114 validation; inputs (30,); 2 classes>
     """
-    return _rebuilt_by("breast_cancer()", Dataset.from_csv(bundled_folder("data") / "breast_cancer.csv", "diagnosis"))
+    return rebuilt_by("breast_cancer()", Dataset.from_csv(bundled_folder("data") / "breast_cancer.csv", "diagnosis"))
 
 
 def synthetic_volumes() -> Dataset:
@@ -77,9 +77,4 @@ def synthetic_volumes() -> Dataset:
     <Dataset: 800 train, 200 validation; inputs (16, 16, 16, 1); 4 classes>
     """
     train, validation = Part(*draw_volumes(per_class=200, seed=0)), Part(*draw_volumes(per_class=50, seed=1))
-    return _rebuilt_by("synthetic_volumes()", Dataset._from_parts(train, validation, None, CLASSIFICATION))
-
-
-def _rebuilt_by(call: str, data: Dataset) -> Dataset:
-    data._source_code = f"wb.datasets.{call}"
-    return data
+    return rebuilt_by("synthetic_volumes()", from_parts(train, validation, None, CLASSIFICATION))

@@ -217,3 +217,24 @@ class Dataset:
             part.add_inputs_to(digest)
             digest.update(samples.targets.tobytes())
         return digest.hexdigest()
+
+
+from_parts = Dataset._from_parts
+
+
+def samples_of(data: Dataset) -> tuple[Samples, Samples]:
+    """The training and the validation samples, as engines read them."""
+    return data._train_samples, data._validation_samples
+
+
+def fingerprint_of(data: Dataset) -> str:
+    return data._fingerprint
+
+
+def source_code_of(data: Dataset) -> str | None:
+    return data._source_code
+
+
+def rebuilt_by(call: str, data: Dataset) -> Dataset:
+    data._source_code = f"wb.datasets.{call}"
+    return data

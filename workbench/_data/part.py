@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from workbench._data.inputs import checked_inputs, engine_ready, is_mapped, row_chunks
-from workbench._data.mapped import MappedRows, portable
+from workbench._data.mapped import MappedRows, portable, source_and_rows
 from workbench._data.targets import checked_labels
 
 
@@ -68,7 +68,7 @@ class Part:
 
 def checked_part(x: Any, y: Any, x_name: str, y_name: str) -> Part:
     """A part over the user's arrays, which it may share: follow with `take` or `snapshot`."""
-    source, rows = (x._source, x._rows) if isinstance(x, MappedRows) else (checked_inputs(x, x_name), None)
+    source, rows = source_and_rows(x) if isinstance(x, MappedRows) else (checked_inputs(x, x_name), None)
     count = len(source if rows is None else rows)
     if count == 0 or source.size == 0:
         raise ValueError(f"{x_name} must not be empty, but has shape {source.shape}")

@@ -1,12 +1,18 @@
-"""What training carries from one step to the next, as plain dense arrays."""
+"""All that the loop, runs, studies and widgets know of an engine."""
 
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Literal, NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
-from workbench._graph.store import Buffer, Params
+from workbench._data.part import Samples
+from workbench._graph.graph import Graph
+from workbench._graph.store import Buffer, Key, Params
+from workbench._pruning.policy import Edit, MagnitudeCuts, Observable
+from workbench._pruning.schedules import Ints
 
 
 @dataclass(frozen=True)
@@ -27,17 +33,69 @@ class UpdateRule:
 
 @dataclass
 class State:
+    """What training carries from one step to the next, as plain dense arrays."""
+
     params: Params
-    moments: dict[tuple[str, Buffer], NDArray[np.float32]] = field(default_factory=dict)
+    moments: dict[Key, NDArray[np.float32]] = field(default_factory=dict)
     """(rule.moments, *shape) for a layer's WEIGHTS or BIAS. A missing key means zeros."""
 
-    def copy(self) -> "State":
-        return State(
-            {name: store.copy() for name, store in self.params.items()},
-            {key: moments.copy() for key, moments in self.moments.items()},
-        )
+    def apply(self, edit: Edit) -> None:
+        """What an edit means, for any engine that has no quicker way. Pruned weights must be 0 beforehand."""
+        for (name, key), values in edit.values.items():
+            self.params[name][key] = np.array(values, np.float32)
+        for name, mask in edit.masks.items():
+            self.params[name][Buffer.MASK] = mask.copy()
+        pruned = {(name, Buffer.WEIGHTS): ~it[Buffer.MASK] for name, it in self.params.items() if Buffer.MASK in it}
+        for (name, key), marked in (*pruned.items(), *edit.cleared.items()):
+            self.params[name][key][marked] = 0
+            if (name, key) in self.moments:
+                self.moments[name, key][:, marked] = 0
 
     @property
     def nbytes(self) -> int:
         stored = sum(array.nbytes for store in self.params.values() for array in store.values())
         return stored + sum(moments.nbytes for moments in self.moments.values())
+
+
+class Assignment(NamedTuple):
+    """What a session is to train, and how. `seed` is for dropout: the caller chooses the batches."""
+
+    graph: Graph
+    samples: Samples
+    batch_size: int
+    rule: UpdateRule
+    seed: int
+    magnitude_cuts: MagnitudeCuts | None = None
+    """Given if the run's policy comes to these, in case the engine can make them."""
+
+
+class Session(Observable, Protocol):
+    """An engine at work on a model. No bit may depend on how the steps are divided among calls, or among sessions."""
+
+    edits_itself: bool
+    """Whether `train` makes the edits that are due before its steps. If not, the caller pauses to `apply` them."""
+
+    def train(self, first_step: int, batches: Ints, rates: NDArray[np.float64]) -> tuple[NDArray[np.float64], Ints]:
+        """Train a step for each row of positions in `batches`; return their losses, and the weights alive by layer."""
+
+    def apply(self, edit: Edit) -> None: ...
+
+    def evaluate(self, samples: Samples) -> tuple[float, float]:
+        """The mean loss in inference mode, and the accuracy (NaN for regression)."""
+
+    def export(self) -> State:
+        """A copy of where it stands, from which a new session can go on."""
+
+
+class Engine(Protocol):
+    def check(self, graph: Graph, batch_size: int) -> None:
+        """Refuse, by cause, a model that it could not train."""
+
+    def open(self, assignment: Assignment, state: State) -> Session:
+        """Start from `state`, which it must leave as it is."""
+
+    def evaluate(self, graph: Graph, params: Params, samples: Samples) -> tuple[float, float]:
+        """`Session.evaluate` without a session."""
+
+    def on_compile(self, tell: Callable[[], object]) -> AbstractContextManager[None]:
+        """Within it, `tell` is called before each long wait for a compiler in this thread."""

@@ -1,72 +1,101 @@
-"""Saving and loading a network."""
+"""A network as a file, and the description of one with which a run's file begins too."""
 
-from typing import Any
+from typing import Any, NamedTuple, Self
 
 from numpy.typing import NDArray
 
-from workbench._data.tables.encoder import encoder_from_json, encoder_to_json
+from workbench._checks import as_unicode
+from workbench._data.tables.encoder import Encoder, encoder_from_json, encoder_to_json
 from workbench._data.targets import classes_from_json, classes_to_json
 from workbench._files import container
 from workbench._files.arrays import params_from_arrays, params_to_arrays
-from workbench._files.atomic import PathLike, write_atomically
-from workbench._files.values import graph_from_json, graph_to_json
+from workbench._files.atomic import PathLike
+from workbench._files.values import from_json, to_json
 from workbench._graph.graph import Graph
+from workbench._graph.layer import Layer
+from workbench._graph.node import Node, Op
 from workbench._graph.parameters import checked_parameters
-from workbench._graph.store import Buffer
+from workbench._graph.store import Buffer, Params
 from workbench._memory import check_fits
-from workbench._training.network import Network
+from workbench._ops.containers import Sequential, lay_out, written_down
+from workbench._values import stock_class
+
+_OPS_OF_VERSION_1 = {
+    *("Dense", "Conv", "BatchNorm", "Dropout", "Flatten", "Add"),
+    *("ReLU", "LeakyReLU", "Sigmoid", "Tanh", "MaxPool", "AvgPool", "AdaptiveAvgPool"),
+}
 
 
-def description_to_json(graph: Graph, classes: NDArray[Any] | None, encoder: Any) -> dict[str, Any]:
+class Description(NamedTuple):
     """All of a network but its numbers."""
-    saved_encoder = None if encoder is None else encoder_to_json(encoder)
-    return graph_to_json(graph) | {"classes": classes_to_json(classes), "encoder": saved_encoder}
+
+    graph: Graph
+    classes: NDArray[Any] | None
+    encoder: Encoder | None
+
+    @property
+    def version(self) -> int:
+        """The oldest version of the format that can hold it."""
+        ops = {stock_class(node.op).__name__ for node in self.graph.nodes}
+        return 1 if ops <= _OPS_OF_VERSION_1 and _source(self.graph) else 2
+
+    def to_json(self) -> dict[str, Any]:
+        saved: dict[str, Any] = {"model": to_json(_source(self.graph))}
+        if saved["model"] is None:
+            saved["nodes"] = [[it.name, to_json(it.op), [x.name for x in it.inputs]] for it in self.graph.nodes]
+        saved["input_shape"] = list(self.graph.input_shape)
+        return saved | {"classes": classes_to_json(self.classes), "encoder": encoder_to_json(self.encoder)}
+
+    @classmethod
+    def from_json(cls, saved: Any) -> Self:
+        encoder, graph, classes = (
+            encoder_from_json(saved["encoder"]),
+            _graph(saved),
+            classes_from_json(saved["classes"]),
+        )
+        if classes is not None and len(classes) > graph.output_shape[-1]:
+            raise ValueError(f"it lists {len(classes)} classes for {graph.output_shape[-1]} outputs")
+        check_fits(5 * graph.parameter_count + 8 * graph.output_count, "the model that it describes")
+        return cls(graph, classes, encoder)
 
 
-def description_from_json(saved: Any) -> tuple[Graph, NDArray[Any] | None, Any]:
-    encoder = None if saved["encoder"] is None else encoder_from_json(saved["encoder"])
-    graph, classes = graph_from_json(saved), classes_from_json(saved["classes"])
-    if classes is not None and len(classes) > graph.output_shape[-1]:
-        raise ValueError(f"it lists {len(classes)} classes for {graph.output_shape[-1]} outputs")
-    check_fits(5 * graph.parameter_count + 8 * graph.output_count, "the model that it describes")
-    return graph, classes, encoder
+def _source(graph: Graph) -> Layer | None:
+    return graph.source or written_down(graph).source
 
 
-def _serialized(network: Network) -> bytes:
-    graph = network._graph
-    arrays = params_to_arrays(graph, checked_parameters(graph, network.params), "params")
+def _graph(saved: Any) -> Graph:
+    if saved["model"] is not None:
+        return lay_out(from_json(saved["model"], Sequential), tuple(saved["input_shape"]))
+    first, nodes = Node.input(tuple(saved["input_shape"])), []
+    by_name = {first.name: first}
+    for name, op, inputs in saved["nodes"]:
+        nodes.append(Node(as_unicode(name), from_json(op, Op), [by_name[earlier] for earlier in inputs]))
+        by_name[name] = nodes[-1]
+    return Graph(first, nodes)
+
+
+def network_to_bytes(description: Description, params: Params) -> bytes:
+    graph = description.graph
+    arrays = params_to_arrays(graph, checked_parameters(graph, params), "params")
     for node in graph.nodes:
-        for key, array in network.params[node.name].items():
+        for key, array in params[node.name].items():
             if isinstance(key, Buffer):
                 continue
             if array.dtype.kind not in "biuf" or array.dtype.itemsize > 8:
                 raise TypeError(f"buffer {key} of layer {node.name!r} must hold real numbers, not {array.dtype}")
             arrays[f"user/{node.name}/{key}"] = array.astype(array.dtype.newbyteorder("="))
-    return container.serialized("network", description_to_json(graph, network.classes, network.encoder), arrays)
+    return container.serialized("network", description.to_json(), arrays, version=description.version)
 
 
-def save_network(network: Network, path: PathLike) -> None:
-    write_atomically(path, _serialized(network))
-
-
-def network_bytes(network: Network) -> int:
-    """The size of the file that `save_network` writes."""
-    return len(_serialized(network))
-
-
-def load_network(path: PathLike) -> Network:
-    """Open a file written by `Network.save`, by this release or an earlier one. No code in a file is ever run.
-
-    Raises ValueError, saying which, if the file is truncated, corrupted, another program's or from a newer release.
-    """
+def read_network(path: PathLike) -> tuple[Description, Params]:
     contents, arrays = container.read(path, "network")
     with container.blaming_file(path):
-        graph, classes, encoder = description_from_json(contents)
-        params = params_from_arrays(graph, arrays, "params")
+        description = Description.from_json(contents)
+        params = params_from_arrays(description.graph, arrays, "params")
         for name, array in arrays.items():
             if name.startswith("user/"):
                 layer, _, key = name.removeprefix("user/").rpartition("/")
                 if int(key) < len(Buffer):
                     raise ValueError(f"array {name!r} is not a user's buffer")
                 params[layer][int(key)] = array.copy()
-        return Network(graph, params, classes=classes, encoder=encoder)
+        return description, params

@@ -1,60 +1,85 @@
-"""A model's layers as JSON. Reading looks classes up in a fixed table, and their constructors check the rest."""
+"""Frozen values as JSON: layers, schedules, patterns, optimizers and the rest.
+
+The names of their classes and fields are a file format: add to them, never rename. Reading builds only this package's
+own classes, whose constructors check the rest.
+"""
 
 import dataclasses
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, get_origin
 
 from workbench._checks import as_unicode
-from workbench._graph.graph import Graph
-from workbench._ops.activations import LeakyReLU, ReLU, Sigmoid, Tanh
-from workbench._ops.containers import Residual, Sequential, lay_out
-from workbench._ops.dropout import Dropout
-from workbench._ops.linear import Conv, Dense
-from workbench._ops.norm import BatchNorm
-from workbench._ops.pool import AdaptiveAvgPool, AvgPool, MaxPool
-from workbench._ops.reshape import Flatten
-from workbench._values import Value, overridden, stock_class
-
-_LAYERS = {
-    kind.__name__: kind
-    for kind in (
-        *(Sequential, Residual, Dense, Conv, BatchNorm, Dropout, Flatten),
-        *(ReLU, LeakyReLU, Sigmoid, Tanh, MaxPool, AvgPool, AdaptiveAvgPool),
-    )
-}
+from workbench._pruning.criteria import MissingCriterion, function_name
+from workbench._pruning.patterns import NM, Block
+from workbench._pruning.pruning import Pruning
+from workbench._pruning.schedules import Schedule
+from workbench._pruning.select_channels import CHANNEL_RULE
+from workbench._values import Value, final_classes, overridden, stock_class
 
 
-def value_to_json(value: Any, kinds: Mapping[str, type]) -> Any:
+def to_json(value: Any) -> Any:
     """`{"type": class name, argument: ...}` with every argument, so that a new default cannot change an old file."""
-    if isinstance(value, tuple | list):
-        return [value_to_json(item, kinds) for item in value]
+    if isinstance(value, tuple | list | Mapping):
+        return [to_json(item) for item in (value.items() if isinstance(value, Mapping) else value)]
     if not isinstance(value, Value):
         return value
     kind = stock_class(value)
-    if kinds.get(kind.__name__) is not kind or overridden(value):
-        raise TypeError(f"a {type(value).__name__} cannot be saved: files hold only {', '.join(kinds)}")
-    arguments = {field.name: getattr(value, field.name) for field in dataclasses.fields(kind) if field.init}
-    return {"type": kind.__name__} | {key: value_to_json(item, kinds) for key, item in arguments.items()}
+    if kind.__name__ not in final_classes(kind) or overridden(value):
+        raise TypeError(
+            f"a {type(value).__name__} cannot be saved: files hold no code, only this package's own classes"
+        )
+    return {"type": kind.__name__} | {it.name: to_json(getattr(value, it.name)) for it in dataclasses.fields(kind)}
 
 
-def value_from_json(saved: Any, kinds: Mapping[str, type]) -> Any:
-    if isinstance(saved, list):
-        return tuple(value_from_json(item, kinds) for item in saved)
-    if isinstance(saved, str):
-        return as_unicode(saved)  # Earlier releases saved any name on a layer without parameters.
-    if not isinstance(saved, dict):
-        return saved
+def from_json(saved: Any, *bases: type[Value]) -> Any:
+    """Undo `to_json`, for a value whose class is under one of `bases`."""
+    kinds = {name: kind for base in bases for name, kind in final_classes(base).items()}
     if saved["type"] not in kinds:
         raise ValueError(f"type ({saved['type']!r:.60}) must be one of {', '.join(kinds)}")
-    return kinds[saved["type"]](**{key: value_from_json(item, kinds) for key, item in saved.items() if key != "type"})
+    kind = kinds[saved["type"]]
+    arguments = {name: _argument(item) for name, item in saved.items() if name != "type"}
+    mappings = {it.name: dict(arguments[it.name]) for it in dataclasses.fields(kind) if get_origin(it.type) is Mapping}
+    return kind(**arguments | mappings)
 
 
-def graph_to_json(graph: Graph) -> dict[str, Any]:
-    return {"model": value_to_json(graph.source, _LAYERS), "input_shape": list(graph.input_shape)}
+def _argument(saved: Any) -> Any:
+    if isinstance(saved, list):
+        return tuple(map(_argument, saved))
+    if isinstance(saved, str):
+        return as_unicode(saved)  # Earlier releases saved any name on a layer without parameters.
+    return from_json(saved, Value) if isinstance(saved, dict) else saved
 
 
-def graph_from_json(saved: Any) -> Graph:
-    model = value_from_json(saved["model"], _LAYERS)
-    if not isinstance(model, Sequential):
-        raise TypeError(f"its model ({model!r:.60}) must be a Sequential")
-    return lay_out(model, tuple(saved["input_shape"]))
+def pruning_to_json(pruning: Pruning | None) -> dict[str, Any] | None:
+    """Of a user's criterion only the name is kept."""
+    if pruning is None:
+        return None
+    criterion, allocation, pattern = pruning.criterion, pruning.allocation, pruning.pattern
+    return {
+        "schedule": to_json(pruning.schedule),
+        "criterion": criterion if isinstance(criterion, str) else {"function": function_name(criterion)},
+        "allocation": allocation if isinstance(allocation, str) else dict(allocation),
+        "pattern": pattern if isinstance(pattern, str) else to_json(pattern),
+        "exclude": list(pruning.exclude),
+        "min_density": pruning.min_density,
+    } | ({"channel_rule": CHANNEL_RULE} if pattern == "channel" else {})
+
+
+def pruning_from_json(obj: Any) -> Pruning | None:
+    """A `MissingCriterion` takes the place of a user's function."""
+    if obj is None:
+        return None
+    try:
+        criterion, pattern = obj["criterion"], obj["pattern"]
+        return Pruning(
+            from_json(obj["schedule"], Schedule),
+            criterion=criterion if isinstance(criterion, str) else MissingCriterion(str(criterion["function"])),
+            allocation=obj["allocation"],
+            pattern=pattern if isinstance(pattern, str) else from_json(pattern, Block, NM),
+            exclude=obj["exclude"],
+            min_density=obj["min_density"],
+        )
+    except KeyError as error:
+        raise ValueError(f"the saved pruning settings lack {error}") from None
+    except (TypeError, ValueError, OverflowError) as error:
+        raise ValueError(f"the saved pruning settings are not valid: {error}") from None

@@ -26,6 +26,8 @@ class Graph:
         """By name, the nodes that read a node's output: in order, and once for each time that they do."""
         self._by_name = {input.name: input}
         for node in self.nodes:
+            if not node.inputs:
+                raise ValueError(f"layer {node.name!r} must read the input or an earlier layer")
             for earlier in node.inputs:
                 if self._by_name.get(earlier.name) is not earlier:
                     raise ValueError(f"layer {node.name!r} reads {earlier.name!r}, which does not come before it")

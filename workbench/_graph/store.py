@@ -201,3 +201,5 @@ class ParamStore(MutableMapping[int, NDArray[Any]]):
 
 Params = dict[str, ParamStore]
 """The store of each node, by its name."""
+Key = tuple[str, Buffer]
+"""A parameter: its layer's name and its buffer."""

@@ -11,7 +11,7 @@ from workbench._graph.parameters import check_shapes
 from workbench._graph.store import Buffer
 from workbench._interop.feature_order import FeatureOrders
 from workbench._ops.linear import Conv
-from workbench._training.network import Network
+from workbench._training.network import Network, graph_of
 
 # A layer's numbers under PyTorch's names.
 Arrays = dict[str, NDArray[np.float32]]
@@ -41,7 +41,7 @@ class ChannelsFirstView:
                 f"network must be a Network, such as run.network or model.build(input_shape); "
                 f"got {type(network).__name__}"
             )
-        self.graph: Graph = network._graph
+        self.graph: Graph = graph_of(network)
         self._params = network.params
         check_shapes(self.graph, self._params)
         # These flattens must really move the channels last; the rest are absorbed by the weights that follow.

@@ -2,25 +2,19 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from workbench._forking import cached_property
+from workbench._pruning.policy import Probe
 
 Scores = NDArray[np.floating[Any]]
 Positions = NDArray[np.intp]
 
 _RANDOM_STREAM = 0x70727565  # keeps these draws apart from the others made from the run's seed
 _LARGEST_SCORE = 1e290  # infinite scores are clipped to this, so that a group's mean is a number
-
-
-class Probe(Protocol):
-    @property
-    def gradients(self) -> NDArray[np.float32]: ...
-    @property
-    def inputs(self) -> NDArray[np.float32]: ...
 
 
 def _read_only(array: NDArray[Any]) -> NDArray[Any]:
@@ -148,3 +142,22 @@ def live_scores(criterion: str | Callable[[ScoredLayer], ArrayLike], layer: Scor
     if missing := np.count_nonzero(np.isnan(scores)):
         raise ValueError(f"{culprit} gave a NaN score to {missing} of the {len(live)} live weights")
     return np.asarray(np.clip(scores.astype(np.float64), -_LARGEST_SCORE, _LARGEST_SCORE))
+
+
+@dataclass(frozen=True)
+class MissingCriterion:
+    """Holds the place of a user's function in a loaded run, which can then be read but not pruned further."""
+
+    name: str
+
+    def __call__(self, layer: object) -> Any:
+        raise ValueError(f"the function {self.name} is not stored with a run; give it to load_run as criterion=")
+
+    def __repr__(self) -> str:
+        return self.name
+
+
+def function_name(function: object) -> str:
+    if isinstance(function, MissingCriterion):
+        return function.name
+    return str(getattr(function, "__name__", type(function).__name__))

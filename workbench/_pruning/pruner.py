@@ -1,36 +1,29 @@
-"""A `Pruning` applied to one model for one run."""
+"""The policy that a `Pruning` stands for, on one model and for one run."""
 
+import dataclasses
 import math
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
 
 import numpy as np
-from numpy.typing import NDArray
 
 from workbench._forking import cached_property
 from workbench._graph.graph import Graph
+from workbench._graph.node import Marks
 from workbench._graph.store import Buffer
 from workbench._pruning.allocation import Allocation
-from workbench._pruning.criteria import Probe, ScoredLayer, live_scores, needs_probe
+from workbench._pruning.criteria import ScoredLayer, live_scores, needs_probe
 from workbench._pruning.patterns import NM, Block
+from workbench._pruning.policy import Decisions, Edit, MagnitudeCuts, Observable
 from workbench._pruning.preview import Preview, make_preview
 from workbench._pruning.pruning import Pruning
-from workbench._pruning.schedules import Floats, Ints
+from workbench._pruning.schedules import Floats, Ints, cut_steps, sparsities_at
 from workbench._pruning.select_blocks import BlockSelector
 from workbench._pruning.select_channels import ChannelSelector
 from workbench._pruning.select_weights import NMSelector, WeightSelector
-from workbench._pruning.selection import Forecast, Live, Mask, Selector
+from workbench._pruning.selection import Forecast, Live, Selector
 
 _NOTABLE_SHORTFALL = 0.005  # whole groups rarely meet a target exactly; a smaller miss is left to the preview
 _NOTABLE_CHANNEL_SHORTFALL = 0.05  # one neuron of a small layer is several percent
-
-
-@dataclass(frozen=True)
-class Cut:
-    masks: dict[str, Mask]
-    """The new masks of the layers that changed."""
-    cleared: dict[tuple[str, Buffer], Mask]
-    """Marks the biases, scales and shifts of removed channels."""
 
 
 def _check_names(argument: str, names: Iterable[str], valid: list[str]) -> None:
@@ -46,7 +39,7 @@ class Pruner:
     """`masks` are those at step 0. A cut depends only on its arguments, the seed and the step."""
 
     def __init__(
-        self, pruning: Pruning, graph: Graph, masks: Mapping[str, Mask], *, total_steps: int, seed: int
+        self, pruning: Pruning, graph: Graph, masks: Mapping[str, Marks], *, total_steps: int, seed: int
     ) -> None:
         self.pruning, self.total_steps, self.seed = pruning, total_steps, seed
         self._weighted = [node.name for node in graph.weighted]
@@ -71,9 +64,8 @@ class Pruner:
         self._floors: Ints = np.minimum(floors, start)
         self._selector = self._make_selector(graph, [masks[name] for name in self.layers])
         self._held_at = {name: int(floor) for name, floor in zip(self.layers, self._floors, strict=True)}
-        self.needs_probe = needs_probe(pruning.criterion)
 
-    def _make_selector(self, graph: Graph, masks: list[Mask]) -> Selector:
+    def _make_selector(self, graph: Graph, masks: list[Marks]) -> Selector:
         pattern, allocation = self.pruning.pattern, self.pruning.allocation
         if isinstance(pattern, NM):
             return NMSelector(self._allocation, self._floors, pattern, masks)
@@ -92,12 +84,12 @@ class Pruner:
         return selector
 
     @cached_property
-    def cut_steps(self) -> Ints:
-        return self.pruning.schedule._cut_steps(self.total_steps)
+    def steps(self) -> Ints:
+        return cut_steps(self.pruning.schedule, self.total_steps)
 
     @cached_property
     def _sparsities(self) -> Floats:
-        return self.pruning.schedule._sparsities(self.cut_steps)
+        return sparsities_at(self.pruning.schedule, self.steps)
 
     @cached_property
     def _wanted(self) -> Ints:
@@ -109,29 +101,37 @@ class Pruner:
         return int(self._allocation.wanted(np.array([self.pruning.schedule.final_sparsity]))[0])
 
     @property
-    def cut_groups(self) -> tuple[dict[str, int], ...]:
-        """The layers that the compiled cut ranks together, with their floors; () if cuts are made in Python."""
+    def magnitude_cuts(self) -> MagnitudeCuts | None:
         if self.pruning.criterion != "magnitude" or self.pruning.pattern != "unstructured":
-            return ()
+            return None
         floors = dict(zip(self.layers, self._floors.tolist(), strict=True))
-        return (floors,) if self._allocation.is_global else tuple({name: floor} for name, floor in floors.items())
+        groups = [floors] if self._allocation.is_global else [{name: floor} for name, floor in floors.items()]
+        return MagnitudeCuts(groups, self._alive_targets)
 
-    def alive_targets(self, steps: Ints) -> Ints:
-        """The weights to keep in each of `cut_groups` at these cuts: (steps, groups)."""
-        sparsities = self.pruning.schedule._sparsities(np.asarray(steps, np.int64))
+    def _alive_targets(self, first: int, stop: int) -> Ints:
+        cuts = slice(*self.steps.searchsorted((first, stop)))
+        targets = np.full((stop - first, 1 if self._allocation.is_global else len(self.layers)), -1, np.int64)
         if self._allocation.is_global:
-            return np.maximum(self._allocation.wanted(sparsities), int(self._floors.sum()))[:, None]
-        return self._allocation.quotas(sparsities, self._floors)
+            targets[self.steps[cuts] - first, 0] = np.maximum(self._wanted[cuts], self._floors.sum())
+        elif cuts.start < cuts.stop:
+            targets[self.steps[cuts] - first] = self._allocation.quotas(self._sparsities[cuts], self._floors)
+        return targets
 
-    def cut(
-        self, step: int, weights: Mapping[str, tuple[NDArray[np.float32], Mask]], probe: Mapping[str, Probe] | None
-    ) -> Cut:
-        """The cut of `step`, which is one of `cut_steps`."""
-        index = int(np.searchsorted(self.cut_steps, step))
+    @property
+    def decisions(self) -> Decisions:
+        """Its masks only shrink, so under one rule a cut is decided by its count and by whether it is final."""
+        rule = [getattr(self.pruning, it.name) for it in dataclasses.fields(self.pruning) if it.name != "schedule"]
+        final = (self._wanted == self._finally_wanted) & isinstance(self._selector, BlockSelector)
+        cuts_any = np.diff(self._wanted, prepend=self._start_alive) < 0
+        return Decisions((self.seed, rule), np.column_stack([self.steps, self._wanted, final])[cuts_any])
+
+    def edit(self, session: Observable, step: int, batch: Ints) -> Edit:
+        weights, index = session.weights(), int(np.searchsorted(self.steps, step))
         wanted = int(self._wanted[index])
         alive = sum(np.count_nonzero(weights[name][1]) for name in self.layers)
         if wanted >= alive or (index > 0 and wanted == self._wanted[index - 1]):
-            return Cut({}, {})
+            return Edit()
+        probe = session.probe(step, batch) if needs_probe(self.pruning.criterion) else None
         layers = []
         for name in self.layers:
             values, mask = weights[name]
@@ -142,7 +142,7 @@ class Pruner:
         for held in selection.held:  # only for `floor_warnings`: a count alone does not show a floor of whole groups
             count = int(np.count_nonzero(selection.masks.get(held, layers[held].mask)))
             self._held_at[self.layers[held]] = max(count, self._held_at[self.layers[held]])
-        return Cut({self.layers[layer]: mask for layer, mask in selection.masks.items()}, selection.cleared)
+        return Edit({self.layers[layer]: mask for layer, mask in selection.masks.items()}, selection.cleared)
 
     def floor_warnings(self, alive: Mapping[str, int]) -> list[str]:
         """A message for each layer that pruning has taken down to its floor; the same one however often asked."""
@@ -164,7 +164,7 @@ class Pruner:
 
     @cached_property
     def _forecast(self) -> Forecast:
-        if not len(self.cut_steps):
+        if not len(self.steps):
             return Forecast(np.zeros(0, np.int64), set())
         return self._selector.forecast(self._sparsities, self._wanted == self._finally_wanted)
 
@@ -207,7 +207,7 @@ class Pruner:
     def preview(self) -> Preview:
         forecast, pattern = self._forecast, self.pruning.pattern
         warnings = self._shortfall_warnings(notable_only=False) + self._bottleneck_warnings()
-        if len(self.cut_steps) and self.cut_steps[-1] == self.total_steps:
+        if len(self.steps) and self.steps[-1] == self.total_steps:
             warnings.append(
                 f"The last cut is at the run's end (step {self.total_steps}): no steps are left to recover."
             )
@@ -221,23 +221,4 @@ class Pruner:
                 )
         if forecast.doubt:
             warnings.append(f"These counts are estimates, as they cannot be known beforehand: {forecast.doubt}.")
-        return make_preview(self.cut_steps, forecast.alive, self.weight_count, self._start_alive, warnings)
-
-
-def _effective_cuts(pruner: Pruner | None) -> Ints:
-    """A row for each cut that asks for more than the last: its step, its count, and whether it is final."""
-    if pruner is None:
-        return np.zeros((0, 3), np.int64)
-    wanted = pruner._wanted
-    final = (wanted == pruner._finally_wanted) & (not isinstance(pruner._selector, WeightSelector | ChannelSelector))
-    return np.column_stack([pruner.cut_steps, wanted, final])[np.diff(wanted, prepend=pruner._start_alive) < 0]
-
-
-def first_difference(a: Pruner | None, b: Pruner | None) -> int | None:
-    """The first step at which two pruners of one model may cut differently; None if they never do."""
-    cuts_a, cuts_b = _effective_cuts(a), _effective_cuts(b)
-    shared = 0
-    if a and b and a.seed == b.seed and a.pruning.replace(schedule=b.pruning.schedule) == b.pruning:
-        both = min(len(cuts_a), len(cuts_b))
-        shared = int(np.append((cuts_a[:both] != cuts_b[:both]).any(axis=1), True).argmax())
-    return min((int(cuts[shared, 0]) for cuts in (cuts_a, cuts_b) if shared < len(cuts)), default=None)
+        return make_preview(self.steps, forecast.alive, self.weight_count, self._start_alive, warnings)

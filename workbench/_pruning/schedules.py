@@ -307,6 +307,14 @@ class Piecewise(_Stairs):
         return np.array(list(self.points), np.int64), np.array(list(self.points.values()))
 
 
+def cut_steps(schedule: Schedule, last_step: int) -> Ints:
+    return schedule._cut_steps(last_step)
+
+
+def sparsities_at(schedule: Schedule, steps: Ints) -> Floats:
+    return schedule._sparsities(steps)
+
+
 def spelt_out(schedule: Schedule) -> Schedule:
     """The schedule itself or, for a user's subclass that changes the curve, the `Piecewise` with the same cuts.
 
@@ -327,11 +335,6 @@ def spelt_out(schedule: Schedule) -> Schedule:
         raise ValueError(f"schedule ({name}): {error}") from error
 
 
-SCHEDULES: dict[str, type[Schedule]] = {
-    kind.__name__: kind for kind in (Cubic, Linear, Polynomial, OneShot, Iterative, Piecewise)
-}
-
-
 def scaled(schedule: Schedule, final_sparsity: float) -> Schedule:
     """Keep the schedule's steps, and its other sparsities in proportion to the final one."""
 
@@ -345,3 +348,6 @@ def scaled(schedule: Schedule, final_sparsity: float) -> Schedule:
     if initial_sparsity := getattr(schedule, "initial_sparsity", 0.0):
         return schedule.replace(final_sparsity=final_sparsity, initial_sparsity=in_proportion(initial_sparsity))
     return schedule.replace(final_sparsity=final_sparsity)
+
+
+SCHEDULES = {kind.__name__: kind for kind in (Cubic, Linear, Polynomial, OneShot, Iterative, Piecewise)}

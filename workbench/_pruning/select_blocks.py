@@ -8,11 +8,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from workbench._forking import cached_property
+from workbench._graph.node import Marks
 from workbench._pruning.allocation import Allocation
 from workbench._pruning.criteria import Positions
 from workbench._pruning.patterns import Block
 from workbench._pruning.schedules import Floats, Ints
-from workbench._pruning.selection import Forecast, Live, Mask, Selection, Selector
+from workbench._pruning.selection import Forecast, Live, Selection, Selector
 
 
 class _Blocks:
@@ -26,7 +27,7 @@ class _Blocks:
         self.room = room
         self.held: set[int] = set()
 
-    def _queue(self, among: Mask, count: int | None) -> Positions:
+    def _queue(self, among: Marks, count: int | None) -> Positions:
         """The weakest `count` blocks or more, weakest first; of equal scores the last first."""
         blocks = np.flatnonzero(among)[::-1]
         scores = self.scores[blocks]
@@ -63,12 +64,12 @@ class _Blocks:
 
 
 class BlockSelector(Selector):
-    def __init__(self, allocation: Allocation, floors: Ints, pattern: Block, masks: Sequence[Mask]) -> None:
+    def __init__(self, allocation: Allocation, floors: Ints, pattern: Block, masks: Sequence[Marks]) -> None:
         super().__init__(allocation, floors)
         self._pattern = pattern
         self._start_masks = masks
 
-    def _block_shape(self, mask: Mask) -> tuple[int, int]:
+    def _block_shape(self, mask: Marks) -> tuple[int, int]:
         return min(self._pattern.rows, len(mask)), min(self._pattern.cols, mask[0].size)
 
     def _block_sums(self, values: NDArray[Any], dtype: type) -> NDArray[Any]:
@@ -84,7 +85,7 @@ class BlockSelector(Selector):
         scores.reshape(-1)[layer.positions] = layer.scores
         return self._block_sums(scores, np.float64)
 
-    def _masked(self, mask: Mask, alive: Mask) -> Mask:
+    def _masked(self, mask: Marks, alive: Marks) -> Marks:
         (height, width), rows, columns = self._block_shape(mask), len(mask), mask[0].size
         grid = alive.reshape(-(-rows // height), -1).repeat(width, axis=1).repeat(height, axis=0)
         return mask & grid[:rows, :columns].reshape(mask.shape)
@@ -125,7 +126,7 @@ class BlockSelector(Selector):
                     blocks.held.add(index)
         return Selection(masks, blocks.held)
 
-    def forecast(self, sparsities: Floats, final: Mask) -> Forecast:
+    def forecast(self, sparsities: Floats, final: Marks) -> Forecast:
         allocation = self.allocation
         every_size = {size for sizes in self._start_sizes for size in sizes}
         alive = np.maximum(_rounded_up(allocation.wanted(sparsities), math.gcd(*every_size) or 1), self._least.sum())

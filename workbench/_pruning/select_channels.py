@@ -8,19 +8,22 @@ import numpy as np
 from workbench._forking import cached_property
 from workbench._graph.channels import Channels, trace_channels
 from workbench._graph.graph import Graph
-from workbench._graph.node import Node
+from workbench._graph.node import Marks, Node
 from workbench._graph.store import Buffer
 from workbench._graph.ties import Units
 from workbench._pruning.allocation import Allocation
 from workbench._pruning.bottlenecks import bottlenecks
 from workbench._pruning.schedules import Floats, Ints
-from workbench._pruning.selection import Forecast, Live, Mask, Selection, Selector
+from workbench._pruning.selection import Forecast, Live, Selection, Selector
+
+CHANNEL_RULE = 2
+"""Numbers the ways in which releases have chosen channels. A file that does not say was pruned by the first."""
 
 
 class _Tally:
     """One layer's live weights, counted by the unit that they make (rows) and the unit that they read (columns)."""
 
-    def __init__(self, mask: Mask, rows: Units, columns: Units | None) -> None:
+    def __init__(self, mask: Marks, rows: Units, columns: Units | None) -> None:
         counts = mask.reshape(len(mask), -1, mask.shape[-1]).sum(axis=1, dtype=np.int32)
         counts, self.rows = _merged(counts, rows)
         merged, self.columns = _merged(counts.T, np.array([-1]) if columns is None else columns)
@@ -65,7 +68,7 @@ class _Family:
 class _Removal:
     """Takes units one at a time: the weakest of the family whose turn it is. The scores have no say in the turns."""
 
-    def __init__(self, selector: "ChannelSelector", masks: Sequence[Mask], scores: Floats | None) -> None:
+    def __init__(self, selector: "ChannelSelector", masks: Sequence[Marks], scores: Floats | None) -> None:
         self._selector = selector
         self.tallies = [_Tally(mask, *units) for mask, units in zip(masks, selector.layer_units, strict=True)]
         self.alive = [int(tally.counts.sum()) for tally in self.tallies]
@@ -131,7 +134,7 @@ class ChannelSelector(Selector):
     """Even a final cut stops at the first unit that does not fit: cheaper ones would empty a small layer for little."""
 
     def __init__(
-        self, allocation: Allocation, floors: Ints, graph: Graph, nodes: Sequence[Node], masks: Sequence[Mask]
+        self, allocation: Allocation, floors: Ints, graph: Graph, nodes: Sequence[Node], masks: Sequence[Marks]
     ) -> None:
         super().__init__(allocation, floors)
         self._graph, self._start_masks = graph, masks
@@ -188,7 +191,7 @@ class ChannelSelector(Selector):
         cleared = {(name, key): gone[self.channels.outputs[name]] for name, key in self._cleared_with_unit}
         return Selection(masks, removal.held, {key: entries for key, entries in cleared.items() if entries.any()})
 
-    def forecast(self, sparsities: Floats, final: Mask) -> Forecast:
+    def forecast(self, sparsities: Floats, final: Marks) -> Forecast:
         """Units of one family are alike, and earlier cuts only pause the sequence, so one pass gives every count."""
         start = int(self.allocation.start.sum())
         surpluses = start - self.allocation.wanted(sparsities)

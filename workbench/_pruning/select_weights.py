@@ -5,27 +5,28 @@ from collections.abc import Sequence
 import numpy as np
 
 from workbench._forking import cached_property
+from workbench._graph.node import Marks
 from workbench._pruning.allocation import Allocation
 from workbench._pruning.criteria import Positions, Scores
 from workbench._pruning.patterns import NM
 from workbench._pruning.schedules import Floats, Ints
-from workbench._pruning.selection import Forecast, Live, Mask, Selection, Selector
+from workbench._pruning.selection import Forecast, Live, Selection, Selector
 
 
-def weakest(scores: Scores, count: int) -> Mask:
+def weakest(scores: Scores, count: int) -> Marks:
     """Marks the `count` lowest scores. Of equal scores the last go first."""
     if count <= 0 or count >= len(scores):
         return np.full(len(scores), count > 0)
     threshold = np.partition(scores, count - 1)[count - 1]
-    chosen: Mask = scores <= threshold
+    chosen: Marks = scores <= threshold
     if spared := np.count_nonzero(chosen) - count:
         chosen[np.flatnonzero(scores == threshold)[:spared]] = False
     return chosen
 
 
-def weakest_overall(scores: Sequence[Scores], count: int, limits: Sequence[int]) -> list[Mask]:
+def weakest_overall(scores: Sequence[Scores], count: int, limits: Sequence[int]) -> list[Marks]:
     """Marks the `count` lowest scores of all layers, but no more in a layer than its limit."""
-    chosen: dict[int, Mask] = {}
+    chosen: dict[int, Marks] = {}
     while contenders := [layer for layer in range(len(scores)) if layer not in chosen]:
         pooled = weakest(np.concatenate([scores[layer] for layer in contenders]), count)
         ends = np.cumsum([len(scores[layer]) for layer in contenders])
@@ -64,7 +65,7 @@ class WeightSelector(Selector):
                 masks[index].put(positions[index][chosen[index]], False)
         return Selection(masks)
 
-    def forecast(self, sparsities: Floats, final: Mask) -> Forecast:
+    def forecast(self, sparsities: Floats, final: Marks) -> Forecast:
         alive = np.maximum(self.allocation.wanted(sparsities), self.least.sum())
         at_least = self._ending_at(self.least, sparsities[-1])
         return Forecast(alive, {layer for layer in at_least if self.least[layer] == self.floors[layer]})
@@ -73,7 +74,7 @@ class WeightSelector(Selector):
 class NMSelector(WeightSelector):
     """Each group's best `keep` weights are safe; the others go one by one, as unstructured weights do."""
 
-    def __init__(self, allocation: Allocation, floors: Ints, pattern: NM, masks: Sequence[Mask]) -> None:
+    def __init__(self, allocation: Allocation, floors: Ints, pattern: NM, masks: Sequence[Marks]) -> None:
         super().__init__(allocation, floors)
         self._pattern = pattern
         self._start_masks = masks

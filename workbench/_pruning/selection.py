@@ -4,22 +4,20 @@ import abc
 from dataclasses import dataclass, field
 
 import numpy as np
-from numpy.typing import NDArray
 
+from workbench._graph.node import Marks
 from workbench._graph.store import Buffer
 from workbench._pruning.allocation import Allocation
 from workbench._pruning.bottlenecks import Bottleneck
 from workbench._pruning.criteria import Positions, Scores
 from workbench._pruning.schedules import Floats, Ints
 
-Mask = NDArray[np.bool_]
-
 
 @dataclass(frozen=True)
 class Live:
     """One layer's live weights at a cut: their flat positions, ascending, and their scores."""
 
-    mask: Mask
+    mask: Marks
     positions: Positions
     scores: Scores
 
@@ -28,11 +26,11 @@ class Live:
 class Selection:
     """Layers are known by their place among those being pruned."""
 
-    masks: dict[int, Mask]
+    masks: dict[int, Marks]
     """The new masks of the layers that changed."""
     held: set[int] = field(default_factory=set)
     """Layers that would have lost more but for their floor."""
-    cleared: dict[tuple[str, Buffer], Mask] = field(default_factory=dict)
+    cleared: dict[tuple[str, Buffer], Marks] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -62,7 +60,7 @@ class Selector(abc.ABC):
     def select(self, layers: list[Live], sparsity: float, final: bool) -> Selection: ...
 
     @abc.abstractmethod
-    def forecast(self, sparsities: Floats, final: Mask) -> Forecast:
+    def forecast(self, sparsities: Floats, final: Marks) -> Forecast:
         """The outcome of a run's cuts, of which there is at least one, without any scores."""
 
     def _surplus(self, layers: list[Live], sparsity: float) -> int:

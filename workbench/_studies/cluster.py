@@ -7,14 +7,13 @@ from concurrent.futures import Future
 from typing import Any, cast
 
 from workbench._extras import require
-from workbench._studies.executors import train_packed
-from workbench._studies.pickling import pack, unpack_outcome
+from workbench._studies.pickling import pack, train_packed, unpack_outcome
 from workbench._studies.plan import Job
 from workbench._studies.worker import Outcome, Worker
 from workbench._training.experiment import Experiment
 
 
-class DaskCrew:
+class DaskDispatcher:
     capacity, compiling = sys.maxsize, False
 
     def __init__(self, client: Any, bases: list[Experiment]) -> None:

@@ -5,14 +5,14 @@ import pickle
 import sys
 import tempfile
 import threading
-from collections.abc import Callable
 from concurrent.futures import Executor, Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, Protocol
 
 from workbench._forking import Lock
 from workbench._kernels.threads import thread_count
-from workbench._studies.pickling import pack, pack_outcome, unpack_outcome
+from workbench._studies.cluster import DaskDispatcher
+from workbench._studies.pickling import pack, train_packed, unpack_outcome
 from workbench._studies.plan import Job
 from workbench._studies.worker import Outcome, Worker
 from workbench._training.experiment import Experiment
@@ -20,8 +20,8 @@ from workbench._training.experiment import Experiment
 _UNKNOWN_SIZE = 32
 
 
-class Crew(Protocol):
-    """The workers of one study."""
+class Dispatcher(Protocol):
+    """Gets one study's jobs to its workers, and their outcomes back."""
 
     capacity: int
     """How many jobs to keep submitted."""
@@ -54,17 +54,15 @@ def _is_dask_client(executor: object) -> bool:
     return "distributed" in sys.modules and isinstance(executor, sys.modules["distributed"].Client)
 
 
-def hire(executor: Any, bases: list[Experiment], *, one_at_a_time: bool) -> Crew:
+def dispatcher_for(executor: Any, bases: list[Experiment], *, one_at_a_time: bool) -> Dispatcher:
     if executor is None:
         size = 1 if one_at_a_time else thread_count()
-        return ThreadCrew(ThreadPoolExecutor(size, thread_name_prefix="workbench-study"), bases, owned=True)
+        return ThreadDispatcher(ThreadPoolExecutor(size, thread_name_prefix="workbench-study"), bases, owned=True)
     if isinstance(executor, ThreadPoolExecutor):
-        return ThreadCrew(executor, bases, owned=False)
+        return ThreadDispatcher(executor, bases, owned=False)
     if isinstance(executor, Executor):
-        return ProcessCrew(executor, bases)
-    from workbench._studies.cluster import DaskCrew
-
-    return DaskCrew(executor, bases)
+        return ProcessDispatcher(executor, bases)
+    return DaskDispatcher(executor, bases)
 
 
 def _size(executor: Executor) -> int:
@@ -76,7 +74,7 @@ def _threads_each(capacity: int, unfinished: int) -> int:
     return max(1, thread_count() // min(capacity, unfinished))
 
 
-class ThreadCrew:
+class ThreadDispatcher:
     """Threads of this process: nothing is copied. The kernels release the GIL, so the runs really do overlap."""
 
     def __init__(self, executor: ThreadPoolExecutor, bases: list[Experiment], *, owned: bool) -> None:
@@ -112,7 +110,7 @@ class ThreadCrew:
             self._executor.shutdown(cancel_futures=True)
 
 
-class ProcessCrew:
+class ProcessDispatcher:
     """Other processes, which each read the data once, from a temporary file, and keep it between jobs.
 
     An executor cannot address a particular worker. So one that cannot see the file (it is on another machine) says
@@ -145,10 +143,6 @@ class ProcessCrew:
 
     def close(self) -> None:
         self._folder.cleanup()
-
-
-def train_packed(worker: Worker, packed_job: bytes, threads: int, keep_going: Callable[[float], bool]) -> bytes:
-    return pack_outcome(worker.train(pickle.loads(packed_job), threads, keep_going))
 
 
 # In a worker process: what the last studies sent. Two, so that two studies can take turns on one pool.

@@ -1,9 +1,9 @@
 """The part of a sweep or a search by which the user stops it, waits for it and prints it."""
 
 from abc import ABC, abstractmethod
+from functools import partial
 from typing import Self
 
-from workbench._studies.progress import StudyReport
 from workbench._studies.study import Study
 
 _MOST_MESSAGES = 10
@@ -22,21 +22,9 @@ class Handle(ABC):
         self._study.wait()
         return self
 
-    @property
-    def _status(self) -> str:
-        return self._study.status
-
-    @property
-    def _error(self) -> BaseException | None:
-        return self._study.error
-
-    @property
-    def _messages(self) -> list[str]:
-        return list(self._study.messages)
-
-    @property
-    def _progress(self) -> StudyReport:
-        return self._study.tally.report
+    @abstractmethod
+    def _train(self) -> bool:
+        """Do all its training. False if it was stopped first."""
 
     @abstractmethod
     def _headline(self) -> str: ...
@@ -46,10 +34,26 @@ class Handle(ABC):
         """What the results so far show, in sentences."""
 
     def _conclusion(self) -> str:
-        messages = self._messages
+        messages = list(self._study.messages)
         if len(messages) > _MOST_MESSAGES:
             messages[_MOST_MESSAGES:] = [f"(and {len(messages) - _MOST_MESSAGES} more)"]
         return "\n".join(filter(None, [self._verdict(), *messages]))
 
     def __repr__(self) -> str:
         return f"{self._headline()}\n{self._conclusion()}".rstrip()
+
+
+def start(handle: Handle, title: str, *, background: bool) -> None:
+    study_of(handle).start(title, partial(train, handle), handle._conclusion, background=background)
+
+
+def train(handle: Handle) -> bool:
+    return handle._train()
+
+
+def study_of(handle: Handle) -> Study:
+    return handle._study
+
+
+def verdict_of(handle: Handle) -> str:
+    return handle._verdict()

@@ -5,11 +5,12 @@ cloudpickle carries functions and classes defined in a notebook, which the worke
 
 import io
 import pickle
+from collections.abc import Callable
 from typing import Any
 
 import cloudpickle
 
-from workbench._studies.worker import Outcome
+from workbench._studies.worker import Outcome, Worker
 from workbench._training.experiment import Experiment
 
 
@@ -53,3 +54,7 @@ def unpack_outcome(packed: bytes, experiment: Experiment) -> Outcome:
 
     outcome: Outcome = Unpacker(io.BytesIO(packed)).load()
     return outcome
+
+
+def train_packed(worker: Worker, packed_job: bytes, threads: int, keep_going: Callable[[float], bool]) -> bytes:
+    return pack_outcome(worker.train(pickle.loads(packed_job), threads, keep_going))

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from workbench._checks import whole_number
 from workbench._pruning.pruning import Pruning
 from workbench._training.experiment import Experiment
-from workbench._training.serial import experiment_key
+from workbench._training.folder import experiment_key
 
 Label = str | int | float
 

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 from workbench._checks import whole_number
 from workbench._pruning.pruning import Pruning
-from workbench._studies.handle import Handle
+from workbench._studies.handle import Handle, start, train, verdict_of
 from workbench._studies.plan import Job, Label, Plan, Variant, checked_experiment, make_plan
 from workbench._studies.progress import Progress
 from workbench._studies.search_space import Proposer, shape_of
@@ -98,7 +98,7 @@ class Search(Handle):
         """Keep the figures and let the run go: a long search would otherwise hold hundreds of networks."""
         self._metrics[job.label, job.seed] = outcome.metrics
 
-    def _search(self) -> bool:
+    def _train(self) -> bool:
         original = self._plan.variants["original"]
         assert original.pruning is not None
         for first in range(0, self._trials, _TRIALS_A_ROUND):
@@ -111,10 +111,10 @@ class Search(Handle):
                 self._proposer.learn(row["trial"], row["val_loss"])
         rivals: dict[Label, Variant] = {"original": original, "best": Variant(original.base, self.best.pruning)}
         self._confirmation = Sweep(replace(self._plan, variants=rivals, seeds=_fresh(self._plan.seeds)), self._study)
-        return self._confirmation._train()
+        return train(self._confirmation)
 
     def _headline(self) -> str:
-        return f"Search, {self._status}: {len(self._rows())} of {self._trials} trials"
+        return f"Search, {self._study.status}: {len(self._rows())} of {self._trials} trials"
 
     def _verdict(self) -> str:
         winner = self._winner()
@@ -125,7 +125,7 @@ class Search(Handle):
         found = f"Best: trial {winner}, {self._prunings[winner].schedule!r}."
         if self._confirmation is None:
             return f"{found}\nIt has not been confirmed on fresh seeds, so its lead may be luck."
-        return f"{found}\nOn fresh seeds, {self._confirmation._verdict()}"
+        return f"{found}\nOn fresh seeds, {verdict_of(self._confirmation)}"
 
 
 def _fresh(seeds: list[int]) -> list[int]:
@@ -165,5 +165,5 @@ def search(
     runs = trials * len(plan.seeds) + 2 * len(_fresh(plan.seeds))
     study = Study(plan, runs, executor=executor, directory=directory, progress=progress)
     result = Search(experiment, plan, study, trials, proposer)
-    study.start("Search", result._search, result._conclusion, background=background)
+    start(result, "Search", background=background)
     return result

@@ -8,14 +8,13 @@ from typing import TYPE_CHECKING, Any
 
 from workbench._checks import one_of, real_number
 from workbench._pruning.pruning import Pruning
-from workbench._studies.handle import Handle
+from workbench._studies.handle import Handle, start
 from workbench._studies.plan import Job, Label, Plan, checked_experiment, make_plan
 from workbench._studies.progress import Progress
 from workbench._studies.statistics import compare_in_words, higher_is_better, summarize
 from workbench._studies.study import Study
 from workbench._studies.worker import METRICS, Outcome
-from workbench._training.experiment import Experiment
-from workbench._training.run import Run
+from workbench._training.experiment import Experiment, Run
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -120,7 +119,7 @@ class Sweep(Handle):
 
     def _headline(self) -> str:
         planned = len(self._plan.variants) * len(self._plan.seeds)
-        return f"Sweep, {self._status}: {len(self._outcomes)} of {planned} runs"
+        return f"Sweep, {self._study.status}: {len(self._outcomes)} of {planned} runs"
 
 
 def sweep(
@@ -145,5 +144,5 @@ def sweep(
     plan = make_plan(checked_experiment(experiment), variants, seeds)
     study = Study(plan, len(plan.jobs()), executor=executor, directory=directory, progress=progress)
     result = Sweep(plan, study)
-    study.start("Sweep", result._train, result._conclusion, background=background)
+    start(result, "Sweep", background=background)
     return result

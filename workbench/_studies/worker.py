@@ -6,14 +6,14 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
-from workbench._files.network import network_bytes
 from workbench._forking import Lock
 from workbench._graph.cost import live_multiplies
 from workbench._kernels.threads import thread_limit
 from workbench._studies.plan import Job
-from workbench._training.errors import DivergedError
-from workbench._training.experiment import Experiment
-from workbench._training.run import Run
+from workbench._training.control import train_quietly
+from workbench._training.experiment import Experiment, Run, branched, record_of, setup_of
+from workbench._training.network import graph_of, network_bytes
+from workbench._training.record import DivergedError
 
 METRICS = ("sparsity", "val_loss", "val_accuracy", "multiplies", "file_bytes", "seconds")
 
@@ -33,17 +33,18 @@ class Outcome:
 
 
 def measure(run: Run) -> Outcome:
-    if run._error is not None:
-        return Outcome(run, "failed", failure=str(run._error), diverged=isinstance(run._error, DivergedError))
+    record = record_of(run)
+    if (error := record.task.error) is not None:
+        return Outcome(run, "failed", failure=str(error), diverged=isinstance(error, DivergedError))
     if run.status != "finished":
         return Outcome(run, run.status)
     history, network = run.history, run.network
     metrics = {name: float(history[name].iloc[-1]) for name in ("sparsity", "val_loss", "val_accuracy")}
-    metrics["multiplies"] = live_multiplies(network._graph, network.params)
+    metrics["multiplies"] = live_multiplies(graph_of(network), network.params)
     metrics["file_bytes"] = network_bytes(network)
     metrics["seconds"] = float(history["seconds"].sum())
-    said_before = run.experiment._start_warnings()
-    return Outcome(run, "finished", metrics, warnings=tuple(text for text in run._warnings if text not in said_before))
+    said = record.setup.start_warnings()
+    return Outcome(run, "finished", metrics, warnings=tuple(text for text in record.warnings if text not in said))
 
 
 class Worker:
@@ -71,11 +72,11 @@ class Worker:
                 run.stop()
 
         on_report.compiling = compiling  # type: ignore[attr-defined]
-        on_report(None)
-        with thread_limit(threads):
-            run._train_quietly(on_report)
-        if run._error is not None:
-            run._drop_snapshots()
+        if keep_going(run.step / run.experiment.total_steps):
+            with thread_limit(threads):
+                train_quietly(record_of(run), run, on_report)
+        if run.status == "failed":
+            record_of(run).snapshots = ()
             return measure(run)
         # A copy has no snapshots, which would multiply the memory of every run in the study.
         return measure(copy.copy(run))
@@ -88,8 +89,8 @@ class Worker:
         family, pruning = (job.variant.base, job.seed), job.variant.pruning
         with self._lock:
             parents = self._parents.pop(family, [])
-            best = max(parents, key=lambda parent: parent._shared_steps(pruning), default=None)
-            run = Run(job.experiment(self._bases)) if best is None else best._branched(pruning)
+            best = max(parents, key=lambda parent: record_of(parent).shared_steps(pruning), default=None)
+            run = Run(job.experiment(self._bases)) if best is None else branched(best, pruning)
             # The run that stays dense longest has the most for any schedule, and the newest for one like itself.
             self._parents[family] = [max(parents, key=_dense_steps), run] if parents else [run]
             for stale in list(self._parents)[:-_SEEDS_KEPT]:
@@ -98,5 +99,5 @@ class Worker:
 
 
 def _dense_steps(run: Run) -> float:
-    first_cut = run.experiment._first_cut
+    first_cut = setup_of(run.experiment).first_cut
     return math.inf if first_cut is None else first_cut

@@ -1,38 +1,33 @@
-"""Everything that decides a run, as one frozen value."""
+"""`Experiment` and `Run`, the public faces of a `Setup` and a `RunRecord`. Each of the two leads to the other."""
 
 from __future__ import annotations
 
+import copy
 import dataclasses
-import math
+from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any, cast
 
-import numpy as np
-from numpy.typing import NDArray
-
-from workbench._checks import whole_number
 from workbench._data.dataset import Dataset
-from workbench._engines.native.plan import check_size
-from workbench._engines.protocol import State
 from workbench._files.atomic import PathLike
-from workbench._forking import cached_property
-from workbench._graph.graph import Graph
-from workbench._graph.parameters import checked_parameters, initial_params
-from workbench._graph.store import Buffer
-from workbench._ops.containers import Sequential, lay_out
-from workbench._pruning.preview import Preview, make_preview
-from workbench._pruning.pruner import Pruner
+from workbench._graph.parameters import checked_parameters
+from workbench._ops.containers import Sequential
+from workbench._pruning.preview import Preview
 from workbench._pruning.pruning import Pruning
-from workbench._pruning.schedules import Schedule
-from workbench._training.absent import AbsentData
-from workbench._training.fit import check_finite, check_fit, relabelling_warnings
+from workbench._training import control, tables
+from workbench._training.experiment_setup import Setup
 from workbench._training.network import Network
 from workbench._training.optimizers import AdamW, Optimizer
 from workbench._training.options import Progress
-from workbench._training.run import Run
+from workbench._training.record import DivergedError, RunRecord, Status
+from workbench._training.run_file import read_run, write_run
+from workbench._training.scoring import score
+from workbench._training.setup_json import reunited
 from workbench._training.steps import Steps
 
-_MAX_STEPS = 2**53
+if TYPE_CHECKING:
+    import pandas as pd
+    from matplotlib.figure import Figure
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -52,34 +47,7 @@ class Experiment:
     seed: int = 0
 
     def __post_init__(self) -> None:
-        self._check_types()
-        object.__setattr__(self, "seed", whole_number("seed", self.seed))
-        if isinstance(self.model, Network):
-            graph, classes, encoder = self.model._graph, self.model.classes, self.model.encoder
-            params = checked_parameters(graph, self.model.params)
-            object.__setattr__(self, "model", Network(graph, params, classes=classes, encoder=encoder))
-            check_finite(self.model)
-        if not isinstance(self.data, AbsentData):
-            check_fit(self._graph, self.data, self.steps.batch_size)
-            check_size(self._graph, self.steps.batch_size, training=True)
-        if self.total_steps > _MAX_STEPS:
-            raise ValueError(f"steps ({self.steps!r}) must come to at most 2**53 batches")
-        pruner = self._pruner  # building it checks the pruning against the model
-        if pruner is not None and not isinstance(self.data, AbsentData):
-            _ = pruner.cut_steps  # and this, that they are not too many
-
-    def _check_types(self) -> None:
-        rules: list[tuple[str, Any, str]] = [
-            ("model", Sequential | Network, "an nn.Sequential or a Network (for PyTorch, see interop.from_torch)"),
-            ("data", Dataset | AbsentData, "a Dataset, such as Dataset(x, y)"),
-            ("steps", Steps, "a Steps, such as Steps(superbatches=10)"),
-            ("optimizer", Optimizer, "one of optim.SGD(...), AdamW(...), RMSProp(...) and AdaGrad(...)"),
-            ("pruning", Pruning | None, "a Pruning or None"),
-        ]
-        for name, kinds, wanted in rules:
-            if not isinstance(value := getattr(self, name), kinds):
-                hint = "; write Pruning(schedule)" if name == "pruning" and isinstance(value, Schedule) else ""
-                raise TypeError(f"{name} ({value!r:.60}) must be {wanted}{hint}")
+        _take_on(self, _unchecked_setup(self).checked())
 
     def __repr__(self) -> str:
         fields = ", ".join(f"{field.name}={getattr(self, field.name)!r}" for field in dataclasses.fields(self))
@@ -91,7 +59,7 @@ class Experiment:
     @property
     def total_steps(self) -> int:
         """The number of batches in the whole run."""
-        return self.steps.superbatches * self._batches
+        return setup_of(self).total_steps
 
     def replace(self, **changes: Any) -> Experiment:
         """A new experiment with those arguments changed."""
@@ -117,63 +85,169 @@ class Experiment:
             background: Return at once, and train in another thread.
         """
         run = Run(self)
-        run._control.start(run, progress, until_step, checkpoint, background, is_new=True)
+        control.start(record_of(run), run, (progress, until_step, checkpoint, background), is_new=True)
         return run
 
     def preview(self) -> Preview:
         """What the pruning will do, without training: `.cuts`, `.final_sparsity` and `.warnings`."""
-        if self._pruner is not None:
-            return self._pruner.preview()
-        alive = sum(int(np.count_nonzero(mask)) for mask in self._start_masks().values())
-        return make_preview([], [], int(self._layer_sizes.sum()), alive, [])
+        return setup_of(self).preview()
 
-    @cached_property
-    def _graph(self) -> Graph:
-        return self.model._graph if isinstance(self.model, Network) else lay_out(self.model, self.data.input_shape)
 
-    @cached_property
-    def _train_size(self) -> int:
-        return self.data.train_size if isinstance(self.data, AbsentData) else len(self.data._train_samples)
+class Run:
+    """The training of one experiment, made by `Experiment.run`. It can be read from any thread while it trains.
 
-    @property
-    def _batches(self) -> int:
-        """Batches to a superbatch."""
-        return self.steps.batches_per_superbatch or self._train_size // self.steps.batch_size
+    A stop, a save or a branch never changes the result: the bits are those of an uninterrupted run.
+    """
 
-    @cached_property
-    def _pruner(self) -> Pruner | None:
-        if self.pruning is None:
-            return None
-        return Pruner(self.pruning, self._graph, self._start_masks(), total_steps=self.total_steps, seed=self.seed)
+    def __init__(self, experiment: Experiment, _start: RunRecord | None = None) -> None:
+        self._experiment, self._record = experiment, _start or RunRecord.new(setup_of(experiment))
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_record": self._record.paused()}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, _record=RunRecord(setup_of(state["_experiment"]), **state["_record"]))
+
+    def __repr__(self) -> str:
+        return f"<Run {self.status} at step {self.step} of {self.experiment.total_steps}>"
 
     @property
-    def _first_cut(self) -> int | None:
-        return int(self._pruner.cut_steps[0]) if self._pruner and len(self._pruner.cut_steps) else None
+    def experiment(self) -> Experiment:
+        """What is being trained."""
+        return self._experiment
 
-    def _with_pruning(self, pruning: Pruning | None) -> Experiment:
-        changed = self.replace(pruning=pruning)
-        object.__setattr__(changed, "model", self.model)  # branches share one copy of a starting network
-        return changed
+    @property
+    def status(self) -> Status:
+        """One of "running", "finished", "stopped" and "failed"."""
+        return "running" if self._record.task.running else self._record.outcome
 
-    def _start_masks(self) -> dict[str, NDArray[np.bool_]]:
-        if isinstance(self.model, Network):
-            return {node.name: self.model.params[node.name][Buffer.MASK] for node in self._graph.weighted}
-        return {node.name: np.ones(node.parameter_shapes[Buffer.MASK], bool) for node in self._graph.weighted}
+    @property
+    def step(self) -> int:
+        """How many batches have trained."""
+        return self._record.log.step
 
-    @cached_property
-    def _layer_sizes(self) -> NDArray[np.int64]:
-        return np.array([math.prod(node.parameter_shapes[Buffer.WEIGHTS]) for node in self._graph.weighted], np.int64)
+    @property
+    def reused_steps(self) -> int:
+        """How many steps a branch took from its parent instead of training them; 0 for any other run."""
+        return self._record.reused_steps
 
-    @cached_property
-    def _counted(self) -> NDArray[np.bool_]:
-        """Which weighted layers count toward the run's sparsity."""
-        return np.array([self._pruner is None or node.name in self._pruner.layers for node in self._graph.weighted])
+    @property
+    def network(self) -> Network:
+        """A new copy of the network as of the last pause or superbatch end. Nothing that follows changes it."""
+        graph, data = self._record.setup.graph, self.experiment.data
+        params = checked_parameters(graph, self._record.latest.state.params)
+        return Network(graph, params, classes=data.classes, encoder=data.encoder)
 
-    def _initial_state(self) -> State:
-        if isinstance(self.model, Network):
-            return State(checked_parameters(self._graph, self.model.params))
-        return State(initial_params(self._graph, self.seed))
+    @property
+    def history(self) -> pd.DataFrame:
+        """A row for each finished superbatch: its mean loss, validation, sparsity, learning rate and speed."""
+        return tables.history(self._record.setup, self._record.log)
 
-    def _start_warnings(self) -> list[str]:
-        messages = list(self._pruner.start_warnings()) if self._pruner else []
-        return messages + (relabelling_warnings(self.model, self.data) if isinstance(self.model, Network) else [])
+    @property
+    def trace(self) -> pd.DataFrame:
+        """The run in at most 400 equal stretches: each one's last `step`, its mean `loss`, and the `sparsity` then."""
+        return tables.trace(self._record.setup, self._record.log)
+
+    @property
+    def layer_history(self) -> pd.DataFrame:
+        """The `sparsity` of each Dense and Conv `layer` at the end of each `superbatch`."""
+        return tables.layer_history(self._record.setup, self._record.log)
+
+    def stop(self) -> None:
+        """Ask the run to stop, and return at once. `wait` returns when it has."""
+        self._record.task.stop()
+
+    def wait(self) -> Run:
+        """Block until training ends, and raise what it raised. Ctrl-C stops the run."""
+        self._record.task.wait()
+        control.conclude(self._record)
+        return self
+
+    def resume(
+        self,
+        *,
+        progress: Progress = True,
+        until_step: int | None = None,
+        checkpoint: PathLike | None = None,
+        background: bool = False,
+    ) -> Run:
+        """Go on from `step`, with the options of `Experiment.run`, and return this run."""
+        control.start(self._record, self, (progress, until_step, checkpoint, background), is_new=False)
+        return self
+
+    def branch(
+        self,
+        pruning: Pruning | None,
+        *,
+        progress: Progress = True,
+        until_step: int | None = None,
+        checkpoint: PathLike | None = None,
+        background: bool = False,
+    ) -> Run:
+        """A new run, equal to `experiment.replace(pruning=pruning).run(...)`, that skips the steps both share."""
+        run = branched(self, pruning, until_step)
+        control.start(record_of(run), run, (progress, until_step, checkpoint, background), is_new=True)
+        return run
+
+    def evaluate(self, x: Any, y: Any) -> pd.Series[float]:
+        """The `loss` and `accuracy` (NaN for regression) of `network` on inputs `x` and labels `y`."""
+        import pandas as pd
+
+        loss, accuracy = score(self._record.setup, self._record.latest.state.params, x, y)
+        return pd.Series({"loss": loss, "accuracy": accuracy})
+
+    def plot(self) -> Figure:
+        """A figure of the loss, accuracy and sparsity, with the pruning window marked."""
+        from workbench._views.figures import plot_run
+
+        return plot_run(self)
+
+    def save(self, path: PathLike) -> None:
+        """Write the run as of its last pause or superbatch end, without the data. `load_run` opens it."""
+        write_run(self._record, path)
+
+
+def load_run(path: PathLike, data: Dataset | None = None, *, criterion: Callable[..., Any] | None = None) -> Run:
+    """Open a file written by `Run.save` or `checkpoint=`, by this release or an earlier one. No code in it is run.
+
+    Without `data` the run can be read, plotted and evaluated, but not trained. A user's criterion is not stored, so
+    training needs it again as `criterion`. Raises ValueError, saying which, if the file is truncated, corrupted,
+    another program's or from a newer release, or if `data` is not what the run was trained on.
+    """
+    record = read_run(path)
+    record.setup = reunited(record.setup, data, criterion).checked(copy_network=False)
+    run = Run(_take_on(object.__new__(Experiment), record.setup), record)
+    if isinstance(record.task.error, DivergedError):
+        record.task.error.run = run
+    return run
+
+
+def _unchecked_setup(experiment: Experiment) -> Setup:
+    return Setup(**{it.name: getattr(experiment, it.name) for it in dataclasses.fields(Setup)})
+
+
+def _take_on(experiment: Experiment, setup: Setup) -> Experiment:
+    vars(experiment).update({it.name: getattr(setup, it.name) for it in dataclasses.fields(Setup)}, _setup=setup)
+    return experiment
+
+
+def setup_of(experiment: Experiment) -> Setup:
+    if "_setup" not in vars(experiment):  # A copy or a pickle leaves it behind.
+        _take_on(experiment, _unchecked_setup(experiment))
+    return cast(Setup, vars(experiment)["_setup"])
+
+
+def record_of(run: Run) -> RunRecord:
+    return run._record
+
+
+def with_pruning(experiment: Experiment, pruning: Pruning | None) -> Experiment:
+    """Like `replace`, but the two share one copy of a starting network."""
+    setup = dataclasses.replace(setup_of(experiment), pruning=pruning)
+    return _take_on(copy.copy(experiment), setup.checked(copy_network=False))
+
+
+def branched(run: Run, pruning: Pruning | None, until_step: object = None) -> Run:
+    """A branch that has not started."""
+    experiment = with_pruning(run.experiment, pruning)
+    return Run(experiment, record_of(run).branched(setup_of(experiment), until_step))

@@ -1,17 +1,12 @@
 """Times one call to train: how many steps to ask of the engine at once, and what to report."""
 
-from __future__ import annotations
-
 import math
 from time import perf_counter
-from typing import TYPE_CHECKING
 
+from workbench._training.experiment_setup import Setup
 from workbench._training.log import Log
 from workbench._training.reports import BatchReport, SuperbatchReport
 from workbench._training.tables import history_columns
-
-if TYPE_CHECKING:
-    from workbench._training.experiment import Experiment
 
 _CALL_SECONDS = 0.05
 _REPORT_SECONDS = 0.03
@@ -20,8 +15,8 @@ _MAX_SAMPLES_A_CALL = 1 << 20
 
 
 class Meter:
-    def __init__(self, experiment: Experiment, first_step: int, end_step: int) -> None:
-        self._experiment, self._first_step, self._end_step = experiment, first_step, end_step
+    def __init__(self, setup: Setup, first_step: int, end_step: int) -> None:
+        self._setup, self._first_step, self._end_step = setup, first_step, end_step
         self._began = self._last_lap = perf_counter()
         self._compiled = False
         self._compile_seconds = 0.0
@@ -42,13 +37,13 @@ class Meter:
         elif steps:
             self._timed_steps += steps
             self._timed_seconds += seconds
-            most = min(_MAX_GROWTH * self.steps_per_call, _MAX_SAMPLES_A_CALL // self._experiment.steps.batch_size)
+            most = min(_MAX_GROWTH * self.steps_per_call, _MAX_SAMPLES_A_CALL // self._setup.steps.batch_size)
             self.steps_per_call = max(1, min(most, int(_CALL_SECONDS * steps / seconds)))
         return seconds
 
     def batch_report(self, log: Log) -> BatchReport | None:
         """None if this superbatch had one a moment ago."""
-        superbatch, batches = log.superbatches + 1, self._experiment._batches
+        superbatch, batches = log.superbatches + 1, self._setup.batches
         if self._reported[0] == superbatch and self._last_lap - self._reported[1] < _REPORT_SECONDS:
             return None
         self._reported = (superbatch, self._last_lap)
@@ -57,12 +52,12 @@ class Meter:
             step_seconds = self._timed_seconds / self._timed_steps
         else:
             step_seconds = max(self._last_lap - self._began, 1e-9) / (log.step - self._first_step)
-        speed = self._experiment.steps.batch_size / step_seconds
+        speed = self._setup.steps.batch_size / step_seconds
         return BatchReport(superbatch, done, batches, speed, (batches - done) * step_seconds)
 
     def superbatch_report(self, log: Log) -> SuperbatchReport:
         self._timed_steps, self._timed_seconds = 0, 0.0  # pruning makes each superbatch faster than the last
-        columns = history_columns(self._experiment, log, first_row=log.superbatches - 1)
+        columns = history_columns(self._setup, log, first_row=log.superbatches - 1)
         elapsed = perf_counter() - self._began
         step_seconds = (elapsed - self._compile_seconds) / max(1, log.step - self._first_step)
         return SuperbatchReport(

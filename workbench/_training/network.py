@@ -10,7 +10,8 @@ from workbench._data.inputs import model_inputs
 from workbench._data.tables.encoder import Encoder
 from workbench._engines.native.inference import Inference
 from workbench._engines.native.passes import EmptyPass, Pass
-from workbench._files.atomic import PathLike
+from workbench._files.atomic import PathLike, write_atomically
+from workbench._files.network import Description, network_to_bytes, read_network
 from workbench._forking import Lock
 from workbench._graph import cost
 from workbench._graph.compaction import compact
@@ -131,12 +132,10 @@ class Network:
         """
         import pandas as pd
 
-        from workbench._files.network import network_bytes
-
         shape = (whole_number("batch_size", batch_size, minimum=1), *self._graph.input_shape)
         check_fits(4 * int(np.prod(shape, dtype=object)), f"a batch of shape {shape}")
         batch = np.random.default_rng(0).random(shape, np.float32)
-        compacted = self.compact()._graph.weighted
+        compacted = graph_of(self.compact()).weighted
         figures = {
             "alive": sum(cost.alive_count(node, self.params) for node in self._graph.weighted),
             "multiplies": cost.live_multiplies(self._graph, self.params),
@@ -150,6 +149,26 @@ class Network:
 
     def save(self, path: PathLike) -> None:
         """Write one safetensors file, in which a pruned weight takes at most a bit. `load_network` opens it."""
-        from workbench._files.network import save_network
+        write_atomically(path, _as_file(self))
 
-        save_network(self, path)
+
+def load_network(path: PathLike) -> Network:
+    """Open a file written by `Network.save`, by this release or an earlier one. No code in a file is ever run.
+
+    Raises ValueError, saying which, if the file is truncated, corrupted, another program's or from a newer release.
+    """
+    (graph, classes, encoder), params = read_network(path)
+    return Network(graph, params, classes=classes, encoder=encoder)
+
+
+def graph_of(network: Network) -> Graph:
+    return network._graph
+
+
+def _as_file(network: Network) -> bytes:
+    return network_to_bytes(Description(graph_of(network), network.classes, network.encoder), network.params)
+
+
+def network_bytes(network: Network) -> int:
+    """The size of the file that `save` writes."""
+    return len(_as_file(network))

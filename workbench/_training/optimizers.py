@@ -171,3 +171,7 @@ class AdaGrad(Optimizer):
 
     def _rule(self) -> UpdateRule:
         return UpdateRule("adagrad", eps=1e-10)
+
+
+def update_rule(optimizer: Optimizer) -> UpdateRule:
+    return optimizer._rule()

@@ -1,21 +1,18 @@
 """The options of `run`, `resume` and `branch`, checked before anything trains."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from workbench._checks import flag, whole_number
+from workbench._data.unloaded import UnloadedData
 from workbench._files.atomic import PathLike, checked_destination
-from workbench._pruning.serial import MissingCriterion
-from workbench._training.absent import AbsentData
+from workbench._pruning.criteria import MissingCriterion
+from workbench._training.record import RunRecord
 from workbench._training.reports import Report
+from workbench._training.run_file import write_run
 from workbench._training.snapshots import Snapshot
-
-if TYPE_CHECKING:
-    from workbench._training.run import Run
 
 Progress = bool | Callable[[Report], object]
 
@@ -34,28 +31,28 @@ class Options:
         if callable(tell := getattr(self.report, "compiling", None)):
             tell()
 
-    def save_checkpoint(self, run: Run) -> None:
-        if self.checkpoint is not None and self._saved is not run._latest:
-            self._saved = run._latest
-            run.save(self.checkpoint)
+    def save_checkpoint(self, record: RunRecord) -> None:
+        if self.checkpoint is not None and self._saved is not record.latest:
+            self._saved = record.latest
+            write_run(record, self.checkpoint)
 
 
 def checked_options(
-    run: Run, progress: Progress, until_step: int | None, checkpoint: PathLike | None, background: bool
+    record: RunRecord, progress: Progress, until_step: int | None, checkpoint: PathLike | None, background: bool
 ) -> Options:
     if not isinstance(progress, bool) and not callable(progress):
         raise TypeError(f"progress ({progress!r}) must be True, False or a function that takes a report")
     flag("background", background)
-    step, total_steps = run.step, run.experiment.total_steps
+    step, total_steps = record.log.step, record.setup.total_steps
     if until_step is not None:
         until_step = whole_number("until_step", until_step)
         if not step <= until_step <= total_steps:
             raise ValueError(
                 f"until_step ({until_step}) must be between the run's step ({step}) and total_steps ({total_steps})"
             )
-    if isinstance(run.experiment.data, AbsentData):
-        run.experiment.data.refuse()
-    if (pruning := run.experiment.pruning) and isinstance(pruning.criterion, MissingCriterion) and not run._complete:
+    if isinstance(record.setup.data, UnloadedData):
+        record.setup.data.refuse()
+    if (pruning := record.setup.pruning) and isinstance(pruning.criterion, MissingCriterion) and not record.complete:
         raise ValueError(
             f"this run prunes with your function {pruning.criterion!r}, which is not stored in a file; "
             f"to train it, open it with load_run(path, data, criterion={pruning.criterion!r})"

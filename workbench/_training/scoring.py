@@ -1,22 +1,16 @@
 """Loss and accuracy on held-out samples, a piece at a time so that Stop need not wait for all of them."""
 
-from __future__ import annotations
-
-import math
 from collections.abc import Iterable, Iterator
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from workbench._data.inputs import model_inputs
 from workbench._data.part import Samples
 from workbench._data.targets import encode_targets
-from workbench._engines.native.inference import evaluate
 from workbench._graph.graph import Graph
-from workbench._graph.store import Buffer, Params
-
-if TYPE_CHECKING:
-    from workbench._training.experiment import Experiment
+from workbench._graph.store import Params
+from workbench._training.experiment_setup import Setup
 
 _WORK_A_PIECE = 3e9  # multiplies: under a tenth of a second
 _WORK_AN_OUTPUT = 32  # storing a value costs about as much as this many multiplies
@@ -25,7 +19,7 @@ _TILE = 64
 
 def pieces(graph: Graph, samples: Samples) -> Iterator[Samples]:
     """Sized by the model and never by a timing, which would change the last bits of the loss."""
-    multiplies = sum(math.prod(node.parameter_shapes[Buffer.WEIGHTS]) * node.positions for node in graph.weighted)
+    multiplies = sum(node.weight_count * node.positions for node in graph.weighted)
     work = multiplies + _WORK_AN_OUTPUT * graph.output_count
     size = _TILE * max(2, int(_WORK_A_PIECE / work / _TILE))
     for start in range(0, len(samples), size):
@@ -42,9 +36,9 @@ def pooled(scores: Iterable[tuple[int, float, float]]) -> tuple[float, float]:
     return float(loss / sum(sizes)), float(correct / sum(sizes))
 
 
-def score(experiment: Experiment, params: Params, x: Any, y: Any) -> tuple[float, float]:
+def score(setup: Setup, params: Params, x: Any, y: Any) -> tuple[float, float]:
     """Loss and accuracy on a user's own inputs and labels."""
-    graph, data = experiment._graph, experiment.data
+    graph, data = setup.graph, setup.data
     inputs, targets = model_inputs(x, data.encoder), encode_targets(y, data.classes)
     if len(inputs) == 0 or inputs.shape[1:] != graph.input_shape:
         raise ValueError(f"x must hold at least one sample of shape {graph.input_shape}, but has shape {inputs.shape}")
@@ -53,4 +47,4 @@ def score(experiment: Experiment, params: Params, x: Any, y: Any) -> tuple[float
     if data.classes is None and targets.shape[1:] != graph.output_shape:
         raise ValueError(f"y must have {graph.output_shape[0]} values a sample, not {targets.shape[1]}")
     samples = Samples(inputs, np.arange(len(inputs), dtype=np.int64), targets)
-    return pooled((len(piece), *evaluate(graph, params, piece)) for piece in pieces(graph, samples))
+    return pooled((len(piece), *setup.engine.evaluate(graph, params, piece)) for piece in pieces(graph, samples))

@@ -13,7 +13,7 @@ from matplotlib.axes import Axes
 from matplotlib.lines import Line2D
 from matplotlib.ticker import FixedLocator, FuncFormatter, MaxNLocator, NullLocator
 
-from workbench._training.run import Run
+from workbench._training.experiment import Run
 from workbench._views.palette import NEUTRAL_COLOR, SERIES_COLORS
 
 PERCENT = FuncFormatter(lambda share, _: f"{round(100 * share, 6):g}%")

@@ -12,7 +12,8 @@ from numpy.typing import NDArray
 from PIL import Image
 
 from workbench._graph.store import Buffer
-from workbench._training.run import Run
+from workbench._training.experiment import Run
+from workbench._training.network import graph_of
 from workbench._views.palette import NEUTRAL_COLOR, SERIES_COLORS
 from workbench._views.widget_tools import (
     Chart,
@@ -38,7 +39,7 @@ class Inspector:
         if not isinstance(run, Run):
             raise TypeError(f"run ({run!r:.60}) must be a Run, such as experiment.run() or one of tuner.runs")
         self._network, self._history = run.network, run.layer_history
-        names = [node.name for node in self._network._graph.weighted]
+        names = [node.name for node in graph_of(self._network).weighted]
         self._summary = self._network.summary().loc[names]
 
         self._layer = styled(ipywidgets.Dropdown(options=names, description="layer"), "wb-layer-menu")

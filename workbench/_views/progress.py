@@ -1,21 +1,16 @@
 """What `progress=True` shows: a widget in a notebook, text anywhere else."""
 
-from __future__ import annotations
-
 import sys
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Protocol
+from typing import Protocol
 
 from workbench._extras import running_shell
+from workbench._training.reports import Report
 from workbench._views.terminal import TerminalView
-
-if TYPE_CHECKING:
-    from workbench._training.experiment import Experiment
-    from workbench._training.reports import BatchReport, SuperbatchReport
 
 
 class ProgressView(Protocol):
-    def __call__(self, report: BatchReport | SuperbatchReport) -> None: ...
+    def __call__(self, report: Report) -> None: ...
 
     def compiling(self) -> None: ...
 
@@ -27,15 +22,15 @@ def in_notebook() -> bool:
     return hasattr(running_shell(), "kernel") and "spyder_kernels" not in sys.modules
 
 
-def default_view(experiment: Experiment, *, stop: Callable[[], object] | None = None) -> ProgressView:
-    """Show a new view of the experiment's progress. In a notebook, `stop` gives it a Stop button."""
+def default_view(superbatches: int, *, stop: Callable[[], object] | None = None) -> ProgressView:
+    """Show a new view of a run's progress. In a notebook, `stop` gives it a Stop button."""
     if not in_notebook():
-        return TerminalView(experiment.steps.superbatches)
+        return TerminalView(superbatches)
 
     from IPython.display import display
 
     from workbench._views.progress_widget import ProgressPanel
 
-    panel = ProgressPanel(experiment.steps.superbatches, rows=10, stop=stop)
+    panel = ProgressPanel(superbatches, rows=10, stop=stop)
     display(panel.widget)
     return panel

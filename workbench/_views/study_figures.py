@@ -12,7 +12,7 @@ from matplotlib.axes import Axes
 from matplotlib.ticker import EngFormatter, LogLocator, NullFormatter
 from matplotlib.transforms import ScaledTranslation
 
-from workbench._pruning.schedules import scaled
+from workbench._pruning.schedules import cut_steps, scaled, sparsities_at
 from workbench._studies.plan import Label, Plan, Variant
 from workbench._studies.statistics import by_seed, interval, summarize
 from workbench._views.figures import PERCENT, Figure, new_figure, plain, sparsity_axis
@@ -166,9 +166,9 @@ def _same_but_for_sparsity(first: Variant, second: Variant, total_steps: int) ->
     if first.pruning.replace(schedule=second.pruning.schedule) != second.pruning:
         return False
     one, other = (scaled(pruning.schedule, 0.5) for pruning in (first.pruning, second.pruning))
-    cuts = one._cut_steps(total_steps)
-    same_cuts = one.end_step == other.end_step and np.array_equal(cuts, other._cut_steps(total_steps))
-    return type(one) is type(other) and same_cuts and np.allclose(one._sparsities(cuts), other._sparsities(cuts))
+    cuts = cut_steps(one, total_steps)
+    same_cuts = one.end_step == other.end_step and np.array_equal(cuts, cut_steps(other, total_steps))
+    return type(one) is type(other) and same_cuts and np.allclose(sparsities_at(one, cuts), sparsities_at(other, cuts))
 
 
 def _family_name(family: list[Label], plan: Plan, *, alone: bool) -> str:

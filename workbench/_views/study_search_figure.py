@@ -8,7 +8,7 @@ import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator
 
-from workbench._pruning.schedules import Schedule
+from workbench._pruning.schedules import Schedule, cut_steps, sparsities_at
 from workbench._views.figures import PERCENT, Figure, new_figure
 from workbench._views.palette import NEUTRAL_COLOR, SERIES_COLORS
 from workbench._views.study_figures import draw_side_by_side, name_y_axis
@@ -70,7 +70,7 @@ def _zoom_on_the_contenders(axes: Axes, losses: "pd.Series[float]") -> None:
 
 def _draw_schedule(axes: Axes, schedule: Schedule, total_steps: int, **style: Any) -> None:
     """The staircase that the masks follow, leaving out stairs too small to see."""
-    cuts = schedule._cut_steps(total_steps)
+    cuts = cut_steps(schedule, total_steps)
     cuts = np.append(cuts[:: 1 + len(cuts) // 500], cuts[-1])
-    levels = schedule._sparsities(cuts)
+    levels = sparsities_at(schedule, cuts)
     axes.step([0, *cuts, total_steps], [0, *levels, levels[-1]], where="post", **style)

@@ -8,6 +8,7 @@ import numpy as np
 
 import workbench as wb
 from workbench import nn, optim
+from workbench._training.experiment import record_of
 
 PATIENCE_SECONDS = 300  # Enough to compile the kernels on a busy machine.
 
@@ -40,7 +41,7 @@ def train(tuner, **values):
     set_controls(tuner, **values)
     tuner.train()
     tuner.wait()
-    return tuner._session.shelf.chosen
+    return tuner._state.runs.chosen
 
 
 def row(tuner, label):
@@ -103,5 +104,5 @@ class Gate:
         self._reached.clear()
 
     def open_once_stopping(self, run):
-        until(lambda: run._control.stopping)
+        until(lambda: record_of(run).task.stopping)
         self.open()

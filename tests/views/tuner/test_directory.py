@@ -6,6 +6,7 @@ import pytest
 
 import workbench as wb
 from tests.views.tuner.helpers import assert_same_bits, row, small_experiment, text, train
+from workbench._training.experiment import record_of
 
 
 def test_a_new_tuner_finds_the_runs_with_their_labels_pins_and_colours(make_tuner, experiment, tmp_path):
@@ -18,7 +19,7 @@ def test_a_new_tuner_finds_the_runs_with_their_labels_pins_and_colours(make_tune
 
     second = make_tuner(small_experiment(pruning=None), directory=tmp_path / "new" / "folder")
     assert list(second.runs) == ["dense", "../größer <b>", "run 3"]
-    assert [entry.pinned for entry in second._session.shelf.entries] == [False, True, False]
+    assert [entry.pinned for entry in second._state.runs.entries] == [False, True, False]
     assert second._panel.charts.finals.colors == first._panel.charts.finals.colors
     for label, run in first.runs.items():
         assert_same_bits(second.runs[label], run)
@@ -52,7 +53,7 @@ def test_a_bad_file_is_reported_and_left_alone(make_tuner, experiment, tmp_path,
 @pytest.mark.parametrize("notes", [None, [], {"number": "1", "label": 5}, {"number": -4, "repeats": {"seeds": 5}}])
 def test_a_run_with_odd_notes_is_still_shown(make_tuner, experiment, tmp_path, notes):
     entry = train(make_tuner(experiment, directory=tmp_path))
-    entry.run._notes = {"tuner": notes}
+    record_of(entry.run).notes = {"tuner": notes}
     entry.run.save(tmp_path / entry.file_name)
     assert list(make_tuner(experiment, directory=tmp_path).runs) == ["dense", "run 1"]
 

@@ -1,14 +1,12 @@
 """The buttons "Repeat on 5 seeds" and "Find the best"."""
 
 import sys
-import threading
 
 import numpy as np
 import pytest
 
 import workbench as wb
-from tests.views.tuner.helpers import PATIENCE_SECONDS, row, set_controls, small_experiment, text, train, until
-from workbench._studies.handle import Handle
+from tests.views.tuner.helpers import row, set_controls, small_experiment, text, train, until
 from workbench._views.tuner import jobs
 
 T_975_OF_4 = 2.7764451  # Student's t with 4 degrees of freedom, from tables
@@ -56,10 +54,8 @@ def test_find_the_best_ends_with_the_winner_in_the_controls(make_tuner, monkeypa
 
 
 @pytest.mark.parametrize("button", ["repeat", "find_best"])
-def test_a_study_runs_in_the_background_and_can_be_stopped(make_tuner, gate, button, monkeypatch):
+def test_a_study_runs_in_the_background_and_can_be_stopped(make_tuner, gate, button):
     pytest.importorskip("optuna")
-    asked_to_stop, stop = threading.Event(), Handle.stop
-    monkeypatch.setattr(Handle, "stop", lambda study: (stop(study), asked_to_stop.set()))
     tuner = make_tuner(gate.experiment())
     gate.open()
     entry = train(tuner)
@@ -68,8 +64,9 @@ def test_a_study_runs_in_the_background_and_can_be_stopped(make_tuner, gate, but
     gate.wait_until_reached()
     until(lambda: " runs" in text(tuner._panel.status.headline))
     assert tuner._panel.buttons["train"].disabled
+    study = tuner._state.queue.current.followed
     tuner._panel.buttons["stop"].click()
-    assert asked_to_stop.wait(PATIENCE_SECONDS)
+    assert (study.running, study.stopping) == (True, True)
     gate.open()
     tuner.wait()
     assert "stopped" in text(tuner._panel.status.headline)

@@ -18,7 +18,8 @@ from tests.views.tuner.helpers import (
     until,
 )
 from workbench import nn, optim
-from workbench._views.tuner import run_list as shelf
+from workbench._training.experiment import record_of
+from workbench._views.tuner import run_list
 
 
 def test_a_row_gives_the_settings_the_scores_and_the_costs(tuner, tmp_path):
@@ -79,7 +80,7 @@ def test_restore_brings_back_the_settings_and_the_code_without_training(make_tun
 
 
 def test_unpinned_runs_are_capped_and_really_freed(tuner, monkeypatch):
-    monkeypatch.setattr(shelf, "MAX_UNPINNED", 2)
+    monkeypatch.setattr(run_list, "MAX_UNPINNED", 2)
     train(tuner, final_sparsity=0.1)
     row(tuner, "run 1").pin.click()
     dropped = weakref.ref(train(tuner, final_sparsity=0.2).run)
@@ -92,10 +93,10 @@ def test_unpinned_runs_are_capped_and_really_freed(tuner, monkeypatch):
 def test_only_the_baseline_and_the_latest_runs_keep_snapshots(tuner):
     for start in range(10, 17):
         train(tuner, start_step=start)
-    holders = [label for label, run in tuner.runs.items() if run._snapshots]
+    holders = [label for label, run in tuner.runs.items() if record_of(run).snapshots]
     assert holders[0] == "dense"
     assert holders[-1] == "run 7"
-    assert len(holders) == 1 + shelf.MAX_WITH_SNAPSHOTS
+    assert len(holders) == 1 + run_list.MAX_WITH_SNAPSHOTS
 
 
 def test_removing_the_run_in_training_stops_it(make_tuner, gate):

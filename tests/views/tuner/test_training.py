@@ -5,7 +5,6 @@ import gc
 import sys
 import threading
 import time
-import traceback
 import types
 import weakref
 
@@ -14,9 +13,11 @@ import numpy as np
 import pytest
 
 import workbench as wb
+from tests.training.cases import main_thread_is_in
 from tests.views.tuner.helpers import assert_same_bits, drag, row, set_controls, small_experiment, text, train, until
 from workbench import optim
-from workbench._views.tuner.job_queue import Job, Worker
+from workbench._training.experiment import record_of
+from workbench._views.tuner.job_queue import Job, JobQueue
 
 
 def test_a_run_and_its_baseline_equal_those_of_a_script(tuner, experiment):
@@ -93,12 +94,12 @@ def test_the_charts_and_the_progress_are_live(make_tuner, gate):
     gate.wait_until_reached()
     charts = tuner._panel.charts
     until(lambda: len(charts.loss.focus.x) == 50)
-    with tuner._session.lock:
+    with tuner._state.lock:
         run = tuner.runs["run 1"]
         np.testing.assert_allclose(charts.loss.focus.y, run.trace["loss"].rolling(5, min_periods=1).mean())
         np.testing.assert_array_equal(charts.schedule.focus.y, run.trace["sparsity"])
         np.testing.assert_array_equal(charts.frontier.focus.y, run.history["val_loss"])
-        assert f"dense_2 {1 - run._alive['dense_2'] / 48:.1%}" in text(charts.layers)
+        assert f"dense_2 {1 - record_of(run).alive['dense_2'] / 48:.1%}" in text(charts.layers)
         assert "(training)" in text(row(tuner, "run 1").cells)
     until(lambda: "superbatch 3/5" in text(tuner._panel.status._progress.widget.children[0]))
 
@@ -121,11 +122,6 @@ def test_stop_keeps_the_run_and_train_carries_it_on(make_tuner, gate):
     assert_same_bits(run, tuner.experiment.run(progress=False))
 
 
-def main_thread_is_in(function):
-    top = sys._current_frames()[threading.main_thread().ident]
-    return any(frame.f_code is function.__code__ for frame, _ in traceback.walk_stack(top))
-
-
 def interrupt_once_reached(gate, tuner, waiting_in):
     def interrupt():
         gate.wait_until_reached()
@@ -133,7 +129,7 @@ def interrupt_once_reached(gate, tuner, waiting_in):
         # On a busy machine the run gets here while the caller is still drawing, or starting a thread.
         until(lambda: main_thread_is_in(waiting_in) and not main_thread_is_in(threading.Thread.start))
         _thread.interrupt_main()
-        gate.open_once_stopping(tuner._session.shelf.chosen.run)
+        gate.open_once_stopping(tuner._state.runs.chosen.run)
 
     thread = threading.Thread(target=interrupt)
     thread.start()
@@ -142,7 +138,7 @@ def interrupt_once_reached(gate, tuner, waiting_in):
 
 def test_interrupting_wait_stops_the_run(make_tuner, gate):
     tuner = make_tuner(gate.experiment())
-    interrupter = interrupt_once_reached(gate, tuner, Worker.wait)
+    interrupter = interrupt_once_reached(gate, tuner, JobQueue.wait)
     train(tuner)
     interrupter.join()
     assert tuner.runs["run 1"].status == "stopped"
@@ -235,14 +231,14 @@ def test_close_frees_every_widget_and_keeps_the_results(experiment):
 def test_a_storm_of_clicks_and_moves_leaves_sound_runs(make_tuner, experiment, tmp_path):
     tuner, rng = make_tuner(experiment, train_on_change=True, directory=tmp_path), np.random.default_rng(0)
     for _ in range(150):
-        with tuner._session.lock:
+        with tuner._state.lock:
             rows = list(tuner._panel.table.rows.values())
         buttons = [tuner._panel.buttons["stop"], tuner._panel.buttons["train"]]
         buttons += [button for line in rows[-1:] for button in (line.pin, line.restore, line.remove)]
         drag(tuner, "start_step", x=rng.integers(100))
         time.sleep(rng.uniform(0, 0.02))
         buttons[rng.integers(len(buttons))].click()
-        assert [note for note in tuner._session.notes if note.level == "error"] == []
+        assert [note for note in tuner._state.notes if note.level == "error"] == []
     assert train(tuner).run.status == "finished"
     assert len(list(tmp_path.iterdir())) == len(tuner.runs)
     for run in tuner.runs.values():

@@ -91,7 +91,7 @@ class Encoder:
         self._columns = tuple(columns)
 
     def __call__(self, frame: pd.DataFrame) -> NDArray[np.float32]:
-        return self._encode(frame_table(frame, "frame"))
+        return encode(self, frame_table(frame, "frame"))
 
     @property
     def table(self) -> pd.DataFrame:
@@ -115,37 +115,42 @@ class Encoder:
         return hash(self._columns)
 
     def __repr__(self) -> str:
-        return f"<Encoder: {counted(len(self._columns), 'column')} to {counted(self._width, 'input')}>"
+        width = sum(len(column.inputs()) for column in self._columns)
+        return f"<Encoder: {counted(len(self._columns), 'column')} to {counted(width, 'input')}>"
 
-    @property
-    def _width(self) -> int:
-        return sum(len(column.inputs()) for column in self._columns)
 
-    def _encode(self, table: Table) -> NDArray[np.float32]:
-        return gather_rows(self._encode_by_input(table), np.arange(len(table)))
+def columns_of(encoder: Encoder) -> tuple[NumberColumn | CategoryColumn, ...]:
+    return encoder._columns
 
-    def _encode_by_input(self, table: Table) -> NDArray[np.float32]:
-        """The inputs as (inputs, rows): a column is written several times faster along memory than across it."""
-        names = [find_column(column.name, table.columns, table.source, "the input") for column in self._columns]
-        if shared := [name for name, count in Counter(names).items() if count > 1]:
-            raise ValueError(f"{table.source} has one column, {shared[0]!r}, for two inputs of nearly the same name")
-        if (size := 4 * len(table) * self._width) > MAX_ARRAY_BYTES:
-            raise ValueError(
-                f"{len(table):,} rows of {self._width:,} inputs would take {gibibytes(size)}, over the limit of "
-                f"{gibibytes(MAX_ARRAY_BYTES)}; use fewer rows, or drop columns with many categories"
-            )
-        x = np.empty((self._width, len(table)), np.float32)
-        start, filled = 0, {}
-        for column, name in zip(self._columns, names, strict=True):
-            stop = start + len(column.inputs())
-            filled[name], start = column.write(table, name, x[start:stop]), stop
-        if total := sum(filled.values()):
-            counts = listed(f"{count:,} in {name!r}" for name, count in filled.items() if count)
-            warn(
-                f"Filled {counted(total, 'missing value')} of {table.source} with the training rows' median or "
-                f"commonest category: {counts}."
-            )
-        return x
+
+def encode(encoder: Encoder, table: Table) -> NDArray[np.float32]:
+    return gather_rows(encode_by_input(encoder, table), np.arange(len(table)))
+
+
+def encode_by_input(encoder: Encoder, table: Table) -> NDArray[np.float32]:
+    """The inputs as (inputs, rows): a column is written several times faster along memory than across it."""
+    columns = columns_of(encoder)
+    width = sum(len(column.inputs()) for column in columns)
+    names = [find_column(column.name, table.columns, table.source, "the input") for column in columns]
+    if shared := [name for name, count in Counter(names).items() if count > 1]:
+        raise ValueError(f"{table.source} has one column, {shared[0]!r}, for two inputs of nearly the same name")
+    if (size := 4 * len(table) * width) > MAX_ARRAY_BYTES:
+        raise ValueError(
+            f"{len(table):,} rows of {width:,} inputs would take {gibibytes(size)}, over the limit of "
+            f"{gibibytes(MAX_ARRAY_BYTES)}; use fewer rows, or drop columns with many categories"
+        )
+    x = np.empty((width, len(table)), np.float32)
+    start, filled = 0, {}
+    for column, name in zip(columns, names, strict=True):
+        stop = start + len(column.inputs())
+        filled[name], start = column.write(table, name, x[start:stop]), stop
+    if total := sum(filled.values()):
+        counts = listed(f"{count:,} in {name!r}" for name, count in filled.items() if count)
+        warn(
+            f"Filled {counted(total, 'missing value')} of {table.source} with the training rows' median or "
+            f"commonest category: {counts}."
+        )
+    return x
 
 
 def gather_rows(by_input: NDArray[np.float32], rows: NDArray[np.intp]) -> NDArray[np.float32]:
@@ -168,7 +173,7 @@ def encoder_to_json(encoder: Encoder | None) -> dict[str, Any] | None:
     """The encoder as plain JSON values."""
     if encoder is None:
         return None
-    columns = [dataclasses.asdict(column) for column in encoder._columns]
+    columns = [dataclasses.asdict(column) for column in columns_of(encoder)]
     for column in columns:
         if "categories" in column:
             column["categories"] = list(column["categories"])

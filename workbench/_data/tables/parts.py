@@ -10,7 +10,7 @@ from workbench._checks import whole_number
 from workbench._data.part import Part, checked_part
 from workbench._data.split import is_share, split_rows
 from workbench._data.tables.cells import missing_among, mostly_numbers
-from workbench._data.tables.encoder import Encoder, gather_rows
+from workbench._data.tables.encoder import Encoder, encode, encode_by_input, gather_rows
 from workbench._data.tables.fitting import fit_encoder, warn_of_lookalikes
 from workbench._data.tables.names import find_column
 from workbench._data.tables.table import NotNumbersError, Table, frame_table
@@ -53,17 +53,17 @@ def encode_table(
         else:
             rows = read_other(other, role)
             rows, y = _take_labels(rows, find_column(target, rows.columns, rows.source, "target"), task)
-        return checked_part(encoder._encode(rows), y, f"{role} x", f"{role} y").snapshot()
+        return checked_part(encode(encoder, rows), y, f"{role} x", f"{role} y").snapshot()
 
     if share:
         train_rows, validation_rows = split_rows(labels, name, task, float(validation), seed)
         encoder = fit_encoder(inputs, train_rows)
-        by_input = encoder._encode_by_input(inputs)
+        by_input = encode_by_input(encoder, inputs)
         del table, inputs  # A file's columns make room for the rows.
         train, held_out = (Part(gather_rows(by_input, rows), labels[rows]) for rows in (train_rows, validation_rows))
     else:
         encoder = fit_encoder(inputs, np.arange(len(labels), dtype=np.int64))
-        train, held_out = Part(encoder._encode(inputs), labels.copy()), other_part(validation, "validation")
+        train, held_out = Part(encode(encoder, inputs), labels.copy()), other_part(validation, "validation")
     return train, held_out, None if test is None else other_part(test, "test"), task, encoder
 
 

@@ -1,6 +1,6 @@
 """The phases that make a magnitude cut and repack the weights, inside a training program."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -11,13 +11,12 @@ from workbench._kernels import cut
 from workbench._kernels.buffers import address_of
 from workbench._kernels.program import Call, Phase
 from workbench._kernels.repack import Repack, repack
-
-CutGroups = Sequence[Mapping[str, int]]
-"""Layers that compete for one number of survivors, each with the number that it must keep."""
+from workbench._pruning.policy import MagnitudeCuts
 
 
 class Cuts:
-    def __init__(self, matrices: dict[str, Matrix], groups: CutGroups, capacity: int) -> None:
+    def __init__(self, matrices: dict[str, Matrix], cuts: MagnitudeCuts | None, capacity: int) -> None:
+        self._cuts, groups = cuts, cuts.groups if cuts else ()
         self._matrices, self._groups = dict(matrices), groups
         self._enabled = np.zeros((2, capacity), bool)
         self.cutting, self.training = self._enabled
@@ -59,11 +58,10 @@ class Cuts:
             calls.append(Call(repack, arguments))
         return calls
 
-    def load(self, steps: int, targets: NDArray[np.int64] | None, *, train: bool = True) -> None:
-        self.training[:steps] = train
-        self.cutting[:steps] = False if targets is None else (targets >= 0).any(axis=1)
-        if targets is not None:
-            self._targets[:, :steps] = targets.T
+    def load(self, first_step: int, steps: int) -> None:
+        if self._cuts is not None:
+            self._targets[:, :steps] = self._cuts.targets(first_step, first_step + steps).T
+        self.cutting[:steps], self.training[:steps] = (self._targets[:, :steps] >= 0).any(axis=0), True
         self._log[:steps] = [matrix.alive for matrix in self._matrices.values()]
 
     def alive(self, steps: int) -> NDArray[np.int64]:

@@ -12,7 +12,7 @@ from workbench._engines.native.sparse_matrix import SparseMatrix
 from workbench._engines.native.wiring import Wiring, wiring_of
 from workbench._engines.protocol import State
 from workbench._graph.graph import Graph
-from workbench._graph.store import GRADIENT_OF, Buffer, Params, ParamStore
+from workbench._graph.store import GRADIENT_OF, Buffer, Key, Params, ParamStore
 from workbench._kernels.processor import HAS_AVX512
 
 _DENSE_FROM = 0.35 if HAS_AVX512 else 0.6
@@ -21,7 +21,6 @@ _DENSE_FROM = 0.35 if HAS_AVX512 else 0.6
 _PANELS = ((0.15, 112), (0.07, 200), (0.0, 400))
 """(lowest density, columns in a panel). A panel that fits the first-level cache pays while a row has several
 weights in it; below that, one that fits the second."""
-Key = tuple[str, Buffer]
 
 
 def matrix_for(wiring: Wiring, mask: NDArray[Any]) -> Matrix:

@@ -88,7 +88,7 @@ class EmptyPass:
 
 
 class Probe:
-    """What one batch showed at a layer. Read it before the trainer does anything else."""
+    """What one batch showed at a layer. Read it before the session does anything else."""
 
     def __init__(self, plan: Plan, node: Node) -> None:
         self._plan, self._node = plan, node

@@ -9,7 +9,7 @@ from workbench._data.targets import classes_to_json
 from workbench._files.atomic import PathLike, checked_destination, write_atomically
 from workbench._interop.channels_first import ChannelsFirstView, channels_first
 from workbench._interop.onnx.operators import onnx_graph
-from workbench._training.network import Network
+from workbench._training.network import Network, graph_of
 
 # Fixed, and old enough for the runtimes and converters of small devices; onnx would otherwise write its newest.
 _OPSET, _IR_VERSION = 17, 8
@@ -44,8 +44,8 @@ def _metadata(network: Network) -> dict[str, str]:
     preparation = _ARRAY_INPUT if network.encoder is None else _TABLE_INPUT
     meaning = "" if network.classes is None else " Logits, in the order of classes: the largest is the prediction."
     metadata = {
-        "input": f"{_layout(network._graph.input_shape)} {preparation}",
-        "output": _layout(network._graph.output_shape) + meaning,
+        "input": f"{_layout(graph_of(network).input_shape)} {preparation}",
+        "output": _layout(graph_of(network).output_shape) + meaning,
     }
     if network.classes is not None:
         metadata["classes"] = json.dumps(classes_to_json(network.classes))

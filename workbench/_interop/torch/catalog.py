@@ -47,7 +47,7 @@ _OPTIONS: dict[str, dict[str, Any]] = {
 
 _Kind = tuple[str, int | None]  # With the number of spatial axes, where the name fixes it.
 
-_MODULES: dict[type[torch.nn.Module], _Kind] = {
+_MODULES: dict[Any, _Kind] = {
     torch.nn.Linear: ("linear", 0),
     **{it.module: (it.function, None) for it in ACTIVATIONS.values()},
     torch.nn.Dropout: ("dropout", None),

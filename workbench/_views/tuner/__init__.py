@@ -1,1 +1,1 @@
-"""The Tuner. Settings, Shelf, Worker and Session hold its state and know no widgets; the other modules draw it."""
+"""The Tuner. `TunerState` holds its settings, runs and jobs, and knows no widgets; `Panel` draws it."""

@@ -1,18 +1,14 @@
 """The numbers behind the Tuner's charts, as plain arrays."""
 
 import dataclasses
-import itertools
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from workbench._graph.store import Buffer
 from workbench._studies.statistics import interval
-from workbench._training.experiment import Experiment
-from workbench._training.network import Network
-from workbench._training.run import Run
+from workbench._training.experiment import Experiment, Run, record_of, setup_of
 
 Floats = NDArray[np.float64]
 _MAX_CUTS_DRAWN = 400
@@ -27,11 +23,6 @@ def _smoothed(losses: Floats) -> Floats:
     return np.asarray(sums / np.minimum(np.arange(1, len(losses) + 1), _SMOOTHING))
 
 
-def layer_sizes(experiment: Experiment) -> dict[str, int]:
-    names = [node.name for node in experiment._graph.weighted]
-    return dict(zip(names, experiment._layer_sizes.tolist(), strict=True))
-
-
 @dataclasses.dataclass(frozen=True)
 class Curves:
     """A run so far. Each curve has two rows, x and y."""
@@ -43,8 +34,8 @@ class Curves:
 
     @classmethod
     def of(cls, run: Run) -> "Curves":
-        trace, history, alive = run.trace, run.history, run._alive
-        sizes = layer_sizes(run.experiment)
+        trace, history, alive = run.trace, run.history, record_of(run).alive
+        sizes = setup_of(run.experiment).layer_sizes
         return cls(
             np.array([trace["step"], trace["sparsity"]], dtype=float),
             np.array([trace["step"], _smoothed(trace["loss"].to_numpy())], dtype=float),
@@ -115,13 +106,6 @@ class Plan:
             cuts = cuts[:, np.linspace(0, cuts.shape[1] - 1, _MAX_CUTS_DRAWN).round().astype(int)]
         # A staircase: the masks hold between cuts.
         steps = np.concatenate([[0], np.repeat(cuts[0], 2), [experiment.total_steps]])
-        levels = np.repeat(np.concatenate([[_sparsity_at_start(experiment)], cuts[1]]), 2)
+        alive_at_start = [np.count_nonzero(mask) for mask in setup_of(experiment).start_masks().values()]
+        levels = np.repeat(np.concatenate([setup_of(experiment).sparsity(np.array([alive_at_start])), cuts[1]]), 2)
         return cls(np.array([steps, levels]), list(preview.warnings))
-
-
-def _sparsity_at_start(experiment: Experiment) -> float:
-    if not isinstance(experiment.model, Network):
-        return 0.0
-    counted = itertools.compress(experiment._graph.weighted, experiment._counted)
-    alive = sum(np.count_nonzero(experiment.model.params[node.name][Buffer.MASK]) for node in counted)
-    return 1 - int(alive) / int(experiment._layer_sizes[experiment._counted].sum())

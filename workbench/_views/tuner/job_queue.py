@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import Literal
 
 from workbench._forking import repair_after_fork
-from workbench._training.interrupts import note_interrupt
+from workbench._training.task import Task
 
 FRAME_SECONDS = 0.1
 
@@ -21,51 +21,35 @@ class Job:
     action: Callable[["Job"], None]
     due: float = 0.0
     cancelled: Reason | None = None
-    wake: threading.Event = dataclasses.field(default_factory=threading.Event)
+    followed: Task = dataclasses.field(default_factory=Task)
 
     def cancel(self, reason: Reason) -> None:
         self.cancelled = self.cancelled or reason
-        self.wake.set()
+        self.followed.stop()
 
-    def follow(self, join: Callable[[], object], stop: Callable[[], object], frame: Callable[[], None]) -> None:
-        """Call `frame` regularly until the background work behind `join` ends; stop it if this job is cancelled."""
-        ended = threading.Event()
-
-        def watch() -> None:
-            try:
-                join()
-            finally:
-                ended.set()
-                self.wake.set()
-
-        threading.Thread(target=watch, name="workbench-tuner-watch", daemon=True).start()
+    def follow(self, task: Task, frame: Callable[[], None]) -> None:
+        """Call `frame` regularly until the task ends; stop it if this job is cancelled."""
+        self.followed = task
         try:
-            while not (ended.is_set() or self.cancelled):
-                if self.wake.wait(FRAME_SECONDS):
-                    self.wake.clear()
-                else:
-                    frame()
-        except KeyboardInterrupt:
-            note_interrupt()
-            self.cancel("stopped")
+            while not self.cancelled and not task.join(FRAME_SECONDS):
+                frame()
         finally:
-            if not ended.is_set():
-                stop()
-                ended.wait()
+            task.stop()
+            task.join()
 
 
-class Worker:
+class JobQueue:
     """Has a thread only while it has work. In the foreground it has none, and `submit` returns when all is done."""
 
     def __init__(self, *, foreground: bool, on_change: Callable[[], None]) -> None:
         self.foreground = foreground
         self._on_change = on_change
         self._start_idle()
-        repair_after_fork(self, Worker._start_idle)
+        repair_after_fork(self, JobQueue._start_idle)
 
     def _start_idle(self) -> None:
         self.current: Job | None = None
-        self.busy = False
+        self.busy, self._task = False, Task()
         self._next: Job | None = None
         self._condition = threading.Condition()
 
@@ -83,10 +67,12 @@ class Worker:
             if self.busy:
                 return
             self.busy = True
-        if self.foreground:
-            self._work()
-        else:
-            threading.Thread(target=self._work, name="workbench-tuner", daemon=True).start()
+            task = self._task = Task(self._work, on_stop=self.stop)
+        task.start(background=not self.foreground)
+
+    def wait(self) -> None:
+        while self._task.running:
+            self._task.wait()
 
     def drop_training(self) -> None:
         with self._condition:
@@ -102,11 +88,6 @@ class Worker:
             if self.current is not None:
                 self.current.cancel("stopped")
             self._condition.notify_all()
-
-    def wait(self) -> None:
-        with self._condition:
-            while self.busy:
-                self._condition.wait(FRAME_SECONDS)  # On Windows, Ctrl-C cannot end a wait with no timeout.
 
     def _work(self) -> None:
         try:
@@ -126,7 +107,6 @@ class Worker:
     def _rest(self) -> None:
         with self._condition:
             self.current, self._next, self.busy = None, None, False
-            self._condition.notify_all()
 
     def _take(self) -> Job | None:
         with self._condition:

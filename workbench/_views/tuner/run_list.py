@@ -3,10 +3,10 @@
 import dataclasses
 from collections.abc import Iterable
 
-from workbench._files.network import network_bytes
+from workbench._pruning.criteria import MissingCriterion
 from workbench._pruning.pruning import Pruning
-from workbench._pruning.serial import MissingCriterion
-from workbench._training.run import Run
+from workbench._training.experiment import Run, record_of
+from workbench._training.network import network_bytes
 from workbench._views.palette import NEUTRAL_COLOR, SERIES_COLORS
 from workbench._views.tuner.curves import Curves, Repeats
 
@@ -58,14 +58,14 @@ class Entry:
     @property
     def is_repeatable(self) -> bool:
         """Whether training its settings now is known to give this very run, so that it can stand in for that."""
-        return not self.lacks_criterion and self.run._other_channel_rule is None
+        return not self.lacks_criterion and record_of(self.run).other_channel_rule is None
 
     @property
     def color(self) -> str:
         return SERIES_COLORS[(self.number - 1) % len(SERIES_COLORS)] if self.number else NEUTRAL_COLOR
 
 
-class Shelf:
+class RunList:
     def __init__(self) -> None:
         self.entries: list[Entry] = []
         self.chosen: Entry | None = None
@@ -104,8 +104,8 @@ class Shelf:
     def best_source(self, pruning: Pruning | None) -> Entry | None:
         """The run that spares a new one with this pruning the most steps, if any spares some."""
         usable = [entry for entry in self.entries if entry.run.status != "failed" and entry.is_repeatable]
-        usable = [entry for entry in usable if entry.run._snapshots or entry.run.status == "stopped"]
-        shared = {entry: entry.run._shared_steps(pruning) for entry in usable}
+        usable = [entry for entry in usable if record_of(entry.run).snapshots or entry.run.status == "stopped"]
+        shared = {entry: record_of(entry.run).shared_steps(pruning) for entry in usable}
         best = max(reversed(shared), key=shared.__getitem__, default=None)
         return best if best is not None and shared[best] else None
 
@@ -115,7 +115,7 @@ class Shelf:
             if entry.number and entry in self.entries:
                 self._with_snapshots = [*(other for other in self._with_snapshots if other is not entry), entry]
         while len(self._with_snapshots) > MAX_WITH_SNAPSHOTS:
-            self._with_snapshots.pop(0).run._drop_snapshots()
+            record_of(self._with_snapshots.pop(0).run).snapshots = ()
 
     def _free_label(self, wish: str) -> str:
         taken = {entry.label for entry in self.entries}

@@ -4,9 +4,10 @@ import ast
 import keyword
 
 from workbench import nn, optim
+from workbench._data.dataset import source_code_of
+from workbench._pruning.criteria import function_name
 from workbench._pruning.pruning import Pruning
 from workbench._pruning.schedules import SCHEDULES
-from workbench._pruning.serial import _function_name
 from workbench._training.experiment import Experiment
 from workbench._training.network import Network
 
@@ -26,7 +27,7 @@ def script(experiment: Experiment, *, until_step: int | None = None) -> str:
         name = "" if experiment.model.name is None else f", name={experiment.model.name!r}"
         line = f"model = nn.Sequential([{', '.join(layers)}]{name})"
         body += [line] if len(line) <= _LINE_LENGTH else ["model = nn.Sequential([", *_indented(layers), f"]{name})"]
-    if (data := experiment.data._source_code) is None:
+    if (data := source_code_of(experiment.data)) is None:
         needs.append("data: your Dataset")
     arguments = ["model", data or "data", f"steps={_qualified(experiment.steps)}"]
     arguments.append(f"optimizer={_qualified(experiment.optimizer)}")
@@ -42,7 +43,7 @@ def script(experiment: Experiment, *, until_step: int | None = None) -> str:
 def _pruning(pruning: Pruning, needs: list[str]) -> str:
     arguments = [_qualified(pruning.schedule)]
     if callable(pruning.criterion):
-        name = _function_name(pruning.criterion)
+        name = function_name(pruning.criterion)
         name = name if name.isidentifier() and not keyword.iskeyword(name) and name not in _RESERVED else "criterion"
         needs.append(f"{name}: your scoring function")
         arguments.append(f"criterion={name}")

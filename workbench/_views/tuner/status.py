@@ -10,7 +10,7 @@ from workbench._views.palette import SERIES_COLORS
 from workbench._views.progress_widget import ProgressPanel
 from workbench._views.report_text import short_time
 from workbench._views.tuner.notes import Activity, Note
-from workbench._views.tuner.state import Session
+from workbench._views.tuner.state import TunerState
 from workbench._views.widget_tools import box, show, styled
 
 _BLOCKED = Note("info", "A cell is waiting for the Tuner, so its controls cannot answer. Interrupt the kernel to stop.")
@@ -21,8 +21,8 @@ def notes_html(notes: Iterable[Note]) -> str:
 
 
 class Status:
-    def __init__(self, session: Session) -> None:
-        self._session = session
+    def __init__(self, state: TunerState) -> None:
+        self._state = state
         self.headline = styled(ipywidgets.HTML(), "wb-status")
         self.notes = ipywidgets.HTML()
         self._progress = ProgressPanel()
@@ -30,18 +30,18 @@ class Status:
         self.widget = box("wb-column", [self.headline, self._progress.widget, self.notes])
 
     def draw(self) -> None:
-        session, activity = self._session, self._session.activity
-        is_blocked = session.is_waited_for and session.worker.working
-        self.notes.value = notes_html([*session.notes, *[_BLOCKED] * is_blocked])
+        state, activity = self._state, self._state.activity
+        is_blocked = state.is_waited_for and state.queue.working
+        self.notes.value = notes_html([*state.notes, *[_BLOCKED] * is_blocked])
         show(self._progress.widget, activity.study is None)
         if activity.study is not None:
-            self.headline.value = _study_html(activity.detail, activity.study, running=session.worker.working)
+            self.headline.value = _study_html(activity.detail, activity.study, running=state.queue.working)
             return
         if activity.entry is not None:
             title, hint = activity.entry.label, activity.detail
         else:
-            title, hint = "", "Move a control, or press Train." if session.train_on_change else "Press Train."
-        hint = "" if session.worker.working and activity.entry is None else hint
+            title, hint = "", "Move a control, or press Train." if state.train_on_change else "Press Train."
+        hint = "" if state.queue.working and activity.entry is None else hint
         self.headline.value = f'<div class="wb-title">{html.escape(title)} <span>{html.escape(hint)}&nbsp;</span></div>'
         self._draw_progress(activity)
 
@@ -49,10 +49,10 @@ class Status:
         entry = activity.entry
         ending = entry.run.status if entry is not None and entry.result is not None else None
         reports = [report for report in (activity.superbatch, activity.batch) if report is not None]
-        state = (activity, reports, activity.is_compiling, ending)
-        if state == self._drawn:
+        shown = (activity, reports, activity.is_compiling, ending)
+        if shown == self._drawn:
             return
-        self._drawn = state
+        self._drawn = shown
         with self._progress.widget.children[0].hold_sync():
             self._progress.reset(0 if entry is None else entry.run.experiment.steps.superbatches)
             for report in reports:

@@ -7,8 +7,9 @@ from typing import Any
 
 import ipywidgets
 
+from workbench._training.experiment import record_of
 from workbench._views.tuner.run_list import Entry, Result
-from workbench._views.tuner.state import Session
+from workbench._views.tuner.state import TunerState
 from workbench._views.tuner.wording import describe
 from workbench._views.widget_tools import box, close_all, styled
 
@@ -23,12 +24,12 @@ _NOTHING = "\N{EN DASH}"
 
 
 class RunTable:
-    def __init__(self, session: Session) -> None:
-        self._session = session
-        classifies = session.experiment.data.classes is not None
+    def __init__(self, state: TunerState) -> None:
+        self._state = state
+        classifies = state.experiment.data.classes is not None
         orders = [order for order in _ORDERS if classifies or order != "accuracy"]
         self.order = styled(ipywidgets.Dropdown(options=orders, description="sort by"), "wb-order")
-        self.order.observe(lambda _: session.notify(), "value")
+        self.order.observe(lambda _: state.notify(), "value")
         headings = ["settings", "sparsity", "val loss", "accuracy", "vs dense", "multiplies", "bytes"]
         self._head = box("wb-run wb-head", [ipywidgets.HTML("label"), ipywidgets.HTML(_cells(headings))])
         self._list = box("wb-runs", [self._head])
@@ -37,16 +38,16 @@ class RunTable:
         self.widget = box("wb-column", [box("wb-row", [self._title, self.order]), self._list])
 
     def draw(self) -> None:
-        shelf = self._session.shelf
-        gone = [self.rows.pop(entry) for entry in list(self.rows) if entry not in shelf.entries]
-        dense = shelf.find(None)
-        for entry in shelf.entries:
+        runs = self._state.runs
+        gone = [self.rows.pop(entry) for entry in list(self.rows) if entry not in runs.entries]
+        dense = runs.find(None)
+        for entry in runs.entries:
             if entry not in self.rows:
-                self.rows[entry] = _Row(entry, self._session)
-            self.rows[entry].draw(dense, chosen=entry is shelf.chosen)
-        self._list.children = [self._head, *(self.rows[e].widget for e in sorted(shelf.entries, key=self._rank))]
+                self.rows[entry] = _Row(entry, self._state)
+            self.rows[entry].draw(dense, chosen=entry is runs.chosen)
+        self._list.children = [self._head, *(self.rows[e].widget for e in sorted(runs.entries, key=self._rank))]
         close_all([row.widget for row in gone])
-        hint = "click a dot to choose a run" if shelf.entries else "none yet"
+        hint = "click a dot to choose a run" if runs.entries else "none yet"
         self._title.value = f'<div class="wb-title">Runs <span>{hint}</span></div>'
 
     def _rank(self, entry: Entry) -> tuple[bool, float, int]:
@@ -56,25 +57,25 @@ class RunTable:
 
 
 class _Row:
-    def __init__(self, entry: Entry, session: Session) -> None:
+    def __init__(self, entry: Entry, state: TunerState) -> None:
         def button(css_class: str, icon: str, tooltip: str, action: Callable[[Entry], None]) -> Any:
             widget = ipywidgets.Button(icon=icon, tooltip=tooltip)
             widget.on_click(lambda _: action(entry))
             return styled(widget, css_class)
 
         def rename(change: Any) -> None:
-            session.rename(entry, change["new"])
+            state.rename(entry, change["new"])
             self.label.value = entry.label  # A blank or a taken label is not granted.
 
         self._entry = entry
-        self.choose = button("wb-swatch", "", "Choose this run", session.choose)
+        self.choose = button("wb-swatch", "", "Choose this run", state.choose)
         self.choose.style.button_color = entry.color
         self.label = ipywidgets.Text(entry.label, continuous_update=False)
         self.label.observe(rename, "value")
         self.cells = ipywidgets.HTML()
-        self.pin = button("wb-pin", "thumb-tack", "Pin or unpin: a pinned run is never dropped", session.toggle_pin)
-        self.restore = button("wb-restore", "sliders", "Put these settings in the controls", session.restore)
-        self.remove = button("wb-remove", "times", "Remove this run", session.remove)
+        self.pin = button("wb-pin", "thumb-tack", "Pin or unpin: a pinned run is never dropped", state.toggle_pin)
+        self.restore = button("wb-restore", "sliders", "Put these settings in the controls", state.restore)
+        self.remove = button("wb-remove", "times", "Remove this run", state.remove)
         self.widget = box("wb-run", [self.choose, self.label, self.cells, self.pin, self.restore, self.remove])
 
     def draw(self, dense: Entry | None, *, chosen: bool) -> None:
@@ -91,7 +92,7 @@ def _final(entry: Entry | None) -> Result | None:
 
 def _figures(entry: Entry, dense: Entry | None) -> list[str]:
     settings, result, baseline = html.escape(describe(entry.pruning)), _final(entry), _final(dense)
-    if entry.run._other_channel_rule is not None:
+    if record_of(entry.run).other_channel_rule is not None:
         settings += " <b>(another release's channel rule)</b>"
     if result is None:
         state = "training" if entry.result is None else f"{entry.run.status} at step {entry.run.step}"

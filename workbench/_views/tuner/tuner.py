@@ -3,10 +3,11 @@
 import os
 from typing import Any
 
-from workbench._training.experiment import Experiment
-from workbench._training.run import Run
+from workbench._data.dataset import samples_of
+from workbench._training.experiment import Experiment, Run
+from workbench._views.tuner import jobs
 from workbench._views.tuner.panel import Panel, chosen_script
-from workbench._views.tuner.state import Session
+from workbench._views.tuner.state import TunerState
 from workbench._views.widget_tools import close_all, in_colab, mime_bundle
 
 
@@ -21,22 +22,22 @@ class Tuner:
         if not isinstance(experiment, Experiment):
             hint = "; pass run.experiment" if isinstance(experiment, Run) else ""
             raise TypeError(f"experiment ({experiment!r:.60}) must be an Experiment{hint}")
-        experiment.data._train_samples  # noqa: B018 (refuses, with the cure, if a run was loaded without its data)
+        samples_of(experiment.data)  # This refuses, with the cure, if a run was loaded without its data.
         # Colab is reported to hold back widget updates that come from threads.
-        self._session = Session(experiment, directory, foreground=in_colab())
-        self._panel = Panel(self._session)
+        self._state = TunerState(experiment, directory, foreground=in_colab())
+        self._panel = Panel(self._state)
         self._closed = False
 
     @property
     def experiment(self) -> Experiment:
         """The experiment as the controls now stand; if they stand at a refused combination, as they last did not."""
-        return self._session.experiment
+        return self._state.experiment
 
     @property
     def runs(self) -> dict[str, Run]:
         """The runs in the table, by label: the baseline, "dense", and then the others from oldest to newest."""
-        with self._session.lock:  # A new run starts a moment before it is on the shelf.
-            return {entry.label: entry.run for entry in self._session.shelf.entries}
+        with self._state.lock:  # A new run starts a moment before it is in the list.
+            return {entry.label: entry.run for entry in self._state.runs.entries}
 
     @property
     def controls(self) -> dict[str, Any]:
@@ -47,27 +48,27 @@ class Tuner:
         """Start training the controls' settings in the background, as the Train button does."""
         if self._closed:
             raise ValueError("this Tuner is closed; make a new one with Tuner(tuner.experiment)")
-        if self._session.refusal is not None:
-            raise ValueError(self._session.refusal)
-        self._session.train()
+        if self._state.refusal is not None:
+            raise ValueError(self._state.refusal)
+        jobs.train(self._state)
 
     def wait(self) -> None:
         """Block until the Tuner has nothing left to do. Interrupting this stops the training."""
-        self._session.wait()
+        self._state.wait()
 
     def code(self) -> str:
         """Python that reproduces the chosen run or, before there is one, trains the controls' settings."""
-        with self._session.lock:
-            return chosen_script(self._session)
+        with self._state.lock:
+            return chosen_script(self._state)
 
     def close(self) -> None:
         """Stop training and remove the widget. `runs`, `experiment` and `code()` still work."""
         self._closed = True
-        self._session.train_on_change = False
-        self._session.worker.stop()
-        self._session.wait()
-        with self._session.lock:
-            self._session.listener = lambda: None
+        self._state.train_on_change = False
+        self._state.queue.stop()
+        self._state.wait()
+        with self._state.lock:
+            self._state.listener = lambda: None
             close_all(self._panel.widget)
 
     def __repr__(self) -> str:

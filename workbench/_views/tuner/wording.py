@@ -3,9 +3,9 @@
 from collections.abc import Mapping
 from typing import Any
 
+from workbench._pruning.criteria import function_name
 from workbench._pruning.patterns import NM, Block
 from workbench._pruning.pruning import Pruning
-from workbench._pruning.serial import _function_name
 from workbench._views.tuner.settings import AS_GIVEN, kind_of
 
 
@@ -22,7 +22,7 @@ def option_name(option: Any) -> str:
     if isinstance(option, Mapping):
         return ", ".join(f"{name}: {density:g}" for name, density in option.items())
     if callable(option):
-        return f"{_function_name(option)}()"
+        return f"{function_name(option)}()"
     return str(option)
 
 

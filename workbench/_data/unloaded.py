@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class AbsentData:
+class UnloadedData:
     """Stands where the `Dataset` would be in the run's experiment. Asking it for samples is an error."""
 
     input_shape: tuple[int, ...]
@@ -19,10 +19,6 @@ class AbsentData:
 
     def __repr__(self) -> str:
         return f"<data not loaded: {self.train_size} training samples of shape {self.input_shape}>"
-
-    @property
-    def _task(self) -> str:
-        return "regression" if self.classes is None else "classification"
 
     def refuse(self) -> NoReturn:
         raise ValueError("this run was loaded without its data; to train it, open it with load_run(path, data)")

@@ -1,0 +1,87 @@
+"""All that the training loop knows of pruning: a policy looks at a session, and answers with an edit, in NumPy."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from workbench._graph.node import Marks
+from workbench._graph.store import Key
+from workbench._pruning.schedules import Ints
+
+Weights = Mapping[str, tuple[NDArray[np.float32], Marks]]
+"""Of each layer that can be pruned: its weights, 0 where pruned, and its mask."""
+
+
+@dataclass(frozen=True)
+class Edit:
+    """A change between two steps. A weight that a mask prunes or revives starts from 0, as does its optimizer state."""
+
+    masks: Mapping[str, Marks] = field(default_factory=dict)
+    """The new masks of the layers that change."""
+    cleared: Mapping[Key, Marks] = field(default_factory=dict)
+    """Entries of biases, scales and shifts that go to 0, with their optimizer state."""
+    values: Mapping[Key, NDArray[np.float32]] = field(default_factory=dict)
+    """Whole parameters to put in place of the present ones."""
+
+
+class Probe(Protocol):
+    @property
+    def gradients(self) -> NDArray[np.float32]: ...
+    @property
+    def inputs(self) -> NDArray[np.float32]: ...
+
+
+class Observable(Protocol):
+    """What a policy may ask of a session. Asking changes nothing."""
+
+    def weights(self) -> Weights: ...
+
+    def probe(self, step: int, batch: Ints) -> Mapping[str, Probe]:
+        """The gradients and inputs that this step would see at each layer that can be pruned."""
+
+
+class MagnitudeCuts(NamedTuple):
+    """A policy that only ever drops the smallest weights, told so that an engine can carry it out by itself."""
+
+    groups: Sequence[Mapping[str, int]]
+    """Layers that compete for one number of survivors, each with the number that it must keep."""
+    targets: Callable[[int, int], Ints]
+    """For the steps from the first up to the second, (step, group): the weights that a cut leaves, or -1."""
+
+
+class Decisions(NamedTuple):
+    """Two policies with equal `rule` make the same edits for as long as their `rows` agree.
+
+    There is a row for each step at which anything may change: the step, then all else that decides the change.
+    """
+
+    rule: object
+    rows: Ints
+
+
+class Policy(Protocol):
+    @property
+    def steps(self) -> Ints:
+        """Those before which it edits, ascending."""
+
+    @property
+    def magnitude_cuts(self) -> MagnitudeCuts | None: ...
+
+    @property
+    def decisions(self) -> Decisions: ...
+
+    def edit(self, session: Observable, step: int, batch: Ints) -> Edit:
+        """The edit of one of `steps`, whose batch is about to train."""
+
+
+def first_difference(a: Policy | None, b: Policy | None) -> int | None:
+    """The first step at which two policies for one model may edit differently; None if they never do."""
+    each = [policy.decisions for policy in (a, b) if policy is not None]
+    shared = 0
+    if len(each) == 2 and each[0].rule == each[1].rule:
+        both = min(len(rows) for _, rows in each)
+        shared = int(np.append((each[0].rows[:both] != each[1].rows[:both]).any(axis=1), True).argmax())
+    return min((int(rows[shared, 0]) for _, rows in each if shared < len(rows)), default=None)

@@ -1,0 +1,83 @@
+"""A folder of ordinary run files, for sweeps and Tuners. A file's name has a digest of what decided its run."""
+
+import os
+import re
+import secrets
+from pathlib import Path
+from typing import Any
+
+from workbench._folders import make_writable_folder
+from workbench._training.experiment import Experiment, Run, load_run, record_of, setup_of, with_pruning
+from workbench._training.setup_json import setup_key
+
+_SUFFIX = ".safetensors"
+_DIGITS = 32
+
+
+def experiment_key(experiment: Experiment) -> str | None:
+    return setup_key(setup_of(experiment))
+
+
+class RunFolder:
+    """A study asks for the run of one experiment, and a Tuner for all runs of a family: one but for its pruning."""
+
+    def __init__(self, directory: object, *, must_be_writable: bool) -> None:
+        if not isinstance(directory, str | os.PathLike):
+            raise TypeError(f"directory ({directory!r}) must be a path or None")
+        self._path = Path(directory).expanduser().resolve()
+        if self._path.exists() and not self._path.is_dir():
+            raise ValueError(f"directory ({str(directory)!r}) must be a folder, but is a file")
+        try:
+            if must_be_writable:
+                make_writable_folder(self._path)
+        except OSError as error:
+            raise ValueError(f"directory ({directory}) must be a folder that can be written to: {error}") from error
+        self._path.mkdir(parents=True, exist_ok=True)
+        self._by_digits = {path.stem.rpartition("-")[2]: path.name for path in self._path.glob(f"*{_SUFFIX}")}
+
+    def find(self, experiment: Experiment) -> Run | None:
+        """The finished run of this very experiment, if any. ValueError if its file is not what its name says."""
+        key = experiment_key(experiment)
+        if key is None or (name := self._by_digits.get(key[:_DIGITS])) is None:
+            return None
+        try:
+            run = load_run(self._path / name, experiment.data)
+        except (OSError, ValueError) as error:
+            raise ValueError(f"{name} could not be read ({error})") from error
+        if record_of(run).notes.get("experiment_key") != key or run.status != "finished":
+            raise ValueError(f"{name} holds another run than its name says")
+        return run
+
+    def keep(self, run: Run, label: str) -> None:
+        """Save a run for `find`."""
+        key = experiment_key(run.experiment)
+        # Nothing can tell whether a user's criterion has changed, so its runs get names that no look-up will match.
+        digits = key[:_DIGITS] if key else f"custom{secrets.token_hex(4)}"
+        words = re.sub(r"[^A-Za-z0-9]+", "_", label).strip("_")[:40] or "run"
+        name = self._by_digits.get(digits, f"{words}-seed{run.experiment.seed}-{digits}{_SUFFIX}")
+        self.save(run, name, {"label": label, "experiment_key": key})
+        self._by_digits[digits] = name
+
+    def family_names(self, experiment: Experiment) -> list[str]:
+        return sorted(path.name for path in self._path.glob(f"tuner-{_family_key(experiment):.12}-*{_SUFFIX}"))
+
+    def new_family_name(self, experiment: Experiment) -> str:
+        """It ends at random, so that Tuners that share a folder never overwrite each other's runs."""
+        return f"tuner-{_family_key(experiment):.12}-{secrets.token_hex(4)}{_SUFFIX}"
+
+    def load_of_family(self, name: str, experiment: Experiment) -> Run:
+        run = load_run(self._path / name, experiment.data)
+        if _family_key(run.experiment) != _family_key(experiment):
+            raise ValueError("it belongs to another experiment")
+        return run
+
+    def save(self, run: Run, name: str, notes: dict[str, Any]) -> None:
+        record_of(run).notes = notes
+        run.save(self._path / name)
+
+    def delete(self, name: str) -> None:
+        (self._path / name).unlink(missing_ok=True)
+
+
+def _family_key(experiment: Experiment) -> str:
+    return str(experiment_key(with_pruning(experiment, None)))

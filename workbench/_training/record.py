@@ -1,0 +1,106 @@
+"""A run as the rest of the package sees it: how far it has come, and the points from which it can go on."""
+
+import copy
+import dataclasses
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal, Self
+
+import numpy as np
+
+from workbench._forking import Lock
+from workbench._graph.store import Buffer
+from workbench._pruning.policy import first_difference
+from workbench._pruning.pruning import Pruning
+from workbench._training.experiment_setup import Setup
+from workbench._training.log import Log
+from workbench._training.snapshots import Snapshot, thinned
+from workbench._training.task import Task
+
+Status = Literal["running", "finished", "stopped", "failed"]
+
+
+class DivergedError(FloatingPointError):
+    """The loss became NaN or infinite. `run` is the failed run, as of its last good state."""
+
+    run: Any
+
+
+@dataclass(eq=False, repr=False)
+class RunRecord:
+    setup: Setup
+    latest: Snapshot
+    reused_steps: int = 0
+    warnings: list[str] = field(default_factory=list)
+    notes: dict[str, Any] = field(default_factory=dict)
+    """What a folder of runs keeps with it."""
+    other_channel_rule: int | None = None
+    """Set if another release made some of its cuts, by a rule that is not this one's."""
+    task: Task = field(default_factory=Task)
+    """The last call to train."""
+
+    def __post_init__(self) -> None:
+        self.snapshots: tuple[Snapshot, ...] = ()
+        self.live_log: Log | None = None
+        """Ahead of the latest snapshot, while it trains."""
+        self.unsaid: list[str] = []
+        self.starting = Lock()
+
+    @classmethod
+    def new(cls, setup: Setup) -> Self:
+        return cls(setup, Snapshot(setup.initial_state(), Log.empty(setup.total_steps, len(setup.layer_sizes))))
+
+    def paused(self) -> dict[str, Any]:
+        """The arguments, after `setup`, for a copy that stands at the latest snapshot and has no earlier ones."""
+        arguments = {it.name: getattr(self, it.name) for it in dataclasses.fields(self)[1:]}
+        return arguments | {"warnings": list(self.warnings), "task": copy.copy(self.task)}
+
+    @property
+    def log(self) -> Log:
+        return (self.task.running and self.live_log) or self.latest.log
+
+    @property
+    def complete(self) -> bool:
+        return self.latest.log.superbatches == self.setup.steps.superbatches
+
+    @property
+    def outcome(self) -> Status:
+        return "failed" if self.task.error is not None else "finished" if self.complete else "stopped"
+
+    @property
+    def alive(self) -> dict[str, int]:
+        """The live weights of each layer, now."""
+        log, names = self.log, self.setup.layer_sizes
+        if log.step == 0:
+            return {name: int(np.count_nonzero(self.latest.state.params[name][Buffer.MASK])) for name in names}
+        counts = log.alive if log.step == log.superbatches * self.setup.batches else log.trace_alive
+        return dict(zip(names, counts[-1].tolist(), strict=True))
+
+    def keep(self, snapshot: Snapshot) -> None:
+        self.latest, self.live_log = snapshot, None
+        if not self.complete:
+            self.snapshots = thinned((*self.snapshots, snapshot), first_cut=self.setup.first_cut)
+
+    def _shared_snapshots(self, other: Setup, until_step: int | None = None) -> list[Snapshot]:
+        """Those that a run of `other`, which differs only in its pruning, would pass through too; oldest first."""
+        if self.other_channel_rule is not None:
+            return []
+        snapshots, latest = self.snapshots, self.latest
+        differ = first_difference(self.setup.pruner, other.pruner)
+        limit = min(step for step in (differ, until_step, other.total_steps) if step is not None)
+        shared = [snapshot for snapshot in snapshots if snapshot is not latest and snapshot.log.step <= limit]
+        has_last_cut = latest.log.superbatches == other.steps.superbatches
+        if latest.log.step <= limit and not (has_last_cut and differ is not None and differ <= other.total_steps):
+            shared.append(latest)
+        return shared
+
+    def shared_steps(self, pruning: Pruning | None) -> int:
+        """How many steps a branch with that pruning would reuse."""
+        shared = self._shared_snapshots(replace(self.setup, pruning=pruning))
+        return shared[-1].log.step if shared else 0
+
+    def branched(self, other: Setup, until_step: object = None) -> "RunRecord":
+        """A branch that has not started. A bad `until_step` is refused when it does."""
+        shared = self._shared_snapshots(other, int(until_step) if isinstance(until_step, int | np.integer) else None)
+        record = RunRecord(other, shared[-1], shared[-1].log.step) if shared else RunRecord.new(other)
+        record.snapshots = thinned(shared[:-1] if record.complete else shared, first_cut=other.first_cut)
+        return record

@@ -1,0 +1,174 @@
+"""Work that can be stopped and waited for: a run, a study or the Tuner's jobs. Ctrl-C and exit stop it in order."""
+
+import atexit
+import signal
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from workbench._extras import running_shell
+from workbench._forking import repair_after_fork
+
+_POLL_SECONDS = 0.05  # on Windows, Ctrl-C does not end a wait that has no timeout
+_in_background: set["Task"] = set()
+_cell_was_interrupted = False
+
+
+class Task:
+    """It counts as running from when it is made until its work ends. The work must look at `stopping` often.
+
+    One without work has ended already. So has a pickled one, and one that a fork has left without its thread.
+    """
+
+    def __init__(
+        self,
+        work: Callable[[], object] | None = None,
+        *,
+        view: object = None,
+        on_stop: Callable[[], None] | None = None,
+    ) -> None:
+        self._work, self._view, self._on_stop = work, view, on_stop
+        self._thread: threading.Thread | None = None
+        self._ended = threading.Event()
+        self.stopping = self.interrupted = False
+        self.error: BaseException | None = None
+        if work is None:
+            self._ended.set()
+        repair_after_fork(self, Task._end_in_child)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Task, (), {"error": self.error}
+
+    @property
+    def running(self) -> bool:
+        return not self._ended.is_set()
+
+    def start(self, *, background: bool) -> None:
+        if background:  # The thread does not keep the process alive, nor is it killed inside a kernel: see `_stop_all`.
+            _in_background.add(self)
+            threading.Thread(target=self._run, name="workbench-task", daemon=True).start()
+        else:
+            with _interrupt_as(self.interrupt):
+                self._run()
+
+    def _run(self) -> None:
+        self._thread = threading.current_thread()
+        try:
+            if self._work is not None:
+                self._work()
+        except KeyboardInterrupt:
+            self.interrupt()
+        finally:
+            self._end()
+
+    def _end(self) -> None:
+        self._work = self._view = self._on_stop = self._thread = None  # They would keep its owner from being freed.
+        _in_background.discard(self)
+        self._ended.set()
+
+    def _end_in_child(self) -> None:
+        if self._thread is not threading.current_thread():
+            self._ended = threading.Event()
+            self._end()
+
+    def attempt(self, action: Callable[[], object]) -> None:
+        """Do a part of the work, and keep what it raises for whoever waits. The first error is the cause."""
+        try:
+            action()
+        except KeyboardInterrupt:
+            self.interrupt()
+        except BaseException as error:
+            self.error = self.error or error
+
+    def stop(self) -> None:
+        self.stopping = True
+        if on_stop := self._on_stop:
+            on_stop()
+
+    def interrupt(self) -> None:
+        self.interrupted = True
+        _note_interrupt()
+        self.stop()
+
+    def join(self, timeout: float | None = None) -> bool:
+        """Whether it has ended."""
+        if self._thread is threading.current_thread():
+            raise RuntimeError("a progress function or a criterion cannot wait for the work that called it")
+        while not self._ended.wait(timeout or _POLL_SECONDS) and timeout is None:
+            pass
+        return not self.running
+
+    def wait(self) -> None:
+        """`join` for a user: the first Ctrl-C stops the work, and a second one raises as usual."""
+        try:
+            with showing_wait(self._view):
+                self.join()
+        except KeyboardInterrupt:
+            self.interrupt()
+            self.join()
+
+
+@atexit.register
+def _stop_all() -> None:
+    tasks = _in_background.copy()
+    for task in tasks:
+        task.stop()
+    for task in tasks:
+        task.join()
+
+
+def _in_main_thread() -> bool:
+    return threading.current_thread() is threading.main_thread()
+
+
+def _note_interrupt() -> None:
+    """An interrupted call returns what it has, so the cell goes on. Remember the interrupt until that cell ends."""
+    global _cell_was_interrupted
+    if _in_main_thread() and (shell := running_shell()) is not None:
+        _cell_was_interrupted = True
+        if _forget_interrupt not in shell.events.callbacks["post_execute"]:
+            shell.events.register("post_execute", _forget_interrupt)
+
+
+def _forget_interrupt() -> None:
+    global _cell_was_interrupted
+    if _in_main_thread():  # A widget's message may be handled in another thread, while the cell goes on.
+        _cell_was_interrupted = False
+
+
+def refuse_after_interrupt() -> None:
+    """Called before anything starts to train."""
+    if _cell_was_interrupted and _in_main_thread():
+        raise KeyboardInterrupt("this cell was interrupted, so it starts no more training; go on in another cell")
+
+
+@contextmanager
+def showing_wait(view: object) -> Iterator[None]:
+    """Tell a view that has a `waiting` method that the kernel is blocked, and so cannot hear its buttons."""
+    tell = getattr(view, "waiting", None) if _in_main_thread() else None
+    try:
+        if tell:
+            tell(True)
+        yield
+    finally:
+        if tell:
+            tell(False)
+
+
+@contextmanager
+def _interrupt_as(request_stop: Callable[[], None]) -> Iterator[None]:
+    """Have the first Ctrl-C call `request_stop` rather than raise in mid-step. A second one raises as usual."""
+    if not _in_main_thread() or signal.getsignal(signal.SIGINT) is not signal.default_int_handler:
+        yield
+        return
+
+    def on_interrupt(*_: object) -> None:
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        request_stop()
+
+    try:
+        signal.signal(signal.SIGINT, on_interrupt)
+        yield
+    finally:
+        signal.signal(signal.SIGINT, signal.default_int_handler)
