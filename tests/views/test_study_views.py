@@ -78,7 +78,8 @@ def test_a_terminal_line_rewrites_itself(monkeypatch):
     terminal = io.StringIO()
     terminal.isatty = lambda: True
     monkeypatch.setattr("sys.stdout", terminal)
-    monkeypatch.setattr(study_progress, "_takes_escape_codes", lambda stream: stream.isatty())
+    monkeypatch.setenv("TERM", "xterm")
+    monkeypatch.delenv("NO_COLOR", raising=False)
     study_progress.StudyText("Sweep").update(StudyReport(1, 4, failed=1, total_seconds=2, seconds_left=65), 0.3, False)
     assert terminal.getvalue() == "\r\x1b[2K 30% Sweep: 1/4 runs, 1 failed, 0h 00m 02s elapsed, 0h 01m 05s left"
 

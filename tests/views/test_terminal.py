@@ -4,6 +4,7 @@ import re
 from dataclasses import replace
 
 import pytest
+import rich.console
 
 import workbench as wb
 from workbench._views import terminal
@@ -39,7 +40,7 @@ def ordinary_terminal(monkeypatch):
     monkeypatch.delenv("NO_COLOR", raising=False)
     monkeypatch.setenv("TERM", "xterm-256color")
     monkeypatch.setenv("COLUMNS", "80")
-    monkeypatch.setattr(terminal, "_enable_windows_escape_codes", lambda: True)
+    monkeypatch.setattr(rich.console, "detect_legacy_windows", lambda: False)
     yield
     wb.set_palette("default")
 

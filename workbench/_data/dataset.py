@@ -183,7 +183,7 @@ class Dataset:
     ) -> Self:
         """A data set over checked arrays that nobody else holds."""
         data = cls.__new__(cls)
-        data._assemble(train, validation, test, task, encoder)
+        data._assemble(train, validation, test, task, encoder)  # noqa: SLF001
         return data
 
     def _assemble(self, train: Part, validation: Part, test: Part | None, task: str, encoder: Encoder | None) -> None:
@@ -219,22 +219,22 @@ class Dataset:
         return digest.hexdigest()
 
 
-from_parts = Dataset._from_parts
+from_parts = Dataset._from_parts  # noqa: SLF001
 
 
 def samples_of(data: Dataset) -> tuple[Samples, Samples]:
     """The training and the validation samples, as engines read them."""
-    return data._train_samples, data._validation_samples
+    return data._train_samples, data._validation_samples  # noqa: SLF001
 
 
 def fingerprint_of(data: Dataset) -> str:
-    return data._fingerprint
+    return data._fingerprint  # noqa: SLF001
 
 
 def source_code_of(data: Dataset) -> str | None:
-    return data._source_code
+    return data._source_code  # noqa: SLF001
 
 
 def rebuilt_by(call: str, data: Dataset) -> Dataset:
-    data._source_code = f"wb.datasets.{call}"
+    data._source_code = f"wb.datasets.{call}"  # noqa: SLF001
     return data

@@ -46,7 +46,7 @@ class MappedRows:
 
 
 def source_and_rows(mapped: MappedRows) -> tuple[NDArray[Any], NDArray[np.int64]]:
-    return mapped._source, mapped._rows
+    return mapped._source, mapped._rows  # noqa: SLF001
 
 
 def portable(array: NDArray[Any]) -> Any:

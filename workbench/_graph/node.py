@@ -3,6 +3,8 @@
 Ops are public as layers, so what they know is in underscored methods. The rest of the package asks the node.
 """
 
+# ruff: noqa: SLF001
+
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass

@@ -53,7 +53,8 @@ class _TriesOnce:
 
 class _Places(caching.CompileResultCacheImpl):  # type: ignore[misc]
     _locator_classes = tuple(
-        type(locator.__name__, (_TriesOnce, locator), {}) for locator in caching.CompileResultCacheImpl._locator_classes
+        type(locator.__name__, (_TriesOnce, locator), {})
+        for locator in caching.CompileResultCacheImpl._locator_classes  # noqa: SLF001
     )
 
 

@@ -105,7 +105,7 @@ class Kernel(Generic[Arguments]):
         function.__qualname__ = f"{function.__name__}_{_sources_digest()}"
         compiled: Any = CFunc(function, signature, locals={}, options={"error_model": "numpy"})
         with suppress(RuntimeError):  # No cache folder can be written.
-            compiled._cache = KernelCache(function)
+            compiled._cache = KernelCache(function)  # noqa: SLF001
         with event.install_listener("numba:run_pass", _FirstPass()):
             compiled.compile()
         return compiled

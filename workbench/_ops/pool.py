@@ -50,7 +50,7 @@ class Pool(Channelwise):
 
 
 def tables_of(pool: Pool, input_shape: Shape) -> PoolTables:
-    return pool_tables(tuple(pool._windows(input_shape)), count_padding=pool._counts_padding())
+    return pool_tables(tuple(pool._windows(input_shape)), count_padding=pool._counts_padding())  # noqa: SLF001
 
 
 @lru_cache(maxsize=16)

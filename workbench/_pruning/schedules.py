@@ -308,11 +308,11 @@ class Piecewise(_Stairs):
 
 
 def cut_steps(schedule: Schedule, last_step: int) -> Ints:
-    return schedule._cut_steps(last_step)
+    return schedule._cut_steps(last_step)  # noqa: SLF001
 
 
 def sparsities_at(schedule: Schedule, steps: Ints) -> Floats:
-    return schedule._sparsities(steps)
+    return schedule._sparsities(steps)  # noqa: SLF001
 
 
 def spelt_out(schedule: Schedule) -> Schedule:

@@ -44,16 +44,16 @@ class Handle(ABC):
 
 
 def start(handle: Handle, title: str, *, background: bool) -> None:
-    study_of(handle).start(title, partial(train, handle), handle._conclusion, background=background)
+    study_of(handle).start(title, partial(train, handle), handle._conclusion, background=background)  # noqa: SLF001
 
 
 def train(handle: Handle) -> bool:
-    return handle._train()
+    return handle._train()  # noqa: SLF001
 
 
 def study_of(handle: Handle) -> Study:
-    return handle._study
+    return handle._study  # noqa: SLF001
 
 
 def verdict_of(handle: Handle) -> str:
-    return handle._verdict()
+    return handle._verdict()  # noqa: SLF001

@@ -238,7 +238,7 @@ def setup_of(experiment: Experiment) -> Setup:
 
 
 def record_of(run: Run) -> RunRecord:
-    return run._record
+    return run._record  # noqa: SLF001
 
 
 def with_pruning(experiment: Experiment, pruning: Pruning | None) -> Experiment:

@@ -162,7 +162,7 @@ def load_network(path: PathLike) -> Network:
 
 
 def graph_of(network: Network) -> Graph:
-    return network._graph
+    return network._graph  # noqa: SLF001
 
 
 def _as_file(network: Network) -> bytes:

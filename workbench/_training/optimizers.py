@@ -89,7 +89,7 @@ def rates(lr: LearningRate, steps: NDArray[np.int64], total_steps: int) -> NDArr
         return np.full(len(steps), lr, np.float64)
     # NumPy may round the vectorised body of an array and its scalar tail differently, so leave it no tail.
     padded = np.concatenate([steps, np.zeros(-len(steps) % _VECTOR, np.int64)])
-    return lr._at(padded, total_steps)[: len(steps)]
+    return lr._at(padded, total_steps)[: len(steps)]  # noqa: SLF001
 
 
 @dataclass(frozen=True, repr=False)
@@ -174,4 +174,4 @@ class AdaGrad(Optimizer):
 
 
 def update_rule(optimizer: Optimizer) -> UpdateRule:
-    return optimizer._rule()
+    return optimizer._rule()  # noqa: SLF001

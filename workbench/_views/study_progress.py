@@ -1,8 +1,6 @@
 """What `progress=True` shows for a sweep or a search: a bar in a notebook, text anywhere else."""
 
 import html
-import shutil
-import sys
 import time
 from collections.abc import Callable
 
@@ -10,7 +8,7 @@ from workbench._studies.progress import StudyReport, View
 from workbench._views.palette import SERIES_COLORS
 from workbench._views.progress import in_notebook
 from workbench._views.report_text import COMPILING, clock_time
-from workbench._views.terminal import _ERASE_LINE, _takes_escape_codes
+from workbench._views.terminal import Screen
 
 _SECONDS_BETWEEN_FRAMES = 0.1
 
@@ -44,31 +42,22 @@ class StudyText:
     """One line that rewrites itself in a terminal; piped, a line a run."""
 
     def __init__(self, title: str) -> None:
-        self._title, self._stream = title, sys.stdout
-        self._live = _takes_escape_codes(self._stream)
+        self._title, self._screen = title, Screen()
         self._runs_shown, self._said_compiling = -1, False
 
     def update(self, report: StudyReport, share_done: float, compiling: bool) -> None:
         if compiling and not self._said_compiling:
             self._said_compiling = True
-            self._write_line(COMPILING)
+            self._screen.write(COMPILING)
         line = _standing(self._title, report)
-        if self._live:
-            self._write(_ERASE_LINE + f"{share_done:4.0%} {line}"[: shutil.get_terminal_size().columns - 1])
+        if self._screen.is_live:
+            self._screen.rewrite(f"{share_done:4.0%} {line}")
         elif report.runs_done != self._runs_shown:
             self._runs_shown = report.runs_done
-            self._write_line(line)
+            self._screen.write(line)
 
     def close(self, report: StudyReport, status: str, verdict: str) -> None:
-        self._write_line(f"{_standing(self._title, report, status)}\n{verdict}".rstrip())
-
-    def _write_line(self, text: str) -> None:
-        self._write(f"{_ERASE_LINE if self._live else ''}{text}\n")
-
-    def _write(self, text: str) -> None:
-        # A label that the stream cannot spell must not end the study.
-        encoding = getattr(self._stream, "encoding", None) or "utf-8"
-        print(text.encode(encoding, "backslashreplace").decode(encoding), end="", file=self._stream, flush=True)
+        self._screen.write(f"{_standing(self._title, report, status)}\n{verdict}".rstrip())
 
 
 class StudyPanel:

@@ -1,1 +1,1 @@
-"""The CSV reader. `reader.py` has its steps in order: text, layout, rows, columns."""
+"""The CSV reader. `reader.py` takes a file through `text.py`, `rows.py` and `columns.py`, once each."""

@@ -1,11 +1,20 @@
-"""A spreadsheet's last row may sum the others up, and would pass for a sample."""
+"""Step 3: pandas parses the rows into columns. Whatever it might misread is kept as text, for a closer look."""
+
+from __future__ import annotations
 
 import re
-from collections.abc import Collection
+import warnings
+from collections.abc import Collection, Sequence
+from typing import Any
 
 import numpy as np
+import pandas as pd
 
-from workbench._data.tables.table import Table
+from workbench._data.csv.rows import Rows
+from workbench._data.limits import MAX_COLUMNS
+from workbench._data.tables.cells import MISSING_NUMBER, mostly_numbers, text_of
+from workbench._data.tables.names import match_column
+from workbench._data.tables.table import Table, infer_decimal
 from workbench._notices import warn
 
 _TOTALS = re.compile(r"(grand |sub)?totals?:?|sum(me)?:?|gesamt:?", re.I)
@@ -13,7 +22,85 @@ _AVERAGES = re.compile(r"(average|mean):?", re.I)
 _ROUNDING = 0.005  # of a sum, whose terms were rounded for display
 
 
-def without_totals(table: Table, unread: Collection[str | None]) -> Table:
+# No file holds this, so while the decimal mark is unknown pandas parses whole numbers and leaves the rest as text.
+_NO_DECIMAL_MARK = "\x01"
+
+
+def read_columns(rows: Rows, drop: Sequence[str | int], decimal: str | None) -> Table:
+    names, point_is_usual = rows.layout.names, rows.layout.sep == ","
+    dropped = {match_column(name, names, rows.source) for name in drop}
+    samples = {
+        name: [text_of(row.cells[position]) for row in rows.layout.rows if position < len(row.cells)]
+        for position, name in enumerate(names)
+    }
+    numeric = {name: cells for name, cells in samples.items() if mostly_numbers(cells)}
+    telling = {name: cells for name, cells in numeric.items() if name not in dropped}
+    decimal = decimal or infer_decimal(telling, point_is_usual)[0]
+    frame = _without_blank_rows(_checked_frame(rows, numeric, decimal))
+    columns = {
+        name: column
+        for name, (_, column) in zip(names, frame.items(), strict=False)
+        if name in dropped or not name.startswith("Unnamed: ") or column.notna().any()
+    }
+    return _without_totals(Table(columns, rows.source, rows.locator(), True, decimal, point_is_usual), dropped)
+
+
+def _checked_frame(rows: Rows, numeric: Collection[str], decimal: str | None) -> pd.DataFrame:
+    """Every row, blank ones too. A column is numbers if pandas can parse all of it, else text."""
+    names = rows.layout.names
+    as_numbers = {position for position, name in enumerate(names) if name in numeric}
+    width = max(len(names), len(next(rows.records()).cells), *(len(row.cells) for row in rows.layout.rows))
+    try:
+        frame = _parse(rows, width, as_numbers, decimal)
+    except pd.errors.ParserError:
+        width = rows.check_all()
+        try:
+            frame = _parse(rows, width, as_numbers, decimal)
+        except pd.errors.ParserError as error:
+            *_, last = rows.records()
+            raise ValueError(f"line {last.line} of {rows.source} opens a quote that is never closed") from error
+    if mixed := {position for position in as_numbers if frame[position].dtype.kind not in "iuf"}:
+        frame = _parse(rows, width, as_numbers - mixed, decimal)
+    # A short row lacks its last cell, and a long one has something beyond it.
+    suspects = frame[len(names) - 1].isna().to_numpy()
+    for position in range(len(names), width):
+        suspects = suspects | frame[position].notna().to_numpy()
+    rows.check_suspects(suspects)
+    return frame
+
+
+def _parse(rows: Rows, width: int, as_numbers: set[int], decimal: str | None) -> pd.DataFrame:
+    if width > 2 * MAX_COLUMNS:
+        raise ValueError(f"{rows.source} has a row of {width:,} cells, over the limit of {MAX_COLUMNS:,} columns")
+    missing: Any = {position: MISSING_NUMBER if position in as_numbers else [""] for position in range(width)}
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", pd.errors.DtypeWarning)  # Such a column is read again, as text.
+        return pd.read_csv(
+            rows.lines(),
+            sep=rows.layout.sep,
+            header=None,
+            names=range(width),
+            dtype={position: object for position in range(width) if position not in as_numbers},
+            decimal=decimal or _NO_DECIMAL_MARK,
+            na_values=missing,
+            keep_default_na=False,
+            skipinitialspace=rows.has_leading_spaces(),  # It costs pandas half as much time again.
+            skip_blank_lines=False,
+        )
+
+
+def _without_blank_rows(frame: pd.DataFrame) -> pd.DataFrame:
+    """Like `dropna(how="all")`, but white space is blank too, and few cells of a full table are looked at."""
+    blank = frame.index
+    for _, column in sorted(frame.items(), key=lambda item: item[1].dtype == object):
+        cells = column if len(blank) == len(frame) else column[blank]
+        blank = blank[cells.isna() | (cells.dtype == object and cells.str.isspace().eq(True))]
+        if blank.empty:
+            return frame
+    return frame.drop(blank)
+
+
+def _without_totals(table: Table, unread: Collection[str | None]) -> Table:
     """Drop a last row that is called a total and holds the sums. The numbers in columns `unread` do not count."""
     last = len(table) - 1
     for name, column in table.columns.items():

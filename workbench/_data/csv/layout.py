@@ -1,21 +1,22 @@
-"""Finds a CSV file's separator and columns, from its first lines and the name of the target."""
+"""Finds a CSV file's separator and header, from its first lines and the name of the target."""
 
 import contextlib
+from collections import Counter
 from dataclasses import dataclass
 from itertools import islice, pairwise
 from statistics import fmean
 from typing import NamedTuple
 
-from workbench._data.csv.header import first_row, looks_like_data, names_in, row_naming, usual_width
 from workbench._data.csv.text import BLANKS, Record, records, with_plain_blanks
 from workbench._data.limits import MAX_COLUMNS
-from workbench._data.tables.cells import is_number
-from workbench._data.tables.names import no_such_column
+from workbench._data.tables.cells import MISSING_NUMBER, is_number, mostly_numbers, parse_number, text_of
+from workbench._data.tables.names import name_key, no_such_column
 from workbench._data.tables.table import checked_names
 
 _SEPARATORS = (",", ";", "\t", "|", BLANKS)
 _HEAD_BYTES = 1 << 20
 _HEAD_RECORDS = 300
+_HEADER_WITHIN = 100
 
 
 @dataclass(frozen=True)
@@ -47,22 +48,29 @@ class _Reading(NamedTuple):
         return (1 + others.count(first + extra_cells)) / len(self.rows)
 
     def is_regular(self) -> bool:
-        usual = usual_width(self.rows)
+        usual = _usual_width(self.rows)
         return fmean(len(row.cells) == usual for row in self.rows) >= 0.5
 
-    def share_of_numbers(self) -> float:
-        return fmean(is_number(cell.strip()) for row in self.rows[:20] for cell in row.cells)
+    def splits_most_lines(self) -> bool:
+        return 2 * sum(len(row.cells) > 1 for row in self.head) > len(self.head)
+
+    def score(self, by_numbers: bool) -> tuple[float, float]:
+        """How well its rows fit; with no name to go by, also if they begin with names, and how many hold numbers."""
+        if not by_numbers:
+            return self.fit(), 0.0
+        numbers = fmean(is_number(cell.strip()) for row in self.rows[:20] for cell in row.cells)
+        return max(self.fit(), self.fit(1)), numbers
 
 
 def find_layout(content: bytes, target: object, sep: str | None, header: bool | None, source: str) -> Layout:
     lines = _head(content, source)
     heads = {option: _first_records(lines, option, source) for option in ((sep,) if sep else _SEPARATORS)}
     if header is None:
-        starts = {option: row_naming(head, target) for option, head in heads.items()}
+        starts = {option: _row_naming(head, target) for option, head in heads.items()}
         if reading := _best(heads, starts, source, by_numbers=False):
             _refuse_data_as_header(reading, target, source)
             return _with_header(reading, lines, source)
-    reading = _best(heads, {option: first_row(head) for option, head in heads.items()}, source, by_numbers=True)
+    reading = _best(heads, {option: _first_row(head) for option, head in heads.items()}, source, by_numbers=True)
     if reading is None:
         separators = repr(sep) if sep else "commas, semicolons, tabs, bars or spaces"
         raise ValueError(
@@ -90,7 +98,7 @@ def _first_records(lines: bytes, sep: str, source: str) -> list[Record]:
     with contextlib.suppress(ValueError):
         found.extend(islice((record for record in every if record.filled), _HEAD_RECORDS))
     if sep == BLANKS:  # np.savetxt puts "# " before its header
-        too_wide = usual_width(found) + 1
+        too_wide = _usual_width(found) + 1
         found = [
             row._replace(cells=row.cells[1:]) if row.cells[0] == "#" and len(row.cells) == too_wide else row
             for row in found
@@ -102,21 +110,20 @@ def _best(
     heads: dict[str, list[Record]], starts: dict[str, int | None], source: str, *, by_numbers: bool
 ) -> _Reading | None:
     """The reading whose rows fit best. Cells often hold spaces, so blanks need a reason to beat another separator."""
-    readings = [_Reading(sep, heads[sep], at) for sep, at in starts.items() if at is not None]
+    readings = {sep: _Reading(sep, heads[sep], at) for sep, at in starts.items() if at is not None}
     if len(heads) == 1:
-        return next(iter(readings), None)
-    aligned = next((it for it in readings if it.sep == BLANKS and it.is_regular()), None)
-    readings = [it for it in readings if it.sep != BLANKS]
-    if by_numbers:  # With no name to go by, a separator counts only if most lines have it.
-        readings = [it for it in readings if 2 * sum(len(row.cells) > 1 for row in it.head) > len(it.head)]
-    if not readings:
-        return aligned
-    scores = {it.sep: (max(it.fit(), by_numbers * it.fit(1)), by_numbers and it.share_of_numbers()) for it in readings}
-    best, *as_good = (it for it in readings if scores[it.sep] == max(scores.values()))
+        return next(iter(readings.values()), None)
+    aligned = readings.pop(BLANKS, None)
+    # With no name to go by, a separator counts only if most lines have it.
+    scores = {sep: it.score(by_numbers) for sep, it in readings.items() if not by_numbers or it.splits_most_lines()}
+    if not scores:
+        return aligned if aligned and aligned.is_regular() else None
+    best, *as_good = (sep for sep, score in scores.items() if score == max(scores.values()))
     if as_good:
-        options = " or ".join(repr(it.sep) for it in (best, *as_good))
-        raise ValueError(f"{source} could be separated by {options}; pass sep=")
-    return aligned if aligned and aligned.fit() == 1 and _is_aligned(best, aligned) else best
+        raise ValueError(f"{source} could be separated by {' or '.join(map(repr, (best, *as_good)))}; pass sep=")
+    if aligned and aligned.is_regular() and aligned.fit() == 1 and _is_aligned(readings[best], aligned):
+        return aligned
+    return readings[best]
 
 
 def _is_aligned(rival: _Reading, aligned: _Reading) -> bool:
@@ -136,8 +143,8 @@ def _is_aligned(rival: _Reading, aligned: _Reading) -> bool:
 
 def _refuse_data_as_header(reading: _Reading, target: object, source: str) -> None:
     head, at = reading.head, reading.at
-    if looks_like_data(head, at, target):
-        first = first_row(head)
+    if _looks_like_data(head, at, target):
+        first = _first_row(head)
         raise _target_not_named(reading._replace(at=at if first is None else min(first, at)), target, source)
     header, above = head[at], head[at - 1] if at else None
     if above and above.filled >= header.filled > 2 and any(is_number(cell.strip()) for cell in above.cells):
@@ -149,19 +156,19 @@ def _refuse_data_as_header(reading: _Reading, target: object, source: str) -> No
 
 def _target_not_named(reading: _Reading, target: object, source: str) -> ValueError:
     first = reading.rows[0]
-    if looks_like_data(reading.head, reading.at, target):
+    if _looks_like_data(reading.head, reading.at, target):
         return ValueError(
             f"target {target!r:.80} is not among the columns of {source}, which seems to have no header: line "
             f"{first.line} looks like data. Pass header=False and the target's position, from 0 to "
             f"{len(first.cells) - 1}; or header=True, if that line does name the columns"
         )
     separator = "spaces" if reading.sep == BLANKS else repr(reading.sep)
-    return no_such_column(target, names_in(first), f"{source} (line {first.line}, separated by {separator})", "target")
+    return no_such_column(target, _names_in(first), f"{source} (line {first.line}, separated by {separator})", "target")
 
 
 def _with_header(reading: _Reading, lines: bytes, source: str) -> Layout:
     header, *rows = reading.rows
-    names = names_in(header)
+    names = _names_in(header)
     rule = f"the header on line {header.line} names {len(names)} columns"
     if len(names) == len(header.cells) and reading.fit(1) == 1 and _begin_with_names(rows, lines):
         names, rule = ["Unnamed: 0", *names], f"{rule}, and each row begins with a name of its own"
@@ -184,8 +191,79 @@ def _without_header(reading: _Reading, source: str) -> Layout:
     first = reading.head[0]
     lines_above = first.last_line if reading.sep.join(first.cells).strip() == f"sep={reading.sep}" else 0
     rows = reading.head[bool(lines_above) :]
-    usual = usual_width(rows)
+    usual = _usual_width(rows)
     # A separator at the end of each row makes no column.
     width = max(place + 1 for row in rows for place, cell in enumerate(row.cells[:usual]) if cell.strip())
     names = checked_names([str(position) for position in range(width)], source)
     return Layout(reading.sep, names, lines_above, rows, f"most rows have {width}")
+
+
+def _usual_width(head: list[Record]) -> int:
+    widths = Counter(len(record.cells) for record in head if record.filled > 1)
+    return max(widths, key=lambda width: (widths[width], width), default=0)
+
+
+def _names_in(header: Record) -> list[str]:
+    """They end at the last named column."""
+    names = [text_of(cell) for cell in header.cells]
+    names[0] = names[0].removeprefix("# ")  # as np.savetxt writes a header
+    while names and not names[-1]:
+        names.pop()
+    return [name or f"Unnamed: {position}" for position, name in enumerate(names)]
+
+
+def _first_row(head: list[Record]) -> int | None:
+    """The first record that is no title: a title is not as wide as the table."""
+    usual = _usual_width(head)
+    fullest = max((record.filled for record in head if record.filled <= usual), default=0)
+    full = (at for at, row in enumerate(head) if max(fullest, 2) / 2 < row.filled <= usual)
+    wide = (at for at in full if len(head[at].cells) >= usual - 1)
+    return next(wide, None)
+
+
+def _row_naming(head: list[Record], target: object) -> int | None:
+    """The first record with the target's name in it. A title may mention it too, so a full row comes first."""
+    key, usual = name_key(target), _usual_width(head)
+    naming = [
+        at
+        for at, record in enumerate(head[:_HEADER_WITHIN])
+        if record.filled > 1 and any(name_key(name) == key for name in _names_in(record))
+    ]
+    full = [at for at in naming if head[-1].filled / 2 < head[at].filled <= usual]
+    # R's header has no cell above the names of the rows.
+    wide = [at for width in (usual, usual - 1) for at in full if len(head[at].cells) >= width]
+    return next(iter(wide + naming), None)
+
+
+def _looks_like_data(head: list[Record], at: int, target: object) -> bool:
+    """Whether that record may be a sample, even if it holds the target's name."""
+    cells = [text_of(cell) for cell in head[at].cells]
+    rows = [row.cells for row in head[at + 1 :] if len(row.cells) >= len(cells)]
+    columns = [[text_of(row[position]) for row in rows] for position in range(len(cells))]
+    over_numbers = [cell for cell, column in zip(cells, columns, strict=True) if mostly_numbers(column)]
+    if any(not is_number(cell) and cell not in MISSING_NUMBER for cell in over_numbers):
+        return False
+    recurs = {cell: cell in column for cell, column in zip(cells, columns, strict=True)}
+    name = text_of(target)
+    if name.isdecimal() and int(name) < len(cells):  # It may be meant as a position.
+        is_first = at == _first_row(head)
+        return not (is_first and _count_up(cells)) or (len(cells) <= 3 and all(recurs.values()))
+    if is_number(name) and not _are_in_order(cells):
+        return True
+    if naming := [cell for cell in cells if name_key(cell) == name_key(target)]:
+        return recurs[naming[0]] and (bool(over_numbers) or all(recurs.values()))
+    return bool(over_numbers) or all(recurs.values())
+
+
+def _count_up(cells: list[str]) -> bool:
+    """Whether the numbers among them are 0, 1, 2..., as pandas names columns, or the same from 1."""
+    numbers = [cell for cell in cells if is_number(cell)]
+    if len(numbers) < 2 or numbers[0] not in ("0", "1") or not all(map(str.isdecimal, numbers)):
+        return False
+    return all(int(after) == int(before) + 1 for before, after in pairwise(numbers))
+
+
+def _are_in_order(cells: list[str]) -> bool:
+    """Whether the numbers among them rise or fall throughout, as years and wavelengths do."""
+    numbers = [number.value for cell in cells if (number := parse_number(cell, ".") or parse_number(cell, ","))]
+    return sorted(set(numbers)) in (numbers, numbers[::-1])

@@ -1,4 +1,4 @@
-"""The checks on a CSV file's rows that pandas does not make: it pads short rows, and lets a quote swallow lines."""
+"""Step 2: which lines are rows of data, with the checks that pandas lacks: it pads a short row without a word."""
 
 import io
 from collections.abc import Callable, Iterator
@@ -8,12 +8,24 @@ from itertools import compress, islice
 import numpy as np
 from numpy.typing import NDArray
 
-from workbench._data.csv.layout import Layout
-from workbench._data.csv.text import Record, records
+from workbench._data.csv.layout import Layout, find_layout
+from workbench._data.csv.text import BLANKS, Record, records, with_plain_blanks
+
+
+def find_rows(text: bytes, source: str, target: object, sep: str | None, header: bool | None) -> "Rows":
+    """The first rows are checked here. The others are once pandas has shown which of them are suspect."""
+    layout = find_layout(text, target, sep, header, source)
+    rows = Rows(with_plain_blanks(text) if layout.sep == BLANKS else text, layout, source)
+    if not layout.rows:
+        rows.check_all()
+        raise ValueError(f"{source} has no rows below its header on line {layout.lines_above}")
+    for record in layout.rows[:-1]:  # The last may be cut short by the end of the sample.
+        rows.check(record)
+    return rows
 
 
 @dataclass(frozen=True)
-class Body:
+class Rows:
     """The lines of a file below its header."""
 
     content: bytes
@@ -42,27 +54,27 @@ class Body:
         first = self.layout.lines_above + 1
         return lambda row: f"line {first + row}"
 
-    def check_all_rows(self) -> int:
+    def check_all(self) -> int:
         """Refuse the first faulty row. Returns the most cells in a row, empty ones at its end included."""
         widest = len(self.layout.names)
         for record in self.records():
-            self.check_row(record)
+            self.check(record)
             widest = max(widest, len(record.cells))
         return widest
 
-    def check_rows(self, suspects: NDArray[np.bool_]) -> None:
+    def check_suspects(self, suspects: NDArray[np.bool_]) -> None:
         """Check the rows marked in `suspects`, which has an entry a record; all, if some record spans lines."""
         if b'"' in self.content and self._line_count() != len(suspects):
-            self.check_all_rows()
+            self.check_all()
         elif suspects.any():
             sep, wanted = self.layout.sep, len(self.layout.names) - 1
             mark = sep.encode()
             for line in compress(self.lines(), suspects.tolist()):
                 plainly_fine = line.count(mark) == wanted and b'"' not in line and sep != " "
                 if not plainly_fine and self._fault(next(records([line], sep, self.source))):
-                    self.check_all_rows()
+                    self.check_all()
 
-    def check_row(self, record: Record) -> None:
+    def check(self, record: Record) -> None:
         if fault := self._fault(record):
             raise ValueError(f"line {record.line} of {self.source} {fault}")
 

@@ -120,7 +120,7 @@ class Encoder:
 
 
 def columns_of(encoder: Encoder) -> tuple[NumberColumn | CategoryColumn, ...]:
-    return encoder._columns
+    return encoder._columns  # noqa: SLF001
 
 
 def encode(encoder: Encoder, table: Table) -> NDArray[np.float32]:

@@ -95,7 +95,7 @@ class _Reader(DryRun):
     def _recognised(self, node: fx.Node) -> Operation:
         if node.op == "call_module":
             module = self.module.get_submodule(str(node.target))
-            if module._forward_hooks or module._forward_pre_hooks:
+            if module._forward_hooks or module._forward_pre_hooks:  # noqa: SLF001
                 raise Unsupported("it has a forward hook, which may change what it computes; remove the hook")
         operation = recognise(node, self.module)
         if operation is None:

@@ -71,9 +71,9 @@ def private_copy(module: torch.nn.Module) -> Wrapper:
         if tensor.is_complex():
             raise ValueError(f"parameter {user_path(name)!r} is complex; only real numbers are supported")
     for child in wrapper.modules():
-        for hook in list(child._forward_pre_hooks.values()):
+        for hook in list(child._forward_pre_hooks.values()):  # noqa: SLF001
             if isinstance(hook, prune.BasePruningMethod):
-                prune.remove(child, hook._tensor_name)  # type: ignore[no-untyped-call]
+                prune.remove(child, hook._tensor_name)  # type: ignore[no-untyped-call]  # noqa: SLF001
     return wrapper.to("cpu", torch.float32)
 
 
@@ -81,7 +81,7 @@ def _unwrapped(module: torch.nn.Module) -> torch.nn.Module:
     """The model inside torch.compile and DataParallel, which change how it runs but not what it computes."""
     if isinstance(module, torch.nn.DataParallel | torch.nn.parallel.DistributedDataParallel):
         return _unwrapped(module.module)
-    inner = module._modules.get("_orig_mod")
+    inner = module._modules.get("_orig_mod")  # noqa: SLF001
     return module if inner is None else _unwrapped(inner)
 
 
@@ -162,7 +162,7 @@ class _Tracer(fx.Tracer):
         return (obj[index] for index in range(len(obj)))
 
     def _place(self) -> Place:
-        return Place(self.modules[-1], _user_line(traceback.walk_stack(sys._getframe())))
+        return Place(self.modules[-1], _user_line(traceback.walk_stack(sys._getframe())))  # noqa: SLF001
 
     def proxy(self, node: fx.Node) -> fx.Proxy:
         return _Proxy(node, self)
