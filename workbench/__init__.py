@@ -7,12 +7,10 @@ from workbench import datasets, nn, optim
 from workbench._data.dataset import Dataset
 from workbench._graph.store import Buffer, ParamStore
 from workbench._kernels.threads import set_threads
-from workbench._pruning.patterns import NM, Block
-from workbench._pruning.pruning import Pruning
+from workbench._pruning.pruning import NM, Block, Pruning
 from workbench._pruning.schedules import Cubic, Iterative, Linear, OneShot, Piecewise, Polynomial, Schedule
-from workbench._studies.frontier import frontier
 from workbench._studies.search import search
-from workbench._studies.sweep import Sweep, sweep
+from workbench._studies.sweep import Sweep, frontier, sweep
 from workbench._training.experiment import Experiment, Run, load_run
 from workbench._training.network import Network, load_network
 from workbench._training.record import DivergedError

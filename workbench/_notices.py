@@ -1,9 +1,9 @@
-"""Warnings about a user's data, and the wording that they share with errors."""
+"""Words for users: warnings at their own line, the wording that messages share, and names that must not collide."""
 
 import inspect
 import warnings
-from collections.abc import Iterable
-from itertools import islice
+from collections.abc import Callable, Iterable
+from itertools import count, islice
 
 
 def warn(message: str) -> None:
@@ -28,3 +28,9 @@ def quoted(values: Iterable[object], most: int = 10) -> str:
 def counted(count: int, noun: str) -> str:
     """'1 row', '2,000 rows'."""
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def free_name(wanted: str, taken: Callable[[str], bool]) -> str:
+    """`wanted`, or else the first of `wanted_2`, `wanted_3`... that is not taken."""
+    candidates = (wanted if number == 1 else f"{wanted}_{number}" for number in count(1))
+    return next(name for name in candidates if not taken(name))

@@ -125,11 +125,11 @@ def meeting_of_two_workers(folder):
 
 def test_data_reaches_each_worker_once_and_cores_are_shared(remote, tmp_path, monkeypatch):
     returned, unpack = [], executors.unpack_outcome
-    for module in ("executors", "cluster"):
-        monkeypatch.setattr(
-            f"workbench._studies.{module}.unpack_outcome",
-            lambda packed, experiment: returned.append(len(packed)) or unpack(packed, experiment),
-        )
+    monkeypatch.setattr(
+        executors,
+        "unpack_outcome",
+        lambda packed, experiment: returned.append(len(packed)) or unpack(packed, experiment),
+    )
     experiment = small.experiment(data=data_that_logs_its_arrivals(tmp_path / "log"))
     variants = {"mine": small.cubic(criterion=meeting_of_two_workers(tmp_path))}
     wb.sweep(experiment, variants, seeds=10, executor=remote, progress=False)

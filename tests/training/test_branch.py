@@ -4,7 +4,7 @@ import pytest
 import workbench as wb
 from tests.training import cases
 from workbench._engines.native.session import NativeSession
-from workbench._training import snapshots
+from workbench._training import record as snapshots
 from workbench._training.experiment import record_of
 
 

@@ -10,7 +10,8 @@ import workbench as wb
 from tests.training import cases
 from workbench import nn, optim
 from workbench._engines.native.session import NativeEngine, NativeSession
-from workbench._training import meter, scoring
+from workbench._training import reports as meter
+from workbench._training import scoring
 from workbench._training.experiment import record_of
 
 W, MASK = wb.Buffer.WEIGHTS, wb.Buffer.MASK

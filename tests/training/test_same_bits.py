@@ -5,7 +5,7 @@ import pytest
 import workbench as wb
 from tests.training import cases
 from workbench import optim
-from workbench._training import meter
+from workbench._training import reports as meter
 
 PRUNINGS = {
     **{name: wb.Pruning(cases.CUBIC, criterion=name) for name in ("magnitude", "lamp", "taylor", "wanda", "random")},

@@ -7,7 +7,8 @@ import workbench as wb
 from tests.studies import small
 from workbench import optim
 from workbench._studies.progress import StudyReport
-from workbench._views import study_progress
+from workbench._views import progress
+from workbench._views.terminal import StudyText
 
 
 def legend(figure):
@@ -80,13 +81,13 @@ def test_a_terminal_line_rewrites_itself(monkeypatch):
     monkeypatch.setattr("sys.stdout", terminal)
     monkeypatch.setenv("TERM", "xterm")
     monkeypatch.delenv("NO_COLOR", raising=False)
-    study_progress.StudyText("Sweep").update(StudyReport(1, 4, failed=1, total_seconds=2, seconds_left=65), 0.3, False)
+    StudyText("Sweep").update(StudyReport(1, 4, failed=1, total_seconds=2, seconds_left=65), 0.3, False)
     assert terminal.getvalue() == "\r\x1b[2K 30% Sweep: 1/4 runs, 1 failed, 0h 00m 02s elapsed, 0h 01m 05s left"
 
 
 def test_in_a_notebook_the_panel_has_a_stop_button_and_escapes_labels(monkeypatch):
     shown = []
-    monkeypatch.setattr(study_progress, "in_notebook", lambda: True)
+    monkeypatch.setattr(progress, "in_notebook", lambda: True)
     monkeypatch.setattr("IPython.display.display", shown.append)
     result = wb.sweep(small.endless(), {"dense": None, "<b>bold</b>": small.cubic()}, background=True)
     text, bar, button = shown[0].children

@@ -6,7 +6,8 @@ import hashlib
 import json
 import os
 from collections.abc import Hashable, Iterable
-from typing import TYPE_CHECKING, Any, Self
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, NoReturn, Self
 
 from numpy.typing import NDArray
 
@@ -238,3 +239,23 @@ def source_code_of(data: Dataset) -> str | None:
 def rebuilt_by(call: str, data: Dataset) -> Dataset:
     data._source_code = f"wb.datasets.{call}"  # noqa: SLF001
     return data
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class UnloadedData:
+    """Stands for the `Dataset` of a run that was loaded without it. Asking it for samples is an error."""
+
+    input_shape: tuple[int, ...]
+    classes: NDArray[Any] | None
+    encoder: Any
+    train_size: int
+    _fingerprint: str
+    _source_code: str | None = None
+
+    def __repr__(self) -> str:
+        return f"<data not loaded: {self.train_size} training samples of shape {self.input_shape}>"
+
+    def refuse(self) -> NoReturn:
+        raise ValueError("this run was loaded without its data; to train it, open it with load_run(path, data)")
+
+    train = validation = test = _train_samples = _validation_samples = property(refuse)

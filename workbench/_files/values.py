@@ -10,8 +10,7 @@ from typing import Any, get_origin
 
 from workbench._checks import as_unicode
 from workbench._pruning.criteria import MissingCriterion, function_name
-from workbench._pruning.patterns import NM, Block
-from workbench._pruning.pruning import Pruning
+from workbench._pruning.pruning import NM, Block, Pruning
 from workbench._pruning.schedules import Schedule
 from workbench._pruning.select_channels import CHANNEL_RULE
 from workbench._values import Value, final_classes, overridden, stock_class

@@ -1,12 +1,12 @@
 """Which neurons and filters can only be removed together. Channel pruning and compaction both go by this."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
 from workbench._graph.graph import Graph
-from workbench._graph.node import Marks, Node
-from workbench._graph.ties import Ties, Units, components
+from workbench._graph.node import Marks, Node, Ties, Units
 
 
 @dataclass(frozen=True)
@@ -36,9 +36,23 @@ def trace_channels(graph: Graph) -> Channels:
     ties = Ties()
     made = graph.propagate(ties.pin(ties.new(graph.input_shape[-1])), lambda node, inputs: node.channels(ties, inputs))
     ties.pin(made[graph.output.name])
-    roots, unit = np.unique(components(ties.count, ties.pairs), return_inverse=True)
+    roots, unit = np.unique(_components(ties.count, ties.pairs), return_inverse=True)
     outputs = {name: unit[channels] for name, channels in made.items()}
     fixed = np.zeros(len(roots), bool)
     fixed[unit[np.concatenate(ties.pinned)]] = True
     siblings = [(units, np.full_like(units, units.min())) for units in outputs.values()]
-    return Channels(outputs, fixed, components(len(roots), siblings))
+    return Channels(outputs, fixed, _components(len(roots), siblings))
+
+
+def _components(count: int, ties: Sequence[tuple[Units, Units]]) -> Units:
+    """For each of `count` items, the lowest item that a chain of ties connects it to."""
+    lowest = np.arange(count)
+    if not ties:
+        return lowest
+    left, right = map(np.concatenate, zip(*ties, strict=True))
+    while (lowest[left] != lowest[right]).any():
+        lower = np.minimum(lowest[left], lowest[right])
+        np.minimum.at(lowest, left, lower)
+        np.minimum.at(lowest, right, lower)
+        lowest = lowest[lowest]
+    return lowest

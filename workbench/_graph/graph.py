@@ -1,14 +1,16 @@
-"""A model for one input shape: a list of nodes, each of which may read any earlier ones."""
+"""A model for one input shape, as a list of nodes that may each read any earlier ones."""
 
 import math
 from collections.abc import Callable, Iterable
-from typing import TypeVar
+from typing import Any, Generic, TypeVar
 
 from workbench._graph.layer import Layer
-from workbench._graph.node import Node
+from workbench._graph.node import Node, Op
 from workbench._graph.store import GRADIENT_OF
+from workbench._values import stock_class
 
 _T = TypeVar("_T")
+_Rule = TypeVar("_Rule", bound=Callable[..., Any])
 
 
 class Graph:
@@ -68,3 +70,29 @@ class Graph:
     def output_count(self) -> int:
         """The values that all its nodes give for one sample."""
         return sum(math.prod(node.output_shape) for node in self.nodes)
+
+
+class Rules(Generic[_T]):
+    """A back end's table, with its rule for each kind of op. No op inherits another's rule.
+
+    A rule takes the op, its node, and whatever the back end passes to `apply`.
+    """
+
+    def __init__(self, back_end: str) -> None:
+        self._back_end = back_end
+        self._rules: dict[type, Callable[..., _T]] = {}
+
+    def register(self, *kinds: type[Op]) -> Callable[[_Rule], _Rule]:
+        def add(rule: _Rule) -> _Rule:
+            self._rules |= dict.fromkeys(kinds, rule)
+            return rule
+
+        return add
+
+    def apply(self, node: Node, *arguments: Any) -> _T:
+        rule = self._rules.get(stock_class(node.op))
+        if rule is None:
+            raise NotImplementedError(
+                f"layer {node.name!r}: the {self._back_end} back end has no rule for {type(node.op).__name__}"
+            )
+        return rule(node.op, node, *arguments)

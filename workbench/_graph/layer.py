@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import ClassVar
 
 from workbench._checks import as_unicode
-from workbench._graph.sizes import Shape, checked_shape
+from workbench._graph.shapes import Shape, checked_shape
 from workbench._values import Value
 
 

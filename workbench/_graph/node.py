@@ -4,7 +4,6 @@ Ops are public as layers, so what they know is in underscored methods. The rest 
 """
 
 # ruff: noqa: SLF001
-
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -14,13 +13,34 @@ import numpy as np
 from numpy.typing import NDArray
 
 from workbench._graph.layer import Layer, blaming
-from workbench._graph.sizes import Shape, checked_shape
+from workbench._graph.shapes import Shape, SlidingAxis, checked_shape
 from workbench._graph.store import Buffer, ParamStore
-from workbench._graph.ties import Ties, Units
-from workbench._graph.windows import SlidingAxis
 
+Units = NDArray[np.intp]
 Doubles = NDArray[np.float64]
 Marks = NDArray[np.bool_]
+
+
+class Ties:
+    """What a channel rule works with: numbered channels, and the ties between those that stay or go together."""
+
+    def __init__(self) -> None:
+        self.count = 0
+        self.pairs: list[tuple[Units, Units]] = []
+        self.pinned: list[Units] = []
+
+    def new(self, channels: int) -> Units:
+        self.count += channels
+        return np.arange(self.count - channels, self.count)
+
+    def tie(self, first: Units, second: Units) -> None:
+        """Each of `first` can be removed only with its counterpart in `second`."""
+        self.pairs.append((first, second))
+
+    def pin(self, channels: Units) -> Units:
+        """These always stay."""
+        self.pinned.append(channels)
+        return channels
 
 
 class Kept(NamedTuple):

@@ -11,7 +11,7 @@ from workbench._graph.graph import Graph
 from workbench._graph.layer import Layer, stem_of
 from workbench._graph.node import Node, Op
 from workbench._graph.parameters import initial_params
-from workbench._graph.sizes import Shape
+from workbench._graph.shapes import Shape
 from workbench._ops.merge import Add, summed_shape
 from workbench._values import overridden
 

@@ -9,11 +9,18 @@ import numpy as np
 from numpy.typing import NDArray
 
 from workbench._checks import flag, whole_number
-from workbench._graph.node import Doubles, Kept, Marks, Node, Op, kept_rows
-from workbench._graph.sizes import Shape, Size, checked_size, is_sequence, per_axis, spatial_axes
+from workbench._graph.node import Doubles, Kept, Marks, Node, Op, Ties, Units, kept_rows
+from workbench._graph.shapes import (
+    Shape,
+    Size,
+    SlidingAxis,
+    checked_size,
+    is_sequence,
+    per_axis,
+    spatial_axes,
+    window_values,
+)
 from workbench._graph.store import Buffer, ParamStore
-from workbench._graph.ties import Ties, Units
-from workbench._graph.windows import SlidingAxis, window_values
 
 _ROUNDING = 1e-6  # the averages of one constant over windows of different sizes differ by this much
 

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from workbench._graph.node import Channelwise, Doubles, Node
-from workbench._graph.sizes import Shape
+from workbench._graph.shapes import Shape
 from workbench._graph.store import ParamStore
 
 

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from workbench._checks import fraction, real_number
 from workbench._graph.node import Channelwise, Doubles, Node
-from workbench._graph.sizes import Shape
+from workbench._graph.shapes import Shape
 from workbench._graph.store import Buffer, ParamStore
 
 

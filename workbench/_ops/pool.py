@@ -11,12 +11,25 @@ from numpy.typing import ArrayLike, NDArray
 from workbench._checks import flag, whole_number
 from workbench._graph.layer import blaming
 from workbench._graph.node import Channelwise, Doubles, Node
-from workbench._graph.sizes import Shape, Size, checked_shape, checked_size, is_sequence, per_axis, spatial_axes
+from workbench._graph.shapes import (
+    OUTSIDE,
+    AdaptiveAxis,
+    Axis,
+    Shape,
+    Size,
+    SlidingAxis,
+    checked_shape,
+    checked_size,
+    is_sequence,
+    per_axis,
+    spatial_axes,
+    window_values,
+    window_volumes,
+)
 from workbench._graph.store import ParamStore
-from workbench._graph.windows import OUTSIDE, AdaptiveAxis, Axis, SlidingAxis, window_values, window_volumes
 from workbench._kernels.threads import thread_count
 from workbench._pooling.arrays import ArrayPool, Floats, as_floats
-from workbench._pooling.tables import PoolTables, pool_tables
+from workbench._pooling.calls import PoolTables, pool_tables
 
 
 @dataclass(frozen=True, repr=False)

@@ -6,10 +6,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from workbench._graph.node import Doubles, Node, Op
-from workbench._graph.sizes import Shape
+from workbench._graph.node import Doubles, Node, Op, Ties, Units
+from workbench._graph.shapes import Shape
 from workbench._graph.store import ParamStore
-from workbench._graph.ties import Ties, Units
 
 
 @dataclass(frozen=True, repr=False)

@@ -12,10 +12,9 @@ from workbench._graph.node import Marks
 from workbench._graph.store import Buffer
 from workbench._pruning.allocation import Allocation
 from workbench._pruning.criteria import ScoredLayer, live_scores, needs_probe
-from workbench._pruning.patterns import NM, Block
 from workbench._pruning.policy import Decisions, Edit, MagnitudeCuts, Observable
 from workbench._pruning.preview import Preview, make_preview
-from workbench._pruning.pruning import Pruning
+from workbench._pruning.pruning import NM, Block, Pruning
 from workbench._pruning.schedules import Floats, Ints, cut_steps, sparsities_at
 from workbench._pruning.select_blocks import BlockSelector
 from workbench._pruning.select_channels import ChannelSelector

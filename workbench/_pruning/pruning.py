@@ -1,18 +1,54 @@
-"""`Pruning`: the four decisions in one value."""
+"""`Pruning`, the four decisions in one value; and the patterns, which lie on a layer's (out, all the rest) matrix."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
 
 from numpy.typing import ArrayLike
 
-from workbench._checks import fraction, real_number
+from workbench._checks import fraction, real_number, whole_number
 from workbench._pruning.criteria import CRITERIA, ScoredLayer
-from workbench._pruning.patterns import NM, Block
 from workbench._pruning.schedules import SCHEDULES, Schedule, spelt_out
-from workbench._values import FrozenMapping, Replaceable
+from workbench._values import FrozenMapping, Replaceable, Value
 
 ALLOCATIONS = ("global", "uniform", "erk")
 PATTERNS = ("unstructured", "channel")
+
+
+@dataclass(frozen=True, repr=False)
+class Block(Value):
+    """Prune whole blocks of `rows` outputs by `cols` inputs. A ragged last block is a smaller block.
+
+    >>> Block(4, 1)
+    Block(4, 1)
+    """
+
+    rows: int
+    cols: int
+
+    def __post_init__(self) -> None:
+        self._set(rows=whole_number("rows", self.rows, minimum=1), cols=whole_number("cols", self.cols, minimum=1))
+
+
+@dataclass(frozen=True, repr=False)
+class NM(Value):
+    """Keep `keep` of every `of` consecutive weights of an output. A ragged last group keeps up to `keep`.
+
+    The masks ramp with the schedule until every group is at the pattern, so sparsity stops at `1 - keep / of`.
+
+    >>> NM()
+    NM(keep=2, of=4)
+    """
+
+    keep: int = 2
+    of: int = 4
+
+    def __post_init__(self) -> None:
+        self._set(keep=whole_number("keep", self.keep, minimum=1), of=whole_number("of", self.of, minimum=1))
+        if self.keep >= self.of:
+            raise ValueError(f"keep ({self.keep}) must be less than of ({self.of}), or nothing could be pruned")
+
+    def __repr__(self) -> str:
+        return f"NM(keep={self.keep}, of={self.of})"
 
 
 def _check_option(name: str, value: object, options: Iterable[str], otherwise: str) -> None:

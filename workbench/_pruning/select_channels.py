@@ -8,11 +8,10 @@ import numpy as np
 from workbench._forking import cached_property
 from workbench._graph.channels import Channels, trace_channels
 from workbench._graph.graph import Graph
-from workbench._graph.node import Marks, Node
+from workbench._graph.node import Marks, Node, Units
 from workbench._graph.store import Buffer
-from workbench._graph.ties import Units
 from workbench._pruning.allocation import Allocation
-from workbench._pruning.bottlenecks import bottlenecks
+from workbench._pruning.preview import bottlenecks
 from workbench._pruning.schedules import Floats, Ints
 from workbench._pruning.selection import Forecast, Live, Selection, Selector
 

@@ -8,7 +8,7 @@ from workbench._forking import cached_property
 from workbench._graph.node import Marks
 from workbench._pruning.allocation import Allocation
 from workbench._pruning.criteria import Positions, Scores
-from workbench._pruning.patterns import NM
+from workbench._pruning.pruning import NM
 from workbench._pruning.schedules import Floats, Ints
 from workbench._pruning.selection import Forecast, Live, Selection, Selector
 

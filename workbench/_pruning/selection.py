@@ -8,8 +8,8 @@ import numpy as np
 from workbench._graph.node import Marks
 from workbench._graph.store import Buffer
 from workbench._pruning.allocation import Allocation
-from workbench._pruning.bottlenecks import Bottleneck
 from workbench._pruning.criteria import Positions, Scores
+from workbench._pruning.preview import Bottleneck
 from workbench._pruning.schedules import Floats, Ints
 
 

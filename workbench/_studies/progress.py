@@ -45,7 +45,7 @@ class Tally:
     def show(self, title: str, *, stop: Callable[[], None] | None) -> None:
         """Call this in the user's thread, so that the view appears under the cell that began the study."""
         if self._progress is True:
-            from workbench._views.study_progress import default_study_view
+            from workbench._views.progress import default_study_view
 
             self.view = default_study_view(title, stop=stop)
         self._began = time.perf_counter()

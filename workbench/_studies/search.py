@@ -11,11 +11,10 @@ from typing import TYPE_CHECKING, Any
 
 from workbench._checks import whole_number
 from workbench._pruning.pruning import Pruning
-from workbench._studies.handle import Handle, start, train, verdict_of
 from workbench._studies.plan import Job, Label, Plan, Variant, checked_experiment, make_plan
 from workbench._studies.progress import Progress
 from workbench._studies.search_space import Proposer, shape_of
-from workbench._studies.study import Study
+from workbench._studies.study import Handle, Study, start, train, verdict_of
 from workbench._studies.sweep import Sweep
 from workbench._studies.worker import Outcome
 from workbench._training.experiment import Experiment
@@ -68,7 +67,7 @@ class Search(Handle):
 
     def plot(self) -> Figure:
         """The trials' losses, the schedules tried, and the confirmation."""
-        from workbench._views.study_search_figure import plot_search
+        from workbench._views.study_figures import plot_search
 
         return plot_search(
             self.table,

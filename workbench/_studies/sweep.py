@@ -1,4 +1,4 @@
-"""Many variants of an experiment, each on the same seeds."""
+"""Many variants of an experiment, each on the same seeds; and the frontier, whose variants differ in sparsity."""
 
 from __future__ import annotations
 
@@ -6,19 +6,20 @@ import os
 from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, Any
 
-from workbench._checks import one_of, real_number
+from workbench._checks import fraction, one_of, real_number
 from workbench._pruning.pruning import Pruning
-from workbench._studies.handle import Handle, start
+from workbench._pruning.schedules import scaled
 from workbench._studies.plan import Job, Label, Plan, checked_experiment, make_plan
 from workbench._studies.progress import Progress
 from workbench._studies.statistics import compare_in_words, higher_is_better, summarize
-from workbench._studies.study import Study
+from workbench._studies.study import Handle, Study, start
 from workbench._studies.worker import METRICS, Outcome
 from workbench._training.experiment import Experiment, Run
 
 if TYPE_CHECKING:
     import pandas as pd
     from matplotlib.figure import Figure
+
 
 _COLUMN_TYPES = {"seed": "int64", **dict.fromkeys(METRICS, "float64"), "multiplies": "Int64", "file_bytes": "Int64"}
 
@@ -146,3 +147,41 @@ def sweep(
     result = Sweep(plan, study)
     start(result, "Sweep", background=background)
     return result
+
+
+def frontier(
+    experiment: Experiment,
+    sparsities: Iterable[float],
+    *,
+    seeds: int | Iterable[int] = 3,
+    executor: Any = None,
+    directory: str | os.PathLike[str] | None = None,
+    progress: Progress = True,
+    background: bool = False,
+) -> Sweep:
+    """Sweep the experiment's schedule, scaled to each final sparsity, against the dense baseline.
+
+    The labels are "dense", "90%", "99.5%" and so on. The options are those of `sweep`.
+    """
+    pruning = checked_experiment(experiment).pruning
+    if pruning is None:
+        raise ValueError("experiment.pruning (None) must be a Pruning: the frontier scales its schedule")
+    if isinstance(sparsities, str) or not isinstance(sparsities, Iterable):
+        raise TypeError(f"sparsities ({sparsities!r}) must be a list of fractions, such as [0.9, 0.95, 0.99]")
+    levels = [fraction("each of sparsities", sparsity) for sparsity in sparsities]
+    if not any(levels):
+        raise ValueError(f"sparsities ({levels}) must hold at least one sparsity above 0")
+    variants: dict[str, Pruning | None] = {"dense": None}
+    for level in filter(None, levels):
+        # Seven digits drop the noise of a float32 0.9, or of an np.arange.
+        level = float(f"{level:.7g}")
+        variants[f"{100 * level:.7g}%"] = pruning.replace(schedule=scaled(pruning.schedule, level))
+    return sweep(
+        experiment,
+        variants,
+        seeds=seeds,
+        executor=executor,
+        directory=directory,
+        progress=progress,
+        background=background,
+    )

@@ -5,9 +5,12 @@ from contextlib import suppress
 from functools import partial
 from typing import Any
 
+from workbench._checks import flag, whole_number
+from workbench._data.dataset import UnloadedData
+from workbench._files.atomic import PathLike, checked_destination
 from workbench._notices import warn
-from workbench._training.loop import Loop
-from workbench._training.options import Options, checked_options
+from workbench._pruning.criteria import MissingCriterion
+from workbench._training.loop import Loop, Options, Progress
 from workbench._training.record import RunRecord
 from workbench._training.reports import Report
 from workbench._training.task import Task, refuse_after_interrupt
@@ -27,7 +30,7 @@ def start(record: RunRecord, run: object, arguments: tuple[Any, Any, Any, Any], 
     with record.starting:
         if record.task.running:
             raise RuntimeError("the run is already training; call wait() or stop() first")
-        options = checked_options(record, *arguments)
+        options = _checked_options(record, *arguments)
         if is_new:
             _note(record, options, record.setup.start_warnings())
         elif record.other_channel_rule is not None and not record.complete:
@@ -47,7 +50,7 @@ def start(record: RunRecord, run: object, arguments: tuple[Any, Any, Any, Any], 
 
 def train_quietly(record: RunRecord, run: object, report: Callable[[Report], object]) -> None:
     """Train a new run in this thread. Its messages and its failure go only to its record."""
-    options = checked_options(record, report, None, None, False)
+    options = _checked_options(record, report, None, None, False)
     _note(record, options, record.setup.start_warnings())
     record.task = Task(partial(_work, record, run, options))
     record.task.start(background=False)
@@ -85,3 +88,30 @@ def _note(record: RunRecord, options: Options, messages: list[str]) -> None:
 def _say(record: RunRecord) -> None:
     while record.unsaid:
         warn(record.unsaid.pop(0))
+
+
+def _checked_options(
+    record: RunRecord, progress: Progress, until_step: int | None, checkpoint: PathLike | None, background: bool
+) -> Options:
+    if not isinstance(progress, bool) and not callable(progress):
+        raise TypeError(f"progress ({progress!r}) must be True, False or a function that takes a report")
+    flag("background", background)
+    step, total_steps = record.log.step, record.setup.total_steps
+    if until_step is not None:
+        until_step = whole_number("until_step", until_step)
+        if not step <= until_step <= total_steps:
+            raise ValueError(
+                f"until_step ({until_step}) must be between the run's step ({step}) and total_steps ({total_steps})"
+            )
+    if isinstance(record.setup.data, UnloadedData):
+        record.setup.data.refuse()
+    if (pruning := record.setup.pruning) and isinstance(pruning.criterion, MissingCriterion) and not record.complete:
+        raise ValueError(
+            f"this run prunes with your function {pruning.criterion!r}, which is not stored in a file; "
+            f"to train it, open it with load_run(path, data, criterion={pruning.criterion!r})"
+        )
+    return Options(
+        report=None if isinstance(progress, bool) else progress,
+        until_step=until_step,
+        checkpoint=None if checkpoint is None else checked_destination("checkpoint", checkpoint),
+    )

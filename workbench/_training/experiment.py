@@ -14,15 +14,14 @@ from workbench._graph.parameters import checked_parameters
 from workbench._ops.containers import Sequential
 from workbench._pruning.preview import Preview
 from workbench._pruning.pruning import Pruning
-from workbench._training import control, tables
+from workbench._training import control, log
 from workbench._training.experiment_setup import Setup
+from workbench._training.loop import Progress
 from workbench._training.network import Network
 from workbench._training.optimizers import AdamW, Optimizer
-from workbench._training.options import Progress
 from workbench._training.record import DivergedError, RunRecord, Status
-from workbench._training.run_file import read_run, write_run
+from workbench._training.run_file import read_run, reunited, write_run
 from workbench._training.scoring import score
-from workbench._training.setup_json import reunited
 from workbench._training.steps import Steps
 
 if TYPE_CHECKING:
@@ -141,17 +140,17 @@ class Run:
     @property
     def history(self) -> pd.DataFrame:
         """A row for each finished superbatch: its mean loss, validation, sparsity, learning rate and speed."""
-        return tables.history(self._record.setup, self._record.log)
+        return log.history(self._record.setup, self._record.log)
 
     @property
     def trace(self) -> pd.DataFrame:
         """The run in at most 400 equal stretches: each one's last `step`, its mean `loss`, and the `sparsity` then."""
-        return tables.trace(self._record.setup, self._record.log)
+        return log.trace(self._record.setup, self._record.log)
 
     @property
     def layer_history(self) -> pd.DataFrame:
         """The `sparsity` of each Dense and Conv `layer` at the end of each `superbatch`."""
-        return tables.layer_history(self._record.setup, self._record.log)
+        return log.layer_history(self._record.setup, self._record.log)
 
     def stop(self) -> None:
         """Ask the run to stop, and return at once. `wait` returns when it has."""

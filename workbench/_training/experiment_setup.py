@@ -9,8 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from workbench._checks import whole_number
-from workbench._data.dataset import Dataset, samples_of
-from workbench._data.unloaded import UnloadedData
+from workbench._data.dataset import Dataset, UnloadedData, samples_of
 from workbench._engines.native.session import NativeEngine
 from workbench._engines.protocol import Engine, State
 from workbench._forking import cached_property

@@ -8,7 +8,7 @@ from typing import Any
 
 from workbench._folders import make_writable_folder
 from workbench._training.experiment import Experiment, Run, load_run, record_of, setup_of, with_pruning
-from workbench._training.setup_json import setup_key
+from workbench._training.run_file import setup_key
 
 _SUFFIX = ".safetensors"
 _DIGITS = 32

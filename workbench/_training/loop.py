@@ -2,6 +2,9 @@
 
 import math
 from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -11,14 +14,36 @@ from workbench._forking import cached_property
 from workbench._graph.store import Buffer
 from workbench._pruning.policy import Policy
 from workbench._pruning.schedules import Ints
-from workbench._training.meter import Meter
 from workbench._training.optimizers import rates, update_rule
-from workbench._training.options import Options
-from workbench._training.record import DivergedError, RunRecord
-from workbench._training.reports import Report
+from workbench._training.record import DivergedError, RunRecord, Snapshot
+from workbench._training.reports import Meter, Report
+from workbench._training.run_file import write_run
 from workbench._training.scoring import pieces, pooled
-from workbench._training.snapshots import Snapshot
 from workbench._training.steps import Shuffle
+
+Progress = bool | Callable[[Report], object]
+
+
+@dataclass
+class Options:
+    """Those of one call to `run`, `resume` or `branch`, checked."""
+
+    report: Callable[[Report], object] | None = None
+    until_step: int | None = None
+    checkpoint: Path | None = None
+    view: Any = None
+    """The default progress view, which the call opens and must close."""
+    _saved: Snapshot | None = None
+
+    def compiling(self) -> None:
+        """Tell a view, the default one or any other that cares, why the next report is late."""
+        if callable(tell := getattr(self.report, "compiling", None)):
+            tell()
+
+    def save_checkpoint(self, record: RunRecord) -> None:
+        if self.checkpoint is not None and self._saved is not record.latest:
+            self._saved = record.latest
+            write_run(record, self.checkpoint)
 
 
 class Loop:

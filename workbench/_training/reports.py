@@ -1,6 +1,16 @@
-"""The records that a run hands to its progress view."""
+"""The reports that a run hands to its progress view, and the timing of one call to train, from which they come."""
 
+import math
 from dataclasses import dataclass
+from time import perf_counter
+
+from workbench._training.experiment_setup import Setup
+from workbench._training.log import Log, history_columns
+
+_CALL_SECONDS = 0.05
+_REPORT_SECONDS = 0.03
+_MAX_GROWTH = 64
+_MAX_SAMPLES_A_CALL = 1 << 20
 
 
 @dataclass(frozen=True)
@@ -37,3 +47,56 @@ class SuperbatchReport:
 
 
 Report = BatchReport | SuperbatchReport
+
+
+class Meter:
+    def __init__(self, setup: Setup, first_step: int, end_step: int) -> None:
+        self._setup, self._first_step, self._end_step = setup, first_step, end_step
+        self._began = self._last_lap = perf_counter()
+        self._compiled = False
+        self._compile_seconds = 0.0
+        self._timed_steps, self._timed_seconds = 0, 0.0
+        self._reported = (0, -math.inf)
+        self.steps_per_call = 1
+
+    def note_compiling(self) -> None:
+        self._compiled = True
+
+    def lap(self, steps: int = 0) -> float:
+        """The seconds since the last lap, in which `steps` were trained. A lap that compiled says nothing of speed."""
+        now = perf_counter()
+        seconds, self._last_lap = max(now - self._last_lap, 1e-9), now
+        if self._compiled:
+            self._compiled = False
+            self._compile_seconds += seconds
+        elif steps:
+            self._timed_steps += steps
+            self._timed_seconds += seconds
+            most = min(_MAX_GROWTH * self.steps_per_call, _MAX_SAMPLES_A_CALL // self._setup.steps.batch_size)
+            self.steps_per_call = max(1, min(most, int(_CALL_SECONDS * steps / seconds)))
+        return seconds
+
+    def batch_report(self, log: Log) -> BatchReport | None:
+        """None if this superbatch had one a moment ago."""
+        superbatch, batches = log.superbatches + 1, self._setup.batches
+        if self._reported[0] == superbatch and self._last_lap - self._reported[1] < _REPORT_SECONDS:
+            return None
+        self._reported = (superbatch, self._last_lap)
+        done = log.step - log.superbatches * batches
+        if self._timed_steps:
+            step_seconds = self._timed_seconds / self._timed_steps
+        else:
+            step_seconds = max(self._last_lap - self._began, 1e-9) / (log.step - self._first_step)
+        speed = self._setup.steps.batch_size / step_seconds
+        return BatchReport(superbatch, done, batches, speed, (batches - done) * step_seconds)
+
+    def superbatch_report(self, log: Log) -> SuperbatchReport:
+        self._timed_steps, self._timed_seconds = 0, 0.0  # pruning makes each superbatch faster than the last
+        columns = history_columns(self._setup, log, first_row=log.superbatches - 1)
+        elapsed = perf_counter() - self._began
+        step_seconds = (elapsed - self._compile_seconds) / max(1, log.step - self._first_step)
+        return SuperbatchReport(
+            **{name: column.item() for name, column in columns.items()},
+            total_seconds=elapsed,
+            seconds_left=(self._end_step - log.step) * step_seconds,
+        )

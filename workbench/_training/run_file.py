@@ -1,27 +1,34 @@
-"""Saving and loading a run."""
+"""A run as a file, and the key that tells one experiment from another: a digest of what the file holds of it."""
 
-from collections.abc import Iterator
+import hashlib
+from collections.abc import Callable, Iterator
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from workbench._checks import real_number, whole_number
+from workbench._data.dataset import Dataset, UnloadedData, fingerprint_of
+from workbench._data.targets import CLASSIFICATION, REGRESSION, classes_to_json
 from workbench._engines.protocol import State
 from workbench._files import container
 from workbench._files.arrays import live_values, params_from_arrays, params_to_arrays, take_values
 from workbench._files.atomic import PathLike, write_atomically
 from workbench._files.container import Arrays, take
 from workbench._files.network import Description
+from workbench._files.values import from_json, pruning_from_json, pruning_to_json, to_json
 from workbench._graph.graph import Graph
+from workbench._graph.parameters import checked_parameters
 from workbench._graph.store import GRADIENT_OF, Buffer, Params
+from workbench._pruning.criteria import MissingCriterion
 from workbench._pruning.select_channels import CHANNEL_RULE
 from workbench._training.experiment_setup import Setup
 from workbench._training.log import Log
-from workbench._training.optimizers import update_rule
-from workbench._training.record import DivergedError, RunRecord
-from workbench._training.setup_json import description_of, setup_from_json, setup_to_json
-from workbench._training.snapshots import Snapshot
+from workbench._training.network import Network
+from workbench._training.optimizers import Optimizer, update_rule
+from workbench._training.record import DivergedError, RunRecord, Snapshot
+from workbench._training.steps import Steps
 
 _LOG_ARRAYS = ("trace_sums", "trace_alive", "scores", "alive")
 
@@ -38,7 +45,7 @@ def _trained(graph: Graph, params: Params) -> Iterator[tuple[str, str, Buffer, N
 def write_run(record: RunRecord, path: PathLike) -> None:
     graph, snapshot, error = record.setup.graph, record.latest, record.task.error
     state, log = snapshot.state, snapshot.log
-    experiment, arrays = setup_to_json(record.setup)
+    experiment, arrays = _setup_to_json(record.setup)
     if record.other_channel_rule is not None:
         experiment["pruning"]["channel_rule"] = record.other_channel_rule
     arrays |= params_to_arrays(graph, state.params, "params")
@@ -58,7 +65,7 @@ def write_run(record: RunRecord, path: PathLike) -> None:
         "warnings": list(record.warnings),
         "notes": record.notes,
     }
-    write_atomically(path, container.serialized("run", contents, arrays, version=description_of(record.setup).version))
+    write_atomically(path, container.serialized("run", contents, arrays, version=_description_of(record.setup).version))
 
 
 def read_run(path: PathLike) -> RunRecord:
@@ -67,7 +74,7 @@ def read_run(path: PathLike) -> RunRecord:
         description = Description.from_json(contents["experiment"])
         # The arrays first: a setup allocates whatever its model describes, whether or not the file holds it.
         params = params_from_arrays(description.graph, arrays, "params")
-        setup = setup_from_json(contents["experiment"], arrays, description)
+        setup = _setup_from_json(contents["experiment"], arrays, description)
         record = RunRecord(
             setup,
             Snapshot(_read_state(setup, params, arrays), _read_log(setup, contents, arrays)),
@@ -120,3 +127,73 @@ def _read_log(setup: Setup, saved: Any, arrays: Arrays) -> Log:
     if any(((counts < 0) | (counts > sizes)).any() for counts in (log.trace_alive, log.alive)):
         raise ValueError("its counts of live weights do not fit the layers")
     return log
+
+
+def _description_of(setup: Setup) -> Description:
+    return Description(setup.graph, setup.data.classes, setup.data.encoder)
+
+
+def _setup_to_json(setup: Setup) -> tuple[dict[str, Any], Arrays]:
+    """The arrays are those of the network that it starts from, if any."""
+    saved = _description_of(setup).to_json() | {
+        "from_network": isinstance(setup.model, Network),
+        "data": {"train_size": setup.train_size, "fingerprint": fingerprint_of(setup.data)},
+        "steps": to_json(setup.steps),
+        "optimizer": to_json(setup.optimizer),
+        "pruning": pruning_to_json(setup.pruning),
+        "seed": setup.seed,
+    }
+    if not isinstance(setup.model, Network):
+        return saved, {}
+    return saved, params_to_arrays(setup.graph, checked_parameters(setup.graph, setup.model.params), "start")
+
+
+def _setup_from_json(saved: Any, arrays: Arrays, description: Description) -> Setup:
+    """Without its data or a user's criterion, which `reunited` adds."""
+    (graph, classes, encoder), steps = description, from_json(saved["steps"], Steps)
+    train_size = whole_number("train_size", saved["data"]["train_size"], minimum=steps.batch_size)
+    data: Any = UnloadedData(graph.input_shape, classes, encoder, train_size, str(saved["data"]["fingerprint"]))
+    model: Any = Network(graph, params_from_arrays(graph, arrays, "start")) if saved["from_network"] else graph.source
+    optimizer, pruning = from_json(saved["optimizer"], Optimizer), pruning_from_json(saved["pruning"])
+    return Setup(model, data, steps, optimizer, pruning, saved["seed"]).checked()
+
+
+def reunited(setup: Setup, data: Dataset | None, criterion: Callable[..., Any] | None) -> Setup:
+    if criterion is not None:
+        if not callable(criterion):
+            raise TypeError(f"criterion ({criterion!r}) must be the function that the run was pruned with")
+        if setup.pruning is None or not isinstance(setup.pruning.criterion, MissingCriterion):
+            raise ValueError(
+                f"criterion ({criterion!r}) must be left out: the run was not pruned with a user's function"
+            )
+        setup = replace(setup, pruning=setup.pruning.replace(criterion=criterion))
+    if data is None:
+        return setup
+    if not isinstance(data, Dataset):
+        raise TypeError(f"data ({data!r:.60}) must be the Dataset that the run was trained on, or None")
+    if difference := _difference(setup, replace(setup, data=data)):
+        raise ValueError(f"data must be what the run was trained on, but is different: {difference}")
+    return replace(setup, data=data)
+
+
+def _difference(saved: Setup, given: Setup) -> str | None:
+    both = saved.data, given.data
+    for what, then, now in (
+        ("the shape of a sample", *(it.input_shape for it in both)),
+        ("the task", *(REGRESSION if it.classes is None else CLASSIFICATION for it in both)),
+        ("the list of classes", *(classes_to_json(it.classes) for it in both)),
+        ("the number of training samples", saved.train_size, given.train_size),
+    ):
+        if then != now:
+            return f"{what} is {now!r:.80}, and was {then!r:.80}"
+    if fingerprint_of(saved.data) != fingerprint_of(given.data):
+        return "its values, their order or the validation split have changed"
+    return None
+
+
+def setup_key(setup: Setup) -> str | None:
+    """A digest of everything that decides a run's result; None with a user's criterion, whose code could change."""
+    if setup.pruning is not None and not isinstance(setup.pruning.criterion, str):
+        return None
+    # Folders of runs are named by it, so it must not follow the files' version.
+    return hashlib.sha256(container.serialized("experiment", *_setup_to_json(setup), version=1)).hexdigest()

@@ -1,20 +1,12 @@
-"""What `progress=True` shows: a widget in a notebook, text anywhere else."""
+"""What `progress=True` shows: a widget in a notebook, text anywhere else. `stop` gives a widget a Stop button."""
 
 import sys
 from collections.abc import Callable
-from typing import Protocol
 
 from workbench._extras import running_shell
+from workbench._studies.progress import View
 from workbench._training.reports import Report
-from workbench._views.terminal import TerminalView
-
-
-class ProgressView(Protocol):
-    def __call__(self, report: Report) -> None: ...
-
-    def compiling(self) -> None: ...
-
-    def close(self, status: str, error: BaseException | None = None) -> None: ...
+from workbench._views.terminal import StudyText, TerminalView
 
 
 def in_notebook() -> bool:
@@ -22,15 +14,17 @@ def in_notebook() -> bool:
     return hasattr(running_shell(), "kernel") and "spyder_kernels" not in sys.modules
 
 
-def default_view(superbatches: int, *, stop: Callable[[], object] | None = None) -> ProgressView:
-    """Show a new view of a run's progress. In a notebook, `stop` gives it a Stop button."""
+def default_view(superbatches: int, *, stop: Callable[[], object] | None = None) -> Callable[[Report], None]:
     if not in_notebook():
         return TerminalView(superbatches)
+    from workbench._views.progress_widget import ProgressPanel, shown
 
-    from IPython.display import display
+    return shown(ProgressPanel(superbatches, rows=10, stop=stop))
 
-    from workbench._views.progress_widget import ProgressPanel
 
-    panel = ProgressPanel(superbatches, rows=10, stop=stop)
-    display(panel.widget)
-    return panel
+def default_study_view(title: str, *, stop: Callable[[], None] | None) -> View:
+    if not in_notebook():
+        return StudyText(title)
+    from workbench._views.progress_widget import StudyPanel, shown
+
+    return shown(StudyPanel(title, stop=stop))

@@ -1,16 +1,20 @@
-"""Progress as a live widget: a bar for the superbatch that runs, a table of the latest finished ones, and Stop."""
+"""Progress as a live widget. A run gets a bar and a table of its latest superbatches, and a study a bar."""
 
 import html
 import time
 from collections import deque
 from collections.abc import Callable, Iterable
+from typing import Any, TypeVar
 
+import IPython.display
 import ipywidgets
 
+from workbench._studies.progress import StudyReport
 from workbench._training.reports import BatchReport, SuperbatchReport
 from workbench._views import report_text
 from workbench._views.palette import SERIES_COLORS
 
+_Panel = TypeVar("_Panel", "ProgressPanel", "StudyPanel")
 _SECONDS_BETWEEN_FRAMES = 0.1
 _FAINT = "rgba(128, 128, 128, 0.25)"  # Shows on light and dark pages alike.
 _TROUBLE = "var(--jp-error-color1, #D55E00)"
@@ -28,9 +32,13 @@ class StopButton(ipywidgets.Button):
 
 
 class _ProgressBox(ipywidgets.VBox):
+    def __init__(self, subject: str, children: list[Any], **options: Any) -> None:
+        self._subject = subject
+        super().__init__(children, **options)
+
     def __repr__(self) -> str:
         # This is what a saved notebook keeps in place of the widget, so it must not change from run to run.
-        return "Training progress (live while the notebook runs)"
+        return f"{self._subject} progress (live while the notebook runs)"
 
 
 class ProgressPanel:
@@ -40,7 +48,7 @@ class ProgressPanel:
         self._rows: deque[str] = deque(maxlen=rows)
         # One HTML widget, so that a frame is one message to the browser.
         self._page = ipywidgets.HTML(layout=ipywidgets.Layout(width="auto", max_width="46em"))
-        self.widget = _ProgressBox([self._page])
+        self.widget = _ProgressBox("Training", [self._page])
         self.widget.add_class("workbench-progress")
         if stop is not None:
             button = StopButton(stop, "Pause; resume() carries on")
@@ -96,3 +104,40 @@ def _table_row(tag: str, cells: Iterable[str]) -> str:
 
 # Holds the first row's place, so that what lies below the panel does not jump when a run starts.
 _EMPTY_ROW = _table_row("td", [report_text.UNKNOWN] * len(report_text.COLUMNS))
+
+
+class StudyPanel:
+    def __init__(self, title: str, *, stop: Callable[[], None] | None) -> None:
+        self._title, self._next_frame = title, float("-inf")
+        self._text = ipywidgets.HTML()
+        self._bar = ipywidgets.FloatProgress(
+            max=1.0, style={"bar_color": SERIES_COLORS[0]}, layout={"width": "auto", "height": "16px"}
+        )
+        self.widget = _ProgressBox(title, [self._text, self._bar], layout={"max_width": "60em"})
+        if stop is not None:
+            button = StopButton(stop, "Finished runs are kept")
+            self.waiting = button.waiting
+            self.widget.children += (button,)
+
+    def update(self, report: StudyReport, share_done: float, compiling: bool) -> None:
+        if time.monotonic() >= self._next_frame:
+            self._next_frame = time.monotonic() + _SECONDS_BETWEEN_FRAMES
+            self._draw(report_text.COMPILING if compiling else report_text.standing(self._title, report), share_done)
+
+    def close(self, report: StudyReport, status: str, verdict: str) -> None:
+        self._draw(
+            f"{report_text.standing(self._title, report, status)}\n{verdict}".rstrip(), report.runs_done / report.runs
+        )
+        buttons, self.widget.children = self.widget.children[2:], (self._text, self._bar)
+        for button in buttons:
+            button.close()
+
+    def _draw(self, text: str, share_done: float) -> None:
+        style = "white-space: pre-wrap; line-height: 1.6; font-variant-numeric: tabular-nums"
+        self._text.value = f'<div role="status" class="mathjax_ignore" style="{style}">{html.escape(text)}</div>'
+        self._bar.value = share_done
+
+
+def shown(panel: _Panel) -> _Panel:
+    IPython.display.display(panel.widget)
+    return panel

@@ -2,6 +2,7 @@
 
 import math
 
+from workbench._studies.progress import StudyReport
 from workbench._training.reports import BatchReport, SuperbatchReport
 
 COMPILING = "Compiling kernels for this machine; later runs load them from the cache."
@@ -78,3 +79,16 @@ def _loss(value: float) -> str:
 
 def _speed(samples_per_second: float) -> str:
     return f"{samples_per_second:,.0f}" if math.isfinite(samples_per_second) else UNKNOWN
+
+
+def standing(title: str, report: StudyReport, status: str = "running") -> str:
+    parts = [f"{title}{'' if status == 'running' else f' {status}'}: {report.runs_done}/{report.runs} runs"]
+    if report.failed:
+        parts.append(f"{report.failed} failed")
+    parts.append(f"{clock_time(report.total_seconds)} elapsed")
+    if status == "running":
+        if report.seconds_left is not None:
+            parts.append(f"{clock_time(report.seconds_left)} left")
+        if report.label is not None:
+            parts.append(f"last: {report.label!r}, seed {report.seed}")
+    return ", ".join(parts)

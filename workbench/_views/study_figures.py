@@ -1,4 +1,4 @@
-"""Figures of sweeps."""
+"""Figures of sweeps and searches."""
 
 import re
 from collections.abc import Sequence
@@ -9,10 +9,10 @@ from typing import Any
 import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
-from matplotlib.ticker import EngFormatter, LogLocator, NullFormatter
+from matplotlib.ticker import EngFormatter, LogLocator, MaxNLocator, NullFormatter
 from matplotlib.transforms import ScaledTranslation
 
-from workbench._pruning.schedules import cut_steps, scaled, sparsities_at
+from workbench._pruning.schedules import Schedule, cut_steps, scaled, sparsities_at
 from workbench._studies.plan import Label, Plan, Variant
 from workbench._studies.statistics import by_seed, interval, summarize
 from workbench._views.figures import PERCENT, Figure, new_figure, plain, sparsity_axis
@@ -28,15 +28,16 @@ _AXIS_NAMES = {
 }
 _MARKERS = "os^Dv"
 _NUDGE_POINTS = 7
+_ORIGINAL, _BEST = SERIES_COLORS[:2]
 
 
 def plot_sweep(table: pd.DataFrame, plan: Plan, x: str, y: str) -> Figure:
     labels = list(plan.variants)
     figure, (axes,) = new_figure(size=(8.0, 4.4))
-    name_y_axis(axes, y)
+    _name_y_axis(axes, y)
     axes.set_title("mean over seeds, with 95% interval", loc="left", fontsize="medium")
     if x == "label":
-        draw_side_by_side(axes, table, labels, y)
+        _draw_side_by_side(axes, table, labels, y)
         return figure
 
     points = summarize(table, labels, y, labels[0]).assign(x=summarize(table, labels, x, labels[0])["mean"])
@@ -72,7 +73,7 @@ def plot_sweep(table: pd.DataFrame, plan: Plan, x: str, y: str) -> Figure:
     return figure
 
 
-def name_y_axis(axes: Axes, metric: str) -> None:
+def _name_y_axis(axes: Axes, metric: str) -> None:
     axes.set_ylabel(_AXIS_NAMES[metric])
     if metric in ("sparsity", "val_accuracy"):
         axes.yaxis.set_major_formatter(PERCENT)
@@ -80,7 +81,7 @@ def name_y_axis(axes: Axes, metric: str) -> None:
         axes.yaxis.set_major_formatter(EngFormatter())
 
 
-def draw_side_by_side(axes: Axes, table: pd.DataFrame, labels: Sequence[Label], metric: str) -> None:
+def _draw_side_by_side(axes: Axes, table: pd.DataFrame, labels: Sequence[Label], metric: str) -> None:
     """Each label's mean and interval, beside a dot for each of its seeds."""
     for index, label in enumerate(labels):
         values = list(by_seed(table, label, metric).values())
@@ -190,3 +191,63 @@ def _common_start(names: list[str]) -> str:
 def _shortened(name: str) -> str:
     name = " ".join(name.split())
     return plain(name if len(name) <= 36 else f"{name[:20]}…{name[-15:]}")
+
+
+def plot_search(
+    table: pd.DataFrame,
+    schedules: Sequence[Schedule],
+    winner: int | None,
+    total_steps: int,
+    confirmation: pd.DataFrame | None,
+) -> Figure:
+    figure, (trials, shapes, fresh) = new_figure(1, 3, size=(10.5, 3.7))
+    marked = [(0, "original", _ORIGINAL)] + ([(winner, "best", _BEST)] if winner else [])
+
+    losses = table.set_index("trial")["val_loss"].dropna()
+    trials.plot(losses.index, losses, "o", color=NEUTRAL_COLOR, alpha=0.6, markersize=4, label="trial")
+    trials.plot(losses.index, losses.cummin(), color=NEUTRAL_COLOR, drawstyle="steps-post", label="lowest so far")
+    trials.xaxis.set_major_locator(MaxNLocator("auto", steps=[1, 2, 5, 10], integer=True))
+    trials.set_xlabel("trial")
+    _name_y_axis(trials, "val_loss")
+    _zoom_on_the_contenders(trials, losses)
+    for number in table["trial"]:
+        _draw_schedule(shapes, schedules[number], total_steps, color=NEUTRAL_COLOR, alpha=0.25, linewidth=0.8)
+    for number, name, color in marked:
+        if number in losses.index:
+            trials.plot(number, losses[number], "o", color=color, markersize=7, label=name)
+            _draw_schedule(shapes, schedules[number], total_steps, color=color, linewidth=2)
+    shapes.set(xlabel="step", ylabel="sparsity", xlim=(0, total_steps), ylim=(-0.03, 1.03))
+    shapes.yaxis.set_major_formatter(PERCENT)
+
+    _name_y_axis(fresh, "val_loss")
+    if confirmation is None:
+        fresh.text(0.5, 0.5, "not run yet", transform=fresh.transAxes, ha="center", color=NEUTRAL_COLOR)
+        fresh.set(xticks=[], yticks=[])
+    else:
+        _draw_side_by_side(fresh, confirmation, ["original", "best"], "val_loss")
+    fresh.set_xlabel("schedule")
+
+    for axes, title in zip((trials, shapes, fresh), ("Trials", "Schedules tried", "On fresh seeds"), strict=True):
+        axes.set_title(title, loc="left", fontsize="medium")
+    figure.legend(loc="outside upper center", ncols=4, frameon=False)
+    return figure
+
+
+def _zoom_on_the_contenders(axes: Axes, losses: "pd.Series[float]") -> None:
+    """A few ruinous trials would flatten all the rest, so those far behind become arrows at the top edge."""
+    if len(losses) < 5:
+        return
+    low, middling = losses.min(), max(losses.median(), losses.iloc[0])
+    top = low + 3 * (middling - low)
+    if low < top < losses.max():
+        axes.set_ylim(low - 0.06 * (top - low), top + 0.06 * (top - low))
+        beyond = losses.index[losses > axes.get_ylim()[1]]
+        axes.plot(beyond, [0.985] * len(beyond), "^", color=NEUTRAL_COLOR, transform=axes.get_xaxis_transform())
+
+
+def _draw_schedule(axes: Axes, schedule: Schedule, total_steps: int, **style: Any) -> None:
+    """The staircase that the masks follow, leaving out stairs too small to see."""
+    cuts = cut_steps(schedule, total_steps)
+    cuts = np.append(cuts[:: 1 + len(cuts) // 500], cuts[-1])
+    levels = sparsities_at(schedule, cuts)
+    axes.step([0, *cuts, total_steps], [0, *levels, levels[-1]], where="post", **style)

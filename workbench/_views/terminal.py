@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from typing import NamedTuple, TextIO
 
 from workbench._checks import one_of
+from workbench._studies.progress import StudyReport
 from workbench._training.reports import BatchReport, SuperbatchReport
 from workbench._views import report_text
 
@@ -134,3 +135,25 @@ class TerminalView:
 
 def _aligned(cells: Iterable[str]) -> list[str]:
     return [cell.rjust(width) for cell, width in zip(cells, _COLUMN_WIDTHS, strict=True)]
+
+
+class StudyText:
+    """One line that rewrites itself in a terminal; piped, a line a run."""
+
+    def __init__(self, title: str) -> None:
+        self._title, self._screen = title, Screen()
+        self._runs_shown, self._said_compiling = -1, False
+
+    def update(self, report: StudyReport, share_done: float, compiling: bool) -> None:
+        if compiling and not self._said_compiling:
+            self._said_compiling = True
+            self._screen.write(report_text.COMPILING)
+        line = report_text.standing(self._title, report)
+        if self._screen.is_live:
+            self._screen.rewrite(f"{share_done:4.0%} {line}")
+        elif report.runs_done != self._runs_shown:
+            self._runs_shown = report.runs_done
+            self._screen.write(line)
+
+    def close(self, report: StudyReport, status: str, verdict: str) -> None:
+        self._screen.write(f"{report_text.standing(self._title, report, status)}\n{verdict}".rstrip())

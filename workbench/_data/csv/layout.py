@@ -10,8 +10,7 @@ from typing import NamedTuple
 from workbench._data.csv.text import BLANKS, Record, records, with_plain_blanks
 from workbench._data.limits import MAX_COLUMNS
 from workbench._data.tables.cells import MISSING_NUMBER, is_number, mostly_numbers, parse_number, text_of
-from workbench._data.tables.names import name_key, no_such_column
-from workbench._data.tables.table import checked_names
+from workbench._data.tables.table import checked_names, name_key, no_such_column
 
 _SEPARATORS = (",", ";", "\t", "|", BLANKS)
 _HEAD_BYTES = 1 << 20

@@ -15,8 +15,7 @@ from numpy.typing import NDArray
 
 from workbench._data.limits import MAX_ARRAY_BYTES, MAX_DECLARED_CATEGORIES, gibibytes
 from workbench._data.tables.cells import MISSING_TEXT
-from workbench._data.tables.names import find_column
-from workbench._data.tables.table import Table, frame_table
+from workbench._data.tables.table import Table, find_column, frame_table
 from workbench._kernels.threads import thread_count
 from workbench._notices import counted, listed, quoted, warn
 

@@ -12,8 +12,7 @@ from workbench._data.split import is_share, split_rows
 from workbench._data.tables.cells import missing_among, mostly_numbers
 from workbench._data.tables.encoder import Encoder, encode, encode_by_input, gather_rows
 from workbench._data.tables.fitting import fit_encoder, warn_of_lookalikes
-from workbench._data.tables.names import find_column
-from workbench._data.tables.table import NotNumbersError, Table, frame_table
+from workbench._data.tables.table import NotNumbersError, Table, find_column, frame_table
 from workbench._data.targets import CLASSIFICATION, REGRESSION, checked_labels, resolve_task
 from workbench._notices import counted, warn
 

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from workbench._engines.native.plan import Plan
 from workbench._engines.native.tiles import Tiles
-from workbench._graph.sizes import Shape
+from workbench._graph.shapes import Shape
 from workbench._kernels import loss
 from workbench._kernels.program import Call
 

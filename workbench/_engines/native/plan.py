@@ -11,10 +11,9 @@ from workbench._engines.native.packed import Floats
 from workbench._engines.native.parameters import Parameters
 from workbench._engines.native.tiles import Feed, Tiles, tile_count
 from workbench._engines.native.wiring import MOST_CHANNELS, wiring_of
-from workbench._graph.graph import Graph
+from workbench._graph.graph import Graph, Rules
 from workbench._graph.node import Node
-from workbench._graph.rules import Rules
-from workbench._graph.sizes import Shape
+from workbench._graph.shapes import Shape
 from workbench._graph.store import Buffer, Key
 from workbench._kernels.buffers import Scratch, zeros
 from workbench._kernels.elementwise import Sum, add

@@ -6,14 +6,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from workbench._data.part import Samples
-from workbench._engines.native.cuts import Cuts
 from workbench._engines.native.inference import Evaluator, batch_for, evaluate
 from workbench._engines.native.objective import Objective, checked_targets, is_classification
 from workbench._engines.native.parameters import Parameters
 from workbench._engines.native.passes import Probe, Prober
 from workbench._engines.native.plan import Plan, check_size
 from workbench._engines.native.tiles import Feed
-from workbench._engines.native.updates import Updates
+from workbench._engines.native.updates import Cuts, Updates
 from workbench._engines.protocol import Assignment, State
 from workbench._forking import cached_property
 from workbench._graph.graph import Graph

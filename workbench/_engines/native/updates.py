@@ -1,12 +1,19 @@
-"""The optimizer's phase of a training step."""
+"""The phases of a training step that change the weights: the optimizer's, and a magnitude cut's."""
+
+from collections.abc import Mapping
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from workbench._engines.native.packed import Matrix
 from workbench._engines.native.plan import Plan
 from workbench._engines.protocol import UpdateRule
-from workbench._kernels import optimizers
-from workbench._kernels.program import Call
+from workbench._kernels import cut, optimizers
+from workbench._kernels.buffers import address_of
+from workbench._kernels.program import Call, Phase
+from workbench._kernels.repack import Repack, repack
+from workbench._pruning.policy import MagnitudeCuts
 
 _KINDS = {"sgd": optimizers.SGD, "adamw": optimizers.ADAMW}
 
@@ -42,3 +49,58 @@ class Updates:
         with np.errstate(over="ignore"):
             for index, column in enumerate(columns):
                 self._coefficients[: len(rates), index] = column
+
+
+class Cuts:
+    def __init__(self, matrices: dict[str, Matrix], cuts: MagnitudeCuts | None, capacity: int) -> None:
+        self._cuts, groups = cuts, cuts.groups if cuts else ()
+        self._matrices, self._groups = dict(matrices), groups
+        self._enabled = np.zeros((2, capacity), bool)
+        self.cutting, self.training = self._enabled
+        """By step. The repack kernel clears them from the step at which a layer needs another layout."""
+        self._targets = np.zeros((len(groups), capacity), np.int64)
+        self._log = np.zeros((capacity, len(matrices)), np.int64)
+
+    def phases(self) -> list[Phase]:
+        selections = [self._selection(*pair) for pair in zip(self._groups, self._targets, strict=True)]
+        return [Phase(selections, self.cutting), Phase(self.repacks() if self._groups else [], self.cutting)]
+
+    def _selection(self, floors: Mapping[str, int], targets: NDArray[np.int64]) -> Call:
+        members = [(column, name, m) for column, (name, m) in enumerate(self._matrices.items()) if name in floors]
+        layers = np.zeros((len(members), cut.LAYER_FIELDS), np.int64)
+        place = 0
+        for row, (column, name, matrix) in zip(layers, members, strict=True):
+            arrays: dict[int, NDArray[Any]] = {cut.VALUES: matrix.values, cut.FLAT: matrix.flat, cut.MASK: matrix.mask}
+            arrays |= {
+                cut.FIRST_MOMENT: matrix.moments[0],
+                cut.SECOND_MOMENT: matrix.moments[1],
+                cut.COUNTS: matrix.counts,
+            }
+            row[list(arrays)] = [address_of(array) for array in arrays.values()]
+            row[[cut.FLOOR, cut.FIRST_PLACE, cut.LOG_COLUMN]] = floors[name], place, column
+            place += matrix.mask.size
+        room = sum(matrix.capacity for _, _, matrix in members) + 1
+        hint, keys, candidates = np.zeros(1, np.int64), np.empty(room, np.int64), np.empty(room, np.int32)
+        arguments = cut.Select(layers, len(members), targets, hint, keys, candidates, self._log, len(self._matrices))
+        return Call(cut.select, arguments)
+
+    def repacks(self) -> list[Call]:
+        calls = []
+        for matrix in self._matrices.values():
+            arguments = Repack(
+                *(matrix.mask, matrix.counts, matrix.flat, matrix.values, matrix.moments[0], matrix.moments[1]),
+                *(matrix.fewest, self._enabled, len(self.cutting)),
+                **matrix.repacking(),
+            )
+            calls.append(Call(repack, arguments))
+        return calls
+
+    def load(self, first_step: int, steps: int) -> None:
+        if self._cuts is not None:
+            self._targets[:, :steps] = self._cuts.targets(first_step, first_step + steps).T
+        self.cutting[:steps], self.training[:steps] = (self._targets[:, :steps] >= 0).any(axis=0), True
+        self._log[:steps] = [matrix.alive for matrix in self._matrices.values()]
+
+    def alive(self, steps: int) -> NDArray[np.int64]:
+        """(step, layer): the weights that each step trained."""
+        return np.minimum.accumulate(self._log[:steps], axis=0)

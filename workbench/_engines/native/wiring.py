@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from workbench._forking import cached_property
 from workbench._graph.node import Node
-from workbench._graph.windows import OUTSIDE, SlidingAxis, window_members
+from workbench._graph.shapes import OUTSIDE, SlidingAxis, window_members
 from workbench._kernels.processor import ROW_BYTES
 
 MOST_CHANNELS = 2**31 // ROW_BYTES

@@ -8,12 +8,12 @@ import onnx
 from numpy.typing import ArrayLike, NDArray
 
 from workbench import nn
+from workbench._graph.graph import Rules
 from workbench._graph.node import Node, Op
-from workbench._graph.rules import Rules
-from workbench._graph.windows import OUTSIDE, AdaptiveAxis, Axis, SlidingAxis
+from workbench._graph.shapes import OUTSIDE, AdaptiveAxis, Axis, SlidingAxis
 from workbench._interop.channels_first import ChannelsFirstView, channels_first
-from workbench._interop.names import free_name
 from workbench._interop.onnx.widths import Widths
+from workbench._notices import free_name
 from workbench._ops.merge import Add
 from workbench._values import stock_class
 

@@ -10,12 +10,11 @@ import torch.nn.functional as F
 from torch import fx
 
 from workbench import nn
-from workbench._graph.graph import Graph
+from workbench._graph.graph import Graph, Rules
 from workbench._graph.node import Node, Op
-from workbench._graph.rules import Rules
 from workbench._interop.channels_first import ChannelsFirstView
-from workbench._interop.names import free_name
 from workbench._interop.torch.activations import ACTIVATIONS
+from workbench._notices import free_name
 from workbench._ops.merge import Add
 from workbench._training.network import Network
 from workbench._values import stock_class

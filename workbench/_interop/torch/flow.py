@@ -9,7 +9,7 @@ import torch
 from torch import fx
 
 from workbench import nn
-from workbench._graph.sizes import Shape
+from workbench._graph.shapes import Shape
 from workbench._interop.channels_first import channels_last
 from workbench._interop.torch.catalog import Operation
 from workbench._interop.torch.layers import (

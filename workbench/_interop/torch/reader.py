@@ -7,12 +7,12 @@ from typing import Any
 import torch
 from torch import fx
 
-from workbench._graph.sizes import Shape
+from workbench._graph.shapes import Shape
 from workbench._interop.torch import flow as flows
 from workbench._interop.torch.catalog import Operation, describe, recognise
-from workbench._interop.torch.dry_run import DryRun, is_shape_query
 from workbench._interop.torch.flow import Chain, Flow
 from workbench._interop.torch.layers import Unsupported
+from workbench._interop.torch.trace import DryRun, is_shape_query
 
 # These may return the memory they were given.
 _VIEWS = ("identity", "reshape", "permute", "dropout")

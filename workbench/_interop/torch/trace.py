@@ -6,6 +6,7 @@ import operator
 import os
 import sys
 import traceback
+import warnings
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -18,9 +19,9 @@ from torch.nn import functional
 from torch.nn.utils import prune
 
 from workbench._interop.torch.catalog import module_kind
-from workbench._interop.torch.dry_run import DryRun, depends_on_data
 
 _LIBRARY_FOLDERS = (f"{Path(torch.__file__).parent}{os.sep}", f"{Path(__file__).parents[2]}{os.sep}")
+_SHAPE_QUERIES = ("size", "dim", "numel", "shape", "ndim", "dtype", "device")
 
 
 @dataclass(frozen=True)
@@ -191,3 +192,43 @@ def _user_line(innermost_first: Iterable[tuple[FrameType, int]]) -> str:
         if not frame.f_code.co_filename.startswith(_LIBRARY_FOLDERS):
             return f"{frame.f_code.co_qualname} in {Path(frame.f_code.co_filename).name}, line {number}"
     return ""
+
+
+def is_shape_query(node: fx.Node) -> bool:
+    return node.op != "call_module" and (node.args[1] if node.target is getattr else node.target) in _SHAPE_QUERIES
+
+
+def depends_on_data(node: fx.Node) -> bool:
+    """Whether the node's value can change with the input's values, and not only with its shape."""
+    waiting, seen = [node], set()
+    while waiting:
+        if (node := waiting.pop()).op == "placeholder":
+            return True
+        if node not in seen and not is_shape_query(node):
+            seen.add(node)
+            waiting += node.all_input_nodes
+    return False
+
+
+class DryRun(fx.Interpreter):
+    """Runs a traced graph on zeros, to learn its shapes. It changes neither running statistics nor random state."""
+
+    def __init__(self, root: torch.nn.Module, graph: fx.Graph, batch_shape: tuple[int, ...]) -> None:
+        super().__init__(root.eval(), graph=graph)
+        self.extra_traceback = False
+        self.batch_shape = batch_shape
+
+    def on_zeros(self) -> Any:
+        with torch.no_grad(), torch.random.fork_rng(devices=[]), warnings.catch_warnings(action="ignore"):
+            return self.run(torch.zeros(self.batch_shape, dtype=torch.float32, device="cpu"))
+
+    def call_function(self, target: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if target is torch.nn.functional.batch_norm and args[1] is not None:
+            kwargs = {**kwargs, "training": False}
+        return super().call_function(target, args, kwargs)
+
+    def failure(self, error: Exception) -> str:
+        return (
+            f"it fails when the module is given (batch, {', '.join(map(str, self.batch_shape[1:]))}): {error}\n"
+            "input_shape must be channels-last and leave out the batch: (28, 28, 1) for (N, 1, 28, 28)."
+        )

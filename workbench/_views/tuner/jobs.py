@@ -4,8 +4,8 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from workbench._studies.handle import Handle, study_of, verdict_of
 from workbench._studies.search import search
+from workbench._studies.study import Handle, study_of, verdict_of
 from workbench._studies.sweep import sweep
 from workbench._training.experiment import Experiment, record_of, with_pruning
 from workbench._training.task import refuse_after_interrupt

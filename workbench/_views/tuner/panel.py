@@ -10,15 +10,14 @@ import ipywidgets
 from workbench._training.experiment import record_of
 from workbench._views.tuner import jobs
 from workbench._views.tuner.charts import Charts
-from workbench._views.tuner.controls import Controls
-from workbench._views.tuner.handles import Handles
+from workbench._views.tuner.controls import Controls, Handles
 from workbench._views.tuner.jobs import REPEAT_SEEDS, SEARCH_TRIALS
 from workbench._views.tuner.notes import Note
 from workbench._views.tuner.script import script
+from workbench._views.tuner.settings import uncontrolled
 from workbench._views.tuner.state import TunerState
 from workbench._views.tuner.status import Status, notes_html
 from workbench._views.tuner.table import RunTable
-from workbench._views.tuner.wording import uncontrolled
 from workbench._views.widget_tools import box, panel, show, styled
 
 

@@ -9,8 +9,8 @@ import ipywidgets
 
 from workbench._training.experiment import record_of
 from workbench._views.tuner.run_list import Entry, Result
+from workbench._views.tuner.settings import describe
 from workbench._views.tuner.state import TunerState
-from workbench._views.tuner.wording import describe
 from workbench._views.widget_tools import box, close_all, styled
 
 _ORDERS: dict[str, Callable[[Result], float]] = {
