@@ -1,9 +1,21 @@
-"""Optional dependencies."""
+"""Dependencies that are optional, or too slow to import before they are needed."""
 
 import importlib
 import importlib.metadata
 import sys
-from typing import Any
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    import pandas as pd
+else:
+
+    class _Pandas:
+        def __getattr__(self, name):
+            return getattr(importlib.import_module("pandas"), name)
+
+    pd = _Pandas()
+
+__all__ = ["pd", "require", "running_shell"]
 
 
 def require(module: str, extra: str) -> Any:

@@ -7,16 +7,15 @@ from typing import TYPE_CHECKING
 from workbench._extras import require as _require
 from workbench._interop.schedules.reader import schedule_from_config
 from workbench._interop.schedules.tfmot import schedule_to_tfmot
+from workbench._training.network import Network
 
 if TYPE_CHECKING:
     import torch
 
-    from workbench._training.network import Network
-
 __all__ = ["from_torch", "schedule_from_config", "schedule_to_tfmot", "to_onnx", "to_torch"]
 
 
-def from_torch(module: "torch.nn.Module", input_shape: Sequence[int]) -> "Network":
+def from_torch(module: "torch.nn.Module", input_shape: Sequence[int]) -> Network:
     """A network that computes what a PyTorch module does. The module is left as it was.
 
     `input_shape` is channels-last and leaves out the batch: (28, 28, 1) for a module that takes (N, 1, 28, 28).
@@ -29,7 +28,7 @@ def from_torch(module: "torch.nn.Module", input_shape: Sequence[int]) -> "Networ
     return import_module(module, input_shape)
 
 
-def to_torch(network: "Network") -> "torch.nn.Module":
+def to_torch(network: Network) -> "torch.nn.Module":
     """A module of stock PyTorch layers, in eval mode, that takes channels-first input. Pruned weights are zeros.
 
     Its submodules have the layers' names, so an imported model can load the result's `state_dict()`.
@@ -40,7 +39,7 @@ def to_torch(network: "Network") -> "torch.nn.Module":
     return export_module(network)
 
 
-def to_onnx(network: "Network", path: str | os.PathLike[str]) -> None:
+def to_onnx(network: Network, path: str | os.PathLike[str]) -> None:
     """Write an ONNX file that takes channels-first float32 batches of any size. Pruned weights are zeros.
 
     Its metadata says how to prepare the input and what each output means.

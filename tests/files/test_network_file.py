@@ -10,7 +10,7 @@ import workbench as wb
 from tests import models
 from tests.training import cases
 from workbench import nn
-from workbench._files.arrays import packed_mask, unpacked_mask
+from workbench._files.network import packed_mask, unpacked_mask
 from workbench._training.network import network_bytes
 
 W, MASK = wb.Buffer.WEIGHTS, wb.Buffer.MASK

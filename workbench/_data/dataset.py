@@ -7,13 +7,17 @@ import json
 import os
 from collections.abc import Hashable, Iterable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, NoReturn, Self
+from typing import Any, NoReturn, Self
 
 from numpy.typing import NDArray
 
 from workbench._checks import whole_number
-from workbench._data.part import Part, Samples, checked_pair, checked_part
-from workbench._data.split import is_share, split_rows
+from workbench._data.csv.reader import CsvReader
+from workbench._data.npz_file import is_name_pair, read_arrays
+from workbench._data.part import Part, Samples, checked_pair, checked_part, is_share, split_rows
+from workbench._data.tables.encoder import Encoder
+from workbench._data.tables.parts import column_list, encode_table
+from workbench._data.tables.table import frame_table
 from workbench._data.targets import (
     CLASSIFICATION,
     absent_classes,
@@ -22,13 +26,9 @@ from workbench._data.targets import (
     find_classes,
     resolve_task,
 )
+from workbench._extras import pd
 from workbench._forking import cached_property
 from workbench._notices import quoted, warn
-
-if TYPE_CHECKING:
-    import pandas as pd
-
-    from workbench._data.tables.encoder import Encoder
 
 
 class Dataset:
@@ -79,8 +79,6 @@ class Dataset:
         filled, and rows with no target, identifiers and free text are left out, each with a warning.
         `validation` and `test` may also be DataFrames with the same columns, or `(DataFrame, y)` pairs.
         """
-        from workbench._data.tables.parts import encode_table
-        from workbench._data.tables.table import frame_table
 
         table = frame_table(frame, "frame")
         return cls._from_parts(*encode_table(table, target, drop, validation, test, task, seed, frame_table))
@@ -107,8 +105,6 @@ class Dataset:
         refused with the line in doubt and the option that settles it. `validation` and `test` may also be paths.
         With `header=False` the columns are named 0, 1, 2...; with `header=True` the first row is the header.
         """
-        from workbench._data.csv.reader import CsvReader
-        from workbench._data.tables.parts import column_list, encode_table
 
         drop = column_list(drop)
         reader = CsvReader(target, drop, header, sep, decimal, encoding)
@@ -132,7 +128,6 @@ class Dataset:
 
         `validation` and `test` may also be pairs of names in the same file, such as `("x_test", "y_test")`.
         """
-        from workbench._data.npz_file import is_name_pair, read_arrays
 
         inputs, labels = read_arrays(path, (x, y))
         validation, test = (read_arrays(path, pair) if is_name_pair(pair) else pair for pair in (validation, test))

@@ -45,10 +45,6 @@ class MappedRows:
         return f"<rows of a memory-mapped array: shape {self.shape}, {self.dtype}>"
 
 
-def source_and_rows(mapped: MappedRows) -> tuple[NDArray[Any], NDArray[np.int64]]:
-    return mapped._source, mapped._rows  # noqa: SLF001
-
-
 def portable(array: NDArray[Any]) -> Any:
     """What to pickle for `array`: its place in its file if it has one, so that other processes map it too."""
     root: Any = array

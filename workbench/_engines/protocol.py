@@ -10,9 +10,8 @@ from numpy.typing import NDArray
 
 from workbench._data.part import Samples
 from workbench._graph.graph import Graph
-from workbench._graph.store import Buffer, Key, Params
+from workbench._graph.store import Buffer, Ints, Key, Params
 from workbench._pruning.policy import Edit, MagnitudeCuts, Observable
-from workbench._pruning.schedules import Ints
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from workbench._graph.graph import Graph
-from workbench._graph.node import Marks, Node, Ties, Units
+from workbench._graph.node import Node, Ties, Units
+from workbench._graph.store import Marks
 
 
 @dataclass(frozen=True)
@@ -34,7 +35,9 @@ class Channels:
 
 def trace_channels(graph: Graph) -> Channels:
     ties = Ties()
-    made = graph.propagate(ties.pin(ties.new(graph.input_shape[-1])), lambda node, inputs: node.channels(ties, inputs))
+    made = graph.propagate(
+        ties.pin(ties.new(graph.input_shape[-1])), lambda node, inputs: node.op._channels(node, ties, inputs)
+    )
     ties.pin(made[graph.output.name])
     roots, unit = np.unique(_components(ties.count, ties.pairs), return_inverse=True)
     outputs = {name: unit[channels] for name, channels in made.items()}

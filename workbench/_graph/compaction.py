@@ -3,14 +3,18 @@
 from workbench._graph.channels import Channels, trace_channels
 from workbench._graph.graph import Graph
 from workbench._graph.interpreter import constants
-from workbench._graph.node import Doubles, Kept, Marks, Node
-from workbench._graph.store import Params
+from workbench._graph.node import Kept, Node
+from workbench._graph.store import Doubles, Marks, Params
 
 
 def _kept_units(graph: Graph, params: Params, channels: Channels, known: dict[str, Doubles]) -> Marks:
     """The units through which the input reaches the output, and one more wherever a layer would be left empty."""
     readers = [
-        (channels.outputs[node.name], node.reads(params[node.name], [known[it.name] for it in node.inputs]), columns)
+        (
+            channels.outputs[node.name],
+            node.op._reads(node, params[node.name], [known[it.name] for it in node.inputs]),
+            columns,
+        )
         for node in reversed(graph.weighted)
         if (columns := channels.columns(node)) is not None
     ]
@@ -32,7 +36,7 @@ def compact(graph: Graph, params: Params) -> tuple[Graph, Params]:
 
     def narrowed(node: Node, inputs: list[Node]) -> Node:
         around = Kept([marks[it.name] for it in inputs], marks[node.name], [known[it.name] for it in inputs])
-        op, stores[node.name] = node.narrowed(params[node.name], around)
+        op, stores[node.name] = node.op._narrowed(node, params[node.name], around)
         return Node(node.name, op, inputs)
 
     _, *nodes = graph.propagate(graph.input, narrowed).values()

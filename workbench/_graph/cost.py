@@ -3,16 +3,13 @@
 import statistics
 import time
 from collections.abc import Callable
-from typing import TYPE_CHECKING
 
 import numpy as np
 
+from workbench._extras import pd
 from workbench._graph.graph import Graph
 from workbench._graph.node import Node
 from workbench._graph.store import Buffer, Params
-
-if TYPE_CHECKING:
-    import pandas as pd
 
 _FEWEST_TIMINGS, _MOST_TIMINGS, _TIMING_SECONDS = 3, 50, 0.1
 
@@ -27,8 +24,6 @@ def live_multiplies(graph: Graph, params: Params) -> int:
 
 
 def summary_table(graph: Graph, params: Params) -> "pd.DataFrame":
-    import pandas as pd
-
     rows = {}
     for node in graph.nodes:
         weights, alive = node.weight_count, alive_count(node, params)

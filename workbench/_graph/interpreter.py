@@ -4,13 +4,14 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from workbench._graph.graph import Graph
-from workbench._graph.node import Doubles
-from workbench._graph.store import Params
+from workbench._graph.store import Doubles, Params
 
 
 def interpret(graph: Graph, params: Params, x: ArrayLike) -> Doubles:
     """The output for a batch, in inference mode."""
-    outputs = graph.propagate(np.asarray(x, np.float64), lambda node, inputs: node.reference(params[node.name], inputs))
+    outputs = graph.propagate(
+        np.asarray(x, np.float64), lambda node, inputs: node.op._reference(node, params[node.name], inputs)
+    )
     return outputs[graph.output.name]
 
 
@@ -18,4 +19,4 @@ def constants(graph: Graph, params: Params) -> dict[str, Doubles]:
     """Each node's output for one sample: NaN wherever the model's input has a say, and else what it always is."""
     unknown: Doubles = np.full((1, *graph.input_shape), np.nan)
     with np.errstate(all="ignore"):
-        return graph.propagate(unknown, lambda node, inputs: node.constants(params[node.name], inputs))
+        return graph.propagate(unknown, lambda node, inputs: node.op._constants(node, params[node.name], inputs))

@@ -54,4 +54,4 @@ class Layer(Value):
 
 def stem_of(layer: Layer) -> str:
     """What the layer's default names begin with."""
-    return layer._stem  # noqa: SLF001
+    return layer._stem

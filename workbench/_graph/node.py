@@ -1,9 +1,8 @@
 """An op, which knows what it means, and a node, which is an op at its place in a graph.
 
-Ops are public as layers, so what they know is in underscored methods. The rest of the package asks the node.
+Ops are public as layers, so what they know is in underscored methods. Only `_graph` calls those.
 """
 
-# ruff: noqa: SLF001
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -14,11 +13,9 @@ from numpy.typing import NDArray
 
 from workbench._graph.layer import Layer, blaming
 from workbench._graph.shapes import Shape, SlidingAxis, checked_shape
-from workbench._graph.store import Buffer, ParamStore
+from workbench._graph.store import Buffer, Doubles, Marks, ParamStore
 
 Units = NDArray[np.intp]
-Doubles = NDArray[np.float64]
-Marks = NDArray[np.bool_]
 
 
 class Ties:
@@ -161,24 +158,6 @@ class Node:
     @property
     def is_depthwise(self) -> bool:
         return self.groups == self.input_shape[-1] > 1
-
-    def initial(self, key: Buffer, rng: np.random.Generator) -> NDArray[Any]:
-        return self.op._initial(self, key, rng)
-
-    def reference(self, store: ParamStore, inputs: Sequence[Doubles]) -> Doubles:
-        return self.op._reference(self, store, inputs)
-
-    def channels(self, ties: Ties, inputs: Sequence[Units]) -> Units:
-        return self.op._channels(self, ties, inputs)
-
-    def constants(self, store: ParamStore, inputs: Sequence[Doubles]) -> Doubles:
-        return self.op._constants(self, store, inputs)
-
-    def reads(self, store: ParamStore, known: Sequence[Doubles]) -> Marks:
-        return self.op._reads(self, store, known)
-
-    def narrowed(self, store: ParamStore, kept: Kept) -> tuple[Op, ParamStore]:
-        return self.op._narrowed(self, store, kept)
 
 
 def kept_rows(node: Node, store: ParamStore, rows: Marks | slice) -> ParamStore:

@@ -38,7 +38,7 @@ def initial_params(graph: Graph, seed: int) -> Params:
     for node in graph.nodes:
         store = ParamStore()
         for key in node.parameter_shapes:
-            store[key] = node.initial(key, rng)
+            store[key] = node.op._initial(node, key, rng)
         params[node.name] = add_working_buffers(node, store)
     return params
 

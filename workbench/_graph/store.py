@@ -12,6 +12,11 @@ from numpy.typing import NDArray
 from workbench._checks import real_number, whole_number
 from workbench._forking import Lock
 
+Floats = NDArray[np.float32]
+Doubles = NDArray[np.float64]
+Marks = NDArray[np.bool_]
+Ints = NDArray[np.int64]
+
 _FIRST_USER_KEY = 100
 _INITIAL_RANGE = 0.1
 

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from workbench._checks import real_number
-from workbench._graph.node import Channelwise, Doubles, Node
-from workbench._graph.store import ParamStore
+from workbench._graph.node import Channelwise, Node
+from workbench._graph.store import Doubles, ParamStore
 
 
 class Activation(Channelwise):

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from workbench._checks import fraction
-from workbench._graph.node import Channelwise, Doubles, Node
-from workbench._graph.store import ParamStore
+from workbench._graph.node import Channelwise, Node
+from workbench._graph.store import Doubles, ParamStore
 
 
 @dataclass(frozen=True, repr=False)

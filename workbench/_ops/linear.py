@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from workbench._checks import flag, whole_number
-from workbench._graph.node import Doubles, Kept, Marks, Node, Op, Ties, Units, kept_rows
+from workbench._graph.node import Kept, Node, Op, Ties, Units, kept_rows
 from workbench._graph.shapes import (
     Shape,
     Size,
@@ -20,7 +20,7 @@ from workbench._graph.shapes import (
     spatial_axes,
     window_values,
 )
-from workbench._graph.store import Buffer, ParamStore
+from workbench._graph.store import Buffer, Doubles, Marks, ParamStore
 
 _ROUNDING = 1e-6  # the averages of one constant over windows of different sizes differ by this much
 

@@ -8,9 +8,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from workbench._checks import fraction, real_number
-from workbench._graph.node import Channelwise, Doubles, Node
+from workbench._graph.node import Channelwise, Node
 from workbench._graph.shapes import Shape
-from workbench._graph.store import Buffer, ParamStore
+from workbench._graph.store import Buffer, Doubles, ParamStore
 
 
 @dataclass(frozen=True, repr=False)

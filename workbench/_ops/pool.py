@@ -10,7 +10,7 @@ from numpy.typing import ArrayLike, NDArray
 
 from workbench._checks import flag, whole_number
 from workbench._graph.layer import blaming
-from workbench._graph.node import Channelwise, Doubles, Node
+from workbench._graph.node import Channelwise, Node
 from workbench._graph.shapes import (
     OUTSIDE,
     AdaptiveAxis,
@@ -26,9 +26,9 @@ from workbench._graph.shapes import (
     window_values,
     window_volumes,
 )
-from workbench._graph.store import ParamStore
+from workbench._graph.store import Doubles, Floats, ParamStore
 from workbench._kernels.threads import thread_count
-from workbench._pooling.arrays import ArrayPool, Floats, as_floats
+from workbench._pooling.arrays import ArrayPool, as_floats
 from workbench._pooling.calls import PoolTables, pool_tables
 
 

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from workbench._graph.node import Doubles, Node, Op, Ties, Units
+from workbench._graph.node import Node, Op, Ties, Units
 from workbench._graph.shapes import Shape
-from workbench._graph.store import ParamStore
+from workbench._graph.store import Doubles, ParamStore
 
 
 @dataclass(frozen=True, repr=False)

@@ -5,12 +5,12 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from workbench._pruning.schedules import Floats, Ints
+from workbench._graph.store import Doubles, Ints
 
 _WIDEST_RATIO = 1e-12  # a smaller relative density means the same: that layer gives all it can before any other
 
 
-def relative_densities(allocation: str | Mapping[str, float], shapes: Mapping[str, Sequence[int]]) -> Floats:
+def relative_densities(allocation: str | Mapping[str, float], shapes: Mapping[str, Sequence[int]]) -> Doubles:
     if isinstance(allocation, Mapping):
         densities = np.array([allocation.get(name, 1.0) for name in shapes])
         return np.asarray(np.maximum(densities / densities.max(), _WIDEST_RATIO))
@@ -19,7 +19,7 @@ def relative_densities(allocation: str | Mapping[str, float], shapes: Mapping[st
     return np.ones(len(shapes))
 
 
-def apportion(totals: Ints, shares: Floats, least: Ints, most: Ints) -> Ints:
+def apportion(totals: Ints, shares: Doubles, least: Ints, most: Ints) -> Ints:
     """Divide each total among the layers in proportion to `shares`, within bounds: (totals, layers).
 
     This is Webster's method, under which no layer's count rises as the total falls. Rounding by largest remainder
@@ -39,7 +39,7 @@ def apportion(totals: Ints, shares: Floats, least: Ints, most: Ints) -> Ints:
     return counts
 
 
-def _kept(sparsities: Floats, size: int) -> Ints:
+def _kept(sparsities: Doubles, size: int) -> Ints:
     return size - np.rint(sparsities * size).astype(np.int64)
 
 
@@ -50,17 +50,17 @@ class Allocation:
         self.is_global = kind == "global"
         self.is_uniform = kind == "uniform"
         self.sizes = np.array([math.prod(shape) for shape in shapes.values()], np.int64)
-        self.shares: Floats = self.sizes * relative_densities(kind, shapes)
+        self.shares: Doubles = self.sizes * relative_densities(kind, shapes)
         self.start = start
 
-    def wanted(self, sparsities: Floats) -> Ints:
+    def wanted(self, sparsities: Doubles) -> Ints:
         """The weights to keep in all, before floors and patterns have their say."""
         if self.is_uniform:
             kept: Ints = self._uniform(sparsities).sum(axis=0)
             return kept
         return np.minimum(_kept(sparsities, int(self.sizes.sum())), int(self.start.sum()))
 
-    def quotas(self, sparsities: Floats, least: Ints) -> Ints:
+    def quotas(self, sparsities: Doubles, least: Ints) -> Ints:
         """The weights to keep in each layer: (sparsities, layers). What one cannot give comes from the others."""
         if not self.is_uniform:
             totals, which = np.unique(self.wanted(sparsities), return_inverse=True)
@@ -71,5 +71,5 @@ class Allocation:
             quotas[held] = apportion(totals, self.shares, least, self.start)[which]
         return quotas
 
-    def _uniform(self, sparsities: Floats) -> Ints:
+    def _uniform(self, sparsities: Doubles) -> Ints:
         return np.minimum([_kept(sparsities, size) for size in self.sizes.tolist()], self.start[:, None])

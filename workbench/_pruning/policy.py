@@ -7,9 +7,7 @@ from typing import NamedTuple, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from workbench._graph.node import Marks
-from workbench._graph.store import Key
-from workbench._pruning.schedules import Ints
+from workbench._graph.store import Ints, Key, Marks
 
 Weights = Mapping[str, tuple[NDArray[np.float32], Marks]]
 """Of each layer that can be pruned: its weights, 0 where pruned, and its mask."""

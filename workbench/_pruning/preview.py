@@ -2,16 +2,14 @@
 
 import math
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from workbench._extras import pd
 from workbench._graph.channels import Channels
 from workbench._graph.graph import Graph
-
-if TYPE_CHECKING:
-    import pandas as pd
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -40,8 +38,6 @@ def make_preview(
     steps: ArrayLike, alive: ArrayLike, weight_count: int, start_alive: int, warnings: list[str]
 ) -> Preview:
     """With no steps, this is also the preview of a run without pruning."""
-    import pandas as pd
-
     counts, total = np.array(alive, np.int64), max(weight_count, 1)
     columns = {"step": np.array(steps, np.int64), "sparsity": (weight_count - counts) / total, "alive": counts}
     final_alive = int(counts[-1]) if len(counts) else start_alive

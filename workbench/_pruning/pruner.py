@@ -8,14 +8,13 @@ import numpy as np
 
 from workbench._forking import cached_property
 from workbench._graph.graph import Graph
-from workbench._graph.node import Marks
-from workbench._graph.store import Buffer
+from workbench._graph.store import Buffer, Doubles, Ints, Marks
 from workbench._pruning.allocation import Allocation
 from workbench._pruning.criteria import ScoredLayer, live_scores, needs_probe
 from workbench._pruning.policy import Decisions, Edit, MagnitudeCuts, Observable
 from workbench._pruning.preview import Preview, make_preview
 from workbench._pruning.pruning import NM, Block, Pruning
-from workbench._pruning.schedules import Floats, Ints, cut_steps, sparsities_at
+from workbench._pruning.schedules import cut_steps, sparsities_at
 from workbench._pruning.select_blocks import BlockSelector
 from workbench._pruning.select_channels import ChannelSelector
 from workbench._pruning.select_weights import NMSelector, WeightSelector
@@ -87,7 +86,7 @@ class Pruner:
         return cut_steps(self.pruning.schedule, self.total_steps)
 
     @cached_property
-    def _sparsities(self) -> Floats:
+    def _sparsities(self) -> Doubles:
         return sparsities_at(self.pruning.schedule, self.steps)
 
     @cached_property

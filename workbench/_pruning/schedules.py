@@ -7,14 +7,11 @@ from itertools import pairwise
 from typing import TYPE_CHECKING, ClassVar
 
 import numpy as np
-from numpy.typing import NDArray
 
 from workbench._checks import fraction, real_number, whole_number
+from workbench._graph.store import Doubles, Ints
 from workbench._memory import check_fits
 from workbench._values import FrozenMapping, Replaceable, overridden
-
-Ints = NDArray[np.int64]
-Floats = NDArray[np.float64]
 
 _LAST_STEP = 2**53  # beyond it, float64 cannot tell one step from the next
 _MOST_CUTS = 10**8
@@ -69,7 +66,7 @@ class Schedule(Replaceable, abc.ABC):
         return whole_number("step", step) > self.end_step
 
     @abc.abstractmethod
-    def _sparsities(self, steps: Ints) -> Floats:
+    def _sparsities(self, steps: Ints) -> Doubles:
         """`sparsity_at_step` of many steps."""
 
     @abc.abstractmethod
@@ -124,7 +121,7 @@ class _Ramp(_Window):
         """How many cuts there are."""
         return len(range(self.start_step, self.end_step, self.frequency)) + 1
 
-    def _sparsities(self, steps: Ints) -> Floats:
+    def _sparsities(self, steps: Ints) -> Doubles:
         initial, final = self.initial_sparsity, self.final_sparsity
         progress = np.clip((steps - self.start_step) / (self.end_step - self.start_step), 0, 1)
         ramp = np.maximum(final + (initial - final) * (1 - progress) ** self.power, initial)
@@ -191,9 +188,9 @@ class _Stairs(Schedule):
     """A schedule that is a list of cuts, and level between them."""
 
     @abc.abstractmethod
-    def _stairs(self) -> tuple[Ints, Floats]: ...
+    def _stairs(self) -> tuple[Ints, Doubles]: ...
 
-    def _sparsities(self, steps: Ints) -> Floats:
+    def _sparsities(self, steps: Ints) -> Doubles:
         cuts, sparsities = self._stairs()
         return np.append(0.0, sparsities)[np.searchsorted(cuts, steps, side="right")]
 
@@ -226,7 +223,7 @@ class OneShot(_Stairs):
         """The step of the only cut."""
         return self.step
 
-    def _stairs(self) -> tuple[Ints, Floats]:
+    def _stairs(self) -> tuple[Ints, Doubles]:
         return np.array([self.step], np.int64), np.array([self.final_sparsity])
 
 
@@ -250,7 +247,7 @@ class Iterative(_Window, _Stairs):
         if self.rounds > (steps := self.end_step - self.start_step + 1):
             raise ValueError(f"rounds ({self.rounds}) must be at most the {steps} steps from start_step to end_step")
 
-    def _stairs(self) -> tuple[Ints, Floats]:
+    def _stairs(self) -> tuple[Ints, Doubles]:
         _check_cut_count(self.rounds)
         rounds, gaps = np.arange(self.rounds, dtype=np.int64), self.rounds - 1
         gap, spare = divmod(self.end_step - self.start_step, gaps)
@@ -303,7 +300,7 @@ class Piecewise(_Stairs):
         """The sparsity of the last cut."""
         return self.points[self.end_step]
 
-    def _stairs(self) -> tuple[Ints, Floats]:
+    def _stairs(self) -> tuple[Ints, Doubles]:
         return np.array(list(self.points), np.int64), np.array(list(self.points.values()))
 
 
@@ -311,7 +308,7 @@ def cut_steps(schedule: Schedule, last_step: int) -> Ints:
     return schedule._cut_steps(last_step)  # noqa: SLF001
 
 
-def sparsities_at(schedule: Schedule, steps: Ints) -> Floats:
+def sparsities_at(schedule: Schedule, steps: Ints) -> Doubles:
     return schedule._sparsities(steps)  # noqa: SLF001
 
 

@@ -8,18 +8,17 @@ import numpy as np
 from numpy.typing import NDArray
 
 from workbench._forking import cached_property
-from workbench._graph.node import Marks
+from workbench._graph.store import Doubles, Ints, Marks
 from workbench._pruning.allocation import Allocation
 from workbench._pruning.criteria import Positions
 from workbench._pruning.pruning import Block
-from workbench._pruning.schedules import Floats, Ints
 from workbench._pruning.selection import Forecast, Live, Selection, Selector
 
 
 class _Blocks:
     """The blocks of all layers, in one row, as a cut removes them."""
 
-    def __init__(self, sizes: list[Ints], sums: list[Floats], room: Ints) -> None:
+    def __init__(self, sizes: list[Ints], sums: list[Doubles], room: Ints) -> None:
         self.sizes = np.concatenate(sizes)
         self.scores = np.concatenate(sums) / np.maximum(self.sizes, 1)
         self.layer = np.repeat(np.arange(len(sizes)), [len(layer) for layer in sizes])
@@ -80,7 +79,7 @@ class BlockSelector(Selector):
             rows[: len(part)] += part
         return np.add.reduceat(rows, np.arange(0, matrix.shape[1], width), axis=1).ravel()
 
-    def _score_sums(self, layer: Live) -> Floats:
+    def _score_sums(self, layer: Live) -> Doubles:
         scores = np.zeros(layer.mask.shape)
         scores.reshape(-1)[layer.positions] = layer.scores
         return self._block_sums(scores, np.float64)
@@ -126,7 +125,7 @@ class BlockSelector(Selector):
                     blocks.held.add(index)
         return Selection(masks, blocks.held)
 
-    def forecast(self, sparsities: Floats, final: Marks) -> Forecast:
+    def forecast(self, sparsities: Doubles, final: Marks) -> Forecast:
         allocation = self.allocation
         every_size = {size for sizes in self._start_sizes for size in sizes}
         alive = np.maximum(_rounded_up(allocation.wanted(sparsities), math.gcd(*every_size) or 1), self._least.sum())

@@ -8,11 +8,10 @@ import numpy as np
 from workbench._forking import cached_property
 from workbench._graph.channels import Channels, trace_channels
 from workbench._graph.graph import Graph
-from workbench._graph.node import Marks, Node, Units
-from workbench._graph.store import Buffer
+from workbench._graph.node import Node, Units
+from workbench._graph.store import Buffer, Doubles, Ints, Marks
 from workbench._pruning.allocation import Allocation
 from workbench._pruning.preview import bottlenecks
-from workbench._pruning.schedules import Floats, Ints
 from workbench._pruning.selection import Forecast, Live, Selection, Selector
 
 CHANNEL_RULE = 2
@@ -67,7 +66,7 @@ class _Family:
 class _Removal:
     """Takes units one at a time: the weakest of the family whose turn it is. The scores have no say in the turns."""
 
-    def __init__(self, selector: "ChannelSelector", masks: Sequence[Marks], scores: Floats | None) -> None:
+    def __init__(self, selector: "ChannelSelector", masks: Sequence[Marks], scores: Doubles | None) -> None:
         self._selector = selector
         self.tallies = [_Tally(mask, *units) for mask, units in zip(masks, selector.layer_units, strict=True)]
         self.alive = [int(tally.counts.sum()) for tally in self.tallies]
@@ -168,7 +167,7 @@ class ChannelSelector(Selector):
             families.append(_Family(units, int(channels_a_unit), makers, sorted({*makers, *readers})))
         return families
 
-    def _unit_scores(self, layers: list[Live]) -> Floats:
+    def _unit_scores(self, layers: list[Live]) -> Doubles:
         """The mean score of the live weights that make each unit. One without any goes first."""
         sums, counts = np.zeros((2, len(self._removable)))
         for layer, (rows, _) in zip(layers, self.layer_units, strict=True):
@@ -190,7 +189,7 @@ class ChannelSelector(Selector):
         cleared = {(name, key): gone[self.channels.outputs[name]] for name, key in self._cleared_with_unit}
         return Selection(masks, removal.held, {key: entries for key, entries in cleared.items() if entries.any()})
 
-    def forecast(self, sparsities: Floats, final: Marks) -> Forecast:
+    def forecast(self, sparsities: Doubles, final: Marks) -> Forecast:
         """Units of one family are alike, and earlier cuts only pause the sequence, so one pass gives every count."""
         start = int(self.allocation.start.sum())
         surpluses = start - self.allocation.wanted(sparsities)

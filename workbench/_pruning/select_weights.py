@@ -5,11 +5,10 @@ from collections.abc import Sequence
 import numpy as np
 
 from workbench._forking import cached_property
-from workbench._graph.node import Marks
+from workbench._graph.store import Doubles, Ints, Marks
 from workbench._pruning.allocation import Allocation
 from workbench._pruning.criteria import Positions, Scores
 from workbench._pruning.pruning import NM
-from workbench._pruning.schedules import Floats, Ints
 from workbench._pruning.selection import Forecast, Live, Selection, Selector
 
 
@@ -65,7 +64,7 @@ class WeightSelector(Selector):
                 masks[index].put(positions[index][chosen[index]], False)
         return Selection(masks)
 
-    def forecast(self, sparsities: Floats, final: Marks) -> Forecast:
+    def forecast(self, sparsities: Doubles, final: Marks) -> Forecast:
         alive = np.maximum(self.allocation.wanted(sparsities), self.least.sum())
         at_least = self._ending_at(self.least, sparsities[-1])
         return Forecast(alive, {layer for layer in at_least if self.least[layer] == self.floors[layer]})

@@ -5,12 +5,10 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from workbench._graph.node import Marks
-from workbench._graph.store import Buffer
+from workbench._graph.store import Buffer, Doubles, Ints, Marks
 from workbench._pruning.allocation import Allocation
 from workbench._pruning.criteria import Positions, Scores
 from workbench._pruning.preview import Bottleneck
-from workbench._pruning.schedules import Floats, Ints
 
 
 @dataclass(frozen=True)
@@ -60,7 +58,7 @@ class Selector(abc.ABC):
     def select(self, layers: list[Live], sparsity: float, final: bool) -> Selection: ...
 
     @abc.abstractmethod
-    def forecast(self, sparsities: Floats, final: Marks) -> Forecast:
+    def forecast(self, sparsities: Doubles, final: Marks) -> Forecast:
         """The outcome of a run's cuts, of which there is at least one, without any scores."""
 
     def _surplus(self, layers: list[Live], sparsity: float) -> int:

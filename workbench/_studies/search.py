@@ -10,17 +10,17 @@ from statistics import fmean
 from typing import TYPE_CHECKING, Any
 
 from workbench._checks import whole_number
+from workbench._extras import pd
 from workbench._pruning.pruning import Pruning
 from workbench._studies.plan import Job, Label, Plan, Variant, checked_experiment, make_plan
 from workbench._studies.progress import Progress
 from workbench._studies.search_space import Proposer, shape_of
-from workbench._studies.study import Handle, Study, start, train, verdict_of
+from workbench._studies.study import Handle, Study, verdict_of
 from workbench._studies.sweep import Sweep
 from workbench._studies.worker import Outcome
 from workbench._training.experiment import Experiment
 
 if TYPE_CHECKING:
-    import pandas as pd
     from matplotlib.figure import Figure
 
 # Fixed, not the number of workers, so that every executor tries the same schedules.
@@ -56,8 +56,6 @@ class Search(Handle):
     @property
     def table(self) -> pd.DataFrame:
         """A row a trial: its schedule, and means over the seeds. Trial 0 is the experiment's own schedule."""
-        import pandas as pd
-
         return pd.DataFrame(self._rows(), columns=list(_COLUMN_TYPES)).astype(_COLUMN_TYPES)
 
     @property
@@ -110,7 +108,7 @@ class Search(Handle):
                 self._proposer.learn(row["trial"], row["val_loss"])
         rivals: dict[Label, Variant] = {"original": original, "best": Variant(original.base, self.best.pruning)}
         self._confirmation = Sweep(replace(self._plan, variants=rivals, seeds=_fresh(self._plan.seeds)), self._study)
-        return train(self._confirmation)
+        return self._confirmation._train()  # noqa: SLF001
 
     def _headline(self) -> str:
         return f"Search, {self._study.status}: {len(self._rows())} of {self._trials} trials"
@@ -164,5 +162,5 @@ def search(
     runs = trials * len(plan.seeds) + 2 * len(_fresh(plan.seeds))
     study = Study(plan, runs, executor=executor, directory=directory, progress=progress)
     result = Search(experiment, plan, study, trials, proposer)
-    start(result, "Search", background=background)
+    result._start("Search", background)  # noqa: SLF001
     return result

@@ -4,15 +4,13 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-if TYPE_CHECKING:
-    import pandas as pd
-
-    from workbench._studies.plan import Label
+from workbench._extras import pd
+from workbench._studies.plan import Label
 
 SUMMARY_COLUMNS = ["runs", "mean", "low", "high", "difference", "difference_low", "difference_high", "distinguishable"]
 
@@ -43,8 +41,6 @@ def by_seed(table: pd.DataFrame, label: Label, metric: str) -> dict[int, float]:
 
 def summarize(table: pd.DataFrame, labels: Sequence[Label], metric: str, baseline: Label) -> pd.DataFrame:
     """A row a label. Differences pair runs by seed, over the seeds on which both the label and baseline finished."""
-    import pandas as pd
-
     reference = by_seed(table, baseline, metric)
     rows = []
     for label in labels:

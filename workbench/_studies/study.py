@@ -220,6 +220,9 @@ class Handle(ABC):
         self._study.wait()
         return self
 
+    def _start(self, title: str, background: bool) -> None:
+        self._study.start(title, self._train, self._conclusion, background=background)
+
     @abstractmethod
     def _train(self) -> bool:
         """Do all its training. False if it was stopped first."""
@@ -239,14 +242,6 @@ class Handle(ABC):
 
     def __repr__(self) -> str:
         return f"{self._headline()}\n{self._conclusion()}".rstrip()
-
-
-def start(handle: Handle, title: str, *, background: bool) -> None:
-    study_of(handle).start(title, partial(train, handle), handle._conclusion, background=background)  # noqa: SLF001
-
-
-def train(handle: Handle) -> bool:
-    return handle._train()  # noqa: SLF001
 
 
 def study_of(handle: Handle) -> Study:

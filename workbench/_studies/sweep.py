@@ -7,17 +7,17 @@ from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, Any
 
 from workbench._checks import fraction, one_of, real_number
+from workbench._extras import pd
 from workbench._pruning.pruning import Pruning
 from workbench._pruning.schedules import scaled
 from workbench._studies.plan import Job, Label, Plan, checked_experiment, make_plan
 from workbench._studies.progress import Progress
 from workbench._studies.statistics import compare_in_words, higher_is_better, summarize
-from workbench._studies.study import Handle, Study, start
+from workbench._studies.study import Handle, Study
 from workbench._studies.worker import METRICS, Outcome
 from workbench._training.experiment import Experiment, Run
 
 if TYPE_CHECKING:
-    import pandas as pd
     from matplotlib.figure import Figure
 
 
@@ -43,8 +43,6 @@ class Sweep(Handle):
     @property
     def table(self) -> pd.DataFrame:
         """A row a run: label, seed, status, sparsity, val_loss, val_accuracy, multiplies, file_bytes, seconds."""
-        import pandas as pd
-
         rows = [(*key, outcome.status, *map(outcome.metrics.get, METRICS)) for key, outcome in self._ended()]
         return pd.DataFrame(rows, columns=["label", "seed", "status", *METRICS]).astype(_COLUMN_TYPES)
 
@@ -145,7 +143,7 @@ def sweep(
     plan = make_plan(checked_experiment(experiment), variants, seeds)
     study = Study(plan, len(plan.jobs()), executor=executor, directory=directory, progress=progress)
     result = Sweep(plan, study)
-    start(result, "Sweep", background=background)
+    result._start("Sweep", background)  # noqa: SLF001
     return result
 
 

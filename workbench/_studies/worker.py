@@ -1,10 +1,14 @@
-"""Training a study's jobs, in whichever thread or process, each from the best earlier run to branch from."""
+"""Trains a study's jobs, each from the best earlier run to branch from; and packs jobs and outcomes for the journey."""
 
 import copy
+import io
 import math
+import pickle
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
+
+import cloudpickle
 
 from workbench._forking import Lock
 from workbench._graph.cost import live_multiplies
@@ -101,3 +105,50 @@ class Worker:
 def _dense_steps(run: Run) -> float:
     first_cut = setup_of(run.experiment).first_cut
     return math.inf if first_cut is None else first_cut
+
+
+def pack(value: object) -> bytes:
+    """cloudpickle carries functions and classes defined in a notebook, which the worker could not import."""
+    try:
+        return bytes(cloudpickle.dumps(value))
+    except (pickle.PicklingError, TypeError) as error:
+        raise TypeError(
+            f"the experiment cannot be sent to the executor's workers ({error}): "
+            "a criterion may only refer to things that can be pickled"
+        ) from error
+
+
+def _held_by_driver(experiment: Experiment) -> dict[str, object]:
+    held: dict[str, object] = {"experiment": experiment, "data": experiment.data}
+    if experiment.pruning is not None and callable(experiment.pruning.criterion):
+        held["criterion"] = experiment.pruning.criterion
+    return held
+
+
+def pack_outcome(outcome: Outcome) -> bytes:
+    """Pickle an outcome with mere names for what the driver already holds, above all the data."""
+    assert outcome.run is not None
+    names = {id(value): name for name, value in _held_by_driver(outcome.run.experiment).items()}
+
+    class Packer(cloudpickle.Pickler):  # type: ignore[misc]
+        def persistent_id(self, value: object) -> str | None:
+            return names.get(id(value))
+
+    buffer = io.BytesIO()
+    Packer(buffer).dump(outcome)
+    return buffer.getvalue()
+
+
+def unpack_outcome(packed: bytes, experiment: Experiment) -> Outcome:
+    held = _held_by_driver(experiment)
+
+    class Unpacker(pickle.Unpickler):
+        def persistent_load(self, name: Any) -> object:
+            return held[name]
+
+    outcome: Outcome = Unpacker(io.BytesIO(packed)).load()
+    return outcome
+
+
+def train_packed(worker: Worker, packed_job: bytes, threads: int, keep_going: Callable[[float], bool]) -> bytes:
+    return pack_outcome(worker.train(pickle.loads(packed_job), threads, keep_going))

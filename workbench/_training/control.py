@@ -3,7 +3,6 @@
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
-from typing import Any
 
 from workbench._checks import flag, whole_number
 from workbench._data.dataset import UnloadedData
@@ -21,16 +20,23 @@ _MIXED_RULES = (
 )
 
 
-def start(record: RunRecord, run: object, arguments: tuple[Any, Any, Any, Any], *, is_new: bool) -> None:
-    """`arguments` are the user's progress, until_step, checkpoint and background."""
-    progress, *_, background = arguments
+def start(
+    record: RunRecord,
+    run: object,
+    progress: Progress,
+    until_step: int | None,
+    checkpoint: PathLike | None,
+    background: bool,
+    *,
+    is_new: bool,
+) -> None:
     refuse_after_interrupt()
     if record.task.stopping:
         record.task.join()
     with record.starting:
         if record.task.running:
             raise RuntimeError("the run is already training; call wait() or stop() first")
-        options = _checked_options(record, *arguments)
+        options = _checked_options(record, progress, until_step, checkpoint, background)
         if is_new:
             _note(record, options, record.setup.start_warnings())
         elif record.other_channel_rule is not None and not record.complete:

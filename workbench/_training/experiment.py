@@ -9,6 +9,7 @@ from dataclasses import KW_ONLY, dataclass
 from typing import TYPE_CHECKING, Any, cast
 
 from workbench._data.dataset import Dataset
+from workbench._extras import pd
 from workbench._files.atomic import PathLike
 from workbench._graph.parameters import checked_parameters
 from workbench._ops.containers import Sequential
@@ -25,7 +26,6 @@ from workbench._training.scoring import score
 from workbench._training.steps import Steps
 
 if TYPE_CHECKING:
-    import pandas as pd
     from matplotlib.figure import Figure
 
 
@@ -84,7 +84,7 @@ class Experiment:
             background: Return at once, and train in another thread.
         """
         run = Run(self)
-        control.start(record_of(run), run, (progress, until_step, checkpoint, background), is_new=True)
+        control.start(record_of(run), run, progress, until_step, checkpoint, background, is_new=True)
         return run
 
     def preview(self) -> Preview:
@@ -171,7 +171,7 @@ class Run:
         background: bool = False,
     ) -> Run:
         """Go on from `step`, with the options of `Experiment.run`, and return this run."""
-        control.start(self._record, self, (progress, until_step, checkpoint, background), is_new=False)
+        control.start(self._record, self, progress, until_step, checkpoint, background, is_new=False)
         return self
 
     def branch(
@@ -185,13 +185,11 @@ class Run:
     ) -> Run:
         """A new run, equal to `experiment.replace(pruning=pruning).run(...)`, that skips the steps both share."""
         run = branched(self, pruning, until_step)
-        control.start(record_of(run), run, (progress, until_step, checkpoint, background), is_new=True)
+        control.start(record_of(run), run, progress, until_step, checkpoint, background, is_new=True)
         return run
 
     def evaluate(self, x: Any, y: Any) -> pd.Series[float]:
         """The `loss` and `accuracy` (NaN for regression) of `network` on inputs `x` and labels `y`."""
-        import pandas as pd
-
         loss, accuracy = score(self._record.setup, self._record.latest.state.params, x, y)
         return pd.Series({"loss": loss, "accuracy": accuracy})
 

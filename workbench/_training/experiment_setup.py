@@ -14,14 +14,13 @@ from workbench._engines.native.session import NativeEngine
 from workbench._engines.protocol import Engine, State
 from workbench._forking import cached_property
 from workbench._graph.graph import Graph
-from workbench._graph.node import Marks
 from workbench._graph.parameters import checked_parameters, initial_params
-from workbench._graph.store import Buffer
+from workbench._graph.store import Buffer, Ints, Marks
 from workbench._ops.containers import Sequential, lay_out
 from workbench._pruning.preview import Preview, make_preview
 from workbench._pruning.pruner import Pruner
 from workbench._pruning.pruning import Pruning
-from workbench._pruning.schedules import Ints, Schedule
+from workbench._pruning.schedules import Schedule
 from workbench._training.network import Network, graph_of
 from workbench._training.optimizers import Optimizer
 from workbench._training.steps import Steps

@@ -3,17 +3,15 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from workbench._extras import pd
 from workbench._pruning.schedules import sparsities_at
 from workbench._training.experiment_setup import Setup
 from workbench._training.optimizers import rates
-
-if TYPE_CHECKING:
-    import pandas as pd
 
 _TRACE_ROWS = 400
 
@@ -111,14 +109,10 @@ def history_columns(setup: Setup, log: Log, first_row: int = 0) -> dict[str, NDA
 
 
 def history(setup: Setup, log: Log) -> pd.DataFrame:
-    import pandas as pd
-
     return pd.DataFrame(history_columns(setup, log))
 
 
 def trace(setup: Setup, log: Log) -> pd.DataFrame:
-    import pandas as pd
-
     starts = np.arange(len(log.trace_sums), dtype=np.int64) * log.width
     ends = np.minimum(starts + log.width, log.step)
     sparsity = setup.sparsity(log.trace_alive)
@@ -126,8 +120,6 @@ def trace(setup: Setup, log: Log) -> pd.DataFrame:
 
 
 def layer_history(setup: Setup, log: Log) -> pd.DataFrame:
-    import pandas as pd
-
     names, sizes = list(setup.layer_sizes), np.array(list(setup.layer_sizes.values()))
     return pd.DataFrame(
         {

@@ -11,9 +11,8 @@ import numpy as np
 from workbench._data.dataset import samples_of
 from workbench._engines.protocol import Assignment, Session, State
 from workbench._forking import cached_property
-from workbench._graph.store import Buffer
+from workbench._graph.store import Buffer, Ints
 from workbench._pruning.policy import Policy
-from workbench._pruning.schedules import Ints
 from workbench._training.optimizers import rates, update_rule
 from workbench._training.record import DivergedError, RunRecord, Snapshot
 from workbench._training.reports import Meter, Report

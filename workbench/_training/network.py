@@ -1,6 +1,6 @@
 """A model with its numbers."""
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -10,6 +10,7 @@ from workbench._data.inputs import model_inputs
 from workbench._data.tables.encoder import Encoder
 from workbench._engines.native.inference import Inference
 from workbench._engines.native.passes import EmptyPass, Pass
+from workbench._extras import pd
 from workbench._files.atomic import PathLike, write_atomically
 from workbench._files.network import Description, network_to_bytes, read_network
 from workbench._forking import Lock
@@ -21,9 +22,6 @@ from workbench._graph.store import Params
 from workbench._memory import check_fits
 from workbench._ops.containers import written_down
 from workbench._pooling.arrays import as_floats
-
-if TYPE_CHECKING:
-    import pandas as pd
 
 
 class Network:
@@ -130,8 +128,6 @@ class Network:
         a runtime blind to zeros pays after `compact`. `file_bytes` is the size that `save` writes, and
         `predict_seconds` the median time of `predict` on one batch, measured now.
         """
-        import pandas as pd
-
         shape = (whole_number("batch_size", batch_size, minimum=1), *self._graph.input_shape)
         check_fits(4 * int(np.prod(shape, dtype=object)), f"a batch of shape {shape}")
         batch = np.random.default_rng(0).random(shape, np.float32)

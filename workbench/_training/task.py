@@ -11,7 +11,7 @@ from workbench._extras import running_shell
 from workbench._forking import repair_after_fork
 
 _POLL_SECONDS = 0.05  # on Windows, Ctrl-C does not end a wait that has no timeout
-_in_background: set["Task"] = set()
+_in_background: dict["Task", threading.Thread] = {}
 _cell_was_interrupted = False
 
 
@@ -46,8 +46,8 @@ class Task:
 
     def start(self, *, background: bool) -> None:
         if background:  # The thread does not keep the process alive, nor is it killed inside a kernel: see `_stop_all`.
-            _in_background.add(self)
-            threading.Thread(target=self._run, name="workbench-task", daemon=True).start()
+            _in_background[self] = thread = threading.Thread(target=self._run, name="workbench-task", daemon=True)
+            thread.start()
         else:
             with _interrupt_as(self.interrupt):
                 self._run()
@@ -64,7 +64,7 @@ class Task:
 
     def _end(self) -> None:
         self._work = self._view = self._on_stop = self._thread = None  # They would keep its owner from being freed.
-        _in_background.discard(self)
+        _in_background.pop(self, None)
         self._ended.set()
 
     def _end_in_child(self) -> None:
@@ -114,8 +114,8 @@ def _stop_all() -> None:
     tasks = _in_background.copy()
     for task in tasks:
         task.stop()
-    for task in tasks:
-        task.join()
+    for thread in filter(threading.Thread.is_alive, tasks.values()):
+        thread.join()
 
 
 def _in_main_thread() -> bool:

@@ -94,11 +94,15 @@ def plot_runs(runs: Mapping[str, Run]) -> Figure:
     key = [Line2D([], [], **_run_style(index)) for index in range(len(runs))]
     labels = [plain(label) for label in runs]
     columns = max(1, min(len(runs), 100 // (8 + max(map(len, labels)))))
-    legend = figure.legend(key, ["run"] * len(key), loc="outside upper center", ncols=columns, frameon=False)
-    # Set afterwards, since matplotlib may drop an entry whose label starts with an underscore.
-    for text, label in zip(legend.get_texts(), labels, strict=True):
-        text.set_text(label)
+    add_legend(figure, list(zip(key, labels, strict=True)), loc="outside upper center", ncols=columns)
     return figure
+
+
+def add_legend(figure: Figure, key: list[tuple[Any, str]], **placing: Any) -> None:
+    legend = figure.legend([mark for mark, _ in key], ["-"] * len(key), frameon=False, **placing)
+    # Set afterwards, since matplotlib may drop an entry whose label starts with an underscore.
+    for text, (_, label) in zip(legend.get_texts(), key, strict=True):
+        text.set_text(label)
 
 
 def _run_style(index: int) -> dict[str, Any]:

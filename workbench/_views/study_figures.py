@@ -15,7 +15,7 @@ from matplotlib.transforms import ScaledTranslation
 from workbench._pruning.schedules import Schedule, cut_steps, scaled, sparsities_at
 from workbench._studies.plan import Label, Plan, Variant
 from workbench._studies.statistics import by_seed, interval, summarize
-from workbench._views.figures import PERCENT, Figure, new_figure, plain, sparsity_axis
+from workbench._views.figures import PERCENT, Figure, add_legend, new_figure, plain, sparsity_axis
 from workbench._views.palette import NEUTRAL_COLOR, SERIES_COLORS
 
 _AXIS_NAMES = {
@@ -64,12 +64,8 @@ def plot_sweep(table: pd.DataFrame, plan: Plan, x: str, y: str) -> Figure:
             nudge = _NUDGE_POINTS * (crowd.index(family[0]) - (len(crowd) - 1) / 2)
             key.append((_draw_point(axes, rows.iloc[0], _style(index), nudge), str(family[0])))
     if key:
-        handles = [handle for handle, _ in key]
-        columns = 1 + (len(key) - 1) // 18
-        legend = figure.legend(handles, ["-"] * len(key), loc="outside right upper", ncols=columns, frameon=False)
-        # Set afterwards, since matplotlib may drop an entry whose label starts with an underscore.
-        for text, (_, name) in zip(legend.get_texts(), key, strict=True):
-            text.set_text(_shortened(name))
+        named = [(mark, _shortened(name)) for mark, name in key]
+        add_legend(figure, named, loc="outside right upper", ncols=1 + (len(key) - 1) // 18)
     return figure
 
 

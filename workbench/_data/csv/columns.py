@@ -8,12 +8,12 @@ from collections.abc import Collection, Sequence
 from typing import Any
 
 import numpy as np
-import pandas as pd
 
 from workbench._data.csv.rows import Rows
 from workbench._data.limits import MAX_COLUMNS
 from workbench._data.tables.cells import MISSING_NUMBER, mostly_numbers, text_of
 from workbench._data.tables.table import Table, infer_decimal, match_column
+from workbench._extras import pd
 from workbench._notices import warn
 
 _TOTALS = re.compile(r"(grand |sub)?totals?:?|sum(me)?:?|gesamt:?", re.I)

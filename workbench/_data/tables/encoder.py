@@ -8,7 +8,7 @@ from collections import Counter
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -16,11 +16,9 @@ from numpy.typing import NDArray
 from workbench._data.limits import MAX_ARRAY_BYTES, MAX_DECLARED_CATEGORIES, gibibytes
 from workbench._data.tables.cells import MISSING_TEXT
 from workbench._data.tables.table import Table, find_column, frame_table
+from workbench._extras import pd
 from workbench._kernels.threads import thread_count
 from workbench._notices import counted, listed, quoted, warn
-
-if TYPE_CHECKING:
-    import pandas as pd
 
 _MISSING, _UNSEEN = -1, -2
 _BLOCK_ROWS = 1024
@@ -99,8 +97,6 @@ class Encoder:
         An input is (value - mean) / scale. The value is the column's number or, if there is a category, 1 when the
         column holds it and 0 when not. Where the cell is missing, the value is `fill`.
         """
-        import pandas as pd
-
         rows = [row for column in self._columns for row in column.inputs()]
         table = pd.DataFrame(rows, columns=["column", "category", "mean", "scale", "fill"])
         # As text, pandas 3 would turn None into NaN, and pandas 2 would not.

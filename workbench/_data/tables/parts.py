@@ -7,8 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from workbench._checks import whole_number
-from workbench._data.part import Part, checked_part
-from workbench._data.split import is_share, split_rows
+from workbench._data.part import Part, checked_part, is_share, split_rows
 from workbench._data.tables.cells import missing_among, mostly_numbers
 from workbench._data.tables.encoder import Encoder, encode, encode_by_input, gather_rows
 from workbench._data.tables.fitting import fit_encoder, warn_of_lookalikes

@@ -6,19 +6,16 @@ import difflib
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from workbench._data.limits import MAX_COLUMNS
 from workbench._data.tables.cells import MISSING_NUMBER, TRUTH, decimal_shown_by, mostly_numbers, parse_number, text_of
+from workbench._extras import pd
 from workbench._forking import cached_property
 from workbench._notices import quoted
-
-if TYPE_CHECKING:
-    import pandas as pd
-
 
 _SAMPLE_ROWS = 500
 
@@ -150,8 +147,6 @@ class Table:
 
 def _factorized(column: pd.Series[Any]) -> tuple[NDArray[np.intp], Any]:
     """`column.factorize()`. A parser reuses a few string objects, and their addresses hash ten times as fast."""
-    import pandas as pd
-
     if column.dtype != object:
         return column.factorize()
     cells = column.to_numpy()
@@ -183,8 +178,6 @@ def infer_decimal(
 
 def frame_table(frame: Any, source: str) -> Table:
     """A user's DataFrame as a table, sharing its columns."""
-    import pandas as pd
-
     if not isinstance(frame, pd.DataFrame):
         raise TypeError(f"{source} must be a pandas DataFrame, not {type(frame).__name__}")
     names = checked_names([text_of(name) for name in frame.columns], source)

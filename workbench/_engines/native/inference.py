@@ -9,13 +9,12 @@ from numpy.typing import NDArray
 
 from workbench._data.part import Samples
 from workbench._engines.native.objective import Objective, checked_targets, is_classification
-from workbench._engines.native.packed import Floats
 from workbench._engines.native.parameters import Parameters
 from workbench._engines.native.plan import Plan, check_size, tile_bytes
 from workbench._engines.native.tiles import Feed, tile_count
 from workbench._engines.protocol import State
 from workbench._graph.graph import Graph
-from workbench._graph.store import Params
+from workbench._graph.store import Floats, Params
 from workbench._kernels.feed import Scatter, scatter
 from workbench._kernels.processor import LANES
 from workbench._kernels.program import Call, Phase, Program

@@ -6,13 +6,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from workbench._engines.native.wiring import Reads, Wiring
+from workbench._graph.store import Floats
 from workbench._kernels import optimizers
 from workbench._kernels.buffers import zeros
 from workbench._kernels.jit import Kernel
 from workbench._kernels.linear import Product, WeightGradient
 from workbench._kernels.program import Call
 
-Floats = NDArray[np.float32]
 Fields = dict[str, Any]
 
 

@@ -7,12 +7,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from workbench._engines.native.dense_matrix import DenseMatrix
-from workbench._engines.native.packed import Floats, Matrix, Packed
+from workbench._engines.native.packed import Matrix, Packed
 from workbench._engines.native.sparse_matrix import SparseMatrix
 from workbench._engines.native.wiring import Wiring, wiring_of
 from workbench._engines.protocol import State
 from workbench._graph.graph import Graph
-from workbench._graph.store import GRADIENT_OF, Buffer, Key, Params, ParamStore
+from workbench._graph.store import GRADIENT_OF, Buffer, Floats, Key, Params, ParamStore
 from workbench._kernels.processor import HAS_AVX512
 
 _DENSE_FROM = 0.35 if HAS_AVX512 else 0.6

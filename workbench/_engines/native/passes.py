@@ -7,7 +7,6 @@ from numpy.typing import NDArray
 
 from workbench._data.part import Samples
 from workbench._engines.native.objective import Objective, is_classification
-from workbench._engines.native.packed import Floats
 from workbench._engines.native.parameters import Parameters
 from workbench._engines.native.plan import Plan, check_size
 from workbench._engines.native.tiles import Feed, Tiles
@@ -15,7 +14,7 @@ from workbench._engines.protocol import State
 from workbench._forking import cached_property
 from workbench._graph.graph import Graph
 from workbench._graph.node import Node
-from workbench._graph.store import GRADIENT_OF, Buffer, Params, ParamStore
+from workbench._graph.store import GRADIENT_OF, Buffer, Floats, Params, ParamStore
 from workbench._kernels.program import Phase, Program
 
 _RUNNING = (Buffer.RUNNING_MEAN, Buffer.RUNNING_VAR)

@@ -7,14 +7,13 @@ from functools import reduce
 from itertools import combinations
 from typing import Any, NamedTuple
 
-from workbench._engines.native.packed import Floats
 from workbench._engines.native.parameters import Parameters
 from workbench._engines.native.tiles import Feed, Tiles, tile_count
 from workbench._engines.native.wiring import MOST_CHANNELS, wiring_of
 from workbench._graph.graph import Graph, Rules
 from workbench._graph.node import Node
 from workbench._graph.shapes import Shape
-from workbench._graph.store import Buffer, Key
+from workbench._graph.store import Buffer, Floats, Key
 from workbench._kernels.buffers import Scratch, zeros
 from workbench._kernels.elementwise import Sum, add
 from workbench._kernels.jit import Kernel

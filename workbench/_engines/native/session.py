@@ -16,10 +16,10 @@ from workbench._engines.native.updates import Cuts, Updates
 from workbench._engines.protocol import Assignment, State
 from workbench._forking import cached_property
 from workbench._graph.graph import Graph
+from workbench._graph.store import Ints
 from workbench._kernels.jit import on_compile
 from workbench._kernels.program import Phase, Program
 from workbench._pruning.policy import Edit, Weights
-from workbench._pruning.schedules import Ints
 
 
 class _Programs:

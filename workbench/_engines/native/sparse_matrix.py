@@ -6,10 +6,11 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from workbench._engines.native.packed import Fields, Floats, Matrix
+from workbench._engines.native.packed import Fields, Matrix
 from workbench._engines.native.wiring import MOST_CHANNELS, Reads, Wiring
 from workbench._forking import cached_property
 from workbench._graph.shapes import OUTSIDE
+from workbench._graph.store import Floats
 from workbench._kernels import sparse
 from workbench._kernels.buffers import zeros
 from workbench._kernels.processor import ROW_BYTES

@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from workbench._engines.native.packed import Floats
 from workbench._graph.shapes import Shape
+from workbench._graph.store import Floats
 from workbench._kernels import feed
 from workbench._kernels.buffers import Scratch
 from workbench._kernels.processor import LANES

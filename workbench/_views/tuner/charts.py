@@ -6,9 +6,10 @@ from typing import Any
 import ipywidgets
 import numpy as np
 
+from workbench._graph.store import Doubles
 from workbench._pruning.schedules import Schedule
 from workbench._views.palette import NEUTRAL_COLOR
-from workbench._views.tuner.curves import Curves, Floats, Plan
+from workbench._views.tuner.curves import Curves, Plan
 from workbench._views.tuner.run_list import Entry
 from workbench._views.widget_tools import (
     INK,
@@ -31,11 +32,11 @@ def _nines(sparsity: Any) -> Any:
     return -1000 * np.log10(1 - np.minimum(sparsity, 0.9999))
 
 
-def _stretched(curve: Floats) -> Floats:
+def _stretched(curve: Doubles) -> Doubles:
     return np.vstack([_nines(curve[0]), curve[1:]])
 
 
-def _positive(curve: Floats) -> Floats:
+def _positive(curve: Doubles) -> Doubles:
     """For a logarithmic axis: a loss can reach 0, and a band can pass it."""
     return np.vstack([curve[0], np.maximum(curve[1:], 1e-9)])
 
@@ -52,13 +53,13 @@ class _RunChart(Chart):
         self.guide = self.add(Lines, colors=[INK], stroke_width=1)
         self.focus = self.add(Lines, stroke_width=2.25)
 
-    def draw_others(self, curves: Sequence[tuple[Entry, Floats]]) -> None:
+    def draw_others(self, curves: Sequence[tuple[Entry, Doubles]]) -> None:
         fade = 0.8 if len(curves) <= 8 else 0.35
         opacities = [1.0 if entry.pinned or not entry.number else fade for entry, _ in curves]
         colors = [entry.color for entry, _ in curves]
         set_lines(self.others, [curve for _, curve in curves], colors=colors, opacities=opacities)
 
-    def draw_bands(self, bands: Sequence[tuple[Entry, Floats]]) -> None:
+    def draw_bands(self, bands: Sequence[tuple[Entry, Doubles]]) -> None:
         outlines = [np.array([[*x, *x[::-1]], [*low, *high[::-1]]]) for _, (x, low, high) in bands]
         colors = [entry.color for entry, _ in bands]
         set_lines(self.bands, outlines, colors=colors, fill_colors=colors, fill_opacities=[0.25] * len(bands))
@@ -151,6 +152,6 @@ class Charts:
         self.frontier.set_range(self.frontier.x_axis, np.round(_nines(np.array(_SPARSITY_TICKS))), round(reach))
 
 
-def _finite(arrays: Sequence[Floats]) -> Floats:
-    values: Floats = np.concatenate([np.ravel(array) for array in arrays])
+def _finite(arrays: Sequence[Doubles]) -> Doubles:
+    values: Doubles = np.concatenate([np.ravel(array) for array in arrays])
     return values[np.isfinite(values)]

@@ -5,17 +5,16 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
+from workbench._graph.store import Doubles
 from workbench._studies.statistics import interval
 from workbench._training.experiment import Experiment, Run, record_of, setup_of
 
-Floats = NDArray[np.float64]
 _MAX_CUTS_DRAWN = 400
 _SMOOTHING = 5
 
 
-def _smoothed(losses: Floats) -> Floats:
+def _smoothed(losses: Doubles) -> Doubles:
     """A trailing mean, so that a cut shows no sooner than it is made and a growing curve's past stays put."""
     if not len(losses):
         return losses
@@ -27,9 +26,9 @@ def _smoothed(losses: Floats) -> Floats:
 class Curves:
     """A run so far. Each curve has two rows, x and y."""
 
-    sparsity_by_step: Floats
-    loss_by_step: Floats
-    val_loss_by_sparsity: Floats
+    sparsity_by_step: Doubles
+    loss_by_step: Doubles
+    val_loss_by_sparsity: Doubles
     layers: dict[str, float]
 
     @classmethod
@@ -86,7 +85,7 @@ class Repeats:
         return cls(int(saved["seeds"]), numbers("val_loss", (3,)), accuracy, *bands)
 
 
-def _band(x: Floats, values_by_seed: Floats) -> list[list[float]]:
+def _band(x: Doubles, values_by_seed: Doubles) -> list[list[float]]:
     _, low, high = np.array([interval(column) for column in values_by_seed.T]).T
     return [x.tolist(), low.tolist(), high.tolist()]
 
@@ -95,7 +94,7 @@ def _band(x: Floats, values_by_seed: Floats) -> list[list[float]]:
 class Plan:
     """What an experiment will do, from its preview."""
 
-    sparsity_by_step: Floats
+    sparsity_by_step: Doubles
     warnings: list[str]
 
     @classmethod

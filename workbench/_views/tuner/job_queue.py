@@ -98,15 +98,11 @@ class JobQueue:
                 self._on_change()
                 with self._condition:
                     if self._next is None:
-                        self._rest()
+                        self.busy = False
                         return
         except BaseException:
-            self._rest()
-            raise
-
-    def _rest(self) -> None:
-        with self._condition:
             self.current, self._next, self.busy = None, None, False
+            raise
 
     def _take(self) -> Job | None:
         with self._condition:
