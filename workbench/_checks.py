@@ -2,7 +2,8 @@
 
 import math
 import numbers
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 
 import numpy as np
 
@@ -71,3 +72,12 @@ def one_of(name: str, value: object, options: Iterable[str]) -> str:
 def as_unicode(text: str) -> str:
     """The text with each lone surrogate, which no file or browser takes, spelt out as its escape."""
     return text.encode("utf-8", "backslashreplace").decode()
+
+
+@contextmanager
+def blaming(culprit: object) -> Iterator[None]:
+    """Put the culprit, such as a layer, in front of what is wrong."""
+    try:
+        yield
+    except ValueError as error:
+        raise ValueError(f"{culprit}: {error}") from None

@@ -1,6 +1,6 @@
 """Layers. Inputs are channels-last, and their spatial rank (1, 2 or 3) follows from their shape."""
 
-from workbench._graph.layer import Layer
+from workbench._graph.node import Layer
 from workbench._ops.activations import LeakyReLU, ReLU, Sigmoid, Tanh
 from workbench._ops.containers import Residual, Sequential
 from workbench._ops.dropout import Dropout

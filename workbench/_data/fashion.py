@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from workbench._folders import make_writable_folder
+from workbench._disk import make_writable_folder
 
 DEBIAN_DIRECTORY = Path("/usr/share/datasets/fashion-mnist")
 BASE_URL = "https://raw.githubusercontent.com/zalandoresearch/fashion-mnist/master/data/fashion/"

@@ -12,7 +12,7 @@ import numpy as np
 import safetensors.numpy
 from numpy.typing import DTypeLike, NDArray
 
-from workbench._files.atomic import PathLike, checked_path
+from workbench._disk import PathLike, checked_path
 
 VERSION = 2
 """The newest. A file is written in the oldest version that can hold it, so that older releases open it too."""

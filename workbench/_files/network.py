@@ -9,13 +9,12 @@ from numpy.typing import NDArray
 from workbench._checks import as_unicode
 from workbench._data.tables.encoder import Encoder, encoder_from_json, encoder_to_json
 from workbench._data.targets import classes_from_json, classes_to_json
+from workbench._disk import PathLike
 from workbench._files import container
-from workbench._files.atomic import PathLike
 from workbench._files.container import Arrays, take
 from workbench._files.values import from_json, to_json
 from workbench._graph.graph import Graph
-from workbench._graph.layer import Layer
-from workbench._graph.node import Node, Op
+from workbench._graph.node import Layer, Node, Op
 from workbench._graph.parameters import checked_parameters
 from workbench._graph.store import Buffer, Params, ParamStore
 from workbench._memory import check_fits

@@ -4,8 +4,7 @@ import math
 from collections.abc import Callable, Iterable
 from typing import Any, Generic, TypeVar
 
-from workbench._graph.layer import Layer
-from workbench._graph.node import Node, Op
+from workbench._graph.node import Layer, Node, Op
 from workbench._graph.store import GRADIENT_OF
 from workbench._values import stock_class
 

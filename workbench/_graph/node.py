@@ -1,21 +1,60 @@
-"""An op, which knows what it means, and a node, which is an op at its place in a graph.
+"""A layer, which is what users write; an op, which is a layer that knows what it means; and a node of a graph.
 
-Ops are public as layers, so what they know is in underscored methods. Only `_graph` calls those.
+Layers are public, so what they know is in underscored methods. Only `_graph` calls those.
 """
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from workbench._graph.layer import Layer, blaming
+from workbench._checks import as_unicode, blaming
 from workbench._graph.shapes import Shape, SlidingAxis, checked_shape
 from workbench._graph.store import Buffer, Doubles, Marks, ParamStore
+from workbench._values import Value
 
 Units = NDArray[np.intp]
+
+
+@dataclass(frozen=True, repr=False)
+class Layer(Value):
+    """The base of all layers. Without a `name`, a layer is called `dense_1`, `dense_2`, `conv_1`... in its model."""
+
+    name: str | None = field(default=None, kw_only=True)
+
+    _stem: ClassVar[str] = "layer"
+
+    def __post_init__(self) -> None:
+        if self.name is not None and not isinstance(self.name, str):
+            raise TypeError(f"name ({self.name!r}) must be a string")
+        if self.name == "":
+            raise ValueError("name ('') must not be empty")
+        if self.name is not None and as_unicode(self.name) != self.name:
+            raise ValueError(
+                f"name ({self.name!r}) must be valid Unicode, but holds a lone surrogate, "
+                "as a file name in another encoding does"
+            )
+        self._check()
+
+    def output_shape(self, input_shape: Sequence[int]) -> Shape:
+        """The shape of one sample's output, given that of its input. Both leave out the batch."""
+        shape = checked_shape("input_shape", input_shape)
+        with blaming(self):
+            return self._output_shape(shape)
+
+    def _check(self) -> None:
+        pass
+
+    def _output_shape(self, input_shape: Shape) -> Shape:
+        return input_shape
+
+
+def stem_of(layer: Layer) -> str:
+    """What the layer's default names begin with."""
+    return layer._stem
 
 
 class Ties:

@@ -11,7 +11,7 @@ from typing import Any
 
 from numba.core import caching
 
-from workbench._folders import make_writable_folder
+from workbench._disk import make_writable_folder
 
 _CHECKSUM_BYTES = hashlib.sha256().digest_size
 

@@ -8,8 +8,7 @@ from typing import TYPE_CHECKING, cast
 
 from workbench._checks import whole_number
 from workbench._graph.graph import Graph
-from workbench._graph.layer import Layer, stem_of
-from workbench._graph.node import Node, Op
+from workbench._graph.node import Layer, Node, Op, stem_of
 from workbench._graph.parameters import initial_params
 from workbench._graph.shapes import Shape
 from workbench._ops.merge import Add, summed_shape

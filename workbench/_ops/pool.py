@@ -8,8 +8,7 @@ from typing import Any, Literal, cast, overload
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from workbench._checks import flag, whole_number
-from workbench._graph.layer import blaming
+from workbench._checks import blaming, flag, whole_number
 from workbench._graph.node import Channelwise, Node
 from workbench._graph.shapes import (
     OUTSIDE,

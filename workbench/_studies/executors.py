@@ -6,9 +6,10 @@ import sys
 import tempfile
 import threading
 import uuid
+from abc import ABC, abstractmethod
 from concurrent.futures import Executor, Future, ThreadPoolExecutor
 from pathlib import Path
-from typing import Any, Protocol, cast
+from typing import Any, cast
 
 from workbench._extras import require
 from workbench._forking import Lock
@@ -20,24 +21,28 @@ from workbench._training.experiment import Experiment
 _UNKNOWN_SIZE = 32
 
 
-class Dispatcher(Protocol):
+class Dispatcher(ABC):
     """Gets one study's jobs to its workers, and their outcomes back."""
 
     capacity: int
     """How many jobs to keep submitted."""
 
-    compiling: bool
+    compiling = False
     """Whether a job is known to be waiting for a kernel to compile."""
 
+    @abstractmethod
     def submit(self, job: Job, unfinished: int) -> Future[Any]:
         """Start a job, one of `unfinished` that are still to end."""
 
+    @abstractmethod
     def collect(self, job: Job, result: Any) -> Outcome | None:
         """Read a future's result; None means that the job must be submitted again."""
 
     def partly_done(self) -> float:
         """How many runs' worth of work the jobs in flight have done, where that can be seen."""
+        return 0.0
 
+    @abstractmethod
     def close(self) -> None:
         """Stop the jobs in flight, and free what was sent."""
 
@@ -74,11 +79,11 @@ def _threads_each(capacity: int, unfinished: int) -> int:
     return max(1, thread_count() // min(capacity, unfinished))
 
 
-class ThreadDispatcher:
+class ThreadDispatcher(Dispatcher):
     """Threads of this process: nothing is copied. The kernels release the GIL, so the runs really do overlap."""
 
     def __init__(self, executor: ThreadPoolExecutor, bases: list[Experiment], *, owned: bool) -> None:
-        self.capacity, self.compiling = _size(executor), False
+        self.capacity = _size(executor)
         self._executor, self._owned = executor, owned
         self._worker = Worker(bases)
         self._closed = threading.Event()
@@ -110,7 +115,7 @@ class ThreadDispatcher:
             self._executor.shutdown(cancel_futures=True)
 
 
-class ProcessDispatcher:
+class ProcessDispatcher(Dispatcher):
     """Other processes, which each read the data once, from a temporary file, and keep it between jobs.
 
     An executor cannot address a particular worker. So one that cannot see the file (it is on another machine) says
@@ -118,7 +123,7 @@ class ProcessDispatcher:
     """
 
     def __init__(self, executor: Executor, bases: list[Experiment]) -> None:
-        self.capacity, self.compiling = _size(executor), False
+        self.capacity = _size(executor)
         self._executor, self._bases = executor, bases
         packed = pack(bases)
         self._digest = hashlib.sha256(packed).hexdigest()
@@ -137,9 +142,6 @@ class ProcessDispatcher:
             self._undelivered.add(job)
             return None
         return unpack_outcome(result, job.experiment(self._bases))
-
-    def partly_done(self) -> float:
-        return 0.0
 
     def close(self) -> None:
         self._folder.cleanup()
@@ -167,10 +169,10 @@ def _train_in_process(digest: str, path: str, attached: bytes | None, packed_job
     return train_packed(worker, packed_job, threads, lambda _: file.exists() or not sees_file)
 
 
-class DaskDispatcher:
+class DaskDispatcher(Dispatcher):
     """Dask places the jobs, and runs them again when a worker dies."""
 
-    capacity, compiling = sys.maxsize, False
+    capacity = sys.maxsize
 
     def __init__(self, client: Any, bases: list[Experiment]) -> None:
         self._client, self._bases = client, bases
@@ -187,9 +189,6 @@ class DaskDispatcher:
         outcome = unpack_outcome(result, job.experiment(self._bases))
         # The scheduler may call a task off and then want it after all.
         return None if outcome.status == "stopped" else outcome
-
-    def partly_done(self) -> float:
-        return 0.0
 
     def close(self) -> None:
         self._worker.release()

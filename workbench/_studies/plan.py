@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from workbench._checks import whole_number
+from workbench._checks import blaming, whole_number
 from workbench._pruning.pruning import Pruning
 from workbench._training.experiment import Experiment
 from workbench._training.folder import experiment_key
@@ -100,7 +100,5 @@ def _as_experiment(experiment: Experiment, label: Label, value: object) -> Exper
     if value is not None and not isinstance(value, Pruning):
         hint = "; wrap a schedule in wb.Pruning(...)" if hasattr(value, "sparsity_at_step") else ""
         raise TypeError(f"variants[{label!r}] ({value!r}) must be a Pruning, None or an Experiment{hint}")
-    try:
+    with blaming(f"variants[{label!r}]"):
         return experiment.replace(pruning=value)
-    except ValueError as error:
-        raise ValueError(f"variants[{label!r}]: {error}") from error

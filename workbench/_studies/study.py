@@ -55,16 +55,13 @@ class Study:
             experiment = Job(label, variant, self._plan.seeds[0]).experiment(self._plan.bases)
             for message in setup_of(experiment).start_warnings():
                 self._warn(f"{label!r}: {message}")
-        self.tally.show(title, stop=self.stop if background else None)
+        self.tally.show(title, stop=(lambda: self.task.stop()) if background else None)
         self.task = Task(partial(self._conduct, work, verdict), view=self.tally.view)
         self.task.start(background=background)
         if background:
             _stop_at_exit(self.task)
         else:
             self.wait()
-
-    def stop(self) -> None:
-        self.task.stop()
 
     def wait(self) -> None:
         self.task.wait()
@@ -213,7 +210,7 @@ class Handle(ABC):
 
     def stop(self) -> None:
         """Ask for the work to stop, and return at once. Finished runs are kept, and those in flight are dropped."""
-        self._study.stop()
+        self._study.task.stop()
 
     def wait(self) -> Self:
         """Block until the work is over, raising what it raised. Ctrl-C stops it."""

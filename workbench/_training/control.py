@@ -6,7 +6,7 @@ from functools import partial
 
 from workbench._checks import flag, whole_number
 from workbench._data.dataset import UnloadedData
-from workbench._files.atomic import PathLike, checked_destination
+from workbench._disk import PathLike, checked_destination
 from workbench._notices import warn
 from workbench._pruning.criteria import MissingCriterion
 from workbench._training.loop import Loop, Options, Progress

@@ -9,8 +9,8 @@ from dataclasses import KW_ONLY, dataclass
 from typing import TYPE_CHECKING, Any, cast
 
 from workbench._data.dataset import Dataset
+from workbench._disk import PathLike
 from workbench._extras import pd
-from workbench._files.atomic import PathLike
 from workbench._graph.parameters import checked_parameters
 from workbench._ops.containers import Sequential
 from workbench._pruning.preview import Preview

@@ -6,7 +6,7 @@ import secrets
 from pathlib import Path
 from typing import Any
 
-from workbench._folders import make_writable_folder
+from workbench._disk import make_writable_folder
 from workbench._training.experiment import Experiment, Run, load_run, record_of, setup_of, with_pruning
 from workbench._training.run_file import setup_key
 

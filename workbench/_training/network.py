@@ -8,10 +8,10 @@ from numpy.typing import ArrayLike, NDArray
 from workbench._checks import whole_number
 from workbench._data.inputs import model_inputs
 from workbench._data.tables.encoder import Encoder
+from workbench._disk import PathLike, write_atomically
 from workbench._engines.native.inference import Inference
 from workbench._engines.native.passes import EmptyPass, Pass
 from workbench._extras import pd
-from workbench._files.atomic import PathLike, write_atomically
 from workbench._files.network import Description, network_to_bytes, read_network
 from workbench._forking import Lock
 from workbench._graph import cost

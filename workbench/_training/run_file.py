@@ -11,9 +11,9 @@ from numpy.typing import NDArray
 from workbench._checks import real_number, whole_number
 from workbench._data.dataset import Dataset, UnloadedData, fingerprint_of
 from workbench._data.targets import CLASSIFICATION, REGRESSION, classes_to_json
+from workbench._disk import PathLike, write_atomically
 from workbench._engines.protocol import State
 from workbench._files import container
-from workbench._files.atomic import PathLike, write_atomically
 from workbench._files.container import Arrays, take
 from workbench._files.network import Description, live_values, params_from_arrays, params_to_arrays, take_values
 from workbench._files.values import from_json, pruning_from_json, pruning_to_json, to_json

@@ -29,14 +29,12 @@ class Steps(Value):
     batches_per_superbatch: int | None = None
 
     def __post_init__(self) -> None:
-        batches = self.batches_per_superbatch
         self._set(
             superbatches=whole_number("superbatches", self.superbatches, minimum=1),
             batch_size=whole_number("batch_size", self.batch_size, minimum=1),
-            batches_per_superbatch=None
-            if batches is None
-            else whole_number("batches_per_superbatch", batches, minimum=1),
         )
+        if (batches := self.batches_per_superbatch) is not None:
+            self._set(batches_per_superbatch=whole_number("batches_per_superbatch", batches, minimum=1))
 
 
 class Shuffle:

@@ -6,7 +6,7 @@ from importlib.metadata import version
 import onnx
 
 from workbench._data.targets import classes_to_json
-from workbench._files.atomic import PathLike, checked_destination, write_atomically
+from workbench._disk import PathLike, checked_destination, write_atomically
 from workbench._interop.channels_first import ChannelsFirstView, channels_first
 from workbench._interop.onnx.operators import onnx_graph
 from workbench._training.network import Network, graph_of

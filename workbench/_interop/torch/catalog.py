@@ -47,13 +47,14 @@ _OPTIONS: dict[str, dict[str, Any]] = {
 
 _Kind = tuple[str, int | None]  # With the number of spatial axes, where the name fixes it.
 
-_MODULES: dict[Any, _Kind] = {
+_MODULES: dict[type[torch.nn.Module], _Kind] = {
     torch.nn.Linear: ("linear", 0),
     **{it.module: (it.function, None) for it in ACTIVATIONS.values()},
     torch.nn.Dropout: ("dropout", None),
     torch.nn.Flatten: ("reshape", None),
     torch.nn.Identity: ("identity", None),
-} | {
+}
+_MODULES |= {
     getattr(torch.nn, f"{stem}{rank}d"): (kind, rank if kind not in ("batch_norm", "pad") else None)
     for rank in (1, 2, 3)
     for stem, kind in {

@@ -12,7 +12,7 @@ from torch.nn.utils import parametrize
 
 from workbench import nn
 from workbench._graph.graph import Graph
-from workbench._graph.layer import stem_of
+from workbench._graph.node import stem_of
 from workbench._graph.parameters import initial_params
 from workbench._graph.shapes import Shape, checked_shape
 from workbench._graph.store import Buffer, Params

@@ -1,12 +1,16 @@
-"""The runs that a Tuner holds: their labels, colours, pins and figures."""
+"""The runs that a Tuner holds, with their labels, colours, pins and figures: in memory, and in their files' notes."""
 
 import dataclasses
 from collections.abc import Iterable
+from contextlib import suppress
+from typing import Any
 
+from workbench._graph.cost import live_multiplies
 from workbench._pruning.criteria import MissingCriterion
 from workbench._pruning.pruning import Pruning
-from workbench._training.experiment import Run, record_of
-from workbench._training.network import network_bytes
+from workbench._training.experiment import Experiment, Run, record_of
+from workbench._training.folder import RunFolder
+from workbench._training.network import graph_of, network_bytes
 from workbench._views.palette import NEUTRAL_COLOR, SERIES_COLORS
 from workbench._views.tuner.curves import Curves, Repeats
 
@@ -30,7 +34,7 @@ class Result:
     def of(cls, run: Run) -> "Result":
         network, history, curves = run.network, run.history, Curves.of(run)
         loss, accuracy = history[["val_loss", "val_accuracy"]].iloc[-1] if len(history) else [float("nan")] * 2
-        multiplies = int(network.summary()["multiplies"].sum())
+        multiplies = live_multiplies(graph_of(network), network.params)
         return cls(curves, loss, accuracy, curves.final_sparsity, multiplies, network_bytes(network))
 
 
@@ -124,3 +128,40 @@ class RunList:
             copy += 1
             label = f"{wish} ({copy})"
         return label
+
+
+def save_entry(folder: RunFolder, entry: Entry) -> None:
+    repeats = entry.repeats and dataclasses.asdict(entry.repeats)
+    notes = {"number": entry.number, "label": entry.label, "pinned": entry.pinned, "repeats": repeats}
+    entry.file_name = entry.file_name or folder.new_family_name(entry.run.experiment)
+    folder.save(entry.run, entry.file_name, {"tuner": notes})
+
+
+def load_entries(folder: RunFolder, experiment: Experiment, runs: RunList) -> list[str]:
+    """Fill the list. A file that cannot be used is left where it is, and gets one of the warnings returned."""
+    skipped = []
+    for name in folder.family_names(experiment):
+        try:
+            _add(folder.load_of_family(name, experiment), name, runs)
+        except (OSError, ValueError) as error:
+            skipped.append(f"{name} was skipped: {error}")
+    runs.chosen = runs.entries[-1] if runs.entries else None
+    return skipped
+
+
+def _add(run: Run, file_name: str, runs: RunList) -> None:
+    result, saved = Result.of(run), record_of(run).notes.get("tuner")
+    twin = runs.find(run.experiment.pruning) if record_of(run).other_channel_rule is None else None
+    if twin:  # Two Tuners each trained it.
+        if twin.run.step >= run.step:
+            return
+        runs.remove(twin)
+
+    def remembered(name: str, kind: type) -> Any:
+        value = saved.get(name) if isinstance(saved, dict) else None
+        return value if type(value) is kind else None
+
+    entry = runs.add(run, number=remembered("number", int), label=remembered("label", str))
+    entry.result, entry.file_name, entry.pinned = result, file_name, bool(remembered("pinned", bool))
+    with suppress(KeyError, TypeError, ValueError):
+        entry.repeats = Repeats.from_json(remembered("repeats", dict))

@@ -15,8 +15,7 @@ from workbench._training.task import showing_wait
 from workbench._views.tuner.curves import Plan
 from workbench._views.tuner.job_queue import JobQueue
 from workbench._views.tuner.notes import Activity, Note
-from workbench._views.tuner.run_list import Entry, RunList
-from workbench._views.tuner.saved_runs import load_entries, save_entry
+from workbench._views.tuner.run_list import Entry, RunList, load_entries, save_entry
 from workbench._views.tuner.settings import Settings
 
 _QUICK_RUN_SECONDS = 4
@@ -60,7 +59,7 @@ class TunerState:
 
         self._folder = None if directory is None else RunFolder(directory, must_be_writable=False)
         if self._folder is not None:
-            self.notes += load_entries(self._folder, experiment, self.runs)
+            self.notes += [Note("warning", text) for text in load_entries(self._folder, experiment, self.runs)]
 
     def notify(self) -> None:
         with self.lock:

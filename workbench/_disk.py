@@ -1,4 +1,4 @@
-"""Writes a file so that, whatever happens meanwhile, its name holds either all the old content or all the new."""
+"""Writing to disk: a file's name holds all the old content or all the new, whatever happens meanwhile."""
 
 import contextlib
 import os
@@ -68,3 +68,15 @@ def _sync_folder(folder: Path) -> None:
             os.fsync(descriptor)
         finally:
             os.close(descriptor)
+
+
+def make_writable_folder(folder: str | os.PathLike[str]) -> None:
+    """Make the folder if it is missing, and raise OSError unless a file can be made in it.
+
+    On Windows `os.access` overlooks a folder's permissions, and `tempfile`, which trusts it, then tries two billion
+    names. So this comes before anything that gives the folder to `tempfile`.
+    """
+    os.makedirs(folder, exist_ok=True)
+    probe = Path(folder, f".{secrets.token_hex(8)}.probe")
+    probe.touch(exist_ok=False)
+    probe.unlink()
