@@ -85,6 +85,8 @@ class Reference:
                 return x + others[0]
             case nn.LeakyReLU():
                 return F.leaky_relu(x, layer.slope)
+            case nn.Dropout(rate=0):
+                return x
             case nn.Flatten():
                 return x.flatten(1)
         return {nn.ReLU: torch.relu, nn.Sigmoid: torch.sigmoid, nn.Tanh: torch.tanh}[type(layer)](x)

@@ -1,10 +1,13 @@
 """Outputs and gradients of every layer, dense and sparse, and whole training steps."""
 
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
+from tests.graphs import network_of, random_graph
 from tests.models import ds_cnn, resnet8, small_cnn, thinned
 from tests.reference import Reference, assert_close, torch
 from workbench import Buffer, nn
@@ -153,3 +156,10 @@ def test_fused_step(rank, density):
 def test_one_sgd_step_of_known_models(model, density):
     # Among a million ReLUs, a few inputs lie within rounding of 0 and fall on the other side in float64.
     check_sgd_step(*model(), 9, density, 2e-3)
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_one_sgd_step_of_any_graph(seed):
+    """An output with several readers must outlive them all, take no fused ReLU, and get the sum of their gradients."""
+    graph = random_graph(np.random.default_rng(seed))
+    check_sgd_step(SimpleNamespace(build=lambda shape: network_of(graph)), graph.input_shape, 67, 1.0, 2e-5)
