@@ -7,16 +7,17 @@ from numpy.typing import NDArray
 
 from workbench._bundled import bundled_folder
 from workbench._checks import flag
-from workbench._data.dataset import Dataset, from_parts, rebuilt_by
+from workbench._data.dataset import Dataset
 from workbench._data.fashion import read_full_set
 from workbench._data.npz_file import read_arrays
 from workbench._data.part import Part
 from workbench._data.targets import CLASSIFICATION
 
 _FULL_VALIDATION_IMAGES = 5_000
-SIDE = 16
-SHAPES = ("ball", "cube", "ring", "rod")
+_SIDE = 16
+_SHAPES = ("ball", "cube", "ring", "rod")
 _NOISE = 0.1
+_from_parts = Dataset._from_parts  # noqa: SLF001
 
 
 def fashion_mnist(*, full: bool = False, directory: str | os.PathLike[str] | None = None) -> Dataset:
@@ -35,14 +36,14 @@ def fashion_mnist(*, full: bool = False, directory: str | os.PathLike[str] | Non
         names = ("x", "y", "validation_x", "validation_y")
         x, y, validation_x, validation_y = read_arrays(bundled_folder("data") / "fashion_mnist.npz", names)
         parts = Part(x, y.astype(np.int64)), Part(validation_x, validation_y.astype(np.int64))
-        return rebuilt_by("fashion_mnist()", from_parts(*parts, None, CLASSIFICATION))
+        return _rebuilt_by("fashion_mnist()", _from_parts(*parts, None, CLASSIFICATION))
 
     images, labels, test_images, test_labels = read_full_set(directory)
     x, y, cut = images[..., None], labels.astype(np.int64), len(images) - _FULL_VALIDATION_IMAGES
     test = Part(test_images[..., None], test_labels.astype(np.int64))
-    data = from_parts(Part(x[:cut], y[:cut]), Part(x[cut:], y[cut:]), test, CLASSIFICATION)
+    data = _from_parts(Part(x[:cut], y[:cut]), Part(x[cut:], y[cut:]), test, CLASSIFICATION)
     place = "" if directory is None else f", directory={os.fspath(directory)!r}"
-    return rebuilt_by(f"fashion_mnist(full=True{place})", data)
+    return _rebuilt_by(f"fashion_mnist(full=True{place})", data)
 
 
 def japanese_vowels() -> Dataset:
@@ -57,7 +58,7 @@ def japanese_vowels() -> Dataset:
     x, y, test_x, test_y = read_arrays(bundled_folder("data") / "japanese_vowels.npz", ("x", "y", "test_x", "test_y"))
     mean, scale = x.mean(axis=(0, 1), dtype=np.float64), x.std(axis=(0, 1), dtype=np.float64)
     data = Dataset((x - mean) / scale, y, validation=((test_x - mean) / scale, test_y))
-    return rebuilt_by("japanese_vowels()", data)
+    return _rebuilt_by("japanese_vowels()", data)
 
 
 def breast_cancer() -> Dataset:
@@ -68,7 +69,7 @@ def breast_cancer() -> Dataset:
     >>> breast_cancer()
     <Dataset: 455 train, 114 validation; inputs (30,); 2 classes>
     """
-    return rebuilt_by("breast_cancer()", Dataset.from_csv(bundled_folder("data") / "breast_cancer.csv", "diagnosis"))
+    return _rebuilt_by("breast_cancer()", Dataset.from_csv(bundled_folder("data") / "breast_cancer.csv", "diagnosis"))
 
 
 def synthetic_volumes() -> Dataset:
@@ -80,22 +81,22 @@ def synthetic_volumes() -> Dataset:
     <Dataset: 800 train, 200 validation; inputs (16, 16, 16, 1); 4 classes>
     """
     train, validation = Part(*_draw_volumes(per_class=200, seed=0)), Part(*_draw_volumes(per_class=50, seed=1))
-    return rebuilt_by("synthetic_volumes()", from_parts(train, validation, None, CLASSIFICATION))
+    return _rebuilt_by("synthetic_volumes()", _from_parts(train, validation, None, CLASSIFICATION))
 
 
 def _draw_volumes(per_class: int, seed: int) -> tuple[NDArray[np.uint8], NDArray[np.str_]]:
     """Volumes of shape (16, 16, 16, 1), each one solid of random size, place and orientation, and their names."""
     # RandomState's stream is frozen, so these are the same volumes under every NumPy release.
     rng = np.random.RandomState(seed)
-    names = np.tile(np.array(SHAPES), per_class)
-    grid = np.indices((SIDE,) * 3).reshape(3, -1) - (SIDE - 1) / 2
-    volumes = np.empty((len(names), SIDE**3), np.uint8)
+    names = np.tile(np.array(_SHAPES), per_class)
+    grid = np.indices((_SIDE,) * 3).reshape(3, -1) - (_SIDE - 1) / 2
+    volumes = np.empty((len(names), _SIDE**3), np.uint8)
     for volume, name in zip(volumes, names, strict=True):
         rotation, _ = np.linalg.qr(rng.normal(size=(3, 3)))
         points = rotation @ (grid - rng.uniform(-1.5, 1.5, (3, 1)))
         density = np.clip(0.5 - _distance(name, points, rng.uniform(4, 6)), 0, 1)
-        volume[:] = np.rint(255 * np.clip(0.8 * density + rng.normal(0, _NOISE, SIDE**3), 0, 1))
-    return volumes.reshape(-1, SIDE, SIDE, SIDE, 1), names
+        volume[:] = np.rint(255 * np.clip(0.8 * density + rng.normal(0, _NOISE, _SIDE**3), 0, 1))
+    return volumes.reshape(-1, _SIDE, _SIDE, _SIDE, 1), names
 
 
 def _distance(name: str, points: NDArray[np.float64], size: float) -> NDArray[np.float64]:
@@ -110,3 +111,8 @@ def _distance(name: str, points: NDArray[np.float64], size: float) -> NDArray[np
     else:
         distance = np.maximum(from_axis - 0.4 * size, np.abs(height) - 1.2 * size)
     return np.asarray(distance)
+
+
+def _rebuilt_by(call: str, data: Dataset) -> Dataset:
+    data._source_code = f"wb.datasets.{call}"  # noqa: SLF001
+    return data

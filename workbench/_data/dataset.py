@@ -79,7 +79,6 @@ class Dataset:
         filled, and rows with no target, identifiers and free text are left out, each with a warning.
         `validation` and `test` may also be DataFrames with the same columns, or `(DataFrame, y)` pairs.
         """
-
         table = frame_table(frame, "frame")
         return cls._from_parts(*encode_table(table, target, drop, validation, test, task, seed, frame_table))
 
@@ -105,7 +104,6 @@ class Dataset:
         refused with the line in doubt and the option that settles it. `validation` and `test` may also be paths.
         With `header=False` the columns are named 0, 1, 2...; with `header=True` the first row is the header.
         """
-
         drop = column_list(drop)
         reader = CsvReader(target, drop, header, sep, decimal, encoding)
         return cls._from_parts(
@@ -128,7 +126,6 @@ class Dataset:
 
         `validation` and `test` may also be pairs of names in the same file, such as `("x_test", "y_test")`.
         """
-
         inputs, labels = read_arrays(path, (x, y))
         validation, test = (read_arrays(path, pair) if is_name_pair(pair) else pair for pair in (validation, test))
         return cls(inputs, labels, validation=validation, test=test, task=task, seed=seed)
@@ -215,9 +212,6 @@ class Dataset:
         return digest.hexdigest()
 
 
-from_parts = Dataset._from_parts  # noqa: SLF001
-
-
 def samples_of(data: Dataset) -> tuple[Samples, Samples]:
     """The training and the validation samples, as engines read them."""
     return data._train_samples, data._validation_samples  # noqa: SLF001
@@ -231,18 +225,13 @@ def source_code_of(data: Dataset) -> str | None:
     return data._source_code  # noqa: SLF001
 
 
-def rebuilt_by(call: str, data: Dataset) -> Dataset:
-    data._source_code = f"wb.datasets.{call}"  # noqa: SLF001
-    return data
-
-
 @dataclass(frozen=True, eq=False, repr=False)
 class UnloadedData:
     """Stands for the `Dataset` of a run that was loaded without it. Asking it for samples is an error."""
 
     input_shape: tuple[int, ...]
     classes: NDArray[Any] | None
-    encoder: Any
+    encoder: Encoder | None
     train_size: int
     _fingerprint: str
     _source_code: str | None = None

@@ -6,11 +6,10 @@ from dataclasses import dataclass, field
 from typing import Literal, NamedTuple, Protocol
 
 import numpy as np
-from numpy.typing import NDArray
 
 from workbench._data.part import Samples
 from workbench._graph.graph import Graph
-from workbench._graph.store import Buffer, Ints, Key, Params
+from workbench._graph.store import Buffer, Doubles, Floats, Ints, Key, Params
 from workbench._pruning.policy import Edit, MagnitudeCuts, Observable
 
 
@@ -35,7 +34,7 @@ class State:
     """What training carries from one step to the next, as plain dense arrays."""
 
     params: Params
-    moments: dict[Key, NDArray[np.float32]] = field(default_factory=dict)
+    moments: dict[Key, Floats] = field(default_factory=dict)
     """(rule.moments, *shape) for a layer's WEIGHTS or BIAS. A missing key means zeros."""
 
     def apply(self, edit: Edit) -> None:
@@ -74,7 +73,7 @@ class Session(Observable, Protocol):
     edits_itself: bool
     """Whether `train` makes the edits that are due before its steps. If not, the caller pauses to `apply` them."""
 
-    def train(self, first_step: int, batches: Ints, rates: NDArray[np.float64]) -> tuple[NDArray[np.float64], Ints]:
+    def train(self, first_step: int, batches: Ints, rates: Doubles) -> tuple[Doubles, Ints]:
         """Train a step for each row of positions in `batches`; return their losses, and the weights alive by layer."""
 
     def apply(self, edit: Edit) -> None: ...

@@ -16,7 +16,7 @@ from workbench._files.values import from_json, to_json
 from workbench._graph.graph import Graph
 from workbench._graph.node import Layer, Node, Op
 from workbench._graph.parameters import checked_parameters
-from workbench._graph.store import Buffer, Params, ParamStore
+from workbench._graph.store import Buffer, Floats, Marks, Params, ParamStore
 from workbench._memory import check_fits
 from workbench._ops.containers import Sequential, lay_out, written_down
 from workbench._values import stock_class
@@ -103,16 +103,14 @@ def read_network(path: PathLike) -> tuple[Description, Params]:
         return description, params
 
 
-def live_values(values: NDArray[np.float32], mask: NDArray[np.bool_] | None) -> NDArray[np.float32]:
+def live_values(values: Floats, mask: Marks | None) -> Floats:
     """With the mask's axes, which come last, replaced by one over the live weights; unchanged if none is pruned."""
     if mask is None or mask.all():
         return values
     return values.reshape(*values.shape[: -mask.ndim], -1).take(np.flatnonzero(mask), axis=-1)
 
 
-def take_values(
-    arrays: Arrays, name: str, shape: tuple[int, ...], mask: NDArray[np.bool_] | None
-) -> NDArray[np.float32]:
+def take_values(arrays: Arrays, name: str, shape: tuple[int, ...], mask: Marks | None) -> Floats:
     """Undo `live_values`."""
     if mask is None or mask.all():
         return take(arrays, name, np.float32, shape)
@@ -153,7 +151,7 @@ def params_from_arrays(graph: Graph, arrays: Arrays, section: str) -> Params:
     return params
 
 
-def packed_mask(prefix: str, mask: NDArray[np.bool_]) -> Arrays:
+def packed_mask(prefix: str, mask: Marks) -> Arrays:
     flat = mask.ravel()
     alive = np.count_nonzero(flat)
     if alive == flat.size:
@@ -164,7 +162,7 @@ def packed_mask(prefix: str, mask: NDArray[np.bool_]) -> Arrays:
     return {f"{prefix}/mask_bits": bits}
 
 
-def _gaps(flat: NDArray[np.bool_]) -> NDArray[np.uint8]:
+def _gaps(flat: Marks) -> NDArray[np.uint8]:
     """A byte g under 255 means g pruned weights and then a live one; 255 means that many pruned weights alone.
 
     One live weight is imagined past the end, so that the bytes also state the size of the layer.
@@ -176,7 +174,7 @@ def _gaps(flat: NDArray[np.bool_]) -> NDArray[np.uint8]:
     return gaps
 
 
-def unpacked_mask(arrays: Arrays, prefix: str, shape: tuple[int, ...]) -> NDArray[np.bool_] | None:
+def unpacked_mask(arrays: Arrays, prefix: str, shape: tuple[int, ...]) -> Marks | None:
     """None for a full mask. Nothing is allocated until the bytes have been found to fit the shape."""
     size = math.prod(shape)
     if (name := f"{prefix}/mask_bits") in arrays:

@@ -9,9 +9,8 @@ from workbench._graph.store import Doubles, Params
 
 def interpret(graph: Graph, params: Params, x: ArrayLike) -> Doubles:
     """The output for a batch, in inference mode."""
-    outputs = graph.propagate(
-        np.asarray(x, np.float64), lambda node, inputs: node.op._reference(node, params[node.name], inputs)
-    )
+    batch: Doubles = np.asarray(x, np.float64)
+    outputs = graph.propagate(batch, lambda node, inputs: node.op._reference(node, params[node.name], inputs))
     return outputs[graph.output.name]
 
 

@@ -5,11 +5,10 @@ from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
 import numpy as np
-from numpy.typing import NDArray
 
-from workbench._graph.store import Ints, Key, Marks
+from workbench._graph.store import Floats, Ints, Key, Marks
 
-Weights = Mapping[str, tuple[NDArray[np.float32], Marks]]
+Weights = Mapping[str, tuple[Floats, Marks]]
 """Of each layer that can be pruned: its weights, 0 where pruned, and its mask."""
 
 
@@ -21,15 +20,15 @@ class Edit:
     """The new masks of the layers that change."""
     cleared: Mapping[Key, Marks] = field(default_factory=dict)
     """Entries of biases, scales and shifts that go to 0, with their optimizer state."""
-    values: Mapping[Key, NDArray[np.float32]] = field(default_factory=dict)
+    values: Mapping[Key, Floats] = field(default_factory=dict)
     """Whole parameters to put in place of the present ones."""
 
 
 class Probe(Protocol):
     @property
-    def gradients(self) -> NDArray[np.float32]: ...
+    def gradients(self) -> Floats: ...
     @property
-    def inputs(self) -> NDArray[np.float32]: ...
+    def inputs(self) -> Floats: ...
 
 
 class Observable(Protocol):

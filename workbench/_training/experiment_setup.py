@@ -6,7 +6,6 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from workbench._checks import whole_number
 from workbench._data.dataset import Dataset, UnloadedData, samples_of
@@ -15,7 +14,7 @@ from workbench._engines.protocol import Engine, State
 from workbench._forking import cached_property
 from workbench._graph.graph import Graph
 from workbench._graph.parameters import checked_parameters, initial_params
-from workbench._graph.store import Buffer, Ints, Marks
+from workbench._graph.store import Buffer, Doubles, Ints, Marks
 from workbench._ops.containers import Sequential, lay_out
 from workbench._pruning.preview import Preview, make_preview
 from workbench._pruning.pruner import Pruner
@@ -108,7 +107,7 @@ class Setup:
         """The weights of each layer that can be pruned."""
         return {node.name: node.weight_count for node in self.graph.weighted}
 
-    def sparsity(self, alive: Ints) -> NDArray[np.float64]:
+    def sparsity(self, alive: Ints) -> Doubles:
         """Among the layers that the pruning counts, for each row of the live weights of all `layer_sizes`."""
         counted = [self.pruner is None or name in self.pruner.layers for name in self.layer_sizes]
         weights = sum(itertools.compress(self.layer_sizes.values(), counted))

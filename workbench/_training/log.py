@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from workbench._extras import pd
+from workbench._graph.store import Doubles, Ints
 from workbench._pruning.schedules import sparsities_at
 from workbench._training.experiment_setup import Setup
 from workbench._training.optimizers import rates
@@ -32,13 +33,13 @@ class Log:
     step: int
     width: int
     """Steps to a row of the trace."""
-    trace_sums: NDArray[np.float64]
+    trace_sums: Doubles
     """The summed loss of each row that has begun."""
-    trace_alive: NDArray[np.int64]
+    trace_alive: Ints
     """(rows, weighted layers), during each row's last step."""
-    scores: NDArray[np.float64]
+    scores: Doubles
     """(finished superbatches, 4): loss, validation loss, validation accuracy, seconds."""
-    alive: NDArray[np.int64]
+    alive: Ints
     """(finished superbatches, weighted layers)."""
     open_loss: float = 0.0
     """Summed over the superbatch in progress."""
@@ -57,7 +58,7 @@ class Log:
     def nbytes(self) -> int:
         return sum(array.nbytes for array in (self.trace_sums, self.trace_alive, self.scores, self.alive))
 
-    def after_steps(self, losses: NDArray[np.float64], alive: NDArray[np.int64], seconds: float) -> Log:
+    def after_steps(self, losses: Doubles, alive: Ints, seconds: float) -> Log:
         stop = self.step + len(losses)
         rows = np.arange(self.step, stop) // self.width
         sums = np.zeros(rows[-1] + 1)
@@ -73,9 +74,7 @@ class Log:
             open_seconds=self.open_seconds + seconds,
         )
 
-    def after_validation(
-        self, batches: int, val_loss: float, val_accuracy: float, alive: NDArray[np.int64], seconds: float
-    ) -> Log:
+    def after_validation(self, batches: int, val_loss: float, val_accuracy: float, alive: Ints, seconds: float) -> Log:
         row = [self.open_loss / batches, val_loss, val_accuracy, self.open_seconds + seconds]
         return replace(
             self,

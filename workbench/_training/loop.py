@@ -34,11 +34,6 @@ class Options:
     """The default progress view, which the call opens and must close."""
     _saved: Snapshot | None = None
 
-    def compiling(self) -> None:
-        """Tell a view, the default one or any other that cares, why the next report is late."""
-        if callable(tell := getattr(self.report, "compiling", None)):
-            tell()
-
     def save_checkpoint(self, record: RunRecord) -> None:
         if self.checkpoint is not None and self._saved is not record.latest:
             self._saved = record.latest
@@ -120,8 +115,10 @@ class Loop:
         self._session.apply(edit)
 
     def _compiling(self) -> None:
+        """Tell a view, the default one or any other that cares, why the next report is late."""
         self._meter.note_compiling()
-        self._options.compiling()
+        if callable(tell := getattr(self._options.report, "compiling", None)):
+            tell()
 
     def _end_superbatch(self) -> bool:
         """Validate, keep a snapshot and report. False if a stop came first; a resumed run then validates again."""

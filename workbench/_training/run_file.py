@@ -6,7 +6,6 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from workbench._checks import real_number, whole_number
 from workbench._data.dataset import Dataset, UnloadedData, fingerprint_of
@@ -19,7 +18,7 @@ from workbench._files.network import Description, live_values, params_from_array
 from workbench._files.values import from_json, pruning_from_json, pruning_to_json, to_json
 from workbench._graph.graph import Graph
 from workbench._graph.parameters import checked_parameters
-from workbench._graph.store import GRADIENT_OF, Buffer, Params
+from workbench._graph.store import GRADIENT_OF, Buffer, Marks, Params
 from workbench._pruning.criteria import MissingCriterion
 from workbench._pruning.select_channels import CHANNEL_RULE
 from workbench._training.experiment_setup import Setup
@@ -32,7 +31,7 @@ from workbench._training.steps import Steps
 _LOG_ARRAYS = ("trace_sums", "trace_alive", "scores", "alive")
 
 
-def _trained(graph: Graph, params: Params) -> Iterator[tuple[str, str, Buffer, NDArray[np.bool_] | None]]:
+def _trained(graph: Graph, params: Params) -> Iterator[tuple[str, str, Buffer, Marks | None]]:
     """For each buffer that may have moments: their name in a file, the layer, the buffer and its mask."""
     for node in graph.nodes:
         for key in GRADIENT_OF:

@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
-from workbench._graph.store import Buffer
+from workbench._graph.store import Buffer, Doubles
 from workbench._training.experiment import Run
 from workbench._training.network import graph_of
 from workbench._views.palette import NEUTRAL_COLOR, SERIES_COLORS
@@ -64,7 +64,7 @@ class Inspector:
         self._layer.observe(lambda change: self._draw(change["new"]), "value")
         self._draw(names[0])
 
-    def _sparsity_curve(self, name: str) -> NDArray[np.float64]:
+    def _sparsity_curve(self, name: str) -> Doubles:
         rows = self._history[self._history["layer"] == name]
         return np.array([rows["superbatch"], rows["sparsity"]], dtype=float)
 
@@ -83,7 +83,7 @@ class Inspector:
         set_lines(self._sparsity, [self._sparsity_curve(name)])
         self._draw_histogram(store[Buffer.WEIGHTS][mask].astype(float))
 
-    def _draw_histogram(self, weights: NDArray[np.float64]) -> None:
+    def _draw_histogram(self, weights: Doubles) -> None:
         reach = np.abs(weights).max(initial=0) or 1.0
         ticks = round_ticks(-reach, reach, most=6)
         counts, edges = np.histogram(weights, _BINS, (-reach, reach))

@@ -38,8 +38,7 @@ _SECONDS_BETWEEN_PLAIN_LINES = 5.0
 def set_palette(name: str) -> None:
     """Choose the colours of the terminal's progress reports: `"default"` or `"colorblind"`."""
     global _palette
-    one_of("name", name, tuple(_PALETTES))
-    _palette = _PALETTES[name]
+    _palette = _PALETTES[one_of("name", name, _PALETTES)]
 
 
 class Screen:

@@ -38,7 +38,7 @@ of the gradient."""
 # Equal terms all round the same way, so a float32 sum of n of them drifts by about n * 1e-8.
 _MOST_TERMS = 8192
 _MOST_SITES_A_SHARD = 1024
-_STORED = (Buffer.WEIGHTS, Buffer.BIAS, Buffer.RUNNING_MEAN, Buffer.RUNNING_VAR)
+_NORM_BUFFERS = (Buffer.WEIGHTS, Buffer.BIAS, Buffer.RUNNING_MEAN, Buffer.RUNNING_VAR)
 
 
 def _sources(plan: Plan, matrix: Matrix, buffer: Scratch, reads: Reads) -> AddressTable:
@@ -121,7 +121,7 @@ def _batch_norm(op: BatchNorm, node: Node, plan: Plan, x: Tiles) -> Lowered:
         )
     shards, cycles = min(sites, _MOST_SHARDS), 20 * sites * channels
     sums, terms = zeros(shards, channels, 2, dtype=np.float64), zeros(channels, norm.TERMS)
-    scale, shift, mean, variance = (plan.parameters.vector(node.name, key) for key in _STORED)
+    scale, shift, mean, variance = (plan.parameters.vector(node.name, key) for key in _NORM_BUFFERS)
     settings, inverse_deviations = np.array([op.momentum, op.eps]), np.zeros(channels)
     settling = norm.Settle(
         channels, count, sums, shards, x.buffer, scale, shift, mean, variance, settings, terms, inverse_deviations

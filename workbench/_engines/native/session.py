@@ -3,7 +3,6 @@
 from dataclasses import replace
 
 import numpy as np
-from numpy.typing import NDArray
 
 from workbench._data.part import Samples
 from workbench._engines.native.inference import Evaluator, batch_for, evaluate
@@ -16,7 +15,7 @@ from workbench._engines.native.updates import Cuts, Updates
 from workbench._engines.protocol import Assignment, State
 from workbench._forking import cached_property
 from workbench._graph.graph import Graph
-from workbench._graph.store import Ints
+from workbench._graph.store import Doubles, Ints
 from workbench._kernels.jit import on_compile
 from workbench._kernels.program import Phase, Program
 from workbench._pruning.policy import Edit, Weights
@@ -76,7 +75,7 @@ class NativeSession:
             raise IndexError(f"a batch must be {self._batch} positions among the {len(self._train)} samples")
         return batches.ravel()
 
-    def train(self, first_step: int, batches: Ints, rates: NDArray[np.float64]) -> tuple[NDArray[np.float64], Ints]:
+    def train(self, first_step: int, batches: Ints, rates: Doubles) -> tuple[Doubles, Ints]:
         losses = np.empty(len(batches))
         alive = np.empty((len(batches), len(self._parameters.matrices)), np.int64)
         done = 0
@@ -91,7 +90,7 @@ class NativeSession:
             done += steps
         return losses, alive
 
-    def _run(self, first_step: int, picks: Ints, rates: NDArray[np.float64]) -> int:
+    def _run(self, first_step: int, picks: Ints, rates: Doubles) -> int:
         programs = self._programs
         steps = programs.feed.load(self._train.source, self._train.rows[picks])
         programs.feed.set_keys(self._assignment.seed, first_step, steps)
