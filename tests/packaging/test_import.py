@@ -15,7 +15,18 @@ with event.install_recorder("numba:compile") as compilations:
 print(len(compilations.buffer), *{name.partition(".")[0] for name in sys.modules})
 """
 PLOTTING_AND_WIDGETS = {"matplotlib", "bqplot", "ipywidgets", "IPython"}
-SLOW_OR_OPTIONAL = {"pandas", "pooch", "torch", "onnx", "optuna", "dask", "distributed", "jupyterlab"}
+SLOW_OR_OPTIONAL = {
+    "chardet",
+    "rich",
+    "pandas",
+    "pooch",
+    "torch",
+    "onnx",
+    "optuna",
+    "dask",
+    "distributed",
+    "jupyterlab",
+}
 
 
 def test_importing_compiles_nothing_and_loads_nothing_heavy(tmp_path):

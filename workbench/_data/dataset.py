@@ -12,7 +12,6 @@ from typing import Any, NoReturn, Self
 from numpy.typing import NDArray
 
 from workbench._checks import whole_number
-from workbench._data.csv.reader import CsvReader
 from workbench._data.npz_file import is_name_pair, read_arrays
 from workbench._data.part import Part, Samples, checked_pair, checked_part, is_share, split_rows
 from workbench._data.tables.encoder import Encoder
@@ -104,6 +103,8 @@ class Dataset:
         refused with the line in doubt and the option that settles it. `validation` and `test` may also be paths.
         With `header=False` the columns are named 0, 1, 2...; with `header=True` the first row is the header.
         """
+        from workbench._data.csv.reader import CsvReader  # It would slow the start of every program that reads no CSV.
+
         drop = column_list(drop)
         reader = CsvReader(target, drop, header, sep, decimal, encoding)
         return cls._from_parts(
