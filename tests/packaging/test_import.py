@@ -15,18 +15,8 @@ with event.install_recorder("numba:compile") as compilations:
 print(len(compilations.buffer), *{name.partition(".")[0] for name in sys.modules})
 """
 PLOTTING_AND_WIDGETS = {"matplotlib", "bqplot", "ipywidgets", "IPython"}
-SLOW_OR_OPTIONAL = {
-    "chardet",
-    "rich",
-    "pandas",
-    "pooch",
-    "torch",
-    "onnx",
-    "optuna",
-    "dask",
-    "distributed",
-    "jupyterlab",
-}
+SLOW = {"chardet", "rich", "pandas", "pooch"}
+OPTIONAL = {"torch", "onnx", "optuna", "dask", "distributed", "jupyterlab"}
 
 
 def test_importing_compiles_nothing_and_loads_nothing_heavy(tmp_path):
@@ -34,4 +24,4 @@ def test_importing_compiles_nothing_and_loads_nothing_heavy(tmp_path):
     compilations, *loaded = subprocess.check_output([sys.executable, "-c", PROBE], env=empty_cache, text=True).split()
     assert compilations == "0"
     assert "workbench" in loaded
-    assert set(loaded) & (PLOTTING_AND_WIDGETS | SLOW_OR_OPTIONAL) == set()
+    assert set(loaded) & (PLOTTING_AND_WIDGETS | SLOW | OPTIONAL) == set()

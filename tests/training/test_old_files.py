@@ -33,3 +33,9 @@ def test_a_version_1_run_resumes_to_where_it_did():
     run = wb.load_run(FIXTURES / "run-v1.safetensors", cases.signals()).resume(progress=False)
     np.testing.assert_allclose(run.history["val_loss"], EXPECTED["val_loss"], rtol=1e-4)
     np.testing.assert_allclose(run.trace["loss"][40:], EXPECTED["last_losses"], rtol=1e-4)
+
+
+def test_a_version_2_network_opens_and_predicts_what_it_did():
+    network = wb.load_network(FIXTURES / "network-v2.safetensors")
+    expected = json.loads((FIXTURES / "expected-v2.json").read_text(encoding="utf-8"))
+    np.testing.assert_allclose(network.predict(cases.scrambled(2 * 16).reshape(2, 8, 2)), expected, atol=1e-5)

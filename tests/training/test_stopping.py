@@ -121,6 +121,18 @@ going.wait()
     assert wb.load_run(tmp_path / "run").step > 0
 
 
+def test_a_process_ends_cleanly_with_a_tuner_at_work(tmp_path):
+    script = """
+import time
+tuner = wb.Tuner(cases.endless(), directory=sys.argv[1])
+tuner.train()
+while not any(run.step for run in tuner.runs.values()):
+    time.sleep(0.01)
+"""
+    cases.output_of(script, tmp_path)
+    assert [wb.load_run(path).status for path in tmp_path.iterdir()] == ["stopped"]
+
+
 @pytest.mark.parametrize("background", [False, True])
 def test_divergence_raises_with_the_last_good_state(background, tmp_path):
     experiment = cases.experiment(optimizer=optim.SGD(optim.Cosine(12, warmup_steps=48), weight_decay=4), pruning=None)

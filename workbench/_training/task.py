@@ -102,7 +102,7 @@ class Task:
     def wait(self) -> None:
         """`join` for a user: the first Ctrl-C stops the work, and a second one raises as usual."""
         try:
-            with showing_wait(self._view):
+            with _showing_wait(self._view):
                 self.join()
         except KeyboardInterrupt:
             self.interrupt()
@@ -144,7 +144,7 @@ def refuse_after_interrupt() -> None:
 
 
 @contextmanager
-def showing_wait(view: object) -> Iterator[None]:
+def _showing_wait(view: object) -> Iterator[None]:
     """Tell a view that has a `waiting` method that the kernel is blocked, and so cannot hear its buttons."""
     tell = getattr(view, "waiting", None) if _in_main_thread() else None
     try:

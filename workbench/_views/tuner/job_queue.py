@@ -41,9 +41,9 @@ class Job:
 class JobQueue:
     """Has a thread only while it has work. In the foreground it has none, and `submit` returns when all is done."""
 
-    def __init__(self, *, foreground: bool, on_change: Callable[[], None]) -> None:
+    def __init__(self, *, foreground: bool, on_change: Callable[[], None], view: object) -> None:
         self.foreground = foreground
-        self._on_change = on_change
+        self._on_change, self._view = on_change, view
         self._start_idle()
         repair_after_fork(self, JobQueue._start_idle)
 
@@ -67,7 +67,7 @@ class JobQueue:
             if self.busy:
                 return
             self.busy = True
-            task = self._task = Task(self._work, on_stop=self.stop)
+            task = self._task = Task(self._work, view=self._view, on_stop=self.stop)
         task.start(background=not self.foreground)
 
     def wait(self) -> None:

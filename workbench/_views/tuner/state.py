@@ -11,7 +11,6 @@ import numpy as np
 from workbench._forking import repair_after_fork
 from workbench._training.experiment import Experiment, setup_of, with_pruning
 from workbench._training.folder import RunFolder
-from workbench._training.task import showing_wait
 from workbench._views.tuner.curves import Plan
 from workbench._views.tuner.job_queue import JobQueue
 from workbench._views.tuner.notes import Activity, Note
@@ -40,7 +39,7 @@ class TunerState:
         self.lock = threading.RLock()
         repair_after_fork(self, lambda state: setattr(state, "lock", threading.RLock()))
         self.listener: Callable[[], None] = lambda: None
-        self.queue = JobQueue(foreground=foreground, on_change=self.notify)
+        self.queue = JobQueue(foreground=foreground, on_change=self.notify, view=self)
         self.runs = RunList()
         self.activity = Activity()
         self.notes: list[Note] = []
@@ -97,10 +96,6 @@ class TunerState:
             return True
         self.refusal = None
         return changed or was_refused
-
-    def wait(self) -> None:
-        with showing_wait(self):
-            self.queue.wait()
 
     def waiting(self, is_waiting: bool) -> None:
         self.is_waited_for = is_waiting

@@ -54,7 +54,7 @@ class Tuner:
 
     def wait(self) -> None:
         """Block until the Tuner has nothing left to do. Interrupting this stops the training."""
-        self._state.wait()
+        self._state.queue.wait()
 
     def code(self) -> str:
         """Python that reproduces the chosen run or, before there is one, trains the controls' settings."""
@@ -66,7 +66,7 @@ class Tuner:
         self._closed = True
         self._state.train_on_change = False
         self._state.queue.stop()
-        self._state.wait()
+        self._state.queue.wait()
         with self._state.lock:
             self._state.listener = lambda: None
             close_all(self._panel.widget)
