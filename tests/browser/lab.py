@@ -25,7 +25,7 @@ _SETTINGS = {
 }
 _PANEL = "window.jupyterapp.shell.currentWidget"
 _EVALUATE = f"""async expression => {{
-    const kernel = {_PANEL}.sessionContext.state.kernel;
+    const kernel = {_PANEL}.sessionContext.session.kernel;
     const reply = await kernel.requestExecute({{code: "", silent: true, user_expressions: {{expression}}}}).done;
     return reply.content.user_expressions.expression;
 }}"""
@@ -57,7 +57,7 @@ class Notebook:
 
     def start(self, code):
         """Run code in the kernel, and return without waiting for it to end."""
-        self.page.evaluate(f"code => {{ {_PANEL}.sessionContext.state.kernel.requestExecute({{code}}) }}", code)
+        self.page.evaluate(f"code => {{ {_PANEL}.sessionContext.session.kernel.requestExecute({{code}}) }}", code)
 
     def evaluate(self, expression):
         """The value of a Python expression in the notebook's kernel, by way of JSON."""
@@ -113,7 +113,7 @@ class Lab:
         notebook = Notebook(page)
         page.goto(f"{self._url}lab/workspaces/{name}/tree/{name}.ipynb?token={self._token}")
         page.wait_for_function(
-            "window.jupyterapp?.shell.currentWidget?.sessionContext?.state?.kernel?.status == 'idle'", polling=100
+            "window.jupyterapp?.shell.currentWidget?.sessionContext?.session?.kernel?.status == 'idle'", polling=100
         )
         page.wait_for_selector("#jupyterlab-splash", state="detached")
         page.evaluate("window.jupyterapp.shell.collapseLeft()")
