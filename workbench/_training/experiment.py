@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import dataclasses
 from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass
@@ -46,7 +45,8 @@ class Experiment:
     seed: int = 0
 
     def __post_init__(self) -> None:
-        _take_on(self, _unchecked_setup(self).checked())
+        setup = Setup(**_arguments(self)).checked()
+        vars(self).update(_arguments(setup), _setup=setup)
 
     def __repr__(self) -> str:
         fields = ", ".join(f"{field.name}={getattr(self, field.name)!r}" for field in dataclasses.fields(self))
@@ -212,25 +212,20 @@ def load_run(path: PathLike, data: Dataset | None = None, *, criterion: Callable
     another program's or from a newer release, or if `data` is not what the run was trained on.
     """
     record = read_run(path)
-    record.setup = reunited(record.setup, data, criterion).checked(copy_network=False)
-    run = Run(_take_on(object.__new__(Experiment), record.setup), record)
+    run = Run(Experiment(**_arguments(reunited(record.setup, data, criterion))), record)
+    record.setup = setup_of(run.experiment)
     if isinstance(record.task.error, DivergedError):
         record.task.error.run = run
     return run
 
 
-def _unchecked_setup(experiment: Experiment) -> Setup:
-    return Setup(**{it.name: getattr(experiment, it.name) for it in dataclasses.fields(Setup)})
-
-
-def _take_on(experiment: Experiment, setup: Setup) -> Experiment:
-    vars(experiment).update({it.name: getattr(setup, it.name) for it in dataclasses.fields(Setup)}, _setup=setup)
-    return experiment
+def _arguments(holder: Experiment | Setup) -> dict[str, Any]:
+    return {field.name: getattr(holder, field.name) for field in dataclasses.fields(Setup)}
 
 
 def setup_of(experiment: Experiment) -> Setup:
     if "_setup" not in vars(experiment):  # A copy or a pickle leaves it behind.
-        _take_on(experiment, _unchecked_setup(experiment))
+        vars(experiment)["_setup"] = Setup(**_arguments(experiment))
     return cast(Setup, vars(experiment)["_setup"])
 
 
@@ -240,8 +235,10 @@ def record_of(run: Run) -> RunRecord:
 
 def with_pruning(experiment: Experiment, pruning: Pruning | None) -> Experiment:
     """Like `replace`, but the two share one copy of a starting network."""
-    setup = dataclasses.replace(setup_of(experiment), pruning=pruning)
-    return _take_on(copy.copy(experiment), setup.checked(copy_network=False))
+    changed = experiment.replace(pruning=pruning)
+    if changed.model is not experiment.model:
+        vars(changed).update(model=experiment.model, _setup=dataclasses.replace(setup_of(experiment), pruning=pruning))
+    return changed
 
 
 def branched(run: Run, pruning: Pruning | None, until_step: object = None) -> Run:

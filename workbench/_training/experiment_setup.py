@@ -36,11 +36,11 @@ class Setup:
     pruning: Pruning | None
     seed: int
 
-    def checked(self, *, copy_network: bool = True) -> "Setup":
+    def checked(self) -> "Setup":
         """With a copy of a starting network, which the user may go on to edit."""
         self._check_types()
         model, seed = self.model, whole_number("seed", self.seed)
-        if isinstance(model, Network) and copy_network:
+        if isinstance(model, Network):
             params = checked_parameters(self.graph, model.params)
             _check_finite(model := Network(self.graph, params, classes=model.classes, encoder=model.encoder))
         setup = replace(self, model=model, seed=seed)
