@@ -7,7 +7,7 @@ from itertools import count, islice
 
 
 def warn(message: str) -> None:
-    """Warn at the user's own line, however deep in the readers the cause was found."""
+    """Warn at the user's own line, however deep in the package the cause was found."""
     level, frame = 1, inspect.currentframe()
     while frame is not None and frame.f_globals.get("__name__", "").startswith("workbench."):
         level, frame = level + 1, frame.f_back

@@ -16,13 +16,14 @@ from workbench._kernels.repack import Repack, repack
 from workbench._pruning.policy import MagnitudeCuts
 
 _KINDS = {"sgd": optimizers.SGD, "adamw": optimizers.ADAMW}
+_KINDS |= dict.fromkeys(("rmsprop", "adagrad"), optimizers.MEAN_SQUARE)
 
 
 class Updates:
     def __init__(self, plan: Plan, rule: UpdateRule) -> None:
         self._rule = rule
         self._coefficients = np.zeros((plan.feed.capacity, optimizers.COEFFICIENTS), np.float32)
-        kind, parameters = _KINDS.get(rule.kind, optimizers.MEAN_SQUARE), plan.parameters.all()
+        kind, parameters = _KINDS[rule.kind], plan.parameters.all()
         calls = []
         for key, grads in plan.parameter_grads.items():
             packed = parameters[key]
