@@ -50,11 +50,8 @@ class Description(NamedTuple):
 
     @classmethod
     def from_json(cls, saved: Any) -> Self:
-        encoder, graph, classes = (
-            encoder_from_json(saved["encoder"]),
-            _graph(saved),
-            classes_from_json(saved["classes"]),
-        )
+        encoder = encoder_from_json(saved["encoder"])
+        graph, classes = _graph(saved), classes_from_json(saved["classes"])
         if classes is not None and len(classes) > graph.output_shape[-1]:
             raise ValueError(f"it lists {len(classes)} classes for {graph.output_shape[-1]} outputs")
         check_fits(5 * graph.parameter_count + 8 * graph.output_count, "the model that it describes")

@@ -61,12 +61,12 @@ class Weighted(Op):
         return np.tile(ties.new(width // groups), groups)
 
     def _reads(self, node: Node, store: ParamStore, known: Sequence[Doubles]) -> Marks:
-        weights, varying = _grouped_weights(node, store), np.isnan(_foldable(node, known[0]))
-        return np.asarray(weights.any(axis=2) & varying.reshape(node.groups, 1, -1)).reshape(-1, weights.shape[-1])
+        return _varying_reads(_grouped_weights(node, store), _foldable(node, known[0]))
 
     def _constants(self, node: Node, store: ParamStore, inputs: Sequence[Doubles]) -> Doubles:
-        outputs = _bias_from(_grouped_weights(node, store), _foldable(node, inputs[0])) + self._bias(store)
-        varies = self._reads(node, store, inputs).any(axis=1)
+        weights, constants = _grouped_weights(node, store), _foldable(node, inputs[0])
+        outputs = _bias_from(weights, constants) + self._bias(store)
+        varies = _varying_reads(weights, constants).any(axis=1)
         return np.broadcast_to(np.where(varies, np.nan, outputs), (1, *node.output_shape))
 
     def _resized(self, width: int, groups: int, bias: bool) -> Op:
@@ -197,6 +197,11 @@ def _grouped_weights(node: Node, store: ParamStore) -> NDArray[np.float32]:
     """The live weights as (groups, outputs of a group, kernel positions, inputs of a group)."""
     weights = np.where(store[Buffer.MASK], store[Buffer.WEIGHTS], np.float32(0))
     return weights.reshape(node.groups, len(weights) // node.groups, -1, weights.shape[-1])
+
+
+def _varying_reads(weights: NDArray[np.float32], constants: Doubles) -> Marks:
+    reads: Marks = weights.any(axis=2) & np.isnan(constants).reshape(len(weights), 1, -1)
+    return reads.reshape(-1, weights.shape[-1])
 
 
 def _bias_from(weights: NDArray[np.float32], constants: Doubles) -> Doubles:

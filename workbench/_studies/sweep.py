@@ -174,5 +174,12 @@ def frontier(
         # Seven digits drop the noise of a float32 0.9, or of an np.arange.
         level = float(f"{level:.7g}")
         variants[f"{100 * level:.7g}%"] = pruning.replace(schedule=scaled(pruning.schedule, level))
-    options: dict[str, Any] = {"executor": executor, "directory": directory, "progress": progress}
-    return sweep(experiment, variants, seeds=seeds, background=background, **options)
+    return sweep(
+        experiment,
+        variants,
+        seeds=seeds,
+        executor=executor,
+        directory=directory,
+        progress=progress,
+        background=background,
+    )

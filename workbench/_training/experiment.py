@@ -236,8 +236,7 @@ def record_of(run: Run) -> RunRecord:
 def with_pruning(experiment: Experiment, pruning: Pruning | None) -> Experiment:
     """Like `replace`, but the two share one copy of a starting network."""
     changed = experiment.replace(pruning=pruning)
-    if changed.model is not experiment.model:
-        vars(changed).update(model=experiment.model, _setup=dataclasses.replace(setup_of(experiment), pruning=pruning))
+    vars(changed)["model"] = vars(setup_of(changed))["model"] = experiment.model
     return changed
 
 

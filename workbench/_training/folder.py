@@ -6,8 +6,9 @@ import secrets
 from pathlib import Path
 from typing import Any
 
+from workbench._data.dataset import Dataset
 from workbench._disk import make_writable_folder
-from workbench._training.experiment import Experiment, Run, load_run, record_of, setup_of, with_pruning
+from workbench._training.experiment import Experiment, Run, load_run, record_of, setup_of
 from workbench._training.run_file import setup_key
 
 _SUFFIX = ".safetensors"
@@ -58,16 +59,16 @@ class RunFolder:
         self.save(run, name, {"label": label, "experiment_key": key})
         self._by_digits[digits] = name
 
-    def family_names(self, experiment: Experiment) -> list[str]:
-        return sorted(path.name for path in self._path.glob(f"tuner-{_family_key(experiment):.12}-*{_SUFFIX}"))
+    def family_names(self, family: str) -> list[str]:
+        return sorted(path.name for path in self._path.glob(f"tuner-{family:.12}-*{_SUFFIX}"))
 
-    def new_family_name(self, experiment: Experiment) -> str:
+    def new_family_name(self, family: str) -> str:
         """It ends at random, so that Tuners that share a folder never overwrite each other's runs."""
-        return f"tuner-{_family_key(experiment):.12}-{secrets.token_hex(4)}{_SUFFIX}"
+        return f"tuner-{family:.12}-{secrets.token_hex(4)}{_SUFFIX}"
 
-    def load_of_family(self, name: str, experiment: Experiment) -> Run:
-        run = load_run(self._path / name, experiment.data)
-        if _family_key(run.experiment) != _family_key(experiment):
+    def load_of_family(self, name: str, family: str, data: Dataset) -> Run:
+        run = load_run(self._path / name, data)
+        if family_key(run.experiment) != family:
             raise ValueError("it belongs to another experiment")
         return run
 
@@ -79,5 +80,5 @@ class RunFolder:
         (self._path / name).unlink(missing_ok=True)
 
 
-def _family_key(experiment: Experiment) -> str:
-    return str(experiment_key(with_pruning(experiment, None)))
+def family_key(experiment: Experiment) -> str:
+    return str(experiment_key(experiment.replace(pruning=None)))

@@ -11,7 +11,8 @@ import numpy as np
 from workbench._data.dataset import samples_of
 from workbench._engines.protocol import Assignment, Session, State
 from workbench._forking import cached_property
-from workbench._graph.store import Buffer, Ints
+from workbench._graph.cost import alive_count
+from workbench._graph.store import Ints
 from workbench._pruning.policy import Policy
 from workbench._training.optimizers import rates, update_rule
 from workbench._training.record import DivergedError, RunRecord, Snapshot
@@ -136,7 +137,7 @@ class Loop:
         if not math.isfinite(val_loss):
             raise _diverged(f"the validation loss is {val_loss} after {step} steps")
         snapshot = self._snapshot()
-        alive = np.array([np.count_nonzero(snapshot.state.params[name][Buffer.MASK]) for name in setup.layer_sizes])
+        alive = np.array([alive_count(node, snapshot.state.params) for node in setup.graph.weighted])
         log = snapshot.log.after_validation(setup.batches, val_loss, val_accuracy, alive, self._meter.lap())
         # The optimizer's moments are two thirds of a state, and a finished run has no use for them.
         state = State(snapshot.state.params) if step == setup.total_steps else snapshot.state

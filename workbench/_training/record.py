@@ -10,7 +10,7 @@ import numpy as np
 
 from workbench._engines.protocol import State
 from workbench._forking import Lock, cached_property
-from workbench._graph.store import Buffer
+from workbench._graph.cost import alive_count
 from workbench._pruning.policy import first_difference
 from workbench._pruning.pruning import Pruning
 from workbench._training.experiment_setup import Setup
@@ -99,11 +99,11 @@ class RunRecord:
     @property
     def alive(self) -> dict[str, int]:
         """The live weights of each layer, now."""
-        log, names = self.log, self.setup.layer_sizes
+        log = self.log
         if log.step == 0:
-            return {name: int(np.count_nonzero(self.latest.state.params[name][Buffer.MASK])) for name in names}
+            return {node.name: alive_count(node, self.latest.state.params) for node in self.setup.graph.weighted}
         counts = log.alive if log.step == log.superbatches * self.setup.batches else log.trace_alive
-        return dict(zip(names, counts[-1].tolist(), strict=True))
+        return dict(zip(self.setup.layer_sizes, counts[-1].tolist(), strict=True))
 
     def keep(self, snapshot: Snapshot) -> None:
         self.latest, self.live_log = snapshot, None

@@ -110,12 +110,15 @@ class Encoder:
         return hash(self._columns)
 
     def __repr__(self) -> str:
-        width = sum(len(column.inputs()) for column in self._columns)
-        return f"<Encoder: {counted(len(self._columns), 'column')} to {counted(width, 'input')}>"
+        return f"<Encoder: {counted(len(self._columns), 'column')} to {counted(_width(self), 'input')}>"
 
 
 def columns_of(encoder: Encoder) -> tuple[NumberColumn | CategoryColumn, ...]:
     return encoder._columns  # noqa: SLF001
+
+
+def _width(encoder: Encoder) -> int:
+    return sum(len(column.inputs()) for column in columns_of(encoder))
 
 
 def encode(encoder: Encoder, table: Table) -> NDArray[np.float32]:
@@ -124,8 +127,7 @@ def encode(encoder: Encoder, table: Table) -> NDArray[np.float32]:
 
 def encode_by_input(encoder: Encoder, table: Table) -> NDArray[np.float32]:
     """The inputs as (inputs, rows): a column is written several times faster along memory than across it."""
-    columns = columns_of(encoder)
-    width = sum(len(column.inputs()) for column in columns)
+    columns, width = columns_of(encoder), _width(encoder)
     names = [find_column(column.name, table.columns, table.source, "the input") for column in columns]
     if shared := [name for name, count in Counter(names).items() if count > 1]:
         raise ValueError(f"{table.source} has one column, {shared[0]!r}, for two inputs of nearly the same name")

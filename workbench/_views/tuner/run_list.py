@@ -9,7 +9,7 @@ from workbench._graph.cost import live_multiplies
 from workbench._pruning.criteria import MissingCriterion
 from workbench._pruning.pruning import Pruning
 from workbench._training.experiment import Experiment, Run, record_of
-from workbench._training.folder import RunFolder
+from workbench._training.folder import RunFolder, family_key
 from workbench._training.network import graph_of, network_bytes
 from workbench._views.palette import NEUTRAL_COLOR, SERIES_COLORS
 from workbench._views.tuner.curves import Curves, Repeats
@@ -133,16 +133,16 @@ class RunList:
 def save_entry(folder: RunFolder, entry: Entry) -> None:
     repeats = entry.repeats and dataclasses.asdict(entry.repeats)
     notes = {"number": entry.number, "label": entry.label, "pinned": entry.pinned, "repeats": repeats}
-    entry.file_name = entry.file_name or folder.new_family_name(entry.run.experiment)
+    entry.file_name = entry.file_name or folder.new_family_name(family_key(entry.run.experiment))
     folder.save(entry.run, entry.file_name, {"tuner": notes})
 
 
 def load_entries(folder: RunFolder, experiment: Experiment, runs: RunList) -> list[str]:
     """Fill the list. A file that cannot be used is left where it is, and gets one of the warnings returned."""
-    skipped = []
-    for name in folder.family_names(experiment):
+    family, skipped = family_key(experiment), []
+    for name in folder.family_names(family):
         try:
-            _add(folder.load_of_family(name, experiment), name, runs)
+            _add(folder.load_of_family(name, family, experiment.data), name, runs)
         except (OSError, ValueError) as error:
             skipped.append(f"{name} was skipped: {error}")
     runs.chosen = runs.entries[-1] if runs.entries else None
