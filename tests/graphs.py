@@ -53,11 +53,11 @@ def random_graph(rng):
 
 
 def network_of(graph, density=1.0):
-    """With batch norms that are not the identity."""
+    """With batch norms, scales and slopes that differ from channel to channel."""
     network, rng = wb.Network(graph, initial_params(graph, 0)), np.random.default_rng(1)
     for store in network.params.values():
-        if Buffer.RUNNING_VAR in store:
-            for key in (Buffer.WEIGHTS, Buffer.BIAS, Buffer.RUNNING_MEAN, Buffer.RUNNING_VAR):
+        for key in (Buffer.WEIGHTS, Buffer.BIAS, Buffer.RUNNING_MEAN, Buffer.RUNNING_VAR):
+            if key in store and Buffer.MASK not in store:
                 store[key][...] = rng.uniform(0.5, 1.5, store[key].shape)
     return thinned(network, density)
 

@@ -81,3 +81,15 @@ def blaming(culprit: object) -> Iterator[None]:
         yield
     except ValueError as error:
         raise ValueError(f"{culprit}: {error}") from None
+
+
+def checked_layer_names(argument: str, names: object) -> tuple[str, ...]:
+    if isinstance(names, str):
+        return (names,)
+    if not isinstance(names, Iterable):
+        raise TypeError(f"{argument} ({names!r}) must be a list of layer names")
+    listed = list(names)
+    for name in listed:
+        if not isinstance(name, str):
+            raise TypeError(f"{argument} must hold layer names, which are strings, not {name!r}")
+    return tuple(sorted(set(map(str, listed))))

@@ -8,19 +8,21 @@ from workbench._extras import require as _require
 from workbench._interop.schedules.reader import schedule_from_config
 from workbench._interop.schedules.tfmot import schedule_to_tfmot
 from workbench._training.network import Network
+from workbench._training.network import graph_of as _graph_of
 
 if TYPE_CHECKING:
     import torch
 
-__all__ = ["from_torch", "schedule_from_config", "schedule_to_tfmot", "to_onnx", "to_torch"]
+__all__ = ["from_onnx", "from_torch", "schedule_from_config", "schedule_to_tfmot", "to_onnx", "to_torch"]
 
 
 def from_torch(module: "torch.nn.Module", input_shape: Sequence[int]) -> Network:
     """A network that computes what a PyTorch module does. The module is left as it was.
 
     `input_shape` is channels-last and leaves out the batch: (28, 28, 1) for a module that takes (N, 1, 28, 28).
-    Layers keep their PyTorch names, and a weight that is exactly 0 is masked. An operation that no layer here matches
-    raises a ValueError with its name and place.
+    Layers keep their PyTorch names, and a weight that is exactly 0 is masked. A softmax that ends the module is left
+    out, so the network gives logits. An operation that no layer here matches raises a ValueError with its name and
+    place, as does a module that computes something else than its trace shows.
     """
     _require("torch", "torch")
     from workbench._interop.torch.importer import import_module
@@ -28,15 +30,35 @@ def from_torch(module: "torch.nn.Module", input_shape: Sequence[int]) -> Network
     return import_module(module, input_shape)
 
 
-def to_torch(network: Network) -> "torch.nn.Module":
+def from_onnx(path: str | os.PathLike[str]) -> Network:
+    """A network that computes what a float ONNX file does, as `from_torch` gives one for a module.
+
+    It takes channels-last samples, whether the file's input is channels-first, as PyTorch's is, or not, as Keras's.
+    """
+    _require("onnx", "onnx")
+    _require("onnxruntime", "onnx")
+    from workbench._interop.onnx.importer import import_file
+
+    return import_file(path)
+
+
+def to_torch(network: Network, *, into: "torch.nn.Module | None" = None) -> "torch.nn.Module":
     """A module of stock PyTorch layers, in eval mode, that takes channels-first input. Pruned weights are zeros.
 
     Its submodules have the layers' names, so an imported model can load the result's `state_dict()`.
+    With `into`, the weights are written into that module instead, in place, and it is returned.
     """
     _require("torch", "torch")
+    from workbench._interop.channels_first import ChannelsFirstView, checked_network
     from workbench._interop.torch.export import export_module
+    from workbench._interop.torch.importer import checked_module
+    from workbench._interop.torch.write_back import write_into
 
-    return export_module(network)
+    graph = _graph_of(checked_network(network))
+    if into is None:
+        return export_module(ChannelsFirstView(graph, network.params))
+    write_into(checked_module("into", into), graph, network.params)
+    return into
 
 
 def to_onnx(network: Network, path: str | os.PathLike[str]) -> None:

@@ -10,7 +10,12 @@ from tests.graphs import ROUTES, assert_agrees_with_the_interpreter, graph_from,
 from workbench import Buffer, nn
 from workbench._graph.interpreter import interpret
 from workbench._graph.node import Input, Op
-from workbench._ops.merge import Add
+from workbench._ops.activations import SigmoidHead
+from workbench._ops.linear import ConvTranspose
+from workbench._ops.merge import Add, BroadcastAdd, Broadcasting, Join, Multiply
+from workbench._ops.norm import Scale
+from workbench._ops.pool import Interpolate
+from workbench._ops.reshape import Rearrange
 from workbench._values import final_classes
 
 EXAMPLES = [
@@ -29,16 +34,31 @@ EXAMPLES = [
     nn.Flatten(),
     nn.Dropout(0.5),
     Add(),
+    ConvTranspose(9, (3, 2), stride=(2, 3), padding=(1, 0), dilation=(1, 2), groups=3, output_padding=(1, 2)),
+    ConvTranspose(4, 3, stride=2, padding=[(0, 1), (2, 0)]),
+    ConvTranspose(6, 2, stride=2, groups=6, bias=False),
+    Scale(),
+    nn.AdaptiveMaxPool((3, 2)),
+    nn.AdaptiveMaxPool(1),
+    Interpolate((9, 3)),
+    Interpolate((4, 10), align_corners=True),
+    *(SigmoidHead(), nn.ReLU6(), nn.Hardsigmoid(), nn.Hardswish(), nn.SiLU(), nn.ELU(0.7)),
+    *(nn.Clip(-0.5, 1), nn.Clip(None, 0.3), nn.Clip(0.2, None), nn.GELU(), nn.GELU(approximate="tanh")),
+    *(nn.PReLU(), nn.PReLU(shared=True), nn.Flatten(channels_first=True), nn.Dropout(0.5, channels=True)),
+    *(BroadcastAdd(), Multiply(), Join()),
+    Rearrange.of(np.pad(np.arange(180).reshape(6, 5, 6)[::-1, 1::2, [4, 1, 0]], 1, constant_values=-1)),
 ]
 
 
 def around(op, density=0.8):
     """The op between layers with weights, one of whose channels is constant, so that compaction has work to do."""
     shape, first = ((7,), nn.Dense(6)) if isinstance(op, nn.Dense) else ((6, 5, 2), nn.Conv(6, 1))
-    steps = [("before", first, "x"), ("beside", first, "x")][: op._arity]
-    steps += [("op", op, *(name for name, *_ in steps)), ("flat", nn.Flatten(), "op"), ("after", nn.Dense(3), "flat")]
+    beside = nn.Conv(6, (6, 1)) if isinstance(op, Broadcasting) else first
+    makers = [("before", first, "x"), ("beside", beside, "x")][: op._arity]
+    steps = [*makers, ("op", op, *(name for name, *_ in makers)), ("flat", nn.Flatten(), "op")]
+    steps.append(("after", nn.Dense(3), "flat"))
     network = network_of(graph_from(shape, *steps), density)
-    for name, *_ in steps[: op._arity]:
+    for name, *_ in makers:
         network.params[name][Buffer.MASK][1] = False
     return network
 
@@ -59,11 +79,20 @@ def test_it_comes_back_from_pytorch_and_has_its_gradient(op, tmp_path):
     network = around(nn.Dropout(0.0) if isinstance(op, nn.Dropout) else op)
     module, shape = wb.interop.to_torch(network), network._graph.input_shape
     imported = wb.interop.from_torch(module, shape)
+    assert imported.sparsity == network.sparsity
     assert_agrees_with_the_interpreter(network, lambda _, x, folder: imported.predict(x), tmp_path)
 
     x = torch.tensor(3 * np.random.default_rng(0).normal(size=(4, *shape)), dtype=torch.float32, requires_grad=True)
     module.train()(x.movedim(-1, 1)).square().sum().backward()
     np.testing.assert_allclose(network.backward(2 * network.forward(x.detach().numpy())), x.grad, atol=1e-5)
+
+
+@pytest.mark.parametrize("op", EXAMPLES, ids=repr)
+def test_it_comes_back_from_onnx(op, tmp_path):
+    pytest.importorskip("onnxruntime")
+    wb.interop.to_onnx(network := around(op), tmp_path / "network.onnx")
+    imported = wb.interop.from_onnx(tmp_path / "network.onnx")
+    assert_agrees_with_the_interpreter(network, lambda _, x, folder: imported.predict(x), tmp_path)
 
 
 def test_the_interpreter_on_a_worked_example():

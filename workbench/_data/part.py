@@ -18,7 +18,7 @@ _REGRESSION_STRATA = 10
 class Samples:
     """Rows of `source`, named by index so that splitting a memory-mapped array copies nothing.
 
-    `targets` is aligned with `rows`: int32 class indices (n,), or float32 values (n, outputs).
+    `targets` is aligned with `rows`: int32 class indices (n,), or float32 values (n, *outputs).
     """
 
     source: NDArray[Any]
@@ -139,9 +139,9 @@ def split_rows(
 
 def _strata(targets: NDArray[Any]) -> NDArray[Any]:
     """Classes, or for regression the quantile bins of the first output."""
-    if targets.ndim == 2:
+    if targets.ndim > 1:
         bins = int(np.clip(len(targets) // 20, 1, _REGRESSION_STRATA))
-        first = targets[:, 0].astype(np.float64)
+        first = targets.reshape(len(targets), -1)[:, 0].astype(np.float64)
         targets = np.searchsorted(np.quantile(first, np.arange(1, bins) / bins), first)
     return targets.astype(np.min_scalar_type(targets.max()))  # NumPy sorts narrow integers in linear time
 

@@ -28,8 +28,8 @@ def checked_labels(y: Any, name: str) -> NDArray[Any]:
         labels = np.char.decode(labels, "utf-8")
     if labels.dtype.kind not in "biufU":
         raise TypeError(f"{name} must hold strings, booleans or real numbers, not {labels.dtype}")
-    if labels.ndim > 2 or 0 in labels.shape[1:]:
-        raise ValueError(f"{name} must have shape (samples,) or (samples, outputs), not {labels.shape}")
+    if 0 in labels.shape[1:]:
+        raise ValueError(f"{name} must have shape (samples,) or (samples, *outputs), not {labels.shape}")
     check_finite(labels, name)
     return labels
 
@@ -40,7 +40,7 @@ def resolve_task(task: object, labels: NDArray[Any], name: str) -> str:
         if not isinstance(task, str) or task not in (CLASSIFICATION, REGRESSION):
             raise ValueError(f"task ({task!r:.60}) must be {CLASSIFICATION!r}, {REGRESSION!r} or None")
         return task
-    if labels.dtype.kind == "f" and (labels != np.rint(labels)).any():
+    if labels.ndim > 2 or (labels.dtype.kind == "f" and (labels != np.rint(labels)).any()):
         return REGRESSION
     if labels.ndim == 2 and labels.shape[1] > 1:
         raise ValueError(
@@ -78,7 +78,7 @@ def find_classes(parts: Sequence[tuple[str, NDArray[Any]]]) -> NDArray[Any]:
 
 
 def encode_targets(y: Any, classes: NDArray[Any] | None, name: str = "y") -> NDArray[Any]:
-    """int32 positions in `classes`, or float32 (samples, outputs) if `classes` is None."""
+    """int32 positions in `classes`, or float32 (samples, *outputs) if `classes` is None."""
     labels = checked_labels(y, name)
     if classes is None:
         if labels.dtype.kind == "U":
@@ -133,7 +133,7 @@ def _distinct(labels: NDArray[Any]) -> NDArray[Any]:
 
 
 def _one_label_a_row(labels: NDArray[Any], name: str) -> NDArray[Any]:
-    if labels.ndim == 2 and labels.shape[1] > 1:
+    if labels.ndim > 2 or (labels.ndim == 2 and labels.shape[1] > 1):
         raise ValueError(
             f"{name} must have one class a sample, not shape {labels.shape}; for one-hot rows pass their argmax(axis=1)"
         )

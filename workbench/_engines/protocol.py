@@ -1,6 +1,6 @@
 """All that the loop, runs, studies and widgets know of an engine."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple, Protocol
@@ -65,6 +65,8 @@ class Assignment(NamedTuple):
     seed: int
     magnitude_cuts: MagnitudeCuts | None = None
     """Given if the run's policy comes to these, in case the engine can make them."""
+    frozen: Collection[str] = ()
+    """Layers whose numbers must not change, running statistics included."""
 
 
 class Session(Observable, Protocol):

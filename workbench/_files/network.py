@@ -18,8 +18,9 @@ from workbench._graph.node import Layer, Node, Op
 from workbench._graph.parameters import checked_parameters
 from workbench._graph.store import Buffer, Floats, Marks, Params, ParamStore
 from workbench._memory import check_fits
+from workbench._ops.activations import most_classes
 from workbench._ops.containers import Sequential, lay_out, written_down
-from workbench._values import stock_class
+from workbench._values import stock_class, uses_later_fields
 
 _OPS_OF_VERSION_1 = {
     *("Dense", "Conv", "BatchNorm", "Dropout", "Flatten", "Add"),
@@ -38,8 +39,9 @@ class Description(NamedTuple):
     @property
     def version(self) -> int:
         """The oldest version of the format that can hold it."""
-        ops = {stock_class(node.op).__name__ for node in self.graph.nodes}
-        return 1 if ops <= _OPS_OF_VERSION_1 and _source(self.graph) else 2
+        ops = [node.op for node in self.graph.nodes]
+        old = all(stock_class(op).__name__ in _OPS_OF_VERSION_1 and not uses_later_fields(op) for op in ops)
+        return 1 if old and _source(self.graph) else 2
 
     def to_json(self) -> dict[str, Any]:
         saved: dict[str, Any] = {"model": to_json(_source(self.graph))}
@@ -52,7 +54,7 @@ class Description(NamedTuple):
     def from_json(cls, saved: Any) -> Self:
         encoder = encoder_from_json(saved["encoder"])
         graph, classes = _graph(saved), classes_from_json(saved["classes"])
-        if classes is not None and len(classes) > graph.output_shape[-1]:
+        if classes is not None and len(classes) > most_classes(graph):
             raise ValueError(f"it lists {len(classes)} classes for {graph.output_shape[-1]} outputs")
         check_fits(5 * graph.parameter_count + 8 * graph.output_count, "the model that it describes")
         return cls(graph, classes, encoder)

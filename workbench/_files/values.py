@@ -12,12 +12,11 @@ from workbench._checks import as_unicode
 from workbench._pruning.criteria import MissingCriterion, function_name
 from workbench._pruning.pruning import NM, Block, Pruning
 from workbench._pruning.schedules import Schedule
-from workbench._pruning.select_channels import CHANNEL_RULE
-from workbench._values import Value, final_classes, overridden, stock_class
+from workbench._values import Value, final_classes, overridden, saved_fields, stock_class, uses_later_fields
 
 
 def to_json(value: Any) -> Any:
-    """`{"type": class name, argument: ...}` with every argument, so that a new default cannot change an old file."""
+    """`{"type": class name, argument: ...}`, defaults included, so that a new default cannot change an old file."""
     if isinstance(value, tuple | list | Mapping):
         return [to_json(item) for item in (value.items() if isinstance(value, Mapping) else value)]
     if not isinstance(value, Value):
@@ -27,7 +26,7 @@ def to_json(value: Any) -> Any:
         raise TypeError(
             f"a {type(value).__name__} cannot be saved: files hold no code, only this package's own classes"
         )
-    return {"type": kind.__name__} | {it.name: to_json(getattr(value, it.name)) for it in dataclasses.fields(kind)}
+    return {"type": kind.__name__} | {it.name: to_json(getattr(value, it.name)) for it in saved_fields(value)}
 
 
 def from_json(saved: Any, *bases: type[Value]) -> Any:
@@ -54,14 +53,15 @@ def pruning_to_json(pruning: Pruning | None) -> dict[str, Any] | None:
     if pruning is None:
         return None
     criterion, allocation, pattern = pruning.criterion, pruning.allocation, pruning.pattern
-    return {
+    saved = {
         "schedule": to_json(pruning.schedule),
         "criterion": criterion if isinstance(criterion, str) else {"function": function_name(criterion)},
         "allocation": allocation if isinstance(allocation, str) else dict(allocation),
         "pattern": pattern if isinstance(pattern, str) else to_json(pattern),
         "exclude": list(pruning.exclude),
         "min_density": pruning.min_density,
-    } | ({"channel_rule": CHANNEL_RULE} if pattern == "channel" else {})
+    }
+    return saved | ({"multiple_of": pruning.multiple_of} if uses_later_fields(pruning) else {})
 
 
 def pruning_from_json(obj: Any) -> Pruning | None:
@@ -77,6 +77,7 @@ def pruning_from_json(obj: Any) -> Pruning | None:
             pattern=pattern if isinstance(pattern, str) else from_json(pattern, Block, NM),
             exclude=obj["exclude"],
             min_density=obj["min_density"],
+            multiple_of=obj.get("multiple_of", 1),
         )
     except KeyError as error:
         raise ValueError(f"the saved pruning settings lack {error}") from None

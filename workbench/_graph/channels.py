@@ -21,8 +21,12 @@ class Channels:
     """For each node, the unit of each entry along its output's last axis."""
     fixed: Marks
     """Marks the units that always stay: those of the network's input and output, and those that an op pins."""
-    family: Units
-    """The same for all units that are channels of one array: the first of them."""
+
+    @property
+    def family(self) -> Units:
+        """The same for all units that are channels of one array: the first of them."""
+        siblings = [(units, np.full_like(units, units.min())) for units in self.outputs.values()]
+        return _components(len(self.fixed), siblings)
 
     def inputs(self, node: Node) -> Units:
         """The units of the node's first input."""
@@ -43,8 +47,7 @@ def trace_channels(graph: Graph) -> Channels:
     outputs = {name: unit[channels] for name, channels in made.items()}
     fixed = np.zeros(len(roots), bool)
     fixed[unit[np.concatenate(ties.pinned)]] = True
-    siblings = [(units, np.full_like(units, units.min())) for units in outputs.values()]
-    return Channels(outputs, fixed, _components(len(roots), siblings))
+    return Channels(outputs, fixed)
 
 
 def _components(count: int, ties: Sequence[tuple[Units, Units]]) -> Units:

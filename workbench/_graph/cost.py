@@ -20,7 +20,7 @@ def alive_count(node: Node, params: Params) -> int:
 
 def live_multiplies(graph: Graph, params: Params) -> int:
     """For one sample: each live weight once at every output position."""
-    return sum(alive_count(node, params) * node.positions for node in graph.weighted)
+    return sum(alive_count(node, params) * node.weight_uses for node in graph.weighted)
 
 
 def summary_table(graph: Graph, params: Params) -> "pd.DataFrame":
@@ -28,7 +28,7 @@ def summary_table(graph: Graph, params: Params) -> "pd.DataFrame":
     for node in graph.nodes:
         weights, alive = node.weight_count, alive_count(node, params)
         sparsity = (weights - alive) / weights if weights else 0.0
-        rows[node.name] = (node.output_shape, weights, alive, sparsity, alive * node.positions)
+        rows[node.name] = (node.output_shape, weights, alive, sparsity, alive * node.weight_uses)
     columns = ["output_shape", "weights", "alive", "sparsity", "multiplies"]
     return pd.DataFrame(list(rows.values()), index=pd.Index(list(rows), name="layer"), columns=columns)
 

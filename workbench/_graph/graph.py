@@ -1,7 +1,7 @@
 """A model for one input shape, as a list of nodes that may each read any earlier ones."""
 
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Generic, TypeVar
 
 from workbench._graph.node import Layer, Node, Op
@@ -48,6 +48,13 @@ class Graph:
         for node in self.nodes:
             values[node.name] = step(node, [values[earlier.name] for earlier in node.inputs])
         return values
+
+    def with_ops(self, ops: Mapping[str, Op]) -> "Graph":
+        """With other ops at the nodes of those names."""
+        if not ops:
+            return self
+        made = self.propagate(self.input, lambda node, inputs: Node(node.name, ops.get(node.name, node.op), inputs))
+        return Graph(self.input, list(made.values())[1:])
 
     @property
     def trunk(self) -> list[Node]:

@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from workbench._checks import as_unicode, blaming
-from workbench._graph.shapes import Shape, SlidingAxis, checked_shape
+from workbench._graph.shapes import Shape, SlidingAxis, SpreadingAxis, checked_shape
 from workbench._graph.store import Buffer, Doubles, Marks, ParamStore
 from workbench._values import Value
 
@@ -90,7 +90,10 @@ class Kept(NamedTuple):
 class Op(Layer):
     """An op must give its output shape and its reference. Every other default is safe for any op."""
 
-    _arity: ClassVar[int] = 1
+    _arity: ClassVar[int | None] = 1
+    """How many inputs it takes; None for any number."""
+    _learns: ClassVar[bool] = True
+    """Whether training changes its parameters, if it has any."""
 
     def _output_shape(self, input_shape: Shape) -> Shape:
         raise NotImplementedError(f"{type(self).__name__} does not say what shape it gives")
@@ -165,7 +168,7 @@ class Node:
 
     def __init__(self, name: str, op: Op, inputs: Sequence["Node"]) -> None:
         self.name, self.op, self.inputs = name, op, tuple(inputs)
-        if len(inputs) != op._arity:
+        if op._arity not in (None, len(inputs)):
             raise ValueError(f"layer {name!r}, {op!r}, takes {op._arity} inputs, but is given {len(inputs)}")
         with blaming(f"layer {name!r}, {op!r}" if len(inputs) == 1 else f"layer {name!r}"):
             self.output_shape: Shape = op._joined_shape([source.output_shape for source in inputs])
@@ -187,8 +190,16 @@ class Node:
 
     @property
     def positions(self) -> int:
-        """How often each weight is used for one sample."""
         return math.prod(self.output_shape[:-1])
+
+    @property
+    def weight_uses(self) -> int:
+        """How often each weight is multiplied for one sample."""
+        return math.prod(axis.size if isinstance(axis, SpreadingAxis) else axis.outputs for axis in self.axes)
+
+    @property
+    def learns(self) -> bool:
+        return self.op._learns and bool(self.parameter_shapes)
 
     @property
     def groups(self) -> int:

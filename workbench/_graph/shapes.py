@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from workbench._checks import whole_number
+from workbench._memory import check_fits
 
 Shape = tuple[int, ...]
 Size = int | Sequence[int]
@@ -86,6 +87,10 @@ class SlidingAxis:
         starts_past_input = (count - 1) * self.stride >= self.size + self.before
         return count - starts_past_input
 
+    @property
+    def reads_padding(self) -> bool:
+        return self.before > 0 or (self.outputs - 1) * self.stride + self.reach > self.size
+
     def _positions(self) -> NDArray[np.int64]:
         starts = np.arange(self.outputs, dtype=np.int64) * self.stride - self.before
         return starts[:, None] + np.arange(self.kernel, dtype=np.int64) * self.dilation
@@ -98,6 +103,21 @@ class SlidingAxis:
     def padded_counts(self) -> NDArray[np.int64]:
         """Taps of each window that lie on the input or its padding, but not on ceil_mode's overhang."""
         return np.asarray((self._positions() < self.size + self.after).sum(axis=1))
+
+
+class SpreadingAxis(SlidingAxis):
+    """A sliding axis run backwards: each input adds to a window of the outputs, and the padding is cut off them."""
+
+    reads_padding = True
+
+    @property
+    def outputs(self) -> int:
+        return (self.size - 1) * self.stride + self.reach - self.before - self.after
+
+    def members(self) -> NDArray[np.int64]:
+        starts = np.arange(self.outputs)[:, None] + self.before - np.arange(self.kernel) * self.dilation
+        positions, between = np.divmod(starts, self.stride, dtype=np.int64)
+        return np.where((between == 0) & (positions >= 0) & (positions < self.size), positions, OUTSIDE)
 
 
 @dataclass(frozen=True)
@@ -118,22 +138,47 @@ class AdaptiveAxis:
         return np.where(positions < -(-(index + 1) * self.size // self.outputs), positions, OUTSIDE)
 
 
-Axis = SlidingAxis | AdaptiveAxis
+@dataclass(frozen=True)
+class InterpolatedAxis:
+    """Each output lies between two inputs. The ends of the two axes meet, or with `align_corners` their centres."""
+
+    size: int
+    outputs: int
+    align_corners: bool
+    kernel = 2
+
+    def _places(self) -> NDArray[np.float64]:
+        if self.align_corners:
+            return np.linspace(0, self.size - 1, self.outputs)
+        return np.clip((np.arange(self.outputs) + 0.5) * self.size / self.outputs - 0.5, 0, self.size - 1)
+
+    def weights(self) -> NDArray[np.float64]:
+        past = self._places() % 1
+        return np.column_stack([1 - past, past])
+
+    def members(self) -> NDArray[np.int64]:
+        return np.where(self.weights() > 0, self._places().astype(np.int64)[:, None] + [0, 1], OUTSIDE)
+
+
+Axis = SlidingAxis | AdaptiveAxis | InterpolatedAxis
 
 
 def window_values(x: NDArray[np.float64], axes: Sequence[Axis], *, outside: float) -> NDArray[np.float64]:
     """(batch, output positions, taps, channels): what lies under each tap."""
+    check_fits(8 * table_size(axes) * (3 + 2 * len(x) * x.shape[-1]), "the values under these windows")
     members, by_position = window_members(axes), x.reshape(len(x), -1, x.shape[-1])
     return np.where((members == OUTSIDE)[..., None], outside, by_position[:, members])
 
 
-def window_volumes(axes: Sequence[Axis], *, count_padding: bool) -> NDArray[np.int64]:
-    """What the sum of each window is divided by, for its mean."""
+def window_weights(axes: Sequence[Axis], *, count_padding: bool) -> NDArray[np.float64]:
+    """The weight of each tap in its window's mean. It broadcasts to (output positions, taps)."""
+    if interpolated := [axis.weights() for axis in axes if isinstance(axis, InterpolatedAxis)]:
+        return reduce(lambda outer, inner: np.asarray(np.kron(outer, inner), np.float64), interpolated)
     counts = [
         axis.padded_counts() if count_padding and isinstance(axis, SlidingAxis) else (axis.members() != OUTSIDE).sum(1)
         for axis in axes
     ]
-    return reduce(np.multiply.outer, counts).ravel()
+    return 1 / reduce(np.multiply.outer, counts).reshape(-1, 1)
 
 
 def table_size(axes: Sequence[Axis]) -> int:

@@ -1,28 +1,23 @@
-"""Moves shapes and a layer's numbers between the channels-last layout used here and channels-first.
+"""Moves shapes and a layer's numbers between the channels-last layout used here and channels-first."""
 
-Here a flatten lists features position by position, (*spatial, channel); PyTorch and ONNX list them channel by channel.
-Nothing has to move at run time if the layers that read the features have their numbers reordered instead. Every flat
-tensor belongs to one space, in which a feature keeps its place, and each space needs one order.
-"""
-
-from collections.abc import Collection, Mapping, Sequence
-from math import prod
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 from numpy.typing import NDArray
 
 from workbench._graph.graph import Graph
-from workbench._graph.node import Channelwise, Node
+from workbench._graph.node import Node
 from workbench._graph.parameters import check_shapes
-from workbench._graph.store import Buffer
-from workbench._ops.linear import Conv, Dense
+from workbench._graph.shapes import Shape
+from workbench._graph.store import Buffer, Params, ParamStore
+from workbench._ops.feature_order import FeatureOrders, order_matters
+from workbench._ops.linear import ConvTranspose
+from workbench._ops.merge import with_rank
 from workbench._ops.reshape import Flatten
 from workbench._training.network import Network, graph_of
 
-# Feature j on the channels-first side is feature order[j] here.
-Order = NDArray[np.intp]
-# A layer's numbers under PyTorch's names.
 Arrays = dict[str, NDArray[np.float32]]
+"""A layer's numbers under PyTorch's names."""
 
 BUFFERS = {
     "weight": Buffer.WEIGHTS,
@@ -32,88 +27,65 @@ BUFFERS = {
 }
 
 
-class FeatureOrders:
-    """The order of every flat output of a graph's nodes. Ops that work feature by feature join their inputs' spaces.
-
-    `channels_last` names the flattens that the other side makes in our order. `conflicts` names those whose order no
-    weights can absorb: they reach the model's output, or are added to features in another order.
-    """
-
-    def __init__(self, graph: Graph, channels_last: Collection[str] = ()) -> None:
-        space = {node.name: node.name for node in (graph.input, *graph.nodes) if len(node.output_shape) == 1}
-        moved: dict[str, Order] = {}
-        unmoved = [graph.input, graph.output]
-        for node in graph.nodes:
-            size, channels = prod(node.input_shape), node.input_shape[-1]
-            if isinstance(node.op, Channelwise | Flatten) and node.inputs[0].name in space:
-                joined = {space[earlier.name] for earlier in node.inputs}
-                space = {name: node.name if own in joined else own for name, own in space.items()}
-            elif isinstance(node.op, Flatten) and node.name not in channels_last and channels not in (1, size):
-                moved[node.name] = np.arange(size).reshape(-1, channels).T.ravel()
-            elif not isinstance(node.op, Dense):  # Any other op may care where a feature sits.
-                unmoved += [*node.inputs, node]
-        ours = {node.name: np.arange(node.output_shape[0]) for node in unmoved if node.name in space}
-        wanted = [(space[name], order) for name, order in (*ours.items(), *moved.items())]
-        chosen = dict(wanted)
-        torn = {own for own, order in wanted if not np.array_equal(order, chosen[own])}
-        self._orders = {name: chosen[own] for name, own in space.items() if own in chosen}
-        self.conflicts = {name for name in moved if space[name] in torn}
-
-    def of(self, node: Node) -> Order:
-        return self._orders.get(node.name, np.arange(node.output_shape[0]))
-
-
 def channels_first(shape: Sequence[int]) -> tuple[int, ...]:
     return (*shape[-1:], *shape[:-1])
 
 
-def channels_last(shape: Sequence[int]) -> tuple[int, ...]:
-    return (*shape[1:], *shape[:1])
+def broadcasting_shapes(node: Node) -> list[Shape | None]:
+    """For each input that lacks spatial axes, the shape that it needs on the other side."""
+    rank, shapes = len(node.output_shape), [earlier.output_shape for earlier in node.inputs]
+    return [channels_first(with_rank(shape, rank)) if len(shape) < rank else None for shape in shapes]
+
+
+def checked_network(network: object) -> Network:
+    if not isinstance(network, Network):
+        raise TypeError(
+            f"network must be a Network, such as run.network or model.build(input_shape); got {type(network).__name__}"
+        )
+    check_shapes(graph_of(network), network.params)
+    return network
 
 
 class ChannelsFirstView:
     """A network as an exporter needs it: channels-first numbers, with the masks baked in."""
 
-    def __init__(self, network: Network) -> None:
-        if not isinstance(network, Network):
-            raise TypeError(
-                f"network must be a Network, such as run.network or model.build(input_shape); "
-                f"got {type(network).__name__}"
-            )
-        self.graph: Graph = graph_of(network)
-        self._params = network.params
-        check_shapes(self.graph, self._params)
-        # These flattens must really move the channels last; the rest are absorbed by the weights that follow.
-        self.transposed_flattens = FeatureOrders(self.graph).conflicts
-        self._orders = FeatureOrders(self.graph, self.transposed_flattens)
+    def __init__(self, graph: Graph, params: Params) -> None:
+        self.graph, self._params, self._orders = graph, params, FeatureOrders(graph)
+
+    def is_flatten(self, node: Node) -> bool:
+        """Whether a move is the other side's own flatten."""
+        if not isinstance(node.op, Flatten):
+            return False
+        return node.op.channels_first or node.name in self._orders.absorbed or not order_matters(node)
 
     def arrays(self, node: Node) -> Arrays:
         """Fresh C-ordered copies of the layer's numbers."""
         store = self._params[node.name]
         arrays = {key: store[buffer] for key, buffer in BUFFERS.items() if buffer in node.parameter_shapes}
         if node.weight_count:
-            arrays["weight"] = np.where(store[Buffer.MASK], arrays["weight"], 0)
-        if isinstance(node.op, Conv):
-            arrays["weight"] = np.moveaxis(arrays["weight"], -1, 1)
-        elif arrays and len(node.output_shape) == 1:
-            arrays = _reordered(node, arrays, self._orders, inverse=False)
-        return {key: np.array(array, np.float32, order="C") for key, array in arrays.items()}
+            arrays["weight"] = np.moveaxis(np.where(store[Buffer.MASK], arrays["weight"], 0), -1, 1)
+        if isinstance(node.op, ConvTranspose):
+            arrays["weight"] = _swapped(arrays["weight"], node.groups)
+        return {key: np.array(self._orders.theirs(node, array), np.float32, order="C") for key, array in arrays.items()}
 
 
-def from_channels_first(
-    node: Node, arrays: Mapping[str, NDArray[np.float32]], orders: FeatureOrders
-) -> dict[Buffer, NDArray[np.float32]]:
-    """The inverse of `ChannelsFirstView.arrays`."""
-    moved = dict(arrays)
-    if isinstance(node.op, Conv):
-        moved["weight"] = np.moveaxis(moved["weight"], 1, -1)
-    elif moved and len(node.output_shape) == 1:
-        moved = _reordered(node, moved, orders, inverse=True)
-    return {BUFFERS[key]: array.copy(order="C") for key, array in moved.items()}
+def from_channels_first(node: Node, arrays: Mapping[str, NDArray[np.float32]]) -> ParamStore:
+    """The node's parameters, with flat features left in their order. A weight that is 0 is masked."""
+    store = ParamStore()
+    for key, array in arrays.items():
+        if key == "weight" and node.weight_count:
+            array = np.moveaxis(_swapped(array, node.groups) if isinstance(node.op, ConvTranspose) else array, 1, -1)
+        shape = node.parameter_shapes[BUFFERS[key]]
+        if array.shape != shape:
+            raise ValueError(f"its {key} has shape {array.shape}, which does not fit its input")
+        # A mask leaves -0.0 in place of a negative weight.
+        store[BUFFERS[key]] = np.array(array, np.float32, order="C") + np.float32(0)
+    if node.weight_count:
+        store[Buffer.MASK] = store[Buffer.WEIGHTS] != 0
+    return store
 
 
-def _reordered(node: Node, arrays: Arrays, orders: FeatureOrders, *, inverse: bool) -> Arrays:
-    rows, columns = orders.of(node), orders.of(node.inputs[0])
-    if inverse:
-        rows, columns = np.argsort(rows), np.argsort(columns)
-    return {key: array[np.ix_(rows, columns)] if array.ndim == 2 else array[rows] for key, array in arrays.items()}
+def _swapped(weight: NDArray[np.float32], groups: int) -> NDArray[np.float32]:
+    """With the two channel axes exchanged within each group."""
+    by_group = weight.reshape(groups, -1, *weight.shape[1:]).swapaxes(1, 2)
+    return by_group.reshape(-1, *by_group.shape[2:])

@@ -16,6 +16,11 @@ def at_least(x: Vector, floor: float) -> Vector:
 
 
 @inlined
+def between(x: Vector, low: float, high: float) -> Vector:
+    return where(x > high, high, at_least(x, low))
+
+
+@inlined
 def flushed(x: Vector) -> Vector:
     """Zero what is about to become subnormal: many processors take a hundred times as long over such numbers."""
     return where(absolute(x) < _TINY, 0.0, x)
@@ -47,3 +52,13 @@ def tanh(x: Vector) -> Vector:
     square = x * x
     series = multiply_add(multiply_add(multiply_add(square, -17 / 315, 2 / 15), square, -1 / 3), square, 1.0)
     return where(square < 0.04, x * series, where(x < 0.0, 0.0 - size, size))
+
+
+@inlined
+def normal_distribution(x: Vector) -> tuple[Vector, Vector]:
+    """The chance of a value below x, within 2e-7 (Abramowitz and Stegun, 26.2.17), and the density at x."""
+    density = flushed(exp_of_negative(-0.5 * x * x) * 0.3989422804014327)
+    t = 1.0 / multiply_add(absolute(x), 0.2316419, 1.0)
+    series = multiply_add(multiply_add(multiply_add(t, 1.330274429, -1.821255978), t, 1.781477937), t, -0.356563782)
+    tail = density * t * multiply_add(series, t, 0.319381530)
+    return where(x < 0.0, tail, 1.0 - tail), density

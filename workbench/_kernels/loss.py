@@ -64,6 +64,31 @@ def cross_entropy(arguments: Pointer[Loss], tile: int, tiles: int, step: int) ->
 
 
 @Kernel
+def binary_cross_entropy(arguments: Pointer[Loss], tile: int, tiles: int, step: int) -> None:
+    """Each output is the logit of its class against the rest; a lone output is that of the second class."""
+    op = arguments[0]
+    count = int64s(op.counts)[step]
+    picks = int64s(op.picks + 8 * (step * op.batch + tile * LANES))
+    logits, grads = op.outputs + tile * op.width * ROW_BYTES, op.grads + tile * op.width * ROW_BYTES
+    for row in range(op.width):
+        store(grads + row * ROW_BYTES, full(0.0, LANES))
+    loss, right = 0.0, 0
+    for lane in range(min(LANES, count - tile * LANES)):
+        wanted, winner = int32s(op.targets)[picks[lane]] - (op.width == 1), 0
+        for row in range(op.width):
+            logit = float(floats(logits)[row * LANES + lane])
+            winner = row if logit > floats(logits)[winner * LANES + lane] else winner
+            sign = -1.0 if row == wanted else 1.0
+            small = math.exp(-min(abs(logit), 60.0))
+            loss += (abs(logit) + sign * logit) / 2 + math.log1p(small)
+            wrong = (1.0 if sign * logit > 0 else small) / (1 + small)
+            floats(grads)[row * LANES + lane] = sign * wrong / (count * op.width)
+        right += wanted == (winner if op.width > 1 or floats(logits)[lane] > 0 else -1)
+    sums = doubles(op.sums + 16 * (step * tiles + tile))
+    sums[0], sums[1] = loss / op.width, right
+
+
+@Kernel
 def squared_error(arguments: Pointer[Loss], tile: int, tiles: int, step: int) -> None:
     op = arguments[0]
     count = int64s(op.counts)[step]

@@ -1,16 +1,27 @@
 """Functions of each value alone."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import KW_ONLY, dataclass
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
-from workbench._checks import real_number
-from workbench._graph.node import Channelwise, Node
-from workbench._graph.store import Doubles, ParamStore
+from workbench._checks import flag, one_of, real_number
+from workbench._graph.graph import Graph
+from workbench._graph.node import Channelwise, Kept, Node, Op, kept_rows
+from workbench._graph.shapes import Shape
+from workbench._graph.store import Buffer, Doubles, ParamStore
+
+
+def _sigmoid(x: Doubles) -> Doubles:
+    return np.asarray((1 + np.tanh(x / 2)) / 2)
 
 
 class Activation(Channelwise):
+    """One without parameters."""
+
     def _function(self, x: Doubles) -> Doubles:
         raise NotImplementedError
 
@@ -19,6 +30,10 @@ class Activation(Channelwise):
 
     def _constants(self, node: Node, store: ParamStore, inputs: Sequence[Doubles]) -> Doubles:
         return np.where(np.isnan(inputs[0]), np.nan, self._function(inputs[0]))
+
+
+def function_of(op: Activation) -> Callable[[Doubles], Doubles]:
+    return op._function  # noqa: SLF001
 
 
 @dataclass(frozen=True, repr=False)
@@ -53,7 +68,7 @@ class Sigmoid(Activation):
     _stem = "sigmoid"
 
     def _function(self, x: Doubles) -> Doubles:
-        return np.asarray((1 + np.tanh(x / 2)) / 2)
+        return _sigmoid(x)
 
 
 @dataclass(frozen=True, repr=False)
@@ -64,3 +79,147 @@ class Tanh(Activation):
 
     def _function(self, x: Doubles) -> Doubles:
         return np.tanh(x)
+
+
+@dataclass(frozen=True, repr=False)
+class SigmoidHead(Activation):
+    """The sigmoid that ends an imported model. A classifier's loss is taken before it, as a binary cross-entropy."""
+
+    _stem = "sigmoid"
+
+    def _function(self, x: Doubles) -> Doubles:
+        return _sigmoid(x)
+
+
+def has_sigmoid_head(graph: Graph) -> bool:
+    return any(isinstance(node.op, SigmoidHead) for node in graph.nodes)
+
+
+def most_classes(graph: Graph) -> int:
+    """How many classes its outputs can tell apart: one probability is enough for two."""
+    return max(graph.output_shape[-1], 2 * has_sigmoid_head(graph))
+
+
+@dataclass(frozen=True, repr=False)
+class ReLU6(Activation):
+    """min(max(x, 0), 6)."""
+
+    _stem = "relu6"
+
+    def _function(self, x: Doubles) -> Doubles:
+        return np.clip(x, 0, 6)
+
+
+@dataclass(frozen=True, repr=False)
+class Clip(Activation):
+    """x, held between `low` and `high`. Either may be None."""
+
+    low: float | None
+    high: float | None
+
+    _stem = "clip"
+
+    def _check(self) -> None:
+        if self.low is None and self.high is None:
+            raise ValueError("low (None) and high (None) must not both be None")
+        low = None if self.low is None else real_number("low", self.low)
+        self._set(low=low, high=None if self.high is None else real_number("high", self.high, minimum=low))
+
+    def _function(self, x: Doubles) -> Doubles:
+        return np.clip(x, self.low, self.high)
+
+
+def bounds_of(op: Clip) -> tuple[float, float]:
+    return -math.inf if op.low is None else op.low, math.inf if op.high is None else op.high
+
+
+@dataclass(frozen=True, repr=False)
+class Hardsigmoid(Activation):
+    """min(max(x + 3, 0), 6) / 6."""
+
+    _stem = "hardsigmoid"
+
+    def _function(self, x: Doubles) -> Doubles:
+        return np.clip(x + 3, 0, 6) / 6
+
+
+@dataclass(frozen=True, repr=False)
+class Hardswish(Activation):
+    """x * min(max(x + 3, 0), 6) / 6."""
+
+    _stem = "hardswish"
+
+    def _function(self, x: Doubles) -> Doubles:
+        return x * np.clip(x + 3, 0, 6) / 6
+
+
+@dataclass(frozen=True, repr=False)
+class SiLU(Activation):
+    """x * sigmoid(x)."""
+
+    _stem = "silu"
+
+    def _function(self, x: Doubles) -> Doubles:
+        return x * _sigmoid(x)
+
+
+@dataclass(frozen=True, repr=False)
+class GELU(Activation):
+    """x times the normal distribution function at x; with `approximate="tanh"`, times its usual approximation."""
+
+    _: KW_ONLY
+    approximate: str = "none"
+
+    _stem = "gelu"
+
+    def _check(self) -> None:
+        one_of("approximate", self.approximate, ("none", "tanh"))
+
+    def _function(self, x: Doubles) -> Doubles:
+        if self.approximate == "tanh":
+            return x * _sigmoid(math.sqrt(8 / math.pi) * (x + 0.044715 * x**3))
+        from scipy.special import ndtr
+
+        return np.asarray(x * ndtr(x))
+
+
+@dataclass(frozen=True, repr=False)
+class ELU(Activation):
+    """x where it is positive, and `alpha * (exp(x) - 1)` elsewhere."""
+
+    alpha: float = 1.0
+
+    _stem = "elu"
+
+    def _check(self) -> None:
+        self._set(alpha=real_number("alpha", self.alpha))
+
+    def _function(self, x: Doubles) -> Doubles:
+        return np.where(x > 0, x, self.alpha * np.expm1(np.minimum(x, 0)))
+
+
+@dataclass(frozen=True, repr=False)
+class PReLU(Channelwise):
+    """A leaky ReLU that learns a slope for each channel, or with `shared` one for all. The slopes are its `WEIGHTS`."""
+
+    _: KW_ONLY
+    shared: bool = False
+
+    _stem = "prelu"
+
+    def _check(self) -> None:
+        self._set(shared=flag("shared", self.shared))
+
+    def _parameter_shapes(self, input_shape: Shape) -> dict[Buffer, Shape]:
+        return {Buffer.WEIGHTS: (1,) if self.shared else input_shape[-1:]}
+
+    def _initial(self, node: Node, key: Buffer, rng: np.random.Generator) -> NDArray[Any]:
+        return np.full(node.parameter_shapes[key], 0.25, np.float32)
+
+    def _reference(self, node: Node, store: ParamStore, inputs: Sequence[Doubles]) -> Doubles:
+        return np.where(inputs[0] > 0, inputs[0], store[Buffer.WEIGHTS] * inputs[0])
+
+    _constants = _reference
+
+    def _narrowed(self, node: Node, store: ParamStore, kept: Kept) -> tuple[Op, ParamStore]:
+        return self, kept_rows(node, store, slice(None) if self.shared else kept.outputs)

@@ -11,7 +11,7 @@ from workbench._graph.graph import Graph
 from workbench._graph.node import Layer, Node, Op, stem_of
 from workbench._graph.parameters import initial_params
 from workbench._graph.shapes import Shape
-from workbench._ops.merge import Add, summed_shape
+from workbench._ops.merge import Add, Join, Multiply, broadcast_shape, concatenated_shape, summed_shape
 from workbench._values import overridden
 
 if TYPE_CHECKING:
@@ -27,7 +27,7 @@ def _checked_layers(name: str, layers: object) -> tuple[Layer, ...]:
     for position, layer in enumerate(checked):
         if isinstance(layer, type) and issubclass(layer, Layer):
             raise TypeError(f"{name}[{position}] must be a layer, not its class: write {layer.__name__}(...)")
-        if not isinstance(layer, Op | Sequential | Residual):
+        if not isinstance(layer, Op | Sequential | Branching):
             raise TypeError(f"{name}[{position}] ({layer!r}) must be one of the layers in workbench.nn")
         if replaced := [method for method in overridden(layer) if not method.startswith("_")]:
             raise TypeError(
@@ -62,8 +62,7 @@ class Sequential(Layer):
             raise ValueError("layers ([]) must hold at least one layer")
 
     def __repr__(self) -> str:
-        name = "" if self.name is None else f", name={self.name!r}"
-        return f"Sequential({list(self.layers)}{name})"
+        return f"Sequential({list(self.layers)}{_name_argument(self)})"
 
     def _output_shape(self, input_shape: Shape) -> Shape:
         return _shape_after(self.layers, input_shape)
@@ -76,8 +75,26 @@ class Sequential(Layer):
         return Network(graph, initial_params(graph, whole_number("seed", seed)))
 
 
+class Branching(Layer):
+    """Lists of layers that all read its input, and an op that merges what they give."""
+
+    def _branches(self) -> Sequence[Sequence[Layer]]:
+        raise NotImplementedError
+
+    def _merger(self) -> Op:
+        raise NotImplementedError
+
+
+def _branches_of(layer: Layer) -> Sequence[Sequence[Layer]]:
+    return layer._branches() if isinstance(layer, Branching) else ()  # noqa: SLF001
+
+
+def _name_argument(layer: Layer) -> str:
+    return "" if layer.name is None else f", name={layer.name!r}"
+
+
 @dataclass(frozen=True, repr=False)
-class Residual(Layer):
+class Residual(Branching):
     """`layers(x) + shortcut(x)`. An empty shortcut passes x through."""
 
     layers: Sequence[Layer]
@@ -91,20 +108,87 @@ class Residual(Layer):
 
     def __repr__(self) -> str:
         shortcut = f", shortcut={list(self.shortcut)}" if self.shortcut else ""
-        name = "" if self.name is None else f", name={self.name!r}"
-        return f"Residual({list(self.layers)}{shortcut}{name})"
+        return f"Residual({list(self.layers)}{shortcut}{_name_argument(self)})"
+
+    def _branches(self) -> Sequence[Sequence[Layer]]:
+        return self.layers, self.shortcut
+
+    def _merger(self) -> Op:
+        return Add(name=self.name)
 
     def _output_shape(self, input_shape: Shape) -> Shape:
         return summed_shape(_shape_after(self.layers, input_shape), _shape_after(self.shortcut, input_shape))
 
 
+@dataclass(frozen=True, repr=False)
+class Concat(Branching):
+    """Each branch is a list of layers on the same input, and `[]` is the input itself. Their channels are joined.
+
+    >>> from workbench.nn import Conv
+    >>> Concat([[], [Conv(4, 1)], [Conv(8, 3, padding=1)]]).output_shape((6, 6, 3))
+    (6, 6, 15)
+    """
+
+    branches: Sequence[Sequence[Layer]]
+
+    _stem = "concat"
+
+    def _check(self) -> None:
+        if isinstance(self.branches, str) or not isinstance(self.branches, Iterable):
+            raise TypeError(f"branches ({self.branches!r}) must be a list of lists of layers")
+        self._set(branches=tuple(_checked_layers(f"branches[{n}]", it) for n, it in enumerate(self.branches)))
+        if not self.branches:
+            raise ValueError("branches ([]) must hold at least one branch")
+
+    def __repr__(self) -> str:
+        return f"Concat({list(map(list, self.branches))}{_name_argument(self)})"
+
+    def _branches(self) -> Sequence[Sequence[Layer]]:
+        return self.branches
+
+    def _merger(self) -> Op:
+        return Join(name=self.name)
+
+    def _output_shape(self, input_shape: Shape) -> Shape:
+        return concatenated_shape([_shape_after(branch, input_shape) for branch in self.branches])
+
+
+@dataclass(frozen=True, repr=False)
+class Gate(Branching):
+    """`x * layers(x)`. An axis of size 1 is repeated, as are missing spatial axes.
+
+    >>> from workbench.nn import AdaptiveAvgPool, Dense, Flatten, Sigmoid
+    >>> Gate([AdaptiveAvgPool(1), Flatten(), Dense(8), Sigmoid()]).output_shape((6, 6, 8))
+    (6, 6, 8)
+    """
+
+    layers: Sequence[Layer]
+
+    _stem = "gate"
+
+    def _check(self) -> None:
+        self._set(layers=_checked_layers("layers", self.layers))
+
+    def __repr__(self) -> str:
+        return f"Gate({list(self.layers)}{_name_argument(self)})"
+
+    def _branches(self) -> Sequence[Sequence[Layer]]:
+        return (), self.layers
+
+    def _merger(self) -> Op:
+        return Multiply(name=self.name)
+
+    def _output_shape(self, input_shape: Shape) -> Shape:
+        return broadcast_shape(input_shape, _shape_after(self.layers, input_shape))
+
+
 def _given_names(layers: Sequence[Layer]) -> Iterator[str]:
     for layer in layers:
-        if isinstance(layer, Sequential | Residual):
+        for branch in _branches_of(layer):
+            yield from _given_names(branch)
+        if isinstance(layer, Sequential):
             yield from _given_names(layer.layers)
-        if isinstance(layer, Residual):
-            yield from _given_names(layer.shortcut)
-        if layer.name is not None and not isinstance(layer, Sequential):
+        elif layer.name is not None:
             yield layer.name
 
 
@@ -128,7 +212,7 @@ class _Namer:
 
 
 def lay_out(model: Sequential, input_shape: Sequence[int]) -> Graph:
-    """The graph that a model stands for. A Residual's sum comes after its layers and then its shortcut."""
+    """The graph that a model stands for. Branches come in order, and then the op that merges them."""
     first, namer, nodes = Node.input(input_shape), _Namer(model), []
 
     def follow(layers: Sequence[Layer], x: Node) -> Node:
@@ -137,8 +221,8 @@ def lay_out(model: Sequential, input_shape: Sequence[int]) -> Graph:
                 x = follow(layer.layers, x)
                 continue
             name = namer.name(layer)
-            if isinstance(layer, Residual):
-                x = Node(name, Add(name=layer.name), [follow(layer.layers, x), follow(layer.shortcut, x)])
+            if isinstance(layer, Branching):
+                x = Node(name, layer._merger(), [follow(it, x) for it in _branches_of(layer)])  # noqa: SLF001
             else:
                 x = Node(name, cast(Op, layer), [x])
             nodes.append(x)
@@ -149,7 +233,9 @@ def lay_out(model: Sequential, input_shape: Sequence[int]) -> Graph:
 
 
 def written_down(graph: Graph, name: str | None = None) -> Graph:
-    """The same graph with a Sequential of that name as its `source`, if containers can express it."""
+    """The same graph with a Sequential of that name as its `source`, if that and Residuals can express it."""
+    if any(len(node.inputs) > 1 and not isinstance(node.op, Add) for node in graph.nodes):
+        return graph
 
     def outline(graph: Graph) -> list[tuple[str, ...]]:
         return [(node.name, *(earlier.name for earlier in node.inputs)) for node in graph.nodes]

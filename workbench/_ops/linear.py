@@ -1,9 +1,9 @@
-"""Dense and Conv: the ops whose weights can be pruned. Dense is a convolution with one position and one tap."""
+"""The ops whose weights can be pruned. Dense is a convolution with one position and one tap."""
 
 import math
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass, field, replace
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,6 +14,7 @@ from workbench._graph.shapes import (
     Shape,
     Size,
     SlidingAxis,
+    SpreadingAxis,
     checked_size,
     is_sequence,
     per_axis,
@@ -49,7 +50,7 @@ class Weighted(Op):
     def _reference(self, node: Node, store: ParamStore, inputs: Sequence[Doubles]) -> Doubles:
         windows = window_values(inputs[0], node.axes, outside=0)
         by_group = windows.reshape(*windows.shape[:-1], node.groups, -1)
-        sums = np.einsum("bpkgi,goki->bpgo", by_group, _grouped_weights(node, store))
+        sums = np.einsum("bpkgi,goki->bpgo", by_group, _grouped_weights(node, store), optimize=True)
         return np.asarray(sums.reshape(len(sums), *node.output_shape) + self._bias(store))
 
     def _channels(self, node: Node, ties: Ties, inputs: Sequence[Units]) -> Units:
@@ -126,16 +127,7 @@ def _checked_padding(padding: Any) -> Padding:
 
 
 @dataclass(frozen=True, repr=False)
-class Conv(Weighted):
-    """A convolution over 1, 2 or 3 spatial axes, with weights (out, *kernel, in / groups).
-
-    `padding` is an integer, an integer or a (before, after) pair for each axis, or "same", which gives
-    ceil(size / stride) outputs and puts an odd zero at the end.
-
-    >>> Conv(8, 3, stride=2, padding="same").output_shape((28, 28, 1))
-    (14, 14, 8)
-    """
-
+class Convolution(Weighted):
     channels: int
     kernel_size: Size
     _: KW_ONLY
@@ -144,7 +136,7 @@ class Conv(Weighted):
     dilation: Size = 1
     groups: int = 1
 
-    _stem = "conv"
+    _axis: ClassVar[type[SlidingAxis]]
 
     def _check(self) -> None:
         self._set(
@@ -177,7 +169,7 @@ class Conv(Weighted):
                 total = max(0, (size - 1) // stride * stride + dilation * (kernel - 1) + 1 - size)
                 padding = (total // 2, total - total // 2)
             before, after = (padding, padding) if isinstance(padding, int) else padding
-            axes.append(SlidingAxis(size, kernel, stride, dilation, before, after))
+            axes.append(self._axis(size, kernel, stride, dilation, before, after))
         return tuple(axes)
 
     def _output_shape(self, input_shape: Shape) -> Shape:
@@ -191,6 +183,41 @@ class Conv(Weighted):
 
     def _resized(self, width: int, groups: int, bias: bool) -> Op:
         return replace(self, channels=width, groups=groups, bias=bias)
+
+
+@dataclass(frozen=True, repr=False)
+class Conv(Convolution):
+    """A convolution over 1, 2 or 3 spatial axes, with weights (out, *kernel, in / groups).
+
+    `padding` is an integer, an integer or a (before, after) pair for each axis, or "same", which gives
+    ceil(size / stride) outputs and puts an odd zero at the end.
+
+    >>> Conv(8, 3, stride=2, padding="same").output_shape((28, 28, 1))
+    (14, 14, 8)
+    """
+
+    _stem = "conv"
+    _axis = SlidingAxis
+
+
+@dataclass(frozen=True, repr=False)
+class ConvTranspose(Convolution):
+    """The transpose of a convolution. `padding` is cut off its output, and `output_padding` added at the end."""
+
+    _: KW_ONLY
+    output_padding: Size = 0
+
+    _stem = "conv_transpose"
+    _axis = SpreadingAxis
+
+    def _check(self) -> None:
+        super()._check()
+        self._set(output_padding=checked_size("output_padding", self.output_padding, minimum=0))
+
+    def _axes(self, input_shape: Shape) -> tuple[SlidingAxis, ...]:
+        extras = per_axis("output_padding", self.output_padding, len(spatial_axes(input_shape)))
+        axes = super()._axes(input_shape)
+        return tuple(replace(axis, after=axis.after - extra) for axis, extra in zip(axes, extras, strict=True))
 
 
 def _grouped_weights(node: Node, store: ParamStore) -> NDArray[np.float32]:
@@ -219,5 +246,5 @@ def _foldable(node: Node, known: Doubles) -> Doubles:
     positions = known.reshape(-1, known.shape[-1])
     first = positions[0]
     level = np.isfinite(first) & np.isclose(positions, first, rtol=_ROUNDING, atol=0).all(axis=0)
-    reads_padding = any(axis.before or (axis.outputs - 1) * axis.stride + axis.reach > axis.size for axis in node.axes)
+    reads_padding = any(axis.reads_padding for axis in node.axes)
     return np.where(level & (first == 0) if reads_padding else level, first, np.nan)

@@ -1,6 +1,6 @@
-"""Normalisation."""
+"""A scale and a shift for each channel: learnt with statistics, or fixed."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
@@ -32,11 +32,39 @@ class BatchNorm(Channelwise):
     def _initial(self, node: Node, key: Buffer, rng: np.random.Generator) -> NDArray[Any]:
         return np.full(node.input_shape[-1], key in (Buffer.WEIGHTS, Buffer.RUNNING_VAR), np.float32)
 
-    def _scale(self, store: ParamStore) -> Doubles:
-        return np.asarray(store[Buffer.WEIGHTS] / np.sqrt(store[Buffer.RUNNING_VAR].astype(np.float64) + self.eps))
-
     def _reference(self, node: Node, store: ParamStore, inputs: Sequence[Doubles]) -> Doubles:
-        return np.asarray((inputs[0] - store[Buffer.RUNNING_MEAN]) * self._scale(store) + store[Buffer.BIAS])
+        return np.asarray(
+            (inputs[0] - store[Buffer.RUNNING_MEAN]) * scale_and_shift(self, store)[0] + store[Buffer.BIAS]
+        )
 
     def _constants(self, node: Node, store: ParamStore, inputs: Sequence[Doubles]) -> Doubles:
-        return np.where(self._scale(store) == 0, store[Buffer.BIAS], self._reference(node, store, inputs))
+        return np.where(scale_and_shift(self, store)[0] == 0, store[Buffer.BIAS], self._reference(node, store, inputs))
+
+
+@dataclass(frozen=True, repr=False)
+class Scale(Channelwise):
+    """x * WEIGHTS + BIAS, with numbers that an import brings and training leaves alone."""
+
+    _stem = "scale"
+    _learns = False
+
+    def _parameter_shapes(self, input_shape: Shape) -> dict[Buffer, Shape]:
+        return dict.fromkeys((Buffer.WEIGHTS, Buffer.BIAS), input_shape[-1:])
+
+    def _initial(self, node: Node, key: Buffer, rng: np.random.Generator) -> NDArray[Any]:
+        return np.full(node.input_shape[-1], key == Buffer.WEIGHTS, np.float32)
+
+    def _reference(self, node: Node, store: ParamStore, inputs: Sequence[Doubles]) -> Doubles:
+        return np.asarray(inputs[0] * store[Buffer.WEIGHTS] + store[Buffer.BIAS])
+
+    def _constants(self, node: Node, store: ParamStore, inputs: Sequence[Doubles]) -> Doubles:
+        return np.where(store[Buffer.WEIGHTS] == 0, store[Buffer.BIAS], self._reference(node, store, inputs))
+
+
+def scale_and_shift(op: BatchNorm | Scale, store: Mapping[int, NDArray[Any]]) -> tuple[Doubles, Doubles]:
+    """What the op comes to in inference mode."""
+    scale, shift = (store[key].astype(np.float64) for key in (Buffer.WEIGHTS, Buffer.BIAS))
+    if isinstance(op, Scale):
+        return scale, shift
+    scale /= np.sqrt(store[Buffer.RUNNING_VAR].astype(np.float64) + op.eps)
+    return scale, shift - store[Buffer.RUNNING_MEAN] * scale

@@ -14,6 +14,7 @@ from workbench._graph.shapes import (
     OUTSIDE,
     AdaptiveAxis,
     Axis,
+    InterpolatedAxis,
     Shape,
     Size,
     SlidingAxis,
@@ -23,7 +24,7 @@ from workbench._graph.shapes import (
     per_axis,
     spatial_axes,
     window_values,
-    window_volumes,
+    window_weights,
 )
 from workbench._graph.store import Doubles, Floats, ParamStore
 from workbench._kernels.threads import thread_count
@@ -43,7 +44,7 @@ class Pool(Channelwise):
         """On the kernels, since the reference takes many times the input's memory."""
         if np.isnan(inputs[0]).all():
             return super()._constants(node, store, inputs)
-        return np.asarray(cast(MaxPool | Averaging, self).forward(inputs[0]), np.float64)
+        return np.asarray(cast(Maximizing | Averaging, self).forward(inputs[0]), np.float64)
 
     def _output_shape(self, input_shape: Shape) -> Shape:
         return (*(axis.outputs for axis in self._windows(input_shape)), input_shape[-1])
@@ -61,8 +62,12 @@ class Pool(Channelwise):
         return grad, pool
 
 
+def windows_of(pool: Pool, input_shape: Shape) -> tuple[Axis, ...]:
+    return tuple(pool._windows(input_shape))  # noqa: SLF001
+
+
 def tables_of(pool: Pool, input_shape: Shape) -> PoolTables:
-    return pool_tables(tuple(pool._windows(input_shape)), count_padding=pool._counts_padding())  # noqa: SLF001
+    return pool_tables(windows_of(pool, input_shape), count_padding=pool._counts_padding())  # noqa: SLF001
 
 
 @lru_cache(maxsize=16)
@@ -112,33 +117,9 @@ class _SlidingPool(Pool):
 
 
 @dataclass(frozen=True, repr=False)
-class MaxPool(_SlidingPool):
-    """The largest value in each window, over 1, 2 or 3 spatial axes. `stride` defaults to `kernel_size`.
-
-    Of equal values the first wins; a NaN wins over any number.
-
-    >>> y, indices = MaxPool(2).forward([[[1], [5], [7], [7]]], with_indices=True)
-    >>> y.ravel().tolist(), indices.ravel().tolist()
-    ([5.0, 7.0], [1, 2])
-    """
-
-    _: KW_ONLY
-    dilation: Size = 1
-
-    _stem = "max_pool"
-
-    def _check(self) -> None:
-        super()._check()
-        self._set(dilation=checked_size("dilation", self.dilation))
-
-    def _axes(self, input_shape: Shape) -> Sequence[SlidingAxis]:
-        axes = super()._axes(input_shape)
-        if any(axis.dilation > axis.size and (axis.members() == OUTSIDE).all(axis=1).any() for axis in axes):
-            raise ValueError(f"dilation ({self.dilation}) must leave an input (shape {input_shape}) in every window")
-        return axes
-
+class Maximizing(Pool):
     def _reference(self, node: Node, store: ParamStore, inputs: Sequence[Doubles]) -> Doubles:
-        maxima: Doubles = window_values(inputs[0], node.axes, outside=-np.inf).max(axis=2)
+        maxima: Doubles = window_values(inputs[0], self._windows(node.input_shape), outside=-np.inf).max(axis=2)
         return maxima.reshape(len(maxima), *node.output_shape)
 
     @overload
@@ -175,11 +156,38 @@ class MaxPool(_SlidingPool):
 
 
 @dataclass(frozen=True, repr=False)
+class MaxPool(_SlidingPool, Maximizing):
+    """The largest value in each window, over 1, 2 or 3 spatial axes. `stride` defaults to `kernel_size`.
+
+    Of equal values the first wins; a NaN wins over any number.
+
+    >>> y, indices = MaxPool(2).forward([[[1], [5], [7], [7]]], with_indices=True)
+    >>> y.ravel().tolist(), indices.ravel().tolist()
+    ([5.0, 7.0], [1, 2])
+    """
+
+    _: KW_ONLY
+    dilation: Size = 1
+
+    _stem = "max_pool"
+
+    def _check(self) -> None:
+        super()._check()
+        self._set(dilation=checked_size("dilation", self.dilation))
+
+    def _axes(self, input_shape: Shape) -> Sequence[SlidingAxis]:
+        axes = super()._axes(input_shape)
+        if any(axis.dilation > axis.size and (axis.members() == OUTSIDE).all(axis=1).any() for axis in axes):
+            raise ValueError(f"dilation ({self.dilation}) must leave an input (shape {input_shape}) in every window")
+        return axes
+
+
+@dataclass(frozen=True, repr=False)
 class Averaging(Pool):
     def _reference(self, node: Node, store: ParamStore, inputs: Sequence[Doubles]) -> Doubles:
         axes = self._windows(node.input_shape)
-        sums = window_values(inputs[0], axes, outside=0).sum(axis=2)
-        means: Doubles = sums / window_volumes(axes, count_padding=self._counts_padding())[:, None]
+        weights = window_weights(axes, count_padding=self._counts_padding())[..., None]
+        means: Doubles = (window_values(inputs[0], axes, outside=0) * weights).sum(axis=2)
         return means.reshape(len(means), *node.output_shape)
 
     def forward(self, x: ArrayLike) -> Floats:
@@ -215,21 +223,52 @@ class AvgPool(_SlidingPool, Averaging):
 
 
 @dataclass(frozen=True, repr=False)
-class AdaptiveAvgPool(Averaging):
+class _AdaptivePool(Pool):
+    output_size: Size
+
+    def _check(self) -> None:
+        self._set(output_size=checked_size("output_size", self.output_size))
+
+    def _windows(self, input_shape: Shape) -> Sequence[Axis]:
+        sizes = spatial_axes(input_shape)
+        outputs = per_axis("output_size", self.output_size, len(sizes))
+        return [AdaptiveAxis(*axis) for axis in zip(sizes, outputs, strict=True)]
+
+
+@dataclass(frozen=True, repr=False)
+class AdaptiveAvgPool(_AdaptivePool, Averaging):
     """Means over windows chosen to give `output_size`, whatever the input's size. Windows may overlap.
 
     >>> AdaptiveAvgPool(3).forward([[[1], [2]]]).ravel().tolist()
     [1.0, 1.5, 2.0]
     """
 
-    output_size: Size
-
     _stem = "adaptive_avg_pool"
 
-    def _check(self) -> None:
-        self._set(output_size=checked_size("output_size", self.output_size))
 
-    def _windows(self, input_shape: Shape) -> Sequence[AdaptiveAxis]:
-        sizes = spatial_axes(input_shape)
-        outputs = per_axis("output_size", self.output_size, len(sizes))
-        return [AdaptiveAxis(*axis) for axis in zip(sizes, outputs, strict=True)]
+@dataclass(frozen=True, repr=False)
+class AdaptiveMaxPool(_AdaptivePool, Maximizing):
+    """The largest value in each of the windows that `AdaptiveAvgPool` has.
+
+    >>> AdaptiveMaxPool(2).forward([[[1], [5], [3]]]).ravel().tolist()
+    [5.0, 5.0]
+    """
+
+    _stem = "adaptive_max_pool"
+
+
+@dataclass(frozen=True, repr=False)
+class Interpolate(_AdaptivePool, Averaging):
+    """Resizes a map linearly along each axis: a mean of the neighbours, weighted by their nearness."""
+
+    _: KW_ONLY
+    align_corners: bool = False
+
+    _stem = "interpolate"
+
+    def _check(self) -> None:
+        super()._check()
+        self._set(align_corners=flag("align_corners", self.align_corners))
+
+    def _windows(self, input_shape: Shape) -> Sequence[Axis]:
+        return [InterpolatedAxis(it.size, it.outputs, self.align_corners) for it in super()._windows(input_shape)]

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from workbench._forking import cached_property
-from workbench._graph.shapes import OUTSIDE, Axis, table_size, window_members, window_volumes
+from workbench._graph.shapes import OUTSIDE, Axis, table_size, window_members, window_weights
 from workbench._kernels.buffers import Scratch
 from workbench._kernels.pool import ROUTES, SUMS, WIDEST, Form, Pooling, pooling_kernel
 from workbench._kernels.program import Call
@@ -63,9 +63,8 @@ class PoolTables:
         check_fits(_BYTES_PER_MEMBER * table_size(axes), "the table of pooling windows")
         table = window_members(axes)
         inside = table != OUTSIDE
-        counts, volumes = inside.sum(axis=1), window_volumes(axes, count_padding=count_padding)
-        weights = np.repeat((1 / volumes).astype(np.float32), counts)
-        self.windows = Links(_starts(counts), table[inside].astype(np.int32), weights)
+        weights = np.broadcast_to(window_weights(axes, count_padding=count_padding).astype(np.float32), table.shape)
+        self.windows = Links(_starts(inside.sum(axis=1)), table[inside].astype(np.int32), weights[inside])
 
     @cached_property
     def readers(self) -> Links:

@@ -80,7 +80,8 @@ def bottlenecks(
     for node in hidden:
         units = channels.outputs[node.name]
         if removed[units].any() and np.count_nonzero(living[units]) * node.positions < needed:
-            maker = next(maker for maker in graph.weighted if units[0] in channels.outputs[maker.name])
+            lost = units[removed[units]][0]
+            maker = next(maker for maker in graph.weighted if lost in channels.outputs[maker.name])
             made = channels.outputs[maker.name]
             found[maker.name] = Bottleneck(maker.name, int(np.count_nonzero(living[made])), len(made), limit)
     return tuple(found.values())

@@ -2,13 +2,16 @@
 
 import dataclasses
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from workbench._forking import cached_property
 from workbench._graph.graph import Graph
 from workbench._graph.store import Buffer, Doubles, Ints, Marks
+from workbench._ops.feature_order import FeatureOrders, is_loaded_by_name
 from workbench._pruning.allocation import Allocation
 from workbench._pruning.criteria import ScoredLayer, live_scores, needs_probe
 from workbench._pruning.policy import Decisions, Edit, MagnitudeCuts, Observable
@@ -19,6 +22,9 @@ from workbench._pruning.select_blocks import BlockSelector
 from workbench._pruning.select_channels import ChannelSelector
 from workbench._pruning.select_weights import NMSelector, WeightSelector
 from workbench._pruning.selection import Forecast, Live, Selector
+
+PATTERN_RULE = 2
+"""By the first, blocks and N:M groups always lay on the weights in their order here."""
 
 _NOTABLE_SHORTFALL = 0.005  # whole groups rarely meet a target exactly; a smaller miss is left to the preview
 _NOTABLE_CHANNEL_SHORTFALL = 0.05  # one neuron of a small layer is several percent
@@ -33,11 +39,25 @@ def _check_names(argument: str, names: Iterable[str], valid: list[str]) -> None:
             )
 
 
+def _reordered_layers(pruning: Pruning, graph: Graph, layers: Iterable[str]) -> dict[str, FeatureOrders]:
+    if not isinstance(pruning.pattern, Block | NM) or not is_loaded_by_name(graph):
+        return {}
+    orders = FeatureOrders(graph)
+    return {name: orders for name in layers if orders.affects(graph[name])}
+
+
 class Pruner:
     """`masks` are those at step 0. A cut depends only on its arguments, the seed and the step."""
 
     def __init__(
-        self, pruning: Pruning, graph: Graph, masks: Mapping[str, Marks], *, total_steps: int, seed: int
+        self,
+        pruning: Pruning,
+        graph: Graph,
+        masks: Mapping[str, Marks],
+        *,
+        total_steps: int,
+        seed: int,
+        frozen: Collection[str] = (),
     ) -> None:
         self.pruning, self.total_steps, self.seed = pruning, total_steps, seed
         self._weighted = [node.name for node in graph.weighted]
@@ -46,11 +66,15 @@ class Pruner:
         _check_names("exclude", pruning.exclude, self._weighted)
         if isinstance(pruning.allocation, Mapping):
             _check_names("allocation", pruning.allocation, self._weighted)
-        self.layers = tuple(name for name in self._weighted if name not in pruning.exclude)
+            if named := [name for name in pruning.allocation if name in frozen]:
+                raise ValueError(f"allocation gives a density to layer {named[0]!r}, which is frozen")
+        self.layers = tuple(name for name in self._weighted if name not in pruning.exclude and name not in frozen)
         if not self.layers:
-            raise ValueError(
-                f"exclude ({pruning.exclude}) must leave a layer to prune; for a dense run use pruning=None"
-            )
+            culprits = f"exclude ({pruning.exclude})" + (f" and frozen ({frozen})" if frozen else "")
+            raise ValueError(f"{culprits} must leave a layer to prune; for a dense run use pruning=None")
+        self._graph, self._frozen = graph, frozen
+        self.reordered = _reordered_layers(pruning, graph, self.layers)
+        """The layers whose pattern lies on their weights as exported, in an order that is not theirs here."""
 
         start = np.array([np.count_nonzero(masks[name]) for name in self.layers], np.int64)
         shapes = {name: graph[name].parameter_shapes[Buffer.WEIGHTS] for name in self.layers}
@@ -60,8 +84,19 @@ class Pruner:
         # Rounded first, because 0.1 * 30 is a little over 3.
         floors = [max(1, math.ceil(round(pruning.min_density * size, 6))) for size in self._allocation.sizes.tolist()]
         self._floors: Ints = np.minimum(floors, start)
-        self._selector = self._make_selector(graph, [masks[name] for name in self.layers])
+        self._selector = self._make_selector(graph, [self._exported(name, masks[name]) for name in self.layers])
         self._held_at = {name: int(floor) for name, floor in zip(self.layers, self._floors, strict=True)}
+
+    def _exported(self, name: str, array: NDArray[Any]) -> NDArray[Any]:
+        return self.reordered[name].theirs(self._graph[name], array) if name in self.reordered else array
+
+    def _as_exported(self, name: str, live: Live) -> Live:
+        if name not in self.reordered:
+            return live
+        scores = np.zeros(live.mask.shape, live.scores.dtype)
+        scores.put(live.positions, live.scores)
+        mask = self._exported(name, live.mask)
+        return Live(mask, np.flatnonzero(mask), self._exported(name, scores)[mask])
 
     def _make_selector(self, graph: Graph, masks: list[Marks]) -> Selector:
         pattern, allocation = self.pruning.pattern, self.pruning.allocation
@@ -71,9 +106,12 @@ class Pruner:
             return BlockSelector(self._allocation, self._floors, pattern, masks)
         if pattern == "unstructured":
             return WeightSelector(self._allocation, self._floors)
-        selector = ChannelSelector(self._allocation, self._floors, graph, [graph[name] for name in self.layers], masks)
+        nodes, multiple = [graph[name] for name in self.layers], self.pruning.multiple_of
+        selector = ChannelSelector(
+            self._allocation, self._floors, graph, nodes, masks, multiple_of=multiple, frozen=self._frozen
+        )
         makers = {self.layers[layer] for family in selector.families for layer in family.makers}
-        why = "the model's inputs and outputs always stay, as does all that an excluded layer reads or makes"
+        why = "the model's inputs and outputs always stay, as does all that a frozen or excluded layer reads or makes"
         if not makers:
             raise ValueError(f"pattern ('channel') finds no neuron or filter to remove in this model: {why}")
         for name in allocation if isinstance(allocation, Mapping) else ():
@@ -135,12 +173,16 @@ class Pruner:
             values, mask = weights[name]
             positions = np.flatnonzero(mask)
             layer = ScoredLayer(name, int(step), values, mask, probe, (self._weighted.index(name), self.seed))
-            layers.append(Live(mask, positions, live_scores(self.pruning.criterion, layer, positions)))
+            live = Live(mask, positions, live_scores(self.pruning.criterion, layer, positions))
+            layers.append(self._as_exported(name, live))
         selection = self._selector.select(layers, self._sparsities[index], final=wanted == self._finally_wanted)
         for held in selection.held:  # only for `floor_warnings`: a count alone does not show a floor of whole groups
             count = int(np.count_nonzero(selection.masks.get(held, layers[held].mask)))
             self._held_at[self.layers[held]] = max(count, self._held_at[self.layers[held]])
-        return Edit({self.layers[layer]: mask for layer, mask in selection.masks.items()}, selection.cleared)
+        masks = {self.layers[layer]: mask for layer, mask in selection.masks.items()}
+        for name in masks.keys() & self.reordered.keys():
+            masks[name] = self.reordered[name].ours(self._graph[name], masks[name])
+        return Edit(masks, selection.cleared)
 
     def floor_warnings(self, alive: Mapping[str, int]) -> list[str]:
         """A message for each layer that pruning has taken down to its floor; the same one however often asked."""
@@ -188,7 +230,8 @@ class Pruner:
         if self._finally_wanted < self._floors.sum() and (forecast.held or self.pruning.pattern == "unstructured"):
             cause = f"the layers' floors (min_density={self.pruning.min_density:g}, and at least one weight)"
         else:
-            cause = f"pattern {self.pruning.pattern!r}{' and the floors' if forecast.held else ''}"
+            multiple = f" at multiple_of={self.pruning.multiple_of}" if self.pruning.multiple_of > 1 else ""
+            cause = f"pattern {self.pruning.pattern!r}{multiple}{' and the floors' if forecast.held else ''}"
         return [
             f"The target of {schedule.final_sparsity:.2%} is unreachable with {cause}: "
             f"sparsity will reach {reached}, with {missed:,} more weight{'' if missed == 1 else 's'} alive."

@@ -1,14 +1,14 @@
 """`Pruning`, the four decisions in one value; and the patterns, which lie on a layer's (out, all the rest) matrix."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, dataclass, field
 
 from numpy.typing import ArrayLike
 
-from workbench._checks import fraction, real_number, whole_number
+from workbench._checks import checked_layer_names, fraction, real_number, whole_number
 from workbench._pruning.criteria import CRITERIA, ScoredLayer
 from workbench._pruning.schedules import SCHEDULES, Schedule, spelt_out
-from workbench._values import FrozenMapping, Replaceable, Value
+from workbench._values import ADDED_LATER, FrozenMapping, Replaceable, Value
 
 ALLOCATIONS = ("global", "uniform", "erk")
 PATTERNS = ("unstructured", "channel")
@@ -57,18 +57,6 @@ def _check_option(name: str, value: object, options: Iterable[str], otherwise: s
         raise error(f"{name} ({value!r}) must be one of {', '.join(map(repr, options))}, or {otherwise}")
 
 
-def _checked_names(argument: str, names: object) -> tuple[str, ...]:
-    if isinstance(names, str):
-        return (names,)
-    if not isinstance(names, Iterable):
-        raise TypeError(f"{argument} ({names!r}) must be a list of layer names")
-    listed = list(names)
-    for name in listed:
-        if not isinstance(name, str):
-            raise TypeError(f"{argument} must hold layer names, which are strings, not {name!r}")
-    return tuple(sorted(set(map(str, listed))))
-
-
 @dataclass(frozen=True, repr=False)
 class Pruning(Replaceable):
     """When to prune, by which score, how much from each layer, and in which groups.
@@ -81,6 +69,7 @@ class Pruning(Replaceable):
         pattern: "unstructured", "channel", a `Block` or an `NM`.
         exclude: names of layers to leave as they are.
         min_density: the share of each layer that survives. At least one weight, block or channel always does.
+        multiple_of: with pattern "channel", a layer that loses channels is left with a multiple of this many.
 
     >>> from workbench import Cubic
     >>> Pruning(Cubic(0, 100, 0.9), exclude=["dense_3"]).replace(allocation="erk")
@@ -94,6 +83,7 @@ class Pruning(Replaceable):
     pattern: str | Block | NM = "unstructured"
     exclude: Sequence[str] = ()
     min_density: float = 0.0
+    multiple_of: int = field(default=1, metadata=ADDED_LATER)
 
     def __post_init__(self) -> None:
         if not isinstance(self.schedule, Schedule):
@@ -104,8 +94,14 @@ class Pruning(Replaceable):
             _check_option("pattern", self.pattern, PATTERNS, "a Block(rows, cols) or NM(keep, of)")
         self._set(schedule=spelt_out(self.schedule))
         self._set(
-            exclude=_checked_names("exclude", self.exclude), min_density=fraction("min_density", self.min_density)
+            exclude=checked_layer_names("exclude", self.exclude), min_density=fraction("min_density", self.min_density)
         )
+        self._set(multiple_of=whole_number("multiple_of", self.multiple_of, minimum=1))
+        if self.multiple_of > 1 and self.pattern != "channel":
+            raise ValueError(
+                f"multiple_of ({self.multiple_of}) has no meaning with pattern {self.pattern!r}, which leaves every "
+                "layer as wide as it was; use pattern='channel'"
+            )
         if isinstance(self.allocation, Mapping):
             self._set(allocation=self._checked_densities(self.allocation))
         else:
@@ -118,7 +114,7 @@ class Pruning(Replaceable):
 
     def _checked_densities(self, densities: Mapping[str, float]) -> FrozenMapping[str]:
         checked = {}
-        for name in _checked_names("allocation", densities):
+        for name in checked_layer_names("allocation", densities):
             checked[name] = real_number(f"allocation[{name!r}]", densities[name], above=0)
             if name in self.exclude:
                 raise ValueError(f"allocation gives a density to layer {name!r}, which exclude leaves unpruned")

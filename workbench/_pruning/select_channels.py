@@ -1,6 +1,7 @@
 """Whole neurons and filters, with the weights that read them."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -27,11 +28,11 @@ class _Tally:
         merged, self.columns = _merged(counts.T, np.array([-1]) if columns is None else columns)
         self.counts = np.ascontiguousarray(merged.T)
 
-    def cost(self, unit: int) -> int:
-        row, column = self.rows.get(unit), self.columns.get(unit)
-        made = 0 if row is None else self.counts[row].sum()
-        read = 0 if column is None else self.counts[:, column].sum()
-        return int(made + read - (0 if row is None or column is None else self.counts[row, column]))
+    def cost(self, units: Sequence[int]) -> int:
+        rows = [self.rows[unit] for unit in units if unit in self.rows]
+        columns = [self.columns[unit] for unit in units if unit in self.columns]
+        made, read = sum(self.counts[row].sum() for row in rows), sum(self.counts[:, it].sum() for it in columns)
+        return int(made + read - sum(self.counts[row, column] for row in rows for column in columns))
 
     def remove(self, unit: int) -> None:
         if unit in self.rows:
@@ -55,7 +56,7 @@ def _merged(counts: Ints, units: Units) -> tuple[Ints, dict[int, int]]:
 
 @dataclass(frozen=True)
 class _Family:
-    """Removable units that are channels of the same arrays, with the layers that make them and that they touch."""
+    """Removable units that the same layers make, with those layers and all that the units touch."""
 
     units: Units
     channels_a_unit: int
@@ -64,7 +65,7 @@ class _Family:
 
 
 class _Removal:
-    """Takes units one at a time: the weakest of the family whose turn it is. The scores have no say in the turns."""
+    """Takes a bundle at a time: the weakest units of the family whose turn it is. Scores have no say in the turns."""
 
     def __init__(self, selector: "ChannelSelector", masks: Sequence[Marks], scores: Doubles | None) -> None:
         self._selector = selector
@@ -91,58 +92,86 @@ class _Removal:
             (costs == costs[:1]).all() for costs in self._costs_at_start
         )
 
-    def _urgency(self, index: int) -> tuple[float, int]:
+    def _urgency(self, index: int) -> tuple[bool, float, int]:
         allocation, family = self._selector.allocation, self._selector.families[index]
+        width = self._survivors[index] * family.channels_a_unit
+        is_ragged = width % self._selector.multiple_of > 0
         # Of families that are level the earlier gives first, since that thins the later one as well.
         if allocation.is_global:
             # A channel is worth 1 / width**3 and saves weights / width, so a narrow or a cheap layer is left alone.
-            width = self._survivors[index] * family.channels_a_unit
-            return sum(self.alive[layer] for layer in family.layers) * width**2, -index
+            return is_ragged, sum(self.alive[layer] for layer in family.layers) * width**2, -index
         alive = sum(self.alive[layer] for layer in family.makers)
-        return alive / sum(allocation.shares[layer] for layer in family.makers), -index
+        return is_ragged, alive / sum(allocation.shares[layer] for layer in family.makers), -index
+
+    def _bundle_size(self, index: int) -> int:
+        """The fewest units that leave the family's width a multiple."""
+        multiple = self._selector.multiple_of
+        grain = multiple // math.gcd(multiple, self._selector.families[index].channels_a_unit)
+        return self._survivors[index] % grain or grain
+
+    def _can_give(self, index: int) -> bool:
+        size = self._bundle_size(index)
+        return size <= len(self._queues[index]) and (size < self._survivors[index] or self._selector.multiple_of == 1)
 
     def take(self, budget: int) -> list[int]:
-        """Remove units until the next would pass `budget` weights, and return what each cost."""
+        """Remove bundles until the next would pass `budget` weights, and return what each cost."""
         floors, spent = self._selector.floors, []
-        while budget > 0 and (waiting := [index for index, queue in enumerate(self._queues) if queue]):
+        waiting = set(filter(self._can_give, range(len(self._queues))))
+        while budget > 0 and waiting:
             index = max(waiting, key=self._urgency)
-            unit = self._queues[index][-1]
-            costs = {layer: self.tallies[layer].cost(unit) for layer in self._selector.families[index].layers}
+            family, queue = self._selector.families[index], self._queues[index]
+            units = queue[-self._bundle_size(index) :]
+            costs = {layer: self.tallies[layer].cost(units) for layer in family.layers}
             total = sum(costs.values())
             at_floor = [layer for layer, cost in costs.items() if cost and self.alive[layer] - cost < floors[layer]]
             if total > budget and not at_floor:
                 break
-            self._queues[index].pop()
+            del queue[-len(units) :]
             self.held.update(at_floor)
-            if at_floor:
-                continue
-            for layer, cost in costs.items():
-                self.tallies[layer].remove(unit)
-                self.alive[layer] -= cost
-            self.gone[unit] = True
-            self._survivors[index] -= 1
-            if self._survivors[index] == 1:
-                self.held.update(self._selector.families[index].makers)
-            budget -= total
-            spent.append(total)
+            if not at_floor:
+                self._remove(index, units, costs)
+                budget -= total
+                spent.append(total)
+            if not self._can_give(index):
+                waiting.remove(index)
         return spent
+
+    def _remove(self, index: int, units: list[int], costs: dict[int, int]) -> None:
+        for layer, cost in costs.items():
+            for unit in units:
+                self.tallies[layer].remove(unit)
+            self.alive[layer] -= cost
+        self.gone[units] = True
+        self._survivors[index] -= len(units)
+        if self._survivors[index] == 1:
+            makers = self._selector.families[index].makers
+            self.held.update(layer for layer in makers if self.tallies[layer].counts.any(axis=1).sum() <= 1)
 
 
 class ChannelSelector(Selector):
     """Even a final cut stops at the first unit that does not fit: cheaper ones would empty a small layer for little."""
 
     def __init__(
-        self, allocation: Allocation, floors: Ints, graph: Graph, nodes: Sequence[Node], masks: Sequence[Marks]
+        self,
+        allocation: Allocation,
+        floors: Ints,
+        graph: Graph,
+        nodes: Sequence[Node],
+        masks: Sequence[Marks],
+        *,
+        multiple_of: int,
+        frozen: Collection[str],
     ) -> None:
         super().__init__(allocation, floors)
-        self._graph, self._start_masks = graph, masks
+        self._graph, self._nodes, self._start_masks, self.multiple_of = graph, nodes, masks, multiple_of
         self.channels: Channels = trace_channels(graph)
         self.layer_units = [(self.channels.outputs[node.name], self.channels.columns(node)) for node in nodes]
         self._cleared_with_unit = [
             (node.name, key)
             for node in graph.nodes
+            if node.learns and node.name not in frozen and Buffer.BIAS in node.parameter_shapes
             for key in (Buffer.WEIGHTS, Buffer.BIAS)
-            if node.parameter_shapes.get(key) == node.output_shape[-1:]
+            if node.parameter_shapes[key] == node.output_shape[-1:]
         ]
         # An excluded layer keeps what it reads too: a channel that is still read would train its bias back to life.
         self._removable = ~self.channels.fixed
@@ -153,18 +182,18 @@ class ChannelSelector(Selector):
 
     @cached_property
     def families(self) -> list[_Family]:
-        family_of = self.channels.family
+        """In the order in which the network makes them."""
+        count = len(self._removable)
+        made = np.array([np.bincount(rows, minlength=count) for rows, _ in self.layer_units])
+        read = np.array([np.bincount(self.channels.inputs(node), minlength=count) for node in self._nodes])
+        by_makers: dict[bytes, list[int]] = {}
+        for unit in np.flatnonzero(self._removable & made.any(axis=0)).tolist():
+            by_makers.setdefault((made[:, unit] > 0).tobytes(), []).append(unit)
         families = []
-        for family in np.unique(family_of[self._removable]):
-            makers = [layer for layer, (rows, _) in enumerate(self.layer_units) if family_of[rows[0]] == family]
-            readers = [
-                layer
-                for layer, (_, columns) in enumerate(self.layer_units)
-                if columns is not None and family_of[columns[0]] == family
-            ]
-            units = np.flatnonzero(self._removable & (family_of == family))
-            channels_a_unit = min(np.count_nonzero(self.layer_units[layer][0] == units[0]) for layer in makers)
-            families.append(_Family(units, int(channels_a_unit), makers, sorted({*makers, *readers})))
+        for units in by_makers.values():
+            makers, layers = (np.flatnonzero(it[:, units].any(axis=1)).tolist() for it in (made, made + read))
+            channels = np.concatenate([made[:, units[0]], read[:, units[0]]])
+            families.append(_Family(np.array(units), int(channels[channels > 0].min()), makers, layers))
         return families
 
     def _unit_scores(self, layers: list[Live]) -> Doubles:

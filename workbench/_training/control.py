@@ -15,7 +15,7 @@ from workbench._training.reports import Report
 from workbench._training.task import Task, refuse_after_interrupt
 
 _MIXED_RULES = (
-    "This run began in a release that chose channels by another rule, and goes on by this one's, "
+    "This run began in a release that chose {} by another rule, and goes on by this one's, "
     "so it will not equal a new run of its experiment."
 )
 
@@ -39,8 +39,8 @@ def start(
         options = _checked_options(record, progress, until_step, checkpoint, background)
         if is_new:
             _note(record, options, record.setup.start_warnings())
-        elif record.other_channel_rule is not None and not record.complete:
-            _note(record, options, [_MIXED_RULES])
+        elif record.other_rule is not None and not record.complete:
+            _note(record, options, [_MIXED_RULES.format(f"{record.chosen_by_rule}s")])
         _say(record)
         if progress is True and (is_new or not record.complete):
             from workbench._views.progress import default_view

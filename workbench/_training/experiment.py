@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import TYPE_CHECKING, Any, cast
 
@@ -33,7 +33,8 @@ class Experiment:
     """A model, its data, and how to train and prune it. On one machine, the same experiment gives the same bits.
 
     `model` is a `Sequential`, whose weights are drawn from `seed`, or a `Network` to start from, which is copied and
-    keeps its masks. `seed` also decides the order of batches, dropout and random scores.
+    keeps its masks. `seed` also decides the order of batches, dropout and random scores. `frozen` names layers that
+    neither train nor get pruned.
     """
 
     model: Sequential | Network
@@ -43,14 +44,15 @@ class Experiment:
     optimizer: Optimizer = AdamW()  # noqa: RUF009 (frozen)
     pruning: Pruning | None = None
     seed: int = 0
+    frozen: Sequence[str] = ()
 
     def __post_init__(self) -> None:
         setup = Setup(**_arguments(self)).checked()
         vars(self).update(_arguments(setup), _setup=setup)
 
     def __repr__(self) -> str:
-        fields = ", ".join(f"{field.name}={getattr(self, field.name)!r}" for field in dataclasses.fields(self))
-        return f"Experiment({fields})"
+        shown = {name: value for name, value in _arguments(self).items() if name != "frozen" or value}
+        return f"Experiment({', '.join(f'{name}={value!r}' for name, value in shown.items())})"
 
     def __getstate__(self) -> dict[str, Any]:
         return {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
@@ -133,7 +135,7 @@ class Run:
     @property
     def network(self) -> Network:
         """A new copy of the network as of the last pause or superbatch end. Nothing that follows changes it."""
-        graph, data = self._record.setup.graph, self.experiment.data
+        graph, data = self._record.setup.trained_graph, self.experiment.data
         params = checked_parameters(graph, self._record.latest.state.params)
         return Network(graph, params, classes=data.classes, encoder=data.encoder)
 

@@ -2,12 +2,14 @@
 
 import itertools
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
-from workbench._checks import whole_number
+from workbench._checks import checked_layer_names, whole_number
 from workbench._data.dataset import Dataset, UnloadedData, samples_of
 from workbench._engines.native.session import NativeEngine
 from workbench._engines.protocol import Engine, State
@@ -15,10 +17,13 @@ from workbench._forking import cached_property
 from workbench._graph.graph import Graph
 from workbench._graph.parameters import checked_parameters, initial_params
 from workbench._graph.store import Buffer, Doubles, Ints, Marks
+from workbench._notices import quoted
+from workbench._ops.activations import most_classes
 from workbench._ops.containers import Sequential, lay_out
+from workbench._ops.feature_order import is_loaded_by_name, with_own_order
 from workbench._pruning.preview import Preview, make_preview
 from workbench._pruning.pruner import Pruner
-from workbench._pruning.pruning import Pruning
+from workbench._pruning.pruning import NM, Block, Pruning
 from workbench._pruning.schedules import Schedule
 from workbench._training.network import Network, graph_of
 from workbench._training.optimizers import Optimizer
@@ -35,6 +40,7 @@ class Setup:
     optimizer: Optimizer
     pruning: Pruning | None
     seed: int
+    frozen: Sequence[str] = ()
 
     def checked(self) -> "Setup":
         """With a copy of a starting network, which the user may go on to edit."""
@@ -43,9 +49,11 @@ class Setup:
         if isinstance(model, Network):
             params = checked_parameters(self.graph, model.params)
             _check_finite(model := Network(self.graph, params, classes=model.classes, encoder=model.encoder))
-        setup = replace(self, model=model, seed=seed)
+        setup = replace(self, model=model, seed=seed, frozen=checked_layer_names("frozen", self.frozen))
+        if setup.frozen:
+            _check_frozen(setup.graph, setup.frozen)
         if setup.has_data:
-            _check_fit(setup.graph, setup.data, setup.steps.batch_size)
+            _check_fit(setup.graph, setup.data, setup.steps.batch_size, setup.frozen)
             setup.engine.check(setup.graph, setup.steps.batch_size)
         if setup.total_steps > _MAX_STEPS:
             raise ValueError(f"steps ({self.steps!r}) must come to at most 2**53 batches")
@@ -80,6 +88,12 @@ class Setup:
         return graph_of(self.model) if isinstance(self.model, Network) else lay_out(self.model, self.data.input_shape)
 
     @cached_property
+    def trained_graph(self) -> Graph:
+        """That of a run's network. A pattern that lies on the features' order here holds exports to that order."""
+        has_pattern = self.pruning is not None and isinstance(self.pruning.pattern, Block | NM)
+        return with_own_order(self.graph) if has_pattern and not is_loaded_by_name(self.graph) else self.graph
+
+    @cached_property
     def train_size(self) -> int:
         return self.data.train_size if isinstance(self.data, UnloadedData) else len(samples_of(self.data)[0])
 
@@ -96,7 +110,14 @@ class Setup:
     def pruner(self) -> Pruner | None:
         if self.pruning is None:
             return None
-        return Pruner(self.pruning, self.graph, self.start_masks(), total_steps=self.total_steps, seed=self.seed)
+        return Pruner(
+            self.pruning,
+            self.graph,
+            self.start_masks(),
+            total_steps=self.total_steps,
+            seed=self.seed,
+            frozen=self.frozen,
+        )
 
     @property
     def first_cut(self) -> int | None:
@@ -134,7 +155,7 @@ class Setup:
         return make_preview([], [], sum(self.layer_sizes.values()), alive, [])
 
 
-def _check_fit(graph: Graph, data: Dataset, batch_size: int) -> None:
+def _check_fit(graph: Graph, data: Dataset, batch_size: int, frozen: Sequence[str]) -> None:
     samples, _ = samples_of(data)
     if graph.input_shape != tuple(data.input_shape):
         raise ValueError(f"model takes samples of shape {graph.input_shape}, but data has shape {data.input_shape}")
@@ -142,25 +163,47 @@ def _check_fit(graph: Graph, data: Dataset, batch_size: int) -> None:
         raise ValueError("model must have at least one Dense or Conv layer to train")
     if batch_size > len(samples):
         raise ValueError(f"batch_size ({batch_size}) must be at most the number of training samples ({len(samples)})")
+    if data.classes is None and samples.targets.ndim > 2:
+        if graph.output_shape != samples.targets.shape[1:]:
+            raise ValueError(
+                f"model must give maps of the targets' shape, {samples.targets.shape[1:]}, "
+                f"but its output has shape {graph.output_shape}"
+            )
+    else:
+        _check_width(graph, data, samples.targets)
+    for node in graph.nodes:
+        is_normed = Buffer.RUNNING_VAR in node.parameter_shapes and node.name not in frozen
+        if is_normed and batch_size * math.prod(node.input_shape[:-1]) < 2:
+            raise ValueError(f"batch_size ({batch_size}) must be at least 2 for the statistics of layer {node.name!r}")
+
+
+def _check_width(graph: Graph, data: Dataset, targets: NDArray[Any]) -> None:
     if len(graph.output_shape) != 1:
         raise ValueError(
             f"model must end in a flat vector, but its output has shape {graph.output_shape}; end it with Flatten "
             "and Dense"
         )
     (width,) = graph.output_shape
-    if data.classes is not None and width < len(data.classes):
+    if data.classes is not None and most_classes(graph) < len(data.classes):
         raise ValueError(
             f"model must have an output for each of the data's {len(data.classes)} classes, "
             f"but its last layer's width is {width}"
         )
-    if data.classes is None and width != samples.targets.shape[1]:
+    if data.classes is None and width != targets.shape[1]:
         raise ValueError(
-            f"model must have as many outputs as the regression has targets ({samples.targets.shape[1]}), "
+            f"model must have as many outputs as the regression has targets ({targets.shape[1]}), "
             f"but its last layer's width is {width}"
         )
-    for node in graph.nodes:
-        if Buffer.RUNNING_VAR in node.parameter_shapes and batch_size * math.prod(node.input_shape[:-1]) < 2:
-            raise ValueError(f"batch_size ({batch_size}) must be at least 2 for the statistics of layer {node.name!r}")
+
+
+def _check_frozen(graph: Graph, frozen: Sequence[str]) -> None:
+    learning = [node.name for node in graph.nodes if node.learns]
+    if unknown := [name for name in frozen if name not in learning]:
+        raise ValueError(
+            f"frozen names {unknown[0]!r}, which is no layer of the model that learns; those are {quoted(learning, 50)}"
+        )
+    if len(frozen) == len(learning):
+        raise ValueError(f"frozen ({quoted(frozen)}) must leave a layer to train")
 
 
 def _check_finite(network: Network) -> None:

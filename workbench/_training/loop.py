@@ -56,7 +56,7 @@ class Loop:
     def _session(self) -> Session:
         setup, cuts = self._setup, self._policy.magnitude_cuts if self._policy else None
         samples, rule = samples_of(setup.data)[0], update_rule(setup.optimizer)
-        assignment = Assignment(setup.graph, samples, setup.steps.batch_size, rule, setup.seed, cuts)
+        assignment = Assignment(setup.graph, samples, setup.steps.batch_size, rule, setup.seed, cuts, setup.frozen)
         return setup.engine.open(assignment, self._record.latest.state)
 
     def train(self) -> None:

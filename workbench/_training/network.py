@@ -136,7 +136,7 @@ class Network:
             "alive": sum(cost.alive_count(node, self.params) for node in self._graph.weighted),
             "multiplies": cost.live_multiplies(self._graph, self.params),
             "dense_weights": sum(node.weight_count for node in compacted),
-            "dense_multiplies": sum(node.weight_count * node.positions for node in compacted),
+            "dense_multiplies": sum(node.weight_count * node.weight_uses for node in compacted),
             "file_bytes": network_bytes(self),
             "predict_seconds": cost.median_seconds(lambda: self.predict(batch)),
         }

@@ -63,7 +63,7 @@ class RunRecord:
     warnings: list[str] = field(default_factory=list)
     notes: dict[str, Any] = field(default_factory=dict)
     """What a folder of runs keeps with it."""
-    other_channel_rule: int | None = None
+    other_rule: int | None = None
     """Set if another release made some of its cuts, by a rule that is not this one's."""
     task: Task = field(default_factory=Task)
     """The last call to train."""
@@ -83,6 +83,11 @@ class RunRecord:
         """The arguments, after `setup`, for a copy that stands at the latest snapshot and has no earlier ones."""
         arguments = {it.name: getattr(self, it.name) for it in dataclasses.fields(self)[1:]}
         return arguments | {"warnings": list(self.warnings), "task": copy.copy(self.task)}
+
+    @property
+    def chosen_by_rule(self) -> str:
+        """What `other_rule` is about."""
+        return "channel" if self.setup.pruning and self.setup.pruning.pattern == "channel" else "group"
 
     @property
     def log(self) -> Log:
@@ -112,7 +117,7 @@ class RunRecord:
 
     def _shared_snapshots(self, other: Setup, until_step: int | None = None) -> list[Snapshot]:
         """Those that a run of `other`, which differs only in its pruning, would pass through too; oldest first."""
-        if self.other_channel_rule is not None:
+        if self.other_rule is not None:
             return []
         snapshots, latest = self.snapshots, self.latest
         differ = first_difference(self.setup.pruner, other.pruner)

@@ -20,6 +20,7 @@ from workbench._graph.graph import Graph
 from workbench._graph.parameters import checked_parameters
 from workbench._graph.store import GRADIENT_OF, Buffer, Marks, Params
 from workbench._pruning.criteria import MissingCriterion
+from workbench._pruning.pruner import PATTERN_RULE
 from workbench._pruning.select_channels import CHANNEL_RULE
 from workbench._training.experiment_setup import Setup
 from workbench._training.log import Log
@@ -27,6 +28,7 @@ from workbench._training.network import Network
 from workbench._training.optimizers import Optimizer, update_rule
 from workbench._training.record import DivergedError, RunRecord, Snapshot
 from workbench._training.steps import Steps
+from workbench._values import uses_later_fields
 
 _LOG_ARRAYS = ("trace_sums", "trace_alive", "scores", "alive")
 
@@ -44,8 +46,8 @@ def write_run(record: RunRecord, path: PathLike) -> None:
     graph, snapshot, error = record.setup.graph, record.latest, record.task.error
     state, log = snapshot.state, snapshot.log
     experiment, arrays = _setup_to_json(record.setup)
-    if record.other_channel_rule is not None:
-        experiment["pruning"]["channel_rule"] = record.other_channel_rule
+    if record.other_rule is not None:
+        experiment["pruning"] |= dict.fromkeys(_rules(record.setup), record.other_rule)
     arrays |= params_to_arrays(graph, state.params, "params")
     for name, layer, key, mask in _trained(graph, state.params):
         if (layer, key) in state.moments:
@@ -63,7 +65,19 @@ def write_run(record: RunRecord, path: PathLike) -> None:
         "warnings": list(record.warnings),
         "notes": record.notes,
     }
-    write_atomically(path, container.serialized("run", contents, arrays, version=_description_of(record.setup).version))
+    write_atomically(path, container.serialized("run", contents, arrays, version=_version(record.setup)))
+
+
+def _version(setup: Setup) -> int:
+    is_later = setup.frozen or (setup.pruning is not None and uses_later_fields(setup.pruning))
+    return 2 if is_later else _description_of(setup).version
+
+
+def _rules(setup: Setup) -> dict[str, int]:
+    """Where releases have cut such a run in different ways: the number of today's, under its key in a file."""
+    if setup.pruner is not None and setup.pruner.reordered:
+        return {"pattern_rule": PATTERN_RULE}
+    return {"channel_rule": CHANNEL_RULE} if setup.pruning is not None and setup.pruning.pattern == "channel" else {}
 
 
 def read_run(path: PathLike) -> RunRecord:
@@ -80,10 +94,11 @@ def read_run(path: PathLike) -> RunRecord:
             [str(message) for message in contents["warnings"]],
             dict(contents["notes"]),
         )
-        if setup.pruning is not None and setup.pruning.pattern == "channel":
-            rule = whole_number("channel_rule", contents["experiment"]["pruning"].get("channel_rule", 1))
+        for key, todays in _rules(setup).items():
+            assert setup.pruning is not None
+            rule = whole_number(key, contents["experiment"]["pruning"].get(key, 1))
             has_cut = record.complete or record.log.step > setup.pruning.schedule.start_step
-            record.other_channel_rule = rule if has_cut and rule != CHANNEL_RULE else None
+            record.other_rule = rule if has_cut and rule != todays else None
         if (error := contents["error"]) is not None:
             record.task.error = _restored_error(str(error["type"]), str(error["message"]))
     return record
@@ -138,9 +153,11 @@ def _setup_to_json(setup: Setup) -> tuple[dict[str, Any], Arrays]:
         "data": {"train_size": setup.train_size, "fingerprint": fingerprint_of(setup.data)},
         "steps": to_json(setup.steps),
         "optimizer": to_json(setup.optimizer),
-        "pruning": pruning_to_json(setup.pruning),
+        "pruning": (pruning := pruning_to_json(setup.pruning)) and pruning | _rules(setup),
         "seed": setup.seed,
     }
+    if setup.frozen:
+        saved["frozen"] = list(setup.frozen)
     if not isinstance(setup.model, Network):
         return saved, {}
     return saved, params_to_arrays(setup.graph, checked_parameters(setup.graph, setup.model.params), "start")
@@ -153,7 +170,7 @@ def _setup_from_json(saved: Any, arrays: Arrays, description: Description) -> Se
     data: Any = UnloadedData(graph.input_shape, classes, encoder, train_size, str(saved["data"]["fingerprint"]))
     model: Any = Network(graph, params_from_arrays(graph, arrays, "start")) if saved["from_network"] else graph.source
     optimizer, pruning = from_json(saved["optimizer"], Optimizer), pruning_from_json(saved["pruning"])
-    return Setup(model, data, steps, optimizer, pruning, saved["seed"]).checked()
+    return Setup(model, data, steps, optimizer, pruning, saved["seed"], saved.get("frozen", ())).checked()
 
 
 def reunited(setup: Setup, data: Dataset | None, criterion: Callable[..., Any] | None) -> Setup:

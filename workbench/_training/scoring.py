@@ -19,7 +19,7 @@ _TILE = 64
 
 def pieces(graph: Graph, samples: Samples) -> Iterator[Samples]:
     """Sized by the model and never by a timing, which would change the last bits of the loss."""
-    multiplies = sum(node.weight_count * node.positions for node in graph.weighted)
+    multiplies = sum(node.weight_count * node.weight_uses for node in graph.weighted)
     work = multiplies + _WORK_AN_OUTPUT * graph.output_count
     size = _TILE * max(2, int(_WORK_A_PIECE / work / _TILE))
     for start in range(0, len(samples), size):
@@ -45,6 +45,7 @@ def score(setup: Setup, params: Params, x: Any, y: Any) -> tuple[float, float]:
     if len(targets) != len(inputs):
         raise ValueError(f"x has {len(inputs)} rows but y has {len(targets)}; they must have as many")
     if data.classes is None and targets.shape[1:] != graph.output_shape:
-        raise ValueError(f"y must have {graph.output_shape[0]} values a sample, not {targets.shape[1]}")
+        wanted, given = (" x ".join(map(str, shape)) for shape in (graph.output_shape, targets.shape[1:]))
+        raise ValueError(f"y must have {wanted} values a sample, not {given}")
     samples = Samples(inputs, np.arange(len(inputs), dtype=np.int64), targets)
     return pooled((len(piece), *setup.engine.evaluate(graph, params, piece)) for piece in pieces(graph, samples))

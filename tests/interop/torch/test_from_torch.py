@@ -1,8 +1,12 @@
+import dataclasses
+
 import numpy as np
 import pytest
 
 import workbench as wb
+from tests.graphs import ROUTES, assert_agrees_with_the_interpreter
 from tests.interop import cases
+from workbench import nn
 from workbench.interop import from_torch, to_torch
 
 torch = pytest.importorskip("torch")
@@ -24,7 +28,7 @@ class Custom(tnn.Module):
         super().__init__()
         self.function = function
         self.a, self.b = tnn.Conv2d(2, 2, 3, padding=1), tnn.Conv2d(2, 2, 1)
-        self.fc, self.norm = tnn.Linear(40, 3), tnn.BatchNorm1d(40)
+        self.fc, self.norm, self.narrow = tnn.Linear(40, 3), tnn.BatchNorm1d(40), tnn.Linear(4, 3)
         self.relu, self.skip = tnn.ReLU(inplace=True), tnn.Identity()
         self.register_buffer("mask", torch.rand(3, 40) < 0.5)
 
@@ -169,7 +173,67 @@ def functional_norm(m, x):
     return m.fc(F.batch_norm(x.flatten(1), norm.running_mean, norm.running_var, norm.weight, norm.bias, m.training))
 
 
+def crosses(m, x):
+    y = m.a(x)
+    return (m.b(y) + x) + y
+
+
+def works_on_one_half_in_place(m, x):
+    left, right = m.a(x).chunk(2, 1)
+    left.relu_()
+    right *= 2
+    right -= left
+    return torch.cat([right, left], 1)
+
+
+def attends_to_places(m, x):
+    peak, _ = torch.max(x, dim=1, keepdim=True)
+    return x * m.a(torch.cat([x.mean(1, keepdim=True), peak], 1))[:, :1].sigmoid()
+
+
+def frozen_norm(m, x):
+    scale = (m.norm.running_var + 1e-3).rsqrt()
+    return m.fc(x.flatten(1) * scale - m.norm.running_mean * scale)
+
+
 FORWARDS = {
+    "scaled": lambda m, x: m.a(1 - (x / 255 - 0.5) * 3),
+    "shifted by a map": lambda m, x: m.a(x - torch.arange(40.0).view(2, 5, 4) / 40),
+    "weighted sum": lambda m, x: torch.add(x, m.a(x), alpha=2) - m.b(x),
+    "sum that broadcasts": lambda m, x: x + m.b(x.mean((2, 3), keepdim=True)),
+    "both broadcast": lambda m, x: x.mean(2, keepdim=True) * m.a(x).amax(3, keepdim=True),
+    "gate by indexing": lambda m, x: x * x.mean([2, 3]).sigmoid()[:, :, None, None],
+    "clamps": lambda m, x: F.hardtanh(x, -0.5, 2).clamp(min=-0.3).clip(max=1).clamp_max(0.9),
+    "larger and smaller": lambda m, x: torch.minimum(torch.max(x, m.a(x)), m.b(x)).abs(),
+    "squares": lambda m, x: -(x**2) + x.pow(3) + x.square(),
+    "itself twice": lambda m, x: torch.cat([x, x], 1),
+    "joined along time": lambda m, x: torch.cat([m.a(x), x[:, :, :2]], dim=2),
+    "joined when flat": lambda m, x: m.fc(torch.cat([m.a(x)[:, 0].flatten(1), x[:, 1].flatten(1)], 1)),
+    "joined with zeros": lambda m, x: torch.cat([x.new_zeros(x.size(0), 1, 5, 4), m.a(x), x.mul(0)], 1),
+    "stacked": lambda m, x: torch.stack([x, m.a(x)], 2).flatten(1, 2),
+    "stacked and summed": lambda m, x: torch.stack([x, m.a(x), m.b(x)], -1).sum(-1),
+    "one channel": lambda m, x: x[:, 0],
+    "strided slice": lambda m, x: m.a(x[..., 1::2, :-1]),
+    "picked and flipped": lambda m, x: m.a(x[:, [1, 0]].flip(2).roll(1, 3)),
+    "unbound": lambda m, x: sum(x.unbind(2)),
+    "transposed": lambda m, x: m.a(x.mT),
+    "channels last to the end": lambda m, x: m.a(x).permute(0, 2, 3, 1).relu(),
+    "reshaped": lambda m, x: m.a(x.view(-1, 2, 2, 10)),
+    "flat and back": lambda m, x: m.a(m.norm(x.flatten(1)).view_as(x)),
+    "flat at the end": lambda m, x: m.a(x).flatten(1).relu(),
+    "time first": lambda m, x: x.flatten(2).permute(2, 0, 1).tanh()[-1],
+    "linear along the last axis": lambda m, x: F.linear(x, m.narrow.weight),
+    "padded pool": lambda m, x: F.max_pool2d(F.pad(x, (1, 1)), 2),
+    "cropped by a pad": lambda m, x: m.a(F.pad(x, (-1, 2))),
+    "reflected": lambda m, x: m.a(F.pad(x, (1, 2, 1, 0), "reflect")),
+    "nearest": lambda m, x: F.interpolate(x, size=(7, 9)),
+    "bilinear": lambda m, x: F.interpolate(x, scale_factor=2, mode="bilinear", align_corners=True),
+    "pixels": lambda m, x: F.pixel_shuffle(torch.cat([x, m.a(x)], 1), 2),
+    "spread": lambda m, x: F.conv_transpose2d(x, m.a.weight, m.a.bias, 2, 1, (1, 0)),
+    "global maxima": lambda m, x: F.adaptive_max_pool2d(x, 1).flatten(1) + x.flatten(2).max(dim=2).values,
+    "one mean after another": lambda m, x: x.mean(3).mean(2) + x.sum((2, 3)),
+    "mean of features": lambda m, x: m.fc(x.flatten(1)).mean(1, keepdim=True),
+    "dropout left on": lambda m, x: F.dropout(m.a(x), 0.0),
     "view": lambda m, x: m.fc(m.a(x).view(-1, 40)),
     "view by size": lambda m, x: m.fc(m.a(x).contiguous().view(x.shape[0], -1).float()),
     "torch.flatten": lambda m, x: m.fc(torch.flatten(input=x, start_dim=1)),
@@ -201,14 +265,73 @@ FORWARDS = {
             clones_the_shortcut,
             adds_into_an_alias,
             functional_norm,
+            crosses,
+            works_on_one_half_in_place,
+            attends_to_places,
+            frozen_norm,
         )
     },
 }
 
 
 @pytest.mark.parametrize("name", FORWARDS)
-def test_ways_to_write_forward(name):
-    assert_imports(with_statistics(Custom(FORWARDS[name]), SHAPE))
+def test_ways_to_write_forward(name, tmp_path):
+    network = assert_imports(with_statistics(Custom(FORWARDS[name]), SHAPE))
+    for route in ROUTES.values():
+        assert_agrees_with_the_interpreter(network, route, tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("function", "layer"),
+    [
+        (lambda x: x * torch.sigmoid(x), nn.SiLU()),
+        (lambda x: x / (1 + (-x).exp()), nn.SiLU()),
+        (lambda x: x * F.relu6(x + 3, inplace=True) / 6, nn.Hardswish()),
+        (lambda x: x.add(3).clamp(0, 6).div(6), nn.Hardsigmoid()),
+        (lambda x: 0.5 * x * (1 + torch.erf(x / 2**0.5)), nn.GELU()),
+        (lambda x: 0.5 * x * (1 + torch.tanh(0.7978845608 * (x + 0.044715 * x**3))), nn.GELU(approximate="tanh")),
+        (lambda x: x.relu() - 0.2 * (-x).relu(), nn.LeakyReLU(0.2)),
+        (lambda x: x.clamp(min=0), nn.ReLU()),
+    ],
+)
+def test_an_activation_that_is_spelt_out_becomes_one_layer(function, layer):
+    nodes = assert_imports(Custom(lambda m, x: function(m.a(x))))._graph.nodes
+    assert [dataclasses.replace(node.op, name=None) for node in nodes[1:]] == [layer]
+
+
+@pytest.mark.parametrize(
+    "layer",
+    [
+        tnn.Conv2d(2, 3, 3, padding=(1, 2), padding_mode="circular"),
+        tnn.Sequential(tnn.ReplicationPad2d(1), tnn.ConvTranspose2d(2, 4, 3, 2, groups=2), tnn.PixelUnshuffle(1)),
+        tnn.Sequential(tnn.Conv2d(2, 8, 1), tnn.ChannelShuffle(2), tnn.GLU(1), tnn.PReLU(4), tnn.Hardtanh()),
+        tnn.Sequential(tnn.UpsamplingBilinear2d(scale_factor=2), tnn.UpsamplingNearest2d(6), tnn.Dropout2d()),
+    ],
+)
+def test_modules(layer):
+    assert_imports(layer)
+
+
+def test_a_dropout_that_forward_leaves_on_in_evaluation_is_a_dropout():
+    module = Custom(lambda m, x: F.dropout(m.a(x), 0.5))
+    cases.assert_agrees(from_torch(module, SHAPE), cases.torch_runner(module.a), SHAPE)
+
+
+def test_the_columns_after_a_flatten_are_in_the_order_of_a_plain_one():
+    module = Custom(FORWARDS["view"])
+    expected = module.fc.weight.detach().view(3, 2, 5, 4).movedim(1, -1).flatten(1)
+    assert np.array_equal(from_torch(module, SHAPE).params["fc"][wb.Buffer.WEIGHTS], expected)
+
+
+def test_frozen_layers_and_fixed_parameters_are_named():
+    module = Custom(lambda m, x: m.fc((m.a(x) * m.b.bias[:, None, None]).flatten(1)))
+    module.a.requires_grad_(False)
+    with pytest.warns(UserWarning, match="frozen|fixed") as caught:
+        assert_imports(module)
+    assert [str(warning.message) for warning in caught] == [
+        "layers that PyTorch had frozen will train here, unless you give Experiment frozen=['a']",
+        "the parameters 'b.bias' come in as fixed numbers, which training leaves alone",
+    ]
 
 
 @pytest.mark.filterwarnings("ignore:Using padding='same' with even kernel")

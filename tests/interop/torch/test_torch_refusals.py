@@ -31,42 +31,40 @@ def writes_through_a_view(m, x):
 
 
 def discards_an_in_place_result(m, x):
-    x.clamp_(0, 1)
+    x.floor_()
     return x
-
-
-def crosses(m, x):
-    y = m.a(x)
-    return (m.b(y) + x) + y
 
 
 @pytest.mark.parametrize(
     ("function", "name", "reason"),
     [
-        (lambda m, x: F.gelu(x), "gelu", "no layer in workbench.nn"),
-        (lambda m, x: F.log_softmax(x, 1), "log_softmax", "return the logits"),
-        (lambda m, x: x / 255, r"truediv \(/\)", "scale or shift the data"),
-        (lambda m, x: x + 1, r"add \(\+\)", "constant"),
-        (lambda m, x: torch.add(x, m.a(x), alpha=2), "add", "only the sum"),
-        (lambda m, x: x + x.mean((2, 3), keepdim=True), r"add \(\+\)", "equal shapes"),
-        (lambda m, x: torch.cat([x, x], 1), "cat", "no layer"),
-        (lambda m, x: x[:, 0], r"getitem \(\[...\]\)", "no layer"),
-        (lambda m, x: x.mT, "Tensor.mT", "no layer"),
-        (lambda m, x: x.mean(1), "Tensor.mean", "spatial axes"),
+        (lambda m, x: F.mish(x), "mish", "no layer here computes it. Move it out"),
+        (lambda m, x: m.a(x.softmax(1)), "Tensor.softmax", "only end the model.*TorchModel"),
+        (lambda m, x: x @ x, r"matmul \(@\)", "TorchModel"),
+        (lambda m, x: F.scaled_dot_product_attention(x, x, x), "scaled_dot_product_attention", "TorchModel"),
+        (lambda m, x: m.a(x.exp()), "Tensor.exp", "no layer"),
+        (lambda m, x: x.log(), "Tensor.log", "no layer"),
+        (lambda m, x: x / m.a(x), r"truediv \(/\)", "divides by the model's own values"),
+        (lambda m, x: x / 0, r"truediv \(/\)", "divides by 0"),
+        (lambda m, x: x**0.5, "pow", "squares and cubes"),
+        (lambda m, x: x + torch.arange(2.0).view(2, 1, 1, 1), r"add \(\+\)", "differs from sample to sample"),
+        (lambda m, x: torch.cat([x, torch.ones_like(x)], 1), "cat", "only zeros"),
+        (lambda m, x: torch.cat([x, m.a(x)]), "cat", "batch axis"),
+        (lambda m, x: x[x > 0], "gt", "no layer"),
+        (lambda m, x: x.mean(0), "Tensor.mean", "mixes the samples"),
+        (lambda m, x: x.flip(0), "Tensor.flip", "mixes samples"),
         (lambda m, x: x.view(-1, 16), "Tensor.view", "batch axis"),
-        (lambda m, x: x.view(2, -1).relu().view(-1, 2, 4, 4), "Tensor.view", "only reshape"),
-        (lambda m, x: m.a(x.view(-1, 2, 2, 8)), "Tensor.view", "only reshape"),
-        (lambda m, x: m.a(x.transpose(2, 3)), "Tensor.transpose", "permutation"),
-        (lambda m, x: x.permute(0, 2, 3, 1), "Tensor.permute", "permutation"),
-        (lambda m, x: m.a(x).flatten(1).relu(), "Tensor.flatten", r"reach the output.*movedim\(1, -1\)"),
-        (lambda m, x: F.max_pool2d(F.pad(x, (1, 1)), 2), "pad", "directly before a convolution"),
+        (lambda m, x: x.max(1)[1], r"getitem \(\[...\]\)", "indices of a maximum"),
+        (lambda m, x: x.to(torch.int32), "Tensor.to", "must stay float32"),
+        (lambda m, x: x.clamp(min=m.a(x)), "Tensor.clamp", "must be constants"),
         (lambda m, x: m.a(F.pad(x, (1, 1), value=1.0)), "pad", "zeros"),
-        (lambda m, x: m.a(F.pad(x, (-1, 0))), "pad", "crops"),
+        (lambda m, x: F.interpolate(x, 8, mode="bicubic"), "interpolate", "nearest or linear"),
+        (lambda m, x: F.interpolate(x, None, 1.3, "bilinear"), "interpolate", "pass size="),
         (lambda m, x: F.avg_pool2d(x, 2, divisor_override=1), "avg_pool2d", "divisor_override"),
         (lambda m, x: F.conv2d(x, m.a.weight.tanh()), "Tensor.tanh", "a parameter"),
         (lambda m, x: F.conv2d(x, x), "conv2d", "computed from the input"),
         (lambda m, x: x.tanh() if m.training else x, "Tensor.tanh", "self.training"),
-        (discards_an_in_place_result, "Tensor.clamp_", "no layer"),
+        (discards_an_in_place_result, "Tensor.floor_", "no layer"),
     ],
 )
 def test_a_function_is_refused_by_name_module_and_line(function, name, reason):
@@ -81,8 +79,6 @@ def test_a_function_is_refused_by_name_module_and_line(function, name, reason):
     [
         (lambda m, x: m.a(m.a(x)), "Conv2d at 'a'.*used twice"),
         (lambda m, x: F.conv2d(m.a(x), m.a.weight), "conv2d in the top-level module.*used twice, first as 'a'"),
-        (lambda m, x: m.fc(x), r"Linear at 'fc'.*must have one axis here, but has shape \(2, 4, 4\)"),
-        (crosses, "Conv2d at 'a'.*skip connections cross"),
         (writes_through_a_view, "Conv2d at 'b'.*through a view"),
         (lambda m, x: (x, x), "must return one tensor"),
         (lambda m, x: x, "returns its input unchanged"),
@@ -94,6 +90,22 @@ def test_a_function_is_refused_by_name_module_and_line(function, name, reason):
 def test_structures_that_layers_cannot_express(function, message):
     with pytest.raises(ValueError, match=message):
         from_torch(Head(function), SHAPE)
+
+
+@pytest.mark.parametrize(
+    "module",
+    [
+        Head(lambda m, x: m.a(x).relu() if torch.is_tensor(x) else m.a(x)),
+        Head(lambda m, x: m.a(x) * (1.01 if isinstance(x, torch.Tensor) else 1)),
+        Head(lambda m, x: m.a(x).clamp(max=4) if torch.is_tensor(x) else m.a(x)),
+        Head(lambda m, x: m.a(x) / x.size(0)),
+        Head(lambda m, x: F.batch_norm(x, torch.zeros(2), torch.ones(2), m.a.bias, m.b.bias, training=True)),
+    ],
+    ids=["type", "one percent", "only large values", "batch size", "batch statistics"],
+)
+def test_a_module_that_its_trace_misreads_is_refused(module):
+    with pytest.raises(ValueError, match=r"does not compute what its trace shows: .* differ by up to"):
+        from_torch(module, SHAPE)
 
 
 def hooked():
@@ -111,13 +123,10 @@ def diverged():
 @pytest.mark.parametrize(
     ("layer", "reason"),
     [
-        (tnn.GELU(), "no layer"),
-        (tnn.ReLU6(), "no layer"),
-        (tnn.ConvTranspose2d(2, 2, 1), "no layer"),
+        (tnn.Softplus(), "no layer"),
         (tnn.InstanceNorm2d(2), "no layer"),
-        (tnn.Dropout2d(), "whole channels"),
-        (tnn.LogSoftmax(1), "logits"),
-        (tnn.Conv2d(2, 2, 3, padding=1, padding_mode="reflect"), "padding_mode='reflect'"),
+        (tnn.LSTM(4, 4), "wb.interop.TorchModel"),
+        (tnn.TransformerEncoderLayer(4, 2), "wb.interop.TorchModel"),
         (tnn.BatchNorm2d(2, track_running_stats=False), "running statistics"),
         (tnn.MaxPool2d(2, return_indices=True), "more than one tensor"),
         (tnn.MaxPool3d(2), "3 spatial axes"),

@@ -59,14 +59,14 @@ class Predictor:
 
 class Evaluator:
     def __init__(self, parameters: Parameters, batch: int, classification: bool) -> None:
-        self._shape = parameters.graph.output_shape
+        self._graph = parameters.graph
         self._feed = Feed(parameters.graph.input_shape, batch)
-        plan = Plan(parameters, self._feed, training=False)
-        self._objective = Objective(plan, classification)
+        plan = Plan(parameters, self._feed, training=False, classifies=classification)
+        self._objective = Objective(plan)
         self._program = Program([*map(Phase, plan.phases)])
 
     def __call__(self, samples: Samples) -> tuple[float, float]:
-        targets = checked_targets(samples.targets, self._shape)
+        targets = checked_targets(samples.targets, self._graph)
         by_tile = []
         for piece in _pieces(self._feed, samples.source, len(samples)):
             self._objective.load(targets, np.arange(piece.start, piece.stop, dtype=np.int64))

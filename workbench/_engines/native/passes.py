@@ -5,12 +5,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from workbench._data.part import Samples
 from workbench._engines.native.objective import Objective, is_classification
 from workbench._engines.native.parameters import Parameters
 from workbench._engines.native.plan import Plan, check_size
 from workbench._engines.native.tiles import Feed, Tiles
-from workbench._engines.protocol import State
+from workbench._engines.protocol import Assignment, State
 from workbench._forking import cached_property
 from workbench._graph.graph import Graph
 from workbench._graph.node import Node
@@ -102,10 +101,13 @@ class Probe:
 
 
 class Prober:
-    def __init__(self, parameters: Parameters, samples: Samples, batch: int) -> None:
-        self._samples, self._feed = samples, Feed(parameters.graph.input_shape, batch)
-        self._plan = plan = Plan(parameters, self._feed, training=True, inspect=True)
-        self._objective = Objective(plan, is_classification(samples.targets))
+    def __init__(self, parameters: Parameters, assignment: Assignment) -> None:
+        self._samples, self._feed = assignment.samples, Feed(parameters.graph.input_shape, assignment.batch_size)
+        classifies, frozen = is_classification(self._samples.targets), assignment.frozen
+        self._plan = plan = Plan(
+            parameters, self._feed, training=True, inspect=True, classifies=classifies, frozen=frozen
+        )
+        self._objective = Objective(plan)
         plan.backward(self._objective.grad)
         self._program = Program([*map(Phase, plan.phases)])
         self._statistics = [packed.values for (_, key), packed in parameters.all().items() if key in _RUNNING]

@@ -2,7 +2,7 @@
 
 import math
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from functools import reduce
 from itertools import combinations
 from typing import Any, NamedTuple
@@ -28,10 +28,17 @@ Lowered = tuple[Tiles, Backward]
 NATIVE = Rules[Lowered]("native")
 """A rule takes (op, node, plan, *inputs), and emits the forward calls. The rules are in `lowering`."""
 
+MOST_SHARDS = 16
+"""Of a gradient that is summed over a batch."""
+
 _BYTES_PER_PARAMETER = 48
 _BYTES_PER_TAP = 32
 _MOST_WEIGHTS = 2**31 - 2**28  # leaves room for the padding of rows
 _MOST_TRAINED = 2**32  # a cut tells weights apart by 32 bits
+
+
+def unchanged(x: Tiles) -> Lowered:
+    return x, lambda grad, wanted: [grad]
 
 
 def tile_bytes(graph: Graph) -> int:
@@ -75,11 +82,23 @@ def _lowest_bit(bits: int) -> int:
 
 
 class Plan:
-    """With `inspect`, no two layers share a call or a buffer, and `outputs` and `grads` can be read after a run."""
+    """With `inspect`, no two layers share a call or a buffer, and `outputs` and `grads` can be read after a run.
 
-    def __init__(self, parameters: Parameters, feed: Feed, *, training: bool, inspect: bool = False) -> None:
+    One that `classifies` ends in a classifier's loss, and so leaves out a sigmoid head.
+    """
+
+    def __init__(
+        self,
+        parameters: Parameters,
+        feed: Feed,
+        *,
+        training: bool,
+        inspect: bool = False,
+        classifies: bool = False,
+        frozen: Collection[str] = (),
+    ) -> None:
         self.graph, self.parameters, self.feed = parameters.graph, parameters, feed
-        self.training, self.inspect = training, inspect
+        self.training, self.inspect, self.classifies, self._frozen = training, inspect, classifies, frozen
         self.batch, self.tiles = feed.batch, tile_count(feed.batch)
         self.phases: list[list[Call]] = [[feed.call]]
         self.grads: dict[str, Tiles] = {}
@@ -90,6 +109,9 @@ class Plan:
         self._backwards: dict[str, Backward] = {}
         self.outputs = self.graph.propagate(feed.tiles, self._forward)
         self.output = self.outputs[self.graph.output.name]
+
+    def trains(self, node: Node) -> bool:
+        return node.learns and node.name not in self._frozen
 
     def _forward(self, node: Node, inputs: list[Tiles]) -> Tiles:
         for place, earlier in enumerate(node.inputs):
@@ -103,7 +125,7 @@ class Plan:
     def backward(self, grad: Tiles, *, to_input: bool = False) -> None:
         """Emit the backward pass, once. Its closures hold the plan, and would keep every buffer until a collection."""
         graph, backwards, self._backwards = self.graph, self._backwards, {}
-        is_needed = graph.propagate(to_input, lambda node, inputs: bool(node.parameter_shapes) or any(inputs))
+        is_needed = graph.propagate(to_input, lambda node, inputs: self.trains(node) or any(inputs))
         terms: dict[str, list[_Term]] = {name: [] for name in is_needed} | {graph.output.name: [_Term(grad, 0)]}
         for position, node in reversed(list(enumerate([graph.input, *graph.nodes]))):
             if not is_needed[node.name]:

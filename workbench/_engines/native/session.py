@@ -25,10 +25,11 @@ class _Programs:
     """Everything that points into the packed weights, and so is rebuilt when a layer's layout changes."""
 
     def __init__(self, parameters: Parameters, assignment: Assignment) -> None:
-        self._parameters, self._train = parameters, assignment.samples
+        self._parameters, self._train, self._assignment = parameters, assignment.samples, assignment
+        classifies = is_classification(self._train.targets)
         self.feed = Feed(parameters.graph.input_shape, assignment.batch_size)
-        plan = Plan(parameters, self.feed, training=True)
-        self.objective = Objective(plan, is_classification(self._train.targets))
+        plan = Plan(parameters, self.feed, training=True, classifies=classifies, frozen=assignment.frozen)
+        self.objective = Objective(plan)
         plan.backward(self.objective.grad)
         self.updates = Updates(plan, assignment.rule)
         self.cuts = Cuts(parameters.matrices, assignment.magnitude_cuts, self.feed.capacity)
@@ -41,7 +42,7 @@ class _Programs:
 
     @cached_property
     def prober(self) -> Prober:
-        return Prober(self._parameters, self._train, self.feed.batch)
+        return Prober(self._parameters, self._assignment)
 
     def evaluator(self, samples: int) -> Evaluator:
         batch = batch_for(self._parameters.graph, samples)
@@ -54,7 +55,7 @@ class NativeSession:
     def __init__(self, assignment: Assignment, state: State) -> None:
         graph, samples, self._batch = assignment.graph, assignment.samples, assignment.batch_size
         check_size(graph, self._batch, training=True)
-        self._train = replace(samples, targets=checked_targets(samples.targets, graph.output_shape))
+        self._train = replace(samples, targets=checked_targets(samples.targets, graph))
         self._assignment = assignment._replace(samples=self._train)
         self.edits_itself = assignment.magnitude_cuts is not None
         self._pack(state)

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from workbench._forking import cached_property
 from workbench._graph.node import Node
-from workbench._graph.shapes import OUTSIDE, SlidingAxis, window_members
+from workbench._graph.shapes import OUTSIDE, SlidingAxis, SpreadingAxis, window_members
 from workbench._kernels.processor import ROW_BYTES
 
 MOST_CHANNELS = 2**31 // ROW_BYTES
@@ -22,6 +22,13 @@ class Reads(NamedTuple):
     shifts: NDArray[np.int64]
     """For each tap: how far from the first tap it reads, wherever it is not OUTSIDE."""
     channels: int
+
+
+def _tap_steps(axis: SlidingAxis) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
+    """How far from the first tap each tap reads: in the input, and in the output's gradient."""
+    along = np.arange(axis.kernel) * axis.dilation
+    against = -(along // axis.stride)
+    return (against, along) if isinstance(axis, SpreadingAxis) else (along, against)
 
 
 class Wiring:
@@ -38,7 +45,7 @@ class Wiring:
     @cached_property
     def forward(self) -> Reads:
         """What each output position reads of the input."""
-        shifts = self._tap_shifts([(axis.size, np.arange(axis.kernel) * axis.dilation) for axis in self._axes])
+        shifts = self._tap_shifts([(axis.size, _tap_steps(axis)[0]) for axis in self._axes])
         return Reads(window_members(self._axes), shifts, self.channels)
 
     @cached_property
@@ -48,7 +55,7 @@ class Wiring:
         table = np.full((self.input_positions, self.taps), OUTSIDE, np.int64)
         outputs, taps = np.nonzero(members != OUTSIDE)
         table[members[outputs, taps], taps] = outputs
-        steps = [(axis.outputs, -(np.arange(axis.kernel) * axis.dilation // axis.stride)) for axis in self._axes]
+        steps = [(axis.outputs, _tap_steps(axis)[1]) for axis in self._axes]
         return Reads(table, self._tap_shifts(steps), self.rows)
 
     @staticmethod
@@ -63,8 +70,9 @@ class Wiring:
         """A number for each tap and each input position. With a stride, a position is read only by taps of its own."""
         taps = positions = np.zeros(1, np.int64)
         for axis in self._axes:
-            of_taps = np.arange(axis.kernel) * axis.dilation % axis.stride
-            of_positions = (np.arange(axis.size) + axis.before) % axis.stride
+            period = 1 if isinstance(axis, SpreadingAxis) else axis.stride
+            of_taps = np.arange(axis.kernel) * axis.dilation % period
+            of_positions = (np.arange(axis.size) + axis.before) % period
             kinds, numbers = np.unique(np.concatenate([of_taps, of_positions]), return_inverse=True)
             taps = np.add.outer(taps * len(kinds), numbers[: axis.kernel]).ravel()
             positions = np.add.outer(positions * len(kinds), numbers[axis.kernel :]).ravel()

@@ -7,8 +7,10 @@ import onnx
 
 from workbench._data.targets import classes_to_json
 from workbench._disk import PathLike, checked_destination, write_atomically
-from workbench._interop.channels_first import ChannelsFirstView, channels_first
+from workbench._graph.graph import Graph
+from workbench._interop.channels_first import ChannelsFirstView, channels_first, checked_network
 from workbench._interop.onnx.operators import onnx_graph
+from workbench._ops.activations import has_sigmoid_head
 from workbench._training.network import Network, graph_of
 
 # Fixed, and old enough for the runtimes and converters of small devices; onnx would otherwise write its newest.
@@ -24,7 +26,7 @@ _ARRAY_INPUT = "Divide uint8 data by 255; pass any other data as it was in train
 
 
 def write_onnx(network: Network, path: PathLike) -> None:
-    view = ChannelsFirstView(network)
+    view = ChannelsFirstView(graph_of(checked_network(network)), network.params)
     destination = checked_destination("path", path)
     if (size := 4 * view.graph.parameter_count) > _MAX_BYTES:
         raise ValueError(f"the network's weights take {size / 1e9:.1f} GB, and an ONNX file holds at most 2 GB")
@@ -42,7 +44,7 @@ def write_onnx(network: Network, path: PathLike) -> None:
 
 def _metadata(network: Network) -> dict[str, str]:
     preparation = _ARRAY_INPUT if network.encoder is None else _TABLE_INPUT
-    meaning = "" if network.classes is None else " Logits, in the order of classes: the largest is the prediction."
+    meaning = "" if network.classes is None else _meaning(graph_of(network))
     metadata = {
         "input": f"{_layout(graph_of(network).input_shape)} {preparation}",
         "output": _layout(graph_of(network).output_shape) + meaning,
@@ -52,6 +54,14 @@ def _metadata(network: Network) -> dict[str, str]:
     if network.encoder is not None:
         metadata["input_encoding"] = json.dumps(network.encoder.table.to_dict("records"))
     return metadata
+
+
+def _meaning(graph: Graph) -> str:
+    if not has_sigmoid_head(graph):
+        return " Logits, in the order of classes: the largest is the prediction."
+    if graph.output_shape == (1,):
+        return " The probability of the second of classes."
+    return " The probability of each of classes against the rest: the largest is the prediction."
 
 
 def _layout(shape: tuple[int, ...]) -> str:

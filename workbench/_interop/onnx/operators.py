@@ -1,5 +1,6 @@
 """The ONNX back end: a network as ONNX operators."""
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -11,10 +12,16 @@ from workbench import nn
 from workbench._graph.graph import Rules
 from workbench._graph.node import Node, Op
 from workbench._graph.shapes import OUTSIDE, AdaptiveAxis, Axis, SlidingAxis
-from workbench._interop.channels_first import ChannelsFirstView, channels_first
+from workbench._interop.channels_first import ChannelsFirstView, broadcasting_shapes, channels_first
+from workbench._interop.moves import move_steps
 from workbench._interop.onnx.widths import Widths
 from workbench._notices import free_name
-from workbench._ops.merge import Add
+from workbench._ops.activations import SigmoidHead
+from workbench._ops.linear import ConvTranspose
+from workbench._ops.merge import Add, BroadcastAdd, Join, Multiply
+from workbench._ops.norm import Scale
+from workbench._ops.pool import Interpolate, windows_of
+from workbench._ops.reshape import Move, Rearrange
 from workbench._values import stock_class
 
 INPUT, OUTPUT = "input", "output"
@@ -58,6 +65,18 @@ class _Builder:
         numbers = [self.constant(f"{node.name}.{key}", array) for key, array in self.widths.arrays(node).items()]
         return self.operator(kind, node.name, *inputs, *numbers, **attributes)
 
+    def by_channel(self, node: Node) -> list[str]:
+        """The node's numbers, shaped to broadcast over positions."""
+        shape = (-1, *[1] * (len(node.input_shape) - 1))
+        return [self.constant(f"{node.name}.{key}", it.reshape(shape)) for key, it in self.widths.arrays(node).items()]
+
+    def with_number(self, kind: str, name: str, x: str, number: float) -> str:
+        return self.operator(kind, name, x, self.constant(f"{name}.number", number))
+
+    def with_integers(self, kind: str, name: str, x: str, *lists: Sequence[int], **attributes: Any) -> str:
+        arguments = [self.constant(f"{name}.argument", values, np.int64) for values in lists]
+        return self.operator(kind, name, x, *arguments, **attributes)
+
     def _claim(self, wanted: str) -> str:
         name = free_name(wanted, self._names.__contains__)
         self._names.add(name)
@@ -70,8 +89,12 @@ _ONE_OPERATOR: dict[type, tuple[str, Callable[[Any], dict[str, Any]]]] = {
     nn.ReLU: ("Relu", lambda op: {}),
     nn.LeakyReLU: ("LeakyRelu", lambda op: {"alpha": op.slope}),
     nn.Sigmoid: ("Sigmoid", lambda op: {}),
+    SigmoidHead: ("Sigmoid", lambda op: {}),
     nn.Tanh: ("Tanh", lambda op: {}),
-    Add: ("Add", lambda op: {}),
+    nn.Hardsigmoid: ("HardSigmoid", lambda op: {"alpha": 1 / 6}),
+    nn.Hardswish: ("HardSwish", lambda op: {}),
+    nn.ELU: ("Elu", lambda op: {"alpha": op.alpha}),
+    Join: ("Concat", lambda op: {"axis": 1}),
 }
 
 
@@ -87,12 +110,80 @@ def _conv(op: nn.Conv, node: Node, build: _Builder, x: str) -> str:
     return build.layer("Conv", node, x, **_window(node.axes), pads=pads, group=build.widths.groups(node))
 
 
-@ONNX.register(nn.Flatten)
-def _flatten(op: nn.Flatten, node: Node, build: _Builder, x: str) -> str:
-    if node.name in build.view.transposed_flattens:
-        order = [0, *range(2, len(node.input_shape) + 1), 1]
-        x = build.operator("Transpose", f"{node.name}.channels_last", x, perm=order)
-    return build.layer("Flatten", node, x, axis=1)
+@ONNX.register(ConvTranspose)
+def _transposed_conv(op: ConvTranspose, node: Node, build: _Builder, x: str) -> str:
+    pads = [axis.before for axis in node.axes] + [max(0, axis.after) for axis in node.axes]
+    extras = [max(0, -axis.after) for axis in node.axes]
+    return build.layer(
+        "ConvTranspose", node, x, **_window(node.axes), pads=pads, output_padding=extras, group=op.groups
+    )
+
+
+@ONNX.register(Scale)
+def _scale(op: Scale, node: Node, build: _Builder, x: str) -> str:
+    scale, shift = build.by_channel(node)
+    return build.operator("Add", node.name, build.operator("Mul", f"{node.name}.scaled", x, scale), shift)
+
+
+@ONNX.register(nn.PReLU)
+def _prelu(op: nn.PReLU, node: Node, build: _Builder, x: str) -> str:
+    return build.operator("PRelu", node.name, x, *build.by_channel(node))
+
+
+@ONNX.register(nn.Clip, nn.ReLU6)
+def _clip(op: nn.Clip | nn.ReLU6, node: Node, build: _Builder, x: str) -> str:
+    bounds = (op.low, op.high) if isinstance(op, nn.Clip) else (0, 6)
+    names = ["" if bound is None else build.constant(f"{node.name}.bound", bound) for bound in bounds]
+    return build.operator("Clip", node.name, x, *names)
+
+
+@ONNX.register(nn.SiLU)
+def _silu(op: nn.SiLU, node: Node, build: _Builder, x: str) -> str:
+    return build.operator("Mul", node.name, x, build.operator("Sigmoid", f"{node.name}.gate", x))
+
+
+@ONNX.register(nn.GELU)
+def _gelu(op: nn.GELU, node: Node, build: _Builder, x: str) -> str:
+    part = f"{node.name}.part"
+    if op.approximate == "tanh":
+        cubic = build.with_number("Mul", part, build.with_number("Pow", part, x, 3), 0.044715)
+        inner = build.with_number("Mul", part, build.operator("Add", part, x, cubic), math.sqrt(2 / math.pi))
+        curve = build.operator("Tanh", part, inner)
+    else:
+        curve = build.operator("Erf", part, build.with_number("Div", part, x, math.sqrt(2)))
+    return build.with_number(
+        "Mul", node.name, build.operator("Mul", part, x, build.with_number("Add", part, curve, 1)), 0.5
+    )
+
+
+@ONNX.register(Add, BroadcastAdd, Multiply)
+def _merge(op: Op, node: Node, build: _Builder, *inputs: str) -> str:
+    operands = [
+        x if shape is None else build.with_integers("Reshape", f"{node.name}.operand", x, [0, -1, *shape[1:]])
+        for x, shape in zip(inputs, broadcasting_shapes(node), strict=True)
+    ]
+    return build.operator("Mul" if isinstance(op, Multiply) else "Add", node.name, *operands)
+
+
+@ONNX.register(nn.Flatten, Rearrange)
+def _move(op: Move, node: Node, build: _Builder, x: str) -> str:
+    name, rank = node.name, len(node.input_shape)
+    if isinstance(op, nn.Flatten):
+        if not build.view.is_flatten(node):
+            x = build.operator("Transpose", f"{name}.channels_last", x, perm=[0, *range(2, rank + 1), 1])
+        return build.layer("Flatten", node, x, axis=1)
+    for kind, values, axis in move_steps(node):
+        if kind == "slice":
+            x = build.with_integers("Slice", name, x, values[:1], values[1:2], [axis], values[2:])
+        elif kind == "pad":
+            x = build.with_integers("Pad", name, x, [side * (it == axis) for side in values for it in range(rank + 1)])
+        elif kind == "gather":
+            x = build.with_integers("Gather", name, x, values, axis=axis)
+        elif kind == "transpose":
+            x = build.operator("Transpose", name, x, perm=values)
+        else:
+            x, rank = build.with_integers("Reshape", name, x, [0, *values]), len(values)
+    return x
 
 
 @ONNX.register(nn.Dropout)
@@ -143,6 +234,27 @@ def _adaptive_pool(op: nn.AdaptiveAvgPool, node: Node, build: _Builder, x: str) 
         if len(axes) > 1:
             x = build.operator("Transpose", name, x, perm=[0, 1, len(axes) + 1, *range(2, len(axes) + 1)])
     return x
+
+
+@ONNX.register(nn.AdaptiveMaxPool)
+def _adaptive_max_pool(op: nn.AdaptiveMaxPool, node: Node, build: _Builder, x: str) -> str:
+    if node.positions == 1:
+        return build.operator("GlobalMaxPool", node.name, x)
+    widths = []
+    for place, axis in enumerate(windows_of(op, node.input_shape), 2):
+        widths.append(axis.kernel if axis.size % axis.outputs else axis.size // axis.outputs)
+        if axis.size % axis.outputs:  # Uneven windows are laid side by side, the short ones filled with repeats.
+            members = np.maximum.accumulate(axis.members(), axis=1).ravel().tolist()
+            x = build.with_integers("Gather", f"{node.name}.windows", x, members, axis=place)
+    return build.operator("MaxPool", node.name, x, kernel_shape=widths, strides=widths)
+
+
+@ONNX.register(Interpolate)
+def _interpolate(op: Interpolate, node: Node, build: _Builder, x: str) -> str:
+    name, mode = node.name, "align_corners" if op.align_corners else "half_pixel"
+    sizes = build.constant(f"{name}.spatial", node.output_shape[:-1], np.int64)
+    sizes = build.operator("Concat", f"{name}.sizes", build.operator("Shape", f"{name}.kept", x, end=2), sizes, axis=0)
+    return build.operator("Resize", name, x, "", "", sizes, mode="linear", coordinate_transformation_mode=mode)
 
 
 def _window(axes: Sequence[SlidingAxis]) -> dict[str, list[int]]:

@@ -7,8 +7,11 @@ channels take 2.5 times as long as the original 64, and 28 take two thirds as lo
 import numpy as np
 
 from workbench._graph.channels import trace_channels
-from workbench._graph.node import Node
+from workbench._graph.node import Channelwise, Node
 from workbench._interop.channels_first import Arrays, ChannelsFirstView
+from workbench._ops.activations import PReLU
+from workbench._ops.linear import Conv, Dense
+from workbench._ops.merge import Broadcasting
 
 _MULTIPLE = 4
 _FEW = 8  # Up to here the extra channels would be a large share of the work.
@@ -20,12 +23,13 @@ class Widths:
     def __init__(self, view: ChannelsFirstView) -> None:
         self._view = view
         channels = trace_channels(view.graph)
-        self._outputs = {name: int(channels.family[units[0]]) for name, units in channels.outputs.items()}
+        family = channels.family
+        self._outputs = {name: int(family[units[0]]) for name, units in channels.outputs.items()}
         self._inputs = {node.name: self._outputs[node.inputs[0].name] for node in view.graph.nodes}
-        barred = set(channels.family[channels.fixed].tolist())
+        barred = set(family[channels.fixed].tolist())
         for node in view.graph.nodes:
             if self._regroups(node):
-                barred |= {self._inputs[node.name], self._outputs[node.name]}
+                barred |= {self._outputs[it.name] for it in (*node.inputs, node)}
         self._counts = {
             self._inputs[node.name]: node.input_shape[-1]
             for node in view.graph.weighted
@@ -33,7 +37,8 @@ class Widths:
         }
 
     def arrays(self, node: Node) -> Arrays:
-        rows = self._extra(self._outputs[node.name], node.output_shape[-1])
+        is_shared = isinstance(node.op, PReLU) and node.op.shared
+        rows = 0 if is_shared else self._extra(self._outputs[node.name], node.output_shape[-1])
         columns = 0 if node.is_depthwise else self._extra(self._inputs[node.name], node.input_shape[-1])
         return {
             key: np.pad(
@@ -54,6 +59,9 @@ class Widths:
 
     def _regroups(self, node: Node) -> bool:
         """Whether the layer would put other channels or features after the new ones, or mix them with others."""
-        if node.groups > 1:
-            return not node.groups == node.input_shape[-1] == node.output_shape[-1]
-        return node.name in self._view.transposed_flattens or (len(node.inputs) > 1 and len(node.output_shape) == 1)
+        if isinstance(node.op, Conv | Dense):
+            return node.groups > 1 and not node.groups == node.input_shape[-1] == node.output_shape[-1]
+        if isinstance(node.op, Channelwise | Broadcasting):
+            widths = {earlier.output_shape[-1] for earlier in node.inputs}
+            return len(node.inputs) > 1 and (len(node.output_shape) == 1 or len(widths) > 1)
+        return not self._view.is_flatten(node)

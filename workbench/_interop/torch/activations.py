@@ -28,4 +28,10 @@ ACTIVATIONS: dict[type, Counterpart] = {
     nn.LeakyReLU: Counterpart(torch.nn.LeakyReLU, "leaky_relu", {"negative_slope": "slope"}),
     nn.Sigmoid: Counterpart(torch.nn.Sigmoid, "sigmoid"),
     nn.Tanh: Counterpart(torch.nn.Tanh, "tanh"),
+    nn.ReLU6: Counterpart(torch.nn.ReLU6, "relu6"),
+    nn.Hardsigmoid: Counterpart(torch.nn.Hardsigmoid, "hardsigmoid"),
+    nn.Hardswish: Counterpart(torch.nn.Hardswish, "hardswish"),
+    nn.SiLU: Counterpart(torch.nn.SiLU, "silu"),
+    nn.GELU: Counterpart(torch.nn.GELU, "gelu", {"approximate": "approximate"}),
+    nn.ELU: Counterpart(torch.nn.ELU, "elu", {"alpha": "alpha"}),
 }

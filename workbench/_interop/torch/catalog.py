@@ -8,6 +8,8 @@ import torch
 import torch.nn.functional as F
 from torch import fx
 
+from workbench._interop.importing.advice import NEEDS_TORCH_MODEL, NO_LAYER
+from workbench._interop.importing.arithmetic import BINARY, PARTS_OF_ACTIVATIONS
 from workbench._interop.torch.activations import ACTIVATIONS
 
 # Each kind's options after the input, in the functional form's order and with its defaults. The modules keep the same
@@ -34,61 +36,102 @@ _OPTIONS: dict[str, dict[str, Any]] = {
         "divisor_override": None,
     },
     "adaptive_avg_pool": {"output_size": None},
+    "adaptive_max_pool": {"output_size": None},
+    "conv_transpose": {
+        "weight": None,
+        "bias": None,
+        "stride": 1,
+        "padding": 0,
+        "output_padding": 0,
+        "groups": 1,
+        "dilation": 1,
+    },
+    "interpolate": {"size": None, "scale_factor": None, "mode": "nearest", "align_corners": None},
     **{it.function: it.options for it in ACTIVATIONS.values()},
-    "dropout": {"p": 0.5, "training": True, "inplace": False},
+    "prelu": {"weight": None},
+    "hardtanh": {"min_val": -1.0, "max_val": 1.0, "inplace": False},
+    "clamp": {"min": None, "max": None},
+    "clamp_min": {"min": None},
+    "clamp_max": {"max": None},
+    "glu": {"dim": -1},
+    **{kind: {"p": 0.5, "training": True, "inplace": False} for kind in ("dropout", "channel_dropout")},
+    **{kind: {"dim": None} for kind in ("softmax", "log_softmax")},
+    **{kind: {"dim": None, "keepdim": False} for kind in ("mean", "sum", "amax", "max")},
+    **{kind: {"other": None, "alpha": 1} for kind in BINARY},
+    **{kind: {"dim": 0} for kind in ("cat", "stack")},
     "pad": {"pad": None, "mode": "constant", "value": None},
-    "mean": {"dim": None, "keepdim": False},
-    "add": {"other": None, "alpha": 1},
-    "reshape": {},
-    "permute": {},
-    "identity": {},
-    "clone": {},
+    **{kind: {} for kind in ("move", "identity", "neg", "abs", "square", "log", *PARTS_OF_ACTIVATIONS)},
 }
 
 _Kind = tuple[str, int | None]  # With the number of spatial axes, where the name fixes it.
 
+_RANKED = {
+    "Conv": "conv",
+    "ConvTranspose": "conv_transpose",
+    "MaxPool": "max_pool",
+    "AvgPool": "avg_pool",
+    "AdaptiveAvgPool": "adaptive_avg_pool",
+    "AdaptiveMaxPool": "adaptive_max_pool",
+}
+_OF_ANY_RANK = {
+    "BatchNorm": "batch_norm",
+    "Dropout": "channel_dropout",
+    "ConstantPad": "pad",
+    **dict.fromkeys(("ReflectionPad", "ReplicationPad", "CircularPad"), "move"),
+}
+_UNRANKED = {
+    "Linear": "linear",
+    "PReLU": "prelu",
+    "Hardtanh": "hardtanh",
+    "GLU": "glu",
+    "Dropout": "dropout",
+    "Upsample": "interpolate",
+    "Softmax": "softmax",
+    "LogSoftmax": "log_softmax",
+    "Identity": "identity",
+    **dict.fromkeys(("Flatten", "Unflatten", "ChannelShuffle", "PixelShuffle", "PixelUnshuffle"), "move"),
+}
 _MODULES: dict[type[torch.nn.Module], _Kind] = {
-    torch.nn.Linear: ("linear", 0),
     **{it.module: (it.function, None) for it in ACTIVATIONS.values()},
-    torch.nn.Dropout: ("dropout", None),
-    torch.nn.Flatten: ("reshape", None),
-    torch.nn.Identity: ("identity", None),
-}
-_MODULES |= {
-    getattr(torch.nn, f"{stem}{rank}d"): (kind, rank if kind not in ("batch_norm", "pad") else None)
-    for rank in (1, 2, 3)
-    for stem, kind in {
-        "Conv": "conv",
-        "BatchNorm": "batch_norm",
-        "MaxPool": "max_pool",
-        "AvgPool": "avg_pool",
-        "AdaptiveAvgPool": "adaptive_avg_pool",
-        "ConstantPad": "pad",
-    }.items()
+    **{getattr(torch.nn, name): (kind, None) for name, kind in _UNRANKED.items()},
+    **{getattr(torch.nn, f"{stem}{n}d"): (kind, n) for stem, kind in _RANKED.items() for n in (1, 2, 3)},
+    **{getattr(torch.nn, f"{stem}{n}d"): (kind, None) for stem, kind in _OF_ANY_RANK.items() for n in (1, 2, 3)},
 }
 
-# By the name of a function in torch or torch.nn.functional, or of a tensor's method.
+# These only pick values, so what they do is found by running them on positions.
+_MOVES = (
+    *("flatten", "unflatten", "view", "view_as", "reshape", "reshape_as", "squeeze", "unsqueeze"),
+    *("permute", "transpose", "movedim", "moveaxis", "swapaxes", "swapdims", "t", "T", "mT"),
+    *("getitem", "narrow", "select", "index_select", "chunk", "split", "tensor_split", "unbind"),
+    *("expand", "expand_as", "repeat", "repeat_interleave", "tile", "flip", "roll"),
+    *("channel_shuffle", "pixel_shuffle", "pixel_unshuffle"),
+)
+_SYNONYMS = {
+    **{"clip": "clamp", "concat": "cat", "concatenate": "cat", "subtract": "sub", "multiply": "mul"},
+    **dict.fromkeys(("divide", "true_divide", "truediv"), "div"),
+    **dict.fromkeys(("contiguous", "clone", "float", "to", "type_as"), "identity"),
+    **dict.fromkeys(("dropout1d", "dropout2d", "dropout3d"), "channel_dropout"),
+}
+
+# By the name of a function in torch, torch.nn.functional or operator, or of a tensor's method or property.
 _NAMES: dict[str, _Kind] = {
-    "linear": ("linear", 0),
-    **{f"{kind}{n}d": (kind, n) for kind in ("conv", "max_pool", "avg_pool", "adaptive_avg_pool") for n in (1, 2, 3)},
-    **{kind: (kind, None) for kind in ("batch_norm", "dropout", "pad", "mean", "clone")},
-    **{it.function + mark: (it.function, None) for it in ACTIVATIONS.values() for mark in ("", "_")},
-    **dict.fromkeys(("add", "add_"), ("add", None)),
-    **dict.fromkeys(("flatten", "view", "reshape", "squeeze"), ("reshape", None)),
-    **dict.fromkeys(("permute", "transpose", "movedim"), ("permute", None)),
-    **dict.fromkeys(("contiguous", "float"), ("identity", None)),
+    **{kind: (kind, None) for kind in _OPTIONS if kind not in _RANKED.values()},
+    **{name: (kind, None) for name, kind in _SYNONYMS.items()},
 }
+_NAMES |= {f"{name}_": kind for name, kind in _NAMES.items()}
+_NAMES |= {f"{kind}{n}d": (kind, n) for kind in _RANKED.values() for n in (1, 2, 3)}
+_NAMES |= dict.fromkeys(_MOVES, ("move", None))
 
-_FUNCTIONS: dict[Any, str] = {operator.add: "add", operator.iadd: "add_"} | {
+_FUNCTIONS: dict[Any, str] = {
     getattr(namespace, name): name
     for name in _NAMES
-    for namespace in (F, torch)
+    for namespace in (F, torch, operator)
     # torch.batch_norm takes its arguments in another order.
     if callable(getattr(namespace, name, None)) and (namespace, name) != (torch, "batch_norm")
-}
+} | {getattr(operator, f"i{name}"): f"{name}_" for name in ("add", "sub", "mul", "truediv")}
 
 _SYMBOLS = {"add": "+", "iadd": "+=", "sub": "-", "mul": "*", "truediv": "/", "matmul": "@", "getitem": "[...]"}
-_SPELLINGS = {"axis": "dim", "keepdims": "keepdim", "train": "training"}
+_SPELLINGS = {"axis": "dim", "keepdims": "keepdim", "train": "training", "exponent": "other"}
 
 
 @dataclass(frozen=True)
@@ -115,20 +158,24 @@ def module_kind(module: torch.nn.Module) -> _Kind | None:
     return None
 
 
+def _name(node: fx.Node) -> str:
+    if node.target is getattr:
+        return str(node.args[1])
+    return str(node.target) if node.op == "call_method" else _FUNCTIONS.get(node.target, "")
+
+
 def recognise(node: fx.Node, root: torch.nn.Module) -> Operation | None:
     """The operation that a node performs, or None if it is not supported."""
     given = {_SPELLINGS.get(key, key): value for key, value in node.kwargs.items()}
-    source = node.args[0] if node.args else given.pop("input", None)
+    source = node.args[0] if node.args else given.pop("input", given.pop("tensors", None))
     if node.op == "call_module":
         module = root.get_submodule(str(node.target))
         if (found := module_kind(module)) is None:
             return None
         options = {key: getattr(module, key, default) for key, default in _OPTIONS[found[0]].items()}
-        options |= {"training": True, "mode": getattr(module, "padding_mode", "zeros")}
-        if found[0] == "pad":
-            options |= {"pad": module.padding, "mode": "constant"}
+        options |= {"training": True, "padding_mode": getattr(module, "padding_mode", "zeros")}
         return Operation(*found, source, options)
-    name = str(node.target) if node.op == "call_method" else _FUNCTIONS.get(node.target, "")
+    name = _name(node)
     if name not in _NAMES or given.get("out") is not None:
         return None
     kind, rank = _NAMES[name]
@@ -146,3 +193,12 @@ def describe(node: fx.Node, root: torch.nn.Module) -> str:
         return f"Tensor.{node.args[1]}"
     name = getattr(node.target, "__name__", str(node.target))
     return f"{name} ({_SYMBOLS[name]})" if name in _SYMBOLS and node.target is getattr(operator, name) else name
+
+
+def advice_on(node: fx.Node, root: torch.nn.Module) -> str:
+    """For an operation that is not supported."""
+    words = describe(node, root).lower()
+    is_sequence_model = any(it in words for it in ("attention", "transformer", "lstm", "gru", "rnn", "bmm", "einsum"))
+    if "matmul" in words:
+        return f"write a product with weights as a Linear. As for one of two activations, {NEEDS_TORCH_MODEL}"
+    return NEEDS_TORCH_MODEL if is_sequence_model else NO_LAYER

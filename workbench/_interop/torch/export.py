@@ -5,18 +5,26 @@ import operator
 import re
 from typing import Any
 
+import numpy as np
 import torch
 import torch.nn.functional as F
+from numpy.typing import NDArray
 from torch import fx
 
 from workbench import nn
 from workbench._graph.graph import Graph, Rules
 from workbench._graph.node import Node, Op
-from workbench._interop.channels_first import ChannelsFirstView
+from workbench._graph.store import Buffer
+from workbench._interop.channels_first import ChannelsFirstView, broadcasting_shapes
+from workbench._interop.moves import move_steps
 from workbench._interop.torch.activations import ACTIVATIONS
 from workbench._notices import free_name
-from workbench._ops.merge import Add
-from workbench._training.network import Network
+from workbench._ops.activations import SigmoidHead
+from workbench._ops.linear import ConvTranspose
+from workbench._ops.merge import Add, BroadcastAdd, Join, Multiply
+from workbench._ops.norm import Scale
+from workbench._ops.pool import Interpolate
+from workbench._ops.reshape import Move, Rearrange
 from workbench._values import stock_class
 
 # Their output is a new tensor that their backward pass does not read, so a ReLU may overwrite it.
@@ -26,13 +34,16 @@ TORCH = Rules[fx.Node]("PyTorch")
 """A rule takes (op, node, builder, *inputs), and returns the output, as nodes of the module's own graph."""
 
 
-def export_module(network: Network) -> torch.nn.Module:
+def export_module(view: ChannelsFirstView) -> torch.nn.Module:
     """A GraphModule, which unlike a class of ours can be saved and loaded where only PyTorch is installed."""
-    builder = _Builder(ChannelsFirstView(network))
+    builder = _Builder(view)
     graph, x = builder.view.graph, builder.graph.placeholder("x")
     outputs = graph.propagate(x, lambda node, inputs: TORCH.apply(node, builder, *inputs))
     builder.graph.output(outputs[graph.output.name])
-    return fx.GraphModule(builder.root, builder.graph, "Network").eval()
+    module = fx.GraphModule(builder.root, builder.graph, "Network").eval()
+    for name, tensor in builder.constants.items():  # Out of the state_dict, which the original module must fit.
+        module.register_buffer(name, tensor, persistent=False)
+    return module
 
 
 class _Builder:
@@ -40,6 +51,7 @@ class _Builder:
         self.view = view
         self.graph = fx.Graph()
         self.root = torch.nn.Module()
+        self.constants: dict[str, torch.Tensor] = {}
         self._paths = _module_paths(view.graph)
 
     def call(self, node: Node, x: fx.Node, kind: str, *arguments: Any, **options: Any) -> fx.Node:
@@ -55,6 +67,12 @@ class _Builder:
         module.load_state_dict(state, assign=True)
         self._install(self._paths[node.name], module)
         return self.graph.call_module(self._paths[node.name], (x,))
+
+    def constant(self, array: NDArray[Any]) -> fx.Node:
+        taken = {path.partition(".")[0] for path in self._paths.values()} | self.constants.keys()
+        self.constants[name := free_name("constant", taken.__contains__)] = torch.from_numpy(array)
+        self.root.register_buffer(name, self.constants[name])
+        return self.graph.get_attr(name)
 
     def _install(self, path: str, module: torch.nn.Module) -> None:
         parent = self.root
@@ -77,7 +95,14 @@ def _module_paths(graph: Graph) -> dict[str, str]:
     wanted = {
         node.name: ".".join(attribute(part, depth == 0) for depth, part in enumerate(node.name.split(".")))
         for node in graph.nodes
-        if len(node.inputs) == 1
+        if len(node.inputs) == 1 and not isinstance(node.op, Rearrange | Scale)
+    }
+    # A layer with numbers keeps its path, even where a function that it calls is named under it.
+    held = tuple(f"{path}." for name, path in wanted.items() if graph[name].parameter_shapes)
+    wanted |= {
+        name: path.replace(".", "_")
+        for name, path in wanted.items()
+        if path.startswith(held) and not graph[name].parameter_shapes
     }
     taken = {path[: dot.start()] for path in wanted.values() for dot in re.finditer(r"\.", path)}
     paths = {}
@@ -111,6 +136,27 @@ def _conv(op: nn.Conv, node: Node, build: _Builder, x: fx.Node) -> fx.Node:
     return build.call(node, x, "Conv{}d", node.input_shape[-1], op.channels, **window, groups=op.groups, bias=op.bias)
 
 
+@TORCH.register(ConvTranspose)
+def _transposed_conv(op: ConvTranspose, node: Node, build: _Builder, x: fx.Node) -> fx.Node:
+    window, extras = _window(node), [axis.before - axis.after for axis in node.axes]
+    is_even = all(0 <= extra < axis.stride for extra, axis in zip(extras, node.axes, strict=True))
+    if not is_even:
+        window, extras = _window(node, "padding"), [max(0, -axis.after) for axis in node.axes]
+    options = {"output_padding": tuple(extras), "groups": op.groups, "bias": op.bias}
+    y = build.call(node, x, "ConvTranspose{}d", node.input_shape[-1], op.channels, **window, **options)
+    crop = [-side for axis in node.axes[::-1] for side in (axis.before, max(0, axis.after))]
+    return y if is_even else build.graph.call_function(F.pad, (y, crop))
+
+
+@TORCH.register(Scale)
+def _scale(op: Scale, node: Node, build: _Builder, x: fx.Node) -> fx.Node:
+    for operation, array in zip((operator.mul, operator.add), build.view.arrays(node).values(), strict=True):
+        x = build.graph.call_function(
+            operation, (x, build.constant(array.reshape(-1, *[1] * (len(node.input_shape) - 1))))
+        )
+    return x
+
+
 @TORCH.register(nn.BatchNorm)
 def _batch_norm(op: nn.BatchNorm, node: Node, build: _Builder, x: fx.Node) -> fx.Node:
     return build.call(node, x, "BatchNorm{}d", node.input_shape[-1], eps=op.eps, momentum=op.momentum)
@@ -132,9 +178,15 @@ def _average_pool(op: nn.AvgPool, node: Node, build: _Builder, x: fx.Node) -> fx
     return build.call(node, x, "AvgPool{}d", **window, ceil_mode=op.ceil_mode, count_include_pad=op.count_include_pad)
 
 
-@TORCH.register(nn.AdaptiveAvgPool)
-def _adaptive_pool(op: nn.AdaptiveAvgPool, node: Node, build: _Builder, x: fx.Node) -> fx.Node:
-    return build.call(node, x, "AdaptiveAvgPool{}d", node.output_shape[:-1])
+@TORCH.register(nn.AdaptiveAvgPool, nn.AdaptiveMaxPool)
+def _adaptive_pool(op: Op, node: Node, build: _Builder, x: fx.Node) -> fx.Node:
+    return build.call(node, x, stock_class(op).__name__ + "{}d", node.output_shape[:-1])
+
+
+@TORCH.register(Interpolate)
+def _interpolate(op: Interpolate, node: Node, build: _Builder, x: fx.Node) -> fx.Node:
+    mode = ("linear", "bilinear", "trilinear")[len(node.input_shape) - 2]
+    return build.call(node, x, "Upsample", node.output_shape[:-1], mode=mode, align_corners=op.align_corners)
 
 
 @TORCH.register(*ACTIVATIONS)
@@ -146,18 +198,56 @@ def _activation(op: Op, node: Node, build: _Builder, x: fx.Node) -> fx.Node:
     return build.call(node, x, counterpart.module.__name__, **options)
 
 
-@TORCH.register(nn.Flatten)
-def _flatten(op: nn.Flatten, node: Node, build: _Builder, x: fx.Node) -> fx.Node:
-    if node.name in build.view.transposed_flattens:
-        x = build.graph.call_method("permute", (x, 0, *range(2, len(node.input_shape) + 1), 1))
-    return build.call(node, x, "Flatten")
+@TORCH.register(SigmoidHead)
+def _sigmoid_head(op: SigmoidHead, node: Node, build: _Builder, x: fx.Node) -> fx.Node:
+    return build.call(node, x, "Sigmoid")
+
+
+@TORCH.register(nn.Clip)
+def _clip(op: nn.Clip, node: Node, build: _Builder, x: fx.Node) -> fx.Node:
+    return build.graph.call_function(torch.clamp, (x, op.low, op.high))
+
+
+@TORCH.register(nn.PReLU)
+def _prelu(op: nn.PReLU, node: Node, build: _Builder, x: fx.Node) -> fx.Node:
+    return build.call(node, x, "PReLU", *node.parameter_shapes[Buffer.WEIGHTS])
+
+
+@TORCH.register(nn.Flatten, Rearrange)
+def _move(op: Move, node: Node, build: _Builder, x: fx.Node) -> fx.Node:
+    if isinstance(op, nn.Flatten):
+        if not build.view.is_flatten(node):
+            x = build.graph.call_method("permute", (x, 0, *range(2, len(node.input_shape) + 1), 1))
+        return build.call(node, x, "Flatten")
+    rank = len(node.input_shape)
+    for kind, values, axis in move_steps(node):
+        if kind == "slice":
+            x = build.graph.call_function(operator.getitem, (x, (*[slice(None)] * axis, slice(*values))))
+        elif kind == "pad":
+            x = build.graph.call_function(F.pad, (x, [0, 0] * (rank - axis) + values))
+        elif kind == "gather":
+            x = build.graph.call_method("index_select", (x, axis, build.constant(np.array(values, np.int64))))
+        elif kind == "transpose":
+            x = build.graph.call_method("permute", (x, *values))
+        else:
+            x, rank = build.graph.call_method("reshape", (x, -1, *values)), len(values)
+    return x
 
 
 @TORCH.register(nn.Dropout)
 def _dropout(op: nn.Dropout, node: Node, build: _Builder, x: fx.Node) -> fx.Node:
-    return build.call(node, x, "Dropout", op.rate)
+    return build.call(node, x, "Dropout{}d" if op.channels and len(node.input_shape) > 1 else "Dropout", op.rate)
 
 
-@TORCH.register(Add)
-def _add(op: Add, node: Node, build: _Builder, *inputs: fx.Node) -> fx.Node:
-    return build.graph.call_function(operator.add, inputs)
+@TORCH.register(Add, BroadcastAdd, Multiply)
+def _merge(op: Op, node: Node, build: _Builder, *inputs: fx.Node) -> fx.Node:
+    operands = [
+        x if shape is None else build.graph.call_method("reshape", (x, -1, *shape))
+        for x, shape in zip(inputs, broadcasting_shapes(node), strict=True)
+    ]
+    return build.graph.call_function(operator.mul if isinstance(op, Multiply) else operator.add, tuple(operands))
+
+
+@TORCH.register(Join)
+def _join(op: Join, node: Node, build: _Builder, *inputs: fx.Node) -> fx.Node:
+    return build.graph.call_function(torch.cat, (list(inputs), 1))

@@ -2,150 +2,133 @@
 
 import dataclasses
 import math
-import warnings
 from collections.abc import Iterator, Sequence
+from functools import partial
 from itertools import zip_longest
 
 import torch
 from torch import fx
-from torch.nn.utils import parametrize
 
 from workbench import nn
-from workbench._graph.graph import Graph
-from workbench._graph.node import stem_of
-from workbench._graph.parameters import initial_params
+from workbench._graph.node import Op, stem_of
 from workbench._graph.shapes import Shape, checked_shape
-from workbench._graph.store import Buffer, Params
-from workbench._interop.channels_first import FeatureOrders, channels_first, from_channels_first
-from workbench._interop.torch.flow import Chain, Step, walk
-from workbench._interop.torch.reader import read_chain, refusal
-from workbench._interop.torch.trace import Wrapper, private_copy, trace, user_path
+from workbench._graph.store import Buffer
+from workbench._interop.channels_first import channels_first
+from workbench._interop.importing.finishing import Imported, difference_from, finished
+from workbench._interop.importing.views import Unsupported
+from workbench._interop.torch.reader import Reader, refusal
+from workbench._interop.torch.trace import Wrapper, evaluated, private_copy, trace, user_path
+from workbench._interop.torch.weights import Weights, parameters_behind
 from workbench._memory import check_fits
-from workbench._notices import free_name
-from workbench._ops.containers import lay_out
+from workbench._notices import free_name, quoted, warn
+from workbench._ops.linear import Weighted
+from workbench._ops.reshape import Move
 from workbench._training.network import Network
 
 
 def import_module(module: torch.nn.Module, input_shape: Sequence[int]) -> Network:
+    reading = Reading(checked_module("module", module), checked_shape("input_shape", input_shape))
+    for message in reading.cautions():
+        warn(message)
+    return Network(reading.imported.graph, reading.imported.params)
+
+
+def checked_module(name: str, module: object) -> torch.nn.Module:
     if not isinstance(module, torch.nn.Module):
-        raise TypeError(f"module must be a torch.nn.Module, not a state dict or a path; got {type(module).__name__}")
+        raise TypeError(f"{name} must be a torch.nn.Module, not a state dict or a path; got {type(module).__name__}")
     if isinstance(module, torch.jit.ScriptModule):
-        raise TypeError("module must be an ordinary torch.nn.Module; TorchScript modules cannot be traced")
-    shape = checked_shape("input_shape", input_shape)
-    check_fits(12 * math.prod(shape), f"three samples of input_shape {shape}")
-    root = private_copy(module)
-    # Training mode shows the dropouts; a second look, at another batch size too, shows that the rest holds in general.
-    chain = _chain(root, shape, batch_size=2, training=True)
-    if not chain:
-        raise ValueError("cannot import the module: forward returns its input unchanged")
-    assembly = Assembly(root)
-    graph = lay_out(nn.Sequential(assembly.layers(chain)), shape)
-    _check_same(root, chain, _chain(root, shape, batch_size=3, training=False))
-    params = _filled_params(root, graph, assembly.steps)
-    for message in _cautions(graph, params, assembly.steps):
-        warnings.warn(message, UserWarning, stacklevel=3)
-    return Network(graph, params)
+        raise TypeError(f"{name} must be an ordinary torch.nn.Module; TorchScript modules cannot be traced")
+    return module
 
 
-def _chain(root: Wrapper, input_shape: Shape, *, batch_size: int, training: bool) -> Chain:
-    batch_shape = (batch_size, *channels_first(input_shape))
-    return read_chain(root, trace(root, batch_shape, training=training), batch_shape)
+class Reading:
+    """A module's graph, checked against the module. `weights` says where each layer's numbers are in it."""
 
+    def __init__(self, module: torch.nn.Module, input_shape: Shape) -> None:
+        check_fits(12 * math.prod(input_shape), f"three samples of input_shape {input_shape}")
+        self._root = root = private_copy(module)
+        # Training mode shows the dropouts. A second look, at another batch size too, shows that the rest is general.
+        training, self.weights = self._read(input_shape, batch=2, training=True)
+        inference, _ = self._read(input_shape, batch=3, training=False)
+        self._check_same(training, inference)
+        self.imported = dataclasses.replace(training, head=inference.head)
+        if difference := difference_from(partial(evaluated, root), self.imported):
+            raise ValueError(
+                f"cannot import the module, as it does not compute what its trace shows: {difference}. Its forward may "
+                "test the type of its input, draw random numbers, keep a state, or use batch statistics in evaluation"
+            )
 
-def _check_same(root: Wrapper, training: Chain, inference: Chain) -> None:
-    first, second = (
-        [step for step in walk(chain) if not isinstance(step.layer, nn.Dropout)] for chain in (training, inference)
-    )
-    for one, other in zip_longest(first, second):
-        if not (one and other and (one.layer, one.origin.meta["place"]) == (other.layer, other.origin.meta["place"])):
-            raise refusal((one or other).origin, root, "here forward depends on self.training or on the batch size")
+    def _read(self, input_shape: Shape, *, batch: int, training: bool) -> tuple[Imported, dict[str, Weights]]:
+        root = self._root
+        reader = Reader(root, trace(root, (batch, *channels_first(input_shape)), training=training), input_shape, batch)
+        names = _Names(root)
+        try:
+            reader.on_zeros()
+            y = reader.returned
+            if not training and y.node is reader.build.input:  # It is a lone dropout.
+                y = reader.build.by_value(y, nn.Dropout(0))
+            return finished(reader.build, y, names.give), names.weights
+        except Unsupported as error:
+            raise refusal(error.culprit or reader.build.origin, root, error.reason) from None
 
-
-def _filled_params(root: Wrapper, graph: Graph, steps: dict[str, Step]) -> Params:
-    orders = FeatureOrders(graph, {name for name, step in steps.items() if step.channels_last})
-    if orders.conflicts:
-        raise refusal(
-            steps[min(orders.conflicts)].origin,
-            root,
-            "its features reach the output, or a sum with features in another order, with no Linear between to absorb "
-            "the change from PyTorch's channel-by-channel order to the channels-last order used here. Import the "
-            "module without this flatten, or move the channels last first: x.movedim(1, -1).flatten(1)",
+    def _check_same(self, training: Imported, inference: Imported) -> None:
+        first, second = (
+            [
+                (dataclasses.replace(node.op, name=None), it.origins[node.name])
+                for node in it.graph.nodes
+                if not isinstance(node.op, nn.Dropout | Move)
+            ]
+            for it in (training, inference)
         )
-    params = initial_params(graph, seed=0)
-    for node in graph.nodes:
-        store = params[node.name]
-        arrays = {key: tensor.detach().numpy() for key, tensor in steps[node.name].tensors.items()}
-        for buffer, array in from_channels_first(node, arrays, orders).items():
-            store[buffer][...] = array + 0.0  # A mask leaves -0.0 in place of a negative weight.
-        if Buffer.MASK in store:
-            store[Buffer.MASK][...] = store[Buffer.WEIGHTS] != 0
-    return params
+        for one, other in zip_longest(first, second):
+            if one and other and (one[0], one[1].meta["place"]) == (other[0], other[1].meta["place"]):
+                continue
+            reason = "here forward depends on self.training or on the batch size; make it the same for all"
+            raise refusal((one or other)[1], self._root, reason)
+
+    def cautions(self) -> Iterator[str]:
+        graph, params = self.imported.graph, self.imported.params
+        for name, weights in self.weights.items():
+            yield from (f"layer {name!r} {caution}" for caution in weights.cautions)
+        for node in graph.weighted:
+            if not params[node.name][Buffer.MASK].any():
+                yield f"every weight of layer {node.name!r} is 0, so all are masked and will stay 0 in training"
+        if frozen := [name for name, weights in self.weights.items() if weights.is_frozen]:
+            yield f"layers that PyTorch had frozen will train here, unless you give Experiment frozen={frozen}"
+        if fixed := self._fixed_parameters():
+            yield f"the parameters {quoted(fixed)} come in as fixed numbers, which training leaves alone"
+
+    def _fixed_parameters(self) -> list[str]:
+        trained = {id(tensor) for weights in self.weights.values() for tensor in weights.tensors}
+        output = next(iter(self.imported.origins.values())).graph.find_nodes(op="output")[0]
+        parameters = {path: self._root.get_parameter(path) for path in parameters_behind(self._root, output)}
+        return sorted(user_path(path) for path, it in parameters.items() if it.requires_grad and id(it) not in trained)
 
 
-def _cautions(graph: Graph, params: Params, steps: dict[str, Step]) -> Iterator[str]:
-    for name, step in steps.items():
-        yield from (f"layer {name!r} {caution}" for caution in step.cautions)
-    for node in graph.weighted:
-        if not params[node.name][Buffer.MASK].any():
-            yield f"every weight of layer {node.name!r} is 0, so all are masked and will stay 0 in training"
-
-
-class Assembly:
-    """Names the steps of a chain and nests them as layers. `steps` gives the step behind each layer."""
+class _Names:
+    """A layer has its module's path, or its weight's; failing both, its kind under the path of the caller."""
 
     def __init__(self, root: Wrapper) -> None:
-        self.steps: dict[str, Step] = {}
-        self._root = root
+        self.weights: dict[str, Weights] = {}
+        self._root, self._given = root, set[str]()
         self._module_names = {user_path(path) for path, _ in root.named_modules()}
-        self._parameters = dict(root.named_parameters(remove_duplicate=False))
         self._owners: dict[int, str] = {}
 
-    def layers(self, chain: Chain) -> list[nn.Layer]:
-        return [self._layer(step) for step in chain]
+    def give(self, origin: fx.Node, op: Op) -> str:
+        weights = Weights(self._root, origin) if isinstance(op, Weighted | nn.BatchNorm | nn.PReLU) else None
+        own = weights.name if weights else self._own_name(origin)
+        wanted = own or f"{origin.meta['place'].module}.{stem_of(op)}".lstrip(".")
+        name = free_name(wanted, lambda it: it in self._given or (it != own and it in self._module_names))
+        self._given.add(name)
+        if weights:
+            self.weights[name] = weights
+            for tensor in weights.tensors:
+                if (owner := self._owners.setdefault(id(tensor), name)) != name:
+                    raise Unsupported(f"its weights are used twice, first as {owner!r}; give each use its own", origin)
+        return name
 
-    def _layer(self, step: Step) -> nn.Layer:
-        if step.layer is None:
-            main, shortcut = map(self.layers, step.branches)
-            layer: nn.Layer = nn.Residual(main, shortcut=shortcut)
-        else:
-            layer = step.layer
-        if (step.tensors or isinstance(layer, nn.Dropout)) and step in self.steps.values():
-            raise refusal(
-                step.origin, self._root, "skip connections cross here; residuals must nest or follow each other"
-            )
-        name = self._name(step, layer)
-        for tensor in self._learnt_tensors(step):
-            if (owner := self._owners.setdefault(id(tensor), name)) != name:
-                raise refusal(step.origin, self._root, f"its weights are used twice, first as {owner!r}")
-        if self._is_parametrized(step.origin):
-            caution = "has a parametrization; its present weights are imported, and train as plain weights"
-            step = dataclasses.replace(step, cautions=(*step.cautions, caution))
-        self.steps[name] = step
-        return dataclasses.replace(layer, name=name)
-
-    def _name(self, step: Step, layer: nn.Layer) -> str:
-        """A module's path; for a function, its weight's; failing both, the kind of layer under the caller's path."""
-        if step.origin.op == "call_module":
-            own = user_path(str(step.origin.target))
-        else:
-            path = next(iter(self._parameter_paths(step.origin)), "") if step.tensors else ""
-            own = user_path(path.removesuffix(".weight"))
-        wanted = own or f"{step.origin.meta['place'].module}.{stem_of(layer)}".lstrip(".")
-        return free_name(wanted, lambda name: name in self.steps or (name != own and name in self._module_names))
-
-    def _parameter_paths(self, node: fx.Node) -> list[str]:
-        """The parameters that a function call reads, directly or times a mask."""
-        arguments = node.all_input_nodes[1:]
-        sources = [source for argument in arguments for source in (argument, *argument.all_input_nodes)]
-        return [
-            str(source.target) for source in sources if source.op == "get_attr" and source.target in self._parameters
-        ]
-
-    def _learnt_tensors(self, step: Step) -> list[torch.Tensor]:
-        if step.origin.op == "call_module":
-            module = self._root.get_submodule(str(step.origin.target))
-            return [*module.parameters(), *module.buffers()]
-        return [self._parameters[path] for path in self._parameter_paths(step.origin)] if step.tensors else []
-
-    def _is_parametrized(self, node: fx.Node) -> bool:
-        return node.op == "call_module" and parametrize.is_parametrized(self._root.get_submodule(str(node.target)))
+    def _own_name(self, origin: fx.Node) -> str:
+        """A module with numbers keeps its name for the layer that has them."""
+        if origin.op != "call_module" or self._root.get_submodule(str(origin.target)).state_dict():
+            return ""
+        return user_path(str(origin.target))

@@ -1,126 +1,151 @@
 """Runs a traced module on zeros, one operation at a time, and reads each as it goes."""
 
-import dataclasses
 import operator
+from collections.abc import Iterator
 from typing import Any
 
+import numpy as np
 import torch
 from torch import fx
 
 from workbench._graph.shapes import Shape
-from workbench._interop.torch import flow as flows
-from workbench._interop.torch.catalog import Operation, describe, recognise
-from workbench._interop.torch.flow import Chain, Flow
-from workbench._interop.torch.layers import Unsupported
+from workbench._interop.channels_first import channels_first
+from workbench._interop.importing.arithmetic import BINARY
+from workbench._interop.importing.assembly import Assembly
+from workbench._interop.importing.views import Unsupported, View
+from workbench._interop.torch.catalog import Operation, advice_on, describe, recognise
+from workbench._interop.torch.layers import BUILDERS, Call
 from workbench._interop.torch.trace import DryRun, is_shape_query
 
-# These may return the memory they were given.
-_VIEWS = ("identity", "reshape", "permute", "dropout")
-
-_LOGITS = "return the logits instead: training here applies the softmax itself"
-_SCALING = "only the sum of two branches is supported; scale or shift the data before it enters the model"
-_HINTS = {
-    **dict.fromkeys(("softmax", "logsoftmax"), _LOGITS),
-    **dict.fromkeys(("sub", "mul", "div", "truediv"), _SCALING),
-    **dict.fromkeys(("dropout1d", "dropout2d", "dropout3d"), "it drops whole channels; only Dropout is supported"),
-}
+_SHAPED_AS_ANOTHER = ("view_as", "reshape_as", "expand_as", "type_as", "to")
 
 
 def refusal(node: fx.Node, root: torch.nn.Module, reason: str) -> ValueError:
     return ValueError(f"cannot import {describe(node, root)} {node.meta['place']}: {reason}")
 
 
-def read_chain(root: torch.nn.Module, graph: fx.Graph, batch_shape: Shape) -> Chain:
-    """The layers that lead from the input, a channels-first batch, to the output."""
-    reader = _Reader(root, graph, batch_shape)
-    reader.on_zeros()
-    return reader.chain
+def _read_by(node: fx.Node) -> list[fx.Node]:
+    """Those whose values matter to it, and not only their shape or type."""
+    return node.all_input_nodes[:1] if node.target in _SHAPED_AS_ANOTHER else node.all_input_nodes
 
 
-class _Reader(DryRun):
-    def __init__(self, root: torch.nn.Module, graph: fx.Graph, batch_shape: Shape) -> None:
-        super().__init__(root, graph, batch_shape)
-        self.chain: Chain = ()
-        # What each data tensor holds now; None once an in-place operation has changed it through a view.
-        self._flows: dict[fx.Node, Flow | None] = {}
+def _tensors(value: Any) -> Iterator[torch.Tensor]:
+    return (it for it in (value if isinstance(value, tuple | list) else [value]) if isinstance(it, torch.Tensor))
+
+
+def _share_memory(first: Any, second: Any) -> bool:
+    storages = [{it.untyped_storage().data_ptr() for it in _tensors(value)} for value in (first, second)]
+    return bool(storages[0] & storages[1])
+
+
+def _places(tensor: torch.Tensor) -> Any:
+    """Where its values lie in its storage."""
+    everywhere = torch.arange(tensor.untyped_storage().nbytes() // tensor.element_size())
+    return everywhere.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset()).numpy()
+
+
+def _as_array(value: Any) -> Any:
+    return value.detach().to(torch.float32).numpy() if isinstance(value, torch.Tensor) else value
+
+
+class Reader(DryRun):
+    """After `on_zeros`, `build` has the nodes, and `returned` says which the module returns."""
+
+    returned: View
+
+    def __init__(self, root: torch.nn.Module, graph: fx.Graph, input_shape: Shape, batch: int) -> None:
+        super().__init__(root, graph, (batch, *channels_first(input_shape)))
+        self.build = Assembly(input_shape, batch)
+        # What each value that follows from the input is now: a view, or a tuple of them. None once an in-place
+        # operation has changed it through another tensor.
+        self._views: dict[fx.Node, Any] = {}
         self._memory: dict[fx.Node, fx.Node] = {}
 
     def run_node(self, n: fx.Node) -> Any:
-        try:
+        self.build.origin = n
+        if n.op == "placeholder":
+            self._views[n], self._memory[n] = View.of(self.build.input, self.build.batch), n
+        elif n.op == "output":
+            if not isinstance(n.args[0], fx.Node) or not isinstance(self._views.get(n.args[0], ()), View | None):
+                raise ValueError("cannot import the module: forward must return one tensor, computed from its input")
+            self.returned = self._argument(n.args[0])
+        elif not is_shape_query(n) and any(source in self._views for source in _read_by(n)):
             return self._read(n)
-        except Unsupported as error:
-            raise refusal(error.culprit or n, self.module, error.reason) from None
+        return self._execute(n)
 
     def _read(self, node: fx.Node) -> Any:
-        if node.op == "placeholder":
-            self._flows[node], self._memory[node] = Flow((), self.batch_shape[1:]), node
-        elif node.op == "output":
-            self.chain = self._output(node.args[0])
-        elif node.op != "get_attr" and not self._is_bookkeeping(node):
-            return self._read_operation(node)
+        first: Any = node.args[0] if node.args else None
+        parts = self._views.get(first) if isinstance(first, fx.Node) else None
+        if isinstance(parts, tuple) and node.target in (operator.getitem, getattr):
+            return self._read_part(node, first, parts)
+        operation = self._recognised(node)
+        x = fx.node.map_arg(operation.source, self._argument)
+        options: Any = fx.node.map_aggregate(fx.node.map_arg(operation.options, self._argument), _as_array)
+        source = self.env[operation.source] if isinstance(operation.source, fx.Node) else None
+        result = self._execute(node)
+        self._check(operation, x, result)
+        call = Call(self.build, x, dict(options), next(_tensors(result)).shape, lambda it: self._execute_on(node, it))
+        try:
+            self._views[node] = BUILDERS[operation.kind](call)
+        except (TypeError, ValueError) as error:
+            raise Unsupported(str(error)) from None
+        is_alias = _share_memory(source, result) and operation.source in self._memory
+        self._memory[node] = self._memory[operation.source] if is_alias else node
+        if operation.in_place and self._views[node] is not x:
+            self._overwrite(node, x, result)
+        return result
+
+    def _read_part(self, node: fx.Node, whole: fx.Node, parts: tuple[View | None, ...]) -> Any:
+        key: Any = fx.node.map_arg(node.args[1], self._argument)
+        key = ("values", "indices").index(key) if isinstance(key, str) else key
+        if parts[key] is None and node.users:
+            raise Unsupported("the indices of a maximum cannot be used, only its values")
+        self._views[node], self._memory[node] = parts[key], self._memory[whole]
         return self._execute(node)
 
-    def _is_bookkeeping(self, node: fx.Node) -> bool:
-        """Whether the node only works out sizes, or applies a user's own mask to a weight."""
-        if is_shape_query(node):
-            return True
-        if node.op == "call_module" or any(source in self._flows for source in node.all_input_nodes):
-            return False
-        tensors = [self.env[source] for source in node.all_input_nodes if isinstance(self.env[source], torch.Tensor)]
-        masks = [t for t in tensors if not isinstance(t, torch.nn.Parameter) and ((t == 0) | (t == 1)).all()]
-        return not tensors or (node.target is operator.mul and len(tensors) == 2 and len(masks) == 1)
+    def _check(self, operation: Operation, x: Any, result: Any) -> None:
+        if not isinstance(result, torch.Tensor) and operation.kind not in ("move", "max"):
+            raise Unsupported("it returns more than one tensor; leave return_indices off")
+        if next(_tensors(result)).dtype != torch.float32:
+            raise Unsupported("it changes the type of the values, which must stay float32")
+        if operation.kind in ("cat", "stack") or (operation.kind in BINARY and not operation.in_place):
+            return
+        if not isinstance(x, View):
+            raise Unsupported("its first argument must follow from the model's input")
+        if operation.rank is not None and operation.rank != x.ndim - 2:
+            raise Unsupported(
+                f"each sample must have channels and {operation.rank} spatial axes here, but has shape {x.shape[1:]}"
+            )
 
-    def _read_operation(self, node: fx.Node) -> Any:
-        operation = self._recognised(node)
-        flow, source = self._flow(operation.source), self.env[operation.source]
-        if operation.kind == "add":
-            if operation.options["alpha"] != 1:
-                raise Unsupported(_SCALING)
-            after = flows.add(node, flow, self._flow(operation.options["other"]))
-            result = self._execute(node)
-        else:
-            options: Any = fx.node.map_arg(operation.options, self._constant)
-            result = self._execute(node)
-            if not isinstance(result, torch.Tensor):
-                raise Unsupported("it returns more than one tensor")
-            after = flows.apply(node, dataclasses.replace(operation, options=options), flow, source, result)
-        shared = operation.in_place or operation.kind in _VIEWS
-        self._flows[node], self._memory[node] = after, self._memory[operation.source] if shared else node
-        if operation.in_place and after is not flow:
-            for other, memory in self._memory.items():
-                if memory is self._memory[node] and other is not node:
-                    self._flows[other] = after if self._flows[other] is flow else None
-        return result
+    def _overwrite(self, node: fx.Node, before: View, written: torch.Tensor) -> None:
+        for other, memory in self._memory.items():
+            if memory is not self._memory[node] or other is node:
+                continue
+            if self._views[other] is before:
+                self._views[other] = self._views[node]
+            elif any(np.isin(_places(it), _places(written)).any() for it in _tensors(self.env.get(other))):
+                self._views[other] = None
 
     def _recognised(self, node: fx.Node) -> Operation:
         if node.op == "call_module":
             module = self.module.get_submodule(str(node.target))
             if module._forward_hooks or module._forward_pre_hooks:  # noqa: SLF001
                 raise Unsupported("it has a forward hook, which may change what it computes; remove the hook")
-        operation = recognise(node, self.module)
-        if operation is None:
-            key = describe(node, self.module).split()[0].removeprefix("Tensor.").replace("_", "").lower()
-            raise Unsupported(_HINTS.get(key, "no layer in workbench.nn does this"))
+        if (operation := recognise(node, self.module)) is None:
+            raise Unsupported(advice_on(node, self.module))
         return operation
 
-    def _flow(self, argument: Any) -> Flow:
-        if not isinstance(argument, fx.Node) or argument not in self._flows:
-            raise Unsupported("it works on a constant or a parameter, where only the model's activations are supported")
-        if (flow := self._flows[argument]) is None:
+    def _argument(self, node: fx.Node) -> Any:
+        if node not in self._views:
+            return _as_array(self.env[node])
+        if self._views[node] is None:
             raise Unsupported("an in-place operation has changed its input through a view; use the out-of-place form")
-        return flow
+        return self._views[node]
 
-    def _constant(self, node: fx.Node) -> Any:
-        if node in self._flows:
-            raise Unsupported("its weights are computed from the input")
-        return self.env[node]
-
-    def _output(self, returned: Any) -> Chain:
-        if not isinstance(returned, fx.Node) or returned not in self._flows:
-            raise ValueError("cannot import the module: forward must return one tensor, computed from its input")
-        flow = self._flow(returned)
-        flow.require_settled()
-        return flow.chain
+    def _execute_on(self, node: fx.Node, x: torch.Tensor) -> Any:
+        args, kwargs = self.fetch_args_kwargs_from_env(node)
+        args, kwargs = ((x, *args[1:]), kwargs) if args else ((), {**kwargs, "input": x})
+        return getattr(self, node.op)(node.target, args, kwargs)
 
     def _execute(self, node: fx.Node) -> Any:
         try:

@@ -9,6 +9,7 @@ import traceback
 import warnings
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
+from functools import partialmethod
 from pathlib import Path
 from types import FrameType
 from typing import Any
@@ -17,11 +18,15 @@ import torch
 from torch import fx
 from torch.nn import functional
 from torch.nn.utils import prune
+from torch.nn.utils.weight_norm import WeightNorm
+from torch.overrides import TorchFunctionMode
 
+from workbench._graph.store import Floats
 from workbench._interop.torch.catalog import module_kind
 
 _LIBRARY_FOLDERS = (f"{Path(torch.__file__).parent}{os.sep}", f"{Path(__file__).parents[2]}{os.sep}")
-_SHAPE_QUERIES = ("size", "dim", "numel", "shape", "ndim", "dtype", "device")
+_SHAPE_QUERIES: tuple[Any, ...] = ("size", "dim", "numel", "shape", "ndim", "dtype", "device", "new_zeros", "new_ones")
+_SHAPE_QUERIES += (torch.zeros_like, torch.ones_like)
 
 
 @dataclass(frozen=True)
@@ -42,6 +47,7 @@ class Wrapper(torch.nn.Module):
     def __init__(self, model: torch.nn.Module) -> None:
         super().__init__()
         self.model = model
+        self.were_normed: set[torch.nn.Module] = set()
 
     def forward(self, x: torch.Tensor) -> Any:
         return self.model(x)
@@ -52,9 +58,7 @@ def user_path(target: str) -> str:
     return target.partition(".")[2]
 
 
-def private_copy(module: torch.nn.Module) -> Wrapper:
-    """A float32 copy on the CPU, with the masks of torch.nn.utils.prune multiplied in."""
-    module = _unwrapped(module)
+def copy_of(module: torch.nn.Module) -> torch.nn.Module:
     # deepcopy refuses tensors with a history, and pruning leaves one in place of each weight.
     detached = {
         id(value): value.detach()
@@ -63,27 +67,41 @@ def private_copy(module: torch.nn.Module) -> Wrapper:
         if isinstance(value, torch.Tensor) and not value.is_leaf
     }
     try:
-        wrapper = Wrapper(copy.deepcopy(module, detached))
+        return copy.deepcopy(module, detached)
     except (TypeError, RuntimeError) as error:
         raise ValueError(f"cannot import the module, as copy.deepcopy fails on it: {error}") from error
+
+
+def hooks_of(module: torch.nn.Module) -> list[Any]:
+    """Those that run before its forward."""
+    return list(module._forward_pre_hooks.values())  # noqa: SLF001
+
+
+def private_copy(module: torch.nn.Module) -> Wrapper:
+    """A float32 copy on the CPU, with the masks of torch.nn.utils.prune and the older weight_norm multiplied in."""
+    wrapper = Wrapper(copy_of(unwrapped(module)))
     for name, tensor in wrapper.named_parameters():
         if tensor.is_meta or torch.nn.parameter.is_lazy(tensor):
             raise ValueError(f"parameter {user_path(name)!r} has no values yet: run or load the module first")
         if tensor.is_complex():
             raise ValueError(f"parameter {user_path(name)!r} is complex; only real numbers are supported")
     for child in wrapper.modules():
-        for hook in list(child._forward_pre_hooks.values()):  # noqa: SLF001
+        for hook in hooks_of(child):
             if isinstance(hook, prune.BasePruningMethod):
                 prune.remove(child, hook._tensor_name)  # type: ignore[no-untyped-call]  # noqa: SLF001
+            elif isinstance(hook, WeightNorm):
+                learns = getattr(child, f"{hook.name}_v").requires_grad
+                getattr(torch.nn.utils.remove_weight_norm(child, hook.name), hook.name).requires_grad_(learns)
+                wrapper.were_normed.add(child)
     return wrapper.to("cpu", torch.float32)
 
 
-def _unwrapped(module: torch.nn.Module) -> torch.nn.Module:
+def unwrapped(module: torch.nn.Module) -> torch.nn.Module:
     """The model inside torch.compile and DataParallel, which change how it runs but not what it computes."""
     if isinstance(module, torch.nn.DataParallel | torch.nn.parallel.DistributedDataParallel):
-        return _unwrapped(module.module)
+        return unwrapped(module.module)
     inner = module._modules.get("_orig_mod")  # noqa: SLF001
-    return module if inner is None else _unwrapped(inner)
+    return module if inner is None else unwrapped(inner)
 
 
 def trace(wrapper: Wrapper, batch_shape: tuple[int, ...], *, training: bool) -> fx.Graph:
@@ -122,9 +140,14 @@ class _Question(BaseException):
 class _Proxy(fx.Proxy):
     tracer: "_Tracer"
 
-    def __iadd__(self, other: Any) -> Any:
+    def _in_place(self, operation: Callable[..., Any], other: Any) -> Any:
         # torch.fx would record `a += b` as `a + b`, which hides that every other name for `a` changes too.
-        return self.tracer.create_proxy("call_function", operator.iadd, (self, other), {})
+        return self.tracer.create_proxy("call_function", operation, (self, other), {})
+
+    __iadd__ = partialmethod(_in_place, operator.iadd)
+    __isub__ = partialmethod(_in_place, operator.isub)
+    __imul__ = partialmethod(_in_place, operator.imul)
+    __itruediv__ = partialmethod(_in_place, operator.itruediv)
 
     def __getattr__(self, name: str) -> Any:
         # torch.fx would record a property only when it is next used, which may be in another module.
@@ -232,3 +255,18 @@ class DryRun(fx.Interpreter):
             f"it fails when the module is given (batch, {', '.join(map(str, self.batch_shape[1:]))}): {error}\n"
             "input_shape must be channels-last and leave out the batch: (28, 28, 1) for (N, 1, 28, 28)."
         )
+
+
+class _WithoutDropout(TorchFunctionMode):
+    """Also where `forward` leaves one on in evaluation, as F.dropout does unless it is told."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        is_dropout = getattr(func, "__name__", "").startswith("dropout")
+        return args[0] if is_dropout and args else func(*args, **kwargs or {})
+
+
+def evaluated(root: Wrapper, x: Floats) -> Any:
+    """What the module itself, untraced, makes of a channels-last batch."""
+    quiet = warnings.catch_warnings(action="ignore")
+    with torch.no_grad(), torch.random.fork_rng(devices=[]), quiet, _WithoutDropout():
+        return root.eval()(torch.tensor(x).movedim(-1, 1).contiguous()).numpy()

@@ -28,9 +28,10 @@ def chosen_script(state: TunerState) -> str:
         return script(state.experiment)
     stopped = entry.result is not None and entry.run.status == "stopped"
     code = script(entry.run.experiment, until_step=entry.run.step if stopped else None)
-    if record_of(entry.run).other_channel_rule is None:
+    if record_of(entry.run).other_rule is None:
         return code
-    return f"# Another release chose this run's channels. These are its settings, but the result will differ.\n{code}"
+    chosen = record_of(entry.run).chosen_by_rule
+    return f"# Another release chose this run's {chosen}s. These are its settings, but the result will differ.\n{code}"
 
 
 def _button(description: str, tooltip: str, action: Callable[[], None], **options: Any) -> Any:

@@ -62,7 +62,7 @@ class Entry:
     @property
     def is_repeatable(self) -> bool:
         """Whether training its settings now is known to give this very run, so that it can stand in for that."""
-        return not self.lacks_criterion and record_of(self.run).other_channel_rule is None
+        return not self.lacks_criterion and record_of(self.run).other_rule is None
 
     @property
     def color(self) -> str:
@@ -151,7 +151,7 @@ def load_entries(folder: RunFolder, experiment: Experiment, runs: RunList) -> li
 
 def _add(run: Run, file_name: str, runs: RunList) -> None:
     result, saved = Result.of(run), record_of(run).notes.get("tuner")
-    twin = runs.find(run.experiment.pruning) if record_of(run).other_channel_rule is None else None
+    twin = runs.find(run.experiment.pruning) if record_of(run).other_rule is None else None
     if twin:  # Two Tuners each trained it.
         if twin.run.step >= run.step:
             return

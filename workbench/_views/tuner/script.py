@@ -33,7 +33,10 @@ def script(experiment: Experiment, *, until_step: int | None = None) -> str:
     arguments.append(f"optimizer={_qualified(experiment.optimizer)}")
     if experiment.pruning is not None:
         arguments.append(f"pruning={_pruning(experiment.pruning, needs)}")
-    body += ["experiment = wb.Experiment(", *_indented([*arguments, f"seed={experiment.seed}"]), ")"]
+    arguments.append(f"seed={experiment.seed}")
+    if experiment.frozen:
+        arguments.append(f"frozen={list(experiment.frozen)!r}")
+    body += ["experiment = wb.Experiment(", *_indented(arguments), ")"]
     body.append(f"run = experiment.run({'' if until_step is None else f'until_step={until_step}'})")
     modules = "optim" if isinstance(experiment.model, Network) else "nn, optim"
     head = ["import workbench as wb", f"from workbench import {modules}", "", *(f"# Needs {need}." for need in needs)]
@@ -55,6 +58,8 @@ def _pruning(pruning: Pruning, needs: list[str]) -> str:
     if pruning.pattern != "unstructured":
         arguments.append(f"pattern={_qualified(pruning.pattern)}")
     arguments += [f"{name}={value!r}" for name in ("exclude", "min_density") if (value := getattr(pruning, name))]
+    if pruning.multiple_of > 1:
+        arguments.append(f"multiple_of={pruning.multiple_of}")
     return f"wb.Pruning({', '.join(arguments)})"
 
 

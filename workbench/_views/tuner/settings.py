@@ -52,6 +52,7 @@ class Settings:
     given_schedule: Schedule | None = None
     exclude: Any = ()
     min_density: float = 0.0
+    multiple_of: int = 1
 
     @classmethod
     def suggested(cls, total_steps: int) -> Self:
@@ -63,6 +64,8 @@ class Settings:
         """These settings, changed as little as will make them mean `pruning`."""
         schedule, kind = pruning.schedule, kind_of(pruning.schedule)
         changes = {name: getattr(pruning, name) for name in _PRUNING_OPTIONS}
+        if pruning.pattern != "channel":
+            del changes["multiple_of"]
         if kind == AS_GIVEN:
             changes["given_schedule"] = schedule
         else:
@@ -90,6 +93,8 @@ class Settings:
         options = {name: getattr(self, name) for name in _PRUNING_OPTIONS}
         if "allocation" not in self.applicable and self.allocation != "uniform":
             del options["allocation"]
+        if self.pattern != "channel":
+            del options["multiple_of"]
         return Pruning(self._schedule(), **options)
 
     def _schedule(self) -> Schedule:
@@ -108,7 +113,7 @@ class Settings:
         return schedule
 
 
-_PRUNING_OPTIONS = ("criterion", "allocation", "pattern", "exclude", "min_density")
+_PRUNING_OPTIONS = ("criterion", "allocation", "pattern", "exclude", "min_density", "multiple_of")
 
 
 def percent(fraction: float) -> str:
@@ -131,6 +136,7 @@ def option_name(option: Any) -> str:
 def uncontrolled(pruning: Pruning) -> list[str]:
     """The settings that no control shows."""
     parts = [f"excluding {', '.join(pruning.exclude)}"] if pruning.exclude else []
+    parts += [f"multiples of {pruning.multiple_of}"] if pruning.multiple_of > 1 else []
     return [*parts, f"min density {percent(pruning.min_density)}"] if pruning.min_density else parts
 
 

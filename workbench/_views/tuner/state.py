@@ -25,7 +25,7 @@ _STEP_OVERHEAD_SECONDS = 2e-5
 def _is_quick(experiment: Experiment) -> bool:
     setup = setup_of(experiment)
     masks = setup.start_masks()
-    multiplies = sum(np.count_nonzero(masks[node.name]) * node.positions for node in setup.graph.weighted)
+    multiplies = sum(np.count_nonzero(masks[node.name]) * node.weight_uses for node in setup.graph.weighted)
     step_seconds = 3 * multiplies * experiment.steps.batch_size / _MULTIPLIES_A_SECOND + _STEP_OVERHEAD_SECONDS
     return bool(step_seconds * experiment.total_steps <= _QUICK_RUN_SECONDS)
 

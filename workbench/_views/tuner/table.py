@@ -92,8 +92,8 @@ def _final(entry: Entry | None) -> Result | None:
 
 def _figures(entry: Entry, dense: Entry | None) -> list[str]:
     settings, result, baseline = html.escape(describe(entry.pruning)), _final(entry), _final(dense)
-    if record_of(entry.run).other_channel_rule is not None:
-        settings += " <b>(another release's channel rule)</b>"
+    if record_of(entry.run).other_rule is not None:
+        settings += f" <b>(another release's {record_of(entry.run).chosen_by_rule} rule)</b>"
     if result is None:
         state = "training" if entry.result is None else f"{entry.run.status} at step {entry.run.step}"
         return [f"{settings} <b>({state})</b>", *[_NOTHING] * 6]

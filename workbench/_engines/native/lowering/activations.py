@@ -1,0 +1,107 @@
+"""Activations and dropout."""
+
+import zlib
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from workbench._engines.native.plan import MOST_SHARDS, NATIVE, Lowered, Plan, unchanged
+from workbench._engines.native.tiles import Tiles
+from workbench._graph.node import Node
+from workbench._graph.store import Buffer
+from workbench._kernels import channelwise, elementwise
+from workbench._kernels.processor import LANES
+from workbench._kernels.program import Call
+from workbench._ops import activations
+from workbench._ops.dropout import Dropout
+from workbench._values import stock_class
+
+
+class _Function(NamedTuple):
+    """An activation as the kernels know it."""
+
+    kind: int
+    settings: tuple[float, ...] = ()
+    gradient_reads_input: bool = True
+    """Otherwise it is given the output."""
+
+
+_FUNCTIONS: dict[type, Callable[[Any], _Function]] = {
+    activations.ReLU: lambda op: _Function(elementwise.RELU, gradient_reads_input=False),
+    activations.LeakyReLU: lambda op: _Function(elementwise.LEAKY_RELU, (op.slope,)),
+    activations.Sigmoid: lambda op: _Function(elementwise.SIGMOID, gradient_reads_input=False),
+    activations.SigmoidHead: lambda op: _Function(elementwise.SIGMOID, gradient_reads_input=False),
+    activations.Tanh: lambda op: _Function(elementwise.TANH, gradient_reads_input=False),
+    activations.ReLU6: lambda op: _Function(elementwise.RELU6, (0, 6), gradient_reads_input=False),
+    activations.Clip: lambda op: _Function(elementwise.CLIP, activations.bounds_of(op)),
+    activations.Hardsigmoid: lambda op: _Function(elementwise.HARDSIGMOID),
+    activations.Hardswish: lambda op: _Function(elementwise.HARDSWISH),
+    activations.SiLU: lambda op: _Function(elementwise.SILU),
+    activations.GELU: lambda op: _Function(elementwise.TANH_GELU if op.approximate == "tanh" else elementwise.GELU),
+    activations.ELU: lambda op: _Function(elementwise.ELU, (op.alpha,)),
+}
+
+
+@NATIVE.register(*_FUNCTIONS)
+def _activation(op: activations.Activation, node: Node, plan: Plan, x: Tiles) -> Lowered:
+    if plan.classifies and isinstance(op, activations.SigmoidHead):
+        return unchanged(x)
+    kind, given, gradient_reads_input = _FUNCTIONS[stock_class(op)](op)
+    with np.errstate(over="ignore"):
+        settings = np.array([*given, 0, 0][:2], np.float32)
+    if kind == elementwise.RELU and x.rectify:
+        x.rectify()
+        y = x.buffer
+    else:
+        y = plan.buffer(node.output_shape)
+        plan.emit_by_value(elementwise.activate, elementwise.Activation(kind, settings, y.size, x.buffer, y))
+
+    def backward(grad: Tiles, wanted: bool) -> list[Tiles]:
+        if kind == elementwise.RELU and grad.gate:
+            grad.gate(y)
+            return [grad.shared()]
+        seen, dx = x.buffer if gradient_reads_input else y, plan.buffer(node.input_shape)
+        arguments = elementwise.Activation(kind, settings, y.size, seen, dx, grad.buffer)
+        plan.emit_by_value(elementwise.activation_gradient, arguments)
+        return [Tiles(dx)]
+
+    return Tiles(y), backward
+
+
+@NATIVE.register(activations.PReLU)
+def _prelu(op: activations.PReLU, node: Node, plan: Plan, x: Tiles) -> Lowered:
+    (channels,), y = node.parameter_shapes[Buffer.WEIGHTS], plan.buffer(node.output_shape)
+    sites, cycles = y.size // LANES // channels, y.size / 3
+    forward = channelwise.Leak(sites, channels, x.buffer, y, plan.parameters.vector(node.name, Buffer.WEIGHTS))
+    plan.emit(Call.split(channelwise.leak, forward, cycles=cycles, most=sites))
+
+    def backward(grad: Tiles, wanted: bool) -> list[Tiles]:
+        shards, dx = min(sites, MOST_SHARDS), plan.buffer(node.input_shape)
+        arguments = forward._replace(grad=grad.buffer, out=dx)
+        if plan.trains(node):
+            grads, sums = plan.gradient_of(node.name, Buffer.WEIGHTS, shards), np.zeros((shards, channels))
+            arguments = arguments._replace(sums=sums, slope_grads=grads, shard_bytes=grads[0].nbytes)
+        plan.emit(Call(channelwise.leak, arguments, shards, 2 * cycles))
+        return [Tiles(dx)] if wanted else []
+
+    return Tiles(y), backward
+
+
+@NATIVE.register(Dropout)
+def _dropout(op: Dropout, node: Node, plan: Plan, x: Tiles) -> Lowered:
+    if not plan.training or op.rate == 0:
+        return unchanged(x)
+    salt = zlib.crc32(str(plan.graph.nodes.index(node)).encode())
+    threshold = round(op.rate * 2**elementwise.RANDOM_BITS)
+    scale = np.array([1 / (1 - op.rate) if op.rate < 1 else 0], np.float32)
+
+    def dropped(values: Tiles) -> Tiles:
+        out = plan.buffer(node.output_shape)
+        arguments = elementwise.Drop(out.size, values.buffer, out, plan.feed.keys, salt, threshold, scale)
+        if op.channels:
+            arguments = arguments._replace(pixel=node.output_shape[-1] * LANES, positions=node.positions)
+        plan.emit_by_value(elementwise.drop, arguments)
+        return Tiles(out)
+
+    return dropped(x), lambda grad, wanted: [dropped(grad)]

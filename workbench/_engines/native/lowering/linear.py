@@ -1,0 +1,99 @@
+"""The layers with weights."""
+
+import math
+
+import numpy as np
+
+from workbench._engines.native.packed import Fields, Matrix
+from workbench._engines.native.plan import MOST_SHARDS, NATIVE, Lowered, Plan
+from workbench._engines.native.tiles import Tiles
+from workbench._engines.native.wiring import Reads
+from workbench._graph.node import Node
+from workbench._graph.shapes import OUTSIDE
+from workbench._graph.store import Buffer
+from workbench._kernels.buffers import AddressTable, Scratch, zeros
+from workbench._kernels.linear import Product, WeightGradient
+from workbench._kernels.processor import LANES, REGISTER, ROW_BYTES
+from workbench._kernels.program import Call, task_count
+from workbench._ops.linear import Conv, ConvTranspose, Dense, Weighted
+
+_MOST_ROWS = 512
+"""Output rows of a task: every panel adds to them, so they should stay in the second-level cache."""
+
+
+_MOST_SHARDED_WEIGHTS = 2**19
+"""A shard keeps a tile's activations in one core's cache, which saves a third of a small sparse step, but costs a copy
+of the gradient."""
+# Equal terms all round the same way, so a float32 sum of n of them drifts by about n * 1e-8.
+_MOST_TERMS = 8192
+_MOST_SITES_A_SHARD = 1024
+
+
+def _sources(plan: Plan, matrix: Matrix, buffer: Scratch, reads: Reads) -> AddressTable:
+    """For each site and tap, the address of the pixel that it reads in its own tile."""
+    inside = np.tile(reads.positions != OUTSIDE, (plan.tiles, 1))
+    tile_starts = np.arange(plan.tiles, dtype=np.int64) * (4 * buffer.size // plan.tiles)
+    offsets = np.add.outer(tile_starts, reads.positions * (reads.channels * ROW_BYTES)).reshape(inside.shape)
+    return AddressTable(buffer, offsets * inside - matrix.shifts(reads), inside, zeros(reads.channels, LANES))
+
+
+def _cycles(plan: Plan, matrix: Matrix) -> float:
+    return plan.tiles * matrix.wiring.output_positions * (matrix.entries + 4 * matrix.wiring.rows) * 40 / REGISTER
+
+
+def _product(plan: Plan, matrix: Matrix, sources: AddressTable, y: Scratch, rows: int, fields: Fields) -> Call:
+    sites, taps = sources.offsets.shape
+    cycles = _cycles(plan, matrix)
+    wanted = task_count(cycles, sites * math.ceil(rows / 6))
+    # Few sites cannot be shared out evenly, so their rows are.
+    parts, blocks = (wanted, 1) if sites >= 4 * wanted else (common := math.gcd(sites, wanted), wanted // common)
+    blocks = min(rows, blocks * math.ceil(rows / blocks / _MOST_ROWS))
+    subtotals = Scratch(y.size) if matrix.mask.size // rows > _MOST_TERMS else None
+    arguments = Product(sources, taps, y, sites, rows, blocks, padding=sources.outside, subtotals=subtotals, **fields)
+    return Call(matrix.product, arguments, parts * blocks, cycles)
+
+
+def _shards(matrix: Matrix, sites: int, chunk: int) -> int:
+    most = max(1, min(MOST_SHARDS, sites // chunk, _MOST_SHARDED_WEIGHTS // matrix.mask.size))
+    if sites > most * _MOST_SITES_A_SHARD:
+        # As many shards as sites in each, but in no more memory than the output's gradient takes.
+        most = max(most, min(math.isqrt(sites), sites * LANES // matrix.wiring.columns))
+    return 1 << most.bit_length() - 1
+
+
+def _weight_gradient(plan: Plan, node: Node, matrix: Matrix, sources: AddressTable, dy: Scratch) -> Call:
+    sites, taps = sources.offsets.shape
+    chunk = min(sites, matrix.chunk)
+    shards = _shards(matrix, sites, chunk)
+    cycles = _cycles(plan, matrix)
+    blocks = math.ceil(task_count(cycles, shards * math.ceil(matrix.wiring.rows / 3)) / shards)
+    grads = plan.gradient_of(node.name, Buffer.WEIGHTS, shards)
+    bias = plan.gradient_of(node.name, Buffer.BIAS, shards) if Buffer.BIAS in node.parameter_shapes else None
+    arguments = WeightGradient(
+        *(sources, taps, dy, sites, matrix.wiring.rows, blocks, chunk),
+        *(grads, grads[0].nbytes, bias, 0 if bias is None else bias[0].nbytes),
+        **matrix.gradient(),
+    )
+    return Call(matrix.weight_gradient, arguments, shards * blocks, cycles)
+
+
+@NATIVE.register(Dense, Conv, ConvTranspose)
+def _weighted(op: Weighted, node: Node, plan: Plan, x: Tiles) -> Lowered:
+    matrix = plan.parameters.matrices[node.name]
+    wiring = matrix.wiring
+    sources, y = _sources(plan, matrix, x.buffer, wiring.forward), plan.buffer(node.output_shape)
+    fields = matrix.forward() | {"bias": plan.parameters.vector(node.name, Buffer.BIAS)}
+    plan.emit(forward := _product(plan, matrix, sources, y, wiring.rows, fields))
+
+    def backward(grad: Tiles, wanted: bool) -> list[Tiles]:
+        own = [_weight_gradient(plan, node, matrix, sources, grad.buffer)] if plan.trains(node) else []
+        if not wanted:
+            plan.emit(*own)
+            return []
+        plan.phases[0].extend(matrix.before_backward())
+        readers, dx = _sources(plan, matrix, grad.buffer, wiring.backward), plan.buffer(node.input_shape)
+        input_gradient = _product(plan, matrix, readers, dx, wiring.channels, matrix.backward())
+        plan.emit(input_gradient, *own)
+        return [Tiles.written_by(input_gradient, dx)]
+
+    return Tiles.written_by(forward, y), backward

@@ -1,0 +1,96 @@
+"""The ops that move values, and those that merge several inputs."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from workbench._engines.native.plan import NATIVE, Lowered, Plan, unchanged
+from workbench._engines.native.tiles import Tiles
+from workbench._graph.node import Node
+from workbench._graph.shapes import OUTSIDE, Shape
+from workbench._graph.store import Ints
+from workbench._kernels.buffers import Scratch
+from workbench._kernels.processor import LANES
+from workbench._kernels.program import Call
+from workbench._kernels.rows import RowSums, sum_rows
+from workbench._ops.merge import Add, BroadcastAdd, Broadcasting, Join, Multiply
+from workbench._ops.reshape import Flatten, Move, Rearrange, keeps_order, sources_of
+
+
+def _rows(shape: Shape) -> Ints:
+    return np.arange(math.prod(shape)).reshape(shape)
+
+
+def _summing(
+    plan: Plan, out: Scratch, targets: Ints, counts: Ints | int, terms: list[tuple[Tiles, Ints]], *, adds: bool = False
+) -> Call:
+    """Each of the rows `targets` of `out` sums its count of terms. A term is a row of one array, or joins two."""
+    starts = np.zeros(targets.size + 1, np.int64)
+    np.cumsum(np.broadcast_to(counts, targets.size), out=starts[1:])
+    row_floats = plan.tiles * LANES
+    operands: list[Any] = []
+    for tiles, rows in terms:
+        operands += [tiles.buffer, tiles.buffer.size // row_floats, rows.astype(np.int32).ravel()]
+    written = targets.astype(np.int32).ravel()
+    arguments = RowSums(plan.tiles, targets.size, starts, written, out, out.size // row_floats, *operands)
+    cycles = 16 * plan.tiles * (int(starts[-1]) + targets.size)
+    return Call.split(sum_rows, arguments._replace(adds=adds), cycles=cycles, most=plan.tiles * targets.size)
+
+
+def _whole(
+    plan: Plan, shape: Shape, counts: Ints | int, terms: list[tuple[Tiles, Ints]], *, adds: bool = False
+) -> Tiles:
+    out = plan.buffer(shape)
+    plan.emit(call := _summing(plan, out, _rows(shape), counts, terms, adds=adds))
+    return Tiles.written_by(call, out)
+
+
+def _returned(plan: Plan, shape: Shape, sources: Ints, grad: Tiles, *factors: tuple[Tiles, Ints]) -> Tiles:
+    """The gradient of an input of that shape, which each output read at `sources`, perhaps times a factor."""
+    sources = sources.ravel()
+    readers = np.argsort(sources, kind="stable")[np.count_nonzero(sources == OUTSIDE) :]
+    counts = np.bincount(sources[readers], minlength=math.prod(shape))
+    return _whole(plan, shape, counts, [(grad, readers), *((it, rows.ravel()[readers]) for it, rows in factors)])
+
+
+@NATIVE.register(Flatten, Rearrange)
+def _move(op: Move, node: Node, plan: Plan, x: Tiles) -> Lowered:
+    if keeps_order(node):
+        return unchanged(x)
+    sources = sources_of(node).ravel()
+    y = _whole(plan, node.output_shape, (sources != OUTSIDE).astype(np.int64), [(x, sources[sources != OUTSIDE])])
+    return y, lambda grad, wanted: [_returned(plan, node.input_shape, sources, grad)]
+
+
+@NATIVE.register(Add)
+def _add(op: Add, node: Node, plan: Plan, first: Tiles, second: Tiles) -> Lowered:
+    return plan.sum(node.output_shape, first, second), lambda grad, wanted: [grad.shared(), grad.shared()]
+
+
+@NATIVE.register(BroadcastAdd, Multiply)
+def _broadcast(op: Broadcasting, node: Node, plan: Plan, *inputs: Tiles) -> Lowered:
+    shapes, adds = [earlier.output_shape for earlier in node.inputs], isinstance(op, BroadcastAdd)
+    reads = [(x, np.broadcast_to(_rows(shape), node.output_shape)) for x, shape in zip(inputs, shapes, strict=True)]
+
+    def backward(grad: Tiles, wanted: bool) -> list[Tiles]:
+        return [
+            _returned(plan, shape, rows, grad, *([] if adds else [other]))
+            for shape, (_, rows), other in zip(shapes, reads, reads[::-1], strict=True)
+        ]
+
+    return _whole(plan, node.output_shape, 1, reads, adds=adds), backward
+
+
+@NATIVE.register(Join)
+def _join(op: Join, node: Node, plan: Plan, *inputs: Tiles) -> Lowered:
+    shapes, y = [earlier.output_shape for earlier in node.inputs], plan.buffer(node.output_shape)
+    parts = np.split(_rows(node.output_shape), np.cumsum([shape[-1] for shape in shapes[:-1]], dtype=int), axis=-1)
+    calls = [_summing(plan, y, part, 1, [(x, _rows(part.shape))]) for x, part in zip(inputs, parts, strict=True)]
+    plan.emit(*calls)
+
+    def rectify() -> None:
+        for call in calls:
+            call.set(rectify=True)
+
+    return Tiles(y, rectify), lambda grad, wanted: [_whole(plan, part.shape, 1, [(grad, part)]) for part in parts]

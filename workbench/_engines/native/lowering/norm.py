@@ -1,0 +1,77 @@
+"""Batch norm and fixed scales."""
+
+import math
+
+import numpy as np
+
+from workbench._engines.native.plan import MOST_SHARDS, NATIVE, Lowered, Plan
+from workbench._engines.native.tiles import Tiles
+from workbench._graph.node import Node
+from workbench._graph.store import Buffer, Floats
+from workbench._kernels import channelwise, norm
+from workbench._kernels.buffers import zeros
+from workbench._kernels.program import Call
+from workbench._ops.norm import BatchNorm, Scale, scale_and_shift
+
+_NORM_BUFFERS = (Buffer.WEIGHTS, Buffer.BIAS, Buffer.RUNNING_MEAN, Buffer.RUNNING_VAR)
+
+
+def _scaled(node: Node, plan: Plan, x: Tiles, scales: Floats | None, shifts: Floats | None) -> Lowered:
+    def emit(values: Tiles, shifts: Floats | None) -> Tiles:
+        sites, out = plan.tiles * node.positions, plan.buffer(node.output_shape)
+        arguments = channelwise.Scaling(sites, node.input_shape[-1], values.buffer, out, scales, shifts)
+        plan.emit(call := Call.split(channelwise.scale, arguments, cycles=out.size / 3, most=sites))
+        return Tiles(out, rectify=lambda: call.set(rectify=True))
+
+    return emit(x, shifts), lambda grad, wanted: [emit(grad, None)]
+
+
+@NATIVE.register(Scale)
+def _scale(op: Scale, node: Node, plan: Plan, x: Tiles) -> Lowered:
+    return _scaled(node, plan, x, *(plan.parameters.vector(node.name, key) for key in node.parameter_shapes))
+
+
+@NATIVE.register(BatchNorm)
+def _batch_norm(op: BatchNorm, node: Node, plan: Plan, x: Tiles) -> Lowered:
+    if plan.training and not plan.trains(node):  # Frozen, it goes by its running statistics, and leaves them.
+        packed = {key: plan.parameters.all()[node.name, key] for key in _NORM_BUFFERS}
+        terms = scale_and_shift(op, {key: it.unpack(it.values) for key, it in packed.items()})
+        return _scaled(node, plan, x, *(it.astype(np.float32) for it in terms))
+    return _normalized(op, node, plan, x)
+
+
+def _normalized(op: BatchNorm, node: Node, plan: Plan, x: Tiles) -> Lowered:
+    channels, sites = node.input_shape[-1], plan.tiles * node.positions
+    count = plan.batch * node.positions if plan.training else 0
+    if count == 1:
+        raise ValueError(
+            f"layer {node.name!r} needs more than one value a channel in training: use a batch of 2 or more"
+        )
+    shards, cycles = min(sites, MOST_SHARDS), 20 * sites * channels
+    sums, terms = zeros(shards, channels, 2, dtype=np.float64), zeros(channels, norm.TERMS)
+    scale, shift, mean, variance = (plan.parameters.vector(node.name, key) for key in _NORM_BUFFERS)
+    settings, inverse_deviations = np.array([op.momentum, op.eps]), np.zeros(channels)
+    settling = norm.Settle(
+        channels, count, sums, shards, x.buffer, scale, shift, mean, variance, settings, terms, inverse_deviations
+    )
+    passes = norm.Normalize(x.buffer, sites, math.prod(node.input_shape[:-1]), channels, plan.batch, terms, sums=sums)
+
+    y = plan.buffer(node.output_shape)
+    if plan.training:
+        plan.emit(Call(norm.channel_sums, passes, shards, cycles))
+        plan.emit(Call(norm.settle, settling))
+    else:
+        plan.phases[0].append(Call(norm.settle, settling._replace(x=None)))
+    plan.emit(forward := Call.split(norm.apply_terms, passes._replace(out=y), cycles=cycles, most=sites))
+
+    def backward(grad: Tiles, wanted: bool) -> list[Tiles]:
+        scale_grads, shift_grads = (plan.gradient_of(node.name, key) for key in (Buffer.WEIGHTS, Buffer.BIAS))
+        plan.emit(Call(norm.channel_sums, passes._replace(grad=grad.buffer), shards, cycles))
+        plan.emit(Call(norm.settle, settling._replace(scale_grads=scale_grads, shift_grads=shift_grads)))
+        if not wanted:
+            return []
+        dx = plan.buffer(node.input_shape)
+        plan.emit(Call.split(norm.apply_terms, passes._replace(grad=grad.buffer, out=dx), cycles=cycles, most=sites))
+        return [Tiles(dx)]
+
+    return Tiles(y, rectify=lambda: forward.set(rectify=True)), backward

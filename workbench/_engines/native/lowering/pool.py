@@ -1,0 +1,63 @@
+"""Pools and interpolation."""
+
+import math
+from typing import Any
+
+from workbench._engines.native.plan import NATIVE, Lowered, Plan
+from workbench._engines.native.tiles import Tiles
+from workbench._graph.node import Node
+from workbench._graph.shapes import Shape
+from workbench._kernels import pool
+from workbench._kernels.buffers import Scratch
+from workbench._kernels.processor import LANES
+from workbench._kernels.program import Call
+from workbench._ops.pool import (
+    AdaptiveAvgPool,
+    AdaptiveMaxPool,
+    Averaging,
+    AvgPool,
+    Interpolate,
+    Maximizing,
+    MaxPool,
+    tables_of,
+)
+from workbench._pooling.calls import Links, pooling_calls, tile_form
+
+
+def _pooled(
+    plan: Plan, work: int, links: Links, x: Tiles, shapes: tuple[Shape, Shape], **fields: Any
+) -> tuple[Call, Scratch]:
+    """A tile is a channels-last array with 64 times the channels."""
+    (*axes, channels), out = shapes[0], plan.buffer(shapes[1])
+    fields |= {"x": x.buffer, "x_positions": math.prod(axes), "out": out}
+    form = tile_form(work)
+    for call in pooling_calls(work, links, plan.tiles, channels * LANES, lambda stage: (stage, form), **fields):
+        plan.emit(call)
+    return call, out
+
+
+@NATIVE.register(AvgPool, AdaptiveAvgPool, Interpolate)
+def _average(op: Averaging, node: Node, plan: Plan, x: Tiles) -> Lowered:
+    tables = tables_of(op, node.input_shape)
+    _, y = _pooled(plan, pool.SUMS, tables.windows, x, (node.input_shape, node.output_shape))
+
+    def backward(grad: Tiles, wanted: bool) -> list[Tiles]:
+        return [Tiles(_pooled(plan, pool.SUMS, tables.readers, grad, (node.output_shape, node.input_shape))[1])]
+
+    return Tiles(y), backward
+
+
+@NATIVE.register(MaxPool, AdaptiveMaxPool)
+def _maximum(op: Maximizing, node: Node, plan: Plan, x: Tiles) -> Lowered:
+    tables = tables_of(op, node.input_shape)
+    indices = plan.buffer(node.output_shape) if plan.training else None
+    work = pool.MAXIMA_AND_INDICES if plan.training else pool.MAXIMA
+    _, y = _pooled(plan, work, tables.windows, x, (node.input_shape, node.output_shape), indices=indices)
+
+    def backward(grad: Tiles, wanted: bool) -> list[Tiles]:
+        shapes = node.output_shape, node.input_shape
+        call, dx = _pooled(plan, pool.ROUTES, tables.readers, grad, shapes, indices=indices)
+        # The winner is positive exactly where the pool's output is, and that is the smaller array to read.
+        return [Tiles(dx, gate=lambda rectified: call.set(gate=y))]
+
+    return Tiles(y), backward

@@ -1,0 +1,125 @@
+"""Makes a network from an ONNX file."""
+
+import json
+from collections import Counter
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import onnx
+from numpy.typing import NDArray
+
+from workbench._checks import blaming
+from workbench._data.targets import classes_from_json
+from workbench._disk import PathLike, checked_path
+from workbench._graph.graph import Graph
+from workbench._graph.node import Op, stem_of
+from workbench._graph.store import Floats
+from workbench._interop.importing.finishing import Imported, difference_from, finished
+from workbench._interop.importing.views import Unsupported
+from workbench._interop.onnx.loading import load_model
+from workbench._interop.onnx.reader import Reader
+from workbench._interop.onnx.runtime import run_model
+from workbench._notices import free_name, quoted
+from workbench._ops.activations import PReLU, most_classes
+from workbench._ops.linear import Weighted
+from workbench._ops.norm import BatchNorm
+from workbench._ops.reshape import Rearrange
+from workbench._training.network import Network
+
+_CHANNELS_FIRST_PRODUCERS = ("pytorch", "pruning-workbench")
+_CHANNELS_LAST_PRODUCERS = ("tf2onnx", "keras2onnx")
+
+
+def import_file(path: PathLike) -> Network:
+    file = checked_path("path", path)
+    with blaming(f"cannot import {file}"):
+        model = load_model(file)
+        source = _Source(model)
+        axis, imported = _best_reading(model, source)
+        run = run_model(model)
+        if difference := difference_from(lambda x: source.outputs(run, np.moveaxis(x, -1, axis)), imported):
+            raise ValueError(f"the network read from it does not compute what onnxruntime does: {difference}")
+        return Network(imported.graph, imported.params, classes=_classes(model, imported.graph))
+
+
+class _Source:
+    """The model's input. A free batch size is read at 2."""
+
+    def __init__(self, model: onnx.ModelProto) -> None:
+        weights = {tensor.name for tensor in model.graph.initializer}
+        inputs = [value for value in model.graph.input if value.name not in weights]
+        for kind, values in (("input", inputs), ("output", model.graph.output)):
+            if len(values) != 1:
+                raise ValueError(f"it must have one {kind}, but has {len(values)}: {quoted(it.name for it in values)}")
+        self.name, tensor = inputs[0].name, inputs[0].type.tensor_type
+        if tensor.elem_type != onnx.TensorProto.FLOAT:
+            kind = onnx.TensorProto.DataType.Name(tensor.elem_type).lower()
+            raise ValueError(f"its input must be float32, not {kind}; export the float model")
+        sizes = [size.dim_value for size in tensor.shape.dim]
+        if len(sizes) < 2 or min(sizes[1:]) < 1:
+            shape = tuple(size.dim_value or size.dim_param or "?" for size in tensor.shape.dim)
+            raise ValueError(f"its input (shape {shape}) must be a batch of samples of one fixed shape; export it so")
+        self._is_fixed, self.shape = sizes[0] > 0, (sizes[0] if sizes[0] > 0 else 2, *sizes[1:])
+
+    def outputs(self, run: Callable[..., list[NDArray[Any]]], x: Floats) -> NDArray[Any]:
+        if not self._is_fixed:
+            return run({self.name: np.ascontiguousarray(x)})[0]
+        batches = (run({self.name: np.broadcast_to(sample, self.shape).copy()})[0] for sample in x)
+        return np.stack([batch[0] if batch.shape[:1] == self.shape[:1] else batch for batch in batches])
+
+
+def _best_reading(model: onnx.ModelProto, source: _Source) -> tuple[int, Imported]:
+    """A file does not say where its input has its channels: that is where the fewest values must move."""
+    last = len(source.shape) - 1
+    if model.producer_name in _CHANNELS_FIRST_PRODUCERS or last == 1:
+        return 1, _read(model, source, 1, is_foreign=model.producer_name not in _CHANNELS_FIRST_PRODUCERS)
+    axes = (last, 1) if model.producer_name in _CHANNELS_LAST_PRODUCERS else (1, last)
+    readings = [(axis, _read(model, source, axis, is_foreign=True)) for axis in axes]
+    return min(
+        readings,
+        key=lambda it: sum(isinstance(node.op, Rearrange) and node.positions > 1 for node in it[1].graph.nodes),
+    )
+
+
+def _read(model: onnx.ModelProto, source: _Source, channel_axis: int, *, is_foreign: bool) -> Imported:
+    try:
+        reader = Reader(model, source.name, source.shape, channel_axis)
+        y = reader.output
+        if y.batch == 1 and y.shape[:1] != (1,):  # A squeeze has taken the batch too.
+            y = y.moved(y.positions[None])
+        is_last = is_foreign and y.ndim > 2 and y.channel_axis == y.ndim - 1
+        return finished(reader.build, y, _Names().give, output_axis=-1 % y.ndim if is_last else 1, fold_scales=True)
+    except Unsupported as error:
+        node = error.culprit
+        raise ValueError(f"operator {node.op_type} at {_label(node)!r}: {error.reason}") from None
+
+
+def _label(node: onnx.NodeProto) -> str:
+    return str(node.name or "".join(node.output[:1]))
+
+
+class _Names:
+    """A layer has its name in PyTorch, where its weights show that; otherwise its operator's, or a default one."""
+
+    def __init__(self) -> None:
+        self._given: set[str] = set()
+        self._counts: Counter[str] = Counter()
+
+    def give(self, origin: onnx.NodeProto, op: Op) -> str:
+        self._counts[stem_of(op)] += 1
+        wanted = f"{stem_of(op)}_{self._counts[stem_of(op)]}"
+        if isinstance(op, Weighted | BatchNorm | PReLU):
+            owners = [it.rpartition(".")[0] for it in origin.input[1:] if it.endswith((".weight", ".bias"))]
+            wanted = next(filter(None, [*owners, origin.name.strip("/")]), wanted)
+        self._given.add(name := free_name(wanted, self._given.__contains__))
+        return name
+
+
+def _classes(model: onnx.ModelProto, graph: Graph) -> NDArray[Any] | None:
+    """Those that `to_onnx` wrote."""
+    saved = {entry.key: entry.value for entry in model.metadata_props}
+    if model.producer_name != "pruning-workbench" or "classes" not in saved:
+        return None
+    classes = classes_from_json(json.loads(saved["classes"]))
+    return classes if classes is not None and len(classes) <= most_classes(graph) else None

@@ -1,0 +1,73 @@
+"""Opens an ONNX file from anywhere: within limits, and with no byte read from outside its folder."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import onnx
+from google.protobuf.message import DecodeError, Message
+
+MOST_BYTES = 2**30
+MOST_OPERATORS = 10_000
+MOST_NESTED_GRAPHS = 4
+
+
+def load_model(path: Path) -> onnx.ModelProto:
+    """With the weights of any other files beside it read in."""
+    if path.exists() and not path.is_file():
+        raise ValueError("it must be a file, not a folder or a device")
+    _check_bytes(size := path.stat().st_size)
+    try:
+        model = onnx.load_model_from_string(path.read_bytes())
+    except DecodeError:
+        raise ValueError("it is not an ONNX file, or is truncated or damaged") from None
+    if not model.ir_version or not model.graph.output:
+        raise ValueError("it is not an ONNX file, or is truncated: it holds no model")
+    if model.functions:
+        raise ValueError("it defines functions of its own; write them out with onnx.inliner.inline_local_functions")
+    tensors, operators = [], 0
+    for message in _messages(model, depth=0):
+        tensors += [message] if isinstance(message, onnx.TensorProto) else []
+        if (operators := operators + isinstance(message, onnx.NodeProto)) > MOST_OPERATORS:
+            raise ValueError(f"it has more than the limit of {MOST_OPERATORS:,} operators")
+    places = [(it, *_place(it, path.resolve().parent)) for it in tensors if it.data_location == it.EXTERNAL]
+    _check_bytes(size + sum(length for *_, length in places))
+    for tensor, file, offset, length in places:
+        with file.open("rb") as stream:
+            stream.seek(offset)
+            tensor.raw_data, tensor.data_location = stream.read(length), tensor.DEFAULT
+        del tensor.external_data[:]
+    return model
+
+
+def _check_bytes(size: int) -> None:
+    if size > MOST_BYTES:
+        raise ValueError(f"with its weights it has {size:,} bytes, over the limit of {MOST_BYTES:,}")
+
+
+def _messages(message: Any, depth: int) -> Iterator[Any]:
+    """All of them, so that no tensor is overlooked, wherever it lies."""
+    if (depth := depth + isinstance(message, onnx.GraphProto)) > MOST_NESTED_GRAPHS:
+        raise ValueError(f"its graphs nest deeper than the limit of {MOST_NESTED_GRAPHS}")
+    yield message
+    if isinstance(message, onnx.TensorProto):
+        return
+    for field, value in message.ListFields():
+        if field.message_type is not None:
+            for part in [value] if isinstance(value, Message) else value:
+                yield from _messages(part, depth)
+
+
+def _place(tensor: onnx.TensorProto, folder: Path) -> tuple[Path, int, int]:
+    entries = {entry.key: entry.value for entry in tensor.external_data}
+    location = entries.get("location", "")
+    file = (folder / location).resolve()
+    if not file.is_relative_to(folder):
+        raise ValueError(f"it wants weights from {location!r}, which is outside its own folder")
+    if not file.is_file():
+        raise ValueError(f"its weights are in {location!r}, which must lie beside it but is missing")
+    size, offset = file.stat().st_size, int(entries.get("offset", 0))
+    length = int(entries.get("length", size - offset))
+    if not 0 <= offset <= offset + length <= size:
+        raise ValueError(f"{location!r}, which holds its weights, is truncated: it has {size:,} bytes")
+    return file, offset, length

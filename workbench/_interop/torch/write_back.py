@@ -1,0 +1,123 @@
+"""Writes a network's numbers into the module that it came from, or into one that computes the same way."""
+
+import dataclasses
+from collections.abc import Collection
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch.nn.utils import parametrize, prune
+from torch.nn.utils.weight_norm import WeightNorm
+
+from workbench import nn
+from workbench._graph.graph import Graph
+from workbench._graph.node import Node
+from workbench._graph.parameters import checked_parameters
+from workbench._graph.store import Buffer, Floats, Params
+from workbench._interop.channels_first import Arrays, ChannelsFirstView
+from workbench._interop.importing.finishing import difference_from
+from workbench._interop.torch.importer import Reading
+from workbench._interop.torch.trace import copy_of, evaluated, hooks_of, private_copy, unwrapped, user_path
+from workbench._ops.feature_order import with_plain_flattens
+
+
+def write_into(module: torch.nn.Module, graph: Graph, params: Params) -> None:
+    """First into a copy, which must then compute what the network does."""
+    reading = Reading(module, graph.input_shape)
+    graph, params = with_plain_flattens(graph, checked_parameters(graph, params))
+    values = _values(reading, graph, params)
+    trial = copy_of(unwrapped(module))
+    _assign(trial, values)
+    expected = dataclasses.replace(reading.imported, graph=graph, params=params)
+    if difference := difference_from(partial(evaluated, private_copy(trial)), expected):
+        raise ValueError(
+            f"into must compute what the network does once it has the weights, but {difference}. It is left as it was"
+        )
+    _assign(unwrapped(module), values)
+
+
+def _values(reading: Reading, graph: Graph, params: Params) -> dict[str, Floats]:
+    """For each attribute of the module, by its path."""
+    own = reading.imported.graph
+    pairs = _paired([node for node in graph.nodes if node.learns], [node for node in own.nodes if node.learns])
+    view = ChannelsFirstView(own, {theirs.name: params[ours.name] for ours, theirs in pairs})
+    values: dict[str, Floats] = {}
+    for _, node in pairs:
+        arrays, paths = view.arrays(node), reading.weights[node.name].paths
+        if isinstance(node.op, nn.BatchNorm):
+            arrays = _in_statistics(node.name, node.op, arrays, paths.keys())
+        values |= {user_path(path): arrays[key] for key, path in paths.items() if path}
+    return values
+
+
+def _paired(ours: list[Node], theirs: list[Node]) -> list[tuple[Node, Node]]:
+    """By name where all names agree, and otherwise in running order."""
+    if len(ours) != len(theirs):
+        raise ValueError(f"into must have the network's {len(ours)} layers with weights, but has {len(theirs)}")
+    by_name = {node.name: node for node in theirs}
+    if by_name.keys() == {node.name for node in ours}:
+        theirs = [by_name[node.name] for node in ours]
+    for one, other in zip(ours, theirs, strict=True):
+        if one.parameter_shapes != other.parameter_shapes:
+            wanted, found = (
+                ", ".join(f"{key.name} {shape}" for key, shape in it.parameter_shapes.items() if key != Buffer.MASK)
+                for it in (one, other)
+            )
+            raise ValueError(
+                f"layer {one.name!r} has {wanted}, but {other.name!r} of into has {found}. "
+                "After compact() the shapes have changed: pass the network from before, or leave into out"
+            )
+    return list(zip(ours, theirs, strict=True))
+
+
+def _in_statistics(name: str, op: nn.BatchNorm, arrays: Arrays, has: Collection[str]) -> Arrays:
+    """A scale or a shift for which the module has no parameter goes into its running statistics."""
+    scale, mean = arrays["weight"].astype(np.float64), arrays["running_mean"]
+    if "weight" not in has and (scale < 0).any():
+        raise ValueError(
+            f"layer {name!r} has learnt a negative scale, which a batch norm with affine=False cannot hold; "
+            "give the module's affine=True"
+        )
+    deviation = np.sqrt(arrays["running_var"] + op.eps) / np.where(scale == 0, 1, scale)
+    changed = {"running_var": deviation**2 - op.eps} if "weight" not in has and (scale != 1).any() else {}
+    changed |= {"running_mean": mean - arrays["bias"] * deviation} if "bias" not in has else {}
+    return arrays | {key: array.astype(np.float32) for key, array in changed.items()}
+
+
+@torch.no_grad()
+def _assign(module: torch.nn.Module, values: dict[str, Floats]) -> None:
+    for path, array in values.items():
+        parent, _, name = path.rpartition(".")
+        owner = module.get_submodule(parent)
+        if isinstance(present := getattr(owner, name, None), torch.Tensor):
+            _assign_one(owner, name, torch.from_numpy(array).reshape(present.shape).to(present))
+
+
+def _assign_one(owner: torch.nn.Module, name: str, value: torch.Tensor) -> None:
+    for hook in hooks_of(owner):
+        if isinstance(hook, prune.BasePruningMethod) and hook._tensor_name == name:  # noqa: SLF001
+            getattr(owner, f"{name}_orig").copy_(value)
+            getattr(owner, f"{name}_mask").copy_(value != 0)
+        elif isinstance(hook, WeightNorm) and hook.name == name:
+            _assign_normed(getattr(owner, f"{name}_g"), getattr(owner, f"{name}_v"), value, hook.dim)
+        else:
+            continue
+        hook(owner, ())
+        return
+    if not parametrize.is_parametrized(owner, name):
+        getattr(owner, name).copy_(value)
+        return
+    steps = owner.get_submodule(f"parametrizations.{name}")
+    if [type(it).__name__ for it in steps.children()] == ["_WeightNorm"]:
+        _assign_normed(
+            steps.get_parameter("original0"), steps.get_parameter("original1"), value, next(steps.children()).dim
+        )
+    else:
+        setattr(owner, name, value)
+
+
+def _assign_normed(length: torch.Tensor, direction: torch.Tensor, value: torch.Tensor, axis: Any) -> None:
+    """A filter that is all zeros still needs a direction, or the norm would divide by 0."""
+    length.copy_(torch.norm_except_dim(value, 2, axis))
+    direction.copy_(torch.where(length == 0, 1, value))
