@@ -12,7 +12,7 @@ from benchmarks.contest import trained_network
 from benchmarks.jobs import BATCH_SIZE, CNN, MLP
 from benchmarks.report import figure, rounded
 from benchmarks.timing import in_own_process
-from tests.models import ds_cnn, lenet, resnet8, small_cnn
+from tests.models import ds_cnn, inception, lenet, mobilenet_v3, resnet8, small_cnn, tcn
 from workbench import nn
 
 Shape = tuple[int, ...]
@@ -38,6 +38,7 @@ _SHAPES = {
     "LeNet-300-100": (*lenet(), 32),
     "The CNN job's model": (*small_cnn(), 32),
 }
+_BRANCHED = {"Inception": (*inception(), 128), "MobileNetV3": (*mobilenet_v3(), 128), "TCN": (*tcn(), 128)}
 
 
 def random_data(shape: Shape, classes: int, samples: int) -> wb.Dataset:
@@ -99,7 +100,9 @@ def _torch_steps(cases: list[tuple[nn.Sequential, Shape, int]], budget: float) -
 
 def run_shapes(quick: bool, peers: bool = True) -> None:
     budget = 0.001 if quick else 0.35
-    cases = {name: (model, shape, 4 if quick else batch) for name, (model, shape, batch) in _SHAPES.items()}
+    cases = {
+        name: (model, shape, 4 if quick else batch) for name, (model, shape, batch) in (_SHAPES | _BRANCHED).items()
+    }
     theirs = in_own_process(_torch_steps, list(cases.values()), budget) if peers else [None] * len(cases)
     sparse_ratios = []
     for (name, (model, shape, batch_size)), torch_seconds in zip(cases.items(), theirs, strict=True):
@@ -111,8 +114,13 @@ def run_shapes(quick: bool, peers: bool = True) -> None:
                 figure(label, seconds * 1e3, "ms")
                 continue
             note = f"{rounded(seconds * 1e3)} ms against PyTorch's dense {rounded(torch_seconds * 1e3)} ms"
-            figure(label, torch_seconds / seconds, "x", at_least=1, note=note)
-            if sparsity:
+            figure(label, torch_seconds / seconds, "x", at_least=2 if sparsity and name in _BRANCHED else 1, note=note)
+            if sparsity and name in _SHAPES:
                 sparse_ratios.append(torch_seconds / seconds)
     if peers:
-        figure("Geometric mean at 90%", statistics.geometric_mean(sparse_ratios), "x", at_least=4)
+        figure(
+            f"Geometric mean of the first {len(_SHAPES)} at 90%",
+            statistics.geometric_mean(sparse_ratios),
+            "x",
+            at_least=4,
+        )

@@ -16,12 +16,31 @@ class _Flatten(torch.nn.Module):
 
 
 class _Residual(torch.nn.Module):
-    def __init__(self, body: torch.nn.Module, shortcut: torch.nn.Module) -> None:
+    def __init__(self, body: torch.nn.Sequential, shortcut: torch.nn.Module) -> None:
         super().__init__()
         self.body, self.shortcut = body, shortcut
+        # A ReLU's backward pass reads its output.
+        self.add = torch.add if isinstance(body[-1], torch.nn.ReLU) else torch.Tensor.add_
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
-        return self.body(x).add_(self.shortcut(x))
+        return self.add(self.body(x), self.shortcut(x))
+
+
+class _Concat(torch.nn.ModuleList):
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        return torch.cat([branch(x) for branch in self], 1)
+
+
+class _Gate(torch.nn.Sequential):
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        return x * super().forward(x)
+
+
+class _Causal(torch.nn.Conv1d):
+    """Padded on both sides and trimmed, as the usual TCN is."""
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        return super().forward(x)[..., : x.shape[-1]].contiguous()
 
 
 def torch_model(layers: Iterable[nn.Layer], shape: tuple[int, ...]) -> torch.nn.Sequential:
@@ -41,6 +60,8 @@ def _module(layer: nn.Layer, shape: tuple[int, ...]) -> torch.nn.Module:
     match layer:
         case nn.Dense():
             return torch.nn.Linear(shape[0], layer.units)
+        case nn.Conv(padding=((before, 0),)):
+            return _Causal(shape[-1], layer.channels, layer.kernel_size, padding=before, dilation=layer.dilation)
         case nn.Conv():
             padding = _even_padding(layer, shape) if layer.padding == "same" else layer.padding
             sizes = (shape[-1], layer.channels, layer.kernel_size, layer.stride, padding)
@@ -48,11 +69,15 @@ def _module(layer: nn.Layer, shape: tuple[int, ...]) -> torch.nn.Module:
         case nn.BatchNorm():
             return ranked("BatchNorm")(shape[-1])
         case nn.MaxPool():
-            return ranked("MaxPool")(layer.kernel_size)
+            return ranked("MaxPool")(layer.kernel_size, layer.stride, layer.padding)
         case nn.AdaptiveAvgPool():
             return ranked("AdaptiveAvgPool")(layer.output_size)
-        case nn.ReLU():
-            return torch.nn.ReLU(inplace=True)
+        case nn.ReLU() | nn.Hardswish() | nn.Hardsigmoid():
+            return getattr(torch.nn, type(layer).__name__)(inplace=True)
+        case nn.Concat():
+            return _Concat(torch_model(branch, shape) for branch in layer.branches)
+        case nn.Gate():
+            return _Gate(*torch_model(layer.layers, shape))
         case nn.Flatten():
             return _Flatten()
         case nn.Residual():

@@ -56,7 +56,7 @@ def _merged(counts: Ints, units: Units) -> tuple[Ints, dict[int, int]]:
 
 @dataclass(frozen=True)
 class _Family:
-    """Removable units that the same layers make, with those layers and all that the units touch."""
+    """Removable units that the same layers make alike, with those layers and all that the units touch."""
 
     units: Units
     channels_a_unit: int
@@ -188,12 +188,12 @@ class ChannelSelector(Selector):
         read = np.array([np.bincount(self.channels.inputs(node), minlength=count) for node in self._nodes])
         by_makers: dict[bytes, list[int]] = {}
         for unit in np.flatnonzero(self._removable & made.any(axis=0)).tolist():
-            by_makers.setdefault((made[:, unit] > 0).tobytes(), []).append(unit)
+            by_makers.setdefault(made[:, unit].tobytes(), []).append(unit)
         families = []
         for units in by_makers.values():
             makers, layers = (np.flatnonzero(it[:, units].any(axis=1)).tolist() for it in (made, made + read))
             channels = np.concatenate([made[:, units[0]], read[:, units[0]]])
-            families.append(_Family(np.array(units), int(channels[channels > 0].min()), makers, layers))
+            families.append(_Family(np.array(units), math.gcd(*channels.tolist()), makers, layers))
         return families
 
     def _unit_scores(self, layers: list[Live]) -> Doubles:

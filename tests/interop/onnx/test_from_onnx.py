@@ -69,8 +69,8 @@ def test_our_own_classes_come_back(path):
 @pytest.mark.parametrize(
     ("name", "shape", "weights", "moves"),
     [
-        ("mlp", (6, 5), 30 * 8 + 8, 1),
-        ("cnn", (10, 10, 1), 36 + 96 + 54 * 3, 1),
+        ("mlp", (6, 5), 30 * 8 + 8, 0),
+        ("cnn", (10, 10, 1), 36 + 96 + 54 * 3, 0),
         ("signal", (16, 3), 36 + 48 + 20 + 15, 0),
         ("gated_mobile", (9, 9, 3), 216 + 72 + 32 + 32 + 64 + 144 + 96 + 18, 3),
         ("unet", (8, 8, 2), 72 + 216 + 216 + 16, 2),

@@ -81,6 +81,8 @@ class Assembly:
             return x.node
         if np.array_equal(sources, np.moveaxis(in_order, -1, 0).ravel()):
             op: Op = nn.Flatten(channels_first=shape[-1] not in (1, sources.size))
+        elif np.array_equal(sources, in_order.ravel()):
+            op = nn.Flatten()
         else:
             op = Rearrange.of(sources)
         if (key := (x.node, id(x.origin), op)) not in self._moves:

@@ -20,7 +20,7 @@ from workbench._interop.importing.assembly import Assembly, padding_of
 from workbench._interop.importing.views import Unsupported, View
 from workbench._ops.activations import SigmoidHead
 from workbench._ops.containers import written_down
-from workbench._ops.feature_order import with_plain_flattens
+from workbench._ops.feature_order import with_own_order, with_plain_flattens
 from workbench._ops.linear import Weighted
 from workbench._ops.merge import Add
 from workbench._ops.norm import Scale
@@ -61,7 +61,7 @@ def finished(build: Assembly, y: View, name: Namer, *, output_axis: int = 1, fol
     if head and output.output_shape[-1] != classes:
         raise Unsupported(INNER_SOFTMAX, y.origin)
     graph, params, origins = _named(build, nodes, name, fold_scales)
-    graph, params = with_plain_flattens(graph, params)
+    graph, params = with_plain_flattens(with_own_order(graph), params)
     return Imported(written_down(_with_sigmoid_head(graph)), params, origins, head, output_axis)
 
 

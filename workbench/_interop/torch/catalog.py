@@ -201,4 +201,6 @@ def advice_on(node: fx.Node, root: torch.nn.Module) -> str:
     is_sequence_model = any(it in words for it in ("attention", "transformer", "lstm", "gru", "rnn", "bmm", "einsum"))
     if "matmul" in words:
         return f"write a product with weights as a Linear. As for one of two activations, {NEEDS_TORCH_MODEL}"
+    if "layernorm" in words.replace("_", "") or "embedding" in words:
+        return f"{NO_LAYER}. As for transformers, {NEEDS_TORCH_MODEL}"
     return NEEDS_TORCH_MODEL if is_sequence_model else NO_LAYER
