@@ -179,7 +179,8 @@ def crosses(m, x):
 
 
 def works_on_one_half_in_place(m, x):
-    left, right = m.a(x).chunk(2, 1)
+    y = m.a(x)
+    left, right = y[:, :1], y[:, 1:]
     left.relu_()
     right *= 2
     right -= left
