@@ -28,6 +28,10 @@ SECTIONS = {
     "tuner": ("tuner", "run", "how quickly the Tuner answers"),
     "tables": ("tables", "run", "loading a large CSV"),
     "export": ("export", "run", "an ONNX file's size and speed after channel pruning"),
+    "device": ("device", "run_counts", "the C on an emulated Cortex-M4, beside CMSIS-NN"),
+    "footprint": ("device", "run_footprint", "footprint() against the emulator, and its own time"),
+    "int8": ("quantization", "run_accuracy", "the accuracy that quantizing costs on the bundled sets"),
+    "scoring": ("quantization", "run_speed", "a quantized network's predict against the float one"),
     "sweep": ("studies", "run_sweep", "a sweep against its runs one by one"),
     "search": ("studies", "run_search", "what a search gains over the job's schedule"),
 }

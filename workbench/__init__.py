@@ -13,6 +13,7 @@ from workbench._studies.search import search
 from workbench._studies.sweep import Sweep, frontier, sweep
 from workbench._training.experiment import Experiment, Run, load_run
 from workbench._training.network import Network, load_network
+from workbench._training.quantized import QuantizedNetwork
 from workbench._training.record import DivergedError
 from workbench._training.reports import BatchReport, SuperbatchReport
 from workbench._training.steps import Steps
@@ -42,6 +43,7 @@ __all__ = [
     "Piecewise",
     "Polynomial",
     "Pruning",
+    "QuantizedNetwork",
     "Run",
     "Schedule",
     "Steps",

@@ -5,6 +5,7 @@ import os
 import secrets
 import shutil
 import time
+from collections.abc import Mapping
 from pathlib import Path
 
 PathLike = str | os.PathLike[str]
@@ -31,22 +32,30 @@ def checked_destination(name: str, path: object) -> Path:
 
 
 def write_atomically(path: PathLike, content: bytes) -> None:
-    destination = checked_destination("path", path)
-    partial = destination.with_name(f".{destination.name[:40]}.{secrets.token_hex(4)}.partial")
+    write_together({path: content})
+
+
+def write_together(contents: Mapping[PathLike, bytes]) -> None:
+    """No file takes its place until all are on the disk."""
+    destinations = [checked_destination("path", path) for path in contents]
+    partials = {it: it.with_name(f".{it.name[:40]}.{secrets.token_hex(4)}.partial") for it in destinations}
     try:
-        with partial.open("xb") as file:
-            file.write(content)
-            file.flush()
-            os.fsync(file.fileno())
-        with contextlib.suppress(OSError):
-            shutil.copymode(destination, partial)
-        _replace(partial, destination)
+        for (destination, partial), content in zip(partials.items(), contents.values(), strict=True):
+            with partial.open("xb") as file:
+                file.write(content)
+                file.flush()
+                os.fsync(file.fileno())
+            with contextlib.suppress(OSError):
+                shutil.copymode(destination, partial)
+        for destination, partial in partials.items():
+            _replace(partial, destination)
     except OSError as error:
         reason = f"{error.strerror or error}; nothing was saved, and any earlier file is as it was"
         raise OSError(error.errno, reason, str(destination)) from error
     finally:
-        with contextlib.suppress(OSError):
-            partial.unlink()
+        for partial in partials.values():
+            with contextlib.suppress(OSError):
+                partial.unlink()
     _sync_folder(destination.parent)
 
 

@@ -9,6 +9,7 @@ from workbench._interop.schedules.reader import schedule_from_config
 from workbench._interop.schedules.tfmot import schedule_to_tfmot
 from workbench._training.network import Network
 from workbench._training.network import graph_of as _graph_of
+from workbench._training.quantized import QuantizedNetwork
 
 if TYPE_CHECKING:
     import torch
@@ -61,10 +62,11 @@ def to_torch(network: Network, *, into: "torch.nn.Module | None" = None) -> "tor
     return into
 
 
-def to_onnx(network: Network, path: str | os.PathLike[str]) -> None:
+def to_onnx(network: Network | QuantizedNetwork, path: str | os.PathLike[str]) -> None:
     """Write an ONNX file that takes channels-first float32 batches of any size. Pruned weights are zeros.
 
-    Its metadata says how to prepare the input and what each output means.
+    Its metadata says how to prepare the input and what each output means. A QuantizedNetwork is written with int8
+    weights, and with QuantizeLinear and DequantizeLinear between its layers.
     """
     _require("onnx", "onnx")
     from workbench._interop.onnx.file import write_onnx

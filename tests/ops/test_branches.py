@@ -6,6 +6,7 @@ import pytest
 import workbench as wb
 from tests.graphs import ROUTES, assert_agrees_with_the_interpreter, graph_from, network_of
 from tests.models import thinned
+from tests.ops.moves import random_move
 from workbench import Buffer, nn
 from workbench._files import container
 from workbench._graph.interpreter import interpret
@@ -189,26 +190,6 @@ def test_transposed_convolutions_in_every_layout(seed, density):
     ours, theirs = (it.conv_transpose_1.weight for it in (wb.interop.to_torch(network), module))
     torch.testing.assert_close(ours, theirs.grad * (theirs != 0), rtol=1e-4, atol=1e-3)
     assert network.summary()["multiplies"].sum() == store[Buffer.MASK].sum() * 4**rank
-
-
-def random_move(rng, shape):
-    sources = np.arange(np.prod(shape)).reshape(shape)
-    for _ in range(rng.integers(1, 4)):
-        axis, choice = rng.integers(sources.ndim), rng.integers(6)
-        size = sources.shape[axis]
-        if choice == 0:
-            sources = sources.transpose(rng.permutation(sources.ndim))
-        elif choice == 1:
-            sources = sources.take(range(size // 3, size, rng.integers(1, 3)), axis)
-        elif choice == 2:
-            sources = np.pad(sources, rng.integers(2, size=(sources.ndim, 2)), constant_values=-1)
-        elif choice == 3:
-            sources = sources.take(rng.integers(size, size=rng.integers(1, 8)), axis)
-        elif choice == 4:
-            sources = sources.repeat(2, axis)
-        else:
-            sources = sources.reshape(*rng.permutation(sources.shape)[1 + rng.integers(sources.ndim) :], -1)
-    return sources
 
 
 @pytest.mark.parametrize("seed", range(40))

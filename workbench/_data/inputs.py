@@ -27,11 +27,11 @@ def checked_inputs(x: Any, name: str) -> NDArray[Any]:
     return array if is_mapped(array) else engine_ready(array)
 
 
-def model_inputs(x: Any, encoder: Callable[[Any], Any] | None) -> NDArray[Any]:
+def model_inputs(x: Any, encoder: Callable[[Any], Any] | None, name: str = "x") -> NDArray[Any]:
     """`checked_inputs` for a trained model, whose encoder takes a DataFrame first."""
     pandas = sys.modules.get("pandas")  # Without it there is no DataFrame, and it is slow to import.
     is_table = pandas is not None and isinstance(x, pandas.DataFrame)
-    return checked_inputs(encoder(x) if is_table and encoder is not None else x, "x")
+    return checked_inputs(encoder(x) if is_table and encoder is not None else x, name)
 
 
 def as_array(values: Any, name: str) -> NDArray[Any]:

@@ -22,7 +22,10 @@ _KEY = "pruning-workbench"
 _OPENING = b'{"__metadata__":{"' + _KEY.encode()
 _LENGTH_BYTES = 8
 _MAX_HEADER_BYTES = 100_000_000  # safetensors' own limit
-_OTHER_LOADERS = {"run": "load_run(path).network", "network": "load_network(path)"}
+_OTHER_LOADERS = {
+    "run": "load_run(path).network",
+    **dict.fromkeys(("network", "quantized network"), "load_network(path)"),
+}
 _SIGNATURES = {
     b"PK\x03\x04": "a zip archive (as from torch.save or numpy.savez)",
     b"\x1f\x8b": "a gzip archive",
@@ -49,6 +52,11 @@ def serialized(kind: str, contents: dict[str, Any], arrays: Arrays, *, version: 
 
 def read(path: PathLike, kind: str) -> tuple[Any, Arrays]:
     """The JSON contents and the arrays of a whole, unaltered file of that kind."""
+    return read_any(path, kind)[1:]
+
+
+def read_any(path: PathLike, *kinds: str) -> tuple[str, Any, Arrays]:
+    """Like `read`, after which of the kinds it is."""
     path = checked_path("path", path)
     with path.open("rb") as file:
         size = os.fstat(file.fileno()).st_size
@@ -76,9 +84,9 @@ def read(path: PathLike, kind: str) -> tuple[Any, Arrays]:
         if _checksum(envelope["kind"], envelope["contents"], arrays) != envelope["sha256"]:
             raise ValueError("its content does not match its checksum")
         loader = _OTHER_LOADERS[envelope["kind"]]
-    if envelope["kind"] != kind:
-        raise ValueError(f"{path} holds a {envelope['kind']}, not a {kind}; use {loader}")
-    return envelope["contents"], arrays
+    if envelope["kind"] not in kinds:
+        raise ValueError(f"{path} holds a {envelope['kind']}, not a {kinds[0]}; use {loader}")
+    return envelope["kind"], envelope["contents"], arrays
 
 
 def _read_header(path: Path, file: BinaryIO, size: int) -> tuple[dict[str, Any], int]:

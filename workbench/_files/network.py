@@ -9,7 +9,6 @@ from numpy.typing import NDArray
 from workbench._checks import as_unicode
 from workbench._data.tables.encoder import Encoder, encoder_from_json, encoder_to_json
 from workbench._data.targets import classes_from_json, classes_to_json
-from workbench._disk import PathLike
 from workbench._files import container
 from workbench._files.container import Arrays, take
 from workbench._files.values import from_json, to_json
@@ -88,18 +87,16 @@ def network_to_bytes(description: Description, params: Params) -> bytes:
     return container.serialized("network", description.to_json(), arrays, version=description.version)
 
 
-def read_network(path: PathLike) -> tuple[Description, Params]:
-    contents, arrays = container.read(path, "network")
-    with container.blaming_file(path):
-        description = Description.from_json(contents)
-        params = params_from_arrays(description.graph, arrays, "params")
-        for name, array in arrays.items():
-            if name.startswith("user/"):
-                layer, _, key = name.removeprefix("user/").rpartition("/")
-                if int(key) < len(Buffer):
-                    raise ValueError(f"array {name!r} is not a user's buffer")
-                params[layer][int(key)] = array.copy()
-        return description, params
+def network_from_saved(contents: Any, arrays: Arrays) -> tuple[Description, Params]:
+    description = Description.from_json(contents)
+    params = params_from_arrays(description.graph, arrays, "params")
+    for name, array in arrays.items():
+        if name.startswith("user/"):
+            layer, _, key = name.removeprefix("user/").rpartition("/")
+            if int(key) < len(Buffer):
+                raise ValueError(f"array {name!r} is not a user's buffer")
+            params[layer][int(key)] = array.copy()
+    return description, params
 
 
 def live_values(values: Floats, mask: Marks | None) -> Floats:

@@ -1,16 +1,19 @@
 """Runs a graph slowly, in float64, on what each op says that it means. Every back end is held against this."""
 
+from collections.abc import Sequence
+
 import numpy as np
 from numpy.typing import ArrayLike
 
 from workbench._graph.graph import Graph
+from workbench._graph.node import Node
 from workbench._graph.store import Doubles, Params
 
 
 def interpret(graph: Graph, params: Params, x: ArrayLike) -> Doubles:
     """The output for a batch, in inference mode."""
     batch: Doubles = np.asarray(x, np.float64)
-    outputs = graph.propagate(batch, lambda node, inputs: node.op._reference(node, params[node.name], inputs))
+    outputs = graph.propagate(batch, lambda node, inputs: evaluate_node(node, params, inputs))
     return outputs[graph.output.name]
 
 
@@ -19,3 +22,7 @@ def constants(graph: Graph, params: Params) -> dict[str, Doubles]:
     unknown: Doubles = np.full((1, *graph.input_shape), np.nan)
     with np.errstate(all="ignore"):
         return graph.propagate(unknown, lambda node, inputs: node.op._constants(node, params[node.name], inputs))
+
+
+def evaluate_node(node: Node, params: Params, inputs: Sequence[Doubles]) -> Doubles:
+    return node.op._reference(node, params[node.name], inputs)

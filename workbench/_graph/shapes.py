@@ -147,17 +147,17 @@ class InterpolatedAxis:
     align_corners: bool
     kernel = 2
 
-    def _places(self) -> NDArray[np.float64]:
+    def places(self) -> NDArray[np.float64]:
         if self.align_corners:
             return np.linspace(0, self.size - 1, self.outputs)
         return np.clip((np.arange(self.outputs) + 0.5) * self.size / self.outputs - 0.5, 0, self.size - 1)
 
     def weights(self) -> NDArray[np.float64]:
-        past = self._places() % 1
+        past = self.places() % 1
         return np.column_stack([1 - past, past])
 
     def members(self) -> NDArray[np.int64]:
-        return np.where(self.weights() > 0, self._places().astype(np.int64)[:, None] + [0, 1], OUTSIDE)
+        return np.where(self.weights() > 0, self.places().astype(np.int64)[:, None] + [0, 1], OUTSIDE)
 
 
 Axis = SlidingAxis | AdaptiveAxis | InterpolatedAxis
@@ -193,3 +193,7 @@ def window_members(axes: Sequence[Axis]) -> NDArray[np.int64]:
         table = np.where((outer == OUTSIDE) | (inner == OUTSIDE), OUTSIDE, outer * axis.size + inner)
         table = table.reshape(-1, outer.shape[2] * axis.kernel)
     return table
+
+
+def round_up(size: int, multiple: int) -> int:
+    return -(-size // multiple) * multiple

@@ -1,6 +1,7 @@
 """Moves shapes and a layer's numbers between the channels-last layout used here and channels-first."""
 
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -57,6 +58,10 @@ class ChannelsFirstView:
         if not isinstance(node.op, Flatten):
             return False
         return node.op.channels_first or node.name in self._orders.absorbed or not order_matters(node)
+
+    def in_order(self, node: Node, array: NDArray[Any]) -> NDArray[Any]:
+        """A number for each of the node's outputs, as the other side lists them."""
+        return self._orders.theirs(node, array)
 
     def arrays(self, node: Node) -> Arrays:
         """Fresh C-ordered copies of the layer's numbers."""

@@ -4,7 +4,7 @@ from workbench._kernels.jit import inlined
 from workbench._kernels.vectors import Vector, absolute, bits_as_floats, bits_as_ints, multiply_add, where
 
 _TINY = 1e-30
-_ROUNDER = 1.5 * 2**23  # Adding it leaves the nearest integer in a float's low bits.
+ROUNDER = 1.5 * 2**23  # Adding it leaves the nearest integer in a float's low bits.
 _LOG2_E = 1.4426950408889634
 _LN2_HIGH = 0.693359375  # Few bits, so that its product with the exponent is exact.
 _LN2_LOW = 0.6931471805599453 - _LN2_HIGH
@@ -30,8 +30,8 @@ def flushed(x: Vector) -> Vector:
 def exp_of_negative(x: Vector) -> Vector:
     """e^x for x <= 0, within 2 ulp down to e^-80, which it gives for everything below."""
     x = at_least(x, -80.0)
-    shifted = multiply_add(x, _LOG2_E, _ROUNDER)
-    power = shifted - _ROUNDER
+    shifted = multiply_add(x, _LOG2_E, ROUNDER)
+    power = shifted - ROUNDER
     rest = multiply_add(power, -_LN2_LOW, multiply_add(power, -_LN2_HIGH, x))
     series = multiply_add(multiply_add(multiply_add(rest, 1 / 5040, 1 / 720), rest, 1 / 120), rest, 1 / 24)
     series = multiply_add(multiply_add(multiply_add(series, rest, 1 / 6), rest, 0.5), rest, 1.0)

@@ -11,7 +11,7 @@ from typing import Any
 from llvmlite import ir
 from numba import extending, types
 
-from workbench._kernels.codegen import FLOAT, INT32, Code, call_llvm, intrinsic, load_from, shuffle, store_to
+from workbench._kernels.codegen import FLOAT, INT32, INT64, Code, call_llvm, intrinsic, load_from, shuffle, store_to
 
 Vector = Any
 
@@ -121,7 +121,7 @@ def _lanewise(name: str) -> Callable[..., Any]:
 
 load, load_ints = _loader("float"), _loader("int")
 full, full_ints = _filler("float"), _filler("int")
-to_floats = _converter("float", "sitofp")
+to_floats, to_ints = _converter("float", "sitofp"), _converter("int", "fptosi")
 bits_as_floats, bits_as_ints = _converter("float", "bitcast"), _converter("int", "bitcast")
 sqrt, absolute = _lanewise("sqrt"), _lanewise("fabs")
 
@@ -179,3 +179,15 @@ def where(typing: Code, mask: Code, chosen: Code, other: Code) -> Code:
         return builder.select(args[0], *_widen_all(context, builder, args[1:], signature.args[1:]))
 
     return (chosen if isinstance(chosen, VectorType) else other)(mask, chosen, other), emit
+
+
+@intrinsic
+def high_product(typing: Code, a: Code, b: Code) -> Code:
+    """The upper 32 bits of the product of signed integers."""
+
+    def emit(context: Code, builder: Code, signature: Code, args: Code) -> Code:
+        wide = ir.VectorType(INT64, a.width)
+        left, right = (builder.sext(it, wide) for it in _widen_all(context, builder, args, signature.args))
+        return builder.trunc(builder.ashr(builder.mul(left, right), ir.Constant(wide, [32] * a.width)), a.llvm)
+
+    return a(a, b), emit

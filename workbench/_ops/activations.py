@@ -95,6 +95,15 @@ def has_sigmoid_head(graph: Graph) -> bool:
     return any(isinstance(node.op, SigmoidHead) for node in graph.nodes)
 
 
+def meaning_of_outputs(graph: Graph) -> str:
+    """Of a classifier, for an exported file."""
+    if not has_sigmoid_head(graph):
+        return "Logits, in the order of classes: the largest is the prediction."
+    if graph.output_shape == (1,):
+        return "The probability of the second of classes."
+    return "The probability of each of classes against the rest: the largest is the prediction."
+
+
 def most_classes(graph: Graph) -> int:
     """How many classes its outputs can tell apart: one probability is enough for two."""
     return max(graph.output_shape[-1], 2 * has_sigmoid_head(graph))

@@ -68,3 +68,11 @@ def scale_and_shift(op: BatchNorm | Scale, store: Mapping[int, NDArray[Any]]) ->
         return scale, shift
     scale /= np.sqrt(store[Buffer.RUNNING_VAR].astype(np.float64) + op.eps)
     return scale, shift - store[Buffer.RUNNING_MEAN] * scale
+
+
+def followed_by_scale(layer: ParamStore, scale: ParamStore) -> ParamStore:
+    """The parameters with which a layer with weights, or a `Scale`, does the work of a `Scale` after it too."""
+    folded = layer.copy()
+    folded[Buffer.WEIGHTS] *= scale[Buffer.WEIGHTS].reshape(-1, *[1] * (layer[Buffer.WEIGHTS].ndim - 1))
+    folded[Buffer.BIAS] = layer.get(Buffer.BIAS, np.float32(0)) * scale[Buffer.WEIGHTS] + scale[Buffer.BIAS]
+    return folded

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass
 from functools import lru_cache
-from typing import Any, Literal, cast, overload
+from typing import Any, Literal, overload
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -41,10 +41,14 @@ class Pool(Channelwise):
         return False
 
     def _constants(self, node: Node, store: ParamStore, inputs: Sequence[Doubles]) -> Doubles:
-        """On the kernels, since the reference takes many times the input's memory."""
-        if np.isnan(inputs[0]).all():
-            return super()._constants(node, store, inputs)
-        return np.asarray(cast(Maximizing | Averaging, self).forward(inputs[0]), np.float64)
+        """Only for the channels that have any, since the reference takes many times the input's memory."""
+        known, some = (
+            super()._constants(node, store, inputs),
+            ~np.isnan(inputs[0]).reshape(-1, node.input_shape[-1]).all(axis=0),
+        )
+        if some.any():
+            known[..., some] = self._reference(node, store, [inputs[0][..., some]])
+        return known
 
     def _output_shape(self, input_shape: Shape) -> Shape:
         return (*(axis.outputs for axis in self._windows(input_shape)), input_shape[-1])
@@ -66,8 +70,12 @@ def windows_of(pool: Pool, input_shape: Shape) -> tuple[Axis, ...]:
     return tuple(pool._windows(input_shape))  # noqa: SLF001
 
 
+def counts_padding(pool: Pool) -> bool:
+    return pool._counts_padding()  # noqa: SLF001
+
+
 def tables_of(pool: Pool, input_shape: Shape) -> PoolTables:
-    return pool_tables(windows_of(pool, input_shape), count_padding=pool._counts_padding())  # noqa: SLF001
+    return pool_tables(windows_of(pool, input_shape), count_padding=counts_padding(pool))
 
 
 @lru_cache(maxsize=16)
@@ -120,7 +128,7 @@ class _SlidingPool(Pool):
 class Maximizing(Pool):
     def _reference(self, node: Node, store: ParamStore, inputs: Sequence[Doubles]) -> Doubles:
         maxima: Doubles = window_values(inputs[0], self._windows(node.input_shape), outside=-np.inf).max(axis=2)
-        return maxima.reshape(len(maxima), *node.output_shape)
+        return maxima.reshape(len(maxima), *node.output_shape[:-1], -1)
 
     @overload
     def forward(self, x: ArrayLike, *, with_indices: Literal[False] = False) -> Floats: ...
@@ -188,7 +196,7 @@ class Averaging(Pool):
         axes = self._windows(node.input_shape)
         weights = window_weights(axes, count_padding=self._counts_padding())[..., None]
         means: Doubles = (window_values(inputs[0], axes, outside=0) * weights).sum(axis=2)
-        return means.reshape(len(means), *node.output_shape)
+        return means.reshape(len(means), *node.output_shape[:-1], -1)
 
     def forward(self, x: ArrayLike) -> Floats:
         """Pool x, of shape (batch, *spatial, channels)."""

@@ -115,6 +115,8 @@ class Rearrange(Move):
         return made
 
     def _narrowed(self, node: Node, store: ParamStore, kept: Kept) -> tuple[Op, ParamStore]:
+        if kept.inputs[0].all() and kept.outputs.all():
+            return self, ParamStore()
         (inputs,), sources = kept.inputs, self._sources(node.input_shape)[..., kept.outputs]
         position, channel = np.divmod(sources, len(inputs))
         renumbered = position * inputs.sum() + (np.cumsum(inputs) - 1)[channel]

@@ -6,13 +6,16 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from workbench._checks import whole_number
-from workbench._data.inputs import model_inputs
+from workbench._data.dataset import Dataset
 from workbench._data.tables.encoder import Encoder
+from workbench._deploy.c.footprint import footprint_of
 from workbench._disk import PathLike, write_atomically
 from workbench._engines.native.inference import Inference
 from workbench._engines.native.passes import EmptyPass, Pass
 from workbench._extras import pd
-from workbench._files.network import Description, network_to_bytes, read_network
+from workbench._files import container
+from workbench._files.network import Description, network_from_saved, network_to_bytes
+from workbench._files.quantized import KIND, quantized_from_saved
 from workbench._forking import Lock
 from workbench._graph import cost
 from workbench._graph.compaction import compact
@@ -22,9 +25,11 @@ from workbench._graph.store import Params
 from workbench._memory import check_fits
 from workbench._ops.containers import written_down
 from workbench._pooling.arrays import as_floats
+from workbench._training.predicting import Predicting
+from workbench._training.quantized import QuantizedNetwork, calibrated, uncalibrated
 
 
-class Network:
+class Network(Predicting):
     """Holds the numbers of a model. Get one from `Sequential.build`, `Run.network` or `load_network`.
 
     `params` maps each layer's name to its `ParamStore`, and an edit in place counts from the next call.
@@ -58,11 +63,8 @@ class Network:
         shapes = f"{self._graph.input_shape} -> {self._graph.output_shape}"
         return f"<Network {shapes}, {weights:,} weights, {self.sparsity:.1%} pruned>"
 
-    def _inputs(self, x: "ArrayLike | pd.DataFrame") -> NDArray[Any]:
-        array, shape = model_inputs(x, self.encoder), self._graph.input_shape
-        if array.shape[1:] != shape:
-            hint = "; for one sample, pass x[None]" if array.shape == shape else ""
-            raise ValueError(f"x (shape {array.shape}) must have shape (batch, {', '.join(map(str, shape))}){hint}")
+    def _inputs(self, x: "ArrayLike | pd.DataFrame", name: str = "x") -> NDArray[Any]:
+        array = super()._inputs(x, name)
         check_shapes(self._graph, self.params)
         return array
 
@@ -125,8 +127,8 @@ class Network:
         """What this network costs.
 
         `alive` and `multiplies` (for one sample) count live weights. `dense_weights` and `dense_multiplies` are what
-        a runtime blind to zeros pays after `compact`. `file_bytes` is the size that `save` writes, and
-        `predict_seconds` the median time of `predict` on one batch, measured now.
+        a runtime blind to zeros pays after `compact`. `file_bytes` is the size of the file that `save` writes; for a
+        device's, see `footprint`. `predict_seconds` is the median time of `predict` on one batch, measured now.
         """
         shape = (whole_number("batch_size", batch_size, minimum=1), *self._graph.input_shape)
         check_fits(4 * int(np.prod(shape, dtype=object)), f"a batch of shape {shape}")
@@ -143,17 +145,36 @@ class Network:
         # Objects, so that counts stay integers beside the seconds.
         return pd.Series(figures, dtype=object, name="cost")
 
+    def footprint(self, *, by_layer: bool = False) -> Any:
+        """What its C would take on a Cortex-M4: a Series of `flash_bytes`, `ram_bytes` and `instructions`.
+
+        It needs no data and no compiler. With `by_layer` it is a DataFrame of the layers that the device runs.
+        """
+        return footprint_of(uncalibrated(self._graph, self.params), by_layer=by_layer)
+
+    def quantize(self, data: "Dataset | ArrayLike | pd.DataFrame") -> QuantizedNetwork:
+        """This network in int8. Ranges are chosen on a Dataset's training inputs, or on samples as `predict` takes."""
+        x = self._inputs(data.train[0] if isinstance(data, Dataset) else data, "data")
+        if not len(x):
+            raise ValueError(f"data (shape {x.shape}) must hold at least one sample to calibrate on")
+        classes = None if self.classes is None else np.array(self.classes)
+        return calibrated(Description(self._graph, classes, self.encoder), self.params, x)
+
     def save(self, path: PathLike) -> None:
         """Write one safetensors file, in which a pruned weight takes at most a bit. `load_network` opens it."""
         write_atomically(path, _as_file(self))
 
 
-def load_network(path: PathLike) -> Network:
-    """Open a file written by `Network.save`, by this release or an earlier one. No code in a file is ever run.
+def load_network(path: PathLike) -> Network | QuantizedNetwork:
+    """Open what a Network or a QuantizedNetwork saved, in this release or an earlier one. No code in it is ever run.
 
     Raises ValueError, saying which, if the file is truncated, corrupted, another program's or from a newer release.
     """
-    (graph, classes, encoder), params = read_network(path)
+    kind, contents, arrays = container.read_any(path, "network", KIND)
+    with container.blaming_file(path):
+        if kind == KIND:
+            return QuantizedNetwork(quantized_from_saved(contents, arrays))
+        (graph, classes, encoder), params = network_from_saved(contents, arrays)
     return Network(graph, params, classes=classes, encoder=encoder)
 
 

@@ -3,14 +3,11 @@
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-import numpy as np
-
-from workbench._data.inputs import model_inputs
 from workbench._data.part import Samples
-from workbench._data.targets import encode_targets
 from workbench._graph.graph import Graph
 from workbench._graph.store import Params
 from workbench._training.experiment_setup import Setup
+from workbench._training.predicting import scored_samples
 
 _WORK_A_PIECE = 3e9  # multiplies: under a tenth of a second
 _WORK_AN_OUTPUT = 32  # storing a value costs about as much as this many multiplies
@@ -38,14 +35,5 @@ def pooled(scores: Iterable[tuple[int, float, float]]) -> tuple[float, float]:
 
 def score(setup: Setup, params: Params, x: Any, y: Any) -> tuple[float, float]:
     """Loss and accuracy on a user's own inputs and labels."""
-    graph, data = setup.graph, setup.data
-    inputs, targets = model_inputs(x, data.encoder), encode_targets(y, data.classes)
-    if len(inputs) == 0 or inputs.shape[1:] != graph.input_shape:
-        raise ValueError(f"x must hold at least one sample of shape {graph.input_shape}, but has shape {inputs.shape}")
-    if len(targets) != len(inputs):
-        raise ValueError(f"x has {len(inputs)} rows but y has {len(targets)}; they must have as many")
-    if data.classes is None and targets.shape[1:] != graph.output_shape:
-        wanted, given = (" x ".join(map(str, shape)) for shape in (graph.output_shape, targets.shape[1:]))
-        raise ValueError(f"y must have {wanted} values a sample, not {given}")
-    samples = Samples(inputs, np.arange(len(inputs), dtype=np.int64), targets)
+    graph, samples = setup.graph, scored_samples(setup.graph, setup.data.classes, setup.data.encoder, x, y)
     return pooled((len(piece), *setup.engine.evaluate(graph, params, piece)) for piece in pieces(graph, samples))

@@ -5,8 +5,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from workbench._engines.native.packed import Fields, Matrix, round_up
+from workbench._engines.native.packed import Fields, Matrix
 from workbench._engines.native.wiring import Wiring
+from workbench._graph.shapes import round_up
 from workbench._graph.store import Floats
 from workbench._kernels import dense
 from workbench._kernels.processor import ROW_BYTES

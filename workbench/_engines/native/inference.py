@@ -31,17 +31,20 @@ def batch_for(graph: Graph, samples: int) -> int:
     return LANES * max(1, tiles)
 
 
+def size_class(samples: int) -> tuple[int, int]:
+    """Numbers of samples in one class are predicted by one plan."""
+    return min(tile_count(samples), 2 * thread_count()), thread_count()
+
+
 def _pieces(feed: Feed, source: NDArray[Any], samples: int) -> Iterator[slice]:
     size = feed.steps_at_once(source) * feed.batch
     return (slice(start, min(start + size, samples)) for start in range(0, samples, size))
 
 
 class Predictor:
-    def __init__(self, parameters: Parameters, batch: int) -> None:
-        self._shape = parameters.graph.output_shape
-        self._feed = Feed(parameters.graph.input_shape, batch)
-        plan = Plan(parameters, self._feed, training=False)
-        arguments = Scatter(plan.output.buffer, math.prod(self._shape), batch, self._feed.counts, None)
+    def __init__(self, plan: Plan) -> None:
+        self._shape, self._feed = plan.graph.output_shape, plan.feed
+        arguments = Scatter(plan.output.buffer, math.prod(self._shape), plan.batch, self._feed.counts, None)
         self._scatter = Call(scatter, arguments, plan.tiles)
         self._program = Program([*map(Phase, plan.phases), Phase([self._scatter])])
 
@@ -85,6 +88,16 @@ def evaluate(graph: Graph, params: Params, samples: Samples) -> tuple[float, flo
     return Evaluator(Parameters(graph, State(params)), batch, is_classification(samples.targets))(samples)
 
 
+def observe(graph: Graph, params: Params, x: NDArray[Any]) -> Iterator[dict[str, Floats]]:
+    """Every node's output in inference mode, a few samples at a time."""
+    check_size(graph, batch := batch_for(graph, len(x)), training=True)
+    plan = Plan(Parameters(graph, State(params)), Feed(graph.input_shape, batch), training=False, inspect=True)
+    program = Program([*map(Phase, plan.phases)])
+    for start in range(0, len(x), batch):
+        program.run(plan.feed.load(x, rows := np.arange(start, min(start + batch, len(x)), dtype=np.int64)))
+        yield {name: tiles.read(len(rows), graph[name].output_shape) for name, tiles in plan.outputs.items()}
+
+
 class Inference:
     """Predicts with the stores as they now are, and packs them anew only when a mask has changed."""
 
@@ -94,12 +107,13 @@ class Inference:
         self._predictors: dict[tuple[int, int], Predictor] = {}
 
     def predict(self, params: Params, x: NDArray[Any]) -> Floats:
-        key = min(tile_count(len(x)), 2 * thread_count()), thread_count()
+        key = size_class(len(x))
         if key not in self._predictors:
             check_size(self._graph, batch_for(self._graph, len(x)), training=False)
         if self._parameters is None or not self._parameters.reload(params):
             self._predictors.clear()
             self._parameters = Parameters(self._graph, State(params))
         if key not in self._predictors:
-            self._predictors[key] = Predictor(self._parameters, batch_for(self._graph, len(x)))
+            feed = Feed(self._graph.input_shape, batch_for(self._graph, len(x)))
+            self._predictors[key] = Predictor(Plan(self._parameters, feed, training=False))
         return self._predictors[key](x)

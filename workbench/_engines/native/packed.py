@@ -6,6 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from workbench._engines.native.wiring import Reads, Wiring
+from workbench._graph.shapes import round_up
 from workbench._graph.store import Floats
 from workbench._kernels import optimizers
 from workbench._kernels.buffers import zeros
@@ -14,10 +15,6 @@ from workbench._kernels.linear import Product, WeightGradient
 from workbench._kernels.program import Call
 
 Fields = dict[str, Any]
-
-
-def round_up(size: int, multiple: int) -> int:
-    return -(-size // multiple) * multiple
 
 
 class Packed:

@@ -39,13 +39,16 @@ def matrix_for(wiring: Wiring, mask: NDArray[Any]) -> Matrix:
 
 class Parameters:
     def __init__(self, graph: Graph, state: State) -> None:
-        self.graph = graph
+        """Those of the nodes that the state has."""
+        self.graph, nodes = graph, [node for node in graph.nodes if node.name in state.params]
         self.matrices = {
-            node.name: matrix_for(wiring_of(node), state.params[node.name][Buffer.MASK]) for node in graph.weighted
+            node.name: matrix_for(wiring_of(node), state.params[node.name][Buffer.MASK])
+            for node in nodes
+            if node.weight_count
         }
         self._vectors = {
             (node.name, key): Packed(shape[0], shape[0])
-            for node in graph.nodes
+            for node in nodes
             for key, shape in node.parameter_shapes.items()
             if len(shape) == 1
         }

@@ -107,11 +107,14 @@ class Plan:
         if inspect:
             feed.tiles.buffer.pinned()
         self._backwards: dict[str, Backward] = {}
-        self.outputs = self.graph.propagate(feed.tiles, self._forward)
+        self.outputs = self.graph.propagate(self._input(), self._forward)
         self.output = self.outputs[self.graph.output.name]
 
     def trains(self, node: Node) -> bool:
         return node.learns and node.name not in self._frozen
+
+    def _input(self) -> Tiles:
+        return self.feed.tiles
 
     def _forward(self, node: Node, inputs: list[Tiles]) -> Tiles:
         for place, earlier in enumerate(node.inputs):

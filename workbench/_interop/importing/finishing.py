@@ -14,7 +14,7 @@ from workbench import nn
 from workbench._graph.graph import Graph
 from workbench._graph.interpreter import interpret
 from workbench._graph.node import Node, Op
-from workbench._graph.store import Buffer, Floats, Params, ParamStore
+from workbench._graph.store import Floats, Params
 from workbench._interop.importing.advice import INNER_SOFTMAX
 from workbench._interop.importing.assembly import Assembly, padding_of
 from workbench._interop.importing.views import Unsupported, View
@@ -23,7 +23,7 @@ from workbench._ops.containers import written_down
 from workbench._ops.feature_order import with_own_order, with_plain_flattens
 from workbench._ops.linear import Weighted
 from workbench._ops.merge import Add
-from workbench._ops.norm import Scale
+from workbench._ops.norm import Scale, followed_by_scale
 from workbench._ops.reshape import Rearrange, sources_of
 
 _TOLERANCE = 3e-4
@@ -116,7 +116,11 @@ def _named(
             if isinstance(after.op, Rearrange) and (cropped := _cropped(node, after)):
                 op, absorbed = cropped, [node, after]
             elif fold_scales and isinstance(after.op, Scale) and isinstance(op, Weighted):
-                op, store, absorbed = replace(op, bias=True), _folded(store, build.notes[after].store), [node, after]
+                op, store, absorbed = (
+                    replace(op, bias=True),
+                    followed_by_scale(store, build.notes[after].store),
+                    [node, after],
+                )
         own = name(note.origin, op)
         named = Node(own, replace(op, name=own), [made[earlier] for earlier in inputs])
         made |= dict.fromkeys(absorbed, named)
@@ -137,13 +141,6 @@ def _cropped(layer: Node, crop: Node) -> Op | None:
     )
     is_box = sources.shape[-1] == shape[-1] and np.array_equal(sources, np.arange(math.prod(shape)).reshape(shape)[box])
     return replace(layer.op, padding=padding_of(pairs)) if is_box and np.min(pairs) >= 0 else None
-
-
-def _folded(layer: ParamStore, scale: ParamStore) -> ParamStore:
-    folded = layer.copy()
-    folded[Buffer.WEIGHTS] *= scale[Buffer.WEIGHTS].reshape(-1, *[1] * (layer[Buffer.WEIGHTS].ndim - 1))
-    folded[Buffer.BIAS] = layer.get(Buffer.BIAS, np.float32(0)) * scale[Buffer.WEIGHTS] + scale[Buffer.BIAS]
-    return folded
 
 
 def _with_sigmoid_head(graph: Graph) -> Graph:

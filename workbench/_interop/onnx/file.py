@@ -9,9 +9,11 @@ from workbench._data.targets import classes_to_json
 from workbench._disk import PathLike, checked_destination, write_atomically
 from workbench._graph.graph import Graph
 from workbench._interop.channels_first import ChannelsFirstView, channels_first, checked_network
-from workbench._interop.onnx.operators import onnx_graph
-from workbench._ops.activations import has_sigmoid_head
+from workbench._interop.onnx.operators import Builder, onnx_graph
+from workbench._interop.onnx.quantized import QuantizedBuilder
+from workbench._ops.activations import meaning_of_outputs
 from workbench._training.network import Network, graph_of
+from workbench._training.quantized import QuantizedNetwork, integers_of
 
 # Fixed, and old enough for the runtimes and converters of small devices; onnx would otherwise write its newest.
 _OPSET, _IR_VERSION = 17, 8
@@ -22,46 +24,48 @@ _TABLE_INPUT = (
     "column or, if the entry has a category, 1 when the column holds that category and 0 when not. Where the cell is "
     "missing, the value is fill."
 )
+_SATURATION = (
+    "On x86 processors without VNNI, set onnxruntime's session option session.x64quantprecision to 1. "
+    "Otherwise its int8 products can saturate."
+)
 _ARRAY_INPUT = "Divide uint8 data by 255; pass any other data as it was in training."
 
 
-def write_onnx(network: Network, path: PathLike) -> None:
-    view = ChannelsFirstView(graph_of(checked_network(network)), network.params)
+def write_onnx(network: Network | QuantizedNetwork, path: PathLike) -> None:
+    if isinstance(network, QuantizedNetwork):
+        builder: Builder = QuantizedBuilder(integers_of(network))
+    else:
+        builder = Builder(ChannelsFirstView(graph_of(checked_network(network)), network.params))
+    view = builder.view
     destination = checked_destination("path", path)
     if (size := 4 * view.graph.parameter_count) > _MAX_BYTES:
         raise ValueError(f"the network's weights take {size / 1e9:.1f} GB, and an ONNX file holds at most 2 GB")
     model = onnx.helper.make_model(
-        onnx_graph(view),
+        onnx_graph(builder),
         opset_imports=[onnx.helper.make_opsetid("", _OPSET)],
         ir_version=_IR_VERSION,
         producer_name="pruning-workbench",
         producer_version=version("pruning-workbench"),
     )
-    onnx.helper.set_model_props(model, _metadata(network))
+    onnx.helper.set_model_props(model, _metadata(network, view.graph))
     onnx.checker.check_model(model, full_check=True)
     write_atomically(destination, model.SerializeToString())
 
 
-def _metadata(network: Network) -> dict[str, str]:
+def _metadata(network: Network | QuantizedNetwork, graph: Graph) -> dict[str, str]:
     preparation = _ARRAY_INPUT if network.encoder is None else _TABLE_INPUT
-    meaning = "" if network.classes is None else _meaning(graph_of(network))
+    meaning = "" if network.classes is None else f" {meaning_of_outputs(graph)}"
     metadata = {
-        "input": f"{_layout(graph_of(network).input_shape)} {preparation}",
-        "output": _layout(graph_of(network).output_shape) + meaning,
+        "input": f"{_layout(graph.input_shape)} {preparation}",
+        "output": _layout(graph.output_shape) + meaning,
     }
+    if isinstance(network, QuantizedNetwork):
+        metadata["int8"] = _SATURATION
     if network.classes is not None:
         metadata["classes"] = json.dumps(classes_to_json(network.classes))
     if network.encoder is not None:
         metadata["input_encoding"] = json.dumps(network.encoder.table.to_dict("records"))
     return metadata
-
-
-def _meaning(graph: Graph) -> str:
-    if not has_sigmoid_head(graph):
-        return " Logits, in the order of classes: the largest is the prediction."
-    if graph.output_shape == (1,):
-        return " The probability of the second of classes."
-    return " The probability of each of classes against the rest: the largest is the prediction."
 
 
 def _layout(shape: tuple[int, ...]) -> str:

@@ -30,9 +30,12 @@ ONNX = Rules[str]("ONNX")
 """A rule takes (op, node, builder, *names of its inputs), adds operators, and returns the name of its output."""
 
 
-def onnx_graph(view: ChannelsFirstView) -> onnx.GraphProto:
-    builder = _Builder(view)
-    names = view.graph.propagate(INPUT, lambda node, inputs: ONNX.apply(node, builder, *inputs))
+def onnx_graph(builder: "Builder") -> onnx.GraphProto:
+    view = builder.view
+    names = view.graph.propagate(
+        builder.finish(view.graph.input, INPUT),
+        lambda node, inputs: builder.finish(node, ONNX.apply(node, builder, *inputs)),
+    )
     if names[view.graph.output.name] == INPUT:
         builder.operator("Identity", "identity", INPUT)
     builder.operators[-1].output[0] = OUTPUT
@@ -43,9 +46,9 @@ def onnx_graph(view: ChannelsFirstView) -> onnx.GraphProto:
     return onnx.helper.make_graph(builder.operators, "network", [source], [target], builder.constants)
 
 
-class _Builder:
-    def __init__(self, view: ChannelsFirstView) -> None:
-        self.view, self.widths = view, Widths(view)
+class Builder:
+    def __init__(self, view: ChannelsFirstView, *, round_up: bool = True) -> None:
+        self.view, self.widths = view, Widths(view, round_up=round_up)
         self._names = {INPUT, OUTPUT}
         self.operators: list[onnx.NodeProto] = []
         self.constants: list[onnx.TensorProto] = []
@@ -62,8 +65,14 @@ class _Builder:
 
     def layer(self, kind: str, node: Node, *inputs: str, **attributes: Any) -> str:
         """One operator that is the whole of a node, with the node's numbers as its last inputs."""
-        numbers = [self.constant(f"{node.name}.{key}", array) for key, array in self.widths.arrays(node).items()]
-        return self.operator(kind, node.name, *inputs, *numbers, **attributes)
+        return self.operator(kind, node.name, *inputs, *self.numbers(node), **attributes)
+
+    def numbers(self, node: Node) -> list[str]:
+        return [self.constant(f"{node.name}.{key}", array) for key, array in self.widths.arrays(node).items()]
+
+    def finish(self, node: Node, x: str) -> str:
+        """What the node's readers get of its output."""
+        return x
 
     def by_channel(self, node: Node) -> list[str]:
         """The node's numbers, shaped to broadcast over positions."""
@@ -99,19 +108,19 @@ _ONE_OPERATOR: dict[type, tuple[str, Callable[[Any], dict[str, Any]]]] = {
 
 
 @ONNX.register(*_ONE_OPERATOR)
-def _one_operator(op: Op, node: Node, build: _Builder, *inputs: str) -> str:
+def _one_operator(op: Op, node: Node, build: Builder, *inputs: str) -> str:
     kind, attributes = _ONE_OPERATOR[stock_class(op)]
     return build.layer(kind, node, *inputs, **attributes(op))
 
 
 @ONNX.register(nn.Conv)
-def _conv(op: nn.Conv, node: Node, build: _Builder, x: str) -> str:
+def _conv(op: nn.Conv, node: Node, build: Builder, x: str) -> str:
     pads = [axis.before for axis in node.axes] + [axis.after for axis in node.axes]
     return build.layer("Conv", node, x, **_window(node.axes), pads=pads, group=build.widths.groups(node))
 
 
 @ONNX.register(ConvTranspose)
-def _transposed_conv(op: ConvTranspose, node: Node, build: _Builder, x: str) -> str:
+def _transposed_conv(op: ConvTranspose, node: Node, build: Builder, x: str) -> str:
     pads = [axis.before for axis in node.axes] + [max(0, axis.after) for axis in node.axes]
     extras = [max(0, -axis.after) for axis in node.axes]
     return build.layer(
@@ -120,30 +129,30 @@ def _transposed_conv(op: ConvTranspose, node: Node, build: _Builder, x: str) -> 
 
 
 @ONNX.register(Scale)
-def _scale(op: Scale, node: Node, build: _Builder, x: str) -> str:
+def _scale(op: Scale, node: Node, build: Builder, x: str) -> str:
     scale, shift = build.by_channel(node)
     return build.operator("Add", node.name, build.operator("Mul", f"{node.name}.scaled", x, scale), shift)
 
 
 @ONNX.register(nn.PReLU)
-def _prelu(op: nn.PReLU, node: Node, build: _Builder, x: str) -> str:
+def _prelu(op: nn.PReLU, node: Node, build: Builder, x: str) -> str:
     return build.operator("PRelu", node.name, x, *build.by_channel(node))
 
 
 @ONNX.register(nn.Clip, nn.ReLU6)
-def _clip(op: nn.Clip | nn.ReLU6, node: Node, build: _Builder, x: str) -> str:
+def _clip(op: nn.Clip | nn.ReLU6, node: Node, build: Builder, x: str) -> str:
     bounds = (op.low, op.high) if isinstance(op, nn.Clip) else (0, 6)
     names = ["" if bound is None else build.constant(f"{node.name}.bound", bound) for bound in bounds]
     return build.operator("Clip", node.name, x, *names)
 
 
 @ONNX.register(nn.SiLU)
-def _silu(op: nn.SiLU, node: Node, build: _Builder, x: str) -> str:
+def _silu(op: nn.SiLU, node: Node, build: Builder, x: str) -> str:
     return build.operator("Mul", node.name, x, build.operator("Sigmoid", f"{node.name}.gate", x))
 
 
 @ONNX.register(nn.GELU)
-def _gelu(op: nn.GELU, node: Node, build: _Builder, x: str) -> str:
+def _gelu(op: nn.GELU, node: Node, build: Builder, x: str) -> str:
     part = f"{node.name}.part"
     if op.approximate == "tanh":
         cubic = build.with_number("Mul", part, build.with_number("Pow", part, x, 3), 0.044715)
@@ -157,7 +166,7 @@ def _gelu(op: nn.GELU, node: Node, build: _Builder, x: str) -> str:
 
 
 @ONNX.register(Add, BroadcastAdd, Multiply)
-def _merge(op: Op, node: Node, build: _Builder, *inputs: str) -> str:
+def _merge(op: Op, node: Node, build: Builder, *inputs: str) -> str:
     operands = [
         x if shape is None else build.with_integers("Reshape", f"{node.name}.operand", x, [0, -1, *shape[1:]])
         for x, shape in zip(inputs, broadcasting_shapes(node), strict=True)
@@ -166,7 +175,7 @@ def _merge(op: Op, node: Node, build: _Builder, *inputs: str) -> str:
 
 
 @ONNX.register(nn.Flatten, Rearrange)
-def _move(op: Move, node: Node, build: _Builder, x: str) -> str:
+def _move(op: Move, node: Node, build: Builder, x: str) -> str:
     name, rank = node.name, len(node.input_shape)
     if isinstance(op, nn.Flatten):
         if not build.view.is_flatten(node):
@@ -187,12 +196,12 @@ def _move(op: Move, node: Node, build: _Builder, x: str) -> str:
 
 
 @ONNX.register(nn.Dropout)
-def _dropout(op: nn.Dropout, node: Node, build: _Builder, x: str) -> str:
+def _dropout(op: nn.Dropout, node: Node, build: Builder, x: str) -> str:
     return x
 
 
 @ONNX.register(nn.MaxPool)
-def _max_pool(op: nn.MaxPool, node: Node, build: _Builder, x: str) -> str:
+def _max_pool(op: nn.MaxPool, node: Node, build: Builder, x: str) -> str:
     name, axes = node.name, node.axes
     before, after = [axis.before for axis in axes], [_end_padding(axis) for axis in axes]
     # onnxruntime refuses padding as wide as the kernel, which a dilated window's overhang can be.
@@ -204,7 +213,7 @@ def _max_pool(op: nn.MaxPool, node: Node, build: _Builder, x: str) -> str:
 
 
 @ONNX.register(nn.AvgPool)
-def _average_pool(op: nn.AvgPool, node: Node, build: _Builder, x: str) -> str:
+def _average_pool(op: nn.AvgPool, node: Node, build: Builder, x: str) -> str:
     name, axes = node.name, node.axes
     window = _window(axes)
     del window["dilations"]
@@ -221,7 +230,7 @@ def _average_pool(op: nn.AvgPool, node: Node, build: _Builder, x: str) -> str:
 
 
 @ONNX.register(nn.AdaptiveAvgPool)
-def _adaptive_pool(op: nn.AdaptiveAvgPool, node: Node, build: _Builder, x: str) -> str:
+def _adaptive_pool(op: nn.AdaptiveAvgPool, node: Node, build: Builder, x: str) -> str:
     name, axes = node.name, list(map(AdaptiveAxis, node.input_shape[:-1], node.output_shape))
     if all(axis.outputs == 1 for axis in axes):
         return build.operator("GlobalAveragePool", name, x)
@@ -237,7 +246,7 @@ def _adaptive_pool(op: nn.AdaptiveAvgPool, node: Node, build: _Builder, x: str) 
 
 
 @ONNX.register(nn.AdaptiveMaxPool)
-def _adaptive_max_pool(op: nn.AdaptiveMaxPool, node: Node, build: _Builder, x: str) -> str:
+def _adaptive_max_pool(op: nn.AdaptiveMaxPool, node: Node, build: Builder, x: str) -> str:
     if node.positions == 1:
         return build.operator("GlobalMaxPool", node.name, x)
     widths = []
@@ -250,7 +259,7 @@ def _adaptive_max_pool(op: nn.AdaptiveMaxPool, node: Node, build: _Builder, x: s
 
 
 @ONNX.register(Interpolate)
-def _interpolate(op: Interpolate, node: Node, build: _Builder, x: str) -> str:
+def _interpolate(op: Interpolate, node: Node, build: Builder, x: str) -> str:
     name, mode = node.name, "align_corners" if op.align_corners else "half_pixel"
     sizes = build.constant(f"{name}.spatial", node.output_shape[:-1], np.int64)
     sizes = build.operator("Concat", f"{name}.sizes", build.operator("Shape", f"{name}.kept", x, end=2), sizes, axis=0)

@@ -20,7 +20,7 @@ _FEW = 8  # Up to here the extra channels would be a large share of the work.
 class Widths:
     """In channels-first order the new channels come last, also after a flatten, so every array just gets longer."""
 
-    def __init__(self, view: ChannelsFirstView) -> None:
+    def __init__(self, view: ChannelsFirstView, *, round_up: bool) -> None:
         self._view = view
         channels = trace_channels(view.graph)
         family = channels.family
@@ -33,7 +33,10 @@ class Widths:
         self._counts = {
             self._inputs[node.name]: node.input_shape[-1]
             for node in view.graph.weighted
-            if len(node.input_shape) == 3 and node.input_shape[-1] > _FEW and self._inputs[node.name] not in barred
+            if round_up
+            and len(node.input_shape) == 3
+            and node.input_shape[-1] > _FEW
+            and self._inputs[node.name] not in barred
         }
 
     def arrays(self, node: Node) -> Arrays:

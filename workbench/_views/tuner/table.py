@@ -30,7 +30,7 @@ class RunTable:
         orders = [order for order in _ORDERS if classifies or order != "accuracy"]
         self.order = styled(ipywidgets.Dropdown(options=orders, description="sort by"), "wb-order")
         self.order.observe(lambda _: state.notify(), "value")
-        headings = ["settings", "sparsity", "val loss", "accuracy", "vs dense", "multiplies", "bytes"]
+        headings = ["settings", "sparsity", "val loss", "accuracy", "vs dense", "multiplies", "file bytes"]
         self._head = box("wb-run wb-head", [ipywidgets.HTML("label"), ipywidgets.HTML(_cells(headings))])
         self._list = box("wb-runs", [self._head])
         self._title = ipywidgets.HTML()

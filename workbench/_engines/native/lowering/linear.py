@@ -10,7 +10,7 @@ from workbench._engines.native.tiles import Tiles
 from workbench._engines.native.wiring import Reads
 from workbench._graph.node import Node
 from workbench._graph.shapes import OUTSIDE
-from workbench._graph.store import Buffer
+from workbench._graph.store import Buffer, Floats
 from workbench._kernels.buffers import AddressTable, Scratch, zeros
 from workbench._kernels.linear import Product, WeightGradient
 from workbench._kernels.processor import LANES, REGISTER, ROW_BYTES
@@ -77,13 +77,17 @@ def _weight_gradient(plan: Plan, node: Node, matrix: Matrix, sources: AddressTab
     return Call(matrix.weight_gradient, arguments, shards * blocks, cycles)
 
 
+def multiplied(plan: Plan, node: Node, matrix: Matrix, x: Tiles, bias: Floats | None) -> tuple[Tiles, AddressTable]:
+    sources, y = _sources(plan, matrix, x.buffer, matrix.wiring.forward), plan.buffer(node.output_shape)
+    plan.emit(call := _product(plan, matrix, sources, y, matrix.wiring.rows, matrix.forward() | {"bias": bias}))
+    return Tiles.written_by(call, y), sources
+
+
 @NATIVE.register(Dense, Conv, ConvTranspose)
 def _weighted(op: Weighted, node: Node, plan: Plan, x: Tiles) -> Lowered:
     matrix = plan.parameters.matrices[node.name]
     wiring = matrix.wiring
-    sources, y = _sources(plan, matrix, x.buffer, wiring.forward), plan.buffer(node.output_shape)
-    fields = matrix.forward() | {"bias": plan.parameters.vector(node.name, Buffer.BIAS)}
-    plan.emit(forward := _product(plan, matrix, sources, y, wiring.rows, fields))
+    y, sources = multiplied(plan, node, matrix, x, plan.parameters.vector(node.name, Buffer.BIAS))
 
     def backward(grad: Tiles, wanted: bool) -> list[Tiles]:
         own = [_weight_gradient(plan, node, matrix, sources, grad.buffer)] if plan.trains(node) else []
@@ -96,4 +100,4 @@ def _weighted(op: Weighted, node: Node, plan: Plan, x: Tiles) -> Lowered:
         plan.emit(input_gradient, *own)
         return [Tiles.written_by(input_gradient, dx)]
 
-    return Tiles.written_by(forward, y), backward
+    return y, backward

@@ -54,6 +54,10 @@ def _returned(plan: Plan, shape: Shape, sources: Ints, grad: Tiles, *factors: tu
     return _whole(plan, shape, counts, [(grad, readers), *((it, rows.ravel()[readers]) for it, rows in factors)])
 
 
+def broadcast_to(plan: Plan, x: Tiles, shape: Shape, wanted: Shape) -> Tiles:
+    return x if shape == wanted else _whole(plan, wanted, 1, [(x, np.broadcast_to(_rows(shape), wanted))])
+
+
 @NATIVE.register(Flatten, Rearrange)
 def _move(op: Move, node: Node, plan: Plan, x: Tiles) -> Lowered:
     if keeps_order(node):

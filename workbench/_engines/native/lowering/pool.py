@@ -24,7 +24,7 @@ from workbench._ops.pool import (
 from workbench._pooling.calls import Links, pooling_calls, tile_form
 
 
-def _pooled(
+def pooled_tiles(
     plan: Plan, work: int, links: Links, x: Tiles, shapes: tuple[Shape, Shape], **fields: Any
 ) -> tuple[Call, Scratch]:
     """A tile is a channels-last array with 64 times the channels."""
@@ -39,10 +39,10 @@ def _pooled(
 @NATIVE.register(AvgPool, AdaptiveAvgPool, Interpolate)
 def _average(op: Averaging, node: Node, plan: Plan, x: Tiles) -> Lowered:
     tables = tables_of(op, node.input_shape)
-    _, y = _pooled(plan, pool.SUMS, tables.windows, x, (node.input_shape, node.output_shape))
+    _, y = pooled_tiles(plan, pool.SUMS, tables.windows, x, (node.input_shape, node.output_shape))
 
     def backward(grad: Tiles, wanted: bool) -> list[Tiles]:
-        return [Tiles(_pooled(plan, pool.SUMS, tables.readers, grad, (node.output_shape, node.input_shape))[1])]
+        return [Tiles(pooled_tiles(plan, pool.SUMS, tables.readers, grad, (node.output_shape, node.input_shape))[1])]
 
     return Tiles(y), backward
 
@@ -52,11 +52,11 @@ def _maximum(op: Maximizing, node: Node, plan: Plan, x: Tiles) -> Lowered:
     tables = tables_of(op, node.input_shape)
     indices = plan.buffer(node.output_shape) if plan.training else None
     work = pool.MAXIMA_AND_INDICES if plan.training else pool.MAXIMA
-    _, y = _pooled(plan, work, tables.windows, x, (node.input_shape, node.output_shape), indices=indices)
+    _, y = pooled_tiles(plan, work, tables.windows, x, (node.input_shape, node.output_shape), indices=indices)
 
     def backward(grad: Tiles, wanted: bool) -> list[Tiles]:
         shapes = node.output_shape, node.input_shape
-        call, dx = _pooled(plan, pool.ROUTES, tables.readers, grad, shapes, indices=indices)
+        call, dx = pooled_tiles(plan, pool.ROUTES, tables.readers, grad, shapes, indices=indices)
         # The winner is positive exactly where the pool's output is, and that is the smaller array to read.
         return [Tiles(dx, gate=lambda rectified: call.set(gate=y))]
 

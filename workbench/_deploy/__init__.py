@@ -1,0 +1,1 @@
+"""A network for a device: in integers, and as C."""

@@ -1,0 +1,75 @@
+/* Pieces are set apart by two empty lines. A model's source gets those that it names, and those that they name. */
+
+
+/* Each kernel stays one function, so that the code's size does not grow with the number of layers. */
+#if defined(__GNUC__) && !defined(__clang__) && __GNUC__ >= 8
+#define KERNEL static __attribute__((noipa))
+#elif defined(__GNUC__)
+#define KERNEL static __attribute__((noinline))
+#else
+#define KERNEL static
+#endif
+
+
+#if defined(__GNUC__)
+#define INLINE static __inline__ __attribute__((always_inline))
+#else
+#define INLINE static inline
+#endif
+
+
+#if defined(__GNUC__) && defined(__ARM_FEATURE_DSP) && defined(__ARM_FEATURE_SIMD32)
+#define HAS_DSP 1
+#else
+#define HAS_DSP 0
+#endif
+
+
+/* Takes a sum to the output's scale. The bias holds the zero points and the rounding too. */
+typedef struct {
+    int32_t bias, multiplier;
+} Rescale;
+
+
+INLINE int32_t rescaled(int32_t biased_sum, int32_t multiplier) {
+    return (int32_t)(((int64_t)biased_sum * multiplier) >> 32);
+}
+
+
+/* An output's range ends where its ReLU or clip does, so this applies those as well. */
+INLINE int32_t to_int8(int32_t value) {
+#if HAS_DSP
+    __asm__("ssat %0, #8, %1" : "=r"(value) : "r"(value));
+    return value;
+#else
+    return value < -128 ? -128 : value > 127 ? 127 : value;
+#endif
+}
+
+
+INLINE int32_t larger(int32_t a, int32_t b) { return a > b ? a : b; }
+
+
+INLINE int32_t smaller(int32_t a, int32_t b) { return a < b ? a : b; }
+
+
+/* The model's last layer is wide: it writes int16. */
+INLINE void put(void *y, int32_t index, int32_t value, int32_t wide) {
+    if (wide) ((int16_t *)y)[index] = (int16_t)smaller(larger(value, -32768), 32767);
+    else ((int8_t *)y)[index] = (int8_t)to_int8(value);
+}
+
+
+/* Here and in `copy`, volatile keeps the compiler from calling the C library instead. */
+INLINE void fill(volatile int8_t *to, int32_t value, int32_t count) {
+    volatile int8_t *end = to + count;
+    do *to++ = (int8_t)value;
+    while (to != end);
+}
+
+
+INLINE void copy(volatile int8_t *to, const int8_t *from, int32_t count) {
+    const int8_t *end = from + count;
+    do *to++ = *from++;
+    while (from != end);
+}

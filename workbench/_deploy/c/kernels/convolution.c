@@ -1,0 +1,263 @@
+/* `pool` is the width of a max pool that follows, and `outputs` counts what that leaves. */
+typedef struct {
+    int32_t size, outputs, kernel, stride, dilation, before, pool;
+} Axis;
+
+
+/* A pixel is the channels at one position, and a tap is a position in the kernel. The matrix has a column for each
+   channel of each tap. Output pixels are counted before the pool, window by window. Unused axes come first. */
+typedef struct {
+    Matrix matrix;
+    int32_t channels, taps, pixels, window;
+    Axis axes[3];
+} Convolution;
+
+
+/* What a convolution works with. In its scratch memory, `under` has two pointers for each tap, and `padding` is a
+   pixel of the input's zero point. */
+typedef struct {
+    const Convolution *layer;
+    const int8_t *x;
+    const int8_t **under;
+    int8_t *padding;
+} Reader;
+
+
+INLINE Reader reader_of(const Convolution *layer, const int8_t *x, int32_t zero, void *scratch) {
+    Reader reader;
+    reader.layer = layer;
+    reader.x = x;
+    reader.under = (const int8_t **)scratch;
+    reader.padding = (int8_t *)scratch + 16 * layer->taps;
+    fill(reader.padding, zero, layer->channels);
+    return reader;
+}
+
+
+/* The scratch memory that follows the reader's. */
+INLINE void *after(const Reader *reader) { return reader->padding + (reader->layer->channels + 7) / 8 * 8; }
+
+
+INLINE int32_t is_inside(int32_t at, const Axis *axis) { return (uint32_t)at < (uint32_t)axis->size; }
+
+
+/* Takes the position along one axis off an output pixel's place and its place in the pool's window. */
+INLINE int32_t take_position(const Axis *axis, uint32_t *place, uint32_t *member) {
+    const uint32_t outputs = (uint32_t)axis->outputs, pool = (uint32_t)axis->pool;
+    const uint32_t position = *place % outputs * pool + *member % pool;
+    *place /= outputs;
+    *member /= pool;
+    return (int32_t)position;
+}
+
+
+/* A transposed convolution reads an input only with the taps that its stride lands on. */
+KERNEL void locate_transposed(const Reader *reader, int32_t pixel, const int8_t **under) {
+    const Convolution *layer = reader->layer;
+    for (int32_t tap = 0; tap < layer->taps; tap++, under += 2) {
+        int32_t place = pixel, rest = tap, offset = 0, step = layer->channels, inside = 1;
+        for (const Axis *axis = layer->axes + 3; inside && axis != layer->axes;) {
+            axis--;
+            const int32_t at = place % axis->outputs + axis->before - rest % axis->kernel * axis->dilation;
+            inside = at % axis->stride == 0 && is_inside(at / axis->stride, axis);
+            offset += inside ? at / axis->stride * step : 0;
+            step *= axis->size;
+            place /= axis->outputs;
+            rest /= axis->kernel;
+        }
+        *under = inside ? reader->x + offset : reader->padding;
+    }
+}
+
+
+/* Points every second element of `under` at the input pixel under a tap of an output pixel's window. */
+KERNEL void locate(const Reader *reader, int32_t pixel, const int8_t **under) {
+    const Convolution *layer = reader->layer;
+    const Axis *deep = &layer->axes[0], *high = &layer->axes[1], *wide = &layer->axes[2];
+    uint32_t place = (uint32_t)pixel / (uint32_t)layer->window, member = (uint32_t)pixel % (uint32_t)layer->window;
+    const int32_t left = take_position(wide, &place, &member) * wide->stride - wide->before;
+    const int32_t top = take_position(high, &place, &member) * high->stride - high->before;
+    int32_t plane = ((int32_t)place * deep->pool + (int32_t)member) * deep->stride - deep->before;
+    const int32_t channels = layer->channels, gap = wide->dilation, right = left + wide->kernel * gap;
+    const int8_t *padding = reader->padding;
+    for (int32_t planes = deep->kernel; planes; planes--, plane += deep->dilation) {
+        for (int32_t lines = high->kernel, line = top; lines; lines--, line += high->dilation) {
+            const uint32_t width = is_inside(plane, deep) && is_inside(line, high) ? (uint32_t)wide->size : 0;
+            const int8_t *start = width ? reader->x + (plane * high->size + line) * wide->size * channels : padding;
+            int32_t at = left;
+            do {
+                *under = (uint32_t)at < width ? start + at * channels : padding;
+                under += 2;
+            } while ((at += gap) != right);
+        }
+    }
+}
+
+
+/* Either of the two ways to locate. */
+typedef void Locator(const Reader *reader, int32_t pixel, const int8_t **under);
+
+
+/* The plain way: gather each window, and multiply the matrix by it. */
+KERNEL void convolve_by_pixel(const Convolution *layer, const void *weights, const Rescale *by, const int8_t *x,
+                              void *y, int32_t zero, void *scratch, Locator *find, Product *product) {
+    const Reader reader = reader_of(layer, x, zero, scratch);
+    const int32_t pixel_bytes = layer->matrix.rows * (layer->matrix.wide ? 2 : 1);
+    int8_t *window = (int8_t *)after(&reader);
+    for (int32_t pixel = 0; pixel < layer->pixels; pixel++) {
+        find(&reader, pixel, reader.under);
+        for (int32_t tap = 0; tap < layer->taps; tap++) {
+            copy(window + tap * layer->channels, reader.under[2 * tap], layer->channels);
+        }
+        product(&layer->matrix, weights, by, window, (int8_t *)y + pixel * pixel_bytes);
+    }
+}
+
+
+KERNEL void filter_pair(const Convolution *layer, const Entry *entry, const Rescale *by, const int8_t *const *under,
+                        int8_t *y) {
+    const uint32_t rows = (uint32_t)layer->matrix.rows, filters_a_channel = rows / (uint32_t)layer->channels;
+    for (uint32_t row = 0; row != rows; row++, by++, y++) {
+        const Entry *end = entry + 1 + count_of(entry);
+        const int8_t *const *tap = under;
+        const uint32_t channel = row / filters_a_channel;
+        int32_t first = by->bias, second = by->bias;
+        for (entry++; entry != end; entry++) {
+            tap += 2 * entry->gap;
+            first += entry->weight * tap[0][channel];
+            second += entry->weight * tap[1][channel];
+        }
+        const int32_t multiplier = by->multiplier;
+        y[0] = (int8_t)to_int8(rescaled(first, multiplier));
+        y[rows] = (int8_t)to_int8(rescaled(second, multiplier));
+    }
+}
+
+
+/* Each filter reads one channel, and its columns are the taps. Two pixels go at a time; y has room for a last pair. */
+KERNEL void convolve_depthwise(const Convolution *layer, const Entry *weights, const Rescale *rescales, const int8_t *x,
+                               int8_t *y, int32_t zero, void *scratch, Locator *find) {
+    const Reader reader = reader_of(layer, x, zero, scratch);
+    for (int32_t pixel = 0; pixel < layer->pixels; pixel += 2, y += 2 * layer->matrix.rows) {
+        find(&reader, pixel, reader.under);
+        find(&reader, smaller(pixel + 1, layer->pixels - 1), reader.under + 1);
+        filter_pair(layer, weights, rescales, reader.under, y);
+    }
+}
+
+
+/* The fast way takes eight pixels at a time. Two of them share a word, 23 bits apart, so that one 64-bit multiply-add
+   serves both. That is exact while the magnitudes of a row's weights add up to less than 32,768. */
+enum { APART = 23 };
+typedef struct {
+    int32_t pair[4];
+} Column;
+
+
+typedef struct {
+    int64_t a, b, c, d;
+} Sums;
+
+
+/* Starting from half its range, the lower sum never borrows from the upper. */
+INLINE Sums no_sums(void) {
+    Sums sums;
+    sums.a = sums.b = sums.c = sums.d = (int64_t)1 << (APART - 1);
+    return sums;
+}
+
+
+INLINE void add_column(Sums *sums, const Column *column, int32_t weight) {
+    sums->a += (int64_t)weight * column->pair[0];
+    sums->b += (int64_t)weight * column->pair[1];
+    sums->c += (int64_t)weight * column->pair[2];
+    sums->d += (int64_t)weight * column->pair[3];
+}
+
+
+INLINE int32_t lower_of(int64_t pair) { return (int32_t)(pair & (((int64_t)1 << APART) - 1)); }
+
+
+INLINE int32_t upper_of(int64_t pair) { return (int32_t)(pair >> APART); }
+
+
+INLINE int32_t larger_of(int64_t pair) { return larger(lower_of(pair) - ((int32_t)1 << (APART - 1)), upper_of(pair)); }
+
+
+/* Writes one channel of eight pixels, or of the maxima of their windows. */
+INLINE void put_eight(Sums sums, Rescale by, int32_t window, int8_t *y, int32_t stride) {
+#define PUT(biased_sum) (*y = (int8_t)to_int8(rescaled(biased_sum, by.multiplier)))
+#define THEN_PUT(biased_sum) (y += stride, PUT(biased_sum))
+    if (window == 1) {
+        const int32_t lower_bias = by.bias - ((int32_t)1 << (APART - 1));
+        PUT(lower_of(sums.a) + lower_bias), THEN_PUT(upper_of(sums.a) + by.bias);
+        THEN_PUT(lower_of(sums.b) + lower_bias), THEN_PUT(upper_of(sums.b) + by.bias);
+        THEN_PUT(lower_of(sums.c) + lower_bias), THEN_PUT(upper_of(sums.c) + by.bias);
+        THEN_PUT(lower_of(sums.d) + lower_bias), THEN_PUT(upper_of(sums.d) + by.bias);
+        return;
+    }
+    const int32_t a = larger_of(sums.a), b = larger_of(sums.b), c = larger_of(sums.c), d = larger_of(sums.d);
+    if (window == 2) PUT(a + by.bias), THEN_PUT(b + by.bias), THEN_PUT(c + by.bias), THEN_PUT(d + by.bias);
+    else if (window == 4) PUT(larger(a, b) + by.bias), THEN_PUT(larger(c, d) + by.bias);
+    else PUT(larger(larger(a, b), larger(c, d)) + by.bias);
+#undef THEN_PUT
+#undef PUT
+}
+
+
+/* A matrix times eight columns of pixels, in either form. */
+typedef void Eightfold(const Convolution *layer, const void *weights, const Rescale *by, const Column *columns,
+                       int8_t *y);
+
+
+KERNEL void sparse_eightfold(const Convolution *layer, const void *weights, const Rescale *by, const Column *columns,
+                             int8_t *y) {
+    const Entry *entry = (const Entry *)weights;
+    for (int8_t *last = y + layer->matrix.rows; y != last; y++, by++) {
+        const Entry *end = entry + 1 + count_of(entry);
+        const Column *at = columns;
+        Sums sums = no_sums();
+        for (entry++; entry != end; entry++) add_column(&sums, at += entry->gap, entry->weight);
+        put_eight(sums, *by, layer->window, y, layer->matrix.rows);
+    }
+}
+
+
+KERNEL void dense_eightfold(const Convolution *layer, const void *weights, const Rescale *by, const Column *columns,
+                            int8_t *y) {
+    const int8_t *weight = (const int8_t *)weights;
+    for (int8_t *last = y + layer->matrix.rows; y != last; y++, by++) {
+        const Column *at = columns, *end = columns + layer->matrix.columns;
+        Sums sums = no_sums();
+        do add_column(&sums, at++, *weight++);
+        while (at != end);
+        put_eight(sums, *by, layer->window, y, layer->matrix.rows);
+    }
+}
+
+
+/* Fills one word of each column from two pixels' taps. */
+KERNEL void pack_pair(const int8_t *const *under, int32_t taps, int32_t channels, Column *column, int32_t pair) {
+    do {
+        const int8_t *lower = under[0], *upper = under[1], *end = lower + channels;
+        do column++->pair[pair] = *lower++ + *upper++ * ((int32_t)1 << APART);
+        while (lower != end);
+        under += 2;
+    } while (--taps);
+}
+
+
+/* y has room for a whole last eight, which repeats the last pixel. */
+KERNEL void convolve_by_eight(const Convolution *layer, const void *weights, const Rescale *by, const int8_t *x,
+                              int8_t *y, int32_t zero, void *scratch, Locator *find, Eightfold *product) {
+    const Reader reader = reader_of(layer, x, zero, scratch);
+    Column *columns = (Column *)after(&reader);
+    for (int32_t first = 0; first < layer->pixels; first += 8, y += 8 / layer->window * layer->matrix.rows) {
+        for (int32_t pair = 0; pair < 4; pair++) {
+            find(&reader, smaller(first + 2 * pair, layer->pixels - 1), reader.under);
+            find(&reader, smaller(first + 2 * pair + 1, layer->pixels - 1), reader.under + 1);
+            pack_pair(reader.under, layer->taps, layer->channels, columns, pair);
+        }
+        product(layer, weights, by, columns, y);
+    }
+}

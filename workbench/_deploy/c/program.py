@@ -1,0 +1,87 @@
+"""A model's steps in order, with a place in the arena for every output."""
+
+import math
+from dataclasses import dataclass
+
+from workbench._deploy.c.calls import Scratch, Step
+from workbench._deploy.c.rules import C
+from workbench._deploy.integers import IntegerModel
+from workbench._graph.node import Node
+from workbench._graph.shapes import round_up
+
+_ALIGNMENT = 8
+
+
+@dataclass(eq=False)
+class _Block:
+    """Bytes that are in use from one step to another."""
+
+    size: int
+    first: int
+    last: int
+    offset: int = 0
+
+
+class Program:
+    """For callers that have only floats, the arena has room for the input and the output while they are in use."""
+
+    def __init__(self, model: IntegerModel) -> None:
+        self.model, graph = model, model.graph
+        self.steps: dict[str, Step] = {}
+        for node in graph.nodes:
+            is_fused = node.inputs[0].name in self.steps and self.steps[node.inputs[0].name].fused is node
+            self.steps[node.name] = Step([]) if is_fused else C.apply(node, model)
+        self._owners = graph.propagate(
+            graph.input, lambda node, inputs: node if self.steps[node.name].calls else inputs[0]
+        )
+        self._blocks = {graph.input.name: _Block(math.prod(graph.input_shape), 0, 0)}
+        self._scratches: dict[str, _Block] = {}
+        self._find_lifetimes()
+        self._all = list(dict.fromkeys([*self._blocks.values(), *self._scratches.values()]))
+        self.arena_bytes = _place(self._all)
+
+    def owner(self, name: str) -> Node:
+        """The node whose step writes that node's output."""
+        return self._owners[name]
+
+    def offset(self, name: str) -> int:
+        return self._blocks[self.owner(name).name].offset
+
+    def scratch_offset(self, name: str) -> int:
+        return self._scratches[name].offset
+
+    def bytes_in_use(self, position: int) -> int:
+        return sum(block.size for block in self._all if block.first <= position <= block.last)
+
+    def _find_lifetimes(self) -> None:
+        graph = self.model.graph
+        last_reads = {self.owner(earlier.name): n for n, node in enumerate(graph.nodes) for earlier in node.inputs}
+        last_reads[last := self.owner(graph.output.name)] = len(graph.nodes)
+        self._blocks[graph.input.name].last = last_reads[graph.input]
+        for position, node in enumerate(graph.nodes):
+            if not (step := self.steps[node.name]).calls:
+                continue
+            size = max(step.room, math.prod((step.fused or node).output_shape) * (2 if node is last else 1))
+            spent = [
+                self._blocks[owner.name]
+                for earlier in node.inputs
+                if last_reads[owner := self.owner(earlier.name)] == position and owner is not graph.input
+                if math.prod(earlier.output_shape) >= math.prod(node.output_shape)
+            ]
+            block = spent[0] if spent and step.in_place and node is not last else _Block(0, position, 0)
+            block.size, block.last = max(block.size, size), last_reads[node]
+            self._blocks[node.name] = block
+            if sizes := [it.size for call in step.calls for it in call.arguments if isinstance(it, Scratch)]:
+                self._scratches[node.name] = _Block(max(sizes), position, position)
+
+
+def _place(blocks: list[_Block]) -> int:
+    """The largest first, each in the lowest gap among those that are in use beside it."""
+    placed: list[_Block] = []
+    for block in sorted(blocks, key=lambda it: -it.size):
+        beside = (other for other in placed if other.first <= block.last and block.first <= other.last)
+        for other in sorted(beside, key=lambda it: it.offset):
+            if block.offset + block.size > other.offset:
+                block.offset = max(block.offset, round_up(other.offset + other.size, _ALIGNMENT))
+        placed.append(block)
+    return round_up(max(block.offset + block.size for block in blocks), _ALIGNMENT)

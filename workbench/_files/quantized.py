@@ -1,0 +1,94 @@
+"""A quantized network as JSON and arrays."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from workbench._checks import real_number, whole_number
+from workbench._data.tables.encoder import Encoder
+from workbench._deploy.folding import can_be_last, last_writer, passes_values_on
+from workbench._deploy.integers import (
+    Grid,
+    IntegerModel,
+    Numbers,
+    check_sizes,
+    check_sums,
+    number_shapes,
+    output_limit,
+    weight_range,
+)
+from workbench._files import container
+from workbench._files.container import Arrays, take
+from workbench._files.network import Description, packed_mask, unpacked_mask
+from workbench._graph.graph import Graph
+from workbench._graph.node import Node
+from workbench._ops.activations import Activation
+from workbench._ops.dropout import Dropout
+from workbench._ops.norm import BatchNorm
+
+KIND = "quantized network"
+
+
+class Quantized(NamedTuple):
+    model: IntegerModel
+    classes: NDArray[Any] | None
+    encoder: Encoder | None
+    errors: dict[str, float]
+    """What rounding cost each layer in calibration."""
+    sample: NDArray[np.int8]
+    """The input of the C's self test."""
+
+
+def quantized_to_bytes(quantized: Quantized) -> bytes:
+    model, arrays = quantized.model, {"sample": quantized.sample}
+    for name, numbers in model.numbers.items():
+        arrays |= {f"integers/{name}/{key}": array for key, array in numbers._asdict().items()}
+        if model.graph[name].weight_count:
+            arrays |= packed_mask(f"integers/{name}", mask := numbers.weights != 0)
+            arrays[f"integers/{name}/weights"] = numbers.weights[mask]
+    contents = Description(model.graph, quantized.classes, quantized.encoder).to_json()
+    return container.serialized(KIND, contents | {"grids": model.grids, "errors": quantized.errors}, arrays, version=2)
+
+
+def quantized_from_saved(contents: Any, arrays: Arrays) -> Quantized:
+    """Whatever passes here is safe for the kernels and the C."""
+    graph, classes, encoder = Description.from_json(contents)
+    check_sizes(graph)
+    if not can_be_last(last := last_writer(graph)) or any(isinstance(it.op, BatchNorm | Dropout) for it in graph.nodes):
+        raise ValueError("its layers are not those of a quantized network")
+    grids = {node.name: _grid(*contents["grids"][node.name]) for node in (graph.input, *graph.nodes)}
+    if grids[last.name].zero or any(
+        grids[it.name] != grids[it.inputs[0].name] for it in graph.nodes if passes_values_on(it)
+    ):
+        raise ValueError("its grids do not fit its layers")
+    numbers = {it.name: _numbers(graph, it, arrays) for it in graph.nodes if not passes_values_on(it)}
+    check_sums(model := IntegerModel(graph, grids, numbers))
+    errors = {node.name: real_number("each error", contents["errors"][node.name]) for node in graph.nodes}
+    return Quantized(model, classes, encoder, errors, take(arrays, "sample", np.int8, graph.input_shape))
+
+
+def _grid(scale: object, zero: object) -> Grid:
+    grid = Grid(
+        real_number("each scale", scale, minimum=1e-30, maximum=1e30),
+        whole_number("each zero point", zero, minimum=-128),
+    )
+    if grid.zero > 127:
+        raise ValueError(f"each zero point ({zero}) must be at most 127")
+    return grid
+
+
+def _numbers(graph: Graph, node: Node, arrays: Arrays) -> Numbers:
+    (shape, by_row), prefix, limit = number_shapes(node), f"integers/{node.name}", output_limit(graph, node)
+    bias, multiplier = (take(arrays, f"{prefix}/{key}", np.int32, by_row) for key in ("bias", "multiplier"))
+    if node.weight_count:
+        mask = unpacked_mask(arrays, prefix, shape)
+        live = take(arrays, f"{prefix}/weights", np.int8, (node.weight_count if mask is None else int(mask.sum()),))
+        weights: NDArray[Any] = np.zeros(shape, np.int8)
+        weights[np.ones(shape, bool) if mask is None else mask] = live
+    else:
+        weights = take(arrays, f"{prefix}/weights", np.int32, shape)
+    low, high = (-limit - 1, limit) if isinstance(node.op, Activation) else weight_range(node)
+    if not low <= weights.min() <= weights.max() <= high or (multiplier < 1).any():
+        raise ValueError(f"the integers of layer {node.name!r} are out of range")
+    return Numbers(weights, bias, multiplier)

@@ -1,0 +1,57 @@
+"""A quantized network as ONNX has them: float operators between QuantizeLinear and DequantizeLinear."""
+
+import numpy as np
+
+from workbench._deploy.folding import last_writer
+from workbench._deploy.integers import INT32_MAX, IntegerModel
+from workbench._deploy.rounding import float_params, in_real_numbers
+from workbench._graph.node import Node
+from workbench._graph.store import Doubles, Floats
+from workbench._interop.channels_first import ChannelsFirstView
+from workbench._interop.onnx.operators import Builder
+from workbench._ops.linear import ConvTranspose
+
+
+class QuantizedBuilder(Builder):
+    """The last layer's output stays float, since this opset has no int16."""
+
+    def __init__(self, model: IntegerModel) -> None:
+        super().__init__(ChannelsFirstView(model.graph, float_params(model)), round_up=False)
+        self._model, self._last = model, last_writer(model.graph)
+        self._unrounded = model.graph.propagate(False, lambda node, inputs: node is self._last or any(inputs))
+
+    def finish(self, node: Node, x: str) -> str:
+        if self._unrounded[node.name]:
+            return x
+        name, (scale, zero) = node.name or "input", self._model.grids[node.name]
+        grid = self.constant(f"{name}.scale", scale), self.constant(f"{name}.zero_point", zero, np.int8)
+        return self.operator(
+            "DequantizeLinear", f"{name}.rounded", self.operator("QuantizeLinear", f"{name}.int8", x, *grid), *grid
+        )
+
+    def numbers(self, node: Node) -> list[str]:
+        if not node.weight_count:
+            return super().numbers(node)
+        arrays, steps = self.view.arrays(node), self.view.in_order(node, in_real_numbers(self._model, node)[0])
+        weights, name = arrays["weight"], f"{node.name}.weight"
+        if isinstance(node.op, ConvTranspose):
+            numbers = [self._transposed(name, weights, steps, node.groups)]
+        else:
+            numbers = [self._dequantized(name, np.rint((weights.T / steps).T), np.int8, steps, 0)]
+        if "bias" in arrays:
+            steps = steps * self._model.input_grids(node)[0].scale
+            integers = np.clip(np.rint(arrays["bias"] / steps), -INT32_MAX, INT32_MAX)
+            numbers.append(self._dequantized(f"{node.name}.bias", integers, np.int32, steps, 0))
+        return numbers
+
+    def _transposed(self, name: str, weights: Floats, steps: Doubles, groups: int) -> str:
+        """Its outputs run along the second axis, within each group. So each group has its own scales."""
+        parts = [
+            self._dequantized(name, np.rint(part / own.reshape(-1, *[1] * (part.ndim - 2))), np.int8, own, 1)
+            for part, own in zip(np.split(weights, groups), np.split(steps, groups), strict=True)
+        ]
+        return parts[0] if groups == 1 else self.operator("Concat", f"{name}.whole", *parts, axis=0)
+
+    def _dequantized(self, name: str, integers: Doubles, dtype: type[np.generic], steps: Doubles, axis: int) -> str:
+        grid = self.constant(f"{name}.scale", steps), self.constant(f"{name}.zero_point", np.zeros(len(steps)), dtype)
+        return self.operator("DequantizeLinear", f"{name}.real", self.constant(name, integers, dtype), *grid, axis=axis)
