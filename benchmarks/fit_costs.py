@@ -39,7 +39,8 @@ def main() -> None:
     with ProcessPoolExecutor() as pool:
         for work, truth in pool.map(_observed, SEEDS):
             for kernel, counts in work.items():
-                rows[kernel].append(counts / truth.function_instructions[kernel])
+                if executed := truth.function_instructions[kernel]:
+                    rows[kernel].append(counts / executed)
                 sizes[kernel] = max(sizes[kernel], truth.function_bytes[kernel])
     lines = []
     for kernel in sorted(rows):

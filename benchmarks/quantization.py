@@ -24,7 +24,8 @@ def _convolutional(outputs: int) -> nn.Sequential:
 
 def _regression() -> wb.Dataset:
     """The first column of the breast cancer table, from the others."""
-    x = np.concatenate([part[0] for part in ((data := datasets.breast_cancer()).train, data.validation)])
+    data = datasets.breast_cancer()
+    x = np.concatenate([data.train[0], data.validation[0]])
     return wb.Dataset(x[:, 1:], x[:, :1], task="regression")
 
 

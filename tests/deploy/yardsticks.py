@@ -33,12 +33,16 @@ YARDSTICKS = {
 def evenly_pruned(make, sparsity):
     """A network whose every layer is that sparse, and samples for it.
 
-    Weights are dealt out evenly among the rows. Training leaves some rows empty, and these then cost nothing.
+    As far as its weights go round, every channel is written and read. That is the costliest case: a channel that
+    training leaves empty takes no flash and no time.
     """
     network, rng = network_of(lay_out(*make())), np.random.default_rng(0)
     for store in network.params.values():
         if Buffer.MASK in store:
-            rows = store[Buffer.MASK].reshape(len(store[Buffer.MASK]), -1)
-            counts = np.diff(np.rint(np.linspace(0, (1 - sparsity) * rows.size, len(rows) + 1)))
-            rows[...] = rng.permuted(np.arange(rows.shape[1]) < counts[:, None], axis=1)
+            mask = store[Buffer.MASK]
+            ranks = rng.random(mask.shape).reshape(len(mask), -1, mask.shape[-1])
+            rows, taps, channels = ranks.shape
+            spread = np.arange(max(rows, channels))
+            ranks[spread % rows, rng.integers(taps, size=len(spread)), rng.permutation(spread) % channels] -= 1
+            mask.flat = ranks.ravel().argsort().argsort() < round((1 - sparsity) * mask.size)
     return network, rng.normal(size=(16, *network._graph.input_shape)).astype(np.float32)

@@ -3,7 +3,7 @@
 from workbench._graph.channels import Channels, trace_channels
 from workbench._graph.graph import Graph
 from workbench._graph.interpreter import constants
-from workbench._graph.node import Kept, Node
+from workbench._graph.node import Kept, Node, kept_rows
 from workbench._graph.store import Doubles, Marks, Params
 
 
@@ -36,10 +36,18 @@ def compact(graph: Graph, params: Params) -> tuple[Graph, Params]:
 
     def narrowed(node: Node, inputs: list[Node]) -> Node:
         around = Kept([marks[it.name] for it in inputs], marks[node.name], [known[it.name] for it in inputs])
+        if around.outputs.all() and all(it.all() for it in around.inputs):
+            stores[node.name] = kept_rows(node, params[node.name], slice(None))
+            return node.reading(inputs)
         op, stores[node.name] = node.op._narrowed(node, params[node.name], around)
         return Node(node.name, op, inputs)
 
     _, *nodes = graph.propagate(graph.input, narrowed).values()
     smaller = Graph(graph.input, nodes)
-    # A depthwise convolution that is left with one input no longer ties its outputs, so more may go.
-    return (smaller, stores) if kept.all() else compact(smaller, stores)
+    # Ties change where one channel is left, or one for each group, and then more may go.
+    retied = any(_is_single(smaller[node.name]) != _is_single(node) for node in graph.nodes)
+    return compact(smaller, stores) if retied else (smaller, stores)
+
+
+def _is_single(node: Node) -> tuple[bool, bool]:
+    return node.output_shape[-1] == 1, node.is_depthwise

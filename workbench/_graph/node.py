@@ -3,6 +3,7 @@
 Layers are public, so what they know is in underscored methods. Only `_graph` calls those.
 """
 
+import copy
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -182,6 +183,12 @@ class Node:
     def input(cls, shape: Sequence[int]) -> "Node":
         """The first node of a graph. No layer can have its name."""
         return cls("", Input(checked_shape("input_shape", shape)), ())
+
+    def reading(self, inputs: Sequence["Node"]) -> "Node":
+        """The same step, on other nodes of the same shapes."""
+        node = copy.copy(self)
+        node.inputs = tuple(inputs)
+        return node
 
     @property
     def weight_count(self) -> int:

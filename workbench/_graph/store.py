@@ -57,6 +57,8 @@ def _new_id() -> int:
 
 
 def _checked_key(key: object) -> int:
+    if isinstance(key, Buffer):
+        return key
     if isinstance(key, bool) or not isinstance(key, numbers.Integral):
         raise TypeError(f"key ({key!r}) must be a Buffer, or an integer from {_FIRST_USER_KEY} up")
     number = int(key)

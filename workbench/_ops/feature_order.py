@@ -78,6 +78,8 @@ def _is_channels_first(node: Node) -> bool:
 def with_plain_flattens(graph: Graph, params: Params) -> tuple[Graph, Params]:
     """The same function, with `Flatten()` for each channels-first flatten whose order the weights can absorb."""
     candidates = [node.name for node in graph.nodes if order_matters(node) and _is_channels_first(node)]
+    if not candidates:
+        return graph, params
     orders, reordered = FeatureOrders(graph, candidates=candidates), {}
     for node in graph.nodes:
         reordered[node.name] = store = ParamStore()

@@ -233,7 +233,8 @@ def _varying_reads(weights: NDArray[np.float32], constants: Doubles) -> Marks:
 
 def _bias_from(weights: NDArray[np.float32], constants: Doubles) -> Doubles:
     """What the input channels that are not NaN in `constants` add to each output."""
-    values = np.nan_to_num(constants).reshape(len(weights), -1)
+    if not (values := np.where(np.isnan(constants), 0, constants).reshape(len(weights), -1)).any():
+        return np.zeros(weights.shape[0] * weights.shape[1])
     bias: Doubles = np.einsum("goki,gi->go", weights, values).ravel()
     return bias
 
@@ -244,7 +245,8 @@ def _foldable(node: Node, known: Doubles) -> Doubles:
     Beside zero padding, a constant other than 0 adds less at the border than in the middle, and no bias does that.
     """
     positions = known.reshape(-1, known.shape[-1])
-    first = positions[0]
-    level = np.isfinite(first) & np.isclose(positions, first, rtol=_ROUNDING, atol=0).all(axis=0)
+    if not (level := np.isfinite(first := positions[0])).any():
+        return np.full_like(first, np.nan)
+    level[level] = (abs(positions[:, level] - first[level]) <= _ROUNDING * abs(first[level])).all(axis=0)
     reads_padding = any(axis.reads_padding for axis in node.axes)
     return np.where(level & (first == 0) if reads_padding else level, first, np.nan)

@@ -5,8 +5,6 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from workbench._checks import flag
 from workbench._deploy.c.calls import Call, Constant, Output, Scratch
 from workbench._deploy.c.program import Program
@@ -46,7 +44,11 @@ def layer_costs(program: Program) -> dict[str, tuple[int, int, int]]:
             flash += _calling_bytes(call) + sum(size for key, size in sizes.items() if key not in counted)
             counted |= sizes.keys()
             instructions += 2 * len(call.arguments)
-            instructions += sum(np.dot(counts, costs[kernel]["instructions"]) for kernel, counts in call.work.items())
+            instructions += sum(
+                count * price
+                for kernel, counts in call.work.items()
+                for count, price in zip(counts, costs[kernel]["instructions"], strict=True)
+            )
         rows[name] = round(flash), program.bytes_in_use(position), round(instructions)
     return rows
 

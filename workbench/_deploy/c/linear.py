@@ -5,11 +5,12 @@ import math
 import numpy as np
 from numpy.typing import NDArray
 
-from workbench._deploy.c.calls import Argument, Call, Constant, Output, Scratch, Step, Work, integer_rows, outputs_of
+from workbench._deploy.c.calls import Call, Constant, Output, Scratch, Step, Work, integer_rows, outputs_of
 from workbench._deploy.integers import IntegerModel
 from workbench._graph.graph import Graph
 from workbench._graph.node import Node
 from workbench._graph.shapes import OUTSIDE, round_up
+from workbench._graph.store import Ints
 from workbench._ops.linear import ConvTranspose, Weighted
 from workbench._ops.pool import MaxPool
 
@@ -39,7 +40,7 @@ class _Rows:
         self._gap = np.where(np.diff(self._row, prepend=-1) > 0, column, np.diff(column, prepend=0))
         self._fillers = np.maximum(self._gap - 1, 0) // _LONGEST_GAP
         self.lengths = np.bincount(self._row, self._fillers + 1, self.count).astype(np.int64)
-        self.entries = int(self.lengths.sum())
+        self.entries, self.filled = int(self.lengths.sum()), int(np.count_nonzero(self.lengths))
         self._must_be_sparse = node.groups > 1
         if self._must_be_sparse and self.lengths.max() > _MOST_ENTRIES:
             raise ValueError(
@@ -64,19 +65,24 @@ class _Rows:
 
     def product(self, times: int) -> tuple[str, Constant, Work]:
         """The kernel that multiplies it by a vector, that many times."""
-        if sparse := self.is_sparse("product"):
-            counts = [1, self.count, int((self.lengths // 4).sum()), int((self.lengths % 4).sum())]
-        else:
-            pairs = -(-self.count // 2)
-            counts = [1, pairs, pairs * (self.columns // 8), pairs * (self.columns % 8)]
-        kernel = "sparse_product" if sparse else "dense_product"
-        return kernel, self.constant(sparse=sparse), {kernel: tuple(times * count for count in counts)}
+        if self.is_sparse("product"):
+            return self._kernel("sparse_product", times, _loops(self.lengths, 4))
+        return self._kernel("dense_product", times, _loops(np.full(-(-self.count // 2), self.columns), 8))
 
     def eightfold(self, times: int, window: int) -> tuple[str, Constant, Work]:
-        sparse = self.is_sparse("eightfold")
-        kernel, terms = ("sparse_eightfold", self.entries) if sparse else ("dense_eightfold", self.matrix.size)
-        counts = [1, terms, *(self.count * (window == size) for size in (1, 2, 4, 8))]
-        return kernel, self.constant(sparse=sparse), {kernel: tuple(times * count for count in counts)}
+        endings = [self.count, self.count * (window == 1)]
+        if self.is_sparse("eightfold"):
+            return self._kernel("sparse_eightfold", times, [self.entries, self.filled, *endings])
+        return self._kernel("dense_eightfold", times, [self.matrix.size, *endings])
+
+    def _kernel(self, name: str, times: int, counts: list[int]) -> tuple[str, Constant, Work]:
+        return name, self.constant(sparse=name.startswith("sparse")), {name: tuple(times * it for it in (1, *counts))}
+
+
+def _loops(lengths: Ints, unrolled: int) -> list[int]:
+    """The rows; and for an unrolled loop over each and for the loop over its rest, the rounds and the starts."""
+    parts = np.divmod(lengths, unrolled)
+    return [len(lengths), *(int(count(part)) for part in parts for count in (np.sum, np.count_nonzero))]
 
 
 def _fusable_pool(graph: Graph, node: Node) -> Node | None:
@@ -108,26 +114,29 @@ def weighted_step(op: Weighted, node: Node, model: IntegerModel) -> Step:
     by_eight = not depthwise and not wide and node.positions >= _FEWEST_PIXELS and rows.can_pair
     pool = _fusable_pool(model.graph, node) if by_eight else None
     shape, pixels, window = _geometry(node, pool, matrix)
-    reader_bytes, y = 16 * taps + round_up(channels, 8), Output((pool or node).name)
+    y = Output((pool or node).name)
     if depthwise:
-        pairs, stored = -(-pixels // 2), rows.constant(sparse=True)
-        kernel, last, scratch, located, room = "convolve_depthwise", [], 0, 2 * pairs, 2 * pairs * rows.count
-        work = {kernel: (1, channels, pairs), "filter_pair": (pairs, pairs * rows.count, pairs * rows.entries)}
+        fours, stored = -(-pixels // 4), rows.constant(sparse=True)
+        kernel, last, scratch, located, room = "convolve_depthwise", [], 0, 4 * fours, 4 * fours * rows.count
+        counts = [1, rows.count, rows.entries, rows.filled]
+        work: Work = {kernel: (1, fours), "filter_four": tuple(fours * count for count in counts)}
     elif by_eight:
         product, stored, work = rows.eightfold(eights := -(-pixels // 8), window)
-        kernel, last, scratch, located = "convolve_by_eight", [product], 16 * rows.columns, 8 * eights
-        work |= {kernel: (1, channels, eights), "pack_pair": (4 * eights, 4 * eights * taps, 4 * eights * rows.columns)}
+        # The spare half column is where `pack_four` stops.
+        kernel, last, scratch, located = "convolve_by_eight", [product], 16 * rows.columns + 8, 8 * eights
+        work |= {kernel: (1, eights), "pack_four": (2 * eights, 2 * eights * taps, 2 * eights * rows.columns)}
         room = located // window * rows.count
     else:
         product, stored, work = rows.product(pixels)
         kernel, last, scratch, located, room = "convolve_by_pixel", [product], rows.columns, pixels, 0
-        work |= {kernel: (1, channels, pixels, pixels * taps, pixels * rows.columns)}
-    locator, locating = _locating(node, located)
-    arguments: list[Argument] = [shape, stored, by, x, y, grid.zero, Scratch(reader_bytes + scratch), locator, *last]
+        work |= {kernel: (1, pixels, pixels * taps, pixels * rows.columns)}
+    is_pointwise = not pool and all((it.kernel, it.stride, it.before, it.after) == (1, 1, 0, 0) for it in node.axes)
+    locating = {"locate_pointwise": (located,)} if is_pointwise else _locating(node, pool, located)
+    work |= {"start_reading": (1, taps, channels), **locating}
+    memory = Scratch(36 * taps + round_up(channels, 4) + scratch)
+    call = Call(kernel, [shape, stored, by, x, y, grid.zero, memory, next(iter(locating)), *last], work)
     # Eight pixels are read before they are written, so a 1 x 1 convolution that does not widen never overtakes itself.
-    is_pointwise = all((it.kernel, it.stride, it.before, it.after) == (1, 1, 0, 0) for it in node.axes)
-    in_place = by_eight and is_pointwise and not pool and rows.count <= channels
-    return Step([Call(kernel, arguments, work | {locator: locating})], _form(stored), room, in_place, pool)
+    return Step([call], _form(stored), room, by_eight and is_pointwise and rows.count <= channels, pool)
 
 
 def _form(weights: Constant) -> str:
@@ -149,11 +158,17 @@ def _geometry(node: Node, pool: Node | None, matrix: list[int]) -> tuple[Constan
     )
 
 
-def _locating(node: Node, times: int) -> tuple[str, tuple[float, ...]]:
+def _locating(node: Node, pool: Node | None, times: int) -> Work:
+    """The locator comes first."""
     kernels = [1] * (3 - len(node.axes)) + [it.kernel for it in node.axes]
-    taps = times * math.prod(kernels)
-    # The share of taps that are inside the input along each axis, from the last.
-    inside = np.cumprod([*((it.members() != OUTSIDE).mean() for it in node.axes[::-1]), 1, 1])
+    taps, inside = math.prod(kernels), [it.members() != OUTSIDE for it in node.axes[::-1]]
     if isinstance(node.op, ConvTranspose):
-        return "locate_transposed", (times, taps, taps * (inside[0] + inside[1]), taps * inside[2])
-    return "locate", (times, times * kernels[0], times * kernels[0] * kernels[1], taps)
+        # It gives up on a tap at the first axis, from the last, along which the tap is outside.
+        reached = times * taps * np.cumprod([*(it.mean() for it in inside), 1, 1])
+        return {"locate_transposed": (times, times * taps, reached[0] + reached[1], reached[2])}
+    ends = [it.outputs * it.kernel for it in pool.axes[::-1]] if pool else [len(it) for it in inside]
+    fits = [it[:end].all(axis=1) for it, end in zip(inside, ends, strict=True)]
+    repeats = (times - math.prod(ends)) * all(it[-1] for it in fits)
+    within = math.prod(int(it.sum()) for it in fits) + repeats
+    border = (times - within) * np.cumprod([1, *kernels])
+    return {"locate": (times, within, within * taps), "locate_at_border": tuple(border.tolist())}

@@ -1,7 +1,10 @@
 """A model's steps in order, with a place in the arena for every output."""
 
 import math
+from collections import Counter
+from collections.abc import Callable
 from dataclasses import dataclass
+from itertools import product
 
 from workbench._deploy.c.calls import Scratch, Step
 from workbench._deploy.c.rules import C
@@ -76,12 +79,39 @@ class Program:
 
 
 def _place(blocks: list[_Block]) -> int:
-    """The largest first, each in the lowest gap among those that are in use beside it."""
-    placed: list[_Block] = []
-    for block in sorted(blocks, key=lambda it: -it.size):
-        beside = (other for other in placed if other.first <= block.last and block.first <= other.last)
-        for other in sorted(beside, key=lambda it: it.offset):
-            if block.offset + block.size > other.offset:
-                block.offset = max(block.offset, round_up(other.offset + other.size, _ALIGNMENT))
-        placed.append(block)
-    return round_up(max(block.offset + block.size for block in blocks), _ALIGNMENT)
+    """Try a few orders, until one takes no more than is ever in use at once."""
+    in_use = Counter[int]()
+    for block in blocks:
+        in_use.update(dict.fromkeys(range(block.first, block.last + 1), round_up(block.size, _ALIGNMENT)))
+    least, best = max(in_use.values()), []
+    busiest = {block: max(in_use[it] for it in range(block.first, block.last + 1)) for block in blocks}
+    keys: list[Callable[[_Block], tuple[int, ...]]] = [
+        lambda it: (-it.size,),
+        lambda it: (-busiest[it], -it.size),
+        lambda it: (it.first, -it.last, -it.size),
+        lambda it: (-it.last, it.first, -it.size),
+    ]
+    for ceiling, key in product((0, least), keys):
+        best.append(_offsets(sorted(blocks, key=key), ceiling))
+        if _extent(best[-1]) == least:
+            break
+    for block, offset in (offsets := min(best, key=_extent)).items():
+        block.offset = offset
+    return _extent(offsets)
+
+
+def _extent(offsets: dict[_Block, int]) -> int:
+    return round_up(max(offset + block.size for block, offset in offsets.items()), _ALIGNMENT)
+
+
+def _offsets(blocks: list[_Block], ceiling: int) -> dict[_Block, int]:
+    """Each in the lowest gap among those in use beside it; but if that is not the floor, at the ceiling if it can."""
+    offsets: dict[_Block, int] = {}
+    for block in blocks:
+        beside = [(at, at + it.size) for it, at in offsets.items() if it.first <= block.last and block.first <= it.last]
+        lowest, top = 0, ceiling - round_up(block.size, _ALIGNMENT)
+        for start, end in sorted(beside):
+            if lowest + block.size > start:
+                lowest = max(lowest, round_up(end, _ALIGNMENT))
+        offsets[block] = top if lowest and all(end <= top for _, end in beside) else lowest
+    return offsets

@@ -25,16 +25,15 @@ KERNEL void sparse_product(const Matrix *size, const void *weights, const Rescal
     const Entry *entry = (const Entry *)weights;
     for (int32_t row = 0; row < size->rows; row++, by++) {
         const int32_t count = count_of(entry++);
-        const Entry *fours_end = entry + (count & ~3), *end = entry + count;
         const int8_t *at = x;
         int32_t sum = by->bias;
-        for (; entry != fours_end; entry += 4) {
+        for (int32_t fours = count >> 2; fours; fours--, entry += 4) {
             sum += entry[0].weight * *(at += entry[0].gap);
             sum += entry[1].weight * *(at += entry[1].gap);
             sum += entry[2].weight * *(at += entry[2].gap);
             sum += entry[3].weight * *(at += entry[3].gap);
         }
-        for (; entry != end; entry++) sum += entry->weight * *(at += entry->gap);
+        for (int32_t left = count & 3; left; left--, entry++) sum += entry->weight * *(at += entry->gap);
         put(y, row, rescaled(sum, by->multiplier), size->wide);
     }
 }
