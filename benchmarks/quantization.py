@@ -50,8 +50,10 @@ def run_accuracy(quick: bool) -> None:
         "Regression, MLP": (_perceptron(1), _regression()),
     }
     for name, (model, data) in tasks.items():
+        # One of the table's 114 samples is 0.9 points.
+        seeds = range(1 if quick else 20 if data.train[0].ndim == 2 else 3)
         for sparsity in (0, 0.9):
-            runs = [_scores(model, data, sparsity, seed, 50 if quick else 1000) for seed in range(1 if quick else 3)]
+            runs = [_scores(model, data, sparsity, seed, 50 if quick else 1000) for seed in seeds]
             label, (before, after) = f"{name} at {sparsity:.0%}", zip(*runs, strict=True)
             if data.classes is None:
                 before, after = ([it["loss"] ** 0.5 for it in scores] for scores in (before, after))

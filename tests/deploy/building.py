@@ -47,7 +47,7 @@ def call(*command, **options):
 
 
 def build(folder, main, *sources, compiler="gcc", options=SANITIZERS):
-    (folder / "main.c").write_text(main, encoding="utf-8")
+    (folder / "main.c").write_text(main.strip() + "\n", encoding="utf-8")
     call(need(compiler), *STRICT, *options, folder / "main.c", *sources, "-o", folder / "program")
     return folder / "program"
 

@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 
 import workbench as wb
+from tests.deploy.random_models import random_network
 from tests.models import ds_cnn, resnet8, small_cnn
 from tests.pruning.helpers import Bench, random_model
 from workbench import nn
@@ -134,3 +135,9 @@ def test_half_the_weights_in_channels_leaves_at_most_60_percent_of_the_multiplie
     network = network_of(Bench(*model()).prune(0.5, pattern="channel", allocation="uniform"))
     assert 0.49 < network.sparsity <= 0.5
     assert dense_multiplies(compacted(network)) <= 0.6 * dense_multiplies(network)
+
+
+@pytest.mark.parametrize("seed", [*range(20), 1159])  # In the last, a layer becomes depthwise on the way.
+def test_compacting_twice_changes_no_more(seed):
+    once = random_network(seed, blocks=10)[0].compact()
+    assert once.compact().summary().equals(once.summary())

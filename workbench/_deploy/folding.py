@@ -93,6 +93,8 @@ class _Folder:
             return source
         if isinstance(op, BatchNorm | Scale):
             op, store = Scale(), _scale_store(*scale_and_shift(op, store))
+        if isinstance(op, Weighted) and not op.bias:  # In integers it has one anyway, for the zero points.
+            op, store = replace(op, bias=True), with_bias(store, np.zeros(node.output_shape[-1]))
         if self._absorbs_scale(source, op, store) or (node is not self._last and self._absorbs_clip(source, op)):
             self._readers[source], self.same_as[source] = readers, node.name
             return source
@@ -101,13 +103,10 @@ class _Folder:
         return node.name
 
     def _absorbs_scale(self, name: str, op: Op, store: ParamStore) -> bool:
-        earlier = self._ops.get(name)
-        if not isinstance(op, Scale) or self._readers[name] > 1 or name in self.bounds:
-            return False
-        if isinstance(earlier, Weighted | Scale):
+        is_linear = isinstance(self._ops.get(name), Weighted | Scale) and name not in self.bounds
+        if absorbs := is_linear and isinstance(op, Scale) and self._readers[name] == 1:
             self._stores[name] = followed_by_scale(self._stores[name], store)
-            self._ops[name] = replace(earlier, bias=True) if isinstance(earlier, Weighted) else earlier
-        return isinstance(earlier, Weighted | Scale)
+        return absorbs
 
     def _absorbs_clip(self, name: str, op: Op) -> bool:
         while self._readers[name] == 1 and isinstance(self._ops.get(name), Move | Maximizing):
@@ -134,6 +133,12 @@ class _Folder:
             self._ops[name], self._stores[name], self._inputs[name] = LeakyReLU(1), ParamStore(), [last]
             self.same_as[name], graph = self._graph.output.name, self._laid_out()
         return graph, self._stores
+
+
+def with_bias(store: ParamStore, bias: Doubles) -> ParamStore:
+    changed = ParamStore()
+    changed.update({**store, Buffer.BIAS: bias.astype(np.float32)})
+    return changed
 
 
 def _scale_store(scale: Doubles, shift: Doubles) -> ParamStore:

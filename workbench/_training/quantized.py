@@ -14,7 +14,7 @@ from workbench._deploy.c.source import source
 from workbench._deploy.c.text import checked_identifier
 from workbench._deploy.calibration import Calibration
 from workbench._deploy.folding import Folded, fold
-from workbench._deploy.integers import Grid, IntegerModel, check_sizes, check_sums
+from workbench._deploy.integers import Grid, IntegerModel, check_sizes
 from workbench._deploy.rounding import integer_model
 from workbench._disk import PathLike, checked_path, write_atomically, write_together
 from workbench._engines.native.inference import observe
@@ -124,7 +124,7 @@ def uncalibrated(graph: Graph, params: Params) -> IntegerModel:
 def calibrated(description: Description, params: Params, x: NDArray[Any]) -> QuantizedNetwork:
     folded = _checked_fold(description.graph, params)
     calibration = Calibration(folded, x, observe)
-    check_sums(model := integer_model(folded, calibration.grids()))
+    model = calibration.model(lambda model, samples: IntegerInference(model).observe(samples))
     sample = model.grids[model.graph.input.name].quantized(calibration.mosaic()).astype(np.int8)
     return QuantizedNetwork(
         Quantized(model, description.classes, description.encoder, calibration.errors(model), sample)

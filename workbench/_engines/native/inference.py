@@ -91,8 +91,12 @@ def evaluate(graph: Graph, params: Params, samples: Samples) -> tuple[float, flo
 def observe(graph: Graph, params: Params, x: NDArray[Any]) -> Iterator[dict[str, Floats]]:
     """Every node's output in inference mode, a few samples at a time."""
     check_size(graph, batch := batch_for(graph, len(x)), training=True)
-    plan = Plan(Parameters(graph, State(params)), Feed(graph.input_shape, batch), training=False, inspect=True)
-    program = Program([*map(Phase, plan.phases)])
+    feed = Feed(graph.input_shape, batch)
+    return outputs_in(Plan(Parameters(graph, State(params)), feed, training=False, inspect=True), x)
+
+
+def outputs_in(plan: Plan, x: NDArray[Any]) -> Iterator[dict[str, Floats]]:
+    program, graph, batch = Program([*map(Phase, plan.phases)]), plan.graph, plan.batch
     for start in range(0, len(x), batch):
         program.run(plan.feed.load(x, rows := np.arange(start, min(start + batch, len(x)), dtype=np.int64)))
         yield {name: tiles.read(len(rows), graph[name].output_shape) for name, tiles in plan.outputs.items()}

@@ -8,7 +8,7 @@ from numpy.typing import ArrayLike, NDArray
 
 from workbench._deploy.folding import passes_values_on
 from workbench._deploy.integers import IntegerModel, fixed_places, window_volumes
-from workbench._engines.native.inference import Predictor, batch_for, size_class
+from workbench._engines.native.inference import Predictor, batch_for, outputs_in, size_class
 from workbench._engines.native.lowering.linear import multiplied
 from workbench._engines.native.lowering.moves import broadcast_to
 from workbench._engines.native.lowering.pool import pooled_tiles
@@ -61,9 +61,11 @@ def _matrices(model: IntegerModel, node: Node) -> list[Matrix]:
 
 
 class _IntegerPlan(Plan):
-    def __init__(self, model: IntegerModel, matrices: dict[str, list[Matrix]], feed: Feed) -> None:
+    def __init__(
+        self, model: IntegerModel, matrices: dict[str, list[Matrix]], feed: Feed, *, inspect: bool = False
+    ) -> None:
         self._model, self._matrices = model, matrices
-        super().__init__(Parameters(model.graph, State({})), feed, training=False)
+        super().__init__(Parameters(model.graph, State({})), feed, training=False, inspect=inspect)
 
     def _mapped(self, kernel: Kernel[Any], node: Node, x: Tiles, numbers: ArrayLike) -> Tiles:
         y = self.buffer(node.output_shape)
@@ -171,3 +173,8 @@ class IntegerInference:
             check_size(graph, batch := batch_for(graph, len(x)), training=False)
             self._predictors[key] = Predictor(_IntegerPlan(self._model, self._matrices, Feed(graph.input_shape, batch)))
         return self._predictors[key](x)
+
+    def observe(self, x: NDArray[Any]) -> Iterator[dict[str, Floats]]:
+        """Every node's integers less its zero point, a few samples at a time."""
+        feed = Feed(self._model.graph.input_shape, batch_for(self._model.graph, len(x)))
+        return outputs_in(_IntegerPlan(self._model, self._matrices, feed, inspect=True), x)

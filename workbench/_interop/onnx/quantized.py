@@ -3,7 +3,7 @@
 import numpy as np
 
 from workbench._deploy.folding import last_writer
-from workbench._deploy.integers import INT32_MAX, IntegerModel
+from workbench._deploy.integers import IntegerModel
 from workbench._deploy.rounding import float_params, in_real_numbers
 from workbench._graph.node import Node
 from workbench._graph.store import Doubles, Floats
@@ -33,16 +33,16 @@ class QuantizedBuilder(Builder):
         if not node.weight_count:
             return super().numbers(node)
         arrays, steps = self.view.arrays(node), self.view.in_order(node, in_real_numbers(self._model, node)[0])
+        input_scale = self._model.input_grids(node)[0].scale
+        # Here a bias holds no zero point, so that of a row with next to no weights may need a coarser step to fit.
+        steps = np.maximum(steps, abs(arrays["bias"]) / input_scale / 2**30)
         weights, name = arrays["weight"], f"{node.name}.weight"
         if isinstance(node.op, ConvTranspose):
-            numbers = [self._transposed(name, weights, steps, node.groups)]
+            weight = self._transposed(name, weights, steps, node.groups)
         else:
-            numbers = [self._dequantized(name, np.rint((weights.T / steps).T), np.int8, steps, 0)]
-        if "bias" in arrays:
-            steps = steps * self._model.input_grids(node)[0].scale
-            integers = np.clip(np.rint(arrays["bias"] / steps), -INT32_MAX, INT32_MAX)
-            numbers.append(self._dequantized(f"{node.name}.bias", integers, np.int32, steps, 0))
-        return numbers
+            weight = self._dequantized(name, np.rint((weights.T / steps).T), np.int8, steps, 0)
+        steps = steps * input_scale
+        return [weight, self._dequantized(f"{node.name}.bias", np.rint(arrays["bias"] / steps), np.int32, steps, 0)]
 
     def _transposed(self, name: str, weights: Floats, steps: Doubles, groups: int) -> str:
         """Its outputs run along the second axis, within each group. So each group has its own scales."""
