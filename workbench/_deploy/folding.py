@@ -122,8 +122,10 @@ class _Folder:
 
     def _laid_out(self) -> Graph:
         nodes = {self._graph.input.name: self._graph.input}
+        unchanged = {node.name: node for node in self._graph.nodes if self._ops.get(node.name) is node.op}
         for name, op in self._ops.items():
-            nodes[name] = Node(name, op, [nodes[earlier] for earlier in self._inputs[name]])
+            inputs, same = [nodes[earlier] for earlier in self._inputs[name]], unchanged.get(name)
+            nodes[name] = same.reading(inputs) if same else Node(name, op, inputs)
         return Graph(self._graph.input, list(nodes.values())[1:])
 
     def finished(self) -> tuple[Graph, Params]:

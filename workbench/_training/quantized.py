@@ -107,9 +107,8 @@ def _checked_fold(graph: Graph, params: Params) -> Folded:
     for node in graph.nodes:
         store = params[node.name]
         for key in node.parameter_shapes:
-            if not (
-                np.isfinite(store[key]) | (key == Buffer.WEIGHTS and ~np.asarray(store.get(Buffer.MASK, True), bool))
-            ).all():
+            counted = store.get(Buffer.MASK, True) if key == Buffer.WEIGHTS else True
+            if not (finite := np.isfinite(store[key])).all() and np.logical_and(counted, ~finite).any():
                 raise ValueError(
                     f"the network must be finite, but {key.name} of layer {node.name!r} holds NaN or infinity"
                 )

@@ -30,6 +30,9 @@ class _Rows:
         """A grouped layer's columns are all the channels of each tap, unless `by_tap`: then they are just the taps."""
         self.matrix = weights.reshape(len(weights), -1)
         self.count, self.columns = self.matrix.shape
+        self._must_be_sparse, self.entries = node.groups > 1, int(np.count_nonzero(self.matrix))
+        if not self._must_be_sparse and self.entries >= max(_SPARSE_BELOW.values()) * self.matrix.size:
+            return  # It will be dense, and listing so many entries is slow.
         flat = np.flatnonzero(self.matrix != 0)
         self._row, column = np.divmod(flat, self.columns)
         self._weight = self.matrix.take(flat)
@@ -37,11 +40,11 @@ class _Rows:
             tap, channel = np.divmod(column, weights.shape[-1])
             column = tap * node.input_shape[-1] + self._row // (self.count // node.groups) * weights.shape[-1] + channel
             self.columns *= node.groups
-        self._gap = np.where(np.diff(self._row, prepend=-1) > 0, column, np.diff(column, prepend=0))
+        self._gap = column.copy()
+        self._gap[1:] -= column[:-1] * (self._row[1:] == self._row[:-1])
         self._fillers = np.maximum(self._gap - 1, 0) // _LONGEST_GAP
         self.lengths = np.bincount(self._row, self._fillers + 1, self.count).astype(np.int64)
         self.entries, self.filled = int(self.lengths.sum()), int(np.count_nonzero(self.lengths))
-        self._must_be_sparse = node.groups > 1
         if self._must_be_sparse and self.lengths.max() > _MOST_ENTRIES:
             raise ValueError(
                 f"layer {node.name!r} has groups, and over the limit of {_MOST_ENTRIES:,} weights a filter"
