@@ -133,7 +133,8 @@ class M5(nn.Module):
     def forward(self, x):
         for block in self.blocks:
             x = self.pool(block(x))
-        x = F.avg_pool1d(x, x.shape[-1]).permute(0, 2, 1)
+        length = int(x.shape[-1]) if torch.jit.is_tracing() else x.shape[-1]  # For PyTorch 2.4's ONNX exporter.
+        x = F.avg_pool1d(x, length).permute(0, 2, 1)
         return F.log_softmax(self.scores(x), dim=2)
 
 

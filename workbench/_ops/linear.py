@@ -246,7 +246,7 @@ def _foldable(node: Node, known: Doubles) -> Doubles:
     """
     positions = known.reshape(-1, known.shape[-1])
     if not (level := np.isfinite(first := positions[0])).any():
-        return np.full_like(first, np.nan)
+        return np.asarray(np.full_like(first, np.nan))
     level[level] = (abs(positions[:, level] - first[level]) <= _ROUNDING * abs(first[level])).all(axis=0)
     reads_padding = any(axis.reads_padding for axis in node.axes)
     return np.where(level & (first == 0) if reads_padding else level, first, np.nan)

@@ -122,7 +122,7 @@ def weighted_step(op: Weighted, node: Node, model: IntegerModel) -> Step:
         fours, stored = -(-pixels // 4), rows.constant(sparse=True)
         kernel, last, scratch, located, room = "convolve_depthwise", [], 0, 4 * fours, 4 * fours * rows.count
         counts = [1, rows.count, rows.entries, rows.filled]
-        work: Work = {kernel: (1, fours), "filter_four": tuple(fours * count for count in counts)}
+        work = {kernel: (1, fours), "filter_four": tuple(fours * count for count in counts)}
     elif by_eight:
         product, stored, work = rows.eightfold(eights := -(-pixels // 8), window)
         # The spare half column is where `pack_four` stops.

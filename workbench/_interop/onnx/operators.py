@@ -186,6 +186,9 @@ def _move(op: Move, node: Node, build: Builder, x: str) -> str:
             x = build.with_integers("Slice", name, x, values[:1], values[1:2], [axis], values[2:])
         elif kind == "pad":
             x = build.with_integers("Pad", name, x, [side * (it == axis) for side in values for it in range(rank + 1)])
+            if any(isinstance(it.op, nn.MaxPool | nn.AdaptiveMaxPool) for it in build.view.graph.readers[node.name]):
+                # onnxruntime 1.19 would make these zeros the pool's own padding, which never wins.
+                x = build.operator("Concat", name, x, axis=1)
         elif kind == "gather":
             x = build.with_integers("Gather", name, x, values, axis=axis)
         elif kind == "transpose":
