@@ -1,5 +1,6 @@
 import copy
 import pickle
+import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -83,6 +84,19 @@ def test_samples_sorted_by_size_are_all_heard():
     assert relative_error(network.quantize(x), network, x[-5000:]) < 0.05
 
 
+def test_a_mapped_dataset_is_not_read_into_memory(tmp_path):
+    np.save(tmp_path / "x.npy", x := normal(100_000, 100))
+    data = wb.Dataset(np.load(tmp_path / "x.npy", mmap_mode="r"), np.arange(len(x)) % 2)
+    (network := perceptron(2).build((100,))).quantize(x[:2048])  # This compiles the kernels.
+    tracemalloc.start()
+    try:
+        quantized, (_, peak) = network.quantize(data), tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    assert peak < x.nbytes / 2
+    assert relative_error(quantized, network, x[-500:]) < 0.03
+
+
 def test_the_summary_shows_where_rounding_hurts():
     network = nn.Sequential([nn.Dense(16), nn.Dense(16), nn.Dense(16), nn.Dense(4)]).build((16,))
     # One large weight in each row, on an input that is always 0, leaves the others a step or two.
@@ -137,6 +151,11 @@ def test_it_is_a_snapshot_that_can_be_copied_and_shared():
 def test_bad_calibration_data_is_refused(data, message):
     with pytest.raises(ValueError, match=message):
         perceptron(2).build((6,)).quantize(data)
+
+
+def test_the_class_says_how_to_get_one():
+    with pytest.raises(TypeError, match=r"comes from network.quantize\(data\)"):
+        wb.QuantizedNetwork(perceptron(2).build((6,)))
 
 
 def test_a_network_that_is_not_finite_is_refused():

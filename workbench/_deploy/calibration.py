@@ -14,10 +14,10 @@ from workbench._deploy.rounding import float_params, integer_model
 from workbench._graph.graph import Graph
 from workbench._graph.interpreter import evaluate_node
 from workbench._graph.node import Node
-from workbench._graph.store import Buffer, Doubles, Floats, Params
+from workbench._graph.store import Buffer, Doubles, Floats, Ints, Params
 from workbench._ops.activations import Activation, function_of
 
-MOST_SAMPLES = 2048
+_MOST_SAMPLES = 2048
 _MOST_CENTRING_SAMPLES = 512
 _MOST_VALUES = 2**16
 _MOST_JUDGED_VALUES = 2**17
@@ -32,13 +32,17 @@ IntegerObserver = Callable[[IntegerModel, NDArray[Any]], Iterable[dict[str, Floa
 """The same in integers, each less its zero point."""
 
 
+def drawn_rows(count: int) -> Ints:
+    """Those to calibrate on, in the order in which a file has them."""
+    return np.sort(np.random.default_rng(1).choice(count, min(count, _MOST_SAMPLES), replace=False))
+
+
 class Calibration:
     """It keeps a random draw from each node's outputs, and in `batch` all the outputs for the first few samples."""
 
     def __init__(self, folded: Folded, x: NDArray[Any], observe: Observer) -> None:
         self._folded, rng = folded, np.random.default_rng(0)
-        # In order from a file, and then shuffled: the samples may be sorted by class.
-        x = rng.permutation(x[np.sort(rng.choice(len(x), min(len(x), MOST_SAMPLES), replace=False))])
+        x = rng.permutation(x[drawn_rows(len(x))])  # They may be sorted by class.
         self._is_bytes = x.dtype == np.uint8
         x = x if self._is_bytes else _without_outliers(x, rng)
         self._observe, self._samples = observe, x[:_MOST_CENTRING_SAMPLES]

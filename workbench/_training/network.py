@@ -6,9 +6,10 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from workbench._checks import whole_number
-from workbench._data.dataset import Dataset
+from workbench._data.dataset import Dataset, UnloadedData, samples_of
 from workbench._data.tables.encoder import Encoder
 from workbench._deploy.c.footprint import footprint_of
+from workbench._deploy.calibration import drawn_rows
 from workbench._disk import PathLike, write_atomically
 from workbench._engines.native.inference import Inference
 from workbench._engines.native.passes import EmptyPass, Pass
@@ -154,7 +155,10 @@ class Network(Predicting):
 
     def quantize(self, data: "Dataset | ArrayLike | pd.DataFrame") -> QuantizedNetwork:
         """This network in int8. Ranges are chosen on a Dataset's training inputs, or on samples as `predict` takes."""
-        x = self._inputs(data.train[0] if isinstance(data, Dataset) else data, "data")
+        if isinstance(data, Dataset | UnloadedData):
+            samples, _ = samples_of(data)
+            data = samples.source[samples.rows[drawn_rows(len(samples))]]  # The whole may not fit in memory.
+        x = self._inputs(data, "data")
         if not len(x):
             raise ValueError(f"data (shape {x.shape}) must hold at least one sample to calibrate on")
         classes = None if self.classes is None else np.array(self.classes)

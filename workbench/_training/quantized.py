@@ -36,6 +36,8 @@ class QuantizedNetwork(Predicting):
     """
 
     def __init__(self, _contents: Quantized) -> None:
+        if not isinstance(_contents, Quantized):
+            raise TypeError("a QuantizedNetwork comes from network.quantize(data) or from load_network(path)")
         self._saved, self._model, self._graph = _contents, _contents.model, _contents.model.graph
         self.classes, self.encoder = _contents.classes, _contents.encoder
         self._lock, self._inference = Lock(), IntegerInference(self._model)
