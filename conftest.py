@@ -1,14 +1,16 @@
 """What holds for the tests, the doctests and the notebooks alike."""
 
+import os
 import shutil
 import signal
 import tempfile
 from pathlib import Path
+from unittest import mock
 
 import pytest
 from hypothesis import HealthCheck, settings
 
-from tests.optional import missing_packages, notebook_code
+from tests.optional import ONE_THREAD, missing_packages, notebook_code
 
 ROOT = Path(__file__).parent
 
@@ -46,7 +48,7 @@ def pytest_collection_modifyitems(items):
             item.add_marker(pytest.mark.skip(reason=f"needs {', '.join(missing[item.path])}"))
 
 
-@pytest.hookimpl(tryfirst=True)
+@pytest.hookimpl(wrapper=True)
 def pytest_runtest_setup(item):
     """nbval starts a notebook's kernel in its folder, and notebooks leave results there. So it gets a copy."""
     notebook = item.parent
@@ -54,6 +56,9 @@ def pytest_runtest_setup(item):
         scratch = tempfile.TemporaryDirectory(ignore_cleanup_errors=True)
         item.config.add_cleanup(scratch.cleanup)
         notebook.path = Path(shutil.copy(notebook.path, scratch.name))
+        with mock.patch.dict(os.environ, ONE_THREAD):
+            return (yield)
+    return (yield)
 
 
 def pytest_sessionfinish(session):

@@ -1,8 +1,11 @@
-"""Which optional packages a notebook or a page of the manual needs."""
+"""What a notebook or a page of the manual needs to run: optional packages, and an environment."""
 
 import importlib.util
 import json
 import re
+
+ONE_THREAD = {"NUMBA_NUM_THREADS": "1"}
+"""For the processes that run them: beside other tests, two threads spend much of their time waiting for each other."""
 
 _SIGNS = {
     "torch": r"(import|from) torch\b|\b(from|to)_torch\(",

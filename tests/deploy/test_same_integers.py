@@ -12,6 +12,7 @@ from workbench import Buffer, nn
 from workbench._deploy.c.footprint import COSTS
 from workbench._deploy.c.program import Program
 from workbench._graph.interpreter import interpret
+from workbench._training.quantized import uncalibrated
 
 SEEDS = range(26)
 
@@ -30,8 +31,9 @@ def assert_near_float(network, quantized, x, share):
     assert np.linalg.norm(quantized.predict(x[:8]) - exact) <= share * np.linalg.norm(exact)
 
 
-def kernels_of(quantized):
-    return {name for step in Program(quantized._model).steps.values() for call in step.calls for name in call.work}
+def kernels_of(network):
+    model = uncalibrated(network._graph, network.params)
+    return {name for step in Program(model).steps.values() for call in step.calls for name in call.work}
 
 
 @pytest.mark.parametrize("seed", SEEDS)
@@ -42,7 +44,7 @@ def test_a_random_graph(seed, tmp_path):
 
 
 def test_the_random_graphs_use_every_kernel():
-    used = set().union(*(kernels_of(network.quantize(x)) for network, x in map(random_network, SEEDS)))
+    used = set().union(*(kernels_of(network) for network, _ in map(random_network, SEEDS)))
     assert used == set(json.loads(COSTS.read_text()))
 
 
@@ -63,7 +65,7 @@ def test_empty_rows_and_gaps_longer_than_a_byte(shape, layer, kernel, tmp_path):
     for row, columns in enumerate([[], [255, 510, 766], [256, 1399], [0, 254, 764, 1275], [1399], range(0, 1028, 4)]):
         mask[row, list(columns)] = True
     quantized = network.quantize(x := normal(network))
-    assert kernel in kernels_of(quantized)
+    assert kernel in kernels_of(network)
     assert_all_agree(quantized, x, tmp_path)
     assert_near_float(network, quantized, x, 0.02)
 

@@ -3,6 +3,7 @@
 import dataclasses
 import enum
 import inspect
+import os
 import re
 import subprocess
 import sys
@@ -11,7 +12,7 @@ from pathlib import Path
 import pytest
 
 import workbench as wb
-from tests.optional import missing_packages
+from tests.optional import ONE_THREAD, missing_packages
 
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -82,5 +83,6 @@ def test_examples_run(page, tmp_path):
         pytest.skip(f"needs {', '.join(missing)}")
     runner = "import sys; exec(compile(sys.stdin.buffer.read(), sys.argv[1], 'exec'))"
     command = [sys.executable, "-X", "utf8", "-c", runner, str(page)]
-    result = subprocess.run(command, input=code, cwd=tmp_path, capture_output=True, encoding="utf-8", timeout=600)
+    place = {"cwd": tmp_path, "env": os.environ | ONE_THREAD}
+    result = subprocess.run(command, input=code, **place, capture_output=True, encoding="utf-8", timeout=600)
     assert result.returncode == 0, result.stderr

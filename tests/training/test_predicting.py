@@ -54,5 +54,10 @@ def test_without_classes_there_are_no_labels():
     for method in (network.predict_proba, network.predict_labels, network.quantize(X).predict_labels):
         with pytest.raises(ValueError, match="the network has no classes"):
             method(X)
+    with pytest.raises(ValueError, match=r"network.classes = data.classes"):
+        network.evaluate(X, LABELS)
     with pytest.raises(ValueError, match="x has 300 rows but y has 2"):
         network.evaluate(X, X[:2, :3])
+    network.classes = np.array(["pear", "apple", "fig"])
+    right = network.predict(X).argmax(axis=1) == X[:, :3].argmax(axis=1)
+    assert network.evaluate(X, LABELS)["accuracy"] == right.mean()

@@ -37,7 +37,8 @@ class Predicting:
     def _class_list(self) -> NDArray[Any]:
         if self.classes is None:
             raise ValueError(
-                "the network has no classes: it was not trained as a classifier. Use predict, or set classes"
+                "the network has no classes, as it was not trained here as a classifier. If it is one, give it its "
+                "labels in the order of its outputs, as in network.classes = data.classes"
             )
         return np.asarray(self.classes)
 
@@ -62,6 +63,8 @@ class Predicting:
 
     def evaluate(self, x: "ArrayLike | pd.DataFrame", y: Any) -> "pd.Series[float]":
         """The `loss` and `accuracy` (NaN for regression) on inputs `x` and labels `y`."""
+        if self.classes is None and self._graph.output_shape != (1,) and np.ndim(y) == 1:
+            self._class_list()  # One label for several outputs: a classifier, built or imported but not trained here.
         samples = scored_samples(self._graph, self.classes, self.encoder, x, y)
         outputs, targets = self.predict(samples.source).astype(np.float64), samples.targets
         if self.classes is None:

@@ -12,6 +12,7 @@ class Head(tnn.Module):
     def __init__(self, function):
         super().__init__()
         self.function = function
+        torch.manual_seed(0)  # Some are made while the tests are collected.
         self.a, self.b, self.fc = tnn.Conv2d(2, 2, 1), tnn.Conv2d(2, 2, 1), tnn.Linear(4, 4)
 
     def forward(self, x):
