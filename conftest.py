@@ -1,5 +1,6 @@
 """What holds for the tests, the doctests and the notebooks alike."""
 
+import gc
 import os
 import shutil
 import signal
@@ -27,6 +28,7 @@ def pytest_addoption(parser):
 
 def pytest_configure(config):
     config.option.nbval_sanitize_with = str(ROOT / "notebooks" / "nbval.cfg")
+    gc.set_threshold(50_000)  # The compiler makes millions of objects, and each collection looks at PyTorch's too.
     # A process that a script starts in the background ignores Ctrl-C, as do its children. Some tests press it.
     signal.signal(signal.SIGINT, signal.default_int_handler)
 

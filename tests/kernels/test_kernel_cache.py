@@ -66,17 +66,17 @@ def test_the_cache_is_used_until_a_callee_in_another_file_changes(tmp_path):
     assert python(ADD, tmp_path) == "7.0 True"
 
 
-@pytest.mark.parametrize("suffix", ["nbi", "nbc"])
-def test_a_damaged_cache_file_is_compiled_again_and_replaced(tmp_path, suffix):
+def test_a_damaged_cache_file_is_compiled_again_and_replaced(tmp_path):
     code = f"import os; os.environ['NUMBA_CACHE_DIR'] = {str(tmp_path)!r}" + ADD
     assert python(code) == "0.0 True"
-    (path,) = tmp_path.rglob(f"*.add_*.{suffix}")
-    good = path.read_bytes()
-    middle = len(good) // 2
-    for damaged in (b"", good[:middle], good[:middle] + bytes(512) + good[middle + 512 :]):
-        path.write_bytes(damaged)
-        assert python(code) == "0.0 True"
-    assert python(code) == "0.0 False"
+    for suffix in ("nbc", "nbi"):
+        (path,) = tmp_path.rglob(f"*.add_*.{suffix}")
+        good = path.read_bytes()
+        middle = len(good) // 2
+        for damaged in (b"", good[:middle], good[:middle] + bytes(512) + good[middle + 512 :]):
+            path.write_bytes(damaged)
+            assert python(code) == "0.0 True"
+        assert python(code) == "0.0 False"
 
 
 def test_each_form_of_the_pooling_kernel_is_cached_as_itself():
