@@ -13,7 +13,7 @@ from workbench._pruning.criteria import ScoredLayer, live_scores
 def scores(criterion, weights, **probe):
     weights = np.array(weights, np.float32)
     layer = ScoredLayer("a", 0, weights, np.ones(weights.shape, bool), {"a": SimpleNamespace(**probe)}, (0, 0))
-    return live_scores(criterion, layer, np.arange(weights.size)).reshape(weights.shape)
+    return live_scores(criterion, layer).reshape(weights.shape)
 
 
 def test_of_equal_weights_the_last_go():

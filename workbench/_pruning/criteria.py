@@ -8,10 +8,10 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from workbench._forking import cached_property
+from workbench._pruning.live import live_entries
 from workbench._pruning.policy import Probe
 
 Scores = NDArray[np.floating[Any]]
-Positions = NDArray[np.intp]
 
 _RANDOM_STREAM = 0x70727565  # keeps these draws apart from the others made from the run's seed
 _LARGEST_SCORE = 1e290  # infinite scores are clipped to this, so that a group's mean is a number
@@ -66,42 +66,44 @@ class ScoredLayer:
         return self._probes[self.name]
 
 
-def _magnitude(layer: ScoredLayer, live: Positions) -> Scores:
-    scores: Scores = np.abs(layer.weights.take(live))
+def _magnitude(layer: ScoredLayer) -> Scores:
+    scores: Scores = live_entries(layer.weights, layer.mask)
+    np.abs(scores, out=scores)
     return scores
 
 
-def _lamp(layer: ScoredLayer, live: Positions) -> Scores:
+def _lamp(layer: ScoredLayer) -> Scores:
     """A weight's square over the sum of the squares of itself and all that outrank it (Lee et al., 2021)."""
-    magnitudes = _magnitude(layer, live).astype(np.float32, copy=False)
+    magnitudes = _magnitude(layer).astype(np.float32, copy=False)
+    count = len(magnitudes)
     # The bits of non-negative floats sort as the floats do, and sorting integers is far quicker than a stable argsort.
-    keys = (~magnitudes.view(np.uint32)).astype(np.uint64) << np.uint64(32) | np.arange(len(live), dtype=np.uint64)
+    keys = (~magnitudes.view(np.uint32)).astype(np.uint64) << np.uint64(32) | np.arange(count, dtype=np.uint64)
     keys.sort()
     strongest_first = (keys & np.uint64(0xFFFFFFFF)).astype(np.intp)
     squares = magnitudes[strongest_first].astype(np.float64) ** 2
-    scores = np.empty(len(live))
+    scores = np.empty(count)
     scores[strongest_first] = squares / np.maximum(np.cumsum(squares), np.finfo(np.float64).tiny)
     return scores
 
 
-def _taylor(layer: ScoredLayer, live: Positions) -> Scores:
-    scores: Scores = np.abs(layer.weights.take(live).astype(np.float64) * layer.gradients.take(live))
+def _taylor(layer: ScoredLayer) -> Scores:
+    scores: Scores = np.abs(_magnitude(layer).astype(np.float64) * live_entries(layer.gradients, layer.mask))
     return scores
 
 
-def _wanda(layer: ScoredLayer, live: Positions) -> Scores:
+def _wanda(layer: ScoredLayer) -> Scores:
     """|weight| times the L2 norm of its input channel, over the batch and all positions (Sun et al., 2024)."""
-    weights, inputs = layer.weights, layer.inputs
+    weights, inputs, live = layer.weights, layer.inputs, np.flatnonzero(layer.mask)
     samples = inputs.reshape(-1, inputs.shape[-1])
     norms = np.sqrt(np.einsum("ij,ij->j", samples, samples, dtype=np.float64))
     columns = weights.shape[-1]
     weights_per_group = weights.size * columns // len(norms)
-    scores: Scores = _magnitude(layer, live) * norms[live // weights_per_group * columns + live % columns]
+    scores: Scores = _magnitude(layer) * norms[live // weights_per_group * columns + live % columns]
     return scores
 
 
-def _random(layer: ScoredLayer, live: Positions) -> Scores:
-    return layer.rng.random(len(live))
+def _random(layer: ScoredLayer) -> Scores:
+    return layer.rng.random(np.count_nonzero(layer.mask))
 
 
 CRITERIA = {"magnitude": _magnitude, "lamp": _lamp, "taylor": _taylor, "wanda": _wanda, "random": _random}
@@ -128,19 +130,19 @@ def _users_scores(criterion: Callable[[ScoredLayer], ArrayLike], layer: ScoredLa
     return scores
 
 
-def live_scores(criterion: str | Callable[[ScoredLayer], ArrayLike], layer: ScoredLayer, live: Positions) -> Scores:
-    """The finite scores of the weights at the flat positions `live`."""
+def live_scores(criterion: str | Callable[[ScoredLayer], ArrayLike], layer: ScoredLayer) -> Scores:
+    """The finite scores of the live weights, in their order."""
     name = repr(criterion) if isinstance(criterion, str) else getattr(criterion, "__name__", repr(criterion))
     culprit = f"at step {layer.step}, layer {layer.name!r}: criterion {name}"
     if isinstance(criterion, str):
         with np.errstate(invalid="ignore"):
-            scores = CRITERIA[criterion](layer, live)
+            scores = CRITERIA[criterion](layer)
     else:
-        scores = _users_scores(criterion, layer, culprit).take(live).astype(np.float64)
+        scores = live_entries(_users_scores(criterion, layer, culprit), layer.mask).astype(np.float64)
     if np.isfinite(scores).all():
         return scores
     if missing := np.count_nonzero(np.isnan(scores)):
-        raise ValueError(f"{culprit} gave a NaN score to {missing} of the {len(live)} live weights")
+        raise ValueError(f"{culprit} gave a NaN score to {missing} of the {len(scores)} live weights")
     return np.asarray(np.clip(scores.astype(np.float64), -_LARGEST_SCORE, _LARGEST_SCORE))
 
 

@@ -3,14 +3,15 @@
 import dataclasses
 import math
 from collections.abc import Collection, Iterable, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from workbench._forking import cached_property
 from workbench._graph.graph import Graph
-from workbench._graph.store import Buffer, Doubles, Ints, Marks
+from workbench._graph.node import Node
+from workbench._graph.store import Doubles, Ints, Marks
 from workbench._ops.feature_order import FeatureOrders, is_loaded_by_name
 from workbench._pruning.allocation import Allocation
 from workbench._pruning.criteria import ScoredLayer, live_scores, needs_probe
@@ -39,20 +40,28 @@ def _check_names(argument: str, names: Iterable[str], valid: list[str]) -> None:
             )
 
 
-def _reordered_layers(pruning: Pruning, graph: Graph, layers: Iterable[str]) -> dict[str, FeatureOrders]:
-    if not isinstance(pruning.pattern, Block | NM) or not is_loaded_by_name(graph):
+class _Reordering(NamedTuple):
+    orders: FeatureOrders
+    node: Node
+
+
+def _reordered_layers(pruning: Pruning, graph: Graph | None, layers: Iterable[str]) -> dict[str, _Reordering]:
+    if graph is None or not isinstance(pruning.pattern, Block | NM) or not is_loaded_by_name(graph):
         return {}
     orders = FeatureOrders(graph)
-    return {name: orders for name in layers if orders.affects(graph[name])}
+    return {name: _Reordering(orders, graph[name]) for name in layers if orders.affects(graph[name])}
 
 
 class Pruner:
-    """`masks` are those at step 0. A cut depends only on its arguments, the seed and the step."""
+    """A cut depends only on its arguments, the seed and the step.
+
+    `masks` are those of step 0, for every layer that can be pruned. Only the pattern "channel" needs a `graph`.
+    """
 
     def __init__(
         self,
         pruning: Pruning,
-        graph: Graph,
+        graph: Graph | None,
         masks: Mapping[str, Marks],
         *,
         total_steps: int,
@@ -60,7 +69,7 @@ class Pruner:
         frozen: Collection[str] = (),
     ) -> None:
         self.pruning, self.total_steps, self.seed = pruning, total_steps, seed
-        self._weighted = [node.name for node in graph.weighted]
+        self._weighted = list(masks)
         if not self._weighted:
             raise ValueError("pruning needs a model with a Dense or Conv layer")
         _check_names("exclude", pruning.exclude, self._weighted)
@@ -72,12 +81,12 @@ class Pruner:
         if not self.layers:
             culprits = f"exclude ({pruning.exclude})" + (f" and frozen ({frozen})" if frozen else "")
             raise ValueError(f"{culprits} must leave a layer to prune; for a dense run use pruning=None")
-        self._graph, self._frozen = graph, frozen
+        self._frozen = frozen
         self.reordered = _reordered_layers(pruning, graph, self.layers)
         """The layers whose pattern lies on their weights as exported, in an order that is not theirs here."""
 
         start = np.array([np.count_nonzero(masks[name]) for name in self.layers], np.int64)
-        shapes = {name: graph[name].parameter_shapes[Buffer.WEIGHTS] for name in self.layers}
+        shapes = {name: masks[name].shape for name in self.layers}
         self._allocation = Allocation(pruning.allocation, shapes, start)
         self._start_alive = int(start.sum())
         self.weight_count = int(self._allocation.sizes.sum())
@@ -88,7 +97,7 @@ class Pruner:
         self._held_at = {name: int(floor) for name, floor in zip(self.layers, self._floors, strict=True)}
 
     def _exported(self, name: str, array: NDArray[Any]) -> NDArray[Any]:
-        return self.reordered[name].theirs(self._graph[name], array) if name in self.reordered else array
+        return it.orders.theirs(it.node, array) if (it := self.reordered.get(name)) else array
 
     def _as_exported(self, name: str, live: Live) -> Live:
         if name not in self.reordered:
@@ -96,9 +105,9 @@ class Pruner:
         scores = np.zeros(live.mask.shape, live.scores.dtype)
         scores.put(live.positions, live.scores)
         mask = self._exported(name, live.mask)
-        return Live(mask, np.flatnonzero(mask), self._exported(name, scores)[mask])
+        return Live(mask, self._exported(name, scores)[mask])
 
-    def _make_selector(self, graph: Graph, masks: list[Marks]) -> Selector:
+    def _make_selector(self, graph: Graph | None, masks: list[Marks]) -> Selector:
         pattern, allocation = self.pruning.pattern, self.pruning.allocation
         if isinstance(pattern, NM):
             return NMSelector(self._allocation, self._floors, pattern, masks)
@@ -106,6 +115,7 @@ class Pruner:
             return BlockSelector(self._allocation, self._floors, pattern, masks)
         if pattern == "unstructured":
             return WeightSelector(self._allocation, self._floors)
+        assert graph is not None
         nodes, multiple = [graph[name] for name in self.layers], self.pruning.multiple_of
         selector = ChannelSelector(
             self._allocation, self._floors, graph, nodes, masks, multiple_of=multiple, frozen=self._frozen
@@ -171,17 +181,16 @@ class Pruner:
         layers = []
         for name in self.layers:
             values, mask = weights[name]
-            positions = np.flatnonzero(mask)
             layer = ScoredLayer(name, int(step), values, mask, probe, (self._weighted.index(name), self.seed))
-            live = Live(mask, positions, live_scores(self.pruning.criterion, layer, positions))
-            layers.append(self._as_exported(name, live))
+            layers.append(self._as_exported(name, Live(mask, live_scores(self.pruning.criterion, layer))))
         selection = self._selector.select(layers, self._sparsities[index], final=wanted == self._finally_wanted)
         for held in selection.held:  # only for `floor_warnings`: a count alone does not show a floor of whole groups
             count = int(np.count_nonzero(selection.masks.get(held, layers[held].mask)))
             self._held_at[self.layers[held]] = max(count, self._held_at[self.layers[held]])
         masks = {self.layers[layer]: mask for layer, mask in selection.masks.items()}
         for name in masks.keys() & self.reordered.keys():
-            masks[name] = self.reordered[name].ours(self._graph[name], masks[name])
+            orders, node = self.reordered[name]
+            masks[name] = orders.ours(node, masks[name])
         return Edit(masks, selection.cleared)
 
     def floor_warnings(self, alive: Mapping[str, int]) -> list[str]:

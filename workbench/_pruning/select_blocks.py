@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from workbench._forking import cached_property
 from workbench._graph.store import Doubles, Ints, Marks
 from workbench._pruning.allocation import Allocation
-from workbench._pruning.criteria import Positions
+from workbench._pruning.live import Positions
 from workbench._pruning.pruning import Block
 from workbench._pruning.selection import Forecast, Live, Selection, Selector
 
@@ -105,7 +105,7 @@ class BlockSelector(Selector):
         return _rounded_up(self.floors, self._grains)
 
     def select(self, layers: list[Live], sparsity: float, final: bool) -> Selection:
-        alive = np.array([len(layer.positions) for layer in layers])
+        alive = np.array([len(layer.scores) for layer in layers])
         sizes = [self._block_sums(layer.mask, np.int64) for layer in layers]
         blocks = _Blocks(sizes, [self._score_sums(layer) for layer in layers], np.maximum(alive - self.floors, 0))
         surplus = self._surplus(layers, sparsity)

@@ -212,7 +212,7 @@ class ChannelSelector(Selector):
         removal.take(self._surplus(layers, sparsity))
         gone, masks = removal.gone, {}
         for index, (layer, (rows, columns)) in enumerate(zip(layers, self.layer_units, strict=True)):
-            if removal.alive[index] < len(layer.positions):
+            if removal.alive[index] < len(layer.scores):
                 masks[index] = layer.mask.copy() if columns is None else layer.mask & ~gone[columns]
                 masks[index][gone[rows]] = False
         cleared = {(name, key): gone[self.channels.outputs[name]] for name, key in self._cleared_with_unit}

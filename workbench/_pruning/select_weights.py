@@ -1,25 +1,53 @@
 """Single weights: the unstructured and N:M patterns."""
 
+import math
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
 from workbench._forking import cached_property
 from workbench._graph.store import Doubles, Ints, Marks
 from workbench._pruning.allocation import Allocation
-from workbench._pruning.criteria import Positions, Scores
+from workbench._pruning.criteria import Scores
+from workbench._pruning.live import PIECE, Positions, without
 from workbench._pruning.pruning import NM
 from workbench._pruning.selection import Forecast, Live, Selection, Selector
 
+_SAMPLE_STRIDE = 61  # a prime, so that it meets every column of a layer
 
-def weakest(scores: Scores, count: int) -> Marks:
-    """Marks the `count` lowest scores. Of equal scores the last go first."""
-    if count <= 0 or count >= len(scores):
-        return np.full(len(scores), count > 0)
-    threshold = np.partition(scores, count - 1)[count - 1]
-    chosen: Marks = scores <= threshold
-    if spared := np.count_nonzero(chosen) - count:
-        chosen[np.flatnonzero(scores == threshold)[:spared]] = False
+
+def _nth_lowest(scores: Sequence[Scores], count: int) -> "np.floating[Any]":
+    """Of many scores only those are copied and ranked that a sample puts near it."""
+    total = sum(map(len, scores))
+    if total > PIECE:
+        sample = np.sort(np.concatenate([own[::_SAMPLE_STRIDE] for own in scores]))
+        place, margin = count * len(sample) // total, 3 * math.isqrt(len(sample))
+        low, high = sample.take([place - margin, place + margin], mode="clip")
+        low, high = low if place > margin else -np.inf, high if place + margin < len(sample) else np.inf
+        pieces = [own[first : first + PIECE] for own in scores for first in range(0, len(own), PIECE)]
+        below = sum(np.count_nonzero(piece < low) for piece in pieces)
+        near = [piece.compress((piece >= low) & (piece <= high)) for piece in pieces]
+        if below < count <= below + sum(map(len, near)):
+            scores, count = near, count - below
+    pooled = np.concatenate(scores)
+    pooled.partition(count - 1)
+    threshold: np.floating[Any] = pooled[count - 1]
+    return threshold
+
+
+def weakest(scores: Sequence[Scores], count: int) -> list[Marks]:
+    """Marks the `count` lowest scores of all the lists. Of equal scores the last go first."""
+    if count <= 0 or count >= sum(map(len, scores)):
+        return [np.full(len(own), count > 0) for own in scores]
+    threshold = _nth_lowest(scores, count)
+    chosen = [own <= threshold for own in scores]
+    spared = sum(map(np.count_nonzero, chosen)) - count
+    for own, marks in zip(scores, chosen, strict=True):
+        if spared:
+            ties = np.flatnonzero(own == threshold)[:spared]
+            marks[ties] = False
+            spared -= len(ties)
     return chosen
 
 
@@ -27,14 +55,12 @@ def weakest_overall(scores: Sequence[Scores], count: int, limits: Sequence[int])
     """Marks the `count` lowest scores of all layers, but no more in a layer than its limit."""
     chosen: dict[int, Marks] = {}
     while contenders := [layer for layer in range(len(scores)) if layer not in chosen]:
-        pooled = weakest(np.concatenate([scores[layer] for layer in contenders]), count)
-        ends = np.cumsum([len(scores[layer]) for layer in contenders])
-        marks = dict(zip(contenders, np.split(pooled, ends[:-1]), strict=True))
+        marks = dict(zip(contenders, weakest([scores[layer] for layer in contenders], count), strict=True))
         over = [layer for layer in contenders if np.count_nonzero(marks[layer]) > limits[layer]]
         if not over:
             chosen |= marks
         for layer in over:
-            chosen[layer] = weakest(scores[layer], limits[layer])
+            (chosen[layer],) = weakest([scores[layer]], limits[layer])
             count -= limits[layer]
     return [chosen[layer] for layer in range(len(scores))]
 
@@ -45,23 +71,22 @@ class WeightSelector(Selector):
         """The fewest weights that each layer can be left with."""
         return self.floors
 
-    def _candidates(self, layer: Live) -> tuple[Positions, Scores]:
-        return layer.positions, layer.scores
+    def _candidates(self, layer: Live) -> tuple[Marks, Scores]:
+        return layer.mask, layer.scores
 
     def select(self, layers: list[Live], sparsity: float, final: bool) -> Selection:
-        positions, scores = zip(*map(self._candidates, layers), strict=True)
-        alive = np.array([len(layer.positions) for layer in layers])
+        candidates, scores = zip(*map(self._candidates, layers), strict=True)
+        alive = np.array([len(layer.scores) for layer in layers])
         if self.allocation.is_global:
             limits = np.maximum(alive - self.least, 0).tolist()
             chosen = weakest_overall(scores, self._surplus(layers, sparsity), limits)
         else:
             counts = alive - self.allocation.quotas(np.array([sparsity]), self.least)[0]
-            chosen = list(map(weakest, scores, counts.tolist()))
+            chosen = [weakest([own], count)[0] for own, count in zip(scores, counts.tolist(), strict=True)]
         masks = {}
         for index, layer in enumerate(layers):
-            if chosen[index].any():
-                masks[index] = layer.mask.copy()
-                masks[index].put(positions[index][chosen[index]], False)
+            if (marks := chosen.pop(0)).any():  # Frees as much as the new mask takes.
+                masks[index] = without(layer.mask, candidates[index], marks)
         return Selection(masks)
 
     def forecast(self, sparsities: Doubles, final: Marks) -> Forecast:
@@ -92,7 +117,7 @@ class NMSelector(WeightSelector):
     def least(self) -> Ints:
         return np.maximum(self.floors, self.at_pattern)
 
-    def _candidates(self, layer: Live) -> tuple[Positions, Scores]:
+    def _candidates(self, layer: Live) -> tuple[Marks, Scores]:
         rows, columns = len(layer.mask), layer.mask[0].size
         size = min(self._pattern.of, columns)
         padded = -(-columns // size) * size
@@ -102,7 +127,7 @@ class NMSelector(WeightSelector):
         scores = np.full(rows * padded, -np.inf, layer.scores.dtype)
         scores[slots] = layer.scores
         outranked = _ranks(scores.reshape(-1, size)).take(slots) >= self._pattern.keep
-        return layer.positions[outranked], layer.scores[outranked]
+        return without(layer.mask, layer.mask, ~outranked), layer.scores[outranked]
 
 
 def _ranks(groups: Scores) -> Positions:

@@ -5,19 +5,24 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from workbench._forking import cached_property
 from workbench._graph.store import Buffer, Doubles, Ints, Marks
 from workbench._pruning.allocation import Allocation
-from workbench._pruning.criteria import Positions, Scores
+from workbench._pruning.criteria import Scores
+from workbench._pruning.live import Positions
 from workbench._pruning.preview import Bottleneck
 
 
 @dataclass(frozen=True)
 class Live:
-    """One layer's live weights at a cut: their flat positions, ascending, and their scores."""
+    """One layer's live weights at a cut, and their scores in the same order."""
 
     mask: Marks
-    positions: Positions
     scores: Scores
+
+    @cached_property
+    def positions(self) -> Positions:
+        return np.flatnonzero(self.mask)
 
 
 @dataclass(frozen=True)
@@ -64,7 +69,7 @@ class Selector(abc.ABC):
     def _surplus(self, layers: list[Live], sparsity: float) -> int:
         """How many weights may go in all."""
         wanted = int(self.allocation.wanted(np.array([sparsity]))[0])
-        return max(0, sum(len(layer.positions) for layer in layers) - wanted)
+        return max(0, sum(len(layer.scores) for layer in layers) - wanted)
 
     def _ending_at(self, least: Ints, sparsity: float) -> set[int]:
         """The layers that are sure to be cut down to `least`."""
