@@ -28,6 +28,8 @@ def pytest_addoption(parser):
 
 def pytest_configure(config):
     config.option.nbval_sanitize_with = str(ROOT / "notebooks" / "nbval.cfg")
+    if getattr(config.option, "numprocesses", None):  # Beside each other, PyTorch's threads are many times slower.
+        os.environ.setdefault("OMP_NUM_THREADS", "1")
     gc.set_threshold(50_000)  # The compiler makes millions of objects, and each collection looks at PyTorch's too.
     # A process that a script starts in the background ignores Ctrl-C, as do its children. Some tests press it.
     signal.signal(signal.SIGINT, signal.default_int_handler)

@@ -7,14 +7,25 @@ from typing import TYPE_CHECKING
 from workbench._extras import require as _require
 from workbench._interop.schedules.reader import schedule_from_config
 from workbench._interop.schedules.tfmot import schedule_to_tfmot
+from workbench._interop.torch_pruner import TorchPruner
 from workbench._training.network import Network
 from workbench._training.network import graph_of as _graph_of
 from workbench._training.quantized import QuantizedNetwork
+from workbench._training.torch_model import TorchModel
 
 if TYPE_CHECKING:
     import torch
 
-__all__ = ["from_onnx", "from_torch", "schedule_from_config", "schedule_to_tfmot", "to_onnx", "to_torch"]
+__all__ = [
+    "TorchModel",
+    "TorchPruner",
+    "from_onnx",
+    "from_torch",
+    "schedule_from_config",
+    "schedule_to_tfmot",
+    "to_onnx",
+    "to_torch",
+]
 
 
 def from_torch(module: "torch.nn.Module", input_shape: Sequence[int]) -> Network:
@@ -50,14 +61,14 @@ def to_torch(network: Network, *, into: "torch.nn.Module | None" = None) -> "tor
     With `into`, the weights are written into that module instead, in place, and it is returned.
     """
     _require("torch", "torch")
-    from workbench._interop.channels_first import ChannelsFirstView, checked_network
-    from workbench._interop.torch.export import export_module
-    from workbench._interop.torch.importer import checked_module
+    from workbench._engines.torch.copies import checked_module
+    from workbench._interop.channels_first import checked_network
+    from workbench._interop.torch.export import export_network
     from workbench._interop.torch.write_back import write_into
 
     graph = _graph_of(checked_network(network))
     if into is None:
-        return export_module(ChannelsFirstView(graph, network.params))
+        return export_network(network)
     write_into(checked_module("into", into), graph, network.params)
     return into
 

@@ -11,7 +11,7 @@ from workbench._engines.native.session import NativeEngine
 from workbench._kernels.program import Program
 from workbench._pruning.policy import Decisions, Edit, first_difference
 from workbench._training.experiment import setup_of
-from workbench._training.experiment_setup import Setup
+from workbench._training.graph_setup import GraphSetup
 
 PRUNINGS = [
     wb.Pruning(cases.CUBIC),
@@ -30,7 +30,7 @@ def experiment(pruning=PRUNINGS[0]):
 @pytest.fixture
 def leave_the_native_engine(monkeypatch):
     def leave():
-        monkeypatch.setattr(Setup, "engine", TorchEngine())
+        monkeypatch.setattr(GraphSetup, "engine", TorchEngine())
         monkeypatch.setattr(Program, "run", lambda *_: pytest.fail("a native kernel ran"))
 
     threads = torch.get_num_threads()
@@ -101,7 +101,7 @@ class Reshuffling:
 def test_the_native_engine_revives_weights_and_takes_values_as_the_plain_edit_does(
     leave_the_native_engine, monkeypatch
 ):
-    monkeypatch.setattr(Setup, "pruner", Reshuffling(0))
+    monkeypatch.setattr(GraphSetup, "pruner", Reshuffling(0))
     early, native = (experiment(None).run(progress=False, until_step=step) for step in (6, None))
     before, after = (run.network.params["dense_1"] for run in (early, native))
     revived = after[Buffer.MASK] & ~before[Buffer.MASK]

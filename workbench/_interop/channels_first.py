@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 
 from workbench._graph.graph import Graph
 from workbench._graph.node import Node
+from workbench._graph.outline import swapped
 from workbench._graph.parameters import check_shapes
 from workbench._graph.shapes import Shape
 from workbench._graph.store import Buffer, Params, ParamStore
@@ -70,7 +71,7 @@ class ChannelsFirstView:
         if node.weight_count:
             arrays["weight"] = np.moveaxis(np.where(store[Buffer.MASK], arrays["weight"], 0), -1, 1)
         if isinstance(node.op, ConvTranspose):
-            arrays["weight"] = _swapped(arrays["weight"], node.groups)
+            arrays["weight"] = swapped(arrays["weight"], node.groups)
         return {key: np.array(self._orders.theirs(node, array), np.float32, order="C") for key, array in arrays.items()}
 
 
@@ -79,7 +80,7 @@ def from_channels_first(node: Node, arrays: Mapping[str, NDArray[np.float32]]) -
     store = ParamStore()
     for key, array in arrays.items():
         if key == "weight" and node.weight_count:
-            array = np.moveaxis(_swapped(array, node.groups) if isinstance(node.op, ConvTranspose) else array, 1, -1)
+            array = np.moveaxis(swapped(array, node.groups) if isinstance(node.op, ConvTranspose) else array, 1, -1)
         shape = node.parameter_shapes[BUFFERS[key]]
         if array.shape != shape:
             raise ValueError(f"its {key} has shape {array.shape}, which does not fit its input")
@@ -88,9 +89,3 @@ def from_channels_first(node: Node, arrays: Mapping[str, NDArray[np.float32]]) -
     if node.weight_count:
         store[Buffer.MASK] = store[Buffer.WEIGHTS] != 0
     return store
-
-
-def _swapped(weight: NDArray[np.float32], groups: int) -> NDArray[np.float32]:
-    """With the two channel axes exchanged within each group."""
-    by_group = weight.reshape(groups, -1, *weight.shape[1:]).swapaxes(1, 2)
-    return by_group.reshape(-1, *by_group.shape[2:])

@@ -87,6 +87,12 @@ def with_plain_flattens(graph: Graph, params: Params) -> tuple[Graph, Params]:
     return graph.with_ops({name: Flatten(name=graph[name].op.name) for name in orders.absorbed}), reordered
 
 
+def with_their_flattens(graph: Graph) -> Graph:
+    """The graph whose weights lie as the exported ones do."""
+    absorbed = FeatureOrders(graph).absorbed
+    return graph.with_ops({name: Flatten(channels_first=True, name=graph[name].op.name) for name in absorbed})
+
+
 def is_loaded_by_name(graph: Graph) -> bool:
     """Whether a user's module may take its exported weights by their names, and so has a say in their order."""
     return all(node.op.name is not None for node in graph.weighted)

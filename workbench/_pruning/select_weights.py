@@ -26,7 +26,7 @@ def _nth_lowest(scores: Sequence[Scores], count: int) -> "np.floating[Any]":
         low, high = sample.take([place - margin, place + margin], mode="clip")
         low, high = low if place > margin else -np.inf, high if place + margin < len(sample) else np.inf
         pieces = [own[first : first + PIECE] for own in scores for first in range(0, len(own), PIECE)]
-        below = sum(np.count_nonzero(piece < low) for piece in pieces)
+        below = sum(int(np.count_nonzero(piece < low)) for piece in pieces)
         near = [piece.compress((piece >= low) & (piece <= high)) for piece in pieces]
         if below < count <= below + sum(map(len, near)):
             scores, count = near, count - below

@@ -7,7 +7,9 @@ import tempfile
 import threading
 import uuid
 from abc import ABC, abstractmethod
+from collections.abc import Iterator
 from concurrent.futures import Executor, Future, ThreadPoolExecutor
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Any, cast
 
@@ -166,7 +168,20 @@ def _train_in_process(digest: str, path: str, attached: bytes | None, packed_job
         for stale in list(_received)[:-2]:
             del _received[stale]
     # The driver removes the file when the study ends, which is how Stop reaches a run in another process.
-    return train_packed(worker, packed_job, threads, lambda _: file.exists() or not sees_file)
+    with _one_torch_thread() if worker.uses_torch else nullcontext():
+        return train_packed(worker, packed_job, threads, lambda _: file.exists() or not sees_file)
+
+
+@contextmanager
+def _one_torch_thread() -> Iterator[None]:
+    """PyTorch's threads hang in a forked child, and its bits depend on how many there are."""
+    torch = require("torch", "torch")
+    before = torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)
 
 
 class DaskDispatcher(Dispatcher):

@@ -10,6 +10,7 @@ from workbench._checks import blaming, whole_number
 from workbench._pruning.pruning import Pruning
 from workbench._training.experiment import Experiment
 from workbench._training.folder import experiment_key
+from workbench._training.torch_model import TorchModel
 
 Label = str | int | float
 
@@ -76,7 +77,9 @@ def make_plan(experiment: Experiment, variants: object, seeds: object) -> Plan:
         label = _checked_label(key)
         whole = _as_experiment(experiment, label, value)
         base = (whole if isinstance(value, Experiment) else experiment).replace(pruning=None, seed=0)
-        identity = (id(base.data), experiment_key(base)) if isinstance(value, Experiment) else None
+        # A key cannot see all that a module's code does, nor its device.
+        model = base.model if isinstance(base.model, TorchModel) else None
+        identity = (id(base.data), model, experiment_key(base)) if isinstance(value, Experiment) else None
         if identity not in positions:
             positions[identity] = len(plan.bases)
             plan.bases.append(base)

@@ -20,6 +20,7 @@ from workbench._studies.worker import Outcome, measure
 from workbench._training.experiment import setup_of
 from workbench._training.folder import RunFolder
 from workbench._training.task import Task, refuse_after_interrupt
+from workbench._training.torch_model import TorchModel
 
 Record = Callable[[Job, Outcome], None]
 
@@ -127,8 +128,9 @@ class Study:
         """Not before the first job needs it: a study that is all on disk sends nothing anywhere."""
         if self._dispatcher is None:
             prunings = [variant.pruning for variant in self._plan.variants.values()]
-            # A user's function was not promised to be safe in several threads at once.
+            # A user's function or module was not promised to be safe in several threads at once.
             users_code = any(pruning is not None and callable(pruning.criterion) for pruning in prunings)
+            users_code |= any(isinstance(base.model, TorchModel) for base in self._plan.bases)
             self._dispatcher = dispatcher_for(self._executor, self._plan.bases, one_at_a_time=users_code)
         return self._dispatcher
 

@@ -99,6 +99,9 @@ class Sweep(Handle):
         regression = all(base.data.classes is None for base in self._plan.bases)
         if one_of(name, metric, METRICS) == "val_accuracy" and regression:
             raise ValueError(f"{name} ('val_accuracy') has no meaning for regression: use {name}='val_loss'")
+        measured = [outcome.metrics for _, outcome in self._ended() if outcome.metrics]
+        if any(metric not in metrics for metrics in measured):
+            raise ValueError(f"{name} ({metric!r}) is not known for a TorchModel that from_torch cannot read")
         return metric
 
     def _ended(self) -> list[tuple[tuple[Label, int], Outcome]]:

@@ -15,9 +15,10 @@ from workbench._graph.cost import live_multiplies
 from workbench._kernels.threads import thread_limit
 from workbench._studies.plan import Job
 from workbench._training.control import train_quietly
-from workbench._training.experiment import Experiment, Run, branched, record_of, setup_of
+from workbench._training.experiment import Experiment, Run, branched, known_network, record_of, setup_of
 from workbench._training.network import graph_of, network_bytes
 from workbench._training.record import DivergedError
+from workbench._training.torch_model import TorchModel
 
 METRICS = ("sparsity", "val_loss", "val_accuracy", "multiplies", "file_bytes", "seconds")
 
@@ -42,10 +43,11 @@ def measure(run: Run) -> Outcome:
         return Outcome(run, "failed", failure=str(error), diverged=isinstance(error, DivergedError))
     if run.status != "finished":
         return Outcome(run, run.status)
-    history, network = run.history, run.network
+    history, network = run.history, known_network(run)
     metrics = {name: float(history[name].iloc[-1]) for name in ("sparsity", "val_loss", "val_accuracy")}
-    metrics["multiplies"] = live_multiplies(graph_of(network), network.params)
-    metrics["file_bytes"] = network_bytes(network)
+    if network is not None:
+        metrics["multiplies"] = live_multiplies(graph_of(network), network.params)
+        metrics["file_bytes"] = network_bytes(network)
     metrics["seconds"] = float(history["seconds"].sum())
     said = record.setup.start_warnings()
     return Outcome(run, "finished", metrics, warnings=tuple(text for text in record.warnings if text not in said))
@@ -85,6 +87,10 @@ class Worker:
         # A copy has no snapshots, which would multiply the memory of every run in the study.
         return measure(copy.copy(run))
 
+    @property
+    def uses_torch(self) -> bool:
+        return any(isinstance(base.model, TorchModel) for base in self._bases)
+
     def close(self) -> None:
         with self._lock:
             self._parents.clear()
@@ -114,7 +120,7 @@ def pack(value: object) -> bytes:
     except (pickle.PicklingError, TypeError) as error:
         raise TypeError(
             f"the experiment cannot be sent to the executor's workers ({error}): "
-            "a criterion may only refer to things that can be pickled"
+            "a criterion or a PyTorch module may only refer to things that can be pickled"
         ) from error
 
 

@@ -5,7 +5,6 @@ from contextlib import suppress
 from functools import partial
 
 from workbench._checks import flag, whole_number
-from workbench._data.dataset import UnloadedData
 from workbench._disk import PathLike, checked_destination
 from workbench._notices import warn
 from workbench._pruning.criteria import MissingCriterion
@@ -109,8 +108,7 @@ def _checked_options(
             raise ValueError(
                 f"until_step ({until_step}) must be between the run's step ({step}) and total_steps ({total_steps})"
             )
-    if isinstance(record.setup.data, UnloadedData):
-        record.setup.data.refuse()
+    record.setup.check_trainable()
     if (pruning := record.setup.pruning) and isinstance(pruning.criterion, MissingCriterion) and not record.complete:
         raise ValueError(
             f"this run prunes with your function {pruning.criterion!r}, which is not stored in a file; "

@@ -10,7 +10,6 @@ from typing import TYPE_CHECKING, Any, cast
 from workbench._data.dataset import Dataset
 from workbench._disk import PathLike
 from workbench._extras import pd
-from workbench._graph.parameters import checked_parameters
 from workbench._ops.containers import Sequential
 from workbench._pruning.preview import Preview
 from workbench._pruning.pruning import Pruning
@@ -20,11 +19,14 @@ from workbench._training.loop import Progress
 from workbench._training.network import Network
 from workbench._training.optimizers import AdamW, Optimizer
 from workbench._training.record import DivergedError, RunRecord, Status
-from workbench._training.run_file import read_run, reunited, write_run
-from workbench._training.scoring import score
+from workbench._training.reuniting import reunited, with_model
+from workbench._training.run_file import read_run, write_run
+from workbench._training.setups import setup_for
 from workbench._training.steps import Steps
+from workbench._training.torch_model import TorchModel
 
 if TYPE_CHECKING:
+    import torch
     from matplotlib.figure import Figure
 
 
@@ -32,12 +34,12 @@ if TYPE_CHECKING:
 class Experiment:
     """A model, its data, and how to train and prune it. On one machine, the same experiment gives the same bits.
 
-    `model` is a `Sequential`, whose weights are drawn from `seed`, or a `Network` to start from, which is copied and
-    keeps its masks. `seed` also decides the order of batches, dropout and random scores. `frozen` names layers that
-    neither train nor get pruned.
+    `model` is a `Sequential`, whose weights are drawn from `seed`; a `Network` to start from, which is copied and
+    keeps its masks; or an `interop.TorchModel`. `seed` also decides the order of batches, dropout and random scores.
+    `frozen` names layers that neither train nor get pruned.
     """
 
-    model: Sequential | Network
+    model: Sequential | Network | TorchModel
     data: Dataset
     _: KW_ONLY
     steps: Steps
@@ -47,7 +49,7 @@ class Experiment:
     frozen: Sequence[str] = ()
 
     def __post_init__(self) -> None:
-        setup = Setup(**_arguments(self)).checked()
+        setup = setup_for(**_arguments(self)).checked()
         vars(self).update(_arguments(setup), _setup=setup)
 
     def __repr__(self) -> str:
@@ -134,10 +136,19 @@ class Run:
 
     @property
     def network(self) -> Network:
-        """A new copy of the network as of the last pause or superbatch end. Nothing that follows changes it."""
-        graph, data = self._record.setup.trained_graph, self.experiment.data
-        params = checked_parameters(graph, self._record.latest.state.params)
-        return Network(graph, params, classes=data.classes, encoder=data.encoder)
+        """A new copy of the network as of the last pause or superbatch end. Nothing that follows changes it.
+
+        For a `TorchModel` it is `from_torch(run.module)`, and raises what that raises.
+        """
+        return self._record.setup.network(self._record.latest.state.params)
+
+    @property
+    def module(self) -> torch.nn.Module:
+        """A new PyTorch module on the CPU, in eval mode, with pruned weights as zeros.
+
+        For a `TorchModel` it has the user's own class. For any other model it is `to_torch(run.network)`.
+        """
+        return cast("torch.nn.Module", self._record.setup.module(self._record.latest.state.params))
 
     @property
     def history(self) -> pd.DataFrame:
@@ -151,7 +162,7 @@ class Run:
 
     @property
     def layer_history(self) -> pd.DataFrame:
-        """The `sparsity` of each Dense and Conv `layer` at the end of each `superbatch`."""
+        """The `sparsity` of each `layer` that can be pruned, at the end of each `superbatch`."""
         return log.layer_history(self._record.setup, self._record.log)
 
     def stop(self) -> None:
@@ -191,8 +202,8 @@ class Run:
         return run
 
     def evaluate(self, x: Any, y: Any) -> pd.Series[float]:
-        """The `loss` and `accuracy` (NaN for regression) of `network` on inputs `x` and labels `y`."""
-        loss, accuracy = score(self._record.setup, self._record.latest.state.params, x, y)
+        """The `loss` and `accuracy` (NaN for regression) of the trained model on inputs `x` and labels `y`."""
+        loss, accuracy = self._record.setup.score(self._record.latest.state.params, x, y)
         return pd.Series({"loss": loss, "accuracy": accuracy})
 
     def plot(self) -> Figure:
@@ -206,15 +217,22 @@ class Run:
         write_run(self._record, path)
 
 
-def load_run(path: PathLike, data: Dataset | None = None, *, criterion: Callable[..., Any] | None = None) -> Run:
+def load_run(
+    path: PathLike,
+    data: Dataset | None = None,
+    *,
+    criterion: Callable[..., Any] | None = None,
+    model: TorchModel | None = None,
+) -> Run:
     """Open a file written by `Run.save` or `checkpoint=`, by this release or an earlier one. No code in it is run.
 
     Without `data` the run can be read, plotted and evaluated, but not trained. A user's criterion is not stored, so
-    training needs it again as `criterion`. Raises ValueError, saying which, if the file is truncated, corrupted,
-    another program's or from a newer release, or if `data` is not what the run was trained on.
+    training needs it again as `criterion`. Nor is a PyTorch module's code: without `model`, such a run can only be read
+    and plotted. Raises ValueError, saying which, if the file is truncated, corrupted, another program's or from a
+    newer release, or if `data` or `model` is not what the run was trained with.
     """
     record = read_run(path)
-    run = Run(Experiment(**_arguments(reunited(record.setup, data, criterion))), record)
+    run = Run(Experiment(**_arguments(with_model(reunited(record.setup, data, criterion), model))), record)
     record.setup = setup_of(run.experiment)
     if isinstance(record.task.error, DivergedError):
         record.task.error.run = run
@@ -227,12 +245,18 @@ def _arguments(holder: Experiment | Setup) -> dict[str, Any]:
 
 def setup_of(experiment: Experiment) -> Setup:
     if "_setup" not in vars(experiment):  # A copy or a pickle leaves it behind.
-        vars(experiment)["_setup"] = Setup(**_arguments(experiment))
+        vars(experiment)["_setup"] = setup_for(**_arguments(experiment))
     return cast(Setup, vars(experiment)["_setup"])
 
 
 def record_of(run: Run) -> RunRecord:
     return run._record  # noqa: SLF001
+
+
+def known_network(run: Run) -> Network | None:
+    """`run.network`, or None where that would raise."""
+    record = record_of(run)
+    return record.setup.known_network(record.latest.state.params)
 
 
 def with_pruning(experiment: Experiment, pruning: Pruning | None) -> Experiment:

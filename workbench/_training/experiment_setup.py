@@ -1,31 +1,26 @@
 """An experiment as the rest of the package sees it: its arguments, checked, and all that follows from them."""
 
 import itertools
-import math
-from collections.abc import Sequence
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
-from numpy.typing import NDArray
 
 from workbench._checks import checked_layer_names, whole_number
 from workbench._data.dataset import Dataset, UnloadedData, samples_of
-from workbench._engines.native.session import NativeEngine
-from workbench._engines.protocol import Engine, State
+from workbench._engines.protocol import Session, State
 from workbench._forking import cached_property
-from workbench._graph.graph import Graph
-from workbench._graph.parameters import checked_parameters, initial_params
-from workbench._graph.store import Buffer, Doubles, Ints, Marks
-from workbench._notices import quoted
-from workbench._ops.activations import most_classes
-from workbench._ops.containers import Sequential, lay_out
-from workbench._ops.feature_order import is_loaded_by_name, with_own_order
+from workbench._graph.shapes import Shape
+from workbench._graph.store import Buffer, Doubles, Ints, Marks, Params
+from workbench._pruning.policy import MagnitudeCuts
 from workbench._pruning.preview import Preview, make_preview
 from workbench._pruning.pruner import Pruner
-from workbench._pruning.pruning import NM, Block, Pruning
+from workbench._pruning.pruning import Pruning
 from workbench._pruning.schedules import Schedule
-from workbench._training.network import Network, graph_of
+from workbench._training.network import Network
 from workbench._training.optimizers import Optimizer
 from workbench._training.steps import Steps
 
@@ -33,8 +28,10 @@ _MAX_STEPS = 2**53
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Setup:
-    model: Sequential | Network
+class Setup(ABC):
+    """Each kind of model has a subclass, which alone knows the engine that trains it."""
+
+    model: Any
     data: Dataset
     steps: Steps
     optimizer: Optimizer
@@ -42,28 +39,24 @@ class Setup:
     seed: int
     frozen: Sequence[str] = ()
 
-    def checked(self) -> "Setup":
-        """With a copy of a starting network, which the user may go on to edit."""
+    def checked(self) -> Self:
         self._check_types()
-        model, seed = self.model, whole_number("seed", self.seed)
-        if isinstance(model, Network):
-            params = checked_parameters(self.graph, model.params)
-            _check_finite(model := Network(self.graph, params, classes=model.classes, encoder=model.encoder))
-        setup = replace(self, model=model, seed=seed, frozen=checked_layer_names("frozen", self.frozen))
-        if setup.frozen:
-            _check_frozen(setup.graph, setup.frozen)
-        if setup.has_data:
-            _check_fit(setup.graph, setup.data, setup.steps.batch_size, setup.frozen)
-            setup.engine.check(setup.graph, setup.steps.batch_size)
-        if setup.total_steps > _MAX_STEPS:
-            raise ValueError(f"steps ({self.steps!r}) must come to at most 2**53 batches")
-        if setup.pruner is not None and setup.has_data:  # Building it checks the pruning against the model,
-            _ = setup.pruner.steps  # and this, that its cuts are not too many.
+        seed, frozen = whole_number("seed", self.seed), checked_layer_names("frozen", self.frozen)
+        setup = replace(self, model=self._own_model(), seed=seed, frozen=frozen)
+        setup._check_values()  # noqa: SLF001
         return setup
+
+    def _check_values(self) -> None:
+        if self.has_data and (size := self.steps.batch_size) > self.train_size:
+            raise ValueError(f"batch_size ({size}) must be at most the number of training samples ({self.train_size})")
+        self._check_model()
+        if self.total_steps > _MAX_STEPS:
+            raise ValueError(f"steps ({self.steps!r}) must come to at most 2**53 batches")
+        if self.pruner is not None and self.has_data:  # Building it checks the pruning against the model,
+            _ = self.pruner.steps  # and this, that its cuts are not too many.
 
     def _check_types(self) -> None:
         rules: list[tuple[str, Any, str]] = [
-            ("model", Sequential | Network, "an nn.Sequential or a Network (for PyTorch, see interop.from_torch)"),
             ("data", Dataset | UnloadedData, "a Dataset, such as Dataset(x, y)"),
             ("steps", Steps, "a Steps, such as Steps(superbatches=10)"),
             ("optimizer", Optimizer, "one of optim.SGD(...), AdamW(...), RMSProp(...) and AdaGrad(...)"),
@@ -74,24 +67,70 @@ class Setup:
                 hint = "; write Pruning(schedule)" if name == "pruning" and isinstance(value, Schedule) else ""
                 raise TypeError(f"{name} ({value!r:.60}) must be {wanted}{hint}")
 
+    def _own_model(self) -> Any:
+        """A copy, if the user could go on to edit it."""
+        return self.model
+
+    @abstractmethod
+    def _check_model(self) -> None:
+        """Against `frozen`, and against the data if there is any."""
+
+    @abstractmethod
+    def _make_pruner(self, pruning: Pruning) -> Pruner: ...
+
+    @property
+    @abstractmethod
+    def layer_sizes(self) -> dict[str, int]:
+        """The weights of each layer that can be pruned."""
+
+    @abstractmethod
+    def start_masks(self) -> dict[str, Marks]: ...
+
+    @abstractmethod
+    def initial_state(self) -> State: ...
+
+    @abstractmethod
+    def open_session(self, state: State, cuts: MagnitudeCuts | None) -> Session: ...
+
+    @property
+    @abstractmethod
+    def piece_size(self) -> int:
+        """How many samples to evaluate at once. It never follows a timing, which would change the loss's last bits."""
+
+    @abstractmethod
+    def score(self, params: Params, x: Any, y: Any) -> tuple[float, float]:
+        """Loss and accuracy on a user's own inputs and labels."""
+
+    @abstractmethod
+    def diverged_layer(self, params: Params) -> str | None:
+        """The first that holds NaN or infinity."""
+
+    @abstractmethod
+    def network(self, params: Params) -> Network: ...
+
+    def known_network(self, params: Params) -> Network | None:
+        """For the figures that only a network has; None if the model cannot be one."""
+        return self.network(params)
+
+    @abstractmethod
+    def module(self, params: Params) -> Any:
+        """A PyTorch module with those numbers."""
+
+    def on_compile(self, tell: Callable[[], object]) -> AbstractContextManager[None]:
+        """Within it, `tell` is called before each long wait for a compiler in this thread."""
+        return nullcontext()
+
+    def check_trainable(self) -> None:
+        """A run's file holds neither data nor code."""
+        samples_of(self.data)
+
     @property
     def has_data(self) -> bool:
         return not isinstance(self.data, UnloadedData)
 
     @property
-    def engine(self) -> Engine:
-        """The one place that chooses it."""
-        return NativeEngine()
-
-    @cached_property
-    def graph(self) -> Graph:
-        return graph_of(self.model) if isinstance(self.model, Network) else lay_out(self.model, self.data.input_shape)
-
-    @cached_property
-    def trained_graph(self) -> Graph:
-        """That of a run's network. A pattern that lies on the features' order here holds exports to that order."""
-        has_pattern = self.pruning is not None and isinstance(self.pruning.pattern, Block | NM)
-        return with_own_order(self.graph) if has_pattern and not is_loaded_by_name(self.graph) else self.graph
+    def input_shape(self) -> Shape:
+        return tuple(self.data.input_shape)
 
     @cached_property
     def train_size(self) -> int:
@@ -108,25 +147,14 @@ class Setup:
 
     @cached_property
     def pruner(self) -> Pruner | None:
-        if self.pruning is None:
-            return None
-        return Pruner(
-            self.pruning,
-            self.graph,
-            self.start_masks(),
-            total_steps=self.total_steps,
-            seed=self.seed,
-            frozen=self.frozen,
-        )
+        return None if self.pruning is None else self._make_pruner(self.pruning)
 
     @property
     def first_cut(self) -> int | None:
         return int(self.pruner.steps[0]) if self.pruner and len(self.pruner.steps) else None
 
-    @cached_property
-    def layer_sizes(self) -> dict[str, int]:
-        """The weights of each layer that can be pruned."""
-        return {node.name: node.weight_count for node in self.graph.weighted}
+    def alive(self, params: Params) -> dict[str, int]:
+        return {name: int(np.count_nonzero(params[name][Buffer.MASK])) for name in self.layer_sizes}
 
     def sparsity(self, alive: Ints) -> Doubles:
         """Among the layers that the pruning counts, for each row of the live weights of all `layer_sizes`."""
@@ -134,19 +162,8 @@ class Setup:
         weights = sum(itertools.compress(self.layer_sizes.values(), counted))
         return np.asarray((weights - alive[:, counted].sum(axis=1)) / weights)
 
-    def start_masks(self) -> dict[str, Marks]:
-        if isinstance(self.model, Network):
-            return {name: self.model.params[name][Buffer.MASK] for name in self.layer_sizes}
-        return {node.name: np.ones(node.parameter_shapes[Buffer.MASK], bool) for node in self.graph.weighted}
-
-    def initial_state(self) -> State:
-        if isinstance(self.model, Network):
-            return State(checked_parameters(self.graph, self.model.params))
-        return State(initial_params(self.graph, self.seed))
-
     def start_warnings(self) -> list[str]:
-        messages = self.pruner.start_warnings() if self.pruner else []
-        return messages + (_relabelling_warnings(self.model, self.data) if isinstance(self.model, Network) else [])
+        return self.pruner.start_warnings() if self.pruner else []
 
     def preview(self) -> Preview:
         if self.pruner is not None:
@@ -154,67 +171,25 @@ class Setup:
         alive = sum(int(np.count_nonzero(mask)) for mask in self.start_masks().values())
         return make_preview([], [], sum(self.layer_sizes.values()), alive, [])
 
-
-def _check_fit(graph: Graph, data: Dataset, batch_size: int, frozen: Sequence[str]) -> None:
-    samples, _ = samples_of(data)
-    if graph.input_shape != tuple(data.input_shape):
-        raise ValueError(f"model takes samples of shape {graph.input_shape}, but data has shape {data.input_shape}")
-    if not graph.weighted:
-        raise ValueError("model must have at least one Dense or Conv layer to train")
-    if batch_size > len(samples):
-        raise ValueError(f"batch_size ({batch_size}) must be at most the number of training samples ({len(samples)})")
-    if data.classes is None and samples.targets.ndim > 2:
-        if graph.output_shape != samples.targets.shape[1:]:
+    def _check_outputs(self, output_shape: Shape, most_classes: int, flatten_advice: str) -> None:
+        targets, classes = samples_of(self.data)[0].targets, self.data.classes
+        if classes is None and targets.ndim > 2:
+            if output_shape != targets.shape[1:]:
+                raise ValueError(
+                    f"model must give maps of the targets' shape, {targets.shape[1:]}, "
+                    f"but its output has shape {output_shape}"
+                )
+        elif len(output_shape) != 1:
             raise ValueError(
-                f"model must give maps of the targets' shape, {samples.targets.shape[1:]}, "
-                f"but its output has shape {graph.output_shape}"
+                f"model must end in a flat vector, but its output has shape {output_shape}; {flatten_advice}"
             )
-    else:
-        _check_width(graph, data, samples.targets)
-    for node in graph.nodes:
-        is_normed = Buffer.RUNNING_VAR in node.parameter_shapes and node.name not in frozen
-        if is_normed and batch_size * math.prod(node.input_shape[:-1]) < 2:
-            raise ValueError(f"batch_size ({batch_size}) must be at least 2 for the statistics of layer {node.name!r}")
-
-
-def _check_width(graph: Graph, data: Dataset, targets: NDArray[Any]) -> None:
-    if len(graph.output_shape) != 1:
-        raise ValueError(
-            f"model must end in a flat vector, but its output has shape {graph.output_shape}; end it with Flatten "
-            "and Dense"
-        )
-    (width,) = graph.output_shape
-    if data.classes is not None and most_classes(graph) < len(data.classes):
-        raise ValueError(
-            f"model must have an output for each of the data's {len(data.classes)} classes, "
-            f"but its last layer's width is {width}"
-        )
-    if data.classes is None and width != targets.shape[1]:
-        raise ValueError(
-            f"model must have as many outputs as the regression has targets ({targets.shape[1]}), "
-            f"but its last layer's width is {width}"
-        )
-
-
-def _check_frozen(graph: Graph, frozen: Sequence[str]) -> None:
-    learning = [node.name for node in graph.nodes if node.learns]
-    if unknown := [name for name in frozen if name not in learning]:
-        raise ValueError(
-            f"frozen names {unknown[0]!r}, which is no layer of the model that learns; those are {quoted(learning, 50)}"
-        )
-    if len(frozen) == len(learning):
-        raise ValueError(f"frozen ({quoted(frozen)}) must leave a layer to train")
-
-
-def _check_finite(network: Network) -> None:
-    for node in graph_of(network).nodes:
-        for key in node.parameter_shapes:
-            if not np.isfinite(network.params[node.name][key]).all():
-                raise ValueError(f"model must be finite, but {key.name} of layer {node.name!r} holds NaN or infinity")
-
-
-def _relabelling_warnings(network: Network, data: Dataset) -> list[str]:
-    if network.classes is None or data.classes is None or list(network.classes) == list(data.classes):
-        return []
-    before, now = (f"{np.asarray(classes).tolist()!r:.80}" for classes in (network.classes, data.classes))
-    return [f"the network was trained on the classes {before}, and its outputs will now stand for {now}"]
+        elif classes is not None and most_classes < len(classes):
+            raise ValueError(
+                f"model must have an output for each of the data's {len(classes)} classes, "
+                f"but its last layer's width is {output_shape[0]}"
+            )
+        elif classes is None and output_shape != targets.shape[1:]:
+            raise ValueError(
+                f"model must have as many outputs as the regression has targets ({targets.shape[1]}), "
+                f"but its last layer's width is {output_shape[0]}"
+            )

@@ -6,10 +6,10 @@ import secrets
 from pathlib import Path
 from typing import Any
 
-from workbench._data.dataset import Dataset
 from workbench._disk import make_writable_folder
 from workbench._training.experiment import Experiment, Run, load_run, record_of, setup_of
 from workbench._training.run_file import setup_key
+from workbench._training.torch_model import TorchModel
 
 _SUFFIX = ".safetensors"
 _DIGITS = 32
@@ -42,7 +42,7 @@ class RunFolder:
         if key is None or (name := self._by_digits.get(key[:_DIGITS])) is None:
             return None
         try:
-            run = load_run(self._path / name, experiment.data)
+            run = self._load(name, experiment)
         except (OSError, ValueError) as error:
             raise ValueError(f"{name} could not be read ({error})") from error
         if record_of(run).notes.get("experiment_key") != key or run.status != "finished":
@@ -66,11 +66,15 @@ class RunFolder:
         """It ends at random, so that Tuners that share a folder never overwrite each other's runs."""
         return f"tuner-{family:.12}-{secrets.token_hex(4)}{_SUFFIX}"
 
-    def load_of_family(self, name: str, family: str, data: Dataset) -> Run:
-        run = load_run(self._path / name, data)
+    def load_of_family(self, name: str, family: str, experiment: Experiment) -> Run:
+        run = self._load(name, experiment)
         if family_key(run.experiment) != family:
             raise ValueError("it belongs to another experiment")
         return run
+
+    def _load(self, name: str, experiment: Experiment) -> Run:
+        model = experiment.model if isinstance(experiment.model, TorchModel) else None
+        return load_run(self._path / name, experiment.data, model=model)
 
     def save(self, run: Run, name: str, notes: dict[str, Any]) -> None:
         record_of(run).notes = notes

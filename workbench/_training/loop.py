@@ -9,12 +9,11 @@ from typing import Any
 import numpy as np
 
 from workbench._data.dataset import samples_of
-from workbench._engines.protocol import Assignment, Session, State
+from workbench._engines.protocol import Session, State
 from workbench._forking import cached_property
-from workbench._graph.cost import alive_count
 from workbench._graph.store import Ints
 from workbench._pruning.policy import Policy
-from workbench._training.optimizers import rates, update_rule
+from workbench._training.optimizers import rates
 from workbench._training.record import DivergedError, RunRecord, Snapshot
 from workbench._training.reports import Meter, Report
 from workbench._training.run_file import write_run
@@ -54,15 +53,14 @@ class Loop:
 
     @cached_property
     def _session(self) -> Session:
-        setup, cuts = self._setup, self._policy.magnitude_cuts if self._policy else None
-        samples, rule = samples_of(setup.data)[0], update_rule(setup.optimizer)
-        assignment = Assignment(setup.graph, samples, setup.steps.batch_size, rule, setup.seed, cuts, setup.frozen)
-        return setup.engine.open(assignment, self._record.latest.state)
+        return self._setup.open_session(
+            self._record.latest.state, self._policy.magnitude_cuts if self._policy else None
+        )
 
     def train(self) -> None:
         """Train until the end or a stop. Whatever is raised, the run is left with a log and a state that agree."""
         try:
-            with self._setup.engine.on_compile(self._compiling):
+            with self._setup.on_compile(self._compiling):
                 try:
                     self._advance()
                 finally:
@@ -128,7 +126,7 @@ class Loop:
             self._snapshot()  # Weights that have diverged are to be named as that, not as scores that are NaN.
             self._edit(step)
         scores: list[tuple[int, float, float]] = []
-        for piece in pieces(setup.graph, samples_of(setup.data)[1]):
+        for piece in pieces(samples_of(setup.data)[1], setup.piece_size):
             if scores and record.task.stopping and not self._in_step:
                 return False
             scores.append((len(piece), *self._session.evaluate(piece)))
@@ -137,7 +135,7 @@ class Loop:
         if not math.isfinite(val_loss):
             raise _diverged(f"the validation loss is {val_loss} after {step} steps")
         snapshot = self._snapshot()
-        alive = np.array([alive_count(node, snapshot.state.params) for node in setup.graph.weighted])
+        alive = np.array(list(setup.alive(snapshot.state.params).values()))
         log = snapshot.log.after_validation(setup.batches, val_loss, val_accuracy, alive, self._meter.lap())
         # The optimizer's moments are two thirds of a state, and a finished run has no use for them.
         state = State(snapshot.state.params) if step == setup.total_steps else snapshot.state
@@ -150,9 +148,8 @@ class Loop:
     def _snapshot(self) -> Snapshot:
         was_in_step, self._in_step = self._in_step, True
         state = self._session.export()
-        for node in self._setup.graph.nodes:
-            if not all(np.isfinite(state.params[node.name][key]).all() for key in node.parameter_shapes):
-                raise _diverged(f"layer {node.name!r} holds NaN or infinity after {self._record.log.step} steps")
+        if (name := self._setup.diverged_layer(state.params)) is not None:
+            raise _diverged(f"layer {name!r} holds NaN or infinity after {self._record.log.step} steps")
         self._in_step = was_in_step
         return Snapshot(state, self._record.log)
 

@@ -12,6 +12,7 @@ from workbench._data.targets import encode_targets
 from workbench._extras import pd
 from workbench._forking import Lock
 from workbench._graph.graph import Graph
+from workbench._graph.shapes import Shape
 from workbench._graph.store import Floats
 from workbench._ops.activations import has_sigmoid_head
 
@@ -65,7 +66,8 @@ class Predicting:
         """The `loss` and `accuracy` (NaN for regression) on inputs `x` and labels `y`."""
         if self.classes is None and self._graph.output_shape != (1,) and np.ndim(y) == 1:
             self._class_list()  # One label for several outputs: a classifier, built or imported but not trained here.
-        samples = scored_samples(self._graph, self.classes, self.encoder, x, y)
+        samples = scored_samples(self._graph.input_shape, self.classes, self.encoder, x, y)
+        check_target_shape(self._graph.output_shape, self.classes, samples.targets)
         outputs, targets = self.predict(samples.source).astype(np.float64), samples.targets
         if self.classes is None:
             return pd.Series({"loss": np.mean((outputs - targets) ** 2), "accuracy": np.nan})
@@ -79,14 +81,17 @@ class Predicting:
         return pd.Series({"loss": losses.mean(), "accuracy": np.mean(guesses == targets)})
 
 
-def scored_samples(graph: Graph, classes: NDArray[Any] | None, encoder: Encoder | None, x: Any, y: Any) -> Samples:
+def scored_samples(shape: Shape, classes: NDArray[Any] | None, encoder: Encoder | None, x: Any, y: Any) -> Samples:
     """A user's own inputs and labels, checked."""
     inputs, targets = model_inputs(x, encoder), encode_targets(y, classes)
-    if len(inputs) == 0 or inputs.shape[1:] != graph.input_shape:
-        raise ValueError(f"x must hold at least one sample of shape {graph.input_shape}, but has shape {inputs.shape}")
+    if len(inputs) == 0 or inputs.shape[1:] != shape:
+        raise ValueError(f"x must hold at least one sample of shape {shape}, but has shape {inputs.shape}")
     if len(targets) != len(inputs):
         raise ValueError(f"x has {len(inputs)} rows but y has {len(targets)}; they must have as many")
-    if classes is None and targets.shape[1:] != graph.output_shape:
-        wanted, given = (" x ".join(map(str, shape)) for shape in (graph.output_shape, targets.shape[1:]))
-        raise ValueError(f"y must have {wanted} values a sample, not {given}")
     return Samples(inputs, np.arange(len(inputs), dtype=np.int64), targets)
+
+
+def check_target_shape(output_shape: Shape, classes: NDArray[Any] | None, targets: NDArray[Any]) -> None:
+    if classes is None and targets.shape[1:] != output_shape:
+        wanted, given = (" x ".join(map(str, shape)) for shape in (output_shape, targets.shape[1:]))
+        raise ValueError(f"y must have {wanted} values a sample, not {given}")

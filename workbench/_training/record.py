@@ -10,7 +10,6 @@ import numpy as np
 
 from workbench._engines.protocol import State
 from workbench._forking import Lock, cached_property
-from workbench._graph.cost import alive_count
 from workbench._pruning.policy import first_difference
 from workbench._pruning.pruning import Pruning
 from workbench._training.experiment_setup import Setup
@@ -106,7 +105,7 @@ class RunRecord:
         """The live weights of each layer, now."""
         log = self.log
         if log.step == 0:
-            return {node.name: alive_count(node, self.latest.state.params) for node in self.setup.graph.weighted}
+            return self.setup.alive(self.latest.state.params)
         counts = log.alive if log.step == log.superbatches * self.setup.batches else log.trace_alive
         return dict(zip(self.setup.layer_sizes, counts[-1].tolist(), strict=True))
 

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from PIL import Image
 
 from workbench._graph.store import Buffer, Doubles
-from workbench._training.experiment import Run
+from workbench._training.experiment import Run, known_network, record_of
 from workbench._training.network import graph_of
 from workbench._views.palette import NEUTRAL_COLOR, SERIES_COLORS
 from workbench._views.widget_tools import (
@@ -38,9 +38,12 @@ class Inspector:
     def __init__(self, run: Run) -> None:
         if not isinstance(run, Run):
             raise TypeError(f"run ({run!r:.60}) must be a Run, such as experiment.run() or one of tuner.runs")
-        self._network, self._history = run.network, run.layer_history
-        names = [node.name for node in graph_of(self._network).weighted]
-        self._summary = self._network.summary().loc[names]
+        record, network = record_of(run), known_network(run)
+        self._params, self._history = record.latest.state.params, run.layer_history
+        self._alive = record.setup.alive(self._params)
+        names = list(self._alive)
+        uses = {node.name: node.weight_uses for node in graph_of(network).weighted} if network else {}
+        self._multiplies = {name: self._alive[name] * uses[name] for name in names} if uses.keys() == {*names} else None
 
         self._layer = styled(ipywidgets.Dropdown(options=names, description="layer"), "wb-layer-menu")
         self._facts, self._shares = ipywidgets.HTML(), ipywidgets.HTML()
@@ -69,17 +72,16 @@ class Inspector:
         return np.array([rows["superbatch"], rows["sparsity"]], dtype=float)
 
     def _draw(self, name: str) -> None:
-        store, multiplies = self._network.params[name], self._summary["multiplies"]
-        mask = store[Buffer.MASK]
-        shares = multiplies / max(1, multiplies.sum())
-        alive = int(mask.sum())
-        self._facts.value = (
-            f"{alive:,} of {mask.size:,} weights alive ({1 - alive / mask.size:.1%} sparse), "
-            f"{multiplies[name]:,} multiplies a sample ({shares[name]:.1%} of the network's)"
-        )
+        store, alive, counts = self._params[name], self._alive[name], self._multiplies or self._alive
+        mask, total = store[Buffer.MASK], max(1, sum(counts.values()))
+        shares = {layer: count / total for layer, count in counts.items()}
+        facts = f"{alive:,} of {mask.size:,} weights alive ({1 - alive / mask.size:.1%} sparse)"
+        if self._multiplies:
+            facts += f", {self._multiplies[name]:,} multiplies a sample ({shares[name]:.1%} of the network's)"
+        self._facts.value = facts
         self._mask.value = _mask_html(name, mask.reshape(len(mask), -1))
-        by_name = {str(layer): share for layer, share in shares.items()}
-        self._shares.value = bar_list("Share of the multiplies", by_name, _COLOR, faint_except=name)
+        title = f"Share of the {'multiplies' if self._multiplies else 'live weights'}"
+        self._shares.value = bar_list(title, shares, _COLOR, faint_except=name)
         set_lines(self._sparsity, [self._sparsity_curve(name)])
         self._draw_histogram(store[Buffer.WEIGHTS][mask].astype(float))
 

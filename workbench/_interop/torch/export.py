@@ -25,6 +25,7 @@ from workbench._ops.merge import Add, BroadcastAdd, Join, Multiply
 from workbench._ops.norm import Scale
 from workbench._ops.pool import Interpolate
 from workbench._ops.reshape import Move, Rearrange
+from workbench._training.network import Network, graph_of
 from workbench._values import stock_class
 
 # Their output is a new tensor that their backward pass does not read, so a ReLU may overwrite it.
@@ -34,9 +35,9 @@ TORCH = Rules[fx.Node]("PyTorch")
 """A rule takes (op, node, builder, *inputs), and returns the output, as nodes of the module's own graph."""
 
 
-def export_module(view: ChannelsFirstView) -> torch.nn.Module:
+def export_network(network: Network) -> torch.nn.Module:
     """A GraphModule, which unlike a class of ours can be saved and loaded where only PyTorch is installed."""
-    builder = _Builder(view)
+    builder = _Builder(ChannelsFirstView(graph_of(network), network.params))
     graph, x = builder.view.graph, builder.graph.placeholder("x")
     outputs = graph.propagate(x, lambda node, inputs: TORCH.apply(node, builder, *inputs))
     builder.graph.output(outputs[graph.output.name])

@@ -10,6 +10,7 @@ import torch
 from torch import fx
 
 from workbench import nn
+from workbench._engines.torch.copies import checked_module
 from workbench._graph.node import Op, stem_of
 from workbench._graph.shapes import Shape, checked_shape
 from workbench._graph.store import Buffer
@@ -33,20 +34,12 @@ def import_module(module: torch.nn.Module, input_shape: Sequence[int]) -> Networ
     return Network(reading.imported.graph, reading.imported.params)
 
 
-def checked_module(name: str, module: object) -> torch.nn.Module:
-    if not isinstance(module, torch.nn.Module):
-        raise TypeError(f"{name} must be a torch.nn.Module, not a state dict or a path; got {type(module).__name__}")
-    if isinstance(module, torch.jit.ScriptModule):
-        raise TypeError(f"{name} must be an ordinary torch.nn.Module; TorchScript modules cannot be traced")
-    return module
-
-
 class Reading:
     """A module's graph, checked against the module. `weights` says where each layer's numbers are in it."""
 
-    def __init__(self, module: torch.nn.Module, input_shape: Shape) -> None:
+    def __init__(self, module: torch.nn.Module, input_shape: Shape, *, channels_first: bool = True) -> None:
         check_fits(12 * math.prod(input_shape), f"three samples of input_shape {input_shape}")
-        self._root = root = private_copy(module)
+        self._root = root = private_copy(module, channels_first=channels_first)
         # Training mode shows the dropouts. A second look, at another batch size too, shows that the rest is general.
         training, self.weights = self._read(input_shape, batch=2, training=True)
         inference, _ = self._read(input_shape, batch=3, training=False)

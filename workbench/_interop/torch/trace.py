@@ -1,10 +1,9 @@
 """Traces a private copy of a user's module with torch.fx, noting where each operation came from."""
 
-import copy
 import inspect
 import operator
-import os
 import sys
+import threading
 import traceback
 import warnings
 from collections.abc import Callable, Iterable, Iterator
@@ -17,16 +16,17 @@ from typing import Any
 import torch
 from torch import fx
 from torch.nn import functional
-from torch.nn.utils import prune
-from torch.nn.utils.weight_norm import WeightNorm
 from torch.overrides import TorchFunctionMode
 
+from workbench._engines.torch.copies import plain_copy
+from workbench._engines.torch.runner import LIBRARY_FOLDERS
+from workbench._forking import Lock
 from workbench._graph.store import Floats
 from workbench._interop.torch.catalog import module_kind
 
-_LIBRARY_FOLDERS = (f"{Path(torch.__file__).parent}{os.sep}", f"{Path(__file__).parents[2]}{os.sep}")
 _SHAPE_QUERIES: tuple[Any, ...] = ("size", "dim", "numel", "shape", "ndim", "dtype", "device", "new_zeros", "new_ones")
 _SHAPE_QUERIES += (torch.zeros_like, torch.ones_like)
+_tracing = Lock()  # torch.fx patches PyTorch for the whole process.
 
 
 @dataclass(frozen=True)
@@ -44,13 +44,12 @@ class Place:
 class Wrapper(torch.nn.Module):
     """Calls the user's module as a user would, so that defaults and hooks apply and a bare layer is a layer."""
 
-    def __init__(self, model: torch.nn.Module) -> None:
+    def __init__(self, model: torch.nn.Module, were_normed: set[torch.nn.Module], *, channels_first: bool) -> None:
         super().__init__()
-        self.model = model
-        self.were_normed: set[torch.nn.Module] = set()
+        self.model, self.were_normed, self._channels_first = model, were_normed, channels_first
 
     def forward(self, x: torch.Tensor) -> Any:
-        return self.model(x)
+        return self.model(x if self._channels_first else x.movedim(1, -1).contiguous())
 
 
 def user_path(target: str) -> str:
@@ -58,50 +57,8 @@ def user_path(target: str) -> str:
     return target.partition(".")[2]
 
 
-def copy_of(module: torch.nn.Module) -> torch.nn.Module:
-    # deepcopy refuses tensors with a history, and pruning leaves one in place of each weight.
-    detached = {
-        id(value): value.detach()
-        for child in module.modules()
-        for value in vars(child).values()
-        if isinstance(value, torch.Tensor) and not value.is_leaf
-    }
-    try:
-        return copy.deepcopy(module, detached)
-    except (TypeError, RuntimeError) as error:
-        raise ValueError(f"cannot import the module, as copy.deepcopy fails on it: {error}") from error
-
-
-def hooks_of(module: torch.nn.Module) -> list[Any]:
-    """Those that run before its forward."""
-    return list(module._forward_pre_hooks.values())  # noqa: SLF001
-
-
-def private_copy(module: torch.nn.Module) -> Wrapper:
-    """A float32 copy on the CPU, with the masks of torch.nn.utils.prune and the older weight_norm multiplied in."""
-    wrapper = Wrapper(copy_of(unwrapped(module)))
-    for name, tensor in wrapper.named_parameters():
-        if tensor.is_meta or torch.nn.parameter.is_lazy(tensor):
-            raise ValueError(f"parameter {user_path(name)!r} has no values yet: run or load the module first")
-        if tensor.is_complex():
-            raise ValueError(f"parameter {user_path(name)!r} is complex; only real numbers are supported")
-    for child in wrapper.modules():
-        for hook in hooks_of(child):
-            if isinstance(hook, prune.BasePruningMethod):
-                prune.remove(child, hook._tensor_name)  # type: ignore[no-untyped-call]  # noqa: SLF001
-            elif isinstance(hook, WeightNorm):
-                learns = getattr(child, f"{hook.name}_v").requires_grad
-                getattr(torch.nn.utils.remove_weight_norm(child, hook.name), hook.name).requires_grad_(learns)
-                wrapper.were_normed.add(child)
-    return wrapper.to("cpu", torch.float32)
-
-
-def unwrapped(module: torch.nn.Module) -> torch.nn.Module:
-    """The model inside torch.compile and DataParallel, which change how it runs but not what it computes."""
-    if isinstance(module, torch.nn.DataParallel | torch.nn.parallel.DistributedDataParallel):
-        return unwrapped(module.module)
-    inner = module._modules.get("_orig_mod")  # noqa: SLF001
-    return module if inner is None else unwrapped(inner)
+def private_copy(module: torch.nn.Module, *, channels_first: bool = True) -> Wrapper:
+    return Wrapper(*plain_copy(module), channels_first=channels_first)
 
 
 def trace(wrapper: Wrapper, batch_shape: tuple[int, ...], *, training: bool) -> fx.Graph:
@@ -114,7 +71,8 @@ def trace(wrapper: Wrapper, batch_shape: tuple[int, ...], *, training: bool) -> 
     while True:
         tracer = _Tracer(answers)
         try:
-            return tracer.trace(wrapper.train(training))
+            with _tracing:
+                return tracer.trace(wrapper.train(training))
         except _Question as question:
             tracer.graph.output(question.node)
             run = DryRun(wrapper, tracer.graph, batch_shape)
@@ -170,7 +128,7 @@ class _Tracer(fx.Tracer):
         super().__init__(autowrap_functions=(functional.avg_pool1d, functional.avg_pool2d, functional.avg_pool3d))
         self._autowrap_search.append(functional)
         self.modules = [""]
-        self._answers = answers[::-1]
+        self._answers, self._thread = answers[::-1], threading.get_ident()
 
     def answer(self, node: fx.Node, convert: Callable[[Any], Any]) -> Any:
         if convert is not len and depends_on_data(node):
@@ -197,6 +155,8 @@ class _Tracer(fx.Tracer):
     def call_module(
         self, m: torch.nn.Module, forward: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> Any:
+        if threading.get_ident() != self._thread:  # Another thread's module, as of a run in the background.
+            return forward(*args, **kwargs)
         self.modules.append(user_path(self.path_of_module(m)))
         result = super().call_module(m, forward, args, kwargs)
         self.modules.pop()  # Not on an error, whose message needs the module.
@@ -212,7 +172,7 @@ def _user_line(innermost_first: Iterable[tuple[FrameType, int]]) -> str:
     for frame, number in innermost_first:
         if frame.f_code is Wrapper.forward.__code__:
             break
-        if not frame.f_code.co_filename.startswith(_LIBRARY_FOLDERS):
+        if not frame.f_code.co_filename.startswith(LIBRARY_FOLDERS):
             return f"{frame.f_code.co_qualname} in {Path(frame.f_code.co_filename).name}, line {number}"
     return ""
 

@@ -11,6 +11,7 @@ from torch.nn.utils import parametrize, prune
 from torch.nn.utils.weight_norm import WeightNorm
 
 from workbench import nn
+from workbench._engines.torch.copies import copy_of, hooks_of, is_weight_norm, unwrapped
 from workbench._graph.graph import Graph
 from workbench._graph.node import Node
 from workbench._graph.parameters import checked_parameters
@@ -18,7 +19,7 @@ from workbench._graph.store import Buffer, Floats, Params
 from workbench._interop.channels_first import Arrays, ChannelsFirstView
 from workbench._interop.importing.finishing import difference_from
 from workbench._interop.torch.importer import Reading
-from workbench._interop.torch.trace import copy_of, evaluated, hooks_of, private_copy, unwrapped, user_path
+from workbench._interop.torch.trace import evaluated, private_copy, user_path
 from workbench._ops.feature_order import with_plain_flattens
 
 
@@ -109,7 +110,7 @@ def _assign_one(owner: torch.nn.Module, name: str, value: torch.Tensor) -> None:
         getattr(owner, name).copy_(value)
         return
     steps = owner.get_submodule(f"parametrizations.{name}")
-    if [type(it).__name__ for it in steps.children()] == ["_WeightNorm"]:
+    if is_weight_norm(steps):
         _assign_normed(
             steps.get_parameter("original0"), steps.get_parameter("original1"), value, next(steps.children()).dim
         )

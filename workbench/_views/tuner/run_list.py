@@ -8,7 +8,7 @@ from typing import Any
 from workbench._graph.cost import live_multiplies
 from workbench._pruning.criteria import MissingCriterion
 from workbench._pruning.pruning import Pruning
-from workbench._training.experiment import Experiment, Run, record_of
+from workbench._training.experiment import Experiment, Run, known_network, record_of
 from workbench._training.folder import RunFolder, family_key
 from workbench._training.network import graph_of, network_bytes
 from workbench._views.palette import NEUTRAL_COLOR, SERIES_COLORS
@@ -27,15 +27,17 @@ class Result:
     val_loss: float
     val_accuracy: float
     sparsity: float
-    multiplies: int
-    file_bytes: int
+    multiplies: int | None
+    file_bytes: int | None
 
     @classmethod
     def of(cls, run: Run) -> "Result":
-        network, history, curves = run.network, run.history, Curves.of(run)
+        network, history, curves = known_network(run), run.history, Curves.of(run)
         loss, accuracy = history[["val_loss", "val_accuracy"]].iloc[-1] if len(history) else [float("nan")] * 2
-        multiplies = live_multiplies(graph_of(network), network.params)
-        return cls(curves, loss, accuracy, curves.final_sparsity, multiplies, network_bytes(network))
+        costs = (
+            (live_multiplies(graph_of(network), network.params), network_bytes(network)) if network else (None, None)
+        )
+        return cls(curves, loss, accuracy, curves.final_sparsity, *costs)
 
 
 @dataclasses.dataclass(eq=False)
@@ -142,7 +144,7 @@ def load_entries(folder: RunFolder, experiment: Experiment, runs: RunList) -> li
     family, skipped = family_key(experiment), []
     for name in folder.family_names(family):
         try:
-            _add(folder.load_of_family(name, family, experiment.data), name, runs)
+            _add(folder.load_of_family(name, family, experiment), name, runs)
         except (OSError, ValueError) as error:
             skipped.append(f"{name} was skipped: {error}")
     runs.chosen = runs.entries[-1] if runs.entries else None

@@ -10,9 +10,10 @@ from workbench._pruning.pruning import Pruning
 from workbench._pruning.schedules import SCHEDULES
 from workbench._training.experiment import Experiment
 from workbench._training.network import Network
+from workbench._training.torch_model import TorchModel, held_by
 
 _LINE_LENGTH = 104
-_RESERVED = {"wb", "nn", "optim", "model", "network", "data", "experiment", "run"}
+_RESERVED = {"wb", "nn", "optim", "model", "network", "module", "torch", "data", "experiment", "run"}
 _OTHER_CLASSES = {"Block", "NM", "Steps"}
 
 
@@ -22,6 +23,9 @@ def script(experiment: Experiment, *, until_step: int | None = None) -> str:
     if isinstance(experiment.model, Network):
         needs.append("network: the Network that training started from")
         body.append("model = network")
+    elif isinstance(experiment.model, TorchModel):
+        needs.append("module: your PyTorch module, with the weights that training started from")
+        body.append(_torch_model(experiment.model))
     else:
         layers = [_qualified(layer) for layer in experiment.model.layers]
         name = "" if experiment.model.name is None else f", name={experiment.model.name!r}"
@@ -38,9 +42,22 @@ def script(experiment: Experiment, *, until_step: int | None = None) -> str:
         arguments.append(f"frozen={list(experiment.frozen)!r}")
     body += ["experiment = wb.Experiment(", *_indented(arguments), ")"]
     body.append(f"run = experiment.run({'' if until_step is None else f'until_step={until_step}'})")
-    modules = "optim" if isinstance(experiment.model, Network) else "nn, optim"
+    modules = "nn, optim" if isinstance(experiment.model, nn.Sequential) else "optim"
     head = ["import workbench as wb", f"from workbench import {modules}", "", *(f"# Needs {need}." for need in needs)]
+    if isinstance(experiment.model, TorchModel) and held_by(experiment.model).input_dtype != "float32":
+        head[:0] = ["import torch", ""]
     return "\n".join([*head, *body, ""])
+
+
+def _torch_model(model: TorchModel) -> str:
+    held, arguments = held_by(model), ["module"]
+    if held.device != "cpu":
+        arguments.append(f"device={held.device!r}")
+    if not held.channels_first:
+        arguments.append("channels_first=False")
+    if held.input_dtype != "float32":
+        arguments.append(f"input_dtype=torch.{held.input_dtype}")
+    return f"model = wb.interop.TorchModel({', '.join(arguments)})"
 
 
 def _pruning(pruning: Pruning, needs: list[str]) -> str:

@@ -11,6 +11,8 @@ import numpy as np
 from workbench._forking import repair_after_fork
 from workbench._training.experiment import Experiment, setup_of, with_pruning
 from workbench._training.folder import RunFolder
+from workbench._training.graph_setup import GraphSetup
+from workbench._training.torch_model import TorchModel
 from workbench._views.tuner.curves import Plan
 from workbench._views.tuner.job_queue import JobQueue
 from workbench._views.tuner.notes import Activity, Note
@@ -24,6 +26,8 @@ _STEP_OVERHEAD_SECONDS = 2e-5
 
 def _is_quick(experiment: Experiment) -> bool:
     setup = setup_of(experiment)
+    if not isinstance(setup, GraphSetup):
+        return False  # Nothing is known of what a module's code costs.
     masks = setup.start_masks()
     multiplies = sum(np.count_nonzero(masks[node.name]) * node.weight_uses for node in setup.graph.weighted)
     step_seconds = 3 * multiplies * experiment.steps.batch_size / _MULTIPLIES_A_SECOND + _STEP_OVERHEAD_SECONDS
@@ -167,4 +171,5 @@ class TunerState:
             self.tell("error", f"{entry.label} could not be saved: {error}")
         else:
             opener = "load_network" if network else "load_run"
-            self.tell("info", f"Saved {entry.label}. Open it with wb.{opener}({str(target)!r}).")
+            model = ", model=..." if isinstance(self.experiment.model, TorchModel) and not network else ""
+            self.tell("info", f"Saved {entry.label}. Open it with wb.{opener}({str(target)!r}{model}).")

@@ -18,7 +18,7 @@ _ORDERS: dict[str, Callable[[Result], float]] = {
     "accuracy": lambda result: -result.val_accuracy,
     "loss": lambda result: result.val_loss,
     "sparsity": lambda result: -result.sparsity,
-    "multiplies": lambda result: result.multiplies,
+    "multiplies": lambda result: math.inf if result.multiplies is None else result.multiplies,
 }
 _NOTHING = "\N{EN DASH}"
 
@@ -110,7 +110,7 @@ def _figures(entry: Entry, dense: Entry | None) -> list[str]:
         if repeats.val_accuracy:
             mean, _, high = repeats.val_accuracy
             accuracy += f"<small>{100 * mean:.1f} ±{100 * (high - mean):.1f}</small>"
-    costs = f"{result.multiplies:,}", f"{result.file_bytes:,}"
+    costs = (_NOTHING if count is None else f"{count:,}" for count in (result.multiplies, result.file_bytes))
     return [settings, f"{result.sparsity:.1%}", loss, accuracy if classifies else _NOTHING, change, *costs]
 
 

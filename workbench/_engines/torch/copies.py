@@ -1,0 +1,90 @@
+"""Private copies of a user's module."""
+
+import copy
+from typing import Any
+
+import torch
+from torch.nn.utils import parametrize, prune
+from torch.nn.utils.weight_norm import WeightNorm
+
+
+def checked_module(name: str, module: object) -> torch.nn.Module:
+    if not isinstance(module, torch.nn.Module):
+        raise TypeError(f"{name} must be a torch.nn.Module, not a state dict or a path; got {type(module).__name__}")
+    if isinstance(module, torch.jit.ScriptModule):
+        raise TypeError(f"{name} must be an ordinary torch.nn.Module; the layers of TorchScript modules cannot be read")
+    return module
+
+
+def check_parameters(module: torch.nn.Module) -> None:
+    for name, tensor in module.named_parameters():
+        if tensor.is_meta or torch.nn.parameter.is_lazy(tensor):
+            raise ValueError(f"parameter {name!r} has no values yet: run or load the module first")
+        if tensor.is_complex():
+            raise ValueError(f"parameter {name!r} is complex; only real numbers are supported")
+
+
+def unwrapped(module: torch.nn.Module) -> torch.nn.Module:
+    """The model inside torch.compile and DataParallel, which change how it runs but not what it computes."""
+    if isinstance(module, torch.nn.DataParallel | torch.nn.parallel.DistributedDataParallel):
+        return unwrapped(module.module)
+    inner = module._modules.get("_orig_mod")  # noqa: SLF001
+    return module if inner is None else unwrapped(inner)
+
+
+def hooks_of(module: torch.nn.Module) -> list[Any]:
+    """Those that run before its forward."""
+    return list(module._forward_pre_hooks.values())  # noqa: SLF001
+
+
+def copy_of(module: torch.nn.Module) -> torch.nn.Module:
+    # deepcopy refuses tensors with a history, and pruning leaves one in place of each weight.
+    values = (value for child in module.modules() for value in (*vars(child).values(), *child.buffers(recurse=False)))
+    tensors = (it for value in values for it in (value if isinstance(value, list | tuple) else [value]))
+    detached = {id(it): it.detach().clone() for it in tensors if isinstance(it, torch.Tensor) and not it.is_leaf}
+    try:
+        return copy.deepcopy(module, detached)
+    except (TypeError, RuntimeError) as error:
+        raise ValueError(f"cannot use the module, as copy.deepcopy fails on it: {error}") from error
+
+
+def plain_copy(module: torch.nn.Module) -> tuple[torch.nn.Module, set[torch.nn.Module]]:
+    """In float32 on the CPU, with the masks of torch.nn.utils.prune and the older weight_norm multiplied in.
+
+    With it come its layers that had that norm.
+    """
+    module, were_normed = copy_of(unwrapped(module)), set()
+    check_parameters(module)
+    for child in module.modules():
+        for hook in hooks_of(child):
+            if isinstance(hook, prune.BasePruningMethod):
+                prune.remove(child, hook._tensor_name)  # type: ignore[no-untyped-call]  # noqa: SLF001
+            elif isinstance(hook, WeightNorm):
+                learns = getattr(child, f"{hook.name}_v").requires_grad
+                getattr(torch.nn.utils.remove_weight_norm(child, hook.name), hook.name).requires_grad_(learns)
+                were_normed.add(child)
+    return module.cpu().float(), were_normed
+
+
+def is_weight_norm(steps: torch.nn.Module) -> bool:
+    """Of the parametrizations of one tensor."""
+    return [type(it).__name__ for it in steps.children()] == ["_WeightNorm"]
+
+
+@torch.enable_grad()
+def fold_weight_norms(module: torch.nn.Module) -> set[torch.nn.Module]:
+    """Make plain weights of those that the newer weight_norm computes, and return their layers."""
+    folded = set()
+    for child in list(filter(parametrize.is_parametrized, module.modules())):
+        for name, steps in list(child.get_submodule("parametrizations").named_children()):
+            if is_weight_norm(steps):
+                # A copy shares its class with the original, and the removal deletes a property of that class.
+                kind = type(child)
+                child.__class__ = type(kind.__name__, kind.__bases__, dict(vars(kind)))
+                value = getattr(child, name)
+                parametrize.remove_parametrizations(child, name)
+                delattr(child, name)
+                child.register_parameter(name, torch.nn.Parameter(value.detach(), value.requires_grad))
+                child._load_state_dict_pre_hooks.clear()  # noqa: SLF001
+                folded.add(child)
+    return folded

@@ -1,0 +1,55 @@
+"""Holds the pruned weights of a module at 0, on whatever device they are."""
+
+from collections.abc import Iterable, Mapping
+
+import numpy as np
+import torch
+
+from workbench._engines.torch.tensors import as_array, tensor_at
+from workbench._graph.outline import Slot
+from workbench._graph.store import Marks
+from workbench._pruning.policy import Weights
+
+_INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+
+
+def zero_outside(tensor: torch.Tensor, mask: torch.Tensor) -> None:
+    """Multiplying the bits is many times quicker than masked_fill, and leaves neither -0.0 nor NaN."""
+    tensor.detach().view(_INTEGERS[tensor.element_size()]).mul_(mask)
+
+
+class Masks:
+    def __init__(self, module: torch.nn.Module, slots: Iterable[Slot], masks: Mapping[str, Marks]) -> None:
+        self._module, self._slots = module, {slot.name: slot for slot in slots}
+        self.arrays: dict[str, Marks] = {}
+        """By name, in the policies' layout. They are replaced, and never edited."""
+        self.alive: dict[str, int] = {}
+        self._on_device: dict[str, torch.Tensor] = {}
+        self.update({name: masks[name] for name in self._slots})
+
+    def update(self, masks: Mapping[str, Marks]) -> None:
+        for name, mask in masks.items():
+            self.arrays[name], self.alive[name] = mask, int(np.count_nonzero(mask))
+            self._on_device.pop(name, None)
+            if self.alive[name] < mask.size:
+                self._on_device[name] = self.as_tensor(name)
+        self.zero()
+
+    def as_tensor(self, name: str) -> torch.Tensor:
+        """A mask as 0 and 1, beside the weights. On the CPU it may share the array's memory."""
+        slot = self._slots[name]
+        tensor = torch.from_numpy(np.require(slot.theirs(self.arrays[name]), requirements="W").view(np.int8))
+        return tensor.to(tensor_at(self._module, slot).device)
+
+    def zero(self) -> None:
+        for name, mask in self._on_device.items():
+            weights = tensor_at(self._module, self._slots[name])
+            if mask.device != weights.device:  # Trainers move a module after its pruner has been made.
+                mask = self._on_device[name] = mask.to(weights.device)
+            zero_outside(weights, mask)
+
+    def weights(self) -> Weights:
+        return {
+            name: (slot.ours(as_array(tensor_at(self._module, slot))), self.arrays[name])
+            for name, slot in self._slots.items()
+        }

@@ -1,0 +1,207 @@
+"""A working copy of a user's module: from samples to its outputs, and from those to a loss."""
+
+import os
+import traceback
+from collections.abc import Collection, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch.nn import functional
+
+from workbench._data.inputs import engine_ready
+from workbench._data.part import Samples
+from workbench._engines.torch.chance import PrivateDraws, seed_of, swapped_in
+from workbench._engines.torch.copies import copy_of
+from workbench._engines.torch.held import Habits, HeldModule
+from workbench._engines.torch.tensors import load_params, tensor_at
+from workbench._graph.store import Params
+
+_CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
+LIBRARY_FOLDERS = (f"{Path(torch.__file__).parent}{os.sep}", f"{Path(__file__).parents[2]}{os.sep}")
+_LEAST_CHANCE = 1e-30
+
+
+def restored(held: HeldModule, params: Params) -> torch.nn.Module:
+    """A new copy of the module on the CPU, with those numbers."""
+    with torch.inference_mode(False):
+        return load_params(copy_of(held.module), held.outline, params)
+
+
+def check_device(name: str) -> torch.device:
+    try:
+        device = torch.device(name)
+    except RuntimeError:
+        device = None
+    if device is None or device.type not in ("cpu", "cuda", "mps"):
+        raise ValueError(f"device ({name!r}) must be 'cpu', 'mps', 'cuda' or one such as 'cuda:1'")
+    count = 1
+    if device.type != "cpu":
+        count = torch.cuda.device_count() if device.type == "cuda" else int(torch.backends.mps.is_available())
+    if (device.index or 0) >= count:
+        found = f"only {count}" if count else "none"
+        raise ValueError(
+            f"device ({name!r}) is not available: PyTorch {torch.__version__} finds {found} of that kind here"
+        )
+    return device
+
+
+class Runner:
+    def __init__(self, held: HeldModule, params: Params, habits: Habits, frozen: Collection[str] = ()) -> None:
+        self.held, self.habits, self.device = held, habits, torch.device(held.device)
+        self._dtype: torch.dtype = getattr(torch, held.input_dtype)
+        torch.get_num_threads()  # A new thread takes on the process's number only when asked, and bits depend on it.
+        self.module = restored(held, params).to(self.device)
+        for slot in held.outline.layers if habits.channels_last else ():
+            if layout := _CHANNELS_LAST.get(len(slot.shape)):
+                weights = tensor_at(self.module, slot)
+                weights.data = weights.data.to(memory_format=layout)
+        fixed = held.outline.under(frozen)
+        for slot in fixed:
+            tensor_at(self.module, slot).requires_grad_(False)
+        owners = (slot.paths[0].rpartition(".")[0] for slot in fixed if slot.kind == "buffer")
+        self._never_training = [self.module.get_submodule(path) for path in owners]
+        self._training: bool | None = None
+
+    def set_training(self, training: bool) -> None:
+        if training != self._training:
+            self._training = training
+            self.module.train(training)
+            for layer in self._never_training:
+                layer.training = False
+
+    def upload(self, samples: Samples, picks: NDArray[np.int64] | slice) -> tuple[torch.Tensor, torch.Tensor]:
+        """Those samples and their targets, on the device. Pixels stay bytes until they are used."""
+        x, y = engine_ready(samples.source[samples.rows[picks]]), samples.targets[picks]
+        if not self._dtype.is_floating_point:
+            self._check_whole(x)
+        targets = y.astype(np.int64 if y.dtype.kind == "i" else np.float32)
+        return torch.from_numpy(x).to(self.device), torch.from_numpy(targets).to(self.device)
+
+    def _check_whole(self, x: NDArray[Any]) -> None:
+        limits = torch.iinfo(self._dtype)
+        low, high = max(limits.min, -(2**24) + 1), min(limits.max, 2**24 - 1)  # Data are kept as float32.
+        if (wrong := (x != np.rint(x)) | (x < float(low)) | (x > float(high))).any():
+            raise ValueError(
+                f"with input_dtype={self._dtype} the inputs must be whole numbers from {low:,} to {high:,}, "
+                f"but one is {x[wrong][0]}"
+            )
+
+    def _batch(self, samples: torch.Tensor) -> torch.Tensor:
+        """Always new memory: `forward` may write to it, and the bits of a product depend on how it is aligned."""
+        x = samples.movedim(-1, 1) if self.held.channels_first else samples
+        layout = _CHANNELS_LAST.get(x.dim()) if self.habits.channels_last else None
+        x = x.to(self._dtype, copy=True, memory_format=layout or torch.contiguous_format)
+        return x.div_(255) if samples.dtype == torch.uint8 and x.is_floating_point() else x
+
+    def call(self, samples: torch.Tensor) -> torch.Tensor:
+        """The module's outputs, as it gives them."""
+        x = self._batch(samples)
+        try:
+            y = self.module(x)
+        except Exception as error:
+            raise ValueError(self._failure("forward", error, x)) from error
+        if not isinstance(y, torch.Tensor):
+            raise ValueError(
+                f"the module's forward must return one tensor, not a {type(y).__name__}; wrap it in a module that "
+                "picks out the logits or the predictions"
+            )
+        if not y.is_floating_point():
+            raise ValueError(f"the module's forward must return logits or predictions as floats, not as {y.dtype}")
+        shape = self.habits.output_shape
+        if shape is not None and y.shape != (len(x), *shape):
+            if len(x) == 1 and y.shape == tuple(size for size in shape if size != 1):
+                return y.reshape(1, *shape)  # Its squeeze() took the batch too.
+            raise ValueError(
+                f"the module's forward must return a row for each sample, here of shape {(len(x), *shape)}, "
+                f"but for a batch of shape {tuple(x.shape)} it returns {tuple(y.shape)}"
+            )
+        return y
+
+    def backward(self, loss: torch.Tensor) -> None:
+        if not loss.requires_grad:
+            raise ValueError(
+                "the module's output depends on no parameter that trains: see that forward does not detach it, and "
+                "that frozen and requires_grad leave one"
+            )
+        try:
+            loss.backward()  # type: ignore[no-untyped-call]
+        except Exception as error:
+            raise ValueError(self._failure("backward pass", error)) from error
+
+    def _failure(self, what: str, error: Exception, x: torch.Tensor | None = None) -> str:
+        frames = [it for it in traceback.extract_tb(error.__traceback__) if not it.filename.startswith(LIBRARY_FOLDERS)]
+        place = f" (in {Path(frames[-1].filename).name}, line {frames[-1].lineno})" if frames else ""
+        text = f"the module's {what} raised {type(error).__name__}{place}: {error}"
+        if x is None:
+            return text
+        text += f"\nIt was given a {x.dtype} batch of shape {tuple(x.shape)}."
+        if x.dim() > 2:
+            wish = (
+                "to keep the data's axes as they are" if self.held.channels_first else "for the last axis to come first"
+            )
+            text += f" Give TorchModel channels_first={not self.held.channels_first} {wish}."
+        looks_up = any(isinstance(it, torch.nn.Embedding | torch.nn.EmbeddingBag) for it in self.module.modules())
+        return text + (" For tokens, give it input_dtype=torch.int64." if looks_up and x.is_floating_point() else "")
+
+    def scores(self, outputs: torch.Tensor) -> torch.Tensor:
+        """Laid out like the targets."""
+        if outputs.dim() == 1:
+            return outputs.float()[:, None]
+        return (outputs.movedim(1, -1) if self.held.channels_first and outputs.dim() > 2 else outputs).float()
+
+    def loss(self, outputs: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
+        scores, head = self.scores(outputs), self.habits.heads[bool(self._training)]
+        if targets.is_floating_point():
+            return functional.mse_loss(scores, targets)
+        if head == "logits":
+            return functional.cross_entropy(scores, targets)
+        if head == "softmax":
+            return functional.nll_loss(scores.clamp(min=_LEAST_CHANCE).log(), targets)
+        width = scores.shape[1]
+        is_wanted = torch.arange(width, device=self.device) == targets[:, None] - int(width == 1)
+        return -torch.where(is_wanted, scores, 1 - scores).clamp(min=_LEAST_CHANCE).log().mean()
+
+    def _draws(self, *numbers: int) -> tuple[AbstractContextManager[Any], AbstractContextManager[Any]]:
+        """What must surround both passes, and what the forward one."""
+        chance = self.habits.chances[bool(self._training)]
+        if chance == "global":
+            return swapped_in(seed_of(*numbers), self.device), nullcontext()
+        return nullcontext(), PrivateDraws(seed_of(*numbers)) if chance == "private" else nullcontext()
+
+    def differentiate(self, x: torch.Tensor, targets: torch.Tensor, seed: int, step: int) -> torch.Tensor:
+        """The batch's loss in training mode. Its gradients are added to the parameters'."""
+        both_passes, forward_pass = self._draws(seed, step)
+        with both_passes:
+            with forward_pass:
+                outputs = self.call(x)
+            self.backward(loss := self.loss(outputs, targets))
+        return loss.detach()
+
+    def evaluate(self, samples: Samples) -> tuple[float, float]:
+        self.set_training(False)
+        x, targets = self.upload(samples, slice(None))
+        both_passes, forward_pass = self._draws()
+        with torch.no_grad():
+            with self.leaving_buffers(), both_passes, forward_pass:
+                outputs = self.call(x)
+            loss, scores = self.loss(outputs, targets), self.scores(outputs)
+        if targets.is_floating_point():
+            return float(loss), np.nan
+        is_chance = scores.shape[1] == 1 and self.habits.heads[False] == "sigmoid"
+        guesses = scores[:, 0] > 0.5 if is_chance else scores.argmax(dim=1)
+        return float(loss), int((guesses == targets).sum()) / len(samples)
+
+    @contextmanager
+    def leaving_buffers(self) -> Iterator[None]:
+        """For a pass that only looks, and so must not move running statistics."""
+        slots = [slot for slot in self.held.outline.slots if slot.kind == "buffer"]
+        before = [tensor_at(self.module, slot).detach().clone() for slot in slots]
+        try:
+            yield
+        finally:
+            for slot, values in zip(slots, before, strict=True):
+                tensor_at(self.module, slot).data = values

@@ -1,0 +1,64 @@
+"""A `Pruning` on a PyTorch module, where a name may stand for many layers and a layer may have several names."""
+
+import re
+from collections.abc import Collection, Mapping
+
+from workbench._graph.graph import Graph
+from workbench._graph.outline import Outline
+from workbench._graph.store import Marks
+from workbench._notices import quoted
+from workbench._pruning.pruner import Pruner
+from workbench._pruning.pruning import Pruning
+
+_BEHIND_A_WEIGHT = re.compile(r"weight\w*(_orig|_v|\.original1?)$")  # as in pruning, norms and parametrizations
+
+
+def module_pruner(
+    pruning: Pruning,
+    outline: Outline,
+    graph: Graph | None,
+    masks: Mapping[str, Marks],
+    *,
+    total_steps: int,
+    seed: int,
+    frozen: Collection[str] = (),
+) -> Pruner:
+    """With a `graph`, which is for pruning by channel, the layers that it does not run are left alone."""
+    if not masks:
+        raise ValueError(
+            f"pruning finds nothing to prune in {outline.class_name}: it has no linear, convolution, attention, "
+            "recurrent or embedding layer whose weights require gradients"
+        )
+    outline.check_names("exclude", pruning.exclude)
+    excluded = {slot.name for slot in outline.under(pruning.exclude)}
+    if graph is not None:
+        excluded |= masks.keys() - {node.name for node in graph.weighted}
+    fixed = {slot.name for slot in outline.under(frozen) if slot.is_layer}
+    allocation = pruning.allocation
+    if isinstance(allocation, Mapping):
+        densities, left_alone = outline.densities(allocation), excluded | fixed
+        for name in allocation:
+            if all(slot.name in left_alone or not slot.is_layer for slot in outline.under([name])):
+                raise ValueError(f"allocation gives a density to {name!r}, which is excluded or frozen")
+        allocation = {name: density for name, density in densities.items() if name not in left_alone}
+    by_layer = pruning.replace(exclude=excluded & masks.keys(), allocation=allocation)
+    return Pruner(by_layer, graph, masks, total_steps=total_steps, seed=seed, frozen=tuple(sorted(fixed)))
+
+
+def channel_refusal(importers_message: str) -> ValueError:
+    cause = importers_message.partition(". ")[0]  # The rest is advice on importing.
+    return ValueError(f"pattern ('channel') needs a module that from_torch can read, and it {cause}")
+
+
+def unpruned_warnings(outline: Outline) -> list[str]:
+    """A few learnt tables beside the layers are usual. If they are much of the model, its sparsity would mislead."""
+    others = [slot for slot in outline.slots if slot.kind == "parameter" and slot.learns and len(slot.shape) > 1]
+    if sum(slot.size for slot in others) <= sum(slot.size for slot in outline.layers):
+        others = [slot for slot in others if _BEHIND_A_WEIGHT.search(slot.name)]
+    if not others:
+        return []
+    return [
+        f"The {sum(slot.size for slot in others):,} values of {quoted(slot.name for slot in others)} stay dense, and "
+        "sparsity does not count them: only the plain weights of linear, convolution, attention, recurrent and "
+        "embedding layers are pruned."
+    ]

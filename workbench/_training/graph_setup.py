@@ -1,0 +1,158 @@
+"""The setup of an experiment whose model is a graph of this package's own layers."""
+
+import math
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from typing import Any
+
+import numpy as np
+
+from workbench._data.dataset import Dataset, samples_of
+from workbench._engines.native.session import NativeEngine
+from workbench._engines.protocol import Assignment, Engine, Session, State
+from workbench._extras import require
+from workbench._forking import cached_property
+from workbench._graph.graph import Graph
+from workbench._graph.parameters import checked_parameters, initial_params
+from workbench._graph.store import Buffer, Marks, Params
+from workbench._notices import quoted
+from workbench._ops.activations import most_classes
+from workbench._ops.containers import Sequential, lay_out
+from workbench._ops.feature_order import is_loaded_by_name, with_own_order
+from workbench._pruning.policy import MagnitudeCuts
+from workbench._pruning.pruner import Pruner
+from workbench._pruning.pruning import NM, Block, Pruning
+from workbench._training import scoring
+from workbench._training.experiment_setup import Setup
+from workbench._training.network import Network, graph_of
+from workbench._training.optimizers import update_rule
+from workbench._training.predicting import check_target_shape, scored_samples
+
+
+class GraphSetup(Setup):
+    model: Sequential | Network
+
+    def _own_model(self) -> Sequential | Network:
+        if not isinstance(model := self.model, Network):
+            return model
+        network = Network(
+            self.graph, checked_parameters(self.graph, model.params), classes=model.classes, encoder=model.encoder
+        )
+        _check_finite(network)
+        return network
+
+    def _check_model(self) -> None:
+        graph, batch_size = self.graph, self.steps.batch_size
+        if self.frozen:
+            _check_frozen(graph, self.frozen)
+        if not self.has_data:
+            return
+        if graph.input_shape != self.input_shape:
+            raise ValueError(f"model takes samples of shape {graph.input_shape}, but data has shape {self.input_shape}")
+        if not graph.weighted:
+            raise ValueError("model must have at least one Dense or Conv layer to train")
+        self._check_outputs(graph.output_shape, most_classes(graph), "end it with Flatten and Dense")
+        for node in graph.nodes:
+            is_normed = Buffer.RUNNING_VAR in node.parameter_shapes and node.name not in self.frozen
+            if is_normed and batch_size * math.prod(node.input_shape[:-1]) < 2:
+                raise ValueError(
+                    f"batch_size ({batch_size}) must be at least 2 for the statistics of layer {node.name!r}"
+                )
+        self.engine.check(graph, batch_size)
+
+    @property
+    def engine(self) -> Engine:
+        """The one place that chooses it."""
+        return NativeEngine()
+
+    @cached_property
+    def graph(self) -> Graph:
+        return graph_of(self.model) if isinstance(self.model, Network) else lay_out(self.model, self.data.input_shape)
+
+    @cached_property
+    def _trained_graph(self) -> Graph:
+        """That of a run's network. A pattern that lies on the features' order here holds exports to that order."""
+        has_pattern = self.pruning is not None and isinstance(self.pruning.pattern, Block | NM)
+        return with_own_order(self.graph) if has_pattern and not is_loaded_by_name(self.graph) else self.graph
+
+    def _make_pruner(self, pruning: Pruning) -> Pruner:
+        masks = self.start_masks()
+        return Pruner(pruning, self.graph, masks, total_steps=self.total_steps, seed=self.seed, frozen=self.frozen)
+
+    @cached_property
+    def layer_sizes(self) -> dict[str, int]:
+        return {node.name: node.weight_count for node in self.graph.weighted}
+
+    def start_masks(self) -> dict[str, Marks]:
+        if isinstance(self.model, Network):
+            return {name: self.model.params[name][Buffer.MASK] for name in self.layer_sizes}
+        return {node.name: np.ones(node.parameter_shapes[Buffer.MASK], bool) for node in self.graph.weighted}
+
+    def initial_state(self) -> State:
+        if isinstance(self.model, Network):
+            return State(checked_parameters(self.graph, self.model.params))
+        return State(initial_params(self.graph, self.seed))
+
+    def start_warnings(self) -> list[str]:
+        relabelling = _relabelling_warnings(self.model, self.data) if isinstance(self.model, Network) else []
+        return super().start_warnings() + relabelling
+
+    def open_session(self, state: State, cuts: MagnitudeCuts | None) -> Session:
+        samples, rule = samples_of(self.data)[0], update_rule(self.optimizer)
+        assignment = Assignment(self.graph, samples, self.steps.batch_size, rule, self.seed, cuts, self.frozen)
+        return self.engine.open(assignment, state)
+
+    def on_compile(self, tell: Callable[[], object]) -> AbstractContextManager[None]:
+        return self.engine.on_compile(tell)
+
+    @property
+    def piece_size(self) -> int:
+        return scoring.piece_size(self.graph)
+
+    def score(self, params: Params, x: Any, y: Any) -> tuple[float, float]:
+        graph, data = self.graph, self.data
+        samples = scored_samples(graph.input_shape, data.classes, data.encoder, x, y)
+        check_target_shape(graph.output_shape, data.classes, samples.targets)
+        pieces = scoring.pieces(samples, self.piece_size)
+        return scoring.pooled((len(piece), *self.engine.evaluate(graph, params, piece)) for piece in pieces)
+
+    def diverged_layer(self, params: Params) -> str | None:
+        found = _non_finite(self.graph, params)
+        return found[0] if found else None
+
+    def network(self, params: Params) -> Network:
+        graph, data = self._trained_graph, self.data
+        return Network(graph, checked_parameters(graph, params), classes=data.classes, encoder=data.encoder)
+
+    def module(self, params: Params) -> Any:
+        require("torch", "torch")
+        from workbench._interop.torch.export import export_network
+
+        return export_network(self.network(params))
+
+
+def _check_frozen(graph: Graph, frozen: Sequence[str]) -> None:
+    learning = [node.name for node in graph.nodes if node.learns]
+    if unknown := [name for name in frozen if name not in learning]:
+        raise ValueError(
+            f"frozen names {unknown[0]!r}, which is no layer of the model that learns; those are {quoted(learning, 50)}"
+        )
+    if len(frozen) == len(learning):
+        raise ValueError(f"frozen ({quoted(frozen)}) must leave a layer to train")
+
+
+def _non_finite(graph: Graph, params: Params) -> tuple[str, Buffer] | None:
+    keys = ((node.name, key) for node in graph.nodes for key in node.parameter_shapes)
+    return next(((name, key) for name, key in keys if not np.isfinite(params[name][key]).all()), None)
+
+
+def _check_finite(network: Network) -> None:
+    if found := _non_finite(graph_of(network), network.params):
+        raise ValueError(f"model must be finite, but {found[1].name} of layer {found[0]!r} holds NaN or infinity")
+
+
+def _relabelling_warnings(network: Network, data: Dataset) -> list[str]:
+    if network.classes is None or data.classes is None or list(network.classes) == list(data.classes):
+        return []
+    before, now = (f"{np.asarray(classes).tolist()!r:.80}" for classes in (network.classes, data.classes))
+    return [f"the network was trained on the classes {before}, and its outputs will now stand for {now}"]

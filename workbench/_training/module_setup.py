@@ -1,0 +1,195 @@
+"""The setup of an experiment whose model is a user's PyTorch module."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar, cast
+
+import numpy as np
+
+from workbench._data.dataset import fingerprint_of, samples_of
+from workbench._engines.protocol import Session, State
+from workbench._engines.torch.held import Habits, HeldModule
+from workbench._forking import cached_property
+from workbench._graph.graph import Graph
+from workbench._graph.store import Buffer, Marks, Params
+from workbench._notices import quoted, warn
+from workbench._ops.feature_order import with_their_flattens
+from workbench._pruning.on_modules import channel_refusal, module_pruner, unpruned_warnings
+from workbench._pruning.policy import MagnitudeCuts
+from workbench._pruning.pruner import Pruner
+from workbench._pruning.pruning import Pruning
+from workbench._training import scoring
+from workbench._training.experiment_setup import Setup
+from workbench._training.network import Network
+from workbench._training.optimizers import update_rule
+from workbench._training.predicting import check_target_shape, scored_samples
+from workbench._training.torch_model import TorchModel, findings_of, held_by
+
+_T = TypeVar("_T")
+
+
+class ModuleSetup(Setup):
+    model: TorchModel
+
+    @property
+    def held(self) -> HeldModule:
+        return held_by(self.model)
+
+    def _loaded(self, purpose: str) -> HeldModule:
+        if self.held.module is None:
+            raise ValueError(
+                f"a run's file holds the tensors of its {self.held.outline.class_name}, but not the code; "
+                f"to {purpose}, open it with load_run(path, data, model=wb.interop.TorchModel(module))"
+            )
+        return self.held
+
+    def _found(self, key: object, find: Callable[[], _T]) -> _T:
+        findings = findings_of(self.model)
+        if key not in findings:
+            findings[key] = find()
+        return cast(_T, findings[key])
+
+    def _habits(self, samples: Any = None) -> Habits:
+        """On the training data, or on other samples where that is not loaded."""
+        from workbench._engines.torch.trial import try_out
+
+        batch_size = min(2, self.steps.batch_size)
+        if not self.has_data:
+            return try_out(self.held, samples, batch_size)
+        key = ("habits", fingerprint_of(self.data), batch_size)
+        return self._found(key, lambda: try_out(self.held, samples_of(self.data)[0], batch_size))
+
+    @property
+    def answers(self) -> Any:
+        """Some outputs of the untrained module, by which another with the same tensors can be told from it."""
+        can_run = self.has_data and self.held.module is not None
+        return self._habits().answers if can_run else findings_of(self.model).get("saved answers")
+
+    def _output_shape(self, habits: Habits) -> tuple[int, ...]:
+        shape = habits.output_shape or (1,)
+        return (*shape[1:], shape[0]) if self.held.channels_first else shape
+
+    def _check_model(self) -> None:
+        outline = self.held.outline
+        for name in self.frozen:
+            if not outline.under([name]):
+                known = dict.fromkeys(slot.paths[0].rpartition(".")[0] or slot.paths[0] for slot in outline.slots)
+                raise ValueError(
+                    f"frozen names {name!r}, which is no layer of the module that learns; those are {quoted(known, 50)}"
+                )
+        if not outline.layers:
+            raise ValueError(
+                "model must have a linear, convolution, attention, recurrent or embedding layer with plain weights "
+                f"that require gradients, and {outline.class_name} has none"
+            )
+        if {slot for slot in outline.slots if slot.learns} <= set(outline.under(self.frozen)):
+            raise ValueError(f"frozen ({quoted(self.frozen)}) must leave a layer to train")
+        if self.has_data and self.held.module is not None:
+            habits = self._habits()
+            shape = self._output_shape(habits)
+            most_classes = max(shape[-1], 2 * all(head == "sigmoid" for head in habits.heads.values()))
+            self._check_outputs(shape, most_classes, "have forward pool it, or take its last step")
+
+    def check_trainable(self) -> None:
+        super().check_trainable()
+        self._loaded("train it")
+
+    def _reading(self, params: Params) -> Any:
+        from workbench._interop.torch.importer import Reading
+
+        held = self.held
+        reading = Reading(self.module(params), self.input_shape, channels_first=held.channels_first)
+        if held.input_dtype != "float32":
+            raise ValueError(f"cannot import the module, as a network takes floats and it takes {held.input_dtype}")
+        return reading
+
+    @property
+    def _graph_or_refusal(self) -> Graph | str:
+        def read() -> Graph | str:
+            try:
+                return with_their_flattens(self._reading(self.held.start).imported.graph)
+            except ValueError as error:
+                return str(error)
+
+        return self._found(("graph", self.input_shape), read)
+
+    @property
+    def channel_graph(self) -> Graph | None:
+        """What pruning by channel goes by: a graph whose weights lie as the module's do."""
+        if self.pruning is None or self.pruning.pattern != "channel":
+            return None
+        if isinstance(graph := self._graph_or_refusal, str):
+            raise channel_refusal(graph)
+        return graph
+
+    def _make_pruner(self, pruning: Pruning) -> Pruner:
+        outline, graph, masks = self.held.outline, self.channel_graph, self.start_masks()
+        return module_pruner(
+            pruning, outline, graph, masks, total_steps=self.total_steps, seed=self.seed, frozen=self.frozen
+        )
+
+    @cached_property
+    def layer_sizes(self) -> dict[str, int]:
+        return {slot.name: slot.size for slot in self.held.outline.layers}
+
+    def start_masks(self) -> dict[str, Marks]:
+        return {name: self.held.start[name][Buffer.MASK] for name in self.layer_sizes}
+
+    def initial_state(self) -> State:
+        return State(self.held.start)
+
+    def start_warnings(self) -> list[str]:
+        return super().start_warnings() + (unpruned_warnings(self.held.outline) if self.pruning else [])
+
+    def open_session(self, state: State, cuts: MagnitudeCuts | None) -> Session:
+        from workbench._engines.torch.session import TorchSession
+
+        samples, rule = samples_of(self.data)[0], update_rule(self.optimizer)
+        return TorchSession(
+            self.held, self._habits(), state, samples=samples, rule=rule, seed=self.seed, frozen=self.frozen
+        )
+
+    @property
+    def piece_size(self) -> int:
+        """Without gradients, two batches need no more memory than one that trains."""
+        return 2 * self.steps.batch_size
+
+    def score(self, params: Params, x: Any, y: Any) -> tuple[float, float]:
+        held, data = self._loaded("evaluate it"), self.data
+        from workbench._engines.torch.runner import Runner
+
+        samples = scored_samples(self.input_shape, data.classes, data.encoder, x, y)
+        habits = self._habits(samples)
+        check_target_shape(self._output_shape(habits), data.classes, samples.targets)
+        runner = Runner(held, params, habits)
+        pieces = scoring.pieces(samples, self.piece_size)
+        return scoring.pooled((len(piece), *runner.evaluate(piece)) for piece in pieces)
+
+    def diverged_layer(self, params: Params) -> str | None:
+        """Of the rest, an attention mask for one may well hold infinities."""
+        names = (slot.name for slot in self.held.outline.slots if slot.learns)
+        return next((name for name in names if not np.isfinite(params[name][Buffer.WEIGHTS]).all()), None)
+
+    def module(self, params: Params) -> Any:
+        held = self._loaded("get the module or a network")
+        from workbench._engines.torch.runner import restored
+
+        return restored(held, params).eval()
+
+    def network(self, params: Params) -> Network:
+        self._loaded("get the module or a network")
+        reading = self._reading(params)
+        for message in reading.cautions():
+            warn(message)
+        return self._network_of(reading)
+
+    def known_network(self, params: Params) -> Network | None:
+        if self.held.module is None or isinstance(self._graph_or_refusal, str):
+            return None
+        try:
+            return self._network_of(self._reading(params))
+        except ValueError:  # With other weights, the importer's check of the outputs may come out otherwise.
+            return None
+
+    def _network_of(self, reading: Any) -> Network:
+        imported = reading.imported
+        return Network(imported.graph, imported.params, classes=self.data.classes, encoder=self.data.encoder)

@@ -1,0 +1,72 @@
+"""Gives a loaded run what its file does not hold: the data and the user's code. Each is checked against the file."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+from workbench._data.dataset import Dataset, fingerprint_of
+from workbench._data.targets import CLASSIFICATION, REGRESSION, classes_to_json
+from workbench._engines.torch.held import same_answers
+from workbench._pruning.criteria import MissingCriterion
+from workbench._training.experiment_setup import Setup
+from workbench._training.module_setup import ModuleSetup
+from workbench._training.torch_model import TorchModel, findings_of, held_by, model_of
+
+
+def reunited(setup: Setup, data: Dataset | None, criterion: Callable[..., Any] | None) -> Setup:
+    if criterion is not None:
+        if not callable(criterion):
+            raise TypeError(f"criterion ({criterion!r}) must be the function that the run was pruned with")
+        if setup.pruning is None or not isinstance(setup.pruning.criterion, MissingCriterion):
+            raise ValueError(
+                f"criterion ({criterion!r}) must be left out: the run was not pruned with a user's function"
+            )
+        setup = replace(setup, pruning=setup.pruning.replace(criterion=criterion))
+    if data is None:
+        return setup
+    if not isinstance(data, Dataset):
+        raise TypeError(f"data ({data!r:.60}) must be the Dataset that the run was trained on, or None")
+    if difference := _difference(setup, replace(setup, data=data)):
+        raise ValueError(f"data must be what the run was trained on, but is different: {difference}")
+    return replace(setup, data=data)
+
+
+def _difference(saved: Setup, given: Setup) -> str | None:
+    both = saved.data, given.data
+    for what, then, now in (
+        ("the shape of a sample", *(it.input_shape for it in both)),
+        ("the task", *(REGRESSION if it.classes is None else CLASSIFICATION for it in both)),
+        ("the list of classes", *(classes_to_json(it.classes) for it in both)),
+        ("the number of training samples", saved.train_size, given.train_size),
+    ):
+        if then != now:
+            return f"{what} is {now!r:.80}, and was {then!r:.80}"
+    if fingerprint_of(saved.data) != fingerprint_of(given.data):
+        return "its values, their order or the validation split have changed"
+    return None
+
+
+def with_model(setup: Setup, model: object) -> Setup:
+    """The run's own starting weights take the place of the model's, so that its branches start where it did."""
+    if model is None:
+        return setup
+    if not isinstance(model, TorchModel):
+        raise TypeError(f"model ({model!r:.60}) must be a wb.interop.TorchModel(module), or None")
+    if not isinstance(setup, ModuleSetup):
+        raise ValueError(f"model ({model!r}) must be left out: the run is not of a TorchModel, and its file holds all")
+    given, saved = held_by(model), setup.held
+    difference = given.outline.difference_from(saved.outline)
+    for name in ("channels_first", "input_dtype"):
+        if getattr(given, name) != getattr(saved, name):
+            difference = difference or f"{name} is {getattr(given, name)}, and was {getattr(saved, name)}"
+    if given.module is None:
+        difference = "it comes from a run that was loaded without its model"
+    if difference is None:
+        if given.start != saved.start:
+            model = model_of(replace(given, start=saved.start), findings_of(setup.model))
+        then, setup = setup.answers, replace(setup, model=model)
+        if setup.has_data and then is not None and (now := setup.answers) is not None and not same_answers(then, now):
+            difference = "with the same tensors, its forward gives other outputs"
+    if difference:
+        raise ValueError(f"model must be the {saved.outline.class_name} that the run trained, but {difference}")
+    return setup
