@@ -9,7 +9,7 @@ from workbench import nn
 CHANNELS_LAST = {2: torch.channels_last, 3: torch.channels_last_3d}
 
 
-class _Flatten(torch.nn.Module):
+class Flatten(torch.nn.Module):
     def forward(self, x: torch.Tensor) -> torch.Tensor:
         # In the order of memory, which is free in either layout.
         return (x if x.is_contiguous() else x.movedim(1, -1)).flatten(1)
@@ -79,7 +79,7 @@ def _module(layer: nn.Layer, shape: tuple[int, ...]) -> torch.nn.Module:
         case nn.Gate():
             return _Gate(*torch_model(layer.layers, shape))
         case nn.Flatten():
-            return _Flatten()
+            return Flatten()
         case nn.Residual():
             return _Residual(torch_model(layer.layers, shape), torch_model(layer.shortcut, shape))
     raise NotImplementedError(f"no benchmark needed {layer!r} in PyTorch so far")

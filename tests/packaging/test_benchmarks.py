@@ -64,4 +64,6 @@ def test_a_figure_is_judged_against_its_target(capsys, monkeypatch):
 @pytest.mark.parametrize("name", SECTIONS)
 def test_every_section_exists(name):
     module, function, _ = SECTIONS[name]
+    if module == "modules":
+        pytest.importorskip("torch")
     assert callable(getattr(importlib.import_module(f"benchmarks.{module}"), function))

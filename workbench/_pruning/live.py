@@ -30,8 +30,8 @@ def live_entries(values: NDArray[Any], mask: Marks) -> NDArray[Any]:
 
 
 def without(mask: Marks, among: Marks, chosen: Marks) -> Marks:
-    """A copy of the mask. `chosen` says for each entry that `among` marks whether it is to be pruned."""
+    """A copy of the mask. `chosen` says for each live entry that `among` marks whether it is to be pruned."""
     thinner = mask.copy()
     for rows, positions, places in _pieces(among):
-        thinner[rows].put(positions.compress(chosen[places]), False)
+        thinner[rows].reshape(-1)[positions] = ~chosen[places]
     return thinner

@@ -40,6 +40,7 @@ def on_both_engines(module, until_step=None, **changes):
         {"pattern": "channel", "criterion": "taylor", "multiple_of": 2},
     ],
 )
+@pytest.mark.filterwarnings("ignore:The target of")
 def test_both_engines_make_the_same_cuts_and_meet_the_same_losses(options):
     pruning = wb.Pruning(wb.Linear(3, 9, 0.45, initial_sparsity=0.3, frequency=6), **options)
     runs, (ours, theirs) = on_both_engines(seeded(Convolving), 11, pruning=pruning, optimizer=optim.SGD(0.1))

@@ -37,6 +37,11 @@ def swapped_in(seed: int, device: torch.device) -> Iterator[None]:
 
 
 @functools.cache
+def _is_random(operation: Any) -> bool:
+    return torch.Tag.nondeterministic_seeded in operation.tags
+
+
+@functools.cache
 def _argument_names(operation: Any) -> list[str]:
     return [argument.name for argument in operation._schema.arguments]  # noqa: SLF001
 
@@ -63,7 +68,7 @@ class PrivateDraws(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if torch.Tag.nondeterministic_seeded not in func.tags:
+        if not _is_random(func):
             return func(*args, **kwargs)
         names = _argument_names(func)
         given = dict(zip(names, args, strict=False)) | kwargs

@@ -8,14 +8,22 @@ import torch
 from workbench._engines.torch.tensors import as_array, tensor_at
 from workbench._graph.outline import Slot
 from workbench._graph.store import Marks
+from workbench._pruning.live import PIECE
 from workbench._pruning.policy import Weights
 
 _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+_FEW_WEIGHTS = 1 << 22
 
 
 def zero_outside(tensor: torch.Tensor, mask: torch.Tensor) -> None:
     """Multiplying the bits is many times quicker than masked_fill, and leaves neither -0.0 nor NaN."""
-    tensor.detach().view(_INTEGERS[tensor.element_size()]).mul_(mask)
+    bits = tensor.detach().view(_INTEGERS[tensor.element_size()])
+    if mask.dtype == bits.dtype or not mask.is_cpu:
+        bits.mul_(mask)
+        return
+    pieces = 1 + mask.numel() // PIECE  # A CPU first makes a wide copy of the mask, which had better fit its cache.
+    for rows, kept in zip(bits.chunk(pieces), mask.chunk(pieces), strict=True):
+        rows.mul_(kept)
 
 
 class Masks:
@@ -25,6 +33,8 @@ class Masks:
         """By name, in the policies' layout. They are replaced, and never edited."""
         self.alive: dict[str, int] = {}
         self._on_device: dict[str, torch.Tensor] = {}
+        # Masks as wide as the weights are quicker to apply, and bytes take less memory.
+        self._dtype = torch.int32 if sum(slot.size for slot in self._slots.values()) <= _FEW_WEIGHTS else torch.int8
         self.update({name: masks[name] for name in self._slots})
 
     def update(self, masks: Mapping[str, Marks]) -> None:
@@ -32,7 +42,7 @@ class Masks:
             self.arrays[name], self.alive[name] = mask, int(np.count_nonzero(mask))
             self._on_device.pop(name, None)
             if self.alive[name] < mask.size:
-                self._on_device[name] = self.as_tensor(name)
+                self._on_device[name] = self.as_tensor(name).to(self._dtype)
         self.zero()
 
     def as_tensor(self, name: str) -> torch.Tensor:
