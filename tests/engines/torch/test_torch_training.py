@@ -18,6 +18,8 @@ from workbench._pruning.policy import Edit
 from workbench._training.experiment import setup_of
 from workbench._training.steps import Shuffle
 
+pytestmark = pytest.mark.filterwarnings("ignore:`torch.cpu.amp.autocast")  # Older checkpointing warns of itself.
+
 
 def on_both_engines(module, until_step=None, **changes):
     ours = modules.experiment(module, **changes)
