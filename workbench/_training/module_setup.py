@@ -177,7 +177,11 @@ class ModuleSetup(Setup):
 
     def network(self, params: Params) -> Network:
         self._loaded("get the module or a network")
-        reading = self._reading(params)
+        try:
+            reading = self._reading(params)
+        except ValueError as error:
+            error.add_note("This run has no Network, but run.module is the pruned PyTorch module.")
+            raise
         for message in reading.cautions():
             warn(message)
         return self._network_of(reading)

@@ -3,7 +3,6 @@
 import multiprocessing
 import pickle
 from concurrent.futures import ProcessPoolExecutor
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -14,7 +13,7 @@ from tests.engines.torch import modules
 from tests.engines.torch.modules import CUBIC, Calling, Convolving, Sequences, nn, seeded, torch, trained
 from tests.training import cases
 
-SAVED = Path(__file__).with_name("saved_run.safetensors")
+SAVED = cases.ROOT / "tests" / "training" / "fixtures" / "module-run-v2.safetensors"
 VARIANTS = {"dense": None, "pruned": wb.Pruning(CUBIC)}
 SHORT = wb.Steps(1, batch_size=40, batches_per_superbatch=12)
 
