@@ -10,7 +10,12 @@ from benchmarks.jobs import Job, Outcome, job_data
 from benchmarks.timing import in_own_process
 
 OURS = "workbench"
-_MODULES = {OURS: "benchmarks.jobs", "TorchModel": "benchmarks.modules", "PyTorch": "benchmarks.peers.with_torch", "JAX": "benchmarks.peers.with_jax"}
+_MODULES = {
+    OURS: "benchmarks.jobs",
+    "TorchModel": "benchmarks.modules",
+    "PyTorch": "benchmarks.peers.with_torch",
+    "JAX": "benchmarks.peers.with_jax",
+}
 _ONLY_AVX2 = {
     "NUMBA_CPU_NAME": "haswell",
     "NUMBA_CPU_FEATURES": "",

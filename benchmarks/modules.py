@@ -1,6 +1,5 @@
 """PyTorch modules in the workbench, and its pruner in a PyTorch loop."""
 
-import resource
 import statistics
 import sys
 import time
@@ -61,6 +60,8 @@ def _step_share(steps: int) -> float:
 
 
 def _peak_bytes() -> int:
+    import resource  # Windows has none.
+
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
 
 

@@ -54,6 +54,7 @@ class Study:
         refuse_after_interrupt()
         for label, variant in self._plan.variants.items():
             experiment = Job(label, variant, self._plan.seeds[0]).experiment(self._plan.bases)
+            setup_of(experiment).prepare_costs()
             for message in setup_of(experiment).start_warnings():
                 self._warn(f"{label!r}: {message}")
         self.tally.show(title, stop=(lambda: self.task.stop()) if background else None)

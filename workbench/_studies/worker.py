@@ -11,12 +11,10 @@ from typing import Any
 import cloudpickle
 
 from workbench._forking import Lock
-from workbench._graph.cost import live_multiplies
 from workbench._kernels.threads import thread_limit
 from workbench._studies.plan import Job
 from workbench._training.control import train_quietly
-from workbench._training.experiment import Experiment, Run, branched, known_network, record_of, setup_of
-from workbench._training.network import graph_of, network_bytes
+from workbench._training.experiment import Experiment, Run, branched, record_of, setup_of
 from workbench._training.record import DivergedError
 from workbench._training.torch_model import TorchModel
 
@@ -43,11 +41,10 @@ def measure(run: Run) -> Outcome:
         return Outcome(run, "failed", failure=str(error), diverged=isinstance(error, DivergedError))
     if run.status != "finished":
         return Outcome(run, run.status)
-    history, network = run.history, known_network(run)
+    history, costs = run.history, record.costs
     metrics = {name: float(history[name].iloc[-1]) for name in ("sparsity", "val_loss", "val_accuracy")}
-    if network is not None:
-        metrics["multiplies"] = live_multiplies(graph_of(network), network.params)
-        metrics["file_bytes"] = network_bytes(network)
+    if costs is not None:
+        metrics |= {"multiplies": sum(costs.multiplies.values()), "file_bytes": costs.file_bytes}
     metrics["seconds"] = float(history["seconds"].sum())
     said = record.setup.start_warnings()
     return Outcome(run, "finished", metrics, warnings=tuple(text for text in record.warnings if text not in said))

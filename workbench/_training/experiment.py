@@ -253,12 +253,6 @@ def record_of(run: Run) -> RunRecord:
     return run._record  # noqa: SLF001
 
 
-def known_network(run: Run) -> Network | None:
-    """`run.network`, or None where that would raise."""
-    record = record_of(run)
-    return record.setup.known_network(record.latest.state.params)
-
-
 def with_pruning(experiment: Experiment, pruning: Pruning | None) -> Experiment:
     """Like `replace`, but the two share one copy of a starting network."""
     changed = experiment.replace(pruning=pruning)

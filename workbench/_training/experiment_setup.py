@@ -5,7 +5,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
@@ -13,6 +13,7 @@ from workbench._checks import checked_layer_names, whole_number
 from workbench._data.dataset import Dataset, UnloadedData, samples_of
 from workbench._engines.protocol import Session, State
 from workbench._forking import cached_property
+from workbench._graph.cost import alive_count
 from workbench._graph.shapes import Shape
 from workbench._graph.store import Buffer, Doubles, Ints, Marks, Params
 from workbench._pruning.policy import MagnitudeCuts
@@ -20,11 +21,27 @@ from workbench._pruning.preview import Preview, make_preview
 from workbench._pruning.pruner import Pruner
 from workbench._pruning.pruning import Pruning
 from workbench._pruning.schedules import Schedule
-from workbench._training.network import Network
+from workbench._training.network import Network, graph_of, network_bytes
 from workbench._training.optimizers import Optimizer
 from workbench._training.steps import Steps
 
 _MAX_STEPS = 2**53
+
+
+class Costs(NamedTuple):
+    multiplies: dict[str, int]
+    """For one sample, by layer."""
+    network: Network
+    """Only its masks need be the run's."""
+
+    @classmethod
+    def of(cls, network: Network) -> Self:
+        layers = graph_of(network).weighted
+        return cls({it.name: alive_count(it, network.params) * it.weight_uses for it in layers}, network)
+
+    @property
+    def file_bytes(self) -> int:
+        return network_bytes(self.network)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -108,9 +125,12 @@ class Setup(ABC):
     @abstractmethod
     def network(self, params: Params) -> Network: ...
 
-    def known_network(self, params: Params) -> Network | None:
-        """For the figures that only a network has; None if the model cannot be one."""
-        return self.network(params)
+    def costs(self, params: Params) -> Costs | None:
+        """None if the model cannot be a network."""
+        return Costs.of(self.network(params))
+
+    def prepare_costs(self) -> None:  # noqa: B027
+        """Do the part of `costs` that must not run beside the user's own code, before another thread asks."""
 
     @abstractmethod
     def module(self, params: Params) -> Any:

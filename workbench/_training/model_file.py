@@ -91,7 +91,7 @@ def model_from_json(saved: Any, arrays: Arrays) -> SavedModel:
     calling = flag("channels_first", module["channels_first"]), one_of("input_dtype", module["input_dtype"], _DTYPES)
     findings: dict[object, Any] = {"saved answers": arrays.get("answers")}
     if saved["channel_graph"] is not None:
-        findings["graph", shape] = Description.from_json(saved["channel_graph"]).graph
+        findings["channel graph", shape] = Description.from_json(saved["channel_graph"]).graph
     model = model_of(HeldModule(None, outline, start, str(module["code_digest"]), *calling), findings)
     return SavedModel(model, params, shape, classes_from_json(saved["classes"]), encoder_from_json(saved["encoder"]))
 

@@ -1,30 +1,37 @@
 """The setup of an experiment whose model is a user's PyTorch module."""
 
 from collections.abc import Callable
-from typing import Any, TypeVar, cast
+from typing import Any, NamedTuple, TypeVar, cast
 
 import numpy as np
 
 from workbench._data.dataset import fingerprint_of, samples_of
+from workbench._data.part import Samples
 from workbench._engines.protocol import Session, State
 from workbench._engines.torch.held import Habits, HeldModule
 from workbench._forking import cached_property
 from workbench._graph.graph import Graph
-from workbench._graph.store import Buffer, Marks, Params
+from workbench._graph.store import Buffer, Floats, Marks, Params, ParamStore
 from workbench._notices import quoted, warn
-from workbench._ops.feature_order import with_their_flattens
+from workbench._ops.feature_order import FeatureOrders, with_their_flattens
 from workbench._pruning.on_modules import channel_refusal, module_pruner, unpruned_warnings
 from workbench._pruning.policy import MagnitudeCuts
 from workbench._pruning.pruner import Pruner
 from workbench._pruning.pruning import Pruning
 from workbench._training import scoring
-from workbench._training.experiment_setup import Setup
+from workbench._training.experiment_setup import Costs, Setup
 from workbench._training.network import Network
 from workbench._training.optimizers import update_rule
 from workbench._training.predicting import check_target_shape, scored_samples
 from workbench._training.torch_model import TorchModel, findings_of, held_by
 
 _T = TypeVar("_T")
+
+
+class _Import(NamedTuple):
+    graph: Graph
+    params: Params
+    weight_paths: dict[str, str]
 
 
 class ModuleSetup(Setup):
@@ -48,18 +55,18 @@ class ModuleSetup(Setup):
             findings[key] = find()
         return cast(_T, findings[key])
 
-    def _habits(self, samples: Any = None) -> Habits:
+    def _habits(self, samples: Samples | None = None) -> Habits:
         """On the training data, or on other samples where that is not loaded."""
         from workbench._engines.torch.trial import try_out
 
         batch_size = min(2, self.steps.batch_size)
-        if not self.has_data:
+        if samples is not None and not self.has_data:
             return try_out(self.held, samples, batch_size)
         key = ("habits", fingerprint_of(self.data), batch_size)
         return self._found(key, lambda: try_out(self.held, samples_of(self.data)[0], batch_size))
 
     @property
-    def answers(self) -> Any:
+    def answers(self) -> Floats | None:
         """Some outputs of the untrained module, by which another with the same tensors can be told from it."""
         can_run = self.has_data and self.held.module is not None
         return self._habits().answers if can_run else findings_of(self.model).get("saved answers")
@@ -103,23 +110,31 @@ class ModuleSetup(Setup):
         return reading
 
     @property
-    def _graph_or_refusal(self) -> Graph | str:
-        def read() -> Graph | str:
-            try:
-                return with_their_flattens(self._reading(self.held.start).imported.graph)
-            except ValueError as error:
-                return str(error)
+    def _import(self) -> _Import | str:
+        """The untrained module as a graph, or why it is none."""
 
-        return self._found(("graph", self.input_shape), read)
+        def read() -> _Import | str:
+            try:
+                reading = self._reading(self.held.start)
+            except Exception as error:  # Nobody asked for an import, so not even a fault of the importer may show.
+                return str(error)
+            return _Import(reading.imported.graph, reading.imported.params, reading.weight_paths)
+
+        return self._found(("import", self.input_shape), read)
 
     @property
     def channel_graph(self) -> Graph | None:
         """What pruning by channel goes by: a graph whose weights lie as the module's do."""
         if self.pruning is None or self.pruning.pattern != "channel":
             return None
-        if isinstance(graph := self._graph_or_refusal, str):
-            raise channel_refusal(graph)
-        return graph
+
+        def find() -> Graph:
+            self._loaded("prune it by channel")
+            if isinstance(found := self._import, str):
+                raise channel_refusal(found)
+            return with_their_flattens(found.graph)
+
+        return self._found(("channel graph", self.input_shape), find)
 
     def _make_pruner(self, pruning: Pruning) -> Pruner:
         outline, graph, masks = self.held.outline, self.channel_graph, self.start_masks()
@@ -184,16 +199,25 @@ class ModuleSetup(Setup):
             raise
         for message in reading.cautions():
             warn(message)
-        return self._network_of(reading)
-
-    def known_network(self, params: Params) -> Network | None:
-        if self.held.module is None or isinstance(self._graph_or_refusal, str):
-            return None
-        try:
-            return self._network_of(self._reading(params))
-        except ValueError:  # With other weights, the importer's check of the outputs may come out otherwise.
-            return None
-
-    def _network_of(self, reading: Any) -> Network:
         imported = reading.imported
         return Network(imported.graph, imported.params, classes=self.data.classes, encoder=self.data.encoder)
+
+    def prepare_costs(self) -> None:
+        _ = self._import  # Tracing changes the warning filters of the whole process.
+
+    def costs(self, params: Params) -> Costs | None:
+        """They follow from the masks alone, so the module is read only once."""
+        if self.held.module is None or isinstance(found := self._import, str):
+            return None
+        stores, orders, names = dict(found.params), FeatureOrders(found.graph), {}
+        for node in found.graph.weighted:
+            slot = self.held.outline.slot_of((found.weight_paths[node.name], Buffer.WEIGHTS))
+            if slot is None or (slot.learns and not slot.is_layer):
+                return None
+            names[node.name] = slot.name
+            if slot.is_layer:
+                mask = params[slot.name][Buffer.MASK].reshape(node.parameter_shapes[Buffer.MASK])
+                stores[node.name] = store = ParamStore()
+                store.update({**found.params[node.name], Buffer.MASK: orders.ours(node, mask)})
+        costs = Costs.of(Network(found.graph, stores, classes=self.data.classes, encoder=self.data.encoder))
+        return costs._replace(multiplies={names[name]: count for name, count in costs.multiplies.items()})

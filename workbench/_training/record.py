@@ -12,7 +12,7 @@ from workbench._engines.protocol import State
 from workbench._forking import Lock, cached_property
 from workbench._pruning.policy import first_difference
 from workbench._pruning.pruning import Pruning
-from workbench._training.experiment_setup import Setup
+from workbench._training.experiment_setup import Costs, Setup
 from workbench._training.log import Log
 from workbench._training.task import Task
 
@@ -108,6 +108,10 @@ class RunRecord:
             return self.setup.alive(self.latest.state.params)
         counts = log.alive if log.step == log.superbatches * self.setup.batches else log.trace_alive
         return dict(zip(self.setup.layer_sizes, counts[-1].tolist(), strict=True))
+
+    @property
+    def costs(self) -> Costs | None:
+        return self.setup.costs(self.latest.state.params)
 
     def keep(self, snapshot: Snapshot) -> None:
         self.latest, self.live_log = snapshot, None

@@ -12,8 +12,7 @@ from numpy.typing import NDArray
 from PIL import Image
 
 from workbench._graph.store import Buffer, Doubles
-from workbench._training.experiment import Run, known_network, record_of
-from workbench._training.network import graph_of
+from workbench._training.experiment import Run, record_of
 from workbench._views.palette import NEUTRAL_COLOR, SERIES_COLORS
 from workbench._views.widget_tools import (
     Chart,
@@ -38,12 +37,11 @@ class Inspector:
     def __init__(self, run: Run) -> None:
         if not isinstance(run, Run):
             raise TypeError(f"run ({run!r:.60}) must be a Run, such as experiment.run() or one of tuner.runs")
-        record, network = record_of(run), known_network(run)
-        self._params, self._history = record.latest.state.params, run.layer_history
-        self._alive = record.setup.alive(self._params)
+        record, self._history = record_of(run), run.layer_history
+        self._params = record.latest.state.params
+        self._alive, costs = record.setup.alive(self._params), record.setup.costs(self._params)
+        self._multiplies = dict.fromkeys(self._alive, 0) | costs.multiplies if costs else None
         names = list(self._alive)
-        uses = {node.name: node.weight_uses for node in graph_of(network).weighted} if network else {}
-        self._multiplies = {name: self._alive[name] * uses[name] for name in names} if uses.keys() == {*names} else None
 
         self._layer = styled(ipywidgets.Dropdown(options=names, description="layer"), "wb-layer-menu")
         self._facts, self._shares = ipywidgets.HTML(), ipywidgets.HTML()

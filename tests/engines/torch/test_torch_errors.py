@@ -34,7 +34,7 @@ def test_a_wrong_layout_or_type_of_input_names_the_option():
     with pytest.raises(ValueError, match=r"For tokens, give it input_dtype=torch\.int64"):
         modules.experiment(Tied(), modules.tokens())
     with pytest.raises(
-        ValueError, match="inputs must be whole numbers from -16,777,215 to 16,777,215, but one is -0.9"
+        ValueError, match=r"inputs must be whole numbers from -16,777,215 to 16,777,215, but one is -0\.9"
     ):
         modules.experiment(TorchModel(Tied(), input_dtype=torch.int64))
     with pytest.raises(ValueError, match="more than 1 value per channel"):

@@ -43,7 +43,8 @@ def test_without_its_model_a_run_can_be_looked_at_and_says_what_else_needs(tmp_p
     assert loaded.history.equals(run.history)
     assert loaded.plot().axes
     assert "weights alive" in wb.Inspector(loaded)._facts.value
-    for use in (lambda: loaded.module, lambda: loaded.network, lambda: loaded.evaluate(x, y), loaded.resume):
+    uses = [lambda: loaded.module, lambda: loaded.network, lambda: loaded.evaluate(x, y), loaded.resume]
+    for use in (*uses, lambda: wb.Tuner(loaded.experiment), lambda: loaded.branch(modules.CHANNELS)):
         with pytest.raises(ValueError, match=r"tensors of its Sequences, but not the code; .* model=wb.interop"):
             use()
     without_data = wb.load_run(tmp_path / "run", model=modules.model_of(Sequences()))
@@ -138,7 +139,7 @@ def test_a_folder_takes_no_module_for_another_with_the_same_weights(tmp_path):
         assert losses(module) != before
 
 
-def test_a_module_that_can_be_imported_has_its_networks_figures():
+def test_a_module_that_can_be_imported_has_its_networks_figures(tmp_path):
     sweep = wb.sweep(modules.experiment(seeded(Convolving), steps=SHORT), VARIANTS, seeds=1, progress=False)
     run = sweep.runs["pruned", 0]
     alive = {
@@ -146,6 +147,15 @@ def test_a_module_that_can_be_imported_has_its_networks_figures():
     }
     assert sweep.table["multiplies"][1] == 8 * alive["conv"] + 8 * alive["up"] + alive["hidden"] + alive["head"]
     assert f"{8 * alive['conv']} multiplies a sample" in wb.Inspector(run)._facts.value
+    run.network.save(tmp_path / "network")
+    assert sweep.table["file_bytes"][1] == (tmp_path / "network").stat().st_size
+
+
+def test_looking_for_a_modules_figures_draws_nothing_from_pytorchs_generator():
+    module, generator = seeded(Calling, lambda y: y + torch.randn(3)), torch.get_rng_state()
+    sweep = wb.sweep(modules.experiment(module, steps=SHORT), {"dense": None}, seeds=1, progress=False)
+    assert sweep.table["status"].tolist() == ["finished"]
+    assert torch.equal(torch.get_rng_state(), generator)
 
 
 @pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")

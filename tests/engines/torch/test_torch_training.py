@@ -5,8 +5,6 @@ import threading
 
 import numpy as np
 import pytest
-from torch.nn.utils import parametrizations, prune
-from torch.utils.checkpoint import checkpoint
 
 import workbench as wb
 from tests.engines.torch import modules
@@ -18,6 +16,8 @@ from workbench._pruning.policy import Edit
 from workbench._training.experiment import setup_of
 from workbench._training.steps import Shuffle
 
+parametrizations, prune = torch.nn.utils.parametrizations, pytest.importorskip("torch.nn.utils.prune")
+checkpoint = pytest.importorskip("torch.utils.checkpoint").checkpoint
 pytestmark = pytest.mark.filterwarnings("ignore:`torch.cpu.amp.autocast")  # Older checkpointing warns of itself.
 
 
@@ -99,6 +99,14 @@ def test_a_transformer_and_an_lstm_train_as_in_a_plain_loop_with_pytorchs_own_pr
     assert {"block.self_attn.in_proj_weight", "block.self_attn.out_proj", "lstm.weight_hh_l1_reverse"} < set(
         run.layer_history["layer"]
     )
+
+
+def test_a_bidirectional_lstm_keeps_its_accuracy_at_80_percent():
+    from benchmarks.modules import BidirectionalLSTM, vowel_accuracies
+
+    dense, pruned = vowel_accuracies(BidirectionalLSTM, seed=0)
+    assert dense > 94
+    assert pruned > dense - 2
 
 
 class Checkpointed(Convolving):

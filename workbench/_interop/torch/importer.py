@@ -79,6 +79,11 @@ class Reading:
             reason = "here forward depends on self.training or on the batch size; make it the same for all"
             raise refusal((one or other)[1], self._root, reason)
 
+    @property
+    def weight_paths(self) -> dict[str, str]:
+        """By layer, where its weights are in the module; empty where they are computed."""
+        return {name: user_path(weights.paths.get("weight") or "") for name, weights in self.weights.items()}
+
     def cautions(self) -> Iterator[str]:
         graph, params = self.imported.graph, self.imported.params
         for name, weights in self.weights.items():

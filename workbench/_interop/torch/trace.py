@@ -18,6 +18,7 @@ from torch import fx
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
+from workbench._engines.torch.chance import PrivateDraws
 from workbench._engines.torch.copies import plain_copy
 from workbench._engines.torch.runner import LIBRARY_FOLDERS
 from workbench._forking import Lock
@@ -71,7 +72,7 @@ def trace(wrapper: Wrapper, batch_shape: tuple[int, ...], *, training: bool) -> 
     while True:
         tracer = _Tracer(answers)
         try:
-            with _tracing:
+            with _tracing, PrivateDraws(0):
                 return tracer.trace(wrapper.train(training))
         except _Question as question:
             tracer.graph.output(question.node)
@@ -202,7 +203,7 @@ class DryRun(fx.Interpreter):
         self.batch_shape = batch_shape
 
     def on_zeros(self) -> Any:
-        with torch.no_grad(), torch.random.fork_rng(devices=[]), warnings.catch_warnings(action="ignore"):
+        with torch.no_grad(), PrivateDraws(0), warnings.catch_warnings(action="ignore"):
             return self.run(torch.zeros(self.batch_shape, dtype=torch.float32, device="cpu"))
 
     def call_function(self, target: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -228,5 +229,5 @@ class _WithoutDropout(TorchFunctionMode):
 def evaluated(root: Wrapper, x: Floats) -> Any:
     """What the module itself, untraced, makes of a channels-last batch."""
     quiet = warnings.catch_warnings(action="ignore")
-    with torch.no_grad(), torch.random.fork_rng(devices=[]), quiet, _WithoutDropout():
+    with torch.no_grad(), PrivateDraws(0), quiet, _WithoutDropout():
         return root.eval()(torch.tensor(x).movedim(-1, 1).contiguous()).numpy()

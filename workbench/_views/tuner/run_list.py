@@ -5,12 +5,10 @@ from collections.abc import Iterable
 from contextlib import suppress
 from typing import Any
 
-from workbench._graph.cost import live_multiplies
 from workbench._pruning.criteria import MissingCriterion
 from workbench._pruning.pruning import Pruning
-from workbench._training.experiment import Experiment, Run, known_network, record_of
+from workbench._training.experiment import Experiment, Run, record_of
 from workbench._training.folder import RunFolder, family_key
-from workbench._training.network import graph_of, network_bytes
 from workbench._views.palette import NEUTRAL_COLOR, SERIES_COLORS
 from workbench._views.tuner.curves import Curves, Repeats
 
@@ -32,12 +30,10 @@ class Result:
 
     @classmethod
     def of(cls, run: Run) -> "Result":
-        network, history, curves = known_network(run), run.history, Curves.of(run)
+        costs, history, curves = record_of(run).costs, run.history, Curves.of(run)
         loss, accuracy = history[["val_loss", "val_accuracy"]].iloc[-1] if len(history) else [float("nan")] * 2
-        costs = (
-            (live_multiplies(graph_of(network), network.params), network_bytes(network)) if network else (None, None)
-        )
-        return cls(curves, loss, accuracy, curves.final_sparsity, *costs)
+        figures = (sum(costs.multiplies.values()), costs.file_bytes) if costs else (None, None)
+        return cls(curves, loss, accuracy, curves.final_sparsity, *figures)
 
 
 @dataclasses.dataclass(eq=False)

@@ -49,6 +49,7 @@ class TunerState:
         self.notes: list[Note] = []
         self.is_waited_for = False
         self.train_on_change = _is_quick(experiment)
+        setup_of(experiment).prepare_costs()
 
         self.settings = Settings.suggested(experiment.total_steps)
         if experiment.pruning is None:

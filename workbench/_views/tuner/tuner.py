@@ -3,8 +3,7 @@
 import os
 from typing import Any
 
-from workbench._data.dataset import samples_of
-from workbench._training.experiment import Experiment, Run
+from workbench._training.experiment import Experiment, Run, setup_of
 from workbench._views.tuner import jobs
 from workbench._views.tuner.panel import Panel, chosen_script
 from workbench._views.tuner.state import TunerState
@@ -22,7 +21,7 @@ class Tuner:
         if not isinstance(experiment, Experiment):
             hint = "; pass run.experiment" if isinstance(experiment, Run) else ""
             raise TypeError(f"experiment ({experiment!r:.60}) must be an Experiment{hint}")
-        samples_of(experiment.data)  # This refuses, with the cure, if a run was loaded without its data.
+        setup_of(experiment).check_trainable()
         # Colab is reported to hold back widget updates that come from threads.
         self._state = TunerState(experiment, directory, foreground=in_colab())
         self._panel = Panel(self._state)
