@@ -1,6 +1,7 @@
 import pytest
 
 from tests.browser.lab import find_chromium, jupyter_lab
+from tests.optional import ONE_THREAD
 
 
 @pytest.fixture(scope="package")
@@ -9,7 +10,7 @@ def lab(tmp_path_factory):
     pytest.importorskip("jupyterlab")
     if find_chromium() is None:
         pytest.skip("needs chromium on PATH")
-    with jupyter_lab(tmp_path_factory.mktemp("lab")) as lab:
+    with jupyter_lab(tmp_path_factory.mktemp("lab"), ONE_THREAD) as lab:
         yield lab
 
 

@@ -37,10 +37,10 @@ def find_chromium():
 
 
 class Notebook:
-    """One notebook with its own kernel, open in its own browser page."""
+    """One notebook with its own kernel, alone in a browser page."""
 
-    def __init__(self, page):
-        self.page = page
+    def __init__(self, page, on_close):
+        self.page, self._on_close = page, on_close
         self.script_errors = []
         page.on("pageerror", lambda error: self.script_errors.append(str(error)))
 
@@ -90,7 +90,8 @@ class Notebook:
 
     def close(self):
         self.page.evaluate(f"{_PANEL}.sessionContext.shutdown()")
-        self.page.close()
+        self.page.evaluate(f"{_PANEL}.dispose()")
+        self._on_close(self.page)
 
 
 class Lab:
@@ -99,8 +100,9 @@ class Lab:
     def __init__(self, folder, url, token, browser):
         self._folder, self._url, self._token, self._browser = folder, url, token, browser
         self._numbers = itertools.count(1)
+        self._free_pages = []  # Loading JupyterLab takes longer than most tests.
 
-    def open(self, cells, *, width=1280, height=1400, scale=1):
+    def open(self, cells, *, width=1280, height=1400):
         """Open a new notebook of these code cells, and wait for its fresh kernel."""
         import nbformat
 
@@ -108,10 +110,14 @@ class Lab:
         document = nbformat.v4.new_notebook(cells=[nbformat.v4.new_code_cell(cell) for cell in cells])
         document.metadata.kernelspec = {"name": "python3", "display_name": "Python 3", "language": "python"}
         nbformat.write(document, self._folder / f"{name}.ipynb")
-        page = self._browser.new_page(viewport={"width": width, "height": height}, device_scale_factor=scale)
+        page = self._free_pages.pop() if self._free_pages else self._browser.new_page()
+        page.set_viewport_size({"width": width, "height": height})
         page.set_default_timeout(TIMEOUT_SECONDS * 1000)
-        notebook = Notebook(page)
-        page.goto(f"{self._url}lab/workspaces/{name}/tree/{name}.ipynb?token={self._token}")
+        notebook = Notebook(page, self._free_pages.append)
+        if page.url.startswith(self._url):
+            page.evaluate("path => { window.jupyterapp.commands.execute('docmanager:open', {path}) }", f"{name}.ipynb")
+        else:
+            page.goto(f"{self._url}lab/workspaces/{name}/tree/{name}.ipynb?token={self._token}")
         page.wait_for_function(
             "window.jupyterapp?.shell.currentWidget?.sessionContext?.session?.kernel?.status == 'idle'", polling=100
         )
@@ -121,7 +127,7 @@ class Lab:
 
 
 @contextlib.contextmanager
-def jupyter_lab(folder):
+def jupyter_lab(folder, variables=()):
     """Start JupyterLab and Chromium with all their files in `folder`, and end both afterwards."""
     from playwright.sync_api import sync_playwright
 
@@ -132,6 +138,7 @@ def jupyter_lab(folder):
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_text(json.dumps(settings))
     environment = os.environ | {
+        **dict(variables),
         "JUPYTER_TOKEN": token,
         "JUPYTER_CONFIG_DIR": str(folder / "config"),
         "JUPYTER_DATA_DIR": str(folder / "data"),
