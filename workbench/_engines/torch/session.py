@@ -29,6 +29,11 @@ def _learning() -> Iterator[None]:
         yield
 
 
+def _keep_freed_memory() -> None:
+    """glibc keeps twice the largest block under 32 MiB that it has freed. The rest, each step must fault in again."""
+    np.empty(31 * 2**20, np.uint8)
+
+
 class TorchSession:
     edits_itself = False
 
@@ -44,6 +49,7 @@ class TorchSession:
         seed: int,
         frozen: Collection[str],
     ) -> None:
+        _keep_freed_memory()
         self._outline, self._samples, self._seed = held.outline, samples, seed
         self._runner = Runner(held, state.params, habits, frozen)
         self._module, layers = self._runner.module, held.outline.layers
