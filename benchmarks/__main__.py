@@ -22,6 +22,8 @@ SECTIONS = {
     "modules": ("modules", "run_jobs", "the standard jobs as a TorchModel, beside the loop written by hand"),
     "pruner": ("modules", "run_pruner", "what TorchPruner adds to a step; the time and memory of a large cut"),
     "sequences": ("modules", "run_sequences", "a transformer and an LSTM at 80% sparsity, against dense"),
+    "losses": ("tasks", "run_costs", "what class weights, a teacher and metrics add to the MLP job"),
+    "teacher": ("tasks", "run_distillation", "what distilling from the dense model gains"),
     "pooling": ("pooling", "run", "pooling beside PyTorch and the memory limit"),
     "predict": ("latency", "run_predict", "predict, sparse against dense"),
     "preview": ("latency", "run_preview", "the dry run"),

@@ -2,6 +2,7 @@
 
 import functools
 import time
+import warnings
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -14,6 +15,8 @@ from workbench import nn, optim
 BATCH_SIZE = 128
 PEAK_RATE = 3e-3
 WEIGHT_DECAY = 0.01
+
+warnings.filterwarnings("ignore", ".*On the validation data the model")  # Warm-ups and quick jobs learn little.
 
 
 @dataclass(frozen=True)

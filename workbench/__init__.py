@@ -9,9 +9,11 @@ from workbench._graph.store import Buffer, ParamStore
 from workbench._kernels.threads import set_threads
 from workbench._pruning.pruning import NM, Block, Pruning
 from workbench._pruning.schedules import Cubic, Iterative, Linear, OneShot, Piecewise, Polynomial, Schedule
+from workbench._studies.comparison import compare
 from workbench._studies.search import search
 from workbench._studies.sweep import Sweep, frontier, sweep
 from workbench._training.experiment import Experiment, Run, load_run
+from workbench._training.loss import Loss
 from workbench._training.network import Network, load_network
 from workbench._training.quantized import QuantizedNetwork
 from workbench._training.record import DivergedError
@@ -37,6 +39,7 @@ __all__ = [
     "Inspector",
     "Iterative",
     "Linear",
+    "Loss",
     "Network",
     "OneShot",
     "ParamStore",
@@ -50,6 +53,7 @@ __all__ = [
     "SuperbatchReport",
     "Sweep",
     "Tuner",
+    "compare",
     "datasets",
     "frontier",
     "interop",

@@ -9,7 +9,8 @@ from workbench._interop.schedules.reader import schedule_from_config
 from workbench._interop.schedules.tfmot import schedule_to_tfmot
 from workbench._interop.torch_pruner import TorchPruner
 from workbench._training.network import Network
-from workbench._training.network import graph_of as _graph_of
+from workbench._training.network import with_scale_folded as _with_scale_folded
+from workbench._training.predicting import graph_of as _graph_of
 from workbench._training.quantized import QuantizedNetwork
 from workbench._training.torch_model import TorchModel
 
@@ -66,10 +67,10 @@ def to_torch(network: Network, *, into: "torch.nn.Module | None" = None) -> "tor
     from workbench._interop.torch.export import export_network
     from workbench._interop.torch.write_back import write_into
 
-    graph = _graph_of(checked_network(network))
+    network = _with_scale_folded(checked_network(network))
     if into is None:
         return export_network(network)
-    write_into(checked_module("into", into), graph, network.params)
+    write_into(checked_module("into", into), _graph_of(network), network.params)
     return into
 
 

@@ -70,7 +70,7 @@ def test_task_follows_from_the_labels(y, classes):
 def test_task_settles_what_the_labels_do_not():
     with pytest.raises(ValueError, match=r"40 distinct whole numbers.*task="):
         wb.Dataset(X, np.arange(40))
-    assert wb.Dataset(X, np.arange(40), task="regression")._train_samples.targets.shape == (32, 1)
+    assert wb.Dataset(X, np.arange(40), task="regression", scale_targets=True)._train_samples.targets.shape == (32, 1)
     assert wb.Dataset(X, X[:, :2] + 0.5)._validation_samples.targets.shape == (8, 2)
     assert wb.Dataset(X, Y + 0.5, task="classification").classes.tolist() == [0.5, 1.5, 2.5, 3.5]
 
@@ -91,7 +91,7 @@ def test_split_is_a_stratified_partition(seed):
 
 def test_regression_split_covers_the_range_of_the_target():
     y = np.arange(1000) + 0.5
-    _, held_out = wb.Dataset(y[:, None], y).validation
+    _, held_out = wb.Dataset(y[:, None], y, scale_targets=True).validation
     assert np.histogram(held_out, bins=10, range=(0, 1000))[0].tolist() == [20] * 10
 
 

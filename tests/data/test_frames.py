@@ -138,7 +138,7 @@ def test_test_rows_come_as_a_frame_or_a_pair(frame):
 def test_the_frame_is_left_alone_and_may_have_numbers_for_names(frame):
     frame.columns = [0, 1, 2]
     before = frame.copy()
-    assert wb.Dataset.from_frame(frame, 0).classes is None
+    assert wb.Dataset.from_frame(frame, 0, scale_targets=True).classes is None
     pd.testing.assert_frame_equal(frame, before)
 
 

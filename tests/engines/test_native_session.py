@@ -78,7 +78,7 @@ def train_through_every_layout(pauses=(), *, hand_over=False, x_type=np.float32)
     assert alive.sum(axis=1).tolist() == np.minimum.accumulate(np.where(targets < 0, total, targets)).ravel().tolist()
     state = session.export()
     stores = {name: dict(store) for name, store in state.params.items()}
-    return losses, alive, session.evaluate(samples), stores, state.moments
+    return losses, alive, session.evaluate(samples, with_outputs=True), stores, state.moments
 
 
 @pytest.fixture(scope="module")

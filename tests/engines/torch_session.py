@@ -11,6 +11,7 @@ import numpy as np
 
 from tests.reference import Reference, torch
 from workbench import Buffer
+from workbench._engines.protocol import Evaluation
 from workbench._graph.interpreter import interpret
 
 
@@ -61,8 +62,8 @@ class TorchSession:
     def apply(self, edit):
         self._state.apply(edit)
 
-    def evaluate(self, samples):
-        return TorchEngine().evaluate(self._assignment.graph, self._state.params, samples)
+    def evaluate(self, samples, *, with_outputs):
+        return TorchEngine().evaluate(self._assignment.graph, self._state.params, samples, self._assignment.loss)
 
     def export(self):
         return copy.deepcopy(self._state)
@@ -74,12 +75,10 @@ class TorchEngine:
     def check(self, graph, batch_size):
         """It has no limits of its own."""
 
-    def evaluate(self, graph, params, samples):
+    def evaluate(self, graph, params, samples, loss):
         scores = torch.tensor(interpret(graph, params, samples.source[samples.rows]))
         labels = torch.tensor(samples.targets).long()
-        return torch.nn.functional.cross_entropy(scores, labels).item(), (
-            scores.argmax(1) == labels
-        ).double().mean().item()
+        return Evaluation(torch.nn.functional.cross_entropy(scores, labels).item(), scores.numpy())
 
     def on_compile(self, tell):
         return contextlib.nullcontext()

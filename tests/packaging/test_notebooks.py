@@ -78,7 +78,8 @@ def test_the_first_cell_of_a_fresh_kernel_shows_progress_and_a_picture():
     code = """
 import workbench as wb
 data = wb.Dataset([[0.0], [1.0]] * 20, [0, 1] * 20)
-wb.Experiment(wb.nn.Sequential([wb.nn.Dense(2)]), data, steps=wb.Steps(2, batch_size=8)).run().plot()
+model = wb.nn.Sequential([wb.nn.Dense(2)])
+wb.Experiment(model, data, steps=wb.Steps(2, batch_size=8), optimizer=wb.optim.SGD(2)).run().plot()
 """
     notebook = nbformat.v4.new_notebook(cells=[nbformat.v4.new_code_cell(code)])
     nbclient.execute(notebook, timeout=300)

@@ -117,7 +117,7 @@ def test_a_layer_held_at_its_floor_is_named():
     network.params["dense_2"][W][...] *= 1e-6
     with pytest.warns(UserWarning, match="'dense_2' is held at its floor") as caught:
         run = cases.experiment(network, pruning=wb.Pruning(wb.OneShot(0, 0.5))).run(progress=False)
-    assert [warning.filename for warning in caught] == [__file__]
+    assert [warning.filename for warning in caught] == [__file__] * 2  # The other is of the poor result.
     assert record_of(run).alive["dense_2"] == 1
 
 

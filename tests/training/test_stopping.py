@@ -22,8 +22,8 @@ def after_engine_call(monkeypatch, method, number, action):
     """Do `action` once, at the worst moment: when the engine has moved on and the loop has not yet heard."""
     original, count = getattr(NativeSession, method), iter(range(1, 10**6))
 
-    def hooked(*arguments):
-        outcome = original(*arguments)
+    def hooked(*arguments, **options):
+        outcome = original(*arguments, **options)
         if next(count) == number:
             action()
         return outcome

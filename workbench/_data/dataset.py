@@ -5,37 +5,35 @@ from __future__ import annotations
 import hashlib
 import json
 import os
-from collections.abc import Hashable, Iterable
+import secrets
+from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, NoReturn, Self
 
+import numpy as np
 from numpy.typing import NDArray
 
-from workbench._checks import whole_number
+from workbench._checks import flag, whole_number
+from workbench._data.goal import Goal, column_names, goal_for
 from workbench._data.npz_file import is_name_pair, read_arrays
 from workbench._data.part import Part, Samples, checked_pair, checked_part, is_share, split_rows
 from workbench._data.tables.encoder import Encoder
-from workbench._data.tables.parts import column_list, encode_table
+from workbench._data.tables.parts import column_list, encode_table, target_list
 from workbench._data.tables.table import frame_table
-from workbench._data.targets import (
-    CLASSIFICATION,
-    absent_classes,
-    classes_to_json,
-    encode_targets,
-    find_classes,
-    resolve_task,
-)
+from workbench._data.targets import MULTILABEL, classes_to_json, resolve_task
 from workbench._extras import pd
 from workbench._forking import cached_property
-from workbench._notices import quoted, warn
+from workbench._notices import counted
 
 
 class Dataset:
     """Inputs `x`, shaped (samples, *spatial, channels) or (samples, features), and their labels `y`.
 
     `validation` is the share of the rows to set aside, in a stratified split seeded by `seed`, or an `(x, y)` pair.
-    `test` is an optional pair that training never sees. `task` is "classification" or "regression"; left out,
-    strings, booleans and up to 20 distinct whole numbers are classes, and fractional numbers are regression.
+    `test` is an optional pair that training never sees. `task` is "classification", "regression" or "multilabel",
+    whose `y` is (samples, labels) of 0 and 1. Left out, strings, booleans and up to 20 distinct whole numbers are
+    classes, and fractional numbers are regression. With `scale_targets` a regression trains on standardised targets;
+    its losses are on that scale, and all else is in the targets' own units.
 
     uint8 inputs mean value / 255; all others are used as they are. Arrays in memory are copied, so later edits to
     them change nothing here. A memory-mapped array is never copied.
@@ -49,43 +47,56 @@ class Dataset:
     _source_code: str | None = None
 
     def __init__(
-        self, x: Any, y: Any, *, validation: Any = 0.2, test: Any = None, task: str | None = None, seed: int = 0
+        self,
+        x: Any,
+        y: Any,
+        *,
+        validation: Any = 0.2,
+        test: Any = None,
+        task: str | None = None,
+        seed: int = 0,
+        scale_targets: bool = False,
     ) -> None:
-        seed = whole_number("seed", seed)
+        seed, scales = whole_number("seed", seed), flag("scale_targets", scale_targets)
         whole = checked_part(x, y, "x", "y")
-        task = resolve_task(task, whole.labels, "y")
+        task = resolve_task(task, whole.labels, "y", likely_quantities=scales)
+        names = column_names(y) if task == MULTILABEL else None
         if is_share(validation):
             train, held_out = map(whole.take, split_rows(whole.labels, "y", task, float(validation), seed))
         else:
-            train, held_out = whole.snapshot(), checked_pair(validation, "validation", whole)
-        self._assemble(train, held_out, None if test is None else checked_pair(test, "test", whole), task, None)
+            train, held_out = whole.snapshot(), checked_pair(validation, "validation", whole, names)
+        test = None if test is None else checked_pair(test, "test", whole, names)
+        self._assemble(train, held_out, test, task, None, names, scales)
 
     @classmethod
     def from_frame(
         cls,
         frame: pd.DataFrame,
-        target: Hashable,
+        target: Hashable | Sequence[Hashable],
         *,
         drop: Iterable[Hashable] = (),
         validation: Any = 0.2,
         test: Any = None,
         task: str | None = None,
         seed: int = 0,
+        scale_targets: bool = False,
     ) -> Self:
-        """Predict the column `target` from the other columns of a DataFrame, less those in `drop`.
+        """Predict the column `target`, or a list of columns, from the others of a DataFrame, less those in `drop`.
 
         Numbers are standardised and categories one-hot encoded, from the training rows only. Missing inputs are
         filled, and rows with no target, identifiers and free text are left out, each with a warning.
         `validation` and `test` may also be DataFrames with the same columns, or `(DataFrame, y)` pairs.
         """
         table = frame_table(frame, "frame")
-        return cls._from_parts(*encode_table(table, target, drop, validation, test, task, seed, frame_table))
+        is_one_name = isinstance(target, tuple) and target in list[Any](frame.columns)
+        targets, options = [target] if is_one_name else target_list(target), (task, scale_targets, seed)
+        return cls._from_parts(*encode_table(table, targets, drop, validation, test, *options, frame_table))
 
     @classmethod
     def from_csv(
         cls,
         path: str | os.PathLike[str],
-        target: str | int,
+        target: str | int | Sequence[str | int],
         *,
         drop: Iterable[str | int] = (),
         header: bool | None = None,
@@ -96,6 +107,7 @@ class Dataset:
         test: Any = None,
         task: str | None = None,
         seed: int = 0,
+        scale_targets: bool = False,
     ) -> Self:
         """Like `from_frame`, for a CSV file as a spreadsheet or a person saved it.
 
@@ -105,10 +117,10 @@ class Dataset:
         """
         from workbench._data.csv.reader import CsvReader  # It would slow the start of every program that reads no CSV.
 
-        drop = column_list(drop)
-        reader = CsvReader(target, drop, header, sep, decimal, encoding)
+        targets, drop, options = target_list(target), column_list(drop), (task, scale_targets, seed)
+        reader = CsvReader(targets[0], drop, header, sep, decimal, encoding)
         return cls._from_parts(
-            *encode_table(reader.read(path), target, drop, validation, test, task, seed, reader.read_other)
+            *encode_table(reader.read(path), targets, drop, validation, test, *options, reader.read_other)
         )
 
     @classmethod
@@ -122,6 +134,7 @@ class Dataset:
         test: Any = None,
         task: str | None = None,
         seed: int = 0,
+        scale_targets: bool = False,
     ) -> Self:
         """The arrays named `x` and `y` in a NumPy .npz file. Nothing is unpickled.
 
@@ -129,7 +142,7 @@ class Dataset:
         """
         inputs, labels = read_arrays(path, (x, y))
         validation, test = (read_arrays(path, pair) if is_name_pair(pair) else pair for pair in (validation, test))
-        return cls(inputs, labels, validation=validation, test=test, task=task, seed=seed)
+        return cls(inputs, labels, validation=validation, test=test, task=task, seed=seed, scale_targets=scale_targets)
 
     @property
     def train(self) -> tuple[Any, NDArray[Any]]:
@@ -154,7 +167,7 @@ class Dataset:
     @property
     def classes(self) -> NDArray[Any] | None:
         """The labels in the order of a network's outputs, or None for regression."""
-        return self._classes
+        return self._goal.classes
 
     @property
     def encoder(self) -> Encoder | None:
@@ -164,7 +177,12 @@ class Dataset:
     def __repr__(self) -> str:
         parts = {"train": self._train, "validation": self._validation, "test": self._test}
         rows = ", ".join(f"{len(part.labels):,} {name}" for name, part in parts.items() if part is not None)
-        goal = "regression" if self._classes is None else f"{len(self._classes)} classes"
+        if self.classes is None:
+            goal = "regression" + (", scaled" if self._goal.scaling else "")
+        elif self._goal.is_multilabel:
+            goal = f"multi-label, {counted(len(self.classes), 'label')}"
+        else:
+            goal = f"{len(self.classes)} classes"
         return f"<Dataset: {rows}; inputs {self.input_shape}; {goal}>"
 
     def __getstate__(self) -> dict[str, Any]:
@@ -172,25 +190,27 @@ class Dataset:
         return {name: value for name, value in vars(self).items() if not isinstance(value, Samples)}
 
     @classmethod
-    def _from_parts(
-        cls, train: Part, validation: Part, test: Part | None, task: str, encoder: Encoder | None = None
-    ) -> Self:
-        """A data set over checked arrays that nobody else holds."""
+    def _from_parts(cls, *arguments: Any) -> Self:
+        """A data set over checked arrays that nobody else holds. It takes what `_assemble` does."""
         data = cls.__new__(cls)
-        data._assemble(train, validation, test, task, encoder)  # noqa: SLF001
+        data._assemble(*arguments)  # noqa: SLF001
         return data
 
-    def _assemble(self, train: Part, validation: Part, test: Part | None, task: str, encoder: Encoder | None) -> None:
-        self._train, self._validation, self._test = train, validation, test
-        self._task, self._encoder = task, encoder
+    def _assemble(
+        self,
+        train: Part,
+        validation: Part,
+        test: Part | None,
+        task: str,
+        encoder: Encoder | None = None,
+        target_names: Sequence[str] | None = None,
+        scales: bool = False,
+    ) -> None:
+        self._train, self._validation, self._test, self._encoder = train, validation, test, encoder
         parts = {"y": train, "validation y": validation, "test y": test}
         labels = [(name, part.labels) for name, part in parts.items() if part is not None]
-        self._classes = find_classes(labels) if task == CLASSIFICATION else None
-        if self._classes is None:
-            for name, values in labels:
-                encode_targets(values, None, name)
-        elif len(unseen := absent_classes(train.labels, self._classes)):
-            warn(f"No training row has the label {quoted(unseen.tolist())}, so no network can learn it.")
+        self._goal = goal_for(task, labels, target_names, scales)
+        self._token = secrets.token_hex(16)
 
     @cached_property
     def _train_samples(self) -> Samples:
@@ -201,12 +221,12 @@ class Dataset:
         return self._samples(self._validation)
 
     def _samples(self, part: Part) -> Samples:
-        return Samples(part.source, part.source_rows, encode_targets(part.labels, self._classes))
+        return Samples(part.source, part.source_rows, self._goal.encode(part.labels))
 
     @cached_property
     def _fingerprint(self) -> str:
         """A digest of all that training reads. Saved runs hold it, so the recipe must never change."""
-        digest = hashlib.sha256(json.dumps([self._task, classes_to_json(self._classes)]).encode())
+        digest = hashlib.sha256(json.dumps([self._goal.task, classes_to_json(self.classes)]).encode())
         for part, samples in (self._train, self._train_samples), (self._validation, self._validation_samples):
             part.add_inputs_to(digest)
             digest.update(samples.targets.tobytes())
@@ -216,6 +236,23 @@ class Dataset:
 def samples_of(data: Dataset) -> tuple[Samples, Samples]:
     """The training and the validation samples, as engines read them."""
     return data._train_samples, data._validation_samples  # noqa: SLF001
+
+
+def goal_of(data: Dataset) -> Goal:
+    return data._goal  # noqa: SLF001
+
+
+def class_counts_of(data: Dataset | UnloadedData) -> list[int]:
+    """How many training samples have each class or label."""
+    if isinstance(data, UnloadedData):
+        return data.class_counts
+    targets, count = samples_of(data)[0].targets, len(np.asarray(data.classes))
+    return list((targets.sum(axis=0) if targets.ndim == 2 else np.bincount(targets, minlength=count)).tolist())
+
+
+def token_of(data: Dataset) -> str:
+    """The same for a data set and its copies, in any process. Unlike a fingerprint, it costs nothing."""
+    return data._token  # noqa: SLF001
 
 
 def fingerprint_of(data: Dataset) -> str:
@@ -231,14 +268,20 @@ class UnloadedData:
     """Stands for the `Dataset` of a run that was loaded without it. Asking it for samples is an error."""
 
     input_shape: tuple[int, ...]
-    classes: NDArray[Any] | None
+    _goal: Goal
     encoder: Encoder | None
     train_size: int
     _fingerprint: str
+    class_counts: list[int]
+    """Empty unless the loss needs them."""
     _source_code: str | None = None
 
     def __repr__(self) -> str:
         return f"<data not loaded: {self.train_size} training samples of shape {self.input_shape}>"
+
+    @property
+    def classes(self) -> NDArray[Any] | None:
+        return self._goal.classes
 
     def refuse(self) -> NoReturn:
         raise ValueError("this run was loaded without its data; to train it, open it with load_run(path, data)")

@@ -1,15 +1,17 @@
 """The parts of a data set (its training, validation and test rows), and the seeded, stratified split between two."""
 
 import numbers
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from workbench._data.goal import by_name
 from workbench._data.inputs import checked_inputs, engine_ready, is_mapped, row_chunks
 from workbench._data.mapped import MappedRows, portable
-from workbench._data.targets import REGRESSION, checked_labels, encode_targets, find_classes
+from workbench._data.targets import MULTILABEL, REGRESSION, checked_labels, encode_targets, find_classes, label_marks
 
 _REGRESSION_STRATA = 10
 
@@ -18,7 +20,7 @@ _REGRESSION_STRATA = 10
 class Samples:
     """Rows of `source`, named by index so that splitting a memory-mapped array copies nothing.
 
-    `targets` is aligned with `rows`: int32 class indices (n,), or float32 values (n, *outputs).
+    `targets` is aligned with `rows`: int32 classes (n,), boolean labels (n, labels), or float32 values (n, *outputs).
     """
 
     source: NDArray[Any]
@@ -86,19 +88,25 @@ def checked_part(x: Any, y: Any, x_name: str, y_name: str) -> Part:
     return Part(source, labels, rows)
 
 
-def checked_pair(pair: Any, name: str, like: Part) -> Part:
+def checked_pair(pair: Any, name: str, like: Part, columns: Sequence[str] | None) -> Part:
     """The user's own validation or test set, which must be shaped like the training set."""
     if not isinstance(pair, tuple | list) or len(pair) != 2:
         allowed = "a share between 0 and 1 or an (x, y) pair" if name == "validation" else "an (x, y) pair or None"
         raise TypeError(f"{name} must be {allowed}, not {pair!r:.60}")
-    part = checked_part(pair[0], pair[1], f"{name} x", f"{name} y")
+    part = checked_part(pair[0], by_name(pair[1], columns), f"{name} x", f"{name} y")
     if part.source.shape[1:] != like.source.shape[1:]:
         raise ValueError(
             f"{name} x must have samples of shape {like.source.shape[1:]}, as x has, not {part.source.shape[1:]}"
         )
-    if part.labels[0].size != like.labels[0].size:
-        raise ValueError(f"{name} y must have {like.labels[0].size} columns, as y has, not {part.labels[0].size}")
-    return part.snapshot()
+    return with_labels_like(part, like.labels, name).snapshot()
+
+
+def with_labels_like(part: Part, labels: NDArray[Any], name: str) -> Part:
+    given, wanted = (it.shape[1:] or (1,) for it in (part.labels, labels))
+    if given != wanted:
+        wanted_size, given_size = (" x ".join(map(str, shape)) for shape in (wanted, given))
+        raise ValueError(f"{name} y must have {wanted_size} columns, as y has, not {given_size}")
+    return part
 
 
 def _read_only(array: NDArray[Any]) -> NDArray[Any]:
@@ -120,8 +128,10 @@ def split_rows(
     labels: NDArray[Any], name: str, task: str, share: float, seed: int
 ) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
     """Training and validation rows, each ascending. Every class keeps at least one training row."""
-    classes = None if task == REGRESSION else find_classes([(name, labels)])
-    strata = _strata(encode_targets(labels, classes, name))
+    if task == MULTILABEL:
+        strata = _rarest_labels(label_marks(labels, name))
+    else:
+        strata = _strata(encode_targets(labels, None if task == REGRESSION else find_classes([(name, labels)]), name))
     counts = np.bincount(strata)
     quotas = _quotas(counts, max(1, round(share * len(strata))))
     if quotas.sum() == 0:
@@ -135,6 +145,12 @@ def split_rows(
     held_out = np.zeros(len(strata), dtype=bool)
     held_out[by_stratum] = rank_in_stratum < np.repeat(quotas, counts)
     return np.flatnonzero(~held_out).astype(np.int64), np.flatnonzero(held_out).astype(np.int64)
+
+
+def _rarest_labels(marks: NDArray[np.bool_]) -> NDArray[np.intp]:
+    """For each row, the rank by rarity of the rarest label that it has; a row with none comes last."""
+    by_rarity = marks[:, np.argsort(marks.sum(axis=0), kind="stable")]
+    return np.asarray(np.where(marks.any(axis=1), by_rarity.argmax(axis=1), marks.shape[1]))
 
 
 def _strata(targets: NDArray[Any]) -> NDArray[Any]:

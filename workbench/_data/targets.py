@@ -2,6 +2,7 @@
 
 import numbers
 from collections.abc import Sequence
+from decimal import Decimal
 from typing import Any
 
 import numpy as np
@@ -12,6 +13,7 @@ from workbench._notices import quoted
 
 CLASSIFICATION = "classification"
 REGRESSION = "regression"
+MULTILABEL = "multilabel"
 MAX_GUESSED_CLASSES = 20
 
 
@@ -34,18 +36,21 @@ def checked_labels(y: Any, name: str) -> NDArray[Any]:
     return labels
 
 
-def resolve_task(task: object, labels: NDArray[Any], name: str) -> str:
+def resolve_task(task: object, labels: NDArray[Any], name: str, *, likely_quantities: bool = False) -> str:
     """The task asked for or, where the labels leave no doubt, the one that they imply."""
     if task is not None:
-        if not isinstance(task, str) or task not in (CLASSIFICATION, REGRESSION):
-            raise ValueError(f"task ({task!r:.60}) must be {CLASSIFICATION!r}, {REGRESSION!r} or None")
+        if not isinstance(task, str) or task not in (CLASSIFICATION, REGRESSION, MULTILABEL):
+            raise ValueError(f"task ({task!r:.60}) must be {CLASSIFICATION!r}, {REGRESSION!r}, {MULTILABEL!r} or None")
         return task
     if labels.ndim > 2 or (labels.dtype.kind == "f" and (labels != np.rint(labels)).any()):
         return REGRESSION
     if labels.ndim == 2 and labels.shape[1] > 1:
+        if likely_quantities and not np.isin(labels, (0, 1)).all():
+            return REGRESSION
+        one_column = "y.argmax(axis=1)" if name == "y" else "one column of labels"
         raise ValueError(
-            f"{name} has {labels.shape[1]} columns and no fractional number: for one-hot classes pass "
-            f'{name}.argmax(axis=1), for several outputs pass task="regression"'
+            f"{name} has {labels.shape[1]} columns and no fractional number: for one-hot classes pass {one_column}, "
+            'for several outputs pass task="regression", and for several labels to a row task="multilabel"'
         )
     if labels.dtype.kind == "U" and len(_sampled(labels)) <= MAX_GUESSED_CLASSES:
         return CLASSIFICATION
@@ -53,6 +58,8 @@ def resolve_task(task: object, labels: NDArray[Any], name: str) -> str:
     if distinct <= MAX_GUESSED_CLASSES:
         return CLASSIFICATION
     if labels.dtype.kind != "U":
+        if likely_quantities:
+            return REGRESSION
         raise ValueError(
             f"{name} holds {distinct} distinct whole numbers, which could be classes or quantities; "
             'pass task="classification" or task="regression"'
@@ -77,14 +84,34 @@ def find_classes(parts: Sequence[tuple[str, NDArray[Any]]]) -> NDArray[Any]:
     return classes
 
 
+def quantities(y: Any, name: str) -> NDArray[Any]:
+    """A regression's targets as (samples, *outputs), in their own type."""
+    labels = checked_labels(y, name)
+    if labels.dtype.kind == "U":
+        raise TypeError(f"{name} must hold numbers for regression, not text such as {_few(labels.ravel()[:1])}")
+    return labels[:, None] if labels.ndim == 1 else labels
+
+
+def label_marks(y: Any, name: str, width: int | None = None) -> NDArray[np.bool_]:
+    """Multi-label targets as (samples, labels)."""
+    labels = checked_labels(y, name)
+    labels = labels[:, None] if labels.ndim == 1 else labels
+    if labels.ndim > 2 or width not in (None, labels.shape[1]):
+        raise ValueError(f"{name} (shape {labels.shape}) must have shape (samples, {width or 'labels'})")
+    if (wrong := (labels != 0) & (labels != 1)).any():
+        row, column = np.argwhere(wrong)[0]
+        raise ValueError(
+            f"{name} must hold only 0 and 1 for a multi-label task, "
+            f"but row {row}, column {column} is {labels[row, column].item()!r:.60}"
+        )
+    return np.array(labels, bool, order="C")
+
+
 def encode_targets(y: Any, classes: NDArray[Any] | None, name: str = "y") -> NDArray[Any]:
     """int32 positions in `classes`, or float32 (samples, *outputs) if `classes` is None."""
-    labels = checked_labels(y, name)
     if classes is None:
-        if labels.dtype.kind == "U":
-            raise TypeError(f"{name} must hold numbers for regression, not text such as {_few(labels.ravel()[:1])}")
-        return np.array(labels[:, None] if labels.ndim == 1 else labels, dtype=np.float32, order="C")
-    labels = _one_label_a_row(labels, name)
+        return np.array(quantities(y, name), dtype=np.float32, order="C")
+    labels = _one_label_a_row(checked_labels(y, name), name)
     if len(labels) == 0:
         return np.empty(0, np.int32)
     classes = np.asarray(classes)
@@ -153,7 +180,10 @@ def _unboxed(labels: NDArray[Any], name: str) -> NDArray[Any]:
     kinds = set(map(type, values))
     for family in (str, bytes, numbers.Real | np.bool_):
         if all(issubclass(kind, family) for kind in kinds):
-            return np.array(values).reshape(labels.shape)
+            unboxed = np.array(values).reshape(labels.shape)
+            return unboxed.astype(np.float64) if unboxed.dtype == object else unboxed
+    if all(issubclass(kind, numbers.Real | Decimal) for kind in kinds):  # as a database gives them
+        return labels.astype(np.float64)
     text = isinstance(values[0], str)
     place, odd = next(
         (place, value)

@@ -15,7 +15,7 @@ from workbench._ops.activations import Activation, Clip, LeakyReLU, ReLU, ReLU6,
 from workbench._ops.dropout import Dropout
 from workbench._ops.feature_order import with_plain_flattens
 from workbench._ops.linear import Weighted
-from workbench._ops.norm import BatchNorm, Scale, followed_by_scale, scale_and_shift
+from workbench._ops.norm import BatchNorm, Scale, followed_by_scale, scale_and_shift, scale_store
 from workbench._ops.pool import Averaging, Interpolate, Maximizing
 from workbench._ops.reshape import Move, keeps_order
 from workbench._values import stock_class
@@ -92,7 +92,7 @@ class _Folder:
             self._readers[source] += readers - 1
             return source
         if isinstance(op, BatchNorm | Scale):
-            op, store = Scale(), _scale_store(*scale_and_shift(op, store))
+            op, store = Scale(), scale_store(*scale_and_shift(op, store))
         if isinstance(op, Weighted) and not op.bias:  # In integers it has one anyway, for the zero points.
             op, store = replace(op, bias=True), with_bias(store, np.zeros(node.output_shape[-1]))
         if self._absorbs_scale(source, op, store) or (node is not self._last and self._absorbs_clip(source, op)):
@@ -141,9 +141,3 @@ def with_bias(store: ParamStore, bias: Doubles) -> ParamStore:
     changed = ParamStore()
     changed.update({**store, Buffer.BIAS: bias.astype(np.float32)})
     return changed
-
-
-def _scale_store(scale: Doubles, shift: Doubles) -> ParamStore:
-    store = ParamStore()
-    store[Buffer.WEIGHTS], store[Buffer.BIAS] = scale.astype(np.float32), shift.astype(np.float32)
-    return store

@@ -3,11 +3,13 @@
 from collections.abc import Callable, Collection
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
-from typing import Literal, NamedTuple, Protocol
+from typing import Any, Literal, NamedTuple, Protocol
 
 import numpy as np
+from numpy.typing import NDArray
 
 from workbench._data.part import Samples
+from workbench._engines.loss_rule import LossRule
 from workbench._graph.graph import Graph
 from workbench._graph.store import Buffer, Doubles, Floats, Ints, Key, Params
 from workbench._pruning.policy import Edit, MagnitudeCuts, Observable
@@ -67,6 +69,16 @@ class Assignment(NamedTuple):
     """Given if the run's policy comes to these, in case the engine can make them."""
     frozen: Collection[str] = ()
     """Layers whose numbers must not change, running statistics included."""
+    loss: LossRule = LossRule()
+
+
+class Evaluation(NamedTuple):
+    """Of some samples in inference mode."""
+
+    loss: float
+    """The mean, with the class weights and nothing else. It is 0 if none of the samples has any weight."""
+    outputs: NDArray[Any] | None
+    """As the model gives them, if they were asked for."""
 
 
 class Session(Observable, Protocol):
@@ -80,8 +92,7 @@ class Session(Observable, Protocol):
 
     def apply(self, edit: Edit) -> None: ...
 
-    def evaluate(self, samples: Samples) -> tuple[float, float]:
-        """The mean loss in inference mode, and the accuracy (NaN for regression)."""
+    def evaluate(self, samples: Samples, *, with_outputs: bool) -> Evaluation: ...
 
     def export(self) -> State:
         """A copy of where it stands, from which a new session can go on."""
@@ -94,8 +105,8 @@ class Engine(Protocol):
     def open(self, assignment: Assignment, state: State) -> Session:
         """Start from `state`, which it must leave as it is."""
 
-    def evaluate(self, graph: Graph, params: Params, samples: Samples) -> tuple[float, float]:
-        """`Session.evaluate` without a session."""
+    def evaluate(self, graph: Graph, params: Params, samples: Samples, loss: LossRule) -> Evaluation:
+        """`Session.evaluate` without a session, and with the outputs."""
 
     def on_compile(self, tell: Callable[[], object]) -> AbstractContextManager[None]:
         """Within it, `tell` is called before each long wait for a compiler in this thread."""

@@ -7,8 +7,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from workbench._checks import as_unicode
+from workbench._data.goal import Goal
 from workbench._data.tables.encoder import Encoder, encoder_from_json, encoder_to_json
-from workbench._data.targets import classes_from_json, classes_to_json
 from workbench._files import container
 from workbench._files.container import Arrays, take
 from workbench._files.values import from_json, to_json
@@ -17,7 +17,6 @@ from workbench._graph.node import Layer, Node, Op
 from workbench._graph.parameters import checked_parameters
 from workbench._graph.store import Buffer, Floats, Marks, Params, ParamStore
 from workbench._memory import check_fits
-from workbench._ops.activations import most_classes
 from workbench._ops.containers import Sequential, lay_out, written_down
 from workbench._values import stock_class, uses_later_fields
 
@@ -32,7 +31,7 @@ class Description(NamedTuple):
     """All of a network but its numbers."""
 
     graph: Graph
-    classes: NDArray[Any] | None
+    goal: Goal
     encoder: Encoder | None
 
     @property
@@ -40,23 +39,23 @@ class Description(NamedTuple):
         """The oldest version of the format that can hold it."""
         ops = [node.op for node in self.graph.nodes]
         old = all(stock_class(op).__name__ in _OPS_OF_VERSION_1 and not uses_later_fields(op) for op in ops)
-        return 1 if old and _source(self.graph) else 2
+        has_lone_output = self.goal.is_binary(self.graph.output_shape[-1])
+        return 1 if old and self.goal.is_plain and not has_lone_output and _source(self.graph) else 2
 
     def to_json(self) -> dict[str, Any]:
         saved: dict[str, Any] = {"model": to_json(_source(self.graph))}
         if saved["model"] is None:
             saved["nodes"] = [[it.name, to_json(it.op), [x.name for x in it.inputs]] for it in self.graph.nodes]
         saved["input_shape"] = list(self.graph.input_shape)
-        return saved | {"classes": classes_to_json(self.classes), "encoder": encoder_to_json(self.encoder)}
+        return saved | self.goal.to_json() | {"encoder": encoder_to_json(self.encoder)}
 
     @classmethod
     def from_json(cls, saved: Any) -> Self:
         encoder = encoder_from_json(saved["encoder"])
-        graph, classes = _graph(saved), classes_from_json(saved["classes"])
-        if classes is not None and len(classes) > most_classes(graph):
-            raise ValueError(f"it lists {len(classes)} classes for {graph.output_shape[-1]} outputs")
+        graph, goal = _graph(saved), Goal.from_json(saved)
+        goal.check_width(graph.output_shape[-1])
         check_fits(5 * graph.parameter_count + 8 * graph.output_count, "the model that it describes")
-        return cls(graph, classes, encoder)
+        return cls(graph, goal, encoder)
 
 
 def _source(graph: Graph) -> Layer | None:

@@ -6,6 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from workbench._checks import real_number, whole_number
+from workbench._data.goal import Goal
 from workbench._data.tables.encoder import Encoder
 from workbench._deploy.folding import can_be_last, last_writer, passes_values_on
 from workbench._deploy.integers import (
@@ -32,7 +33,8 @@ KIND = "quantized network"
 
 class Quantized(NamedTuple):
     model: IntegerModel
-    classes: NDArray[Any] | None
+    goal: Goal
+    """With a scaling, the integers stand for standardised targets."""
     encoder: Encoder | None
     errors: dict[str, float]
     """What rounding cost each layer in calibration."""
@@ -47,13 +49,13 @@ def quantized_to_bytes(quantized: Quantized) -> bytes:
         if model.graph[name].weight_count:
             arrays |= packed_mask(f"integers/{name}", mask := numbers.weights != 0)
             arrays[f"integers/{name}/weights"] = numbers.weights[mask]
-    contents = Description(model.graph, quantized.classes, quantized.encoder).to_json()
+    contents = Description(model.graph, quantized.goal, quantized.encoder).to_json()
     return container.serialized(KIND, contents | {"grids": model.grids, "errors": quantized.errors}, arrays, version=2)
 
 
 def quantized_from_saved(contents: Any, arrays: Arrays) -> Quantized:
     """Whatever passes here is safe for the kernels and the C."""
-    graph, classes, encoder = Description.from_json(contents)
+    graph, goal, encoder = Description.from_json(contents)
     check_sizes(graph)
     if not can_be_last(last := last_writer(graph)) or any(isinstance(it.op, BatchNorm | Dropout) for it in graph.nodes):
         raise ValueError("its layers are not those of a quantized network")
@@ -65,7 +67,7 @@ def quantized_from_saved(contents: Any, arrays: Arrays) -> Quantized:
     numbers = {it.name: _numbers(graph, it, arrays) for it in graph.nodes if not passes_values_on(it)}
     check_sums(model := IntegerModel(graph, grids, numbers))
     errors = {node.name: real_number("each error", contents["errors"][node.name]) for node in graph.nodes}
-    return Quantized(model, classes, encoder, errors, take(arrays, "sample", np.int8, graph.input_shape))
+    return Quantized(model, goal, encoder, errors, take(arrays, "sample", np.int8, graph.input_shape))
 
 
 def _grid(scale: object, zero: object) -> Grid:

@@ -7,7 +7,7 @@ from numpy.typing import ArrayLike
 
 from workbench._graph.graph import Graph
 from workbench._graph.node import Node
-from workbench._graph.store import Doubles, Params
+from workbench._graph.store import Doubles, Marks, Params
 
 
 def interpret(graph: Graph, params: Params, x: ArrayLike) -> Doubles:
@@ -22,6 +22,17 @@ def constants(graph: Graph, params: Params) -> dict[str, Doubles]:
     unknown: Doubles = np.full((1, *graph.input_shape), np.nan)
     with np.errstate(all="ignore"):
         return graph.propagate(unknown, lambda node, inputs: node.op._constants(node, params[node.name], inputs))
+
+
+def needed_inputs(graph: Graph, params: Params) -> Marks:
+    """Which values of a sample can have a say in the output."""
+    known = constants(graph, params)
+    needed = {node.name: np.full(node.output_shape, node is graph.output) for node in (graph.input, *graph.nodes)}
+    for node in reversed(graph.nodes):
+        varying = needed[node.name] & np.isnan(known[node.name][0])
+        for earlier, marks in zip(node.inputs, node.op._needs(node, params[node.name], varying), strict=True):
+            needed[earlier.name] |= marks
+    return needed[graph.input.name]
 
 
 def evaluate_node(node: Node, params: Params, inputs: Sequence[Doubles]) -> Doubles:

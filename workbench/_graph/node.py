@@ -131,6 +131,10 @@ class Op(Layer):
         """Of an op with a mask: which inputs of its group each output needs, were the constant ones in its bias."""
         raise NotImplementedError(f"layer {node.name!r}: {type(self).__name__} does not say what its weights read")
 
+    def _needs(self, node: "Node", store: ParamStore, needed: Marks) -> list[Marks]:
+        """Which values of each input may have a say in the marked values of one sample's output. These broadcast."""
+        return [np.asarray(needed.any())] * len(node.inputs)
+
     def _narrowed(self, node: "Node", store: ParamStore, kept: Kept) -> tuple["Op", ParamStore]:
         """The op and its parameters with only the kept channels."""
         if node.parameter_shapes and not all(marks.all() for marks in (*kept.inputs, kept.outputs)):
@@ -148,6 +152,9 @@ class Channelwise(Op):
         for other in inputs[1:]:
             ties.tie(inputs[0], other)
         return inputs[0]
+
+    def _needs(self, node: "Node", store: ParamStore, needed: Marks) -> list[Marks]:
+        return [needed] * len(node.inputs)
 
     def _narrowed(self, node: "Node", store: ParamStore, kept: Kept) -> tuple[Op, ParamStore]:
         return self, kept_rows(node, store, kept.outputs)

@@ -1,7 +1,7 @@
 """Shapes, sizes along spatial axes, and where the windows of a convolution or a pool fall on them."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import reduce
 
@@ -168,6 +168,15 @@ def window_values(x: NDArray[np.float64], axes: Sequence[Axis], *, outside: floa
     check_fits(8 * table_size(axes) * (3 + 2 * len(x) * x.shape[-1]), "the values under these windows")
     members, by_position = window_members(axes), x.reshape(len(x), -1, x.shape[-1])
     return np.where((members == OUTSIDE)[..., None], outside, by_position[:, members])
+
+
+def under_taps(axes: Sequence[Axis], by_tap: Iterable[NDArray[np.bool_]], input_shape: Shape) -> NDArray[np.bool_]:
+    """Marks the input values that are read. Each tap has marks for (output positions, channels)."""
+    marks = np.zeros((math.prod(input_shape[:-1]), input_shape[-1]), bool)
+    for members, reads in zip(window_members(axes).T, by_tap, strict=False):
+        positions, channels = np.nonzero(reads & (members != OUTSIDE)[:, None])
+        marks[members[positions], channels] = True
+    return marks.reshape(input_shape)
 
 
 def window_weights(axes: Sequence[Axis], *, count_padding: bool) -> NDArray[np.float64]:

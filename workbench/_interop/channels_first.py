@@ -16,7 +16,8 @@ from workbench._ops.feature_order import FeatureOrders, order_matters
 from workbench._ops.linear import ConvTranspose
 from workbench._ops.merge import with_rank
 from workbench._ops.reshape import Flatten
-from workbench._training.network import Network, graph_of
+from workbench._training.network import Network
+from workbench._training.predicting import graph_of
 
 Arrays = dict[str, NDArray[np.float32]]
 """A layer's numbers under PyTorch's names."""

@@ -13,6 +13,7 @@ from workbench._graph.graph import Graph
 from workbench._graph.node import Channelwise, Kept, Node, Op, kept_rows
 from workbench._graph.shapes import Shape
 from workbench._graph.store import Buffer, Doubles, ParamStore
+from workbench._ops.reshape import Flatten
 
 
 def _sigmoid(x: Doubles) -> Doubles:
@@ -91,22 +92,18 @@ class SigmoidHead(Activation):
         return _sigmoid(x)
 
 
-def has_sigmoid_head(graph: Graph) -> bool:
-    return any(isinstance(node.op, SigmoidHead) for node in graph.nodes)
+def sigmoid_head(graph: Graph, is_binary: bool) -> Node | None:
+    """The sigmoid before which a classifier's loss is taken.
 
-
-def meaning_of_outputs(graph: Graph) -> str:
-    """Of a classifier, for an exported file."""
-    if not has_sigmoid_head(graph):
-        return "Logits, in the order of classes: the largest is the prediction."
-    if graph.output_shape == (1,):
-        return "The probability of the second of classes."
-    return "The probability of each of classes against the rest: the largest is the prediction."
-
-
-def most_classes(graph: Graph) -> int:
-    """How many classes its outputs can tell apart: one probability is enough for two."""
-    return max(graph.output_shape[-1], 2 * has_sigmoid_head(graph))
+    A plain `Sigmoid` at the end counts only where each output answers a yes-or-no question. Before a softmax it has
+    always been a layer like any other.
+    """
+    last = graph.output
+    while isinstance(last.op, Flatten):
+        (last,) = last.inputs
+    if is_binary and isinstance(last.op, Sigmoid):
+        return last
+    return next((node for node in graph.nodes if isinstance(node.op, SigmoidHead)), None)
 
 
 @dataclass(frozen=True, repr=False)

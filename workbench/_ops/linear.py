@@ -19,6 +19,7 @@ from workbench._graph.shapes import (
     is_sequence,
     per_axis,
     spatial_axes,
+    under_taps,
     window_values,
 )
 from workbench._graph.store import Buffer, Doubles, Marks, ParamStore
@@ -63,6 +64,12 @@ class Weighted(Op):
 
     def _reads(self, node: Node, store: ParamStore, known: Sequence[Doubles]) -> Marks:
         return _varying_reads(_grouped_weights(node, store), _foldable(node, known[0]))
+
+    def _needs(self, node: Node, store: ParamStore, needed: Marks) -> list[Marks]:
+        rows = needed.reshape(node.positions, node.groups, -1).swapaxes(0, 1).astype(np.float32)
+        taps = np.moveaxis(_grouped_weights(node, store) != 0, 2, 0)
+        reads = ((rows @ tap.astype(np.float32)).swapaxes(0, 1).reshape(node.positions, -1) > 0 for tap in taps)
+        return [under_taps(node.axes, reads, node.input_shape)]
 
     def _constants(self, node: Node, store: ParamStore, inputs: Sequence[Doubles]) -> Doubles:
         weights, constants = _grouped_weights(node, store), _foldable(node, inputs[0])

@@ -7,7 +7,7 @@ import numpy as np
 
 from workbench._graph.node import Channelwise, Node, Op, Ties, Units
 from workbench._graph.shapes import Shape
-from workbench._graph.store import Doubles, ParamStore
+from workbench._graph.store import Doubles, Marks, ParamStore
 
 
 @dataclass(frozen=True, repr=False)
@@ -47,6 +47,11 @@ class Broadcasting(Op):
         else:
             ties.pin(fewer)
         return more
+
+    def _needs(self, node: Node, store: ParamStore, needed: Marks) -> list[Marks]:
+        shapes = (earlier.output_shape for earlier in node.inputs)
+        repeated = ((it, np.flatnonzero(np.equal(with_rank(it, needed.ndim), 1))) for it in shapes)
+        return [np.reshape(needed.any(axis=tuple(axes)), shape) for shape, axes in repeated]
 
 
 def _aligned(node: Node, inputs: Sequence[Doubles]) -> list[Doubles]:
@@ -110,6 +115,9 @@ class Join(Op):
 
     def _channels(self, node: Node, ties: Ties, inputs: Sequence[Units]) -> Units:
         return np.concatenate(inputs)
+
+    def _needs(self, node: Node, store: ParamStore, needed: Marks) -> list[Marks]:
+        return np.split(needed, np.cumsum([earlier.output_shape[-1] for earlier in node.inputs[:-1]], dtype=int), -1)
 
 
 def concatenated_shape(shapes: Sequence[Shape]) -> Shape:

@@ -70,6 +70,12 @@ def scale_and_shift(op: BatchNorm | Scale, store: Mapping[int, NDArray[Any]]) ->
     return scale, shift - store[Buffer.RUNNING_MEAN] * scale
 
 
+def scale_store(scale: Doubles, shift: Doubles) -> ParamStore:
+    store = ParamStore()
+    store[Buffer.WEIGHTS], store[Buffer.BIAS] = scale.astype(np.float32), shift.astype(np.float32)
+    return store
+
+
 def followed_by_scale(layer: ParamStore, scale: ParamStore) -> ParamStore:
     """The parameters with which a layer with weights, or a `Scale`, does the work of a `Scale` after it too."""
     folded = layer.copy()

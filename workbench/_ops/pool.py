@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass
 from functools import lru_cache
+from itertools import repeat
 from typing import Any, Literal, overload
 
 import numpy as np
@@ -23,10 +24,11 @@ from workbench._graph.shapes import (
     is_sequence,
     per_axis,
     spatial_axes,
+    under_taps,
     window_values,
     window_weights,
 )
-from workbench._graph.store import Doubles, Floats, ParamStore
+from workbench._graph.store import Doubles, Floats, Marks, ParamStore
 from workbench._kernels.threads import thread_count
 from workbench._pooling.arrays import ArrayPool, as_floats
 from workbench._pooling.calls import PoolTables, pool_tables
@@ -39,6 +41,11 @@ class Pool(Channelwise):
 
     def _counts_padding(self) -> bool:
         return False
+
+    def _needs(self, node: Node, store: ParamStore, needed: Marks) -> list[Marks]:
+        return [
+            under_taps(self._windows(node.input_shape), repeat(needed.reshape(node.positions, -1)), node.input_shape)
+        ]
 
     def _constants(self, node: Node, store: ParamStore, inputs: Sequence[Doubles]) -> Doubles:
         """Only for the channels that have any, since the reference takes many times the input's memory."""

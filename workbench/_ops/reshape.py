@@ -10,7 +10,7 @@ import numpy as np
 from workbench._checks import flag, whole_number
 from workbench._graph.node import Kept, Node, Op, Ties, Units
 from workbench._graph.shapes import OUTSIDE, Shape, checked_shape
-from workbench._graph.store import Doubles, Ints, ParamStore
+from workbench._graph.store import Doubles, Ints, Marks, ParamStore
 from workbench._values import ADDED_LATER
 
 
@@ -23,6 +23,11 @@ class Move(Op):
         return np.where(sources == OUTSIDE, 0, inputs[0].reshape(len(inputs[0]), -1)[:, sources])
 
     _constants = _reference
+
+    def _needs(self, node: Node, store: ParamStore, needed: Marks) -> list[Marks]:
+        sources, marks = self._sources(node.input_shape), np.zeros(node.input_shape, bool)
+        marks.put(sources[needed & (sources != OUTSIDE)], True)
+        return [marks]
 
 
 def sources_of(node: Node) -> Ints:

@@ -2,14 +2,15 @@
 
 import math
 import numbers
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from workbench._checks import blaming, whole_number
 from workbench._pruning.pruning import Pruning
-from workbench._training.experiment import Experiment
+from workbench._training.experiment import Experiment, setup_of
 from workbench._training.folder import experiment_key
+from workbench._training.metrics import functions_in
 from workbench._training.torch_model import TorchModel
 
 Label = str | int | float
@@ -40,9 +41,27 @@ class Plan:
     variants: dict[Label, Variant]
     seeds: list[int]
 
+    def checked_score(self, argument: str, metric: object, others: Sequence[str] = ()) -> str:
+        """The column of a score, which may be named without its "val_"; or one of `others`."""
+        columns = [*score_columns(self.bases), *others]
+        column = metric if metric in columns or not isinstance(metric, str) else f"val_{metric}"
+        if column not in columns:
+            raise ValueError(
+                f"{argument} ({metric!r}) must be one of {', '.join(map(repr, columns))}; "
+                "for another score, name it in the experiment's metrics"
+            )
+        if column == "val_accuracy" and all(base.data.classes is None for base in self.bases):
+            raise ValueError(f"{argument} ({metric!r}) has no meaning for regression: use {argument}='val_loss'")
+        return str(column)
+
     def jobs(self) -> list[Job]:
         """Seed by seed: neighbours share steps, and a study that is stopped early still has pairs to compare."""
         return [Job(label, variant, seed) for seed in self.seeds for label, variant in self.variants.items()]
+
+
+def score_columns(experiments: Iterable[Experiment]) -> list[str]:
+    metrics = dict.fromkeys(name for experiment in experiments for name in setup_of(experiment).metrics)
+    return [f"val_{name}" for name in ("loss", "accuracy", *metrics)]
 
 
 def checked_experiment(experiment: object) -> Experiment:
@@ -79,7 +98,8 @@ def make_plan(experiment: Experiment, variants: object, seeds: object) -> Plan:
         base = (whole if isinstance(value, Experiment) else experiment).replace(pruning=None, seed=0)
         # A key cannot see all that a module's code does, nor its device.
         model = base.model if isinstance(base.model, TorchModel) else None
-        identity = (id(base.data), model, experiment_key(base)) if isinstance(value, Experiment) else None
+        users_code = model, *map(id, functions_in(setup_of(base).metrics).values())
+        identity = (id(base.data), users_code, experiment_key(base)) if isinstance(value, Experiment) else None
         if identity not in positions:
             positions[identity] = len(plan.bases)
             plan.bases.append(base)

@@ -12,9 +12,10 @@ from typing import TYPE_CHECKING, Any
 from workbench._checks import whole_number
 from workbench._extras import pd
 from workbench._pruning.pruning import Pruning
-from workbench._studies.plan import Job, Label, Plan, Variant, checked_experiment, make_plan
+from workbench._studies.plan import Job, Label, Plan, Variant, checked_experiment, make_plan, score_columns
 from workbench._studies.progress import Progress
 from workbench._studies.search_space import Proposer, shape_of
+from workbench._studies.statistics import higher_is_better
 from workbench._studies.study import Handle, Study, verdict_of
 from workbench._studies.sweep import Sweep
 from workbench._studies.worker import Outcome
@@ -25,7 +26,6 @@ if TYPE_CHECKING:
 
 # Fixed, not the number of workers, so that every executor tries the same schedules.
 _TRIALS_A_ROUND = 4
-_MEANS = ("sparsity", "val_loss", "val_accuracy", "seconds")
 _COLUMN_TYPES = {
     "trial": "int64",
     "status": "str",
@@ -33,15 +33,17 @@ _COLUMN_TYPES = {
     "end_step": "int64",
     "power": "float64",
     "frequency": "Int64",
-    **dict.fromkeys(_MEANS, "float64"),
 }
 
 
 class Search(Handle):
     """The result of `search`. It can be read while the search goes on. Printed, it states the confirmed gain."""
 
-    def __init__(self, experiment: Experiment, plan: Plan, study: Study, trials: int, proposer: Proposer) -> None:
+    def __init__(
+        self, experiment: Experiment, plan: Plan, study: Study, trials: int, proposer: Proposer, metric: str
+    ) -> None:
         super().__init__(study)
+        self._metric, self._means = metric, ["sparsity", *score_columns(plan.bases), "seconds"]
         self._experiment, self._plan, self._trials, self._proposer = experiment, plan, trials, proposer
         self._prunings: list[Pruning] = []
         self._metrics: dict[tuple[object, int], dict[str, float]] = {}
@@ -49,14 +51,15 @@ class Search(Handle):
 
     @property
     def best(self) -> Experiment:
-        """The experiment with the schedule of lowest validation loss so far; of equals, the earliest."""
+        """The experiment with the schedule that has scored best so far; of equals, the earliest."""
         winner = self._winner()
         return self._experiment.replace(pruning=self._prunings[winner]) if winner else self._experiment
 
     @property
     def table(self) -> pd.DataFrame:
         """A row a trial: its schedule, and means over the seeds. Trial 0 is the experiment's own schedule."""
-        return pd.DataFrame(self._rows(), columns=list(_COLUMN_TYPES)).astype(_COLUMN_TYPES)
+        types = _COLUMN_TYPES | dict.fromkeys(self._means, "float64")
+        return pd.DataFrame(self._rows(), columns=list(types)).astype(types)
 
     @property
     def confirmation(self) -> Sweep | None:
@@ -64,7 +67,7 @@ class Search(Handle):
         return self._confirmation
 
     def plot(self) -> Figure:
-        """The trials' losses, the schedules tried, and the confirmation."""
+        """The trials' scores, the schedules tried, and the confirmation."""
         from workbench._views.study_figures import plot_search
 
         return plot_search(
@@ -73,6 +76,7 @@ class Search(Handle):
             self._winner(),
             self._experiment.total_steps,
             None if self._confirmation is None else self._confirmation.table,
+            self._metric,
         )
 
     def _row(self, number: int) -> dict[str, Any] | None:
@@ -80,7 +84,7 @@ class Search(Handle):
             return None
         runs = [self._metrics[f"trial {number}", seed] for seed in self._plan.seeds]
         finished = all(runs)
-        means = {name: fmean(run[name] for run in runs) if finished else math.nan for name in _MEANS}
+        means = {name: fmean(run[name] for run in runs) if finished else math.nan for name in self._means}
         status = "finished" if finished else "failed"
         return {"trial": number, "status": status, **shape_of(self._prunings[number].schedule), **means}
 
@@ -88,8 +92,11 @@ class Search(Handle):
         return [row for row in map(self._row, range(len(self._prunings))) if row is not None]
 
     def _winner(self) -> int | None:
-        finished = [row for row in self._rows() if row["status"] == "finished"]
-        return min(finished, key=lambda row: row["val_loss"])["trial"] if finished else None
+        scored = [row for row in self._rows() if not math.isnan(self._badness(row))]
+        return min(scored, key=self._badness)["trial"] if scored else None
+
+    def _badness(self, row: dict[str, Any]) -> float:
+        return float(-row[self._metric] if higher_is_better(self._metric) else row[self._metric])
 
     def _record(self, job: Job, outcome: Outcome) -> None:
         """Keep the figures and let the run go: a long search would otherwise hold hundreds of networks."""
@@ -98,6 +105,7 @@ class Search(Handle):
     def _train(self) -> bool:
         original = self._plan.variants["original"]
         assert original.pruning is not None
+        self._study.tells_of_poor_models = False  # Some trials are bound to be.
         for first in range(0, self._trials, _TRIALS_A_ROUND):
             numbers = range(first, min(first + _TRIALS_A_ROUND, self._trials))
             self._prunings += [original.pruning.replace(schedule=self._proposer.propose(number)) for number in numbers]
@@ -105,9 +113,11 @@ class Search(Handle):
             if not self._study.train(replace(self._plan, variants=variants).jobs(), self._record):
                 return False
             for row in filter(None, map(self._row, numbers)):
-                self._proposer.learn(row["trial"], row["val_loss"])
+                self._proposer.learn(row["trial"], self._badness(row))
         rivals: dict[Label, Variant] = {"original": original, "best": Variant(original.base, self.best.pruning)}
-        self._confirmation = Sweep(replace(self._plan, variants=rivals, seeds=_fresh(self._plan.seeds)), self._study)
+        self._study.tells_of_poor_models = True
+        fresh = replace(self._plan, variants=rivals, seeds=_fresh(self._plan.seeds))
+        self._confirmation = Sweep(fresh, self._study, _judged_by=self._metric)
         return self._confirmation._train()  # noqa: SLF001
 
     def _headline(self) -> str:
@@ -116,7 +126,8 @@ class Search(Handle):
     def _verdict(self) -> str:
         winner = self._winner()
         if winner is None:
-            return "No trial has finished."
+            has_finished = any(row["status"] == "finished" for row in self._rows())
+            return f"No trial has a value of {self._metric}." if has_finished else "No trial has finished."
         if winner == 0:
             return "No trial did better than the original schedule."
         found = f"Best: trial {winner}, {self._prunings[winner].schedule!r}."
@@ -134,13 +145,16 @@ def search(
     experiment: Experiment,
     *,
     trials: int,
+    metric: str = "val_loss",
     seeds: int | Iterable[int] = 3,
     executor: Any = None,
     directory: str | os.PathLike[str] | None = None,
     progress: Progress = True,
     background: bool = False,
 ) -> Search:
-    """Search the window, power and frequency for the schedule with the lowest validation loss.
+    """Search the window, power and frequency for the schedule with the best `metric`.
+
+    `metric` is "val_loss", "val_accuracy" or one of the experiment's metrics.
 
     Every trial has the experiment's steps and final sparsity and is trained on each of `seeds`; the first is the
     experiment's own schedule. The winner and that schedule are then trained on fresh seeds, as `confirmation`,
@@ -158,9 +172,10 @@ def search(
             "otherwise it stops short of the final sparsity at which the trials are compared"
         )
     plan = make_plan(experiment, {"original": pruning}, seeds)
+    metric = plan.checked_score("metric", metric)
     proposer = Proposer(pruning.schedule, total_steps, plan.seeds[0])
     runs = trials * len(plan.seeds) + 2 * len(_fresh(plan.seeds))
     study = Study(plan, runs, executor=executor, directory=directory, progress=progress)
-    result = Search(experiment, plan, study, trials, proposer)
+    result = Search(experiment, plan, study, trials, proposer, metric)
     result._start("Search", background)  # noqa: SLF001
     return result

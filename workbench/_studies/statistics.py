@@ -11,6 +11,7 @@ from numpy.typing import ArrayLike
 
 from workbench._extras import pd
 from workbench._studies.plan import Label
+from workbench._training.metrics import is_error
 
 SUMMARY_COLUMNS = ["runs", "mean", "low", "high", "difference", "difference_low", "difference_high", "distinguishable"]
 
@@ -34,9 +35,9 @@ def interval(values: ArrayLike) -> Interval:
 
 
 def by_seed(table: pd.DataFrame, label: Label, metric: str) -> dict[int, float]:
-    """A metric of one label's finished runs."""
+    """A metric of one label's finished runs, where it has a value."""
     rows = table[(table["label"] == label) & (table["status"] == "finished")]
-    return {int(seed): float(value) for seed, value in zip(rows["seed"], rows[metric], strict=True)}
+    return {int(seed): float(value) for seed, value in zip(rows["seed"], rows[metric], strict=True) if pd.notna(value)}
 
 
 def summarize(table: pd.DataFrame, labels: Sequence[Label], metric: str, baseline: Label) -> pd.DataFrame:
@@ -66,4 +67,4 @@ def compare_in_words(table: pd.DataFrame, label: Label, baseline: Label, metric:
 
 
 def higher_is_better(metric: str) -> bool:
-    return metric in ("val_accuracy", "sparsity")
+    return not is_error(metric.removeprefix("val_")) if metric.startswith("val_") else metric == "sparsity"

@@ -19,6 +19,9 @@ from workbench._studies.progress import Progress, Tally
 from workbench._studies.worker import Outcome, measure
 from workbench._training.experiment import setup_of
 from workbench._training.folder import RunFolder
+from workbench._training.guessing import POOR_MODEL
+from workbench._training.loss import teacher_of
+from workbench._training.metrics import functions_in
 from workbench._training.task import Task, refuse_after_interrupt
 from workbench._training.torch_model import TorchModel
 
@@ -36,6 +39,7 @@ class Study:
         self.task = Task()
         self._outcome = "stopped"
         self.messages: list[str] = []
+        self.tells_of_poor_models = True
         self._plan, self._executor = plan, executor
         self._folder = None if directory is None else RunFolder(directory, must_be_writable=True)
         self._dispatcher: Dispatcher | None = None
@@ -132,6 +136,10 @@ class Study:
             # A user's function or module was not promised to be safe in several threads at once.
             users_code = any(pruning is not None and callable(pruning.criterion) for pruning in prunings)
             users_code |= any(isinstance(base.model, TorchModel) for base in self._plan.bases)
+            for setup in map(setup_of, self._plan.bases):
+                users_code |= bool(functions_in(setup.metrics))
+                if (teacher := teacher_of(setup.loss)) is not None:
+                    teacher.outputs(setup.data)  # Once, and not in each worker.
             self._dispatcher = dispatcher_for(self._executor, self._plan.bases, one_at_a_time=users_code)
         return self._dispatcher
 
@@ -168,7 +176,9 @@ class Study:
         record(job, outcome)
         self.tally.add(job, outcome.status, trained=True)
         for message in outcome.warnings:
-            self._say(f"{job.label!r}: {message}")
+            kind = POOR_MODEL if message.startswith(POOR_MODEL) else message
+            if kind != POOR_MODEL or self.tells_of_poor_models:
+                self._say(f"{job.label!r}: {message}", warn=not any(kind in said for said in self.messages))
         if outcome.failure is not None:
             known = outcome.diverged or any(message.endswith(outcome.failure) for message in self.messages)
             self._say(f"{job.label!r}, seed {job.seed}, failed: {outcome.failure}", warn=not known)

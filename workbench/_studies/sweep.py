@@ -6,33 +6,36 @@ import os
 from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, Any
 
-from workbench._checks import fraction, one_of, real_number
+from workbench._checks import fraction, real_number
 from workbench._extras import pd
 from workbench._pruning.pruning import Pruning
 from workbench._pruning.schedules import scaled
-from workbench._studies.plan import Job, Label, Plan, checked_experiment, make_plan
+from workbench._studies.plan import Job, Label, Plan, checked_experiment, make_plan, score_columns
 from workbench._studies.progress import Progress
 from workbench._studies.statistics import compare_in_words, higher_is_better, summarize
 from workbench._studies.study import Handle, Study
-from workbench._studies.worker import METRICS, Outcome
+from workbench._studies.worker import Outcome
 from workbench._training.experiment import Experiment, Run
+from workbench._training.metrics import is_share
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 
-_COLUMN_TYPES = {"seed": "int64", **dict.fromkeys(METRICS, "float64"), "multiplies": "Int64", "file_bytes": "Int64"}
+_COSTS = {"multiplies": "Int64", "file_bytes": "Int64", "seconds": "float64"}
 
 
 class Sweep(Handle):
     """The runs of `sweep` or `frontier`. All of it can be read while the sweep goes on, for the runs that have ended.
 
-    Printed, it says in words which variants differ from the first and which cannot be told apart from it.
+    Printed, it says in words which variants differ from the first and which cannot be told apart from it: by the
+    experiment's first metric, or else by the validation loss.
     """
 
-    def __init__(self, plan: Plan, study: Study) -> None:
+    def __init__(self, plan: Plan, study: Study, *, _judged_by: str | None = None) -> None:
         super().__init__(study)
-        self._plan = plan
+        loss, _, *metrics = score_columns(plan.bases[:1])
+        self._plan, self._judged_by = plan, _judged_by or [*metrics, loss][0]
         self._outcomes: dict[tuple[Label, int], Outcome] = {}
 
     @property
@@ -42,9 +45,13 @@ class Sweep(Handle):
 
     @property
     def table(self) -> pd.DataFrame:
-        """A row a run: label, seed, status, sparsity, val_loss, val_accuracy, multiplies, file_bytes, seconds."""
-        rows = [(*key, outcome.status, *map(outcome.metrics.get, METRICS)) for key, outcome in self._ended()]
-        return pd.DataFrame(rows, columns=["label", "seed", "status", *METRICS]).astype(_COLUMN_TYPES)
+        """A row a run: label, seed, status, sparsity, val_loss, val_accuracy, multiplies, file_bytes, seconds.
+
+        Each of the experiment's metrics follows val_accuracy, as val_NAME.
+        """
+        types = dict.fromkeys(["sparsity", *score_columns(self._plan.bases)], "float64") | _COSTS
+        rows = [(*key, outcome.status, *map(outcome.metrics.get, types)) for key, outcome in self._ended()]
+        return pd.DataFrame(rows, columns=["label", "seed", "status", *types]).astype({"seed": "int64"} | types)
 
     def summary(self, *, metric: str = "val_loss", baseline: Label | None = None) -> pd.DataFrame:
         """A row a label: the mean over its finished runs, and its difference from the baseline, paired by seed.
@@ -63,14 +70,14 @@ class Sweep(Handle):
 
         One point of accuracy is `within=0.01`. A label with a failed run is passed over.
         """
-        metric = self._checked_metric("metric", one_of("metric", metric, ("val_accuracy", "val_loss")))
+        metric = self._plan.checked_score("metric", metric)
         within = real_number("within", within, minimum=0)
-        if metric == "val_accuracy" and within >= 1:
+        if is_share(metric.removeprefix("val_")) and within >= 1:
             raise ValueError(f"within ({within:g}) must be less than 1: for one point of accuracy write 0.01")
         table, labels = self.table, list(self._plan.variants)
         means = summarize(table, labels, metric, labels[0])
         if means["runs"].iloc[0] == 0:
-            raise ValueError(f"the baseline ({labels[0]!r}) has no finished run to compare with")
+            raise ValueError(f"the baseline ({labels[0]!r}) has no finished run with a {metric} to compare with")
         worse_by = means["mean"] - means["mean"].iloc[0]
         if higher_is_better(metric):
             worse_by = -worse_by
@@ -91,16 +98,13 @@ class Sweep(Handle):
         """
         from workbench._views.study_figures import plot_sweep
 
-        if one_of("x", x, ("label", *METRICS)) != "label":
-            self._checked_metric("x", x)
+        x = x if x == "label" else self._checked_metric("x", x, "label")
         return plot_sweep(self.table, self._plan, x, self._checked_metric("y", y))
 
-    def _checked_metric(self, name: str, metric: str) -> str:
-        regression = all(base.data.classes is None for base in self._plan.bases)
-        if one_of(name, metric, METRICS) == "val_accuracy" and regression:
-            raise ValueError(f"{name} ('val_accuracy') has no meaning for regression: use {name}='val_loss'")
+    def _checked_metric(self, name: str, metric: str, *others: str) -> str:
+        metric = self._plan.checked_score(name, metric, ["sparsity", *_COSTS, *others])
         measured = [outcome.metrics for _, outcome in self._ended() if outcome.metrics]
-        if any(metric not in metrics for metrics in measured):
+        if metric in _COSTS and any(metric not in metrics for metrics in measured):
             raise ValueError(f"{name} ({metric!r}) is not known for a TorchModel that from_torch cannot read")
         return metric
 
@@ -117,7 +121,7 @@ class Sweep(Handle):
 
     def _verdict(self) -> str:
         table, (baseline, *others) = self.table, self._plan.variants
-        return "\n".join(compare_in_words(table, label, baseline, "val_loss") for label in others)
+        return "\n".join(compare_in_words(table, label, baseline, self._judged_by) for label in others)
 
     def _headline(self) -> str:
         planned = len(self._plan.variants) * len(self._plan.seeds)

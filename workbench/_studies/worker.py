@@ -12,13 +12,11 @@ import cloudpickle
 
 from workbench._forking import Lock
 from workbench._kernels.threads import thread_limit
-from workbench._studies.plan import Job
+from workbench._studies.plan import Job, score_columns
 from workbench._training.control import train_quietly
 from workbench._training.experiment import Experiment, Run, branched, record_of, setup_of
 from workbench._training.record import DivergedError
 from workbench._training.torch_model import TorchModel
-
-METRICS = ("sparsity", "val_loss", "val_accuracy", "multiplies", "file_bytes", "seconds")
 
 _SEEDS_KEPT = 3
 
@@ -42,7 +40,7 @@ def measure(run: Run) -> Outcome:
     if run.status != "finished":
         return Outcome(run, run.status)
     history, costs = run.history, record.costs
-    metrics = {name: float(history[name].iloc[-1]) for name in ("sparsity", "val_loss", "val_accuracy")}
+    metrics = {name: float(history[name].iloc[-1]) for name in ("sparsity", *score_columns([run.experiment]))}
     if costs is not None:
         metrics |= {"multiplies": sum(costs.multiplies.values()), "file_bytes": costs.file_bytes}
     metrics["seconds"] = float(history["seconds"].sum())
@@ -117,7 +115,7 @@ def pack(value: object) -> bytes:
     except (pickle.PicklingError, TypeError) as error:
         raise TypeError(
             f"the experiment cannot be sent to the executor's workers ({error}): "
-            "a criterion or a PyTorch module may only refer to things that can be pickled"
+            "a criterion, a metric or a PyTorch module may only refer to things that can be pickled"
         ) from error
 
 

@@ -64,7 +64,7 @@ def train_quietly(record: RunRecord, run: object, report: Callable[[Report], obj
 
 def _work(record: RunRecord, run: object, options: Options) -> None:
     task, pruner = record.task, record.setup.pruner
-    task.attempt(lambda: Loop(record, options).train())
+    task.attempt(lambda: Loop(record, options, partial(_note, record, options)).train())
     task.attempt(lambda: _note(record, options, pruner.floor_warnings(record.alive) if pruner else []))
     task.attempt(lambda: options.save_checkpoint(record))
     task.attempt(lambda: options.view and options.view.close(record.outcome, task.error))

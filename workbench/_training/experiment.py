@@ -16,10 +16,12 @@ from workbench._pruning.pruning import Pruning
 from workbench._training import control, log
 from workbench._training.experiment_setup import Setup
 from workbench._training.loop import Progress
+from workbench._training.loss import Loss, is_default
+from workbench._training.metrics import MetricsLike
 from workbench._training.network import Network
 from workbench._training.optimizers import AdamW, Optimizer
 from workbench._training.record import DivergedError, RunRecord, Status
-from workbench._training.reuniting import reunited, with_model
+from workbench._training.reuniting import reunited, with_functions, with_model
 from workbench._training.run_file import read_run, write_run
 from workbench._training.setups import setup_for
 from workbench._training.steps import Steps
@@ -37,6 +39,10 @@ class Experiment:
     `model` is a `Sequential`, whose weights are drawn from `seed`; a `Network` to start from, which is copied and
     keeps its masks; or an `interop.TorchModel`. `seed` also decides the order of batches, dropout and random scores.
     `frozen` names layers that neither train nor get pruned.
+
+    `metrics` lists any of "balanced_accuracy", "f1_macro", "roc_auc", "average_precision", "worst_recall", "mae",
+    "rmse" and "r2", or maps a name to a function `f(y, outputs)` whose higher values are better. Each is reported as
+    `val_NAME`.
     """
 
     model: Sequential | Network | TorchModel
@@ -46,6 +52,8 @@ class Experiment:
     optimizer: Optimizer = AdamW()  # noqa: RUF009 (frozen)
     pruning: Pruning | None = None
     seed: int = 0
+    loss: Loss = Loss()  # noqa: RUF009 (frozen)
+    metrics: MetricsLike = ()
     frozen: Sequence[str] = ()
 
     def __post_init__(self) -> None:
@@ -53,7 +61,8 @@ class Experiment:
         vars(self).update(_arguments(setup), _setup=setup)
 
     def __repr__(self) -> str:
-        shown = {name: value for name, value in _arguments(self).items() if name != "frozen" or value}
+        unused = {"loss": is_default(self.loss), "metrics": not self.metrics, "frozen": not self.frozen}
+        shown = {name: value for name, value in _arguments(self).items() if not unused.get(name)}
         return f"Experiment({', '.join(f'{name}={value!r}' for name, value in shown.items())})"
 
     def __getstate__(self) -> dict[str, Any]:
@@ -202,12 +211,11 @@ class Run:
         return run
 
     def evaluate(self, x: Any, y: Any) -> pd.Series[float]:
-        """The `loss` and `accuracy` (NaN for regression) of the trained model on inputs `x` and labels `y`."""
-        loss, accuracy = self._record.setup.score(self._record.latest.state.params, x, y)
-        return pd.Series({"loss": loss, "accuracy": accuracy})
+        """The `loss`, the `accuracy` (NaN for regression) and each metric, on inputs `x` and labels `y`."""
+        return pd.Series(self._record.setup.score(self._record.latest.state.params, x, y))
 
     def plot(self) -> Figure:
-        """A figure of the loss, accuracy and sparsity, with the pruning window marked."""
+        """A figure of the loss, accuracy, metrics and sparsity, with the pruning window marked."""
         from workbench._views.figures import plot_run
 
         return plot_run(self)
@@ -223,16 +231,20 @@ def load_run(
     *,
     criterion: Callable[..., Any] | None = None,
     model: TorchModel | None = None,
+    metrics: MetricsLike = (),
 ) -> Run:
     """Open a file written by `Run.save` or `checkpoint=`, by this release or an earlier one. No code in it is run.
 
     Without `data` the run can be read, plotted and evaluated, but not trained. A user's criterion is not stored, so
-    training needs it again as `criterion`. Nor is a PyTorch module's code: without `model`, such a run can only be read
-    and plotted. Raises ValueError, saying which, if the file is truncated, corrupted, another program's or from a
-    newer release, or if `data` or `model` is not what the run was trained with.
+    training needs it again as `criterion`, and the user's own metrics are NaN unless they are given as `metrics`. Nor
+    is a PyTorch module's code stored: without `model`, such a run can only be read and plotted.
+
+    Raises ValueError, saying which, if the file is truncated, corrupted, another program's or from a newer release, or
+    if `data` or `model` is not what the run was trained with.
     """
     record = read_run(path)
-    run = Run(Experiment(**_arguments(with_model(reunited(record.setup, data, criterion), model))), record)
+    setup = with_functions(with_model(reunited(record.setup, data, criterion), model), metrics)
+    run = Run(Experiment(**_arguments(setup)), record)
     record.setup = setup_of(run.experiment)
     if isinstance(record.task.error, DivergedError):
         record.task.error.run = run

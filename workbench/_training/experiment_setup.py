@@ -8,24 +8,42 @@ from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, Self
 
 import numpy as np
+from numpy.typing import NDArray
 
 from workbench._checks import checked_layer_names, whole_number
-from workbench._data.dataset import Dataset, UnloadedData, samples_of
-from workbench._engines.protocol import Session, State
+from workbench._data.dataset import Dataset, UnloadedData, goal_of, samples_of
+from workbench._data.goal import Goal
+from workbench._data.part import Samples
+from workbench._engines.loss_rule import Lessons, LossRule
+from workbench._engines.protocol import Evaluation, Session, State
+from workbench._engines.torch.held import Head
 from workbench._forking import cached_property
 from workbench._graph.cost import alive_count
 from workbench._graph.shapes import Shape
 from workbench._graph.store import Buffer, Doubles, Ints, Marks, Params
+from workbench._notices import warn
 from workbench._pruning.policy import MagnitudeCuts
 from workbench._pruning.preview import Preview, make_preview
 from workbench._pruning.pruner import Pruner
 from workbench._pruning.pruning import Pruning
 from workbench._pruning.schedules import Schedule
-from workbench._training.network import Network, graph_of, network_bytes
+from workbench._training import scoring
+from workbench._training.answers import Answers, is_binary
+from workbench._training.loss import Loss, check_suits, class_weights, teacher_of
+from workbench._training.metrics import Metrics, checked_metrics, measured
+from workbench._training.network import Network, network_bytes
 from workbench._training.optimizers import Optimizer
+from workbench._training.predicting import check_target_shape, graph_of, scored_samples
 from workbench._training.steps import Steps
 
 _MAX_STEPS = 2**53
+
+
+class Ending(NamedTuple):
+    """How a model ends, in inference mode."""
+
+    shape: Shape
+    head: Head
 
 
 class Costs(NamedTuple):
@@ -54,12 +72,16 @@ class Setup(ABC):
     optimizer: Optimizer
     pruning: Pruning | None
     seed: int
+    loss: Loss = Loss()  # noqa: RUF009 (frozen)
+    metrics: Metrics = ()
     frozen: Sequence[str] = ()
 
     def checked(self) -> Self:
         self._check_types()
         seed, frozen = whole_number("seed", self.seed), checked_layer_names("frozen", self.frozen)
-        setup = replace(self, model=self._own_model(), seed=seed, frozen=frozen)
+        check_suits(self.loss, self.goal)
+        metrics = checked_metrics(self.metrics, self.goal)
+        setup = replace(self, model=self._own_model(), seed=seed, metrics=metrics, frozen=frozen)
         setup._check_values()  # noqa: SLF001
         return setup
 
@@ -78,6 +100,7 @@ class Setup(ABC):
             ("steps", Steps, "a Steps, such as Steps(superbatches=10)"),
             ("optimizer", Optimizer, "one of optim.SGD(...), AdamW(...), RMSProp(...) and AdaGrad(...)"),
             ("pruning", Pruning | None, "a Pruning or None"),
+            ("loss", Loss, 'a Loss, such as Loss(class_weight="balanced")'),
         ]
         for name, kinds, wanted in rules:
             if not isinstance(value := getattr(self, name), kinds):
@@ -115,8 +138,44 @@ class Setup(ABC):
         """How many samples to evaluate at once. It never follows a timing, which would change the loss's last bits."""
 
     @abstractmethod
-    def score(self, params: Params, x: Any, y: Any) -> tuple[float, float]:
-        """Loss and accuracy on a user's own inputs and labels."""
+    def ending(self, samples: Samples | None = None) -> Ending:
+        """Without its data, a module is tried on `samples`."""
+
+    @abstractmethod
+    def _evaluator(self, params: Params, samples: Samples, rule: LossRule) -> Callable[[Samples], Evaluation]:
+        """For pieces of those samples, with the outputs."""
+
+    def validation_rule(self, ending: Ending) -> LossRule:
+        return LossRule(class_weights(self.loss, self.data, self.train_size, ending.shape[-1]))
+
+    def training_rule(self) -> LossRule:
+        """The first call for a teacher and a data set makes the teacher's pass."""
+        loss, ending, lessons = self.loss, self.ending(), None
+        if (teacher := teacher_of(loss)) is not None and loss.teacher_share:
+            outputs, share = teacher.outputs(self.data), loss.teacher_share
+            if self.goal.classes is None:
+                lessons = Lessons.of_values(outputs, share)
+            else:
+                binary = is_binary(self.goal, ending.shape[-1], ending.head)
+                lessons = Lessons.of_logits(outputs, loss.temperature, share, is_binary=binary)
+        return replace(self.validation_rule(ending), smoothing=loss.label_smoothing, lessons=lessons)
+
+    def answers(self, outputs: NDArray[Any], ending: Ending) -> Answers:
+        scaling = self.goal.scaling
+        return Answers(self.goal, outputs if scaling is None else scaling.restored(outputs), ending.head)
+
+    def score(self, params: Params, x: Any, y: Any) -> dict[str, float]:
+        """Loss, accuracy and metrics on a user's own inputs and labels."""
+        samples = scored_samples(self.input_shape, self.goal, self.data.encoder, x, y)
+        check_target_shape((ending := self.ending(samples)).shape, self.goal, samples.targets)
+        evaluate = self._evaluator(params, samples, rule := self.validation_rule(ending))
+        loss, outputs = scoring.pooled([(it, evaluate(it)) for it in scoring.pieces(samples, self.piece_size)], rule)
+        assert outputs is not None
+        values, warnings = measured(self.metrics, y, samples.targets, answers := self.answers(outputs, ending))
+        for message in warnings:
+            warn(message)
+        loss = loss if rule.total_weight(samples.targets) else np.nan
+        return {"loss": loss, "accuracy": answers.accuracy(samples.targets)} | values
 
     @abstractmethod
     def diverged_layer(self, params: Params) -> str | None:
@@ -143,6 +202,10 @@ class Setup(ABC):
     def check_trainable(self) -> None:
         """A run's file holds neither data nor code."""
         samples_of(self.data)
+
+    @property
+    def goal(self) -> Goal:
+        return goal_of(self.data)
 
     @property
     def has_data(self) -> bool:
@@ -191,7 +254,19 @@ class Setup(ABC):
         alive = sum(int(np.count_nonzero(mask)) for mask in self.start_masks().values())
         return make_preview([], [], sum(self.layer_sizes.values()), alive, [])
 
-    def _check_outputs(self, output_shape: Shape, most_classes: int, flatten_advice: str) -> None:
+    def _check_ending(self, flatten_advice: str) -> None:
+        ending = self.ending()
+        self._check_outputs(ending.shape, flatten_advice)
+        if ending.head == "softmax" and self.goal.is_binary(ending.shape[-1]):
+            raise ValueError("model must not end in a softmax, as each of its outputs answers a question of its own")
+        rule = self.validation_rule(ending)
+        for name, samples in zip(("training", "validation"), samples_of(self.data), strict=True):
+            if not rule.total_weight(samples.targets):
+                raise ValueError(f"class_weight ({self.loss.class_weight!r:.60}) must give some {name} sample a weight")
+        if (teacher := teacher_of(self.loss)) is not None:
+            teacher.check(self.data, *ending)
+
+    def _check_outputs(self, output_shape: Shape, flatten_advice: str) -> None:
         targets, classes = samples_of(self.data)[0].targets, self.data.classes
         if classes is None and targets.ndim > 2:
             if output_shape != targets.shape[1:]:
@@ -203,7 +278,12 @@ class Setup(ABC):
             raise ValueError(
                 f"model must end in a flat vector, but its output has shape {output_shape}; {flatten_advice}"
             )
-        elif classes is not None and most_classes < len(classes):
+        elif self.goal.is_multilabel and output_shape != targets.shape[1:]:
+            raise ValueError(
+                f"model must have an output for each of the data's {targets.shape[1]} labels, "
+                f"but its last layer's width is {output_shape[0]}"
+            )
+        elif classes is not None and max(output_shape[0], 2) < len(classes):
             raise ValueError(
                 f"model must have an output for each of the data's {len(classes)} classes, "
                 f"but its last layer's width is {output_shape[0]}"

@@ -6,8 +6,11 @@ import secrets
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from workbench._disk import make_writable_folder
 from workbench._training.experiment import Experiment, Run, load_run, record_of, setup_of
+from workbench._training.metrics import functions_in
 from workbench._training.run_file import setup_key
 from workbench._training.torch_model import TorchModel
 
@@ -74,7 +77,14 @@ class RunFolder:
 
     def _load(self, name: str, experiment: Experiment) -> Run:
         model = experiment.model if isinstance(experiment.model, TorchModel) else None
-        return load_run(self._path / name, experiment.data, model=model)
+        run = load_run(self._path / name, experiment.data, model=model, metrics=experiment.metrics)
+        if (functions := functions_in(setup_of(experiment).metrics)) and run.status == "finished":
+            # A key holds only their names.
+            now, then = run.evaluate(*experiment.data.validation), run.history.iloc[-1]
+            for metric in functions:
+                if not np.isclose(now[metric], then[f"val_{metric}"], atol=0, equal_nan=True):
+                    raise ValueError(f"the function of its metric {metric!r} has changed")
+        return run
 
     def save(self, run: Run, name: str, notes: dict[str, Any]) -> None:
         record_of(run).notes = notes

@@ -8,25 +8,29 @@ from typing import Any
 import numpy as np
 
 from workbench._data.dataset import Dataset, samples_of
+from workbench._data.part import Samples
+from workbench._engines.loss_rule import LossRule
 from workbench._engines.native.session import NativeEngine
-from workbench._engines.protocol import Assignment, Engine, Session, State
+from workbench._engines.protocol import Assignment, Engine, Evaluation, Session, State
 from workbench._extras import require
 from workbench._forking import cached_property
 from workbench._graph.graph import Graph
 from workbench._graph.parameters import checked_parameters, initial_params
 from workbench._graph.store import Buffer, Marks, Params
 from workbench._notices import quoted
-from workbench._ops.activations import most_classes
 from workbench._ops.containers import Sequential, lay_out
 from workbench._ops.feature_order import is_loaded_by_name, with_own_order
+from workbench._ops.target_scale import without_scale
 from workbench._pruning.policy import MagnitudeCuts
 from workbench._pruning.pruner import Pruner
 from workbench._pruning.pruning import NM, Block, Pruning
 from workbench._training import scoring
-from workbench._training.experiment_setup import Setup
-from workbench._training.network import Network, graph_of
+from workbench._training.answers import head_of
+from workbench._training.experiment_setup import Ending, Setup
+from workbench._training.network import Network, for_data, with_scale_folded
 from workbench._training.optimizers import update_rule
-from workbench._training.predicting import check_target_shape, scored_samples
+from workbench._training.predicting import goal_of_network, graph_of
+from workbench._training.target_units import ending_in_scale
 
 
 class GraphSetup(Setup):
@@ -35,11 +39,10 @@ class GraphSetup(Setup):
     def _own_model(self) -> Sequential | Network:
         if not isinstance(model := self.model, Network):
             return model
-        network = Network(
-            self.graph, checked_parameters(self.graph, model.params), classes=model.classes, encoder=model.encoder
-        )
+        graph, goal = graph_of(model), goal_of_network(model)
+        network = Network(graph, checked_parameters(graph, model.params), encoder=model.encoder, _goal=goal)
         _check_finite(network)
-        return network
+        return ending_in_scale(network, self.data) if self.goal.scaling and self.has_data else network
 
     def _check_model(self) -> None:
         graph, batch_size = self.graph, self.steps.batch_size
@@ -51,7 +54,7 @@ class GraphSetup(Setup):
             raise ValueError(f"model takes samples of shape {graph.input_shape}, but data has shape {self.input_shape}")
         if not graph.weighted:
             raise ValueError("model must have at least one Dense or Conv layer to train")
-        self._check_outputs(graph.output_shape, most_classes(graph), "end it with Flatten and Dense")
+        self._check_ending("end it with Flatten and Dense")
         for node in graph.nodes:
             is_normed = Buffer.RUNNING_VAR in node.parameter_shapes and node.name not in self.frozen
             if is_normed and batch_size * math.prod(node.input_shape[:-1]) < 2:
@@ -67,7 +70,11 @@ class GraphSetup(Setup):
 
     @cached_property
     def graph(self) -> Graph:
-        return graph_of(self.model) if isinstance(self.model, Network) else lay_out(self.model, self.data.input_shape)
+        """What trains: without the scale that gives standardised targets their units."""
+        if not isinstance(self.model, Network):
+            return lay_out(self.model, self.data.input_shape)
+        graph, scaling = graph_of(self.model), goal_of_network(self.model).scaling
+        return without_scale(graph, self.model.params)[0] if scaling and scaling == self.goal.scaling else graph
 
     @cached_property
     def _trained_graph(self) -> Graph:
@@ -100,7 +107,7 @@ class GraphSetup(Setup):
     def open_session(self, state: State, cuts: MagnitudeCuts | None) -> Session:
         samples, rule = samples_of(self.data)[0], update_rule(self.optimizer)
         assignment = Assignment(self.graph, samples, self.steps.batch_size, rule, self.seed, cuts, self.frozen)
-        return self.engine.open(assignment, state)
+        return self.engine.open(assignment._replace(loss=self.training_rule()), state)
 
     def on_compile(self, tell: Callable[[], object]) -> AbstractContextManager[None]:
         return self.engine.on_compile(tell)
@@ -109,26 +116,24 @@ class GraphSetup(Setup):
     def piece_size(self) -> int:
         return scoring.piece_size(self.graph)
 
-    def score(self, params: Params, x: Any, y: Any) -> tuple[float, float]:
-        graph, data = self.graph, self.data
-        samples = scored_samples(graph.input_shape, data.classes, data.encoder, x, y)
-        check_target_shape(graph.output_shape, data.classes, samples.targets)
-        pieces = scoring.pieces(samples, self.piece_size)
-        return scoring.pooled((len(piece), *self.engine.evaluate(graph, params, piece)) for piece in pieces)
+    def ending(self, samples: Samples | None = None) -> Ending:
+        return Ending(self.graph.output_shape, head_of(self.graph, self.goal))
+
+    def _evaluator(self, params: Params, samples: Samples, rule: LossRule) -> Callable[[Samples], Evaluation]:
+        return lambda piece: self.engine.evaluate(self.graph, params, piece, rule)
 
     def diverged_layer(self, params: Params) -> str | None:
         found = _non_finite(self.graph, params)
         return found[0] if found else None
 
     def network(self, params: Params) -> Network:
-        graph, data = self._trained_graph, self.data
-        return Network(graph, checked_parameters(graph, params), classes=data.classes, encoder=data.encoder)
+        return for_data(self._trained_graph, checked_parameters(self._trained_graph, params), self.data)
 
     def module(self, params: Params) -> Any:
         require("torch", "torch")
         from workbench._interop.torch.export import export_network
 
-        return export_network(self.network(params))
+        return export_network(with_scale_folded(self.network(params)))
 
 
 def _check_frozen(graph: Graph, frozen: Sequence[str]) -> None:

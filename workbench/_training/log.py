@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -38,7 +39,7 @@ class Log:
     trace_alive: Ints
     """(rows, weighted layers), during each row's last step."""
     scores: Doubles
-    """(finished superbatches, 4): loss, validation loss, validation accuracy, seconds."""
+    """A row for each finished superbatch: loss, validation loss, validation accuracy, seconds, and each metric."""
     alive: Ints
     """(finished superbatches, weighted layers)."""
     open_loss: float = 0.0
@@ -46,9 +47,9 @@ class Log:
     open_seconds: float = 0.0
 
     @classmethod
-    def empty(cls, total_steps: int, layers: int) -> Log:
+    def empty(cls, total_steps: int, layers: int, metrics: int) -> Log:
         no_counts = np.empty((0, layers), np.int64)
-        return cls(0, trace_width(total_steps), np.empty(0), no_counts, np.empty((0, 4)), no_counts)
+        return cls(0, trace_width(total_steps), np.empty(0), no_counts, np.empty((0, 4 + metrics)), no_counts)
 
     @property
     def superbatches(self) -> int:
@@ -74,8 +75,9 @@ class Log:
             open_seconds=self.open_seconds + seconds,
         )
 
-    def after_validation(self, batches: int, val_loss: float, val_accuracy: float, alive: Ints, seconds: float) -> Log:
-        row = [self.open_loss / batches, val_loss, val_accuracy, self.open_seconds + seconds]
+    def after_validation(self, batches: int, scores: Sequence[float], alive: Ints, seconds: float) -> Log:
+        val_loss, val_accuracy, *metrics = scores
+        row = [self.open_loss / batches, val_loss, val_accuracy, self.open_seconds + seconds, *metrics]
         return replace(
             self,
             scores=np.concatenate([self.scores, [row]]),
@@ -90,7 +92,7 @@ def history_columns(setup: Setup, log: Log, first_row: int = 0) -> dict[str, NDA
     batches, total, pruning = setup.batches, setup.total_steps, setup.pruning
     superbatch = np.arange(first_row + 1, log.superbatches + 1, dtype=np.int64)
     ends = superbatch * batches
-    loss, val_loss, val_accuracy, seconds = log.scores[first_row:].T
+    loss, val_loss, val_accuracy, seconds, *metrics = log.scores[first_row:].T
     # The cut due at the end of a superbatch comes after its validation, unless it is the last one.
     targets = sparsities_at(pruning.schedule, ends - (ends < total)) if pruning else np.zeros(len(ends))
     return {
@@ -99,6 +101,7 @@ def history_columns(setup: Setup, log: Log, first_row: int = 0) -> dict[str, NDA
         "loss": loss,
         "val_loss": val_loss,
         "val_accuracy": val_accuracy,
+        **{f"val_{name}": values for name, values in zip(setup.metrics, metrics, strict=True)},
         "sparsity": setup.sparsity(log.alive[first_row:]),
         "target_sparsity": targets,
         "lr": rates(setup.optimizer.lr, ends - 1, total),

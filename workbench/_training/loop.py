@@ -9,10 +9,15 @@ from typing import Any
 import numpy as np
 
 from workbench._data.dataset import samples_of
-from workbench._engines.protocol import Session, State
+from workbench._data.part import Samples
+from workbench._engines.loss_rule import LossRule
+from workbench._engines.protocol import Evaluation, Session, State
 from workbench._forking import cached_property
 from workbench._graph.store import Ints
 from workbench._pruning.policy import Policy
+from workbench._training.experiment_setup import Ending
+from workbench._training.guessing import guessing_warnings
+from workbench._training.metrics import functions_in, measured
 from workbench._training.optimizers import rates
 from workbench._training.record import DivergedError, RunRecord, Snapshot
 from workbench._training.reports import Meter, Report
@@ -43,8 +48,8 @@ class Options:
 class Loop:
     """One call to train. It alone holds the engine's buffers, and lets go of them when it ends."""
 
-    def __init__(self, record: RunRecord, options: Options) -> None:
-        self._record, self._options, self._setup = record, options, (setup := record.setup)
+    def __init__(self, record: RunRecord, options: Options, note: Callable[[list[str]], None]) -> None:
+        self._record, self._options, self._note, self._setup = record, options, note, (setup := record.setup)
         self._end = setup.total_steps if options.until_step is None else options.until_step
         self._policy: Policy | None = setup.pruner
         self._shuffle = Shuffle(setup.train_size, setup.steps.batch_size, setup.seed)
@@ -123,20 +128,21 @@ class Loop:
         """Validate, keep a snapshot and report. False if a stop came first; a resumed run then validates again."""
         record, setup, step = self._record, self._setup, self._record.log.step
         if step == setup.total_steps and len(self._edits_within(step, step + 1)):
-            self._snapshot()  # Weights that have diverged are to be named as that, not as scores that are NaN.
+            uncut = self._snapshot()  # Weights that have diverged are to be named as that, not as scores that are NaN.
+            if functions_in(setup.metrics):  # One of them may raise, and that must cost no steps.
+                record.latest = uncut
             self._edit(step)
-        scores: list[tuple[int, float, float]] = []
+        evaluations: list[tuple[Samples, Evaluation]] = []
         for piece in pieces(samples_of(setup.data)[1], setup.piece_size):
-            if scores and record.task.stopping and not self._in_step:
+            if evaluations and record.task.stopping and not self._in_step:
                 return False
-            scores.append((len(piece), *self._session.evaluate(piece)))
-        val_loss, val_accuracy = pooled(scores)
+            with_outputs = bool(setup.metrics) or setup.goal.classes is not None
+            evaluations.append((piece, self._session.evaluate(piece, with_outputs=with_outputs)))
+        scores = self._scores(evaluations)
         self._in_step = True
-        if not math.isfinite(val_loss):
-            raise _diverged(f"the validation loss is {val_loss} after {step} steps")
         snapshot = self._snapshot()
         alive = np.array(list(setup.alive(snapshot.state.params).values()))
-        log = snapshot.log.after_validation(setup.batches, val_loss, val_accuracy, alive, self._meter.lap())
+        log = snapshot.log.after_validation(setup.batches, scores, alive, self._meter.lap())
         # The optimizer's moments are two thirds of a state, and a finished run has no use for them.
         state = State(snapshot.state.params) if step == setup.total_steps else snapshot.state
         record.keep(Snapshot(state, log))
@@ -144,6 +150,24 @@ class Loop:
         self._options.save_checkpoint(record)
         self._report(lambda: self._meter.superbatch_report(log))
         return True
+
+    @cached_property
+    def _judging(self) -> tuple[Ending, LossRule]:
+        return (ending := self._setup.ending()), self._setup.validation_rule(ending)
+
+    def _scores(self, evaluations: list[tuple[Samples, Evaluation]]) -> list[float]:
+        """Loss, accuracy and metrics."""
+        setup, step, (ending, rule) = self._setup, self._record.log.step, self._judging
+        loss, outputs = pooled(evaluations, rule)
+        if not math.isfinite(loss):
+            self._in_step = True
+            raise _diverged(f"the validation loss is {loss} after {step} steps")
+        if outputs is None:
+            return [loss, math.nan]
+        targets, answers = samples_of(setup.data)[1].targets, setup.answers(outputs, ending)
+        values, warnings = measured(setup.metrics, setup.data.validation[1], targets, answers)
+        self._note(warnings + (guessing_warnings(targets, answers, rule.weights) if step == setup.total_steps else []))
+        return [loss, answers.accuracy(targets), *values.values()]
 
     def _snapshot(self) -> Snapshot:
         was_in_step, self._in_step = self._in_step, True

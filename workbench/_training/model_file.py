@@ -4,11 +4,10 @@ import dataclasses
 from typing import Any, NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
 from workbench._checks import flag, one_of, whole_number
+from workbench._data.goal import Goal
 from workbench._data.tables.encoder import Encoder, encoder_from_json, encoder_to_json
-from workbench._data.targets import classes_from_json, classes_to_json
 from workbench._engines.torch.held import HeldModule
 from workbench._files.container import Arrays, take
 from workbench._files.network import (
@@ -20,14 +19,17 @@ from workbench._files.network import (
     take_values,
     unpacked_mask,
 )
+from workbench._graph.graph import Graph
 from workbench._graph.outline import Outline, Slot
 from workbench._graph.parameters import checked_parameters
 from workbench._graph.shapes import Shape, checked_shape
 from workbench._graph.store import Buffer, Params, ParamStore
 from workbench._memory import check_fits
+from workbench._ops.target_scale import with_scale
 from workbench._training.experiment_setup import Setup
 from workbench._training.graph_setup import GraphSetup
 from workbench._training.module_setup import ModuleSetup
+from workbench._training.module_trials import LAST_LAYER, with_rescaled_layer
 from workbench._training.network import Network
 from workbench._training.torch_model import model_of
 
@@ -38,12 +40,12 @@ class SavedModel(NamedTuple):
     model: Any
     params: Params
     input_shape: Shape
-    classes: NDArray[Any] | None
+    goal: Goal
     encoder: Encoder | None
 
 
 def _description_of(setup: GraphSetup) -> Description:
-    return Description(setup.graph, setup.data.classes, setup.data.encoder)
+    return Description(setup.graph, setup.goal, setup.data.encoder)
 
 
 def model_version(setup: Setup) -> int:
@@ -57,7 +59,7 @@ def model_to_json(setup: Setup) -> tuple[dict[str, Any], Arrays]:
         module = dataclasses.asdict(held.outline)
         module |= {name: getattr(held, name) for name in ("code_digest", "channels_first", "input_dtype")}
         saved: dict[str, Any] = {"module": module, "input_shape": list(setup.input_shape)}
-        saved |= {"classes": classes_to_json(data.classes), "encoder": encoder_to_json(data.encoder)}
+        saved |= setup.goal.to_json() | {"encoder": encoder_to_json(data.encoder)}
         return saved, _tensors_to_arrays(held.outline, held.start, "start")
     assert isinstance(setup, GraphSetup)
     saved = _description_of(setup).to_json() | {"from_network": isinstance(setup.model, Network)}
@@ -72,18 +74,19 @@ def trained_to_json(setup: Setup, params: Params) -> tuple[dict[str, Any], Array
         return {}, params_to_arrays(setup.graph, params, "params")
     assert isinstance(setup, ModuleSetup)
     arrays, graph = _tensors_to_arrays(setup.held.outline, params, "params"), setup.channel_graph
-    if (answers := setup.answers) is not None:
+    if (answers := setup.first_answers) is not None:
         arrays["answers"] = answers
-    return {"channel_graph": graph and Description(graph, None, None).to_json()}, arrays
+    learnt: dict[str, Any] = {"channel_graph": graph and Description(graph, Goal(), None).to_json()}
+    return learnt | ({} if setup.last_layer is None else {"last_layer": setup.last_layer}), arrays
 
 
 def model_from_json(saved: Any, arrays: Arrays) -> SavedModel:
     """The arrays come first: a setup allocates whatever its model describes, whether or not the file holds it."""
     if "module" not in saved:
-        graph, classes, encoder = Description.from_json(saved)
+        graph, goal, encoder = Description.from_json(saved)
         params = params_from_arrays(graph, arrays, "params")
-        first = Network(graph, params_from_arrays(graph, arrays, "start")) if saved["from_network"] else graph.source
-        return SavedModel(first, params, graph.input_shape, classes, encoder)
+        first = _start_network(graph, goal, arrays) if saved["from_network"] else graph.source
+        return SavedModel(first, params, graph.input_shape, goal, encoder)
     module, shape = saved["module"], checked_shape("input_shape", saved["input_shape"])
     outline = Outline(str(module["class_name"]), tuple(map(_slot_from_json, module["slots"])))
     check_fits(10 * sum(slot.size for slot in outline.slots), "the model that it describes")
@@ -92,8 +95,18 @@ def model_from_json(saved: Any, arrays: Arrays) -> SavedModel:
     findings: dict[object, Any] = {"saved answers": arrays.get("answers")}
     if saved["channel_graph"] is not None:
         findings["channel graph", shape] = Description.from_json(saved["channel_graph"]).graph
+    if (goal := Goal.from_json(saved)).scaling is not None:
+        findings[LAST_LAYER] = str(saved["last_layer"])
+        with_rescaled_layer(outline, params, findings[LAST_LAYER], *goal.scaling.forward)  # It must fit.
     model = model_of(HeldModule(None, outline, start, str(module["code_digest"]), *calling), findings)
-    return SavedModel(model, params, shape, classes_from_json(saved["classes"]), encoder_from_json(saved["encoder"]))
+    return SavedModel(model, params, shape, goal, encoder_from_json(saved["encoder"]))
+
+
+def _start_network(graph: Graph, goal: Goal, arrays: Arrays) -> Network:
+    params = params_from_arrays(graph, arrays, "start")
+    if goal.scaling is None:
+        return Network(graph, params)
+    return Network(*with_scale(graph, params, *goal.scaling.forward), _goal=goal)
 
 
 def _slot_from_json(saved: Any) -> Slot:

@@ -1,13 +1,14 @@
 """The setup of an experiment whose model is a user's PyTorch module."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple, TypeVar, cast
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from workbench._data.dataset import fingerprint_of, samples_of
+from workbench._data.dataset import samples_of
 from workbench._data.part import Samples
-from workbench._engines.protocol import Session, State
+from workbench._engines.loss_rule import LossRule
+from workbench._engines.protocol import Evaluation, Session, State
 from workbench._engines.torch.held import Habits, HeldModule
 from workbench._forking import cached_property
 from workbench._graph.graph import Graph
@@ -19,13 +20,19 @@ from workbench._pruning.policy import MagnitudeCuts
 from workbench._pruning.pruner import Pruner
 from workbench._pruning.pruning import Pruning
 from workbench._training import scoring
-from workbench._training.experiment_setup import Costs, Setup
-from workbench._training.network import Network
+from workbench._training.experiment_setup import Costs, Ending, Setup
+from workbench._training.module_trials import (
+    LAST_LAYER,
+    found,
+    habits_of,
+    last_layer,
+    output_shape_of,
+    with_rescaled_layer,
+)
+from workbench._training.network import Network, for_data
 from workbench._training.optimizers import update_rule
-from workbench._training.predicting import check_target_shape, scored_samples
+from workbench._training.target_units import predicts_in_own_units, some_samples
 from workbench._training.torch_model import TorchModel, findings_of, held_by
-
-_T = TypeVar("_T")
 
 
 class _Import(NamedTuple):
@@ -49,31 +56,32 @@ class ModuleSetup(Setup):
             )
         return self.held
 
-    def _found(self, key: object, find: Callable[[], _T]) -> _T:
-        findings = findings_of(self.model)
-        if key not in findings:
-            findings[key] = find()
-        return cast(_T, findings[key])
-
     def _habits(self, samples: Samples | None = None) -> Habits:
         """On the training data, or on other samples where that is not loaded."""
         from workbench._engines.torch.trial import try_out
 
-        batch_size = min(2, self.steps.batch_size)
         if samples is not None and not self.has_data:
-            return try_out(self.held, samples, batch_size)
-        key = ("habits", fingerprint_of(self.data), batch_size)
-        return self._found(key, lambda: try_out(self.held, samples_of(self.data)[0], batch_size))
+            return try_out(self.held, samples, None)
+        return habits_of(self.model, self.data, min(2, self.steps.batch_size))
 
     @property
-    def answers(self) -> Floats | None:
+    def first_answers(self) -> Floats | None:
         """Some outputs of the untrained module, by which another with the same tensors can be told from it."""
         can_run = self.has_data and self.held.module is not None
         return self._habits().answers if can_run else findings_of(self.model).get("saved answers")
 
-    def _output_shape(self, habits: Habits) -> tuple[int, ...]:
-        shape = habits.output_shape or (1,)
-        return (*shape[1:], shape[0]) if self.held.channels_first else shape
+    def ending(self, samples: Samples | None = None) -> Ending:
+        self._loaded("evaluate it")
+        habits = self._habits(samples)
+        head = "logits" if self.goal.classes is None else habits.heads[False]
+        return Ending(output_shape_of(self.model, habits), head)
+
+    @property
+    def last_layer(self) -> str | None:
+        """With standardised targets: the layer that takes their scale, in a module for the user."""
+        if self.goal.scaling is None:
+            return None
+        return found(self.model, LAST_LAYER, lambda: last_layer(self.model, self.data, self._habits()))
 
     def _check_model(self) -> None:
         outline = self.held.outline
@@ -91,10 +99,8 @@ class ModuleSetup(Setup):
         if {slot for slot in outline.slots if slot.learns} <= set(outline.under(self.frozen)):
             raise ValueError(f"frozen ({quoted(self.frozen)}) must leave a layer to train")
         if self.has_data and self.held.module is not None:
-            habits = self._habits()
-            shape = self._output_shape(habits)
-            most_classes = max(shape[-1], 2 * all(head == "sigmoid" for head in habits.heads.values()))
-            self._check_outputs(shape, most_classes, "have forward pool it, or take its last step")
+            self._check_ending("have forward pool it, or take its last step")
+            _ = self.last_layer  # It must have one.
 
     def check_trainable(self) -> None:
         super().check_trainable()
@@ -104,7 +110,7 @@ class ModuleSetup(Setup):
         from workbench._interop.torch.importer import Reading
 
         held = self.held
-        reading = Reading(self.module(params), self.input_shape, channels_first=held.channels_first)
+        reading = Reading(self._restored(params), self.input_shape, channels_first=held.channels_first)
         if held.input_dtype != "float32":
             raise ValueError(f"cannot import the module, as a network takes floats and it takes {held.input_dtype}")
         return reading
@@ -120,7 +126,7 @@ class ModuleSetup(Setup):
                 return str(error)
             return _Import(reading.imported.graph, reading.imported.params, reading.weight_paths)
 
-        return self._found(("import", self.input_shape), read)
+        return found(self.model, ("import", self.input_shape), read)
 
     @property
     def channel_graph(self) -> Graph | None:
@@ -130,11 +136,11 @@ class ModuleSetup(Setup):
 
         def find() -> Graph:
             self._loaded("prune it by channel")
-            if isinstance(found := self._import, str):
-                raise channel_refusal(found)
-            return with_their_flattens(found.graph)
+            if isinstance(read := self._import, str):
+                raise channel_refusal(read)
+            return with_their_flattens(read.graph)
 
-        return self._found(("channel graph", self.input_shape), find)
+        return found(self.model, ("channel graph", self.input_shape), find)
 
     def _make_pruner(self, pruning: Pruning) -> Pruner:
         outline, graph, masks = self.held.outline, self.channel_graph, self.start_masks()
@@ -150,7 +156,16 @@ class ModuleSetup(Setup):
         return {name: self.held.start[name][Buffer.MASK] for name in self.layer_sizes}
 
     def initial_state(self) -> State:
-        return State(self.held.start)
+        held, scaling = self.held, self.goal.scaling
+        if scaling is None or not self.has_data or held.module is None:
+            return State(held.start)
+        from workbench._engines.torch.runner import Runner
+
+        runner, samples = Runner(held, held.start, self._habits()), some_samples(self.data)
+        outputs = np.concatenate([runner.predict(piece) for piece in scoring.pieces(samples, self.piece_size)])
+        if not predicts_in_own_units(outputs, samples, scaling):
+            return State(held.start)
+        return State(with_rescaled_layer(held.outline, held.start, str(self.last_layer), *scaling.backward))
 
     def start_warnings(self) -> list[str]:
         return super().start_warnings() + (unpruned_warnings(self.held.outline) if self.pruning else [])
@@ -159,8 +174,9 @@ class ModuleSetup(Setup):
         from workbench._engines.torch.session import TorchSession
 
         samples, rule = samples_of(self.data)[0], update_rule(self.optimizer)
+        habits, loss = self._habits(), self.training_rule()
         return TorchSession(
-            self.held, self._habits(), state, samples=samples, rule=rule, seed=self.seed, frozen=self.frozen
+            self.held, habits, state, samples=samples, rule=rule, seed=self.seed, frozen=self.frozen, loss=loss
         )
 
     @property
@@ -168,16 +184,11 @@ class ModuleSetup(Setup):
         """Without gradients, two batches need no more memory than one that trains."""
         return 2 * self.steps.batch_size
 
-    def score(self, params: Params, x: Any, y: Any) -> tuple[float, float]:
-        held, data = self._loaded("evaluate it"), self.data
+    def _evaluator(self, params: Params, samples: Samples, rule: LossRule) -> Callable[[Samples], Evaluation]:
         from workbench._engines.torch.runner import Runner
 
-        samples = scored_samples(self.input_shape, data.classes, data.encoder, x, y)
-        habits = self._habits(samples)
-        check_target_shape(self._output_shape(habits), data.classes, samples.targets)
-        runner = Runner(held, params, habits)
-        pieces = scoring.pieces(samples, self.piece_size)
-        return scoring.pooled((len(piece), *runner.evaluate(piece)) for piece in pieces)
+        runner = Runner(self.held, params, self._habits(samples))
+        return lambda piece: runner.evaluate(piece, rule, with_outputs=True)
 
     def diverged_layer(self, params: Params) -> str | None:
         """Of the rest, an attention mask for one may well hold infinities."""
@@ -185,6 +196,11 @@ class ModuleSetup(Setup):
         return next((name for name in names if not np.isfinite(params[name][Buffer.WEIGHTS]).all()), None)
 
     def module(self, params: Params) -> Any:
+        if (scaling := self.goal.scaling) is not None:
+            params = with_rescaled_layer(self.held.outline, params, str(self.last_layer), *scaling.forward)
+        return self._restored(params)
+
+    def _restored(self, params: Params) -> Any:
         held = self._loaded("get the module or a network")
         from workbench._engines.torch.runner import restored
 
@@ -199,25 +215,24 @@ class ModuleSetup(Setup):
             raise
         for message in reading.cautions():
             warn(message)
-        imported = reading.imported
-        return Network(imported.graph, imported.params, classes=self.data.classes, encoder=self.data.encoder)
+        return for_data(reading.imported.graph, reading.imported.params, self.data)
 
     def prepare_costs(self) -> None:
         _ = self._import  # Tracing changes the warning filters of the whole process.
 
     def costs(self, params: Params) -> Costs | None:
         """They follow from the masks alone, so the module is read only once."""
-        if self.held.module is None or isinstance(found := self._import, str):
+        if self.held.module is None or isinstance(read := self._import, str):
             return None
-        stores, orders, names = dict(found.params), FeatureOrders(found.graph), {}
-        for node in found.graph.weighted:
-            slot = self.held.outline.slot_of((found.weight_paths[node.name], Buffer.WEIGHTS))
+        stores, orders, names = dict(read.params), FeatureOrders(read.graph), {}
+        for node in read.graph.weighted:
+            slot = self.held.outline.slot_of((read.weight_paths[node.name], Buffer.WEIGHTS))
             if slot is None or (slot.learns and not slot.is_layer):
                 return None
             names[node.name] = slot.name
             if slot.is_layer:
                 mask = params[slot.name][Buffer.MASK].reshape(node.parameter_shapes[Buffer.MASK])
                 stores[node.name] = store = ParamStore()
-                store.update({**found.params[node.name], Buffer.MASK: orders.ours(node, mask)})
-        costs = Costs.of(Network(found.graph, stores, classes=self.data.classes, encoder=self.data.encoder))
+                store.update({**read.params[node.name], Buffer.MASK: orders.ours(node, mask)})
+        costs = Costs.of(for_data(read.graph, stores, self.data))
         return costs._replace(multiplies={names[name]: count for name, count in costs.multiplies.items()})

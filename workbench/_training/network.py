@@ -1,12 +1,15 @@
 """A model with its numbers."""
 
+import copy
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from workbench._checks import whole_number
-from workbench._data.dataset import Dataset, UnloadedData, samples_of
+from workbench._data.dataset import Dataset, UnloadedData, goal_of, samples_of
+from workbench._data.goal import Goal
 from workbench._data.tables.encoder import Encoder
 from workbench._deploy.c.footprint import footprint_of
 from workbench._deploy.calibration import drawn_rows
@@ -21,12 +24,14 @@ from workbench._forking import Lock
 from workbench._graph import cost
 from workbench._graph.compaction import compact
 from workbench._graph.graph import Graph
+from workbench._graph.interpreter import needed_inputs
 from workbench._graph.parameters import add_working_buffers, check_shapes, checked_parameters
 from workbench._graph.store import Params
 from workbench._memory import check_fits
 from workbench._ops.containers import written_down
+from workbench._ops.target_scale import ends_in_scale, rescaled, with_scale, without_scale
 from workbench._pooling.arrays import as_floats
-from workbench._training.predicting import Predicting
+from workbench._training.predicting import Predicting, goal_of_network, graph_of
 from workbench._training.quantized import QuantizedNetwork, calibrated, uncalibrated
 
 
@@ -38,11 +43,17 @@ class Network(Predicting):
     """
 
     def __init__(
-        self, graph: Graph, params: Params, *, classes: NDArray[Any] | None = None, encoder: Encoder | None = None
+        self,
+        graph: Graph,
+        params: Params,
+        *,
+        classes: NDArray[Any] | None = None,
+        encoder: Encoder | None = None,
+        _goal: Goal | None = None,
     ) -> None:
-        self._graph = graph
+        self._graph, self._trained_for = graph, _goal or Goal(classes)
         self.params = {node.name: add_working_buffers(node, params[node.name].share()) for node in graph.nodes}
-        self.classes, self.encoder = classes, encoder
+        self.classes, self.encoder = self._trained_for.classes, encoder
         self._passes = 0
         self._start_afresh()
 
@@ -63,6 +74,14 @@ class Network(Predicting):
         weights = sum(node.weight_count for node in self._graph.weighted)
         shapes = f"{self._graph.input_shape} -> {self._graph.output_shape}"
         return f"<Network {shapes}, {weights:,} weights, {self.sparsity:.1%} pruned>"
+
+    @property
+    def _goal(self) -> Goal:
+        """It has a scaling only while its last node holds that: users may edit any store."""
+        goal = super()._goal
+        if goal.scaling is None or ends_in_scale(self._graph, self.params, *goal.scaling.forward):
+            return goal
+        return replace(goal, scaling=None)
 
     def _inputs(self, x: "ArrayLike | pd.DataFrame", name: str = "x") -> NDArray[Any]:
         array = super()._inputs(x, name)
@@ -112,8 +131,19 @@ class Network(Predicting):
         return cost.summary_table(self._graph, self.params)
 
     def _with(self, graph: Graph, params: Params) -> "Network":
-        classes = None if self.classes is None else self.classes.copy()
-        return Network(graph, params, classes=classes, encoder=self.encoder)
+        return Network(graph, params, encoder=self.encoder, _goal=copy.deepcopy(self._goal))
+
+    def _integer_part(self) -> tuple[Graph, Params]:
+        """One int16 scale could not serve targets of many sizes, so their units are restored in floats."""
+        return without_scale(self._graph, self.params) if self._goal.scaling else (self._graph, self.params)
+
+    def inputs_used(self) -> list[str] | list[int]:
+        """The columns of a table, or else the indices along the input's last axis, that still reach the output."""
+        needed = needed_inputs(self._graph, checked_parameters(self._graph, self.params))
+        used = needed.reshape(-1, needed.shape[-1]).any(axis=0)
+        if self.encoder is None:
+            return np.flatnonzero(used).tolist()
+        return list(dict.fromkeys(self.encoder.table["column"][used]))
 
     def copy(self) -> "Network":
         """An independent network with the same numbers."""
@@ -151,7 +181,7 @@ class Network(Predicting):
 
         It needs no data and no compiler. With `by_layer` it is a DataFrame of the layers that the device runs.
         """
-        return footprint_of(uncalibrated(self._graph, self.params), by_layer=by_layer)
+        return footprint_of(uncalibrated(*self._integer_part()), by_layer=by_layer)
 
     def quantize(self, data: "Dataset | ArrayLike | pd.DataFrame") -> QuantizedNetwork:
         """This network in int8. Ranges are chosen on a Dataset's training inputs, or on samples as `predict` takes."""
@@ -161,8 +191,8 @@ class Network(Predicting):
         x = self._inputs(data, "data")
         if not len(x):
             raise ValueError(f"data (shape {x.shape}) must hold at least one sample to calibrate on")
-        classes = None if self.classes is None else np.array(self.classes)
-        return calibrated(Description(self._graph, classes, self.encoder), self.params, x)
+        graph, params = self._integer_part()
+        return calibrated(Description(graph, copy.deepcopy(self._goal), self.encoder), params, x)
 
     def save(self, path: PathLike) -> None:
         """Write one safetensors file, in which a pruned weight takes at most a bit. `load_network` opens it."""
@@ -178,16 +208,27 @@ def load_network(path: PathLike) -> Network | QuantizedNetwork:
     with container.blaming_file(path):
         if kind == KIND:
             return QuantizedNetwork(quantized_from_saved(contents, arrays))
-        (graph, classes, encoder), params = network_from_saved(contents, arrays)
-    return Network(graph, params, classes=classes, encoder=encoder)
+        (graph, goal, encoder), params = network_from_saved(contents, arrays)
+    return Network(graph, params, encoder=encoder, _goal=goal)
 
 
-def graph_of(network: Network) -> Graph:
-    return network._graph  # noqa: SLF001
+def for_data(graph: Graph, params: Params, data: Dataset) -> Network:
+    """A model that trains on that data as the network that users get, which predicts in their units."""
+    if (goal := goal_of(data)).scaling is not None:
+        graph, params = with_scale(graph, params, *goal.scaling.forward)
+    return Network(graph, params, encoder=data.encoder, _goal=goal)
+
+
+def with_scale_folded(network: Network) -> Network:
+    """With the scale of its targets in its last layer, if that can be, so that it has the layers of its model."""
+    if (scaling := goal_of_network(network).scaling) is None:
+        return network
+    graph = graph_of(network)
+    return Network(*rescaled(*without_scale(graph, checked_parameters(graph, network.params)), *scaling.forward))
 
 
 def _as_file(network: Network) -> bytes:
-    return network_to_bytes(Description(graph_of(network), network.classes, network.encoder), network.params)
+    return network_to_bytes(Description(graph_of(network), goal_of_network(network), network.encoder), network.params)
 
 
 def network_bytes(network: Network) -> int:

@@ -5,21 +5,24 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from workbench._checks import blaming
+from workbench._data.goal import Goal
 from workbench._data.inputs import model_inputs
 from workbench._data.part import Samples
 from workbench._data.tables.encoder import Encoder
-from workbench._data.targets import encode_targets
 from workbench._extras import pd
 from workbench._forking import Lock
 from workbench._graph.graph import Graph
 from workbench._graph.shapes import Shape
-from workbench._graph.store import Floats
-from workbench._ops.activations import has_sigmoid_head
+from workbench._notices import warn
+from workbench._training.answers import Answers, head_of
+from workbench._training.metrics import MetricsLike, checked_metrics, measured
 
 
 class Predicting:
     _graph: Graph
     _lock: Lock
+    _trained_for: Goal
     classes: NDArray[Any] | None
     encoder: Encoder | None
 
@@ -35,55 +38,76 @@ class Predicting:
             )
         return array
 
-    def _class_list(self) -> NDArray[Any]:
+    @property
+    def _goal(self) -> Goal:
+        """Users may set `classes`."""
         if self.classes is None:
-            raise ValueError(
-                "the network has no classes, as it was not trained here as a classifier. If it is one, give it its "
-                "labels in the order of its outputs, as in network.classes = data.classes"
-            )
-        return np.asarray(self.classes)
+            return Goal(columns=self._trained_for.columns, scaling=self._trained_for.scaling)
+        return Goal(np.asarray(self.classes), self._trained_for.is_multilabel)
 
-    def _by_class(self, outputs: Floats) -> Floats:
-        """A score for each class. A model may have more outputs than classes, or one for two."""
-        return np.hstack([1 - outputs, outputs]) if outputs.shape[1:] == (1,) else outputs[:, : len(self._class_list())]
+    def _classified(self, x: "ArrayLike | pd.DataFrame") -> Answers:
+        if self.classes is None:
+            raise _no_classes()
+        return answers_of(self, self._goal, x)
 
     def predict_proba(self, x: "ArrayLike | pd.DataFrame") -> NDArray[np.float32]:
-        """The probability of each of `classes`, in their order. Each row adds up to 1."""
-        self._class_list()
-        scores = self._by_class(self.predict(x))
-        chances = (
-            scores + np.float32(1e-30)
-            if has_sigmoid_head(self._graph)
-            else np.exp(scores - scores.max(axis=1, keepdims=True))
-        )
-        return np.asarray(chances / chances.sum(axis=1, keepdims=True))
+        """The probability of each of `classes`, in their order. Each row adds up to 1, but for multi-label data."""
+        return self._classified(x).chances.astype(np.float32)
 
     def predict_labels(self, x: "ArrayLike | pd.DataFrame") -> NDArray[Any]:
-        """The likeliest of `classes` for each sample."""
-        return np.asarray(self._class_list()[self._by_class(self.predict(x)).argmax(axis=1)])
+        """The likeliest of `classes` for each sample. For multi-label data it is a row of 0 and 1."""
+        return self._classified(x).labels
 
-    def evaluate(self, x: "ArrayLike | pd.DataFrame", y: Any) -> "pd.Series[float]":
-        """The `loss` and `accuracy` (NaN for regression) on inputs `x` and labels `y`."""
+    def evaluate(self, x: "ArrayLike | pd.DataFrame", y: Any, *, metrics: MetricsLike = ()) -> "pd.Series[float]":
+        """The `loss`, the `accuracy` (NaN for regression) and each of `metrics`, on inputs `x` and labels `y`.
+
+        The loss has no class weights: those belong to an experiment.
+        """
         if self.classes is None and self._graph.output_shape != (1,) and np.ndim(y) == 1:
-            self._class_list()  # One label for several outputs: a classifier, built or imported but not trained here.
-        samples = scored_samples(self._graph.input_shape, self.classes, self.encoder, x, y)
-        check_target_shape(self._graph.output_shape, self.classes, samples.targets)
-        outputs, targets = self.predict(samples.source).astype(np.float64), samples.targets
-        if self.classes is None:
-            return pd.Series({"loss": np.mean((outputs - targets) ** 2), "accuracy": np.nan})
-        if has_sigmoid_head(self._graph):
-            is_wanted = np.arange(outputs.shape[1]) == targets[:, None] - (outputs.shape[1] == 1)
-            losses = -np.log(np.maximum(np.where(is_wanted, outputs, 1 - outputs), 2.0**-24))
-            guesses = outputs[:, 0] > 0.5 if outputs.shape[1] == 1 else outputs.argmax(axis=1)
-        else:
-            losses = np.logaddexp.reduce(outputs, axis=1) - outputs[np.arange(len(targets)), targets]
-            guesses = outputs.argmax(axis=1)
-        return pd.Series({"loss": losses.mean(), "accuracy": np.mean(guesses == targets)})
+            raise _no_classes()  # One label for several outputs: a classifier, built or imported but not trained here.
+        scores, _, warnings = judged(self, self._goal, x, y, metrics)
+        for message in warnings:
+            warn(message)
+        return pd.Series(scores)
 
 
-def scored_samples(shape: Shape, classes: NDArray[Any] | None, encoder: Encoder | None, x: Any, y: Any) -> Samples:
+def _no_classes() -> ValueError:
+    return ValueError(
+        "the network has no classes, as it was not trained here as a classifier. If it is one, give it its "
+        "labels in the order of its outputs, as in network.classes = data.classes"
+    )
+
+
+def goal_of_network(network: Predicting) -> Goal:
+    return network._goal  # noqa: SLF001
+
+
+def graph_of(network: Predicting) -> Graph:
+    return network._graph  # noqa: SLF001
+
+
+def answers_of(network: Predicting, goal: Goal, x: Any) -> Answers:
+    with blaming("the network does not fit its classes"):
+        goal.check_width(graph_of(network).output_shape[-1])
+    return Answers(goal, network.predict(x), head_of(graph_of(network), goal))
+
+
+def judged(
+    network: Predicting, goal: Goal, x: Any, y: Any, metrics: MetricsLike
+) -> tuple[dict[str, float], Answers, list[str]]:
+    """What `evaluate` gives, the answers behind that, and its warnings."""
+    graph, checked = graph_of(network), checked_metrics(metrics, goal)
+    samples = scored_samples(graph.input_shape, goal, network.encoder, x, y)
+    check_target_shape(graph.output_shape, goal, samples.targets)
+    answers = answers_of(network, goal, samples.source)
+    values, warnings = measured(checked, y, samples.targets, answers)
+    scores = {"loss": answers.loss(samples.targets), "accuracy": answers.accuracy(samples.targets)}
+    return scores | values, answers, warnings
+
+
+def scored_samples(shape: Shape, goal: Goal, encoder: Encoder | None, x: Any, y: Any) -> Samples:
     """A user's own inputs and labels, checked."""
-    inputs, targets = model_inputs(x, encoder), encode_targets(y, classes)
+    inputs, targets = model_inputs(x, encoder), goal.encode(y)
     if len(inputs) == 0 or inputs.shape[1:] != shape:
         raise ValueError(f"x must hold at least one sample of shape {shape}, but has shape {inputs.shape}")
     if len(targets) != len(inputs):
@@ -91,7 +115,7 @@ def scored_samples(shape: Shape, classes: NDArray[Any] | None, encoder: Encoder 
     return Samples(inputs, np.arange(len(inputs), dtype=np.int64), targets)
 
 
-def check_target_shape(output_shape: Shape, classes: NDArray[Any] | None, targets: NDArray[Any]) -> None:
-    if classes is None and targets.shape[1:] != output_shape:
+def check_target_shape(output_shape: Shape, goal: Goal, targets: NDArray[Any]) -> None:
+    if goal.classes is None and targets.shape[1:] != output_shape:
         wanted, given = (" x ".join(map(str, shape)) for shape in (output_shape, targets.shape[1:]))
         raise ValueError(f"y must have {wanted} values a sample, not {given}")

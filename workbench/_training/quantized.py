@@ -39,12 +39,12 @@ class QuantizedNetwork(Predicting):
         if not isinstance(_contents, Quantized):
             raise TypeError("a QuantizedNetwork comes from network.quantize(data) or from load_network(path)")
         self._saved, self._model, self._graph = _contents, _contents.model, _contents.model.graph
-        self.classes, self.encoder = _contents.classes, _contents.encoder
+        self._trained_for, self.classes, self.encoder = _contents.goal, _contents.goal.classes, _contents.encoder
         self._lock, self._inference = Lock(), IntegerInference(self._model)
 
     @property
     def _contents(self) -> Quantized:
-        return self._saved._replace(classes=self.classes, encoder=self.encoder)
+        return self._saved._replace(goal=self._goal, encoder=self.encoder)
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Plans hold raw addresses, so no copy takes them along."""
@@ -63,7 +63,8 @@ class QuantizedNetwork(Predicting):
 
     def predict(self, x: "ArrayLike | pd.DataFrame") -> NDArray[np.float32]:
         """What `NAME_predict` gives, to the bit. It takes what `Network.predict` takes."""
-        return self._integers(self._inputs(x)) * np.float32(self._model.grids[self._graph.output.name].scale)
+        values = self._integers(self._inputs(x)) * np.float32(self._model.grids[self._graph.output.name].scale)
+        return values if (scaling := self._goal.scaling) is None else scaling.restored(values).astype(np.float32)
 
     def footprint(self, *, by_layer: bool = False) -> Any:
         """The `flash_bytes`, `ram_bytes` and `instructions` of `NAME_run` on a Cortex-M4, as `Network.footprint`."""
@@ -92,11 +93,16 @@ class QuantizedNetwork(Predicting):
         answer = self._integers(((sample[None] - np.float32(zero)) * np.float32(scale)).astype(np.float32)).astype(
             np.int16
         )
-        texts = header(name, program, self.classes, self.encoder), source(name, program, self.encoder, (sample, answer))
+        about = name, program, self._goal, self.encoder
+        texts = header(*about), source(*about, (sample, answer))
         paths = folder / f"{name}.h", folder / f"{name}.c"
         folder.mkdir(parents=True, exist_ok=True)
         write_together({path: text.encode("ascii") for path, text in zip(paths, texts, strict=True)})
         return paths
+
+
+def alive_of(network: QuantizedNetwork) -> dict[str, int]:
+    return network._alive()  # noqa: SLF001
 
 
 def integers_of(network: QuantizedNetwork) -> IntegerModel:
@@ -127,6 +133,4 @@ def calibrated(description: Description, params: Params, x: NDArray[Any]) -> Qua
     calibration = Calibration(folded, x, observe)
     model = calibration.model(lambda model, samples: IntegerInference(model).observe(samples))
     sample = model.grids[model.graph.input.name].quantized(calibration.mosaic()).astype(np.int8)
-    return QuantizedNetwork(
-        Quantized(model, description.classes, description.encoder, calibration.errors(model), sample)
-    )
+    return QuantizedNetwork(Quantized(model, description.goal, description.encoder, calibration.errors(model), sample))

@@ -76,7 +76,8 @@ class RunRecord:
 
     @classmethod
     def new(cls, setup: Setup) -> Self:
-        return cls(setup, Snapshot(setup.initial_state(), Log.empty(setup.total_steps, len(setup.layer_sizes))))
+        log = Log.empty(setup.total_steps, len(setup.layer_sizes), len(setup.metrics))
+        return cls(setup, Snapshot(setup.initial_state(), log))
 
     def paused(self) -> dict[str, Any]:
         """The arguments, after `setup`, for a copy that stands at the latest snapshot and has no earlier ones."""

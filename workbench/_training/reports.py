@@ -1,7 +1,7 @@
 """The reports that a run hands to its progress view, and the timing of one call to train, from which they come."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from time import perf_counter
 
 from workbench._training.experiment_setup import Setup
@@ -29,7 +29,7 @@ class SuperbatchReport:
     """A finished superbatch: its row of `Run.history`, and two times.
 
     `total_seconds` has passed since this call to `run`, `resume` or `branch` began, and `seconds_left` is the time to
-    the end of the call at its speed so far.
+    the end of the call at its speed so far. Each of the experiment's metrics is an attribute too, as `val_NAME`.
     """
 
     superbatch: int
@@ -47,6 +47,11 @@ class SuperbatchReport:
 
 
 Report = BatchReport | SuperbatchReport
+
+
+def metrics_in(report: SuperbatchReport) -> dict[str, float]:
+    own = {field.name for field in fields(report)}
+    return {name.removeprefix("val_"): value for name, value in vars(report).items() if name not in own}
 
 
 class Meter:
@@ -95,8 +100,8 @@ class Meter:
         columns = history_columns(self._setup, log, first_row=log.superbatches - 1)
         elapsed = perf_counter() - self._began
         step_seconds = (elapsed - self._compile_seconds) / max(1, log.step - self._first_step)
-        return SuperbatchReport(
-            **{name: column.item() for name, column in columns.items()},
-            total_seconds=elapsed,
-            seconds_left=(self._end_step - log.step) * step_seconds,
-        )
+        row = {name: column.item() for name, column in columns.items()}
+        metrics = {f"val_{name}": row.pop(f"val_{name}") for name in self._setup.metrics}
+        report = SuperbatchReport(**row, total_seconds=elapsed, seconds_left=(self._end_step - log.step) * step_seconds)
+        vars(report).update(metrics)
+        return report

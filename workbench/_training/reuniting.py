@@ -1,15 +1,17 @@
 """Gives a loaded run what its file does not hold: the data and the user's code. Each is checked against the file."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any
 
-from workbench._data.dataset import Dataset, fingerprint_of
-from workbench._data.targets import CLASSIFICATION, REGRESSION, classes_to_json
+from workbench._data.dataset import Dataset, fingerprint_of, goal_of
+from workbench._data.targets import classes_to_json
 from workbench._engines.torch.held import same_answers
 from workbench._pruning.criteria import MissingCriterion
 from workbench._training.experiment_setup import Setup
+from workbench._training.metrics import MetricsLike, checked_metrics, functions_in
 from workbench._training.module_setup import ModuleSetup
+from workbench._training.module_trials import LAST_LAYER
 from workbench._training.torch_model import TorchModel, findings_of, held_by, model_of
 
 
@@ -31,17 +33,26 @@ def reunited(setup: Setup, data: Dataset | None, criterion: Callable[..., Any] |
     return replace(setup, data=data)
 
 
+def with_functions(setup: Setup, metrics: MetricsLike) -> Setup:
+    given, missing = functions_in(checked_metrics(metrics, setup.goal)), functions_in(setup.metrics)
+    if unknown := [name for name in given if name not in missing]:
+        raise ValueError(f"metrics names {unknown[0]!r}, but the run's own functions were named {list(missing)}")
+    return replace(setup, metrics={**setup.metrics, **given}) if isinstance(setup.metrics, Mapping) else setup
+
+
 def _difference(saved: Setup, given: Setup) -> str | None:
     both = saved.data, given.data
     for what, then, now in (
         ("the shape of a sample", *(it.input_shape for it in both)),
-        ("the task", *(REGRESSION if it.classes is None else CLASSIFICATION for it in both)),
+        ("the task", *(goal_of(it).task for it in both)),
         ("the list of classes", *(classes_to_json(it.classes) for it in both)),
+        ("the list of targets", *(goal_of(it).columns for it in both)),
+        ("scale_targets", *(goal_of(it).scaling is not None for it in both)),
         ("the number of training samples", saved.train_size, given.train_size),
     ):
         if then != now:
             return f"{what} is {now!r:.80}, and was {then!r:.80}"
-    if fingerprint_of(saved.data) != fingerprint_of(given.data):
+    if fingerprint_of(saved.data) != fingerprint_of(given.data) or saved.goal.scaling != given.goal.scaling:
         return "its values, their order or the validation split have changed"
     return None
 
@@ -64,8 +75,15 @@ def with_model(setup: Setup, model: object) -> Setup:
     if difference is None:
         if given.start != saved.start:
             model = model_of(replace(given, start=saved.start), findings_of(setup.model))
-        then, setup = setup.answers, replace(setup, model=model)
-        if setup.has_data and then is not None and (now := setup.answers) is not None and not same_answers(then, now):
+        if (layer := setup.last_layer) is not None:
+            findings_of(model).setdefault(LAST_LAYER, layer)
+        then, setup = setup.first_answers, replace(setup, model=model)
+        if (
+            setup.has_data
+            and then is not None
+            and (now := setup.first_answers) is not None
+            and not same_answers(then, now)
+        ):
             difference = "with the same tensors, its forward gives other outputs"
     if difference:
         raise ValueError(f"model must be the {saved.outline.class_name} that the run trained, but {difference}")

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from workbench._checks import real_number, whole_number
-from workbench._data.dataset import UnloadedData, fingerprint_of
+from workbench._data.dataset import UnloadedData, class_counts_of, fingerprint_of
 from workbench._disk import PathLike, write_atomically
 from workbench._engines.protocol import State
 from workbench._files import container
@@ -19,14 +19,18 @@ from workbench._pruning.pruner import PATTERN_RULE
 from workbench._pruning.select_channels import CHANNEL_RULE
 from workbench._training.experiment_setup import Setup
 from workbench._training.log import Log
+from workbench._training.loss import Loss, is_default, loss_from_json, loss_to_json, teacher_of
+from workbench._training.metrics import MissingFunction, functions_in
 from workbench._training.model_file import SavedModel, model_from_json, model_to_json, model_version, trained_to_json
 from workbench._training.optimizers import Optimizer, update_rule
 from workbench._training.record import DivergedError, RunRecord, Snapshot
 from workbench._training.setups import setup_for
 from workbench._training.steps import Steps
+from workbench._training.teacher import Teacher
 from workbench._values import uses_later_fields
 
 _LOG_ARRAYS = ("trace_sums", "trace_alive", "scores", "alive")
+_TEACHER = "teacher/outputs"
 
 
 def _trained(params: Params) -> Iterator[tuple[str, str, Buffer, Marks | None]]:
@@ -46,6 +50,8 @@ def write_run(record: RunRecord, path: PathLike) -> None:
         experiment["pruning"] |= dict.fromkeys(_rules(record.setup), record.other_rule)
     found, trained = trained_to_json(record.setup, state.params)
     arrays |= trained
+    if (teacher := teacher_of(record.setup.loss)) is not None:
+        arrays[_TEACHER] = teacher.outputs(record.setup.data)
     for name, layer, key, mask in _trained(state.params):
         if (layer, key) in state.moments:
             arrays[name] = live_values(state.moments[layer, key], mask)
@@ -66,8 +72,10 @@ def write_run(record: RunRecord, path: PathLike) -> None:
 
 
 def _version(setup: Setup) -> int:
-    is_later = setup.frozen or (setup.pruning is not None and uses_later_fields(setup.pruning))
-    return 2 if is_later else model_version(setup)
+    has_later_pruning = setup.pruning is not None and uses_later_fields(setup.pruning)
+    return (
+        2 if setup.frozen or setup.metrics or not is_default(setup.loss) or has_later_pruning else model_version(setup)
+    )
 
 
 def _rules(setup: Setup) -> dict[str, int]:
@@ -81,7 +89,7 @@ def read_run(path: PathLike) -> RunRecord:
     contents, arrays = container.read(path, "run")
     with container.blaming_file(path):
         model = model_from_json(contents["experiment"], arrays)
-        setup = _setup_from_json(contents["experiment"], model)
+        setup = _setup_from_json(contents["experiment"], model, arrays)
         record = RunRecord(
             setup,
             Snapshot(_read_state(setup, model.params, arrays), _read_log(setup, contents, arrays)),
@@ -127,7 +135,7 @@ def _read_log(setup: Setup, saved: Any, arrays: Arrays) -> Log:
         width,
         take(arrays, "log/trace_sums", np.float64, (rows,)),
         take(arrays, "log/trace_alive", np.int64, (rows, len(sizes))),
-        take(arrays, "log/scores", np.float64, (done, 4)),
+        take(arrays, "log/scores", np.float64, (done, 4 + len(setup.metrics))),
         take(arrays, "log/alive", np.int64, (done, len(sizes))),
         real_number("open_loss", saved["open_loss"]),
         real_number("open_seconds", saved["open_seconds"], minimum=0),
@@ -146,18 +154,37 @@ def _setup_to_json(setup: Setup) -> tuple[dict[str, Any], Arrays]:
         "pruning": (pruning := pruning_to_json(setup.pruning)) and pruning | _rules(setup),
         "seed": setup.seed,
     }
+    if not is_default(setup.loss):
+        saved["loss"] = loss_to_json(setup.loss)
+    if setup.loss.class_weight == "balanced":
+        saved["data"]["class_counts"] = class_counts_of(setup.data)
+    if setup.metrics:
+        saved["metrics"] = [{"function": it} if it in functions_in(setup.metrics) else it for it in setup.metrics]
     if setup.frozen:
         saved["frozen"] = list(setup.frozen)
     return saved, arrays
 
 
-def _setup_from_json(saved: Any, model: SavedModel) -> Setup:
+def _setup_from_json(saved: Any, model: SavedModel, arrays: Arrays) -> Setup:
     """Without its data or the user's code, which `reunited` adds."""
     steps = from_json(saved["steps"], Steps)
     train_size = whole_number("train_size", saved["data"]["train_size"], minimum=steps.batch_size)
-    data = UnloadedData(model.input_shape, model.classes, model.encoder, train_size, str(saved["data"]["fingerprint"]))
+    fingerprint, loss, counts = str(saved["data"]["fingerprint"]), Loss(), []
+    if "loss" in saved:
+        teacher = None
+        if (digest := saved["loss"]["teacher"]) is not None:
+            outputs = take(arrays, _TEACHER, np.float32, (train_size, *arrays[_TEACHER].shape[1:]))
+            teacher = Teacher.from_file(str(digest), fingerprint, outputs)
+        loss = loss_from_json(saved["loss"], teacher)
+    if loss.class_weight == "balanced":
+        counts = [whole_number("each class count", it) for it in saved["data"]["class_counts"]]
+        if model.goal.classes is None or len(model.goal.classes) != len(counts):
+            raise ValueError("its class counts do not fit its classes")
+    metrics = [it if isinstance(it, str) else {it["function"]: MissingFunction()} for it in saved.get("metrics", ())]
+    data = UnloadedData(model.input_shape, model.goal, model.encoder, train_size, fingerprint, counts)
     optimizer, pruning = from_json(saved["optimizer"], Optimizer), pruning_from_json(saved["pruning"])
-    return setup_for(model.model, data, steps, optimizer, pruning, saved["seed"], saved.get("frozen", ())).checked()
+    frozen = saved.get("frozen", ())
+    return setup_for(model.model, data, steps, optimizer, pruning, saved["seed"], loss, metrics, frozen).checked()
 
 
 def setup_key(setup: Setup) -> str | None:

@@ -1,8 +1,12 @@
-"""Loss and accuracy on held-out samples, a piece at a time so that Stop need not wait for all of them."""
+"""Evaluates held-out samples a piece at a time so that Stop need not wait for all of them."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator, Sequence
+
+import numpy as np
 
 from workbench._data.part import Samples
+from workbench._engines.loss_rule import LossRule
+from workbench._engines.protocol import Evaluation
 from workbench._graph.graph import Graph
 
 _WORK_A_PIECE = 3e9  # multiplies: under a tenth of a second
@@ -21,11 +25,11 @@ def pieces(samples: Samples, size: int) -> Iterator[Samples]:
         yield Samples(samples.source, samples.rows[start : start + size], samples.targets[start : start + size])
 
 
-def pooled(scores: Iterable[tuple[int, float, float]]) -> tuple[float, float]:
-    """The loss and accuracy of the whole, from each piece's size, loss and accuracy."""
-    sizes, losses, accuracies = zip(*scores, strict=True)
-    if len(sizes) == 1:
-        return float(losses[0]), float(accuracies[0])
-    loss = sum(size * value for size, value in zip(sizes, losses, strict=True))
-    correct = sum(round(size * value, 0) for size, value in zip(sizes, accuracies, strict=True))
-    return float(loss / sum(sizes)), float(correct / sum(sizes))
+def pooled(evaluations: Sequence[tuple[Samples, Evaluation]], rule: LossRule) -> Evaluation:
+    """That of the whole, from each piece's."""
+    weights, results = [rule.total_weight(piece.targets) for piece, _ in evaluations], [it for _, it in evaluations]
+    if len(results) == 1:
+        return results[0]
+    outputs = [result.outputs for result in results if result.outputs is not None]
+    loss = sum(weight * result.loss for weight, result in zip(weights, results, strict=True)) / (sum(weights) or 1)
+    return Evaluation(loss, np.concatenate(outputs) if outputs else None)

@@ -10,10 +10,13 @@ import matplotlib.figure
 import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
+from matplotlib.axis import Axis
 from matplotlib.lines import Line2D
 from matplotlib.ticker import FixedLocator, FuncFormatter, MaxNLocator, NullLocator
 
+from workbench._studies.plan import score_columns
 from workbench._training.experiment import Run
+from workbench._training.metrics import is_share, title_of
 from workbench._views.palette import NEUTRAL_COLOR, SERIES_COLORS
 
 PERCENT = FuncFormatter(lambda share, _: f"{round(100 * share, 6):g}%")
@@ -34,24 +37,43 @@ class Figure(matplotlib.figure.Figure):
 
 
 def new_figure(
-    rows: int = 1, columns: int = 1, *, size: tuple[float, float] | None = None
+    rows: int = 1, columns: int = 1, *, size: tuple[float, float] | None = None, panels: int | None = None
 ) -> tuple[Figure, list[Axes]]:
-    """A figure in the project's style, and its axes row by row. `size` is in inches."""
+    """A figure in the project's style, and its first `panels` axes row by row. `size` is in inches."""
     figure = Figure(figsize=size or (min(10.0, 2.0 + 4.0 * columns), 0.8 + 2.8 * rows), dpi=100, layout="constrained")
-    panels = list(figure.subplots(rows, columns, squeeze=False, gridspec_kw={"wspace": 0.05, "hspace": 0.05}).flat)
-    for axes in panels:
+    grid = figure.add_gridspec(rows, columns, wspace=0.05, hspace=0.05)
+    made = [figure.add_subplot(grid[place]) for place in range(panels or rows * columns)]
+    for axes in made:
         axes.set_prop_cycle(color=SERIES_COLORS)
         axes.spines[["top", "right"]].set_visible(False)
         axes.grid(alpha=0.25, linewidth=0.6)
         axes.set_axisbelow(True)
         axes.xaxis.set_major_locator(MaxNLocator("auto", steps=_ROUND_STEPS))
         axes.yaxis.set_major_locator(MaxNLocator("auto", steps=_ROUND_STEPS))
-    return figure, panels
+    return figure, made
 
 
 def plain(text: object) -> str:
     """The user's text, escaped so that matplotlib does not read dollar signs as mathematics."""
     return str(text).replace("$", r"\$")
+
+
+def shortened(text: object) -> str:
+    name = " ".join(str(text).split())
+    return plain(name if len(name) <= 36 else f"{name[:20]}…{name[-15:]}")
+
+
+def series_style(index: int) -> dict[str, Any]:
+    """Neighbours differ in colour and in marker."""
+    lap, place = divmod(index, len(SERIES_COLORS))
+    return {"color": SERIES_COLORS[place], "marker": _MARKERS[(lap + place) % len(_MARKERS)], "markersize": 5}
+
+
+def name_score_axis(axis: Axis, column: str) -> None:
+    name = column.removeprefix("val_")
+    axis.set_label_text(f"validation {shortened(title_of(name))}")
+    if is_share(name):
+        axis.set_major_formatter(PERCENT)
 
 
 def sparsity_axis(axes: Axes, highest: float) -> None:
@@ -67,7 +89,7 @@ def sparsity_axis(axes: Axes, highest: float) -> None:
 
 
 def plot_run(run: Run) -> Figure:
-    """One run's loss, accuracy and sparsity, with its pruning window marked."""
+    """One run's loss, accuracy, metrics and sparsity, with its pruning window marked."""
     figure, panels = _draw_runs([run])
     if window := _pruning_window(run):
         edge = 4 if window[0] == window[1] else 0  # A single cut has no width of its own.
@@ -80,8 +102,8 @@ def plot_run(run: Run) -> Figure:
 def plot_runs(runs: Mapping[str, Run]) -> Figure:
     """Overlay several runs, given as `{label: run}`, in one matplotlib `Figure`.
 
-    The panels are those of `Run.plot`: loss, validation accuracy and sparsity by step, and validation loss against
-    sparsity.
+    The panels are those of `Run.plot`: loss, validation accuracy, metrics and sparsity by step, and validation loss
+    against sparsity.
     """
     if not isinstance(runs, Mapping):
         raise TypeError(f"runs must be a mapping from labels to runs, not {type(runs).__name__}")
@@ -114,7 +136,11 @@ def _draw_runs(runs: list[Run]) -> tuple[Figure, list[Axes]]:
     """The panels by step, then last the one of loss against sparsity."""
     tables = [(run.history, run.trace) for run in runs]
     has_accuracy = any(history["val_accuracy"].notna().any() for history, _ in tables)
-    figure, panels = new_figure(2, 2, size=(9.5, 5.8)) if has_accuracy else new_figure(1, 3, size=(10.5, 3.4))
+    _, accuracy, *metrics = score_columns(run.experiment for run in runs)
+    scores = [accuracy] * has_accuracy + metrics
+    rows, columns = (2, 2) if len(scores) == 1 else (1 + -(-len(scores) // 3), 3)
+    size = (9.5 if columns == 2 else 10.5, 1.0 + 2.4 * rows)
+    figure, panels = new_figure(rows, columns, size=size, panels=3 + len(scores))
     loss, sparsity, trade_off = panels[0], panels[-2], panels[-1]
     for axes in panels[:-1]:
         axes.set_xlabel("step")
@@ -129,17 +155,17 @@ def _draw_runs(runs: list[Run]) -> tuple[Figure, list[Axes]]:
         sparsity.plot(history["step"], history["sparsity"], linestyle="none", **style)
         trade_off.plot(history["sparsity"], history["val_loss"], **style)
         trade_off.scatter(history["sparsity"][-1:], history["val_loss"][-1:], 110, "none", edgecolors=style["color"])
-        if has_accuracy:
-            panels[1].plot(history["step"], history["val_accuracy"], **style)
+        for axes, column in zip(panels[1:-2], scores, strict=True):
+            if column in history:
+                axes.plot(history["step"], history[column], **style)
 
     loss.xaxis.set_major_locator(MaxNLocator("auto", steps=_ROUND_STEPS, integer=True))
     loss.set_ylabel("loss")
     _leave_out_first_plunge(loss, tables)
     _explain(loss, training={"linewidth": 1, "alpha": 0.5}, validation={"marker": "o", "markersize": 4})
     _explain(trade_off, latest={"linestyle": "none", "marker": "o", "markersize": 10, "fillstyle": "none"})
-    if has_accuracy:
-        panels[1].set_ylabel("validation accuracy")
-        panels[1].yaxis.set_major_formatter(PERCENT)
+    for axes, column in zip(panels[1:-2], scores, strict=True):
+        name_score_axis(axes.yaxis, column)
     sparsity.set(ylabel="sparsity", ylim=(-0.03, 1.03))
     sparsity.yaxis.set_major_formatter(PERCENT)
     trade_off.set_ylabel("validation loss")

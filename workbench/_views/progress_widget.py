@@ -54,6 +54,7 @@ class ProgressPanel:
             button = StopButton(stop, "Pause; resume() carries on")
             self.waiting = button.waiting
             self.widget.children = (button, self._page)  # Above the table, whose new rows would push it about.
+        self._columns: tuple[str, ...] = report_text.COLUMNS
         self.reset(superbatches)
 
     def reset(self, total_superbatches: int) -> None:
@@ -67,7 +68,10 @@ class ProgressPanel:
     def __call__(self, report: BatchReport | SuperbatchReport) -> None:
         if isinstance(report, SuperbatchReport):
             self._rows.append(_table_row("td", report_text.superbatch_cells(report, self._superbatches)))
-            self._share = 1.0
+            self._share, self._columns = 1.0, report_text.columns_of(report)
+            self._page.layout.max_width = (
+                f"{46 + 0.7 * sum(map(len, set(self._columns) - set(report_text.COLUMNS))):g}em"
+            )
             self._draw(f"superbatch {report.superbatch}/{self._superbatches}  done")
         elif time.monotonic() >= self._next_frame:
             self._next_frame = time.monotonic() + _SECONDS_BETWEEN_FRAMES
@@ -85,25 +89,24 @@ class ProgressPanel:
             button.close()
 
     def _draw(self, message: str, color: str = "inherit") -> None:
+        # It holds the first row's place, so that what lies below the panel does not jump when a run starts.
+        empty_row = _table_row("td", [report_text.UNKNOWN] * len(self._columns))
         self._page.value = (
-            '<div style="line-height: 1.6; font-variant-numeric: tabular-nums; overflow-x: auto">'
+            '<div class="mathjax_ignore" '
+            'style="line-height: 1.6; font-variant-numeric: tabular-nums; overflow-x: auto">'
             f'<div role="status" style="white-space: pre-wrap; color: {color}">{html.escape(message)}</div>'
             f'<div role="progressbar" aria-valuenow="{100 * self._share:.0f}" '
             f'style="height: 6px; margin: 2px 0 6px; border-radius: 3px; background: {_FAINT}">'
             f'<div style="height: 100%; width: {self._share:.1%}; border-radius: 3px; '
             f'background: {SERIES_COLORS[0]}"></div></div>'
             '<table style="width: 100%; border-collapse: collapse; text-align: right; white-space: nowrap">'
-            f'<thead style="border-bottom: 1px solid {_FAINT}">{_table_row("th", report_text.COLUMNS)}</thead>'
-            f"<tbody>{''.join(self._rows) or _EMPTY_ROW}</tbody></table></div>"
+            f'<thead style="border-bottom: 1px solid {_FAINT}">{_table_row("th", self._columns)}</thead>'
+            f"<tbody>{''.join(self._rows) or empty_row}</tbody></table></div>"
         )
 
 
 def _table_row(tag: str, cells: Iterable[str]) -> str:
-    return "<tr>" + "".join(f'<{tag} style="padding: 0 0.4em">{cell}</{tag}>' for cell in cells) + "</tr>"
-
-
-# Holds the first row's place, so that what lies below the panel does not jump when a run starts.
-_EMPTY_ROW = _table_row("td", [report_text.UNKNOWN] * len(report_text.COLUMNS))
+    return "<tr>" + "".join(f'<{tag} style="padding: 0 0.4em">{html.escape(cell)}</{tag}>' for cell in cells) + "</tr>"
 
 
 class StudyPanel:

@@ -3,10 +3,12 @@
 import math
 
 from workbench._studies.progress import StudyReport
-from workbench._training.reports import BatchReport, SuperbatchReport
+from workbench._training.metrics import is_share
+from workbench._training.reports import BatchReport, SuperbatchReport, metrics_in
 
 COMPILING = "Compiling kernels for this machine; later runs load them from the cache."
 COLUMNS = ("superbatch", "time", "loss", "val_loss", "val_acc", "sparsity", "samples/s", "total", "left")
+METRICS_AT = COLUMNS.index("sparsity")
 UNKNOWN = "-"
 
 
@@ -49,14 +51,25 @@ def batch_parts(report: BatchReport, superbatches: int) -> tuple[str, str, str]:
     return f"superbatch {report.superbatch}/{superbatches}", f"{math.floor(100 * share_done(report))}%", details
 
 
+def columns_of(report: SuperbatchReport) -> tuple[str, ...]:
+    names = (f"val_{' '.join(name.split())}" for name in metrics_in(report))
+    return (*COLUMNS[:METRICS_AT], *names, *COLUMNS[METRICS_AT:])
+
+
+def metric_text(name: str, value: float) -> str:
+    if math.isnan(value):
+        return UNKNOWN
+    return f"{value:.2%}" if is_share(name) else f"{'-' * (value < 0)}{_loss(abs(value))}"
+
+
 def superbatch_cells(report: SuperbatchReport, superbatches: int) -> tuple[str, ...]:
-    """One cell for each of `COLUMNS`."""
+    """One cell for each of `columns_of` the report."""
     return (
         f"{report.superbatch}/{superbatches}",
         short_time(report.seconds),
         _loss(report.loss),
         _loss(report.val_loss),
-        UNKNOWN if math.isnan(report.val_accuracy) else f"{report.val_accuracy:.2%}",
+        *(metric_text(*score) for score in ({"accuracy": report.val_accuracy} | metrics_in(report)).items()),
         f"{report.sparsity:.2%}",
         _speed(report.samples_per_second),
         short_time(report.total_seconds),

@@ -9,24 +9,31 @@ from typing import Any
 import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
+from matplotlib.axis import Axis
 from matplotlib.ticker import EngFormatter, LogLocator, MaxNLocator, NullFormatter
 from matplotlib.transforms import ScaledTranslation
 
 from workbench._pruning.schedules import Schedule, cut_steps, scaled, sparsities_at
 from workbench._studies.plan import Label, Plan, Variant
-from workbench._studies.statistics import by_seed, interval, summarize
-from workbench._views.figures import PERCENT, Figure, add_legend, new_figure, plain, sparsity_axis
+from workbench._studies.statistics import by_seed, higher_is_better, interval, summarize
+from workbench._views.figures import (
+    PERCENT,
+    Figure,
+    add_legend,
+    name_score_axis,
+    new_figure,
+    series_style,
+    shortened,
+    sparsity_axis,
+)
 from workbench._views.palette import NEUTRAL_COLOR, SERIES_COLORS
 
 _AXIS_NAMES = {
     "sparsity": "final sparsity",
-    "val_loss": "validation loss",
-    "val_accuracy": "validation accuracy",
     "multiplies": "multiplies a sample",
     "file_bytes": "bytes of the saved network",
     "seconds": "training time (seconds)",
 }
-_MARKERS = "os^Dv"
 _NUDGE_POINTS = 7
 _ORIGINAL, _BEST = SERIES_COLORS[:2]
 
@@ -34,7 +41,7 @@ _ORIGINAL, _BEST = SERIES_COLORS[:2]
 def plot_sweep(table: pd.DataFrame, plan: Plan, x: str, y: str) -> Figure:
     labels = list(plan.variants)
     figure, (axes,) = new_figure(size=(8.0, 4.4))
-    _name_y_axis(axes, y)
+    _name_axis(axes.yaxis, y)
     axes.set_title("mean over seeds, with 95% interval", loc="left", fontsize="medium")
     if x == "label":
         _draw_side_by_side(axes, table, labels, y)
@@ -56,35 +63,38 @@ def plot_sweep(table: pd.DataFrame, plan: Plan, x: str, y: str) -> Figure:
     for index, family in enumerate(others):
         rows = points.loc[family].sort_values("x")
         if len(family) > 1:
-            key.append((_draw_curve(axes, rows, _style(index)), _family_name(family, plan, alone=len(others) == 1)))
+            key.append(
+                (_draw_curve(axes, rows, series_style(index)), _family_name(family, plan, alone=len(others) == 1))
+            )
             if len(others) == 1 and x != "sparsity":
                 _name_points(axes, rows)
         else:
             crowd = list(lone.index[np.isclose(lone, rows["x"].iloc[0], rtol=2e-3)])
             nudge = _NUDGE_POINTS * (crowd.index(family[0]) - (len(crowd) - 1) / 2)
-            key.append((_draw_point(axes, rows.iloc[0], _style(index), nudge), str(family[0])))
+            key.append((_draw_point(axes, rows.iloc[0], series_style(index), nudge), str(family[0])))
     if key:
-        named = [(mark, _shortened(name)) for mark, name in key]
+        named = [(mark, shortened(name)) for mark, name in key]
         add_legend(figure, named, loc="outside right upper", ncols=1 + (len(key) - 1) // 18)
     return figure
 
 
-def _name_y_axis(axes: Axes, metric: str) -> None:
-    axes.set_ylabel(_AXIS_NAMES[metric])
-    if metric in ("sparsity", "val_accuracy"):
-        axes.yaxis.set_major_formatter(PERCENT)
-    elif metric in ("multiplies", "file_bytes"):
-        axes.yaxis.set_major_formatter(EngFormatter())
+def _name_axis(axis: Axis, metric: str) -> None:
+    if metric not in _AXIS_NAMES:
+        name_score_axis(axis, metric)
+        return
+    axis.set_label_text(_AXIS_NAMES[metric])
+    if metric != "seconds":
+        axis.set_major_formatter(PERCENT if metric == "sparsity" else EngFormatter())
 
 
 def _draw_side_by_side(axes: Axes, table: pd.DataFrame, labels: Sequence[Label], metric: str) -> None:
     """Each label's mean and interval, beside a dot for each of its seeds."""
     for index, label in enumerate(labels):
         values = list(by_seed(table, label, metric).values())
-        style = _style(index)
+        style = series_style(index)
         axes.plot([index] * len(values), values, ".", color=style["color"], alpha=0.5)
         _draw_point(axes, pd.Series({"x": index, **interval(values)._asdict()}), style, _NUDGE_POINTS)
-    names = [_shortened(str(label)) for label in labels]
+    names = [shortened(label) for label in labels]
     slanted = len(names) * max(map(len, names)) > 60
     axes.set_xticks(range(len(names)), names, rotation=30 if slanted else 0, ha="right" if slanted else "center")
     axes.set(xlabel="variant", xlim=(-0.5, len(names) - 0.5))
@@ -99,15 +109,11 @@ def _name_x_axis(axes: Axes, metric: str, values: "pd.Series[float]") -> None:
             axes.set_xscale("linear")
             axes.set_xticks([round(high, 3)])
             axes.set_xlim(low - 0.01, high + 0.01)
-    elif metric in ("multiplies", "file_bytes"):
-        if high > 5 * low > 0:
-            axes.set_xscale("log")
-            axes.xaxis.set_major_locator(LogLocator(subs=(1, 2, 5) if high < 200 * low else (1,)))
-            axes.xaxis.set_minor_formatter(NullFormatter())
-        axes.xaxis.set_major_formatter(EngFormatter())
-    if metric in ("sparsity", "val_accuracy"):
-        axes.xaxis.set_major_formatter(PERCENT)
-    axes.set_xlabel(_AXIS_NAMES[metric])
+    elif metric in ("multiplies", "file_bytes") and high > 5 * low > 0:
+        axes.set_xscale("log")
+        axes.xaxis.set_major_locator(LogLocator(subs=(1, 2, 5) if high < 200 * low else (1,)))
+        axes.xaxis.set_minor_formatter(NullFormatter())
+    _name_axis(axes.xaxis, metric)
 
 
 def _draw_level(axes: Axes, row: Any, *, with_point: bool) -> Any:
@@ -125,7 +131,7 @@ def _draw_curve(axes: Axes, rows: pd.DataFrame, style: dict[str, Any]) -> Any:
 
 def _name_points(axes: Axes, rows: pd.DataFrame) -> None:
     for label, x, mean in zip(rows.index, rows["x"], rows["mean"], strict=True):
-        axes.annotate(_shortened(str(label)), (x, mean), (5, -12), textcoords="offset points", fontsize="small")
+        axes.annotate(shortened(label), (x, mean), (5, -12), textcoords="offset points", fontsize="small")
 
 
 def _draw_point(axes: Axes, row: Any, style: dict[str, Any], nudge: float) -> Any:
@@ -137,11 +143,6 @@ def _draw_point(axes: Axes, row: Any, style: dict[str, Any], nudge: float) -> An
     axes.update_datalim([(x, mean), (x, low), (x, high)])
     axes.autoscale_view()
     return marker
-
-
-def _style(index: int) -> dict[str, Any]:
-    lap, place = divmod(index, len(SERIES_COLORS))
-    return {"color": SERIES_COLORS[place], "marker": _MARKERS[(lap + place) % len(_MARKERS)], "markersize": 5}
 
 
 def _families(variants: dict[Label, Variant], plan: Plan) -> list[list[Label]]:
@@ -184,43 +185,40 @@ def _common_start(names: list[str]) -> str:
     return "".join(letters[0] for letters in alike)
 
 
-def _shortened(name: str) -> str:
-    name = " ".join(name.split())
-    return plain(name if len(name) <= 36 else f"{name[:20]}…{name[-15:]}")
-
-
 def plot_search(
     table: pd.DataFrame,
     schedules: Sequence[Schedule],
     winner: int | None,
     total_steps: int,
     confirmation: pd.DataFrame | None,
+    metric: str,
 ) -> Figure:
     figure, (trials, shapes, fresh) = new_figure(1, 3, size=(10.5, 3.7))
     marked = [(0, "original", _ORIGINAL)] + ([(winner, "best", _BEST)] if winner else [])
 
-    losses = table.set_index("trial")["val_loss"].dropna()
-    trials.plot(losses.index, losses, "o", color=NEUTRAL_COLOR, alpha=0.6, markersize=4, label="trial")
-    trials.plot(losses.index, losses.cummin(), color=NEUTRAL_COLOR, drawstyle="steps-post", label="lowest so far")
+    scores, sign = table.set_index("trial")[metric].dropna(), -1 if higher_is_better(metric) else 1
+    trials.plot(scores.index, scores, "o", color=NEUTRAL_COLOR, alpha=0.6, markersize=4, label="trial")
+    record, label = (scores.cummin(), "lowest so far") if sign > 0 else (scores.cummax(), "highest so far")
+    trials.plot(scores.index, record, color=NEUTRAL_COLOR, drawstyle="steps-post", label=label)
     trials.xaxis.set_major_locator(MaxNLocator("auto", steps=[1, 2, 5, 10], integer=True))
     trials.set_xlabel("trial")
-    _name_y_axis(trials, "val_loss")
-    _zoom_on_the_contenders(trials, losses)
+    _name_axis(trials.yaxis, metric)
+    _zoom_on_the_contenders(trials, sign * scores, sign)
     for number in table["trial"]:
         _draw_schedule(shapes, schedules[number], total_steps, color=NEUTRAL_COLOR, alpha=0.25, linewidth=0.8)
     for number, name, color in marked:
-        if number in losses.index:
-            trials.plot(number, losses[number], "o", color=color, markersize=7, label=name)
+        if number in scores.index:
+            trials.plot(number, scores[number], "o", color=color, markersize=7, label=name)
             _draw_schedule(shapes, schedules[number], total_steps, color=color, linewidth=2)
     shapes.set(xlabel="step", ylabel="sparsity", xlim=(0, total_steps), ylim=(-0.03, 1.03))
     shapes.yaxis.set_major_formatter(PERCENT)
 
-    _name_y_axis(fresh, "val_loss")
+    _name_axis(fresh.yaxis, metric)
     if confirmation is None:
         fresh.text(0.5, 0.5, "not run yet", transform=fresh.transAxes, ha="center", color=NEUTRAL_COLOR)
         fresh.set(xticks=[], yticks=[])
     else:
-        _draw_side_by_side(fresh, confirmation, ["original", "best"], "val_loss")
+        _draw_side_by_side(fresh, confirmation, ["original", "best"], metric)
     fresh.set_xlabel("schedule")
 
     for axes, title in zip((trials, shapes, fresh), ("Trials", "Schedules tried", "On fresh seeds"), strict=True):
@@ -229,16 +227,17 @@ def plot_search(
     return figure
 
 
-def _zoom_on_the_contenders(axes: Axes, losses: "pd.Series[float]") -> None:
-    """A few ruinous trials would flatten all the rest, so those far behind become arrows at the top edge."""
+def _zoom_on_the_contenders(axes: Axes, losses: "pd.Series[float]", sign: int) -> None:
+    """A few ruinous trials would flatten all the rest, so they become arrows at the edge. A score is `sign * loss`."""
     if len(losses) < 5:
         return
     low, middling = losses.min(), max(losses.median(), losses.iloc[0])
     top = low + 3 * (middling - low)
     if low < top < losses.max():
-        axes.set_ylim(low - 0.06 * (top - low), top + 0.06 * (top - low))
-        beyond = losses.index[losses > axes.get_ylim()[1]]
-        axes.plot(beyond, [0.985] * len(beyond), "^", color=NEUTRAL_COLOR, transform=axes.get_xaxis_transform())
+        margin = 0.06 * (top - low)
+        axes.set_ylim(*sorted((sign * (low - margin), sign * (top + margin))))
+        beyond, (edge, arrow) = losses.index[losses > top + margin], (0.985, "^") if sign > 0 else (0.015, "v")
+        axes.plot(beyond, [edge] * len(beyond), arrow, color=NEUTRAL_COLOR, transform=axes.get_xaxis_transform())
 
 
 def _draw_schedule(axes: Axes, schedule: Schedule, total_steps: int, **style: Any) -> None:

@@ -114,12 +114,15 @@ class TerminalView:
             self._screen.rewrite()
 
     def _write_row(self, report: SuperbatchReport) -> None:
+        columns, at = report_text.columns_of(report), report_text.METRICS_AT
+        metrics = columns[at : at + len(columns) - len(_COLUMN_WIDTHS)]
+        widths = (*_COLUMN_WIDTHS[:at], *(max(8, len(name)) for name in metrics), *_COLUMN_WIDTHS[at:])
         if not self._has_header:
             self._has_header = True
-            self._screen.write((" ".join(_aligned(report_text.COLUMNS)), _palette.aside))
+            self._screen.write((" ".join(_aligned(columns, widths)), _palette.aside))
         progress, quality, sparsity, _, aside = _palette
-        colors = (progress, aside, "", quality, quality, sparsity, aside, aside, progress)
-        cells = _aligned(report_text.superbatch_cells(report, self._superbatches))
+        colors = (progress, aside, "", *[quality] * (2 + len(metrics)), sparsity, aside, aside, progress)
+        cells = _aligned(report_text.superbatch_cells(report, self._superbatches), widths)
         self._screen.write(*[part for cell in zip(cells, colors, strict=True) for part in (" ", cell)][1:])
         self._next_plain_line = time.monotonic() + _SECONDS_BETWEEN_PLAIN_LINES
 
@@ -132,8 +135,8 @@ class TerminalView:
         self._screen.rewrite((head, _palette.progress), f" {details}")
 
 
-def _aligned(cells: Iterable[str]) -> list[str]:
-    return [cell.rjust(width) for cell, width in zip(cells, _COLUMN_WIDTHS, strict=True)]
+def _aligned(cells: Iterable[str], widths: Iterable[int]) -> list[str]:
+    return [cell.rjust(width) for cell, width in zip(cells, widths, strict=True)]
 
 
 class StudyText:

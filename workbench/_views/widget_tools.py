@@ -72,7 +72,7 @@ def bar_list(title: str, shares: Mapping[str, float], color: str, *, faint_excep
     """HTML for a bar a name. Unlike a chart's axis, it copes with many long names."""
     opacities = {name: 1 if faint_except in (None, name) else 0.35 for name in shares}
     rows = "".join(
-        f'<span title="{html.escape(name)}">{html.escape(name)}</span><span class="wb-track">'
+        f'<span title="{html.escape(name)}"><bdi>{html.escape(name)}</bdi></span><span class="wb-track">'
         f'<span style="width: {share:.1%}; background: {color}; opacity: {opacities[name]}">'
         f"</span></span><span>{share:.1%}</span>"
         for name, share in shares.items()

@@ -5,7 +5,7 @@ import pandas as pd
 import pytest
 
 import workbench as wb
-from workbench._data.tables.cells import parse_number
+from workbench._data.cells import parse_number
 
 RNG = np.random.default_rng(0)
 ROWS = 400  # more than the reader samples, so that a fault in the last rows is found by the full read

@@ -351,11 +351,12 @@ def test_a_revived_weight_starts_from_zero_with_no_momentum():
 @pytest.mark.parametrize("optimizer", [optim.AdamW(), optim.SGD(0.1, momentum=0.9), optim.RMSProp(0.1)], ids=repr)
 def test_a_step_keeps_all_on_the_device_and_never_reads_from_it(optimizer):
     """PyTorch's "meta" device has no values: it refuses a read, and an operand that is on the CPU."""
-    run = modules.experiment(seeded(Convolving), optimizer=optimizer).run(progress=False, until_step=8)
+    loss = wb.Loss(class_weight="balanced", teacher=modules.model_of(seeded(Convolving, seed=1)))
+    run = modules.experiment(seeded(Convolving), optimizer=optimizer, loss=loss).run(progress=False, until_step=8)
     setup, state = run._record.setup, run._record.latest.state
     held = HeldModule(**vars(setup.held) | {"device": "meta"})
     options = {"samples": setup.data._train_samples, "rule": optimizer._rule(), "seed": 0, "frozen": ()}
-    session = TorchSession(held, setup._habits(), state, **options)
+    session = TorchSession(held, setup._habits(), state, loss=setup.training_rule(), **options)
     losses = list(session._steps(98, np.arange(120).reshape(3, 40), np.ones(3)))
     moments = [moment for own in session._updates.moments.values() for moment in own]
     assert len(session._masks._on_device) >= 3

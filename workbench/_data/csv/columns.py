@@ -9,9 +9,9 @@ from typing import Any
 
 import numpy as np
 
+from workbench._data.cells import MISSING_NUMBER, mostly_numbers, text_of
 from workbench._data.csv.rows import Rows
 from workbench._data.limits import MAX_COLUMNS
-from workbench._data.tables.cells import MISSING_NUMBER, mostly_numbers, text_of
 from workbench._data.tables.table import Table, infer_decimal, match_column
 from workbench._extras import pd
 from workbench._notices import warn

@@ -7,9 +7,9 @@ from itertools import islice, pairwise
 from statistics import fmean
 from typing import NamedTuple
 
+from workbench._data.cells import MISSING_NUMBER, is_number, mostly_numbers, parse_number, text_of
 from workbench._data.csv.text import BLANKS, Record, records, with_plain_blanks
 from workbench._data.limits import MAX_COLUMNS
-from workbench._data.tables.cells import MISSING_NUMBER, is_number, mostly_numbers, parse_number, text_of
 from workbench._data.tables.table import checked_names, name_key, no_such_column
 
 _SEPARATORS = (",", ";", "\t", "|", BLANKS)

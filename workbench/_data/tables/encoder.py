@@ -13,8 +13,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from workbench._data.cells import MISSING_TEXT
 from workbench._data.limits import MAX_ARRAY_BYTES, MAX_DECLARED_CATEGORIES, gibibytes
-from workbench._data.tables.cells import MISSING_TEXT
 from workbench._data.tables.table import Table, find_column, frame_table
 from workbench._extras import pd
 from workbench._kernels.threads import thread_count

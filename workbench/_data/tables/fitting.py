@@ -7,8 +7,8 @@ from collections.abc import Collection
 import numpy as np
 from numpy.typing import NDArray
 
+from workbench._data.cells import is_number, likeness, missing_among, mostly_numbers
 from workbench._data.limits import MAX_CATEGORIES, MAX_DECLARED_CATEGORIES
-from workbench._data.tables.cells import is_number, likeness, missing_among, mostly_numbers
 from workbench._data.tables.encoder import CategoryColumn, Encoder, NumberColumn
 from workbench._data.tables.table import NotNumbersError, Table
 from workbench._notices import listed, quoted, warn

@@ -1,4 +1,4 @@
-"""From a table with a target column to the encoded parts of a data set."""
+"""From a table with its target columns to the encoded parts of a data set."""
 
 from collections.abc import Callable, Hashable, Iterable
 from typing import Any
@@ -6,14 +6,15 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from workbench._checks import whole_number
-from workbench._data.part import Part, checked_part, is_share, split_rows
-from workbench._data.tables.cells import missing_among, mostly_numbers
+from workbench._checks import flag, whole_number
+from workbench._data.cells import missing_among, mostly_numbers
+from workbench._data.goal import by_name
+from workbench._data.part import Part, checked_part, is_share, split_rows, with_labels_like
 from workbench._data.tables.encoder import Encoder, encode, encode_by_input, gather_rows
 from workbench._data.tables.fitting import fit_encoder, warn_of_lookalikes
 from workbench._data.tables.table import NotNumbersError, Table, find_column, frame_table
-from workbench._data.targets import CLASSIFICATION, REGRESSION, checked_labels, resolve_task
-from workbench._notices import counted, warn
+from workbench._data.targets import CLASSIFICATION, MULTILABEL, REGRESSION, checked_labels, resolve_task
+from workbench._notices import counted, quoted, warn
 
 _LONGEST_LABEL = 200
 
@@ -23,35 +24,52 @@ def column_list(drop: Any) -> list[Any]:
     return list(drop) if isinstance(drop, Iterable) and not isinstance(drop, str) else [drop]
 
 
+def target_list(target: Any) -> list[Any]:
+    names = column_list(target)
+    if not names:
+        raise ValueError("target ([]) must name at least one column")
+    return names
+
+
 def encode_table(
     table: Table,
-    target: Hashable,
+    targets: Iterable[Hashable],
     drop: Iterable[Hashable],
     validation: Any,
     test: Any,
     task: str | None,
+    scale_targets: bool,
     seed: int,
     read_other: Callable[[Any, str], Table],
-) -> tuple[Part, Part, Part | None, str, Encoder]:
+) -> tuple[Part, Part, Part | None, str, Encoder, list[str] | None, bool]:
     """The arguments of `Dataset._from_parts`. `read_other` opens a validation or test table."""
-    seed, share = whole_number("seed", seed), is_share(validation)
-    target = find_column(target, table.columns, table.source, "target")
+    seed, share, scales = whole_number("seed", seed), is_share(validation), flag("scale_targets", scale_targets)
+    names = [find_column(target, table.columns, table.source, "target") for target in targets]
     dropped = [find_column(name, table.columns, table.source, "drop") for name in column_list(drop)]
-    if target in dropped:
-        raise ValueError(f"drop must not name the target, {target!r}")
-    if task is None and table.columns[target].dtype.name == "category":
+    for target in names:
+        if target in dropped:
+            raise ValueError(f"drop must not name the target, {target!r}")
+        if names.count(target) > 1:
+            raise ValueError(f"target must name each column once, but has {target!r} more often")
+    if len(names) > 1 and task == CLASSIFICATION:
+        raise ValueError(
+            f'target ({quoted(names)}) must be one column for task="classification"; '
+            'for columns of 0 and 1 pass task="multilabel"'
+        )
+    if task is None and len(names) == 1 and table.columns[names[0]].dtype.name == "category":
         task = CLASSIFICATION
-    inputs, labels = _take_labels(table.without(dropped), target, task)
-    name = f"column {target!r}"
-    task = resolve_task(task, labels, name)
+    inputs, labels = _take_labels(table.without(dropped), names, task)
+    name = f"column {names[0]!r}" if len(names) == 1 else "the target"
+    task = resolve_task(task, labels, name, likely_quantities=scales or len(names) > 1)
 
     def other_part(other: Any, role: str) -> Part:
         if isinstance(other, tuple | list) and len(other) == 2:
-            rows, y = frame_table(other[0], f"{role} x"), other[1]
+            rows, y = frame_table(other[0], f"{role} x"), by_name(other[1], names)
         else:
             rows = read_other(other, role)
-            rows, y = _take_labels(rows, find_column(target, rows.columns, rows.source, "target"), task)
-        return checked_part(encode(encoder, rows), y, f"{role} x", f"{role} y").snapshot()
+            rows, y = _take_labels(rows, [find_column(it, rows.columns, rows.source, "target") for it in names], task)
+        part = checked_part(encode(encoder, rows), y, f"{role} x", f"{role} y")
+        return with_labels_like(part, labels, role).snapshot()
 
     if share:
         train_rows, validation_rows = split_rows(labels, name, task, float(validation), seed)
@@ -62,22 +80,40 @@ def encode_table(
     else:
         encoder = fit_encoder(inputs, np.arange(len(labels), dtype=np.int64))
         train, held_out = Part(encode(encoder, inputs), labels.copy()), other_part(validation, "validation")
-    return train, held_out, None if test is None else other_part(test, "test"), task, encoder
+    kept_names = names if len(names) > 1 or task == MULTILABEL else None
+    return train, held_out, None if test is None else other_part(test, "test"), task, encoder, kept_names, scales
 
 
-def _take_labels(table: Table, target: str, task: str | None) -> tuple[Table, NDArray[Any]]:
-    """The other columns and the labels, of the rows that have one."""
+def _take_labels(table: Table, targets: list[str], task: str | None) -> tuple[Table, NDArray[Any]]:
+    """The other columns and the labels, of the rows that have all theirs."""
     if len(table) == 0:
         raise ValueError(f"{table.source} must not be empty, but has no rows")
-    labels, present = _read_labels(table, target, task)
-    if len(labels) == 0:
-        raise ValueError(f"the target, column {target!r} of {table.source}, is empty in every row")
-    if absent := len(present) - len(labels):
-        first = table.locate(int(table.columns[target].index[int(present.argmin())]))
-        warn(f"Dropped {counted(absent, 'row')} of {table.source} with no {target!r}, the first at {first}.")
-    inputs = table.without([target]).keep_rows(present)
+    is_one = len(targets) == 1 and task != MULTILABEL
+    read = [_read_labels(table, it, task) if is_one else _read_one_of_several(table, it, task) for it in targets]
+    for target, (values, there) in zip(targets, read, strict=True):
+        if len(values) == 0:
+            raise ValueError(f"the target, column {target!r} of {table.source}, is empty in every row")
+        if absent := len(there) - len(values):
+            first = table.locate(int(table.columns[target].index[int(there.argmin())]))
+            warn(f"Dropped {counted(absent, 'row')} of {table.source} with no {target!r}, the first at {first}.")
+    present = np.logical_and.reduce([there for _, there in read])
+    if not present.any():
+        raise ValueError(f"no row of {table.source} has a value in each of the target columns, {quoted(targets)}")
+    labels = read[0][0] if is_one else np.stack([values[present[there]] for values, there in read], axis=1)
+    inputs = table.without(targets).keep_rows(present)
     inputs.decimal = table.decimal or (table.inferred_decimal if table.from_file else None)
-    return inputs, checked_labels(labels, f"column {target!r}")
+    return inputs, checked_labels(labels, f"column {targets[0]!r}")
+
+
+def _read_one_of_several(table: Table, target: str, task: str | None) -> tuple[NDArray[Any], NDArray[np.bool_]]:
+    try:
+        values, present = _number_labels(table, target)
+    except NotNumbersError as error:
+        raise ValueError(f"{error}; several targets must all be numbers, or true and false") from None
+    if task == MULTILABEL and (wrong := (values != 0) & (values != 1)).any():
+        place = table.place(target, int(np.flatnonzero(present)[wrong.argmax()]))
+        raise ValueError(f"{place} is {values[wrong][0]}, and the labels of a multi-label task must be 0 or 1")
+    return values, present
 
 
 def _read_labels(table: Table, target: str, task: str | None) -> tuple[NDArray[Any], NDArray[np.bool_]]:

@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from workbench._data.cells import MISSING_NUMBER, TRUTH, decimal_shown_by, mostly_numbers, parse_number, text_of
 from workbench._data.limits import MAX_COLUMNS
-from workbench._data.tables.cells import MISSING_NUMBER, TRUTH, decimal_shown_by, mostly_numbers, parse_number, text_of
 from workbench._extras import pd
 from workbench._forking import cached_property
 from workbench._notices import quoted

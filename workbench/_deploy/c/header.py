@@ -1,27 +1,28 @@
 """NAME.h: all that a caller needs to know."""
 
 import math
-from typing import Any
 
-from numpy.typing import NDArray
+import numpy as np
 
+from workbench._data.goal import Goal
 from workbench._data.tables.encoder import Encoder, NumberColumn, columns_of
 from workbench._deploy.c import text
 from workbench._deploy.c.footprint import totals
 from workbench._deploy.c.program import Program
+from workbench._deploy.meaning import meaning_of_outputs
 from workbench._graph.graph import Graph
 from workbench._graph.shapes import Shape
-from workbench._ops.activations import meaning_of_outputs
 
 
 def _shape(shape: Shape) -> str:
     return " x ".join(map(str, shape)) + (", channels last" if len(shape) > 1 else "")
 
 
-def header(name: str, program: Program, classes: NDArray[Any] | None, encoder: Encoder | None) -> str:
+def header(name: str, program: Program, goal: Goal, encoder: Encoder | None) -> str:
     model, prefix = program.model, name.upper()
     graph, source, target = model.graph, model.grids[model.graph.input.name], model.grids[model.graph.output.name]
     flash, ram, instructions = totals(program)
+    output_is = "standardised" if goal.scaling else "its value"
     return f"""\
 /* Written by pruning-workbench. To change it, export the network again.
 
@@ -35,11 +36,11 @@ def header(name: str, program: Program, classes: NDArray[Any] | None, encoder: E
 #define {prefix}_OUTPUT_SIZE {math.prod(graph.output_shape)} /* {_shape(graph.output_shape)} */
 #define {prefix}_ARENA_BYTES {program.arena_bytes}
 
-/* An input is value / SCALE + ZERO_POINT, rounded and held to -128..127. An output times its SCALE is its value. */
+/* An input is value / SCALE + ZERO_POINT, rounded and held to -128..127. An output times its SCALE is {output_is}. */
 #define {prefix}_INPUT_SCALE {text.float32(source.scale)}
 #define {prefix}_INPUT_ZERO_POINT ({source.zero})
 #define {prefix}_OUTPUT_SCALE {text.float32(target.scale)}
-{"" if classes is None else _classes(prefix, graph, classes)}
+{_targets(prefix, goal) if goal.classes is None else _classes(prefix, graph, goal)}
 #ifdef __cplusplus
 extern "C" {{
 #endif
@@ -63,16 +64,29 @@ int {name}_self_test(void *arena);
 """
 
 
-def _classes(prefix: str, graph: Graph, classes: NDArray[Any]) -> str:
+def _classes(prefix: str, graph: Graph, goal: Goal) -> str:
+    classes = np.asarray(goal.classes)
     names = " \\\n".join(text.wrapped(text.string(str(label)) for label in classes.tolist()))
     return f"""
-/* Outputs: {meaning_of_outputs(graph)}
+/* Outputs: {meaning_of_outputs(graph, goal)}
    For the names, in UTF-8: static const char *const names[] = {prefix}_CLASS_NAMES; */
 #define {prefix}_CLASS_COUNT {len(classes)}
 #define {prefix}_CLASS_NAMES {{ \\
 {names} \\
 }}
 """
+
+
+def _targets(prefix: str, goal: Goal) -> str:
+    lines = []
+    if goal.columns:
+        lines += ["/* Outputs, in order:", *text.wrapped(map(text.in_comment, goal.columns)), "*/"]
+    if goal.scaling:
+        lines.append("/* Target t, in its own units, is its standardised value * SCALES[t] + MEANS[t]. */")
+        for label, values in (("SCALES", goal.scaling.scale), ("MEANS", goal.scaling.mean)):
+            listed = (f"{line} \\" for line in text.wrapped(map(text.float32, values)))
+            lines += [f"#define {prefix}_TARGET_{label} {{ \\", *listed, "}"]
+    return "\n".join(["", *lines, ""]) if lines else ""
 
 
 def _row(name: str, encoder: Encoder) -> str:

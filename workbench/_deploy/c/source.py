@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from workbench._data.goal import Goal, Scaling
 from workbench._data.tables.encoder import Encoder, NumberColumn, columns_of
 from workbench._deploy.c import text
 from workbench._deploy.c.calls import Argument, Constant, Output, Scratch
@@ -18,7 +19,9 @@ from workbench._notices import free_name
 from workbench._values import stock_class
 
 
-def source(name: str, program: Program, encoder: Encoder | None, test: tuple[NDArray[Any], NDArray[Any]]) -> str:
+def source(
+    name: str, program: Program, goal: Goal, encoder: Encoder | None, test: tuple[NDArray[Any], NDArray[Any]]
+) -> str:
     """`test` is an input and the output that it must give."""
     run = _Run(program)
     needed = run.needed | {"quantized"}
@@ -33,7 +36,7 @@ def source(name: str, program: Program, encoder: Encoder | None, test: tuple[NDA
         *run.definitions,
         "/* ---- The model ---- */",
         f"void {name}_run(const int8_t *input, int16_t *output, void *arena) {{\n{run.body}\n}}",
-        _predict(name, program),
+        _predict(name, program, goal.scaling),
         *(_definition(label, Constant(label, kind, values.ravel())) for label, kind, values in stored),
         _self_test(name, program),
         *([] if encoder is None else [_encode(name, encoder)]),
@@ -124,7 +127,21 @@ def _answers(program: Program) -> str:
     )
 
 
-def _predict(name: str, program: Program) -> str:
+def _as_floats(prefix: str, scaling: Scaling | None) -> str:
+    loop, value = f"for (int32_t n = 0; n < {prefix}_OUTPUT_SIZE; n++)", f"(float)answers[n] * {prefix}_OUTPUT_SCALE"
+    if scaling is None:
+        return f"{loop} output[n] = {value};"
+    count = len(scaling.mean)
+    return f"""\
+{loop} {{
+        static const float scales[] = {prefix}_TARGET_SCALES, means[] = {prefix}_TARGET_MEANS;
+        const float value = {value};
+        /* A product of two floats is exact in a double, so a fused multiply and add gives the same bits. */
+        output[n] = (float)((double)value * (double)scales[n % {count}] + (double)means[n % {count}]);
+    }}"""
+
+
+def _predict(name: str, program: Program, scaling: Scaling | None) -> str:
     prefix = name.upper()
     return f"""\
 void {name}_predict(const float *input, float *output, void *arena) {{
@@ -134,7 +151,7 @@ void {name}_predict(const float *input, float *output, void *arena) {{
         sample[n] = quantized(input[n], {prefix}_INPUT_SCALE, {prefix}_INPUT_ZERO_POINT);
     }}
     {name}_run(sample, answers, arena);
-    for (int32_t n = 0; n < {prefix}_OUTPUT_SIZE; n++) output[n] = (float)answers[n] * {prefix}_OUTPUT_SCALE;
+    {_as_floats(prefix, scaling)}
 }}"""
 
 

@@ -1,4 +1,4 @@
-"""Inference mode: predictions, and the loss and accuracy on a split."""
+"""Inference mode: predictions, and the loss on a split."""
 
 import math
 from collections.abc import Iterator
@@ -8,11 +8,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from workbench._data.part import Samples
-from workbench._engines.native.objective import Objective, checked_targets, is_classification
+from workbench._engines.loss_rule import LossRule
+from workbench._engines.native.objective import Objective, checked_targets, head_before_loss
 from workbench._engines.native.parameters import Parameters
 from workbench._engines.native.plan import Plan, check_size, tile_bytes
 from workbench._engines.native.tiles import Feed, tile_count
-from workbench._engines.protocol import State
+from workbench._engines.protocol import Evaluation, State
 from workbench._graph.graph import Graph
 from workbench._graph.store import Floats, Params
 from workbench._kernels.feed import Scatter, scatter
@@ -41,11 +42,14 @@ def _pieces(feed: Feed, source: NDArray[Any], samples: int) -> Iterator[slice]:
     return (slice(start, min(start + size, samples)) for start in range(0, samples, size))
 
 
+def _scatter_call(plan: Plan) -> Call:
+    arguments = Scatter(plan.output.buffer, math.prod(plan.graph.output_shape), plan.batch, plan.feed.counts, None)
+    return Call(scatter, arguments, plan.tiles)
+
+
 class Predictor:
     def __init__(self, plan: Plan) -> None:
-        self._shape, self._feed = plan.graph.output_shape, plan.feed
-        arguments = Scatter(plan.output.buffer, math.prod(self._shape), plan.batch, self._feed.counts, None)
-        self._scatter = Call(scatter, arguments, plan.tiles)
+        self._shape, self._feed, self._scatter = plan.graph.output_shape, plan.feed, _scatter_call(plan)
         self._program = Program([*map(Phase, plan.phases), Phase([self._scatter])])
 
     def __call__(self, x: NDArray[Any]) -> Floats:
@@ -61,31 +65,39 @@ class Predictor:
 
 
 class Evaluator:
-    def __init__(self, parameters: Parameters, batch: int, classification: bool) -> None:
-        self._graph = parameters.graph
+    def __init__(
+        self, parameters: Parameters, targets: NDArray[Any], loss: LossRule, batch: int, with_outputs: bool
+    ) -> None:
+        self._graph, self._loss = parameters.graph, loss.for_validation()
         self._feed = Feed(parameters.graph.input_shape, batch)
-        plan = Plan(parameters, self._feed, training=False, classifies=classification)
-        self._objective = Objective(plan)
+        self._head = head_before_loss(self._graph, targets)
+        plan = Plan(parameters, self._feed, training=False, head=self._head)
+        self._objective, self._scatter = Objective(plan, targets, self._loss), None
+        if with_outputs:
+            self._scatter = _scatter_call(plan)
+            plan.phases[-1].append(self._scatter)
         self._program = Program([*map(Phase, plan.phases)])
 
-    def __call__(self, samples: Samples) -> tuple[float, float]:
-        targets = checked_targets(samples.targets, self._graph)
-        by_tile = []
+    def __call__(self, samples: Samples) -> Evaluation:
+        targets, by_tile = checked_targets(samples.targets, self._graph), []
+        outputs = np.empty((len(samples) if self._scatter else 0, *self._graph.output_shape), np.float32)
         for piece in _pieces(self._feed, samples.source, len(samples)):
             self._objective.load(targets, np.arange(piece.start, piece.stop, dtype=np.int64))
+            if self._scatter:
+                self._scatter.set(out=outputs[piece])
             self._program.run(self._feed.load(samples.source, samples.rows[piece]))
-            by_tile.append(self._objective.sums.reshape(-1, 2)[: tile_count(piece.stop - piece.start)].copy())
-        # Summed tile by tile, so the batch, which depends on the threads, changes no bit.
-        with np.errstate(invalid="ignore"):
-            loss, right = np.concatenate(by_tile).sum(axis=0) / len(samples)
-        return float(loss), float(right) if is_classification(targets) else math.nan
+            by_tile.append(self._objective.sums.ravel()[: tile_count(piece.stop - piece.start)].copy())
+        with np.errstate(invalid="ignore", over="ignore"):
+            # Summed tile by tile, so the batch, which depends on the threads, changes no bit.
+            loss = np.concatenate(by_tile).cumsum()[-1] / (self._loss.total_weight(targets) or 1)
+            given = 1 / (1 + np.exp(-outputs.astype(np.float64))) if self._head else outputs
+        return Evaluation(float(loss), given if self._scatter else None)
 
 
-def evaluate(graph: Graph, params: Params, samples: Samples) -> tuple[float, float]:
-    """The mean loss, and the accuracy (NaN for regression)."""
+def evaluate(graph: Graph, params: Params, samples: Samples, loss: LossRule) -> Evaluation:
     batch = batch_for(graph, len(samples))
     check_size(graph, batch, training=False)
-    return Evaluator(Parameters(graph, State(params)), batch, is_classification(samples.targets))(samples)
+    return Evaluator(Parameters(graph, State(params)), samples.targets, loss, batch, True)(samples)
 
 
 def observe(graph: Graph, params: Params, x: NDArray[Any]) -> Iterator[dict[str, Floats]]:

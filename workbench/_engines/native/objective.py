@@ -6,53 +6,82 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from workbench._engines.loss_rule import LossRule
 from workbench._engines.native.plan import Plan
 from workbench._engines.native.tiles import Tiles
 from workbench._graph.graph import Graph
+from workbench._graph.node import Node
 from workbench._kernels import loss
+from workbench._kernels.jit import Kernel
 from workbench._kernels.program import Call
-from workbench._ops.activations import has_sigmoid_head, most_classes
+from workbench._ops.activations import sigmoid_head
 
 
-def is_classification(targets: NDArray[Any]) -> bool:
-    return targets.dtype.kind == "i"
+def _is_binary(graph: Graph, targets: NDArray[Any]) -> bool:
+    return targets.dtype.kind == "b" or graph.output_shape == (1,)
+
+
+def head_before_loss(graph: Graph, targets: NDArray[Any]) -> Node | None:
+    """The sigmoid that the loss takes the place of."""
+    return None if targets.dtype.kind == "f" else sigmoid_head(graph, _is_binary(graph, targets))
 
 
 def checked_targets(targets: NDArray[Any], graph: Graph) -> NDArray[Any]:
     """The last check before a kernel follows a label to a row."""
     output_shape, width = graph.output_shape, math.prod(graph.output_shape)
-    if not is_classification(targets):
+    if targets.dtype.kind != "i":
         if math.prod(targets.shape[1:]) != width:
             raise ValueError(f"y (shape {targets.shape}) must have {width} values a sample, as the model's output has")
-        return np.asarray(targets, np.float32, order="C")
+        return np.asarray(targets, bool if targets.dtype.kind == "b" else np.float32, order="C")
     if len(output_shape) != 1:
         raise ValueError(f"the model's output (shape {output_shape}) must be one score for each class")
-    if targets.min() < 0 or targets.max() >= most_classes(graph):
+    if targets.min() < 0 or targets.max() >= max(width, 2):
         raise ValueError(f"y has {targets.max() + 1} classes, and the model's last layer only {width} outputs")
     return np.asarray(targets, np.int32, order="C")
 
 
+def _kernel(plan: Plan, targets: NDArray[Any], rule: LossRule) -> Kernel[loss.Loss]:
+    if targets.dtype.kind == "f":
+        return loss.squared_error
+    if plan.head or _is_binary(plan.graph, targets):
+        return loss.binary_cross_entropy
+    return loss.cross_entropy if rule.is_plain else loss.soft_cross_entropy
+
+
 class Objective:
-    def __init__(self, plan: Plan) -> None:
-        feed, shape = plan.feed, plan.graph.output_shape
+    """`targets` are any of the kind that will be loaded."""
+
+    def __init__(self, plan: Plan, targets: NDArray[Any], rule: LossRule) -> None:
+        feed, shape, lessons = plan.feed, plan.graph.output_shape, rule.lessons
+        self._rule, self._batch, self._trains, width = rule, feed.batch, plan.training, math.prod(shape)
+        self._task_share = 1 - lessons.share if lessons else 1.0
         self.grad = Tiles(plan.buffer(shape))
-        self.sums = np.zeros((feed.capacity, plan.tiles, 2))
-        """For each step and tile: the sum of the samples' losses, and the number classified rightly."""
+        self.sums = np.zeros((feed.capacity, plan.tiles))
+        """For each step and tile: the sum of the samples' losses."""
         self._picks = np.zeros(feed.capacity * feed.batch, np.int64)
+        self._scales = np.full(feed.capacity, self._task_share)
         arguments = loss.Loss(
-            plan.output.buffer,
-            math.prod(shape),
-            None,
-            self._picks,
-            feed.batch,
-            feed.counts,
-            self.grad.buffer,
-            self.sums,
+            outputs=plan.output.buffer,
+            width=width,
+            targets=None,
+            picks=self._picks,
+            batch=feed.batch,
+            counts=feed.counts,
+            grads=self.grad.buffer,
+            sums=self.sums,
+            settings=np.array([rule.smoothing, *((lessons.temperature, lessons.share) if lessons else (1.0, 0.0))]),
+            weights=np.ones(max(shape[-1], 2), np.float32) if rule.weights is None else rule.weights,
+            scales=self._scales,
+            is_multilabel=targets.dtype.kind == "b",
+            taught=lessons.wanted if lessons else None,
+            entropies=lessons.entropies if lessons else None,
         )
-        of_classes = loss.binary_cross_entropy if has_sigmoid_head(plan.graph) else loss.cross_entropy
-        self._call = Call(of_classes if plan.classifies else loss.squared_error, arguments, plan.tiles)
+        self._call = Call(_kernel(plan, targets, rule), arguments, plan.tiles)
         plan.emit(self._call)
 
     def load(self, targets: NDArray[Any], picks: NDArray[np.int64]) -> None:
         self._picks[: len(picks)] = picks
         self._call.set(targets=targets)
+        if self._trains and self._rule.weights is not None and self._rule.weighs_samples(targets):
+            means = self._rule.weights[targets[picks]].reshape(-1, self._batch).mean(axis=1, dtype=np.float64)
+            self._scales[: len(means)] = self._task_share / np.where(means > 0, means, np.inf)

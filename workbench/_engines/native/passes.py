@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from workbench._engines.native.objective import Objective, is_classification
+from workbench._engines.native.objective import Objective, head_before_loss
 from workbench._engines.native.parameters import Parameters
 from workbench._engines.native.plan import Plan, check_size
 from workbench._engines.native.tiles import Feed, Tiles
@@ -103,11 +103,9 @@ class Probe:
 class Prober:
     def __init__(self, parameters: Parameters, assignment: Assignment) -> None:
         self._samples, self._feed = assignment.samples, Feed(parameters.graph.input_shape, assignment.batch_size)
-        classifies, frozen = is_classification(self._samples.targets), assignment.frozen
-        self._plan = plan = Plan(
-            parameters, self._feed, training=True, inspect=True, classifies=classifies, frozen=frozen
-        )
-        self._objective = Objective(plan)
+        head, frozen = head_before_loss(parameters.graph, self._samples.targets), assignment.frozen
+        self._plan = plan = Plan(parameters, self._feed, training=True, inspect=True, head=head, frozen=frozen)
+        self._objective = Objective(plan, self._samples.targets, assignment.loss)
         plan.backward(self._objective.grad)
         self._program = Program([*map(Phase, plan.phases)])
         self._statistics = [packed.values for (_, key), packed in parameters.all().items() if key in _RUNNING]

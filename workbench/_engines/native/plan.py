@@ -84,7 +84,7 @@ def _lowest_bit(bits: int) -> int:
 class Plan:
     """With `inspect`, no two layers share a call or a buffer, and `outputs` and `grads` can be read after a run.
 
-    One that `classifies` ends in a classifier's loss, and so leaves out a sigmoid head.
+    It leaves out `head`, a sigmoid whose work its loss does.
     """
 
     def __init__(
@@ -94,11 +94,11 @@ class Plan:
         *,
         training: bool,
         inspect: bool = False,
-        classifies: bool = False,
+        head: Node | None = None,
         frozen: Collection[str] = (),
     ) -> None:
         self.graph, self.parameters, self.feed = parameters.graph, parameters, feed
-        self.training, self.inspect, self.classifies, self._frozen = training, inspect, classifies, frozen
+        self.training, self.inspect, self.head, self._frozen = training, inspect, head, frozen
         self.batch, self.tiles = feed.batch, tile_count(feed.batch)
         self.phases: list[list[Call]] = [[feed.call]]
         self.grads: dict[str, Tiles] = {}

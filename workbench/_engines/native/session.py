@@ -6,13 +6,13 @@ import numpy as np
 
 from workbench._data.part import Samples
 from workbench._engines.native.inference import Evaluator, batch_for, evaluate
-from workbench._engines.native.objective import Objective, checked_targets, is_classification
+from workbench._engines.native.objective import Objective, checked_targets, head_before_loss
 from workbench._engines.native.parameters import Parameters
 from workbench._engines.native.passes import Probe, Prober
 from workbench._engines.native.plan import Plan, check_size
 from workbench._engines.native.tiles import Feed
 from workbench._engines.native.updates import Cuts, Updates
-from workbench._engines.protocol import Assignment, State
+from workbench._engines.protocol import Assignment, Evaluation, State
 from workbench._forking import cached_property
 from workbench._graph.graph import Graph
 from workbench._graph.store import Doubles, Ints
@@ -26,15 +26,15 @@ class _Programs:
 
     def __init__(self, parameters: Parameters, assignment: Assignment) -> None:
         self._parameters, self._train, self._assignment = parameters, assignment.samples, assignment
-        classifies = is_classification(self._train.targets)
+        head = head_before_loss(parameters.graph, self._train.targets)
         self.feed = Feed(parameters.graph.input_shape, assignment.batch_size)
-        plan = Plan(parameters, self.feed, training=True, classifies=classifies, frozen=assignment.frozen)
-        self.objective = Objective(plan)
+        plan = Plan(parameters, self.feed, training=True, head=head, frozen=assignment.frozen)
+        self.objective = Objective(plan, self._train.targets, assignment.loss)
         plan.backward(self.objective.grad)
         self.updates = Updates(plan, assignment.rule)
         self.cuts = Cuts(parameters.matrices, assignment.magnitude_cuts, self.feed.capacity)
         self.step = Program([*self.cuts.phases(), *(Phase(calls, self.cuts.training) for calls in plan.phases)])
-        self._evaluators: dict[int, Evaluator] = {}
+        self._evaluators: dict[tuple[int, bool], Evaluator] = {}
 
     @cached_property
     def repack(self) -> Program:
@@ -44,11 +44,11 @@ class _Programs:
     def prober(self) -> Prober:
         return Prober(self._parameters, self._assignment)
 
-    def evaluator(self, samples: int) -> Evaluator:
-        batch = batch_for(self._parameters.graph, samples)
-        if batch not in self._evaluators:
-            self._evaluators[batch] = Evaluator(self._parameters, batch, is_classification(self._train.targets))
-        return self._evaluators[batch]
+    def evaluator(self, samples: int, with_outputs: bool) -> Evaluator:
+        key = batch_for(self._parameters.graph, samples), with_outputs
+        if key not in self._evaluators:
+            self._evaluators[key] = Evaluator(self._parameters, self._train.targets, self._assignment.loss, *key)
+        return self._evaluators[key]
 
 
 class NativeSession:
@@ -84,7 +84,7 @@ class NativeSession:
             piece = slice(done, done + self._programs.feed.steps_at_once(self._train.source))
             steps = self._run(first_step + done, self._checked_picks(batches[piece]), rates[piece])
             with np.errstate(invalid="ignore"):
-                losses[done : done + steps] = self._programs.objective.sums[:steps, :, 0].sum(axis=1) / self._batch
+                losses[done : done + steps] = self._programs.objective.sums[:steps].sum(axis=1) / self._batch
             alive[done : done + steps] = self._programs.cuts.alive(steps)
             # A step that was cut and not trained comes round again, and its cut then finds nothing to do.
             self._adapt_layouts()
@@ -119,8 +119,8 @@ class NativeSession:
     def probe(self, step: int, batch: Ints) -> dict[str, Probe]:
         return self._programs.prober(self._assignment.seed, step, self._checked_picks(batch))
 
-    def evaluate(self, samples: Samples) -> tuple[float, float]:
-        return self._programs.evaluator(len(samples))(samples)
+    def evaluate(self, samples: Samples, *, with_outputs: bool) -> Evaluation:
+        return self._programs.evaluator(len(samples), with_outputs)(samples)
 
     def weights(self) -> Weights:
         return {name: (m.unpack(m.values), m.mask.copy()) for name, m in self._parameters.matrices.items()}

@@ -2,7 +2,7 @@
 
 import os
 import traceback
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
@@ -10,19 +10,20 @@ from typing import Any
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from torch.nn import functional
 
 from workbench._data.inputs import engine_ready
 from workbench._data.part import Samples
+from workbench._engines.loss_rule import LossRule
+from workbench._engines.protocol import Evaluation
 from workbench._engines.torch.chance import PrivateDraws, seed_of, swapped_in
 from workbench._engines.torch.copies import copy_of
 from workbench._engines.torch.held import Habits, HeldModule
+from workbench._engines.torch.losses import Lesson, TorchLoss
 from workbench._engines.torch.tensors import load_params, tensor_at
-from workbench._graph.store import Params
+from workbench._graph.store import Floats, Params
 
 _CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
 LIBRARY_FOLDERS = (f"{Path(torch.__file__).parent}{os.sep}", f"{Path(__file__).parents[2]}{os.sep}")
-_LEAST_CHANCE = 1e-30
 
 
 def restored(held: HeldModule, params: Params) -> torch.nn.Module:
@@ -78,7 +79,7 @@ class Runner:
         x, y = engine_ready(samples.source[samples.rows[picks]]), samples.targets[picks]
         if not self._dtype.is_floating_point:
             self._check_whole(x)
-        targets = y.astype(np.int64 if y.dtype.kind == "i" else np.float32)
+        targets = y.astype(np.int64 if y.dtype.kind == "i" else y.dtype)
         return torch.from_numpy(x).to(self.device), torch.from_numpy(targets).to(self.device)
 
     def _check_whole(self, x: NDArray[Any]) -> None:
@@ -153,18 +154,6 @@ class Runner:
             return outputs.float()[:, None]
         return (outputs.movedim(1, -1) if self.held.channels_first and outputs.dim() > 2 else outputs).float()
 
-    def loss(self, outputs: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
-        scores, head = self.scores(outputs), self.habits.heads[bool(self._training)]
-        if targets.is_floating_point():
-            return functional.mse_loss(scores, targets)
-        if head == "logits":
-            return functional.cross_entropy(scores, targets)
-        if head == "softmax":
-            return functional.nll_loss(scores.clamp(min=_LEAST_CHANCE).log(), targets)
-        width = scores.shape[1]
-        is_wanted = torch.arange(width, device=self.device) == targets[:, None] - int(width == 1)
-        return -torch.where(is_wanted, scores, 1 - scores).clamp(min=_LEAST_CHANCE).log().mean()
-
     def _draws(self, *numbers: int) -> tuple[AbstractContextManager[Any], AbstractContextManager[Any]]:
         """What must surround both passes, and what the forward one."""
         chance = self.habits.chances[bool(self._training)]
@@ -172,28 +161,33 @@ class Runner:
             return swapped_in(seed_of(*numbers), self.device), nullcontext()
         return nullcontext(), PrivateDraws(seed_of(*numbers)) if chance == "private" else nullcontext()
 
-    def differentiate(self, x: torch.Tensor, targets: torch.Tensor, seed: int, step: int) -> torch.Tensor:
-        """The batch's loss in training mode. Its gradients are added to the parameters'."""
+    def differentiate(self, batch: Sequence[torch.Tensor], loss: TorchLoss, seed: int, step: int) -> torch.Tensor:
+        """The loss of samples, their targets and perhaps a lesson. Its gradients are added to the parameters'."""
+        x, targets, *lesson = batch
         both_passes, forward_pass = self._draws(seed, step)
         with both_passes:
             with forward_pass:
                 outputs = self.call(x)
-            self.backward(loss := self.loss(outputs, targets))
-        return loss.detach()
+            value = loss(self.scores(outputs), self.habits.heads[True], targets, Lesson(*lesson) if lesson else None)
+            self.backward(value)
+        return value.detach()
 
-    def evaluate(self, samples: Samples) -> tuple[float, float]:
+    def _infer(self, x: torch.Tensor) -> torch.Tensor:
         self.set_training(False)
-        x, targets = self.upload(samples, slice(None))
         both_passes, forward_pass = self._draws()
         with torch.no_grad():
             with self.leaving_buffers(), both_passes, forward_pass:
                 outputs = self.call(x)
-            loss, scores = self.loss(outputs, targets), self.scores(outputs)
-        if targets.is_floating_point():
-            return float(loss), np.nan
-        is_chance = scores.shape[1] == 1 and self.habits.heads[False] == "sigmoid"
-        guesses = scores[:, 0] > 0.5 if is_chance else scores.argmax(dim=1)
-        return float(loss), int((guesses == targets).sum()) / len(samples)
+            return self.scores(outputs)
+
+    def predict(self, samples: Samples) -> Floats:
+        return self._infer(self.upload(samples, slice(None))[0]).detach().cpu().numpy()
+
+    def evaluate(self, samples: Samples, loss: LossRule, *, with_outputs: bool) -> Evaluation:
+        x, targets = self.upload(samples, slice(None))
+        scores = self._infer(x).detach()
+        value = TorchLoss(loss.for_validation(), self.device)(scores, self.habits.heads[False], targets)
+        return Evaluation(float(value), scores.cpu().numpy() if with_outputs else None)
 
     @contextmanager
     def leaving_buffers(self) -> Iterator[None]:

@@ -8,8 +8,10 @@ import numpy as np
 import torch
 
 from workbench._data.part import Samples
-from workbench._engines.protocol import State, UpdateRule
+from workbench._engines.loss_rule import LossRule
+from workbench._engines.protocol import Evaluation, State, UpdateRule
 from workbench._engines.torch.held import Habits, HeldModule
+from workbench._engines.torch.losses import TorchLoss
 from workbench._engines.torch.masks import Masks, zero_outside
 from workbench._engines.torch.probes import LayerProbe, Watcher
 from workbench._engines.torch.runner import Runner
@@ -48,10 +50,12 @@ class TorchSession:
         rule: UpdateRule,
         seed: int,
         frozen: Collection[str],
+        loss: LossRule,
     ) -> None:
         _keep_freed_memory()
         self._outline, self._samples, self._seed = held.outline, samples, seed
         self._runner = Runner(held, state.params, habits, frozen)
+        self._loss_rule, self._loss = loss, TorchLoss(loss, self._runner.device)
         self._module, layers = self._runner.module, held.outline.layers
         self._masks = Masks(self._module, layers, {it.name: state.params[it.name][Buffer.MASK] for it in layers})
         tensors = ((slot, tensor_at(self._module, slot)) for slot in held.outline.slots if slot.learns)
@@ -73,11 +77,18 @@ class TorchSession:
         self._runner.set_training(True)
         at_once = max(1, _VALUES_AN_UPLOAD // (batches.shape[1] * math.prod(self._samples.source.shape[1:])))
         for done in range(0, len(batches), at_once):
-            uploaded = self._runner.upload(self._samples, batches[done : done + at_once])
-            for index, (x, targets) in enumerate(zip(*uploaded, strict=True), done):
-                yield self._runner.differentiate(x, targets, self._seed, first_step + index)
+            for index, batch in enumerate(zip(*self._upload(batches[done : done + at_once]), strict=True), done):
+                yield self._runner.differentiate(batch, self._loss, self._seed, first_step + index)
                 self._updates.step(first_step + index, float(rates[index]))
                 self._masks.zero()
+
+    def _upload(self, picks: Ints) -> list[torch.Tensor]:
+        lessons = self._loss_rule.lessons
+        taught = (lessons.wanted[picks], lessons.entropies[picks]) if lessons else ()
+        return [
+            *self._runner.upload(self._samples, picks),
+            *(torch.from_numpy(it).to(self._runner.device) for it in taught),
+        ]
 
     def weights(self) -> Weights:
         return self._masks.weights()
@@ -88,7 +99,7 @@ class TorchSession:
         self._runner.set_training(True)
         try:
             with self._runner.leaving_buffers(), closing(Watcher(self._module, layers, inputs=True)) as watcher:
-                self._runner.differentiate(*self._runner.upload(self._samples, batch), self._seed, step)
+                self._runner.differentiate(self._upload(batch), self._loss, self._seed, step)
             return {slot.name: LayerProbe(slot, self._masks.arrays[slot.name], it.grad, watcher) for slot, it in layers}
         finally:
             self._module.zero_grad()
@@ -116,8 +127,8 @@ class TorchSession:
                 zero_outside(tensor, kept)
 
     @_learning()
-    def evaluate(self, samples: Samples) -> tuple[float, float]:
-        return self._runner.evaluate(samples)
+    def evaluate(self, samples: Samples, *, with_outputs: bool) -> Evaluation:
+        return self._runner.evaluate(samples, self._loss_rule, with_outputs=with_outputs)
 
     def export(self) -> State:
         state = State(params_of(self._module, self._outline, self._masks.arrays))

@@ -18,7 +18,8 @@ _HEADS: dict[str, Head] = {"SoftmaxBackward0": "softmax", "SigmoidBackward0": "s
 _MOST_ANSWERS = 64
 
 
-def try_out(held: HeldModule, samples: Samples, batch_size: int) -> Habits:
+def try_out(held: HeldModule, samples: Samples, batch_size: int | None) -> Habits:
+    """Without a `batch_size` it is only to predict."""
     check_device(held.device)
     with torch.inference_mode(False), torch.enable_grad():
         habits = _observed(Runner(held, held.start, Habits()), samples, batch_size)
@@ -31,10 +32,13 @@ def try_out(held: HeldModule, samples: Samples, batch_size: int) -> Habits:
     return replace(habits, channels_last=same_answers(habits.answers, other.answers))
 
 
-def _observed(runner: Runner, samples: Samples, batch_size: int) -> Habits:
+def _observed(runner: Runner, samples: Samples, batch_size: int | None) -> Habits:
     # Three is neither a usual batch size nor the one that trains below, so a fixed one shows.
     x, _ = runner.upload(samples, np.arange(3) % len(samples))
     runner.set_training(False)
+    if batch_size is None:  # Its head shows in the gradients, which a teacher's parameters may not require.
+        for parameter in runner.module.parameters():
+            parameter.requires_grad_(parameter.is_floating_point())
     with _seeded(runner) as draws:
         with torch.no_grad():
             outputs = runner.call(x)
@@ -43,23 +47,23 @@ def _observed(runner: Runner, samples: Samples, batch_size: int) -> Habits:
     is_random = bool(draws and draws.draws)
     answers = as_array(outputs).ravel()[:: max(1, outputs.numel() // _MOST_ANSWERS)].copy()
 
+    chances: dict[bool, Chance] = {False: "global" if draws is None else "private" if is_random else "none"}
+    habits = replace(runner.habits, heads=heads, chances=chances, answers=answers if chances[False] == "none" else None)
+    return habits if batch_size is None else _in_training(runner, habits, x[: min(2, batch_size)])
+
+
+def _in_training(runner: Runner, habits: Habits, x: torch.Tensor) -> Habits:
     runner.set_training(True)
     with _seeded(runner) as draws:
-        outputs = runner.call(x[: min(2, batch_size)])
+        outputs = runner.call(x)
         forward = draws.draws if draws else 0
         runner.backward(outputs.sum())
-    heads[True] = _head_of(outputs)
     for slot in runner.held.outline.slots:
         if slot.kind == "buffer":
             copied_out(slot, tensor_at(runner.module, slot))
-
-    chances: dict[bool, Chance] = {False: "global", True: "global"}
-    if draws is not None:
-        # Checkpointing draws again in the backward pass, and gets the same numbers only from the global generator.
-        chances[True] = "global" if draws.draws > forward else "private" if forward else "none"
-        chances[False] = "private" if is_random else "none"
-    is_repeatable = chances[False] == "none"
-    return replace(runner.habits, heads=heads, chances=chances, answers=answers if is_repeatable else None)
+    # Checkpointing draws again in the backward pass, and gets the same numbers only from the global generator.
+    chance: Chance = "global" if draws is None or draws.draws > forward else "private" if forward else "none"
+    return replace(habits, heads=habits.heads | {True: _head_of(outputs)}, chances=habits.chances | {True: chance})
 
 
 def _seeded(runner: Runner) -> AbstractContextManager[PrivateDraws | None]:

@@ -18,7 +18,7 @@ from workbench._graph.store import Floats, Params
 from workbench._interop.importing.advice import INNER_SOFTMAX
 from workbench._interop.importing.assembly import Assembly, padding_of
 from workbench._interop.importing.views import Unsupported, View
-from workbench._ops.activations import SigmoidHead
+from workbench._ops.activations import SigmoidHead, sigmoid_head
 from workbench._ops.containers import written_down
 from workbench._ops.feature_order import with_own_order, with_plain_flattens
 from workbench._ops.linear import Weighted
@@ -144,11 +144,8 @@ def _cropped(layer: Node, crop: Node) -> Op | None:
 
 
 def _with_sigmoid_head(graph: Graph) -> Graph:
-    last = graph.output
-    while isinstance(last.op, nn.Flatten):
-        (last,) = last.inputs
-    is_head = isinstance(last.op, nn.Sigmoid) and len(graph.output_shape) == 1
-    return graph.with_ops({last.name: SigmoidHead(name=last.name)} if is_head else {})
+    last = sigmoid_head(graph, True) if len(graph.output_shape) == 1 else None
+    return graph.with_ops({} if last is None else {last.name: SigmoidHead(name=last.name)})
 
 
 def difference_from(original: Callable[[Floats], NDArray[Any]], imported: Imported) -> str | None:

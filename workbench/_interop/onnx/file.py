@@ -5,14 +5,15 @@ from importlib.metadata import version
 
 import onnx
 
-from workbench._data.targets import classes_to_json
+from workbench._data.targets import MULTILABEL, classes_to_json
+from workbench._deploy.meaning import meaning_of_outputs
 from workbench._disk import PathLike, checked_destination, write_atomically
 from workbench._graph.graph import Graph
 from workbench._interop.channels_first import ChannelsFirstView, channels_first, checked_network
 from workbench._interop.onnx.operators import Builder, onnx_graph
 from workbench._interop.onnx.quantized import QuantizedBuilder
-from workbench._ops.activations import meaning_of_outputs
-from workbench._training.network import Network, graph_of
+from workbench._training.network import Network
+from workbench._training.predicting import goal_of_network, graph_of
 from workbench._training.quantized import QuantizedNetwork, integers_of
 
 # Fixed, and old enough for the runtimes and converters of small devices; onnx would otherwise write its newest.
@@ -33,7 +34,7 @@ _ARRAY_INPUT = "Divide uint8 data by 255; pass any other data as it was in train
 
 def write_onnx(network: Network | QuantizedNetwork, path: PathLike) -> None:
     if isinstance(network, QuantizedNetwork):
-        builder: Builder = QuantizedBuilder(integers_of(network))
+        builder: Builder = QuantizedBuilder(integers_of(network), goal_of_network(network).scaling)
     else:
         builder = Builder(ChannelsFirstView(graph_of(checked_network(network)), network.params))
     view = builder.view
@@ -54,7 +55,8 @@ def write_onnx(network: Network | QuantizedNetwork, path: PathLike) -> None:
 
 def _metadata(network: Network | QuantizedNetwork, graph: Graph) -> dict[str, str]:
     preparation = _ARRAY_INPUT if network.encoder is None else _TABLE_INPUT
-    meaning = "" if network.classes is None else f" {meaning_of_outputs(graph)}"
+    goal = goal_of_network(network)
+    meaning = "" if goal.classes is None else f" {meaning_of_outputs(graph, goal)}"
     metadata = {
         "input": f"{_layout(graph.input_shape)} {preparation}",
         "output": _layout(graph.output_shape) + meaning,
@@ -63,6 +65,10 @@ def _metadata(network: Network | QuantizedNetwork, graph: Graph) -> dict[str, st
         metadata["int8"] = _SATURATION
     if network.classes is not None:
         metadata["classes"] = json.dumps(classes_to_json(network.classes))
+    if goal.task == MULTILABEL:
+        metadata["task"] = MULTILABEL
+    if goal.columns:
+        metadata["targets"] = json.dumps(goal.columns)
     if network.encoder is not None:
         metadata["input_encoding"] = json.dumps(network.encoder.table.to_dict("records"))
     return metadata

@@ -10,7 +10,8 @@ import onnx
 from numpy.typing import NDArray
 
 from workbench._checks import blaming
-from workbench._data.targets import classes_from_json
+from workbench._data.goal import Goal
+from workbench._data.targets import MULTILABEL
 from workbench._disk import PathLike, checked_path
 from workbench._graph.graph import Graph
 from workbench._graph.node import Op, stem_of
@@ -21,7 +22,7 @@ from workbench._interop.onnx.loading import load_model
 from workbench._interop.onnx.reader import Reader
 from workbench._interop.onnx.runtime import run_model
 from workbench._notices import free_name, quoted
-from workbench._ops.activations import PReLU, most_classes
+from workbench._ops.activations import PReLU
 from workbench._ops.linear import Weighted
 from workbench._ops.norm import BatchNorm
 from workbench._ops.reshape import Rearrange
@@ -40,7 +41,7 @@ def import_file(path: PathLike) -> Network:
         run = run_model(model)
         if difference := difference_from(lambda x: source.outputs(run, np.moveaxis(x, -1, axis)), imported):
             raise ValueError(f"the network read from it does not compute what onnxruntime does: {difference}")
-        return Network(imported.graph, imported.params, classes=_classes(model, imported.graph))
+        return Network(imported.graph, imported.params, _goal=_goal(model, imported.graph))
 
 
 class _Source:
@@ -116,10 +117,15 @@ class _Names:
         return name
 
 
-def _classes(model: onnx.ModelProto, graph: Graph) -> NDArray[Any] | None:
-    """Those that `to_onnx` wrote."""
-    saved = {entry.key: entry.value for entry in model.metadata_props}
-    if model.producer_name != "pruning-workbench" or "classes" not in saved:
+def _goal(model: onnx.ModelProto, graph: Graph) -> Goal | None:
+    """What `to_onnx` wrote of it."""
+    saved = {entry.key: entry.value for entry in model.metadata_props if model.producer_name == "pruning-workbench"}
+    classes, columns = (json.loads(saved.get(key, "null")) for key in ("classes", "targets"))
+    goal = Goal.from_json(
+        {"classes": classes, "target_columns": columns, "multilabel": saved.get("task") == MULTILABEL}
+    )
+    try:
+        goal.check_width(graph.output_shape[-1])
+    except ValueError:  # Another tool has changed the model.
         return None
-    classes = classes_from_json(json.loads(saved["classes"]))
-    return classes if classes is not None and len(classes) <= most_classes(graph) else None
+    return goal

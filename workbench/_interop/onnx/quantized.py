@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from workbench._data.goal import Scaling
 from workbench._deploy.folding import last_writer
 from workbench._deploy.integers import IntegerModel
 from workbench._deploy.rounding import float_params, in_real_numbers
@@ -15,12 +16,16 @@ from workbench._ops.linear import ConvTranspose
 class QuantizedBuilder(Builder):
     """The last layer's output stays float, since this opset has no int16."""
 
-    def __init__(self, model: IntegerModel) -> None:
+    def __init__(self, model: IntegerModel, scaling: Scaling | None) -> None:
         super().__init__(ChannelsFirstView(model.graph, float_params(model)), round_up=False)
-        self._model, self._last = model, last_writer(model.graph)
+        self._model, self._scaling, self._last = model, scaling, last_writer(model.graph)
         self._unrounded = model.graph.propagate(False, lambda node, inputs: node is self._last or any(inputs))
 
     def finish(self, node: Node, x: str) -> str:
+        if node is self._model.graph.output and self._scaling is not None:
+            shape = (-1, *[1] * (len(node.output_shape) - 1))
+            for kind, name, values in zip(("Mul", "Add"), ("scale", "mean"), self._scaling.forward, strict=True):
+                x = self.operator(kind, f"target_{name}", x, self.constant(f"target.{name}", values.reshape(shape)))
         if self._unrounded[node.name]:
             return x
         name, (scale, zero) = node.name or "input", self._model.grids[node.name]

@@ -25,7 +25,8 @@ from workbench._ops.merge import Add, BroadcastAdd, Join, Multiply
 from workbench._ops.norm import Scale
 from workbench._ops.pool import Interpolate
 from workbench._ops.reshape import Move, Rearrange
-from workbench._training.network import Network, graph_of
+from workbench._training.network import Network
+from workbench._training.predicting import graph_of
 from workbench._values import stock_class
 
 # Their output is a new tensor that their backward pass does not read, so a ReLU may overwrite it.

@@ -27,13 +27,16 @@ class Result:
     sparsity: float
     multiplies: int | None
     file_bytes: int | None
+    metrics: dict[str, float]
 
     @classmethod
     def of(cls, run: Run) -> "Result":
         costs, history, curves = record_of(run).costs, run.history, Curves.of(run)
         loss, accuracy = history[["val_loss", "val_accuracy"]].iloc[-1] if len(history) else [float("nan")] * 2
         figures = (sum(costs.multiplies.values()), costs.file_bytes) if costs else (None, None)
-        return cls(curves, loss, accuracy, curves.final_sparsity, *figures)
+        names = record_of(run).setup.metrics if len(history) else ()
+        metrics = {name: float(history[f"val_{name}"].iloc[-1]) for name in names}
+        return cls(curves, loss, accuracy, curves.final_sparsity, figures[0], figures[1], metrics)
 
 
 @dataclasses.dataclass(eq=False)

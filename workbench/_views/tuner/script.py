@@ -8,12 +8,27 @@ from workbench._data.dataset import source_code_of
 from workbench._pruning.criteria import function_name
 from workbench._pruning.pruning import Pruning
 from workbench._pruning.schedules import SCHEDULES
-from workbench._training.experiment import Experiment
+from workbench._training.experiment import Experiment, setup_of
+from workbench._training.loss import Loss, is_default
+from workbench._training.metrics import functions_in
 from workbench._training.network import Network
 from workbench._training.torch_model import TorchModel, held_by
 
 _LINE_LENGTH = 104
-_RESERVED = {"wb", "nn", "optim", "model", "network", "module", "torch", "data", "experiment", "run"}
+_RESERVED = {
+    "wb",
+    "nn",
+    "optim",
+    "model",
+    "network",
+    "module",
+    "torch",
+    "data",
+    "experiment",
+    "run",
+    "teacher",
+    "metrics",
+}
 _OTHER_CLASSES = {"Block", "NM", "Steps"}
 
 
@@ -38,6 +53,11 @@ def script(experiment: Experiment, *, until_step: int | None = None) -> str:
     if experiment.pruning is not None:
         arguments.append(f"pruning={_pruning(experiment.pruning, needs)}")
     arguments.append(f"seed={experiment.seed}")
+    if not is_default(experiment.loss):
+        arguments.append(f"loss={_loss(experiment.loss, needs)}")
+    if metrics := setup_of(experiment).metrics:
+        needs += [f"metrics: {', '.join(map(ascii, metrics))}, with your functions"] * bool(functions_in(metrics))
+        arguments.append(f"metrics={'metrics' if functions_in(metrics) else list(metrics)}")
     if experiment.frozen:
         arguments.append(f"frozen={list(experiment.frozen)!r}")
     body += ["experiment = wb.Experiment(", *_indented(arguments), ")"]
@@ -58,6 +78,14 @@ def _torch_model(model: TorchModel) -> str:
     if held.input_dtype != "float32":
         arguments.append(f"input_dtype=torch.{held.input_dtype}")
     return f"model = wb.interop.TorchModel({', '.join(arguments)})"
+
+
+def _loss(loss: Loss, needs: list[str]) -> str:
+    plain = f"wb.{loss.replace(teacher=None)!r}"
+    if loss.teacher is None:
+        return plain
+    needs.append("teacher: the Network or TorchModel to learn from")
+    return f"{plain[:-1]}{'' if plain.endswith('Loss()') else ', '}teacher=teacher)"
 
 
 def _pruning(pruning: Pruning, needs: list[str]) -> str:

@@ -3,11 +3,14 @@
 import html
 import math
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import ipywidgets
 
-from workbench._training.experiment import record_of
+from workbench._training.experiment import record_of, setup_of
+from workbench._training.metrics import is_error, title_of
+from workbench._views.report_text import metric_text
 from workbench._views.tuner.run_list import Entry, Result
 from workbench._views.tuner.settings import describe
 from workbench._views.tuner.state import TunerState
@@ -23,12 +26,18 @@ _ORDERS: dict[str, Callable[[Result], float]] = {
 _NOTHING = "\N{EN DASH}"
 
 
+def _badness(metric: str, result: Result) -> float:
+    value = result.metrics[metric]
+    return math.inf if math.isnan(value) else value if is_error(metric) else -value
+
+
 class RunTable:
     def __init__(self, state: TunerState) -> None:
         self._state = state
         classifies = state.experiment.data.classes is not None
-        orders = [order for order in _ORDERS if classifies or order != "accuracy"]
-        self.order = styled(ipywidgets.Dropdown(options=orders, description="sort by"), "wb-order")
+        self._orders = {order: key for order, key in _ORDERS.items() if classifies or order != "accuracy"}
+        self._orders |= {name: partial(_badness, name) for name in setup_of(state.experiment).metrics}
+        self.order = styled(ipywidgets.Dropdown(options=list(self._orders), description="sort by"), "wb-order")
         self.order.observe(lambda _: state.notify(), "value")
         headings = ["settings", "sparsity", "val loss", "accuracy", "vs dense", "multiplies", "file bytes"]
         self._head = box("wb-run wb-head", [ipywidgets.HTML("label"), ipywidgets.HTML(_cells(headings))])
@@ -53,7 +62,7 @@ class RunTable:
     def _rank(self, entry: Entry) -> tuple[bool, float, int]:
         result = _final(entry)
         unranked = 0 if self.order.value == "newest" else math.inf
-        return entry.number > 0, _ORDERS[self.order.value](result) if result else unranked, -entry.number
+        return entry.number > 0, self._orders[self.order.value](result) if result else unranked, -entry.number
 
 
 class _Row:
@@ -97,6 +106,11 @@ def _figures(entry: Entry, dense: Entry | None) -> list[str]:
     if result is None:
         state = "training" if entry.result is None else f"{entry.run.status} at step {entry.run.step}"
         return [f"{settings} <b>({state})</b>", *[_NOTHING] * 6]
+    if result.metrics:
+        scores = (
+            f"{html.escape(title_of(name))} <b>{metric_text(name, it)}</b>" for name, it in result.metrics.items()
+        )
+        settings += f'<div class="mathjax_ignore">{", ".join(scores)}</div>'
     classifies = not math.isnan(result.val_accuracy)
     loss, accuracy, change = f"{result.val_loss:#.4g}", f"{result.val_accuracy:.2%}", _NOTHING
     if baseline is not None and entry.number:

@@ -45,7 +45,7 @@ _FUNCTIONS: dict[type, Callable[[Any], _Function]] = {
 
 @NATIVE.register(*_FUNCTIONS)
 def _activation(op: activations.Activation, node: Node, plan: Plan, x: Tiles) -> Lowered:
-    if plan.classifies and isinstance(op, activations.SigmoidHead):
+    if plan.head is not None and node.name == plan.head.name:
         return unchanged(x)
     kind, given, gradient_reads_input = _FUNCTIONS[stock_class(op)](op)
     with np.errstate(over="ignore"):

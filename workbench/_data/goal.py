@@ -1,0 +1,179 @@
+"""What a model is to predict, and so what its outputs mean. Data sets, networks and their files all carry one."""
+
+import sys
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from workbench._checks import flag, real_number
+from workbench._data.cells import text_of
+from workbench._data.targets import (
+    CLASSIFICATION,
+    MULTILABEL,
+    REGRESSION,
+    absent_classes,
+    classes_from_json,
+    classes_to_json,
+    encode_targets,
+    find_classes,
+    label_marks,
+    quantities,
+)
+from workbench._graph.store import Doubles
+from workbench._notices import quoted, warn
+
+_FAR_FROM_ONE = 20
+
+
+class Scaling(NamedTuple):
+    """For each target, which is an entry along the last axis. All are float32 numbers, as a network holds them."""
+
+    mean: tuple[float, ...]
+    scale: tuple[float, ...]
+
+    @classmethod
+    def of(cls, values: NDArray[Any]) -> Self:
+        columns = values.reshape(-1, values.shape[-1])
+        mean, spread = np.array([it(columns, axis=0, dtype=np.float64) for it in (np.mean, np.std)], np.float32)
+        is_constant = (columns.min(axis=0) == columns.max(axis=0)) | (spread < 1e-30)
+        return cls(tuple(mean.tolist()), tuple(np.where(is_constant, 1, spread).tolist()))
+
+    def standardised(self, values: NDArray[Any]) -> Doubles:
+        return np.asarray((values - np.array(self.mean)) / self.scale)
+
+    def restored(self, values: NDArray[Any]) -> Doubles:
+        return np.asarray(values * np.array(self.scale) + self.mean)
+
+    @property
+    def forward(self) -> tuple[Doubles, Doubles]:
+        """The factor and shift of `restored`."""
+        return np.array(self.scale), np.array(self.mean)
+
+    @property
+    def backward(self) -> tuple[Doubles, Doubles]:
+        """The factor and shift of `standardised`."""
+        return 1 / np.array(self.scale), -np.array(self.mean) / self.scale
+
+
+@dataclass(frozen=True, eq=False)
+class Goal:
+    classes: NDArray[Any] | None = None
+    """None for a regression. With `is_multilabel`, the names of the labels."""
+    is_multilabel: bool = False
+    columns: tuple[str, ...] | None = None
+    """The names of a regression's targets, if they are several columns of a table."""
+    scaling: Scaling | None = None
+
+    @property
+    def task(self) -> str:
+        return REGRESSION if self.classes is None else MULTILABEL if self.is_multilabel else CLASSIFICATION
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether its classes say it all, as in version 1 of the file format."""
+        return list(self.to_json()) == ["classes"]
+
+    def is_binary(self, width: int) -> bool:
+        """Whether each of that many outputs answers a yes-or-no question of its own."""
+        return self.classes is not None and (self.is_multilabel or width == 1)
+
+    def check_width(self, width: int) -> None:
+        if self.classes is not None and len(self.classes) > max(width, 2):
+            raise ValueError(f"it lists {len(self.classes)} classes for {width} outputs")
+        for targets in (self.classes if self.is_multilabel else None, self.columns, *(self.scaling or ())):
+            if targets is not None and len(targets) != width:
+                raise ValueError(f"it lists {len(targets)} targets for {width} outputs")
+
+    def in_order(self, y: Any) -> Any:
+        """A DataFrame's columns by name, if it has those of the targets."""
+        is_named = self.task == MULTILABEL and np.asarray(self.classes).dtype.kind == "U"
+        return by_name(y, np.asarray(self.classes).tolist() if is_named else self.columns)
+
+    def encode(self, y: Any, name: str = "y") -> NDArray[Any]:
+        """What engines train on: int32 positions in `classes`, a mark for each label, or float32 values."""
+        y = self.in_order(y)
+        if self.classes is not None and self.is_multilabel:
+            return label_marks(y, name, len(self.classes))
+        if self.scaling is None:
+            return encode_targets(y, self.classes, name)
+        values, width = quantities(y, name), len(self.scaling.mean)
+        if values.shape[-1] != width:
+            raise ValueError(f"{name} must have {width} values a sample, not {values.shape[-1]}")
+        return np.asarray(self.scaling.standardised(values), np.float32, order="C")
+
+    def to_json(self) -> dict[str, Any]:
+        later = {
+            "multilabel": self.task == MULTILABEL,
+            "target_columns": self.columns and list(self.columns),
+            "target_scaling": self.scaling and {name: list(it) for name, it in self.scaling._asdict().items()},
+        }
+        return {"classes": classes_to_json(self.classes)} | {key: value for key, value in later.items() if value}
+
+    @classmethod
+    def from_json(cls, saved: Any) -> Self:
+        columns, scaling = saved.get("target_columns"), saved.get("target_scaling")
+        if scaling is not None:
+            mean = tuple(real_number("each mean", it) for it in scaling["mean"])
+            scaling = Scaling(mean, tuple(real_number("each scale", it, above=0) for it in scaling["scale"]))
+        classes, is_multilabel = classes_from_json(saved["classes"]), flag("multilabel", saved.get("multilabel", False))
+        if is_multilabel if classes is None else columns or scaling:
+            raise ValueError("it describes both a classifier and a regression")
+        return cls(classes, is_multilabel, columns and tuple(map(str, columns)), scaling)
+
+
+def column_names(y: Any) -> list[str] | None:
+    """Of a DataFrame whose columns each have a name of their own."""
+    pandas = sys.modules.get("pandas")  # Without it there is no DataFrame, and it is slow to import.
+    if pandas is None or not isinstance(y, pandas.DataFrame) or y.columns.dtype.kind in "iu":
+        return None
+    names = [text_of(name) for name in y.columns]
+    return names if len(set(names)) == len(names) else None
+
+
+def by_name(y: Any, names: Sequence[str] | None) -> Any:
+    given = column_names(y)
+    if names is None or given is None or not set(names) <= set(given):
+        return y
+    return y.iloc[:, [given.index(name) for name in names]]
+
+
+def goal_for(task: str, parts: Sequence[tuple[str, NDArray[Any]]], names: Sequence[str] | None, scales: bool) -> Goal:
+    """Of a data set, from the labels of its named parts. The first is what trains."""
+    if scales and task != REGRESSION:
+        raise ValueError(
+            f'scale_targets (True) is for a regression, and the task is {task}; pass task="regression" if the '
+            "targets are quantities"
+        )
+    if task == REGRESSION:
+        values, *_ = [quantities(labels, name) for name, labels in parts]
+        if not scales:
+            _warn_of_scale(values, names)
+        return Goal(columns=tuple(names) if names else None, scaling=Scaling.of(values) if scales else None)
+    if task == MULTILABEL:
+        marks, *_ = [label_marks(labels, name) for name, labels in parts]
+        classes = np.array(names or range(marks.shape[1]))
+        classes.flags.writeable, unseen = False, classes[~marks.any(axis=0)]
+    else:
+        classes = find_classes(parts)
+        unseen = absent_classes(parts[0][1], classes)
+    if len(unseen):
+        warn(f"No training row has the label {quoted(unseen.tolist())}, so no network can learn it.")
+    return Goal(classes, task == MULTILABEL)
+
+
+def _warn_of_scale(values: NDArray[Any], names: Sequence[str] | None) -> None:
+    mean, spread = map(np.array, Scaling.of(values))
+    is_small = spread < 1 / _FAR_FROM_ONE
+    small_counts = bool(names) or is_small.mean() >= 0.5  # The corners of an image hardly vary, and need not.
+    is_far = (np.maximum(abs(mean), spread) > _FAR_FROM_ONE) | (is_small & small_counts)
+    if is_far.any():
+        at = int(is_far.argmax())
+        which = f"Target {names[at]!r}" if names else f"Target {at}" if len(mean) > 1 else "The target"
+        deviation = values[..., at].std(dtype=np.float64)
+        warn(
+            f"{which} has a mean of {mean[at]:.4g} and a standard deviation of {deviation:.4g}, and networks learn "
+            "values so far from 1 in size badly. Pass scale_targets=True: predictions stay in your units."
+        )

@@ -1,0 +1,42 @@
+"""The fixed scale that ends a network which was trained on standardised targets, and gives them their units."""
+
+import numpy as np
+
+from workbench._graph.graph import Graph
+from workbench._graph.node import Node
+from workbench._graph.store import Buffer, Doubles, Params
+from workbench._notices import free_name
+from workbench._ops.containers import written_down
+from workbench._ops.linear import Weighted
+from workbench._ops.norm import Scale, followed_by_scale, scale_store
+
+
+def _relaid(graph: Graph, nodes: tuple[Node, ...]) -> Graph:
+    return written_down(Graph(graph.input, nodes), getattr(graph.source, "name", None))
+
+
+def with_scale(graph: Graph, params: Params, factor: Doubles, shift: Doubles) -> tuple[Graph, Params]:
+    """With one more node."""
+    name = free_name("target_scale", graph.readers.__contains__)
+    node = Node(name, Scale(name=name), [graph.output])
+    return _relaid(graph, (*graph.nodes, node)), params | {name: scale_store(factor, shift)}
+
+
+def without_scale(graph: Graph, params: Params) -> tuple[Graph, Params]:
+    """Undo `with_scale`."""
+    return _relaid(graph, graph.nodes[:-1]), {node.name: params[node.name] for node in graph.nodes[:-1]}
+
+
+def ends_in_scale(graph: Graph, params: Params, factor: Doubles, shift: Doubles) -> bool:
+    if not isinstance(graph.output.op, Scale) or len(graph.nodes) == 1:
+        return False
+    store = params[graph.output.name]
+    return np.array_equal(store[Buffer.WEIGHTS], factor) and np.array_equal(store[Buffer.BIAS], shift)
+
+
+def rescaled(graph: Graph, params: Params, factor: Doubles, shift: Doubles) -> tuple[Graph, Params]:
+    """What `with_scale` computes, by other numbers in the last layer if that can be."""
+    last = graph.output
+    if not isinstance(last.op, Weighted | Scale) or Buffer.BIAS not in last.parameter_shapes:
+        return with_scale(graph, params, factor, shift)
+    return graph, params | {last.name: followed_by_scale(params[last.name], scale_store(factor, shift))}

@@ -1,0 +1,162 @@
+"""What pruning or quantizing changed: networks side by side on the same samples."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Mapping
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from workbench._checks import blaming
+from workbench._data.goal import Goal
+from workbench._data.targets import checked_labels, quantities
+from workbench._extras import pd
+from workbench._graph.cost import alive_count
+from workbench._notices import counted, free_name, warn
+from workbench._training.answers import Answers
+from workbench._training.metrics import MetricsLike, checked_metrics, recalls
+from workbench._training.network import Network
+from workbench._training.predicting import goal_of_network, graph_of, judged
+from workbench._training.quantized import QuantizedNetwork, alive_of
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+Networks = Mapping[Any, Network | QuantizedNetwork]
+
+
+class Comparison:
+    """The result of `compare`. A regression has no classes, so its `by_class` and `changed` have no rows.
+
+    Attributes:
+        table: A row for each network: its scores, its live weights (`alive`), and its `multiplies` for one sample.
+        by_class: The share of each class's samples that is found (recall): a row a class, a column a network.
+        changed: A row for each sample that some network labels otherwise than the first: the true label `y`, and each
+            network's. It has the index of `x`, if that is a DataFrame, and otherwise the samples' positions.
+    """
+
+    def __init__(self, rows: dict[Any, dict[str, float]], answers: dict[Any, Answers], y: Any, index: Any) -> None:
+        self._answers, self._goal = answers, next(iter(answers.values())).goal
+        self._truth = quantities(self._goal.in_order(y), "y") if self._goal.classes is None else self._goal.encode(y)
+        labels = pd.Index(list(rows), name="label", tupleize_cols=False)
+        self.table = pd.DataFrame(list(rows.values()), index=labels)
+        classes = pd.Index(() if self._goal.classes is None else self._goal.classes, name="class")
+        found = [recalls(self._truth, it) if len(classes) else () for it in answers.values()]
+        self.by_class = pd.DataFrame(np.transpose(found), index=classes, columns=labels)
+        self._differs = {label: self._differences(it) for label, it in answers.items()}
+        picks = np.flatnonzero(np.any(list(self._differs.values()), axis=0))
+        columns = {free_name("y", answers.__contains__): self._truth}
+        columns |= {label: it.guesses if len(classes) else it.outputs for label, it in answers.items()}
+        self.changed = pd.DataFrame({name: self._named(it[picks]) for name, it in columns.items()})
+        self.changed.index = pd.Index(picks, name="sample") if index is None else index[picks]
+
+    def _differences(self, answers: Answers) -> NDArray[np.bool_]:
+        if self._goal.classes is None:
+            return np.zeros(len(self._truth), bool)
+        differs = answers.guesses != next(iter(self._answers.values())).guesses
+        return np.asarray(differs.reshape(len(differs), -1).any(axis=1))
+
+    def _named(self, targets: NDArray[Any]) -> Any:
+        """A multi-label sample's answer is a tuple of its labels."""
+        classes = self._goal.classes
+        if classes is None or self._goal.is_multilabel:
+            return pd.Series([tuple(np.asarray(classes)[marks].tolist()) for marks in targets], dtype=object)
+        return classes[targets]
+
+    def plot(self) -> Figure:
+        """Recall by class, and the answers that each network gains and loses; for a regression, the errors."""
+        from workbench._views.comparison_figure import plot_classes, plot_errors
+
+        if self._goal.classes is None:
+            return plot_errors(self._truth, {label: it.outputs for label, it in self._answers.items()}, self._goal)
+        is_right = {
+            label: (it.guesses == self._truth).reshape(len(self._truth), -1).all(axis=1)
+            for label, it in self._answers.items()
+        }
+        is_multilabel = self._goal.is_multilabel
+        counts = self._truth.sum(axis=0) if is_multilabel else np.bincount(self._truth, minlength=len(self.by_class))
+        return plot_classes(self.by_class, counts, is_right)
+
+    def __repr__(self) -> str:
+        _, *others = self._answers
+        lines = [self.table.to_string()]
+        for place, label in enumerate(others if len(self.by_class) else (), 1):
+            line = f"{label!r} changes {self._differs[label].sum():,} of {counted(len(self._truth), 'answer')}"
+            before, after = (self.by_class.iloc[:, it].to_numpy() for it in (0, place))
+            worst = int(np.nan_to_num(before - after).argmax())
+            if after[worst] < before[worst]:
+                name = self.by_class.index.tolist()[worst]
+                line += f"; recall falls most for {name!r}, from {before[worst]:.1%} to {after[worst]:.1%}"
+            lines.append(f"{line}.")
+        return "\n".join(lines)
+
+
+def compare(networks: Networks, x: Any, y: Any, *, metrics: MetricsLike = ()) -> Comparison:
+    """Set networks, float or quantized, against the first of them, on inputs `x` and labels `y`.
+
+    Pruning often keeps the average and loses a rare class, and `by_class` shows that. A network that has no classes,
+    as an imported one, is taken to have those of the others.
+    """
+    if not isinstance(networks, Mapping):
+        raise TypeError(f"networks must be a dict of labels to networks, not a {type(networks).__name__}")
+    if not networks:
+        raise ValueError("networks ({}) must hold at least one network")
+    for label, network in networks.items():
+        if not isinstance(network, Network | QuantizedNetwork):
+            raise TypeError(
+                f"networks[{label!r}] must be a Network, such as run.network, or a QuantizedNetwork, "
+                f"not a {type(network).__name__}"
+            )
+    goal = _common_goal(networks, y)
+    metrics = checked_metrics(metrics, goal)
+    rows, answers, warnings = {}, {}, dict[str, None]()
+    for label, network in networks.items():
+        with blaming(f"networks[{label!r}]"):
+            scores, answers[label], messages = judged(network, goal, x, y, metrics)
+        rows[label] = scores | _costs(network)
+        warnings |= dict.fromkeys(messages)
+    for message in warnings:
+        warn(message)
+    return Comparison(rows, answers, y, x.index if isinstance(x, pd.DataFrame) else None)
+
+
+def _costs(network: Network | QuantizedNetwork) -> dict[str, int]:
+    layers = graph_of(network).weighted
+    alive = (
+        {it.name: alive_count(it, network.params) for it in layers}
+        if isinstance(network, Network)
+        else alive_of(network)
+    )
+    return {"alive": sum(alive.values()), "multiplies": sum(alive[it.name] * it.weight_uses for it in layers)}
+
+
+def _common_goal(networks: Networks, y: Any) -> Goal:
+    """All losses are on the first one's scale, so that they can be compared."""
+    goals: dict[Hashable, Goal] = {label: goal_of_network(network) for label, network in networks.items()}
+    scaling = next(iter(goals.values())).scaling
+    known = {label: goal for label, goal in goals.items() if goal.classes is not None or goal.columns}
+    if not known:
+        return _guessed_goal(graph_of(next(iter(networks.values()))).output_shape, y) or Goal(scaling=scaling)
+    (first, goal), *others = known.items()
+    for label, other in others:
+        ours, theirs = (replace(it, scaling=None).to_json() for it in (goal, other))
+        if ours != theirs:
+            raise ValueError(
+                f"networks must predict the same things in the same order, but {first!r} has {ours!r:.100}, "
+                f"and {label!r} has {theirs!r:.100}"
+            )
+    return replace(goal, scaling=scaling if goal.classes is None else None)
+
+
+def _guessed_goal(output_shape: tuple[int, ...], y: Any) -> Goal | None:
+    """With one label a sample for several outputs, the labels can only be the outputs' positions."""
+    if np.ndim(y) != 1 or len(output_shape) != 1 or output_shape == (1,):
+        return None
+    if checked_labels(y, "y").dtype.kind == "U":
+        raise ValueError(
+            "y holds text, and none of the networks has classes; "
+            "give one its labels in the order of its outputs, as in network.classes = data.classes"
+        )
+    return Goal(np.arange(output_shape[0]))

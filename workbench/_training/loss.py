@@ -1,0 +1,139 @@
+"""What training minimises, beyond what the task implies."""
+
+import dataclasses
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, Literal, cast
+
+import numpy as np
+
+from workbench._checks import fraction, one_of, real_number
+from workbench._data.dataset import Dataset, class_counts_of, goal_of
+from workbench._data.goal import Goal
+from workbench._graph.store import Floats
+from workbench._notices import quoted
+from workbench._training.network import Network
+from workbench._training.teacher import Teacher
+from workbench._training.torch_model import TorchModel
+from workbench._values import FrozenMapping, Replaceable
+
+_LARGEST_WEIGHT = 1e12
+_TEMPERATURES = (1e-3, 1e3)
+
+
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class Loss(Replaceable):
+    """Class weights and label smoothing, as PyTorch's `cross_entropy` has them, and distillation from a teacher.
+
+    `val_loss` keeps the class weights and leaves out the rest, so that runs stay comparable.
+
+    Args:
+        class_weight: "balanced", or `{label: weight}` with 1 for the labels left out. For multi-label data a weight
+            is that of the label's presence.
+        label_smoothing: The share of each target that is spread evenly over the classes.
+        teacher: A `Network`, which is copied, or a `TorchModel`. It must have the model's input and output shapes.
+        temperature: What both models' logits are divided by, to be compared. A regression has no use for it.
+        teacher_share: The teacher's share of the loss. The labels have the rest.
+
+    >>> Loss(class_weight={"fault": 10}, label_smoothing=0.1)
+    Loss(class_weight={'fault': 10.0}, label_smoothing=0.1)
+    """
+
+    class_weight: Literal["balanced"] | Mapping[Any, float] | None = None
+    label_smoothing: float = 0.0
+    teacher: Network | TorchModel | None = None
+    temperature: float = 2.0
+    teacher_share: float = 0.5
+
+    def __post_init__(self) -> None:
+        coldest, warmest = _TEMPERATURES
+        teacher = _checked_teacher(self.teacher)
+        self._set(
+            class_weight=_checked_weights(self.class_weight),
+            label_smoothing=fraction("label_smoothing", self.label_smoothing),
+            teacher=teacher and (teacher.model or teacher),
+            temperature=real_number("temperature", self.temperature, minimum=coldest, maximum=warmest),
+            teacher_share=fraction("teacher_share", self.teacher_share),
+            _teacher=teacher,
+        )
+
+    def _identity(self) -> tuple[Any, ...]:
+        teacher = teacher_of(self)
+        return self.class_weight, self.label_smoothing, teacher and teacher.digest, self.temperature, self.teacher_share
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Loss) and (self is other or self._identity() == other._identity())
+
+    def __hash__(self) -> int:
+        return hash(self._identity())
+
+
+def teacher_of(loss: Loss) -> Teacher | None:
+    return cast(Teacher | None, vars(loss)["_teacher"])
+
+
+def is_default(loss: Loss) -> bool:
+    return loss.teacher is None and loss == Loss()
+
+
+def _checked_teacher(teacher: object) -> Teacher | None:
+    if teacher is None or isinstance(teacher, Teacher):
+        return teacher
+    if not isinstance(teacher, Network | TorchModel):
+        raise TypeError(
+            f"teacher ({teacher!r:.60}) must be a Network, such as run.network, or a wb.interop.TorchModel(module)"
+        )
+    return Teacher(teacher.copy() if isinstance(teacher, Network) else teacher)
+
+
+def _checked_weights(weights: object) -> str | FrozenMapping[Any] | None:
+    if weights is None or isinstance(weights, str):
+        return weights if weights is None else one_of("class_weight", weights, ["balanced"])
+    if not isinstance(weights, Mapping):
+        raise TypeError(f'class_weight ({weights!r:.60}) must be "balanced", a dict of labels to weights, or None')
+    checked = {}
+    for key, weight in weights.items():
+        label = key.item() if isinstance(key, np.generic) else key
+        if not isinstance(label, str | int | float):
+            raise TypeError(f"a label in class_weight ({label!r:.60}) must be a string, a boolean or a number")
+        checked[label] = real_number(f"class_weight[{label!r:.60}]", weight, minimum=0, maximum=_LARGEST_WEIGHT)
+    return FrozenMapping(checked) if checked else None
+
+
+def check_suits(loss: Loss, goal: Goal) -> None:
+    if goal.classes is None:
+        for name in ("class_weight", "label_smoothing"):
+            if value := getattr(loss, name):
+                raise ValueError(f"{name} ({value!r:.60}) is for classes, and the task is regression")
+    elif isinstance(loss.class_weight, Mapping):
+        classes = goal.classes.tolist()
+        if unknown := [label for label in loss.class_weight if label not in classes]:
+            raise ValueError(f"class_weight names {quoted(unknown)}, not among the classes {quoted(classes, 30)}")
+
+
+def class_weights(loss: Loss, data: Dataset, train_size: int, width: int) -> Floats | None:
+    """As a `LossRule` holds them. A class that no training sample has keeps a weight of 1 under "balanced"."""
+    goal = goal_of(data)
+    if loss.class_weight is None or goal.classes is None:
+        return None
+    weights = np.ones(max(width, 2), np.float32)
+    if isinstance(loss.class_weight, Mapping):
+        weights[: len(goal.classes)] = [loss.class_weight.get(label, 1) for label in goal.classes.tolist()]
+        return weights
+    counts = np.array(class_counts_of(data))
+    shares = train_size - counts if goal.is_multilabel else np.full(len(counts), train_size / np.count_nonzero(counts))
+    weights[: len(counts)] = np.where((counts > 0) & (shares > 0), shares / np.maximum(counts, 1), 1)
+    return weights
+
+
+def loss_to_json(loss: Loss) -> dict[str, Any]:
+    """Of a teacher it holds a digest. Labels need not be strings, so weights are pairs."""
+    saved, teacher = {it.name: getattr(loss, it.name) for it in dataclasses.fields(loss)}, teacher_of(loss)
+    if isinstance(loss.class_weight, Mapping):
+        saved["class_weight"] = sorted(map(list, loss.class_weight.items()))
+    return saved | {"teacher": teacher and teacher.digest}
+
+
+def loss_from_json(saved: Any, teacher: Teacher | None) -> Loss:
+    weights = saved["class_weight"]
+    return Loss(**saved | {"class_weight": dict(weights) if isinstance(weights, list) else weights, "teacher": teacher})

@@ -1,0 +1,136 @@
+"""A model that another learns from. All that training needs of it is its outputs on the training samples."""
+
+import dataclasses
+import hashlib
+from collections.abc import Callable
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+
+from workbench._checks import blaming
+from workbench._data.dataset import Dataset, fingerprint_of, goal_of, samples_of, token_of
+from workbench._data.part import Samples
+from workbench._engines.torch.held import Head
+from workbench._files import container
+from workbench._files.network import Description, network_to_bytes
+from workbench._forking import cached_property
+from workbench._graph.shapes import Shape
+from workbench._graph.store import Floats
+from workbench._training import scoring
+from workbench._training.answers import Answers, head_of, is_binary
+from workbench._training.module_trials import habits_of, output_shape_of
+from workbench._training.network import Network
+from workbench._training.predicting import goal_of_network, graph_of
+from workbench._training.torch_model import TorchModel, held_by
+
+_DATA_SETS_KEPT = 4
+_VALUES_A_PIECE = 1 << 24
+_MODULE_BATCH = 128
+
+
+class _Manner(NamedTuple):
+    output_shape: Shape
+    head: Head
+
+
+class Teacher:
+    def __init__(self, model: Network | TorchModel | None) -> None:
+        self.model = model
+        self._outputs: dict[str, Floats] = {}
+
+    @classmethod
+    def from_file(cls, digest: str, fingerprint: str, outputs: Floats) -> Self:
+        """One that has only its outputs, on the data with that fingerprint."""
+        teacher = cls(None)
+        vars(teacher).update(digest=digest, _outputs={fingerprint: outputs})
+        return teacher
+
+    def __repr__(self) -> str:
+        return "<a teacher's outputs, from a run's file>"
+
+    @cached_property
+    def digest(self) -> str:
+        """Of all that decides its outputs."""
+        if isinstance(self.model, Network):
+            goal = dataclasses.replace(goal_of_network(self.model), columns=None)
+            content = network_to_bytes(Description(graph_of(self.model), goal, None), self.model.params)
+        else:
+            assert self.model is not None
+            held = held_by(self.model)
+            about: dict[str, Any] = {"outline": dataclasses.asdict(held.outline), "code": held.code_digest}
+            about["calling"] = [held.channels_first, held.input_dtype]
+            arrays = {f"{name}/{key}": it for name, store in held.start.items() for key, it in store.items()}
+            as_bytes = {name: np.frombuffer(array.tobytes(), np.uint8) for name, array in arrays.items()}
+            content = container.serialized("teacher", about, as_bytes, version=2)
+        return hashlib.sha256(content).hexdigest()
+
+    def _manner(self, data: Dataset) -> _Manner:
+        if isinstance(self.model, Network):
+            graph = graph_of(self.model)
+            if graph.input_shape != data.input_shape:
+                raise ValueError(
+                    f"teacher takes samples of shape {graph.input_shape}, but data has shape {data.input_shape}"
+                )
+            return _Manner(graph.output_shape, head_of(graph, goal_of(data)))
+        assert self.model is not None
+        if held_by(self.model).module is None:
+            raise ValueError("teacher must have its module, but comes from a run that was loaded without its model")
+        with blaming("teacher"):
+            habits = habits_of(self.model, data, None)
+        head = "logits" if data.classes is None else habits.heads[False]
+        return _Manner(output_shape_of(self.model, habits), head)
+
+    def check(self, data: Dataset, output_shape: Shape, head: Head) -> None:
+        """Against the data, and against a student with such outputs."""
+        goal = goal_of(data)
+        own = _Manner(self.outputs(data).shape[1:], head) if self.model is None else self._manner(data)
+        if own.output_shape != output_shape:
+            raise ValueError(f"teacher gives outputs of shape {own.output_shape}, but the model {output_shape}")
+        if is_binary(goal, output_shape[-1], own.head) != is_binary(goal, output_shape[-1], head):
+            raise ValueError(
+                "teacher and model must both end in a sigmoid, or neither: their outputs mean other things"
+            )
+        if not isinstance(self.model, Network):
+            return
+        known = goal_of_network(self.model)
+        for what, then, now in (
+            ("the task", known.classes is not None and known.task, goal.task),
+            ("the classes", known.to_json()["classes"], goal.to_json()["classes"]),
+            ("the targets", goal.columns and known.columns, goal.columns),
+        ):
+            if then and then != now:
+                raise ValueError(f"teacher was trained on {what} {then!r:.80}, but data has {now!r:.80}")
+
+    def outputs(self, data: Dataset) -> Floats:
+        """Logits, or a regression's predictions on the scale that it trains on."""
+        key = fingerprint_of(data) if self.model is None else token_of(data)
+        if (outputs := self._outputs.get(key)) is None:
+            if self.model is None:
+                raise ValueError(
+                    "teacher comes from a run's file, which holds only its outputs on that run's data; "
+                    "for other data give the teacher again, as in loss=wb.Loss(teacher=network)"
+                )
+            outputs = self._one_pass(data)
+            self._outputs = dict([*self._outputs.items(), (key, outputs)][-_DATA_SETS_KEPT:])
+        return outputs
+
+    def _predictor(self, data: Dataset) -> tuple[Callable[[Samples], Floats], int]:
+        """And how many samples to give it at once."""
+        if isinstance(network := self.model, Network):
+            size = max(1, _VALUES_A_PIECE // int(np.prod(data.input_shape)))
+            return lambda piece: network.predict(piece.source[piece.rows]), size
+        assert isinstance(self.model, TorchModel)
+        from workbench._engines.torch.runner import Runner
+
+        held = held_by(self.model)
+        return Runner(held, held.start, habits_of(self.model, data, None)).predict, _MODULE_BATCH
+
+    def _one_pass(self, data: Dataset) -> Floats:
+        goal, (predict, size) = goal_of(data), self._predictor(data)
+        given = np.concatenate([predict(piece) for piece in scoring.pieces(samples_of(data)[0], size)])
+        if not np.isfinite(given).all():
+            raise ValueError("teacher must give finite outputs, but gives NaN or infinity on the training data")
+        if goal.scaling is not None:
+            return goal.scaling.standardised(given).astype(np.float32)
+        head = self._manner(data).head
+        return given if head == "logits" else Answers(goal, given, head).logits.astype(np.float32)
