@@ -39,3 +39,10 @@ def test_a_version_2_network_opens_and_predicts_what_it_did():
     network = wb.load_network(FIXTURES / "network-v2.safetensors")
     expected = json.loads((FIXTURES / "expected-v2.json").read_text(encoding="utf-8"))
     np.testing.assert_allclose(network.predict(cases.scrambled(2 * 16).reshape(2, 8, 2)), expected, atol=1e-5)
+
+
+def test_a_version_2_run_with_a_teacher_and_scaled_targets_resumes_to_where_it_did():
+    x = cases.scrambled(60 * 6).reshape(60, 6)
+    data = wb.Dataset(x, np.stack([1000 + 500 * x[:, 0], x[:, 1]], axis=1), scale_targets=True)
+    run = wb.load_run(FIXTURES / "taught-run-v2.safetensors", data).resume(progress=False)
+    np.testing.assert_allclose(run.history["val_mae"], [96.49594, 78.79628], rtol=1e-4)

@@ -140,10 +140,10 @@ class Network(Predicting):
     def inputs_used(self) -> list[str] | list[int]:
         """The columns of a table, or else the indices along the input's last axis, that still reach the output."""
         needed = needed_inputs(self._graph, checked_parameters(self._graph, self.params))
-        used = needed.reshape(-1, needed.shape[-1]).any(axis=0)
+        used = np.flatnonzero(needed.reshape(-1, needed.shape[-1]).any(axis=0))
         if self.encoder is None:
-            return np.flatnonzero(used).tolist()
-        return list(dict.fromkeys(self.encoder.table["column"][used]))
+            return used.tolist()
+        return list(dict.fromkeys(self.encoder.table["column"].iloc[used]))
 
     def copy(self) -> "Network":
         """An independent network with the same numbers."""
