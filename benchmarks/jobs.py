@@ -17,6 +17,7 @@ PEAK_RATE = 3e-3
 WEIGHT_DECAY = 0.01
 
 warnings.filterwarnings("ignore", ".*On the validation data the model")  # Warm-ups and quick jobs learn little.
+warnings.filterwarnings("ignore", ".*is held at its floor")
 
 
 @dataclass(frozen=True)
@@ -30,6 +31,7 @@ class Job:
     sparsity: float = 0.95
     frequency: int = 50
     quick: bool = False  # Train on the bundled sample.
+    sparse_start: str | None = None  # Ours only: a random mask from step 0 that is "fixed", or regrows by that.
 
     @property
     def model(self) -> nn.Sequential:
@@ -59,12 +61,20 @@ class Job:
 
     def experiment(self, data: wb.Dataset | None = None, seed: int = 0) -> wb.Experiment:
         schedule = wb.Cubic(*self.window, self.sparsity, frequency=self.frequency)
+        pruning = wb.Pruning(schedule)
+        if self.sparse_start:
+            regrow = (
+                None
+                if self.sparse_start == "fixed"
+                else wb.Regrow(by=self.sparse_start, every=min(100, self.batches // 3))
+            )
+            pruning = wb.Pruning(wb.OneShot(0, self.sparsity), criterion="random", allocation="erk", regrow=regrow)
         return wb.Experiment(
             self.model,
             job_data(self.quick) if data is None else data,
             steps=wb.Steps(self.superbatches, batch_size=BATCH_SIZE, batches_per_superbatch=self.batches),
             optimizer=optim.AdamW(optim.Cosine(PEAK_RATE), weight_decay=WEIGHT_DECAY),
-            pruning=wb.Pruning(schedule) if self.sparsity else None,
+            pruning=pruning if self.sparsity else None,
             seed=seed,
         )
 

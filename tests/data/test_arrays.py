@@ -71,7 +71,7 @@ def test_task_settles_what_the_labels_do_not():
     with pytest.raises(ValueError, match=r"40 distinct whole numbers.*task="):
         wb.Dataset(X, np.arange(40))
     assert wb.Dataset(X, np.arange(40), task="regression", scale_targets=True)._train_samples.targets.shape == (32, 1)
-    assert wb.Dataset(X, X[:, :2] + 0.5)._validation_samples.targets.shape == (8, 2)
+    assert wb.Dataset(X, X[:, :2] + 0.5, scale_targets=True)._validation_samples.targets.shape == (8, 2)
     assert wb.Dataset(X, Y + 0.5, task="classification").classes.tolist() == [0.5, 1.5, 2.5, 3.5]
 
 

@@ -47,9 +47,9 @@ class State:
             self.params[name][Buffer.MASK] = mask.copy()
         pruned = {(name, Buffer.WEIGHTS): ~it[Buffer.MASK] for name, it in self.params.items() if Buffer.MASK in it}
         for (name, key), marked in (*pruned.items(), *edit.cleared.items()):
-            self.params[name][key][marked] = 0
+            np.copyto(self.params[name][key], 0, where=marked)
             if (name, key) in self.moments:
-                self.moments[name, key][:, marked] = 0
+                np.copyto(self.moments[name, key], 0, where=marked)
 
     @property
     def nbytes(self) -> int:

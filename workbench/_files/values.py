@@ -11,8 +11,9 @@ from typing import Any, get_origin
 from workbench._checks import as_unicode
 from workbench._pruning.criteria import MissingCriterion, function_name
 from workbench._pruning.pruning import NM, Block, Pruning
+from workbench._pruning.regrowth import Regrow
 from workbench._pruning.schedules import Schedule
-from workbench._values import Value, final_classes, overridden, saved_fields, stock_class, uses_later_fields
+from workbench._values import Value, final_classes, overridden, saved_fields, stock_class
 
 
 def to_json(value: Any) -> Any:
@@ -61,7 +62,8 @@ def pruning_to_json(pruning: Pruning | None) -> dict[str, Any] | None:
         "exclude": list(pruning.exclude),
         "min_density": pruning.min_density,
     }
-    return saved | ({"multiple_of": pruning.multiple_of} if uses_later_fields(pruning) else {})
+    later = (it.name for it in saved_fields(pruning) if it.name not in saved)
+    return saved | {name: to_json(getattr(pruning, name)) for name in later}
 
 
 def pruning_from_json(obj: Any) -> Pruning | None:
@@ -78,6 +80,7 @@ def pruning_from_json(obj: Any) -> Pruning | None:
             exclude=obj["exclude"],
             min_density=obj["min_density"],
             multiple_of=obj.get("multiple_of", 1),
+            regrow=from_json(obj["regrow"], Regrow) if "regrow" in obj else None,
         )
     except KeyError as error:
         raise ValueError(f"the saved pruning settings lack {error}") from None

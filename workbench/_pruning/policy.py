@@ -39,6 +39,9 @@ class Observable(Protocol):
     def probe(self, step: int, batch: Ints) -> Mapping[str, Probe]:
         """The gradients and inputs that this step would see at each layer that can be pruned."""
 
+    def dense_gradients(self, step: int, batch: Ints) -> Mapping[str, Floats]:
+        """Those that this step would see, for pruned weights too."""
+
 
 class MagnitudeCuts(NamedTuple):
     """A policy that only ever drops the smallest weights, told so that an engine can carry it out by itself."""

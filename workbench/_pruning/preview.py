@@ -25,10 +25,13 @@ class Preview:
     cuts: "pd.DataFrame"
     final_sparsity: float
     warnings: list[str]
+    _regrowth: str | None = None
 
     def __repr__(self) -> str:
         count = len(self.cuts)
         lines = [f"Preview: {count:,} cut{'' if count == 1 else 's'}, final sparsity {self.final_sparsity:.2%}"]
+        if self._regrowth:
+            lines.append(self._regrowth)
         if count:
             lines.append(self.cuts.to_string(index=False, max_rows=10))
         return "\n".join([*lines, *(f"Warning: {warning}" for warning in self.warnings)])

@@ -15,9 +15,10 @@ from workbench._graph.store import Doubles, Ints, Marks
 from workbench._ops.feature_order import FeatureOrders, is_loaded_by_name
 from workbench._pruning.allocation import Allocation
 from workbench._pruning.criteria import ScoredLayer, live_scores, needs_probe
-from workbench._pruning.policy import Decisions, Edit, MagnitudeCuts, Observable
+from workbench._pruning.policy import Decisions, Edit, MagnitudeCuts, Observable, Weights
 from workbench._pruning.preview import Preview, make_preview
 from workbench._pruning.pruning import NM, Block, Pruning
+from workbench._pruning.regrowth import WAYS, Regrowth
 from workbench._pruning.schedules import cut_steps, sparsities_at
 from workbench._pruning.select_blocks import BlockSelector
 from workbench._pruning.select_channels import ChannelSelector
@@ -130,12 +131,21 @@ class Pruner:
         return selector
 
     @cached_property
-    def steps(self) -> Ints:
+    def cuts(self) -> Ints:
         return cut_steps(self.pruning.schedule, self.total_steps)
 
     @cached_property
+    def regrowth(self) -> Regrowth | None:
+        regrow, first_cut = self.pruning.regrow, self.pruning.schedule.start_step
+        return None if regrow is None else Regrowth(regrow, first_cut, self.total_steps, self.seed)
+
+    @cached_property
+    def steps(self) -> Ints:
+        return self.cuts if self.regrowth is None else np.union1d(self.cuts, self.regrowth.steps)
+
+    @cached_property
     def _sparsities(self) -> Doubles:
-        return sparsities_at(self.pruning.schedule, self.steps)
+        return sparsities_at(self.pruning.schedule, self.cuts)
 
     @cached_property
     def _wanted(self) -> Ints:
@@ -148,31 +158,53 @@ class Pruner:
 
     @property
     def magnitude_cuts(self) -> MagnitudeCuts | None:
-        if self.pruning.criterion != "magnitude" or self.pruning.pattern != "unstructured":
+        if self.pruning.criterion != "magnitude" or self.pruning.pattern != "unstructured" or self.pruning.regrow:
             return None
         floors = dict(zip(self.layers, self._floors.tolist(), strict=True))
         groups = [floors] if self._allocation.is_global else [{name: floor} for name, floor in floors.items()]
         return MagnitudeCuts(groups, self._alive_targets)
 
     def _alive_targets(self, first: int, stop: int) -> Ints:
-        cuts = slice(*self.steps.searchsorted((first, stop)))
+        cuts = slice(*self.cuts.searchsorted((first, stop)))
         targets = np.full((stop - first, 1 if self._allocation.is_global else len(self.layers)), -1, np.int64)
         if self._allocation.is_global:
-            targets[self.steps[cuts] - first, 0] = np.maximum(self._wanted[cuts], self._floors.sum())
+            targets[self.cuts[cuts] - first, 0] = np.maximum(self._wanted[cuts], self._floors.sum())
         elif cuts.start < cuts.stop:
-            targets[self.steps[cuts] - first] = self._allocation.quotas(self._sparsities[cuts], self._floors)
+            targets[self.cuts[cuts] - first] = self._allocation.quotas(self._sparsities[cuts], self._floors)
         return targets
 
     @property
     def decisions(self) -> Decisions:
-        """Its masks only shrink, so under one rule a cut is decided by its count and by whether it is final."""
-        rule = [getattr(self.pruning, it.name) for it in dataclasses.fields(self.pruning) if it.name != "schedule"]
+        """Under one rule a cut is decided by its count and by whether it is final, and an update by its share and way.
+
+        An update changes no count, so it must have a row of its own: after it, equal counts no longer mean equal masks.
+        """
+        options = (it.name for it in dataclasses.fields(self.pruning) if it.name not in ("schedule", "regrow"))
         final = (self._wanted == self._finally_wanted) & isinstance(self._selector, BlockSelector)
         cuts_any = np.diff(self._wanted, prepend=self._start_alive) < 0
-        return Decisions((self.seed, rule), np.column_stack([self.steps, self._wanted, final])[cuts_any])
+        rows = np.column_stack([self.cuts, self._wanted, final])[cuts_any]
+        if (regrowth := self.regrowth) is not None:
+            way = np.full(len(regrowth.steps), -1 - list(WAYS).index(regrowth.regrow.by))
+            rows = np.concatenate([rows, np.column_stack([regrowth.steps, way, regrowth.shares.view(np.int64)])])
+            rows = rows[np.argsort(rows[:, 0], kind="stable")]
+        return Decisions((self.seed, [getattr(self.pruning, name) for name in options]), rows)
 
     def edit(self, session: Observable, step: int, batch: Ints) -> Edit:
-        weights, index = session.weights(), int(np.searchsorted(self.steps, step))
+        weights, index = session.weights(), int(np.searchsorted(self.cuts, step))
+        is_cut = index < len(self.cuts) and self.cuts[index] == step
+        edit = self._cut(session, weights, index, batch) if is_cut else Edit()
+        if self.regrowth is None or not self.regrowth.share_at(step):
+            return edit
+        gradients = session.dense_gradients(step, batch) if self.regrowth.regrow.by == "gradient" else {}
+        masks = dict(edit.masks)
+        for name in self.layers:
+            (values, before), place = weights[name], self._weighted.index(name)
+            moved = self.regrowth.moved(step, place, values, before, masks.get(name, before), gradients.get(name))
+            masks |= {} if moved is before else {name: moved}
+        return Edit(masks)
+
+    def _cut(self, session: Observable, weights: Weights, index: int, batch: Ints) -> Edit:
+        step = int(self.cuts[index])
         wanted = int(self._wanted[index])
         alive = sum(np.count_nonzero(weights[name][1]) for name in self.layers)
         if wanted >= alive or (index > 0 and wanted == self._wanted[index - 1]):
@@ -181,7 +213,7 @@ class Pruner:
         layers = []
         for name in self.layers:
             values, mask = weights[name]
-            layer = ScoredLayer(name, int(step), values, mask, probe, (self._weighted.index(name), self.seed))
+            layer = ScoredLayer(name, step, values, mask, probe, (self._weighted.index(name), self.seed))
             layers.append(self._as_exported(name, Live(mask, live_scores(self.pruning.criterion, layer))))
         selection = self._selector.select(layers, self._sparsities[index], final=wanted == self._finally_wanted)
         for held in selection.held:  # only for `floor_warnings`: a count alone does not show a floor of whole groups
@@ -213,7 +245,7 @@ class Pruner:
 
     @cached_property
     def _forecast(self) -> Forecast:
-        if not len(self.steps):
+        if not len(self.cuts):
             return Forecast(np.zeros(0, np.int64), set())
         return self._selector.forecast(self._sparsities, self._wanted == self._finally_wanted)
 
@@ -248,7 +280,10 @@ class Pruner:
 
     def start_warnings(self) -> list[str]:
         """What to warn of before training: a sparsity that the run will not reach, or a layer left too narrow."""
-        return self._shortfall_warnings(notable_only=True) + self._bottleneck_warnings()
+        return self._shortfall_warnings(notable_only=True) + self._bottleneck_warnings() + self._regrowth_warnings()
+
+    def _regrowth_warnings(self) -> list[str]:
+        return self.regrowth.warnings() if self.regrowth else []
 
     def _bottleneck_warnings(self) -> list[str]:
         estimated = self._forecast.doubt is not None
@@ -256,8 +291,10 @@ class Pruner:
 
     def preview(self) -> Preview:
         forecast, pattern = self._forecast, self.pruning.pattern
-        warnings = self._shortfall_warnings(notable_only=False) + self._bottleneck_warnings()
-        if len(self.steps) and self.steps[-1] == self.total_steps:
+        warnings = (
+            self._shortfall_warnings(notable_only=False) + self._bottleneck_warnings() + self._regrowth_warnings()
+        )
+        if len(self.cuts) and self.cuts[-1] == self.total_steps:
             warnings.append(
                 f"The last cut is at the run's end (step {self.total_steps}): no steps are left to recover."
             )
@@ -271,4 +308,5 @@ class Pruner:
                 )
         if forecast.doubt:
             warnings.append(f"These counts are estimates, as they cannot be known beforehand: {forecast.doubt}.")
-        return make_preview(self.steps, forecast.alive, self.weight_count, self._start_alive, warnings)
+        preview = make_preview(self.cuts, forecast.alive, self.weight_count, self._start_alive, warnings)
+        return dataclasses.replace(preview, _regrowth=self.regrowth.described() if self.regrowth else None)

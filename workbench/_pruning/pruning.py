@@ -1,4 +1,4 @@
-"""`Pruning`, the four decisions in one value; and the patterns, which lie on a layer's (out, all the rest) matrix."""
+"""`Pruning`, the decisions in one value; and the patterns, which lie on a layer's (out, all the rest) matrix."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
@@ -7,6 +7,7 @@ from numpy.typing import ArrayLike
 
 from workbench._checks import checked_layer_names, fraction, real_number, whole_number
 from workbench._pruning.criteria import CRITERIA, ScoredLayer
+from workbench._pruning.regrowth import Regrow
 from workbench._pruning.schedules import SCHEDULES, Schedule, spelt_out
 from workbench._values import ADDED_LATER, FrozenMapping, Replaceable, Value
 
@@ -70,6 +71,7 @@ class Pruning(Replaceable):
         exclude: names of layers to leave as they are.
         min_density: the share of each layer that survives. At least one weight, block or channel always does.
         multiple_of: with pattern "channel", a layer that loses channels is left with a multiple of this many.
+        regrow: a `Regrow`, to let pruned weights come back in place of weak ones.
 
     >>> from workbench import Cubic
     >>> Pruning(Cubic(0, 100, 0.9), exclude=["dense_3"]).replace(allocation="erk")
@@ -84,6 +86,7 @@ class Pruning(Replaceable):
     exclude: Sequence[str] = ()
     min_density: float = 0.0
     multiple_of: int = field(default=1, metadata=ADDED_LATER)
+    regrow: Regrow | None = field(default=None, metadata=ADDED_LATER)
 
     def __post_init__(self) -> None:
         if not isinstance(self.schedule, Schedule):
@@ -101,6 +104,13 @@ class Pruning(Replaceable):
             raise ValueError(
                 f"multiple_of ({self.multiple_of}) has no meaning with pattern {self.pattern!r}, which leaves every "
                 "layer as wide as it was; use pattern='channel'"
+            )
+        if not isinstance(self.regrow, Regrow | None):
+            raise TypeError(f"regrow ({self.regrow!r}) must be a Regrow, such as Regrow(by='random'), or None")
+        if self.regrow is not None and self.pattern != "unstructured":
+            raise ValueError(
+                f"regrow ({self.regrow!r}) moves single weights, which would break pattern {self.pattern!r}; "
+                "use pattern='unstructured'"
             )
         if isinstance(self.allocation, Mapping):
             self._set(allocation=self._checked_densities(self.allocation))

@@ -22,7 +22,7 @@ from workbench._training.predicting import goal_of_network, graph_of, judged
 from workbench._training.quantized import QuantizedNetwork, alive_of
 
 if TYPE_CHECKING:
-    from matplotlib.figure import Figure
+    from matplotlib.figure import Figure, FigureBase
 
 Networks = Mapping[Any, Network | QuantizedNetwork]
 
@@ -65,19 +65,21 @@ class Comparison:
             return pd.Series([tuple(np.asarray(classes)[marks].tolist()) for marks in targets], dtype=object)
         return classes[targets]
 
-    def plot(self) -> Figure:
+    def plot(self, *, figure: FigureBase | None = None) -> Figure:
         """Recall by class, and the answers that each network gains and loses; for a regression, the errors."""
         from workbench._views.comparison_figure import plot_classes, plot_errors
 
         if self._goal.classes is None:
-            return plot_errors(self._truth, {label: it.outputs for label, it in self._answers.items()}, self._goal)
+            return plot_errors(
+                self._truth, {label: it.outputs for label, it in self._answers.items()}, self._goal, figure
+            )
         is_right = {
             label: (it.guesses == self._truth).reshape(len(self._truth), -1).all(axis=1)
             for label, it in self._answers.items()
         }
         is_multilabel = self._goal.is_multilabel
         counts = self._truth.sum(axis=0) if is_multilabel else np.bincount(self._truth, minlength=len(self.by_class))
-        return plot_classes(self.by_class, counts, is_right)
+        return plot_classes(self.by_class, counts, is_right, figure)
 
     def __repr__(self) -> str:
         _, *others = self._answers

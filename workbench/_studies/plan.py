@@ -2,8 +2,8 @@
 
 import math
 import numbers
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from workbench._checks import blaming, whole_number
@@ -11,6 +11,7 @@ from workbench._pruning.pruning import Pruning
 from workbench._training.experiment import Experiment, setup_of
 from workbench._training.folder import experiment_key
 from workbench._training.metrics import functions_in
+from workbench._training.optimizers import Optimizer
 from workbench._training.torch_model import TorchModel
 
 Label = str | int | float
@@ -21,6 +22,8 @@ class Variant(NamedTuple):
 
     base: int
     pruning: Pruning | None
+    optimizer: Optimizer | None = None
+    """In place of the base's."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -32,7 +35,8 @@ class Job:
     seed: int
 
     def experiment(self, bases: list[Experiment]) -> Experiment:
-        return bases[self.variant.base].replace(pruning=self.variant.pruning, seed=self.seed)
+        base, (_, pruning, optimizer) = bases[self.variant.base], self.variant
+        return base.replace(pruning=pruning, optimizer=optimizer or base.optimizer, seed=self.seed)
 
 
 @dataclass(frozen=True)
@@ -40,10 +44,12 @@ class Plan:
     bases: list[Experiment]
     variants: dict[Label, Variant]
     seeds: list[int]
+    by_seed: dict[tuple[Label, int], Variant] = field(default_factory=dict)
+    """For the labels that differ from seed to seed. `variants` has that of the first."""
 
     def checked_score(self, argument: str, metric: object, others: Sequence[str] = ()) -> str:
         """The column of a score, which may be named without its "val_"; or one of `others`."""
-        columns = [*score_columns(self.bases), *others]
+        columns = [*others, *score_columns(self.bases)]
         column = metric if metric in columns or not isinstance(metric, str) else f"val_{metric}"
         if column not in columns:
             raise ValueError(
@@ -56,7 +62,8 @@ class Plan:
 
     def jobs(self) -> list[Job]:
         """Seed by seed: neighbours share steps, and a study that is stopped early still has pairs to compare."""
-        return [Job(label, variant, seed) for seed in self.seeds for label, variant in self.variants.items()]
+        pairs = ((label, seed) for seed in self.seeds for label in self.variants)
+        return [Job(label, self.by_seed.get((label, seed), self.variants[label]), seed) for label, seed in pairs]
 
 
 def score_columns(experiments: Iterable[Experiment]) -> list[str]:
@@ -92,8 +99,8 @@ def make_plan(experiment: Experiment, variants: object, seeds: object) -> Plan:
         raise ValueError("variants ({}) must hold at least one label")
     plan = Plan([], {}, checked_seeds(seeds, experiment.seed))
     positions: dict[object, int] = {}
-    for key, value in variants.items():
-        label = _checked_label(key)
+
+    def variant_for(label: Label, value: object) -> Variant:
         whole = _as_experiment(experiment, label, value)
         base = (whole if isinstance(value, Experiment) else experiment).replace(pruning=None, seed=0)
         # A key cannot see all that a module's code does, nor its device.
@@ -103,8 +110,25 @@ def make_plan(experiment: Experiment, variants: object, seeds: object) -> Plan:
         if identity not in positions:
             positions[identity] = len(plan.bases)
             plan.bases.append(base)
-        plan.variants[label] = Variant(positions[identity], whole.pruning)
+        return Variant(positions[identity], whole.pruning)
+
+    for key, value in variants.items():
+        label = _checked_label(key)
+        if callable(value):
+            plan.by_seed.update({(label, it): variant_for(label, _made(label, value, it)) for it in plan.seeds})
+        plan.variants[label] = plan.by_seed[label, plan.seeds[0]] if callable(value) else variant_for(label, value)
     return plan
+
+
+def _made(label: Label, make: Callable[[int], object], seed: int) -> Experiment:
+    try:
+        made = make(seed)
+    except Exception as error:
+        error.add_note(f"Raised by variants[{label!r}], for seed {seed}.")
+        raise
+    if not isinstance(made, Experiment):
+        raise TypeError(f"variants[{label!r}] must return an Experiment, but for seed {seed} returns {made!r:.60}")
+    return made
 
 
 def _checked_label(label: object) -> Label:
@@ -122,6 +146,8 @@ def _as_experiment(experiment: Experiment, label: Label, value: object) -> Exper
         return value
     if value is not None and not isinstance(value, Pruning):
         hint = "; wrap a schedule in wb.Pruning(...)" if hasattr(value, "sparsity_at_step") else ""
-        raise TypeError(f"variants[{label!r}] ({value!r}) must be a Pruning, None or an Experiment{hint}")
+        raise TypeError(
+            f"variants[{label!r}] ({value!r}) must be a Pruning, None or an Experiment, or make one of a seed{hint}"
+        )
     with blaming(f"variants[{label!r}]"):
         return experiment.replace(pruning=value)

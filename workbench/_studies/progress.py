@@ -63,6 +63,12 @@ class Tally:
                 self.report, runs_done=len(self._ended), failed=failed, label=job.label, seed=job.seed, status=status
             )
 
+    def count(self) -> None:
+        """Add and announce a piece of work that is no job."""
+        self._trained += 1
+        self.report = replace(self.report, runs_done=self._trained)
+        self.announce(0.0)
+
     def tick(self, partly_done: float, *, compiling: bool = False) -> None:
         seconds = time.perf_counter() - self._began
         done = self.report.runs_done + partly_done

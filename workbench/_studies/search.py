@@ -9,7 +9,7 @@ from dataclasses import replace
 from statistics import fmean
 from typing import TYPE_CHECKING, Any
 
-from workbench._checks import whole_number
+from workbench._checks import flag, whole_number
 from workbench._extras import pd
 from workbench._pruning.pruning import Pruning
 from workbench._studies.plan import Job, Label, Plan, Variant, checked_experiment, make_plan, score_columns
@@ -20,9 +20,10 @@ from workbench._studies.study import Handle, Study, verdict_of
 from workbench._studies.sweep import Sweep
 from workbench._studies.worker import Outcome
 from workbench._training.experiment import Experiment
+from workbench._training.optimizers import Optimizer, top_rate, with_top_rate
 
 if TYPE_CHECKING:
-    from matplotlib.figure import Figure
+    from matplotlib.figure import Figure, FigureBase
 
 # Fixed, not the number of workers, so that every executor tries the same schedules.
 _TRIALS_A_ROUND = 4
@@ -40,25 +41,35 @@ class Search(Handle):
     """The result of `search`. It can be read while the search goes on. Printed, it states the confirmed gain."""
 
     def __init__(
-        self, experiment: Experiment, plan: Plan, study: Study, trials: int, proposer: Proposer, metric: str
+        self,
+        experiment: Experiment,
+        plan: Plan,
+        study: Study,
+        trials: int,
+        proposer: Proposer,
+        metric: str,
+        tunes_lr: bool,
     ) -> None:
         super().__init__(study)
         self._metric, self._means = metric, ["sparsity", *score_columns(plan.bases), "seconds"]
         self._experiment, self._plan, self._trials, self._proposer = experiment, plan, trials, proposer
+        self._tunes_lr = tunes_lr
         self._prunings: list[Pruning] = []
+        self._optimizers: list[Optimizer] = []
         self._metrics: dict[tuple[object, int], dict[str, float]] = {}
         self._confirmation: Sweep | None = None
 
     @property
     def best(self) -> Experiment:
         """The experiment with the schedule that has scored best so far; of equals, the earliest."""
-        winner = self._winner()
-        return self._experiment.replace(pruning=self._prunings[winner]) if winner else self._experiment
+        if not (winner := self._winner()):
+            return self._experiment
+        return self._experiment.replace(pruning=self._prunings[winner], optimizer=self._optimizers[winner])
 
     @property
     def table(self) -> pd.DataFrame:
         """A row a trial: its schedule, and means over the seeds. Trial 0 is the experiment's own schedule."""
-        types = _COLUMN_TYPES | dict.fromkeys(self._means, "float64")
+        types = _COLUMN_TYPES | dict.fromkeys(["lr"] * self._tunes_lr + self._means, "float64")
         return pd.DataFrame(self._rows(), columns=list(types)).astype(types)
 
     @property
@@ -66,7 +77,7 @@ class Search(Handle):
         """A sweep of "original" and "best" on fresh seeds: the gain to quote. None until the last trial has ended."""
         return self._confirmation
 
-    def plot(self) -> Figure:
+    def plot(self, *, figure: FigureBase | None = None) -> Figure:
         """The trials' scores, the schedules tried, and the confirmation."""
         from workbench._views.study_figures import plot_search
 
@@ -77,6 +88,7 @@ class Search(Handle):
             self._experiment.total_steps,
             None if self._confirmation is None else self._confirmation.table,
             self._metric,
+            figure,
         )
 
     def _row(self, number: int) -> dict[str, Any] | None:
@@ -86,7 +98,8 @@ class Search(Handle):
         finished = all(runs)
         means = {name: fmean(run[name] for run in runs) if finished else math.nan for name in self._means}
         status = "finished" if finished else "failed"
-        return {"trial": number, "status": status, **shape_of(self._prunings[number].schedule), **means}
+        settings = shape_of(self._prunings[number].schedule) | {"lr": top_rate(self._optimizers[number].lr)}
+        return {"trial": number, "status": status, **settings, **means}
 
     def _rows(self) -> list[dict[str, Any]]:
         return [row for row in map(self._row, range(len(self._prunings))) if row is not None]
@@ -109,16 +122,24 @@ class Search(Handle):
         for first in range(0, self._trials, _TRIALS_A_ROUND):
             numbers = range(first, min(first + _TRIALS_A_ROUND, self._trials))
             self._prunings += [original.pruning.replace(schedule=self._proposer.propose(number)) for number in numbers]
-            variants: dict[Label, Variant] = {f"trial {n}": Variant(original.base, self._prunings[n]) for n in numbers}
+            self._optimizers += [self._optimizer_at(self._proposer.rate_of(number)) for number in numbers]
+            variants: dict[Label, Variant] = {f"trial {number}": self._variant(number) for number in numbers}
             if not self._study.train(replace(self._plan, variants=variants).jobs(), self._record):
                 return False
             for row in filter(None, map(self._row, numbers)):
                 self._proposer.learn(row["trial"], self._badness(row))
-        rivals: dict[Label, Variant] = {"original": original, "best": Variant(original.base, self.best.pruning)}
+        rivals: dict[Label, Variant] = {"original": self._variant(0), "best": self._variant(self._winner() or 0)}
         self._study.tells_of_poor_models = True
         fresh = replace(self._plan, variants=rivals, seeds=_fresh(self._plan.seeds))
         self._confirmation = Sweep(fresh, self._study, _judged_by=self._metric)
         return self._confirmation._train()  # noqa: SLF001
+
+    def _optimizer_at(self, rate: float | None) -> Optimizer:
+        optimizer = self._experiment.optimizer
+        return optimizer if rate is None else replace(optimizer, lr=with_top_rate(optimizer.lr, rate))
+
+    def _variant(self, number: int) -> Variant:
+        return Variant(self._plan.variants["original"].base, self._prunings[number], self._optimizers[number])
 
     def _headline(self) -> str:
         return f"Search, {self._study.status}: {len(self._rows())} of {self._trials} trials"
@@ -130,7 +151,8 @@ class Search(Handle):
             return f"No trial has a value of {self._metric}." if has_finished else "No trial has finished."
         if winner == 0:
             return "No trial did better than the original schedule."
-        found = f"Best: trial {winner}, {self._prunings[winner].schedule!r}."
+        rate = f", with lr={self._optimizers[winner].lr!r}" if self._tunes_lr else ""
+        found = f"Best: trial {winner}, {self._prunings[winner].schedule!r}{rate}."
         if self._confirmation is None:
             return f"{found}\nIt has not been confirmed on fresh seeds, so its lead may be luck."
         return f"{found}\nOn fresh seeds, {verdict_of(self._confirmation)}"
@@ -146,6 +168,7 @@ def search(
     *,
     trials: int,
     metric: str = "val_loss",
+    tune_lr: bool = False,
     seeds: int | Iterable[int] = 3,
     executor: Any = None,
     directory: str | os.PathLike[str] | None = None,
@@ -154,7 +177,8 @@ def search(
 ) -> Search:
     """Search the window, power and frequency for the schedule with the best `metric`.
 
-    `metric` is "val_loss", "val_accuracy" or one of the experiment's metrics.
+    `metric` is "val_loss", "val_accuracy" or one of the experiment's metrics. With `tune_lr` it also tries learning
+    rates, from a tenth to ten times the experiment's.
 
     Every trial has the experiment's steps and final sparsity and is trained on each of `seeds`; the first is the
     experiment's own schedule. The winner and that schedule are then trained on fresh seeds, as `confirmation`,
@@ -173,9 +197,14 @@ def search(
         )
     plan = make_plan(experiment, {"original": pruning}, seeds)
     metric = plan.checked_score("metric", metric)
-    proposer = Proposer(pruning.schedule, total_steps, plan.seeds[0])
+    rate = top_rate(experiment.optimizer.lr) if flag("tune_lr", tune_lr) else None
+    if rate == 0:
+        raise ValueError(
+            f"tune_lr (True) needs a learning rate above 0 to search around, not {experiment.optimizer.lr!r}"
+        )
+    proposer = Proposer(pruning.schedule, total_steps, plan.seeds[0], rate)
     runs = trials * len(plan.seeds) + 2 * len(_fresh(plan.seeds))
     study = Study(plan, runs, executor=executor, directory=directory, progress=progress)
-    result = Search(experiment, plan, study, trials, proposer, metric)
+    result = Search(experiment, plan, study, trials, proposer, metric, rate is not None)
     result._start("Search", background)  # noqa: SLF001
     return result

@@ -13,6 +13,7 @@ _SHORTEST_WINDOW = 0.05
 _POWERS = (1.0, 6.0)
 _FEWEST_CUTS_IN_A_RUN = 20
 _RANDOM_TRIALS = 8
+_RATE_REACH = 10
 
 
 def shape_of(schedule: Schedule) -> dict[str, float | None]:
@@ -27,7 +28,9 @@ class Proposer:
     point of its box is a valid schedule.
     """
 
-    def __init__(self, original: Schedule, total_steps: int, seed: int) -> None:
+    def __init__(self, original: Schedule, total_steps: int, seed: int, rate: float | None = None) -> None:
+        """With a `rate` it also proposes learning rates around that."""
+        self._rate = rate
         self._optuna = require("optuna", "search")
         self._original, self._last_step = original, total_steps - 1
         floats, integers = self._optuna.distributions.FloatDistribution, self._optuna.distributions.IntDistribution
@@ -37,6 +40,8 @@ class Proposer:
             "power": floats(*_POWERS),
             "frequency": integers(1, max(1, total_steps // _FEWEST_CUTS_IN_A_RUN), log=True),
         }
+        if rate is not None:
+            self._box["lr"] = floats(rate / _RATE_REACH, rate * _RATE_REACH, log=True)
         with self._quiet():
             # The liar keeps the trials of one round, which are proposed together, from crowding on one spot.
             sampler = self._optuna.samplers.TPESampler(
@@ -66,6 +71,10 @@ class Proposer:
             power=round(point["power"], 1),
         )
 
+    def rate_of(self, number: int) -> float | None:
+        """Of a trial that has just been proposed; None for the original's own."""
+        return float(f"{self._open[number].params['lr']:.2g}") if number and self._rate is not None else None
+
     def learn(self, number: int, loss: float) -> None:
         """A failed trial (NaN) counts as the worst possible, so that the search moves away from it."""
         if number in self._open:
@@ -82,7 +91,7 @@ class Proposer:
             "window": min(1.0, (end - start) / (self._last_step - start)),
             "power": shape["power"],
             "frequency": shape["frequency"],
-        }
+        } | ({} if self._rate is None else {"lr": self._rate})
         return point if all(box.low <= point[name] <= box.high for name, box in self._box.items()) else None
 
     @contextmanager

@@ -56,11 +56,13 @@ class Study:
         """Do `work`, which calls `train` and returns whether it got to its end."""
         background = flag("background", background)
         refuse_after_interrupt()
-        for label, variant in self._plan.variants.items():
-            experiment = Job(label, variant, self._plan.seeds[0]).experiment(self._plan.bases)
-            setup_of(experiment).prepare_costs()
-            for message in setup_of(experiment).start_warnings():
-                self._warn(f"{label!r}: {message}")
+        notices = dict[str, None]()
+        for job in {(job.label, job.variant.base): job for job in self._plan.jobs()}.values():
+            setup = setup_of(job.experiment(self._plan.bases))
+            setup.prepare_costs()
+            notices |= dict.fromkeys(f"{job.label!r}: {message}" for message in setup.start_warnings())
+        for message in notices:
+            self._warn(message)
         self.tally.show(title, stop=(lambda: self.task.stop()) if background else None)
         self.task = Task(partial(self._conduct, work, verdict), view=self.tally.view)
         self.task.start(background=background)
@@ -132,7 +134,7 @@ class Study:
     def _connected(self) -> Dispatcher:
         """Not before the first job needs it: a study that is all on disk sends nothing anywhere."""
         if self._dispatcher is None:
-            prunings = [variant.pruning for variant in self._plan.variants.values()]
+            prunings = [job.variant.pruning for job in self._plan.jobs()]
             # A user's function or module was not promised to be safe in several threads at once.
             users_code = any(pruning is not None and callable(pruning.criterion) for pruning in prunings)
             users_code |= any(isinstance(base.model, TorchModel) for base in self._plan.bases)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import TYPE_CHECKING, Any
 
 from workbench._checks import fraction, real_number
@@ -19,6 +19,7 @@ from workbench._training.experiment import Experiment, Run
 from workbench._training.metrics import is_share
 
 if TYPE_CHECKING:
+    from matplotlib.axes import Axes
     from matplotlib.figure import Figure
 
 
@@ -91,7 +92,7 @@ class Sweep(Handle):
         ]
         return max(candidates, key=lambda candidate: candidate[:2])[2]
 
-    def plot(self, *, x: str = "sparsity", y: str = "val_loss") -> Figure:
+    def plot(self, *, x: str = "sparsity", y: str = "val_loss", ax: Axes | None = None) -> Figure:
         """Means with 95% intervals; variants that differ only in final sparsity are joined into a curve with a band.
 
         `x` and `y` are columns of `table`. `x="label"` sets the variants side by side, with a dot for each seed.
@@ -99,10 +100,10 @@ class Sweep(Handle):
         from workbench._views.study_figures import plot_sweep
 
         x = x if x == "label" else self._checked_metric("x", x, "label")
-        return plot_sweep(self.table, self._plan, x, self._checked_metric("y", y))
+        return plot_sweep(self.table, self._plan, x, self._checked_metric("y", y), ax)
 
     def _checked_metric(self, name: str, metric: str, *others: str) -> str:
-        metric = self._plan.checked_score(name, metric, ["sparsity", *_COSTS, *others])
+        metric = self._plan.checked_score(name, metric, [*others, "sparsity", *_COSTS])
         measured = [outcome.metrics for _, outcome in self._ended() if outcome.metrics]
         if metric in _COSTS and any(metric not in metrics for metrics in measured):
             raise ValueError(f"{name} ({metric!r}) is not known for a TorchModel that from_torch cannot read")
@@ -130,7 +131,7 @@ class Sweep(Handle):
 
 def sweep(
     experiment: Experiment,
-    variants: Mapping[Any, Pruning | Experiment | None],
+    variants: Mapping[Any, Pruning | Experiment | Callable[[int], Experiment] | None],
     *,
     seeds: int | Iterable[int] = 3,
     executor: Any = None,
@@ -140,10 +141,11 @@ def sweep(
 ) -> Sweep:
     """Train every variant on the same seeds. Steps that variants have in common are shared, with the same results.
 
-    `variants` maps a label to a `Pruning`, to None (dense) or to a whole `Experiment`. `seeds` is a list, or a count
-    of seeds from the experiment's own up. `executor` is a concurrent.futures executor or a dask.distributed Client;
-    the default is this process's cores. With `directory`, each finished run is saved, and one found there is not
-    trained again. `progress` is True, False, or a function given a report after each run.
+    `variants` maps a label to a `Pruning`, to None (dense), to a whole `Experiment`, or to a function from a seed to
+    one. `seeds` is a list, or a count of seeds from the experiment's own up. `executor` is a concurrent.futures
+    executor or a dask.distributed Client; the default is this process's cores. With `directory`, each finished run is
+    saved, and one found there is not trained again. `progress` is True, False, or a function given a report after
+    each run.
 
     A run that fails is a failed row. On Ctrl-C the call warns and returns the runs that had finished.
     """

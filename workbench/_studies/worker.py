@@ -12,7 +12,7 @@ import cloudpickle
 
 from workbench._forking import Lock
 from workbench._kernels.threads import thread_limit
-from workbench._studies.plan import Job, score_columns
+from workbench._studies.plan import Job, Variant, score_columns
 from workbench._training.control import train_quietly
 from workbench._training.experiment import Experiment, Run, branched, record_of, setup_of
 from workbench._training.record import DivergedError
@@ -56,7 +56,7 @@ class Worker:
 
     def __init__(self, bases: list[Experiment]) -> None:
         self._bases = bases
-        self._parents: dict[tuple[int, int], list[Run]] = {}
+        self._parents: dict[tuple[Variant, int], list[Run]] = {}
         self._lock = Lock()
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -91,7 +91,7 @@ class Worker:
             self._parents.clear()
 
     def _begin(self, job: Job) -> Run:
-        family, pruning = (job.variant.base, job.seed), job.variant.pruning
+        family, pruning = (job.variant._replace(pruning=None), job.seed), job.variant.pruning
         with self._lock:
             parents = self._parents.pop(family, [])
             best = max(parents, key=lambda parent: record_of(parent).shared_steps(pruning), default=None)

@@ -29,7 +29,7 @@ from workbench._training.torch_model import TorchModel
 
 if TYPE_CHECKING:
     import torch
-    from matplotlib.figure import Figure
+    from matplotlib.figure import Figure, FigureBase
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -214,11 +214,11 @@ class Run:
         """The `loss`, the `accuracy` (NaN for regression) and each metric, on inputs `x` and labels `y`."""
         return pd.Series(self._record.setup.score(self._record.latest.state.params, x, y))
 
-    def plot(self) -> Figure:
-        """A figure of the loss, accuracy, metrics and sparsity, with the pruning window marked."""
+    def plot(self, *, figure: FigureBase | None = None) -> Figure:
+        """A figure of the loss, accuracy, metrics and sparsity, with the pruning window marked; `figure` if given."""
         from workbench._views.figures import plot_run
 
-        return plot_run(self)
+        return plot_run(self, figure)
 
     def save(self, path: PathLike) -> None:
         """Write the run as of its last pause or superbatch end, without the data. `load_run` opens it."""

@@ -19,13 +19,15 @@ from workbench._engines.protocol import Evaluation, Session, State
 from workbench._engines.torch.held import Head
 from workbench._forking import cached_property
 from workbench._graph.cost import alive_count
+from workbench._graph.graph import Graph
 from workbench._graph.shapes import Shape
-from workbench._graph.store import Buffer, Doubles, Ints, Marks, Params
+from workbench._graph.store import Buffer, Doubles, Ints, Key, Marks, Params
 from workbench._notices import warn
-from workbench._pruning.policy import MagnitudeCuts
+from workbench._pruning.policy import Edit, MagnitudeCuts
 from workbench._pruning.preview import Preview, make_preview
 from workbench._pruning.pruner import Pruner
 from workbench._pruning.pruning import Pruning
+from workbench._pruning.refit import Model
 from workbench._pruning.schedules import Schedule
 from workbench._training import scoring
 from workbench._training.answers import Answers, is_binary
@@ -166,16 +168,43 @@ class Setup(ABC):
 
     def score(self, params: Params, x: Any, y: Any) -> dict[str, float]:
         """Loss, accuracy and metrics on a user's own inputs and labels."""
-        samples = scored_samples(self.input_shape, self.goal, self.data.encoder, x, y)
+        scores, warnings = self._scores(params, scored_samples(self.input_shape, self.goal, self.data.encoder, x, y), y)
+        for message in warnings:
+            warn(message)
+        return scores
+
+    def validate(self, params: Params) -> tuple[dict[str, float], list[str]]:
+        """`score` on the validation data, and its warnings."""
+        return self._scores(params, samples_of(self.data)[1], self.data.validation[1])
+
+    def _scores(self, params: Params, samples: Samples, y: Any) -> tuple[dict[str, float], list[str]]:
         check_target_shape((ending := self.ending(samples)).shape, self.goal, samples.targets)
         evaluate = self._evaluator(params, samples, rule := self.validation_rule(ending))
         loss, outputs = scoring.pooled([(it, evaluate(it)) for it in scoring.pieces(samples, self.piece_size)], rule)
         assert outputs is not None
         values, warnings = measured(self.metrics, y, samples.targets, answers := self.answers(outputs, ending))
-        for message in warnings:
-            warn(message)
         loss = loss if rule.total_weight(samples.targets) else np.nan
-        return {"loss": loss, "accuracy": answers.accuracy(samples.targets)} | values
+        return {"loss": loss, "accuracy": answers.accuracy(samples.targets)} | values, warnings
+
+    @abstractmethod
+    def parts(self, x: NDArray[Any]) -> Model:
+        """For a refit on those samples."""
+
+    def stored_at(self, key: Key) -> Key | None:
+        """Where its params hold what a policy knows by that key."""
+        return key
+
+    def edited(self, params: Params, edit: Edit) -> Params:
+        """A copy."""
+        cleared = {place: marks for key, marks in edit.cleared.items() if (place := self.stored_at(key))}
+        state = State({name: store.copy() for name, store in params.items()})
+        state.apply(Edit(edit.masks, cleared))
+        return state.params
+
+    @property
+    @abstractmethod
+    def channel_graph(self) -> Graph | None:
+        """What pruning by channel goes by."""
 
     @abstractmethod
     def diverged_layer(self, params: Params) -> str | None:

@@ -6,6 +6,7 @@ from contextlib import AbstractContextManager
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from workbench._data.dataset import Dataset, samples_of
 from workbench._data.part import Samples
@@ -27,6 +28,7 @@ from workbench._pruning.pruning import NM, Block, Pruning
 from workbench._training import scoring
 from workbench._training.answers import head_of
 from workbench._training.experiment_setup import Ending, Setup
+from workbench._training.graph_parts import GraphParts
 from workbench._training.network import Network, for_data, with_scale_folded
 from workbench._training.optimizers import update_rule
 from workbench._training.predicting import goal_of_network, graph_of
@@ -121,6 +123,13 @@ class GraphSetup(Setup):
 
     def _evaluator(self, params: Params, samples: Samples, rule: LossRule) -> Callable[[Samples], Evaluation]:
         return lambda piece: self.engine.evaluate(self.graph, params, piece, rule)
+
+    def parts(self, x: NDArray[Any]) -> GraphParts:
+        return GraphParts(self.graph)
+
+    @property
+    def channel_graph(self) -> Graph:
+        return self.graph
 
     def diverged_layer(self, params: Params) -> str | None:
         found = _non_finite(self.graph, params)

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from workbench._data.dataset import samples_of
 from workbench._data.part import Samples
@@ -12,13 +13,14 @@ from workbench._engines.protocol import Evaluation, Session, State
 from workbench._engines.torch.held import Habits, HeldModule
 from workbench._forking import cached_property
 from workbench._graph.graph import Graph
-from workbench._graph.store import Buffer, Floats, Marks, Params, ParamStore
+from workbench._graph.store import Buffer, Floats, Key, Marks, Params, ParamStore
 from workbench._notices import quoted, warn
 from workbench._ops.feature_order import FeatureOrders, with_their_flattens
 from workbench._pruning.on_modules import channel_refusal, module_pruner, unpruned_warnings
 from workbench._pruning.policy import MagnitudeCuts
 from workbench._pruning.pruner import Pruner
 from workbench._pruning.pruning import Pruning
+from workbench._pruning.refit import Model
 from workbench._training import scoring
 from workbench._training.experiment_setup import Costs, Ending, Setup
 from workbench._training.module_trials import (
@@ -189,6 +191,16 @@ class ModuleSetup(Setup):
 
         runner = Runner(self.held, params, self._habits(samples))
         return lambda piece: runner.evaluate(piece, rule, with_outputs=True)
+
+    def parts(self, x: NDArray[Any]) -> Model:
+        from workbench._engines.torch.parts import ModuleParts
+
+        samples = Samples(x, np.arange(len(x)), np.zeros(len(x), np.float32))
+        return ModuleParts(self._loaded("prune it"), self._habits(samples), x)
+
+    def stored_at(self, key: Key) -> Key | None:
+        slot = self.held.outline.slot_of(key)
+        return (slot.name, Buffer.WEIGHTS) if slot and slot.learns else None
 
     def diverged_layer(self, params: Params) -> str | None:
         """Of the rest, an attention mask for one may well hold infinities."""

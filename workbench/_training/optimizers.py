@@ -1,7 +1,7 @@
 """Learning rates, and optimizers, which tell an engine which update to make. The formulas are PyTorch's."""
 
 from collections.abc import Iterable, Sequence, Sized
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, dataclass, replace
 
 import numpy as np
 from numpy.typing import NDArray
@@ -81,6 +81,17 @@ def checked_rate(lr: object) -> LearningRate:
         return real_number("lr", lr, minimum=0)
     except TypeError:
         raise TypeError(f"lr ({lr!r}) must be a number, an optim.Cosine or an optim.StepDecay") from None
+
+
+def top_rate(lr: LearningRate) -> float:
+    return lr.peak if isinstance(lr, Cosine) else lr.initial if isinstance(lr, StepDecay) else lr
+
+
+def with_top_rate(lr: LearningRate, top: float) -> LearningRate:
+    """The same course of rates, in proportion."""
+    if isinstance(lr, Cosine):
+        return replace(lr, peak=top, final=min(top, float(f"{lr.final * top / lr.peak:.3g}")))
+    return replace(lr, initial=top) if isinstance(lr, StepDecay) else top
 
 
 def rates(lr: LearningRate, steps: NDArray[np.int64], total_steps: int) -> NDArray[np.float64]:

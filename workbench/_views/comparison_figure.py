@@ -30,13 +30,13 @@ def _style(index: int, size: int = 6) -> dict[str, Any]:
     return series_style(index) | {"markersize": size}
 
 
-def plot_classes(by_class: pd.DataFrame, counts: NDArray[Any], is_right: Mapping[Any, Marks]) -> Figure:
+def plot_classes(by_class: pd.DataFrame, counts: NDArray[Any], is_right: Mapping[Any, Marks], into: object) -> Figure:
     recalls, labels = by_class.to_numpy(), list(is_right)
     present = np.flatnonzero(counts)
     falls = (recalls[present, :1] - recalls[present]).max(axis=1)
     shown = np.sort(present[np.argsort(-falls, kind="stable")[:_MOST_CLASSES]])
     height = 1.5 + max(len(shown) * (0.16 + 0.06 * len(labels)), 0.4 * len(labels), 1.4)
-    figure, (classes, *others) = new_figure(1, 1 + (len(labels) > 1), size=(10.0, height))
+    figure, (classes, *others) = new_figure(1, 1 + (len(labels) > 1), size=(10.0, height), into=into)
     places = np.arange(len(shown))
     for index in range(len(labels)):
         rows = places + 0.6 * ((index + 0.5) / len(labels) - 0.5)
@@ -75,11 +75,11 @@ def _draw_changes(axes: Axes, is_right: Mapping[Any, Marks]) -> None:
     axes.set_title(f"Answers that differ from {shortened(first)}", loc="left", fontsize="medium")
 
 
-def plot_errors(truth: NDArray[Any], outputs: Mapping[Any, NDArray[Any]], goal: Goal) -> Figure:
+def plot_errors(truth: NDArray[Any], outputs: Mapping[Any, NDArray[Any]], goal: Goal, into: object) -> Figure:
     """A panel for each of the first few targets: every network's errors, against the true value."""
     width = truth.shape[-1]
     count, stride = min(width, _MOST_TARGETS), -(-truth.size // width // _MOST_POINTS)
-    figure, panels = new_figure(-(-count // 3), min(count, 3), panels=count)
+    figure, panels = new_figure(-(-count // 3), min(count, 3), panels=count, into=into)
     true = truth.reshape(-1, width)[::stride].astype(np.float64)
     for target, axes in enumerate(panels):
         for index, given in enumerate(outputs.values()):

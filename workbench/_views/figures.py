@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import io
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, cast
 
 import matplotlib.figure
 import numpy as np
@@ -37,11 +37,20 @@ class Figure(matplotlib.figure.Figure):
 
 
 def new_figure(
-    rows: int = 1, columns: int = 1, *, size: tuple[float, float] | None = None, panels: int | None = None
+    rows: int = 1,
+    columns: int = 1,
+    *,
+    size: tuple[float, float] | None = None,
+    panels: int | None = None,
+    into: object = None,
 ) -> tuple[Figure, list[Axes]]:
-    """A figure in the project's style, and its first `panels` axes row by row. `size` is in inches."""
-    figure = Figure(figsize=size or (min(10.0, 2.0 + 4.0 * columns), 0.8 + 2.8 * rows), dpi=100, layout="constrained")
-    grid = figure.add_gridspec(rows, columns, wspace=0.05, hspace=0.05)
+    """A figure in the project's style, or the user's own, and its first `panels` axes by row. `size` is in inches."""
+    if not isinstance(into, matplotlib.figure.FigureBase | None):
+        raise TypeError(f"figure ({into!r:.60}) must be a matplotlib Figure or SubFigure: this plot has several panels")
+    size = size or (min(10.0, 2.0 + 4.0 * columns), 0.8 + 2.8 * rows)
+    figure = Figure(figsize=size, dpi=100, layout="constrained") if into is None else into
+    has_layout = figure.figure.get_layout_engine() is not None
+    grid = figure.add_gridspec(rows, columns, **dict.fromkeys(("wspace", "hspace"), 0.05 if has_layout else 0.4))
     made = [figure.add_subplot(grid[place]) for place in range(panels or rows * columns)]
     for axes in made:
         axes.set_prop_cycle(color=SERIES_COLORS)
@@ -50,7 +59,17 @@ def new_figure(
         axes.set_axisbelow(True)
         axes.xaxis.set_major_locator(MaxNLocator("auto", steps=_ROUND_STEPS))
         axes.yaxis.set_major_locator(MaxNLocator("auto", steps=_ROUND_STEPS))
-    return figure, made
+    return cast(Figure, figure), made
+
+
+def one_panel(ax: object, *, size: tuple[float, float]) -> tuple[Figure, Axes]:
+    """The user's own axes keep their style."""
+    if ax is None:
+        figure, (axes,) = new_figure(size=size)
+        return figure, axes
+    if not isinstance(ax, Axes):
+        raise TypeError(f"ax ({ax!r:.60}) must be a matplotlib Axes")
+    return cast(Figure, ax.figure), ax
 
 
 def plain(text: object) -> str:
@@ -88,9 +107,9 @@ def sparsity_axis(axes: Axes, highest: float) -> None:
     axes.xaxis.set_major_formatter(PERCENT)
 
 
-def plot_run(run: Run) -> Figure:
+def plot_run(run: Run, into: object) -> Figure:
     """One run's loss, accuracy, metrics and sparsity, with its pruning window marked."""
-    figure, panels = _draw_runs([run])
+    figure, panels = _draw_runs([run], into)
     if window := _pruning_window(run):
         edge = 4 if window[0] == window[1] else 0  # A single cut has no width of its own.
         for axes in panels[:-1]:
@@ -99,11 +118,11 @@ def plot_run(run: Run) -> Figure:
     return figure
 
 
-def plot_runs(runs: Mapping[str, Run]) -> Figure:
+def plot_runs(runs: Mapping[str, Run], *, figure: matplotlib.figure.FigureBase | None = None) -> Figure:
     """Overlay several runs, given as `{label: run}`, in one matplotlib `Figure`.
 
     The panels are those of `Run.plot`: loss, validation accuracy, metrics and sparsity by step, and validation loss
-    against sparsity.
+    against sparsity. They are drawn into `figure`, if that is given.
     """
     if not isinstance(runs, Mapping):
         raise TypeError(f"runs must be a mapping from labels to runs, not {type(runs).__name__}")
@@ -112,16 +131,16 @@ def plot_runs(runs: Mapping[str, Run]) -> Figure:
     for label, run in runs.items():
         if not isinstance(run, Run):
             raise TypeError(f"runs[{label!r}] must be a Run, not {type(run).__name__}")
-    figure, _ = _draw_runs(list(runs.values()))
+    drawn, _ = _draw_runs(list(runs.values()), figure)
     key = [Line2D([], [], **_run_style(index)) for index in range(len(runs))]
     labels = [plain(label) for label in runs]
     columns = max(1, min(len(runs), 100 // (8 + max(map(len, labels)))))
-    add_legend(figure, list(zip(key, labels, strict=True)), loc="outside upper center", ncols=columns)
-    return figure
+    add_legend(drawn, list(zip(key, labels, strict=True)), loc="outside upper center", ncols=columns)
+    return drawn
 
 
-def add_legend(figure: Figure, key: list[tuple[Any, str]], **placing: Any) -> None:
-    legend = figure.legend([mark for mark, _ in key], ["-"] * len(key), frameon=False, **placing)
+def add_legend(holder: Figure | Axes, key: list[tuple[Any, str]], **placing: Any) -> None:
+    legend = holder.legend([mark for mark, _ in key], ["-"] * len(key), frameon=False, **placing)
     # Set afterwards, since matplotlib may drop an entry whose label starts with an underscore.
     for text, (_, label) in zip(legend.get_texts(), key, strict=True):
         text.set_text(label)
@@ -132,7 +151,7 @@ def _run_style(index: int) -> dict[str, Any]:
     return {"color": SERIES_COLORS[place], "marker": _MARKERS[lap % len(_MARKERS)], "markersize": 4}
 
 
-def _draw_runs(runs: list[Run]) -> tuple[Figure, list[Axes]]:
+def _draw_runs(runs: list[Run], into: object) -> tuple[Figure, list[Axes]]:
     """The panels by step, then last the one of loss against sparsity."""
     tables = [(run.history, run.trace) for run in runs]
     has_accuracy = any(history["val_accuracy"].notna().any() for history, _ in tables)
@@ -140,7 +159,7 @@ def _draw_runs(runs: list[Run]) -> tuple[Figure, list[Axes]]:
     scores = [accuracy] * has_accuracy + metrics
     rows, columns = (2, 2) if len(scores) == 1 else (1 + -(-len(scores) // 3), 3)
     size = (9.5 if columns == 2 else 10.5, 1.0 + 2.4 * rows)
-    figure, panels = new_figure(rows, columns, size=size, panels=3 + len(scores))
+    figure, panels = new_figure(rows, columns, size=size, panels=3 + len(scores), into=into)
     loss, sparsity, trade_off = panels[0], panels[-2], panels[-1]
     for axes in panels[:-1]:
         axes.set_xlabel("step")

@@ -41,7 +41,10 @@ class Inspector:
         self._params = record.latest.state.params
         self._alive, costs = record.setup.alive(self._params), record.setup.costs(self._params)
         self._multiplies = dict.fromkeys(self._alive, 0) | costs.multiplies if costs else None
-        names = list(self._alive)
+        names, pruner = list(self._alive), record.setup.pruner
+        self._regrowth = {}
+        if pruner is not None and pruner.regrowth is not None:
+            self._regrowth = dict.fromkeys(pruner.layers, pruner.regrowth.described(record.latest.log.step))
 
         self._layer = styled(ipywidgets.Dropdown(options=names, description="layer"), "wb-layer-menu")
         self._facts, self._shares = ipywidgets.HTML(), ipywidgets.HTML()
@@ -76,6 +79,8 @@ class Inspector:
         facts = f"{alive:,} of {mask.size:,} weights alive ({1 - alive / mask.size:.1%} sparse)"
         if self._multiplies:
             facts += f", {self._multiplies[name]:,} multiplies a sample ({shares[name]:.1%} of the network's)"
+        if name in self._regrowth and alive < mask.size:
+            facts += f"<br>{self._regrowth[name]}"
         self._facts.value = facts
         self._mask.value = _mask_html(name, mask.reshape(len(mask), -1))
         title = f"Share of the {'multiplies' if self._multiplies else 'live weights'}"

@@ -22,6 +22,7 @@ from workbench._views.figures import (
     add_legend,
     name_score_axis,
     new_figure,
+    one_panel,
     series_style,
     shortened,
     sparsity_axis,
@@ -38,9 +39,9 @@ _NUDGE_POINTS = 7
 _ORIGINAL, _BEST = SERIES_COLORS[:2]
 
 
-def plot_sweep(table: pd.DataFrame, plan: Plan, x: str, y: str) -> Figure:
+def plot_sweep(table: pd.DataFrame, plan: Plan, x: str, y: str, ax: Axes | None) -> Figure:
     labels = list(plan.variants)
-    figure, (axes,) = new_figure(size=(8.0, 4.4))
+    figure, axes = one_panel(ax, size=(8.0, 4.4))
     _name_axis(axes.yaxis, y)
     axes.set_title("mean over seeds, with 95% interval", loc="left", fontsize="medium")
     if x == "label":
@@ -74,7 +75,8 @@ def plot_sweep(table: pd.DataFrame, plan: Plan, x: str, y: str) -> Figure:
             key.append((_draw_point(axes, rows.iloc[0], series_style(index), nudge), str(family[0])))
     if key:
         named = [(mark, shortened(name)) for mark, name in key]
-        add_legend(figure, named, loc="outside right upper", ncols=1 + (len(key) - 1) // 18)
+        holder, place = (figure, "outside right upper") if ax is None else (ax, "best")
+        add_legend(holder, named, loc=place, ncols=1 + (len(key) - 1) // 18)
     return figure
 
 
@@ -159,7 +161,9 @@ def _families(variants: dict[Label, Variant], plan: Plan) -> list[list[Label]]:
 
 
 def _same_but_for_sparsity(first: Variant, second: Variant, total_steps: int) -> bool:
-    if first.base != second.base or first.pruning is None or second.pruning is None or first.pruning == second.pruning:
+    if first._replace(pruning=None) != second._replace(pruning=None):
+        return False
+    if first.pruning is None or second.pruning is None or first.pruning == second.pruning:
         return False
     if first.pruning.replace(schedule=second.pruning.schedule) != second.pruning:
         return False
@@ -192,8 +196,9 @@ def plot_search(
     total_steps: int,
     confirmation: pd.DataFrame | None,
     metric: str,
+    into: object,
 ) -> Figure:
-    figure, (trials, shapes, fresh) = new_figure(1, 3, size=(10.5, 3.7))
+    figure, (trials, shapes, fresh) = new_figure(1, 3, size=(10.5, 3.7), into=into)
     marked = [(0, "original", _ORIGINAL)] + ([(winner, "best", _BEST)] if winner else [])
 
     scores, sign = table.set_index("trial")[metric].dropna(), -1 if higher_is_better(metric) else 1
@@ -223,7 +228,7 @@ def plot_search(
 
     for axes, title in zip((trials, shapes, fresh), ("Trials", "Schedules tried", "On fresh seeds"), strict=True):
         axes.set_title(title, loc="left", fontsize="medium")
-    figure.legend(loc="outside upper center", ncols=4, frameon=False)
+    figure.legend(*trials.get_legend_handles_labels(), loc="outside upper center", ncols=4, frameon=False)
     return figure
 
 

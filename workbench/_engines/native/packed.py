@@ -1,6 +1,6 @@
 """Parameters in the order that kernels read them, beside their optimizer state."""
 
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -67,6 +67,20 @@ class Matrix(Packed):
         self.wiring, self.mask = wiring, mask
         self.fewest = fewest
         """With fewer weights alive, another layout is due."""
+
+    def move_to(self, empty: Self) -> None:
+        """Take on the mask of one with the same layout and no more weights, in the memory that programs point to."""
+        flat, entries = empty.flat[: empty.entries], self.entries
+        places = np.empty(self.mask.size + 1, np.int32)  # The last takes the pruned entries.
+        places[self.flat[:entries]] = np.arange(entries, dtype=np.int32)
+        stays = np.flatnonzero((flat >= 0) & self.mask.take(flat))
+        origins = places.take(flat.take(stays))
+        for numbers in (self.values, *self.moments):
+            kept = numbers.take(origins)
+            numbers[:entries] = 0
+            numbers[stays] = kept
+        self.flat[:entries] = -1
+        self.flat[: len(flat)], self.mask[...], self.counts[:] = flat, empty.mask, empty.counts
 
     def shifts(self, reads: Reads) -> NDArray[np.int64]:
         """For each tap: the bytes that this layout's offsets include, and its sources must therefore leave out."""

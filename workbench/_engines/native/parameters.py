@@ -1,6 +1,7 @@
 """All the numbers of a network, packed from its stores in a layout that suits each mask, and written back."""
 
 import math
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -12,7 +13,7 @@ from workbench._engines.native.sparse_matrix import SparseMatrix
 from workbench._engines.native.wiring import Wiring, wiring_of
 from workbench._engines.protocol import State
 from workbench._graph.graph import Graph
-from workbench._graph.store import GRADIENT_OF, Buffer, Floats, Key, Params, ParamStore
+from workbench._graph.store import GRADIENT_OF, Buffer, Floats, Key, Marks, Params, ParamStore
 from workbench._kernels.processor import HAS_AVX512
 
 _DENSE_FROM = 0.35 if HAS_AVX512 else 0.6
@@ -68,6 +69,17 @@ class Parameters:
             return False
         for (name, key), packed in self.all().items():
             packed.load(params[name][key])
+        return True
+
+    def move(self, masks: Mapping[str, Marks]) -> bool:
+        """Take masks that revive weights, unless a layer would then need more room or another layout."""
+        pairs = [(self.matrices[name], matrix_for(self.matrices[name].wiring, mask)) for name, mask in masks.items()]
+        if not all(
+            type(new) is type(old) and new.fewest == old.fewest and new.alive <= old.alive for old, new in pairs
+        ):
+            return False
+        for old, new in pairs:
+            old.move_to(new)
         return True
 
     def outgrown(self) -> list[str]:

@@ -15,7 +15,7 @@ from workbench._engines.native.updates import Cuts, Updates
 from workbench._engines.protocol import Assignment, Evaluation, State
 from workbench._forking import cached_property
 from workbench._graph.graph import Graph
-from workbench._graph.store import Doubles, Ints
+from workbench._graph.store import Buffer, Doubles, Floats, Ints
 from workbench._kernels.jit import on_compile
 from workbench._kernels.program import Phase, Program
 from workbench._pruning.policy import Edit, Weights
@@ -58,6 +58,7 @@ class NativeSession:
         self._train = replace(samples, targets=checked_targets(samples.targets, graph))
         self._assignment = assignment._replace(samples=self._train)
         self.edits_itself = assignment.magnitude_cuts is not None
+        self._unmasked: tuple[Parameters, Prober] | None = None
         self._pack(state)
 
     def _pack(self, state: State) -> None:
@@ -104,9 +105,10 @@ class NativeSession:
     def apply(self, edit: Edit) -> None:
         matrices = self._parameters.matrices
         if edit.values or any((mask > matrices[name].mask).any() for name, mask in edit.masks.items()):
-            state = self.export()  # Packed weights can only be dropped, so all are packed anew.
-            state.apply(edit)
-            self._pack(state)
+            if edit.values or edit.cleared or not self._parameters.move(edit.masks):
+                state = self.export()
+                state.apply(edit)
+                self._pack(state)
         elif edit.masks or edit.cleared:
             for name, mask in edit.masks.items():
                 matrices[name].mask[...], matrices[name].counts[1] = mask, np.count_nonzero(mask)
@@ -118,6 +120,20 @@ class NativeSession:
 
     def probe(self, step: int, batch: Ints) -> dict[str, Probe]:
         return self._programs.prober(self._assignment.seed, step, self._checked_picks(batch))
+
+    def dense_gradients(self, step: int, batch: Ints) -> dict[str, Floats]:
+        """From a second copy of the network, in which the pruned weights are live zeros."""
+        if self._unmasked is None:
+            state = State(self.export().params)
+            for name in self._parameters.matrices:
+                state.params[name][Buffer.MASK][...] = True
+            parameters = Parameters(self._assignment.graph, state)
+            self._unmasked = parameters, Prober(parameters, self._assignment)
+        parameters, prober = self._unmasked
+        for copy, own in zip(parameters.all().values(), self._parameters.all().values(), strict=True):
+            copy.load(own.unpack(own.values))
+        probes = prober(self._assignment.seed, step, self._checked_picks(batch))
+        return {name: probe.gradients for name, probe in probes.items() if name not in self._assignment.frozen}
 
     def evaluate(self, samples: Samples, *, with_outputs: bool) -> Evaluation:
         return self._programs.evaluator(len(samples), with_outputs)(samples)

@@ -1,7 +1,7 @@
 """The live weights alone, in panels of compressed rows."""
 
 import math
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -55,6 +55,15 @@ class SparseMatrix(Matrix):
         self._structure, order = _sorted_by_segment(segment, self._panels * wiring.rows, tap, offset)
         self.flat = np.full(self.capacity, -1, np.int32)
         self.flat[:alive] = flat[order]
+
+    def move_to(self, empty: Self) -> None:
+        super().move_to(empty)
+        tables = list(zip(self._structure, empty._structure, strict=True))
+        if "transposed" in vars(self):
+            ours, theirs = self.transposed, empty.transposed
+            tables += [*zip(ours.structure, theirs.structure, strict=True), (ours.entry_of, theirs.entry_of)]
+        for table, new in tables:
+            table[: len(new)] = new
 
     def shifts(self, reads: Reads) -> NDArray[np.int64]:
         fits = (np.abs(reads.shifts).max() + 1) * reads.channels <= MOST_CHANNELS

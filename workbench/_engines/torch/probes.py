@@ -150,6 +150,11 @@ class Watcher:
         for handle in self._handles:
             handle.remove()
 
+    @property
+    def calls(self) -> dict[str, list[torch.Tensor]]:
+        """What each layer has read, in the order of their first calls."""
+        return self._seen
+
     def inputs(self, slot: Slot) -> Floats:
         """A layer that read no channels, as an embedding does not, gets one row with the others' typical norm."""
         if not (seen := self._seen.get(slot.name)):
@@ -173,10 +178,14 @@ class LayerProbe:
     watcher: Watcher
 
     @property
-    def gradients(self) -> Floats:
+    def dense_gradients(self) -> Floats:
         if self.grad is None:
             return np.zeros(self.mask.shape, np.float32)
-        return np.where(self.mask, self.slot.ours(as_array(self.grad.to_dense())), np.float32(0))
+        return self.slot.ours(as_array(self.grad.to_dense()))
+
+    @property
+    def gradients(self) -> Floats:
+        return np.where(self.mask, self.dense_gradients, np.float32(0))
 
     @property
     def inputs(self) -> Floats:

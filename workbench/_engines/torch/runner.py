@@ -172,16 +172,17 @@ class Runner:
             self.backward(value)
         return value.detach()
 
-    def _infer(self, x: torch.Tensor) -> torch.Tensor:
+    def _infer(self, x: torch.Tensor, is_watched: bool = False) -> torch.Tensor:
+        """Without gradients, some layers take a fused path that calls no hook."""
         self.set_training(False)
         both_passes, forward_pass = self._draws()
-        with torch.no_grad():
+        with torch.set_grad_enabled(is_watched):
             with self.leaving_buffers(), both_passes, forward_pass:
                 outputs = self.call(x)
             return self.scores(outputs)
 
-    def predict(self, samples: Samples) -> Floats:
-        return self._infer(self.upload(samples, slice(None))[0]).detach().cpu().numpy()
+    def predict(self, samples: Samples, *, is_watched: bool = False) -> Floats:
+        return self._infer(self.upload(samples, slice(None))[0], is_watched).detach().cpu().numpy()
 
     def evaluate(self, samples: Samples, loss: LossRule, *, with_outputs: bool) -> Evaluation:
         x, targets = self.upload(samples, slice(None))

@@ -18,7 +18,7 @@ from workbench._engines.torch.runner import Runner
 from workbench._engines.torch.tensors import copied_out, copy_in, params_of, tensor_at
 from workbench._engines.torch.updates import Updates
 from workbench._graph.outline import Slot
-from workbench._graph.store import Buffer, Doubles, Ints, Key, Marks
+from workbench._graph.store import Buffer, Doubles, Floats, Ints, Key, Marks
 from workbench._pruning.policy import Edit, Weights
 
 _VALUES_AN_UPLOAD = 1 << 22
@@ -103,6 +103,9 @@ class TorchSession:
             return {slot.name: LayerProbe(slot, self._masks.arrays[slot.name], it.grad, watcher) for slot, it in layers}
         finally:
             self._module.zero_grad()
+
+    def dense_gradients(self, step: int, batch: Ints) -> dict[str, Floats]:
+        return {name: probe.dense_gradients for name, probe in self.probe(step, batch).items()}
 
     def apply(self, edit: Edit) -> None:
         """The moments of pruned weights go on moving, to no effect, so they are cleared when one is revived."""

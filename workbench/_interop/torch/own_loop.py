@@ -1,10 +1,12 @@
 """Carries out a policy on a module that somebody else trains."""
 
+import weakref
 from collections.abc import Mapping
 from typing import Any, NoReturn
 
 import numpy as np
 import torch
+from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from workbench._checks import whole_number
 from workbench._engines.torch.copies import check_parameters, checked_module, unwrapped
@@ -13,7 +15,7 @@ from workbench._engines.torch.probes import LayerProbe, PassingHook, Watcher
 from workbench._engines.torch.tensors import as_array, check_no_shared_memory, outline_of, start_mask, tensor_at
 from workbench._graph.outline import Slot
 from workbench._graph.shapes import Shape, checked_shape
-from workbench._graph.store import Ints, Marks
+from workbench._graph.store import Floats, Ints, Marks
 from workbench._interop.torch.importer import Reading
 from workbench._notices import quoted, warn
 from workbench._ops.feature_order import with_their_flattens
@@ -29,11 +31,11 @@ _NO_BATCH = np.empty(0, np.int64)
 class _LastBatch:
     """Watches the passes of the step before a cut."""
 
-    def __init__(self, module: torch.nn.Module, slots: list[Slot], criterion: object) -> None:
+    def __init__(self, module: torch.nn.Module, slots: list[Slot], criterion: object, keeps_grads: bool) -> None:
         layers = [(slot, tensor_at(module, slot)) for slot in slots]
         self.watcher = Watcher(module, layers, inputs=criterion != "taylor", norms_only=criterion == "wanda")
         self._grads: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
-        self._layers, self._keeps_grads, self.has_trained = layers, criterion != "wanda", False
+        self._layers, self._keeps_grads, self.has_trained = layers, keeps_grads or criterion != "wanda", False
         learning = (weights for _, weights in layers if weights.requires_grad)
         self._handles = [weights.register_post_accumulate_grad_hook(self._note) for weights in learning]  # type: ignore[no-untyped-call]
 
@@ -62,7 +64,7 @@ class _Unseen:
     def __init__(self, step: int) -> None:
         self._step = step
 
-    def _refuse(self) -> NoReturn:
+    def refuse(self) -> NoReturn:
         if self._step == 0:
             raise ValueError("the criterion needs a batch, and at step 0 none has trained: start the schedule later")
         raise ValueError(
@@ -70,7 +72,7 @@ class _Unseen:
             "module since the step before: call step() once after each optimizer.step()"
         )
 
-    gradients = inputs = property(_refuse)
+    gradients = inputs = property(refuse)
 
 
 class OwnLoop:
@@ -80,7 +82,13 @@ class OwnLoop:
         check_no_shared_memory(module)
         self._outline, self._pruning, self._seed = outline_of(module), pruning, seed
         self._batch: _LastBatch | None = None
-        self._shape_hook: Any = None
+        self._hooks: list[Any] = []
+        self._optimizers: list[torch.optim.Optimizer] = []
+        if pruning.regrow is not None and pruning.regrow.until_step is None:
+            raise ValueError(
+                "regrow must have an until_step in your own loop, whose length the pruner cannot know; "
+                "three quarters of the steps is usual"
+            )
         self._seen_shape: Shape | None = None
         start = {slot.name: start_mask(slot.ours(as_array(tensor_at(module, slot)))) for slot in self._outline.layers}
         self._begin(0, start, start, None)
@@ -99,7 +107,7 @@ class OwnLoop:
                 graph = with_their_flattens(Reading(self._module, input_shape).imported.graph)
             except ValueError as error:
                 raise channel_refusal(str(error)) from None
-        total_steps = pruning.schedule.end_step
+        total_steps = max(pruning.schedule.end_step, (pruning.regrow and pruning.regrow.until_step) or 0)
         return module_pruner(pruning, self._outline, graph, start, total_steps=total_steps, seed=self._seed)
 
     def _begin(
@@ -150,17 +158,34 @@ class OwnLoop:
         edit = self._pruner.edit(self, step, _NO_BATCH)
         cleared = ((self._outline.slot_of(key), marked) for key, marked in edit.cleared.items())
         kept = {it.name: self._masks.arrays[it.name] & ~marked for it, marked in cleared if it and it.learns}
+        for slot in (it for it in self._slots if self._optimizers and it.name in edit.masks):
+            self._forget(slot, edit.masks[slot.name] > self._masks.arrays[slot.name])
         self._masks.update({**edit.masks, **kept})
-        if step == self._pruner.steps[-1]:
+        if step == self._pruner.cuts[-1]:
             for message in self._pruner.floor_warnings(self._masks.alive):
                 warn(message)
 
+    def _forget(self, slot: Slot, revived: Marks) -> None:
+        """The optimizer has gone on gathering momentum for the pruned weights."""
+        weights, kept = tensor_at(self._module, slot), torch.from_numpy(slot.theirs(~revived))
+        for value in (it for optimizer in self._optimizers for it in optimizer.state.get(weights, {}).values()):
+            if isinstance(value, torch.Tensor) and value.shape == weights.shape:
+                value.mul_(kept.to(value.device))
+
     def _watch(self) -> None:
-        self._batch = None
-        if needs_probe(self._pruning.criterion) and self._is_due(self.steps_done + 1):
-            self._batch = _LastBatch(self._module, self._slots, self._pruning.criterion)
+        step, regrowth, criterion = self.steps_done + 1, self._pruner.regrowth, self._pruning.criterion
+        regrows = regrowth is not None and regrowth.share_at(step) > 0
+        by_gradient = regrows and self._pruning.regrow is not None and self._pruning.regrow.by == "gradient"
+        probes = needs_probe(criterion) and self._is_due(step)
+        self._batch, self._optimizers = None, []
+        if probes or by_gradient:
+            self._batch = _LastBatch(self._module, self._slots, criterion if probes else "taylor", by_gradient)
+        if regrows:
+            optimizers = self._optimizers
+            self._hooks.append(register_optimizer_step_post_hook(lambda stepped, *_: optimizers.append(stepped)))
+            weakref.finalize(self, self._hooks[-1].remove)  # It is a hook on every optimizer.
         if self._awaits_shape:
-            self._shape_hook = self._module.register_forward_pre_hook(PassingHook(self._note_shape))
+            self._hooks.append(self._module.register_forward_pre_hook(PassingHook(self._note_shape)))
 
     def _note_shape(self, _: torch.nn.Module, args: tuple[Any, ...]) -> None:
         if args and isinstance(x := args[0], torch.Tensor) and x.dim() > 1:
@@ -169,8 +194,8 @@ class OwnLoop:
     def _stop_watching(self) -> None:
         if self._batch is not None:
             self._batch.close()
-        if self._shape_hook is not None:
-            self._shape_hook.remove()
+        while self._hooks:
+            self._hooks.pop().remove()
 
     def weights(self) -> Weights:
         return self._masks.weights()
@@ -179,6 +204,11 @@ class OwnLoop:
         if self._batch is None or not self._batch.has_trained:
             return dict.fromkeys(self._pruner.layers, _Unseen(step))
         return self._batch.probes(self._masks.arrays)
+
+    def dense_gradients(self, step: int, batch: Ints) -> dict[str, Floats]:
+        if self._batch is None or not self._batch.has_trained:
+            _Unseen(step).refuse()
+        return {name: probe.dense_gradients for name, probe in self._batch.probes(self._masks.arrays).items()}
 
     @property
     def sparsity(self) -> float:

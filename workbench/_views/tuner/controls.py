@@ -9,7 +9,16 @@ import ipywidgets
 import numpy as np
 
 from workbench._pruning.pruning import NM, Block
-from workbench._views.tuner.settings import AS_GIVEN, KINDS, SPARSITY_STOPS, Settings, nearest_stop, option_name
+from workbench._pruning.regrowth import WAYS
+from workbench._views.tuner.settings import (
+    AS_GIVEN,
+    KINDS,
+    NO_REGROWTH,
+    SPARSITY_STOPS,
+    Settings,
+    nearest_stop,
+    option_name,
+)
 from workbench._views.widget_tools import INK, Chart, Scatter, box, show, styled, update
 
 _MENUS: dict[str, list[Any]] = {
@@ -17,6 +26,7 @@ _MENUS: dict[str, list[Any]] = {
     "criterion": ["magnitude", "lamp", "taylor", "wanda", "random"],
     "allocation": ["global", "uniform", "erk"],
     "pattern": ["unstructured", "channel", Block(1, 4), Block(4, 4), Block(8, 8), NM(2, 4), NM(1, 4), NM(1, 16)],
+    "regrow": [NO_REGROWTH, *WAYS],
 }
 
 
@@ -42,7 +52,9 @@ class Controls:
             "rounds": slider("rounds", 2, 20),
             "power": slider("power", 0.5, 6, step=0.1, readout_format=".1f"),
             "initial_sparsity": slider("initial sparsity", 0, 0.95, step=0.01),
-            **{name: menu(name) for name in ("criterion", "allocation", "pattern")},
+            **{name: menu(name) for name in ("criterion", "allocation", "pattern", "regrow")},
+            "regrow_every": slider("regrow every", 1, max(10, total_steps // 4)),
+            "regrow_share": slider("regrow share", 0.01, 1, step=0.01),
         }
         # The number box holds the value; the slider beside it moves along the uneven SPARSITY_STOPS.
         self._stops = styled(slider("final sparsity", 0, len(SPARSITY_STOPS) - 1, readout=False), "wb-control")

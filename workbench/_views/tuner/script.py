@@ -105,6 +105,8 @@ def _pruning(pruning: Pruning, needs: list[str]) -> str:
     arguments += [f"{name}={value!r}" for name in ("exclude", "min_density") if (value := getattr(pruning, name))]
     if pruning.multiple_of > 1:
         arguments.append(f"multiple_of={pruning.multiple_of}")
+    if pruning.regrow is not None:
+        arguments.append(f"regrow=wb.{pruning.regrow!r}")
     return f"wb.Pruning({', '.join(arguments)})"
 
 

@@ -6,6 +6,7 @@ from typing import Any, Self
 
 from workbench._pruning.criteria import function_name
 from workbench._pruning.pruning import NM, Block, Pruning
+from workbench._pruning.regrowth import WAYS, Regrow
 from workbench._pruning.schedules import Cubic, Iterative, Linear, OneShot, Polynomial, Schedule
 
 _WINDOW = ("start_step", "end_step", "final_sparsity")
@@ -19,6 +20,7 @@ KINDS: dict[str, tuple[Any, tuple[str, ...]]] = {
     "iterative": (Iterative, (*_WINDOW, "rounds")),
 }
 AS_GIVEN = "as given"
+NO_REGROWTH = "off"
 
 # Coarse where schedules hardly differ, and in tenths of a percent where they do.
 SPARSITY_STOPS = [n / 1000 for n in (*range(0, 500, 50), *range(500, 900, 10), *range(900, 1000))]
@@ -48,7 +50,11 @@ class Settings:
     criterion: Any = "magnitude"
     allocation: Any = "global"
     pattern: Any = "unstructured"
+    regrow: Any = NO_REGROWTH
+    regrow_every: int = Regrow().every
+    regrow_share: float = Regrow().share
     # These have no control, and are carried along.
+    regrow_until_step: int | None = None
     given_schedule: Schedule | None = None
     exclude: Any = ()
     min_density: float = 0.0
@@ -58,7 +64,8 @@ class Settings:
     def suggested(cls, total_steps: int) -> Self:
         start = total_steps // 10
         end = max(start + 1, total_steps * 6 // 10)
-        return cls("cubic", start, end, frequency=10 if end - start >= 100 else 1)
+        every = max(1, min(Regrow().every, total_steps // 20))
+        return cls("cubic", start, end, frequency=10 if end - start >= 100 else 1, regrow_every=every)
 
     def showing(self, pruning: Pruning) -> Self:
         """These settings, changed as little as will make them mean `pruning`."""
@@ -66,6 +73,9 @@ class Settings:
         changes = {name: getattr(pruning, name) for name in _PRUNING_OPTIONS}
         if pruning.pattern != "channel":
             del changes["multiple_of"]
+        changes["regrow"] = pruning.regrow.by if pruning.regrow else NO_REGROWTH
+        if pruning.regrow:
+            changes |= {f"regrow_{name}": getattr(pruning.regrow, name) for name in _REGROW_OPTIONS}
         if kind == AS_GIVEN:
             changes["given_schedule"] = schedule
         else:
@@ -86,7 +96,15 @@ class Settings:
         """The names of the controls that have an effect now."""
         parameters = () if self.schedule == AS_GIVEN else KINDS[self.schedule][1]
         allocation = () if isinstance(self.pattern, NM) else ("allocation",)  # N:M gives every layer one density.
-        return ("schedule", *parameters, "criterion", *allocation, "pattern")
+        regrowth = ("regrow",) if self.regrow == NO_REGROWTH else ("regrow", "regrow_every", "regrow_share")
+        return (
+            "schedule",
+            *parameters,
+            "criterion",
+            *allocation,
+            "pattern",
+            *regrowth * (self.pattern == "unstructured"),
+        )
 
     def pruning(self) -> Pruning:
         """Raises ValueError for a combination that has no meaning."""
@@ -95,6 +113,9 @@ class Settings:
             del options["allocation"]
         if self.pattern != "channel":
             del options["multiple_of"]
+        if "regrow_every" in self.applicable:
+            numbers = {name: getattr(self, f"regrow_{name}") for name in _REGROW_OPTIONS}
+            options["regrow"] = Regrow(**numbers, by=self.regrow)
         return Pruning(self._schedule(), **options)
 
     def _schedule(self) -> Schedule:
@@ -114,6 +135,7 @@ class Settings:
 
 
 _PRUNING_OPTIONS = ("criterion", "allocation", "pattern", "exclude", "min_density", "multiple_of")
+_REGROW_OPTIONS = ("every", "share", "until_step")
 
 
 def percent(fraction: float) -> str:
@@ -137,6 +159,9 @@ def uncontrolled(pruning: Pruning) -> list[str]:
     """The settings that no control shows."""
     parts = [f"excluding {', '.join(pruning.exclude)}"] if pruning.exclude else []
     parts += [f"multiples of {pruning.multiple_of}"] if pruning.multiple_of > 1 else []
+    parts += (
+        [f"regrowth until step {pruning.regrow.until_step}"] if pruning.regrow and pruning.regrow.until_step else []
+    )
     return [*parts, f"min density {percent(pruning.min_density)}"] if pruning.min_density else parts
 
 
@@ -159,4 +184,6 @@ def describe(pruning: Pruning | None) -> str:
         parts.append(f"every {schedule.frequency}")
     options = (pruning.criterion, pruning.allocation, pruning.pattern)
     parts += [option_name(option) for option in options if option not in ("magnitude", "global", "unstructured")]
+    if regrow := pruning.regrow:
+        parts.append(f"regrows {percent(regrow.share)} {WAYS[regrow.by]} every {regrow.every}")
     return ", ".join(parts + uncontrolled(pruning))

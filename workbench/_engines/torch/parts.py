@@ -1,0 +1,96 @@
+"""A user's module as a refit sees it."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, closing
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import nn
+
+from workbench._data.part import Samples
+from workbench._engines.torch.held import Habits, HeldModule
+from workbench._engines.torch.probes import Watcher
+from workbench._engines.torch.runner import Runner
+from workbench._engines.torch.tensors import CONVOLUTIONS, as_array, load_params, tensor_at
+from workbench._graph.node import Node
+from workbench._graph.outline import Slot
+from workbench._graph.store import Buffer, Floats, Params
+from workbench._ops.linear import Conv, ConvTranspose
+from workbench._pruning.refit import Linear, Norm
+
+_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d)
+_BATCH = 64
+_TRIAL = 13  # A prime: a layer that reads only some of the samples, as an expert does, rarely gets a multiple.
+
+
+def _as_samples(x: NDArray[Any]) -> Samples:
+    return Samples(x, np.arange(len(x)), np.zeros(len(x), np.float32))
+
+
+class ModuleParts:
+    """It leaves out a weight that is tied, used twice or only looked up: a fit to one use would spoil the others."""
+
+    def __init__(self, held: HeldModule, habits: Habits, x: NDArray[Any]) -> None:
+        self._outline, self._runner = held.outline, Runner(held, held.start, habits)
+        self._norms = {path: it for path, it in self._runner.module.named_modules() if isinstance(it, _NORMS)}
+        trial = self._watched(x[np.arange(_TRIAL) % len(x)])
+        self.parts = list(self._parts({name: calls[0] for name, calls in trial.items() if len(calls) == 1}))
+
+    def _watched(self, x: NDArray[Any], only: str | None = None) -> dict[str, list[torch.Tensor]]:
+        module = self._runner.module
+        layers = [(it, tensor_at(module, it)) for it in self._outline.layers if only in (None, it.name)]
+        with torch.inference_mode(False), ExitStack() as stack:
+            watcher = stack.enter_context(closing(Watcher(module, layers, inputs=True)))
+            for path, norm in self._norms.items():
+                if only in (None, path) and norm.running_mean is not None:
+
+                    def note(_: nn.Module, given: tuple[torch.Tensor, ...], path: str = path) -> None:
+                        watcher.calls[path].append(given[0].detach().movedim(1, -1))
+
+                    stack.callback(norm.register_forward_pre_hook(note).remove)
+            self._runner.predict(_as_samples(x), is_watched=True)
+        return watcher.calls
+
+    def _parts(self, reads: dict[str, torch.Tensor]) -> Iterator[Linear | Norm]:
+        slots = {slot.name: slot for slot in self._outline.slots}
+        for name, x in reads.items():
+            if name in self._norms:
+                mean, variance = ((f"{name}.running_{it}".lstrip("."), Buffer.WEIGHTS) for it in ("mean", "var"))
+                yield Norm(name, tuple(x.shape[1:]), mean, variance, self._norms[name].eps)
+            elif len(slots[name].paths) == 1 and (layer := self._linear(slots[name], x)) is not None:
+                yield layer
+
+    def _linear(self, slot: Slot, x: torch.Tensor) -> Linear | None:
+        path, _, leaf = slot.paths[0].rpartition(".")
+        owner, bias = self._runner.module.get_submodule(path), f"{path}.{leaf.replace('weight', 'bias')}".lstrip(".")
+        key = next(((it.name, Buffer.WEIGHTS) for it in self._outline.slots if it.paths == (bias,) and it.learns), None)
+        if not isinstance(owner, CONVOLUTIONS):  # The batch may lie along any axis but the last.
+            rows, rest = divmod(x.numel() // x.shape[-1], _TRIAL)
+            return None if rest else Linear(slot.name, (rows, x.shape[-1]), (), key, False)
+        options = {name: getattr(owner, name) for name in ("stride", "dilation", "groups")}
+        options |= {"output_padding": owner.output_padding} if owner.transposed else {}
+        is_stock = type(owner).forward.__module__.startswith("torch.") and owner.padding_mode == "zeros"
+        if not is_stock or len(x) != _TRIAL:
+            return None
+        padding: Any = 0 if owner.padding == "valid" else owner.padding
+        op = (ConvTranspose if owner.transposed else Conv)(
+            owner.out_channels, owner.kernel_size, padding=padding, **options
+        )
+        return Linear(slot.name, tuple(x.shape[1:]), Node(slot.name, op, [Node.input(x.shape[1:])]).axes, key, False)
+
+    def inputs(self, params: Params, name: str, x: NDArray[Any]) -> Floats:
+        load_params(self._runner.module, self._outline, params)
+        reads = [
+            as_array(it) for at in range(0, len(x), _BATCH) for it in self._watched(x[at : at + _BATCH], name)[name]
+        ]
+        if not reads:  # as of an embedding
+            return np.ones((1, params[name][Buffer.WEIGHTS].shape[-1]), np.float32)
+        return np.concatenate([it.reshape(-1, it.shape[-1]) for it in reads])
+
+    def outputs(self, params: Params, x: NDArray[Any]) -> Floats:
+        load_params(self._runner.module, self._outline, params)
+        return np.concatenate(
+            [self._runner.predict(_as_samples(x[at : at + _BATCH])) for at in range(0, len(x), _BATCH)]
+        )

@@ -1,0 +1,113 @@
+"""Dynamic sparse training: the masks move, and each layer's count of live weights stays."""
+
+import math
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+
+from workbench._checks import one_of, real_number, whole_number
+from workbench._graph.store import Doubles, Floats, Ints, Marks
+from workbench._values import Replaceable
+
+_RANDOM_STREAM = 0x67726F77  # keeps these draws apart from the others made from the run's seed
+_MOST_UPDATES = 10**7
+WAYS = {"gradient": "by gradient", "random": "at random"}
+
+
+@dataclass(frozen=True, repr=False, kw_only=True)
+class Regrow(Replaceable):
+    """Every `every` steps after the first cut, each layer drops its smallest live weights and revives as many others.
+
+    Args:
+        every: The steps between updates.
+        share: The share of a layer's live weights that move. It falls to 0 by half a cosine.
+        until_step: Where it reaches 0; by default at three quarters of the run.
+        by: "gradient" revives the weights with the largest gradients (RigL), and "random" any (SET).
+
+    >>> Regrow(by="random", every=50)
+    Regrow(every=50, by='random')
+    """
+
+    every: int = 100
+    share: float = 0.3
+    until_step: int | None = None
+    by: Literal["gradient", "random"] = "gradient"
+
+    def __post_init__(self) -> None:
+        self._set(
+            every=whole_number("every", self.every, minimum=1),
+            share=real_number("share", self.share, above=0, maximum=1),
+            until_step=None if self.until_step is None else whole_number("until_step", self.until_step, minimum=1),
+            by=one_of("by", self.by, WAYS),
+        )
+
+
+class Regrowth:
+    """The updates of one run."""
+
+    def __init__(self, regrow: Regrow, first_cut: int, total_steps: int, seed: int) -> None:
+        self.regrow, self._first_cut, self._seed = regrow, first_cut, seed
+        self._until = 3 * total_steps // 4 if regrow.until_step is None else regrow.until_step
+        steps = range(first_cut + regrow.every, min(self._until, total_steps), regrow.every)
+        if len(steps) > _MOST_UPDATES:
+            raise ValueError(
+                f"regrow ({regrow!r}) comes to {len(steps):,} updates, over the limit of {_MOST_UPDATES:,}"
+            )
+        self.steps: Ints = np.array(steps, np.int64)
+        # Python's cosine, since NumPy's may round by an element's place in the array.
+        phases = (math.pi * (step - first_cut) / (self._until - first_cut) for step in steps)
+        self.shares: Doubles = np.array([regrow.share * (1 + math.cos(phase)) / 2 for phase in phases])
+
+    def share_at(self, step: int) -> float:
+        """0 where there is no update."""
+        index = int(self.steps.searchsorted(step))
+        return float(self.shares[index]) if index < len(self.steps) and self.steps[index] == step else 0.0
+
+    def moved(
+        self, step: int, place: int, weights: Floats, before: Marks, mask: Marks, gradients: Floats | None
+    ) -> Marks:
+        """The mask of the layer at that `place`. What this step's cut took from `before` is not revived yet."""
+        live = np.flatnonzero(mask)
+        count = min(round(self.share_at(step) * len(live)), before.size - int(np.count_nonzero(before)))
+        if count == 0:
+            return mask
+        rng = np.random.default_rng([_RANDOM_STREAM, step, place, self._seed])
+        if gradients is None:
+            revived = _some_pruned(before.size, live if mask is before else np.flatnonzero(before), count, rng)
+        else:
+            revived = _largest(np.where(before, -1, np.abs(gradients)).ravel(), count, rng)
+        moved = mask.copy()
+        moved.put(live[_largest(-np.abs(weights.take(live)), count, rng)], False)
+        moved.put(revived, True)
+        return moved
+
+    def warnings(self) -> list[str]:
+        if len(self.steps):
+            return []
+        return [
+            f"Nothing will regrow: the first update would come at step {self._first_cut + self.regrow.every}, and "
+            "regrowth or the run ends before that. Lower every, raise until_step, or cut earlier."
+        ]
+
+    def described(self, before_step: float = math.inf) -> str:
+        done = int(self.steps.searchsorted(before_step))
+        if not done:
+            return f"Regrowth {WAYS[self.regrow.by]}: no updates"
+        first, last = (f"step {self.steps[it]:,} ({self.shares[it]:.1%})" for it in (0, done - 1))
+        when = f"1 update, at {first}" if done == 1 else f"{done:,} updates, from {first} to {last}"
+        return f"Regrowth {WAYS[self.regrow.by]}: {when}"
+
+
+def _some_pruned(size: int, live: Ints, count: int, rng: np.random.Generator) -> Ints:
+    """The nth pruned position is n plus the live ones before it, so no list of the many pruned ones is needed."""
+    ranks = np.sort(rng.choice(size - len(live), count, replace=False, shuffle=False))
+    return ranks + np.searchsorted(live - np.arange(len(live)), ranks, side="right")
+
+
+def _largest(scores: Floats, count: int, rng: np.random.Generator) -> Ints:
+    """Chance decides among equal ones: dead neurons give many zeros, and the first of them would get every weight."""
+    scores[np.isnan(scores)] = 0  # The loop will say that training has diverged.
+    threshold = np.partition(scores, -count)[-count]
+    above = np.flatnonzero(scores > threshold)
+    return np.concatenate([above, rng.choice(np.flatnonzero(scores == threshold), count - len(above), replace=False)])

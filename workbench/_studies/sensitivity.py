@@ -1,0 +1,189 @@
+"""Which layers can take pruning: each is cut alone, and the model is scored."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from workbench._checks import fraction
+from workbench._data.dataset import Dataset
+from workbench._extras import pd
+from workbench._graph.channels import trace_channels
+from workbench._graph.store import Buffer, Doubles, Marks, Params
+from workbench._notices import warn
+from workbench._pruning.policy import Edit
+from workbench._pruning.pruner import Pruner
+from workbench._pruning.pruning import NM, Block, Pruning
+from workbench._pruning.schedules import OneShot
+from workbench._studies.progress import Progress, Tally
+from workbench._training.experiment_setup import Setup
+from workbench._training.graph_setup import GraphSetup
+from workbench._training.metrics import MetricsLike, is_error
+from workbench._training.network import Network
+from workbench._training.still import Still, checked_model, setup_on
+from workbench._training.torch_model import TorchModel
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+    from matplotlib.figure import Figure
+
+_BATCH_SIZE = 64
+_DENSITIES = np.geomspace(1, 1e-4, 400)
+
+
+class Sensitivity:
+    """The result of `sensitivity`.
+
+    Attributes:
+        table: A row for each `layer` and `sparsity`: `val_loss`, `val_accuracy` and the metric with that layer alone
+            cut so far.
+    """
+
+    def __init__(
+        self, table: pd.DataFrame, uncut: dict[str, float], score: str, sizes: dict[str, int], pattern: object
+    ) -> None:
+        self.table, self._uncut, self._score, self._sizes, self._pattern = table, uncut, score, sizes, pattern
+
+    def _changes(self, column: str) -> pd.DataFrame:
+        """A row for each layer and a column for each sparsity."""
+        values: pd.DataFrame = self.table.pivot(index="layer", columns="sparsity", values=column)
+        return values.reindex(self.table["layer"].unique()).sub(self._uncut[column])
+
+    def __repr__(self) -> str:
+        changes = self._changes(self._score).rename(columns=lambda sparsity: f"{100 * sparsity:g}%")
+        title = f"Change in {self._score}, from {self._uncut[self._score]:.4g}, with one layer cut:"
+        return f"{title}\n{changes.to_string(float_format='{:+.4f}'.format)}"
+
+    def plot(self, *, ax: Axes | None = None) -> Figure:
+        """What each cut costs, a row for each layer: the darker, the more fragile."""
+        from workbench._views.sensitivity_figure import plot_sensitivity
+
+        return plot_sensitivity(self._changes(self._score), self._score, self._uncut[self._score], self._sizes, ax)
+
+    def allocation(self, sparsity: float) -> dict[str, float]:
+        """A density for each layer, for `allocation=`: that with the least harm in all, if harms add up.
+
+        Harm is the rise in the validation loss, or the worsening of the metric if one was given.
+        """
+        sparsity = fraction("sparsity", sparsity)
+        if isinstance(self._pattern, NM):
+            raise ValueError(
+                f"pattern ({self._pattern!r}) takes every layer to the same density, and so has no allocation"
+            )
+        column = "val_loss" if self._score == "val_accuracy" else self._score
+        harms = self._changes(column) * (1 if is_error(column.removeprefix("val_")) else -1)
+        if harms.isna().to_numpy().any():
+            raise ValueError(f"{column} is not defined for every cut, so no allocation follows from it")
+        sizes = np.array([self._sizes[name] for name in harms.index])
+        wanted = (1 - sparsity) * sizes.sum()
+        densities = _least_harm(1 - harms.columns.to_numpy(float), harms.to_numpy(float), sizes, wanted)
+        return dict(zip(harms.index, densities.tolist(), strict=True))
+
+
+def _least_harm(tried: Doubles, harms: Doubles, sizes: Any, wanted: float) -> Doubles:
+    """Weights go first where each does the least harm. `tried` are densities, falling."""
+    floor = 1e-3 * max(harms.max(), 1e-12)
+    odds, tried_odds = (np.log(np.maximum(1 - it, 1e-9) / np.maximum(it, 1e-9)) for it in (_DENSITIES, tried))
+    prices = []
+    for measured, size in zip(np.maximum.accumulate(np.maximum(harms, 0), axis=1) + floor, sizes, strict=True):
+        # Outside the sparsities tried, harm goes with the odds of a weight being pruned.
+        inside = np.clip(odds, tried_odds[0], tried_odds[-1])
+        curve = np.exp(np.interp(odds, tried_odds, np.log(measured)) + odds - inside)
+        prices.append(np.maximum.accumulate(np.diff(curve) / (-size * np.diff(_DENSITIES))))
+    order = np.argsort(np.ravel(prices), kind="stable")
+    savings = np.outer(sizes, -np.diff(_DENSITIES)).ravel()[order]
+    layers, taken = (
+        order // (len(_DENSITIES) - 1),
+        np.clip(sizes.sum() - wanted - (savings.cumsum() - savings), 0, savings),
+    )
+    return np.asarray(1 - np.bincount(layers, taken, len(sizes)) / sizes)
+
+
+def _without_channels(setup: Setup, params: Params, name: str, sparsity: float) -> dict[str, Marks] | None:
+    """Masks by which nothing reads that share of the layer's channels, or those tied to them. None if all must stay."""
+    graph = setup.channel_graph
+    assert graph is not None
+    if name not in (node.name for node in graph.weighted):
+        return None
+    channels, weights = trace_channels(graph), params[name][Buffer.WEIGHTS]
+    made = channels.outputs[name]
+    units = np.unique(made[~channels.fixed[made]])
+    if not len(units):
+        return None
+    strengths = np.bincount(made, np.abs(weights).reshape(len(weights), -1).mean(axis=1))[units]
+    gone = np.zeros(len(channels.fixed), bool)
+    gone[units[np.argsort(strengths, kind="stable")[: min(round(sparsity * len(units)), len(units) - 1)]]] = True
+    readers = ((node.name, channels.columns(node)) for node in graph.weighted if node.name in setup.layer_sizes)
+    return {reader: params[reader][Buffer.MASK] & ~gone[columns] for reader, columns in readers if columns is not None}
+
+
+def _masks(setup: Setup, params: Params, name: str, sparsity: float) -> Mapping[str, Marks] | None:
+    assert setup.pruning is not None
+    if setup.pruning.pattern == "channel":
+        return _without_channels(setup, params, name, sparsity)
+    alone = setup.pruning.replace(schedule=OneShot(0, sparsity))
+    graph = setup.graph if isinstance(setup, GraphSetup) else None
+    pruner = Pruner(alone, graph, {name: params[name][Buffer.MASK]}, total_steps=1, seed=0)
+    return pruner.edit(Still(setup, params), 0, np.empty(0, np.int64)).masks
+
+
+def _checked_sparsities(sparsities: object, pattern: object) -> list[float]:
+    if isinstance(sparsities, str) or not isinstance(sparsities, Iterable):
+        raise TypeError(f"sparsities ({sparsities!r}) must be a list of fractions, such as [0.5, 0.9]")
+    most = 1 - pattern.keep / pattern.of if isinstance(pattern, NM) else 1.0
+    levels = sorted({min(fraction("each of sparsities", it), most) for it in sparsities})
+    if not any(levels):
+        raise ValueError(f"sparsities ({levels}) must hold at least one sparsity above 0")
+    return levels
+
+
+def sensitivity(
+    network: Network | TorchModel,
+    data: Dataset,
+    *,
+    sparsities: Iterable[float] = (0.5, 0.7, 0.8, 0.9, 0.95),
+    pattern: str | Block | NM = "unstructured",
+    metric: MetricsLike | None = None,
+    progress: Progress = True,
+) -> Sensitivity:
+    """Cut one layer at a time by magnitude, with no repair, and score the model on the validation data.
+
+    With pattern "channel" a sparsity is a share of the layer's channels. `metric` is one of those that an `Experiment`
+    takes. `progress` is as for `sweep`.
+    """
+    metric = metric.removeprefix("val_") if isinstance(metric, str) else metric
+    own = metric if metric in ("loss", "accuracy") else None
+    setup = setup_on(checked_model(network), data, _BATCH_SIZE, metrics=() if own else metric or ())
+    if len(setup.metrics) > 1 or (own == "accuracy" and data.classes is None):
+        raise ValueError(f"metric ({metric!r:.60}) must be one metric that suits the task, {setup.goal.task}")
+    setup = replace(setup, pruning=Pruning(OneShot(0, 0.5), pattern=pattern))
+    params, levels = setup.initial_state().params, _checked_sparsities(sparsities, pattern)
+    layers = [name for name in setup.layer_sizes if pattern != "channel" or _masks(setup, params, name, 0) is not None]
+    if not layers:
+        raise ValueError("pattern ('channel') finds no neuron or filter to remove in this model")
+    warnings = dict[str, None]()
+
+    def scores(params: Params) -> dict[str, float]:
+        values, messages = setup.validate(params)
+        warnings.update(dict.fromkeys(messages))
+        return {f"val_{name}": value for name, value in values.items()}
+
+    tally, rows, status = Tally(len(layers) * len(levels), progress), [], "stopped"
+    tally.show("Sensitivity", stop=None)
+    try:
+        uncut = scores(params)
+        for name in layers:
+            for level in levels:
+                cut = setup.edited(params, Edit(_masks(setup, params, name, level) or {}))
+                rows.append({"layer": name, "sparsity": level, **scores(cut)})
+                tally.count()
+        status = "finished"
+    finally:
+        tally.close(status, str)
+    for message in warnings:
+        warn(message)
+    score = next(iter(setup.metrics), own or ("loss" if data.classes is None else "accuracy"))
+    return Sensitivity(pd.DataFrame(rows), uncut, f"val_{score}", setup.layer_sizes, pattern)

@@ -1,0 +1,161 @@
+"""`prune`: a cut and its repair, with no training."""
+
+import hashlib
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from workbench._checks import flag, fraction
+from workbench._data.dataset import Dataset, samples_of
+from workbench._data.inputs import as_array, checked_inputs, engine_ready
+from workbench._data.mapped import MappedRows
+from workbench._extras import pd
+from workbench._graph.store import Floats, Key, Marks, Params
+from workbench._notices import counted, quoted, warn
+from workbench._pruning import surgeon
+from workbench._pruning.pruning import NM, Block, Pruning
+from workbench._pruning.refit import MOST_COLUMNS, Linear, Model, distance, is_too_wide, refitted
+from workbench._pruning.schedules import Iterative, OneShot
+from workbench._training.experiment_setup import Setup
+from workbench._training.network import Network
+from workbench._training.predicting import graph_of
+from workbench._training.still import Still, checked_model, setup_without_data
+from workbench._training.torch_model import TorchModel
+
+_MOST_SAMPLES = 4608
+_HELD_OUT = 9  # One in so many shows whether the repair helps.
+_FEWEST_SAMPLES = 16
+_PROBED_SAMPLES = 256
+_KEPT_A_ROUND = 0.6
+
+
+def prune(
+    network: Network | TorchModel,
+    sparsity: float,
+    *,
+    data: Any = None,
+    repair: bool = True,
+    criterion: str | Callable[..., Any] = "magnitude",
+    allocation: str | Mapping[str, float] = "global",
+    pattern: str | Block | NM = "unstructured",
+    exclude: Sequence[str] = (),
+    min_density: float = 0.0,
+    multiple_of: int = 1,
+) -> Any:
+    """A pruned copy of a trained `Network`, with no training. For a `TorchModel` it is a copy of the module.
+
+    `data` is a `Dataset`, or samples as `predict` takes them. With it and `repair`, the surviving weights are refitted
+    to give the outputs that they gave before, and batch norms are refreshed. A repair that does not help on samples
+    held out for that is dropped, with a warning.
+
+    The other options are those of `Pruning`. `criterion` may also be "obs", which is slower and can be far better at
+    high sparsity: it drops the weights that the refit can best make up for.
+    """
+    model, sparsity, repair = checked_model(network), fraction("sparsity", sparsity), flag("repair", repair)
+    is_surgeon = isinstance(criterion, str) and criterion == surgeon.NAME
+    options: dict[str, Any] = {"allocation": allocation, "pattern": pattern, "exclude": exclude}
+    options |= {"min_density": min_density, "multiple_of": multiple_of}
+    pruning = Pruning(OneShot(0, sparsity), criterion="magnitude" if is_surgeon else criterion, **options)
+    x = None if data is None else _drawn(model, data)
+    if x is None and (criterion in ("wanda", surgeon.NAME) or (isinstance(model, TorchModel) and pattern == "channel")):
+        needy = f"pattern ({pattern!r}) on a TorchModel" if criterion == "magnitude" else f"criterion ({criterion!r})"
+        raise ValueError(f"{needy} needs data")
+    if is_surgeon and not repair:
+        raise ValueError(f"criterion ({criterion!r}) counts on the refit, and so needs repair=True")
+    setup = setup_without_data(model, () if x is None else x.shape[1:], pruning)
+    original = setup.initial_state().params
+    parts = None if x is None else setup.parts(x)
+    if is_surgeon and parts is not None and x is not None:
+        rounds = math.ceil(math.log(max(1 - sparsity, 1e-4), _KEPT_A_ROUND))
+        schedule = (
+            Iterative(0, rounds - 1, sparsity, rounds=rounds) if rounds > 1 and sparsity < 1 else pruning.schedule
+        )
+        setup = replace(
+            setup, pruning=pruning.replace(schedule=schedule, criterion=surgeon.Surgeon(parts, original, x))
+        )
+    params, cleared = _cut(setup, original, parts, x, data if isinstance(data, Dataset) else None)
+    if repair and parts is not None and x is not None:
+        params = _repaired(setup, parts, original, params, x, cleared)
+    return setup.network(params) if isinstance(model, Network) else setup.module(params)
+
+
+def _drawn(model: Network | TorchModel, data: Any) -> NDArray[Any]:
+    """Distinct samples, in no order. Only those that are drawn are read."""
+
+    def some(count: int) -> NDArray[np.int64]:
+        return np.sort(np.random.default_rng(0).choice(count, min(count, _MOST_SAMPLES), replace=False))
+
+    if isinstance(data, Dataset):
+        samples = samples_of(data)[0]
+        data = samples.source[samples.rows[some(len(samples))]]
+    elif isinstance(data, pd.DataFrame):
+        data = data.iloc[some(len(data))]
+        data = model.encoder(data) if isinstance(model, Network) and model.encoder else data
+    elif isinstance(data, tuple) and len(data) == 2 and np.ndim(data[0]) > np.ndim(data[1]):
+        raise TypeError("data must be a Dataset or an array of samples, not an (x, y) pair; pass x alone")
+    elif isinstance(data := data if isinstance(data, MappedRows) else as_array(data, "data"), MappedRows) or data.ndim:
+        data = data[some(len(data))]
+    x = engine_ready(checked_inputs(data, "data"))
+    shape = graph_of(model).input_shape if isinstance(model, Network) else x.shape[1:]
+    if not len(x) or x.ndim < 2 or x.shape[1:] != shape:
+        raise ValueError(
+            f"data must hold at least one sample of shape {shape}, but its samples have shape {x.shape[1:]}"
+        )
+    firsts = {hashlib.sha256(sample).digest(): place for place, sample in enumerate(x)}
+    return x[[firsts[digest] for digest in sorted(firsts)]]
+
+
+def _cut(
+    setup: Setup, original: Params, parts: Model | None, x: NDArray[Any] | None, labelled: Dataset | None
+) -> tuple[Params, dict[Key, Marks]]:
+    """And the entries of biases that it has cleared for good."""
+
+    def inputs(name: str) -> Floats:
+        assert parts is not None
+        assert x is not None
+        return parts.inputs(original, name, x[:_PROBED_SAMPLES])
+
+    pruner, params, cleared = setup.pruner, original, dict[Key, Marks]()
+    assert pruner is not None
+    for step in pruner.steps.tolist():
+        edit = pruner.edit(
+            Still(setup, params, None if parts is None else inputs, labelled), step, np.empty(0, np.int64)
+        )
+        params = setup.edited(params, edit)
+        cleared |= {
+            at: marks | cleared.get(at, False) for key, marks in edit.cleared.items() if (at := setup.stored_at(key))
+        }
+    for message in setup.start_warnings() + pruner.floor_warnings(setup.alive(params)):
+        warn(message)
+    return params, cleared
+
+
+def _repaired(
+    setup: Setup, parts: Model, original: Params, cut: Params, x: NDArray[Any], cleared: dict[Key, Marks]
+) -> Params:
+    assert setup.pruner is not None
+    layers, before, after = setup.pruner.layers, setup.alive(original), setup.alive(cut)
+    if before == after:
+        return cut
+    if len(x) < _FEWEST_SAMPLES:
+        warn(
+            f"The cut is not repaired: data has {counted(len(x), 'distinct sample')}, and that takes {_FEWEST_SAMPLES}."
+        )
+        return cut
+    fitted = {part.name: part for part in parts.parts if isinstance(part, Linear)}
+    if wide := [name for name in layers if name in fitted and is_too_wide(fitted[name], cut)]:
+        warn(f"Cut without repair, for having over {MOST_COLUMNS:,} inputs to an output: {quoted(wide)}.")
+    if others := [name for name in layers if name not in fitted and before[name] != after[name]]:
+        warn(f"Cut without repair, for being no plain product that is used once: {quoted(others)}.")
+    held_out = max(_FEWEST_SAMPLES // 4, len(x) // _HELD_OUT)
+    with np.errstate(all="ignore"):  # A refit that overflows loses the comparison.
+        repaired = refitted(parts, original, cut, x[held_out:], layers, cleared)
+        without, with_repair = distance(parts, original, [cut, repaired], x[:held_out])
+    if with_repair <= without:
+        return repaired
+    warn(f"The cut is not repaired: on samples held out from the {len(x):,}, a refit did worse. Give more samples.")
+    return cut
