@@ -40,6 +40,7 @@ SECTIONS = {
     "footprint": ("device", "run_footprint", "footprint() against the emulator, and its own time"),
     "int8": ("quantization", "run_accuracy", "the accuracy that quantizing costs on the bundled sets"),
     "scoring": ("quantization", "run_speed", "a quantized network's predict against the float one"),
+    "shrink": ("budgets", "run", "the best model that fits a budget, against the best dense one"),
     "sweep": ("studies", "run_sweep", "a sweep against its runs one by one"),
     "search": ("studies", "run_search", "what a search gains over the job's schedule"),
 }

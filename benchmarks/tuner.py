@@ -1,4 +1,4 @@
-"""How quickly the Tuner answers on the README's example: in the kernel alone, and through JupyterLab in Chromium."""
+"""How quickly the Tuner answers on LeNet-300-100: in the kernel alone, and through JupyterLab in Chromium."""
 
 import gc
 import importlib.util

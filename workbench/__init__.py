@@ -13,7 +13,9 @@ from workbench._pruning.schedules import Cubic, Iterative, Linear, OneShot, Piec
 from workbench._studies.comparison import compare
 from workbench._studies.search import search
 from workbench._studies.sensitivity import sensitivity
+from workbench._studies.shrink.search import shrink
 from workbench._studies.sweep import Sweep, frontier, sweep
+from workbench._training.budget import Budget
 from workbench._training.experiment import Experiment, Run, load_run
 from workbench._training.loss import Loss
 from workbench._training.network import Network, load_network
@@ -34,6 +36,7 @@ __all__ = [
     "NM",
     "BatchReport",
     "Block",
+    "Budget",
     "Buffer",
     "Cubic",
     "Dataset",
@@ -71,6 +74,7 @@ __all__ = [
     "sensitivity",
     "set_palette",
     "set_threads",
+    "shrink",
     "sweep",
 ]
 

@@ -19,9 +19,11 @@ _INTERRUPTED = 130  # What a shell reports for Ctrl-C.
 def main(argv: Sequence[str] | None = None) -> int:
     parser = _parser()
     arguments, others = parser.parse_known_args(argv)
-    if arguments.command == "demo" and others:
-        parser.error(f"demo takes no arguments, but got: {' '.join(others)}")
+    if arguments.command != "lab" and others:
+        parser.error(f"{arguments.command} does not take: {' '.join(others)}")
     try:
+        if arguments.command == "export":
+            return _export(arguments)
         return _lab(others) if arguments.command == "lab" else _demo()
     except KeyboardInterrupt:
         return _INTERRUPTED
@@ -49,7 +51,27 @@ def _parser() -> argparse.ArgumentParser:
     )
     about_demo = "train and prune LeNet-300-100 in the terminal"
     commands.add_parser("demo", help=about_demo, description=about_demo)
+    about_export = "turn a saved network or run into C or ONNX, and check that it fits"
+    export = commands.add_parser("export", help=about_export, description=about_export, allow_abbrev=False)
+    export.add_argument("file", metavar="FILE", help="what Network.save, QuantizedNetwork.save or Run.save wrote")
+    export.add_argument("-o", "--output", default=".", help="a folder for the C (default: this one), or a .onnx file")
+    export.add_argument("--name", default="model", help="of the C's files and functions (default: model)")
+    export.add_argument(
+        "--samples", help="to quantize a float network on: .npy, .npz with an array x, or a table's CSV"
+    )
+    for limit in ("flash-bytes", "ram-bytes", "instructions", "multiplies"):
+        export.add_argument(f"--{limit}", type=int, metavar="N", help="fail with status 3 if the model takes more")
     return parser
+
+
+def _export(arguments: argparse.Namespace) -> int:
+    from workbench._export_command import export
+
+    try:
+        return export(arguments)
+    except (ValueError, TypeError) as error:
+        print(f"workbench export: {error}", file=sys.stderr)
+        return 1
 
 
 def _demo() -> int:

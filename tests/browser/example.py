@@ -1,4 +1,4 @@
-"""The README's example, as a notebook cell."""
+"""The Tuner's example, as a notebook cell."""
 
 EXAMPLE = """\
 import workbench as wb

@@ -1,5 +1,7 @@
 """Rebuilds a graph without the neurons and filters that no longer matter."""
 
+import numpy as np
+
 from workbench._graph.channels import Channels, trace_channels
 from workbench._graph.graph import Graph
 from workbench._graph.interpreter import constants
@@ -22,6 +24,10 @@ def _kept_units(graph: Graph, params: Params, channels: Channels, known: dict[st
     while count < (count := int(kept.sum())):
         for rows, reads, columns in readers:
             kept[columns[reads[kept[rows]].any(axis=0)]] = True
+    return _leaving_none_empty(kept, channels)
+
+
+def _leaving_none_empty(kept: Marks, channels: Channels) -> Marks:
     for units in channels.outputs.values():
         kept[units[0]] |= not kept[units].any()
     return kept
@@ -30,7 +36,21 @@ def _kept_units(graph: Graph, params: Params, channels: Channels, known: dict[st
 def compact(graph: Graph, params: Params) -> tuple[Graph, Params]:
     """A smaller graph that predicts the same, with copies of the parameters. Nodes keep their names."""
     channels, known = trace_channels(graph), constants(graph, params)
-    kept = _kept_units(graph, params, channels, known)
+    smaller, stores = _with_units(graph, params, channels, _kept_units(graph, params, channels, known), known)
+    # Ties change where one channel is left, or one for each group, and then more may go.
+    retied = any(_is_single(smaller[node.name]) != _is_single(node) for node in graph.nodes)
+    return compact(smaller, stores) if retied else (smaller, stores)
+
+
+def narrowed_to(graph: Graph, params: Params, channels: Channels, kept: Marks) -> tuple[Graph, Params]:
+    """Without the other units, whatever they did."""
+    unknown = {name: np.full((1, *graph[name].output_shape), np.nan) for name in channels.outputs}
+    return _with_units(graph, params, channels, _leaving_none_empty(kept.copy(), channels), unknown)
+
+
+def _with_units(
+    graph: Graph, params: Params, channels: Channels, kept: Marks, known: dict[str, Doubles]
+) -> tuple[Graph, Params]:
     marks = {name: kept[units] for name, units in channels.outputs.items()}
     stores: Params = {}
 
@@ -43,10 +63,7 @@ def compact(graph: Graph, params: Params) -> tuple[Graph, Params]:
         return Node(node.name, op, inputs)
 
     _, *nodes = graph.propagate(graph.input, narrowed).values()
-    smaller = Graph(graph.input, nodes)
-    # Ties change where one channel is left, or one for each group, and then more may go.
-    retied = any(_is_single(smaller[node.name]) != _is_single(node) for node in graph.nodes)
-    return compact(smaller, stores) if retied else (smaller, stores)
+    return Graph(graph.input, nodes), stores
 
 
 def _is_single(node: Node) -> tuple[bool, bool]:

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import KW_ONLY, dataclass, replace
-from typing import TYPE_CHECKING, cast
+from typing import TYPE_CHECKING, Any, cast
 
 from workbench._checks import whole_number
 from workbench._graph.graph import Graph
@@ -230,6 +230,21 @@ def lay_out(model: Sequential, input_shape: Sequence[int]) -> Graph:
 
     follow(model.layers, first)
     return Graph(first, nodes, model)
+
+
+def with_ops_of(model: Sequential, graph: Graph) -> Sequential:
+    """The model, with each layer as it is in a changed copy of the graph that it stands for."""
+    ops = (node.op for node in graph.nodes if len(node.inputs) == 1 and not isinstance(node.op, Join))
+
+    def rebuilt(layer: Any) -> Any:
+        if isinstance(layer, tuple):
+            return tuple(map(rebuilt, layer))
+        if isinstance(layer, Op):
+            return next(ops)
+        parts = [name for name in ("layers", "shortcut", "branches") if hasattr(layer, name)]
+        return replace(layer, **{name: rebuilt(getattr(layer, name)) for name in parts})
+
+    return cast(Sequential, rebuilt(model))
 
 
 def written_down(graph: Graph, name: str | None = None) -> Graph:

@@ -13,13 +13,13 @@ from workbench._checks import blaming
 from workbench._data.goal import Goal
 from workbench._data.targets import checked_labels, quantities
 from workbench._extras import pd
-from workbench._graph.cost import alive_count
 from workbench._notices import counted, free_name, warn
 from workbench._training.answers import Answers
+from workbench._training.budget import live_counts
 from workbench._training.metrics import MetricsLike, checked_metrics, recalls
 from workbench._training.network import Network
 from workbench._training.predicting import goal_of_network, graph_of, judged
-from workbench._training.quantized import QuantizedNetwork, alive_of
+from workbench._training.quantized import QuantizedNetwork
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure, FigureBase
@@ -117,21 +117,11 @@ def compare(networks: Networks, x: Any, y: Any, *, metrics: MetricsLike = ()) ->
     for label, network in networks.items():
         with blaming(f"networks[{label!r}]"):
             scores, answers[label], messages = judged(network, goal, x, y, metrics)
-        rows[label] = scores | _costs(network)
+        rows[label] = scores | live_counts(network)
         warnings |= dict.fromkeys(messages)
     for message in warnings:
         warn(message)
     return Comparison(rows, answers, y, x.index if isinstance(x, pd.DataFrame) else None)
-
-
-def _costs(network: Network | QuantizedNetwork) -> dict[str, int]:
-    layers = graph_of(network).weighted
-    alive = (
-        {it.name: alive_count(it, network.params) for it in layers}
-        if isinstance(network, Network)
-        else alive_of(network)
-    )
-    return {"alive": sum(alive.values()), "multiplies": sum(alive[it.name] * it.weight_uses for it in layers)}
 
 
 def _common_goal(networks: Networks, y: Any) -> Goal:

@@ -7,10 +7,12 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from workbench._checks import blaming, whole_number
+from workbench._ops.containers import Sequential
 from workbench._pruning.pruning import Pruning
 from workbench._training.experiment import Experiment, setup_of
 from workbench._training.folder import experiment_key
 from workbench._training.metrics import functions_in
+from workbench._training.network import Network
 from workbench._training.optimizers import Optimizer
 from workbench._training.torch_model import TorchModel
 
@@ -23,7 +25,8 @@ class Variant(NamedTuple):
     base: int
     pruning: Pruning | None
     optimizer: Optimizer | None = None
-    """In place of the base's."""
+    model: Sequential | Network | None = None
+    """Like `optimizer`, in place of the base's."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -35,8 +38,10 @@ class Job:
     seed: int
 
     def experiment(self, bases: list[Experiment]) -> Experiment:
-        base, (_, pruning, optimizer) = bases[self.variant.base], self.variant
-        return base.replace(pruning=pruning, optimizer=optimizer or base.optimizer, seed=self.seed)
+        base, (_, pruning, optimizer, model) = bases[self.variant.base], self.variant
+        return base.replace(
+            model=model or base.model, optimizer=optimizer or base.optimizer, pruning=pruning, seed=self.seed
+        )
 
 
 @dataclass(frozen=True)
@@ -87,6 +92,11 @@ def checked_seeds(seeds: object, first: int) -> list[int]:
     if len(set(listed)) < len(listed):
         raise ValueError(f"seeds ({listed}) must all differ: a repeated seed repeats the same run")
     return listed
+
+
+def fresh_seeds(seeds: list[int], times: int = 1) -> list[int]:
+    """So many times as many, but at least the two that an interval needs."""
+    return [max(seeds) + 1 + index for index in range(max(2, times * len(seeds)))]
 
 
 def make_plan(experiment: Experiment, variants: object, seeds: object) -> Plan:

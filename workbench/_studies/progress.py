@@ -63,6 +63,10 @@ class Tally:
                 self.report, runs_done=len(self._ended), failed=failed, label=job.label, seed=job.seed, status=status
             )
 
+    def expect(self, runs: int) -> None:
+        """That many more, and no others."""
+        self.report = replace(self.report, runs=self.report.runs_done + runs)
+
     def count(self) -> None:
         """Add and announce a piece of work that is no job."""
         self._trained += 1

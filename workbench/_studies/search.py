@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 from workbench._checks import flag, whole_number
 from workbench._extras import pd
 from workbench._pruning.pruning import Pruning
-from workbench._studies.plan import Job, Label, Plan, Variant, checked_experiment, make_plan, score_columns
+from workbench._studies.plan import Job, Label, Plan, Variant, checked_experiment, fresh_seeds, make_plan, score_columns
 from workbench._studies.progress import Progress
 from workbench._studies.search_space import Proposer, shape_of
 from workbench._studies.statistics import higher_is_better
@@ -20,6 +20,7 @@ from workbench._studies.study import Handle, Study, verdict_of
 from workbench._studies.sweep import Sweep
 from workbench._studies.worker import Outcome
 from workbench._training.experiment import Experiment
+from workbench._training.guessing import POOR_MODEL
 from workbench._training.optimizers import Optimizer, top_rate, with_top_rate
 
 if TYPE_CHECKING:
@@ -118,7 +119,7 @@ class Search(Handle):
     def _train(self) -> bool:
         original = self._plan.variants["original"]
         assert original.pruning is not None
-        self._study.tells_of_poor_models = False  # Some trials are bound to be.
+        self._study.overlooked = (POOR_MODEL,)  # Some trials are bound to be.
         for first in range(0, self._trials, _TRIALS_A_ROUND):
             numbers = range(first, min(first + _TRIALS_A_ROUND, self._trials))
             self._prunings += [original.pruning.replace(schedule=self._proposer.propose(number)) for number in numbers]
@@ -129,8 +130,8 @@ class Search(Handle):
             for row in filter(None, map(self._row, numbers)):
                 self._proposer.learn(row["trial"], self._badness(row))
         rivals: dict[Label, Variant] = {"original": self._variant(0), "best": self._variant(self._winner() or 0)}
-        self._study.tells_of_poor_models = True
-        fresh = replace(self._plan, variants=rivals, seeds=_fresh(self._plan.seeds))
+        self._study.overlooked = ()
+        fresh = replace(self._plan, variants=rivals, seeds=fresh_seeds(self._plan.seeds))
         self._confirmation = Sweep(fresh, self._study, _judged_by=self._metric)
         return self._confirmation._train()  # noqa: SLF001
 
@@ -156,11 +157,6 @@ class Search(Handle):
         if self._confirmation is None:
             return f"{found}\nIt has not been confirmed on fresh seeds, so its lead may be luck."
         return f"{found}\nOn fresh seeds, {verdict_of(self._confirmation)}"
-
-
-def _fresh(seeds: list[int]) -> list[int]:
-    """As many seeds again, but at least the two that an interval needs."""
-    return [max(seeds) + 1 + index for index in range(max(2, len(seeds)))]
 
 
 def search(
@@ -203,7 +199,7 @@ def search(
             f"tune_lr (True) needs a learning rate above 0 to search around, not {experiment.optimizer.lr!r}"
         )
     proposer = Proposer(pruning.schedule, total_steps, plan.seeds[0], rate)
-    runs = trials * len(plan.seeds) + 2 * len(_fresh(plan.seeds))
+    runs = trials * len(plan.seeds) + 2 * len(fresh_seeds(plan.seeds))
     study = Study(plan, runs, executor=executor, directory=directory, progress=progress)
     result = Search(experiment, plan, study, trials, proposer, metric, rate is not None)
     result._start("Search", background)  # noqa: SLF001

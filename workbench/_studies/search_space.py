@@ -1,7 +1,7 @@
 """The schedules that a search tries, and Optuna's part in choosing them."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -21,45 +21,72 @@ def shape_of(schedule: Schedule) -> dict[str, float | None]:
     return {name: getattr(schedule, name, None) for name in ("start_step", "end_step", "power", "frequency")}
 
 
+class Sampler:
+    """Optuna's TPE, seeded and silent. `box` gives its distributions, from the module that has them."""
+
+    def __init__(self, box: Callable[[Any], dict[str, Any]], seed: int, random_trials: int) -> None:
+        self._optuna = require("optuna", "search")
+        self.box = box(self._optuna.distributions)
+        with self._quiet():
+            # The liar keeps the trials of one round, which are proposed together, from crowding on one spot.
+            sampler = self._optuna.samplers.TPESampler(
+                seed=seed % 2**32, n_startup_trials=random_trials, multivariate=True, constant_liar=True
+            )
+            self._study = self._optuna.create_study(direction="minimize", sampler=sampler)
+        self.open: dict[int, Any] = {}
+
+    def ask(self, number: int, point: dict[str, Any] | None = None) -> dict[str, Any]:
+        """The given point, or else one of its own."""
+        if point is not None:
+            self._study.enqueue_trial(point)
+        self.open[number] = self._study.ask(self.box)
+        return dict(self.open[number].params)
+
+    def tell(self, number: int, loss: float) -> None:
+        """A failed trial (NaN) counts as the worst possible, so that the search moves away from it."""
+        if number in self.open:
+            with self._quiet():
+                self._study.tell(self.open.pop(number), math.inf if math.isnan(loss) else loss)
+
+    @contextmanager
+    def _quiet(self) -> Iterator[None]:
+        logging = self._optuna.logging
+        before = logging.get_verbosity()
+        logging.set_verbosity(logging.WARNING)
+        try:
+            yield
+        finally:
+            logging.set_verbosity(before)
+
+
 class Proposer:
     """Proposes polynomial schedules that end, inside the run, at the original's final sparsity.
 
     Optuna sees the start as a share of the run and the window as a share of what is left after it, so that every
-    point of its box is a valid schedule.
+    point of its box is a valid schedule. With a `rate` it also proposes learning rates around that.
     """
 
     def __init__(self, original: Schedule, total_steps: int, seed: int, rate: float | None = None) -> None:
-        """With a `rate` it also proposes learning rates around that."""
-        self._rate = rate
-        self._optuna = require("optuna", "search")
-        self._original, self._last_step = original, total_steps - 1
-        floats, integers = self._optuna.distributions.FloatDistribution, self._optuna.distributions.IntDistribution
-        self._box = {
-            "start": floats(0.0, _LATEST_START),
-            "window": floats(_SHORTEST_WINDOW, 1.0),
-            "power": floats(*_POWERS),
-            "frequency": integers(1, max(1, total_steps // _FEWEST_CUTS_IN_A_RUN), log=True),
-        }
-        if rate is not None:
-            self._box["lr"] = floats(rate / _RATE_REACH, rate * _RATE_REACH, log=True)
-        with self._quiet():
-            # The liar keeps the trials of one round, which are proposed together, from crowding on one spot.
-            sampler = self._optuna.samplers.TPESampler(
-                seed=seed % 2**32, n_startup_trials=_RANDOM_TRIALS, multivariate=True, constant_liar=True
-            )
-            self._study = self._optuna.create_study(direction="minimize", sampler=sampler)
-        self._open: dict[int, Any] = {}
+        self._original, self._last_step, self._rate = original, total_steps - 1, rate
+
+        def box(kinds: Any) -> dict[str, Any]:
+            floats = kinds.FloatDistribution
+            return {
+                "start": floats(0.0, _LATEST_START),
+                "window": floats(_SHORTEST_WINDOW, 1.0),
+                "power": floats(*_POWERS),
+                "frequency": kinds.IntDistribution(1, max(1, total_steps // _FEWEST_CUTS_IN_A_RUN), log=True),
+            } | ({} if rate is None else {"lr": floats(rate / _RATE_REACH, rate * _RATE_REACH, log=True)})
+
+        self._sampler = Sampler(box, seed, _RANDOM_TRIALS)
 
     def propose(self, number: int) -> Schedule:
         """Trial 0 is the original itself. Optuna learns from it too, if it lies in the box."""
         if number == 0:
-            point = self._point_of_original()
-            if point is not None:
-                self._study.enqueue_trial(point)
-                self._open[number] = self._study.ask(self._box)
+            if (own := self._point_of_original()) is not None:
+                self._sampler.ask(number, own)
             return self._original
-        self._open[number] = trial = self._study.ask(self._box)
-        point = trial.params
+        point = self._sampler.ask(number)
         start = min(round(point["start"] * self._last_step), self._last_step - 1)
         window = max(1, round(point["window"] * (self._last_step - start)))
         return Polynomial(
@@ -73,13 +100,10 @@ class Proposer:
 
     def rate_of(self, number: int) -> float | None:
         """Of a trial that has just been proposed; None for the original's own."""
-        return float(f"{self._open[number].params['lr']:.2g}") if number and self._rate is not None else None
+        return float(f"{self._sampler.open[number].params['lr']:.2g}") if number and self._rate is not None else None
 
     def learn(self, number: int, loss: float) -> None:
-        """A failed trial (NaN) counts as the worst possible, so that the search moves away from it."""
-        if number in self._open:
-            with self._quiet():
-                self._study.tell(self._open.pop(number), math.inf if math.isnan(loss) else loss)
+        self._sampler.tell(number, loss)
 
     def _point_of_original(self) -> dict[str, float] | None:
         start, end = self._original.start_step, self._original.end_step
@@ -92,14 +116,4 @@ class Proposer:
             "power": shape["power"],
             "frequency": shape["frequency"],
         } | ({} if self._rate is None else {"lr": self._rate})
-        return point if all(box.low <= point[name] <= box.high for name, box in self._box.items()) else None
-
-    @contextmanager
-    def _quiet(self) -> Iterator[None]:
-        logging = self._optuna.logging
-        before = logging.get_verbosity()
-        logging.set_verbosity(logging.WARNING)
-        try:
-            yield
-        finally:
-            logging.set_verbosity(before)
+        return point if all(box.low <= point[name] <= box.high for name, box in self._sampler.box.items()) else None

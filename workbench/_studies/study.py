@@ -39,7 +39,10 @@ class Study:
         self.task = Task()
         self._outcome = "stopped"
         self.messages: list[str] = []
-        self.tells_of_poor_models = True
+        self.overlooked: tuple[str, ...] = ()
+        """How the warnings of runs begin that are not passed on."""
+        self.has_users_code = False
+        """Set for jobs to come that the plan does not show."""
         self._plan, self._executor = plan, executor
         self._folder = None if directory is None else RunFolder(directory, must_be_writable=True)
         self._dispatcher: Dispatcher | None = None
@@ -142,7 +145,9 @@ class Study:
                 users_code |= bool(functions_in(setup.metrics))
                 if (teacher := teacher_of(setup.loss)) is not None:
                     teacher.outputs(setup.data)  # Once, and not in each worker.
-            self._dispatcher = dispatcher_for(self._executor, self._plan.bases, one_at_a_time=users_code)
+            self._dispatcher = dispatcher_for(
+                self._executor, self._plan.bases, one_at_a_time=users_code or self.has_users_code
+            )
         return self._dispatcher
 
     def _recall(self, job: Job, record: Record) -> bool:
@@ -179,7 +184,7 @@ class Study:
         self.tally.add(job, outcome.status, trained=True)
         for message in outcome.warnings:
             kind = POOR_MODEL if message.startswith(POOR_MODEL) else message
-            if kind != POOR_MODEL or self.tells_of_poor_models:
+            if not message.startswith(self.overlooked):
                 self._say(f"{job.label!r}: {message}", warn=not any(kind in said for said in self.messages))
         if outcome.failure is not None:
             known = outcome.diverged or any(message.endswith(outcome.failure) for message in self.messages)

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import TYPE_CHECKING, Any
 
 from workbench._checks import fraction, real_number
+from workbench._deploy.c.footprint import COLUMNS as FOOTPRINT
 from workbench._extras import pd
 from workbench._pruning.pruning import Pruning
 from workbench._pruning.schedules import scaled
@@ -23,7 +24,7 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 
-_COSTS = {"multiplies": "Int64", "file_bytes": "Int64", "seconds": "float64"}
+_COSTS = {"multiplies": "Int64", "file_bytes": "Int64", "seconds": "float64"} | dict.fromkeys(FOOTPRINT, "Int64")
 
 
 class Sweep(Handle):
@@ -48,7 +49,8 @@ class Sweep(Handle):
     def table(self) -> pd.DataFrame:
         """A row a run: label, seed, status, sparsity, val_loss, val_accuracy, multiplies, file_bytes, seconds.
 
-        Each of the experiment's metrics follows val_accuracy, as val_NAME.
+        Each of the experiment's metrics follows val_accuracy, as val_NAME. The last three columns are the footprint:
+        flash_bytes, ram_bytes and instructions.
         """
         types = dict.fromkeys(["sparsity", *score_columns(self._plan.bases)], "float64") | _COSTS
         rows = [(*key, outcome.status, *map(outcome.metrics.get, types)) for key, outcome in self._ended()]
@@ -106,7 +108,10 @@ class Sweep(Handle):
         metric = self._plan.checked_score(name, metric, [*others, "sparsity", *_COSTS])
         measured = [outcome.metrics for _, outcome in self._ended() if outcome.metrics]
         if metric in _COSTS and any(metric not in metrics for metrics in measured):
-            raise ValueError(f"{name} ({metric!r}) is not known for a TorchModel that from_torch cannot read")
+            raise ValueError(
+                f"{name} ({metric!r}) is not known for a TorchModel that from_torch cannot read"
+                + ", nor for a model that is too large for the C" * (metric in FOOTPRINT)
+            )
         return metric
 
     def _ended(self) -> list[tuple[tuple[Label, int], Outcome]]:

@@ -42,7 +42,7 @@ def measure(run: Run) -> Outcome:
     history, costs = run.history, record.costs
     metrics = {name: float(history[name].iloc[-1]) for name in ("sparsity", *score_columns([run.experiment]))}
     if costs is not None:
-        metrics |= {"multiplies": sum(costs.multiplies.values()), "file_bytes": costs.file_bytes}
+        metrics |= {"multiplies": sum(costs.multiplies.values()), "file_bytes": costs.file_bytes} | costs.footprint
     metrics["seconds"] = float(history["seconds"].sum())
     said = record.setup.start_warnings()
     return Outcome(run, "finished", metrics, warnings=tuple(text for text in record.warnings if text not in said))

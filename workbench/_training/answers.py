@@ -82,13 +82,18 @@ class Answers:
         """An output beyond the classes is never the right one."""
         return np.nan if self.goal.classes is None else np.count_nonzero(self._guesses(None) == targets) / targets.size
 
-    def loss(self, targets: NDArray[Any]) -> float:
-        """With no class weights."""
+    def loss(self, targets: NDArray[Any], weights: NDArray[Any] | None = None) -> float:
+        """`weights` are as a `LossRule` holds them."""
         if self.goal.classes is None:
             values = self.goal.scaling.standardised(self.outputs) if self.goal.scaling else self.logits
             return float(np.mean((values - targets) ** 2))
         logits, width = self.logits, self.outputs.shape[1]
         if not self._is_binary:
-            return float(np.mean(np.logaddexp.reduce(logits, axis=1) - logits[np.arange(len(targets)), targets]))
-        is_so = targets if self.goal.is_multilabel else np.arange(width) == targets[:, None] - (width == 1)
-        return float(np.logaddexp(0, np.where(is_so, -logits, logits)).mean())
+            losses = np.logaddexp.reduce(logits, axis=1) - logits[np.arange(len(targets)), targets]
+        else:
+            is_so = targets if self.goal.is_multilabel else np.arange(width) == targets[:, None] - (width == 1)
+            cells = np.logaddexp(0, np.where(is_so, -logits, logits))
+            if self.goal.is_multilabel:
+                return float(np.mean(cells if weights is None else cells * np.where(is_so, weights[:width], 1)))
+            losses = cells.mean(axis=1)
+        return float(np.average(losses, weights=None if weights is None else weights[targets]))

@@ -52,7 +52,7 @@ class Costs(NamedTuple):
     multiplies: dict[str, int]
     """For one sample, by layer."""
     network: Network
-    """Only its masks need be the run's."""
+    """Only its weights and masks need be the run's."""
 
     @classmethod
     def of(cls, network: Network) -> Self:
@@ -62,6 +62,14 @@ class Costs(NamedTuple):
     @property
     def file_bytes(self) -> int:
         return network_bytes(self.network)
+
+    @property
+    def footprint(self) -> dict[str, int]:
+        """Empty for a model that cannot leave as C."""
+        try:
+            return dict(self.network.footprint().to_dict())
+        except ValueError:
+            return {}
 
 
 @dataclass(frozen=True, eq=False, repr=False)

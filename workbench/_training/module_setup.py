@@ -233,7 +233,7 @@ class ModuleSetup(Setup):
         _ = self._import  # Tracing changes the warning filters of the whole process.
 
     def costs(self, params: Params) -> Costs | None:
-        """They follow from the masks alone, so the module is read only once."""
+        """They follow from the weights and masks alone, so the module is read only once."""
         if self.held.module is None or isinstance(read := self._import, str):
             return None
         stores, orders, names = dict(read.params), FeatureOrders(read.graph), {}
@@ -243,8 +243,10 @@ class ModuleSetup(Setup):
                 return None
             names[node.name] = slot.name
             if slot.is_layer:
-                mask = params[slot.name][Buffer.MASK].reshape(node.parameter_shapes[Buffer.MASK])
+                shape, own = node.parameter_shapes[Buffer.MASK], params[slot.name]
                 stores[node.name] = store = ParamStore()
-                store.update({**read.params[node.name], Buffer.MASK: orders.ours(node, mask)})
+                store.update(read.params[node.name])
+                for key in (Buffer.WEIGHTS, Buffer.MASK):
+                    store[key] = orders.ours(node, own[key].reshape(shape))
         costs = Costs.of(for_data(read.graph, stores, self.data))
         return costs._replace(multiplies={names[name]: count for name, count in costs.multiplies.items()})

@@ -34,6 +34,9 @@ _AXIS_NAMES = {
     "multiplies": "multiplies a sample",
     "file_bytes": "bytes of the saved network",
     "seconds": "training time (seconds)",
+    "flash_bytes": "bytes of flash",
+    "ram_bytes": "bytes of RAM",
+    "instructions": "instructions on a Cortex-M4",
 }
 _NUDGE_POINTS = 7
 _ORIGINAL, _BEST = SERIES_COLORS[:2]
@@ -111,7 +114,7 @@ def _name_x_axis(axes: Axes, metric: str, values: "pd.Series[float]") -> None:
             axes.set_xscale("linear")
             axes.set_xticks([round(high, 3)])
             axes.set_xlim(low - 0.01, high + 0.01)
-    elif metric in ("multiplies", "file_bytes") and high > 5 * low > 0:
+    elif metric in _AXIS_NAMES and metric != "seconds" and high > 5 * low > 0:
         axes.set_xscale("log")
         axes.xaxis.set_major_locator(LogLocator(subs=(1, 2, 5) if high < 200 * low else (1,)))
         axes.xaxis.set_minor_formatter(NullFormatter())

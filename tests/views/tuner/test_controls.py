@@ -55,7 +55,16 @@ def test_an_experiment_without_pruning_starts_from_a_cubic_schedule(make_tuner):
 )
 def test_only_the_controls_that_apply_are_shown(tuner, kind, parameters, schedule):
     set_controls(tuner, schedule=kind)
-    always = {"schedule", "start_step", "final_sparsity", "criterion", "allocation", "pattern", "train_on_change"}
+    always = {
+        "schedule",
+        "start_step",
+        "final_sparsity",
+        "criterion",
+        "allocation",
+        "pattern",
+        "regrow",
+        "train_on_change",
+    }
     assert shown(tuner) == always | parameters
     assert tuner.experiment.pruning.schedule == schedule
     assert tuner._panel.handles.by_name["end_step"].visible == ("end_step" in parameters)

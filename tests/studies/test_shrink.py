@@ -1,0 +1,260 @@
+"""The best model that fits: that it fits as compiled, that its rival is fair, and that it stops and resumes."""
+
+import functools
+import itertools
+from concurrent.futures import ProcessPoolExecutor
+from multiprocessing import get_context
+
+import numpy as np
+import pytest
+
+import workbench as wb
+from tests.deploy.building import measured
+from tests.tasks import examples
+from tests.training import cases
+from tests.views.tuner.helpers import until
+from workbench import Buffer, nn, optim
+from workbench._studies.shrink.widths import Widths
+
+pytest.importorskip("optuna")
+QUICK = {"trials": 4, "seeds": 1, "progress": False}
+WIDE = nn.Sequential([nn.Dense(64), nn.ReLU(), nn.Dense(32), nn.ReLU(), nn.Dense(3)])
+CONVOLUTIONS = nn.Sequential(
+    [
+        nn.Conv(32, 3, padding=1),
+        nn.ReLU(),
+        nn.Residual([nn.Conv(24, 3, padding=1), nn.BatchNorm(), nn.ReLU(), nn.Conv(32, 1)]),
+        nn.Flatten(),
+        nn.Dense(3),
+    ]
+)
+SMALL = wb.Budget(flash_bytes=1500)
+
+
+def wide(task="classes", **changes):
+    return examples.experiment(task, **{"model": WIDE, "optimizer": optim.AdamW(optim.Cosine(0.01))} | changes)
+
+
+@functools.cache
+def shrunk_mlp():
+    model = nn.Sequential([nn.Flatten(), nn.Dense(128), nn.ReLU(), nn.Dense(64), nn.ReLU(), nn.Dense(10)])
+    whole = wb.Experiment(
+        model, wb.datasets.fashion_mnist(), steps=wb.Steps(12), optimizer=optim.AdamW(optim.Cosine(3e-3))
+    )
+    return wb.shrink(whole, wb.Budget(flash_bytes=8000), trials=6, seeds=2, progress=False)
+
+
+def test_the_mlp_in_8_kb_beats_a_fair_narrow_rival_and_fits_as_compiled(tmp_path):
+    found = shrunk_mlp()
+    data, means = found.best.data, found.confirmation.summary(metric="accuracy")["mean"]
+    assert list(means.index) == ["original", "narrow", "best"]
+    assert means["original"] > means["best"] > max(0.835, means["narrow"])
+    assert means["narrow"] > 0.805
+    assert found.narrow.pruning is None
+    first, second = (layer.units for layer in found.narrow.model.layers[1:4:2])
+    assert second > 2 * first  # Even scaling would give 8-4.
+    assert 7000 < measured(found.network.quantize(data), tmp_path).flash_bytes <= 8000
+    assert found.network.summary().equals(found.network.compact().summary())
+
+
+def test_trials_fill_the_budget_and_scores_are_those_of_int8():
+    found = shrunk_mlp()
+    table, data = found.table, found.best.data
+    assert (table["pattern"] == "dense").tolist() == [True, False, False] * 2
+    assert table["flash_bytes"].between(6400, 8800).all()
+    assert table["fits"].equals((table["flash_bytes"] <= 8000).astype(bool))
+    rows = found.confirmation.table.set_index(["label", "seed"])
+    assert sorted(set(rows.index.get_level_values("seed"))) == [2, 3, 4, 5]
+    for label in ("narrow", "best"):
+        network = getattr(found, label).replace(seed=3).run(progress=False).network.compact()
+        scores = network.quantize(data).evaluate(*data.validation)
+        assert rows.loc[(label, 3), ["val_loss", "val_accuracy"]].tolist() == scores.tolist()
+        assert rows.loc[(label, 3), "flash_bytes"] == network.footprint()["flash_bytes"]
+
+
+def test_it_says_and_draws_what_it_found():
+    found = shrunk_mlp()
+    means = found.confirmation.summary(metric="accuracy", baseline="narrow")
+    headline, fits, accuracy, rival = repr(found).splitlines()
+    assert headline == "Shrink, finished: 6 of 6 trials"
+    assert f"It takes {found.network.footprint()['flash_bytes']:,} of 8,000 bytes of flash" in fits
+    assert accuracy.endswith("is {best:.1%}, against {original:.1%} for the original.".format(**means["mean"]))
+    assert f"The lead of {100 * means['difference']['best']:.1f} points" in rival
+    assert ("is more than luck" in rival) == means["distinguishable"]["best"]
+    (axes,) = found.plot().axes
+    lines = {line.get_label(): line for line in axes.lines}
+    assert (axes.get_xlabel(), list(lines["budget"].get_xdata())) == ("bytes of flash", [8000, 8000])
+    assert list(lines["dense"].get_ydata()) == found.table.query("pattern == 'dense'")["val_accuracy"].tolist()
+    assert "sparse" in lines
+
+
+@pytest.mark.parametrize(
+    "budget",
+    [wb.Budget(instructions=22_000), wb.Budget(ram_bytes=900), wb.Budget(multiplies=2000, flash_bytes=5500)],
+    ids=repr,
+)
+def test_each_kind_of_limit_is_met_as_compiled(budget, tmp_path):
+    found = wb.shrink(cases.experiment(CONVOLUTIONS), budget, **QUICK | {"trials": 3})
+    compiled = measured(found.network.quantize(found.best.data), tmp_path)
+    assert budget.fits(found.network)
+    assert not budget.fits(CONVOLUTIONS.build((8, 2)))
+    assert all(getattr(compiled, name) <= (getattr(budget, name) or np.inf) for name in compiled._fields[:3])
+    assert set(found.table["pattern"]) == {"dense", "channel" if budget.ram_bytes else "unstructured"}
+    if budget.instructions:
+        assert found.table["instructions"].median() > 0.8 * budget.instructions
+
+
+def test_the_dense_model_is_the_answer_where_pruning_cannot_beat_it():
+    found = wb.shrink(wide(metrics={"same": lambda y, outputs: 1.0}), SMALL, **QUICK)
+    assert found.best.pruning is None
+    assert found.best.model == found.narrow.model
+    assert "No pruned model did better, so pruning is not worth it here." in repr(found)
+    narrow, best = (
+        rows.drop(columns="label").reset_index(drop=True)
+        for _, rows in list(found.confirmation.table.groupby("label", sort=False))[1:]
+    )
+    assert narrow.equals(best)
+
+
+def test_an_original_that_fits_is_trained_and_nothing_is_searched():
+    found = wb.shrink(wide(), wb.Budget(flash_bytes=100_000), progress=(reports := []).append)
+    assert "The original fits already, so nothing was searched." in repr(found)
+    assert found.best.model == found.narrow.model == WIDE
+    assert (len(found.table), reports[-1].runs_done, reports[-1].runs) == (1, 7, 7)
+    assert found.network.evaluate(*found.best.data.validation)["accuracy"] > 0.9
+
+
+def test_what_cannot_be_done_is_refused_before_training(monkeypatch):
+    monkeypatch.setattr("workbench._studies.worker.train_quietly", None)
+    with pytest.raises(
+        ValueError, match=r"no model of these layers can meet the budget: .* takes ([\d,]+) of 300 bytes"
+    ) as caught:
+        wb.shrink(wide(), wb.Budget(flash_bytes=300))
+    for arguments, options, error, message in (
+        ((wide(), 8000), {}, TypeError, "must be a Budget"),
+        ((wide(), SMALL), {"trials": 1}, ValueError, "must be at least 2"),
+        ((wide(), SMALL), {"metric": "roc_auc"}, ValueError, "name it in the experiment's metrics"),
+        ((wide(), SMALL), {"executor": "processes"}, TypeError, "executor"),
+    ):
+        with pytest.raises(error, match=message):
+            wb.shrink(*arguments, **options)
+    monkeypatch.undo()
+    least = int(str(caught.value).partition("takes ")[2].partition(" ")[0].replace(",", ""))
+    assert wb.Budget(flash_bytes=least).fits(wb.shrink(wide(), wb.Budget(flash_bytes=least), **QUICK).network)
+
+
+def test_a_module_is_sent_to_the_importer():
+    with pytest.raises(ValueError, match=r"import the module with wb\.interop\.from_torch"):
+        wb.shrink(examples.experiment("classes", "torch"), SMALL)
+
+
+def test_trained_weights_are_kept_and_teach_but_untrained_ones_do_not():
+    trained = wide().run(progress=False).network
+    found = wb.shrink(
+        wide(model=trained, steps=wb.Steps(1, batch_size=64), optimizer=optim.AdamW(1e-3)), SMALL, **QUICK
+    )
+    assert found.table["teacher"].any()
+    rows = trained.params["dense_1"][Buffer.WEIGHTS]
+    kept = found.narrow.model.params["dense_1"][Buffer.WEIGHTS]
+    strongest = np.sort(np.argsort(-np.abs(rows).mean(axis=1))[: len(kept)])
+    np.testing.assert_array_equal(kept, rows[strongest])
+    assert not wb.shrink(wide(model=WIDE.build((6,))), SMALL, **QUICK).table["teacher"].any()
+
+
+def test_frozen_and_excluded_layers_and_the_users_criterion_are_respected():
+    model = nn.Sequential([nn.Dense(5), nn.ReLU(), *WIDE.layers])
+    pruning = wb.Pruning(wb.OneShot(0, 0.1), criterion="lamp", exclude=["dense_4"])
+    found = wb.shrink(wide(model=model, frozen=["dense_1"], pruning=pruning), wb.Budget(flash_bytes=1900), **QUICK)
+    assert found.narrow.model.layers[0] == nn.Dense(5)
+    prunings = [trial.variant.pruning for trial in found._trials if trial.is_pruned]
+    assert prunings
+    assert all(it.criterion == "lamp" and "dense_4" in it.exclude for it in prunings)
+
+
+@pytest.mark.parametrize(
+    ("task", "options", "metric"),
+    [
+        ("scaled", {"metrics": ["mae"]}, "val_mae"),
+        ("multilabel", {"loss": wb.Loss(class_weight="balanced")}, "val_loss"),
+        ("two", {"loss": wb.Loss(class_weight="balanced")}, "val_loss"),
+    ],
+)
+def test_it_chooses_by_the_tasks_own_score(task, options, metric):
+    model = nn.Sequential([*WIDE.layers[:-1], nn.Dense(examples.WIDTHS[task])])
+    found = wb.shrink(wide(task, model=model, **options), SMALL, **QUICK)
+    fitting = found.table[found.table["fits"]]
+    assert found._winner("narrow").number == fitting.query("pattern == 'dense'")[metric].idxmin()
+    assert metric in repr(found.confirmation)
+    in_int8 = found.confirmation.table.query("label == 'original'")[metric]
+    in_floats = [found.confirmation.runs["original", seed].history[metric].iloc[-1] for seed in (1, 2)]
+    np.testing.assert_allclose(in_int8, in_floats, rtol=0.1)
+
+
+def test_it_stops_with_the_best_so_far_and_goes_on_from_its_directory(tmp_path):
+    holder = []
+
+    def stop_early(report):
+        if report.runs_done == 3:
+            until(lambda: holder)
+            holder[0].stop()
+
+    options = QUICK | {"trials": 8, "directory": tmp_path}
+    holder.append(wb.shrink(wide(), SMALL, **options | {"progress": stop_early, "background": True}))
+    stopped = holder[0].wait()
+    assert 3 <= len(stopped.table) <= 4
+    assert SMALL.fits(stopped.network)
+    assert stopped.confirmation is None
+    assert "Shrink, stopped" in repr(stopped)
+    assert "not confirmed on fresh seeds" in repr(stopped)
+    assert stopped.plot().axes
+    saved = {path: path.stat().st_mtime_ns for path in tmp_path.iterdir()}
+    resumed, whole = wb.shrink(wide(), SMALL, **options), wb.shrink(wide(), SMALL, **options | {"directory": None})
+    assert resumed.table.equals(whole.table)
+    assert repr(resumed) == repr(whole)
+    assert len(saved) >= 3
+    assert all(path.stat().st_mtime_ns == then for path, then in saved.items())
+
+
+@pytest.mark.parametrize("kind", ["processes", "dask"])
+def test_other_executors_find_the_same(kind):
+    whole = wide(model=wide().run(progress=False).network)
+    if kind == "dask":
+        executor = pytest.importorskip("distributed").Client(processes=False, n_workers=1, dashboard_address=None)
+    else:
+        executor = ProcessPoolExecutor(1, mp_context=get_context("spawn"))
+    with executor:
+        found = wb.shrink(whole, SMALL, executor=executor, **QUICK)
+    assert found.table.equals(wb.shrink(whole, SMALL, **QUICK).table)
+
+
+def test_every_width_gives_a_model_of_the_same_kind():
+    branches = nn.Concat([[nn.Conv(6, 1)], [nn.Conv(8, 3, padding=1, groups=8), nn.Conv(4, 1, groups=2)], []])
+    gate = nn.Gate([nn.AdaptiveAvgPool(1), nn.Flatten(), nn.Dense(5, name="squeeze"), nn.Dense(18), nn.Sigmoid()])
+    model = nn.Sequential(
+        [nn.Sequential([nn.Conv(8, 3), nn.ReLU()]), branches, gate, nn.Flatten(), nn.Dense(3)], name="m"
+    )
+    layers, network = (Widths(it, (8, 2), ()) for it in (model, model.build((8, 2))))
+    assert layers.full == (4, 6, 2, 5)
+    for widths in itertools.product(*((1, it - 1) for it in layers.full)):
+        built, narrowed = layers.model(widths).build((8, 2)), network.model(widths)
+        assert built.summary().equals(narrowed.summary())
+        assert built.summary()["output_shape"]["squeeze"] == widths[-1:]
+        assert layers.model(widths).name == "m"
+
+
+def test_a_budget_is_a_value_that_knows_what_fits():
+    network = wb.prune(WIDE.build((6,)), 0.5)
+    usage = network.footprint().to_dict() | {"multiplies": network.summary()["multiplies"].sum()}
+    assert wb.Budget(**usage).fits(network)
+    assert wb.Budget(**usage).fits(network.quantize(examples.X))
+    assert not any(wb.Budget(**usage | {name: used - 1}).fits(network) for name, used in usage.items())
+    assert eval(repr(SMALL), vars(wb)) == SMALL
+    for options, error in (({}, ValueError), ({"flash_bytes": 0}, ValueError), ({"ram_bytes": "16k"}, TypeError)):
+        with pytest.raises(error, match="_bytes"):
+            wb.Budget(**options)
+
+
+def test_a_sweeps_table_ends_in_the_footprint():
+    result = wb.sweep(wide(), {"pruned": wb.Pruning(wb.Cubic(5, 50, 0.8))}, seeds=1, progress=False)
+    assert result.table.iloc[0, -3:].to_dict() == result.runs["pruned", 0].network.footprint().to_dict()
+    assert result.plot(x="flash_bytes").axes[0].get_xlabel() == "bytes of flash"

@@ -1,0 +1,72 @@
+"""`workbench export`: a saved network or run as C or ONNX, for a firmware build."""
+
+import argparse
+import sys
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from workbench import interop
+from workbench._data.csv.reader import CsvReader
+from workbench._data.limits import existing_file
+from workbench._data.npz_file import read_arrays
+from workbench._data.tables.encoder import columns_of, encode
+from workbench._deploy.calibration import drawn_rows
+from workbench._files import container
+from workbench._files.quantized import KIND
+from workbench._training.budget import UNITS, Budget, in_words, limits_of, usage_of
+from workbench._training.experiment import load_run
+from workbench._training.network import Network, load_network
+from workbench._training.quantized import QuantizedNetwork
+
+DOES_NOT_FIT = 3
+
+
+def export(arguments: argparse.Namespace) -> int:
+    """Nothing is written unless the model fits."""
+    given = {name: limit for name in UNITS if (limit := getattr(arguments, name)) is not None}
+    limits, output = limits_of(Budget(**given)) if given else {}, Path(arguments.output)
+    network, as_onnx = _opened(arguments.file), output.suffix.lower() == ".onnx"
+    if isinstance(network, Network) and arguments.samples is not None:
+        network = network.quantize(_samples(arguments.samples, network))
+    elif isinstance(network, Network) and not as_onnx:
+        raise ValueError(f"{arguments.file} holds a float network; to quantize it, give --samples FILE")
+    usage = usage_of(network)
+    print(f"On a Cortex-M4, in int8, it takes {in_words(usage, limits)}.")
+    if over := [f"{usage[name] - limit:,} {UNITS[name]}" for name, limit in limits.items() if usage[name] > limit]:
+        print(f"workbench export: the model is over its budget by {' and '.join(over)}", file=sys.stderr)
+        return DOES_NOT_FIT
+    if as_onnx:
+        output.parent.mkdir(parents=True, exist_ok=True)
+        interop.to_onnx(network, output)
+        print(f"Wrote {output}, in {'float32' if isinstance(network, Network) else 'int8'}.")
+    else:
+        assert isinstance(network, QuantizedNetwork)
+        print("Wrote {} and {}.".format(*network.to_c(output, arguments.name)))
+    return 0
+
+
+def _opened(path: str) -> Network | QuantizedNetwork:
+    if container.read_any(path, "network", KIND, "run")[0] != "run":
+        return load_network(path)
+    run = load_run(path)
+    if run.status != "finished":
+        print(f"Warning: the run {run.status} at step {run.step} of {run.experiment.total_steps}.", file=sys.stderr)
+    return run.network
+
+
+def _samples(path: str, network: Network) -> Any:
+    file = existing_file(path)
+    if file.suffix.lower() == ".npz":
+        return read_arrays(file, ["x"])[0]
+    if file.suffix.lower() == ".npy":
+        try:
+            samples = np.load(file, mmap_mode="r")
+        except (ValueError, EOFError) as error:
+            raise ValueError(f"{file} must be a .npy file of numbers: {error}") from None
+        return samples[drawn_rows(len(samples))] if samples.ndim else samples
+    if network.encoder is None:
+        raise ValueError(f"--samples ({path}) must be a .npy or .npz file, as the network was not trained on a table")
+    reader = CsvReader(columns_of(network.encoder)[0].name, (), None, None, None, None)
+    return encode(network.encoder, reader.read(file))

@@ -1,0 +1,1 @@
+"""From an experiment and a budget to the best model that fits."""

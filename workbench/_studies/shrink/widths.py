@@ -1,0 +1,72 @@
+"""Narrower forms of an experiment's model."""
+
+from collections.abc import Collection, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from workbench._graph.channels import trace_channels
+from workbench._graph.compaction import narrowed_to
+from workbench._graph.graph import Graph
+from workbench._graph.node import Node, Units
+from workbench._graph.parameters import checked_parameters, initial_params
+from workbench._graph.shapes import Shape
+from workbench._graph.store import Buffer, Params
+from workbench._ops.containers import Sequential, lay_out, with_ops_of, written_down
+from workbench._training.network import Network
+from workbench._training.predicting import goal_of_network, graph_of
+
+
+class Family(NamedTuple):
+    """Channels that the same layers make, and so one width to choose."""
+
+    units: Units
+    """The strongest first."""
+    makers: list[Node]
+    readers: list[Node]
+
+
+class Widths:
+    """A `Sequential` gets smaller layers. A `Network` keeps its strongest channels, with their weights."""
+
+    def __init__(self, model: Sequential | Network, input_shape: Shape, frozen: Collection[str]) -> None:
+        self._model = model
+        self.graph = graph = graph_of(model) if isinstance(model, Network) else lay_out(model, input_shape)
+        self._params = (
+            checked_parameters(graph, model.params) if isinstance(model, Network) else initial_params(graph, 0)
+        )
+        self._channels = channels = trace_channels(graph)
+        count, stays = len(channels.fixed), channels.fixed.copy()
+        for name in frozen:
+            stays[channels.inputs(graph[name])] = stays[channels.outputs[name]] = True
+        made, read, strengths = np.zeros((3, len(graph.weighted), count))
+        for place, node in enumerate(graph.weighted):
+            rows = np.abs(self._params[node.name][Buffer.WEIGHTS]).reshape(node.output_shape[-1], -1).mean(axis=1)
+            made[place] = np.bincount(channels.outputs[node.name], minlength=count)
+            read[place] = np.bincount(channels.inputs(node), minlength=count)
+            strengths[place] = np.bincount(channels.outputs[node.name], rows / (rows.mean() or 1), count)
+        by_makers: dict[bytes, list[int]] = {}
+        for unit in np.argsort(-strengths.sum(axis=0), kind="stable").tolist():
+            if not stays[unit] and made[:, unit].any():
+                by_makers.setdefault(made[:, unit].tobytes(), []).append(unit)
+        self.families = []
+        for units in sorted(by_makers.values(), key=min):
+            layers = (
+                [graph.weighted[it] for it in np.flatnonzero(counts[:, units].any(axis=1))] for counts in (made, read)
+            )
+            self.families.append(Family(np.array(units), *layers))
+        self.full = tuple(len(family.units) for family in self.families)
+
+    def narrowed(self, widths: Sequence[int]) -> tuple[Graph, Params]:
+        kept = np.ones(len(self._channels.fixed), bool)
+        for family, width in zip(self.families, widths, strict=True):
+            kept[family.units[width:]] = False
+        return narrowed_to(self.graph, self._params, self._channels, kept)
+
+    def model(self, widths: Sequence[int]) -> Sequential | Network:
+        if tuple(widths) == self.full:
+            return self._model
+        graph, params = self.narrowed(widths)
+        if isinstance(self._model, Sequential):
+            return with_ops_of(self._model, graph)
+        return Network(written_down(graph), params, encoder=self._model.encoder, _goal=goal_of_network(self._model))
