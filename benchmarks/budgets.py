@@ -20,21 +20,13 @@ def _mlp(*widths: int) -> nn.Sequential:
 
 def _cases() -> dict[str, tuple[nn.Sequential, wb.Dataset, wb.Steps, wb.Budget]]:
     fashion, sets = wb.datasets.fashion_mnist(), wb.datasets
-    convolutions = [
-        nn.Conv(32, 3),
-        nn.ReLU(),
-        nn.Conv(32, 3),
-        nn.ReLU(),
-        nn.AdaptiveAvgPool(1),
-        nn.Flatten(),
-        nn.Dense(9),
-    ]
+    convolutions = [nn.Conv(32, 3), nn.ReLU(), nn.Conv(32, 3), nn.ReLU()]
     return {
         "MLP": (_mlp(128, 64, 10), fashion, wb.Steps(20), wb.Budget(flash_bytes=8_000)),
         "CNN": (small_cnn()[0], fashion, wb.Steps(20), wb.Budget(instructions=500_000, ram_bytes=16_000)),
         "table": (_mlp(64, 32, 2), sets.breast_cancer(), wb.Steps(40, batch_size=32), wb.Budget(flash_bytes=1_500)),
         "signal": (
-            nn.Sequential(convolutions),
+            nn.Sequential([*convolutions, nn.AdaptiveAvgPool(1), nn.Flatten(), nn.Dense(9)]),
             sets.japanese_vowels(),
             wb.Steps(80, batch_size=32),
             wb.Budget(instructions=30_000),
@@ -45,10 +37,8 @@ def _cases() -> dict[str, tuple[nn.Sequential, wb.Dataset, wb.Steps, wb.Budget]]
 def run(quick: bool) -> None:
     for name, (model, data, steps, budget) in _cases().items():
         steps = wb.Steps(1, batch_size=32, batches_per_superbatch=20) if quick else steps
-        experiment, start = (
-            wb.Experiment(model, data, steps=steps, optimizer=optim.AdamW(optim.Cosine(3e-3))),
-            time.perf_counter(),
-        )
+        experiment = wb.Experiment(model, data, steps=steps, optimizer=optim.AdamW(optim.Cosine(3e-3)))
+        start = time.perf_counter()
         found = wb.shrink(experiment, budget, **{"trials": 2} if quick else {}, progress=False)
         figure(f"{name}: the search", time.perf_counter() - start, "s", at_most=120 if name == "MLP" else None)
         original, narrow, best = 100 * found.confirmation.summary(metric="accuracy")["mean"]

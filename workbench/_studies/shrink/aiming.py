@@ -146,7 +146,8 @@ class Aim:
     def _family_prices(self) -> Doubles:
         ram = self._binding.get("ram_bytes", math.inf)
         prices = [
-            sum(map(self._price, {*it.makers, *it.readers})) + max(math.prod(n.output_shape) for n in it.makers) / ram
+            math.fsum(map(self._price, {*it.makers, *it.readers}))
+            + max(math.prod(n.output_shape) for n in it.makers) / ram
             for it in self._widths.families
         ]
         return np.maximum(prices, 1e-9)
@@ -202,14 +203,10 @@ class Aim:
     ) -> Design | None:
         """`correction` scales the limits that single weights bear on."""
         layers = self._prunable(self._widths.narrowed(widths)[0])
-        sizes, shares = (
-            np.array([it.weight_count for it in layers]),
-            np.array([self._price(it) ** -tilt for it in layers]),
-        )
-        least = (
-            np.array([1 if may_starve else _FEWEST_WEIGHTS_A_CHANNEL * it.output_shape[-1] for it in layers]) / sizes
-        )
-        least = np.maximum(least, self._options.min_density)
+        sizes = np.array([it.weight_count for it in layers])
+        shares = np.array([self._price(it) ** -tilt for it in layers])
+        fewest = np.array([1 if may_starve else _FEWEST_WEIGHTS_A_CHANNEL * it.output_shape[-1] for it in layers])
+        least = np.maximum(fewest / sizes, self._options.min_density)
         limits = {name: it * (1 if name == "ram_bytes" else correction) for name, it in self._limits.items()}
 
         def at(log_scale: float) -> Design | None:
@@ -232,9 +229,8 @@ class Aim:
     def by_channel(self, thrift: float, leanings: Sequence[float], times: float) -> Design | None:
         """A model that takes `times` the budget, and loses channels as it trains."""
         widths = self._wider(thrift, leanings, times, with_ram=True)
-        allocation = (
-            "global" if self._binding.keys() == {"flash_bytes"} else "uniform"
-        )  # A global cut spares convolutions.
+        # A global cut spares convolutions, where the instructions and the RAM go.
+        allocation = "global" if self._binding.keys() == {"flash_bytes"} else "uniform"
 
         def at(log_density: float) -> Design | None:
             schedule = OneShot(0, round(1 - math.exp(log_density), 4))

@@ -15,23 +15,14 @@ from workbench._data.dataset import samples_of
 from workbench._extras import pd
 from workbench._pruning.pruning import Pruning
 from workbench._pruning.schedules import OneShot
-from workbench._studies.plan import (
-    Job,
-    Label,
-    Plan,
-    Variant,
-    checked_experiment,
-    checked_seeds,
-    fresh_seeds,
-    score_columns,
-)
+from workbench._studies.plan import Job, Plan, Variant, checked_experiment, checked_seeds, fresh_seeds, score_columns
 from workbench._studies.progress import Progress
 from workbench._studies.shrink import verdict
 from workbench._studies.shrink.aiming import Aim, without_ram
+from workbench._studies.shrink.confirmation import FRESH_TIMES, Confirmation
 from workbench._studies.shrink.space import Candidate, Space
-from workbench._studies.shrink.trials import Trial, as_shipped, badness
+from workbench._studies.shrink.trials import Trial, as_shipped
 from workbench._studies.shrink.widths import Widths
-from workbench._studies.statistics import by_seed
 from workbench._studies.study import Handle, Study
 from workbench._studies.sweep import Sweep
 from workbench._studies.worker import Outcome
@@ -50,7 +41,6 @@ if TYPE_CHECKING:
 
 _TRIALS_A_ROUND = 4  # Fixed, so that every executor tries the same candidates.
 _FINALISTS = 3
-_FRESH_TIMES = 2  # Narrow models vary so much that three seeds can hardly ever tell a lead from luck.
 _REFINED = 1 / 3  # The share of the search, at its end, in which the best sparse trials may be aimed anew.
 _INSTRUCTIONS_MARGIN = 1.06
 """`footprint()` has been up to 5.5% under the emulator's count. Its flash is never under, and its RAM is exact."""
@@ -79,9 +69,7 @@ class Shrunk(Handle):
         self._spaces = {} if self._is_original else self._open_spaces()
         self._trials: list[Trial] = []
         self._finalists: list[Trial] = []
-        self._rivals: dict[str, Trial] | None = None
-        self._confirmation: Sweep | None = None
-        self._is_confirmed = False
+        self._confirmation: Confirmation | None = None
 
     def _open_spaces(self) -> dict[bool, Space]:
         """By whether their candidates are pruned."""
@@ -94,14 +82,13 @@ class Shrunk(Handle):
                 f"weights, takes {in_words(least, self._limits)}.{margin}"
             )
         families = len(self._widths.full)
-        kinds = [False] * (load(smallest[0], self._safe) <= 1) + [True] * bool(
-            families or self._aim.gains_from_sparsity
-        )
+        is_open = {False: load(smallest[0], self._safe) <= 1, True: families > 0 or self._aim.gains_from_sparsity}
+        kinds = [prunes for prunes in is_open if is_open[prunes]]
         shared = self._aim, families, self._experiment.total_steps, self._plan.seeds[0], self._criterion
         return {prunes: Space(*shared, prunes=prunes, teaches=len(self._plan.bases) > 1) for prunes in kinds}
 
     def _begin(self, executor: object, directory: object, progress: Progress, background: bool) -> None:
-        seeds, fresh = len(self._plan.seeds), len(fresh_seeds(self._plan.seeds, _FRESH_TIMES))
+        seeds, fresh = len(self._plan.seeds), len(fresh_seeds(self._plan.seeds, FRESH_TIMES))
         runs = 1 + fresh if self._is_original else self._wanted + 2 * _FINALISTS * (seeds - 1) + 3 * fresh
         self._study = Study(self._plan, runs, executor=executor, directory=directory, progress=progress)
         self._study.has_users_code = callable(self._criterion)
@@ -125,7 +112,7 @@ class Shrunk(Handle):
     @property
     def confirmation(self) -> Sweep | None:
         """A sweep of "original", "narrow" and "best" on fresh seeds, with scores in int8; None until the trials end."""
-        return self._confirmation
+        return None if self._confirmation is None else self._confirmation.sweep
 
     @property
     def table(self) -> pd.DataFrame:
@@ -157,8 +144,7 @@ class Shrunk(Handle):
         winners = {label: self._winner(label) for label in ("best", "narrow")}
         usage = winners["best"].shipped if winners["best"] else self._aim.original
         cost = max(self._limits, key=lambda name: usage[name] / self._limits[name])
-        fresh = None if self._confirmation is None else by_seed(self._confirmation.table, "original", self._metric)
-        original = float(np.mean(list(fresh.values()))) if fresh else None
+        original = None if self._confirmation is None else self._confirmation.mean("original")
         numbers = {label: trial.number for label, trial in winners.items() if trial is not None}
         return plot_shrink(self.table, self._metric, cost, self._limits[cost], numbers, original, ax)
 
@@ -172,8 +158,8 @@ class Shrunk(Handle):
         return sorted(kept, key=lambda it: (it not in self._finalists, it.loss, it.is_pruned))
 
     def _winner(self, label: str) -> Trial | None:
-        if self._rivals is not None:
-            return self._rivals.get(label)
+        if self._confirmation is not None:
+            return self._confirmation.rivals.get(label)
         return next(iter(self._ranked(dense_only=label == "narrow")), None)
 
     def _add(self, candidate: Candidate) -> Trial:
@@ -230,41 +216,9 @@ class Shrunk(Handle):
         if not self._is_original and not self._try(finalists, others):
             return False
         self._study.overlooked, self._finalists = (), finalists
-        return self._confirm()
-
-    def _confirm(self) -> bool:
-        rivals = {label: trial for label in ("narrow", "best") if (trial := self._winner(label)) is not None}
-        variants: dict[Label, Variant] = {"original": Variant(0, None)}
-        variants.update((label, trial.variant) for label, trial in rivals.items())
-        plan = replace(self._plan, variants=variants, seeds=fresh_seeds(self._plan.seeds, _FRESH_TIMES))
-        self._rivals, self._confirmation = rivals, Sweep(plan, self._study, _judged_by=self._metric)
-        outcomes: dict[tuple[Variant, int], Outcome] = {}
-
-        def record(job: Job, outcome: Outcome) -> None:
-            outcomes[job.variant, job.seed], network = as_shipped(outcome)
-            for trial in (it for it in rivals.values() if it.variant == job.variant):
-                trial.offer(outcomes[job.variant, job.seed].metrics, network)
-            publish()
-
-        def publish() -> None:
-            for job in plan.jobs():
-                if (job.variant, job.seed) in outcomes:
-                    self._confirmation._record(job, outcomes[job.variant, job.seed])  # type: ignore[union-attr]  # noqa: SLF001
-
-        jobs = list({(job.variant, job.seed): job for job in plan.jobs()}.values())
-        self._study.tally.expect(len(jobs))
-        if not self._study.train(jobs, record):
-            return False
-        if len(rivals) == 2 and self._fresh_loss("narrow") <= self._fresh_loss("best"):
-            rivals["best"], variants["best"] = rivals["narrow"], variants["narrow"]
-            publish()
-        self._is_confirmed = True
-        return True
-
-    def _fresh_loss(self, label: str) -> float:
-        assert self._confirmation is not None
-        scores = list(by_seed(self._confirmation.table, label, self._metric).values())
-        return badness(self._metric, float(np.mean(scores))) if scores else math.inf
+        rivals = {label: winner for label in ("narrow", "best") if (winner := self._winner(label)) is not None}
+        self._confirmation = Confirmation(self._plan, self._study, self._metric, rivals)
+        return self._confirmation.train()
 
     def _headline(self) -> str:
         ended = sum(bool(trial.results) for trial in list(self._trials))
@@ -273,7 +227,7 @@ class Shrunk(Handle):
     def _verdict(self) -> str:
         if (best := self._winner("best")) is None:
             return "No trial has given a model that fits."
-        table = self._confirmation.table if self._is_confirmed and self._confirmation else None
+        table = self._confirmation.sweep.table if self._confirmation and self._confirmation.is_complete else None
         fitting = verdict.what_fits(best, self._limits, is_original=self._is_original)
         return "\n".join(
             [fitting, *verdict.how_good(best, self._winner("narrow"), table, is_original=self._is_original)]

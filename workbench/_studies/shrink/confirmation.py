@@ -1,0 +1,60 @@
+"""The original and the winners of `shrink`, trained again on seeds that had no part in choosing them."""
+
+import math
+from dataclasses import replace
+
+import numpy as np
+
+from workbench._studies.plan import Job, Label, Plan, Variant, fresh_seeds
+from workbench._studies.shrink.trials import Trial, as_shipped, badness
+from workbench._studies.statistics import by_seed
+from workbench._studies.study import Study
+from workbench._studies.sweep import Sweep
+from workbench._studies.worker import Outcome
+
+FRESH_TIMES = 2  # Narrow models vary so much that three seeds can hardly ever tell a lead from luck.
+
+
+class Confirmation:
+    """`rivals` has "narrow" and "best", where there are such. If the dense one does no worse, it becomes both."""
+
+    def __init__(self, plan: Plan, study: Study, metric: str, rivals: dict[str, Trial]) -> None:
+        self.rivals, self._study, self._metric = rivals, study, metric
+        self._variants: dict[Label, Variant] = {"original": Variant(0, None)}
+        self._variants.update((label, trial.variant) for label, trial in rivals.items())
+        self._plan = replace(plan, variants=self._variants, seeds=fresh_seeds(plan.seeds, FRESH_TIMES))
+        self._outcomes: dict[tuple[Variant, int], Outcome] = {}
+        self.sweep = Sweep(self._plan, study, _judged_by=metric)
+        self.is_complete = False
+
+    def train(self) -> bool:
+        jobs = list({(job.variant, job.seed): job for job in self._plan.jobs()}.values())
+        self._study.tally.expect(len(jobs))
+        if not self._study.train(jobs, self._record):
+            return False
+        if len(self.rivals) == 2 and self._loss("narrow") <= self._loss("best"):
+            self.rivals["best"], self._variants["best"] = self.rivals["narrow"], self._variants["narrow"]
+            self._publish()
+        self.is_complete = True
+        return True
+
+    def mean(self, label: str) -> float | None:
+        scores = list(by_seed(self.sweep.table, label, self._metric).values())
+        return float(np.mean(scores)) if scores else None
+
+    def _loss(self, label: str) -> float:
+        return math.inf if (mean := self.mean(label)) is None else badness(self._metric, mean)
+
+    def _record(self, job: Job, outcome: Outcome) -> None:
+        outcome, network = as_shipped(outcome)
+        self._outcomes[job.variant, job.seed] = outcome
+        for trial in self.rivals.values():
+            if trial.variant == job.variant:
+                trial.offer(outcome.metrics, network)
+        self._publish()
+
+    def _publish(self) -> None:
+        """Labels that stand for the same variant share its runs."""
+        for job in self._plan.jobs():
+            if (outcome := self._outcomes.get((job.variant, job.seed))) is not None:
+                self.sweep._record(job, outcome)  # noqa: SLF001
