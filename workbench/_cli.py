@@ -68,7 +68,9 @@ def _export(arguments: argparse.Namespace) -> int:
     from workbench._export_command import export
 
     try:
-        return export(arguments)
+        with warnings.catch_warnings():
+            warnings.showwarning = lambda message, *_, **__: print(f"Warning: {message}", file=sys.stderr)
+            return export(arguments)
     except (ValueError, TypeError) as error:
         print(f"workbench export: {error}", file=sys.stderr)
         return 1

@@ -81,3 +81,12 @@ def test_an_unfinished_run_is_exported_with_a_warning(run, capsys):
     run.experiment.run(progress=False, until_step=7, checkpoint="run")
     assert main(["export", "run", "--samples", "x.npy"]) == 0
     assert "the run stopped at step 7 of 80" in capsys.readouterr().err
+
+
+@pytest.mark.filterwarnings("default::UserWarning")
+def test_an_unknown_category_in_the_samples_gets_a_plain_warning(run, capsys):
+    FRAME.replace("Süd", "Ost").to_csv("other.csv", index=False)
+    assert main(["export", "run", "--samples", "other.csv"]) == 0
+    (line,) = capsys.readouterr().err.splitlines()
+    assert line.startswith("Warning: Column 'line'")
+    assert "Ost" in line
