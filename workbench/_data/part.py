@@ -71,6 +71,10 @@ class Part:
             digest.update(engine_ready(x[rows]).data)
 
 
+def unlabelled(x: NDArray[Any]) -> Samples:
+    return Samples(x, np.arange(len(x)), np.zeros(len(x), np.float32))
+
+
 def checked_part(x: Any, y: Any, x_name: str, y_name: str) -> Part:
     """A part over the user's arrays, which it may share: follow with `take` or `snapshot`."""
     source, rows = (x._source, x._rows) if isinstance(x, MappedRows) else (checked_inputs(x, x_name), None)  # noqa: SLF001

@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 
 from workbench._graph.store import Buffer, Doubles, Params
 from workbench._pruning.criteria import ScoredLayer
-from workbench._pruning.refit import MOST_COLUMNS, Linear, Model, Moments
+from workbench._pruning.refit import Linear, Model, Moments, is_too_wide
 
 NAME = "obs"
 
@@ -29,7 +29,8 @@ class Surgeon:
         from scipy.linalg.lapack import dtrtri
 
         name, weights = layer.name, self._original[layer.name][Buffer.WEIGHTS].astype(np.float64)
-        if name not in self._layers or weights[0].size > MOST_COLUMNS:  # As if its inputs were alike and unrelated.
+        if name not in self._layers or is_too_wide(self._layers[name], self._original):
+            # As if its inputs were alike and unrelated.
             return np.asarray(weights**2 / max(np.sum(weights**2), 1e-300))
         if name not in self._moments:
             self._moments[name] = Moments(self._model, self._layers[name], self._original, self._original, self._x)

@@ -15,7 +15,7 @@ from workbench._pruning.pruning import Pruning
 from workbench._studies.plan import Job, Label, Plan, Variant, checked_experiment, fresh_seeds, make_plan, score_columns
 from workbench._studies.progress import Progress
 from workbench._studies.search_space import Proposer, shape_of
-from workbench._studies.statistics import higher_is_better
+from workbench._studies.statistics import badness
 from workbench._studies.study import Handle, Study, verdict_of
 from workbench._studies.sweep import Sweep
 from workbench._studies.worker import Outcome
@@ -110,7 +110,7 @@ class Search(Handle):
         return min(scored, key=self._badness)["trial"] if scored else None
 
     def _badness(self, row: dict[str, Any]) -> float:
-        return float(-row[self._metric] if higher_is_better(self._metric) else row[self._metric])
+        return badness(self._metric, float(row[self._metric]))
 
     def _record(self, job: Job, outcome: Outcome) -> None:
         """Keep the figures and let the run go: a long search would otherwise hold hundreds of networks."""

@@ -19,9 +19,10 @@ from workbench._pruning.pruner import Pruner
 from workbench._pruning.pruning import NM, Block, Pruning
 from workbench._pruning.schedules import OneShot
 from workbench._studies.progress import Progress, Tally
+from workbench._studies.statistics import badness
 from workbench._training.experiment_setup import Setup
 from workbench._training.graph_setup import GraphSetup
-from workbench._training.metrics import MetricsLike, is_error
+from workbench._training.metrics import MetricsLike
 from workbench._training.network import Network
 from workbench._training.still import Still, checked_model, setup_on
 from workbench._training.torch_model import TorchModel
@@ -74,7 +75,7 @@ class Sensitivity:
                 f"pattern ({self._pattern!r}) takes every layer to the same density, and so has no allocation"
             )
         column = "val_loss" if self._score == "val_accuracy" else self._score
-        harms = self._changes(column) * (1 if is_error(column.removeprefix("val_")) else -1)
+        harms = badness(column, self._changes(column))
         if harms.isna().to_numpy().any():
             raise ValueError(f"{column} is not defined for every cut, so no allocation follows from it")
         sizes = np.array([self._sizes[name] for name in harms.index])

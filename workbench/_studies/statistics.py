@@ -4,14 +4,17 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from workbench._extras import pd
+from workbench._graph.store import Doubles
 from workbench._studies.plan import Label
 from workbench._training.metrics import is_error
+
+_Scores = TypeVar("_Scores", float, Doubles, "pd.Series[float]", "pd.DataFrame")
 
 SUMMARY_COLUMNS = ["runs", "mean", "low", "high", "difference", "difference_low", "difference_high", "distinguishable"]
 
@@ -68,3 +71,8 @@ def compare_in_words(table: pd.DataFrame, label: Label, baseline: Label, metric:
 
 def higher_is_better(metric: str) -> bool:
     return not is_error(metric.removeprefix("val_")) if metric.startswith("val_") else metric == "sparsity"
+
+
+def badness(metric: str, scores: _Scores) -> _Scores:
+    """Signed so that lower is better: a number, an array or a table."""
+    return -scores if higher_is_better(metric) else scores

@@ -13,7 +13,7 @@ from workbench._pruning.pruning import Pruning
 from workbench._pruning.schedules import scaled
 from workbench._studies.plan import Job, Label, Plan, checked_experiment, make_plan, score_columns
 from workbench._studies.progress import Progress
-from workbench._studies.statistics import compare_in_words, higher_is_better, summarize
+from workbench._studies.statistics import badness, compare_in_words, summarize
 from workbench._studies.study import Handle, Study
 from workbench._studies.worker import Outcome
 from workbench._training.experiment import Experiment, Run
@@ -81,9 +81,7 @@ class Sweep(Handle):
         means = summarize(table, labels, metric, labels[0])
         if means["runs"].iloc[0] == 0:
             raise ValueError(f"the baseline ({labels[0]!r}) has no finished run with a {metric} to compare with")
-        worse_by = means["mean"] - means["mean"].iloc[0]
-        if higher_is_better(metric):
-            worse_by = -worse_by
+        worse_by = badness(metric, means["mean"] - means["mean"].iloc[0])
         sparsities = summarize(table, labels, "sparsity", labels[0])["mean"]
         failed = set(table.loc[table["status"] == "failed", "label"]) - {labels[0]}
         # 0.89 - 0.88 is a hair over 0.01 in floating point.

@@ -1,7 +1,7 @@
 """From a model's outputs to probabilities, labels and an accuracy, whichever engine gave them."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -10,11 +10,19 @@ from workbench._data.goal import Goal
 from workbench._engines.torch.held import Head
 from workbench._forking import cached_property
 from workbench._graph.graph import Graph
+from workbench._graph.shapes import Shape
 from workbench._graph.store import Doubles
 from workbench._ops.activations import sigmoid_head
 
 _LEAST_CHANCE = 1e-30
 _LEAST_DOUBT = 2.0**-24  # A float32 probability that is nearer to 1 is 1.
+
+
+class Ending(NamedTuple):
+    """How a model ends, in inference mode."""
+
+    shape: Shape
+    head: Head
 
 
 def head_of(graph: Graph, goal: Goal) -> Head:

@@ -16,7 +16,6 @@ from workbench._data.goal import Goal
 from workbench._data.part import Samples
 from workbench._engines.loss_rule import Lessons, LossRule
 from workbench._engines.protocol import Evaluation, Session, State
-from workbench._engines.torch.held import Head
 from workbench._forking import cached_property
 from workbench._graph.cost import alive_count
 from workbench._graph.graph import Graph
@@ -30,7 +29,7 @@ from workbench._pruning.pruning import Pruning
 from workbench._pruning.refit import Model
 from workbench._pruning.schedules import Schedule
 from workbench._training import scoring
-from workbench._training.answers import Answers, is_binary
+from workbench._training.answers import Answers, Ending, is_binary
 from workbench._training.loss import Loss, check_suits, class_weights, teacher_of
 from workbench._training.metrics import Metrics, checked_metrics, measured
 from workbench._training.network import Network, network_bytes
@@ -39,13 +38,6 @@ from workbench._training.predicting import check_target_shape, graph_of, scored_
 from workbench._training.steps import Steps
 
 _MAX_STEPS = 2**53
-
-
-class Ending(NamedTuple):
-    """How a model ends, in inference mode."""
-
-    shape: Shape
-    head: Head
 
 
 class Costs(NamedTuple):

@@ -26,8 +26,8 @@ from workbench._pruning.policy import MagnitudeCuts
 from workbench._pruning.pruner import Pruner
 from workbench._pruning.pruning import NM, Block, Pruning
 from workbench._training import scoring
-from workbench._training.answers import head_of
-from workbench._training.experiment_setup import Ending, Setup
+from workbench._training.answers import Ending, head_of
+from workbench._training.experiment_setup import Setup
 from workbench._training.graph_parts import GraphParts
 from workbench._training.network import Network, for_data, with_scale_folded
 from workbench._training.optimizers import update_rule

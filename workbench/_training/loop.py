@@ -15,7 +15,7 @@ from workbench._engines.protocol import Evaluation, Session, State
 from workbench._forking import cached_property
 from workbench._graph.store import Ints
 from workbench._pruning.policy import Policy
-from workbench._training.experiment_setup import Ending
+from workbench._training.answers import Ending
 from workbench._training.guessing import guessing_warnings
 from workbench._training.metrics import functions_in, measured
 from workbench._training.optimizers import rates
@@ -133,10 +133,10 @@ class Loop:
                 record.latest = uncut
             self._edit(step)
         evaluations: list[tuple[Samples, Evaluation]] = []
+        with_outputs = bool(setup.metrics) or setup.goal.classes is not None
         for piece in pieces(samples_of(setup.data)[1], setup.piece_size):
             if evaluations and record.task.stopping and not self._in_step:
                 return False
-            with_outputs = bool(setup.metrics) or setup.goal.classes is not None
             evaluations.append((piece, self._session.evaluate(piece, with_outputs=with_outputs)))
         scores = self._scores(evaluations)
         self._in_step = True

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from workbench._data.dataset import samples_of
-from workbench._data.part import Samples
+from workbench._data.part import Samples, unlabelled
 from workbench._engines.loss_rule import LossRule
 from workbench._engines.protocol import Evaluation, Session, State
 from workbench._engines.torch.held import Habits, HeldModule
@@ -22,15 +22,9 @@ from workbench._pruning.pruner import Pruner
 from workbench._pruning.pruning import Pruning
 from workbench._pruning.refit import Model
 from workbench._training import scoring
-from workbench._training.experiment_setup import Costs, Ending, Setup
-from workbench._training.module_trials import (
-    LAST_LAYER,
-    found,
-    habits_of,
-    last_layer,
-    output_shape_of,
-    with_rescaled_layer,
-)
+from workbench._training.answers import Ending
+from workbench._training.experiment_setup import Costs, Setup
+from workbench._training.module_trials import LAST_LAYER, ending_of, found, habits_of, last_layer, with_rescaled_layer
 from workbench._training.network import Network, for_data
 from workbench._training.optimizers import update_rule
 from workbench._training.target_units import predicts_in_own_units, some_samples
@@ -74,9 +68,7 @@ class ModuleSetup(Setup):
 
     def ending(self, samples: Samples | None = None) -> Ending:
         self._loaded("evaluate it")
-        habits = self._habits(samples)
-        head = "logits" if self.goal.classes is None else habits.heads[False]
-        return Ending(output_shape_of(self.model, habits), head)
+        return ending_of(self.model, self._habits(samples), self.goal)
 
     @property
     def last_layer(self) -> str | None:
@@ -195,8 +187,7 @@ class ModuleSetup(Setup):
     def parts(self, x: NDArray[Any]) -> Model:
         from workbench._engines.torch.parts import ModuleParts
 
-        samples = Samples(x, np.arange(len(x)), np.zeros(len(x), np.float32))
-        return ModuleParts(self._loaded("prune it"), self._habits(samples), x)
+        return ModuleParts(self._loaded("prune it"), self._habits(unlabelled(x)), x)
 
     def stored_at(self, key: Key) -> Key | None:
         slot = self.held.outline.slot_of(key)

@@ -6,11 +6,13 @@ from typing import TypeVar, cast
 import numpy as np
 
 from workbench._data.dataset import Dataset, fingerprint_of, samples_of
+from workbench._data.goal import Goal
 from workbench._engines.torch.held import Habits, same_answers
 from workbench._graph.outline import Outline
 from workbench._graph.shapes import Shape
 from workbench._graph.store import Buffer, Doubles, Params
 from workbench._training import scoring
+from workbench._training.answers import Ending
 from workbench._training.torch_model import TorchModel, findings_of, held_by
 
 _T = TypeVar("_T")
@@ -32,9 +34,13 @@ def habits_of(model: TorchModel, data: Dataset, batch_size: int | None) -> Habit
     return found(model, key, lambda: try_out(held_by(model), samples_of(data)[0], batch_size))
 
 
-def output_shape_of(model: TorchModel, habits: Habits) -> Shape:
+def _output_shape(model: TorchModel, habits: Habits) -> Shape:
     shape = habits.output_shape or (1,)
     return (*shape[1:], shape[0]) if held_by(model).channels_first else shape
+
+
+def ending_of(model: TorchModel, habits: Habits, goal: Goal) -> Ending:
+    return Ending(_output_shape(model, habits), "logits" if goal.classes is None else habits.heads[False])
 
 
 def with_rescaled_layer(outline: Outline, params: Params, layer: str, factor: Doubles, shift: Doubles) -> Params:
@@ -52,7 +58,7 @@ def last_layer(model: TorchModel, data: Dataset, habits: Habits) -> str:
     """The path, with its last dot, of the layer whose outputs are the module's."""
     from workbench._engines.torch.runner import Runner
 
-    held, width = held_by(model), output_shape_of(model, habits)[-1]
+    held, width = held_by(model), _output_shape(model, habits)[-1]
     samples, factor, shift = next(scoring.pieces(samples_of(data)[0], 8)), np.linspace(2, 3, width), -np.ones(width)
     shapes = {path: slot.our_shape for slot in held.outline.slots for path in slot.paths}
     wanted = (Runner(held, held.start, habits).predict(samples) * factor + shift).astype(np.float32)

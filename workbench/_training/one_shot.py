@@ -23,13 +23,12 @@ from workbench._pruning.schedules import Iterative, OneShot
 from workbench._training.experiment_setup import Setup
 from workbench._training.network import Network
 from workbench._training.predicting import graph_of
-from workbench._training.still import Still, checked_model, setup_without_data
+from workbench._training.still import PROBED_SAMPLES, Still, checked_model, setup_without_data
 from workbench._training.torch_model import TorchModel
 
 _MOST_SAMPLES = 4608
 _HELD_OUT = 9  # One in so many shows whether the repair helps.
 _FEWEST_SAMPLES = 16
-_PROBED_SAMPLES = 256
 _KEPT_A_ROUND = 0.6
 
 
@@ -117,7 +116,7 @@ def _cut(
     def inputs(name: str) -> Floats:
         assert parts is not None
         assert x is not None
-        return parts.inputs(original, name, x[:_PROBED_SAMPLES])
+        return parts.inputs(original, name, x[:PROBED_SAMPLES])
 
     pruner, params, cleared = setup.pruner, original, dict[Key, Marks]()
     assert pruner is not None

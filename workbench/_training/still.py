@@ -18,7 +18,7 @@ from workbench._training.setups import setup_for
 from workbench._training.steps import Steps
 from workbench._training.torch_model import TorchModel
 
-_PROBED_SAMPLES = 256
+PROBED_SAMPLES = 256
 
 
 def checked_model(network: object) -> Network | TorchModel:
@@ -88,7 +88,7 @@ class Still:
         if self._data is None:
             raise ValueError("the criterion reads gradients, and so needs labels: data must be a Dataset")
         if not self._gradients:
-            setup = setup_on(self._setup.model, self._data, _PROBED_SAMPLES)
+            setup = setup_on(self._setup.model, self._data, PROBED_SAMPLES)
             batch = np.linspace(0, setup.train_size - 1, setup.steps.batch_size).astype(np.int64)
             probes = setup.open_session(setup.initial_state(), None).probe(0, batch)
             self._gradients = {layer: probe.gradients for layer, probe in probes.items()}

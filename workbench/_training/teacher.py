@@ -3,7 +3,7 @@
 import dataclasses
 import hashlib
 from collections.abc import Callable
-from typing import Any, NamedTuple, Self
+from typing import Any, Self
 
 import numpy as np
 
@@ -17,8 +17,8 @@ from workbench._forking import cached_property
 from workbench._graph.shapes import Shape
 from workbench._graph.store import Floats
 from workbench._training import scoring
-from workbench._training.answers import Answers, head_of, is_binary
-from workbench._training.module_trials import habits_of, output_shape_of
+from workbench._training.answers import Answers, Ending, head_of, is_binary
+from workbench._training.module_trials import ending_of, habits_of
 from workbench._training.network import Network
 from workbench._training.predicting import goal_of_network, graph_of
 from workbench._training.torch_model import TorchModel, held_by
@@ -26,11 +26,6 @@ from workbench._training.torch_model import TorchModel, held_by
 _DATA_SETS_KEPT = 4
 _VALUES_A_PIECE = 1 << 24
 _MODULE_BATCH = 128
-
-
-class _Manner(NamedTuple):
-    output_shape: Shape
-    head: Head
 
 
 class Teacher:
@@ -64,28 +59,26 @@ class Teacher:
             content = container.serialized("teacher", about, as_bytes, version=2)
         return hashlib.sha256(content).hexdigest()
 
-    def _manner(self, data: Dataset) -> _Manner:
+    def _ending(self, data: Dataset) -> Ending:
         if isinstance(self.model, Network):
             graph = graph_of(self.model)
             if graph.input_shape != data.input_shape:
                 raise ValueError(
                     f"teacher takes samples of shape {graph.input_shape}, but data has shape {data.input_shape}"
                 )
-            return _Manner(graph.output_shape, head_of(graph, goal_of(data)))
+            return Ending(graph.output_shape, head_of(graph, goal_of(data)))
         assert self.model is not None
         if held_by(self.model).module is None:
             raise ValueError("teacher must have its module, but comes from a run that was loaded without its model")
         with blaming("teacher"):
-            habits = habits_of(self.model, data, None)
-        head = "logits" if data.classes is None else habits.heads[False]
-        return _Manner(output_shape_of(self.model, habits), head)
+            return ending_of(self.model, habits_of(self.model, data, None), goal_of(data))
 
     def check(self, data: Dataset, output_shape: Shape, head: Head) -> None:
         """Against the data, and against a student with such outputs."""
         goal = goal_of(data)
-        own = _Manner(self.outputs(data).shape[1:], head) if self.model is None else self._manner(data)
-        if own.output_shape != output_shape:
-            raise ValueError(f"teacher gives outputs of shape {own.output_shape}, but the model {output_shape}")
+        own = Ending(self.outputs(data).shape[1:], head) if self.model is None else self._ending(data)
+        if own.shape != output_shape:
+            raise ValueError(f"teacher gives outputs of shape {own.shape}, but the model {output_shape}")
         if is_binary(goal, output_shape[-1], own.head) != is_binary(goal, output_shape[-1], head):
             raise ValueError(
                 "teacher and model must both end in a sigmoid, or neither: their outputs mean other things"
@@ -132,5 +125,5 @@ class Teacher:
             raise ValueError("teacher must give finite outputs, but gives NaN or infinity on the training data")
         if goal.scaling is not None:
             return goal.scaling.standardised(given).astype(np.float32)
-        head = self._manner(data).head
+        head = self._ending(data).head
         return given if head == "logits" else Answers(goal, given, head).logits.astype(np.float32)

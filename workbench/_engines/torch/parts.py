@@ -9,7 +9,7 @@ import torch
 from numpy.typing import NDArray
 from torch import nn
 
-from workbench._data.part import Samples
+from workbench._data.part import unlabelled
 from workbench._engines.torch.held import Habits, HeldModule
 from workbench._engines.torch.probes import Watcher
 from workbench._engines.torch.runner import Runner
@@ -23,10 +23,6 @@ from workbench._pruning.refit import Linear, Norm
 _NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d)
 _BATCH = 64
 _TRIAL = 13  # A prime: a layer that reads only some of the samples, as an expert does, rarely gets a multiple.
-
-
-def _as_samples(x: NDArray[Any]) -> Samples:
-    return Samples(x, np.arange(len(x)), np.zeros(len(x), np.float32))
 
 
 class ModuleParts:
@@ -50,7 +46,7 @@ class ModuleParts:
                         watcher.calls[path].append(given[0].detach().movedim(1, -1))
 
                     stack.callback(norm.register_forward_pre_hook(note).remove)
-            self._runner.predict(_as_samples(x), is_watched=True)
+            self._runner.predict(unlabelled(x), is_watched=True)
         return watcher.calls
 
     def _parts(self, reads: dict[str, torch.Tensor]) -> Iterator[Linear | Norm]:
@@ -92,5 +88,5 @@ class ModuleParts:
     def outputs(self, params: Params, x: NDArray[Any]) -> Floats:
         load_params(self._runner.module, self._outline, params)
         return np.concatenate(
-            [self._runner.predict(_as_samples(x[at : at + _BATCH])) for at in range(0, len(x), _BATCH)]
+            [self._runner.predict(unlabelled(x[at : at + _BATCH])) for at in range(0, len(x), _BATCH)]
         )

@@ -6,8 +6,8 @@ from dataclasses import replace
 import numpy as np
 
 from workbench._studies.plan import Job, Label, Plan, Variant, fresh_seeds
-from workbench._studies.shrink.trials import Trial, as_shipped, badness
-from workbench._studies.statistics import by_seed
+from workbench._studies.shrink.trials import Trial, as_shipped
+from workbench._studies.statistics import badness, by_seed
 from workbench._studies.study import Study
 from workbench._studies.sweep import Sweep
 from workbench._studies.worker import Outcome

@@ -10,7 +10,7 @@ import numpy as np
 from workbench._data.dataset import samples_of
 from workbench._studies.plan import Variant
 from workbench._studies.shrink.space import Candidate
-from workbench._studies.statistics import higher_is_better
+from workbench._studies.statistics import badness
 from workbench._studies.worker import Outcome
 from workbench._training.answers import Answers, head_of
 from workbench._training.budget import load, usage_of
@@ -40,10 +40,6 @@ def as_shipped(outcome: Outcome) -> tuple[Outcome, Network | None]:
     scores |= measured(setup.metrics, setup.data.validation[1], samples.targets, answers)[0]
     metrics = outcome.metrics | {f"val_{name}": value for name, value in scores.items()} | usage_of(network)
     return replace(outcome, metrics=metrics), network
-
-
-def badness(metric: str, score: float) -> float:
-    return -score if higher_is_better(metric) else score
 
 
 @dataclass(eq=False)

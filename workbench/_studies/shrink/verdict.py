@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from workbench._extras import pd
 from workbench._notices import counted
 from workbench._studies.shrink.trials import Trial
-from workbench._studies.statistics import by_seed, higher_is_better, interval
+from workbench._studies.statistics import badness, by_seed, interval
 from workbench._training.budget import in_words, live_counts
 from workbench._training.metrics import is_share, title_of
 from workbench._training.network import Network
@@ -40,8 +40,8 @@ class Wording:
 
     def lead(self, table: pd.DataFrame, label: str, rival: str) -> str:
         ours, theirs = (by_seed(table, it, self.metric) for it in (label, rival))
-        sign = 1 if higher_is_better(self.metric) else -1
-        lead, low, high = interval([sign * (value - theirs[seed]) for seed, value in ours.items() if seed in theirs])
+        gaps = [value - theirs[seed] for seed, value in ours.items() if seed in theirs]
+        lead, low, high = interval([-badness(self.metric, gap) for gap in gaps])
         judgement = "is more than luck" if low > 0 else "cannot be told from luck"
         unit = " points" * self._is_share
         bounds = f"{self.gap(low, '+')} to {self.gap(high, '+')}"

@@ -8,8 +8,9 @@ from typing import Any
 
 import ipywidgets
 
+from workbench._studies.statistics import badness
 from workbench._training.experiment import record_of, setup_of
-from workbench._training.metrics import is_error, title_of
+from workbench._training.metrics import title_of
 from workbench._views.report_text import metric_text
 from workbench._views.tuner.run_list import Entry, Result
 from workbench._views.tuner.settings import describe
@@ -28,7 +29,7 @@ _NOTHING = "\N{EN DASH}"
 
 def _badness(metric: str, result: Result) -> float:
     value = result.metrics[metric]
-    return math.inf if math.isnan(value) else value if is_error(metric) else -value
+    return math.inf if math.isnan(value) else badness(f"val_{metric}", value)
 
 
 class RunTable:
