@@ -146,12 +146,16 @@ def in_the_browser(quick: bool, rounds: int) -> None:
             page.locator(".wb-sparsity .noUi-handle").press("ArrowRight")
 
         overhead = notebook.evaluate(f"live_view_overhead(tuner, {rounds})")
-        figure("browser: training slowed by the live view", overhead, "%", note="the browser shares the cores")
+        figure("browser: training slowed by the live view", overhead, "%", at_most=25, note="on the same cores")
         answers = [
             timed(nudge, "keydown", ".wb-runs", rf"to {95.1 + i / 10:g}%[^%]*%[^%]*%[^%]* pt") for i in range(rounds)
         ]
         figure(
-            "browser: letting go to finished run", median(answers) / 1000, "s", note=f"slowest {max(answers):.0f} ms"
+            "browser: letting go to finished run",
+            median(answers) / 1000,
+            "s",
+            at_most=1,
+            note=f"slowest {max(answers):.0f} ms",
         )
         page.get_by_label("train on change").uncheck()
         moves = [timed(nudge, "keydown", ".wb-schedule .svg-figure") for _ in range(rounds)]

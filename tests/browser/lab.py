@@ -1,4 +1,4 @@
-"""A real JupyterLab on loopback and a real Chromium, for tests and benchmarks.
+"""A real JupyterLab and Notebook 7 on loopback and a real Chromium, for tests and benchmarks.
 
 with jupyter_lab(folder) as lab:
     notebook = lab.open(["import workbench as wb", ...])
@@ -39,8 +39,8 @@ def find_chromium():
 class Notebook:
     """One notebook with its own kernel, alone in a browser page."""
 
-    def __init__(self, page, on_close):
-        self.page, self._on_close = page, on_close
+    def __init__(self, page, path, on_close):
+        self.page, self._path, self._on_close = page, path, on_close
         self.script_errors = []
         page.on("pageerror", lambda error: self.script_errors.append(str(error)))
 
@@ -72,6 +72,13 @@ class Notebook:
             assert time.monotonic() < deadline, f"never became true: {expression}"
             self.page.wait_for_timeout(100)
 
+    def save(self):
+        """Save the notebook, and give it as nbformat reads it."""
+        import nbformat
+
+        self.page.evaluate(f"{_PANEL}.context.save()")
+        return nbformat.read(self._path, as_version=4)
+
     def set_theme(self, name):
         """Switch to the "Light" or the "Dark" theme."""
         self.command("apputils:change-theme", theme=f"JupyterLab {name}")
@@ -98,22 +105,32 @@ class Lab:
     """A running JupyterLab, and a browser to open notebooks in."""
 
     def __init__(self, folder, url, token, browser):
-        self._folder, self._url, self._token, self._browser = folder, url, token, browser
+        self.folder, self._url, self._token, self._browser = folder, url, token, browser
         self._numbers = itertools.count(1)
         self._free_pages = []  # Loading JupyterLab takes longer than most tests.
 
-    def open(self, cells, *, width=1280, height=1400):
-        """Open a new notebook of these code cells, and wait for its fresh kernel."""
+    def write(self, cells):
+        """Make a new notebook of these cells, each code or as nbformat has it, and give its name."""
         import nbformat
 
         name = f"notebook-{next(self._numbers)}"
-        document = nbformat.v4.new_notebook(cells=[nbformat.v4.new_code_cell(cell) for cell in cells])
+        cells = [nbformat.v4.new_code_cell(cell) if isinstance(cell, str) else cell for cell in cells]
+        document = nbformat.v4.new_notebook(cells=cells)
         document.metadata.kernelspec = {"name": "python3", "display_name": "Python 3", "language": "python"}
-        nbformat.write(document, self._folder / f"{name}.ipynb")
+        nbformat.write(document, self.folder / f"{name}.ipynb")
+        return name
+
+    def in_notebook_7(self, cells):
+        """The address of a new notebook in that front end."""
+        return f"{self._url}notebooks/{self.write(cells)}.ipynb?token={self._token}"
+
+    def open(self, cells, *, width=1280, height=1400):
+        """Open a new notebook in JupyterLab, and wait for its fresh kernel."""
+        name = self.write(cells)
         page = self._free_pages.pop() if self._free_pages else self._browser.new_page()
         page.set_viewport_size({"width": width, "height": height})
         page.set_default_timeout(TIMEOUT_SECONDS * 1000)
-        notebook = Notebook(page, self._free_pages.append)
+        notebook = Notebook(page, self.folder / f"{name}.ipynb", self._free_pages.append)
         if page.url.startswith(self._url):
             page.evaluate("path => { window.jupyterapp.commands.execute('docmanager:open', {path}) }", f"{name}.ipynb")
         else:
@@ -149,6 +166,7 @@ def jupyter_lab(folder, variables=()):
     }
     command = [sys.executable, "-m", "jupyterlab", "--no-browser", "--allow-root", "--ip=127.0.0.1", "--port=0"]
     command += ["--expose-app-in-browser", "--LabApp.extension_manager=readonly", "--ServerApp.terminals_enabled=False"]
+    command += ["--JupyterNotebookApp.expose_app_in_browser=True"]
     log = folder / "server.log"
     with log.open("w") as output:
         server = subprocess.Popen(command, cwd=notebooks, env=environment, stdout=output, stderr=subprocess.STDOUT)

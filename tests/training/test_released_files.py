@@ -80,7 +80,7 @@ def test_a_tuner_starts_with_its_runs_labels_pins_and_repeats(tuner):
     assert {label: facts(run) for label, run in tuner.runs.items()} == EXPECTED["tuner"]
     _, by_weights, by_channels = tuner._state.runs.entries
     assert (by_weights.pinned, by_channels.pinned) == (True, False)
-    assert dataclasses.asdict(by_weights.repeats) == EXPECTED["repeats"]
+    assert dataclasses.asdict(by_weights.repeats) == EXPECTED["repeats"] | {"other_bands": {}}
 
 
 def test_a_sweep_trains_channel_runs_again_and_leaves_the_old_files(folder):

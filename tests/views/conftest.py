@@ -1,3 +1,6 @@
+import sys
+import types
+
 import pytest
 
 import workbench as wb
@@ -35,3 +38,12 @@ def gate(make_tuner):
     gate = Gate()
     yield gate
     gate.open()
+
+
+@pytest.fixture
+def colab(monkeypatch):
+    """Stands in for Colab's module, and records whether its custom widget manager was enabled."""
+    module, calls = types.ModuleType("google.colab"), []
+    module.output = types.SimpleNamespace(enable_custom_widget_manager=lambda: calls.append("enabled"))
+    monkeypatch.setitem(sys.modules, "google.colab", module)
+    return calls

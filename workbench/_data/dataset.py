@@ -16,6 +16,7 @@ from numpy.typing import NDArray
 from workbench._checks import flag, whole_number
 from workbench._data.goal import Goal, column_names, goal_for
 from workbench._data.npz_file import is_name_pair, read_arrays
+from workbench._data.origin import FileCall
 from workbench._data.part import Part, Samples, checked_pair, checked_part, is_share, split_rows
 from workbench._data.tables.encoder import Encoder
 from workbench._data.tables.parts import column_list, encode_table, target_list
@@ -43,8 +44,8 @@ class Dataset:
     ((3,), ['cat', 'dog'], ['cat', 'dog'])
     """
 
-    # The expression that rebuilds a bundled set, for generated code.
-    _source_code: str | None = None
+    # The expression that rebuilds it, for generated code.
+    _source_code: str | FileCall | None = None
 
     def __init__(
         self,
@@ -119,9 +120,14 @@ class Dataset:
 
         targets, drop, options = target_list(target), column_list(drop), (task, scale_targets, seed)
         reader = CsvReader(targets[0], drop, header, sep, decimal, encoding)
-        return cls._from_parts(
+        data = cls._from_parts(
             *encode_table(reader.read(path), targets, drop, validation, test, *options, reader.read_other)
         )
+        given = {"target": targets[0] if isinstance(target, str | int) else targets, "drop": drop}
+        given |= {"header": header, "sep": sep, "decimal": decimal, "encoding": encoding}
+        given |= {"validation": validation, "test": test, "task": task, "seed": seed, "scale_targets": scale_targets}
+        data._source_code = FileCall.of(cls.from_csv, path, **given)  # noqa: SLF001
+        return data
 
     @classmethod
     def from_npz(
@@ -141,8 +147,14 @@ class Dataset:
         `validation` and `test` may also be pairs of names in the same file, such as `("x_test", "y_test")`.
         """
         inputs, labels = read_arrays(path, (x, y))
-        validation, test = (read_arrays(path, pair) if is_name_pair(pair) else pair for pair in (validation, test))
-        return cls(inputs, labels, validation=validation, test=test, task=task, seed=seed, scale_targets=scale_targets)
+        parts = {"validation": validation, "test": test}
+        options: dict[str, Any] = {"task": task, "seed": seed, "scale_targets": scale_targets}
+        arrays: dict[str, Any] = {
+            name: read_arrays(path, pair) if is_name_pair(pair) else pair for name, pair in parts.items()
+        }
+        data = cls(inputs, labels, **arrays, **options)
+        data._source_code = FileCall.of(cls.from_npz, path, x=x, y=y, **parts, **options)
+        return data
 
     @property
     def train(self) -> tuple[Any, NDArray[Any]]:
@@ -260,7 +272,7 @@ def fingerprint_of(data: Dataset) -> str:
 
 
 def source_code_of(data: Dataset) -> str | None:
-    return data._source_code  # noqa: SLF001
+    return None if (code := data._source_code) is None else str(code)  # noqa: SLF001
 
 
 @dataclass(frozen=True, eq=False, repr=False)

@@ -53,17 +53,7 @@ class Plan:
     """For the labels that differ from seed to seed. `variants` has that of the first."""
 
     def checked_score(self, argument: str, metric: object, others: Sequence[str] = ()) -> str:
-        """The column of a score, which may be named without its "val_"; or one of `others`."""
-        columns = [*others, *score_columns(self.bases)]
-        column = metric if metric in columns or not isinstance(metric, str) else f"val_{metric}"
-        if column not in columns:
-            raise ValueError(
-                f"{argument} ({metric!r}) must be one of {', '.join(map(repr, columns))}; "
-                "for another score, name it in the experiment's metrics"
-            )
-        if column == "val_accuracy" and all(base.data.classes is None for base in self.bases):
-            raise ValueError(f"{argument} ({metric!r}) has no meaning for regression: use {argument}='val_loss'")
-        return str(column)
+        return checked_score(self.bases, argument, metric, others)
 
     def jobs(self) -> list[Job]:
         """Seed by seed: neighbours share steps, and a study that is stopped early still has pairs to compare."""
@@ -74,6 +64,20 @@ class Plan:
 def score_columns(experiments: Iterable[Experiment]) -> list[str]:
     metrics = dict.fromkeys(name for experiment in experiments for name in setup_of(experiment).metrics)
     return [f"val_{name}" for name in ("loss", "accuracy", *metrics)]
+
+
+def checked_score(bases: Sequence[Experiment], argument: str, metric: object, others: Sequence[str] = ()) -> str:
+    """The column of a score, which may be named without its "val_"; or one of `others`."""
+    columns = [*others, *score_columns(bases)]
+    column = metric if metric in columns or not isinstance(metric, str) else f"val_{metric}"
+    if column not in columns:
+        raise ValueError(
+            f"{argument} ({metric!r}) must be one of {', '.join(map(repr, columns))}; "
+            "for another score, name it in the experiment's metrics"
+        )
+    if column == "val_accuracy" and all(base.data.classes is None for base in bases):
+        raise ValueError(f"{argument} ({metric!r}) has no meaning for regression: use {argument}='val_loss'")
+    return str(column)
 
 
 def checked_experiment(experiment: object) -> Experiment:

@@ -55,18 +55,21 @@ def summarize(table: pd.DataFrame, labels: Sequence[Label], metric: str, baselin
     return pd.DataFrame(rows, index=pd.Index(labels, name="label"), columns=SUMMARY_COLUMNS)
 
 
-def compare_in_words(table: pd.DataFrame, label: Label, baseline: Label, metric: str) -> str:
-    """One sentence on whether two labels differ."""
+def compare_in_words(
+    table: pd.DataFrame, label: Label, baseline: Label, metric: str, names: tuple[str, str] | None = None
+) -> str:
+    """One sentence on whether two labels differ. `names` is what to call them."""
     values, reference = by_seed(table, label, metric), by_seed(table, baseline, metric)
     pairs = [value - reference[seed] for seed, value in values.items() if seed in reference]
+    one, other = names or (repr(label), repr(baseline))
     if len(pairs) < 2:
-        return f"{label!r} cannot be told apart from {baseline!r}: that takes at least 2 seeds on which both finished."
+        return f"{one} cannot be told apart from {other}: that takes at least 2 seeds on which both finished."
     mean, low, high = interval(pairs)
     figures = f"{metric} {mean:+.3g}, 95% interval {low:+.3g} to {high:+.3g}, {len(pairs)} seeds"
     if low <= 0 <= high:
-        return f"{label!r} cannot be told apart from {baseline!r} ({figures})."
+        return f"{one} cannot be told apart from {other} ({figures})."
     better = (mean > 0) == higher_is_better(metric)
-    return f"{label!r} is {'better' if better else 'worse'} than {baseline!r} ({figures})."
+    return f"{one} is {'better' if better else 'worse'} than {other} ({figures})."
 
 
 def higher_is_better(metric: str) -> bool:

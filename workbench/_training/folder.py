@@ -70,8 +70,9 @@ class RunFolder:
         return f"tuner-{family:.12}-{secrets.token_hex(4)}{_SUFFIX}"
 
     def load_of_family(self, name: str, family: str, experiment: Experiment) -> Run:
+        """A run of another model belongs if its notes say that it was found for this family."""
         run = self._load(name, experiment)
-        if family_key(run.experiment) != family:
+        if family not in (record_of(run).notes.get("found_for"), family_key(run.experiment)):
             raise ValueError("it belongs to another experiment")
         return run
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import io
+from collections import Counter
 from collections.abc import Mapping
 from typing import Any, cast
 
@@ -17,7 +18,7 @@ from matplotlib.ticker import FixedLocator, FuncFormatter, MaxNLocator, NullLoca
 from workbench._studies.plan import score_columns
 from workbench._training.experiment import Run
 from workbench._training.metrics import is_share, title_of
-from workbench._views.palette import NEUTRAL_COLOR, SERIES_COLORS
+from workbench._views.palette import NEUTRAL_COLOR, RUN_COLORS, SERIES_COLORS
 
 PERCENT = FuncFormatter(lambda share, _: f"{round(100 * share, 6):g}%")
 
@@ -132,7 +133,7 @@ def plot_runs(runs: Mapping[str, Run], *, figure: matplotlib.figure.FigureBase |
         if not isinstance(run, Run):
             raise TypeError(f"runs[{label!r}] must be a Run, not {type(run).__name__}")
     drawn, _ = _draw_runs(list(runs.values()), figure)
-    key = [Line2D([], [], **_run_style(index)) for index in range(len(runs))]
+    key = [Line2D([], [], **style) for style in _run_styles(list(runs.values()))]
     labels = [plain(label) for label in runs]
     columns = max(1, min(len(runs), 100 // (8 + max(map(len, labels)))))
     add_legend(drawn, list(zip(key, labels, strict=True)), loc="outside upper center", ncols=columns)
@@ -146,9 +147,16 @@ def add_legend(holder: Figure | Axes, key: list[tuple[Any, str]], **placing: Any
         text.set_text(label)
 
 
-def _run_style(index: int) -> dict[str, Any]:
-    lap, place = divmod(index, len(SERIES_COLORS))
-    return {"color": SERIES_COLORS[place], "marker": _MARKERS[lap % len(_MARKERS)], "markersize": 4}
+def _run_styles(runs: list[Run]) -> list[dict[str, Any]]:
+    """A Tuner's runs keep their colours. The others take those used least, and markers tell equal colours apart."""
+    uses = Counter(RUN_COLORS[run] for run in runs if run in RUN_COLORS)
+    colors = []
+    for run in runs:
+        colors.append(RUN_COLORS.get(run) or min(SERIES_COLORS, key=uses.__getitem__))
+        uses[colors[-1]] += run not in RUN_COLORS
+    laps = [colors[:index].count(color) for index, color in enumerate(colors)]
+    markers = [_MARKERS[lap % len(_MARKERS)] for lap in laps]
+    return [{"color": color, "marker": it, "markersize": 4} for color, it in zip(colors, markers, strict=True)]
 
 
 def _draw_runs(runs: list[Run], into: object) -> tuple[Figure, list[Axes]]:
@@ -166,8 +174,7 @@ def _draw_runs(runs: list[Run], into: object) -> tuple[Figure, list[Axes]]:
         if axes is not loss:
             axes.sharex(loss)
 
-    for index, (history, trace) in enumerate(tables):
-        style = _run_style(index)
+    for style, (history, trace) in zip(_run_styles(runs), tables, strict=True):
         loss.plot(trace["step"], trace["loss"], color=style["color"], linewidth=1, alpha=0.4, zorder=1)
         loss.plot(history["step"], history["val_loss"], **style)
         sparsity.plot(trace["step"], trace["sparsity"], color=style["color"], drawstyle="steps-post")

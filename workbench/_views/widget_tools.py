@@ -4,7 +4,7 @@ import html
 import math
 import sys
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from importlib import resources
 from typing import Any
 
@@ -16,23 +16,24 @@ with warnings.catch_warnings():
     warnings.simplefilter("ignore", DeprecationWarning)  # bqplot declares its traits in an old style.
     import bqplot
 
-Lines, Scatter = bqplot.Lines, bqplot.Scatter
+Label, Lines, Scatter = bqplot.Label, bqplot.Lines, bqplot.Scatter
 # The theme's text colour. ipywidgets 7 refuses CSS variables, and gets a grey that shows on light and dark pages.
 INK = "#666666" if ipywidgets.__version__.startswith("7.") else "var(--jp-ui-font-color1)"
+_NUMBER_FORMATS = (",.6~g", ".4~s")  # Large numbers would lie on their axis's name.
 
 
 def in_colab() -> bool:
     return "google.colab" in sys.modules
 
 
-def panel(children: Sequence[Any]) -> Any:
+def panel(children: Sequence[Any], more_rules: str = "") -> Any:
     """The outermost box of a widget, with the style sheet inside."""
     if in_colab():
         from google.colab import output
 
         output.enable_custom_widget_manager()  # Without it Colab draws no bqplot chart.
     sheet = resources.files("workbench._views").joinpath("widgets.css").read_text(encoding="utf-8")
-    return box("wb-panel", [styled(ipywidgets.HTML(f"<style>{sheet}</style>"), "wb-sheet"), *children])
+    return box("wb-panel", [styled(ipywidgets.HTML(f"<style>{sheet}{more_rules}</style>"), "wb-sheet"), *children])
 
 
 def box(css_class: str, children: Sequence[Any]) -> Any:
@@ -49,6 +50,26 @@ def show(widget: Any, visible: bool) -> None:
     widget.layout.display = None if visible else "none"
 
 
+def button(description: str, tooltip: str, action: Callable[[], None], **options: Any) -> Any:
+    widget = ipywidgets.Button(description=description, tooltip=tooltip, **options)
+    widget.on_click(lambda _: action())
+    return widget
+
+
+class Fold:
+    """`content` shows only while `toggle` is down."""
+
+    def __init__(self, title: str, children: Sequence[Any]) -> None:
+        self.toggle = styled(ipywidgets.ToggleButton(description=title), "wb-fold")
+        self.content = box("wb-column", children)
+        self.toggle.observe(lambda change: self._draw(change["new"]), "value")
+        self._draw(False)
+
+    def _draw(self, is_open: bool) -> None:
+        self.toggle.icon = "caret-down" if is_open else "caret-right"
+        show(self.content, is_open)
+
+
 def mime_bundle(widget: Any, text: str) -> dict[str, Any]:
     """How a notebook shows `widget`. `text` is what a saved notebook keeps, so it should not vary."""
     if widget.comm is None:
@@ -57,15 +78,15 @@ def mime_bundle(widget: Any, text: str) -> dict[str, Any]:
     return {"text/plain": text, "application/vnd.jupyter.widget-view+json": view}
 
 
-def close_all(value: Any) -> None:
+def close_all(value: Any, *, but: Sequence[Any] = ()) -> None:
     """Close a widget and all that it holds: ipywidgets keeps each one alive until then."""
-    if isinstance(value, ipywidgets.Widget) and value.comm is not None:
+    if isinstance(value, ipywidgets.Widget) and value.comm is not None and value not in but:
         parts = [getattr(value, key) for key in value.keys]
         value.close()
-        close_all(parts)
+        close_all(parts, but=but)
     elif isinstance(value, list | tuple | dict):
         for part in value.values() if isinstance(value, dict) else value:
-            close_all(part)
+            close_all(part, but=but)
 
 
 def bar_list(title: str, shares: Mapping[str, float], color: str, *, faint_except: str | None = None) -> str:
@@ -77,7 +98,7 @@ def bar_list(title: str, shares: Mapping[str, float], color: str, *, faint_excep
         f"</span></span><span>{share:.1%}</span>"
         for name, share in shares.items()
     )
-    return f'<div class="wb-title">{html.escape(title)}</div><div class="wb-bars">{rows}</div>'
+    return f'<div class="wb-title mathjax_ignore">{html.escape(title)}</div><div class="wb-bars">{rows}</div>'
 
 
 def round_ticks(low: float, high: float, *, most: int = 5, whole: bool = False) -> NDArray[np.float64]:
@@ -108,9 +129,11 @@ class Chart:
             "x": bqplot.LinearScale(min=0, max=1, allow_padding=False),
             "y": (bqplot.LogScale if log_y else bqplot.LinearScale)(min=0.1, max=1, allow_padding=False),
         }
-        self.x_axis = bqplot.Axis(scale=self._scales["x"], label=x_label, label_offset="33px", tick_format=",.6~g")
+        self.x_axis = bqplot.Axis(
+            scale=self._scales["x"], label=x_label, label_offset="33px", tick_format=_NUMBER_FORMATS[0]
+        )
         self.y_axis = bqplot.Axis(
-            scale=self._scales["y"], label=y_label, label_offset="48px", tick_format=",.5~g", side="left"
+            scale=self._scales["y"], label=y_label, label_offset="48px", tick_format=_NUMBER_FORMATS[0], side="left"
         )
         self.y_axis.orientation = "vertical"  # bqplot 0.12 needs it, and 0.13 warns of it as an argument.
         self.figure = bqplot.Figure(
@@ -137,7 +160,9 @@ class Chart:
         high = float(ticks[-1] if high is None else high)
         with axis.scale.hold_sync():
             axis.scale.min, axis.scale.max = float(ticks[0]), high
-        update(axis, tick_values=ticks[ticks <= high].astype(float))
+        is_plain = axis.tick_format in _NUMBER_FORMATS
+        tick_format = _NUMBER_FORMATS[high >= 1e5] if is_plain else axis.tick_format
+        update(axis, tick_values=ticks[ticks <= high].astype(float), tick_format=tick_format)
 
 
 def update(widget: Any, **values: Any) -> None:

@@ -202,8 +202,10 @@ def test_the_tuner_trains_keeps_and_writes_down_runs_of_a_module(tmp_path):
 
     later = wb.Tuner(modules.experiment(module), directory=tmp_path)
     assert modules.result(later.runs["run 1"]) == modules.result(tuner.runs["run 1"])
-    cells = [row.cells.value for row in later._panel.table.rows.values()]
-    assert [text.endswith("<span>\N{EN DASH}</span>" * 2 + "</div>") for text in cells] == [True, True]
+    assert not {"multiplies", "flash_bytes"} & set(later.table)
+    assert later._panel.buttons["export"].layout.display == "none"
+    with pytest.raises(ValueError, match=r"budget .* cannot be checked .* from_torch cannot read"):
+        wb.Tuner(modules.experiment(module), budget=wb.Budget(flash_bytes=9000))
     later.close()
     inspector = wb.Inspector(trained(module))
     assert "multiplies" not in inspector._facts.value

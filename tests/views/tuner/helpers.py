@@ -44,6 +44,11 @@ def train(tuner, **values):
     return tuner._state.runs.chosen
 
 
+def press(tuner, name):
+    tuner._panel.buttons[name].click()
+    tuner.wait()
+
+
 def row(tuner, label):
     return next(row for entry, row in tuner._panel.table.rows.items() if entry.label == label)
 

@@ -87,6 +87,23 @@ def test_the_sparsity_slider_moves_by_tenths_of_a_percent_above_ninety(tuner):
     assert tuner.experiment.pruning.schedule.final_sparsity == 0.999
 
 
+@pytest.mark.parametrize("name", ["final_sparsity", "initial_sparsity", "regrow_share"])
+def test_the_browser_has_percent_and_code_has_fractions(tuner, name):
+    set_controls(tuner, regrow="random")
+    control = tuner.controls[name]
+    control.set_state({"value": 57})
+    assert control.value == getattr(tuner._state.settings, name) == 0.57
+    control.value = 0.07
+    assert control.get_state()["value"] == 7
+    assert control.get_state()["max"] == 100 * control.max
+
+
+def test_rare_settings_are_folded_away_until_one_is_used(make_tuner, tuner):
+    assert tuner._panel.controls.fold.content.layout.display == "none"
+    other = make_tuner(small_experiment(pruning=wb.Pruning(wb.OneShot(5, 0.5), criterion="lamp")))
+    assert other._panel.controls.fold.content.layout.display is None
+
+
 def test_one_end_of_the_window_pushes_the_other(tuner):
     set_controls(tuner, start_step=85)
     assert tuner.controls["end_step"].value == tuner.experiment.pruning.schedule.end_step == 86
@@ -157,6 +174,10 @@ def test_bad_arguments_name_the_cause(experiment, tmp_path):
         wb.Tuner(experiment.model)
     with pytest.raises(TypeError, match=r"directory \(3\)"):
         wb.Tuner(experiment, directory=3)
+    with pytest.raises(TypeError, match=r"budget \(8000\) must be a Budget"):
+        wb.Tuner(experiment, budget=8000)
+    with pytest.raises(ValueError, match=r"metric \('f1_macro'\) must be one of .* name it in the experiment's"):
+        wb.Tuner(experiment, metric="f1_macro")
     experiment.run(progress=False, until_step=0).save(tmp_path / "run")
     with pytest.raises(ValueError, match="must be a folder"):
         wb.Tuner(experiment, directory=tmp_path / "run")

@@ -20,7 +20,7 @@ def test_a_new_tuner_finds_the_runs_with_their_labels_pins_and_colours(make_tune
     second = make_tuner(small_experiment(pruning=None), directory=tmp_path / "new" / "folder")
     assert list(second.runs) == ["dense", "../größer <b>", "run 3"]
     assert [entry.pinned for entry in second._state.runs.entries] == [False, True, False]
-    assert second._panel.charts.finals.colors == first._panel.charts.finals.colors
+    assert second._panel.trade_off.finals.colors == first._panel.trade_off.finals.colors
     for label, run in first.runs.items():
         assert_same_bits(second.runs[label], run)
         assert row(second, label).cells.value == row(first, label).cells.value

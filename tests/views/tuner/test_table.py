@@ -1,9 +1,12 @@
 """The table of runs, the code that reproduces one, and saving one."""
 
 import gc
+import re
 import weakref
+from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import pytest
 
 import workbench as wb
@@ -11,6 +14,7 @@ from tests.views.tuner.helpers import (
     assert_same_bits,
     blobs,
     labels_in_table,
+    press,
     row,
     small_experiment,
     text,
@@ -22,22 +26,49 @@ from workbench._training.experiment import record_of
 from workbench._views.tuner import run_list
 
 
-def test_a_row_gives_the_settings_the_scores_and_the_costs(tuner, tmp_path):
+def test_a_row_gives_the_settings_the_scores_and_the_costs(tuner):
     run = train(tuner, criterion="lamp").run
     accuracy, dense = (tuner.runs[label].history["val_accuracy"].iloc[-1] for label in ("run 1", "dense"))
-    run.network.save(tmp_path / "network")
+    flash, ram, instructions = run.network.footprint()
     assert text(row(tuner, "run 1").cells) == (
-        f"cubic to 80%, steps 30\N{EN DASH}70, every 5, lamp 80.0% {run.history['val_loss'].iloc[-1]:#.4g} "
-        f"{accuracy:.2%} {100 * (accuracy - dense):+.2f} pt 48 {(tmp_path / 'network').stat().st_size:,}"
+        f"cubic to 80%, steps 30\N{EN DASH}70, every 5, lamp 80.0% {run.history['val_loss'].iloc[-1]:#.3g} "
+        f"{accuracy:.2%} {100 * (accuracy - dense):+.2f} pt {flash / 1000:.2f} kB {ram} B "
+        + (f"{instructions / 1000:.2f}k" if instructions > 999 else f"{instructions}")
     )
 
 
-def test_regression_compares_losses(make_tuner):
+def test_the_table_as_a_dataframe_has_the_figures_and_the_settings(tuner, tmp_path):
+    assert (len(tuner.table), tuner.chosen) == (0, None)
+    columns = list(tuner.table)
+    first = train(tuner, criterion="lamp").run
+    train(tuner, schedule="one-shot", pattern=wb.NM(2, 4), final_sparsity=0.5)
+    assert list(tuner.table) == columns
+    assert tuner.table["label"].tolist() == labels_in_table(tuner)
+    table = tuner.table.set_index("label")
+    first.network.save(tmp_path / "network")
+    scores = first.history.iloc[-1][["sparsity", "val_loss", "val_accuracy"]].to_dict()
+    expected = scores | first.network.footprint().to_dict()
+    expected |= {"vs_dense": scores["val_accuracy"] - table["val_accuracy"]["dense"], "status": "finished"}
+    expected |= {"multiplies": 48, "file_bytes": (tmp_path / "network").stat().st_size}
+    expected |= {"schedule": "cubic", "final_sparsity": 0.8, "start_step": 30, "end_step": 70, "criterion": "lamp"}
+    assert table.loc["run 1", list(expected)].to_dict() == expected
+    assert table.loc["run 2", ["schedule", "pattern"]].tolist() == ["one-shot", "2:4"]
+    assert table.loc["run 2", ["end_step", "frequency", "allocation"]].isna().all()
+    assert tuner.chosen is tuner.runs["run 2"]
+    row(tuner, "run 1").choose.click()
+    assert tuner.chosen is first
+
+
+def test_a_regression_has_only_the_columns_that_apply_to_three_figures(make_tuner):
     x = np.random.default_rng(0).normal(size=(400, 12)).astype(np.float32)
-    tuner = make_tuner(small_experiment(data=wb.Dataset(x, x[:, :3] / 2)))
+    with pytest.warns(UserWarning, match="scale_targets"):
+        tuner = make_tuner(small_experiment(data=wb.Dataset(x, x[:, :3] * 3e4)))
     train(tuner)
+    press(tuner, "repeat")
     pruned, dense = (tuner.runs[label].history["val_loss"].iloc[-1] for label in ("run 1", "dense"))
-    assert f"\N{EN DASH} {pruned - dense:+.3g} 48" in text(row(tuner, "run 1").cells)
+    cells = re.search(r"80.0% (\d\.\d\de\d) \(\d\.\d\d ±\d\.\d\d\)e\d (\S+) ", text(row(tuner, "run 1").cells))
+    assert list(map(float, cells.groups())) == [float(f"{pruned:.3g}"), float(f"{pruned - dense:.3g}")]
+    assert "accuracy" not in text(tuner._panel.table._head.children[1]) + " ".join(tuner.table)
     assert "accuracy" not in tuner._panel.table.order.options
 
 
@@ -56,13 +87,17 @@ def test_a_run_keeps_its_colour_everywhere_when_others_go(tuner):
     entries = [train(tuner, final_sparsity=sparsity) for sparsity in (0.5, 0.6, 0.7)]
     colors = [row(tuner, label).choose.style.button_color for label in ("dense", "run 2", "run 3")]
     row(tuner, "run 1").remove.click()
-    charts = tuner._panel.charts
+    charts, trade_off = tuner._panel.charts, tuner._panel.trade_off
     assert len(set(colors)) == 3
-    assert charts.finals.colors == colors
+    assert trade_off.finals.colors == colors
+    assert [line.get_color() for line in wb.plot_runs(tuner.runs).legends[0].get_lines()] == colors
+    mixed = {"other": entries[0].run.branch(None, progress=False), "kept": tuner.runs["run 3"]}
+    other, kept = (line.get_color() for line in wb.plot_runs(mixed).axes[-1].get_lines())
+    assert other != kept == colors[2]
     for chart in (charts.schedule, charts.loss):
         assert chart.others.colors + chart.focus.colors == colors
     row(tuner, "run 2").pin.click()
-    assert charts.frontier.others.colors + charts.frontier.focus.colors == colors[1:]
+    assert trade_off.others.colors + trade_off.focus.colors == colors[1:]
     np.testing.assert_array_equal(charts.schedule.others.y[1], entries[1].run.trace["sparsity"])
 
 
@@ -90,13 +125,47 @@ def test_unpinned_runs_are_capped_and_really_freed(tuner, monkeypatch):
     until(lambda: gc.collect() is not None and dropped() is None)
 
 
-def test_only_the_baseline_and_the_latest_runs_keep_snapshots(tuner):
-    for start in range(10, 17):
+def test_named_and_repeated_runs_are_kept_and_a_dropped_one_is_announced(tuner, monkeypatch):
+    monkeypatch.setattr(run_list, "MAX_UNPINNED", 2)
+    train(tuner, final_sparsity=0.1)
+    row(tuner, "run 1").label.value = "mine"
+    train(tuner, final_sparsity=0.2)
+    press(tuner, "repeat")
+    for sparsity in (0.3, 0.4, 0.5):
+        train(tuner, final_sparsity=sparsity)
+    assert list(tuner.runs) == ["dense", "mine", "run 2", "run 4", "run 5"]
+    assert "Dropped run 3; run 4 is next" in text(tuner._panel.status.notes)
+
+
+def test_only_the_snapshots_that_a_branch_is_likely_to_use_are_kept(tuner):
+    for start in range(21, 28):
         train(tuner, start_step=start)
-    holders = [label for label, run in tuner.runs.items() if record_of(run).snapshots]
-    assert holders[0] == "dense"
-    assert holders[-1] == "run 7"
-    assert len(holders) == 1 + run_list.MAX_WITH_SNAPSHOTS
+    steps = {label: [it.log.step for it in record_of(run).snapshots] for label, run in tuner.runs.items()}
+    assert set(steps.pop("dense")) >= {20, 40, 60, 80}
+    assert {label: it for label, it in steps.items() if it} == {f"run {n}": [20 + n] for n in range(4, 8)}
+
+
+def test_a_second_click_on_the_cross_removes_nothing_more_and_undo_restores_the_file(make_tuner, experiment, tmp_path):
+    tuner = make_tuner(experiment, directory=tmp_path)
+    runs = [train(tuner, final_sparsity=sparsity).run for sparsity in (0.5, 0.6)]
+    row(tuner, "run 2").pin.click()
+    for _ in range(2):
+        tuner._panel.table._list.children[2].children[5].click()
+    assert (list(tuner.runs), len(list(tmp_path.iterdir()))) == (["dense", "run 1"], 2)
+    row(tuner, "run 2").undo.click()
+    assert tuner.chosen is runs[1]
+    later = make_tuner(experiment, directory=tmp_path)
+    assert later.table.set_index("label")["pinned"].to_dict() == {"dense": False, "run 2": True, "run 1": False}
+
+
+def test_a_number_is_never_used_again(make_tuner, experiment, tmp_path):
+    tuner = make_tuner(experiment, directory=tmp_path)
+    train(tuner)
+    row(tuner, "run 1").remove.click()
+    assert train(tuner).label == "run 2"
+    assert labels_in_table(tuner) == ["dense", "run 2"]
+    row(tuner, "run 2").remove.click()
+    assert train(make_tuner(experiment, directory=tmp_path)).label == "run 3"
 
 
 def test_removing_the_run_in_training_stops_it(make_tuner, gate):
@@ -155,6 +224,36 @@ def test_the_code_alone_reproduces_a_run_on_bundled_data(make_tuner):
     assert text(tuner._panel.code) == " ".join(tuner.code().split())
 
 
+@pytest.mark.parametrize("kind", ["csv", "npz"])
+def test_the_code_loads_the_users_file(make_tuner, tmp_path, monkeypatch, kind):
+    monkeypatch.chdir(tmp_path)
+    x, y = blobs().train
+    if kind == "csv":
+        table = pd.DataFrame(x).add_prefix("c").assign(**{"it's": y, "junk": y})
+        table.to_csv("my 'data'.csv", sep=";", index=False)
+        table[:50].to_csv("held.csv", sep=";", index=False)
+        options = {"drop": iter(["junk"]), "validation": tmp_path / "held.csv", "seed": np.int64(3)}
+        data = wb.Dataset.from_csv(Path("my 'data'.csv"), "it's", **options)
+    else:
+        np.savez("my 'data'.npz", a=x, y=y, b=x[:50], c=y[:50])
+        data = wb.Dataset.from_npz("my 'data'.npz", x="a", validation=("b", "c"))
+    tuner = make_tuner(small_experiment(data=data))
+    run = train(tuner).run
+    assert f"""("my 'data'.{kind}", """ in tuner.code()
+    for folder in (tmp_path, tmp_path.parent):
+        monkeypatch.chdir(folder)
+        again = run_code(tuner)
+        assert_same_bits(again, run)
+        assert again.history["val_loss"].equals(run.history["val_loss"])
+
+
+def test_the_code_asks_for_data_that_came_partly_from_memory(make_tuner, tmp_path):
+    x, y = blobs().train
+    np.savez(tmp_path / "data.npz", x=x, y=y)
+    data = wb.Dataset.from_npz(tmp_path / "data.npz", validation=(x[:50], y[:50]))
+    assert "# Needs data" in make_tuner(small_experiment(data=data)).code()
+
+
 def test_the_code_names_what_it_cannot_rebuild(make_tuner, experiment):
     def squared(layer):
         return layer.weights**2
@@ -186,5 +285,5 @@ def test_saving_overwrites_nothing_and_says_why_it_failed(tuner, tmp_path, name,
     train(tuner)
     tuner._panel.path.value = str(tmp_path / name)
     tuner._panel.buttons["save_run"].click()
-    assert message in text(tuner._panel.status.notes)
+    assert message in text(tuner._panel.file_note)
     assert [path.read_text() for path in tmp_path.iterdir()] == ["precious"]

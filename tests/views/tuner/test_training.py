@@ -2,10 +2,8 @@
 
 import _thread
 import gc
-import sys
 import threading
 import time
-import types
 import weakref
 
 import ipywidgets
@@ -98,10 +96,24 @@ def test_the_charts_and_the_progress_are_live(make_tuner, gate):
         run = tuner.runs["run 1"]
         np.testing.assert_allclose(charts.loss.focus.y, run.trace["loss"].rolling(5, min_periods=1).mean())
         np.testing.assert_array_equal(charts.schedule.focus.y, run.trace["sparsity"])
-        np.testing.assert_array_equal(charts.frontier.focus.y, run.history["val_loss"])
+        np.testing.assert_array_equal(tuner._panel.trade_off.focus.y, run.history["val_loss"])
         assert f"dense_2 {1 - record_of(run).alive['dense_2'] / 48:.1%}" in text(charts.layers)
         assert "(training)" in text(row(tuner, "run 1").cells)
-    until(lambda: "superbatch 3/5" in text(tuner._panel.status._progress.widget.children[0]))
+    until(lambda: "run 1 training, at step 50 of 100" in text(tuner._panel.status.headline))
+    assert f"superbatch 2/5: val loss {run.history['val_loss'].iloc[-1]:#.3g}" in text(tuner._panel.status.headline)
+
+
+def test_the_status_describes_the_chosen_run_and_names_no_removed_one(tuner):
+    headline = tuner._panel.status.headline
+    loss = train(tuner).run.history["val_loss"].iloc[-1]
+    assert text(headline).startswith(f"run 1 finished its 100 steps After superbatch 5/5: val loss {loss:#.3g},")
+    train(tuner, final_sparsity=0.5)
+    row(tuner, "run 1").label.value = "first"
+    assert "run 2 finished its 100 steps; shares its first 30 steps with first" in text(headline)
+    row(tuner, "first").remove.click()
+    assert "first" not in text(headline)
+    row(tuner, "run 2").remove.click()
+    assert text(headline).startswith("dense finished its 100 steps After")
 
 
 def test_stop_keeps_the_run_and_train_carries_it_on(make_tuner, gate):
@@ -117,6 +129,8 @@ def test_stop_keeps_the_run_and_train_carries_it_on(make_tuner, gate):
     assert list(tuner.runs) == ["run 1"]
     assert f"(stopped at step {run.step})" in text(row(tuner, "run 1").cells)
     assert f"until_step={run.step}" in tuner.code()
+    assert f"stopped at step {run.step} of 100" in text(tuner._panel.status.headline)
+    assert f"width: {run.step}.0%" in tuner._panel.status.headline.value
     assert stop.disabled
     assert train(tuner).run is run
     assert_same_bits(run, tuner.experiment.run(progress=False))
@@ -147,7 +161,7 @@ def test_interrupting_wait_stops_the_run(make_tuner, gate):
 def test_divergence_shows_in_the_panel(make_tuner):
     tuner = make_tuner(small_experiment(optimizer=optim.SGD(1e30)))
     assert train(tuner).run.status == "failed"
-    assert "run 1 failed. DivergedError" in text(tuner._panel.status.notes)
+    assert "run 1 failed. DivergedError" in text(tuner._panel.status.remarks)
     assert "failed at step" in text(row(tuner, "run 1").cells)
 
 
@@ -157,9 +171,9 @@ def test_an_error_shows_as_text_and_the_tuner_stays_usable(make_tuner):
 
     tuner = make_tuner(small_experiment(pruning=wb.Pruning(wb.OneShot(30, 0.5), criterion=faulty)))
     train(tuner)
-    assert "<b>no scores</b>" in text(tuner._panel.status.notes)
+    assert "<b>no scores</b>" in text(tuner._panel.status.remarks)
     assert train(tuner, criterion="magnitude").run.status == "finished"
-    assert text(tuner._panel.status.notes) == ""
+    assert text(tuner._panel.status.remarks) == ""
 
 
 def test_warnings_go_to_the_panel(make_tuner):
@@ -176,16 +190,7 @@ def test_a_layer_that_reaches_its_floor_while_training_is_reported(make_tuner):
 
     tuner = make_tuner(small_experiment(pruning=wb.Pruning(wb.OneShot(30, 0.5), criterion=favour_the_first)))
     train(tuner)
-    assert "dense_2" in text(tuner._panel.status.notes)
-
-
-@pytest.fixture
-def colab(monkeypatch):
-    """Stands in for Colab's module, and records whether its custom widget manager was enabled."""
-    module, calls = types.ModuleType("google.colab"), []
-    module.output = types.SimpleNamespace(enable_custom_widget_manager=lambda: calls.append("enabled"))
-    monkeypatch.setitem(sys.modules, "google.colab", module)
-    return calls
+    assert "dense_2" in text(tuner._panel.status.remarks)
 
 
 def test_on_colab_it_trains_and_draws_in_the_foreground(colab, make_tuner, experiment):
@@ -234,7 +239,9 @@ def test_a_storm_of_clicks_and_moves_leaves_sound_runs(make_tuner, experiment, t
         with tuner._state.lock:
             rows = list(tuner._panel.table.rows.values())
         buttons = [tuner._panel.buttons["stop"], tuner._panel.buttons["train"]]
-        buttons += [button for line in rows[-1:] for button in (line.pin, line.restore, line.remove)]
+        buttons += [
+            button for line in rows[-1:] for button in (line.pin, line.restore, line.remove, line.undo) if button
+        ]
         drag(tuner, "start_step", x=rng.integers(100))
         time.sleep(rng.uniform(0, 0.02))
         buttons[rng.integers(len(buttons))].click()

@@ -50,7 +50,7 @@ class Confirmation:
         self._outcomes[job.variant, job.seed] = outcome
         for trial in self.rivals.values():
             if trial.variant == job.variant:
-                trial.offer(outcome.metrics, network)
+                trial.offer(outcome.metrics, network, job.seed)
         self._publish()
 
     def _publish(self) -> None:

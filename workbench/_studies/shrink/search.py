@@ -177,7 +177,7 @@ class Shrunk(Handle):
 
         def record(job: Job, outcome: Outcome) -> None:
             outcome, network = as_shipped(outcome)
-            jobs[job].offer(outcome.metrics, network)
+            jobs[job].offer(outcome.metrics, network, job.seed)
             jobs[job].results[job.seed] = outcome.metrics
 
         return self._study.train(list(jobs), record)
@@ -248,10 +248,22 @@ def _taught(original: Experiment) -> list[Experiment]:
         return []
 
 
+def default_metric(experiment: Experiment) -> str:
+    setup = setup_of(experiment)
+    is_plain = setup.goal.classes is not None and setup.loss.class_weight is None
+    return next(iter(setup.metrics), "accuracy" if is_plain else "loss")
+
+
+def shipped_experiments(found: Shrunk) -> dict[str, Experiment]:
+    """Of "narrow" and "best", where there are such, on the seeds that gave their best networks that fit."""
+    winners = {label: found._winner(label) for label in ("narrow", "best")}  # noqa: SLF001
+    bases = found._plan.bases  # noqa: SLF001
+    return {label: Job("", it.variant, it.shipped_seed).experiment(bases) for label, it in winners.items() if it}
+
+
 def _checked_metric(plan: Plan, metric: object) -> str:
     setup = setup_of(plan.bases[0])
-    is_plain = setup.goal.classes is not None and setup.loss.class_weight is None
-    column = plan.checked_score("metric", metric or next(iter(setup.metrics), "accuracy" if is_plain else "loss"))
+    column = plan.checked_score("metric", metric or default_metric(plan.bases[0]))
     if (name := column.removeprefix("val_")) in setup.metrics and name not in functions_in(setup.metrics):
         for message in setup.validate(setup.initial_state().params)[1]:
             if repr(name) in message:

@@ -14,10 +14,11 @@ from workbench._studies.statistics import badness
 from workbench._studies.worker import Outcome
 from workbench._training.answers import Answers, head_of
 from workbench._training.budget import load, usage_of
-from workbench._training.experiment import setup_of
+from workbench._training.experiment import Experiment, setup_of
 from workbench._training.metrics import measured
 from workbench._training.network import Network
 from workbench._training.predicting import graph_of
+from workbench._training.quantized import QuantizedNetwork
 from workbench._training.scoring import pieces
 
 _SAMPLES_A_PIECE = 4096
@@ -27,19 +28,25 @@ def as_shipped(outcome: Outcome) -> tuple[Outcome, Network | None]:
     """With the scores and costs of its compacted network in int8; and that network."""
     if outcome.run is None or outcome.status != "finished":
         return outcome, None
-    setup, network = setup_of(outcome.run.experiment), outcome.run.network.compact()
-    samples = samples_of(setup.data)[1]
+    network = outcome.run.network.compact()
     try:
-        quantized = network.quantize(setup.data)
+        quantized = network.quantize(outcome.run.experiment.data)
     except ValueError as error:
         return replace(outcome, status="failed", metrics={}, failure=str(error)), None
+    metrics = outcome.metrics | int8_scores(quantized, outcome.run.experiment) | usage_of(network)
+    return replace(outcome, metrics=metrics), network
+
+
+def int8_scores(quantized: QuantizedNetwork, experiment: Experiment) -> dict[str, float]:
+    """By the columns of a run's history, and on their scales."""
+    setup = setup_of(experiment)
+    samples = samples_of(setup.data)[1]
     outputs = np.concatenate([quantized.predict(it.source[it.rows]) for it in pieces(samples, _SAMPLES_A_PIECE)])
     answers = Answers(setup.goal, outputs, head_of(graph_of(quantized), setup.goal))
     weights = setup.validation_rule(setup.ending()).weights
     scores = {"loss": answers.loss(samples.targets, weights), "accuracy": answers.accuracy(samples.targets)}
     scores |= measured(setup.metrics, setup.data.validation[1], samples.targets, answers)[0]
-    metrics = outcome.metrics | {f"val_{name}": value for name, value in scores.items()} | usage_of(network)
-    return replace(outcome, metrics=metrics), network
+    return {f"val_{name}": value for name, value in scores.items()}
 
 
 @dataclass(eq=False)
@@ -55,12 +62,13 @@ class Trial:
     """The best that fits among its runs, on fresh seeds too."""
     shipped: dict[str, float] = field(default_factory=dict)
     """That network's figures."""
+    shipped_seed: int = 0
 
-    def offer(self, figures: dict[str, float], network: Network | None) -> None:
+    def offer(self, figures: dict[str, float], network: Network | None, seed: int) -> None:
         if network is None or load(figures, self.limits) > 1 or math.isnan(figures[self.metric]):
             return
         if not self.shipped or badness(self.metric, figures[self.metric] - self.shipped[self.metric]) < 0:
-            self.shipped, self.network = figures, network
+            self.shipped, self.network, self.shipped_seed = figures, network, seed
 
     def mean(self, name: str) -> float:
         results = [it for _, it in sorted(self.results.items())]

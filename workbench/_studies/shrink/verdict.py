@@ -5,25 +5,25 @@ from __future__ import annotations
 from collections.abc import Mapping
 
 from workbench._extras import pd
+from workbench._graph.graph import Graph
 from workbench._notices import counted
 from workbench._studies.shrink.trials import Trial
 from workbench._studies.statistics import badness, by_seed, interval
 from workbench._training.budget import in_words, live_counts
 from workbench._training.metrics import is_share, title_of
-from workbench._training.network import Network
 from workbench._training.predicting import graph_of
 
 _MOST_WIDTHS = 8
 
 
-def widths_of(network: Network) -> str:
+def widths_of(graph: Graph) -> str:
     """Of all its layers with weights but the last."""
-    return "-".join(str(node.output_shape[-1]) for node in graph_of(network).weighted[:-1])
+    return "-".join(str(node.output_shape[-1]) for node in graph.weighted[:-1])
 
 
 def _described(trial: Trial) -> str:
     assert trial.network is not None
-    widths, weights = widths_of(trial.network), counted(live_counts(trial.network)["alive"], "weight")
+    widths, weights = widths_of(graph_of(trial.network)), counted(live_counts(trial.network)["alive"], "weight")
     return f"widths {widths}, {weights}" if len(widths) > 0 and widths.count("-") < _MOST_WIDTHS else weights
 
 

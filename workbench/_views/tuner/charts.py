@@ -1,7 +1,6 @@
-"""The live charts: sparsity and loss by step, validation loss against sparsity, and sparsity by layer."""
+"""The live charts of how runs went: sparsity and loss by step, and sparsity by layer."""
 
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 import ipywidgets
 import numpy as np
@@ -15,25 +14,12 @@ from workbench._views.widget_tools import (
     INK,
     Chart,
     Lines,
-    Scatter,
     bar_list,
     log_ticks,
     round_ticks,
     set_lines,
     styled,
-    update,
 )
-
-_SPARSITY_TICKS = (0, 0.5, 0.8, 0.9, 0.95, 0.98, 0.99, 0.999)
-
-
-def _nines(sparsity: Any) -> Any:
-    """Where a sparsity lies on an axis that gives 90% to 99% as much room as 0 to 90%."""
-    return -1000 * np.log10(1 - np.minimum(sparsity, 0.9999))
-
-
-def _stretched(curve: Doubles) -> Doubles:
-    return np.vstack([_nines(curve[0]), curve[1:]])
 
 
 def _positive(curve: Doubles) -> Doubles:
@@ -41,7 +27,7 @@ def _positive(curve: Doubles) -> Doubles:
     return np.vstack([curve[0], np.maximum(curve[1:], 1e-9)])
 
 
-class _RunChart(Chart):
+class RunChart(Chart):
     """Bands at the back, then the other runs as one mark, a guide, and the run in focus: all a frame redraws."""
 
     def __init__(self, css_class: str, title: str, x_label: str, y_label: str, *, log_y: bool = False) -> None:
@@ -70,12 +56,11 @@ class _RunChart(Chart):
 
 
 class Charts:
-    def __init__(self, total_steps: int, on_choose: Callable[[Entry], None]) -> None:
-        self.schedule = _RunChart("wb-schedule", "Sparsity by step", "step", "sparsity")
-        self.loss = _RunChart("wb-loss", "Loss by step", "step", "training loss (log scale)", log_y=True)
-        self.frontier = _RunChart("wb-frontier", "Validation loss against sparsity", "sparsity", "validation loss")
+    def __init__(self, total_steps: int) -> None:
+        self.schedule = RunChart("wb-schedule", "Sparsity by step", "step", "sparsity")
+        self.loss = RunChart("wb-loss", "Loss by step", "step", "training loss (log scale)", log_y=True)
         self.layers = styled(ipywidgets.HTML(), "wb-layers")
-        self.widgets = [self.schedule.widget, self.frontier.widget, self.loss.widget, self.layers]
+        self.details = [self.loss.widget, self.layers]
 
         self._window = (0, 0)
         for chart in (self.schedule, self.loss):
@@ -85,13 +70,6 @@ class Charts:
         self.schedule.set_title("Sparsity by step", "drag the handles")
         self.loss.set_title("Loss by step", "smoothed; pruning window shaded")
         self.planned = self.schedule.guide
-        self._dense_level = self.frontier.guide
-        update(self._dense_level, colors=[NEUTRAL_COLOR], line_style="dashed")
-        self._error_bars = self.frontier.add(Lines, stroke_width=2)
-        self.finals = self.frontier.add(Scatter, default_size=70, apply_clip=False)
-        self.finals.on_element_click(lambda _, event: on_choose(self._with_finals[event["data"]["index"]]))
-        self._with_finals: list[Entry] = []
-        self.frontier.x_axis.tick_labels = {str(round(_nines(s))): f"{100 * s:g}%" for s in _SPARSITY_TICKS}
 
     def draw_plan(self, plan: Plan, schedule: Schedule) -> None:
         set_lines(self.planned, [plan.sparsity_by_step])
@@ -105,34 +83,16 @@ class Charts:
         others = [(entry, curves) for entry, curves in ended if entry is not focus]
         self.schedule.draw_others([(entry, curves.sparsity_by_step) for entry, curves in others])
         self.loss.draw_others([(entry, _positive(curves.loss_by_step)) for entry, curves in others])
-        # Many paths make a tangle, so an unpinned run shows only where it ended.
-        self.frontier.draw_others([(e, _stretched(curves.val_loss_by_sparsity)) for e, curves in others if e.pinned])
-
         repeated = [(entry, entry.repeats) for entry in entries if entry.repeats is not None]
         self.loss.draw_bands([(entry, _positive(np.array(repeats.loss_band))) for entry, repeats in repeated])
-        bands = [(entry, _stretched(np.array(repeats.val_loss_band))) for entry, repeats in repeated]
-        self.frontier.draw_bands(bands)
-        bars = [np.array([[x[-1], x[-1]], [low[-1], high[-1]]]) for _, (x, low, high) in bands]
-        set_lines(self._error_bars, bars, colors=[entry.color for entry, _ in bands])
 
-        finished = [(entry, curves) for entry, curves in ended if entry.run.status == "finished"]
-        self._with_finals = [entry for entry, _ in finished]
-        x, y = np.reshape([curves.val_loss_by_sparsity[:, -1] for _, curves in finished], (-1, 2)).T
-        update(self.finals, x=_nines(x), y=y, colors=[entry.color for entry, _ in finished] or [NEUTRAL_COLOR])
-        dense = [loss for entry, loss in zip(self._with_finals, y, strict=True) if not entry.number]
-        set_lines(self._dense_level, [np.array([[0, _nines(1)], [loss, loss]]) for loss in dense])
-
-    def draw_focus(self, focus: Entry | None) -> None:
-        """The run that trains now, or else the chosen one."""
-        shown = [focus.result.curves if focus.result else Curves.of(focus.run)] if focus else []
-        color = focus.color if focus else NEUTRAL_COLOR
-        set_lines(self.schedule.focus, [curves.sparsity_by_step for curves in shown], colors=[color])
-        set_lines(self.loss.focus, [_positive(curves.loss_by_step) for curves in shown], colors=[color])
-        set_lines(self.frontier.focus, [_stretched(curves.val_loss_by_sparsity) for curves in shown], colors=[color])
+    def draw_focus(self, focus: Entry | None, curves: Curves | None) -> None:
+        shown, color = [curves] if curves else [], focus.color if focus else NEUTRAL_COLOR
+        set_lines(self.schedule.focus, [it.sparsity_by_step for it in shown], colors=[color])
+        set_lines(self.loss.focus, [_positive(it.loss_by_step) for it in shown], colors=[color])
         title = f"Sparsity by layer: {focus.label}" if focus else "Sparsity by layer"
-        self.layers.value = bar_list(title, shown[0].layers if focus else {}, color)
+        self.layers.value = bar_list(title, curves.layers if curves else {}, color)
         self._fit_loss_range()
-        self._fit_frontier_range()
 
     def _fit_loss_range(self) -> None:
         losses = _finite([mark.y for mark in (self.loss.others, self.loss.focus)])
@@ -141,15 +101,6 @@ class Charts:
         ticks = log_ticks(low, high)
         self.loss.set_range(self.loss.y_axis, ticks, top if high <= top < ticks[-1] else None)
         self.loss.draw_window(*self._window)
-
-    def _fit_frontier_range(self) -> None:
-        marks = (self.finals, self.frontier.others, self.frontier.focus, self.frontier.bands)
-        losses = _finite([mark.y for mark in marks])
-        low, high = (losses.min(), losses.max()) if losses.size else (0, 1)
-        self.frontier.set_range(self.frontier.y_axis, round_ticks(low, high, most=6))
-        sparsest = _finite([mark.x for mark in marks]).max(initial=0)
-        reach = _nines(0.99) if sparsest <= _nines(0.9901) else max(_nines(0.999), sparsest)
-        self.frontier.set_range(self.frontier.x_axis, np.round(_nines(np.array(_SPARSITY_TICKS))), round(reach))
 
 
 def _finite(arrays: Sequence[Doubles]) -> Doubles:

@@ -7,11 +7,14 @@ from typing import Any
 
 import ipywidgets
 import numpy as np
+import traitlets
 
 from workbench._pruning.pruning import NM, Block
 from workbench._pruning.regrowth import WAYS
 from workbench._views.tuner.settings import (
     AS_GIVEN,
+    FIRST_CONTROLS,
+    FOLDED_CONTROLS,
     KINDS,
     NO_REGROWTH,
     SPARSITY_STOPS,
@@ -19,7 +22,7 @@ from workbench._views.tuner.settings import (
     nearest_stop,
     option_name,
 )
-from workbench._views.widget_tools import INK, Chart, Scatter, box, show, styled, update
+from workbench._views.widget_tools import INK, Chart, Fold, Scatter, box, show, styled, update
 
 _MENUS: dict[str, list[Any]] = {
     "schedule": list(KINDS),
@@ -30,6 +33,20 @@ _MENUS: dict[str, list[Any]] = {
 }
 
 
+def _in_percent(base: Any) -> Any:
+    """A control that the browser knows in percent, so that what is typed into it means that too."""
+    scaled = {
+        "to_json": lambda fraction, _: round(100 * fraction, 10),
+        "from_json": lambda percent, _: round(percent / 100, 12),
+    }
+    defaults = {"value": 0.0, "min": 0.0, "max": 1.0, "step": 0.01}
+    traits = {name: traitlets.CFloat(default).tag(sync=True, **scaled) for name, default in defaults.items()}
+    return type(f"Percent{base.__name__}", (base,), traits)
+
+
+_PercentBox, _PercentSlider = _in_percent(ipywidgets.BoundedFloatText), _in_percent(ipywidgets.FloatSlider)
+
+
 class Controls:
     """Calls `on_move(name=value)` for each change that `draw` did not make."""
 
@@ -38,23 +55,28 @@ class Controls:
             cls = ipywidgets.FloatSlider if "step" in options else ipywidgets.IntSlider
             return cls(low, min=low, max=high, description=description, continuous_update=continuous, **options)
 
+        def share(description: str, low: float, high: float) -> Any:
+            options = {"description": description, "continuous_update": continuous, "readout_format": ".0f"}
+            return styled(_PercentSlider(low, min=low, max=high, **options), "wb-percent")
+
         def menu(name: str) -> Any:
             return ipywidgets.Dropdown(options=[(option_name(o), o) for o in _MENUS[name]], description=name)
 
         self._on_move = on_move
         self._drawing_thread: int | None = None
+        self._has_unusual = False
         self.by_name: dict[str, Any] = {
             "schedule": menu("schedule"),
-            "final_sparsity": ipywidgets.BoundedFloatText(min=0, max=1, step=0.001),
+            "final_sparsity": styled(_PercentBox(step=0.001), "wb-percent"),
             "start_step": slider("start step", 0, total_steps - 1),
             "end_step": slider("end step", 1, total_steps),
             "frequency": slider("frequency", 1, max(10, total_steps // 8)),
             "rounds": slider("rounds", 2, 20),
             "power": slider("power", 0.5, 6, step=0.1, readout_format=".1f"),
-            "initial_sparsity": slider("initial sparsity", 0, 0.95, step=0.01),
+            "initial_sparsity": share("initial sparsity", 0, 0.95),
             **{name: menu(name) for name in ("criterion", "allocation", "pattern", "regrow")},
             "regrow_every": slider("regrow every", 1, max(10, total_steps // 4)),
-            "regrow_share": slider("regrow share", 0.01, 1, step=0.01),
+            "regrow_share": share("regrow share", 0.01, 1),
         }
         # The number box holds the value; the slider beside it moves along the uneven SPARSITY_STOPS.
         self._stops = styled(slider("final sparsity", 0, len(SPARSITY_STOPS) - 1, readout=False), "wb-control")
@@ -63,7 +85,10 @@ class Controls:
         self._rows["final_sparsity"] = box("wb-sparsity", [self._stops, self.by_name["final_sparsity"]])
         for name, control in self.by_name.items():
             control.observe(lambda change, name=name: self._moved(name, change["new"]), "value")
-        self.widget = box("wb-column", list(self._rows.values()))
+        self.fold = Fold("More settings", [self._rows[name] for name in FOLDED_CONTROLS])
+        self.widget = box(
+            "wb-column", [*(self._rows[name] for name in FIRST_CONTROLS), self.fold.toggle, self.fold.content]
+        )
 
     def draw(self, settings: Settings) -> None:
         self._drawing_thread = threading.get_ident()
@@ -79,6 +104,8 @@ class Controls:
                 control.value = value
                 show(control, name in settings.applicable)
                 show(self._rows[name], name in settings.applicable)
+            if self._has_unusual != (has_unusual := settings.has_unusual_options):
+                self._has_unusual, self.fold.toggle.value = has_unusual, has_unusual or self.fold.toggle.value
             self._stops.value = nearest_stop(settings.final_sparsity)
             self.by_name["start_step"].description = "step" if settings.schedule == "one-shot" else "start step"
         finally:

@@ -9,9 +9,9 @@ from typing import Literal
 from workbench._forking import repair_after_fork
 from workbench._training.task import Task
 
-FRAME_SECONDS = 0.1
+FRAME_SECONDS = 0.25  # A browser on the same cores takes from the training all the time that it spends drawing.
 
-Kind = Literal["train", "repeat", "search"]
+Kind = Literal["train", "study"]
 Reason = Literal["stopped", "outdated"]
 
 

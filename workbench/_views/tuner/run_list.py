@@ -1,15 +1,13 @@
-"""The runs that a Tuner holds, with their labels, colours, pins and figures: in memory, and in their files' notes."""
+"""The runs that a Tuner holds, with their labels, colours, pins, figures and verdicts."""
 
 import dataclasses
 from collections.abc import Iterable
-from contextlib import suppress
-from typing import Any
 
 from workbench._pruning.criteria import MissingCriterion
 from workbench._pruning.pruning import Pruning
-from workbench._training.experiment import Experiment, Run, record_of
-from workbench._training.folder import RunFolder, family_key
-from workbench._views.palette import NEUTRAL_COLOR, SERIES_COLORS
+from workbench._studies.plan import score_columns
+from workbench._training.experiment import Run, record_of
+from workbench._views.palette import NEUTRAL_COLOR, RUN_COLORS, SERIES_COLORS
 from workbench._views.tuner.curves import Curves, Repeats
 
 MAX_UNPINNED = 30
@@ -22,21 +20,18 @@ class Result:
     """What a run came to, worked out once when it ends."""
 
     curves: Curves
-    val_loss: float
-    val_accuracy: float
-    sparsity: float
-    multiplies: int | None
-    file_bytes: int | None
-    metrics: dict[str, float]
+    figures: dict[str, float]
+    """Its sparsity, its scores, and the costs that are known. Empty unless it finished."""
 
     @classmethod
     def of(cls, run: Run) -> "Result":
-        costs, history, curves = record_of(run).costs, run.history, Curves.of(run)
-        loss, accuracy = history[["val_loss", "val_accuracy"]].iloc[-1] if len(history) else [float("nan")] * 2
-        figures = (sum(costs.multiplies.values()), costs.file_bytes) if costs else (None, None)
-        names = record_of(run).setup.metrics if len(history) else ()
-        metrics = {name: float(history[f"val_{name}"].iloc[-1]) for name in names}
-        return cls(curves, loss, accuracy, curves.final_sparsity, figures[0], figures[1], metrics)
+        curves = Curves.of(run)
+        if run.status != "finished":
+            return cls(curves, {})
+        figures = {name: float(curves.history[name][-1]) for name in ("sparsity", *score_columns([run.experiment]))}
+        if (costs := record_of(run).costs) is not None:
+            figures |= {"multiplies": sum(costs.multiplies.values()), "file_bytes": costs.file_bytes} | costs.footprint
+        return cls(curves, figures)
 
 
 @dataclasses.dataclass(eq=False)
@@ -46,14 +41,25 @@ class Entry:
     number: int
     label: str
     run: Run
+    is_fitted: bool = False
+    """Whether it was found for a budget, and so differs from the Tuner's experiment in more than its pruning."""
     pinned: bool = False
     result: Result | None = None  # None while it trains.
     repeats: Repeats | None = None
+    verdicts: dict[str, str] = dataclasses.field(default_factory=dict)
+    """By the button that gave each. They name no run, since labels change."""
     file_name: str | None = None
+    source: int | None = None
+    """The number of the run that it branched from."""
+    resumed_at: int | None = None
 
     @property
     def pruning(self) -> Pruning | None:
         return self.run.experiment.pruning
+
+    @property
+    def figures(self) -> dict[str, float]:
+        return self.result.figures if self.result else {}
 
     @property
     def lacks_criterion(self) -> bool:
@@ -66,6 +72,11 @@ class Entry:
         return not self.lacks_criterion and record_of(self.run).other_rule is None
 
     @property
+    def is_kept(self) -> bool:
+        """Whether the user has shown any interest in it."""
+        return self.pinned or self.label != f"run {self.number}" or bool(self.repeats or self.verdicts)
+
+    @property
     def color(self) -> str:
         return SERIES_COLORS[(self.number - 1) % len(SERIES_COLORS)] if self.number else NEUTRAL_COLOR
 
@@ -73,42 +84,73 @@ class Entry:
 class RunList:
     def __init__(self) -> None:
         self.entries: list[Entry] = []
+        self.removed: list[Entry] = []
+        """Those that can still be brought back."""
         self.chosen: Entry | None = None
+        self.last_number = 0
         self._with_snapshots: list[Entry] = []
 
-    def find(self, pruning: Pruning | None) -> Entry | None:
-        return next((entry for entry in self.entries if entry.pruning == pruning and entry.is_repeatable), None)
+    @property
+    def dense(self) -> Entry | None:
+        return self.find(None)
 
-    def add(self, run: Run, *, number: int | None = None, label: str | None = None) -> Entry:
+    def _reusable(self) -> list[Entry]:
+        return [entry for entry in self.entries if entry.is_repeatable and not entry.is_fitted]
+
+    def find(self, pruning: Pruning | None) -> Entry | None:
+        return next((entry for entry in self._reusable() if entry.pruning == pruning), None)
+
+    def add(self, run: Run, *, number: int | None = None, label: str | None = None, is_fitted: bool = False) -> Entry:
         """`number` and `label` are wishes: where one is taken, another is given."""
-        taken = {entry.number for entry in self.entries}
-        if run.experiment.pruning is None:
+        if run.experiment.pruning is None and not is_fitted:
             number = 0
-        elif number is None or number < 1 or number in taken:
-            number = max(taken, default=0) + 1
-        entry = Entry(number, self._free_label(label or (f"run {number}" if number else "dense")), run)
+        elif number is None or number < 1 or number in {entry.number for entry in self.entries}:
+            number = self.last_number + 1
+        self.last_number = max(self.last_number, number)
+        return self._insert(Entry(number, label or (f"run {number}" if number else "dense"), run, is_fitted))
+
+    def _insert(self, entry: Entry) -> Entry:
+        entry.label = self._free_label(entry.label)
         self.entries = sorted([*self.entries, entry], key=lambda entry: entry.number)
+        RUN_COLORS[entry.run] = entry.color
         return entry
+
+    def replace_run(self, entry: Entry, run: Run) -> None:
+        entry.run, entry.result, RUN_COLORS[run] = run, None, entry.color
 
     def remove(self, entry: Entry) -> None:
         self.entries = [other for other in self.entries if other is not entry]
-        self._with_snapshots = [other for other in self._with_snapshots if other is not entry]
+        if entry in self._with_snapshots:
+            self._with_snapshots.remove(entry)
+            record_of(entry.run).snapshots = ()
         if self.chosen is entry:
             self.chosen = self.entries[-1] if self.entries else None
+
+    def withdraw(self, entry: Entry) -> None:
+        """Take out a run that a move of the controls has outdated. It never ended, so its number is free again."""
+        if entry in self.entries and entry.number == self.last_number:
+            self.last_number -= 1
+        self.remove(entry)
+
+    def bring_back(self, entry: Entry) -> None:
+        self.removed = [other for other in self.removed if other is not entry]
+        self.chosen = self._insert(entry)
 
     def rename(self, entry: Entry, label: str) -> None:
         if label.strip() not in ("", entry.label):
             entry.label = self._free_label(label.strip())
 
+    def droppable(self) -> list[Entry]:
+        """The oldest first. They are dropped beyond MAX_UNPINNED, but for the chosen one."""
+        return [entry for entry in self.entries if entry.number and not entry.is_kept]
+
     def surplus(self) -> list[Entry]:
-        """The oldest unpinned runs beyond the cap. The chosen run is never among them."""
-        unpinned = [entry for entry in self.entries if entry.number and not entry.pinned]
-        spare = [entry for entry in unpinned if entry is not self.chosen]
-        return spare[: max(0, len(unpinned) - MAX_UNPINNED)]
+        droppable = self.droppable()
+        return [entry for entry in droppable if entry is not self.chosen][: max(0, len(droppable) - MAX_UNPINNED)]
 
     def best_source(self, pruning: Pruning | None) -> Entry | None:
         """The run that spares a new one with this pruning the most steps, if any spares some."""
-        usable = [entry for entry in self.entries if entry.run.status != "failed" and entry.is_repeatable]
+        usable = [entry for entry in self._reusable() if entry.run.status != "failed"]
         usable = [entry for entry in usable if record_of(entry.run).snapshots or entry.run.status == "stopped"]
         shared = {entry: record_of(entry.run).shared_steps(pruning) for entry in usable}
         best = max(reversed(shared), key=shared.__getitem__, default=None)
@@ -117,10 +159,17 @@ class RunList:
     def keep_snapshots(self, used: Iterable[Entry]) -> None:
         """Note that these runs were just used, and free the snapshots of those used longest ago."""
         for entry in used:
-            if entry.number and entry in self.entries:
+            if entry.is_fitted or entry not in self.entries:
+                record_of(entry.run).snapshots = ()
+            elif entry.number:
                 self._with_snapshots = [*(other for other in self._with_snapshots if other is not entry), entry]
         while len(self._with_snapshots) > MAX_WITH_SNAPSHOTS:
             record_of(self._with_snapshots.pop(0).run).snapshots = ()
+        has_earlier = (dense := self.dense) is not None and bool(dense.figures and record_of(dense.run).snapshots)
+        for record in (record_of(entry.run) for entry in self._with_snapshots):
+            # Two schedules hardly ever agree beyond their first cuts, and before those the baseline serves.
+            last = record.setup.total_steps if record.setup.first_cut is None else record.setup.first_cut
+            record.snapshots = tuple(it for it in record.snapshots if last * has_earlier <= it.log.step <= last)
 
     def _free_label(self, wish: str) -> str:
         taken = {entry.label for entry in self.entries}
@@ -129,40 +178,3 @@ class RunList:
             copy += 1
             label = f"{wish} ({copy})"
         return label
-
-
-def save_entry(folder: RunFolder, entry: Entry) -> None:
-    repeats = entry.repeats and dataclasses.asdict(entry.repeats)
-    notes = {"number": entry.number, "label": entry.label, "pinned": entry.pinned, "repeats": repeats}
-    entry.file_name = entry.file_name or folder.new_family_name(family_key(entry.run.experiment))
-    folder.save(entry.run, entry.file_name, {"tuner": notes})
-
-
-def load_entries(folder: RunFolder, experiment: Experiment, runs: RunList) -> list[str]:
-    """Fill the list. A file that cannot be used is left where it is, and gets one of the warnings returned."""
-    family, skipped = family_key(experiment), []
-    for name in folder.family_names(family):
-        try:
-            _add(folder.load_of_family(name, family, experiment), name, runs)
-        except (OSError, ValueError) as error:
-            skipped.append(f"{name} was skipped: {error}")
-    runs.chosen = runs.entries[-1] if runs.entries else None
-    return skipped
-
-
-def _add(run: Run, file_name: str, runs: RunList) -> None:
-    result, saved = Result.of(run), record_of(run).notes.get("tuner")
-    twin = runs.find(run.experiment.pruning) if record_of(run).other_rule is None else None
-    if twin:  # Two Tuners each trained it.
-        if twin.run.step >= run.step:
-            return
-        runs.remove(twin)
-
-    def remembered(name: str, kind: type) -> Any:
-        value = saved.get(name) if isinstance(saved, dict) else None
-        return value if type(value) is kind else None
-
-    entry = runs.add(run, number=remembered("number", int), label=remembered("label", str))
-    entry.result, entry.file_name, entry.pinned = result, file_name, bool(remembered("pinned", bool))
-    with suppress(KeyError, TypeError, ValueError):
-        entry.repeats = Repeats.from_json(remembered("repeats", dict))

@@ -32,11 +32,14 @@ _RESERVED = {
 _OTHER_CLASSES = {"Block", "NM", "Steps"}
 
 
-def script(experiment: Experiment, *, until_step: int | None = None) -> str:
-    """Code that leaves `experiment` and `run` defined. A comment names each thing that it cannot rebuild."""
+def script(experiment: Experiment, *, until_step: int | None = None, home: str | None = None) -> str:
+    """Code that leaves `experiment` and `run` defined. A comment names each thing that it cannot rebuild.
+
+    `home` is where to find the experiment, if the user has not made its network.
+    """
     needs, body = [], []
     if isinstance(experiment.model, Network):
-        needs.append("network: the Network that training started from")
+        needs.append(f"network: {f'{home}.model' if home else 'the Network that training started from'}")
         body.append("model = network")
     elif isinstance(experiment.model, TorchModel):
         needs.append("module: your PyTorch module, with the weights that training started from")
@@ -48,6 +51,8 @@ def script(experiment: Experiment, *, until_step: int | None = None) -> str:
         body += [line] if len(line) <= _LINE_LENGTH else ["model = nn.Sequential([", *_indented(layers), f"]{name})"]
     if (data := source_code_of(experiment.data)) is None:
         needs.append("data: your Dataset")
+    elif not data.startswith("wb.datasets."):
+        body, data = [f"data = {data}", *body], None
     arguments = ["model", data or "data", f"steps={_qualified(experiment.steps)}"]
     arguments.append(f"optimizer={_qualified(experiment.optimizer)}")
     if experiment.pruning is not None:

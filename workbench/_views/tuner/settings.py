@@ -21,6 +21,12 @@ KINDS: dict[str, tuple[Any, tuple[str, ...]]] = {
 }
 AS_GIVEN = "as given"
 NO_REGROWTH = "off"
+FIRST_CONTROLS = ("schedule", "final_sparsity", "start_step", "end_step", "rounds", "power")
+FOLDED_CONTROLS = (
+    *("frequency", "initial_sparsity", "criterion", "allocation", "pattern"),
+    *("regrow", "regrow_every", "regrow_share"),
+)
+CONTROLS = (*FIRST_CONTROLS, *FOLDED_CONTROLS)
 
 # Coarse where schedules hardly differ, and in tenths of a percent where they do.
 SPARSITY_STOPS = [n / 1000 for n in (*range(0, 500, 50), *range(500, 900, 10), *range(900, 1000))]
@@ -105,6 +111,12 @@ class Settings:
             "pattern",
             *regrowth * (self.pattern == "unstructured"),
         )
+
+    @property
+    def has_unusual_options(self) -> bool:
+        """Whether a folded control, other than the frequency, is not at its default."""
+        names = ("initial_sparsity", "criterion", "allocation", "pattern", "regrow")
+        return any(getattr(self, name) != getattr(Settings, name) for name in names if name in self.applicable)
 
     def pruning(self) -> Pruning:
         """Raises ValueError for a combination that has no meaning."""

@@ -1,22 +1,22 @@
 """The Tuner without its widgets: all its state, and what a user can ask of it that trains nothing."""
 
-import os
-import re
 import threading
 from collections.abc import Callable
-from pathlib import Path
 
 import numpy as np
 
+from workbench._disk import PathLike
 from workbench._forking import repair_after_fork
 from workbench._training.experiment import Experiment, setup_of, with_pruning
-from workbench._training.folder import RunFolder
 from workbench._training.graph_setup import GraphSetup
-from workbench._training.torch_model import TorchModel
+from workbench._views.tuner import run_list
 from workbench._views.tuner.curves import Plan
+from workbench._views.tuner.directory import Directory
+from workbench._views.tuner.forecast import Forecast
+from workbench._views.tuner.goals import Goals
 from workbench._views.tuner.job_queue import JobQueue
-from workbench._views.tuner.notes import Activity, Note
-from workbench._views.tuner.run_list import Entry, RunList, load_entries, save_entry
+from workbench._views.tuner.notes import Activity, Note, Offer
+from workbench._views.tuner.run_list import Entry, RunList
 from workbench._views.tuner.settings import Settings
 
 _QUICK_RUN_SECONDS = 4
@@ -37,19 +37,23 @@ def _is_quick(experiment: Experiment) -> bool:
 class TunerState:
     """The kernel's threads and the job queue's both change this, so each holds `lock` to change it or draw it."""
 
-    def __init__(
-        self, experiment: Experiment, directory: str | os.PathLike[str] | None = None, *, foreground: bool = False
-    ) -> None:
+    def __init__(self, experiment: Experiment, directory: PathLike | None, goals: Goals, *, foreground: bool) -> None:
         self.lock = threading.RLock()
         repair_after_fork(self, lambda state: setattr(state, "lock", threading.RLock()))
         self.listener: Callable[[], None] = lambda: None
         self.queue = JobQueue(foreground=foreground, on_change=self.notify, view=self)
-        self.runs = RunList()
+        self.goals, self.runs = goals, RunList()
         self.activity = Activity()
         self.notes: list[Note] = []
+        self.file_note: Note | None = None
+        self.offer: Offer | None = None
         self.is_waited_for = False
         self.train_on_change = _is_quick(experiment)
-        setup_of(experiment).prepare_costs()
+        self.order = "newest"
+        self.x_axis = next(iter(goals.limits), "sparsity")
+        self.zoom = 0
+        """How often the main chart's range has been halved."""
+        self._forecast = Forecast(experiment, self.runs)
 
         self.settings = Settings.suggested(experiment.total_steps)
         if experiment.pruning is None:
@@ -61,18 +65,31 @@ class TunerState:
         self.refusal: str | None = None
         """Why the controls mean nothing as they stand. `experiment` is then their last position that did."""
 
-        self._folder = None if directory is None else RunFolder(directory, must_be_writable=False)
-        if self._folder is not None:
-            self.notes += [Note("warning", text) for text in load_entries(self._folder, experiment, self.runs)]
+        self._directory = None if directory is None else Directory(directory, experiment, self.runs)
+        if self._directory is not None:
+            self.notes += [Note("warning", text) for text in self._directory.load()]
 
     def notify(self) -> None:
         with self.lock:
             self.listener()
 
+    def change(self, **attributes: object) -> None:
+        with self.lock:
+            vars(self).update(attributes)
+            self.notify()
+
+    @property
+    def planned_costs(self) -> dict[str, float]:
+        """Of the controls' settings. Without a budget, it is not worth the time."""
+        if self.goals.budget is None or self.refusal is not None:
+            return {}
+        assert self.experiment.pruning is not None
+        return self._forecast.costs(self.experiment.pruning, self.plan.final_sparsity)
+
     def restore(self, entry: Entry) -> None:
         """Put a run's settings in the controls."""
         with self.lock:
-            if entry.pruning is None:
+            if entry.pruning is None or entry.is_fitted:
                 return
             if entry.lacks_criterion:
                 self.tell("warning", f"{entry.label} used a criterion of your own, which its file does not hold.")
@@ -103,8 +120,7 @@ class TunerState:
         return changed or was_refused
 
     def waiting(self, is_waiting: bool) -> None:
-        self.is_waited_for = is_waiting
-        self.notify()
+        self.change(is_waited_for=is_waiting)
 
     def tell(self, level: str, text: str) -> None:
         with self.lock:
@@ -129,48 +145,53 @@ class TunerState:
                 self.runs.rename(entry, label)
                 self.store(entry)
 
-    def remove(self, entry: Entry) -> None:
+    def conclude(self, entry: Entry, button: str, verdict: str) -> None:
         with self.lock:
-            if entry.result is None:
-                self.queue.drop_training()
-            self.runs.remove(entry)
-            try:
-                if self._folder is not None and entry.file_name is not None:
-                    self._folder.delete(entry.file_name)
-            except OSError as error:
-                self.tell("error", f"The file of {entry.label} could not be deleted: {error}")
-            self.notify()
+            entry.verdicts = entry.verdicts | {button: verdict}
+            self.store(entry)
+
+    def remove(self, entry: Entry) -> None:
+        """Its row stays, to undo this by, and so that a second click cannot fall on the row below."""
+        with self.lock:
+            if entry in self.runs.entries:
+                if entry.result is None and self.queue.current is not None:
+                    self.queue.current.cancel("stopped")
+                self.runs.removed = [*self.runs.removed, entry]
+                self._delete(entry)
+                self.notify()
+
+    def undo_removal(self, entry: Entry) -> None:
+        with self.lock:
+            if entry in self.runs.removed:
+                self.runs.bring_back(entry)
+                self.store(entry)
+
+    def make_room(self) -> None:
+        """Once a new run has ended."""
+        self.runs.removed = []
+        if dropped := self.runs.surplus():
+            for entry in dropped:
+                self._delete(entry)
+            self.tell(
+                "info",
+                f"Dropped {', '.join(entry.label for entry in dropped)}; {self.runs.droppable()[0].label} is next. "
+                f"Only the latest {run_list.MAX_UNPINNED} runs are kept, and those that you pin, rename or repeat.",
+            )
+
+    def _delete(self, entry: Entry) -> None:
+        self.runs.remove(entry)
+        try:
+            if self._directory is not None:
+                self._directory.delete(entry)
+        except (OSError, ValueError) as error:
+            self.tell("error", f"The file of {entry.label} could not be deleted: {error}")
 
     def store(self, entry: Entry) -> None:
         """Show a change to an entry, and keep it in the directory if there is one."""
         with self.lock:
             self.notify()
-            if self._folder is not None and entry.result is not None and entry in self.runs.entries:
+            if self._directory is not None and entry.result is not None and entry in self.runs.entries:
                 try:
-                    save_entry(self._folder, entry)
+                    self._directory.save(entry)
                 except (OSError, ValueError) as error:
                     self.tell("error", f"{entry.label} could not be kept in the directory: {error}")
-
-    def suggested_file_name(self, *, network: bool = False) -> str:
-        label = self.runs.chosen.label if self.runs.chosen else ""
-        stem = re.sub(r"\W+", "-", label).strip("-")[:50] or "run"
-        return f"{stem}-network.safetensors" if network else f"{stem}.safetensors"
-
-    def save_chosen(self, path: str, *, network: bool = False) -> None:
-        """Write the chosen run, or only its network, to a new file."""
-        entry, self.notes = self.runs.chosen, []
-        if entry is None or entry.result is None:
-            self.tell("warning", "Choose a run that has ended, and then save it.")
-            return
-        try:
-            target = Path(path.strip() or self.suggested_file_name(network=network)).expanduser()
-            if target.exists():
-                self.tell("warning", f"{target} exists already and was left alone. Choose another name.")
-                return
-            (entry.run.network if network else entry.run).save(target)
-        except (OSError, RuntimeError, ValueError) as error:
-            self.tell("error", f"{entry.label} could not be saved: {error}")
-        else:
-            opener = "load_network" if network else "load_run"
-            model = ", model=..." if isinstance(self.experiment.model, TorchModel) and not network else ""
-            self.tell("info", f"Saved {entry.label}. Open it with wb.{opener}({str(target)!r}{model}).")

@@ -1,47 +1,30 @@
 """The table of runs: a row each, with its label, its figures and its buttons."""
 
 import html
-import math
 from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 import ipywidgets
 
-from workbench._studies.statistics import badness
-from workbench._training.experiment import record_of, setup_of
-from workbench._training.metrics import title_of
-from workbench._views.report_text import metric_text
-from workbench._views.tuner.run_list import Entry, Result
-from workbench._views.tuner.settings import describe
+from workbench._views.tuner import columns
+from workbench._views.tuner.columns import Cell
+from workbench._views.tuner.goals import Goals
+from workbench._views.tuner.run_list import Entry
 from workbench._views.tuner.state import TunerState
-from workbench._views.widget_tools import box, close_all, styled
-
-_ORDERS: dict[str, Callable[[Result], float]] = {
-    "newest": lambda result: 0,
-    "accuracy": lambda result: -result.val_accuracy,
-    "loss": lambda result: result.val_loss,
-    "sparsity": lambda result: -result.sparsity,
-    "multiplies": lambda result: math.inf if result.multiplies is None else result.multiplies,
-}
-_NOTHING = "\N{EN DASH}"
-
-
-def _badness(metric: str, result: Result) -> float:
-    value = result.metrics[metric]
-    return math.inf if math.isnan(value) else badness(f"val_{metric}", value)
+from workbench._views.widget_tools import box, close_all, show, styled
 
 
 class RunTable:
     def __init__(self, state: TunerState) -> None:
         self._state = state
-        classifies = state.experiment.data.classes is not None
-        self._orders = {order: key for order, key in _ORDERS.items() if classifies or order != "accuracy"}
-        self._orders |= {name: partial(_badness, name) for name in setup_of(state.experiment).metrics}
-        self.order = styled(ipywidgets.Dropdown(options=list(self._orders), description="sort by"), "wb-order")
-        self.order.observe(lambda _: state.notify(), "value")
-        headings = ["settings", "sparsity", "val loss", "accuracy", "vs dense", "multiplies", "file bytes"]
-        self._head = box("wb-run wb-head", [ipywidgets.HTML("label"), ipywidgets.HTML(_cells(headings))])
+        orders = ["newest", *columns.orders(state.goals)]
+        self.order = styled(ipywidgets.Dropdown(options=orders, description="sort by"), "wb-order")
+        self.order.observe(lambda change: state.change(order=change["new"]), "value")
+        # Each widget costs the browser time while a run trains, so the rows share these.
+        self._shared = {"layout": ipywidgets.Layout(), "button": ipywidgets.ButtonStyle()}
+        self._shared |= {"text": ipywidgets.Text.style.klass(), "html": ipywidgets.HTML.style.klass()}
+        titles = _cells(state.goals, "settings", [Cell(title) for title in columns.headings(state.goals)])
+        self._head = box("wb-run wb-head", [ipywidgets.HTML("label"), ipywidgets.HTML(titles)])
         self._list = box("wb-runs", [self._head])
         self._title = ipywidgets.HTML()
         self.rows: dict[Entry, _Row] = {}
@@ -49,85 +32,72 @@ class RunTable:
 
     def draw(self) -> None:
         runs = self._state.runs
-        gone = [self.rows.pop(entry) for entry in list(self.rows) if entry not in runs.entries]
-        dense = runs.find(None)
-        for entry in runs.entries:
+        listed = columns.in_order(self._state, [*runs.entries, *runs.removed])
+        gone = [self.rows.pop(entry) for entry in list(self.rows) if entry not in listed]
+        for entry in listed:
             if entry not in self.rows:
-                self.rows[entry] = _Row(entry, self._state)
-            self.rows[entry].draw(dense, chosen=entry is runs.chosen)
-        self._list.children = [self._head, *(self.rows[e].widget for e in sorted(runs.entries, key=self._rank))]
-        close_all([row.widget for row in gone])
+                self.rows[entry] = _Row(entry, self._state, self._shared)
+            self.rows[entry].draw()
+        self._list.children = [self._head, *(self.rows[entry].widget for entry in listed)]
+        close_all([row.widget for row in gone], but=list(self._shared.values()))
+        show(self.order, len(listed) > 2)
         hint = "click a dot to choose a run" if runs.entries else "none yet"
         self._title.value = f'<div class="wb-title">Runs <span>{hint}</span></div>'
 
-    def _rank(self, entry: Entry) -> tuple[bool, float, int]:
-        result = _final(entry)
-        unranked = 0 if self.order.value == "newest" else math.inf
-        return entry.number > 0, self._orders[self.order.value](result) if result else unranked, -entry.number
+    def close(self) -> None:
+        close_all(list(self._shared.values()))
 
 
 class _Row:
-    def __init__(self, entry: Entry, state: TunerState) -> None:
-        def button(css_class: str, icon: str, tooltip: str, action: Callable[[Entry], None]) -> Any:
-            widget = ipywidgets.Button(icon=icon, tooltip=tooltip)
-            widget.on_click(lambda _: action(entry))
-            return styled(widget, css_class)
-
+    def __init__(self, entry: Entry, state: TunerState, shared: dict[str, Any]) -> None:
         def rename(change: Any) -> None:
             state.rename(entry, change["new"])
             self.label.value = entry.label  # A blank or a taken label is not granted.
 
-        self._entry = entry
-        self.choose = button("wb-swatch", "", "Choose this run", state.choose)
-        self.choose.style.button_color = entry.color
-        self.label = ipywidgets.Text(entry.label, continuous_update=False)
+        self._entry, self._state, self._shared, layout = entry, state, shared, shared["layout"]
+        swatch = ipywidgets.ButtonStyle(button_color=entry.color)
+        self.choose = self._button("wb-swatch", "Choose this run", state.choose, style=swatch)
+        self.label = ipywidgets.Text(entry.label, continuous_update=False, layout=layout, style=shared["text"])
         self.label.observe(rename, "value")
-        self.cells = ipywidgets.HTML()
-        self.pin = button("wb-pin", "thumb-tack", "Pin or unpin: a pinned run is never dropped", state.toggle_pin)
-        self.restore = button("wb-restore", "sliders", "Put these settings in the controls", state.restore)
-        self.remove = button("wb-remove", "times", "Remove this run", state.remove)
-        self.widget = box("wb-run", [self.choose, self.label, self.cells, self.pin, self.restore, self.remove])
+        self.cells = ipywidgets.HTML(self._html(), layout=layout, style=shared["html"])
+        self.pin = self._button("wb-pin", "Pin or unpin: a pinned run is kept", state.toggle_pin, icon="thumb-tack")
+        self.restore = self._button("wb-restore", "Put these settings in the controls", state.restore, icon="sliders")
+        self.remove = self._button("wb-remove", "Remove this run", state.remove, icon="times")
+        self.undo: Any = None
+        parts = [self.choose, self.label, self.cells, self.pin, self.restore, self.remove]
+        self.widget = ipywidgets.Box(parts, layout=layout, _dom_classes=self._classes())
 
-    def draw(self, dense: Entry | None, *, chosen: bool) -> None:
-        entry = self._entry
-        self.label.value = entry.label
-        self.cells.value = _cells(_figures(entry, dense))
-        for name, on in (("wb-chosen", chosen), ("wb-pinned", entry.pinned), ("wb-dense", not entry.number)):
-            (self.widget.add_class if on else self.widget.remove_class)(name)
+    def _button(self, css_class: str, tooltip: str, action: Callable[[Entry], None], **options: Any) -> Any:
+        options = {"layout": self._shared["layout"], "style": self._shared["button"], **options}
+        button = ipywidgets.Button(tooltip=tooltip, _dom_classes=(css_class,), **options)
+        button.on_click(lambda _: action(self._entry))
+        return button
 
+    def _html(self) -> str:
+        state, entry = self._state, self._entry
+        return _cells(state.goals, columns.settings_html(state, entry), columns.cells(state, entry))
 
-def _final(entry: Entry | None) -> Result | None:
-    return entry.result if entry is not None and entry.run.status == "finished" else None
+    def _classes(self) -> tuple[str, ...]:
+        entry, runs = self._entry, self._state.runs
+        flags = {"run": True, "chosen": entry is runs.chosen, "pinned": entry.pinned, "dense": not entry.number}
+        flags |= {"fitted": entry.is_fitted, "removed": entry in runs.removed}
+        return tuple(f"wb-{name}" for name, is_on in flags.items() if is_on)
 
-
-def _figures(entry: Entry, dense: Entry | None) -> list[str]:
-    settings, result, baseline = html.escape(describe(entry.pruning)), _final(entry), _final(dense)
-    if record_of(entry.run).other_rule is not None:
-        settings += f" <b>(another release's {record_of(entry.run).chosen_by_rule} rule)</b>"
-    if result is None:
-        state = "training" if entry.result is None else f"{entry.run.status} at step {entry.run.step}"
-        return [f"{settings} <b>({state})</b>", *[_NOTHING] * 6]
-    if result.metrics:
-        scores = (
-            f"{html.escape(title_of(name))} <b>{metric_text(name, it)}</b>" for name, it in result.metrics.items()
-        )
-        settings += f'<div class="mathjax_ignore">{", ".join(scores)}</div>'
-    classifies = not math.isnan(result.val_accuracy)
-    loss, accuracy, change = f"{result.val_loss:#.4g}", f"{result.val_accuracy:.2%}", _NOTHING
-    if baseline is not None and entry.number:
-        points = 100 * (result.val_accuracy - baseline.val_accuracy)
-        change = f"{points:+.2f} pt" if classifies else f"{result.val_loss - baseline.val_loss:+.3g}"
-    if repeats := entry.repeats:
-        settings += f"<small>small figures: mean of {repeats.seeds} seeds, with its 95% interval</small>"
-        mean, _, high = repeats.val_loss
-        decimals = max(0, 2 - math.floor(math.log10(mean or 1)))
-        loss += f"<small>{mean:.{decimals}f} ±{high - mean:.{decimals}f}</small>"
-        if repeats.val_accuracy:
-            mean, _, high = repeats.val_accuracy
-            accuracy += f"<small>{100 * mean:.1f} ±{100 * (high - mean):.1f}</small>"
-    costs = (_NOTHING if count is None else f"{count:,}" for count in (result.multiplies, result.file_bytes))
-    return [settings, f"{result.sparsity:.1%}", loss, accuracy if classifies else _NOTHING, change, *costs]
+    def draw(self) -> None:
+        if self._entry not in self._state.runs.removed:
+            self.label.value, self.cells.value = self._entry.label, self._html()
+        elif self.undo is None:
+            self.undo = self._button("wb-undo", "Bring this run back", self._state.undo_removal, description="Undo")
+            self.widget.children += (self.undo,)
+        self.widget._dom_classes = self._classes()  # noqa: SLF001 (add_class sends a message for each)
 
 
-def _cells(cells: list[str]) -> str:
-    return '<div class="wb-cells">' + "".join(f"<span>{cell}</span>" for cell in cells) + "</div>"
+def _cells(goals: Goals, settings: str, cells: list[Cell]) -> str:
+    spans = (
+        f'<span class="{"wb-over" * cell.is_over}" title="{cell.exact}">{html.escape(cell.text)}'
+        f"{f'<small>{cell.small}</small>' * bool(cell.small)}</span>"
+        for cell in cells
+    )
+    fixed, shared = (" ".join(form.format(it) for it in columns.widths(goals)) for form in ("{}px", "minmax(0, {}fr)"))
+    opening = f'<div class="wb-cells mathjax_ignore" style="--wb-fixed: {fixed}; --wb-shared: {shared}">'
+    return f"{opening}<span>{settings}</span>{''.join(spans)}</div>"

@@ -1,29 +1,45 @@
 """The public Tuner."""
 
+from __future__ import annotations
+
 import os
 from typing import Any
 
+from workbench._extras import pd
+from workbench._training.budget import Budget
 from workbench._training.experiment import Experiment, Run, setup_of
-from workbench._views.tuner import jobs
-from workbench._views.tuner.panel import Panel, chosen_script
+from workbench._views.tuner import columns, jobs
+from workbench._views.tuner.findings import chosen_script, write_report
+from workbench._views.tuner.goals import Goals
+from workbench._views.tuner.panel import Panel
 from workbench._views.tuner.state import TunerState
-from workbench._views.widget_tools import close_all, in_colab, mime_bundle
+from workbench._views.widget_tools import in_colab, mime_bundle
 
 
 class Tuner:
     """A notebook widget for tuning an experiment's pruning by hand, on real training runs.
 
     An experiment without pruning starts from a cubic schedule to 90%. With `directory`, every run is saved there, and
-    a later Tuner on the same experiment starts with them.
+    a later Tuner on the same experiment starts with them. With `budget`, it shows what fits a device, and can search
+    for the best model that does. `metric` is the score that the chart, "vs dense" and the studies go by: the loss, the
+    accuracy, or one of the experiment's metrics.
     """
 
-    def __init__(self, experiment: Experiment, *, directory: str | os.PathLike[str] | None = None) -> None:
+    def __init__(
+        self,
+        experiment: Experiment,
+        *,
+        directory: str | os.PathLike[str] | None = None,
+        budget: Budget | None = None,
+        metric: str | None = None,
+    ) -> None:
         if not isinstance(experiment, Experiment):
             hint = "; pass run.experiment" if isinstance(experiment, Run) else ""
             raise TypeError(f"experiment ({experiment!r:.60}) must be an Experiment{hint}")
         setup_of(experiment).check_trainable()
+        setup_of(experiment).prepare_costs()
         # Colab is reported to hold back widget updates that come from threads.
-        self._state = TunerState(experiment, directory, foreground=in_colab())
+        self._state = TunerState(experiment, directory, Goals.of(experiment, budget, metric), foreground=in_colab())
         self._panel = Panel(self._state)
         self._closed = False
 
@@ -39,8 +55,20 @@ class Tuner:
             return {entry.label: entry.run for entry in self._state.runs.entries}
 
     @property
+    def chosen(self) -> Run | None:
+        """The run that is chosen in the table, or None while there is none."""
+        with self._state.lock:
+            return None if (entry := self._state.runs.chosen) is None else entry.run
+
+    @property
+    def table(self) -> pd.DataFrame:
+        """One row for each run, in the table's order: its label, scores and costs, and then its settings."""
+        with self._state.lock:
+            return columns.frame(self._state)
+
+    @property
     def controls(self) -> dict[str, Any]:
-        """The ipywidgets, by name. Setting one's `value` is the same as moving it."""
+        """The ipywidgets, by name. Setting one's `value` is the same as moving it; shares are fractions there."""
         return {**self._panel.controls.by_name, "train_on_change": self._panel.train_on_change}
 
     def train(self) -> None:
@@ -54,24 +82,32 @@ class Tuner:
     def wait(self) -> None:
         """Block until the Tuner has nothing left to do. Interrupting this stops the training."""
         self._state.queue.wait()
+        self._panel.cells.update()  # A program that runs notebooks hears only what the running cell sends.
 
     def code(self) -> str:
         """Python that reproduces the chosen run or, before there is one, trains the controls' settings."""
         with self._state.lock:
             return chosen_script(self._state)
 
+    def report(self, path: str | os.PathLike[str]) -> None:
+        """Write the table, the main chart, the verdicts and the chosen run's code as one HTML file."""
+        write_report(self._state, path)
+
     def close(self) -> None:
-        """Stop training and remove the widget. `runs`, `experiment` and `code()` still work."""
+        """Stop training and remove the widget, which leaves its findings in the cell. All but `train` still works."""
         self._closed = True
         self._state.train_on_change = False
         self._state.queue.stop()
         self._state.queue.wait()
         with self._state.lock:
             self._state.listener = lambda: None
-            close_all(self._panel.widget)
+            self._panel.close()
 
     def __repr__(self) -> str:
         return "Tuner (interactive while the notebook runs)"
 
     def _repr_mimebundle_(self, **_: Any) -> dict[str, Any]:
         return mime_bundle(self._panel.widget, repr(self))
+
+    def _ipython_display_(self) -> None:
+        self._panel.cells.display(self._repr_mimebundle_())

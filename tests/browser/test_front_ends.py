@@ -1,15 +1,27 @@
 """The widgets under a real mouse and keyboard."""
 
+import html
+
 import pytest
 
-from tests.browser.example import EXAMPLE
+from tests.browser.example import EXAMPLE, HOUSES
+from tests.browser.firefox import firefox
 from tests.browser.screenshots import SCENE, views
 
 SCHEDULE = "tuner.experiment.pruning.schedule"
 
 # What is wrong with the layout: text that is cut off, lies on other text, or sticks out of its chart or the panel.
 FAULTS = """panel => {
-    const faults = [], box = e => e.getBoundingClientRect(), seen = e => box(e).width > 0 && box(e).height > 0;
+    const box = e => {
+        if (!e.getBBox || !e.getClientRects().length) return e.getBoundingClientRect();
+        // Firefox pads the client rectangle of a chart's text.
+        const {x, y, width, height} = e.getBBox();
+        const onScreen = (x, y) => new DOMPoint(x, y).matrixTransform(e.getScreenCTM());
+        const from = onScreen(x, y), to = onScreen(x + width, y + height);
+        const left = Math.min(from.x, to.x), top = Math.min(from.y, to.y);
+        return new DOMRect(left, top, Math.abs(to.x - from.x), Math.abs(to.y - from.y));
+    };
+    const faults = [], seen = e => box(e).width > 0 && box(e).height > 0;
     const within = (a, b) => a.left > b.left - 1 && a.right < b.right + 1
         && a.top > b.top - 1 && a.bottom < b.bottom + 1;
     const overlap = (a, b) => Math.min(a.right, b.right) - Math.max(a.left, b.left) > 1
@@ -66,8 +78,9 @@ def test_slide_drag_pin_restore_and_rename(run_notebook):
     row(panel, "run 1").locator(".wb-pin").click()
     panel.locator(".wb-run.wb-pinned", has_text="95.1%").wait_for()
     row(panel, "run 1").locator(".wb-restore").click()
+    panel.get_by_role("button", name="Code and files").click()
     panel.locator(".wb-code", has_text="wb.Cubic(100, 600, 0.951, frequency=10)").wait_for()
-    assert panel.locator(".wb-sparsity input").input_value() == "0.951"
+    assert panel.locator(".wb-sparsity input").input_value() == "95.1"
     assert notebook.evaluate(f"repr({SCHEDULE})") == "Cubic(100, 600, 0.951, frequency=10)"
 
     label = "<b id=markup>$x$</b>"
@@ -75,9 +88,89 @@ def test_slide_drag_pin_restore_and_rename(run_notebook):
     notebook.page.keyboard.press("Enter")
     panel.get_by_text(f"Code for {label}").wait_for()
     assert notebook.page.locator("#markup").count() == 0
-    row(panel, "run 2").locator(".wb-remove").click()
-    notebook.wait_until(f"list(tuner.runs) == ['dense', {label!r}, 'run 3', 'run 4']")
+
+    cross = row(panel, "run 3").locator(".wb-remove")
+    cross.click()
+    notebook.wait_until("'run 3' not in tuner.runs")
+    panel.get_by_role("button", name="Undo").wait_for()
+    notebook.page.mouse.down()  # The second half of a slow double click.
+    notebook.page.mouse.up()
+    assert notebook.evaluate("list(tuner.runs)") == ["dense", label, "run 2", "run 4"]
+    panel.get_by_role("button", name="Undo").click()
+    notebook.wait_until("'run 3' in tuner.runs")
+
+    panel.locator(".wb-sparsity input").fill("95")
+    notebook.page.keyboard.press("Enter")
+    wait_for_result(panel, "cubic to 95%")
+    assert notebook.evaluate("tuner.controls['final_sparsity'].value") == 0.95
+    panel.get_by_label("train on change").uncheck()
+    panel.get_by_role("button", name="More settings").click()
+    panel.locator(".wb-initial_sparsity-control .widget-readout").fill("20")
+    notebook.page.keyboard.press("Enter")
+    notebook.wait_until(f"{SCHEDULE}.initial_sparsity == 0.2")
     assert notebook.script_errors == []
+
+
+def test_a_regression_is_tuned_to_a_budget_and_its_findings_outlast_the_kernel(run_notebook, lab):
+    notebook = run_notebook(
+        HOUSES, "tuner = wb.Tuner(experiment, budget=wb.Budget(flash_bytes=2000))\ntuner", height=2400
+    )
+    page, panel = notebook.page, notebook.page.locator(".wb-tuner")
+
+    def click(name, then):
+        panel.get_by_role("button", name=name).first.click()
+        panel.get_by_text(then).first.wait_for()
+
+    panel.get_by_text("Should fit").wait_for()
+    for typed in ("50", "0"):
+        panel.locator(".wb-sparsity input").fill(typed)
+        page.keyboard.press("Enter")
+        panel.locator(".wb-status", has_text=f"sparsity {typed}.0%").filter(has_text="finished").wait_for()
+    click("Find the best", "Raise the final sparsity")
+    click("Fit the budget", "The best model that fits")
+    click("Repeat on 5 seeds", "the dense baseline")
+    click("Export C", "In int8 its val loss is")
+    click("Save report", "Wrote tuner-report.html")
+    assert (lab.folder / "tuner-report.html").exists()
+    assert list(lab.folder.glob("*-c/model.c"))
+    assert "accuracy" not in panel.locator(".wb-runs").inner_text()
+    for width in (900, 1280):
+        page.set_viewport_size({"width": width, "height": 2400})
+        page.wait_for_timeout(1000)
+        assert panel.evaluate(FAULTS) == []
+    ticks = panel.locator(".wb-frontier .tick text").all_text_contents()
+    assert not any(tick.startswith(("-", "\N{MINUS SIGN}")) for tick in ticks)
+    panel.locator(".wb-x-axis select").select_option("instructions")
+    panel.get_by_text("instructions (log scale)").wait_for()
+    row(panel, "run 1").locator("input").fill("half")
+    page.keyboard.press("Enter")
+    page.locator(".wb-findings", has_text="half").wait_for(state="attached")
+    assert not page.locator(".wb-findings").is_visible()
+    saved = notebook.save()
+    expected = ["half", "cubic to 50%", "In int8 its val loss is", "The best model that fits", "from_csv('houses.csv'"]
+
+    assert panel.get_by_text("no longer follow").count() == 0
+    page.reload()
+    panel.get_by_text("no longer follow").wait_for()
+
+    # Running the cell again takes the panel of a search away, and so must stop it.
+    panel.locator(".wb-sparsity input").fill("80")
+    page.keyboard.press("Enter")
+    notebook.start("old, studies.SEARCH_TRIALS = tuner, 100_000")
+    notebook.wait_until(f"{SCHEDULE}.final_sparsity == 0.8")
+    click("Find the best", "Trying 100000 schedules")
+    notebook.run_all()
+    notebook.wait_until("old is not tuner and not old._state.queue.busy")
+    assert notebook.script_errors == []
+
+    saved.cells[0].source = "# Changed, so that the notebook is no longer trusted."
+    reopened = lab.open(saved.cells)
+    findings = reopened.page.locator(".wb-findings:visible")
+    assert [text for text in expected if text not in findings.inner_text()] == []
+    assert findings.locator("img").evaluate("image => image.decode().then(() => image.naturalWidth)") > 400
+    reopened.close()
+    exported = html.unescape(pytest.importorskip("nbconvert").HTMLExporter().from_notebook_node(saved)[0])
+    assert [text for text in expected if text not in exported] == []
 
 
 def test_two_tuners_at_once_and_stop(run_notebook):
@@ -95,7 +188,7 @@ def test_two_tuners_at_once_and_stop(run_notebook):
     assert notebook.evaluate("slow.runs['run 1'].status") == "running"
 
     slow.get_by_role("button", name="Stop").click()
-    slow.get_by_text("stopped at step").wait_for()
+    slow.locator(".wb-status", has_text="stopped at step").wait_for()
     assert notebook.evaluate("{label: run.status for label, run in slow.runs.items()}") == {"run 1": "stopped"}
     assert notebook.evaluate("type(slow.experiment.pruning.schedule).__name__") == "Cubic"
     assert notebook.script_errors == []
@@ -146,3 +239,20 @@ def test_a_panel_says_that_interrupt_is_the_way_while_a_cell_waits(run_notebook,
     notebook.command("notebook:interrupt-kernel")
     hint.wait_for(state="detached")
     assert notebook.evaluate("waited")
+
+
+def test_notebook_7_in_firefox(lab, tmp_path):
+    pytest.importorskip("notebook")
+    with firefox(tmp_path) as browser:
+        browser.open(lab.in_notebook_7([EXAMPLE + "tuner = wb.Tuner(experiment)\ntuner"]))
+        browser.run_all()
+        browser.type_into(".wb-sparsity input", "90")
+        browser.wait_for(".wb-run.wb-chosen", "cubic to 90%.* pt")
+        assert browser.evaluate(f"({FAULTS})(document.querySelector('.wb-panel'))") == []
+        assert browser.evaluate("document.querySelectorAll('.wb-frontier .dot').length") == 2
+        browser.click(".wb-run.wb-chosen .wb-remove")
+        browser.wait_for(".wb-status", "^dense")
+        browser.click(".wb-undo")
+        browser.wait_for(".wb-findings", "Code for run 1")
+        assert browser.evaluate("document.querySelector('.wb-findings').offsetHeight") == 0
+        browser.evaluate("window.jupyterapp.shell.currentWidget.sessionContext.shutdown()")

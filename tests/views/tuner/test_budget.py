@@ -1,0 +1,119 @@
+"""Tuning toward a device: what fits, what is planned, "Fit the budget" and "Export C"."""
+
+import re
+import threading
+
+import numpy as np
+import pytest
+
+import workbench as wb
+from tests.views.tuner.helpers import assert_same_bits, blobs, press, row, set_controls, small_experiment, text, train
+from workbench import nn
+from workbench._views.tuner import studies
+from workbench._views.tuner.trade_off import place
+
+BUDGET = wb.Budget(flash_bytes=2000)
+
+
+@pytest.fixture
+def wide():
+    return small_experiment(model=nn.Sequential([nn.Dense(64), nn.ReLU(), nn.Dense(32), nn.ReLU(), nn.Dense(3)]))
+
+
+@pytest.fixture
+def few_trials(monkeypatch):
+    pytest.importorskip("optuna")
+    monkeypatch.setattr(studies, "FIT_TRIALS", 3)
+
+
+def test_the_limit_is_drawn_and_runs_that_fit_are_marked(make_tuner, wide):
+    tuner = make_tuner(wide, budget=BUDGET)
+    for sparsity in (0.5, 0.95):
+        train(tuner, final_sparsity=sparsity)
+    fits = {label: BUDGET.fits(run.network) for label, run in tuner.runs.items()}
+    assert fits == {"dense": False, "run 1": False, "run 2": True}
+    assert tuner.table.set_index("label")["fits"].to_dict() == fits
+    assert {label: "fits" in text(row(tuner, label).cells) for label in fits} == fits
+    chart = tuner._panel.trade_off
+    assert chart.limit.x.tolist() == [place("flash_bytes", 2000)] * 2
+    assert chart.rings.x.tolist() == [x for x in chart.finals.x if x < chart.limit.x[0]] == [chart.finals.x[2]]
+
+
+@pytest.mark.parametrize("options", [{}, {"pattern": "channel"}, {"criterion": "wanda", "allocation": "erk"}])
+def test_the_planned_footprint_follows_the_sliders_and_is_near_the_truth(make_tuner, wide, options):
+    tuner, planned = make_tuner(wide, budget=BUDGET), {}
+    for sparsity, verdict in ((0.3, "Likely over the budget"), (0.95, "Should fit")):
+        set_controls(tuner, final_sparsity=sparsity, **options)
+        flash = re.match(rf"{verdict}: about ([\d,]+) of 2,000 bytes of flash", text(tuner._panel.planned))[1]
+        planned[sparsity] = int(flash.replace(",", ""))
+        assert tuner._panel.trade_off.planned.x[0] == pytest.approx(place("flash_bytes", planned[sparsity]), abs=3)
+    assert tuner.runs == {}
+    for sparsity, flash in planned.items():
+        true = train(tuner, final_sparsity=sparsity).run.network.footprint()["flash_bytes"]
+        assert flash == pytest.approx(true, rel=0.15)
+    assert text(tuner._panel.planned).startswith(f"Fits: {true:,} of 2,000")
+    set_controls(tuner, start_step=20)
+    assert tuner._state.planned_costs["flash_bytes"] == pytest.approx(true, rel=0.02)
+
+
+def test_fit_the_budget_adds_what_shrink_finds_and_keeps_it(make_tuner, wide, tmp_path, few_trials):
+    tuner = make_tuner(wide, budget=BUDGET, directory=tmp_path)
+    press(tuner, "fit")
+    found, x = wb.shrink(wide, BUDGET, trials=3, progress=False), blobs().validation[0]
+    rival = "narrow dense"
+    for shown in (tuner, make_tuner(wide, budget=BUDGET, directory=tmp_path)):
+        np.testing.assert_array_equal(shown.chosen.network.compact().predict(x), found.network.predict(x))
+        assert shown.runs[rival].experiment.model == found.narrow.model
+        assert shown.table.set_index("label")["fits"].to_dict() == {it: it != "dense" for it in shown.runs}
+        assert rival in shown._panel.trade_off.captions.text.tolist()
+        assert repr(found).splitlines()[1] in text(shown._panel.status.remarks)
+    exec(tuner.code().replace(".run(", ".run(progress=False"), names := {"data": blobs()})
+    assert_same_bits(names["run"], tuner.chosen)
+
+    labels = list(tuner.runs)
+    press(tuner, "repeat")
+    assert "Repeat: It " in text(tuner._panel.status.remarks)
+    press(tuner, "fit")
+    assert list(tuner.runs) == labels
+    assert_same_bits(train(tuner).run, wide.run(progress=False))  # It must not branch from another model.
+
+
+def test_a_budget_that_nothing_meets_gets_a_plain_message(make_tuner, wide, few_trials):
+    tuner = make_tuner(wide, budget=wb.Budget(flash_bytes=10))
+    press(tuner, "fit")
+    assert text(tuner._panel.status.notes).startswith("No model of these layers can meet the budget")
+
+
+def test_export_writes_the_chosen_run_and_gives_its_int8_score(tuner, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    assert tuner._panel.buttons["export"].disabled
+    quantized = train(tuner).run.network.quantize(blobs())
+    train(tuner, final_sparsity=0.5)
+    row(tuner, "run 1").label.value = "../mine"
+    row(tuner, "../mine").choose.click()
+    for folder in ("mine-c", "mine-c-2"):
+        press(tuner, "export")
+        for path in quantized.to_c("expected"):
+            assert (tmp_path / folder / path.name).read_text() == path.read_text()
+    accuracy = quantized.evaluate(*blobs().validation)["accuracy"]
+    assert f"../mine, Export C: In int8 its accuracy is {accuracy:.2%}" in text(tuner._panel.status.remarks)
+
+
+def test_on_colab_each_button_has_answered_when_its_click_returns(
+    colab, make_tuner, wide, tmp_path, monkeypatch, few_trials
+):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(studies, "SEARCH_TRIALS", 2)
+    tuner, threads = make_tuner(wide, budget=BUDGET), set()
+    for widget in (tuner._panel.status.headline, tuner._panel.status.remarks, tuner._panel.file_note):
+        widget.observe(lambda _: threads.add(threading.current_thread()), "value")
+    for name in ("find_best", "fit", "repeat", "export", "report"):
+        assert not tuner._panel.buttons[name].disabled
+        tuner._panel.buttons[name].click()
+    assert threads == {threading.current_thread()}
+    report = (tmp_path / "tuner-report.html").read_text(encoding="utf-8")
+    assert all(f", {name}:" in report for name in ("Find the best", "Fit the budget", "Repeat", "Export C"))
+    assert [path.name for path in tmp_path.glob("*-c/*.c")] == ["model.c"]
+    row(tuner, "run 1").remove.click()
+    row(tuner, "run 1").undo.click()
+    assert tuner.chosen is tuner.runs["run 1"]

@@ -1,0 +1,61 @@
+"""The call that made a data set, for generated code."""
+
+import inspect
+import os
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, Self
+
+
+@dataclass(frozen=True)
+class _File:
+    """It prints as the user named it, unless that name now leads elsewhere."""
+
+    given: str
+    absolute: str
+
+    def __repr__(self) -> str:
+        return repr(self.given if os.path.abspath(self.given) == self.absolute else self.absolute)
+
+
+@dataclass(frozen=True)
+class FileCall:
+    function: str
+    file: _File
+    options: dict[str, Any]
+
+    @classmethod
+    def of(cls, function: Callable[..., Any], path: str | os.PathLike[str], **options: Any) -> Self | None:
+        """None if an option cannot be written down, as a DataFrame cannot."""
+        written = {name: _written(name, value) for name, value in options.items()}
+        if not all(isinstance(value, _File) or _is_literal(value) for value in written.values()):
+            return None
+        parameters = inspect.signature(function).parameters
+        changed = {name: it for name, it in written.items() if it != _written(name, parameters[name].default)}
+        return cls(function.__name__, _file(path), changed)
+
+    def __str__(self) -> str:
+        options = "".join(f", {name}={value!r}" for name, value in self.options.items())
+        return f"wb.Dataset.{self.function}({self.file!r}{options})"
+
+
+def _file(path: str | os.PathLike[str]) -> _File:
+    given = os.fsdecode(path)
+    return _File(given, given if given.startswith("~") else os.path.abspath(given))
+
+
+def _written(name: str, value: Any) -> Any:
+    if name in ("validation", "test") and isinstance(value, str | os.PathLike):
+        return _file(value)
+    if isinstance(value, list | tuple):
+        return tuple(value) if name in ("validation", "test") else list(map(_plain, value))
+    return _plain(value)
+
+
+def _plain(value: Any) -> Any:
+    return value.item() if getattr(value, "shape", None) == () else value
+
+
+def _is_literal(value: object) -> bool:
+    parts = value if isinstance(value, list | tuple) else [value]
+    return all(type(part) in (str, int, float, bool, type(None)) for part in parts)

@@ -1,0 +1,90 @@
+"""The Tuner's buttons that write files. None of them overwrites anything."""
+
+import itertools
+import re
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+
+from workbench._studies.shrink.trials import int8_scores
+from workbench._training.budget import in_words
+from workbench._training.torch_model import TorchModel
+from workbench._views.tuner.findings import write_report
+from workbench._views.tuner.job_queue import Job
+from workbench._views.tuner.jobs import submit
+from workbench._views.tuner.notes import Activity, Note
+from workbench._views.tuner.numbers import score_text, score_title
+from workbench._views.tuner.run_list import Entry
+from workbench._views.tuner.state import TunerState
+
+
+def _stem(entry: Entry | None) -> str:
+    return re.sub(r"\W+", "-", entry.label if entry else "").strip("-")[:50] or "run"
+
+
+def suggested_name(entry: Entry | None, *, network: bool = False) -> str:
+    return f"{_stem(entry)}{'-network' * network}.safetensors"
+
+
+def _unused(stem: str, suffix: str = "") -> Path:
+    paths = (Path(f"{stem}{f'-{copy}' * (copy > 1)}{suffix}") for copy in itertools.count(1))
+    return next(path for path in paths if not path.exists())
+
+
+def _attempt(state: TunerState, failure: str, write: Callable[[], Note]) -> None:
+    try:
+        note = write()
+    except (OSError, RuntimeError, ValueError) as error:
+        note = Note("error", f"{failure}: {error}")
+    state.change(file_note=note)
+
+
+def save_chosen(state: TunerState, path: str, *, network: bool = False) -> None:
+    """Write the chosen run, or only its network."""
+    if (entry := state.runs.chosen) is None or entry.result is None:
+        return
+
+    def write() -> Note:
+        target = Path(path.strip() or suggested_name(entry, network=network)).expanduser()
+        if target.exists():
+            return Note("warning", f"{target} exists already and was left alone. Choose another name.")
+        (entry.run.network if network else entry.run).save(target)
+        opener = "load_network" if network else "load_run"
+        model = ", model=..." if isinstance(state.experiment.model, TorchModel) and not network else ""
+        return Note("info", f"Saved {entry.label}. Open it with wb.{opener}({str(target)!r}{model}).")
+
+    _attempt(state, f"{entry.label} could not be saved", write)
+
+
+def save_report(state: TunerState) -> None:
+    def write() -> Note:
+        write_report(state, path := _unused("tuner-report", ".html"))
+        return Note("info", f"Wrote {path}. It needs no other file.")
+
+    _attempt(state, "The report could not be saved", write)
+
+
+def export_c(state: TunerState) -> None:
+    """As a job, since the first calibration waits for the compiler."""
+    if (entry := state.runs.chosen) is None or not entry.figures:
+        return
+
+    def job(_: Job) -> None:
+        state.change(activity=Activity(title=f"Exporting {entry.label}"))
+        _attempt(state, f"{entry.label} could not be exported", partial(_write_c, state, entry))
+
+    submit(state, "study", job)
+
+
+def _write_c(state: TunerState, entry: Entry) -> Note:
+    experiment, goals = entry.run.experiment, state.goals
+    quantized = entry.run.network.quantize(experiment.data)
+    in_int8, in_float = int8_scores(quantized, experiment)[goals.compared], entry.figures[goals.compared]
+    header, source = quantized.to_c(_unused(f"{_stem(entry)}-c"))
+    is_over = goals.budget is not None and not goals.fits(entry.figures)
+    verdict = (
+        f"In int8 its {score_title(goals.compared)} is {score_text(goals.compared, in_int8)}, against "
+        f"{score_text(goals.compared, in_float)} in float. It takes {in_words(entry.figures, goals.limits)}."
+    )
+    state.conclude(entry, "Export C", verdict)
+    return Note("warning" if is_over else "info", f"Wrote {header} and {source}.{' It is over the budget.' * is_over}")

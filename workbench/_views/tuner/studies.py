@@ -1,0 +1,156 @@
+"""The Tuner's three studies: a repeat on several seeds, a search for a schedule, and a fit to the budget."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import TypeVar
+
+from workbench._studies.plan import Label
+from workbench._studies.search import search
+from workbench._studies.shrink.search import shipped_experiments, shrink
+from workbench._studies.statistics import compare_in_words
+from workbench._studies.study import Handle, study_of, verdict_of
+from workbench._studies.sweep import sweep
+from workbench._training.experiment import Experiment, setup_of
+from workbench._training.torch_model import TorchModel
+from workbench._views.tuner.curves import Repeats
+from workbench._views.tuner.job_queue import Job
+from workbench._views.tuner.jobs import submit, train_baseline, train_fitted, train_with_baseline
+from workbench._views.tuner.notes import Activity, Offer, Quiet, Refusal
+from workbench._views.tuner.run_list import Entry
+from workbench._views.tuner.settings import Settings, describe
+from workbench._views.tuner.state import TunerState
+
+REPEAT_SEEDS = 5
+SEARCH_TRIALS = 20
+SEARCH_SEEDS = 2
+FIT_TRIALS = 24
+_Study = TypeVar("_Study", bound=Handle)
+
+
+def repeat(state: TunerState) -> None:
+    """Repeat the chosen run on several seeds; with none chosen, or only the baseline, the controls' settings."""
+    chosen = state.runs.chosen
+    own = chosen is not None and chosen.number and not chosen.lacks_criterion
+    submit(state, "study", partial(_repeat, state, state.experiment, chosen if own else None))
+
+
+def find_best(state: TunerState) -> None:
+    submit(state, "study", partial(_find_best, state, state.experiment, state.settings))
+
+
+def fit_budget(state: TunerState) -> None:
+    submit(state, "study", partial(_fit_budget, state, state.experiment))
+
+
+def accept_offer(state: TunerState) -> None:
+    if (offer := state.offer) is not None:
+        state.offer = None
+        offer.accept()
+
+
+def _repeat(state: TunerState, base: Experiment, entry: Entry | None, job: Job) -> None:
+    if entry is not None and entry.is_fitted:
+        train_baseline(state, base, job)
+    else:
+        entry = train_with_baseline(state, entry.run.experiment if entry else base, job)
+    if job.cancelled or (dense := state.runs.dense) is None or entry.run.status != "finished":
+        return
+    entries: dict[Label, Entry] = {"dense": dense, "chosen": entry}
+    variants = {"dense": None, "chosen": entry.run.experiment if entry.is_fitted else entry.pruning}
+    study = sweep(base, variants, seeds=REPEAT_SEEDS, progress=Quiet(), background=True)
+    if not _follow(state, job, study, f"Repeating {entry.label} and the baseline on {REPEAT_SEEDS} seeds"):
+        state.tell("info", "The repeat was stopped before it had a verdict.")
+        return
+    for label, repeated in entries.items():
+        runs = [run for (name, _), run in study.runs.items() if name == label and run.status == "finished"]
+        repeated.repeats = Repeats.of(runs) if len(runs) >= 2 else repeated.repeats
+    state.store(dense)
+    metric = state.goals.metric or f"val_{next(iter(setup_of(base).metrics), 'loss')}"
+    verdict = compare_in_words(study.table, "chosen", "dense", metric, ("It", "the dense baseline"))
+    state.conclude(entry, "Repeat", verdict)
+
+
+def _find_best(state: TunerState, experiment: Experiment, settings: Settings, job: Job) -> None:
+    assert experiment.pruning is not None
+    schedule, steps = experiment.pruning.schedule, experiment.total_steps
+    if schedule.final_sparsity == 0:
+        raise Refusal("At 0% nothing is pruned, so all schedules are alike. Raise the final sparsity first.")
+    if schedule.end_step > steps:
+        raise Refusal(f"The schedule ends after the run's {steps:,} steps. Move its end earlier first.")
+    options = {"trials": SEARCH_TRIALS, "seeds": SEARCH_SEEDS, "metric": state.goals.charted}
+    study = _started(state, search, experiment, **options)
+    has_finished = _follow(state, job, study, f"Trying {SEARCH_TRIALS} schedules")
+    tried, best = int((study.table["status"] == "finished").sum()), study.best
+    if not tried:
+        state.tell("info", f"The search {'ended' if has_finished else 'was stopped'} before any trial had finished.")
+        return
+    verdict = f"{tried} schedules were tried, starting from {describe(experiment.pruning)}.\n{verdict_of(study)}"
+
+    def record(job: Job) -> None:
+        state.conclude(train_with_baseline(state, best, job), "Find the best", verdict)
+
+    def take_up() -> None:
+        state.adopt(best)
+        submit(state, "study", record)
+
+    if not has_finished:
+        text = f"The search was stopped after {tried} of {SEARCH_TRIALS} trials. Best so far: {describe(best.pruning)}."
+        state.change(offer=Offer(text, "Use it", take_up))
+        return
+    with state.lock:
+        if state.settings == settings:
+            state.adopt(best)
+        else:
+            text = f"You moved the controls meanwhile, so they were left alone. The winner: {describe(best.pruning)}."
+            state.offer = Offer(text, "Use it", take_up)
+    record(job)
+
+
+def _fit_budget(state: TunerState, experiment: Experiment, job: Job) -> None:
+    if isinstance(experiment.model, TorchModel):
+        raise Refusal("A TorchModel cannot be made narrower. Import the module with wb.interop.from_torch.")
+    found = _started(state, shrink, experiment, state.goals.budget, trials=FIT_TRIALS, metric=state.goals.metric)
+    has_finished = _follow(state, job, found, "Fitting the budget")
+    winners, verdict = shipped_experiments(found), verdict_of(found)
+
+    def record(job: Job) -> None:
+        is_dense = winners["best"].pruning is None
+        if "narrow" in winners and not is_dense:
+            train_fitted(state, winners["narrow"], "narrow dense", job)
+        if not job.cancelled:
+            entry = train_fitted(state, winners["best"], "narrow dense" if is_dense else "best fit", job)
+            state.conclude(entry, "Fit the budget", f"{verdict}\nThe table has each model on the seed that did best.")
+        train_baseline(state, experiment, job)
+
+    if "best" not in winners:
+        state.tell("warning", verdict if has_finished else "The fit was stopped before any trial had fitted.")
+    elif has_finished:
+        record(job)
+    else:
+        text = f"The fit was stopped after {len(found.table)} trials. {verdict}"
+        state.change(offer=Offer(text, "Add it", partial(submit, state, "study", record)))
+
+
+def _started(state: TunerState, start: Callable[..., _Study], *arguments: object, **options: object) -> _Study:
+    state.change(offer=None, activity=Activity(title="Preparing"))
+    try:
+        return start(*arguments, **options, progress=Quiet(), background=True)
+    except (ImportError, ValueError) as error:
+        raise Refusal(f"{str(error)[0].upper()}{str(error)[1:]}") from error
+
+
+def _follow(state: TunerState, job: Job, handle: Handle, title: str) -> bool:
+    """Show a study's progress until it ends. True if it finished."""
+    study = study_of(handle)
+
+    def frame() -> None:
+        state.change(activity=Activity(title=title, study=study.tally.report))
+
+    frame()
+    job.follow(study.task, frame)
+    state.activity = Activity()
+    if study.task.error is not None:
+        raise study.task.error
+    for message in study.messages:
+        state.tell("warning", message)
+    return study.status == "finished"
