@@ -1,6 +1,7 @@
 """Pooling on plain arrays, beside PyTorch and beside the time that memory alone takes."""
 
 import functools
+import itertools
 import math
 import statistics
 from typing import NamedTuple
@@ -53,9 +54,31 @@ _CASES = [
 ]
 
 
-def run(quick: bool, peers: bool = True) -> None:
-    cases = [case._replace(shape=(1, *case.shape[1:])) for case in _CASES] if quick else _CASES
-    budget = 0.0 if quick else 0.08
+def _drawn_cases(count: int = 30, seed: int = 0) -> list[Case]:
+    """Ranks 1 to 3, odd sizes, windows of 2 to 4, channels that fill no vector, and 0.1 to 4 million values."""
+    rng, cases = np.random.default_rng(seed), []
+    for rank in itertools.islice(itertools.cycle((1, 2, 3)), count):
+        channels = round(2 ** rng.uniform(0, 8))
+        channels += channels % 8 == 0
+        sizes = rng.integers(*[(50, 1000), (5, 50), (3, 13)][rank - 1], rank) * 2 + 1
+        batch = max(1, round(2 ** rng.uniform(17, 22) / (channels * sizes.prod())))
+        kernel, kind = int(rng.integers(2, 5)), str(rng.choice(["max", "average"]))
+        window = kernel, int(rng.choice([kernel, kernel, 2, 1])), int(rng.integers(0, 2))
+        cases.append(Case((batch, *sizes.tolist(), channels), kind, window, kind == "max" and bool(rng.integers(2))))
+    return cases
+
+
+def run_chosen(quick: bool, peers: bool = True) -> None:
+    _compare(_CASES, quick, peers, mean_at_least=3)
+
+
+def run_drawn(quick: bool, peers: bool = True) -> None:
+    _compare(_drawn_cases(3 if quick else 30), quick, peers, mean_at_least=2.5)
+
+
+def _compare(cases: list[Case], quick: bool, peers: bool, *, mean_at_least: float) -> None:
+    cases = [case._replace(shape=(1, *case.shape[1:])) for case in cases] if quick else cases
+    budget = 0.0 if quick else 0.05
     labels = [f"{case}, {direction}" for case in cases for direction in ("forward", "backward")]
     timers = (_time_ours, _time_memory, _time_torch)[: 3 if peers else 2]
     rounds = [[in_own_process(_time_all, timer, cases, budget) for timer in timers] for _ in range(1 if quick else 3)]
@@ -67,8 +90,9 @@ def run(quick: bool, peers: bool = True) -> None:
     (theirs,) = others
     for label, *times in zip(labels, ours, theirs, limits, strict=True):
         note = "{} ms, PyTorch {}, memory alone {}".format(*(rounded(seconds * 1e3) for seconds in times))
-        figure(label, times[1] / times[0], "x", at_least=0.9, note=note)
-    figure("Geometric mean against PyTorch", statistics.geometric_mean(np.divide(theirs, ours)), "x", at_least=3)
+        figure(label, times[1] / times[0], "x", at_least=1, note=note)
+    mean = statistics.geometric_mean(np.divide(theirs, ours))
+    figure("Geometric mean against PyTorch", mean, "x", at_least=mean_at_least)
     figure("The same for memory alone", statistics.geometric_mean(np.divide(theirs, limits)), "x")
 
 

@@ -32,6 +32,8 @@ def torch_pool(layer, x, **options):
     rank = x.ndim - 2
     if isinstance(layer, nn.AdaptiveAvgPool):
         return getattr(F, f"adaptive_avg_pool{rank}d")(x, layer.output_size)
+    if isinstance(layer, nn.AdaptiveMaxPool):
+        return getattr(F, f"adaptive_max_pool{rank}d")(x, layer.output_size, **options)
     window = (layer.kernel_size, layer.stride or layer.kernel_size, layer.padding)
     if isinstance(layer, nn.MaxPool):
         return getattr(F, f"max_pool{rank}d")(x, *window, layer.dilation, ceil_mode=layer.ceil_mode, **options)
@@ -79,7 +81,7 @@ class Reference:
                 return F.batch_norm(first, mean, variance, weights, bias, training, layer.momentum, layer.eps).movedim(
                     1, -1
                 )
-            case nn.MaxPool() | nn.AvgPool() | nn.AdaptiveAvgPool():
+            case nn.MaxPool() | nn.AdaptiveMaxPool() | nn.AvgPool() | nn.AdaptiveAvgPool():
                 return torch_pool(layer, first).movedim(1, -1)
             case Add():
                 return x + others[0]
@@ -89,7 +91,7 @@ class Reference:
                 return x
             case nn.Flatten():
                 return x.flatten(1)
-        return {nn.ReLU: torch.relu, nn.Sigmoid: torch.sigmoid, nn.Tanh: torch.tanh}[type(layer)](x)
+        return {nn.ReLU: torch.relu, nn.ReLU6: F.relu6, nn.Sigmoid: torch.sigmoid, nn.Tanh: torch.tanh}[type(layer)](x)
 
 
 def assert_close(actual, expected, what="", tolerance=2e-5, scale=0.0):

@@ -1,5 +1,6 @@
 """Outputs and gradients of every layer, dense and sparse, and whole training steps."""
 
+from collections import Counter
 from types import SimpleNamespace
 
 import numpy as np
@@ -14,6 +15,7 @@ from workbench import Buffer, nn
 from workbench._data.part import Samples
 from workbench._engines.native.session import NativeSession
 from workbench._engines.protocol import Assignment, State, UpdateRule
+from workbench._kernels import gated, pooled
 
 DENSITIES = [1.0, 0.8, 0.3, 0.04]  # Dense, dense with a mask, and narrow and wide sparse panels.
 
@@ -120,13 +122,13 @@ def test_nested_residuals_and_pools(rank, density):
     check_passes(*mixed(rank), 67, density)
 
 
-def check_sgd_step(model, shape, batch, density, tolerance):
+def check_sgd_step(model, shape, batch, density, tolerance, frozen=()):
     """Training fuses ReLUs and reuses buffers, which `forward` and `backward` do not."""
     rng = np.random.default_rng(2)
     network = thinned(model.build(shape), density)
     x, y = rng.normal(size=(batch, *shape)).astype(np.float32), rng.integers(5, size=batch, dtype=np.int32)
     samples, rule = Samples(x, np.arange(batch), y), UpdateRule("sgd")
-    session = NativeSession(Assignment(network._graph, samples, batch, rule, 0), State(network.params))
+    session = NativeSession(Assignment(network._graph, samples, batch, rule, 0, None, frozen), State(network.params))
     (loss,), _ = session.train(0, np.arange(batch)[None], np.array([1.0]))
 
     reference = Reference(network)
@@ -139,9 +141,10 @@ def check_sgd_step(model, shape, batch, density, tolerance):
         if tensor.requires_grad:
             mask = network.params[name].get(Buffer.MASK, 1) if key == Buffer.WEIGHTS else 1
             change = network.params[name][key] * mask - trained[name][key]
-            assert_close(change, tensor.grad, (name, key), tolerance, scale=largest)
+            assert_close(change, tensor.grad * (name not in frozen), (name, key), tolerance, scale=largest)
         elif key != Buffer.MASK:
             assert_close(trained[name][key], tensor, (name, key))
+    return {call.kernel for phase in session._programs.step._phases for call in phase.calls}
 
 
 @pytest.mark.parametrize("density", [1.0, 0.3])
@@ -156,6 +159,38 @@ def test_fused_step(rank, density):
 def test_one_sgd_step_of_known_models(model, density):
     # Among a million ReLUs, a few inputs lie within rounding of 0 and fall on the other side in float64.
     check_sgd_step(*model(), 9, density, 2e-3)
+
+
+@pytest.mark.parametrize("density", [1.0, 0.7, 0.4])
+@pytest.mark.parametrize(("inputs", "batch"), [(128, 1), (203, 129), (240, 300)])
+def test_a_gated_gradient_skips_its_zeros(inputs, batch, density):
+    layers = [nn.Dense(131), nn.ReLU(), nn.Dense(33, bias=False), nn.ReLU6(), nn.Dense(5)]
+    kernels = check_sgd_step(nn.Sequential(layers), (inputs,), batch, density, 2e-5)
+    assert gated.gated_weight_gradient in kernels
+
+
+def test_a_convolution_and_its_pool_go_backward_by_the_winners():
+    rng, used = np.random.default_rng(0), Counter()
+    while used.total() < 60:
+        rank, sizes = int(rng.integers(1, 4)), lambda low, high: tuple(rng.integers(low, high + 1, rank).tolist())  # noqa: B023
+        options = {"stride": sizes(1, 2), "dilation": sizes(1, 2), "bias": bool(rng.integers(2))}
+        options["padding"] = tuple(zip(sizes(0, 2), sizes(0, 2), strict=True))
+        window = sizes(2, 3)
+        pool = nn.MaxPool(window, stride=tuple(np.add(window, sizes(0, 1)).tolist()), ceil_mode=bool(rng.integers(2)))
+        after = [[nn.ReLU(), pool], [pool, nn.ReLU()], [pool], [nn.ReLU(), nn.AdaptiveMaxPool(2)]][rng.integers(4)]
+        before = [[], [nn.Conv(int(rng.choice([3, 8, 17])), 1), nn.ReLU()]][rng.integers(2)]
+        convolution = nn.Conv(int(rng.integers(1, 20)), sizes(1, 3), name="pooled", **options)
+        model = nn.Sequential([*before, convolution, *after, nn.Flatten(), nn.Dense(5)])
+        shape = (*sizes(*[(20, 60), (9, 17), (7, 10)][rank - 1]), int(rng.choice([1, 3, 16])))
+        try:
+            model.output_shape(shape)
+        except ValueError:
+            continue
+        batch, density = int(rng.choice([2, 70])), rng.choice([1, 0.7, 0.35, 0.1])
+        kernels = check_sgd_step(model, shape, batch, density, 5e-5, ["pooled"] * (used.total() % 9 == 0))
+        used[pooled.pooled_product in kernels, pooled.pooled_gradient in kernels] += 1
+    assert used[True, True] >= 15
+    assert used[True, False] >= 5
 
 
 @pytest.mark.parametrize("seed", range(12))

@@ -4,7 +4,7 @@ from workbench._kernels.functions import at_least
 from workbench._kernels.jit import Kernel, Pointer, inlined
 from workbench._kernels.linear import Product, WeightGradient, bounds, floor_of, keep_subtotals
 from workbench._kernels.memory import floats, int32s, int64s, opaque, share, stack_space
-from workbench._kernels.processor import REGISTER, ROW_BYTES, STRIP
+from workbench._kernels.processor import LANES, REGISTER, ROW_BYTES, STRIP
 from workbench._kernels.shuffles import any_lane, four_totals, total
 from workbench._kernels.vectors import Vector, bits_as_ints, full, full_ints, load, multiply_add, store, where
 
@@ -62,6 +62,11 @@ def _rows(
             _end(y, gate, r5, floor, s5)
 
 
+@inlined
+def _is_zero(row: int) -> bool:
+    return not any_lane(load(row, REGISTER) != 0.0) and not any_lane(load(row, LANES) != 0.0)
+
+
 @Kernel
 def dense_product(arguments: Pointer[Product], task: int, tasks: int, step: int) -> None:
     op = arguments[0]
@@ -76,7 +81,7 @@ def dense_product(arguments: Pointer[Product], task: int, tasks: int, step: int)
                 pixel = sources[int32s(op.tap_of)[column]]
                 int64s(table)[2 * count] = pixel + int32s(op.offset_of)[column]
                 int64s(table)[2 * count + 1] = int64s(op.weight_of)[column]
-                count += pixel != op.padding
+                count += pixel != op.padding and not (op.skips_zeros and _is_zero(int64s(table)[2 * count]))
                 column += 1
             last, row = column == op.columns, first_row
             if op.subtotals and not fresh:

@@ -38,6 +38,7 @@ class Product(NamedTuple):
     weight_of: Address = None  # int64 for each column: its index in a row of values
     row_stride: int = 0
     padding: Address = None  # the zeros, whose columns are skipped
+    skips_zeros: int = False  # also those of x that a ReLU has silenced in every lane, which changes no sum
     # Sparse only
     starts: Address = None  # int32: where the entries of each (panel, row) begin
     routes: Address = None  # int32 (position, 3): its range of panels, and a tap whose source all share, or -1

@@ -1,7 +1,8 @@
 """Programs: phases of kernel calls, run for many steps with no Python in between."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
@@ -33,7 +34,10 @@ def task_count(cycles: float, most: int) -> int:
 
 
 class Call:
-    """A kernel with its arguments. It owns every array whose address it hands on, but those that it is lent."""
+    """A kernel with its arguments. It owns every array whose address it hands on, but those that it is lent.
+
+    An argument that is itself a Call stands for the address of that one's arguments.
+    """
 
     def __init__(self, kernel: Kernel[_Record], arguments: _Record, tasks: int = 1, cycles: float = 0) -> None:
         self.kernel, self.tasks, self.cycles = kernel, tasks, cycles
@@ -62,7 +66,8 @@ class Call:
 
     def scratches(self) -> list[Scratch]:
         named = [value.scratch if isinstance(value, AddressTable) else value for value in self._values.values()]
-        return [value for value in named if isinstance(value, Scratch)]
+        nested = [scratch for value in named if isinstance(value, Call) for scratch in value.scratches()]
+        return [value for value in named if isinstance(value, Scratch)] + nested
 
     def packed(self) -> NDArray[np.int64]:
         if self._packed is None:
@@ -76,6 +81,8 @@ class Call:
             return 0
         if isinstance(value, Scratch | AddressTable):
             value = value.array
+        elif isinstance(value, Call):
+            value = value.packed()
         if isinstance(value, np.ndarray):
             self._owned[name] = value
             return address_of(value)
@@ -118,6 +125,12 @@ class Program:
         tables = address_of(self._bounds), len(bounds), address_of(self._tasks), counters, len(self._counters)
         self._record[:] = Walk(walk.address, counters + LEFT, self._address, *tables, *threads.BOARD)
         self._walk = walk.from_python
+
+    def alone(self) -> Callable[[], None]:
+        """One step with no helpers, as a function with the least overhead. It keeps the program alive."""
+        step = partial(self._walk, self._address, False, 1, 1)
+        vars(step)["program"] = self
+        return step
 
     def run(self, steps: int = 1) -> None:
         """One thread at a time may run a program."""

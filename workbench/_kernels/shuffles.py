@@ -4,7 +4,7 @@ from llvmlite import ir
 from numba import types
 
 from workbench._kernels.codegen import FLOAT, INT32, INT64, Code, call_llvm, intrinsic, load_from, shuffle
-from workbench._kernels.processor import REGISTER
+from workbench._kernels.processor import HAS_AVX2, REGISTER
 from workbench._kernels.vectors import VectorType
 
 
@@ -44,6 +44,53 @@ def any_lane(typing: Code, mask: Code) -> Code:
         return call_llvm(builder, f"llvm.vector.reduce.or.v{mask.width}i1", ir.IntType(1), args)
 
     return types.boolean(mask), emit
+
+
+@intrinsic
+def lane_bits(typing: Code, mask: Code) -> Code:
+    """An integer whose lowest bit is the first lane."""
+
+    def emit(context: Code, builder: Code, signature: Code, args: Code) -> Code:
+        return builder.zext(builder.bitcast(args[0], ir.IntType(mask.width)), INT64)
+
+    return types.int64(mask), emit
+
+
+@intrinsic
+def count_bits(typing: Code, bits: Code) -> Code:
+    return types.int64(types.int64), lambda _, builder, __, args: builder.ctpop(args[0])
+
+
+@intrinsic
+def permuted(typing: Code, value: Code, order: Code) -> Code:
+    """Lane j gets lane `order[j]`."""
+
+    def emit(context: Code, builder: Code, signature: Code, args: Code) -> Code:
+        if HAS_AVX2 and value.width == 8:
+            return call_llvm(builder, f"llvm.x86.avx2.perm{'ps' if value.kind == 'float' else 'd'}", value.llvm, args)
+        result = ir.Constant(value.llvm, ir.Undefined)
+        for lane in map(INT32, range(value.width)):
+            picked = builder.extract_element(args[0], builder.extract_element(args[1], lane))
+            result = builder.insert_element(result, picked, lane)
+        return result
+
+    return value(value, order), emit
+
+
+@intrinsic
+def load_each(typing: Code, address: Code, table: Code, width: Code) -> Code:
+    """The floats at the indices in a table of int32. On many processors, single loads beat a gather instruction."""
+    vector = VectorType("float", width.literal_value)
+
+    def emit(context: Code, builder: Code, signature: Code, args: Code) -> Code:
+        result = ir.Constant(vector.llvm, ir.Undefined)
+        for lane in range(vector.width):
+            index = builder.zext(load_from(builder, builder.add(args[1], INT64(4 * lane)), INT32), INT64)
+            value = load_from(builder, builder.add(args[0], builder.shl(index, INT64(2))), FLOAT)
+            result = builder.insert_element(result, value, INT32(lane))
+        return result
+
+    return vector(types.int64, types.int64, width), emit
 
 
 @intrinsic

@@ -108,18 +108,27 @@ def tile_form(work: int) -> Form:
     return Form(WIDEST if work == SUMS else WIDEST // 2)
 
 
+def plain_form(work: int, links: Links, width: int) -> tuple[Links, Form]:
+    """One pixel at a time."""
+    if width <= _NARROW:
+        return links, Form(width, whole=True)
+    sizes = [size for size in (WIDEST, WIDEST // 2, 16, 8, _NARROW) if size <= min(width, tile_form(work).lanes)]
+    if work == ROUTES:
+        sizes.sort(key=lambda size: width % size != 0)
+    return links, Form(sizes[0], whole=sizes[0] == width)
+
+
 def fitted_form(work: int, links: Links, items: int, width: int) -> tuple[Links, Form]:
     """The quickest form for plain arrays, and the table as that form reads it."""
-    if width > _NARROW:
-        sizes = [size for size in (WIDEST, WIDEST // 2, 8, _NARROW) if size <= min(width, tile_form(work).lanes)]
-        if work == ROUTES:
-            sizes.sort(key=lambda size: width % size != 0)
-        return links, Form(sizes[0], whole=sizes[0] == width)
-    if items * len(links.members) * width >= _WORTH_A_KERNEL and np.ptp(np.diff(links.starts)) == 0:
+    if (
+        width <= _NARROW
+        and items * len(links.members) * width >= _WORTH_A_KERNEL
+        and np.ptp(np.diff(links.starts)) == 0
+    ):
         for block in range(_MOST_WRITTEN // width, 1, -1):
             if found := _in_blocks(links, width, block):
                 return found
-    return links, Form(width, whole=True)
+    return plain_form(work, links, width)
 
 
 def suits_routes(form: Form, width: int) -> bool:

@@ -228,6 +228,11 @@ class Setup(ABC):
         """Within it, `tell` is called before each long wait for a compiler in this thread."""
         return nullcontext()
 
+    @property
+    def arithmetic(self) -> int:
+        """Two releases train this model to the same bits if they agree on this."""
+        return 1
+
     def check_trainable(self) -> None:
         """A run's file holds neither data nor code."""
         samples_of(self.data)

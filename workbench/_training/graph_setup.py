@@ -12,6 +12,7 @@ from workbench._data.dataset import Dataset, samples_of
 from workbench._data.part import Samples
 from workbench._engines.loss_rule import LossRule
 from workbench._engines.native.session import NativeEngine
+from workbench._engines.native.shortcuts import arithmetic_of
 from workbench._engines.protocol import Assignment, Engine, Evaluation, Session, State
 from workbench._extras import require
 from workbench._forking import cached_property
@@ -69,6 +70,10 @@ class GraphSetup(Setup):
     def engine(self) -> Engine:
         """The one place that chooses it."""
         return NativeEngine()
+
+    @property
+    def arithmetic(self) -> int:
+        return arithmetic_of(self.graph)
 
     @cached_property
     def graph(self) -> Graph:

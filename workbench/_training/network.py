@@ -1,6 +1,7 @@
 """A model with its numbers."""
 
 import copy
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
@@ -16,6 +17,7 @@ from workbench._deploy.calibration import drawn_rows
 from workbench._disk import PathLike, write_atomically
 from workbench._engines.native.inference import Inference
 from workbench._engines.native.passes import EmptyPass, Pass
+from workbench._engines.native.single.model import FEW, SingleModel, is_suited
 from workbench._extras import pd
 from workbench._files import container
 from workbench._files.network import Description, network_from_saved, network_to_bytes
@@ -33,6 +35,8 @@ from workbench._ops.target_scale import ends_in_scale, rescaled, with_scale, wit
 from workbench._pooling.arrays import as_floats
 from workbench._training.predicting import Predicting, goal_of_network, graph_of
 from workbench._training.quantized import QuantizedNetwork, calibrated, uncalibrated
+
+_READY_TYPES = frozenset(map(np.dtype, (np.float32, np.uint8)))
 
 
 class Network(Predicting):
@@ -95,6 +99,27 @@ class Network(Predicting):
             return np.empty((0, *self._graph.output_shape), np.float32)
         with self._lock:
             return self._inference.predict(self.params, inputs)
+
+    def predictor(self) -> "Callable[[ArrayLike | pd.DataFrame], NDArray[np.float32]]":
+        """A function like `predict` for many small calls, which any number of threads may make at once.
+
+        It keeps the weights as they are now. Its outputs may differ from those of `predict` in their last bits.
+        """
+        params = checked_parameters(self._graph, self.params)
+        if not is_suited(self._graph, params):
+            return self._with(self._graph, params).predict
+        graph, params = compact(self._graph, params)
+        model, in_tiles = SingleModel(graph, params), self._with(graph, params)
+        one_sample, checked = (1, *graph.input_shape), in_tiles._inputs  # noqa: SLF001
+
+        def predict(x: "ArrayLike | pd.DataFrame") -> NDArray[np.float32]:
+            is_ready = type(x) is np.ndarray and x.shape == one_sample and x.dtype in _READY_TYPES
+            if is_ready and (output := model.one(x)) is not None:  # type: ignore[arg-type]
+                return output
+            inputs = checked(x)
+            return model.few(inputs) if 0 < len(inputs) <= FEW else in_tiles.predict(inputs)
+
+        return predict
 
     def forward(self, x: "ArrayLike | pd.DataFrame") -> NDArray[np.float32]:
         """One training-mode pass: fills every store's `OUTPUT`, and moves batch norm's running statistics."""

@@ -64,6 +64,8 @@ class RunRecord:
     """What a folder of runs keeps with it."""
     other_rule: int | None = None
     """Set if another release made some of its cuts, by a rule that is not this one's."""
+    other_arithmetic: int | None = None
+    """Set if a release that rounds differently trained some of its steps."""
     task: Task = field(default_factory=Task)
     """The last call to train."""
 
@@ -121,7 +123,7 @@ class RunRecord:
 
     def _shared_snapshots(self, other: Setup, until_step: int | None = None) -> list[Snapshot]:
         """Those that a run of `other`, which differs only in its pruning, would pass through too; oldest first."""
-        if self.other_rule is not None:
+        if self.other_rule is not None or self.other_arithmetic is not None:
             return []
         snapshots, latest = self.snapshots, self.latest
         differ = first_difference(self.setup.pruner, other.pruner)

@@ -48,6 +48,9 @@ class DenseMatrix(Matrix):
     def gradient(self) -> Fields:
         return self._columns(self.wiring.channels) | {"row_stride": 4 * self._pitch}
 
+    def full_gradient(self, packed: Floats) -> Fields:
+        return {"grads": packed, "row_stride": 4 * self._pitch}
+
     def forward(self) -> Fields:
         return self.gradient() | {"values": self.values, "weight_of": np.arange(self.wiring.columns, dtype=np.int64)}
 

@@ -12,9 +12,11 @@ from workbench._engines.loss_rule import LossRule
 from workbench._engines.native.objective import Objective, checked_targets, head_before_loss
 from workbench._engines.native.parameters import Parameters
 from workbench._engines.native.plan import Plan, check_size, tile_bytes
+from workbench._engines.native.single.model import FEW, SingleModel, is_exact, is_suited
 from workbench._engines.native.tiles import Feed, tile_count
 from workbench._engines.protocol import Evaluation, State
 from workbench._graph.graph import Graph
+from workbench._graph.parameters import checked_parameters
 from workbench._graph.store import Floats, Params
 from workbench._kernels.feed import Scatter, scatter
 from workbench._kernels.processor import LANES
@@ -23,6 +25,7 @@ from workbench._kernels.threads import thread_count
 
 _MOST_BYTES = 2**28
 _CACHED_BYTES = 2**18
+_CALLS_BEFORE_PACKING = 4
 
 
 def batch_for(graph: Graph, samples: int) -> int:
@@ -121,8 +124,25 @@ class Inference:
         self._graph = graph
         self._parameters: Parameters | None = None
         self._predictors: dict[tuple[int, int], Predictor] = {}
+        self._seen: list[bytes] = []
+        self._repeats = 0
+        self._single: SingleModel | None = None
+
+    def _single_model(self, params: Params) -> SingleModel | None:
+        """Packing for one sample takes many calls' time, so it waits until the stores have stood still for a few."""
+        arrays = (params[node.name][key] for node in self._graph.nodes for key in node.parameter_shapes)
+        now = [np.asarray(array).tobytes() for array in arrays]
+        if now != self._seen:
+            self._seen, self._repeats, self._single = now, 0, None
+        self._repeats += 1
+        if self._repeats == _CALLS_BEFORE_PACKING and is_exact(self._graph):
+            own = checked_parameters(self._graph, params)
+            self._single = SingleModel(self._graph, own) if is_suited(self._graph, own) else None
+        return self._single
 
     def predict(self, params: Params, x: NDArray[Any]) -> Floats:
+        if len(x) <= FEW and (model := self._single_model(params)) is not None:
+            return model.few(x)
         key = size_class(len(x))
         if key not in self._predictors:
             check_size(self._graph, batch_for(self._graph, len(x)), training=False)

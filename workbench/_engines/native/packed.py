@@ -68,6 +68,11 @@ class Matrix(Packed):
         self.fewest = fewest
         """With fewer weights alive, another layout is due."""
 
+    @property
+    def effort(self) -> float:
+        """Roughly, the time of a product against that of full rows. It is the same for all masks of one layout."""
+        return min(1.0, 0.05 + 3 * self.fewest / self.mask.size)
+
     def move_to(self, empty: Self) -> None:
         """Take on the mask of one with the same layout and no more weights, in the memory that programs point to."""
         flat, entries = empty.flat[: empty.entries], self.entries
@@ -97,6 +102,10 @@ class Matrix(Packed):
         raise NotImplementedError
 
     def gradient(self) -> Fields:
+        raise NotImplementedError
+
+    def full_gradient(self, packed: Floats) -> Fields:
+        """For a kernel that works out the gradients of pruned weights too."""
         raise NotImplementedError
 
     def repacking(self) -> Fields:

@@ -19,7 +19,7 @@ from workbench._kernels.processor import HAS_AVX512
 _DENSE_FROM = 0.35 if HAS_AVX512 else 0.6
 """The density from which multiplying by the zeros is quicker than skipping them."""
 
-_PANELS = ((0.15, 112), (0.07, 200), (0.0, 400))
+_PANELS = ((0.3, 112), (0.15, 112), (0.07, 200), (0.0, 400))
 """(lowest density, columns in a panel). A panel that fits the first-level cache pays while a row has several
 weights in it; below that, one that fits the second."""
 

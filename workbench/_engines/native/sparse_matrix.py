@@ -12,7 +12,7 @@ from workbench._forking import cached_property
 from workbench._graph.shapes import OUTSIDE
 from workbench._graph.store import Floats
 from workbench._kernels import sparse
-from workbench._kernels.buffers import zeros
+from workbench._kernels.buffers import Scratch, zeros
 from workbench._kernels.processor import ROW_BYTES
 from workbench._kernels.program import Call
 from workbench._kernels.repack import Transpose, transpose_values
@@ -93,6 +93,10 @@ class SparseMatrix(Matrix):
 
     def gradient(self) -> Fields:
         return self._common_fields() | {"panels": self._panels}
+
+    def full_gradient(self, packed: Floats) -> Fields:
+        full = {"grads": Scratch(self.mask.size), "row_stride": 4 * self.wiring.columns}
+        return full | {"packed": packed, "flat": self.flat, "starts": self._structure.starts, "panels": self._panels}
 
     def forward(self) -> Fields:
         return self._common_fields() | {"values": self.values}

@@ -31,6 +31,11 @@ def _tap_steps(axis: SlidingAxis) -> tuple[NDArray[np.int64], NDArray[np.int64]]
     return (against, along) if isinstance(axis, SpreadingAxis) else (along, against)
 
 
+def padded_extents(axes: tuple[SlidingAxis, ...]) -> list[int]:
+    """The sizes of an input with as much of its padding as any window reads."""
+    return [max(axis.before + axis.size, (axis.outputs - 1) * axis.stride + axis.reach) for axis in axes]
+
+
 class Wiring:
     """The weights are a matrix of `rows` by `columns`, where a column is a tap and a channel of the row's group."""
 

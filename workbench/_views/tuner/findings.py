@@ -30,6 +30,10 @@ def chosen_script(state: TunerState) -> str:
     stopped = entry.result is not None and entry.run.status == "stopped"
     home = f"tuner.runs[{entry.label!r}].experiment" if entry.is_fitted else None
     code = script(entry.run.experiment, until_step=entry.run.step if stopped else None, home=home)
+    if record_of(entry.run).other_arithmetic is not None:
+        code = (
+            f"# Another release trained this run and rounded differently, so the result will differ a little.\n{code}"
+        )
     if record_of(entry.run).other_rule is None:
         return code
     chosen = record_of(entry.run).chosen_by_rule

@@ -9,7 +9,7 @@ import numpy as np
 from workbench._engines.native.plan import MOST_SHARDS, NATIVE, Lowered, Plan, unchanged
 from workbench._engines.native.tiles import Tiles
 from workbench._graph.node import Node
-from workbench._graph.store import Buffer
+from workbench._graph.store import Buffer, Floats
 from workbench._kernels import channelwise, elementwise
 from workbench._kernels.processor import LANES
 from workbench._kernels.program import Call
@@ -27,7 +27,7 @@ class _Function(NamedTuple):
     """Otherwise it is given the output."""
 
 
-_FUNCTIONS: dict[type, Callable[[Any], _Function]] = {
+FUNCTIONS: dict[type, Callable[[Any], _Function]] = {
     activations.ReLU: lambda op: _Function(elementwise.RELU, gradient_reads_input=False),
     activations.LeakyReLU: lambda op: _Function(elementwise.LEAKY_RELU, (op.slope,)),
     activations.Sigmoid: lambda op: _Function(elementwise.SIGMOID, gradient_reads_input=False),
@@ -43,13 +43,17 @@ _FUNCTIONS: dict[type, Callable[[Any], _Function]] = {
 }
 
 
-@NATIVE.register(*_FUNCTIONS)
+def kernel_settings(op: activations.Activation) -> tuple[int, Floats]:
+    kind, given, _ = FUNCTIONS[stock_class(op)](op)
+    with np.errstate(over="ignore"):
+        return kind, np.array([*given, 0, 0][:2], np.float32)
+
+
+@NATIVE.register(*FUNCTIONS)
 def _activation(op: activations.Activation, node: Node, plan: Plan, x: Tiles) -> Lowered:
     if plan.head is not None and node.name == plan.head.name:
         return unchanged(x)
-    kind, given, gradient_reads_input = _FUNCTIONS[stock_class(op)](op)
-    with np.errstate(over="ignore"):
-        settings = np.array([*given, 0, 0][:2], np.float32)
+    (kind, settings), gradient_reads_input = kernel_settings(op), FUNCTIONS[stock_class(op)](op).gradient_reads_input
     if kind == elementwise.RELU and x.rectify:
         x.rectify()
         y = x.buffer

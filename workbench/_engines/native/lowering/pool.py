@@ -47,6 +47,12 @@ def _average(op: Averaging, node: Node, plan: Plan, x: Tiles) -> Lowered:
     return Tiles(y), backward
 
 
+def unpooled(plan: Plan, node: Node, grad: Tiles, indices: Scratch | None) -> tuple[Call, Scratch]:
+    assert isinstance(node.op, Maximizing)
+    readers, shapes = tables_of(node.op, node.input_shape).readers, (node.output_shape, node.input_shape)
+    return pooled_tiles(plan, pool.ROUTES, readers, grad, shapes, indices=indices)
+
+
 @NATIVE.register(MaxPool, AdaptiveMaxPool)
 def _maximum(op: Maximizing, node: Node, plan: Plan, x: Tiles) -> Lowered:
     tables = tables_of(op, node.input_shape)
@@ -55,8 +61,7 @@ def _maximum(op: Maximizing, node: Node, plan: Plan, x: Tiles) -> Lowered:
     _, y = pooled_tiles(plan, work, tables.windows, x, (node.input_shape, node.output_shape), indices=indices)
 
     def backward(grad: Tiles, wanted: bool) -> list[Tiles]:
-        shapes = node.output_shape, node.input_shape
-        call, dx = pooled_tiles(plan, pool.ROUTES, tables.readers, grad, shapes, indices=indices)
+        call, dx = unpooled(plan, node, grad, indices)
         # The winner is positive exactly where the pool's output is, and that is the smaller array to read.
         return [Tiles(dx, gate=lambda rectified: call.set(gate=y))]
 

@@ -1,0 +1,156 @@
+"""A convolution with the max pool, and perhaps the ReLU, that follow it."""
+
+import math
+from functools import lru_cache
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from workbench._engines.native.lowering.linear import forward_cycles, sources_of, weighted_backward
+from workbench._engines.native.lowering.pool import unpooled
+from workbench._engines.native.packed import Fields, Matrix
+from workbench._engines.native.plan import FUSIONS, MOST_SHARDS, Lowered, Plan
+from workbench._engines.native.shortcuts import Pooled, pooled_after
+from workbench._engines.native.tiles import Tiles
+from workbench._engines.native.wiring import padded_extents
+from workbench._graph.node import Node
+from workbench._graph.shapes import SlidingAxis, round_up
+from workbench._graph.store import Buffer
+from workbench._kernels import pooled
+from workbench._kernels.buffers import Scratch, zeros
+from workbench._kernels.linear import Product
+from workbench._kernels.nonzeros import SIFTINGS
+from workbench._kernels.processor import LANES, REGISTER
+from workbench._kernels.program import Call, task_count
+from workbench._kernels.threads import thread_count
+
+_MOST_WINDOWS = 4096
+_MOST_SAMPLE_FLOATS = 2**17
+_MOST_WEIGHTS = 2**19
+_WINNERS_ALIVE = 0.7
+"""A cautious guess at the share that passes the ReLU."""
+
+
+class _Sample(NamedTuple):
+    """One padded input with its channels last, and how vectors cover a window in it."""
+
+    feature_of: NDArray[np.int32]
+    origins: NDArray[np.int32]
+    """The byte at which each output position's window begins."""
+    offsets: NDArray[np.int64]
+    place_of: NDArray[np.int64]
+    """For each column, its float among the vectors."""
+
+
+@lru_cache(maxsize=16)
+def _sample(axes: tuple[SlidingAxis, ...], channels: int) -> _Sample:
+    extents = padded_extents(axes)
+    places = np.arange(math.prod(extents) * channels).reshape(*extents, channels)
+    inside = places[tuple(slice(axis.before, axis.before + axis.size) for axis in axes)].ravel()
+    # A window's last vector may reach past the end. And samples a power of two apart would share a few sets of a cache.
+    feature_of = np.full((round_up(places.size + REGISTER, 16) // 16 | 1) * 16, -1, np.int32)
+    feature_of[inside] = np.arange(len(inside))
+    origins = places[..., 0][tuple(slice(0, axis.outputs * axis.stride, axis.stride) for axis in axes)].ravel()
+    window = places[tuple(slice(0, axis.reach, axis.dilation) for axis in axes)].ravel()
+    starts = [0]
+    while (column := int(window.searchsorted(starts[-1] + REGISTER))) < len(window):
+        starts.append(int(window[column]))
+    vector = np.searchsorted(starts, window, "right") - 1
+    offsets = np.array(starts + starts[:1] * (-len(starts) % pooled.VECTORS), np.int64)
+    return _Sample(
+        feature_of, (4 * origins).astype(np.int32), 4 * offsets, vector * REGISTER + window - offsets[vector]
+    )
+
+
+def _sample_if_quicker(plan: Plan, node: Node, matrix: Matrix, block: Pooled) -> _Sample | None:
+    """Whether to go backward by the winners alone. Like a layout, that follows from the shapes and the mask's tier."""
+    wiring, floats = matrix.wiring, math.prod(padded_extents(node.axes)) * matrix.wiring.channels
+    if not plan.training or wiring.groups > 1 or block.pool.positions > _MOST_WINDOWS:
+        return None
+    if floats > _MOST_SAMPLE_FLOATS or matrix.mask.size > _MOST_WEIGHTS:
+        return None
+    sample, goes_on = _sample(node.axes, wiring.channels), node.inputs[0] is not plan.graph.input
+    window = node.positions / block.pool.positions
+    turning = (1 + goes_on) * floats / (block.pool.positions * wiring.rows)
+    by_winners = len(sample.offsets) * (1 + 2 * goes_on) * (_WINNERS_ALIVE if block.relu else 1) + 2 + turning
+    by_tiles = window * (wiring.columns / REGISTER * (1 + goes_on) * matrix.effort + 1.5)
+    return sample if by_winners < by_tiles else None
+
+
+@FUSIONS.append
+def _convolution_and_pool(node: Node, plan: Plan, x: Tiles) -> tuple[list[Node], Lowered] | None:
+    if (block := pooled_after(plan.graph, node)) is None:
+        return None
+    matrix, windows = plan.parameters.matrices[node.name], block.windows
+    rows, places, sample = (
+        matrix.wiring.rows,
+        plan.tiles * block.pool.positions,
+        _sample_if_quicker(plan, node, matrix, block),
+    )
+    sources, y = sources_of(plan, matrix, x.buffer, matrix.wiring.forward), plan.buffer(block.pool.output_shape)
+    indices = plan.buffer(block.pool.output_shape) if plan.training else None
+    fields: Fields = matrix.forward() | {"bias": plan.parameters.vector(node.name, Buffer.BIAS), "positions": 1}
+    fields["skips_zeros"] = plan.training and rows >= 16 and matrix.wiring.channels >= 8
+    product = Product(sources, matrix.wiring.taps, None, 1, rows, 1, padding=sources.outside, **fields)
+    cycles, floats = forward_cycles(plan, matrix), int(np.diff(windows.starts).max()) * rows * LANES
+    tasks = task_count(cycles, places)
+    arguments = pooled.PooledProduct(
+        kernel=matrix.product.address,
+        product=Call(matrix.product, product),
+        tiles=plan.tiles,
+        positions=node.positions,
+        rows=rows,
+        windows=block.pool.positions,
+        starts=windows.starts,
+        members=windows.members,
+        marks=windows.members if sample is None else sample.origins[windows.members],
+        scratch=Scratch(tasks * floats),
+        scratch_bytes=4 * floats,
+        rectify=block.relu is not None,
+        out=y,
+        indices=indices,
+    )
+    plan.emit(Call(pooled.pooled_product, arguments, tasks, cycles))
+
+    def backward(grad: Tiles, wanted: bool) -> list[Tiles]:
+        assert indices is not None
+        if sample is not None:
+            return _by_winners(plan, node, sample, x, (grad.buffer, indices), wanted)
+        return weighted_backward(plan, node, x, sources, Tiles(unpooled(plan, block.pool, grad, indices)[1]), wanted)
+
+    return block.followers, (Tiles(y), backward)
+
+
+def _by_winners(
+    plan: Plan, node: Node, sample: _Sample, x: Tiles, winners: tuple[Scratch, Scratch], wanted: bool
+) -> list[Tiles]:
+    matrix, vectors, floats = plan.parameters.matrices[node.name], len(sample.offsets), len(sample.feature_of)
+    rows, size = matrix.wiring.rows, matrix.wiring.rows * vectors * REGISTER
+    windows, groups = winners[0].size // (plan.tiles * rows * LANES), plan.tiles * LANES // pooled.GROUP
+    shards, cycles = min(groups, MOST_SHARDS), winners[0].size * vectors * (1 + 2 * wanted)
+    tasks = task_count(cycles, min(shards, 2 * thread_count()))  # Each has its own scratch, which should stay cached.
+    own = round_up(2 * pooled.GROUP * floats + rows * (pooled.LIST_FLOATS + 2), 16)
+    arguments = pooled.PooledGradient(
+        *(x.buffer, math.prod(node.input_shape), *winners, rows, windows, groups, shards, sample.feature_of, floats),
+        *(zeros(LANES), sample.offsets, vectors, SIFTINGS, Scratch(tasks * own), 4 * own),
+    )
+    plan.emit(call := Call(pooled.pooled_gradient, arguments, tasks, cycles))
+    place_of = np.add.outer(np.arange(rows) * vectors * REGISTER, sample.place_of).astype(np.int32)
+
+    def rearranging(packed: object, by_vector: object, shards: int = 1) -> pooled.Rearranging:
+        return pooled.Rearranging(packed, matrix.counts, matrix.flat, place_of, by_vector, size, shards)
+
+    if plan.trains(node):
+        call.set(sums=(sums := zeros(shards, size)))
+        if Buffer.BIAS in node.parameter_shapes:
+            bias = plan.gradient_of(node.name, Buffer.BIAS, shards)
+            call.set(bias_grads=bias, bias_shard_bytes=bias[0].nbytes)
+        collecting = rearranging(plan.gradient_of(node.name, Buffer.WEIGHTS), sums, shards)
+        plan.emit(Call.split(pooled.collect_gradients, collecting, cycles=2 * shards * matrix.entries, most=rows))
+    if not wanted:
+        return []
+    weights, dx = zeros(size), plan.buffer(node.input_shape)
+    plan.phases[0].append(Call(pooled.spread_weights, rearranging(matrix.values, weights)))
+    call.set(weights=weights, dx=dx)
+    return [Tiles(dx, gate=lambda rectified: call.set(dx_gate=rectified))]

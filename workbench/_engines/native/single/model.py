@@ -1,0 +1,97 @@
+"""A network's numbers, fixed and packed for one sample at a time."""
+
+import math
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from workbench._engines.native.single import rules, weighted
+from workbench._engines.native.single.route import SINGLE, Route, Values
+from workbench._graph.graph import Graph
+from workbench._graph.node import Node
+from workbench._graph.store import Buffer, Floats, Params
+from workbench._kernels import single
+from workbench._kernels.program import Call, Phase, Program
+from workbench._ops.linear import Dense
+
+__all__ = ["FEW", "SingleModel", "is_exact", "is_suited", "rules", "weighted"]  # Importing those registers the rules.
+
+FEW = 8
+"""Samples. Beyond that, a tile may be quicker."""
+_MOST_VALUES = 2**24
+
+
+def _terms(node: Node) -> int:
+    return node.weight_count // node.output_shape[-1]
+
+
+def is_exact(graph: Graph) -> bool:
+    """Whether it gives the bits that tiles give. Those cut long sums in their own way."""
+    return all(_terms(node) <= single.PIECE for node in graph.weighted)
+
+
+def is_suited(graph: Graph, params: Params) -> bool:
+    """Skipping zeros would hide a NaN among the weights, and the tables of a huge image take long to make."""
+    copied = sum(node.positions * _terms(node) for node in graph.weighted)
+    return (
+        math.prod(graph.input_shape) + graph.output_count <= _MOST_VALUES
+        and copied <= 8 * _MOST_VALUES
+        and all(isinstance(node.op, Dense) or _terms(node) <= single.PIECE for node in graph.weighted)
+        and all(np.isfinite(params[node.name][Buffer.WEIGHTS]).all() for node in graph.weighted)
+    )
+
+
+class _Worker:
+    """The buffers and the programs of one caller."""
+
+    def __init__(self, graph: Graph, route: Route) -> None:
+        def lowered(node: Node, inputs: list[Values]) -> Values:
+            is_shared = any(len(graph.readers[earlier.name]) > 1 for earlier in node.inputs)
+            return SINGLE.apply(node, route, *(Values(x.array) if is_shared else x for x in inputs))
+
+        size, floats = math.prod(graph.input_shape), route.buffer(graph.input_shape)
+        output = graph.propagate(Values(floats), lowered)[graph.output.name].array
+        self.output = output[: math.prod(graph.output_shape)].reshape(1, *graph.output_shape)
+        self.is_not_finite = (verdict := np.zeros(1, np.int32)).data
+        as_bytes = np.zeros(size, np.uint8)
+        intakes = (
+            (floats[:size], Call(single.check_finite, single.Finite(size, floats, verdict))),
+            (as_bytes, Call(single.from_bytes, single.Bytes(size, as_bytes, floats, verdict))),
+        )
+        self.by_dtype = {
+            array.dtype: (
+                array.reshape(1, *graph.input_shape),
+                Program([Phase([it]) for it in (call, *route.calls)]).alone(),
+            )
+            for array, call in intakes
+        }
+
+
+class SingleModel:
+    """Any number of threads may call it at once. `params` must be checked, and its own."""
+
+    def __init__(self, graph: Graph, params: Params) -> None:
+        self._graph, self._params, self._tables = graph, params, dict[str, Any]()
+        self._idle = [self._new_worker()]
+
+    def _new_worker(self) -> _Worker:
+        return _Worker(self._graph, Route(self._params, self._tables))
+
+    def one(self, x: NDArray[Any]) -> Floats | None:
+        """For a batch of one sample, in float32 or uint8. None if that is not finite."""
+        try:
+            worker = self._idle.pop()
+        except IndexError:
+            worker = self._new_worker()
+        place, run = worker.by_dtype[x.dtype]
+        place[...] = x
+        run()
+        output = None if worker.is_not_finite[0] else worker.output.copy()
+        self._idle.append(worker)
+        return output
+
+    def few(self, x: NDArray[Any]) -> Floats:
+        """For inputs that have been checked."""
+        ready = x if x.dtype == np.uint8 else x.astype(np.float32, copy=False)
+        return np.concatenate([self.one(ready[index : index + 1]) for index in range(len(x))])

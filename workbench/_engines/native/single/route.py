@@ -1,0 +1,59 @@
+"""The calls that carry one sample through a network, and the arrays between them."""
+
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from workbench._graph.graph import Rules
+from workbench._graph.shapes import OUTSIDE, Shape, round_up
+from workbench._graph.store import Floats, Ints, Params
+from workbench._kernels import single
+from workbench._kernels.buffers import zeros
+from workbench._kernels.jit import Kernel
+from workbench._kernels.program import Call
+
+ROOM = 16
+"""Floats in the widest vector that a kernel treats each value of alone."""
+
+
+class Values(NamedTuple):
+    """With `rectify`, a ReLU can ask the kernel that writes them to do its work."""
+
+    array: Floats
+    rectify: Callable[[], None] | None = None
+
+
+SINGLE = Rules[Values]("one-sample")
+"""A rule takes (op, node, route, *inputs)."""
+
+
+class Route:
+    def __init__(self, params: Params, tables: dict[str, Any]) -> None:
+        """`tables` holds packed weights by layer. Routes that share it share those."""
+        self.params, self.tables = params, tables
+        self.calls: list[Call] = []
+
+    def buffer(self, shape: Shape) -> Floats:
+        return zeros(round_up(math.prod(shape) + single.PIXELS * shape[-1] * (len(shape) > 1), ROOM) + ROOM)
+
+    def emit(self, kernel: Kernel[Any], arguments: Any) -> Values:
+        self.calls.append(call := Call(kernel, arguments))
+        return Values(arguments.out, (lambda: call.set(rectify=True)) if "rectify" in arguments._fields else None)
+
+    def copy(self, x: Floats, sources: Ints, out: Floats) -> Floats:
+        """Each place of `out` gets the value at its source, unless that is OUTSIDE."""
+        places = np.flatnonzero(sources != OUTSIDE)
+        origins = sources.ravel()[places]
+        firsts = np.flatnonzero((np.diff(places, prepend=-2) != 1) | (np.diff(origins, prepend=-2) != 1))
+        runs = np.column_stack([places[firsts], origins[firsts], np.diff(firsts, append=len(places))])
+        return self.emit(single.copy_runs, single.Runs(len(runs), runs.astype(np.int32), x, out)).array
+
+    def gathered(self, x: Floats, sources: Ints) -> Floats:
+        """A new array in the shape of `sources`, with zeros for OUTSIDE."""
+        return self.copy(x, sources, self.buffer(sources.shape))
+
+
+def positions_in(shape: Shape) -> Ints:
+    return np.arange(math.prod(shape)).reshape(shape)

@@ -1,0 +1,117 @@
+"""All the other layers, for one sample."""
+
+import math
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from workbench._engines.native.lowering.activations import FUNCTIONS, kernel_settings
+from workbench._engines.native.single.route import ROOM, SINGLE, Route, Values, positions_in
+from workbench._graph.node import Node
+from workbench._graph.shapes import OUTSIDE, round_up
+from workbench._graph.store import Buffer, Doubles, Floats
+from workbench._kernels import elementwise, pool, single
+from workbench._kernels.program import Call
+from workbench._ops.activations import Activation, PReLU
+from workbench._ops.dropout import Dropout
+from workbench._ops.merge import Add, BroadcastAdd, Join, Multiply
+from workbench._ops.norm import BatchNorm, Scale, scale_and_shift
+from workbench._ops.pool import (
+    AdaptiveAvgPool,
+    AdaptiveMaxPool,
+    AvgPool,
+    Interpolate,
+    Maximizing,
+    MaxPool,
+    Pool,
+    tables_of,
+)
+from workbench._ops.reshape import Flatten, Move, Rearrange, keeps_order, sources_of
+from workbench._pooling.calls import plain_form, pooling_calls
+
+
+def _size(node: Node) -> int:
+    return round_up(math.prod(node.output_shape), ROOM)
+
+
+@SINGLE.register(*FUNCTIONS)
+def _activation(op: Activation, node: Node, route: Route, x: Values) -> Values:
+    kind, settings = kernel_settings(op)
+    if kind == elementwise.RELU and x.rectify:
+        x.rectify()
+        return Values(x.array)
+    out = route.buffer(node.output_shape)
+    return route.emit(elementwise.activate, elementwise.Activation(kind, settings, _size(node), x.array, out))
+
+
+def _by_channel(route: Route, node: Node, x: Values, *, leaks: bool = False, **numbers: Floats | Doubles) -> Values:
+    period = min(math.lcm(node.output_shape[-1], ROOM), _size(node))
+    repeated = {name: np.resize(values, period).astype(np.float32) for name, values in numbers.items()}
+    arrays: dict[str, Any] = {"x": x.array, "out": route.buffer(node.output_shape), **repeated}
+    return route.emit(single.affine, single.Affine(_size(node), period, leaks=leaks, **arrays))
+
+
+@SINGLE.register(PReLU)
+def _prelu(op: PReLU, node: Node, route: Route, x: Values) -> Values:
+    return _by_channel(route, node, x, leaks=True, gains=route.params[node.name][Buffer.WEIGHTS])
+
+
+@SINGLE.register(Scale)
+def _scale(op: Scale, node: Node, route: Route, x: Values) -> Values:
+    gains, shifts = scale_and_shift(op, route.params[node.name])
+    return _by_channel(route, node, x, gains=gains, shifts=shifts)
+
+
+@SINGLE.register(BatchNorm)
+def _batch_norm(op: BatchNorm, node: Node, route: Route, x: Values) -> Values:
+    store = route.params[node.name]
+    with np.errstate(all="ignore"):
+        gains = store[Buffer.WEIGHTS] * (1 / np.sqrt(store[Buffer.RUNNING_VAR].astype(np.float64) + op.eps))
+    return _by_channel(route, node, x, centres=store[Buffer.RUNNING_MEAN], gains=gains, shifts=store[Buffer.BIAS])
+
+
+@SINGLE.register(Dropout)
+def _dropout(op: Dropout, node: Node, route: Route, x: Values) -> Values:
+    return x
+
+
+@SINGLE.register(MaxPool, AdaptiveMaxPool, AvgPool, AdaptiveAvgPool, Interpolate)
+def _pool(op: Pool, node: Node, route: Route, x: Values) -> Values:
+    work, (*axes, width) = pool.MAXIMA if isinstance(op, Maximizing) else pool.SUMS, node.input_shape
+    out, windows = route.buffer(node.output_shape), tables_of(op, node.input_shape).windows
+    fit = partial(plain_form, work, width=width)
+    calls: list[Call] = pooling_calls(work, windows, 1, width, fit, x=x.array, x_positions=math.prod(axes), out=out)
+    for call in calls:
+        call.tasks, call.cycles = 1, 0  # Another core would take longer to fetch the values than this one to pool them.
+    route.calls += calls
+    return Values(out)
+
+
+@SINGLE.register(Flatten, Rearrange)
+def _move(op: Move, node: Node, route: Route, x: Values) -> Values:
+    return x if keeps_order(node) else Values(route.gathered(x.array, sources_of(node).reshape(node.output_shape)))
+
+
+@SINGLE.register(Join)
+def _join(op: Join, node: Node, route: Route, *inputs: Values) -> Values:
+    out, first = route.buffer(node.output_shape), 0
+    for x, earlier in zip(inputs, node.inputs, strict=True):
+        sources = np.full(node.output_shape, OUTSIDE)
+        sources[..., first : (first := first + earlier.output_shape[-1])] = positions_in(earlier.output_shape)
+        route.copy(x.array, sources, out)
+    return Values(out)
+
+
+@SINGLE.register(Add, BroadcastAdd, Multiply)
+def _merge(op: Add | BroadcastAdd | Multiply, node: Node, route: Route, *inputs: Values) -> Values:
+    shape, size = node.output_shape, _size(node)
+    first, second = (
+        x.array
+        if it.output_shape == shape
+        else route.gathered(x.array, np.broadcast_to(positions_in(it.output_shape), shape))
+        for x, it in zip(inputs, node.inputs, strict=True)
+    )
+    if isinstance(op, Multiply):
+        return route.emit(single.affine, single.Affine(size, size, first, second, route.buffer(shape)))
+    return route.emit(elementwise.add, elementwise.Sum(size, first, second, route.buffer(shape)))

@@ -1,0 +1,123 @@
+"""The layers with weights, for one sample."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from workbench._engines.native.single.route import SINGLE, Route, Values, positions_in
+from workbench._engines.native.wiring import padded_extents, wiring_of
+from workbench._graph.node import Node
+from workbench._graph.shapes import OUTSIDE, round_up
+from workbench._graph.store import Buffer, Floats, Ints
+from workbench._kernels import single
+from workbench._kernels.buffers import zeros
+from workbench._kernels.nonzeros import SIFTED, SIFTINGS
+from workbench._kernels.processor import REGISTER
+from workbench._ops.linear import Conv, ConvTranspose, Dense, Weighted
+
+_FULL_FROM = 0.15
+"""The density from which a vector of neighbouring rows beats looking up each input."""
+
+Tables = dict[str, Any]
+
+
+def _aligned(array: Floats, size: int = 0) -> Floats:
+    copy = zeros(max(array.size, size, 1))
+    copy[: array.size] = array.ravel()
+    return copy
+
+
+def _tables(route: Route, node: Node, pack: Callable[[Floats, Floats], Tables]) -> Tables:
+    if node.name not in route.tables:
+        store, rows = route.params[node.name], node.output_shape[-1]
+        bias = store[Buffer.BIAS] if Buffer.BIAS in node.parameter_shapes else np.zeros(rows, np.float32)
+        route.tables[node.name] = pack(store[Buffer.WEIGHTS].reshape(rows, -1), bias)
+    return dict(route.tables[node.name])
+
+
+def _in_blocks(weights: Floats, bias: Floats) -> Tables:
+    rows = round_up(len(weights), single.NARROW)
+    padded, wide = np.pad(weights, [(0, rows - len(weights)), (0, 0)]), rows - rows % single.WIDE
+    parts = (padded[:wide], single.WIDE), (padded[wide:], single.NARROW)
+    blocks = [part.reshape(-1, size, weights.shape[1]).transpose(0, 2, 1).ravel() for part, size in parts]
+    return {"rows": rows, "weights": _aligned(np.concatenate(blocks)), "bias": _aligned(bias, rows)}
+
+
+def _in_slices(weights: Floats, bias: Floats) -> Tables:
+    lengths, count = np.count_nonzero(weights, axis=1), round_up(len(weights), single.SLICE)
+    order = np.argsort(-lengths, kind="stable")
+    starts = np.concatenate([[0], np.cumsum(lengths[order][:: single.SLICE])], dtype=np.int64)
+    ranks, columns = np.nonzero(weights[order])
+    nth = np.arange(len(ranks)) - np.searchsorted(ranks, ranks)
+    places = (starts[ranks // single.SLICE] + nth) * single.SLICE + ranks % single.SLICE
+    values = zeros(max(1, starts[-1] * single.SLICE))
+    column_of = np.zeros(len(values), np.int32)
+    values[places], column_of[places] = weights[order[ranks], columns], columns
+    tables = {"slices": len(starts) - 1, "starts": starts, "weights": values, "column_of": column_of}
+    return tables | {"row_of": np.r_[order, len(order) : count].astype(np.int32), "bias": _aligned(bias[order], count)}
+
+
+def _pack_dense(weights: Floats, bias: Floats) -> Tables:
+    lengths = np.count_nonzero(weights, axis=1)
+    is_sparse = lengths.sum() < _FULL_FROM * weights.size and lengths.max() <= single.PIECE
+    return (_in_slices if is_sparse else _in_blocks)(weights, bias)
+
+
+@SINGLE.register(Dense)
+def _dense(op: Dense, node: Node, route: Route, x: Values) -> Values:
+    tables, columns = _tables(route, node, _pack_dense), node.input_shape[-1]
+    arrays: Tables = {"x": x.array, "out": route.buffer(node.output_shape)}
+    if "slices" in tables:
+        return route.emit(single.sparse_rows, single.SparseRows(**tables, **arrays))
+    lists: Tables = {"siftings": SIFTINGS, "listed": zeros(2 * (columns + SIFTED))}
+    return route.emit(single.full_matrix, single.FullMatrix(columns=columns, **tables, **lists, **arrays))
+
+
+def _windows(route: Route, node: Node, x: Floats) -> tuple[Floats, Ints, Ints]:
+    """An array in which all windows are alike, where each begins in it, and how far from there each tap lies."""
+    inputs, channels = positions_in(node.input_shape), node.input_shape[-1]
+    if isinstance(node.op, ConvTranspose):
+        reads = wiring_of(node).forward.positions[..., None]
+        copies = np.where(reads == OUTSIDE, OUTSIDE, reads * channels + np.arange(channels))
+        starts = positions_in(copies.shape)[..., 0]
+        return route.gathered(x, copies), starts[:, 0], starts[0]
+    margins = [
+        (axis.before, size - axis.before - axis.size)
+        for axis, size in zip(node.axes, padded_extents(node.axes), strict=True)
+    ]
+    padded = np.pad(inputs, [*margins, (0, 0)], constant_values=OUTSIDE)
+    starts = positions_in(padded.shape)[..., 0]
+    origins = starts[tuple(slice(0, axis.outputs * axis.stride, axis.stride) for axis in node.axes)]
+    taps = starts[tuple(slice(0, axis.reach, axis.dilation) for axis in node.axes)]
+    return x if padded.shape == inputs.shape else route.gathered(x, padded), origins.ravel(), taps.ravel()
+
+
+def _pack_filters(node: Node, taps: Ints, weights: Floats, bias: Floats) -> Tables:
+    wiring, blocks = wiring_of(node), math.ceil(len(weights) / REGISTER)
+    depthwise = wiring.groups == wiring.channels == wiring.rows
+    flat = np.flatnonzero(weights).astype(np.int32)
+    row, tap, channel = wiring.locate(flat)
+    block, lane = np.divmod(row.astype(np.int64), REGISTER)
+    columns = wiring.taps * wiring.channels
+    keys = block * columns + tap * wiring.channels + (block * REGISTER if depthwise else channel)
+    entries, entry = np.unique(keys, return_inverse=True)
+    values = zeros(max(1, len(entries)), REGISTER)
+    values[entry, lane] = weights.take(flat)
+    tap_of, channel_of = np.divmod(entries % columns, wiring.channels)
+    starts = np.searchsorted(entries, np.arange(blocks + 1) * columns).astype(np.int64)
+    tables = {"starts": starts, "offsets": 4 * np.append(taps[tap_of] + channel_of, 0), "weights": values}
+    return tables | {"rows": wiring.rows, "bias": _aligned(bias, blocks * REGISTER), "depthwise": depthwise}
+
+
+@SINGLE.register(Conv, ConvTranspose)
+def _convolution(op: Weighted, node: Node, route: Route, x: Values) -> Values:
+    padded, origins, taps = _windows(route, node, x.array)
+    tables = _tables(route, node, lambda weights, bias: _pack_filters(node, taps, weights, bias))
+    arrays: Tables = {
+        "origins": 4 * np.pad(origins, (0, single.PIXELS), "edge"),
+        "x": padded,
+        "out": route.buffer(node.output_shape),
+    }
+    return route.emit(single.filters, single.Filters(positions=len(origins), **tables, **arrays))

@@ -1,0 +1,323 @@
+"""A convolution and the max pool behind it, done together, so that the large array between them is never written.
+
+Backward, only a window's winner has a gradient, and behind a ReLU only half of those. The work is done for them alone.
+"""
+
+from typing import NamedTuple
+
+from workbench._kernels.functions import at_least
+from workbench._kernels.jit import Kernel, Pointer, inlined
+from workbench._kernels.linear import Product, floor_of
+from workbench._kernels.memory import (
+    Address,
+    call_address,
+    floats,
+    int32s,
+    int64s,
+    opaque,
+    prefetch,
+    share,
+    stack_space,
+)
+from workbench._kernels.nonzeros import SIFTED, append_nonzeros, turn
+from workbench._kernels.processor import LANES, REGISTER, ROW_BYTES
+from workbench._kernels.shuffles import load_across, total
+from workbench._kernels.vectors import (
+    Vector,
+    bits_as_floats,
+    full,
+    full_ints,
+    lane_numbers,
+    load,
+    load_ints,
+    multiply_add,
+    store,
+    where,
+)
+
+_PRODUCT_FIELDS = len(Product._fields)
+_SOURCES, _TAPS, _Y, _ROUTES = map(Product._fields.index, ("sources", "taps", "y", "routes"))
+_PART = 2 * REGISTER
+
+GROUP = 16
+"""Samples that go backward together: one cache line of each row."""
+VECTORS = 3
+"""A window's vectors are padded to a multiple of it."""
+_POSITIONS = 4
+_GAP = 4 * (GROUP * _POSITIONS + SIFTED)
+LIST_FLOATS = 2 * _GAP // 4
+_BYTES = 4 * REGISTER
+
+Triple = tuple[Vector, Vector, Vector]
+
+
+class PooledProduct(NamedTuple):
+    """A task is a range of places, each a tile and a window."""
+
+    kernel: int
+    product: Address  # that kernel's arguments, for one site
+    tiles: int
+    positions: int  # before the pool
+    rows: int
+    windows: int
+    starts: Address  # int64 and int32, as for a pool
+    members: Address
+    marks: Address  # int32 for each member: what `indices` gets where it wins. Where the ReLU is off, it gets -1.
+    scratch: Address
+    scratch_bytes: int  # for each task: the rows of one window
+    rectify: int
+    out: Address
+    indices: Address = None
+
+
+@Kernel
+def pooled_product(arguments: Pointer[PooledProduct], task: int, tasks: int, step: int) -> None:
+    op, own = arguments[0], stack_space(_PRODUCT_FIELDS)
+    shared, fields = int64s(op.product), int64s(own)
+    for index in range(_PRODUCT_FIELDS):
+        fields[index] = shared[index]
+    scratch, pixel, floor = op.scratch + task * op.scratch_bytes, op.rows * ROW_BYTES, floor_of(op.rectify != 0)
+    first, last = share(op.tiles * op.windows, task, tasks)
+    for place in range(first, last):
+        tile, window = place // op.windows, place % op.windows
+        start, stop, marks = int64s(op.starts)[window], int64s(op.starts)[window + 1], int32s(op.marks)
+        for k in range(start, stop):
+            position = int32s(op.members)[k]
+            fields[_SOURCES] = shared[_SOURCES] + 8 * (tile * op.positions + position) * shared[_TAPS]
+            fields[_Y], fields[_ROUTES] = scratch + (k - start) * pixel, shared[_ROUTES] + 12 * position
+            call_address(op.kernel, own, 0, 1, step)
+        for at in range(0, pixel, 4 * _PART):
+            best, winner, k = load(scratch + at, _PART), full_ints(marks[start], _PART), start + 1
+            while k != stop:
+                value = load(scratch + (k - start) * pixel + at, _PART)
+                wins = (value > best) | (value != value)
+                best, winner, k = where(wins, value, best), where(wins, marks[k], winner), opaque(k + 1)
+            store(op.out + place * pixel + at, at_least(best, floor))
+            if op.indices:
+                store(op.indices + place * pixel + at, where(best > 0.0, winner, -1) if op.rectify else winner)
+
+
+class PooledGradient(NamedTuple):
+    """A task is a range of shards, each a range of groups of samples.
+
+    A *sample* is one input with its padding, channels last. A winner's mark is where its window begins in that.
+    """
+
+    x: Address
+    features: int
+    dy: Address
+    indices: Address
+    rows: int
+    windows: int
+    groups: int
+    shards: int
+    feature_of: Address  # int32 for each float of a sample, or -1 for padding
+    sample_floats: int  # a multiple of 16
+    padding: Address  # a row of zeros
+    offsets: Address  # int64: the bytes from a window's beginning to each of its vectors
+    vectors: int
+    siftings: Address
+    scratch: Address
+    scratch_bytes: int  # for each task: a group's samples and their gradients, the lists, and an int64 for each row
+    sums: Address = None  # (shard, row, vector) of the weights' gradient
+    bias_grads: Address = None
+    bias_shard_bytes: int = 0
+    weights: Address = None  # (row, vector), if the input's gradient is wanted
+    dx: Address = None
+    dx_gate: Address = None
+
+
+@inlined
+def _turn_in(op: PooledGradient, group: int, table: int, samples: int) -> None:
+    x = op.x + group * GROUP // LANES * op.features * ROW_BYTES
+    for first in range(0, op.sample_floats, REGISTER):
+        for index in range(REGISTER):
+            feature = int32s(op.feature_of)[first + index]
+            int64s(table)[index] = x + feature * ROW_BYTES if feature >= 0 else op.padding
+            prefetch(x + (feature + 4 * REGISTER) * ROW_BYTES + 4 * (group * GROUP % LANES))
+        turn(table, group * GROUP % LANES, GROUP, samples + 4 * first, 4 * op.sample_floats)
+
+
+@inlined
+def _put_back(op: PooledGradient, feature: int, at: int, values: Vector) -> None:
+    if feature >= 0:
+        at += feature * ROW_BYTES
+        grad = bits_as_floats(values)
+        store(op.dx + at, where(load(op.dx_gate + at, REGISTER) > 0.0, grad, 0.0) if op.dx_gate else grad)
+
+
+@inlined
+def _turn_out(op: PooledGradient, group: int, table: int, grads: int) -> None:
+    start = group * GROUP // LANES * op.features * ROW_BYTES + 4 * (group * GROUP % LANES)
+    for index in range(GROUP):
+        int64s(table)[index] = grads + 4 * index * op.sample_floats
+    for first in range(0, op.sample_floats, 4):
+        features = int32s(op.feature_of + 4 * first)
+        if features[0] & features[1] & features[2] & features[3] >= 0:
+            for lane in range(0, GROUP, REGISTER):
+                values, at = load_across(table + 8 * lane, 4 * first), start + 4 * lane
+                _put_back(op, features[0], at, values[0])
+                _put_back(op, features[1], at, values[1])
+                _put_back(op, features[2], at, values[2])
+                _put_back(op, features[3], at, values[3])
+
+
+@inlined
+def _list_winners(op: PooledGradient, group: int, first: int, last: int, lists: int, ends: int, biases: int) -> None:
+    start = group * GROUP // LANES * op.windows * op.rows * ROW_BYTES + 4 * (group * GROUP % LANES)
+    for row in range(op.rows):
+        end, sums = lists + 2 * _GAP * row, full(0.0, SIFTED)
+        for window in range(first, last):
+            # No prefetcher follows one line in four.
+            ahead = start + ((window + _POSITIONS) * op.rows + row) * ROW_BYTES
+            prefetch(op.dy + ahead)
+            prefetch(op.indices + ahead)
+            for lane in range(0, GROUP, SIFTED):
+                at = start + (window * op.rows + row) * ROW_BYTES + 4 * lane
+                marks = load_ints(op.indices + at, SIFTED)
+                dy = where(marks < 0, 0.0, load(op.dy + at, SIFTED))
+                places = marks + (lane_numbers(SIFTED) + lane) * (4 * op.sample_floats)
+                end, sums = append_nonzeros(op.siftings, dy, places, end, _GAP), sums + dy
+        int64s(ends)[row] = end
+        if biases:
+            floats(biases)[row] += total(sums)
+
+
+@inlined
+def _bases(op: PooledGradient, samples: int, vector: int) -> tuple[int, int, int]:
+    offsets = int64s(op.offsets + 8 * vector)
+    return opaque(samples + offsets[0]), opaque(samples + offsets[1]), opaque(samples + offsets[2])
+
+
+@inlined
+def _load_three(at: int) -> Triple:
+    return load(at, REGISTER), load(at + _BYTES, REGISTER), load(at + 2 * _BYTES, REGISTER)
+
+
+@inlined
+def _add_three(at: int, sums: Triple) -> None:
+    store(at, load(at, REGISTER) + sums[0])
+    store(at + _BYTES, load(at + _BYTES, REGISTER) + sums[1])
+    store(at + 2 * _BYTES, load(at + 2 * _BYTES, REGISTER) + sums[2])
+
+
+@inlined
+def _gathered(sums: Triple, grad: float, bases: tuple[int, int, int], place: int) -> Triple:
+    return (
+        multiply_add(grad, load(bases[0] + place, REGISTER), sums[0]),
+        multiply_add(grad, load(bases[1] + place, REGISTER), sums[1]),
+        multiply_add(grad, load(bases[2] + place, REGISTER), sums[2]),
+    )
+
+
+@inlined
+def _scatter(weights: Triple, grad: float, bases: tuple[int, int, int], place: int) -> None:
+    store(bases[0] + place, multiply_add(grad, weights[0], load(bases[0] + place, REGISTER)))
+    store(bases[1] + place, multiply_add(grad, weights[1], load(bases[1] + place, REGISTER)))
+    store(bases[2] + place, multiply_add(grad, weights[2], load(bases[2] + place, REGISTER)))
+
+
+@inlined
+def _add_to_weights(op: PooledGradient, samples: int, vector: int, lists: int, ends: int, sums: int, six: bool) -> None:
+    near, far, zero = _bases(op, samples, vector), _bases(op, samples, vector + VECTORS * six), full(0.0, REGISTER)
+    for row in range(op.rows):
+        k, end, out = lists + 2 * _GAP * row, int64s(ends)[row], sums + (row * op.vectors + vector) * _BYTES
+        first = second = (zero, zero, zero)
+        while k != end:
+            grad, place = floats(k)[0], int32s(k + _GAP)[0]
+            first = _gathered(first, grad, near, place)
+            if six:
+                second = _gathered(second, grad, far, place)
+            k = opaque(k + 4)
+        _add_three(out, first)
+        if six:
+            _add_three(out + VECTORS * _BYTES, second)
+
+
+@inlined
+def _add_to_inputs(op: PooledGradient, grads: int, vector: int, lists: int, ends: int, six: bool) -> None:
+    near, far = _bases(op, grads, vector), _bases(op, grads, vector + VECTORS * six)
+    for row in range(op.rows):
+        k, end, at = lists + 2 * _GAP * row, int64s(ends)[row], op.weights + (row * op.vectors + vector) * _BYTES
+        first, second = _load_three(at), _load_three(at + VECTORS * _BYTES * six)
+        while k != end:
+            grad, place = floats(k)[0], int32s(k + _GAP)[0]
+            _scatter(first, grad, near, place)
+            if six:
+                _scatter(second, grad, far, place)
+            k = opaque(k + 4)
+
+
+@inlined
+def _clear(start: int, size: int) -> None:
+    for at in range(start, start + size, _BYTES):
+        store(at, full(0.0, REGISTER))
+
+
+@Kernel
+def pooled_gradient(arguments: Pointer[PooledGradient], task: int, tasks: int, step: int) -> None:
+    op, table = arguments[0], stack_space(GROUP)
+    samples, size = op.scratch + task * op.scratch_bytes, 4 * GROUP * op.sample_floats
+    grads, lists = samples + size, samples + 2 * size
+    ends, shard_bytes = lists + 2 * _GAP * op.rows, op.rows * op.vectors * _BYTES
+    first_shard, last_shard = share(op.shards, task, tasks)
+    for shard in range(first_shard, last_shard):
+        sums = op.sums + shard * shard_bytes if op.sums else 0
+        biases = op.bias_grads + shard * op.bias_shard_bytes if op.bias_grads else 0
+        _clear(sums, shard_bytes if sums else 0)
+        _clear(biases, op.bias_shard_bytes if biases else 0)
+        first_group, last_group = share(op.groups, shard, op.shards)
+        for group in range(first_group, last_group):
+            if sums:
+                _turn_in(op, group, table, samples)
+            _clear(grads, size if op.dx else 0)
+            for window in range(0, op.windows, _POSITIONS):
+                _list_winners(op, group, window, min(window + _POSITIONS, op.windows), lists, ends, biases)
+                for vector in range(0, op.vectors if sums else 0, 2 * VECTORS):
+                    if vector + VECTORS < op.vectors:
+                        _add_to_weights(op, samples, vector, lists, ends, sums, True)
+                    else:
+                        _add_to_weights(op, samples, vector, lists, ends, sums, False)
+                for vector in range(0, op.vectors if op.dx else 0, 2 * VECTORS):
+                    if vector + VECTORS < op.vectors:
+                        _add_to_inputs(op, grads, vector, lists, ends, True)
+                    else:
+                        _add_to_inputs(op, grads, vector, lists, ends, False)
+            if op.dx:
+                _turn_out(op, group, table, grads)
+
+
+class Rearranging(NamedTuple):
+    """Between a layer's packed order and that of its windows' vectors."""
+
+    packed: Address
+    counts: Address
+    flat: Address
+    place_of: Address  # int32 for each weight, by its flat index
+    by_vector: Address
+    size: int  # floats in one shard of that
+    shards: int = 1
+
+
+@Kernel
+def spread_weights(arguments: Pointer[Rearranging], task: int, tasks: int, step: int) -> None:
+    op = arguments[0]
+    _clear(op.by_vector, 4 * op.size)
+    first, last = share(int64s(op.counts)[0], 0, 1)
+    for k in range(first, last):
+        index = int32s(op.flat)[k]
+        if index >= 0:
+            place = int32s(op.place_of)[index]
+            floats(op.by_vector)[place] = floats(op.packed)[k]
+
+
+@Kernel
+def collect_gradients(arguments: Pointer[Rearranging], task: int, tasks: int, step: int) -> None:
+    op = arguments[0]
+    first, last = share(int64s(op.counts)[0], task, tasks)
+    for k in range(first, last):
+        place = int32s(op.place_of)[max(int32s(op.flat)[k], 0)]
+        grad = floats(op.by_vector)[place]
+        for shard in range(1, op.shards):
+            grad += floats(op.by_vector)[shard * op.size + place]
+        floats(op.packed)[k] = grad if int32s(op.flat)[k] >= 0 else 0.0
