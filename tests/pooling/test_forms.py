@@ -15,20 +15,22 @@ from workbench import nn
 from workbench._kernels.pool import SUMS
 from workbench._ops.pool import tables_of
 from workbench._pooling import arrays as pool_arrays
-from workbench._pooling.calls import fitted_form
+from workbench._pooling.forms import fitted_parts
 
 
 def max_pool(*kernel, **options):
     return nn.MaxPool(kernel, **{"padding": (0,) * len(kernel), "dilation": (1,) * len(kernel)} | options)
 
 
-# The pool, one sample's shape, and the pixels in a block forward and backward.
+# The pool, one sample's shape, and whether it goes in blocks forward and backward.
 BLOCKS = [
-    (max_pool(2, 2), (6, 32, 3), (8, 8)),
-    (nn.AvgPool((2, 2), padding=(0, 0)), (28, 28, 1), (14, 28)),
-    (max_pool(3, stride=(2,), dilation=(2,)), (23, 2), (10, 1)),
-    (nn.AdaptiveAvgPool((2, 2, 5)), (4, 2, 15, 4), (2, 6)),
-    (max_pool(2, stride=(1,), padding=(1,)), (1, 3), (2, 1)),  # Both windows hold the one pixel.
+    (max_pool(2, 2), (6, 32, 3), (True, True)),
+    (nn.AvgPool((2, 2), padding=(0, 0)), (28, 28, 1), (True, True)),
+    (max_pool(3, stride=(2,), dilation=(2,)), (23, 2), (True, False)),
+    (nn.AdaptiveAvgPool((2, 2, 5)), (4, 2, 15, 4), (True, True)),
+    (max_pool(2, stride=(1,), padding=(1,)), (1, 3), (False, False)),  # Both windows hold the one pixel.
+    (max_pool(2, padding=(1,)), (75, 1), (True, True)),  # Both ends are left over.
+    (max_pool(4, stride=(1,), padding=(1,)), (41, 5), (True, True)),
 ]
 
 
@@ -45,8 +47,8 @@ def large_example(pool, shape):
 @pytest.mark.parametrize(("pool", "shape", "blocks"), BLOCKS, ids=str)
 def test_narrow_pixels_in_blocks(pool, shape, blocks):
     (x, grad), tables = large_example(pool, shape), tables_of(pool, shape)
-    forms = [fitted_form(SUMS, links, len(x), shape[-1])[1] for links in (tables.windows, tables.readers)]
-    assert tuple(form.block for form in forms) == blocks
+    forms = [fitted_parts(SUMS, links, len(x), shape[-1])[0].form for links in (tables.windows, tables.readers)]
+    assert tuple(form.block > 1 for form in forms) == blocks
     check(pool, x, grad, *slow_pool(pool, x, grad))
 
 
@@ -77,20 +79,33 @@ def test_blocks_follow_an_index_outside_its_window_and_refuse_one_outside_the_in
 
 
 @settings(max_examples=300)
-@given(cases(), st.integers(1, 4), st.booleans())
+@given(cases(), st.integers(1, 6), st.booleans())
 def test_a_table_of_blocks_says_the_same_as_the_table_of_pixels(case, width, backward):
     pool, x, _ = case
     tables = tables_of(pool, x.shape[1:])
     links = tables.readers if backward else tables.windows
-    blocks, form = fitted_form(SUMS, links, 10**6, width)
 
     def window(links, position, shift=0):
         span = slice(*links.starts[position : position + 2])
         return (links.members[span] + shift).tolist(), links.weights[span].tolist()
 
-    shifts = [pixel // form.repeat * form.stride for pixel in range(form.block)]
-    spelt_out = [window(blocks, block, shift) for block in range(len(blocks.starts) - 1) for shift in shifts]
-    assert spelt_out == [window(links, position) for position in range(len(links.starts) - 1)]
+    spelt_out = []
+    for part, form, targets in fitted_parts(SUMS, links, 10**6, width):
+        for position, pixel in np.ndindex(len(part.starts) - 1, form.block):
+            target = position if targets is None else int(targets[position])
+            spelt_out.append((target + pixel, window(part, position, pixel // form.repeat * form.stride)))
+    assert sorted(spelt_out) == [(position, window(links, position)) for position in range(len(links.starts) - 1)]
+
+
+@pytest.mark.parametrize("width", [9, 34, 89])
+def test_vectors_that_overlap_count_a_gradient_once(width):
+    """Or a stray index would go unnoticed, since the count of those that found their place would be full."""
+    pool, stray = max_pool(2), np.zeros((1, 4, width), np.int32)
+    stray[0] = 2 * np.arange(4)[:, None]
+    stray[0, 3, : -width % 8] = 0
+    expected = np.zeros((1, 8, width))
+    np.add.at(expected[0], (stray[0], np.arange(width)), 1)
+    np.testing.assert_array_equal(pool.backward(np.ones(stray.shape), expected.shape, indices=stray), expected)
 
 
 def beside_a_wall(shape, dtype, at_end):

@@ -11,7 +11,7 @@ from typing import NamedTuple
 from workbench._kernels.jit import Kernel, Pointer, inlined
 from workbench._kernels.memory import Address, atomic_add, floats, int32s, int64s, opaque, prefetch, share
 from workbench._kernels.pixels import load_first, padded, pick_pixels, store_first
-from workbench._kernels.shuffles import total
+from workbench._kernels.shuffles import any_lane, folded, total
 from workbench._kernels.vectors import (
     Vector,
     bits_as_floats,
@@ -47,6 +47,8 @@ class Pooling(NamedTuple):
     indices: Address = None  # int32, shaped like the pool's output
     gate: Address = None  # the pool's output: no gradient flows where it is not positive
     routed: Address = None  # one int64, which counts the gradients that found their place
+    targets: Address = None  # int32, if this call writes only some of `pixels`: the first of each out position
+    pixels: int = 0
 
 
 class Form(NamedTuple):
@@ -76,15 +78,21 @@ def _fetch(address: int, count: int) -> None:
 
 @inlined
 def _maximum(op: Pooling, x: int, pixel: int, k: int, stop: int, count: int, size: int) -> tuple[Vector, Vector]:
-    members = int32s(op.members)
+    """It goes round again for a NaN, which the sum betrays. Looking for one in each value takes twice as long."""
+    members, start = int32s(op.members), k
     _fetch(x + pixel * members[k] + _INPUT_AHEAD, count)
     best, index = load_first(x + pixel * members[k], count), full_ints(members[k], size)
-    k += 1
+    sums, k = folded(best), k + 1
     while k != stop:
         _fetch(x + pixel * members[k] + _INPUT_AHEAD, count)
         value = load_first(x + pixel * members[k], count)
-        wins = (value > best) | (value != value)
-        best, index, k = where(wins, value, best), where(wins, members[k], index), opaque(k + 1)
+        best, index = where(value > best, value, best), where(value > best, members[k], index)
+        sums, k = sums + folded(value), opaque(k + 1)
+    if any_lane(sums != sums):
+        while start != stop:
+            value = load_first(x + pixel * members[start], count)
+            best, index = where(value != value, value, best), where(value != value, members[start], index)
+            start = opaque(start + 1)
     return best, index
 
 
@@ -117,7 +125,7 @@ def _gradient(op: Pooling, window: int, count: int, may_gate: bool) -> Vector:
 
 @cache
 def pooling_kernel(work: int, form: Form) -> Kernel[Pooling]:
-    """For ROUTES the vectors must not overlap, and only a form that is not `whole` heeds the gate."""
+    """For ROUTES, only a form that is not `whole` heeds the gate."""
     # Numba can cache a closure only if it holds plain numbers, and drops the branches that they rule out.
     lanes, whole, block, stride, repeat = form
     read, written = form.read, lanes * block
@@ -127,14 +135,16 @@ def pooling_kernel(work: int, form: Form) -> Kernel[Pooling]:
     def pool(arguments: Pointer[Pooling], task: int, tasks: int, step: int) -> None:
         op = arguments[0]
         pixel, starts = 4 * (lanes if whole else op.width), int64s(op.starts)
-        in_block, routed = lane_numbers(written_size) / lanes, full_ints(0, written_size)
+        numbers, routed = lane_numbers(written_size), folded(full_ints(0, written_size))
+        in_block = where(numbers < written, numbers / lanes, -(2**30))  # The padding holds no winner.
         first, last = share(op.items * op.out_positions, task, tasks)
         for item in range(first // op.out_positions, -(-last // op.out_positions)):
             x, before = item * op.x_positions * pixel, item * op.out_positions
             position, end = max(first - before, 0), min(last - before, op.out_positions)
-            out, stop = (before + position) * block * pixel, starts[position]
+            stop, first_pixel = starts[position], item * op.pixels if op.targets else before
             while position < end:
-                start, stop, at = stop, starts[position + 1], 0
+                target = int32s(op.targets)[position] if op.targets else position
+                start, stop, out, at, seen = stop, starts[position + 1], (first_pixel + target) * pixel, 0, 0
                 while True:
                     if grouped and stop - start > _STREAMS and pixel % (4 * lanes) == 0:
                         _sum_in_groups(op, op.x + x, op.out + out, pixel, start, stop, lanes)
@@ -147,13 +157,16 @@ def pooling_kernel(work: int, form: Form) -> Kernel[Pooling]:
                         # Each input asks the windows that hold it whether it won, and so is written once.
                         _fetch(op.out + out + at + _OUTPUT_AHEAD, written)
                         result, k = full(0.0, written_size), start
+                        found = full_ints(0, written_size)
                         while k != stop:
                             window = x + at + pixel * int32s(op.members)[k]
                             winners = pick_pixels(load_first(op.indices + window, read), lanes, block, stride, repeat)
                             grad = pick_pixels(_gradient(op, window, read, not whole), lanes, block, stride, repeat)
-                            won = bits_as_ints(winners) == position * block + in_block
-                            result, routed = result + where(won, grad, 0.0), where(won, routed + 1, routed)
+                            won = bits_as_ints(winners) == target + in_block
+                            result, found = result + where(won, grad, 0.0), found + where(won, full_ints(1, written_size), 0)
                             k = opaque(k + 1)
+                        # Lanes that the vector before has had must not count again.
+                        routed = routed + folded(where(numbers < seen, 0, found) if seen else found)
                     else:
                         best, index = _maximum(op, op.x + x + at, pixel, start, stop, read, read_size)
                         result = pick_pixels(best, lanes, block, stride, repeat)
@@ -163,8 +176,9 @@ def pooling_kernel(work: int, form: Form) -> Kernel[Pooling]:
                     store_first(op.out + out + at, result, written)
                     if at == pixel - 4 * lanes:
                         break
+                    seen = max(0, at + 8 * lanes - pixel) >> 2
                     at = opaque(min(at + 4 * lanes, pixel - 4 * lanes))
-                position, out = opaque(position + 1), out + block * pixel
+                position = opaque(position + 1)
         if work == ROUTES and op.routed:
             atomic_add(op.routed, total(routed))
 

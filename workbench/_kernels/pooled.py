@@ -21,7 +21,7 @@ from workbench._kernels.memory import (
 )
 from workbench._kernels.nonzeros import SIFTED, append_nonzeros, turn
 from workbench._kernels.processor import LANES, REGISTER, ROW_BYTES
-from workbench._kernels.shuffles import load_across, total
+from workbench._kernels.shuffles import any_lane, folded, load_across, total
 from workbench._kernels.vectors import (
     Vector,
     bits_as_floats,
@@ -70,6 +70,23 @@ class PooledProduct(NamedTuple):
     indices: Address = None
 
 
+@inlined
+def _maximum(values: int, pixel: int, marks: int, end: int) -> tuple[Vector, Vector]:
+    """As in a pool, only a sum that is NaN starts a search for one."""
+    best, winner = load(values, _PART), full_ints(int32s(marks)[0], _PART)
+    sums, at, mark = folded(best), values + pixel, marks + 4
+    while mark != end:
+        value = load(at, _PART)
+        best, winner = where(value > best, value, best), where(value > best, int32s(mark)[0], winner)
+        sums, at, mark = sums + folded(value), at + pixel, opaque(mark + 4)
+    if any_lane(sums != sums):
+        while marks != end:
+            value = load(values, _PART)
+            best = where(value != value, value, best)
+            values, marks = values + pixel, opaque(marks + 4)
+    return best, winner
+
+
 @Kernel
 def pooled_product(arguments: Pointer[PooledProduct], task: int, tasks: int, step: int) -> None:
     op, own = arguments[0], stack_space(_PRODUCT_FIELDS)
@@ -80,18 +97,14 @@ def pooled_product(arguments: Pointer[PooledProduct], task: int, tasks: int, ste
     first, last = share(op.tiles * op.windows, task, tasks)
     for place in range(first, last):
         tile, window = place // op.windows, place % op.windows
-        start, stop, marks = int64s(op.starts)[window], int64s(op.starts)[window + 1], int32s(op.marks)
+        start, stop = int64s(op.starts)[window], int64s(op.starts)[window + 1]
         for k in range(start, stop):
             position = int32s(op.members)[k]
             fields[_SOURCES] = shared[_SOURCES] + 8 * (tile * op.positions + position) * shared[_TAPS]
             fields[_Y], fields[_ROUTES] = scratch + (k - start) * pixel, shared[_ROUTES] + 12 * position
             call_address(op.kernel, own, 0, 1, step)
         for at in range(0, pixel, 4 * _PART):
-            best, winner, k = load(scratch + at, _PART), full_ints(marks[start], _PART), start + 1
-            while k != stop:
-                value = load(scratch + (k - start) * pixel + at, _PART)
-                wins = (value > best) | (value != value)
-                best, winner, k = where(wins, value, best), where(wins, marks[k], winner), opaque(k + 1)
+            best, winner = _maximum(scratch + at, pixel, op.marks + 4 * start, op.marks + 4 * stop)
             store(op.out + place * pixel + at, at_least(best, floor))
             if op.indices:
                 store(op.indices + place * pixel + at, where(best > 0.0, winner, -1) if op.rectify else winner)

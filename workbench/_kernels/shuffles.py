@@ -39,6 +39,13 @@ def total(typing: Code, value: Code) -> Code:
 
 
 @intrinsic
+def folded(typing: Code, value: Code) -> Code:
+    """At most one register, whose lanes have the same sum."""
+    vector = VectorType(value.kind, min(value.width, REGISTER))
+    return vector(value), lambda _, builder, __, args: _fold(builder, args[0], vector.width)
+
+
+@intrinsic
 def any_lane(typing: Code, mask: Code) -> Code:
     def emit(context: Code, builder: Code, signature: Code, args: Code) -> Code:
         return call_llvm(builder, f"llvm.vector.reduce.or.v{mask.width}i1", ir.IntType(1), args)

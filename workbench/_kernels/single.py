@@ -22,6 +22,7 @@ WIDE, NARROW = 64, 16
 SLICE = 8
 """Rows of a sparse matrix that go together."""
 PIXELS = 8
+PAIR = 2 * REGISTER
 PIECE = 8192
 """Terms that one sum takes. A longer one is made of several, or it would drift."""
 _WIDTH = 16
@@ -179,14 +180,15 @@ def sparse_rows(arguments: Pointer[SparseRows], task: int, tasks: int, step: int
 
 
 class Filters(NamedTuple):
-    """A convolution of a padded input. A block is a register of filters, and has an entry where any has a weight."""
+    """A convolution of a padded input. A block is `width` filters, and has an entry where any has a weight."""
 
     positions: int
     rows: int
     origins: Address  # int64: the byte at which each position's window begins, padded with the last
     starts: Address  # int64: where each block's entries begin
     offsets: Address  # int64 for each entry: bytes into the window
-    weights: Address  # (entry, REGISTER)
+    width: int  # REGISTER, or PAIR for filters that have few zeros to skip
+    weights: Address  # (entry, width)
     bias: Address
     depthwise: int  # each filter reads its own channel
     x: Address
@@ -201,17 +203,22 @@ def _windows(op: Filters, position: int) -> tuple[int, int, int, int]:
 
 
 @inlined
-def _read(address: int, depthwise: bool) -> Vector:
-    return load(address, REGISTER) if depthwise else full(floats(address)[0], REGISTER)
+def _add_four(sums: Four, weights: Vector, windows: tuple[int, int, int, int], offset: int) -> Four:
+    return (
+        multiply_add(weights, floats(windows[0] + offset)[0], sums[0]),
+        multiply_add(weights, floats(windows[1] + offset)[0], sums[1]),
+        multiply_add(weights, floats(windows[2] + offset)[0], sums[2]),
+        multiply_add(weights, floats(windows[3] + offset)[0], sums[3]),
+    )
 
 
 @inlined
-def _add_four(sums: Four, weights: Vector, windows: tuple[int, int, int, int], offset: int, depthwise: bool) -> Four:
+def _add_four_by_lane(sums: Four, weights: Vector, windows: tuple[int, int, int, int], offset: int) -> Four:
     return (
-        multiply_add(weights, _read(windows[0] + offset, depthwise), sums[0]),
-        multiply_add(weights, _read(windows[1] + offset, depthwise), sums[1]),
-        multiply_add(weights, _read(windows[2] + offset, depthwise), sums[2]),
-        multiply_add(weights, _read(windows[3] + offset, depthwise), sums[3]),
+        multiply_add(weights, load(windows[0] + offset, REGISTER), sums[0]),
+        multiply_add(weights, load(windows[1] + offset, REGISTER), sums[1]),
+        multiply_add(weights, load(windows[2] + offset, REGISTER), sums[2]),
+        multiply_add(weights, load(windows[3] + offset, REGISTER), sums[3]),
     )
 
 
@@ -232,11 +239,27 @@ def _filter_block(op: Filters, block: int, floor: float, depthwise: bool) -> Non
         first = second = (bias, bias, bias, bias)
         while k != end:
             weights, offset = load(op.weights + k * _BYTES, REGISTER), int64s(op.offsets)[k]
-            first = _add_four(first, weights, near, offset, depthwise)
-            second, k = _add_four(second, weights, far, offset, depthwise), opaque(k + 1)
+            if depthwise:
+                first = _add_four_by_lane(first, weights, near, offset)
+                second = _add_four_by_lane(second, weights, far, offset)
+            else:
+                first, second = _add_four(first, weights, near, offset), _add_four(second, weights, far, offset)
+            k = opaque(k + 1)
         out = op.out + position * pixel + block * _BYTES
         _put_four(out, pixel, first, floor)
         _put_four(out + 4 * pixel, pixel, second, floor)
+
+
+@inlined
+def _wide_block(op: Filters, block: int, floor: float) -> None:
+    """Half the pixels, and so half the loads."""
+    bias, start, end = load(op.bias + 4 * PAIR * block, PAIR), int64s(op.starts)[block], int64s(op.starts)[block + 1]
+    for position in range(0, op.positions, 4):
+        windows, sums, k = _windows(op, position), (bias, bias, bias, bias), start
+        while k != end:
+            sums = _add_four(sums, load(op.weights + 4 * PAIR * k, PAIR), windows, int64s(op.offsets)[k])
+            k = opaque(k + 1)
+        _put_four(op.out + 4 * (position * op.rows + block * PAIR), 4 * op.rows, sums, floor)
 
 
 @Kernel
@@ -244,8 +267,10 @@ def filters(arguments: Pointer[Filters], task: int, tasks: int, step: int) -> No
     """The last block goes first, as it may spill into the next pixel. `out` has room for PIXELS more."""
     op = arguments[0]
     floor = floor_of(op.rectify != 0)
-    for block in range((op.rows - 1) // REGISTER, -1, -1):
-        if op.depthwise:
+    for block in range((op.rows - 1) // op.width, -1, -1):
+        if op.width == PAIR:
+            _wide_block(op, block, floor)
+        elif op.depthwise:
             _filter_block(op, block, floor, True)
         else:
             _filter_block(op, block, floor, False)

@@ -15,9 +15,13 @@ from workbench._kernels.buffers import empty
 from workbench._kernels.program import Call, Phase, Program
 from workbench._kernels.unpool import scatter_to_maxima
 from workbench._memory import check_fits
-from workbench._pooling.calls import PoolTables, fitted_form, pooling_calls, suits_routes
+from workbench._pooling.calls import PoolTables, pooling_calls
+from workbench._pooling.forms import fitted_parts
 
 _SCATTER = -1
+_CYCLES_A_SCATTER = 6
+_ASKING = 1.4
+"""How much longer it takes to ask a window for its winner than to add up a member."""
 
 
 def as_floats(name: str, values: ArrayLike) -> Floats:
@@ -34,29 +38,35 @@ class ArrayPool:
         self._tables, self.input_shape = tables, input_shape
         self.output_shape = (input_shape[0], *tables.output_axes, input_shape[-1])
         check_fits(4 * max(math.prod(self.input_shape), 2 * math.prod(self.output_shape)), "pooling this batch")
-        self._programs: dict[tuple[int, bool], tuple[list[Call], Program]] = {}
+        self._programs: dict[tuple[int, bool], tuple[list[list[Call]], Program]] = {}
         self._lock = Lock()
 
-    def _calls(self, work: int, backward: bool) -> list[Call]:
+    def _phases(self, work: int, backward: bool) -> list[list[Call]]:
         items, *axes, width = self.output_shape if backward else self.input_shape
         fields: dict[str, Any] = {"x": None, "out": None, "x_positions": math.prod(axes)}
+        scattering = _CYCLES_A_SCATTER * math.prod(self.output_shape) + math.prod(self.input_shape) / 2
         if work != _SCATTER:
             links = self._tables.readers if backward else self._tables.windows
-            fit = partial(fitted_form, work, items=items, width=width)
-            if work != pool.ROUTES or suits_routes(fit(links)[1], width):
-                return pooling_calls(work, links, items, width, fit, **fields)
+            phases = pooling_calls(
+                work, links, items, width, partial(fitted_parts, work, items=items, width=width), **fields
+            )
+            # Where windows overlap much, each input has many to ask.
+            if work != pool.ROUTES or _ASKING * sum(call.cycles for call in phases[0]) < scattering:
+                return phases
         arguments = pool.Pooling(out_positions=math.prod(self._tables.input_axes), items=items, width=width, **fields)
-        return [Call.split(scatter_to_maxima, arguments, cycles=math.prod(self.input_shape), most=items)]
+        return [[Call.split(scatter_to_maxima, arguments, cycles=scattering, most=items)]]
 
     def _run(self, work: int, *, backward: bool = False, **arrays: NDArray[Any]) -> Floats:
         out = empty(*self.input_shape if backward else self.output_shape)
         with self._lock:
             if (work, backward) not in self._programs:
-                calls = self._calls(work, backward)
-                self._programs[work, backward] = calls, Program([Phase([call]) for call in calls])
-            calls, program = self._programs[work, backward]
-            calls[0].lend(arrays)
-            calls[-1].lend({"out": out})
+                phases = self._phases(work, backward)
+                self._programs[work, backward] = phases, Program([*map(Phase, phases)])
+            phases, program = self._programs[work, backward]
+            for call in phases[0]:
+                call.lend(arrays)
+            for call in phases[-1]:
+                call.lend({"out": out})
             program.run()
         return out
 

@@ -21,7 +21,8 @@ from workbench._ops.pool import (
     MaxPool,
     tables_of,
 )
-from workbench._pooling.calls import Links, pooling_calls, tile_form
+from workbench._pooling.calls import Links, Part, pooling_calls
+from workbench._pooling.forms import tile_form
 
 
 def pooled_tiles(
@@ -31,7 +32,9 @@ def pooled_tiles(
     (*axes, channels), out = shapes[0], plan.buffer(shapes[1])
     fields |= {"x": x.buffer, "x_positions": math.prod(axes), "out": out}
     form = tile_form(work)
-    for call in pooling_calls(work, links, plan.tiles, channels * LANES, lambda stage: (stage, form), **fields):
+    for (call,) in pooling_calls(
+        work, links, plan.tiles, channels * LANES, lambda stage: [Part(stage, form)], **fields
+    ):
         plan.emit(call)
     return call, out
 

@@ -36,7 +36,7 @@ class Route:
         self.calls: list[Call] = []
 
     def buffer(self, shape: Shape) -> Floats:
-        return zeros(round_up(math.prod(shape) + single.PIXELS * shape[-1] * (len(shape) > 1), ROOM) + ROOM)
+        return zeros(round_up(math.prod(shape) + single.PIXELS * shape[-1] * (len(shape) > 1), ROOM) + single.PAIR)
 
     def emit(self, kernel: Kernel[Any], arguments: Any) -> Values:
         self.calls.append(call := Call(kernel, arguments))

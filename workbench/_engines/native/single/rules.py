@@ -12,7 +12,6 @@ from workbench._graph.node import Node
 from workbench._graph.shapes import OUTSIDE, round_up
 from workbench._graph.store import Buffer, Doubles, Floats
 from workbench._kernels import elementwise, pool, single
-from workbench._kernels.program import Call
 from workbench._ops.activations import Activation, PReLU
 from workbench._ops.dropout import Dropout
 from workbench._ops.merge import Add, BroadcastAdd, Join, Multiply
@@ -28,7 +27,8 @@ from workbench._ops.pool import (
     tables_of,
 )
 from workbench._ops.reshape import Flatten, Move, Rearrange, keeps_order, sources_of
-from workbench._pooling.calls import plain_form, pooling_calls
+from workbench._pooling.calls import pooling_calls
+from workbench._pooling.forms import by_pixel
 
 
 def _size(node: Node) -> int:
@@ -80,11 +80,10 @@ def _dropout(op: Dropout, node: Node, route: Route, x: Values) -> Values:
 def _pool(op: Pool, node: Node, route: Route, x: Values) -> Values:
     work, (*axes, width) = pool.MAXIMA if isinstance(op, Maximizing) else pool.SUMS, node.input_shape
     out, windows = route.buffer(node.output_shape), tables_of(op, node.input_shape).windows
-    fit = partial(plain_form, work, width=width)
-    calls: list[Call] = pooling_calls(work, windows, 1, width, fit, x=x.array, x_positions=math.prod(axes), out=out)
-    for call in calls:
-        call.tasks, call.cycles = 1, 0  # Another core would take longer to fetch the values than this one to pool them.
-    route.calls += calls
+    fit = partial(by_pixel, work, width=width)
+    for (call,) in pooling_calls(work, windows, 1, width, fit, x=x.array, x_positions=math.prod(axes), out=out):
+        call.tasks = 1  # No other thread joins in.
+        route.calls.append(call)
     return Values(out)
 
 

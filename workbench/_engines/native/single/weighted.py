@@ -95,20 +95,23 @@ def _windows(route: Route, node: Node, x: Floats) -> tuple[Floats, Ints, Ints]:
 
 
 def _pack_filters(node: Node, taps: Ints, weights: Floats, bias: Floats) -> Tables:
-    wiring, blocks = wiring_of(node), math.ceil(len(weights) / REGISTER)
+    wiring, registers = wiring_of(node), math.ceil(len(weights) / REGISTER)
+    is_full = wiring.groups == 1 and np.count_nonzero(weights) >= _FULL_FROM * weights.size
+    width = single.PAIR if is_full and registers % 2 == 0 else REGISTER
+    blocks = math.ceil(len(weights) / width)
     depthwise = wiring.groups == wiring.channels == wiring.rows
     flat = np.flatnonzero(weights).astype(np.int32)
     row, tap, channel = wiring.locate(flat)
-    block, lane = np.divmod(row.astype(np.int64), REGISTER)
+    block, lane = np.divmod(row.astype(np.int64), width)
     columns = wiring.taps * wiring.channels
-    keys = block * columns + tap * wiring.channels + (block * REGISTER if depthwise else channel)
+    keys = block * columns + tap * wiring.channels + (block * width if depthwise else channel)
     entries, entry = np.unique(keys, return_inverse=True)
-    values = zeros(max(1, len(entries)), REGISTER)
+    values = zeros(max(1, len(entries)), width)
     values[entry, lane] = weights.take(flat)
     tap_of, channel_of = np.divmod(entries % columns, wiring.channels)
     starts = np.searchsorted(entries, np.arange(blocks + 1) * columns).astype(np.int64)
     tables = {"starts": starts, "offsets": 4 * np.append(taps[tap_of] + channel_of, 0), "weights": values}
-    return tables | {"rows": wiring.rows, "bias": _aligned(bias, blocks * REGISTER), "depthwise": depthwise}
+    return tables | {"rows": wiring.rows, "width": width, "bias": _aligned(bias, blocks * width), "depthwise": depthwise}
 
 
 @SINGLE.register(Conv, ConvTranspose)
