@@ -1,4 +1,4 @@
-"""Prune neural networks in a notebook, on kernels in which a pruned weight costs nothing."""
+"""Prune a neural network to fit a device's budget, and leave with int8 C."""
 
 import importlib
 from typing import TYPE_CHECKING, Any

@@ -4,10 +4,12 @@ import html
 
 import pytest
 
-from tests.browser.example import EXAMPLE, HOUSES
+from tests.browser import example
+from tests.browser.example import HOUSES
 from tests.browser.firefox import firefox
 from tests.browser.screenshots import SCENE, views
 
+EXAMPLE = example.EXAMPLE.replace("nn.Dense(300)", "nn.Dense(80)")  # It trains in a third of the time.
 SCHEDULE = "tuner.experiment.pruning.schedule"
 
 # What is wrong with the layout: text that is cut off, lies on other text, or sticks out of its chart or the panel.

@@ -9,7 +9,7 @@ import pytest
 
 from workbench import nn
 
-NOTEBOOK = Path(__file__).parents[2] / "notebooks" / "03-pooling-explorer.ipynb"
+NOTEBOOK = Path(__file__).parents[2] / "notebooks" / "12-pooling-explorer.ipynb"
 
 
 @pytest.fixture(scope="module")

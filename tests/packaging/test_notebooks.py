@@ -33,6 +33,14 @@ def test_a_notebook_was_run_once_from_top_to_bottom(path):
         assert not re.search("nbval", cell.source + str(cell.metadata), re.IGNORECASE), "no cell may opt out of nbval"
 
 
+@pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)
+def test_a_notebook_defines_the_words_of_the_glossary_before_it_uses_them(path):
+    text = "\n".join(cell.source for cell in nbformat.read(path, as_version=4).cells)
+    for word in ("superbatch", "cut", "window", "allocation", "branch", "footprint"):
+        first = re.search(rf"(?i)(.?)\b{word}(e?s)?\b", text)
+        assert first is None or first[1] == "*", word
+
+
 def sanitized(text):
     for pattern, replacement in get_sanitize_patterns((bundled_folder("notebooks") / "nbval.cfg").read_text("utf-8")):
         text = re.sub(pattern, replacement, text)

@@ -18,7 +18,7 @@ def checked_inputs(x: Any, name: str) -> NDArray[Any]:
     """Return `x` as C-ordered uint8 or float32, all finite. A memory-mapped array is checked and left as it is."""
     array = as_array(x, name)
     if array.ndim == 0:
-        raise TypeError(f"{name} must be an array with one row a sample, not {type(x).__name__}")
+        raise TypeError(f"{name} must be an array with one row for each sample, not {type(x).__name__}")
     if array.dtype.kind == "O":
         array = _unboxed(array, name)
     if array.dtype.kind not in "biuf":

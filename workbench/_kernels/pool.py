@@ -163,7 +163,10 @@ def pooling_kernel(work: int, form: Form) -> Kernel[Pooling]:
                             winners = pick_pixels(load_first(op.indices + window, read), lanes, block, stride, repeat)
                             grad = pick_pixels(_gradient(op, window, read, not whole), lanes, block, stride, repeat)
                             won = bits_as_ints(winners) == target + in_block
-                            result, found = result + where(won, grad, 0.0), found + where(won, full_ints(1, written_size), 0)
+                            result, found = (
+                                result + where(won, grad, 0.0),
+                                found + where(won, full_ints(1, written_size), 0),
+                            )
                             k = opaque(k + 1)
                         # Lanes that the vector before has had must not count again.
                         routed = routed + folded(where(numbers < seen, 0, found) if seen else found)

@@ -21,7 +21,7 @@ from workbench._kernels.memory import (
 )
 from workbench._kernels.nonzeros import SIFTED, append_nonzeros, turn
 from workbench._kernels.processor import LANES, REGISTER, ROW_BYTES
-from workbench._kernels.shuffles import any_lane, folded, load_across, total
+from workbench._kernels.shuffles import any_lane, folded, lane_bits, load_across, lowest_bit, total
 from workbench._kernels.vectors import (
     Vector,
     bits_as_floats,
@@ -44,6 +44,7 @@ GROUP = 16
 VECTORS = 3
 """A window's vectors are padded to a multiple of it."""
 _POSITIONS = 4
+_ROWS_A_WORD = 48
 _GAP = 4 * (GROUP * _POSITIONS + SIFTED)
 LIST_FLOATS = 2 * _GAP // 4
 _BYTES = 4 * REGISTER
@@ -131,11 +132,16 @@ class PooledGradient(NamedTuple):
     vectors: int
     siftings: Address
     scratch: Address
-    scratch_bytes: int  # for each task: a group's samples and their gradients, the lists, and an int64 for each row
+    scratch_bytes: (
+        int  # for each task: a group's samples, its dy and indices turned, the lists, and an int64 for each row
+    )
     sums: Address = None  # (shard, row, vector) of the weights' gradient
     bias_grads: Address = None
     bias_shard_bytes: int = 0
     weights: Address = None  # (row, vector), if the input's gradient is wanted
+    starts: Address = None  # like `marks`, as for the product
+    marks: Address = None
+    winner_floats: int = 0  # for one sample's dy, and room for a vector
     dx: Address = None
     dx_gate: Address = None
 
@@ -224,13 +230,6 @@ def _gathered(sums: Triple, grad: float, bases: tuple[int, int, int], place: int
 
 
 @inlined
-def _scatter(weights: Triple, grad: float, bases: tuple[int, int, int], place: int) -> None:
-    store(bases[0] + place, multiply_add(grad, weights[0], load(bases[0] + place, REGISTER)))
-    store(bases[1] + place, multiply_add(grad, weights[1], load(bases[1] + place, REGISTER)))
-    store(bases[2] + place, multiply_add(grad, weights[2], load(bases[2] + place, REGISTER)))
-
-
-@inlined
 def _add_to_weights(op: PooledGradient, samples: int, vector: int, lists: int, ends: int, sums: int, six: bool) -> None:
     near, far, zero = _bases(op, samples, vector), _bases(op, samples, vector + VECTORS * six), full(0.0, REGISTER)
     for row in range(op.rows):
@@ -248,17 +247,67 @@ def _add_to_weights(op: PooledGradient, samples: int, vector: int, lists: int, e
 
 
 @inlined
-def _add_to_inputs(op: PooledGradient, grads: int, vector: int, lists: int, ends: int, six: bool) -> None:
-    near, far = _bases(op, grads, vector), _bases(op, grads, vector + VECTORS * six)
-    for row in range(op.rows):
-        k, end, at = lists + 2 * _GAP * row, int64s(ends)[row], op.weights + (row * op.vectors + vector) * _BYTES
-        first, second = _load_three(at), _load_three(at + VECTORS * _BYTES * six)
-        while k != end:
-            grad, place = floats(k)[0], int32s(k + _GAP)[0]
-            _scatter(first, grad, near, place)
-            if six:
-                _scatter(second, grad, far, place)
-            k = opaque(k + 4)
+def _turn_winners(op: PooledGradient, group: int, table: int, source: int, out: int) -> None:
+    count = op.windows * op.rows
+    start, first_lane = source + group * GROUP // LANES * count * ROW_BYTES, group * GROUP % LANES
+    for first in range(0, count, REGISTER):
+        for index in range(REGISTER):
+            int64s(table)[index] = start + min(first + index, count - 1) * ROW_BYTES
+            prefetch(start + (first + index + 4 * REGISTER) * ROW_BYTES + 4 * first_lane)
+        turn(table, first_lane, GROUP, out + 4 * first, 4 * op.winner_floats)
+
+
+@inlined
+def _times(sums: Triple, grad: float, at: int) -> Triple:
+    a, b, c = _load_three(at)
+    return multiply_add(grad, a, sums[0]), multiply_add(grad, b, sums[1]), multiply_add(grad, c, sums[2])
+
+
+@inlined
+def _add_at(window: int, offsets: int, sums: Triple) -> None:
+    a, b, c = window + int64s(offsets)[0], window + int64s(offsets)[1], window + int64s(offsets)[2]
+    store(a, load(a, REGISTER) + sums[0])
+    store(b, load(b, REGISTER) + sums[1])
+    store(c, load(c, REGISTER) + sums[2])
+
+
+@inlined
+def _add_to_window(op: PooledGradient, window: int, dy: int, weights: int, rows: int, vector: int, nine: bool) -> None:
+    """`rows` has a bit for each filter that won there."""
+    zero, weights = full(0.0, REGISTER), weights + vector * _BYTES
+    first = second = third = (zero, zero, zero)
+    while rows:
+        row = lowest_bit(rows)
+        grad, at, rows = floats(dy)[row], weights + row * op.vectors * _BYTES, opaque(rows & (rows - 1))
+        first = _times(first, grad, at)
+        if nine:
+            second, third = _times(second, grad, at + 3 * _BYTES), _times(third, grad, at + 6 * _BYTES)
+    _add_at(window, op.offsets + 8 * vector, first)
+    if nine:
+        _add_at(window, op.offsets + 8 * (vector + 3), second)
+        _add_at(window, op.offsets + 8 * (vector + 6), third)
+
+
+@inlined
+def _input_gradient(op: PooledGradient, grads: int, dy: int, marks: int) -> None:
+    """For one sample. All the filters that won at a position are added up before memory is touched."""
+    for window in range(op.windows):
+        for first_row in range(0, op.rows, _ROWS_A_WORD):
+            at, count = 4 * (window * op.rows + first_row), min(_ROWS_A_WORD, op.rows - first_row)
+            weights = op.weights + first_row * op.vectors * _BYTES
+            for k in range(int64s(op.starts)[window], int64s(op.starts)[window + 1]):
+                mark, rows, part = int32s(op.marks)[k], 0, 0
+                while part < count:
+                    won = (load_ints(marks + at + 4 * part, SIFTED) == mark) & (load(dy + at + 4 * part, SIFTED) != 0.0)
+                    rows, part = rows | lane_bits(won) << part, opaque(part + SIFTED)
+                rows &= (1 << count) - 1
+                vector = 0 if rows else op.vectors
+                while vector + 9 <= op.vectors:
+                    _add_to_window(op, grads + mark, dy + at, weights, rows, vector, True)
+                    vector += 9
+                while vector < op.vectors:
+                    _add_to_window(op, grads + mark, dy + at, weights, rows, vector, False)
+                    vector += 3
 
 
 @inlined
@@ -270,8 +319,9 @@ def _clear(start: int, size: int) -> None:
 @Kernel
 def pooled_gradient(arguments: Pointer[PooledGradient], task: int, tasks: int, step: int) -> None:
     op, table = arguments[0], stack_space(GROUP)
-    samples, size = op.scratch + task * op.scratch_bytes, 4 * GROUP * op.sample_floats
-    grads, lists = samples + size, samples + 2 * size
+    samples = op.scratch + task * op.scratch_bytes
+    dy = samples + 4 * GROUP * op.sample_floats
+    marks, lists = dy + 4 * GROUP * op.winner_floats, dy + 8 * GROUP * op.winner_floats
     ends, shard_bytes = lists + 2 * _GAP * op.rows, op.rows * op.vectors * _BYTES
     first_shard, last_shard = share(op.shards, task, tasks)
     for shard in range(first_shard, last_shard):
@@ -283,21 +333,21 @@ def pooled_gradient(arguments: Pointer[PooledGradient], task: int, tasks: int, s
         for group in range(first_group, last_group):
             if sums:
                 _turn_in(op, group, table, samples)
-            _clear(grads, size if op.dx else 0)
-            for window in range(0, op.windows, _POSITIONS):
+            for window in range(0, op.windows if sums else 0, _POSITIONS):
                 _list_winners(op, group, window, min(window + _POSITIONS, op.windows), lists, ends, biases)
-                for vector in range(0, op.vectors if sums else 0, 2 * VECTORS):
+                for vector in range(0, op.vectors, 2 * VECTORS):
                     if vector + VECTORS < op.vectors:
                         _add_to_weights(op, samples, vector, lists, ends, sums, True)
                     else:
                         _add_to_weights(op, samples, vector, lists, ends, sums, False)
-                for vector in range(0, op.vectors if op.dx else 0, 2 * VECTORS):
-                    if vector + VECTORS < op.vectors:
-                        _add_to_inputs(op, grads, vector, lists, ends, True)
-                    else:
-                        _add_to_inputs(op, grads, vector, lists, ends, False)
             if op.dx:
-                _turn_out(op, group, table, grads)
+                _turn_winners(op, group, table, op.dy, dy)
+                _turn_winners(op, group, table, op.indices, marks)
+                for lane in range(GROUP):  # The samples have served, and their gradients take their place.
+                    grads, own = samples + 4 * lane * op.sample_floats, 4 * lane * op.winner_floats
+                    _clear(grads, 4 * op.sample_floats)
+                    _input_gradient(op, grads, dy + own, marks + own)
+                _turn_out(op, group, table, samples)
 
 
 class Rearranging(NamedTuple):

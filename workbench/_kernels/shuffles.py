@@ -69,6 +69,12 @@ def count_bits(typing: Code, bits: Code) -> Code:
 
 
 @intrinsic
+def lowest_bit(typing: Code, bits: Code) -> Code:
+    """Its position. There must be one."""
+    return types.int64(types.int64), lambda _, builder, __, args: builder.cttz(args[0], ir.IntType(1)(1))
+
+
+@intrinsic
 def permuted(typing: Code, value: Code, order: Code) -> Code:
     """Lane j gets lane `order[j]`."""
 

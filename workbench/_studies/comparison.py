@@ -32,7 +32,7 @@ class Comparison:
 
     Attributes:
         table: A row for each network: its scores, its live weights (`alive`), and its `multiplies` for one sample.
-        by_class: The share of each class's samples that is found (recall): a row a class, a column a network.
+        by_class: The share of each class's samples that each network finds (recall), with the classes as rows.
         changed: A row for each sample that some network labels otherwise than the first: the true label `y`, and each
             network's. It has the index of `x`, if that is a DataFrame, and otherwise the samples' positions.
     """

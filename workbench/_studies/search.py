@@ -69,7 +69,7 @@ class Search(Handle):
 
     @property
     def table(self) -> pd.DataFrame:
-        """A row a trial: its schedule, and means over the seeds. Trial 0 is the experiment's own schedule."""
+        """One row for each trial: its schedule, and means over the seeds. Trial 0 is the experiment's own."""
         types = _COLUMN_TYPES | dict.fromkeys(["lr"] * self._tunes_lr + self._means, "float64")
         return pd.DataFrame(self._rows(), columns=list(types)).astype(types)
 

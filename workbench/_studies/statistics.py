@@ -44,7 +44,7 @@ def by_seed(table: pd.DataFrame, label: Label, metric: str) -> dict[int, float]:
 
 
 def summarize(table: pd.DataFrame, labels: Sequence[Label], metric: str, baseline: Label) -> pd.DataFrame:
-    """A row a label. Differences pair runs by seed, over the seeds on which both the label and baseline finished."""
+    """One row for each label. Differences pair runs by seed, where both the label and the baseline finished."""
     reference = by_seed(table, baseline, metric)
     rows = []
     for label in labels:

@@ -47,7 +47,7 @@ class Sweep(Handle):
 
     @property
     def table(self) -> pd.DataFrame:
-        """A row a run: label, seed, status, sparsity, val_loss, val_accuracy, multiplies, file_bytes, seconds.
+        """For each run: label, seed, status, sparsity, val_loss, val_accuracy, multiplies, file_bytes, seconds.
 
         Each of the experiment's metrics follows val_accuracy, as val_NAME. The last three columns are the footprint:
         flash_bytes, ram_bytes and instructions.
@@ -57,7 +57,7 @@ class Sweep(Handle):
         return pd.DataFrame(rows, columns=["label", "seed", "status", *types]).astype({"seed": "int64"} | types)
 
     def summary(self, *, metric: str = "val_loss", baseline: Label | None = None) -> pd.DataFrame:
-        """A row a label: the mean over its finished runs, and its difference from the baseline, paired by seed.
+        """For each label: the mean over its finished runs, and its difference from the baseline, paired by seed.
 
         Both come with 95% Student's t intervals. `distinguishable` is False when the difference's interval holds 0,
         or when fewer than two seeds leave no interval at all. The baseline defaults to the first label.

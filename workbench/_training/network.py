@@ -183,8 +183,8 @@ class Network(Predicting):
         """What this network costs.
 
         `alive` and `multiplies` (for one sample) count live weights. `dense_weights` and `dense_multiplies` are what
-        a runtime blind to zeros pays after `compact`. `file_bytes` is the size of the file that `save` writes; for a
-        device's, see `footprint`. `predict_seconds` is the median time of `predict` on one batch, measured now.
+        a runtime that multiplies zeros pays after `compact`. `file_bytes` is the size of the file that `save` writes;
+        for a device's, see `footprint`. `predict_seconds` is the median time of `predict` on one batch, now.
         """
         shape = (whole_number("batch_size", batch_size, minimum=1), *self._graph.input_shape)
         check_fits(4 * int(np.prod(shape, dtype=object)), f"a batch of shape {shape}")

@@ -104,7 +104,7 @@ class Inspector:
 
 
 def _mask_html(name: str, mask: NDArray[np.bool_]) -> str:
-    """A pixel a weight. In a larger layer a pixel is a block of weights, the stronger the more of them are alive."""
+    """A pixel is one weight. In a larger layer it is a block of them, and the stronger the more are alive."""
     rows, columns = (math.ceil(size / most) for size, most in zip(mask.shape, _MOST_PIXELS, strict=True))
     density = np.asarray(Image.fromarray(mask.astype(np.float32)).reduce((columns, rows)))
     picture = Image.new("RGBA", density.shape[::-1], _COLOR)

@@ -140,7 +140,7 @@ def _aligned(cells: Iterable[str], widths: Iterable[int]) -> list[str]:
 
 
 class StudyText:
-    """One line that rewrites itself in a terminal; piped, a line a run."""
+    """One line that rewrites itself in a terminal; piped, one line for each run."""
 
     def __init__(self, title: str) -> None:
         self._title, self._screen = title, Screen()

@@ -90,7 +90,7 @@ def close_all(value: Any, *, but: Sequence[Any] = ()) -> None:
 
 
 def bar_list(title: str, shares: Mapping[str, float], color: str, *, faint_except: str | None = None) -> str:
-    """HTML for a bar a name. Unlike a chart's axis, it copes with many long names."""
+    """HTML with a bar for each name. Unlike a chart's axis, it copes with many long names."""
     opacities = {name: 1 if faint_except in (None, name) else 0.35 for name in shares}
     rows = "".join(
         f'<span title="{html.escape(name)}"><bdi>{html.escape(name)}</bdi></span><span class="wb-track">'

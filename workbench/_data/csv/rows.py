@@ -63,7 +63,7 @@ class Rows:
         return widest
 
     def check_suspects(self, suspects: NDArray[np.bool_]) -> None:
-        """Check the rows marked in `suspects`, which has an entry a record; all, if some record spans lines."""
+        """Check the rows marked in `suspects`, which has one for each record; all, if some record spans lines."""
         if b'"' in self.content and self._line_count() != len(suspects):
             self.check_all()
         elif suspects.any():

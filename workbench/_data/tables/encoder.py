@@ -92,7 +92,7 @@ class Encoder:
 
     @property
     def table(self) -> pd.DataFrame:
-        """A row an input, in order: `column, category, mean, scale, fill`.
+        """One row for each input, in order: `column, category, mean, scale, fill`.
 
         An input is (value - mean) / scale. The value is the column's number or, if there is a category, 1 when the
         column holds it and 0 when not. Where the cell is missing, the value is `fill`.

@@ -116,7 +116,7 @@ class Shrunk(Handle):
 
     @property
     def table(self) -> pd.DataFrame:
-        """A row a trial. Scores are in int8 and the mean of its `runs`; costs are the largest among them."""
+        """One row for each trial. Scores are in int8 and the mean of its `runs`; costs are the largest among them."""
         scores = ["sparsity", *score_columns(self._plan.bases)]
         rows = [
             {

@@ -45,7 +45,7 @@ def _normalized(op: BatchNorm, node: Node, plan: Plan, x: Tiles) -> Lowered:
     count = plan.batch * node.positions if plan.training else 0
     if count == 1:
         raise ValueError(
-            f"layer {node.name!r} needs more than one value a channel in training: use a batch of 2 or more"
+            f"layer {node.name!r} needs more than one value per channel to train: use a batch of 2 or more"
         )
     shards, cycles = min(sites, MOST_SHARDS), 20 * sites * channels
     sums, terms = zeros(shards, channels, 2, dtype=np.float64), zeros(channels, norm.TERMS)

@@ -43,13 +43,17 @@ class _Sample(NamedTuple):
     """For each column, its float among the vectors."""
 
 
+def _spaced(floats: int) -> int:
+    """With room for a last vector, and an odd number of cache lines, so that samples use all the sets of a cache."""
+    return (round_up(floats + REGISTER, 16) // 16 | 1) * 16
+
+
 @lru_cache(maxsize=16)
 def _sample(axes: tuple[SlidingAxis, ...], channels: int) -> _Sample:
     extents = padded_extents(axes)
     places = np.arange(math.prod(extents) * channels).reshape(*extents, channels)
     inside = places[tuple(slice(axis.before, axis.before + axis.size) for axis in axes)].ravel()
-    # A window's last vector may reach past the end. And samples a power of two apart would share a few sets of a cache.
-    feature_of = np.full((round_up(places.size + REGISTER, 16) // 16 | 1) * 16, -1, np.int32)
+    feature_of = np.full(_spaced(places.size), -1, np.int32)
     feature_of[inside] = np.arange(len(inside))
     origins = places[..., 0][tuple(slice(0, axis.outputs * axis.stride, axis.stride) for axis in axes)].ravel()
     window = places[tuple(slice(0, axis.reach, axis.dilation) for axis in axes)].ravel()
@@ -116,21 +120,22 @@ def _convolution_and_pool(node: Node, plan: Plan, x: Tiles) -> tuple[list[Node],
     def backward(grad: Tiles, wanted: bool) -> list[Tiles]:
         assert indices is not None
         if sample is not None:
-            return _by_winners(plan, node, sample, x, (grad.buffer, indices), wanted)
+            return _by_winners(plan, node, block, sample, x, (grad.buffer, indices), wanted)
         return weighted_backward(plan, node, x, sources, Tiles(unpooled(plan, block.pool, grad, indices)[1]), wanted)
 
     return block.followers, (Tiles(y), backward)
 
 
 def _by_winners(
-    plan: Plan, node: Node, sample: _Sample, x: Tiles, winners: tuple[Scratch, Scratch], wanted: bool
+    plan: Plan, node: Node, block: Pooled, sample: _Sample, x: Tiles, winners: tuple[Scratch, Scratch], wanted: bool
 ) -> list[Tiles]:
     matrix, vectors, floats = plan.parameters.matrices[node.name], len(sample.offsets), len(sample.feature_of)
     rows, size = matrix.wiring.rows, matrix.wiring.rows * vectors * REGISTER
-    windows, groups = winners[0].size // (plan.tiles * rows * LANES), plan.tiles * LANES // pooled.GROUP
+    windows, groups = block.pool.positions, plan.tiles * LANES // pooled.GROUP
     shards, cycles = min(groups, MOST_SHARDS), winners[0].size * vectors * (1 + 2 * wanted)
     tasks = task_count(cycles, min(shards, 2 * thread_count()))  # Each has its own scratch, which should stay cached.
-    own = round_up(2 * pooled.GROUP * floats + rows * (pooled.LIST_FLOATS + 2), 16)
+    winner_floats = _spaced(windows * rows) if wanted else 0
+    own = round_up(pooled.GROUP * (floats + 2 * winner_floats) + rows * (pooled.LIST_FLOATS + 2), 16)
     arguments = pooled.PooledGradient(
         *(x.buffer, math.prod(node.input_shape), *winners, rows, windows, groups, shards, sample.feature_of, floats),
         *(zeros(LANES), sample.offsets, vectors, SIFTINGS, Scratch(tasks * own), 4 * own),
@@ -152,5 +157,6 @@ def _by_winners(
         return []
     weights, dx = zeros(size), plan.buffer(node.input_shape)
     plan.phases[0].append(Call(pooled.spread_weights, rearranging(matrix.values, weights)))
-    call.set(weights=weights, dx=dx)
+    marks = sample.origins[block.windows.members]
+    call.set(weights=weights, starts=block.windows.starts, marks=marks, winner_floats=winner_floats, dx=dx)
     return [Tiles(dx, gate=lambda rectified: call.set(dx_gate=rectified))]

@@ -111,7 +111,12 @@ def _pack_filters(node: Node, taps: Ints, weights: Floats, bias: Floats) -> Tabl
     tap_of, channel_of = np.divmod(entries % columns, wiring.channels)
     starts = np.searchsorted(entries, np.arange(blocks + 1) * columns).astype(np.int64)
     tables = {"starts": starts, "offsets": 4 * np.append(taps[tap_of] + channel_of, 0), "weights": values}
-    return tables | {"rows": wiring.rows, "width": width, "bias": _aligned(bias, blocks * width), "depthwise": depthwise}
+    return tables | {
+        "rows": wiring.rows,
+        "width": width,
+        "bias": _aligned(bias, blocks * width),
+        "depthwise": depthwise,
+    }
 
 
 @SINGLE.register(Conv, ConvTranspose)
