@@ -17,16 +17,16 @@ from tests.browser.lab import find_chromium, jupyter_lab
 from workbench._views.tuner.run_list import MAX_UNPINNED
 
 # Resolves to the milliseconds from the next `event` to the first frame painted after `selector`'s markup has changed
-# and its text matches `pattern`.
+# and its text matches `pattern`. Looking in every frame would keep the browser drawing, on the cores that train.
 STOPWATCH = """([event, selector, pattern]) => {
     window.lap = new Promise(resolve => window.addEventListener(event, ({timeStamp}) => {
-        const before = document.querySelector(selector)?.innerHTML;
-        const look = () => {
-            const element = document.querySelector(selector);
-            const done = element && element.innerHTML != before && new RegExp(pattern).test(element.textContent);
-            requestAnimationFrame(done ? () => resolve(performance.now() - timeStamp) : look);
-        };
-        look();
+        const element = document.querySelector(selector), before = element.innerHTML;
+        const watcher = new MutationObserver(() => {
+            if (element.innerHTML == before || !new RegExp(pattern).test(element.textContent)) return;
+            watcher.disconnect();
+            requestAnimationFrame(() => setTimeout(() => resolve(performance.now() - timeStamp)));
+        });
+        watcher.observe(element, {subtree: true, childList: true, attributes: true, characterData: true});
     }, {once: true, capture: true}));
 }"""
 

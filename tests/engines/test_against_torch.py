@@ -161,8 +161,8 @@ def test_one_sgd_step_of_known_models(model, density):
     check_sgd_step(*model(), 9, density, 2e-3)
 
 
-@pytest.mark.parametrize("density", [1.0, 0.7, 0.4])
-@pytest.mark.parametrize(("inputs", "batch"), [(128, 1), (203, 129), (240, 300)])
+@pytest.mark.parametrize("batch", [1, 129, 300])
+@pytest.mark.parametrize(("inputs", "density"), [(128, 1.0), (203, 0.7), (240, 1.0), (803, 0.4)])
 def test_a_gated_gradient_skips_its_zeros(inputs, batch, density):
     layers = [nn.Dense(131), nn.ReLU(), nn.Dense(33, bias=False), nn.ReLU6(), nn.Dense(5)]
     kernels = check_sgd_step(nn.Sequential(layers), (inputs,), batch, density, 2e-5)

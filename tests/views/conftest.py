@@ -20,6 +20,7 @@ def make_tuner():
     def make(experiment, *, train_on_change=False, **options):
         tuners.append(wb.Tuner(experiment, **options))
         tuners[-1].controls["train_on_change"].value = train_on_change
+        tuners[-1]._panel.fold.toggle.value = True
         return tuners[-1]
 
     yield make

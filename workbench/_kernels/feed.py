@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from workbench._kernels.jit import Kernel, Pointer, inlined
-from workbench._kernels.memory import Address, floats, int64s, share, stack_space, uint8s
+from workbench._kernels.memory import Address, floats, int64s, prefetch, share, stack_space, uint8s
 from workbench._kernels.processor import LANES, REGISTER, ROW_BYTES
 from workbench._kernels.shuffles import load_across
 from workbench._kernels.vectors import Vector, bits_as_floats, multiply_add, store, to_floats
@@ -13,6 +13,7 @@ from workbench._kernels.vectors import Vector, bits_as_floats, multiply_add, sto
 # 1/255 in two parts. A byte times the first is exact, so the sum rounds as a division would, at a fifth of its cost.
 _SCALE_HIGH = 257 / 2**16
 _SCALE_LOW = 1 / 255 - _SCALE_HIGH
+_FETCHED = 1024
 
 
 class Gather(NamedTuple):
@@ -51,6 +52,9 @@ def gather(arguments: Pointer[Gather], task: int, tasks: int, step: int) -> None
     per_word = 4 // op.item_bytes
     groups = op.features // (4 * per_word)
     first, last = share(groups, block, op.blocks)
+    for lane in range(LANES):  # Sample by sample, since the loop below jumps between them.
+        for at in range(16 * first, min(16 * last, 16 * first + _FETCHED), 64):
+            prefetch(int64s(table)[lane] + at)
     for group in range(first, last):
         for lane in range(0, LANES, REGISTER):
             words = load_across(table + 8 * lane, 16 * group)

@@ -98,7 +98,8 @@ def test_a_run_keeps_its_colour_everywhere_when_others_go(tuner):
         assert chart.others.colors + chart.focus.colors == colors
     row(tuner, "run 2").pin.click()
     assert trade_off.others.colors + trade_off.focus.colors == colors[1:]
-    np.testing.assert_array_equal(charts.schedule.others.y[1], entries[1].run.trace["sparsity"])
+    trace, drawn = entries[1].run.trace, charts.schedule.others
+    np.testing.assert_array_equal(np.interp(trace["step"], drawn.x[1], drawn.y[1]), trace["sparsity"])
 
 
 def test_restore_brings_back_the_settings_and_the_code_without_training(make_tuner, experiment):

@@ -12,9 +12,20 @@ import pytest
 
 import workbench as wb
 from tests.training.cases import main_thread_is_in
-from tests.views.tuner.helpers import assert_same_bits, drag, row, set_controls, small_experiment, text, train, until
+from tests.views.tuner.helpers import (
+    PATIENCE_SECONDS,
+    assert_same_bits,
+    drag,
+    row,
+    set_controls,
+    small_experiment,
+    text,
+    train,
+    until,
+)
 from workbench import optim
 from workbench._training.experiment import record_of
+from workbench._views.tuner import jobs
 from workbench._views.tuner.job_queue import Job, JobQueue
 
 
@@ -75,6 +86,19 @@ def test_a_change_cancels_the_run_that_it_outdates(make_tuner, gate):
     assert tuner.runs["run 1"].history["sparsity"].iloc[-1] == 0.7
 
 
+def test_a_run_that_starts_at_once_is_outdated_by_the_next_move_even_if_it_has_finished(
+    make_tuner, experiment, monkeypatch
+):
+    monkeypatch.setattr(jobs, "SETTLE_SECONDS", PATIENCE_SECONDS)
+    tuner = make_tuner(experiment, train_on_change=True)
+    set_controls(tuner, final_sparsity=0.6)
+    until(lambda: [run.status for run in tuner.runs.values()] == ["finished"])
+    drag(tuner, "final_sparsity", y=0.7)
+    tuner.wait()
+    assert tuner.table["final_sparsity"].tolist()[1:] == [0.7]
+    assert list(tuner.runs) == ["dense", "run 1"]
+
+
 def test_without_train_on_change_a_move_leaves_the_run_alone(make_tuner, gate):
     tuner = make_tuner(gate.experiment())
     tuner.train()
@@ -95,7 +119,8 @@ def test_the_charts_and_the_progress_are_live(make_tuner, gate):
     with tuner._state.lock:
         run = tuner.runs["run 1"]
         np.testing.assert_allclose(charts.loss.focus.y, run.trace["loss"].rolling(5, min_periods=1).mean())
-        np.testing.assert_array_equal(charts.schedule.focus.y, run.trace["sparsity"])
+        drawn = np.interp(run.trace["step"], charts.schedule.focus.x, charts.schedule.focus.y)
+        np.testing.assert_array_equal(drawn, run.trace["sparsity"])
         np.testing.assert_array_equal(tuner._panel.trade_off.focus.y, run.history["val_loss"])
         assert f"dense_2 {1 - record_of(run).alive['dense_2'] / 48:.1%}" in text(charts.layers)
         assert "(training)" in text(row(tuner, "run 1").cells)

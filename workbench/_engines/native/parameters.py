@@ -19,9 +19,11 @@ from workbench._kernels.processor import HAS_AVX512
 _DENSE_FROM = 0.35 if HAS_AVX512 else 0.6
 """The density from which multiplying by the zeros is quicker than skipping them."""
 
-_PANELS = ((0.3, 112), (0.15, 112), (0.07, 200), (0.0, 400))
+_PANELS = ((0.15, 112), (0.07, 200), (0.0, 400))
 """(lowest density, columns in a panel). A panel that fits the first-level cache pays while a row has several
 weights in it; below that, one that fits the second."""
+_LARGE, _GATED_TIER = 100_000, (0.3, 112)
+"""Down to that density, a layer with so many weights does better to skip its gradient's zeros than its mask's."""
 
 
 def matrix_for(wiring: Wiring, mask: NDArray[Any]) -> Matrix:
@@ -32,8 +34,9 @@ def matrix_for(wiring: Wiring, mask: NDArray[Any]) -> Matrix:
         return SparseMatrix(wiring, mask, alive, 0, wiring.taps * max(wiring.channels, wiring.rows))
     if alive >= (fewest := math.ceil(_DENSE_FROM * mask.size)):
         return DenseMatrix(wiring, mask, alive, fewest)
+    tiers = (_GATED_TIER, *_PANELS) if mask.size >= _LARGE and wiring.taps == 1 else _PANELS
     fewest, widest = next(
-        (fewest, widest) for density, widest in _PANELS if alive >= (fewest := math.ceil(density * mask.size))
+        (fewest, widest) for density, widest in tiers if alive >= (fewest := math.ceil(density * mask.size))
     )
     return SparseMatrix(wiring, mask, alive, fewest, widest)
 

@@ -22,6 +22,17 @@ from workbench._views.widget_tools import (
 )
 
 
+def _corners(curve: Doubles) -> Doubles:
+    """The same line with fewer points, since the browser's time goes with their number."""
+    is_level = np.diff(curve[1], prepend=np.nan, append=np.nan) == 0
+    return curve[:, ~(is_level[:-1] & is_level[1:])]
+
+
+def _sparser(curve: Doubles) -> Doubles:
+    """At most 200 points of a smoothed curve, the last among them."""
+    return curve[:, ::-1][:, :: 1 + curve.shape[1] // 200][:, ::-1]
+
+
 def _positive(curve: Doubles) -> Doubles:
     """For a logarithmic axis: a loss can reach 0, and a band can pass it."""
     return np.vstack([curve[0], np.maximum(curve[1:], 1e-9)])
@@ -81,14 +92,14 @@ class Charts:
         """Everything but the curves of the run in focus."""
         ended = [(entry, entry.result.curves) for entry in entries if entry.result is not None]
         others = [(entry, curves) for entry, curves in ended if entry is not focus]
-        self.schedule.draw_others([(entry, curves.sparsity_by_step) for entry, curves in others])
-        self.loss.draw_others([(entry, _positive(curves.loss_by_step)) for entry, curves in others])
+        self.schedule.draw_others([(entry, _corners(curves.sparsity_by_step)) for entry, curves in others])
+        self.loss.draw_others([(entry, _positive(_sparser(curves.loss_by_step))) for entry, curves in others])
         repeated = [(entry, entry.repeats) for entry in entries if entry.repeats is not None]
         self.loss.draw_bands([(entry, _positive(np.array(repeats.loss_band))) for entry, repeats in repeated])
 
     def draw_focus(self, focus: Entry | None, curves: Curves | None) -> None:
         shown, color = [curves] if curves else [], focus.color if focus else NEUTRAL_COLOR
-        set_lines(self.schedule.focus, [it.sparsity_by_step for it in shown], colors=[color])
+        set_lines(self.schedule.focus, [_corners(it.sparsity_by_step) for it in shown], colors=[color])
         set_lines(self.loss.focus, [_positive(it.loss_by_step) for it in shown], colors=[color])
         title = f"Sparsity by layer: {focus.label}" if focus else "Sparsity by layer"
         self.layers.value = bar_list(title, curves.layers if curves else {}, color)

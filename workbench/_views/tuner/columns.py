@@ -139,12 +139,18 @@ def frame(state: TunerState) -> pd.DataFrame:
         {"label": entry.label, "status": entry.run.status, "settings": settings_text(entry)}
         | entry.figures
         | {"vs_dense": _versus_dense(state, entry), "fits": goals.fits(entry.figures), "pinned": entry.pinned}
+        | _file_size(entry)
         | _controls(entry)
         for entry in in_order(state, state.runs.entries)
     ]
     whole = dict.fromkeys(("start_step", "end_step", "frequency", "rounds", "regrow_every"), "Int64")
     table = pd.DataFrame(rows, columns=["label", "status", "settings", *types, "pinned", *CONTROLS])
     return table.astype(types | whole | {"pinned": bool})
+
+
+def _file_size(entry: Entry) -> dict[str, int]:
+    costs = record_of(entry.run).costs if entry.figures else None
+    return {} if costs is None else {"file_bytes": costs.file_bytes}
 
 
 def _controls(entry: Entry) -> dict[str, Any]:

@@ -1,15 +1,19 @@
 """Does the Tuner's jobs one at a time, where a newer request takes the place of an older one."""
 
 import dataclasses
+import math
 import threading
 import time
 from collections.abc import Callable
 from typing import Literal
 
 from workbench._forking import repair_after_fork
+from workbench._kernels.threads import thread_count
 from workbench._training.task import Task
 
-FRAME_SECONDS = 0.25  # A browser on the same cores takes from the training all the time that it spends drawing.
+# A browser on the same cores takes from the training all the time that it spends drawing.
+FRAME_SECONDS = 0.5 if thread_count() <= 2 else 0.2
+_QUIET_SECONDS = 0.5
 
 Kind = Literal["train", "study"]
 Reason = Literal["stopped", "outdated"]
@@ -20,12 +24,21 @@ class Job:
     kind: Kind
     action: Callable[["Job"], None]
     due: float = 0.0
+    settled: float = 0.0
+    """Until then its work does not count as done, and a newer request may still outdate it."""
     cancelled: Reason | None = None
     followed: Task = dataclasses.field(default_factory=Task)
+    _was_cancelled: threading.Event = dataclasses.field(default_factory=threading.Event)
 
     def cancel(self, reason: Reason) -> None:
         self.cancelled = self.cancelled or reason
         self.followed.stop()
+        self._was_cancelled.set()
+
+    def is_outdated_before_it_settles(self) -> bool:
+        """This waits until it has."""
+        left = self.settled - time.monotonic()
+        return self._was_cancelled.wait(max(left, 0)) and left > 0 and self.cancelled == "outdated"
 
     def follow(self, task: Task, frame: Callable[[], None]) -> None:
         """Call `frame` regularly until the task ends; stop it if this job is cancelled."""
@@ -43,7 +56,7 @@ class JobQueue:
 
     def __init__(self, *, foreground: bool, on_change: Callable[[], None], view: object) -> None:
         self.foreground = foreground
-        self._on_change, self._view = on_change, view
+        self._on_change, self._view, self._last_request = on_change, view, -math.inf
         self._start_idle()
         repair_after_fork(self, JobQueue._start_idle)
 
@@ -59,10 +72,15 @@ class JobQueue:
         return self.current is not None or self._next is not None
 
     def submit(self, job: Job, *, delay: float = 0.0) -> None:
-        """Make this the next job. It outdates a training job, but waits for a study, which took longer to get."""
+        """Make this the next job. It outdates a training job, but waits for a study, which took longer to get.
+
+        Another request is likely within `delay`. After a quiet spell the job starts at once, in case none comes.
+        """
         with self._condition:
             self.drop_training()
-            job.due = 0.0 if self.foreground else time.monotonic() + delay
+            now, quiet_since = time.monotonic(), self._last_request + _QUIET_SECONDS
+            self._last_request, job.settled = now, 0.0 if self.foreground else now + delay
+            job.due = 0.0 if now > quiet_since else job.settled
             self._next = job
             if self.busy:
                 return

@@ -13,7 +13,7 @@ from workbench._views.tuner.run_list import Entry, Result
 from workbench._views.tuner.state import TunerState
 
 # A slider does not tell when it is let go, so a pause this long counts as that.
-SETTLE_SECONDS = 0.12
+SETTLE_SECONDS = 0.08
 
 
 def move(state: TunerState, *, held: bool = False, released: bool = False, **changes: Any) -> None:
@@ -64,7 +64,11 @@ def train_with_baseline(state: TunerState, experiment: Experiment, job: Job) -> 
 
 def train_baseline(state: TunerState, request: Experiment, job: Job) -> None:
     dense = state.runs.dense
-    if not job.cancelled and (dense is None or dense.run.status == "stopped"):
+    if (
+        not job.is_outdated_before_it_settles()
+        and not job.cancelled
+        and (dense is None or dense.run.status == "stopped")
+    ):
         _complete(state, with_pruning(request, None), request, job)
 
 
@@ -111,9 +115,13 @@ def _see_through(state: TunerState, entry: Entry, job: Job, source: Entry | None
     try:
         job.follow(record_of(entry.run).task, state.notify)
     finally:
+        is_outdated = job.is_outdated_before_it_settles() or (job.cancelled, entry.run.status) == (
+            "outdated",
+            "stopped",
+        )
         with state.lock:
             is_listed = entry in state.runs.entries
-            if can_be_outdated and is_listed and job.cancelled == "outdated" and entry.run.status == "stopped":
+            if can_be_outdated and is_listed and is_outdated:
                 state.runs.withdraw(entry)
             else:
                 entry.result = Result.of(entry.run)

@@ -51,6 +51,7 @@ class Panel:
         left = box("wb-controls", [self.controls.widget, training, studying, self.planned, self.warnings])
         saving = box("wb-row", [self._code_title, self.path, buttons["save_run"], buttons["save_network"]])
         self.fold = Fold("Code and files", [saving, self.code])
+        self.fold.toggle.observe(lambda _: state.notify(), "value")
         parts = [
             box("wb-board", [left, self.charts.schedule.widget, self.trade_off.widget, *self.charts.details]),
             self.status.widget,
@@ -116,8 +117,8 @@ class Panel:
         self.status.accept.disabled = is_studying
         self.buttons["stop"].disabled = not state.queue.working or state.is_waited_for
         self.buttons["export"].disabled = state.queue.working or chosen is None or not chosen.figures
-        for name in ("save_run", "save_network"):
-            self.buttons[name].disabled = chosen is None or chosen.result is None
+        if self.fold.toggle.value:
+            self._draw_code(chosen)
         self._draw_findings()
 
     def _draw_settings(self) -> None:
@@ -149,11 +150,16 @@ class Panel:
             changed = True
         if self._is_stale("focus", focus and focus.run.step) or changed:
             self._draw_focus(focus)
+
+    def _draw_code(self, chosen: Entry | None) -> None:
+        state = self._state
         if self._is_stale("code", (chosen and _appearance(chosen)) or state.experiment):
             self.code.value = f"<pre>{html.escape(chosen_script(state))}</pre>"
             subject = html.escape(chosen.label) if chosen else "these settings"
             self._code_title.value = f'<div class="wb-title mathjax_ignore">Code for {subject}</div>'
             self.path.placeholder = files.suggested_name(chosen)
+            for name in ("save_run", "save_network"):
+                self.buttons[name].disabled = chosen is None or chosen.result is None
 
     def _draw_focus(self, focus: Entry | None) -> None:
         """The run that trains now, or else the chosen one."""

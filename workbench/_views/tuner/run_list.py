@@ -30,7 +30,7 @@ class Result:
             return cls(curves, {})
         figures = {name: float(curves.history[name][-1]) for name in ("sparsity", *score_columns([run.experiment]))}
         if (costs := record_of(run).costs) is not None:
-            figures |= {"multiplies": sum(costs.multiplies.values()), "file_bytes": costs.file_bytes} | costs.footprint
+            figures |= {"multiplies": sum(costs.multiplies.values())} | costs.footprint
         return cls(curves, figures)
 
 
