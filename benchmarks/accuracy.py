@@ -1,18 +1,18 @@
-"""Final accuracy of the standard jobs, as the mean of three seeds, beside what PyTorch reaches."""
+"""Final accuracy of the standard jobs, over several seeds, beside what PyTorch reaches."""
 
 import statistics
 from collections import defaultdict
 from dataclasses import replace
 
 import workbench as wb
-from benchmarks.contest import OURS, alternate, mean_accuracy, seeds
+from benchmarks.contest import OURS, alternate, mean_accuracy, outcome_of, seeds
 from benchmarks.jobs import CNN, MLP
 from benchmarks.report import figure
+from workbench._studies.statistics import interval
 
 # Reference accuracies in percent: the same jobs in PyTorch 2.13, mean of three seeds.
 _CUBIC = {0: 89.4, 0.9: 88.8, 0.95: 88.1, 0.98: 87.1, 0.99: 86.0}
 _ONE_SHOT = {0.9: 87.4, 0.95: 84.1, 0.98: 71.7, 0.99: 50.7}
-_CNN = 89.5
 
 
 def run(quick: bool) -> None:
@@ -31,8 +31,16 @@ def run(quick: bool) -> None:
         margin = 1.5 if sparsity <= 0.95 else None  # Beyond that, seeds differ by many points.
         _show(f"MLP job, one shot to {sparsity:.0%}", one_shot[sparsity], reference, below=margin, above=margin)
 
-    (cnn,) = alternate([(OURS, CNN.sized(quick))])
-    _show("CNN job, cubic to 95%", mean_accuracy(cnn), _CNN, below=0.7)
+
+def run_cnn(quick: bool, peers: bool = True) -> None:
+    """Its seeds differ by half a point, so three of them cannot show a gap of that size."""
+    found = {}
+    for library in (OURS, "PyTorch")[: 1 + peers]:
+        runs = [outcome_of(library, CNN.sized(quick), seed) for seed in range(2 if quick else 10)]
+        found[library] = mean, _, high = interval([100 * run.accuracy for run in runs])
+        figure(f"CNN job: {library}", mean, "%", note=f"95% interval +-{high - mean:.2f}")
+    if peers:
+        figure("CNN job: against PyTorch", found[OURS].mean - found["PyTorch"].mean, "points", at_least=-0.25)
 
 
 def _accuracies(quick: bool, schedules: list[wb.Schedule]) -> dict[float, float]:

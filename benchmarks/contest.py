@@ -38,6 +38,10 @@ def _outcome(library: str, job: Job, seed: int, only_avx2: bool) -> Outcome:
     return in_own_process(_train, library, job, job_data(job.quick), seed, env=_ONLY_AVX2 if only_avx2 else None)
 
 
+def outcome_of(library: str, job: Job, seed: int) -> Outcome:
+    return _outcome(library, job, seed, False)
+
+
 def alternate(entries: Sequence[tuple[str, Job]], *, only_avx2: bool = False) -> list[list[Outcome]]:
     """For each (library, job), its outcomes on three seeds. The entries take turns, so that they share any noise."""
     rounds = [
@@ -47,7 +51,7 @@ def alternate(entries: Sequence[tuple[str, Job]], *, only_avx2: bool = False) ->
 
 
 def trained_network(job: Job) -> wb.Network:
-    return _outcome(OURS, job, 0, False).network
+    return outcome_of(OURS, job, 0).network
 
 
 def median_time(outcomes: Sequence[Outcome]) -> float:

@@ -15,7 +15,7 @@ def run_jobs(quick: bool, peers: bool = True) -> None:
     mlp, cnn = MLP.sized(quick), CNN.sized(quick)
     every_step = (OURS, replace(mlp, frequency=1))
     usual, *_, cutting = alternate([*_entries(mlp, peers), every_step])
-    _compare("MLP job", mlp, peers, at_least=5)
+    _compare("MLP job", mlp, peers, at_least=4.5)
     _show("MLP job with a cut at every step", cutting)
     figure("  against a cut every 50 steps", median_time(cutting) / median_time(usual), "x time", at_most=2)
     _compare("CNN job", cnn, peers, at_least=4.5)

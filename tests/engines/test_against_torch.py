@@ -15,7 +15,7 @@ from workbench import Buffer, nn
 from workbench._data.part import Samples
 from workbench._engines.native.session import NativeSession
 from workbench._engines.protocol import Assignment, State, UpdateRule
-from workbench._kernels import gated, pooled
+from workbench._kernels import gated, pooled, winners
 
 DENSITIES = [1.0, 0.8, 0.3, 0.04]  # Dense, dense with a mask, and narrow and wide sparse panels.
 
@@ -188,7 +188,7 @@ def test_a_convolution_and_its_pool_go_backward_by_the_winners():
             continue
         batch, density = int(rng.choice([2, 70])), rng.choice([1, 0.7, 0.35, 0.1])
         kernels = check_sgd_step(model, shape, batch, density, 5e-5, ["pooled"] * (used.total() % 9 == 0))
-        used[pooled.pooled_product in kernels, pooled.pooled_gradient in kernels] += 1
+        used[pooled.pooled_product in kernels, winners.pooled_gradient in kernels] += 1
     assert used[True, True] >= 15
     assert used[True, False] >= 5
 

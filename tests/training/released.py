@@ -19,6 +19,11 @@ def small():
     return wb.Experiment(model, cases.signals(), steps=steps, optimizer=optim.AdamW(0.02))
 
 
+def pooling():
+    features = [nn.Conv(6, 3, padding=1), nn.ReLU(), nn.MaxPool(2), nn.Flatten()]
+    return small().replace(model=nn.Sequential([*features, nn.Dense(3)]))
+
+
 def digest(network):
     return hashlib.sha256(repr(sorted(cases.bits(network).items())).encode()).hexdigest()[:16]
 

@@ -122,3 +122,16 @@ def test_an_old_channel_run_resumes_with_a_warning_and_stays_marked(tmp_path):
     assert run.status == "finished"
     loaded = wb.load_run(tmp_path / "run", cases.signals())
     assert loaded.branch(released.VARIANTS["channels"], progress=False).reused_steps == 0
+
+
+def test_a_run_that_was_rounded_differently_lends_no_steps_to_a_branch(tmp_path):
+    old, fresh = wb.load_run(FIXTURES / "pooling-stopped.safetensors", cases.signals()), released.pooling()
+    branch = old.branch(None, progress=False)
+    assert (old.step, branch.reused_steps) == (12, 0)
+    assert cases.result(branch) == cases.result(fresh.run(progress=False))
+    with pytest.warns(UserWarning, match="kernels round differently"):
+        old.resume(progress=False, until_step=24, checkpoint=tmp_path / "mixed")
+    np.testing.assert_allclose(old.history["val_loss"], branch.history["val_loss"][:2], rtol=1e-3)
+    fresh.run(progress=False, until_step=24, checkpoint=tmp_path / "new")
+    for name, reused in (("mixed", 0), ("new", 24)):
+        assert wb.load_run(tmp_path / name, cases.signals()).branch(None, progress=False).reused_steps == reused

@@ -3,8 +3,10 @@ import os
 import pytest
 
 import workbench as wb
+from tests.models import lenet, small_cnn
 from tests.training import cases
 from workbench import optim
+from workbench._kernels.threads import thread_limit
 from workbench._training import reports as meter
 
 PRUNINGS = {
@@ -64,6 +66,18 @@ def test_after_saving_with_every_other_optimizer(optimizer, tmp_path):
     experiment.run(progress=False, until_step=29).save(tmp_path / "run")
     resumed = wb.load_run(tmp_path / "run", experiment.data).resume(progress=False)
     assert cases.result(resumed) == cases.result(experiment.run(progress=False))
+
+
+@pytest.mark.parametrize("model", [lenet, small_cnn])
+def test_through_every_layout_of_the_kernels_that_skip_a_gradients_zeros(model):
+    steps, pruning = wb.Steps(1, batch_size=70, batches_per_superbatch=16), wb.Pruning(wb.Linear(1, 13, 0.96))
+    x, y = wb.datasets.fashion_mnist().validation
+    experiment = wb.Experiment(model()[0], wb.Dataset(x[:300], y[:300]), steps=steps, pruning=pruning)
+    expected, run = cases.result(experiment.run(progress=False)), experiment.run(progress=False, until_step=0)
+    with thread_limit(1):
+        for step in range(1, 17):
+            run.resume(progress=False, until_step=step)
+    assert cases.result(run) == expected
 
 
 def test_however_fast_the_machine(monkeypatch):

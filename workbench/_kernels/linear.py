@@ -77,6 +77,8 @@ class WeightGradient(NamedTuple):
 @inlined
 def bounds(op: Product, task: int, tasks: int) -> tuple[tuple[int, int], tuple[int, int]]:
     """A task's sites, and its rows."""
+    if tasks == 1:  # As for each site before a pool, where the divisions would show.
+        return (0, op.sites), (0, op.rows)
     return share(op.sites, task // op.blocks, tasks // op.blocks), share(op.rows, task % op.blocks, op.blocks)
 
 

@@ -4,11 +4,10 @@ import platform
 
 from numba.core import codegen, config
 
-_FEATURES = getattr(config, "CPU_FEATURES", None)
-HAS_AVX512 = "+avx512f" in (codegen.get_host_cpu_features() if _FEATURES is None else _FEATURES)
-HAS_AVX2 = "+avx2" in (codegen.get_host_cpu_features() if _FEATURES is None else _FEATURES) or (
-    getattr(config, "CPU_NAME", None) == "haswell"
-)
+_ASKED = getattr(config, "CPU_FEATURES", None)
+_FEATURES = codegen.get_host_cpu_features() if _ASKED is None else _ASKED
+HAS_AVX512 = "+avx512f" in _FEATURES
+HAS_AVX2 = "+avx2" in _FEATURES or getattr(config, "CPU_NAME", None) == "haswell"
 IS_X86 = platform.machine().lower() in ("x86_64", "amd64")
 IS_ARM64 = platform.machine().lower() in ("aarch64", "arm64")
 

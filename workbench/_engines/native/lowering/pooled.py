@@ -17,7 +17,7 @@ from workbench._engines.native.wiring import padded_extents
 from workbench._graph.node import Node
 from workbench._graph.shapes import SlidingAxis, round_up
 from workbench._graph.store import Buffer
-from workbench._kernels import pooled
+from workbench._kernels import pooled, winners
 from workbench._kernels.buffers import Scratch, zeros
 from workbench._kernels.linear import Product
 from workbench._kernels.nonzeros import SIFTINGS
@@ -25,7 +25,8 @@ from workbench._kernels.processor import LANES, REGISTER
 from workbench._kernels.program import Call, task_count
 from workbench._kernels.threads import thread_count
 
-_MOST_WINDOWS = 4096
+_MOST_PLACES = 2**15
+"""Tiles times windows. With more, a shard's sums would drift."""
 _MOST_SAMPLE_FLOATS = 2**17
 _MOST_WEIGHTS = 2**19
 _WINNERS_ALIVE = 0.7
@@ -61,7 +62,7 @@ def _sample(axes: tuple[SlidingAxis, ...], channels: int) -> _Sample:
     while (column := int(window.searchsorted(starts[-1] + REGISTER))) < len(window):
         starts.append(int(window[column]))
     vector = np.searchsorted(starts, window, "right") - 1
-    offsets = np.array(starts + starts[:1] * (-len(starts) % pooled.VECTORS), np.int64)
+    offsets = np.array(starts + starts[:1] * (-len(starts) % winners.VECTORS), np.int64)
     return _Sample(
         feature_of, (4 * origins).astype(np.int32), 4 * offsets, vector * REGISTER + window - offsets[vector]
     )
@@ -70,7 +71,7 @@ def _sample(axes: tuple[SlidingAxis, ...], channels: int) -> _Sample:
 def _sample_if_quicker(plan: Plan, node: Node, matrix: Matrix, block: Pooled) -> _Sample | None:
     """Whether to go backward by the winners alone. Like a layout, that follows from the shapes and the mask's tier."""
     wiring, floats = matrix.wiring, math.prod(padded_extents(node.axes)) * matrix.wiring.channels
-    if not plan.training or wiring.groups > 1 or block.pool.positions > _MOST_WINDOWS:
+    if not plan.training or wiring.groups > 1 or plan.tiles * block.pool.positions > _MOST_PLACES:
         return None
     if floats > _MOST_SAMPLE_FLOATS or matrix.mask.size > _MOST_WEIGHTS:
         return None
@@ -127,24 +128,24 @@ def _convolution_and_pool(node: Node, plan: Plan, x: Tiles) -> tuple[list[Node],
 
 
 def _by_winners(
-    plan: Plan, node: Node, block: Pooled, sample: _Sample, x: Tiles, winners: tuple[Scratch, Scratch], wanted: bool
+    plan: Plan, node: Node, block: Pooled, sample: _Sample, x: Tiles, routed: tuple[Scratch, Scratch], wanted: bool
 ) -> list[Tiles]:
     matrix, vectors, floats = plan.parameters.matrices[node.name], len(sample.offsets), len(sample.feature_of)
     rows, size = matrix.wiring.rows, matrix.wiring.rows * vectors * REGISTER
-    windows, groups = block.pool.positions, plan.tiles * LANES // pooled.GROUP
-    shards, cycles = min(groups, MOST_SHARDS), winners[0].size * vectors * (1 + 2 * wanted)
+    windows, groups = block.pool.positions, plan.tiles * LANES // winners.GROUP
+    shards, cycles = min(groups, MOST_SHARDS), routed[0].size * vectors * (1 + 2 * wanted)
     tasks = task_count(cycles, min(shards, 2 * thread_count()))  # Each has its own scratch, which should stay cached.
     winner_floats = _spaced(windows * rows) if wanted else 0
-    own = round_up(pooled.GROUP * (floats + 2 * winner_floats) + rows * (pooled.LIST_FLOATS + 2), 16)
-    arguments = pooled.PooledGradient(
-        *(x.buffer, math.prod(node.input_shape), *winners, rows, windows, groups, shards, sample.feature_of, floats),
+    own = round_up(winners.GROUP * (floats + 2 * winner_floats) + rows * (winners.LIST_FLOATS + 2), 16)
+    arguments = winners.PooledGradient(
+        *(x.buffer, math.prod(node.input_shape), *routed, rows, windows, groups, shards, sample.feature_of, floats),
         *(zeros(LANES), sample.offsets, vectors, SIFTINGS, Scratch(tasks * own), 4 * own),
     )
-    plan.emit(call := Call(pooled.pooled_gradient, arguments, tasks, cycles))
+    plan.emit(call := Call(winners.pooled_gradient, arguments, tasks, cycles))
     place_of = np.add.outer(np.arange(rows) * vectors * REGISTER, sample.place_of).astype(np.int32)
 
-    def rearranging(packed: object, by_vector: object, shards: int = 1) -> pooled.Rearranging:
-        return pooled.Rearranging(packed, matrix.counts, matrix.flat, place_of, by_vector, size, shards)
+    def rearranging(packed: object, by_vector: object, shards: int = 1) -> winners.Rearranging:
+        return winners.Rearranging(packed, matrix.counts, matrix.flat, place_of, by_vector, size, shards)
 
     if plan.trains(node):
         call.set(sums=(sums := zeros(shards, size)))
@@ -152,11 +153,11 @@ def _by_winners(
             bias = plan.gradient_of(node.name, Buffer.BIAS, shards)
             call.set(bias_grads=bias, bias_shard_bytes=bias[0].nbytes)
         collecting = rearranging(plan.gradient_of(node.name, Buffer.WEIGHTS), sums, shards)
-        plan.emit(Call.split(pooled.collect_gradients, collecting, cycles=2 * shards * matrix.entries, most=rows))
+        plan.emit(Call.split(winners.collect_gradients, collecting, cycles=2 * shards * matrix.entries, most=rows))
     if not wanted:
         return []
     weights, dx = zeros(size), plan.buffer(node.input_shape)
-    plan.phases[0].append(Call(pooled.spread_weights, rearranging(matrix.values, weights)))
+    plan.phases[0].append(Call(winners.spread_weights, rearranging(matrix.values, weights)))
     marks = sample.origins[block.windows.members]
     call.set(weights=weights, starts=block.windows.starts, marks=marks, winner_floats=winner_floats, dx=dx)
     return [Tiles(dx, gate=lambda rectified: call.set(dx_gate=rectified))]
