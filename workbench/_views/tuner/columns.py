@@ -75,7 +75,7 @@ def headings(goals: Goals) -> list[str]:
 def widths(goals: Goals) -> list[int]:
     """In pixels. A score's column has room for an interval."""
     scores = [76 if is_percentage(name) else 96 for name in _own_columns(goals)]
-    return [62, *scores, 74, *(66 if name.endswith("_bytes") else 90 for name in _cost_columns(goals))]
+    return [62, *scores, 74, *(66 if name.endswith("_bytes") else 100 for name in _cost_columns(goals))]
 
 
 def _versus_dense(state: TunerState, entry: Entry) -> float:
