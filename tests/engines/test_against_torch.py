@@ -15,7 +15,8 @@ from workbench import Buffer, nn
 from workbench._data.part import Samples
 from workbench._engines.native.session import NativeSession
 from workbench._engines.protocol import Assignment, State, UpdateRule
-from workbench._kernels import gated, pooled, winners
+from workbench._kernels import gated, pooled, sifted, winners
+from workbench._kernels.threads import thread_limit
 
 DENSITIES = [1.0, 0.8, 0.3, 0.04]  # Dense, dense with a mask, and narrow and wide sparse panels.
 
@@ -122,17 +123,20 @@ def test_nested_residuals_and_pools(rank, density):
     check_passes(*mixed(rank), 67, density)
 
 
-def check_sgd_step(model, shape, batch, density, tolerance, frozen=()):
+def check_sgd_step(model, shape, batch, density, tolerance, frozen=(), inputs=None):
     """Training fuses ReLUs and reuses buffers, which `forward` and `backward` do not."""
     rng = np.random.default_rng(2)
     network = thinned(model.build(shape), density)
     x, y = rng.normal(size=(batch, *shape)).astype(np.float32), rng.integers(5, size=batch, dtype=np.int32)
+    x = x if inputs is None else inputs
     samples, rule = Samples(x, np.arange(batch), y), UpdateRule("sgd")
     session = NativeSession(Assignment(network._graph, samples, batch, rule, 0, None, frozen), State(network.params))
     (loss,), _ = session.train(0, np.arange(batch)[None], np.array([1.0]))
 
     reference = Reference(network)
-    expected = torch.nn.functional.cross_entropy(reference(torch.tensor(x).double()), torch.tensor(y).long())
+    expected = torch.nn.functional.cross_entropy(
+        reference(torch.tensor(x / 255 if x.dtype == np.uint8 else x).double()), torch.tensor(y).long()
+    )
     expected.backward()
     assert loss == pytest.approx(expected.item(), rel=1e-5)
     largest = max(float(tensor.grad.abs().max()) for tensor in reference.parameters())
@@ -162,11 +166,60 @@ def test_one_sgd_step_of_known_models(model, density):
 
 
 @pytest.mark.parametrize("batch", [1, 129, 300])
-@pytest.mark.parametrize(("inputs", "density"), [(128, 1.0), (203, 0.7), (240, 1.0), (803, 0.4)])
+@pytest.mark.parametrize(("inputs", "density"), [(128, 1.0), (203, 0.8), (240, 1.0), (803, 0.4), (4099, 0.5)])
 def test_a_gated_gradient_skips_its_zeros(inputs, batch, density):
     layers = [nn.Dense(131), nn.ReLU(), nn.Dense(33, bias=False), nn.ReLU6(), nn.Dense(5)]
     kernels = check_sgd_step(nn.Sequential(layers), (inputs,), batch, density, 2e-5)
     assert gated.gated_weight_gradient in kernels
+
+
+def mostly_zeros(batch, inputs, dtype):
+    rng = np.random.default_rng(3)
+    values = rng.integers(1, 256, (batch, inputs)) if dtype == np.uint8 else rng.normal(size=(batch, inputs))
+    x = (values * (rng.random((batch, inputs)) < 0.1)).astype(dtype)
+    x[0], x[-1] = 0, values[-1]  # An empty list, and a full one.
+    return x
+
+
+@pytest.mark.parametrize("dtype", [np.uint8, np.float32])
+@pytest.mark.parametrize(
+    ("inputs", "units", "batch"), [(128, 128, 20), (203, 131, 128), (303, 301, 65), (784, 1100, 300), (192, 177, 700)]
+)
+def test_a_product_skips_the_zeros_of_its_input(inputs, units, batch, dtype):
+    layers = [nn.Dense(units), nn.ReLU(), nn.Dense(130, bias=False), nn.Tanh(), nn.Dense(5)]
+    with thread_limit(2):
+        x = mostly_zeros(batch, inputs, dtype)
+        assert sifted.sifted_product in check_sgd_step(nn.Sequential(layers), (inputs,), batch, 0.9, 2e-5, inputs=x)
+
+
+@pytest.mark.parametrize("dtype", [np.uint8, np.float32])
+@pytest.mark.parametrize("first", [[], [nn.ReLU6()]], ids=["from the data", "from a layer"])
+@pytest.mark.parametrize("inputs", [128, 203, 207, 800])
+def test_skipping_zeros_changes_no_bit(inputs, first, dtype):
+    """`forward` multiplies every zero."""
+    network, x = nn.Sequential([*first, nn.Dense(299)]).build((inputs,)), mostly_zeros(200, inputs, dtype)
+    network.params["dense_1"][Buffer.BIAS][:] = np.linspace(-1, 1, 299)
+    np.testing.assert_array_equal(network.predict(x), network.forward(x))
+
+
+@pytest.mark.parametrize("weight", [np.nan, np.inf])
+def test_a_weight_that_is_not_finite_shows_under_a_zero(weight):
+    network = nn.Sequential([nn.Dense(299)]).build((203,))
+    network.params["dense_1"][Buffer.WEIGHTS][298, 202] = weight
+    outputs = network.predict(mostly_zeros(70, 203, np.float32)[:-1] * (np.arange(203) < 202))
+    assert (np.isnan(outputs) == (np.arange(299) == 298)).all()
+
+
+def test_no_gradient_passes_a_unit_that_is_off_for_every_sample():
+    """Samples so alike turn half the units off for all."""
+    layers = [nn.Dense(1200), nn.ReLU(), nn.Dense(5)]
+    x = (1 + np.random.default_rng(3).normal(size=(70, 4)) / 20).astype(np.float32)
+    check_sgd_step(nn.Sequential(layers), (4,), 70, 1.0, 2e-5, inputs=x)
+
+
+def test_a_convolution_with_more_filters_than_are_listed_at_once_is_pooled():
+    layers = [nn.Conv(530, 2), nn.ReLU(), nn.MaxPool(2), nn.Flatten(), nn.Dense(5)]
+    assert pooled.pooled_product in check_sgd_step(nn.Sequential(layers), (9, 2), 3, 1.0, 2e-5)
 
 
 def test_a_convolution_and_its_pool_go_backward_by_the_winners():

@@ -30,7 +30,8 @@ def test_a_version_1_run_opens():
 
 
 def test_a_version_1_run_resumes_to_where_it_did():
-    run = wb.load_run(FIXTURES / "run-v1.safetensors", cases.signals()).resume(progress=False)
+    with pytest.warns(UserWarning, match="kernels round differently"):
+        run = wb.load_run(FIXTURES / "run-v1.safetensors", cases.signals()).resume(progress=False)
     np.testing.assert_allclose(run.history["val_loss"], EXPECTED["val_loss"], rtol=1e-4)
     np.testing.assert_allclose(run.trace["loss"][40:], EXPECTED["last_losses"], rtol=1e-4)
 

@@ -52,7 +52,10 @@ def test_a_stopped_run_opens_whole(name):
 
 
 def test_a_stopped_run_resumes_to_where_it_did():
-    run = wb.load_run(FIXTURES / "stopped.safetensors", cases.signals()).resume(progress=False)
+    run = wb.load_run(FIXTURES / "stopped.safetensors", cases.signals())
+    assert run.branch(None, progress=False).reused_steps == 0  # Its sparse layers were rounded differently.
+    with pytest.warns(UserWarning, match="kernels round differently"):
+        run.resume(progress=False)
     np.testing.assert_allclose(run.history["val_loss"], EXPECTED["resumed_val_loss"], rtol=1e-4)
 
 

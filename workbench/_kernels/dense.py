@@ -14,6 +14,8 @@ _TABLE = 2 * _PANEL
 _GRADIENT_PANEL = 64
 _ROW_LIST = 192
 _ROW_LIST_SPACE = _ROW_LIST + 2
+_LISTED_ROWS = 512
+_LISTED_SPACE = _LISTED_ROWS + 5
 
 Triple = tuple[Vector, Vector, Vector]
 
@@ -33,11 +35,10 @@ def _end(y: int, gate: int, row: int, floor: float, sums: Vector) -> None:
 
 
 @inlined
-def _rows(
-    op: Product, site: int, r0: int, end: int, table: int, count: int, fresh: bool, last: bool, six: bool
-) -> None:
-    """Four or six rows times one panel. Rows past the end repeat the last one, and store the same numbers."""
-    r1, r2, r3, r4, r5 = min(r0 + 1, end), min(r0 + 2, end), min(r0 + 3, end), min(r0 + 4, end), min(r0 + 5, end)
+def _rows(op: Product, site: int, listed: int, table: int, count: int, fresh: bool, last: bool, six: bool) -> None:
+    """Four or six listed rows times one panel. The list's last row is repeated, and stores the same numbers."""
+    rows = int64s(listed)
+    r0, r1, r2, r3, r4, r5 = rows[0], rows[1], rows[2], rows[3], rows[4], rows[5]
     values, stride, bias = op.values, op.row_stride, op.bias
     w0, w1, w2 = floats(values + r0 * stride), floats(values + r1 * stride), floats(values + r2 * stride)
     w3, w4, w5 = floats(values + r3 * stride), floats(values + r4 * stride), floats(values + r5 * stride)
@@ -67,35 +68,56 @@ def _is_zero(row: int) -> bool:
     return not any_lane(load(row, REGISTER) != 0.0) and not any_lane(load(row, LANES) != 0.0)
 
 
+@inlined
+def _list_open_rows(op: Product, site: int, first_row: int, last_row: int, rows: int) -> int:
+    """Where the gate is shut in every lane, the result is known."""
+    count = 0
+    for row in range(first_row, last_row):
+        at = (site * op.rows + row) * ROW_BYTES
+        if op.gate and op.skips_zeros and _is_zero(op.gate + at):
+            store(op.y + at, full(0.0, LANES))
+        else:
+            int64s(rows)[count], count = row, count + 1
+    for extra in range(5 if count else 0):
+        int64s(rows)[count + extra] = int64s(rows)[count - 1]
+    return count
+
+
+@inlined
+def _site(op: Product, site: int, first_row: int, last_row: int, table: int, rows: int) -> None:
+    listed, sources = _list_open_rows(op, site, first_row, last_row, rows), int64s(op.sources + 8 * site * op.taps)
+    column = panel = 0
+    while column < op.columns:
+        fresh, count = column == 0, 0
+        while column < op.columns and count < _PANEL:
+            pixel = sources[int32s(op.tap_of)[column]]
+            int64s(table)[2 * count] = pixel + int32s(op.offset_of)[column]
+            int64s(table)[2 * count + 1] = int64s(op.weight_of)[column]
+            count += pixel != op.padding and not (op.skips_zeros and _is_zero(int64s(table)[2 * count]))
+            column += 1
+        last, row = column == op.columns, 0
+        if op.subtotals and not fresh:
+            keep_subtotals(op, site, (first_row, last_row), panel, last)
+        panel += 1
+        while row < listed:
+            # Blocks of four finish 16, 32 or 10 rows with none wasted.
+            left = listed - row
+            if left <= 4 or left in (7, 8):
+                _rows(op, site, rows + 8 * row, table, count, fresh, last, False)
+                row += 4
+            else:
+                _rows(op, site, rows + 8 * row, table, count, fresh, last, True)
+                row += 6
+
+
 @Kernel
 def dense_product(arguments: Pointer[Product], task: int, tasks: int, step: int) -> None:
     op = arguments[0]
     (first_site, last_site), (first_row, last_row) = bounds(op, task, tasks)
-    table = stack_space(_TABLE)
+    table, rows = stack_space(_TABLE), stack_space(_LISTED_SPACE)
     for site in range(first_site, last_site):
-        sources = int64s(op.sources + 8 * site * op.taps)
-        column = panel = 0
-        while column < op.columns:
-            fresh, count = column == 0, 0
-            while column < op.columns and count < _PANEL:
-                pixel = sources[int32s(op.tap_of)[column]]
-                int64s(table)[2 * count] = pixel + int32s(op.offset_of)[column]
-                int64s(table)[2 * count + 1] = int64s(op.weight_of)[column]
-                count += pixel != op.padding and not (op.skips_zeros and _is_zero(int64s(table)[2 * count]))
-                column += 1
-            last, row = column == op.columns, first_row
-            if op.subtotals and not fresh:
-                keep_subtotals(op, site, (first_row, last_row), panel, last)
-            panel += 1
-            while row < last_row:
-                # Blocks of four finish 16, 32 or 10 rows with none wasted.
-                left = last_row - row
-                if left <= 4 or left in (7, 8):
-                    _rows(op, site, row, last_row - 1, table, count, fresh, last, False)
-                    row += 4
-                else:
-                    _rows(op, site, row, last_row - 1, table, count, fresh, last, True)
-                    row += 6
+        for row in range(first_row, last_row, _LISTED_ROWS):
+            _site(op, site, row, min(row + _LISTED_ROWS, last_row), table, rows)
 
 
 @inlined

@@ -5,15 +5,16 @@ from typing import NamedTuple
 import numpy as np
 
 from workbench._kernels.jit import Kernel, Pointer, inlined
-from workbench._kernels.memory import Address, floats, int64s, prefetch, share, stack_space, uint8s
+from workbench._kernels.memory import Address, floats, int64s, opaque, prefetch, share, stack_space, uint8s
 from workbench._kernels.processor import LANES, REGISTER, ROW_BYTES
 from workbench._kernels.shuffles import load_across
-from workbench._kernels.vectors import Vector, bits_as_floats, multiply_add, store, to_floats
+from workbench._kernels.vectors import Vector, bits_as_floats, load, load_bytes, multiply_add, store, to_floats
 
 # 1/255 in two parts. A byte times the first is exact, so the sum rounds as a division would, at a fifth of its cost.
 _SCALE_HIGH = 257 / 2**16
 _SCALE_LOW = 1 / 255 - _SCALE_HIGH
 _FETCHED = 1024
+_COPIED = 16
 
 
 class Gather(NamedTuple):
@@ -27,6 +28,13 @@ class Gather(NamedTuple):
     counts: Address  # int64 for each step: the samples in it
     tiles: Address
     blocks: int
+    origins: Address  # int64: gets `item_bytes`, and then the address of each lane's sample
+
+
+@inlined
+def scaled(numbers: Vector) -> Vector:
+    values = to_floats(numbers)
+    return multiply_add(values, _SCALE_HIGH, values * _SCALE_LOW)
 
 
 @inlined
@@ -35,8 +43,7 @@ def _put_words(words: Vector, item_bytes: int, out: int) -> None:
         store(out, bits_as_floats(words))
         return
     for byte in range(4):
-        values = to_floats((words >> 8 * byte) & 255)
-        store(out + byte * ROW_BYTES, multiply_add(values, _SCALE_HIGH, values * _SCALE_LOW))
+        store(out + byte * ROW_BYTES, scaled((words >> 8 * byte) & 255))
 
 
 @Kernel
@@ -48,6 +55,11 @@ def gather(arguments: Pointer[Gather], task: int, tasks: int, step: int) -> None
     table = stack_space(LANES)
     for lane in range(LANES):
         int64s(table)[lane] = op.source + rows[min(tile * LANES + lane, last_sample)] * op.features * op.item_bytes
+    if block == 0:
+        if tile == 0:
+            int64s(op.origins)[0] = op.item_bytes
+        for lane in range(LANES):
+            int64s(op.origins)[1 + tile * LANES + lane] = int64s(table)[lane]
     out = op.tiles + tile * op.features * ROW_BYTES
     per_word = 4 // op.item_bytes
     groups = op.features // (4 * per_word)
@@ -69,6 +81,21 @@ def gather(arguments: Pointer[Gather], task: int, tasks: int, step: int) -> None
                 sample = int64s(table)[lane]
                 value = floats(sample)[feature] if per_word == 1 else uint8s(sample)[feature] / np.float32(255)
                 floats(out)[feature * LANES + lane] = value
+
+
+@inlined
+def copy_samples(origins: int, first: int, samples: int, feature: int, count: int, out: int, pitch: int) -> None:
+    """At least 16 features of each, from where they were gathered: quicker than turning a tile of another core's."""
+    item_bytes = int64s(origins)[0]
+    for index in range(samples):
+        source, to, at = int64s(origins)[1 + first + index] + feature * item_bytes, out + index * pitch, 0
+        prefetch(source + count * item_bytes + 64)
+        prefetch(source + count * item_bytes + 128)
+        while at < count:
+            at = min(at, count - _COPIED)
+            values = load(source + 4 * at, _COPIED) if item_bytes == 4 else scaled(load_bytes(source + at, _COPIED))
+            store(to + 4 * at, values)
+            at = opaque(at + _COPIED)
 
 
 class Scatter(NamedTuple):

@@ -2,21 +2,25 @@
 
 from typing import NamedTuple
 
+from workbench._kernels.feed import copy_samples
 from workbench._kernels.jit import Kernel, Pointer, inlined
-from workbench._kernels.memory import Address, floats, int32s, int64s, opaque, prefetch, share, stack_space
-from workbench._kernels.nonzeros import SIFTED, append_nonzeros, turn
-from workbench._kernels.processor import LANES, REGISTER, ROW_BYTES
+from workbench._kernels.listed import (
+    PART,
+    PITCH,
+    RUN,
+    TILES,
+    Lists,
+    add_lists,
+    append,
+    empty_panel,
+    lists_in,
+    next_parts,
+    turn_rows,
+)
+from workbench._kernels.memory import Address, floats, int32s, int64s, share
+from workbench._kernels.processor import LANES, ROW_BYTES
 from workbench._kernels.shuffles import total
-from workbench._kernels.vectors import full, lane_numbers, load, load_where, multiply_add, store, store_where
-
-_TILES = 2
-_PART = 16
-_PANEL = 3 * _PART
-"""Columns. For two tiles they take 24 KB, and stay in the first-level cache while the lists pass through it."""
-_PANEL_BYTES = 4 * _PANEL
-_GAP = 4 * (_TILES * LANES + SIFTED)
-LIST_FLOATS = 2 * _GAP // 4
-_PANEL_SPACE = (_TILES * LANES * _PANEL_BYTES + 64) // 8
+from workbench._kernels.vectors import full, load
 
 
 class GatedGradient(NamedTuple):
@@ -27,93 +31,65 @@ class GatedGradient(NamedTuple):
     tiles: int
     rows: int
     columns: int
-    siftings: Address
-    lists: Address  # LIST_FLOATS for each row
-    ends: Address  # int64 for each row
+    orders: Address
+    zeros: Address  # as wide as a panel
+    scratch: Address
+    scratch_bytes: int  # for each task: a list for each of its rows
     grads: Address
-    row_stride: int
+    row_stride: int  # whole PARTs
     bias_grads: Address
+    origins: Address  # as for `Gather`, if x is the input
     # Sparse only: the live entries are then copied from `grads`
     packed: Address = None
     flat: Address = None
-    starts: Address = None
+    segment_starts: Address = None
     panels: int = 0
 
 
 @inlined
-def _list_rows(op: GatedGradient, first_row: int, last_row: int, first_tile: int, last_tile: int) -> None:
-    for row in range(first_row, last_row):
-        end, sums, places = op.lists + 2 * _GAP * row, full(0.0, SIFTED), lane_numbers(SIFTED) * _PANEL_BYTES
+def _list_rows(op: GatedGradient, first_row: int, first_tile: int, last_tile: int, lists: Lists) -> None:
+    end = 0
+    for row in range(first_row, first_row + lists.size):
+        sums = full(0.0, RUN)
         for tile in range(first_tile, last_tile):
-            for part in range(0, ROW_BYTES, 4 * SIFTED):
-                dy = load(op.dy + (tile * op.rows + row) * ROW_BYTES + part, SIFTED)
-                end = append_nonzeros(op.siftings, dy, places, end, _GAP)
-                sums, places = sums + dy, places + SIFTED * _PANEL_BYTES
-        int64s(op.ends)[row] = end
+            for lane in range(0, LANES, RUN):
+                dy = op.dy + (tile * op.rows + row) * ROW_BYTES + 4 * lane
+                sums = sums + load(dy, RUN)
+                end = append(op.orders, lists, end, dy, (tile - first_tile) * LANES + lane)
+        int64s(lists.starts)[row - first_row + 1] = end
         if op.bias_grads:
             floats(op.bias_grads)[row] = floats(op.bias_grads)[row] + total(sums) if first_tile else total(sums)
 
 
 @inlined
-def _turn_panel(op: GatedGradient, column: int, first_tile: int, last_tile: int, table: int, panel: int) -> None:
-    for tile in range(first_tile, last_tile):
-        for part in range(0, min(_PANEL, op.columns - column), REGISTER):
-            for index in range(REGISTER):
-                feature = min(column + part + index, op.columns - 1)
-                int64s(table)[index] = op.x + (tile * op.columns + feature) * ROW_BYTES
-            turn(table, 0, LANES, panel + (tile - first_tile) * LANES * _PANEL_BYTES + 4 * part, _PANEL_BYTES)
-
-
-@inlined
-def _whole_panel(op: GatedGradient, first_row: int, last_row: int, panel: int, grads: int, fresh: bool) -> None:
+def _copy_live(op: GatedGradient, first_row: int, last_row: int) -> None:
     for row in range(first_row, last_row):
-        k, end, out = op.lists + 2 * _GAP * row, int64s(op.ends)[row], grads + row * op.row_stride
-        prefetch(out + op.row_stride)
-        prefetch(out + op.row_stride + 64)
-        prefetch(out + op.row_stride + 128)
-        a = b = c = full(0.0, _PART)
-        if not fresh:
-            a, b, c = load(out, _PART), load(out + 4 * _PART, _PART), load(out + 8 * _PART, _PART)
-        while k != end:
-            grad, x = floats(k)[0], panel + int32s(k + _GAP)[0]
-            a, b = multiply_add(grad, load(x, _PART), a), multiply_add(grad, load(x + 4 * _PART, _PART), b)
-            c, k = multiply_add(grad, load(x + 8 * _PART, _PART), c), opaque(k + 4)
-        store(out, a)
-        store(out + 4 * _PART, b)
-        store(out + 8 * _PART, c)
-
-
-@inlined
-def _last_columns(op: GatedGradient, first: int, last: int, panel: int, grads: int, count: int, fresh: bool) -> None:
-    mine = lane_numbers(_PART) < count
-    for row in range(first, last):
-        k, end, out = op.lists + 2 * _GAP * row, int64s(op.ends)[row], grads + row * op.row_stride
-        sums = full(0.0, _PART) if fresh else load_where(out, mine)
-        while k != end:
-            sums, k = multiply_add(floats(k)[0], load(panel + int32s(k + _GAP)[0], _PART), sums), opaque(k + 4)
-        if count >= _PART:
-            store(out, sums)
-        else:
-            store_where(out, sums, mine)
+        grads = floats(op.grads + row * (op.row_stride - 4 * op.columns))
+        for segment in range(row, op.panels * op.rows, op.rows):
+            for k in range(int32s(op.segment_starts)[segment], int32s(op.segment_starts)[segment + 1]):
+                index = int32s(op.flat)[k]
+                floats(op.packed)[k] = grads[index] if index >= 0 else 0.0
 
 
 @Kernel
 def gated_weight_gradient(arguments: Pointer[GatedGradient], task: int, tasks: int, step: int) -> None:
     op = arguments[0]
     first_row, last_row = share(op.rows, task, tasks)
-    table, panel = stack_space(REGISTER), (stack_space(_PANEL_SPACE) + 63) & -64
-    for first_tile in range(0, op.tiles, _TILES):
-        last_tile, fresh = min(first_tile + _TILES, op.tiles), first_tile == 0
-        _list_rows(op, first_row, last_row, first_tile, last_tile)
-        for column in range(0, op.columns, _PANEL):
-            _turn_panel(op, column, first_tile, last_tile, table, panel)
-            grads, count = op.grads + 4 * column, op.columns - column
-            if count >= _PANEL:
-                _whole_panel(op, first_row, last_row, panel, grads, fresh)
-            else:
-                for part in range(0, count, _PART):
-                    _last_columns(op, first_row, last_row, panel + 4 * part, grads + 4 * part, count - part, fresh)
-    for segment in range(0, op.panels * op.rows, op.rows):
-        for k in range(int32s(op.starts)[segment + first_row], int32s(op.starts)[segment + last_row]):
-            index = int32s(op.flat)[k]
-            floats(op.packed)[k] = floats(op.grads)[index] if index >= 0 else 0.0
+    panel = empty_panel()
+    lists = lists_in(op.scratch + task * op.scratch_bytes, last_row - first_row)
+    for first_tile in range(0, op.tiles, TILES):
+        last_tile, column = min(first_tile + TILES, op.tiles), 0
+        _list_rows(op, first_row, first_tile, last_tile, lists)
+        while column < op.columns:
+            parts = next_parts((op.columns - column + PART - 1) // PART)
+            for tile in range(first_tile, last_tile):
+                x, out = op.x + (tile * op.columns + column) * ROW_BYTES, panel + (tile - first_tile) * LANES * PITCH
+                count = min(PART * parts, op.columns - column)
+                if op.origins:
+                    copy_samples(op.origins, tile * LANES, LANES, column, count, out, PITCH)
+                else:
+                    turn_rows(x, ROW_BYTES, count, LANES, out, PITCH)
+            grads = op.grads + first_row * op.row_stride + 4 * column
+            add_lists(lists, panel, grads, op.row_stride, 0 if first_tile else op.zeros, parts)
+            column += PART * parts
+    _copy_live(op, first_row, last_row)

@@ -39,6 +39,13 @@ class Product(NamedTuple):
     row_stride: int = 0
     padding: Address = None  # the zeros, whose columns are skipped
     skips_zeros: int = False  # also those of x that a ReLU has silenced in every lane, which changes no sum
+    # Sifted only
+    in_full: int = 0  # the dense kernel, which takes over unless under `most_percent` of x is nonzero
+    most_percent: int = 0
+    origins: Address = None  # as for `Gather`, if x is the input
+    orders: Address = None
+    scratch: Address = None
+    scratch_bytes: int = 0  # for each task
     # Sparse only
     starts: Address = None  # int32: where the entries of each (panel, row) begin
     routes: Address = None  # int32 (position, 3): its range of panels, and a tap whose source all share, or -1

@@ -33,6 +33,11 @@ int64s = _pointer_to(types.int64)
 
 
 @intrinsic
+def address_in(typing: Code, pointer: Code) -> Code:
+    return types.int64(pointer), lambda _, builder, __, args: builder.ptrtoint(args[0], INT64)
+
+
+@intrinsic
 def stack_space(typing: Code, count: Code) -> Code:
     """The address of room for a constant number of int64, in the calling kernel's frame."""
 

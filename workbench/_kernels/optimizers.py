@@ -3,8 +3,8 @@
 from typing import NamedTuple
 
 from workbench._kernels.functions import flushed
-from workbench._kernels.jit import Kernel, Pointer
-from workbench._kernels.memory import Address, floats, int64s, share
+from workbench._kernels.jit import Kernel, Pointer, inlined
+from workbench._kernels.memory import Address, floats, int32s, int64s, share
 from workbench._kernels.vectors import load, load_ints, multiply_add, sqrt, store, where
 
 SGD, ADAMW, MEAN_SQUARE = range(3)
@@ -25,11 +25,15 @@ class Update(NamedTuple):
     shard_bytes: int
     counts: Address  # int64: the entries in use, and how many of them are live
     flat: Address  # int32 for each entry, negative where it is not live
+    # If the entries lie in panels, a task may take the same rows of each
+    starts: Address = None
+    panels: int = 1
+    rows: int = 0
 
 
-@Kernel
-def update(arguments: Pointer[Update], task: int, tasks: int, step: int) -> None:
-    op = arguments[0]
+@inlined
+def _update(op: Update, first: int, last: int, step: int) -> None:
+    """The vectors that begin among those entries."""
     now = floats(op.coefficients + 4 * COEFFICIENTS * step)
     rate, decay, keep1, take1, keep2, take2, unbias, eps = (
         now[0],
@@ -42,8 +46,7 @@ def update(arguments: Pointer[Update], task: int, tasks: int, step: int) -> None
         now[7],
     )
     entries, alive = int64s(op.counts)[0], int64s(op.counts)[1]
-    first, last = share((entries + WIDTH - 1) // WIDTH, task, tasks)
-    for at in range(4 * WIDTH * first, 4 * WIDTH * last, 4 * WIDTH):
+    for at in range(4 * (first + -first % WIDTH), 4 * last, 4 * WIDTH):
         grad = load(op.grads + at, WIDTH)
         for shard in range(1, op.shards):
             grad = grad + load(op.grads + shard * op.shard_bytes + at, WIDTH)
@@ -64,3 +67,13 @@ def update(arguments: Pointer[Update], task: int, tasks: int, step: int) -> None
             value = value - rate * grad / (sqrt(moment) + eps)
         store(op.first_moment + at, moment)
         store(op.values + at, value)
+
+
+@Kernel
+def update(arguments: Pointer[Update], task: int, tasks: int, step: int) -> None:
+    op = arguments[0]
+    for panel in range(op.panels):
+        first, last = share(op.rows if op.starts else int64s(op.counts)[0], task, tasks)
+        if op.starts:
+            first, last = int32s(op.starts)[panel * op.rows + first], int32s(op.starts)[panel * op.rows + last]
+        _update(op, first, last, step)

@@ -3,7 +3,7 @@
 from llvmlite import ir
 from numba import types
 
-from workbench._kernels.codegen import FLOAT, INT32, INT64, Code, call_llvm, intrinsic, load_from, shuffle
+from workbench._kernels.codegen import BYTE, FLOAT, INT32, INT64, Code, call_llvm, intrinsic, load_from, shuffle
 from workbench._kernels.processor import HAS_AVX2, REGISTER
 from workbench._kernels.vectors import VectorType
 
@@ -74,6 +74,14 @@ def lowest_bit(typing: Code, bits: Code) -> Code:
     return types.int64(types.int64), lambda _, builder, __, args: builder.cttz(args[0], ir.IntType(1)(1))
 
 
+def _lane_by_lane(builder: Code, value: Code, order: Code) -> Code:
+    result = ir.Constant(value.type, ir.Undefined)
+    for lane in map(INT32, range(value.type.count)):
+        picked = builder.extract_element(value, builder.extract_element(order, lane))
+        result = builder.insert_element(result, picked, lane)
+    return result
+
+
 @intrinsic
 def permuted(typing: Code, value: Code, order: Code) -> Code:
     """Lane j gets lane `order[j]`."""
@@ -81,13 +89,25 @@ def permuted(typing: Code, value: Code, order: Code) -> Code:
     def emit(context: Code, builder: Code, signature: Code, args: Code) -> Code:
         if HAS_AVX2 and value.width == 8:
             return call_llvm(builder, f"llvm.x86.avx2.perm{'ps' if value.kind == 'float' else 'd'}", value.llvm, args)
-        result = ir.Constant(value.llvm, ir.Undefined)
-        for lane in map(INT32, range(value.width)):
-            picked = builder.extract_element(args[0], builder.extract_element(args[1], lane))
-            result = builder.insert_element(result, picked, lane)
-        return result
+        return _lane_by_lane(builder, *args)
 
     return value(value, order), emit
+
+
+@intrinsic
+def permuted_bytes(typing: Code, word: Code, order: Code) -> Code:
+    """The same for the eight bytes of an integer."""
+
+    def emit(context: Code, builder: Code, signature: Code, args: Code) -> Code:
+        if not HAS_AVX2:
+            as_bytes = (builder.bitcast(it, ir.VectorType(BYTE, 8)) for it in args)
+            return builder.bitcast(_lane_by_lane(builder, *as_bytes), INT64)
+        words, whole = ir.VectorType(INT64, 2), ir.VectorType(BYTE, 16)
+        operands = [builder.bitcast(builder.insert_element(words(None), it, INT32(0)), whole) for it in args]
+        result = call_llvm(builder, "llvm.x86.ssse3.pshuf.b.128", whole, operands)
+        return builder.extract_element(builder.bitcast(result, words), INT32(0))
+
+    return types.int64(types.int64, types.int64), emit
 
 
 @intrinsic
@@ -107,19 +127,26 @@ def load_each(typing: Code, address: Code, table: Code, width: Code) -> Code:
 
 
 @intrinsic
-def folded_product(typing: Code, a: Code, b: Code) -> Code:
-    """One register whose lanes sum to the dot product. Two chains of multiply-adds hide each other's latency."""
-    vector, width = VectorType("float", REGISTER), 2 * REGISTER
+def four_products(typing: Code, value: Code, addresses: Code) -> Code:
+    """For the floats at each address, a register whose lanes sum to their dot product with `value`.
+
+    The four chains of multiply-adds take turns, and so hide each other's latency.
+    """
+    vector = VectorType("float", REGISTER)
 
     def emit(context: Code, builder: Code, signature: Code, args: Code) -> Code:
-        starts = range(0, a.width, width)
-        first, *rest = ([shuffle(builder, v, v, range(start, start + width)) for v in args] for start in starts)
-        sums = builder.fmul(*first)
-        for pair in rest:
-            sums = call_llvm(builder, f"llvm.fmuladd.v{width}f32", sums.type, [*pair, sums])
-        return _fold(builder, sums, REGISTER)
+        starts, sums = [builder.extract_value(args[1], index) for index in range(4)], list[Code]()
+        for lane in range(0, value.width, REGISTER):
+            own = shuffle(builder, args[0], args[0], range(lane, lane + REGISTER))
+            for start in starts:
+                other = load_from(builder, builder.add(start, INT64(4 * lane)), vector.llvm)
+                if lane:
+                    sums.append(call_llvm(builder, f"llvm.fmuladd.v{REGISTER}f32", vector.llvm, [own, other, sums[-4]]))
+                else:
+                    sums.append(builder.fmul(own, other))
+        return context.make_tuple(builder, signature.return_type, sums[-4:])
 
-    return vector(a, b), emit
+    return types.UniTuple(vector, 4)(value, addresses), emit
 
 
 @intrinsic
@@ -137,31 +164,42 @@ def four_totals(typing: Code, a: Code, b: Code, c: Code, d: Code) -> Code:
     return VectorType("float", 4)(a, b, c, d), emit
 
 
+def _transposed(builder: Code, addresses: list[Code]) -> list[Code]:
+    def joined(parts: list[Code]) -> Code:
+        if len(parts) == 1:
+            return load_from(builder, parts[0], ir.VectorType(INT32, 4))
+        low, high = joined(parts[: len(parts) // 2]), joined(parts[len(parts) // 2 :])
+        return shuffle(builder, low, high, range(2 * low.type.count))
+
+    a, b, c, d = (joined(addresses[first::4]) for first in range(4))
+    return [
+        _mix(builder, _mix(builder, a, b, pairs), _mix(builder, c, d, pairs), halves)
+        for pairs in _INTERLEAVE
+        for halves in _HALVES
+    ]
+
+
 @intrinsic
 def load_across(typing: Code, table: Code, offset: Code) -> Code:
     """Read 16 bytes at `offset` from each of a register's worth of addresses in a table, and transpose them.
 
     Vector j of the four holds the jth 32-bit word read from every address.
     """
-    vector = VectorType("int", REGISTER)
 
     def emit(context: Code, builder: Code, signature: Code, args: Code) -> Code:
-        def words(index: int) -> Code:
-            address = load_from(builder, builder.add(args[0], INT64(8 * index)), INT64)
-            return load_from(builder, builder.add(address, args[1]), ir.VectorType(INT32, 4))
-
-        def joined(parts: list[Code]) -> Code:
-            if len(parts) == 1:
-                return parts[0]
-            low, high = joined(parts[: len(parts) // 2]), joined(parts[len(parts) // 2 :])
-            return shuffle(builder, low, high, range(2 * low.type.count))
-
-        a, b, c, d = (joined([words(index) for index in range(first, REGISTER, 4)]) for first in range(4))
-        columns = [
-            _mix(builder, _mix(builder, a, b, pairs), _mix(builder, c, d, pairs), halves)
-            for pairs in _INTERLEAVE
-            for halves in _HALVES
-        ]
+        rows = [load_from(builder, builder.add(args[0], INT64(8 * index)), INT64) for index in range(REGISTER)]
+        columns = _transposed(builder, [builder.add(row, args[1]) for row in rows])
         return context.make_tuple(builder, signature.return_type, columns)
 
-    return types.UniTuple(vector, 4)(types.int64, types.int64), emit
+    return types.UniTuple(VectorType("int", REGISTER), 4)(types.int64, types.int64), emit
+
+
+@intrinsic
+def load_strided(typing: Code, address: Code, stride: Code) -> Code:
+    """The same for addresses that are evenly spaced."""
+
+    def emit(context: Code, builder: Code, signature: Code, args: Code) -> Code:
+        rows = [builder.add(args[0], builder.mul(args[1], INT64(index))) for index in range(REGISTER)]
+        return context.make_tuple(builder, signature.return_type, _transposed(builder, rows))
+
+    return types.UniTuple(VectorType("int", REGISTER), 4)(types.int64, types.int64), emit

@@ -10,9 +10,8 @@ from workbench._kernels.jit import Kernel, Pointer, inlined
 from workbench._kernels.linear import Product, WeightGradient, bounds, floor_of, keep_subtotals
 from workbench._kernels.memory import floats, int32s, int64s, opaque, share
 from workbench._kernels.processor import LANES, ROW_BYTES
-from workbench._kernels.shuffles import any_lane, folded_product, four_totals, total
+from workbench._kernels.shuffles import any_lane, four_products, four_totals, total
 from workbench._kernels.vectors import (
-    Vector,
     bits_as_ints,
     full,
     lane_numbers,
@@ -25,36 +24,45 @@ from workbench._kernels.vectors import (
 )
 
 
+@inlined
+def _address(op: Product | WeightGradient, pixels: int, common: int, k: int) -> int:
+    """Of an entry's row of x. The tables are padded, so k may run past the last."""
+    return int((common or int64s(pixels)[int32s(op.tap_of)[k]]) + int32s(op.offset_of)[k])
+
+
+@inlined
+def _panel(op: Product, site: int, rows: tuple[int, int], panel: int, ends: tuple[bool, bool], common: int) -> None:
+    """Addresses are worked out two entries ahead. Loads that wait for theirs hold up the rest, by a fifth."""
+    pixels, starts, (fresh, last) = op.sources + 8 * site * op.taps, int32s(op.starts + 4 * panel * op.rows), ends
+    floor, gate, k = floor_of(last and op.rectify != 0), op.gate if last else 0, int(starts[rows[0]])
+    near, far = _address(op, pixels, common, k), _address(op, pixels, common, k + 1)
+    for row in range(*rows):
+        at, end = (site * op.rows + row) * ROW_BYTES, int(starts[row + 1])
+        sums = full(floats(op.bias)[row] if op.bias else 0.0, LANES) if fresh else load(op.y + at, LANES)
+        while k != end:
+            x, near, far = near, far, _address(op, pixels, common, k + 2)
+            # Unrolled, the loop would have one more branch to mispredict in every row.
+            sums, k = multiply_add(floats(op.values)[k], load(x, LANES), sums), opaque(k + 1)
+        if gate:
+            sums = where(load(gate + at, LANES) > 0.0, sums, 0.0)
+        store(op.y + at, at_least(sums, floor))
+
+
 @Kernel
 def sparse_product(arguments: Pointer[Product], task: int, tasks: int, step: int) -> None:
     op = arguments[0]
-    (first_site, last_site), (first_row, last_row) = bounds(op, task, tasks)
-    values, tap, offset = floats(op.values), int32s(op.tap_of), int32s(op.offset_of)
+    (first_site, last_site), rows = bounds(op, task, tasks)
     for site in range(first_site, last_site):
         pixels, route = int64s(op.sources + 8 * site * op.taps), int32s(op.routes + 12 * (site % op.positions))
         first_panel, last_panel, common = route[0], route[1] - 1, pixels[route[2]] if route[2] >= 0 else 0
         for panel in range(first_panel, last_panel + 1):
-            starts = int32s(op.starts + 4 * panel * op.rows)
             fresh, last = panel == first_panel, panel == last_panel
-            floor, gate = floor_of(last and op.rectify != 0), op.gate if last else 0
             if op.subtotals and not fresh:
-                keep_subtotals(op, site, (first_row, last_row), panel - first_panel, last)
-            for row in range(first_row, last_row):
-                at = (site * op.rows + row) * ROW_BYTES
-                sums = full(floats(op.bias)[row] if op.bias else 0.0, LANES) if fresh else load(op.y + at, LANES)
-                k, end = int(starts[row]), int(starts[row + 1])
-                # Unrolled, each loop would have one more branch to mispredict in every row.
-                if common:
-                    while k != end:
-                        sums = multiply_add(values[k], load(common + offset[k], LANES), sums)
-                        k = opaque(k + 1)
-                else:
-                    while k != end:
-                        sums = multiply_add(values[k], load(pixels[tap[k]] + offset[k], LANES), sums)
-                        k = opaque(k + 1)
-                if gate:
-                    sums = where(load(gate + at, LANES) > 0.0, sums, 0.0)
-                store(op.y + at, at_least(sums, floor))
+                keep_subtotals(op, site, rows, panel - first_panel, last)
+            if common:
+                _panel(op, site, rows, panel, (fresh, last), common)
+            else:
+                _panel(op, site, rows, panel, (fresh, last), 0)
 
 
 @inlined
@@ -71,20 +79,12 @@ def _segment_at(starts: int, segments: int, entry: int) -> int:
 
 
 @inlined
-def _four_gradients(op: WeightGradient, dy: Vector, pixels: int, common: int, k: int) -> Vector:
-    """One sum across lanes serves four entries. The tables are padded, so it may run past the last."""
-    offset = int32s(op.offset_of + 4 * k)
+def _four_addresses(op: WeightGradient, pixels: int, common: int, k: int) -> tuple[int, int, int, int]:
     if common:
-        a = b = c = d = common
-    else:
-        tap, source = int32s(op.tap_of + 4 * k), int64s(pixels)
-        a, b, c, d = source[tap[0]], source[tap[1]], source[tap[2]], source[tap[3]]
-    return four_totals(
-        folded_product(dy, load(a + offset[0], LANES)),
-        folded_product(dy, load(b + offset[1], LANES)),
-        folded_product(dy, load(c + offset[2], LANES)),
-        folded_product(dy, load(d + offset[3], LANES)),
-    )
+        offset = int32s(op.offset_of + 4 * k)
+        return common + offset[0], common + offset[1], common + offset[2], common + offset[3]
+    a, b = _address(op, pixels, 0, k), _address(op, pixels, 0, k + 1)
+    return a, b, _address(op, pixels, 0, k + 2), _address(op, pixels, 0, k + 3)
 
 
 @Kernel
@@ -102,16 +102,17 @@ def sparse_weight_gradient(arguments: Pointer[WeightGradient], task: int, tasks:
     for site in range(first_site, last_site):
         pixels, route = op.sources + 8 * site * op.taps, int32s(op.routes + 12 * (site % op.positions))
         common, fresh = int64s(pixels)[route[2]] if route[2] >= 0 else 0, site == first_site
-        row = first % op.rows
+        row, ahead = first % op.rows, _four_addresses(op, pixels, common, starts[first])
         for segment in range(first, last):
             dy = load(op.dy + (site * op.rows + row) * ROW_BYTES, LANES)
             k, end = int(starts[segment]), int(starts[segment + 1])
             # Behind a ReLU and a max pool, a fifth or more of the rows have no gradient in any lane.
             if end - k > 4 and not fresh and not any_lane(bits_as_ints(dy) != 0):
-                k = end
+                k, ahead = end, _four_addresses(op, pixels, common, end)
             while k < end:
+                rows_of_x, ahead = ahead, _four_addresses(op, pixels, common, min(k + 4, end))
                 mine = lane_numbers(4) < end - k
-                sums = where(mine, _four_gradients(op, dy, pixels, common, k), 0.0)
+                sums = where(mine, four_totals(*four_products(dy, rows_of_x)), 0.0)
                 if k + 4 <= own_end:
                     store(grads + 4 * k, sums if fresh else sums + load(grads + 4 * k, 4))
                 else:

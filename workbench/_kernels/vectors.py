@@ -11,7 +11,18 @@ from typing import Any
 from llvmlite import ir
 from numba import extending, types
 
-from workbench._kernels.codegen import FLOAT, INT32, INT64, Code, call_llvm, intrinsic, load_from, shuffle, store_to
+from workbench._kernels.codegen import (
+    BYTE,
+    FLOAT,
+    INT32,
+    INT64,
+    Code,
+    call_llvm,
+    intrinsic,
+    load_from,
+    shuffle,
+    store_to,
+)
 
 Vector = Any
 
@@ -124,6 +135,17 @@ full, full_ints = _filler("float"), _filler("int")
 to_floats, to_ints = _converter("float", "sitofp"), _converter("int", "fptosi")
 bits_as_floats, bits_as_ints = _converter("float", "bitcast"), _converter("int", "bitcast")
 sqrt, absolute = _lanewise("sqrt"), _lanewise("fabs")
+
+
+@intrinsic
+def load_bytes(typing: Code, address: Code, width: Code) -> Code:
+    """Unsigned, as ints."""
+    vector = VectorType("int", width.literal_value)
+
+    def emit(context: Code, builder: Code, signature: Code, args: Code) -> Code:
+        return builder.zext(load_from(builder, args[0], ir.VectorType(BYTE, vector.width)), vector.llvm)
+
+    return vector(types.int64, width), emit
 
 
 @intrinsic

@@ -170,8 +170,10 @@ def _add_to_weights(op: PooledGradient, samples: int, vector: int, lists: int, e
     for row in range(op.rows):
         k, end, out = lists + 2 * _GAP * row, int64s(ends)[row], sums + (row * op.vectors + vector) * _BYTES
         first = second = (zero, zero, zero)
+        following, after = int32s(k + _GAP)[0], int32s(k + _GAP)[1]
         while k != end:
-            grad, place = floats(k)[0], int32s(k + _GAP)[0]
+            grad, place = floats(k)[0], opaque(following)
+            following, after = after, int32s(k + _GAP)[2]
             first = _gathered(first, grad, near, place)
             if six:
                 second = _gathered(second, grad, far, place)

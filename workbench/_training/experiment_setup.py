@@ -228,9 +228,8 @@ class Setup(ABC):
         """Within it, `tell` is called before each long wait for a compiler in this thread."""
         return nullcontext()
 
-    @property
-    def arithmetic(self) -> int:
-        """Two releases train this model to the same bits if they agree on this."""
+    def arithmetic(self, alive: Ints) -> int:
+        """Two releases train to the same bits if they agree on this. `alive` counts weights by (time, layer)."""
         return 1
 
     def check_trainable(self) -> None:

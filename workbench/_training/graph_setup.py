@@ -1,6 +1,7 @@
 """The setup of an experiment whose model is a graph of this package's own layers."""
 
 import math
+import sys
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
@@ -18,7 +19,7 @@ from workbench._extras import require
 from workbench._forking import cached_property
 from workbench._graph.graph import Graph
 from workbench._graph.parameters import checked_parameters, initial_params
-from workbench._graph.store import Buffer, Marks, Params
+from workbench._graph.store import Buffer, Ints, Marks, Params
 from workbench._notices import quoted
 from workbench._ops.containers import Sequential, lay_out
 from workbench._ops.feature_order import is_loaded_by_name, with_own_order
@@ -71,9 +72,8 @@ class GraphSetup(Setup):
         """The one place that chooses it."""
         return NativeEngine()
 
-    @property
-    def arithmetic(self) -> int:
-        return arithmetic_of(self.graph)
+    def arithmetic(self, alive: Ints) -> int:
+        return arithmetic_of(self.graph, int(alive.sum(axis=1).min(initial=sys.maxsize)))
 
     @cached_property
     def graph(self) -> Graph:

@@ -68,7 +68,7 @@ def write_run(record: RunRecord, path: PathLike) -> None:
         "warnings": list(record.warnings),
         "notes": record.notes,
     }
-    if (arithmetic := record.other_arithmetic or record.setup.arithmetic) != 1:
+    if (arithmetic := record.other_arithmetic or record.setup.arithmetic(log.trace_alive)) != 1:
         contents["arithmetic"] = arithmetic
     write_atomically(path, container.serialized("run", contents, arrays, version=_version(record.setup)))
 
@@ -105,7 +105,8 @@ def read_run(path: PathLike) -> RunRecord:
             has_cut = record.complete or record.log.step > setup.pruning.schedule.start_step
             record.other_rule = rule if has_cut and rule != todays else None
         arithmetic = whole_number("arithmetic", contents.get("arithmetic", 1), minimum=1)
-        record.other_arithmetic = arithmetic if record.log.step and arithmetic != setup.arithmetic else None
+        if record.log.step and arithmetic != setup.arithmetic(record.log.trace_alive):
+            record.other_arithmetic = arithmetic
         if (error := contents["error"]) is not None:
             record.task.error = _restored_error(str(error["type"]), str(error["message"]))
     return record

@@ -6,10 +6,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from workbench._engines.native.packed import Fields, Matrix
+from workbench._engines.native.shortcuts import FEWEST_COLUMNS
 from workbench._engines.native.wiring import Wiring
 from workbench._graph.shapes import round_up
 from workbench._graph.store import Floats
 from workbench._kernels import dense
+from workbench._kernels.listed import PART
 from workbench._kernels.processor import ROW_BYTES
 
 
@@ -19,7 +21,8 @@ class DenseMatrix(Matrix):
 
     def __init__(self, wiring: Wiring, mask: NDArray[np.bool_], alive: int, fewest: int) -> None:
         # Rows a power of two apart would all fall into the same few sets of a cache.
-        self._pitch = round_up(wiring.columns, 4) + (16 if wiring.columns % 128 == 0 else 0)
+        self._pitch = round_up(wiring.columns, PART if wiring.columns >= FEWEST_COLUMNS else 4)
+        self._pitch += 16 * (self._pitch % 128 == 0)
         super().__init__(wiring, mask, wiring.rows * self._pitch, alive, fewest)
         self.flat = np.full(self.capacity, -1, np.int32)
         np.copyto(self._grid(self.flat), self._rows(np.arange(mask.size, dtype=np.int32)), where=self._rows(mask))

@@ -108,5 +108,9 @@ class Matrix(Packed):
         """For a kernel that works out the gradients of pruned weights too."""
         raise NotImplementedError
 
+    def places_of_rows(self) -> Fields:
+        """For the update, unless equal shares of the entries are shares of the rows anyway."""
+        return {}
+
     def repacking(self) -> Fields:
         return {}

@@ -16,7 +16,7 @@ from workbench._graph.graph import Graph
 from workbench._graph.store import GRADIENT_OF, Buffer, Floats, Key, Marks, Params, ParamStore
 from workbench._kernels.processor import HAS_AVX512
 
-_DENSE_FROM = 0.35 if HAS_AVX512 else 0.6
+_DENSE_FROM = 0.35 if HAS_AVX512 else 0.7
 """The density from which multiplying by the zeros is quicker than skipping them."""
 
 _PANELS = ((0.15, 112), (0.07, 200), (0.0, 400))

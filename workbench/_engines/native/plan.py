@@ -107,6 +107,8 @@ class Plan:
         self.grads: dict[str, Tiles] = {}
         self.parameter_grads: dict[Key, Floats] = {}
         """(shard, capacity), in the parameter's packed order."""
+        self.updated_by_rows: dict[Key, dict[str, Any]] = {}
+        """For the matrices of which each core should keep its own rows: where those lie."""
         if inspect:
             feed.tiles.buffer.pinned()
         self._backwards: dict[str, Backward] = {}

@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from workbench._engines.native.wiring import wiring_of
 from workbench._graph.graph import Graph
 from workbench._graph.node import Node
 from workbench._ops.activations import ReLU, ReLU6
@@ -16,7 +17,7 @@ _LARGEST_WINDOW = 32
 _FEWEST_WINDOWS = 4
 MOST_TERMS = 8192
 """Equal terms all round the same way, so a float32 sum of n of them drifts by about n * 1e-8."""
-_FEWEST_ROWS, _FEWEST_COLUMNS = 32, 128
+_FEWEST_ROWS, FEWEST_COLUMNS = 32, 128
 """Below these, listing and turning cost more than they save."""
 
 
@@ -55,10 +56,13 @@ def is_gated(graph: Graph, node: Node) -> bool:
     """Whether it is a large Dense layer whose gradient comes through a ReLU."""
     if not isinstance(node.op, Dense) or (reader := _only_reader(graph, node)) is None or node.positions != 1:
         return False
-    is_large = node.output_shape[-1] >= _FEWEST_ROWS and node.input_shape[-1] >= _FEWEST_COLUMNS
+    is_large = node.output_shape[-1] >= _FEWEST_ROWS and node.input_shape[-1] >= FEWEST_COLUMNS
     return is_large and stock_class(reader.op) in (ReLU, ReLU6)
 
 
-def arithmetic_of(graph: Graph) -> int:
-    """A number that changes when training that graph comes to round differently. The shortcuts made it 2."""
-    return 1 + any(is_gated(graph, node) or pooled_after(graph, node) for node in graph.weighted)
+def arithmetic_of(graph: Graph, weights_alive: int) -> int:
+    """A number that changes when training that graph, with as few weights as that, comes to round differently."""
+    has_shortcuts = any(is_gated(graph, node) or pooled_after(graph, node) for node in graph.weighted)
+    is_grouped = any(wiring_of(node).groups > 1 for node in graph.weighted)
+    is_pruned = weights_alive < sum(node.weight_count for node in graph.weighted)
+    return 3 if has_shortcuts or is_grouped or is_pruned else 1

@@ -9,10 +9,11 @@ from numpy.typing import ArrayLike, NDArray
 from workbench._engines.native.packed import Fields, Matrix
 from workbench._engines.native.wiring import MOST_CHANNELS, Reads, Wiring
 from workbench._forking import cached_property
-from workbench._graph.shapes import OUTSIDE
+from workbench._graph.shapes import OUTSIDE, round_up
 from workbench._graph.store import Floats
 from workbench._kernels import sparse
 from workbench._kernels.buffers import Scratch, zeros
+from workbench._kernels.listed import PART
 from workbench._kernels.processor import ROW_BYTES
 from workbench._kernels.program import Call
 from workbench._kernels.repack import Transpose, transpose_values
@@ -24,6 +25,11 @@ class _Structure(NamedTuple):
     offset_of: NDArray[np.int32]
 
 
+def _padded(table: NDArray[np.int32]) -> NDArray[np.int32]:
+    """The kernels look up four entries past the last."""
+    return np.concatenate([table, np.full(4, table[-1] if len(table) else 0, np.int32)])
+
+
 def _sorted_by_segment(
     segment: NDArray[Any], segments: int, tap: NDArray[Any], offset: NDArray[Any]
 ) -> tuple[_Structure, NDArray[np.int32]]:
@@ -31,8 +37,7 @@ def _sorted_by_segment(
     order = np.argsort(segment.astype(np.uint16) if segments <= 2**16 else segment, kind="stable")
     starts = np.zeros(segments + 1, np.int32)
     np.cumsum(np.bincount(segment, minlength=segments), out=starts[1:])
-    padded = np.concatenate([order, np.repeat(order[-1:], 3)])  # The weight gradient reads four entries at a time.
-    return _Structure(starts, tap.take(padded), offset.take(padded)), order.astype(np.int32)
+    return _Structure(starts, _padded(tap.take(order)), _padded(offset.take(order))), order.astype(np.int32)
 
 
 def _even_width(columns: int, widest: int) -> int:
@@ -95,8 +100,12 @@ class SparseMatrix(Matrix):
         return self._common_fields() | {"panels": self._panels}
 
     def full_gradient(self, packed: Floats) -> Fields:
-        full = {"grads": Scratch(self.mask.size), "row_stride": 4 * self.wiring.columns}
-        return full | {"packed": packed, "flat": self.flat, "starts": self._structure.starts, "panels": self._panels}
+        pitch = round_up(self.wiring.columns, PART)
+        copies = {"packed": packed, "flat": self.flat, "segment_starts": self._structure.starts, "panels": self._panels}
+        return copies | {"grads": Scratch(self.wiring.rows * pitch), "row_stride": 4 * pitch}
+
+    def places_of_rows(self) -> Fields:
+        return {"starts": self._structure.starts, "panels": self._panels, "rows": self.wiring.rows}
 
     def forward(self) -> Fields:
         return self._common_fields() | {"values": self.values}

@@ -67,8 +67,15 @@ class Feed:
         self.tiles = Tiles(Scratch(tiles * self._features * LANES))
         cycles = 30 * tiles * self._features
         blocks = -(-task_count(cycles, tiles * self._features) // tiles)
-        arguments = feed.Gather(None, 0, self._features, self._rows, batch, self.counts, self.tiles.buffer, blocks)
+        self._origins = np.zeros(1 + tiles * LANES, np.int64)
+        arguments = feed.Gather(
+            None, 0, self._features, self._rows, batch, self.counts, self.tiles.buffer, blocks, self._origins
+        )
         self.call = Call(feed.gather, arguments, tiles * blocks, cycles)
+
+    def origins_of(self, buffer: Scratch) -> NDArray[np.int64] | None:
+        """If the buffer is the input, a table of where each step's samples came from."""
+        return self._origins if buffer is self.tiles.buffer else None
 
     def steps_at_once(self, source: NDArray[Any]) -> int:
         if _readable_in_place(source):

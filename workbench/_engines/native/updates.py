@@ -30,6 +30,7 @@ class Updates:
             arguments = optimizers.Update(
                 *(kind, self._coefficients, packed.values, packed.moments[0], packed.moments[1]),
                 *(grads, len(grads), grads[0].nbytes, packed.counts, packed.flat),
+                **plan.updated_by_rows.get(key, {}),
             )
             cycles = packed.entries * (1.5 + len(grads) / 4)
             calls.append(Call.split(optimizers.update, arguments, cycles=cycles, most=packed.entries))
