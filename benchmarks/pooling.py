@@ -81,7 +81,7 @@ def _compare(cases: list[Case], quick: bool, peers: bool, *, mean_at_least: floa
     budget = 0.0 if quick else 0.05
     labels = [f"{case}, {direction}" for case in cases for direction in ("forward", "backward")]
     timers = (_time_ours, _time_memory, _time_torch)[: 3 if peers else 2]
-    rounds = [[in_own_process(_time_all, timer, cases, budget) for timer in timers] for _ in range(1 if quick else 3)]
+    rounds = [[in_own_process(_time_all, timer, cases, budget) for timer in timers] for _ in range(1 if quick else 7)]
     ours, limits, *others = np.median(rounds, axis=0)
     if not peers:
         for label, seconds, limit in zip(labels, ours, limits, strict=True):

@@ -50,6 +50,13 @@ def test_any_graph(seed):
     check(random_network(seed)[0])
 
 
+@pytest.mark.parametrize("density", [1.0, 0.2])
+@pytest.mark.parametrize(("channels", "filters", "shape"), [(8, 29, (11,)), (24, 60, (5, 7)), (16, 128, (3, 2, 3))])
+def test_a_convolution_skips_what_a_relu_has_silenced(channels, filters, shape, density):
+    layers = [nn.ReLU(), nn.Conv(filters, 3, padding=2, dilation=2), nn.ReLU()]
+    check(thinned(nn.Sequential(layers).build((*shape, channels)), density))
+
+
 def test_a_long_sum_does_not_drift():
     network = nn.Sequential([nn.Dense(3, bias=False)]).build((300_000,))
     network.params["dense_1"][Buffer.WEIGHTS][...] = 0.1

@@ -20,13 +20,19 @@ SIFTINGS[...] = np.argsort(~np.arange(2**SIFTED)[:, None] >> np.arange(SIFTED) &
 
 
 @inlined
+def lanes_where(siftings: int, mask: Vector) -> tuple[Vector, int]:
+    """A vector that begins with their numbers, and how many they are."""
+    bits = lane_bits(mask)
+    return load_ints(siftings + 4 * SIFTED * bits, SIFTED), count_bits(bits)
+
+
+@inlined
 def append_nonzeros(siftings: int, values: Vector, places: Vector, end: int, gap: int) -> int:
     """Write the nonzero values at `end`, and their places `gap` bytes later. Returns the new end."""
-    bits = lane_bits(values != 0.0)
-    order = load_ints(siftings + 4 * SIFTED * bits, SIFTED)
+    order, count = lanes_where(siftings, values != 0.0)
     store(end, permuted(values, order))
     store(end + gap, permuted(places, order))
-    return end + 4 * int(count_bits(bits))
+    return end + 4 * count
 
 
 @inlined

@@ -11,24 +11,21 @@ import numpy as np
 from workbench._kernels.functions import at_least
 from workbench._kernels.jit import Kernel, Pointer, inlined
 from workbench._kernels.linear import floor_of
-from workbench._kernels.memory import Address, floats, int32s, int64s, opaque, stack_space, uint8s
+from workbench._kernels.memory import Address, floats, int32s, int64s, opaque, prefetch, stack_space, uint8s
 from workbench._kernels.nonzeros import SIFTED, append_nonzeros
 from workbench._kernels.processor import REGISTER
 from workbench._kernels.shuffles import any_lane, load_each
-from workbench._kernels.vectors import Vector, full, lane_numbers, load, multiply_add, store, where
+from workbench._kernels.vectors import full, lane_numbers, load, multiply_add, store, where
 
 WIDE, NARROW = 64, 16
 """Outputs in a block of a full matrix."""
 SLICE = 8
 """Rows of a sparse matrix that go together."""
-PIXELS = 8
-PAIR = 2 * REGISTER
 PIECE = 8192
 """Terms that one sum takes. A longer one is made of several, or it would drift."""
 _WIDTH = 16
+_AHEAD = SIFTED - 1
 _BYTES = 4 * REGISTER
-
-Four = tuple[Vector, Vector, Vector, Vector]
 
 
 class Bytes(NamedTuple):
@@ -130,6 +127,8 @@ def _block(op: FullMatrix, row: int, end: int, gap: int, floor: float, width: in
     while k != end:
         stop = min(end, k + 4 * PIECE)
         while k != stop:
+            for line in range(0, 4 * width, 64):  # No prefetcher foresees which columns are skipped.
+                prefetch(weights + int32s(k + gap)[_AHEAD] * (4 * width) + line)
             sums = multiply_add(floats(k)[0], load(weights + int32s(k + gap)[0] * (4 * width), width), sums)
             k = opaque(k + 4)
         total, sums = total + sums, full(0.0, width)
@@ -177,100 +176,3 @@ def sparse_rows(arguments: Pointer[SparseRows], task: int, tasks: int, step: int
         store(results, at_least(sums, floor))
         for lane in range(SLICE):
             floats(op.out)[int32s(op.row_of)[SLICE * index + lane]] = floats(results)[lane]
-
-
-class Filters(NamedTuple):
-    """A convolution of a padded input. A block is `width` filters, and has an entry where any has a weight."""
-
-    positions: int
-    rows: int
-    origins: Address  # int64: the byte at which each position's window begins, padded with the last
-    starts: Address  # int64: where each block's entries begin
-    offsets: Address  # int64 for each entry: bytes into the window
-    width: int  # REGISTER, or PAIR for filters that have few zeros to skip
-    weights: Address  # (entry, width)
-    bias: Address
-    depthwise: int  # each filter reads its own channel
-    x: Address
-    out: Address
-    rectify: int = False
-
-
-@inlined
-def _windows(op: Filters, position: int) -> tuple[int, int, int, int]:
-    at = int64s(op.origins + 8 * position)
-    return opaque(op.x + at[0]), opaque(op.x + at[1]), opaque(op.x + at[2]), opaque(op.x + at[3])
-
-
-@inlined
-def _add_four(sums: Four, weights: Vector, windows: tuple[int, int, int, int], offset: int) -> Four:
-    return (
-        multiply_add(weights, floats(windows[0] + offset)[0], sums[0]),
-        multiply_add(weights, floats(windows[1] + offset)[0], sums[1]),
-        multiply_add(weights, floats(windows[2] + offset)[0], sums[2]),
-        multiply_add(weights, floats(windows[3] + offset)[0], sums[3]),
-    )
-
-
-@inlined
-def _add_four_by_lane(sums: Four, weights: Vector, windows: tuple[int, int, int, int], offset: int) -> Four:
-    return (
-        multiply_add(weights, load(windows[0] + offset, REGISTER), sums[0]),
-        multiply_add(weights, load(windows[1] + offset, REGISTER), sums[1]),
-        multiply_add(weights, load(windows[2] + offset, REGISTER), sums[2]),
-        multiply_add(weights, load(windows[3] + offset, REGISTER), sums[3]),
-    )
-
-
-@inlined
-def _put_four(out: int, pixel: int, sums: Four, floor: float) -> None:
-    store(out, at_least(sums[0], floor))
-    store(out + pixel, at_least(sums[1], floor))
-    store(out + 2 * pixel, at_least(sums[2], floor))
-    store(out + 3 * pixel, at_least(sums[3], floor))
-
-
-@inlined
-def _filter_block(op: Filters, block: int, floor: float, depthwise: bool) -> None:
-    bias, pixel = load(op.bias + block * _BYTES, REGISTER), 4 * op.rows
-    start, end = int64s(op.starts)[block], int64s(op.starts)[block + 1]
-    for position in range(0, op.positions, PIXELS):
-        near, far, k = _windows(op, position), _windows(op, position + 4), start
-        first = second = (bias, bias, bias, bias)
-        while k != end:
-            weights, offset = load(op.weights + k * _BYTES, REGISTER), int64s(op.offsets)[k]
-            if depthwise:
-                first = _add_four_by_lane(first, weights, near, offset)
-                second = _add_four_by_lane(second, weights, far, offset)
-            else:
-                first, second = _add_four(first, weights, near, offset), _add_four(second, weights, far, offset)
-            k = opaque(k + 1)
-        out = op.out + position * pixel + block * _BYTES
-        _put_four(out, pixel, first, floor)
-        _put_four(out + 4 * pixel, pixel, second, floor)
-
-
-@inlined
-def _wide_block(op: Filters, block: int, floor: float) -> None:
-    """Half the pixels, and so half the loads."""
-    bias, start, end = load(op.bias + 4 * PAIR * block, PAIR), int64s(op.starts)[block], int64s(op.starts)[block + 1]
-    for position in range(0, op.positions, 4):
-        windows, sums, k = _windows(op, position), (bias, bias, bias, bias), start
-        while k != end:
-            sums = _add_four(sums, load(op.weights + 4 * PAIR * k, PAIR), windows, int64s(op.offsets)[k])
-            k = opaque(k + 1)
-        _put_four(op.out + 4 * (position * op.rows + block * PAIR), 4 * op.rows, sums, floor)
-
-
-@Kernel
-def filters(arguments: Pointer[Filters], task: int, tasks: int, step: int) -> None:
-    """The last block goes first, as it may spill into the next pixel. `out` has room for PIXELS more."""
-    op = arguments[0]
-    floor = floor_of(op.rectify != 0)
-    for block in range((op.rows - 1) // op.width, -1, -1):
-        if op.width == PAIR:
-            _wide_block(op, block, floor)
-        elif op.depthwise:
-            _filter_block(op, block, floor, True)
-        else:
-            _filter_block(op, block, floor, False)

@@ -124,16 +124,16 @@ class Inference:
         self._graph = graph
         self._parameters: Parameters | None = None
         self._predictors: dict[tuple[int, int], Predictor] = {}
-        self._seen: list[bytes] = []
+        self._seen: list[bytearray] = []
         self._repeats = 0
         self._single: SingleModel | None = None
 
     def _single_model(self, params: Params) -> SingleModel | None:
         """Packing for one sample takes many calls' time, so it waits until the stores have stood still for a few."""
         arrays = (params[node.name][key] for node in self._graph.nodes for key in node.parameter_shapes)
-        now = [np.asarray(array).tobytes() for array in arrays]
-        if now != self._seen:
-            self._seen, self._repeats, self._single = now, 0, None
+        now = [np.ascontiguousarray(array).data for array in arrays]
+        if self._seen != now:  # A bytearray compares itself with any buffer, and copies nothing.
+            self._seen, self._repeats, self._single = [*map(bytearray, now)], 0, None
         self._repeats += 1
         if self._repeats == _CALLS_BEFORE_PACKING and is_exact(self._graph):
             own = checked_parameters(self._graph, params)

@@ -28,9 +28,6 @@ Lowered = tuple[Tiles, Backward]
 NATIVE = Rules[Lowered]("native")
 """A rule takes (op, node, plan, *inputs), and emits the forward calls. The rules are in `lowering`."""
 
-FUSIONS: list[Callable[[Node, "Plan", Tiles], tuple[list[Node], Lowered] | None]] = []
-"""Tried before a layer's rule. One that applies also does the work of some nodes that follow, and names them."""
-
 MOST_SHARDS = 16
 """Of a gradient that is summed over a batch."""
 
@@ -112,7 +109,8 @@ class Plan:
         if inspect:
             feed.tiles.buffer.pinned()
         self._backwards: dict[str, Backward] = {}
-        self._done_already: set[str] = set()
+        self.fused: set[str] = set()
+        """The nodes whose work an earlier one has done."""
         self.outputs = self.graph.propagate(self._input(), self._forward)
         self.output = self.outputs[self.graph.output.name]
 
@@ -126,19 +124,10 @@ class Plan:
         for place, earlier in enumerate(node.inputs):
             if self.inspect or len(self.graph.readers[earlier.name]) > 1:
                 inputs[place] = inputs[place].shared()
-        output, backward = self._lowered(node, inputs)
+        output, backward = unchanged(*inputs) if node.name in self.fused else NATIVE.apply(node, self, *inputs)
         if self.training:
             self._backwards[node.name] = backward
         return output
-
-    def _lowered(self, node: Node, inputs: list[Tiles]) -> Lowered:
-        if node.name in self._done_already:
-            return unchanged(*inputs)
-        for fusion in FUSIONS if node.weight_count and not self.inspect else ():
-            if (found := fusion(node, self, *inputs)) is not None:
-                self._done_already.update(follower.name for follower in found[0])
-                return found[1]
-        return NATIVE.apply(node, self, *inputs)
 
     def backward(self, grad: Tiles, *, to_input: bool = False) -> None:
         """Emit the backward pass, once. Its closures hold the plan, and would keep every buffer until a collection."""

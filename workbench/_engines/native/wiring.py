@@ -1,8 +1,9 @@
 """How a Dense or Conv layer connects its input to its output. Dense is a convolution with one position and one tap."""
 
 import math
+from collections.abc import Sequence
 from functools import lru_cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -29,6 +30,12 @@ def _tap_steps(axis: SlidingAxis) -> tuple[NDArray[np.int64], NDArray[np.int64]]
     along = np.arange(axis.kernel) * axis.dilation
     against = -(along // axis.stride)
     return (against, along) if isinstance(axis, SpreadingAxis) else (along, against)
+
+
+def origins_and_taps(grid: NDArray[Any], axes: Sequence[SlidingAxis]) -> tuple[NDArray[Any], NDArray[Any]]:
+    """Of an array that begins with the padded axes: its parts where the windows begin, and under the first window."""
+    origins = grid[tuple(slice(0, axis.outputs * axis.stride, axis.stride) for axis in axes)]
+    return origins, grid[tuple(slice(0, axis.reach, axis.dilation) for axis in axes)]
 
 
 def padded_extents(axes: tuple[SlidingAxis, ...]) -> list[int]:

@@ -17,14 +17,15 @@ _MOST_WIDTHS = 8
 
 
 def widths_of(graph: Graph) -> str:
-    """Of all its layers with weights but the last."""
-    return "-".join(str(node.output_shape[-1]) for node in graph.weighted[:-1])
+    """Of all its layers with weights but the last, or nothing if they are too many to read."""
+    hidden = graph.weighted[:-1]
+    return "-".join(str(node.output_shape[-1]) for node in hidden) if len(hidden) <= _MOST_WIDTHS else ""
 
 
 def _described(trial: Trial) -> str:
     assert trial.network is not None
     widths, weights = widths_of(graph_of(trial.network)), counted(live_counts(trial.network)["alive"], "weight")
-    return f"widths {widths}, {weights}" if len(widths) > 0 and widths.count("-") < _MOST_WIDTHS else weights
+    return f"widths {widths}, {weights}" if widths else weights
 
 
 class Wording:

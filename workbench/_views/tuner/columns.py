@@ -27,8 +27,6 @@ from workbench._views.tuner.run_list import Entry
 from workbench._views.tuner.settings import CONTROLS, Settings, describe, option_name
 from workbench._views.tuner.state import TunerState
 
-_MOST_WIDTHS = 8
-
 
 class Cell(NamedTuple):
     text: str
@@ -108,7 +106,7 @@ def settings_text(entry: Entry) -> str:
         return describe(entry.pruning)
     graph = record_of(entry.run).setup.channel_graph
     sizes = widths_of(graph) if graph else ""
-    shape = f"from widths {sizes}" if sizes and sizes.count("-") < _MOST_WIDTHS else "with widths of its own"
+    shape = f"from widths {sizes}" if sizes else "with widths of its own"
     return f"{shape}, {describe(entry.pruning and entry.pruning.replace(allocation='global', exclude=()))}"
 
 

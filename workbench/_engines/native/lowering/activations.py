@@ -43,17 +43,17 @@ FUNCTIONS: dict[type, Callable[[Any], _Function]] = {
 }
 
 
-def kernel_settings(op: activations.Activation) -> tuple[int, Floats]:
-    kind, given, _ = FUNCTIONS[stock_class(op)](op)
+def kernel_function(op: activations.Activation) -> tuple[int, Floats, bool]:
+    kind, given, gradient_reads_input = FUNCTIONS[stock_class(op)](op)
     with np.errstate(over="ignore"):
-        return kind, np.array([*given, 0, 0][:2], np.float32)
+        return kind, np.array([*given, 0, 0][:2], np.float32), gradient_reads_input
 
 
 @NATIVE.register(*FUNCTIONS)
 def _activation(op: activations.Activation, node: Node, plan: Plan, x: Tiles) -> Lowered:
     if plan.head is not None and node.name == plan.head.name:
         return unchanged(x)
-    (kind, settings), gradient_reads_input = kernel_settings(op), FUNCTIONS[stock_class(op)](op).gradient_reads_input
+    kind, settings, gradient_reads_input = kernel_function(op)
     if kind == elementwise.RELU and x.rectify:
         x.rectify()
         y = x.buffer

@@ -21,7 +21,7 @@ from workbench._kernels.listed import ORDERS, PITCH, list_floats
 from workbench._kernels.processor import HAS_AVX512, LANES, REGISTER, ROW_BYTES
 from workbench._kernels.program import Call, task_count
 from workbench._kernels.threads import thread_count
-from workbench._ops.linear import Conv, ConvTranspose, Dense, Weighted
+from workbench._ops.linear import ConvTranspose, Dense, Weighted
 
 _MOST_ROWS = 512
 """Output rows of a task: every panel adds to them, so they should stay in the second-level cache."""
@@ -167,8 +167,8 @@ def weighted_backward(
     return [Tiles.written_by(input_gradient, dx)]
 
 
-@NATIVE.register(Dense, Conv, ConvTranspose)
-def _weighted(op: Weighted, node: Node, plan: Plan, x: Tiles) -> Lowered:
+@NATIVE.register(Dense, ConvTranspose)
+def weighted(op: Weighted, node: Node, plan: Plan, x: Tiles) -> Lowered:
     bias = plan.parameters.vector(node.name, Buffer.BIAS)
     y, sources = multiplied(plan, node, plan.parameters.matrices[node.name], x, bias)
     return y, partial(weighted_backward, plan, node, x, sources)

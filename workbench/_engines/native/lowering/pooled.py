@@ -1,4 +1,4 @@
-"""A convolution with the max pool, and perhaps the ReLU, that follow it."""
+"""A convolution, together with any max pool and ReLU that follow it."""
 
 import math
 from functools import lru_cache
@@ -7,13 +7,13 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from workbench._engines.native.lowering.linear import forward_cycles, sources_of, weighted_backward
+from workbench._engines.native.lowering.linear import forward_cycles, sources_of, weighted, weighted_backward
 from workbench._engines.native.lowering.pool import unpooled
 from workbench._engines.native.packed import Fields, Matrix
-from workbench._engines.native.plan import FUSIONS, MOST_SHARDS, Lowered, Plan
+from workbench._engines.native.plan import MOST_SHARDS, NATIVE, Lowered, Plan
 from workbench._engines.native.shortcuts import Pooled, pooled_after
 from workbench._engines.native.tiles import Tiles
-from workbench._engines.native.wiring import padded_extents
+from workbench._engines.native.wiring import origins_and_taps, padded_extents
 from workbench._graph.node import Node
 from workbench._graph.shapes import SlidingAxis, round_up
 from workbench._graph.store import Buffer
@@ -24,6 +24,7 @@ from workbench._kernels.nonzeros import SIFTINGS
 from workbench._kernels.processor import LANES, REGISTER
 from workbench._kernels.program import Call, task_count
 from workbench._kernels.threads import thread_count
+from workbench._ops.linear import Conv
 
 _MOST_PLACES = 2**15
 """Tiles times windows. With more, a shard's sums would drift."""
@@ -56,8 +57,8 @@ def _sample(axes: tuple[SlidingAxis, ...], channels: int) -> _Sample:
     inside = places[tuple(slice(axis.before, axis.before + axis.size) for axis in axes)].ravel()
     feature_of = np.full(_spaced(places.size), -1, np.int32)
     feature_of[inside] = np.arange(len(inside))
-    origins = places[..., 0][tuple(slice(0, axis.outputs * axis.stride, axis.stride) for axis in axes)].ravel()
-    window = places[tuple(slice(0, axis.reach, axis.dilation) for axis in axes)].ravel()
+    first_pixels, first_window = origins_and_taps(places, axes)
+    origins, window = first_pixels[..., 0].ravel(), first_window.ravel()
     starts = [0]
     while (column := int(window.searchsorted(starts[-1] + REGISTER))) < len(window):
         starts.append(int(window[column]))
@@ -83,10 +84,11 @@ def _sample_if_quicker(plan: Plan, node: Node, matrix: Matrix, block: Pooled) ->
     return sample if by_winners < by_tiles else None
 
 
-@FUSIONS.append
-def _convolution_and_pool(node: Node, plan: Plan, x: Tiles) -> tuple[list[Node], Lowered] | None:
-    if (block := pooled_after(plan.graph, node)) is None:
-        return None
+@NATIVE.register(Conv)
+def _convolution(op: Conv, node: Node, plan: Plan, x: Tiles) -> Lowered:
+    if plan.inspect or (block := pooled_after(plan.graph, node)) is None:
+        return weighted(op, node, plan, x)
+    plan.fused.update(follower.name for follower in block.followers)
     matrix, windows = plan.parameters.matrices[node.name], block.windows
     rows, places, sample = (
         matrix.wiring.rows,
@@ -124,7 +126,7 @@ def _convolution_and_pool(node: Node, plan: Plan, x: Tiles) -> tuple[list[Node],
             return _by_winners(plan, node, block, sample, x, (grad.buffer, indices), wanted)
         return weighted_backward(plan, node, x, sources, Tiles(unpooled(plan, block.pool, grad, indices)[1]), wanted)
 
-    return block.followers, (Tiles(y), backward)
+    return Tiles(y), backward
 
 
 def _by_winners(

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from workbench._engines.native.lowering.activations import FUNCTIONS, kernel_settings
+from workbench._engines.native.lowering.activations import FUNCTIONS, kernel_function
 from workbench._engines.native.single.route import ROOM, SINGLE, Route, Values, positions_in
 from workbench._graph.node import Node
 from workbench._graph.shapes import OUTSIDE, round_up
@@ -37,7 +37,7 @@ def _size(node: Node) -> int:
 
 @SINGLE.register(*FUNCTIONS)
 def _activation(op: Activation, node: Node, route: Route, x: Values) -> Values:
-    kind, settings = kernel_settings(op)
+    kind, settings, _ = kernel_function(op)
     if kind == elementwise.RELU and x.rectify:
         x.rectify()
         return Values(x.array)

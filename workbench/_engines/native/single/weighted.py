@@ -7,15 +7,17 @@ from typing import Any
 import numpy as np
 
 from workbench._engines.native.single.route import SINGLE, Route, Values, positions_in
-from workbench._engines.native.wiring import padded_extents, wiring_of
+from workbench._engines.native.wiring import origins_and_taps, padded_extents, wiring_of
 from workbench._graph.node import Node
 from workbench._graph.shapes import OUTSIDE, round_up
 from workbench._graph.store import Buffer, Floats, Ints
-from workbench._kernels import single
+from workbench._kernels import filters, single
 from workbench._kernels.buffers import zeros
 from workbench._kernels.nonzeros import SIFTED, SIFTINGS
 from workbench._kernels.processor import REGISTER
+from workbench._ops.activations import ReLU, ReLU6
 from workbench._ops.linear import Conv, ConvTranspose, Dense, Weighted
+from workbench._ops.pool import Maximizing
 
 _FULL_FROM = 0.15
 """The density from which a vector of neighbouring rows beats looking up each input."""
@@ -88,16 +90,14 @@ def _windows(route: Route, node: Node, x: Floats) -> tuple[Floats, Ints, Ints]:
         for axis, size in zip(node.axes, padded_extents(node.axes), strict=True)
     ]
     padded = np.pad(inputs, [*margins, (0, 0)], constant_values=OUTSIDE)
-    starts = positions_in(padded.shape)[..., 0]
-    origins = starts[tuple(slice(0, axis.outputs * axis.stride, axis.stride) for axis in node.axes)]
-    taps = starts[tuple(slice(0, axis.reach, axis.dilation) for axis in node.axes)]
+    origins, taps = origins_and_taps(positions_in(padded.shape)[..., 0], node.axes)
     return x if padded.shape == inputs.shape else route.gathered(x, padded), origins.ravel(), taps.ravel()
 
 
 def _pack_filters(node: Node, taps: Ints, weights: Floats, bias: Floats) -> Tables:
     wiring, registers = wiring_of(node), math.ceil(len(weights) / REGISTER)
     is_full = wiring.groups == 1 and np.count_nonzero(weights) >= _FULL_FROM * weights.size
-    width = single.PAIR if is_full and registers % 2 == 0 else REGISTER
+    width = filters.PAIR if is_full and registers % 2 == 0 else REGISTER
     blocks = math.ceil(len(weights) / width)
     depthwise = wiring.groups == wiring.channels == wiring.rows
     flat = np.flatnonzero(weights).astype(np.int32)
@@ -105,7 +105,9 @@ def _pack_filters(node: Node, taps: Ints, weights: Floats, bias: Floats) -> Tabl
     block, lane = np.divmod(row.astype(np.int64), width)
     columns = wiring.taps * wiring.channels
     keys = block * columns + tap * wiring.channels + (block * width if depthwise else channel)
-    entries, entry = np.unique(keys, return_inverse=True)
+    follows_relu = isinstance(node.inputs[0].op, ReLU | ReLU6 | Maximizing)
+    sifts = follows_relu and width == filters.PAIR and wiring.channels % SIFTED == 0 and wiring.rows > width
+    entries, entry = (np.arange(blocks * columns), keys) if sifts else np.unique(keys, return_inverse=True)
     values = zeros(max(1, len(entries)), width)
     values[entry, lane] = weights.take(flat)
     tap_of, channel_of = np.divmod(entries % columns, wiring.channels)
@@ -116,6 +118,7 @@ def _pack_filters(node: Node, taps: Ints, weights: Floats, bias: Floats) -> Tabl
         "width": width,
         "bias": _aligned(bias, blocks * width),
         "depthwise": depthwise,
+        "siftings": SIFTINGS if sifts else None,
     }
 
 
@@ -124,8 +127,10 @@ def _convolution(op: Weighted, node: Node, route: Route, x: Values) -> Values:
     padded, origins, taps = _windows(route, node, x.array)
     tables = _tables(route, node, lambda weights, bias: _pack_filters(node, taps, weights, bias))
     arrays: Tables = {
-        "origins": 4 * np.pad(origins, (0, single.PIXELS), "edge"),
+        "origins": 4 * np.pad(origins, (0, filters.PIXELS), "edge"),
         "x": padded,
         "out": route.buffer(node.output_shape),
     }
-    return route.emit(single.filters, single.Filters(positions=len(origins), **tables, **arrays))
+    if tables["siftings"] is not None:
+        arrays["listed"] = zeros(2 * (tables["starts"][1] + SIFTED))
+    return route.emit(filters.filters, filters.Filters(positions=len(origins), **tables, **arrays))
