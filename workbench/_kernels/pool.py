@@ -29,7 +29,7 @@ MAXIMA, MAXIMA_AND_INDICES, SUMS, ROUTES = range(4)
 """SUMS is an average or, given the windows that read each position, its gradient. ROUTES is that of a maximum."""
 
 WIDEST = 64
-_STREAMS = 4
+_STREAMS, _FEW_MEMBERS = 4, 9
 _INPUT_AHEAD, _OUTPUT_AHEAD = 8192, 2048
 """Bytes to prefetch at. Only maxima gain from the first, up to a third; gradients gain a sixth from the second."""
 
@@ -49,6 +49,7 @@ class Pooling(NamedTuple):
     routed: Address = None  # one int64, which counts the gradients that found their place
     targets: Address = None  # int32, if this call writes only some of `pixels`: the first of each out position
     pixels: int = 0
+    uncached: int = False  # x is too large for the cache, and windows share little of it
 
 
 class Form(NamedTuple):
@@ -118,6 +119,17 @@ def _sum_in_groups(op: Pooling, x: int, out: int, pixel: int, k: int, stop: int,
 
 
 @inlined
+def _fetch_in_order(op: Pooling, x: int, pixel: int, k: int, stop: int) -> None:
+    """The vectors of wide pixels are read back and forth, which a prefetcher does not take for a stream."""
+    for member in range(k, stop):
+        line = x + int32s(op.members)[member] * pixel
+        end = line + pixel
+        while line < end:
+            prefetch(line)
+            line = opaque(line + 64)
+
+
+@inlined
 def _gradient(op: Pooling, window: int, count: int, may_gate: bool) -> Vector:
     grad = load_first(op.x + window, count)
     return where(load_first(op.gate + window, count) > 0.0, grad, 0.0) if may_gate and op.gate else grad
@@ -145,17 +157,18 @@ def pooling_kernel(work: int, form: Form) -> Kernel[Pooling]:
             while position < end:
                 target = int32s(op.targets)[position] if op.targets else position
                 start, stop, out, at, seen = stop, starts[position + 1], (first_pixel + target) * pixel, 0, 0
+                if grouped and op.uncached and pixel % (4 * lanes) and stop - start <= _FEW_MEMBERS:
+                    _fetch_in_order(op, op.x + x, pixel, start, stop)
                 while True:
                     if grouped and stop - start > _STREAMS and pixel % (4 * lanes) == 0:
                         _sum_in_groups(op, op.x + x, op.out + out, pixel, start, stop, lanes)
                         break
+                    _fetch(op.out + out + at + _OUTPUT_AHEAD, written)
                     if work == SUMS:
-                        _fetch(op.out + out + at + _OUTPUT_AHEAD, written)
                         sums = _add_members(op, full(0.0, read_size), op.x + x + at, pixel, start, stop, read)
                         result = pick_pixels(sums, lanes, block, stride, repeat)
                     elif work == ROUTES:
                         # Each input asks the windows that hold it whether it won, and so is written once.
-                        _fetch(op.out + out + at + _OUTPUT_AHEAD, written)
                         result, k = full(0.0, written_size), start
                         found = full_ints(0, written_size)
                         while k != stop:

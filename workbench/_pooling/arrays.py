@@ -20,6 +20,7 @@ from workbench._pooling.forms import fitted_parts
 
 _SCATTER = -1
 _CYCLES_A_SCATTER = 6
+_CACHED_FLOATS, _FEW_READS = 3 * 2**19, 2.5
 _ASKING = 1.4
 """How much longer it takes to ask a window for its winner than to add up a member."""
 
@@ -47,6 +48,8 @@ class ArrayPool:
         scattering = _CYCLES_A_SCATTER * math.prod(self.output_shape) + math.prod(self.input_shape) / 2
         if work != _SCATTER:
             links = self._tables.readers if backward else self._tables.windows
+            is_read_once = len(links.members) < _FEW_READS * math.prod(axes)
+            fields["uncached"] = is_read_once and items * math.prod(axes) * width > _CACHED_FLOATS
             phases = pooling_calls(
                 work, links, items, width, partial(fitted_parts, work, items=items, width=width), **fields
             )
