@@ -192,6 +192,11 @@ def test_a_product_skips_the_zeros_of_its_input(inputs, units, batch, dtype):
         assert sifted.sifted_product in check_sgd_step(nn.Sequential(layers), (inputs,), batch, 0.9, 2e-5, inputs=x)
 
 
+def test_an_input_that_is_mostly_zeros_still_reaches_its_other_readers():
+    layers = [nn.Flatten(), nn.Residual([nn.Dense(256), nn.ReLU(), nn.Dense(130)]), nn.Dense(5)]
+    check_sgd_step(nn.Sequential(layers), (130,), 70, 1.0, 2e-5, inputs=mostly_zeros(70, 130, np.float32))
+
+
 @pytest.mark.parametrize("dtype", [np.uint8, np.float32])
 @pytest.mark.parametrize("first", [[], [nn.ReLU6()]], ids=["from the data", "from a layer"])
 @pytest.mark.parametrize("inputs", [128, 203, 207, 800])

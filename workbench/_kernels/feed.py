@@ -16,19 +16,22 @@ _SCALE_LOW = 1 / 255 - _SCALE_HIGH
 _FETCHED = 1024
 _COPIED = 16
 
+ITEM_BYTES, IS_SPARED, FIRST_ORIGIN = 0, 1, 8
+"""Places in `origins`, of int64. It has 1 for uint8 or 4 for float32, and whether the tiles are left unwritten since
+their readers go to the source. Gathering adds the address of each lane's sample."""
+
 
 class Gather(NamedTuple):
     """A task is a tile and one of `blocks` ranges of features."""
 
     source: Address
-    item_bytes: int  # 1 for uint8, 4 for float32
     features: int
     rows: Address  # int64 (step, batch)
     batch: int
     counts: Address  # int64 for each step: the samples in it
     tiles: Address
     blocks: int
-    origins: Address  # int64: gets `item_bytes`, and then the address of each lane's sample
+    origins: Address
 
 
 @inlined
@@ -52,29 +55,30 @@ def gather(arguments: Pointer[Gather], task: int, tasks: int, step: int) -> None
     op = arguments[0]
     tile, block = task // op.blocks, task % op.blocks
     rows, last_sample = int64s(op.rows + 8 * step * op.batch), int64s(op.counts)[step] - 1
-    table = stack_space(LANES)
+    table, origins = stack_space(LANES), int64s(op.origins)
+    item_bytes = origins[ITEM_BYTES]
     for lane in range(LANES):
-        int64s(table)[lane] = op.source + rows[min(tile * LANES + lane, last_sample)] * op.features * op.item_bytes
+        int64s(table)[lane] = op.source + rows[min(tile * LANES + lane, last_sample)] * op.features * item_bytes
     if block == 0:
-        if tile == 0:
-            int64s(op.origins)[0] = op.item_bytes
         for lane in range(LANES):
-            int64s(op.origins)[1 + tile * LANES + lane] = int64s(table)[lane]
+            origins[FIRST_ORIGIN + tile * LANES + lane] = int64s(table)[lane]
     out = op.tiles + tile * op.features * ROW_BYTES
-    per_word = 4 // op.item_bytes
+    per_word = 4 // item_bytes
     groups = op.features // (4 * per_word)
     first, last = share(groups, block, op.blocks)
     for lane in range(LANES):  # Sample by sample, since the loop below jumps between them.
         for at in range(16 * first, min(16 * last, 16 * first + _FETCHED), 64):
             prefetch(int64s(table)[lane] + at)
+    if origins[IS_SPARED]:
+        return
     for group in range(first, last):
         for lane in range(0, LANES, REGISTER):
             words = load_across(table + 8 * lane, 16 * group)
             at, stride = out + 4 * group * per_word * ROW_BYTES + 4 * lane, per_word * ROW_BYTES
-            _put_words(words[0], op.item_bytes, at)
-            _put_words(words[1], op.item_bytes, at + stride)
-            _put_words(words[2], op.item_bytes, at + 2 * stride)
-            _put_words(words[3], op.item_bytes, at + 3 * stride)
+            _put_words(words[0], item_bytes, at)
+            _put_words(words[1], item_bytes, at + stride)
+            _put_words(words[2], item_bytes, at + 2 * stride)
+            _put_words(words[3], item_bytes, at + 3 * stride)
     if block == op.blocks - 1:
         for feature in range(4 * groups * per_word, op.features):
             for lane in range(LANES):
@@ -86,9 +90,9 @@ def gather(arguments: Pointer[Gather], task: int, tasks: int, step: int) -> None
 @inlined
 def copy_samples(origins: int, first: int, samples: int, feature: int, count: int, out: int, pitch: int) -> None:
     """At least 16 features of each, from where they were gathered: quicker than turning a tile of another core's."""
-    item_bytes = int64s(origins)[0]
+    item_bytes = int64s(origins)[ITEM_BYTES]
     for index in range(samples):
-        source, to, at = int64s(origins)[1 + first + index] + feature * item_bytes, out + index * pitch, 0
+        source, to, at = int64s(origins)[FIRST_ORIGIN + first + index] + feature * item_bytes, out + index * pitch, 0
         prefetch(source + count * item_bytes + 64)
         prefetch(source + count * item_bytes + 128)
         while at < count:

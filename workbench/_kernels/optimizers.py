@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from workbench._kernels.functions import flushed
 from workbench._kernels.jit import Kernel, Pointer, inlined
-from workbench._kernels.memory import Address, floats, int32s, int64s, share
+from workbench._kernels.memory import Address, floats, int32s, int64s, prefetch, share
 from workbench._kernels.vectors import load, load_ints, multiply_add, sqrt, store, where
 
 SGD, ADAMW, MEAN_SQUARE = range(3)
@@ -12,6 +12,7 @@ SGD, ADAMW, MEAN_SQUARE = range(3)
 WIDTH = 16
 """Packed arrays are padded to a multiple of it."""
 COEFFICIENTS = 8
+_AHEAD = 768
 
 
 class Update(NamedTuple):
@@ -47,10 +48,13 @@ def _update(op: Update, first: int, last: int, step: int) -> None:
     )
     entries, alive = int64s(op.counts)[0], int64s(op.counts)[1]
     for at in range(4 * (first + -first % WIDTH), 4 * last, 4 * WIDTH):
+        for array in (op.grads, op.values, op.first_moment, op.second_moment):
+            prefetch(array + at + _AHEAD)
         grad = load(op.grads + at, WIDTH)
         for shard in range(1, op.shards):
             grad = grad + load(op.grads + shard * op.shard_bytes + at, WIDTH)
         if alive < entries:
+            prefetch(op.flat + at + _AHEAD)
             grad = where(load_ints(op.flat + at, WIDTH) < 0, 0.0, grad)
         value, moment = load(op.values + at, WIDTH), load(op.first_moment + at, WIDTH)
         if op.kind == ADAMW:

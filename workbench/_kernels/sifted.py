@@ -4,7 +4,7 @@ Each sum gets the terms that `dense_product` gives it, in the same order, less t
 the bit, and the choice between them can follow the data.
 """
 
-from workbench._kernels.feed import copy_samples, scaled
+from workbench._kernels.feed import FIRST_ORIGIN, IS_SPARED, ITEM_BYTES, copy_samples, scaled
 from workbench._kernels.functions import at_least
 from workbench._kernels.jit import Kernel, Pointer, inlined
 from workbench._kernels.linear import Product, bounds, floor_of
@@ -63,11 +63,20 @@ def _are_finite(start: int, end: int) -> bool:
 
 
 @inlined
+def _sifts(op: Product, site: int, first_row: int, last_row: int) -> bool:
+    """Outside training, a weight that is NaN or infinite must show even under a zero."""
+    if op.origins and int64s(op.origins)[IS_SPARED]:
+        return True
+    start, end = op.values + first_row * op.row_stride, op.values + last_row * op.row_stride
+    return _has_few_nonzeros(op, int64s(op.sources)[site]) and (op.skips_zeros != 0 or _are_finite(start, end))
+
+
+@inlined
 def _list_bytes(op: Product, site: int, column: int, count: int, room: int, lists: Lists) -> None:
     """Straight from the data set. Only the nonzeros are made floats."""
     end, orders = 0, op.orders
     for sample in range(lists.size):
-        source, place = int64s(op.origins)[1 + site * LANES + sample] + column, 0
+        source, place = int64s(op.origins)[FIRST_ORIGIN + site * LANES + sample] + column, 0
         prefetch(source + count + 64)
         prefetch(source + count + 128)
         while place != count:
@@ -111,10 +120,7 @@ def _turn_out(op: Product, y: int, rows: int, sums: int, stride: int) -> None:
 def sifted_product(arguments: Pointer[Product], task: int, tasks: int, step: int) -> None:
     op = arguments[0]
     (first_site, last_site), (first_row, last_row) = bounds(op, task, tasks)
-    is_quicker = _has_few_nonzeros(op, int64s(op.sources)[first_site + task % (last_site - first_site)])
-    # Outside training, a weight that is NaN or infinite must show even under a zero.
-    first_weight, last_weight = op.values + first_row * op.row_stride, op.values + last_row * op.row_stride
-    if not (is_quicker and (op.skips_zeros or _are_finite(first_weight, last_weight))):
+    if not _sifts(op, first_site + task % (last_site - first_site), first_row, last_row):
         call_address(op.in_full, address_in(arguments), task, tasks, step)
         return
     panel, own, rows = empty_panel(), op.scratch + task * op.scratch_bytes, last_row - first_row
@@ -129,7 +135,7 @@ def sifted_product(arguments: Pointer[Product], task: int, tasks: int, step: int
         while column < op.columns:
             left, done = op.columns - column, 0
             count = left if left < _WIDTH + PART else _WIDTH
-            if op.origins and int64s(op.origins)[0] == 1 and count % RUN == 0:
+            if op.origins and int64s(op.origins)[ITEM_BYTES] == 1 and count % RUN == 0:
                 _list_bytes(op, site, column, count, turned, lists)
             else:
                 _list_floats(op, site, column, count, turned, lists)

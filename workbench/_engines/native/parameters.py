@@ -22,8 +22,10 @@ _DENSE_FROM = 0.35 if HAS_AVX512 else 0.7
 _PANELS = ((0.15, 112), (0.07, 200), (0.0, 400))
 """(lowest density, columns in a panel). A panel that fits the first-level cache pays while a row has several
 weights in it; below that, one that fits the second."""
-_LARGE, _GATED_TIER = 100_000, (0.3, 112)
-"""Down to that density, a layer with so many weights does better to skip its gradient's zeros than its mask's."""
+_PANELS_OF_DENSE = (_PANELS[0], _PANELS[-1])
+_LARGE, _LARGE_DENSE_FROM, _GATED_TIER = 100_000, min(_DENSE_FROM, 0.6), (0.3, 112)
+"""A Dense layer with so many weights does better to skip its input's zeros than its mask's down to the first density,
+and its gradient's down to the second."""
 
 
 def matrix_for(wiring: Wiring, mask: NDArray[Any]) -> Matrix:
@@ -32,9 +34,10 @@ def matrix_for(wiring: Wiring, mask: NDArray[Any]) -> Matrix:
     alive = int(np.count_nonzero(mask))
     if wiring.groups > 1:  # A block-diagonal matrix is sparse already, and its rows share no inputs to keep cached.
         return SparseMatrix(wiring, mask, alive, 0, wiring.taps * max(wiring.channels, wiring.rows))
-    if alive >= (fewest := math.ceil(_DENSE_FROM * mask.size)):
+    is_large = mask.size >= _LARGE and wiring.taps == 1
+    if alive >= (fewest := math.ceil((_LARGE_DENSE_FROM if is_large else _DENSE_FROM) * mask.size)):
         return DenseMatrix(wiring, mask, alive, fewest)
-    tiers = (_GATED_TIER, *_PANELS) if mask.size >= _LARGE and wiring.taps == 1 else _PANELS
+    tiers = [_GATED_TIER] * is_large + [*(_PANELS_OF_DENSE if wiring.output_positions == 1 else _PANELS)]
     fewest, widest = next(
         (fewest, widest) for density, widest in tiers if alive >= (fewest := math.ceil(density * mask.size))
     )

@@ -18,6 +18,7 @@ from workbench._kernels.program import Call, task_count
 _MOST_STEPS = 1024
 _MOST_SAMPLES = 2**17
 _MOST_STAGED_BYTES = 2**24
+_SAMPLES_LOOKED_AT = 64
 
 
 def tile_count(batch: int) -> int:
@@ -67,9 +68,11 @@ class Feed:
         self.tiles = Tiles(Scratch(tiles * self._features * LANES))
         cycles = 30 * tiles * self._features
         blocks = -(-task_count(cycles, tiles * self._features) // tiles)
-        self._origins = np.zeros(1 + tiles * LANES, np.int64)
+        self._origins = np.zeros(feed.FIRST_ORIGIN + tiles * LANES, np.int64)
+        self.spared_below = 0
+        """If less than this percentage of the samples is nonzero, nothing will read the tiles."""
         arguments = feed.Gather(
-            None, 0, self._features, self._rows, batch, self.counts, self.tiles.buffer, blocks, self._origins
+            None, self._features, self._rows, batch, self.counts, self.tiles.buffer, blocks, self._origins
         )
         self.call = Call(feed.gather, arguments, tiles * blocks, cycles)
 
@@ -95,7 +98,11 @@ class Feed:
         self._rows[: len(rows)] = rows
         self.counts[:steps] = self.batch
         self.counts[steps - 1] = len(rows) - (steps - 1) * self.batch
-        self.call.set(source=source, item_bytes=source.itemsize)
+        self.call.set(source=source)
+        self._origins[feed.ITEM_BYTES] = source.itemsize
+        if self.spared_below:
+            some = source[rows[:_SAMPLES_LOOKED_AT]]
+            self._origins[feed.IS_SPARED] = 100 * np.count_nonzero(some) < self.spared_below * some.size
         return steps
 
     def release(self) -> None:

@@ -7,8 +7,9 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from workbench._engines.native.lowering.linear import forward_cycles, sources_of, weighted, weighted_backward
+from workbench._engines.native.lowering.linear import weighted, weighted_backward
 from workbench._engines.native.lowering.pool import unpooled
+from workbench._engines.native.lowering.products import forward_cycles, sources_of
 from workbench._engines.native.packed import Fields, Matrix
 from workbench._engines.native.plan import MOST_SHARDS, NATIVE, Lowered, Plan
 from workbench._engines.native.shortcuts import Pooled, pooled_after

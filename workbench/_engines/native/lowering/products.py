@@ -1,0 +1,80 @@
+"""A matrix times tiles: which kernel does it, and how the threads share it."""
+
+import math
+
+import numpy as np
+
+from workbench._engines.native.packed import Fields, Matrix
+from workbench._engines.native.plan import Plan
+from workbench._engines.native.shortcuts import MOST_TERMS
+from workbench._engines.native.wiring import Reads
+from workbench._graph.shapes import OUTSIDE
+from workbench._kernels import sifted
+from workbench._kernels.buffers import AddressTable, Scratch, zeros
+from workbench._kernels.linear import Product
+from workbench._kernels.listed import ORDERS
+from workbench._kernels.processor import HAS_AVX512, LANES, REGISTER, ROW_BYTES
+from workbench._kernels.program import Call, task_count
+from workbench._kernels.threads import thread_count
+
+_MOST_ROWS = 512
+"""Output rows of a task: every panel adds to them, so they should stay in the second-level cache."""
+_FEWEST_SIFTED_ROWS = 64
+_SIFTED_PERCENT = 35 if HAS_AVX512 else 80
+"""Of x: so many nonzeros, each with its own loads, take as long as all of it."""
+_ROWS_A_LISTING = 22
+"""Listing x takes as long as the products of so many full rows."""
+
+
+def sources_of(plan: Plan, matrix: Matrix, buffer: Scratch, reads: Reads) -> AddressTable:
+    """For each site and tap, the address of the pixel that it reads in its own tile."""
+    inside = np.tile(reads.positions != OUTSIDE, (plan.tiles, 1))
+    tile_starts = np.arange(plan.tiles, dtype=np.int64) * (4 * buffer.size // plan.tiles)
+    offsets = np.add.outer(tile_starts, reads.positions * (reads.channels * ROW_BYTES)).reshape(inside.shape)
+    return AddressTable(buffer, offsets * inside - matrix.shifts(reads), inside, zeros(reads.channels, LANES))
+
+
+def forward_cycles(plan: Plan, matrix: Matrix) -> float:
+    return plan.tiles * matrix.wiring.output_positions * (matrix.entries + 4 * matrix.wiring.rows) * 40 / REGISTER
+
+
+def product_of(plan: Plan, matrix: Matrix, sources: AddressTable, y: Scratch, rows: int, fields: Fields) -> Product:
+    subtotals = Scratch(y.size) if matrix.mask.size // rows > MOST_TERMS else None
+    fields = fields | {"skips_zeros": plan.training and not plan.inspect and subtotals is None and rows >= 32}
+    sites, taps = sources.offsets.shape
+    return Product(sources, taps, y, sites, rows, 1, padding=sources.outside, subtotals=subtotals, **fields)
+
+
+def _shared_out(product: Product, tasks: int, by_rows: bool) -> tuple[int, int]:
+    """Into how many ranges to cut the sites, and the rows. Few sites cannot be shared out evenly, so their rows are."""
+    parts = 1 if by_rows else tasks if product.sites >= 4 * tasks else math.gcd(product.sites, tasks)
+    blocks = tasks // parts
+    return parts, min(product.rows, blocks * math.ceil(product.rows / blocks / _MOST_ROWS))
+
+
+def product_call(plan: Plan, matrix: Matrix, product: Product, by_rows: bool = False) -> Call:
+    cycles = forward_cycles(plan, matrix)
+    parts, blocks = _shared_out(product, task_count(cycles, product.sites * math.ceil(product.rows / 6)), by_rows)
+    return Call(matrix.product, product._replace(blocks=blocks), parts * blocks, cycles)
+
+
+def sifted_call(plan: Plan, matrix: Matrix, product: Product, by_rows: bool, *, spares_input: bool) -> Call:
+    """Each task lists x for itself. So there is one for each thread, and it must have rows enough to repay that."""
+    cycles = forward_cycles(plan, matrix)
+    tasks = task_count(cycles, thread_count())
+    parts, blocks = _shared_out(product, tasks, by_rows and product.rows >= tasks * _FEWEST_SIFTED_ROWS)
+    if product.rows < blocks * _FEWEST_SIFTED_ROWS:
+        return product_call(plan, matrix, product, by_rows)
+    own = sifted.scratch_floats(math.ceil(product.rows / blocks))
+    product = product._replace(
+        blocks=blocks,
+        in_full=matrix.product.address,
+        most_percent=int(_SIFTED_PERCENT * (0.9 - _ROWS_A_LISTING * blocks / product.rows)),
+        origins=plan.feed.origins_of(product.sources.scratch),
+        orders=ORDERS,
+        scratch=Scratch(own * parts * blocks),
+        scratch_bytes=4 * own,
+    )
+    if spares_input:
+        plan.feed.spared_below = product.most_percent
+    return Call(sifted.sifted_product, product, parts * blocks, cycles)
