@@ -5,7 +5,6 @@ from typing import NamedTuple
 from workbench._kernels.feed import copy_samples
 from workbench._kernels.jit import Kernel, Pointer, inlined
 from workbench._kernels.listed import (
-    PART,
     PITCH,
     RUN,
     TILES,
@@ -14,7 +13,7 @@ from workbench._kernels.listed import (
     append,
     empty_panel,
     lists_in,
-    next_parts,
+    next_width,
     turn_rows,
 )
 from workbench._kernels.memory import Address, floats, int32s, int64s, share
@@ -81,15 +80,14 @@ def gated_weight_gradient(arguments: Pointer[GatedGradient], task: int, tasks: i
         last_tile, column = min(first_tile + TILES, op.tiles), 0
         _list_rows(op, first_row, first_tile, last_tile, lists)
         while column < op.columns:
-            parts = next_parts((op.columns - column + PART - 1) // PART)
+            count = next_width(op.columns - column)
             for tile in range(first_tile, last_tile):
                 x, out = op.x + (tile * op.columns + column) * ROW_BYTES, panel + (tile - first_tile) * LANES * PITCH
-                count = min(PART * parts, op.columns - column)
                 if op.origins:
                     copy_samples(op.origins, tile * LANES, LANES, column, count, out, PITCH)
                 else:
                     turn_rows(x, ROW_BYTES, count, LANES, out, PITCH)
             grads = op.grads + first_row * op.row_stride + 4 * column
-            add_lists(lists, panel, grads, op.row_stride, 0 if first_tile else op.zeros, parts)
-            column += PART * parts
+            add_lists(lists, panel, grads, op.row_stride, 0 if first_tile else op.zeros, count)
+            column += count
     _copy_live(op, first_row, last_row)

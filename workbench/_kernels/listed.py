@@ -15,7 +15,7 @@ from workbench._kernels.processor import LANES, REGISTER
 from workbench._kernels.shuffles import count_bits, lane_bits, load_strided, permuted, permuted_bytes
 from workbench._kernels.vectors import Vector, full, load, load_bytes, load_ints, multiply_add, store
 
-PART = 16
+PART, _HALF = 16, 8
 _MOST_PARTS = 5
 """Of a panel's width, which AVX2's registers hold. There are at least three, lest a sum wait for itself."""
 PITCH = 4 * PART * _MOST_PARTS
@@ -108,19 +108,20 @@ def empty_panel() -> int:
 
 
 @inlined
-def next_parts(left: int) -> int:
-    """How many of the parts that are left to take, so that no panel is much narrower than the others."""
-    panels = (left + _MOST_PARTS - 1) // _MOST_PARTS
-    return (left + panels - 1) // panels
+def next_width(left: int) -> int:
+    """How many of the lanes that are left to take: whole parts, and so that no panel is much the narrowest."""
+    parts = (left + PART - 1) // PART
+    panels = (parts + _MOST_PARTS - 1) // _MOST_PARTS
+    return min(left, (parts + panels - 1) // panels * PART)
 
 
 @inlined
-def _start(origin: int, part: int, parts: int) -> Vector:
-    return load(origin + 4 * PART * part, PART) if part < parts else full(0.0, PART)
+def _start(origin: int, part: int, parts: int, width: int) -> Vector:
+    return load(origin + 4 * PART * part, width) if part < parts else full(0.0, width)
 
 
 @inlined
-def _add_lists(lists: Lists, panel: int, out: int, stride: int, origin: int, parts: int) -> None:
+def _add_lists(lists: Lists, panel: int, out: int, stride: int, origin: int, parts: int, fifth: int) -> None:
     """As in the sparse product, addresses are worked out two entries ahead."""
     k, size, places = 0, 4 * PART, uint8s(lists.places)
     near, far = panel + places[0] * PITCH, panel + places[1] * PITCH
@@ -128,8 +129,9 @@ def _add_lists(lists: Lists, panel: int, out: int, stride: int, origin: int, par
         end = int64s(lists.starts)[index + 1]
         for part in range(parts):
             prefetch(out + stride + size * part)
-        a, b, c = _start(origin or out, 0, parts), _start(origin or out, 1, parts), _start(origin or out, 2, parts)
-        d, e = _start(origin or out, 3, parts), _start(origin or out, 4, parts)
+        start = origin or out
+        a, b, c = load(start, PART), load(start + size, PART), load(start + 2 * size, PART)
+        d, e = _start(start, 3, parts, PART), _start(start, 4, parts, fifth)
         while k != end:
             value, x = floats(lists.values)[k], near
             near, far, k = far, opaque(panel + places[k + 2] * PITCH), opaque(k + 1)
@@ -138,7 +140,7 @@ def _add_lists(lists: Lists, panel: int, out: int, stride: int, origin: int, par
             if parts > 3:
                 d = multiply_add(value, load(x + 3 * size, PART), d)
             if parts > 4:
-                e = multiply_add(value, load(x + 4 * size, PART), e)
+                e = multiply_add(value, load(x + 4 * size, fifth), e)
         store(out, a)
         store(out + size, b)
         store(out + 2 * size, c)
@@ -150,11 +152,13 @@ def _add_lists(lists: Lists, panel: int, out: int, stride: int, origin: int, par
 
 
 @inlined
-def add_lists(lists: Lists, panel: int, out: int, stride: int, origin: int, parts: int) -> None:
+def add_lists(lists: Lists, panel: int, out: int, stride: int, origin: int, width: int) -> None:
     """Each list adds to its row of `out`, or if `origin` is given, puts there its sum with the numbers at that."""
-    if parts == 5:
-        _add_lists(lists, panel, out, stride, origin, 5)
-    elif parts == 4:
-        _add_lists(lists, panel, out, stride, origin, 4)
+    if width > 4 * PART + _HALF:
+        _add_lists(lists, panel, out, stride, origin, 5, PART)
+    elif width > 4 * PART:
+        _add_lists(lists, panel, out, stride, origin, 5, _HALF)
+    elif width > 3 * PART:
+        _add_lists(lists, panel, out, stride, origin, 4, PART)
     else:
-        _add_lists(lists, panel, out, stride, origin, 3)
+        _add_lists(lists, panel, out, stride, origin, 3, PART)

@@ -21,7 +21,7 @@ from workbench._kernels.listed import (
     empty_panel,
     list_floats,
     lists_in,
-    next_parts,
+    next_width,
     turn_rows,
 )
 from workbench._kernels.memory import address_in, call_address, floats, int64s, opaque, prefetch, stack_space
@@ -133,18 +133,17 @@ def sifted_product(arguments: Pointer[Product], task: int, tasks: int, step: int
     for site in range(first_site, last_site, TILES):
         lists, column = lists_in(own, min(TILES, last_site - site) * LANES), 0
         while column < op.columns:
-            left, done = op.columns - column, 0
+            left, row = op.columns - column, 0
             count = left if left < _WIDTH + PART else _WIDTH
             if op.origins and int64s(op.origins)[ITEM_BYTES] == 1 and count % RUN == 0:
                 _list_bytes(op, site, column, count, turned, lists)
             else:
                 _list_floats(op, site, column, count, turned, lists)
-            while done < all_parts:
-                parts, row = next_parts(all_parts - done), PART * done
-                weights = op.values + (first_row + row) * op.row_stride + 4 * column
-                turn_rows(weights, op.row_stride, min(PART * parts, rows - row), count, panel, PITCH)
-                add_lists(lists, panel, sums + 4 * row, stride, 0 if column else biases + 4 * row, parts)
-                done += parts
+            while row < rows:
+                width, weights = next_width(rows - row), op.values + (first_row + row) * op.row_stride + 4 * column
+                turn_rows(weights, op.row_stride, width, count, panel, PITCH)
+                add_lists(lists, panel, sums + 4 * row, stride, 0 if column else biases + 4 * row, width)
+                row += width
             column += count
         for tile in range(lists.size // LANES):
             y = op.y + ((site + tile) * op.rows + first_row) * ROW_BYTES

@@ -53,7 +53,7 @@ class Loop:
         self._end = setup.total_steps if options.until_step is None else options.until_step
         self._policy: Policy | None = setup.pruner
         self._shuffle = Shuffle(setup.train_size, setup.steps.batch_size, setup.seed)
-        self._meter = Meter(setup, record.log.step, self._end, is_watched=options.report is not None)
+        self._meter = Meter(setup, record.log.step, self._end)
         self._in_step = False  # whether the session is ahead of the run's log, or not to be trusted
 
     @cached_property

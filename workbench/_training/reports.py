@@ -7,8 +7,7 @@ from time import perf_counter
 from workbench._training.experiment_setup import Setup
 from workbench._training.log import Log, history_columns
 
-_CALL_SECONDS, _UNWATCHED_CALL_SECONDS = 0.05, 0.1
-"""Each return to Python costs about a millisecond, but a report or a stop must wait for one."""
+_CALL_SECONDS = 0.05
 _REPORT_SECONDS = 0.03
 _MAX_GROWTH = 64
 _MAX_SAMPLES_A_CALL = 1 << 20
@@ -56,8 +55,7 @@ def metrics_in(report: SuperbatchReport) -> dict[str, float]:
 
 
 class Meter:
-    def __init__(self, setup: Setup, first_step: int, end_step: int, *, is_watched: bool) -> None:
-        self._call_seconds = _CALL_SECONDS if is_watched else _UNWATCHED_CALL_SECONDS
+    def __init__(self, setup: Setup, first_step: int, end_step: int) -> None:
         self._setup, self._first_step, self._end_step = setup, first_step, end_step
         self._began = self._last_lap = perf_counter()
         self._compiled = False
@@ -80,7 +78,7 @@ class Meter:
             self._timed_steps += steps
             self._timed_seconds += seconds
             most = min(_MAX_GROWTH * self.steps_per_call, _MAX_SAMPLES_A_CALL // self._setup.steps.batch_size)
-            self.steps_per_call = max(1, min(most, int(self._call_seconds * steps / seconds)))
+            self.steps_per_call = max(1, min(most, int(_CALL_SECONDS * steps / seconds)))
         return seconds
 
     def batch_report(self, log: Log) -> BatchReport | None:

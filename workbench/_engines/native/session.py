@@ -24,7 +24,7 @@ from workbench._pruning.policy import Edit, Weights
 class _Programs:
     """Everything that points into the packed weights, and so is rebuilt when a layer's layout changes."""
 
-    def __init__(self, parameters: Parameters, assignment: Assignment) -> None:
+    def __init__(self, parameters: Parameters, assignment: Assignment, hints: Ints) -> None:
         self._parameters, self._train, self._assignment = parameters, assignment.samples, assignment
         head = head_before_loss(parameters.graph, self._train.targets)
         self.feed = Feed(parameters.graph.input_shape, assignment.batch_size)
@@ -32,7 +32,7 @@ class _Programs:
         self.objective = Objective(plan, self._train.targets, assignment.loss)
         plan.backward(self.objective.grad)
         self.updates = Updates(plan, assignment.rule)
-        self.cuts = Cuts(parameters.matrices, assignment.magnitude_cuts, self.feed.capacity)
+        self.cuts = Cuts(parameters.matrices, assignment.magnitude_cuts, self.feed.capacity, hints)
         self.step = Program([*self.cuts.phases(), *(Phase(calls, self.cuts.training) for calls in plan.phases)])
         self._evaluators: dict[tuple[int, bool], Evaluator] = {}
 
@@ -59,18 +59,19 @@ class NativeSession:
         self._assignment = assignment._replace(samples=self._train)
         self.edits_itself = assignment.magnitude_cuts is not None
         self._unmasked: tuple[Parameters, Prober] | None = None
+        self._hints = np.zeros((len(assignment.magnitude_cuts.groups) if assignment.magnitude_cuts else 0, 1), np.int64)
         self._pack(state)
 
     def _pack(self, state: State) -> None:
         self._parameters = Parameters(self._assignment.graph, state)
-        self._programs = _Programs(self._parameters, self._assignment)
+        self._programs = _Programs(self._parameters, self._assignment, self._hints)
 
     def _adapt_layouts(self) -> None:
         if outgrown := self._parameters.outgrown():
             del self._programs  # Frees the old buffers for the new ones.
             for name in outgrown:
                 self._parameters.lay_out_anew(name)
-            self._programs = _Programs(self._parameters, self._assignment)
+            self._programs = _Programs(self._parameters, self._assignment, self._hints)
 
     def _checked_picks(self, batches: Ints) -> Ints:
         if batches.shape[-1] != self._batch or batches.min() < 0 or batches.max() >= len(self._train):

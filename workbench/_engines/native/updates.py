@@ -9,6 +9,7 @@ from numpy.typing import ArrayLike, NDArray
 from workbench._engines.native.packed import Matrix
 from workbench._engines.native.plan import Plan
 from workbench._engines.protocol import UpdateRule
+from workbench._graph.store import Ints
 from workbench._kernels import cut, optimizers
 from workbench._kernels.buffers import address_of
 from workbench._kernels.program import Call, Phase
@@ -54,7 +55,9 @@ class Updates:
 
 
 class Cuts:
-    def __init__(self, matrices: dict[str, Matrix], cuts: MagnitudeCuts | None, capacity: int) -> None:
+    def __init__(self, matrices: dict[str, Matrix], cuts: MagnitudeCuts | None, capacity: int, hints: Ints) -> None:
+        """`hints` has a number for each group, which outlasts the layouts."""
+        self._hints = hints
         self._cuts, groups = cuts, cuts.groups if cuts else ()
         self._matrices, self._groups = dict(matrices), groups
         self._enabled = np.zeros((2, capacity), bool)
@@ -64,10 +67,10 @@ class Cuts:
         self._log = np.zeros((capacity, len(matrices)), np.int64)
 
     def phases(self) -> list[Phase]:
-        selections = [self._selection(*pair) for pair in zip(self._groups, self._targets, strict=True)]
+        selections = [self._selection(*pair) for pair in zip(self._groups, self._targets, self._hints, strict=True)]
         return [Phase(selections, self.cutting), Phase(self.repacks() if self._groups else [], self.cutting)]
 
-    def _selection(self, floors: Mapping[str, int], targets: NDArray[np.int64]) -> Call:
+    def _selection(self, floors: Mapping[str, int], targets: Ints, hint: Ints) -> Call:
         members = [(column, name, m) for column, (name, m) in enumerate(self._matrices.items()) if name in floors]
         layers = np.zeros((len(members), cut.LAYER_FIELDS), np.int64)
         place = 0
@@ -82,7 +85,7 @@ class Cuts:
             row[[cut.FLOOR, cut.FIRST_PLACE, cut.LOG_COLUMN]] = floors[name], place, column
             place += matrix.mask.size
         room = sum(matrix.capacity for _, _, matrix in members) + 1
-        hint, keys, candidates = np.zeros(1, np.int64), np.empty(room, np.int64), np.empty(room, np.int32)
+        keys, candidates = np.empty(room, np.int64), np.empty(room, np.int32)
         arguments = cut.Select(layers, len(members), targets, hint, keys, candidates, self._log, len(self._matrices))
         return Call(cut.select, arguments)
 
