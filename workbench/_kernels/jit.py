@@ -1,4 +1,4 @@
-"""The two decorators behind all compiled code."""
+"""The decorators behind all compiled code."""
 
 import ctypes
 import hashlib
@@ -10,7 +10,7 @@ from functools import cache
 from pathlib import Path
 from typing import Any, Generic, Protocol, TypeVar, cast, get_args, get_type_hints
 
-import numba
+import numba.extending
 from numba import types
 from numba.core import event
 from numba.core.ccallback import CFunc
@@ -103,7 +103,7 @@ class Kernel(Generic[Arguments]):
         signature = (types.CPointer(fields), types.int64, types.int64, types.int64), types.void
         # Numba names cache files after the function and sees no change in a callee's file, so the name carries one.
         function.__qualname__ = f"{function.__name__}_{_sources_digest()}"
-        compiled: Any = CFunc(function, signature, locals={}, options={"error_model": "numpy"})
+        compiled: Any = CFunc(function, signature, locals={}, options={"error_model": "numpy", "_nrt": False})
         with suppress(RuntimeError):  # No cache folder can be written.
             compiled._cache = KernelCache(function)  # noqa: SLF001
         with event.install_listener("numba:run_pass", _FirstPass()):
@@ -111,7 +111,20 @@ class Kernel(Generic[Arguments]):
         return compiled
 
 
+_INLINING = {
+    "forceinline": True,
+    "error_model": "numpy",
+    "no_cpython_wrapper": True,
+    "no_cfunc_wrapper": True,
+    "_nrt": False,
+}
+
+
 def inlined(function: _Function) -> _Function:
     """A piece of a kernel. Vectors pass through it in registers, and constant arguments fold away."""
-    options = {"forceinline": True, "error_model": "numpy", "no_cpython_wrapper": True, "no_cfunc_wrapper": True}
-    return cast(_Function, numba.njit(**options)(function))
+    return cast(_Function, numba.extending.register_jitable(**_INLINING)(function))
+
+
+def inlined_by_size(function: _Function) -> _Function:
+    """The same, for a piece that is given the size of its vectors. It is compiled anew for each set of constants."""
+    return cast(_Function, numba.njit(**_INLINING)(function))

@@ -13,7 +13,7 @@ from workbench._kernels.memory import Address, floats, int64s, opaque, prefetch,
 from workbench._kernels.nonzeros import SIFTED, SIFTINGS
 from workbench._kernels.processor import LANES, REGISTER
 from workbench._kernels.shuffles import count_bits, lane_bits, load_strided, permuted, permuted_bytes
-from workbench._kernels.vectors import Vector, full, load, load_bytes, load_ints, multiply_add, store
+from workbench._kernels.vectors import full, load, load_bytes, load_ints, multiply_add, store
 
 PART, _HALF = 16, 8
 _MOST_PARTS = 5
@@ -116,38 +116,36 @@ def next_width(left: int) -> int:
 
 
 @inlined
-def _start(origin: int, part: int, parts: int, width: int) -> Vector:
-    return load(origin + 4 * PART * part, width) if part < parts else full(0.0, width)
-
-
-@inlined
-def _add_lists(lists: Lists, panel: int, out: int, stride: int, origin: int, parts: int, fifth: int) -> None:
+def _add_lists(lists: Lists, panel: int, out: int, stride: int, origin: int, width: int) -> None:
     """As in the sparse product, addresses are worked out two entries ahead."""
     k, size, places = 0, 4 * PART, uint8s(lists.places)
     near, far = panel + places[0] * PITCH, panel + places[1] * PITCH
+    d, e, f = full(0.0, PART), full(0.0, _HALF), full(0.0, _HALF)
     for index in range(lists.size):
-        end = int64s(lists.starts)[index + 1]
-        for part in range(parts):
-            prefetch(out + stride + size * part)
-        start = origin or out
+        start, end = origin or out, int64s(lists.starts)[index + 1]
+        for at in range(0, 4 * width, size):
+            prefetch(out + stride + at)
         a, b, c = load(start, PART), load(start + size, PART), load(start + 2 * size, PART)
-        d, e = _start(start, 3, parts, PART), _start(start, 4, parts, fifth)
+        d = load(start + 3 * size, PART) if width > 3 * PART else d
+        e = load(start + 4 * size, _HALF) if width > 4 * PART else e
+        f = load(start + 4 * size + 4 * _HALF, _HALF) if width == 5 * PART else f
         while k != end:
             value, x = floats(lists.values)[k], near
             near, far, k = far, opaque(panel + places[k + 2] * PITCH), opaque(k + 1)
             a, b = multiply_add(value, load(x, PART), a), multiply_add(value, load(x + size, PART), b)
             c = multiply_add(value, load(x + 2 * size, PART), c)
-            if parts > 3:
-                d = multiply_add(value, load(x + 3 * size, PART), d)
-            if parts > 4:
-                e = multiply_add(value, load(x + 4 * size, fifth), e)
+            d = multiply_add(value, load(x + 3 * size, PART), d) if width > 3 * PART else d
+            e = multiply_add(value, load(x + 4 * size, _HALF), e) if width > 4 * PART else e
+            f = multiply_add(value, load(x + 4 * size + 4 * _HALF, _HALF), f) if width == 5 * PART else f
         store(out, a)
         store(out + size, b)
         store(out + 2 * size, c)
-        if parts > 3:
+        if width > 3 * PART:
             store(out + 3 * size, d)
-        if parts > 4:
+        if width > 4 * PART:
             store(out + 4 * size, e)
+        if width == 5 * PART:
+            store(out + 4 * size + 4 * _HALF, f)
         out += stride
 
 
@@ -155,10 +153,10 @@ def _add_lists(lists: Lists, panel: int, out: int, stride: int, origin: int, par
 def add_lists(lists: Lists, panel: int, out: int, stride: int, origin: int, width: int) -> None:
     """Each list adds to its row of `out`, or if `origin` is given, puts there its sum with the numbers at that."""
     if width > 4 * PART + _HALF:
-        _add_lists(lists, panel, out, stride, origin, 5, PART)
+        _add_lists(lists, panel, out, stride, origin, 5 * PART)
     elif width > 4 * PART:
-        _add_lists(lists, panel, out, stride, origin, 5, _HALF)
+        _add_lists(lists, panel, out, stride, origin, 4 * PART + _HALF)
     elif width > 3 * PART:
-        _add_lists(lists, panel, out, stride, origin, 4, PART)
+        _add_lists(lists, panel, out, stride, origin, 4 * PART)
     else:
-        _add_lists(lists, panel, out, stride, origin, 3, PART)
+        _add_lists(lists, panel, out, stride, origin, 3 * PART)

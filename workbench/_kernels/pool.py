@@ -8,7 +8,7 @@ decision left inside it shows.
 from functools import cache
 from typing import NamedTuple
 
-from workbench._kernels.jit import Kernel, Pointer, inlined
+from workbench._kernels.jit import Kernel, Pointer, inlined, inlined_by_size
 from workbench._kernels.memory import Address, atomic_add, floats, int32s, int64s, opaque, prefetch, share
 from workbench._kernels.pixels import load_first, padded, pick_pixels, store_first
 from workbench._kernels.shuffles import any_lane, folded, total
@@ -77,7 +77,7 @@ def _fetch(address: int, count: int) -> None:
         prefetch(address + line)
 
 
-@inlined
+@inlined_by_size
 def _maximum(op: Pooling, x: int, pixel: int, k: int, stop: int, count: int, size: int) -> tuple[Vector, Vector]:
     """It goes round again for a NaN, which the sum betrays. Looking for one in each value takes twice as long."""
     members, start = int32s(op.members), k
@@ -97,7 +97,7 @@ def _maximum(op: Pooling, x: int, pixel: int, k: int, stop: int, count: int, siz
     return best, index
 
 
-@inlined
+@inlined_by_size
 def _add_members(op: Pooling, sums: Vector, x: int, pixel: int, k: int, stop: int, count: int) -> Vector:
     while k != stop:
         value = load_first(x + pixel * int32s(op.members)[k], count)
@@ -105,7 +105,7 @@ def _add_members(op: Pooling, sums: Vector, x: int, pixel: int, k: int, stop: in
     return sums
 
 
-@inlined
+@inlined_by_size
 def _sum_in_groups(op: Pooling, x: int, out: int, pixel: int, k: int, stop: int, size: int) -> None:
     """A prefetcher cannot follow the hundreds of streams of a global pool, so take a few whole pixels at a time."""
     fresh = True
@@ -129,7 +129,7 @@ def _fetch_in_order(op: Pooling, x: int, pixel: int, k: int, stop: int) -> None:
             line = opaque(line + 64)
 
 
-@inlined
+@inlined_by_size
 def _gradient(op: Pooling, window: int, count: int, may_gate: bool) -> Vector:
     grad = load_first(op.x + window, count)
     return where(load_first(op.gate + window, count) > 0.0, grad, 0.0) if may_gate and op.gate else grad

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from workbench._kernels.functions import at_least
-from workbench._kernels.jit import Kernel, Pointer, inlined
+from workbench._kernels.jit import Kernel, Pointer, inlined_by_size
 from workbench._kernels.linear import floor_of
 from workbench._kernels.memory import Address, floats, int32s, int64s, opaque, prefetch, stack_space, uint8s
 from workbench._kernels.nonzeros import SIFTED, append_nonzeros
@@ -120,7 +120,7 @@ class FullMatrix(NamedTuple):
     rectify: int = False
 
 
-@inlined
+@inlined_by_size
 def _block(op: FullMatrix, row: int, end: int, gap: int, floor: float, width: int) -> None:
     weights, k = op.weights + 4 * row * op.columns, op.listed
     total, sums = full(0.0, width), load(op.bias + 4 * row, width)
