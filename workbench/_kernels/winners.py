@@ -35,6 +35,7 @@ GROUP = 16
 """Samples that go backward together: one cache line of each row."""
 VECTORS = 3
 """A window's vectors are padded to a multiple of it."""
+NARROW = 4
 _POSITIONS = 4
 _ROWS_A_WORD = 48
 _AHEAD = 32 * ROW_BYTES
@@ -79,6 +80,7 @@ class PooledGradient(NamedTuple):
     winner_floats: int = 0  # for one sample's dy, and room for a vector
     dx: Address = None
     dx_gate: Address = None
+    narrow: int = False  # a window is VECTORS runs of at most NARROW floats, as in an image of one channel
 
 
 @inlined
@@ -184,6 +186,22 @@ def _add_to_weights(op: PooledGradient, samples: int, vector: int, lists: int, e
 
 
 @inlined
+def _add_to_narrow_weights(op: PooledGradient, samples: int, lists: int, ends: int, sums: int) -> None:
+    """A whole register would mostly straddle two of the cache's banks, for lanes that nothing reads."""
+    bases = _bases(op, samples, 0)
+    for row in range(op.rows):
+        k, end, out = lists + 2 * _GAP * row, int64s(ends)[row], sums + row * VECTORS * _BYTES
+        a = b = c = full(0.0, NARROW)
+        while k != end:
+            grad, place, k = floats(k)[0], int32s(k + _GAP)[0], opaque(k + 4)
+            a, b = multiply_add(grad, load(bases[0] + place, NARROW), a), multiply_add(grad, load(bases[1] + place, NARROW), b)
+            c = multiply_add(grad, load(bases[2] + place, NARROW), c)
+        store(out, load(out, NARROW) + a)
+        store(out + _BYTES, load(out + _BYTES, NARROW) + b)
+        store(out + 2 * _BYTES, load(out + 2 * _BYTES, NARROW) + c)
+
+
+@inlined
 def _turn_winners(op: PooledGradient, group: int, table: int, source: int, out: int) -> None:
     count = op.windows * op.rows
     start, first_lane = source + group * GROUP // LANES * count * ROW_BYTES, group * GROUP % LANES
@@ -273,7 +291,9 @@ def pooled_gradient(arguments: Pointer[PooledGradient], task: int, tasks: int, s
             for window in range(0, op.windows if sums else 0, _POSITIONS):
                 _list_winners(op, group, window, min(window + _POSITIONS, op.windows), lists, ends, biases)
                 for vector in range(0, op.vectors, 2 * VECTORS):
-                    if vector + VECTORS < op.vectors:
+                    if op.narrow:
+                        _add_to_narrow_weights(op, samples, lists, ends, sums)
+                    elif vector + VECTORS < op.vectors:
                         _add_to_weights(op, samples, vector, lists, ends, sums, True)
                     else:
                         _add_to_weights(op, samples, vector, lists, ends, sums, False)

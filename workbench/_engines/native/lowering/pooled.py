@@ -151,7 +151,8 @@ def _by_winners(
         return winners.Rearranging(packed, matrix.counts, matrix.flat, place_of, by_vector, size, shards)
 
     if plan.trains(node):
-        call.set(sums=(sums := zeros(shards, size)))
+        is_narrow = vectors == winners.VECTORS and (sample.place_of % REGISTER).max() < winners.NARROW
+        call.set(sums=(sums := zeros(shards, size)), narrow=is_narrow)
         if Buffer.BIAS in node.parameter_shapes:
             bias = plan.gradient_of(node.name, Buffer.BIAS, shards)
             call.set(bias_grads=bias, bias_shard_bytes=bias[0].nbytes)
