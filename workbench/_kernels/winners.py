@@ -186,19 +186,28 @@ def _add_to_weights(op: PooledGradient, samples: int, vector: int, lists: int, e
 
 
 @inlined
+def _narrow_gathered(sums: Triple, bases: tuple[int, int, int], k: int) -> Triple:
+    grad, place = floats(k)[0], int32s(k + _GAP)[0]
+    return (
+        multiply_add(grad, load(bases[0] + place, NARROW), sums[0]),
+        multiply_add(grad, load(bases[1] + place, NARROW), sums[1]),
+        multiply_add(grad, load(bases[2] + place, NARROW), sums[2]),
+    )
+
+
+@inlined
 def _add_to_narrow_weights(op: PooledGradient, samples: int, lists: int, ends: int, sums: int) -> None:
     """A whole register would mostly straddle two of the cache's banks, for lanes that nothing reads."""
-    bases = _bases(op, samples, 0)
+    bases, zero = _bases(op, samples, 0), full(0.0, NARROW)
     for row in range(op.rows):
         k, end, out = lists + 2 * _GAP * row, int64s(ends)[row], sums + row * VECTORS * _BYTES
-        a = b = c = full(0.0, NARROW)
-        while k != end:
-            grad, place, k = floats(k)[0], int32s(k + _GAP)[0], opaque(k + 4)
-            a, b = multiply_add(grad, load(bases[0] + place, NARROW), a), multiply_add(grad, load(bases[1] + place, NARROW), b)
-            c = multiply_add(grad, load(bases[2] + place, NARROW), c)
-        store(out, load(out, NARROW) + a)
-        store(out + _BYTES, load(out + _BYTES, NARROW) + b)
-        store(out + 2 * _BYTES, load(out + 2 * _BYTES, NARROW) + c)
+        floats(end)[0], int32s(end + _GAP)[0] = 0.0, 0  # Entries go in pairs, so that no sum waits for itself.
+        even = odd = (zero, zero, zero)
+        while k < end:
+            even, odd, k = _narrow_gathered(even, bases, k), _narrow_gathered(odd, bases, k + 4), opaque(k + 8)
+        store(out, load(out, NARROW) + (even[0] + odd[0]))
+        store(out + _BYTES, load(out + _BYTES, NARROW) + (even[1] + odd[1]))
+        store(out + 2 * _BYTES, load(out + 2 * _BYTES, NARROW) + (even[2] + odd[2]))
 
 
 @inlined
