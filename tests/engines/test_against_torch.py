@@ -15,7 +15,7 @@ from workbench import Buffer, nn
 from workbench._data.part import Samples
 from workbench._engines.native.session import NativeSession
 from workbench._engines.protocol import Assignment, State, UpdateRule
-from workbench._kernels import gated, pooled, sifted, winners
+from workbench._kernels import first_pooled, gated, pooled, sifted, winners
 from workbench._kernels.threads import thread_limit
 
 DENSITIES = [1.0, 0.8, 0.3, 0.04]  # Dense, dense with a mask, and narrow and wide sparse panels.
@@ -220,6 +220,31 @@ def test_no_gradient_passes_a_unit_that_is_off_for_every_sample():
     layers = [nn.Dense(1200), nn.ReLU(), nn.Dense(5)]
     x = (1 + np.random.default_rng(3).normal(size=(70, 4)) / 20).astype(np.float32)
     check_sgd_step(nn.Sequential(layers), (4,), 70, 1.0, 2e-5, inputs=x)
+
+
+@pytest.mark.parametrize("after", [[nn.ReLU()], []], ids=["rectified", "plain"])
+@pytest.mark.parametrize(
+    ("convolution", "window", "shape"),
+    [
+        (nn.Conv(16, 3, padding=1), 2, (12, 9, 1)),
+        (nn.Conv(7, 3, stride=(1, 2), bias=False), 2, (8, 13, 3)),
+        (nn.Conv(2, 5, padding=2), 4, (21, 2)),
+    ],
+    ids=str,
+)
+def test_a_short_convolution_is_pooled_in_registers(convolution, window, shape, after):
+    model = nn.Sequential([convolution, *after, nn.MaxPool(window), nn.Flatten(), nn.Dense(5)])
+    assert first_pooled.first_pooled in check_sgd_step(model, shape, 70, 0.9, 5e-5)
+    network = nn.Sequential([convolution, *after, nn.MaxPool(window)]).build(shape)
+    x = np.random.default_rng(0).normal(size=(70, *shape)).astype(np.float32)
+    np.testing.assert_array_equal(network.predict(x), network.forward(x))
+
+
+def test_a_nan_in_any_member_of_a_window_reaches_its_maximum():
+    network = nn.Sequential([nn.Conv(2, 1), nn.MaxPool(4)]).build((16, 1))
+    network.params["conv_1"][Buffer.WEIGHTS][...] = np.inf
+    x = np.tile(1 - np.eye(4, dtype=np.float32).reshape(16, 1), (9, 1, 1))
+    assert np.isnan(network.predict(x)).all()
 
 
 def test_a_convolution_with_more_filters_than_are_listed_at_once_is_pooled():

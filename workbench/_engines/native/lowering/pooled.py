@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from workbench._engines.native.dense_matrix import DenseMatrix
 from workbench._engines.native.lowering.linear import weighted, weighted_backward
 from workbench._engines.native.lowering.pool import unpooled
 from workbench._engines.native.lowering.products import forward_cycles, sources_of
@@ -18,8 +19,8 @@ from workbench._engines.native.wiring import origins_and_taps, padded_extents
 from workbench._graph.node import Node
 from workbench._graph.shapes import SlidingAxis, round_up
 from workbench._graph.store import Buffer
-from workbench._kernels import pooled, winners
-from workbench._kernels.buffers import Scratch, zeros
+from workbench._kernels import first_pooled, pooled, winners
+from workbench._kernels.buffers import AddressTable, Scratch, zeros
 from workbench._kernels.linear import Product
 from workbench._kernels.nonzeros import SIFTINGS
 from workbench._kernels.processor import LANES, REGISTER
@@ -85,41 +86,52 @@ def _sample_if_quicker(plan: Plan, node: Node, matrix: Matrix, block: Pooled) ->
     return sample if by_winners < by_tiles else None
 
 
+def _forward(plan: Plan, node: Node, block: Pooled, sources: AddressTable, shared: Fields) -> Call:
+    matrix, sizes = plan.parameters.matrices[node.name], np.diff(block.windows.starts)
+    wiring, cycles = matrix.wiring, forward_cycles(plan, matrix)
+    rows, tasks = wiring.rows, task_count(cycles, plan.tiles * block.pool.positions)
+    fields: Fields = matrix.forward() | {"bias": plan.parameters.vector(node.name, Buffer.BIAS)}
+    is_short = isinstance(matrix, DenseMatrix) and wiring.columns <= first_pooled.MOST_COLUMNS and rows > 1
+    if is_short and (sizes == first_pooled.MEMBERS).all():
+        del fields["weight_of"]
+        return Call(
+            first_pooled.first_pooled, first_pooled.FirstPooled(sources, wiring.taps, **fields, **shared), tasks, cycles
+        )
+    fields |= {"positions": 1, "skips_zeros": plan.training and rows >= 16 and wiring.channels >= 8}
+    product = Product(sources, wiring.taps, None, 1, rows, 1, padding=sources.outside, **fields)
+    floats = int(sizes.max()) * rows * LANES
+    arguments = pooled.PooledProduct(
+        kernel=matrix.product.address,
+        product=Call(matrix.product, product),
+        starts=block.windows.starts,
+        scratch=Scratch(tasks * floats),
+        scratch_bytes=4 * floats,
+        **shared,
+    )
+    return Call(pooled.pooled_product, arguments, tasks, cycles)
+
+
 @NATIVE.register(Conv)
 def _convolution(op: Conv, node: Node, plan: Plan, x: Tiles) -> Lowered:
     if plan.inspect or (block := pooled_after(plan.graph, node)) is None:
         return weighted(op, node, plan, x)
     plan.fused.update(follower.name for follower in block.followers)
     matrix, windows = plan.parameters.matrices[node.name], block.windows
-    rows, places, sample = (
-        matrix.wiring.rows,
-        plan.tiles * block.pool.positions,
-        _sample_if_quicker(plan, node, matrix, block),
-    )
+    sample = _sample_if_quicker(plan, node, matrix, block)
     sources, y = sources_of(plan, matrix, x.buffer, matrix.wiring.forward), plan.buffer(block.pool.output_shape)
     indices = plan.buffer(block.pool.output_shape) if plan.training else None
-    fields: Fields = matrix.forward() | {"bias": plan.parameters.vector(node.name, Buffer.BIAS), "positions": 1}
-    fields["skips_zeros"] = plan.training and rows >= 16 and matrix.wiring.channels >= 8
-    product = Product(sources, matrix.wiring.taps, None, 1, rows, 1, padding=sources.outside, **fields)
-    cycles, floats = forward_cycles(plan, matrix), int(np.diff(windows.starts).max()) * rows * LANES
-    tasks = task_count(cycles, places)
-    arguments = pooled.PooledProduct(
-        kernel=matrix.product.address,
-        product=Call(matrix.product, product),
-        tiles=plan.tiles,
-        positions=node.positions,
-        rows=rows,
-        windows=block.pool.positions,
-        starts=windows.starts,
-        members=windows.members,
-        marks=windows.members if sample is None else sample.origins[windows.members],
-        scratch=Scratch(tasks * floats),
-        scratch_bytes=4 * floats,
-        rectify=block.relu is not None,
-        out=y,
-        indices=indices,
-    )
-    plan.emit(Call(pooled.pooled_product, arguments, tasks, cycles))
+    shared: Fields = {
+        "tiles": plan.tiles,
+        "positions": node.positions,
+        "rows": matrix.wiring.rows,
+        "windows": block.pool.positions,
+        "members": windows.members,
+        "marks": windows.members if sample is None else sample.origins[windows.members],
+        "rectify": block.relu is not None,
+        "out": y,
+        "indices": indices,
+    }
+    plan.emit(_forward(plan, node, block, sources, shared))
 
     def backward(grad: Tiles, wanted: bool) -> list[Tiles]:
         assert indices is not None
