@@ -1,4 +1,4 @@
-"""A file is written in the oldest version that can hold it."""
+"""A file is written in the current version."""
 
 import copy
 import json
@@ -10,7 +10,7 @@ import workbench as wb
 from tests import models
 from tests.graphs import crossed, graph_from, network_of
 from workbench import nn
-from workbench._files import container, network
+from workbench._files import container
 from workbench._ops.merge import Add
 
 
@@ -20,18 +20,13 @@ def version_of(saved, path):
         return json.loads(file.metadata()["pruning-workbench"])["version"]
 
 
-def test_whatever_containers_can_express_is_version_1(tmp_path):
+def test_nested_layers_and_other_graphs_are_saved_in_the_current_version(tmp_path):
     model, shape = models.resnet8()
     by_hand = graph_from((3,), ("wide", nn.Dense(3), "x"), ("sum", Add(), "wide", "x"))
-    for saved in (model.build(shape), models.thinned(model.build(shape), 0.01).compact(), network_of(by_hand)):
-        assert version_of(saved, tmp_path / "file") == 1
+    thinned = models.thinned(model.build(shape), 0.01).compact()
+    for saved in (model.build(shape), thinned, network_of(by_hand), network_of(crossed())):
+        assert version_of(saved, tmp_path / "file") == 3
         assert wb.load_network(tmp_path / "file").summary().equals(saved.summary())
-
-
-def test_another_graph_or_a_newer_op_is_version_2(tmp_path, monkeypatch):
-    assert version_of(network_of(crossed()), tmp_path / "file") == 2
-    monkeypatch.setattr(network, "_OPS_OF_VERSION_1", network._OPS_OF_VERSION_1 - {"Tanh"})
-    assert version_of(nn.Sequential([nn.Tanh()]).build((3,)), tmp_path / "file") == 2
 
 
 @pytest.mark.parametrize(

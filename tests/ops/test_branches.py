@@ -79,12 +79,11 @@ def test_worked_examples():
     ],
     ids=repr,
 )
-def test_a_layer_prints_as_its_code_and_needs_version_2(layer, tmp_path):
+def test_a_layer_prints_as_its_code_and_is_saved(layer, tmp_path):
     assert eval(repr(layer), vars(nn)) == layer
     model = nn.Sequential([nn.Conv(6, 2), layer])
     model.build((5, 4, 2)).save(tmp_path / "network")
     assert wb.load_network(tmp_path / "network")._graph.source == model
-    assert b'\\"version\\":2' in (tmp_path / "network").read_bytes()
 
 
 def test_new_options_at_their_defaults_are_in_no_file(tmp_path):

@@ -63,7 +63,6 @@ def test_they_are_not_pruned_and_a_saved_run_goes_on_the_same(start, options, tm
         for key in start._graph[name].parameter_shapes:
             assert np.array_equal(run.network.params[name][key], start.params[name][key])
     plan.run(progress=False, until_step=3, checkpoint=tmp_path / "run")
-    assert b'\\"version\\":2' in (tmp_path / "run").read_bytes()
     resumed = wb.load_run(tmp_path / "run", DATA).resume(progress=False)
     assert resumed.experiment.frozen == ("batch_norm_2", "conv_1")
     assert np.array_equal(

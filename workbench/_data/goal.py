@@ -71,11 +71,6 @@ class Goal:
     def task(self) -> str:
         return REGRESSION if self.classes is None else MULTILABEL if self.is_multilabel else CLASSIFICATION
 
-    @property
-    def is_plain(self) -> bool:
-        """Whether its classes say it all, as in version 1 of the file format."""
-        return list(self.to_json()) == ["classes"]
-
     def is_binary(self, width: int) -> bool:
         """Whether each of that many outputs answers a yes-or-no question of its own."""
         return self.classes is not None and (self.is_multilabel or width == 1)

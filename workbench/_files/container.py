@@ -14,8 +14,7 @@ from numpy.typing import DTypeLike, NDArray
 
 from workbench._disk import PathLike, checked_path
 
-VERSION = 2
-"""The newest. A file is written in the oldest version that can hold it, so that older releases open it too."""
+VERSION = 3
 Arrays = dict[str, NDArray[Any]]
 
 _KEY = "pruning-workbench"
@@ -43,7 +42,7 @@ def _checksum(kind: str, contents: Any, arrays: Arrays) -> str:
     return digest.hexdigest()
 
 
-def serialized(kind: str, contents: dict[str, Any], arrays: Arrays, *, version: int) -> bytes:
+def serialized(kind: str, contents: dict[str, Any], arrays: Arrays, *, version: int = VERSION) -> bytes:
     arrays = {name: np.asarray(array, order="C") for name, array in arrays.items()}
     contents = json.loads(json.dumps(contents))  # as it will be read: tuples are lists, and keys are strings
     envelope = {"version": version, "kind": kind, "sha256": _checksum(kind, contents, arrays), "contents": contents}

@@ -18,12 +18,7 @@ from workbench._graph.parameters import checked_parameters
 from workbench._graph.store import Buffer, Floats, Marks, Params, ParamStore
 from workbench._memory import check_fits
 from workbench._ops.containers import Sequential, lay_out, written_down
-from workbench._values import stock_class, uses_later_fields
 
-_OPS_OF_VERSION_1 = {
-    *("Dense", "Conv", "BatchNorm", "Dropout", "Flatten", "Add"),
-    *("ReLU", "LeakyReLU", "Sigmoid", "Tanh", "MaxPool", "AvgPool", "AdaptiveAvgPool"),
-}
 _SKIP = 255
 
 
@@ -33,14 +28,6 @@ class Description(NamedTuple):
     graph: Graph
     goal: Goal
     encoder: Encoder | None
-
-    @property
-    def version(self) -> int:
-        """The oldest version of the format that can hold it."""
-        ops = [node.op for node in self.graph.nodes]
-        old = all(stock_class(op).__name__ in _OPS_OF_VERSION_1 and not uses_later_fields(op) for op in ops)
-        has_lone_output = self.goal.is_binary(self.graph.output_shape[-1])
-        return 1 if old and self.goal.is_plain and not has_lone_output and _source(self.graph) else 2
 
     def to_json(self) -> dict[str, Any]:
         saved: dict[str, Any] = {"model": to_json(_source(self.graph))}
@@ -83,7 +70,7 @@ def network_to_bytes(description: Description, params: Params) -> bytes:
             if array.dtype.kind not in "biuf" or array.dtype.itemsize > 8:
                 raise TypeError(f"buffer {key} of layer {node.name!r} must hold real numbers, not {array.dtype}")
             arrays[f"user/{node.name}/{key}"] = array.astype(array.dtype.newbyteorder("="))
-    return container.serialized("network", description.to_json(), arrays, version=description.version)
+    return container.serialized("network", description.to_json(), arrays)
 
 
 def network_from_saved(contents: Any, arrays: Arrays) -> tuple[Description, Params]:

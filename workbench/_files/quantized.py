@@ -50,7 +50,7 @@ def quantized_to_bytes(quantized: Quantized) -> bytes:
             arrays |= packed_mask(f"integers/{name}", mask := numbers.weights != 0)
             arrays[f"integers/{name}/weights"] = numbers.weights[mask]
     contents = Description(model.graph, quantized.goal, quantized.encoder).to_json()
-    return container.serialized(KIND, contents | {"grids": model.grids, "errors": quantized.errors}, arrays, version=2)
+    return container.serialized(KIND, contents | {"grids": model.grids, "errors": quantized.errors}, arrays)
 
 
 def quantized_from_saved(contents: Any, arrays: Arrays) -> Quantized:

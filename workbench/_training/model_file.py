@@ -48,10 +48,6 @@ def _description_of(setup: GraphSetup) -> Description:
     return Description(setup.graph, setup.goal, setup.data.encoder)
 
 
-def model_version(setup: Setup) -> int:
-    return _description_of(setup).version if isinstance(setup, GraphSetup) else 2
-
-
 def model_to_json(setup: Setup) -> tuple[dict[str, Any], Arrays]:
     """All of it that decides a run's result. The arrays are the numbers that it starts from, if it has any."""
     if isinstance(setup, ModuleSetup):

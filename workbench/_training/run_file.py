@@ -21,13 +21,12 @@ from workbench._training.experiment_setup import Setup
 from workbench._training.log import Log
 from workbench._training.loss import Loss, is_default, loss_from_json, loss_to_json, teacher_of
 from workbench._training.metrics import MissingFunction, functions_in
-from workbench._training.model_file import SavedModel, model_from_json, model_to_json, model_version, trained_to_json
+from workbench._training.model_file import SavedModel, model_from_json, model_to_json, trained_to_json
 from workbench._training.optimizers import Optimizer, update_rule
 from workbench._training.record import DivergedError, RunRecord, Snapshot
 from workbench._training.setups import setup_for
 from workbench._training.steps import Steps
 from workbench._training.teacher import Teacher
-from workbench._values import uses_later_fields
 
 _LOG_ARRAYS = ("trace_sums", "trace_alive", "scores", "alive")
 _TEACHER = "teacher/outputs"
@@ -70,14 +69,7 @@ def write_run(record: RunRecord, path: PathLike) -> None:
     }
     if (arithmetic := record.other_arithmetic or record.setup.arithmetic(log.trace_alive)) != 1:
         contents["arithmetic"] = arithmetic
-    write_atomically(path, container.serialized("run", contents, arrays, version=_version(record.setup)))
-
-
-def _version(setup: Setup) -> int:
-    has_later_pruning = setup.pruning is not None and uses_later_fields(setup.pruning)
-    return (
-        2 if setup.frozen or setup.metrics or not is_default(setup.loss) or has_later_pruning else model_version(setup)
-    )
+    write_atomically(path, container.serialized("run", contents, arrays))
 
 
 def _rules(setup: Setup) -> dict[str, int]:
