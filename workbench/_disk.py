@@ -1,16 +1,31 @@
-"""Writing to disk: a file's name holds all the old content or all the new, whatever happens meanwhile."""
+"""Writing to disk. A file replaces only an earlier one of its own kind, and does so whole or not at all."""
 
+import codecs
 import contextlib
 import os
 import secrets
 import shutil
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
+from typing import NamedTuple
 
 PathLike = str | os.PathLike[str]
 
 _PAUSES = (0.01, 0.02, 0.05, 0.1, 0.2, 0.3, 0.3)
+_START_BYTES = 4096
+
+
+class FileKind(NamedTuple):
+    """A kind of file that this package writes: its name for messages, and a test of a file's first bytes."""
+
+    name: str
+    recognizes: Callable[[bytes], bool]
+
+
+def starting_with(name: str, *openings: bytes) -> FileKind:
+    """The kind whose files begin in one of those ways. An editor may have put a byte order mark before that."""
+    return FileKind(name, lambda start: start.removeprefix(codecs.BOM_UTF8).startswith(openings))
 
 
 def checked_path(name: str, path: object) -> Path:
@@ -31,13 +46,26 @@ def checked_destination(name: str, path: object) -> Path:
     return destination
 
 
-def write_atomically(path: PathLike, content: bytes) -> None:
-    write_together({path: content})
+def check_replaceable(path: Path, kind: FileKind) -> None:
+    """Raise FileExistsError if the file holds anything but what this package writes as that kind."""
+    with contextlib.suppress(FileNotFoundError), path.open("rb") as file:
+        if (start := file.read(_START_BYTES)) and not kind.recognizes(start):
+            raise FileExistsError(
+                f"{path} exists and is not {kind.name} that pruning-workbench wrote, so nothing was written; "
+                "choose another name, or move or delete that file"
+            )
 
 
-def write_together(contents: Mapping[PathLike, bytes]) -> None:
-    """No file takes its place until all are on the disk."""
+def write_atomically(path: PathLike, content: bytes, kind: FileKind | None = None) -> None:
+    write_together({path: content}, kind)
+
+
+def write_together(contents: Mapping[PathLike, bytes], kind: FileKind | None = None) -> None:
+    """Write files of one kind. None takes its place until all are on the disk, or if any would replace another kind."""
     destinations = [checked_destination("path", path) for path in contents]
+    for destination in destinations if kind else ():
+        assert kind is not None
+        check_replaceable(destination, kind)
     partials = {it: it.with_name(f".{it.name[:40]}.{secrets.token_hex(4)}.partial") for it in destinations}
     try:
         for (destination, partial), content in zip(partials.items(), contents.values(), strict=True):

@@ -3,6 +3,7 @@
 import hashlib
 import json
 import os
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -12,7 +13,7 @@ import numpy as np
 import safetensors.numpy
 from numpy.typing import DTypeLike, NDArray
 
-from workbench._disk import PathLike, checked_path
+from workbench._disk import FileKind, PathLike, checked_path
 
 VERSION = 3
 Arrays = dict[str, NDArray[Any]]
@@ -47,6 +48,18 @@ def serialized(kind: str, contents: dict[str, Any], arrays: Arrays, *, version: 
     contents = json.loads(json.dumps(contents))  # as it will be read: tuples are lists, and keys are strings
     envelope = {"version": version, "kind": kind, "sha256": _checksum(kind, contents, arrays), "contents": contents}
     return bytes(safetensors.numpy.save(arrays, {_KEY: json.dumps(envelope, separators=(",", ":"))}))
+
+
+def file_kind(kind: str) -> FileKind:
+    """The files that hold that kind, in any version. One that is cut short counts if nothing in it says otherwise."""
+    opening = _OPENING + rb'":"{\"version\":,\"kind\":\"' + kind.encode() + rb'\"'
+
+    def recognizes(start: bytes) -> bool:
+        is_length = len(start) >= _LENGTH_BYTES and int.from_bytes(start[:_LENGTH_BYTES], "little") <= _MAX_HEADER_BYTES
+        without_version = re.sub(rb"\d", b"", start[_LENGTH_BYTES:])
+        return is_length and opening.startswith(without_version[: len(opening)])
+
+    return FileKind(f"a saved {kind}", recognizes)
 
 
 def read(path: PathLike, kind: str) -> tuple[Any, Arrays]:

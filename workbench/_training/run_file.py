@@ -28,6 +28,7 @@ from workbench._training.setups import setup_for
 from workbench._training.steps import Steps
 from workbench._training.teacher import Teacher
 
+RUN_FILE = container.file_kind("run")
 _LOG_ARRAYS = ("trace_sums", "trace_alive", "scores", "alive")
 _TEACHER = "teacher/outputs"
 
@@ -69,7 +70,7 @@ def write_run(record: RunRecord, path: PathLike) -> None:
     }
     if (arithmetic := record.other_arithmetic or record.setup.arithmetic(log.trace_alive)) != 1:
         contents["arithmetic"] = arithmetic
-    write_atomically(path, container.serialized("run", contents, arrays))
+    write_atomically(path, container.serialized("run", contents, arrays), RUN_FILE)
 
 
 def _rules(setup: Setup) -> dict[str, int]:
