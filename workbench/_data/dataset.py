@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import copy
 import hashlib
 import json
 import os
 import secrets
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, NoReturn, Self
 
@@ -19,7 +20,7 @@ from workbench._data.npz_file import is_name_pair, read_arrays
 from workbench._data.origin import FileCall
 from workbench._data.part import Part, Samples, checked_pair, checked_part, is_share, split_rows
 from workbench._data.tables.encoder import Encoder
-from workbench._data.tables.parts import column_list, encode_table, target_list
+from workbench._data.tables.parts import column_list, encode_table, encoded_again, target_list
 from workbench._data.tables.table import frame_table
 from workbench._data.targets import MULTILABEL, classes_to_json, resolve_task
 from workbench._extras import pd
@@ -56,11 +57,12 @@ class Dataset:
         test: Any = None,
         task: str | None = None,
         seed: int = 0,
-        scale_targets: bool = False,
+        scale_targets: bool | None = None,
     ) -> None:
-        seed, scales = whole_number("seed", seed), flag("scale_targets", scale_targets)
+        seed = whole_number("seed", seed)
+        scales = None if scale_targets is None else flag("scale_targets", scale_targets)
         whole = checked_part(x, y, "x", "y")
-        task = resolve_task(task, whole.labels, "y", likely_quantities=scales)
+        task = resolve_task(task, whole.labels, "y", likely_quantities=bool(scales))
         names = column_names(y) if task == MULTILABEL else None
         if is_share(validation):
             train, held_out = map(whole.take, split_rows(whole.labels, "y", task, float(validation), seed))
@@ -80,7 +82,7 @@ class Dataset:
         test: Any = None,
         task: str | None = None,
         seed: int = 0,
-        scale_targets: bool = False,
+        scale_targets: bool | None = None,
     ) -> Self:
         """Predict the column `target`, or a list of columns, from the others of a DataFrame, less those in `drop`.
 
@@ -108,7 +110,7 @@ class Dataset:
         test: Any = None,
         task: str | None = None,
         seed: int = 0,
-        scale_targets: bool = False,
+        scale_targets: bool | None = None,
     ) -> Self:
         """Like `from_frame`, for a CSV file as a spreadsheet or a person saved it.
 
@@ -140,7 +142,7 @@ class Dataset:
         test: Any = None,
         task: str | None = None,
         seed: int = 0,
-        scale_targets: bool = False,
+        scale_targets: bool | None = None,
     ) -> Self:
         """The arrays named `x` and `y` in a NumPy .npz file. Nothing is unpickled.
 
@@ -199,7 +201,8 @@ class Dataset:
 
     def __getstate__(self) -> dict[str, Any]:
         # Samples would carry a second copy of the inputs, and a mapped file's whole content.
-        return {name: value for name, value in vars(self).items() if not isinstance(value, Samples)}
+        state = {name: value for name, value in vars(self).items() if not isinstance(value, Samples)}
+        return state | {"_derived": {}}
 
     @classmethod
     def _from_parts(cls, *arguments: Any) -> Self:
@@ -216,13 +219,23 @@ class Dataset:
         task: str,
         encoder: Encoder | None = None,
         target_names: Sequence[str] | None = None,
-        scales: bool = False,
+        scales: bool | None = None,
     ) -> None:
         self._train, self._validation, self._test, self._encoder = train, validation, test, encoder
         parts = {"y": train, "validation y": validation, "test y": test}
         labels = [(name, part.labels) for name, part in parts.items() if part is not None]
         self._goal = goal_for(task, labels, target_names, scales)
         self._token = secrets.token_hex(16)
+        self._derived: dict[Hashable, Dataset] = {}
+
+    def _variant(self, key: Hashable, changes: Callable[[], dict[str, Any]]) -> Dataset:
+        """A data set that differs in some attributes. It is made once for each key, as studies ask for it often."""
+        if key not in self._derived:
+            data = copy.copy(self)
+            vars(data).pop("_fingerprint", None)
+            vars(data).update(changes(), _token=secrets.token_hex(16))
+            self._derived.setdefault(key, data)
+        return self._derived[key]
 
     @cached_property
     def _train_samples(self) -> Samples:
@@ -248,6 +261,40 @@ class Dataset:
 def samples_of(data: Dataset) -> tuple[Samples, Samples]:
     """The training and the validation samples, as engines read them."""
     return data._train_samples, data._validation_samples  # noqa: SLF001
+
+
+def samples_for_test(data: Dataset) -> Samples | None:
+    """The test samples, as engines read them."""
+    return None if data._test is None else data._samples(data._test)  # noqa: SLF001
+
+
+def with_goal(data: Dataset, goal: Goal) -> Dataset:
+    """The same rows under another goal, such as one with another scale for the targets."""
+    key = json.dumps(goal.to_json())
+    return data if key == json.dumps(goal_of(data).to_json()) else data._variant(key, lambda: {"_goal": goal})  # noqa: SLF001
+
+
+def with_encoder(data: Dataset, encoder: Encoder | None) -> Dataset:
+    """A table's rows as another encoder reads them. Without an encoder on both sides, it is `data` itself."""
+    if encoder is None or data.encoder is None or encoder == data.encoder:
+        return data
+
+    def changes() -> dict[str, Any]:
+        parts = {name: part for name, part in vars(data).items() if isinstance(part, Part)}
+        return dict(zip(parts, encoded_again(parts.values(), encoder), strict=True), _encoder=encoder)
+
+    return data._variant(encoder, changes)  # noqa: SLF001
+
+
+def with_test_from_validation(data: Dataset, share: float = 0.5) -> Dataset:
+    """The data with that share of its validation rows as the test set. ValueError if they cannot be divided."""
+
+    def changes() -> dict[str, Any]:
+        part = data._validation  # noqa: SLF001
+        kept, aside = split_rows(part.labels, "y", goal_of(data).task, share, 0)
+        return {"_validation": part.take(kept), "_test": part.take(aside), "_source_code": None}
+
+    return data._variant(share, changes)  # noqa: SLF001
 
 
 def goal_of(data: Dataset) -> Goal:

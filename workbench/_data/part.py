@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from workbench._data.goal import by_name
 from workbench._data.inputs import checked_inputs, engine_ready, is_mapped, row_chunks
 from workbench._data.mapped import MappedRows, portable
+from workbench._data.tables.table import TableRows
 from workbench._data.targets import MULTILABEL, REGRESSION, checked_labels, encode_targets, find_classes, label_marks
 
 _REGRESSION_STRATA = 10
@@ -33,17 +34,21 @@ class Samples:
 
 @dataclass(eq=False)
 class Part:
-    """Inputs and the user's labels. `rows` picks from a mapped `source`; None means all of it."""
+    """Inputs and the user's labels. `rows` picks from a mapped `source`; None means all of it.
+
+    `cells` are the rows of a table that the inputs were encoded from.
+    """
 
     source: NDArray[Any]
     labels: NDArray[Any]
     rows: NDArray[np.int64] | None = None
+    cells: TableRows | None = None
 
     def __post_init__(self) -> None:
         self.source, self.labels = _read_only(self.source), _read_only(self.labels)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Part, (portable(self.source), self.labels, self.rows)
+        return Part, (portable(self.source), self.labels, self.rows, self.cells)
 
     @property
     def pair(self) -> tuple[Any, NDArray[Any]]:
@@ -57,7 +62,7 @@ class Part:
         """Those rows: a copy, unless they are on disk."""
         if is_mapped(self.source):
             return Part(self.source, self.labels[rows], self.source_rows[rows])
-        return Part(self.source[rows], self.labels[rows])
+        return Part(self.source[rows], self.labels[rows], cells=self.cells and self.cells.take(rows))
 
     def snapshot(self) -> "Part":
         """The same rows, safe from later edits to the user's arrays in memory."""

@@ -1,10 +1,11 @@
 """Gives a loaded run what its file does not hold: the data and the user's code. Each is checked against the file."""
 
+import contextlib
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any
 
-from workbench._data.dataset import Dataset, fingerprint_of, goal_of
+from workbench._data.dataset import Dataset, fingerprint_of, goal_of, samples_of, with_encoder, with_goal
 from workbench._data.targets import classes_to_json
 from workbench._engines.torch.held import same_answers
 from workbench._pruning.criteria import MissingCriterion
@@ -28,6 +29,7 @@ def reunited(setup: Setup, data: Dataset | None, criterion: Callable[..., Any] |
         return setup
     if not isinstance(data, Dataset):
         raise TypeError(f"data ({data!r:.60}) must be the Dataset that the run was trained on, or None")
+    data = _read_as_saved(data, setup)
     if difference := _difference(setup, replace(setup, data=data)):
         raise ValueError(f"data must be what the run was trained on, but is different: {difference}")
     return replace(setup, data=data)
@@ -40,6 +42,17 @@ def with_functions(setup: Setup, metrics: MetricsLike) -> Setup:
     return replace(setup, metrics={**setup.metrics, **given}) if isinstance(setup.metrics, Mapping) else setup
 
 
+def _read_as_saved(data: Dataset, saved: Setup) -> Dataset:
+    """The data with the run's own encoding and scale of targets, which need not be those that it has by default."""
+    with contextlib.suppress(ValueError):  # Then it is another table, and the caller says how it differs.
+        data = with_encoder(data, saved.data.encoder)
+    now, then = goal_of(data), saved.goal
+    is_alike = (now.task, now.columns) == (then.task, then.columns)
+    if then.scaling is not None:
+        is_alike &= samples_of(data)[0].targets.shape[-1] == len(then.scaling.mean)
+    return with_goal(data, then) if is_alike and classes_to_json(now.classes) == classes_to_json(then.classes) else data
+
+
 def _difference(saved: Setup, given: Setup) -> str | None:
     both = saved.data, given.data
     for what, then, now in (
@@ -47,12 +60,11 @@ def _difference(saved: Setup, given: Setup) -> str | None:
         ("the task", *(goal_of(it).task for it in both)),
         ("the list of classes", *(classes_to_json(it.classes) for it in both)),
         ("the list of targets", *(goal_of(it).columns for it in both)),
-        ("scale_targets", *(goal_of(it).scaling is not None for it in both)),
         ("the number of training samples", saved.train_size, given.train_size),
     ):
         if then != now:
             return f"{what} is {now!r:.80}, and was {then!r:.80}"
-    if fingerprint_of(saved.data) != fingerprint_of(given.data) or saved.goal.scaling != given.goal.scaling:
+    if fingerprint_of(saved.data) != fingerprint_of(given.data):
         return "its values, their order or the validation split have changed"
     return None
 

@@ -35,13 +35,15 @@ def read_columns(rows: Rows, drop: Sequence[str | int], decimal: str | None) -> 
     numeric = {name: cells for name, cells in samples.items() if mostly_numbers(cells)}
     telling = {name: cells for name, cells in numeric.items() if name not in dropped}
     decimal = decimal or infer_decimal(telling, point_is_usual)[0]
-    frame = _without_blank_rows(_checked_frame(rows, numeric, decimal))
+    frame = _checked_frame(rows, numeric, decimal)
+    locate = rows.locator(len(frame))
+    frame = _without_blank_rows(frame)
     columns = {
         name: column
         for name, (_, column) in zip(names, frame.items(), strict=False)
         if name in dropped or not name.startswith("Unnamed: ") or column.notna().any()
     }
-    return _without_totals(Table(columns, rows.source, rows.locator(), True, decimal, point_is_usual), dropped)
+    return _without_totals(Table(columns, rows.source, locate, True, decimal, point_is_usual), dropped)
 
 
 def _checked_frame(rows: Rows, numeric: Collection[str], decimal: str | None) -> pd.DataFrame:

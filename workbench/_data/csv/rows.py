@@ -1,9 +1,10 @@
 """Step 2: which lines are rows of data, with the checks that pandas lacks: it pads a short row without a word."""
 
 import io
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from itertools import compress, islice
+from functools import partial
+from itertools import compress
 
 import numpy as np
 from numpy.typing import NDArray
@@ -22,6 +23,10 @@ def find_rows(text: bytes, source: str, target: object, sep: str | None, header:
     for record in layout.rows[:-1]:  # The last may be cut short by the end of the sample.
         rows.check(record)
     return rows
+
+
+def _line_label(lines: Sequence[int], row: int) -> str:
+    return f"line {lines[row]}"
 
 
 @dataclass(frozen=True)
@@ -47,12 +52,12 @@ class Rows:
     def records(self) -> Iterator[Record]:
         return records(self.lines(), self.layout.sep, self.source, self.layout.lines_above + 1)
 
-    def locator(self) -> Callable[[int], str]:
-        """Gives the line on which a record starts. It keeps the file's text only if a quote may span lines."""
-        if b'"' in self.content:
-            return lambda row: f"line {next(islice(self.records(), row, None)).line}"
+    def locator(self, count: int) -> Callable[[int], str]:
+        """Gives the line on which each of the `count` records starts, without keeping the file's text."""
+        if b'"' in self.content and self._line_count() != count:
+            return partial(_line_label, [record.line for record in self.records()])
         first = self.layout.lines_above + 1
-        return lambda row: f"line {first + row}"
+        return partial(_line_label, range(first, first + count))
 
     def check_all(self) -> int:
         """Refuse the first faulty row. Returns the most cells in a row, empty ones at its end included."""

@@ -8,12 +8,14 @@ from collections import Counter
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from itertools import groupby
+from operator import itemgetter
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from workbench._data.cells import MISSING_TEXT
+from workbench._data.cells import MISSING_TEXT, parse_number, text_of
 from workbench._data.limits import MAX_ARRAY_BYTES, MAX_DECLARED_CATEGORIES, gibibytes
 from workbench._data.tables.table import Table, find_column, frame_table
 from workbench._extras import pd
@@ -67,6 +69,9 @@ class CategoryColumn:
         """Fill `out`, (categories, rows), from the table's column `name`; return how many values were missing."""
         codes, values = table.texts(name)
         known = dict.fromkeys(MISSING_TEXT, _MISSING) | {text: index for index, text in enumerate(self.categories)}
+        if table.is_numeric(name):  # A reader has made 1 of "01", as no cell of this table is a word.
+            numbers = {text: parse_number(text, ".") for text in self.categories}
+            known = {text_of(number.value): known[text] for text, number in numbers.items() if number} | known
         positions = np.array([known.get(text, _UNSEEN) for text in values], dtype=np.int16)[codes]
         missing = positions == _MISSING
         positions[missing] = known[self.fill]
@@ -81,10 +86,24 @@ class CategoryColumn:
         return int(np.count_nonzero(missing))
 
 
+@dataclass(frozen=True)
+class WithheldColumn:
+    """A column of categories that the network does not use, and that an export has not named. Its inputs are 0."""
+
+    name: str
+    width: int
+
+    def inputs(self) -> list[tuple[str, str | None, float, float, float]]:
+        return [(self.name, "", 0.0, 1.0, 0.0)] * self.width
+
+
+Column = NumberColumn | CategoryColumn | WithheldColumn
+
+
 class Encoder:
     """Call it on a DataFrame to get the float32 inputs of its rows. Columns are found by name; others are ignored."""
 
-    def __init__(self, columns: Iterable[NumberColumn | CategoryColumn]) -> None:
+    def __init__(self, columns: Iterable[Column]) -> None:
         self._columns = tuple(columns)
 
     def __call__(self, frame: pd.DataFrame) -> NDArray[np.float32]:
@@ -113,7 +132,7 @@ class Encoder:
         return f"<Encoder: {counted(len(self._columns), 'column')} to {counted(_width(self), 'input')}>"
 
 
-def columns_of(encoder: Encoder) -> tuple[NumberColumn | CategoryColumn, ...]:
+def columns_of(encoder: Encoder) -> tuple[Column, ...]:
     return encoder._columns  # noqa: SLF001
 
 
@@ -128,8 +147,9 @@ def encode(encoder: Encoder, table: Table) -> NDArray[np.float32]:
 def encode_by_input(encoder: Encoder, table: Table) -> NDArray[np.float32]:
     """The inputs as (inputs, rows): a column is written several times faster along memory than across it."""
     columns, width = columns_of(encoder), _width(encoder)
-    names = [find_column(column.name, table.columns, table.source, "the input") for column in columns]
-    if shared := [name for name, count in Counter(names).items() if count > 1]:
+    needed = [column.name for column in columns if not isinstance(column, WithheldColumn)]
+    names = {name: find_column(name, table.columns, table.source, "the input") for name in needed}
+    if shared := [name for name, count in Counter(names.values()).items() if count > 1]:
         raise ValueError(f"{table.source} has one column, {shared[0]!r}, for two inputs of nearly the same name")
     if (size := 4 * len(table) * width) > MAX_ARRAY_BYTES:
         raise ValueError(
@@ -138,9 +158,13 @@ def encode_by_input(encoder: Encoder, table: Table) -> NDArray[np.float32]:
         )
     x = np.empty((width, len(table)), np.float32)
     start, filled = 0, {}
-    for column, name in zip(columns, names, strict=True):
+    for column in columns:
         stop = start + len(column.inputs())
-        filled[name], start = column.write(table, name, x[start:stop]), stop
+        if isinstance(column, WithheldColumn):
+            x[start:stop] = 0
+        else:
+            filled[names[column.name]] = column.write(table, names[column.name], x[start:stop])
+        start = stop
     if total := sum(filled.values()):
         counts = listed(f"{count:,} in {name!r}" for name, count in filled.items() if count)
         warn(
@@ -166,6 +190,42 @@ def gather_rows(by_input: NDArray[np.float32], rows: NDArray[np.intp]) -> NDArra
     return x
 
 
+def without_unused(encoder: Encoder, used_inputs: Iterable[int] | NDArray[Any]) -> Encoder:
+    """The encoder without the categories of each column that has no used input. It takes positions, or a mask."""
+    used = np.zeros(_width(encoder), bool)
+    used[list(used_inputs)] = True
+    columns, start = [], 0
+    for column in columns_of(encoder):
+        width = len(column.inputs())
+        is_withheld = isinstance(column, CategoryColumn) and not used[start : start + width].any()
+        columns.append(WithheldColumn(column.name, width) if is_withheld else column)
+        start += width
+    return Encoder(columns)
+
+
+def encoder_from_records(records: Any) -> Encoder:
+    """Undo `encoder.table.to_dict("records")`, refusing anything that it could not have given."""
+    columns: list[dict[str, Any]] = []
+    try:
+        for name, group in groupby(records, itemgetter("column")):
+            inputs = list(group)
+            categories = [it["category"] for it in inputs]
+            if categories == [None]:
+                columns.append({"name": name} | {key: float(inputs[0][key]) for key in ("mean", "scale", "fill")})
+            elif set(categories) == {""}:
+                columns.append({"name": name, "width": len(inputs)})
+            else:
+                [fill] = (it["category"] for it in inputs if it["fill"])
+                columns.append({"name": name, "categories": categories, "fill": fill})
+    except (KeyError, TypeError, ValueError, OverflowError):
+        raise ValueError(
+            f"an encoding must list each input's column, category, mean, scale and fill, not {records!r:.80}"
+        ) from None
+    encoder = encoder_from_json({"columns": columns})
+    assert encoder is not None
+    return encoder
+
+
 def encoder_to_json(encoder: Encoder | None) -> dict[str, Any] | None:
     """The encoder as plain JSON values."""
     if encoder is None:
@@ -189,7 +249,7 @@ def encoder_from_json(saved: Any) -> Encoder | None:
     raise ValueError(f"an encoder must list its columns, each once, not {saved!r:.80}")
 
 
-def _column_from_json(saved: Any) -> NumberColumn | CategoryColumn:
+def _column_from_json(saved: Any) -> Column:
     match saved:
         case {"name": str(name), "mean": float(mean), "scale": float(scale), "fill": float(fill)}:
             if scale > 0 and all(map(math.isfinite, (mean, scale, fill))):
@@ -198,4 +258,6 @@ def _column_from_json(saved: Any) -> NumberColumn | CategoryColumn:
             texts = {category for category in categories if isinstance(category, str)}
             if len(texts) == len(categories) <= MAX_DECLARED_CATEGORIES and commonest in texts:
                 return CategoryColumn(name, tuple(categories), commonest)
+        case {"name": str(name), "width": int(width)} if 0 < width <= MAX_DECLARED_CATEGORIES:
+            return WithheldColumn(name, width)
     raise ValueError(f"an encoder's column is not valid: {saved!r:.120}")

@@ -1,6 +1,7 @@
 """From a table with its target columns to the encoded parts of a data set."""
 
 from collections.abc import Callable, Hashable, Iterable
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -12,7 +13,7 @@ from workbench._data.goal import by_name
 from workbench._data.part import Part, checked_part, is_share, split_rows, with_labels_like
 from workbench._data.tables.encoder import Encoder, encode, encode_by_input, gather_rows
 from workbench._data.tables.fitting import fit_encoder, warn_of_lookalikes
-from workbench._data.tables.table import NotNumbersError, Table, find_column, frame_table
+from workbench._data.tables.table import NotNumbersError, Table, TableRows, find_column, frame_table
 from workbench._data.targets import CLASSIFICATION, MULTILABEL, REGRESSION, checked_labels, resolve_task
 from workbench._notices import counted, quoted, warn
 
@@ -38,12 +39,13 @@ def encode_table(
     validation: Any,
     test: Any,
     task: str | None,
-    scale_targets: bool,
+    scale_targets: bool | None,
     seed: int,
     read_other: Callable[[Any, str], Table],
-) -> tuple[Part, Part, Part | None, str, Encoder, list[str] | None, bool]:
+) -> tuple[Part, Part, Part | None, str, Encoder, list[str] | None, bool | None]:
     """The arguments of `Dataset._from_parts`. `read_other` opens a validation or test table."""
-    seed, share, scales = whole_number("seed", seed), is_share(validation), flag("scale_targets", scale_targets)
+    seed, share = whole_number("seed", seed), is_share(validation)
+    scales = None if scale_targets is None else flag("scale_targets", scale_targets)
     names = [find_column(target, table.columns, table.source, "target") for target in targets]
     dropped = [find_column(name, table.columns, table.source, "drop") for name in column_list(drop)]
     for target in names:
@@ -69,19 +71,37 @@ def encode_table(
             rows = read_other(other, role)
             rows, y = _take_labels(rows, [find_column(it, rows.columns, rows.source, "target") for it in names], task)
         part = checked_part(encode(encoder, rows), y, f"{role} x", f"{role} y")
-        return with_labels_like(part, labels, role).snapshot()
+        cells = TableRows(replace(rows), np.arange(len(rows)))
+        return replace(with_labels_like(part, labels, role).snapshot(), cells=cells)
 
     if share:
         train_rows, validation_rows = split_rows(labels, name, task, float(validation), seed)
         encoder = fit_encoder(inputs, train_rows)
         by_input = encode_by_input(encoder, inputs)
-        del table, inputs  # A file's columns make room for the rows.
-        train, held_out = (Part(gather_rows(by_input, rows), labels[rows]) for rows in (train_rows, validation_rows))
+        kept = replace(inputs)
+        train, held_out = (
+            Part(gather_rows(by_input, rows), labels[rows], cells=TableRows(kept, rows))
+            for rows in (train_rows, validation_rows)
+        )
     else:
         encoder = fit_encoder(inputs, np.arange(len(labels), dtype=np.int64))
-        train, held_out = Part(encode(encoder, inputs), labels.copy()), other_part(validation, "validation")
+        train = Part(encode(encoder, inputs), labels.copy(), cells=TableRows(replace(inputs), np.arange(len(labels))))
+        held_out = other_part(validation, "validation")
     kept_names = names if len(names) > 1 or task == MULTILABEL else None
     return train, held_out, None if test is None else other_part(test, "test"), task, encoder, kept_names, scales
+
+
+def encoded_again(parts: Iterable[Part], encoder: Encoder) -> list[Part]:
+    """The parts of a table's data set, with the inputs that another encoder makes of their cells."""
+    encoded: dict[Table, NDArray[np.float32]] = {}
+    again = []
+    for part in parts:
+        assert part.cells is not None
+        table, rows = part.cells
+        if table not in encoded:
+            encoded[table] = encode_by_input(encoder, replace(table))  # The copy takes the parsed columns with it.
+        again.append(replace(part, source=gather_rows(encoded[table], rows)))
+    return again
 
 
 def _take_labels(table: Table, targets: list[str], task: str | None) -> tuple[Table, NDArray[Any]]:

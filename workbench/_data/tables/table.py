@@ -6,6 +6,7 @@ import difflib
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -31,7 +32,7 @@ class NotNumbersError(ValueError):
     """A column that was read as numbers holds something else."""
 
 
-@dataclass
+@dataclass(eq=False)
 class Table:
     """Columns by name, all over one integer index, which `locate` turns into a place for a message.
 
@@ -145,6 +146,16 @@ class Table:
         return decimal or "."
 
 
+class TableRows(NamedTuple):
+    """Some rows of a table, by position."""
+
+    table: Table
+    rows: NDArray[np.int64]
+
+    def take(self, rows: NDArray[np.int64]) -> TableRows:
+        return TableRows(self.table, self.rows[rows])
+
+
 def _factorized(column: pd.Series[Any]) -> tuple[NDArray[np.intp], Any]:
     """`column.factorize()`. A parser reuses a few string objects, and their addresses hash ten times as fast."""
     if column.dtype != object:
@@ -183,7 +194,11 @@ def frame_table(frame: Any, source: str) -> Table:
     names = checked_names([text_of(name) for name in frame.columns], source)
     by_position = frame.reset_index(drop=True)
     columns = {name: column for name, (_, column) in zip(names, by_position.items(), strict=True)}
-    return Table(columns, source, lambda row: f"row {frame.index[row]}")
+    return Table(columns, source, partial(_row_label, frame.index))
+
+
+def _row_label(index: pd.Index[Any], row: int) -> str:
+    return f"row {index[row]}"
 
 
 def checked_names(names: list[str], source: str) -> list[str]:
