@@ -7,7 +7,7 @@ import base64
 import html
 import time
 
-from workbench._disk import PathLike, write_atomically
+from workbench._disk import PathLike, starting_with, write_atomically
 from workbench._training.budget import UNITS
 from workbench._training.experiment import record_of
 from workbench._views.palette import OVER_COLOR
@@ -18,6 +18,7 @@ from workbench._views.tuner.script import script
 from workbench._views.tuner.state import TunerState
 from workbench._views.tuner.trade_off import path_of, scene_of
 
+_REPORT_OPENING = '<!doctype html>\n<html lang="en"><head><meta charset="utf-8"><title>Runs of a Tuner</title>'
 _CELL = "padding: 3px 8px; border-bottom: 1px solid #ccc; vertical-align: top"
 _WORDS, _FIGURES = f"{_CELL}; text-align: left", f"{_CELL}; text-align: right; white-space: nowrap"
 
@@ -105,6 +106,5 @@ def write_report(state: TunerState, path: PathLike) -> None:
     with state.lock:
         body = findings(state)
     style = "body { font: 14px/1.5 sans-serif; max-width: 1100px; margin: 2em auto; padding: 0 1em }"
-    head = f'<meta charset="utf-8"><title>Runs of a Tuner</title><style>{style}</style>'
-    page = f'<!doctype html>\n<html lang="en"><head>{head}</head>\n<body>\n{body}\n</body></html>\n'
-    write_atomically(path, page.encode(errors="replace"))
+    page = f"{_REPORT_OPENING}<style>{style}</style></head>\n<body>\n{body}\n</body></html>\n"
+    write_atomically(path, page.encode(errors="replace"), starting_with("a report", _REPORT_OPENING.encode()))
