@@ -24,6 +24,7 @@ from workbench._training.quantized import QuantizedNetwork
 from workbench._training.record import DivergedError
 from workbench._training.reports import BatchReport, SuperbatchReport
 from workbench._training.steps import Steps
+from workbench._training.task import interrupted
 
 if TYPE_CHECKING:
     from workbench import interop
@@ -64,6 +65,7 @@ __all__ = [
     "datasets",
     "frontier",
     "interop",
+    "interrupted",
     "load_network",
     "load_run",
     "nn",

@@ -91,11 +91,7 @@ def _demo() -> int:
         optimizer=optim.AdamW(optim.Cosine(3e-3)),
         pruning=wb.Pruning(schedule),
     )
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "interrupted")  # It tells of resume(), which is of no use here.
-        run = experiment.run()
-    if run.status != "finished":
-        return _INTERRUPTED
+    run = experiment.run()
     layers, last = run.network.summary(), run.history.iloc[-1]
     print(f"\n{layers['alive'].sum():,} of {layers['weights'].sum():,} weights are left.", end=" ")
     print(f"Validation accuracy: {last['val_accuracy']:.1%}.")

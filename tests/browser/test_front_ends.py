@@ -240,7 +240,7 @@ def test_a_panel_says_that_interrupt_is_the_way_while_a_cell_waits(run_notebook,
     stop.wait_for(state="detached")
     notebook.command("notebook:interrupt-kernel")
     hint.wait_for(state="detached")
-    assert notebook.evaluate("waited")
+    assert notebook.evaluate("wb.interrupted() is not None and 'waited' not in globals()")
 
 
 def test_notebook_7_in_firefox(lab, tmp_path):

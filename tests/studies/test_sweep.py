@@ -158,10 +158,12 @@ def test_a_progress_function_hears_of_every_run():
 
 
 def test_interrupt_keeps_what_is_finished():
-    with pytest.warns(UserWarning, match="interrupted"), thread_limit(1):
-        result = wb.sweep(
+    with pytest.raises(KeyboardInterrupt), thread_limit(1):
+        wb.sweep(
             small.experiment(), {"short": None, "endless": small.endless()}, progress=lambda _: _thread.interrupt_main()
         )
+    result = wb.interrupted()
+    assert "wb.interrupted() gives this study" in repr(result)
     assert list(result.runs) == [("short", 0)]
     assert repr(result).startswith("Sweep, stopped: 1 of 6 runs")
 
@@ -182,8 +184,9 @@ def test_a_background_sweep_can_be_read_and_stopped():
 def test_interrupting_wait_stops_the_sweep():
     result = wb.sweep(small.endless(), {"endless": None}, progress=False, background=True)
     threading.Timer(0.3, _thread.interrupt_main).start()
-    with pytest.warns(UserWarning, match="interrupted"):
+    with pytest.raises(KeyboardInterrupt):
         result.wait()
+    assert wb.interrupted() is result.wait()
     assert result._study.status == "stopped"
     assert result.table.empty
     assert result.summary()["runs"].tolist() == [0]

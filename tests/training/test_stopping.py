@@ -39,8 +39,11 @@ def ctrl_c():
 @pytest.mark.parametrize(("method", "number"), [("train", 1), ("train", 4), ("evaluate", 2), ("export", 2)])
 def test_ctrl_c_leaves_a_stopped_run_that_resumes(monkeypatch, uninterrupted, method, number, presses):
     after_engine_call(monkeypatch, method, number, lambda: [ctrl_c() for _ in range(presses)])
-    with pytest.warns(UserWarning, match=r"interrupted at step \d+ of 48"):
-        run = cases.experiment().run(progress=False)
+    experiment = cases.experiment()
+    with pytest.raises(KeyboardInterrupt):
+        experiment.run(progress=False)
+    run = wb.interrupted()
+    assert run.experiment is experiment
     assert run.status == "stopped"
     assert presses == 2 or run.step > 0
     assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
@@ -51,9 +54,24 @@ def test_an_interrupt_raised_by_a_progress_function_stops_too(uninterrupted):
     def interrupt(report):
         raise KeyboardInterrupt
 
-    with pytest.warns(UserWarning, match="interrupted at step 1 "):
-        run = cases.experiment().run(progress=interrupt)
-    assert cases.result(run.resume(progress=False)) == uninterrupted
+    with pytest.raises(KeyboardInterrupt):
+        cases.experiment().run(progress=interrupt)
+    assert wb.interrupted().step == 1
+    assert cases.result(wb.interrupted().resume(progress=False)) == uninterrupted
+
+
+def test_an_interrupt_is_raised_after_the_checkpoint_and_the_last_word_of_the_view(monkeypatch, tmp_path, capsys):
+    after_engine_call(monkeypatch, "train", 1, ctrl_c)
+    with pytest.raises(KeyboardInterrupt):
+        cases.experiment().run(checkpoint=tmp_path / "run")
+    assert wb.load_run(tmp_path / "run").step == wb.interrupted().step == 1
+    assert "Interrupted. wb.interrupted() gives this run" in capsys.readouterr().out
+
+
+def test_an_interrupt_that_comes_too_late_to_stop_the_run_is_still_raised():
+    with pytest.raises(KeyboardInterrupt):
+        cases.experiment().run(progress=lambda report: getattr(report, "step", 0) == 48 and ctrl_c())
+    assert wb.interrupted().status == "finished"
 
 
 def test_ctrl_c_in_wait_stops_a_background_run():
@@ -64,8 +82,10 @@ def test_ctrl_c_in_wait_stops_a_background_run():
 
     pressed = threading.Event()
     run = cases.endless().run(progress=press_once_waiting, background=True)
-    with pytest.warns(UserWarning, match="interrupted"):
-        assert run.wait().status == "stopped"
+    with pytest.raises(KeyboardInterrupt):
+        run.wait()
+    assert wb.interrupted() is run
+    assert run.wait().status == "stopped"
 
 
 def test_a_background_run_can_be_read_stopped_and_resumed():

@@ -1,17 +1,19 @@
 """Starts a run's training, and passes on its warnings and errors. `run` is the user's object, which errors carry."""
 
+import weakref
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 
 from workbench._checks import flag, whole_number
-from workbench._disk import PathLike, checked_destination
+from workbench._disk import PathLike
 from workbench._notices import warn
 from workbench._pruning.criteria import MissingCriterion
+from workbench._training.checkpoint import Checkpoint
 from workbench._training.loop import Loop, Options, Progress
 from workbench._training.record import RunRecord
 from workbench._training.reports import Report
-from workbench._training.task import Task, refuse_after_interrupt
+from workbench._training.task import Task
 
 _MIXED_RULES = (
     "This run began in a release that chose {} by another rule, and goes on by this one's, "
@@ -33,7 +35,6 @@ def start(
     *,
     is_new: bool,
 ) -> None:
-    refuse_after_interrupt()
     if record.task.stopping:
         record.task.join()
     with record.starting:
@@ -53,10 +54,10 @@ def start(
             stop = (lambda: record.task.stop()) if background else None
             options.report = options.view = default_view(record.setup.steps.superbatches, stop=stop)
         record.live_log = None
-        record.task = Task(partial(_work, record, run, options), view=options.view)
+        record.task = Task(partial(_work, record, run, options), subject=weakref.ref(run), view=options.view)
     record.task.start(background=background)
     if not background:
-        conclude(record)
+        wait(record)
 
 
 def train_quietly(record: RunRecord, run: object, report: Callable[[Report], object]) -> None:
@@ -72,20 +73,21 @@ def _work(record: RunRecord, run: object, options: Options) -> None:
     task, pruner = record.task, record.setup.pruner
     task.attempt(lambda: Loop(record, options, partial(_note, record, options)).train())
     task.attempt(lambda: _note(record, options, pruner.floor_warnings(record.alive) if pruner else []))
-    task.attempt(lambda: options.save_checkpoint(record))
-    task.attempt(lambda: options.view and options.view.close(record.outcome, task.error))
+    task.attempt(lambda: options.checkpoint and options.checkpoint.save(record, is_last=True))
+    status = "interrupted" if task.interrupted and not record.complete else record.outcome
+    task.attempt(lambda: options.view and options.view.close(status, task.error))
     with suppress(AttributeError):  # as when there is no error
         task.error.run = run  # type: ignore[union-attr]
 
 
-def conclude(record: RunRecord) -> None:
-    """In the user's thread, once the training has ended."""
-    interrupted, record.task.interrupted = record.task.interrupted, False
+def wait(record: RunRecord) -> None:
+    """Block until the training has ended, and give its warnings and its error in the user's thread."""
+    try:
+        record.task.wait()
+    finally:
+        _say(record)
     if record.task.error is not None:
         raise record.task.error
-    if interrupted and not record.complete:
-        record.unsaid.append(f"interrupted at step {record.log.step} of {record.setup.total_steps}; resume() goes on")
-    _say(record)
 
 
 def _note(record: RunRecord, options: Options, messages: list[str]) -> None:
@@ -123,5 +125,5 @@ def _checked_options(
     return Options(
         report=None if isinstance(progress, bool) else progress,
         until_step=until_step,
-        checkpoint=None if checkpoint is None else checked_destination("checkpoint", checkpoint),
+        checkpoint=None if checkpoint is None else Checkpoint(checkpoint),
     )

@@ -88,12 +88,13 @@ class Experiment:
         checkpoint: PathLike | None = None,
         background: bool = False,
     ) -> Run:
-        """Train, and return the run. On Ctrl-C it warns and returns the run stopped, ready to `resume`.
+        """Train, and return the run. Ctrl-C stops it and raises KeyboardInterrupt; `interrupted()` then gives it.
 
         Args:
             progress: True for a widget in a notebook and text elsewhere, False, or a function given each report.
             until_step: Pause when this many batches have trained.
             checkpoint: A file that is rewritten after each superbatch and at a stop; `load_run` opens it.
+                Another run that it holds is kept under a name beside it.
             background: Return at once, and train in another thread.
         """
         run = Run(self)
@@ -179,9 +180,8 @@ class Run:
         self._record.task.stop()
 
     def wait(self) -> Run:
-        """Block until training ends, and raise what it raised. Ctrl-C stops the run."""
-        self._record.task.wait()
-        control.conclude(self._record)
+        """Block until training ends, and raise what it raised. Ctrl-C stops the run, and is then raised too."""
+        control.wait(self._record)
         return self
 
     def resume(
@@ -221,7 +221,10 @@ class Run:
         return plot_run(self, figure)
 
     def save(self, path: PathLike) -> None:
-        """Write the run as of its last pause or superbatch end, without the data. `load_run` opens it."""
+        """Write the run as of its last pause or superbatch end, without the data. `load_run` opens it.
+
+        It replaces a saved run of that name, and raises FileExistsError for any other file.
+        """
         write_run(self._record, path)
 
 

@@ -37,7 +37,9 @@ class RunFolder:
         except OSError as error:
             raise ValueError(f"directory ({directory}) must be a folder that can be written to: {error}") from error
         self._path.mkdir(parents=True, exist_ok=True)
-        self._by_digits = {path.stem.rpartition("-")[2]: path.name for path in self._path.glob(f"*{_SUFFIX}")}
+        # On other systems' disks and in archives, macOS puts a file `._NAME` of attributes beside each file.
+        runs = (path for path in self._path.glob(f"*{_SUFFIX}") if not path.name.startswith("._"))
+        self._by_digits = {path.stem.rpartition("-")[2]: path.name for path in runs}
 
     def find(self, experiment: Experiment) -> Run | None:
         """The finished run of this very experiment, if any. ValueError if its file is not what its name says."""

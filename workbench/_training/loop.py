@@ -3,7 +3,6 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -16,12 +15,12 @@ from workbench._forking import cached_property
 from workbench._graph.store import Ints
 from workbench._pruning.policy import Policy
 from workbench._training.answers import Ending
+from workbench._training.checkpoint import Checkpoint
 from workbench._training.guessing import guessing_warnings
 from workbench._training.metrics import functions_in, measured
 from workbench._training.optimizers import rates
 from workbench._training.record import DivergedError, RunRecord, Snapshot
 from workbench._training.reports import Meter, Report
-from workbench._training.run_file import write_run
 from workbench._training.scoring import pieces, pooled
 from workbench._training.steps import Shuffle
 
@@ -34,15 +33,9 @@ class Options:
 
     report: Callable[[Report], object] | None = None
     until_step: int | None = None
-    checkpoint: Path | None = None
+    checkpoint: Checkpoint | None = None
     view: Any = None
     """The default progress view, which the call opens and must close."""
-    _saved: Snapshot | None = None
-
-    def save_checkpoint(self, record: RunRecord) -> None:
-        if self.checkpoint is not None and self._saved is not record.latest:
-            self._saved = record.latest
-            write_run(record, self.checkpoint)
 
 
 class Loop:
@@ -147,7 +140,8 @@ class Loop:
         state = State(snapshot.state.params) if step == setup.total_steps else snapshot.state
         record.keep(Snapshot(state, log))
         self._in_step = False
-        self._options.save_checkpoint(record)
+        if self._options.checkpoint is not None:
+            self._options.checkpoint.save(record)
         self._report(lambda: self._meter.superbatch_report(log))
         return True
 

@@ -7,28 +7,38 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from workbench._extras import running_shell
 from workbench._forking import repair_after_fork
 
 _POLL_SECONDS = 0.05  # on Windows, Ctrl-C does not end a wait that has no timeout
 _in_background: dict["Task", threading.Thread] = {}
-_cell_was_interrupted = False
+_last_interrupted: Any = None
+
+
+def interrupted() -> Any:
+    """The run or study that Ctrl-C (Interrupt, in Jupyter) stopped last, or None.
+
+    An interrupted call raises KeyboardInterrupt and so returns nothing. This gives its result as far as it had come.
+    """
+    return _last_interrupted
 
 
 class Task:
     """It counts as running from when it is made until its work ends. The work must look at `stopping` often.
 
     One without work has ended already. So has a pickled one, and one that a fork has left without its thread.
+    `subject` returns the user's run or study, for `interrupted`.
     """
 
     def __init__(
         self,
         work: Callable[[], object] | None = None,
         *,
+        subject: Callable[[], object] = lambda: None,
         view: object = None,
         on_stop: Callable[[], None] | None = None,
     ) -> None:
         self._work, self._view, self._on_stop = work, view, on_stop
+        self.subject = subject
         self._thread: threading.Thread | None = None
         self._ended = threading.Event()
         self.stopping = self.interrupted = False
@@ -87,8 +97,10 @@ class Task:
             on_stop()
 
     def interrupt(self) -> None:
+        global _last_interrupted
+        if (subject := self.subject()) is not None:
+            _last_interrupted = subject
         self.interrupted = True
-        _note_interrupt()
         self.stop()
 
     def join(self, timeout: float | None = None) -> bool:
@@ -100,13 +112,17 @@ class Task:
         return not self.running
 
     def wait(self) -> None:
-        """`join` for a user: the first Ctrl-C stops the work, and a second one raises as usual."""
+        """`join` for a user: Ctrl-C stops the work and is raised once it has ended. A second one does not wait."""
         try:
             with _showing_wait(self._view):
                 self.join()
         except KeyboardInterrupt:
             self.interrupt()
             self.join()
+        finally:
+            was_interrupted, self.interrupted = self.interrupted, self.interrupted and self.running
+        if was_interrupted:
+            raise KeyboardInterrupt("training was stopped; wb.interrupted() gives the run or study") from self.error
 
 
 @atexit.register
@@ -122,25 +138,8 @@ def _in_main_thread() -> bool:
     return threading.current_thread() is threading.main_thread()
 
 
-def _note_interrupt() -> None:
-    """An interrupted call returns what it has, so the cell goes on. Remember the interrupt until that cell ends."""
-    global _cell_was_interrupted
-    if _in_main_thread() and (shell := running_shell()) is not None:
-        _cell_was_interrupted = True
-        if _forget_interrupt not in shell.events.callbacks["post_execute"]:
-            shell.events.register("post_execute", _forget_interrupt)
-
-
-def _forget_interrupt() -> None:
-    global _cell_was_interrupted
-    if _in_main_thread():  # A widget's message may be handled in another thread, while the cell goes on.
-        _cell_was_interrupted = False
-
-
 def refuse_after_interrupt() -> None:
-    """Called before anything starts to train."""
-    if _cell_was_interrupted and _in_main_thread():
-        raise KeyboardInterrupt("this cell was interrupted, so it starts no more training; go on in another cell")
+    """Nothing: an interrupt is raised at once."""
 
 
 @contextmanager

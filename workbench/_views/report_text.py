@@ -80,6 +80,8 @@ def superbatch_cells(report: SuperbatchReport, superbatches: int) -> tuple[str, 
 def ending(status: str, error: BaseException | None) -> str:
     if error is not None:
         return f"Failed: {type(error).__name__}: {error}"
+    if status == "interrupted":
+        return "Interrupted. wb.interrupted() gives this run, and its resume() goes on."
     return f"{status.capitalize()}."
 
 

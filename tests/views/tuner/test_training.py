@@ -178,8 +178,11 @@ def interrupt_once_reached(gate, tuner, waiting_in):
 def test_interrupting_wait_stops_the_run(make_tuner, gate):
     tuner = make_tuner(gate.experiment())
     interrupter = interrupt_once_reached(gate, tuner, JobQueue.wait)
-    train(tuner)
+    with pytest.raises(KeyboardInterrupt):
+        train(tuner)
     interrupter.join()
+    assert wb.interrupted() is tuner.runs["run 1"]
+    assert "Interrupted" in text(tuner._panel.status.notes)
     assert tuner.runs["run 1"].status == "stopped"
 
 
@@ -232,8 +235,10 @@ def test_on_colab_it_trains_and_draws_in_the_foreground(colab, make_tuner, exper
 def test_on_colab_interrupt_stops_the_run(colab, make_tuner, gate):
     tuner = make_tuner(gate.experiment())
     interrupter = interrupt_once_reached(gate, tuner, Job.follow)
-    tuner.train()
+    with pytest.raises(KeyboardInterrupt):
+        tuner.train()
     interrupter.join()
+    assert wb.interrupted() is tuner.runs["run 1"]
     assert tuner.runs["run 1"].status == "stopped"
 
 
