@@ -64,6 +64,7 @@ def load(tmp_path):
 
 def test_every_array_is_checked(load):
     contents, arrays = container.read(FIXTURE, KIND)
+    del arrays["sample"]  # It was the input of the self test, and is not read.
     for name, array in arrays.items():
         wrongs = [np.append(array, np.ones(1, array.dtype)), array.astype(np.int16)]
         if array.size and name.startswith("integers") and array.dtype != np.uint8:

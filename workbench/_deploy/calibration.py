@@ -127,12 +127,6 @@ class Calibration:
             errors[node.name] = float(np.linalg.norm(rounded - exact) / (np.linalg.norm(exact) or 1))
         return errors
 
-    def mosaic(self) -> Floats:
-        """A sample with each value from another of the user's, so that it looks like them and is none of them."""
-        samples = self.batch[self._folded.graph.input.name]
-        picks = np.random.default_rng(0).integers(len(samples), size=samples[:1].shape)
-        return np.asarray(np.take_along_axis(samples, picks, axis=0)[0])
-
 
 def _drawn(values: Floats, count: int, rng: np.random.Generator) -> Floats:
     return values if len(values) <= count else values[rng.integers(len(values), size=count)]

@@ -27,7 +27,7 @@ from workbench._deploy.folding import last_writer
 from workbench._graph.graph import Graph
 from workbench._graph.node import Node
 from workbench._graph.shapes import InterpolatedAxis, Shape, SlidingAxis, window_weights
-from workbench._graph.store import Buffer, Doubles, Ints
+from workbench._graph.store import Buffer, Doubles, Floats, Ints
 from workbench._ops.activations import Activation, PReLU
 from workbench._ops.linear import Weighted
 from workbench._ops.merge import Add, BroadcastAdd, Join, Multiply
@@ -56,6 +56,24 @@ class Grid(NamedTuple):
         return (np.arange(-128, 128, dtype=np.float64) - self.zero) * self.scale
 
 
+class ChannelScales(NamedTuple):
+    """The units of a model's input or output, where one scale does not serve.
+
+    Each array has an entry for each channel, or a single one for all. The arithmetic is in float32, step by step.
+    """
+
+    scale: Floats
+    offset: Floats
+
+    def steps(self, x: Floats) -> Floats:
+        """An input, ready to be rounded and to have its grid's zero point added."""
+        with np.errstate(over="ignore"):
+            return (x - self.offset) / self.scale
+
+    def values(self, integers: Floats) -> Floats:
+        return integers * self.scale + self.offset
+
+
 class Numbers(NamedTuple):
     weights: NDArray[Any]
     bias: NDArray[np.int32]
@@ -69,6 +87,16 @@ class IntegerModel:
     graph: Graph
     grids: dict[str, Grid]
     numbers: dict[str, Numbers]
+    input_scales: ChannelScales | None = None
+    """If given, they take the place of the scale of the input's grid. Likewise `output_scales`."""
+    output_scales: ChannelScales | None = None
+    reserved: tuple[int, int] = (0, 0)
+    """The most entries that any calibration may give those two. The footprint counts these, used or not."""
+
+    def real_outputs(self, integers: Floats) -> Floats:
+        if self.output_scales is not None:
+            return self.output_scales.values(integers)
+        return integers * np.float32(self.grids[self.graph.output.name].scale)
 
     def limit(self, node: Node) -> int:
         return output_limit(self.graph, node)

@@ -10,6 +10,7 @@ from workbench._data.goal import Goal
 from workbench._data.tables.encoder import Encoder
 from workbench._deploy.folding import can_be_last, last_writer, passes_values_on
 from workbench._deploy.integers import (
+    ChannelScales,
     Grid,
     IntegerModel,
     Numbers,
@@ -38,19 +39,22 @@ class Quantized(NamedTuple):
     encoder: Encoder | None
     errors: dict[str, float]
     """What rounding cost each layer in calibration."""
-    sample: NDArray[np.int8]
-    """The input of the C's self test."""
 
 
 def quantized_to_bytes(quantized: Quantized) -> bytes:
-    model, arrays = quantized.model, {"sample": quantized.sample}
+    model = quantized.model
+    arrays: dict[str, NDArray[Any]] = {}
+    for side, scales in (("input", model.input_scales), ("output", model.output_scales)):
+        if scales is not None:
+            arrays |= {f"{side}/scale": scales.scale, f"{side}/offset": scales.offset}
     for name, numbers in model.numbers.items():
         arrays |= {f"integers/{name}/{key}": array for key, array in numbers._asdict().items()}
         if model.graph[name].weight_count:
             arrays |= packed_mask(f"integers/{name}", mask := numbers.weights != 0)
             arrays[f"integers/{name}/weights"] = numbers.weights[mask]
     contents = Description(model.graph, quantized.goal, quantized.encoder).to_json()
-    return container.serialized(KIND, contents | {"grids": model.grids, "errors": quantized.errors}, arrays)
+    contents |= {"grids": model.grids, "errors": quantized.errors, "reserved": model.reserved}
+    return container.serialized(KIND, contents, arrays)
 
 
 def quantized_from_saved(contents: Any, arrays: Arrays) -> Quantized:
@@ -65,9 +69,23 @@ def quantized_from_saved(contents: Any, arrays: Arrays) -> Quantized:
     ):
         raise ValueError("its grids do not fit its layers")
     numbers = {it.name: _numbers(graph, it, arrays) for it in graph.nodes if not passes_values_on(it)}
-    check_sums(model := IntegerModel(graph, grids, numbers))
+    inputs, outputs = (whole_number("each reserved count", it) for it in contents.get("reserved", (0, 0)))
+    input_scales = _channel_scales(arrays, "input", inputs, graph.input_shape[-1])
+    output_scales = _channel_scales(arrays, "output", outputs, graph.output_shape[-1])
+    check_sums(model := IntegerModel(graph, grids, numbers, input_scales, output_scales, (inputs, outputs)))
     errors = {node.name: real_number("each error", contents["errors"][node.name]) for node in graph.nodes}
-    return Quantized(model, goal, encoder, errors, take(arrays, "sample", np.int8, graph.input_shape))
+    return Quantized(model, goal, encoder, errors)
+
+
+def _channel_scales(arrays: Arrays, side: str, reserved: int, channels: int) -> ChannelScales | None:
+    if reserved not in (0, 1, channels):
+        raise ValueError(f"it reserves {reserved} scales for an {side} of {channels} channels")
+    if f"{side}/scale" not in arrays:
+        return None
+    scale, offset = (take(arrays, f"{side}/{key}", np.float32, (reserved,)) for key in ChannelScales._fields)
+    if not (reserved and ((scale >= 1e-30) & (scale <= 1e30) & (abs(offset) <= 1e30)).all()):
+        raise ValueError(f"the scales of its {side} are out of range")
+    return ChannelScales(scale, offset)
 
 
 def _grid(scale: object, zero: object) -> Grid:

@@ -1,27 +1,28 @@
 """A network in integers, for a device."""
 
 from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from workbench._deploy.c.footprint import footprint_of, layer_costs
-from workbench._deploy.c.header import header
-from workbench._deploy.c.program import Program
-from workbench._deploy.c.source import source
-from workbench._deploy.c.text import checked_identifier
-from workbench._deploy.calibration import Calibration
+from workbench._data.dataset import Dataset, UnloadedData, samples_of
+from workbench._data.goal import Goal
+from workbench._deploy.c.firmware import Firmware
+from workbench._deploy.calibration import Calibration, drawn_rows
 from workbench._deploy.folding import Folded, fold
 from workbench._deploy.integers import Grid, IntegerModel, check_sizes
 from workbench._deploy.rounding import integer_model
-from workbench._disk import PathLike, checked_path, write_atomically, write_together
+from workbench._disk import PathLike, write_atomically
 from workbench._engines.native.inference import observe
 from workbench._engines.native.integers import IntegerInference
 from workbench._extras import pd
+from workbench._files.container import file_kind
 from workbench._files.network import Description
-from workbench._files.quantized import Quantized, quantized_to_bytes
+from workbench._files.quantized import KIND, Quantized, quantized_to_bytes
 from workbench._forking import Lock
 from workbench._graph.graph import Graph
 from workbench._graph.parameters import check_shapes
@@ -63,42 +64,39 @@ class QuantizedNetwork(Predicting):
 
     def predict(self, x: "ArrayLike | pd.DataFrame") -> NDArray[np.float32]:
         """What `NAME_predict` gives, to the bit. It takes what `Network.predict` takes."""
-        values = self._integers(self._inputs(x)) * np.float32(self._model.grids[self._graph.output.name].scale)
+        values = self._model.real_outputs(self._integers(self._inputs(x)))
         return values if (scaling := self._goal.scaling) is None else scaling.restored(values).astype(np.float32)
 
+    @property
+    def _firmware(self) -> Firmware:
+        return Firmware(self._model, self._goal, self.encoder)
+
     def footprint(self, *, by_layer: bool = False) -> Any:
-        """The `flash_bytes`, `ram_bytes` and `instructions` of `NAME_run` on a Cortex-M4, as `Network.footprint`."""
-        return footprint_of(self._model, by_layer=by_layer)
+        """What its C takes on a Cortex-M4, as `Network.footprint` gives it."""
+        return self._firmware.footprint(by_layer=by_layer)
 
     def summary(self) -> "pd.DataFrame":
         """A row for each layer that the device runs: weights `alive`, `flash_bytes`, and the `error` that it adds.
 
         The error is what rounding in that layer alone changed in calibration: the RMS, over that of its output.
         """
-        alive, costs = self._alive(), layer_costs(Program(self._model))
-        rows = [(alive.get(name, 0), flash, self._saved.errors[name]) for name, (flash, _, _) in costs.items()]
+        alive, costs = self._alive(), self._firmware.flash_by_layer()
+        rows = [(alive.get(name, 0), flash, self._saved.errors[name]) for name, flash in costs.items()]
         return pd.DataFrame(rows, index=pd.Index(list(costs), name="layer"), columns=["alive", "flash_bytes", "error"])
 
     def save(self, path: PathLike) -> None:
         """Write one safetensors file. `load_network` opens it."""
-        write_atomically(path, quantized_to_bytes(self._contents))
+        write_atomically(path, quantized_to_bytes(self._contents), file_kind(KIND))
 
     def to_c(self, directory: PathLike, name: str = "model") -> tuple[Path, Path]:
         """Write `NAME.h` and `NAME.c` into the directory, which is made if need be, and return their paths."""
-        name, folder = checked_identifier("name", name), checked_path("directory", directory)
-        if folder.exists() and not folder.is_dir():
-            raise ValueError(f"directory ({str(directory)!r}) must be a folder, but is a file")
-        program, sample = Program(self._model), self._saved.sample
+        return self._firmware.write(directory, name, self._run)
+
+    def _run(self, sample: NDArray[np.int8]) -> Floats:
+        """What `NAME_run` gives for one sample."""
         scale, zero = self._model.grids[self._graph.input.name]
-        answer = self._integers(((sample[None] - np.float32(zero)) * np.float32(scale)).astype(np.float32)).astype(
-            np.int16
-        )
-        about = name, program, self._goal, self.encoder
-        texts = header(*about), source(*about, (sample, answer))
-        paths = folder / f"{name}.h", folder / f"{name}.c"
-        folder.mkdir(parents=True, exist_ok=True)
-        write_together({path: text.encode("ascii") for path, text in zip(paths, texts, strict=True)})
-        return paths
+        x = (sample[None] - np.float32(zero)) * np.float32(scale)
+        return IntegerInference(replace(self._model, input_scales=None)).predict(x.astype(np.float32))
 
 
 def alive_of(network: QuantizedNetwork) -> dict[str, int]:
@@ -123,14 +121,26 @@ def _checked_fold(graph: Graph, params: Params) -> Folded:
     return fold(graph, params)
 
 
-def uncalibrated(graph: Graph, params: Params) -> IntegerModel:
+def uncalibrated(graph: Graph, params: Params, goal: Goal | None = None) -> IntegerModel:
     """On made-up grids. Its weights, and so its footprint, are those that any calibration gives."""
     return integer_model(_checked_fold(graph, params), defaultdict(lambda: Grid(1, 0)))
+
+
+def quantize_network(
+    description: Description, params: Params, data: Any, read: Callable[[Any, str], NDArray[Any]], *, warns: bool = True
+) -> QuantizedNetwork:
+    """The network in int8. `data` is a Dataset or samples, and `read` makes the network's inputs of samples."""
+    if isinstance(data, Dataset | UnloadedData):
+        samples, _ = samples_of(data)
+        data = samples.source[samples.rows[drawn_rows(len(samples))]]  # The whole may not fit in memory.
+    x = read(data, "data")
+    if not len(x):
+        raise ValueError(f"data (shape {x.shape}) must hold at least one sample to calibrate on")
+    return calibrated(description, params, x)
 
 
 def calibrated(description: Description, params: Params, x: NDArray[Any]) -> QuantizedNetwork:
     folded = _checked_fold(description.graph, params)
     calibration = Calibration(folded, x, observe)
     model = calibration.model(lambda model, samples: IntegerInference(model).observe(samples))
-    sample = model.grids[model.graph.input.name].quantized(calibration.mosaic()).astype(np.int8)
-    return QuantizedNetwork(Quantized(model, description.goal, description.encoder, calibration.errors(model), sample))
+    return QuantizedNetwork(Quantized(model, description.goal, description.encoder, calibration.errors(model)))

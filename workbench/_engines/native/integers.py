@@ -74,6 +74,8 @@ class _IntegerPlan(Plan):
 
     def _input(self) -> Tiles:
         scale, zero = self._model.grids[self.graph.input.name]
+        if self._model.input_scales is not None:
+            scale = 1  # The samples come in steps already.
         return self._mapped(integers.quantize, self.graph.input, self.feed.tiles, [scale, -128 - zero, 127 - zero])
 
     def _forward(self, node: Node, inputs: list[Tiles]) -> Tiles:
@@ -166,15 +168,20 @@ class IntegerInference:
     def _matrices(self) -> dict[str, list[Matrix]]:
         return {node.name: _matrices(self._model, node) for node in self._model.graph.weighted}
 
+    def _fed(self, x: NDArray[Any]) -> NDArray[Any]:
+        if (scales := self._model.input_scales) is None:
+            return x
+        return scales.steps(x / np.float32(255) if x.dtype == np.uint8 else x.astype(np.float32, copy=False))
+
     def predict(self, x: NDArray[Any]) -> Floats:
         """The output's integers, for real inputs."""
         if (key := size_class(len(x))) not in self._predictors:
             graph = self._model.graph
             check_size(graph, batch := batch_for(graph, len(x)), training=False)
             self._predictors[key] = Predictor(_IntegerPlan(self._model, self._matrices, Feed(graph.input_shape, batch)))
-        return self._predictors[key](x)
+        return self._predictors[key](self._fed(x))
 
     def observe(self, x: NDArray[Any]) -> Iterator[dict[str, Floats]]:
         """Every node's integers less its zero point, a few samples at a time."""
         feed = Feed(self._model.graph.input_shape, batch_for(self._model.graph, len(x)))
-        return outputs_in(_IntegerPlan(self._model, self._matrices, feed, inspect=True), x)
+        return outputs_in(_IntegerPlan(self._model, self._matrices, feed, inspect=True), self._fed(x))
