@@ -22,7 +22,7 @@ from workbench._training.folder import RunFolder
 from workbench._training.guessing import POOR_MODEL
 from workbench._training.loss import teacher_of
 from workbench._training.metrics import functions_in
-from workbench._training.task import Task, refuse_after_interrupt
+from workbench._training.task import Task
 from workbench._training.torch_model import TorchModel
 
 Record = Callable[[Job, Outcome], None]
@@ -55,10 +55,11 @@ class Study:
     def status(self) -> str:
         return "running" if self.task.running else self._outcome
 
-    def start(self, title: str, work: Callable[[], bool], verdict: Callable[[], str], *, background: bool) -> None:
-        """Do `work`, which calls `train` and returns whether it got to its end."""
+    def start(
+        self, handle: object, title: str, work: Callable[[], bool], verdict: Callable[[], str], *, background: bool
+    ) -> None:
+        """Do `work`, which calls `train` and returns whether it got to its end. `handle` is what the user gets."""
         background = flag("background", background)
-        refuse_after_interrupt()
         notices = dict[str, None]()
         for job in {(job.label, job.variant.base): job for job in self._plan.jobs()}.values():
             setup = setup_of(job.experiment(self._plan.bases))
@@ -67,7 +68,7 @@ class Study:
         for message in notices:
             self._warn(message)
         self.tally.show(title, stop=(lambda: self.task.stop()) if background else None)
-        self.task = Task(partial(self._conduct, work, verdict), view=self.tally.view)
+        self.task = Task(partial(self._conduct, work, verdict), subject=weakref.ref(handle), view=self.tally.view)
         self.task.start(background=background)
         if background:
             _stop_at_exit(self.task)
@@ -76,7 +77,6 @@ class Study:
 
     def wait(self) -> None:
         self.task.wait()
-        self._note_interrupt()
         if self.task.error is not None:
             raise self.task.error
         while self._unsaid:
@@ -119,14 +119,11 @@ class Study:
         if self._dispatcher is not None:
             task.attempt(self._dispatcher.close)
         self._dispatcher = self._executor = None
-        self._note_interrupt()
+        if task.interrupted:
+            self._say("Interrupted. wb.interrupted() gives this study, with the runs that had finished.", warn=False)
         if task.error is not None:
             self._outcome, verdict = "failed", partial(_described, task.error)
         self.tally.close(self._outcome, verdict)
-
-    def _note_interrupt(self) -> None:
-        if self.task.interrupted:
-            self._say("interrupted: the runs that had finished are kept")
 
     def _say(self, message: str, *, warn: bool = True) -> None:
         if message not in self.messages:
@@ -233,12 +230,12 @@ class Handle(ABC):
         self._study.task.stop()
 
     def wait(self) -> Self:
-        """Block until the work is over, raising what it raised. Ctrl-C stops it."""
+        """Block until the work is over, raising what it raised. Ctrl-C stops it, and is then raised too."""
         self._study.wait()
         return self
 
     def _start(self, title: str, background: bool) -> None:
-        self._study.start(title, self._train, self._conclusion, background=background)
+        self._study.start(self, title, self._train, self._conclusion, background=background)
 
     @abstractmethod
     def _train(self) -> bool:

@@ -150,7 +150,7 @@ def sweep(
     saved, and one found there is not trained again. `progress` is True, False, or a function given a report after
     each run.
 
-    A run that fails is a failed row. On Ctrl-C the call warns and returns the runs that had finished.
+    A run that fails is a failed row. Ctrl-C raises; `interrupted()` then gives the runs that had finished.
     """
     plan = make_plan(checked_experiment(experiment), variants, seeds)
     study = Study(plan, len(plan.jobs()), executor=executor, directory=directory, progress=progress)

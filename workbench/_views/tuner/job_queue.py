@@ -85,8 +85,17 @@ class JobQueue:
             if self.busy:
                 return
             self.busy = True
-            task = self._task = Task(self._work, view=self._view, on_stop=self.stop)
+            task = self._task = Task(self._work, subject=self._subject, view=self._view, on_stop=self.stop)
         task.start(background=not self.foreground)
+        if self.foreground:
+            task.wait()  # It has ended, but may have an interrupt to raise.
+
+    @property
+    def interrupted(self) -> bool:
+        return self._task.interrupted
+
+    def _subject(self) -> object:
+        return None if (job := self.current) is None else job.followed.subject()
 
     def wait(self) -> None:
         while self._task.running:

@@ -6,7 +6,6 @@ from typing import Any
 
 from workbench._training.experiment import Experiment, record_of, with_pruning
 from workbench._training.folder import experiment_key
-from workbench._training.task import refuse_after_interrupt
 from workbench._views.tuner.job_queue import Job, Kind
 from workbench._views.tuner.notes import Activity, Refusal
 from workbench._views.tuner.run_list import Entry, Result
@@ -47,8 +46,9 @@ def submit(state: TunerState, kind: Kind, action: Callable[[Job], object], delay
             state.tell("error", f"{type(error).__name__}: {error}")
         finally:
             state.activity = Activity()
+            if state.queue.interrupted:
+                state.tell("info", "Interrupted. wb.interrupted() gives the run or study that was stopped.")
 
-    refuse_after_interrupt()
     state.notes = []
     state.queue.submit(Job(kind, guarded), delay=delay)
     state.notify()

@@ -80,9 +80,11 @@ class Tuner:
         jobs.train(self._state)
 
     def wait(self) -> None:
-        """Block until the Tuner has nothing left to do. Interrupting this stops the training."""
-        self._state.queue.wait()
-        self._panel.cells.update()  # A program that runs notebooks hears only what the running cell sends.
+        """Block until the Tuner has nothing left to do. Ctrl-C stops the training, and is then raised."""
+        try:
+            self._state.queue.wait()
+        finally:
+            self._panel.cells.update()  # A program that runs notebooks hears only what the running cell sends.
 
     def code(self) -> str:
         """Python that reproduces the chosen run or, before there is one, trains the controls' settings."""
