@@ -43,6 +43,10 @@ def saved_fields(value: Value) -> list[dataclasses.Field[Any]]:
     return [it for it in fields if it.metadata != ADDED_LATER or getattr(value, it.name) != it.default]
 
 
+def uses_later_fields(value: Value) -> bool:
+    return any(it.metadata == ADDED_LATER for it in saved_fields(value))
+
+
 def final_classes(base: type[Value]) -> dict[str, type[Value]]:
     """This package's classes under `base` that values are made of: those that have no subclass of its own."""
     children = [kind for kind in base.__subclasses__() if kind.__module__.startswith("workbench.")]

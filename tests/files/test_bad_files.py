@@ -62,7 +62,7 @@ def test_other_damage_is_called_corruption(good, load, damage):
 
 def test_a_newer_file_asks_for_an_upgrade(good, load):
     with pytest.raises(ValueError, match=r"newer release .* version 4; this release reads up to version 3"):
-        load(good.replace(rb"\"version\":3", rb"\"version\":4"))
+        load(good.replace(rb"\"version\":1", rb"\"version\":4"))
 
 
 def archive():

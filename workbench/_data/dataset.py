@@ -15,6 +15,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from workbench._checks import flag, whole_number
+from workbench._data.byte_inputs import holds_bytes
 from workbench._data.goal import Goal, column_names, goal_for
 from workbench._data.npz_file import is_name_pair, read_arrays
 from workbench._data.origin import FileCall
@@ -224,7 +225,8 @@ class Dataset:
         self._train, self._validation, self._test, self._encoder = train, validation, test, encoder
         parts = {"y": train, "validation y": validation, "test y": test}
         labels = [(name, part.labels) for name, part in parts.items() if part is not None]
-        self._goal = goal_for(task, labels, target_names, scales)
+        byte_inputs = encoder is None and holds_bytes(train.source, train.source_rows)
+        self._goal = goal_for(task, labels, target_names, scales).reading(byte_inputs)
         self._token = secrets.token_hex(16)
         self._derived: dict[Hashable, Dataset] = {}
 

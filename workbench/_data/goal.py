@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -26,6 +26,7 @@ from workbench._graph.store import Doubles
 from workbench._notices import quoted, warn
 
 _FAR_FROM_ONE = 20
+_RARE_SHARE = 1 / 3
 
 
 class Scaling(NamedTuple):
@@ -66,6 +67,12 @@ class Goal:
     columns: tuple[str, ...] | None = None
     """The names of a regression's targets, if they are several columns of a table."""
     scaling: Scaling | None = None
+    positive: int | None = None
+    """Of two classes, the position of the one to be found, if training data has shown it."""
+    byte_inputs: bool | None = None
+    """Whether a whole number among the inputs means value / 255, if training data has shown it."""
+    scales_by_default: bool = False
+    """Whether nobody asked for `scaling`, so that an experiment may fit it to its model."""
 
     @property
     def task(self) -> str:
@@ -99,13 +106,23 @@ class Goal:
             raise ValueError(f"{name} must have {width} values a sample, not {values.shape[-1]}")
         return np.asarray(self.scaling.standardised(values), np.float32, order="C")
 
+    @property
+    def bare(self) -> Self:
+        """The goal without what was only observed in the data. The digests that name saved runs are of this."""
+        return replace(self, positive=None, byte_inputs=None)
+
+    def reading(self, byte_inputs: bool | None) -> Self:
+        return replace(self, byte_inputs=byte_inputs)
+
     def to_json(self) -> dict[str, Any]:
         later = {
             "multilabel": self.task == MULTILABEL,
             "target_columns": self.columns and list(self.columns),
             "target_scaling": self.scaling and {name: list(it) for name, it in self.scaling._asdict().items()},
         }
-        return {"classes": classes_to_json(self.classes)} | {key: value for key, value in later.items() if value}
+        saved = {"classes": classes_to_json(self.classes)} | {key: value for key, value in later.items() if value}
+        observed = {"positive": self.positive, "byte_inputs": self.byte_inputs}
+        return saved | {key: value for key, value in observed.items() if value is not None}
 
     @classmethod
     def from_json(cls, saved: Any) -> Self:
@@ -116,7 +133,11 @@ class Goal:
         classes, is_multilabel = classes_from_json(saved["classes"]), flag("multilabel", saved.get("multilabel", False))
         if is_multilabel if classes is None else columns or scaling:
             raise ValueError("it describes both a classifier and a regression")
-        return cls(classes, is_multilabel, columns and tuple(map(str, columns)), scaling)
+        positive = saved.get("positive")
+        if positive is not None and (type(positive) is not int or positive not in (0, 1)):
+            raise ValueError(f"positive ({positive!r:.60}) must be 0 or 1")
+        byte_inputs = flag("byte_inputs", saved["byte_inputs"]) if "byte_inputs" in saved else None
+        return cls(classes, is_multilabel, columns and tuple(map(str, columns)), scaling, positive, byte_inputs)
 
 
 def column_names(y: Any) -> list[str] | None:
@@ -135,8 +156,10 @@ def by_name(y: Any, names: Sequence[str] | None) -> Any:
     return y.iloc[:, [given.index(name) for name in names]]
 
 
-def goal_for(task: str, parts: Sequence[tuple[str, NDArray[Any]]], names: Sequence[str] | None, scales: bool) -> Goal:
-    """Of a data set, from the labels of its named parts. The first is what trains."""
+def goal_for(
+    task: str, parts: Sequence[tuple[str, NDArray[Any]]], names: Sequence[str] | None, scales: bool | None
+) -> Goal:
+    """The goal of a data set, from the labels of its named parts. The first part is what trains."""
     if scales and task != REGRESSION:
         raise ValueError(
             f'scale_targets (True) is for a regression, and the task is {task}; pass task="regression" if the '
@@ -144,9 +167,9 @@ def goal_for(task: str, parts: Sequence[tuple[str, NDArray[Any]]], names: Sequen
         )
     if task == REGRESSION:
         values, *_ = [quantities(labels, name) for name, labels in parts]
-        if not scales:
-            _warn_of_scale(values, names)
-        return Goal(columns=tuple(names) if names else None, scaling=Scaling.of(values) if scales else None)
+        by_default = scales is None and _is_far_from_one(values, names)
+        scaling = Scaling.of(values) if scales or by_default else None
+        return Goal(columns=tuple(names) if names else None, scaling=scaling, scales_by_default=by_default)
     if task == MULTILABEL:
         marks, *_ = [label_marks(labels, name) for name, labels in parts]
         classes = np.array(names or range(marks.shape[1]))
@@ -156,19 +179,16 @@ def goal_for(task: str, parts: Sequence[tuple[str, NDArray[Any]]], names: Sequen
         unseen = absent_classes(parts[0][1], classes)
     if len(unseen):
         warn(f"No training row has the label {quoted(unseen.tolist())}, so no network can learn it.")
-    return Goal(classes, task == MULTILABEL)
+    if task == MULTILABEL or len(classes) > 2:
+        return Goal(classes, task == MULTILABEL)
+    # 1 and True are the positive class, but the order of "fault" and "fine" says nothing.
+    is_first = classes.dtype.kind == "U" and np.mean(parts[0][1] == classes[0]) < _RARE_SHARE
+    return Goal(classes, positive=0 if is_first else 1)
 
 
-def _warn_of_scale(values: NDArray[Any], names: Sequence[str] | None) -> None:
+def _is_far_from_one(values: NDArray[Any], names: Sequence[str] | None) -> bool:
+    """Whether some target has a size that networks learn badly."""
     mean, spread = map(np.array, Scaling.of(values))
     is_small = spread < 1 / _FAR_FROM_ONE
     small_counts = bool(names) or is_small.mean() >= 0.5  # The corners of an image hardly vary, and need not.
-    is_far = (np.maximum(abs(mean), spread) > _FAR_FROM_ONE) | (is_small & small_counts)
-    if is_far.any():
-        at = int(is_far.argmax())
-        which = f"Target {names[at]!r}" if names else f"Target {at}" if len(mean) > 1 else "The target"
-        deviation = values[..., at].std(dtype=np.float64)
-        warn(
-            f"{which} has a mean of {mean[at]:.4g} and a standard deviation of {deviation:.4g}, and networks learn "
-            "values so far from 1 in size badly. Pass scale_targets=True: predictions stay in your units."
-        )
+    return bool(((np.maximum(abs(mean), spread) > _FAR_FROM_ONE) | (is_small & small_counts)).any())

@@ -3,19 +3,23 @@
 import math
 import mmap
 import numbers
-import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from workbench._data.byte_inputs import read_as_trained
+
 _CHUNK_VALUES = 1 << 20
 _FLOAT32_MAX = float(np.finfo(np.float32).max)
 
 
-def checked_inputs(x: Any, name: str) -> NDArray[Any]:
-    """Return `x` as C-ordered uint8 or float32, all finite. A memory-mapped array is checked and left as it is."""
+def checked_inputs(x: Any, name: str, byte_inputs: bool | None = None) -> NDArray[Any]:
+    """Return `x` as C-ordered uint8 or float32, all finite. A memory-mapped array is checked and left as it is.
+
+    `byte_inputs` is how the network that will read them takes whole numbers.
+    """
     array = as_array(x, name)
     if array.ndim == 0:
         raise TypeError(f"{name} must be an array with one row for each sample, not {type(x).__name__}")
@@ -24,14 +28,8 @@ def checked_inputs(x: Any, name: str) -> NDArray[Any]:
     if array.dtype.kind not in "biuf":
         raise TypeError(f"{name} must hold real numbers, not {_describe(array)}")
     check_finite(array, name)
+    array = read_as_trained(array, byte_inputs, name)
     return array if is_mapped(array) else engine_ready(array)
-
-
-def model_inputs(x: Any, encoder: Callable[[Any], Any] | None, name: str = "x") -> NDArray[Any]:
-    """`checked_inputs` for a trained model, whose encoder takes a DataFrame first."""
-    pandas = sys.modules.get("pandas")  # Without it there is no DataFrame, and it is slow to import.
-    is_table = pandas is not None and isinstance(x, pandas.DataFrame)
-    return checked_inputs(encoder(x) if is_table and encoder is not None else x, name)
 
 
 def as_array(values: Any, name: str) -> NDArray[Any]:

@@ -52,7 +52,7 @@ def serialized(kind: str, contents: dict[str, Any], arrays: Arrays, *, version: 
 
 def file_kind(kind: str) -> FileKind:
     """The files that hold that kind, in any version. One that is cut short counts if nothing in it says otherwise."""
-    opening = _OPENING + rb'":"{\"version\":,\"kind\":\"' + kind.encode() + rb'\"'
+    opening = _OPENING + rb'":"{\"version\":,\"kind\":\"' + kind.encode() + rb"\""
 
     def recognizes(start: bytes) -> bool:
         is_length = len(start) >= _LENGTH_BYTES and int.from_bytes(start[:_LENGTH_BYTES], "little") <= _MAX_HEADER_BYTES

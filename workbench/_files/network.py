@@ -9,7 +9,6 @@ from numpy.typing import NDArray
 from workbench._checks import as_unicode
 from workbench._data.goal import Goal
 from workbench._data.tables.encoder import Encoder, encoder_from_json, encoder_to_json
-from workbench._files import container
 from workbench._files.container import Arrays, take
 from workbench._files.values import from_json, to_json
 from workbench._graph.graph import Graph
@@ -60,7 +59,7 @@ def _graph(saved: Any) -> Graph:
     return Graph(first, nodes)
 
 
-def network_to_bytes(description: Description, params: Params) -> bytes:
+def network_to_saved(description: Description, params: Params) -> tuple[dict[str, Any], Arrays]:
     graph = description.graph
     arrays = params_to_arrays(graph, checked_parameters(graph, params), "params")
     for node in graph.nodes:
@@ -70,7 +69,7 @@ def network_to_bytes(description: Description, params: Params) -> bytes:
             if array.dtype.kind not in "biuf" or array.dtype.itemsize > 8:
                 raise TypeError(f"buffer {key} of layer {node.name!r} must hold real numbers, not {array.dtype}")
             arrays[f"user/{node.name}/{key}"] = array.astype(array.dtype.newbyteorder("="))
-    return container.serialized("network", description.to_json(), arrays)
+    return description.to_json(), arrays
 
 
 def network_from_saved(contents: Any, arrays: Arrays) -> tuple[Description, Params]:

@@ -53,7 +53,7 @@ class ChannelsFirstView:
     """A network as an exporter needs it: channels-first numbers, with the masks baked in."""
 
     def __init__(self, graph: Graph, params: Params) -> None:
-        self.graph, self._params, self._orders = graph, params, FeatureOrders(graph)
+        self.graph, self.params, self._orders = graph, params, FeatureOrders(graph)
 
     def is_flatten(self, node: Node) -> bool:
         """Whether a move is the other side's own flatten."""
@@ -67,7 +67,7 @@ class ChannelsFirstView:
 
     def arrays(self, node: Node) -> Arrays:
         """Fresh C-ordered copies of the layer's numbers."""
-        store = self._params[node.name]
+        store = self.params[node.name]
         arrays = {key: store[buffer] for key, buffer in BUFFERS.items() if buffer in node.parameter_shapes}
         if node.weight_count:
             arrays["weight"] = np.moveaxis(np.where(store[Buffer.MASK], arrays["weight"], 0), -1, 1)
@@ -77,7 +77,10 @@ class ChannelsFirstView:
 
 
 def from_channels_first(node: Node, arrays: Mapping[str, NDArray[np.float32]]) -> ParamStore:
-    """The node's parameters, with flat features left in their order. A weight that is 0 is masked."""
+    """The node's parameters, with flat features left in their order.
+
+    A weight that is 0 is masked, unless all are: that is how some layers are initialised.
+    """
     store = ParamStore()
     for key, array in arrays.items():
         if key == "weight" and node.weight_count:
@@ -88,5 +91,5 @@ def from_channels_first(node: Node, arrays: Mapping[str, NDArray[np.float32]]) -
         # A mask leaves -0.0 in place of a negative weight.
         store[BUFFERS[key]] = np.array(array, np.float32, order="C") + np.float32(0)
     if node.weight_count:
-        store[Buffer.MASK] = store[Buffer.WEIGHTS] != 0
+        store[Buffer.MASK] = (store[Buffer.WEIGHTS] != 0) | ~store[Buffer.WEIGHTS].any()
     return store

@@ -43,18 +43,26 @@ def from_bytes(arguments: Pointer[Bytes], task: int, tasks: int, step: int) -> N
         floats(op.out)[index] = np.float32(uint8s(op.x)[index]) / np.float32(255)
 
 
+NOT_FINITE = 1
+REACHES_TWO = 2
+
+
 class Finite(NamedTuple):
     size: int
     x: Address
-    verdict: Address  # one int32, which becomes 1 if x has NaN or infinity
+    verdict: Address  # one int32, which gets the flags above that hold of x
 
 
 @Kernel
 def check_finite(arguments: Pointer[Finite], task: int, tasks: int, step: int) -> None:
-    op, zeros = arguments[0], full(0.0, _WIDTH)
+    op = arguments[0]
+    zeros = full(0.0, _WIDTH)
+    peak = zeros
     for at in range(0, 4 * op.size, 4 * _WIDTH):
-        zeros = multiply_add(load(op.x + at, _WIDTH), 0.0, zeros)
-    int32s(op.verdict)[0] = any_lane(zeros != 0.0)
+        x = load(op.x + at, _WIDTH)
+        zeros = multiply_add(x, 0.0, zeros)
+        peak = where(x > peak, x, peak)
+    int32s(op.verdict)[0] = NOT_FINITE * any_lane(zeros != 0.0) + REACHES_TWO * any_lane(peak > 1.999)
 
 
 class Runs(NamedTuple):

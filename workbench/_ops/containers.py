@@ -11,6 +11,8 @@ from workbench._graph.graph import Graph
 from workbench._graph.node import Layer, Node, Op, stem_of
 from workbench._graph.parameters import initial_params
 from workbench._graph.shapes import Shape
+from workbench._graph.store import Params, ParamStore
+from workbench._notices import free_name
 from workbench._ops.merge import Add, Join, Multiply, broadcast_shape, concatenated_shape, summed_shape
 from workbench._values import overridden
 
@@ -261,6 +263,21 @@ def written_down(graph: Graph, name: str | None = None) -> Graph:
             if outline(written) == outline(graph):
                 return written
     return graph
+
+
+def with_last(graph: Graph, params: Params, name: str, op: Op, store: ParamStore) -> tuple[Graph, Params]:
+    """The model with one more node at its end, under that name or a free one like it."""
+    name = free_name(name, graph.readers.__contains__)
+    node = Node(name, replace(op, name=name), [graph.output])
+    return _with_nodes(graph, (*graph.nodes, node)), params | {name: store}
+
+
+def without_last(graph: Graph, params: Params) -> tuple[Graph, Params]:
+    return _with_nodes(graph, graph.nodes[:-1]), {node.name: params[node.name] for node in graph.nodes[:-1]}
+
+
+def _with_nodes(graph: Graph, nodes: tuple[Node, ...]) -> Graph:
+    return written_down(Graph(graph.input, nodes), getattr(graph.source, "name", None))
 
 
 def _nested(graph: Graph, name_all: bool) -> list[Layer]:

@@ -3,28 +3,15 @@
 import numpy as np
 
 from workbench._graph.graph import Graph
-from workbench._graph.node import Node
 from workbench._graph.store import Buffer, Doubles, Params
-from workbench._notices import free_name
-from workbench._ops.containers import written_down
+from workbench._ops.containers import with_last
 from workbench._ops.linear import Weighted
 from workbench._ops.norm import Scale, followed_by_scale, scale_store
 
 
-def _relaid(graph: Graph, nodes: tuple[Node, ...]) -> Graph:
-    return written_down(Graph(graph.input, nodes), getattr(graph.source, "name", None))
-
-
 def with_scale(graph: Graph, params: Params, factor: Doubles, shift: Doubles) -> tuple[Graph, Params]:
-    """With one more node."""
-    name = free_name("target_scale", graph.readers.__contains__)
-    node = Node(name, Scale(name=name), [graph.output])
-    return _relaid(graph, (*graph.nodes, node)), params | {name: scale_store(factor, shift)}
-
-
-def without_scale(graph: Graph, params: Params) -> tuple[Graph, Params]:
-    """Undo `with_scale`."""
-    return _relaid(graph, graph.nodes[:-1]), {node.name: params[node.name] for node in graph.nodes[:-1]}
+    """The model with one more node, which `without_last` takes off again."""
+    return with_last(graph, params, "target_scale", Scale(), scale_store(factor, shift))
 
 
 def ends_in_scale(graph: Graph, params: Params, factor: Doubles, shift: Doubles) -> bool:

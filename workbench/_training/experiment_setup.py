@@ -14,6 +14,7 @@ from workbench._checks import checked_layer_names, whole_number
 from workbench._data.dataset import Dataset, UnloadedData, goal_of, samples_of
 from workbench._data.goal import Goal
 from workbench._data.part import Samples
+from workbench._data.tables.encoder import Encoder
 from workbench._engines.loss_rule import Lessons, LossRule
 from workbench._engines.protocol import Evaluation, Session, State
 from workbench._forking import cached_property
@@ -83,7 +84,10 @@ class Setup(ABC):
         seed, frozen = whole_number("seed", self.seed), checked_layer_names("frozen", self.frozen)
         check_suits(self.loss, self.goal)
         metrics = checked_metrics(self.metrics, self.goal)
-        setup = replace(self, model=self._own_model(), seed=seed, metrics=metrics, frozen=frozen)
+        setup = replace(self, seed=seed, metrics=metrics, frozen=frozen)
+        if self.has_data:
+            setup = replace(setup, data=setup._own_data())  # noqa: SLF001
+        setup = setup._with_own_model()  # noqa: SLF001
         setup._check_values()  # noqa: SLF001
         return setup
 
@@ -109,9 +113,13 @@ class Setup(ABC):
                 hint = "; write Pruning(schedule)" if name == "pruning" and isinstance(value, Schedule) else ""
                 raise TypeError(f"{name} ({value!r:.60}) must be {wanted}{hint}")
 
-    def _own_model(self) -> Any:
-        """A copy, if the user could go on to edit it."""
-        return self.model
+    def _own_data(self) -> Dataset:
+        """The data as this model reads it, with its targets on a scale that the model can give."""
+        return self.data
+
+    def _with_own_model(self) -> Self:
+        """The setup with a copy of its model, if the user could go on to edit that."""
+        return self
 
     @abstractmethod
     def _check_model(self) -> None:
@@ -168,16 +176,17 @@ class Setup(ABC):
 
     def score(self, params: Params, x: Any, y: Any) -> dict[str, float]:
         """Loss, accuracy and metrics on a user's own inputs and labels."""
-        scores, warnings = self._scores(params, scored_samples(self.input_shape, self.goal, self.data.encoder, x, y), y)
+        scores, warnings = self.scores(params, scored_samples(self.input_shape, self.goal, self.encoder, x, y), y)
         for message in warnings:
             warn(message)
         return scores
 
     def validate(self, params: Params) -> tuple[dict[str, float], list[str]]:
         """`score` on the validation data, and its warnings."""
-        return self._scores(params, samples_of(self.data)[1], self.data.validation[1])
+        return self.scores(params, samples_of(self.data)[1], self.data.validation[1])
 
-    def _scores(self, params: Params, samples: Samples, y: Any) -> tuple[dict[str, float], list[str]]:
+    def scores(self, params: Params, samples: Samples, y: Any) -> tuple[dict[str, float], list[str]]:
+        """Loss, accuracy and metrics on samples whose labels are `y`, and the warnings of the metrics."""
         check_target_shape((ending := self.ending(samples)).shape, self.goal, samples.targets)
         evaluate = self._evaluator(params, samples, rule := self.validation_rule(ending))
         loss, outputs = scoring.pooled([(it, evaluate(it)) for it in scoring.pieces(samples, self.piece_size)], rule)
@@ -239,6 +248,10 @@ class Setup(ABC):
     @property
     def goal(self) -> Goal:
         return goal_of(self.data)
+
+    @property
+    def encoder(self) -> Encoder | None:
+        return self.data.encoder
 
     @property
     def has_data(self) -> bool:

@@ -4,13 +4,15 @@ import math
 import sys
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
-from typing import Any
+from dataclasses import replace
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
 from workbench._data.dataset import Dataset, samples_of
 from workbench._data.part import Samples
+from workbench._data.tables.encoder import Encoder
 from workbench._engines.loss_rule import LossRule
 from workbench._engines.native.session import NativeEngine
 from workbench._engines.native.shortcuts import arithmetic_of
@@ -19,11 +21,11 @@ from workbench._extras import require
 from workbench._forking import cached_property
 from workbench._graph.graph import Graph
 from workbench._graph.parameters import checked_parameters, initial_params
+from workbench._graph.source_traits import SourceTraits
 from workbench._graph.store import Buffer, Ints, Marks, Params
 from workbench._notices import quoted
-from workbench._ops.containers import Sequential, lay_out
+from workbench._ops.containers import Sequential, lay_out, without_last
 from workbench._ops.feature_order import is_loaded_by_name, with_own_order
-from workbench._ops.target_scale import without_scale
 from workbench._pruning.policy import MagnitudeCuts
 from workbench._pruning.pruner import Pruner
 from workbench._pruning.pruning import NM, Block, Pruning
@@ -31,22 +33,39 @@ from workbench._training import scoring
 from workbench._training.answers import Ending, head_of
 from workbench._training.experiment_setup import Setup
 from workbench._training.graph_parts import GraphParts
-from workbench._training.network import Network, for_data, with_scale_folded
+from workbench._training.network import Network, answering, for_data, rebuilt, traits_of, with_scale_folded
 from workbench._training.optimizers import update_rule
 from workbench._training.predicting import goal_of_network, graph_of
-from workbench._training.target_units import ending_in_scale
+from workbench._training.target_units import as_read_by, ending_in_scale, with_reachable_targets
 
 
 class GraphSetup(Setup):
     model: Sequential | Network
 
-    def _own_model(self) -> Sequential | Network:
+    def _own_data(self) -> Dataset:
+        if isinstance(self.model, Network):
+            network = answering(self.model, self.goal)
+            return with_reachable_targets(as_read_by(network, self.data), graph_of(network))
+        return with_reachable_targets(self.data, self.graph)
+
+    def _with_own_model(self) -> Self:
         if not isinstance(model := self.model, Network):
-            return model
-        graph, goal = graph_of(model), goal_of_network(model)
-        network = Network(graph, checked_parameters(graph, model.params), encoder=model.encoder, _goal=goal)
+            return self
+        network = rebuilt(model, graph_of(model), checked_parameters(graph_of(model), model.params))
         _check_finite(network)
-        return ending_in_scale(network, self.data) if self.goal.scaling and self.has_data else network
+        if self.has_data:
+            network = answering(network, self.goal)
+            network = ending_in_scale(network, self.data) if self.goal.scaling else network
+        return replace(self, model=network, frozen=tuple(sorted({*self.frozen, *self.traits.frozen})))
+
+    @property
+    def encoder(self) -> Encoder | None:
+        """A network that goes on to train on arrays, which are then encoded rows, keeps its encoder."""
+        return self.data.encoder or (self.model.encoder if isinstance(self.model, Network) else None)
+
+    @property
+    def traits(self) -> SourceTraits:
+        return traits_of(self.model) if isinstance(self.model, Network) else SourceTraits()
 
     def _check_model(self) -> None:
         graph, batch_size = self.graph, self.steps.batch_size
@@ -81,7 +100,7 @@ class GraphSetup(Setup):
         if not isinstance(self.model, Network):
             return lay_out(self.model, self.data.input_shape)
         graph, scaling = graph_of(self.model), goal_of_network(self.model).scaling
-        return without_scale(graph, self.model.params)[0] if scaling and scaling == self.goal.scaling else graph
+        return without_last(graph, self.model.params)[0] if scaling and scaling == self.goal.scaling else graph
 
     @cached_property
     def _trained_graph(self) -> Graph:
@@ -141,7 +160,9 @@ class GraphSetup(Setup):
         return found[0] if found else None
 
     def network(self, params: Params) -> Network:
-        return for_data(self._trained_graph, checked_parameters(self._trained_graph, params), self.data)
+        network = for_data(self._trained_graph, checked_parameters(self._trained_graph, params), self.data, self.traits)
+        network.encoder = self.encoder
+        return network
 
     def module(self, params: Params) -> Any:
         require("torch", "torch")

@@ -21,8 +21,6 @@ Metrics = tuple[str, ...] | Mapping[str, str | Function]
 """Names alone; or, with a function among them, each name with its function or with itself."""
 MetricsLike = str | Iterable[str | Mapping[str, Function]] | Mapping[str, str | Function]
 
-_RARE_SHARE = 1 / 3
-
 
 class _UndefinedError(Exception):
     """Says why."""
@@ -62,8 +60,7 @@ def _ranked(score: Callable[..., float], targets: NDArray[Any], answers: Answers
         marks = targets[:, None] == np.arange(len(classes))
     _both_answers(marks, classes)
     if len(classes) == 2 and not answers.goal.is_multilabel:
-        # 1 and True are the positive class, but the order of "fault" and "fine" says nothing.
-        positive = [int(classes.dtype.kind != "U" or marks[:, 0].mean() >= _RARE_SHARE)]
+        positive = [1 if answers.goal.positive is None else answers.goal.positive]
         marks, chances = marks[:, positive], chances[:, positive]
     return float(_by_label(score, marks, chances).mean())
 

@@ -23,6 +23,7 @@ from workbench._graph.graph import Graph
 from workbench._graph.outline import Outline, Slot
 from workbench._graph.parameters import checked_parameters
 from workbench._graph.shapes import Shape, checked_shape
+from workbench._graph.source_traits import SourceTraits
 from workbench._graph.store import Buffer, Params, ParamStore
 from workbench._memory import check_fits
 from workbench._ops.target_scale import with_scale
@@ -45,7 +46,7 @@ class SavedModel(NamedTuple):
 
 
 def _description_of(setup: GraphSetup) -> Description:
-    return Description(setup.graph, setup.goal, setup.data.encoder)
+    return Description(setup.graph, setup.goal.bare, setup.data.encoder)
 
 
 def model_to_json(setup: Setup) -> tuple[dict[str, Any], Arrays]:
@@ -55,7 +56,7 @@ def model_to_json(setup: Setup) -> tuple[dict[str, Any], Arrays]:
         module = dataclasses.asdict(held.outline)
         module |= {name: getattr(held, name) for name in ("code_digest", "channels_first", "input_dtype")}
         saved: dict[str, Any] = {"module": module, "input_shape": list(setup.input_shape)}
-        saved |= setup.goal.to_json() | {"encoder": encoder_to_json(data.encoder)}
+        saved |= setup.goal.bare.to_json() | {"encoder": encoder_to_json(data.encoder)}
         return saved, _tensors_to_arrays(held.outline, held.start, "start")
     assert isinstance(setup, GraphSetup)
     saved = _description_of(setup).to_json() | {"from_network": isinstance(setup.model, Network)}
@@ -65,14 +66,15 @@ def model_to_json(setup: Setup) -> tuple[dict[str, Any], Arrays]:
 
 
 def trained_to_json(setup: Setup, params: Params) -> tuple[dict[str, Any], Arrays]:
-    """Its present numbers, and what was learnt by running a module, which cannot be done again without its code."""
+    """The model's present numbers, and what was learnt from its source, its data or a run of its code."""
     if isinstance(setup, GraphSetup):
-        return {}, params_to_arrays(setup.graph, params, "params")
+        learnt = setup.goal.to_json() | setup.traits.to_json() | {"encoder": encoder_to_json(setup.encoder)}
+        return learnt, params_to_arrays(setup.graph, params, "params")
     assert isinstance(setup, ModuleSetup)
     arrays, graph = _tensors_to_arrays(setup.held.outline, params, "params"), setup.channel_graph
     if (answers := setup.first_answers) is not None:
         arrays["answers"] = answers
-    learnt: dict[str, Any] = {"channel_graph": graph and Description(graph, Goal(), None).to_json()}
+    learnt = setup.goal.to_json() | {"channel_graph": graph and Description(graph, Goal(), None).to_json()}
     return learnt | ({} if setup.last_layer is None else {"last_layer": setup.last_layer}), arrays
 
 
@@ -81,7 +83,7 @@ def model_from_json(saved: Any, arrays: Arrays) -> SavedModel:
     if "module" not in saved:
         graph, goal, encoder = Description.from_json(saved)
         params = params_from_arrays(graph, arrays, "params")
-        first = _start_network(graph, goal, arrays) if saved["from_network"] else graph.source
+        first = _start_network(graph, goal, encoder, arrays, saved) if saved["from_network"] else graph.source
         return SavedModel(first, params, graph.input_shape, goal, encoder)
     module, shape = saved["module"], checked_shape("input_shape", saved["input_shape"])
     outline = Outline(str(module["class_name"]), tuple(map(_slot_from_json, module["slots"])))
@@ -98,11 +100,12 @@ def model_from_json(saved: Any, arrays: Arrays) -> SavedModel:
     return SavedModel(model, params, shape, goal, encoder_from_json(saved["encoder"]))
 
 
-def _start_network(graph: Graph, goal: Goal, arrays: Arrays) -> Network:
+def _start_network(graph: Graph, goal: Goal, encoder: Encoder | None, arrays: Arrays, saved: Any) -> Network:
     params = params_from_arrays(graph, arrays, "start")
+    traits = SourceTraits.from_json(saved).within(graph)
     if goal.scaling is None:
-        return Network(graph, params)
-    return Network(*with_scale(graph, params, *goal.scaling.forward), _goal=goal)
+        return Network(graph, params, encoder=encoder, _traits=traits)
+    return Network(*with_scale(graph, params, *goal.scaling.forward), encoder=encoder, _goal=goal, _traits=traits)
 
 
 def _slot_from_json(saved: Any) -> Slot:

@@ -9,18 +9,18 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from workbench._checks import whole_number
-from workbench._data.dataset import Dataset, UnloadedData, goal_of, samples_of
+from workbench._data.dataset import Dataset, goal_of
 from workbench._data.goal import Goal
+from workbench._data.matching import matched
 from workbench._data.tables.encoder import Encoder
-from workbench._deploy.c.footprint import footprint_of
-from workbench._deploy.calibration import drawn_rows
+from workbench._deploy.c.firmware import Firmware
 from workbench._disk import PathLike, write_atomically
 from workbench._engines.native.inference import Inference
 from workbench._engines.native.passes import EmptyPass, Pass
 from workbench._engines.native.single.model import FEW, SingleModel, is_suited
 from workbench._extras import pd
 from workbench._files import container
-from workbench._files.network import Description, network_from_saved, network_to_bytes
+from workbench._files.network import Description, network_from_saved, network_to_saved
 from workbench._files.quantized import KIND, quantized_from_saved
 from workbench._forking import Lock
 from workbench._graph import cost
@@ -28,15 +28,18 @@ from workbench._graph.compaction import compact
 from workbench._graph.graph import Graph
 from workbench._graph.interpreter import needed_inputs
 from workbench._graph.parameters import add_working_buffers, check_shapes, checked_parameters
-from workbench._graph.store import Params
+from workbench._graph.source_traits import SourceTraits
+from workbench._graph.store import Params, ParamStore
+from workbench._kernels.single import NOT_FINITE, REACHES_TWO
 from workbench._memory import check_fits
-from workbench._ops.containers import written_down
-from workbench._ops.target_scale import ends_in_scale, rescaled, with_scale, without_scale
+from workbench._ops.containers import with_last, without_last, written_down
+from workbench._ops.softmax import Softmax
+from workbench._ops.target_scale import ends_in_scale, rescaled, with_scale
 from workbench._pooling.arrays import as_floats
 from workbench._training.predicting import Predicting, goal_of_network, graph_of
-from workbench._training.quantized import QuantizedNetwork, calibrated, uncalibrated
+from workbench._training.quantized import QuantizedNetwork, quantize_network, uncalibrated
 
-_READY_TYPES = frozenset(map(np.dtype, (np.float32, np.uint8)))
+_NO_TRAITS = SourceTraits()
 
 
 class Network(Predicting):
@@ -54,7 +57,9 @@ class Network(Predicting):
         classes: NDArray[Any] | None = None,
         encoder: Encoder | None = None,
         _goal: Goal | None = None,
+        _traits: SourceTraits = _NO_TRAITS,
     ) -> None:
+        self._traits = _traits
         self._graph, self._trained_for = graph, _goal or Goal(classes)
         self.params = {node.name: add_working_buffers(node, params[node.name].share()) for node in graph.nodes}
         self.classes, self.encoder = self._trained_for.classes, encoder
@@ -87,13 +92,27 @@ class Network(Predicting):
             return goal
         return replace(goal, scaling=None)
 
+    def _answering(self, goal: Goal) -> "Network":
+        is_regression = goal.classes is None
+        has_softmax = isinstance(self._graph.output.op, Softmax)
+        if self._traits.softmax is None or has_softmax == is_regression:
+            return self
+        if has_softmax:
+            return self._with(*without_last(self._graph, self.params))
+        op = Softmax(log=self._traits.softmax == "log_softmax")
+        return self._with(*with_last(self._graph, self.params, "softmax", op, ParamStore()))
+
     def _inputs(self, x: "ArrayLike | pd.DataFrame", name: str = "x") -> NDArray[Any]:
         array = super()._inputs(x, name)
         check_shapes(self._graph, self.params)
         return array
 
     def predict(self, x: "ArrayLike | pd.DataFrame") -> NDArray[np.float32]:
-        """The outputs (logits) in inference mode. uint8 inputs mean value / 255; a DataFrame goes through `encoder`."""
+        """The outputs (logits) in inference mode. A DataFrame goes through `encoder`.
+
+        Whole numbers of any integer type are read as in training: as value / 255 if it was trained on uint8, and
+        otherwise as they are. A network that was not trained here divides uint8 by 255, and no other type.
+        """
         inputs = self._inputs(x)
         if not len(inputs):
             return np.empty((0, *self._graph.output_shape), np.float32)
@@ -111,10 +130,13 @@ class Network(Predicting):
         graph, params = compact(self._graph, params)
         model, in_tiles = SingleModel(graph, params), self._with(graph, params)
         one_sample, checked = (1, *graph.input_shape), in_tiles._inputs  # noqa: SLF001
+        byte_inputs = self._trained_for.byte_inputs
+        ready_types = {np.dtype(np.float32)} | (set() if byte_inputs is False else {np.dtype(np.uint8)})
+        doubts = NOT_FINITE | (REACHES_TWO if byte_inputs else 0)
 
         def predict(x: "ArrayLike | pd.DataFrame") -> NDArray[np.float32]:
-            is_ready = type(x) is np.ndarray and x.shape == one_sample and x.dtype in _READY_TYPES
-            if is_ready and (output := model.one(x)) is not None:  # type: ignore[arg-type]
+            is_ready = type(x) is np.ndarray and x.shape == one_sample and x.dtype in ready_types
+            if is_ready and (output := model.one(x, doubts)) is not None:  # type: ignore[arg-type]
                 return output
             inputs = checked(x)
             return model.few(inputs) if 0 < len(inputs) <= FEW else in_tiles.predict(inputs)
@@ -156,11 +178,11 @@ class Network(Predicting):
         return cost.summary_table(self._graph, self.params)
 
     def _with(self, graph: Graph, params: Params) -> "Network":
-        return Network(graph, params, encoder=self.encoder, _goal=copy.deepcopy(self._goal))
+        return Network(graph, params, encoder=self.encoder, _goal=copy.deepcopy(self._goal), _traits=self._traits)
 
     def _integer_part(self) -> tuple[Graph, Params]:
         """One int16 scale could not serve targets of many sizes, so their units are restored in floats."""
-        return without_scale(self._graph, self.params) if self._goal.scaling else (self._graph, self.params)
+        return without_last(self._graph, self.params) if self._goal.scaling else (self._graph, self.params)
 
     def inputs_used(self) -> list[str] | list[int]:
         """The columns of a table, or else the indices along the input's last axis, that still reach the output."""
@@ -202,26 +224,34 @@ class Network(Predicting):
         return pd.Series(figures, dtype=object, name="cost")
 
     def footprint(self, *, by_layer: bool = False) -> Any:
-        """What its C would take on a Cortex-M4: a Series of `flash_bytes`, `ram_bytes` and `instructions`.
+        """What its C would take on a Cortex-M4: `flash_bytes`, `ram_bytes`, `arena_bytes` and `instructions`.
 
-        It needs no data and no compiler. With `by_layer` it is a DataFrame of the layers that the device runs.
+        It needs no data and no compiler. With `by_layer` it is a DataFrame of the layers that the device runs, and of
+        what belongs to no layer.
         """
-        return footprint_of(uncalibrated(*self._integer_part()), by_layer=by_layer)
+        return Firmware(uncalibrated(*self._integer_part(), self._goal), self._goal, self.encoder).footprint(
+            by_layer=by_layer
+        )
 
     def quantize(self, data: "Dataset | ArrayLike | pd.DataFrame") -> QuantizedNetwork:
-        """This network in int8. Ranges are chosen on a Dataset's training inputs, or on samples as `predict` takes."""
-        if isinstance(data, Dataset | UnloadedData):
-            samples, _ = samples_of(data)
-            data = samples.source[samples.rows[drawn_rows(len(samples))]]  # The whole may not fit in memory.
-        x = self._inputs(data, "data")
-        if not len(x):
-            raise ValueError(f"data (shape {x.shape}) must hold at least one sample to calibrate on")
-        graph, params = self._integer_part()
-        return calibrated(Description(graph, copy.deepcopy(self._goal), self.encoder), params, x)
+        """This network in int8. Ranges are chosen on a Dataset's training inputs, or on samples as `predict` takes.
+
+        It warns, naming the layer, if the result does not keep this network's answers on those samples.
+        """
+        return self._quantized(data, warns=True)
+
+    def _quantized(self, data: Any, *, warns: bool) -> QuantizedNetwork:
+        network = self
+        if isinstance(data, Dataset):
+            network = self._answering(goal_of(data))
+            data = matched(data, self._goal, self.encoder)
+        graph, params = network._integer_part()  # noqa: SLF001
+        description = Description(graph, copy.deepcopy(self._goal), self.encoder)
+        return quantize_network(description, params, data, self._inputs, warns=warns)
 
     def save(self, path: PathLike) -> None:
         """Write one safetensors file, in which a pruned weight takes at most a bit. `load_network` opens it."""
-        write_atomically(path, _as_file(self))
+        write_atomically(path, _as_file(self), container.file_kind("network"))
 
 
 def load_network(path: PathLike) -> Network | QuantizedNetwork:
@@ -234,14 +264,34 @@ def load_network(path: PathLike) -> Network | QuantizedNetwork:
         if kind == KIND:
             return QuantizedNetwork(quantized_from_saved(contents, arrays))
         (graph, goal, encoder), params = network_from_saved(contents, arrays)
-    return Network(graph, params, encoder=encoder, _goal=goal)
+        traits = SourceTraits.from_json(contents).within(graph)
+    return Network(graph, params, encoder=encoder, _goal=goal, _traits=traits)
 
 
-def for_data(graph: Graph, params: Params, data: Dataset) -> Network:
+def quantize_quietly(network: Network, data: Dataset) -> QuantizedNetwork:
+    """`quantize` without its warning, for a study that scores each result itself."""
+    return network._quantized(data, warns=False)  # noqa: SLF001
+
+
+def traits_of(network: Network) -> SourceTraits:
+    return network._traits  # noqa: SLF001
+
+
+def rebuilt(network: Network, graph: Graph, params: Params) -> Network:
+    """A network of other layers or numbers, which remembers all that this one does."""
+    return network._with(graph, params)  # noqa: SLF001
+
+
+def answering(network: Network, goal: Goal) -> Network:
+    """The network with the softmax of the model that it came from if the goal is a regression, and else without."""
+    return network._answering(goal)  # noqa: SLF001
+
+
+def for_data(graph: Graph, params: Params, data: Dataset, traits: SourceTraits = _NO_TRAITS) -> Network:
     """A model that trains on that data as the network that users get, which predicts in their units."""
     if (goal := goal_of(data)).scaling is not None:
         graph, params = with_scale(graph, params, *goal.scaling.forward)
-    return Network(graph, params, encoder=data.encoder, _goal=goal)
+    return Network(graph, params, encoder=data.encoder, _goal=goal, _traits=traits)
 
 
 def with_scale_folded(network: Network) -> Network:
@@ -249,11 +299,14 @@ def with_scale_folded(network: Network) -> Network:
     if (scaling := goal_of_network(network).scaling) is None:
         return network
     graph = graph_of(network)
-    return Network(*rescaled(*without_scale(graph, checked_parameters(graph, network.params)), *scaling.forward))
+    unscaled = without_last(graph, checked_parameters(graph, network.params))
+    return Network(*rescaled(*unscaled, *scaling.forward), _traits=traits_of(network))
 
 
 def _as_file(network: Network) -> bytes:
-    return network_to_bytes(Description(graph_of(network), goal_of_network(network), network.encoder), network.params)
+    description = Description(graph_of(network), goal_of_network(network), network.encoder)
+    contents, arrays = network_to_saved(description, network.params)
+    return container.serialized("network", contents | traits_of(network).to_json(), arrays)
 
 
 def network_bytes(network: Network) -> int:

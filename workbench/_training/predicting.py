@@ -1,5 +1,7 @@
 """What float and quantized networks have in common: from their outputs to probabilities, labels and scores."""
 
+import sys
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -7,7 +9,7 @@ from numpy.typing import ArrayLike, NDArray
 
 from workbench._checks import blaming
 from workbench._data.goal import Goal
-from workbench._data.inputs import model_inputs
+from workbench._data.inputs import checked_inputs
 from workbench._data.part import Samples
 from workbench._data.tables.encoder import Encoder
 from workbench._extras import pd
@@ -16,6 +18,7 @@ from workbench._graph.graph import Graph
 from workbench._graph.shapes import Shape
 from workbench._notices import warn
 from workbench._training.answers import Answers, head_of
+from workbench._training.input_units import refuse_raw_rows
 from workbench._training.metrics import MetricsLike, checked_metrics, measured
 
 
@@ -30,7 +33,8 @@ class Predicting:
         raise NotImplementedError
 
     def _inputs(self, x: "ArrayLike | pd.DataFrame", name: str = "x") -> NDArray[Any]:
-        array, shape = model_inputs(x, self.encoder, name), self._graph.input_shape
+        array = model_inputs(x, self.encoder, self._trained_for.byte_inputs, name)
+        shape = self._graph.input_shape
         if array.shape[1:] != shape:
             hint = f"; for one sample, pass {name}[None]" if array.shape == shape else ""
             raise ValueError(
@@ -41,9 +45,16 @@ class Predicting:
     @property
     def _goal(self) -> Goal:
         """Users may set `classes`."""
+        trained = self._trained_for
         if self.classes is None:
-            return Goal(columns=self._trained_for.columns, scaling=self._trained_for.scaling)
-        return Goal(np.asarray(self.classes), self._trained_for.is_multilabel)
+            return replace(trained, classes=None, is_multilabel=False, positive=None)
+        classes = np.asarray(self.classes)
+        positive = trained.positive if len(classes) == 2 else None
+        return replace(trained, classes=classes, columns=None, scaling=None, positive=positive)
+
+    def _answering(self, goal: Goal) -> "Predicting":
+        """The network whose outputs are this one's answers to that goal."""
+        return self
 
     def _classified(self, x: "ArrayLike | pd.DataFrame") -> Answers:
         if self.classes is None:
@@ -71,6 +82,17 @@ class Predicting:
         return pd.Series(scores)
 
 
+def model_inputs(x: Any, encoder: Encoder | None, byte_inputs: bool | None, name: str = "x") -> NDArray[Any]:
+    """A user's inputs as a trained model reads them. Its encoder takes a DataFrame first."""
+    pandas = sys.modules.get("pandas")  # Without it there is no DataFrame, and it is slow to import.
+    if encoder is not None and pandas is not None and isinstance(x, pandas.DataFrame):
+        return checked_inputs(encoder(x), name)
+    inputs = checked_inputs(x, name, byte_inputs)
+    if encoder is not None:
+        refuse_raw_rows(inputs, encoder, name)
+    return inputs
+
+
 def _no_classes() -> ValueError:
     return ValueError(
         "the network has no classes, as it was not trained here as a classifier. If it is one, give it its "
@@ -89,6 +111,7 @@ def graph_of(network: Predicting) -> Graph:
 def answers_of(network: Predicting, goal: Goal, x: Any) -> Answers:
     with blaming("the network does not fit its classes"):
         goal.check_width(graph_of(network).output_shape[-1])
+    network = network._answering(goal)  # noqa: SLF001
     return Answers(goal, network.predict(x), head_of(graph_of(network), goal))
 
 
@@ -97,6 +120,7 @@ def judged(
 ) -> tuple[dict[str, float], Answers, list[str]]:
     """What `evaluate` gives, the answers behind that, and its warnings."""
     graph, checked = graph_of(network), checked_metrics(metrics, goal)
+    goal = goal.reading(goal_of_network(network).byte_inputs)
     samples = scored_samples(graph.input_shape, goal, network.encoder, x, y)
     check_target_shape(graph.output_shape, goal, samples.targets)
     answers = answers_of(network, goal, samples.source)
@@ -107,7 +131,7 @@ def judged(
 
 def scored_samples(shape: Shape, goal: Goal, encoder: Encoder | None, x: Any, y: Any) -> Samples:
     """A user's own inputs and labels, checked."""
-    inputs, targets = model_inputs(x, encoder), goal.encode(y)
+    inputs, targets = model_inputs(x, encoder, goal.byte_inputs), goal.encode(y)
     if len(inputs) == 0 or inputs.shape[1:] != shape:
         raise ValueError(f"x must hold at least one sample of shape {shape}, but has shape {inputs.shape}")
     if len(targets) != len(inputs):

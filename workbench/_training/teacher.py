@@ -9,23 +9,41 @@ import numpy as np
 
 from workbench._checks import blaming
 from workbench._data.dataset import Dataset, fingerprint_of, goal_of, samples_of, token_of
+from workbench._data.goal import Goal
 from workbench._data.part import Samples
 from workbench._engines.torch.held import Head
 from workbench._files import container
-from workbench._files.network import Description, network_to_bytes
+from workbench._files.network import Description, network_to_saved
 from workbench._forking import cached_property
+from workbench._graph.graph import Graph
 from workbench._graph.shapes import Shape
 from workbench._graph.store import Floats
 from workbench._training import scoring
 from workbench._training.answers import Answers, Ending, head_of, is_binary
 from workbench._training.module_trials import ending_of, habits_of
-from workbench._training.network import Network
+from workbench._training.network import Network, answering
 from workbench._training.predicting import goal_of_network, graph_of
+from workbench._training.target_units import as_read_by
 from workbench._training.torch_model import TorchModel, held_by
+from workbench._values import stock_class, uses_later_fields
 
 _DATA_SETS_KEPT = 4
 _VALUES_A_PIECE = 1 << 24
 _MODULE_BATCH = 128
+
+
+_OPS_OF_VERSION_1 = {
+    *("Dense", "Conv", "BatchNorm", "Dropout", "Flatten", "Add"),
+    *("ReLU", "LeakyReLU", "Sigmoid", "Tanh", "MaxPool", "AvgPool", "AdaptiveAvgPool"),
+}
+
+
+def _digest_version(graph: Graph, goal: Goal, contents: dict[str, Any]) -> int:
+    """The oldest format version that holds the network. It is part of a digest that names runs in users' folders."""
+    ops = [node.op for node in graph.nodes]
+    has_old_ops = all(stock_class(op).__name__ in _OPS_OF_VERSION_1 and not uses_later_fields(op) for op in ops)
+    has_old_goal = list(goal.to_json()) == ["classes"] and not goal.is_binary(graph.output_shape[-1])
+    return 1 if has_old_ops and has_old_goal and contents["model"] is not None else 2
 
 
 class Teacher:
@@ -47,8 +65,10 @@ class Teacher:
     def digest(self) -> str:
         """Of all that decides its outputs."""
         if isinstance(self.model, Network):
-            goal = dataclasses.replace(goal_of_network(self.model), columns=None)
-            content = network_to_bytes(Description(graph_of(self.model), goal, None), self.model.params)
+            goal = dataclasses.replace(goal_of_network(self.model).bare, columns=None)
+            contents, arrays = network_to_saved(Description(graph_of(self.model), goal, None), self.model.params)
+            version = _digest_version(graph_of(self.model), goal, contents)
+            content = container.serialized("network", contents, arrays, version=version)
         else:
             assert self.model is not None
             held = held_by(self.model)
@@ -59,9 +79,13 @@ class Teacher:
             content = container.serialized("teacher", about, as_bytes, version=2)
         return hashlib.sha256(content).hexdigest()
 
+    def _own(self, data: Dataset) -> Dataset:
+        """The same rows, as the teacher reads them."""
+        return as_read_by(self.model, data) if isinstance(self.model, Network) else data
+
     def _ending(self, data: Dataset) -> Ending:
         if isinstance(self.model, Network):
-            graph = graph_of(self.model)
+            graph, data = graph_of(self.model), self._own(data)
             if graph.input_shape != data.input_shape:
                 raise ValueError(
                     f"teacher takes samples of shape {graph.input_shape}, but data has shape {data.input_shape}"
@@ -110,6 +134,7 @@ class Teacher:
     def _predictor(self, data: Dataset) -> tuple[Callable[[Samples], Floats], int]:
         """And how many samples to give it at once."""
         if isinstance(network := self.model, Network):
+            network = answering(network, goal_of(data))
             size = max(1, _VALUES_A_PIECE // int(np.prod(data.input_shape)))
             return lambda piece: network.predict(piece.source[piece.rows]), size
         assert isinstance(self.model, TorchModel)
@@ -120,7 +145,7 @@ class Teacher:
 
     def _one_pass(self, data: Dataset) -> Floats:
         goal, (predict, size) = goal_of(data), self._predictor(data)
-        given = np.concatenate([predict(piece) for piece in scoring.pieces(samples_of(data)[0], size)])
+        given = np.concatenate([predict(piece) for piece in scoring.pieces(samples_of(self._own(data))[0], size)])
         if not np.isfinite(given).all():
             raise ValueError("teacher must give finite outputs, but gives NaN or infinity on the training data")
         if goal.scaling is not None:

@@ -5,13 +5,15 @@ from importlib.metadata import version
 
 import onnx
 
-from workbench._data.targets import MULTILABEL, classes_to_json
+from workbench._data.tables.encoder import without_unused
+from workbench._data.targets import MULTILABEL, REGRESSION, classes_to_json
 from workbench._deploy.meaning import meaning_of_outputs
-from workbench._disk import PathLike, checked_destination, write_atomically
-from workbench._graph.graph import Graph
+from workbench._disk import PathLike, checked_destination, starting_with, write_atomically
+from workbench._graph.interpreter import needed_inputs
 from workbench._interop.channels_first import ChannelsFirstView, channels_first, checked_network
 from workbench._interop.onnx.operators import Builder, onnx_graph
 from workbench._interop.onnx.quantized import QuantizedBuilder
+from workbench._ops.softmax import Softmax
 from workbench._training.network import Network
 from workbench._training.predicting import goal_of_network, graph_of
 from workbench._training.quantized import QuantizedNetwork, integers_of
@@ -19,17 +21,19 @@ from workbench._training.quantized import QuantizedNetwork, integers_of
 # Fixed, and old enough for the runtimes and converters of small devices; onnx would otherwise write its newest.
 _OPSET, _IR_VERSION = 17, 8
 _MAX_BYTES = 2**31 - 2**24  # Protobuf's limit, less room for the graph.
+# Protobuf writes fields in order: the IR version, and then the producer's name with its length.
+_ONNX_FILE = starting_with("an ONNX file", bytes([0x08, _IR_VERSION, 0x12, 17]) + b"pruning-workbench")
 
 _TABLE_INPUT = (
     "Input i is described by entry i of input_encoding, and is (value - mean) / scale. The value is the number in the "
     "column or, if the entry has a category, 1 when the column holds that category and 0 when not. Where the cell is "
     "missing, the value is fill."
 )
-_SATURATION = (
-    "On x86 processors without VNNI, set onnxruntime's session option session.x64quantprecision to 1. "
-    "Otherwise its int8 products can saturate."
-)
-_ARRAY_INPUT = "Divide uint8 data by 255; pass any other data as it was in training."
+_ARRAY_INPUTS = {
+    True: "Divide bytes by 255.",
+    False: "Pass the numbers as they were in training, undivided.",
+    None: "Divide uint8 data by 255; pass any other data as it was in training.",
+}
 
 
 def write_onnx(network: Network | QuantizedNetwork, path: PathLike) -> None:
@@ -48,29 +52,35 @@ def write_onnx(network: Network | QuantizedNetwork, path: PathLike) -> None:
         producer_name="pruning-workbench",
         producer_version=version("pruning-workbench"),
     )
-    onnx.helper.set_model_props(model, _metadata(network, view.graph))
+    onnx.helper.set_model_props(model, _metadata(network, view))
     onnx.checker.check_model(model, full_check=True)
-    write_atomically(destination, model.SerializeToString())
+    write_atomically(destination, model.SerializeToString(), _ONNX_FILE)
 
 
-def _metadata(network: Network | QuantizedNetwork, graph: Graph) -> dict[str, str]:
-    preparation = _ARRAY_INPUT if network.encoder is None else _TABLE_INPUT
+def _metadata(network: Network | QuantizedNetwork, view: ChannelsFirstView) -> dict[str, str]:
+    graph = view.graph
     goal = goal_of_network(network)
+    preparation = _ARRAY_INPUTS[goal.byte_inputs] if network.encoder is None else _TABLE_INPUT
     meaning = "" if goal.classes is None else f" {meaning_of_outputs(graph, goal)}"
     metadata = {
         "input": f"{_layout(graph.input_shape)} {preparation}",
         "output": _layout(graph.output_shape) + meaning,
     }
-    if isinstance(network, QuantizedNetwork):
-        metadata["int8"] = _SATURATION
     if network.classes is not None:
         metadata["classes"] = json.dumps(classes_to_json(network.classes))
     if goal.task == MULTILABEL:
         metadata["task"] = MULTILABEL
+    if isinstance(graph.output.op, Softmax):
+        metadata["task"] = REGRESSION
+    if goal.positive is not None:
+        metadata["positive_class"] = json.dumps(goal.positive)
+    if goal.byte_inputs is not None:
+        metadata["byte_inputs"] = json.dumps(goal.byte_inputs)
     if goal.columns:
         metadata["targets"] = json.dumps(goal.columns)
     if network.encoder is not None:
-        metadata["input_encoding"] = json.dumps(network.encoder.table.to_dict("records"))
+        encoder = without_unused(network.encoder, needed_inputs(graph, view.params).ravel())
+        metadata["input_encoding"] = json.dumps(encoder.table.to_dict("records"))
     return metadata
 
 

@@ -11,10 +11,11 @@ from numpy.typing import NDArray
 
 from workbench._checks import blaming
 from workbench._data.goal import Goal
-from workbench._data.targets import MULTILABEL
+from workbench._data.tables.encoder import Encoder, encoder_from_records
+from workbench._data.targets import MULTILABEL, REGRESSION
 from workbench._disk import PathLike, checked_path
-from workbench._graph.graph import Graph
 from workbench._graph.node import Op, stem_of
+from workbench._graph.source_traits import SourceTraits
 from workbench._graph.store import Floats
 from workbench._interop.importing.finishing import Imported, difference_from, finished
 from workbench._interop.importing.views import Unsupported
@@ -26,7 +27,7 @@ from workbench._ops.activations import PReLU
 from workbench._ops.linear import Weighted
 from workbench._ops.norm import BatchNorm
 from workbench._ops.reshape import Rearrange
-from workbench._training.network import Network
+from workbench._training.network import Network, answering
 
 _CHANNELS_FIRST_PRODUCERS = ("pytorch", "pruning-workbench")
 _CHANNELS_LAST_PRODUCERS = ("tf2onnx", "keras2onnx")
@@ -41,7 +42,7 @@ def import_file(path: PathLike) -> Network:
         run = run_model(model)
         if difference := difference_from(lambda x: source.outputs(run, np.moveaxis(x, -1, axis)), imported):
             raise ValueError(f"the network read from it does not compute what onnxruntime does: {difference}")
-        return Network(imported.graph, imported.params, _goal=_goal(model, imported.graph))
+        return _described(imported, model)
 
 
 class _Source:
@@ -117,15 +118,35 @@ class _Names:
         return name
 
 
-def _goal(model: onnx.ModelProto, graph: Graph) -> Goal | None:
-    """What `to_onnx` wrote of it."""
-    saved = {entry.key: entry.value for entry in model.metadata_props if model.producer_name == "pruning-workbench"}
-    classes, columns = (json.loads(saved.get(key, "null")) for key in ("classes", "targets"))
-    goal = Goal.from_json(
-        {"classes": classes, "target_columns": columns, "multilabel": saved.get("task") == MULTILABEL}
-    )
+def _described(imported: Imported, model: onnx.ModelProto) -> Network:
+    """The network, with what `to_onnx` wrote of its inputs and outputs."""
+    graph, traits = imported.graph, SourceTraits(softmax=imported.head)
+    # Tools that simplify a file keep its metadata, but may name themselves as its producer.
+    saved = {entry.key: entry.value for entry in model.metadata_props}
+    if model.producer_name != "pruning-workbench" and not saved.get("input", "").startswith("float32, (batch, "):
+        saved = {}
+    with blaming("its metadata is damaged"):
+        goal, encoder = _goal(saved), _encoder(saved)
     try:
         goal.check_width(graph.output_shape[-1])
     except ValueError:  # Another tool has changed the model.
-        return None
-    return goal
+        goal = Goal(byte_inputs=goal.byte_inputs)
+    if encoder is not None and graph.input_shape != (len(encoder.table),):
+        encoder = None
+    network = Network(graph, imported.params, encoder=encoder, _goal=goal, _traits=traits)
+    return answering(network, goal) if saved.get("task") == REGRESSION else network
+
+
+def _goal(saved: dict[str, str]) -> Goal:
+    keys = {
+        "classes": "classes",
+        "targets": "target_columns",
+        "positive_class": "positive",
+        "byte_inputs": "byte_inputs",
+    }
+    given = {ours: json.loads(saved[key]) for key, ours in keys.items() if key in saved}
+    return Goal.from_json({"classes": None, "multilabel": saved.get("task") == MULTILABEL} | given)
+
+
+def _encoder(saved: dict[str, str]) -> Encoder | None:
+    return encoder_from_records(json.loads(saved["input_encoding"])) if "input_encoding" in saved else None

@@ -22,6 +22,7 @@ from workbench._ops.merge import Add, BroadcastAdd, Join, Multiply
 from workbench._ops.norm import Scale
 from workbench._ops.pool import Interpolate, windows_of
 from workbench._ops.reshape import Move, Rearrange
+from workbench._ops.softmax import Softmax
 from workbench._values import stock_class
 
 INPUT, OUTPUT = "input", "output"
@@ -144,6 +145,11 @@ def _clip(op: nn.Clip | nn.ReLU6, node: Node, build: Builder, x: str) -> str:
     bounds = (op.low, op.high) if isinstance(op, nn.Clip) else (0, 6)
     names = ["" if bound is None else build.constant(f"{node.name}.bound", bound) for bound in bounds]
     return build.operator("Clip", node.name, x, *names)
+
+
+@ONNX.register(Softmax)
+def _softmax(op: Softmax, node: Node, build: Builder, x: str) -> str:
+    return build.operator("LogSoftmax" if op.log else "Softmax", node.name, x, axis=1)
 
 
 @ONNX.register(nn.SiLU)

@@ -25,7 +25,8 @@ from workbench._ops.merge import Add, BroadcastAdd, Join, Multiply
 from workbench._ops.norm import Scale
 from workbench._ops.pool import Interpolate
 from workbench._ops.reshape import Move, Rearrange
-from workbench._training.network import Network
+from workbench._ops.softmax import Softmax
+from workbench._training.network import Network, traits_of
 from workbench._training.predicting import graph_of
 from workbench._values import stock_class
 
@@ -45,6 +46,8 @@ def export_network(network: Network) -> torch.nn.Module:
     module = fx.GraphModule(builder.root, builder.graph, "Network").eval()
     for name, tensor in builder.constants.items():  # Out of the state_dict, which the original module must fit.
         module.register_buffer(name, tensor, persistent=False)
+    for name in traits_of(network).frozen:
+        module.get_submodule(builder.paths[name]).requires_grad_(False)
     return module
 
 
@@ -54,7 +57,7 @@ class _Builder:
         self.graph = fx.Graph()
         self.root = torch.nn.Module()
         self.constants: dict[str, torch.Tensor] = {}
-        self._paths = _module_paths(view.graph)
+        self.paths = _module_paths(view.graph)
 
     def call(self, node: Node, x: fx.Node, kind: str, *arguments: Any, **options: Any) -> fx.Node:
         """Pass x through a new module with the node's numbers. In `kind`, {} stands for the number of spatial axes."""
@@ -67,11 +70,11 @@ class _Builder:
         if "running_mean" in state:
             state["num_batches_tracked"] = torch.tensor(0, device="cpu")
         module.load_state_dict(state, assign=True)
-        self._install(self._paths[node.name], module)
-        return self.graph.call_module(self._paths[node.name], (x,))
+        self._install(self.paths[node.name], module)
+        return self.graph.call_module(self.paths[node.name], (x,))
 
     def constant(self, array: NDArray[Any]) -> fx.Node:
-        taken = {path.partition(".")[0] for path in self._paths.values()} | self.constants.keys()
+        taken = {path.partition(".")[0] for path in self.paths.values()} | self.constants.keys()
         self.constants[name := free_name("constant", taken.__contains__)] = torch.from_numpy(array)
         self.root.register_buffer(name, self.constants[name])
         return self.graph.get_attr(name)
@@ -203,6 +206,11 @@ def _activation(op: Op, node: Node, build: _Builder, x: fx.Node) -> fx.Node:
 @TORCH.register(SigmoidHead)
 def _sigmoid_head(op: SigmoidHead, node: Node, build: _Builder, x: fx.Node) -> fx.Node:
     return build.call(node, x, "Sigmoid")
+
+
+@TORCH.register(Softmax)
+def _softmax(op: Softmax, node: Node, build: _Builder, x: fx.Node) -> fx.Node:
+    return build.call(node, x, "LogSoftmax" if op.log else "Softmax", 1)
 
 
 @TORCH.register(nn.Clip)

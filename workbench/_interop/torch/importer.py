@@ -13,12 +13,12 @@ from workbench import nn
 from workbench._engines.torch.copies import checked_module
 from workbench._graph.node import Op, stem_of
 from workbench._graph.shapes import Shape, checked_shape
-from workbench._graph.store import Buffer
+from workbench._graph.source_traits import SourceTraits
 from workbench._interop.channels_first import channels_first
 from workbench._interop.importing.finishing import Imported, difference_from, finished
 from workbench._interop.importing.views import Unsupported
 from workbench._interop.torch.reader import Reader, refusal
-from workbench._interop.torch.trace import Wrapper, evaluated, private_copy, trace, user_path
+from workbench._interop.torch.trace import WithoutDropout, Wrapper, evaluated, private_copy, trace, user_path
 from workbench._interop.torch.weights import Weights, parameters_behind
 from workbench._memory import check_fits
 from workbench._notices import free_name, quoted, warn
@@ -31,7 +31,8 @@ def import_module(module: torch.nn.Module, input_shape: Sequence[int]) -> Networ
     reading = Reading(checked_module("module", module), checked_shape("input_shape", input_shape))
     for message in reading.cautions():
         warn(message)
-    return Network(reading.imported.graph, reading.imported.params)
+    imported = reading.imported
+    return Network(imported.graph, imported.params, _traits=SourceTraits(reading.frozen, imported.head))
 
 
 class Reading:
@@ -45,7 +46,8 @@ class Reading:
         inference, _ = self._read(input_shape, batch=3, training=False)
         self._check_same(training, inference)
         self.imported = dataclasses.replace(training, head=inference.head)
-        if difference := difference_from(partial(evaluated, root), self.imported):
+        self._dropouts = WithoutDropout()
+        if difference := difference_from(partial(evaluated, root, mode=self._dropouts), self.imported):
             raise ValueError(
                 f"cannot import the module, as it does not compute what its trace shows: {difference}. Its forward may "
                 "test the type of its input, draw random numbers, keep a state, or use batch statistics in evaluation"
@@ -84,15 +86,22 @@ class Reading:
         """By layer, where its weights are in the module; empty where they are computed."""
         return {name: user_path(weights.paths.get("weight") or "") for name, weights in self.weights.items()}
 
+    @property
+    def frozen(self) -> tuple[str, ...]:
+        """The layers that PyTorch would not train. A module with no others has only been set up for inference."""
+        frozen = tuple(name for name, weights in self.weights.items() if weights.is_frozen)
+        return frozen if len(frozen) < len(self.weights) else ()
+
     def cautions(self) -> Iterator[str]:
-        graph, params = self.imported.graph, self.imported.params
         for name, weights in self.weights.items():
             yield from (f"layer {name!r} {caution}" for caution in weights.cautions)
-        for node in graph.weighted:
-            if not params[node.name][Buffer.MASK].any():
-                yield f"every weight of layer {node.name!r} is 0, so all are masked and will stay 0 in training"
-        if frozen := [name for name, weights in self.weights.items() if weights.is_frozen]:
-            yield f"layers that PyTorch had frozen will train here, unless you give Experiment frozen={frozen}"
+        if self.weights and all(weights.is_frozen for weights in self.weights.values()):
+            yield "every layer of the module is frozen, as for inference, so here they all train and can be pruned"
+        for line in self._dropouts.left_on:
+            yield (
+                f"a dropout{f' ({line})' if line else ''} stays on in eval mode, so the module's answers are random. "
+                "Here it acts only in training. For the same in PyTorch, call it with training=self.training"
+            )
         if fixed := self._fixed_parameters():
             yield f"the parameters {quoted(fixed)} come in as fixed numbers, which training leaves alone"
 

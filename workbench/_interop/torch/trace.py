@@ -218,16 +218,25 @@ class DryRun(fx.Interpreter):
         )
 
 
-class _WithoutDropout(TorchFunctionMode):
-    """Also where `forward` leaves one on in evaluation, as F.dropout does unless it is told."""
+class WithoutDropout(TorchFunctionMode):
+    """Skips every dropout, and notes where `forward` leaves one on, as F.dropout does unless it is told otherwise."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.left_on: dict[str, None] = {}
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        is_dropout = getattr(func, "__name__", "").startswith("dropout")
-        return args[0] if is_dropout and args else func(*args, **kwargs or {})
+        if not args or not getattr(func, "__name__", "").startswith("dropout"):
+            return func(*args, **kwargs or {})
+        options = dict(zip(("p", "training"), args[1:], strict=False)) | (kwargs or {})
+        if options.get("p") and options.get("training", options.get("train")):
+            self.left_on[_user_line(traceback.walk_stack(sys._getframe()))] = None  # noqa: SLF001
+        return args[0]
 
 
-def evaluated(root: Wrapper, x: Floats) -> Any:
+def evaluated(root: Wrapper, x: Floats, mode: WithoutDropout | None = None) -> Any:
     """What the module itself, untraced, makes of a channels-last batch."""
-    quiet = warnings.catch_warnings(action="ignore")
-    with torch.no_grad(), PrivateDraws(0), quiet, _WithoutDropout():
-        return root.eval()(torch.tensor(x).movedim(-1, 1).contiguous()).numpy()
+    # `contiguous` would leave a single channel with channels-last strides, which a later `view` cannot take.
+    batch = torch.tensor(x).movedim(-1, 1).clone(memory_format=torch.contiguous_format)
+    with torch.no_grad(), PrivateDraws(0), warnings.catch_warnings(action="ignore"), mode or WithoutDropout():
+        return root.eval()(batch).numpy()

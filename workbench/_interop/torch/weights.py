@@ -59,8 +59,14 @@ class Weights:
 
     @property
     def is_frozen(self) -> bool:
-        parameters = [it for it in self.tensors if isinstance(it, torch.nn.Parameter)]
-        return "weight" in self.paths and not (parameters and all(it.requires_grad for it in parameters))
+        """Whether its weights do not train. They decide for the layer, since its bias cannot go another way here."""
+        return "weight" in self.paths and not self._trains("weight")
+
+    def _trains(self, key: str) -> bool:
+        if self._module is None:
+            return (path := self.paths[key]) is not None and self._tensor(path).requires_grad
+        parameters = self._module.named_parameters()  # A parametrization holds the weights under other names.
+        return any(it.requires_grad for name, it in parameters if (name == "bias") == (key == "bias"))
 
     @property
     def cautions(self) -> list[str]:
@@ -72,6 +78,9 @@ class Weights:
             ),
             "averages all batches alike (momentum=None); here it trains with momentum 0.1": (
                 is_norm and self.options["momentum"] is None
+            ),
+            f"has only its {'weights' if self.is_frozen else 'bias'} frozen; here the bias does as the weights do": (
+                {"weight", "bias"} <= self.paths.keys() and self._trains("weight") != self._trains("bias")
             ),
             "has a parametrization; its present weights are imported, and train as plain weights": (
                 module is not None and (parametrize.is_parametrized(module) or module in self._root.were_normed)

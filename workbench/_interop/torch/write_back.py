@@ -21,6 +21,7 @@ from workbench._interop.importing.finishing import difference_from
 from workbench._interop.torch.importer import Reading
 from workbench._interop.torch.trace import evaluated, private_copy, user_path
 from workbench._ops.feature_order import with_plain_flattens
+from workbench._ops.softmax import Softmax
 
 
 def write_into(module: torch.nn.Module, graph: Graph, params: Params) -> None:
@@ -30,7 +31,8 @@ def write_into(module: torch.nn.Module, graph: Graph, params: Params) -> None:
     values = _values(reading, graph, params)
     trial = copy_of(unwrapped(module))
     _assign(trial, values)
-    expected = dataclasses.replace(reading.imported, graph=graph, params=params)
+    head = None if isinstance(graph.output.op, Softmax) else reading.imported.head
+    expected = dataclasses.replace(reading.imported, graph=graph, params=params, head=head)
     if difference := difference_from(partial(evaluated, private_copy(trial)), expected):
         raise ValueError(
             f"into must compute what the network does once it has the weights, but {difference}. It is left as it was"

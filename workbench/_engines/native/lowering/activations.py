@@ -10,11 +10,12 @@ from workbench._engines.native.plan import MOST_SHARDS, NATIVE, Lowered, Plan, u
 from workbench._engines.native.tiles import Tiles
 from workbench._graph.node import Node
 from workbench._graph.store import Buffer, Floats
-from workbench._kernels import channelwise, elementwise
+from workbench._kernels import channelwise, elementwise, softmax
 from workbench._kernels.processor import LANES
 from workbench._kernels.program import Call
 from workbench._ops import activations
 from workbench._ops.dropout import Dropout
+from workbench._ops.softmax import Softmax
 from workbench._values import stock_class
 
 
@@ -88,6 +89,22 @@ def _prelu(op: activations.PReLU, node: Node, plan: Plan, x: Tiles) -> Lowered:
             arguments = arguments._replace(sums=sums, slope_grads=grads, shard_bytes=grads[0].nbytes)
         plan.emit(Call(channelwise.leak, arguments, shards, 2 * cycles))
         return [Tiles(dx)] if wanted else []
+
+    return Tiles(y), backward
+
+
+@NATIVE.register(Softmax)
+def _softmax(op: Softmax, node: Node, plan: Plan, x: Tiles) -> Lowered:
+    y = plan.buffer(node.output_shape)
+    sites = plan.tiles * node.positions
+    forward = softmax.Softmax(sites, node.output_shape[-1], LANES, op.log, x.buffer, y)
+    plan.emit(Call.split(softmax.softmax, forward, cycles=60 * y.size, most=sites))
+
+    def backward(grad: Tiles, wanted: bool) -> list[Tiles]:
+        dx = plan.buffer(node.input_shape)
+        arguments = forward._replace(x=y, out=dx, grad=grad.buffer)
+        plan.emit(Call.split(softmax.softmax_gradient, arguments, cycles=4 * y.size, most=sites))
+        return [Tiles(dx)]
 
     return Tiles(y), backward
 

@@ -53,7 +53,7 @@ class _Worker:
         size, floats = math.prod(graph.input_shape), route.buffer(graph.input_shape)
         output = graph.propagate(Values(floats), lowered)[graph.output.name].array
         self.output = output[: math.prod(graph.output_shape)].reshape(1, *graph.output_shape)
-        self.is_not_finite = (verdict := np.zeros(1, np.int32)).data
+        self.verdict = (verdict := np.zeros(1, np.int32)).data
         as_bytes = np.zeros(size, np.uint8)
         intakes = (
             (floats[:size], Call(single.check_finite, single.Finite(size, floats, verdict))),
@@ -78,8 +78,8 @@ class SingleModel:
     def _new_worker(self) -> _Worker:
         return _Worker(self._graph, Route(self._params, self._tables))
 
-    def one(self, x: NDArray[Any]) -> Floats | None:
-        """For a batch of one sample, in float32 or uint8. None if that is not finite."""
+    def one(self, x: NDArray[Any], doubts: int = single.NOT_FINITE) -> Floats | None:
+        """The output for a batch of one sample, in float32 or uint8. None if a flag in `doubts` holds of it."""
         try:
             worker = self._idle.pop()
         except IndexError:
@@ -87,7 +87,7 @@ class SingleModel:
         place, run = worker.by_dtype[x.dtype]
         place[...] = x
         run()
-        output = None if worker.is_not_finite[0] else worker.output.copy()
+        output = None if worker.verdict[0] & doubts else worker.output.copy()
         self._idle.append(worker)
         return output
 

@@ -11,7 +11,7 @@ from workbench._engines.native.single.route import ROOM, SINGLE, Route, Values, 
 from workbench._graph.node import Node
 from workbench._graph.shapes import OUTSIDE, round_up
 from workbench._graph.store import Buffer, Doubles, Floats
-from workbench._kernels import elementwise, pool, single
+from workbench._kernels import elementwise, pool, single, softmax
 from workbench._ops.activations import Activation, PReLU
 from workbench._ops.dropout import Dropout
 from workbench._ops.merge import Add, BroadcastAdd, Join, Multiply
@@ -27,6 +27,7 @@ from workbench._ops.pool import (
     tables_of,
 )
 from workbench._ops.reshape import Flatten, Move, Rearrange, keeps_order, sources_of
+from workbench._ops.softmax import Softmax
 from workbench._pooling.calls import pooling_calls
 from workbench._pooling.forms import by_pixel
 
@@ -69,6 +70,12 @@ def _batch_norm(op: BatchNorm, node: Node, route: Route, x: Values) -> Values:
     with np.errstate(all="ignore"):
         gains = store[Buffer.WEIGHTS] * (1 / np.sqrt(store[Buffer.RUNNING_VAR].astype(np.float64) + op.eps))
     return _by_channel(route, node, x, centres=store[Buffer.RUNNING_MEAN], gains=gains, shifts=store[Buffer.BIAS])
+
+
+@SINGLE.register(Softmax)
+def _softmax(op: Softmax, node: Node, route: Route, x: Values) -> Values:
+    out = route.buffer(node.output_shape)
+    return route.emit(softmax.softmax, softmax.Softmax(node.positions, node.output_shape[-1], 1, op.log, x.array, out))
 
 
 @SINGLE.register(Dropout)

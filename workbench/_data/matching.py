@@ -1,0 +1,57 @@
+"""Gives a data set the form in which a trained network reads inputs and names outputs."""
+
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from workbench._data.byte_inputs import are_undivided_bytes
+from workbench._data.dataset import Dataset, goal_of, with_encoder, with_goal
+from workbench._data.goal import Goal
+from workbench._data.inputs import row_chunks
+from workbench._data.part import Part
+from workbench._data.tables.encoder import Encoder
+from workbench._data.targets import CLASSIFICATION
+
+
+def matched(data: Dataset, goal: Goal, encoder: Encoder | None) -> Dataset:
+    """The data as a network with that goal and encoder takes it. The scale of its targets stays as it is."""
+    data = _with_byte_inputs(with_encoder(data, encoder), goal.byte_inputs)
+    own = goal_of(data)
+    if own.task != CLASSIFICATION or goal.task != CLASSIFICATION:
+        return data
+    classes, known = np.asarray(own.classes), np.asarray(goal.classes)
+    if np.array_equal(classes, known):
+        return data if goal.positive is None else with_goal(data, replace(own, positive=goal.positive))
+    return with_goal(data, replace(own, classes=known, positive=goal.positive)) if _are_some(classes, known) else data
+
+
+def _are_some(classes: NDArray[Any], known: NDArray[Any]) -> bool:
+    """Whether the data only lacks some known classes. The first few numbers may be those of any new task."""
+    is_text = classes.dtype.kind == "U"
+    if is_text != (known.dtype.kind == "U") or not np.isin(classes, known).all():
+        return False
+    return is_text or not np.array_equal(classes, known[: len(classes)])
+
+
+def _with_byte_inputs(data: Dataset, byte_inputs: bool | None) -> Dataset:
+    own = goal_of(data)
+    if byte_inputs is None or own.byte_inputs != (not byte_inputs) or data.encoder is not None:
+        return data
+    parts = {name: part for name, part in vars(data).items() if isinstance(part, Part)}
+    inputs = [part.pair[0] for part in parts.values()]
+    if byte_inputs and not are_undivided_bytes(x[rows] for x in inputs for rows in row_chunks(x.shape)):
+        return data
+    if not byte_inputs and inputs[0].dtype != np.uint8:
+        return data
+
+    def changes() -> dict[str, Any]:
+        dtype = np.uint8 if byte_inputs else np.float32
+        converted = (
+            replace(part, source=np.asarray(x).astype(dtype), rows=None)
+            for part, x in zip(parts.values(), inputs, strict=True)
+        )
+        return dict(zip(parts, converted, strict=True), _goal=own.reading(byte_inputs), _source_code=None)
+
+    return data._variant(("byte inputs", byte_inputs), changes)  # noqa: SLF001
