@@ -16,6 +16,7 @@ from workbench._ops.merge import Add, BroadcastAdd, Broadcasting, Join, Multiply
 from workbench._ops.norm import Scale
 from workbench._ops.pool import Interpolate
 from workbench._ops.reshape import Rearrange
+from workbench._ops.softmax import Softmax
 from workbench._values import final_classes
 
 EXAMPLES = [
@@ -63,8 +64,12 @@ def around(op, density=0.8):
     return network
 
 
+LAST_ONLY = {Softmax}
+"""These only ever end a graph. tests/interop/torch/test_heads.py takes them through the tables."""
+
+
 def test_every_op_has_an_example():
-    assert {type(op) for op in EXAMPLES} == set(final_classes(Op).values()) - {Input}
+    assert {type(op) for op in EXAMPLES} == set(final_classes(Op).values()) - {Input} - LAST_ONLY
 
 
 @pytest.mark.parametrize("route", ROUTES)
