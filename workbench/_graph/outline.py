@@ -12,6 +12,8 @@ from workbench._graph.shapes import Shape
 from workbench._graph.store import Buffer, Key
 from workbench._notices import quoted
 
+_COMPILED = "_orig_mod."  # what torch.compile adds to a path
+
 
 def swapped(weight: NDArray[Any], groups: int) -> NDArray[Any]:
     """With the two channel axes, which come first, exchanged within each group."""
@@ -65,7 +67,8 @@ class Slot:
 
     def depth_of(self, name: str) -> int:
         """How many parts the name has, if it is this tensor's or that of a module above it; else 0."""
-        return name.count(".") + 1 if any(f"{path}.".startswith(f"{name}.") for path in self.paths) else 0
+        start, *paths = (f"{it}.".replace(_COMPILED, "") for it in (name, *self.paths))
+        return start.count(".") if any(path.startswith(start) for path in paths) else 0
 
 
 @dataclass(frozen=True)

@@ -52,30 +52,30 @@ class ModuleSetup(Setup):
             )
         return self.held
 
-    def _habits(self, samples: Samples | None = None) -> Habits:
+    def habits(self, samples: Samples | None = None) -> Habits:
         """On the training data, or on other samples where that is not loaded."""
         from workbench._engines.torch.trial import try_out
 
         if samples is not None and not self.has_data:
-            return try_out(self.held, samples, None)
+            return try_out(self.held, samples, self.goal, None)
         return habits_of(self.model, self.data, min(2, self.steps.batch_size))
 
     @property
     def first_answers(self) -> Floats | None:
         """Some outputs of the untrained module, by which another with the same tensors can be told from it."""
         can_run = self.has_data and self.held.module is not None
-        return self._habits().answers if can_run else findings_of(self.model).get("saved answers")
+        return self.habits().answers if can_run else findings_of(self.model).get("saved answers")
 
     def ending(self, samples: Samples | None = None) -> Ending:
         self._loaded("evaluate it")
-        return ending_of(self.model, self._habits(samples), self.goal)
+        return ending_of(self.model, self.habits(samples), self.goal)
 
     @property
     def last_layer(self) -> str | None:
         """With standardised targets: the layer that takes their scale, in a module for the user."""
         if self.goal.scaling is None:
             return None
-        return found(self.model, LAST_LAYER, lambda: last_layer(self.model, self.data, self._habits()))
+        return found(self.model, LAST_LAYER, lambda: last_layer(self.model, self.data, self.habits()))
 
     def _check_model(self) -> None:
         outline = self.held.outline
@@ -101,10 +101,12 @@ class ModuleSetup(Setup):
         self._loaded("train it")
 
     def _reading(self, params: Params) -> Any:
+        from workbench._engines.torch.modes import without_autocast
         from workbench._interop.torch.importer import Reading
 
         held = self.held
-        reading = Reading(self._restored(params), self.input_shape, channels_first=held.channels_first)
+        with without_autocast():
+            reading = Reading(self._restored(params), self.input_shape, channels_first=held.channels_first)
         if held.input_dtype != "float32":
             raise ValueError(f"cannot import the module, as a network takes floats and it takes {held.input_dtype}")
         return reading
@@ -155,7 +157,7 @@ class ModuleSetup(Setup):
             return State(held.start)
         from workbench._engines.torch.runner import Runner
 
-        runner, samples = Runner(held, held.start, self._habits()), some_samples(self.data)
+        runner, samples = Runner(held, held.start, self.habits()), some_samples(self.data)
         outputs = np.concatenate([runner.predict(piece) for piece in scoring.pieces(samples, self.piece_size)])
         if not predicts_in_own_units(outputs, samples, scaling):
             return State(held.start)
@@ -168,7 +170,7 @@ class ModuleSetup(Setup):
         from workbench._engines.torch.session import TorchSession
 
         samples, rule = samples_of(self.data)[0], update_rule(self.optimizer)
-        habits, loss = self._habits(), self.training_rule()
+        habits, loss = self.habits(), self.training_rule()
         return TorchSession(
             self.held, habits, state, samples=samples, rule=rule, seed=self.seed, frozen=self.frozen, loss=loss
         )
@@ -181,13 +183,13 @@ class ModuleSetup(Setup):
     def _evaluator(self, params: Params, samples: Samples, rule: LossRule) -> Callable[[Samples], Evaluation]:
         from workbench._engines.torch.runner import Runner
 
-        runner = Runner(self.held, params, self._habits(samples))
+        runner = Runner(self.held, params, self.habits(samples))
         return lambda piece: runner.evaluate(piece, rule, with_outputs=True)
 
     def parts(self, x: NDArray[Any]) -> Model:
         from workbench._engines.torch.parts import ModuleParts
 
-        return ModuleParts(self._loaded("prune it"), self._habits(unlabelled(x)), x)
+        return ModuleParts(self._loaded("prune it"), self.habits(unlabelled(x)), x)
 
     def stored_at(self, key: Key) -> Key | None:
         slot = self.held.outline.slot_of(key)

@@ -5,7 +5,7 @@ from typing import TypeVar, cast
 
 import numpy as np
 
-from workbench._data.dataset import Dataset, fingerprint_of, samples_of
+from workbench._data.dataset import Dataset, fingerprint_of, goal_of, samples_of
 from workbench._data.goal import Goal
 from workbench._engines.torch.held import Habits, same_answers
 from workbench._graph.outline import Outline
@@ -30,8 +30,8 @@ def habits_of(model: TorchModel, data: Dataset, batch_size: int | None) -> Habit
     """Without a `batch_size` it is not tried in training."""
     from workbench._engines.torch.trial import try_out
 
-    key = ("habits", fingerprint_of(data), batch_size)
-    return found(model, key, lambda: try_out(held_by(model), samples_of(data)[0], batch_size))
+    key = ("habits", fingerprint_of(data), goal_of(data).task, batch_size)
+    return found(model, key, lambda: try_out(held_by(model), samples_of(data)[0], goal_of(data), batch_size))
 
 
 def _output_shape(model: TorchModel, habits: Habits) -> Shape:

@@ -283,7 +283,7 @@ def test_pixels_are_scaled_and_kept_channels_last_only_where_that_changes_nothin
     flatten = [nn.Flatten()] * (kind is nn.Sequential)
     module = seeded(lambda: kind(nn.Conv2d(2, 3, 3), *flatten, nn.Linear(18, 2)))
     run = trained(module, data := wb.Dataset(x, x[:, 0, 0, 0] > 128))
-    assert setup_of(run.experiment)._habits().channels_last == (kind is nn.Sequential)
+    assert setup_of(run.experiment).habits().channels_last == (kind is nn.Sequential)
     x, y = (torch.tensor(part) for part in data.validation)
     loss = F.cross_entropy(run.module(x.movedim(-1, 1).contiguous() / 255), y.long())
     assert run.history["val_loss"].iloc[-1] == pytest.approx(loss.item(), rel=1e-5)
@@ -356,7 +356,7 @@ def test_a_step_keeps_all_on_the_device_and_never_reads_from_it(optimizer):
     setup, state = run._record.setup, run._record.latest.state
     held = HeldModule(**vars(setup.held) | {"device": "meta"})
     options = {"samples": setup.data._train_samples, "rule": optimizer._rule(), "seed": 0, "frozen": ()}
-    session = TorchSession(held, setup._habits(), state, loss=setup.training_rule(), **options)
+    session = TorchSession(held, setup.habits(), state, loss=setup.training_rule(), **options)
     losses = list(session._steps(98, np.arange(120).reshape(3, 40), np.ones(3)))
     moments = [moment for own in session._updates.moments.values() for moment in own]
     assert len(session._masks._on_device) >= 3

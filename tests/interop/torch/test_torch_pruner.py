@@ -161,12 +161,17 @@ def test_wanda_weighs_by_all_the_batches_of_a_step_and_not_by_a_validation():
     assert torch.equal(layer.weight != 0, (scores > scores.median(dim=1, keepdim=True).values).view(8, 3))
 
 
-@pytest.mark.parametrize("clear", ["not", "to None", "in place", "overflowed"])
+@pytest.mark.parametrize("clear", ["not", "to None", "in place", "after an overflow"])
 def test_taylor_gets_the_last_gradients_whatever_the_loop_has_done_with_them(clear):
     layer, x = seeded(nn.Linear, 10, 1), seeded(torch.randn, 10, seed=1)
-    scores = (layer.weight * (1 if clear == "overflowed" else x)).abs()
+    scores = (layer.weight * x).abs()
     pruner = TorchPruner(layer, wb.Pruning(wb.OneShot(1, 0.5), criterion="taylor"))
-    (layer(x) * (torch.inf if clear == "overflowed" else 1)).backward()
+    if clear == "after an overflow":
+        (layer(x) * torch.inf).backward()
+        layer.zero_grad()
+        pruner.step()
+        assert pruner.sparsity == 0
+    layer(x).backward()
     if clear in ("to None", "in place"):
         layer.zero_grad(set_to_none=clear == "to None")
     pruner.step()

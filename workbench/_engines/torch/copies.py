@@ -1,6 +1,7 @@
 """Private copies of a user's module."""
 
 import copy
+import inspect
 from typing import Any
 
 import torch
@@ -32,6 +33,24 @@ def unwrapped(module: torch.nn.Module) -> torch.nn.Module:
     return module if inner is None else unwrapped(inner)
 
 
+def bypass_wrappers(module: torch.nn.Module) -> None:
+    """Have a private copy call the layers inside its wrappers directly. Their paths stay as they are."""
+    for layer in module.modules():
+        if (inner := unwrapped(layer)) is not layer:
+            vars(layer)["forward"] = inner.__call__
+
+
+def plain_path(module: torch.nn.Module, path: str) -> str:
+    """The path without the `_orig_mod` and `module` that wrappers add, whether or not it is wrapped at present."""
+    kept = []
+    for part in path.split("."):
+        child = unwrapped(module)._modules.get(part)  # noqa: SLF001
+        if child is not None or part not in ("_orig_mod", "module"):
+            kept.append(part)
+            module = module if child is None else child
+    return ".".join(kept)
+
+
 def hooks_of(module: torch.nn.Module) -> list[Any]:
     """Those that run before its forward."""
     return list(module._forward_pre_hooks.values())  # noqa: SLF001
@@ -43,9 +62,15 @@ def copy_of(module: torch.nn.Module) -> torch.nn.Module:
     tensors = (it for value in values for it in (value if isinstance(value, list | tuple) else [value]))
     detached = {id(it): it.detach().clone() for it in tensors if isinstance(it, torch.Tensor) and not it.is_leaf}
     try:
-        return copy.deepcopy(module, detached)
+        own = copy.deepcopy(module, detached)
+        for child in own.modules():  # After `self.forward = torch.compile(self.forward)`, it would call the original.
+            for name, value in list(vars(child).items()):
+                if inspect.isfunction(value) and inspect.ismethod(method := inspect.unwrap(value)):
+                    is_compiled = hasattr(value, "_torchdynamo_orig_callable") and unwrapped(child) is child
+                    vars(child)[name] = copy.deepcopy(method, detached) if is_compiled else value
     except (TypeError, RuntimeError) as error:
         raise ValueError(f"cannot use the module, as copy.deepcopy fails on it: {error}") from error
+    return own
 
 
 def plain_copy(module: torch.nn.Module) -> tuple[torch.nn.Module, set[torch.nn.Module]]:

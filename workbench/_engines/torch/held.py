@@ -28,11 +28,13 @@ class HeldModule:
 
 @dataclass(frozen=True, eq=False)
 class Habits:
-    """What a trial on a few samples showed. `heads` and `chances` are by whether the module is in training mode."""
+    """What a trial on a few samples showed. The dicts are by whether the module is in training mode."""
 
     output_shape: Shape | None = None
     """Of one sample, as the module gives it."""
     heads: dict[bool, Head] = field(default_factory=dict)
+    takes_log: dict[bool, bool] = field(default_factory=dict)
+    """Whether it gives the logarithms of what its head stands for, as one that ends in a log-sigmoid does."""
     chances: dict[bool, Chance] = field(default_factory=dict)
     channels_last: bool = False
     """Whether it gives the same with its images in that layout, in which a CPU convolves far quicker."""

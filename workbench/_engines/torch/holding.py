@@ -71,9 +71,9 @@ def _text(function: object) -> object:
     try:
         return inspect.getsource(function)  # type: ignore[arg-type]
     except OSError:  # It was typed at a prompt.
-        return _compiled(function.__code__)  # type: ignore[attr-defined]
+        return compiled_code(function.__code__)  # type: ignore[attr-defined]
 
 
-def _compiled(code: CodeType) -> object:
-    constants = [_compiled(it) if isinstance(it, CodeType) else it for it in code.co_consts]
+def compiled_code(code: CodeType) -> object:
+    constants = [compiled_code(it) if isinstance(it, CodeType) else it for it in code.co_consts]
     return code.co_code, code.co_names, [it for it in constants if not isinstance(it, frozenset)]

@@ -1,8 +1,12 @@
 """Watches a module's training passes for the gradients and inputs that criteria read."""
 
+import sys
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack
 from dataclasses import dataclass
+from functools import partial
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
@@ -10,6 +14,7 @@ import torch
 from torch import nn
 from torch.nn.utils.rnn import PackedSequence
 
+from workbench._engines.torch.modes import eagerly
 from workbench._engines.torch.tensors import CONVOLUTIONS, as_array, is_transposed_linear
 from workbench._forking import cached_property
 from workbench._graph.outline import Slot
@@ -105,15 +110,14 @@ def _reader_of(layer: nn.Module) -> tuple[Any, list[str]] | None:
 class PassingHook:
     """Calls a function. Copies and pickles of a module get a hook that does nothing in its place."""
 
-    def __init__(self, function: Callable[..., None] | None = None) -> None:
+    def __init__(self, function: Callable[..., None]) -> None:
         self._function = function
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return PassingHook, ()
+        return partial, (sys.audit, "workbench.hook")  # It takes any arguments, and unpickles without this package.
 
     def __call__(self, *arguments: Any) -> None:
-        if self._function is not None:
-            self._function(*arguments)
+        self._function(*arguments)
 
 
 class Watcher:
@@ -122,23 +126,34 @@ class Watcher:
     def __init__(
         self, module: nn.Module, layers: Iterable[tuple[Slot, torch.Tensor]], *, inputs: bool, norms_only: bool = False
     ) -> None:
-        self._slots = {id(weights): slot for slot, weights in layers}
         self._norms_only = norms_only
         self._seen: dict[str, list[torch.Tensor]] = defaultdict(list)
-        watched = [layer for layer in module.modules() if inputs and _reader_of(layer)]
-        self._handles = [layer.register_forward_hook(PassingHook(self._watch), with_kwargs=True) for layer in watched]
+        self._undo = ExitStack()
+        if not inputs:
+            return
+        slots = {id(weights): slot for slot, weights in layers}
+        for layer in filter(_reader_of, module.modules()):
+            own = {path: slots[id(it)] for path, it in layer.named_parameters() if id(it) in slots}
+            self._undo.enter_context(
+                layer.register_forward_hook(PassingHook(partial(self._watch, own)), with_kwargs=True)
+            )
+        self._undo.enter_context(eagerly())
 
-    def _watch(self, layer: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], output: Any) -> None:
+    def _watch(
+        self, own: dict[str, Slot], layer: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], output: Any
+    ) -> None:
+        """Under DataParallel the layer is a replica, whose weights are other tensors under the same paths."""
         if torch.is_grad_enabled() and (reader := _reader_of(layer)):
             read, names = reader
             given = dict(zip(names, args, strict=False)) | kwargs
             if isinstance(given.get(names[0]), torch.Tensor | PackedSequence):
+                slots = {id(attrgetter(path)(layer)): slot for path, slot in own.items()}
                 with torch.no_grad():  # This also keeps the passes that readers make from being watched.
-                    self._note(read(layer, given, output))
+                    self._note(slots, read(layer, given, output))
 
-    def _note(self, reads: Reads) -> None:
+    def _note(self, slots: dict[int, Slot], reads: Reads) -> None:
         for weights, x in reads:
-            if (slot := self._slots.get(id(weights))) and x.numel():
+            if (slot := slots.get(id(weights))) and x.numel():
                 groups, rest = divmod(x.shape[-1], slot.our_shape[-1])
                 if not rest and slot.our_shape[0] % groups == 0:
                     x = x.detach().float()
@@ -147,8 +162,7 @@ class Watcher:
                     )
 
     def close(self) -> None:
-        for handle in self._handles:
-            handle.remove()
+        self._undo.close()
 
     @property
     def calls(self) -> dict[str, list[torch.Tensor]]:
@@ -159,7 +173,7 @@ class Watcher:
         """A layer that read no channels, as an embedding does not, gets one row with the others' typical norm."""
         if not (seen := self._seen.get(slot.name)):
             return np.full((1, slot.our_shape[-1]), self._typical_norm, np.float32)
-        alike = [x for x in seen if x.shape[-1] == seen[0].shape[-1]]
+        alike = [x.cpu() for x in seen if x.shape[-1] == seen[0].shape[-1]]
         return as_array(alike[0] if len(alike) == 1 else torch.cat([x.reshape(-1, x.shape[-1]) for x in alike]))
 
     @cached_property

@@ -16,9 +16,10 @@ from workbench._data.part import Samples
 from workbench._engines.loss_rule import LossRule
 from workbench._engines.protocol import Evaluation
 from workbench._engines.torch.chance import PrivateDraws, seed_of, swapped_in
-from workbench._engines.torch.copies import copy_of
+from workbench._engines.torch.copies import bypass_wrappers, copy_of
 from workbench._engines.torch.held import Habits, HeldModule
 from workbench._engines.torch.losses import Lesson, TorchLoss
+from workbench._engines.torch.modes import without_autocast
 from workbench._engines.torch.tensors import load_params, tensor_at
 from workbench._graph.store import Floats, Params
 
@@ -56,6 +57,7 @@ class Runner:
         self._dtype: torch.dtype = getattr(torch, held.input_dtype)
         torch.get_num_threads()  # A new thread takes on the process's number only when asked, and bits depend on it.
         self.module = restored(held, params).to(self.device)
+        bypass_wrappers(self.module)
         for slot in held.outline.layers if habits.channels_last else ():
             if layout := _CHANNELS_LAST.get(len(slot.shape)):
                 weights = tensor_at(self.module, slot)
@@ -98,6 +100,7 @@ class Runner:
         x = x.to(self._dtype, copy=True, memory_format=layout or torch.contiguous_format)
         return x.div_(255) if samples.dtype == torch.uint8 and x.is_floating_point() else x
 
+    @without_autocast()
     def call(self, samples: torch.Tensor) -> torch.Tensor:
         """The module's outputs, as it gives them."""
         x = self._batch(samples)
@@ -122,6 +125,7 @@ class Runner:
             )
         return y
 
+    @without_autocast()
     def backward(self, loss: torch.Tensor) -> None:
         if not loss.requires_grad:
             raise ValueError(
@@ -150,6 +154,8 @@ class Runner:
 
     def scores(self, outputs: torch.Tensor) -> torch.Tensor:
         """Laid out like the targets."""
+        if self.habits.takes_log.get(bool(self._training)):
+            outputs = outputs.float().exp()
         if outputs.dim() == 1:
             return outputs.float()[:, None]
         return (outputs.movedim(1, -1) if self.held.channels_first and outputs.dim() > 2 else outputs).float()
@@ -180,6 +186,15 @@ class Runner:
             with self.leaving_buffers(), both_passes, forward_pass:
                 outputs = self.call(x)
             return self.scores(outputs)
+
+    def rehearse(self, samples: Samples) -> None:
+        """Call the module in both modes, for the sake of what that changes."""
+        x, _ = self.upload(samples, slice(None))
+        for training in (True, False):
+            self.set_training(training)
+            both_passes, forward_pass = self._draws()
+            with both_passes, forward_pass:
+                self.call(x)
 
     def predict(self, samples: Samples, *, is_watched: bool = False) -> Floats:
         return self._infer(self.upload(samples, slice(None))[0], is_watched).detach().cpu().numpy()

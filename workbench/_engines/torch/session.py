@@ -31,11 +31,6 @@ def _learning() -> Iterator[None]:
         yield
 
 
-def _keep_freed_memory() -> None:
-    """glibc keeps twice the largest block under 32 MiB that it has freed. The rest, each step must fault in again."""
-    np.empty(31 * 2**20, np.uint8)
-
-
 class TorchSession:
     edits_itself = False
 
@@ -52,7 +47,6 @@ class TorchSession:
         frozen: Collection[str],
         loss: LossRule,
     ) -> None:
-        _keep_freed_memory()
         self._outline, self._samples, self._seed = held.outline, samples, seed
         self._runner = Runner(held, state.params, habits, frozen)
         self._loss_rule, self._loss = loss, TorchLoss(loss, self._runner.device)

@@ -1,6 +1,5 @@
 """A module's tensors: which there are, and the way between them and NumPy."""
 
-import operator
 import re
 from collections.abc import Iterator
 from dataclasses import replace
@@ -11,6 +10,7 @@ import torch
 from numpy.typing import NDArray
 from torch import nn
 
+from workbench._engines.torch.copies import unwrapped
 from workbench._graph.outline import Outline, Slot
 from workbench._graph.store import Buffer, Marks, Params, ParamStore
 
@@ -48,9 +48,17 @@ def _slots_of(prefix: str, layer: nn.Module) -> Iterator[tuple[torch.Tensor, Slo
             yield slot(name, buffer, "buffer")
 
 
-def outline_of(module: nn.Module) -> Outline:
+def _unwrapped_layers(module: nn.Module, prefix: str = "") -> Iterator[tuple[str, nn.Module]]:
+    yield prefix, (module := unwrapped(module))
+    for name, child in module._modules.items():  # noqa: SLF001
+        if child is not None:
+            yield from _unwrapped_layers(child, f"{prefix}.{name}".lstrip("."))
+
+
+def outline_of(module: nn.Module, *, plain_paths: bool = False) -> Outline:
+    """With `plain_paths`, the wrappers of torch.compile and DataParallel add nothing to the names."""
     slots: dict[int, Slot] = {}
-    for prefix, layer in module.named_modules(remove_duplicate=False):
+    for prefix, layer in _unwrapped_layers(module) if plain_paths else module.named_modules(remove_duplicate=False):
         for tensor, slot in _slots_of(prefix, layer):
             if known := slots.get(id(tensor)):
                 first, second = (slot, known) if slot.kind == "weights" != known.kind else (known, slot)
@@ -73,7 +81,13 @@ def check_no_shared_memory(module: nn.Module) -> None:
 
 def tensor_at(module: nn.Module, slot: Slot) -> torch.Tensor:
     """Looked up each time, since `forward` may put a new buffer in the place of an old one."""
-    tensor: torch.Tensor = operator.attrgetter(slot.paths[0])(module)
+    found: Any = module
+    for name in slot.paths[0].split("."):
+        try:
+            found = getattr(found, name)
+        except AttributeError:
+            found = getattr(unwrapped(found), name)
+    tensor: torch.Tensor = found
     return tensor
 
 

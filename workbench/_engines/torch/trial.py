@@ -1,78 +1,97 @@
 """Runs a module on a few samples before training, to find its faults early and to learn how it must be handled."""
 
-import re
 from contextlib import AbstractContextManager
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 import torch
 
+from workbench._data.goal import Goal
 from workbench._data.part import Samples
 from workbench._engines.torch.chance import PrivateDraws, swapped_in
-from workbench._engines.torch.held import Chance, Habits, Head, HeldModule, same_answers
+from workbench._engines.torch.heads import head_of
+from workbench._engines.torch.held import Chance, Habits, HeldModule, same_answers
+from workbench._engines.torch.modes import eagerly
 from workbench._engines.torch.runner import Runner, check_device
 from workbench._engines.torch.tensors import as_array, copied_out, tensor_at
 
-_KEEPS_VALUES = re.compile(r"(Squeeze|Unsqueeze|View|UnsafeView|ReshapeAlias|Select|Alias|Clone|ToCopy)Backward\d*")
-_HEADS: dict[str, Head] = {"SoftmaxBackward0": "softmax", "SigmoidBackward0": "sigmoid"}
 _MOST_ANSWERS = 64
 
 
-def try_out(held: HeldModule, samples: Samples, batch_size: int | None) -> Habits:
+def try_out(held: HeldModule, samples: Samples, goal: Goal, batch_size: int | None) -> Habits:
     """Without a `batch_size` it is only to predict."""
     check_device(held.device)
-    with torch.inference_mode(False), torch.enable_grad():
-        habits = _observed(Runner(held, held.start, Habits()), samples, batch_size)
+    with torch.inference_mode(False), torch.enable_grad(), eagerly():
+        habits = _observed(Runner(held, held.start, Habits()), samples, goal, batch_size)
         if held.device != "cpu" or not any(len(slot.shape) > 3 for slot in held.outline.layers):
             return habits
         try:
-            other = _observed(Runner(held, held.start, Habits(channels_last=True)), samples, batch_size)
+            other = _observed(Runner(held, held.start, Habits(channels_last=True)), samples, goal, batch_size)
         except ValueError:  # as when it calls view() on an image
             return habits
     return replace(habits, channels_last=same_answers(habits.answers, other.answers))
 
 
-def _observed(runner: Runner, samples: Samples, batch_size: int | None) -> Habits:
+def _observed(runner: Runner, samples: Samples, goal: Goal, batch_size: int | None) -> Habits:
     # Three is neither a usual batch size nor the one that trains below, so a fixed one shows.
     x, _ = runner.upload(samples, np.arange(3) % len(samples))
     runner.set_training(False)
-    if batch_size is None:  # Its head shows in the gradients, which a teacher's parameters may not require.
-        for parameter in runner.module.parameters():
-            parameter.requires_grad_(parameter.is_floating_point())
     with _seeded(runner) as draws:
         with torch.no_grad():
             outputs = runner.call(x)
         runner.habits = replace(runner.habits, output_shape=tuple(outputs.shape[1:]))
-        heads = {False: _head_of(runner.call(x))}
+        head, takes_log = head_of(runner, x, goal)
     is_random = bool(draws and draws.draws)
     answers = as_array(outputs).ravel()[:: max(1, outputs.numel() // _MOST_ANSWERS)].copy()
 
     chances: dict[bool, Chance] = {False: "global" if draws is None else "private" if is_random else "none"}
-    habits = replace(runner.habits, heads=heads, chances=chances, answers=answers if chances[False] == "none" else None)
-    return habits if batch_size is None else _in_training(runner, habits, x[: min(2, batch_size)])
+    habits = replace(runner.habits, heads={False: head}, takes_log={False: takes_log}, chances=chances)
+    habits = replace(habits, answers=answers if chances[False] == "none" else None)
+    return habits if batch_size is None else _in_training(runner, habits, x[: min(2, batch_size)], goal)
 
 
-def _in_training(runner: Runner, habits: Habits, x: torch.Tensor) -> Habits:
+def _in_training(runner: Runner, habits: Habits, x: torch.Tensor, goal: Goal) -> Habits:
     runner.set_training(True)
     with _seeded(runner) as draws:
         outputs = runner.call(x)
         forward = draws.draws if draws else 0
+        _check_own_parameters(runner, outputs)
         runner.backward(outputs.sum())
     for slot in runner.held.outline.slots:
         if slot.kind == "buffer":
             copied_out(slot, tensor_at(runner.module, slot))
     # Checkpointing draws again in the backward pass, and gets the same numbers only from the global generator.
     chance: Chance = "global" if draws is None or draws.draws > forward else "private" if forward else "none"
-    return replace(habits, heads=habits.heads | {True: _head_of(outputs)}, chances=habits.chances | {True: chance})
+    with _seeded(runner):
+        head, takes_log = head_of(runner, x, goal)
+    return replace(
+        habits,
+        heads=habits.heads | {True: head},
+        takes_log=habits.takes_log | {True: takes_log},
+        chances=habits.chances | {True: chance},
+    )
+
+
+def _check_own_parameters(runner: Runner, outputs: torch.Tensor) -> None:
+    """A copy of a function still calls the layers of the original, which no step would train and no cut would reach."""
+    used: dict[int, torch.Tensor] = {}
+    seen = set()
+    steps: list[Any] = [outputs.grad_fn]
+    while steps:
+        if (step := steps.pop()) is not None and step not in seen:
+            seen.add(step)
+            steps += [earlier for earlier, _ in step.next_functions]
+            if hasattr(step, "variable"):
+                used[id(step.variable)] = step.variable
+    unused = [(path, it) for path, it in runner.module.named_parameters() if used.pop(id(it), None) is None]
+    for path, own in unused:
+        if any(own.shape == other.shape and torch.equal(own, other.to(own)) for other in used.values()):
+            raise ValueError(
+                f"the module's forward reaches {path!r} through a lambda, a closure or a global variable, so a copy "
+                "of the module would still use the original's; make that function a method of the module"
+            )
 
 
 def _seeded(runner: Runner) -> AbstractContextManager[PrivateDraws | None]:
     return PrivateDraws(0) if runner.device.type == "cpu" else swapped_in(0, runner.device)
-
-
-def _head_of(outputs: torch.Tensor) -> Head:
-    """A log-softmax needs no care: the loss's own leaves it as it is."""
-    step = outputs.grad_fn
-    while step is not None and _KEEPS_VALUES.fullmatch(step.name()):
-        step = step.next_functions[0][0]
-    return _HEADS.get(step.name() if step else "", "logits")

@@ -1,18 +1,24 @@
 """Carries out a policy on a module that somebody else trains."""
 
+import importlib
 import weakref
 from collections.abc import Mapping
+from contextlib import ExitStack
+from functools import partial
 from typing import Any, NoReturn
 
 import numpy as np
 import torch
-from torch.optim.optimizer import register_optimizer_step_post_hook
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from workbench._checks import whole_number
-from workbench._engines.torch.copies import check_parameters, checked_module, unwrapped
+from workbench._engines.torch.copies import check_parameters, checked_module, plain_path, unwrapped
 from workbench._engines.torch.masks import Masks
-from workbench._engines.torch.probes import LayerProbe, PassingHook, Watcher
+from workbench._engines.torch.modes import eagerly, never_compiled, without_autocast
+from workbench._engines.torch.probes import PassingHook
+from workbench._engines.torch.ranks import Ranks
 from workbench._engines.torch.tensors import as_array, check_no_shared_memory, outline_of, start_mask, tensor_at
+from workbench._engines.torch.watched_step import WatchedStep
 from workbench._graph.outline import Slot
 from workbench._graph.shapes import Shape, checked_shape
 from workbench._graph.store import Floats, Ints, Marks
@@ -24,40 +30,9 @@ from workbench._pruning.on_modules import channel_refusal, module_pruner, unprun
 from workbench._pruning.policy import Probe, Weights
 from workbench._pruning.pruner import Pruner
 from workbench._pruning.pruning import Pruning
+from workbench._pruning.schedules import sparsities_at
 
 _NO_BATCH = np.empty(0, np.int64)
-
-
-class _LastBatch:
-    """Watches the passes of the step before a cut."""
-
-    def __init__(self, module: torch.nn.Module, slots: list[Slot], criterion: object, keeps_grads: bool) -> None:
-        layers = [(slot, tensor_at(module, slot)) for slot in slots]
-        self.watcher = Watcher(module, layers, inputs=criterion != "taylor", norms_only=criterion == "wanda")
-        self._grads: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
-        self._layers, self._keeps_grads, self.has_trained = layers, keeps_grads or criterion != "wanda", False
-        learning = (weights for _, weights in layers if weights.requires_grad)
-        self._handles = [weights.register_post_accumulate_grad_hook(self._note) for weights in learning]  # type: ignore[no-untyped-call]
-
-    def _note(self, weights: torch.Tensor) -> None:
-        self.has_trained = True
-        if self._keeps_grads and weights.grad is not None:
-            self._grads[id(weights)] = weights.grad, weights.grad.detach().clone()
-
-    def close(self) -> None:
-        self.watcher.close()
-        for handle in self._handles:
-            handle.remove()
-
-    def probes(self, masks: Mapping[str, Marks]) -> dict[str, LayerProbe]:
-        # The gradient itself has been unscaled and averaged since. The copy is for a loop that has zeroed it in place.
-        grads = {key: (own if own.to_dense().any() else copy).to_dense() for key, (own, copy) in self._grads.items()}
-        if not all(grad.isfinite().all() for grad in grads.values()):  # A gradient scaler has skipped this step.
-            grads = {key: torch.ones_like(grad) for key, grad in grads.items()}
-        return {
-            slot.name: LayerProbe(slot, masks[slot.name], grads.get(id(weights)), self.watcher)
-            for slot, weights in self._layers
-        }
 
 
 class _Unseen:
@@ -75,28 +50,70 @@ class _Unseen:
     gradients = inputs = property(refuse)
 
 
+def _with_plain_names(pruning: Pruning, module: torch.nn.Module) -> Pruning:
+    allocation = pruning.allocation
+    if isinstance(allocation, Mapping):
+        allocation = {plain_path(module, name) or name: density for name, density in allocation.items()}
+    return pruning.replace(
+        exclude={plain_path(module, name) or name for name in pruning.exclude}, allocation=allocation
+    )
+
+
+def _note_loaded(loaded: dict[str, Floats], leaf: str, slot: Slot, layer: torch.nn.Module, _: object) -> None:
+    loaded[slot.name] = np.array(slot.ours(as_array(getattr(layer, leaf))))
+
+
+def _note_shape(shapes: list[Shape], _: torch.nn.Module, args: tuple[Any, ...]) -> None:
+    if args and isinstance(x := args[0], torch.Tensor) and x.dim() > 1:
+        shapes[:] = [(*x.shape[2:], x.shape[1])]
+
+
 class OwnLoop:
+    """No hook refers to it, so that the hooks go when the user drops the pruner."""
+
     def __init__(self, module: object, pruning: Pruning, seed: int) -> None:
         self._module = module = unwrapped(checked_module("module", module))
         check_parameters(module)
         check_no_shared_memory(module)
-        self._outline, self._pruning, self._seed = outline_of(module), pruning, seed
-        self._batch: _LastBatch | None = None
-        self._hooks: list[Any] = []
+        self._outline = outline_of(module, plain_paths=True)
+        self._pruning = _with_plain_names(pruning, module)
+        self._seed = seed
+        self._ranks = Ranks(module)
+        self._batch: WatchedStep | None = None
+        self._batch_before: WatchedStep | None = None
         self._optimizers: list[torch.optim.Optimizer] = []
+        self._seen_shapes: list[Shape] = []
+        self._loaded: dict[str, Floats] = {}
+        """By layer, the weights that `load_state_dict` has put into the module since the pruner last acted."""
+        self._restored_step: int | None = None
+        self._watching = ExitStack()
+        weakref.finalize(self, self._watching.close)
         if pruning.regrow is not None and pruning.regrow.until_step is None:
             raise ValueError(
                 "regrow must have an until_step in your own loop, whose length the pruner cannot know; "
                 "three quarters of the steps is usual"
             )
-        self._seen_shape: Shape | None = None
         start = {slot.name: start_mask(slot.ours(as_array(tensor_at(module, slot)))) for slot in self._outline.layers}
         self._begin(0, start, start, None)
         for message in unpruned_warnings(self._outline):
             warn(message)
-        self._cut(0)
+        if self._is_due(0):
+            self._cut(0)
+        self._listen_for_loads()
         self._watch()
 
+    def _listen_for_loads(self) -> None:
+        hooks = ExitStack()
+        weakref.finalize(self, hooks.close)
+        for slot in self._outline.layers:
+            for *names, leaf in (path.split(".") for path in slot.paths):
+                layer = self._module
+                for name in names:
+                    layer = unwrapped(layer.get_submodule(name))
+                hook = PassingHook(partial(_note_loaded, self._loaded, leaf, slot))
+                hooks.enter_context(layer.register_load_state_dict_post_hook(hook))  # type: ignore[no-untyped-call]
+
+    @without_autocast()
     def _pruner_for(self, start: Mapping[str, Marks], input_shape: Shape | None) -> Pruner:
         """Until a pass has shown the input's shape, one for single weights stands in for one for channels."""
         pruning, graph = self._pruning, None
@@ -115,6 +132,9 @@ class OwnLoop:
     ) -> None:
         self._pruner = self._pruner_for(start, input_shape)
         self.steps_done, self._start, self._input_shape = step, start, input_shape
+        self._overdue: list[int] = []
+        """The steps whose edits wait for a batch that did not overflow."""
+        self._ranks_agree = False
         # The bias of a removed channel is held at 0 too, since the optimizer's momentum is out of reach.
         vectors = [it for it in self._outline.slots if it.learns and len(it.shape) == 1]
         self._slots = [it for it in self._outline.layers if it.name in self._pruner.layers]
@@ -129,33 +149,100 @@ class OwnLoop:
     def _awaits_shape(self) -> bool:
         return self._pruning.pattern == "channel" and self._input_shape is None
 
+    @never_compiled
     def step(self) -> None:
-        self._masks.zero()
-        self._stop_watching()
+        self._watching.close()
+        self._follow_load()
         if self._awaits_shape:
-            if self._seen_shape is None:
+            if not self._seen_shapes:
                 raise ValueError(
                     "pattern ('channel') needs the shape of the module's input, but the module has not been called "
                     "with a tensor: give TorchPruner the module that your loop calls"
                 )
-            self._begin(self.steps_done, self._start, self._masks.arrays, self._seen_shape)
-        self._cut(self.steps_done + 1)
-        self.steps_done += 1
+            self._begin(self.steps_done, self._start, self._masks.arrays, self._seen_shapes[0])
+        step = self.steps_done + 1
+        if self._is_due(step) and step not in self._overdue:
+            self._overdue.append(step)
+        if (self._overdue or not self._ranks_agree) and self._ranks.join():
+            self._ranks_agree = False
+        if not self._ranks_agree:
+            self._agree()
+        self._masks.zero()
+        if self._overdue and self._choose_batch():
+            while self._overdue:
+                self._cut(self._overdue[0])
+                del self._overdue[0]
+        self.steps_done = step
         self._watch()
+
+    def _agree(self) -> None:
+        """Take the first rank's masks and weights. Other seeds, or other checkpoints, have given the others their own."""
+        if self._ranks.are_several:
+            start, masks, overdue = self._ranks.first((self._start, self._masks.arrays, self._overdue))
+            self._begin(self.steps_done, start, masks, self._input_shape)
+            self._overdue = overdue
+            self._ranks.copy_from_first(tensor_at(self._module, slot) for slot in self._slots)
+        self._ranks_agree = True
+
+    def _follow_load(self) -> None:
+        """Fit the masks to weights that were loaded. The hook does not, as a forgotten pruner must spoil no weights."""
+        if not self._loaded:
+            return
+        masks = {name: self._masks.arrays[name] for name in self._pruner.layers}
+        loaded = {name: start_mask(weights) for name, weights in self._loaded.items()}
+        if self._batch is not None and self._batch.has_lost_tensors():
+            self._batch = None
+        if self.steps_done == 0:
+            self._begin(0, {**self._start, **masks, **loaded}, masks | loaded, self._input_shape)
+            if self._is_due(0) and needs_probe(self._pruning.criterion):
+                self._overdue = [0]
+            elif self._is_due(0):
+                self._cut(0)
+        elif self._has_other_masks(loaded):
+            self._begin(self.steps_done, self._start, masks | loaded, self._input_shape)
+            cuts = self._pruner.cuts[self._pruner.cuts <= self.steps_done]
+            # The last cut that raised the sparsity is made again, in case these weights have not had it.
+            self._overdue = [int(cuts[sparsities_at(self._pruning.schedule, cuts).argmax()])] if len(cuts) else []
+        else:
+            self._masks.zero()
+        self._loaded.clear()
+
+    def _has_other_masks(self, loaded: Mapping[str, Marks]) -> bool:
+        """Earlier weights of the same training have not: rewinding to them keeps the masks, as a lottery ticket does."""
+        pairs = [(loaded[name], self._masks.arrays[name]) for name in self._pruner.layers if name in loaded]
+        lacks_live = any((theirs < ours).any() for theirs, ours in pairs)
+        has_pruned = any((theirs > ours).any() for theirs, ours in pairs)
+        # Live weights can be 0 too, as those just revived are. The pruner's own state knows better.
+        trusts_masks = self._pruning.regrow is not None or self._restored_step == self.steps_done
+        return lacks_live and (has_pruned or not trusts_masks)
+
+    def _choose_batch(self) -> bool:
+        """False if the edits must wait. After an overflow, the step before stands in if it had none."""
+        if self._needs(self._overdue) == (False, False):
+            return True
+        if self._batch is not None and not self._batch.has_trained:
+            return True  # The criterion will say what it lacks.
+        for batch in (self._batch, self._batch_before):
+            if all(self._ranks.each(batch is not None and batch.is_finite())) and batch is not None:
+                if self._pruning.criterion == "wanda":
+                    batch.pool_inputs(self._ranks)
+                self._batch = batch
+                return True
+        return False
 
     def _is_due(self, step: int) -> bool:
         steps = self._pruner.steps
         return bool((place := steps.searchsorted(step)) < len(steps) and steps[place] == step)
 
     def _cut(self, step: int) -> None:
-        if not self._is_due(step):
-            return
-        if self._awaits_shape and self._pruning.schedule.sparsity_at_step(step) > self.sparsity:
+        if self._awaits_shape and self._pruning.schedule.sparsity_at_step(step) > self._sparsity():
             raise ValueError(
                 "pattern ('channel') needs the shape of the module's input, and at step 0 no batch has shown it: "
                 "start the schedule later"
             )
         edit = self._pruner.edit(self, step, _NO_BATCH)
+        if self._ranks_agree:  # Before that, one rank alone may be asking for the masks, and `_agree` is to come.
+            edit = self._ranks.first(edit)
         cleared = ((self._outline.slot_of(key), marked) for key, marked in edit.cleared.items())
         kept = {it.name: self._masks.arrays[it.name] & ~marked for it, marked in cleared if it and it.learns}
         for slot in (it for it in self._slots if self._optimizers and it.name in edit.masks):
@@ -172,33 +259,42 @@ class OwnLoop:
             if isinstance(value, torch.Tensor) and value.shape == weights.shape:
                 value.mul_(kept.to(value.device))
 
+    def _needs(self, steps: list[int]) -> tuple[bool, bool]:
+        """Whether the edits of those steps read the layers' inputs, and whether their gradients."""
+        criterion, regrow = self._pruning.criterion, self._pruning.regrow
+        probes = needs_probe(criterion) and bool(steps)
+        by_gradient = regrow is not None and regrow.by == "gradient" and self._regrows(steps)
+        return probes and criterion != "taylor", (probes and criterion != "wanda") or by_gradient
+
+    def _regrows(self, steps: list[int]) -> bool:
+        return (regrowth := self._pruner.regrowth) is not None and any(regrowth.share_at(step) > 0 for step in steps)
+
     def _watch(self) -> None:
-        step, regrowth, criterion = self.steps_done + 1, self._pruner.regrowth, self._pruning.criterion
-        regrows = regrowth is not None and regrowth.share_at(step) > 0
-        by_gradient = regrows and self._pruning.regrow is not None and self._pruning.regrow.by == "gradient"
-        probes = needs_probe(criterion) and self._is_due(step)
-        self._batch, self._optimizers = None, []
-        if probes or by_gradient:
-            self._batch = _LastBatch(self._module, self._slots, criterion if probes else "taylor", by_gradient)
-        if regrows:
-            optimizers = self._optimizers
-            self._hooks.append(register_optimizer_step_post_hook(lambda stepped, *_: optimizers.append(stepped)))
-            weakref.finalize(self, self._hooks[-1].remove)  # It is a hook on every optimizer.
+        coming = self._overdue + [self.steps_done + 1] * self._is_due(self.steps_done + 1)
+        after = [self.steps_done + 2] * self._is_due(self.steps_done + 2)
+        # A gradient scaler overflows now and then on purpose, so gradients are watched one step early too.
+        inputs, gradients = self._needs(coming + after if self._needs(after)[1] else coming)
+        self._batch_before = self._batch if coming else None
+        self._batch = None
+        self._optimizers = optimizers = []
+        if inputs or self._awaits_shape:
+            importlib.import_module("torch._dynamo")  # `eagerly` must also hold for what is compiled after this.
+        if inputs or gradients:
+            norms_only = self._pruning.criterion == "wanda"
+            self._batch = WatchedStep(
+                self._module, self._slots, inputs=inputs, gradients=gradients, norms_only=norms_only
+            )
+            self._watching.callback(self._batch.close)
+        if self._regrows(coming):
+            self._watching.enter_context(register_optimizer_step_pre_hook(lambda it, *_: optimizers.append(it)))
         if self._awaits_shape:
-            self._hooks.append(self._module.register_forward_pre_hook(PassingHook(self._note_shape)))
-
-    def _note_shape(self, _: torch.nn.Module, args: tuple[Any, ...]) -> None:
-        if args and isinstance(x := args[0], torch.Tensor) and x.dim() > 1:
-            self._seen_shape = (*x.shape[2:], x.shape[1])
-
-    def _stop_watching(self) -> None:
-        if self._batch is not None:
-            self._batch.close()
-        while self._hooks:
-            self._hooks.pop().remove()
+            hook = PassingHook(partial(_note_shape, self._seen_shapes))
+            self._watching.enter_context(self._module.register_forward_pre_hook(hook))
+            self._watching.enter_context(eagerly())
 
     def weights(self) -> Weights:
-        return self._masks.weights()
+        """During the cut of step 0 on loaded weights, they are as they were loaded, even if a step has trained since."""
+        return {name: (self._loaded.get(name, values), mask) for name, (values, mask) in self._masks.weights().items()}
 
     def probe(self, step: int, batch: Ints) -> Mapping[str, Probe]:
         if self._batch is None or not self._batch.has_trained:
@@ -212,10 +308,15 @@ class OwnLoop:
 
     @property
     def sparsity(self) -> float:
+        self._follow_load()
+        return self._sparsity()
+
+    def _sparsity(self) -> float:
         count = self._pruner.weight_count
         return (count - sum(self._masks.alive[name] for name in self._pruner.layers)) / count
 
     def masks(self) -> dict[str, torch.Tensor]:
+        self._follow_load()
         return {slot.paths[0]: self._masks.as_tensor(slot.name).bool() for slot in self._slots}
 
     def state(self) -> dict[str, Any]:
@@ -223,6 +324,7 @@ class OwnLoop:
             slots = (slot for slot in self._outline.slots if slot.name in masks)
             return {slot.paths[0]: torch.from_numpy(slot.theirs(masks[slot.name]).copy()) for slot in slots}
 
+        self._follow_load()
         # Quotas are counted from the masks of step 0.
         start = {name: mask for name, mask in self._start.items() if not mask.all()}
         shape = self._input_shape and list(self._input_shape)
@@ -231,6 +333,7 @@ class OwnLoop:
             "masks": saved(self._masks.arrays),
             "start": saved(start),
             "input_shape": shape,
+            "overdue": list(self._overdue),
         }
 
     def load(self, state: Mapping[str, Any]) -> None:
@@ -243,13 +346,19 @@ class OwnLoop:
                 f"state must come from a pruner of the same layers, but only one prunes {quoted(sorted(odd))}"
             )
         start = {it.name: start.get(it.name, np.broadcast_to(True, it.our_shape)) for it in self._outline.layers}
-        self._stop_watching()
+        overdue = [whole_number("each overdue step", it) for it in state.get("overdue", ())]
+        self._watching.close()
+        self._loaded.clear()
         self._begin(step, start, masks, shape)
+        self._overdue = overdue
+        self._restored_step = step
+        self._batch = None
         self._watch()
 
     def _read(self, saved: Mapping[str, torch.Tensor]) -> dict[str, Marks]:
         slots, masks = {slot.paths[0]: slot for slot in self._outline.slots}, {}
-        for path, mask in saved.items():
+        for saved_path, mask in saved.items():
+            path = plain_path(self._module, saved_path)
             if path not in slots or tuple(mask.shape) != slots[path].shape:
                 found = f"has shape {slots[path].shape}" if path in slots else "has no such parameter"
                 raise ValueError(f"state has a mask of shape {tuple(mask.shape)} for {path!r}, but the module {found}")

@@ -1,0 +1,66 @@
+"""Finds out whether a classifier gives logits or probabilities, by the values that it gives with any weights.
+
+Its last operation would not tell: a softmax or a sigmoid may be followed by a clamp, a small constant or an average.
+"""
+
+from collections.abc import Iterator
+from contextlib import suppress
+
+import torch
+
+from workbench._data.goal import Goal
+from workbench._engines.torch.held import Head
+from workbench._engines.torch.runner import Runner
+
+_SPREADS = (0.1, 0.3, 1.0, 3.0)
+_MARGIN = 0.02  # for a constant that was added to keep a logarithm finite
+_SUM_MARGIN = 0.25  # A clamp raises each of many small probabilities.
+
+
+def head_of(runner: Runner, x: torch.Tensor, goal: Goal) -> tuple[Head, bool]:
+    """The head in the runner's present mode, and whether the module gives the logarithms of that head's values.
+
+    A log-softmax counts as logits, since the loss's own leaves it as it is.
+    """
+    if goal.classes is None:
+        return "logits", False
+    with runner.leaving_buffers():
+        own = runner.scores(runner.call(x)).detach()
+    # Logits that are never positive are usual among several classes, but could never answer a question with yes.
+    takes_log = goal.is_binary(own.shape[-1]) and bool((own <= _MARGIN).all() and (own < 0).any())
+    if not _are_probabilities(own.exp() if takes_log else own):
+        return "logits", False
+    rows = torch.cat([own, *_with_other_weights(runner, x)]).flatten(0, -2)
+    rows = rows[~rows.isnan().any(dim=1)]
+    rows = rows.exp() if takes_log else rows
+    if not _are_probabilities(rows) or not rows.any():
+        return "logits", False
+    return "softmax" if ((rows.sum(dim=1) - 1).abs() < _SUM_MARGIN).all() else "sigmoid", takes_log
+
+
+def _are_probabilities(values: torch.Tensor) -> bool:
+    return bool(((values >= -1e-6) & (values <= 1 + _MARGIN)).all())
+
+
+def _with_other_weights(runner: Runner, x: torch.Tensor) -> Iterator[torch.Tensor]:
+    """The outputs with noise on the layers' weights and biases. Other parameters, such as shares, may have a range."""
+    outline = runner.held.outline
+    layers = {slot.paths[0].rpartition(".")[0] for slot in outline.slots if slot.kind == "weights"}
+    shaken = [
+        parameter
+        for path, parameter in runner.module.named_parameters()
+        if path.rpartition(".")[0] in layers or "weight" in path or "bias" in path or parameter.dim() > 1
+    ]
+    originals = [parameter.data for parameter in shaken]
+    try:
+        for seed, spread in enumerate(_SPREADS):
+            for size in (spread, -spread):
+                generator = torch.Generator().manual_seed(seed)
+                for parameter, values in zip(shaken, originals, strict=True):
+                    noise = torch.randn(values.shape, generator=generator, device="cpu")
+                    parameter.data = values + size * noise.to(values)
+                with suppress(ValueError), runner.leaving_buffers():  # A forward may check its own numbers.
+                    yield runner.scores(runner.call(x)).detach()
+    finally:
+        for parameter, values in zip(shaken, originals, strict=True):
+            parameter.data = values

@@ -1,0 +1,67 @@
+"""The processes that train replicas of one module under DistributedDataParallel."""
+
+import gc
+from collections.abc import Iterable
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any, TypeVar
+
+import torch
+from torch import distributed
+from torch.nn.parallel import DistributedDataParallel
+
+_T = TypeVar("_T")
+
+
+class Ranks:
+    """Until `join` has found others, this process is the only rank. After that, all must make the same calls."""
+
+    def __init__(self, module: torch.nn.Module) -> None:
+        self._module = module
+        self._group: Any = None
+
+    @property
+    def are_several(self) -> bool:
+        return self._group is not None and distributed.is_initialized()
+
+    def join(self) -> bool:
+        """Look for the module's wrapper, and say whether it was found only now.
+
+        A module has no link to its wrapper, which may be made later and by a trainer. That there are other processes
+        is not enough, as they may train other models.
+        """
+        if self._group is not None or not distributed.is_available() or not distributed.is_initialized():
+            return False
+        own = {id(it) for it in self._module.parameters()}
+        for wrapper in (it for it in gc.get_objects() if issubclass(type(it), DistributedDataParallel)):
+            if hasattr(wrapper, "reducer") and any(id(it) in own for it in wrapper.parameters()):
+                self._group = wrapper.process_group
+                return True
+        return False
+
+    def _on_own_device(self) -> AbstractContextManager[Any]:
+        """NCCL sends objects by way of the current GPU, which need not be this rank's."""
+        device = next(self._module.parameters()).device
+        return torch.cuda.device(device) if device.type == "cuda" else nullcontext()
+
+    def first(self, value: _T) -> _T:
+        """The first rank's value."""
+        values = [value]
+        if self.are_several:
+            with self._on_own_device():
+                distributed.broadcast_object_list(values, distributed.get_global_rank(self._group, 0), self._group)
+        return values[0]
+
+    def each(self, value: _T) -> list[_T]:
+        """Every rank's value."""
+        if not self.are_several:
+            return [value]
+        values = [value] * distributed.get_world_size(self._group)
+        with self._on_own_device():
+            distributed.all_gather_object(values, value, self._group)
+        return values
+
+    def copy_from_first(self, tensors: Iterable[torch.Tensor]) -> None:
+        for tensor in tensors:
+            values = tensor.detach().contiguous()
+            distributed.broadcast(values, distributed.get_global_rank(self._group, 0), self._group)
+            tensor.detach().copy_(values)
