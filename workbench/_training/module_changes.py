@@ -1,0 +1,96 @@
+"""Tells whether a module still trains as it did when a run was kept in a folder.
+
+The key that names the run knows only the tensors, the layers' plain attributes and the source of the classes. Two
+checks cover the rest. The settings that forward can read are compared with those in the run's notes, which finds one
+that acts late or rarely. The first steps are trained again, which needs no notes and finds a change wherever it lies.
+"""
+
+from typing import Any
+
+import numpy as np
+
+from workbench._data.dataset import samples_of
+from workbench._graph.store import Doubles
+from workbench._training import scoring
+from workbench._training.module_setup import ModuleSetup
+from workbench._training.module_trials import found
+from workbench._training.optimizers import rates
+from workbench._training.record import RunRecord
+from workbench._training.steps import Shuffle
+
+_NOTE = "module"
+_STEPS = 4
+_ROUNDING = 1e-4
+
+
+def module_notes(record: RunRecord) -> dict[str, Any]:
+    """What `check_module` needs in a run's notes. A run that has such notes keeps them, as they are of its time."""
+    if not isinstance(setup := record.setup, ModuleSetup):
+        return {}
+    return {_NOTE: record.notes.get(_NOTE) or {"device": setup.held.device, "settings": _settings(setup)}}
+
+
+def check_module(record: RunRecord) -> None:
+    """Raise a ValueError if the module that a run was loaded with would not have trained that run."""
+    if not isinstance(setup := record.setup, ModuleSetup):
+        return
+    note = record.notes.get(_NOTE, {"device": "cpu", "settings": {}})
+    if not isinstance(note, dict) or not isinstance(then := note.get("settings"), dict):
+        raise ValueError("its notes on the module are damaged")
+    if then and (changed := [path for path, now in _settings(setup).items() if then.get(path, now) != now]):
+        raise ValueError(f"a setting of the module has changed ({changed[0]})")
+    # Another kind of device draws other random numbers.
+    if str(note.get("device")).partition(":")[0] == setup.held.device.partition(":")[0] and _trains_otherwise(record):
+        raise ValueError("the module has changed: its first steps now have other losses")
+
+
+def _settings(setup: ModuleSetup) -> dict[str, str]:
+    from workbench._engines.torch.settings import settings_of
+
+    states = found(setup.model, "states", lambda: _states(setup))
+    return {
+        path: digest
+        for path, digest in settings_of(setup.held.module).items()
+        if path not in states and not path.startswith(tuple(it + ending for it in states for ending in ".["))
+    }
+
+
+def _states(setup: ModuleSetup) -> set[str]:
+    """The paths of what forward itself changes, such as a count of its calls. Those are no settings."""
+    from workbench._engines.torch.runner import Runner
+    from workbench._engines.torch.settings import settings_of
+
+    runner = Runner(setup.held, setup.held.start, setup.habits())
+    before = settings_of(runner.module)
+    runner.rehearse(next(scoring.pieces(samples_of(setup.data)[0], min(2, setup.steps.batch_size))))
+    after = settings_of(runner.module)
+    return {path for path, _ in before.items() ^ after.items()}
+
+
+def _trains_otherwise(record: RunRecord) -> bool:
+    setup, log = record.setup, record.log
+    can_cut = record.other_rule is None and (setup.pruning is None or isinstance(setup.pruning.criterion, str))
+    steps = log.step if can_cut or setup.first_cut is None else min(log.step, setup.first_cut)
+    if not (rows := min(-(-_STEPS // log.width), steps // log.width)):
+        return False
+    then = log.trace_sums[:rows]
+    now = _first_losses(record, rows)
+    gap = np.abs(now - then).max()
+    if gap <= _ROUNDING * log.width * np.abs(then).max():
+        return False
+    # A module that draws from Python's or NumPy's generator never repeats itself.
+    return not gap <= 30 * np.abs(now - _first_losses(record, rows)).max()
+
+
+def _first_losses(record: RunRecord, rows: int) -> Doubles:
+    """The sums of the first rows of the trace, as they would be today."""
+    setup, steps = record.setup, np.arange(rows * record.log.width)
+    session = setup.open_session(setup.initial_state(), None)
+    batches = Shuffle(setup.train_size, setup.steps.batch_size, setup.seed).batches(0, len(steps))
+    learning_rates = rates(setup.optimizer.lr, steps, setup.total_steps)
+    losses = []
+    for step in range(len(steps)):
+        if setup.pruner is not None and step in setup.pruner.steps:
+            session.apply(setup.pruner.edit(session, step, batches[step]))
+        losses.append(session.train(step, batches[step : step + 1], learning_rates[step : step + 1])[0])
+    return np.asarray(np.reshape(losses, (rows, -1)).sum(axis=1))
