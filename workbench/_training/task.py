@@ -138,10 +138,6 @@ def _in_main_thread() -> bool:
     return threading.current_thread() is threading.main_thread()
 
 
-def refuse_after_interrupt() -> None:
-    """Nothing: an interrupt is raised at once."""
-
-
 @contextmanager
 def _showing_wait(view: object) -> Iterator[None]:
     """Tell a view that has a `waiting` method that the kernel is blocked, and so cannot hear its buttons."""
