@@ -49,15 +49,18 @@ class Model(Protocol):
     def parts(self) -> Sequence[Linear | Norm]:
         """In running order."""
 
-    def inputs(self, params: Params, name: str, x: NDArray[Any]) -> Floats:
-        """What that part reads, channels last."""
+    def inputs(self, params: Params, name: str, x: NDArray[Any], rows: slice) -> Floats:
+        """What that part reads for `x[rows]`, channels last. The numbers of all that comes before it must be final.
 
-    def outputs(self, params: Params, x: NDArray[Any]) -> Floats: ...
+        Given the same `params` and `x` for part after part, a model may go on from where it was.
+        """
+
+    def outputs(self, params: Params, x: NDArray[Any], rows: slice) -> Floats: ...
 
 
-def pieces_of(x: NDArray[Any], values_a_sample: int) -> Iterator[NDArray[Any]]:
+def pieces_of(samples: int, values_a_sample: int) -> Iterator[slice]:
     size = max(1, min(512, _VALUES_A_PIECE // values_a_sample))
-    return (x[start : start + size] for start in range(0, len(x), size))
+    return (slice(start, min(start + size, samples)) for start in range(0, samples, size))
 
 
 class Moments:
@@ -65,8 +68,8 @@ class Moments:
 
     def __init__(self, model: Model, layer: Linear, original: Params, params: Params, x: NDArray[Any]) -> None:
         weights, positions = original[layer.name][Buffer.WEIGHTS], math.prod(axis.outputs for axis in layer.axes)
-        x = x[: max(_SAMPLES_FOR_MANY_POSITIONS, _MOST_ROWS // positions)]
-        self.groups, self.samples = layer.input_shape[-1] // weights.shape[-1], len(x)
+        self.samples = min(len(x), max(_SAMPLES_FOR_MANY_POSITIONS, _MOST_ROWS // positions))
+        self.groups = layer.input_shape[-1] // weights.shape[-1]
         self._centred = layer.bias is not None or layer.feeds_norm
         by_group, self.rows = self.grouped(weights).swapaxes(1, 2), 0
         columns = by_group.shape[1]
@@ -99,16 +102,17 @@ class Moments:
         members, rng = window_members(layer.axes), np.random.default_rng(0)
         channels, pixels = layer.input_shape[-1], math.prod(layer.input_shape[:-1])
         members = members if layer.axes else np.arange(pixels)[:, None]
-        count = min(len(members), -(-_MOST_ROWS // len(x)))
-        for piece in pieces_of(x, channels * max(pixels, count * members.shape[1])):
-            starts = rng.integers(len(members), size=(len(piece), 1))
+        count = min(len(members), -(-_MOST_ROWS // self.samples))
+        for piece in pieces_of(self.samples, channels * max(pixels, count * members.shape[1])):
+            size = piece.stop - piece.start
+            starts = rng.integers(len(members), size=(size, 1))
             chosen = members[(starts + rng.permutation(len(members))[:count]) % len(members)]
             found: dict[int, Floats] = {}
             for params in {id(it): it for it in each}.values():
-                values = model.inputs(params, layer.name, piece).reshape(len(piece), -1, channels)
-                windows = values[np.arange(len(piece))[:, None, None], chosen]
+                values = model.inputs(params, layer.name, x, piece).reshape(size, -1, channels)
+                windows = values[np.arange(size)[:, None, None], chosen]
                 windows[chosen == OUTSIDE] = 0
-                by_group = windows.reshape(len(piece) * count, members.shape[1], self.groups, -1)
+                by_group = windows.reshape(size * count, members.shape[1], self.groups, -1)
                 found[id(params)] = np.moveaxis(by_group, 2, 0).reshape(self.groups, len(by_group), -1)
             yield [found[id(it)] for it in each]
 
@@ -150,8 +154,9 @@ class Moments:
 
 def _channel_statistics(model: Model, norm: Norm, params: Params, x: NDArray[Any]) -> tuple[Doubles, Doubles]:
     sums, count = np.zeros((2, norm.input_shape[-1])), 0
-    for piece in pieces_of(x, math.prod(norm.input_shape)):
-        values = model.inputs(params, norm.name, piece).reshape(-1, norm.input_shape[-1])
+    samples = min(len(x), max(256, _MOST_ROWS // math.prod(norm.input_shape[:-1])))
+    for piece in pieces_of(samples, math.prod(norm.input_shape)):
+        values = model.inputs(params, norm.name, x, piece).reshape(-1, norm.input_shape[-1])
         sums += values.sum(axis=0, dtype=np.float64), np.einsum("ij,ij->j", values, values, dtype=np.float64)
         count += len(values)
     mean, square = sums / count
@@ -160,7 +165,6 @@ def _channel_statistics(model: Model, norm: Norm, params: Params, x: NDArray[Any
 
 def _refresh(model: Model, norm: Norm, original: Params, params: Params, x: NDArray[Any]) -> None:
     """Its outputs get back their mean and spread on these samples, which need not be like those that it trained on."""
-    x = x[: max(256, _MOST_ROWS // math.prod(norm.input_shape[:-1]))]
     (mean_then, then), (mean_now, now) = (_channel_statistics(model, norm, it, x) for it in (original, params))
     ratio = np.maximum((now + norm.eps) / (then + norm.eps), _LEAST_VARIANCE_LEFT)
     mean, variance = (params[name][key] for name, key in (norm.mean, norm.variance))
@@ -195,7 +199,7 @@ def refitted(
 def distance(model: Model, original: Params, others: Sequence[Params], x: NDArray[Any]) -> Doubles:
     """For each of the others, the sum of the squares by which its outputs differ."""
     total = np.zeros(len(others))
-    for piece in pieces_of(x, x[0].size):
-        wanted = model.outputs(original, piece).astype(np.float64)
-        total += [np.square(model.outputs(it, piece) - wanted).sum() for it in others]
+    for piece in pieces_of(len(x), x[0].size):
+        wanted = model.outputs(original, x, piece).astype(np.float64)
+        total += [np.square(model.outputs(it, x, piece) - wanted).sum() for it in others]
     return total

@@ -1,5 +1,6 @@
-"""A graph as a refit sees it."""
+"""A graph as a refit sees it. Each layer's inputs are computed from those of the layers just before it."""
 
+import math
 from typing import Any
 
 import numpy as np
@@ -12,11 +13,14 @@ from workbench._ops.norm import BatchNorm
 from workbench._pruning.refit import Linear, Norm
 from workbench._training.network import Network
 
+_MOST_BYTES = 2**27
+"""What is kept of one node's outputs. Samples beyond that run from the model's input each time."""
+
 
 class GraphParts:
     def __init__(self, graph: Graph) -> None:
         self._graph = graph
-        self._networks: dict[tuple[str, int], tuple[Params, Network]] = {}
+        self._passes: list[_ResumablePass] = []
         self.parts = [part for node in graph.nodes if (part := self._part(node)) is not None]
 
     def _part(self, node: Node) -> Linear | Norm | None:
@@ -27,22 +31,103 @@ class GraphParts:
         feeds_norm = bool(readers) and all(isinstance(it.op, BatchNorm) for it in readers)
         return Linear(name, node.input_shape, node.axes, bias, feeds_norm) if node.weight_count else None
 
-    def inputs(self, params: Params, name: str, x: NDArray[Any]) -> Floats:
+    def inputs(self, params: Params, name: str, x: NDArray[Any], rows: slice) -> Floats:
         (source,) = self._graph[name].inputs
         if source is self._graph.input:
-            return x / np.float32(255) if x.dtype == np.uint8 else x
-        return self._up_to(source, params).predict(x)
+            return x[rows] / np.float32(255) if x.dtype == np.uint8 else x[rows]
+        return self._pass(params, x).outputs(source, rows)
 
-    def outputs(self, params: Params, x: NDArray[Any]) -> Floats:
-        return self._up_to(self._graph.output, params).predict(x)
+    def outputs(self, params: Params, x: NDArray[Any], rows: slice) -> Floats:
+        return self._pass(params, x).outputs(self._graph.output, rows)
 
-    def _up_to(self, last: Node, params: Params) -> Network:
-        """All that comes before a part has its final numbers when that part is first asked about."""
-        if (key := (last.name, id(params))) not in self._networks:
-            needed = {last.name}
-            for node in reversed(self._graph.nodes):
-                needed.update(earlier.name for earlier in node.inputs if node.name in needed)
-            graph = Graph(self._graph.input, (node for node in self._graph.nodes if node.name in needed))
-            self._networks = {other: it for other, it in self._networks.items() if other[0] == last.name}
-            self._networks[key] = params, Network(graph, params)  # Holding the numbers keeps their id theirs.
-        return self._networks[key][1]
+    def _pass(self, params: Params, x: NDArray[Any]) -> "_ResumablePass":
+        self._passes = [it for it in self._passes if it.x is x]
+        if (found := next((it for it in self._passes if it.params is params), None)) is None:
+            self._passes.append(found := _ResumablePass(self._graph, params, x))
+        return found
+
+
+class _Outputs:
+    """A node's outputs for the first `count` samples."""
+
+    def __init__(self, node: Node, samples: int) -> None:
+        capacity = min(samples, _MOST_BYTES // (4 * math.prod(node.output_shape)))
+        self.values = np.empty((capacity, *node.output_shape), np.float32)
+        self.count = 0
+
+    def extend(self, rows: slice, values: Floats) -> None:
+        if rows.start <= self.count < rows.stop <= len(self.values):
+            self.values[rows] = values
+            self.count = rows.stop
+
+
+class _ResumablePass:
+    """A forward pass that goes on from the last outputs that it has kept.
+
+    A node's parameters must be final once its outputs, or those of any node that reads them, have been asked for.
+    A node's *dominator* is the nearest node that every path from the input to it goes through.
+    """
+
+    def __init__(self, graph: Graph, params: Params, x: NDArray[Any]) -> None:
+        self._input = graph.input
+        self.params = params
+        self.x = x
+        self._position = {node: position for position, node in enumerate([graph.input, *graph.nodes])}
+        self._dominator: dict[Node, Node] = {}
+        self._needed_until: dict[Node, int] = {}
+        for node in graph.nodes:
+            meeting = set(node.inputs)
+            while len(meeting) > 1:
+                meeting.remove(latest := max(meeting, key=self._position.__getitem__))
+                meeting.add(self._dominator[latest])
+            self._dominator[node] = dominator = meeting.pop()
+            self._needed_until[dominator] = self._position[node]
+        self._kept: dict[Node, _Outputs] = {}
+        self._target = graph.input
+        self._networks: dict[tuple[Node, Node], Network] = {}
+
+    def outputs(self, target: Node, rows: slice) -> Floats:
+        if target is not self._target:
+            self._target = target
+            self._networks = {}
+        node = target
+        stops = []
+        while node is not self._input and not (node in self._kept and self._kept[node].count >= rows.stop):
+            if node is target or self._needed_until[node] > self._position[target]:
+                stops.append(node)
+            node = self._dominator[node]
+        values = self.x[rows] if node is self._input else self._kept[node].values[rows]
+        for stop in reversed(stops):
+            values = self._between(node, stop).predict(values)
+            if not np.isfinite(values).all():  # A refit has overflowed, and no network takes that as its input.
+                return self._between(self._input, target).predict(self.x[rows])
+            self._keep(stop, rows, values)
+            node = stop
+        return values
+
+    def _keep(self, node: Node, rows: slice, values: Floats) -> None:
+        """Add those outputs, and let go of any that they make needless."""
+        if node not in self._kept:
+            self._kept[node] = _Outputs(node, len(self.x))
+        self._kept[node].extend(rows, values)
+        for other, outputs in list(self._kept.items()):
+            is_passed = self._needed_until.get(other, 0) <= self._position[node]
+            is_covered = outputs.count <= self._kept[node].count or rows.stop > len(self._kept[node].values)
+            if other is not node and is_passed and is_covered:
+                del self._kept[other]
+
+    def _between(self, first: Node, last: Node) -> Network:
+        """The network that takes the outputs of `first`, which dominates `last`, to those of `last`."""
+        if (first, last) not in self._networks:
+            found = {first, last}
+            unvisited = [last]
+            while unvisited:
+                earlier = set(unvisited.pop().inputs) - found
+                found |= earlier
+                unvisited += earlier
+            copies = {first: Node.input(first.output_shape)}
+            for node in sorted(found - {first}, key=self._position.__getitem__):
+                copies[node] = node.reading([copies[source] for source in node.inputs])
+            start, *nodes = copies.values()
+            self._networks[first, last] = Network(Graph(start, nodes), self.params)
+        return self._networks[first, last]

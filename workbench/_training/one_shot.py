@@ -116,7 +116,7 @@ def _cut(
     def inputs(name: str) -> Floats:
         assert parts is not None
         assert x is not None
-        return parts.inputs(original, name, x[:PROBED_SAMPLES])
+        return parts.inputs(original, name, x, slice(0, min(len(x), PROBED_SAMPLES)))
 
     pruner, params, cleared = setup.pruner, original, dict[Key, Marks]()
     assert pruner is not None

@@ -1,7 +1,7 @@
 """A user's module as a refit sees it."""
 
 from collections.abc import Iterator
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, suppress
 from typing import Any
 
 import numpy as np
@@ -25,6 +25,14 @@ _BATCH = 64
 _TRIAL = 13  # A prime: a layer that reads only some of the samples, as an expert does, rarely gets a multiple.
 
 
+class _StopForward(BaseException):
+    """Ends a forward pass that has reached the layer in question. A user's `except Exception` does not catch it."""
+
+
+def _stop_forward(*_: object) -> None:
+    raise _StopForward
+
+
 class ModuleParts:
     """It leaves out a weight that is tied, used twice or only looked up: a fit to one use would spoil the others."""
 
@@ -46,7 +54,11 @@ class ModuleParts:
                         watcher.calls[path].append(given[0].detach().movedim(1, -1))
 
                     stack.callback(norm.register_forward_pre_hook(note).remove)
-            self._runner.predict(unlabelled(x), is_watched=True)
+            if only is not None and any(part.name == only for part in self.parts):  # It is called just once.
+                path = only if only in self._norms else layers[0][0].paths[0].rpartition(".")[0]
+                stack.callback(module.get_submodule(path).register_forward_hook(_stop_forward).remove)
+            with suppress(_StopForward):
+                self._runner.predict(unlabelled(x), is_watched=True)
         return watcher.calls
 
     def _parts(self, reads: dict[str, torch.Tensor]) -> Iterator[Linear | Norm]:
@@ -76,7 +88,8 @@ class ModuleParts:
         )
         return Linear(slot.name, tuple(x.shape[1:]), Node(slot.name, op, [Node.input(x.shape[1:])]).axes, key, False)
 
-    def inputs(self, params: Params, name: str, x: NDArray[Any]) -> Floats:
+    def inputs(self, params: Params, name: str, x: NDArray[Any], rows: slice) -> Floats:
+        x = x[rows]
         load_params(self._runner.module, self._outline, params)
         reads = [
             as_array(it) for at in range(0, len(x), _BATCH) for it in self._watched(x[at : at + _BATCH], name)[name]
@@ -85,7 +98,8 @@ class ModuleParts:
             return np.ones((1, params[name][Buffer.WEIGHTS].shape[-1]), np.float32)
         return np.concatenate([it.reshape(-1, it.shape[-1]) for it in reads])
 
-    def outputs(self, params: Params, x: NDArray[Any]) -> Floats:
+    def outputs(self, params: Params, x: NDArray[Any], rows: slice) -> Floats:
+        x = x[rows]
         load_params(self._runner.module, self._outline, params)
         return np.concatenate(
             [self._runner.predict(unlabelled(x[at : at + _BATCH])) for at in range(0, len(x), _BATCH)]
