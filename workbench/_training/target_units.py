@@ -118,12 +118,12 @@ def with_reachable_targets(data: Dataset, graph: Graph) -> Dataset:
 
 
 def _scaling_into(targets: NDArray[Any], standard: Scaling, low: float, high: float) -> Scaling | None:
-    """A scaling that puts each column of targets between those bounds, or None if they lie there already."""
+    """A scaling that puts each column of targets between those bounds, or None if they fill that range already."""
     least, most = (it.astype(np.float64) for it in (targets.min(axis=0), targets.max(axis=0)))
     scale = np.array(standard.scale)
     has_floor, has_ceiling = low > -_BOUNDED, high < _BOUNDED
     if has_floor and has_ceiling:
-        if low <= least.min() and most.max() <= high:
+        if low <= least.min() and most.max() <= high and (most - least).min() > _MARGIN * (high - low):
             return None
         scale = np.where(most > least, most - least, 1) / ((1 - 2 * _MARGIN) * (high - low))
         mean = (least + most - scale * (low + high)) / 2

@@ -2,7 +2,8 @@
 
 import json
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -35,7 +36,7 @@ _CHANNELS_LAST_PRODUCERS = ("tf2onnx", "keras2onnx")
 
 def import_file(path: PathLike) -> Network:
     file = checked_path("path", path)
-    with blaming(f"cannot import {file}"):
+    with blaming(f"cannot import {file}"), _as_damage(), np.errstate(all="ignore"):
         model = load_model(file)
         source = _Source(model)
         axis, imported = _best_reading(model, source)
@@ -43,6 +44,17 @@ def import_file(path: PathLike) -> Network:
         if difference := difference_from(lambda x: source.outputs(run, np.moveaxis(x, -1, axis)), imported):
             raise ValueError(f"the network read from it does not compute what onnxruntime does: {difference}")
         return _described(imported, model)
+
+
+@contextmanager
+def _as_damage() -> Iterator[None]:
+    """Any field of a damaged file may hold anything, and the libraries that read it raise errors of many kinds."""
+    try:
+        yield
+    except (ValueError, OSError):
+        raise
+    except Exception as error:
+        raise ValueError(f"it is damaged ({type(error).__name__}: {error!s:.200})") from error
 
 
 class _Source:

@@ -53,6 +53,8 @@ def _messages(message: Any, depth: int) -> Iterator[Any]:
     if isinstance(message, onnx.TensorProto):
         return
     for field, value in message.ListFields():
+        if field.type == field.TYPE_STRING and bytes in map(type, [value] if isinstance(value, str | bytes) else value):
+            raise ValueError(f"it is damaged: the {field.name} of a {type(message).__name__} is not UTF-8 text")
         if field.message_type is not None:
             for part in [value] if isinstance(value, Message) else value:
                 yield from _messages(part, depth)
