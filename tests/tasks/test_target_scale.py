@@ -30,3 +30,16 @@ def test_targets_of_any_size_are_learnt_whatever_ends_the_model(y, ending, tmp_p
 def test_targets_near_one_train_as_they_are():
     by_default, unscaled = (run_on(3 + SIGNAL, **options)[0].network for options in ({}, {"scale_targets": False}))
     assert np.array_equal(by_default.predict(X), unscaled.predict(X))
+
+
+@pytest.mark.parametrize("ending", ["bias", "no bias", "ReLU"])
+def test_the_users_module_takes_the_scale_back_with_its_weights(ending):
+    torch = pytest.importorskip("torch")
+    torch.manual_seed(0)
+    layers = [torch.nn.Linear(4, 16), torch.nn.Tanh(), torch.nn.Linear(16, 1, bias=ending != "no bias")]
+    module = torch.nn.Sequential(*layers, *[torch.nn.ReLU()] * (ending == "ReLU"))
+    data = wb.Dataset(X, y := 250_000 + 40_000 * SIGNAL)
+    options = {"steps": wb.Steps(15, batch_size=32), "optimizer": optim.AdamW(optim.Cosine(3e-2))}
+    network = wb.Experiment(wb.interop.from_torch(module, (4,)), data, **options).run(progress=False).network
+    predicted = wb.interop.to_torch(network, into=module)(torch.tensor(X, dtype=torch.float32)).detach().numpy()
+    assert np.mean((predicted[:, 0] - y) ** 2) < 0.1 * y.var()

@@ -4,6 +4,7 @@ import numpy as np
 
 from workbench._graph.graph import Graph
 from workbench._graph.store import Buffer, Doubles, Params
+from workbench._ops.activations import LeakyReLU, ReLU
 from workbench._ops.containers import with_last
 from workbench._ops.linear import Weighted
 from workbench._ops.norm import Scale, followed_by_scale, scale_store
@@ -24,6 +25,12 @@ def ends_in_scale(graph: Graph, params: Params, factor: Doubles, shift: Doubles)
 def rescaled(graph: Graph, params: Params, factor: Doubles, shift: Doubles) -> tuple[Graph, Params]:
     """What `with_scale` computes, by other numbers in the last layer if that can be."""
     last = graph.output
-    if not isinstance(last.op, Weighted | Scale) or Buffer.BIAS not in last.parameter_shapes:
+    if not shift.any() and isinstance(last.op, ReLU | LeakyReLU) and len(graph.readers[last.inputs[0].name]) == 1:
+        (last,) = last.inputs
+    has_bias = Buffer.BIAS in last.parameter_shapes
+    if not isinstance(last.op, Weighted | Scale) or (shift.any() and not has_bias):
         return with_scale(graph, params, factor, shift)
-    return graph, params | {last.name: followed_by_scale(params[last.name], scale_store(factor, shift))}
+    store = followed_by_scale(params[last.name], scale_store(factor, shift))
+    if not has_bias:
+        del store[Buffer.BIAS]
+    return graph, params | {last.name: store}

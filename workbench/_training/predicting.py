@@ -18,8 +18,8 @@ from workbench._graph.graph import Graph
 from workbench._graph.shapes import Shape
 from workbench._notices import warn
 from workbench._training.answers import Answers, head_of
-from workbench._training.input_units import refuse_raw_rows
 from workbench._training.metrics import MetricsLike, checked_metrics, measured
+from workbench._training.raw_inputs import refuse_raw_rows
 
 
 class Predicting:

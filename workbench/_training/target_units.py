@@ -1,10 +1,8 @@
 """Fits the units of a model and of its data to each other, so that a trained model loses nothing that it knows."""
 
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from workbench._data.dataset import Dataset, goal_of, samples_of, with_encoder, with_goal
 from workbench._data.goal import Scaling
@@ -12,19 +10,22 @@ from workbench._data.matching import matched
 from workbench._data.part import Samples
 from workbench._data.targets import CLASSIFICATION, quantities
 from workbench._graph.graph import Graph
+from workbench._graph.node import Node
 from workbench._graph.store import Doubles, Floats
 from workbench._ops.activations import Activation, function_of
 from workbench._ops.containers import without_last
 from workbench._ops.dropout import Dropout
+from workbench._ops.linear import Weighted
 from workbench._ops.reshape import Move
 from workbench._ops.softmax import Softmax
 from workbench._ops.target_scale import rescaled, with_scale
-from workbench._training.input_units import without_standardising
 from workbench._training.network import Network, traits_of
 from workbench._training.predicting import answers_of, goal_of_network, graph_of
+from workbench._training.raw_inputs import without_standardising
 
 _SAMPLES = 256
 _CLEARLY_LESS = 0.6
+_FAR_FROM_ZERO = 20
 _HUGE = 1e9
 _BOUNDED = 1e4  # An activation whose answer to a huge input is less has a bound there.
 _MARGIN = 0.1  # A sigmoid only nears its bounds.
@@ -109,28 +110,38 @@ def with_reachable_targets(data: Dataset, graph: Graph) -> Dataset:
         (last,) = last.inputs
     if isinstance(last.op, Softmax):
         return with_goal(data, replace(goal, scaling=None, scales_by_default=False))
-    if not goal.scales_by_default or not isinstance(last.op, Activation):
+    if not goal.scales_by_default:
         return data
-    reached = function_of(last.op)(np.array([-_HUGE, 0, _HUGE]))
     targets = quantities(data.train[1], "y")
-    scaling = _scaling_into(targets.reshape(-1, targets.shape[-1]), goal.scaling, reached.min(), reached.max())
+    scaling = _scaling_for(last, targets.reshape(-1, targets.shape[-1]).astype(np.float64), goal.scaling)
     return with_goal(data, replace(goal, scaling=scaling, scales_by_default=False))
 
 
-def _scaling_into(targets: NDArray[Any], standard: Scaling, low: float, high: float) -> Scaling | None:
-    """A scaling that puts each column of targets between those bounds, or None if they fill that range already."""
-    least, most = (it.astype(np.float64) for it in (targets.min(axis=0), targets.max(axis=0)))
-    scale = np.array(standard.scale)
+def _scaling_for(last: Node, targets: Doubles, standard: Scaling) -> Scaling | None:
+    """A scaling that puts each column of targets within the last node's reach, or None if they fill it already."""
+    least, most, deviation = targets.min(axis=0), targets.max(axis=0), np.array(standard.scale)
+    size = np.hypot(standard.mean, deviation)
+    # Without a shift, the scale fits into the weights of a user's module that ends in a ReLU or has no last bias.
+    is_near_zero = (_FAR_FROM_ZERO * deviation > size).all()
+    if not isinstance(last.op, Activation):
+        lacks_bias = isinstance(last.op, Weighted) and not last.op.bias
+        return _scaling(0 * size, size) if lacks_bias and is_near_zero else standard
+    reached = function_of(last.op)(np.array([-_HUGE, 0, _HUGE]))
+    low, high = reached.min(), reached.max()
     has_floor, has_ceiling = low > -_BOUNDED, high < _BOUNDED
+    is_within = low <= least.min() and most.max() <= high
     if has_floor and has_ceiling:
-        if low <= least.min() and most.max() <= high and (most - least).min() > _MARGIN * (high - low):
+        if is_within and (most - least).min() > _MARGIN * (high - low):
             return None
         scale = np.where(most > least, most - least, 1) / ((1 - 2 * _MARGIN) * (high - low))
-        mean = (least + most - scale * (low + high)) / 2
-    elif has_floor:  # The floor stays where it is if targets lie on it, as zeros behind a ReLU do.
-        mean = np.where((least >= low) & (least - low < scale), low, least - scale) - scale * low
-    elif has_ceiling:
-        mean = np.where((most <= high) & (high - most < scale), high, most + scale) - scale * high
-    else:
-        return standard
+        return _scaling((least + most - scale * (low + high)) / 2, scale)
+    if is_within and is_near_zero:
+        return _scaling(0 * size, size)
+    scale = 3 * deviation
+    if has_floor:
+        return _scaling(least - scale * (low + _MARGIN), scale)
+    return _scaling(most - scale * (high - _MARGIN), scale) if has_ceiling else standard
+
+
+def _scaling(mean: Doubles, scale: Doubles) -> Scaling:
     return Scaling(*(tuple(it.astype(np.float32).tolist()) for it in (mean, scale)))

@@ -92,7 +92,7 @@ class _Walk:
         }
         own |= {
             name: getattr(layer, name) for name in sorted(layer._non_persistent_buffers_set) if hasattr(layer, name)
-        }  # noqa: SLF001
+        }
         for name, value in own.items():
             yield from self._value(f"{path}.{name}", value, 0)
         if not is_stock or any(getattr(layer, name) for name in _HOOKS):
