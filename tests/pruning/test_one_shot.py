@@ -10,7 +10,7 @@ import pytest
 import workbench as wb
 from tests import graphs, models
 from tests.tasks import examples
-from tests.training import cases
+from tests.training import cases, released_ce7cca6
 from workbench import Buffer, nn, optim
 from workbench._ops.linear import ConvTranspose
 from workbench._pruning import refit
@@ -271,3 +271,17 @@ def test_attention_and_recurrent_layers_are_repaired_and_tied_ones_named():
     with pytest.warns(UserWarning, match="no plain product that is used once: 'embed', 'mix'"):
         wb.prune(tied, 0.5, allocation="uniform", data=modules.tokens())
     assert wb.prune(tied, 0.5, criterion="wanda", repair=False, data=modules.tokens()).mix.weight.count_nonzero() < 36
+
+
+def test_samples_are_read_as_the_network_reads_them():
+    def trained(experiment):
+        return experiment.replace(pruning=None).run(progress=False).network
+
+    def bits(network, data):
+        return cases.bits(wb.prune(network, 0.5, data=data))
+
+    network, x = trained(released_ce7cca6.images()), released_ce7cca6.pixels()
+    assert bits(network, x.astype(np.int64)) == bits(network, x) != bits(network, None)
+    network, rows = trained(released_ce7cca6.table()), released_ce7cca6.rows()
+    with_another_encoding = wb.Dataset.from_frame(rows[60:], "result", validation=rows[:20])
+    assert bits(network, with_another_encoding) == bits(network, rows[60:].drop(columns="result"))

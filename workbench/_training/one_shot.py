@@ -10,8 +10,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from workbench._checks import flag, fraction
-from workbench._data.dataset import Dataset, samples_of
-from workbench._data.inputs import as_array, checked_inputs, engine_ready
+from workbench._data.dataset import Dataset, goal_of, samples_of
+from workbench._data.inputs import as_array, engine_ready
 from workbench._data.mapped import MappedRows
 from workbench._extras import pd
 from workbench._graph.store import Floats, Key, Marks, Params
@@ -21,9 +21,10 @@ from workbench._pruning.pruning import NM, Block, Pruning
 from workbench._pruning.refit import MOST_COLUMNS, Linear, Model, distance, is_too_wide, refitted
 from workbench._pruning.schedules import Iterative, OneShot
 from workbench._training.experiment_setup import Setup
-from workbench._training.network import Network
-from workbench._training.predicting import graph_of
+from workbench._training.network import Network, answering
+from workbench._training.predicting import goal_of_network, graph_of, model_inputs
 from workbench._training.still import PROBED_SAMPLES, Still, checked_model, setup_without_data
+from workbench._training.target_units import as_read_by
 from workbench._training.torch_model import TorchModel
 
 _MOST_SAMPLES = 4608
@@ -59,6 +60,9 @@ def prune(
     options: dict[str, Any] = {"allocation": allocation, "pattern": pattern, "exclude": exclude}
     options |= {"min_density": min_density, "multiple_of": multiple_of}
     pruning = Pruning(OneShot(0, sparsity), criterion="magnitude" if is_surgeon else criterion, **options)
+    if isinstance(model, Network) and isinstance(data, Dataset):
+        model = answering(model, goal_of(data))
+        data = as_read_by(model, data)
     x = None if data is None else _drawn(model, data)
     if x is None and (criterion in ("wanda", surgeon.NAME) or (isinstance(model, TorchModel) and pattern == "channel")):
         needy = f"pattern ({pattern!r}) on a TorchModel" if criterion == "magnitude" else f"criterion ({criterion!r})"
@@ -88,17 +92,20 @@ def _drawn(model: Network | TorchModel, data: Any) -> NDArray[Any]:
     def some(count: int) -> NDArray[np.int64]:
         return np.sort(np.random.default_rng(0).choice(count, min(count, _MOST_SAMPLES), replace=False))
 
+    encoder = byte_inputs = None
+    if isinstance(model, Network) and not isinstance(data, Dataset):
+        encoder = model.encoder
+        byte_inputs = goal_of_network(model).byte_inputs
     if isinstance(data, Dataset):
         samples = samples_of(data)[0]
         data = samples.source[samples.rows[some(len(samples))]]
     elif isinstance(data, pd.DataFrame):
         data = data.iloc[some(len(data))]
-        data = model.encoder(data) if isinstance(model, Network) and model.encoder else data
     elif isinstance(data, tuple) and len(data) == 2 and np.ndim(data[0]) > np.ndim(data[1]):
         raise TypeError("data must be a Dataset or an array of samples, not an (x, y) pair; pass x alone")
     elif isinstance(data := data if isinstance(data, MappedRows) else as_array(data, "data"), MappedRows) or data.ndim:
         data = data[some(len(data))]
-    x = engine_ready(checked_inputs(data, "data"))
+    x = engine_ready(model_inputs(data, encoder, byte_inputs, "data"))
     shape = graph_of(model).input_shape if isinstance(model, Network) else x.shape[1:]
     if not len(x) or x.ndim < 2 or x.shape[1:] != shape:
         raise ValueError(
