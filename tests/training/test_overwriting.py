@@ -155,3 +155,18 @@ def test_a_folder_of_runs_overlooks_the_hidden_files_of_macos(tmp_path):
         if number % 2:  # Some file systems list the newest first, and some last.
             (tmp_path / name).rename(tmp_path / "moved").rename(tmp_path / name)
     assert first_sweep_then_tuner() == (0, 2, [])
+
+
+@pytest.mark.parametrize("is_a_run", [True, False])
+def test_a_study_keeps_a_file_that_has_the_name_of_one_of_its_runs(tmp_path, is_a_run):
+    def sweep():
+        return wb.sweep(released.small(), {"dense": None}, seeds=1, directory=tmp_path, progress=False)
+
+    sweep()
+    (path,) = tmp_path.iterdir()
+    cases.experiment().run(progress=False).save(path)
+    path.write_bytes(content := path.read_bytes() if is_a_run else FOREIGN[0])
+    with pytest.warns(UserWarning, match="trained again"):
+        sweep()
+    assert path.with_suffix(".kept-1.safetensors").read_bytes() == content
+    assert sweep()._study.tally._trained == 0

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from workbench._disk import make_writable_folder
+from workbench._disk import make_writable_folder, new_file_beside
 from workbench._training.experiment import Experiment, Run, load_run, record_of, setup_of
 from workbench._training.metrics import functions_in
 from workbench._training.run_file import setup_key
@@ -40,6 +40,7 @@ class RunFolder:
         # On other systems' disks and in archives, macOS puts a file `._NAME` of attributes beside each file.
         runs = (path for path in self._path.glob(f"*{_SUFFIX}") if not path.name.startswith("._"))
         self._by_digits = {path.stem.rpartition("-")[2]: path.name for path in runs}
+        self._unusable: set[str] = set()
 
     def find(self, experiment: Experiment) -> Run | None:
         """The finished run of this very experiment, if any. ValueError if its file is not what its name says."""
@@ -49,18 +50,23 @@ class RunFolder:
         try:
             run = self._load(name, experiment)
         except (OSError, ValueError) as error:
+            self._unusable.add(name)
             raise ValueError(f"{name} could not be read ({error})") from error
         if record_of(run).notes.get("experiment_key") != key or run.status != "finished":
+            self._unusable.add(name)
             raise ValueError(f"{name} holds another run than its name says")
         return run
 
     def keep(self, run: Run, label: str) -> None:
-        """Save a run for `find`."""
+        """Save a run for `find`. A file of its name that `find` could not use is kept beside it."""
         key = experiment_key(run.experiment)
         # Nothing can tell whether a user's criterion has changed, so its runs get names that no look-up will match.
         digits = key[:_DIGITS] if key else f"custom{secrets.token_hex(4)}"
         words = re.sub(r"[^A-Za-z0-9]+", "_", label).strip("_")[:40] or "run"
         name = self._by_digits.get(digits, f"{words}-seed{run.experiment.seed}-{digits}{_SUFFIX}")
+        if name in self._unusable and (path := self._path / name).exists():
+            path.replace(new_file_beside(path))
+        self._unusable.discard(name)
         self.save(run, name, {"label": label, "experiment_key": key})
         self._by_digits[digits] = name
 
