@@ -17,6 +17,8 @@ else:
 
 __all__ = ["pd", "require", "running_shell"]
 
+_CPU_TORCH_INDEX = "https://download.pytorch.org/whl/cpu"
+
 
 def require(module: str, extra: str) -> Any:
     """Import a module that an extra brings, or say how to install it."""
@@ -24,9 +26,10 @@ def require(module: str, extra: str) -> Any:
         return importlib.import_module(module)
     except ModuleNotFoundError as error:
         packages = " ".join(f'"{package}"' for package in _packages(extra) or [module.partition(".")[0]])
-        raise ImportError(
-            f"this needs {module}, which could not be imported ({error}). To install it, run: {_installer()} {packages}"
-        ) from error
+        advice = f"To install it, run: {_installer()} {packages}"
+        if extra == "torch":  # On Linux the usual build brings 3 GB of GPU libraries.
+            advice = f"To install its CPU build, run: {_installer()} {packages} --index-url {_CPU_TORCH_INDEX}"
+        raise ImportError(f"this needs {module}, which could not be imported ({error}). {advice}") from error
 
 
 def _packages(extra: str) -> list[str]:

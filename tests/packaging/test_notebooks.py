@@ -1,5 +1,6 @@
 """nbval passes whatever a stripped notebook does, so these check that there is something to compare with."""
 
+import importlib.util
 import re
 
 import nbclient
@@ -65,6 +66,16 @@ def test_a_notebook_shows_figures_and_installs_what_it_needs(path):
     assert not re.search(r": (True|False)$", printed, re.MULTILINE), "print the figure, and assert the check"
     installs = " ".join(re.findall("%pip install .*", cells[0].source))
     assert [package for package in needed_packages(notebook_code(path)) if package not in installs] == []
+
+
+@pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)
+def test_no_notebook_installs_pytorch_and_one_that_needs_it_says_how_at_once(path, monkeypatch):
+    assert not re.search(r"(?m)^\s*[%!].*install.*torch", notebook_code(path))
+    if "torch" in needed_packages(notebook_code(path)):
+        first = next(cell for cell in nbformat.read(path, as_version=4).cells if cell.cell_type == "code")
+        monkeypatch.setattr(importlib.util, "find_spec", lambda name: None)
+        with pytest.raises(ImportError, match=r"%pip install torch --index-url \S+/cpu"):
+            exec(first.source, {})
 
 
 def test_nbval_compares_counts_and_checks():

@@ -49,7 +49,8 @@ def test_saving_waits_a_moment_for_a_file_that_is_open_elsewhere(tmp_path, monke
         os.replace(source, target)
 
     pauses, network = [], nn.Sequential([nn.ReLU()]).build((3,))
-    (tmp_path / "network").write_bytes(b"earlier")
+    nn.Sequential([nn.Tanh()]).build((3,)).save(tmp_path / "network")
+    earlier = (tmp_path / "network").read_bytes()
     monkeypatch.setattr(time, "sleep", pauses.append)
     monkeypatch.setattr(Path, "replace", replace)
     if busy_for == 3:
@@ -58,7 +59,7 @@ def test_saving_waits_a_moment_for_a_file_that_is_open_elsewhere(tmp_path, monke
     else:
         with pytest.raises(PermissionError, match="any earlier file is as it was"):
             network.save(tmp_path / "network")
-        assert [path.read_bytes() for path in tmp_path.iterdir()] == [b"earlier"]
+        assert [path.read_bytes() for path in tmp_path.iterdir()] == [earlier]
     assert 0 < sum(pauses) < 2
 
 
@@ -111,3 +112,9 @@ def test_the_advice_for_a_missing_extra_needs_no_checkout(monkeypatch, shell, pi
         _extras.require("distributed", "dask")
     assert str(caught.value).partition("run: ")[2].startswith(f'{command} "dask[distributed]>=')
     assert str(caught.value).count(">=") == 1
+
+
+def test_the_advice_for_pytorch_gives_its_cpu_build(monkeypatch):
+    monkeypatch.setitem(sys.modules, "torch", None)
+    with pytest.raises(ImportError, match=r'install its CPU build, run: .*"torch>=\S+" --index-url https://\S+/cpu$'):
+        _extras.require("torch", "torch")
