@@ -33,9 +33,10 @@ def from_torch(module: "torch.nn.Module", input_shape: Sequence[int]) -> Network
     """A network that computes what a PyTorch module does. The module is left as it was.
 
     `input_shape` is channels-last and leaves out the batch: (28, 28, 1) for a module that takes (N, 1, 28, 28).
-    Layers keep their PyTorch names, and a weight that is exactly 0 is masked. A softmax that ends the module is left
-    out, so the network gives logits. An operation that no layer here matches raises a ValueError with its name and
-    place, as does a module that computes something else than its trace shows.
+    Layers keep their PyTorch names, frozen layers stay frozen, and a weight that is exactly 0 is masked unless all of
+    its layer's are. A softmax that ends the module is left out, so the network gives logits, until it is used for a
+    regression. An operation that no layer here matches raises a ValueError with its name and place, as does a module
+    that computes something else than its trace shows.
     """
     _require("torch", "torch")
     from workbench._interop.torch.importer import import_module
@@ -77,7 +78,7 @@ def to_torch(network: Network, *, into: "torch.nn.Module | None" = None) -> "tor
 def to_onnx(network: Network | QuantizedNetwork, path: str | os.PathLike[str]) -> None:
     """Write an ONNX file that takes channels-first float32 batches of any size. Pruned weights are zeros.
 
-    Its metadata says how to prepare the input and what each output means. A QuantizedNetwork is written with int8
+    Its metadata says how to prepare the input and what each output means. A QuantizedNetwork is written with 8-bit
     weights, and with QuantizeLinear and DequantizeLinear between its layers.
     """
     _require("onnx", "onnx")

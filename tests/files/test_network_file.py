@@ -66,7 +66,7 @@ def test_a_trained_network_keeps_its_predictions_classes_and_encoder(path):
     loaded, rows = wb.load_network(path), frame.drop(columns="ok")
     assert list(loaded.classes) == ["no", "yes"]
     assert np.array_equal(loaded.predict(rows), run.network.predict(rows))
-    run.save(path)
+    run.save(path := path.with_name("run"))
     assert wb.load_run(path).evaluate(rows, frame["ok"]).equals(run.evaluate(data.encoder(rows), frame["ok"]))
 
 

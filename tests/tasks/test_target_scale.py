@@ -13,7 +13,7 @@ SIGNAL = np.tanh(X[:, 0]) + X[:, 1] / 2
 def run_on(y, *ending, **options):
     model = nn.Sequential([nn.Dense(16), nn.ReLU(), nn.Dense(1), *ending])
     data = wb.Dataset(X, y, task="regression", **options)
-    steps, optimizer = wb.Steps(15, batch_size=32), optim.AdamW(optim.Cosine(1e-2))
+    steps, optimizer = wb.Steps(25, batch_size=32), optim.AdamW(optim.Cosine(2e-2))
     return wb.Experiment(model, data, steps=steps, optimizer=optimizer, metrics=["r2"]).run(progress=False), data
 
 

@@ -85,8 +85,7 @@ def test_scaled_targets_train_as_standardised_ones_and_predict_in_their_own_unit
     run, plain = trained("scaled", engine, metrics=["r2"]), trained("scaled", engine, data=by_hand)
     np.testing.assert_allclose(run.history[["loss", "val_loss"]], plain.history[["loss", "val_loss"]], rtol=2e-3)
     assert_near(run.network.predict(X), plain.network.predict(X) * spread + mean, 1e-3)
-    with pytest.warns(UserWarning, match="scale_targets=True"):
-        unscaled = trained("scaled", engine, data=wb.Dataset(X, LABELS["scaled"]), metrics=["r2"])
+    unscaled = trained("scaled", engine, data=wb.Dataset(X, LABELS["scaled"], scale_targets=False), metrics=["r2"])
     assert unscaled.history["val_r2"].iloc[-1] < 0 < 0.95 < run.history["val_r2"].iloc[-1]
 
 

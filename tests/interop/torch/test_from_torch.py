@@ -315,7 +315,9 @@ def test_modules(layer):
 
 def test_a_dropout_that_forward_leaves_on_in_evaluation_is_a_dropout():
     module = Custom(lambda m, x: F.dropout(m.a(x), 0.5))
-    cases.assert_agrees(from_torch(module, SHAPE), cases.torch_runner(module.a), SHAPE)
+    with pytest.warns(UserWarning, match="stays on in eval mode"):
+        network = from_torch(module, SHAPE)
+    cases.assert_agrees(network, cases.torch_runner(module.a), SHAPE)
 
 
 def test_the_columns_after_a_flatten_are_in_the_order_of_a_plain_one():
@@ -324,13 +326,12 @@ def test_the_columns_after_a_flatten_are_in_the_order_of_a_plain_one():
     assert np.array_equal(from_torch(module, SHAPE).params["fc"][wb.Buffer.WEIGHTS], expected)
 
 
-def test_frozen_layers_and_fixed_parameters_are_named():
+def test_fixed_parameters_are_named():
     module = Custom(lambda m, x: m.fc((m.a(x) * m.b.bias[:, None, None]).flatten(1)))
     module.a.requires_grad_(False)
-    with pytest.warns(UserWarning, match="frozen|fixed") as caught:
+    with pytest.warns(UserWarning, match="fixed") as caught:
         assert_imports(module)
     assert [str(warning.message) for warning in caught] == [
-        "layers that PyTorch had frozen will train here, unless you give Experiment frozen=['a']",
         "the parameters 'b.bias' come in as fixed numbers, which training leaves alone",
     ]
 
@@ -407,19 +408,12 @@ def test_a_weight_that_arrives_as_zero_stays_zero_in_training():
     assert (trained.weight != module.weight).tolist() == [[True, False], [True, True]]
 
 
-def zero_linear():
-    layer = tnn.Linear(3, 3)
-    tnn.init.zeros_(layer.weight)
-    return layer
-
-
 @pytest.mark.parametrize(
     ("build", "message"),
     [
         (lambda: tnn.BatchNorm1d(3, affine=False), "affine=False"),
         (lambda: tnn.BatchNorm1d(3, momentum=None), "momentum=None"),
         (lambda: tnn.utils.parametrizations.weight_norm(tnn.Linear(3, 3)), "parametrization"),
-        (zero_linear, "is 0, so all are masked"),
     ],
 )
 def test_warns_of_what_will_train_differently(build, message):
