@@ -1,12 +1,14 @@
 """The setup of an experiment whose model is a user's PyTorch module."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from workbench._data.dataset import samples_of
+from workbench._data.dataset import Dataset, samples_of, with_goal
+from workbench._data.goal import Scaling
 from workbench._data.part import Samples, unlabelled
 from workbench._engines.loss_rule import LossRule
 from workbench._engines.protocol import Evaluation, Session, State
@@ -25,10 +27,13 @@ from workbench._training import scoring
 from workbench._training.answers import Ending
 from workbench._training.experiment_setup import Costs, Setup
 from workbench._training.module_trials import LAST_LAYER, ending_of, found, habits_of, last_layer, with_rescaled_layer
-from workbench._training.network import Network, for_data
+from workbench._training.network import Network, answering, for_data
 from workbench._training.optimizers import update_rule
+from workbench._graph.source_traits import SourceTraits
 from workbench._training.target_units import predicts_in_own_units, some_samples
 from workbench._training.torch_model import TorchModel, findings_of, held_by
+
+_FAR_LARGER = 20
 
 
 class _Import(NamedTuple):
@@ -73,9 +78,31 @@ class ModuleSetup(Setup):
     @property
     def last_layer(self) -> str | None:
         """With standardised targets: the layer that takes their scale, in a module for the user."""
-        if self.goal.scaling is None:
+        if (scaling := self.goal.scaling) is None:
             return None
-        return found(self.model, LAST_LAYER, lambda: last_layer(self.model, self.data, self.habits()))
+        if not self.has_data or self.held.module is None:
+            return str(findings_of(self.model)[LAST_LAYER])
+        if (layer := last_layer(self.model, self.data, self.habits(), shifts=any(scaling.mean))) is None:
+            raise ValueError(
+                f"with scale_targets=True, {self.held.outline.class_name} must end in a linear or convolution layer "
+                "with a bias, through which run.module gives the targets their units; end it so, or scale the targets "
+                "yourself"
+            )
+        return layer
+
+    def _own_data(self) -> Dataset:
+        """Where nobody asked for scaled targets, they get as much of the scaling as the module's end can undo."""
+        goal, scaling = self.goal, self.goal.scaling
+        if scaling is None or not goal.scales_by_default or self.held.module is None:
+            return self.data
+        habits = self.habits()
+        if last_layer(self.model, self.data, habits, shifts=True) is not None:
+            return self.data
+        if last_layer(self.model, self.data, habits, shifts=False) is not None:  # as before a ReLU, or with no bias
+            sizes = np.hypot(scaling.mean, scaling.scale).astype(np.float32)
+            factors = Scaling((0.0,) * len(sizes), tuple(sizes.tolist()))
+            return with_goal(self.data, replace(goal, scaling=factors, scales_by_default=False))
+        return with_goal(self.data, replace(goal, scaling=None, scales_by_default=False))
 
     def _check_model(self) -> None:
         outline = self.held.outline
@@ -155,16 +182,40 @@ class ModuleSetup(Setup):
         held, scaling = self.held, self.goal.scaling
         if scaling is None or not self.has_data or held.module is None:
             return State(held.start)
-        from workbench._engines.torch.runner import Runner
-
-        runner, samples = Runner(held, held.start, self.habits()), some_samples(self.data)
-        outputs = np.concatenate([runner.predict(piece) for piece in scoring.pieces(samples, self.piece_size)])
-        if not predicts_in_own_units(outputs, samples, scaling):
+        samples = some_samples(self.data)
+        if not predicts_in_own_units(self._first_outputs(samples), samples, scaling):
             return State(held.start)
         return State(with_rescaled_layer(held.outline, held.start, str(self.last_layer), *scaling.backward))
 
     def start_warnings(self) -> list[str]:
-        return super().start_warnings() + (unpruned_warnings(self.held.outline) if self.pruning else [])
+        unpruned = unpruned_warnings(self.held.outline) if self.pruning else []
+        return super().start_warnings() + unpruned + self._scale_warnings()
+
+    def _scale_warnings(self) -> list[str]:
+        """For targets that could not be scaled, if the module does not see to their size itself."""
+        if (
+            self.goal.classes is not None
+            or self.goal.scaling is not None
+            or not self.has_data
+            or self.held.module is None
+        ):
+            return []
+        if last_layer(self.model, self.data, self.habits(), shifts=False) is not None:
+            return []
+        samples = some_samples(self.data)
+        given, wanted = (float(np.abs(it).mean()) for it in (self._first_outputs(samples), samples.targets))
+        if wanted <= _FAR_LARGER * max(given, 1):
+            return []
+        return [
+            f"The targets are about {wanted:.3g} in size and the module's outputs {given:.3g}, so it will learn slowly. "
+            "End it in a linear or convolution layer, through which the targets can be scaled, or scale its outputs."
+        ]
+
+    def _first_outputs(self, samples: Samples) -> Floats:
+        from workbench._engines.torch.runner import Runner
+
+        runner = Runner(self.held, self.held.start, self.habits())
+        return np.concatenate([runner.predict(piece) for piece in scoring.pieces(samples, self.piece_size)])
 
     def open_session(self, state: State, cuts: MagnitudeCuts | None) -> Session:
         from workbench._engines.torch.session import TorchSession
@@ -220,7 +271,8 @@ class ModuleSetup(Setup):
             raise
         for message in reading.cautions():
             warn(message)
-        return for_data(reading.imported.graph, reading.imported.params, self.data)
+        traits = SourceTraits(reading.frozen, reading.imported.head)
+        return answering(for_data(reading.imported.graph, reading.imported.params, self.data, traits), self.goal)
 
     def prepare_costs(self) -> None:
         _ = self._import  # Tracing changes the warning filters of the whole process.

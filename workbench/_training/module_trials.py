@@ -46,28 +46,36 @@ def ending_of(model: TorchModel, habits: Habits, goal: Goal) -> Ending:
 def with_rescaled_layer(outline: Outline, params: Params, layer: str, factor: Doubles, shift: Doubles) -> Params:
     """Numbers with which that layer gives its outputs times `factor`, plus `shift`."""
     by_path = {path: slot.name for slot in outline.slots for path in slot.paths}
-    weight, bias = (by_path[f"{layer}{leaf}"] for leaf in ("weight", "bias"))
-    changed = params | {name: params[name].copy() for name in (weight, bias)}
-    weights, biases = (params[name][Buffer.WEIGHTS] for name in (weight, bias))
-    changed[weight][Buffer.WEIGHTS] = np.ascontiguousarray((weights.T * factor).T, np.float32)
-    changed[bias][Buffer.WEIGHTS] = (biases * factor + shift).astype(np.float32)
+    weight = by_path[f"{layer}weight"]
+    values = {weight: (params[weight][Buffer.WEIGHTS].T * factor).T}
+    if shift.any() or f"{layer}bias" in by_path:
+        bias = by_path[f"{layer}bias"]
+        values[bias] = params[bias][Buffer.WEIGHTS] * factor + shift
+    changed = params | {name: params[name].copy() for name in values}
+    for name, numbers in values.items():
+        changed[name][Buffer.WEIGHTS] = np.ascontiguousarray(numbers, np.float32)
     return changed
 
 
-def last_layer(model: TorchModel, data: Dataset, habits: Habits) -> str:
-    """The path, with its last dot, of the layer whose outputs are the module's."""
+def last_layer(model: TorchModel, data: Dataset, habits: Habits, *, shifts: bool) -> str | None:
+    """The path, with its last dot, of the layer through which the module's outputs can be multiplied, and shifted."""
+    return found(model, (LAST_LAYER, data.input_shape, shifts), lambda: _last_layer(model, data, habits, shifts))
+
+
+def _last_layer(model: TorchModel, data: Dataset, habits: Habits, shifts: bool) -> str | None:
     from workbench._engines.torch.runner import Runner
 
     held, width = held_by(model), _output_shape(model, habits)[-1]
-    samples, factor, shift = next(scoring.pieces(samples_of(data)[0], 8)), np.linspace(2, 3, width), -np.ones(width)
+    samples = next(scoring.pieces(samples_of(data)[0], 8))
+    outputs = Runner(held, held.start, habits).predict(samples)
+    factor = np.linspace(2, 3, width)
+    shift = np.full(width, -1 - 4.0 * np.abs(outputs).max() if shifts else 0)  # far enough for a ReLU to show
+    wanted = (outputs * factor + shift).astype(np.float32)
     shapes = {path: slot.our_shape for slot in held.outline.slots for path in slot.paths}
-    wanted = (Runner(held, held.start, habits).predict(samples) * factor + shift).astype(np.float32)
     for layer in (path.removesuffix("weight") for path in reversed(shapes) if path.endswith("weight")):
-        if shapes[f"{layer}weight"][:1] == shapes.get(f"{layer}bias") == (width,):
+        bias_shape = shapes.get(f"{layer}bias", None if shifts else (width,))
+        if shapes[f"{layer}weight"][:1] == bias_shape == (width,):
             params = with_rescaled_layer(held.outline, held.start, layer, factor, shift)
             if same_answers(wanted, Runner(held, params, habits).predict(samples)):
                 return layer
-    raise ValueError(
-        f"with scale_targets=True, {held.outline.class_name} must end in a linear or convolution layer with a bias, "
-        "through which run.module gives the targets their units; end it so, or scale the targets yourself"
-    )
+    return None

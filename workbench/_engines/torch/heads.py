@@ -12,9 +12,9 @@ from workbench._data.goal import Goal
 from workbench._engines.torch.held import Head
 from workbench._engines.torch.runner import Runner
 
-_SPREADS = (0.1, 0.3, 1.0, 3.0)
+_SPREADS = (0.1, 0.5, 3.0, 30.0)
 _MARGIN = 0.02  # for a constant that was added to keep a logarithm finite
-_SUM_MARGIN = 0.25  # A clamp raises each of many small probabilities.
+_MOST_SLACK = 0.25
 
 
 def head_of(runner: Runner, x: torch.Tensor, goal: Goal) -> tuple[Head, bool]:
@@ -35,7 +35,13 @@ def head_of(runner: Runner, x: torch.Tensor, goal: Goal) -> tuple[Head, bool]:
     rows = rows.exp() if takes_log else rows
     if not _are_probabilities(rows) or not rows.any():
         return "logits", False
-    return "softmax" if ((rows.sum(dim=1) - 1).abs() < _SUM_MARGIN).all() else "sigmoid", takes_log
+    return "softmax" if _add_up_to_one(rows) else "sigmoid", takes_log
+
+
+def _add_up_to_one(rows: torch.Tensor) -> bool:
+    """A clamp or a constant shows in the extremes, and moves a sum by no more. A few rows may have underflowed."""
+    slack = _MARGIN + rows.shape[1] * float(rows.min()) + abs(1 - float(rows.max()))
+    return bool(((rows.sum(dim=1) - 1).abs() < min(slack, _MOST_SLACK)).float().mean() > 0.9)
 
 
 def _are_probabilities(values: torch.Tensor) -> bool:
@@ -44,13 +50,7 @@ def _are_probabilities(values: torch.Tensor) -> bool:
 
 def _with_other_weights(runner: Runner, x: torch.Tensor) -> Iterator[torch.Tensor]:
     """The outputs with noise on the layers' weights and biases. Other parameters, such as shares, may have a range."""
-    outline = runner.held.outline
-    layers = {slot.paths[0].rpartition(".")[0] for slot in outline.slots if slot.kind == "weights"}
-    shaken = [
-        parameter
-        for path, parameter in runner.module.named_parameters()
-        if path.rpartition(".")[0] in layers or "weight" in path or "bias" in path or parameter.dim() > 1
-    ]
+    shaken = [it for path, it in runner.module.named_parameters() if it.dim() > 1 or "bias" in path]
     originals = [parameter.data for parameter in shaken]
     try:
         for seed, spread in enumerate(_SPREADS):

@@ -12,6 +12,10 @@ from torch.nn.parallel import DistributedDataParallel
 _T = TypeVar("_T")
 
 
+def _subclasses(kind: type) -> list[type]:
+    return [kind, *(it for child in kind.__subclasses__() for it in _subclasses(child))]
+
+
 class Ranks:
     """Until `join` has found others, this process is the only rank. After that, all must make the same calls."""
 
@@ -32,7 +36,8 @@ class Ranks:
         if self._group is not None or not distributed.is_available() or not distributed.is_initialized():
             return False
         own = {id(it) for it in self._module.parameters()}
-        for wrapper in (it for it in gc.get_objects() if issubclass(type(it), DistributedDataParallel)):
+        instances = gc.get_referrers(*_subclasses(DistributedDataParallel))
+        for wrapper in (it for it in instances if issubclass(type(it), DistributedDataParallel)):
             if hasattr(wrapper, "reducer") and any(id(it) in own for it in wrapper.parameters()):
                 self._group = wrapper.process_group
                 return True
