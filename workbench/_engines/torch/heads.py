@@ -12,7 +12,7 @@ from workbench._data.goal import Goal
 from workbench._engines.torch.held import Head
 from workbench._engines.torch.runner import Runner
 
-_SPREADS = (0.1, 0.5, 3.0, 30.0)
+_SPREADS = (0.1, 1.0, 10.0, 300.0)
 _MARGIN = 0.02  # for a constant that was added to keep a logarithm finite
 _MOST_SLACK = 0.25
 
