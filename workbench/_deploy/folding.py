@@ -18,6 +18,7 @@ from workbench._ops.linear import Weighted
 from workbench._ops.norm import BatchNorm, Scale, followed_by_scale, scale_and_shift, scale_store
 from workbench._ops.pool import Averaging, Interpolate, Maximizing
 from workbench._ops.reshape import Move, keeps_order
+from workbench._ops.softmax import Softmax
 from workbench._values import stock_class
 
 Bounds = tuple[float, float]
@@ -55,7 +56,7 @@ def last_writer(graph: Graph) -> Node:
 
 
 def can_be_last(node: Node) -> bool:
-    return isinstance(node.op, Weighted | Activation | Averaging) and not isinstance(node.op, Interpolate)
+    return isinstance(node.op, Weighted | Activation | Averaging | Softmax) and not isinstance(node.op, Interpolate)
 
 
 def _clip_bounds(op: Op) -> Bounds | None:

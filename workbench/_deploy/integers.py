@@ -14,6 +14,7 @@ with its `weights`, and then gives `((sum + bias) * multiplier) >> 32`, held to 
 | Interpolate | one | the neighbours, weighted by `fixed_places`, * weight |
 
 An activation's weights are a table of its 256 answers. Max pools and moves have none, and keep their input's grid.
+A final softmax has its own arithmetic, in `softmax`.
 """
 
 import math
@@ -33,6 +34,7 @@ from workbench._ops.linear import Weighted
 from workbench._ops.merge import Add, BroadcastAdd, Join, Multiply
 from workbench._ops.norm import Scale
 from workbench._ops.pool import Averaging, Interpolate, Pool, counts_padding, windows_of
+from workbench._ops.softmax import Softmax
 
 INT32_MAX = 2**31 - 1
 LARGEST_GAIN = 2**15 - 1
@@ -133,10 +135,14 @@ def number_shapes(node: Node) -> tuple[Shape, Shape]:
         return (2, *channels), channels
     if isinstance(node.op, Activation):
         return (256,), (0,)
+    if isinstance(node.op, Softmax):
+        return (256,), (1,)
     return (len(node.inputs) if isinstance(node.op, Add | BroadcastAdd | Join) else 1,), (1,)
 
 
 def weight_range(node: Node) -> tuple[int, int]:
+    if isinstance(node.op, Softmax):
+        return 0, 2**15
     if isinstance(node.op, Averaging):
         return 1, 1 if isinstance(node.op, Interpolate) else AVERAGE_WEIGHT
     return (-127, 127) if node.weight_count else (-LARGEST_GAIN, LARGEST_GAIN)
@@ -160,7 +166,7 @@ def check_sums(model: IntegerModel) -> None:
     """No input may overflow a sum, whatever the calibration data were."""
     for name, (weights, bias, _) in model.numbers.items():
         node = model.graph[name]
-        if isinstance(node.op, Activation):
+        if isinstance(node.op, Activation | Softmax):
             continue
         largest = int(
             (largest_sums(node, weights, model.input_grids(node)[0].zero) + np.abs(bias, dtype=np.int64)).max()
@@ -176,6 +182,8 @@ def check_sizes(graph: Graph) -> None:
     for node in (graph.input, *graph.nodes):
         if (size := max(math.prod(node.output_shape), node.weight_count)) > 2**27:
             raise ValueError(f"layer {node.name!r} has {size:,} values or weights, over a device's limit of {2**27:,}")
+        if isinstance(node.op, Softmax) and (channels := node.output_shape[-1]) >= LARGEST_WINDOW:
+            raise ValueError(f"layer {node.name!r} adds up {channels:,} shares, which could overflow int32")
         axes = windows_of(node.op, node.input_shape) if isinstance(node.op, Pool) else ()
         if any(
             axis.size * (axis.outputs + 2**15 * isinstance(axis, InterpolatedAxis)) > INT32_MAX - axis.size

@@ -1,4 +1,4 @@
-"""From a folded graph and its grids to integers. The weights that a layer gets do not depend on the grids."""
+"""From a folded graph and its grids to integers."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -19,6 +19,7 @@ from workbench._deploy.integers import (
     output_limit,
     window_volumes,
 )
+from workbench._deploy.softmax import softmax_numbers
 from workbench._graph.node import Node
 from workbench._graph.store import Buffer, Doubles, Ints, Params, ParamStore
 from workbench._ops.activations import Activation, PReLU, function_of
@@ -26,8 +27,11 @@ from workbench._ops.linear import Weighted
 from workbench._ops.merge import Add, BroadcastAdd, Join, Multiply
 from workbench._ops.norm import Scale
 from workbench._ops.pool import Averaging, Interpolate
+from workbench._ops.softmax import Softmax
 
 _LARGEST_BIAS = 2**30
+_LARGEST_QUICK_ROW = 2**15 - 1
+"""The C has a quicker kernel for a layer in which no row's magnitudes add up to more."""
 
 
 def rounded_rows(weights: NDArray[Any], limit: int) -> tuple[NDArray[Any], Doubles]:
@@ -39,6 +43,19 @@ def rounded_rows(weights: NDArray[Any], limit: int) -> tuple[NDArray[Any], Doubl
     factors = (limit / np.where(largest > 0, fraction, 1)).astype(np.float32)
     integers = np.rint(np.ldexp(rows.astype(np.float32, copy=False), -exponent[:, None]) * factors[:, None])
     return integers.astype(np.int8 if limit == 127 else np.int32).reshape(weights.shape), largest / limit
+
+
+def _rounded_like(weights: NDArray[Any], model: NDArray[Any]) -> tuple[NDArray[Any], Doubles]:
+    """`rounded_rows`, with 0 just where `model` has it and no heavier rows, so that it costs a device the same."""
+    is_live = (model != 0).reshape(len(model), -1)
+    rows = np.where(is_live, weights.reshape(is_live.shape), 0).astype(np.float64)
+    steps = abs(rows).max(axis=1) / 127
+    heaviest = max(_LARGEST_QUICK_ROW, abs(model.reshape(is_live.shape)).sum(axis=1, dtype=np.int64).max())
+    while True:
+        sizes = np.maximum(np.rint(abs(rows) / np.where(steps > 0, steps, 1)[:, None]), is_live)
+        if not (is_heavy := sizes.sum(axis=1) > heaviest).any():
+            return np.copysign(sizes, rows).astype(np.int8).reshape(weights.shape), steps
+        steps[is_heavy] *= 1.05
 
 
 def _rescaling(
@@ -57,9 +74,14 @@ def _rescaling(
     return Numbers(weights, bias.astype(np.int32), multiplier.astype(np.int32))
 
 
-def _sum_terms(node: Node, store: ParamStore, inputs: list[Grid]) -> tuple[NDArray[Any], ArrayLike]:
+def _sum_terms(
+    node: Node, store: ParamStore, inputs: list[Grid], like: IntegerModel | None
+) -> tuple[NDArray[Any], ArrayLike]:
     """A node's weights, and what a unit of its sum stands for."""
     op, scales = node.op, np.array([grid.scale for grid in inputs])
+    if isinstance(op, Weighted) and like is not None:
+        weights, steps = _rounded_like(store[Buffer.WEIGHTS], like.numbers[node.name].weights)
+        return weights, steps * scales[0]
     if isinstance(op, Weighted | Scale):
         weights, steps = rounded_rows(store[Buffer.WEIGHTS], 127 if isinstance(op, Weighted) else LARGEST_GAIN)
         return weights, steps * scales[0]
@@ -80,8 +102,11 @@ def _sum_terms(node: Node, store: ParamStore, inputs: list[Grid]) -> tuple[NDArr
     raise NotImplementedError(f"layer {node.name!r}: the integer back end has no rule for {type(op).__name__}")
 
 
-def integer_model(folded: Folded, own_grids: Mapping[str, Grid]) -> IntegerModel:
-    """`own_grids` are those of the input, and of the nodes that do not just pass values on."""
+def integer_model(folded: Folded, own_grids: Mapping[str, Grid], like: IntegerModel | None = None) -> IntegerModel:
+    """`own_grids` are those of the input, and of the nodes that do not just pass values on.
+
+    With `like`, it has the same live weights as that model of the same graph.
+    """
     graph, grids, numbers = folded.graph, {folded.graph.input.name: own_grids[folded.graph.input.name]}, {}
     for node in graph.nodes:
         inputs, store = [grids[earlier.name] for earlier in node.inputs], folded.params[node.name]
@@ -92,8 +117,10 @@ def integer_model(folded: Folded, own_grids: Mapping[str, Grid]) -> IntegerModel
         if isinstance(node.op, Activation):
             table = grid.quantized(function_of(node.op)(inputs[0].levels), limit).astype(np.int32)
             numbers[node.name] = Numbers(table, *np.zeros((2, 0), np.int32))
+        elif isinstance(node.op, Softmax):
+            numbers[node.name], grid = softmax_numbers(node.op, inputs[0], grid)
         else:
-            weights, step = _sum_terms(node, store, inputs)
+            weights, step = _sum_terms(node, store, inputs, like)
             if limit > 127:  # A multiplier is under a half.
                 grid = Grid(max(grid.scale, float(np.float32(2.01 * np.max(step)))), 0)
             offset = store.get(Buffer.BIAS, np.zeros(1)).astype(np.float64)

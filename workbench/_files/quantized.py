@@ -20,6 +20,7 @@ from workbench._deploy.integers import (
     output_limit,
     weight_range,
 )
+from workbench._deploy.softmax import LARGEST_STEP, ONE
 from workbench._files import container
 from workbench._files.container import Arrays, take
 from workbench._files.network import Description, packed_mask, unpacked_mask
@@ -28,6 +29,7 @@ from workbench._graph.node import Node
 from workbench._ops.activations import Activation
 from workbench._ops.dropout import Dropout
 from workbench._ops.norm import BatchNorm
+from workbench._ops.softmax import Softmax
 
 KIND = "quantized network"
 
@@ -39,6 +41,8 @@ class Quantized(NamedTuple):
     encoder: Encoder | None
     errors: dict[str, float]
     """What rounding cost each layer in calibration."""
+    warnings: tuple[str, ...] = ()
+    """What `quantize` had to say of it. A file does not keep these."""
 
 
 def quantized_to_bytes(quantized: Quantized) -> bytes:
@@ -109,6 +113,9 @@ def _numbers(graph: Graph, node: Node, arrays: Arrays) -> Numbers:
     else:
         weights = take(arrays, f"{prefix}/weights", np.int32, shape)
     low, high = (-limit - 1, limit) if isinstance(node.op, Activation) else weight_range(node)
-    if not low <= weights.min() <= weights.max() <= high or (multiplier < 1).any():
+    is_bad_softmax = isinstance(node.op, Softmax) and not (
+        node is graph.output and weights[0] == ONE and 0 <= bias[0] <= LARGEST_STEP
+    )
+    if not low <= weights.min() <= weights.max() <= high or (multiplier < 1).any() or is_bad_softmax:
         raise ValueError(f"the integers of layer {node.name!r} are out of range")
     return Numbers(weights, bias, multiplier)

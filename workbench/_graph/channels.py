@@ -26,7 +26,7 @@ class Channels:
     def family(self) -> Units:
         """The same for all units that are channels of one array: the first of them."""
         siblings = [(units, np.full_like(units, units.min())) for units in self.outputs.values()]
-        return _components(len(self.fixed), siblings)
+        return components(len(self.fixed), siblings)
 
     def inputs(self, node: Node) -> Units:
         """The units of the node's first input."""
@@ -43,14 +43,14 @@ def trace_channels(graph: Graph) -> Channels:
         ties.pin(ties.new(graph.input_shape[-1])), lambda node, inputs: node.op._channels(node, ties, inputs)
     )
     ties.pin(made[graph.output.name])
-    roots, unit = np.unique(_components(ties.count, ties.pairs), return_inverse=True)
+    roots, unit = np.unique(components(ties.count, ties.pairs), return_inverse=True)
     outputs = {name: unit[channels] for name, channels in made.items()}
     fixed = np.zeros(len(roots), bool)
     fixed[unit[np.concatenate(ties.pinned)]] = True
     return Channels(outputs, fixed)
 
 
-def _components(count: int, ties: Sequence[tuple[Units, Units]]) -> Units:
+def components(count: int, ties: Sequence[tuple[Units, Units]]) -> Units:
     """For each of `count` items, the lowest item that a chain of ties connects it to."""
     lowest = np.arange(count)
     if not ties:

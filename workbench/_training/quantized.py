@@ -1,7 +1,5 @@
 """A network in integers, for a device."""
 
-from collections import defaultdict
-from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -9,15 +7,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from workbench._data.dataset import Dataset, UnloadedData, samples_of
 from workbench._data.goal import Goal
+from workbench._data.tables.encoder import Encoder
 from workbench._deploy.c.firmware import Firmware
-from workbench._deploy.calibration import Calibration, drawn_rows
-from workbench._deploy.folding import Folded, fold
-from workbench._deploy.integers import Grid, IntegerModel, check_sizes
-from workbench._deploy.rounding import integer_model
+from workbench._deploy.integers import IntegerModel
 from workbench._disk import PathLike, write_atomically
-from workbench._engines.native.inference import observe
 from workbench._engines.native.integers import IntegerInference
 from workbench._extras import pd
 from workbench._files.container import file_kind
@@ -25,9 +19,10 @@ from workbench._files.network import Description
 from workbench._files.quantized import KIND, Quantized, quantized_to_bytes
 from workbench._forking import Lock
 from workbench._graph.graph import Graph
-from workbench._graph.parameters import check_shapes
-from workbench._graph.store import Buffer, Floats, Params
+from workbench._graph.store import Floats, Params
+from workbench._notices import warn
 from workbench._training.predicting import Predicting
+from workbench._training.quantizing import Reader, prepared, quantized
 
 
 class QuantizedNetwork(Predicting):
@@ -79,6 +74,7 @@ class QuantizedNetwork(Predicting):
         """A row for each layer that the device runs: weights `alive`, `flash_bytes`, and the `error` that it adds.
 
         The error is what rounding in that layer alone changed in calibration: the RMS, over that of its output.
+        Where the model's outputs suffer, it is at least the error that this layer alone causes in those.
         """
         alive, costs = self._alive(), self._firmware.flash_by_layer()
         rows = [(alive.get(name, 0), flash, self._saved.errors[name]) for name, flash in costs.items()]
@@ -107,40 +103,23 @@ def integers_of(network: QuantizedNetwork) -> IntegerModel:
     return network._model  # noqa: SLF001
 
 
-def _checked_fold(graph: Graph, params: Params) -> Folded:
-    check_sizes(graph)
-    check_shapes(graph, params)
-    for node in graph.nodes:
-        store = params[node.name]
-        for key in node.parameter_shapes:
-            counted = store.get(Buffer.MASK, True) if key == Buffer.WEIGHTS else True
-            if not (finite := np.isfinite(store[key])).all() and np.logical_and(counted, ~finite).any():
-                raise ValueError(
-                    f"the network must be finite, but {key.name} of layer {node.name!r} holds NaN or infinity"
-                )
-    return fold(graph, params)
+def warnings_of(network: QuantizedNetwork) -> list[str]:
+    """What `quantize` says, or would have said, of a network that it has just made."""
+    return list(network._saved.warnings)  # noqa: SLF001
 
 
-def uncalibrated(graph: Graph, params: Params, goal: Goal | None = None) -> IntegerModel:
-    """On made-up grids. Its weights, and so its footprint, are those that any calibration gives."""
-    return integer_model(_checked_fold(graph, params), defaultdict(lambda: Grid(1, 0)))
+def uncalibrated(
+    graph: Graph, params: Params, goal: Goal | None = None, encoder: Encoder | None = None
+) -> IntegerModel:
+    """The model on made-up grids. No calibration gives one with a larger footprint."""
+    return prepared(Description(graph, goal or Goal(), encoder), params)[1]
 
 
 def quantize_network(
-    description: Description, params: Params, data: Any, read: Callable[[Any, str], NDArray[Any]], *, warns: bool = True
+    description: Description, params: Params, data: Any, read: Reader, *, warns: bool
 ) -> QuantizedNetwork:
     """The network in int8. `data` is a Dataset or samples, and `read` makes the network's inputs of samples."""
-    if isinstance(data, Dataset | UnloadedData):
-        samples, _ = samples_of(data)
-        data = samples.source[samples.rows[drawn_rows(len(samples))]]  # The whole may not fit in memory.
-    x = read(data, "data")
-    if not len(x):
-        raise ValueError(f"data (shape {x.shape}) must hold at least one sample to calibrate on")
-    return calibrated(description, params, x)
-
-
-def calibrated(description: Description, params: Params, x: NDArray[Any]) -> QuantizedNetwork:
-    folded = _checked_fold(description.graph, params)
-    calibration = Calibration(folded, x, observe)
-    model = calibration.model(lambda model, samples: IntegerInference(model).observe(samples))
-    return QuantizedNetwork(Quantized(model, description.goal, description.encoder, calibration.errors(model)))
+    contents = quantized(description, params, data, read)
+    for message in contents.warnings if warns else ():
+        warn(message)
+    return QuantizedNetwork(contents)

@@ -20,7 +20,7 @@ def test_onnx_runtime_gives_the_same_answers_but_for_a_rare_step(seed, tmp_path)
     assert np.linalg.norm(error) <= 0.01 * np.linalg.norm(expected)
 
 
-def test_weights_are_int8_between_quantize_and_dequantize_nodes(tmp_path):
+def test_weights_are_uint8_between_quantize_and_dequantize_nodes(tmp_path):
     network, x = evenly_pruned(models.small_cnn, 0.5)
     wb.interop.to_onnx(network, tmp_path / "float.onnx")
     wb.interop.to_onnx(quantized := network.quantize(x), tmp_path / "int8.onnx")
@@ -30,8 +30,8 @@ def test_weights_are_int8_between_quantize_and_dequantize_nodes(tmp_path):
     products = [[makers[name] for name in node.input] for node in graph.node if node.op_type in ("Conv", "Gemm")]
     assert {it.op_type for inputs in products for it in inputs} == {"DequantizeLinear"}
     weights = [arrays[inputs[1].input[0]] for inputs in products]
-    assert {it.dtype.name for it in weights} == {"int8"}
-    assert [np.count_nonzero(it) for it in weights] == [it for it in quantized.summary()["alive"] if it]
+    assert {it.dtype.name for it in weights} == {"uint8"}
+    assert [np.count_nonzero(it != 128) for it in weights] == [it for it in quantized.summary()["alive"] if it]
     assert (tmp_path / "int8.onnx").stat().st_size < 0.28 * (tmp_path / "float.onnx").stat().st_size
 
 

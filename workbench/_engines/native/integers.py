@@ -8,6 +8,7 @@ from numpy.typing import ArrayLike, NDArray
 
 from workbench._deploy.folding import passes_values_on
 from workbench._deploy.integers import IntegerModel, fixed_places, window_volumes
+from workbench._deploy.softmax import integer_softmax
 from workbench._engines.native.inference import Predictor, batch_for, outputs_in, size_class
 from workbench._engines.native.lowering.linear import multiplied
 from workbench._engines.native.lowering.moves import broadcast_to
@@ -29,6 +30,7 @@ from workbench._ops.activations import Activation
 from workbench._ops.linear import Weighted
 from workbench._ops.merge import Add, BroadcastAdd, Join, Multiply
 from workbench._ops.pool import Averaging, Interpolate, tables_of
+from workbench._ops.softmax import Softmax
 from workbench._pooling.calls import Links
 
 _EXACT = 2**24
@@ -82,6 +84,8 @@ class _IntegerPlan(Plan):
         if passes_values_on(node):
             return super()._forward(node, inputs)
         op, x, weights = node.op, inputs[0], self._model.numbers[node.name].weights
+        if isinstance(op, Softmax):
+            return x  # It is the last node, and `predict` applies it.
         if isinstance(op, Activation):
             places = np.clip(np.arange(-255, 256) + self._model.input_grids(node)[0].zero, -128, 127) + 128
             return self._mapped(integers.look_up, node, x, weights[places] - self._model.grids[node.name].zero)
@@ -179,7 +183,11 @@ class IntegerInference:
             graph = self._model.graph
             check_size(graph, batch := batch_for(graph, len(x)), training=False)
             self._predictors[key] = Predictor(_IntegerPlan(self._model, self._matrices, Feed(graph.input_shape, batch)))
-        return self._predictors[key](self._fed(x))
+        integers = self._predictors[key](self._fed(x))
+        last = self._model.graph.output
+        if isinstance(last.op, Softmax):
+            return integer_softmax(last.op, self._model.numbers[last.name], integers)
+        return integers
 
     def observe(self, x: NDArray[Any]) -> Iterator[dict[str, Floats]]:
         """Every node's integers less its zero point, a few samples at a time."""

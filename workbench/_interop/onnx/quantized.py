@@ -1,6 +1,9 @@
 """A quantized network as ONNX has them: float operators between QuantizeLinear and DequantizeLinear."""
 
+from typing import Any
+
 import numpy as np
+from numpy.typing import NDArray
 
 from workbench._data.goal import Scaling
 from workbench._deploy.folding import last_writer
@@ -14,7 +17,11 @@ from workbench._ops.linear import ConvTranspose
 
 
 class QuantizedBuilder(Builder):
-    """The last layer's output stays float, since this opset has no int16."""
+    """The last layer's output stays float, since this opset has no int16.
+
+    Values and weights are uint8, 128 above the C's. With int8 weights, onnxruntime adds pairs of products in 16 bits
+    on x86 processors without VNNI, and those saturate.
+    """
 
     def __init__(self, model: IntegerModel, scaling: Scaling | None) -> None:
         super().__init__(ChannelsFirstView(model.graph, float_params(model)), round_up=False)
@@ -22,17 +29,27 @@ class QuantizedBuilder(Builder):
         self._unrounded = model.graph.propagate(False, lambda node, inputs: node is self._last or any(inputs))
 
     def finish(self, node: Node, x: str) -> str:
-        if node is self._model.graph.output and self._scaling is not None:
-            shape = (-1, *[1] * (len(node.output_shape) - 1))
+        model = self._model
+        if node is model.graph.input and (scales := model.input_scales) is not None:
+            x = self._by_channel("Sub", "input.offset", node, x, scales.offset)
+            x = self._by_channel("Div", "input.gain", node, x, scales.scale / model.grids[node.name].scale)
+        if node is model.graph.output and (scales := model.output_scales) is not None:
+            x = self._by_channel("Mul", "output.gain", node, x, scales.scale / model.grids[node.name].scale)
+            x = self._by_channel("Add", "output.offset", node, x, scales.offset)
+        if node is model.graph.output and self._scaling is not None:
             for kind, name, values in zip(("Mul", "Add"), ("scale", "mean"), self._scaling.forward, strict=True):
-                x = self.operator(kind, f"target_{name}", x, self.constant(f"target.{name}", values.reshape(shape)))
+                x = self._by_channel(kind, f"target.{name}", node, x, values)
         if self._unrounded[node.name]:
             return x
         name, (scale, zero) = node.name or "input", self._model.grids[node.name]
-        grid = self.constant(f"{name}.scale", scale), self.constant(f"{name}.zero_point", zero, np.int8)
+        grid = self.constant(f"{name}.scale", scale), self.constant(f"{name}.zero_point", zero + 128, np.uint8)
         return self.operator(
             "DequantizeLinear", f"{name}.rounded", self.operator("QuantizeLinear", f"{name}.int8", x, *grid), *grid
         )
+
+    def _by_channel(self, kind: str, name: str, node: Node, x: str, values: NDArray[Any]) -> str:
+        shape = (-1, *[1] * (len(node.output_shape) - 1))
+        return self.operator(kind, name.replace(".", "_"), x, self.constant(name, values.reshape(shape)))
 
     def numbers(self, node: Node) -> list[str]:
         if not node.weight_count:
@@ -45,18 +62,21 @@ class QuantizedBuilder(Builder):
         if isinstance(node.op, ConvTranspose):
             weight = self._transposed(name, weights, steps, node.groups)
         else:
-            weight = self._dequantized(name, np.rint((weights.T / steps).T), np.int8, steps, 0)
+            weight = self._dequantized(name, np.rint((weights.T / steps).T), np.uint8, steps, 0)
         steps = steps * input_scale
         return [weight, self._dequantized(f"{node.name}.bias", np.rint(arrays["bias"] / steps), np.int32, steps, 0)]
 
     def _transposed(self, name: str, weights: Floats, steps: Doubles, groups: int) -> str:
         """Its outputs run along the second axis, within each group. So each group has its own scales."""
         parts = [
-            self._dequantized(name, np.rint(part / own.reshape(-1, *[1] * (part.ndim - 2))), np.int8, own, 1)
+            self._dequantized(name, np.rint(part / own.reshape(-1, *[1] * (part.ndim - 2))), np.uint8, own, 1)
             for part, own in zip(np.split(weights, groups), np.split(steps, groups), strict=True)
         ]
         return parts[0] if groups == 1 else self.operator("Concat", f"{name}.whole", *parts, axis=0)
 
     def _dequantized(self, name: str, integers: Doubles, dtype: type[np.generic], steps: Doubles, axis: int) -> str:
-        grid = self.constant(f"{name}.scale", steps), self.constant(f"{name}.zero_point", np.zeros(len(steps)), dtype)
-        return self.operator("DequantizeLinear", f"{name}.real", self.constant(name, integers, dtype), *grid, axis=axis)
+        zero = 128 if dtype is np.uint8 else 0
+        scale = self.constant(f"{name}.scale", steps)
+        zeros = self.constant(f"{name}.zero_point", np.full(len(steps), zero), dtype)
+        stored = self.constant(name, integers + zero, dtype)
+        return self.operator("DequantizeLinear", f"{name}.real", stored, scale, zeros, axis=axis)

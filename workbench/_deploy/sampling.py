@@ -1,0 +1,85 @@
+"""Which samples to calibrate on."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from workbench._data.inputs import row_chunks
+from workbench._graph.store import Doubles, Ints
+
+MOST_SAMPLES = 2048
+_MOST_FOR_CLASSES = 768
+_MOST_A_CLASS = 64
+_MOST_EXTREMES = 256
+_MOST_COLUMNS = 64
+_MOST_OUTLIERS = 0.05
+_MOST_CUTS = 3
+
+
+def drawn_rows(source: NDArray[Any], rows: Ints, targets: NDArray[Any] | None) -> Ints:
+    """Ascending positions in `rows`: some of every class, the extremes of the inputs and targets, and a random rest."""
+    if len(rows) <= MOST_SAMPLES:
+        return np.arange(len(rows))
+    order = np.random.default_rng(1).permutation(len(rows))
+    wanted = [] if source.dtype == np.uint8 else [_extremes(source, rows)]
+    if targets is not None and targets.dtype.kind == "f":
+        wanted.append(_extremes(targets, np.arange(len(rows))))
+    elif targets is not None:
+        marks = targets[order].T if targets.ndim > 1 else None
+        classes = len(marks) if marks is not None else int(targets.max()) + 1
+        quota = int(np.clip(_MOST_FOR_CLASSES // classes, 1, _MOST_A_CLASS))
+        shuffled = targets[order]
+        wanted += [order[shuffled == it if marks is None else marks[it]][:quota] for it in range(classes)]
+    ranked = np.concatenate([*wanted, order[:MOST_SAMPLES]])
+    first_places = np.sort(np.unique(ranked, return_index=True)[1])
+    return np.sort(ranked[first_places[:MOST_SAMPLES]])
+
+
+def _peaks(x: NDArray[Any]) -> NDArray[Any]:
+    """For each sample, the highest value of each channel, and then the negative of the lowest."""
+    by_channel = x.reshape(len(x), -1, x.shape[-1]).astype(np.float32, copy=False)
+    return np.hstack([by_channel.max(axis=1), -by_channel.min(axis=1)])
+
+
+def _extremes(source: NDArray[Any], rows: Ints) -> Ints:
+    """The positions of the samples that go furthest in each channel. It reads a few megabytes at a time."""
+    columns = min(2 * source.shape[-1], _MOST_COLUMNS)
+    depth = _MOST_EXTREMES // columns
+    best = np.empty((0, columns), np.float32)
+    places = np.empty((0, columns), np.int64)
+    usual = spread = None
+    for piece in row_chunks((len(rows), 4, *source.shape[1:])):
+        peaks = _peaks(source[rows[piece]])
+        if peaks.shape[1] > columns:  # Neighbours share a column, each in its own units.
+            if usual is None or spread is None:
+                usual = np.median(peaks, axis=0)
+                spread = _filled(peaks.std(axis=0, dtype=np.float64))
+            peaks = np.maximum.reduceat(
+                (peaks - usual) / spread, np.arange(columns) * peaks.shape[1] // columns, axis=1
+            )
+        best = np.vstack([best, peaks])
+        places = np.vstack([places, np.broadcast_to(piece.start + np.arange(len(peaks))[:, None], peaks.shape)])
+        top = np.argpartition(-best, min(depth, len(best) - 1), axis=0)[:depth]
+        best, places = (np.take_along_axis(it, top, axis=0) for it in (best, places))
+    return places.ravel()
+
+
+def _filled(spreads: Doubles) -> Doubles:
+    return np.where(spreads > 0, spreads, spreads.max() or 1)
+
+
+def without_outliers(x: NDArray[Any]) -> Iterator[NDArray[Any]]:
+    """Ever fewer of the samples, cut at wide gaps in how far they stray. Those beyond may be faults, or the events."""
+    if x.dtype == np.uint8 or len(x) < 4:
+        return
+    by_channel = x.reshape(len(x), -1, x.shape[-1])
+    centre = np.median(by_channel[:, len(by_channel[0]) // 2], axis=0)
+    strays = np.maximum(by_channel.max(axis=1) - centre, centre - by_channel.min(axis=1))
+    scores = (strays / _filled(np.quantile(strays, 1 - _MOST_OUTLIERS, axis=0, method="lower"))).max(axis=1)
+    top = np.sort(scores)[::-1][: 2 + int(_MOST_OUTLIERS * len(x))]
+    gaps = top[:-1] / np.maximum(top[1:], 1)
+    for cut in np.sort(np.argsort(-gaps)[:_MOST_CUTS]):
+        if gaps[cut] > 2:
+            yield x[scores < top[cut]]

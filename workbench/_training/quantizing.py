@@ -1,0 +1,124 @@
+"""From a float network and samples to integers, with a check that those keep its answers."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from workbench._data.dataset import Dataset, UnloadedData, goal_of, samples_of
+from workbench._data.goal import Goal
+from workbench._data.inputs import engine_ready
+from workbench._deploy.allowance import allowance
+from workbench._deploy.c.firmware import Firmware
+from workbench._deploy.calibration import Calibration, Instruments
+from workbench._deploy.folding import Folded, fold
+from workbench._deploy.integers import IntegerModel, check_sizes
+from workbench._deploy.layer_errors import LayerErrors
+from workbench._deploy.negligible import without_negligible
+from workbench._deploy.ranges import check_size
+from workbench._deploy.sampling import drawn_rows
+from workbench._engines.native.inference import Inference, observe
+from workbench._engines.native.integers import IntegerInference
+from workbench._files.network import Description
+from workbench._files.quantized import Quantized
+from workbench._graph.graph import Graph
+from workbench._graph.parameters import check_shapes, checked_parameters
+from workbench._graph.store import Buffer, Floats, Params
+from workbench._training.fidelity import fidelity
+
+Reader = Callable[[Any, str], NDArray[Any]]
+"""Makes a network's inputs of a user's samples, which its errors call by that name."""
+
+_MOST_TRACED_SAMPLES = 64
+_MOST_TRACED_VALUES = 2**19
+
+
+def _check(graph: Graph, params: Params) -> None:
+    check_sizes(graph)
+    check_shapes(graph, params)
+    for node in graph.nodes:
+        store = params[node.name]
+        for key in node.parameter_shapes:
+            counted = store.get(Buffer.MASK, True) if key == Buffer.WEIGHTS else True
+            if not (finite := np.isfinite(store[key])).all() and np.logical_and(counted, ~finite).any():
+                raise ValueError(
+                    f"the network must be finite, but {key.name} of layer {node.name!r} holds NaN or infinity"
+                )
+
+
+def prepared(description: Description, params: Params) -> tuple[Folded, IntegerModel]:
+    """All that needs no data: the graph that a device runs, and the largest model that calibration may make of it."""
+    graph, goal, encoder = description
+    _check(graph, params)
+    params, outputs = without_negligible(graph, checked_parameters(graph, params))
+    folded = fold(graph, params)
+    return folded, allowance(folded, goal, outputs, has_encoder=encoder is not None)
+
+
+def _samples(description: Description, data: Any, read: Reader) -> tuple[NDArray[Any], Goal, NDArray[Any] | None]:
+    """Inputs in a random order, the goal to judge the outputs by, and their targets if the data has any that fit."""
+    rng = np.random.default_rng(0)
+    if not isinstance(data, Dataset | UnloadedData):
+        x = read(data, "data")
+        if not len(x):
+            raise ValueError(f"data (shape {x.shape}) must hold at least one sample to calibrate on")
+        return engine_ready(rng.permutation(x[drawn_rows(x, np.arange(len(x)), None)])), description.goal, None
+    samples, _ = samples_of(data)
+    drawn = drawn_rows(samples.source, samples.rows, samples.targets)
+    x = read(samples.source[samples.rows[drawn]], "data")  # The whole may not fit in memory.
+    order = rng.permutation(len(x))
+    return x[order], *_labelled(description, goal_of(data), samples.targets[drawn[order]])
+
+
+def _labelled(description: Description, given: Goal, targets: NDArray[Any]) -> tuple[Goal, NDArray[Any] | None]:
+    graph, goal, _ = description
+    if given.classes is None:
+        if goal.classes is not None or targets.shape[1:] != graph.output_shape:
+            return goal, None
+        values = targets if given.scaling is None else given.scaling.restored(targets)
+        return goal, values if goal.scaling is None else goal.scaling.standardised(values)
+    if goal.classes is not None:
+        return goal, targets if goal.task == given.task and np.array_equal(goal.classes, given.classes) else None
+    # An imported classifier does not know its classes.
+    widths = {len(given.classes), 1 if len(given.classes) == 2 and not given.is_multilabel else 0}
+    return (given, targets) if len(graph.output_shape) == 1 and graph.output_shape[0] in widths else (goal, None)
+
+
+def _outputs(model: IntegerModel, x: NDArray[Any]) -> Floats:
+    return model.real_outputs(IntegerInference(model).predict(x))
+
+
+def quantized(description: Description, params: Params, data: Any, read: Reader) -> Quantized:
+    graph, goal, encoder = description
+    x, judged_goal, targets = _samples(description, data, read)
+    folded, allowed = prepared(description, params)
+    check_size(x, "data has")
+    exact = Inference(graph).predict(params, x)
+    check_size(exact, f"layer {graph.output.name!r} gives")
+    judge = fidelity(graph, params, judged_goal, exact, targets)
+    instruments = Instruments(
+        observe=observe,
+        observe_integers=lambda model, samples: IntegerInference(model).observe(samples),
+        costs=lambda model: Firmware(model, goal, encoder).footprint(by_layer=False).to_numpy(),
+        outputs=lambda model: _outputs(model, x),
+        errors=judge.errors,
+    )
+    calibration = Calibration(folded, allowed, x, instruments)
+    layers = LayerErrors(calibration.choice, calibration.model)
+    errors = layers.in_own_outputs(observe)
+    if (damage := judge.damage(calibration.outputs)) is None:
+        return Quantized(calibration.model, goal, encoder, errors)
+
+    values = graph.output_count + math.prod(graph.input_shape)
+    rows = damage.rows[: int(np.clip(_MOST_TRACED_VALUES // values, 1, _MOST_TRACED_SAMPLES))]
+    effects = layers.in_model_outputs(x[rows], lambda outputs: judge.error(outputs, rows))
+    culprit = max(effects, key=effects.__getitem__)
+    message = (
+        f"The int8 network does not keep the float network's answers: {damage.description}. Most is lost at layer "
+        f"{culprit!r}, whose inputs, weights or outputs differ too much in size for 8 bits. Remove any faulty "
+        "samples, standardise the inputs or take their logarithm, or train with a BatchNorm after that layer."
+    )
+    errors = {name: max(error, effects.get(name, 0)) for name, error in errors.items()}
+    return Quantized(calibration.model, goal, encoder, errors, (message,))
