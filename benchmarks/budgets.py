@@ -41,7 +41,7 @@ def run(quick: bool) -> None:
         start = time.perf_counter()
         found = wb.shrink(experiment, budget, **{"trials": 2} if quick else {}, progress=False)
         figure(f"{name}: the search", time.perf_counter() - start, "s", at_most=120 if name == "MLP" else None)
-        original, narrow, best = 100 * found.confirmation.summary(metric="accuracy")["mean"]
+        original, narrow, best = 100 * found.confirmation.summary(metric="test_accuracy")["mean"]
         figure("  original", original, "%")
         figure("  narrow", narrow, "%", at_least=80.5 if name == "MLP" else None)
         figure("  best", best, "%", at_least=83.5 if name == "MLP" else None)

@@ -14,6 +14,7 @@ from tests.tasks import examples
 from tests.training import cases
 from tests.views.tuner.helpers import until
 from workbench import Buffer, nn, optim
+from workbench._data.dataset import with_test_from_validation
 from workbench._studies.shrink.widths import Widths
 
 pytest.importorskip("optuna")
@@ -59,7 +60,7 @@ def test_the_mlp_in_8_kb_beats_a_fair_narrow_rival_and_fits_as_compiled(tmp_path
 
 def test_trials_fill_the_budget_and_scores_are_those_of_int8():
     found = shrunk_mlp()
-    table, data = found.table, found.best.data
+    table, data = found.table, with_test_from_validation(found.best.data)
     assert (table["pattern"] == "dense").tolist() == [True, False, False] * 2
     assert table["flash_bytes"].between(6400, 8800).all()
     assert table["fits"].equals((table["flash_bytes"] <= 8000).astype(bool))
@@ -74,13 +75,16 @@ def test_trials_fill_the_budget_and_scores_are_those_of_int8():
 
 def test_it_says_and_draws_what_it_found():
     found = shrunk_mlp()
-    means = found.confirmation.summary(metric="accuracy", baseline="narrow")
+    data = with_test_from_validation(found.best.data)
+    means = found.confirmation.summary(metric="test_accuracy", baseline="narrow")
     headline, fits, accuracy, rival = repr(found).splitlines()
     assert headline == "Shrink, finished: 6 of 6 trials"
     assert f"It takes {found.network.footprint()['flash_bytes']:,} of 8,000 bytes of flash" in fits
-    assert accuracy.endswith("is {best:.1%}, against {original:.1%} for the original.".format(**means["mean"]))
-    assert f"The lead of {100 * means['difference']['best']:.1f} points" in rival
-    assert ("is more than luck" in rival) == means["distinguishable"]["best"]
+    true = found.network.quantize(data).evaluate(*data.test)["accuracy"]
+    assert accuracy.startswith(f"In int8 its accuracy is {true:.1%} on {len(data.test[1]):,} held-out")
+    assert f"The original has {means['mean']['original']:.1%} there" in accuracy
+    assert "the pruned model is better than the best dense one" in rival
+    assert f"test_accuracy {100 * means['difference']['best']:+.3g} points" in rival
     (axes,) = found.plot().axes
     lines = {line.get_label(): line for line in axes.lines}
     assert (axes.get_xlabel(), list(lines["budget"].get_xdata())) == ("bytes of flash", [8000, 8000])
@@ -184,9 +188,10 @@ def test_it_chooses_by_the_tasks_own_score(task, options, metric):
     found = wb.shrink(wide(task, model=model, **options), SMALL, **QUICK)
     fitting = found.table[found.table["fits"]]
     assert found._winner("narrow").number == fitting.query("pattern == 'dense'")[metric].idxmin()
-    assert metric in repr(found.confirmation)
+    assert metric.replace("val_", "test_") in repr(found.confirmation)
     in_int8 = found.confirmation.table.query("label == 'original'")[metric]
-    in_floats = [found.confirmation.runs["original", seed].history[metric].iloc[-1] for seed in (1, 2)]
+    choosing = with_test_from_validation(found.best.data).validation
+    in_floats = [found.confirmation.runs["original", seed].evaluate(*choosing)[metric[4:]] for seed in (1, 2)]
     np.testing.assert_allclose(in_int8, in_floats, rtol=0.1)
 
 

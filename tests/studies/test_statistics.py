@@ -5,7 +5,7 @@ import pandas as pd
 import pytest
 from scipy import stats
 
-from workbench._studies.statistics import compare_in_words, interval, summarize
+from workbench._studies.statistics import interval, summarize
 
 # Student's own example (1908): extra hours of sleep of ten patients under two drugs.
 FIRST = [0.7, -1.6, -0.2, -1.2, -0.1, 3.4, 3.7, 0.8, 0.0, 2.0]
@@ -58,16 +58,3 @@ def test_one_seed_or_none_has_no_interval_and_tells_nothing_apart():
     assert summary[["low", "high", "difference_low", "difference_high"]].isna().all(axis=None)
     assert not summary["distinguishable"].any()
     assert all(map(math.isnan, interval([])))
-
-
-@pytest.mark.parametrize(
-    ("other", "words"),
-    [
-        (SECOND, "'b' is worse than 'a' (val_loss +1.58, 95% interval +0.7 to +2.46, 10 seeds)."),
-        ([2 * a - b for a, b in zip(FIRST, SECOND, strict=True)], "'b' is better than 'a'"),
-        (FIRST[::-1], "'b' cannot be told apart from 'a' (val_loss"),
-        (SECOND[:1], "takes at least 2 seeds"),
-    ],
-)
-def test_the_comparison_in_words(other, words):
-    assert words in compare_in_words(table_of(a=FIRST, b=other), "b", "a", "val_loss")

@@ -70,7 +70,7 @@ def test_printing_says_which_variants_differ():
     variants = {"one": small.cubic(), "same": small.cubic(), "ruin": wb.Pruning(wb.OneShot(40, 0.95))}
     text = repr(wb.sweep(small.experiment(), variants, progress=False))
     assert "Sweep, finished: 9 of 9 runs" in text
-    assert "'same' cannot be told apart from 'one'" in text
+    assert "'same' has the same val_loss as 'one' on all 3 seeds." in text
     assert "'ruin' is worse than 'one'" in text
 
 

@@ -133,12 +133,13 @@ def _common_goal(networks: Networks, y: Any) -> Goal:
         return _guessed_goal(graph_of(next(iter(networks.values()))).output_shape, y) or Goal(scaling=scaling)
     (first, goal), *others = known.items()
     for label, other in others:
-        ours, theirs = (replace(it, scaling=None).to_json() for it in (goal, other))
+        ours, theirs = (replace(it.bare, scaling=None).to_json() for it in (goal, other))
         if ours != theirs:
             raise ValueError(
                 f"networks must predict the same things in the same order, but {first!r} has {ours!r:.100}, "
                 f"and {label!r} has {theirs!r:.100}"
             )
+    goal = next((it for it in known.values() if it.positive is not None), goal)
     return replace(goal, scaling=scaling if goal.classes is None else None)
 
 

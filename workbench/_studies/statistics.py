@@ -16,6 +16,7 @@ from workbench._training.metrics import is_error
 
 _Scores = TypeVar("_Scores", float, Doubles, "pd.Series[float]", "pd.DataFrame")
 
+_SCORED_ON = ("val_", "test_")
 SUMMARY_COLUMNS = ["runs", "mean", "low", "high", "difference", "difference_low", "difference_high", "distinguishable"]
 
 
@@ -55,25 +56,13 @@ def summarize(table: pd.DataFrame, labels: Sequence[Label], metric: str, baselin
     return pd.DataFrame(rows, index=pd.Index(labels, name="label"), columns=SUMMARY_COLUMNS)
 
 
-def compare_in_words(
-    table: pd.DataFrame, label: Label, baseline: Label, metric: str, names: tuple[str, str] | None = None
-) -> str:
-    """One sentence on whether two labels differ. `names` is what to call them."""
-    values, reference = by_seed(table, label, metric), by_seed(table, baseline, metric)
-    pairs = [value - reference[seed] for seed, value in values.items() if seed in reference]
-    one, other = names or (repr(label), repr(baseline))
-    if len(pairs) < 2:
-        return f"{one} cannot be told apart from {other}: that takes at least 2 seeds on which both finished."
-    mean, low, high = interval(pairs)
-    figures = f"{metric} {mean:+.3g}, 95% interval {low:+.3g} to {high:+.3g}, {len(pairs)} seeds"
-    if low <= 0 <= high:
-        return f"{one} cannot be told apart from {other} ({figures})."
-    better = (mean > 0) == higher_is_better(metric)
-    return f"{one} is {'better' if better else 'worse'} than {other} ({figures})."
+def score_name(column: str) -> str:
+    """Such as "loss", for "val_loss" or "test_loss"."""
+    return column.partition("_")[2] if column.startswith(_SCORED_ON) else column
 
 
 def higher_is_better(metric: str) -> bool:
-    return not is_error(metric.removeprefix("val_")) if metric.startswith("val_") else metric == "sparsity"
+    return not is_error(score_name(metric)) if metric.startswith(_SCORED_ON) else metric == "sparsity"
 
 
 def badness(metric: str, scores: _Scores) -> _Scores:

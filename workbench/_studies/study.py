@@ -1,20 +1,21 @@
 """What sweeps and searches have in common: feeding jobs to the workers, saving, reporting, stopping and waiting."""
 
 import atexit
+import math
 import queue
 import threading
 import weakref
 from abc import ABC, abstractmethod
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from concurrent.futures import BrokenExecutor, CancelledError, Future
 from functools import partial
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 from workbench._checks import flag
 from workbench._notices import warn
 from workbench._studies.executors import Dispatcher, check_executor, dispatcher_for
-from workbench._studies.plan import Job, Plan
+from workbench._studies.plan import Job, Label, Plan
 from workbench._studies.progress import Progress, Tally
 from workbench._studies.worker import Outcome, measure
 from workbench._training.experiment import setup_of
@@ -30,6 +31,14 @@ Record = Callable[[Job, Outcome], None]
 _TICK_SECONDS = 0.1
 _EXIT_SECONDS = 5.0
 _MOST_MESSAGES = 10
+_INTERRUPTED = "Interrupted. wb.interrupted() gives this study, with the runs that had finished."
+
+
+class _Notice(NamedTuple):
+    place: float
+    """That of its run among the study's jobs. Sorted so, messages do not depend on which runs ended first."""
+    kind: str | None
+    """Only the first message of a kind is a warning too, and none of those without a kind."""
 
 
 class Study:
@@ -38,7 +47,9 @@ class Study:
         self.tally = Tally(runs, progress)
         self.task = Task()
         self._outcome = "stopped"
-        self.messages: list[str] = []
+        self._notices: dict[str, _Notice] = {}
+        self._places: dict[Job, int] = {}
+        self._warned: set[str] = set()
         self.overlooked: tuple[str, ...] = ()
         """How the warnings of runs begin that are not passed on."""
         self.has_users_code = False
@@ -46,7 +57,6 @@ class Study:
         self._plan, self._executor = plan, executor
         self._folder = None if directory is None else RunFolder(directory, must_be_writable=True)
         self._dispatcher: Dispatcher | None = None
-        self._unsaid: deque[str] = deque()
         self._any_came_back = False
         # As in training, a progress function with a `warn` method shows the warnings itself.
         self._warn: Callable[[str], object] = getattr(progress, "warn", warn)
@@ -54,6 +64,11 @@ class Study:
     @property
     def status(self) -> str:
         return "running" if self.task.running else self._outcome
+
+    @property
+    def messages(self) -> list[str]:
+        notices = self._notices.copy()
+        return sorted(notices, key=lambda message: notices[message].place)
 
     def start(
         self, handle: object, title: str, work: Callable[[], bool], verdict: Callable[[], str], *, background: bool
@@ -79,11 +94,14 @@ class Study:
         self.task.wait()
         if self.task.error is not None:
             raise self.task.error
-        while self._unsaid:
-            self._warn(self._unsaid.popleft())
+        for message in self.messages:
+            if (kind := self._notices[message].kind) is not None and kind not in self._warned:
+                self._warned.add(kind)
+                self._warn(message)
 
     def train(self, jobs: list[Job], record: Record) -> bool:
         """Get each job's outcome, from the directory or a worker, and record it. False if stopped before the last."""
+        self._places |= {job: place for place, job in enumerate(jobs, len(self._places))}
         waiting = deque(job for job in jobs if not self.task.stopping and not self._recall(job, record))
         flying: dict[Future[Any], Job] = {}
         landed: queue.SimpleQueue[Future[Any]] = queue.SimpleQueue()
@@ -120,16 +138,28 @@ class Study:
             task.attempt(self._dispatcher.close)
         self._dispatcher = self._executor = None
         if task.interrupted:
-            self._say("Interrupted. wb.interrupted() gives this study, with the runs that had finished.", warn=False)
+            self._note(_INTERRUPTED, _Notice(math.inf, None))
         if task.error is not None:
             self._outcome, verdict = "failed", partial(_described, task.error)
         self.tally.close(self._outcome, verdict)
 
-    def _say(self, message: str, *, warn: bool = True) -> None:
-        if message not in self.messages:
-            self.messages.append(message)
-            if warn:
-                self._unsaid.append(message)
+    def _say(self, message: str) -> None:
+        self._note(message, _Notice(math.inf, message))
+
+    def _note(self, message: str, notice: _Notice) -> None:
+        self._notices[message] = min(self._notices.get(message, notice), notice, key=lambda it: it.place)
+
+    def warn_of(self, label: Label, warnings: Iterable[str], place: float = math.inf) -> None:
+        """Pass on the warnings of a run."""
+        for text in warnings:
+            self._note(f"{label!r}: {text}", _Notice(place, POOR_MODEL if text.startswith(POOR_MODEL) else text))
+
+    def _pass_on(self, job: Job, outcome: Outcome) -> None:
+        place = self._places[job]
+        self.warn_of(job.label, (text for text in outcome.warnings if not text.startswith(self.overlooked)), place)
+        if outcome.failure is not None:
+            message = f"{job.label!r}, seed {job.seed}, failed: {outcome.failure}"
+            self._note(message, _Notice(place, None if outcome.diverged else outcome.failure))
 
     def _connected(self) -> Dispatcher:
         """Not before the first job needs it: a study that is all on disk sends nothing anywhere."""
@@ -158,7 +188,8 @@ class Study:
         if run is None:
             return False
         self._any_came_back = True
-        record(job, measure(run))
+        record(job, outcome := measure(run))
+        self._pass_on(job, outcome)
         self.tally.add(job, "finished", trained=False)
         self.tally.announce(0.0)
         return True
@@ -179,14 +210,8 @@ class Study:
         self._any_came_back |= outcome.run is not None
         record(job, outcome)
         self.tally.add(job, outcome.status, trained=True)
-        for message in outcome.warnings:
-            kind = POOR_MODEL if message.startswith(POOR_MODEL) else message
-            if not message.startswith(self.overlooked):
-                self._say(f"{job.label!r}: {message}", warn=not any(kind in said for said in self.messages))
-        if outcome.failure is not None:
-            known = outcome.diverged or any(message.endswith(outcome.failure) for message in self.messages)
-            self._say(f"{job.label!r}, seed {job.seed}, failed: {outcome.failure}", warn=not known)
-        elif self._folder is not None and outcome.run is not None:
+        self._pass_on(job, outcome)
+        if outcome.failure is None and self._folder is not None and outcome.run is not None:
             try:
                 self._folder.keep(outcome.run, str(job.label))
             except OSError as error:
@@ -262,5 +287,6 @@ def study_of(handle: Handle) -> Study:
     return handle._study  # noqa: SLF001
 
 
-def verdict_of(handle: Handle) -> str:
-    return handle._verdict()  # noqa: SLF001
+def conclusion_of(handle: Handle) -> str:
+    """Its verdict, and then its warnings."""
+    return handle._conclusion()  # noqa: SLF001

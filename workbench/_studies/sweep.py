@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import os
 from collections.abc import Callable, Iterable, Mapping
 from typing import TYPE_CHECKING, Any
@@ -11,10 +12,12 @@ from workbench._deploy.c.footprint import COLUMNS as FOOTPRINT
 from workbench._extras import pd
 from workbench._pruning.pruning import Pruning
 from workbench._pruning.schedules import scaled
+from workbench._studies.holdout import on_test
 from workbench._studies.plan import Job, Label, Plan, checked_experiment, make_plan, score_columns
 from workbench._studies.progress import Progress
-from workbench._studies.statistics import badness, compare_in_words, summarize
+from workbench._studies.statistics import badness, summarize
 from workbench._studies.study import Handle, Study
+from workbench._studies.verdicts import Scores, compare_in_words
 from workbench._studies.worker import Outcome
 from workbench._training.experiment import Experiment, Run
 from workbench._training.metrics import is_share
@@ -30,8 +33,8 @@ _COSTS = {"multiplies": "Int64", "file_bytes": "Int64", "seconds": "float64"} | 
 class Sweep(Handle):
     """The runs of `sweep` or `frontier`. All of it can be read while the sweep goes on, for the runs that have ended.
 
-    Printed, it says in words which variants differ from the first and which cannot be told apart from it: by the
-    experiment's first metric, or else by the validation loss.
+    Printed, it says in words whether each variant is better than the first, worse, close to it, or too noisy to say:
+    by the experiment's first metric, or else by the validation loss.
     """
 
     def __init__(self, plan: Plan, study: Study, *, _judged_by: str | None = None) -> None:
@@ -39,6 +42,8 @@ class Sweep(Handle):
         loss, _, *metrics = score_columns(plan.bases[:1])
         self._plan, self._judged_by = plan, _judged_by or [*metrics, loss][0]
         self._outcomes: dict[tuple[Label, int], Outcome] = {}
+        # Only the confirmation of a search is scored on test samples.
+        self._tested = [on_test(it) for it in score_columns(plan.bases)] if self._judged_by.startswith("test_") else []
 
     @property
     def runs(self) -> dict[tuple[Label, int], Run]:
@@ -52,7 +57,7 @@ class Sweep(Handle):
         Each of the experiment's metrics follows val_accuracy, as val_NAME. The last three columns are the footprint:
         flash_bytes, ram_bytes and instructions.
         """
-        types = dict.fromkeys(["sparsity", *score_columns(self._plan.bases)], "float64") | _COSTS
+        types = dict.fromkeys(["sparsity", *score_columns(self._plan.bases), *self._tested], "float64") | _COSTS
         rows = [(*key, outcome.status, *map(outcome.metrics.get, types)) for key, outcome in self._ended()]
         return pd.DataFrame(rows, columns=["label", "seed", "status", *types]).astype({"seed": "int64"} | types)
 
@@ -69,7 +74,7 @@ class Sweep(Handle):
         return summarize(self.table, labels, metric, labels[0] if baseline is None else baseline)
 
     def sparsest(self, *, within: float, metric: str = "val_accuracy") -> Label:
-        """The sparsest label whose mean is no more than `within` worse than the first label's.
+        """The sparsest label that is on average no more than `within` worse than the first, on the seeds of both.
 
         One point of accuracy is `within=0.01`. A label with a failed run is passed over.
         """
@@ -81,7 +86,7 @@ class Sweep(Handle):
         means = summarize(table, labels, metric, labels[0])
         if means["runs"].iloc[0] == 0:
             raise ValueError(f"the baseline ({labels[0]!r}) has no finished run with a {metric} to compare with")
-        worse_by = badness(metric, means["mean"] - means["mean"].iloc[0])
+        worse_by = badness(metric, means["difference"])
         sparsities = summarize(table, labels, "sparsity", labels[0])["mean"]
         failed = set(table.loc[table["status"] == "failed", "label"]) - {labels[0]}
         # 0.89 - 0.88 is a hair over 0.01 in floating point.
@@ -103,7 +108,7 @@ class Sweep(Handle):
         return plot_sweep(self.table, self._plan, x, self._checked_metric("y", y), ax)
 
     def _checked_metric(self, name: str, metric: str, *others: str) -> str:
-        metric = self._plan.checked_score(name, metric, [*others, "sparsity", *_COSTS])
+        metric = self._plan.checked_score(name, metric, [*others, "sparsity", *self._tested, *_COSTS])
         measured = [outcome.metrics for _, outcome in self._ended() if outcome.metrics]
         if metric in _COSTS and any(metric not in metrics for metrics in measured):
             raise ValueError(
@@ -124,12 +129,27 @@ class Sweep(Handle):
         return self._study.train(self._plan.jobs(), self._record)
 
     def _verdict(self) -> str:
-        table, (baseline, *others) = self.table, self._plan.variants
-        return "\n".join(compare_in_words(table, label, baseline, self._judged_by) for label in others)
+        baseline, *others = self._plan.variants
+        return "\n".join(comparison_of(self, label, baseline, self._judged_by) for label in others)
 
     def _headline(self) -> str:
         planned = len(self._plan.variants) * len(self._plan.seeds)
         return f"Sweep, {self._study.status}: {len(self._outcomes)} of {planned} runs"
+
+
+def scores_of(result: Sweep, label: Label, metric: str) -> Scores:
+    """A run that failed without diverging says nothing of its variant, and is left out."""
+    outcomes = {seed: outcome for (name, seed), outcome in result._ended() if name == label}  # noqa: SLF001
+    scores = {seed: None if it.diverged else it.metrics.get(metric, math.nan) for seed, it in outcomes.items()}
+    return {seed: score for seed, score in scores.items() if score is None or not math.isnan(score)}
+
+
+def comparison_of(
+    result: Sweep, label: Label, baseline: Label, metric: str, names: tuple[str, str] | None = None
+) -> str:
+    """One sentence on how a label did against another. `names` is what to call them."""
+    ours, theirs = (scores_of(result, it, metric) for it in (label, baseline))
+    return compare_in_words(names or (repr(label), repr(baseline)), ours, theirs, metric)
 
 
 def sweep(

@@ -143,5 +143,7 @@ class RunRecord:
         """A branch that has not started. A bad `until_step` is refused when it does."""
         shared = self._shared_snapshots(other, int(until_step) if isinstance(until_step, int | np.integer) else None)
         record = RunRecord(other, shared[-1], shared[-1].log.step) if shared else RunRecord.new(other)
+        if record.complete:  # It will train no step, and so come upon none of these itself.
+            record.warnings = [text for text in self.warnings if text not in self.setup.start_warnings()]
         record.snapshots = thinned(shared[:-1] if record.complete else shared, first_cut=other.first_cut)
         return record

@@ -90,8 +90,8 @@ def series_style(index: int) -> dict[str, Any]:
 
 
 def name_score_axis(axis: Axis, column: str) -> None:
-    name = column.removeprefix("val_")
-    axis.set_label_text(f"validation {shortened(title_of(name))}")
+    part, _, name = column.partition("_")
+    axis.set_label_text(f"{'validation' if part == 'val' else part} {shortened(title_of(name))}")
     if is_share(name):
         axis.set_major_formatter(PERCENT)
 

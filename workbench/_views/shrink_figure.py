@@ -43,7 +43,7 @@ def plot_shrink(
     axes.set_xlabel(UNITS[cost])
     axes.xaxis.set_major_formatter(EngFormatter())
     name_score_axis(axes.yaxis, metric)
-    axes.set_title("each trial, in int8", loc="left", fontsize="medium")
+    axes.set_title("each trial in int8, on the samples that chose the winner", loc="left", fontsize="medium")
     if ax is None:
         figure.legend(loc="outside right upper", frameon=False)
     else:

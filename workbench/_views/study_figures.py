@@ -13,7 +13,9 @@ from matplotlib.axis import Axis
 from matplotlib.ticker import EngFormatter, LogLocator, MaxNLocator, NullFormatter
 from matplotlib.transforms import ScaledTranslation
 
+from workbench._notices import listed
 from workbench._pruning.schedules import Schedule, cut_steps, scaled, sparsities_at
+from workbench._studies.holdout import on_test
 from workbench._studies.plan import Label, Plan, Variant
 from workbench._studies.statistics import by_seed, higher_is_better, interval, summarize
 from workbench._views.figures import (
@@ -46,7 +48,7 @@ def plot_sweep(table: pd.DataFrame, plan: Plan, x: str, y: str, ax: Axes | None)
     labels = list(plan.variants)
     figure, axes = one_panel(ax, size=(8.0, 4.4))
     _name_axis(axes.yaxis, y)
-    axes.set_title("mean over seeds, with 95% interval", loc="left", fontsize="medium")
+    axes.set_title(f"mean over seeds, with 95% interval{_failures(table)}", loc="left", fontsize="medium")
     if x == "label":
         _draw_side_by_side(axes, table, labels, y)
         return figure
@@ -81,6 +83,13 @@ def plot_sweep(table: pd.DataFrame, plan: Plan, x: str, y: str, ax: Axes | None)
         holder, place = (figure, "outside right upper") if ax is None else (ax, "best")
         add_legend(holder, named, loc=place, ncols=1 + (len(key) - 1) // 18)
     return figure
+
+
+def _failures(table: pd.DataFrame) -> str:
+    """A second line for a title: the mean of a variant that failed on some seeds looks better than it is."""
+    failed = table.loc[table["status"] == "failed", "label"].value_counts(sort=False)
+    counts = (f"{count} of {shortened(str(label))}" for label, count in failed.items())
+    return f"\nfailed runs, left out: {listed(counts, 4)}" if len(failed) else ""
 
 
 def _name_axis(axis: Axis, metric: str) -> None:
@@ -221,15 +230,16 @@ def plot_search(
     shapes.set(xlabel="step", ylabel="sparsity", xlim=(0, total_steps), ylim=(-0.03, 1.03))
     shapes.yaxis.set_major_formatter(PERCENT)
 
-    _name_axis(fresh.yaxis, metric)
+    _name_axis(fresh.yaxis, on_test(metric))
     if confirmation is None:
         fresh.text(0.5, 0.5, "not run yet", transform=fresh.transAxes, ha="center", color=NEUTRAL_COLOR)
         fresh.set(xticks=[], yticks=[])
     else:
-        _draw_side_by_side(fresh, confirmation, ["original", "best"], metric)
+        _draw_side_by_side(fresh, confirmation, ["original", "best"], on_test(metric))
     fresh.set_xlabel("schedule")
 
-    for axes, title in zip((trials, shapes, fresh), ("Trials", "Schedules tried", "On fresh seeds"), strict=True):
+    titles = "Trials", "Schedules tried", f"On fresh seeds{'' if confirmation is None else _failures(confirmation)}"
+    for axes, title in zip((trials, shapes, fresh), titles, strict=True):
         axes.set_title(title, loc="left", fontsize="medium")
     figure.legend(*trials.get_legend_handles_labels(), loc="outside upper center", ncols=4, frameon=False)
     return figure

@@ -61,8 +61,7 @@ def test_the_table_as_a_dataframe_has_the_figures_and_the_settings(tuner, tmp_pa
 
 def test_a_regression_has_only_the_columns_that_apply_to_three_figures(make_tuner):
     x = np.random.default_rng(0).normal(size=(400, 12)).astype(np.float32)
-    with pytest.warns(UserWarning, match="scale_targets"):
-        tuner = make_tuner(small_experiment(data=wb.Dataset(x, x[:, :3] * 3e4)))
+    tuner = make_tuner(small_experiment(data=wb.Dataset(x, x[:, :3] * 3e4, scale_targets=False)))
     train(tuner)
     press(tuner, "repeat")
     pruned, dense = (tuner.runs[label].history["val_loss"].iloc[-1] for label in ("run 1", "dense"))

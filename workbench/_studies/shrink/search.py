@@ -6,15 +6,16 @@ import math
 import os
 from collections.abc import Collection, Iterable
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
 from workbench._checks import whole_number
-from workbench._data.dataset import samples_of
+from workbench._data.part import Samples
 from workbench._extras import pd
 from workbench._pruning.pruning import Pruning
 from workbench._pruning.schedules import OneShot
+from workbench._studies.holdout import Holdout, on_test
 from workbench._studies.plan import Job, Plan, Variant, checked_experiment, checked_seeds, fresh_seeds, score_columns
 from workbench._studies.progress import Progress
 from workbench._studies.shrink import verdict
@@ -43,7 +44,7 @@ _TRIALS_A_ROUND = 4  # Fixed, so that every executor tries the same candidates.
 _FINALISTS = 3
 _REFINED = 1 / 3  # The share of the search, at its end, in which the best sparse trials may be aimed anew.
 _INSTRUCTIONS_MARGIN = 1.06
-"""`footprint()` has been up to 5.5% under the emulator's count. Its flash is never under, and its RAM is exact."""
+"""`footprint()` has been up to 5.5% under the emulator's count. Its flash and RAM are never under."""
 _INFORMED = 0.8
 
 
@@ -57,9 +58,10 @@ class Shrunk(Handle):
             for name, limit in self._limits.items()
         }
         original = experiment.replace(pruning=None, seed=0)
-        bases = [original, *_taught(original)]
+        self._holdout = Holdout(original)
+        bases = [original, *_taught(original, self._holdout.parts["val"][0])]
         self._plan = Plan(bases, {"original": Variant(0, None)}, checked_seeds(seeds, experiment.seed))
-        self._metric = _checked_metric(self._plan, metric)
+        self._metric = _checked_metric(self._plan, self._holdout, metric)
         assert not isinstance(original.model, TorchModel)
         self._widths = Widths(original.model, experiment.data.input_shape, experiment.frozen)
         own = experiment.pruning or Pruning(OneShot(0, 0))
@@ -96,7 +98,7 @@ class Shrunk(Handle):
 
     @property
     def best(self) -> Experiment | None:
-        """The best experiment that fits, pruned or not; None until a trial has."""
+        """The best experiment that fits, pruned or not, on the seed that gave `network`; None until a trial has."""
         return self._experiment_of(self._winner("best"))
 
     @property
@@ -144,12 +146,12 @@ class Shrunk(Handle):
         winners = {label: self._winner(label) for label in ("best", "narrow")}
         usage = winners["best"].shipped if winners["best"] else self._aim.original
         cost = max(self._limits, key=lambda name: usage[name] / self._limits[name])
-        original = None if self._confirmation is None else self._confirmation.mean("original")
+        original = None if self._confirmation is None else self._confirmation.mean("original", self._metric)
         numbers = {label: trial.number for label, trial in winners.items() if trial is not None}
         return plot_shrink(self.table, self._metric, cost, self._limits[cost], numbers, original, ax)
 
     def _experiment_of(self, trial: Trial | None) -> Experiment | None:
-        return None if trial is None else Job("", trial.variant, self._experiment.seed).experiment(self._plan.bases)
+        return None if trial is None else Job("", trial.variant, trial.shipped_seed).experiment(self._plan.bases)
 
     def _ranked(self, *, dense_only: bool = False, pruned_only: bool = False) -> list[Trial]:
         """The best first, and of equals the dense. Finalists go before the rest, whose scores are more luck."""
@@ -176,8 +178,8 @@ class Shrunk(Handle):
         jobs = {Job(f"trial {it.number}", it.variant, seed): it for seed in seeds for it in trials}
 
         def record(job: Job, outcome: Outcome) -> None:
-            outcome, network = as_shipped(outcome)
-            jobs[job].offer(outcome.metrics, network, job.seed)
+            outcome, network = as_shipped(outcome, self._holdout)
+            jobs[job].offer(outcome, network, job.seed)
             jobs[job].results[job.seed] = outcome.metrics
 
         return self._study.train(list(jobs), record)
@@ -202,6 +204,12 @@ class Shrunk(Handle):
         return None
 
     def _train(self) -> bool:
+        has_finished = self._search()
+        if (best := self._winner("best")) is not None:
+            self._study.warn_of("best", best.shipped_warnings)
+        return has_finished
+
+    def _search(self) -> bool:
         first, *others = self._plan.seeds
         self._study.overlooked = ("",)  # Some trials are bound to be poor.
         if self._is_original and not self._try([self._add(Candidate(self._widths.full, None, False))], [first]):
@@ -217,7 +225,7 @@ class Shrunk(Handle):
             return False
         self._study.overlooked, self._finalists = (), finalists
         rivals = {label: winner for label in ("narrow", "best") if (winner := self._winner(label)) is not None}
-        self._confirmation = Confirmation(self._plan, self._study, self._metric, rivals)
+        self._confirmation = Confirmation(self._plan, self._study, self._holdout, self._metric, rivals)
         return self._confirmation.train()
 
     def _headline(self) -> str:
@@ -227,18 +235,42 @@ class Shrunk(Handle):
     def _verdict(self) -> str:
         if (best := self._winner("best")) is None:
             return "No trial has given a model that fits."
-        table = self._confirmation.sweep.table if self._confirmation and self._confirmation.is_complete else None
         fitting = verdict.what_fits(best, self._limits, is_original=self._is_original)
-        return "\n".join(
-            [fitting, *verdict.how_good(best, self._winner("narrow"), table, is_original=self._is_original)]
-        )
+        scores = verdict.how_good(best, self._holdout, self._confirmed(), is_original=self._is_original)
+        return "\n".join([fitting, *scores])
+
+    def _confirmed(self) -> Confirmation | None:
+        return self._confirmation if self._confirmation and self._confirmation.is_complete else None
 
 
-def _taught(original: Experiment) -> list[Experiment]:
+class Winner(NamedTuple):
+    """A network that `shrink` found, with the figures of its verdict. Scores are by the names of a run's history."""
+
+    experiment: Experiment
+    scores: dict[str, float]
+    original: dict[str, float]
+    """The original's mean scores on the same samples; empty if the search was stopped."""
+    samples: str
+
+
+def winners_of(found: Shrunk) -> dict[str, Winner]:
+    """The winners "narrow" and "best", where there are such."""
+    columns, confirmation = score_columns(found._plan.bases), found._confirmed()  # noqa: SLF001
+    means = {it: confirmation.mean("original", on_test(it)) for it in columns} if confirmation else {}
+    original = {column: mean for column, mean in means.items() if mean is not None}
+    winners = {}
+    for label, experiment in (("narrow", found.narrow), ("best", found.best)):
+        if experiment is not None and (trial := found._winner(label)) is not None:  # noqa: SLF001
+            scores = {it: trial.shipped[on_test(it)] for it in columns}
+            winners[label] = Winner(experiment, scores, original, str(found._holdout))  # noqa: SLF001
+    return winners
+
+
+def _taught(original: Experiment, validation: Samples) -> list[Experiment]:
     """With its own starting network as its teacher, if that has learnt the task: its outputs fit their own samples."""
     if not isinstance(model := original.model, Network) or original.loss.teacher is not None:
         return []
-    samples = next(pieces(samples_of(original.data)[1], 2048))
+    samples = next(pieces(validation, 2048))
     answers = answers_of(model, setup_of(original).goal, samples.source[samples.rows])
     if answers.loss(samples.targets) > _INFORMED * answers.loss(np.random.default_rng(0).permutation(samples.targets)):
         return []
@@ -254,18 +286,11 @@ def default_metric(experiment: Experiment) -> str:
     return next(iter(setup.metrics), "accuracy" if is_plain else "loss")
 
 
-def shipped_experiments(found: Shrunk) -> dict[str, Experiment]:
-    """Of "narrow" and "best", where there are such, on the seeds that gave their best networks that fit."""
-    winners = {label: found._winner(label) for label in ("narrow", "best")}  # noqa: SLF001
-    bases = found._plan.bases  # noqa: SLF001
-    return {label: Job("", it.variant, it.shipped_seed).experiment(bases) for label, it in winners.items() if it}
-
-
-def _checked_metric(plan: Plan, metric: object) -> str:
+def _checked_metric(plan: Plan, holdout: Holdout, metric: object) -> str:
     setup = setup_of(plan.bases[0])
     column = plan.checked_score("metric", metric or default_metric(plan.bases[0]))
     if (name := column.removeprefix("val_")) in setup.metrics and name not in functions_in(setup.metrics):
-        for message in setup.validate(setup.initial_state().params)[1]:
+        for message in setup.scores(setup.initial_state().params, *holdout.parts["val"])[1]:
             if repr(name) in message:
                 raise ValueError(f"metric ({name!r}) cannot choose a model. {message}")
     return column
@@ -288,6 +313,7 @@ def shrink(
     It searches each layer's width, the sparsity and its allocation, the pattern and the schedule. Every candidate is
     aimed at the budget before it trains, and is scored in int8. A starting `Network` keeps its weights, and is narrowed
     by removing channels. A third of the `trials` are dense; if one of those wins, it is the answer.
+    The score that it prints is from the test data. Without test data, half of the validation samples are held out.
 
     `metric` is a score as `search` takes it. By default it is the experiment's first metric; else the accuracy, or for
     a regression or with class weights the loss. The other options are those of `sweep`.

@@ -5,48 +5,27 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from statistics import fmean
 
-import numpy as np
-
-from workbench._data.dataset import samples_of
+from workbench._studies.holdout import Holdout
 from workbench._studies.plan import Variant
 from workbench._studies.shrink.space import Candidate
 from workbench._studies.statistics import badness
 from workbench._studies.worker import Outcome
-from workbench._training.answers import Answers, head_of
 from workbench._training.budget import load, usage_of
-from workbench._training.experiment import Experiment, setup_of
-from workbench._training.metrics import measured
-from workbench._training.network import Network
-from workbench._training.predicting import graph_of
-from workbench._training.quantized import QuantizedNetwork
-from workbench._training.scoring import pieces
-
-_SAMPLES_A_PIECE = 4096
+from workbench._training.network import Network, quantize_quietly
 
 
-def as_shipped(outcome: Outcome) -> tuple[Outcome, Network | None]:
-    """With the scores and costs of its compacted network in int8; and that network."""
+def as_shipped(outcome: Outcome, holdout: Holdout) -> tuple[Outcome, Network | None]:
+    """The outcome with the scores and costs of its compacted network in int8, and that network."""
     if outcome.run is None or outcome.status != "finished":
         return outcome, None
     network = outcome.run.network.compact()
     try:
-        quantized = network.quantize(outcome.run.experiment.data)
+        quantized = quantize_quietly(network, outcome.run.experiment.data)
     except ValueError as error:
         return replace(outcome, status="failed", metrics={}, failure=str(error)), None
-    metrics = outcome.metrics | int8_scores(quantized, outcome.run.experiment) | usage_of(network)
-    return replace(outcome, metrics=metrics), network
-
-
-def int8_scores(quantized: QuantizedNetwork, experiment: Experiment) -> dict[str, float]:
-    """By the columns of a run's history, and on their scales."""
-    setup = setup_of(experiment)
-    samples = samples_of(setup.data)[1]
-    outputs = np.concatenate([quantized.predict(it.source[it.rows]) for it in pieces(samples, _SAMPLES_A_PIECE)])
-    answers = Answers(setup.goal, outputs, head_of(graph_of(quantized), setup.goal))
-    weights = setup.validation_rule(setup.ending()).weights
-    scores = {"loss": answers.loss(samples.targets, weights), "accuracy": answers.accuracy(samples.targets)}
-    scores |= measured(setup.metrics, setup.data.validation[1], samples.targets, answers)[0]
-    return {f"val_{name}": value for name, value in scores.items()}
+    # A run's own figure for its sparsity leaves out the layers that stay dense.
+    metrics = outcome.metrics | {"sparsity": outcome.run.network.sparsity}
+    return replace(outcome, metrics=metrics | holdout.int8_scores(quantized) | usage_of(network)), network
 
 
 @dataclass(eq=False)
@@ -63,12 +42,17 @@ class Trial:
     shipped: dict[str, float] = field(default_factory=dict)
     """That network's figures."""
     shipped_seed: int = 0
+    shipped_warnings: tuple[str, ...] = ()
 
-    def offer(self, figures: dict[str, float], network: Network | None, seed: int) -> None:
+    def offer(self, outcome: Outcome, network: Network | None, seed: int) -> None:
+        figures = outcome.metrics
         if network is None or load(figures, self.limits) > 1 or math.isnan(figures[self.metric]):
             return
         if not self.shipped or badness(self.metric, figures[self.metric] - self.shipped[self.metric]) < 0:
-            self.shipped, self.network, self.shipped_seed = figures, network, seed
+            self.shipped = figures
+            self.network = network
+            self.shipped_seed = seed
+            self.shipped_warnings = outcome.warnings
 
     def mean(self, name: str) -> float:
         results = [it for _, it in sorted(self.results.items())]

@@ -1,14 +1,16 @@
 """What `shrink` found, in a few plain sentences."""
 
-from __future__ import annotations
-
+import math
 from collections.abc import Mapping
 
-from workbench._extras import pd
 from workbench._graph.graph import Graph
 from workbench._notices import counted
+from workbench._studies.holdout import Holdout, on_test
+from workbench._studies.shrink.confirmation import Confirmation
 from workbench._studies.shrink.trials import Trial
-from workbench._studies.statistics import badness, by_seed, interval
+from workbench._studies.statistics import score_name
+from workbench._studies.sweep import comparison_of, scores_of
+from workbench._studies.verdicts import compare_in_words
 from workbench._training.budget import in_words, live_counts
 from workbench._training.metrics import is_share, title_of
 from workbench._training.predicting import graph_of
@@ -28,25 +30,8 @@ def _described(trial: Trial) -> str:
     return f"widths {widths}, {weights}" if widths else weights
 
 
-class Wording:
-    def __init__(self, metric: str) -> None:
-        self.metric, self._is_share = metric, is_share(metric.removeprefix("val_"))
-        self.title = title_of(metric.removeprefix("val_"))
-
-    def score(self, value: float) -> str:
-        return f"{value:.1%}" if self._is_share else f"{value:.4g}"
-
-    def gap(self, value: float, sign: str = "") -> str:
-        return f"{100 * value:{sign}.1f}" if self._is_share else f"{value:{sign}.3g}"
-
-    def lead(self, table: pd.DataFrame, label: str, rival: str) -> str:
-        ours, theirs = (by_seed(table, it, self.metric) for it in (label, rival))
-        gaps = [value - theirs[seed] for seed, value in ours.items() if seed in theirs]
-        lead, low, high = interval([-badness(self.metric, gap) for gap in gaps])
-        judgement = "is more than luck" if low > 0 else "cannot be told from luck"
-        unit = " points" * self._is_share
-        bounds = f"{self.gap(low, '+')} to {self.gap(high, '+')}"
-        return f"The lead of {self.gap(lead)}{unit} {judgement} (95% interval {bounds})."
+def _score(column: str, value: float) -> str:
+    return f"{value:.1%}" if is_share(score_name(column)) else f"{value:.4g}"
 
 
 def what_fits(best: Trial, limits: Mapping[str, int], *, is_original: bool) -> str:
@@ -59,23 +44,35 @@ def what_fits(best: Trial, limits: Mapping[str, int], *, is_original: bool) -> s
     return f"The best model that fits is {kind}: {_described(best)}. {takes}"
 
 
-def how_good(best: Trial, narrow: Trial | None, table: pd.DataFrame | None, *, is_original: bool) -> list[str]:
-    """`table` is the confirmation's, once that is complete."""
-    words = Wording(best.metric)
-    runs = {} if table is None else {it: by_seed(table, it, best.metric) for it in ("original", "narrow", "best")}
-    if table is None or len(runs["best"]) < 2:
-        return [
-            f"In int8 its {words.title} is {words.score(best.mean(best.metric))}. "
-            "That is not confirmed on fresh seeds, and is flattered by having been picked."
-        ]
-    means = {label: words.score(interval(list(values.values())).mean) for label, values in runs.items()}
-    lines = [f"In int8, on {len(runs['best'])} fresh seeds, its {words.title} is {means['best']}"]
-    lines[0] += f", against {means['original']} for the original." if runs["original"] and not is_original else "."
-    if narrow is None:
-        lines.append("No dense model was found that fits.")
-    elif best is not narrow:
-        lines.append(f"The best dense model that fits ({_described(narrow)}) has {means['narrow']}.")
-        lines[-1] += f" {words.lead(table, 'best', 'narrow')}" if len(runs["narrow"]) > 1 else ""
-    elif not is_original:
-        lines.append("No pruned model did better, so pruning is not worth it here.")
-    return lines
+def how_good(best: Trial, holdout: Holdout, confirmation: Confirmation | None, *, is_original: bool) -> list[str]:
+    """Every figure is from the held-out samples. `confirmation` is None unless it is complete."""
+    column = on_test(best.metric)
+    if math.isnan(best.shipped[column]):  # as when those samples lack a class
+        column = "test_loss"
+    headline = (
+        f"In int8 its {title_of(score_name(column))} is {_score(column, best.shipped[column])} "
+        f"on {holdout} that had no part in any choice."
+    )
+    if is_original:
+        return [headline]
+    if confirmation is None:
+        return [headline, "Its lead over the other trials is not confirmed on fresh seeds."]
+    if (original := confirmation.mean("original", column)) is not None:
+        seeds = counted(len(confirmation.finished("original", column)), "fresh seed")
+        headline += f" The original has {_score(column, original)} there, as the mean of {seeds}."
+    return [headline, _against_dense(best, confirmation, column)]
+
+
+def _against_dense(best: Trial, confirmation: Confirmation, column: str) -> str:
+    if (narrow := confirmation.rivals.get("narrow")) is None:
+        return "No dense model was found that fits."
+    if narrow is not best:
+        names = "the pruned model", f"the best dense one that fits ({_described(narrow)})"
+        return f"On fresh seeds, {comparison_of(confirmation.sweep, 'best', 'narrow', column, names)}"
+    verdict = "No pruned model did better, so pruning is not worth it here."
+    if confirmation.beaten:
+        column = on_test(best.metric)
+        dense = scores_of(confirmation.sweep, "narrow", column)
+        names = "the best pruned model", "this one"
+        verdict += f" On fresh seeds, {compare_in_words(names, confirmation.beaten, dense, column)}"
+    return verdict

@@ -13,8 +13,8 @@ from workbench._graph.parameters import checked_parameters, initial_params
 from workbench._graph.shapes import Shape
 from workbench._graph.store import Buffer, Params
 from workbench._ops.containers import Sequential, lay_out, with_ops_of, written_down
-from workbench._training.network import Network
-from workbench._training.predicting import goal_of_network, graph_of
+from workbench._training.network import Network, rebuilt
+from workbench._training.predicting import graph_of
 
 
 class Family(NamedTuple):
@@ -69,4 +69,4 @@ class Widths:
         graph, params = self.narrowed(widths)
         if isinstance(self._model, Sequential):
             return with_ops_of(self._model, graph)
-        return Network(written_down(graph), params, encoder=self._model.encoder, _goal=goal_of_network(self._model))
+        return rebuilt(self._model, written_down(graph), params)

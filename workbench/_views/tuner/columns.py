@@ -78,6 +78,8 @@ def widths(goals: Goals) -> list[int]:
 
 def _versus_dense(state: TunerState, entry: Entry) -> float:
     name, dense = state.goals.compared, state.runs.dense
+    if entry.fit is not None:
+        return entry.figures.get(name, math.nan) - entry.fit.original.get(name, math.nan)
     if dense is None or entry is dense:
         return math.nan
     return entry.figures.get(name, math.nan) - dense.figures.get(name, math.nan)
@@ -107,7 +109,10 @@ def settings_text(entry: Entry) -> str:
     graph = record_of(entry.run).setup.channel_graph
     sizes = widths_of(graph) if graph else ""
     shape = f"from widths {sizes}" if sizes else "with widths of its own"
-    return f"{shape}, {describe(entry.pruning and entry.pruning.replace(allocation='global', exclude=()))}"
+    if entry.pruning is None:
+        return f"{shape}, no pruning"
+    # The schedule's own sparsity is that of the pruned layers alone, and would contradict the row's.
+    return f"{shape}, pruned by {'channel' if entry.pruning.pattern == 'channel' else 'weight'}"
 
 
 def settings_html(state: TunerState, entry: Entry) -> str:
@@ -123,6 +128,11 @@ def settings_html(state: TunerState, entry: Entry) -> str:
     if others := [name for name in goals.scores if name not in _own_columns(goals)]:
         scores = (f"{html.escape(score_title(it))} <b>{score_text(it, entry.figures[it])}</b>" for it in others)
         text += f"<div>{', '.join(scores)}</div>"
+    if entry.fit is not None and entry.fit.scores:
+        basis = f"in int8, on {entry.fit.samples}"
+        if (original := entry.fit.original.get(goals.compared)) is not None:
+            basis += f", where dense has {score_text(goals.compared, original)}"
+        text += f"<div><small>{html.escape(basis)}</small></div>"
     if entry.repeats:
         text += f"<div><small>small figures: mean of {entry.repeats.seeds} seeds, with its 95% interval</small></div>"
     return text

@@ -8,6 +8,7 @@ from workbench._disk import PathLike
 from workbench._training.experiment import Experiment, Run, record_of
 from workbench._training.folder import RunFolder, family_key
 from workbench._views.tuner.curves import Repeats
+from workbench._views.tuner.fits import Fit
 from workbench._views.tuner.run_list import Entry, Result, RunList
 
 
@@ -19,6 +20,7 @@ class Directory:
     def save(self, entry: Entry) -> None:
         known = {name: getattr(entry, name) for name in ("number", "label", "pinned", "verdicts")}
         known |= {"repeats": entry.repeats and dataclasses.asdict(entry.repeats), "last_number": self._runs.last_number}
+        known["fit"] = entry.fit and entry.fit.to_json()
         entry.file_name = entry.file_name or self._folder.new_family_name(self._family)
         found_for = {"found_for": self._family} if entry.is_fitted else {}
         self._folder.save(entry.run, entry.file_name, {"tuner": known, **found_for})
@@ -48,8 +50,9 @@ class Directory:
         return skipped
 
     def _add(self, run: Run, file_name: str) -> None:
-        runs, is_fitted = self._runs, "found_for" in record_of(run).notes
-        twin = runs.find(run.experiment.pruning) if record_of(run).other_rule is None and not is_fitted else None
+        runs = self._runs
+        fit = Fit.from_json(_remembered(run, "fit", dict)) if "found_for" in record_of(run).notes else None
+        twin = runs.find(run.experiment.pruning) if record_of(run).other_rule is None and fit is None else None
         number, label = _remembered(run, "number", int), _remembered(run, "label", str)
         entry = Entry(number or 0, label or f"run {number or 0}", run, pinned=bool(_remembered(run, "pinned", bool)))
         entry.verdicts = {name: str(text) for name, text in (_remembered(run, "verdicts", dict) or {}).items()}
@@ -59,9 +62,9 @@ class Directory:
             if _worth(twin) >= _worth(entry):
                 return
             runs.remove(twin)
-        added = runs.add(run, number=number, label=label if label != f"run {number}" else None, is_fitted=is_fitted)
+        added = runs.add(run, number=number, label=label if label != f"run {number}" else None, fit=fit)
         added.pinned, added.verdicts, added.repeats = entry.pinned, entry.verdicts, entry.repeats
-        added.result, added.file_name = Result.of(run), file_name
+        added.result, added.file_name = Result.of(run, fit), file_name
 
 
 def _worth(entry: Entry) -> tuple[int, bool, bool]:

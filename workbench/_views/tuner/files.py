@@ -6,8 +6,13 @@ from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
-from workbench._studies.shrink.trials import int8_scores
+from workbench._data.dataset import samples_of
+from workbench._studies.holdout import int8_scores
+from workbench._studies.statistics import score_name
 from workbench._training.budget import in_words
+from workbench._training.experiment import setup_of
+from workbench._training.metrics import title_of
+from workbench._training.quantized import QuantizedNetwork
 from workbench._training.torch_model import TorchModel
 from workbench._views.tuner.findings import write_report
 from workbench._views.tuner.job_queue import Job
@@ -79,12 +84,17 @@ def export_c(state: TunerState) -> None:
 def _write_c(state: TunerState, entry: Entry) -> Note:
     experiment, goals = entry.run.experiment, state.goals
     quantized = entry.run.network.quantize(experiment.data)
-    in_int8, in_float = int8_scores(quantized, experiment)[goals.compared], entry.figures[goals.compared]
     header, source = quantized.to_c(_unused(f"{_stem(entry)}-c"))
     is_over = goals.budget is not None and not goals.fits(entry.figures)
-    verdict = (
-        f"In int8 its {score_title(goals.compared)} is {score_text(goals.compared, in_int8)}, against "
-        f"{score_text(goals.compared, in_float)} in float. It takes {in_words(entry.figures, goals.limits)}."
-    )
+    verdict = f"{_int8_score(entry, quantized, goals.compared)} It takes {in_words(entry.figures, {})}."
     state.conclude(entry, "Export C", verdict)
     return Note("warning" if is_over else "info", f"Wrote {header} and {source}.{' It is over the budget.' * is_over}")
+
+
+def _int8_score(entry: Entry, quantized: QuantizedNetwork, column: str) -> str:
+    title, shown = score_title(column), score_text(column, entry.figures[column])
+    if entry.fit is not None and entry.fit.scores:
+        return f"In int8 its {title_of(score_name(column))} is {shown} on {entry.fit.samples}."
+    setup = setup_of(entry.run.experiment)
+    scores = int8_scores(quantized, setup, samples_of(setup.data)[1], setup.data.validation[1])
+    return f"In int8 its {title} is {score_text(column, scores[score_name(column)])}, against {shown} in float."

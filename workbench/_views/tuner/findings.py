@@ -8,10 +8,10 @@ import html
 import time
 
 from workbench._disk import PathLike, starting_with, write_atomically
-from workbench._training.budget import UNITS
 from workbench._training.experiment import record_of
 from workbench._views.palette import OVER_COLOR
 from workbench._views.tuner import columns
+from workbench._views.tuner.fits import BUTTON, limits_text
 from workbench._views.tuner.picture import WIDTH, picture
 from workbench._views.tuner.run_list import Entry
 from workbench._views.tuner.script import script
@@ -44,7 +44,22 @@ def chosen_script(state: TunerState) -> str:
 def verdicts(state: TunerState) -> list[tuple[Entry, str, str]]:
     """Each with its run and the button that gave it; the chosen run's first, and then the newest."""
     entries = sorted(state.runs.entries, key=lambda entry: (entry is not state.runs.chosen, -entry.number))
-    return [(entry, button, text) for entry in entries for button, text in entry.verdicts.items()]
+    return [
+        (entry, button, _outdated(state, entry) if button == BUTTON and state.is_outdated(entry) else text)
+        for entry in entries
+        for button, text in entry.verdicts.items()
+    ]
+
+
+def _outdated(state: TunerState, entry: Entry) -> str:
+    assert entry.fit is not None
+    then = f"a budget of {limits_text(entry.fit.limits)}" if entry.fit.limits else "an earlier budget"
+    now = (
+        "is within the present one, but may not be the best"
+        if state.goals.fits(entry.figures)
+        else "is over the present one"
+    )
+    return f"It was found for {then}, and {now}. Fit the budget again."
 
 
 def verdict_html(entry: Entry, button: str, text: str) -> str:
@@ -55,7 +70,7 @@ def findings(state: TunerState) -> str:
     experiment, chosen = state.experiment, state.runs.chosen
     facts = f"{experiment.total_steps:,} steps a run. As of {time.strftime('%Y-%m-%d %H:%M')}."
     if limits := state.goals.limits:
-        facts = f"Budget: {', '.join(f'{limit:,} {UNITS[name]}' for name, limit in limits.items())}. {facts}"
+        facts = f"Budget: {limits_text(limits)}. {facts}"
     parts = [f"<p><b>Runs of a Tuner.</b> {facts}</p>"]
     if state.runs.entries:
         parts += [_table(state), _chart(state)]
@@ -92,10 +107,11 @@ def _table(state: TunerState) -> str:
 
 def _chart(state: TunerState) -> str:
     scene, chosen = scene_of(state), state.runs.chosen
-    path = (chosen, path_of(state, chosen.result.curves)) if chosen and chosen.result else None
+    path = (chosen, path_of(state, chosen, chosen.result.curves)) if chosen and chosen.result else None
     encoded = base64.b64encode(picture(scene, path).encode()).decode()
     about = html.escape(f"{scene.y.title} against {scene.x.title}")
     key = "The dashed line is the dense baseline." + " Runs in a ring fit the budget." * bool(state.goals.limits)
+    key += " A grey line leads from a fitted model to the dense score on its own samples." * bool(scene.gaps)
     key += " A triangle is a run beyond the axis." * any(dot.beyond for dot in scene.dots)
     return (
         f'<p><img alt="{about}" width="{WIDTH}" src="data:image/svg+xml;base64,{encoded}"><br><small>{key}</small></p>'

@@ -6,6 +6,7 @@ from typing import Any
 
 from workbench._training.experiment import Experiment, record_of, with_pruning
 from workbench._training.folder import experiment_key
+from workbench._views.tuner.fits import BUTTON, Fit, relabelled
 from workbench._views.tuner.job_queue import Job, Kind
 from workbench._views.tuner.notes import Activity, Refusal
 from workbench._views.tuner.run_list import Entry, Result
@@ -97,15 +98,20 @@ def _complete(state: TunerState, experiment: Experiment, request: Experiment, jo
     return entry
 
 
-def train_fitted(state: TunerState, experiment: Experiment, label: str, job: Job) -> Entry:
+def train_fitted(state: TunerState, experiment: Experiment, label: str, fit: Fit, job: Job) -> Entry:
     """The same for a model that was found for the budget."""
     key, activity = experiment_key(experiment), Activity()
     with state.lock:
         fitted = (entry for entry in state.runs.entries if entry.is_fitted and entry.figures)
         if key and (known := next((it for it in fitted if experiment_key(it.run.experiment) == key), None)):
+            known.fit = fit
+            known.result = Result.of(known.run, fit)
+            known.verdicts = {button: text for button, text in known.verdicts.items() if button != BUTTON}
+            state.runs.rename(known, relabelled(known.label, is_outdated=False))
+            state.store(known)
             state.choose(known)
             return known
-        entry = state.runs.add(experiment.run(progress=activity, background=True), label=label, is_fitted=True)
+        entry = state.runs.add(experiment.run(progress=activity, background=True), label=label, fit=fit)
         state.runs.chosen, state.activity = entry, activity
     _see_through(state, entry, job, None, can_be_outdated=False)
     return entry
@@ -124,7 +130,7 @@ def _see_through(state: TunerState, entry: Entry, job: Job, source: Entry | None
             if can_be_outdated and is_listed and is_outdated:
                 state.runs.withdraw(entry)
             else:
-                entry.result = Result.of(entry.run)
+                entry.result = Result.of(entry.run, entry.fit)
                 state.runs.keep_snapshots(filter(None, [source, entry]))
                 if entry.number and is_listed:
                     state.make_room()

@@ -166,7 +166,7 @@ class Panel:
         state = self._state
         curves = None if focus is None else focus.result.curves if focus.result else Curves.of(focus.run)
         self.charts.draw_focus(focus, curves)
-        paths = [path_of(state, curves)] if curves else []
+        paths = [path_of(state, focus, curves)] if focus and curves else []
         set_lines(self.trade_off.focus, paths, colors=[focus.color] if focus else [])
         if paths and paths[0].size and not any(entry.figures for entry in state.runs.entries):
             self.trade_off.draw_axes(scene_of(state, paths[0]))

@@ -63,6 +63,7 @@ def picture(scene: Scene, chosen: tuple[Entry, Doubles] | None) -> str:
         parts.append(canvas.line(outline, "none", f'fill="{entry.color}" fill-opacity="0.2"'))
     if scene.dense is not None:
         parts.append(canvas.line([across, [scene.dense] * 2], NEUTRAL_COLOR, 'stroke-dasharray="6 4"'))
+    parts += [canvas.line(gap, NEUTRAL_COLOR) for gap in scene.gaps]
     if scene.limit is not None:
         parts.append(canvas.line([[scene.limit] * 2, upright], OVER_COLOR, 'stroke-width="1.5"'))
         parts.append(_text(canvas.x(scene.limit) + 4, _BOTTOM - 6, "budget", "start", f'fill="{OVER_COLOR}"'))

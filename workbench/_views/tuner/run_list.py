@@ -1,6 +1,7 @@
 """The runs that a Tuner holds, with their labels, colours, pins, figures and verdicts."""
 
 import dataclasses
+import math
 from collections.abc import Iterable
 
 from workbench._pruning.criteria import MissingCriterion
@@ -9,6 +10,7 @@ from workbench._studies.plan import score_columns
 from workbench._training.experiment import Run, record_of
 from workbench._views.palette import NEUTRAL_COLOR, RUN_COLORS, SERIES_COLORS
 from workbench._views.tuner.curves import Curves, Repeats
+from workbench._views.tuner.fits import Fit
 
 MAX_UNPINNED = 30
 # Snapshots outweigh the rest of a run several times, and the runs used last are the ones that get branched.
@@ -24,11 +26,15 @@ class Result:
     """Its sparsity, its scores, and the costs that are known. Empty unless it finished."""
 
     @classmethod
-    def of(cls, run: Run) -> "Result":
+    def of(cls, run: Run, fit: Fit | None) -> "Result":
         curves = Curves.of(run)
         if run.status != "finished":
             return cls(curves, {})
         figures = {name: float(curves.history[name][-1]) for name in ("sparsity", *score_columns([run.experiment]))}
+        if fit is not None:
+            if fit.scores:
+                figures = {name: fit.scores.get(name, math.nan) for name in figures}
+            figures["sparsity"] = run.network.sparsity  # The run's own figure leaves out the layers that stay dense.
         if (costs := record_of(run).costs) is not None:
             figures |= {"multiplies": sum(costs.multiplies.values())} | costs.footprint
         return cls(curves, figures)
@@ -41,8 +47,8 @@ class Entry:
     number: int
     label: str
     run: Run
-    is_fitted: bool = False
-    """Whether it was found for a budget, and so differs from the Tuner's experiment in more than its pruning."""
+    fit: Fit | None = None
+    """Set if it was found for a budget, and so differs from the Tuner's experiment in more than its pruning."""
     pinned: bool = False
     result: Result | None = None  # None while it trains.
     repeats: Repeats | None = None
@@ -52,6 +58,10 @@ class Entry:
     source: int | None = None
     """The number of the run that it branched from."""
     resumed_at: int | None = None
+
+    @property
+    def is_fitted(self) -> bool:
+        return self.fit is not None
 
     @property
     def pruning(self) -> Pruning | None:
@@ -100,14 +110,14 @@ class RunList:
     def find(self, pruning: Pruning | None) -> Entry | None:
         return next((entry for entry in self._reusable() if entry.pruning == pruning), None)
 
-    def add(self, run: Run, *, number: int | None = None, label: str | None = None, is_fitted: bool = False) -> Entry:
+    def add(self, run: Run, *, number: int | None = None, label: str | None = None, fit: Fit | None = None) -> Entry:
         """`number` and `label` are wishes: where one is taken, another is given."""
-        if run.experiment.pruning is None and not is_fitted:
+        if run.experiment.pruning is None and fit is None:
             number = 0
         elif number is None or number < 1 or number in {entry.number for entry in self.entries}:
             number = self.last_number + 1
         self.last_number = max(self.last_number, number)
-        return self._insert(Entry(number, label or (f"run {number}" if number else "dense"), run, is_fitted))
+        return self._insert(Entry(number, label or (f"run {number}" if number else "dense"), run, fit))
 
     def _insert(self, entry: Entry) -> Entry:
         entry.label = self._free_label(entry.label)

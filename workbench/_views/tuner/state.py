@@ -7,11 +7,13 @@ import numpy as np
 
 from workbench._disk import PathLike
 from workbench._forking import repair_after_fork
+from workbench._notices import listed
 from workbench._training.experiment import Experiment, setup_of, with_pruning
 from workbench._training.graph_setup import GraphSetup
 from workbench._views.tuner import run_list
 from workbench._views.tuner.curves import Plan
 from workbench._views.tuner.directory import Directory
+from workbench._views.tuner.fits import relabelled
 from workbench._views.tuner.forecast import Forecast
 from workbench._views.tuner.goals import Goals
 from workbench._views.tuner.job_queue import JobQueue
@@ -68,6 +70,17 @@ class TunerState:
         self._directory = None if directory is None else Directory(directory, experiment, self.runs)
         if self._directory is not None:
             self.notes += [Note("warning", text) for text in self._directory.load()]
+            self.make_room()
+        for entry in self.runs.entries:
+            if entry.is_fitted:
+                self.runs.rename(entry, relabelled(entry.label, is_outdated=self.is_outdated(entry)))
+
+    def is_outdated(self, entry: Entry) -> bool:
+        """Whether it was found for a budget other than this Tuner's, or no longer fits."""
+        if entry.fit is None or not self.goals.limits:
+            return False
+        is_over = bool(entry.figures) and not self.goals.fits(entry.figures)
+        return is_over or entry.fit.limits not in ({}, self.goals.limits)
 
     def notify(self) -> None:
         with self.lock:
@@ -167,15 +180,17 @@ class TunerState:
                 self.store(entry)
 
     def make_room(self) -> None:
-        """Once a new run has ended."""
+        """Once runs were added. Those that are dropped keep their files."""
         self.runs.removed = []
         if dropped := self.runs.surplus():
             for entry in dropped:
-                self._delete(entry)
+                self.runs.remove(entry)
             self.tell(
                 "info",
-                f"Dropped {', '.join(entry.label for entry in dropped)}; {self.runs.droppable()[0].label} is next. "
-                f"Only the latest {run_list.MAX_UNPINNED} runs are kept, and those that you pin, rename or repeat.",
+                f"Dropped {listed(entry.label for entry in dropped)}; {self.runs.droppable()[0].label} is next. "
+                f"Only the latest {run_list.MAX_UNPINNED} runs are kept, and those that you pin, rename or repeat."
+                + " The directory still has every run's file."
+                * (self._directory is not None),
             )
 
     def _delete(self, entry: Entry) -> None:

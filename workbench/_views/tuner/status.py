@@ -92,6 +92,8 @@ def _standing(state: TunerState, entry: Entry) -> str:
 
 def _latest_figures(state: TunerState, entry: Entry) -> str:
     record = record_of(entry.run)
+    if entry.is_fitted and entry.figures:
+        return ""  # Its row has the figures of its verdict, which its last superbatch would contradict.
     if not (log := record.log).superbatches:
         return ""
     row = {name: float(it[0]) for name, it in history_columns(record.setup, log, log.superbatches - 1).items()}

@@ -6,13 +6,13 @@ from typing import TypeVar
 
 from workbench._studies.plan import Label
 from workbench._studies.search import search
-from workbench._studies.shrink.search import shipped_experiments, shrink
-from workbench._studies.statistics import compare_in_words
-from workbench._studies.study import Handle, study_of, verdict_of
-from workbench._studies.sweep import sweep
+from workbench._studies.shrink.search import Winner, shrink, winners_of
+from workbench._studies.study import Handle, conclusion_of, study_of
+from workbench._studies.sweep import comparison_of, sweep
 from workbench._training.experiment import Experiment, setup_of
 from workbench._training.torch_model import TorchModel
 from workbench._views.tuner.curves import Repeats
+from workbench._views.tuner.fits import BEST, BUTTON, NARROW, Fit
 from workbench._views.tuner.job_queue import Job
 from workbench._views.tuner.jobs import submit, train_baseline, train_fitted, train_with_baseline
 from workbench._views.tuner.notes import Activity, Offer, Quiet, Refusal
@@ -63,11 +63,12 @@ def _repeat(state: TunerState, base: Experiment, entry: Entry | None, job: Job) 
         return
     for label, repeated in entries.items():
         runs = [run for (name, _), run in study.runs.items() if name == label and run.status == "finished"]
-        repeated.repeats = Repeats.of(runs) if len(runs) >= 2 else repeated.repeats
+        if len(runs) >= 2 and not repeated.is_fitted:  # A fitted model's row is scored on other samples.
+            repeated.repeats = Repeats.of(runs)
     state.store(dense)
     metric = state.goals.metric or f"val_{next(iter(setup_of(base).metrics), 'loss')}"
-    verdict = compare_in_words(study.table, "chosen", "dense", metric, ("It", "the dense baseline"))
-    state.conclude(entry, "Repeat", verdict)
+    verdict = comparison_of(study, "chosen", "dense", metric, ("It", "the dense baseline"))
+    state.conclude(entry, "Repeat", "\n".join([verdict, *study_of(study).messages]))
 
 
 def _find_best(state: TunerState, experiment: Experiment, settings: Settings, job: Job) -> None:
@@ -83,8 +84,10 @@ def _find_best(state: TunerState, experiment: Experiment, settings: Settings, jo
     tried, best = int((study.table["status"] == "finished").sum()), study.best
     if not tried:
         state.tell("info", f"The search {'ended' if has_finished else 'was stopped'} before any trial had finished.")
+        for message in study_of(study).messages:
+            state.tell("warning", message)
         return
-    verdict = f"{tried} schedules were tried, starting from {describe(experiment.pruning)}.\n{verdict_of(study)}"
+    verdict = f"{tried} schedules were tried, starting from {describe(experiment.pruning)}.\n{conclusion_of(study)}"
 
     def record(job: Job) -> None:
         state.conclude(train_with_baseline(state, best, job), "Find the best", verdict)
@@ -111,15 +114,18 @@ def _fit_budget(state: TunerState, experiment: Experiment, job: Job) -> None:
         raise Refusal("A TorchModel cannot be made narrower. Import the module with wb.interop.from_torch.")
     found = _started(state, shrink, experiment, state.goals.budget, trials=FIT_TRIALS, metric=state.goals.metric)
     has_finished = _follow(state, job, found, "Fitting the budget")
-    winners, verdict = shipped_experiments(found), verdict_of(found)
+    winners, verdict = winners_of(found), conclusion_of(found)
+
+    def add(winner: Winner, job: Job) -> Entry:
+        label = NARROW if winner.experiment.pruning is None else BEST
+        fit = Fit(state.goals.limits, winner.scores, winner.original, winner.samples)
+        return train_fitted(state, winner.experiment, label, fit, job)
 
     def record(job: Job) -> None:
-        is_dense = winners["best"].pruning is None
-        if "narrow" in winners and not is_dense:
-            train_fitted(state, winners["narrow"], "narrow dense", job)
+        if "narrow" in winners and winners["best"].experiment.pruning is not None:
+            add(winners["narrow"], job)
         if not job.cancelled:
-            entry = train_fitted(state, winners["best"], "narrow dense" if is_dense else "best fit", job)
-            state.conclude(entry, "Fit the budget", f"{verdict}\nThe table has each model on the seed that did best.")
+            state.conclude(add(winners["best"], job), BUTTON, verdict)
         train_baseline(state, experiment, job)
 
     if "best" not in winners:
@@ -151,6 +157,4 @@ def _follow(state: TunerState, job: Job, handle: Handle, title: str) -> bool:
     state.activity = Activity()
     if study.task.error is not None:
         raise study.task.error
-    for message in study.messages:
-        state.tell("warning", message)
     return study.status == "finished"

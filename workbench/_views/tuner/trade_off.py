@@ -22,6 +22,7 @@ _FAR = 6
 _LEAST_GAP = {False: 0.5, True: 0.1}
 """and behind by this share of the best score, by whether higher is better."""
 _LEAST_SPAN = 0.02
+_LEVEL_LENGTH = 0.07
 
 
 def place(x_axis: str, values: ArrayLike) -> Doubles:
@@ -56,13 +57,15 @@ class Scene:
     bands: list[tuple[Entry, Doubles]]
     bars: list[tuple[Entry, Doubles]]
     dense: float | None
+    gaps: list[Doubles]
+    """A line from each fitted model to the dense score on the samples that it was scored on."""
     limit: float | None
     planned: float | None
 
 
-def path_of(state: TunerState, curves: Curves) -> Doubles:
-    """The way to a run's score. Costs are known only at the end."""
-    if state.x_axis != "sparsity":
+def path_of(state: TunerState, entry: Entry, curves: Curves) -> Doubles:
+    """The way to a run's score. Costs are known only at the end, and a fitted model's score is from other samples."""
+    if state.x_axis != "sparsity" or entry.is_fitted:
         return np.empty((2, 0))
     return np.array([place("sparsity", curves.history["sparsity"]), curves.history[state.goals.charted]])
 
@@ -75,6 +78,8 @@ def scene_of(state: TunerState, under_way: Doubles | None = None) -> Scene:
     bands = {entry: band for entry in ended if entry.repeats and (band := entry.repeats.band(score)) is not None}
     near = _without_outliers(ended, score)
     scores = [entry.figures[score] for entry in near] + [it for e in near if e in bands for it in bands[e][1:, -1]]
+    levels = {it: it.fit.original[score] for it in near if it.fit and score in it.fit.original}
+    scores += levels.values()
     if not ended and under_way is not None:
         scores = [it for it in under_way[1, under_way.shape[1] // 2 :].tolist() if math.isfinite(it)]
     y = _score_axis(score, scores, state.zoom)
@@ -84,17 +89,23 @@ def scene_of(state: TunerState, under_way: Doubles | None = None) -> Scene:
     )
     reached = [*places.values(), *(it for it in (limit, planned) if it is not None)]
     dense = state.runs.dense
+    x = _sparsity_axis(reached) if x_name == "sparsity" else _cost_axis(x_name, reached)
     return Scene(
-        _sparsity_axis(reached) if x_name == "sparsity" else _cost_axis(x_name, reached),
+        x,
         y,
         [_dot(state, entry, places[entry], y) for entry in ended],
-        [(it, path_of(state, it.result.curves)) for it in state.runs.entries if it.pinned and it.result],
+        [(it, path_of(state, it, it.result.curves)) for it in state.runs.entries if it.pinned and it.result],
         [(it, np.vstack([place(x_name, band[0]), band[1:]])) for it, band in bands.items() if x_name == "sparsity"],
         [(it, np.array([[places[it]] * 2, band[1:, -1]])) for it, band in bands.items()],
         dense.figures[score] if dense in ended else None,
+        [_gap(places[it], it.figures[score], level, x) for it, level in levels.items()],
         limit,
         planned,
     )
+
+
+def _gap(x: float, score: float, level: float, axis: Axis) -> Doubles:
+    return np.array([[x, x, x + _LEVEL_LENGTH * (axis.high - axis.low)], [score, level, level]])
 
 
 def _dot(state: TunerState, entry: Entry, x: float, axis: Axis) -> Dot:

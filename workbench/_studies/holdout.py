@@ -1,0 +1,89 @@
+"""The samples by which a study chooses its winner, and those on which it then scores it."""
+
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from workbench._data.dataset import Dataset, samples_for_test, samples_of, with_test_from_validation
+from workbench._data.part import Samples
+from workbench._notices import counted
+from workbench._studies.worker import Outcome
+from workbench._training.answers import Answers, head_of
+from workbench._training.experiment import Experiment, record_of, setup_of
+from workbench._training.experiment_setup import Setup
+from workbench._training.metrics import measured
+from workbench._training.predicting import graph_of
+from workbench._training.quantized import QuantizedNetwork
+from workbench._training.scoring import pieces
+
+_SAMPLES_A_PIECE = 4096
+
+
+class Holdout:
+    """Scores named "val_" may decide a choice, and those named "test_" may not.
+
+    Data without a test set gives half of its validation samples for that. Training samples would not do, since a
+    starting network or a teacher may have learnt them. Runs still train on the data as it was given.
+    """
+
+    def __init__(self, experiment: Experiment) -> None:
+        self._setup = setup_of(experiment)
+        data = experiment.data
+        self._is_set_aside = not _has_own_test(data)
+        if self._is_set_aside:
+            try:
+                data = with_test_from_validation(data)
+            except ValueError as error:
+                raise ValueError(
+                    f"data has no test set, and its {counted(len(data.validation[1]), 'validation sample')} cannot "
+                    "both choose a winner and score it; give the Dataset test=0.2, or a larger validation share"
+                ) from error
+        test = samples_for_test(data)
+        assert test is not None
+        assert data.test is not None
+        self.parts = {"val": (samples_of(data)[1], data.validation[1]), "test": (test, data.test[1])}
+        """The samples and the user's labels, by how the names of their scores begin."""
+
+    def __str__(self) -> str:
+        count = len(self.parts["test"][0])
+        return counted(count, "held-out validation sample" if self._is_set_aside else "test sample")
+
+    def rescored(self, outcome: Outcome, *parts: str) -> Outcome:
+        """The outcome with its run's scores on those parts."""
+        if outcome.run is None or outcome.status != "finished":
+            return outcome
+        record, metrics = record_of(outcome.run), dict(outcome.metrics)
+        for part in parts:
+            scores, _ = record.setup.scores(record.latest.state.params, *self.parts[part])
+            metrics |= {f"{part}_{name}": value for name, value in scores.items()}
+        return replace(outcome, metrics=metrics)
+
+    def int8_scores(self, quantized: QuantizedNetwork) -> dict[str, float]:
+        return {
+            f"{part}_{name}": value
+            for part, (samples, y) in self.parts.items()
+            for name, value in int8_scores(quantized, self._setup, samples, y).items()
+        }
+
+
+def _has_own_test(data: Dataset) -> bool:
+    """A test set that was also given as the validation set is not one."""
+    if data.test is None:
+        return False
+    (x, y), (test_x, test_y) = data.validation, data.test
+    return not (np.array_equal(y, test_y) and np.array_equal(x[:_SAMPLES_A_PIECE], test_x[:_SAMPLES_A_PIECE]))
+
+
+def int8_scores(quantized: QuantizedNetwork, setup: Setup, samples: Samples, y: Any) -> dict[str, float]:
+    """The loss, the accuracy and the metrics, on the scales of a run's history."""
+    outputs = np.concatenate([quantized.predict(it.source[it.rows]) for it in pieces(samples, _SAMPLES_A_PIECE)])
+    answers = Answers(setup.goal, outputs, head_of(graph_of(quantized), setup.goal))
+    weights = setup.validation_rule(setup.ending()).weights
+    scores = {"loss": answers.loss(samples.targets, weights), "accuracy": answers.accuracy(samples.targets)}
+    return scores | measured(setup.metrics, y, samples.targets, answers)[0]
+
+
+def on_test(column: str) -> str:
+    """Such as "test_loss", for "val_loss"."""
+    return f"test_{column.removeprefix('val_')}"
