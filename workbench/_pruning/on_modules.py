@@ -3,14 +3,40 @@
 import re
 from collections.abc import Collection, Mapping
 
+import numpy as np
+
 from workbench._graph.graph import Graph
 from workbench._graph.outline import Outline
-from workbench._graph.store import Marks
+from workbench._graph.store import Ints, Marks
 from workbench._notices import quoted
+from workbench._pruning.policy import Edit, Observable, Weights
 from workbench._pruning.pruner import Pruner
 from workbench._pruning.pruning import Pruning
 
 _BEHIND_A_WEIGHT = re.compile(r"weight\w*(_orig|_v|\.original1?)$")  # as in pruning, norms and parametrizations
+
+
+class _ModulePruner(Pruner):
+    """PyTorch starts an embedding some 20 times larger than a linear layer, so a global cut would drain the rest."""
+
+    embeddings: Collection[str] = ()
+
+    def _cut(self, session: Observable, weights: Weights, index: int, batch: Ints) -> Edit:
+        """Embeddings compete as if their live weights were, on average, no larger than those of the other layers."""
+        embeddings = [name for name in self.layers if name in self.embeddings]
+        others = [name for name in self.layers if name not in self.embeddings]
+        compares_sizes = self.pruning.allocation == "global" and self.pruning.criterion in ("magnitude", "wanda")
+        if embeddings and others and compares_sizes:
+            weights, usual = dict(weights), _mean_size(weights, others)
+            for name in embeddings:
+                if (own := _mean_size(weights, [name])) > usual > 0:
+                    weights[name] = weights[name][0] * np.float32(usual / own), weights[name][1]
+        return super()._cut(session, weights, index, batch)
+
+
+def _mean_size(weights: Weights, names: list[str]) -> float:
+    total = sum(float(np.abs(weights[name][0]).sum(dtype=np.float64)) for name in names)
+    return total / max(1, sum(int(np.count_nonzero(weights[name][1])) for name in names))
 
 
 def module_pruner(
@@ -22,6 +48,7 @@ def module_pruner(
     total_steps: int,
     seed: int,
     frozen: Collection[str] = (),
+    embeddings: Collection[str] = (),
 ) -> Pruner:
     """With a `graph`, which is for pruning by channel, the layers that it does not run are left alone."""
     if not masks:
@@ -42,7 +69,9 @@ def module_pruner(
                 raise ValueError(f"allocation gives a density to {name!r}, which is excluded or frozen")
         allocation = {name: density for name, density in densities.items() if name not in left_alone}
     by_layer = pruning.replace(exclude=excluded & masks.keys(), allocation=allocation)
-    return Pruner(by_layer, graph, masks, total_steps=total_steps, seed=seed, frozen=tuple(sorted(fixed)))
+    pruner = _ModulePruner(by_layer, graph, masks, total_steps=total_steps, seed=seed, frozen=tuple(sorted(fixed)))
+    pruner.embeddings = embeddings
+    return pruner
 
 
 def channel_refusal(importers_message: str) -> ValueError:
