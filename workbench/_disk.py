@@ -2,7 +2,6 @@
 
 import codecs
 import contextlib
-import itertools
 import os
 import secrets
 import shutil
@@ -55,16 +54,6 @@ def check_replaceable(path: Path, kind: FileKind) -> None:
                 f"{path} exists and is not {kind.name} that pruning-workbench wrote, so nothing was written; "
                 "choose another name, or move or delete that file"
             )
-
-
-def new_file_beside(path: Path) -> Path:
-    """Make an empty file with a name like that one's, for what must be kept when two things want one name."""
-    for number in itertools.count(1):
-        spare = path.with_name(f"{path.stem}.kept-{number}{path.suffix}")
-        with contextlib.suppress(FileExistsError):
-            spare.touch(exist_ok=False)
-            break
-    return spare
 
 
 def write_atomically(path: PathLike, content: bytes, kind: FileKind | None = None) -> None:

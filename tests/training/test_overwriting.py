@@ -168,5 +168,5 @@ def test_a_study_keeps_a_file_that_has_the_name_of_one_of_its_runs(tmp_path, is_
     path.write_bytes(content := path.read_bytes() if is_a_run else FOREIGN[0])
     with pytest.warns(UserWarning, match="trained again"):
         sweep()
-    assert path.with_suffix(".kept-1.safetensors").read_bytes() == content
+    assert path.read_bytes() == content
     assert sweep()._study.tally._trained == 0

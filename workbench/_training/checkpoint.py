@@ -1,11 +1,13 @@
 """The file that a run rewrites as it trains. It takes the place only of an earlier state of the same run."""
 
+import itertools
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
 
 from workbench._data.dataset import fingerprint_of
-from workbench._disk import PathLike, check_replaceable, checked_destination, new_file_beside
+from workbench._disk import PathLike, check_replaceable, checked_destination
 from workbench._files.values import pruning_to_json
 from workbench._forking import Lock
 from workbench._training.record import RunRecord, Snapshot
@@ -43,7 +45,7 @@ class Checkpoint:
             self._written = _stamp(self._path)
 
     def _make_room(self, record: RunRecord, stamp: tuple[int, ...] | None, held: str) -> None:
-        spare = new_file_beside(self._path)
+        spare = _new_file_beside(self._path)
         if stamp == self._found:
             self._path.replace(spare)
             record.unsaid.append(f"checkpoint {self._path} held {held}, which is now in {spare.name} beside it")
@@ -59,6 +61,16 @@ def _stamp(path: Path) -> tuple[int, ...] | None:
     except FileNotFoundError:
         return None
     return (status.st_ino, status.st_mtime_ns, status.st_size) if status.st_size else None
+
+
+def _new_file_beside(path: Path) -> Path:
+    """Make an empty file with a name like that one's, for what must be kept when two things want one name."""
+    for number in itertools.count(1):
+        spare = path.with_name(f"{path.stem}.kept-{number}{path.suffix}")
+        with suppress(FileExistsError):
+            spare.touch(exist_ok=False)
+            break
+    return spare
 
 
 def _progress(record: RunRecord) -> tuple[int, int]:

@@ -3,14 +3,16 @@
 import os
 import re
 import secrets
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from workbench._disk import make_writable_folder, new_file_beside
+from workbench._disk import make_writable_folder
 from workbench._training.experiment import Experiment, Run, load_run, record_of, setup_of
 from workbench._training.metrics import functions_in
+from workbench._training.module_changes import check_module, module_notes
 from workbench._training.run_file import setup_key
 from workbench._training.torch_model import TorchModel
 
@@ -39,36 +41,41 @@ class RunFolder:
         self._path.mkdir(parents=True, exist_ok=True)
         # On other systems' disks and in archives, macOS puts a file `._NAME` of attributes beside each file.
         runs = (path for path in self._path.glob(f"*{_SUFFIX}") if not path.name.startswith("._"))
-        self._by_digits = {path.stem.rpartition("-")[2]: path.name for path in runs}
-        self._unusable: set[str] = set()
+        self._by_digits: dict[str, list[str]] = {}
+        """Modules that differ only in a setting share a key, so a key may have several files."""
+        for path in sorted(runs):
+            self._by_digits.setdefault(path.stem.rpartition("-")[2], []).append(path.name)
 
     def find(self, experiment: Experiment) -> Run | None:
         """The finished run of this very experiment, if any. ValueError if its file is not what its name says."""
         key = experiment_key(experiment)
-        if key is None or (name := self._by_digits.get(key[:_DIGITS])) is None:
+        if key is None or not (names := self._by_digits.get(key[:_DIGITS])):
             return None
+        for name in names[1:]:
+            with suppress(ValueError):
+                return self._finished(name, key, experiment)
+        return self._finished(names[0], key, experiment)
+
+    def _finished(self, name: str, key: str, experiment: Experiment) -> Run:
         try:
             run = self._load(name, experiment)
         except (OSError, ValueError) as error:
-            self._unusable.add(name)
             raise ValueError(f"{name} could not be read ({error})") from error
         if record_of(run).notes.get("experiment_key") != key or run.status != "finished":
-            self._unusable.add(name)
             raise ValueError(f"{name} holds another run than its name says")
         return run
 
     def keep(self, run: Run, label: str) -> None:
-        """Save a run for `find`. A file of its name that `find` could not use is kept beside it."""
+        """Save a run for `find`. Files of its key that `find` could not use stay, as they may hold other runs."""
         key = experiment_key(run.experiment)
         # Nothing can tell whether a user's criterion has changed, so its runs get names that no look-up will match.
         digits = key[:_DIGITS] if key else f"custom{secrets.token_hex(4)}"
         words = re.sub(r"[^A-Za-z0-9]+", "_", label).strip("_")[:40] or "run"
-        name = self._by_digits.get(digits, f"{words}-seed{run.experiment.seed}-{digits}{_SUFFIX}")
-        if name in self._unusable and (path := self._path / name).exists():
-            path.replace(new_file_beside(path))
-        self._unusable.discard(name)
+        names = self._by_digits.setdefault(digits, [])
+        mark = f"{secrets.token_hex(4)}-" if names else ""
+        name = f"{words}-seed{run.experiment.seed}-{mark}{digits}{_SUFFIX}"
         self.save(run, name, {"label": label, "experiment_key": key})
-        self._by_digits[digits] = name
+        names.append(name)
 
     def family_names(self, family: str) -> list[str]:
         return sorted(path.name for path in self._path.glob(f"tuner-{family:.12}-*{_SUFFIX}"))
@@ -87,6 +94,7 @@ class RunFolder:
     def _load(self, name: str, experiment: Experiment) -> Run:
         model = experiment.model if isinstance(experiment.model, TorchModel) else None
         run = load_run(self._path / name, experiment.data, model=model, metrics=experiment.metrics)
+        check_module(record_of(run))
         if (functions := functions_in(setup_of(experiment).metrics)) and run.status == "finished":
             # A key holds only their names.
             now, then = run.evaluate(*experiment.data.validation), run.history.iloc[-1]
@@ -96,7 +104,7 @@ class RunFolder:
         return run
 
     def save(self, run: Run, name: str, notes: dict[str, Any]) -> None:
-        record_of(run).notes = notes
+        record_of(run).notes = notes | module_notes(record_of(run))
         run.save(self._path / name)
 
     def delete(self, name: str) -> None:
