@@ -168,7 +168,14 @@ class ModuleSetup(Setup):
     def _make_pruner(self, pruning: Pruning) -> Pruner:
         outline, graph, masks = self.held.outline, self.channel_graph, self.start_masks()
         return module_pruner(
-            pruning, outline, graph, masks, total_steps=self.total_steps, seed=self.seed, frozen=self.frozen
+            pruning,
+            outline,
+            graph,
+            masks,
+            total_steps=self.total_steps,
+            seed=self.seed,
+            frozen=self.frozen,
+            embeddings=self.held.embeddings,
         )
 
     @cached_property

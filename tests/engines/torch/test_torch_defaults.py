@@ -149,6 +149,23 @@ def test_a_one_channel_convolution_may_flatten_with_view(axes):
     assert (wb.prune(modules.model_of(module), 0.3, data=data)[1].weight == 0).any()
 
 
+@pytest.mark.parametrize("criterion", ["magnitude", "wanda"])
+def test_an_embedding_does_not_drain_the_other_layers_in_a_global_cut(criterion):
+    def build():
+        return nn.Sequential(nn.Embedding(10, 64), nn.Flatten(), nn.Linear(320, 10))
+
+    pruning = wb.Pruning(wb.OneShot(1, 0.85), criterion=criterion)
+    steps = wb.Steps(1, batch_size=40, batches_per_superbatch=60)
+    run = trained(
+        modules.model_of(seeded(build), input_dtype=torch.int64), modules.tokens(), pruning=pruning, steps=steps
+    )
+    assert run.history["val_accuracy"].iloc[-1] > 0.9
+    pruner = wb.interop.TorchPruner(module := seeded(build), pruning)
+    module(torch.tensor(modules.tokens().train[0]).long()).sum().backward()
+    pruner.step()
+    assert all(0.08 < mask.float().mean() < 0.35 for mask in pruner.masks.values())
+
+
 RATES = {"global": 0.1}
 
 

@@ -24,6 +24,7 @@ class HeldModule:
     channels_first: bool
     input_dtype: str
     device: str = "cpu"
+    embeddings: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True, eq=False)

@@ -12,7 +12,7 @@ from workbench._checks import flag
 from workbench._engines.torch.copies import check_parameters, checked_module, fold_weight_norms, plain_copy
 from workbench._engines.torch.held import HeldModule
 from workbench._engines.torch.runner import check_device
-from workbench._engines.torch.tensors import check_no_shared_memory, outline_of, params_of
+from workbench._engines.torch.tensors import check_no_shared_memory, embeddings_of, outline_of, params_of
 from workbench._graph.store import Buffer
 from workbench._notices import quoted, warn
 
@@ -45,7 +45,9 @@ def hold(module: object, device: object, channels_first: object, input_dtype: ob
     if names := [name for name, layer in own.named_modules() if layer in were_normed]:
         warn(f"the weight norm of {quoted(names)} is multiplied in: those weights train, and come back, as plain ones")
     device_name = "cpu" if where.type == "cpu" else str(where)
-    return HeldModule(own, outline, start, _digest(own), channels_first, str(dtype).removeprefix("torch."), device_name)
+    dtype_name = str(dtype).removeprefix("torch.")
+    embeddings = tuple(embeddings_of(own, outline))
+    return HeldModule(own, outline, start, _digest(own), channels_first, dtype_name, device_name, embeddings)
 
 
 def _digest(module: torch.nn.Module) -> str:

@@ -67,6 +67,15 @@ def outline_of(module: nn.Module, *, plain_paths: bool = False) -> Outline:
     return Outline(type(module).__name__, tuple(slots.values()))
 
 
+def embeddings_of(module: nn.Module, outline: Outline) -> list[str]:
+    """The layers that are only looked up. One that is tied to a linear layer is as large as that layer needs."""
+    tables, others = set(), set()
+    for layer in module.modules():
+        is_table = isinstance(layer, nn.Embedding | nn.EmbeddingBag)
+        (tables if is_table else others).update(map(id, layer.parameters(recurse=False)))
+    return [slot.name for slot in outline.layers if id(tensor_at(module, slot)) in tables - others]
+
+
 def check_no_shared_memory(module: nn.Module) -> None:
     owners: dict[object, str] = {}
     for name, tensor in module.named_parameters():

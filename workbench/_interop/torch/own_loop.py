@@ -17,7 +17,14 @@ from workbench._engines.torch.masks import Masks
 from workbench._engines.torch.modes import eagerly, never_compiled, without_autocast
 from workbench._engines.torch.probes import PassingHook
 from workbench._engines.torch.ranks import Ranks
-from workbench._engines.torch.tensors import as_array, check_no_shared_memory, outline_of, start_mask, tensor_at
+from workbench._engines.torch.tensors import (
+    as_array,
+    check_no_shared_memory,
+    embeddings_of,
+    outline_of,
+    start_mask,
+    tensor_at,
+)
 from workbench._engines.torch.watched_step import WatchedStep
 from workbench._graph.outline import Slot
 from workbench._graph.shapes import Shape, checked_shape
@@ -125,7 +132,10 @@ class OwnLoop:
             except ValueError as error:
                 raise channel_refusal(str(error)) from None
         total_steps = max(pruning.schedule.end_step, (pruning.regrow and pruning.regrow.until_step) or 0)
-        return module_pruner(pruning, self._outline, graph, start, total_steps=total_steps, seed=self._seed)
+        embeddings = embeddings_of(self._module, self._outline)
+        return module_pruner(
+            pruning, self._outline, graph, start, total_steps=total_steps, seed=self._seed, embeddings=embeddings
+        )
 
     def _begin(
         self, step: int, start: Mapping[str, Marks], masks: Mapping[str, Marks], input_shape: Shape | None
