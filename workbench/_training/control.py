@@ -73,7 +73,8 @@ def _work(record: RunRecord, run: object, options: Options) -> None:
     task, pruner = record.task, record.setup.pruner
     task.attempt(lambda: Loop(record, options, partial(_note, record, options)).train())
     task.attempt(lambda: _note(record, options, pruner.floor_warnings(record.alive) if pruner else []))
-    task.attempt(lambda: options.checkpoint and options.checkpoint.save(record, is_last=True))
+    if options.checkpoint is not None:
+        task.attempt(partial(options.checkpoint.save, record, is_last=True))
     status = "interrupted" if task.interrupted and not record.complete else record.outcome
     task.attempt(lambda: options.view and options.view.close(status, task.error))
     with suppress(AttributeError):  # as when there is no error
