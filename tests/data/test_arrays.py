@@ -159,7 +159,8 @@ def with_value(value):
         ({"validation": None}, "validation must be a share"),
         ({"validation": (X[:, :2], Y)}, r"shape \(3,\), as x has, not \(2,\)"),
         ({"validation": (X, Y.astype(str))}, "validation y must hold labels like"),
-        ({"test": 0.1}, r"test must be an \(x, y\) pair"),
+        ({"test": "x"}, r"test must be a share between 0 and 1 or an \(x, y\) pair"),
+        ({"test": 0.8}, "must leave a share to train on"),
         ({"x": X[:2], "y": Y[:2]}, "too few"),
     ],
 )

@@ -54,7 +54,7 @@ def test_only_training_rows_shape_the_encoder(frame):
     held_out = wb.Dataset(np.arange(600)[:, None], frame["y"]).validation[0][:, 0].astype(int)
     frame.loc[held_out, ["size", "colour"]] = [1e6, "green"]
     with pytest.warns(UserWarning, match=r"'colour'.*120 values that no training row has.*'green'"):
-        changed = wb.Dataset.from_frame(frame, "y")
+        changed = wb.Dataset.from_frame(frame, "y", groups=range(600))
     assert changed.encoder == data.encoder
     assert not changed.validation[0][:, 1:].any()
 
@@ -104,12 +104,6 @@ def test_an_unusable_column_is_named_and_left_out(frame, name, values, rows):
         data = wb.Dataset.from_frame(frame, "y")
     assert data._fingerprint == wb.Dataset.from_frame(frame, "y", drop=name)._fingerprint
     assert data.input_shape == (3,)
-
-
-def test_a_row_counter_under_any_name_is_pointed_out(frame):
-    frame.insert(0, "patient", np.arange(600))
-    with pytest.warns(UserWarning, match="'patient' counts the rows"):
-        wb.Dataset.from_frame(frame, "y")
 
 
 def test_the_category_dtype_makes_categories_of_anything(frame):

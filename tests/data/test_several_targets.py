@@ -110,10 +110,9 @@ def test_targets_of_any_numeric_type_train_alike(kind):
 
 
 @pytest.mark.parametrize("y", [100 + X[:, 0], 50 * X[:, 0], X[:, 0] / 100, X * [1, 50]])
-def test_targets_far_from_unit_scale_get_a_warning_that_names_the_option(y):
-    with pytest.warns(UserWarning, match="Pass scale_targets=True"):
-        wb.Dataset(X, y)
-    assert repr(wb.Dataset(X, y, scale_targets=True)).endswith("regression, scaled>")
+def test_targets_far_from_unit_scale_are_scaled(y):
+    assert repr(wb.Dataset(X, y)).endswith("regression, scaled>")
+    assert repr(wb.Dataset(X, y, scale_targets=False)).endswith("regression>")
 
 
 def test_a_constant_target_can_be_scaled(tmp_path):

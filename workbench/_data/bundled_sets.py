@@ -10,7 +10,7 @@ from workbench._checks import flag
 from workbench._data.dataset import Dataset
 from workbench._data.fashion import read_full_set
 from workbench._data.npz_file import read_arrays
-from workbench._data.part import Part
+from workbench._data.part import Part, Parts
 from workbench._data.targets import CLASSIFICATION
 
 _FULL_VALIDATION_IMAGES = 5_000
@@ -36,12 +36,12 @@ def fashion_mnist(*, full: bool = False, directory: str | os.PathLike[str] | Non
         names = ("x", "y", "validation_x", "validation_y")
         x, y, validation_x, validation_y = read_arrays(bundled_folder("data") / "fashion_mnist.npz", names)
         parts = Part(x, y.astype(np.int64)), Part(validation_x, validation_y.astype(np.int64))
-        return _rebuilt_by("fashion_mnist()", _from_parts(*parts, None, CLASSIFICATION))
+        return _rebuilt_by("fashion_mnist()", _from_parts(Parts(*parts, None, CLASSIFICATION)))
 
     images, labels, test_images, test_labels = read_full_set(directory)
     x, y, cut = images[..., None], labels.astype(np.int64), len(images) - _FULL_VALIDATION_IMAGES
     test = Part(test_images[..., None], test_labels.astype(np.int64))
-    data = _from_parts(Part(x[:cut], y[:cut]), Part(x[cut:], y[cut:]), test, CLASSIFICATION)
+    data = _from_parts(Parts(Part(x[:cut], y[:cut]), Part(x[cut:], y[cut:]), test, CLASSIFICATION))
     place = "" if directory is None else f", directory={os.fspath(directory)!r}"
     return _rebuilt_by(f"fashion_mnist(full=True{place})", data)
 
@@ -81,7 +81,7 @@ def synthetic_volumes() -> Dataset:
     <Dataset: 800 train, 200 validation; inputs (16, 16, 16, 1); 4 classes>
     """
     train, validation = Part(*_draw_volumes(per_class=200, seed=0)), Part(*_draw_volumes(per_class=50, seed=1))
-    return _rebuilt_by("synthetic_volumes()", _from_parts(train, validation, None, CLASSIFICATION))
+    return _rebuilt_by("synthetic_volumes()", _from_parts(Parts(train, validation, None, CLASSIFICATION)))
 
 
 def _draw_volumes(per_class: int, seed: int) -> tuple[NDArray[np.uint8], NDArray[np.str_]]:

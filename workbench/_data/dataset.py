@@ -2,26 +2,28 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import hashlib
 import json
 import os
 import secrets
 from collections.abc import Callable, Hashable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NoReturn, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
-from workbench._checks import flag, whole_number
+from workbench._checks import flag
 from workbench._data.byte_inputs import holds_bytes
 from workbench._data.goal import Goal, column_names, goal_for
 from workbench._data.npz_file import is_name_pair, read_arrays
 from workbench._data.origin import FileCall
-from workbench._data.part import Part, Samples, checked_pair, checked_part, is_share, split_rows
-from workbench._data.tables.encoder import Encoder
-from workbench._data.tables.parts import column_list, encode_table, encoded_again, target_list
+from workbench._data.part import Part, Parts, Samples, checked_pair, checked_part, read_alike
+from workbench._data.splitting import Groups, Split, SplitOptions, Splitter, TooFewError, found_groups, given_groups
+from workbench._data.table_parts import drop_choices, encode_table, encoded_again, groups_in, target_list
+from workbench._data.tables.encoder import Encoder, columns_of
 from workbench._data.tables.table import frame_table
 from workbench._data.targets import MULTILABEL, classes_to_json, resolve_task
 from workbench._extras import pd
@@ -33,10 +35,14 @@ class Dataset:
     """Inputs `x`, shaped (samples, *spatial, channels) or (samples, features), and their labels `y`.
 
     `validation` is the share of the rows to set aside, in a stratified split seeded by `seed`, or an `(x, y)` pair.
-    `test` is an optional pair that training never sees. `task` is "classification", "regression" or "multilabel",
-    whose `y` is (samples, labels) of 0 and 1. Left out, strings, booleans and up to 20 distinct whole numbers are
-    classes, and fractional numbers are regression. With `scale_targets` a regression trains on standardised targets;
-    its losses are on that scale, and all else is in the targets' own units.
+    `test` is an optional share or pair that training never sees. `groups` has a value for each sample, such as its
+    person or day, and a group lies wholly in one part. Without it, identical samples form a group, and so do windows
+    that overlap.
+
+    `task` is "classification", "regression" or "multilabel", whose `y` is (samples, labels) of 0 and 1. Left out,
+    strings, booleans and up to 20 distinct whole numbers are classes, and fractional numbers are regression. A
+    regression whose targets are far from 1 in size trains on standardised targets, and `scale_targets` forces either
+    choice. Its losses are on that scale, and all else is in the targets' own units.
 
     uint8 inputs mean value / 255; all others are used as they are. Arrays in memory are copied, so later edits to
     them change nothing here. A memory-mapped array is never copied.
@@ -56,21 +62,30 @@ class Dataset:
         *,
         validation: Any = 0.2,
         test: Any = None,
+        groups: Any = None,
         task: str | None = None,
         seed: int = 0,
         scale_targets: bool | None = None,
     ) -> None:
-        seed = whole_number("seed", seed)
-        scales = None if scale_targets is None else flag("scale_targets", scale_targets)
+        scales = _choice(scale_targets)
+        options = SplitOptions(validation, test, groups, seed)
         whole = checked_part(x, y, "x", "y")
         task = resolve_task(task, whole.labels, "y", likely_quantities=bool(scales))
         names = column_names(y) if task == MULTILABEL else None
-        if is_share(validation):
-            train, held_out = map(whole.take, split_rows(whole.labels, "y", task, float(validation), seed))
+        splitter = options.splitter(whole.labels, "y", task)
+        if groups is None:
+            split = splitter.split(found_groups(whole.pair[0]) if splitter.shares else None)
         else:
-            train, held_out = whole.snapshot(), checked_pair(validation, "validation", whole, names)
-        test = None if test is None else checked_pair(test, "test", whole, names)
-        self._assemble(train, held_out, test, task, None, names, scales)
+            split = splitter.split(given := given_groups(groups, len(whole.labels)))
+            whole.groups = given.of_row
+
+        def own_part(rows: NDArray[np.intp]) -> Part:
+            return whole.take(rows) if splitter.shares else whole.snapshot()
+
+        def other_part(pair: Any, role: str) -> Part:
+            return read_alike(checked_pair(pair, role, whole, names), pair[0], x)
+
+        self._assemble(Parts(*options.parts(split, own_part, other_part), task, None, names, scales, split.note))
 
     @classmethod
     def from_frame(
@@ -81,6 +96,7 @@ class Dataset:
         drop: Iterable[Hashable] = (),
         validation: Any = 0.2,
         test: Any = None,
+        groups: Any = None,
         task: str | None = None,
         seed: int = 0,
         scale_targets: bool | None = None,
@@ -88,13 +104,16 @@ class Dataset:
         """Predict the column `target`, or a list of columns, from the others of a DataFrame, less those in `drop`.
 
         Numbers are standardised and categories one-hot encoded, from the training rows only. Missing inputs are
-        filled, and rows with no target, identifiers and free text are left out, each with a warning.
-        `validation` and `test` may also be DataFrames with the same columns, or `(DataFrame, y)` pairs.
+        filled, and rows with no target, identifiers, row counters and free text are left out, each with a warning.
+        `drop={"hour": False}` keeps a column of numbers that only looks like a counter or an identifier.
+        `validation` and `test` may also be DataFrames with the same columns, or `(DataFrame, y)` pairs. `groups` may
+        name a column, which is then no input.
         """
         table = frame_table(frame, "frame")
         is_one_name = isinstance(target, tuple) and target in list[Any](frame.columns)
-        targets, options = [target] if is_one_name else target_list(target), (task, scale_targets, seed)
-        return cls._from_parts(*encode_table(table, targets, drop, validation, test, *options, frame_table))
+        targets = [target] if is_one_name else target_list(target)
+        options = SplitOptions(validation, test, groups, seed), task, _choice(scale_targets)
+        return cls._from_parts(encode_table(table, targets, drop_choices(drop), *options, frame_table))
 
     @classmethod
     def from_csv(
@@ -109,6 +128,7 @@ class Dataset:
         encoding: str | None = None,
         validation: Any = 0.2,
         test: Any = None,
+        groups: Any = None,
         task: str | None = None,
         seed: int = 0,
         scale_targets: bool | None = None,
@@ -121,12 +141,14 @@ class Dataset:
         """
         from workbench._data.csv.reader import CsvReader  # It would slow the start of every program that reads no CSV.
 
-        targets, drop, options = target_list(target), column_list(drop), (task, scale_targets, seed)
-        reader = CsvReader(targets[0], drop, header, sep, decimal, encoding)
-        data = cls._from_parts(
-            *encode_table(reader.read(path), targets, drop, validation, test, *options, reader.read_other)
-        )
-        given = {"target": targets[0] if isinstance(target, str | int) else targets, "drop": drop}
+        targets, choices = target_list(target), drop_choices(drop)
+        dropped = [name for name, choice in choices.items() if choice]
+        unread = [*dropped, groups] if isinstance(groups, str | int) else dropped
+        reader = CsvReader(targets[0], unread, header, sep, decimal, encoding)
+        options = SplitOptions(validation, test, groups, seed), task, _choice(scale_targets)
+        data = cls._from_parts(encode_table(reader.read(path), targets, choices, *options, reader.read_other))
+        given: dict[str, Any] = {"target": targets[0] if isinstance(target, str | int) else targets, "groups": groups}
+        given |= {"drop": dropped if all(choices.values()) else choices}
         given |= {"header": header, "sep": sep, "decimal": decimal, "encoding": encoding}
         given |= {"validation": validation, "test": test, "task": task, "seed": seed, "scale_targets": scale_targets}
         data._source_code = FileCall.of(cls.from_csv, path, **given)  # noqa: SLF001
@@ -141,13 +163,15 @@ class Dataset:
         y: str = "y",
         validation: Any = 0.2,
         test: Any = None,
+        groups: Any = None,
         task: str | None = None,
         seed: int = 0,
         scale_targets: bool | None = None,
     ) -> Self:
         """The arrays named `x` and `y` in a NumPy .npz file. Nothing is unpickled.
 
-        `validation` and `test` may also be pairs of names in the same file, such as `("x_test", "y_test")`.
+        `validation` and `test` may also be pairs of names in the same file, such as `("x_test", "y_test")`, and
+        `groups` the name of an array.
         """
         inputs, labels = read_arrays(path, (x, y))
         parts = {"validation": validation, "test": test}
@@ -155,8 +179,9 @@ class Dataset:
         arrays: dict[str, Any] = {
             name: read_arrays(path, pair) if is_name_pair(pair) else pair for name, pair in parts.items()
         }
+        arrays["groups"] = read_arrays(path, [groups])[0] if isinstance(groups, str) else groups
         data = cls(inputs, labels, **arrays, **options)
-        data._source_code = FileCall.of(cls.from_npz, path, x=x, y=y, **parts, **options)
+        data._source_code = FileCall.of(cls.from_npz, path, x=x, y=y, groups=groups, **parts, **options)
         return data
 
     @property
@@ -198,7 +223,7 @@ class Dataset:
             goal = f"multi-label, {counted(len(self.classes), 'label')}"
         else:
             goal = f"{len(self.classes)} classes"
-        return f"<Dataset: {rows}; inputs {self.input_shape}; {goal}>"
+        return f"<Dataset: {rows}; inputs {self.input_shape}; {goal}{self._split_note and '; '}{self._split_note}>"
 
     def __getstate__(self) -> dict[str, Any]:
         # Samples would carry a second copy of the inputs, and a mapped file's whole content.
@@ -206,22 +231,14 @@ class Dataset:
         return state | {"_derived": {}}
 
     @classmethod
-    def _from_parts(cls, *arguments: Any) -> Self:
-        """A data set over checked arrays that nobody else holds. It takes what `_assemble` does."""
+    def _from_parts(cls, parts: Parts) -> Self:
+        """A data set over checked arrays that nobody else holds."""
         data = cls.__new__(cls)
-        data._assemble(*arguments)  # noqa: SLF001
+        data._assemble(parts)  # noqa: SLF001
         return data
 
-    def _assemble(
-        self,
-        train: Part,
-        validation: Part,
-        test: Part | None,
-        task: str,
-        encoder: Encoder | None = None,
-        target_names: Sequence[str] | None = None,
-        scales: bool | None = None,
-    ) -> None:
+    def _assemble(self, made_of: Parts) -> None:
+        train, validation, test, task, encoder, target_names, scales, self._split_note = made_of
         self._train, self._validation, self._test, self._encoder = train, validation, test, encoder
         parts = {"y": train, "validation y": validation, "test y": test}
         labels = [(name, part.labels) for name, part in parts.items() if part is not None]
@@ -260,6 +277,10 @@ class Dataset:
         return digest.hexdigest()
 
 
+def _choice(scale_targets: object) -> bool | None:
+    return None if scale_targets is None else flag("scale_targets", scale_targets)
+
+
 def samples_of(data: Dataset) -> tuple[Samples, Samples]:
     """The training and the validation samples, as engines read them."""
     return data._train_samples, data._validation_samples  # noqa: SLF001
@@ -272,8 +293,8 @@ def samples_for_test(data: Dataset) -> Samples | None:
 
 def with_goal(data: Dataset, goal: Goal) -> Dataset:
     """The same rows under another goal, such as one with another scale for the targets."""
-    key = json.dumps(goal.to_json())
-    return data if key == json.dumps(goal_of(data).to_json()) else data._variant(key, lambda: {"_goal": goal})  # noqa: SLF001
+    own, key = ((json.dumps(it.to_json()), it.scales_by_default) for it in (goal_of(data), goal))
+    return data if key == own else data._variant(key, lambda: {"_goal": goal})  # noqa: SLF001
 
 
 def with_encoder(data: Dataset, encoder: Encoder | None) -> Dataset:
@@ -289,14 +310,31 @@ def with_encoder(data: Dataset, encoder: Encoder | None) -> Dataset:
 
 
 def with_test_from_validation(data: Dataset, share: float = 0.5) -> Dataset:
-    """The data with that share of its validation rows as the test set. ValueError if they cannot be divided."""
+    """The data with that share of its validation rows as the test set. ValueError if they cannot be divided.
+
+    Groups stay whole where they are enough. No model has trained on these rows, so it is safe to divide one.
+    """
+
+    def divided(part: Part) -> Split:
+        splitter = Splitter(part.labels, "y", goal_of(data).task, 0, share, 0)
+        if part.groups is not None:
+            with contextlib.suppress(TooFewError):
+                return splitter.split(Groups(part.groups, is_given=True))
+        with contextlib.suppress(TooFewError):
+            if part.cells is None or data.encoder is None:
+                return splitter.split(found_groups(part.pair[0]))
+            return splitter.split(groups_in(replace(part.cells.table), columns_of(data.encoder), part.cells.rows))
+        return splitter.split()
 
     def changes() -> dict[str, Any]:
-        part = data._validation  # noqa: SLF001
-        kept, aside = split_rows(part.labels, "y", goal_of(data).task, share, 0)
-        return {"_validation": part.take(kept), "_test": part.take(aside), "_source_code": None}
+        split = divided(part := data._validation)  # noqa: SLF001
+        return {"_validation": part.take(split.train), "_test": part.take(split.test), "_source_code": None}
 
     return data._variant(share, changes)  # noqa: SLF001
+
+
+def is_split_by_groups(data: Dataset) -> bool:
+    return bool(data._split_note)  # noqa: SLF001
 
 
 def goal_of(data: Dataset) -> Goal:

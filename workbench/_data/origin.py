@@ -6,6 +6,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Self
 
+import numpy as np
+
 
 @dataclass(frozen=True)
 class _File:
@@ -47,6 +49,11 @@ def _file(path: str | os.PathLike[str]) -> _File:
 def _written(name: str, value: Any) -> Any:
     if name in ("validation", "test") and isinstance(value, str | os.PathLike):
         return _file(value)
+    if name == "groups" and np.ndim(value) > 0:
+        rows = range(len(value))
+        return rows if np.array_equal(value, rows) else np.asarray(value)
+    if isinstance(value, dict):
+        return {_plain(key): it for key, it in value.items()}
     if isinstance(value, list | tuple):
         return tuple(value) if name in ("validation", "test") else list(map(_plain, value))
     return _plain(value)
@@ -57,5 +64,5 @@ def _plain(value: Any) -> Any:
 
 
 def _is_literal(value: object) -> bool:
-    parts = value if isinstance(value, list | tuple) else [value]
-    return all(type(part) in (str, int, float, bool, type(None)) for part in parts)
+    parts = value if isinstance(value, list | tuple | dict) else [value]
+    return all(type(part) in (str, int, float, bool, range, type(None)) for part in parts)

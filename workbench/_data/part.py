@@ -1,9 +1,8 @@
-"""The parts of a data set (its training, validation and test rows), and the seeded, stratified split between two."""
+"""The parts of a data set (its training, validation and test rows)."""
 
-import numbers
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,10 +10,9 @@ from numpy.typing import NDArray
 from workbench._data.goal import by_name
 from workbench._data.inputs import checked_inputs, engine_ready, is_mapped, row_chunks
 from workbench._data.mapped import MappedRows, portable
+from workbench._data.tables.encoder import Encoder
 from workbench._data.tables.table import TableRows
-from workbench._data.targets import MULTILABEL, REGRESSION, checked_labels, encode_targets, find_classes, label_marks
-
-_REGRESSION_STRATA = 10
+from workbench._data.targets import checked_labels
 
 
 @dataclass(frozen=True, eq=False)
@@ -36,19 +34,20 @@ class Samples:
 class Part:
     """Inputs and the user's labels. `rows` picks from a mapped `source`; None means all of it.
 
-    `cells` are the rows of a table that the inputs were encoded from.
+    `cells` are the rows of a table that the inputs were encoded from, and `groups` numbers the user's own groups.
     """
 
     source: NDArray[Any]
     labels: NDArray[Any]
     rows: NDArray[np.int64] | None = None
     cells: TableRows | None = None
+    groups: NDArray[np.intp] | None = None
 
     def __post_init__(self) -> None:
         self.source, self.labels = _read_only(self.source), _read_only(self.labels)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Part, (portable(self.source), self.labels, self.rows, self.cells)
+        return Part, (portable(self.source), self.labels, self.rows, self.cells, self.groups)
 
     @property
     def pair(self) -> tuple[Any, NDArray[Any]]:
@@ -60,9 +59,10 @@ class Part:
 
     def take(self, rows: NDArray[np.int64]) -> "Part":
         """Those rows: a copy, unless they are on disk."""
+        groups = None if self.groups is None else self.groups[rows]
         if is_mapped(self.source):
-            return Part(self.source, self.labels[rows], self.source_rows[rows])
-        return Part(self.source[rows], self.labels[rows], cells=self.cells and self.cells.take(rows))
+            return Part(self.source, self.labels[rows], self.source_rows[rows], groups=groups)
+        return Part(self.source[rows], self.labels[rows], None, self.cells and self.cells.take(rows), groups)
 
     def snapshot(self) -> "Part":
         """The same rows, safe from later edits to the user's arrays in memory."""
@@ -74,6 +74,19 @@ class Part:
         digest.update(repr((x.shape, bool(x.dtype == np.uint8))).encode())
         for rows in row_chunks(x.shape):
             digest.update(engine_ready(x[rows]).data)
+
+
+class Parts(NamedTuple):
+    """All that a data set is made of. `note` says how groups have decided the split, if they have."""
+
+    train: Part
+    validation: Part
+    test: Part | None
+    task: str
+    encoder: Encoder | None = None
+    target_names: Sequence[str] | None = None
+    scales: bool | None = False
+    note: str = ""
 
 
 def unlabelled(x: NDArray[Any]) -> Samples:
@@ -100,14 +113,28 @@ def checked_part(x: Any, y: Any, x_name: str, y_name: str) -> Part:
 def checked_pair(pair: Any, name: str, like: Part, columns: Sequence[str] | None) -> Part:
     """The user's own validation or test set, which must be shaped like the training set."""
     if not isinstance(pair, tuple | list) or len(pair) != 2:
-        allowed = "a share between 0 and 1 or an (x, y) pair" if name == "validation" else "an (x, y) pair or None"
-        raise TypeError(f"{name} must be {allowed}, not {pair!r:.60}")
+        raise TypeError(f"{name} must be a share between 0 and 1 or an (x, y) pair, not {pair!r:.60}")
     part = checked_part(pair[0], by_name(pair[1], columns), f"{name} x", f"{name} y")
     if part.source.shape[1:] != like.source.shape[1:]:
         raise ValueError(
             f"{name} x must have samples of shape {like.source.shape[1:]}, as x has, not {part.source.shape[1:]}"
         )
     return with_labels_like(part, like.labels, name).snapshot()
+
+
+def read_alike(part: Part, x: Any, training_x: Any) -> Part:
+    """The part made of `x`, with its whole numbers read as bytes if those of `training_x` are, and else as they are."""
+    wants_bytes = _dtype(training_x) == np.uint8
+    if wants_bytes == (part.source.dtype == np.uint8) or not {_dtype(x).kind, _dtype(training_x).kind} <= {"i", "u"}:
+        return part
+    values = np.asarray(part.pair[0], np.float32)
+    if wants_bytes:
+        values = values.astype(np.uint8) if values.min() >= 0 and values.max() <= 255 else values / np.float32(255)
+    return replace(part, source=values, rows=None)
+
+
+def _dtype(x: Any) -> np.dtype[Any]:
+    return np.asarray(x[:1] if isinstance(x, MappedRows | list) else x).dtype
 
 
 def with_labels_like(part: Part, labels: NDArray[Any], name: str) -> Part:
@@ -122,61 +149,3 @@ def _read_only(array: NDArray[Any]) -> NDArray[Any]:
     view = array.view()
     view.flags.writeable = False
     return view
-
-
-def is_share(validation: object) -> bool:
-    """Whether `validation` asks for a split, rather than being data. A share out of range is refused."""
-    if isinstance(validation, bool) or not isinstance(validation, numbers.Real):
-        return False
-    if not 0 < float(validation) < 1:
-        raise ValueError(f"validation ({validation}) must be a share above 0 and below 1, or an (x, y) pair")
-    return True
-
-
-def split_rows(
-    labels: NDArray[Any], name: str, task: str, share: float, seed: int
-) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
-    """Training and validation rows, each ascending. Every class keeps at least one training row."""
-    if task == MULTILABEL:
-        strata = _rarest_labels(label_marks(labels, name))
-    else:
-        strata = _strata(encode_targets(labels, None if task == REGRESSION else find_classes([(name, labels)]), name))
-    counts = np.bincount(strata)
-    quotas = _quotas(counts, max(1, round(share * len(strata))))
-    if quotas.sum() == 0:
-        raise ValueError(
-            f"{len(strata)} rows are too few to set validation={share} aside and still train on every class; "
-            "pass more rows, or a validation set of your own"
-        )
-    shuffled = np.random.default_rng(seed).permutation(len(strata))
-    by_stratum = shuffled[np.argsort(strata[shuffled], kind="stable")]
-    rank_in_stratum = np.arange(len(strata)) - np.repeat(np.cumsum(counts) - counts, counts)
-    held_out = np.zeros(len(strata), dtype=bool)
-    held_out[by_stratum] = rank_in_stratum < np.repeat(quotas, counts)
-    return np.flatnonzero(~held_out).astype(np.int64), np.flatnonzero(held_out).astype(np.int64)
-
-
-def _rarest_labels(marks: NDArray[np.bool_]) -> NDArray[np.intp]:
-    """For each row, the rank by rarity of the rarest label that it has; a row with none comes last."""
-    by_rarity = marks[:, np.argsort(marks.sum(axis=0), kind="stable")]
-    return np.asarray(np.where(marks.any(axis=1), by_rarity.argmax(axis=1), marks.shape[1]))
-
-
-def _strata(targets: NDArray[Any]) -> NDArray[Any]:
-    """Classes, or for regression the quantile bins of the first output."""
-    if targets.ndim > 1:
-        bins = int(np.clip(len(targets) // 20, 1, _REGRESSION_STRATA))
-        first = targets.reshape(len(targets), -1)[:, 0].astype(np.float64)
-        targets = np.searchsorted(np.quantile(first, np.arange(1, bins) / bins), first)
-    return targets.astype(np.min_scalar_type(targets.max()))  # NumPy sorts narrow integers in linear time
-
-
-def _quotas(counts: NDArray[Any], wanted: int) -> NDArray[np.int64]:
-    """Share `wanted` rows among the strata by largest remainder."""
-    spare = np.maximum(counts - 1, 0)
-    exact = counts * wanted / counts.sum()
-    quotas: NDArray[np.int64] = np.minimum(exact.astype(np.int64), spare)
-    while (short := min(wanted, spare.sum()) - quotas.sum()) > 0:
-        open_strata = np.flatnonzero(quotas < spare)
-        quotas[open_strata[np.argsort((quotas - exact)[open_strata], kind="stable")[:short]]] += 1
-    return quotas

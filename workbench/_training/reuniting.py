@@ -5,7 +5,8 @@ from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any
 
-from workbench._data.dataset import Dataset, fingerprint_of, goal_of, samples_of, with_encoder, with_goal
+from workbench._data.dataset import Dataset, fingerprint_of, goal_of, is_split_by_groups, samples_of, with_goal
+from workbench._data.matching import matched
 from workbench._data.targets import classes_to_json
 from workbench._engines.torch.held import same_answers
 from workbench._pruning.criteria import MissingCriterion
@@ -14,6 +15,12 @@ from workbench._training.metrics import MetricsLike, checked_metrics, functions_
 from workbench._training.module_setup import ModuleSetup
 from workbench._training.module_trials import LAST_LAYER
 from workbench._training.torch_model import TorchModel, findings_of, held_by, model_of
+
+_SPLIT_BY_ROWS = (
+    ". This Dataset keeps groups, identical samples or overlapping windows on one side of its split, which earlier "
+    "releases did not. For their split, make it with groups=np.arange(len(x)), where for a table len(x) is its number "
+    "of rows"
+)
 
 
 def reunited(setup: Setup, data: Dataset | None, criterion: Callable[..., Any] | None) -> Setup:
@@ -31,7 +38,8 @@ def reunited(setup: Setup, data: Dataset | None, criterion: Callable[..., Any] |
         raise TypeError(f"data ({data!r:.60}) must be the Dataset that the run was trained on, or None")
     data = _read_as_saved(data, setup)
     if difference := _difference(setup, replace(setup, data=data)):
-        raise ValueError(f"data must be what the run was trained on, but is different: {difference}")
+        advice = _SPLIT_BY_ROWS if is_split_by_groups(data) else ""
+        raise ValueError(f"data must be what the run was trained on, but is different: {difference}{advice}")
     return replace(setup, data=data)
 
 
@@ -45,12 +53,14 @@ def with_functions(setup: Setup, metrics: MetricsLike) -> Setup:
 def _read_as_saved(data: Dataset, saved: Setup) -> Dataset:
     """The data with the run's own encoding and scale of targets, which need not be those that it has by default."""
     with contextlib.suppress(ValueError):  # Then it is another table, and the caller says how it differs.
-        data = with_encoder(data, saved.data.encoder)
+        data = matched(data, saved.goal, saved.data.encoder)
     now, then = goal_of(data), saved.goal
     is_alike = (now.task, now.columns) == (then.task, then.columns)
-    if then.scaling is not None:
-        is_alike &= samples_of(data)[0].targets.shape[-1] == len(then.scaling.mean)
-    return with_goal(data, then) if is_alike and classes_to_json(now.classes) == classes_to_json(then.classes) else data
+    is_alike &= classes_to_json(now.classes) == classes_to_json(then.classes)
+    if not is_alike or (then.scaling and samples_of(data)[0].targets.shape[-1] != len(then.scaling.mean)):
+        return data
+    observed = {name: value for name in ("positive", "byte_inputs") if (value := getattr(then, name)) is not None}
+    return with_goal(data, replace(now, scaling=then.scaling, scales_by_default=False, **observed))
 
 
 def _difference(saved: Setup, given: Setup) -> str | None:

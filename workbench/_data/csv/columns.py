@@ -102,35 +102,38 @@ def _without_blank_rows(frame: pd.DataFrame) -> pd.DataFrame:
 
 
 def _without_totals(table: Table, unread: Collection[str | None]) -> Table:
-    """Drop a last row that is called a total and holds the sums. The numbers in columns `unread` do not count."""
+    """Drop the last rows that are called totals or averages, and are. Numbers in columns `unread` do not count."""
     last = len(table) - 1
     for name, column in table.columns.items():
         cell = column.iloc[-1] if last > 0 else None
         word = cell.strip() if isinstance(cell, str) else ""
-        if _AVERAGES.fullmatch(word) and (column == cell).sum() == 1:
+        is_average = bool(_AVERAGES.fullmatch(word)) and (column == cell).sum() == 1
+        if is_average or _TOTALS.fullmatch(word):
             found = f"{table.place(name, last)} holds {cell!r}"
-            warn(f"The last row is used as a sample, but {found}; if it is a row of averages, delete it.")
-        elif _TOTALS.fullmatch(word):
-            found = f"{table.place(name, last)} holds {cell!r}"
-            are_sums, stand_out = _compared_with_sums(table, [other for other in table.columns if other not in unread])
-            if are_sums:
-                warn(f"Dropped the last row: {found}, and its numbers are the sums of the rows above.")
-                return table.keep_rows(np.arange(len(table)) < last)
-            if stand_out:
-                warn(f"The last row is used as a sample, but {found}; if it is a row of totals, delete it.")
+            agree, stand_out = _compared(table, [other for other in table.columns if other not in unread], is_average)
+            if agree:
+                kind = "means" if is_average else "sums"
+                warn(f"Dropped the last row: {found}, and its numbers are the {kind} of the rows above.")
+                return _without_totals(table.keep_rows(np.arange(len(table)) < last), unread)
+            if is_average or stand_out:
+                kind = "averages" if is_average else "totals"
+                warn(f"The last row is used as a sample, but {found}; if it is a row of {kind}, delete it.")
     return table
 
 
-def _compared_with_sums(table: Table, names: list[str]) -> tuple[bool, bool]:
-    """Whether all of the last row's numbers are the sums above them, and whether any is far beyond its column."""
-    are_sums, stand_out = [], False
+def _compared(table: Table, names: list[str], with_means: bool) -> tuple[bool, bool]:
+    """Whether the last row's numbers are the sums or means above them, and whether any is far beyond its column."""
+    agree, stand_out = [], False
     for name in names:
         try:
             numbers = table.numbers(name)
         except ValueError:  # Words; or a slip, which is reported when the column is encoded.
             continue
-        above, last = np.nan_to_num(numbers[:-1]), numbers[-1]
+        above, last = numbers[:-1][~np.isnan(numbers[:-1])], numbers[-1]
         if not np.isnan(last) and (last or above.any()):
-            are_sums.append(np.isclose(last, above.sum(), rtol=_ROUNDING, atol=1e-9 * np.abs(above).sum()))
-            stand_out |= bool(abs(last) > 2 * np.abs(above).max())
-    return bool(are_sums) and all(are_sums), stand_out
+            if with_means and len(above):
+                agree.append(np.isclose(last, above.mean(), rtol=_ROUNDING, atol=0.02 * above.std()))
+            else:
+                agree.append(np.isclose(last, above.sum(), rtol=_ROUNDING, atol=1e-9 * np.abs(above).sum()))
+            stand_out |= bool(abs(last) > 2 * np.abs(above).max(initial=0))
+    return bool(agree) and all(agree), stand_out

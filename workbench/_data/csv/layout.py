@@ -8,7 +8,7 @@ from statistics import fmean
 from typing import NamedTuple
 
 from workbench._data.cells import MISSING_NUMBER, is_number, mostly_numbers, parse_number, text_of
-from workbench._data.csv.text import BLANKS, Record, records, with_plain_blanks
+from workbench._data.csv.text import BLANKS, Record, as_parsed, records
 from workbench._data.limits import MAX_COLUMNS
 from workbench._data.tables.table import checked_names, name_key, no_such_column
 
@@ -91,7 +91,7 @@ def _head(content: bytes, source: str) -> bytes:
 
 
 def _first_records(lines: bytes, sep: str, source: str) -> list[Record]:
-    every = records((with_plain_blanks(lines) if sep == BLANKS else lines).splitlines(keepends=True), sep, source)
+    every = records(as_parsed(lines, sep).splitlines(keepends=True), sep, source)
     found: list[Record] = []
     # Under a wrong separator any record may be endless. Under the right one, the full read reports it.
     with contextlib.suppress(ValueError):
@@ -180,7 +180,7 @@ def _begin_with_names(rows: list[Record], lines: bytes) -> bool:
     names = [row.cells[0].strip() for row in rows]
     if len(set(names)) < max(2, len(rows)) or not any(row.cells[-1].strip() for row in rows):
         return False
-    if lines.splitlines()[rows[0].line - 1].startswith(b'"') or not all(map(is_number, names)):
+    if lines.splitlines()[rows[0].line - 1].startswith((b'"', b"'")) or not all(map(is_number, names)):
         return True
     return all(map(str.isdecimal, names)) and all(int(before) < int(after) for before, after in pairwise(names))
 

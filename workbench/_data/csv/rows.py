@@ -10,13 +10,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from workbench._data.csv.layout import Layout, find_layout
-from workbench._data.csv.text import BLANKS, Record, records, with_plain_blanks
+from workbench._data.csv.text import Record, as_parsed, records
 
 
 def find_rows(text: bytes, source: str, target: object, sep: str | None, header: bool | None) -> "Rows":
     """The first rows are checked here. The others are once pandas has shown which of them are suspect."""
     layout = find_layout(text, target, sep, header, source)
-    rows = Rows(with_plain_blanks(text) if layout.sep == BLANKS else text, layout, source)
+    rows = Rows(as_parsed(text, layout.sep), layout, source)
     if not layout.rows:
         rows.check_all()
         raise ValueError(f"{source} has no rows below its header on line {layout.lines_above}")

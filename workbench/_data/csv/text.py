@@ -3,6 +3,7 @@
 import codecs
 import csv
 import re
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import NamedTuple
@@ -26,6 +27,7 @@ _NO_WESTERN_WORD = re.compile(rb"[\x80-\xff]{5}")
 BLANKS = " "
 """The separator of aligned columns. It stands for any run of spaces and tabs."""
 
+_HEAD_BYTES = 1 << 16
 _QUOTED = re.compile(rb'("[^"\n]*")')
 
 
@@ -105,7 +107,44 @@ def records(lines: Iterable[bytes], sep: str, source: str, first_line: int = 1) 
         ) from None
 
 
-def with_plain_blanks(content: bytes) -> bytes:
+def as_parsed(content: bytes, sep: str) -> bytes:
+    """The text as the parsers take it, if that is its separator."""
+    content = _with_double_quotes(content, sep)
+    return _with_plain_blanks(content) if sep == BLANKS else content
+
+
+def _with_double_quotes(content: bytes, sep: str) -> bytes:
+    """Cells in single quotes get double ones. An apostrophe inside them is doubled, escaped or within a word."""
+    if b"'" not in content or sep == "'":
+        return content
+    marks = rb" \t" if sep == BLANKS else re.escape(sep.encode())
+    spaces = b"" if sep == BLANKS else b" *"
+    cell = re.compile(
+        rb"""(?<![^%b\n])%b(?:"(?:[^"]|"")*+"|'((?:[^'\\\n]|''|\\'?|(?<=\w)'(?=\w))*)'%b(?![^%b\n]))"""
+        % (marks, spaces, spaces, marks)
+    )
+    separator = re.compile(rb"(?<=\S)[ \t]+(?=\S)" if sep == BLANKS else marks)
+
+    def width(line: bytes) -> int:
+        return len(separator.findall(line))
+
+    lines = cell.sub(b"x", content[:_HEAD_BYTES]).splitlines()
+    usual = Counter(width(line) for line in lines if line.strip()).most_common(1)
+
+    def requoted(found: re.Match[bytes]) -> bytes:
+        if (text := found[1]) is None:
+            return found[0]
+        if separator.search(text):  # In a row that is full as it stands, these are two cells: '90s,the dogs'
+            end = content.find(b"\n", found.end())
+            line = content[content.rfind(b"\n", 0, found.start()) + 1 : end if end >= 0 else None]
+            if usual and width(_QUOTED.sub(b"x", line)) == usual[0][0]:
+                return found[0]
+        return b'"%b"' % text.replace(b"''", b"'").replace(b"\\'", b"'").replace(b'"', b'""')
+
+    return cell.sub(requoted, content)
+
+
+def _with_plain_blanks(content: bytes) -> bytes:
     """Aligned text as the parsers take it: only spaces between cells, and none at the ends of a line."""
     if b"\t" in content:
         parts = _QUOTED.split(content)

@@ -26,33 +26,55 @@ class _UnusableError(Exception):
     """Says why a column cannot be an input."""
 
 
-def fit_encoder(table: Table, train_rows: NDArray[np.int64]) -> Encoder:
-    """An encoder for every column that can be an input; a warning names the others."""
-    columns, left_out = [], []
-    for name in table.columns:
-        try:
-            columns.append(_fit_column(table, name, train_rows))
-        except _UnusableError as reason:
-            left_out.append(f"{name!r} ({reason})")
-    if not columns:
-        reasons = f": left out {listed(left_out)}" if left_out else " beside the target"
-        raise ValueError(f"{table.source} has no column to use as an input{reasons}")
-    if left_out:
-        warn(f"Left out of the inputs: {listed(left_out, 30)}. Name such columns in drop= to silence this.")
-    return Encoder(columns)
+class Fit:
+    """The encoding of each column that can be an input, learnt from some rows. Only `encoder` gives the warnings.
+
+    The numbers in the columns `kept` are never taken for identifiers.
+    """
+
+    def __init__(self, table: Table, rows: NDArray[np.int64], kept: Collection[str]) -> None:
+        self._source = table.source
+        self._left_out: dict[str, str] = {}
+        self._notices: list[str] = []
+        self.columns: list[NumberColumn | CategoryColumn] = []
+        for name in table.columns:
+            try:
+                column = _fit_column(table, name, rows, self._notices)
+                if isinstance(column, NumberColumn) and name not in kept:
+                    _refuse_identifier(table, name, rows)
+                self.columns.append(column)
+            except _UnusableError as reason:
+                self._left_out[name] = str(reason)
+
+    def leave_out_counters(self, names: Collection[str]) -> None:
+        self.columns = [column for column in self.columns if column.name not in names]
+        for name in names:
+            self._left_out[name] = f"{name!r} counts the rows; if it is a measurement, pass drop={{{name!r}: False}}"
+
+    def encoder(self) -> Encoder:
+        left_out = [f"{name!r} ({reason})" for name, reason in self._left_out.items()]
+        if not self.columns:
+            reasons = f": left out {listed(left_out)}" if left_out else " beside the target"
+            raise ValueError(f"{self._source} has no column to use as an input{reasons}")
+        for notice in self._notices:
+            warn(notice)
+        if left_out:
+            warn(f"Left out of the inputs: {listed(left_out, 30)}. Name such columns in drop= to silence this.")
+        return Encoder(self.columns)
 
 
-def warn_of_lookalikes(values: Collection[str], name: str) -> None:
-    """Point out categories such as 'Yes' and 'yes', which may or may not be meant as one."""
+def lookalike_notices(values: Collection[str], name: str) -> list[str]:
+    """A warning of categories such as 'Yes' and 'yes', which may or may not be meant as one, if there are any."""
     spellings = Counter(map(likeness, values))
     if alike := sorted((value for value in values if spellings[likeness(value)] > 1), key=likeness):
-        warn(f"Column {name!r} has values that look alike, but are kept as different categories: {quoted(alike)}.")
+        return [f"Column {name!r} has values that look alike, but are kept as different categories: {quoted(alike)}."]
+    return []
 
 
-def _fit_column(table: Table, name: str, rows: NDArray[np.int64]) -> NumberColumn | CategoryColumn:
+def _fit_column(table: Table, name: str, rows: NDArray[np.int64], notices: list[str]) -> NumberColumn | CategoryColumn:
     dtype = table.columns[name].dtype
     if dtype.name == "category":
-        return _fit_categories(table, name, rows, declared=True)
+        return _fit_categories(table, name, rows, notices, declared=True)
     if dtype.kind in "mMc":
         raise _UnusableError(f"of type {dtype}; derive plain numbers from it")
     if table.is_numeric(name) or table.holds_truths(name):
@@ -63,17 +85,17 @@ def _fit_column(table: Table, name: str, rows: NDArray[np.int64]) -> NumberColum
             return _fit_numbers(table, name, rows)
         except NotNumbersError as error:
             if codes := _codes_among(table.texts(name).values):
-                return _fit_codes(table, name, rows, codes)
+                return _fit_codes(table, name, rows, notices, codes)
             # A few values, each of them common, are levels such as 1, 2 and 3+. Otherwise the text is a slip.
             if len(table.texts(name).values) > min(_FEW_VALUES, len(table) // 4):
                 raise ValueError(
                     f"{error}; correct or empty the cell, or drop the column. "
                     'If it holds categories, pass Dataset.from_frame a column of dtype "category"'
                 ) from None
-            warn(f"The column is read as categories, since {error}.")
+            notices.append(f"The column is read as categories, since {error}.")
     elif len(set(sample)) > 2 * MAX_CATEGORIES:  # Spares a million identifiers from being counted.
         raise _UnusableError(_many_values(f"over {2 * MAX_CATEGORIES}"))
-    return _fit_categories(table, name, rows, declared=False)
+    return _fit_categories(table, name, rows, notices, declared=False)
 
 
 def _codes_among(values: list[str]) -> list[str]:
@@ -84,26 +106,23 @@ def _codes_among(values: list[str]) -> list[str]:
     return mixed if len(mixed) >= _FEWEST_CODES and len(values) > _FEW_VALUES and not is_unit else []
 
 
-def _fit_codes(table: Table, name: str, rows: NDArray[np.int64], codes: list[str]) -> CategoryColumn:
+def _fit_codes(
+    table: Table, name: str, rows: NDArray[np.int64], notices: list[str], codes: list[str]
+) -> CategoryColumn:
     try:
-        column = _fit_categories(table, name, rows, declared=False)
+        column = _fit_categories(table, name, rows, notices, declared=False)
     except _UnusableError:
         raise _UnusableError(f"codes such as {quoted(codes[:1])}, like an identifier") from None
-    warn(f"Column {name!r} is read as categories, since it holds codes such as {quoted(codes[:1])}.")
+    notices.append(f"Column {name!r} is read as categories, since it holds codes such as {quoted(codes[:1])}.")
     return column
 
 
 def _fit_numbers(table: Table, name: str, rows: NDArray[np.int64]) -> NumberColumn:
-    column = table.numbers(name)
-    values = column[rows]
+    values = table.numbers(name)[rows]
     if (missing := np.isnan(values)).any():
         values = values[~missing]
     if len(values) == 0:
         raise _UnusableError("empty in every training row")
-    if _IDENTIFIER_NAME.search(name) and (values == np.rint(values)).all() and _nearly_all_differ(values):
-        raise _UnusableError("an identifier, by its name and its distinct whole numbers")
-    if name == next(iter(table.columns)) and len(column) > _FEW_VALUES and (np.diff(column) == 1).all():
-        warn(f"Column {name!r} counts the rows, like an identifier. It is used as an input; if it is none, drop it.")
     if values.min() == values.max():
         return NumberColumn(name, float(values[0]), 1.0, float(values[0]))
     return NumberColumn(name, float(values.mean()), float(values.std()) or 1.0, _median(values))
@@ -116,11 +135,20 @@ def _median(values: NDArray[np.float64]) -> float:
     return float(values[middle] if len(values) % 2 else (values[:middle].max() + values[middle]) / 2)
 
 
-def _nearly_all_differ(values: NDArray[np.float64]) -> bool:
-    return len(np.unique(values)) > max(3, 0.9 * len(values))
+def _refuse_identifier(table: Table, name: str, rows: NDArray[np.int64]) -> None:
+    """Whole numbers under an identifier's name must nearly all differ, or count up, as in several joined tables."""
+    if _IDENTIFIER_NAME.search(name):
+        column = table.numbers(name)
+        values = column[rows][~np.isnan(column[rows])]
+        distinct = len(np.unique(values))
+        counts_up = distinct > _FEW_VALUES and (np.diff(column) == 1).mean() > 0.9
+        if (values == np.rint(values)).all() and (distinct > max(3, 0.9 * len(values)) or counts_up):
+            raise _UnusableError("an identifier, by its name and its distinct whole numbers")
 
 
-def _fit_categories(table: Table, name: str, rows: NDArray[np.int64], *, declared: bool) -> CategoryColumn:
+def _fit_categories(
+    table: Table, name: str, rows: NDArray[np.int64], notices: list[str], *, declared: bool
+) -> CategoryColumn:
     codes, values = table.texts(name)
     missing = {""} if declared else missing_among(values)
     tally = np.bincount(codes[rows], minlength=len(values)).tolist()
@@ -135,7 +163,7 @@ def _fit_categories(table: Table, name: str, rows: NDArray[np.int64], *, declare
     rarely_repeats = len(counts) > max(_FEW_VALUES, present / 2) or len(counts) == present > 5
     if not declared and (len(counts) > MAX_CATEGORIES or rarely_repeats):
         raise _UnusableError(_many_values(f"{len(counts):,}"))
-    warn_of_lookalikes(counts, name)
+    notices += lookalike_notices(counts, name)
     return CategoryColumn(name, tuple(counts), max(counts, key=counts.__getitem__))
 
 

@@ -1,0 +1,200 @@
+"""From a table with its target columns to the encoded parts of a data set."""
+
+import re
+from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
+from dataclasses import replace
+from itertools import combinations
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from workbench._checks import flag
+from workbench._data.duplicates import FEW_PATTERNS
+from workbench._data.goal import by_name
+from workbench._data.part import Part, Parts, checked_part, with_labels_like
+from workbench._data.splitting import Groups, Split, SplitOptions, Splitter, found_groups, given_groups
+from workbench._data.tables.counters import find_counters
+from workbench._data.tables.encoder import (
+    CategoryColumn,
+    Column,
+    Encoder,
+    NumberColumn,
+    WithheldColumn,
+    encode,
+    encode_by_input,
+    gather_rows,
+)
+from workbench._data.tables.fitting import Fit
+from workbench._data.tables.labels import take_labels
+from workbench._data.tables.table import Table, TableRows, find_column, frame_table, match_column
+from workbench._data.targets import CLASSIFICATION, MULTILABEL, REGRESSION, resolve_task
+from workbench._notices import quoted
+
+
+def column_list(drop: Any) -> list[Any]:
+    """`drop` as a list; one name alone is not a list of its letters."""
+    return list(drop) if isinstance(drop, Iterable) and not isinstance(drop, str) else [drop]
+
+
+def target_list(target: Any) -> list[Any]:
+    names = column_list(target)
+    if not names:
+        raise ValueError("target ([]) must name at least one column")
+    return names
+
+
+def drop_choices(drop: Any) -> dict[Any, bool]:
+    """For each column that `drop` names, whether it is to be dropped."""
+    if isinstance(drop, Mapping):
+        return {name: flag(f"drop[{name!r}]", choice) for name, choice in drop.items()}
+    return dict.fromkeys(column_list(drop), True)
+
+
+def encode_table(
+    table: Table,
+    targets: Iterable[Hashable],
+    drop: Mapping[Any, bool],
+    options: SplitOptions,
+    task: str | None,
+    scales: bool | None,
+    read_other: Callable[[Any, str], Table],
+) -> Parts:
+    """The parts of a table's data set. `read_other` opens a validation or test table."""
+    choices = {find_column(name, table.columns, table.source, "drop"): choice for name, choice in drop.items()}
+    dropped = [name for name, choice in choices.items() if choice]
+    names = _target_names(table, targets, dropped, task)
+    if task is None and len(names) == 1 and table.columns[names[0]].dtype.name == "category":
+        task = CLASSIFICATION
+    group_column = None
+    if isinstance(options.groups, str | int | np.integer):
+        group_column = find_column(options.groups, table.columns, table.source, "groups")
+        if group_column in names:
+            raise ValueError(f"groups must not name the target, {group_column!r}")
+        dropped.append(group_column)
+    inputs, labels, present = take_labels(table.without(dropped), names, task)
+    name = f"column {names[0]!r}" if len(names) == 1 else "the target"
+    task = resolve_task(task, labels, name, likely_quantities=scales or len(names) > 1)
+
+    groups = None
+    group_names: dict[str, Collection[str]] = {}
+    if group_column is not None:
+        groups, group_names["training"] = _column_groups(table.keep_rows(present), group_column)
+    elif options.groups is not None:
+        groups = Groups(given_groups(options.groups, len(table)).of_row[present], is_given=True)
+    split, encoder = _split_and_fit(inputs, options.splitter(labels, name, task), groups, choices.keys() - dropped)
+    by_input = encode_by_input(encoder, inputs)
+    cells = replace(inputs)  # The copy lacks the parsed columns.
+
+    def own_part(rows: NDArray[np.intp]) -> Part:
+        numbers = None if groups is None else groups.of_row[rows]
+        return Part(gather_rows(by_input, rows), labels[rows], None, TableRows(cells, rows), numbers)
+
+    def other_part(other: Any, role: str) -> Part:
+        if isinstance(other, tuple | list) and len(other) == 2:
+            rows, y = frame_table(other[0], f"{role} x"), by_name(other[1], names)
+        else:
+            rows = read_other(other, role)
+            rows, y, _ = take_labels(rows, [find_column(it, rows.columns, rows.source, "target") for it in names], task)
+        part = checked_part(encode(encoder, rows), y, f"{role} x", f"{role} y")
+        part = with_labels_like(part, labels, role).snapshot()
+        if group_column is not None and (column := match_column(group_column, rows.columns, rows.source)):
+            its_groups, group_names[role] = _column_groups(rows, column)
+            part.groups = its_groups.of_row
+        part.cells = TableRows(replace(rows), np.arange(len(rows)))
+        return part
+
+    parts = options.parts(split, own_part, other_part)
+    _refuse_shared_groups(group_names)
+    return Parts(*parts, task, encoder, names if len(names) > 1 or task == MULTILABEL else None, scales, split.note)
+
+
+def _target_names(table: Table, targets: Iterable[Hashable], dropped: Collection[str], task: str | None) -> list[str]:
+    names = [find_column(target, table.columns, table.source, "target") for target in targets]
+    for target in names:
+        if target in dropped:
+            raise ValueError(f"drop must not name the target, {target!r}")
+        if names.count(target) > 1:
+            raise ValueError(f"target must name each column once, but has {target!r} more often")
+    if len(names) > 1 and task == CLASSIFICATION:
+        raise ValueError(
+            f'target ({quoted(names)}) must be one column for task="classification"; '
+            'for columns of 0 and 1 pass task="multilabel"'
+        )
+    return names
+
+
+def _column_groups(table: Table, name: str) -> tuple[Groups, list[str]]:
+    """The groups that a column names, and their names."""
+    codes, values = table.texts(name)
+    if "" in values:
+        place = table.place(name, int((codes == values.index("")).argmax()))
+        raise ValueError(f"{place} is empty, and every row needs a group; fill the cell, or delete the row")
+    return Groups(np.unique(values, return_inverse=True)[1][codes], is_given=True), values
+
+
+def _refuse_shared_groups(names: Mapping[str, Collection[str]]) -> None:
+    for one, other in combinations(names, 2):
+        if shared := sorted(set(names[one]) & set(names[other])):
+            raise ValueError(
+                f"groups must each lie in one part, but the {one} and {other} tables both have {quoted(shared, 5)}; "
+                "join the tables and pass shares, or take those rows out of one"
+            )
+
+
+def _split_and_fit(
+    table: Table, splitter: Splitter, groups: Groups | None, kept: Collection[str]
+) -> tuple[Split, Encoder]:
+    """The encoding is learnt from the training rows, and these depend on which columns it uses. So it may take two."""
+    split = splitter.split(groups)
+    fit = Fit(table, split.train, kept)
+    counters = _counters(table, fit, splitter, kept, slice(None))
+    fit.leave_out_counters(counters)
+    if groups is None and splitter.shares and fit.columns and (groups := groups_in(table, fit.columns, slice(None))):
+        distinct = np.unique(groups.of_row, return_index=True)[1]
+        if groups.chains is None and len(distinct) > FEW_PATTERNS:  # Rows may have been copied with their numbers.
+            counters += _counters(table, fit, splitter, kept, np.sort(distinct))
+        split = splitter.split(groups)
+        fit = Fit(table, split.train, kept)
+        fit.leave_out_counters(counters)
+    return split, fit.encoder()
+
+
+def _counters(
+    table: Table, fit: Fit, splitter: Splitter, kept: Collection[str], rows: NDArray[np.intp] | slice
+) -> list[str]:
+    names = [it.name for it in fit.columns if isinstance(it, NumberColumn) and it.name not in kept]
+    classes = None if splitter.task == REGRESSION else splitter.strata[rows].astype(np.intp)
+    columns = {name: table.numbers(name)[rows] for name in names}
+    return find_counters(columns, classes, are_all=len(names) == len(fit.columns))
+
+
+def groups_in(table: Table, columns: Sequence[Column], rows: NDArray[np.intp] | slice) -> Groups | None:
+    """The identical and the overlapping rows, judged by those columns before they are encoded."""
+    numbers = [it.name for it in columns if isinstance(it, NumberColumn)]
+    names = {
+        it.name: find_column(it.name, table.columns, table.source, "the input")
+        for it in columns
+        if not isinstance(it, WithheldColumn)
+    }
+    values: list[NDArray[Any]] = [table.numbers(names[name])[rows] for name in numbers]
+    values += [table.texts(names[it.name]).codes[rows] for it in columns if isinstance(it, CategoryColumn)]
+    x = np.stack(values, dtype=np.float64)
+    x[np.isnan(x)] = np.finfo(np.float64).max
+    series: dict[str, list[int]] = {}
+    for position, name in enumerate(numbers):  # Lags have names such as load_1 and load_2.
+        series.setdefault(re.sub(r"[\d\W_]+|lag", "", name), []).append(position)
+    return found_groups(x.T, [range(len(numbers)), *series.values()])
+
+
+def encoded_again(parts: Iterable[Part], encoder: Encoder) -> list[Part]:
+    """The parts of a table's data set, with the inputs that another encoder makes of their cells."""
+    encoded: dict[Table, NDArray[np.float32]] = {}
+    again = []
+    for part in parts:
+        assert part.cells is not None
+        table, rows = part.cells
+        if table not in encoded:
+            encoded[table] = encode_by_input(encoder, replace(table))  # The copy takes the parsed columns with it.
+        again.append(replace(part, source=gather_rows(encoded[table], rows)))
+    return again
