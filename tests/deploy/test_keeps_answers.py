@@ -168,8 +168,9 @@ def joined_heads(activation):
     return network
 
 
-def test_a_probability_beside_pixel_positions(tmp_path):
-    quantized = checked(joined_heads(nn.ReLU()), lambda seed: normal(500, 6, seed=seed))
+@pytest.mark.parametrize("activation", [nn.ReLU(), nn.SiLU()], ids=repr)
+def test_a_probability_beside_pixel_positions(activation, tmp_path):
+    quantized = checked(joined_heads(activation), lambda seed: normal(500, 6, seed=seed))
     assert_exports_agree(quantized, normal(20, 6), tmp_path)
 
 
@@ -189,6 +190,21 @@ def test_what_cannot_be_kept_is_said_and_shown():
         network.quantize(wb.Dataset(x, labels == "rare"))
     with pytest.warns(UserWarning, match="output 0 is typically"):
         network.quantize(x)
+
+
+def test_a_level_that_passes_through_a_sum_is_not_lost_in_silence():
+    network = network_of(graph_from((4,), ("change", nn.Dense(4), "x"), ("sum", Add(), "x", "change")))
+    standardise_in(network, "change", 50, 101325)
+    with pytest.warns(UserWarning, match="does not keep"):
+        network.quantize(50 * normal(300, 4) + 101325)
+
+
+def test_channels_that_a_batch_norm_has_switched_off_take_no_flash():
+    networks = [nn.Sequential([nn.Dense(64), nn.BatchNorm(), nn.ReLU(), nn.Dense(4)]).build((32,)) for _ in range(2)]
+    for network, size in zip(networks, (0, 1e-12), strict=True):
+        store = network.params["batch_norm_1"]
+        store[Buffer.WEIGHTS][8:], store[Buffer.BIAS][8:] = size, 0.1
+    assert networks[0].footprint().equals(networks[1].footprint())
 
 
 @pytest.mark.parametrize(("inward", "outward"), [(1e-25, 1e-25), (1e-4, 1e-4), (1e-9, 1), (1, 1e-12)])

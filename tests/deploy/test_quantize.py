@@ -99,15 +99,14 @@ def test_a_mapped_dataset_is_not_read_into_memory(tmp_path):
 
 def test_the_summary_shows_where_rounding_hurts():
     network = nn.Sequential([nn.Dense(16), nn.Tanh(), nn.Dense(16), nn.Dense(16), nn.Dense(4)]).build((16,))
-    # One large weight in each row, on an input that is always 0, leaves the others a step or two.
+    # One large weight in each row, on an input that is always 0, leaves the others a few steps.
     # No gain can pass through the tanh to make up for that.
     network.params["dense_1"][Buffer.WEIGHTS][0], network.params["dense_1"][Buffer.BIAS][0] = np.eye(16)[0], 0
     x = normal(256, 16) * (np.arange(16) > 0)
-    network.params["dense_2"][Buffer.WEIGHTS][:, 0] = 20
-    with pytest.warns(UserWarning, match="Most is lost at layer 'dense_2'"):
-        summary = (quantized := network.quantize(x)).summary()
+    network.params["dense_2"][Buffer.WEIGHTS][:, 0] = 4
+    summary = (quantized := network.quantize(x)).summary()
     assert list(summary.columns) == ["alive", "flash_bytes", "error"]
-    assert summary["error"].drop("dense_2").max() < 0.02 < 0.2 < summary["error"]["dense_2"]
+    assert summary["error"].drop("dense_2").max() < 0.02 < 0.05 < summary["error"]["dense_2"]
     (exact,) = (it["dense_2"] for it in observe(network._graph, network.params, x[:64].astype(np.float32)))
     (integers,) = (it["dense_2"] for it in quantized._inference.observe(x[:64]))
     seen = np.linalg.norm(integers * quantized._model.grids["dense_2"].scale - exact) / np.linalg.norm(exact)

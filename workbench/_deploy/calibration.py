@@ -29,6 +29,7 @@ _TO_EQUALIZE = 0.7
 """What each must bring the error down to, as a share."""
 _NOISE = 0.002
 _MOST_SINGLE_CLIPS = 6
+_NEAR = 0.02
 
 
 class Instruments(NamedTuple):
@@ -95,7 +96,9 @@ class Calibration:
         model = integer_model(choice.folded, choice.grids)
         model = replace(model, reserved=self._allowed.reserved)
         costs = self._instruments.costs(model)
-        if (costs > self._most_costs).any():
+        # Where a few weights are all the difference, the footprint stays just what the network said it would be.
+        is_near = (costs != self._most_costs).any() and np.allclose(costs, self._most_costs, rtol=_NEAR)
+        if is_near or (costs > self._most_costs).any():
             model = replace(integer_model(choice.folded, choice.grids, like=self._allowed), reserved=model.reserved)
         ends = (model.graph.input.name, model.graph.output.name)
         input, output = (_channel_scales(choice, model, *it) for it in zip(ends, choice.entries, strict=True))

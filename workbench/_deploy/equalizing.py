@@ -58,7 +58,7 @@ class Freedom:
 
 
 def is_affine(node: Node) -> bool:
-    """Whether its parameters can take in any gain on either side."""
+    """Whether a node's parameters can take in any gain on either side."""
     return isinstance(node.op, Weighted | Scale | BatchNorm)
 
 
@@ -101,6 +101,9 @@ class _Tracer:
             self.ties.pin(inputs[1 - carrier])
             return inputs[carrier]
         self.ties.pin(np.concatenate(inputs))
+        if isinstance(op, Activation):  # Its table can take one gain for all its channels.
+            self.keeps_zero.append(made := self.ties.new(1))
+            return made.repeat(width)
         return self.ties.pin(self.ties.new(width))
 
     def _moved(self, node: Node, units: Units) -> Units:
@@ -208,4 +211,8 @@ def equalized(folded: Folded, maps: Mapping[str, Affine]) -> Folded:
         store[Buffer.WEIGHTS] = weights.reshape(store[Buffer.WEIGHTS].shape).astype(np.float32)
         store[Buffer.BIAS] = ((bias - after.offset) / after.gain).astype(np.float32)
     bounds = {name: (low, high / float(maps[name].gain.max())) for name, (low, high) in folded.bounds.items()}
-    return replace(folded, params=params, bounds=bounds)
+    tables = (node for node in folded.graph.nodes if isinstance(node.op, Activation))
+    gains = {node.name: float(maps[node.name].gain[0] / maps[node.inputs[0].name].gain[0]) for node in tables}
+    return replace(
+        folded, params=params, bounds=bounds, table_gains={name: it for name, it in gains.items() if it != 1}
+    )

@@ -1,7 +1,7 @@
 """Takes out of a graph all that a device need not do."""
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
@@ -36,6 +36,8 @@ class Folded:
     """The same function with nothing folded, which can be run."""
     same_as: dict[str, str]
     """For each node, the original's node that has its output, or else that of the moves and max pools after it."""
+    table_gains: dict[str, float] = field(default_factory=dict)
+    """What equalizing divides an activation's answers by, if anything."""
 
 
 def passes_values_on(node: Node) -> bool:

@@ -18,7 +18,7 @@ A final softmax has its own arithmetic, in `softmax`.
 """
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -94,6 +94,8 @@ class IntegerModel:
     output_scales: ChannelScales | None = None
     reserved: tuple[int, int] = (0, 0)
     """The most entries that any calibration may give those two. The footprint counts these, used or not."""
+    table_gains: dict[str, float] = field(default_factory=dict)
+    """What an activation's answers were divided by, if anything, before they were rounded into its table."""
 
     def real_outputs(self, integers: Floats) -> Floats:
         if self.output_scales is not None:

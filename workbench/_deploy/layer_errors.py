@@ -14,7 +14,7 @@ from workbench._deploy.ranges import Observer, used_as
 from workbench._deploy.rounding import float_params, integer_model
 from workbench._graph.interpreter import evaluate_node
 from workbench._graph.node import Node
-from workbench._graph.store import Doubles
+from workbench._graph.store import Doubles, Params
 
 _MOST_VALUES = 2**17
 
@@ -27,9 +27,12 @@ class LayerErrors:
         self._rounded_params = float_params(integer_model(choice.folded, model.grids, like=model))
         self._from_input = model.graph.propagate(True, lambda node, inputs: passes_values_on(node) and inputs[0])
 
+    def _unrounded(self, node: Node, params: Params, inputs: list[Doubles]) -> Doubles:
+        return evaluate_node(node, params, inputs) / self._folded.table_gains.get(node.name, 1)
+
     def _exact(self, node: Node, inputs: list[Doubles]) -> Doubles:
         bounds = self._folded.bounds.get(node.name, UNBOUNDED)
-        return np.asarray(np.clip(evaluate_node(node, self._folded.params, inputs), *bounds))
+        return np.asarray(np.clip(self._unrounded(node, self._folded.params, inputs), *bounds))
 
     def _rounded(self, node: Node, inputs: list[Doubles]) -> Doubles:
         grids = self._model.grids
@@ -37,7 +40,7 @@ class LayerErrors:
             grids[it.name].rounded(x) if self._from_input[it.name] else x
             for it, x in zip(node.inputs, inputs, strict=True)
         ]
-        return grids[node.name].rounded(evaluate_node(node, self._rounded_params, seen), self._model.limit(node))
+        return grids[node.name].rounded(self._unrounded(node, self._rounded_params, seen), self._model.limit(node))
 
     def in_own_outputs(self, observe: Observer) -> dict[str, float]:
         """Given exact inputs: the RMS of what rounding changes in a layer's output, over that of the output."""

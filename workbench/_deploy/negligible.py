@@ -4,14 +4,15 @@ Rounding would scale each such row up to the whole of int8. No data is used, so 
 weight may well read a large value, so each weight is judged by an estimate of what it adds to its row.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from workbench._deploy.equalizing import by_input, freedom_of, is_affine, live_weights, moved_channels
 from workbench._graph.graph import Graph
 from workbench._graph.node import Node
-from workbench._graph.store import Buffer, Doubles, Params, ParamStore
+from workbench._graph.store import Buffer, Doubles, Marks, Params, ParamStore
 from workbench._ops.activations import Activation, function_of
 from workbench._ops.merge import Join, Multiply
 from workbench._ops.norm import BatchNorm, scale_and_shift
@@ -58,13 +59,31 @@ def without_negligible(graph: Graph, params: Params) -> tuple[Params, Sizes]:
     kept = dict(params)
 
     def step(node: Node, inputs: list[Sizes]) -> Sizes:
-        if is_affine(node) and not isinstance(node.op, BatchNorm):
+        if isinstance(node.op, BatchNorm):
+            kept[node.name], sizes = _thinned_norm(node.op, params[node.name])
+            return sizes
+        if is_affine(node):
             kept[node.name], sizes = _thinned(node, params[node.name], inputs[0])
             return sizes
-        return _sizes(node, params[node.name], inputs)
+        return _sizes(node, inputs)
 
     with np.errstate(over="ignore", invalid="ignore"):
         return kept, graph.propagate(Sizes(start, start), step)[graph.output.name]
+
+
+def _is_constant(spread: Doubles, reach: Doubles, bias: NDArray[Any]) -> Marks:
+    """The rows that vary by nothing, beside both their own bias and the other rows."""
+    is_lost_in_bias = reach < np.finfo(np.float32).eps * bias
+    return np.asarray((is_lost_in_bias & (spread < _NEGLIGIBLE_IF_FAINT * spread.max())) | (reach < _NOTHING))
+
+
+def _thinned_norm(op: BatchNorm, store: ParamStore) -> tuple[ParamStore, Sizes]:
+    """A batch norm's weights are its outputs' spread, whatever it reads."""
+    spread = abs(store[Buffer.WEIGHTS]).astype(np.float64)
+    bias = abs(store[Buffer.BIAS])
+    thinned = store.copy()
+    thinned[Buffer.WEIGHTS][_is_constant(spread, spread, bias)] = 0
+    return thinned, Sizes(spread, spread + np.maximum(abs(scale_and_shift(op, store)[1]), bias))
 
 
 def _thinned(node: Node, store: ParamStore, inputs: Sizes) -> tuple[ParamStore, Sizes]:
@@ -72,11 +91,8 @@ def _thinned(node: Node, store: ParamStore, inputs: Sizes) -> tuple[ParamStore, 
     bias = abs(store.get(Buffer.BIAS, np.float32(0)))
     squares = np.square(weights, dtype=np.float64).sum(axis=2, keepdims=True)
     spread, reach = (np.sqrt((squares * by_input(weights, it**2)).sum(axis=3).ravel()) for it in inputs)
-    is_constant = (spread < _NEGLIGIBLE_IF_FAINT * spread.max()) & (reach < 10 * _NEGLIGIBLE * bias) | (
-        reach < _NOTHING
-    )
     share = np.where(inputs.reach < _FAINT * inputs.spread.max(), _NEGLIGIBLE_IF_FAINT, _NEGLIGIBLE)
-    limits = np.where(is_constant, np.inf, spread).reshape(len(weights), -1, 1, 1)
+    limits = np.where(_is_constant(spread, reach, bias), np.inf, spread).reshape(len(weights), -1, 1, 1)
     dropped = (weights * by_input(weights, inputs.reach / share) < limits) & (weights > 0)
     if dropped.any():
         store = store.copy()
@@ -84,13 +100,9 @@ def _thinned(node: Node, store: ParamStore, inputs: Sizes) -> tuple[ParamStore, 
     return store, Sizes(spread, reach + bias)
 
 
-def _sizes(node: Node, store: ParamStore, inputs: list[Sizes]) -> Sizes:
+def _sizes(node: Node, inputs: list[Sizes]) -> Sizes:
     op = node.op
     spread, reach = inputs[0]
-    if isinstance(op, BatchNorm):  # Its statistics know better than any estimate.
-        spread = abs(scale_and_shift(op, store)[0]) * np.sqrt(abs(store[Buffer.RUNNING_VAR]))
-        at_zero = abs(scale_and_shift(op, store)[1])
-        return Sizes(spread, spread + np.maximum(at_zero, abs(store[Buffer.BIAS])))
     if isinstance(op, Activation):
         function = function_of(op)
         spread = np.maximum(*(abs(function(sign * spread) - function(0 * spread)) for sign in (1, -1)))

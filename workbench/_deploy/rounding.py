@@ -115,7 +115,8 @@ def integer_model(folded: Folded, own_grids: Mapping[str, Grid], like: IntegerMo
             continue
         grid, limit = own_grids[node.name], output_limit(graph, node)
         if isinstance(node.op, Activation):
-            table = grid.quantized(function_of(node.op)(inputs[0].levels), limit).astype(np.int32)
+            answers = function_of(node.op)(inputs[0].levels) / folded.table_gains.get(node.name, 1)
+            table = grid.quantized(answers, limit).astype(np.int32)
             numbers[node.name] = Numbers(table, *np.zeros((2, 0), np.int32))
         elif isinstance(node.op, Softmax):
             numbers[node.name], grid = softmax_numbers(node.op, inputs[0], grid)
@@ -128,7 +129,7 @@ def integer_model(folded: Folded, own_grids: Mapping[str, Grid], like: IntegerMo
                 weights, step, offset, largest_sums(node, weights, inputs[0].zero), grid, limit
             )
         grids[node.name] = grid
-    return IntegerModel(graph, grids, numbers)
+    return IntegerModel(graph, grids, numbers, table_gains=folded.table_gains)
 
 
 def in_real_numbers(model: IntegerModel, node: Node) -> tuple[Doubles, Doubles]:

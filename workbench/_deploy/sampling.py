@@ -10,31 +10,28 @@ from workbench._data.inputs import row_chunks
 from workbench._graph.store import Doubles, Ints
 
 MOST_SAMPLES = 2048
-_MOST_FOR_CLASSES = 768
 _MOST_A_CLASS = 64
-_MOST_EXTREMES = 256
 _MOST_COLUMNS = 64
 _MOST_OUTLIERS = 0.05
 _MOST_CUTS = 3
 
 
-def drawn_rows(source: NDArray[Any], rows: Ints, targets: NDArray[Any] | None) -> Ints:
+def drawn_rows(source: NDArray[Any], rows: Ints, targets: NDArray[Any] | None, most: int = MOST_SAMPLES) -> Ints:
     """Ascending positions in `rows`: some of every class, the extremes of the inputs and targets, and a random rest."""
-    if len(rows) <= MOST_SAMPLES:
+    if len(rows) <= most:
         return np.arange(len(rows))
     order = np.random.default_rng(1).permutation(len(rows))
-    wanted = [] if source.dtype == np.uint8 else [_extremes(source, rows)]
+    wanted = [] if source.dtype == np.uint8 else [_extremes(source, rows, most // 8)]
     if targets is not None and targets.dtype.kind == "f":
-        wanted.append(_extremes(targets, np.arange(len(rows))))
+        wanted.append(_extremes(targets, np.arange(len(rows)), most // 8))
     elif targets is not None:
-        marks = targets[order].T if targets.ndim > 1 else None
-        classes = len(marks) if marks is not None else int(targets.max()) + 1
-        quota = int(np.clip(_MOST_FOR_CLASSES // classes, 1, _MOST_A_CLASS))
         shuffled = targets[order]
-        wanted += [order[shuffled == it if marks is None else marks[it]][:quota] for it in range(classes)]
-    ranked = np.concatenate([*wanted, order[:MOST_SAMPLES]])
+        classes = targets.shape[1] if targets.ndim > 1 else int(targets.max()) + 1
+        quota = int(np.clip(most // 3 // classes, 1, _MOST_A_CLASS))
+        wanted += [order[shuffled[:, it] if targets.ndim > 1 else shuffled == it][:quota] for it in range(classes)]
+    ranked = np.concatenate([*wanted, order[:most]])
     first_places = np.sort(np.unique(ranked, return_index=True)[1])
-    return np.sort(ranked[first_places[:MOST_SAMPLES]])
+    return np.sort(ranked[first_places[:most]])
 
 
 def _peaks(x: NDArray[Any]) -> NDArray[Any]:
@@ -43,10 +40,10 @@ def _peaks(x: NDArray[Any]) -> NDArray[Any]:
     return np.hstack([by_channel.max(axis=1), -by_channel.min(axis=1)])
 
 
-def _extremes(source: NDArray[Any], rows: Ints) -> Ints:
+def _extremes(source: NDArray[Any], rows: Ints, most: int) -> Ints:
     """The positions of the samples that go furthest in each channel. It reads a few megabytes at a time."""
-    columns = min(2 * source.shape[-1], _MOST_COLUMNS)
-    depth = _MOST_EXTREMES // columns
+    columns = min(2 * source.shape[-1], _MOST_COLUMNS, most)
+    depth = most // columns
     best = np.empty((0, columns), np.float32)
     places = np.empty((0, columns), np.int64)
     usual = spread = None

@@ -57,7 +57,8 @@ def quantized_to_bytes(quantized: Quantized) -> bytes:
             arrays |= packed_mask(f"integers/{name}", mask := numbers.weights != 0)
             arrays[f"integers/{name}/weights"] = numbers.weights[mask]
     contents = Description(model.graph, quantized.goal, quantized.encoder).to_json()
-    contents |= {"grids": model.grids, "errors": quantized.errors, "reserved": model.reserved}
+    contents |= {"grids": model.grids, "errors": quantized.errors}
+    contents |= {"reserved": model.reserved, "table_gains": model.table_gains}
     return container.serialized(KIND, contents, arrays)
 
 
@@ -76,7 +77,11 @@ def quantized_from_saved(contents: Any, arrays: Arrays) -> Quantized:
     inputs, outputs = (whole_number("each reserved count", it) for it in contents.get("reserved", (0, 0)))
     input_scales = _channel_scales(arrays, "input", inputs, graph.input_shape[-1])
     output_scales = _channel_scales(arrays, "output", outputs, graph.output_shape[-1])
-    check_sums(model := IntegerModel(graph, grids, numbers, input_scales, output_scales, (inputs, outputs)))
+    gains = {
+        name: real_number("each gain", gain, minimum=1e-30, maximum=1e30)
+        for name, gain in dict(contents.get("table_gains", {})).items()
+    }
+    check_sums(model := IntegerModel(graph, grids, numbers, input_scales, output_scales, (inputs, outputs), gains))
     errors = {node.name: real_number("each error", contents["errors"][node.name]) for node in graph.nodes}
     return Quantized(model, goal, encoder, errors)
 

@@ -25,6 +25,7 @@ _MOST_ERROR_OF_FEW = 0.25
 _MOST_OF_SPAN = 0.03
 """The same for a probability, or any output with a span of its own."""
 _FEW_OUTPUTS = 8
+_ENOUGH_SAMPLES = 16
 _EXTREME = 8
 """From this many usual deviations, an output is a rare large one."""
 
@@ -120,7 +121,13 @@ class _ByOutput(Fidelity):
     """A sample's error is a share of its own distance from the median plus the usual one."""
 
     def __init__(
-        self, graph: Graph, params: Params, goal: Goal, exact: NDArray[Any], targets: NDArray[Any] | None
+        self,
+        graph: Graph,
+        params: Params,
+        goal: Goal,
+        x: NDArray[Any],
+        exact: NDArray[Any],
+        targets: NDArray[Any] | None,
     ) -> None:
         super().__init__(exact)
         self._names = goal.columns or range(len(self._median))
@@ -138,6 +145,7 @@ class _ByOutput(Fidelity):
             is_alone = len(ranked) > 3 and scores[ranked[0]] > max(_EXTREME, 2 * scores[ranked[1]])
             ranked = ranked[int(is_alone) :]
             self._harmless = np.concatenate([_uninformative(it, params, self._median[part]) for it, part in heads])
+            self._harmless *= not _has_levels(x)
         else:
             misses = _rms(_by_channel(targets) - self._exact, axis=1)
             is_wild = (_rms(_by_channel(targets) - self._median, axis=1) < self._deviation / 4) & (
@@ -180,10 +188,12 @@ class _ByOutput(Fidelity):
         return None
 
 
-def fidelity(graph: Graph, params: Params, goal: Goal, exact: NDArray[Any], targets: NDArray[Any] | None) -> Fidelity:
+def fidelity(
+    graph: Graph, params: Params, goal: Goal, x: NDArray[Any], exact: NDArray[Any], targets: NDArray[Any] | None
+) -> Fidelity:
     if goal.classes is not None and exact.ndim == 2:
         return _ByClass(graph, goal, exact, targets)
-    return _ByOutput(graph, params, goal, exact, targets)
+    return _ByOutput(graph, params, goal, x, exact, targets)
 
 
 def _heads(node: Node, start: int) -> Iterator[tuple[Node, slice]]:
@@ -211,6 +221,12 @@ def _uninformative(node: Node, params: Params, median: Doubles) -> Doubles:
     """
     bias = params[node.name][Buffer.BIAS] if Buffer.BIAS in node.parameter_shapes else 0
     return np.asarray(0.1 * np.minimum(abs(median), abs(median - bias)))
+
+
+def _has_levels(x: NDArray[Any]) -> bool:
+    """Whether a channel varies little beside its level, as raw readings do. The outputs may then do the same."""
+    low, high = (it(x, axis=tuple(range(x.ndim - 1))).astype(np.float64) for it in (np.min, np.max))
+    return len(x) >= _ENOUGH_SAMPLES and bool(((high > low) & (abs(high + low) > _EXTREME * (high - low))).any())
 
 
 def _by_channel(outputs: NDArray[Any]) -> Doubles:

@@ -31,6 +31,8 @@ from workbench._training.fidelity import fidelity
 Reader = Callable[[Any, str], NDArray[Any]]
 """Makes a network's inputs of a user's samples, which its errors call by that name."""
 
+_MOST_JUDGED_VALUES = 2**22
+_FEWEST_JUDGED_SAMPLES = 64
 _MOST_TRACED_SAMPLES = 64
 _MOST_TRACED_VALUES = 2**19
 
@@ -92,20 +94,23 @@ def _outputs(model: IntegerModel, x: NDArray[Any]) -> Floats:
 
 def quantized(description: Description, params: Params, data: Any, read: Reader) -> Quantized:
     graph, goal, encoder = description
-    x, judged_goal, targets = _samples(description, data, read)
+    samples, judged_goal, targets = _samples(description, data, read)
     folded, allowed = prepared(description, params)
-    check_size(x, "data has")
+    check_size(samples, "data has")
+    most = max(_FEWEST_JUDGED_SAMPLES, _MOST_JUDGED_VALUES // math.prod(graph.output_shape))
+    judged = drawn_rows(samples, np.arange(len(samples)), targets, most)  # All, unless the outputs are large.
+    x = samples if len(judged) == len(samples) else samples[judged]
     exact = Inference(graph).predict(params, x)
     check_size(exact, f"layer {graph.output.name!r} gives")
-    judge = fidelity(graph, params, judged_goal, exact, targets)
+    judge = fidelity(graph, params, judged_goal, x, exact, None if targets is None else targets[judged])
     instruments = Instruments(
         observe=observe,
-        observe_integers=lambda model, samples: IntegerInference(model).observe(samples),
+        observe_integers=lambda model, inputs: IntegerInference(model).observe(inputs),
         costs=lambda model: Firmware(model, goal, encoder).footprint(by_layer=False).to_numpy(),
         outputs=lambda model: _outputs(model, x),
         errors=judge.errors,
     )
-    calibration = Calibration(folded, allowed, x, instruments)
+    calibration = Calibration(folded, allowed, samples, instruments)
     layers = LayerErrors(calibration.choice, calibration.model)
     errors = layers.in_own_outputs(observe)
     if (damage := judge.damage(calibration.outputs)) is None:

@@ -30,6 +30,8 @@ class QuantizedBuilder(Builder):
 
     def finish(self, node: Node, x: str) -> str:
         model = self._model
+        if node.name in model.table_gains:
+            x = self.with_number("Div", f"{node.name}.gain", x, model.table_gains[node.name])
         if node is model.graph.input and (scales := model.input_scales) is not None:
             x = self._by_channel("Sub", "input.offset", node, x, scales.offset)
             x = self._by_channel("Div", "input.gain", node, x, scales.scale / model.grids[node.name].scale)
