@@ -71,9 +71,7 @@ def through_pytorch(network, x, folder):
 def through_onnx(network, x, folder):
     pytest.importorskip("onnx")
     wb.interop.to_onnx(network, folder / "network.onnx")
-    options = (onnxruntime := pytest.importorskip("onnxruntime")).SessionOptions()
-    options.add_session_config_entry("session.x64quantprecision", "1")  # Or int8 products saturate on AVX2.
-    session = onnxruntime.InferenceSession(folder / "network.onnx", options)
+    session = pytest.importorskip("onnxruntime").InferenceSession(folder / "network.onnx")
     return np.moveaxis(session.run(["output"], {"input": np.moveaxis(x, -1, 1).copy()})[0], 1, -1)
 
 

@@ -229,9 +229,8 @@ class Network(Predicting):
         It needs no data and no compiler. With `by_layer` it is a DataFrame of the layers that the device runs, and of
         what belongs to no layer.
         """
-        return Firmware(uncalibrated(*self._integer_part(), self._goal), self._goal, self.encoder).footprint(
-            by_layer=by_layer
-        )
+        model = uncalibrated(*self._integer_part(), self._goal, self.encoder)
+        return Firmware(model, self._goal, self.encoder).footprint(by_layer=by_layer)
 
     def quantize(self, data: "Dataset | ArrayLike | pd.DataFrame") -> QuantizedNetwork:
         """This network in int8. Ranges are chosen on a Dataset's training inputs, or on samples as `predict` takes.
