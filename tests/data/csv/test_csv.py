@@ -160,6 +160,13 @@ def test_a_last_row_that_may_hold_averages_is_pointed_out(load):
         load(CLEAN + "4000,Average,True,Gentoo,0\n", drop=["région"])
 
 
+def test_a_last_row_of_averages_is_dropped(load):
+    means = FRAME.mean(numeric_only=True)
+    with pytest.warns(UserWarning, match=f"Dropped the last row: line {LAST} .* means"):
+        data = load(CLEAN + f"{means['body mass']:.0f},Average,,,{means['change']:.2f}\n")
+    assert data._fingerprint == load(CLEAN)._fingerprint
+
+
 def test_none_and_the_code_na_are_categories(load):
     data = load("pain,region,species\n" + "None,NA,x\nMild,EU,y\n" * 10)
     assert data.encoder.table["category"].tolist() == ["Mild", "None", "EU", "NA"]
@@ -168,7 +175,16 @@ def test_none_and_the_code_na_are_categories(load):
 @pytest.mark.parametrize("slip", ["GENTOO", "Gentoo.", "\N{FULLWIDTH LATIN CAPITAL LETTER G}entoo"])
 def test_labels_that_look_alike_are_pointed_out(load, slip):
     with pytest.warns(UserWarning, match=f"'species' has values that look alike.*{slip}"):
-        load(CLEAN + f"1,Zürich,True,{slip},2\n")
+        data = load(CLEAN + f"1,Zürich,True,{slip},2\n")
+    assert data.classes.tolist() == load(CLEAN).classes.tolist()
+
+
+def test_two_common_spellings_of_a_label_are_refused_unless_they_are_said_to_be_classes(load):
+    text = "a,species\n" + "0.5,AaBb\n1.5,aabb\n" * 10
+    with pytest.raises(ValueError, match="'aabb', 'AaBb', which look alike"):
+        load(text)
+    with pytest.warns(UserWarning, match="kept as different"):
+        assert load(text, task="classification").classes.tolist() == ["AaBb", "aabb"]
 
 
 @pytest.mark.parametrize(("cells", "classes"), [("3 7", [3, 7]), ("true FALSE", [False, True]), ("1.0 2.0", [1, 2])])
