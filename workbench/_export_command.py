@@ -11,8 +11,7 @@ from workbench import interop
 from workbench._data.csv.reader import CsvReader
 from workbench._data.limits import existing_file
 from workbench._data.npz_file import read_arrays
-from workbench._data.tables.encoder import columns_of, encode
-from workbench._deploy.calibration import drawn_rows
+from workbench._data.tables.encoder import WithheldColumn, columns_of, encode
 from workbench._files import container
 from workbench._files.quantized import KIND
 from workbench._training.budget import UNITS, Budget, in_words, limits_of, usage_of
@@ -62,11 +61,11 @@ def _samples(path: str, network: Network) -> Any:
         return read_arrays(file, ["x"])[0]
     if file.suffix.lower() == ".npy":
         try:
-            samples = np.load(file, mmap_mode="r")
+            return np.load(file, mmap_mode="r")
         except (ValueError, EOFError) as error:
             raise ValueError(f"{file} must be a .npy file of numbers: {error}") from None
-        return samples[drawn_rows(len(samples))] if samples.ndim else samples
     if network.encoder is None:
         raise ValueError(f"--samples ({path}) must be a .npy or .npz file, as the network was not trained on a table")
-    reader = CsvReader(columns_of(network.encoder)[0].name, (), None, None, None, None)
+    first = min(columns_of(network.encoder), key=lambda it: isinstance(it, WithheldColumn))  # The file may lack those.
+    reader = CsvReader(first.name, (), None, None, None, None)
     return encode(network.encoder, reader.read(file))

@@ -12,6 +12,15 @@ import pytest
 STRICT = ["-std=c99", "-pedantic", "-Wall", "-Wextra", "-Werror"]
 SANITIZERS = ["-fsanitize=address,undefined", "-fno-sanitize-recover=all"]
 
+SOFT, HARD = ["-mfloat-abi=soft"], ["-mfloat-abi=hard", "-mfpu=fpv4-sp-d16"]
+BUILDS = [
+    {"compiler": compiler, "options": [level, *abi, *more]}
+    for compiler, more in (("gcc", []), ("clang", []), ("clang", ["-munaligned-access"]))
+    for level in ("-O2", "-Os")
+    for abi in (SOFT, HARD)
+]
+"""Those that a footprint covers. Whether Clang reads unaligned words by default depends on its release."""
+
 # Each buffer is a heap block of its own, of exactly its size, so that the sanitizer sees the first byte past it.
 _MAIN = """
 #include <stdio.h>
@@ -31,6 +40,15 @@ int main(void) {
     free(input), free(output), free(arena);
     return wrong != 0;
 }
+"""
+
+_TABLES = """
+#ifdef MODEL_CLASS_NAMES
+const char *const class_names[] = MODEL_CLASS_NAMES;
+#endif
+#ifdef MODEL_TARGET_SCALES
+const float target_scales[] = MODEL_TARGET_SCALES, target_means[] = MODEL_TARGET_MEANS;
+#endif
 """
 
 
@@ -69,27 +87,44 @@ def emulator_for(quantized, folder, **options):
     pytest.importorskip("unicorn")
     pytest.importorskip("elftools")
     need("arm-none-eabi-gcc")
+    need(options.get("compiler", "gcc"))
     from tests.deploy.cortex_m4 import CortexM4
 
     header, source = quantized.to_c(folder)
+    if options.get("whole"):
+        (folder / "whole").mkdir(exist_ok=True)
+        (source := folder / "whole" / "model.c").write_text(f'#include "../model.c"\n{_TABLES}')
     return CortexM4(source, **options), defined(header)
 
 
 def on_core(quantized, x, folder, **options):
-    """What NAME_run gives, with its input and output scaled as the header says."""
-    core, numbers = emulator_for(quantized, folder, **options)
-    steps = np.clip(np.asarray(x, np.float32) / numbers["INPUT_SCALE"], -999, 999)
-    samples = np.clip(np.rint(steps) + numbers["INPUT_ZERO_POINT"], -128, 127)
-    outputs = [core.run(sample, numbers["OUTPUT_SIZE"], numbers["ARENA_BYTES"]) for sample in samples]
-    return (np.array(outputs) * numbers["OUTPUT_SCALE"]).reshape(len(x), *quantized._graph.output_shape)
+    """What NAME_predict gives."""
+    core, numbers = emulator_for(quantized, folder, whole=True, **options)
+    return np.reshape([predicted(core, numbers, it) for it in x], (len(x), *quantized._graph.output_shape))
+
+
+def predicted(core, numbers, sample):
+    buffers = np.asarray(sample, np.float32).tobytes(), 4 * numbers["OUTPUT_SIZE"], numbers["ARENA_BYTES"]
+    return np.frombuffer(core.call("predict", *buffers)[1], np.float32)
+
+
+def taken(quantized, folder, **options):
+    """The flash of all that the header offers, and the RAM of the deepest of its functions."""
+    core, numbers = emulator_for(quantized, folder, whole=True, **options)
+    predicted(core, numbers, np.ones(numbers["INPUT_SIZE"]))
+    core.call("self_test", numbers["ARENA_BYTES"])
+    assert core.result == 0
+    if quantized.encoder is not None:
+        core.call("encode", bytes(8 * numbers["INPUT_SIZE"]), 4 * numbers["INPUT_SIZE"])
+    buffers = numbers["ARENA_BYTES"] + numbers["INPUT_SIZE"] + 2 * numbers["OUTPUT_SIZE"]
+    return core.flash_bytes, buffers + core.stack_bytes
 
 
 class Measured(NamedTuple):
     flash_bytes: int
-    ram_bytes: int
+    arena_bytes: int
     instructions: int
     stack_bytes: int
-    function_bytes: dict
     function_instructions: dict
 
 
@@ -98,4 +133,4 @@ def measured(quantized, folder, **options):
     core, numbers = emulator_for(quantized, folder, **options)
     sample = np.random.default_rng(0).integers(-128, 128, math.prod(quantized._graph.input_shape))
     counts = core.instructions(sample, numbers["OUTPUT_SIZE"], arena := numbers["ARENA_BYTES"])
-    return Measured(core.flash_bytes, arena, counts.total(), core.stack_bytes, core.function_bytes, counts)
+    return Measured(core.flash_bytes, arena, counts.total(), core.stack_bytes, counts)

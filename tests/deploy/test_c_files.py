@@ -5,11 +5,9 @@ import re
 from pathlib import Path
 
 import numpy as np
-import pandas as pd
 import pytest
 
-import workbench as wb
-from tests.deploy.building import STRICT, build, call, need
+from tests.deploy.building import STRICT, build, call, emulator_for, need
 from tests.deploy.random_models import random_network
 from workbench import nn
 
@@ -31,7 +29,12 @@ def test_it_writes_two_files_and_always_the_same(tmp_path):
 
 def test_it_has_only_the_kernels_that_the_model_uses(tmp_path):
     header, source = (path.read_text() for path in quantized(nn.Dense(4), nn.ReLU(), nn.Dense(2)).to_c(tmp_path))
-    assert re.findall(r"^KERNEL \w+ \*?(\w+)", source, re.MULTILINE) == ["dense_product"]
+    assert re.findall(r"^(?:KERNEL|static SMALL) \w+ \*?(\w+)", source, re.MULTILINE) == [
+        "short_product",
+        "steps_of",
+        "dequantized",
+    ]
+    assert "double" not in header + source
     assert re.findall("#include (.*)", header + source) == ["<stdint.h>", '"model.h"']
     assert max(map(len, (header + source).splitlines())) <= 120
 
@@ -80,10 +83,23 @@ def test_the_self_test_notices_a_damaged_weight(tmp_path):
     assert call(build(tmp_path, main, source)) == b"1"
 
 
-def test_the_self_test_gives_none_of_the_users_samples_away():
-    x = np.random.default_rng(0).normal(size=(32, 200))
-    model = nn.Sequential([nn.Dense(2)]).build((200,)).quantize(x)
-    assert (model._model.grids[""].quantized(x) == model._saved.sample).mean(axis=1).max() < 0.2
+def test_the_self_test_notices_damage_to_any_weight_of_a_hidden_layer(tmp_path):
+    core, numbers = emulator_for(model := quantized(nn.Dense(8), nn.ReLU(), nn.Dense(2)), tmp_path, whole=True)
+    weights = model._model.numbers["dense_1"].weights.tobytes()
+    ((address, sound),) = ((at, it) for at, it in core._contents.items() if weights in it)
+    for place in range(sound.index(weights), sound.index(weights) + len(weights)):
+        core._contents[address] = sound[:place] + bytes([sound[place] ^ 8]) + sound[place + 1 :]
+        core.call("self_test", numbers["ARENA_BYTES"])
+        assert core.result == 1
+
+
+@pytest.mark.parametrize("compiler", ["gcc", "clang"])
+@pytest.mark.parametrize(("cpu", "options"), [("cortex-m0", ["-O0"]), ("cortex-m4", ["-O3", "-mno-unaligned-access"])])
+def test_it_links_and_runs_without_a_c_library(compiler, cpu, options, tmp_path):
+    network, x = random_network(7, blocks=16)
+    core, numbers = emulator_for(network.quantize(x), tmp_path, compiler=compiler, cpu=cpu, options=options, whole=True)
+    core.call("self_test", numbers["ARENA_BYTES"])
+    assert core.result == 0
 
 
 def test_class_and_layer_names_stay_text(tmp_path):
@@ -108,48 +124,44 @@ def test_a_class_name_that_c_cannot_hold_is_refused(label, tmp_path):
     assert list(tmp_path.iterdir()) == []
 
 
-@pytest.mark.filterwarnings("ignore:Filled", "ignore:Column")
-def test_a_tables_rows_are_encoded_as_in_python(tmp_path):
-    rng, numbers = np.random.default_rng(0), ["int", "Size (cm)", "size cm", "2nd */", "猫", "errno"]
-    frame = pd.DataFrame({name: rng.normal(1e9, 3, 200) for name in numbers})
-    frame["class"], frame["y"] = rng.choice(HOSTILE[:7], 200), rng.integers(2, size=200)
-    data = wb.Dataset.from_frame(frame, target="y")
-    experiment = wb.Experiment(nn.Sequential([nn.Dense(2)]), data, steps=wb.Steps(1, batch_size=32))
-    header, source = (model := experiment.run(progress=False).network.quantize(data)).to_c(tmp_path)
-    fields = re.findall(r"(?:double |char \*)(\w+);", header.read_text())
-    assert fields == ["int_", "size_cm", "size_cm_2", "column_2nd", "column", "errno_", "class_"]
-
-    texts = [*HOSTILE[:7], "never seen", "", None]
-    rows = frame[: len(texts)].assign(**{"class": texts, "int": [np.nan, *frame["int"][1 : len(texts)]]})
-    strings = ["0" if it is None else '"' + "".join(f"\\x{byte:x}" for byte in it.encode()) + '"' for it in texts]
-    values = [", ".join(map(repr, row)).replace("nan", "NAN") for row in rows[numbers].to_numpy().tolist()]
-    main = """#include <errno.h>
-        #include <math.h>
-        #include <stdio.h>
-        #include "model.h"
-        int main(void) {
-            static uint64_t arena[MODEL_ARENA_BYTES / 8];
-            const model_row rows[] = {ROWS};
-            for (unsigned n = 0; n < sizeof rows / sizeof *rows; n++) {
-                float both[MODEL_INPUT_SIZE + MODEL_OUTPUT_SIZE];
-                model_encode(rows + n, both);
-                model_predict(both, both + MODEL_INPUT_SIZE, arena);
-                fwrite(both, sizeof both, 1, stdout);
-            }
-            return 0;
-        }
-        """.replace("ROWS", ", ".join(f"{{{a}, {b}}}" for a, b in zip(values, strings, strict=True)))
-    both = np.frombuffer(call(build(tmp_path, main, source)), np.float32).reshape(len(rows), -1)
-    np.testing.assert_array_equal(both, np.hstack([model.encoder(rows), model.predict(rows)]))
-
-
-@pytest.mark.parametrize(
-    "name", ["", "2fast", "my-model", "../up", "a b", "é", "a\n", "int", "class", "stdint", "a" * 101]
-)
+@pytest.mark.parametrize("name", ["", "2fast", "my-model", "../up", "a b", "é", "a\n", "int", "class", "a" * 101])
 def test_a_name_that_is_no_identifier_is_refused(name, tmp_path):
     with pytest.raises(ValueError, match=r"name \(.*must be a C identifier"):
         quantized().to_c(tmp_path / "firmware", name)
     assert list(tmp_path.iterdir()) == []
+
+
+@pytest.mark.parametrize("name", ["stdint", "math", "String", "features", "unistd", "Arduino", "_ansi", "CON"])
+def test_a_name_that_would_hide_a_standard_header_is_refused(name, tmp_path):
+    with pytest.raises(ValueError, match=f"{name}.h could hide a standard header; choose another"):
+        quantized().to_c(tmp_path / "firmware", name)
+    assert list(tmp_path.iterdir()) == []
+
+
+@pytest.mark.parametrize("file", ["model.h", "model.c"])
+def test_a_users_file_stops_both_from_being_written(file, tmp_path):
+    (tmp_path / file).write_text("int mine;\n")
+    with pytest.raises(FileExistsError, match=f"{file} exists and is not C code that pruning-workbench wrote"):
+        quantized().to_c(tmp_path)
+    assert {it.name: it.read_text() for it in tmp_path.iterdir()} == {file: "int mine;\n"}
+
+
+def test_an_edited_export_is_kept_and_a_reformatted_one_is_replaced(tmp_path):
+    header, source = quantized().to_c(tmp_path)
+    source.write_bytes(source.read_bytes().replace(b"\n", b"\r\n").replace(b"    ", b"\t"))
+    quantized(nn.Dense(4)).to_c(tmp_path)
+    source.write_text(source.read_text() + "int mine;\n")
+    with pytest.raises(FileExistsError, match=r"model\.c has been edited"):
+        quantized(nn.Dense(5)).to_c(tmp_path)
+    assert "MODEL_OUTPUT_SIZE 4" in header.read_text()
+    assert source.read_text().endswith("int mine;\n")
+
+
+def test_an_export_without_a_checksum_is_replaced(tmp_path):
+    opening = "/* Written by pruning-workbench. To change it, export the network again."
+    (tmp_path / "model.h").write_text(f"{opening}\n\n   On a Cortex-M4 ... */\n")
+    (tmp_path / "model.c").write_text(f"{opening} */\n")
+    assert all("model_self_test" in it.read_text() for it in quantized().to_c(tmp_path))
 
 
 def test_other_bad_arguments(tmp_path):

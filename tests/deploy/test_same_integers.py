@@ -5,8 +5,9 @@ import json
 import numpy as np
 import pytest
 
-from tests.deploy.building import emulator_for, on_core, on_host
+from tests.deploy.building import HARD, SOFT, emulator_for, on_core, on_host
 from tests.deploy.random_models import random_network
+from tests.deploy.variants import with_softmax
 from tests.graphs import graph_from, network_of
 from workbench import Buffer, nn
 from workbench._deploy.c.footprint import COSTS
@@ -22,8 +23,8 @@ def assert_all_agree(quantized, x, folder, compiler="gcc"):
     x = np.concatenate([x[:3], 1e4 * x[3:4], np.full_like(x[:1], 1e30), np.full_like(x[:1], -1e30)])
     expected = quantized.predict(x)
     np.testing.assert_array_equal(on_host(quantized, x, folder, compiler=compiler), expected)
-    for cpu in ("cortex-m4", "cortex-m3"):
-        np.testing.assert_array_equal(on_core(quantized, x, folder, cpu=cpu), expected, cpu)
+    for cpu, abi in (("cortex-m4", HARD), ("cortex-m3", SOFT)):
+        np.testing.assert_array_equal(on_core(quantized, x, folder, cpu=cpu, options=["-O2", *abi]), expected, cpu)
 
 
 def assert_near_float(network, quantized, x, share):
@@ -45,7 +46,15 @@ def test_a_random_graph(seed, tmp_path):
 
 def test_the_random_graphs_use_every_kernel():
     used = set().union(*(kernels_of(network) for network, _ in map(random_network, SEEDS)))
-    assert used == set(json.loads(COSTS.read_text()))
+    kernels = {name for name, costs in json.loads(COSTS.read_text()).items() if "instructions" in costs}
+    assert used == kernels - {"softmax", "log_softmax"}  # Those have a test of their own.
+
+
+@pytest.mark.parametrize("log", [False, True])
+def test_a_final_softmax(log, tmp_path):
+    network = with_softmax(nn.Sequential([nn.Conv(7, 2)]).build((5, 3)), log=log)
+    assert_all_agree(quantized := network.quantize(x := normal(network)), x, tmp_path)
+    assert_near_float(network, quantized, x, 0.03)
 
 
 def normal(network, count=32):
@@ -109,7 +118,7 @@ def test_inputs_halfway_between_steps_round_alike(tmp_path):
 
 @pytest.mark.parametrize(
     ("cpu", "options"),
-    [("cortex-m0", ["-Os", "-lgcc"]), ("cortex-m4", ["-O0", "-lc", "-lgcc"]), ("cortex-m4", ["-Ofast"])],
+    [("cortex-m0", ["-Os"]), ("cortex-m4", ["-O0"]), ("cortex-m4", ["-Ofast", *HARD])],
 )
 def test_other_cores_and_options(cpu, options, tmp_path):
     network, x = random_network(3)

@@ -23,6 +23,8 @@ UNITS = {
 class Budget(Replaceable):
     """Limits on a network's `footprint()`, and on its live multiplies for one sample. At least one must be given.
 
+    Flash covers all that the C's header offers. RAM covers the arena, the stack, the input and the output.
+
     >>> Budget(flash_bytes=16_000)
     Budget(flash_bytes=16000)
     """
@@ -60,7 +62,8 @@ def live_counts(network: Network | QuantizedNetwork) -> dict[str, int]:
 
 
 def usage_of(network: Network | QuantizedNetwork) -> dict[str, int]:
-    return {**network.footprint().to_dict(), "multiplies": live_counts(network)["multiplies"]}
+    figures = network.footprint().to_dict() | live_counts(network)
+    return {name: figures[name] for name in UNITS}
 
 
 def load(usage: Mapping[str, float], limits: Mapping[str, float]) -> float:

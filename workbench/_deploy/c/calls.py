@@ -9,7 +9,7 @@ from workbench._graph.node import Node
 from workbench._graph.shapes import round_up
 from workbench._graph.store import Ints
 
-_BYTES = {"int8_t": 1, "Entry": 1, "int16_t": 2}
+_BYTES = {"int8_t": 1, "Entry": 1, "int16_t": 2, "uint16_t": 2}
 
 
 @dataclass(frozen=True, eq=False)

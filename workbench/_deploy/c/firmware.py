@@ -1,48 +1,54 @@
 """The C back end's entry point: a model's two files, and what they take on a device."""
 
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-from numpy.typing import NDArray
-
+from workbench._checks import flag
 from workbench._data.goal import Goal
 from workbench._data.tables.encoder import Encoder
-from workbench._deploy.c.footprint import footprint_of, layer_costs
+from workbench._deploy.c.encoding import Encoding
+from workbench._deploy.c.files import write_sources
+from workbench._deploy.c.footprint import Footprint, Row
 from workbench._deploy.c.header import header
+from workbench._deploy.c.names import check_hides_no_header
 from workbench._deploy.c.program import Program
+from workbench._deploy.c.self_test import Runner, self_test
 from workbench._deploy.c.source import source
 from workbench._deploy.c.text import checked_identifier
 from workbench._deploy.integers import IntegerModel
-from workbench._disk import PathLike, checked_path, write_together
+from workbench._disk import PathLike, checked_path
+from workbench._extras import pd
 
 
 class Firmware:
     def __init__(self, model: IntegerModel, goal: Goal, encoder: Encoder | None) -> None:
-        self._model = model
+        self._program = Program(model)
         self._goal = goal
-        self._encoder = encoder
+        self._encoding = None if encoder is None else Encoding(encoder, model)
+        self._footprint = Footprint(self._program, goal, self._encoding)
+
+    def totals(self) -> dict[str, int]:
+        return self._footprint.total._asdict()
 
     def footprint(self, *, by_layer: bool) -> Any:
-        return footprint_of(self._model, by_layer=by_layer)
+        if not flag("by_layer", by_layer):
+            return pd.Series(self.totals(), name="footprint on a Cortex-M4")
+        rows = self._footprint.layers | self._footprint.others
+        return pd.DataFrame(list(rows.values()), index=pd.Index(list(rows), name="layer"), columns=Row._fields)
 
     def flash_by_layer(self) -> dict[str, int]:
         """The flash of each node of the graph, without what belongs to no layer."""
-        return {name: flash for name, (flash, _, _) in layer_costs(Program(self._model)).items()}
+        return {name: row.flash_bytes for name, row in self._footprint.layers.items()}
 
-    def write(
-        self, directory: PathLike, name: str, run: Callable[[NDArray[np.int8]], NDArray[Any]]
-    ) -> tuple[Path, Path]:
-        """`run` is NAME_run in Python: it takes one int8 sample, and gives the output's integers in any dtype."""
-        name = checked_identifier("name", name)
+    def write(self, directory: PathLike, name: str, run: Runner) -> tuple[Path, Path]:
+        check_hides_no_header(checked_identifier("name", name))
         folder = checked_path("directory", directory)
         if folder.exists() and not folder.is_dir():
             raise ValueError(f"directory ({str(directory)!r}) must be a folder, but is a file")
-        sample = np.random.default_rng(0).integers(-128, 128, self._model.graph.input_shape, np.int8)
-        about = name, Program(self._model), self._goal, self._encoder
-        texts = header(*about), source(*about, (sample, run(sample).astype(np.int16)))
+        total = self._footprint.total
+        about = name, self._program, self._goal, self._encoding
+        texts = header(*about, total), source(*about, self_test(name, self._program, total.instructions, run))
         paths = folder / f"{name}.h", folder / f"{name}.c"
         folder.mkdir(parents=True, exist_ok=True)
-        write_together({path: text.encode("ascii") for path, text in zip(paths, texts, strict=True)})
+        write_sources(dict(zip(paths, texts, strict=True)))
         return paths

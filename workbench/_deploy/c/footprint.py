@@ -1,23 +1,49 @@
-"""What `NAME_run` takes on a Cortex-M4, from the calls that it makes and each kernel's measured costs."""
+"""What a model's C takes on a Cortex-M4, from the calls that it makes and each function's measured costs."""
 
 import json
+import math
+from collections.abc import Iterable
 from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-from workbench._checks import flag
+import numpy as np
+
+from workbench._data.goal import Goal
 from workbench._deploy.c.calls import Call, Constant, Output, Scratch
+from workbench._deploy.c.encoding import Encoding
 from workbench._deploy.c.program import Program
-from workbench._deploy.integers import IntegerModel
-from workbench._extras import pd
+from workbench._deploy.c.text import string_bytes
+from workbench._graph.shapes import round_up
+from workbench._notices import free_name
 
 COSTS = Path(__file__).with_name("costs.json")
-"""For each kernel, its `bytes`, and the `instructions` for each count in its work. `benchmarks.fit_costs` writes it."""
-COLUMNS = ["flash_bytes", "ram_bytes", "instructions"]
+"""Each function's most `bytes` and `stack` in any build, and a kernel's `instructions` for each count in its work.
 
-_CODE_MARGIN = 1.04
-"""For another release of the compiler."""
-_ENTRY_BYTES = 96
+`benchmarks.fit_costs` writes it.
+"""
+COLUMNS = ["flash_bytes", "ram_bytes", "instructions"]
+"""What tables of runs show of a footprint."""
+
+_RUN_BYTES = 24
+"""The start and end of NAME_run, and Clang's index of functions."""
+_ENCODE_BYTES = 8
+_CLEARING_BYTES = 20
+_ENCODING_CALL_BYTES = 30
+_NEAR = 4096
+"""Below this, one instruction adds an offset to a pointer. Each further one takes 4 bytes more."""
+_SAVED_REGISTER_BYTES = 40
+_SPILL_BYTES = 8
+_ARGUMENT_REGISTERS = 4
+_CALLEES = {"locate": "locate_at_border", "encode_floats": "dequantized", "encode_wide": "dequantized"}
+"""The calls between functions, beside those that a layer's kernel makes."""
+
+
+class Row(NamedTuple):
+    flash_bytes: int = 0
+    ram_bytes: int = 0
+    instructions: int = 0
+    arena_bytes: int = 0
 
 
 @cache
@@ -25,41 +51,103 @@ def _costs() -> dict[str, Any]:
     return dict(json.loads(COSTS.read_text(encoding="utf-8")))
 
 
-def _calling_bytes(call: Call) -> int:
-    """At most: a load and a literal for an address, a sum for a place in the arena, and a store from the fifth on."""
-    sizes = (
-        7 if isinstance(it, Constant | str) else 6 if isinstance(it, Output | Scratch) else 4 for it in call.arguments
+def _code_bytes(*functions: str) -> int:
+    return sum(_costs()[it]["bytes"] for it in functions)
+
+
+def _stack_bytes(functions: Iterable[str]) -> int:
+    """The most that any of them takes, with what it calls."""
+    return max(
+        (_costs()[it]["stack"] + _stack_bytes([_CALLEES[it]] if it in _CALLEES else []) for it in functions), default=0
     )
-    return 4 + sum(sizes) + 2 * max(0, len(call.arguments) - 4)
 
 
-def layer_costs(program: Program) -> dict[str, tuple[int, int, int]]:
+def _calling_bytes(call: Call, arena_bytes: int) -> int:
+    """At most: two halves for an address, a sum for a place in the arena, and a store from the fifth argument on."""
+    place = 4 if arena_bytes < _NEAR else 8
+    sizes = (
+        8
+        if isinstance(it, Constant | str)
+        else place
+        if isinstance(it, Output | Scratch)
+        else 4 + 4 * (abs(it) >= 2**16)
+        for it in call.arguments
+    )
+    return 4 + sum(sizes) + 2 * max(0, len(call.arguments) - _ARGUMENT_REGISTERS)
+
+
+def _instructions(call: Call) -> float:
+    return 2 * len(call.arguments) + sum(
+        float(np.dot(counts, _costs()[kernel]["instructions"])) for kernel, counts in call.work.items()
+    )
+
+
+def _layer_rows(program: Program) -> dict[str, Row]:
     """A kernel's code, like a shared constant, counts toward the first layer that needs it."""
-    costs, rows, counted = _costs(), {}, set[object]()
+    rows = {}
+    counted = set[object]()
     for position, (name, step) in enumerate(program.steps.items()):
-        flash, instructions = 0.0 if counted or not step.calls else _ENTRY_BYTES, 0.0
+        flash = 0
         for call in step.calls:
-            sizes: dict[object, float] = {it.key: it.size for it in call.arguments if isinstance(it, Constant)}
-            sizes |= {kernel: _CODE_MARGIN * costs[kernel]["bytes"] for kernel in call.work}
-            flash += _calling_bytes(call) + sum(size for key, size in sizes.items() if key not in counted)
+            sizes: dict[object, int] = {it.key: it.size for it in call.arguments if isinstance(it, Constant)}
+            sizes |= {kernel: _code_bytes(kernel) for kernel in call.work}
+            flash += _calling_bytes(call, program.arena_bytes)
+            flash += sum(size for key, size in sizes.items() if key not in counted)
             counted |= sizes.keys()
-            instructions += 2 * len(call.arguments)
-            instructions += sum(
-                count * price
-                for kernel, counts in call.work.items()
-                for count, price in zip(counts, costs[kernel]["instructions"], strict=True)
-            )
-        rows[name] = round(flash), program.bytes_in_use(position), round(instructions)
+        in_use = program.bytes_in_use(position)
+        rows[name] = Row(flash, in_use, round(sum(map(_instructions, step.calls))), in_use)
     return rows
 
 
-def totals(program: Program) -> list[int]:
-    flash, _, instructions = map(sum, zip(*layer_costs(program).values(), strict=True))
-    return [flash, program.arena_bytes, instructions]
+def _run_stack_bytes(program: Program) -> int:
+    calls = [call for step in program.steps.values() for call in step.calls]
+    passed = max(len(it.arguments) for it in calls) - _ARGUMENT_REGISTERS
+    kernels = max(_stack_bytes([it.kernel]) + _stack_bytes(it.work.keys() - {it.kernel}) for it in calls)
+    return _SAVED_REGISTER_BYTES + round_up(4 * passed, 8) + _SPILL_BYTES + kernels
 
 
-def footprint_of(model: IntegerModel, *, by_layer: bool) -> "pd.Series[int] | pd.DataFrame":
-    if flag("by_layer", by_layer):
-        rows = layer_costs(Program(model))
-        return pd.DataFrame(list(rows.values()), index=pd.Index(list(rows), name="layer"), columns=COLUMNS)
-    return pd.Series(totals(Program(model)), COLUMNS, name="footprint on a Cortex-M4")
+class Footprint:
+    """`layers` has a row for each node, and `others` one for each part that belongs to none."""
+
+    def __init__(self, program: Program, goal: Goal, encoding: Encoding | None) -> None:
+        graph = program.model.graph
+        targets = len(goal.scaling.mean) if goal.scaling else 0
+        tables = [count for count in (*program.model.reserved, targets) if count]
+        predict = f"predict_with_{len(tables)}_tables"
+        helpers = [
+            "steps_of",
+            "dequantized",
+            *["added"] * any(program.model.reserved),
+            *["in_own_units"] * bool(targets),
+        ]
+        stack = _stack_bytes([predict, "self_test"]) + max(_run_stack_bytes(program), _stack_bytes(helpers))
+        flash = {
+            "run": _RUN_BYTES,
+            "predict": _code_bytes(predict, *helpers),
+            "self test": _code_bytes("self_test"),
+            # The targets' tables are macros, so a program that uses them has a copy of its own.
+            "scales": 8 * (sum(tables) + targets),
+            "class names": 0 if goal.classes is None else _names_bytes(goal.classes.tolist()),
+        }
+        if encoding is not None:
+            kernels = {it.kernel for it in encoding.calls}
+            calling = _ENCODING_CALL_BYTES + 8 * (8 * math.prod(graph.input_shape) >= _NEAR)
+            calls = sum(calling + it.constant_bytes for it in encoding.calls)
+            flash["encode"] = _ENCODE_BYTES + _CLEARING_BYTES * encoding.clears_input + _code_bytes(*kernels) + calls
+            stack = max(stack, _SAVED_REGISTER_BYTES + _SPILL_BYTES + _stack_bytes(kernels))
+        ram = {"stack": stack, "input and output": math.prod(graph.input_shape) + 2 * math.prod(graph.output_shape)}
+        others = {name: Row(flash_bytes=size) for name, size in flash.items() if size}
+        others |= {name: Row(ram_bytes=size) for name, size in ram.items()}
+        self.layers = _layer_rows(program)
+        self.others = {free_name(f"({name})", self.layers.__contains__): row for name, row in others.items()}
+        self.total = Row(
+            sum(flash.values()) + sum(it.flash_bytes for it in self.layers.values()),
+            program.arena_bytes + sum(ram.values()),
+            sum(it.instructions for it in self.layers.values()),
+            program.arena_bytes,
+        )
+
+
+def _names_bytes(labels: list[Any]) -> int:
+    """A pointer to each name, and its text, which GCC aligns."""
+    return sum(4 + round_up(string_bytes(str(label)), 4) for label in labels)

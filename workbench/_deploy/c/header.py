@@ -5,28 +5,33 @@ import math
 import numpy as np
 
 from workbench._data.goal import Goal
-from workbench._data.tables.encoder import Encoder, NumberColumn, columns_of
 from workbench._deploy.c import text
-from workbench._deploy.c.footprint import totals
+from workbench._deploy.c.encoding import Encoding
+from workbench._deploy.c.footprint import Row
 from workbench._deploy.c.program import Program
+from workbench._deploy.integers import ChannelScales, IntegerModel
 from workbench._deploy.meaning import meaning_of_outputs
 from workbench._graph.graph import Graph
 from workbench._graph.shapes import Shape
+
+_PREPARING = {
+    True: " It was trained on bytes, so divide yours by 255.",
+    False: "",
+    None: " If you trained on bytes, divide them by 255.",
+}
 
 
 def _shape(shape: Shape) -> str:
     return " x ".join(map(str, shape)) + (", channels last" if len(shape) > 1 else "")
 
 
-def header(name: str, program: Program, goal: Goal, encoder: Encoder | None) -> str:
-    model, prefix = program.model, name.upper()
-    graph, source, target = model.graph, model.grids[model.graph.input.name], model.grids[model.graph.output.name]
-    flash, ram, instructions = totals(program)
-    output_is = "standardised" if goal.scaling else "its value"
+def header(name: str, program: Program, goal: Goal, encoding: Encoding | None, footprint: Row) -> str:
+    graph = program.model.graph
+    prefix = name.upper()
     return f"""\
-/* Written by pruning-workbench. To change it, export the network again.
-
-   On a Cortex-M4, {name}_run takes about {flash:,} bytes of flash, {ram:,} of RAM and {instructions:,} instructions. */
+/* On a Cortex-M4, all that this header offers takes at most {footprint.flash_bytes:,} bytes of flash.
+   The arena, the stack and the input and output of {name}_run take at most {footprint.ram_bytes:,} bytes of RAM.
+   One run takes about {footprint.instructions:,} instructions. */
 #ifndef {prefix}_H_INCLUDED
 #define {prefix}_H_INCLUDED
 
@@ -35,33 +40,64 @@ def header(name: str, program: Program, goal: Goal, encoder: Encoder | None) -> 
 #define {prefix}_INPUT_SIZE {math.prod(graph.input_shape)} /* {_shape(graph.input_shape)} */
 #define {prefix}_OUTPUT_SIZE {math.prod(graph.output_shape)} /* {_shape(graph.output_shape)} */
 #define {prefix}_ARENA_BYTES {program.arena_bytes}
-
-/* An input is value / SCALE + ZERO_POINT, rounded and held to -128..127. An output times its SCALE is {output_is}. */
-#define {prefix}_INPUT_SCALE {text.float32(source.scale)}
-#define {prefix}_INPUT_ZERO_POINT ({source.zero})
-#define {prefix}_OUTPUT_SCALE {text.float32(target.scale)}
 {_targets(prefix, goal) if goal.classes is None else _classes(prefix, graph, goal)}
 #ifdef __cplusplus
 extern "C" {{
 #endif
+
+{_input_scales(name, program.model)}
+
+{_output_scales(name, program.model, "standardised" if goal.scaling else "its value")}
 
 /* The arena is {prefix}_ARENA_BYTES of scratch memory, 8-byte aligned. Nothing stays in it from call to call. */
 
 /* Integers only. */
 void {name}_run(const int8_t *input, int16_t *output, void *arena);
 
-/* What predict gives in Python for that float array. If you trained on bytes, divide them by 255. */
+/* What predict gives in Python for that float array.{_PREPARING[goal.byte_inputs]} */
 void {name}_predict(const float *input, float *output, void *arena);
 
-/* 0 if a stored sample gives its answer, and otherwise the number of outputs that differ. */
+/* 0 if the model gives the right answers to inputs that this generates, and otherwise 1. */
 int {name}_self_test(void *arena);
-{"" if encoder is None else _row(name, encoder)}
+{"" if encoding is None else encoding.declarations(name)}
 #ifdef __cplusplus
 }}
 #endif
 
 #endif
 """
+
+
+def _input_scales(name: str, model: IntegerModel) -> str:
+    grid = model.grids[model.graph.input.name]
+    zero_point = f"#define {name.upper()}_INPUT_ZERO_POINT ({grid.zero})"
+    if model.input_scales is None:
+        return f"""\
+/* An input is value / SCALE + ZERO_POINT, rounded and held to -128..127. */
+#define {name.upper()}_INPUT_SCALE {text.float32(grid.scale)}
+{zero_point}"""
+    return f"""\
+/* Input n is (value - offsets[c]) / scales[c] + ZERO_POINT, rounded and held to -128..127; c is n % SCALE_COUNT. */
+{zero_point}
+{_tables(name, "input", model.input_scales)}"""
+
+
+def _output_scales(name: str, model: IntegerModel, meaning: str) -> str:
+    if model.output_scales is None:
+        return f"""\
+/* An output times its SCALE is {meaning}. */
+#define {name.upper()}_OUTPUT_SCALE {text.float32(model.grids[model.graph.output.name].scale)}"""
+    return f"""\
+/* Output n * scales[c] + offsets[c] is {meaning}; c is n % SCALE_COUNT. */
+{_tables(name, "output", model.output_scales)}"""
+
+
+def _tables(name: str, side: str, table: ChannelScales) -> str:
+    count = f"{name}_{side}_scale_count".upper()
+    return f"""\
+#define {count} {len(table.scale)}
+extern const float {name}_{side}_scales[{count}];
+extern const float {name}_{side}_offsets[{count}];"""
 
 
 def _classes(prefix: str, graph: Graph, goal: Goal) -> str:
@@ -84,38 +120,6 @@ def _targets(prefix: str, goal: Goal) -> str:
     if goal.scaling:
         lines.append("/* Target t, in its own units, is its standardised value * SCALES[t] + MEANS[t]. */")
         for label, values in (("SCALES", goal.scaling.scale), ("MEANS", goal.scaling.mean)):
-            listed = (f"{line} \\" for line in text.wrapped(map(text.float32, values)))
+            listed = (f"{line} \\" for line in text.floats(values))
             lines += [f"#define {prefix}_TARGET_{label} {{ \\", *listed, "}"]
     return "\n".join(["", *lines, ""]) if lines else ""
-
-
-def _row(name: str, encoder: Encoder) -> str:
-    lines, start = [], 0
-    for column, field in zip(columns_of(encoder), row_fields(encoder), strict=True):
-        if isinstance(column, NumberColumn):
-            about = f"input {start} is (value - {column.mean:.9g}) / {column.scale:.9g}; if missing, {column.fill:.9g}"
-            lines += [f"    /* {text.in_comment(column.name)}: {about} */", f"    double {field};"]
-        else:
-            about = f"if missing, {text.in_comment(column.fill)}. From input {start} on, a 1 stands for"
-            categories = [f"   {line}" for line in text.wrapped(map(text.in_comment, column.categories))]
-            lines += [
-                f"    /* {text.in_comment(column.name)}: {about}",
-                *categories,
-                "       and any other text sets none. */",
-            ]
-            lines.append(f"    const char *{field};")
-        start += len(column.inputs())
-    fields = "\n".join(lines)
-    return f"""
-/* A row of the table, in its own units. A missing number is NaN, and a missing text NULL or "". Text is UTF-8. */
-typedef struct {{
-{fields}
-}} {name}_row;
-
-/* Fills the {name.upper()}_INPUT_SIZE floats that {name}_predict takes. */
-void {name}_encode(const {name}_row *row, float *input);
-"""
-
-
-def row_fields(encoder: Encoder) -> list[str]:
-    return text.field_names(column.name for column in columns_of(encoder))

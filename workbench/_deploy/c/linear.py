@@ -21,6 +21,7 @@ _MOST_PAIRED = 2**15 - 1
 _SPARSE_BELOW = {"product": 0.3, "eightfold": 0.5}
 """The share of entries from which the dense form is as quick, or as small."""
 _FEWEST_PIXELS = 3
+_LONGEST_SHORT_ROW = 32
 
 
 class _Rows:
@@ -66,10 +67,12 @@ class _Rows:
         table[places, 0], table[places, 1] = self._gap - _LONGEST_GAP * self._fillers, self._weight
         return Constant("weights", "Entry", table, self.lengths + 1)
 
-    def product(self, times: int) -> tuple[str, Constant, Work]:
+    def product(self, times: int, model: IntegerModel) -> tuple[str, Constant, Work]:
         """The kernel that multiplies it by a vector, that many times."""
         if self.is_sparse("product"):
             return self._kernel("sparse_product", times, _loops(self.lengths, 4))
+        if self.columns <= _LONGEST_SHORT_ROW and not any(_has_long_rows(model, it) for it in model.graph.weighted):
+            return self._kernel("short_product", times, _loops(np.full(self.count, self.columns), 4))
         return self._kernel("dense_product", times, _loops(np.full(-(-self.count // 2), self.columns), 8))
 
     def eightfold(self, times: int, window: int) -> tuple[str, Constant, Work]:
@@ -80,6 +83,14 @@ class _Rows:
 
     def _kernel(self, name: str, times: int, counts: list[int]) -> tuple[str, Constant, Work]:
         return name, self.constant(sparse=name.startswith("sparse")), {name: tuple(times * it for it in (1, *counts))}
+
+
+def _has_long_rows(model: IntegerModel, node: Node) -> bool:
+    """Whether the layer brings in `dense_product`, which then serves short rows as well."""
+    weights = model.numbers[node.name].weights
+    if node.positions >= _FEWEST_PIXELS or weights[0].size <= _LONGEST_SHORT_ROW:
+        return False
+    return not _Rows(node, weights, by_tap=False).is_sparse("product")
 
 
 def _loops(lengths: Ints, unrolled: int) -> list[int]:
@@ -111,7 +122,7 @@ def weighted_step(op: Weighted, node: Node, model: IntegerModel) -> Step:
     by, (x, y) = Constant("rescales", "Rescale", integer_rows(bias, multiplier)), outputs_of(node)
     matrix = [rows.count, rows.columns, int(wide)]
     if is_vector:
-        kernel, stored, work = rows.product(1)
+        kernel, stored, work = rows.product(1, model)
         return Step([Call(kernel, [Constant("shape", "Matrix", matrix), stored, by, x, y], work)], _form(stored))
 
     by_eight = not depthwise and not wide and node.positions >= _FEWEST_PIXELS and rows.can_pair
@@ -130,7 +141,7 @@ def weighted_step(op: Weighted, node: Node, model: IntegerModel) -> Step:
         work |= {kernel: (1, eights), "pack_four": (2 * eights, 2 * eights * taps, 2 * eights * rows.columns)}
         room = located // window * rows.count
     else:
-        product, stored, work = rows.product(pixels)
+        product, stored, work = rows.product(pixels, model)
         kernel, last, scratch, located, room = "convolve_by_pixel", [product], rows.columns, pixels, 0
         work |= {kernel: (1, pixels, pixels * taps, pixels * rows.columns)}
     is_pointwise = not pool and all((it.kernel, it.stride, it.before, it.after) == (1, 1, 0, 0) for it in node.axes)

@@ -53,6 +53,14 @@ class Program:
     def scratch_offset(self, name: str) -> int:
         return self._scratches[name].offset
 
+    def sample_and_answers(self) -> str:
+        """C that declares the places of the input and the output in the arena."""
+        graph = self.model.graph
+        return (
+            f"int8_t *sample = (int8_t *)arena + {self.offset(graph.input.name)};\n"
+            f"    int16_t *answers = (int16_t *)(void *)((int8_t *)arena + {self.offset(graph.output.name)});"
+        )
+
     def bytes_in_use(self, position: int) -> int:
         return sum(block.size for block in self._all if block.first <= position <= block.last)
 

@@ -27,6 +27,7 @@ from workbench._ops.pool import (
     windows_of,
 )
 from workbench._ops.reshape import Flatten, Move, Rearrange, keeps_order, sources_of
+from workbench._ops.softmax import Softmax
 from workbench._values import final_classes
 
 C = Rules[Step]("C")
@@ -50,6 +51,15 @@ def _by_channel(kernel: str, node: Node, numbers: Constant, *more: int) -> Step:
     channels, pixels = node.output_shape[-1], node.positions
     call = Call(kernel, [numbers, *outputs_of(node), channels, pixels, *more], {kernel: (1, pixels, pixels * channels)})
     return Step([call], in_place=True)
+
+
+@C.register(Softmax)
+def _softmax(op: Softmax, node: Node, model: IntegerModel) -> Step:
+    weights, (step,), (multiplier,) = model.numbers[node.name]
+    powers = Constant("powers", "uint16_t", weights)
+    if op.log:
+        return _by_channel("log_softmax", node, powers, int(step), int(multiplier))
+    return _by_channel("softmax", node, powers)
 
 
 @C.register(Scale)

@@ -3,14 +3,12 @@
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
-from workbench._data.goal import Goal, Scaling
-from workbench._data.tables.encoder import Encoder, NumberColumn, columns_of
+from workbench._data.goal import Goal
 from workbench._deploy.c import text
 from workbench._deploy.c.calls import Argument, Constant, Output, Scratch
-from workbench._deploy.c.header import row_fields
-from workbench._deploy.c.library import pieces_for
+from workbench._deploy.c.encoding import Encoding
+from workbench._deploy.c.library import pieces_for, words_of
 from workbench._deploy.c.program import Program
 from workbench._deploy.c.rules import ZEROS
 from workbench._deploy.folding import last_writer
@@ -19,27 +17,20 @@ from workbench._notices import free_name
 from workbench._values import stock_class
 
 
-def source(
-    name: str, program: Program, goal: Goal, encoder: Encoder | None, test: tuple[NDArray[Any], NDArray[Any]]
-) -> str:
-    """`test` is an input and the output that it must give."""
+def source(name: str, program: Program, goal: Goal, encoding: Encoding | None, self_test: str) -> str:
     run = _Run(program)
-    needed = run.needed | {"quantized"}
-    if encoder is not None:
-        needed |= {"standardised" if isinstance(it, NumberColumn) else "is_text" for it in columns_of(encoder)}
-    stored = [("test_input", "int8_t", test[0]), ("test_output", "int16_t", test[1])]
+    functions = [*_scale_tables(name, program), _predict(name, program, goal), self_test]
+    if encoding is not None:
+        functions += encoding.definitions(name)
     sections = [
-        f'/* Written by pruning-workbench. To change it, export the network again. */\n#include "{name}.h"',
+        f'#include "{name}.h"',
         "/* ---- Kernels ---- */",
-        *pieces_for(needed),
+        *pieces_for(run.needed | words_of("\n".join(functions))),
         "/* ---- Layers ---- */",
         *run.definitions,
         "/* ---- The model ---- */",
-        f"void {name}_run(const int8_t *input, int16_t *output, void *arena) {{\n{run.body}\n}}",
-        _predict(name, program, goal.scaling),
-        *(_definition(label, Constant(label, kind, values.ravel())) for label, kind, values in stored),
-        _self_test(name, program),
-        *([] if encoder is None else [_encode(name, encoder)]),
+        f"SMALL void {name}_run(const int8_t *input, int16_t *output, void *arena) {{\n{run.body}\n}}",
+        *functions,
     ]
     return "\n\n".join(sections) + "\n"
 
@@ -61,9 +52,7 @@ class _Run:
             for call in step.calls:
                 self.needed.add(call.kernel)
                 arguments = [self._argument(argument, number, node) for argument in call.arguments]
-                first, *rest = text.wrapped([f"{call.kernel}({arguments[0]}", *arguments[1:]])
-                lines += [first.strip(), *rest]
-                lines[-1] = lines[-1].removesuffix(",") + ");"
+                lines += text.call(call.kernel, arguments)
         uses_arena = any("memory" in line for line in lines if not line.startswith("/*"))
         lines.insert(0, "int8_t *memory = (int8_t *)arena;" if uses_arena else "(void)arena;")
         self.body = "\n".join(f"    {line}".rstrip() for line in lines)
@@ -121,66 +110,49 @@ def _definition(name: str, constant: Constant) -> str:
     return "\n".join([f"static const {constant.type} {name}[{len(items)}] = {{", *lines, "};"])
 
 
-def _answers(program: Program) -> str:
-    return (
-        f"int16_t *answers = (int16_t *)(void *)((int8_t *)arena + {program.offset(program.model.graph.output.name)});"
-    )
+def _scale_tables(name: str, program: Program) -> list[str]:
+    return [
+        "\n".join([f"const float {name}_{side}_{label}[{len(values)}] = {{", *text.floats(values), "};"])
+        for side, table in (("input", program.model.input_scales), ("output", program.model.output_scales))
+        if table is not None
+        for label, values in (("scales", table.scale), ("offsets", table.offset))
+    ]
 
 
-def _as_floats(prefix: str, scaling: Scaling | None) -> str:
-    loop, value = f"for (int32_t n = 0; n < {prefix}_OUTPUT_SIZE; n++)", f"(float)answers[n] * {prefix}_OUTPUT_SCALE"
-    if scaling is None:
-        return f"{loop} output[n] = {value};"
-    count = len(scaling.mean)
-    return f"""\
-{loop} {{
-        static const float scales[] = {prefix}_TARGET_SCALES, means[] = {prefix}_TARGET_MEANS;
-        const float value = {value};
-        /* A product of two floats is exact in a double, so a fused multiply and add gives the same bits. */
-        output[n] = (float)((double)value * (double)scales[n % {count}] + (double)means[n % {count}]);
-    }}"""
-
-
-def _predict(name: str, program: Program, scaling: Scaling | None) -> str:
+def _predict(name: str, program: Program, goal: Goal) -> str:
     prefix = name.upper()
+    if program.model.input_scales is None:
+        reading = [
+            f"sample[n] = (int8_t)to_int8(steps_of(input[n], {prefix}_INPUT_SCALE) + {prefix}_INPUT_ZERO_POINT);"
+        ]
+    else:
+        reading = [
+            f"const uint32_t entry = n % {prefix}_INPUT_SCALE_COUNT;",
+            f"const float value = added(input[n], -{name}_input_offsets[entry]);",
+            f"sample[n] = (int8_t)to_int8(steps_of(value, {name}_input_scales[entry]) + {prefix}_INPUT_ZERO_POINT);",
+        ]
+    if program.model.output_scales is None:
+        writing = [f"output[n] = dequantized(answers[n], {prefix}_OUTPUT_SCALE);"]
+    else:
+        writing = [
+            f"const uint32_t entry = n % {prefix}_OUTPUT_SCALE_COUNT;",
+            f"output[n] = added(dequantized(answers[n], {name}_output_scales[entry]), {name}_output_offsets[entry]);",
+        ]
+    if goal.scaling is not None:
+        writing += [
+            f"static const float scales[] = {prefix}_TARGET_SCALES, means[] = {prefix}_TARGET_MEANS;",
+            f"const uint32_t target = n % {len(goal.scaling.mean)};",
+            "output[n] = in_own_units(output[n], scales[target], means[target]);",
+        ]
+    indented = "\n        ".join
     return f"""\
-void {name}_predict(const float *input, float *output, void *arena) {{
-    int8_t *sample = (int8_t *)arena + {program.offset(program.model.graph.input.name)};
-    {_answers(program)}
-    for (int32_t n = 0; n < {prefix}_INPUT_SIZE; n++) {{
-        sample[n] = quantized(input[n], {prefix}_INPUT_SCALE, {prefix}_INPUT_ZERO_POINT);
+SMALL void {name}_predict(const float *input, float *output, void *arena) {{
+    {program.sample_and_answers()}
+    for (uint32_t n = 0; n < {prefix}_INPUT_SIZE; n++) {{
+        {indented(reading)}
     }}
     {name}_run(sample, answers, arena);
-    {_as_floats(prefix, scaling)}
+    for (uint32_t n = 0; n < {prefix}_OUTPUT_SIZE; n++) {{
+        {indented(writing)}
+    }}
 }}"""
-
-
-def _self_test(name: str, program: Program) -> str:
-    return f"""\
-int {name}_self_test(void *arena) {{
-    {_answers(program)}
-    int wrong = 0;
-    {name}_run(test_input, answers, arena);
-    for (int32_t n = 0; n < {name.upper()}_OUTPUT_SIZE; n++) wrong += answers[n] != test_output[n];
-    return wrong;
-}}"""
-
-
-def _encode(name: str, encoder: Encoder) -> str:
-    lines, start = [], 0
-    for column, field in zip(columns_of(encoder), row_fields(encoder), strict=True):
-        if isinstance(column, NumberColumn):
-            numbers = ", ".join(repr(float(it)) for it in (column.mean, column.scale, column.fill))
-            lines.append(f"input[{start}] = standardised(row->{field}, {numbers});")
-        else:
-            lines += [
-                "{",
-                f"    const char *text = row->{field} && *row->{field} ? row->{field} : {text.string(column.fill)};",
-            ]
-            lines += [
-                f"    input[{n}] = (float)is_text(text, {text.string(it)});"
-                for n, it in enumerate(column.categories, start)
-            ]
-            lines.append("}")
-        start += len(column.inputs())
-    return "\n    ".join([f"void {name}_encode(const {name}_row *row, float *input) {{", *lines]) + "\n}"

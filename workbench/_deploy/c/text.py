@@ -9,7 +9,7 @@ import numpy as np
 
 from workbench._notices import free_name
 
-_LONGEST_STRING = 4095
+LONGEST_STRING = 4095
 _KEYWORDS = re.findall(
     r"\w+",
     """alignas alignof and and_eq asm auto bitand bitor bool break case catch char char8_t char16_t char32_t class compl
@@ -27,7 +27,7 @@ _MACROS = frozenset(["linux", "unix", "i386", "errno", "stdin", "stdout", "stder
 def checked_identifier(argument: str, name: object) -> str:
     if not isinstance(name, str):
         raise TypeError(f"{argument} ({name!r:.60}) must be a string")
-    if not re.fullmatch(r"[A-Za-z_]\w{0,99}", name, re.ASCII) or name in _KEYWORDS or name.lower() == "stdint":
+    if not re.fullmatch(r"[A-Za-z_]\w{0,99}", name, re.ASCII) or name in _KEYWORDS:
         raise ValueError(
             f"{argument} ({name!r:.60}) must be a C identifier of at most 100 letters, digits and _ that begins with "
             "no digit, and that C and C++ do not use themselves"
@@ -53,10 +53,15 @@ def _escaped(text: str) -> str:
     return "".join(chr(byte) if 32 <= byte < 127 and byte not in b'"\\?*' else f"\\{byte:03o}" for byte in data)
 
 
+def string_bytes(text: str) -> int:
+    """Its size as a C string, with the final 0."""
+    return len(text.encode("utf-8", "backslashreplace")) + 1
+
+
 def string(text: str) -> str:
-    if (size := len(text.encode("utf-8", "backslashreplace"))) > _LONGEST_STRING or "\0" in text:
+    if (size := string_bytes(text) - 1) > LONGEST_STRING or "\0" in text:
         raise ValueError(
-            f"{text!r:.60} ({size:,} bytes) must fit a C string: at most {_LONGEST_STRING:,}, none of them 0"
+            f"{text!r:.60} ({size:,} bytes) must fit a C string: at most {LONGEST_STRING:,}, none of them 0"
         )
     return f'"{_escaped(text)}"'
 
@@ -70,8 +75,19 @@ def float32(value: float) -> str:
     return f"{np.format_float_scientific(np.float32(value), trim='0')}f"
 
 
-def wrapped(items: Iterable[str]) -> list[str]:
+def wrapped(items: Iterable[str], separator: str = ",") -> list[str]:
     """Indented lines of a list, broken only between its items."""
-    text = " ".join(f"{item},".replace(" ", "\0") for item in items)
+    text = " ".join(f"{item}{separator}".replace(" ", "\0") for item in items)
     lines = textwrap.wrap(text, 116, break_long_words=False, break_on_hyphens=False)
     return [f"    {line}".replace("\0", " ") for line in lines]
+
+
+def call(function: str, arguments: list[str]) -> list[str]:
+    """The lines of a statement that calls the function."""
+    *others, last = arguments
+    first, *rest = wrapped([f"{function}({others[0]},", *(f"{it}," for it in others[1:]), f"{last});"], separator="")
+    return [first.strip(), *rest]
+
+
+def floats(values: Iterable[float]) -> list[str]:
+    return wrapped(map(float32, values))

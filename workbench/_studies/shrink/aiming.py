@@ -16,7 +16,9 @@ from workbench._pruning.pruning import Pruning
 from workbench._pruning.schedules import OneShot
 from workbench._studies.shrink.widths import Widths
 from workbench._training.budget import load, usage_of
-from workbench._training.network import Network
+from workbench._training.experiment import Experiment, setup_of
+from workbench._training.graph_setup import GraphSetup
+from workbench._training.network import for_data
 
 _T = TypeVar("_T")
 Limits = Mapping[str, float]
@@ -80,10 +82,16 @@ class _Cut:
 
 
 class Aim:
-    """`options` holds what the user's own pruning excludes, and its floor."""
+    """`options` holds what the user's own pruning excludes, and its floor.
 
-    def __init__(self, widths: Widths, limits: Limits, options: Pruning, frozen: Sequence[str]) -> None:
-        self._widths, self._limits, self._options, self._frozen = widths, limits, options, frozen
+    A footprint also counts the encoder, the class names and the targets' scales, and those come from the `original`.
+    """
+
+    def __init__(self, widths: Widths, limits: Limits, options: Pruning, original: Experiment) -> None:
+        setup = setup_of(original)
+        assert isinstance(setup, GraphSetup)
+        self._setup = setup
+        self._widths, self._limits, self._options, self._frozen = widths, limits, options, setup.frozen
         self._usages: dict[Design, dict[str, int]] = {}
         self.original = self.usage(Design(widths.full))
         self._binding = {name: limit for name, limit in limits.items() if self.original[name] > limit}
@@ -112,7 +120,9 @@ class Aim:
                 else:
                     for name, mask in edit.masks.items():
                         params[name][Buffer.MASK] = _spread(params[name][Buffer.MASK], int(mask.sum()), rng)
-            self._usages[design] = usage_of(Network(graph, params))
+            network = for_data(graph, params, self._setup.data)
+            network.encoder = self._setup.encoder
+            self._usages[design] = usage_of(network)
         return self._usages[design]
 
     def _if_within(self, design: Design, limits: Limits) -> Design | None:

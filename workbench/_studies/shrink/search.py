@@ -66,7 +66,7 @@ class Shrunk(Handle):
         self._widths = Widths(original.model, experiment.data.input_shape, experiment.frozen)
         own = experiment.pruning or Pruning(OneShot(0, 0))
         options = Pruning(OneShot(0, 0), exclude=own.exclude, min_density=own.min_density)
-        self._criterion, self._aim = own.criterion, Aim(self._widths, self._safe, options, experiment.frozen)
+        self._criterion, self._aim = own.criterion, Aim(self._widths, self._safe, options, original)
         self._is_original = load(self._aim.original, self._safe) <= 1
         self._spaces = {} if self._is_original else self._open_spaces()
         self._trials: list[Trial] = []

@@ -1,18 +1,33 @@
 /* Pieces are set apart by two empty lines. A model's source gets those that it names, and those that they name. */
 
 
-/* Each kernel stays one function, so that the code's size does not grow with the number of layers. */
-#if defined(__GNUC__) && !defined(__clang__) && __GNUC__ >= 8
-#define KERNEL static __attribute__((noipa))
+/* A function stays whole, so that its size does not depend on its callers. A cold one is compiled for size. */
+#if defined(__clang__)
+#define WHOLE __attribute__((noinline, used))
+#elif defined(__GNUC__) && __GNUC__ >= 8
+#define WHOLE __attribute__((noipa))
 #elif defined(__GNUC__)
-#define KERNEL static __attribute__((noinline))
+#define WHOLE __attribute__((noinline))
 #else
-#define KERNEL static
+#define WHOLE
+#endif
+#if defined(__GNUC__) && defined(__arm__)
+#define SMALL WHOLE __attribute__((cold))
+#else
+#define SMALL WHOLE
+#endif
+
+
+/* Clang would otherwise unroll every loop, which takes several times the flash. */
+#if defined(__clang__)
+#define KERNEL static SMALL
+#else
+#define KERNEL static WHOLE
 #endif
 
 
 #if defined(__GNUC__)
-#define INLINE static __inline__ __attribute__((always_inline))
+#define INLINE static __inline__ __attribute__((always_inline, unused))
 #else
 #define INLINE static inline
 #endif
@@ -47,6 +62,16 @@ INLINE int32_t to_int8(int32_t value) {
 }
 
 
+INLINE int32_t to_int16(int32_t value) {
+#if HAS_DSP
+    __asm__("ssat %0, #16, %1" : "=r"(value) : "r"(value));
+    return value;
+#else
+    return value < -32768 ? -32768 : value > 32767 ? 32767 : value;
+#endif
+}
+
+
 INLINE int32_t larger(int32_t a, int32_t b) { return a > b ? a : b; }
 
 
@@ -55,12 +80,13 @@ INLINE int32_t smaller(int32_t a, int32_t b) { return a < b ? a : b; }
 
 /* The model's last layer is wide: it writes int16. */
 INLINE void put(void *y, int32_t index, int32_t value, int32_t wide) {
-    if (wide) ((int16_t *)y)[index] = (int16_t)smaller(larger(value, -32768), 32767);
+    if (wide) ((int16_t *)y)[index] = (int16_t)to_int16(value);
     else ((int8_t *)y)[index] = (int8_t)to_int8(value);
 }
 
 
-/* Here and in `copy`, volatile keeps the compiler from calling the C library instead. */
+/* Here and in `copy`, volatile keeps the compiler from calling the C library instead. For the same reason, no struct
+   is ever assigned or passed by value. */
 INLINE void fill(volatile int8_t *to, int32_t value, int32_t count) {
     volatile int8_t *end = to + count;
     do *to++ = (int8_t)value;

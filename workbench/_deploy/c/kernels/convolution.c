@@ -199,11 +199,7 @@ typedef struct {
 
 
 /* Starting from half its range, the lower sum never borrows from the upper. */
-INLINE Sums no_sums(void) {
-    Sums sums;
-    sums.a = sums.b = sums.c = sums.d = (int64_t)1 << (APART - 1);
-    return sums;
-}
+INLINE void start_sums(Sums *sums) { sums->a = sums->b = sums->c = sums->d = (int64_t)1 << (APART - 1); }
 
 
 INLINE void add_column(Sums *sums, const int32_t *column, int32_t weight) {
@@ -224,21 +220,21 @@ INLINE int32_t larger_of(int64_t pair) { return larger(lower_of(pair) - ((int32_
 
 
 /* Writes one channel of eight pixels, or of the maxima of their windows. */
-INLINE void put_eight(Sums sums, Rescale by, int32_t window, int8_t *y, int32_t stride) {
-#define PUT(biased_sum) (*y = (int8_t)to_int8(rescaled(biased_sum, by.multiplier)))
+INLINE void put_eight(const Sums *sums, int32_t bias, int32_t multiplier, int32_t window, int8_t *y, int32_t stride) {
+#define PUT(biased_sum) (*y = (int8_t)to_int8(rescaled(biased_sum, multiplier)))
 #define THEN_PUT(biased_sum) (y += stride, PUT(biased_sum))
     if (window == 1) {
-        const int32_t lower_bias = by.bias - ((int32_t)1 << (APART - 1));
-        PUT(lower_of(sums.a) + lower_bias), THEN_PUT(upper_of(sums.a) + by.bias);
-        THEN_PUT(lower_of(sums.b) + lower_bias), THEN_PUT(upper_of(sums.b) + by.bias);
-        THEN_PUT(lower_of(sums.c) + lower_bias), THEN_PUT(upper_of(sums.c) + by.bias);
-        THEN_PUT(lower_of(sums.d) + lower_bias), THEN_PUT(upper_of(sums.d) + by.bias);
+        const int32_t lower_bias = bias - ((int32_t)1 << (APART - 1));
+        PUT(lower_of(sums->a) + lower_bias), THEN_PUT(upper_of(sums->a) + bias);
+        THEN_PUT(lower_of(sums->b) + lower_bias), THEN_PUT(upper_of(sums->b) + bias);
+        THEN_PUT(lower_of(sums->c) + lower_bias), THEN_PUT(upper_of(sums->c) + bias);
+        THEN_PUT(lower_of(sums->d) + lower_bias), THEN_PUT(upper_of(sums->d) + bias);
         return;
     }
-    const int32_t a = larger_of(sums.a), b = larger_of(sums.b), c = larger_of(sums.c), d = larger_of(sums.d);
-    if (window == 2) PUT(a + by.bias), THEN_PUT(b + by.bias), THEN_PUT(c + by.bias), THEN_PUT(d + by.bias);
-    else if (window == 4) PUT(larger(a, b) + by.bias), THEN_PUT(larger(c, d) + by.bias);
-    else PUT(larger(larger(a, b), larger(c, d)) + by.bias);
+    const int32_t a = larger_of(sums->a), b = larger_of(sums->b), c = larger_of(sums->c), d = larger_of(sums->d);
+    if (window == 2) PUT(a + bias), THEN_PUT(b + bias), THEN_PUT(c + bias), THEN_PUT(d + bias);
+    else if (window == 4) PUT(larger(a, b) + bias), THEN_PUT(larger(c, d) + bias);
+    else PUT(larger(larger(a, b), larger(c, d)) + bias);
 #undef THEN_PUT
 #undef PUT
 }
@@ -254,11 +250,12 @@ KERNEL void sparse_eightfold(const Convolution *layer, const void *weights, cons
     const Entry *entry = (const Entry *)weights;
     for (int8_t *last = y + layer->matrix.rows; y != last; y++, by++) {
         const int32_t *at = columns;
-        Sums sums = no_sums();
+        Sums sums;
+        start_sums(&sums);
         for (int32_t left = count_of(entry++); left; left--, entry++) {
             add_column(&sums, at += 4 * entry->gap, entry->weight);
         }
-        put_eight(sums, *by, layer->window, y, layer->matrix.rows);
+        put_eight(&sums, by->bias, by->multiplier, layer->window, y, layer->matrix.rows);
     }
 }
 
@@ -268,13 +265,14 @@ KERNEL void dense_eightfold(const Convolution *layer, const void *weights, const
     const int8_t *weight = (const int8_t *)weights;
     for (int8_t *last = y + layer->matrix.rows; y != last; y++, by++) {
         const int32_t *next = columns, *end = columns + 4 * layer->matrix.columns;
-        Sums sums = no_sums();
+        Sums sums;
+        start_sums(&sums);
         do {
             const int32_t *column = next;
             next += 4;
             add_column(&sums, column, *weight++);
         } while (next != end);
-        put_eight(sums, *by, layer->window, y, layer->matrix.rows);
+        put_eight(&sums, by->bias, by->multiplier, layer->window, y, layer->matrix.rows);
     }
 }
 

@@ -1,19 +1,117 @@
-/* To the nearest step, and from halfway to the even one. NaN counts as 0. */
-static int8_t quantized(float value, float scale, int32_t zero) {
-    const float steps = value / scale, size = steps < 0 ? -steps : steps;
-    int32_t whole = size < 256 ? (int32_t)size : size >= 256 ? 256 : 0;
-    const float rest = size - (float)whole;
-    whole += rest > 0.5f || (rest == 0.5f && whole % 2);
-    return (int8_t)to_int8(zero + (steps < 0 ? -whole : whole));
+/* Without an FPU, floats are worked on as bits, since the compiler's routines for them take over a kilobyte. */
+#if defined(__ARM_FP) && !defined(__FAST_MATH__)
+#define HAS_FPU 1
+#else
+#define HAS_FPU 0
+#endif
+
+typedef union {
+    float value;
+    uint32_t bits;
+} Float;
+
+INLINE uint32_t bits_of(float value) {
+    Float both;
+    both.value = value;
+    return both.bits;
 }
 
 
-static float standardised(double value, double mean, double scale, double if_missing) {
-    return (float)(((value == value ? value : if_missing) - mean) / scale);
+INLINE float float_of(uint32_t bits) {
+    Float both;
+    both.bits = bits;
+    return both.value;
 }
 
 
-static int is_text(const char *text, const char *wanted) {
-    while (*text && *text == *wanted) text++, wanted++;
-    return *text == *wanted;
+#define IS_NAN(value) (bits_of(value) << 1 > 0xFF000000u)
+#define IS_NEGATIVE(value) (bits_of(value) >> 31)
+#define EXPONENT(value) ((int32_t)(bits_of(value) >> 23 & 255))
+#define MANTISSA(value) ((bits_of(value) & 0x7FFFFF) | 0x800000)
+
+/* A shift to the right that rounds to the nearest, and from halfway to the even one. */
+#define ROUNDED(value, shift) (((value) + (1u << ((shift) - 1)) - 1 + ((value) >> (shift) & 1)) >> (shift))
+
+
+/* value / scale, to the nearest whole number, and from halfway to the even one. NaN counts as 0. A result of 256 or
+   more in size is not exact, as it saturates anyway. */
+static SMALL int32_t steps_of(float value, float scale) {
+    if (IS_NAN(value)) return 0;
+#if HAS_FPU
+    /* The floats from 2^23 on are the whole numbers. */
+    const int32_t whole = (int32_t)(bits_of(float_of(bits_of(value) << 1 >> 1) / scale + 8388608.0f) - 0x4B000000u);
+#else
+    uint32_t rest = MANTISSA(value), size = 0;
+    int32_t shift = (int32_t)(bits_of(scale) >> 23) - EXPONENT(value) - 2;
+    if (shift > 0) return 0;
+    do {
+        size *= 2;
+        if (rest >= MANTISSA(scale)) rest -= MANTISSA(scale), size++;
+        rest *= 2;
+        shift++;
+    } while (size >> 24 == 0);
+    size = (size + 1) >> 1; /* Now it has the 24 bits of a float. */
+    shift = larger(shift, 1);
+    const int32_t whole = (int32_t)((size >> shift) + ((size << (32 - shift) | (size >> shift & 1)) > 0x80000000u));
+#endif
+    return IS_NEGATIVE(value) ? -whole : whole;
+}
+
+
+/* whole * scale, where the scale is positive. */
+static SMALL float dequantized(int32_t whole, float scale) {
+#if HAS_FPU
+    return (float)whole * scale;
+#else
+    uint32_t size = whole < 0 ? 0u - (uint32_t)whole : (uint32_t)whole, exponent = bits_of(scale) >> 23;
+    if (size == 0) return 0;
+    while (size >> 31 == 0) size <<= 1, exponent--;
+    const uint64_t product = (uint64_t)size * (MANTISSA(scale) << 7);
+    size = (uint32_t)(product >> 32) | ((uint32_t)product != 0);
+    if (size >> 30 == 0) size <<= 1, exponent--;
+    return float_of(((uint32_t)whole & 0x80000000u) | (((exponent + 31) << 23) + ROUNDED(size, 7)));
+#endif
+}
+
+
+/* a + b, where b is at most 1e30 in size. Anything under 1e-38 counts as 0. */
+static SMALL float added(float a, float b) {
+#if HAS_FPU
+    return a + b;
+#else
+    const int is_first = bits_of(a) << 1 > bits_of(b) << 1;
+    const float large = is_first ? a : b, small = is_first ? b : a;
+    int32_t exponent = EXPONENT(large);
+    const int32_t gap = exponent - EXPONENT(small);
+    if (gap > 26 || gap == exponent) return large;
+    uint32_t size = MANTISSA(small) << 6;
+    size = size >> gap | (size << 1 << (31 - gap) != 0);
+    size = (MANTISSA(large) << 6) + (IS_NEGATIVE(a) == IS_NEGATIVE(b) ? size : 0u - size);
+    for (; size >> 30 == 0; size <<= 1) {
+        if (--exponent < 0) return 0;
+    }
+    return float_of((bits_of(large) & 0x80000000u) | (((uint32_t)exponent << 23) + ROUNDED(size, 7)));
+#endif
+}
+
+
+/* value * scale + mean, rounded to 53 bits and then to 24, as in Python. Anything under 1e-38 counts as 0. */
+static SMALL float in_own_units(float value, float scale, float mean) {
+    uint64_t large = (uint64_t)(EXPONENT(value) ? MANTISSA(value) << 6 : 0) * (MANTISSA(scale) << 8);
+    uint64_t small = (uint64_t)(EXPONENT(mean) ? MANTISSA(mean) << 5 : 0) << 32;
+    int32_t exponent = EXPONENT(value) + EXPONENT(scale) - 127, gap = exponent - EXPONENT(mean);
+    uint32_t sign = bits_of(value);
+    if (gap < 0) {
+        const uint64_t product = large;
+        large = small, small = product, sign = bits_of(mean), exponent -= gap, gap = -gap;
+    }
+    for (; gap && small > 1; gap--) small = small >> 1 | (small & 1);
+    large = IS_NEGATIVE(value) == IS_NEGATIVE(mean) ? large + small : large - small;
+    if (large >> 63) large = 0 - large, sign = ~sign;
+    for (exponent++; large >> 62 == 0 && exponent >= 0; exponent--) large <<= 1;
+    if (exponent < 0) return 0;
+    large = ROUNDED(large, 10);
+    const uint32_t top = (uint32_t)(large >> 22) | ((uint32_t)large << 10 != 0);
+    const uint32_t size = exponent < 254 ? ((uint32_t)exponent << 23) + ROUNDED(top, 7) : 0x7F800000u;
+    return float_of((sign & 0x80000000u) | size);
 }

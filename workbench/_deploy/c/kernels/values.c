@@ -13,6 +13,44 @@ KERNEL void look_up_wide(const int16_t *table, const int8_t *x, int16_t *y, int3
 }
 
 
+/* The sum of e^(x - top) over a pixel's channels, where `top` is the largest. `powers` has 2^15 e^-n for n steps. */
+INLINE uint32_t sum_of_powers(const uint16_t *powers, const int8_t *x, int32_t channels, int32_t *top) {
+    uint32_t total = 0;
+    *top = -128;
+    for (int32_t n = 0; n < channels; n++) *top = larger(*top, x[n]);
+    for (int32_t n = 0; n < channels; n++) total += powers[*top - x[n]];
+    return total;
+}
+
+
+KERNEL void softmax(const uint16_t *powers, const int8_t *x, int16_t *y, int32_t channels, int32_t pixels) {
+    do {
+        int32_t top;
+        const uint32_t total = sum_of_powers(powers, x, channels, &top);
+        for (int32_t n = 0; n < channels; n++) *y++ = (int16_t)((powers[top - *x++] * 32767u + total / 2) / total);
+    } while (--pixels);
+}
+
+
+/* `step` is that of x, in the units of a binary logarithm with 16 binary places. */
+KERNEL void log_softmax(const uint16_t *powers, const int8_t *x, int16_t *y, int32_t channels, int32_t pixels,
+                        int32_t step, int32_t multiplier) {
+    do {
+        int32_t top, logarithm = 0;
+        uint32_t total = sum_of_powers(powers, x, channels, &top);
+        for (; total >> 16; total >>= 1) logarithm++;
+        for (int32_t places = 0; places < 12; places++) {
+            total = total * total >> 15;
+            logarithm = 2 * logarithm + (int32_t)(total >> 16);
+            total >>= total >> 16;
+        }
+        for (int32_t n = 0; n < channels; n++) {
+            *y++ = (int16_t)-smaller(rescaled((top - *x++) * step + 16 * logarithm, multiplier), 32768);
+        }
+    } while (--pixels);
+}
+
+
 KERNEL void scale_channels(const Gain *gains, const int8_t *x, int8_t *y, int32_t channels, int32_t pixels) {
     do {
         const Gain *gain = gains;
@@ -41,11 +79,11 @@ KERNEL void leak(const Slopes *slopes, const int8_t *x, int8_t *y, int32_t chann
 
 /* One input of a concatenation, into its channels of each output pixel. */
 KERNEL void join(const Gain *gain, const int8_t *x, int8_t *y, int32_t channels, int32_t pixels, int32_t stride) {
-    const Gain held = *gain;
+    const int32_t weight = gain->weight, bias = gain->by.bias, multiplier = gain->by.multiplier;
     for (int32_t pixel = 0; pixel < pixels; pixel++) {
         int8_t *to = y + pixel * stride;
         const int8_t *end = x + channels;
-        do *to++ = (int8_t)to_int8(rescaled(*x++ * held.weight + held.by.bias, held.by.multiplier));
+        do *to++ = (int8_t)to_int8(rescaled(*x++ * weight + bias, multiplier));
         while (x != end);
     }
 }
@@ -73,13 +111,13 @@ INLINE void find_line(const Merge *merge, const Span *spans, int32_t line, const
 
 
 KERNEL void add(const Merge *merge, const Span *spans, const int8_t *first, const int8_t *second, int8_t *y) {
-    const Merge held = *merge;
-    const Span inner = spans[0];
-    for (int32_t line = 0; line < held.lines; line++) {
-        const int8_t *a = first, *b = second, *end = y + inner.count;
+    const int32_t of_a = merge->first, of_b = merge->second, bias = merge->by.bias, multiplier = merge->by.multiplier;
+    const int32_t lines = merge->lines, count = spans->count, a_step = spans->first, b_step = spans->second;
+    for (int32_t line = 0; line < lines; line++) {
+        const int8_t *a = first, *b = second, *end = y + count;
         find_line(merge, spans, line, &a, &b);
-        for (; y != end; a += inner.first, b += inner.second) {
-            *y++ = (int8_t)to_int8(rescaled(*a * held.first + (*b * held.second + held.by.bias), held.by.multiplier));
+        for (; y != end; a += a_step, b += b_step) {
+            *y++ = (int8_t)to_int8(rescaled(*a * of_a + (*b * of_b + bias), multiplier));
         }
     }
 }
@@ -87,14 +125,14 @@ KERNEL void add(const Merge *merge, const Span *spans, const int8_t *first, cons
 
 KERNEL void multiply(const Merge *merge, const Span *spans, const int8_t *first, const int8_t *second, int8_t *y,
                      int32_t weight) {
-    const Merge held = *merge;
-    const Span inner = spans[0];
-    for (int32_t line = 0; line < held.lines; line++) {
-        const int8_t *a = first, *b = second, *end = y + inner.count;
+    const int32_t of_a = merge->first, of_b = merge->second, bias = merge->by.bias, multiplier = merge->by.multiplier;
+    const int32_t lines = merge->lines, count = spans->count, a_step = spans->first, b_step = spans->second;
+    for (int32_t line = 0; line < lines; line++) {
+        const int8_t *a = first, *b = second, *end = y + count;
         find_line(merge, spans, line, &a, &b);
-        for (; y != end; a += inner.first, b += inner.second) {
-            const int32_t product = (*a - held.first) * (*b - held.second);
-            *y++ = (int8_t)to_int8(rescaled(product * weight + held.by.bias, held.by.multiplier));
+        for (; y != end; a += a_step, b += b_step) {
+            const int32_t product = (*a - of_a) * (*b - of_b);
+            *y++ = (int8_t)to_int8(rescaled(product * weight + bias, multiplier));
         }
     }
 }

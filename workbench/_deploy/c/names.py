@@ -1,0 +1,32 @@
+"""The names of headers that NAME.h must not hide, since a firmware's own folders are searched first."""
+
+_C = """assert complex ctype errno fenv float inttypes iso646 limits locale math setjmp signal stdalign stdarg
+    stdatomic stdbit stdbool stdckdint stdcountof stddef stddefer stdfix stdint stdio stdlib stdmchar stdnoreturn
+    string tgmath threads time uchar wchar wctype"""
+_POSIX = """aio cpio devctl dirent dlfcn endian fcntl fmtmsg fnmatch ftw glob grp iconv langinfo libgen libintl
+    monetary mqueue ndbm netdb nl_types poll pthread pwd regex sched search semaphore spawn strings stropts syslog tar
+    termios trace ulimit unistd utime utmpx wordexp"""
+_C_LIBRARIES = """aliases alloca ar argp argz availability byteswap conio corecrt crtdbg crtdefs crypt direct elf
+    envlock envz err error execinfo fastmath features fpu_control fstab fts gconv getopt gshadow ieee754 ieeefp ifaddrs
+    io lastlog link malloc mcheck memory mntent newlib nss obstack paths picolibc picotls printf proc_service process
+    pty re_comp reent regdef regexp resolv sal sgtty shadow stab stdio_ext syscall sysexits targetconditionals termio
+    thread_db ttyent ucontext unctrl utmp vadefs values vcruntime wait windows xlocale yvals"""
+_COMPILERS = """arm_acle arm_bf16 arm_cde arm_cmse arm_fp16 arm_math arm_mve arm_mve_types arm_neon arm_sve
+    cmsis_compiler cmsis_gcc cmsis_version cpuid cxxabi emmintrin gcov immintrin intrin mm_malloc mmintrin new omp
+    syslimits unwind varargs x86intrin xmmintrin"""
+_ARDUINO = """arduino arduinoapi binary client eeprom freertos hardwareserial ipaddress pgmspace pins_arduino
+    pluggableusb print printable ringbuffer sdkconfig server softwareserial spi stream tone uart udp usbapi variant
+    wcharacter winterrupts wire wiring wiring_analog wiring_constants wiring_digital wiring_private wiring_shift wmath
+    wprogram wstring wvariant"""
+_WINDOWS_DEVICES = "aux con nul prn " + " ".join(f"com{n} lpt{n}" for n in range(1, 10))
+
+_RESERVED = frozenset(f"{_C} {_POSIX} {_C_LIBRARIES} {_COMPILERS} {_ARDUINO} {_WINDOWS_DEVICES}".split())
+
+
+def check_hides_no_header(name: str) -> None:
+    """Many file systems ignore case. The libraries' internal headers begin with an underscore."""
+    if name.lower() in _RESERVED or name.startswith("_"):
+        raise ValueError(
+            f"name ({name!r}) is kept for the system, and {name}.h could hide a standard header; "
+            f"choose another, such as '{name.lstrip('_') or 'my'}_model'"
+        )
