@@ -89,6 +89,15 @@ def test_rare_large_targets_are_kept():
         )
 
 
+def test_the_ripple_beside_rare_large_targets_raises_no_alarm():
+    x, height = 0.02 * normal(1500, 32, 1), (np.arange(1500) % 50 == 0) * np.linspace(2, 8, 1500)
+    x[:, 20, 0] += height
+    layers = [nn.Conv(8, 5), nn.ReLU(), nn.AdaptiveMaxPool(1), nn.Flatten(), nn.Dense(1)]
+    network = trained(layers, data := wb.Dataset(x, height, task="regression"))
+    for samples in (data, x):
+        np.testing.assert_allclose(network.quantize(samples).predict(x), network.predict(x), atol=0.02, rtol=0.03)
+
+
 def test_the_draw_has_every_class_and_every_extreme():
     x, labels = normal(50_000, 3) * SIZES[:3], np.zeros(50_000, np.int32)
     labels[[11, 40_000]], x[123, 2], x[456, 0] = [1, 2], 1, -1e4

@@ -28,7 +28,7 @@ _CHANCE = 1e-4
 def allowance(folded: Folded, goal: Goal, outputs: Sizes, *, has_encoder: bool) -> IntegerModel:
     """A model on made-up grids, with every weight and table that calibration may need."""
     model = integer_model(folded, defaultdict(lambda: Grid(1, 0)))
-    alive = sum(np.count_nonzero(model.numbers[node.name].weights) for node in folded.graph.weighted)
+    alive = sum(int(np.count_nonzero(model.numbers[node.name].weights)) for node in folded.graph.weighted)
     affordable = _FREE_ENTRIES + alive // _WEIGHTS_AN_ENTRY
     reserved = _input_entries(folded, goal, affordable, has_encoder), _output_entries(folded, goal, outputs, affordable)
     freedom = freedom_of(folded.graph, folded.bounds, reserved)

@@ -8,9 +8,10 @@ input and output no layer is on the other side, and there they become `ChannelSc
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from workbench._deploy.folding import UNBOUNDED, Bounds, Folded
 from workbench._graph.channels import components
@@ -149,7 +150,7 @@ def live_weights(node: Node, store: ParamStore) -> Doubles:
     return weights.reshape(groups, len(weights) // groups, -1, node.input_shape[-1] // groups)
 
 
-def by_input(weights: Doubles, values: Doubles) -> Doubles:
+def by_input(weights: Doubles, values: NDArray[Any]) -> NDArray[Any]:
     """A value for each input channel, shaped to multiply `live_weights`."""
     return values.reshape(len(weights), 1, 1, -1)
 

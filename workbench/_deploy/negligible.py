@@ -88,7 +88,7 @@ def _thinned_norm(op: BatchNorm, store: ParamStore) -> tuple[ParamStore, Sizes]:
 
 def _thinned(node: Node, store: ParamStore, inputs: Sizes) -> tuple[ParamStore, Sizes]:
     weights = abs(live_weights(node, store))
-    bias = abs(store.get(Buffer.BIAS, np.float32(0)))
+    bias = abs(store.get(Buffer.BIAS, np.zeros(1)))
     squares = np.square(weights, dtype=np.float64).sum(axis=2, keepdims=True)
     spread, reach = (np.sqrt((squares * by_input(weights, it**2)).sum(axis=3).ravel()) for it in inputs)
     share = np.where(inputs.reach < _FAINT * inputs.spread.max(), _NEGLIGIBLE_IF_FAINT, _NEGLIGIBLE)

@@ -148,13 +148,17 @@ class _ByOutput(Fidelity):
             self._harmless *= not _has_levels(x)
         else:
             misses = _rms(_by_channel(targets) - self._exact, axis=1)
+            # So is one with an extreme output and no such target.
             is_wild = (_rms(_by_channel(targets) - self._median, axis=1) < self._deviation / 4) & (
                 self._deviation > _EXTREME * (usual + np.median(misses, axis=0))
             )
-            ranked = ranked[~is_wild.any(axis=1)[ranked]] if not is_wild.any(axis=1).all() else ranked
+            if not is_wild.any(axis=1).all():
+                ranked = ranked[~is_wild[ranked].any(axis=1)]
             self._harmless = 2 * np.median(misses, axis=0)
         self._usual = self._spread(usual, ranked, least=0.003)
-        counts = {len(ranked), np.count_nonzero(scores[ranked] > _EXTREME), len(ranked) // 100, min(3, len(ranked))}
+        # Beside rare large answers, the ripple of all the others is none.
+        self._harmless = np.maximum(self._harmless, self._spread(0.1 * self._spans, ranked, least=0.05))
+        counts = {len(ranked), int((scores[ranked] > _EXTREME).sum()), len(ranked) // 100, min(3, len(ranked))}
         self._groups = [np.arange(len(exact)), *(ranked[:count] for count in sorted(counts - {0, len(ranked)}))]
 
     def _spread(self, usual: Doubles, rows: Ints | slice, least: float) -> Doubles:
@@ -168,7 +172,7 @@ class _ByOutput(Fidelity):
         return np.asarray(np.minimum(errors / (self._deviation[rows] + np.maximum(self._usual, harmless)), 1))
 
     def damage(self, outputs: NDArray[Any]) -> Damage | None:
-        errors = self._sample_errors(outputs, slice(None), np.maximum(self._harmless, 0.1 * self._spans))
+        errors = self._sample_errors(outputs, slice(None), self._harmless)
         misses = _rms(_by_channel(outputs) - self._exact, axis=1)
         for rows in self._groups:
             is_all = len(rows) == len(errors)

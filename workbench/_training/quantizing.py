@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 from numpy.typing import NDArray
@@ -67,11 +67,12 @@ def _samples(description: Description, data: Any, read: Reader) -> tuple[NDArray
         if not len(x):
             raise ValueError(f"data (shape {x.shape}) must hold at least one sample to calibrate on")
         return engine_ready(rng.permutation(x[drawn_rows(x, np.arange(len(x)), None)])), description.goal, None
-    samples, _ = samples_of(data)
+    dataset = cast(Dataset, data)  # If it is not loaded, reading it says how to load it.
+    samples, _ = samples_of(dataset)
     drawn = drawn_rows(samples.source, samples.rows, samples.targets)
     x = read(samples.source[samples.rows[drawn]], "data")  # The whole may not fit in memory.
     order = rng.permutation(len(x))
-    return x[order], *_labelled(description, goal_of(data), samples.targets[drawn[order]])
+    return x[order], *_labelled(description, goal_of(dataset), samples.targets[drawn[order]])
 
 
 def _labelled(description: Description, given: Goal, targets: NDArray[Any]) -> tuple[Goal, NDArray[Any] | None]:
