@@ -15,6 +15,7 @@ from workbench._engines.protocol import Evaluation, Session, State
 from workbench._engines.torch.held import Habits, HeldModule
 from workbench._forking import cached_property
 from workbench._graph.graph import Graph
+from workbench._graph.source_traits import SourceTraits
 from workbench._graph.store import Buffer, Floats, Key, Marks, Params, ParamStore
 from workbench._notices import quoted, warn
 from workbench._ops.feature_order import FeatureOrders, with_their_flattens
@@ -29,7 +30,6 @@ from workbench._training.experiment_setup import Costs, Setup
 from workbench._training.module_trials import LAST_LAYER, ending_of, found, habits_of, last_layer, with_rescaled_layer
 from workbench._training.network import Network, answering, for_data
 from workbench._training.optimizers import update_rule
-from workbench._graph.source_traits import SourceTraits
 from workbench._training.target_units import predicts_in_own_units, some_samples
 from workbench._training.torch_model import TorchModel, findings_of, held_by
 
@@ -214,8 +214,8 @@ class ModuleSetup(Setup):
         if wanted <= _FAR_LARGER * max(given, 1):
             return []
         return [
-            f"The targets are about {wanted:.3g} in size and the module's outputs {given:.3g}, so it will learn slowly. "
-            "End it in a linear or convolution layer, through which the targets can be scaled, or scale its outputs."
+            f"The targets are about {wanted:.3g} in size and the module's outputs {given:.3g}, so it will learn "
+            "slowly. End it in a linear or convolution layer, which can take the targets' scale, or scale its outputs."
         ]
 
     def _first_outputs(self, samples: Samples) -> Floats:

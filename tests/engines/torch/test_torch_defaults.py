@@ -34,7 +34,7 @@ def test_the_callers_autocast_changes_no_bit(kind):
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
-@pytest.mark.parametrize("way", ["wrapper", "in place", "part", "forward"])
+@pytest.mark.parametrize("way", ["wrapper", "in place", "part", "forward", "function"])
 def test_a_compiled_module_trains_as_the_plain_one_under_the_same_names(way):
     def build():
         return nn.Sequential(Calling(nn.Dropout(), 16), Calling(nn.Softmax(1)))
@@ -46,6 +46,8 @@ def test_a_compiled_module_trains_as_the_plain_one_under_the_same_names(way):
         module.compile(backend="aot_eager")
     elif way == "part":
         module[0], module[1] = (torch.compile(it, backend="aot_eager") for it in module)
+    elif way == "function":
+        module[0].finish.register_forward_hook(torch.compile(lambda *it: it[2] + 0, backend="aot_eager"))
     else:
         module.forward = torch.compile(module.forward, backend="aot_eager")
     assert trained(module, pruning=pruning).trace.equals(trained(seeded(build), pruning=pruning).trace)
@@ -155,13 +157,12 @@ def test_an_embedding_does_not_drain_the_other_layers_in_a_global_cut(criterion)
         return nn.Sequential(nn.Embedding(10, 64), nn.Flatten(), nn.Linear(320, 10))
 
     pruning = wb.Pruning(wb.OneShot(1, 0.85), criterion=criterion)
-    steps = wb.Steps(1, batch_size=40, batches_per_superbatch=60)
-    run = trained(
-        modules.model_of(seeded(build), input_dtype=torch.int64), modules.tokens(), pruning=pruning, steps=steps
-    )
+    x = np.random.default_rng(0).integers(0, 10, (1000, 5))
+    model, steps = modules.model_of(seeded(build), input_dtype=torch.int64), wb.Steps(5, batch_size=40)
+    run = trained(model, wb.Dataset(x, x[:, 0]), pruning=pruning, steps=steps)
     assert run.history["val_accuracy"].iloc[-1] > 0.9
     pruner = wb.interop.TorchPruner(module := seeded(build), pruning)
-    module(torch.tensor(modules.tokens().train[0]).long()).sum().backward()
+    module(torch.tensor(x)).sum().backward()
     pruner.step()
     assert all(0.08 < mask.float().mean() < 0.35 for mask in pruner.masks.values())
 

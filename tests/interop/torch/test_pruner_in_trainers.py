@@ -63,7 +63,7 @@ def plainly(pruning):
 
 @pytest.mark.parametrize(
     ("way", "name"),
-    [*(("wrapper", name) for name in PRUNINGS), ("inner", "own"), ("used", "channel"), ("part", "wanda")],
+    [*(("wrapper", name) for name in PRUNINGS), ("inner", "own"), ("used", "channel"), ("part", "channel")],
 )
 def test_compiled_code_gives_the_same_masks_and_runs_between_the_cuts(way, name):
     module, calls = built(), []
@@ -87,6 +87,33 @@ def test_compiled_code_gives_the_same_masks_and_runs_between_the_cuts(way, name)
     assert calls.count("compiled") == 1
     assert calls.count("ran") >= 4
     assert masks == plainly(PRUNINGS[name])
+
+
+def test_a_whole_step_may_be_compiled_with_the_pruner_hanging_on_the_optimizer():
+    module = built()
+    optimizer, pruner = sgd(module), TorchPruner(module, PRUNINGS["own"])
+    optimizer.register_step_post_hook(lambda *_: pruner.step())
+
+    @torch.compile(backend="eager")
+    def step(x, y):
+        optimizer.zero_grad()
+        F.cross_entropy(module(x), y).backward()
+        optimizer.step()
+
+    for x, y in zip(X[:8], Y[:8], strict=True):
+        step(x, y)
+    assert masks_of(pruner) == plainly(PRUNINGS["own"])
+
+
+@pytest.mark.parametrize("name", ["channel", "regrow"])
+def test_a_module_that_holds_its_pruner_can_be_copied_just_before_a_cut(name):
+    module = built()
+    module.pruner = TorchPruner(module, PRUNINGS[name])
+    train(module, module.pruner, range(2))
+    for it in (copy.deepcopy(module), pickle.loads(pickle.dumps(module)), module):
+        train(it, it.pruner, range(2, 8))
+        assert it.pruner.sparsity >= 0.5
+        assert not it[0][0].weight[~it.pruner.masks["0.0.weight"]].any()
 
 
 def test_a_dropped_pruner_lets_compiled_code_run_again_and_leaves_no_hook():

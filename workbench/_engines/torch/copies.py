@@ -1,7 +1,9 @@
 """Private copies of a user's module."""
 
 import copy
+import functools
 import inspect
+import operator
 from typing import Any
 
 import torch
@@ -37,7 +39,15 @@ def bypass_wrappers(module: torch.nn.Module) -> None:
     """Have a private copy call the layers inside its wrappers directly. Their paths stay as they are."""
     for layer in module.modules():
         if (inner := unwrapped(layer)) is not layer:
-            vars(layer)["forward"] = inner.__call__
+            vars(layer)["forward"] = functools.partial(operator.call, inner)
+
+
+def without_wrappers(module: torch.nn.Module) -> torch.nn.Module:
+    """A copy whose layers have their plain paths."""
+    module = copy_of(unwrapped(module))
+    for layer in list(module.modules()):
+        layer._modules.update({name: unwrapped(it) for name, it in layer.named_children()})  # noqa: SLF001
+    return module
 
 
 def plain_path(module: torch.nn.Module, path: str) -> str:
@@ -88,6 +98,7 @@ def plain_copy(module: torch.nn.Module) -> tuple[torch.nn.Module, set[torch.nn.M
                 learns = getattr(child, f"{hook.name}_v").requires_grad
                 getattr(torch.nn.utils.remove_weight_norm(child, hook.name), hook.name).requires_grad_(learns)
                 were_normed.add(child)
+    bypass_wrappers(module)
     return module.cpu().float(), were_normed
 
 

@@ -39,6 +39,8 @@ class Habits:
     chances: dict[bool, Chance] = field(default_factory=dict)
     channels_last: bool = False
     """Whether it gives the same with its images in that layout, in which a CPU convolves far quicker."""
+    calls_compiled_code: bool = False
+    """Such code is bypassed, as it would draw other random numbers and compile again for each kind of batch."""
     answers: Floats | None = None
     """Some of its first outputs, unless chance has a part in them."""
 

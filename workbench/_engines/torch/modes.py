@@ -14,7 +14,7 @@ _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 def never_compiled(function: _Function) -> _Function:
     """`torch.compiler.disable`, which leaves the slow import of the compiler to the function's first call."""
-    return cast(_Function, torch._disable_dynamo(function))  # noqa: SLF001
+    return cast(_Function, torch._disable_dynamo(function))  # type: ignore[attr-defined]  # noqa: SLF001
 
 
 @contextmanager

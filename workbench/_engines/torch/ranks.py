@@ -12,7 +12,7 @@ from torch.nn.parallel import DistributedDataParallel
 _T = TypeVar("_T")
 
 
-def _subclasses(kind: type) -> list[type]:
+def _subclasses(kind: type[object]) -> list[type[object]]:
     return [kind, *(it for child in kind.__subclasses__() for it in _subclasses(child))]
 
 

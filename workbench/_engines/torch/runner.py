@@ -19,7 +19,7 @@ from workbench._engines.torch.chance import PrivateDraws, seed_of, swapped_in
 from workbench._engines.torch.copies import bypass_wrappers, copy_of
 from workbench._engines.torch.held import Habits, HeldModule
 from workbench._engines.torch.losses import Lesson, TorchLoss
-from workbench._engines.torch.modes import without_autocast
+from workbench._engines.torch.modes import eagerly, without_autocast
 from workbench._engines.torch.tensors import load_params, tensor_at
 from workbench._graph.store import Floats, Params
 
@@ -105,7 +105,8 @@ class Runner:
         """The module's outputs, as it gives them."""
         x = self._batch(samples)
         try:
-            y = self.module(x)
+            with eagerly() if self.habits.calls_compiled_code else nullcontext():
+                y = self.module(x)
         except Exception as error:
             raise ValueError(self._failure("forward", error, x)) from error
         if not isinstance(y, torch.Tensor):

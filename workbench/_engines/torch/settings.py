@@ -37,6 +37,14 @@ def settings_of(module: torch.nn.Module) -> dict[str, str]:
     return {path: _digest(value) for path, value in _Walk().of(module)}
 
 
+def calls_compiled_code(module: torch.nn.Module) -> bool:
+    """Whether its forward, or a function that it reaches, is decorated with torch.compile."""
+    if "torch._dynamo" not in sys.modules:
+        return False
+    list((walk := _Walk()).of(module))
+    return any(isinstance(it, FunctionType) and hasattr(it, "_torchdynamo_orig_callable") for it in walk.seen.values())
+
+
 def _digest(value: object) -> str:
     return hashlib.sha256(value if isinstance(value, bytes) else repr(value).encode()).hexdigest()[:12]
 
@@ -62,7 +70,7 @@ class _Walk:
     """Of a class or a Python module, only what the code that is reached names is a setting."""
 
     def __init__(self) -> None:
-        self._seen: dict[int, object] = {}
+        self.seen: dict[int, object] = {}
         self._scopes: list[type | ModuleType] = []
         self._names = {"forward", "backward", "train", "__call__"}
 
@@ -82,7 +90,7 @@ class _Walk:
                     yield from self._value(f"{scope.__name__}.{name}", vars(scope)[name], 0)
 
     def _layer(self, path: str, layer: torch.nn.Module) -> _Settings:
-        self._seen[id(layer)] = layer
+        self.seen[id(layer)] = layer
         self._add_scopes(type(layer))
         is_stock = type(layer).__module__.startswith("torch.")
         own = {
@@ -90,9 +98,8 @@ class _Walk:
             for name, it in vars(layer).items()
             if name not in _BOOKKEEPING and not (is_stock and name[0] == "_")
         }
-        own |= {
-            name: getattr(layer, name) for name in sorted(layer._non_persistent_buffers_set) if hasattr(layer, name)
-        }
+        unsaved = layer._non_persistent_buffers_set  # noqa: SLF001
+        own |= {name: it for name, it in layer.named_buffers(recurse=False) if name in unsaved}
         for name, value in own.items():
             yield from self._value(f"{path}.{name}", value, 0)
         if not is_stock or any(getattr(layer, name) for name in _HOOKS):
@@ -108,11 +115,13 @@ class _Walk:
             yield path, value
         elif isinstance(value, set | frozenset):
             yield path, sorted(repr(it) for it in value if isinstance(it, _PLAIN))
-        elif isinstance(value, torch.Tensor | np.ndarray):
-            array = as_array(value.to_dense()) if isinstance(value, torch.Tensor) else value
-            yield path, None if array.dtype.hasobject else array.tobytes()
-        elif id(value) not in self._seen and depth < _DEEPEST:
-            self._seen[id(value)] = value
+        elif isinstance(value, torch.Tensor):
+            with contextlib.suppress(RuntimeError, TypeError, ValueError):  # It may be sparse, or have no values.
+                yield path, as_array(value).tobytes()
+        elif isinstance(value, np.ndarray):
+            yield path, None if value.dtype.hasobject else value.tobytes()
+        elif id(value) not in self.seen and depth < _DEEPEST:
+            self.seen[id(value)] = value
             kind, parts = self._parts(value)
             yield path, kind
             inner = (it for name, part in parts.items() for it in self._value(path + name, part, depth + 1))

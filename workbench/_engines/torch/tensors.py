@@ -69,7 +69,8 @@ def outline_of(module: nn.Module, *, plain_paths: bool = False) -> Outline:
 
 def embeddings_of(module: nn.Module, outline: Outline) -> list[str]:
     """The layers that are only looked up. One that is tied to a linear layer is as large as that layer needs."""
-    tables, others = set(), set()
+    tables: set[int] = set()
+    others: set[int] = set()
     for layer in module.modules():
         is_table = isinstance(layer, nn.Embedding | nn.EmbeddingBag)
         (tables if is_table else others).update(map(id, layer.parameters(recurse=False)))

@@ -14,6 +14,7 @@ from workbench._engines.torch.heads import head_of
 from workbench._engines.torch.held import Chance, Habits, HeldModule, same_answers
 from workbench._engines.torch.modes import eagerly
 from workbench._engines.torch.runner import Runner, check_device
+from workbench._engines.torch.settings import calls_compiled_code
 from workbench._engines.torch.tensors import as_array, copied_out, tensor_at
 
 _MOST_ANSWERS = 64
@@ -24,6 +25,7 @@ def try_out(held: HeldModule, samples: Samples, goal: Goal, batch_size: int | No
     check_device(held.device)
     with torch.inference_mode(False), torch.enable_grad(), eagerly():
         habits = _observed(Runner(held, held.start, Habits()), samples, goal, batch_size)
+        habits = replace(habits, calls_compiled_code=calls_compiled_code(held.module))
         if held.device != "cpu" or not any(len(slot.shape) > 3 for slot in held.outline.layers):
             return habits
         try:

@@ -12,7 +12,7 @@ import torch
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from workbench._checks import whole_number
-from workbench._engines.torch.copies import check_parameters, checked_module, plain_path, unwrapped
+from workbench._engines.torch.copies import check_parameters, checked_module, plain_path, unwrapped, without_wrappers
 from workbench._engines.torch.masks import Masks
 from workbench._engines.torch.modes import eagerly, never_compiled, without_autocast
 from workbench._engines.torch.probes import PassingHook
@@ -85,16 +85,11 @@ class OwnLoop:
         self._outline = outline_of(module, plain_paths=True)
         self._pruning = _with_plain_names(pruning, module)
         self._seed = seed
-        self._ranks = Ranks(module)
-        self._batch: WatchedStep | None = None
-        self._batch_before: WatchedStep | None = None
-        self._optimizers: list[torch.optim.Optimizer] = []
         self._seen_shapes: list[Shape] = []
         self._loaded: dict[str, Floats] = {}
         """By layer, the weights that `load_state_dict` has put into the module since the pruner last acted."""
         self._restored_step: int | None = None
-        self._watching = ExitStack()
-        weakref.finalize(self, self._watching.close)
+        self._start_unhooked()
         if pruning.regrow is not None and pruning.regrow.until_step is None:
             raise ValueError(
                 "regrow must have an until_step in your own loop, whose length the pruner cannot know; "
@@ -106,10 +101,27 @@ class OwnLoop:
             warn(message)
         if self._is_due(0):
             self._cut(0)
-        self._listen_for_loads()
         self._watch()
 
+    def _start_unhooked(self) -> None:
+        self._ranks = Ranks(self._module)
+        self._batch: WatchedStep | None = None
+        self._batch_before: WatchedStep | None = None
+        self._optimizers: list[torch.optim.Optimizer] = []
+        self._listens = False
+        self._watching = ExitStack()
+        weakref.finalize(self, self._watching.close)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A module that holds its pruner can be copied and pickled. Hooks and process groups stay behind."""
+        return vars(self) | dict.fromkeys(("_ranks", "_batch", "_batch_before", "_optimizers", "_watching"))
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self._start_unhooked()
+
     def _listen_for_loads(self) -> None:
+        self._listens = True
         hooks = ExitStack()
         weakref.finalize(self, hooks.close)
         for slot in self._outline.layers:
@@ -128,7 +140,7 @@ class OwnLoop:
             pruning = pruning.replace(pattern="unstructured", multiple_of=1)
         elif pruning.pattern == "channel" and input_shape is not None:
             try:
-                graph = with_their_flattens(Reading(self._module, input_shape).imported.graph)
+                graph = with_their_flattens(Reading(without_wrappers(self._module), input_shape).imported.graph)
             except ValueError as error:
                 raise channel_refusal(str(error)) from None
         total_steps = max(pruning.schedule.end_step, (pruning.regrow and pruning.regrow.until_step) or 0)
@@ -186,7 +198,7 @@ class OwnLoop:
         self._watch()
 
     def _agree(self) -> None:
-        """Take the first rank's masks and weights. Other seeds, or other checkpoints, have given the others their own."""
+        """Take the first rank's masks and weights. Other seeds may have given the other ranks their own."""
         if self._ranks.are_several:
             start, masks, overdue = self._ranks.first((self._start, self._masks.arrays, self._overdue))
             self._begin(self.steps_done, start, masks, self._input_shape)
@@ -195,7 +207,7 @@ class OwnLoop:
         self._ranks_agree = True
 
     def _follow_load(self) -> None:
-        """Fit the masks to weights that were loaded. The hook does not, as a forgotten pruner must spoil no weights."""
+        """Fit the masks to weights that were loaded. The hook must not, or a forgotten pruner would cut them."""
         if not self._loaded:
             return
         masks = {name: self._masks.arrays[name] for name in self._pruner.layers}
@@ -218,7 +230,7 @@ class OwnLoop:
         self._loaded.clear()
 
     def _has_other_masks(self, loaded: Mapping[str, Marks]) -> bool:
-        """Earlier weights of the same training have not: rewinding to them keeps the masks, as a lottery ticket does."""
+        """Earlier weights of the same training have not, so rewinding to them keeps the masks."""
         pairs = [(loaded[name], self._masks.arrays[name]) for name in self._pruner.layers if name in loaded]
         lacks_live = any((theirs < ours).any() for theirs, ours in pairs)
         has_pruned = any((theirs > ours).any() for theirs, ours in pairs)
@@ -280,6 +292,8 @@ class OwnLoop:
         return (regrowth := self._pruner.regrowth) is not None and any(regrowth.share_at(step) > 0 for step in steps)
 
     def _watch(self) -> None:
+        if not self._listens:
+            self._listen_for_loads()
         coming = self._overdue + [self.steps_done + 1] * self._is_due(self.steps_done + 1)
         after = [self.steps_done + 2] * self._is_due(self.steps_done + 2)
         # A gradient scaler overflows now and then on purpose, so gradients are watched one step early too.
@@ -303,7 +317,7 @@ class OwnLoop:
             self._watching.enter_context(eagerly())
 
     def weights(self) -> Weights:
-        """During the cut of step 0 on loaded weights, they are as they were loaded, even if a step has trained since."""
+        """The cut of step 0 sees loaded weights as they were loaded, even if a step has trained since."""
         return {name: (self._loaded.get(name, values), mask) for name, (values, mask) in self._masks.weights().items()}
 
     def probe(self, step: int, batch: Ints) -> Mapping[str, Probe]:
