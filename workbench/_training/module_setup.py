@@ -25,7 +25,7 @@ from workbench._pruning.pruner import Pruner
 from workbench._pruning.pruning import Pruning
 from workbench._pruning.refit import Model
 from workbench._training import scoring
-from workbench._training.answers import Ending
+from workbench._training.answers import Ending, head_of
 from workbench._training.experiment_setup import Costs, Setup
 from workbench._training.module_trials import LAST_LAYER, ending_of, found, habits_of, last_layer, with_rescaled_layer
 from workbench._training.network import Network, answering, for_data
@@ -273,6 +273,7 @@ class ModuleSetup(Setup):
         self._loaded("get the module or a network")
         try:
             reading = self._reading(params)
+            self._check_same_head(reading.imported.graph)
         except ValueError as error:
             error.add_note("This run has no Network, but run.module is the pruned PyTorch module.")
             raise
@@ -280,6 +281,18 @@ class ModuleSetup(Setup):
             warn(message)
         traits = SourceTraits(reading.frozen, reading.imported.head)
         return answering(for_data(reading.imported.graph, reading.imported.params, self.data, traits), self.goal)
+
+    def _check_same_head(self, graph: Graph) -> None:
+        """A network knows its outputs for probabilities only if a sigmoid comes last."""
+        ending = self.ending(unlabelled(np.ones((1, *self.input_shape), np.float32)))
+        if ending.head != "sigmoid" or head_of(graph, self.goal) == "sigmoid":
+            return
+        cause = (
+            "the module's probabilities do not come straight from a sigmoid, so a network would take them for logits"
+        )
+        if self.goal.is_binary(ending.shape[-1]):
+            raise ValueError(f"{cause} and give wrong labels; clamp or average before the sigmoid")
+        warn(f"The network has the module's outputs and labels, but not its loss: {cause}.")
 
     def prepare_costs(self) -> None:
         _ = self._import  # Tracing changes the warning filters of the whole process.

@@ -83,7 +83,9 @@ def copy_of(module: torch.nn.Module) -> torch.nn.Module:
     return own
 
 
-def plain_copy(module: torch.nn.Module) -> tuple[torch.nn.Module, set[torch.nn.Module]]:
+def plain_copy(
+    module: torch.nn.Module, *, keeps_wrappers: bool = False
+) -> tuple[torch.nn.Module, set[torch.nn.Module]]:
     """In float32 on the CPU, with the masks of torch.nn.utils.prune and the older weight_norm multiplied in.
 
     With it come its layers that had that norm.
@@ -98,7 +100,8 @@ def plain_copy(module: torch.nn.Module) -> tuple[torch.nn.Module, set[torch.nn.M
                 learns = getattr(child, f"{hook.name}_v").requires_grad
                 getattr(torch.nn.utils.remove_weight_norm(child, hook.name), hook.name).requires_grad_(learns)
                 were_normed.add(child)
-    bypass_wrappers(module)
+    if not keeps_wrappers:
+        bypass_wrappers(module)
     return module.cpu().float(), were_normed
 
 

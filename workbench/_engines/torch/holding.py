@@ -34,7 +34,7 @@ def hold(module: object, device: object, channels_first: object, input_dtype: ob
     check_parameters(original)
     check_no_shared_memory(original)
     with torch.inference_mode(False):
-        own, were_normed = plain_copy(original)
+        own, were_normed = plain_copy(original, keeps_wrappers=True)
         were_normed |= fold_weight_norms(own)
     own.zero_grad()
     outline = outline_of(own)
