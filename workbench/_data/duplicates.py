@@ -11,13 +11,16 @@ from workbench._data.inputs import row_chunks
 FEW_PATTERNS = 200
 _FEW_LEVELS = 20
 _TIMES_CHANCE = 4
+_GLANCE = 4
 
 
 def first_copies(x: Any) -> NDArray[np.intp]:
     """For each sample, the first row that is identical to it."""
-    hashes = np.concatenate([hashed(x[rows], 1) for rows in row_chunks(x.shape)])
-    if np.diff(np.sort(hashes)).all():
-        return np.arange(len(hashes))
+    # A few measurements often tell all rows apart, and spare the reading of the others.
+    for columns in [slice(_GLANCE), slice(None)] if x.ndim == 2 and x.shape[1] > _GLANCE else [slice(None)]:
+        hashes = np.concatenate([hashed(x[rows, columns], 1) for rows in row_chunks(x.shape)])
+        if np.diff(np.sort(hashes)).all():
+            return np.arange(len(hashes))
     _, firsts, inverse = np.unique(hashes, return_index=True, return_inverse=True)
     return firsts[inverse]
 

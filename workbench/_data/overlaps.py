@@ -79,10 +79,10 @@ class _Windows:
 
 def find_chains(x: Any, rows: Rows, series: Sequence[Sequence[int]] = ()) -> Chains | None:
     """The chains among those distinct rows of `x`, or None. Each of `series` lists columns that may be lags."""
+    # Among n windows, 8 * sqrt(n) drawn at random hold dozens of overlapping pairs, so the rest need not be read.
+    count = min(len(rows), max(8 * math.isqrt(len(rows)), _PROBE_VALUES // math.prod(x.shape[1:])))
+    probe = np.sort(np.random.default_rng(0).choice(len(rows), count, replace=False))
     for windows in _readings(x, rows, series):
-        # Among n windows, 8 * sqrt(n) drawn at random hold dozens of overlapping pairs, so the rest need not be read.
-        count = min(len(rows), max(8 * math.isqrt(len(rows)), _PROBE_VALUES // math.prod(x.shape[1:])))
-        probe = np.sort(np.random.default_rng(0).choice(len(rows), count, replace=False))
         found = [_links_in_order(windows)]
         if found[0] is not None or _links_in_any_order(windows.only(probe), count / len(rows)) is not None:
             found.insert(0, _links_in_any_order(windows))
@@ -100,7 +100,8 @@ def _readings(x: Any, rows: Rows, series: Sequence[Sequence[int]]) -> Iterator[_
         # Channels may lie one after another, and other inputs may come before or after the lags.
         width = x.shape[1]
         blocks = [range(width // count) for count in range(2, _MOST_CHANNELS + 1) if count == 2 or width % count == 0]
-        readings += [_Windows(x, rows, 1, it) for it in (*series, *blocks, range(width // 2, width))]
+        choices = dict.fromkeys(map(tuple, (*series, *blocks, range(width // 2, width))))
+        readings += [_Windows(x, rows, 1, columns) for columns in choices if len(columns) < width]
     return (it for it in readings if it.span > 2 and len(rows) > 3)
 
 

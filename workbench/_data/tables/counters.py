@@ -43,14 +43,11 @@ def _is_grid(values: NDArray[np.float64]) -> bool:
 
 def _counts_rows(values: NDArray[np.float64], classes: NDArray[Any] | None) -> bool:
     """Whether the values are evenly spaced, in all rows or within each class. Whole numbers may be in any order."""
+    first = values[:_GLANCE][~np.isnan(values[:_GLANCE])]
+    if len(first) < _FEWEST_ROWS or (_is_grid(first) and 0.1 < (np.diff(first) > 0).mean() < 0.9):
+        return False
     present = ~np.isnan(values)
     values = values[present]
-    if len(values) < _FEWEST_ROWS:
-        return False
-    if _is_grid(values[:_GLANCE]):
-        rises = np.diff(values[:_GLANCE]) > 0
-        if 0.1 < rises.mean() < 0.9:
-            return False
     if _are_even(np.diff(np.sort(values))):
         return True
     if classes is None:
