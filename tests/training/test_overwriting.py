@@ -49,7 +49,8 @@ def test_a_writer_replaces_only_its_own_kind_of_file(writers, name, tmp_path):
         with pytest.raises(FileExistsError, match=r"model\.c exists and is not .* choose another name"):
             writers[name](path)
         assert [file.read_bytes() for file in tmp_path.iterdir()] == [content]
-    for content in (own, own[: len(own) // 2], b""):
+    cut_short = [] if name == "c" else [own[: len(own) // 2]]  # Of C, that cannot be told from a user's edit.
+    for content in (own, *cut_short, b""):
         path.write_bytes(content)
         writers[name](path)
         assert len(path.read_bytes()) == len(own)
@@ -110,9 +111,12 @@ def test_a_script_that_starts_again_keeps_its_progress_until_it_has_caught_up(pa
     cases.experiment().run(progress=look, checkpoint=path)
     assert on_disk == [30, 30, 36, 48]
     assert steps_in(path.parent) == {"run.safetensors": 48}
-    for copy in (1, 2):
-        with pytest.warns(UserWarning, match=f"held a later state of this run, which is now in run.kept-{copy}"):
-            cases.experiment().run(progress=False, until_step=20 - copy, checkpoint=path)
+    with pytest.raises(ZeroDivisionError):
+        cases.experiment().run(progress=lambda _: 1 / 0, checkpoint=path)
+    assert steps_in(path.parent) == {"run.safetensors": 48}
+    for step in (19, 18):
+        cases.experiment().run(progress=False, until_step=step, checkpoint=path)
+        assert wb.load_run(path).step == step
     assert sorted(steps_in(path.parent).values()) == [18, 19, 48]
 
 

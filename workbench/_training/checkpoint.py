@@ -23,35 +23,39 @@ class Checkpoint:
     file during the call, that is left alone, and this run goes to such a name instead.
     """
 
-    def __init__(self, path: PathLike) -> None:
+    def __init__(self, path: PathLike, until_step: int | None) -> None:
+        self._until_step = until_step
         self._path = checked_destination("checkpoint", path)
         check_replaceable(self._path, RUN_FILE)
         self._found = _stamp(self._path)
         self._written: tuple[int, ...] | None = None
         self._saved: Snapshot | None = None
 
-    def save(self, record: RunRecord, *, is_last: bool = False) -> None:
+    def save(self, record: RunRecord) -> None:
         if self._saved is record.latest:
             return
         with _writing:
             if (stamp := _stamp(self._path)) not in (None, self._written):
                 held = _same_run_in(self._path, record)
-                if held is None or _progress(held) > _progress(record):
-                    if held is not None and not is_last:
-                        return  # A script that was started again has not yet caught up with its earlier self.
-                    self._make_room(record, stamp, "another run" if held is None else "a later state of this run")
+                if held is None:
+                    record.unsaid.append(self._make_room(stamp))
+                elif _progress(held) > _progress(record):
+                    if record.latest.log.step != self._until_step:
+                        return  # A script that was started again has not caught up with its earlier self.
+                    self._make_room(stamp)
             self._saved = record.latest
             write_run(record, self._path)
             self._written = _stamp(self._path)
 
-    def _make_room(self, record: RunRecord, stamp: tuple[int, ...] | None, held: str) -> None:
+    def _make_room(self, stamp: tuple[int, ...] | None) -> str:
+        """Give the file's content or this run a new name, and say which."""
         spare = _new_file_beside(self._path)
         if stamp == self._found:
             self._path.replace(spare)
-            record.unsaid.append(f"checkpoint {self._path} held {held}, which is now in {spare.name} beside it")
-        else:
-            record.unsaid.append(f"something else wrote {self._path}, so this run is saved in {spare.name} beside it")
-            self._path = spare
+            return f"checkpoint {self._path} held another run, which is now in {spare.name} beside it"
+        message = f"something else wrote {self._path}, so this run is saved in {spare.name} beside it"
+        self._path = spare
+        return message
 
 
 def _stamp(path: Path) -> tuple[int, ...] | None:
