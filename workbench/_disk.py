@@ -56,15 +56,14 @@ def check_replaceable(path: Path, kind: FileKind) -> None:
             )
 
 
-def write_atomically(path: PathLike, content: bytes, kind: FileKind | None = None) -> None:
+def write_atomically(path: PathLike, content: bytes, kind: FileKind) -> None:
     write_together({path: content}, kind)
 
 
-def write_together(contents: Mapping[PathLike, bytes], kind: FileKind | None = None) -> None:
+def write_together(contents: Mapping[PathLike, bytes], kind: FileKind) -> None:
     """Write files of one kind. None takes its place until all are on the disk, or if any would replace another kind."""
     destinations = [checked_destination("path", path) for path in contents]
-    for destination in destinations if kind else ():
-        assert kind is not None
+    for destination in destinations:
         check_replaceable(destination, kind)
     partials = {it: it.with_name(f".{it.name[:40]}.{secrets.token_hex(4)}.partial") for it in destinations}
     try:
