@@ -126,6 +126,20 @@ def test_a_signal_that_the_model_standardises_before_a_padded_convolution(tmp_pa
     assert_exports_agree(quantized, normal(8, 12, 4) * SIZES + LEVELS, tmp_path)
 
 
+@pytest.mark.parametrize("even", [False, True])
+def test_equalizing_does_not_change_the_kernel_of_a_wide_convolution(even):
+    """Its rows are just too heavy for the quicker kernel, which needs more RAM, either before or after."""
+    network = nn.Sequential([nn.Conv(64, 1), nn.Conv(4, 9)]).build((12, 8))
+    factors = np.geomspace(1e-2, 1e2, 64, dtype=np.float32)
+    if even:
+        scale_rows(network, "conv_1", np.geomspace(0.3, 1, 64), 50)
+        standardise_in(network, "conv_2", 1, 50)
+    else:
+        scale_rows(network, "conv_1", factors)
+        standardise_in(network, "conv_2", factors)
+    assert checked(network, lambda seed: normal(200, 12, 8, seed=seed)).footprint().equals(network.footprint())
+
+
 def test_a_padded_convolution_on_channels_of_different_sizes():
     network = nn.Sequential([nn.Conv(6, 3, padding=1), nn.ReLU(), nn.Conv(2, 1)]).build((12, 4))
     standardise_in(network, "conv_1", SIZES)

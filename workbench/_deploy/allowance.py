@@ -49,6 +49,10 @@ def _in_weak_columns(node: Node, store: ParamStore, is_free: Marks) -> Marks:
     strongest = weights.max(axis=(2, 3), keepdims=True)
     share = (weights / np.where(strongest > 0, strongest, 1)).max(axis=(1, 2)).ravel()
     is_weak = (share < _WEAK) & (share ** is_live.sum(axis=(1, 2)).ravel() < _CHANCE)
+    if (is_weak & (share > 0)).sum() > 1 + _WEAK * np.count_nonzero(
+        share
+    ) and is_live.mean() < 0.5:  # With so few weights to a column, many more cannot show it.
+        is_weak[:] = True
     return np.asarray(is_live & by_input(weights, is_weak & is_free))
 
 

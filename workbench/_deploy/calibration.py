@@ -99,7 +99,7 @@ class Calibration:
         # Where a few weights are all the difference, the footprint stays just what the network said it would be.
         is_near = (costs != self._most_costs).any() and np.allclose(costs, self._most_costs, rtol=_NEAR)
         if is_near or (costs > self._most_costs).any():
-            model = replace(integer_model(choice.folded, choice.grids, like=self._allowed), reserved=model.reserved)
+            model = integer_model(choice.folded, choice.grids, like=self._allowed)
         ends = (model.graph.input.name, model.graph.output.name)
         input, output = (_channel_scales(choice, model, *it) for it in zip(ends, choice.entries, strict=True))
         return replace(model, input_scales=input, output_scales=output)
@@ -171,7 +171,3 @@ def _channel_scales(choice: Choice, model: IntegerModel, name: str, entries: int
         return None
     gain, offset = (it[:entries] for it in choice.maps[name])
     return ChannelScales((gain * model.grids[name].scale).astype(np.float32), offset.astype(np.float32))
-
-
-def drawn_rows(count: int) -> NDArray[np.int64]:
-    return np.arange(count)

@@ -41,6 +41,8 @@ LARGEST_GAIN = 2**15 - 1
 """Of the weights of scales and sums. With them, a sum of two is still exact in float32."""
 LARGEST_WINDOW = 2**16
 AVERAGE_WEIGHT = 2**20
+LARGEST_PAIRED_ROW = 2**15 - 1
+"""The C has a quicker kernel for a layer in which no row's magnitudes add up to more."""
 
 
 class Grid(NamedTuple):
@@ -96,6 +98,8 @@ class IntegerModel:
     """The most entries that any calibration may give those two. The footprint counts these, used or not."""
     table_gains: dict[str, float] = field(default_factory=dict)
     """What an activation's answers were divided by, if anything, before they were rounded into its table."""
+    unpaired: frozenset[str] = frozenset()
+    """Layers that must not take the C's paired kernel, whatever their weights: the footprint lacks its scratch."""
 
     def real_outputs(self, integers: Floats) -> Floats:
         if self.output_scales is not None:

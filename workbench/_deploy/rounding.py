@@ -1,6 +1,7 @@
 """From a folded graph and its grids to integers."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -11,6 +12,7 @@ from workbench._deploy.integers import (
     AVERAGE_WEIGHT,
     INT32_MAX,
     LARGEST_GAIN,
+    LARGEST_PAIRED_ROW,
     Grid,
     IntegerModel,
     Numbers,
@@ -30,8 +32,6 @@ from workbench._ops.pool import Averaging, Interpolate
 from workbench._ops.softmax import Softmax
 
 _LARGEST_BIAS = 2**30
-_LARGEST_QUICK_ROW = 2**15 - 1
-"""The C has a quicker kernel for a layer in which no row's magnitudes add up to more."""
 
 
 def rounded_rows(weights: NDArray[Any], limit: int) -> tuple[NDArray[Any], Doubles]:
@@ -45,12 +45,16 @@ def rounded_rows(weights: NDArray[Any], limit: int) -> tuple[NDArray[Any], Doubl
     return integers.astype(np.int8 if limit == 127 else np.int32).reshape(weights.shape), largest / limit
 
 
+def _heaviest_row(weights: NDArray[Any]) -> int:
+    return int(abs(weights).reshape(len(weights), -1).sum(axis=1, dtype=np.int64).max())
+
+
 def _rounded_like(weights: NDArray[Any], model: NDArray[Any]) -> tuple[NDArray[Any], Doubles]:
     """`rounded_rows`, with 0 just where `model` has it and no heavier rows, so that it costs a device the same."""
     is_live = (model != 0).reshape(len(model), -1)
     rows = np.where(is_live, weights.reshape(is_live.shape), 0).astype(np.float64)
     steps = abs(rows).max(axis=1) / 127
-    heaviest = max(_LARGEST_QUICK_ROW, abs(model.reshape(is_live.shape)).sum(axis=1, dtype=np.int64).max())
+    heaviest = max(LARGEST_PAIRED_ROW, _heaviest_row(model))
     while True:
         sizes = np.maximum(np.rint(abs(rows) / np.where(steps > 0, steps, 1)[:, None]), is_live)
         if not (is_heavy := sizes.sum(axis=1) > heaviest).any():
@@ -105,7 +109,7 @@ def _sum_terms(
 def integer_model(folded: Folded, own_grids: Mapping[str, Grid], like: IntegerModel | None = None) -> IntegerModel:
     """`own_grids` are those of the input, and of the nodes that do not just pass values on.
 
-    With `like`, it has the same live weights as that model of the same graph.
+    With `like`, it has the live weights and the footprint of that model of the same graph.
     """
     graph, grids, numbers = folded.graph, {folded.graph.input.name: own_grids[folded.graph.input.name]}, {}
     for node in graph.nodes:
@@ -129,7 +133,11 @@ def integer_model(folded: Folded, own_grids: Mapping[str, Grid], like: IntegerMo
                 weights, step, offset, largest_sums(node, weights, inputs[0].zero), grid, limit
             )
         grids[node.name] = grid
-    return IntegerModel(graph, grids, numbers, table_gains=folded.table_gains)
+    model = IntegerModel(graph, grids, numbers, table_gains=folded.table_gains)
+    if like is None:
+        return model
+    heavy = (it.name for it in graph.weighted if _heaviest_row(like.numbers[it.name].weights) > LARGEST_PAIRED_ROW)
+    return replace(model, reserved=like.reserved, unpaired=frozenset(heavy))
 
 
 def in_real_numbers(model: IntegerModel, node: Node) -> tuple[Doubles, Doubles]:

@@ -58,7 +58,7 @@ def quantized_to_bytes(quantized: Quantized) -> bytes:
             arrays[f"integers/{name}/weights"] = numbers.weights[mask]
     contents = Description(model.graph, quantized.goal, quantized.encoder).to_json()
     contents |= {"grids": model.grids, "errors": quantized.errors}
-    contents |= {"reserved": model.reserved, "table_gains": model.table_gains}
+    contents |= {"reserved": model.reserved, "table_gains": model.table_gains, "unpaired": sorted(model.unpaired)}
     return container.serialized(KIND, contents, arrays)
 
 
@@ -81,7 +81,9 @@ def quantized_from_saved(contents: Any, arrays: Arrays) -> Quantized:
         name: real_number("each gain", gain, minimum=1e-30, maximum=1e30)
         for name, gain in dict(contents.get("table_gains", {})).items()
     }
-    check_sums(model := IntegerModel(graph, grids, numbers, input_scales, output_scales, (inputs, outputs), gains))
+    unpaired = frozenset(contents.get("unpaired", ()))
+    model = IntegerModel(graph, grids, numbers, input_scales, output_scales, (inputs, outputs), gains, unpaired)
+    check_sums(model)
     errors = {node.name: real_number("each error", contents["errors"][node.name]) for node in graph.nodes}
     return Quantized(model, goal, encoder, errors)
 

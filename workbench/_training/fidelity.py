@@ -144,7 +144,9 @@ class _ByOutput(Fidelity):
             # One sample that is far from all others is taken for a fault in the data.
             is_alone = len(ranked) > 3 and scores[ranked[0]] > max(_EXTREME, 2 * scores[ranked[1]])
             ranked = ranked[int(is_alone) :]
-            self._harmless = np.concatenate([_uninformative(it, params, self._median[part]) for it, part in heads])
+            self._harmless = np.concatenate(
+                [_uninformative(it, params, self._median[part], usual[part]) for it, part in heads]
+            )
             self._harmless *= not _has_levels(x)
         else:
             misses = _rms(_by_channel(targets) - self._exact, axis=1)
@@ -218,13 +220,15 @@ def _span(node: Node) -> float:
     return span if span <= 2 else 0
 
 
-def _uninformative(node: Node, params: Params, median: Doubles) -> Doubles:
+def _uninformative(node: Node, params: Params, median: Doubles, spread: Doubles) -> Doubles:
     """For each output, a variation so small beside its level that it is no answer, as in an untrained network.
 
     A level that the last bias adds is only the offset of the user's units.
     """
     bias = params[node.name][Buffer.BIAS] if Buffer.BIAS in node.parameter_shapes else 0
-    return np.asarray(0.1 * np.minimum(abs(median), abs(median - bias)))
+    levels = np.minimum(abs(median), abs(median - bias))
+    usual = np.median(levels)  # The terms of one output may cancel by chance.
+    return np.asarray(0.1 * np.where(spread < usual / 100, np.maximum(levels, usual), levels))
 
 
 def _has_levels(x: NDArray[Any]) -> bool:

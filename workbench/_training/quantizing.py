@@ -107,7 +107,7 @@ def quantized(description: Description, params: Params, data: Any, read: Reader)
     instruments = Instruments(
         observe=observe,
         observe_integers=lambda model, inputs: IntegerInference(model).observe(inputs),
-        costs=lambda model: Firmware(model, goal, encoder).footprint(by_layer=False).to_numpy(),
+        costs=lambda model: np.array([*Firmware(model, goal, encoder).totals().values()]),
         outputs=lambda model: _outputs(model, x),
         errors=judge.errors,
     )
