@@ -13,6 +13,7 @@ from workbench._graph.graph import Graph
 from workbench._graph.shapes import Shape
 from workbench._graph.store import Doubles
 from workbench._ops.activations import sigmoid_head
+from workbench._ops.probabilities import gives_probabilities
 
 _LEAST_CHANCE = 1e-30
 _LEAST_DOUBT = 2.0**-24  # A float32 probability that is nearer to 1 is 1.
@@ -26,8 +27,10 @@ class Ending(NamedTuple):
 
 
 def head_of(graph: Graph, goal: Goal) -> Head:
-    is_head = goal.classes is not None and sigmoid_head(graph, goal.is_binary(graph.output_shape[-1]))
-    return "sigmoid" if is_head else "logits"
+    if goal.classes is None:
+        return "logits"
+    is_binary = goal.is_binary(graph.output_shape[-1])
+    return "sigmoid" if sigmoid_head(graph, is_binary) or (is_binary and gives_probabilities(graph)) else "logits"
 
 
 def is_binary(goal: Goal, width: int, head: Head) -> bool:

@@ -24,6 +24,7 @@ from workbench._graph.parameters import checked_parameters, initial_params
 from workbench._graph.source_traits import SourceTraits
 from workbench._graph.store import Buffer, Ints, Marks, Params
 from workbench._notices import quoted
+from workbench._ops.activations import sigmoid_head
 from workbench._ops.containers import Sequential, lay_out, without_last
 from workbench._ops.feature_order import is_loaded_by_name, with_own_order
 from workbench._pruning.policy import MagnitudeCuts
@@ -129,6 +130,14 @@ class GraphSetup(Setup):
     def start_warnings(self) -> list[str]:
         relabelling = _relabelling_warnings(self.model, self.data) if isinstance(self.model, Network) else []
         return super().start_warnings() + relabelling
+
+    def check_trainable(self) -> None:
+        super().check_trainable()
+        if self.ending().head == "sigmoid" and not sigmoid_head(self.graph, True):
+            raise ValueError(
+                "model clamps, pools or averages the probabilities of its sigmoid, and the loss here needs their "
+                "logits; make the sigmoid its last layer, or train the module with wb.interop.TorchModel"
+            )
 
     def open_session(self, state: State, cuts: MagnitudeCuts | None) -> Session:
         samples, rule = samples_of(self.data)[0], update_rule(self.optimizer)

@@ -119,3 +119,31 @@ def test_a_one_channel_cnn_may_flatten_with_view(rank):
     network = from_torch(module, (*[5] * rank, 1))
     np.testing.assert_allclose(network.predict(x.movedim(1, -1).numpy()), module(x).detach(), atol=1e-5)
     assert to_torch(network, into=module) is module
+
+
+@pytest.mark.parametrize(
+    "head",
+    [
+        lambda m, x: x[:, :1].sigmoid().clamp(1e-6, 1 - 1e-6),
+        lambda m, x: x.sigmoid().mean(1, keepdim=True),
+        lambda m, x: (x[:, :1].sigmoid() + x[:, 1:].sigmoid()) / 2,
+    ],
+    ids=["clamped", "pooled", "averaged"],
+)
+def test_probabilities_behind_the_sigmoid_are_not_taken_for_logits(head):
+    module, (data, _) = Headed(2, head), labelled(2)
+    chances = module(torch.tensor(X)).detach().numpy()[:, 0]
+    network = from_torch(module, (6,))
+    network.classes = data.classes
+    np.testing.assert_allclose(network.predict_proba(X)[:, 1], chances, atol=1e-6)
+    assert np.array_equal(network.predict_labels(X), chances > 0.5)
+    with pytest.raises(ValueError, match="make the sigmoid its last layer"):
+        wb.Experiment(network, data, steps=wb.Steps(1, batch_size=70)).run(progress=False)
+
+
+def test_a_module_comes_and_goes_inside_the_callers_autocast():
+    module = Headed(3, lambda m, x: x)
+    with torch.autocast("cpu", torch.bfloat16):
+        network = from_torch(module, (6,))
+        to_torch(network, into=module)
+    np.testing.assert_allclose(network.predict(X), module(torch.tensor(X)).detach(), atol=1e-6)

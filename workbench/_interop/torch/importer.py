@@ -11,6 +11,7 @@ from torch import fx
 
 from workbench import nn
 from workbench._engines.torch.copies import checked_module
+from workbench._engines.torch.modes import without_autocast
 from workbench._graph.node import Op, stem_of
 from workbench._graph.shapes import Shape, checked_shape
 from workbench._graph.source_traits import SourceTraits
@@ -38,6 +39,7 @@ def import_module(module: torch.nn.Module, input_shape: Sequence[int]) -> Networ
 class Reading:
     """A module's graph, checked against the module. `weights` says where each layer's numbers are in it."""
 
+    @without_autocast()
     def __init__(self, module: torch.nn.Module, input_shape: Shape, *, channels_first: bool = True) -> None:
         check_fits(12 * math.prod(input_shape), f"three samples of input_shape {input_shape}")
         self._root = root = private_copy(module, channels_first=channels_first)

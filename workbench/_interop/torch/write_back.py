@@ -12,6 +12,7 @@ from torch.nn.utils.weight_norm import WeightNorm
 
 from workbench import nn
 from workbench._engines.torch.copies import copy_of, hooks_of, is_weight_norm, unwrapped
+from workbench._engines.torch.modes import without_autocast
 from workbench._graph.graph import Graph
 from workbench._graph.node import Node
 from workbench._graph.parameters import checked_parameters
@@ -24,6 +25,7 @@ from workbench._ops.feature_order import with_plain_flattens
 from workbench._ops.softmax import Softmax
 
 
+@without_autocast()
 def write_into(module: torch.nn.Module, graph: Graph, params: Params) -> None:
     """First into a copy, which must then compute what the network does."""
     reading = Reading(module, graph.input_shape)
