@@ -69,6 +69,34 @@ def test_too_few_validation_samples_are_refused_with_the_remedy():
         wb.shrink(experiment, BUDGET)
 
 
+def test_a_search_reports_its_gain_on_the_test_data_and_says_when_there_is_none():
+    poor, test = wb.Pruning(wb.OneShot(40, 0.8)), small.data(rows=100).train
+    found, untested = (
+        wb.search(small.experiment(pruning=poor, data=small.data(test=it)), trials=3, seeds=2, progress=False)
+        for it in (test, None)
+    )
+    losses = {key: run.evaluate(*test)["loss"] for key, run in found.confirmation.runs.items()}
+    gain = np.mean([losses["best", seed] - losses["original", seed] for seed in (2, 3)])
+    assert f"test_loss {gain:+.3g}," in str(found)
+    assert "on 80 test samples" in str(found)
+    assert found.plot().axes[2].get_ylabel() == "test loss"
+    assert "on the 64 validation samples that chose it" in str(untested)
+    assert small.without_times(found.table).equals(small.without_times(untested.table))
+
+
+@pytest.mark.filterwarnings("ignore:.*On the validation data the model")
+def test_of_all_its_runs_shrink_repeats_only_what_quantize_says_of_the_winner(monkeypatch):
+    def cause(quantized):
+        return [f"int8 gives {quantized.predict(np.ones((1, 12)))}"]
+
+    monkeypatch.setattr("workbench._studies.shrink.trials.warnings_of", cause)
+    with pytest.warns(UserWarning, match="int8 gives") as caught:
+        found = wb.shrink(small.experiment(), BUDGET, **QUICK)
+    (own,) = cause(found.network.quantize(small.data()))
+    assert [str(it.message) for it in caught if "int8" in str(it.message)] == [f"'best': {own}"]
+    assert own in str(found)
+
+
 STUDIES = {
     "sweep": lambda experiment, **options: wb.sweep(experiment, {"a": None, "b": None, "c": small.cubic()}, **options),
     "frontier": lambda experiment, **options: wb.frontier(experiment, [0.5], **options),

@@ -8,7 +8,6 @@ from pandas.testing import assert_frame_equal
 import workbench as wb
 from tests.studies import small
 from workbench import optim
-from workbench._data.dataset import with_test_from_validation
 from workbench._studies.search_space import Proposer
 
 pytest.importorskip("optuna")
@@ -26,8 +25,7 @@ def test_the_first_trial_is_the_users_schedule(found):
     assert table["trial"].tolist() == list(range(14))
     assert table.loc[0, "start_step":"frequency"].tolist() == [30, 40, 1, 1]
     alone = [small.experiment(pruning=POOR, seed=seed).run(progress=False) for seed in (4, 5, 6)]
-    choosing = with_test_from_validation(small.data()).validation
-    assert table.loc[0, "val_loss"] == pytest.approx(np.mean([run.evaluate(*choosing)["loss"] for run in alone]))
+    assert table.loc[0, "val_loss"] == pytest.approx(np.mean([run.history["val_loss"].iloc[-1] for run in alone]))
 
 
 def test_trials_differ_only_in_window_power_and_frequency(found):
@@ -45,12 +43,10 @@ def test_the_gain_is_measured_on_fresh_seeds(found):
     assert list(runs) == [(label, seed) for label in ("original", "best") for seed in (7, 8, 9)]
     assert runs["original", 7].experiment.pruning == POOR
     assert runs["best", 7].experiment.pruning == found.best.pruning
-    gain = found.confirmation.summary(metric="test_loss").loc["best", "difference"]
+    gain = found.confirmation.summary().loc["best", "difference"]
     assert gain < 0
-    assert "On fresh seeds, and on 32 held-out validation samples that had no part in the choice, 'best' " in repr(
-        found
-    )
-    assert f"test_loss {gain:+.3g}," in repr(found)
+    assert "On fresh seeds, 'best' " in repr(found)
+    assert f"val_loss {gain:+.3g}," in repr(found)
 
 
 def test_the_test_split_has_no_say():

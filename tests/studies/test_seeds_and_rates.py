@@ -7,7 +7,6 @@ from matplotlib.figure import Figure
 import workbench as wb
 from tests.tasks.examples import data_of, experiment, outcome, trained
 from workbench import optim
-from workbench._data.dataset import with_test_from_validation
 
 PRUNING = wb.Pruning(wb.Cubic(10, 50, 0.5))
 
@@ -45,11 +44,9 @@ def test_a_search_mends_a_learning_rate_that_is_too_low(lr):
     assert found.table["lr"].between(1e-4, 1e-2).all()
     assert "lr" not in alone.table
     assert winner["val_loss"] < 0.7 * alone.table["val_loss"].min()
-    run = found.best.run(progress=False)
-    assert run.evaluate(*with_test_from_validation(whole.data).validation)["loss"] == winner["val_loss"]
-    np.testing.assert_allclose(
-        run.history["lr"], whole.run(progress=False).history["lr"] * winner["lr"] / 1e-3, rtol=1e-2
-    )
+    best = found.best.run(progress=False).history
+    assert best["val_loss"].iloc[-1] == winner["val_loss"]
+    np.testing.assert_allclose(best["lr"], whole.run(progress=False).history["lr"] * winner["lr"] / 1e-3, rtol=1e-2)
     assert found.best.optimizer.weight_decay == 0.05
     assert found.confirmation.runs["best", 1].experiment.optimizer == found.best.optimizer
     assert f"lr={found.best.optimizer.lr!r}" in repr(found)

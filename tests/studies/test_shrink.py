@@ -83,7 +83,7 @@ def test_it_says_and_draws_what_it_found():
     true = found.network.quantize(data).evaluate(*data.test)["accuracy"]
     assert accuracy.startswith(f"In int8 its accuracy is {true:.1%} on {len(data.test[1]):,} held-out")
     assert f"The original has {means['mean']['original']:.1%} there" in accuracy
-    assert "the pruned model is better than the best dense one" in rival
+    assert "the pruned model is better than the dense one" in rival
     assert f"test_accuracy {100 * means['difference']['best']:+.3g} points" in rival
     (axes,) = found.plot().axes
     lines = {line.get_label(): line for line in axes.lines}

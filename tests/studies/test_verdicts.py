@@ -44,7 +44,7 @@ def test_within_is_the_far_end_of_the_interval():
     ("ours", "theirs", "words"),
     [
         ([2.0, 0.5, 1.5, 0.7, 1.0], BASE, "too noisy to say"),
-        ([1.01, 2.0], BASE, "b is worse on all 2 seeds, which are too few to rule out luck"),
+        ([1.01, 2.0], BASE, "worse on all 2 seeds, which are too few to rule out luck"),
         (BASE, BASE, "b has the same val_loss as a on all 5 seeds."),
         ([5.0], BASE, "takes at least 2 seeds"),
         (

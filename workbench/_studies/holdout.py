@@ -30,7 +30,7 @@ class Holdout:
     def __init__(self, experiment: Experiment) -> None:
         self._setup = setup_of(experiment)
         data = experiment.data
-        self._is_set_aside = not _has_own_test(data)
+        self._is_set_aside = not has_own_test(data)
         if self._is_set_aside:
             try:
                 data = with_test_from_validation(data)
@@ -49,15 +49,13 @@ class Holdout:
         count = len(self.parts["test"][0])
         return counted(count, "held-out validation sample" if self._is_set_aside else "test sample")
 
-    def rescored(self, outcome: Outcome, *parts: str) -> Outcome:
-        """The outcome with its run's scores on those parts."""
+    def tested(self, outcome: Outcome) -> Outcome:
+        """The outcome with its run's test scores too."""
         if outcome.run is None or outcome.status != "finished":
             return outcome
-        record, metrics = record_of(outcome.run), dict(outcome.metrics)
-        for part in parts:
-            scores, _ = record.setup.scores(record.latest.state.params, *self.parts[part])
-            metrics |= {f"{part}_{name}": value for name, value in scores.items()}
-        return replace(outcome, metrics=metrics)
+        record = record_of(outcome.run)
+        scores, _ = record.setup.scores(record.latest.state.params, *self.parts["test"])
+        return replace(outcome, metrics=outcome.metrics | {on_test(name): value for name, value in scores.items()})
 
     def int8_scores(self, quantized: QuantizedNetwork) -> dict[str, float]:
         return {
@@ -67,7 +65,7 @@ class Holdout:
         }
 
 
-def _has_own_test(data: Dataset) -> bool:
+def has_own_test(data: Dataset) -> bool:
     """A test set that was also given as the validation set is not one."""
     if data.test is None:
         return False

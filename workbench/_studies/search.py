@@ -1,4 +1,4 @@
-"""Searching for the best schedule, and confirming its gain on seeds and samples that had no say in the choice."""
+"""Searching for the best schedule, and confirming its gain on seeds that had no say in the choice."""
 
 from __future__ import annotations
 
@@ -11,8 +11,9 @@ from typing import TYPE_CHECKING, Any
 
 from workbench._checks import flag, whole_number
 from workbench._extras import pd
+from workbench._notices import counted
 from workbench._pruning.pruning import Pruning
-from workbench._studies.holdout import Holdout, on_test
+from workbench._studies.holdout import Holdout, has_own_test, on_test
 from workbench._studies.plan import Job, Label, Plan, Variant, checked_experiment, fresh_seeds, make_plan, score_columns
 from workbench._studies.progress import Progress
 from workbench._studies.search_space import Proposer, shape_of
@@ -56,7 +57,8 @@ class Search(Handle):
         self._metric, self._means = metric, ["sparsity", *score_columns(plan.bases), "seconds"]
         self._experiment, self._plan, self._trials, self._proposer = experiment, plan, trials, proposer
         self._tunes_lr = tunes_lr
-        self._holdout = Holdout(experiment)
+        self._holdout = Holdout(experiment) if has_own_test(experiment.data) else None
+        self._reported = metric if self._holdout is None else on_test(metric)
         self._prunings: list[Pruning] = []
         self._optimizers: list[Optimizer] = []
         self._metrics: dict[tuple[object, int], dict[str, float]] = {}
@@ -77,7 +79,7 @@ class Search(Handle):
 
     @property
     def confirmation(self) -> Sweep | None:
-        """A sweep of "original" and "best" on fresh seeds, with `test_` scores. None until the trials have ended."""
+        """A sweep of "original" and "best" on fresh seeds: the gain to quote. None until the last trial has ended."""
         return self._confirmation
 
     def plot(self, *, figure: FigureBase | None = None) -> Figure:
@@ -91,6 +93,7 @@ class Search(Handle):
             self._experiment.total_steps,
             None if self._confirmation is None else self._confirmation.table,
             self._metric,
+            self._reported,
             figure,
         )
 
@@ -116,7 +119,7 @@ class Search(Handle):
 
     def _record(self, job: Job, outcome: Outcome) -> None:
         """Keep the figures and let the run go: a long search would otherwise hold hundreds of networks."""
-        self._metrics[job.label, job.seed] = self._holdout.rescored(outcome, "val").metrics
+        self._metrics[job.label, job.seed] = outcome.metrics
 
     def _train(self) -> bool:
         original = self._plan.variants["original"]
@@ -134,12 +137,12 @@ class Search(Handle):
         rivals: dict[Label, Variant] = {"original": self._variant(0), "best": self._variant(self._winner() or 0)}
         self._study.overlooked = ()
         fresh = replace(self._plan, variants=rivals, seeds=fresh_seeds(self._plan.seeds))
-        self._confirmation = Sweep(fresh, self._study, _judged_by=on_test(self._metric))
+        self._confirmation = Sweep(fresh, self._study, _judged_by=self._reported)
         return self._study.train(fresh.jobs(), self._confirm)
 
     def _confirm(self, job: Job, outcome: Outcome) -> None:
         assert self._confirmation is not None
-        self._confirmation._record(job, self._holdout.rescored(outcome, "val", "test"))  # noqa: SLF001
+        self._confirmation._record(job, self._holdout.tested(outcome) if self._holdout else outcome)  # noqa: SLF001
 
     def _optimizer_at(self, rate: float | None) -> Optimizer:
         optimizer = self._experiment.optimizer
@@ -162,8 +165,11 @@ class Search(Handle):
         found = f"Best: trial {winner}, {self._prunings[winner].schedule!r}{rate}."
         if self._confirmation is None:
             return f"{found}\nIt has not been confirmed on fresh seeds, so its lead may be luck."
-        gain = comparison_of(self._confirmation, "best", "original", on_test(self._metric))
-        return f"{found}\nOn fresh seeds, and on {self._holdout} that had no part in the choice, {gain}"
+        gain = comparison_of(self._confirmation, "best", "original", self._reported)
+        if self._holdout is not None:
+            return f"{found}\nOn fresh seeds, {gain} This is on {self._holdout} that had no part in the choice."
+        samples = counted(len(self._experiment.data.validation[1]), "validation sample")
+        return f"{found}\nOn fresh seeds, {gain} This is on the {samples} that chose it, as there is no test set."
 
 
 def search(
@@ -185,8 +191,7 @@ def search(
 
     Every trial has the experiment's steps and final sparsity and is trained on each of `seeds`; the first is the
     experiment's own schedule. The winner and that schedule are then trained on fresh seeds, as `confirmation`,
-    and compared on the test data. Without test data, half of the validation samples are held out for that. The
-    options are those of `sweep`.
+    and compared on the test data if there is any. The options are those of `sweep`.
     """
     pruning, total_steps = checked_experiment(experiment).pruning, experiment.total_steps
     trials = whole_number("trials", trials, minimum=1)

@@ -41,7 +41,7 @@ def compare_in_words(names: tuple[str, str], ours: Scores, theirs: Scores, metri
     if (reach := max(-low, high)) <= _CLOSE[higher_is_better(metric)] * abs(fmean(finished[:, 1])):
         return f"{one} is within {_gap(metric, _rounded_up(reach))} of {other} ({figures}; {tally})."
     if is_unanimous:
-        return f"{one} is {tally}, which are too few to rule out luck (against {other}, {figures})."
+        return f"{one} may be {side} than {other} ({figures}; {tally}, which are too few to rule out luck)."
     return f"{one} may be better or worse than {other}: it is too noisy to say ({figures}; {tally})."
 
 

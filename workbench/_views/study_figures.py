@@ -15,7 +15,6 @@ from matplotlib.transforms import ScaledTranslation
 
 from workbench._notices import listed
 from workbench._pruning.schedules import Schedule, cut_steps, scaled, sparsities_at
-from workbench._studies.holdout import on_test
 from workbench._studies.plan import Label, Plan, Variant
 from workbench._studies.statistics import by_seed, higher_is_better, interval, summarize
 from workbench._views.figures import (
@@ -208,6 +207,7 @@ def plot_search(
     total_steps: int,
     confirmation: pd.DataFrame | None,
     metric: str,
+    reported: str,
     into: object,
 ) -> Figure:
     figure, (trials, shapes, fresh) = new_figure(1, 3, size=(10.5, 3.7), into=into)
@@ -230,12 +230,12 @@ def plot_search(
     shapes.set(xlabel="step", ylabel="sparsity", xlim=(0, total_steps), ylim=(-0.03, 1.03))
     shapes.yaxis.set_major_formatter(PERCENT)
 
-    _name_axis(fresh.yaxis, on_test(metric))
+    _name_axis(fresh.yaxis, reported)
     if confirmation is None:
         fresh.text(0.5, 0.5, "not run yet", transform=fresh.transAxes, ha="center", color=NEUTRAL_COLOR)
         fresh.set(xticks=[], yticks=[])
     else:
-        _draw_side_by_side(fresh, confirmation, ["original", "best"], on_test(metric))
+        _draw_side_by_side(fresh, confirmation, ["original", "best"], reported)
     fresh.set_xlabel("schedule")
 
     titles = "Trials", "Schedules tried", f"On fresh seeds{'' if confirmation is None else _failures(confirmation)}"

@@ -44,6 +44,8 @@ def test_everything_shows_the_figures_of_the_verdict(fitted, make_tuner, wide, t
         assert f"its accuracy is {true:.1%} on 100 held-out" in verdict
         original = float(re.search(r"The original has ([\d.]+)%", verdict)[1]) / 100
         assert figures["vs_dense"] == pytest.approx(true - original, abs=6e-4)
+        assert f"{figures['multiplies']} of 150 multiplies" in verdict
+        assert tuner._panel.charts.schedule.focus.y.max() == pytest.approx(network.sparsity, abs=1e-6)
         assert true in tuner._panel.trade_off.finals.y
         assert tuner._panel.trade_off.gaps.y[-1].tolist() == pytest.approx([true, original, original], abs=6e-4)
         tuner.report("report.html")

@@ -67,9 +67,7 @@ def test_the_metric_decides_the_chart_the_comparison_and_the_studies(make_tuner,
     assert tuner._panel.trade_off.finals.y.tolist() == [dense, pruned]
     assert tuner._panel.trade_off.y_axis.label == "validation worst recall"
     assert f"{100 * (pruned - dense):+.2f} pt" in text(row(tuner, "run 1").cells)
-    assert re.search(
-        r"Find the best: .*test_worst_recall .* Repeat: .*val_worst_recall ", text(tuner._panel.status.remarks)
-    )
+    assert text(tuner._panel.status.remarks).count("(val_worst_recall ") == 2
 
 
 @pytest.fixture

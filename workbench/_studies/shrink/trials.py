@@ -12,6 +12,7 @@ from workbench._studies.statistics import badness
 from workbench._studies.worker import Outcome
 from workbench._training.budget import load, usage_of
 from workbench._training.network import Network, quantize_quietly
+from workbench._training.quantized import warnings_of
 
 
 def as_shipped(outcome: Outcome, holdout: Holdout) -> tuple[Outcome, Network | None]:
@@ -25,7 +26,8 @@ def as_shipped(outcome: Outcome, holdout: Holdout) -> tuple[Outcome, Network | N
         return replace(outcome, status="failed", metrics={}, failure=str(error)), None
     # A run's own figure for its sparsity leaves out the layers that stay dense.
     metrics = outcome.metrics | {"sparsity": outcome.run.network.sparsity}
-    return replace(outcome, metrics=metrics | holdout.int8_scores(quantized) | usage_of(network)), network
+    metrics |= holdout.int8_scores(quantized) | usage_of(network)
+    return replace(outcome, metrics=metrics, warnings=(*outcome.warnings, *warnings_of(quantized))), network
 
 
 @dataclass(eq=False)

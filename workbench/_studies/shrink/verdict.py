@@ -67,8 +67,9 @@ def _against_dense(best: Trial, confirmation: Confirmation, column: str) -> str:
     if (narrow := confirmation.rivals.get("narrow")) is None:
         return "No dense model was found that fits."
     if narrow is not best:
-        names = "the pruned model", f"the best dense one that fits ({_described(narrow)})"
-        return f"On fresh seeds, {comparison_of(confirmation.sweep, 'best', 'narrow', column, names)}"
+        rival = f"The best dense model that fits ({_described(narrow)}) has {_score(column, narrow.shipped[column])}."
+        lead = comparison_of(confirmation.sweep, "best", "narrow", column, ("the pruned model", "the dense one"))
+        return f"{rival} On fresh seeds, {lead}"
     verdict = "No pruned model did better, so pruning is not worth it here."
     if confirmation.beaten:
         column = on_test(best.metric)

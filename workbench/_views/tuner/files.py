@@ -12,7 +12,8 @@ from workbench._studies.statistics import score_name
 from workbench._training.budget import in_words
 from workbench._training.experiment import setup_of
 from workbench._training.metrics import title_of
-from workbench._training.quantized import QuantizedNetwork
+from workbench._training.network import quantize_quietly
+from workbench._training.quantized import QuantizedNetwork, warnings_of
 from workbench._training.torch_model import TorchModel
 from workbench._views.tuner.findings import write_report
 from workbench._views.tuner.job_queue import Job
@@ -83,12 +84,13 @@ def export_c(state: TunerState) -> None:
 
 def _write_c(state: TunerState, entry: Entry) -> Note:
     experiment, goals = entry.run.experiment, state.goals
-    quantized = entry.run.network.quantize(experiment.data)
+    quantized = quantize_quietly(entry.run.network, experiment.data)
     header, source = quantized.to_c(_unused(f"{_stem(entry)}-c"))
     is_over = goals.budget is not None and not goals.fits(entry.figures)
     verdict = f"{_int8_score(entry, quantized, goals.compared)} It takes {in_words(entry.figures, {})}."
-    state.conclude(entry, "Export C", verdict)
-    return Note("warning" if is_over else "info", f"Wrote {header} and {source}.{' It is over the budget.' * is_over}")
+    state.conclude(entry, "Export C", "\n".join([verdict, *warnings_of(quantized)]))
+    level = "warning" if is_over or warnings_of(quantized) else "info"
+    return Note(level, f"Wrote {header} and {source}.{' It is over the budget.' * is_over}")
 
 
 def _int8_score(entry: Entry, quantized: QuantizedNetwork, column: str) -> str:

@@ -4,10 +4,14 @@ import dataclasses
 import math
 from collections.abc import Iterable
 
+import numpy as np
+
 from workbench._pruning.criteria import MissingCriterion
 from workbench._pruning.pruning import Pruning
 from workbench._studies.plan import score_columns
+from workbench._training.budget import live_counts
 from workbench._training.experiment import Run, record_of
+from workbench._training.network import Network
 from workbench._views.palette import NEUTRAL_COLOR, RUN_COLORS, SERIES_COLORS
 from workbench._views.tuner.curves import Curves, Repeats
 from workbench._views.tuner.fits import Fit
@@ -31,13 +35,18 @@ class Result:
         if run.status != "finished":
             return cls(curves, {})
         figures = {name: float(curves.history[name][-1]) for name in ("sparsity", *score_columns([run.experiment]))}
-        if fit is not None:
-            if fit.scores:
-                figures = {name: fit.scores.get(name, math.nan) for name in figures}
-            figures["sparsity"] = run.network.sparsity  # The run's own figure leaves out the layers that stay dense.
         if (costs := record_of(run).costs) is not None:
             figures |= {"multiplies": sum(costs.multiplies.values())} | costs.footprint
-        return cls(curves, figures)
+        return cls(curves, figures) if fit is None else cls(curves, figures).as_shipped(run.network, fit)
+
+    def as_shipped(self, network: Network, fit: Fit) -> "Result":
+        """With the figures that `shrink` gave. A run's own sparsity leaves out the layers that stay dense."""
+        scores = {name: fit.scores.get(name, math.nan) for name in self.figures if name.startswith("val_")}
+        shipped = {"sparsity": network.sparsity, "multiplies": live_counts(network.compact())["multiplies"]}
+        steps, sparsities = self.curves.sparsity_by_step
+        by_step = np.array([steps, sparsities * network.sparsity / (self.figures["sparsity"] or 1)])
+        curves = dataclasses.replace(self.curves, sparsity_by_step=by_step)
+        return Result(curves, self.figures | shipped | (scores if fit.scores else {}))
 
 
 @dataclasses.dataclass(eq=False)

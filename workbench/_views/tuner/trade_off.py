@@ -78,8 +78,8 @@ def scene_of(state: TunerState, under_way: Doubles | None = None) -> Scene:
     bands = {entry: band for entry in ended if entry.repeats and (band := entry.repeats.band(score)) is not None}
     near = _without_outliers(ended, score)
     scores = [entry.figures[score] for entry in near] + [it for e in near if e in bands for it in bands[e][1:, -1]]
-    levels = {it: it.fit.original[score] for it in near if it.fit and score in it.fit.original}
-    scores += levels.values()
+    levels = {it: it.fit.original[score] for it in ended if it.fit and score in it.fit.original}
+    scores += [levels[it] for it in near if it in levels]
     if not ended and under_way is not None:
         scores = [it for it in under_way[1, under_way.shape[1] // 2 :].tolist() if math.isfinite(it)]
     y = _score_axis(score, scores, state.zoom)

@@ -24,7 +24,7 @@ class TradeOffChart(RunChart):
         update(self.guide, colors=[NEUTRAL_COLOR], line_style="dashed")
         self.limit = self.add(Lines, colors=[OVER_COLOR], stroke_width=1.5)
         self.planned = self.add(Lines, colors=[INK], stroke_width=1, line_style="dotted")
-        self.gaps = self.add(Lines, colors=[NEUTRAL_COLOR], stroke_width=1)
+        self.gaps = self.add(Lines, stroke_width=1)
         self.bars = self.add(Lines, stroke_width=2)
         self.rings = self.add(Scatter, default_size=190, fill=False, colors=[FITS_COLOR], apply_clip=False)
         self.above, self.below, self.finals = (
@@ -61,7 +61,7 @@ class TradeOffChart(RunChart):
         set_lines(self.bars, [bar for _, bar in scene.bars], colors=[entry.color for entry, _ in scene.bars])
         across, upright = [scene.x.low, scene.x.high], [scene.y.low, scene.y.high]
         set_lines(self.guide, [np.array([across, [it, it]]) for it in [scene.dense] if it is not None])
-        set_lines(self.gaps, scene.gaps)
+        set_lines(self.gaps, scene.gaps, colors=[NEUTRAL_COLOR] * len(scene.gaps))
         for mark, x in ((self.limit, scene.limit), (self.planned, scene.planned)):
             set_lines(mark, [] if x is None else [np.array([[x, x], upright])])
         for mark, beyond in ((self.finals, 0), (self.above, 1), (self.below, -1)):
