@@ -111,7 +111,7 @@ def test_the_summary_shows_where_rounding_hurts():
     (integers,) = (it["dense_2"] for it in quantized._inference.observe(x[:64]))
     seen = np.linalg.norm(integers * quantized._model.grids["dense_2"].scale - exact) / np.linalg.norm(exact)
     assert summary["error"]["dense_2"] == pytest.approx(seen, rel=0.1)
-    assert summary["flash_bytes"].sum() == quantized.footprint()["flash_bytes"]
+    assert summary["flash_bytes"].tolist() == quantized.footprint(by_layer=True)["flash_bytes"][summary.index].tolist()
 
 
 def test_pruned_weights_stay_zero_whatever_they_hold():

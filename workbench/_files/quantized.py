@@ -81,7 +81,7 @@ def quantized_from_saved(contents: Any, arrays: Arrays) -> Quantized:
         name: real_number("each gain", gain, minimum=1e-30, maximum=1e30)
         for name, gain in dict(contents.get("table_gains", {})).items()
     }
-    unpaired = frozenset(contents.get("unpaired", ()))
+    unpaired = frozenset(map(str, contents.get("unpaired", ())))
     model = IntegerModel(graph, grids, numbers, input_scales, output_scales, (inputs, outputs), gains, unpaired)
     check_sums(model)
     errors = {node.name: real_number("each error", contents["errors"][node.name]) for node in graph.nodes}
