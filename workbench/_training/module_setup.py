@@ -288,7 +288,7 @@ class ModuleSetup(Setup):
         if ending.head != "sigmoid" or head_of(graph, self.goal) == "sigmoid":
             return
         cause = (
-            "the module's probabilities do not come straight from a sigmoid, so a network would take them for logits"
+            "the module's probabilities do not come straight from a sigmoid, so a network would see them as logits"
         )
         if self.goal.is_binary(ending.shape[-1]):
             raise ValueError(f"{cause} and give wrong labels; clamp or average before the sigmoid")
