@@ -126,18 +126,12 @@ def test_a_signal_that_the_model_standardises_before_a_padded_convolution(tmp_pa
     assert_exports_agree(quantized, normal(8, 12, 4) * SIZES + LEVELS, tmp_path)
 
 
-@pytest.mark.parametrize("even", [False, True])
-def test_equalizing_does_not_change_the_kernel_of_a_wide_convolution(even):
-    """Its rows are just too heavy for the quicker kernel, which needs more RAM, either before or after."""
-    network = nn.Sequential([nn.Conv(64, 1), nn.Conv(4, 9)]).build((12, 8))
-    factors = np.geomspace(1e-2, 1e2, 64, dtype=np.float32)
-    if even:
-        scale_rows(network, "conv_1", np.geomspace(0.3, 1, 64), 50)
-        standardise_in(network, "conv_2", 1, 50)
-    else:
-        scale_rows(network, "conv_1", factors)
-        standardise_in(network, "conv_2", factors)
-    assert checked(network, lambda seed: normal(200, 12, 8, seed=seed)).footprint().equals(network.footprint())
+def test_equalizing_does_not_change_the_kernel_of_a_wide_convolution():
+    """Its rows are just too heavy for the quicker kernel, which needs more RAM. Equalizing makes them lighter."""
+    network = nn.Sequential([nn.Conv(64, 1), nn.ReLU(), nn.Conv(4, 9), nn.Flatten(), nn.Dense(2)]).build((16, 4))
+    standardise_in(network, "conv_1", SIZES, LEVELS)
+    quantized = checked(network, lambda seed: normal(200, 16, 4, seed=seed) * SIZES + LEVELS)
+    assert quantized.footprint().equals(network.footprint())
 
 
 def test_a_padded_convolution_on_channels_of_different_sizes():
