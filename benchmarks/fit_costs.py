@@ -27,7 +27,7 @@ from workbench._deploy.c.program import Program
 
 SEEDS = range(10_000, 10_300)
 """The tests and the benchmark check the result on others."""
-SHAPES = [(6, 3), (5003, 303)]
+SHAPES = [(2, 2), (301, 7), (4099, 41)]
 """Inputs and outputs: the code of NAME_predict and of the self test depends on how their constants are encoded."""
 
 

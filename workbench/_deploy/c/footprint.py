@@ -32,8 +32,8 @@ _CLEARING_BYTES = 20
 _ENCODING_CALL_BYTES = 30
 _NEAR = 4096
 """Below this, one instruction adds an offset to a pointer. Each further one takes 4 bytes more."""
+_ENCODE_STACK_BYTES = 48
 _SAVED_REGISTER_BYTES = 40
-_SPILL_BYTES = 8
 _ARGUMENT_REGISTERS = 4
 _CALLEES = {"locate": "locate_at_border", "encode_floats": "dequantized", "encode_wide": "dequantized"}
 """The calls between functions, beside those that a layer's kernel makes."""
@@ -100,10 +100,11 @@ def _layer_rows(program: Program) -> dict[str, Row]:
 
 
 def _run_stack_bytes(program: Program) -> int:
+    """NAME_run may keep each address in the arena on the stack, beside the arguments that it passes there."""
     calls = [call for step in program.steps.values() for call in step.calls]
-    passed = max(len(it.arguments) for it in calls) - _ARGUMENT_REGISTERS
+    passed = max(0, *(len(it.arguments) - _ARGUMENT_REGISTERS for it in calls))
     kernels = max(_stack_bytes([it.kernel]) + _stack_bytes(it.work.keys() - {it.kernel}) for it in calls)
-    return _SAVED_REGISTER_BYTES + round_up(4 * passed, 8) + _SPILL_BYTES + kernels
+    return _SAVED_REGISTER_BYTES + round_up(4 * (passed + program.place_count), 8) + kernels
 
 
 class Footprint:
@@ -131,10 +132,10 @@ class Footprint:
         }
         if encoding is not None:
             kernels = {it.kernel for it in encoding.calls}
-            calling = _ENCODING_CALL_BYTES + 8 * (8 * math.prod(graph.input_shape) >= _NEAR)
+            calling = _ENCODING_CALL_BYTES + 4 * (8 * math.prod(graph.input_shape) >= _NEAR)
             calls = sum(calling + it.constant_bytes for it in encoding.calls)
             flash["encode"] = _ENCODE_BYTES + _CLEARING_BYTES * encoding.clears_input + _code_bytes(*kernels) + calls
-            stack = max(stack, _SAVED_REGISTER_BYTES + _SPILL_BYTES + _stack_bytes(kernels))
+            stack = max(stack, _ENCODE_STACK_BYTES + _stack_bytes(kernels))
         ram = {"stack": stack, "input and output": math.prod(graph.input_shape) + 2 * math.prod(graph.output_shape)}
         others = {name: Row(flash_bytes=size) for name, size in flash.items() if size}
         others |= {name: Row(ram_bytes=size) for name, size in ram.items()}

@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from workbench._deploy.c.calls import Call, Constant, Output, Scratch, Step, Work, integer_rows, outputs_of
-from workbench._deploy.integers import IntegerModel
+from workbench._deploy.integers import LARGEST_PAIRED_ROW, IntegerModel
 from workbench._graph.graph import Graph
 from workbench._graph.node import Node
 from workbench._graph.shapes import OUTSIDE, round_up
@@ -16,8 +16,6 @@ from workbench._ops.pool import MaxPool
 
 _LONGEST_GAP = 255
 _MOST_ENTRIES = 2**15 - 1
-_MOST_PAIRED = 2**15 - 1
-"""The magnitudes of a row's weights, if two pixels are to share a word."""
 _SPARSE_BELOW = {"product": 0.3, "eightfold": 0.5}
 """The share of entries from which the dense form is as quick, or as small."""
 _FEWEST_PIXELS = 3
@@ -53,7 +51,7 @@ class _Rows:
 
     @property
     def can_pair(self) -> bool:
-        return bool(np.abs(self.matrix).sum(axis=1, dtype=np.int64).max() <= _MOST_PAIRED)
+        return bool(np.abs(self.matrix).sum(axis=1, dtype=np.int64).max() <= LARGEST_PAIRED_ROW)
 
     def is_sparse(self, kernel: str) -> bool:
         pays = self.entries + self.count < _SPARSE_BELOW[kernel] * self.matrix.size
@@ -125,7 +123,8 @@ def weighted_step(op: Weighted, node: Node, model: IntegerModel) -> Step:
         kernel, stored, work = rows.product(1, model)
         return Step([Call(kernel, [Constant("shape", "Matrix", matrix), stored, by, x, y], work)], _form(stored))
 
-    by_eight = not depthwise and not wide and node.positions >= _FEWEST_PIXELS and rows.can_pair
+    can_pair = rows.can_pair and node.name not in model.unpaired
+    by_eight = not depthwise and not wide and node.positions >= _FEWEST_PIXELS and can_pair
     pool = _fusable_pool(model.graph, node) if by_eight else None
     shape, pixels, window = _geometry(node, pool, matrix)
     y = Output((pool or node).name)

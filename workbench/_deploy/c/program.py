@@ -61,6 +61,11 @@ class Program:
             f"    int16_t *answers = (int16_t *)(void *)((int8_t *)arena + {self.offset(graph.output.name)});"
         )
 
+    @property
+    def place_count(self) -> int:
+        """How many different addresses in the arena its blocks have."""
+        return len({block.offset for block in self._all})
+
     def bytes_in_use(self, position: int) -> int:
         return sum(block.size for block in self._all if block.first <= position <= block.last)
 

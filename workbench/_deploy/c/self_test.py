@@ -41,13 +41,15 @@ SMALL int {name}_self_test(void *arena) {{
     {program.sample_and_answers()}
     const uint32_t multiplier = {_MULTIPLIER:#x}u;
     uint32_t noise = 1, checksum = 0;
-    for (int32_t pass = {passes}; pass; pass--) {{
-        for (int32_t n = 0; n < {prefix}_INPUT_SIZE; n++) {{
+    ROLLED for (int32_t pass = {passes}; pass; pass--) {{
+        ROLLED for (int32_t n = 0; n < {prefix}_INPUT_SIZE; n++) {{
             const int32_t steps = (int32_t)((noise *= multiplier) >> 24) - 128 - {prefix}_INPUT_ZERO_POINT;
             sample[n] = (int8_t)({prefix}_INPUT_ZERO_POINT + (steps >> (pass & 3)));
         }}
         {name}_run(sample, answers, arena);
-        for (int32_t n = 0; n < {prefix}_OUTPUT_SIZE; n++) checksum = (checksum + (uint32_t)answers[n]) * multiplier;
+        ROLLED for (int32_t n = 0; n < {prefix}_OUTPUT_SIZE; n++) {{
+            checksum = (checksum + (uint32_t)answers[n]) * multiplier;
+        }}
     }}
     return checksum != {_checksum(program, passes, run):#x}u;
 }}"""

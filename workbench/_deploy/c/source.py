@@ -148,11 +148,11 @@ def _predict(name: str, program: Program, goal: Goal) -> str:
     return f"""\
 SMALL void {name}_predict(const float *input, float *output, void *arena) {{
     {program.sample_and_answers()}
-    for (uint32_t n = 0; n < {prefix}_INPUT_SIZE; n++) {{
+    ROLLED for (uint32_t n = 0; n < {prefix}_INPUT_SIZE; n++) {{
         {indented(reading)}
     }}
     {name}_run(sample, answers, arena);
-    for (uint32_t n = 0; n < {prefix}_OUTPUT_SIZE; n++) {{
+    ROLLED for (uint32_t n = 0; n < {prefix}_OUTPUT_SIZE; n++) {{
         {indented(writing)}
     }}
 }}"""

@@ -26,6 +26,14 @@
 #endif
 
 
+/* Even in a small function, Clang unrolls a short loop of a known length. */
+#if defined(__clang__)
+#define ROLLED _Pragma("clang loop unroll(disable)")
+#else
+#define ROLLED
+#endif
+
+
 #if defined(__GNUC__)
 #define INLINE static __inline__ __attribute__((always_inline, unused))
 #else
@@ -89,7 +97,7 @@ INLINE void put(void *y, int32_t index, int32_t value, int32_t wide) {
    is ever assigned or passed by value. */
 INLINE void fill(volatile int8_t *to, int32_t value, int32_t count) {
     volatile int8_t *end = to + count;
-    do *to++ = (int8_t)value;
+    ROLLED do *to++ = (int8_t)value;
     while (to != end);
 }
 
