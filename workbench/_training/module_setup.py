@@ -283,15 +283,13 @@ class ModuleSetup(Setup):
         return answering(for_data(reading.imported.graph, reading.imported.params, self.data, traits), self.goal)
 
     def _check_same_head(self, graph: Graph) -> None:
-        """A network knows its outputs for probabilities only if a sigmoid comes last."""
+        """A network tells probabilities from logits by its last layers, and so knows fewer ways to make them."""
         ending = self.ending(unlabelled(np.ones((1, *self.input_shape), np.float32)))
         if ending.head != "sigmoid" or head_of(graph, self.goal) == "sigmoid":
             return
-        cause = (
-            "the module's probabilities do not come straight from a sigmoid, so a network would see them as logits"
-        )
+        cause = "the module's probabilities do not come straight from a sigmoid, so a network would see them as logits"
         if self.goal.is_binary(ending.shape[-1]):
-            raise ValueError(f"{cause} and give wrong labels; clamp or average before the sigmoid")
+            raise ValueError(f"{cause} and give wrong labels; end the module in a sigmoid, or in logits")
         warn(f"The network has the module's outputs and labels, but not its loss: {cause}.")
 
     def prepare_costs(self) -> None:

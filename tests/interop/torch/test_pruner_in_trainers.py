@@ -221,13 +221,13 @@ def test_later_on_rewound_weights_keep_the_masks_and_another_checkpoint_brings_i
     assert pruner.sparsity == pytest.approx(0.6, abs=0.01)
 
 
-def test_a_pruner_that_is_no_longer_used_leaves_loaded_weights_alone():
+def test_a_pruner_that_is_only_read_leaves_loaded_weights_alone():
     module = built()
     pruner = TorchPruner(module, wb.Pruning(wb.OneShot(0, 0.5)))
     module.load_state_dict(built().state_dict())
     module(X[0]).sum().backward()
+    assert pruner.sparsity == 0.5
     assert bits(module) == bits(built())
-    del pruner
 
 
 def one_rank(rank, folder):

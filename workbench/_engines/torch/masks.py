@@ -27,6 +27,8 @@ def zero_outside(tensor: torch.Tensor, mask: torch.Tensor) -> None:
 
 
 class Masks:
+    """Only `zero` changes the module."""
+
     def __init__(self, module: torch.nn.Module, slots: Iterable[Slot], masks: Mapping[str, Marks]) -> None:
         self._module, self._slots = module, {slot.name: slot for slot in slots}
         self.arrays: dict[str, Marks] = {}
@@ -43,7 +45,6 @@ class Masks:
             self._on_device.pop(name, None)
             if self.alive[name] < mask.size:
                 self._on_device[name] = self.as_tensor(name).to(self._dtype)
-        self.zero()
 
     def as_tensor(self, name: str) -> torch.Tensor:
         """A mask as 0 and 1, beside the weights. On the CPU it may share the array's memory."""

@@ -52,6 +52,7 @@ class TorchSession:
         self._loss_rule, self._loss = loss, TorchLoss(loss, self._runner.device)
         self._module, layers = self._runner.module, held.outline.layers
         self._masks = Masks(self._module, layers, {it.name: state.params[it.name][Buffer.MASK] for it in layers})
+        self._masks.zero()
         tensors = ((slot, tensor_at(self._module, slot)) for slot in held.outline.slots if slot.learns)
         self._trained = {slot: tensor for slot, tensor in tensors if tensor.requires_grad}
         self._updates = Updates(rule, {slot.name: it for slot, it in self._trained.items()}, self._runner.device)
@@ -112,6 +113,7 @@ class TorchSession:
         for key, marked in edit.cleared.items():
             self._clear(key, marked)
         self._masks.update(edit.masks)
+        self._masks.zero()
 
     def _slot_of(self, key: Key) -> Slot | None:
         slot = self._outline.slot_of(key)

@@ -101,6 +101,7 @@ class OwnLoop:
             warn(message)
         if self._is_due(0):
             self._cut(0)
+        self._masks.zero()
         self._watch()
 
     def _start_unhooked(self) -> None:
@@ -193,6 +194,7 @@ class OwnLoop:
         if self._overdue and self._choose_batch():
             while self._overdue:
                 self._cut(self._overdue[0])
+                self._masks.zero()
                 del self._overdue[0]
         self.steps_done = step
         self._watch()
@@ -207,7 +209,7 @@ class OwnLoop:
         self._ranks_agree = True
 
     def _follow_load(self) -> None:
-        """Fit the masks to weights that were loaded. The hook must not, or a forgotten pruner would cut them."""
+        """Fit the masks to weights that were loaded. Only `step` cuts those, as the user may be done with pruning."""
         if not self._loaded:
             return
         masks = {name: self._masks.arrays[name] for name in self._pruner.layers}
@@ -225,8 +227,6 @@ class OwnLoop:
             cuts = self._pruner.cuts[self._pruner.cuts <= self.steps_done]
             # The last cut that raised the sparsity is made again, in case these weights have not had it.
             self._overdue = [int(cuts[sparsities_at(self._pruning.schedule, cuts).argmax()])] if len(cuts) else []
-        else:
-            self._masks.zero()
         self._loaded.clear()
 
     def _has_other_masks(self, loaded: Mapping[str, Marks]) -> bool:
@@ -374,6 +374,7 @@ class OwnLoop:
         self._watching.close()
         self._loaded.clear()
         self._begin(step, start, masks, shape)
+        self._masks.zero()
         self._overdue = overdue
         self._restored_step = step
         self._batch = None
