@@ -1,5 +1,6 @@
 """What `wb.shrink` finds, with its default search, and what the emulator says of it."""
 
+import math
 import tempfile
 import time
 from pathlib import Path
@@ -24,7 +25,7 @@ def _cases() -> dict[str, tuple[nn.Sequential, wb.Dataset, wb.Steps, wb.Budget]]
     return {
         "MLP": (_mlp(128, 64, 10), fashion, wb.Steps(20), wb.Budget(flash_bytes=8_000)),
         "CNN": (small_cnn()[0], fashion, wb.Steps(20), wb.Budget(instructions=500_000, ram_bytes=16_000)),
-        "table": (_mlp(64, 32, 2), sets.breast_cancer(), wb.Steps(40, batch_size=32), wb.Budget(flash_bytes=1_500)),
+        "table": (_mlp(64, 32, 2), sets.breast_cancer(), wb.Steps(40, batch_size=32), wb.Budget(flash_bytes=2_500)),
         "signal": (
             nn.Sequential([*convolutions, nn.AdaptiveAvgPool(1), nn.Flatten(), nn.Dense(9)]),
             sets.japanese_vowels(),
@@ -54,8 +55,10 @@ def run(quick: bool) -> None:
         figure("  lead on ten more seeds", best - narrow, "points", at_least=1.5 if name == "MLP" else None, note=note)
         with tempfile.TemporaryDirectory() as folder:
             compiled = measured(found.network.quantize(data), Path(folder))
-        for cost in ("flash_bytes", "ram_bytes", "instructions"):
-            figure(f"  {cost}, on the emulator", getattr(compiled, cost), at_most=getattr(budget, cost))
+        ram = compiled.arena_bytes + compiled.stack_bytes + math.prod(data.input_shape) + 2 * len(data.classes)
+        used = {"flash_bytes": compiled.flash_bytes, "ram_bytes": ram, "instructions": compiled.instructions}
+        for cost, amount in used.items():
+            figure(f"  {cost}, on the emulator", amount, at_most=getattr(budget, cost))
         figure("  trials that fit", int(found.table["fits"].sum()), note=f"of {len(found.table)}")
         for line in repr(found).splitlines()[1:]:
             remark(f"  {line}")

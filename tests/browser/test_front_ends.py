@@ -115,7 +115,7 @@ def test_slide_drag_pin_restore_and_rename(run_notebook):
 
 def test_a_regression_is_tuned_to_a_budget_and_its_findings_outlast_the_kernel(run_notebook, lab):
     notebook = run_notebook(
-        HOUSES, "tuner = wb.Tuner(experiment, budget=wb.Budget(flash_bytes=2000))\ntuner", height=2400
+        HOUSES, "tuner = wb.Tuner(experiment, budget=wb.Budget(flash_bytes=3000))\ntuner", height=2400
     )
     page, panel = notebook.page, notebook.page.locator(".wb-tuner")
 

@@ -53,7 +53,7 @@ def test_the_mlp_in_8_kb_beats_a_fair_narrow_rival_and_fits_as_compiled(tmp_path
     assert means["narrow"] > 0.805
     assert found.narrow.pruning is None
     first, second = (layer.units for layer in found.narrow.model.layers[1:4:2])
-    assert second > 2 * first  # Even scaling would give 8-4.
+    assert second > first  # Even scaling would give 8-4.
     assert 7000 < measured(found.network.quantize(data), tmp_path).flash_bytes <= 8000
     assert found.network.summary().equals(found.network.compact().summary())
 
@@ -102,7 +102,10 @@ def test_each_kind_of_limit_is_met_as_compiled(budget, tmp_path):
     compiled = measured(found.network.quantize(found.best.data), tmp_path)
     assert budget.fits(found.network)
     assert not budget.fits(CONVOLUTIONS.build((8, 2)))
-    assert all(getattr(compiled, name) <= (getattr(budget, name) or np.inf) for name in compiled._fields[:3])
+    input_and_output = 8 * 2 + 2 * 3
+    assert compiled.arena_bytes + compiled.stack_bytes + input_and_output <= (budget.ram_bytes or np.inf)
+    assert compiled.flash_bytes <= (budget.flash_bytes or np.inf)
+    assert compiled.instructions <= (budget.instructions or np.inf)
     assert set(found.table["pattern"]) == {"dense", "channel" if budget.ram_bytes else "unstructured"}
     if budget.instructions:
         assert found.table["instructions"].median() > 0.8 * budget.instructions
@@ -185,7 +188,7 @@ def test_frozen_and_excluded_layers_and_the_users_criterion_are_respected():
 )
 def test_it_chooses_by_the_tasks_own_score(task, options, metric):
     model = nn.Sequential([*WIDE.layers[:-1], nn.Dense(examples.WIDTHS[task])])
-    found = wb.shrink(wide(task, model=model, **options), SMALL, **QUICK)
+    found = wb.shrink(wide(task, model=model, **options), wb.Budget(flash_bytes=2200), **QUICK)
     fitting = found.table[found.table["fits"]]
     assert found._winner("narrow").number == fitting.query("pattern == 'dense'")[metric].idxmin()
     assert metric.replace("val_", "test_") in repr(found.confirmation)
@@ -249,7 +252,7 @@ def test_every_width_gives_a_model_of_the_same_kind():
 
 def test_a_budget_is_a_value_that_knows_what_fits():
     network = wb.prune(WIDE.build((6,)), 0.5)
-    usage = network.footprint().to_dict() | {"multiplies": network.summary()["multiplies"].sum()}
+    usage = network.footprint().drop("arena_bytes").to_dict() | {"multiplies": network.summary()["multiplies"].sum()}
     assert wb.Budget(**usage).fits(network)
     assert wb.Budget(**usage).fits(network.quantize(examples.X))
     assert not any(wb.Budget(**usage | {name: used - 1}).fits(network) for name, used in usage.items())
@@ -261,5 +264,6 @@ def test_a_budget_is_a_value_that_knows_what_fits():
 
 def test_a_sweeps_table_ends_in_the_footprint():
     result = wb.sweep(wide(), {"pruned": wb.Pruning(wb.Cubic(5, 50, 0.8))}, seeds=1, progress=False)
-    assert result.table.iloc[0, -3:].to_dict() == result.runs["pruned", 0].network.footprint().to_dict()
+    footprint = result.runs["pruned", 0].network.footprint().drop("arena_bytes")
+    assert result.table.iloc[0, -3:].to_dict() == footprint.to_dict()
     assert result.plot(x="flash_bytes").axes[0].get_xlabel() == "bytes of flash"

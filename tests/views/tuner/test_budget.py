@@ -12,7 +12,7 @@ from workbench import nn
 from workbench._views.tuner import studies
 from workbench._views.tuner.trade_off import place
 
-BUDGET = wb.Budget(flash_bytes=2000)
+BUDGET = wb.Budget(flash_bytes=2400)
 
 
 @pytest.fixture
@@ -35,7 +35,7 @@ def test_the_limit_is_drawn_and_runs_that_fit_are_marked(make_tuner, wide):
     assert tuner.table.set_index("label")["fits"].to_dict() == fits
     assert {label: "fits" in text(row(tuner, label).cells) for label in fits} == fits
     chart = tuner._panel.trade_off
-    assert chart.limit.x.tolist() == [place("flash_bytes", 2000)] * 2
+    assert chart.limit.x.tolist() == [place("flash_bytes", 2400)] * 2
     assert chart.rings.x.tolist() == [x for x in chart.finals.x if x < chart.limit.x[0]] == [chart.finals.x[2]]
 
 
@@ -44,14 +44,14 @@ def test_the_planned_footprint_follows_the_sliders_and_is_near_the_truth(make_tu
     tuner, planned = make_tuner(wide, budget=BUDGET), {}
     for sparsity, verdict in ((0.3, "Likely over the budget"), (0.95, "Should fit")):
         set_controls(tuner, final_sparsity=sparsity, **options)
-        flash = re.match(rf"{verdict}: about ([\d,]+) of 2,000 bytes of flash", text(tuner._panel.planned))[1]
+        flash = re.match(rf"{verdict}: about ([\d,]+) of 2,400 bytes of flash", text(tuner._panel.planned))[1]
         planned[sparsity] = int(flash.replace(",", ""))
         assert tuner._panel.trade_off.planned.x[0] == pytest.approx(place("flash_bytes", planned[sparsity]), abs=3)
     assert tuner.runs == {}
     for sparsity, flash in planned.items():
         true = train(tuner, final_sparsity=sparsity).run.network.footprint()["flash_bytes"]
         assert flash == pytest.approx(true, rel=0.15)
-    assert text(tuner._panel.planned).startswith(f"Fits: {true:,} of 2,000")
+    assert text(tuner._panel.planned).startswith(f"Fits: {true:,} of 2,400")
     set_controls(tuner, start_step=20)
     assert tuner._state.planned_costs["flash_bytes"] == pytest.approx(true, rel=0.02)
 

@@ -29,7 +29,7 @@ from workbench._views.tuner import run_list
 def test_a_row_gives_the_settings_the_scores_and_the_costs(tuner):
     run = train(tuner, criterion="lamp").run
     accuracy, dense = (tuner.runs[label].history["val_accuracy"].iloc[-1] for label in ("run 1", "dense"))
-    flash, ram, instructions = run.network.footprint()
+    flash, ram, instructions = run.network.footprint().drop("arena_bytes")
     assert text(row(tuner, "run 1").cells) == (
         f"cubic to 80%, steps 30\N{EN DASH}70, every 5, lamp 80.0% {run.history['val_loss'].iloc[-1]:#.3g} "
         f"{accuracy:.2%} {100 * (accuracy - dense):+.2f} pt {flash / 1000:.2f} kB {ram} B "
@@ -47,7 +47,7 @@ def test_the_table_as_a_dataframe_has_the_figures_and_the_settings(tuner, tmp_pa
     table = tuner.table.set_index("label")
     first.network.save(tmp_path / "network")
     scores = first.history.iloc[-1][["sparsity", "val_loss", "val_accuracy"]].to_dict()
-    expected = scores | first.network.footprint().to_dict()
+    expected = scores | first.network.footprint().drop("arena_bytes").to_dict()
     expected |= {"vs_dense": scores["val_accuracy"] - table["val_accuracy"]["dense"], "status": "finished"}
     expected |= {"multiplies": 48, "file_bytes": (tmp_path / "network").stat().st_size}
     expected |= {"schedule": "cubic", "final_sparsity": 0.8, "start_step": 30, "end_step": 70, "criterion": "lamp"}
