@@ -108,6 +108,7 @@ def of_run(run: wb.Run) -> str:
 
 
 def of_file(write, folder: Path) -> str:
+    (folder / "file").unlink(missing_ok=True)  # It may be of another kind, which no writer replaces.
     write(folder / "file")
     return digest((folder / "file").read_bytes())
 
