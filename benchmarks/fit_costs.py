@@ -16,7 +16,7 @@ from pathlib import Path
 import numpy as np
 from scipy.optimize import nnls
 
-from tests.deploy.building import BUILDS, emulator_for, measured
+from tests.deploy.building import BUILDS, HARD, emulator_for, measured
 from tests.deploy.cortex_m4 import CortexM4
 from tests.deploy.random_models import random_network
 from tests.deploy.variants import with_softmax, with_tables
@@ -35,8 +35,11 @@ def _measure_sizes(costs: dict, folder: Path) -> None:
     """A kernel's code does not depend on the model, so all are built at once."""
     most = defaultdict(Counter)
 
-    def note(key: str, core: CortexM4, function: str) -> None:
-        most[key] |= {"bytes": -(-core.function_bytes[function] // 4) * 4, "stack": core.frame_bytes[function]}
+    def note(key: str, core: CortexM4, function: str, build: dict) -> None:
+        most[key] |= {"stack": core.frame_bytes[function]}
+        # An FPU saves 150 bytes in the routines for floats, which is more than it adds to the functions around them.
+        if "instructions" in costs[key] or HARD[0] not in build["options"]:
+            most[key] |= {"bytes": -(-core.function_bytes[function] // 4) * 4}
 
     library = "\n".join(COSTS.with_name("kernels").joinpath(it).read_text(encoding="utf-8") for it in FILES)
     functions = re.findall(r"^(?:KERNEL|static SMALL) \w+ \*?(\w+)", library, re.MULTILINE)
@@ -45,7 +48,7 @@ def _measure_sizes(costs: dict, folder: Path) -> None:
     for build in BUILDS:
         core = CortexM4(source, **build)
         for function in functions:
-            note(function, core, function)
+            note(function, core, function, build)
     for inputs, outputs in SHAPES:
         network = nn.Sequential([nn.Dense(2), nn.Dense(outputs)]).build((inputs,))
         quantized = network.quantize(np.random.default_rng(0).normal(1, size=(64, inputs)))
@@ -53,9 +56,9 @@ def _measure_sizes(costs: dict, folder: Path) -> None:
         for tables, build in product(product((False, True), repeat=3), BUILDS[:6]):
             variant = with_tables(quantized, **dict(zip(("inputs", "outputs", "targets"), tables, strict=True)))
             core, _ = emulator_for(variant, folder, whole=True, **build)
-            note("self_test", core, "model_self_test")
+            note("self_test", core, "model_self_test", build)
             for count in range(sum(tables), 4):  # A table that is reserved may not be used.
-                note(f"predict_with_{count}_tables", core, "model_predict")
+                note(f"predict_with_{count}_tables", core, "model_predict", build)
     for key, sizes in most.items():
         costs[key] |= {"bytes": sizes["bytes"], "stack": sizes["stack"]}
 

@@ -50,6 +50,11 @@ def test_it_covers_scales_for_each_channel_and_target(tmp_path):
     assert_covers(with_tables(quantized, inputs=True, outputs=True, targets=True), tmp_path, BUILDS[:2] + BUILDS[8:9])
 
 
+def test_it_covers_the_smallest_model(tmp_path):
+    quantized = nn.Sequential([nn.Dense(2)]).build((2,)).quantize(np.random.default_rng(5).normal(1, size=(32, 2)))
+    assert_covers(with_tables(quantized), tmp_path, BUILDS[:2] + BUILDS[8:10])
+
+
 def test_a_small_model_of_thirty_columns_fits_1500_bytes():
     model = nn.Sequential([nn.Dense(2), nn.ReLU(), nn.Dense(2)])
     network = for_data(graph := lay_out(model, (30,)), initial_params(graph, 0), datasets.breast_cancer())

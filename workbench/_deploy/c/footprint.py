@@ -27,6 +27,8 @@ COLUMNS = ["flash_bytes", "ram_bytes", "instructions"]
 
 _RUN_BYTES = 24
 """The start and end of NAME_run, and Clang's index of functions."""
+_VARIATION_BYTES = 12
+"""The code of NAME_predict and of the self test varies with their constants, and only some are measured."""
 _ENCODE_BYTES = 8
 _CLEARING_BYTES = 20
 _ENCODING_CALL_BYTES = 30
@@ -124,8 +126,8 @@ class Footprint:
         stack = _stack_bytes([predict, "self_test"]) + max(_run_stack_bytes(program), _stack_bytes(helpers))
         flash = {
             "run": _RUN_BYTES,
-            "predict": _code_bytes(predict, *helpers),
-            "self test": _code_bytes("self_test"),
+            "predict": _code_bytes(predict, *helpers) + _VARIATION_BYTES,
+            "self test": _code_bytes("self_test") + _VARIATION_BYTES,
             # The targets' tables are macros, so a program that uses them has a copy of its own.
             "scales": 8 * (sum(tables) + targets),
             "class names": 0 if goal.classes is None else _names_bytes(goal.classes.tolist()),
