@@ -34,6 +34,14 @@
 #endif
 
 
+/* For the few loops that Clang makes much quicker by unrolling them. */
+#if defined(__clang__) && defined(__arm__)
+#define UNROLLED _Pragma("clang loop unroll_count(4)")
+#else
+#define UNROLLED
+#endif
+
+
 #if defined(__GNUC__)
 #define INLINE static __inline__ __attribute__((always_inline, unused))
 #else

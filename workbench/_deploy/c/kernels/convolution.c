@@ -267,7 +267,7 @@ KERNEL void dense_eightfold(const Convolution *layer, const void *weights, const
         const int32_t *next = columns, *end = columns + 4 * layer->matrix.columns;
         Sums sums;
         start_sums(&sums);
-        do {
+        UNROLLED do {
             const int32_t *column = next;
             next += 4;
             add_column(&sums, column, *weight++);
