@@ -1,6 +1,5 @@
 """What `wb.shrink` finds, with its default search, and what the emulator says of it."""
 
-import math
 import tempfile
 import time
 from pathlib import Path
@@ -9,7 +8,7 @@ import pandas as pd
 
 import workbench as wb
 from benchmarks.report import figure, remark
-from tests.deploy.building import measured
+from tests.deploy.building import BUILDS, measured, taken
 from tests.models import small_cnn
 from workbench import nn, optim
 
@@ -54,9 +53,10 @@ def run(quick: bool) -> None:
         note = f"{best:.2f}% against {narrow:.2f}%"
         figure("  lead on ten more seeds", best - narrow, "points", at_least=1.5 if name == "MLP" else None, note=note)
         with tempfile.TemporaryDirectory() as folder:
-            compiled = measured(found.network.quantize(data), Path(folder))
-        ram = compiled.arena_bytes + compiled.stack_bytes + math.prod(data.input_shape) + 2 * len(data.classes)
-        used = {"flash_bytes": compiled.flash_bytes, "ram_bytes": ram, "instructions": compiled.instructions}
+            quantized = found.network.quantize(data)
+            flash, ram = map(max, zip(*(taken(quantized, Path(folder), **it) for it in BUILDS), strict=True))
+            instructions = measured(quantized, Path(folder)).instructions
+        used = {"flash_bytes": flash, "ram_bytes": ram, "instructions": instructions}
         for cost, amount in used.items():
             figure(f"  {cost}, on the emulator", amount, at_most=getattr(budget, cost))
         figure("  trials that fit", int(found.table["fits"].sum()), note=f"of {len(found.table)}")
