@@ -145,9 +145,9 @@ def test_a_starting_network_is_copied_and_its_masks_hold_without_pruning():
 def test_other_classes_than_the_network_knows_get_a_warning():
     trained = cases.experiment().run(progress=False)
     x, y = trained.experiment.data.train
-    fewer = wb.Dataset(x[y != "high"], y[y != "high"])
-    with pytest.warns(UserWarning, match=r"\['high', 'low', 'mid'\], and .* \['low', 'mid'\]"):
-        cases.experiment(trained.network).replace(data=fewer).run(progress=False)
+    others = wb.Dataset(x, np.where(y == "high", "top", y))
+    with pytest.warns(UserWarning, match=r"\['high', 'low', 'mid'\], and .* \['low', 'mid', 'top'\]"):
+        cases.experiment(trained.network).replace(data=others).run(progress=False)
 
 
 def test_a_pickled_experiment_gives_the_same_run():

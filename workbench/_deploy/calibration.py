@@ -24,9 +24,9 @@ from workbench._graph.store import Buffer, Doubles, Floats
 _MOST_CENTRING_SAMPLES = 512
 _GOOD_ENOUGH = 0.01
 """An error below which nothing costly is tried."""
-_TO_CLIP = 0.9
-_TO_EQUALIZE = 0.7
-"""What each must bring the error down to, as a share."""
+_CLEAR_GAIN = 0.9
+_GAIN_FOR_CHANNEL_SCALES = 0.7
+"""What a choice must bring the error down to, as a share. Scales by channel change the header, so they must do more."""
 _NOISE = 0.002
 _MOST_SINGLE_CLIPS = 6
 _NEAR = 0.02
@@ -85,7 +85,7 @@ class Calibration:
 
         fewer = [Ranges(folded, samples, instruments.observe) for samples in without_outliers(x)]
         for ranges in fewer:
-            self._try(Choice(ranges, folded, ranges.whole_grids(folded, None)), _TO_CLIP)
+            self._try(Choice(ranges, folded, ranges.whole_grids(folded, None)), _CLEAR_GAIN)
         inputs, outputs = allowed.reserved
         for output, input in product(sorted({0, outputs}), sorted({0, 0 if x.dtype == np.uint8 else inputs})):
             self._try_equalizing((input, output), [everything, *fewer])
@@ -125,23 +125,23 @@ class Calibration:
         if self._errors.max() < _GOOD_ENOUGH * (2.5 if any(entries) else 1):
             return
         freedom = freedom_of(self._folded.graph, self._folded.bounds, entries)
-        share = _TO_EQUALIZE
+        share = _GAIN_FOR_CHANNEL_SCALES if any(entries) else _CLEAR_GAIN
         for ranges in candidates:
             maps = equalizing_maps(self._folded, freedom, ranges.extents())
             folded = equalized(self._folded, maps)
             if self._try(Choice(ranges, folded, ranges.whole_grids(folded, maps), maps, entries), share):
-                share = _TO_CLIP
+                share = _CLEAR_GAIN
 
     def _try_clipping(self) -> None:
         """Clip all nodes at once, and if the outputs do not bear that, those with most to gain one by one."""
         choice = self.choice
         clipped = choice.ranges.clipped_grids(choice.folded, choice.maps)
-        if self._try(replace(choice, grids=choice.grids | clipped), _TO_CLIP):
+        if self._try(replace(choice, grids=choice.grids | clipped), _CLEAR_GAIN):
             return
         gains = {name: choice.grids[name].scale / grid.scale for name, grid in clipped.items()}
         for name in sorted(gains, key=gains.__getitem__, reverse=True)[:_MOST_SINGLE_CLIPS]:
             if gains[name] > 2 and self._errors.max() > _GOOD_ENOUGH:
-                self._try(replace(self.choice, grids=self.choice.grids | {name: clipped[name]}), _TO_CLIP)
+                self._try(replace(self.choice, grids=self.choice.grids | {name: clipped[name]}), _CLEAR_GAIN)
 
     def _try_centring(self) -> None:
         """Rounding errors do not average out over a plain background, so the last bias takes back their mean."""

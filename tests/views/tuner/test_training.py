@@ -263,7 +263,8 @@ def test_close_frees_every_widget_and_keeps_the_results(experiment):
     until(lambda: gc.collect() is not None and run() is None)
 
 
-def test_a_storm_of_clicks_and_moves_leaves_sound_runs(make_tuner, experiment, tmp_path):
+def test_a_storm_of_clicks_and_moves_leaves_sound_runs(make_tuner, experiment, tmp_path, monkeypatch):
+    monkeypatch.setattr("workbench._views.tuner.run_list.MAX_UNPINNED", 1000)  # A dropped run would keep its file.
     tuner, rng = make_tuner(experiment, train_on_change=True, directory=tmp_path), np.random.default_rng(0)
     for _ in range(150):
         with tuner._state.lock:

@@ -185,13 +185,11 @@ class TunerState:
         if dropped := self.runs.surplus():
             for entry in dropped:
                 self.runs.remove(entry)
-            self.tell(
-                "info",
+            note = (
                 f"Dropped {listed(entry.label for entry in dropped)}; {self.runs.droppable()[0].label} is next. "
                 f"Only the latest {run_list.MAX_UNPINNED} runs are kept, and those that you pin, rename or repeat."
-                + " The directory still has every run's file."
-                * (self._directory is not None),
             )
+            self.tell("info", note if self._directory is None else f"{note} The directory still has every run's file.")
 
     def _delete(self, entry: Entry) -> None:
         self.runs.remove(entry)
