@@ -122,6 +122,7 @@ def results(experiment: wb.Experiment, folder: Path) -> dict[str, str]:
     variants = {"own": None if criterion else experiment.pruning, "again": again}
     sweep = wb.sweep(experiment, variants, seeds=1, directory=folder / "sweep", progress=False)
     passed, module = network.copy(), wb.interop.to_torch(compacted)
+    quantized = network.quantize(data)
     return {
         "printed": digest(experiment.model, experiment.optimizer, experiment.preview(), network, network.summary()),
         "run": of_run(run),
@@ -136,6 +137,10 @@ def results(experiment: wb.Experiment, folder: Path) -> dict[str, str]:
         "file": of_file(network.save, folder),
         "compacted file": of_file(compacted.save, folder),
         "ONNX": of_file(lambda path: wb.interop.to_onnx(compacted, path), folder),
+        "integers": digest(quantized.predict(x), quantized.summary()[["alive", "error"]].to_csv()),
+        "quantized file": of_file(quantized.save, folder),
+        "int8 ONNX": of_file(lambda path: wb.interop.to_onnx(quantized, path), folder),
+        "footprint": digest(network.footprint(by_layer=True).to_csv(), quantized.footprint().to_csv()),
         "PyTorch": digest(module, *(tensor.numpy() for tensor in module.state_dict().values())),
         "back from PyTorch": of_file(wb.interop.from_torch(module, data.input_shape).save, folder),
     }
