@@ -15,10 +15,12 @@ from numpy.typing import NDArray
 
 from workbench._data.hashing import Hashes, hashed, mixed, powers
 from workbench._data.inputs import row_chunks
+from workbench._data.rescaled_windows import rescaled_overlaps
 
 Rows = NDArray[np.intp]
 
 _MOST_CHANNELS = 16
+_FEW_CHANNELS = 4
 _PROBE_VALUES = 1 << 17
 _FEWEST_LINKS = 8
 _STRIDE_SHARE = 0.4  # Recordings of two windows each link half of the rows to the next.
@@ -67,10 +69,17 @@ class _Windows:
     def only(self, which: Rows) -> "_Windows":
         return _Windows(self.x, self.rows[which], self.axis, self.columns)
 
+    def _values(self, which: Rows | slice) -> NDArray[Any]:
+        values: NDArray[Any] = self.x[self.rows[which]]
+        return values.swapaxes(1, self.axis) if self.columns is None else values[:, self.columns]
+
     def steps(self, which: Rows | slice) -> Hashes:
         """A hash of each time step of those windows."""
-        values = self.x[self.rows[which]]
-        return hashed(values.swapaxes(1, self.axis) if self.columns is None else values[:, self.columns], 2)
+        return hashed(self._values(which), 2)
+
+    def some_channels(self, which: Rows) -> NDArray[Any]:
+        values = self._values(which).reshape(len(which), self.span, -1)
+        return values[:, :, :: -(-values.shape[2] // _FEW_CHANNELS)]
 
     def chunks(self, count: int) -> Iterator[slice]:
         """Small ones, since each value becomes several words."""
@@ -90,12 +99,16 @@ def find_chains(x: Any, rows: Rows, series: Sequence[Sequence[int]] = ()) -> Cha
             chains = _chains(links, len(rows), windows.span)
             if (chains.chain != np.arange(len(rows))).any():
                 return chains
+    for windows in _readings(x, rows, series):
+        if overlaps := rescaled_overlaps(windows.some_channels, len(rows), windows.span):
+            earlier, stride = overlaps
+            return _chains([_Links(earlier, earlier + 1, np.full(len(earlier), stride))], len(rows), windows.span)
     return None
 
 
 def _readings(x: Any, rows: Rows, series: Sequence[Sequence[int]]) -> Iterator[_Windows]:
     """The ways in which time may run through a sample, the likeliest first."""
-    readings = [_Windows(x, rows, axis) for axis in range(1, min(x.ndim, 3))]
+    readings = [_Windows(x, rows, axis) for axis in range(1, min(x.ndim, 4)) if axis < 3 or 1 in x.shape[1:3]]
     if x.ndim == 2:
         # Channels may lie one after another, and other inputs may come before or after the lags.
         width = x.shape[1]

@@ -48,7 +48,7 @@ def _counts_rows(values: NDArray[np.float64], classes: NDArray[Any] | None) -> b
         return False
     present = ~np.isnan(values)
     values = values[present]
-    if _are_even(np.diff(np.sort(values))):
+    if _are_even(np.diff(np.sort(values))) or _are_ticks(np.diff(first)):
         return True
     if classes is None:
         return False
@@ -58,6 +58,12 @@ def _counts_rows(values: NDArray[np.float64], classes: NDArray[Any] | None) -> b
         return False
     order = np.lexsort((values, classes))
     return _are_even(np.diff(values[order])[np.diff(classes[order]) == 0])
+
+
+def _are_ticks(gaps: NDArray[np.float64]) -> bool:
+    """Whether each row adds about as much, as a logger's unsteady clock does. Sorted measurements have any gaps."""
+    step = np.median(gaps)
+    return bool(np.mean(np.abs(gaps - step) < abs(step) / 2) >= 0.95 and np.mean(gaps * step > 0) >= 0.99)
 
 
 def _are_even(gaps: NDArray[np.float64]) -> bool:
