@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from workbench._data.byte_inputs import are_undivided_bytes
 from workbench._data.dataset import Dataset, goal_of, with_encoder, with_goal
-from workbench._data.goal import Goal
+from workbench._data.goal import Goal, Scaling
 from workbench._data.inputs import row_chunks
 from workbench._data.part import Part
 from workbench._data.tables.encoder import Encoder
@@ -18,6 +18,7 @@ from workbench._data.targets import CLASSIFICATION
 def matched(data: Dataset, goal: Goal, encoder: Encoder | None) -> Dataset:
     """The data as a network with that goal and encoder takes it. The scale of its targets stays as it is."""
     data = _with_byte_inputs(with_encoder(data, encoder), goal.byte_inputs)
+    data = _with_targets_in_order(data, goal)
     own = goal_of(data)
     if own.task != CLASSIFICATION or goal.task != CLASSIFICATION:
         return data
@@ -25,6 +26,29 @@ def matched(data: Dataset, goal: Goal, encoder: Encoder | None) -> Dataset:
     if np.array_equal(classes, known):
         return data if goal.positive is None else with_goal(data, replace(own, positive=goal.positive))
     return with_goal(data, replace(own, classes=known, positive=goal.positive)) if _are_some(classes, known) else data
+
+
+def _target_names(goal: Goal) -> list[Any]:
+    return list(np.asarray(goal.classes).tolist() if goal.is_multilabel else goal.columns or ())
+
+
+def _with_targets_in_order(data: Dataset, goal: Goal) -> Dataset:
+    own = goal_of(data)
+    names, wanted = _target_names(own), _target_names(goal)
+    if own.task != goal.task or names == wanted or set(names) != set(wanted):
+        return data
+    order = [names.index(name) for name in wanted]
+
+    def changes() -> dict[str, Any]:
+        parts = {name: replace(part, labels=part.labels[:, order]) for name, part in _parts(data).items()}
+        scaling = own.scaling and Scaling(*(tuple(values[at] for at in order) for values in own.scaling))
+        return parts | {"_goal": replace(own, classes=goal.classes, columns=goal.columns, scaling=scaling)}
+
+    return data._variant(("targets", *wanted), changes)  # noqa: SLF001
+
+
+def _parts(data: Dataset) -> dict[str, Part]:
+    return {name: part for name, part in vars(data).items() if isinstance(part, Part)}
 
 
 def _are_some(classes: NDArray[Any], known: NDArray[Any]) -> bool:
@@ -39,7 +63,7 @@ def _with_byte_inputs(data: Dataset, byte_inputs: bool | None) -> Dataset:
     own = goal_of(data)
     if byte_inputs is None or own.byte_inputs != (not byte_inputs) or data.encoder is not None:
         return data
-    parts = {name: part for name, part in vars(data).items() if isinstance(part, Part)}
+    parts = _parts(data)
     inputs = [part.pair[0] for part in parts.values()]
     if byte_inputs and not are_undivided_bytes(x[rows] for x in inputs for rows in row_chunks(x.shape)):
         return data

@@ -14,7 +14,7 @@ from workbench._interop.channels_first import ChannelsFirstView, channels_first,
 from workbench._interop.onnx.operators import Builder, onnx_graph
 from workbench._interop.onnx.quantized import QuantizedBuilder
 from workbench._ops.softmax import Softmax
-from workbench._training.network import Network
+from workbench._training.network import Network, traits_of
 from workbench._training.predicting import goal_of_network, graph_of
 from workbench._training.quantized import QuantizedNetwork, integers_of
 
@@ -72,6 +72,8 @@ def _metadata(network: Network | QuantizedNetwork, view: ChannelsFirstView) -> d
         metadata["task"] = MULTILABEL
     if isinstance(graph.output.op, Softmax):
         metadata["task"] = REGRESSION
+    elif isinstance(network, Network) and (softmax := traits_of(network).softmax):
+        metadata["omitted_softmax"] = softmax
     if goal.positive is not None:
         metadata["positive_class"] = json.dumps(goal.positive)
     if goal.byte_inputs is not None:

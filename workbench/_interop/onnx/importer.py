@@ -132,13 +132,16 @@ class _Names:
 
 def _described(imported: Imported, model: onnx.ModelProto) -> Network:
     """The network, with what `to_onnx` wrote of its inputs and outputs."""
-    graph, traits = imported.graph, SourceTraits(softmax=imported.head)
+    graph = imported.graph
     # Tools that simplify a file keep its metadata, but may name themselves as its producer.
     saved = {entry.key: entry.value for entry in model.metadata_props}
     if model.producer_name != "pruning-workbench" and not saved.get("input", "").startswith("float32, (batch, "):
         saved = {}
     with blaming("its metadata is damaged"):
         goal, encoder = _goal(saved), _encoder(saved)
+        traits = SourceTraits.from_json(
+            {"source": {"frozen": [], "softmax": imported.head or saved.get("omitted_softmax")}}
+        )
     try:
         goal.check_width(graph.output_shape[-1])
     except ValueError:  # Another tool has changed the model.
