@@ -98,6 +98,31 @@ def test_the_ripple_beside_rare_large_targets_raises_no_alarm():
         np.testing.assert_allclose(network.quantize(samples).predict(x), network.predict(x), atol=0.02, rtol=0.03)
 
 
+@pytest.mark.parametrize("events", [1, 3])
+def test_the_only_events_among_unlabelled_samples_are_kept_without_alarm(events):
+    x, height = 0.02 * normal(3000, 8), (np.arange(3000) % 10 == 0) * np.linspace(3, 6, 3000)
+    x[:, 0] += height
+    network = trained([nn.Dense(12), nn.ReLU(), nn.Dense(1)], wb.Dataset(x, height, task="regression"))
+    rare = x[height > 0][-events:]
+    quantized = network.quantize(np.vstack([x[height == 0], rare]))
+    np.testing.assert_allclose(quantized.predict(rare), network.predict(rare), rtol=0.03)
+
+
+@pytest.mark.parametrize("fault", [-9999, 1e7])
+def test_faults_that_pass_for_events_do_not_hide_the_loss(fault):
+    network, x = nn.Sequential([nn.Dense(16), nn.ReLU(), nn.Dense(1)]).build((4,)), normal(500, 4)
+    x[:3, 0] = fault
+    with pytest.warns(UserWarning, match="Remove any faulty samples"):
+        network.quantize(x)
+
+
+def test_a_large_column_that_is_pruned_away_takes_no_range():
+    network, sizes = nn.Sequential([nn.Dense(16), nn.ReLU(), nn.Dense(2)]).build((40,)), np.ones(40, np.float32)
+    network.params["dense_1"][Buffer.MASK][:, [0, 20]] = False
+    sizes[[0, 20]] = 1e3, 1e13
+    assert checked(network, lambda seed: normal(500, 40, seed=seed) * sizes)._model.input_scales is None
+
+
 def test_the_draw_has_every_class_and_every_extreme():
     x, labels = normal(50_000, 3) * SIZES[:3], np.zeros(50_000, np.int32)
     labels[[11, 40_000]], x[123, 2], x[456, 0] = [1, 2], 1, -1e4

@@ -28,6 +28,9 @@ _FEW_OUTPUTS = 8
 _ENOUGH_SAMPLES = 16
 _EXTREME = 8
 """From this many usual deviations, an output is a rare large one."""
+_MOST_RIPPLE = 0.05
+_LARGEST_EVENT = 100
+"""Networks are trained on targets of about 1. Outputs that usually vary far less are waiting for an event."""
 
 
 class Damage(NamedTuple):
@@ -140,10 +143,13 @@ class _ByOutput(Fidelity):
         self._spans = np.concatenate([np.full(len(usual[part]), _span(node)) for node, part in heads])
         scores = (self._deviation / self._spread(usual, slice(None), least=1e-9)).max(axis=1)
         ranked = np.argsort(-scores)
+        is_quiet = usual < _MOST_RIPPLE
+        is_event = is_quiet & (self._deviation > _EXTREME * usual) & (self._deviation < _LARGEST_EVENT)
         if targets is None:
-            # One sample that is far from all others is taken for a fault in the data.
+            # One sample that is far from all others is taken for a fault in the data, unless it is such an event.
             is_alone = len(ranked) > 3 and scores[ranked[0]] > max(_EXTREME, 2 * scores[ranked[1]])
-            ranked = ranked[int(is_alone) :]
+            is_awaited = is_event[ranked[0], self._deviation[ranked[0]].argmax()]
+            ranked = ranked[int(is_alone and not is_awaited) :]
             self._harmless = np.concatenate(
                 [_uninformative(it, params, self._median[part], usual[part]) for it, part in heads]
             )
@@ -157,9 +163,11 @@ class _ByOutput(Fidelity):
             if not is_wild.any(axis=1).all():
                 ranked = ranked[~is_wild[ranked].any(axis=1)]
             self._harmless = 2 * np.median(misses, axis=0)
-        self._usual = self._spread(usual, ranked, least=0.003)
-        # Beside rare large answers, the ripple of all the others is none.
-        self._harmless = np.maximum(self._harmless, self._spread(0.1 * self._spans, ranked, least=0.05))
+        # Beside rare large answers, the ripple of all the others is none. But a few faults must not hide a real loss.
+        most = np.where(is_quiet, np.inf, np.maximum(3 * usual, 1e-5 * abs(self._median)))
+        self._usual = np.minimum(self._spread(usual, ranked, least=0.003), most)
+        ripple = np.maximum(0.1 * self._spans, 0.02 * (self._deviation * is_event)[ranked].max(axis=0))
+        self._harmless = np.maximum(self._harmless, np.minimum(self._spread(ripple, ranked, least=0.05), most))
         counts = {len(ranked), int((scores[ranked] > _EXTREME).sum()), len(ranked) // 100, min(3, len(ranked))}
         self._groups = [np.arange(len(exact)), *(ranked[:count] for count in sorted(counts - {0, len(ranked)}))]
 

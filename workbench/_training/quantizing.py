@@ -16,7 +16,7 @@ from workbench._deploy.calibration import Calibration, Instruments
 from workbench._deploy.folding import Folded, fold
 from workbench._deploy.integers import IntegerModel, check_sizes
 from workbench._deploy.layer_errors import LayerErrors
-from workbench._deploy.negligible import without_negligible
+from workbench._deploy.negligible import input_weights, without_negligible
 from workbench._deploy.ranges import check_size
 from workbench._deploy.sampling import drawn_rows
 from workbench._engines.native.inference import Inference, observe
@@ -24,6 +24,7 @@ from workbench._engines.native.integers import IntegerInference
 from workbench._files.network import Description
 from workbench._files.quantized import Quantized
 from workbench._graph.graph import Graph
+from workbench._graph.interpreter import needed_inputs
 from workbench._graph.parameters import check_shapes, checked_parameters
 from workbench._graph.store import Buffer, Floats, Params
 from workbench._training.fidelity import fidelity
@@ -89,6 +90,14 @@ def _labelled(description: Description, given: Goal, targets: NDArray[Any]) -> t
     return (given, targets) if len(graph.output_shape) == 1 and graph.output_shape[0] in widths else (goal, None)
 
 
+def _without_unread(graph: Graph, params: Params, x: NDArray[Any]) -> NDArray[Any]:
+    """A channel that the network ignores becomes a copy of one that it reads, so that it takes none of the range."""
+    is_read = input_weights(graph, params) > 0
+    if not is_read.all():
+        is_read |= needed_inputs(graph, params).reshape(-1, len(is_read)).any(axis=0)
+    return x if is_read.all() else x.take(np.where(is_read, np.arange(len(is_read)), is_read.argmax()), axis=-1)
+
+
 def _outputs(model: IntegerModel, x: NDArray[Any]) -> Floats:
     return model.real_outputs(IntegerInference(model).predict(x))
 
@@ -97,6 +106,7 @@ def quantized(description: Description, params: Params, data: Any, read: Reader)
     graph, goal, encoder = description
     samples, judged_goal, targets = _samples(description, data, read)
     folded, allowed = prepared(description, params)
+    samples = _without_unread(graph, checked_parameters(graph, params), samples)
     check_size(samples, "data has")
     most = max(_FEWEST_JUDGED_SAMPLES, _MOST_JUDGED_VALUES // math.prod(graph.output_shape))
     judged = drawn_rows(samples, np.arange(len(samples)), targets, most)  # All, unless the outputs are large.
