@@ -165,6 +165,16 @@ def test_a_padded_convolution_on_channels_of_different_sizes():
     checked(network, lambda seed: normal(200, 12, 4, seed=seed) * SIZES)
 
 
+@pytest.mark.parametrize("density", [1, 0.3])
+def test_a_few_columns_with_levels_among_many_without(density):
+    network, levels = nn.Sequential([nn.Dense(16), nn.ReLU(), nn.Dense(2)]).build((60,)), np.zeros(60, np.float32)
+    mask = network.params["dense_1"][Buffer.MASK]
+    mask[...] = np.random.default_rng(0).random(mask.shape) < density
+    levels[:2] = 150, -100
+    standardise_in(network, "dense_1", 1, levels)
+    checked(network, lambda seed: normal(500, 60, seed=seed) + levels)
+
+
 def test_many_inputs_share_one_offset():
     network = nn.Sequential([nn.Dense(4)]).build((200,))
     standardise_in(network, "dense_1", 50, 500)

@@ -21,6 +21,8 @@ _WEIGHTS_AN_ENTRY = 256
 """Up to these, a table of scales is too small a part of the flash to ask whether it is needed."""
 _UNEVEN = 16
 """From this ratio between channels, 8 bits do not serve them all."""
+_FAR = 4
+"""A bias of this many times its row's spread on standardised inputs is there to cancel an offset."""
 _WEAK = 1 / 8
 _CHANCE = 1e-4
 
@@ -81,8 +83,9 @@ def _has_raw_inputs(folded: Folded) -> bool:
     if node is None:
         return False
     store = folded.params[node.name]
-    rows = abs(live_weights(node, store)).max(axis=(2, 3)).ravel()
-    has_offsets = np.mean(abs(store[Buffer.BIAS]) > _UNEVEN * np.maximum(rows, 1)) > (0.5 if node.weight_count else 0)
+    spreads = np.linalg.norm(live_weights(node, store).astype(np.float64), axis=(2, 3)).ravel()
+    is_offset = abs(store[Buffer.BIAS]) > _FAR * np.maximum(spreads, 0.5)
+    has_offsets = is_offset.mean() > (0.1 if node.weight_count else 0)
     largest = input_weights(folded.graph, folded.params)
     if node.weight_count:  # In a sparse layer, a column's only weight may be small by chance.
         lost = _in_weak_columns(node, store, np.ones(node.input_shape[-1], bool))
