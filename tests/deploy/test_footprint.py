@@ -73,6 +73,12 @@ def test_well_known_models_beat_dense_cmsis_nn(name, sparsity, tmp_path):
         assert arena is None or truth.arena_bytes <= arena
 
 
+def test_a_sparse_layer_is_as_quick_under_clang(tmp_path):
+    network, x = evenly_pruned(lambda: (nn.Sequential([nn.Dense(20)]), (400,)), 0.9)
+    gcc, clang = (measured(network.quantize(x), tmp_path, compiler=it).instructions for it in ("gcc", "clang"))
+    assert clang <= gcc
+
+
 def test_layers_add_up_to_the_whole():
     network, _ = evenly_pruned(models.resnet8, 0.8)
     whole, layers = network.footprint(), network.footprint(by_layer=True)

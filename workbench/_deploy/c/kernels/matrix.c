@@ -28,6 +28,9 @@ KERNEL void sparse_product(const Matrix *size, const void *weights, const Rescal
         const int8_t *at = x;
         int32_t sum = by->bias;
         for (int32_t fours = count >> 2; fours; fours--, entry += 4) {
+#ifdef __clang__
+            __asm__("" : "+r"(entry)); /* Or Clang works the address out from a counter, and runs out of registers. */
+#endif
             sum += entry[0].weight * *(at += entry[0].gap);
             sum += entry[1].weight * *(at += entry[1].gap);
             sum += entry[2].weight * *(at += entry[2].gap);
