@@ -66,11 +66,12 @@ def hooks_of(module: torch.nn.Module) -> list[Any]:
     return list(module._forward_pre_hooks.values())  # noqa: SLF001
 
 
-def copy_of(module: torch.nn.Module) -> torch.nn.Module:
+def copy_of(module: torch.nn.Module, *, shares_parameters: bool = False) -> torch.nn.Module:
     # deepcopy refuses tensors with a history, and pruning leaves one in place of each weight.
     values = (value for child in module.modules() for value in (*vars(child).values(), *child.buffers(recurse=False)))
     tensors = (it for value in values for it in (value if isinstance(value, list | tuple) else [value]))
     detached = {id(it): it.detach().clone() for it in tensors if isinstance(it, torch.Tensor) and not it.is_leaf}
+    detached |= {id(it): it for it in module.parameters() if shares_parameters}
     try:
         own = copy.deepcopy(module, detached)
         for child in own.modules():  # After `self.forward = torch.compile(self.forward)`, it would call the original.

@@ -11,26 +11,24 @@ from torch import nn
 
 from workbench._data.part import unlabelled
 from workbench._engines.torch.held import Habits, HeldModule
+from workbench._engines.torch.paused import StopForward
 from workbench._engines.torch.probes import Watcher
 from workbench._engines.torch.runner import Runner
 from workbench._engines.torch.tensors import CONVOLUTIONS, as_array, load_params, tensor_at
+from workbench._engines.torch.walks import NORMS, Walks
 from workbench._graph.node import Node
 from workbench._graph.outline import Slot
 from workbench._graph.store import Buffer, Floats, Params
 from workbench._ops.linear import Conv, ConvTranspose
 from workbench._pruning.refit import Linear, Norm
 
-_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d)
 _BATCH = 64
 _TRIAL = 13  # A prime: a layer that reads only some of the samples, as an expert does, rarely gets a multiple.
-
-
-class _StopForward(BaseException):
-    """Ends a forward pass that has reached the layer in question. A user's `except Exception` does not catch it."""
+_DEEP = 12  # With fewer layers, running from the input costs less than a copy of the module for each batch.
 
 
 def _stop_forward(*_: object) -> None:
-    raise _StopForward
+    raise StopForward
 
 
 class ModuleParts:
@@ -38,9 +36,11 @@ class ModuleParts:
 
     def __init__(self, held: HeldModule, habits: Habits, x: NDArray[Any]) -> None:
         self._outline, self._runner = held.outline, Runner(held, held.start, habits)
-        self._norms = {path: it for path, it in self._runner.module.named_modules() if isinstance(it, _NORMS)}
+        self._norms = {path: it for path, it in self._runner.module.named_modules() if isinstance(it, NORMS)}
         trial = self._watched(x[np.arange(_TRIAL) % len(x)])
         self.parts = list(self._parts({name: calls[0] for name, calls in trial.items() if len(calls) == 1}))
+        is_plain = habits.chances[False] == "none" and not habits.calls_compiled_code  # The others set global state.
+        self._walks = Walks(self._runner, self.parts, _BATCH) if is_plain and len(self.parts) >= _DEEP else None
 
     def _watched(self, x: NDArray[Any], only: str | None = None) -> dict[str, list[torch.Tensor]]:
         module = self._runner.module
@@ -57,7 +57,7 @@ class ModuleParts:
             if only is not None and any(part.name == only for part in self.parts):  # It is called just once.
                 path = only if only in self._norms else layers[0][0].paths[0].rpartition(".")[0]
                 stack.callback(module.get_submodule(path).register_forward_hook(_stop_forward).remove)
-            with suppress(_StopForward):
+            with suppress(StopForward):
                 self._runner.predict(unlabelled(x), is_watched=True)
         return watcher.calls
 
@@ -89,11 +89,17 @@ class ModuleParts:
         return Linear(slot.name, tuple(x.shape[1:]), Node(slot.name, op, [Node.input(x.shape[1:])]).axes, key, False)
 
     def inputs(self, params: Params, name: str, x: NDArray[Any], rows: slice) -> Floats:
-        x = x[rows]
-        load_params(self._runner.module, self._outline, params)
-        reads = [
-            as_array(it) for at in range(0, len(x), _BATCH) for it in self._watched(x[at : at + _BATCH], name)[name]
-        ]
+        reads: list[Floats] = []
+        is_loaded = False
+        for start in range(rows.start, rows.stop, _BATCH):
+            batch = range(start, min(start + _BATCH, rows.stop))
+            found = self._walks.reads(params, name, x, batch) if self._walks else []
+            if not found:
+                if not is_loaded:
+                    load_params(self._runner.module, self._outline, params)
+                    is_loaded = True
+                found = self._watched(x[batch.start : batch.stop], name)[name]
+            reads += map(as_array, found)
         if not reads:  # as of an embedding
             return np.ones((1, params[name][Buffer.WEIGHTS].shape[-1]), np.float32)
         return np.concatenate([it.reshape(-1, it.shape[-1]) for it in reads])

@@ -107,6 +107,10 @@ def _reader_of(layer: nn.Module) -> tuple[Any, list[str]] | None:
     return None
 
 
+def is_read(layer: nn.Module) -> bool:
+    return _reader_of(layer) is not None
+
+
 class PassingHook:
     """Calls a function. Copies and pickles of a module get a hook that does nothing in its place."""
 
