@@ -15,23 +15,35 @@ from workbench._pruning.pruning import Pruning
 
 _BEHIND_A_WEIGHT = re.compile(r"weight\w*(_orig|_v|\.original1?)$")  # as in pruning, norms and parametrizations
 
+EMBEDDING_RULE = 2
+"""Rule 1 compared embeddings with other layers by their raw sizes."""
+
 
 class _ModulePruner(Pruner):
     """PyTorch starts an embedding some 20 times larger than a linear layer, so a global cut would drain the rest."""
 
     embeddings: Collection[str] = ()
 
+    @property
+    def scales_embeddings(self) -> bool:
+        compares_sizes = self.pruning.allocation == "global" and self.pruning.criterion in ("magnitude", "wanda")
+        return compares_sizes and 0 < sum(name in self.embeddings for name in self.layers) < len(self.layers)
+
     def _cut(self, session: Observable, weights: Weights, index: int, batch: Ints) -> Edit:
         """Embeddings compete as if their live weights were, on average, no larger than those of the other layers."""
-        embeddings = [name for name in self.layers if name in self.embeddings]
-        others = [name for name in self.layers if name not in self.embeddings]
-        compares_sizes = self.pruning.allocation == "global" and self.pruning.criterion in ("magnitude", "wanda")
-        if embeddings and others and compares_sizes:
+        if self.scales_embeddings:
+            embeddings = [name for name in self.layers if name in self.embeddings]
+            others = [name for name in self.layers if name not in self.embeddings]
             weights, usual = dict(weights), _mean_size(weights, others)
             for name in embeddings:
                 if (own := _mean_size(weights, [name])) > usual > 0:
                     weights[name] = weights[name][0] * np.float32(usual / own), weights[name][1]
         return super()._cut(session, weights, index, batch)
+
+
+def scales_embeddings(pruner: Pruner | None) -> bool:
+    """Whether `EMBEDDING_RULE` bears on its cuts."""
+    return isinstance(pruner, _ModulePruner) and pruner.scales_embeddings
 
 
 def _mean_size(weights: Weights, names: list[str]) -> float:

@@ -11,6 +11,7 @@ from workbench._data.dataset import Dataset
 from workbench._disk import PathLike
 from workbench._extras import pd
 from workbench._ops.containers import Sequential
+from workbench._pruning.on_modules import scales_embeddings
 from workbench._pruning.preview import Preview
 from workbench._pruning.pruning import Pruning
 from workbench._training import control, log
@@ -249,6 +250,8 @@ def load_run(
     setup = with_functions(with_model(reunited(record.setup, data, criterion), model), metrics)
     run = Run(Experiment(**_arguments(setup)), record)
     record.setup = setup_of(run.experiment)
+    if record.embedding_rule is not None and scales_embeddings(record.setup.pruner):
+        record.other_rule = record.other_rule or record.embedding_rule
     if isinstance(record.task.error, DivergedError):
         record.task.error.run = run
     return run

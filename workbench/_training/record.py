@@ -10,6 +10,7 @@ import numpy as np
 
 from workbench._engines.protocol import State
 from workbench._forking import Lock, cached_property
+from workbench._pruning.on_modules import scales_embeddings
 from workbench._pruning.policy import first_difference
 from workbench._pruning.pruning import Pruning
 from workbench._training.experiment_setup import Costs, Setup
@@ -66,6 +67,8 @@ class RunRecord:
     """Set if another release made some of its cuts, by a rule that is not this one's."""
     other_arithmetic: int | None = None
     """Set if a release that rounds differently trained some of its steps."""
+    embedding_rule: int | None = None
+    """Set if a release with another rule for embeddings made cuts. Only the module tells whether it has any."""
     task: Task = field(default_factory=Task)
     """The last call to train."""
 
@@ -89,6 +92,8 @@ class RunRecord:
     @property
     def chosen_by_rule(self) -> str:
         """What `other_rule` is about."""
+        if scales_embeddings(self.setup.pruner):
+            return "weight"
         return "channel" if self.setup.pruning and self.setup.pruning.pattern == "channel" else "group"
 
     @property

@@ -15,6 +15,7 @@ from workbench._files.container import Arrays, take
 from workbench._files.network import live_values, take_values
 from workbench._files.values import from_json, pruning_from_json, pruning_to_json, to_json
 from workbench._graph.store import GRADIENT_OF, Buffer, Marks, Params
+from workbench._pruning.on_modules import EMBEDDING_RULE
 from workbench._pruning.pruner import PATTERN_RULE
 from workbench._pruning.select_channels import CHANNEL_RULE
 from workbench._training.experiment_setup import Setup
@@ -22,6 +23,7 @@ from workbench._training.log import Log
 from workbench._training.loss import Loss, is_default, loss_from_json, loss_to_json, teacher_of
 from workbench._training.metrics import MissingFunction, functions_in
 from workbench._training.model_file import SavedModel, model_from_json, model_to_json, trained_to_json
+from workbench._training.module_setup import ModuleSetup
 from workbench._training.optimizers import Optimizer, update_rule
 from workbench._training.record import DivergedError, RunRecord, Snapshot
 from workbench._training.setups import setup_for
@@ -70,6 +72,8 @@ def write_run(record: RunRecord, path: PathLike) -> None:
     }
     if (arithmetic := record.other_arithmetic or record.setup.arithmetic(log.trace_alive)) != 1:
         contents["arithmetic"] = arithmetic
+    if isinstance(record.setup, ModuleSetup):  # Not in the experiment, where it would move the key.
+        contents["embedding_rule"] = record.embedding_rule or EMBEDDING_RULE
     write_atomically(path, container.serialized("run", contents, arrays), RUN_FILE)
 
 
@@ -92,11 +96,12 @@ def read_run(path: PathLike) -> RunRecord:
             [str(message) for message in contents["warnings"]],
             dict(contents["notes"]),
         )
+        has_cut = setup.pruning is not None and (record.complete or record.log.step > setup.pruning.schedule.start_step)
         for key, todays in _rules(setup).items():
-            assert setup.pruning is not None
             rule = whole_number(key, contents["experiment"]["pruning"].get(key, 1))
-            has_cut = record.complete or record.log.step > setup.pruning.schedule.start_step
             record.other_rule = rule if has_cut and rule != todays else None
+        rule = whole_number("embedding_rule", contents.get("embedding_rule", 1))
+        record.embedding_rule = rule if has_cut and rule != EMBEDDING_RULE else None
         arithmetic = whole_number("arithmetic", contents.get("arithmetic", 1), minimum=1)
         if record.log.step and arithmetic != setup.arithmetic(record.log.trace_alive):
             record.other_arithmetic = arithmetic
