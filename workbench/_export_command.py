@@ -51,7 +51,10 @@ def _opened(path: str) -> Network | QuantizedNetwork:
         return load_network(path)
     run = load_run(path)
     if run.status != "finished":
-        print(f"Warning: the run {run.status} at step {run.step} of {run.experiment.total_steps}.", file=sys.stderr)
+        raise ValueError(
+            f"{path} holds a run that {run.status} at step {run.step} of {run.experiment.total_steps}, so nothing was "
+            "written; finish the run, or save its network as it stands with wb.load_run(path).network.save(...)"
+        )
     return run.network
 
 

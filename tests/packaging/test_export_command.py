@@ -77,10 +77,17 @@ def test_bad_input_gets_one_line_that_names_the_cause(run, words, message, tmp_p
     assert not list(tmp_path.glob("*.[ch]"))
 
 
-def test_an_unfinished_run_is_exported_with_a_warning(run, capsys):
+def test_an_unfinished_run_does_not_replace_finished_firmware(run, capsys, tmp_path):
+    run.save("finished")
+    assert main(["export", "finished", "--samples", "x.npy"]) == 0
+    firmware = (tmp_path / "model.c").read_bytes()
     run.experiment.run(progress=False, until_step=7, checkpoint="run")
-    assert main(["export", "run", "--samples", "x.npy"]) == 0
-    assert "the run stopped at step 7 of 80" in capsys.readouterr().err
+    assert main(["export", "run", "--samples", "x.npy"]) == 1
+    assert "a run that stopped at step 7 of 80" in capsys.readouterr().err
+    assert (tmp_path / "model.c").read_bytes() == firmware
+    wb.load_run("run").network.save("as-it-stands")
+    assert main(["export", "as-it-stands", "--samples", "x.npy"]) == 0
+    assert (tmp_path / "model.c").read_bytes() != firmware
 
 
 @pytest.mark.filterwarnings("default::UserWarning")
