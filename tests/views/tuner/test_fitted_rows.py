@@ -10,7 +10,7 @@ from tests.views.tuner.helpers import press, row, small_experiment, text, train
 from workbench import nn
 from workbench._data.dataset import with_test_from_validation
 from workbench._training.experiment import record_of
-from workbench._views.tuner import run_list, studies
+from workbench._views.tuner import files, run_list, studies
 
 pytest.importorskip("optuna")
 BUDGET = wb.Budget(multiplies=150)
@@ -54,6 +54,28 @@ def test_everything_shows_the_figures_of_the_verdict(fitted, make_tuner, wide, t
             assert f"{tuner.runs['best fit'].history['sparsity'].iloc[-1]:.1%}" not in shown
     press(fitted, "export")
     assert f"Export C: In int8 its accuracy is {true:.2%}" in text(fitted._panel.status.remarks)
+
+
+def test_the_row_the_file_the_code_and_the_verdict_describe_the_network_that_shrink_found(fitted, wide, tmp_path):
+    run, found = fitted.runs["best fit"], wb.shrink(wide, BUDGET, trials=3, progress=False)
+    files.save_chosen(fitted._state, str(tmp_path / "saved"), network=True)
+    saved, names = wb.load_network(tmp_path / "saved"), {"data": DATA}
+    exec(fitted.code(), names)
+    assert run.experiment.seed == found.best.seed != wide.seed
+    assert saved.params == run.network.params == names["run"].network.params == found.best.run().network.params
+    assert saved.compact().params == found.network.params
+    assert fitted.table.set_index("label").loc["best fit", "sparsity"] == saved.sparsity
+
+
+def test_the_verdict_gives_both_sizes_of_a_network_that_compacts(make_tuner, wide):
+    start = wb.prune(wide.model.build((60,)), 0.75, pattern="channel")
+    tuner = make_tuner(wide.replace(model=start), budget=wb.Budget(multiplies=5000))
+    press(tuner, "fit")
+    sparsity = tuner.table.set_index("label").loc["narrow dense", "sparsity"]
+    assert sparsity == tuner.chosen.network.sparsity == 0.75
+    verdict = text(tuner._panel.status.remarks)
+    assert "widths 64, 992 weights, 75.0% sparse" in verdict
+    assert "widths 16, 992 weights" in verdict
 
 
 def test_under_another_budget_it_loses_its_name_and_verdict_until_its_own_returns(fitted, make_tuner, wide, tmp_path):

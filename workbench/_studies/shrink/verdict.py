@@ -13,6 +13,7 @@ from workbench._studies.sweep import comparison_of, scores_of
 from workbench._studies.verdicts import compare_in_words
 from workbench._training.budget import in_words, live_counts
 from workbench._training.metrics import is_share, title_of
+from workbench._training.network import Network
 from workbench._training.predicting import graph_of
 
 _MOST_WIDTHS = 8
@@ -24,10 +25,14 @@ def widths_of(graph: Graph) -> str:
     return "-".join(str(node.output_shape[-1]) for node in hidden) if len(hidden) <= _MOST_WIDTHS else ""
 
 
+def size_in_words(network: Network) -> str:
+    widths, weights = widths_of(graph_of(network)), counted(live_counts(network)["alive"], "weight")
+    return f"widths {widths}, {weights}" if widths else weights
+
+
 def _described(trial: Trial) -> str:
     assert trial.network is not None
-    widths, weights = widths_of(graph_of(trial.network)), counted(live_counts(trial.network)["alive"], "weight")
-    return f"widths {widths}, {weights}" if widths else weights
+    return size_in_words(trial.network)
 
 
 def _score(column: str, value: float) -> str:

@@ -7,6 +7,7 @@ from typing import TypeVar
 from workbench._studies.plan import Label
 from workbench._studies.search import search
 from workbench._studies.shrink.search import Winner, shrink, winners_of
+from workbench._studies.shrink.verdict import size_in_words
 from workbench._studies.study import Handle, conclusion_of, study_of
 from workbench._studies.sweep import comparison_of, sweep
 from workbench._training.experiment import Experiment, setup_of
@@ -125,7 +126,8 @@ def _fit_budget(state: TunerState, experiment: Experiment, job: Job) -> None:
         if "narrow" in winners and winners["best"].experiment.pruning is not None:
             add(winners["narrow"], job)
         if not job.cancelled:
-            state.conclude(add(winners["best"], job), BUTTON, verdict)
+            entry = add(winners["best"], job)
+            state.conclude(entry, BUTTON, "\n".join([verdict, *_before_compaction(entry)]))
         train_baseline(state, experiment, job)
 
     if "best" not in winners:
@@ -135,6 +137,18 @@ def _fit_budget(state: TunerState, experiment: Experiment, job: Job) -> None:
     else:
         text = f"The fit was stopped after {len(found.table)} trials. {verdict}"
         state.change(offer=Offer(text, "Add it", partial(submit, state, "study", record)))
+
+
+def _before_compaction(entry: Entry) -> list[str]:
+    """The verdict of `shrink` counts what goes into the C, which may be less than the run's network holds."""
+    network = entry.run.network
+    trained, compacted = size_in_words(network), size_in_words(network.compact())
+    if not entry.figures or trained == compacted:
+        return []
+    return [
+        f"Its row and its saved network are as it trained: {trained}, {network.sparsity:.1%} sparse. "
+        f"The export and compact() drop the channels that no longer matter, which leaves {compacted}."
+    ]
 
 
 def _started(state: TunerState, start: Callable[..., _Study], *arguments: object, **options: object) -> _Study:
