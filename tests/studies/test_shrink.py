@@ -52,8 +52,19 @@ def test_the_mlp_in_8_kb_beats_a_fair_narrow_rival_and_fits_as_compiled(tmp_path
     assert means["original"] > means["best"] > max(0.835, means["narrow"])
     assert means["narrow"] > 0.805
     assert found.narrow.pruning is None
-    first, second = (layer.units for layer in found.narrow.model.layers[1:4:2])
-    assert second > first  # Even scaling would give 8-4.
+    # The rival must fill the budget, and clearly beat the widest evenly narrowed model that fits.
+    budget = wb.Budget(flash_bytes=8000)
+    assert found.narrow.model.build(data.input_shape).footprint()["flash_bytes"] > 0.95 * 8000
+    evens = (
+        nn.Sequential([nn.Flatten(), nn.Dense(it), nn.ReLU(), nn.Dense(-(-it // 2)), nn.ReLU(), nn.Dense(10)])
+        for it in range(10, 1, -1)
+    )
+    even = next(it for it in evens if budget.fits(it.build(data.input_shape)))
+    seeds = sorted({seed for _, seed in found.confirmation.runs})
+    validation = with_test_from_validation(data).validation
+    plain = found.narrow.replace(model=even, optimizer=optim.AdamW(optim.Cosine(3e-3)))
+    networks = (plain.replace(seed=seed).run(progress=False).network for seed in seeds)
+    assert means["narrow"] > 0.03 + np.mean([it.quantize(data).evaluate(*validation)["accuracy"] for it in networks])
     assert 7000 < measured(found.network.quantize(data), tmp_path).flash_bytes <= 8000
     assert found.network.summary().equals(found.network.compact().summary())
 
