@@ -7,7 +7,7 @@ is too long to be chance. Both count only changes of value as evidence, so silen
 
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -22,6 +22,7 @@ Rows = NDArray[np.intp]
 _MOST_CHANNELS = 16
 _FEW_CHANNELS = 4
 _PROBE_VALUES = 1 << 17
+_GATHERED_VALUES = 1 << 20
 _FEWEST_LINKS = 8
 _STRIDE_SHARE = 0.4  # Recordings of two windows each link half of the rows to the next.
 _ANCHOR_LENGTHS = (1, 2, 3, 4, 5, 6, 8, 12, 16, 24, 32, 48)
@@ -66,9 +67,6 @@ class _Windows:
     def span(self) -> int:
         return int(self.x.shape[self.axis] if self.columns is None else len(self.columns))
 
-    def only(self, which: Rows) -> "_Windows":
-        return _Windows(self.x, self.rows[which], self.axis, self.columns)
-
     def _values(self, which: Rows | slice) -> NDArray[Any]:
         values: NDArray[Any] = self.x[self.rows[which]]
         return values.swapaxes(1, self.axis) if self.columns is None else values[:, self.columns]
@@ -89,11 +87,17 @@ class _Windows:
 def find_chains(x: Any, rows: Rows, series: Sequence[Sequence[int]] = ()) -> Chains | None:
     """The chains among those distinct rows of `x`, or None. Each of `series` lists columns that may be lags."""
     # Among n windows, 8 * sqrt(n) drawn at random hold dozens of overlapping pairs, so the rest need not be read.
-    count = min(len(rows), max(8 * math.isqrt(len(rows)), _PROBE_VALUES // math.prod(x.shape[1:])))
-    probe = np.sort(np.random.default_rng(0).choice(len(rows), count, replace=False))
+    size = math.prod(x.shape[1:])
+    count = min(len(rows), max(8 * math.isqrt(len(rows)), _PROBE_VALUES // 2 // size))
+    probed, probe = x, rows[np.sort(np.random.default_rng(0).choice(len(rows), count, replace=False))]
+    if count * size <= _GATHERED_VALUES:  # Scattered rows are slow to read again and again.
+        probed, probe = x[probe], np.arange(count)
     for windows in _readings(x, rows, series):
         found = [_links_in_order(windows)]
-        if found[0] is not None or _links_in_any_order(windows.only(probe), count / len(rows)) is not None:
+        if (
+            found[0] is not None
+            or _links_in_any_order(replace(windows, x=probed, rows=probe), count / len(rows)) is not None
+        ):
             found.insert(0, _links_in_any_order(windows))
         if links := [it for it in found if it is not None]:
             chains = _chains(links, len(rows), windows.span)

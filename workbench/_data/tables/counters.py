@@ -46,6 +46,10 @@ def _counts_rows(values: NDArray[np.float64], classes: NDArray[Any] | None) -> b
     first = values[:_GLANCE][~np.isnan(values[:_GLANCE])]
     if len(first) < _FEWEST_ROWS or (_is_grid(first) and 0.1 < (np.diff(first) > 0).mean() < 0.9):
         return False
+    head = values[: 10 * _GLANCE]
+    head = head[~np.isnan(head) & (classes is None or classes[: len(head)] == classes[0])]
+    if 2 * len(np.unique(head)) < len(head):  # Spares most columns the slow sorts below.
+        return False
     present = ~np.isnan(values)
     values = values[present]
     if _are_even(np.diff(np.sort(values))) or _are_ticks(np.diff(first)):
@@ -53,9 +57,6 @@ def _counts_rows(values: NDArray[np.float64], classes: NDArray[Any] | None) -> b
     if classes is None:
         return False
     classes = classes[present]
-    one_class = values[classes == classes[0]][:_GLANCE]
-    if 2 * len(np.unique(one_class)) < len(one_class):  # Spares most columns the slow sort below.
-        return False
     order = np.lexsort((values, classes))
     return _are_even(np.diff(values[order])[np.diff(classes[order]) == 0])
 
