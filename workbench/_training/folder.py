@@ -82,6 +82,10 @@ class RunFolder:
     def family_names(self, family: str) -> list[str]:
         return sorted(path.name for path in self._path.glob(f"tuner-{family:.12}-*{_SUFFIX}"))
 
+    def tuner_run_count(self) -> int:
+        """How many runs Tuners have saved here, of any family."""
+        return len(self.family_names("*"))
+
     def new_family_name(self, family: str) -> str:
         """It ends at random, so that Tuners that share a folder never overwrite each other's runs."""
         return f"tuner-{family:.12}-{secrets.token_hex(4)}{_SUFFIX}"

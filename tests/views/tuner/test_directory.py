@@ -88,3 +88,10 @@ def test_a_stopped_run_resumes_after_a_restart(make_tuner, experiment, tmp_path)
     tuner = make_tuner(experiment, directory=tmp_path)
     assert_same_bits(train(tuner).run, entry.run)
     assert "resumed at step 47" in text(tuner._panel.status.headline)
+
+
+def test_a_directory_that_has_only_other_experiments_says_so(make_tuner, experiment, tmp_path):
+    train(make_tuner(experiment, directory=tmp_path))
+    other = make_tuner(experiment.replace(seed=experiment.seed + 1), directory=tmp_path)
+    assert "2 runs of other experiments" in text(other._panel.status.notes)
+    assert "other experiments" not in text(make_tuner(experiment, directory=tmp_path)._panel.status.notes)

@@ -5,6 +5,7 @@ from contextlib import suppress
 from typing import Any
 
 from workbench._disk import PathLike
+from workbench._notices import counted
 from workbench._training.experiment import Experiment, Run, record_of
 from workbench._training.folder import RunFolder, family_key
 from workbench._views.tuner.curves import Repeats
@@ -40,6 +41,11 @@ class Directory:
                 loaded.append((self._folder.load_of_family(name, self._family, self._experiment), name))
             except (OSError, ValueError) as error:
                 skipped.append(f"{name} was skipped: {error}")
+        if not loaded and not skipped and (count := self._folder.tuner_run_count()):
+            skipped.append(
+                f"The directory has {counted(count, 'run')} of other experiments, and none of this one. If an earlier "
+                "release saved them from this code, the data was then split or scaled in another way: see CHANGELOG.md."
+            )
         # First, so that a run whose number is taken cannot be given that of one that is still to come.
         self._runs.last_number = max([0, *(_remembered(run, "number", int) or 0 for run, _ in loaded)])
         for run, name in loaded:
