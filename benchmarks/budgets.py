@@ -8,7 +8,7 @@ import pandas as pd
 
 import workbench as wb
 from benchmarks.report import figure, remark
-from tests.deploy.building import BUILDS, measured, taken
+from tests.device.building import BUILDS, measured, taken
 from tests.models import small_cnn
 from workbench import nn, optim
 

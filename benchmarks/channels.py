@@ -8,7 +8,7 @@ import numpy as np
 import workbench as wb
 from benchmarks.report import figure
 from workbench import nn, optim
-from workbench._views.tuner.notes import Quiet
+from workbench._views.tuner.model.notes import Quiet
 
 SPARSITIES = (0.3, 0.5, 0.7, 0.8, 0.9, 0.95)
 SEEDS = 5

@@ -10,9 +10,9 @@ import workbench as wb
 from benchmarks.report import figure
 from benchmarks.timing import median_seconds
 from tests import models
-from tests.deploy.building import BUILDS, Measured, measured, taken
-from tests.deploy.random_models import random_network
-from tests.deploy.yardsticks import YARDSTICKS, evenly_pruned
+from tests.device.building import BUILDS, Measured, measured, taken
+from tests.device.random_models import random_network
+from tests.device.yardsticks import YARDSTICKS, evenly_pruned
 
 OTHERS = {"Inception": models.inception, "MobileNetV3": models.mobilenet_v3, "TCN": models.tcn}
 

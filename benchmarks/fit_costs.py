@@ -16,14 +16,14 @@ from pathlib import Path
 import numpy as np
 from scipy.optimize import nnls
 
-from tests.deploy.building import BUILDS, HARD, emulator_for, measured
-from tests.deploy.cortex_m4 import CortexM4
-from tests.deploy.random_models import random_network
-from tests.deploy.variants import with_softmax, with_tables
+from tests.device.building import BUILDS, HARD, emulator_for, measured
+from tests.device.cortex_m4 import CortexM4
+from tests.device.random_models import random_network
+from tests.device.variants import with_softmax, with_tables
 from workbench import nn
-from workbench._deploy.c.footprint import COSTS
-from workbench._deploy.c.library import FILES
-from workbench._deploy.c.program import Program
+from workbench._device.footprint import COSTS
+from workbench._device.library import FILES
+from workbench._device.program import Program
 
 SEEDS = range(10_000, 10_300)
 """The tests and the benchmark check the result on others."""

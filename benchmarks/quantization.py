@@ -9,7 +9,7 @@ from benchmarks.device import OTHERS
 from benchmarks.report import figure
 from benchmarks.timing import median_seconds
 from tests import models
-from tests.deploy.yardsticks import YARDSTICKS, evenly_pruned
+from tests.device.yardsticks import YARDSTICKS, evenly_pruned
 from workbench import datasets, nn, optim
 
 

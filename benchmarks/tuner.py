@@ -14,7 +14,7 @@ import workbench as wb
 from benchmarks.report import figure, remark
 from tests.browser.example import EXAMPLE
 from tests.browser.lab import find_chromium, jupyter_lab
-from workbench._views.tuner.run_list import MAX_UNPINNED
+from workbench._views.tuner.model.run_list import MAX_UNPINNED
 
 # Resolves to the milliseconds from the next `event` to the first frame painted after `selector`'s markup has changed
 # and its text matches `pattern`. Looking in every frame would keep the browser drawing, on the cores that train.

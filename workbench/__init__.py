@@ -6,21 +6,21 @@ from typing import TYPE_CHECKING, Any
 from workbench import datasets, nn, optim
 from workbench._data.dataset import Dataset
 from workbench._graph.store import Buffer, ParamStore
-from workbench._kernels.threads import set_threads
+from workbench._kernels.runtime.threads import set_threads
+from workbench._network.budget import Budget
+from workbench._network.network import Network, load_network
+from workbench._network.quantized import QuantizedNetwork
 from workbench._pruning.pruning import NM, Block, Pruning
 from workbench._pruning.regrowth import Regrow
 from workbench._pruning.schedules import Cubic, Iterative, Linear, OneShot, Piecewise, Polynomial, Schedule
+from workbench._runs.experiment import Experiment, Run, load_run
 from workbench._studies.comparison import compare
 from workbench._studies.search import search
 from workbench._studies.sensitivity import sensitivity
 from workbench._studies.shrink.search import shrink
 from workbench._studies.sweep import Sweep, frontier, sweep
-from workbench._training.budget import Budget
-from workbench._training.experiment import Experiment, Run, load_run
 from workbench._training.loss import Loss
-from workbench._training.network import Network, load_network
 from workbench._training.one_shot import prune
-from workbench._training.quantized import QuantizedNetwork
 from workbench._training.record import DivergedError
 from workbench._training.reports import BatchReport, SuperbatchReport
 from workbench._training.steps import Steps

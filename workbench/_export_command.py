@@ -14,10 +14,10 @@ from workbench._data.npz_file import read_arrays
 from workbench._data.tables.encoder import WithheldColumn, columns_of, encode
 from workbench._files import container
 from workbench._files.quantized import KIND
-from workbench._training.budget import UNITS, Budget, in_words, limits_of, usage_of
-from workbench._training.experiment import load_run
-from workbench._training.network import Network, load_network
-from workbench._training.quantized import QuantizedNetwork
+from workbench._network.budget import UNITS, Budget, in_words, limits_of, usage_of
+from workbench._network.network import Network, load_network
+from workbench._network.quantized import QuantizedNetwork
+from workbench._runs.experiment import load_run
 
 DOES_NOT_FIT = 3
 

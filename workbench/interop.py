@@ -8,10 +8,10 @@ from workbench._extras import require as _require
 from workbench._interop.schedules.reader import schedule_from_config
 from workbench._interop.schedules.tfmot import schedule_to_tfmot
 from workbench._interop.torch_pruner import TorchPruner
-from workbench._training.network import Network
-from workbench._training.network import with_scale_folded as _with_scale_folded
-from workbench._training.predicting import graph_of as _graph_of
-from workbench._training.quantized import QuantizedNetwork
+from workbench._network.network import Network
+from workbench._network.network import with_scale_folded as _with_scale_folded
+from workbench._network.predicting import graph_of as _graph_of
+from workbench._network.quantized import QuantizedNetwork
 from workbench._training.torch_model import TorchModel
 
 if TYPE_CHECKING:

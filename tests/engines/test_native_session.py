@@ -10,7 +10,7 @@ from workbench import Buffer, nn
 from workbench._data.part import Samples
 from workbench._engines.native.session import NativeSession
 from workbench._engines.protocol import Assignment, State, UpdateRule
-from workbench._kernels import threads
+from workbench._kernels.runtime import threads
 from workbench._pruning.policy import MagnitudeCuts
 
 ADAMW = UpdateRule("adamw", weight_decay=0.01, beta1=0.9, beta2=0.999, eps=1e-8)

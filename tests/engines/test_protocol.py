@@ -8,9 +8,9 @@ from tests.engines.torch_session import TorchEngine, torch
 from tests.training import cases
 from workbench import Buffer, nn, optim
 from workbench._engines.native.session import NativeEngine
-from workbench._kernels.program import Program
+from workbench._kernels.runtime.program import Program
 from workbench._pruning.policy import Decisions, Edit, first_difference
-from workbench._training.experiment import setup_of
+from workbench._runs.experiment import setup_of
 from workbench._training.graph_setup import GraphSetup
 
 PRUNINGS = [

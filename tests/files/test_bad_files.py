@@ -10,7 +10,7 @@ import workbench as wb
 from tests.training import cases
 from workbench._files import container
 
-FIXTURES = cases.ROOT / "tests" / "training" / "fixtures"
+FIXTURES = cases.ROOT / "tests" / "files" / "fixtures"
 LOADERS = {"run": wb.load_run, "network": wb.load_network}
 
 

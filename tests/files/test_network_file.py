@@ -11,7 +11,7 @@ from tests import models
 from tests.training import cases
 from workbench import nn
 from workbench._files.network import packed_mask, unpacked_mask
-from workbench._training.network import network_bytes
+from workbench._network.network import network_bytes
 
 W, MASK = wb.Buffer.WEIGHTS, wb.Buffer.MASK
 

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 import workbench as wb
-from tests.deploy.random_models import random_network
-from tests.deploy.yardsticks import evenly_pruned
+from tests.device.random_models import random_network
+from tests.device.yardsticks import evenly_pruned
 from tests.files.test_bad_files import FIXTURES, places
 from tests.models import lenet
 from workbench._files import container

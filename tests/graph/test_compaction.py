@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 import workbench as wb
-from tests.deploy.random_models import random_network
+from tests.device.random_models import random_network
 from tests.models import ds_cnn, resnet8, small_cnn
 from tests.pruning.helpers import Bench, random_model
 from workbench import nn

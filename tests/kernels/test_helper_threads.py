@@ -5,10 +5,10 @@ from typing import NamedTuple
 import numpy as np
 import pytest
 
-from workbench._kernels import threads
-from workbench._kernels.jit import Kernel, Pointer
-from workbench._kernels.memory import atomic_add, atomic_read, call_without_arguments, int64s
-from workbench._kernels.program import Call, Phase, Program
+from workbench._kernels.runtime import threads
+from workbench._kernels.runtime.jit import Kernel, Pointer
+from workbench._kernels.runtime.memory import atomic_add, atomic_read, call_without_arguments, int64s
+from workbench._kernels.runtime.program import Call, Phase, Program
 
 
 class Meeting(NamedTuple):

@@ -13,7 +13,7 @@ import workbench
 ADD = """
 import numpy as np
 from workbench._kernels import elementwise, jit
-from workbench._kernels.program import Call, Phase, Program
+from workbench._kernels.runtime.program import Call, Phase, Program
 
 x, out, compiled = np.full(16, -1, np.float32), np.zeros(16, np.float32), []
 with jit.on_compile(lambda: compiled.append(1)):
@@ -61,7 +61,7 @@ def test_the_cache_is_used_until_a_callee_in_another_file_changes(tmp_path):
     )
     assert python(ADD, tmp_path) == "0.0 True"
     assert python(ADD, tmp_path) == "0.0 False"
-    callee = tmp_path / "workbench/_kernels/functions.py"
+    callee = tmp_path / "workbench/_kernels/simd/functions.py"
     callee.write_text(callee.read_text().replace("where(x < floor, floor, x)", "where(x < floor, 7.0, x)"))
     assert python(ADD, tmp_path) == "7.0 True"
 

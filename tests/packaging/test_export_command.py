@@ -5,16 +5,16 @@ import pandas as pd
 import pytest
 
 import workbench as wb
-from tests.tasks import examples
+from tests.training import tasks
 from workbench._cli import main
 
-FRAME = pd.DataFrame(examples.X[:, :4], columns=[*"abcd"]).assign(line=np.where(examples.X[:, 4] > 0, "Nord", "Süd"))
+FRAME = pd.DataFrame(tasks.X[:, :4], columns=[*"abcd"]).assign(line=np.where(tasks.X[:, 4] > 0, "Nord", "Süd"))
 
 
 @pytest.fixture
 def run(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    run = examples.trained("classes", data=wb.Dataset.from_frame(FRAME.assign(y=examples.LABELS["classes"]), "y"))
+    run = tasks.trained("classes", data=wb.Dataset.from_frame(FRAME.assign(y=tasks.LABELS["classes"]), "y"))
     x = run.network.encoder(FRAME)
     for name, saved in {"run": run, "network": run.network, "quantized": run.network.quantize(x)}.items():
         saved.save(name)

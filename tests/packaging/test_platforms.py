@@ -13,7 +13,7 @@ from llvmlite import binding, ir
 import workbench as wb
 from tests.training import cases
 from workbench import _extras, _memory, nn
-from workbench._kernels import cache, memory
+from workbench._kernels.runtime import cache, memory
 
 
 @pytest.mark.parametrize(
@@ -37,7 +37,7 @@ def test_a_containers_memory_limit(tmp_path, monkeypatch, name, limit, is_limite
 def test_a_cpu_quota_caps_the_threads_unless_the_user_asks_for_more(asked, threads):
     quota = {"LOKY_MAX_CPU_COUNT": "1"}  # joblib takes the least of this, the affinity and the cgroup's quota
     environment = {name: value for name, value in os.environ.items() if name != "NUMBA_NUM_THREADS"} | quota | asked
-    script = "from workbench._kernels.threads import thread_count; print(thread_count())"
+    script = "from workbench._kernels.runtime.threads import thread_count; print(thread_count())"
     assert int(cases.output_of(script, env=environment)) == threads
 
 

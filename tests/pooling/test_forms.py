@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 
 from tests.ops.test_pooling import cases, check, slow_pool
 from workbench import nn
-from workbench._kernels.pool import SUMS
+from workbench._kernels.pooling.pool import SUMS
 from workbench._ops.pool import tables_of
 from workbench._pooling import arrays as pool_arrays
 from workbench._pooling.forms import fitted_parts

@@ -7,7 +7,7 @@ import workbench as wb
 from tests.models import ds_cnn, lenet, resnet8
 from tests.pruning.helpers import Bench
 from workbench import nn
-from workbench._views.tuner.settings import Settings, describe
+from workbench._views.tuner.model.settings import Settings, describe
 
 GATE = nn.Gate([nn.AdaptiveAvgPool(1), nn.Conv(24, 1, name="squeeze"), nn.ReLU(), nn.Conv(64, 1, name="excite")])
 BRANCHES = nn.Concat([[nn.Conv(24, 1, name="left")], [nn.Conv(40, 3, padding=1, name="right")]])

@@ -9,8 +9,8 @@ import pytest
 
 import workbench as wb
 from tests import graphs, models
-from tests.tasks import examples
-from tests.training import cases, released_ce7cca6
+from tests.files import released_ce7cca6
+from tests.training import cases, tasks
 from workbench import Buffer, nn, optim
 from workbench._ops.linear import ConvTranspose
 from workbench._pruning import refit
@@ -137,12 +137,12 @@ def test_the_repair_helps_with_every_pattern_through_any_graph(name, pattern):
     ids=str,
 )
 def test_the_cut_is_the_one_that_a_run_makes(options):
-    run = examples.trained("scaled")
+    run = tasks.trained("scaled")
     cutting = run.experiment.replace(
         model=run.network, pruning=wb.Pruning(wb.OneShot(0, 0.6), **options), optimizer=optim.SGD(0)
     )
     expected, pruned = cutting.run(progress=False).network, wb.prune(run.network, 0.6, **options)
-    np.testing.assert_array_equal(pruned.predict(examples.X), expected.predict(examples.X))
+    np.testing.assert_array_equal(pruned.predict(tasks.X), expected.predict(tasks.X))
     assert pruned.evaluate(*run.experiment.data.validation).equals(expected.evaluate(*run.experiment.data.validation))
 
 
@@ -216,20 +216,20 @@ def test_memory_does_not_grow_with_the_samples():
 
 
 def test_only_a_criterion_that_reads_gradients_needs_labels():
-    run = examples.trained("classes")
+    run = tasks.trained("classes")
     network, data = run.network, run.experiment.data
-    assert wb.prune(network, 0.5, data=examples.X, criterion="wanda").sparsity == 0.5
+    assert wb.prune(network, 0.5, data=tasks.X, criterion="wanda").sparsity == 0.5
     assert wb.prune(network, 0.5, criterion=lambda layer: -layer.weights).sparsity == 0.5
     by_taylor = wb.prune(network, 0.5, data=data, criterion="taylor")
     assert masks(by_taylor) != masks(wb.prune(network, 0.5))
     assert by_taylor.classes.tolist() == ["a", "b", "c"]
     for options, message in (
-        ({"criterion": "taylor", "data": examples.X}, "needs labels: data must be a Dataset"),
+        ({"criterion": "taylor", "data": tasks.X}, "needs labels: data must be a Dataset"),
         ({"criterion": "wanda"}, "needs data"),
         ({"criterion": "obs"}, "needs data"),
         ({"criterion": "obs", "data": data, "repair": False}, "needs repair=True"),
-        ({"data": examples.X[:, :5]}, r"at least one sample of shape \(6,\)"),
-        ({"data": examples.X[:0]}, "at least one sample"),
+        ({"data": tasks.X[:, :5]}, r"at least one sample of shape \(6,\)"),
+        ({"data": tasks.X[:0]}, "at least one sample"),
         ({"data": np.full((20, 6), np.nan)}, "must be finite"),
     ):
         with pytest.raises(ValueError, match=message):
@@ -241,8 +241,8 @@ def test_only_a_criterion_that_reads_gradients_needs_labels():
 
 
 def test_a_tables_raw_rows_serve_as_data():
-    frame = pd.DataFrame(examples.X, columns=[*"abcdef"]).assign(y=examples.LABELS["classes"])
-    network = examples.trained("classes", data=wb.Dataset.from_frame(frame, "y")).network
+    frame = pd.DataFrame(tasks.X, columns=[*"abcdef"]).assign(y=tasks.LABELS["classes"])
+    network = tasks.trained("classes", data=wb.Dataset.from_frame(frame, "y")).network
     by_frame, by_array = (wb.prune(network, 0.6, data=it) for it in (frame, network.encoder(frame)))
     np.testing.assert_array_equal(by_frame.predict(frame), by_array.predict(frame))
 

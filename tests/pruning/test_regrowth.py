@@ -6,14 +6,13 @@ import numpy as np
 import pytest
 
 import workbench as wb
-from tests.tasks import examples
-from tests.tasks.examples import ENGINES, data_of, experiment, outcome, trained
-from tests.training import cases
+from tests.training import cases, tasks
+from tests.training.tasks import ENGINES, data_of, experiment, outcome, trained
 from tests.views.tuner import helpers
 from workbench import Buffer, nn, optim
 from workbench._engines.native.parameters import Parameters
 from workbench._engines.native.session import NativeSession
-from workbench._training.experiment import record_of
+from workbench._runs.experiment import record_of
 from workbench._training.steps import Shuffle
 
 WAYS = ["gradient", "random"]
@@ -52,10 +51,8 @@ def plain_rigl(torch, module, steps, until_step):
 @pytest.mark.parametrize("engine", ENGINES)
 def test_regrowth_by_gradient_is_rigl_as_a_plain_loop_does_it(engine):
     torch = pytest.importorskip("torch")
-    run = trained(
-        "classes", model=examples.on_engine(engine, examples.module(3)), pruning=regrowing(), optimizer=MOMENTUM
-    )
-    expected = plain_rigl(torch, examples.module(3), 80, 60)
+    run = trained("classes", model=tasks.on_engine(engine, tasks.module(3)), pruning=regrowing(), optimizer=MOMENTUM)
+    expected = plain_rigl(torch, tasks.module(3), 80, 60)
     torch.testing.assert_close(list(run.module.parameters()), list(expected.parameters()), rtol=1e-3, atol=1e-4)
 
 
@@ -204,14 +201,14 @@ def test_the_tuners_controls_and_code_have_it():
 @pytest.mark.parametrize("by", WAYS)
 def test_in_a_users_own_loop_revived_weights_lose_their_momentum(by):
     torch = pytest.importorskip("torch")
-    module, hooks = examples.module(3), torch.optim.Optimizer.step.__globals__["_global_optimizer_post_hooks"]
+    module, hooks = tasks.module(3), torch.optim.Optimizer.step.__globals__["_global_optimizer_post_hooks"]
     with pytest.raises(ValueError, match="regrow must have an until_step in your own loop"):
         wb.interop.TorchPruner(module, regrowing(by))
     pruner, weight = wb.interop.TorchPruner(module, regrowing(by, until_step=30)), module[0].weight
     optimizer, moved = torch.optim.AdamW(module.parameters()), {}
     for step in range(1, 35):
         before = pruner.masks["0.weight"]
-        module(torch.tensor(examples.X[step : step + 8])).square().mean().backward()
+        module(torch.tensor(tasks.X[step : step + 8])).square().mean().backward()
         optimizer.step()
         gradient = weight.grad.abs()
         optimizer.zero_grad()

@@ -8,7 +8,7 @@ import pytest
 import workbench as wb
 from tests.training import cases
 from workbench import nn, optim
-from workbench._training.folder import experiment_key
+from workbench._runs.folder import experiment_key
 
 
 class Half(wb.Cubic):

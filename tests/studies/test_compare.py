@@ -6,8 +6,8 @@ import pytest
 
 import workbench as wb
 from tests import graphs
-from tests.tasks import examples
-from tests.tasks.examples import LABELS, X, data_of, trained
+from tests.training import tasks
+from tests.training.tasks import LABELS, X, data_of, trained
 from workbench import Buffer, nn
 from workbench._graph.interpreter import interpret
 
@@ -17,7 +17,7 @@ SCORES = np.array([[2, 0], [1, 0], [0, 0.5], [0, 1], [0, 3]], np.float32)
 
 def pair():
     """The second leans to "ok": it mends sample 2, and loses sample 3."""
-    first = examples.answering(SCORES, wb.Dataset(SCORES, TRUTH, validation=(SCORES, TRUTH)))
+    first = tasks.answering(SCORES, wb.Dataset(SCORES, TRUTH, validation=(SCORES, TRUTH)))
     second = first.copy()
     second.params["dense_1"][Buffer.BIAS][0] = 2
     second.params["dense_1"][Buffer.MASK][...] = np.eye(2, dtype=bool)
@@ -54,7 +54,7 @@ def test_float_quantized_and_untrained_networks_compare_on_every_task(task):
     networks = {
         "pruned": network,
         "int8": network.quantize(X),
-        "new": examples.layers(examples.WIDTHS[task]).build((6,)),
+        "new": tasks.layers(tasks.WIDTHS[task]).build((6,)),
     }
     result = wb.compare(networks, x, y)
     for label in ("pruned", "int8"):
@@ -71,7 +71,7 @@ def test_float_quantized_and_untrained_networks_compare_on_every_task(task):
 
 
 def test_networks_without_classes_are_compared_by_their_outputs_positions():
-    network, y = examples.layers(3).build((6,)), np.arange(400) % 2
+    network, y = tasks.layers(3).build((6,)), np.arange(400) % 2
     result = wb.compare({"new": network}, X, y)
     assert result.table["accuracy"].item() == (network.predict(X).argmax(axis=1) == y).mean()
     assert result.by_class["new"].isna().tolist() == [False, False, True]
@@ -87,9 +87,9 @@ def test_what_cannot_be_compared_is_refused_by_name():
         ({}, ValueError, "at least one network"),
         ({"run": trained("classes")}, TypeError, r"networks\['run'\] must be a Network, such as run.network"),
         ({"a": network, "b": other}, ValueError, "must predict the same things in the same order"),
-        ({"a": network, "b": examples.layers(3).build((5,))}, ValueError, r"networks\['b'\]: x must hold"),
-        ({"a": network, "b": examples.layers(1).build((6,))}, ValueError, "lists 3 classes for 1 outputs"),
-        ({"a": examples.layers(3).build((6,))}, ValueError, "none of the networks has classes"),
+        ({"a": network, "b": tasks.layers(3).build((5,))}, ValueError, r"networks\['b'\]: x must hold"),
+        ({"a": network, "b": tasks.layers(1).build((6,))}, ValueError, "lists 3 classes for 1 outputs"),
+        ({"a": tasks.layers(3).build((6,))}, ValueError, "none of the networks has classes"),
     ):
         with pytest.raises(error, match=message):
             wb.compare(networks, X, y)
@@ -136,7 +136,7 @@ def test_a_batch_norm_that_scales_to_nothing_cuts_a_path():
 def test_pruning_finds_the_columns_that_a_table_needs():
     frame = pd.DataFrame(X, columns=[*"abcdef"]).assign(line=np.where(X[:, 5] > 0, "east", "west")).drop(columns="f")
     data = wb.Dataset.from_frame(frame.assign(y=X[:, 1] + 2 * (X[:, 5] > 0)), "y")
-    options = {"data": data, "model": examples.layers(1), "steps": wb.Steps(20, batch_size=16)}
+    options = {"data": data, "model": tasks.layers(1), "steps": wb.Steps(20, batch_size=16)}
     assert trained("values", **options).network.inputs_used() == [*"abcde", "line"]
     pruning = wb.Pruning(wb.Cubic(100, 300, 0.9))
     assert trained("values", pruning=pruning, **options).network.inputs_used() == ["b", "line"]

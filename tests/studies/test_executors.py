@@ -112,7 +112,7 @@ def meeting_of_two_workers(folder):
     """A criterion that goes on only once two processes have reached it, and notes their thread counts."""
 
     def criterion(layer):
-        from workbench._kernels.threads import thread_count
+        from workbench._kernels.runtime.threads import thread_count
 
         Path(folder, f"worker {os.getpid()} {thread_count()}").touch()
         deadline = time.monotonic() + 60

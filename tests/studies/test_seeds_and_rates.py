@@ -5,7 +5,7 @@ import pytest
 from matplotlib.figure import Figure
 
 import workbench as wb
-from tests.tasks.examples import data_of, experiment, outcome, trained
+from tests.training.tasks import data_of, experiment, outcome, trained
 from workbench import optim
 
 PRUNING = wb.Pruning(wb.Cubic(10, 50, 0.5))

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 import workbench as wb
-from tests.tasks import examples
-from tests.tasks.examples import data_of, trained
+from tests.training import tasks
+from tests.training.tasks import data_of, trained
 from workbench import Buffer, nn, optim
 
 LEVELS = [0.25, 0.5, 0.75]
@@ -17,7 +17,7 @@ def with_zeros(network, layer, chosen):
     return cut
 
 
-@pytest.mark.parametrize("engine", examples.ENGINES)
+@pytest.mark.parametrize("engine", tasks.ENGINES)
 def test_each_row_is_the_model_with_that_layers_smallest_weights_at_0(engine):
     run, reports = trained("classes", engine), []
     model = wb.interop.TorchModel(run.module) if engine == "torch" else run.network
@@ -90,9 +90,9 @@ def test_the_plot_and_the_text_show_each_change(capsys):
         ({"metric": "mae"}, ValueError, "does not suit the task"),
         ({"metric": ["roc_auc", "f1_macro"]}, ValueError, "must be one metric"),
         ({"pattern": "rows"}, ValueError, "pattern"),
-        ({"data": examples.X}, TypeError, "must be a Dataset"),
+        ({"data": tasks.X}, TypeError, "must be a Dataset"),
     ],
 )
 def test_bad_arguments_are_refused(options, error, message):
     with pytest.raises(error, match=message):
-        wb.sensitivity(examples.layers(3).build((6,)), **{"data": data_of("classes")} | options)
+        wb.sensitivity(tasks.layers(3).build((6,)), **{"data": data_of("classes")} | options)

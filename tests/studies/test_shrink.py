@@ -9,9 +9,8 @@ import numpy as np
 import pytest
 
 import workbench as wb
-from tests.deploy.building import measured
-from tests.tasks import examples
-from tests.training import cases
+from tests.device.building import measured
+from tests.training import cases, tasks
 from tests.views.tuner.helpers import until
 from workbench import Buffer, nn, optim
 from workbench._data.dataset import with_test_from_validation
@@ -33,7 +32,7 @@ SMALL = wb.Budget(flash_bytes=1500)
 
 
 def wide(task="classes", **changes):
-    return examples.experiment(task, **{"model": WIDE, "optimizer": optim.AdamW(optim.Cosine(0.01))} | changes)
+    return tasks.experiment(task, **{"model": WIDE, "optimizer": optim.AdamW(optim.Cosine(0.01))} | changes)
 
 
 @functools.cache
@@ -163,7 +162,7 @@ def test_what_cannot_be_done_is_refused_before_training(monkeypatch):
 
 def test_a_module_is_sent_to_the_importer():
     with pytest.raises(ValueError, match=r"import the module with wb\.interop\.from_torch"):
-        wb.shrink(examples.experiment("classes", "torch"), SMALL)
+        wb.shrink(tasks.experiment("classes", "torch"), SMALL)
 
 
 def test_trained_weights_are_kept_and_teach_but_untrained_ones_do_not():
@@ -198,7 +197,7 @@ def test_frozen_and_excluded_layers_and_the_users_criterion_are_respected():
     ],
 )
 def test_it_chooses_by_the_tasks_own_score(task, options, metric):
-    model = nn.Sequential([*WIDE.layers[:-1], nn.Dense(examples.WIDTHS[task])])
+    model = nn.Sequential([*WIDE.layers[:-1], nn.Dense(tasks.WIDTHS[task])])
     found = wb.shrink(wide(task, model=model, **options), wb.Budget(flash_bytes=2200), **QUICK)
     fitting = found.table[found.table["fits"]]
     assert found._winner("narrow").number == fitting.query("pattern == 'dense'")[metric].idxmin()
@@ -265,7 +264,7 @@ def test_a_budget_is_a_value_that_knows_what_fits():
     network = wb.prune(WIDE.build((6,)), 0.5)
     usage = network.footprint().drop("arena_bytes").to_dict() | {"multiplies": network.summary()["multiplies"].sum()}
     assert wb.Budget(**usage).fits(network)
-    assert wb.Budget(**usage).fits(network.quantize(examples.X))
+    assert wb.Budget(**usage).fits(network.quantize(tasks.X))
     assert not any(wb.Budget(**usage | {name: used - 1}).fits(network) for name, used in usage.items())
     assert eval(repr(SMALL), vars(wb)) == SMALL
     for options, error in (({}, ValueError), ({"flash_bytes": 0}, ValueError), ({"ram_bytes": "16k"}, TypeError)):

@@ -12,8 +12,8 @@ import workbench as wb
 from tests.studies import small
 from workbench import nn, optim
 from workbench._engines.native.session import NativeSession
-from workbench._kernels.threads import thread_count, thread_limit
-from workbench._training.experiment import record_of
+from workbench._kernels.runtime.threads import thread_count, thread_limit
+from workbench._runs.experiment import record_of
 
 
 @pytest.fixture(scope="module")

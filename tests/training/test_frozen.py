@@ -5,8 +5,8 @@ import pytest
 
 import workbench as wb
 from workbench import Buffer, nn, optim
-from workbench._training.folder import experiment_key
-from workbench._views.tuner.script import script
+from workbench._runs.folder import experiment_key
+from workbench._views.tuner.model.script import script
 
 X = np.random.default_rng(0).normal(size=(64, 6, 3)).astype(np.float32)
 DATA = wb.Dataset(X, X[:, 0].argmax(axis=1), validation=(X, X[:, 0].argmax(axis=1)))

@@ -6,7 +6,7 @@ import workbench as wb
 from tests.models import lenet, small_cnn
 from tests.training import cases
 from workbench import optim
-from workbench._kernels.threads import thread_limit
+from workbench._kernels.runtime.threads import thread_limit
 from workbench._training import reports as meter
 
 PRUNINGS = {

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import workbench as wb
-from tests.tasks.examples import experiment, outcome, trained
+from tests.training.tasks import experiment, outcome, trained
 from tests.views.tuner import helpers
 from workbench._views.progress_widget import ProgressPanel
 from workbench._views.terminal import TerminalView

@@ -17,7 +17,6 @@ from numpy.typing import NDArray
 
 from workbench._checks import flag
 from workbench._data.byte_inputs import holds_bytes
-from workbench._data.goal import Goal, column_names, goal_for
 from workbench._data.npz_file import is_name_pair, read_arrays
 from workbench._data.origin import FileCall
 from workbench._data.part import Part, Parts, Samples, checked_pair, checked_part, read_alike
@@ -26,6 +25,7 @@ from workbench._data.table_parts import drop_choices, encode_table, encoded_agai
 from workbench._data.tables.encoder import Encoder, columns_of
 from workbench._data.tables.table import frame_table
 from workbench._data.targets import MULTILABEL, classes_to_json, resolve_task
+from workbench._data.task_spec import Goal, column_names, goal_for
 from workbench._extras import pd
 from workbench._forking import cached_property
 from workbench._notices import counted

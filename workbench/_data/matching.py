@@ -8,11 +8,11 @@ from numpy.typing import NDArray
 
 from workbench._data.byte_inputs import are_undivided_bytes
 from workbench._data.dataset import Dataset, goal_of, with_encoder, with_goal
-from workbench._data.goal import Goal, Scaling
 from workbench._data.inputs import row_chunks
 from workbench._data.part import Part
 from workbench._data.tables.encoder import Encoder
 from workbench._data.targets import CLASSIFICATION
+from workbench._data.task_spec import Goal, Scaling
 
 
 def matched(data: Dataset, goal: Goal, encoder: Encoder | None) -> Dataset:

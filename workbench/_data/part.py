@@ -7,12 +7,12 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from workbench._data.goal import by_name
 from workbench._data.inputs import checked_inputs, engine_ready, is_mapped, row_chunks
 from workbench._data.mapped import MappedRows, portable
 from workbench._data.tables.encoder import Encoder
 from workbench._data.tables.table import TableRows
 from workbench._data.targets import checked_labels
+from workbench._data.task_spec import by_name
 
 
 @dataclass(frozen=True, eq=False)

@@ -11,7 +11,6 @@ from numpy.typing import NDArray
 
 from workbench._checks import flag
 from workbench._data.duplicates import FEW_PATTERNS
-from workbench._data.goal import by_name
 from workbench._data.part import Part, Parts, checked_part, with_labels_like
 from workbench._data.splitting import Groups, Split, SplitOptions, Splitter, found_groups, given_groups
 from workbench._data.tables.counters import find_counters
@@ -29,6 +28,7 @@ from workbench._data.tables.fitting import Fit
 from workbench._data.tables.labels import take_labels
 from workbench._data.tables.table import Table, TableRows, find_column, frame_table, match_column
 from workbench._data.targets import CLASSIFICATION, MULTILABEL, REGRESSION, resolve_task
+from workbench._data.task_spec import by_name
 from workbench._notices import quoted
 
 

@@ -7,8 +7,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from workbench._checks import as_unicode
-from workbench._data.goal import Goal
 from workbench._data.tables.encoder import Encoder, encoder_from_json, encoder_to_json
+from workbench._data.task_spec import Goal
 from workbench._files.container import Arrays, take
 from workbench._files.values import from_json, to_json
 from workbench._graph.graph import Graph

@@ -6,10 +6,19 @@ import numpy as np
 from numpy.typing import NDArray
 
 from workbench._checks import real_number, whole_number
-from workbench._data.goal import Goal
 from workbench._data.tables.encoder import Encoder
-from workbench._deploy.folding import can_be_last, last_writer, passes_values_on
-from workbench._deploy.integers import (
+from workbench._data.task_spec import Goal
+from workbench._files import container
+from workbench._files.container import Arrays, take
+from workbench._files.network import Description, packed_mask, unpacked_mask
+from workbench._graph.graph import Graph
+from workbench._graph.node import Node
+from workbench._ops.activations import Activation
+from workbench._ops.dropout import Dropout
+from workbench._ops.norm import BatchNorm
+from workbench._ops.softmax import Softmax
+from workbench._quant.folding import can_be_last, last_writer, passes_values_on
+from workbench._quant.integers import (
     ChannelScales,
     Grid,
     IntegerModel,
@@ -20,16 +29,7 @@ from workbench._deploy.integers import (
     output_limit,
     weight_range,
 )
-from workbench._deploy.softmax import LARGEST_STEP, ONE
-from workbench._files import container
-from workbench._files.container import Arrays, take
-from workbench._files.network import Description, packed_mask, unpacked_mask
-from workbench._graph.graph import Graph
-from workbench._graph.node import Node
-from workbench._ops.activations import Activation
-from workbench._ops.dropout import Dropout
-from workbench._ops.norm import BatchNorm
-from workbench._ops.softmax import Softmax
+from workbench._quant.softmax import LARGEST_STEP, ONE
 
 KIND = "quantized network"
 

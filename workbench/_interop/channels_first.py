@@ -12,12 +12,12 @@ from workbench._graph.outline import swapped
 from workbench._graph.parameters import check_shapes
 from workbench._graph.shapes import Shape
 from workbench._graph.store import Buffer, Params, ParamStore
+from workbench._network.network import Network
+from workbench._network.predicting import graph_of
 from workbench._ops.feature_order import FeatureOrders, order_matters
 from workbench._ops.linear import ConvTranspose
 from workbench._ops.merge import with_rank
 from workbench._ops.reshape import Flatten
-from workbench._training.network import Network
-from workbench._training.predicting import graph_of
 
 Arrays = dict[str, NDArray[np.float32]]
 """A layer's numbers under PyTorch's names."""

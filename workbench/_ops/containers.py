@@ -17,7 +17,7 @@ from workbench._ops.merge import Add, Join, Multiply, broadcast_shape, concatena
 from workbench._values import overridden
 
 if TYPE_CHECKING:
-    from workbench._training.network import Network
+    from workbench._network.network import Network
 
 
 def _checked_layers(name: str, layers: object) -> tuple[Layer, ...]:
@@ -71,7 +71,7 @@ class Sequential(Layer):
 
     def build(self, input_shape: Sequence[int], *, seed: int = 0) -> "Network":
         """A network with freshly drawn weights, for samples of `input_shape` (without the batch)."""
-        from workbench._training.network import Network
+        from workbench._network.network import Network
 
         graph = lay_out(self, input_shape)
         return Network(graph, initial_params(graph, whole_number("seed", seed)))

@@ -29,7 +29,7 @@ from workbench._graph.shapes import (
     window_weights,
 )
 from workbench._graph.store import Doubles, Floats, Marks, ParamStore
-from workbench._kernels.threads import thread_count
+from workbench._kernels.runtime.threads import thread_count
 from workbench._pooling.arrays import ArrayPool, as_floats
 from workbench._pooling.calls import PoolTables, pool_tables
 

@@ -10,10 +10,10 @@ from numpy.typing import ArrayLike, NDArray
 from workbench._forking import Lock
 from workbench._graph.shapes import Shape
 from workbench._graph.store import Floats
-from workbench._kernels import pool
-from workbench._kernels.buffers import empty
-from workbench._kernels.program import Call, Phase, Program
-from workbench._kernels.unpool import scatter_to_maxima
+from workbench._kernels.pooling import pool
+from workbench._kernels.pooling.unpool import scatter_to_maxima
+from workbench._kernels.runtime.buffers import empty
+from workbench._kernels.runtime.program import Call, Phase, Program
 from workbench._memory import check_fits
 from workbench._pooling.calls import PoolTables, pooling_calls
 from workbench._pooling.forms import fitted_parts

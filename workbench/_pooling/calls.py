@@ -10,9 +10,9 @@ from numpy.typing import NDArray
 
 from workbench._forking import cached_property
 from workbench._graph.shapes import OUTSIDE, Axis, table_size, window_members, window_weights
-from workbench._kernels.buffers import Scratch
-from workbench._kernels.pool import SUMS, Form, Pooling, pooling_kernel
-from workbench._kernels.program import Call
+from workbench._kernels.pooling.pool import SUMS, Form, Pooling, pooling_kernel
+from workbench._kernels.runtime.buffers import Scratch
+from workbench._kernels.runtime.program import Call
 from workbench._memory import check_fits
 
 _BYTES_PER_MEMBER = 48

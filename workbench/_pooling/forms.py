@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 from numpy.typing import NDArray
 
-from workbench._kernels.pool import SUMS, WIDEST, Form
+from workbench._kernels.pooling.pool import SUMS, WIDEST, Form
 from workbench._pooling.calls import Links, Part, cycles_of, starts_of
 
 _NARROW = 4

@@ -10,16 +10,16 @@ import numpy as np
 from numpy.typing import NDArray
 
 from workbench._checks import blaming
-from workbench._data.goal import Goal
 from workbench._data.targets import checked_labels, quantities
+from workbench._data.task_spec import Goal
 from workbench._extras import pd
+from workbench._network.budget import live_counts
+from workbench._network.metrics import MetricsLike, checked_metrics, recalls
+from workbench._network.network import Network
+from workbench._network.predicting import goal_of_network, graph_of, judged
+from workbench._network.predictions import Answers
+from workbench._network.quantized import QuantizedNetwork
 from workbench._notices import counted, free_name, warn
-from workbench._training.answers import Answers
-from workbench._training.budget import live_counts
-from workbench._training.metrics import MetricsLike, checked_metrics, recalls
-from workbench._training.network import Network
-from workbench._training.predicting import goal_of_network, graph_of, judged
-from workbench._training.quantized import QuantizedNetwork
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure, FigureBase

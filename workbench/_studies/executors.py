@@ -15,10 +15,10 @@ from typing import Any, cast
 
 from workbench._extras import require
 from workbench._forking import Lock
-from workbench._kernels.threads import thread_count
+from workbench._kernels.runtime.threads import thread_count
+from workbench._runs.experiment import Experiment
 from workbench._studies.plan import Job
 from workbench._studies.worker import Outcome, Worker, pack, train_packed, unpack_outcome
-from workbench._training.experiment import Experiment
 
 _UNKNOWN_SIZE = 32
 

@@ -7,15 +7,15 @@ import numpy as np
 
 from workbench._data.dataset import Dataset, samples_for_test, samples_of, with_test_from_validation
 from workbench._data.part import Samples
+from workbench._network.metrics import measured
+from workbench._network.predicting import graph_of
+from workbench._network.predictions import Answers, head_of
+from workbench._network.quantized import QuantizedNetwork
 from workbench._notices import counted
+from workbench._runs.experiment import Experiment, record_of, setup_of
 from workbench._studies.worker import Outcome
-from workbench._training.answers import Answers, head_of
-from workbench._training.experiment import Experiment, record_of, setup_of
-from workbench._training.experiment_setup import Setup
-from workbench._training.metrics import measured
-from workbench._training.predicting import graph_of
-from workbench._training.quantized import QuantizedNetwork
 from workbench._training.scoring import pieces
+from workbench._training.setup import Setup
 
 _SAMPLES_A_PIECE = 4096
 

@@ -7,12 +7,12 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from workbench._checks import blaming, whole_number
+from workbench._network.metrics import functions_in
+from workbench._network.network import Network
 from workbench._ops.containers import Sequential
 from workbench._pruning.pruning import Pruning
-from workbench._training.experiment import Experiment, setup_of
-from workbench._training.folder import experiment_key
-from workbench._training.metrics import functions_in
-from workbench._training.network import Network
+from workbench._runs.experiment import Experiment, setup_of
+from workbench._runs.folder import experiment_key
 from workbench._training.optimizers import Optimizer
 from workbench._training.torch_model import TorchModel
 

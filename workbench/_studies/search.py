@@ -13,6 +13,7 @@ from workbench._checks import flag, whole_number
 from workbench._extras import pd
 from workbench._notices import counted
 from workbench._pruning.pruning import Pruning
+from workbench._runs.experiment import Experiment
 from workbench._studies.holdout import Holdout, has_own_test, on_test
 from workbench._studies.plan import Job, Label, Plan, Variant, checked_experiment, fresh_seeds, make_plan, score_columns
 from workbench._studies.progress import Progress
@@ -21,8 +22,7 @@ from workbench._studies.statistics import badness
 from workbench._studies.study import Handle, Study
 from workbench._studies.sweep import Sweep, comparison_of
 from workbench._studies.worker import Outcome
-from workbench._training.experiment import Experiment
-from workbench._training.guessing import POOR_MODEL
+from workbench._training.baseline_check import POOR_MODEL
 from workbench._training.optimizers import Optimizer, top_rate, with_top_rate
 
 if TYPE_CHECKING:

@@ -13,6 +13,8 @@ from workbench._data.dataset import Dataset
 from workbench._extras import pd
 from workbench._graph.channels import trace_channels
 from workbench._graph.store import Buffer, Doubles, Marks, Params
+from workbench._network.metrics import MetricsLike
+from workbench._network.network import Network
 from workbench._notices import warn
 from workbench._pruning.policy import Edit
 from workbench._pruning.pruner import Pruner
@@ -20,11 +22,9 @@ from workbench._pruning.pruning import NM, Block, Pruning
 from workbench._pruning.schedules import OneShot
 from workbench._studies.progress import Progress, Tally
 from workbench._studies.statistics import badness
-from workbench._training.experiment_setup import Setup
+from workbench._training.frozen_session import Still, checked_model, setup_on
 from workbench._training.graph_setup import GraphSetup
-from workbench._training.metrics import MetricsLike
-from workbench._training.network import Network
-from workbench._training.still import Still, checked_model, setup_on
+from workbench._training.setup import Setup
 from workbench._training.torch_model import TorchModel
 
 if TYPE_CHECKING:

@@ -11,8 +11,8 @@ from numpy.typing import ArrayLike
 
 from workbench._extras import pd
 from workbench._graph.store import Doubles
+from workbench._network.metrics import is_error
 from workbench._studies.plan import Label
-from workbench._training.metrics import is_error
 
 _Scores = TypeVar("_Scores", float, Doubles, "pd.Series[float]", "pd.DataFrame")
 

@@ -13,16 +13,16 @@ from functools import partial
 from typing import Any, NamedTuple, Self
 
 from workbench._checks import flag
+from workbench._network.metrics import functions_in
 from workbench._notices import warn
+from workbench._runs.experiment import setup_of
+from workbench._runs.folder import RunFolder
 from workbench._studies.executors import Dispatcher, check_executor, dispatcher_for
 from workbench._studies.plan import Job, Label, Plan
 from workbench._studies.progress import Progress, Tally
 from workbench._studies.worker import Outcome, measure
-from workbench._training.experiment import setup_of
-from workbench._training.folder import RunFolder
-from workbench._training.guessing import POOR_MODEL
+from workbench._training.baseline_check import POOR_MODEL
 from workbench._training.loss import teacher_of
-from workbench._training.metrics import functions_in
 from workbench._training.task import Task
 from workbench._training.torch_model import TorchModel
 

@@ -8,10 +8,12 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import TYPE_CHECKING, Any
 
 from workbench._checks import fraction, real_number
-from workbench._deploy.c.footprint import COLUMNS as FOOTPRINT
+from workbench._device.footprint import COLUMNS as FOOTPRINT
 from workbench._extras import pd
+from workbench._network.metrics import is_share
 from workbench._pruning.pruning import Pruning
 from workbench._pruning.schedules import scaled
+from workbench._runs.experiment import Experiment, Run
 from workbench._studies.holdout import on_test
 from workbench._studies.plan import Job, Label, Plan, checked_experiment, make_plan, score_columns
 from workbench._studies.progress import Progress
@@ -19,8 +21,6 @@ from workbench._studies.statistics import badness, summarize
 from workbench._studies.study import Handle, Study
 from workbench._studies.verdicts import Scores, compare_in_words
 from workbench._studies.worker import Outcome
-from workbench._training.experiment import Experiment, Run
-from workbench._training.metrics import is_share
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

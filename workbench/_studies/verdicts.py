@@ -7,9 +7,9 @@ from statistics import fmean
 import numpy as np
 
 from workbench._graph.store import Doubles
+from workbench._network.metrics import is_share
 from workbench._notices import counted
 from workbench._studies.statistics import badness, higher_is_better, interval, score_name
-from workbench._training.metrics import is_share
 
 Scores = Mapping[int, float | None]
 """A variant's score by seed; None where it diverged."""

@@ -11,10 +11,10 @@ from typing import Any
 import cloudpickle
 
 from workbench._forking import Lock
-from workbench._kernels.threads import thread_limit
+from workbench._kernels.runtime.threads import thread_limit
+from workbench._runs.control import train_quietly
+from workbench._runs.experiment import Experiment, Run, branched, record_of, setup_of
 from workbench._studies.plan import Job, Variant, score_columns
-from workbench._training.control import train_quietly
-from workbench._training.experiment import Experiment, Run, branched, record_of, setup_of
 from workbench._training.record import DivergedError
 from workbench._training.torch_model import TorchModel
 

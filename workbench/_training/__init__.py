@@ -1,1 +1,1 @@
-"""Experiments, runs, the training loop and its reports."""
+"""The setup of an experiment, and the loop that trains it."""

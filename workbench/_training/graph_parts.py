@@ -9,9 +9,9 @@ from numpy.typing import NDArray
 from workbench._graph.graph import Graph
 from workbench._graph.node import Node
 from workbench._graph.store import Buffer, Floats, Params
+from workbench._network.network import Network
 from workbench._ops.norm import BatchNorm
 from workbench._pruning.refit import Linear, Norm
-from workbench._training.network import Network
 
 _MOST_BYTES = 2**27
 """What is kept of one node's outputs. Samples beyond that run from the model's input each time."""

@@ -23,6 +23,10 @@ from workbench._graph.graph import Graph
 from workbench._graph.parameters import checked_parameters, initial_params
 from workbench._graph.source_traits import SourceTraits
 from workbench._graph.store import Buffer, Ints, Marks, Params
+from workbench._network.network import Network, answering, for_data, rebuilt, traits_of, with_scale_folded
+from workbench._network.predicting import goal_of_network, graph_of
+from workbench._network.predictions import Ending, head_of
+from workbench._network.target_units import as_read_by, ending_in_scale, with_reachable_targets
 from workbench._notices import quoted
 from workbench._ops.activations import sigmoid_head
 from workbench._ops.containers import Sequential, lay_out, without_last
@@ -31,13 +35,9 @@ from workbench._pruning.policy import MagnitudeCuts
 from workbench._pruning.pruner import Pruner
 from workbench._pruning.pruning import NM, Block, Pruning
 from workbench._training import scoring
-from workbench._training.answers import Ending, head_of
-from workbench._training.experiment_setup import Setup
 from workbench._training.graph_parts import GraphParts
-from workbench._training.network import Network, answering, for_data, rebuilt, traits_of, with_scale_folded
 from workbench._training.optimizers import update_rule
-from workbench._training.predicting import goal_of_network, graph_of
-from workbench._training.target_units import as_read_by, ending_in_scale, with_reachable_targets
+from workbench._training.setup import Setup
 
 
 class GraphSetup(Setup):

@@ -12,8 +12,8 @@ from numpy.typing import NDArray
 from workbench._extras import pd
 from workbench._graph.store import Doubles, Ints
 from workbench._pruning.schedules import sparsities_at
-from workbench._training.experiment_setup import Setup
 from workbench._training.optimizers import rates
+from workbench._training.setup import Setup
 
 _TRACE_ROWS = 400
 

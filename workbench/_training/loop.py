@@ -13,11 +13,11 @@ from workbench._engines.loss_rule import LossRule
 from workbench._engines.protocol import Evaluation, Session, State
 from workbench._forking import cached_property
 from workbench._graph.store import Ints
+from workbench._network.metrics import functions_in, measured
+from workbench._network.predictions import Ending
 from workbench._pruning.policy import Policy
-from workbench._training.answers import Ending
-from workbench._training.checkpoint import Checkpoint
-from workbench._training.guessing import guessing_warnings
-from workbench._training.metrics import functions_in, measured
+from workbench._runs.checkpoint import Checkpoint
+from workbench._training.baseline_check import guessing_warnings
 from workbench._training.optimizers import rates
 from workbench._training.record import DivergedError, RunRecord, Snapshot
 from workbench._training.reports import Meter, Report

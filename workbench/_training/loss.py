@@ -9,10 +9,10 @@ import numpy as np
 
 from workbench._checks import fraction, one_of, real_number
 from workbench._data.dataset import Dataset, class_counts_of, goal_of
-from workbench._data.goal import Goal
+from workbench._data.task_spec import Goal
 from workbench._graph.store import Floats
+from workbench._network.network import Network
 from workbench._notices import quoted
-from workbench._training.network import Network
 from workbench._training.teacher import Teacher
 from workbench._training.torch_model import TorchModel
 from workbench._values import FrozenMapping, Replaceable

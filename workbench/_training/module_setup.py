@@ -8,15 +8,18 @@ import numpy as np
 from numpy.typing import NDArray
 
 from workbench._data.dataset import Dataset, samples_of, with_goal
-from workbench._data.goal import Scaling
 from workbench._data.part import Samples, unlabelled
+from workbench._data.task_spec import Scaling
 from workbench._engines.loss_rule import LossRule
 from workbench._engines.protocol import Evaluation, Session, State
-from workbench._engines.torch.held import Habits, HeldModule
+from workbench._engines.torch.module_info import Habits, HeldModule
 from workbench._forking import cached_property
 from workbench._graph.graph import Graph
 from workbench._graph.source_traits import SourceTraits
 from workbench._graph.store import Buffer, Floats, Key, Marks, Params, ParamStore
+from workbench._network.network import Network, answering, for_data
+from workbench._network.predictions import Ending, head_of
+from workbench._network.target_units import predicts_in_own_units, some_samples
 from workbench._notices import quoted, warn
 from workbench._ops.feature_order import FeatureOrders, with_their_flattens
 from workbench._pruning.on_modules import channel_refusal, module_pruner, unpruned_warnings
@@ -25,12 +28,9 @@ from workbench._pruning.pruner import Pruner
 from workbench._pruning.pruning import Pruning
 from workbench._pruning.refit import Model
 from workbench._training import scoring
-from workbench._training.answers import Ending, head_of
-from workbench._training.experiment_setup import Costs, Setup
 from workbench._training.module_trials import LAST_LAYER, ending_of, found, habits_of, last_layer, with_rescaled_layer
-from workbench._training.network import Network, answering, for_data
 from workbench._training.optimizers import update_rule
-from workbench._training.target_units import predicts_in_own_units, some_samples
+from workbench._training.setup import Costs, Setup
 from workbench._training.torch_model import TorchModel, findings_of, held_by
 
 _FAR_LARGER = 20

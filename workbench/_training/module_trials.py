@@ -6,13 +6,13 @@ from typing import TypeVar, cast
 import numpy as np
 
 from workbench._data.dataset import Dataset, fingerprint_of, goal_of, samples_of
-from workbench._data.goal import Goal
-from workbench._engines.torch.held import Habits, same_answers
+from workbench._data.task_spec import Goal
+from workbench._engines.torch.module_info import Habits, same_answers
 from workbench._graph.outline import Outline
 from workbench._graph.shapes import Shape
 from workbench._graph.store import Buffer, Doubles, Params
+from workbench._network.predictions import Ending
 from workbench._training import scoring
-from workbench._training.answers import Ending
 from workbench._training.torch_model import TorchModel, findings_of, held_by
 
 _T = TypeVar("_T")

@@ -15,16 +15,16 @@ from workbench._data.inputs import as_array, engine_ready
 from workbench._data.mapped import MappedRows
 from workbench._extras import pd
 from workbench._graph.store import Floats, Key, Marks, Params
+from workbench._network.network import Network, answering
+from workbench._network.predicting import goal_of_network, graph_of, model_inputs
+from workbench._network.target_units import as_read_by
 from workbench._notices import counted, quoted, warn
 from workbench._pruning import surgeon
 from workbench._pruning.pruning import NM, Block, Pruning
 from workbench._pruning.refit import MOST_COLUMNS, Linear, Model, distance, is_too_wide, refitted
 from workbench._pruning.schedules import Iterative, OneShot
-from workbench._training.experiment_setup import Setup
-from workbench._training.network import Network, answering
-from workbench._training.predicting import goal_of_network, graph_of, model_inputs
-from workbench._training.still import PROBED_SAMPLES, Still, checked_model, setup_without_data
-from workbench._training.target_units import as_read_by
+from workbench._training.frozen_session import PROBED_SAMPLES, Still, checked_model, setup_without_data
+from workbench._training.setup import Setup
 from workbench._training.torch_model import TorchModel
 
 _MOST_SAMPLES = 4608

@@ -13,8 +13,8 @@ from workbench._forking import Lock, cached_property
 from workbench._pruning.on_modules import scales_embeddings
 from workbench._pruning.policy import first_difference
 from workbench._pruning.pruning import Pruning
-from workbench._training.experiment_setup import Costs, Setup
 from workbench._training.log import Log
+from workbench._training.setup import Costs, Setup
 from workbench._training.task import Task
 
 MAX_BYTES = 128 * 2**20

@@ -4,8 +4,8 @@ import math
 from dataclasses import dataclass, fields
 from time import perf_counter
 
-from workbench._training.experiment_setup import Setup
 from workbench._training.log import Log, history_columns
+from workbench._training.setup import Setup
 
 _CALL_SECONDS = 0.05
 _REPORT_SECONDS = 0.03

@@ -2,11 +2,11 @@
 
 from typing import Any
 
+from workbench._network.network import Network
 from workbench._ops.containers import Sequential
-from workbench._training.experiment_setup import Setup
 from workbench._training.graph_setup import GraphSetup
 from workbench._training.module_setup import ModuleSetup
-from workbench._training.network import Network
+from workbench._training.setup import Setup
 from workbench._training.torch_model import TorchModel
 
 

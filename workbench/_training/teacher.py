@@ -9,21 +9,21 @@ import numpy as np
 
 from workbench._checks import blaming
 from workbench._data.dataset import Dataset, fingerprint_of, goal_of, samples_of, token_of
-from workbench._data.goal import Goal
 from workbench._data.part import Samples
-from workbench._engines.torch.held import Head
+from workbench._data.task_spec import Goal
+from workbench._engines.torch.module_info import Head
 from workbench._files import container
 from workbench._files.network import Description, network_to_saved
 from workbench._forking import cached_property
 from workbench._graph.graph import Graph
 from workbench._graph.shapes import Shape
 from workbench._graph.store import Floats
+from workbench._network.network import Network, answering
+from workbench._network.predicting import goal_of_network, graph_of
+from workbench._network.predictions import Answers, Ending, head_of, is_binary
+from workbench._network.target_units import as_read_by
 from workbench._training import scoring
-from workbench._training.answers import Answers, Ending, head_of, is_binary
 from workbench._training.module_trials import ending_of, habits_of
-from workbench._training.network import Network, answering
-from workbench._training.predicting import goal_of_network, graph_of
-from workbench._training.target_units import as_read_by
 from workbench._training.torch_model import TorchModel, held_by
 from workbench._values import stock_class, uses_later_fields
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any
 
-from workbench._engines.torch.held import HeldModule
+from workbench._engines.torch.module_info import HeldModule
 from workbench._extras import require
 
 if TYPE_CHECKING:
@@ -34,7 +34,7 @@ class TorchModel:
         input_dtype: torch.dtype | None = None,
     ) -> None:
         require("torch", "torch")
-        from workbench._engines.torch.holding import hold
+        from workbench._engines.torch.capture import hold
 
         self._held = hold(module, device, channels_first, input_dtype)
         self._findings: dict[object, Any] = {}

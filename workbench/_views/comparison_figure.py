@@ -10,7 +10,7 @@ from matplotlib.lines import Line2D
 from matplotlib.ticker import FuncFormatter, MaxNLocator
 from numpy.typing import NDArray
 
-from workbench._data.goal import Goal
+from workbench._data.task_spec import Goal
 from workbench._graph.store import Marks
 from workbench._views.figures import PERCENT, Figure, add_legend, new_figure, series_style, shortened
 from workbench._views.palette import NEUTRAL_COLOR

@@ -15,9 +15,9 @@ from matplotlib.axis import Axis
 from matplotlib.lines import Line2D
 from matplotlib.ticker import FixedLocator, FuncFormatter, MaxNLocator, NullLocator
 
+from workbench._network.metrics import is_share, title_of
+from workbench._runs.experiment import Run
 from workbench._studies.plan import score_columns
-from workbench._training.experiment import Run
-from workbench._training.metrics import is_share, title_of
 from workbench._views.palette import NEUTRAL_COLOR, RUN_COLORS, SERIES_COLORS
 
 PERCENT = FuncFormatter(lambda share, _: f"{round(100 * share, 6):g}%")

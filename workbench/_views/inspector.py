@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from PIL import Image
 
 from workbench._graph.store import Buffer, Doubles
-from workbench._training.experiment import Run, record_of
+from workbench._runs.experiment import Run, record_of
 from workbench._views.palette import NEUTRAL_COLOR, SERIES_COLORS
 from workbench._views.widget_tools import (
     Chart,

@@ -8,8 +8,8 @@ from matplotlib.axes import Axes
 from matplotlib.colors import PowerNorm
 from matplotlib.figure import Figure
 
+from workbench._network.metrics import is_share, title_of
 from workbench._studies.statistics import badness
-from workbench._training.metrics import is_share, title_of
 from workbench._views.figures import one_panel, shortened
 
 _DARK = 0.55

@@ -6,7 +6,7 @@ import pytest
 import workbench as wb
 from workbench import optim
 from workbench._files import container
-from workbench._training.experiment import record_of
+from workbench._runs.experiment import record_of
 
 torch = pytest.importorskip("torch")
 X = np.random.default_rng(0).integers(20, size=(200, 4))

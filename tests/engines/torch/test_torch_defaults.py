@@ -12,7 +12,7 @@ import workbench as wb
 from tests.engines.torch import modules
 from tests.engines.torch.modules import CUBIC, Calling, Convolving, F, nn, seeded, torch, trained
 from workbench import optim
-from workbench._training.experiment import record_of, setup_of
+from workbench._runs.experiment import record_of, setup_of
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*no better than always guessing")
 WANDA = wb.Pruning(CUBIC, criterion="wanda", exclude=["finish.layer"], allocation="uniform")

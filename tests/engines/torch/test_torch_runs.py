@@ -13,7 +13,7 @@ from tests.engines.torch import modules
 from tests.engines.torch.modules import CUBIC, Calling, Convolving, Sequences, nn, seeded, torch, trained
 from tests.training import cases
 
-SAVED = cases.ROOT / "tests" / "training" / "fixtures" / "module-run-v2.safetensors"
+SAVED = cases.ROOT / "tests" / "files" / "fixtures" / "module-run-v2.safetensors"
 VARIANTS = {"dense": None, "pruned": wb.Pruning(CUBIC)}
 SHORT = wb.Steps(1, batch_size=40, batches_per_superbatch=12)
 

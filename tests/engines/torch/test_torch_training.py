@@ -10,10 +10,10 @@ import workbench as wb
 from tests.engines.torch import modules
 from tests.engines.torch.modules import CUBIC, Calling, Convolving, F, Sequences, Tied, nn, seeded, torch, trained
 from workbench import optim
-from workbench._engines.torch.held import HeldModule
+from workbench._engines.torch.module_info import HeldModule
 from workbench._engines.torch.session import TorchSession
 from workbench._pruning.policy import Edit
-from workbench._training.experiment import setup_of
+from workbench._runs.experiment import setup_of
 from workbench._training.steps import Shuffle
 
 parametrizations, prune = torch.nn.utils.parametrizations, pytest.importorskip("torch.nn.utils.prune")

@@ -3,8 +3,8 @@ import pytest
 
 import workbench as wb
 from tests import models
-from tests.deploy.random_models import random_network
-from tests.deploy.yardsticks import evenly_pruned
+from tests.device.random_models import random_network
+from tests.device.yardsticks import evenly_pruned
 from tests.graphs import through_onnx
 
 onnx = pytest.importorskip("onnx")

@@ -9,7 +9,7 @@ import workbench as wb
 from tests.interop import cases
 from workbench import Buffer, nn, optim
 from workbench._files import container
-from workbench._training.folder import experiment_key
+from workbench._runs.folder import experiment_key
 from workbench.interop import from_torch, to_onnx, to_torch
 
 torch = pytest.importorskip("torch")

@@ -8,7 +8,7 @@ import numpy as np
 
 import workbench as wb
 from workbench import nn, optim
-from workbench._training.experiment import record_of
+from workbench._runs.experiment import record_of
 
 PATIENCE_SECONDS = 300  # Enough to compile the kernels on a busy machine.
 

@@ -9,8 +9,8 @@ import pytest
 import workbench as wb
 from tests.views.tuner.helpers import assert_same_bits, blobs, press, row, set_controls, small_experiment, text, train
 from workbench import nn
-from workbench._views.tuner import studies
-from workbench._views.tuner.trade_off import place
+from workbench._views.tuner.jobs import studies
+from workbench._views.tuner.model.trade_off import place
 
 BUDGET = wb.Budget(flash_bytes=2400)
 

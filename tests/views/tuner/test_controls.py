@@ -6,7 +6,7 @@ import pytest
 import workbench as wb
 from tests.views.tuner.helpers import drag, set_controls, small_experiment, text, train
 from workbench import nn
-from workbench._views.tuner.settings import SPARSITY_STOPS
+from workbench._views.tuner.model.settings import SPARSITY_STOPS
 
 
 def shown(tuner):

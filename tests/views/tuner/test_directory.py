@@ -6,7 +6,7 @@ import pytest
 
 import workbench as wb
 from tests.views.tuner.helpers import assert_same_bits, row, small_experiment, text, train
-from workbench._training.experiment import record_of
+from workbench._runs.experiment import record_of
 
 
 def test_a_new_tuner_finds_the_runs_with_their_labels_pins_and_colours(make_tuner, experiment, tmp_path):

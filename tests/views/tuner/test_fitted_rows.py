@@ -9,8 +9,9 @@ import workbench as wb
 from tests.views.tuner.helpers import press, row, small_experiment, text, train
 from workbench import nn
 from workbench._data.dataset import with_test_from_validation
-from workbench._training.experiment import record_of
-from workbench._views.tuner import files, run_list, studies
+from workbench._runs.experiment import record_of
+from workbench._views.tuner.jobs import files, studies
+from workbench._views.tuner.model import run_list
 
 pytest.importorskip("optuna")
 BUDGET = wb.Budget(multiplies=150)

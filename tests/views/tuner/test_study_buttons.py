@@ -10,8 +10,8 @@ import pytest
 import workbench as wb
 from tests.views.tuner.helpers import PATIENCE_SECONDS, press, row, set_controls, small_experiment, text, train, until
 from workbench._studies.search_space import Proposer
-from workbench._views.tuner import studies
-from workbench._views.tuner.settings import describe
+from workbench._views.tuner.jobs import studies
+from workbench._views.tuner.model.settings import describe
 
 T_975_OF_4 = 2.7764451  # Student's t with 4 degrees of freedom, from tables
 

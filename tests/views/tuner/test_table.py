@@ -22,8 +22,8 @@ from tests.views.tuner.helpers import (
     until,
 )
 from workbench import nn, optim
-from workbench._training.experiment import record_of
-from workbench._views.tuner import run_list
+from workbench._runs.experiment import record_of
+from workbench._views.tuner.model import run_list
 
 
 def test_a_row_gives_the_settings_the_scores_and_the_costs(tuner):

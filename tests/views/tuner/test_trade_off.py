@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from tests.views.tuner.helpers import train
-from workbench._views.tuner.trade_off import scene_of
+from workbench._views.tuner.model.trade_off import scene_of
 
 
 def ending_at(tuner, column, scores):

@@ -24,9 +24,9 @@ from tests.views.tuner.helpers import (
     until,
 )
 from workbench import optim
-from workbench._training.experiment import record_of
-from workbench._views.tuner import jobs
-from workbench._views.tuner.job_queue import Job, JobQueue
+from workbench._runs.experiment import record_of
+from workbench._views.tuner.jobs import single_run
+from workbench._views.tuner.model.job_queue import Job, JobQueue
 
 
 def test_a_run_and_its_baseline_equal_those_of_a_script(tuner, experiment):
@@ -89,7 +89,7 @@ def test_a_change_cancels_the_run_that_it_outdates(make_tuner, gate):
 def test_a_run_that_starts_at_once_is_outdated_by_the_next_move_even_if_it_has_finished(
     make_tuner, experiment, monkeypatch
 ):
-    monkeypatch.setattr(jobs, "SETTLE_SECONDS", PATIENCE_SECONDS)
+    monkeypatch.setattr(single_run, "SETTLE_SECONDS", PATIENCE_SECONDS)
     tuner = make_tuner(experiment, train_on_change=True)
     set_controls(tuner, final_sparsity=0.6)
     until(lambda: [run.status for run in tuner.runs.values()] == ["finished"])
@@ -264,7 +264,9 @@ def test_close_frees_every_widget_and_keeps_the_results(experiment):
 
 
 def test_a_storm_of_clicks_and_moves_leaves_sound_runs(make_tuner, experiment, tmp_path, monkeypatch):
-    monkeypatch.setattr("workbench._views.tuner.run_list.MAX_UNPINNED", 1000)  # A dropped run would keep its file.
+    monkeypatch.setattr(
+        "workbench._views.tuner.model.run_list.MAX_UNPINNED", 1000
+    )  # A dropped run would keep its file.
     tuner, rng = make_tuner(experiment, train_on_change=True, directory=tmp_path), np.random.default_rng(0)
     for _ in range(150):
         with tuner._state.lock:

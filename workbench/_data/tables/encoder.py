@@ -19,7 +19,7 @@ from workbench._data.cells import MISSING_TEXT, parse_number, text_of
 from workbench._data.limits import MAX_ARRAY_BYTES, MAX_DECLARED_CATEGORIES, gibibytes
 from workbench._data.tables.table import Table, find_column, frame_table
 from workbench._extras import pd
-from workbench._kernels.threads import thread_count
+from workbench._kernels.runtime.threads import thread_count
 from workbench._notices import counted, listed, quoted, warn
 
 _MISSING, _UNSEEN = -1, -2

@@ -10,9 +10,9 @@ from workbench._engines.native.shortcuts import FEWEST_COLUMNS
 from workbench._engines.native.wiring import Wiring
 from workbench._graph.shapes import round_up
 from workbench._graph.store import Floats
-from workbench._kernels import dense
-from workbench._kernels.listed import PART
-from workbench._kernels.processor import ROW_BYTES
+from workbench._kernels.matmul import dense
+from workbench._kernels.matmul.nonzero_lists import PART
+from workbench._kernels.runtime.processor import ROW_BYTES
 
 
 class DenseMatrix(Matrix):

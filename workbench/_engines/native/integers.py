@@ -6,9 +6,6 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from workbench._deploy.folding import passes_values_on
-from workbench._deploy.integers import IntegerModel, fixed_places, window_volumes
-from workbench._deploy.softmax import integer_softmax
 from workbench._engines.native.inference import Predictor, batch_for, outputs_in, size_class
 from workbench._engines.native.lowering.linear import multiplied
 from workbench._engines.native.lowering.moves import broadcast_to
@@ -22,16 +19,20 @@ from workbench._engines.protocol import State
 from workbench._forking import cached_property
 from workbench._graph.node import Node
 from workbench._graph.store import Floats
-from workbench._kernels import integers, pool
-from workbench._kernels.buffers import Scratch
-from workbench._kernels.jit import Kernel
-from workbench._kernels.program import Call
+from workbench._kernels.layers import integers
+from workbench._kernels.pooling import pool
+from workbench._kernels.runtime.buffers import Scratch
+from workbench._kernels.runtime.jit import Kernel
+from workbench._kernels.runtime.program import Call
 from workbench._ops.activations import Activation
 from workbench._ops.linear import Weighted
 from workbench._ops.merge import Add, BroadcastAdd, Join, Multiply
 from workbench._ops.pool import Averaging, Interpolate, tables_of
 from workbench._ops.softmax import Softmax
 from workbench._pooling.calls import Links
+from workbench._quant.folding import passes_values_on
+from workbench._quant.integers import IntegerModel, fixed_places, window_volumes
+from workbench._quant.softmax import integer_softmax
 
 _EXACT = 2**24
 

@@ -11,9 +11,9 @@ from workbench._engines.native.plan import Plan
 from workbench._engines.native.tiles import Tiles
 from workbench._graph.graph import Graph
 from workbench._graph.node import Node
-from workbench._kernels import loss
-from workbench._kernels.jit import Kernel
-from workbench._kernels.program import Call
+from workbench._kernels.layers import loss
+from workbench._kernels.runtime.jit import Kernel
+from workbench._kernels.runtime.program import Call
 from workbench._ops.activations import sigmoid_head
 
 

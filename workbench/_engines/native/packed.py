@@ -8,11 +8,11 @@ from numpy.typing import NDArray
 from workbench._engines.native.wiring import Reads, Wiring
 from workbench._graph.shapes import round_up
 from workbench._graph.store import Floats
-from workbench._kernels import optimizers
-from workbench._kernels.buffers import zeros
-from workbench._kernels.jit import Kernel
-from workbench._kernels.linear import Product, WeightGradient
-from workbench._kernels.program import Call
+from workbench._kernels.matmul.linear import Product, WeightGradient
+from workbench._kernels.optimizer import optimizers
+from workbench._kernels.runtime.buffers import zeros
+from workbench._kernels.runtime.jit import Kernel
+from workbench._kernels.runtime.program import Call
 
 Fields = dict[str, Any]
 

@@ -14,7 +14,7 @@ from workbench._engines.native.wiring import Wiring, wiring_of
 from workbench._engines.protocol import State
 from workbench._graph.graph import Graph
 from workbench._graph.store import GRADIENT_OF, Buffer, Floats, Key, Marks, Params, ParamStore
-from workbench._kernels.processor import HAS_AVX512
+from workbench._kernels.runtime.processor import HAS_AVX512
 
 _DENSE_FROM = 0.35 if HAS_AVX512 else 0.7
 """The density from which multiplying by the zeros is quicker than skipping them."""

@@ -14,7 +14,7 @@ from workbench._forking import cached_property
 from workbench._graph.graph import Graph
 from workbench._graph.node import Node
 from workbench._graph.store import GRADIENT_OF, Buffer, Floats, Params, ParamStore
-from workbench._kernels.program import Phase, Program
+from workbench._kernels.runtime.program import Phase, Program
 
 _RUNNING = (Buffer.RUNNING_MEAN, Buffer.RUNNING_VAR)
 

@@ -14,11 +14,11 @@ from workbench._graph.graph import Graph, Rules
 from workbench._graph.node import Node
 from workbench._graph.shapes import Shape
 from workbench._graph.store import Buffer, Floats, Key
-from workbench._kernels.buffers import Scratch, zeros
-from workbench._kernels.elementwise import Sum, add
-from workbench._kernels.jit import Kernel
-from workbench._kernels.processor import LANES, ROW_BYTES
-from workbench._kernels.program import Call
+from workbench._kernels.layers.elementwise import Sum, add
+from workbench._kernels.runtime.buffers import Scratch, zeros
+from workbench._kernels.runtime.jit import Kernel
+from workbench._kernels.runtime.processor import LANES, ROW_BYTES
+from workbench._kernels.runtime.program import Call
 from workbench._memory import check_fits
 
 Backward = Callable[[Tiles, bool], list[Tiles]]

@@ -16,8 +16,8 @@ from workbench._engines.protocol import Assignment, Evaluation, State
 from workbench._forking import cached_property
 from workbench._graph.graph import Graph
 from workbench._graph.store import Buffer, Doubles, Floats, Ints
-from workbench._kernels.jit import on_compile
-from workbench._kernels.program import Phase, Program
+from workbench._kernels.runtime.jit import on_compile
+from workbench._kernels.runtime.program import Phase, Program
 from workbench._pruning.policy import Edit, Weights
 
 

@@ -11,12 +11,12 @@ from workbench._engines.native.wiring import MOST_CHANNELS, Reads, Wiring
 from workbench._forking import cached_property
 from workbench._graph.shapes import OUTSIDE, round_up
 from workbench._graph.store import Floats
-from workbench._kernels import sparse
-from workbench._kernels.buffers import Scratch, zeros
-from workbench._kernels.listed import PART
-from workbench._kernels.processor import ROW_BYTES
-from workbench._kernels.program import Call
-from workbench._kernels.repack import Transpose, transpose_values
+from workbench._kernels.matmul import sparse
+from workbench._kernels.matmul.nonzero_lists import PART
+from workbench._kernels.optimizer.repack import Transpose, transpose_values
+from workbench._kernels.runtime.buffers import Scratch, zeros
+from workbench._kernels.runtime.processor import ROW_BYTES
+from workbench._kernels.runtime.program import Call
 
 
 class _Structure(NamedTuple):

@@ -10,10 +10,10 @@ from workbench._engines.native.packed import Matrix
 from workbench._engines.native.plan import Plan
 from workbench._engines.protocol import UpdateRule
 from workbench._graph.store import Ints
-from workbench._kernels import cut, optimizers
-from workbench._kernels.buffers import address_of
-from workbench._kernels.program import Call, Phase
-from workbench._kernels.repack import Repack, repack
+from workbench._kernels.optimizer import cut, optimizers
+from workbench._kernels.optimizer.repack import Repack, repack
+from workbench._kernels.runtime.buffers import address_of
+from workbench._kernels.runtime.program import Call, Phase
 from workbench._pruning.policy import MagnitudeCuts
 
 _KINDS = {"sgd": optimizers.SGD, "adamw": optimizers.ADAMW}

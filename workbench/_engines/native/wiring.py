@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from workbench._forking import cached_property
 from workbench._graph.node import Node
 from workbench._graph.shapes import OUTSIDE, SlidingAxis, SpreadingAxis, window_members
-from workbench._kernels.processor import ROW_BYTES
+from workbench._kernels.runtime.processor import ROW_BYTES
 
 MOST_CHANNELS = 2**31 // ROW_BYTES
 """A channel's offset in bytes is an int32."""

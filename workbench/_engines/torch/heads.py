@@ -8,8 +8,8 @@ from contextlib import suppress
 
 import torch
 
-from workbench._data.goal import Goal
-from workbench._engines.torch.held import Head
+from workbench._data.task_spec import Goal
+from workbench._engines.torch.module_info import Head
 from workbench._engines.torch.runner import Runner
 
 _SPREADS = (0.1, 1.0, 10.0, 300.0)

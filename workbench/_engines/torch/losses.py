@@ -6,7 +6,7 @@ import torch
 from torch.nn import functional
 
 from workbench._engines.loss_rule import LossRule
-from workbench._engines.torch.held import Head
+from workbench._engines.torch.module_info import Head
 
 _LEAST_CHANCE = 1e-30
 

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from torch import nn
 
 from workbench._data.part import unlabelled
-from workbench._engines.torch.held import Habits, HeldModule
+from workbench._engines.torch.module_info import Habits, HeldModule
 from workbench._engines.torch.paused import StopForward
 from workbench._engines.torch.probes import Watcher
 from workbench._engines.torch.runner import Runner

@@ -15,11 +15,11 @@ from workbench._data.inputs import engine_ready
 from workbench._data.part import Samples
 from workbench._engines.loss_rule import LossRule
 from workbench._engines.protocol import Evaluation
-from workbench._engines.torch.chance import PrivateDraws, seed_of, swapped_in
 from workbench._engines.torch.copies import bypass_wrappers, copy_of
-from workbench._engines.torch.held import Habits, HeldModule
 from workbench._engines.torch.losses import Lesson, TorchLoss
 from workbench._engines.torch.modes import eagerly, without_autocast
+from workbench._engines.torch.module_info import Habits, HeldModule
+from workbench._engines.torch.rng import PrivateDraws, seed_of, swapped_in
 from workbench._engines.torch.tensors import load_params, tensor_at
 from workbench._graph.store import Floats, Params
 

@@ -10,9 +10,9 @@ import torch
 from workbench._data.part import Samples
 from workbench._engines.loss_rule import LossRule
 from workbench._engines.protocol import Evaluation, State, UpdateRule
-from workbench._engines.torch.held import Habits, HeldModule
 from workbench._engines.torch.losses import TorchLoss
 from workbench._engines.torch.masks import Masks, zero_outside
+from workbench._engines.torch.module_info import Habits, HeldModule
 from workbench._engines.torch.probes import LayerProbe, Watcher
 from workbench._engines.torch.runner import Runner
 from workbench._engines.torch.tensors import copied_out, copy_in, params_of, tensor_at

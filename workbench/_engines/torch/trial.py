@@ -7,12 +7,12 @@ from typing import Any
 import numpy as np
 import torch
 
-from workbench._data.goal import Goal
 from workbench._data.part import Samples
-from workbench._engines.torch.chance import PrivateDraws, swapped_in
+from workbench._data.task_spec import Goal
 from workbench._engines.torch.heads import head_of
-from workbench._engines.torch.held import Chance, Habits, HeldModule, same_answers
 from workbench._engines.torch.modes import eagerly
+from workbench._engines.torch.module_info import Chance, Habits, HeldModule, same_answers
+from workbench._engines.torch.rng import PrivateDraws, swapped_in
 from workbench._engines.torch.runner import Runner, check_device
 from workbench._engines.torch.settings import calls_compiled_code
 from workbench._engines.torch.tensors import as_array, copied_out, tensor_at

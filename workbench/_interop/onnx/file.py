@@ -7,16 +7,16 @@ import onnx
 
 from workbench._data.tables.encoder import without_unused
 from workbench._data.targets import MULTILABEL, REGRESSION, classes_to_json
-from workbench._deploy.meaning import meaning_of_outputs
 from workbench._disk import PathLike, checked_destination, starting_with, write_atomically
 from workbench._graph.interpreter import needed_inputs
 from workbench._interop.channels_first import ChannelsFirstView, channels_first, checked_network
 from workbench._interop.onnx.operators import Builder, onnx_graph
 from workbench._interop.onnx.quantized import QuantizedBuilder
+from workbench._network.network import Network, traits_of
+from workbench._network.predicting import goal_of_network, graph_of
+from workbench._network.quantized import QuantizedNetwork, integers_of
 from workbench._ops.softmax import Softmax
-from workbench._training.network import Network, traits_of
-from workbench._training.predicting import goal_of_network, graph_of
-from workbench._training.quantized import QuantizedNetwork, integers_of
+from workbench._quant.meaning import meaning_of_outputs
 
 # Fixed, and old enough for the runtimes and converters of small devices; onnx would otherwise write its newest.
 _OPSET, _IR_VERSION = 17, 8

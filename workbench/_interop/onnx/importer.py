@@ -11,9 +11,9 @@ import onnx
 from numpy.typing import NDArray
 
 from workbench._checks import blaming
-from workbench._data.goal import Goal
 from workbench._data.tables.encoder import Encoder, encoder_from_records
 from workbench._data.targets import MULTILABEL, REGRESSION
+from workbench._data.task_spec import Goal
 from workbench._disk import PathLike, checked_path
 from workbench._graph.node import Op, stem_of
 from workbench._graph.source_traits import SourceTraits
@@ -23,12 +23,12 @@ from workbench._interop.importing.views import Unsupported
 from workbench._interop.onnx.loading import load_model
 from workbench._interop.onnx.reader import Reader
 from workbench._interop.onnx.runtime import run_model
+from workbench._network.network import Network, answering
 from workbench._notices import free_name, quoted
 from workbench._ops.activations import PReLU
 from workbench._ops.linear import Weighted
 from workbench._ops.norm import BatchNorm
 from workbench._ops.reshape import Rearrange
-from workbench._training.network import Network, answering
 
 _CHANNELS_FIRST_PRODUCERS = ("pytorch", "pruning-workbench")
 _CHANNELS_LAST_PRODUCERS = ("tf2onnx", "keras2onnx")

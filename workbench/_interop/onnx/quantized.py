@@ -5,15 +5,15 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from workbench._data.goal import Scaling
-from workbench._deploy.folding import last_writer
-from workbench._deploy.integers import IntegerModel
-from workbench._deploy.rounding import float_params, in_real_numbers
+from workbench._data.task_spec import Scaling
 from workbench._graph.node import Node
 from workbench._graph.store import Doubles, Floats
 from workbench._interop.channels_first import ChannelsFirstView
 from workbench._interop.onnx.operators import Builder
 from workbench._ops.linear import ConvTranspose
+from workbench._quant.folding import last_writer
+from workbench._quant.integers import IntegerModel
+from workbench._quant.rounding import float_params, in_real_numbers
 
 
 class QuantizedBuilder(Builder):

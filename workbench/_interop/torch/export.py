@@ -18,6 +18,8 @@ from workbench._graph.store import Buffer
 from workbench._interop.channels_first import ChannelsFirstView, broadcasting_shapes
 from workbench._interop.moves import move_steps
 from workbench._interop.torch.activations import ACTIVATIONS
+from workbench._network.network import Network, traits_of
+from workbench._network.predicting import graph_of
 from workbench._notices import free_name
 from workbench._ops.activations import SigmoidHead
 from workbench._ops.linear import ConvTranspose
@@ -26,8 +28,6 @@ from workbench._ops.norm import Scale
 from workbench._ops.pool import Interpolate
 from workbench._ops.reshape import Move, Rearrange
 from workbench._ops.softmax import Softmax
-from workbench._training.network import Network, traits_of
-from workbench._training.predicting import graph_of
 from workbench._values import stock_class
 
 # Their output is a new tensor that their backward pass does not read, so a ReLU may overwrite it.

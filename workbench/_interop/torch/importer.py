@@ -22,10 +22,10 @@ from workbench._interop.torch.reader import Reader, refusal
 from workbench._interop.torch.trace import WithoutDropout, Wrapper, evaluated, private_copy, trace, user_path
 from workbench._interop.torch.weights import Weights, parameters_behind
 from workbench._memory import check_fits
+from workbench._network.network import Network
 from workbench._notices import free_name, quoted, warn
 from workbench._ops.linear import Weighted
 from workbench._ops.reshape import Move
-from workbench._training.network import Network
 
 
 def import_module(module: torch.nn.Module, input_shape: Sequence[int]) -> Network:

@@ -18,8 +18,8 @@ from torch import fx
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
-from workbench._engines.torch.chance import PrivateDraws
 from workbench._engines.torch.copies import plain_copy
+from workbench._engines.torch.rng import PrivateDraws
 from workbench._engines.torch.runner import LIBRARY_FOLDERS
 from workbench._forking import Lock
 from workbench._graph.store import Floats

@@ -13,26 +13,26 @@ import numpy as np
 from workbench._checks import whole_number
 from workbench._data.part import Samples
 from workbench._extras import pd
+from workbench._network.budget import UNITS, Budget, in_words, limits_of, load
+from workbench._network.metrics import functions_in
+from workbench._network.network import Network
+from workbench._network.predicting import answers_of
 from workbench._pruning.pruning import Pruning
 from workbench._pruning.schedules import OneShot
+from workbench._runs.experiment import Experiment, setup_of
 from workbench._studies.holdout import Holdout, on_test
 from workbench._studies.plan import Job, Plan, Variant, checked_experiment, checked_seeds, fresh_seeds, score_columns
 from workbench._studies.progress import Progress
 from workbench._studies.shrink import verdict
-from workbench._studies.shrink.aiming import Aim, without_ram
 from workbench._studies.shrink.confirmation import FRESH_TIMES, Confirmation
+from workbench._studies.shrink.fit_to_budget import Aim, without_ram
 from workbench._studies.shrink.space import Candidate, Space
 from workbench._studies.shrink.trials import Trial, as_shipped
 from workbench._studies.shrink.widths import Widths
 from workbench._studies.study import Handle, Study
 from workbench._studies.sweep import Sweep
 from workbench._studies.worker import Outcome
-from workbench._training.budget import UNITS, Budget, in_words, limits_of, load
-from workbench._training.experiment import Experiment, setup_of
-from workbench._training.metrics import functions_in
-from workbench._training.network import Network
 from workbench._training.optimizers import top_rate, with_top_rate
-from workbench._training.predicting import answers_of
 from workbench._training.scoring import pieces
 from workbench._training.torch_model import TorchModel
 

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 from workbench._pruning.pruning import Pruning
 from workbench._pruning.schedules import Cubic, OneShot, Schedule
 from workbench._studies.search_space import Sampler
-from workbench._studies.shrink.aiming import Aim, Design
+from workbench._studies.shrink.fit_to_budget import Aim, Design
 
 _CUTS_IN_A_RUN = 100
 _TRIES = 6

@@ -5,14 +5,14 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from statistics import fmean
 
+from workbench._network.budget import load, usage_of
+from workbench._network.network import Network, quantize_quietly
+from workbench._network.quantized import warnings_of
 from workbench._studies.holdout import Holdout
 from workbench._studies.plan import Variant
 from workbench._studies.shrink.space import Candidate
 from workbench._studies.statistics import badness
 from workbench._studies.worker import Outcome
-from workbench._training.budget import load, usage_of
-from workbench._training.network import Network, quantize_quietly
-from workbench._training.quantized import warnings_of
 
 
 def as_shipped(outcome: Outcome, holdout: Holdout) -> tuple[Outcome, Network | None]:

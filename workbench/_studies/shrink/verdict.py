@@ -4,6 +4,10 @@ import math
 from collections.abc import Mapping
 
 from workbench._graph.graph import Graph
+from workbench._network.budget import in_words, live_counts
+from workbench._network.metrics import is_share, title_of
+from workbench._network.network import Network
+from workbench._network.predicting import graph_of
 from workbench._notices import counted
 from workbench._studies.holdout import Holdout, on_test
 from workbench._studies.shrink.confirmation import Confirmation
@@ -11,10 +15,6 @@ from workbench._studies.shrink.trials import Trial
 from workbench._studies.statistics import score_name
 from workbench._studies.sweep import comparison_of, scores_of
 from workbench._studies.verdicts import compare_in_words
-from workbench._training.budget import in_words, live_counts
-from workbench._training.metrics import is_share, title_of
-from workbench._training.network import Network
-from workbench._training.predicting import graph_of
 
 _MOST_WIDTHS = 8
 

@@ -12,9 +12,9 @@ from workbench._graph.node import Node, Units
 from workbench._graph.parameters import checked_parameters, initial_params
 from workbench._graph.shapes import Shape
 from workbench._graph.store import Buffer, Params
+from workbench._network.network import Network, rebuilt
+from workbench._network.predicting import graph_of
 from workbench._ops.containers import Sequential, lay_out, with_ops_of, written_down
-from workbench._training.network import Network, rebuilt
-from workbench._training.predicting import graph_of
 
 
 class Family(NamedTuple):

@@ -6,13 +6,14 @@ import os
 from typing import Any
 
 from workbench._extras import pd
-from workbench._training.budget import Budget
-from workbench._training.experiment import Experiment, Run, setup_of
-from workbench._views.tuner import columns, jobs
-from workbench._views.tuner.findings import chosen_script, write_report
-from workbench._views.tuner.goals import Goals
-from workbench._views.tuner.panel import Panel
-from workbench._views.tuner.state import TunerState
+from workbench._network.budget import Budget
+from workbench._runs.experiment import Experiment, Run, setup_of
+from workbench._views.tuner.jobs import single_run
+from workbench._views.tuner.model import columns
+from workbench._views.tuner.model.findings import chosen_script, write_report
+from workbench._views.tuner.model.goals import Goals
+from workbench._views.tuner.model.state import TunerState
+from workbench._views.tuner.widgets.panel import Panel
 from workbench._views.widget_tools import in_colab, mime_bundle
 
 
@@ -77,7 +78,7 @@ class Tuner:
             raise ValueError("this Tuner is closed; make a new one with Tuner(tuner.experiment)")
         if self._state.refusal is not None:
             raise ValueError(self._state.refusal)
-        jobs.train(self._state)
+        single_run.train(self._state)
 
     def wait(self) -> None:
         """Block until the Tuner has nothing left to do. Ctrl-C stops the training, and is then raised."""

@@ -10,9 +10,9 @@ from workbench._engines.native.plan import MOST_SHARDS, NATIVE, Lowered, Plan, u
 from workbench._engines.native.tiles import Tiles
 from workbench._graph.node import Node
 from workbench._graph.store import Buffer, Floats
-from workbench._kernels import channelwise, elementwise, softmax
-from workbench._kernels.processor import LANES
-from workbench._kernels.program import Call
+from workbench._kernels.layers import channelwise, elementwise, softmax
+from workbench._kernels.runtime.processor import LANES
+from workbench._kernels.runtime.program import Call
 from workbench._ops import activations
 from workbench._ops.dropout import Dropout
 from workbench._ops.softmax import Softmax

@@ -18,13 +18,13 @@ from workbench._engines.native.tiles import Tiles
 from workbench._graph.graph import Graph
 from workbench._graph.node import Node
 from workbench._graph.store import Buffer, Floats
-from workbench._kernels import gated
-from workbench._kernels.buffers import AddressTable, Scratch, zeros
-from workbench._kernels.linear import WeightGradient
-from workbench._kernels.listed import ORDERS, PITCH, list_floats
-from workbench._kernels.processor import LANES
-from workbench._kernels.program import Call, task_count
-from workbench._kernels.threads import thread_count
+from workbench._kernels.matmul import relu_gradient
+from workbench._kernels.matmul.linear import WeightGradient
+from workbench._kernels.matmul.nonzero_lists import ORDERS, PITCH, list_floats
+from workbench._kernels.runtime.buffers import AddressTable, Scratch, zeros
+from workbench._kernels.runtime.processor import LANES
+from workbench._kernels.runtime.program import Call, task_count
+from workbench._kernels.runtime.threads import thread_count
 from workbench._ops.linear import ConvTranspose, Dense, Weighted
 
 _MOST_SHARDED_WEIGHTS = 2**19
@@ -70,13 +70,13 @@ def _gated_weight_gradient(plan: Plan, node: Node, matrix: Matrix, x: Scratch, d
     # Each task turns all of x, which takes as long as some thirty rows.
     tasks = task_count(cycles, max(min(thread_count(), rows // 16), rows // 256))
     own = list_floats(math.ceil(rows / tasks))
-    arguments = gated.GatedGradient(
+    arguments = relu_gradient.GatedGradient(
         *(x, dy, plan.tiles, rows, columns, ORDERS, zeros(PITCH // 4), Scratch(tasks * own), 4 * own),
         bias_grads=bias,
         origins=plan.feed.origins_of(x),
         **matrix.full_gradient(plan.gradient_of(node.name, Buffer.WEIGHTS)),
     )
-    return Call(gated.gated_weight_gradient, arguments, tasks, cycles)
+    return Call(relu_gradient.gated_weight_gradient, arguments, tasks, cycles)
 
 
 def _alone_reads_input(graph: Graph, node: Node) -> bool:

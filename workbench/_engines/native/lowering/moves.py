@@ -10,10 +10,10 @@ from workbench._engines.native.tiles import Tiles
 from workbench._graph.node import Node
 from workbench._graph.shapes import OUTSIDE, Shape
 from workbench._graph.store import Ints
-from workbench._kernels.buffers import Scratch
-from workbench._kernels.processor import LANES
-from workbench._kernels.program import Call
-from workbench._kernels.rows import RowSums, sum_rows
+from workbench._kernels.layers.rows import RowSums, sum_rows
+from workbench._kernels.runtime.buffers import Scratch
+from workbench._kernels.runtime.processor import LANES
+from workbench._kernels.runtime.program import Call
 from workbench._ops.merge import Add, BroadcastAdd, Broadcasting, Join, Multiply
 from workbench._ops.reshape import Flatten, Move, Rearrange, keeps_order, sources_of
 

@@ -8,9 +8,9 @@ from workbench._engines.native.plan import MOST_SHARDS, NATIVE, Lowered, Plan
 from workbench._engines.native.tiles import Tiles
 from workbench._graph.node import Node
 from workbench._graph.store import Buffer, Floats
-from workbench._kernels import channelwise, norm
-from workbench._kernels.buffers import zeros
-from workbench._kernels.program import Call
+from workbench._kernels.layers import channelwise, norm
+from workbench._kernels.runtime.buffers import zeros
+from workbench._kernels.runtime.program import Call
 from workbench._ops.norm import BatchNorm, Scale, scale_and_shift
 
 _NORM_BUFFERS = (Buffer.WEIGHTS, Buffer.BIAS, Buffer.RUNNING_MEAN, Buffer.RUNNING_VAR)

@@ -7,10 +7,10 @@ from workbench._engines.native.plan import NATIVE, Lowered, Plan
 from workbench._engines.native.tiles import Tiles
 from workbench._graph.node import Node
 from workbench._graph.shapes import Shape
-from workbench._kernels import pool
-from workbench._kernels.buffers import Scratch
-from workbench._kernels.processor import LANES
-from workbench._kernels.program import Call
+from workbench._kernels.pooling import pool
+from workbench._kernels.runtime.buffers import Scratch
+from workbench._kernels.runtime.processor import LANES
+from workbench._kernels.runtime.program import Call
 from workbench._ops.pool import (
     AdaptiveAvgPool,
     AdaptiveMaxPool,

@@ -19,13 +19,13 @@ from workbench._engines.native.wiring import origins_and_taps, padded_extents
 from workbench._graph.node import Node
 from workbench._graph.shapes import SlidingAxis, round_up
 from workbench._graph.store import Buffer
-from workbench._kernels import first_pooled, pooled, winners
-from workbench._kernels.buffers import AddressTable, Scratch, zeros
-from workbench._kernels.linear import Product
-from workbench._kernels.nonzeros import SIFTINGS
-from workbench._kernels.processor import LANES, REGISTER
-from workbench._kernels.program import Call, task_count
-from workbench._kernels.threads import thread_count
+from workbench._kernels.matmul.linear import Product
+from workbench._kernels.pooling import conv_pool, conv_pool_backward, conv_pool_registers
+from workbench._kernels.runtime.buffers import AddressTable, Scratch, zeros
+from workbench._kernels.runtime.processor import LANES, REGISTER
+from workbench._kernels.runtime.program import Call, task_count
+from workbench._kernels.runtime.threads import thread_count
+from workbench._kernels.simd.nonzeros import SIFTINGS
 from workbench._ops.linear import Conv
 
 _MOST_PLACES = 2**15
@@ -65,7 +65,7 @@ def _sample(axes: tuple[SlidingAxis, ...], channels: int) -> _Sample:
     while (column := int(window.searchsorted(starts[-1] + REGISTER))) < len(window):
         starts.append(int(window[column]))
     vector = np.searchsorted(starts, window, "right") - 1
-    offsets = np.array(starts + starts[:1] * (-len(starts) % winners.VECTORS), np.int64)
+    offsets = np.array(starts + starts[:1] * (-len(starts) % conv_pool_backward.VECTORS), np.int64)
     return _Sample(
         feature_of, (4 * origins).astype(np.int32), 4 * offsets, vector * REGISTER + window - offsets[vector]
     )
@@ -91,16 +91,19 @@ def _forward(plan: Plan, node: Node, block: Pooled, sources: AddressTable, share
     wiring, cycles = matrix.wiring, forward_cycles(plan, matrix)
     rows, tasks = wiring.rows, task_count(cycles, plan.tiles * block.pool.positions)
     fields: Fields = matrix.forward() | {"bias": plan.parameters.vector(node.name, Buffer.BIAS)}
-    is_short = isinstance(matrix, DenseMatrix) and wiring.columns <= first_pooled.MOST_COLUMNS and rows > 1
-    if is_short and (sizes == first_pooled.MEMBERS).all():
+    is_short = isinstance(matrix, DenseMatrix) and wiring.columns <= conv_pool_registers.MOST_COLUMNS and rows > 1
+    if is_short and (sizes == conv_pool_registers.MEMBERS).all():
         del fields["weight_of"]
         return Call(
-            first_pooled.first_pooled, first_pooled.FirstPooled(sources, wiring.taps, **fields, **shared), tasks, cycles
+            conv_pool_registers.first_pooled,
+            conv_pool_registers.FirstPooled(sources, wiring.taps, **fields, **shared),
+            tasks,
+            cycles,
         )
     fields |= {"positions": 1, "skips_zeros": plan.training and rows >= 16 and wiring.channels >= 8}
     product = Product(sources, wiring.taps, None, 1, rows, 1, padding=sources.outside, **fields)
     floats = int(sizes.max()) * rows * LANES
-    arguments = pooled.PooledProduct(
+    arguments = conv_pool.PooledProduct(
         kernel=matrix.product.address,
         product=Call(matrix.product, product),
         starts=block.windows.starts,
@@ -108,7 +111,7 @@ def _forward(plan: Plan, node: Node, block: Pooled, sources: AddressTable, share
         scratch_bytes=4 * floats,
         **shared,
     )
-    return Call(pooled.pooled_product, arguments, tasks, cycles)
+    return Call(conv_pool.pooled_product, arguments, tasks, cycles)
 
 
 @NATIVE.register(Conv)
@@ -147,33 +150,39 @@ def _by_winners(
 ) -> list[Tiles]:
     matrix, vectors, floats = plan.parameters.matrices[node.name], len(sample.offsets), len(sample.feature_of)
     rows, size = matrix.wiring.rows, matrix.wiring.rows * vectors * REGISTER
-    windows, groups = block.pool.positions, plan.tiles * LANES // winners.GROUP
+    windows, groups = block.pool.positions, plan.tiles * LANES // conv_pool_backward.GROUP
     shards, cycles = min(groups, MOST_SHARDS), routed[0].size * vectors * (1 + 2 * wanted)
     tasks = task_count(cycles, min(shards, 2 * thread_count()))  # Each has its own scratch, which should stay cached.
     winner_floats = _spaced(windows * rows) if wanted else 0
-    own = round_up(winners.GROUP * (floats + 2 * winner_floats) + rows * (winners.LIST_FLOATS + 2), 16)
-    arguments = winners.PooledGradient(
+    own = round_up(
+        conv_pool_backward.GROUP * (floats + 2 * winner_floats) + rows * (conv_pool_backward.LIST_FLOATS + 2), 16
+    )
+    arguments = conv_pool_backward.PooledGradient(
         *(x.buffer, math.prod(node.input_shape), *routed, rows, windows, groups, shards, sample.feature_of, floats),
         *(zeros(LANES), sample.offsets, vectors, SIFTINGS, Scratch(tasks * own), 4 * own),
     )
-    plan.emit(call := Call(winners.pooled_gradient, arguments, tasks, cycles))
+    plan.emit(call := Call(conv_pool_backward.pooled_gradient, arguments, tasks, cycles))
     place_of = np.add.outer(np.arange(rows) * vectors * REGISTER, sample.place_of).astype(np.int32)
 
-    def rearranging(packed: object, by_vector: object, shards: int = 1) -> winners.Rearranging:
-        return winners.Rearranging(packed, matrix.counts, matrix.flat, place_of, by_vector, size, shards)
+    def rearranging(packed: object, by_vector: object, shards: int = 1) -> conv_pool_backward.Rearranging:
+        return conv_pool_backward.Rearranging(packed, matrix.counts, matrix.flat, place_of, by_vector, size, shards)
 
     if plan.trains(node):
-        is_narrow = vectors == winners.VECTORS and (sample.place_of % REGISTER).max() < winners.NARROW
+        is_narrow = (
+            vectors == conv_pool_backward.VECTORS and (sample.place_of % REGISTER).max() < conv_pool_backward.NARROW
+        )
         call.set(sums=(sums := zeros(shards, size)), narrow=is_narrow)
         if Buffer.BIAS in node.parameter_shapes:
             bias = plan.gradient_of(node.name, Buffer.BIAS, shards)
             call.set(bias_grads=bias, bias_shard_bytes=bias[0].nbytes)
         collecting = rearranging(plan.gradient_of(node.name, Buffer.WEIGHTS), sums, shards)
-        plan.emit(Call.split(winners.collect_gradients, collecting, cycles=2 * shards * matrix.entries, most=rows))
+        plan.emit(
+            Call.split(conv_pool_backward.collect_gradients, collecting, cycles=2 * shards * matrix.entries, most=rows)
+        )
     if not wanted:
         return []
     weights, dx = zeros(size), plan.buffer(node.input_shape)
-    plan.phases[0].append(Call(winners.spread_weights, rearranging(matrix.values, weights)))
+    plan.phases[0].append(Call(conv_pool_backward.spread_weights, rearranging(matrix.values, weights)))
     marks = sample.origins[block.windows.members]
     call.set(weights=weights, starts=block.windows.starts, marks=marks, winner_floats=winner_floats, dx=dx)
     return [Tiles(dx, gate=lambda rectified: call.set(dx_gate=rectified))]

@@ -9,13 +9,13 @@ from workbench._engines.native.plan import Plan
 from workbench._engines.native.shortcuts import MOST_TERMS
 from workbench._engines.native.wiring import Reads
 from workbench._graph.shapes import OUTSIDE
-from workbench._kernels import sifted
-from workbench._kernels.buffers import AddressTable, Scratch, zeros
-from workbench._kernels.linear import Product
-from workbench._kernels.listed import ORDERS
-from workbench._kernels.processor import HAS_AVX512, LANES, REGISTER, ROW_BYTES
-from workbench._kernels.program import Call, task_count
-from workbench._kernels.threads import thread_count
+from workbench._kernels.matmul import sparse_input
+from workbench._kernels.matmul.linear import Product
+from workbench._kernels.matmul.nonzero_lists import ORDERS
+from workbench._kernels.runtime.buffers import AddressTable, Scratch, zeros
+from workbench._kernels.runtime.processor import HAS_AVX512, LANES, REGISTER, ROW_BYTES
+from workbench._kernels.runtime.program import Call, task_count
+from workbench._kernels.runtime.threads import thread_count
 
 _MOST_ROWS = 512
 """Output rows of a task: every panel adds to them, so they should stay in the second-level cache."""
@@ -65,7 +65,7 @@ def sifted_call(plan: Plan, matrix: Matrix, product: Product, by_rows: bool, *, 
     parts, blocks = _shared_out(product, tasks, by_rows and product.rows >= tasks * _FEWEST_SIFTED_ROWS)
     if product.rows < blocks * _FEWEST_SIFTED_ROWS:
         return product_call(plan, matrix, product, by_rows)
-    own = sifted.scratch_floats(math.ceil(product.rows / blocks))
+    own = sparse_input.scratch_floats(math.ceil(product.rows / blocks))
     product = product._replace(
         blocks=blocks,
         in_full=matrix.product.address,
@@ -77,4 +77,4 @@ def sifted_call(plan: Plan, matrix: Matrix, product: Product, by_rows: bool, *, 
     )
     if spares_input:
         plan.feed.spared_below = product.most_percent
-    return Call(sifted.sifted_product, product, parts * blocks, cycles)
+    return Call(sparse_input.sifted_product, product, parts * blocks, cycles)

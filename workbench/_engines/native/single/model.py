@@ -11,8 +11,8 @@ from workbench._engines.native.single.route import SINGLE, Route, Values
 from workbench._graph.graph import Graph
 from workbench._graph.node import Node
 from workbench._graph.store import Buffer, Floats, Params
-from workbench._kernels import single
-from workbench._kernels.program import Call, Phase, Program
+from workbench._kernels.layers import single
+from workbench._kernels.runtime.program import Call, Phase, Program
 from workbench._ops.linear import Dense
 
 __all__ = ["FEW", "SingleModel", "is_exact", "is_suited", "rules", "weighted"]  # Importing those registers the rules.

@@ -9,10 +9,10 @@ import numpy as np
 from workbench._graph.graph import Rules
 from workbench._graph.shapes import OUTSIDE, Shape, round_up
 from workbench._graph.store import Floats, Ints, Params
-from workbench._kernels import filters, single
-from workbench._kernels.buffers import zeros
-from workbench._kernels.jit import Kernel
-from workbench._kernels.program import Call
+from workbench._kernels.layers import single, single_conv
+from workbench._kernels.runtime.buffers import zeros
+from workbench._kernels.runtime.jit import Kernel
+from workbench._kernels.runtime.program import Call
 
 ROOM = 16
 """Floats in the widest vector that a kernel treats each value of alone."""
@@ -36,7 +36,9 @@ class Route:
         self.calls: list[Call] = []
 
     def buffer(self, shape: Shape) -> Floats:
-        return zeros(round_up(math.prod(shape) + filters.PIXELS * shape[-1] * (len(shape) > 1), ROOM) + filters.PAIR)
+        return zeros(
+            round_up(math.prod(shape) + single_conv.PIXELS * shape[-1] * (len(shape) > 1), ROOM) + single_conv.PAIR
+        )
 
     def emit(self, kernel: Kernel[Any], arguments: Any) -> Values:
         self.calls.append(call := Call(kernel, arguments))

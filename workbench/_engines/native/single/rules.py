@@ -11,7 +11,8 @@ from workbench._engines.native.single.route import ROOM, SINGLE, Route, Values, 
 from workbench._graph.node import Node
 from workbench._graph.shapes import OUTSIDE, round_up
 from workbench._graph.store import Buffer, Doubles, Floats
-from workbench._kernels import elementwise, pool, single, softmax
+from workbench._kernels.layers import elementwise, single, softmax
+from workbench._kernels.pooling import pool
 from workbench._ops.activations import Activation, PReLU
 from workbench._ops.dropout import Dropout
 from workbench._ops.merge import Add, BroadcastAdd, Join, Multiply

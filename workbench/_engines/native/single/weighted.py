@@ -11,10 +11,10 @@ from workbench._engines.native.wiring import origins_and_taps, padded_extents, w
 from workbench._graph.node import Node
 from workbench._graph.shapes import OUTSIDE, round_up
 from workbench._graph.store import Buffer, Floats, Ints
-from workbench._kernels import filters, single
-from workbench._kernels.buffers import zeros
-from workbench._kernels.nonzeros import SIFTED, SIFTINGS
-from workbench._kernels.processor import REGISTER
+from workbench._kernels.layers import single, single_conv
+from workbench._kernels.runtime.buffers import zeros
+from workbench._kernels.runtime.processor import REGISTER
+from workbench._kernels.simd.nonzeros import SIFTED, SIFTINGS
 from workbench._ops.activations import ReLU, ReLU6
 from workbench._ops.linear import Conv, ConvTranspose, Dense, Weighted
 from workbench._ops.pool import Maximizing
@@ -97,7 +97,7 @@ def _windows(route: Route, node: Node, x: Floats) -> tuple[Floats, Ints, Ints]:
 def _pack_filters(node: Node, taps: Ints, weights: Floats, bias: Floats) -> Tables:
     wiring, registers = wiring_of(node), math.ceil(len(weights) / REGISTER)
     is_full = wiring.groups == 1 and np.count_nonzero(weights) >= _FULL_FROM * weights.size
-    width = filters.PAIR if is_full and registers % 2 == 0 else REGISTER
+    width = single_conv.PAIR if is_full and registers % 2 == 0 else REGISTER
     blocks = math.ceil(len(weights) / width)
     depthwise = wiring.groups == wiring.channels == wiring.rows
     flat = np.flatnonzero(weights).astype(np.int32)
@@ -106,7 +106,7 @@ def _pack_filters(node: Node, taps: Ints, weights: Floats, bias: Floats) -> Tabl
     columns = wiring.taps * wiring.channels
     keys = block * columns + tap * wiring.channels + (block * width if depthwise else channel)
     follows_relu = isinstance(node.inputs[0].op, ReLU | ReLU6 | Maximizing)
-    sifts = follows_relu and width == filters.PAIR and wiring.channels % SIFTED == 0 and wiring.rows > width
+    sifts = follows_relu and width == single_conv.PAIR and wiring.channels % SIFTED == 0 and wiring.rows > width
     entries, entry = (np.arange(blocks * columns), keys) if sifts else np.unique(keys, return_inverse=True)
     values = zeros(max(1, len(entries)), width)
     values[entry, lane] = weights.take(flat)
@@ -127,10 +127,10 @@ def _convolution(op: Weighted, node: Node, route: Route, x: Values) -> Values:
     padded, origins, taps = _windows(route, node, x.array)
     tables = _tables(route, node, lambda weights, bias: _pack_filters(node, taps, weights, bias))
     arrays: Tables = {
-        "origins": 4 * np.pad(origins, (0, filters.PIXELS), "edge"),
+        "origins": 4 * np.pad(origins, (0, single_conv.PIXELS), "edge"),
         "x": padded,
         "out": route.buffer(node.output_shape),
     }
     if tables["siftings"] is not None:
         arrays["listed"] = zeros(2 * (tables["starts"][1] + SIFTED))
-    return route.emit(filters.filters, filters.Filters(positions=len(origins), **tables, **arrays))
+    return route.emit(single_conv.filters, single_conv.Filters(positions=len(origins), **tables, **arrays))

@@ -1,0 +1,136 @@
+"""Builds a model's C and runs it, on this machine and on the emulator."""
+
+import math
+import re
+import shutil
+import subprocess
+from typing import NamedTuple
+
+import numpy as np
+import pytest
+
+STRICT = ["-std=c99", "-pedantic", "-Wall", "-Wextra", "-Werror"]
+SANITIZERS = ["-fsanitize=address,undefined", "-fno-sanitize-recover=all"]
+
+SOFT, HARD = ["-mfloat-abi=soft"], ["-mfloat-abi=hard", "-mfpu=fpv4-sp-d16"]
+BUILDS = [
+    {"compiler": compiler, "options": [level, *abi, *more]}
+    for compiler, more in (("gcc", []), ("clang", []), ("clang", ["-munaligned-access"]))
+    for level in ("-O2", "-Os")
+    for abi in (SOFT, HARD)
+]
+"""Those that a footprint covers. Whether Clang reads unaligned words by default depends on its release."""
+
+# Each buffer is a heap block of its own, of exactly its size, so that the sanitizer sees the first byte past it.
+_MAIN = """
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include "model.h"
+
+int main(void) {
+    float *input = malloc(MODEL_INPUT_SIZE * sizeof(float)), *output = malloc(MODEL_OUTPUT_SIZE * sizeof(float));
+    void *arena = malloc(MODEL_ARENA_BYTES);
+    const int wrong = model_self_test(arena);
+    while (fread(input, sizeof(float), MODEL_INPUT_SIZE, stdin)) {
+        memset(arena, rand(), MODEL_ARENA_BYTES);
+        model_predict(input, output, arena);
+        fwrite(output, sizeof(float), MODEL_OUTPUT_SIZE, stdout);
+    }
+    free(input), free(output), free(arena);
+    return wrong != 0;
+}
+"""
+
+_TABLES = """
+#ifdef MODEL_CLASS_NAMES
+const char *const class_names[] = MODEL_CLASS_NAMES;
+#endif
+#ifdef MODEL_TARGET_SCALES
+const float target_scales[] = MODEL_TARGET_SCALES, target_means[] = MODEL_TARGET_MEANS;
+#endif
+"""
+
+
+def need(program):
+    if not shutil.which(program):
+        pytest.skip(f"needs {program}")
+    return program
+
+
+def call(*command, **options):
+    done = subprocess.run(command, capture_output=True, **options)
+    assert done.returncode == 0, (done.returncode, done.stderr.decode(errors="replace"))
+    return done.stdout
+
+
+def build(folder, main, *sources, compiler="gcc", options=SANITIZERS):
+    (folder / "main.c").write_text(main.strip() + "\n", encoding="utf-8")
+    call(need(compiler), *STRICT, *options, folder / "main.c", *sources, "-o", folder / "program")
+    return folder / "program"
+
+
+def on_host(quantized, x, folder, **options):
+    """What NAME_predict gives, after the self test has passed."""
+    program = build(folder, _MAIN, quantized.to_c(folder)[1], **options)
+    outputs = np.frombuffer(call(program, input=np.asarray(x, np.float32).tobytes()), np.float32)
+    return outputs.reshape(len(x), *quantized._graph.output_shape)
+
+
+def defined(header):
+    """The header's numbers, by their names less the prefix."""
+    found = re.findall(r"#define MODEL_(\w+) \(?(-?\d[\d.e+-]*)", header.read_text())
+    return {name: np.float32(text) if "." in text else int(text) for name, text in found}
+
+
+def emulator_for(quantized, folder, **options):
+    pytest.importorskip("unicorn")
+    pytest.importorskip("elftools")
+    need("arm-none-eabi-gcc")
+    need(options.get("compiler", "gcc"))
+    from tests.device.cortex_m4 import CortexM4
+
+    header, source = quantized.to_c(folder)
+    if options.get("whole"):
+        (folder / "whole").mkdir(exist_ok=True)
+        (source := folder / "whole" / "model.c").write_text(f'#include "../model.c"\n{_TABLES}')
+    return CortexM4(source, **options), defined(header)
+
+
+def on_core(quantized, x, folder, **options):
+    """What NAME_predict gives."""
+    core, numbers = emulator_for(quantized, folder, whole=True, **options)
+    return np.reshape([predicted(core, numbers, it) for it in x], (len(x), *quantized._graph.output_shape))
+
+
+def predicted(core, numbers, sample):
+    buffers = np.asarray(sample, np.float32).tobytes(), 4 * numbers["OUTPUT_SIZE"], numbers["ARENA_BYTES"]
+    return np.frombuffer(core.call("predict", *buffers)[1], np.float32)
+
+
+def taken(quantized, folder, **options):
+    """The flash of all that the header offers, and the RAM of the deepest of its functions."""
+    core, numbers = emulator_for(quantized, folder, whole=True, **options)
+    predicted(core, numbers, np.ones(numbers["INPUT_SIZE"]))
+    core.call("self_test", numbers["ARENA_BYTES"])
+    assert core.result == 0
+    if quantized.encoder is not None:
+        core.call("encode", bytes(8 * numbers["INPUT_SIZE"]), 4 * numbers["INPUT_SIZE"])
+    buffers = numbers["ARENA_BYTES"] + numbers["INPUT_SIZE"] + 2 * numbers["OUTPUT_SIZE"]
+    return core.flash_bytes, buffers + core.stack_bytes
+
+
+class Measured(NamedTuple):
+    flash_bytes: int
+    arena_bytes: int
+    instructions: int
+    stack_bytes: int
+    function_instructions: dict
+
+
+def measured(quantized, folder, **options):
+    """What NAME_run takes on the emulator."""
+    core, numbers = emulator_for(quantized, folder, **options)
+    sample = np.random.default_rng(0).integers(-128, 128, math.prod(quantized._graph.input_shape))
+    counts = core.instructions(sample, numbers["OUTPUT_SIZE"], arena := numbers["ARENA_BYTES"])
+    return Measured(core.flash_bytes, arena, counts.total(), core.stack_bytes, counts)

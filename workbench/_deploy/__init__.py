@@ -1,1 +1,0 @@
-"""A network for a device: in integers, and as C."""

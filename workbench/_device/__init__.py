@@ -1,0 +1,1 @@
+"""A small compiler from a model in integers to C, and the footprint of that C."""

@@ -1,0 +1,125 @@
+"""NAME.h: all that a caller needs to know."""
+
+import math
+
+import numpy as np
+
+from workbench._data.task_spec import Goal
+from workbench._device import text
+from workbench._device.encoding import Encoding
+from workbench._device.footprint import Row
+from workbench._device.program import Program
+from workbench._graph.graph import Graph
+from workbench._graph.shapes import Shape
+from workbench._quant.integers import ChannelScales, IntegerModel
+from workbench._quant.meaning import meaning_of_outputs
+
+_PREPARING = {
+    True: " It was trained on bytes, so divide yours by 255.",
+    False: "",
+    None: " If you trained on bytes, divide them by 255.",
+}
+
+
+def _shape(shape: Shape) -> str:
+    return " x ".join(map(str, shape)) + (", channels last" if len(shape) > 1 else "")
+
+
+def header(name: str, program: Program, goal: Goal, encoding: Encoding | None, footprint: Row) -> str:
+    graph = program.model.graph
+    prefix = name.upper()
+    return f"""\
+/* On a Cortex-M4, all that this header offers takes at most {footprint.flash_bytes:,} bytes of flash.
+   The arena, the stack and the input and output of {name}_run take at most {footprint.ram_bytes:,} bytes of RAM.
+   One run takes about {footprint.instructions:,} instructions. */
+#ifndef {prefix}_H_INCLUDED
+#define {prefix}_H_INCLUDED
+
+#include <stdint.h>
+
+#define {prefix}_INPUT_SIZE {math.prod(graph.input_shape)} /* {_shape(graph.input_shape)} */
+#define {prefix}_OUTPUT_SIZE {math.prod(graph.output_shape)} /* {_shape(graph.output_shape)} */
+#define {prefix}_ARENA_BYTES {program.arena_bytes}
+{_targets(prefix, goal) if goal.classes is None else _classes(prefix, graph, goal)}
+#ifdef __cplusplus
+extern "C" {{
+#endif
+
+{_input_scales(name, program.model)}
+
+{_output_scales(name, program.model, "standardised" if goal.scaling else "its value")}
+
+/* The arena is {prefix}_ARENA_BYTES of scratch memory, 8-byte aligned. Nothing stays in it from call to call. */
+
+/* Integers only. */
+void {name}_run(const int8_t *input, int16_t *output, void *arena);
+
+/* What predict gives in Python for that float array.{_PREPARING[goal.byte_inputs]} */
+void {name}_predict(const float *input, float *output, void *arena);
+
+/* 0 if the model gives the right answers to inputs that this generates, and otherwise 1. */
+int {name}_self_test(void *arena);
+{"" if encoding is None else encoding.declarations(name)}
+#ifdef __cplusplus
+}}
+#endif
+
+#endif
+"""
+
+
+def _input_scales(name: str, model: IntegerModel) -> str:
+    grid = model.grids[model.graph.input.name]
+    zero_point = f"#define {name.upper()}_INPUT_ZERO_POINT ({grid.zero})"
+    if model.input_scales is None:
+        return f"""\
+/* An input is value / SCALE + ZERO_POINT, rounded and held to -128..127. */
+#define {name.upper()}_INPUT_SCALE {text.float32(grid.scale)}
+{zero_point}"""
+    return f"""\
+/* Input n is (value - offsets[c]) / scales[c] + ZERO_POINT, rounded and held to -128..127; c is n % SCALE_COUNT. */
+{zero_point}
+{_tables(name, "input", model.input_scales)}"""
+
+
+def _output_scales(name: str, model: IntegerModel, meaning: str) -> str:
+    if model.output_scales is None:
+        return f"""\
+/* An output times its SCALE is {meaning}. */
+#define {name.upper()}_OUTPUT_SCALE {text.float32(model.grids[model.graph.output.name].scale)}"""
+    return f"""\
+/* Output n * scales[c] + offsets[c] is {meaning}; c is n % SCALE_COUNT. */
+{_tables(name, "output", model.output_scales)}"""
+
+
+def _tables(name: str, side: str, table: ChannelScales) -> str:
+    count = f"{name}_{side}_scale_count".upper()
+    return f"""\
+#define {count} {len(table.scale)}
+extern const float {name}_{side}_scales[{count}];
+extern const float {name}_{side}_offsets[{count}];"""
+
+
+def _classes(prefix: str, graph: Graph, goal: Goal) -> str:
+    classes = np.asarray(goal.classes)
+    names = " \\\n".join(text.wrapped(text.string(str(label)) for label in classes.tolist()))
+    return f"""
+/* Outputs: {meaning_of_outputs(graph, goal)}
+   For the names, in UTF-8: static const char *const names[] = {prefix}_CLASS_NAMES; */
+#define {prefix}_CLASS_COUNT {len(classes)}
+#define {prefix}_CLASS_NAMES {{ \\
+{names} \\
+}}
+"""
+
+
+def _targets(prefix: str, goal: Goal) -> str:
+    lines = []
+    if goal.columns:
+        lines += ["/* Outputs, in order:", *text.wrapped(map(text.in_comment, goal.columns)), "*/"]
+    if goal.scaling:
+        lines.append("/* Target t, in its own units, is its standardised value * SCALES[t] + MEANS[t]. */")
+        for label, values in (("SCALES", goal.scaling.scale), ("MEANS", goal.scaling.mean)):
+            listed = (f"{line} \\" for line in text.floats(values))
+            lines += [f"#define {prefix}_TARGET_{label} {{ \\", *listed, "}"]
+    return "\n".join(["", *lines, ""]) if lines else ""

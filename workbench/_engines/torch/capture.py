@@ -1,0 +1,81 @@
+"""Takes a user's module in: a plain copy, its tensors, and a digest of its code."""
+
+import hashlib
+import inspect
+from collections.abc import Iterator
+from types import CodeType
+
+import numpy as np
+import torch
+
+from workbench._checks import flag
+from workbench._engines.torch.copies import check_parameters, checked_module, fold_weight_norms, plain_copy
+from workbench._engines.torch.module_info import HeldModule
+from workbench._engines.torch.runner import check_device
+from workbench._engines.torch.tensors import check_no_shared_memory, embeddings_of, outline_of, params_of
+from workbench._graph.store import Buffer
+from workbench._notices import quoted, warn
+
+_INPUT_DTYPES = (torch.float32, torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
+_PLAIN = (bool, int, float, str, type(None))
+
+
+def hold(module: object, device: object, channels_first: object, input_dtype: object) -> HeldModule:
+    original = checked_module("module", module)
+    if not isinstance(device, str | torch.device):
+        raise TypeError(f"device ({device!r:.60}) must be a name such as 'cpu', 'cuda' or 'mps', or a torch.device")
+    where, channels_first = check_device(str(device)), flag("channels_first", channels_first)
+    dtype = torch.float32 if input_dtype is None else input_dtype
+    if not isinstance(dtype, torch.dtype) or dtype not in _INPUT_DTYPES:
+        raise (ValueError if isinstance(dtype, torch.dtype) else TypeError)(
+            f"input_dtype ({dtype!r:.60}) must be torch.float32, in which the module trains, or an integer type "
+            "such as torch.int64"
+        )
+    check_parameters(original)
+    check_no_shared_memory(original)
+    with torch.inference_mode(False):
+        own, were_normed = plain_copy(original, keeps_wrappers=True)
+        were_normed |= fold_weight_norms(own)
+    own.zero_grad()
+    outline = outline_of(own)
+    start = params_of(own, outline)
+    for slot in outline.slots:
+        if slot.learns and not np.isfinite(start[slot.name][Buffer.WEIGHTS]).all():
+            raise ValueError(f"module must be finite, but {slot.paths[0]!r} holds NaN or infinity")
+    if names := [name for name, layer in own.named_modules() if layer in were_normed]:
+        warn(f"the weight norm of {quoted(names)} is multiplied in: those weights train, and come back, as plain ones")
+    device_name = "cpu" if where.type == "cpu" else str(where)
+    dtype_name = str(dtype).removeprefix("torch.")
+    embeddings = tuple(embeddings_of(own, outline))
+    return HeldModule(own, outline, start, _digest(own), channels_first, dtype_name, device_name, embeddings)
+
+
+def _digest(module: torch.nn.Module) -> str:
+    """Tells modules with the same tensors apart, so that a folder of runs does not take one for the other."""
+    layers = [[name, type(layer).__name__, *_settings(layer)] for name, layer in module.named_modules()]
+    kinds = dict.fromkeys(kind for layer in module.modules() for kind in type(layer).__mro__)
+    own = [kind for kind in kinds if kind.__module__.partition(".")[0] not in ("torch", "builtins", "abc", "typing")]
+    code = [_text(it) for kind in own for it in vars(kind).values() if inspect.isfunction(it)]
+    return hashlib.sha256(repr([layers, code]).encode()).hexdigest()
+
+
+def _settings(layer: torch.nn.Module) -> Iterator[tuple[str, object]]:
+    for name, value in sorted(vars(layer).items()):
+        if name.startswith("_") or name == "training":
+            continue
+        if all(isinstance(it, _PLAIN) for it in (value if isinstance(value, tuple | list) else [value])):
+            yield name, value
+        elif inspect.isroutine(value):
+            yield name, value.__name__
+
+
+def _text(function: object) -> object:
+    try:
+        return inspect.getsource(function)  # type: ignore[arg-type]
+    except OSError:  # It was typed at a prompt.
+        return compiled_code(function.__code__)  # type: ignore[attr-defined]
+
+
+def compiled_code(code: CodeType) -> object:
+    constants = [compiled_code(it) if isinstance(it, CodeType) else it for it in code.co_consts]
+    return code.co_code, code.co_names, [it for it in constants if not isinstance(it, frozenset)]

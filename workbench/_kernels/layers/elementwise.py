@@ -1,0 +1,162 @@
+"""Kernels that treat every value alone. A task is a range of the buffer."""
+
+import math
+from typing import NamedTuple
+
+from workbench._kernels.matmul.linear import floor_of
+from workbench._kernels.runtime.jit import Kernel, Pointer, inlined
+from workbench._kernels.runtime.memory import Address, floats, int32s, share
+from workbench._kernels.simd.functions import (
+    at_least,
+    between,
+    exp_of_negative,
+    flushed,
+    normal_distribution,
+    sigmoid,
+    tanh,
+)
+from workbench._kernels.simd.vectors import Vector, absolute, lane_numbers, load, multiply_add, store, where
+
+RELU, LEAKY_RELU, SIGMOID, TANH, RELU6, CLIP, HARDSIGMOID, HARDSWISH, SILU, GELU, TANH_GELU, ELU = range(12)
+RANDOM_BITS = 24
+_WIDTH = 16
+_GELU_LINEAR = math.sqrt(8 / math.pi)
+_GELU_CUBIC = 0.044715 * _GELU_LINEAR
+_NO_SUCH_KIND = float("nan")  # A kernel cannot raise, and a forgotten branch must not pass for another function.
+
+
+class Activation(NamedTuple):
+    kind: int
+    settings: Address  # two float32, such as a slope, or bounds
+    size: int
+    x: Address  # for the gradient: the layer's output or its input, whichever its formula needs
+    out: Address
+    grad: Address = None
+
+
+@Kernel
+def activate(arguments: Pointer[Activation], task: int, tasks: int, step: int) -> None:
+    op = arguments[0]
+    first, last = share(op.size // _WIDTH, task, tasks)
+    setting, high = floats(op.settings)[0], floats(op.settings)[1]
+    for at in range(4 * _WIDTH * first, 4 * _WIDTH * last, 4 * _WIDTH):
+        x = load(op.x + at, _WIDTH)
+        if op.kind == RELU:
+            y = at_least(x, 0.0)
+        elif op.kind == LEAKY_RELU:
+            y = where(x > 0.0, x, setting * x)
+        elif op.kind == SIGMOID:
+            y = sigmoid(x)
+        elif op.kind == TANH:
+            y = tanh(x)
+        elif op.kind in (RELU6, CLIP):
+            y = between(x, setting, high)
+        elif op.kind == HARDSIGMOID:
+            y = between(x + 3.0, 0.0, 6.0) * (1 / 6)
+        elif op.kind == HARDSWISH:
+            y = x * between(x + 3.0, 0.0, 6.0) * (1 / 6)
+        elif op.kind == SILU:
+            y = x * sigmoid(x)
+        elif op.kind == GELU:
+            y = x * normal_distribution(x)[0]
+        elif op.kind == TANH_GELU:
+            y = x * sigmoid(x * multiply_add(x * x, _GELU_CUBIC, _GELU_LINEAR))
+        elif op.kind == ELU:
+            y = where(x > 0.0, x, setting * (exp_of_negative(0.0 - absolute(x)) - 1.0))
+        else:
+            y = x * _NO_SUCH_KIND
+        store(op.out + at, y)
+
+
+@Kernel
+def activation_gradient(arguments: Pointer[Activation], task: int, tasks: int, step: int) -> None:
+    op = arguments[0]
+    first, last = share(op.size // _WIDTH, task, tasks)
+    setting, high = floats(op.settings)[0], floats(op.settings)[1]
+    for at in range(4 * _WIDTH * first, 4 * _WIDTH * last, 4 * _WIDTH):
+        seen, grad = load(op.x + at, _WIDTH), load(op.grad + at, _WIDTH)
+        if op.kind == RELU:
+            grad = where(seen > 0.0, grad, 0.0)
+        elif op.kind == LEAKY_RELU:
+            grad = where(seen > 0.0, grad, setting * grad)
+        elif op.kind == SIGMOID:
+            grad = grad * (1.0 - seen) * seen
+        elif op.kind == TANH:
+            grad = grad * (1.0 - seen * seen)
+        elif op.kind == RELU6:  # As in PyTorch, a value on a bound has a gradient through a clamp, but none here.
+            grad = where(seen > setting, where(seen < high, grad, 0.0), 0.0)
+        elif op.kind == CLIP:
+            grad = where(seen < setting, 0.0, where(seen > high, 0.0, grad))
+        elif op.kind == HARDSIGMOID:
+            grad = where(absolute(seen) < 3.0, grad * (1 / 6), 0.0)
+        elif op.kind == HARDSWISH:
+            grad = where(seen > -3.0, where(seen < 3.0, grad * multiply_add(seen, 1 / 3, 0.5), grad), 0.0)
+        elif op.kind == SILU:
+            gate = sigmoid(seen)
+            grad = flushed(grad * gate * (1.0 + seen * (1.0 - gate)))
+        elif op.kind == GELU:
+            below, density = normal_distribution(seen)
+            grad = flushed(grad * multiply_add(seen, density, below))
+        elif op.kind == TANH_GELU:
+            gate = sigmoid(seen * multiply_add(seen * seen, _GELU_CUBIC, _GELU_LINEAR))
+            steepness = multiply_add(seen * seen, 3 * _GELU_CUBIC, _GELU_LINEAR)
+            grad = flushed(grad * gate * (1.0 + seen * (1.0 - gate) * steepness))
+        elif op.kind == ELU:
+            grad = where(seen > 0.0, grad, flushed(grad * setting * exp_of_negative(0.0 - absolute(seen))))
+        else:
+            grad = grad * _NO_SUCH_KIND
+        store(op.out + at, grad)
+
+
+class Sum(NamedTuple):
+    size: int
+    first: Address
+    second: Address
+    out: Address
+    rectify: int = False
+    gate: Address = None
+
+
+@Kernel
+def add(arguments: Pointer[Sum], task: int, tasks: int, step: int) -> None:
+    op = arguments[0]
+    first, last = share(op.size // _WIDTH, task, tasks)
+    floor = floor_of(op.rectify != 0)
+    for at in range(4 * _WIDTH * first, 4 * _WIDTH * last, 4 * _WIDTH):
+        total = load(op.first + at, _WIDTH) + load(op.second + at, _WIDTH)
+        if op.gate:
+            total = where(load(op.gate + at, _WIDTH) > 0.0, total, 0.0)
+        store(op.out + at, at_least(total, floor))
+
+
+class Drop(NamedTuple):
+    size: int
+    x: Address
+    out: Address
+    keys: Address  # int32 (step, 2)
+    salt: int  # tells the layers apart
+    threshold: int  # of 2 ** RANDOM_BITS
+    scale: Address  # one float32
+    pixel: int = 0  # with whole channels, the values at one position of a tile
+    positions: int = 1
+
+
+@inlined
+def _scrambled(bits: Vector) -> Vector:
+    """A bijection in which each input bit flips half the output bits; the multipliers are MurmurHash3's."""
+    bits = (bits ^ (bits >> 16)) * 0x85EBCA6B
+    bits = (bits ^ (bits >> 13)) * 0xC2B2AE35
+    return bits ^ (bits >> 16)
+
+
+@Kernel
+def drop(arguments: Pointer[Drop], task: int, tasks: int, step: int) -> None:
+    """What is dropped is a hash of the step's keys and the place, so the backward pass is the same call."""
+    op = arguments[0]
+    keys, scale = int32s(op.keys + 8 * step), floats(op.scale)[0]
+    first, last = share(op.size // _WIDTH, task, tasks)
+    for index in range(_WIDTH * first, _WIDTH * last, _WIDTH):
+        place = index // (op.pixel * op.positions) * op.pixel + index % op.pixel if op.pixel else index
+        noise = _scrambled(_scrambled(lane_numbers(_WIDTH) + (place + keys[0])) + (keys[1] + op.salt))
+        kept = load(op.x + 4 * index, _WIDTH) * scale
+        store(op.out + 4 * index, where((noise >> (32 - RANDOM_BITS)) < op.threshold, 0.0, kept))

@@ -1,0 +1,131 @@
+"""Batch norm. Each direction sums over the batch, settles a few numbers a channel, and applies them."""
+
+import math
+from typing import NamedTuple
+
+from workbench._kernels.matmul.linear import floor_of
+from workbench._kernels.runtime.jit import Kernel, Pointer, inlined
+from workbench._kernels.runtime.memory import Address, doubles, floats, share
+from workbench._kernels.runtime.processor import LANES, REGISTER, ROW_BYTES
+from workbench._kernels.simd.functions import at_least
+from workbench._kernels.simd.shuffles import total
+from workbench._kernels.simd.vectors import full, lane_numbers, load, multiply_add, store, where
+
+TERMS = 4
+"""out = (x - terms[0]) * terms[1] + terms[2] + grad * terms[3], for each channel."""
+
+
+class Normalize(NamedTuple):
+    """With `grad` it is the backward pass."""
+
+    x: Address
+    sites: int
+    positions: int
+    channels: int
+    batch: int
+    terms: Address  # float32 (channel, TERMS)
+    grad: Address = None
+    out: Address = None
+    sums: Address = None  # float64 (shard, channel, 2)
+    rectify: int = False
+
+
+class Settle(NamedTuple):
+    channels: int
+    population: int  # values in a channel; 0 to use the running statistics
+    sums: Address
+    shards: int
+    x: Address
+    scale: Address
+    shift: Address
+    running_mean: Address
+    running_var: Address
+    settings: Address  # float64: momentum and eps
+    terms: Address
+    inverse_deviations: Address  # float64 (channel,)
+    scale_grads: Address = None
+    shift_grads: Address = None
+
+
+@inlined
+def _active_lanes(op: Normalize, site: int) -> int:
+    return op.batch - site // op.positions * LANES
+
+
+@Kernel
+def channel_sums(arguments: Pointer[Normalize], shard: int, shards: int, step: int) -> None:
+    """Forward: the sums of d and d * d, where d is x less the channel's first value, so that a large mean cancels
+    nothing. Backward: those of grad and grad * (x - mean).
+    """
+    op = arguments[0]
+    sums = doubles(op.sums + 16 * shard * op.channels)
+    for index in range(2 * op.channels):
+        sums[index] = 0.0
+    first, last = share(op.sites, shard, shards)
+    for site in range(first, last):
+        active = _active_lanes(op, site)
+        for channel in range(op.channels):
+            at = (site * op.channels + channel) * ROW_BYTES
+            centre = floats(op.terms)[TERMS * channel] if op.grad else floats(op.x)[LANES * channel]
+            plain = products = full(0.0, REGISTER)
+            for lane in range(0, LANES, REGISTER):
+                centred = load(op.x + at + 4 * lane, REGISTER) - centre
+                if active < LANES:
+                    centred = where(lane_numbers(REGISTER) < active - lane, centred, 0.0)
+                factor = load(op.grad + at + 4 * lane, REGISTER) if op.grad else centred
+                plain, products = plain + factor, multiply_add(factor, centred, products)
+            sums[2 * channel] += total(plain)
+            sums[2 * channel + 1] += total(products)
+
+
+@inlined
+def _over_shards(op: Settle, channel: int) -> tuple[float, float]:
+    plain = products = 0.0
+    for shard in range(op.shards):
+        sums = doubles(op.sums + 16 * (shard * op.channels + channel))
+        plain, products = plain + sums[0], products + sums[1]
+    return plain, products
+
+
+@Kernel
+def settle(arguments: Pointer[Settle], task: int, tasks: int, step: int) -> None:
+    op = arguments[0]
+    momentum, eps = doubles(op.settings)[0], doubles(op.settings)[1]
+    running_mean, running_var = floats(op.running_mean), floats(op.running_var)
+    for channel in range(op.channels):
+        terms = floats(op.terms + 4 * TERMS * channel)
+        if op.scale_grads:
+            plain, products = _over_shards(op, channel)
+            inverse = doubles(op.inverse_deviations)[channel]
+            floats(op.shift_grads)[channel], floats(op.scale_grads)[channel] = plain, products * inverse
+            gain = floats(op.scale)[channel] * inverse
+            terms[1], terms[2] = -gain * inverse * inverse * products / op.population, -gain * plain / op.population
+            terms[3] = gain
+            continue
+        mean, variance = running_mean[channel], running_var[channel]
+        if op.population:
+            plain, products = _over_shards(op, channel)
+            mean = floats(op.x)[LANES * channel] + plain / op.population
+            variance = abs(products - plain * plain / op.population) / op.population
+            running_mean[channel] += momentum * (mean - running_mean[channel])
+            running_var[channel] += momentum * (variance * op.population / (op.population - 1) - running_var[channel])
+        inverse = doubles(op.inverse_deviations)[channel] = 1 / math.sqrt(variance + eps)
+        terms[0], terms[1], terms[2] = mean, floats(op.scale)[channel] * inverse, floats(op.shift)[channel]
+
+
+@Kernel
+def apply_terms(arguments: Pointer[Normalize], task: int, tasks: int, step: int) -> None:
+    """Idle lanes become 0: they must carry no gradient."""
+    op = arguments[0]
+    floor = floor_of(op.rectify != 0)
+    first, last = share(op.sites, task, tasks)
+    for site in range(first, last):
+        active = _active_lanes(op, site)
+        for channel in range(op.channels):
+            at, terms = (site * op.channels + channel) * ROW_BYTES, floats(op.terms + 4 * TERMS * channel)
+            out = multiply_add(load(op.x + at, LANES) - terms[0], terms[1], terms[2])
+            if op.grad:
+                out = multiply_add(load(op.grad + at, LANES), terms[3], out)
+            if active < LANES:
+                out = where(lane_numbers(LANES) < active, out, 0.0)
+            store(op.out + at, at_least(out, floor))

@@ -1,0 +1,186 @@
+"""Kernels for one sample, which lies in a plain channels-last array. The vector runs along the channels.
+
+Sums take their terms in the order that the kernels on tiles do, and so come to the same bits. Every array has room for
+a vector beyond its end.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from workbench._kernels.matmul.linear import floor_of
+from workbench._kernels.runtime.jit import Kernel, Pointer, inlined_by_size
+from workbench._kernels.runtime.memory import Address, floats, int32s, int64s, opaque, prefetch, stack_space, uint8s
+from workbench._kernels.runtime.processor import REGISTER
+from workbench._kernels.simd.functions import at_least
+from workbench._kernels.simd.nonzeros import SIFTED, append_nonzeros
+from workbench._kernels.simd.shuffles import any_lane, load_each
+from workbench._kernels.simd.vectors import full, lane_numbers, load, multiply_add, store, where
+
+WIDE, NARROW = 64, 16
+"""Outputs in a block of a full matrix."""
+SLICE = 8
+"""Rows of a sparse matrix that go together."""
+PIECE = 8192
+"""Terms that one sum takes. A longer one is made of several, or it would drift."""
+_WIDTH = 16
+_AHEAD = SIFTED - 1
+_BYTES = 4 * REGISTER
+
+
+class Bytes(NamedTuple):
+    size: int
+    x: Address
+    out: Address
+    verdict: Address  # as for `Finite`
+
+
+@Kernel
+def from_bytes(arguments: Pointer[Bytes], task: int, tasks: int, step: int) -> None:
+    op = arguments[0]
+    int32s(op.verdict)[0] = 0
+    for index in range(op.size):
+        floats(op.out)[index] = np.float32(uint8s(op.x)[index]) / np.float32(255)
+
+
+NOT_FINITE = 1
+REACHES_TWO = 2
+
+
+class Finite(NamedTuple):
+    size: int
+    x: Address
+    verdict: Address  # one int32, which gets the flags above that hold of x
+
+
+@Kernel
+def check_finite(arguments: Pointer[Finite], task: int, tasks: int, step: int) -> None:
+    op = arguments[0]
+    zeros = full(0.0, _WIDTH)
+    peak = zeros
+    for at in range(0, 4 * op.size, 4 * _WIDTH):
+        x = load(op.x + at, _WIDTH)
+        zeros = multiply_add(x, 0.0, zeros)
+        peak = where(x > peak, x, peak)
+    int32s(op.verdict)[0] = NOT_FINITE * any_lane(zeros != 0.0) + REACHES_TWO * any_lane(peak > 1.999)
+
+
+class Runs(NamedTuple):
+    run_count: int
+    runs: Address  # int32 (run, 3): the first float in `out`, the first in x, and how many
+    x: Address
+    out: Address
+
+
+@Kernel
+def copy_runs(arguments: Pointer[Runs], task: int, tasks: int, step: int) -> None:
+    op = arguments[0]
+    for index in range(op.run_count):
+        run = int32s(op.runs + 12 * index)
+        out, x, size, at = op.out + 4 * run[0], op.x + 4 * run[1], 4 * run[2], 0
+        if size >= _BYTES:
+            while at < size - _BYTES:
+                store(out + at, load(x + at, REGISTER))
+                at = opaque(at + _BYTES)
+            store(out + size - _BYTES, load(x + size - _BYTES, REGISTER))
+        else:
+            while at != size:
+                floats(out + at)[0], at = floats(x + at)[0], opaque(at + 4)
+
+
+class Affine(NamedTuple):
+    """out = (x - centres) * gains + shifts. The numbers repeat after `period` floats, a multiple of 16."""
+
+    size: int
+    period: int
+    x: Address
+    gains: Address
+    out: Address
+    centres: Address = None
+    shifts: Address = None
+    leaks: int = False  # leave positive values as they are
+    rectify: int = False
+
+
+@Kernel
+def affine(arguments: Pointer[Affine], task: int, tasks: int, step: int) -> None:
+    op, own, zero = arguments[0], 0, full(0.0, _WIDTH)
+    floor = floor_of(op.rectify != 0)
+    for at in range(0, 4 * op.size, 4 * _WIDTH):
+        x = load(op.x + at, _WIDTH)
+        centre = load(op.centres + own, _WIDTH) if op.centres else zero
+        y = multiply_add(x - centre, load(op.gains + own, _WIDTH), load(op.shifts + own, _WIDTH) if op.shifts else zero)
+        store(op.out + at, at_least(where(x > 0.0, x, y) if op.leaks else y, floor))
+        own = own + 4 * _WIDTH if own + 4 * _WIDTH != 4 * op.period else 0
+
+
+class FullMatrix(NamedTuple):
+    """Only the columns under nonzero inputs are read, which behind a ReLU are half or fewer."""
+
+    rows: int  # a multiple of NARROW
+    columns: int
+    x: Address
+    weights: Address  # blocks of WIDE rows and then of NARROW ones, each as (column, row)
+    bias: Address
+    siftings: Address
+    listed: Address  # room for two lists of the columns
+    out: Address
+    rectify: int = False
+
+
+@inlined_by_size
+def _block(op: FullMatrix, row: int, end: int, gap: int, floor: float, width: int) -> None:
+    weights, k = op.weights + 4 * row * op.columns, op.listed
+    total, sums = full(0.0, width), load(op.bias + 4 * row, width)
+    while k != end:
+        stop = min(end, k + 4 * PIECE)
+        while k != stop:
+            for line in range(0, 4 * width, 64):  # No prefetcher foresees which columns are skipped.
+                prefetch(weights + int32s(k + gap)[_AHEAD] * (4 * width) + line)
+            sums = multiply_add(floats(k)[0], load(weights + int32s(k + gap)[0] * (4 * width), width), sums)
+            k = opaque(k + 4)
+        total, sums = total + sums, full(0.0, width)
+    store(op.out + 4 * row, at_least(total + sums, floor))
+
+
+@Kernel
+def full_matrix(arguments: Pointer[FullMatrix], task: int, tasks: int, step: int) -> None:
+    op = arguments[0]
+    end, gap, floor = op.listed, 4 * (op.columns + SIFTED), floor_of(op.rectify != 0)
+    for first in range(0, op.columns, SIFTED):
+        columns = lane_numbers(SIFTED) + first
+        values = where(columns < op.columns, load(op.x + 4 * first, SIFTED), 0.0)
+        end = append_nonzeros(op.siftings, values, columns, end, gap)
+    for row in range(0, op.rows - WIDE + 1, WIDE):
+        _block(op, row, end, gap, floor, WIDE)
+    for row in range(op.rows - op.rows % WIDE, op.rows, NARROW):
+        _block(op, row, end, gap, floor, NARROW)
+
+
+class SparseRows(NamedTuple):
+    """Rows of like lengths share a slice, in which the shorter ones are padded with zeros."""
+
+    slices: int
+    starts: Address  # int64: where each slice's entries begin
+    row_of: Address  # int32 (slice, SLICE)
+    bias: Address  # likewise
+    weights: Address  # (entry, SLICE)
+    column_of: Address  # int32 likewise
+    x: Address
+    out: Address
+    rectify: int = False
+
+
+@Kernel
+def sparse_rows(arguments: Pointer[SparseRows], task: int, tasks: int, step: int) -> None:
+    op, results = arguments[0], stack_space(SLICE)
+    floor = floor_of(op.rectify != 0)
+    for index in range(op.slices):
+        sums = load(op.bias + 4 * SLICE * index, SLICE)
+        at, end = 4 * SLICE * int64s(op.starts)[index], 4 * SLICE * int64s(op.starts)[index + 1]
+        while at != end:
+            sums = multiply_add(load(op.weights + at, SLICE), load_each(op.x, op.column_of + at, SLICE), sums)
+            at = opaque(at + 4 * SLICE)
+        store(results, at_least(sums, floor))
+        for lane in range(SLICE):
+            floats(op.out)[int32s(op.row_of)[SLICE * index + lane]] = floats(results)[lane]

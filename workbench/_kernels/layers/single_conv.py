@@ -1,0 +1,155 @@
+"""Convolutions of one sample, laid out and summed as in `single.py`."""
+
+from typing import NamedTuple
+
+from workbench._kernels.matmul.linear import floor_of
+from workbench._kernels.runtime.jit import Kernel, Pointer, inlined
+from workbench._kernels.runtime.memory import Address, floats, int32s, int64s, opaque
+from workbench._kernels.runtime.processor import REGISTER
+from workbench._kernels.simd.functions import at_least
+from workbench._kernels.simd.nonzeros import SIFTED, lanes_where
+from workbench._kernels.simd.vectors import Vector, load, load_ints, multiply_add, store
+
+PIXELS = 8
+PAIR = 2 * REGISTER
+_BYTES = 4 * REGISTER
+
+Four = tuple[Vector, Vector, Vector, Vector]
+
+
+class Filters(NamedTuple):
+    """A convolution of a padded input. A block is `width` filters, and has an entry where any has a weight."""
+
+    positions: int
+    rows: int
+    origins: Address  # int64: the byte at which each position's window begins, padded with the last
+    starts: Address  # int64: where each block's entries begin
+    offsets: Address  # int64 for each entry: bytes into the window
+    width: int  # REGISTER, or PAIR for filters that have few zeros to skip
+    weights: Address  # (entry, width)
+    bias: Address
+    depthwise: int  # each filter reads its own channel
+    x: Address
+    out: Address
+    rectify: int = False
+    # If every block has every entry, and those come in runs of SIFTED channels, it can skip the zeros of x
+    siftings: Address = None
+    listed: Address = None  # room for two lists of a block's entries
+
+
+@inlined
+def _windows(op: Filters, position: int) -> tuple[int, int, int, int]:
+    at = int64s(op.origins + 8 * position)
+    return opaque(op.x + at[0]), opaque(op.x + at[1]), opaque(op.x + at[2]), opaque(op.x + at[3])
+
+
+@inlined
+def _add_four(sums: Four, weights: Vector, windows: tuple[int, int, int, int], offset: int) -> Four:
+    return (
+        multiply_add(weights, floats(windows[0] + offset)[0], sums[0]),
+        multiply_add(weights, floats(windows[1] + offset)[0], sums[1]),
+        multiply_add(weights, floats(windows[2] + offset)[0], sums[2]),
+        multiply_add(weights, floats(windows[3] + offset)[0], sums[3]),
+    )
+
+
+@inlined
+def _add_four_by_lane(sums: Four, weights: Vector, windows: tuple[int, int, int, int], offset: int) -> Four:
+    return (
+        multiply_add(weights, load(windows[0] + offset, REGISTER), sums[0]),
+        multiply_add(weights, load(windows[1] + offset, REGISTER), sums[1]),
+        multiply_add(weights, load(windows[2] + offset, REGISTER), sums[2]),
+        multiply_add(weights, load(windows[3] + offset, REGISTER), sums[3]),
+    )
+
+
+@inlined
+def _put_four(out: int, pixel: int, sums: Four, floor: float) -> None:
+    store(out, at_least(sums[0], floor))
+    store(out + pixel, at_least(sums[1], floor))
+    store(out + 2 * pixel, at_least(sums[2], floor))
+    store(out + 3 * pixel, at_least(sums[3], floor))
+
+
+@inlined
+def _filter_block(op: Filters, block: int, floor: float, depthwise: bool) -> None:
+    bias, pixel = load(op.bias + block * _BYTES, REGISTER), 4 * op.rows
+    start, end = int64s(op.starts)[block], int64s(op.starts)[block + 1]
+    for position in range(0, op.positions, PIXELS):
+        near, far, k = _windows(op, position), _windows(op, position + 4), start
+        first = second = (bias, bias, bias, bias)
+        while k != end:
+            weights, offset = load(op.weights + k * _BYTES, REGISTER), int64s(op.offsets)[k]
+            if depthwise:
+                first = _add_four_by_lane(first, weights, near, offset)
+                second = _add_four_by_lane(second, weights, far, offset)
+            else:
+                first, second = _add_four(first, weights, near, offset), _add_four(second, weights, far, offset)
+            k = opaque(k + 1)
+        out = op.out + position * pixel + block * _BYTES
+        _put_four(out, pixel, first, floor)
+        _put_four(out + 4 * pixel, pixel, second, floor)
+
+
+@inlined
+def _wide_block(op: Filters, block: int, floor: float) -> None:
+    """Half the pixels, and so half the loads."""
+    bias, start, end = load(op.bias + 4 * PAIR * block, PAIR), int64s(op.starts)[block], int64s(op.starts)[block + 1]
+    for position in range(0, op.positions, 4):
+        windows, sums, k = _windows(op, position), (bias, bias, bias, bias), start
+        while k != end:
+            sums = _add_four(sums, load(op.weights + 4 * PAIR * k, PAIR), windows, int64s(op.offsets)[k])
+            k = opaque(k + 1)
+        _put_four(op.out + 4 * (position * op.rows + block * PAIR), 4 * op.rows, sums, floor)
+
+
+@inlined
+def _list_entries(op: Filters, windows: tuple[int, int, int, int], entries: int, gap: int) -> int:
+    """Those under which any of the windows has a nonzero: their offsets in a window, and in a block's weights."""
+    end = op.listed
+    for k in range(0, entries, SIFTED):
+        at = int64s(op.offsets)[k]
+        bits = load_ints(windows[0] + at, SIFTED) | load_ints(windows[1] + at, SIFTED)
+        bits = bits | load_ints(windows[2] + at, SIFTED) | load_ints(windows[3] + at, SIFTED)
+        lanes, count = lanes_where(op.siftings, bits != 0)
+        store(end, lanes * 4 + at)
+        store(end + gap, (lanes + k) * (4 * PAIR))
+        end += 4 * count
+    return int(end)
+
+
+@inlined
+def _sifted_blocks(op: Filters, floor: float) -> None:
+    entries = int64s(op.starts)[1]
+    gap = 4 * (entries + SIFTED)
+    for position in range(0, op.positions, 4):
+        windows = _windows(op, position)
+        end = _list_entries(op, windows, entries, gap)
+        for block in range((op.rows - 1) // PAIR, -1, -1):
+            bias, weights, k = (
+                load(op.bias + 4 * PAIR * block, PAIR),
+                op.weights + 4 * PAIR * block * entries,
+                op.listed,
+            )
+            sums, ahead = (bias, bias, bias, bias), (int32s(k)[0], int32s(k + gap)[0])
+            while k != end:
+                (offset, at), ahead = ahead, (int32s(k)[1], int32s(k + gap)[1])
+                sums, k = _add_four(sums, load(weights + opaque(at), PAIR), windows, opaque(offset)), opaque(k + 4)
+            _put_four(op.out + 4 * (position * op.rows + block * PAIR), 4 * op.rows, sums, floor)
+
+
+@Kernel
+def filters(arguments: Pointer[Filters], task: int, tasks: int, step: int) -> None:
+    """The last block goes first, as it may spill into the next pixel. `out` has room for PIXELS more."""
+    op = arguments[0]
+    floor = floor_of(op.rectify != 0)
+    if op.listed:
+        _sifted_blocks(op, floor)
+        return
+    for block in range((op.rows - 1) // op.width, -1, -1):
+        if op.width == PAIR:
+            _wide_block(op, block, floor)
+        elif op.depthwise:
+            _filter_block(op, block, floor, True)
+        else:
+            _filter_block(op, block, floor, False)

@@ -1,0 +1,1 @@
+"""The matrix products of Dense and Conv layers, dense and sparse."""

@@ -1,0 +1,196 @@
+"""Products with a full matrix, in which a pruned weight is a zero."""
+
+from workbench._kernels.matmul.linear import Product, WeightGradient, bounds, floor_of, keep_subtotals
+from workbench._kernels.runtime.jit import Kernel, Pointer, inlined
+from workbench._kernels.runtime.memory import floats, int32s, int64s, opaque, share, stack_space
+from workbench._kernels.runtime.processor import LANES, REGISTER, ROW_BYTES, STRIP
+from workbench._kernels.simd.functions import at_least
+from workbench._kernels.simd.shuffles import any_lane, four_totals, total
+from workbench._kernels.simd.vectors import Vector, bits_as_ints, full, full_ints, load, multiply_add, store, where
+
+_PANEL = 96
+"""Rows of x that stay in a 32 KB first-level cache while every output row uses them."""
+_TABLE = 2 * _PANEL
+_GRADIENT_PANEL = 64
+_ROW_LIST = 192
+_ROW_LIST_SPACE = _ROW_LIST + 2
+_LISTED_ROWS = 512
+_LISTED_SPACE = _LISTED_ROWS + 5
+
+Triple = tuple[Vector, Vector, Vector]
+
+
+@inlined
+def _begin(y: int, bias: int, row: int, fresh: bool) -> Vector:
+    if fresh:
+        return full(floats(bias)[row] if bias else 0.0, STRIP)
+    return load(y + row * ROW_BYTES, STRIP)
+
+
+@inlined
+def _end(y: int, gate: int, row: int, floor: float, sums: Vector) -> None:
+    if gate:
+        sums = where(load(gate + row * ROW_BYTES, STRIP) > 0.0, sums, 0.0)
+    store(y + row * ROW_BYTES, at_least(sums, floor))
+
+
+@inlined
+def _rows(op: Product, site: int, listed: int, table: int, count: int, fresh: bool, last: bool, six: bool) -> None:
+    """Four or six listed rows times one panel. The list's last row is repeated, and stores the same numbers."""
+    rows = int64s(listed)
+    r0, r1, r2, r3, r4, r5 = rows[0], rows[1], rows[2], rows[3], rows[4], rows[5]
+    values, stride, bias = op.values, op.row_stride, op.bias
+    w0, w1, w2 = floats(values + r0 * stride), floats(values + r1 * stride), floats(values + r2 * stride)
+    w3, w4, w5 = floats(values + r3 * stride), floats(values + r4 * stride), floats(values + r5 * stride)
+    floor = floor_of(last and op.rectify != 0)
+    for strip in range(0, ROW_BYTES, 4 * STRIP):
+        offset = site * op.rows * ROW_BYTES + strip
+        y, gate = op.y + offset, op.gate + offset if last and op.gate else 0
+        s0, s1, s2 = _begin(y, bias, r0, fresh), _begin(y, bias, r1, fresh), _begin(y, bias, r2, fresh)
+        s3, s4, s5 = _begin(y, bias, r3, fresh), _begin(y, bias, r4, fresh), _begin(y, bias, r5, fresh)
+        for k in range(count):
+            x, column = load(int64s(table)[2 * k] + strip, STRIP), int64s(table)[2 * k + 1]
+            s0, s1 = multiply_add(w0[column], x, s0), multiply_add(w1[column], x, s1)
+            s2, s3 = multiply_add(w2[column], x, s2), multiply_add(w3[column], x, s3)
+            if six:
+                s4, s5 = multiply_add(w4[column], x, s4), multiply_add(w5[column], x, s5)
+        _end(y, gate, r0, floor, s0)
+        _end(y, gate, r1, floor, s1)
+        _end(y, gate, r2, floor, s2)
+        _end(y, gate, r3, floor, s3)
+        if six:
+            _end(y, gate, r4, floor, s4)
+            _end(y, gate, r5, floor, s5)
+
+
+@inlined
+def _is_zero(row: int) -> bool:
+    return not any_lane(load(row, REGISTER) != 0.0) and not any_lane(load(row, LANES) != 0.0)
+
+
+@inlined
+def _list_open_rows(op: Product, site: int, first_row: int, last_row: int, rows: int) -> int:
+    """Where the gate is shut in every lane, the result is known."""
+    count = 0
+    for row in range(first_row, last_row):
+        at = (site * op.rows + row) * ROW_BYTES
+        if op.gate and op.skips_zeros and _is_zero(op.gate + at):
+            store(op.y + at, full(0.0, LANES))
+        else:
+            int64s(rows)[count], count = row, count + 1
+    for extra in range(5 if count else 0):
+        int64s(rows)[count + extra] = int64s(rows)[count - 1]
+    return count
+
+
+@inlined
+def _site(op: Product, site: int, first_row: int, last_row: int, table: int, rows: int) -> None:
+    listed, sources = _list_open_rows(op, site, first_row, last_row, rows), int64s(op.sources + 8 * site * op.taps)
+    column = panel = 0
+    while column < op.columns:
+        fresh, count = column == 0, 0
+        while column < op.columns and count < _PANEL:
+            pixel = sources[int32s(op.tap_of)[column]]
+            int64s(table)[2 * count] = pixel + int32s(op.offset_of)[column]
+            int64s(table)[2 * count + 1] = int64s(op.weight_of)[column]
+            count += pixel != op.padding and not (op.skips_zeros and _is_zero(int64s(table)[2 * count]))
+            column += 1
+        last, row = column == op.columns, 0
+        if op.subtotals and not fresh:
+            keep_subtotals(op, site, (first_row, last_row), panel, last)
+        panel += 1
+        while row < listed:
+            # Blocks of four finish 16, 32 or 10 rows with none wasted.
+            left = listed - row
+            if left <= 4 or left in (7, 8):
+                _rows(op, site, rows + 8 * row, table, count, fresh, last, False)
+                row += 4
+            else:
+                _rows(op, site, rows + 8 * row, table, count, fresh, last, True)
+                row += 6
+
+
+@Kernel
+def dense_product(arguments: Pointer[Product], task: int, tasks: int, step: int) -> None:
+    op = arguments[0]
+    (first_site, last_site), (first_row, last_row) = bounds(op, task, tasks)
+    table, rows = stack_space(_TABLE), stack_space(_LISTED_SPACE)
+    for site in range(first_site, last_site):
+        for row in range(first_row, last_row, _LISTED_ROWS):
+            _site(op, site, row, min(row + _LISTED_ROWS, last_row), table, rows)
+
+
+@inlined
+def _add_products(sums: Triple, dy: Triple, address: int) -> Triple:
+    x = load(address, REGISTER)
+    return multiply_add(dy[0], x, sums[0]), multiply_add(dy[1], x, sums[1]), multiply_add(dy[2], x, sums[2])
+
+
+@inlined
+def _put(address: int, sums: Vector, fresh: bool) -> None:
+    store(address, sums if fresh else sums + load(address, 4))
+
+
+@inlined
+def _gradient_block(op: WeightGradient, grads: int, start: int, stop: int, rows: int, column: int, fresh: bool) -> None:
+    """Three listed rows by four columns: twelve sums in registers, and seven loads for twelve multiply-adds."""
+    tap, offset = int32s(op.tap_of + 4 * column), int32s(op.offset_of + 4 * column)
+    r0, r1, r2 = int64s(rows)[0], int64s(rows)[1], int64s(rows)[2]
+    zero = full(0.0, REGISTER)
+    a = b = c = d = (zero, zero, zero)
+    for site in range(start, stop):
+        pixels, y = int64s(op.sources + 8 * site * op.taps), op.dy + site * op.rows * ROW_BYTES
+        y0, y1, y2 = opaque(y + r0 * ROW_BYTES), opaque(y + r1 * ROW_BYTES), opaque(y + r2 * ROW_BYTES)
+        x0, x1 = opaque(pixels[tap[0]] + offset[0]), opaque(pixels[tap[1]] + offset[1])
+        x2, x3 = opaque(pixels[tap[2]] + offset[2]), opaque(pixels[tap[3]] + offset[3])
+        for part in range(0, ROW_BYTES, 4 * REGISTER):
+            dy = load(y0 + part, REGISTER), load(y1 + part, REGISTER), load(y2 + part, REGISTER)
+            a, b = _add_products(a, dy, x0 + part), _add_products(b, dy, x1 + part)
+            c, d = _add_products(c, dy, x2 + part), _add_products(d, dy, x3 + part)
+    out = grads + 4 * column
+    _put(out + r0 * op.row_stride, four_totals(a[0], b[0], c[0], d[0]), fresh)
+    if r1 != r0:
+        _put(out + r1 * op.row_stride, four_totals(a[1], b[1], c[1], d[1]), fresh)
+    if r2 != r1:
+        _put(out + r2 * op.row_stride, four_totals(a[2], b[2], c[2], d[2]), fresh)
+
+
+@inlined
+def _has_gradient(op: WeightGradient, shard: int, start: int, stop: int, row: int, fresh: bool) -> bool:
+    """Sum the bias's gradient, and find the units that a ReLU has silenced: often a quarter of a layer."""
+    sums, bits = full(0.0, REGISTER), full_ints(0, REGISTER)
+    for site in range(start, stop):
+        for part in range(0, ROW_BYTES, 4 * REGISTER):
+            dy = load(op.dy + (site * op.rows + row) * ROW_BYTES + part, REGISTER)
+            sums, bits = sums + dy, bits | bits_as_ints(dy)
+    if op.bias_grads:
+        bias_grads = floats(op.bias_grads + shard * op.bias_shard_bytes)
+        bias_grads[row] = total(sums) if fresh else bias_grads[row] + total(sums)
+    return bool(any_lane(bits != 0))
+
+
+@Kernel
+def dense_weight_gradient(arguments: Pointer[WeightGradient], task: int, tasks: int, step: int) -> None:
+    """A block is a range of rows. The columns, and their tables, are padded to a multiple of four."""
+    op = arguments[0]
+    shard, block = task // op.blocks, task % op.blocks
+    first_site, last_site = share(op.sites, shard, tasks // op.blocks)
+    first_row, last_row = share(op.rows, block, op.blocks)
+    grads, rows = op.grads + shard * op.shard_bytes, stack_space(_ROW_LIST_SPACE)
+    panel = _GRADIENT_PANEL // op.chunk // 4 * 4
+    for start in range(first_site, last_site, op.chunk):
+        stop, fresh, row = min(start + op.chunk, last_site), start == first_site, first_row
+        while row < last_row:
+            listed = 0
+            while row < last_row and listed < _ROW_LIST:
+                if _has_gradient(op, shard, start, stop, row, fresh):
+                    int64s(rows)[listed] = int64s(rows)[listed + 1] = int64s(rows)[listed + 2] = row
+                    listed += 1
+                elif fresh:
+                    for column in range(op.columns):
+                        floats(grads + row * op.row_stride)[column] = 0.0
+                row += 1
+            for first_column in range(0, op.columns, panel):
+                for triple in range(0, listed, 3):
+                    for column in range(first_column, min(first_column + panel, op.columns), 4):
+                        _gradient_block(op, grads, start, stop, rows + 8 * triple, column, fresh)

@@ -1,0 +1,162 @@
+"""Lists of nonzero numbers times a panel, whose vectors they weight and add up.
+
+Of a product's two factors, the one that is mostly zeros is listed, and the other is turned into panels.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from workbench._kernels.runtime.buffers import zeros
+from workbench._kernels.runtime.jit import inlined
+from workbench._kernels.runtime.memory import Address, floats, int64s, opaque, prefetch, stack_space, uint8s
+from workbench._kernels.runtime.processor import LANES, REGISTER
+from workbench._kernels.simd.nonzeros import SIFTED, SIFTINGS
+from workbench._kernels.simd.shuffles import count_bits, lane_bits, load_strided, permuted, permuted_bytes
+from workbench._kernels.simd.vectors import full, load, load_bytes, load_ints, multiply_add, store
+
+PART, _HALF = 16, 8
+_MOST_PARTS = 5
+"""Of a panel's width, which AVX2's registers hold. There are at least three, lest a sum wait for itself."""
+PITCH = 4 * PART * _MOST_PARTS
+"""Bytes from one of a panel's vectors to the next."""
+TILES = 2
+DEPTH = TILES * LANES
+"""The most vectors in a panel, and so entries in a list."""
+_PANEL_SPACE = (DEPTH * PITCH + 64) // 8
+RUN = 32
+"""Numbers that are listed in one go."""
+_EACH_BYTE = 0x0101010101010101
+
+ORDERS = zeros(SIFTINGS.nbytes + SIFTINGS.size, dtype=np.uint8)
+"""SIFTINGS, and then the same numbers as bytes."""
+ORDERS[...] = np.concatenate([SIFTINGS.view(np.uint8).ravel(), SIFTINGS.astype(np.uint8).ravel()])
+_AS_BYTES = SIFTINGS.nbytes
+
+
+class Lists(NamedTuple):
+    size: int
+    starts: Address  # int64: the first entry of each list, and the end of the last
+    values: Address
+    places: Address  # uint8: each value's vector in a panel
+
+
+def list_floats(count: int) -> int:
+    """The room for so many lists, in whole cache lines."""
+    return (count + 1) * (DEPTH + DEPTH // 4 + 16)
+
+
+@inlined
+def lists_in(room: int, count: int) -> Lists:
+    starts = room + 5 * DEPTH * (count + 1)
+    int64s(starts)[0] = 0
+    return Lists(count, starts, room, room + 4 * DEPTH * (count + 1))
+
+
+@inlined
+def _append_places(orders: int, lists: Lists, end: int, bits: int, first_place: int) -> int:
+    int64s(lists.places + end)[0] = int64s(orders + _AS_BYTES)[bits] + first_place * _EACH_BYTE
+    return end + int(count_bits(bits))
+
+
+@inlined
+def append(orders: int, lists: Lists, end: int, address: int, first_place: int) -> int:
+    """Put the nonzeros among RUN floats at the entry `end`, and return the next."""
+    found = lane_bits(load(address, RUN) != 0.0)
+    for place in range(0, RUN, SIFTED):
+        bits = found >> place & 255
+        numbers, order = load(address + 4 * place, SIFTED), load_ints(orders + 4 * SIFTED * bits, SIFTED)
+        store(lists.values + 4 * end, permuted(numbers, order))
+        end = _append_places(orders, lists, end, bits, first_place + place)
+    return end
+
+
+@inlined
+def append_bytes(orders: int, lists: Lists, end: int, address: int, first_place: int, out: int) -> int:
+    """Likewise for bytes, whose values go to `out`, and are yet to be made floats."""
+    found = lane_bits(load_bytes(address, RUN) != 0)
+    for place in range(0, RUN, SIFTED):
+        bits = found >> place & 255
+        int64s(out + end)[0] = permuted_bytes(int64s(address + place)[0], int64s(orders + _AS_BYTES)[bits])
+        end = _append_places(orders, lists, end, bits, first_place + place)
+    return end
+
+
+@inlined
+def turn_rows(source: int, stride: int, rows: int, length: int, out: int, pitch: int) -> None:
+    """Transpose at least PART rows, whose `length` is rounded up to 4."""
+    for first in range(0, rows, PART):
+        row = min(first, rows - PART)
+        at, to, end = source + row * stride, out + 4 * row, source + row * stride + 4 * length
+        while at < end:
+            for index in range(0, PART, REGISTER):
+                values = load_strided(opaque(at + index * stride), stride)
+                store(to + 4 * index, values[0])
+                store(to + 4 * index + pitch, values[1])
+                store(to + 4 * index + 2 * pitch, values[2])
+                store(to + 4 * index + 3 * pitch, values[3])
+            at, to = opaque(at + 16), opaque(to + 4 * pitch)
+
+
+@inlined
+def empty_panel() -> int:
+    """Lanes past a matrix's edge are multiplied too, and what the stack held might be subnormal, and slow."""
+    panel = (stack_space(_PANEL_SPACE) + 63) & -64
+    for at in range(panel, panel + DEPTH * PITCH, 4 * PART):
+        store(at, full(0.0, PART))
+    return int(panel)
+
+
+@inlined
+def next_width(left: int) -> int:
+    """How many of the lanes that are left to take: whole parts, and so that no panel is much the narrowest."""
+    parts = (left + PART - 1) // PART
+    panels = (parts + _MOST_PARTS - 1) // _MOST_PARTS
+    return min(left, (parts + panels - 1) // panels * PART)
+
+
+@inlined
+def _add_lists(lists: Lists, panel: int, out: int, stride: int, origin: int, width: int) -> None:
+    """As in the sparse product, addresses are worked out two entries ahead."""
+    k, size, places = 0, 4 * PART, uint8s(lists.places)
+    near, far = panel + places[0] * PITCH, panel + places[1] * PITCH
+    d, e, f = full(0.0, PART), full(0.0, _HALF), full(0.0, _HALF)
+    for index in range(lists.size):
+        start, end = origin or out, int64s(lists.starts)[index + 1]
+        for at in range(0, 4 * width, size):
+            prefetch(out + stride + at)
+        a, b, c = load(start, PART), load(start + size, PART), load(start + 2 * size, PART)
+        d = load(start + 3 * size, PART) if width > 3 * PART else d
+        e = load(start + 4 * size, _HALF) if width > 4 * PART else e
+        f = load(start + 4 * size + 4 * _HALF, _HALF) if width == 5 * PART else f
+        while k != end:
+            value, x = floats(lists.values)[k], near
+            near, far, k = far, opaque(panel + places[k + 2] * PITCH), opaque(k + 1)
+            a, b = multiply_add(value, load(x, PART), a), multiply_add(value, load(x + size, PART), b)
+            c = multiply_add(value, load(x + 2 * size, PART), c)
+            d = multiply_add(value, load(x + 3 * size, PART), d) if width > 3 * PART else d
+            e = multiply_add(value, load(x + 4 * size, _HALF), e) if width > 4 * PART else e
+            f = multiply_add(value, load(x + 4 * size + 4 * _HALF, _HALF), f) if width == 5 * PART else f
+        store(out, a)
+        store(out + size, b)
+        store(out + 2 * size, c)
+        if width > 3 * PART:
+            store(out + 3 * size, d)
+        if width > 4 * PART:
+            store(out + 4 * size, e)
+        if width == 5 * PART:
+            store(out + 4 * size + 4 * _HALF, f)
+        out += stride
+
+
+@inlined
+def add_lists(lists: Lists, panel: int, out: int, stride: int, origin: int, width: int) -> None:
+    """Each list adds to its row of `out`, or if `origin` is given, puts there its sum with the numbers at that."""
+    if width > 4 * PART + _HALF:
+        _add_lists(lists, panel, out, stride, origin, 5 * PART)
+    elif width > 4 * PART:
+        _add_lists(lists, panel, out, stride, origin, 4 * PART + _HALF)
+    elif width > 3 * PART:
+        _add_lists(lists, panel, out, stride, origin, 4 * PART)
+    else:
+        _add_lists(lists, panel, out, stride, origin, 3 * PART)

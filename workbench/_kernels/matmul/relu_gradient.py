@@ -1,0 +1,93 @@
+"""The weight gradient of a Dense layer whose ReLU is off for most samples, as it is soon after training starts."""
+
+from typing import NamedTuple
+
+from workbench._kernels.matmul.nonzero_lists import (
+    PITCH,
+    RUN,
+    TILES,
+    Lists,
+    add_lists,
+    append,
+    empty_panel,
+    lists_in,
+    next_width,
+    turn_rows,
+)
+from workbench._kernels.runtime.jit import Kernel, Pointer, inlined
+from workbench._kernels.runtime.memory import Address, floats, int32s, int64s, share
+from workbench._kernels.runtime.processor import LANES, ROW_BYTES
+from workbench._kernels.simd.feed import copy_samples
+from workbench._kernels.simd.shuffles import total
+from workbench._kernels.simd.vectors import full, load
+
+
+class GatedGradient(NamedTuple):
+    """grads = dy @ x.T. A task is a range of rows."""
+
+    x: Address
+    dy: Address
+    tiles: int
+    rows: int
+    columns: int
+    orders: Address
+    zeros: Address  # as wide as a panel
+    scratch: Address
+    scratch_bytes: int  # for each task: a list for each of its rows
+    grads: Address
+    row_stride: int  # whole PARTs
+    bias_grads: Address
+    origins: Address  # as for `Gather`, if x is the input
+    # Sparse only: the live entries are then copied from `grads`
+    packed: Address = None
+    flat: Address = None
+    segment_starts: Address = None
+    panels: int = 0
+
+
+@inlined
+def _list_rows(op: GatedGradient, first_row: int, first_tile: int, last_tile: int, lists: Lists) -> None:
+    end = 0
+    for row in range(first_row, first_row + lists.size):
+        sums = full(0.0, RUN)
+        for tile in range(first_tile, last_tile):
+            for lane in range(0, LANES, RUN):
+                dy = op.dy + (tile * op.rows + row) * ROW_BYTES + 4 * lane
+                sums = sums + load(dy, RUN)
+                end = append(op.orders, lists, end, dy, (tile - first_tile) * LANES + lane)
+        int64s(lists.starts)[row - first_row + 1] = end
+        if op.bias_grads:
+            floats(op.bias_grads)[row] = floats(op.bias_grads)[row] + total(sums) if first_tile else total(sums)
+
+
+@inlined
+def _copy_live(op: GatedGradient, first_row: int, last_row: int) -> None:
+    for row in range(first_row, last_row):
+        grads = floats(op.grads + row * (op.row_stride - 4 * op.columns))
+        for segment in range(row, op.panels * op.rows, op.rows):
+            for k in range(int32s(op.segment_starts)[segment], int32s(op.segment_starts)[segment + 1]):
+                index = int32s(op.flat)[k]
+                floats(op.packed)[k] = grads[index] if index >= 0 else 0.0
+
+
+@Kernel
+def gated_weight_gradient(arguments: Pointer[GatedGradient], task: int, tasks: int, step: int) -> None:
+    op = arguments[0]
+    first_row, last_row = share(op.rows, task, tasks)
+    panel = empty_panel()
+    lists = lists_in(op.scratch + task * op.scratch_bytes, last_row - first_row)
+    for first_tile in range(0, op.tiles, TILES):
+        last_tile, column = min(first_tile + TILES, op.tiles), 0
+        _list_rows(op, first_row, first_tile, last_tile, lists)
+        while column < op.columns:
+            count = next_width(op.columns - column)
+            for tile in range(first_tile, last_tile):
+                x, out = op.x + (tile * op.columns + column) * ROW_BYTES, panel + (tile - first_tile) * LANES * PITCH
+                if op.origins:
+                    copy_samples(op.origins, tile * LANES, LANES, column, count, out, PITCH)
+                else:
+                    turn_rows(x, ROW_BYTES, count, LANES, out, PITCH)
+            grads = op.grads + first_row * op.row_stride + 4 * column
+            add_lists(lists, panel, grads, op.row_stride, 0 if first_tile else op.zeros, count)
+            column += count
+    _copy_live(op, first_row, last_row)

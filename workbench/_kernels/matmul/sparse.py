@@ -1,0 +1,123 @@
+"""Products with the live weights alone.
+
+Entries are sorted by (panel, row, column), where a panel is a range of columns whose rows of x fit in a cache.
+An entry's offset includes its tap's place in the window, and each source has that place taken off. So all the sources
+of a window clear of the padding are one address, and the loop need not look them up, which is a third quicker.
+"""
+
+from workbench._kernels.matmul.linear import Product, WeightGradient, bounds, floor_of, keep_subtotals
+from workbench._kernels.runtime.jit import Kernel, Pointer, inlined
+from workbench._kernels.runtime.memory import floats, int32s, int64s, opaque, share
+from workbench._kernels.runtime.processor import LANES, ROW_BYTES
+from workbench._kernels.simd.functions import at_least
+from workbench._kernels.simd.shuffles import any_lane, four_products, four_totals, total
+from workbench._kernels.simd.vectors import (
+    bits_as_ints,
+    full,
+    lane_numbers,
+    load,
+    load_where,
+    multiply_add,
+    store,
+    store_where,
+    where,
+)
+
+
+@inlined
+def _address(op: Product | WeightGradient, pixels: int, common: int, k: int) -> int:
+    """Of an entry's row of x. The tables are padded, so k may run past the last."""
+    return int((common or int64s(pixels)[int32s(op.tap_of)[k]]) + int32s(op.offset_of)[k])
+
+
+@inlined
+def _panel(op: Product, site: int, rows: tuple[int, int], panel: int, ends: tuple[bool, bool], common: int) -> None:
+    """Addresses are worked out two entries ahead. Loads that wait for theirs hold up the rest, by a fifth."""
+    pixels, starts, (fresh, last) = op.sources + 8 * site * op.taps, int32s(op.starts + 4 * panel * op.rows), ends
+    floor, gate, k = floor_of(last and op.rectify != 0), op.gate if last else 0, int(starts[rows[0]])
+    near, far = _address(op, pixels, common, k), _address(op, pixels, common, k + 1)
+    for row in range(*rows):
+        at, end = (site * op.rows + row) * ROW_BYTES, int(starts[row + 1])
+        sums = full(floats(op.bias)[row] if op.bias else 0.0, LANES) if fresh else load(op.y + at, LANES)
+        while k != end:
+            x, near, far = near, far, _address(op, pixels, common, k + 2)
+            # Unrolled, the loop would have one more branch to mispredict in every row.
+            sums, k = multiply_add(floats(op.values)[k], load(x, LANES), sums), opaque(k + 1)
+        if gate:
+            sums = where(load(gate + at, LANES) > 0.0, sums, 0.0)
+        store(op.y + at, at_least(sums, floor))
+
+
+@Kernel
+def sparse_product(arguments: Pointer[Product], task: int, tasks: int, step: int) -> None:
+    op = arguments[0]
+    (first_site, last_site), rows = bounds(op, task, tasks)
+    for site in range(first_site, last_site):
+        pixels, route = int64s(op.sources + 8 * site * op.taps), int32s(op.routes + 12 * (site % op.positions))
+        first_panel, last_panel, common = route[0], route[1] - 1, pixels[route[2]] if route[2] >= 0 else 0
+        for panel in range(first_panel, last_panel + 1):
+            fresh, last = panel == first_panel, panel == last_panel
+            if op.subtotals and not fresh:
+                keep_subtotals(op, site, rows, panel - first_panel, last)
+            if common:
+                _panel(op, site, rows, panel, (fresh, last), common)
+            else:
+                _panel(op, site, rows, panel, (fresh, last), 0)
+
+
+@inlined
+def _segment_at(starts: int, segments: int, entry: int) -> int:
+    """The first (panel, row) that begins at or after an entry."""
+    low, high = 0, segments
+    while low < high:
+        middle = (low + high) // 2
+        if int32s(starts)[middle] < entry:
+            low = middle + 1
+        else:
+            high = middle
+    return low
+
+
+@inlined
+def _four_addresses(op: WeightGradient, pixels: int, common: int, k: int) -> tuple[int, int, int, int]:
+    if common:
+        offset = int32s(op.offset_of + 4 * k)
+        return common + offset[0], common + offset[1], common + offset[2], common + offset[3]
+    a, b = _address(op, pixels, 0, k), _address(op, pixels, 0, k + 1)
+    return a, b, _address(op, pixels, 0, k + 2), _address(op, pixels, 0, k + 3)
+
+
+@Kernel
+def sparse_weight_gradient(arguments: Pointer[WeightGradient], task: int, tasks: int, step: int) -> None:
+    """A block is an equal share of the entries, however unevenly the rows hold them. A row of dy stays in registers."""
+    op = arguments[0]
+    shard, block = task // op.blocks, task % op.blocks
+    first_site, last_site = share(op.sites, shard, tasks // op.blocks)
+    starts, segments = int32s(op.starts), op.panels * op.rows
+    first_entry, last_entry = share(starts[segments], block, op.blocks)
+    first = _segment_at(op.starts, segments, first_entry)
+    last = _segment_at(op.starts, segments, last_entry) if block + 1 < op.blocks else segments
+    grads, own_end = op.grads + shard * op.shard_bytes, starts[last]
+    bias_grads, biases = floats(op.bias_grads + shard * op.bias_shard_bytes), op.rows if op.bias_grads else 0
+    for site in range(first_site, last_site):
+        pixels, route = op.sources + 8 * site * op.taps, int32s(op.routes + 12 * (site % op.positions))
+        common, fresh = int64s(pixels)[route[2]] if route[2] >= 0 else 0, site == first_site
+        row, ahead = first % op.rows, _four_addresses(op, pixels, common, starts[first])
+        for segment in range(first, last):
+            dy = load(op.dy + (site * op.rows + row) * ROW_BYTES, LANES)
+            k, end = int(starts[segment]), int(starts[segment + 1])
+            # Behind a ReLU and a max pool, a fifth or more of the rows have no gradient in any lane.
+            if end - k > 4 and not fresh and not any_lane(bits_as_ints(dy) != 0):
+                k, ahead = end, _four_addresses(op, pixels, common, end)
+            while k < end:
+                rows_of_x, ahead = ahead, _four_addresses(op, pixels, common, min(k + 4, end))
+                mine = lane_numbers(4) < end - k
+                sums = where(mine, four_totals(*four_products(dy, rows_of_x)), 0.0)
+                if k + 4 <= own_end:
+                    store(grads + 4 * k, sums if fresh else sums + load(grads + 4 * k, 4))
+                else:
+                    store_where(grads + 4 * k, sums if fresh else sums + load_where(grads + 4 * k, mine), mine)
+                k = opaque(k + 4)
+            if segment < biases:
+                bias_grads[row] = total(dy) if fresh else bias_grads[row] + total(dy)
+            row = row + 1 if row + 1 < op.rows else 0

@@ -1,0 +1,150 @@
+"""A Dense layer's product from the nonzeros of x alone, such as an image's foreground or what a ReLU lets through.
+
+Each sum gets the terms that `dense_product` gives it, in the same order, less those that are zero. So the two agree to
+the bit, and the choice between them can follow the data.
+"""
+
+from workbench._kernels.matmul.linear import Product, bounds, floor_of
+from workbench._kernels.matmul.nonzero_lists import (
+    DEPTH,
+    PART,
+    PITCH,
+    RUN,
+    TILES,
+    Lists,
+    add_lists,
+    append,
+    append_bytes,
+    empty_panel,
+    list_floats,
+    lists_in,
+    next_width,
+    turn_rows,
+)
+from workbench._kernels.runtime.jit import Kernel, Pointer, inlined
+from workbench._kernels.runtime.memory import address_in, call_address, floats, int64s, opaque, prefetch, stack_space
+from workbench._kernels.runtime.processor import LANES, REGISTER, ROW_BYTES
+from workbench._kernels.simd.feed import FIRST_ORIGIN, IS_SPARED, ITEM_BYTES, copy_samples, scaled
+from workbench._kernels.simd.functions import at_least
+from workbench._kernels.simd.shuffles import any_lane, count_bits, lane_bits, load_strided
+from workbench._kernels.simd.vectors import bits_as_floats, full, load, load_bytes, store
+
+_GROUP = 16
+"""Samples that are turned together: one cache line of each row."""
+_TURNED_PITCH = 4 * (DEPTH + PART)
+_TURNED_SPACE = (TILES * LANES * DEPTH + PART) // 8
+_WIDTH = 96
+"""Columns of a panel, which then fits a first-level cache of 32 KB."""
+_LIST_BYTES = 4 * list_floats(TILES * LANES)
+_SAMPLED_ROWS = 64
+
+
+def scratch_floats(rows: int) -> int:
+    """For a task with at most so many rows: the lists, and the sums."""
+    return _LIST_BYTES // 4 + (TILES * LANES + 1) * (-(-rows // PART) | 1) * PART
+
+
+@inlined
+def _has_few_nonzeros(op: Product, x: int) -> bool:
+    """By a sample of rows, at an odd stride lest it follow one column of an image."""
+    seen = nonzeros = 0
+    for column in range(0, op.columns, op.columns // _SAMPLED_ROWS | 1):
+        count = count_bits(lane_bits(load(x + column * ROW_BYTES, LANES) != 0.0))
+        seen, nonzeros = seen + (count > 0 or not op.skips_zeros), nonzeros + count
+    return 100 * nonzeros < op.most_percent * LANES * seen
+
+
+@inlined
+def _are_finite(start: int, end: int) -> bool:
+    zeros = full(0.0, PART)
+    for at in range(start, end, 4 * PART):
+        zeros = zeros + load(at, PART) * 0.0
+    return not any_lane(zeros != 0.0)
+
+
+@inlined
+def _sifts(op: Product, site: int, first_row: int, last_row: int) -> bool:
+    """Outside training, a weight that is NaN or infinite must show even under a zero."""
+    if op.origins and int64s(op.origins)[IS_SPARED]:
+        return True
+    start, end = op.values + first_row * op.row_stride, op.values + last_row * op.row_stride
+    return _has_few_nonzeros(op, int64s(op.sources)[site]) and (op.skips_zeros != 0 or _are_finite(start, end))
+
+
+@inlined
+def _list_bytes(op: Product, site: int, column: int, count: int, room: int, lists: Lists) -> None:
+    """Straight from the data set. Only the nonzeros are made floats."""
+    end, orders = 0, op.orders
+    for sample in range(lists.size):
+        source, place = int64s(op.origins)[FIRST_ORIGIN + site * LANES + sample] + column, 0
+        prefetch(source + count + 64)
+        prefetch(source + count + 128)
+        while place != count:
+            end, place = append_bytes(orders, lists, end, source + place, place, room), opaque(place + RUN)
+        int64s(lists.starts)[sample + 1] = end
+    for k in range(0, end, PART):
+        store(lists.values + 4 * k, scaled(load_bytes(room + k, PART)))
+
+
+@inlined
+def _list_floats(op: Product, site: int, column: int, count: int, room: int, lists: Lists) -> None:
+    end, orders = 0, op.orders
+    for first in range(0, lists.size, _GROUP):
+        if op.origins:
+            copy_samples(op.origins, site * LANES + first, _GROUP, column, count, room, _TURNED_PITCH)
+        else:
+            x = int64s(op.sources)[site + first // LANES] + column * ROW_BYTES + 4 * (first % LANES)
+            turn_rows(x, ROW_BYTES, count, _GROUP, room, _TURNED_PITCH)
+        for index in range(_GROUP):
+            sample, place = room + index * _TURNED_PITCH, 0
+            store(sample + 4 * count, full(0.0, RUN))
+            while place < count:
+                end, place = append(orders, lists, end, sample + 4 * place, place), opaque(place + RUN)
+            int64s(lists.starts)[first + index + 1] = end
+
+
+@inlined
+def _turn_out(op: Product, y: int, rows: int, sums: int, stride: int) -> None:
+    floor = floor_of(op.rectify != 0)
+    for first in range(0, rows, 4):
+        row = min(first, rows - 4)
+        for lane in range(0, LANES, REGISTER):
+            values, at = load_strided(opaque(sums + lane * stride + 4 * row), stride), y + row * ROW_BYTES + 4 * lane
+            store(at, at_least(bits_as_floats(values[0]), floor))
+            store(at + ROW_BYTES, at_least(bits_as_floats(values[1]), floor))
+            store(at + 2 * ROW_BYTES, at_least(bits_as_floats(values[2]), floor))
+            store(at + 3 * ROW_BYTES, at_least(bits_as_floats(values[3]), floor))
+
+
+@Kernel
+def sifted_product(arguments: Pointer[Product], task: int, tasks: int, step: int) -> None:
+    op = arguments[0]
+    (first_site, last_site), (first_row, last_row) = bounds(op, task, tasks)
+    if not _sifts(op, first_site + task % (last_site - first_site), first_row, last_row):
+        call_address(op.in_full, address_in(arguments), task, tasks, step)
+        return
+    panel, own, rows = empty_panel(), op.scratch + task * op.scratch_bytes, last_row - first_row
+    turned = stack_space(_TURNED_SPACE)
+    biases, all_parts = own + _LIST_BYTES, (rows + PART - 1) // PART
+    stride = 4 * PART * (all_parts | 1)
+    sums = biases + stride
+    for row in range(PART * all_parts):
+        floats(biases)[row] = floats(op.bias)[first_row + row] if op.bias and row < rows else 0.0
+    for site in range(first_site, last_site, TILES):
+        lists, column = lists_in(own, min(TILES, last_site - site) * LANES), 0
+        while column < op.columns:
+            left, row = op.columns - column, 0
+            count = left if left < _WIDTH + PART else _WIDTH
+            if op.origins and int64s(op.origins)[ITEM_BYTES] == 1 and count % RUN == 0:
+                _list_bytes(op, site, column, count, turned, lists)
+            else:
+                _list_floats(op, site, column, count, turned, lists)
+            while row < rows:
+                width, weights = next_width(rows - row), op.values + (first_row + row) * op.row_stride + 4 * column
+                turn_rows(weights, op.row_stride, width, count, panel, PITCH)
+                add_lists(lists, panel, sums + 4 * row, stride, 0 if column else biases + 4 * row, width)
+                row += width
+            column += count
+        for tile in range(lists.size // LANES):
+            y = op.y + ((site + tile) * op.rows + first_row) * ROW_BYTES
+            _turn_out(op, y, rows, sums + tile * LANES * stride, stride)

@@ -1,0 +1,1 @@
+"""The kernels that change weights: the optimizers' updates and the magnitude cut."""

@@ -1,0 +1,140 @@
+"""The magnitude cut: prunes the smallest live weights in a group of layers."""
+
+from typing import NamedTuple
+
+from workbench._kernels.runtime.jit import Kernel, Pointer, inlined
+from workbench._kernels.runtime.memory import Address, floats, int32s, int64s, uint8s
+from workbench._kernels.simd.shuffles import any_lane, total
+from workbench._kernels.simd.vectors import Vector, full_ints, load_ints, where
+
+_WIDTH = 16
+_MAGNITUDE = 0x7FFFFFFF  # Less its sign, a float's bits order it by size, and NaN is largest.
+_FIRST_RAISE = 1 << 17  # About 1%.
+_PLACE = 0xFFFFFFFF
+
+LAYER_FIELDS = 10
+VALUES, FIRST_MOMENT, SECOND_MOMENT, FLAT, COUNTS, MASK, FLOOR, FIRST_PLACE, LOG_COLUMN, _LISTED = range(LAYER_FIELDS)
+
+
+class Select(NamedTuple):
+    layers: Address  # int64 (layer, LAYER_FIELDS)
+    layer_count: int
+    targets: Address  # int64 for each step: weights to keep, or -1
+    hint: Address  # int64: the magnitude at which the last cut ended. It saves time, and changes no result
+    keys: Address  # int64 for each entry
+    candidates: Address  # int32 for each entry
+    log: Address  # int64 (step, log_width): gets the weights alive
+    log_width: int
+
+
+@inlined
+def _layer(op: Select, index: int) -> Address:
+    return int64s(op.layers + 8 * LAYER_FIELDS * index)
+
+
+@inlined
+def _room(layer: Address) -> int:
+    room: int = max(0, int64s(layer[COUNTS])[1] - layer[FLOOR])
+    return room
+
+
+@inlined
+def _live_up_to(values: int, flat: int, k: int, bound: int) -> Vector:
+    return (bound - (load_ints(values + 4 * k, _WIDTH) & _MAGNITUDE) | load_ints(flat + 4 * k, _WIDTH)) > -1
+
+
+@inlined
+def _bound_with_enough(op: Select, excess: int) -> int:
+    """A magnitude up to which the layers, within their floors, have `excess` weights to give, and few more."""
+    bound, increase = int64s(op.hint)[0], _FIRST_RAISE
+    while True:
+        bound, increase, found = min(bound + increase, _MAGNITUDE), 2 * increase, 0
+        for index in range(op.layer_count):
+            layer, counts = _layer(op, index), full_ints(0, _WIDTH)
+            values, flat = layer[VALUES], layer[FLAT]
+            for k in range(0, int64s(layer[COUNTS])[0], _WIDTH):
+                counts = where(_live_up_to(values, flat, k, bound), counts + 1, counts)
+            found += min(total(counts), _room(layer))
+        if found >= excess or bound == _MAGNITUDE:
+            return int(bound)
+
+
+@inlined
+def _move_smallest_first(address: int, count: int, wanted: int) -> None:
+    """Quickselect over distinct keys."""
+    keys, low, high = int64s(address), 0, count - 1
+    while low < wanted <= high:
+        pivot, left, right = keys[(low + high) // 2], low, high
+        while left <= right:
+            while keys[left] < pivot:
+                left += 1
+            while keys[right] > pivot:
+                right -= 1
+            if left <= right:
+                keys[left], keys[right] = keys[right], keys[left]
+                left, right = left + 1, right - 1
+        if wanted <= right:
+            high = right
+        else:
+            low = left
+
+
+@inlined
+def _list_candidates(layer: Address, bound: int, keys: int, candidates: int) -> int:
+    """A key is the magnitude, then the place reversed: of equal weights the later one goes."""
+    values, flat, last_place, count = layer[VALUES], layer[FLAT], _PLACE - layer[FIRST_PLACE], 0
+    for first in range(0, int64s(layer[COUNTS])[0], _WIDTH):
+        if any_lane(_live_up_to(values, flat, first, bound)):
+            for k in range(first, first + _WIDTH):
+                magnitude, place = int32s(values)[k] & _MAGNITUDE, int32s(flat)[k]
+                int64s(keys)[count], int32s(candidates)[count] = magnitude << 32 | (last_place - place), k
+                count += (magnitude <= bound) & (place >= 0)
+    return count
+
+
+@inlined
+def _clear_masks(op: Select, count: int) -> None:
+    largest = 0
+    for k in range(count):
+        key, index = int64s(op.keys)[k], op.layer_count - 1
+        place, largest = _PLACE - (key & _PLACE), max(largest, key)
+        while _layer(op, index)[FIRST_PLACE] > place:
+            index -= 1
+        layer = _layer(op, index)
+        uint8s(layer[MASK])[place - layer[FIRST_PLACE]] = 0
+    int64s(op.hint)[0] = largest >> 32
+
+
+@Kernel
+def select(arguments: Pointer[Select], task: int, tasks: int, step: int) -> None:
+    op = arguments[0]
+    alive = room = 0
+    for index in range(op.layer_count):
+        alive += int64s(_layer(op, index)[COUNTS])[1]
+        room += _room(_layer(op, index))
+    target = int64s(op.targets)[step]
+    excess = min(alive - target, room)
+    if target < 0 or excess <= 0:
+        return
+
+    bound, listed, offered = _bound_with_enough(op, excess), 0, 0
+    for index in range(op.layer_count):
+        layer, keys = _layer(op, index), op.keys + 8 * offered
+        count = layer[_LISTED] = _list_candidates(layer, bound, keys, op.candidates + 4 * listed)
+        _move_smallest_first(keys, count, _room(layer))
+        listed, offered = listed + count, offered + min(count, _room(layer))
+    _move_smallest_first(op.keys, offered, excess)
+    _clear_masks(op, excess)
+
+    listed = 0
+    for index in range(op.layer_count):
+        layer = _layer(op, index)
+        flat, counts = int32s(layer[FLAT]), int64s(layer[COUNTS])
+        for candidate in range(listed, listed + layer[_LISTED]):
+            k = int32s(op.candidates)[candidate]
+            if not uint8s(layer[MASK])[flat[k]]:
+                floats(layer[VALUES])[k] = floats(layer[FIRST_MOMENT])[k] = floats(layer[SECOND_MOMENT])[k] = 0.0
+                flat[k] = -1
+                counts[1] -= 1
+        listed += layer[_LISTED]
+        int64s(op.log)[step * op.log_width + layer[LOG_COLUMN]] = counts[2] = counts[1]

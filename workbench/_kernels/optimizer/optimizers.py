@@ -1,0 +1,83 @@
+"""The optimizers' update of packed parameters, by PyTorch's formulas."""
+
+from typing import NamedTuple
+
+from workbench._kernels.runtime.jit import Kernel, Pointer, inlined
+from workbench._kernels.runtime.memory import Address, floats, int32s, int64s, prefetch, share
+from workbench._kernels.simd.functions import flushed
+from workbench._kernels.simd.vectors import load, load_ints, multiply_add, sqrt, store, where
+
+SGD, ADAMW, MEAN_SQUARE = range(3)
+"""MEAN_SQUARE is RMSProp, and AdaGrad when nothing is forgotten."""
+WIDTH = 16
+"""Packed arrays are padded to a multiple of it."""
+COEFFICIENTS = 8
+_AHEAD = 768
+
+
+class Update(NamedTuple):
+    kind: int
+    coefficients: Address  # float32 (step, COEFFICIENTS), in the order that `update` unpacks
+    values: Address
+    first_moment: Address
+    second_moment: Address
+    grads: Address
+    shards: int
+    shard_bytes: int
+    counts: Address  # int64: the entries in use, and how many of them are live
+    flat: Address  # int32 for each entry, negative where it is not live
+    # If the entries lie in panels, a task may take the same rows of each
+    starts: Address = None
+    panels: int = 1
+    rows: int = 0
+
+
+@inlined
+def _update(op: Update, first: int, last: int, step: int) -> None:
+    """The vectors that begin among those entries."""
+    now = floats(op.coefficients + 4 * COEFFICIENTS * step)
+    rate, decay, keep1, take1, keep2, take2, unbias, eps = (
+        now[0],
+        now[1],
+        now[2],
+        now[3],
+        now[4],
+        now[5],
+        now[6],
+        now[7],
+    )
+    entries, alive = int64s(op.counts)[0], int64s(op.counts)[1]
+    for at in range(4 * (first + -first % WIDTH), 4 * last, 4 * WIDTH):
+        for array in (op.grads, op.values, op.first_moment, op.second_moment):
+            prefetch(array + at + _AHEAD)
+        grad = load(op.grads + at, WIDTH)
+        for shard in range(1, op.shards):
+            grad = grad + load(op.grads + shard * op.shard_bytes + at, WIDTH)
+        if alive < entries:
+            prefetch(op.flat + at + _AHEAD)
+            grad = where(load_ints(op.flat + at, WIDTH) < 0, 0.0, grad)
+        value, moment = load(op.values + at, WIDTH), load(op.first_moment + at, WIDTH)
+        if op.kind == ADAMW:
+            moment = flushed(multiply_add(keep1, moment, take1 * grad))
+            square = flushed(multiply_add(keep2, load(op.second_moment + at, WIDTH), take2 * grad * grad))
+            store(op.second_moment + at, square)
+            value = decay * value - rate * moment / multiply_add(sqrt(square), unbias, eps)
+        elif op.kind == SGD:
+            moment = flushed(multiply_add(keep1, moment, multiply_add(decay, value, grad)))
+            value = value - rate * moment
+        else:
+            grad = multiply_add(decay, value, grad)
+            moment = flushed(multiply_add(keep2, moment, take2 * grad * grad))
+            value = value - rate * grad / (sqrt(moment) + eps)
+        store(op.first_moment + at, moment)
+        store(op.values + at, value)
+
+
+@Kernel
+def update(arguments: Pointer[Update], task: int, tasks: int, step: int) -> None:
+    op = arguments[0]
+    for panel in range(op.panels):
+        first, last = share(op.rows if op.starts else int64s(op.counts)[0], task, tasks)
+        if op.starts:
+            first, last = int32s(op.starts)[panel * op.rows + first], int32s(op.starts)[panel * op.rows + last]
+        _update(op, first, last, step)

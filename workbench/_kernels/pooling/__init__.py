@@ -1,0 +1,1 @@
+"""Pools, alone and fused with the convolution before them."""

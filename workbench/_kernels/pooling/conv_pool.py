@@ -1,0 +1,88 @@
+"""A convolution and the max pool behind it, done together, so that the large array between them is never written."""
+
+from typing import NamedTuple
+
+from workbench._kernels.matmul.linear import Product, floor_of
+from workbench._kernels.runtime.jit import Kernel, Pointer, inlined
+from workbench._kernels.runtime.memory import (
+    Address,
+    call_address,
+    int32s,
+    int64s,
+    opaque,
+    share,
+    stack_space,
+)
+from workbench._kernels.runtime.processor import REGISTER, ROW_BYTES
+from workbench._kernels.simd.functions import at_least
+from workbench._kernels.simd.shuffles import any_lane, folded
+from workbench._kernels.simd.vectors import (
+    Vector,
+    full_ints,
+    load,
+    store,
+    where,
+)
+
+_PRODUCT_FIELDS = len(Product._fields)
+_SOURCES, _TAPS, _Y, _ROUTES = map(Product._fields.index, ("sources", "taps", "y", "routes"))
+_PART = 2 * REGISTER
+
+
+class PooledProduct(NamedTuple):
+    """A task is a range of places, each a tile and a window."""
+
+    kernel: int
+    product: Address  # that kernel's arguments, for one site
+    tiles: int
+    positions: int  # before the pool
+    rows: int
+    windows: int
+    starts: Address  # int64 and int32, as for a pool
+    members: Address
+    marks: Address  # int32 for each member: what `indices` gets where it wins. Where the ReLU is off, it gets -1.
+    scratch: Address
+    scratch_bytes: int  # for each task: the rows of one window
+    rectify: int
+    out: Address
+    indices: Address = None
+
+
+@inlined
+def _maximum(values: int, pixel: int, marks: int, end: int) -> tuple[Vector, Vector]:
+    """As in a pool, only a sum that is NaN starts a search for one."""
+    best, winner = load(values, _PART), full_ints(int32s(marks)[0], _PART)
+    sums, at, mark = folded(best), values + pixel, marks + 4
+    while mark != end:
+        value = load(at, _PART)
+        best, winner = where(value > best, value, best), where(value > best, int32s(mark)[0], winner)
+        sums, at, mark = sums + folded(value), at + pixel, opaque(mark + 4)
+    if any_lane(sums != sums):
+        while marks != end:
+            value = load(values, _PART)
+            best = where(value != value, value, best)
+            values, marks = values + pixel, opaque(marks + 4)
+    return best, winner
+
+
+@Kernel
+def pooled_product(arguments: Pointer[PooledProduct], task: int, tasks: int, step: int) -> None:
+    op, own = arguments[0], stack_space(_PRODUCT_FIELDS)
+    shared, fields = int64s(op.product), int64s(own)
+    for index in range(_PRODUCT_FIELDS):
+        fields[index] = shared[index]
+    scratch, pixel, floor = op.scratch + task * op.scratch_bytes, op.rows * ROW_BYTES, floor_of(op.rectify != 0)
+    first, last = share(op.tiles * op.windows, task, tasks)
+    for place in range(first, last):
+        tile, window = place // op.windows, place % op.windows
+        start, stop = int64s(op.starts)[window], int64s(op.starts)[window + 1]
+        for k in range(start, stop):
+            position = int32s(op.members)[k]
+            fields[_SOURCES] = shared[_SOURCES] + 8 * (tile * op.positions + position) * shared[_TAPS]
+            fields[_Y], fields[_ROUTES] = scratch + (k - start) * pixel, shared[_ROUTES] + 12 * position
+            call_address(op.kernel, own, 0, 1, step)
+        for at in range(0, pixel, 4 * _PART):
+            best, winner = _maximum(scratch + at, pixel, op.marks + 4 * start, op.marks + 4 * stop)
+            store(op.out + place * pixel + at, at_least(best, floor))
+            if op.indices:
+                store(op.indices + place * pixel + at, where(best > 0.0, winner, -1) if op.rectify else winner)

@@ -1,0 +1,352 @@
+"""The backward pass of a convolution and the max pool behind it.
+
+Only a window's winner has a gradient, and behind a ReLU not even all of those. The work is done for them alone.
+"""
+
+from typing import NamedTuple
+
+from workbench._kernels.runtime.jit import Kernel, Pointer, inlined
+from workbench._kernels.runtime.memory import (
+    Address,
+    floats,
+    int32s,
+    int64s,
+    opaque,
+    prefetch,
+    share,
+    stack_space,
+)
+from workbench._kernels.runtime.processor import LANES, REGISTER, ROW_BYTES
+from workbench._kernels.simd.nonzeros import SIFTED, append_nonzeros, turn
+from workbench._kernels.simd.shuffles import lane_bits, load_across, lowest_bit, total
+from workbench._kernels.simd.vectors import (
+    Vector,
+    bits_as_floats,
+    full,
+    lane_numbers,
+    load,
+    load_ints,
+    multiply_add,
+    store,
+    where,
+)
+
+GROUP = 16
+"""Samples that go backward together: one cache line of each row."""
+VECTORS = 3
+"""A window's vectors are padded to a multiple of it."""
+NARROW = 4
+_POSITIONS = 4
+_ROWS_A_WORD = 48
+_AHEAD = 32 * ROW_BYTES
+"""A group reads one line in four, which no prefetcher follows by itself."""
+_GAP = 4 * (GROUP * _POSITIONS + SIFTED)
+LIST_FLOATS = 2 * _GAP // 4
+_BYTES = 4 * REGISTER
+
+Triple = tuple[Vector, Vector, Vector]
+
+
+class PooledGradient(NamedTuple):
+    """A task is a range of shards, each a range of groups of samples.
+
+    A *sample* is one input with its padding, channels last. A winner's mark is where its window begins in that.
+    """
+
+    x: Address
+    features: int
+    dy: Address
+    indices: Address
+    rows: int
+    windows: int
+    groups: int
+    shards: int
+    feature_of: Address  # int32 for each float of a sample, or -1 for padding
+    sample_floats: int  # a multiple of 16
+    padding: Address  # a row of zeros
+    offsets: Address  # int64: the bytes from a window's beginning to each of its vectors
+    vectors: int
+    siftings: Address
+    scratch: Address
+    scratch_bytes: (
+        int  # for each task: a group's samples, its dy and indices turned, the lists, and an int64 for each row
+    )
+    sums: Address = None  # (shard, row, vector) of the weights' gradient
+    bias_grads: Address = None
+    bias_shard_bytes: int = 0
+    weights: Address = None  # (row, vector), if the input's gradient is wanted
+    starts: Address = None  # like `marks`, as for the product
+    marks: Address = None
+    winner_floats: int = 0  # for one sample's dy, and room for a vector
+    dx: Address = None
+    dx_gate: Address = None
+    narrow: int = False  # a window is VECTORS runs of at most NARROW floats, as in an image of one channel
+
+
+@inlined
+def _turn_in(op: PooledGradient, group: int, table: int, samples: int) -> None:
+    x = op.x + group * GROUP // LANES * op.features * ROW_BYTES
+    for first in range(0, op.sample_floats, REGISTER):
+        for index in range(REGISTER):
+            feature = int32s(op.feature_of)[first + index]
+            int64s(table)[index] = x + feature * ROW_BYTES if feature >= 0 else op.padding
+            prefetch(x + feature * ROW_BYTES + _AHEAD + 4 * (group * GROUP % LANES))
+        turn(table, group * GROUP % LANES, GROUP, samples + 4 * first, 4 * op.sample_floats)
+
+
+@inlined
+def _put_back(op: PooledGradient, feature: int, at: int, values: Vector) -> None:
+    if feature >= 0:
+        at += feature * ROW_BYTES
+        prefetch(op.dx + at + _AHEAD)
+        grad = bits_as_floats(values)
+        store(op.dx + at, where(load(op.dx_gate + at, REGISTER) > 0.0, grad, 0.0) if op.dx_gate else grad)
+
+
+@inlined
+def _turn_out(op: PooledGradient, group: int, table: int, grads: int) -> None:
+    start = group * GROUP // LANES * op.features * ROW_BYTES + 4 * (group * GROUP % LANES)
+    for index in range(GROUP):
+        int64s(table)[index] = grads + 4 * index * op.sample_floats
+    for first in range(0, op.sample_floats, 4):
+        features = int32s(op.feature_of + 4 * first)
+        if features[0] & features[1] & features[2] & features[3] >= 0:
+            for lane in range(0, GROUP, REGISTER):
+                values, at = load_across(table + 8 * lane, 4 * first), start + 4 * lane
+                _put_back(op, features[0], at, values[0])
+                _put_back(op, features[1], at, values[1])
+                _put_back(op, features[2], at, values[2])
+                _put_back(op, features[3], at, values[3])
+
+
+@inlined
+def _list_winners(op: PooledGradient, group: int, first: int, last: int, lists: int, ends: int, biases: int) -> None:
+    start = group * GROUP // LANES * op.windows * op.rows * ROW_BYTES + 4 * (group * GROUP % LANES)
+    for row in range(op.rows):
+        end, sums = lists + 2 * _GAP * row, full(0.0, SIFTED)
+        for window in range(first, last):
+            ahead = start + ((window + _POSITIONS) * op.rows + row) * ROW_BYTES
+            prefetch(op.dy + ahead)
+            prefetch(op.indices + ahead)
+            for lane in range(0, GROUP, SIFTED):
+                at = start + (window * op.rows + row) * ROW_BYTES + 4 * lane
+                marks = load_ints(op.indices + at, SIFTED)
+                dy = where(marks < 0, 0.0, load(op.dy + at, SIFTED))
+                places = marks + (lane_numbers(SIFTED) + lane) * (4 * op.sample_floats)
+                end, sums = append_nonzeros(op.siftings, dy, places, end, _GAP), sums + dy
+        int64s(ends)[row] = end
+        if biases:
+            floats(biases)[row] += total(sums)
+
+
+@inlined
+def _bases(op: PooledGradient, samples: int, vector: int) -> tuple[int, int, int]:
+    offsets = int64s(op.offsets + 8 * vector)
+    return opaque(samples + offsets[0]), opaque(samples + offsets[1]), opaque(samples + offsets[2])
+
+
+@inlined
+def _load_three(at: int) -> Triple:
+    return load(at, REGISTER), load(at + _BYTES, REGISTER), load(at + 2 * _BYTES, REGISTER)
+
+
+@inlined
+def _add_three(at: int, sums: Triple) -> None:
+    store(at, load(at, REGISTER) + sums[0])
+    store(at + _BYTES, load(at + _BYTES, REGISTER) + sums[1])
+    store(at + 2 * _BYTES, load(at + 2 * _BYTES, REGISTER) + sums[2])
+
+
+@inlined
+def _gathered(sums: Triple, grad: float, bases: tuple[int, int, int], place: int) -> Triple:
+    return (
+        multiply_add(grad, load(bases[0] + place, REGISTER), sums[0]),
+        multiply_add(grad, load(bases[1] + place, REGISTER), sums[1]),
+        multiply_add(grad, load(bases[2] + place, REGISTER), sums[2]),
+    )
+
+
+@inlined
+def _add_to_weights(op: PooledGradient, samples: int, vector: int, lists: int, ends: int, sums: int, six: bool) -> None:
+    near, far, zero = _bases(op, samples, vector), _bases(op, samples, vector + VECTORS * six), full(0.0, REGISTER)
+    for row in range(op.rows):
+        k, end, out = lists + 2 * _GAP * row, int64s(ends)[row], sums + (row * op.vectors + vector) * _BYTES
+        first = second = (zero, zero, zero)
+        following, after = int32s(k + _GAP)[0], int32s(k + _GAP)[1]
+        while k != end:
+            grad, place = floats(k)[0], opaque(following)
+            following, after = after, int32s(k + _GAP)[2]
+            first = _gathered(first, grad, near, place)
+            if six:
+                second = _gathered(second, grad, far, place)
+            k = opaque(k + 4)
+        _add_three(out, first)
+        if six:
+            _add_three(out + VECTORS * _BYTES, second)
+
+
+@inlined
+def _narrow_gathered(sums: Triple, bases: tuple[int, int, int], k: int) -> Triple:
+    grad, place = floats(k)[0], int32s(k + _GAP)[0]
+    return (
+        multiply_add(grad, load(bases[0] + place, NARROW), sums[0]),
+        multiply_add(grad, load(bases[1] + place, NARROW), sums[1]),
+        multiply_add(grad, load(bases[2] + place, NARROW), sums[2]),
+    )
+
+
+@inlined
+def _add_to_narrow_weights(op: PooledGradient, samples: int, lists: int, ends: int, sums: int) -> None:
+    """A whole register would mostly straddle two of the cache's banks, for lanes that nothing reads."""
+    bases, zero = _bases(op, samples, 0), full(0.0, NARROW)
+    for row in range(op.rows):
+        k, end, out = lists + 2 * _GAP * row, int64s(ends)[row], sums + row * VECTORS * _BYTES
+        floats(end)[0], int32s(end + _GAP)[0] = 0.0, 0  # Entries go in pairs, so that no sum waits for itself.
+        even = odd = (zero, zero, zero)
+        while k < end:
+            even, odd, k = _narrow_gathered(even, bases, k), _narrow_gathered(odd, bases, k + 4), opaque(k + 8)
+        store(out, load(out, NARROW) + (even[0] + odd[0]))
+        store(out + _BYTES, load(out + _BYTES, NARROW) + (even[1] + odd[1]))
+        store(out + 2 * _BYTES, load(out + 2 * _BYTES, NARROW) + (even[2] + odd[2]))
+
+
+@inlined
+def _turn_winners(op: PooledGradient, group: int, table: int, source: int, out: int) -> None:
+    count = op.windows * op.rows
+    start, first_lane = source + group * GROUP // LANES * count * ROW_BYTES, group * GROUP % LANES
+    for first in range(0, count, REGISTER):
+        for index in range(REGISTER):
+            int64s(table)[index] = start + min(first + index, count - 1) * ROW_BYTES
+            prefetch(start + (first + index) * ROW_BYTES + _AHEAD + 4 * first_lane)
+        turn(table, first_lane, GROUP, out + 4 * first, 4 * op.winner_floats)
+
+
+@inlined
+def _times(sums: Triple, grad: float, at: int) -> Triple:
+    a, b, c = _load_three(at)
+    return multiply_add(grad, a, sums[0]), multiply_add(grad, b, sums[1]), multiply_add(grad, c, sums[2])
+
+
+@inlined
+def _add_at(window: int, offsets: int, sums: Triple) -> None:
+    a, b, c = window + int64s(offsets)[0], window + int64s(offsets)[1], window + int64s(offsets)[2]
+    store(a, load(a, REGISTER) + sums[0])
+    store(b, load(b, REGISTER) + sums[1])
+    store(c, load(c, REGISTER) + sums[2])
+
+
+@inlined
+def _add_to_window(op: PooledGradient, window: int, dy: int, weights: int, rows: int, vector: int, nine: bool) -> None:
+    """`rows` has a bit for each filter that won there."""
+    zero, weights = full(0.0, REGISTER), weights + vector * _BYTES
+    first = second = third = (zero, zero, zero)
+    while rows:
+        row = lowest_bit(rows)
+        grad, at, rows = floats(dy)[row], weights + row * op.vectors * _BYTES, opaque(rows & (rows - 1))
+        first = _times(first, grad, at)
+        if nine:
+            second, third = _times(second, grad, at + 3 * _BYTES), _times(third, grad, at + 6 * _BYTES)
+    _add_at(window, op.offsets + 8 * vector, first)
+    if nine:
+        _add_at(window, op.offsets + 8 * (vector + 3), second)
+        _add_at(window, op.offsets + 8 * (vector + 6), third)
+
+
+@inlined
+def _input_gradient(op: PooledGradient, grads: int, dy: int, marks: int) -> None:
+    """For one sample. All the filters that won at a position are added up before memory is touched."""
+    for window in range(op.windows):
+        for first_row in range(0, op.rows, _ROWS_A_WORD):
+            at, count = 4 * (window * op.rows + first_row), min(_ROWS_A_WORD, op.rows - first_row)
+            weights = op.weights + first_row * op.vectors * _BYTES
+            for k in range(int64s(op.starts)[window], int64s(op.starts)[window + 1]):
+                mark, rows, part = int32s(op.marks)[k], 0, 0
+                while part < count:
+                    won = (load_ints(marks + at + 4 * part, SIFTED) == mark) & (load(dy + at + 4 * part, SIFTED) != 0.0)
+                    rows, part = rows | lane_bits(won) << part, opaque(part + SIFTED)
+                rows &= (1 << count) - 1
+                vector = 0 if rows else op.vectors
+                while vector + 9 <= op.vectors:
+                    _add_to_window(op, grads + mark, dy + at, weights, rows, vector, True)
+                    vector += 9
+                while vector < op.vectors:
+                    _add_to_window(op, grads + mark, dy + at, weights, rows, vector, False)
+                    vector += 3
+
+
+@inlined
+def _clear(start: int, size: int) -> None:
+    for at in range(start, start + size, _BYTES):
+        store(at, full(0.0, REGISTER))
+
+
+@Kernel
+def pooled_gradient(arguments: Pointer[PooledGradient], task: int, tasks: int, step: int) -> None:
+    op, table = arguments[0], stack_space(GROUP)
+    samples = op.scratch + task * op.scratch_bytes
+    dy = samples + 4 * GROUP * op.sample_floats
+    marks, lists = dy + 4 * GROUP * op.winner_floats, dy + 8 * GROUP * op.winner_floats
+    ends, shard_bytes = lists + 2 * _GAP * op.rows, op.rows * op.vectors * _BYTES
+    first_shard, last_shard = share(op.shards, task, tasks)
+    for shard in range(first_shard, last_shard):
+        sums = op.sums + shard * shard_bytes if op.sums else 0
+        biases = op.bias_grads + shard * op.bias_shard_bytes if op.bias_grads else 0
+        _clear(sums, shard_bytes if sums else 0)
+        _clear(biases, op.bias_shard_bytes if biases else 0)
+        first_group, last_group = share(op.groups, shard, op.shards)
+        for group in range(first_group, last_group):
+            if sums:
+                _turn_in(op, group, table, samples)
+            for window in range(0, op.windows if sums else 0, _POSITIONS):
+                _list_winners(op, group, window, min(window + _POSITIONS, op.windows), lists, ends, biases)
+                for vector in range(0, op.vectors, 2 * VECTORS):
+                    if op.narrow:
+                        _add_to_narrow_weights(op, samples, lists, ends, sums)
+                    elif vector + VECTORS < op.vectors:
+                        _add_to_weights(op, samples, vector, lists, ends, sums, True)
+                    else:
+                        _add_to_weights(op, samples, vector, lists, ends, sums, False)
+            if op.dx:
+                _turn_winners(op, group, table, op.dy, dy)
+                _turn_winners(op, group, table, op.indices, marks)
+                for lane in range(GROUP):  # The samples have served, and their gradients take their place.
+                    grads, own = samples + 4 * lane * op.sample_floats, 4 * lane * op.winner_floats
+                    _clear(grads, 4 * op.sample_floats)
+                    _input_gradient(op, grads, dy + own, marks + own)
+                _turn_out(op, group, table, samples)
+
+
+class Rearranging(NamedTuple):
+    """Between a layer's packed order and that of its windows' vectors."""
+
+    packed: Address
+    counts: Address
+    flat: Address
+    place_of: Address  # int32 for each weight, by its flat index
+    by_vector: Address
+    size: int  # floats in one shard of that
+    shards: int = 1
+
+
+@Kernel
+def spread_weights(arguments: Pointer[Rearranging], task: int, tasks: int, step: int) -> None:
+    op = arguments[0]
+    _clear(op.by_vector, 4 * op.size)
+    first, last = share(int64s(op.counts)[0], 0, 1)
+    for k in range(first, last):
+        index = int32s(op.flat)[k]
+        if index >= 0:
+            place = int32s(op.place_of)[index]
+            floats(op.by_vector)[place] = floats(op.packed)[k]
+
+
+@Kernel
+def collect_gradients(arguments: Pointer[Rearranging], task: int, tasks: int, step: int) -> None:
+    op = arguments[0]
+    first, last = share(int64s(op.counts)[0], task, tasks)
+    for k in range(first, last):
+        place = int32s(op.place_of)[max(int32s(op.flat)[k], 0)]
+        grad = floats(op.by_vector)[place]
+        for shard in range(1, op.shards):
+            grad += floats(op.by_vector)[shard * op.size + place]
+        floats(op.packed)[k] = grad if int32s(op.flat)[k] >= 0 else 0.0

@@ -1,0 +1,202 @@
+"""Pooling of (item, position, width) arrays, for any rank: the windows come as lists of positions.
+
+An item is a sample whose width is its channels, or a tile whose width is 64 times that. A task is a range of places,
+each an item and an output position. The loop is compiled for each `Form`, since at a few nanoseconds a pixel every
+decision left inside it shows.
+"""
+
+from functools import cache
+from typing import NamedTuple
+
+from workbench._kernels.runtime.jit import Kernel, Pointer, inlined, inlined_by_size
+from workbench._kernels.runtime.memory import Address, atomic_add, floats, int32s, int64s, opaque, prefetch, share
+from workbench._kernels.simd.pixels import load_first, padded, pick_pixels, store_first
+from workbench._kernels.simd.shuffles import any_lane, folded, total
+from workbench._kernels.simd.vectors import (
+    Vector,
+    bits_as_floats,
+    bits_as_ints,
+    full,
+    full_ints,
+    lane_numbers,
+    load,
+    multiply_add,
+    store,
+    where,
+)
+
+MAXIMA, MAXIMA_AND_INDICES, SUMS, ROUTES = range(4)
+"""SUMS is an average or, given the windows that read each position, its gradient. ROUTES is that of a maximum."""
+
+WIDEST = 64
+_STREAMS, _FEW_MEMBERS = 4, 9
+_INPUT_AHEAD, _OUTPUT_AHEAD = 8192, 2048
+"""Bytes to prefetch at. Only maxima gain from the first, up to a third; gradients gain a sixth from the second."""
+
+
+class Pooling(NamedTuple):
+    x: Address
+    x_positions: int
+    out: Address
+    out_positions: int
+    items: int
+    width: int
+    starts: Address = None  # int64: out position p draws on members[starts[p] : starts[p + 1]]
+    members: Address = None  # int32
+    weights: Address = None  # float32 for each member
+    indices: Address = None  # int32, shaped like the pool's output
+    gate: Address = None  # the pool's output: no gradient flows where it is not positive
+    routed: Address = None  # one int64, which counts the gradients that found their place
+    targets: Address = None  # int32, if this call writes only some of `pixels`: the first of each out position
+    pixels: int = 0
+    uncached: int = False  # x is too large for the cache, and windows share little of it
+
+
+class Form(NamedTuple):
+    """How vectors lie over pixels."""
+
+    lanes: int
+    """The floats of one pixel in a vector."""
+    whole: bool = False
+    """Whether that is all of them. If not, vectors cover the width, the last overlapping the one before it."""
+    block: int = 1
+    """Whole pixels written at once, which then count as one position, with the members of the first."""
+    stride: int = 1
+    repeat: int = 1
+    """Pixel j of a block draws on the positions `j // repeat * stride` after those members."""
+
+    @property
+    def read(self) -> int:
+        """The floats from the first pixel that a member stands for to the last."""
+        return self.lanes * ((self.block - 1) // self.repeat * self.stride + 1)
+
+
+@inlined
+def _fetch(address: int, count: int) -> None:
+    for line in range(0, 4 * count - 63, 64):
+        prefetch(address + line)
+
+
+@inlined_by_size
+def _maximum(op: Pooling, x: int, pixel: int, k: int, stop: int, count: int, size: int) -> tuple[Vector, Vector]:
+    """It goes round again for a NaN, which the sum betrays. Looking for one in each value takes twice as long."""
+    members, start = int32s(op.members), k
+    _fetch(x + pixel * members[k] + _INPUT_AHEAD, count)
+    best, index = load_first(x + pixel * members[k], count), full_ints(members[k], size)
+    sums, k = folded(best), k + 1
+    while k != stop:
+        _fetch(x + pixel * members[k] + _INPUT_AHEAD, count)
+        value = load_first(x + pixel * members[k], count)
+        best, index = where(value > best, value, best), where(value > best, members[k], index)
+        sums, k = sums + folded(value), opaque(k + 1)
+    if any_lane(sums != sums):
+        while start != stop:
+            value = load_first(x + pixel * members[start], count)
+            best, index = where(value != value, value, best), where(value != value, members[start], index)
+            start = opaque(start + 1)
+    return best, index
+
+
+@inlined_by_size
+def _add_members(op: Pooling, sums: Vector, x: int, pixel: int, k: int, stop: int, count: int) -> Vector:
+    while k != stop:
+        value = load_first(x + pixel * int32s(op.members)[k], count)
+        sums, k = multiply_add(floats(op.weights)[k], value, sums), opaque(k + 1)
+    return sums
+
+
+@inlined_by_size
+def _sum_in_groups(op: Pooling, x: int, out: int, pixel: int, k: int, stop: int, size: int) -> None:
+    """A prefetcher cannot follow the hundreds of streams of a global pool, so take a few whole pixels at a time."""
+    fresh = True
+    while k != stop:
+        end, at = min(k + _STREAMS, stop), 0
+        while at != pixel:
+            sums = full(0.0, size) if fresh else load(out + at, size)
+            store(out + at, _add_members(op, sums, x + at, pixel, k, end, size))
+            at = opaque(at + 4 * size)
+        k, fresh = end, False
+
+
+@inlined
+def _fetch_in_order(op: Pooling, x: int, pixel: int, k: int, stop: int) -> None:
+    """The vectors of wide pixels are read back and forth, which a prefetcher does not take for a stream."""
+    for member in range(k, stop):
+        line = x + int32s(op.members)[member] * pixel
+        end = line + pixel
+        while line < end:
+            prefetch(line)
+            line = opaque(line + 64)
+
+
+@inlined_by_size
+def _gradient(op: Pooling, window: int, count: int, may_gate: bool) -> Vector:
+    grad = load_first(op.x + window, count)
+    return where(load_first(op.gate + window, count) > 0.0, grad, 0.0) if may_gate and op.gate else grad
+
+
+@cache
+def pooling_kernel(work: int, form: Form) -> Kernel[Pooling]:
+    """For ROUTES, only a form that is not `whole` heeds the gate."""
+    # Numba can cache a closure only if it holds plain numbers, and drops the branches that they rule out.
+    lanes, whole, block, stride, repeat = form
+    read, written = form.read, lanes * block
+    read_size, written_size = padded(read), padded(written)
+    grouped = work == SUMS and not whole and lanes == WIDEST
+
+    def pool(arguments: Pointer[Pooling], task: int, tasks: int, step: int) -> None:
+        op = arguments[0]
+        pixel, starts = 4 * (lanes if whole else op.width), int64s(op.starts)
+        numbers, routed = lane_numbers(written_size), folded(full_ints(0, written_size))
+        in_block = where(numbers < written, numbers / lanes, -(2**30))  # The padding holds no winner.
+        first, last = share(op.items * op.out_positions, task, tasks)
+        for item in range(first // op.out_positions, -(-last // op.out_positions)):
+            x, before = item * op.x_positions * pixel, item * op.out_positions
+            position, end = max(first - before, 0), min(last - before, op.out_positions)
+            stop, first_pixel = starts[position], item * op.pixels if op.targets else before
+            while position < end:
+                target = int32s(op.targets)[position] if op.targets else position
+                start, stop, out, at, seen = stop, starts[position + 1], (first_pixel + target) * pixel, 0, 0
+                if grouped and op.uncached and pixel % (4 * lanes) and stop - start <= _FEW_MEMBERS:
+                    _fetch_in_order(op, op.x + x, pixel, start, stop)
+                while True:
+                    if grouped and stop - start > _STREAMS and pixel % (4 * lanes) == 0:
+                        _sum_in_groups(op, op.x + x, op.out + out, pixel, start, stop, lanes)
+                        break
+                    _fetch(op.out + out + at + _OUTPUT_AHEAD, written)
+                    if work == SUMS:
+                        sums = _add_members(op, full(0.0, read_size), op.x + x + at, pixel, start, stop, read)
+                        result = pick_pixels(sums, lanes, block, stride, repeat)
+                    elif work == ROUTES:
+                        # Each input asks the windows that hold it whether it won, and so is written once.
+                        result, k = full(0.0, written_size), start
+                        found = full_ints(0, written_size)
+                        while k != stop:
+                            window = x + at + pixel * int32s(op.members)[k]
+                            winners = pick_pixels(load_first(op.indices + window, read), lanes, block, stride, repeat)
+                            grad = pick_pixels(_gradient(op, window, read, not whole), lanes, block, stride, repeat)
+                            won = bits_as_ints(winners) == target + in_block
+                            result, found = (
+                                result + where(won, grad, 0.0),
+                                found + where(won, full_ints(1, written_size), 0),
+                            )
+                            k = opaque(k + 1)
+                        # Lanes that the vector before has had must not count again.
+                        routed = routed + folded(where(numbers < seen, 0, found) if seen else found)
+                    else:
+                        best, index = _maximum(op, op.x + x + at, pixel, start, stop, read, read_size)
+                        result = pick_pixels(best, lanes, block, stride, repeat)
+                        if work == MAXIMA_AND_INDICES:
+                            winners = pick_pixels(index, lanes, block, stride, repeat) + in_block / repeat * stride
+                            store_first(op.indices + out + at, bits_as_floats(winners), written)
+                    store_first(op.out + out + at, result, written)
+                    if at == pixel - 4 * lanes:
+                        break
+                    seen = max(0, at + 8 * lanes - pixel) >> 2
+                    at = opaque(min(at + 4 * lanes, pixel - 4 * lanes))
+                position = opaque(position + 1)
+        if work == ROUTES and op.routed:
+            atomic_add(op.routed, total(routed))
+
+    pool.__name__ = "_".join(["pool", *(str(int(number)) for number in (work, *form))])
+    return Kernel(pool)

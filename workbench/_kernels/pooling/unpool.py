@@ -1,0 +1,26 @@
+"""A max pool's backward pass for any width and any indices, one float at a time."""
+
+from workbench._kernels.pooling.pool import Pooling
+from workbench._kernels.runtime.jit import Kernel, Pointer
+from workbench._kernels.runtime.memory import atomic_add, floats, int32s, share
+
+
+@Kernel
+def scatter_to_maxima(arguments: Pointer[Pooling], task: int, tasks: int, step: int) -> None:
+    """A task is a range of items. An index out of range is not followed."""
+    op = arguments[0]
+    width, positions, count = op.width, op.out_positions, op.x_positions * op.width
+    first, last = share(op.items, task, tasks)
+    routed = (last - first) * count
+    for item in range(first, last):
+        out, channel = floats(op.out + 4 * item * positions * width), 0
+        grads, indices = floats(op.x + 4 * item * count), int32s(op.indices + 4 * item * count)
+        for k in range(positions * width):
+            out[k] = 0.0
+        for k in range(count):
+            if 0 <= indices[k] < positions:
+                out[indices[k] * width + channel] += grads[k]
+            else:
+                routed -= 1
+            channel = channel + 1 if channel + 1 != width else 0
+    atomic_add(op.routed, routed)

@@ -1,0 +1,1 @@
+"""Compiles kernels, caches them, and runs tables of them on several threads."""

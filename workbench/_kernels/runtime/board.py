@@ -1,0 +1,87 @@
+"""The board on which a caller invites helper threads to its work, and at which they wait without the GIL.
+
+A helper that has finished keeps watching the board for a fraction of a millisecond, since the next call often follows
+at once, and waking a thread takes as long as pooling several megabytes.
+"""
+
+from typing import NamedTuple
+
+from workbench._kernels.runtime.jit import Kernel, Pointer, inlined
+from workbench._kernels.runtime.memory import (
+    Address,
+    atomic_add,
+    atomic_read,
+    atomic_replace,
+    call_address,
+    call_without_arguments,
+    int64s,
+    pause,
+)
+
+LINE = 128
+"""Bytes between counters that different threads write."""
+WATCHING, _SLOTS = 0, LINE
+_SPINS_BEFORE_YIELDING = 600
+_SPINS_BEFORE_SLEEPING = 1000
+
+
+class Board(NamedTuple):
+    memory: Address  # int64: the number of helpers watching, and a line later the slots, each 0 or an invitation
+    slots: int
+    give_way: int  # the system's function that yields the core
+
+
+def board_bytes(slots: int) -> int:
+    return _SLOTS + 8 * slots
+
+
+@inlined
+def idle(spins: int, give_way: int) -> int:
+    if spins < _SPINS_BEFORE_YIELDING:
+        pause()
+    else:
+        call_without_arguments(give_way)
+    return spins + 1
+
+
+@inlined
+def _replace(memory: int, slots: int, old: int, new: int, most: int) -> int:
+    replaced = 0
+    for slot in range(memory + _SLOTS, memory + _SLOTS + 8 * slots, 8):
+        if replaced < most and atomic_read(slot) == old:
+            replaced += atomic_replace(slot, old, new)
+    return replaced
+
+
+@inlined
+def invite(memory: int, slots: int, invitation: int, helpers: int) -> int:
+    """Post it for that many helpers, as far as there is room, and return for how many.
+
+    An invitation is the address of a kernel's arguments, which begin with that kernel's own address and that of a
+    counter. A helper calls it as task 1, and then adds 1 to the counter, its last touch of the caller's memory.
+    """
+    return _replace(memory, slots, 0, invitation, helpers)
+
+
+@inlined
+def withdraw(memory: int, slots: int, invitation: int) -> int:
+    """Take down what no helper has accepted, and return how many that was."""
+    return _replace(memory, slots, invitation, 0, slots)
+
+
+@Kernel
+def watch(arguments: Pointer[Board], task: int, tasks: int, step: int) -> None:
+    """Accept invitations until none has come for a while."""
+    board, spins = arguments[0], 0
+    atomic_add(board.memory + WATCHING, 1)
+    while spins < _SPINS_BEFORE_SLEEPING:
+        for slot in range(board.memory + _SLOTS, board.memory + _SLOTS + 8 * board.slots, 8):
+            invitation = atomic_read(slot)
+            if invitation and atomic_replace(slot, invitation, 0):
+                atomic_add(board.memory + WATCHING, -1)
+                call_address(int64s(invitation)[0], invitation, 1, 0, 0)
+                atomic_add(board.memory + WATCHING, 1)
+                atomic_add(int64s(invitation)[1], 1)
+                spins = 0
+        spins = idle(spins, board.give_way)
+    atomic_add(board.memory + WATCHING, -1)

@@ -1,0 +1,140 @@
+"""Programs: phases of kernel calls, run for many steps with no Python in between."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, NamedTuple, TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+from workbench._kernels.runtime import threads
+from workbench._kernels.runtime.buffers import AddressTable, Scratch, address_of, place, zeros
+from workbench._kernels.runtime.jit import Kernel
+from workbench._kernels.runtime.runner import LEFT, Walk, counter_bytes, walk
+
+_Record = TypeVar("_Record", bound=NamedTuple)
+
+_SMALLEST_TASK = 2_000
+"""Cycles. Claiming a task costs about a hundred, and more when its cache line is on another core."""
+_LARGE_TASK = 60_000
+_WORTH_WAKING_HELPERS = 200_000
+
+
+def task_count(cycles: float, most: int) -> int:
+    """Into how many tasks to cut work whose result does not depend on the cut.
+
+    One a thread where it is small, and up to six where it is large, so that a slow core's share can be taken over.
+    """
+    cores = threads.thread_count()
+    if cores == 1:
+        return 1
+    rounds = min(6, max(1, int(cycles / cores / _LARGE_TASK)))
+    return max(1, min(most, cores * rounds, int(cycles / _SMALLEST_TASK)))
+
+
+class Call:
+    """A kernel with its arguments. It owns every array whose address it hands on, but those that it is lent.
+
+    An argument that is itself a Call stands for the address of that one's arguments.
+    """
+
+    def __init__(self, kernel: Kernel[_Record], arguments: _Record, tasks: int = 1, cycles: float = 0) -> None:
+        self.kernel, self.tasks, self.cycles = kernel, tasks, cycles
+        self._values: dict[str, Any] = arguments._asdict()
+        self._positions = {name: position for position, name in enumerate(self._values)}
+        self._owned: dict[str, NDArray[Any]] = {}
+        self._packed: NDArray[np.int64] | None = None
+
+    @classmethod
+    def split(cls, kernel: Kernel[Any], arguments: Any, *, cycles: float, most: int) -> "Call":
+        """A call of about that many cycles, which can be cut into at most `most` tasks."""
+        return cls(kernel, arguments, task_count(cycles, most), cycles)
+
+    def set(self, **values: Any) -> None:
+        for name, value in values.items():
+            position = self._positions[name]
+            self._values[name] = value
+            if self._packed is not None:
+                self._packed[position] = self._as_number(name)
+
+    def lend(self, arrays: dict[str, NDArray[Any]]) -> None:
+        """A quicker `set` for the next run alone, during which the lender must keep the arrays."""
+        packed = self.packed()
+        for name, array in arrays.items():
+            packed[self._positions[name]] = address_of(array)
+
+    def scratches(self) -> list[Scratch]:
+        named = [value.scratch if isinstance(value, AddressTable) else value for value in self._values.values()]
+        nested = [scratch for value in named if isinstance(value, Call) for scratch in value.scratches()]
+        return [value for value in named if isinstance(value, Scratch)] + nested
+
+    def packed(self) -> NDArray[np.int64]:
+        if self._packed is None:
+            self._packed = np.array([self._as_number(name) for name in self._values], np.int64)
+        return self._packed
+
+    def _as_number(self, name: str) -> int:
+        value = self._values[name]
+        self._owned.pop(name, None)
+        if value is None:
+            return 0
+        if isinstance(value, Scratch | AddressTable):
+            value = value.array
+        elif isinstance(value, Call):
+            value = value.packed()
+        if isinstance(value, np.ndarray):
+            self._owned[name] = value
+            return address_of(value)
+        return int(value)
+
+
+@dataclass(frozen=True)
+class Phase:
+    """Calls that do not depend on each other. With `when`, it runs only in the steps where that is true."""
+
+    calls: Sequence[Call]
+    when: NDArray[np.bool_] | None = None
+
+
+def _task_rows(calls: Sequence[Call]) -> list[tuple[int, int, int, int]]:
+    """Interleaved, so that a thread's share of the phase is the same share of every call."""
+    placed = []
+    for index, call in enumerate(calls):
+        kernel, arguments, nudge = call.kernel.address, address_of(call.packed()), (index + 0.5) / len(calls)
+        placed += [((task + nudge) / call.tasks, (kernel, arguments, task, call.tasks)) for task in range(call.tasks)]
+    return [row for _, row in sorted(placed)]
+
+
+class Program:
+    def __init__(self, phases: Sequence[Phase]) -> None:
+        self._phases = [phase for phase in phases if phase.calls]
+        place([[scratch for call in phase.calls for scratch in call.scratches()] for phase in self._phases])
+        tasks: list[tuple[int, int, int, int]] = []
+        bounds = []
+        for phase in self._phases:
+            rows = _task_rows(phase.calls)
+            bounds.append((len(tasks), len(rows), 0 if phase.when is None else address_of(phase.when)))
+            tasks += rows
+        self._bounds, self._tasks = np.array(bounds, np.int64), np.array(tasks, np.int64)
+        self._most_tasks = max((count for _, count, _ in bounds), default=1)
+        self._cycles = sum(call.cycles for phase in self._phases for call in phase.calls)
+        self._counters = zeros(counter_bytes(len(tasks)), dtype=np.uint8)
+        self._record = np.empty(len(Walk._fields), np.int64)
+        counters, self._address = address_of(self._counters), address_of(self._record)
+        tables = address_of(self._bounds), len(bounds), address_of(self._tasks), counters, len(self._counters)
+        self._record[:] = Walk(walk.address, counters + LEFT, self._address, *tables, *threads.BOARD)
+        self._walk = walk.from_python
+
+    def alone(self) -> Callable[[], None]:
+        """One step with no helpers, as a function with the least overhead. It keeps the program alive."""
+        step = partial(self._walk, self._address, False, 1, 1)
+        vars(step)["program"] = self
+        return step
+
+    def run(self, steps: int = 1) -> None:
+        """One thread at a time may run a program."""
+        workers = min(threads.thread_count(), self._most_tasks) if self._cycles * steps > _WORTH_WAKING_HELPERS else 1
+        if workers > 1:
+            threads.wake(workers - 1)
+        self._walk(self._address, False, workers, steps)

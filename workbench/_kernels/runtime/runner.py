@@ -1,0 +1,102 @@
+"""The kernel that walks a table of kernels, on every thread that joins in.
+
+A thread takes its own share of a phase's tasks, which keeps a tile in one core's cache from layer to layer, and then
+whatever the others have not begun. A phase ends when its tasks are done, not when all threads arrive, so a thread that
+starts late or loses its core between tasks holds nobody up, and one thread alone can do everything.
+"""
+
+from typing import NamedTuple
+
+from workbench._kernels.runtime.board import LINE, idle, invite, withdraw
+from workbench._kernels.runtime.jit import Kernel, Pointer, inlined
+from workbench._kernels.runtime.memory import (
+    Address,
+    atomic_add,
+    atomic_max,
+    atomic_read,
+    call_address,
+    int64s,
+    share,
+    uint8s,
+)
+
+_DONE, _JOINED, LEFT, _CLAIMS = 0, LINE, 2 * LINE, 3 * LINE
+_THREADS, _STEPS = _JOINED + 8, _JOINED + 16
+_SPINS_BEFORE_STEALING = 150
+
+
+def counter_bytes(tasks: int) -> int:
+    return _CLAIMS + LINE * tasks
+
+
+class Walk(NamedTuple):
+    """It serves as its own invitation, and ends with the fields of the board."""
+
+    kernel: int
+    left: Address  # LEFT bytes into the counters
+    itself: Address
+    phases: Address  # int64 (phase, 3): first task, tasks, and 0 or the address of a byte a step that enables it
+    phase_count: int
+    tasks: Address  # int64 (task, 4): kernel, its arguments, task, tasks
+    counters: Address
+    counter_bytes: int
+    board: Address
+    slots: int
+    give_way: int
+
+
+@inlined
+def _try_task(op: Walk, first_task: int, task: int, goal: int, step: int) -> bool:
+    """`goal`, the number of tasks done when this phase ends, also marks a task as claimed in it."""
+    claim = op.counters + _CLAIMS + LINE * (first_task + task)
+    if atomic_read(claim) >= goal or atomic_max(claim, goal) >= goal:
+        return False
+    row = int64s(op.tasks + 32 * (first_task + task))
+    call_address(row[0], row[1], row[2], row[3], step)
+    return True
+
+
+@inlined
+def _run_phase(op: Walk, first_task: int, count: int, goal: int, thread: int, threads: int, step: int) -> None:
+    start, stop = share(count, threads - 1 - thread, threads)  # A lone task falls to the caller.
+    done = 0
+    for task in range(start, stop):
+        done += _try_task(op, first_task, task, goal, step)
+    if done and atomic_add(op.counters + _DONE, done) + done == goal:
+        return
+    spins = 0
+    while atomic_read(op.counters + _DONE) < goal:
+        # Looking at another thread's claims takes their cache lines from it, so first give it a moment.
+        if spins == _SPINS_BEFORE_STEALING:
+            for turn in range(count - (stop - start)):
+                # From the far end, which their owner reaches last.
+                if _try_task(op, first_task, (start - 1 - turn + count) % count, goal, step):
+                    atomic_add(op.counters + _DONE, 1)
+        spins = idle(spins, op.give_way)
+
+
+@Kernel
+def walk(arguments: Pointer[Walk], is_helper: int, threads: int, steps: int) -> None:
+    """When the caller's walk returns, no other thread will touch the tables or their arrays again."""
+    op = arguments[0]
+    thread = invited = goal = 0
+    if is_helper:
+        thread = atomic_add(op.counters + _JOINED, 1) + 1
+        threads, steps = int64s(op.counters + _THREADS)[0], int64s(op.counters + _STEPS)[0]
+    else:
+        for line in range(0, op.counter_bytes, LINE):
+            int64s(op.counters + line)[0] = 0
+        int64s(op.counters + _THREADS)[0], int64s(op.counters + _STEPS)[0] = threads, steps
+        if threads > 1:
+            invited = invite(op.board, op.slots, op.itself, threads - 1)
+    for step in range(steps):
+        for index in range(op.phase_count):
+            phase = int64s(op.phases + 24 * index)
+            if phase[2] == 0 or uint8s(phase[2])[step]:
+                goal += phase[1]
+                if atomic_read(op.counters + _DONE) < goal:
+                    _run_phase(op, phase[0], phase[1], goal, thread, threads, step)
+    if invited:
+        came, spins = invited - withdraw(op.board, op.slots, op.itself), 0
+        while atomic_read(op.left) < came:
+            spins = idle(spins, op.give_way)

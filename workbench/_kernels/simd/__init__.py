@@ -1,0 +1,1 @@
+"""Vectors in registers, and the operations on them that kernels share."""

@@ -1,0 +1,120 @@
+"""Moves samples into tiles, and results out of them."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from workbench._kernels.runtime.jit import Kernel, Pointer, inlined
+from workbench._kernels.runtime.memory import Address, floats, int64s, opaque, prefetch, share, stack_space, uint8s
+from workbench._kernels.runtime.processor import LANES, REGISTER, ROW_BYTES
+from workbench._kernels.simd.shuffles import load_across
+from workbench._kernels.simd.vectors import Vector, bits_as_floats, load, load_bytes, multiply_add, store, to_floats
+
+# 1/255 in two parts. A byte times the first is exact, so the sum rounds as a division would, at a fifth of its cost.
+_SCALE_HIGH = 257 / 2**16
+_SCALE_LOW = 1 / 255 - _SCALE_HIGH
+_FETCHED = 1024
+_COPIED = 16
+
+ITEM_BYTES, IS_SPARED, FIRST_ORIGIN = 0, 1, 8
+"""Places in `origins`, of int64. It has 1 for uint8 or 4 for float32, and whether the tiles are left unwritten since
+their readers go to the source. Gathering adds the address of each lane's sample."""
+
+
+class Gather(NamedTuple):
+    """A task is a tile and one of `blocks` ranges of features."""
+
+    source: Address
+    features: int
+    rows: Address  # int64 (step, batch)
+    batch: int
+    counts: Address  # int64 for each step: the samples in it
+    tiles: Address
+    blocks: int
+    origins: Address
+
+
+@inlined
+def scaled(numbers: Vector) -> Vector:
+    values = to_floats(numbers)
+    return multiply_add(values, _SCALE_HIGH, values * _SCALE_LOW)
+
+
+@inlined
+def _put_words(words: Vector, item_bytes: int, out: int) -> None:
+    if item_bytes == 4:
+        store(out, bits_as_floats(words))
+        return
+    for byte in range(4):
+        store(out + byte * ROW_BYTES, scaled((words >> 8 * byte) & 255))
+
+
+@Kernel
+def gather(arguments: Pointer[Gather], task: int, tasks: int, step: int) -> None:
+    """Idle lanes repeat the last sample, so that they hold nothing that a real lane does not."""
+    op = arguments[0]
+    tile, block = task // op.blocks, task % op.blocks
+    rows, last_sample = int64s(op.rows + 8 * step * op.batch), int64s(op.counts)[step] - 1
+    table, origins = stack_space(LANES), int64s(op.origins)
+    item_bytes = origins[ITEM_BYTES]
+    for lane in range(LANES):
+        int64s(table)[lane] = op.source + rows[min(tile * LANES + lane, last_sample)] * op.features * item_bytes
+    if block == 0:
+        for lane in range(LANES):
+            origins[FIRST_ORIGIN + tile * LANES + lane] = int64s(table)[lane]
+    out = op.tiles + tile * op.features * ROW_BYTES
+    per_word = 4 // item_bytes
+    groups = op.features // (4 * per_word)
+    first, last = share(groups, block, op.blocks)
+    for lane in range(LANES):  # Sample by sample, since the loop below jumps between them.
+        for at in range(16 * first, min(16 * last, 16 * first + _FETCHED), 64):
+            prefetch(int64s(table)[lane] + at)
+    if origins[IS_SPARED]:
+        return
+    for group in range(first, last):
+        for lane in range(0, LANES, REGISTER):
+            words = load_across(table + 8 * lane, 16 * group)
+            at, stride = out + 4 * group * per_word * ROW_BYTES + 4 * lane, per_word * ROW_BYTES
+            _put_words(words[0], item_bytes, at)
+            _put_words(words[1], item_bytes, at + stride)
+            _put_words(words[2], item_bytes, at + 2 * stride)
+            _put_words(words[3], item_bytes, at + 3 * stride)
+    if block == op.blocks - 1:
+        for feature in range(4 * groups * per_word, op.features):
+            for lane in range(LANES):
+                sample = int64s(table)[lane]
+                value = floats(sample)[feature] if per_word == 1 else uint8s(sample)[feature] / np.float32(255)
+                floats(out)[feature * LANES + lane] = value
+
+
+@inlined
+def copy_samples(origins: int, first: int, samples: int, feature: int, count: int, out: int, pitch: int) -> None:
+    """At least 16 features of each, from where they were gathered: quicker than turning a tile of another core's."""
+    item_bytes = int64s(origins)[ITEM_BYTES]
+    for index in range(samples):
+        source, to, at = int64s(origins)[FIRST_ORIGIN + first + index] + feature * item_bytes, out + index * pitch, 0
+        prefetch(source + count * item_bytes + 64)
+        prefetch(source + count * item_bytes + 128)
+        while at < count:
+            at = min(at, count - _COPIED)
+            values = load(source + 4 * at, _COPIED) if item_bytes == 4 else scaled(load_bytes(source + at, _COPIED))
+            store(to + 4 * at, values)
+            at = opaque(at + _COPIED)
+
+
+class Scatter(NamedTuple):
+    tiles: Address
+    features: int
+    batch: int
+    counts: Address
+    out: Address  # float32 (steps * batch, features)
+
+
+@Kernel
+def scatter(arguments: Pointer[Scatter], tile: int, tiles: int, step: int) -> None:
+    op = arguments[0]
+    values = floats(op.tiles + tile * op.features * ROW_BYTES)
+    for lane in range(min(LANES, int64s(op.counts)[step] - tile * LANES)):
+        out = floats(op.out + 4 * (step * op.batch + tile * LANES + lane) * op.features)
+        for feature in range(op.features):
+            out[feature] = values[feature * LANES + lane]

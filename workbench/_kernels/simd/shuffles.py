@@ -1,0 +1,205 @@
+"""Operations across the lanes of vectors: sums and transposes."""
+
+from llvmlite import ir
+from numba import types
+
+from workbench._kernels.runtime.codegen import BYTE, FLOAT, INT32, INT64, Code, call_llvm, intrinsic, load_from, shuffle
+from workbench._kernels.runtime.processor import HAS_AVX2, REGISTER
+from workbench._kernels.simd.vectors import VectorType
+
+
+def _fold(builder: Code, value: Code, width: int) -> Code:
+    """Add the halves until `width` lanes are left."""
+    while value.type.count > width:
+        half = value.type.count // 2
+        low, high = (shuffle(builder, value, value, range(start, start + half)) for start in (0, half))
+        value = (builder.fadd if value.type.element == FLOAT else builder.add)(low, high)
+    return value
+
+
+def _mix(builder: Code, a: Code, b: Code, pattern: tuple[int, ...]) -> Code:
+    """The same pick from each group of four lanes, 0-3 of a and 4-7 of b: one instruction on every processor."""
+    width = a.type.count
+    picks = [group + pick % 4 + pick // 4 * width for group in range(0, width, 4) for pick in pattern]
+    return shuffle(builder, a, b, picks)
+
+
+_INTERLEAVE = (0, 4, 1, 5), (2, 6, 3, 7)
+_HALVES = (0, 1, 4, 5), (2, 3, 6, 7)
+
+
+@intrinsic
+def total(typing: Code, value: Code) -> Code:
+    """The sum of the lanes."""
+
+    def emit(context: Code, builder: Code, signature: Code, args: Code) -> Code:
+        return builder.extract_element(_fold(builder, args[0], 1), INT32(0))
+
+    return (types.float32 if value.kind == "float" else types.int32)(value), emit
+
+
+@intrinsic
+def folded(typing: Code, value: Code) -> Code:
+    """At most one register, whose lanes have the same sum."""
+    vector = VectorType(value.kind, min(value.width, REGISTER))
+    return vector(value), lambda _, builder, __, args: _fold(builder, args[0], vector.width)
+
+
+@intrinsic
+def any_lane(typing: Code, mask: Code) -> Code:
+    def emit(context: Code, builder: Code, signature: Code, args: Code) -> Code:
+        return call_llvm(builder, f"llvm.vector.reduce.or.v{mask.width}i1", ir.IntType(1), args)
+
+    return types.boolean(mask), emit
+
+
+@intrinsic
+def lane_bits(typing: Code, mask: Code) -> Code:
+    """An integer whose lowest bit is the first lane."""
+
+    def emit(context: Code, builder: Code, signature: Code, args: Code) -> Code:
+        return builder.zext(builder.bitcast(args[0], ir.IntType(mask.width)), INT64)
+
+    return types.int64(mask), emit
+
+
+@intrinsic
+def count_bits(typing: Code, bits: Code) -> Code:
+    return types.int64(types.int64), lambda _, builder, __, args: builder.ctpop(args[0])
+
+
+@intrinsic
+def lowest_bit(typing: Code, bits: Code) -> Code:
+    """Its position. There must be one."""
+    return types.int64(types.int64), lambda _, builder, __, args: builder.cttz(args[0], ir.IntType(1)(1))
+
+
+def _lane_by_lane(builder: Code, value: Code, order: Code) -> Code:
+    result = ir.Constant(value.type, ir.Undefined)
+    for lane in map(INT32, range(value.type.count)):
+        picked = builder.extract_element(value, builder.extract_element(order, lane))
+        result = builder.insert_element(result, picked, lane)
+    return result
+
+
+@intrinsic
+def permuted(typing: Code, value: Code, order: Code) -> Code:
+    """Lane j gets lane `order[j]`."""
+
+    def emit(context: Code, builder: Code, signature: Code, args: Code) -> Code:
+        if HAS_AVX2 and value.width == 8:
+            return call_llvm(builder, f"llvm.x86.avx2.perm{'ps' if value.kind == 'float' else 'd'}", value.llvm, args)
+        return _lane_by_lane(builder, *args)
+
+    return value(value, order), emit
+
+
+@intrinsic
+def permuted_bytes(typing: Code, word: Code, order: Code) -> Code:
+    """The same for the eight bytes of an integer."""
+
+    def emit(context: Code, builder: Code, signature: Code, args: Code) -> Code:
+        if not HAS_AVX2:
+            as_bytes = (builder.bitcast(it, ir.VectorType(BYTE, 8)) for it in args)
+            return builder.bitcast(_lane_by_lane(builder, *as_bytes), INT64)
+        words, whole = ir.VectorType(INT64, 2), ir.VectorType(BYTE, 16)
+        operands = [builder.bitcast(builder.insert_element(words(None), it, INT32(0)), whole) for it in args]
+        result = call_llvm(builder, "llvm.x86.ssse3.pshuf.b.128", whole, operands)
+        return builder.extract_element(builder.bitcast(result, words), INT32(0))
+
+    return types.int64(types.int64, types.int64), emit
+
+
+@intrinsic
+def load_each(typing: Code, address: Code, table: Code, width: Code) -> Code:
+    """The floats at the indices in a table of int32. On many processors, single loads beat a gather instruction."""
+    vector = VectorType("float", width.literal_value)
+
+    def emit(context: Code, builder: Code, signature: Code, args: Code) -> Code:
+        result = ir.Constant(vector.llvm, ir.Undefined)
+        for lane in range(vector.width):
+            index = builder.zext(load_from(builder, builder.add(args[1], INT64(4 * lane)), INT32), INT64)
+            value = load_from(builder, builder.add(args[0], builder.shl(index, INT64(2))), FLOAT)
+            result = builder.insert_element(result, value, INT32(lane))
+        return result
+
+    return vector(types.int64, types.int64, width), emit
+
+
+@intrinsic
+def four_products(typing: Code, value: Code, addresses: Code) -> Code:
+    """For the floats at each address, a register whose lanes sum to their dot product with `value`.
+
+    The four chains of multiply-adds take turns, and so hide each other's latency.
+    """
+    vector = VectorType("float", REGISTER)
+
+    def emit(context: Code, builder: Code, signature: Code, args: Code) -> Code:
+        starts, sums = [builder.extract_value(args[1], index) for index in range(4)], list[Code]()
+        for lane in range(0, value.width, REGISTER):
+            own = shuffle(builder, args[0], args[0], range(lane, lane + REGISTER))
+            for start in starts:
+                other = load_from(builder, builder.add(start, INT64(4 * lane)), vector.llvm)
+                if lane:
+                    sums.append(call_llvm(builder, f"llvm.fmuladd.v{REGISTER}f32", vector.llvm, [own, other, sums[-4]]))
+                else:
+                    sums.append(builder.fmul(own, other))
+        return context.make_tuple(builder, signature.return_type, sums[-4:])
+
+    return types.UniTuple(vector, 4)(value, addresses), emit
+
+
+@intrinsic
+def four_totals(typing: Code, a: Code, b: Code, c: Code, d: Code) -> Code:
+    """The sums of four vectors as one vector, in less than half the instructions of four `total`s."""
+
+    def emit(context: Code, builder: Code, signature: Code, args: Code) -> Code:
+        def merge(first: Code, second: Code, patterns: Code) -> Code:
+            return builder.fadd(*(_mix(builder, first, second, pattern) for pattern in patterns))
+
+        narrow = [_fold(builder, value, REGISTER) for value in args]
+        pairs = merge(narrow[0], narrow[1], _INTERLEAVE), merge(narrow[2], narrow[3], _INTERLEAVE)
+        return _fold(builder, merge(*pairs, _HALVES), 4)
+
+    return VectorType("float", 4)(a, b, c, d), emit
+
+
+def _transposed(builder: Code, addresses: list[Code]) -> list[Code]:
+    def joined(parts: list[Code]) -> Code:
+        if len(parts) == 1:
+            return load_from(builder, parts[0], ir.VectorType(INT32, 4))
+        low, high = joined(parts[: len(parts) // 2]), joined(parts[len(parts) // 2 :])
+        return shuffle(builder, low, high, range(2 * low.type.count))
+
+    a, b, c, d = (joined(addresses[first::4]) for first in range(4))
+    return [
+        _mix(builder, _mix(builder, a, b, pairs), _mix(builder, c, d, pairs), halves)
+        for pairs in _INTERLEAVE
+        for halves in _HALVES
+    ]
+
+
+@intrinsic
+def load_across(typing: Code, table: Code, offset: Code) -> Code:
+    """Read 16 bytes at `offset` from each of a register's worth of addresses in a table, and transpose them.
+
+    Vector j of the four holds the jth 32-bit word read from every address.
+    """
+
+    def emit(context: Code, builder: Code, signature: Code, args: Code) -> Code:
+        rows = [load_from(builder, builder.add(args[0], INT64(8 * index)), INT64) for index in range(REGISTER)]
+        columns = _transposed(builder, [builder.add(row, args[1]) for row in rows])
+        return context.make_tuple(builder, signature.return_type, columns)
+
+    return types.UniTuple(VectorType("int", REGISTER), 4)(types.int64, types.int64), emit
+
+
+@intrinsic
+def load_strided(typing: Code, address: Code, stride: Code) -> Code:
+    """The same for addresses that are evenly spaced."""
+
+    def emit(context: Code, builder: Code, signature: Code, args: Code) -> Code:
+        rows = [builder.add(args[0], builder.mul(args[1], INT64(index))) for index in range(REGISTER)]
+        return context.make_tuple(builder, signature.return_type, _transposed(builder, rows))
+
+    return types.UniTuple(VectorType("int", REGISTER), 4)(types.int64, types.int64), emit

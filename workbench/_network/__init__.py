@@ -1,0 +1,1 @@
+"""Float and quantized networks, their predictions and their metrics."""

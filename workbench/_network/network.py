@@ -1,0 +1,313 @@
+"""A model with its numbers."""
+
+import copy
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from workbench._checks import whole_number
+from workbench._data.dataset import Dataset, goal_of
+from workbench._data.matching import matched
+from workbench._data.tables.encoder import Encoder
+from workbench._data.task_spec import Goal
+from workbench._device.firmware import Firmware
+from workbench._disk import PathLike, write_atomically
+from workbench._engines.native.inference import Inference
+from workbench._engines.native.passes import EmptyPass, Pass
+from workbench._engines.native.single.model import FEW, SingleModel, is_suited
+from workbench._extras import pd
+from workbench._files import container
+from workbench._files.network import Description, network_from_saved, network_to_saved
+from workbench._files.quantized import KIND, quantized_from_saved
+from workbench._forking import Lock
+from workbench._graph import cost
+from workbench._graph.compaction import compact
+from workbench._graph.graph import Graph
+from workbench._graph.interpreter import needed_inputs
+from workbench._graph.parameters import add_working_buffers, check_shapes, checked_parameters
+from workbench._graph.source_traits import SourceTraits
+from workbench._graph.store import Params, ParamStore
+from workbench._kernels.layers.single import NOT_FINITE, REACHES_TWO
+from workbench._memory import check_fits
+from workbench._network.predicting import Predicting, goal_of_network, graph_of
+from workbench._network.quantized import QuantizedNetwork, quantize_network, uncalibrated
+from workbench._ops.containers import with_last, without_last, written_down
+from workbench._ops.softmax import Softmax
+from workbench._ops.target_scale import ends_in_scale, rescaled, with_scale
+from workbench._pooling.arrays import as_floats
+
+_NO_TRAITS = SourceTraits()
+
+
+class Network(Predicting):
+    """Holds the numbers of a model. Get one from `Sequential.build`, `Run.network` or `load_network`.
+
+    `params` maps each layer's name to its `ParamStore`, and an edit in place counts from the next call.
+    `classes` and `encoder` are those of the data it was trained on, or None.
+    """
+
+    def __init__(
+        self,
+        graph: Graph,
+        params: Params,
+        *,
+        classes: NDArray[Any] | None = None,
+        encoder: Encoder | None = None,
+        _goal: Goal | None = None,
+        _traits: SourceTraits = _NO_TRAITS,
+    ) -> None:
+        self._traits = _traits
+        self._graph, self._trained_for = graph, _goal or Goal(classes)
+        self.params = {node.name: add_working_buffers(node, params[node.name].share()) for node in graph.nodes}
+        self.classes, self.encoder = self._trained_for.classes, encoder
+        self._passes = 0
+        self._start_afresh()
+
+    def _start_afresh(self) -> None:
+        self._lock = Lock()
+        self._inference = Inference(self._graph)
+        self._pass: Pass | EmptyPass | None = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Plans hold raw addresses, so no copy takes them along."""
+        return {name: value for name, value in vars(self).items() if name not in ("_lock", "_inference", "_pass")}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self._start_afresh()
+
+    def __repr__(self) -> str:
+        weights = sum(node.weight_count for node in self._graph.weighted)
+        shapes = f"{self._graph.input_shape} -> {self._graph.output_shape}"
+        return f"<Network {shapes}, {weights:,} weights, {self.sparsity:.1%} pruned>"
+
+    @property
+    def _goal(self) -> Goal:
+        """It has a scaling only while its last node holds that: users may edit any store."""
+        goal = super()._goal
+        if goal.scaling is None or ends_in_scale(self._graph, self.params, *goal.scaling.forward):
+            return goal
+        return replace(goal, scaling=None)
+
+    def _answering(self, goal: Goal) -> "Network":
+        is_regression = goal.classes is None
+        has_softmax = isinstance(self._graph.output.op, Softmax)
+        if self._traits.softmax is None or has_softmax == is_regression:
+            return self
+        if has_softmax:
+            return self._with(*without_last(self._graph, self.params))
+        op = Softmax(log=self._traits.softmax == "log_softmax")
+        return self._with(*with_last(self._graph, self.params, "softmax", op, ParamStore()))
+
+    def _inputs(self, x: "ArrayLike | pd.DataFrame", name: str = "x") -> NDArray[Any]:
+        array = super()._inputs(x, name)
+        check_shapes(self._graph, self.params)
+        return array
+
+    def predict(self, x: "ArrayLike | pd.DataFrame") -> NDArray[np.float32]:
+        """The outputs (logits) in inference mode. A DataFrame goes through `encoder`.
+
+        Whole numbers of any integer type are read as in training: as value / 255 if it was trained on uint8, and
+        otherwise as they are. A network that was not trained here divides uint8 by 255, and no other type.
+        """
+        inputs = self._inputs(x)
+        if not len(inputs):
+            return np.empty((0, *self._graph.output_shape), np.float32)
+        with self._lock:
+            return self._inference.predict(self.params, inputs)
+
+    def predictor(self) -> "Callable[[ArrayLike | pd.DataFrame], NDArray[np.float32]]":
+        """A function like `predict` for many small calls, which any number of threads may make at once.
+
+        It keeps the weights as they are now. Its outputs may differ from those of `predict` in their last bits.
+        """
+        params = checked_parameters(self._graph, self.params)
+        if not is_suited(self._graph, params):
+            return self._with(self._graph, params).predict
+        graph, params = compact(self._graph, params)
+        model, in_tiles = SingleModel(graph, params), self._with(graph, params)
+        one_sample, checked = (1, *graph.input_shape), in_tiles._inputs  # noqa: SLF001
+        byte_inputs = self._trained_for.byte_inputs
+        ready_types = {np.dtype(np.float32)} | (set() if byte_inputs is False else {np.dtype(np.uint8)})
+        doubts = NOT_FINITE | (REACHES_TWO if byte_inputs else 0)
+
+        def predict(x: "ArrayLike | pd.DataFrame") -> NDArray[np.float32]:
+            is_ready = type(x) is np.ndarray and x.shape == one_sample and x.dtype in ready_types
+            if is_ready and (output := model.one(x, doubts)) is not None:  # type: ignore[arg-type]
+                return output
+            inputs = checked(x)
+            return model.few(inputs) if 0 < len(inputs) <= FEW else in_tiles.predict(inputs)
+
+        return predict
+
+    def forward(self, x: "ArrayLike | pd.DataFrame") -> NDArray[np.float32]:
+        """One training-mode pass: fills every store's `OUTPUT`, and moves batch norm's running statistics."""
+        inputs = self._inputs(x)
+        with self._lock:
+            graph, params = self._graph, self.params
+            self._pass = Pass(graph, params, inputs, self._passes) if len(inputs) else EmptyPass(graph, params)
+            self._passes += 1
+            return self._pass.output()
+
+    def backward(self, grad: ArrayLike) -> NDArray[np.float32]:
+        """Given the gradient of the last `forward`'s output, fill the stores' gradients and return the input's.
+
+        Gradients are overwritten, not accumulated, and are 0 for pruned weights.
+        """
+        with self._lock:
+            if self._pass is None:
+                raise ValueError("backward needs the activations of a pass: call forward(x) first")
+            grad, expected = as_floats("grad", grad), (self._pass.batch, *self._graph.output_shape)
+            if grad.shape != expected:
+                raise ValueError(f"grad (shape {grad.shape}) must have the shape of forward's output, {expected}")
+            return self._pass.backward(self.params, grad)
+
+    @property
+    def sparsity(self) -> float:
+        """The share pruned among all Dense and Conv weights."""
+        weights = sum(node.weight_count for node in self._graph.weighted)
+        alive = sum(cost.alive_count(node, self.params) for node in self._graph.weighted)
+        return (weights - alive) / weights if weights else 0.0
+
+    def summary(self) -> "pd.DataFrame":
+        """A row for each layer: output_shape, and of its prunable weights: weights, alive, sparsity, multiplies."""
+        check_shapes(self._graph, self.params)
+        return cost.summary_table(self._graph, self.params)
+
+    def _with(self, graph: Graph, params: Params) -> "Network":
+        return Network(graph, params, encoder=self.encoder, _goal=copy.deepcopy(self._goal), _traits=self._traits)
+
+    def _integer_part(self) -> tuple[Graph, Params]:
+        """One int16 scale could not serve targets of many sizes, so their units are restored in floats."""
+        return without_last(self._graph, self.params) if self._goal.scaling else (self._graph, self.params)
+
+    def inputs_used(self) -> list[str] | list[int]:
+        """The columns of a table, or else the indices along the input's last axis, that still reach the output."""
+        needed = needed_inputs(self._graph, checked_parameters(self._graph, self.params))
+        used = np.flatnonzero(needed.reshape(-1, needed.shape[-1]).any(axis=0))
+        if self.encoder is None:
+            return used.tolist()
+        return list(dict.fromkeys(self.encoder.table["column"].iloc[used]))
+
+    def copy(self) -> "Network":
+        """An independent network with the same numbers."""
+        return self._with(self._graph, {name: store.copy() for name, store in self.params.items()})
+
+    def compact(self) -> "Network":
+        """An equal network without the neurons and filters that no longer matter. Its outer shapes are the same."""
+        graph, params = compact(self._graph, checked_parameters(self._graph, self.params))
+        return self._with(written_down(graph, getattr(self._graph.source, "name", None)), params)
+
+    def cost(self, *, batch_size: int = 256) -> "pd.Series[Any]":
+        """What this network costs.
+
+        `alive` and `multiplies` (for one sample) count live weights. `dense_weights` and `dense_multiplies` are what
+        a runtime that multiplies zeros pays after `compact`. `file_bytes` is the size of the file that `save` writes;
+        for a device's, see `footprint`. `predict_seconds` is the median time of `predict` on one batch, now.
+        """
+        shape = (whole_number("batch_size", batch_size, minimum=1), *self._graph.input_shape)
+        check_fits(4 * int(np.prod(shape, dtype=object)), f"a batch of shape {shape}")
+        batch = np.random.default_rng(0).random(shape, np.float32)
+        compacted = graph_of(self.compact()).weighted
+        figures = {
+            "alive": sum(cost.alive_count(node, self.params) for node in self._graph.weighted),
+            "multiplies": cost.live_multiplies(self._graph, self.params),
+            "dense_weights": sum(node.weight_count for node in compacted),
+            "dense_multiplies": sum(node.weight_count * node.weight_uses for node in compacted),
+            "file_bytes": network_bytes(self),
+            "predict_seconds": cost.median_seconds(lambda: self.predict(batch)),
+        }
+        # Objects, so that counts stay integers beside the seconds.
+        return pd.Series(figures, dtype=object, name="cost")
+
+    def footprint(self, *, by_layer: bool = False) -> Any:
+        """What its C would take on a Cortex-M4: `flash_bytes`, `ram_bytes`, `arena_bytes` and `instructions`.
+
+        It needs no data and no compiler. With `by_layer` it is a DataFrame of the layers that the device runs, and of
+        what belongs to no layer.
+        """
+        model = uncalibrated(*self._integer_part(), self._goal, self.encoder)
+        return Firmware(model, self._goal, self.encoder).footprint(by_layer=by_layer)
+
+    def quantize(self, data: "Dataset | ArrayLike | pd.DataFrame") -> QuantizedNetwork:
+        """This network in int8. Ranges are chosen on a Dataset's training inputs, or on samples as `predict` takes.
+
+        It warns, naming the layer, if the result does not keep this network's answers on those samples.
+        """
+        return self._quantized(data, warns=True)
+
+    def _quantized(self, data: Any, *, warns: bool) -> QuantizedNetwork:
+        network = self
+        if isinstance(data, Dataset):
+            network = self._answering(goal_of(data))
+            data = matched(data, self._goal, self.encoder)
+        graph, params = network._integer_part()  # noqa: SLF001
+        description = Description(graph, copy.deepcopy(self._goal), self.encoder)
+        return quantize_network(description, params, data, self._inputs, warns=warns)
+
+    def save(self, path: PathLike) -> None:
+        """Write one safetensors file, in which a pruned weight takes at most a bit. `load_network` opens it."""
+        write_atomically(path, _as_file(self), container.file_kind("network"))
+
+
+def load_network(path: PathLike) -> Network | QuantizedNetwork:
+    """Open what a Network or a QuantizedNetwork saved, in this release or an earlier one. No code in it is ever run.
+
+    Raises ValueError, saying which, if the file is truncated, corrupted, another program's or from a newer release.
+    """
+    kind, contents, arrays = container.read_any(path, "network", KIND)
+    with container.blaming_file(path):
+        if kind == KIND:
+            return QuantizedNetwork(quantized_from_saved(contents, arrays))
+        (graph, goal, encoder), params = network_from_saved(contents, arrays)
+        traits = SourceTraits.from_json(contents).within(graph)
+    return Network(graph, params, encoder=encoder, _goal=goal, _traits=traits)
+
+
+def quantize_quietly(network: Network, data: Dataset) -> QuantizedNetwork:
+    """`quantize` without its warning, for a study that scores each result itself."""
+    return network._quantized(data, warns=False)  # noqa: SLF001
+
+
+def traits_of(network: Network) -> SourceTraits:
+    return network._traits  # noqa: SLF001
+
+
+def rebuilt(network: Network, graph: Graph, params: Params) -> Network:
+    """A network of other layers or numbers, which remembers all that this one does."""
+    return network._with(graph, params)  # noqa: SLF001
+
+
+def answering(network: Network, goal: Goal) -> Network:
+    """The network with the softmax of the model that it came from if the goal is a regression, and else without."""
+    return network._answering(goal)  # noqa: SLF001
+
+
+def for_data(graph: Graph, params: Params, data: Dataset, traits: SourceTraits = _NO_TRAITS) -> Network:
+    """A model that trains on that data as the network that users get, which predicts in their units."""
+    if (goal := goal_of(data)).scaling is not None:
+        graph, params = with_scale(graph, params, *goal.scaling.forward)
+    return Network(graph, params, encoder=data.encoder, _goal=goal, _traits=traits)
+
+
+def with_scale_folded(network: Network) -> Network:
+    """With the scale of its targets in its last layer, if that can be, so that it has the layers of its model."""
+    if (scaling := goal_of_network(network).scaling) is None:
+        return network
+    graph = graph_of(network)
+    unscaled = without_last(graph, checked_parameters(graph, network.params))
+    return Network(*rescaled(*unscaled, *scaling.forward), _traits=traits_of(network))
+
+
+def _as_file(network: Network) -> bytes:
+    description = Description(graph_of(network), goal_of_network(network), network.encoder)
+    contents, arrays = network_to_saved(description, network.params)
+    return container.serialized("network", contents | traits_of(network).to_json(), arrays)
+
+
+def network_bytes(network: Network) -> int:
+    """The size of the file that `save` writes."""
+    return len(_as_file(network))

@@ -1,0 +1,145 @@
+"""What float and quantized networks have in common: from their outputs to probabilities, labels and scores."""
+
+import sys
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from workbench._checks import blaming
+from workbench._data.inputs import checked_inputs
+from workbench._data.part import Samples
+from workbench._data.tables.encoder import Encoder
+from workbench._data.task_spec import Goal
+from workbench._extras import pd
+from workbench._forking import Lock
+from workbench._graph.graph import Graph
+from workbench._graph.shapes import Shape
+from workbench._network.metrics import MetricsLike, checked_metrics, measured
+from workbench._network.predictions import Answers, head_of
+from workbench._network.raw_inputs import refuse_raw_rows
+from workbench._notices import warn
+
+
+class Predicting:
+    _graph: Graph
+    _lock: Lock
+    _trained_for: Goal
+    classes: NDArray[Any] | None
+    encoder: Encoder | None
+
+    def predict(self, x: "ArrayLike | pd.DataFrame") -> NDArray[np.float32]:
+        raise NotImplementedError
+
+    def _inputs(self, x: "ArrayLike | pd.DataFrame", name: str = "x") -> NDArray[Any]:
+        array = model_inputs(x, self.encoder, self._trained_for.byte_inputs, name)
+        shape = self._graph.input_shape
+        if array.shape[1:] != shape:
+            hint = f"; for one sample, pass {name}[None]" if array.shape == shape else ""
+            raise ValueError(
+                f"{name} (shape {array.shape}) must have shape (batch, {', '.join(map(str, shape))}){hint}"
+            )
+        return array
+
+    @property
+    def _goal(self) -> Goal:
+        """Users may set `classes`."""
+        trained = self._trained_for
+        if self.classes is None:
+            return replace(trained, classes=None, is_multilabel=False, positive=None)
+        classes = np.asarray(self.classes)
+        positive = trained.positive if len(classes) == 2 else None
+        return replace(trained, classes=classes, columns=None, scaling=None, positive=positive)
+
+    def _answering(self, goal: Goal) -> "Predicting":
+        """The network whose outputs are this one's answers to that goal."""
+        return self
+
+    def _classified(self, x: "ArrayLike | pd.DataFrame") -> Answers:
+        if self.classes is None:
+            raise _no_classes()
+        return answers_of(self, self._goal, x)
+
+    def predict_proba(self, x: "ArrayLike | pd.DataFrame") -> NDArray[np.float32]:
+        """The probability of each of `classes`, in their order. Each row adds up to 1, but for multi-label data."""
+        return self._classified(x).chances.astype(np.float32)
+
+    def predict_labels(self, x: "ArrayLike | pd.DataFrame") -> NDArray[Any]:
+        """The likeliest of `classes` for each sample. For multi-label data it is a row of 0 and 1."""
+        return self._classified(x).labels
+
+    def evaluate(self, x: "ArrayLike | pd.DataFrame", y: Any, *, metrics: MetricsLike = ()) -> "pd.Series[float]":
+        """The `loss`, the `accuracy` (NaN for regression) and each of `metrics`, on inputs `x` and labels `y`.
+
+        The loss has no class weights: those belong to an experiment.
+        """
+        if self.classes is None and self._graph.output_shape != (1,) and np.ndim(y) == 1:
+            raise _no_classes()  # One label for several outputs: a classifier, built or imported but not trained here.
+        scores, _, warnings = judged(self, self._goal, x, y, metrics)
+        for message in warnings:
+            warn(message)
+        return pd.Series(scores)
+
+
+def model_inputs(x: Any, encoder: Encoder | None, byte_inputs: bool | None, name: str = "x") -> NDArray[Any]:
+    """A user's inputs as a trained model reads them. Its encoder takes a DataFrame first."""
+    pandas = sys.modules.get("pandas")  # Without it there is no DataFrame, and it is slow to import.
+    if encoder is not None and pandas is not None and isinstance(x, pandas.DataFrame):
+        return checked_inputs(encoder(x), name)
+    inputs = checked_inputs(x, name, byte_inputs)
+    if encoder is not None:
+        refuse_raw_rows(inputs, encoder, name)
+    return inputs
+
+
+def _no_classes() -> ValueError:
+    return ValueError(
+        "the network has no classes, as it was not trained here as a classifier. If it is one, give it its "
+        "labels in the order of its outputs, as in network.classes = data.classes"
+    )
+
+
+def goal_of_network(network: Predicting) -> Goal:
+    return network._goal  # noqa: SLF001
+
+
+def graph_of(network: Predicting) -> Graph:
+    return network._graph  # noqa: SLF001
+
+
+def answers_of(network: Predicting, goal: Goal, x: Any) -> Answers:
+    with blaming("the network does not fit its classes"):
+        goal.check_width(graph_of(network).output_shape[-1])
+    network = network._answering(goal)  # noqa: SLF001
+    return Answers(goal, network.predict(x), head_of(graph_of(network), goal))
+
+
+def judged(
+    network: Predicting, goal: Goal, x: Any, y: Any, metrics: MetricsLike
+) -> tuple[dict[str, float], Answers, list[str]]:
+    """What `evaluate` gives, the answers behind that, and its warnings."""
+    graph, checked = graph_of(network), checked_metrics(metrics, goal)
+    goal = goal.reading(goal_of_network(network).byte_inputs)
+    samples = scored_samples(graph.input_shape, goal, network.encoder, x, y)
+    check_target_shape(graph.output_shape, goal, samples.targets)
+    answers = answers_of(network, goal, samples.source)
+    values, warnings = measured(checked, y, samples.targets, answers)
+    scores = {"loss": answers.loss(samples.targets), "accuracy": answers.accuracy(samples.targets)}
+    return scores | values, answers, warnings
+
+
+def scored_samples(shape: Shape, goal: Goal, encoder: Encoder | None, x: Any, y: Any) -> Samples:
+    """A user's own inputs and labels, checked."""
+    inputs, targets = model_inputs(x, encoder, goal.byte_inputs), goal.encode(y)
+    if len(inputs) == 0 or inputs.shape[1:] != shape:
+        raise ValueError(f"x must hold at least one sample of shape {shape}, but has shape {inputs.shape}")
+    if len(targets) != len(inputs):
+        raise ValueError(f"x has {len(inputs)} rows but y has {len(targets)}; they must have as many")
+    return Samples(inputs, np.arange(len(inputs), dtype=np.int64), targets)
+
+
+def check_target_shape(output_shape: Shape, goal: Goal, targets: NDArray[Any]) -> None:
+    if goal.classes is None and targets.shape[1:] != output_shape:
+        wanted, given = (" x ".join(map(str, shape)) for shape in (output_shape, targets.shape[1:]))
+        raise ValueError(f"y must have {wanted} values a sample, not {given}")

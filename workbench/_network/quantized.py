@@ -1,0 +1,125 @@
+"""A network in integers, for a device."""
+
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from workbench._data.tables.encoder import Encoder
+from workbench._data.task_spec import Goal
+from workbench._device.firmware import Firmware
+from workbench._disk import PathLike, write_atomically
+from workbench._engines.native.integers import IntegerInference
+from workbench._extras import pd
+from workbench._files.container import file_kind
+from workbench._files.network import Description
+from workbench._files.quantized import KIND, Quantized, quantized_to_bytes
+from workbench._forking import Lock
+from workbench._graph.graph import Graph
+from workbench._graph.store import Floats, Params
+from workbench._network.predicting import Predicting
+from workbench._network.quantizing import Reader, prepared, quantized
+from workbench._notices import warn
+from workbench._quant.integers import IntegerModel
+
+
+class QuantizedNetwork(Predicting):
+    """Predicts with the very integers that its C computes. Get one from `Network.quantize` or `load_network`.
+
+    `classes` and `encoder` are those of the network that it was made from.
+    """
+
+    def __init__(self, _contents: Quantized) -> None:
+        if not isinstance(_contents, Quantized):
+            raise TypeError("a QuantizedNetwork comes from network.quantize(data) or from load_network(path)")
+        self._saved, self._model, self._graph = _contents, _contents.model, _contents.model.graph
+        self._trained_for, self.classes, self.encoder = _contents.goal, _contents.goal.classes, _contents.encoder
+        self._lock, self._inference = Lock(), IntegerInference(self._model)
+
+    @property
+    def _contents(self) -> Quantized:
+        return self._saved._replace(goal=self._goal, encoder=self.encoder)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Plans hold raw addresses, so no copy takes them along."""
+        return type(self), (self._contents,)
+
+    def __repr__(self) -> str:
+        shapes = f"{self._graph.input_shape} -> {self._graph.output_shape}"
+        return f"<QuantizedNetwork {shapes}, {sum(self._alive().values()):,} int8 weights>"
+
+    def _alive(self) -> dict[str, int]:
+        return {it.name: int(np.count_nonzero(self._model.numbers[it.name].weights)) for it in self._graph.weighted}
+
+    def _integers(self, x: NDArray[Any]) -> Floats:
+        with self._lock:
+            return self._inference.predict(x) if len(x) else np.empty((0, *self._graph.output_shape), np.float32)
+
+    def predict(self, x: "ArrayLike | pd.DataFrame") -> NDArray[np.float32]:
+        """What `NAME_predict` gives, to the bit. It takes what `Network.predict` takes."""
+        values = self._model.real_outputs(self._integers(self._inputs(x)))
+        return values if (scaling := self._goal.scaling) is None else scaling.restored(values).astype(np.float32)
+
+    @property
+    def _firmware(self) -> Firmware:
+        return Firmware(self._model, self._goal, self.encoder)
+
+    def footprint(self, *, by_layer: bool = False) -> Any:
+        """What its C takes on a Cortex-M4, as `Network.footprint` gives it."""
+        return self._firmware.footprint(by_layer=by_layer)
+
+    def summary(self) -> "pd.DataFrame":
+        """A row for each layer that the device runs: weights `alive`, `flash_bytes`, and the `error` that it adds.
+
+        The error is what rounding in that layer alone changed in calibration: the RMS, over that of its output.
+        Where the model's outputs suffer, it is at least the error that this layer alone causes in those.
+        """
+        alive, costs = self._alive(), self._firmware.flash_by_layer()
+        rows = [(alive.get(name, 0), flash, self._saved.errors[name]) for name, flash in costs.items()]
+        return pd.DataFrame(rows, index=pd.Index(list(costs), name="layer"), columns=["alive", "flash_bytes", "error"])
+
+    def save(self, path: PathLike) -> None:
+        """Write one safetensors file. `load_network` opens it."""
+        write_atomically(path, quantized_to_bytes(self._contents), file_kind(KIND))
+
+    def to_c(self, directory: PathLike, name: str = "model") -> tuple[Path, Path]:
+        """Write `NAME.h` and `NAME.c` into the directory, which is made if need be, and return their paths."""
+        return self._firmware.write(directory, name, self._run)
+
+    def _run(self, sample: NDArray[np.int8]) -> Floats:
+        """What `NAME_run` gives for one sample."""
+        scale, zero = self._model.grids[self._graph.input.name]
+        x = (sample[None] - np.float32(zero)) * np.float32(scale)
+        return IntegerInference(replace(self._model, input_scales=None)).predict(x.astype(np.float32))
+
+
+def alive_of(network: QuantizedNetwork) -> dict[str, int]:
+    return network._alive()  # noqa: SLF001
+
+
+def integers_of(network: QuantizedNetwork) -> IntegerModel:
+    return network._model  # noqa: SLF001
+
+
+def warnings_of(network: QuantizedNetwork) -> list[str]:
+    """What `quantize` says, or would have said, of a network that it has just made."""
+    return list(network._saved.warnings)  # noqa: SLF001
+
+
+def uncalibrated(
+    graph: Graph, params: Params, goal: Goal | None = None, encoder: Encoder | None = None
+) -> IntegerModel:
+    """The model on made-up grids. No calibration gives one with a larger footprint."""
+    return prepared(Description(graph, goal or Goal(), encoder), params)[1]
+
+
+def quantize_network(
+    description: Description, params: Params, data: Any, read: Reader, *, warns: bool
+) -> QuantizedNetwork:
+    """The network in int8. `data` is a Dataset or samples, and `read` makes the network's inputs of samples."""
+    contents = quantized(description, params, data, read)
+    for message in contents.warnings if warns else ():
+        warn(message)
+    return QuantizedNetwork(contents)

@@ -1,0 +1,97 @@
+"""The largest integer model that calibration may make of a network. A footprint counts it, and it needs no data."""
+
+from collections import defaultdict
+from dataclasses import replace
+
+import numpy as np
+
+from workbench._data.task_spec import Goal
+from workbench._graph.node import Node
+from workbench._graph.store import Buffer, Doubles, Marks, ParamStore
+from workbench._ops.activations import Activation
+from workbench._ops.softmax import Softmax
+from workbench._quant.equalizing import by_input, freedom_of, is_affine, live_weights
+from workbench._quant.folding import Folded, last_writer
+from workbench._quant.integers import Grid, IntegerModel
+from workbench._quant.negligible import Sizes, input_weights
+from workbench._quant.rounding import integer_model
+
+_FREE_ENTRIES = 16
+_WEIGHTS_AN_ENTRY = 256
+"""Up to these, a table of scales is too small a part of the flash to ask whether it is needed."""
+_UNEVEN = 16
+"""From this ratio between channels, 8 bits do not serve them all."""
+_FAR = 4
+"""A bias of this many times its row's spread on standardised inputs is there to cancel an offset."""
+_WEAK = 1 / 8
+_CHANCE = 1e-4
+
+
+def allowance(folded: Folded, goal: Goal, outputs: Sizes, *, has_encoder: bool) -> IntegerModel:
+    """A model on made-up grids, with every weight and table that calibration may need."""
+    model = integer_model(folded, defaultdict(lambda: Grid(1, 0)))
+    alive = sum(int(np.count_nonzero(model.numbers[node.name].weights)) for node in folded.graph.weighted)
+    affordable = _FREE_ENTRIES + alive // _WEIGHTS_AN_ENTRY
+    reserved = _input_entries(folded, goal, affordable, has_encoder), _output_entries(folded, goal, outputs, affordable)
+    freedom = freedom_of(folded.graph, folded.bounds, reserved)
+    numbers = dict(model.numbers)
+    for node in folded.graph.weighted:
+        weights = numbers[node.name].weights
+        lost = (weights == 0) & _in_weak_columns(
+            node, folded.params[node.name], ~freedom.fixed[freedom.units[node.inputs[0].name]]
+        ).reshape(weights.shape)
+        numbers[node.name] = numbers[node.name]._replace(weights=np.where(lost, np.int8(1), weights))
+    return replace(model, numbers=numbers, reserved=reserved)
+
+
+def _in_weak_columns(node: Node, store: ParamStore, is_free: Marks) -> Marks:
+    """The live weights on channels whose weights are all small, and not by chance. Those may be large channels."""
+    weights = abs(live_weights(node, store))
+    is_live = weights > 0
+    strongest = weights.max(axis=(2, 3), keepdims=True)
+    share = (weights / np.where(strongest > 0, strongest, 1)).max(axis=(1, 2)).ravel()
+    is_weak = (share < _WEAK) & (share ** is_live.sum(axis=(1, 2)).ravel() < _CHANCE)
+    if (is_weak & (share > 0)).sum() > 1 + _WEAK * np.count_nonzero(
+        share
+    ) and is_live.mean() < 0.5:  # With so few weights to a column, many more cannot show it.
+        is_weak[:] = True
+    return np.asarray(is_live & by_input(weights, is_weak & is_free))
+
+
+def _input_entries(folded: Folded, goal: Goal, affordable: int, has_encoder: bool) -> int:
+    channels = folded.graph.input_shape[-1]
+    if goal.byte_inputs:
+        return 0
+    if has_encoder:  # Its columns are standardised, so only long tails gain, and no entries are free.
+        return channels if channels + 2 * _FREE_ENTRIES <= affordable or _has_raw_inputs(folded) else 0
+    return channels if channels <= affordable or _has_raw_inputs(folded) else 1
+
+
+def _output_entries(folded: Folded, goal: Goal, outputs: Sizes, affordable: int) -> int:
+    graph = folded.graph
+    if goal.classes is not None or goal.scaling is not None or isinstance(graph.output.op, Softmax):
+        return 0
+    # A last table reads int8, and any other last layer has all of int16.
+    ratio = _UNEVEN if isinstance(last_writer(graph).op, Activation) else _UNEVEN**2
+    is_needed = _is_uneven(np.concatenate(outputs), ratio)
+    return graph.output_shape[-1] if graph.output_shape[-1] <= affordable or is_needed else 1
+
+
+def _has_raw_inputs(folded: Folded) -> bool:
+    """Whether the first layer is made for channels of very different sizes, or for large offsets."""
+    node = next(filter(is_affine, folded.graph.nodes), None)
+    if node is None:
+        return False
+    store = folded.params[node.name]
+    spreads = np.linalg.norm(live_weights(node, store).astype(np.float64), axis=(2, 3)).ravel()
+    is_offset = abs(store[Buffer.BIAS]) > _FAR * np.maximum(spreads, 0.5)
+    has_offsets = is_offset.mean() > (0.1 if node.weight_count else 0)
+    largest = input_weights(folded.graph, folded.params)
+    if node.weight_count:  # In a sparse layer, a column's only weight may be small by chance.
+        lost = _in_weak_columns(node, store, np.ones(node.input_shape[-1], bool))
+        return bool(has_offsets or (lost.any() and _is_uneven(largest, _UNEVEN)))
+    return bool(has_offsets or _is_uneven(largest, _UNEVEN))
+
+
+def _is_uneven(sizes: Doubles, ratio: float) -> bool:
+    return bool(sizes.max() > ratio * sizes[sizes > 0].min(initial=np.inf))

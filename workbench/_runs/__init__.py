@@ -1,0 +1,1 @@
+"""Experiments and runs as users hold them, and their files and folders."""

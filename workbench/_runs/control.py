@@ -1,0 +1,130 @@
+"""Starts a run's training, and passes on its warnings and errors. `run` is the user's object, which errors carry."""
+
+import weakref
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+
+from workbench._checks import flag, whole_number
+from workbench._disk import PathLike
+from workbench._notices import warn
+from workbench._pruning.criteria import MissingCriterion
+from workbench._runs.checkpoint import Checkpoint
+from workbench._training.loop import Loop, Options, Progress
+from workbench._training.record import RunRecord
+from workbench._training.reports import Report
+from workbench._training.task import Task
+
+_MIXED_RULES = (
+    "This run began in a release that chose {} by another rule, and goes on by this one's, "
+    "so it will not equal a new run of its experiment."
+)
+_MIXED_ARITHMETIC = (
+    "This run began in a release whose kernels round differently. It goes on as well as any, "
+    "but will not have the very bits of a new run of its experiment."
+)
+
+
+def start(
+    record: RunRecord,
+    run: object,
+    progress: Progress,
+    until_step: int | None,
+    checkpoint: PathLike | None,
+    background: bool,
+    *,
+    is_new: bool,
+) -> None:
+    if record.task.stopping:
+        record.task.join()
+    with record.starting:
+        if record.task.running:
+            raise RuntimeError("the run is already training; call wait() or stop() first")
+        options = _checked_options(record, progress, until_step, checkpoint, background)
+        if is_new:
+            _note(record, options, record.setup.start_warnings())
+        elif record.other_rule is not None and not record.complete:
+            _note(record, options, [_MIXED_RULES.format(f"{record.chosen_by_rule}s")])
+        elif record.other_arithmetic is not None and not record.complete:
+            _note(record, options, [_MIXED_ARITHMETIC])
+        _say(record)
+        if progress is True and (is_new or not record.complete):
+            from workbench._views.progress import default_view
+
+            stop = (lambda: record.task.stop()) if background else None
+            options.report = options.view = default_view(record.setup.steps.superbatches, stop=stop)
+        record.live_log = None
+        record.task = Task(partial(_work, record, run, options), subject=weakref.ref(run), view=options.view)
+    record.task.start(background=background)
+    if not background:
+        wait(record)
+
+
+def train_quietly(record: RunRecord, run: object, report: Callable[[Report], object]) -> None:
+    """Train a new run in this thread. Its messages and its failure go only to its record."""
+    options = _checked_options(record, report, None, None, False)
+    _note(record, options, record.setup.start_warnings())
+    record.task = Task(partial(_work, record, run, options))
+    record.task.start(background=False)
+    record.unsaid.clear()
+
+
+def _work(record: RunRecord, run: object, options: Options) -> None:
+    task, pruner = record.task, record.setup.pruner
+    task.attempt(lambda: Loop(record, options, partial(_note, record, options)).train())
+    task.attempt(lambda: _note(record, options, pruner.floor_warnings(record.alive) if pruner else []))
+    if options.checkpoint is not None:
+        task.attempt(partial(options.checkpoint.save, record))
+    status = "interrupted" if task.interrupted and not record.complete else record.outcome
+    task.attempt(lambda: options.view and options.view.close(status, task.error))
+    with suppress(AttributeError):  # as when there is no error
+        task.error.run = run  # type: ignore[union-attr]
+
+
+def wait(record: RunRecord) -> None:
+    """Block until the training has ended, and give its warnings and its error in the user's thread."""
+    try:
+        record.task.wait()
+    finally:
+        _say(record)
+    if record.task.error is not None:
+        raise record.task.error
+
+
+def _note(record: RunRecord, options: Options, messages: list[str]) -> None:
+    """A view with a `warn` method shows them itself."""
+    for message in messages:
+        if message not in record.warnings:
+            record.warnings.append(message)
+            getattr(options.report, "warn", record.unsaid.append)(message)
+
+
+def _say(record: RunRecord) -> None:
+    while record.unsaid:
+        warn(record.unsaid.pop(0))
+
+
+def _checked_options(
+    record: RunRecord, progress: Progress, until_step: int | None, checkpoint: PathLike | None, background: bool
+) -> Options:
+    if not isinstance(progress, bool) and not callable(progress):
+        raise TypeError(f"progress ({progress!r}) must be True, False or a function that takes a report")
+    flag("background", background)
+    step, total_steps = record.log.step, record.setup.total_steps
+    if until_step is not None:
+        until_step = whole_number("until_step", until_step)
+        if not step <= until_step <= total_steps:
+            raise ValueError(
+                f"until_step ({until_step}) must be between the run's step ({step}) and total_steps ({total_steps})"
+            )
+    record.setup.check_trainable()
+    if (pruning := record.setup.pruning) and isinstance(pruning.criterion, MissingCriterion) and not record.complete:
+        raise ValueError(
+            f"this run prunes with your function {pruning.criterion!r}, which is not stored in a file; "
+            f"to train it, open it with load_run(path, data, criterion={pruning.criterion!r})"
+        )
+    return Options(
+        report=None if isinstance(progress, bool) else progress,
+        until_step=until_step,
+        checkpoint=None if checkpoint is None else Checkpoint(checkpoint, until_step),
+    )

@@ -1,0 +1,121 @@
+"""A folder of ordinary run files, for sweeps and Tuners. A file's name has a digest of what decided its run."""
+
+import os
+import re
+import secrets
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from workbench._disk import make_writable_folder
+from workbench._network.metrics import functions_in
+from workbench._runs.experiment import Experiment, Run, load_run, record_of, setup_of
+from workbench._runs.module_changes import check_module, module_notes
+from workbench._runs.run_file import setup_key
+from workbench._training.torch_model import TorchModel
+
+_SUFFIX = ".safetensors"
+_DIGITS = 32
+
+
+def experiment_key(experiment: Experiment) -> str | None:
+    return setup_key(setup_of(experiment))
+
+
+class RunFolder:
+    """A study asks for the run of one experiment, and a Tuner for all runs of a family: one but for its pruning."""
+
+    def __init__(self, directory: object, *, must_be_writable: bool) -> None:
+        if not isinstance(directory, str | os.PathLike):
+            raise TypeError(f"directory ({directory!r}) must be a path or None")
+        self._path = Path(directory).expanduser().resolve()
+        if self._path.exists() and not self._path.is_dir():
+            raise ValueError(f"directory ({str(directory)!r}) must be a folder, but is a file")
+        try:
+            if must_be_writable:
+                make_writable_folder(self._path)
+        except OSError as error:
+            raise ValueError(f"directory ({directory}) must be a folder that can be written to: {error}") from error
+        self._path.mkdir(parents=True, exist_ok=True)
+        # On other systems' disks and in archives, macOS puts a file `._NAME` of attributes beside each file.
+        runs = (path for path in self._path.glob(f"*{_SUFFIX}") if not path.name.startswith("._"))
+        self._by_digits: dict[str, list[str]] = {}
+        """Modules that differ only in a setting share a key, so a key may have several files."""
+        for path in sorted(runs):
+            self._by_digits.setdefault(path.stem.rpartition("-")[2], []).append(path.name)
+
+    def find(self, experiment: Experiment) -> Run | None:
+        """The finished run of this very experiment, if any. ValueError if its file is not what its name says."""
+        key = experiment_key(experiment)
+        if key is None or not (names := self._by_digits.get(key[:_DIGITS])):
+            return None
+        for name in names[1:]:
+            with suppress(ValueError):
+                return self._finished(name, key, experiment)
+        return self._finished(names[0], key, experiment)
+
+    def _finished(self, name: str, key: str, experiment: Experiment) -> Run:
+        try:
+            run = self._load(name, experiment)
+        except (OSError, ValueError) as error:
+            raise ValueError(f"{name} could not be read ({error})") from error
+        if record_of(run).notes.get("experiment_key") != key or run.status != "finished":
+            raise ValueError(f"{name} holds another run than its name says")
+        if record_of(run).other_rule is not None:
+            raise ValueError(f"{name} was cut by another release's rule")
+        return run
+
+    def keep(self, run: Run, label: str) -> None:
+        """Save a run for `find`. Files of its key that `find` could not use stay, as they may hold other runs."""
+        key = experiment_key(run.experiment)
+        # Nothing can tell whether a user's criterion has changed, so its runs get names that no look-up will match.
+        digits = key[:_DIGITS] if key else f"custom{secrets.token_hex(4)}"
+        words = re.sub(r"[^A-Za-z0-9]+", "_", label).strip("_")[:40] or "run"
+        names = self._by_digits.setdefault(digits, [])
+        mark = f"{secrets.token_hex(4)}-" if names else ""
+        name = f"{words}-seed{run.experiment.seed}-{mark}{digits}{_SUFFIX}"
+        self.save(run, name, {"label": label, "experiment_key": key})
+        names.append(name)
+
+    def family_names(self, family: str) -> list[str]:
+        return sorted(path.name for path in self._path.glob(f"tuner-{family:.12}-*{_SUFFIX}"))
+
+    def tuner_run_count(self) -> int:
+        """How many runs Tuners have saved here, of any family."""
+        return len(self.family_names("*"))
+
+    def new_family_name(self, family: str) -> str:
+        """It ends at random, so that Tuners that share a folder never overwrite each other's runs."""
+        return f"tuner-{family:.12}-{secrets.token_hex(4)}{_SUFFIX}"
+
+    def load_of_family(self, name: str, family: str, experiment: Experiment) -> Run:
+        """A run of another model belongs if its notes say that it was found for this family."""
+        run = self._load(name, experiment)
+        if family not in (record_of(run).notes.get("found_for"), family_key(run.experiment)):
+            raise ValueError("it belongs to another experiment")
+        return run
+
+    def _load(self, name: str, experiment: Experiment) -> Run:
+        model = experiment.model if isinstance(experiment.model, TorchModel) else None
+        run = load_run(self._path / name, experiment.data, model=model, metrics=experiment.metrics)
+        check_module(record_of(run))
+        if (functions := functions_in(setup_of(experiment).metrics)) and run.status == "finished":
+            # A key holds only their names.
+            now, then = run.evaluate(*experiment.data.validation), run.history.iloc[-1]
+            for metric in functions:
+                if not np.isclose(now[metric], then[f"val_{metric}"], atol=0, equal_nan=True):
+                    raise ValueError(f"the function of its metric {metric!r} has changed")
+        return run
+
+    def save(self, run: Run, name: str, notes: dict[str, Any]) -> None:
+        record_of(run).notes = notes | module_notes(record_of(run))
+        run.save(self._path / name)
+
+    def delete(self, name: str) -> None:
+        (self._path / name).unlink(missing_ok=True)
+
+
+def family_key(experiment: Experiment) -> str:
+    return str(experiment_key(experiment.replace(pruning=None)))

@@ -1,0 +1,147 @@
+"""An experiment's model in a run's file: a graph, or the outline of a PyTorch module, and never code."""
+
+import dataclasses
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from workbench._checks import flag, one_of, whole_number
+from workbench._data.tables.encoder import Encoder, encoder_from_json, encoder_to_json
+from workbench._data.task_spec import Goal
+from workbench._engines.torch.module_info import HeldModule
+from workbench._files.container import Arrays, take
+from workbench._files.network import (
+    Description,
+    live_values,
+    packed_mask,
+    params_from_arrays,
+    params_to_arrays,
+    take_values,
+    unpacked_mask,
+)
+from workbench._graph.graph import Graph
+from workbench._graph.outline import Outline, Slot
+from workbench._graph.parameters import checked_parameters
+from workbench._graph.shapes import Shape, checked_shape
+from workbench._graph.source_traits import SourceTraits
+from workbench._graph.store import Buffer, Params, ParamStore
+from workbench._memory import check_fits
+from workbench._network.network import Network
+from workbench._ops.target_scale import with_scale
+from workbench._training.graph_setup import GraphSetup
+from workbench._training.module_setup import ModuleSetup
+from workbench._training.module_trials import LAST_LAYER, with_rescaled_layer
+from workbench._training.setup import Setup
+from workbench._training.torch_model import model_of
+
+_DTYPES = ("float32", "int64", "int32", "int16", "int8", "uint8", "bool", "complex64", "complex128")
+
+
+class SavedModel(NamedTuple):
+    model: Any
+    params: Params
+    input_shape: Shape
+    goal: Goal
+    encoder: Encoder | None
+
+
+def _description_of(setup: GraphSetup) -> Description:
+    return Description(setup.graph, setup.goal.bare, setup.data.encoder)
+
+
+def model_to_json(setup: Setup) -> tuple[dict[str, Any], Arrays]:
+    """All of it that decides a run's result. The arrays are the numbers that it starts from, if it has any."""
+    if isinstance(setup, ModuleSetup):
+        held, data = setup.held, setup.data
+        module = dataclasses.asdict(held.outline)
+        module |= {name: getattr(held, name) for name in ("code_digest", "channels_first", "input_dtype")}
+        saved: dict[str, Any] = {"module": module, "input_shape": list(setup.input_shape)}
+        saved |= setup.goal.bare.to_json() | {"encoder": encoder_to_json(data.encoder)}
+        return saved, _tensors_to_arrays(held.outline, held.start, "start")
+    assert isinstance(setup, GraphSetup)
+    saved = _description_of(setup).to_json() | {"from_network": isinstance(setup.model, Network)}
+    if not isinstance(setup.model, Network):
+        return saved, {}
+    return saved, params_to_arrays(setup.graph, checked_parameters(setup.graph, setup.model.params), "start")
+
+
+def trained_to_json(setup: Setup, params: Params) -> tuple[dict[str, Any], Arrays]:
+    """The model's present numbers, and what was learnt from its source, its data or a run of its code."""
+    if isinstance(setup, GraphSetup):
+        learnt = setup.goal.to_json() | setup.traits.to_json() | {"encoder": encoder_to_json(setup.encoder)}
+        return learnt, params_to_arrays(setup.graph, params, "params")
+    assert isinstance(setup, ModuleSetup)
+    arrays, graph = _tensors_to_arrays(setup.held.outline, params, "params"), setup.channel_graph
+    if (answers := setup.first_answers) is not None:
+        arrays["answers"] = answers
+    learnt = setup.goal.to_json() | {"channel_graph": graph and Description(graph, Goal(), None).to_json()}
+    return learnt | ({} if setup.last_layer is None else {"last_layer": setup.last_layer}), arrays
+
+
+def model_from_json(saved: Any, arrays: Arrays) -> SavedModel:
+    """The arrays come first: a setup allocates whatever its model describes, whether or not the file holds it."""
+    if "module" not in saved:
+        graph, goal, encoder = Description.from_json(saved)
+        params = params_from_arrays(graph, arrays, "params")
+        first = _start_network(graph, goal, encoder, arrays, saved) if saved["from_network"] else graph.source
+        return SavedModel(first, params, graph.input_shape, goal, encoder)
+    module, shape = saved["module"], checked_shape("input_shape", saved["input_shape"])
+    outline = Outline(str(module["class_name"]), tuple(map(_slot_from_json, module["slots"])))
+    check_fits(10 * sum(slot.size for slot in outline.slots), "the model that it describes")
+    params, start = (_tensors_from_arrays(outline, arrays, section) for section in ("params", "start"))
+    calling = flag("channels_first", module["channels_first"]), one_of("input_dtype", module["input_dtype"], _DTYPES)
+    findings: dict[object, Any] = {"saved answers": arrays.get("answers")}
+    if saved["channel_graph"] is not None:
+        findings["channel graph", shape] = Description.from_json(saved["channel_graph"]).graph
+    if (goal := Goal.from_json(saved)).scaling is not None:
+        findings[LAST_LAYER] = str(saved["last_layer"])
+        with_rescaled_layer(outline, params, findings[LAST_LAYER], *goal.scaling.forward)  # It must fit.
+    model = model_of(HeldModule(None, outline, start, str(module["code_digest"]), *calling), findings)
+    return SavedModel(model, params, shape, goal, encoder_from_json(saved["encoder"]))
+
+
+def _start_network(graph: Graph, goal: Goal, encoder: Encoder | None, arrays: Arrays, saved: Any) -> Network:
+    params = params_from_arrays(graph, arrays, "start")
+    traits = SourceTraits.from_json(saved).within(graph)
+    if goal.scaling is None:
+        return Network(graph, params, encoder=encoder, _traits=traits)
+    return Network(*with_scale(graph, params, *goal.scaling.forward), encoder=encoder, _goal=goal, _traits=traits)
+
+
+def _slot_from_json(saved: Any) -> Slot:
+    kind: Any = one_of("kind", saved["kind"], ("weights", "parameter", "buffer"))
+    return Slot(
+        tuple(map(str, saved["paths"])),
+        tuple(whole_number("shape", size) for size in saved["shape"]),
+        one_of("dtype", saved["dtype"], _DTYPES),
+        kind,
+        flag("learns", saved["learns"]),
+        whole_number("transposed_groups", saved["transposed_groups"]),
+    )
+
+
+def _tensors_to_arrays(outline: Outline, params: Params, section: str) -> Arrays:
+    arrays: Arrays = {}
+    for slot in outline.slots:
+        store, prefix = params[slot.name], f"{section}/{slot.name}"
+        values = live_values(store[Buffer.WEIGHTS], store.get(Buffer.MASK))
+        arrays[f"{prefix}/weights"] = np.stack([values.real, values.imag]) if values.dtype.kind == "c" else values
+        arrays |= packed_mask(prefix, store[Buffer.MASK]) if slot.is_layer else {}
+    return arrays
+
+
+def _tensors_from_arrays(outline: Outline, arrays: Arrays, section: str) -> Params:
+    params = {}
+    for slot in outline.slots:
+        params[slot.name] = store = ParamStore()
+        prefix, shape, dtype = f"{section}/{slot.name}", slot.our_shape, np.dtype(slot.dtype)
+        if slot.is_layer:
+            mask = unpacked_mask(arrays, prefix, shape)
+            store[Buffer.WEIGHTS] = take_values(arrays, f"{prefix}/weights", shape, mask)
+            store[Buffer.MASK] = np.broadcast_to(True, shape) if mask is None else mask
+        elif dtype.kind == "c":
+            store[Buffer.WEIGHTS] = values = np.empty(shape, dtype)
+            values.real, values.imag = take(arrays, f"{prefix}/weights", values.real.dtype, (2, *shape))
+        else:
+            store[Buffer.WEIGHTS] = take(arrays, f"{prefix}/weights", dtype, shape)
+    return params

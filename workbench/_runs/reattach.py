@@ -1,0 +1,112 @@
+"""Gives a loaded run what its file does not hold: the data and the user's code. Each is checked against the file."""
+
+import contextlib
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from typing import Any
+
+from workbench._data.dataset import Dataset, fingerprint_of, goal_of, is_split_by_groups, samples_of, with_goal
+from workbench._data.matching import matched
+from workbench._data.targets import classes_to_json
+from workbench._engines.torch.module_info import same_answers
+from workbench._network.metrics import MetricsLike, checked_metrics, functions_in
+from workbench._pruning.criteria import MissingCriterion
+from workbench._training.module_setup import ModuleSetup
+from workbench._training.module_trials import LAST_LAYER
+from workbench._training.setup import Setup
+from workbench._training.torch_model import TorchModel, findings_of, held_by, model_of
+
+_SPLIT_BY_ROWS = (
+    ". This Dataset keeps groups, identical samples or overlapping windows on one side of its split, which earlier "
+    "releases did not. For their split, make it with groups=np.arange(len(x)), where for a table len(x) is its number "
+    "of rows"
+)
+
+
+def reunited(setup: Setup, data: Dataset | None, criterion: Callable[..., Any] | None) -> Setup:
+    if criterion is not None:
+        if not callable(criterion):
+            raise TypeError(f"criterion ({criterion!r}) must be the function that the run was pruned with")
+        if setup.pruning is None or not isinstance(setup.pruning.criterion, MissingCriterion):
+            raise ValueError(
+                f"criterion ({criterion!r}) must be left out: the run was not pruned with a user's function"
+            )
+        setup = replace(setup, pruning=setup.pruning.replace(criterion=criterion))
+    if data is None:
+        return setup
+    if not isinstance(data, Dataset):
+        raise TypeError(f"data ({data!r:.60}) must be the Dataset that the run was trained on, or None")
+    data = _read_as_saved(data, setup)
+    if difference := _difference(setup, replace(setup, data=data)):
+        advice = _SPLIT_BY_ROWS if is_split_by_groups(data) else ""
+        raise ValueError(f"data must be what the run was trained on, but is different: {difference}{advice}")
+    return replace(setup, data=data)
+
+
+def with_functions(setup: Setup, metrics: MetricsLike) -> Setup:
+    given, missing = functions_in(checked_metrics(metrics, setup.goal)), functions_in(setup.metrics)
+    if unknown := [name for name in given if name not in missing]:
+        raise ValueError(f"metrics names {unknown[0]!r}, but the run's own functions were named {list(missing)}")
+    return replace(setup, metrics={**setup.metrics, **given}) if isinstance(setup.metrics, Mapping) else setup
+
+
+def _read_as_saved(data: Dataset, saved: Setup) -> Dataset:
+    """The data with the run's own encoding and scale of targets, which need not be those that it has by default."""
+    with contextlib.suppress(ValueError):  # Then it is another table, and the caller says how it differs.
+        data = matched(data, saved.goal, saved.data.encoder)
+    now, then = goal_of(data), saved.goal
+    is_alike = (now.task, now.columns) == (then.task, then.columns)
+    is_alike &= classes_to_json(now.classes) == classes_to_json(then.classes)
+    if not is_alike or (then.scaling and samples_of(data)[0].targets.shape[-1] != len(then.scaling.mean)):
+        return data
+    observed = {name: value for name in ("positive", "byte_inputs") if (value := getattr(then, name)) is not None}
+    return with_goal(data, replace(now, scaling=then.scaling, scales_by_default=False, **observed))
+
+
+def _difference(saved: Setup, given: Setup) -> str | None:
+    both = saved.data, given.data
+    for what, then, now in (
+        ("the shape of a sample", *(it.input_shape for it in both)),
+        ("the task", *(goal_of(it).task for it in both)),
+        ("the list of classes", *(classes_to_json(it.classes) for it in both)),
+        ("the list of targets", *(goal_of(it).columns for it in both)),
+        ("the number of training samples", saved.train_size, given.train_size),
+    ):
+        if then != now:
+            return f"{what} is {now!r:.80}, and was {then!r:.80}"
+    if fingerprint_of(saved.data) != fingerprint_of(given.data):
+        return "its values, their order or the validation split have changed"
+    return None
+
+
+def with_model(setup: Setup, model: object) -> Setup:
+    """The run's own starting weights take the place of the model's, so that its branches start where it did."""
+    if model is None:
+        return setup
+    if not isinstance(model, TorchModel):
+        raise TypeError(f"model ({model!r:.60}) must be a wb.interop.TorchModel(module), or None")
+    if not isinstance(setup, ModuleSetup):
+        raise ValueError(f"model ({model!r}) must be left out: the run is not of a TorchModel, and its file holds all")
+    given, saved = held_by(model), setup.held
+    difference = given.outline.difference_from(saved.outline)
+    for name in ("channels_first", "input_dtype"):
+        if getattr(given, name) != getattr(saved, name):
+            difference = difference or f"{name} is {getattr(given, name)}, and was {getattr(saved, name)}"
+    if given.module is None:
+        difference = "it comes from a run that was loaded without its model"
+    if difference is None:
+        if given.start != saved.start:
+            model = model_of(replace(given, start=saved.start), findings_of(setup.model))
+        if (layer := setup.last_layer) is not None:
+            findings_of(model).setdefault(LAST_LAYER, layer)
+        then, setup = setup.first_answers, replace(setup, model=model)
+        if (
+            setup.has_data
+            and then is not None
+            and (now := setup.first_answers) is not None
+            and not same_answers(then, now)
+        ):
+            difference = "with the same tensors, its forward gives other outputs"
+    if difference:
+        raise ValueError(f"model must be the {saved.outline.class_name} that the run trained, but {difference}")
+    return setup

@@ -1,0 +1,198 @@
+"""A run as a file, and the key that tells one experiment from another: a digest of what the file holds of it."""
+
+import hashlib
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from workbench._checks import real_number, whole_number
+from workbench._data.dataset import UnloadedData, class_counts_of, fingerprint_of
+from workbench._disk import PathLike, write_atomically
+from workbench._engines.protocol import State
+from workbench._files import container
+from workbench._files.container import Arrays, take
+from workbench._files.network import live_values, take_values
+from workbench._files.values import from_json, pruning_from_json, pruning_to_json, to_json
+from workbench._graph.store import GRADIENT_OF, Buffer, Marks, Params
+from workbench._network.metrics import MissingFunction, functions_in
+from workbench._pruning.on_modules import EMBEDDING_RULE
+from workbench._pruning.pruner import PATTERN_RULE
+from workbench._pruning.select_channels import CHANNEL_RULE
+from workbench._runs.model_file import SavedModel, model_from_json, model_to_json, trained_to_json
+from workbench._training.log import Log
+from workbench._training.loss import Loss, is_default, loss_from_json, loss_to_json, teacher_of
+from workbench._training.module_setup import ModuleSetup
+from workbench._training.optimizers import Optimizer, update_rule
+from workbench._training.record import DivergedError, RunRecord, Snapshot
+from workbench._training.setup import Setup
+from workbench._training.setups import setup_for
+from workbench._training.steps import Steps
+from workbench._training.teacher import Teacher
+
+RUN_FILE = container.file_kind("run")
+_LOG_ARRAYS = ("trace_sums", "trace_alive", "scores", "alive")
+_TEACHER = "teacher/outputs"
+
+
+def _trained(params: Params) -> Iterator[tuple[str, str, Buffer, Marks | None]]:
+    """For each buffer that may have moments: their name in a file, the layer, the buffer and its mask."""
+    for layer, store in params.items():
+        for key in GRADIENT_OF:
+            if key in store:
+                mask = store.get(Buffer.MASK) if key == Buffer.WEIGHTS else None
+                yield f"moments/{layer}/{key.name.lower()}", layer, key, mask
+
+
+def write_run(record: RunRecord, path: PathLike) -> None:
+    snapshot, error = record.latest, record.task.error
+    state, log = snapshot.state, snapshot.log
+    experiment, arrays = _setup_to_json(record.setup)
+    if record.other_rule is not None:
+        experiment["pruning"] |= dict.fromkeys(_rules(record.setup), record.other_rule)
+    found, trained = trained_to_json(record.setup, state.params)
+    arrays |= trained
+    if (teacher := teacher_of(record.setup.loss)) is not None:
+        arrays[_TEACHER] = teacher.outputs(record.setup.data)
+    for name, layer, key, mask in _trained(state.params):
+        if (layer, key) in state.moments:
+            arrays[name] = live_values(state.moments[layer, key], mask)
+    arrays |= {f"log/{name}": getattr(log, name) for name in _LOG_ARRAYS}
+    contents = {
+        "experiment": experiment | found,
+        "step": log.step,
+        "superbatches": log.superbatches,
+        "trace_width": log.width,
+        "open_loss": log.open_loss,
+        "open_seconds": log.open_seconds,
+        "reused_steps": record.reused_steps,
+        "error": None if error is None else {"type": type(error).__name__, "message": str(error)},
+        "warnings": list(record.warnings),
+        "notes": record.notes,
+    }
+    if (arithmetic := record.other_arithmetic or record.setup.arithmetic(log.trace_alive)) != 1:
+        contents["arithmetic"] = arithmetic
+    if isinstance(record.setup, ModuleSetup):  # Not in the experiment, where it would move the key.
+        contents["embedding_rule"] = record.embedding_rule or EMBEDDING_RULE
+    write_atomically(path, container.serialized("run", contents, arrays), RUN_FILE)
+
+
+def _rules(setup: Setup) -> dict[str, int]:
+    """Where releases have cut such a run in different ways: the number of today's, under its key in a file."""
+    if setup.pruner is not None and setup.pruner.reordered:
+        return {"pattern_rule": PATTERN_RULE}
+    return {"channel_rule": CHANNEL_RULE} if setup.pruning is not None and setup.pruning.pattern == "channel" else {}
+
+
+def read_run(path: PathLike) -> RunRecord:
+    contents, arrays = container.read(path, "run")
+    with container.blaming_file(path):
+        model = model_from_json(contents["experiment"], arrays)
+        setup = _setup_from_json(contents["experiment"], model, arrays)
+        record = RunRecord(
+            setup,
+            Snapshot(_read_state(setup, model.params, arrays), _read_log(setup, contents, arrays)),
+            whole_number("reused_steps", contents["reused_steps"]),
+            [str(message) for message in contents["warnings"]],
+            dict(contents["notes"]),
+        )
+        has_cut = setup.pruning is not None and (record.complete or record.log.step > setup.pruning.schedule.start_step)
+        for key, todays in _rules(setup).items():
+            rule = whole_number(key, contents["experiment"]["pruning"].get(key, 1))
+            record.other_rule = rule if has_cut and rule != todays else None
+        rule = whole_number("embedding_rule", contents.get("embedding_rule", 1))
+        record.embedding_rule = rule if has_cut and rule != EMBEDDING_RULE else None
+        arithmetic = whole_number("arithmetic", contents.get("arithmetic", 1), minimum=1)
+        if record.log.step and arithmetic != setup.arithmetic(record.log.trace_alive):
+            record.other_arithmetic = arithmetic
+        if (error := contents["error"]) is not None:
+            record.task.error = _restored_error(str(error["type"]), str(error["message"]))
+    return record
+
+
+def _restored_error(kind: str, message: str) -> Exception:
+    if kind == DivergedError.__name__:
+        return DivergedError(message)
+    return RuntimeError(message if kind == RuntimeError.__name__ else f"{kind}: {message}")
+
+
+def _read_state(setup: Setup, params: Params, arrays: Arrays) -> State:
+    state = State(params)
+    count = update_rule(setup.optimizer).moments
+    for name, layer, key, mask in _trained(params):
+        if name in arrays:
+            state.moments[layer, key] = take_values(arrays, name, (count, *state.params[layer][key].shape), mask)
+    return state
+
+
+def _read_log(setup: Setup, saved: Any, arrays: Arrays) -> Log:
+    step, done = whole_number("step", saved["step"]), whole_number("superbatches", saved["superbatches"])
+    if not done * setup.batches <= step <= min((done + 1) * setup.batches, setup.total_steps):
+        raise ValueError(f"step {step} after {done} superbatches does not fit {setup.steps!r}")
+    width, sizes = whole_number("trace_width", saved["trace_width"], minimum=1), list(setup.layer_sizes.values())
+    if width > setup.total_steps:
+        raise ValueError(f"trace_width ({width}) must be at most total_steps ({setup.total_steps})")
+    rows = -(-step // width)
+    log = Log(
+        step,
+        width,
+        take(arrays, "log/trace_sums", np.float64, (rows,)),
+        take(arrays, "log/trace_alive", np.int64, (rows, len(sizes))),
+        take(arrays, "log/scores", np.float64, (done, 4 + len(setup.metrics))),
+        take(arrays, "log/alive", np.int64, (done, len(sizes))),
+        real_number("open_loss", saved["open_loss"]),
+        real_number("open_seconds", saved["open_seconds"], minimum=0),
+    )
+    if any(((counts < 0) | (counts > sizes)).any() for counts in (log.trace_alive, log.alive)):
+        raise ValueError("its counts of live weights do not fit the layers")
+    return log
+
+
+def _setup_to_json(setup: Setup) -> tuple[dict[str, Any], Arrays]:
+    saved, arrays = model_to_json(setup)
+    saved |= {
+        "data": {"train_size": setup.train_size, "fingerprint": fingerprint_of(setup.data)},
+        "steps": to_json(setup.steps),
+        "optimizer": to_json(setup.optimizer),
+        "pruning": (pruning := pruning_to_json(setup.pruning)) and pruning | _rules(setup),
+        "seed": setup.seed,
+    }
+    if not is_default(setup.loss):
+        saved["loss"] = loss_to_json(setup.loss)
+    if setup.loss.class_weight == "balanced":
+        saved["data"]["class_counts"] = class_counts_of(setup.data)
+    if setup.metrics:
+        saved["metrics"] = [{"function": it} if it in functions_in(setup.metrics) else it for it in setup.metrics]
+    if setup.frozen:
+        saved["frozen"] = list(setup.frozen)
+    return saved, arrays
+
+
+def _setup_from_json(saved: Any, model: SavedModel, arrays: Arrays) -> Setup:
+    """Without its data or the user's code, which `reunited` adds."""
+    steps = from_json(saved["steps"], Steps)
+    train_size = whole_number("train_size", saved["data"]["train_size"], minimum=steps.batch_size)
+    fingerprint, loss, counts = str(saved["data"]["fingerprint"]), Loss(), []
+    if "loss" in saved:
+        teacher = None
+        if (digest := saved["loss"]["teacher"]) is not None:
+            outputs = take(arrays, _TEACHER, np.float32, (train_size, *arrays[_TEACHER].shape[1:]))
+            teacher = Teacher.from_file(str(digest), fingerprint, outputs)
+        loss = loss_from_json(saved["loss"], teacher)
+    if loss.class_weight == "balanced":
+        counts = [whole_number("each class count", it) for it in saved["data"]["class_counts"]]
+        if model.goal.classes is None or len(model.goal.classes) != len(counts):
+            raise ValueError("its class counts do not fit its classes")
+    metrics = [it if isinstance(it, str) else {it["function"]: MissingFunction()} for it in saved.get("metrics", ())]
+    data = UnloadedData(model.input_shape, model.goal, model.encoder, train_size, fingerprint, counts)
+    optimizer, pruning = from_json(saved["optimizer"], Optimizer), pruning_from_json(saved["pruning"])
+    frozen = saved.get("frozen", ())
+    return setup_for(model.model, data, steps, optimizer, pruning, saved["seed"], loss, metrics, frozen).checked()
+
+
+def setup_key(setup: Setup) -> str | None:
+    """A digest of everything that decides a run's result; None with a user's criterion, whose code could change."""
+    if setup.pruning is not None and not isinstance(setup.pruning.criterion, str):
+        return None
+    # Folders of runs are named by it, so it must not follow the files' version.
+    return hashlib.sha256(container.serialized("experiment", *_setup_to_json(setup), version=1)).hexdigest()

@@ -1,0 +1,98 @@
+"""A trained model that is to be cut where it stands, with no training."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+
+from workbench._data.dataset import Dataset, UnloadedData
+from workbench._data.task_spec import Goal
+from workbench._graph.store import Buffer, Floats, Ints, Params
+from workbench._network.network import Network
+from workbench._network.predicting import goal_of_network, graph_of
+from workbench._pruning.policy import Probe, Weights
+from workbench._pruning.pruning import Pruning
+from workbench._training.optimizers import SGD
+from workbench._training.setup import Setup
+from workbench._training.setups import setup_for
+from workbench._training.steps import Steps
+from workbench._training.torch_model import TorchModel
+
+PROBED_SAMPLES = 256
+
+
+def checked_model(network: object) -> Network | TorchModel:
+    if not isinstance(network, Network | TorchModel):
+        raise TypeError(
+            f"network ({network!r:.60}) must be a Network, such as run.network, or a wb.interop.TorchModel(module)"
+        )
+    return network
+
+
+def setup_without_data(model: Network | TorchModel, input_shape: tuple[int, ...], pruning: Pruning) -> Setup:
+    """Its networks are what the model is, but for their numbers."""
+    if isinstance(model, Network):
+        data = UnloadedData(graph_of(model).input_shape, goal_of_network(model), model.encoder, 1, "", [])
+    else:
+        data = UnloadedData(input_shape, Goal(), None, 1, "", [])
+    return setup_for(model, data, Steps(1, batch_size=1, batches_per_superbatch=1000), SGD(0), pruning, 0).checked()
+
+
+def setup_on(model: Network | TorchModel, data: Dataset, batch_size: int, **options: Any) -> Setup:
+    """For scores and gradients in the model's own units."""
+    if not isinstance(data, Dataset):
+        raise TypeError(f"data ({data!r:.60}) must be a Dataset, such as Dataset(x, y)")
+    batch = min(batch_size, len(data.train[1]))
+    return setup_for(model, data, Steps(1, batch_size=batch), SGD(0), None, 0, **options).checked()
+
+
+class _LazyProbe:
+    def __init__(self, still: "Still", name: str) -> None:
+        self._still, self._name = still, name
+
+    @property
+    def gradients(self) -> Floats:
+        return self._still.gradients(self._name)
+
+    @property
+    def inputs(self) -> Floats:
+        return self._still.inputs(self._name)
+
+
+class Still:
+    """What a policy may ask of a session, answered from fixed numbers."""
+
+    def __init__(
+        self,
+        setup: Setup,
+        params: Params,
+        inputs: Callable[[str], Floats] | None = None,
+        data: Dataset | None = None,
+    ) -> None:
+        self._setup, self._params, self._inputs, self._data = setup, params, inputs, data
+        self._gradients: dict[str, Floats] = {}
+
+    def weights(self) -> Weights:
+        stores = {name: self._params[name] for name in self._setup.layer_sizes}
+        return {name: (store[Buffer.WEIGHTS], store[Buffer.MASK]) for name, store in stores.items()}
+
+    def probe(self, step: int, batch: Ints) -> Mapping[str, Probe]:
+        return {name: _LazyProbe(self, name) for name in self._setup.layer_sizes}
+
+    def inputs(self, name: str) -> Floats:
+        if self._inputs is None:
+            raise ValueError("the criterion reads each layer's inputs, and so needs data")
+        return self._inputs(name)
+
+    def gradients(self, name: str) -> Floats:
+        if self._data is None:
+            raise ValueError("the criterion reads gradients, and so needs labels: data must be a Dataset")
+        if not self._gradients:
+            setup = setup_on(self._setup.model, self._data, PROBED_SAMPLES)
+            batch = np.linspace(0, setup.train_size - 1, setup.steps.batch_size).astype(np.int64)
+            probes = setup.open_session(setup.initial_state(), None).probe(0, batch)
+            self._gradients = {layer: probe.gradients for layer, probe in probes.items()}
+        return self._gradients[name]
+
+    def dense_gradients(self, step: int, batch: Ints) -> Mapping[str, Floats]:
+        raise NotImplementedError("nothing regrows without training")

@@ -1,0 +1,1 @@
+"""The work that the Tuner's controls and buttons start."""

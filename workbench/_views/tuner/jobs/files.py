@@ -1,0 +1,102 @@
+"""The Tuner's buttons that write files. None of them overwrites anything."""
+
+import itertools
+import re
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+
+from workbench._data.dataset import samples_of
+from workbench._network.budget import in_words
+from workbench._network.metrics import title_of
+from workbench._network.network import quantize_quietly
+from workbench._network.quantized import QuantizedNetwork, warnings_of
+from workbench._runs.experiment import setup_of
+from workbench._studies.holdout import int8_scores
+from workbench._studies.statistics import score_name
+from workbench._training.torch_model import TorchModel
+from workbench._views.tuner.jobs.single_run import submit
+from workbench._views.tuner.model.findings import write_report
+from workbench._views.tuner.model.job_queue import Job
+from workbench._views.tuner.model.notes import Activity, Note
+from workbench._views.tuner.model.numbers import score_text, score_title
+from workbench._views.tuner.model.run_list import Entry
+from workbench._views.tuner.model.state import TunerState
+
+
+def _stem(entry: Entry | None) -> str:
+    return re.sub(r"\W+", "-", entry.label if entry else "").strip("-")[:50] or "run"
+
+
+def suggested_name(entry: Entry | None, *, network: bool = False) -> str:
+    return f"{_stem(entry)}{'-network' * network}.safetensors"
+
+
+def _unused(stem: str, suffix: str = "") -> Path:
+    paths = (Path(f"{stem}{f'-{copy}' * (copy > 1)}{suffix}") for copy in itertools.count(1))
+    return next(path for path in paths if not path.exists())
+
+
+def _attempt(state: TunerState, failure: str, write: Callable[[], Note]) -> None:
+    try:
+        note = write()
+    except (OSError, RuntimeError, ValueError) as error:
+        note = Note("error", f"{failure}: {error}")
+    state.change(file_note=note)
+
+
+def save_chosen(state: TunerState, path: str, *, network: bool = False) -> None:
+    """Write the chosen run, or only its network."""
+    if (entry := state.runs.chosen) is None or entry.result is None:
+        return
+
+    def write() -> Note:
+        target = Path(path.strip() or suggested_name(entry, network=network)).expanduser()
+        if target.exists():
+            return Note("warning", f"{target} exists already and was left alone. Choose another name.")
+        (entry.run.network if network else entry.run).save(target)
+        opener = "load_network" if network else "load_run"
+        model = ", model=..." if isinstance(state.experiment.model, TorchModel) and not network else ""
+        return Note("info", f"Saved {entry.label}. Open it with wb.{opener}({str(target)!r}{model}).")
+
+    _attempt(state, f"{entry.label} could not be saved", write)
+
+
+def save_report(state: TunerState) -> None:
+    def write() -> Note:
+        write_report(state, path := _unused("tuner-report", ".html"))
+        return Note("info", f"Wrote {path}. It needs no other file.")
+
+    _attempt(state, "The report could not be saved", write)
+
+
+def export_c(state: TunerState) -> None:
+    """As a job, since the first calibration waits for the compiler."""
+    if (entry := state.runs.chosen) is None or not entry.figures:
+        return
+
+    def job(_: Job) -> None:
+        state.change(activity=Activity(title=f"Exporting {entry.label}"))
+        _attempt(state, f"{entry.label} could not be exported", partial(_write_c, state, entry))
+
+    submit(state, "study", job)
+
+
+def _write_c(state: TunerState, entry: Entry) -> Note:
+    experiment, goals = entry.run.experiment, state.goals
+    quantized = quantize_quietly(entry.run.network, experiment.data)
+    header, source = quantized.to_c(_unused(f"{_stem(entry)}-c"))
+    is_over = goals.budget is not None and not goals.fits(entry.figures)
+    verdict = f"{_int8_score(entry, quantized, goals.compared)} It takes {in_words(entry.figures, {})}."
+    state.conclude(entry, "Export C", "\n".join([verdict, *warnings_of(quantized)]))
+    level = "warning" if is_over or warnings_of(quantized) else "info"
+    return Note(level, f"Wrote {header} and {source}.{' It is over the budget.' * is_over}")
+
+
+def _int8_score(entry: Entry, quantized: QuantizedNetwork, column: str) -> str:
+    title, shown = score_title(column), score_text(column, entry.figures[column])
+    if entry.fit is not None and entry.fit.scores:
+        return f"In int8 its {title_of(score_name(column))} is {shown} on {entry.fit.samples}."
+    setup = setup_of(entry.run.experiment)
+    scores = int8_scores(quantized, setup, samples_of(setup.data)[1], setup.data.validation[1])
+    return f"In int8 its {title} is {score_text(column, scores[score_name(column)])}, against {shown} in float."

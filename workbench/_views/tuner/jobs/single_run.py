@@ -1,0 +1,137 @@
+"""Training one run from the Tuner: the requests, and the jobs that answer them."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from workbench._runs.experiment import Experiment, record_of, with_pruning
+from workbench._runs.folder import experiment_key
+from workbench._views.tuner.model.fits import BUTTON, Fit, relabelled
+from workbench._views.tuner.model.job_queue import Job, Kind
+from workbench._views.tuner.model.notes import Activity, Refusal
+from workbench._views.tuner.model.run_list import Entry, Result
+from workbench._views.tuner.model.state import TunerState
+
+# A slider does not tell when it is let go, so a pause this long counts as that.
+SETTLE_SECONDS = 0.08
+
+
+def move(state: TunerState, *, held: bool = False, released: bool = False, **changes: Any) -> None:
+    """Change settings. Only a chart's handle can tell that it is still `held`, or was `released`."""
+    with state.lock:
+        changed = state.apply(state.settings.moved(**changes))
+        state.notify()
+    if not state.train_on_change:
+        return
+    if state.refusal or (held and changed):
+        state.queue.drop_training()
+    elif released or changed:
+        train(state, delay=0 if released else SETTLE_SECONDS)
+
+
+def train(state: TunerState, *, delay: float = 0.0) -> None:
+    current = state.queue.current
+    is_under_way = current and current.kind == "train" and not current.cancelled
+    if state.refusal is None and not (is_under_way and state.activity.of is state.experiment):
+        submit(state, "train", partial(train_with_baseline, state, state.experiment), delay)
+
+
+def submit(state: TunerState, kind: Kind, action: Callable[[Job], object], delay: float = 0.0) -> None:
+    def guarded(job: Job) -> None:
+        # What a thread raises or prints appears nowhere in a notebook.
+        try:
+            action(job)
+        except Refusal as refusal:
+            state.tell("warning", str(refusal))
+        except Exception as error:
+            state.tell("error", f"{type(error).__name__}: {error}")
+        finally:
+            state.activity = Activity()
+            if state.queue.interrupted:
+                state.tell("info", "Interrupted. wb.interrupted() gives the run or study that was stopped.")
+
+    state.notes = []
+    state.queue.submit(Job(kind, guarded), delay=delay)
+    state.notify()
+
+
+def train_with_baseline(state: TunerState, experiment: Experiment, job: Job) -> Entry:
+    """The answer first, and then the dense baseline if it is still missing."""
+    entry = _complete(state, experiment, experiment, job)
+    if entry.run.status == "finished":
+        train_baseline(state, experiment, job)
+    return entry
+
+
+def train_baseline(state: TunerState, request: Experiment, job: Job) -> None:
+    dense = state.runs.dense
+    if (
+        not job.is_outdated_before_it_settles()
+        and not job.cancelled
+        and (dense is None or dense.run.status == "stopped")
+    ):
+        _complete(state, with_pruning(request, None), request, job)
+
+
+def _complete(state: TunerState, experiment: Experiment, request: Experiment, job: Job) -> Entry:
+    """See to it that the list holds this experiment's run, doing as few steps as possible."""
+    runs, pruning = state.runs, experiment.pruning
+    options: dict[str, Any] = {"progress": (activity := Activity(of=request)), "background": True}
+    with state.lock:
+        entry, source, state.activity = runs.find(pruning), None, activity
+        if entry is not None and entry.run.status == "finished":
+            state.choose(entry)
+            return entry
+        is_new, resumed_at = entry is None, None
+        if entry is not None and entry.run.status == "stopped":
+            resumed_at, run = entry.run.step, entry.run.resume(**options)
+        elif source := runs.best_source(pruning):
+            run = source.run.branch(pruning, **options)
+        else:
+            run = experiment.run(**options)
+        entry = entry or runs.add(run)
+        runs.replace_run(entry, run)
+        entry.source, entry.resumed_at = source.number if source else None, resumed_at
+        if pruning is not None:
+            runs.chosen = entry
+    _see_through(state, entry, job, source, can_be_outdated=is_new and pruning is not None)
+    return entry
+
+
+def train_fitted(state: TunerState, experiment: Experiment, label: str, fit: Fit, job: Job) -> Entry:
+    """The same for a model that was found for the budget."""
+    key, activity = experiment_key(experiment), Activity()
+    with state.lock:
+        fitted = (entry for entry in state.runs.entries if entry.is_fitted and entry.figures)
+        if key and (known := next((it for it in fitted if experiment_key(it.run.experiment) == key), None)):
+            known.fit = fit
+            known.result = Result.of(known.run, fit)
+            known.verdicts = {button: text for button, text in known.verdicts.items() if button != BUTTON}
+            state.runs.rename(known, relabelled(known.label, is_outdated=False))
+            state.store(known)
+            state.choose(known)
+            return known
+        entry = state.runs.add(experiment.run(progress=activity, background=True), label=label, fit=fit)
+        state.runs.chosen, state.activity = entry, activity
+    _see_through(state, entry, job, None, can_be_outdated=False)
+    return entry
+
+
+def _see_through(state: TunerState, entry: Entry, job: Job, source: Entry | None, *, can_be_outdated: bool) -> None:
+    try:
+        job.follow(record_of(entry.run).task, state.notify)
+    finally:
+        is_outdated = job.is_outdated_before_it_settles() or (job.cancelled, entry.run.status) == (
+            "outdated",
+            "stopped",
+        )
+        with state.lock:
+            is_listed = entry in state.runs.entries
+            if can_be_outdated and is_listed and is_outdated:
+                state.runs.withdraw(entry)
+            else:
+                entry.result = Result.of(entry.run, entry.fit)
+                state.runs.keep_snapshots(filter(None, [source, entry]))
+                if entry.number and is_listed:
+                    state.make_room()
+                state.store(entry)

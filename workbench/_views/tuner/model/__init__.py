@@ -1,0 +1,1 @@
+"""All that a Tuner knows and shows, without any widget."""

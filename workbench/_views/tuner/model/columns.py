@@ -1,0 +1,171 @@
+"""What the table of runs says: as a DataFrame, and as the cells that the panel and the findings show."""
+
+from __future__ import annotations
+
+import html
+import math
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple
+
+from workbench._extras import pd
+from workbench._runs.experiment import record_of
+from workbench._studies.shrink.verdict import widths_of
+from workbench._studies.statistics import badness
+from workbench._views.tuner.model.goals import Goals
+from workbench._views.tuner.model.numbers import (
+    COST_TITLES,
+    NOTHING,
+    change_text,
+    count_text,
+    interval_text,
+    is_percentage,
+    score_text,
+    score_title,
+)
+from workbench._views.tuner.model.run_list import Entry
+from workbench._views.tuner.model.settings import CONTROLS, Settings, describe, option_name
+from workbench._views.tuner.model.state import TunerState
+
+
+class Cell(NamedTuple):
+    text: str
+    small: str = ""
+    """A second line."""
+    exact: str = ""
+    is_over: bool = False
+
+
+def orders(goals: Goals) -> dict[str, Callable[[dict[str, float]], float]]:
+    """By the name in the menu, a key that sorts finished runs with the best first."""
+    columns = {name.removeprefix("val_"): name for name in (*goals.scores, "sparsity")}
+    columns |= {
+        COST_TITLES[name]: name for name in COST_TITLES if name in goals.costs and COST_TITLES[name] not in columns
+    }
+    return {title: partial(_badness, name) for title, name in columns.items()}
+
+
+def _badness(name: str, figures: dict[str, float]) -> float:
+    return math.inf if math.isnan(value := figures.get(name, math.nan)) else badness(name, value)
+
+
+def in_order(state: TunerState, entries: list[Entry]) -> list[Entry]:
+    key = orders(state.goals).get(state.order, lambda figures: 0.0)
+    return sorted(entries, key=lambda entry: (entry.number > 0, key(entry.figures), -entry.number))
+
+
+def _own_columns(goals: Goals) -> list[str]:
+    """The scores that have one. The others go under a run's settings, since there may be many."""
+    return [name for name in goals.scores if name in ("val_loss", "val_accuracy", goals.metric)]
+
+
+def _cost_columns(goals: Goals) -> list[str]:
+    """Instructions say more than multiplies, where they are known."""
+    is_needed = "multiplies" in goals.limits or "instructions" not in goals.costs
+    return [name for name in COST_TITLES if name in goals.costs and (name != "multiplies" or is_needed)]
+
+
+def headings(goals: Goals) -> list[str]:
+    costs = [COST_TITLES[name] for name in _cost_columns(goals)]
+    return ["sparsity", *map(score_title, _own_columns(goals)), "vs dense", *costs]
+
+
+def widths(goals: Goals) -> list[int]:
+    """In pixels. A score's column has room for an interval."""
+    scores = [76 if is_percentage(name) else 96 for name in _own_columns(goals)]
+    return [62, *scores, 74, *(66 if name.endswith("_bytes") else 100 for name in _cost_columns(goals))]
+
+
+def _versus_dense(state: TunerState, entry: Entry) -> float:
+    name, dense = state.goals.compared, state.runs.dense
+    if entry.fit is not None:
+        return entry.figures.get(name, math.nan) - entry.fit.original.get(name, math.nan)
+    if dense is None or entry is dense:
+        return math.nan
+    return entry.figures.get(name, math.nan) - dense.figures.get(name, math.nan)
+
+
+def cells(state: TunerState, entry: Entry) -> list[Cell]:
+    goals, figures = state.goals, entry.figures
+    if not figures:
+        return [Cell(NOTHING)] * len(headings(goals))
+    scores = []
+    for name in _own_columns(goals):
+        band = entry.repeats.band(name) if entry.repeats else None
+        scores.append(Cell(score_text(name, figures[name]), "" if band is None else interval_text(name, *band[1:, -1])))
+    costs = [
+        Cell(count_text(name, count), exact=f"{count:,.0f}", is_over=count > goals.limits.get(name, math.inf))
+        if (count := figures.get(name)) is not None
+        else Cell(NOTHING)
+        for name in _cost_columns(goals)
+    ]
+    change = Cell(change_text(goals.compared, _versus_dense(state, entry)))
+    return [Cell(f"{figures['sparsity']:.1%}"), *scores, change, *costs]
+
+
+def settings_text(entry: Entry) -> str:
+    if not entry.is_fitted:
+        return describe(entry.pruning)
+    graph = record_of(entry.run).setup.channel_graph
+    sizes = widths_of(graph) if graph else ""
+    shape = f"from widths {sizes}" if sizes else "with widths of its own"
+    if entry.pruning is None:
+        return f"{shape}, no pruning"
+    # The schedule's own sparsity is that of the pruned layers alone, and would contradict the row's.
+    return f"{shape}, pruned by {'channel' if entry.pruning.pattern == 'channel' else 'weight'}"
+
+
+def settings_html(state: TunerState, entry: Entry) -> str:
+    goals, record, text = state.goals, record_of(entry.run), html.escape(settings_text(entry))
+    if record.other_rule is not None:
+        text += f" <b>(another release's {record.chosen_by_rule} rule)</b>"
+    if not entry.figures:
+        return (
+            f"{text} <b>({'training' if entry.result is None else f'{entry.run.status} at step {entry.run.step}'})</b>"
+        )
+    if goals.fits(entry.figures):
+        text = f'<b class="wb-fits">\N{CHECK MARK} fits</b> {text}'
+    if others := [name for name in goals.scores if name not in _own_columns(goals)]:
+        scores = (f"{html.escape(score_title(it))} <b>{score_text(it, entry.figures[it])}</b>" for it in others)
+        text += f"<div>{', '.join(scores)}</div>"
+    if entry.fit is not None and entry.fit.scores:
+        basis = f"in int8, on {entry.fit.samples}"
+        if (original := entry.fit.original.get(goals.compared)) is not None:
+            basis += f", where dense has {score_text(goals.compared, original)}"
+        text += f"<div><small>{html.escape(basis)}</small></div>"
+    if entry.repeats:
+        text += f"<div><small>small figures: mean of {entry.repeats.seeds} seeds, with its 95% interval</small></div>"
+    return text
+
+
+def frame(state: TunerState) -> pd.DataFrame:
+    goals = state.goals
+    costs = [name for name in ("multiplies", "file_bytes", *COST_TITLES) if name in goals.costs or name == "file_bytes"]
+    types: dict[str, Any] = {"sparsity": float, **dict.fromkeys(goals.scores, float), "vs_dense": float}
+    types |= dict.fromkeys(costs if goals.costs else (), "Int64") | ({"fits": bool} if goals.budget else {})
+    rows = [
+        {"label": entry.label, "status": entry.run.status, "settings": settings_text(entry)}
+        | entry.figures
+        | {"vs_dense": _versus_dense(state, entry), "fits": goals.fits(entry.figures), "pinned": entry.pinned}
+        | _file_size(entry)
+        | _controls(entry)
+        for entry in in_order(state, state.runs.entries)
+    ]
+    whole = dict.fromkeys(("start_step", "end_step", "frequency", "rounds", "regrow_every"), "Int64")
+    table = pd.DataFrame(rows, columns=["label", "status", "settings", *types, "pinned", *CONTROLS])
+    return table.astype(types | whole | {"pinned": bool})
+
+
+def _file_size(entry: Entry) -> dict[str, int]:
+    costs = record_of(entry.run).costs if entry.figures else None
+    return {} if costs is None else {"file_bytes": costs.file_bytes}
+
+
+def _controls(entry: Entry) -> dict[str, Any]:
+    """Those that had an effect."""
+    if entry.pruning is None:
+        return {}
+    settings = Settings.suggested(entry.run.experiment.total_steps).showing(entry.pruning)
+    values = {name: getattr(settings, name) for name in settings.applicable}
+    values["final_sparsity"] = entry.pruning.schedule.final_sparsity
+    return {name: it if isinstance(it, int | float) else option_name(it) for name, it in values.items()}

@@ -1,0 +1,83 @@
+"""A Tuner's runs in a folder: each an ordinary run file, with what the Tuner knows of it in the file's notes."""
+
+import dataclasses
+from contextlib import suppress
+from typing import Any
+
+from workbench._disk import PathLike
+from workbench._notices import counted
+from workbench._runs.experiment import Experiment, Run, record_of
+from workbench._runs.folder import RunFolder, family_key
+from workbench._views.tuner.model.curves import Repeats
+from workbench._views.tuner.model.fits import Fit
+from workbench._views.tuner.model.run_list import Entry, Result, RunList
+
+
+class Directory:
+    def __init__(self, path: PathLike, experiment: Experiment, runs: RunList) -> None:
+        self._folder = RunFolder(path, must_be_writable=False)
+        self._experiment, self._family, self._runs = experiment, family_key(experiment), runs
+
+    def save(self, entry: Entry) -> None:
+        known = {name: getattr(entry, name) for name in ("number", "label", "pinned", "verdicts")}
+        known |= {"repeats": entry.repeats and dataclasses.asdict(entry.repeats), "last_number": self._runs.last_number}
+        known["fit"] = entry.fit and entry.fit.to_json()
+        entry.file_name = entry.file_name or self._folder.new_family_name(self._family)
+        found_for = {"found_for": self._family} if entry.is_fitted else {}
+        self._folder.save(entry.run, entry.file_name, {"tuner": known, **found_for})
+
+    def delete(self, entry: Entry) -> None:
+        if entry.file_name is not None:
+            self._folder.delete(entry.file_name)
+        saved = [other for other in self._runs.entries if other.file_name is not None and other.result is not None]
+        if saved and saved[-1].number < entry.number:
+            self.save(saved[-1])  # So that some file remembers that this number is used.
+
+    def load(self) -> list[str]:
+        """Fill the list. A file that cannot be used is left where it is, and gets one of the warnings returned."""
+        skipped, loaded = [], []
+        for name in self._folder.family_names(self._family):
+            try:
+                loaded.append((self._folder.load_of_family(name, self._family, self._experiment), name))
+            except (OSError, ValueError) as error:
+                skipped.append(f"{name} was skipped: {error}")
+        if not loaded and not skipped and (count := self._folder.tuner_run_count()):
+            skipped.append(
+                f"The directory has {counted(count, 'run')} of other experiments, and none of this one. If an earlier "
+                "release saved them from this code, the data was then split or scaled in another way: see CHANGELOG.md."
+            )
+        # First, so that a run whose number is taken cannot be given that of one that is still to come.
+        self._runs.last_number = max([0, *(_remembered(run, "number", int) or 0 for run, _ in loaded)])
+        for run, name in loaded:
+            self._add(run, name)
+        used = (_remembered(run, "last_number", int) or 0 for run, _ in loaded)
+        self._runs.last_number = max([self._runs.last_number, *used])
+        self._runs.chosen = self._runs.entries[-1] if self._runs.entries else None
+        return skipped
+
+    def _add(self, run: Run, file_name: str) -> None:
+        runs = self._runs
+        fit = Fit.from_json(_remembered(run, "fit", dict)) if "found_for" in record_of(run).notes else None
+        twin = runs.find(run.experiment.pruning) if record_of(run).other_rule is None and fit is None else None
+        number, label = _remembered(run, "number", int), _remembered(run, "label", str)
+        entry = Entry(number or 0, label or f"run {number or 0}", run, pinned=bool(_remembered(run, "pinned", bool)))
+        entry.verdicts = {name: str(text) for name, text in (_remembered(run, "verdicts", dict) or {}).items()}
+        with suppress(AttributeError, KeyError, TypeError, ValueError):
+            entry.repeats = Repeats.from_json(_remembered(run, "repeats", dict))
+        if twin and not (twin.number and twin.is_kept and entry.is_kept):  # Two Tuners each trained it.
+            if _worth(twin) >= _worth(entry):
+                return
+            runs.remove(twin)
+        added = runs.add(run, number=number, label=label if label != f"run {number}" else None, fit=fit)
+        added.pinned, added.verdicts, added.repeats = entry.pinned, entry.verdicts, entry.repeats
+        added.result, added.file_name = Result.of(run, fit), file_name
+
+
+def _worth(entry: Entry) -> tuple[int, bool, bool]:
+    return entry.run.step, entry.repeats is not None, entry.is_kept
+
+
+def _remembered(run: Run, name: str, kind: type) -> Any:
+    saved = record_of(run).notes.get("tuner")
+    value = saved.get(name) if isinstance(saved, dict) else None
+    return value if type(value) is kind else None

@@ -1,0 +1,126 @@
+"""What a Tuner has found, as plain HTML: for its cell in a saved notebook, and for a report.
+
+A notebook from someone else is not trusted, and loses its style sheets and inline SVG. So this uses neither.
+"""
+
+import base64
+import html
+import time
+
+from workbench._disk import PathLike, starting_with, write_atomically
+from workbench._runs.experiment import record_of
+from workbench._views.palette import OVER_COLOR
+from workbench._views.tuner.model import columns
+from workbench._views.tuner.model.fits import BUTTON, limits_text
+from workbench._views.tuner.model.picture import WIDTH, picture
+from workbench._views.tuner.model.run_list import Entry
+from workbench._views.tuner.model.script import script
+from workbench._views.tuner.model.state import TunerState
+from workbench._views.tuner.model.trade_off import path_of, scene_of
+
+_REPORT_OPENING = '<!doctype html>\n<html lang="en"><head><meta charset="utf-8"><title>Runs of a Tuner</title>'
+_CELL = "padding: 3px 8px; border-bottom: 1px solid #ccc; vertical-align: top"
+_WORDS, _FIGURES = f"{_CELL}; text-align: left", f"{_CELL}; text-align: right; white-space: nowrap"
+
+
+def chosen_script(state: TunerState) -> str:
+    """The code for the chosen run; before there is one, for the controls' settings."""
+    entry = state.runs.chosen
+    if entry is None:
+        return script(state.experiment)
+    stopped = entry.result is not None and entry.run.status == "stopped"
+    home = f"tuner.runs[{entry.label!r}].experiment" if entry.is_fitted else None
+    code = script(entry.run.experiment, until_step=entry.run.step if stopped else None, home=home)
+    if record_of(entry.run).other_arithmetic is not None:
+        code = (
+            f"# Another release trained this run and rounded differently, so the result will differ a little.\n{code}"
+        )
+    if record_of(entry.run).other_rule is None:
+        return code
+    chosen = record_of(entry.run).chosen_by_rule
+    return f"# Another release chose this run's {chosen}s. These are its settings, but the result will differ.\n{code}"
+
+
+def verdicts(state: TunerState) -> list[tuple[Entry, str, str]]:
+    """Each with its run and the button that gave it; the chosen run's first, and then the newest."""
+    entries = sorted(state.runs.entries, key=lambda entry: (entry is not state.runs.chosen, -entry.number))
+    return [
+        (entry, button, _outdated(state, entry) if button == BUTTON and state.is_outdated(entry) else text)
+        for entry in entries
+        for button, text in entry.verdicts.items()
+    ]
+
+
+def _outdated(state: TunerState, entry: Entry) -> str:
+    assert entry.fit is not None
+    then = f"a budget of {limits_text(entry.fit.limits)}" if entry.fit.limits else "an earlier budget"
+    now = (
+        "is within the present one, but may not be the best"
+        if state.goals.fits(entry.figures)
+        else "is over the present one"
+    )
+    return f"It was found for {then}, and {now}. Fit the budget again."
+
+
+def verdict_html(entry: Entry, button: str, text: str) -> str:
+    return f"<b>{html.escape(entry.label)}, {html.escape(button)}:</b> {html.escape(text)}"
+
+
+def findings(state: TunerState) -> str:
+    experiment, chosen = state.experiment, state.runs.chosen
+    facts = f"{experiment.total_steps:,} steps a run. As of {time.strftime('%Y-%m-%d %H:%M')}."
+    if limits := state.goals.limits:
+        facts = f"Budget: {limits_text(limits)}. {facts}"
+    parts = [f"<p><b>Runs of a Tuner.</b> {facts}</p>"]
+    if state.runs.entries:
+        parts += [_table(state), _chart(state)]
+    said = [verdict_html(*verdict) for verdict in verdicts(state)] + [
+        html.escape(it.text) for it in [state.offer] if it
+    ]
+    parts += [f"<p>{text.replace(chr(10), '<br>')}</p>" for text in said]
+    parts.append(
+        f"<p><b>Code for {html.escape(chosen.label) if chosen else 'the settings, which have not trained'}</b></p>"
+    )
+    parts.append(f'<pre style="white-space: pre-wrap">{html.escape(chosen_script(state))}</pre>')
+    return "\n".join(parts)
+
+
+def _table(state: TunerState) -> str:
+    titles = [(title, _WORDS) for title in ("label", "settings")]
+    titles += [(title, _FIGURES) for title in columns.headings(state.goals)]
+    head = "".join(f'<th style="{style}">{html.escape(title)}</th>' for title, style in titles)
+    rows = []
+    for entry in columns.in_order(state, state.runs.entries):
+        label = f"<b>{html.escape(entry.label)}</b>" if entry is state.runs.chosen else html.escape(entry.label)
+        words = (
+            f'<span style="color: {entry.color}">\N{BLACK CIRCLE}</span>&nbsp;{label}',
+            columns.settings_html(state, entry),
+        )
+        row = [f'<td style="{_WORDS}; min-width: 80px">{text}</td>' for text in words]
+        for cell in columns.cells(state, entry):
+            style, small = _FIGURES + f"; color: {OVER_COLOR}" * cell.is_over, f"<br><small>{cell.small}</small>"
+            row.append(f'<td style="{style}" title="{cell.exact}">{cell.text}{small * bool(cell.small)}</td>')
+        rows.append(f"<tr>{''.join(row)}</tr>")
+    body = "\n".join(rows)
+    return f'<table style="border-collapse: collapse; table-layout: auto"><tr>{head}</tr>\n{body}</table>'
+
+
+def _chart(state: TunerState) -> str:
+    scene, chosen = scene_of(state), state.runs.chosen
+    path = (chosen, path_of(state, chosen, chosen.result.curves)) if chosen and chosen.result else None
+    encoded = base64.b64encode(picture(scene, path).encode()).decode()
+    about = html.escape(f"{scene.y.title} against {scene.x.title}")
+    key = "The dashed line is the dense baseline." + " Runs in a ring fit the budget." * bool(state.goals.limits)
+    key += " A grey line leads from a fitted model to the dense score on its own samples." * bool(scene.gaps)
+    key += " A triangle is a run beyond the axis." * any(dot.beyond for dot in scene.dots)
+    return (
+        f'<p><img alt="{about}" width="{WIDTH}" src="data:image/svg+xml;base64,{encoded}"><br><small>{key}</small></p>'
+    )
+
+
+def write_report(state: TunerState, path: PathLike) -> None:
+    with state.lock:
+        body = findings(state)
+    style = "body { font: 14px/1.5 sans-serif; max-width: 1100px; margin: 2em auto; padding: 0 1em }"
+    page = f"{_REPORT_OPENING}<style>{style}</style></head>\n<body>\n{body}\n</body></html>\n"
+    write_atomically(path, page.encode(errors="replace"), starting_with("a report", _REPORT_OPENING.encode()))

@@ -1,0 +1,48 @@
+"""What the Tuner keeps of a model that "Fit the budget" found, so that its row says what its verdict does."""
+
+import dataclasses
+import math
+import re
+from typing import Any, Self
+
+from workbench._network.budget import UNITS
+
+BUTTON = "Fit the budget"
+BEST, NARROW = "best fit", "narrow dense"
+_OUTDATED = {BEST: "earlier fit", NARROW: "earlier dense"}
+"""What each is called under another budget."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Fit:
+    """Its scores are in int8, on samples that had no part in choosing it. Earlier releases saved none of this."""
+
+    limits: dict[str, int] = dataclasses.field(default_factory=dict)
+    scores: dict[str, float] = dataclasses.field(default_factory=dict)
+    original: dict[str, float] = dataclasses.field(default_factory=dict)
+    """The original's mean scores on the same samples."""
+    samples: str = ""
+
+    def to_json(self) -> dict[str, Any]:
+        """JSON has no NaN, so a score without a value is left out."""
+        scores = {name: value for name, value in self.scores.items() if math.isfinite(value)}
+        return dataclasses.asdict(self) | {"scores": scores}
+
+    @classmethod
+    def from_json(cls, saved: Any) -> Self:
+        try:
+            limits = {name: int(saved["limits"][name]) for name in UNITS if name in saved["limits"]}
+            scores, original = ({name: float(it) for name, it in saved[key].items()} for key in ("scores", "original"))
+            return cls(limits, scores, original, str(saved["samples"]))
+        except (AttributeError, KeyError, TypeError, ValueError):
+            return cls()
+
+
+def limits_text(limits: dict[str, int]) -> str:
+    return ", ".join(f"{limit:,} {UNITS[name]}" for name, limit in limits.items())
+
+
+def relabelled(label: str, *, is_outdated: bool) -> str:
+    """A model is the best fit only to the budget that it was found for. A label that the user gave stays."""
+    changes = _OUTDATED if is_outdated else {earlier: current for current, earlier in _OUTDATED.items()}
+    return changes.get(re.sub(r" \(\d+\)$", "", label), label)

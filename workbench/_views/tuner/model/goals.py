@@ -1,0 +1,54 @@
+"""What a Tuner's runs are judged by: a score, and perhaps a device's budget."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Self
+
+from workbench._network.budget import UNITS, Budget, limits_of, load
+from workbench._runs.experiment import Experiment, setup_of
+from workbench._studies.plan import checked_score, score_columns
+from workbench._studies.shrink.search import default_metric
+
+
+@dataclass(frozen=True)
+class Goals:
+    scores: tuple[str, ...]
+    """The columns of a history that apply to the task."""
+    metric: str | None
+    """The one that the user chose. With a budget there always is one, so that the chart shows what a fit goes by."""
+    budget: Budget | None
+    costs: tuple[str, ...]
+    """Those of UNITS that are known for this model."""
+
+    @classmethod
+    def of(cls, experiment: Experiment, budget: object, metric: object) -> Self:
+        if not isinstance(budget, Budget | None):
+            raise TypeError(f"budget ({budget!r:.60}) must be a Budget, such as Budget(flash_bytes=16_000), or None")
+        setup = setup_of(experiment)
+        known = setup.costs(setup.initial_state().params)
+        costs = () if known is None else tuple(UNITS) if known.footprint else ("multiplies",)
+        if budget is not None and not limits_of(budget).keys() <= set(costs):
+            why = "from_torch cannot read its module" if known is None else "it is too large for the C"
+            raise ValueError(f"budget ({budget!r}) cannot be checked for this model, as {why}")
+        if metric is None and budget is not None:
+            metric = default_metric(experiment)
+        classifies = experiment.data.classes is not None
+        scores = tuple(name for name in score_columns([experiment]) if classifies or name != "val_accuracy")
+        return cls(scores, None if metric is None else checked_score([experiment], "metric", metric), budget, costs)
+
+    @property
+    def charted(self) -> str:
+        return self.metric or "val_loss"
+
+    @property
+    def compared(self) -> str:
+        """With the dense baseline."""
+        return self.metric or ("val_accuracy" if "val_accuracy" in self.scores else "val_loss")
+
+    @property
+    def limits(self) -> dict[str, int]:
+        return {} if self.budget is None else limits_of(self.budget)
+
+    def fits(self, figures: Mapping[str, float]) -> bool:
+        return bool(self.limits) and load({it: figures.get(it, math.inf) for it in self.limits}, self.limits) <= 1

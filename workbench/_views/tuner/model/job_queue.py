@@ -1,0 +1,139 @@
+"""Does the Tuner's jobs one at a time, where a newer request takes the place of an older one."""
+
+import dataclasses
+import math
+import threading
+import time
+from collections.abc import Callable
+from typing import Literal
+
+from workbench._forking import repair_after_fork
+from workbench._kernels.runtime.threads import thread_count
+from workbench._training.task import Task
+
+# A browser on the same cores takes from the training all the time that it spends drawing.
+FRAME_SECONDS = 0.5 if thread_count() <= 2 else 0.2
+_QUIET_SECONDS = 0.5
+
+Kind = Literal["train", "study"]
+Reason = Literal["stopped", "outdated"]
+
+
+@dataclasses.dataclass(eq=False)
+class Job:
+    kind: Kind
+    action: Callable[["Job"], None]
+    due: float = 0.0
+    settled: float = 0.0
+    """Until then its work does not count as done, and a newer request may still outdate it."""
+    cancelled: Reason | None = None
+    followed: Task = dataclasses.field(default_factory=Task)
+    _was_cancelled: threading.Event = dataclasses.field(default_factory=threading.Event)
+
+    def cancel(self, reason: Reason) -> None:
+        self.cancelled = self.cancelled or reason
+        self.followed.stop()
+        self._was_cancelled.set()
+
+    def is_outdated_before_it_settles(self) -> bool:
+        """This waits until it has."""
+        left = self.settled - time.monotonic()
+        return self._was_cancelled.wait(max(left, 0)) and left > 0 and self.cancelled == "outdated"
+
+    def follow(self, task: Task, frame: Callable[[], None]) -> None:
+        """Call `frame` regularly until the task ends; stop it if this job is cancelled."""
+        self.followed = task
+        try:
+            while not self.cancelled and not task.join(FRAME_SECONDS):
+                frame()
+        finally:
+            task.stop()
+            task.join()
+
+
+class JobQueue:
+    """Has a thread only while it has work. In the foreground it has none, and `submit` returns when all is done."""
+
+    def __init__(self, *, foreground: bool, on_change: Callable[[], None], view: object) -> None:
+        self.foreground = foreground
+        self._on_change, self._view, self._last_request = on_change, view, -math.inf
+        self._start_idle()
+        repair_after_fork(self, JobQueue._start_idle)
+
+    def _start_idle(self) -> None:
+        self.current: Job | None = None
+        self.busy, self._task = False, Task()
+        self._next: Job | None = None
+        self._condition = threading.Condition()
+
+    @property
+    def working(self) -> bool:
+        """Whether there is a job to stop. `busy` lasts a little longer, until the last frame is drawn."""
+        return self.current is not None or self._next is not None
+
+    def submit(self, job: Job, *, delay: float = 0.0) -> None:
+        """Make this the next job. It outdates a training job, but waits for a study, which took longer to get.
+
+        Another request is likely within `delay`. After a quiet spell the job starts at once, in case none comes.
+        """
+        with self._condition:
+            self.drop_training()
+            now, quiet_since = time.monotonic(), self._last_request + _QUIET_SECONDS
+            self._last_request, job.settled = now, 0.0 if self.foreground else now + delay
+            job.due = 0.0 if now > quiet_since else job.settled
+            self._next = job
+            if self.busy:
+                return
+            self.busy = True
+            task = self._task = Task(self._work, subject=self._subject, view=self._view, on_stop=self.stop)
+        task.start(background=not self.foreground)
+        if self.foreground:
+            task.wait()  # It has ended, but may have an interrupt to raise.
+
+    @property
+    def interrupted(self) -> bool:
+        return self._task.interrupted
+
+    def _subject(self) -> object:
+        return None if (job := self.current) is None else job.followed.subject()
+
+    def wait(self) -> None:
+        while self._task.running:
+            self._task.wait()
+
+    def drop_training(self) -> None:
+        with self._condition:
+            if self._next is not None and self._next.kind == "train":
+                self._next = None
+            if self.current is not None and self.current.kind == "train":
+                self.current.cancel("outdated")
+            self._condition.notify_all()
+
+    def stop(self) -> None:
+        with self._condition:
+            self._next = None
+            if self.current is not None:
+                self.current.cancel("stopped")
+            self._condition.notify_all()
+
+    def _work(self) -> None:
+        try:
+            while True:
+                if job := self._take():
+                    job.action(job)
+                self.current = None
+                self._on_change()
+                with self._condition:
+                    if self._next is None:
+                        self.busy = False
+                        return
+        except BaseException:
+            self.current, self._next, self.busy = None, None, False
+            raise
+
+    def _take(self) -> Job | None:
+        with self._condition:
+            while self._next is not None and (delay := self._next.due - time.monotonic()) > 0:
+                self._condition.wait(delay)
+            self.current, self._next = self._next, None
+            return self.current

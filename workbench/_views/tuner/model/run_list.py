@@ -1,0 +1,199 @@
+"""The runs that a Tuner holds, with their labels, colours, pins, figures and verdicts."""
+
+import dataclasses
+import math
+from collections.abc import Iterable
+
+import numpy as np
+
+from workbench._network.budget import live_counts
+from workbench._network.network import Network
+from workbench._pruning.criteria import MissingCriterion
+from workbench._pruning.pruning import Pruning
+from workbench._runs.experiment import Run, record_of
+from workbench._studies.plan import score_columns
+from workbench._views.palette import NEUTRAL_COLOR, RUN_COLORS, SERIES_COLORS
+from workbench._views.tuner.model.curves import Curves, Repeats
+from workbench._views.tuner.model.fits import Fit
+
+MAX_UNPINNED = 30
+# Snapshots outweigh the rest of a run several times, and the runs used last are the ones that get branched.
+MAX_WITH_SNAPSHOTS = 4
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Result:
+    """What a run came to, worked out once when it ends."""
+
+    curves: Curves
+    figures: dict[str, float]
+    """Its sparsity, its scores, and the costs that are known. Empty unless it finished."""
+
+    @classmethod
+    def of(cls, run: Run, fit: Fit | None) -> "Result":
+        curves = Curves.of(run)
+        if run.status != "finished":
+            return cls(curves, {})
+        figures = {name: float(curves.history[name][-1]) for name in ("sparsity", *score_columns([run.experiment]))}
+        if (costs := record_of(run).costs) is not None:
+            figures |= {"multiplies": sum(costs.multiplies.values())} | costs.footprint
+        return cls(curves, figures) if fit is None else cls(curves, figures).as_shipped(run.network, fit)
+
+    def as_shipped(self, network: Network, fit: Fit) -> "Result":
+        """With the figures that `shrink` gave. A run's own sparsity leaves out the layers that stay dense."""
+        scores = {name: fit.scores.get(name, math.nan) for name in self.figures if name.startswith("val_")}
+        shipped = {"sparsity": network.sparsity, "multiplies": live_counts(network.compact())["multiplies"]}
+        steps, sparsities = self.curves.sparsity_by_step
+        by_step = np.array([steps, sparsities * network.sparsity / (self.figures["sparsity"] or 1)])
+        curves = dataclasses.replace(self.curves, sparsity_by_step=by_step)
+        return Result(curves, self.figures | shipped | (scores if fit.scores else {}))
+
+
+@dataclasses.dataclass(eq=False)
+class Entry:
+    """A run and what the Tuner knows of it. Number 0 is the dense baseline."""
+
+    number: int
+    label: str
+    run: Run
+    fit: Fit | None = None
+    """Set if it was found for a budget, and so differs from the Tuner's experiment in more than its pruning."""
+    pinned: bool = False
+    result: Result | None = None  # None while it trains.
+    repeats: Repeats | None = None
+    verdicts: dict[str, str] = dataclasses.field(default_factory=dict)
+    """By the button that gave each. They name no run, since labels change."""
+    file_name: str | None = None
+    source: int | None = None
+    """The number of the run that it branched from."""
+    resumed_at: int | None = None
+
+    @property
+    def is_fitted(self) -> bool:
+        return self.fit is not None
+
+    @property
+    def pruning(self) -> Pruning | None:
+        return self.run.experiment.pruning
+
+    @property
+    def figures(self) -> dict[str, float]:
+        return self.result.figures if self.result else {}
+
+    @property
+    def lacks_criterion(self) -> bool:
+        """Whether it was pruned with a user's function, and then read from a file, which cannot hold one."""
+        return self.pruning is not None and isinstance(self.pruning.criterion, MissingCriterion)
+
+    @property
+    def is_repeatable(self) -> bool:
+        """Whether training its settings now is known to give this very run, so that it can stand in for that."""
+        return not self.lacks_criterion and record_of(self.run).other_rule is None
+
+    @property
+    def is_kept(self) -> bool:
+        """Whether the user has shown any interest in it."""
+        return self.pinned or self.label != f"run {self.number}" or bool(self.repeats or self.verdicts)
+
+    @property
+    def color(self) -> str:
+        return SERIES_COLORS[(self.number - 1) % len(SERIES_COLORS)] if self.number else NEUTRAL_COLOR
+
+
+class RunList:
+    def __init__(self) -> None:
+        self.entries: list[Entry] = []
+        self.removed: list[Entry] = []
+        """Those that can still be brought back."""
+        self.chosen: Entry | None = None
+        self.last_number = 0
+        self._with_snapshots: list[Entry] = []
+
+    @property
+    def dense(self) -> Entry | None:
+        return self.find(None)
+
+    def _reusable(self) -> list[Entry]:
+        return [entry for entry in self.entries if entry.is_repeatable and not entry.is_fitted]
+
+    def find(self, pruning: Pruning | None) -> Entry | None:
+        return next((entry for entry in self._reusable() if entry.pruning == pruning), None)
+
+    def add(self, run: Run, *, number: int | None = None, label: str | None = None, fit: Fit | None = None) -> Entry:
+        """`number` and `label` are wishes: where one is taken, another is given."""
+        if run.experiment.pruning is None and fit is None:
+            number = 0
+        elif number is None or number < 1 or number in {entry.number for entry in self.entries}:
+            number = self.last_number + 1
+        self.last_number = max(self.last_number, number)
+        return self._insert(Entry(number, label or (f"run {number}" if number else "dense"), run, fit))
+
+    def _insert(self, entry: Entry) -> Entry:
+        entry.label = self._free_label(entry.label)
+        self.entries = sorted([*self.entries, entry], key=lambda entry: entry.number)
+        RUN_COLORS[entry.run] = entry.color
+        return entry
+
+    def replace_run(self, entry: Entry, run: Run) -> None:
+        entry.run, entry.result, RUN_COLORS[run] = run, None, entry.color
+
+    def remove(self, entry: Entry) -> None:
+        self.entries = [other for other in self.entries if other is not entry]
+        if entry in self._with_snapshots:
+            self._with_snapshots.remove(entry)
+            record_of(entry.run).snapshots = ()
+        if self.chosen is entry:
+            self.chosen = self.entries[-1] if self.entries else None
+
+    def withdraw(self, entry: Entry) -> None:
+        """Take out a run that a move of the controls has outdated. It never ended, so its number is free again."""
+        if entry in self.entries and entry.number == self.last_number:
+            self.last_number -= 1
+        self.remove(entry)
+
+    def bring_back(self, entry: Entry) -> None:
+        self.removed = [other for other in self.removed if other is not entry]
+        self.chosen = self._insert(entry)
+
+    def rename(self, entry: Entry, label: str) -> None:
+        if label.strip() not in ("", entry.label):
+            entry.label = self._free_label(label.strip())
+
+    def droppable(self) -> list[Entry]:
+        """The oldest first. They are dropped beyond MAX_UNPINNED, but for the chosen one."""
+        return [entry for entry in self.entries if entry.number and not entry.is_kept]
+
+    def surplus(self) -> list[Entry]:
+        droppable = self.droppable()
+        return [entry for entry in droppable if entry is not self.chosen][: max(0, len(droppable) - MAX_UNPINNED)]
+
+    def best_source(self, pruning: Pruning | None) -> Entry | None:
+        """The run that spares a new one with this pruning the most steps, if any spares some."""
+        usable = [entry for entry in self._reusable() if entry.run.status != "failed"]
+        usable = [entry for entry in usable if record_of(entry.run).snapshots or entry.run.status == "stopped"]
+        shared = {entry: record_of(entry.run).shared_steps(pruning) for entry in usable}
+        best = max(reversed(shared), key=shared.__getitem__, default=None)
+        return best if best is not None and shared[best] else None
+
+    def keep_snapshots(self, used: Iterable[Entry]) -> None:
+        """Note that these runs were just used, and free the snapshots of those used longest ago."""
+        for entry in used:
+            if entry.is_fitted or entry not in self.entries:
+                record_of(entry.run).snapshots = ()
+            elif entry.number:
+                self._with_snapshots = [*(other for other in self._with_snapshots if other is not entry), entry]
+        while len(self._with_snapshots) > MAX_WITH_SNAPSHOTS:
+            record_of(self._with_snapshots.pop(0).run).snapshots = ()
+        has_earlier = (dense := self.dense) is not None and bool(dense.figures and record_of(dense.run).snapshots)
+        for record in (record_of(entry.run) for entry in self._with_snapshots):
+            # Two schedules hardly ever agree beyond their first cuts, and before those the baseline serves.
+            last = record.setup.total_steps if record.setup.first_cut is None else record.setup.first_cut
+            record.snapshots = tuple(it for it in record.snapshots if last * has_earlier <= it.log.step <= last)
+
+    def _free_label(self, wish: str) -> str:
+        taken = {entry.label for entry in self.entries}
+        label, copy = wish, 1
+        while label in taken:
+            copy += 1
+            label = f"{wish} ({copy})"
+        return label

@@ -1,0 +1,130 @@
+"""Writes the Python that reproduces a run."""
+
+import ast
+import keyword
+
+from workbench import nn, optim
+from workbench._data.dataset import source_code_of
+from workbench._network.metrics import functions_in
+from workbench._network.network import Network
+from workbench._pruning.criteria import function_name
+from workbench._pruning.pruning import Pruning
+from workbench._pruning.schedules import SCHEDULES
+from workbench._runs.experiment import Experiment, setup_of
+from workbench._training.loss import Loss, is_default
+from workbench._training.torch_model import TorchModel, held_by
+
+_LINE_LENGTH = 104
+_RESERVED = {
+    "wb",
+    "nn",
+    "optim",
+    "model",
+    "network",
+    "module",
+    "torch",
+    "data",
+    "experiment",
+    "run",
+    "teacher",
+    "metrics",
+}
+_OTHER_CLASSES = {"Block", "NM", "Steps"}
+
+
+def script(experiment: Experiment, *, until_step: int | None = None, home: str | None = None) -> str:
+    """Code that leaves `experiment` and `run` defined. A comment names each thing that it cannot rebuild.
+
+    `home` is where to find the experiment, if the user has not made its network.
+    """
+    needs, body = [], []
+    if isinstance(experiment.model, Network):
+        needs.append(f"network: {f'{home}.model' if home else 'the Network that training started from'}")
+        body.append("model = network")
+    elif isinstance(experiment.model, TorchModel):
+        needs.append("module: your PyTorch module, with the weights that training started from")
+        body.append(_torch_model(experiment.model))
+    else:
+        layers = [_qualified(layer) for layer in experiment.model.layers]
+        name = "" if experiment.model.name is None else f", name={experiment.model.name!r}"
+        line = f"model = nn.Sequential([{', '.join(layers)}]{name})"
+        body += [line] if len(line) <= _LINE_LENGTH else ["model = nn.Sequential([", *_indented(layers), f"]{name})"]
+    if (data := source_code_of(experiment.data)) is None:
+        needs.append("data: your Dataset")
+    elif not data.startswith("wb.datasets."):
+        body, data = [f"data = {data}", *body], None
+    arguments = ["model", data or "data", f"steps={_qualified(experiment.steps)}"]
+    arguments.append(f"optimizer={_qualified(experiment.optimizer)}")
+    if experiment.pruning is not None:
+        arguments.append(f"pruning={_pruning(experiment.pruning, needs)}")
+    arguments.append(f"seed={experiment.seed}")
+    if not is_default(experiment.loss):
+        arguments.append(f"loss={_loss(experiment.loss, needs)}")
+    if metrics := setup_of(experiment).metrics:
+        needs += [f"metrics: {', '.join(map(ascii, metrics))}, with your functions"] * bool(functions_in(metrics))
+        arguments.append(f"metrics={'metrics' if functions_in(metrics) else list(metrics)}")
+    if experiment.frozen:
+        arguments.append(f"frozen={list(experiment.frozen)!r}")
+    body += ["experiment = wb.Experiment(", *_indented(arguments), ")"]
+    body.append(f"run = experiment.run({'' if until_step is None else f'until_step={until_step}'})")
+    modules = "nn, optim" if isinstance(experiment.model, nn.Sequential) else "optim"
+    head = ["import workbench as wb", f"from workbench import {modules}", "", *(f"# Needs {need}." for need in needs)]
+    if isinstance(experiment.model, TorchModel) and held_by(experiment.model).input_dtype != "float32":
+        head[:0] = ["import torch", ""]
+    return "\n".join([*head, *body, ""])
+
+
+def _torch_model(model: TorchModel) -> str:
+    held, arguments = held_by(model), ["module"]
+    if held.device != "cpu":
+        arguments.append(f"device={held.device!r}")
+    if not held.channels_first:
+        arguments.append("channels_first=False")
+    if held.input_dtype != "float32":
+        arguments.append(f"input_dtype=torch.{held.input_dtype}")
+    return f"model = wb.interop.TorchModel({', '.join(arguments)})"
+
+
+def _loss(loss: Loss, needs: list[str]) -> str:
+    plain = f"wb.{loss.replace(teacher=None)!r}"
+    if loss.teacher is None:
+        return plain
+    needs.append("teacher: the Network or TorchModel to learn from")
+    return f"{plain[:-1]}{'' if plain.endswith('Loss()') else ', '}teacher=teacher)"
+
+
+def _pruning(pruning: Pruning, needs: list[str]) -> str:
+    arguments = [_qualified(pruning.schedule)]
+    if callable(pruning.criterion):
+        name = function_name(pruning.criterion)
+        name = name if name.isidentifier() and not keyword.iskeyword(name) and name not in _RESERVED else "criterion"
+        needs.append(f"{name}: your scoring function")
+        arguments.append(f"criterion={name}")
+    elif pruning.criterion != "magnitude":
+        arguments.append(f"criterion={pruning.criterion!r}")
+    if pruning.allocation != "global":
+        allocation = pruning.allocation if isinstance(pruning.allocation, str) else dict(pruning.allocation)
+        arguments.append(f"allocation={allocation!r}")
+    if pruning.pattern != "unstructured":
+        arguments.append(f"pattern={_qualified(pruning.pattern)}")
+    arguments += [f"{name}={value!r}" for name in ("exclude", "min_density") if (value := getattr(pruning, name))]
+    if pruning.multiple_of > 1:
+        arguments.append(f"multiple_of={pruning.multiple_of}")
+    if pruning.regrow is not None:
+        arguments.append(f"regrow=wb.{pruning.regrow!r}")
+    return f"wb.Pruning({', '.join(arguments)})"
+
+
+def _qualified(value: object) -> str:
+    """A value's repr with `wb.`, `nn.` or `optim.` before each class of ours. Parsing keeps users' names out of it."""
+    tree = ast.parse(repr(value), mode="eval")
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Call) and isinstance(node.func, ast.Name):
+            name = node.func.id
+            if name in SCHEDULES or name in _OTHER_CLASSES or hasattr(nn, name) or hasattr(optim, name):
+                node.func.id = f"{'nn' if hasattr(nn, name) else 'optim' if hasattr(optim, name) else 'wb'}.{name}"
+    return ast.unparse(tree)
+
+
+def _indented(items: list[str]) -> list[str]:
+    return [f"    {item}," for item in items]

@@ -1,0 +1,210 @@
+"""The Tuner without its widgets: all its state, and what a user can ask of it that trains nothing."""
+
+import threading
+from collections.abc import Callable
+
+import numpy as np
+
+from workbench._disk import PathLike
+from workbench._forking import repair_after_fork
+from workbench._notices import listed
+from workbench._runs.experiment import Experiment, setup_of, with_pruning
+from workbench._training.graph_setup import GraphSetup
+from workbench._views.tuner.model import run_list
+from workbench._views.tuner.model.curves import Plan
+from workbench._views.tuner.model.directory import Directory
+from workbench._views.tuner.model.fits import relabelled
+from workbench._views.tuner.model.forecast import Forecast
+from workbench._views.tuner.model.goals import Goals
+from workbench._views.tuner.model.job_queue import JobQueue
+from workbench._views.tuner.model.notes import Activity, Note, Offer
+from workbench._views.tuner.model.run_list import Entry, RunList
+from workbench._views.tuner.model.settings import Settings
+
+_QUICK_RUN_SECONDS = 4
+_MULTIPLIES_A_SECOND = 4e10  # A cautious figure for two cores.
+_STEP_OVERHEAD_SECONDS = 2e-5
+
+
+def _is_quick(experiment: Experiment) -> bool:
+    setup = setup_of(experiment)
+    if not isinstance(setup, GraphSetup):
+        return False  # Nothing is known of what a module's code costs.
+    masks = setup.start_masks()
+    multiplies = sum(np.count_nonzero(masks[node.name]) * node.weight_uses for node in setup.graph.weighted)
+    step_seconds = 3 * multiplies * experiment.steps.batch_size / _MULTIPLIES_A_SECOND + _STEP_OVERHEAD_SECONDS
+    return bool(step_seconds * experiment.total_steps <= _QUICK_RUN_SECONDS)
+
+
+class TunerState:
+    """The kernel's threads and the job queue's both change this, so each holds `lock` to change it or draw it."""
+
+    def __init__(self, experiment: Experiment, directory: PathLike | None, goals: Goals, *, foreground: bool) -> None:
+        self.lock = threading.RLock()
+        repair_after_fork(self, lambda state: setattr(state, "lock", threading.RLock()))
+        self.listener: Callable[[], None] = lambda: None
+        self.queue = JobQueue(foreground=foreground, on_change=self.notify, view=self)
+        self.goals, self.runs = goals, RunList()
+        self.activity = Activity()
+        self.notes: list[Note] = []
+        self.file_note: Note | None = None
+        self.offer: Offer | None = None
+        self.is_waited_for = False
+        self.train_on_change = _is_quick(experiment)
+        self.order = "newest"
+        self.x_axis = next(iter(goals.limits), "sparsity")
+        self.zoom = 0
+        """How often the main chart's range has been halved."""
+        self._forecast = Forecast(experiment, self.runs)
+
+        self.settings = Settings.suggested(experiment.total_steps)
+        if experiment.pruning is None:
+            experiment = experiment.replace(pruning=self.settings.pruning())
+        assert experiment.pruning is not None
+        self.settings = self.settings.showing(experiment.pruning)
+        self.experiment = experiment
+        self.plan = Plan.of(experiment)
+        self.refusal: str | None = None
+        """Why the controls mean nothing as they stand. `experiment` is then their last position that did."""
+
+        self._directory = None if directory is None else Directory(directory, experiment, self.runs)
+        if self._directory is not None:
+            self.notes += [Note("warning", text) for text in self._directory.load()]
+            self.make_room()
+        for entry in self.runs.entries:
+            if entry.is_fitted:
+                self.runs.rename(entry, relabelled(entry.label, is_outdated=self.is_outdated(entry)))
+
+    def is_outdated(self, entry: Entry) -> bool:
+        """Whether it was found for a budget other than this Tuner's, or no longer fits."""
+        if entry.fit is None or not self.goals.limits:
+            return False
+        is_over = bool(entry.figures) and not self.goals.fits(entry.figures)
+        return is_over or entry.fit.limits not in ({}, self.goals.limits)
+
+    def notify(self) -> None:
+        with self.lock:
+            self.listener()
+
+    def change(self, **attributes: object) -> None:
+        with self.lock:
+            vars(self).update(attributes)
+            self.notify()
+
+    @property
+    def planned_costs(self) -> dict[str, float]:
+        """Of the controls' settings. Without a budget, it is not worth the time."""
+        if self.goals.budget is None or self.refusal is not None:
+            return {}
+        assert self.experiment.pruning is not None
+        return self._forecast.costs(self.experiment.pruning, self.plan.final_sparsity)
+
+    def restore(self, entry: Entry) -> None:
+        """Put a run's settings in the controls."""
+        with self.lock:
+            if entry.pruning is None or entry.is_fitted:
+                return
+            if entry.lacks_criterion:
+                self.tell("warning", f"{entry.label} used a criterion of your own, which its file does not hold.")
+            elif self.apply(self.settings.showing(entry.pruning)) and self.train_on_change:
+                self.queue.drop_training()
+            self.choose(entry)
+
+    def adopt(self, experiment: Experiment) -> None:
+        """Put a search's winner in the controls."""
+        assert experiment.pruning is not None
+        with self.lock:
+            self.apply(self.settings.showing(experiment.pruning))
+            self.notify()
+
+    def apply(self, settings: Settings) -> bool:
+        """Whether the controls now mean something else."""
+        self.settings, was_refused = settings, self.refusal is not None
+        try:
+            pruning = settings.pruning()
+            changed = pruning != self.experiment.pruning
+            if changed:
+                experiment = with_pruning(self.experiment, pruning)
+                self.experiment, self.plan = experiment, Plan.of(experiment)
+        except ValueError as error:
+            self.refusal = str(error)
+            return True
+        self.refusal = None
+        return changed or was_refused
+
+    def waiting(self, is_waiting: bool) -> None:
+        self.change(is_waited_for=is_waiting)
+
+    def tell(self, level: str, text: str) -> None:
+        with self.lock:
+            if Note(level, text) not in self.notes:
+                self.notes = [*self.notes[-4:], Note(level, text)]
+            self.notify()
+
+    def choose(self, entry: Entry) -> None:
+        with self.lock:
+            if entry in self.runs.entries:
+                self.runs.chosen = entry
+            self.notify()
+
+    def toggle_pin(self, entry: Entry) -> None:
+        with self.lock:
+            entry.pinned = not entry.pinned
+            self.store(entry)
+
+    def rename(self, entry: Entry, label: str) -> None:
+        with self.lock:
+            if label != entry.label:
+                self.runs.rename(entry, label)
+                self.store(entry)
+
+    def conclude(self, entry: Entry, button: str, verdict: str) -> None:
+        with self.lock:
+            entry.verdicts = entry.verdicts | {button: verdict}
+            self.store(entry)
+
+    def remove(self, entry: Entry) -> None:
+        """Its row stays, to undo this by, and so that a second click cannot fall on the row below."""
+        with self.lock:
+            if entry in self.runs.entries:
+                if entry.result is None and self.queue.current is not None:
+                    self.queue.current.cancel("stopped")
+                self.runs.removed = [*self.runs.removed, entry]
+                self._delete(entry)
+                self.notify()
+
+    def undo_removal(self, entry: Entry) -> None:
+        with self.lock:
+            if entry in self.runs.removed:
+                self.runs.bring_back(entry)
+                self.store(entry)
+
+    def make_room(self) -> None:
+        """Once runs were added. Those that are dropped keep their files."""
+        self.runs.removed = []
+        if dropped := self.runs.surplus():
+            for entry in dropped:
+                self.runs.remove(entry)
+            note = (
+                f"Dropped {listed(entry.label for entry in dropped)}; {self.runs.droppable()[0].label} is next. "
+                f"Only the latest {run_list.MAX_UNPINNED} runs are kept, and those that you pin, rename or repeat."
+            )
+            self.tell("info", note if self._directory is None else f"{note} The directory still has every run's file.")
+
+    def _delete(self, entry: Entry) -> None:
+        self.runs.remove(entry)
+        try:
+            if self._directory is not None:
+                self._directory.delete(entry)
+        except (OSError, ValueError) as error:
+            self.tell("error", f"The file of {entry.label} could not be deleted: {error}")
+
+    def store(self, entry: Entry) -> None:
+        """Show a change to an entry, and keep it in the directory if there is one."""
+        with self.lock:
+            self.notify()
+            if self._directory is not None and entry.result is not None and entry in self.runs.entries:
+                try:
+                    self._directory.save(entry)
+                except (OSError, ValueError) as error:
+                    self.tell("error", f"{entry.label} could not be kept in the directory: {error}")

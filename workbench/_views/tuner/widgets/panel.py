@@ -1,0 +1,198 @@
+"""Lays the Tuner's widgets out, wires them to a TunerState, and redraws those that have fallen behind it."""
+
+import html
+from functools import partial
+from typing import Any
+
+import ipywidgets
+
+from workbench._network.budget import in_words
+from workbench._views.tuner.jobs import files, single_run, studies
+from workbench._views.tuner.model.curves import Curves
+from workbench._views.tuner.model.findings import chosen_script
+from workbench._views.tuner.model.notes import Note, notes_html
+from workbench._views.tuner.model.run_list import Entry
+from workbench._views.tuner.model.settings import uncontrolled
+from workbench._views.tuner.model.state import TunerState
+from workbench._views.tuner.model.trade_off import path_of, scene_of
+from workbench._views.tuner.widgets.cell import Cells
+from workbench._views.tuner.widgets.charts import Charts
+from workbench._views.tuner.widgets.controls import Controls, Handles
+from workbench._views.tuner.widgets.status import Status
+from workbench._views.tuner.widgets.table import RunTable
+from workbench._views.tuner.widgets.trade_off_chart import TradeOffChart
+from workbench._views.widget_tools import Fold, box, button, close_all, panel, set_lines, show, styled
+
+
+class Panel:
+    def __init__(self, state: TunerState) -> None:
+        self._state = state
+        self._drawn: dict[str, object] = {}
+        total_steps, foreground = state.experiment.total_steps, state.queue.foreground
+        self.cells = Cells(state)
+        self.controls = Controls(total_steps, partial(single_run.move, state), continuous=not foreground)
+        self.charts, self.trade_off = Charts(total_steps), TradeOffChart(state)
+        self.handles = Handles(self.charts.schedule, total_steps, self._handle_moved)
+        self.status = Status(state)
+        self.table = RunTable(state)
+        self.warnings, self.planned, self.file_note = ipywidgets.HTML(), ipywidgets.HTML(), ipywidgets.HTML()
+        self.code = styled(ipywidgets.HTML(), "wb-code")
+        self._code_title = ipywidgets.HTML()
+        self.path = styled(ipywidgets.Text(), "wb-path")
+        self.train_on_change = ipywidgets.Checkbox(state.train_on_change, description="train on change", indent=False)
+        self.train_on_change.observe(lambda change: state.change(train_on_change=change["new"]), "value")
+        self.buttons = buttons = self._make_buttons()
+        show(buttons["stop"], not foreground)  # A busy kernel would not hear it; Interrupt stops instead.
+        show(buttons["fit"], state.goals.budget is not None)
+        show(buttons["export"], "flash_bytes" in state.goals.costs)
+
+        training = box("wb-row wb-buttons", [buttons["train"], buttons["stop"], self.train_on_change])
+        studying = box("wb-row wb-buttons", [buttons["repeat"], buttons["find_best"], buttons["fit"]])
+        left = box("wb-controls", [self.controls.widget, training, studying, self.planned, self.warnings])
+        saving = box("wb-row", [self._code_title, self.path, buttons["save_run"], buttons["save_network"]])
+        self.fold = Fold("Code and files", [saving, self.code])
+        self.fold.toggle.observe(lambda _: state.notify(), "value")
+        parts = [
+            box("wb-board", [left, self.charts.schedule.widget, self.trade_off.widget, *self.charts.details]),
+            self.status.widget,
+            self.table.widget,
+            styled(self.status.remarks, "wb-remarks"),
+            box("wb-row wb-leaving", [self.fold.toggle, buttons["export"], buttons["report"]]),
+            self.file_note,
+            self.cells.notice,
+            self.fold.content,
+        ]
+        self.widget = panel(parts, self.cells.hiding_rule).add_class("wb-tuner")
+        state.listener = self.draw
+        state.notify()
+
+    def _make_buttons(self) -> dict[str, Any]:
+        state, seeds = self._state, studies.REPEAT_SEEDS
+        actions = {
+            "repeat": (f"Repeat on {seeds} seeds", "Is the chosen run's result luck?", studies.repeat),
+            "find_best": ("Find the best", "Try other schedules at this sparsity", studies.find_best),
+            "fit": ("Fit the budget", "Find the best model that fits, and the best dense one", studies.fit_budget),
+            "export": ("Export C", "Write the chosen run as C, and score it in int8", files.export_c),
+            "report": ("Save report", "Write the table, the chart and the verdicts as one page", files.save_report),
+        }
+        save = partial(files.save_chosen, state)
+        return {
+            **{name: button(text, tip, partial(action, state)) for name, (text, tip, action) in actions.items()},
+            "train": button(
+                "Train", "Train these settings", partial(single_run.train, state), icon="play", button_style="primary"
+            ),
+            "stop": button("Stop", "Stop; Train carries on from there", state.queue.stop, icon="stop"),
+            "save_run": button("Save run", "For wb.load_run", lambda: save(self.path.value)),
+            "save_network": button("Save network", "For wb.load_network", lambda: save(self.path.value, network=True)),
+        }
+
+    def close(self) -> None:
+        self.cells.update()
+        self.cells.forget()
+        close_all(self.widget)
+        self.table.close()
+
+    def _handle_moved(self, **changes: Any) -> None:
+        self._drawn.pop("handles", None)  # It may have been dropped between two positions, or off the chart.
+        single_run.move(self._state, **changes)
+
+    def _is_stale(self, part: str, shown: object) -> bool:
+        stale = part not in self._drawn or self._drawn[part] != shown
+        self._drawn[part] = shown
+        return stale
+
+    def draw(self) -> None:
+        state = self._state
+        if self._is_stale("settings", state.settings):
+            self._draw_settings()
+        if self._is_stale("handles", state.settings):
+            self.handles.draw(state.settings)
+        self._draw_runs()
+        self.status.draw()
+        self.file_note.value = notes_html(filter(None, [state.file_note]))
+        job, chosen = state.queue.current, state.runs.chosen
+        is_studying = job is not None and job.kind != "train"
+        for name in ("train", "repeat", "find_best", "fit"):
+            self.buttons[name].disabled = is_studying or state.refusal is not None
+        self.status.accept.disabled = is_studying
+        self.buttons["stop"].disabled = not state.queue.working or state.is_waited_for
+        self.buttons["export"].disabled = state.queue.working or chosen is None or not chosen.figures
+        if self.fold.toggle.value:
+            self._draw_code(chosen)
+        self._draw_findings()
+
+    def _draw_settings(self) -> None:
+        state, pruning = self._state, self._state.experiment.pruning
+        assert pruning is not None
+        self.charts.draw_plan(state.plan, pruning.schedule)
+        self.controls.draw(state.settings)
+        notes = [Note("warning", text) for text in state.plan.warnings]
+        if state.refusal is not None:
+            notes = [Note("error", state.refusal)]
+        if kept := uncontrolled(pruning):
+            notes.append(Note("info", f"Also set: {'; '.join(kept)}."))
+        self.warnings.value = notes_html(notes)
+
+    def _draw_runs(self) -> None:
+        state = self._state
+        entries, chosen = state.runs.entries, state.runs.chosen
+        # The baseline trains after the answer is in, and must not push it out of sight.
+        focus = next((entry for entry in entries if entry.result is None and entry.number), chosen)
+        shown = [_appearance(entry) for entry in entries], chosen, focus
+        if self._is_stale("table", (shown, state.runs.removed, state.order)):
+            self.table.draw()
+        if changed := self._is_stale("runs", shown):
+            self.charts.draw_ended(entries, focus)
+        planned = state.planned_costs
+        if self._is_stale("scene", (shown, state.x_axis, state.zoom, planned)):
+            self.trade_off.draw(scene_of(state))
+            self.planned.value = _planned_html(state, planned)
+            changed = True
+        if self._is_stale("focus", focus and focus.run.step) or changed:
+            self._draw_focus(focus)
+
+    def _draw_code(self, chosen: Entry | None) -> None:
+        state = self._state
+        if self._is_stale("code", (chosen and _appearance(chosen)) or state.experiment):
+            self.code.value = f"<pre>{html.escape(chosen_script(state))}</pre>"
+            subject = html.escape(chosen.label) if chosen else "these settings"
+            self._code_title.value = f'<div class="wb-title mathjax_ignore">Code for {subject}</div>'
+            self.path.placeholder = files.suggested_name(chosen)
+            for name in ("save_run", "save_network"):
+                self.buttons[name].disabled = chosen is None or chosen.result is None
+
+    def _draw_focus(self, focus: Entry | None) -> None:
+        """The run that trains now, or else the chosen one."""
+        state = self._state
+        curves = None if focus is None else focus.result.curves if focus.result else Curves.of(focus.run)
+        self.charts.draw_focus(focus, curves)
+        paths = [path_of(state, focus, curves)] if focus and curves else []
+        set_lines(self.trade_off.focus, paths, colors=[focus.color] if focus else [])
+        if paths and paths[0].size and not any(entry.figures for entry in state.runs.entries):
+            self.trade_off.draw_axes(scene_of(state, paths[0]))
+
+    def _draw_findings(self) -> None:
+        """Not while the chosen run trains: the browser has enough to do."""
+        state, chosen = self._state, self._state.runs.chosen
+        ended = [(_appearance(entry), entry.verdicts) for entry in state.runs.entries if entry.result is not None]
+        shown = ended, chosen, state.order, state.x_axis, state.zoom, state.offer
+        if (chosen is None or chosen.result is not None) and self._is_stale("findings", shown):
+            self.cells.update()
+
+
+def _appearance(entry: Entry) -> tuple[object, ...]:
+    return entry, entry.label, entry.pinned, entry.result, entry.repeats
+
+
+def _planned_html(state: TunerState, costs: dict[str, float]) -> str:
+    if not costs:
+        return ""
+    fits, trained = state.goals.fits(costs), state.runs.find(state.experiment.pruning)
+    is_exact = trained is not None and bool(trained.figures)
+    shown = costs if is_exact else {name: float(f"{cost:.3g}") for name, cost in costs.items()}
+    judgement = {(True, True): "Fits", (True, False): "Should fit", (False, True): "Over the budget"}
+    heading = judgement.get((fits, is_exact), "Likely over the budget")
+    words = f"{'' if is_exact else 'about '}{in_words(shown, state.goals.limits)}"
+    return (
+        f'<div class="wb-note wb-planned"><b class="{"wb-fits" if fits else "wb-over"}">{heading}:</b> {words}.</div>'
+    )

@@ -1,0 +1,103 @@
+"""The table of runs: a row each, with its label, its figures and its buttons."""
+
+import html
+from collections.abc import Callable
+from typing import Any
+
+import ipywidgets
+
+from workbench._views.tuner.model import columns
+from workbench._views.tuner.model.columns import Cell
+from workbench._views.tuner.model.goals import Goals
+from workbench._views.tuner.model.run_list import Entry
+from workbench._views.tuner.model.state import TunerState
+from workbench._views.widget_tools import box, close_all, show, styled
+
+
+class RunTable:
+    def __init__(self, state: TunerState) -> None:
+        self._state = state
+        orders = ["newest", *columns.orders(state.goals)]
+        self.order = styled(ipywidgets.Dropdown(options=orders, description="sort by"), "wb-order")
+        self.order.observe(lambda change: state.change(order=change["new"]), "value")
+        # Each widget costs the browser time while a run trains, so the rows share these.
+        self._shared = {"layout": ipywidgets.Layout(), "button": ipywidgets.ButtonStyle()}
+        self._shared |= {"text": ipywidgets.Text.style.klass(), "html": ipywidgets.HTML.style.klass()}
+        titles = _cells(state.goals, "settings", [Cell(title) for title in columns.headings(state.goals)])
+        self._head = box("wb-run wb-head", [ipywidgets.HTML("label"), ipywidgets.HTML(titles)])
+        self._list = box("wb-runs", [self._head])
+        self._title = ipywidgets.HTML()
+        self.rows: dict[Entry, _Row] = {}
+        self.widget = box("wb-column", [box("wb-row", [self._title, self.order]), self._list])
+
+    def draw(self) -> None:
+        runs = self._state.runs
+        listed = columns.in_order(self._state, [*runs.entries, *runs.removed])
+        gone = [self.rows.pop(entry) for entry in list(self.rows) if entry not in listed]
+        for entry in listed:
+            if entry not in self.rows:
+                self.rows[entry] = _Row(entry, self._state, self._shared)
+            self.rows[entry].draw()
+        self._list.children = [self._head, *(self.rows[entry].widget for entry in listed)]
+        close_all([row.widget for row in gone], but=list(self._shared.values()))
+        show(self.order, len(listed) > 2)
+        hint = "click a dot to choose a run" if runs.entries else "none yet"
+        self._title.value = f'<div class="wb-title">Runs <span>{hint}</span></div>'
+
+    def close(self) -> None:
+        close_all(list(self._shared.values()))
+
+
+class _Row:
+    def __init__(self, entry: Entry, state: TunerState, shared: dict[str, Any]) -> None:
+        def rename(change: Any) -> None:
+            state.rename(entry, change["new"])
+            self.label.value = entry.label  # A blank or a taken label is not granted.
+
+        self._entry, self._state, self._shared, layout = entry, state, shared, shared["layout"]
+        swatch = ipywidgets.ButtonStyle(button_color=entry.color)
+        self.choose = self._button("wb-swatch", "Choose this run", state.choose, style=swatch)
+        self.label = ipywidgets.Text(entry.label, continuous_update=False, layout=layout, style=shared["text"])
+        self.label.observe(rename, "value")
+        self.cells = ipywidgets.HTML(self._html(), layout=layout, style=shared["html"])
+        self.pin = self._button("wb-pin", "Pin or unpin: a pinned run is kept", state.toggle_pin, icon="thumb-tack")
+        self.restore = self._button("wb-restore", "Put these settings in the controls", state.restore, icon="sliders")
+        self.remove = self._button("wb-remove", "Remove this run", state.remove, icon="times")
+        self.undo: Any = None
+        parts = [self.choose, self.label, self.cells, self.pin, self.restore, self.remove]
+        self.widget = ipywidgets.Box(parts, layout=layout, _dom_classes=self._classes())
+
+    def _button(self, css_class: str, tooltip: str, action: Callable[[Entry], None], **options: Any) -> Any:
+        options = {"layout": self._shared["layout"], "style": self._shared["button"], **options}
+        button = ipywidgets.Button(tooltip=tooltip, _dom_classes=(css_class,), **options)
+        button.on_click(lambda _: action(self._entry))
+        return button
+
+    def _html(self) -> str:
+        state, entry = self._state, self._entry
+        return _cells(state.goals, columns.settings_html(state, entry), columns.cells(state, entry))
+
+    def _classes(self) -> tuple[str, ...]:
+        entry, runs = self._entry, self._state.runs
+        flags = {"run": True, "chosen": entry is runs.chosen, "pinned": entry.pinned, "dense": not entry.number}
+        flags |= {"fitted": entry.is_fitted, "removed": entry in runs.removed}
+        return tuple(f"wb-{name}" for name, is_on in flags.items() if is_on)
+
+    def draw(self) -> None:
+        if self._entry not in self._state.runs.removed:
+            self.label.value, self.cells.value = self._entry.label, self._html()
+        elif self.undo is None:
+            self.undo = self._button("wb-undo", "Bring this run back", self._state.undo_removal, description="Undo")
+            self.widget.children += (self.undo,)
+        self.widget._dom_classes = self._classes()  # noqa: SLF001 (add_class sends a message for each)
+
+
+def _cells(goals: Goals, settings: str, cells: list[Cell]) -> str:
+    spans = (
+        f'<span class="{"wb-over" * cell.is_over}" title="{cell.exact}">{html.escape(cell.text)}'
+        f"{f'<small>{cell.small}</small>' * bool(cell.small)}</span>"
+        for cell in cells
+    )
+    fixed, shared = (" ".join(form.format(it) for it in columns.widths(goals)) for form in ("{}px", "minmax(0, {}fr)"))
+    opening = f'<div class="wb-cells mathjax_ignore" style="--wb-fixed: {fixed}; --wb-shared: {shared}">'
+    return f"{opening}<span>{settings}</span>{''.join(spans)}</div>"
