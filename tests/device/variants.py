@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 
 from workbench import Buffer, Dataset, Network, nn
-from workbench._data.task_spec import Goal, Scaling
+from workbench._data.task_spec import Scaling, TaskSpec
 from workbench._graph.graph import Graph
 from workbench._graph.node import Node
 from workbench._graph.parameters import initial_params
@@ -63,5 +63,5 @@ def with_tables(quantized, *, inputs=False, outputs=False, targets=False, seed=0
         reserved=(widths[0] * inputs, widths[1] * outputs),
     )
     scale, mean = table(widths[1], 50)
-    goal = Goal(scaling=Scaling(tuple(mean.tolist()), tuple(scale.tolist())) if targets else None)
-    return QuantizedNetwork(quantized._contents._replace(model=model, goal=goal))
+    spec = TaskSpec(scaling=Scaling(tuple(mean.tolist()), tuple(scale.tolist())) if targets else None)
+    return QuantizedNetwork(quantized._contents._replace(model=model, spec=spec))

@@ -25,7 +25,7 @@ from workbench._data.table_parts import drop_choices, encode_table, encoded_agai
 from workbench._data.tables.encoder import Encoder, columns_of
 from workbench._data.tables.table import frame_table
 from workbench._data.targets import MULTILABEL, classes_to_json, resolve_task
-from workbench._data.task_spec import Goal, column_names, goal_for
+from workbench._data.task_spec import TaskSpec, column_names, spec_for
 from workbench._extras import pd
 from workbench._forking import cached_property
 from workbench._notices import counted
@@ -207,7 +207,7 @@ class Dataset:
     @property
     def classes(self) -> NDArray[Any] | None:
         """The labels in the order of a network's outputs, or None for regression."""
-        return self._goal.classes
+        return self._spec.classes
 
     @property
     def encoder(self) -> Encoder | None:
@@ -218,12 +218,12 @@ class Dataset:
         parts = {"train": self._train, "validation": self._validation, "test": self._test}
         rows = ", ".join(f"{len(part.labels):,} {name}" for name, part in parts.items() if part is not None)
         if self.classes is None:
-            goal = "regression" + (", scaled" if self._goal.scaling else "")
-        elif self._goal.is_multilabel:
-            goal = f"multi-label, {counted(len(self.classes), 'label')}"
+            spec = "regression" + (", scaled" if self._spec.scaling else "")
+        elif self._spec.is_multilabel:
+            spec = f"multi-label, {counted(len(self.classes), 'label')}"
         else:
-            goal = f"{len(self.classes)} classes"
-        return f"<Dataset: {rows}; inputs {self.input_shape}; {goal}{self._split_note and '; '}{self._split_note}>"
+            spec = f"{len(self.classes)} classes"
+        return f"<Dataset: {rows}; inputs {self.input_shape}; {spec}{self._split_note and '; '}{self._split_note}>"
 
     def __getstate__(self) -> dict[str, Any]:
         # Samples would carry a second copy of the inputs, and a mapped file's whole content.
@@ -243,7 +243,7 @@ class Dataset:
         parts = {"y": train, "validation y": validation, "test y": test}
         labels = [(name, part.labels) for name, part in parts.items() if part is not None]
         byte_inputs = encoder is None and holds_bytes(train.source, train.source_rows)
-        self._goal = goal_for(task, labels, target_names, scales).reading(byte_inputs)
+        self._spec = spec_for(task, labels, target_names, scales).reading(byte_inputs)
         self._token = secrets.token_hex(16)
         self._derived: dict[Hashable, Dataset] = {}
 
@@ -265,12 +265,12 @@ class Dataset:
         return self._samples(self._validation)
 
     def _samples(self, part: Part) -> Samples:
-        return Samples(part.source, part.source_rows, self._goal.encode(part.labels))
+        return Samples(part.source, part.source_rows, self._spec.encode(part.labels))
 
     @cached_property
     def _fingerprint(self) -> str:
         """A digest of all that training reads. Saved runs hold it, so the recipe must never change."""
-        digest = hashlib.sha256(json.dumps([self._goal.task, classes_to_json(self.classes)]).encode())
+        digest = hashlib.sha256(json.dumps([self._spec.task, classes_to_json(self.classes)]).encode())
         for part, samples in (self._train, self._train_samples), (self._validation, self._validation_samples):
             part.add_inputs_to(digest)
             digest.update(samples.targets.tobytes())
@@ -291,10 +291,10 @@ def samples_for_test(data: Dataset) -> Samples | None:
     return None if data._test is None else data._samples(data._test)  # noqa: SLF001
 
 
-def with_goal(data: Dataset, goal: Goal) -> Dataset:
+def with_spec(data: Dataset, spec: TaskSpec) -> Dataset:
     """The same rows under another goal, such as one with another scale for the targets."""
-    own, key = ((json.dumps(it.to_json()), it.scales_by_default) for it in (goal_of(data), goal))
-    return data if key == own else data._variant(key, lambda: {"_goal": goal})  # noqa: SLF001
+    own, key = ((json.dumps(it.to_json()), it.scales_by_default) for it in (spec_of(data), spec))
+    return data if key == own else data._variant(key, lambda: {"_spec": spec})  # noqa: SLF001
 
 
 def with_encoder(data: Dataset, encoder: Encoder | None) -> Dataset:
@@ -316,7 +316,7 @@ def with_test_from_validation(data: Dataset, share: float = 0.5) -> Dataset:
     """
 
     def divided(part: Part) -> Split:
-        splitter = Splitter(part.labels, "y", goal_of(data).task, 0, share, 0)
+        splitter = Splitter(part.labels, "y", spec_of(data).task, 0, share, 0)
         if part.groups is not None:
             with contextlib.suppress(TooFewError):
                 return splitter.split(Groups(part.groups, is_given=True))
@@ -337,8 +337,8 @@ def is_split_by_groups(data: Dataset) -> bool:
     return bool(data._split_note)  # noqa: SLF001
 
 
-def goal_of(data: Dataset) -> Goal:
-    return data._goal  # noqa: SLF001
+def spec_of(data: Dataset) -> TaskSpec:
+    return data._spec  # noqa: SLF001
 
 
 def class_counts_of(data: Dataset | UnloadedData) -> list[int]:
@@ -367,7 +367,7 @@ class UnloadedData:
     """Stands for the `Dataset` of a run that was loaded without it. Asking it for samples is an error."""
 
     input_shape: tuple[int, ...]
-    _goal: Goal
+    _spec: TaskSpec
     encoder: Encoder | None
     train_size: int
     _fingerprint: str
@@ -380,7 +380,7 @@ class UnloadedData:
 
     @property
     def classes(self) -> NDArray[Any] | None:
-        return self._goal.classes
+        return self._spec.classes
 
     def refuse(self) -> NoReturn:
         raise ValueError("this run was loaded without its data; to train it, open it with load_run(path, data)")

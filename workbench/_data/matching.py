@@ -7,42 +7,42 @@ import numpy as np
 from numpy.typing import NDArray
 
 from workbench._data.byte_inputs import are_undivided_bytes
-from workbench._data.dataset import Dataset, goal_of, with_encoder, with_goal
+from workbench._data.dataset import Dataset, spec_of, with_encoder, with_spec
 from workbench._data.inputs import row_chunks
 from workbench._data.part import Part
 from workbench._data.tables.encoder import Encoder
 from workbench._data.targets import CLASSIFICATION
-from workbench._data.task_spec import Goal, Scaling
+from workbench._data.task_spec import Scaling, TaskSpec
 
 
-def matched(data: Dataset, goal: Goal, encoder: Encoder | None) -> Dataset:
+def matched(data: Dataset, spec: TaskSpec, encoder: Encoder | None) -> Dataset:
     """The data as a network with that goal and encoder takes it. The scale of its targets stays as it is."""
-    data = _with_byte_inputs(with_encoder(data, encoder), goal.byte_inputs)
-    data = _with_targets_in_order(data, goal)
-    own = goal_of(data)
-    if own.task != CLASSIFICATION or goal.task != CLASSIFICATION:
+    data = _with_byte_inputs(with_encoder(data, encoder), spec.byte_inputs)
+    data = _with_targets_in_order(data, spec)
+    own = spec_of(data)
+    if own.task != CLASSIFICATION or spec.task != CLASSIFICATION:
         return data
-    classes, known = np.asarray(own.classes), np.asarray(goal.classes)
+    classes, known = np.asarray(own.classes), np.asarray(spec.classes)
     if np.array_equal(classes, known):
-        return data if goal.positive is None else with_goal(data, replace(own, positive=goal.positive))
-    return with_goal(data, replace(own, classes=known, positive=goal.positive)) if _are_some(classes, known) else data
+        return data if spec.positive is None else with_spec(data, replace(own, positive=spec.positive))
+    return with_spec(data, replace(own, classes=known, positive=spec.positive)) if _are_some(classes, known) else data
 
 
-def _target_names(goal: Goal) -> list[Any]:
-    return list(np.asarray(goal.classes).tolist() if goal.is_multilabel else goal.columns or ())
+def _target_names(spec: TaskSpec) -> list[Any]:
+    return list(np.asarray(spec.classes).tolist() if spec.is_multilabel else spec.columns or ())
 
 
-def _with_targets_in_order(data: Dataset, goal: Goal) -> Dataset:
-    own = goal_of(data)
-    names, wanted = _target_names(own), _target_names(goal)
-    if own.task != goal.task or names == wanted or set(names) != set(wanted):
+def _with_targets_in_order(data: Dataset, spec: TaskSpec) -> Dataset:
+    own = spec_of(data)
+    names, wanted = _target_names(own), _target_names(spec)
+    if own.task != spec.task or names == wanted or set(names) != set(wanted):
         return data
     order = [names.index(name) for name in wanted]
 
     def changes() -> dict[str, Any]:
         parts = {name: replace(part, labels=part.labels[:, order]) for name, part in _parts(data).items()}
         scaling = own.scaling and Scaling(*(tuple(values[at] for at in order) for values in own.scaling))
-        return parts | {"_goal": replace(own, classes=goal.classes, columns=goal.columns, scaling=scaling)}
+        return parts | {"_spec": replace(own, classes=spec.classes, columns=spec.columns, scaling=scaling)}
 
     return data._variant(("targets", *wanted), changes)  # noqa: SLF001
 
@@ -60,7 +60,7 @@ def _are_some(classes: NDArray[Any], known: NDArray[Any]) -> bool:
 
 
 def _with_byte_inputs(data: Dataset, byte_inputs: bool | None) -> Dataset:
-    own = goal_of(data)
+    own = spec_of(data)
     if byte_inputs is None or own.byte_inputs != (not byte_inputs) or data.encoder is not None:
         return data
     parts = _parts(data)
@@ -76,6 +76,6 @@ def _with_byte_inputs(data: Dataset, byte_inputs: bool | None) -> Dataset:
             replace(part, source=np.asarray(x).astype(dtype), rows=None)
             for part, x in zip(parts.values(), inputs, strict=True)
         )
-        return dict(zip(parts, converted, strict=True), _goal=own.reading(byte_inputs), _source_code=None)
+        return dict(zip(parts, converted, strict=True), _spec=own.reading(byte_inputs), _source_code=None)
 
     return data._variant(("byte inputs", byte_inputs), changes)  # noqa: SLF001

@@ -60,7 +60,7 @@ class Scaling(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False)
-class Goal:
+class TaskSpec:
     classes: NDArray[Any] | None = None
     """None for a regression. With `is_multilabel`, the names of the labels."""
     is_multilabel: bool = False
@@ -156,9 +156,9 @@ def by_name(y: Any, names: Sequence[str] | None) -> Any:
     return y.iloc[:, [given.index(name) for name in names]]
 
 
-def goal_for(
+def spec_for(
     task: str, parts: Sequence[tuple[str, NDArray[Any]]], names: Sequence[str] | None, scales: bool | None
-) -> Goal:
+) -> TaskSpec:
     """The goal of a data set, from the labels of its named parts. The first part is what trains."""
     if scales and task != REGRESSION:
         raise ValueError(
@@ -169,7 +169,7 @@ def goal_for(
         values, *_ = [quantities(labels, name) for name, labels in parts]
         by_default = scales is None and _is_far_from_one(values, names)
         scaling = Scaling.of(values) if scales or by_default else None
-        return Goal(columns=tuple(names) if names else None, scaling=scaling, scales_by_default=by_default)
+        return TaskSpec(columns=tuple(names) if names else None, scaling=scaling, scales_by_default=by_default)
     if task == MULTILABEL:
         marks, *_ = [label_marks(labels, name) for name, labels in parts]
         classes = np.array(names or range(marks.shape[1]))
@@ -180,10 +180,10 @@ def goal_for(
     if len(unseen):
         warn(f"No training row has the label {quoted(unseen.tolist())}, so no network can learn it.")
     if task == MULTILABEL or len(classes) > 2:
-        return Goal(classes, task == MULTILABEL)
+        return TaskSpec(classes, task == MULTILABEL)
     # 1 and True are the positive class, but the order of "fault" and "fine" says nothing.
     is_first = classes.dtype.kind == "U" and np.mean(parts[0][1] == classes[0]) < _RARE_SHARE
-    return Goal(classes, positive=0 if is_first else 1)
+    return TaskSpec(classes, positive=0 if is_first else 1)
 
 
 def _is_far_from_one(values: NDArray[Any], names: Sequence[str] | None) -> bool:

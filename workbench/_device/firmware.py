@@ -5,7 +5,7 @@ from typing import Any
 
 from workbench._checks import flag
 from workbench._data.tables.encoder import Encoder
-from workbench._data.task_spec import Goal
+from workbench._data.task_spec import TaskSpec
 from workbench._device.encoding import Encoding
 from workbench._device.files import write_sources
 from workbench._device.footprint import Footprint, Row
@@ -21,11 +21,11 @@ from workbench._quant.integers import IntegerModel
 
 
 class Firmware:
-    def __init__(self, model: IntegerModel, goal: Goal, encoder: Encoder | None) -> None:
+    def __init__(self, model: IntegerModel, spec: TaskSpec, encoder: Encoder | None) -> None:
         self._program = Program(model)
-        self._goal = goal
+        self._spec = spec
         self._encoding = None if encoder is None else Encoding(encoder, model)
-        self._footprint = Footprint(self._program, goal, self._encoding)
+        self._footprint = Footprint(self._program, spec, self._encoding)
 
     def totals(self) -> dict[str, int]:
         return self._footprint.total._asdict()
@@ -46,7 +46,7 @@ class Firmware:
         if folder.exists() and not folder.is_dir():
             raise ValueError(f"directory ({str(directory)!r}) must be a folder, but is a file")
         total = self._footprint.total
-        about = name, self._program, self._goal, self._encoding
+        about = name, self._program, self._spec, self._encoding
         texts = header(*about, total), source(*about, self_test(name, self._program, total.instructions, run))
         paths = folder / f"{name}.h", folder / f"{name}.c"
         folder.mkdir(parents=True, exist_ok=True)

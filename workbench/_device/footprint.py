@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from workbench._data.task_spec import Goal
+from workbench._data.task_spec import TaskSpec
 from workbench._device.calls import Call, Constant, Output, Scratch
 from workbench._device.encoding import Encoding
 from workbench._device.program import Program
@@ -112,9 +112,9 @@ def _run_stack_bytes(program: Program) -> int:
 class Footprint:
     """`layers` has a row for each node, and `others` one for each part that belongs to none."""
 
-    def __init__(self, program: Program, goal: Goal, encoding: Encoding | None) -> None:
+    def __init__(self, program: Program, spec: TaskSpec, encoding: Encoding | None) -> None:
         graph = program.model.graph
-        targets = len(goal.scaling.mean) if goal.scaling else 0
+        targets = len(spec.scaling.mean) if spec.scaling else 0
         tables = [count for count in (*program.model.reserved, targets) if count]
         predict = f"predict_with_{len(tables)}_tables"
         helpers = [
@@ -130,7 +130,7 @@ class Footprint:
             "self test": _code_bytes("self_test") + _VARIATION_BYTES,
             # The targets' tables are macros, so a program that uses them has a copy of its own.
             "scales": 8 * (sum(tables) + targets),
-            "class names": 0 if goal.classes is None else _names_bytes(goal.classes.tolist()),
+            "class names": 0 if spec.classes is None else _names_bytes(spec.classes.tolist()),
         }
         if encoding is not None:
             kernels = {it.kernel for it in encoding.calls}

@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from workbench._data.task_spec import Goal
+from workbench._data.task_spec import TaskSpec
 from workbench._device import text
 from workbench._device.encoding import Encoding
 from workbench._device.footprint import Row
@@ -25,7 +25,7 @@ def _shape(shape: Shape) -> str:
     return " x ".join(map(str, shape)) + (", channels last" if len(shape) > 1 else "")
 
 
-def header(name: str, program: Program, goal: Goal, encoding: Encoding | None, footprint: Row) -> str:
+def header(name: str, program: Program, spec: TaskSpec, encoding: Encoding | None, footprint: Row) -> str:
     graph = program.model.graph
     prefix = name.upper()
     return f"""\
@@ -40,21 +40,21 @@ def header(name: str, program: Program, goal: Goal, encoding: Encoding | None, f
 #define {prefix}_INPUT_SIZE {math.prod(graph.input_shape)} /* {_shape(graph.input_shape)} */
 #define {prefix}_OUTPUT_SIZE {math.prod(graph.output_shape)} /* {_shape(graph.output_shape)} */
 #define {prefix}_ARENA_BYTES {program.arena_bytes}
-{_targets(prefix, goal) if goal.classes is None else _classes(prefix, graph, goal)}
+{_targets(prefix, spec) if spec.classes is None else _classes(prefix, graph, spec)}
 #ifdef __cplusplus
 extern "C" {{
 #endif
 
 {_input_scales(name, program.model)}
 
-{_output_scales(name, program.model, "standardised" if goal.scaling else "its value")}
+{_output_scales(name, program.model, "standardised" if spec.scaling else "its value")}
 
 /* The arena is {prefix}_ARENA_BYTES of scratch memory, 8-byte aligned. Nothing stays in it from call to call. */
 
 /* Integers only. */
 void {name}_run(const int8_t *input, int16_t *output, void *arena);
 
-/* What predict gives in Python for that float array.{_PREPARING[goal.byte_inputs]} */
+/* What predict gives in Python for that float array.{_PREPARING[spec.byte_inputs]} */
 void {name}_predict(const float *input, float *output, void *arena);
 
 /* 0 if the model gives the right answers to inputs that this generates, and otherwise 1. */
@@ -100,11 +100,11 @@ extern const float {name}_{side}_scales[{count}];
 extern const float {name}_{side}_offsets[{count}];"""
 
 
-def _classes(prefix: str, graph: Graph, goal: Goal) -> str:
-    classes = np.asarray(goal.classes)
+def _classes(prefix: str, graph: Graph, spec: TaskSpec) -> str:
+    classes = np.asarray(spec.classes)
     names = " \\\n".join(text.wrapped(text.string(str(label)) for label in classes.tolist()))
     return f"""
-/* Outputs: {meaning_of_outputs(graph, goal)}
+/* Outputs: {meaning_of_outputs(graph, spec)}
    For the names, in UTF-8: static const char *const names[] = {prefix}_CLASS_NAMES; */
 #define {prefix}_CLASS_COUNT {len(classes)}
 #define {prefix}_CLASS_NAMES {{ \\
@@ -113,13 +113,13 @@ def _classes(prefix: str, graph: Graph, goal: Goal) -> str:
 """
 
 
-def _targets(prefix: str, goal: Goal) -> str:
+def _targets(prefix: str, spec: TaskSpec) -> str:
     lines = []
-    if goal.columns:
-        lines += ["/* Outputs, in order:", *text.wrapped(map(text.in_comment, goal.columns)), "*/"]
-    if goal.scaling:
+    if spec.columns:
+        lines += ["/* Outputs, in order:", *text.wrapped(map(text.in_comment, spec.columns)), "*/"]
+    if spec.scaling:
         lines.append("/* Target t, in its own units, is its standardised value * SCALES[t] + MEANS[t]. */")
-        for label, values in (("SCALES", goal.scaling.scale), ("MEANS", goal.scaling.mean)):
+        for label, values in (("SCALES", spec.scaling.scale), ("MEANS", spec.scaling.mean)):
             listed = (f"{line} \\" for line in text.floats(values))
             lines += [f"#define {prefix}_TARGET_{label} {{ \\", *listed, "}"]
     return "\n".join(["", *lines, ""]) if lines else ""

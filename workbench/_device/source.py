@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from workbench._data.task_spec import Goal
+from workbench._data.task_spec import TaskSpec
 from workbench._device import text
 from workbench._device.calls import Argument, Constant, Output, Scratch
 from workbench._device.encoding import Encoding
@@ -17,9 +17,9 @@ from workbench._quant.folding import last_writer
 from workbench._values import stock_class
 
 
-def source(name: str, program: Program, goal: Goal, encoding: Encoding | None, self_test: str) -> str:
+def source(name: str, program: Program, spec: TaskSpec, encoding: Encoding | None, self_test: str) -> str:
     run = _Run(program)
-    functions = [*_scale_tables(name, program), _predict(name, program, goal), self_test]
+    functions = [*_scale_tables(name, program), _predict(name, program, spec), self_test]
     if encoding is not None:
         functions += encoding.definitions(name)
     sections = [
@@ -119,7 +119,7 @@ def _scale_tables(name: str, program: Program) -> list[str]:
     ]
 
 
-def _predict(name: str, program: Program, goal: Goal) -> str:
+def _predict(name: str, program: Program, spec: TaskSpec) -> str:
     prefix = name.upper()
     if program.model.input_scales is None:
         reading = [
@@ -138,10 +138,10 @@ def _predict(name: str, program: Program, goal: Goal) -> str:
             f"const uint32_t entry = n % {prefix}_OUTPUT_SCALE_COUNT;",
             f"output[n] = added(dequantized(answers[n], {name}_output_scales[entry]), {name}_output_offsets[entry]);",
         ]
-    if goal.scaling is not None:
+    if spec.scaling is not None:
         writing += [
             f"static const float scales[] = {prefix}_TARGET_SCALES, means[] = {prefix}_TARGET_MEANS;",
-            f"const uint32_t target = n % {len(goal.scaling.mean)};",
+            f"const uint32_t target = n % {len(spec.scaling.mean)};",
             "output[n] = in_own_units(output[n], scales[target], means[target]);",
         ]
     indented = "\n        ".join

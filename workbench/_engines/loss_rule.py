@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from workbench._graph.store import Floats
 
 
-class Lessons(NamedTuple):
+class TeacherOutputs(NamedTuple):
     """What a teacher asks of the student on each training sample."""
 
     wanted: Floats
@@ -41,11 +41,11 @@ class LossRule:
     weights: Floats | None = None
     """For each output, or each of the two classes of a lone output. Of multi-label data, for a label's presence."""
     smoothing: float = 0.0
-    lessons: Lessons | None = None
+    teacher_outputs: TeacherOutputs | None = None
 
     @property
     def is_plain(self) -> bool:
-        return self.weights is None and not self.smoothing and self.lessons is None
+        return self.weights is None and not self.smoothing and self.teacher_outputs is None
 
     def for_validation(self) -> "LossRule":
         return LossRule(self.weights)

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from workbench._checks import as_unicode
 from workbench._data.tables.encoder import Encoder, encoder_from_json, encoder_to_json
-from workbench._data.task_spec import Goal
+from workbench._data.task_spec import TaskSpec
 from workbench._files.container import Arrays, take
 from workbench._files.values import from_json, to_json
 from workbench._graph.graph import Graph
@@ -25,7 +25,7 @@ class Description(NamedTuple):
     """All of a network but its numbers."""
 
     graph: Graph
-    goal: Goal
+    spec: TaskSpec
     encoder: Encoder | None
 
     def to_json(self) -> dict[str, Any]:
@@ -33,15 +33,15 @@ class Description(NamedTuple):
         if saved["model"] is None:
             saved["nodes"] = [[it.name, to_json(it.op), [x.name for x in it.inputs]] for it in self.graph.nodes]
         saved["input_shape"] = list(self.graph.input_shape)
-        return saved | self.goal.to_json() | {"encoder": encoder_to_json(self.encoder)}
+        return saved | self.spec.to_json() | {"encoder": encoder_to_json(self.encoder)}
 
     @classmethod
     def from_json(cls, saved: Any) -> Self:
         encoder = encoder_from_json(saved["encoder"])
-        graph, goal = _graph(saved), Goal.from_json(saved)
-        goal.check_width(graph.output_shape[-1])
+        graph, spec = _graph(saved), TaskSpec.from_json(saved)
+        spec.check_width(graph.output_shape[-1])
         check_fits(5 * graph.parameter_count + 8 * graph.output_count, "the model that it describes")
-        return cls(graph, goal, encoder)
+        return cls(graph, spec, encoder)
 
 
 def _source(graph: Graph) -> Layer | None:

@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 
 from workbench._checks import real_number, whole_number
 from workbench._data.tables.encoder import Encoder
-from workbench._data.task_spec import Goal
+from workbench._data.task_spec import TaskSpec
 from workbench._files import container
 from workbench._files.container import Arrays, take
 from workbench._files.network import Description, packed_mask, unpacked_mask
@@ -36,7 +36,7 @@ KIND = "quantized network"
 
 class Quantized(NamedTuple):
     model: IntegerModel
-    goal: Goal
+    spec: TaskSpec
     """With a scaling, the integers stand for standardised targets."""
     encoder: Encoder | None
     errors: dict[str, float]
@@ -56,7 +56,7 @@ def quantized_to_bytes(quantized: Quantized) -> bytes:
         if model.graph[name].weight_count:
             arrays |= packed_mask(f"integers/{name}", mask := numbers.weights != 0)
             arrays[f"integers/{name}/weights"] = numbers.weights[mask]
-    contents = Description(model.graph, quantized.goal, quantized.encoder).to_json()
+    contents = Description(model.graph, quantized.spec, quantized.encoder).to_json()
     contents |= {"grids": model.grids, "errors": quantized.errors}
     contents |= {"reserved": model.reserved, "table_gains": model.table_gains, "unpaired": sorted(model.unpaired)}
     return container.serialized(KIND, contents, arrays)
@@ -64,7 +64,7 @@ def quantized_to_bytes(quantized: Quantized) -> bytes:
 
 def quantized_from_saved(contents: Any, arrays: Arrays) -> Quantized:
     """Whatever passes here is safe for the kernels and the C."""
-    graph, goal, encoder = Description.from_json(contents)
+    graph, spec, encoder = Description.from_json(contents)
     check_sizes(graph)
     if not can_be_last(last := last_writer(graph)) or any(isinstance(it.op, BatchNorm | Dropout) for it in graph.nodes):
         raise ValueError("its layers are not those of a quantized network")
@@ -85,7 +85,7 @@ def quantized_from_saved(contents: Any, arrays: Arrays) -> Quantized:
     model = IntegerModel(graph, grids, numbers, input_scales, output_scales, (inputs, outputs), gains, unpaired)
     check_sums(model)
     errors = {node.name: real_number("each error", contents["errors"][node.name]) for node in graph.nodes}
-    return Quantized(model, goal, encoder, errors)
+    return Quantized(model, spec, encoder, errors)
 
 
 def _channel_scales(arrays: Arrays, side: str, reserved: int, channels: int) -> ChannelScales | None:

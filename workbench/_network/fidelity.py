@@ -6,11 +6,11 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from workbench._data.task_spec import Goal
+from workbench._data.task_spec import TaskSpec
 from workbench._graph.graph import Graph
 from workbench._graph.node import Node
 from workbench._graph.store import Buffer, Doubles, Ints, Marks, Params
-from workbench._network.predictions import Answers, head_of
+from workbench._network.predictions import Predictions, head_of
 from workbench._notices import counted, quoted
 from workbench._ops.activations import Activation, function_of
 from workbench._ops.merge import Join
@@ -40,7 +40,7 @@ class Damage(NamedTuple):
 
 
 class Fidelity:
-    """`exact` are the float network's outputs, and `targets` the labels, if known, as a `Goal` encodes them."""
+    """`exact` are the float network's outputs, and `targets` the labels, if known, as a `TaskSpec` encodes them."""
 
     def __init__(self, exact: NDArray[Any]) -> None:
         self._exact = _by_channel(exact)
@@ -68,10 +68,10 @@ class Fidelity:
 
 
 class _ByClass(Fidelity):
-    def __init__(self, graph: Graph, goal: Goal, exact: NDArray[Any], targets: NDArray[Any] | None) -> None:
+    def __init__(self, graph: Graph, spec: TaskSpec, exact: NDArray[Any], targets: NDArray[Any] | None) -> None:
         super().__init__(exact)
-        self._answers = Answers(goal, exact, head_of(graph, goal))
-        self._classes = np.asarray(goal.classes)
+        self._answers = Predictions(spec, exact, head_of(graph, spec))
+        self._classes = np.asarray(spec.classes)
         self._size = _rms(self._deviation, axis=1)
         self._size += np.median(self._size) or 1
         self._is_labelled = targets is not None
@@ -83,9 +83,9 @@ class _ByClass(Fidelity):
     def _marks(self, labels: NDArray[Any]) -> Marks:
         return np.asarray(labels if labels.ndim > 1 else labels[:, None] == np.arange(len(self._classes)), bool)
 
-    def _changes(self, outputs: NDArray[Any], rows: Ints | slice) -> tuple[Answers, Doubles, Doubles]:
+    def _changes(self, outputs: NDArray[Any], rows: Ints | slice) -> tuple[Predictions, Doubles, Doubles]:
         """The answers, and for each sample how far its probabilities and its outputs have moved."""
-        answers = Answers(self._answers.goal, outputs, self._answers.head)
+        answers = Predictions(self._answers.spec, outputs, self._answers.head)
         moved = _rms(_by_channel(outputs) - self._exact[rows], axis=(1, 2)) / self._size[rows]
         return answers, abs(answers.chances - self._answers.chances[rows]).max(axis=1), np.minimum(moved, 1)
 
@@ -99,7 +99,7 @@ class _ByClass(Fidelity):
         # A near tie may fall either way.
         counts = (chances > 0.1) | ((moved > 0.25) & (chances > 0.01))
         sides = [(True, "of class" if self._is_labelled else "that the float network puts in class")]
-        if self._answers.goal.is_multilabel:
+        if self._answers.spec.is_multilabel:
             sides = [(True, "with the label"), (False, "without the label")]
         worst, found = _MOST_LOST, None
         for side, words in sides:
@@ -127,14 +127,14 @@ class _ByOutput(Fidelity):
         self,
         graph: Graph,
         params: Params,
-        goal: Goal,
+        spec: TaskSpec,
         x: NDArray[Any],
         exact: NDArray[Any],
         targets: NDArray[Any] | None,
     ) -> None:
         super().__init__(exact)
-        self._names = goal.columns or range(len(self._median))
-        self._units = goal.scaling.scale if goal.scaling else np.ones(len(self._median))
+        self._names = spec.columns or range(len(self._median))
+        self._units = spec.scaling.scale if spec.scaling else np.ones(len(self._median))
         usual = 1.5 * np.median(self._deviation, axis=0)
         heads = list(_heads(graph.output, 0))
         for _, part in heads:
@@ -203,11 +203,11 @@ class _ByOutput(Fidelity):
 
 
 def fidelity(
-    graph: Graph, params: Params, goal: Goal, x: NDArray[Any], exact: NDArray[Any], targets: NDArray[Any] | None
+    graph: Graph, params: Params, spec: TaskSpec, x: NDArray[Any], exact: NDArray[Any], targets: NDArray[Any] | None
 ) -> Fidelity:
-    if goal.classes is not None and exact.ndim == 2:
-        return _ByClass(graph, goal, exact, targets)
-    return _ByOutput(graph, params, goal, x, exact, targets)
+    if spec.classes is not None and exact.ndim == 2:
+        return _ByClass(graph, spec, exact, targets)
+    return _ByOutput(graph, params, spec, x, exact, targets)
 
 
 def _heads(node: Node, start: int) -> Iterator[tuple[Node, slice]]:

@@ -11,9 +11,9 @@ from numpy.typing import NDArray
 
 from workbench._checks import as_unicode
 from workbench._data.targets import REGRESSION, quantities
-from workbench._data.task_spec import Goal
+from workbench._data.task_spec import TaskSpec
 from workbench._graph.store import Doubles
-from workbench._network.predictions import Answers
+from workbench._network.predictions import Predictions
 from workbench._notices import quoted
 
 Function = Callable[[Any, Any], float]
@@ -32,10 +32,10 @@ def _sklearn() -> Any:
     return metrics
 
 
-def recalls(targets: NDArray[Any], answers: Answers) -> Doubles:
+def recalls(targets: NDArray[Any], answers: Predictions) -> Doubles:
     """For each class or label; NaN for one that no sample has."""
-    positions = np.arange(len(answers.goal.classes))  # type: ignore[arg-type]
-    if not answers.goal.is_multilabel:
+    positions = np.arange(len(answers.spec.classes))  # type: ignore[arg-type]
+    if not answers.spec.is_multilabel:
         options = {"labels": positions, "average": None, "zero_division": np.nan}
         return np.asarray(_sklearn().recall_score(targets, answers.guesses, **options))
     return _by_label(_sklearn().recall_score, targets, answers.guesses, zero_division=np.nan)
@@ -53,43 +53,43 @@ def _both_answers(marks: NDArray[np.bool_], classes: NDArray[Any]) -> NDArray[np
     return marks
 
 
-def _ranked(score: Callable[..., float], targets: NDArray[Any], answers: Answers) -> float:
+def _ranked(score: Callable[..., float], targets: NDArray[Any], answers: Predictions) -> float:
     """The mean over the classes or labels, each against the rest. Of two classes, only one counts."""
-    classes, chances, marks = np.asarray(answers.goal.classes), answers.chances, targets
-    if not answers.goal.is_multilabel:
+    classes, chances, marks = np.asarray(answers.spec.classes), answers.chances, targets
+    if not answers.spec.is_multilabel:
         marks = targets[:, None] == np.arange(len(classes))
     _both_answers(marks, classes)
-    if len(classes) == 2 and not answers.goal.is_multilabel:
-        positive = [1 if answers.goal.positive is None else answers.goal.positive]
+    if len(classes) == 2 and not answers.spec.is_multilabel:
+        positive = [1 if answers.spec.positive is None else answers.spec.positive]
         marks, chances = marks[:, positive], chances[:, positive]
     return float(_by_label(score, marks, chances).mean())
 
 
-def _balanced_accuracy(targets: NDArray[Any], answers: Answers) -> float:
-    if not answers.goal.is_multilabel:
+def _balanced_accuracy(targets: NDArray[Any], answers: Predictions) -> float:
+    if not answers.spec.is_multilabel:
         return float(np.nanmean(recalls(targets, answers)))  # scikit-learn's own warns of a class that is only guessed.
-    marks = _both_answers(targets, np.asarray(answers.goal.classes))
+    marks = _both_answers(targets, np.asarray(answers.spec.classes))
     return float(_by_label(_sklearn().balanced_accuracy_score, marks, answers.guesses).mean())
 
 
-def _f1_macro(targets: NDArray[Any], answers: Answers) -> float:
-    if answers.goal.is_multilabel:
+def _f1_macro(targets: NDArray[Any], answers: Predictions) -> float:
+    if answers.spec.is_multilabel:
         return float(_by_label(_sklearn().f1_score, targets, answers.guesses, zero_division=0).mean())
     return float(_sklearn().f1_score(targets, answers.guesses, average="macro", zero_division=0))
 
 
-def _worst_recall(targets: NDArray[Any], answers: Answers) -> float:
-    if answers.goal.is_multilabel and not targets.any():
+def _worst_recall(targets: NDArray[Any], answers: Predictions) -> float:
+    if answers.spec.is_multilabel and not targets.any():
         raise _UndefinedError("no sample has any label")
     return float(np.nanmin(recalls(targets, answers)))
 
 
-def _by_target(values: NDArray[Any], answers: Answers) -> list[Doubles]:
+def _by_target(values: NDArray[Any], answers: Predictions) -> list[Doubles]:
     """A map's positions count as samples."""
     return [it.reshape(-1, it.shape[-1]).astype(np.float64) for it in (values, answers.outputs)]
 
 
-def _r2(values: NDArray[Any], answers: Answers) -> float:
+def _r2(values: NDArray[Any], answers: Predictions) -> float:
     true, given = _by_target(values, answers)
     if (true == true[0]).all(axis=0).any():
         raise _UndefinedError("a target has only one value")
@@ -98,7 +98,7 @@ def _r2(values: NDArray[Any], answers: Answers) -> float:
 
 class _Named(NamedTuple):
     title: str
-    score: Callable[[NDArray[Any], Answers], float]
+    score: Callable[[NDArray[Any], Predictions], float]
     is_for_regression: bool = False
     is_share: bool = False
     is_error: bool = False
@@ -144,7 +144,7 @@ class MissingFunction:
         raise _UndefinedError("a run's file holds no functions; give it again, as in load_run(path, data, metrics=...)")
 
 
-def checked_metrics(metrics: object, goal: Goal) -> Metrics:
+def checked_metrics(metrics: object, spec: TaskSpec) -> Metrics:
     if not isinstance(metrics, Iterable):
         hint = '; give a function its name, as in {"profit": function}' if callable(metrics) else ""
         raise TypeError(f"metrics ({metrics!r:.60}) must be a list of names, or a dict of names to functions{hint}")
@@ -154,7 +154,7 @@ def checked_metrics(metrics: object, goal: Goal) -> Metrics:
             raise TypeError(f'each of metrics ({item!r:.60}) must be a name, or a dict such as {{"profit": function}}')
         for name, how in item.items() if isinstance(item, Mapping) else [(item, item)]:
             if isinstance(name, str) and isinstance(how, str) and how == name:
-                _check_named(name, goal)
+                _check_named(name, spec)
             else:
                 _check_function(name, how)
             if found.setdefault(str(name), how) != how:
@@ -162,12 +162,12 @@ def checked_metrics(metrics: object, goal: Goal) -> Metrics:
     return found if any(map(callable, found.values())) else tuple(found)
 
 
-def _check_named(name: str, goal: Goal) -> None:
-    suited = [known for known, it in _NAMED.items() if it.is_for_regression == (goal.task == REGRESSION)]
+def _check_named(name: str, spec: TaskSpec) -> None:
+    suited = [known for known, it in _NAMED.items() if it.is_for_regression == (spec.task == REGRESSION)]
     if name in ("loss", "accuracy"):
         raise ValueError(f"metrics must leave out {name!r}, which is always reported")
     if name not in suited:
-        problem = f"does not suit the task, {goal.task}" if name in _NAMED else "is not known"
+        problem = f"does not suit the task, {spec.task}" if name in _NAMED else "is not known"
         raise ValueError(f"metrics names {name!r:.60}, which {problem}; choose among {quoted(suited)}")
 
 
@@ -184,10 +184,12 @@ def functions_in(metrics: Metrics) -> dict[str, Function]:
     return {name: it for name, it in metrics.items() if callable(it)} if isinstance(metrics, Mapping) else {}
 
 
-def measured(metrics: Metrics, y: Any, targets: NDArray[Any], answers: Answers) -> tuple[dict[str, float], list[str]]:
+def measured(
+    metrics: Metrics, y: Any, targets: NDArray[Any], answers: Predictions
+) -> tuple[dict[str, float], list[str]]:
     """Each metric's value, and a warning for each that has none. `y` is the user's form of `targets`."""
     values, warnings, functions = {}, [], functions_in(metrics)
-    y = np.asarray(answers.goal.in_order(y)) if metrics else y
+    y = np.asarray(answers.spec.in_order(y)) if metrics else y
     for name in metrics:
         try:
             if name in functions:
@@ -195,7 +197,7 @@ def measured(metrics: Metrics, y: Any, targets: NDArray[Any], answers: Answers) 
             elif not np.isfinite(answers.outputs).all():
                 raise _UndefinedError("the model's outputs are not all finite")
             else:
-                truth = quantities(y, "y") if answers.goal.classes is None else targets
+                truth = quantities(y, "y") if answers.spec.classes is None else targets
                 values[name] = float(_NAMED[name].score(truth, answers))
         except _UndefinedError as error:
             values[name] = math.nan
@@ -203,7 +205,7 @@ def measured(metrics: Metrics, y: Any, targets: NDArray[Any], answers: Answers) 
     return values, warnings
 
 
-def _users_score(name: str, function: Function, y: NDArray[Any], answers: Answers) -> float:
+def _users_score(name: str, function: Function, y: NDArray[Any], answers: Predictions) -> float:
     try:
         value = function(y.copy(), answers.outputs.astype(np.float32))
     except Exception as error:

@@ -9,10 +9,10 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from workbench._checks import whole_number
-from workbench._data.dataset import Dataset, goal_of
+from workbench._data.dataset import Dataset, spec_of
 from workbench._data.matching import matched
 from workbench._data.tables.encoder import Encoder
-from workbench._data.task_spec import Goal
+from workbench._data.task_spec import TaskSpec
 from workbench._device.firmware import Firmware
 from workbench._disk import PathLike, write_atomically
 from workbench._engines.native.inference import Inference
@@ -32,7 +32,7 @@ from workbench._graph.source_traits import SourceTraits
 from workbench._graph.store import Params, ParamStore
 from workbench._kernels.layers.single import NOT_FINITE, REACHES_TWO
 from workbench._memory import check_fits
-from workbench._network.predicting import Predicting, goal_of_network, graph_of
+from workbench._network.predicting import Predicting, graph_of, spec_of_network
 from workbench._network.quantized import QuantizedNetwork, quantize_network, uncalibrated
 from workbench._ops.containers import with_last, without_last, written_down
 from workbench._ops.softmax import Softmax
@@ -56,11 +56,11 @@ class Network(Predicting):
         *,
         classes: NDArray[Any] | None = None,
         encoder: Encoder | None = None,
-        _goal: Goal | None = None,
+        _spec: TaskSpec | None = None,
         _traits: SourceTraits = _NO_TRAITS,
     ) -> None:
         self._traits = _traits
-        self._graph, self._trained_for = graph, _goal or Goal(classes)
+        self._graph, self._trained_for = graph, _spec or TaskSpec(classes)
         self.params = {node.name: add_working_buffers(node, params[node.name].share()) for node in graph.nodes}
         self.classes, self.encoder = self._trained_for.classes, encoder
         self._passes = 0
@@ -85,15 +85,15 @@ class Network(Predicting):
         return f"<Network {shapes}, {weights:,} weights, {self.sparsity:.1%} pruned>"
 
     @property
-    def _goal(self) -> Goal:
+    def _spec(self) -> TaskSpec:
         """It has a scaling only while its last node holds that: users may edit any store."""
-        goal = super()._goal
-        if goal.scaling is None or ends_in_scale(self._graph, self.params, *goal.scaling.forward):
-            return goal
-        return replace(goal, scaling=None)
+        spec = super()._spec
+        if spec.scaling is None or ends_in_scale(self._graph, self.params, *spec.scaling.forward):
+            return spec
+        return replace(spec, scaling=None)
 
-    def _answering(self, goal: Goal) -> "Network":
-        is_regression = goal.classes is None
+    def _answering(self, spec: TaskSpec) -> "Network":
+        is_regression = spec.classes is None
         has_softmax = isinstance(self._graph.output.op, Softmax)
         if self._traits.softmax is None or has_softmax == is_regression:
             return self
@@ -178,11 +178,11 @@ class Network(Predicting):
         return cost.summary_table(self._graph, self.params)
 
     def _with(self, graph: Graph, params: Params) -> "Network":
-        return Network(graph, params, encoder=self.encoder, _goal=copy.deepcopy(self._goal), _traits=self._traits)
+        return Network(graph, params, encoder=self.encoder, _spec=copy.deepcopy(self._spec), _traits=self._traits)
 
     def _integer_part(self) -> tuple[Graph, Params]:
         """One int16 scale could not serve targets of many sizes, so their units are restored in floats."""
-        return without_last(self._graph, self.params) if self._goal.scaling else (self._graph, self.params)
+        return without_last(self._graph, self.params) if self._spec.scaling else (self._graph, self.params)
 
     def inputs_used(self) -> list[str] | list[int]:
         """The columns of a table, or else the indices along the input's last axis, that still reach the output."""
@@ -229,8 +229,8 @@ class Network(Predicting):
         It needs no data and no compiler. With `by_layer` it is a DataFrame of the layers that the device runs, and of
         what belongs to no layer.
         """
-        model = uncalibrated(*self._integer_part(), self._goal, self.encoder)
-        return Firmware(model, self._goal, self.encoder).footprint(by_layer=by_layer)
+        model = uncalibrated(*self._integer_part(), self._spec, self.encoder)
+        return Firmware(model, self._spec, self.encoder).footprint(by_layer=by_layer)
 
     def quantize(self, data: "Dataset | ArrayLike | pd.DataFrame") -> QuantizedNetwork:
         """This network in int8. Ranges are chosen on a Dataset's training inputs, or on samples as `predict` takes.
@@ -242,10 +242,10 @@ class Network(Predicting):
     def _quantized(self, data: Any, *, warns: bool) -> QuantizedNetwork:
         network = self
         if isinstance(data, Dataset):
-            network = self._answering(goal_of(data))
-            data = matched(data, self._goal, self.encoder)
+            network = self._answering(spec_of(data))
+            data = matched(data, self._spec, self.encoder)
         graph, params = network._integer_part()  # noqa: SLF001
-        description = Description(graph, copy.deepcopy(self._goal), self.encoder)
+        description = Description(graph, copy.deepcopy(self._spec), self.encoder)
         return quantize_network(description, params, data, self._inputs, warns=warns)
 
     def save(self, path: PathLike) -> None:
@@ -262,9 +262,9 @@ def load_network(path: PathLike) -> Network | QuantizedNetwork:
     with container.blaming_file(path):
         if kind == KIND:
             return QuantizedNetwork(quantized_from_saved(contents, arrays))
-        (graph, goal, encoder), params = network_from_saved(contents, arrays)
+        (graph, spec, encoder), params = network_from_saved(contents, arrays)
         traits = SourceTraits.from_json(contents).within(graph)
-    return Network(graph, params, encoder=encoder, _goal=goal, _traits=traits)
+    return Network(graph, params, encoder=encoder, _spec=spec, _traits=traits)
 
 
 def quantize_quietly(network: Network, data: Dataset) -> QuantizedNetwork:
@@ -281,21 +281,21 @@ def rebuilt(network: Network, graph: Graph, params: Params) -> Network:
     return network._with(graph, params)  # noqa: SLF001
 
 
-def answering(network: Network, goal: Goal) -> Network:
+def answering(network: Network, spec: TaskSpec) -> Network:
     """The network with the softmax of the model that it came from if the goal is a regression, and else without."""
-    return network._answering(goal)  # noqa: SLF001
+    return network._answering(spec)  # noqa: SLF001
 
 
 def for_data(graph: Graph, params: Params, data: Dataset, traits: SourceTraits = _NO_TRAITS) -> Network:
     """A model that trains on that data as the network that users get, which predicts in their units."""
-    if (goal := goal_of(data)).scaling is not None:
-        graph, params = with_scale(graph, params, *goal.scaling.forward)
-    return Network(graph, params, encoder=data.encoder, _goal=goal, _traits=traits)
+    if (spec := spec_of(data)).scaling is not None:
+        graph, params = with_scale(graph, params, *spec.scaling.forward)
+    return Network(graph, params, encoder=data.encoder, _spec=spec, _traits=traits)
 
 
 def with_scale_folded(network: Network) -> Network:
     """With the scale of its targets in its last layer, if that can be, so that it has the layers of its model."""
-    if (scaling := goal_of_network(network).scaling) is None:
+    if (scaling := spec_of_network(network).scaling) is None:
         return network
     graph = graph_of(network)
     unscaled = without_last(graph, checked_parameters(graph, network.params))
@@ -303,7 +303,7 @@ def with_scale_folded(network: Network) -> Network:
 
 
 def _as_file(network: Network) -> bytes:
-    description = Description(graph_of(network), goal_of_network(network), network.encoder)
+    description = Description(graph_of(network), spec_of_network(network), network.encoder)
     contents, arrays = network_to_saved(description, network.params)
     return container.serialized("network", contents | traits_of(network).to_json(), arrays)
 

@@ -11,13 +11,13 @@ from workbench._checks import blaming
 from workbench._data.inputs import checked_inputs
 from workbench._data.part import Samples
 from workbench._data.tables.encoder import Encoder
-from workbench._data.task_spec import Goal
+from workbench._data.task_spec import TaskSpec
 from workbench._extras import pd
 from workbench._forking import Lock
 from workbench._graph.graph import Graph
 from workbench._graph.shapes import Shape
 from workbench._network.metrics import MetricsLike, checked_metrics, measured
-from workbench._network.predictions import Answers, head_of
+from workbench._network.predictions import Predictions, head_of
 from workbench._network.raw_inputs import refuse_raw_rows
 from workbench._notices import warn
 
@@ -25,7 +25,7 @@ from workbench._notices import warn
 class Predicting:
     _graph: Graph
     _lock: Lock
-    _trained_for: Goal
+    _trained_for: TaskSpec
     classes: NDArray[Any] | None
     encoder: Encoder | None
 
@@ -43,7 +43,7 @@ class Predicting:
         return array
 
     @property
-    def _goal(self) -> Goal:
+    def _spec(self) -> TaskSpec:
         """Users may set `classes`."""
         trained = self._trained_for
         if self.classes is None:
@@ -52,14 +52,14 @@ class Predicting:
         positive = trained.positive if len(classes) == 2 else None
         return replace(trained, classes=classes, columns=None, scaling=None, positive=positive)
 
-    def _answering(self, goal: Goal) -> "Predicting":
+    def _answering(self, spec: TaskSpec) -> "Predicting":
         """The network whose outputs are this one's answers to that goal."""
         return self
 
-    def _classified(self, x: "ArrayLike | pd.DataFrame") -> Answers:
+    def _classified(self, x: "ArrayLike | pd.DataFrame") -> Predictions:
         if self.classes is None:
             raise _no_classes()
-        return answers_of(self, self._goal, x)
+        return predictions_of(self, self._spec, x)
 
     def predict_proba(self, x: "ArrayLike | pd.DataFrame") -> NDArray[np.float32]:
         """The probability of each of `classes`, in their order. Each row adds up to 1, but for multi-label data."""
@@ -76,7 +76,7 @@ class Predicting:
         """
         if self.classes is None and self._graph.output_shape != (1,) and np.ndim(y) == 1:
             raise _no_classes()  # One label for several outputs: a classifier, built or imported but not trained here.
-        scores, _, warnings = judged(self, self._goal, x, y, metrics)
+        scores, _, warnings = judged(self, self._spec, x, y, metrics)
         for message in warnings:
             warn(message)
         return pd.Series(scores)
@@ -100,38 +100,38 @@ def _no_classes() -> ValueError:
     )
 
 
-def goal_of_network(network: Predicting) -> Goal:
-    return network._goal  # noqa: SLF001
+def spec_of_network(network: Predicting) -> TaskSpec:
+    return network._spec  # noqa: SLF001
 
 
 def graph_of(network: Predicting) -> Graph:
     return network._graph  # noqa: SLF001
 
 
-def answers_of(network: Predicting, goal: Goal, x: Any) -> Answers:
+def predictions_of(network: Predicting, spec: TaskSpec, x: Any) -> Predictions:
     with blaming("the network does not fit its classes"):
-        goal.check_width(graph_of(network).output_shape[-1])
-    network = network._answering(goal)  # noqa: SLF001
-    return Answers(goal, network.predict(x), head_of(graph_of(network), goal))
+        spec.check_width(graph_of(network).output_shape[-1])
+    network = network._answering(spec)  # noqa: SLF001
+    return Predictions(spec, network.predict(x), head_of(graph_of(network), spec))
 
 
 def judged(
-    network: Predicting, goal: Goal, x: Any, y: Any, metrics: MetricsLike
-) -> tuple[dict[str, float], Answers, list[str]]:
+    network: Predicting, spec: TaskSpec, x: Any, y: Any, metrics: MetricsLike
+) -> tuple[dict[str, float], Predictions, list[str]]:
     """What `evaluate` gives, the answers behind that, and its warnings."""
-    graph, checked = graph_of(network), checked_metrics(metrics, goal)
-    goal = goal.reading(goal_of_network(network).byte_inputs)
-    samples = scored_samples(graph.input_shape, goal, network.encoder, x, y)
-    check_target_shape(graph.output_shape, goal, samples.targets)
-    answers = answers_of(network, goal, samples.source)
+    graph, checked = graph_of(network), checked_metrics(metrics, spec)
+    spec = spec.reading(spec_of_network(network).byte_inputs)
+    samples = scored_samples(graph.input_shape, spec, network.encoder, x, y)
+    check_target_shape(graph.output_shape, spec, samples.targets)
+    answers = predictions_of(network, spec, samples.source)
     values, warnings = measured(checked, y, samples.targets, answers)
     scores = {"loss": answers.loss(samples.targets), "accuracy": answers.accuracy(samples.targets)}
     return scores | values, answers, warnings
 
 
-def scored_samples(shape: Shape, goal: Goal, encoder: Encoder | None, x: Any, y: Any) -> Samples:
+def scored_samples(shape: Shape, spec: TaskSpec, encoder: Encoder | None, x: Any, y: Any) -> Samples:
     """A user's own inputs and labels, checked."""
-    inputs, targets = model_inputs(x, encoder, goal.byte_inputs), goal.encode(y)
+    inputs, targets = model_inputs(x, encoder, spec.byte_inputs), spec.encode(y)
     if len(inputs) == 0 or inputs.shape[1:] != shape:
         raise ValueError(f"x must hold at least one sample of shape {shape}, but has shape {inputs.shape}")
     if len(targets) != len(inputs):
@@ -139,7 +139,7 @@ def scored_samples(shape: Shape, goal: Goal, encoder: Encoder | None, x: Any, y:
     return Samples(inputs, np.arange(len(inputs), dtype=np.int64), targets)
 
 
-def check_target_shape(output_shape: Shape, goal: Goal, targets: NDArray[Any]) -> None:
-    if goal.classes is None and targets.shape[1:] != output_shape:
+def check_target_shape(output_shape: Shape, spec: TaskSpec, targets: NDArray[Any]) -> None:
+    if spec.classes is None and targets.shape[1:] != output_shape:
         wanted, given = (" x ".join(map(str, shape)) for shape in (output_shape, targets.shape[1:]))
         raise ValueError(f"y must have {wanted} values a sample, not {given}")

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from workbench._data.tables.encoder import Encoder
-from workbench._data.task_spec import Goal
+from workbench._data.task_spec import TaskSpec
 from workbench._device.firmware import Firmware
 from workbench._disk import PathLike, write_atomically
 from workbench._engines.native.integers import IntegerInference
@@ -35,12 +35,12 @@ class QuantizedNetwork(Predicting):
         if not isinstance(_contents, Quantized):
             raise TypeError("a QuantizedNetwork comes from network.quantize(data) or from load_network(path)")
         self._saved, self._model, self._graph = _contents, _contents.model, _contents.model.graph
-        self._trained_for, self.classes, self.encoder = _contents.goal, _contents.goal.classes, _contents.encoder
+        self._trained_for, self.classes, self.encoder = _contents.spec, _contents.spec.classes, _contents.encoder
         self._lock, self._inference = Lock(), IntegerInference(self._model)
 
     @property
     def _contents(self) -> Quantized:
-        return self._saved._replace(goal=self._goal, encoder=self.encoder)
+        return self._saved._replace(spec=self._spec, encoder=self.encoder)
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Plans hold raw addresses, so no copy takes them along."""
@@ -60,11 +60,11 @@ class QuantizedNetwork(Predicting):
     def predict(self, x: "ArrayLike | pd.DataFrame") -> NDArray[np.float32]:
         """What `NAME_predict` gives, to the bit. It takes what `Network.predict` takes."""
         values = self._model.real_outputs(self._integers(self._inputs(x)))
-        return values if (scaling := self._goal.scaling) is None else scaling.restored(values).astype(np.float32)
+        return values if (scaling := self._spec.scaling) is None else scaling.restored(values).astype(np.float32)
 
     @property
     def _firmware(self) -> Firmware:
-        return Firmware(self._model, self._goal, self.encoder)
+        return Firmware(self._model, self._spec, self.encoder)
 
     def footprint(self, *, by_layer: bool = False) -> Any:
         """What its C takes on a Cortex-M4, as `Network.footprint` gives it."""
@@ -109,10 +109,10 @@ def warnings_of(network: QuantizedNetwork) -> list[str]:
 
 
 def uncalibrated(
-    graph: Graph, params: Params, goal: Goal | None = None, encoder: Encoder | None = None
+    graph: Graph, params: Params, spec: TaskSpec | None = None, encoder: Encoder | None = None
 ) -> IntegerModel:
     """The model on made-up grids. No calibration gives one with a larger footprint."""
-    return prepared(Description(graph, goal or Goal(), encoder), params)[1]
+    return prepared(Description(graph, spec or TaskSpec(), encoder), params)[1]
 
 
 def quantize_network(

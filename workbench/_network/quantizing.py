@@ -7,9 +7,9 @@ from typing import Any, cast
 import numpy as np
 from numpy.typing import NDArray
 
-from workbench._data.dataset import Dataset, UnloadedData, goal_of, samples_of
+from workbench._data.dataset import Dataset, UnloadedData, samples_of, spec_of
 from workbench._data.inputs import engine_ready
-from workbench._data.task_spec import Goal
+from workbench._data.task_spec import TaskSpec
 from workbench._device.firmware import Firmware
 from workbench._engines.native.inference import Inference, observe
 from workbench._engines.native.integers import IntegerInference
@@ -53,41 +53,41 @@ def _check(graph: Graph, params: Params) -> None:
 
 def prepared(description: Description, params: Params) -> tuple[Folded, IntegerModel]:
     """All that needs no data: the graph that a device runs, and the largest model that calibration may make of it."""
-    graph, goal, encoder = description
+    graph, spec, encoder = description
     _check(graph, params)
     params, outputs = without_negligible(graph, checked_parameters(graph, params))
     folded = fold(graph, params)
-    return folded, allowance(folded, goal, outputs, has_encoder=encoder is not None)
+    return folded, allowance(folded, spec, outputs, has_encoder=encoder is not None)
 
 
-def _samples(description: Description, data: Any, read: Reader) -> tuple[NDArray[Any], Goal, NDArray[Any] | None]:
+def _samples(description: Description, data: Any, read: Reader) -> tuple[NDArray[Any], TaskSpec, NDArray[Any] | None]:
     """Inputs in a random order, the goal to judge the outputs by, and their targets if the data has any that fit."""
     rng = np.random.default_rng(0)
     if not isinstance(data, Dataset | UnloadedData):
         x = read(data, "data")
         if not len(x):
             raise ValueError(f"data (shape {x.shape}) must hold at least one sample to calibrate on")
-        return engine_ready(rng.permutation(x[drawn_rows(x, np.arange(len(x)), None)])), description.goal, None
+        return engine_ready(rng.permutation(x[drawn_rows(x, np.arange(len(x)), None)])), description.spec, None
     dataset = cast(Dataset, data)  # If it is not loaded, reading it says how to load it.
     samples, _ = samples_of(dataset)
     drawn = drawn_rows(samples.source, samples.rows, samples.targets)
     x = read(samples.source[samples.rows[drawn]], "data")  # The whole may not fit in memory.
     order = rng.permutation(len(x))
-    return x[order], *_labelled(description, goal_of(dataset), samples.targets[drawn[order]])
+    return x[order], *_labelled(description, spec_of(dataset), samples.targets[drawn[order]])
 
 
-def _labelled(description: Description, given: Goal, targets: NDArray[Any]) -> tuple[Goal, NDArray[Any] | None]:
-    graph, goal, _ = description
+def _labelled(description: Description, given: TaskSpec, targets: NDArray[Any]) -> tuple[TaskSpec, NDArray[Any] | None]:
+    graph, spec, _ = description
     if given.classes is None:
-        if goal.classes is not None or targets.shape[1:] != graph.output_shape:
-            return goal, None
+        if spec.classes is not None or targets.shape[1:] != graph.output_shape:
+            return spec, None
         values = targets if given.scaling is None else given.scaling.restored(targets)
-        return goal, values if goal.scaling is None else goal.scaling.standardised(values)
-    if goal.classes is not None:
-        return goal, targets if goal.task == given.task and np.array_equal(goal.classes, given.classes) else None
+        return spec, values if spec.scaling is None else spec.scaling.standardised(values)
+    if spec.classes is not None:
+        return spec, targets if spec.task == given.task and np.array_equal(spec.classes, given.classes) else None
     # An imported classifier does not know its classes.
     widths = {len(given.classes), 1 if len(given.classes) == 2 and not given.is_multilabel else 0}
-    return (given, targets) if len(graph.output_shape) == 1 and graph.output_shape[0] in widths else (goal, None)
+    return (given, targets) if len(graph.output_shape) == 1 and graph.output_shape[0] in widths else (spec, None)
 
 
 def _without_unread(graph: Graph, params: Params, x: NDArray[Any]) -> NDArray[Any]:
@@ -103,8 +103,8 @@ def _outputs(model: IntegerModel, x: NDArray[Any]) -> Floats:
 
 
 def quantized(description: Description, params: Params, data: Any, read: Reader) -> Quantized:
-    graph, goal, encoder = description
-    samples, judged_goal, targets = _samples(description, data, read)
+    graph, spec, encoder = description
+    samples, judged_spec, targets = _samples(description, data, read)
     folded, allowed = prepared(description, params)
     samples = _without_unread(graph, checked_parameters(graph, params), samples)
     check_size(samples, "data has")
@@ -113,11 +113,11 @@ def quantized(description: Description, params: Params, data: Any, read: Reader)
     x = samples if len(judged) == len(samples) else samples[judged]
     exact = Inference(graph).predict(params, x)
     check_size(exact, f"layer {graph.output.name!r} gives")
-    judge = fidelity(graph, params, judged_goal, x, exact, None if targets is None else targets[judged])
+    judge = fidelity(graph, params, judged_spec, x, exact, None if targets is None else targets[judged])
     instruments = Instruments(
         observe=observe,
         observe_integers=lambda model, inputs: IntegerInference(model).observe(inputs),
-        costs=lambda model: np.array([*Firmware(model, goal, encoder).totals().values()]),
+        costs=lambda model: np.array([*Firmware(model, spec, encoder).totals().values()]),
         outputs=lambda model: _outputs(model, x),
         errors=judge.errors,
     )
@@ -125,7 +125,7 @@ def quantized(description: Description, params: Params, data: Any, read: Reader)
     layers = LayerErrors(calibration.choice, calibration.model)
     errors = layers.in_own_outputs(observe)
     if (damage := judge.damage(calibration.outputs)) is None:
-        return Quantized(calibration.model, goal, encoder, errors)
+        return Quantized(calibration.model, spec, encoder, errors)
 
     values = graph.output_count + math.prod(graph.input_shape)
     rows = damage.rows[: int(np.clip(_MOST_TRACED_VALUES // values, 1, _MOST_TRACED_SAMPLES))]
@@ -137,4 +137,4 @@ def quantized(description: Description, params: Params, data: Any, read: Reader)
         "samples, standardise the inputs or take their logarithm, or train with a BatchNorm after that layer."
     )
     errors = {name: max(error, effects.get(name, 0)) for name, error in errors.items()}
-    return Quantized(calibration.model, goal, encoder, errors, (message,))
+    return Quantized(calibration.model, spec, encoder, errors, (message,))

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from workbench._data.dataset import Dataset, goal_of, samples_of, with_encoder, with_goal
+from workbench._data.dataset import Dataset, samples_of, spec_of, with_encoder, with_spec
 from workbench._data.matching import matched
 from workbench._data.part import Samples
 from workbench._data.targets import CLASSIFICATION, quantities
@@ -13,7 +13,7 @@ from workbench._graph.graph import Graph
 from workbench._graph.node import Node
 from workbench._graph.store import Doubles, Floats
 from workbench._network.network import Network, traits_of
-from workbench._network.predicting import answers_of, goal_of_network, graph_of
+from workbench._network.predicting import graph_of, predictions_of, spec_of_network
 from workbench._network.raw_inputs import without_standardising
 from workbench._ops.activations import Activation, function_of
 from workbench._ops.containers import without_last
@@ -45,7 +45,7 @@ def _loss(values: Floats | Doubles, samples: Samples) -> float:
 
 def as_read_by(network: Network, data: Dataset) -> Dataset:
     """The data in the encoding, the type and the classes that the network has learnt."""
-    data = matched(data, goal_of_network(network), network.encoder)
+    data = matched(data, spec_of_network(network), network.encoder)
     if network.encoder is not None or data.encoder is None:
         return data
     raw = with_encoder(data, without_standardising(data.encoder))
@@ -56,19 +56,19 @@ def _unexplained(network: Network, data: Dataset) -> float:
     """The network's loss on some samples, as a share of that of the best constant answer."""
     from scipy.special import entr  # It is slow to import.
 
-    goal, graph, samples = goal_of(data), graph_of(network), some_samples(data)
+    spec, graph, samples = spec_of(data), graph_of(network), some_samples(data)
     targets = samples.targets
-    if goal.task == CLASSIFICATION:
-        fits = len(graph.output_shape) == 1 and max(graph.output_shape[0], 2) == len(np.asarray(goal.classes))
+    if spec.task == CLASSIFICATION:
+        fits = len(graph.output_shape) == 1 and max(graph.output_shape[0], 2) == len(np.asarray(spec.classes))
         constant = entr(np.bincount(targets) / len(targets)).sum()
     else:
         fits = graph.output_shape == targets.shape[1:]
         shares = targets.mean(axis=0)
-        constant = np.mean(entr(shares) + entr(1 - shares) if goal.is_multilabel else targets.var(axis=0))
+        constant = np.mean(entr(shares) + entr(1 - shares) if spec.is_multilabel else targets.var(axis=0))
     if not fits or graph.input_shape != data.input_shape or not constant:
         return 1  # The setup says what is wrong.
     with np.errstate(all="ignore"):
-        return float(answers_of(network, goal, samples.source[samples.rows]).loss(targets) / constant)
+        return float(predictions_of(network, spec, samples.source[samples.rows]).loss(targets) / constant)
 
 
 def predicts_in_own_units(outputs: Floats, samples: Samples, scaling: Scaling) -> bool:
@@ -79,42 +79,42 @@ def predicts_in_own_units(outputs: Floats, samples: Samples, scaling: Scaling) -
 
 def ending_in_scale(network: Network, data: Dataset) -> Network:
     """One whose last node is the data's own target scale, so that all before it can train."""
-    goal, scaling, graph, params = goal_of_network(network), goal_of(data).scaling, graph_of(network), network.params
+    spec, scaling, graph, params = spec_of_network(network), spec_of(data).scaling, graph_of(network), network.params
     assert scaling is not None
-    if goal.scaling == scaling:
+    if spec.scaling == scaling:
         return network
     samples = some_samples(data)
     if (graph.input_shape, graph.output_shape) != (data.input_shape, samples.targets.shape[1:]):
         return network  # The setup says what is wrong.
     outputs = network.predict(samples.source[samples.rows])
-    if goal.scaling is None:
+    if spec.scaling is None:
         factor, shift = scaling.backward
         keeps_predictions = predicts_in_own_units(outputs, samples, scaling)
     else:
         graph, params = without_last(graph, params)
-        factor, shift = np.divide(goal.scaling.scale, scaling.scale), scaling.standardised(np.array(goal.scaling.mean))
+        factor, shift = np.divide(spec.scaling.scale, scaling.scale), scaling.standardised(np.array(spec.scaling.mean))
         keeps_predictions = _loss(scaling.standardised(outputs), samples) < _FAR_WORSE  # Or these are other targets.
     if keeps_predictions:
         graph, params = rescaled(graph, params, factor, shift)
     graph, params = with_scale(graph, params, *scaling.forward)
-    goal = replace(goal, classes=None, is_multilabel=False, scaling=scaling)
-    return Network(graph, params, encoder=network.encoder, _goal=goal, _traits=traits_of(network))
+    spec = replace(spec, classes=None, is_multilabel=False, scaling=scaling)
+    return Network(graph, params, encoder=network.encoder, _spec=spec, _traits=traits_of(network))
 
 
 def with_reachable_targets(data: Dataset, graph: Graph) -> Dataset:
     """The data on a scale that the model's last layer can reach: a ReLU, say, gives no standardised target under 0."""
-    goal, last = goal_of(data), graph.output
-    if goal.scaling is None:
+    spec, last = spec_of(data), graph.output
+    if spec.scaling is None:
         return data
     while isinstance(last.op, Move | Dropout):
         (last,) = last.inputs
     if isinstance(last.op, Softmax):
-        return with_goal(data, replace(goal, scaling=None, scales_by_default=False))
-    if not goal.scales_by_default:
+        return with_spec(data, replace(spec, scaling=None, scales_by_default=False))
+    if not spec.scales_by_default:
         return data
     targets = quantities(data.train[1], "y")
-    scaling = _scaling_for(last, targets.reshape(-1, targets.shape[-1]).astype(np.float64), goal.scaling)
-    return with_goal(data, replace(goal, scaling=scaling, scales_by_default=False))
+    scaling = _scaling_for(last, targets.reshape(-1, targets.shape[-1]).astype(np.float64), spec.scaling)
+    return with_spec(data, replace(spec, scaling=scaling, scales_by_default=False))
 
 
 def _scaling_for(last: Node, targets: Doubles, standard: Scaling) -> Scaling | None:

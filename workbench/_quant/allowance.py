@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from workbench._data.task_spec import Goal
+from workbench._data.task_spec import TaskSpec
 from workbench._graph.node import Node
 from workbench._graph.store import Buffer, Doubles, Marks, ParamStore
 from workbench._ops.activations import Activation
@@ -27,12 +27,12 @@ _WEAK = 1 / 8
 _CHANCE = 1e-4
 
 
-def allowance(folded: Folded, goal: Goal, outputs: Sizes, *, has_encoder: bool) -> IntegerModel:
+def allowance(folded: Folded, spec: TaskSpec, outputs: Sizes, *, has_encoder: bool) -> IntegerModel:
     """A model on made-up grids, with every weight and table that calibration may need."""
     model = integer_model(folded, defaultdict(lambda: Grid(1, 0)))
     alive = sum(int(np.count_nonzero(model.numbers[node.name].weights)) for node in folded.graph.weighted)
     affordable = _FREE_ENTRIES + alive // _WEIGHTS_AN_ENTRY
-    reserved = _input_entries(folded, goal, affordable, has_encoder), _output_entries(folded, goal, outputs, affordable)
+    reserved = _input_entries(folded, spec, affordable, has_encoder), _output_entries(folded, spec, outputs, affordable)
     freedom = freedom_of(folded.graph, folded.bounds, reserved)
     numbers = dict(model.numbers)
     for node in folded.graph.weighted:
@@ -58,18 +58,18 @@ def _in_weak_columns(node: Node, store: ParamStore, is_free: Marks) -> Marks:
     return np.asarray(is_live & by_input(weights, is_weak & is_free))
 
 
-def _input_entries(folded: Folded, goal: Goal, affordable: int, has_encoder: bool) -> int:
+def _input_entries(folded: Folded, spec: TaskSpec, affordable: int, has_encoder: bool) -> int:
     channels = folded.graph.input_shape[-1]
-    if goal.byte_inputs:
+    if spec.byte_inputs:
         return 0
     if has_encoder:  # Its columns are standardised, so only long tails gain, and no entries are free.
         return channels if channels + 2 * _FREE_ENTRIES <= affordable or _has_raw_inputs(folded) else 0
     return channels if channels <= affordable or _has_raw_inputs(folded) else 1
 
 
-def _output_entries(folded: Folded, goal: Goal, outputs: Sizes, affordable: int) -> int:
+def _output_entries(folded: Folded, spec: TaskSpec, outputs: Sizes, affordable: int) -> int:
     graph = folded.graph
-    if goal.classes is not None or goal.scaling is not None or isinstance(graph.output.op, Softmax):
+    if spec.classes is not None or spec.scaling is not None or isinstance(graph.output.op, Softmax):
         return 0
     # A last table reads int8, and any other last layer has all of int16.
     ratio = _UNEVEN if isinstance(last_writer(graph).op, Activation) else _UNEVEN**2

@@ -1,14 +1,14 @@
 """What a classifier's outputs mean, in words for an exported file."""
 
-from workbench._data.task_spec import Goal
+from workbench._data.task_spec import TaskSpec
 from workbench._graph.graph import Graph
 from workbench._ops.activations import sigmoid_head
 
 
-def meaning_of_outputs(graph: Graph, goal: Goal) -> str:
-    is_binary = goal.is_binary(graph.output_shape[-1])
+def meaning_of_outputs(graph: Graph, spec: TaskSpec) -> str:
+    is_binary = spec.is_binary(graph.output_shape[-1])
     are_chances = sigmoid_head(graph, is_binary) is not None
-    if goal.is_multilabel:
+    if spec.is_multilabel:
         kind, limit = ("probability", "0.5") if are_chances else ("logit", "0")
         return f"The {kind} of each of classes: every one that is over {limit} applies."
     if is_binary and are_chances:

@@ -17,7 +17,7 @@ from workbench._pruning.on_modules import scales_embeddings
 from workbench._pruning.preview import Preview
 from workbench._pruning.pruning import Pruning
 from workbench._runs import control
-from workbench._runs.reattach import reunited, with_functions, with_model
+from workbench._runs.reattach import reattached, with_functions, with_model
 from workbench._runs.run_file import read_run, write_run
 from workbench._training import log
 from workbench._training.loop import Progress
@@ -248,7 +248,7 @@ def load_run(
     if `data` or `model` is not what the run was trained with.
     """
     record = read_run(path)
-    setup = with_functions(with_model(reunited(record.setup, data, criterion), model), metrics)
+    setup = with_functions(with_model(reattached(record.setup, data, criterion), model), metrics)
     run = Run(Experiment(**_arguments(setup)), record)
     record.setup = setup_of(run.experiment)
     if record.embedding_rule is not None and scales_embeddings(record.setup.pruner):

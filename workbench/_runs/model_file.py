@@ -7,8 +7,8 @@ import numpy as np
 
 from workbench._checks import flag, one_of, whole_number
 from workbench._data.tables.encoder import Encoder, encoder_from_json, encoder_to_json
-from workbench._data.task_spec import Goal
-from workbench._engines.torch.module_info import HeldModule
+from workbench._data.task_spec import TaskSpec
+from workbench._engines.torch.module_info import ModuleInfo
 from workbench._files.container import Arrays, take
 from workbench._files.network import (
     Description,
@@ -41,12 +41,12 @@ class SavedModel(NamedTuple):
     model: Any
     params: Params
     input_shape: Shape
-    goal: Goal
+    spec: TaskSpec
     encoder: Encoder | None
 
 
 def _description_of(setup: GraphSetup) -> Description:
-    return Description(setup.graph, setup.goal.bare, setup.data.encoder)
+    return Description(setup.graph, setup.spec.bare, setup.data.encoder)
 
 
 def model_to_json(setup: Setup) -> tuple[dict[str, Any], Arrays]:
@@ -56,7 +56,7 @@ def model_to_json(setup: Setup) -> tuple[dict[str, Any], Arrays]:
         module = dataclasses.asdict(held.outline)
         module |= {name: getattr(held, name) for name in ("code_digest", "channels_first", "input_dtype")}
         saved: dict[str, Any] = {"module": module, "input_shape": list(setup.input_shape)}
-        saved |= setup.goal.bare.to_json() | {"encoder": encoder_to_json(data.encoder)}
+        saved |= setup.spec.bare.to_json() | {"encoder": encoder_to_json(data.encoder)}
         return saved, _tensors_to_arrays(held.outline, held.start, "start")
     assert isinstance(setup, GraphSetup)
     saved = _description_of(setup).to_json() | {"from_network": isinstance(setup.model, Network)}
@@ -68,23 +68,23 @@ def model_to_json(setup: Setup) -> tuple[dict[str, Any], Arrays]:
 def trained_to_json(setup: Setup, params: Params) -> tuple[dict[str, Any], Arrays]:
     """The model's present numbers, and what was learnt from its source, its data or a run of its code."""
     if isinstance(setup, GraphSetup):
-        learnt = setup.goal.to_json() | setup.traits.to_json() | {"encoder": encoder_to_json(setup.encoder)}
+        learnt = setup.spec.to_json() | setup.traits.to_json() | {"encoder": encoder_to_json(setup.encoder)}
         return learnt, params_to_arrays(setup.graph, params, "params")
     assert isinstance(setup, ModuleSetup)
     arrays, graph = _tensors_to_arrays(setup.held.outline, params, "params"), setup.channel_graph
     if (answers := setup.first_answers) is not None:
         arrays["answers"] = answers
-    learnt = setup.goal.to_json() | {"channel_graph": graph and Description(graph, Goal(), None).to_json()}
+    learnt = setup.spec.to_json() | {"channel_graph": graph and Description(graph, TaskSpec(), None).to_json()}
     return learnt | ({} if setup.last_layer is None else {"last_layer": setup.last_layer}), arrays
 
 
 def model_from_json(saved: Any, arrays: Arrays) -> SavedModel:
     """The arrays come first: a setup allocates whatever its model describes, whether or not the file holds it."""
     if "module" not in saved:
-        graph, goal, encoder = Description.from_json(saved)
+        graph, spec, encoder = Description.from_json(saved)
         params = params_from_arrays(graph, arrays, "params")
-        first = _start_network(graph, goal, encoder, arrays, saved) if saved["from_network"] else graph.source
-        return SavedModel(first, params, graph.input_shape, goal, encoder)
+        first = _start_network(graph, spec, encoder, arrays, saved) if saved["from_network"] else graph.source
+        return SavedModel(first, params, graph.input_shape, spec, encoder)
     module, shape = saved["module"], checked_shape("input_shape", saved["input_shape"])
     outline = Outline(str(module["class_name"]), tuple(map(_slot_from_json, module["slots"])))
     check_fits(10 * sum(slot.size for slot in outline.slots), "the model that it describes")
@@ -93,19 +93,19 @@ def model_from_json(saved: Any, arrays: Arrays) -> SavedModel:
     findings: dict[object, Any] = {"saved answers": arrays.get("answers")}
     if saved["channel_graph"] is not None:
         findings["channel graph", shape] = Description.from_json(saved["channel_graph"]).graph
-    if (goal := Goal.from_json(saved)).scaling is not None:
+    if (spec := TaskSpec.from_json(saved)).scaling is not None:
         findings[LAST_LAYER] = str(saved["last_layer"])
-        with_rescaled_layer(outline, params, findings[LAST_LAYER], *goal.scaling.forward)  # It must fit.
-    model = model_of(HeldModule(None, outline, start, str(module["code_digest"]), *calling), findings)
-    return SavedModel(model, params, shape, goal, encoder_from_json(saved["encoder"]))
+        with_rescaled_layer(outline, params, findings[LAST_LAYER], *spec.scaling.forward)  # It must fit.
+    model = model_of(ModuleInfo(None, outline, start, str(module["code_digest"]), *calling), findings)
+    return SavedModel(model, params, shape, spec, encoder_from_json(saved["encoder"]))
 
 
-def _start_network(graph: Graph, goal: Goal, encoder: Encoder | None, arrays: Arrays, saved: Any) -> Network:
+def _start_network(graph: Graph, spec: TaskSpec, encoder: Encoder | None, arrays: Arrays, saved: Any) -> Network:
     params = params_from_arrays(graph, arrays, "start")
     traits = SourceTraits.from_json(saved).within(graph)
-    if goal.scaling is None:
+    if spec.scaling is None:
         return Network(graph, params, encoder=encoder, _traits=traits)
-    return Network(*with_scale(graph, params, *goal.scaling.forward), encoder=encoder, _goal=goal, _traits=traits)
+    return Network(*with_scale(graph, params, *spec.scaling.forward), encoder=encoder, _spec=spec, _traits=traits)
 
 
 def _slot_from_json(saved: Any) -> Slot:

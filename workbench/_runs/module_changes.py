@@ -60,7 +60,7 @@ def _states(setup: ModuleSetup) -> set[str]:
     from workbench._engines.torch.runner import Runner
     from workbench._engines.torch.settings import settings_of
 
-    runner = Runner(setup.held, setup.held.start, setup.habits())
+    runner = Runner(setup.held, setup.held.start, setup.module_traits())
     before = settings_of(runner.module)
     runner.rehearse(next(scoring.pieces(samples_of(setup.data)[0], min(2, setup.steps.batch_size))))
     after = settings_of(runner.module)

@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any
 
-from workbench._data.dataset import Dataset, fingerprint_of, goal_of, is_split_by_groups, samples_of, with_goal
+from workbench._data.dataset import Dataset, fingerprint_of, is_split_by_groups, samples_of, spec_of, with_spec
 from workbench._data.matching import matched
 from workbench._data.targets import classes_to_json
 from workbench._engines.torch.module_info import same_answers
@@ -14,7 +14,7 @@ from workbench._pruning.criteria import MissingCriterion
 from workbench._training.module_setup import ModuleSetup
 from workbench._training.module_trials import LAST_LAYER
 from workbench._training.setup import Setup
-from workbench._training.torch_model import TorchModel, findings_of, held_by, model_of
+from workbench._training.torch_model import TorchModel, findings_of, model_of, module_info_of
 
 _SPLIT_BY_ROWS = (
     ". This Dataset keeps groups, identical samples or overlapping windows on one side of its split, which earlier "
@@ -23,7 +23,7 @@ _SPLIT_BY_ROWS = (
 )
 
 
-def reunited(setup: Setup, data: Dataset | None, criterion: Callable[..., Any] | None) -> Setup:
+def reattached(setup: Setup, data: Dataset | None, criterion: Callable[..., Any] | None) -> Setup:
     if criterion is not None:
         if not callable(criterion):
             raise TypeError(f"criterion ({criterion!r}) must be the function that the run was pruned with")
@@ -44,7 +44,7 @@ def reunited(setup: Setup, data: Dataset | None, criterion: Callable[..., Any] |
 
 
 def with_functions(setup: Setup, metrics: MetricsLike) -> Setup:
-    given, missing = functions_in(checked_metrics(metrics, setup.goal)), functions_in(setup.metrics)
+    given, missing = functions_in(checked_metrics(metrics, setup.spec)), functions_in(setup.metrics)
     if unknown := [name for name in given if name not in missing]:
         raise ValueError(f"metrics names {unknown[0]!r}, but the run's own functions were named {list(missing)}")
     return replace(setup, metrics={**setup.metrics, **given}) if isinstance(setup.metrics, Mapping) else setup
@@ -53,23 +53,23 @@ def with_functions(setup: Setup, metrics: MetricsLike) -> Setup:
 def _read_as_saved(data: Dataset, saved: Setup) -> Dataset:
     """The data with the run's own encoding and scale of targets, which need not be those that it has by default."""
     with contextlib.suppress(ValueError):  # Then it is another table, and the caller says how it differs.
-        data = matched(data, saved.goal, saved.data.encoder)
-    now, then = goal_of(data), saved.goal
+        data = matched(data, saved.spec, saved.data.encoder)
+    now, then = spec_of(data), saved.spec
     is_alike = (now.task, now.columns) == (then.task, then.columns)
     is_alike &= classes_to_json(now.classes) == classes_to_json(then.classes)
     if not is_alike or (then.scaling and samples_of(data)[0].targets.shape[-1] != len(then.scaling.mean)):
         return data
     observed = {name: value for name in ("positive", "byte_inputs") if (value := getattr(then, name)) is not None}
-    return with_goal(data, replace(now, scaling=then.scaling, scales_by_default=False, **observed))
+    return with_spec(data, replace(now, scaling=then.scaling, scales_by_default=False, **observed))
 
 
 def _difference(saved: Setup, given: Setup) -> str | None:
     both = saved.data, given.data
     for what, then, now in (
         ("the shape of a sample", *(it.input_shape for it in both)),
-        ("the task", *(goal_of(it).task for it in both)),
+        ("the task", *(spec_of(it).task for it in both)),
         ("the list of classes", *(classes_to_json(it.classes) for it in both)),
-        ("the list of targets", *(goal_of(it).columns for it in both)),
+        ("the list of targets", *(spec_of(it).columns for it in both)),
         ("the number of training samples", saved.train_size, given.train_size),
     ):
         if then != now:
@@ -87,7 +87,7 @@ def with_model(setup: Setup, model: object) -> Setup:
         raise TypeError(f"model ({model!r:.60}) must be a wb.interop.TorchModel(module), or None")
     if not isinstance(setup, ModuleSetup):
         raise ValueError(f"model ({model!r}) must be left out: the run is not of a TorchModel, and its file holds all")
-    given, saved = held_by(model), setup.held
+    given, saved = module_info_of(model), setup.held
     difference = given.outline.difference_from(saved.outline)
     for name in ("channels_first", "input_dtype"):
         if getattr(given, name) != getattr(saved, name):

@@ -169,7 +169,7 @@ def _setup_to_json(setup: Setup) -> tuple[dict[str, Any], Arrays]:
 
 
 def _setup_from_json(saved: Any, model: SavedModel, arrays: Arrays) -> Setup:
-    """Without its data or the user's code, which `reunited` adds."""
+    """Without its data or the user's code, which `reattached` adds."""
     steps = from_json(saved["steps"], Steps)
     train_size = whole_number("train_size", saved["data"]["train_size"], minimum=steps.batch_size)
     fingerprint, loss, counts = str(saved["data"]["fingerprint"]), Loss(), []
@@ -181,10 +181,10 @@ def _setup_from_json(saved: Any, model: SavedModel, arrays: Arrays) -> Setup:
         loss = loss_from_json(saved["loss"], teacher)
     if loss.class_weight == "balanced":
         counts = [whole_number("each class count", it) for it in saved["data"]["class_counts"]]
-        if model.goal.classes is None or len(model.goal.classes) != len(counts):
+        if model.spec.classes is None or len(model.spec.classes) != len(counts):
             raise ValueError("its class counts do not fit its classes")
     metrics = [it if isinstance(it, str) else {it["function"]: MissingFunction()} for it in saved.get("metrics", ())]
-    data = UnloadedData(model.input_shape, model.goal, model.encoder, train_size, fingerprint, counts)
+    data = UnloadedData(model.input_shape, model.spec, model.encoder, train_size, fingerprint, counts)
     optimizer, pruning = from_json(saved["optimizer"], Optimizer), pruning_from_json(saved["pruning"])
     frozen = saved.get("frozen", ())
     return setup_for(model.model, data, steps, optimizer, pruning, saved["seed"], loss, metrics, frozen).checked()

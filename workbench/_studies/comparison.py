@@ -11,13 +11,13 @@ from numpy.typing import NDArray
 
 from workbench._checks import blaming
 from workbench._data.targets import checked_labels, quantities
-from workbench._data.task_spec import Goal
+from workbench._data.task_spec import TaskSpec
 from workbench._extras import pd
 from workbench._network.budget import live_counts
 from workbench._network.metrics import MetricsLike, checked_metrics, recalls
 from workbench._network.network import Network
-from workbench._network.predicting import goal_of_network, graph_of, judged
-from workbench._network.predictions import Answers
+from workbench._network.predicting import graph_of, judged, spec_of_network
+from workbench._network.predictions import Predictions
 from workbench._network.quantized import QuantizedNetwork
 from workbench._notices import counted, free_name, warn
 
@@ -37,12 +37,12 @@ class Comparison:
             network's. It has the index of `x`, if that is a DataFrame, and otherwise the samples' positions.
     """
 
-    def __init__(self, rows: dict[Any, dict[str, float]], answers: dict[Any, Answers], y: Any, index: Any) -> None:
-        self._answers, self._goal = answers, next(iter(answers.values())).goal
-        self._truth = quantities(self._goal.in_order(y), "y") if self._goal.classes is None else self._goal.encode(y)
+    def __init__(self, rows: dict[Any, dict[str, float]], answers: dict[Any, Predictions], y: Any, index: Any) -> None:
+        self._answers, self._spec = answers, next(iter(answers.values())).spec
+        self._truth = quantities(self._spec.in_order(y), "y") if self._spec.classes is None else self._spec.encode(y)
         labels = pd.Index(list(rows), name="label", tupleize_cols=False)
         self.table = pd.DataFrame(list(rows.values()), index=labels)
-        classes = pd.Index(() if self._goal.classes is None else self._goal.classes, name="class")
+        classes = pd.Index(() if self._spec.classes is None else self._spec.classes, name="class")
         found = [recalls(self._truth, it) if len(classes) else () for it in answers.values()]
         self.by_class = pd.DataFrame(np.transpose(found), index=classes, columns=labels)
         self._differs = {label: self._differences(it) for label, it in answers.items()}
@@ -52,16 +52,16 @@ class Comparison:
         self.changed = pd.DataFrame({name: self._named(it[picks]) for name, it in columns.items()})
         self.changed.index = pd.Index(picks, name="sample") if index is None else index[picks]
 
-    def _differences(self, answers: Answers) -> NDArray[np.bool_]:
-        if self._goal.classes is None:
+    def _differences(self, answers: Predictions) -> NDArray[np.bool_]:
+        if self._spec.classes is None:
             return np.zeros(len(self._truth), bool)
         differs = answers.guesses != next(iter(self._answers.values())).guesses
         return np.asarray(differs.reshape(len(differs), -1).any(axis=1))
 
     def _named(self, targets: NDArray[Any]) -> Any:
         """A multi-label sample's answer is a tuple of its labels."""
-        classes = self._goal.classes
-        if classes is None or self._goal.is_multilabel:
+        classes = self._spec.classes
+        if classes is None or self._spec.is_multilabel:
             return pd.Series([tuple(np.asarray(classes)[marks].tolist()) for marks in targets], dtype=object)
         return classes[targets]
 
@@ -69,15 +69,15 @@ class Comparison:
         """Recall by class, and the answers that each network gains and loses; for a regression, the errors."""
         from workbench._views.comparison_figure import plot_classes, plot_errors
 
-        if self._goal.classes is None:
+        if self._spec.classes is None:
             return plot_errors(
-                self._truth, {label: it.outputs for label, it in self._answers.items()}, self._goal, figure
+                self._truth, {label: it.outputs for label, it in self._answers.items()}, self._spec, figure
             )
         is_right = {
             label: (it.guesses == self._truth).reshape(len(self._truth), -1).all(axis=1)
             for label, it in self._answers.items()
         }
-        is_multilabel = self._goal.is_multilabel
+        is_multilabel = self._spec.is_multilabel
         counts = self._truth.sum(axis=0) if is_multilabel else np.bincount(self._truth, minlength=len(self.by_class))
         return plot_classes(self.by_class, counts, is_right, figure)
 
@@ -111,12 +111,12 @@ def compare(networks: Networks, x: Any, y: Any, *, metrics: MetricsLike = ()) ->
                 f"networks[{label!r}] must be a Network, such as run.network, or a QuantizedNetwork, "
                 f"not a {type(network).__name__}"
             )
-    goal = _common_goal(networks, y)
-    metrics = checked_metrics(metrics, goal)
+    spec = _common_spec(networks, y)
+    metrics = checked_metrics(metrics, spec)
     rows, answers, warnings = {}, {}, dict[str, None]()
     for label, network in networks.items():
         with blaming(f"networks[{label!r}]"):
-            scores, answers[label], messages = judged(network, goal, x, y, metrics)
+            scores, answers[label], messages = judged(network, spec, x, y, metrics)
         rows[label] = scores | live_counts(network)
         warnings |= dict.fromkeys(messages)
     for message in warnings:
@@ -124,26 +124,26 @@ def compare(networks: Networks, x: Any, y: Any, *, metrics: MetricsLike = ()) ->
     return Comparison(rows, answers, y, x.index if isinstance(x, pd.DataFrame) else None)
 
 
-def _common_goal(networks: Networks, y: Any) -> Goal:
+def _common_spec(networks: Networks, y: Any) -> TaskSpec:
     """All losses are on the first one's scale, so that they can be compared."""
-    goals: dict[Hashable, Goal] = {label: goal_of_network(network) for label, network in networks.items()}
+    goals: dict[Hashable, TaskSpec] = {label: spec_of_network(network) for label, network in networks.items()}
     scaling = next(iter(goals.values())).scaling
-    known = {label: goal for label, goal in goals.items() if goal.classes is not None or goal.columns}
+    known = {label: spec for label, spec in goals.items() if spec.classes is not None or spec.columns}
     if not known:
-        return _guessed_goal(graph_of(next(iter(networks.values()))).output_shape, y) or Goal(scaling=scaling)
-    (first, goal), *others = known.items()
+        return _guessed_spec(graph_of(next(iter(networks.values()))).output_shape, y) or TaskSpec(scaling=scaling)
+    (first, spec), *others = known.items()
     for label, other in others:
-        ours, theirs = (replace(it.bare, scaling=None).to_json() for it in (goal, other))
+        ours, theirs = (replace(it.bare, scaling=None).to_json() for it in (spec, other))
         if ours != theirs:
             raise ValueError(
                 f"networks must predict the same things in the same order, but {first!r} has {ours!r:.100}, "
                 f"and {label!r} has {theirs!r:.100}"
             )
-    goal = next((it for it in known.values() if it.positive is not None), goal)
-    return replace(goal, scaling=scaling if goal.classes is None else None)
+    spec = next((it for it in known.values() if it.positive is not None), spec)
+    return replace(spec, scaling=scaling if spec.classes is None else None)
 
 
-def _guessed_goal(output_shape: tuple[int, ...], y: Any) -> Goal | None:
+def _guessed_spec(output_shape: tuple[int, ...], y: Any) -> TaskSpec | None:
     """With one label a sample for several outputs, the labels can only be the outputs' positions."""
     if np.ndim(y) != 1 or len(output_shape) != 1 or output_shape == (1,):
         return None
@@ -152,4 +152,4 @@ def _guessed_goal(output_shape: tuple[int, ...], y: Any) -> Goal | None:
             "y holds text, and none of the networks has classes; "
             "give one its labels in the order of its outputs, as in network.classes = data.classes"
         )
-    return Goal(np.arange(output_shape[0]))
+    return TaskSpec(np.arange(output_shape[0]))

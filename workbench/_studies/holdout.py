@@ -9,7 +9,7 @@ from workbench._data.dataset import Dataset, samples_for_test, samples_of, with_
 from workbench._data.part import Samples
 from workbench._network.metrics import measured
 from workbench._network.predicting import graph_of
-from workbench._network.predictions import Answers, head_of
+from workbench._network.predictions import Predictions, head_of
 from workbench._network.quantized import QuantizedNetwork
 from workbench._notices import counted
 from workbench._runs.experiment import Experiment, record_of, setup_of
@@ -76,7 +76,7 @@ def has_own_test(data: Dataset) -> bool:
 def int8_scores(quantized: QuantizedNetwork, setup: Setup, samples: Samples, y: Any) -> dict[str, float]:
     """The loss, the accuracy and the metrics, on the scales of a run's history."""
     outputs = np.concatenate([quantized.predict(it.source[it.rows]) for it in pieces(samples, _SAMPLES_A_PIECE)])
-    answers = Answers(setup.goal, outputs, head_of(graph_of(quantized), setup.goal))
+    answers = Predictions(setup.spec, outputs, head_of(graph_of(quantized), setup.spec))
     weights = setup.validation_rule(setup.ending()).weights
     scores = {"loss": answers.loss(samples.targets, weights), "accuracy": answers.accuracy(samples.targets)}
     return scores | measured(setup.metrics, y, samples.targets, answers)[0]

@@ -22,7 +22,7 @@ from workbench._pruning.pruning import NM, Block, Pruning
 from workbench._pruning.schedules import OneShot
 from workbench._studies.progress import Progress, Tally
 from workbench._studies.statistics import badness
-from workbench._training.frozen_session import Still, checked_model, setup_on
+from workbench._training.frozen_session import FrozenSession, checked_model, setup_on
 from workbench._training.graph_setup import GraphSetup
 from workbench._training.setup import Setup
 from workbench._training.torch_model import TorchModel
@@ -128,7 +128,7 @@ def _masks(setup: Setup, params: Params, name: str, sparsity: float) -> Mapping[
     alone = setup.pruning.replace(schedule=OneShot(0, sparsity))
     graph = setup.graph if isinstance(setup, GraphSetup) else None
     pruner = Pruner(alone, graph, {name: params[name][Buffer.MASK]}, total_steps=1, seed=0)
-    return pruner.edit(Still(setup, params), 0, np.empty(0, np.int64)).masks
+    return pruner.edit(FrozenSession(setup, params), 0, np.empty(0, np.int64)).masks
 
 
 def _checked_sparsities(sparsities: object, pattern: object) -> list[float]:
@@ -159,7 +159,7 @@ def sensitivity(
     own = metric if metric in ("loss", "accuracy") else None
     setup = setup_on(checked_model(network), data, _BATCH_SIZE, metrics=() if own else metric or ())
     if len(setup.metrics) > 1 or (own == "accuracy" and data.classes is None):
-        raise ValueError(f"metric ({metric!r:.60}) must be one metric that suits the task, {setup.goal.task}")
+        raise ValueError(f"metric ({metric!r:.60}) must be one metric that suits the task, {setup.spec.task}")
     setup = replace(setup, pruning=Pruning(OneShot(0, 0.5), pattern=pattern))
     params, levels = setup.initial_state().params, _checked_sparsities(sparsities, pattern)
     layers = [name for name in setup.layer_sizes if pattern != "channel" or _masks(setup, params, name, 0) is not None]

@@ -6,20 +6,20 @@ import numpy as np
 from numpy.typing import NDArray
 
 from workbench._graph.store import Floats
-from workbench._network.predictions import Answers
+from workbench._network.predictions import Predictions
 from workbench._notices import quoted
 
 POOR_MODEL = "On the validation data the model"
 _RARE = 0.5  # of an even share
 
 
-def guessing_warnings(targets: NDArray[Any], answers: Answers, weights: Floats | None) -> list[str]:
+def guessing_warnings(targets: NDArray[Any], answers: Predictions, weights: Floats | None) -> list[str]:
     """Samples count by their class weights: with those, a good model may well be wrong more often than a constant."""
-    if (classes := answers.goal.classes) is None:
+    if (classes := answers.spec.classes) is None:
         return []
     count, guesses = len(classes), answers.guesses
     worth = np.ones(count) if weights is None else weights[:count].astype(np.float64)
-    if answers.goal.is_multilabel:
+    if answers.spec.is_multilabel:
         present, guessed = targets.sum(axis=0), guesses.any(axis=0)
         right = (targets & guesses).sum(axis=0) @ worth + np.count_nonzero(~targets & ~guesses)
         constant = np.maximum(present * worth, len(targets) - present).sum()

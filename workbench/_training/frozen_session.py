@@ -6,10 +6,10 @@ from typing import Any
 import numpy as np
 
 from workbench._data.dataset import Dataset, UnloadedData
-from workbench._data.task_spec import Goal
+from workbench._data.task_spec import TaskSpec
 from workbench._graph.store import Buffer, Floats, Ints, Params
 from workbench._network.network import Network
-from workbench._network.predicting import goal_of_network, graph_of
+from workbench._network.predicting import graph_of, spec_of_network
 from workbench._pruning.policy import Probe, Weights
 from workbench._pruning.pruning import Pruning
 from workbench._training.optimizers import SGD
@@ -32,9 +32,9 @@ def checked_model(network: object) -> Network | TorchModel:
 def setup_without_data(model: Network | TorchModel, input_shape: tuple[int, ...], pruning: Pruning) -> Setup:
     """Its networks are what the model is, but for their numbers."""
     if isinstance(model, Network):
-        data = UnloadedData(graph_of(model).input_shape, goal_of_network(model), model.encoder, 1, "", [])
+        data = UnloadedData(graph_of(model).input_shape, spec_of_network(model), model.encoder, 1, "", [])
     else:
-        data = UnloadedData(input_shape, Goal(), None, 1, "", [])
+        data = UnloadedData(input_shape, TaskSpec(), None, 1, "", [])
     return setup_for(model, data, Steps(1, batch_size=1, batches_per_superbatch=1000), SGD(0), pruning, 0).checked()
 
 
@@ -47,7 +47,7 @@ def setup_on(model: Network | TorchModel, data: Dataset, batch_size: int, **opti
 
 
 class _LazyProbe:
-    def __init__(self, still: "Still", name: str) -> None:
+    def __init__(self, still: "FrozenSession", name: str) -> None:
         self._still, self._name = still, name
 
     @property
@@ -59,7 +59,7 @@ class _LazyProbe:
         return self._still.inputs(self._name)
 
 
-class Still:
+class FrozenSession:
     """What a policy may ask of a session, answered from fixed numbers."""
 
     def __init__(

@@ -24,8 +24,8 @@ from workbench._graph.parameters import checked_parameters, initial_params
 from workbench._graph.source_traits import SourceTraits
 from workbench._graph.store import Buffer, Ints, Marks, Params
 from workbench._network.network import Network, answering, for_data, rebuilt, traits_of, with_scale_folded
-from workbench._network.predicting import goal_of_network, graph_of
-from workbench._network.predictions import Ending, head_of
+from workbench._network.predicting import graph_of, spec_of_network
+from workbench._network.predictions import OutputHead, head_of
 from workbench._network.target_units import as_read_by, ending_in_scale, with_reachable_targets
 from workbench._notices import quoted
 from workbench._ops.activations import sigmoid_head
@@ -45,7 +45,7 @@ class GraphSetup(Setup):
 
     def _own_data(self) -> Dataset:
         if isinstance(self.model, Network):
-            network = answering(self.model, self.goal)
+            network = answering(self.model, self.spec)
             return with_reachable_targets(as_read_by(network, self.data), graph_of(network))
         return with_reachable_targets(self.data, self.graph)
 
@@ -55,8 +55,8 @@ class GraphSetup(Setup):
         network = rebuilt(model, graph_of(model), checked_parameters(graph_of(model), model.params))
         _check_finite(network)
         if self.has_data:
-            network = answering(network, self.goal)
-            network = ending_in_scale(network, self.data) if self.goal.scaling else network
+            network = answering(network, self.spec)
+            network = ending_in_scale(network, self.data) if self.spec.scaling else network
         return replace(self, model=network, frozen=tuple(sorted({*self.frozen, *self.traits.frozen})))
 
     @property
@@ -100,8 +100,8 @@ class GraphSetup(Setup):
         """What trains: without the scale that gives standardised targets their units."""
         if not isinstance(self.model, Network):
             return lay_out(self.model, self.data.input_shape)
-        graph, scaling = graph_of(self.model), goal_of_network(self.model).scaling
-        return without_last(graph, self.model.params)[0] if scaling and scaling == self.goal.scaling else graph
+        graph, scaling = graph_of(self.model), spec_of_network(self.model).scaling
+        return without_last(graph, self.model.params)[0] if scaling and scaling == self.spec.scaling else graph
 
     @cached_property
     def _trained_graph(self) -> Graph:
@@ -151,8 +151,8 @@ class GraphSetup(Setup):
     def piece_size(self) -> int:
         return scoring.piece_size(self.graph)
 
-    def ending(self, samples: Samples | None = None) -> Ending:
-        return Ending(self.graph.output_shape, head_of(self.graph, self.goal))
+    def ending(self, samples: Samples | None = None) -> OutputHead:
+        return OutputHead(self.graph.output_shape, head_of(self.graph, self.spec))
 
     def _evaluator(self, params: Params, samples: Samples, rule: LossRule) -> Callable[[Samples], Evaluation]:
         return lambda piece: self.engine.evaluate(self.graph, params, piece, rule)

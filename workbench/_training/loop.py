@@ -14,7 +14,7 @@ from workbench._engines.protocol import Evaluation, Session, State
 from workbench._forking import cached_property
 from workbench._graph.store import Ints
 from workbench._network.metrics import functions_in, measured
-from workbench._network.predictions import Ending
+from workbench._network.predictions import OutputHead
 from workbench._pruning.policy import Policy
 from workbench._runs.checkpoint import Checkpoint
 from workbench._training.baseline_check import guessing_warnings
@@ -126,7 +126,7 @@ class Loop:
                 record.latest = uncut
             self._edit(step)
         evaluations: list[tuple[Samples, Evaluation]] = []
-        with_outputs = bool(setup.metrics) or setup.goal.classes is not None
+        with_outputs = bool(setup.metrics) or setup.spec.classes is not None
         for piece in pieces(samples_of(setup.data)[1], setup.piece_size):
             if evaluations and record.task.stopping and not self._in_step:
                 return False
@@ -146,7 +146,7 @@ class Loop:
         return True
 
     @cached_property
-    def _judging(self) -> tuple[Ending, LossRule]:
+    def _judging(self) -> tuple[OutputHead, LossRule]:
         return (ending := self._setup.ending()), self._setup.validation_rule(ending)
 
     def _scores(self, evaluations: list[tuple[Samples, Evaluation]]) -> list[float]:

@@ -8,8 +8,8 @@ from typing import Any, Literal, cast
 import numpy as np
 
 from workbench._checks import fraction, one_of, real_number
-from workbench._data.dataset import Dataset, class_counts_of, goal_of
-from workbench._data.task_spec import Goal
+from workbench._data.dataset import Dataset, class_counts_of, spec_of
+from workbench._data.task_spec import TaskSpec
 from workbench._graph.store import Floats
 from workbench._network.network import Network
 from workbench._notices import quoted
@@ -100,28 +100,28 @@ def _checked_weights(weights: object) -> str | FrozenMapping[Any] | None:
     return FrozenMapping(checked) if checked else None
 
 
-def check_suits(loss: Loss, goal: Goal) -> None:
-    if goal.classes is None:
+def check_suits(loss: Loss, spec: TaskSpec) -> None:
+    if spec.classes is None:
         for name in ("class_weight", "label_smoothing"):
             if value := getattr(loss, name):
                 raise ValueError(f"{name} ({value!r:.60}) is for classes, and the task is regression")
     elif isinstance(loss.class_weight, Mapping):
-        classes = goal.classes.tolist()
+        classes = spec.classes.tolist()
         if unknown := [label for label in loss.class_weight if label not in classes]:
             raise ValueError(f"class_weight names {quoted(unknown)}, not among the classes {quoted(classes, 30)}")
 
 
 def class_weights(loss: Loss, data: Dataset, train_size: int, width: int) -> Floats | None:
     """As a `LossRule` holds them. A class that no training sample has keeps a weight of 1 under "balanced"."""
-    goal = goal_of(data)
-    if loss.class_weight is None or goal.classes is None:
+    spec = spec_of(data)
+    if loss.class_weight is None or spec.classes is None:
         return None
     weights = np.ones(max(width, 2), np.float32)
     if isinstance(loss.class_weight, Mapping):
-        weights[: len(goal.classes)] = [loss.class_weight.get(label, 1) for label in goal.classes.tolist()]
+        weights[: len(spec.classes)] = [loss.class_weight.get(label, 1) for label in spec.classes.tolist()]
         return weights
     counts = np.array(class_counts_of(data))
-    shares = train_size - counts if goal.is_multilabel else np.full(len(counts), train_size / np.count_nonzero(counts))
+    shares = train_size - counts if spec.is_multilabel else np.full(len(counts), train_size / np.count_nonzero(counts))
     weights[: len(counts)] = np.where((counts > 0) & (shares > 0), shares / np.maximum(counts, 1), 1)
     return weights
 

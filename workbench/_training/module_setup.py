@@ -7,18 +7,18 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from workbench._data.dataset import Dataset, samples_of, with_goal
+from workbench._data.dataset import Dataset, samples_of, with_spec
 from workbench._data.part import Samples, unlabelled
 from workbench._data.task_spec import Scaling
 from workbench._engines.loss_rule import LossRule
 from workbench._engines.protocol import Evaluation, Session, State
-from workbench._engines.torch.module_info import Habits, HeldModule
+from workbench._engines.torch.module_info import ModuleInfo, ModuleTraits
 from workbench._forking import cached_property
 from workbench._graph.graph import Graph
 from workbench._graph.source_traits import SourceTraits
 from workbench._graph.store import Buffer, Floats, Key, Marks, Params, ParamStore
 from workbench._network.network import Network, answering, for_data
-from workbench._network.predictions import Ending, head_of
+from workbench._network.predictions import OutputHead, head_of
 from workbench._network.target_units import predicts_in_own_units, some_samples
 from workbench._notices import quoted, warn
 from workbench._ops.feature_order import FeatureOrders, with_their_flattens
@@ -28,10 +28,17 @@ from workbench._pruning.pruner import Pruner
 from workbench._pruning.pruning import Pruning
 from workbench._pruning.refit import Model
 from workbench._training import scoring
-from workbench._training.module_trials import LAST_LAYER, ending_of, found, habits_of, last_layer, with_rescaled_layer
+from workbench._training.module_trials import (
+    LAST_LAYER,
+    ending_of,
+    found,
+    last_layer,
+    module_traits_of,
+    with_rescaled_layer,
+)
 from workbench._training.optimizers import update_rule
 from workbench._training.setup import Costs, Setup
-from workbench._training.torch_model import TorchModel, findings_of, held_by
+from workbench._training.torch_model import TorchModel, findings_of, module_info_of
 
 _FAR_LARGER = 20
 
@@ -46,10 +53,10 @@ class ModuleSetup(Setup):
     model: TorchModel
 
     @property
-    def held(self) -> HeldModule:
-        return held_by(self.model)
+    def held(self) -> ModuleInfo:
+        return module_info_of(self.model)
 
-    def _loaded(self, purpose: str) -> HeldModule:
+    def _loaded(self, purpose: str) -> ModuleInfo:
         if self.held.module is None:
             raise ValueError(
                 f"a run's file holds the tensors of its {self.held.outline.class_name}, but not the code; "
@@ -57,32 +64,32 @@ class ModuleSetup(Setup):
             )
         return self.held
 
-    def habits(self, samples: Samples | None = None) -> Habits:
+    def module_traits(self, samples: Samples | None = None) -> ModuleTraits:
         """On the training data, or on other samples where that is not loaded."""
         from workbench._engines.torch.trial import try_out
 
         if samples is not None and not self.has_data:
-            return try_out(self.held, samples, self.goal, None)
-        return habits_of(self.model, self.data, min(2, self.steps.batch_size))
+            return try_out(self.held, samples, self.spec, None)
+        return module_traits_of(self.model, self.data, min(2, self.steps.batch_size))
 
     @property
     def first_answers(self) -> Floats | None:
         """Some outputs of the untrained module, by which another with the same tensors can be told from it."""
         can_run = self.has_data and self.held.module is not None
-        return self.habits().answers if can_run else findings_of(self.model).get("saved answers")
+        return self.module_traits().answers if can_run else findings_of(self.model).get("saved answers")
 
-    def ending(self, samples: Samples | None = None) -> Ending:
+    def ending(self, samples: Samples | None = None) -> OutputHead:
         self._loaded("evaluate it")
-        return ending_of(self.model, self.habits(samples), self.goal)
+        return ending_of(self.model, self.module_traits(samples), self.spec)
 
     @property
     def last_layer(self) -> str | None:
         """With standardised targets: the layer that takes their scale, in a module for the user."""
-        if (scaling := self.goal.scaling) is None:
+        if (scaling := self.spec.scaling) is None:
             return None
         if not self.has_data or self.held.module is None:
             return str(findings_of(self.model)[LAST_LAYER])
-        if (layer := last_layer(self.model, self.data, self.habits(), shifts=any(scaling.mean))) is None:
+        if (layer := last_layer(self.model, self.data, self.module_traits(), shifts=any(scaling.mean))) is None:
             raise ValueError(
                 f"with scale_targets=True, {self.held.outline.class_name} must end in a linear or convolution layer "
                 "with a bias, through which run.module gives the targets their units; end it so, or scale the targets "
@@ -92,17 +99,19 @@ class ModuleSetup(Setup):
 
     def _own_data(self) -> Dataset:
         """Where nobody asked for scaled targets, they get as much of the scaling as the module's end can undo."""
-        goal, scaling = self.goal, self.goal.scaling
-        if scaling is None or not goal.scales_by_default or self.held.module is None:
+        spec, scaling = self.spec, self.spec.scaling
+        if scaling is None or not spec.scales_by_default or self.held.module is None:
             return self.data
-        habits = self.habits()
-        if last_layer(self.model, self.data, habits, shifts=True) is not None:
+        module_traits = self.module_traits()
+        if last_layer(self.model, self.data, module_traits, shifts=True) is not None:
             return self.data
-        if last_layer(self.model, self.data, habits, shifts=False) is not None:  # as before a ReLU, or with no bias
+        if (
+            last_layer(self.model, self.data, module_traits, shifts=False) is not None
+        ):  # as before a ReLU, or with no bias
             sizes = np.hypot(scaling.mean, scaling.scale).astype(np.float32)
             factors = Scaling((0.0,) * len(sizes), tuple(sizes.tolist()))
-            return with_goal(self.data, replace(goal, scaling=factors, scales_by_default=False))
-        return with_goal(self.data, replace(goal, scaling=None, scales_by_default=False))
+            return with_spec(self.data, replace(spec, scaling=factors, scales_by_default=False))
+        return with_spec(self.data, replace(spec, scaling=None, scales_by_default=False))
 
     def _check_model(self) -> None:
         outline = self.held.outline
@@ -186,7 +195,7 @@ class ModuleSetup(Setup):
         return {name: self.held.start[name][Buffer.MASK] for name in self.layer_sizes}
 
     def initial_state(self) -> State:
-        held, scaling = self.held, self.goal.scaling
+        held, scaling = self.held, self.spec.scaling
         if scaling is None or not self.has_data or held.module is None:
             return State(held.start)
         samples = some_samples(self.data)
@@ -201,13 +210,13 @@ class ModuleSetup(Setup):
     def _scale_warnings(self) -> list[str]:
         """For targets that could not be scaled, if the module does not see to their size itself."""
         if (
-            self.goal.classes is not None
-            or self.goal.scaling is not None
+            self.spec.classes is not None
+            or self.spec.scaling is not None
             or not self.has_data
             or self.held.module is None
         ):
             return []
-        if last_layer(self.model, self.data, self.habits(), shifts=False) is not None:
+        if last_layer(self.model, self.data, self.module_traits(), shifts=False) is not None:
             return []
         samples = some_samples(self.data)
         given, wanted = (float(np.abs(it).mean()) for it in (self._first_outputs(samples), samples.targets))
@@ -221,16 +230,16 @@ class ModuleSetup(Setup):
     def _first_outputs(self, samples: Samples) -> Floats:
         from workbench._engines.torch.runner import Runner
 
-        runner = Runner(self.held, self.held.start, self.habits())
+        runner = Runner(self.held, self.held.start, self.module_traits())
         return np.concatenate([runner.predict(piece) for piece in scoring.pieces(samples, self.piece_size)])
 
     def open_session(self, state: State, cuts: MagnitudeCuts | None) -> Session:
         from workbench._engines.torch.session import TorchSession
 
         samples, rule = samples_of(self.data)[0], update_rule(self.optimizer)
-        habits, loss = self.habits(), self.training_rule()
+        module_traits, loss = self.module_traits(), self.training_rule()
         return TorchSession(
-            self.held, habits, state, samples=samples, rule=rule, seed=self.seed, frozen=self.frozen, loss=loss
+            self.held, module_traits, state, samples=samples, rule=rule, seed=self.seed, frozen=self.frozen, loss=loss
         )
 
     @property
@@ -241,13 +250,13 @@ class ModuleSetup(Setup):
     def _evaluator(self, params: Params, samples: Samples, rule: LossRule) -> Callable[[Samples], Evaluation]:
         from workbench._engines.torch.runner import Runner
 
-        runner = Runner(self.held, params, self.habits(samples))
+        runner = Runner(self.held, params, self.module_traits(samples))
         return lambda piece: runner.evaluate(piece, rule, with_outputs=True)
 
     def parts(self, x: NDArray[Any]) -> Model:
         from workbench._engines.torch.parts import ModuleParts
 
-        return ModuleParts(self._loaded("prune it"), self.habits(unlabelled(x)), x)
+        return ModuleParts(self._loaded("prune it"), self.module_traits(unlabelled(x)), x)
 
     def stored_at(self, key: Key) -> Key | None:
         slot = self.held.outline.slot_of(key)
@@ -259,7 +268,7 @@ class ModuleSetup(Setup):
         return next((name for name in names if not np.isfinite(params[name][Buffer.WEIGHTS]).all()), None)
 
     def module(self, params: Params) -> Any:
-        if (scaling := self.goal.scaling) is not None:
+        if (scaling := self.spec.scaling) is not None:
             params = with_rescaled_layer(self.held.outline, params, str(self.last_layer), *scaling.forward)
         return self._restored(params)
 
@@ -280,15 +289,15 @@ class ModuleSetup(Setup):
         for message in reading.cautions():
             warn(message)
         traits = SourceTraits(reading.frozen, reading.imported.head)
-        return answering(for_data(reading.imported.graph, reading.imported.params, self.data, traits), self.goal)
+        return answering(for_data(reading.imported.graph, reading.imported.params, self.data, traits), self.spec)
 
     def _check_same_head(self, graph: Graph) -> None:
         """A network tells probabilities from logits by its last layers, and so knows fewer ways to make them."""
         ending = self.ending(unlabelled(np.ones((1, *self.input_shape), np.float32)))
-        if ending.head != "sigmoid" or head_of(graph, self.goal) == "sigmoid":
+        if ending.head != "sigmoid" or head_of(graph, self.spec) == "sigmoid":
             return
         cause = "the module's probabilities do not come straight from a sigmoid, so a network would see them as logits"
-        if self.goal.is_binary(ending.shape[-1]):
+        if self.spec.is_binary(ending.shape[-1]):
             raise ValueError(f"{cause} and give wrong labels; end the module in a sigmoid, or in logits")
         warn(f"The network has the module's outputs and labels, but not its loss: {cause}.")
 

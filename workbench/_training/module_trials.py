@@ -5,15 +5,15 @@ from typing import TypeVar, cast
 
 import numpy as np
 
-from workbench._data.dataset import Dataset, fingerprint_of, goal_of, samples_of
-from workbench._data.task_spec import Goal
-from workbench._engines.torch.module_info import Habits, same_answers
+from workbench._data.dataset import Dataset, fingerprint_of, samples_of, spec_of
+from workbench._data.task_spec import TaskSpec
+from workbench._engines.torch.module_info import ModuleTraits, same_answers
 from workbench._graph.outline import Outline
 from workbench._graph.shapes import Shape
 from workbench._graph.store import Buffer, Doubles, Params
-from workbench._network.predictions import Ending
+from workbench._network.predictions import OutputHead
 from workbench._training import scoring
-from workbench._training.torch_model import TorchModel, findings_of, held_by
+from workbench._training.torch_model import TorchModel, findings_of, module_info_of
 
 _T = TypeVar("_T")
 LAST_LAYER = "last layer"
@@ -26,21 +26,23 @@ def found(model: TorchModel, key: object, find: Callable[[], _T]) -> _T:
     return cast(_T, findings[key])
 
 
-def habits_of(model: TorchModel, data: Dataset, batch_size: int | None) -> Habits:
+def module_traits_of(model: TorchModel, data: Dataset, batch_size: int | None) -> ModuleTraits:
     """Without a `batch_size` it is not tried in training."""
     from workbench._engines.torch.trial import try_out
 
-    key = ("habits", fingerprint_of(data), goal_of(data).task, batch_size)
-    return found(model, key, lambda: try_out(held_by(model), samples_of(data)[0], goal_of(data), batch_size))
+    key = ("habits", fingerprint_of(data), spec_of(data).task, batch_size)
+    return found(model, key, lambda: try_out(module_info_of(model), samples_of(data)[0], spec_of(data), batch_size))
 
 
-def _output_shape(model: TorchModel, habits: Habits) -> Shape:
-    shape = habits.output_shape or (1,)
-    return (*shape[1:], shape[0]) if held_by(model).channels_first else shape
+def _output_shape(model: TorchModel, module_traits: ModuleTraits) -> Shape:
+    shape = module_traits.output_shape or (1,)
+    return (*shape[1:], shape[0]) if module_info_of(model).channels_first else shape
 
 
-def ending_of(model: TorchModel, habits: Habits, goal: Goal) -> Ending:
-    return Ending(_output_shape(model, habits), "logits" if goal.classes is None else habits.heads[False])
+def ending_of(model: TorchModel, module_traits: ModuleTraits, spec: TaskSpec) -> OutputHead:
+    return OutputHead(
+        _output_shape(model, module_traits), "logits" if spec.classes is None else module_traits.heads[False]
+    )
 
 
 def with_rescaled_layer(outline: Outline, params: Params, layer: str, factor: Doubles, shift: Doubles) -> Params:
@@ -57,17 +59,17 @@ def with_rescaled_layer(outline: Outline, params: Params, layer: str, factor: Do
     return changed
 
 
-def last_layer(model: TorchModel, data: Dataset, habits: Habits, *, shifts: bool) -> str | None:
+def last_layer(model: TorchModel, data: Dataset, module_traits: ModuleTraits, *, shifts: bool) -> str | None:
     """The path, with its last dot, of the layer through which the module's outputs can be multiplied, and shifted."""
-    return found(model, (LAST_LAYER, data.input_shape, shifts), lambda: _last_layer(model, data, habits, shifts))
+    return found(model, (LAST_LAYER, data.input_shape, shifts), lambda: _last_layer(model, data, module_traits, shifts))
 
 
-def _last_layer(model: TorchModel, data: Dataset, habits: Habits, shifts: bool) -> str | None:
+def _last_layer(model: TorchModel, data: Dataset, module_traits: ModuleTraits, shifts: bool) -> str | None:
     from workbench._engines.torch.runner import Runner
 
-    held, width = held_by(model), _output_shape(model, habits)[-1]
+    held, width = module_info_of(model), _output_shape(model, module_traits)[-1]
     samples = next(scoring.pieces(samples_of(data)[0], 8))
-    outputs = Runner(held, held.start, habits).predict(samples)
+    outputs = Runner(held, held.start, module_traits).predict(samples)
     factor = np.linspace(2, 3, width)
     shift = np.full(width, -1 - 4.0 * np.abs(outputs).max() if shifts else 0)  # far enough for a ReLU to show
     wanted = (outputs * factor + shift).astype(np.float32)
@@ -76,6 +78,6 @@ def _last_layer(model: TorchModel, data: Dataset, habits: Habits, shifts: bool) 
         bias_shape = shapes.get(f"{layer}bias", None if shifts else (width,))
         if shapes[f"{layer}weight"][:1] == bias_shape == (width,):
             params = with_rescaled_layer(held.outline, held.start, layer, factor, shift)
-            if same_answers(wanted, Runner(held, params, habits).predict(samples)):
+            if same_answers(wanted, Runner(held, params, module_traits).predict(samples)):
                 return layer
     return None

@@ -10,20 +10,20 @@ import numpy as np
 from numpy.typing import NDArray
 
 from workbench._checks import flag, fraction
-from workbench._data.dataset import Dataset, goal_of, samples_of
+from workbench._data.dataset import Dataset, samples_of, spec_of
 from workbench._data.inputs import as_array, engine_ready
 from workbench._data.mapped import MappedRows
 from workbench._extras import pd
 from workbench._graph.store import Floats, Key, Marks, Params
 from workbench._network.network import Network, answering
-from workbench._network.predicting import goal_of_network, graph_of, model_inputs
+from workbench._network.predicting import graph_of, model_inputs, spec_of_network
 from workbench._network.target_units import as_read_by
 from workbench._notices import counted, quoted, warn
 from workbench._pruning import surgeon
 from workbench._pruning.pruning import NM, Block, Pruning
 from workbench._pruning.refit import MOST_COLUMNS, Linear, Model, distance, is_too_wide, refitted
 from workbench._pruning.schedules import Iterative, OneShot
-from workbench._training.frozen_session import PROBED_SAMPLES, Still, checked_model, setup_without_data
+from workbench._training.frozen_session import PROBED_SAMPLES, FrozenSession, checked_model, setup_without_data
 from workbench._training.setup import Setup
 from workbench._training.torch_model import TorchModel
 
@@ -61,7 +61,7 @@ def prune(
     options |= {"min_density": min_density, "multiple_of": multiple_of}
     pruning = Pruning(OneShot(0, sparsity), criterion="magnitude" if is_surgeon else criterion, **options)
     if isinstance(model, Network) and isinstance(data, Dataset):
-        model = answering(model, goal_of(data))
+        model = answering(model, spec_of(data))
         data = as_read_by(model, data)
     x = None if data is None else _drawn(model, data)
     if x is None and (criterion in ("wanda", surgeon.NAME) or (isinstance(model, TorchModel) and pattern == "channel")):
@@ -95,7 +95,7 @@ def _drawn(model: Network | TorchModel, data: Any) -> NDArray[Any]:
     encoder = byte_inputs = None
     if isinstance(model, Network) and not isinstance(data, Dataset):
         encoder = model.encoder
-        byte_inputs = goal_of_network(model).byte_inputs
+        byte_inputs = spec_of_network(model).byte_inputs
     if isinstance(data, Dataset):
         samples = samples_of(data)[0]
         data = samples.source[samples.rows[some(len(samples))]]
@@ -129,7 +129,7 @@ def _cut(
     assert pruner is not None
     for step in pruner.steps.tolist():
         edit = pruner.edit(
-            Still(setup, params, None if parts is None else inputs, labelled), step, np.empty(0, np.int64)
+            FrozenSession(setup, params, None if parts is None else inputs, labelled), step, np.empty(0, np.int64)
         )
         params = setup.edited(params, edit)
         cleared |= {

@@ -11,11 +11,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from workbench._checks import checked_layer_names, whole_number
-from workbench._data.dataset import Dataset, UnloadedData, goal_of, samples_of
+from workbench._data.dataset import Dataset, UnloadedData, samples_of, spec_of
 from workbench._data.part import Samples
 from workbench._data.tables.encoder import Encoder
-from workbench._data.task_spec import Goal
-from workbench._engines.loss_rule import Lessons, LossRule
+from workbench._data.task_spec import TaskSpec
+from workbench._engines.loss_rule import LossRule, TeacherOutputs
 from workbench._engines.protocol import Evaluation, Session, State
 from workbench._forking import cached_property
 from workbench._graph.cost import alive_count
@@ -25,7 +25,7 @@ from workbench._graph.store import Buffer, Doubles, Ints, Key, Marks, Params
 from workbench._network.metrics import Metrics, checked_metrics, measured
 from workbench._network.network import Network, network_bytes
 from workbench._network.predicting import check_target_shape, graph_of, scored_samples
-from workbench._network.predictions import Answers, Ending, is_binary
+from workbench._network.predictions import OutputHead, Predictions, is_binary
 from workbench._notices import warn
 from workbench._pruning.policy import Edit, MagnitudeCuts
 from workbench._pruning.preview import Preview, make_preview
@@ -82,8 +82,8 @@ class Setup(ABC):
     def checked(self) -> Self:
         self._check_types()
         seed, frozen = whole_number("seed", self.seed), checked_layer_names("frozen", self.frozen)
-        check_suits(self.loss, self.goal)
-        metrics = checked_metrics(self.metrics, self.goal)
+        check_suits(self.loss, self.spec)
+        metrics = checked_metrics(self.metrics, self.spec)
         setup = replace(self, seed=seed, metrics=metrics, frozen=frozen)
         if self.has_data:
             setup = replace(setup, data=setup._own_data())  # noqa: SLF001
@@ -148,35 +148,35 @@ class Setup(ABC):
         """How many samples to evaluate at once. It never follows a timing, which would change the loss's last bits."""
 
     @abstractmethod
-    def ending(self, samples: Samples | None = None) -> Ending:
+    def ending(self, samples: Samples | None = None) -> OutputHead:
         """Without its data, a module is tried on `samples`."""
 
     @abstractmethod
     def _evaluator(self, params: Params, samples: Samples, rule: LossRule) -> Callable[[Samples], Evaluation]:
         """For pieces of those samples, with the outputs."""
 
-    def validation_rule(self, ending: Ending) -> LossRule:
+    def validation_rule(self, ending: OutputHead) -> LossRule:
         return LossRule(class_weights(self.loss, self.data, self.train_size, ending.shape[-1]))
 
     def training_rule(self) -> LossRule:
         """The first call for a teacher and a data set makes the teacher's pass."""
-        loss, ending, lessons = self.loss, self.ending(), None
+        loss, ending, teacher_outputs = self.loss, self.ending(), None
         if (teacher := teacher_of(loss)) is not None and loss.teacher_share:
             outputs, share = teacher.outputs(self.data), loss.teacher_share
-            if self.goal.classes is None:
-                lessons = Lessons.of_values(outputs, share)
+            if self.spec.classes is None:
+                teacher_outputs = TeacherOutputs.of_values(outputs, share)
             else:
-                binary = is_binary(self.goal, ending.shape[-1], ending.head)
-                lessons = Lessons.of_logits(outputs, loss.temperature, share, is_binary=binary)
-        return replace(self.validation_rule(ending), smoothing=loss.label_smoothing, lessons=lessons)
+                binary = is_binary(self.spec, ending.shape[-1], ending.head)
+                teacher_outputs = TeacherOutputs.of_logits(outputs, loss.temperature, share, is_binary=binary)
+        return replace(self.validation_rule(ending), smoothing=loss.label_smoothing, teacher_outputs=teacher_outputs)
 
-    def answers(self, outputs: NDArray[Any], ending: Ending) -> Answers:
-        scaling = self.goal.scaling
-        return Answers(self.goal, outputs if scaling is None else scaling.restored(outputs), ending.head)
+    def answers(self, outputs: NDArray[Any], ending: OutputHead) -> Predictions:
+        scaling = self.spec.scaling
+        return Predictions(self.spec, outputs if scaling is None else scaling.restored(outputs), ending.head)
 
     def score(self, params: Params, x: Any, y: Any) -> dict[str, float]:
         """Loss, accuracy and metrics on a user's own inputs and labels."""
-        scores, warnings = self.scores(params, scored_samples(self.input_shape, self.goal, self.encoder, x, y), y)
+        scores, warnings = self.scores(params, scored_samples(self.input_shape, self.spec, self.encoder, x, y), y)
         for message in warnings:
             warn(message)
         return scores
@@ -187,7 +187,7 @@ class Setup(ABC):
 
     def scores(self, params: Params, samples: Samples, y: Any) -> tuple[dict[str, float], list[str]]:
         """Loss, accuracy and metrics on samples whose labels are `y`, and the warnings of the metrics."""
-        check_target_shape((ending := self.ending(samples)).shape, self.goal, samples.targets)
+        check_target_shape((ending := self.ending(samples)).shape, self.spec, samples.targets)
         evaluate = self._evaluator(params, samples, rule := self.validation_rule(ending))
         loss, outputs = scoring.pooled([(it, evaluate(it)) for it in scoring.pieces(samples, self.piece_size)], rule)
         assert outputs is not None
@@ -246,8 +246,8 @@ class Setup(ABC):
         samples_of(self.data)
 
     @property
-    def goal(self) -> Goal:
-        return goal_of(self.data)
+    def spec(self) -> TaskSpec:
+        return spec_of(self.data)
 
     @property
     def encoder(self) -> Encoder | None:
@@ -303,7 +303,7 @@ class Setup(ABC):
     def _check_ending(self, flatten_advice: str) -> None:
         ending = self.ending()
         self._check_outputs(ending.shape, flatten_advice)
-        if ending.head == "softmax" and self.goal.is_binary(ending.shape[-1]):
+        if ending.head == "softmax" and self.spec.is_binary(ending.shape[-1]):
             raise ValueError("model must not end in a softmax, as each of its outputs answers a question of its own")
         rule = self.validation_rule(ending)
         for name, samples in zip(("training", "validation"), samples_of(self.data), strict=True):
@@ -324,7 +324,7 @@ class Setup(ABC):
             raise ValueError(
                 f"model must end in a flat vector, but its output has shape {output_shape}; {flatten_advice}"
             )
-        elif self.goal.is_multilabel and output_shape != targets.shape[1:]:
+        elif self.spec.is_multilabel and output_shape != targets.shape[1:]:
             raise ValueError(
                 f"model must have an output for each of the data's {targets.shape[1]} labels, "
                 f"but its last layer's width is {output_shape[0]}"

@@ -8,9 +8,9 @@ from typing import Any, Self
 import numpy as np
 
 from workbench._checks import blaming
-from workbench._data.dataset import Dataset, fingerprint_of, goal_of, samples_of, token_of
+from workbench._data.dataset import Dataset, fingerprint_of, samples_of, spec_of, token_of
 from workbench._data.part import Samples
-from workbench._data.task_spec import Goal
+from workbench._data.task_spec import TaskSpec
 from workbench._engines.torch.module_info import Head
 from workbench._files import container
 from workbench._files.network import Description, network_to_saved
@@ -19,12 +19,12 @@ from workbench._graph.graph import Graph
 from workbench._graph.shapes import Shape
 from workbench._graph.store import Floats
 from workbench._network.network import Network, answering
-from workbench._network.predicting import goal_of_network, graph_of
-from workbench._network.predictions import Answers, Ending, head_of, is_binary
+from workbench._network.predicting import graph_of, spec_of_network
+from workbench._network.predictions import OutputHead, Predictions, head_of, is_binary
 from workbench._network.target_units import as_read_by
 from workbench._training import scoring
-from workbench._training.module_trials import ending_of, habits_of
-from workbench._training.torch_model import TorchModel, held_by
+from workbench._training.module_trials import ending_of, module_traits_of
+from workbench._training.torch_model import TorchModel, module_info_of
 from workbench._values import stock_class, uses_later_fields
 
 _DATA_SETS_KEPT = 4
@@ -38,12 +38,12 @@ _OPS_OF_VERSION_1 = {
 }
 
 
-def _digest_version(graph: Graph, goal: Goal, contents: dict[str, Any]) -> int:
+def _digest_version(graph: Graph, spec: TaskSpec, contents: dict[str, Any]) -> int:
     """The oldest format version that holds the network. It is part of a digest that names runs in users' folders."""
     ops = [node.op for node in graph.nodes]
     has_old_ops = all(stock_class(op).__name__ in _OPS_OF_VERSION_1 and not uses_later_fields(op) for op in ops)
-    has_old_goal = list(goal.to_json()) == ["classes"] and not goal.is_binary(graph.output_shape[-1])
-    return 1 if has_old_ops and has_old_goal and contents["model"] is not None else 2
+    has_old_spec = list(spec.to_json()) == ["classes"] and not spec.is_binary(graph.output_shape[-1])
+    return 1 if has_old_ops and has_old_spec and contents["model"] is not None else 2
 
 
 class Teacher:
@@ -65,13 +65,13 @@ class Teacher:
     def digest(self) -> str:
         """Of all that decides its outputs."""
         if isinstance(self.model, Network):
-            goal = dataclasses.replace(goal_of_network(self.model).bare, columns=None)
-            contents, arrays = network_to_saved(Description(graph_of(self.model), goal, None), self.model.params)
-            version = _digest_version(graph_of(self.model), goal, contents)
+            spec = dataclasses.replace(spec_of_network(self.model).bare, columns=None)
+            contents, arrays = network_to_saved(Description(graph_of(self.model), spec, None), self.model.params)
+            version = _digest_version(graph_of(self.model), spec, contents)
             content = container.serialized("network", contents, arrays, version=version)
         else:
             assert self.model is not None
-            held = held_by(self.model)
+            held = module_info_of(self.model)
             about: dict[str, Any] = {"outline": dataclasses.asdict(held.outline), "code": held.code_digest}
             about["calling"] = [held.channels_first, held.input_dtype]
             arrays = {f"{name}/{key}": it for name, store in held.start.items() for key, it in store.items()}
@@ -83,37 +83,37 @@ class Teacher:
         """The same rows, as the teacher reads them."""
         return as_read_by(self.model, data) if isinstance(self.model, Network) else data
 
-    def _ending(self, data: Dataset) -> Ending:
+    def _ending(self, data: Dataset) -> OutputHead:
         if isinstance(self.model, Network):
             graph, data = graph_of(self.model), self._own(data)
             if graph.input_shape != data.input_shape:
                 raise ValueError(
                     f"teacher takes samples of shape {graph.input_shape}, but data has shape {data.input_shape}"
                 )
-            return Ending(graph.output_shape, head_of(graph, goal_of(data)))
+            return OutputHead(graph.output_shape, head_of(graph, spec_of(data)))
         assert self.model is not None
-        if held_by(self.model).module is None:
+        if module_info_of(self.model).module is None:
             raise ValueError("teacher must have its module, but comes from a run that was loaded without its model")
         with blaming("teacher"):
-            return ending_of(self.model, habits_of(self.model, data, None), goal_of(data))
+            return ending_of(self.model, module_traits_of(self.model, data, None), spec_of(data))
 
     def check(self, data: Dataset, output_shape: Shape, head: Head) -> None:
         """Against the data, and against a student with such outputs."""
-        goal = goal_of(data)
-        own = Ending(self.outputs(data).shape[1:], head) if self.model is None else self._ending(data)
+        spec = spec_of(data)
+        own = OutputHead(self.outputs(data).shape[1:], head) if self.model is None else self._ending(data)
         if own.shape != output_shape:
             raise ValueError(f"teacher gives outputs of shape {own.shape}, but the model {output_shape}")
-        if is_binary(goal, output_shape[-1], own.head) != is_binary(goal, output_shape[-1], head):
+        if is_binary(spec, output_shape[-1], own.head) != is_binary(spec, output_shape[-1], head):
             raise ValueError(
                 "teacher and model must both end in a sigmoid, or neither: their outputs mean other things"
             )
         if not isinstance(self.model, Network):
             return
-        known = goal_of_network(self.model)
+        known = spec_of_network(self.model)
         for what, then, now in (
-            ("the task", known.classes is not None and known.task, goal.task),
-            ("the classes", known.to_json()["classes"], goal.to_json()["classes"]),
-            ("the targets", goal.columns and known.columns, goal.columns),
+            ("the task", known.classes is not None and known.task, spec.task),
+            ("the classes", known.to_json()["classes"], spec.to_json()["classes"]),
+            ("the targets", spec.columns and known.columns, spec.columns),
         ):
             if then and then != now:
                 raise ValueError(f"teacher was trained on {what} {then!r:.80}, but data has {now!r:.80}")
@@ -134,21 +134,21 @@ class Teacher:
     def _predictor(self, data: Dataset) -> tuple[Callable[[Samples], Floats], int]:
         """And how many samples to give it at once."""
         if isinstance(network := self.model, Network):
-            network = answering(network, goal_of(data))
+            network = answering(network, spec_of(data))
             size = max(1, _VALUES_A_PIECE // int(np.prod(data.input_shape)))
             return lambda piece: network.predict(piece.source[piece.rows]), size
         assert isinstance(self.model, TorchModel)
         from workbench._engines.torch.runner import Runner
 
-        held = held_by(self.model)
-        return Runner(held, held.start, habits_of(self.model, data, None)).predict, _MODULE_BATCH
+        held = module_info_of(self.model)
+        return Runner(held, held.start, module_traits_of(self.model, data, None)).predict, _MODULE_BATCH
 
     def _one_pass(self, data: Dataset) -> Floats:
-        goal, (predict, size) = goal_of(data), self._predictor(data)
+        spec, (predict, size) = spec_of(data), self._predictor(data)
         given = np.concatenate([predict(piece) for piece in scoring.pieces(samples_of(self._own(data))[0], size)])
         if not np.isfinite(given).all():
             raise ValueError("teacher must give finite outputs, but gives NaN or infinity on the training data")
-        if goal.scaling is not None:
-            return goal.scaling.standardised(given).astype(np.float32)
+        if spec.scaling is not None:
+            return spec.scaling.standardised(given).astype(np.float32)
         head = self._ending(data).head
-        return given if head == "logits" else Answers(goal, given, head).logits.astype(np.float32)
+        return given if head == "logits" else Predictions(spec, given, head).logits.astype(np.float32)

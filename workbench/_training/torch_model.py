@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any
 
-from workbench._engines.torch.module_info import HeldModule
+from workbench._engines.torch.module_info import ModuleInfo
 from workbench._extras import require
 
 if TYPE_CHECKING:
@@ -46,7 +46,7 @@ class TorchModel:
         return f"<TorchModel of {held.outline.class_name}, {weights:,} weights, {place}>"
 
 
-def held_by(model: TorchModel) -> HeldModule:
+def module_info_of(model: TorchModel) -> ModuleInfo:
     return model._held  # noqa: SLF001
 
 
@@ -55,7 +55,7 @@ def findings_of(model: TorchModel) -> dict[object, Any]:
     return model._findings  # noqa: SLF001
 
 
-def model_of(held: HeldModule, findings: dict[object, Any]) -> TorchModel:
+def model_of(held: ModuleInfo, findings: dict[object, Any]) -> TorchModel:
     model = object.__new__(TorchModel)
     vars(model).update(_held=held, _findings=findings)
     return model

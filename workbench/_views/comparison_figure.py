@@ -10,7 +10,7 @@ from matplotlib.lines import Line2D
 from matplotlib.ticker import FuncFormatter, MaxNLocator
 from numpy.typing import NDArray
 
-from workbench._data.task_spec import Goal
+from workbench._data.task_spec import TaskSpec
 from workbench._graph.store import Marks
 from workbench._views.figures import PERCENT, Figure, add_legend, new_figure, series_style, shortened
 from workbench._views.palette import NEUTRAL_COLOR
@@ -75,7 +75,7 @@ def _draw_changes(axes: Axes, is_right: Mapping[Any, Marks]) -> None:
     axes.set_title(f"Answers that differ from {shortened(first)}", loc="left", fontsize="medium")
 
 
-def plot_errors(truth: NDArray[Any], outputs: Mapping[Any, NDArray[Any]], goal: Goal, into: object) -> Figure:
+def plot_errors(truth: NDArray[Any], outputs: Mapping[Any, NDArray[Any]], spec: TaskSpec, into: object) -> Figure:
     """A panel for each of the first few targets: every network's errors, against the true value."""
     width = truth.shape[-1]
     count, stride = min(width, _MOST_TARGETS), -(-truth.size // width // _MOST_POINTS)
@@ -86,7 +86,7 @@ def plot_errors(truth: NDArray[Any], outputs: Mapping[Any, NDArray[Any]], goal: 
             errors = given.reshape(-1, width)[::stride, target] - true[:, target]
             axes.plot(true[:, target], errors, linestyle="none", alpha=0.5, **_style(index, 3))
         axes.axhline(0, color=NEUTRAL_COLOR, linewidth=0.8)
-        name = shortened(goal.columns[target]) if goal.columns else f"target {target}" if width > 1 else "value"
+        name = shortened(spec.columns[target]) if spec.columns else f"target {target}" if width > 1 else "value"
         axes.set(xlabel=f"true {name}", ylabel="prediction less truth")
     _add_key(figure, list(outputs))
     return figure

@@ -143,7 +143,7 @@ def test_a_module_that_can_take_no_scale_still_trains_and_says_why_it_is_slow():
     x = np.random.default_rng(0).normal(size=(100, 16))
     with pytest.warns(UserWarning, match="targets are about 5e.03 in size"):
         run = trained(seeded(Calling, nn.Softplus(), 1), wb.Dataset(x, 5000 + x[:, 0]))
-    assert setup_of(run.experiment).goal.scaling is None
+    assert setup_of(run.experiment).spec.scaling is None
 
 
 @pytest.mark.parametrize("axes", [1, 2, 3])

@@ -10,7 +10,7 @@ import workbench as wb
 from tests.engines.torch import modules
 from tests.engines.torch.modules import CUBIC, Calling, Convolving, F, Sequences, Tied, nn, seeded, torch, trained
 from workbench import optim
-from workbench._engines.torch.module_info import HeldModule
+from workbench._engines.torch.module_info import ModuleInfo
 from workbench._engines.torch.session import TorchSession
 from workbench._pruning.policy import Edit
 from workbench._runs.experiment import setup_of
@@ -283,7 +283,7 @@ def test_pixels_are_scaled_and_kept_channels_last_only_where_that_changes_nothin
     flatten = [nn.Flatten()] * (kind is nn.Sequential)
     module = seeded(lambda: kind(nn.Conv2d(2, 3, 3), *flatten, nn.Linear(18, 2)))
     run = trained(module, data := wb.Dataset(x, x[:, 0, 0, 0] > 128))
-    assert setup_of(run.experiment).habits().channels_last == (kind is nn.Sequential)
+    assert setup_of(run.experiment).module_traits().channels_last == (kind is nn.Sequential)
     x, y = (torch.tensor(part) for part in data.validation)
     loss = F.cross_entropy(run.module(x.movedim(-1, 1).contiguous() / 255), y.long())
     assert run.history["val_loss"].iloc[-1] == pytest.approx(loss.item(), rel=1e-5)
@@ -354,9 +354,9 @@ def test_a_step_keeps_all_on_the_device_and_never_reads_from_it(optimizer):
     loss = wb.Loss(class_weight="balanced", teacher=modules.model_of(seeded(Convolving, seed=1)))
     run = modules.experiment(seeded(Convolving), optimizer=optimizer, loss=loss).run(progress=False, until_step=8)
     setup, state = run._record.setup, run._record.latest.state
-    held = HeldModule(**vars(setup.held) | {"device": "meta"})
+    held = ModuleInfo(**vars(setup.held) | {"device": "meta"})
     options = {"samples": setup.data._train_samples, "rule": optimizer._rule(), "seed": 0, "frozen": ()}
-    session = TorchSession(held, setup.habits(), state, loss=setup.training_rule(), **options)
+    session = TorchSession(held, setup.module_traits(), state, loss=setup.training_rule(), **options)
     losses = list(session._steps(98, np.arange(120).reshape(3, 40), np.ones(3)))
     moments = [moment for own in session._updates.moments.values() for moment in own]
     assert len(session._masks._on_device) >= 3

@@ -52,9 +52,9 @@ class Objective:
     """`targets` are any of the kind that will be loaded."""
 
     def __init__(self, plan: Plan, targets: NDArray[Any], rule: LossRule) -> None:
-        feed, shape, lessons = plan.feed, plan.graph.output_shape, rule.lessons
+        feed, shape, teacher_outputs = plan.feed, plan.graph.output_shape, rule.teacher_outputs
         self._rule, self._batch, self._trains, width = rule, feed.batch, plan.training, math.prod(shape)
-        self._task_share = 1 - lessons.share if lessons else 1.0
+        self._task_share = 1 - teacher_outputs.share if teacher_outputs else 1.0
         self.grad = Tiles(plan.buffer(shape))
         self.sums = np.zeros((feed.capacity, plan.tiles))
         """For each step and tile: the sum of the samples' losses."""
@@ -69,12 +69,17 @@ class Objective:
             counts=feed.counts,
             grads=self.grad.buffer,
             sums=self.sums,
-            settings=np.array([rule.smoothing, *((lessons.temperature, lessons.share) if lessons else (1.0, 0.0))]),
+            settings=np.array(
+                [
+                    rule.smoothing,
+                    *((teacher_outputs.temperature, teacher_outputs.share) if teacher_outputs else (1.0, 0.0)),
+                ]
+            ),
             weights=np.ones(max(shape[-1], 2), np.float32) if rule.weights is None else rule.weights,
             scales=self._scales,
             is_multilabel=targets.dtype.kind == "b",
-            taught=lessons.wanted if lessons else None,
-            entropies=lessons.entropies if lessons else None,
+            taught=teacher_outputs.wanted if teacher_outputs else None,
+            entropies=teacher_outputs.entropies if teacher_outputs else None,
         )
         self._call = Call(_kernel(plan, targets, rule), arguments, plan.tiles)
         plan.emit(self._call)

@@ -10,7 +10,7 @@ import torch
 
 from workbench._checks import flag
 from workbench._engines.torch.copies import check_parameters, checked_module, fold_weight_norms, plain_copy
-from workbench._engines.torch.module_info import HeldModule
+from workbench._engines.torch.module_info import ModuleInfo
 from workbench._engines.torch.runner import check_device
 from workbench._engines.torch.tensors import check_no_shared_memory, embeddings_of, outline_of, params_of
 from workbench._graph.store import Buffer
@@ -20,7 +20,7 @@ _INPUT_DTYPES = (torch.float32, torch.int64, torch.int32, torch.int16, torch.int
 _PLAIN = (bool, int, float, str, type(None))
 
 
-def hold(module: object, device: object, channels_first: object, input_dtype: object) -> HeldModule:
+def hold(module: object, device: object, channels_first: object, input_dtype: object) -> ModuleInfo:
     original = checked_module("module", module)
     if not isinstance(device, str | torch.device):
         raise TypeError(f"device ({device!r:.60}) must be a name such as 'cpu', 'cuda' or 'mps', or a torch.device")
@@ -47,7 +47,7 @@ def hold(module: object, device: object, channels_first: object, input_dtype: ob
     device_name = "cpu" if where.type == "cpu" else str(where)
     dtype_name = str(dtype).removeprefix("torch.")
     embeddings = tuple(embeddings_of(own, outline))
-    return HeldModule(own, outline, start, _digest(own), channels_first, dtype_name, device_name, embeddings)
+    return ModuleInfo(own, outline, start, _digest(own), channels_first, dtype_name, device_name, embeddings)
 
 
 def _digest(module: torch.nn.Module) -> str:

@@ -8,7 +8,7 @@ from contextlib import suppress
 
 import torch
 
-from workbench._data.task_spec import Goal
+from workbench._data.task_spec import TaskSpec
 from workbench._engines.torch.module_info import Head
 from workbench._engines.torch.runner import Runner
 
@@ -17,17 +17,17 @@ _MARGIN = 0.02  # for a constant that was added to keep a logarithm finite
 _MOST_SLACK = 0.25
 
 
-def head_of(runner: Runner, x: torch.Tensor, goal: Goal) -> tuple[Head, bool]:
+def head_of(runner: Runner, x: torch.Tensor, spec: TaskSpec) -> tuple[Head, bool]:
     """The head in the runner's present mode, and whether the module gives the logarithms of that head's values.
 
     A log-softmax counts as logits, since the loss's own leaves it as it is.
     """
-    if goal.classes is None:
+    if spec.classes is None:
         return "logits", False
     with runner.leaving_buffers():
         own = runner.scores(runner.call(x)).detach()
     # Logits that are never positive are usual among several classes, but could never answer a question with yes.
-    takes_log = goal.is_binary(own.shape[-1]) and bool((own <= _MARGIN).all() and (own < 0).any())
+    takes_log = spec.is_binary(own.shape[-1]) and bool((own <= _MARGIN).all() and (own < 0).any())
     if not _are_probabilities(own.exp() if takes_log else own):
         return "logits", False
     rows = torch.cat([own, *_with_other_weights(runner, x)]).flatten(0, -2)

@@ -12,7 +12,7 @@ _LEAST_CHANCE = 1e-30
 
 
 class Lesson(NamedTuple):
-    """A batch's rows of `Lessons`."""
+    """A batch's rows of `TeacherOutputs`."""
 
     wanted: torch.Tensor
     entropies: torch.Tensor
@@ -32,7 +32,7 @@ class TorchLoss:
     def __call__(
         self, scores: torch.Tensor, head: Head, targets: torch.Tensor, lesson: Lesson | None = None
     ) -> torch.Tensor:
-        temperature = self._rule.lessons.temperature if self._rule.lessons else 1.0
+        temperature = self._rule.teacher_outputs.temperature if self._rule.teacher_outputs else 1.0
         if targets.is_floating_point():
             own = functional.mse_loss(scores, targets)
             taught = functional.mse_loss(scores, lesson.wanted) if lesson else None
@@ -45,9 +45,9 @@ class TorchLoss:
             logs = _log(scores) if head == "softmax" else scores.log_softmax(dim=1)
             own = self._of_classes(logs, targets)
             taught = _divergence(logs / temperature, lesson) if lesson else None
-        if taught is None or self._rule.lessons is None:
+        if taught is None or self._rule.teacher_outputs is None:
             return own
-        return (1 - self._rule.lessons.share) * own + self._rule.lessons.share * temperature**2 * taught
+        return (1 - self._rule.teacher_outputs.share) * own + self._rule.teacher_outputs.share * temperature**2 * taught
 
     def _mean(self, total: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
         if self._weights is None:

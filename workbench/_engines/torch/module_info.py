@@ -15,7 +15,7 @@ Chance = Literal["none", "private", "global"]
 
 
 @dataclass(frozen=True, eq=False)
-class HeldModule:
+class ModuleInfo:
     module: Any
     """A private copy that is never run, and whose numbers do not count. None for a run loaded without its model."""
     outline: Outline
@@ -28,7 +28,7 @@ class HeldModule:
 
 
 @dataclass(frozen=True, eq=False)
-class Habits:
+class ModuleTraits:
     """What a trial on a few samples showed. The dicts are by whether the module is in training mode."""
 
     output_shape: Shape | None = None

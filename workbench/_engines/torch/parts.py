@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from torch import nn
 
 from workbench._data.part import unlabelled
-from workbench._engines.torch.module_info import Habits, HeldModule
+from workbench._engines.torch.module_info import ModuleInfo, ModuleTraits
 from workbench._engines.torch.paused import StopForward
 from workbench._engines.torch.probes import Watcher
 from workbench._engines.torch.runner import Runner
@@ -34,12 +34,14 @@ def _stop_forward(*_: object) -> None:
 class ModuleParts:
     """It leaves out a weight that is tied, used twice or only looked up: a fit to one use would spoil the others."""
 
-    def __init__(self, held: HeldModule, habits: Habits, x: NDArray[Any]) -> None:
-        self._outline, self._runner = held.outline, Runner(held, held.start, habits)
+    def __init__(self, held: ModuleInfo, module_traits: ModuleTraits, x: NDArray[Any]) -> None:
+        self._outline, self._runner = held.outline, Runner(held, held.start, module_traits)
         self._norms = {path: it for path, it in self._runner.module.named_modules() if isinstance(it, NORMS)}
         trial = self._watched(x[np.arange(_TRIAL) % len(x)])
         self.parts = list(self._parts({name: calls[0] for name, calls in trial.items() if len(calls) == 1}))
-        is_plain = habits.chances[False] == "none" and not habits.calls_compiled_code  # The others set global state.
+        is_plain = (
+            module_traits.chances[False] == "none" and not module_traits.calls_compiled_code
+        )  # The others set global state.
         self._walks = Walks(self._runner, self.parts, _BATCH) if is_plain and len(self.parts) >= _DEEP else None
 
     def _watched(self, x: NDArray[Any], only: str | None = None) -> dict[str, list[torch.Tensor]]:

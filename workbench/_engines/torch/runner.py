@@ -18,7 +18,7 @@ from workbench._engines.protocol import Evaluation
 from workbench._engines.torch.copies import bypass_wrappers, copy_of
 from workbench._engines.torch.losses import Lesson, TorchLoss
 from workbench._engines.torch.modes import eagerly, without_autocast
-from workbench._engines.torch.module_info import Habits, HeldModule
+from workbench._engines.torch.module_info import ModuleInfo, ModuleTraits
 from workbench._engines.torch.rng import PrivateDraws, seed_of, swapped_in
 from workbench._engines.torch.tensors import load_params, tensor_at
 from workbench._graph.store import Floats, Params
@@ -27,7 +27,7 @@ _CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
 LIBRARY_FOLDERS = (f"{Path(torch.__file__).parent}{os.sep}", f"{Path(__file__).parents[2]}{os.sep}")
 
 
-def restored(held: HeldModule, params: Params) -> torch.nn.Module:
+def restored(held: ModuleInfo, params: Params) -> torch.nn.Module:
     """A new copy of the module on the CPU, with those numbers."""
     with torch.inference_mode(False):
         return load_params(copy_of(held.module), held.outline, params)
@@ -52,13 +52,15 @@ def check_device(name: str) -> torch.device:
 
 
 class Runner:
-    def __init__(self, held: HeldModule, params: Params, habits: Habits, frozen: Collection[str] = ()) -> None:
-        self.held, self.habits, self.device = held, habits, torch.device(held.device)
+    def __init__(
+        self, held: ModuleInfo, params: Params, module_traits: ModuleTraits, frozen: Collection[str] = ()
+    ) -> None:
+        self.held, self.module_traits, self.device = held, module_traits, torch.device(held.device)
         self._dtype: torch.dtype = getattr(torch, held.input_dtype)
         torch.get_num_threads()  # A new thread takes on the process's number only when asked, and bits depend on it.
         self.module = restored(held, params).to(self.device)
         bypass_wrappers(self.module)
-        for slot in held.outline.layers if habits.channels_last else ():
+        for slot in held.outline.layers if module_traits.channels_last else ():
             if layout := _CHANNELS_LAST.get(len(slot.shape)):
                 weights = tensor_at(self.module, slot)
                 weights.data = weights.data.to(memory_format=layout)
@@ -96,7 +98,7 @@ class Runner:
     def _batch(self, samples: torch.Tensor) -> torch.Tensor:
         """Always new memory: `forward` may write to it, and the bits of a product depend on how it is aligned."""
         x = samples.movedim(-1, 1) if self.held.channels_first else samples
-        layout = _CHANNELS_LAST.get(x.dim()) if self.habits.channels_last else None
+        layout = _CHANNELS_LAST.get(x.dim()) if self.module_traits.channels_last else None
         x = x.to(self._dtype, copy=True, memory_format=layout or torch.contiguous_format)
         return x.div_(255) if samples.dtype == torch.uint8 and x.is_floating_point() else x
 
@@ -105,7 +107,7 @@ class Runner:
         """The module's outputs, as it gives them."""
         x = self._batch(samples)
         try:
-            with eagerly() if self.habits.calls_compiled_code else nullcontext():
+            with eagerly() if self.module_traits.calls_compiled_code else nullcontext():
                 y = self.module(x)
         except Exception as error:
             raise ValueError(self._failure("forward", error, x)) from error
@@ -116,7 +118,7 @@ class Runner:
             )
         if not y.is_floating_point():
             raise ValueError(f"the module's forward must return logits or predictions as floats, not as {y.dtype}")
-        shape = self.habits.output_shape
+        shape = self.module_traits.output_shape
         if shape is not None and y.shape != (len(x), *shape):
             if len(x) == 1 and y.shape == tuple(size for size in shape if size != 1):
                 return y.reshape(1, *shape)  # Its squeeze() took the batch too.
@@ -155,7 +157,7 @@ class Runner:
 
     def scores(self, outputs: torch.Tensor) -> torch.Tensor:
         """Laid out like the targets."""
-        if self.habits.takes_log.get(bool(self._training)):
+        if self.module_traits.takes_log.get(bool(self._training)):
             outputs = outputs.float().exp()
         if outputs.dim() == 1:
             return outputs.float()[:, None]
@@ -163,7 +165,7 @@ class Runner:
 
     def _draws(self, *numbers: int) -> tuple[AbstractContextManager[Any], AbstractContextManager[Any]]:
         """What must surround both passes, and what the forward one."""
-        chance = self.habits.chances[bool(self._training)]
+        chance = self.module_traits.chances[bool(self._training)]
         if chance == "global":
             return swapped_in(seed_of(*numbers), self.device), nullcontext()
         return nullcontext(), PrivateDraws(seed_of(*numbers)) if chance == "private" else nullcontext()
@@ -175,7 +177,9 @@ class Runner:
         with both_passes:
             with forward_pass:
                 outputs = self.call(x)
-            value = loss(self.scores(outputs), self.habits.heads[True], targets, Lesson(*lesson) if lesson else None)
+            value = loss(
+                self.scores(outputs), self.module_traits.heads[True], targets, Lesson(*lesson) if lesson else None
+            )
             self.backward(value)
         return value.detach()
 
@@ -203,7 +207,7 @@ class Runner:
     def evaluate(self, samples: Samples, loss: LossRule, *, with_outputs: bool) -> Evaluation:
         x, targets = self.upload(samples, slice(None))
         scores = self._infer(x).detach()
-        value = TorchLoss(loss.for_validation(), self.device)(scores, self.habits.heads[False], targets)
+        value = TorchLoss(loss.for_validation(), self.device)(scores, self.module_traits.heads[False], targets)
         return Evaluation(float(value), scores.cpu().numpy() if with_outputs else None)
 
     @contextmanager

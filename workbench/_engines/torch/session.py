@@ -12,7 +12,7 @@ from workbench._engines.loss_rule import LossRule
 from workbench._engines.protocol import Evaluation, State, UpdateRule
 from workbench._engines.torch.losses import TorchLoss
 from workbench._engines.torch.masks import Masks, zero_outside
-from workbench._engines.torch.module_info import Habits, HeldModule
+from workbench._engines.torch.module_info import ModuleInfo, ModuleTraits
 from workbench._engines.torch.probes import LayerProbe, Watcher
 from workbench._engines.torch.runner import Runner
 from workbench._engines.torch.tensors import copied_out, copy_in, params_of, tensor_at
@@ -37,8 +37,8 @@ class TorchSession:
     @_learning()
     def __init__(
         self,
-        held: HeldModule,
-        habits: Habits,
+        held: ModuleInfo,
+        module_traits: ModuleTraits,
         state: State,
         *,
         samples: Samples,
@@ -48,7 +48,7 @@ class TorchSession:
         loss: LossRule,
     ) -> None:
         self._outline, self._samples, self._seed = held.outline, samples, seed
-        self._runner = Runner(held, state.params, habits, frozen)
+        self._runner = Runner(held, state.params, module_traits, frozen)
         self._loss_rule, self._loss = loss, TorchLoss(loss, self._runner.device)
         self._module, layers = self._runner.module, held.outline.layers
         self._masks = Masks(self._module, layers, {it.name: state.params[it.name][Buffer.MASK] for it in layers})
@@ -78,8 +78,8 @@ class TorchSession:
                 self._masks.zero()
 
     def _upload(self, picks: Ints) -> list[torch.Tensor]:
-        lessons = self._loss_rule.lessons
-        taught = (lessons.wanted[picks], lessons.entropies[picks]) if lessons else ()
+        teacher_outputs = self._loss_rule.teacher_outputs
+        taught = (teacher_outputs.wanted[picks], teacher_outputs.entropies[picks]) if teacher_outputs else ()
         return [
             *self._runner.upload(self._samples, picks),
             *(torch.from_numpy(it).to(self._runner.device) for it in taught),

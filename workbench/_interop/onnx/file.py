@@ -13,7 +13,7 @@ from workbench._interop.channels_first import ChannelsFirstView, channels_first,
 from workbench._interop.onnx.operators import Builder, onnx_graph
 from workbench._interop.onnx.quantized import QuantizedBuilder
 from workbench._network.network import Network, traits_of
-from workbench._network.predicting import goal_of_network, graph_of
+from workbench._network.predicting import graph_of, spec_of_network
 from workbench._network.quantized import QuantizedNetwork, integers_of
 from workbench._ops.softmax import Softmax
 from workbench._quant.meaning import meaning_of_outputs
@@ -38,7 +38,7 @@ _ARRAY_INPUTS = {
 
 def write_onnx(network: Network | QuantizedNetwork, path: PathLike) -> None:
     if isinstance(network, QuantizedNetwork):
-        builder: Builder = QuantizedBuilder(integers_of(network), goal_of_network(network).scaling)
+        builder: Builder = QuantizedBuilder(integers_of(network), spec_of_network(network).scaling)
     else:
         builder = Builder(ChannelsFirstView(graph_of(checked_network(network)), network.params))
     view = builder.view
@@ -59,27 +59,27 @@ def write_onnx(network: Network | QuantizedNetwork, path: PathLike) -> None:
 
 def _metadata(network: Network | QuantizedNetwork, view: ChannelsFirstView) -> dict[str, str]:
     graph = view.graph
-    goal = goal_of_network(network)
-    preparation = _ARRAY_INPUTS[goal.byte_inputs] if network.encoder is None else _TABLE_INPUT
-    meaning = "" if goal.classes is None else f" {meaning_of_outputs(graph, goal)}"
+    spec = spec_of_network(network)
+    preparation = _ARRAY_INPUTS[spec.byte_inputs] if network.encoder is None else _TABLE_INPUT
+    meaning = "" if spec.classes is None else f" {meaning_of_outputs(graph, spec)}"
     metadata = {
         "input": f"{_layout(graph.input_shape)} {preparation}",
         "output": _layout(graph.output_shape) + meaning,
     }
     if network.classes is not None:
         metadata["classes"] = json.dumps(classes_to_json(network.classes))
-    if goal.task == MULTILABEL:
+    if spec.task == MULTILABEL:
         metadata["task"] = MULTILABEL
     if isinstance(graph.output.op, Softmax):
         metadata["task"] = REGRESSION
     elif isinstance(network, Network) and (softmax := traits_of(network).softmax):
         metadata["omitted_softmax"] = softmax
-    if goal.positive is not None:
-        metadata["positive_class"] = json.dumps(goal.positive)
-    if goal.byte_inputs is not None:
-        metadata["byte_inputs"] = json.dumps(goal.byte_inputs)
-    if goal.columns:
-        metadata["targets"] = json.dumps(goal.columns)
+    if spec.positive is not None:
+        metadata["positive_class"] = json.dumps(spec.positive)
+    if spec.byte_inputs is not None:
+        metadata["byte_inputs"] = json.dumps(spec.byte_inputs)
+    if spec.columns:
+        metadata["targets"] = json.dumps(spec.columns)
     if network.encoder is not None:
         encoder = without_unused(network.encoder, needed_inputs(graph, view.params).ravel())
         metadata["input_encoding"] = json.dumps(encoder.table.to_dict("records"))

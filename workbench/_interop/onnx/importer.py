@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from workbench._checks import blaming
 from workbench._data.tables.encoder import Encoder, encoder_from_records
 from workbench._data.targets import MULTILABEL, REGRESSION
-from workbench._data.task_spec import Goal
+from workbench._data.task_spec import TaskSpec
 from workbench._disk import PathLike, checked_path
 from workbench._graph.node import Op, stem_of
 from workbench._graph.source_traits import SourceTraits
@@ -138,21 +138,21 @@ def _described(imported: Imported, model: onnx.ModelProto) -> Network:
     if model.producer_name != "pruning-workbench" and not saved.get("input", "").startswith("float32, (batch, "):
         saved = {}
     with blaming("its metadata is damaged"):
-        goal, encoder = _goal(saved), _encoder(saved)
+        spec, encoder = _spec(saved), _encoder(saved)
         traits = SourceTraits.from_json(
             {"source": {"frozen": [], "softmax": imported.head or saved.get("omitted_softmax")}}
         )
     try:
-        goal.check_width(graph.output_shape[-1])
+        spec.check_width(graph.output_shape[-1])
     except ValueError:  # Another tool has changed the model.
-        goal = Goal(byte_inputs=goal.byte_inputs)
+        spec = TaskSpec(byte_inputs=spec.byte_inputs)
     if encoder is not None and graph.input_shape != (len(encoder.table),):
         encoder = None
-    network = Network(graph, imported.params, encoder=encoder, _goal=goal, _traits=traits)
-    return answering(network, goal) if saved.get("task") == REGRESSION else network
+    network = Network(graph, imported.params, encoder=encoder, _spec=spec, _traits=traits)
+    return answering(network, spec) if saved.get("task") == REGRESSION else network
 
 
-def _goal(saved: dict[str, str]) -> Goal:
+def _spec(saved: dict[str, str]) -> TaskSpec:
     keys = {
         "classes": "classes",
         "targets": "target_columns",
@@ -160,7 +160,7 @@ def _goal(saved: dict[str, str]) -> Goal:
         "byte_inputs": "byte_inputs",
     }
     given = {ours: json.loads(saved[key]) for key, ours in keys.items() if key in saved}
-    return Goal.from_json({"classes": None, "multilabel": saved.get("task") == MULTILABEL} | given)
+    return TaskSpec.from_json({"classes": None, "multilabel": saved.get("task") == MULTILABEL} | given)
 
 
 def _encoder(saved: dict[str, str]) -> Encoder | None:

@@ -46,10 +46,10 @@ class Walk(NamedTuple):
 
 
 @inlined
-def _try_task(op: Walk, first_task: int, task: int, goal: int, step: int) -> bool:
-    """`goal`, the number of tasks done when this phase ends, also marks a task as claimed in it."""
+def _try_task(op: Walk, first_task: int, task: int, spec: int, step: int) -> bool:
+    """`spec`, the number of tasks done when this phase ends, also marks a task as claimed in it."""
     claim = op.counters + _CLAIMS + LINE * (first_task + task)
-    if atomic_read(claim) >= goal or atomic_max(claim, goal) >= goal:
+    if atomic_read(claim) >= spec or atomic_max(claim, spec) >= spec:
         return False
     row = int64s(op.tasks + 32 * (first_task + task))
     call_address(row[0], row[1], row[2], row[3], step)
@@ -57,20 +57,20 @@ def _try_task(op: Walk, first_task: int, task: int, goal: int, step: int) -> boo
 
 
 @inlined
-def _run_phase(op: Walk, first_task: int, count: int, goal: int, thread: int, threads: int, step: int) -> None:
+def _run_phase(op: Walk, first_task: int, count: int, spec: int, thread: int, threads: int, step: int) -> None:
     start, stop = share(count, threads - 1 - thread, threads)  # A lone task falls to the caller.
     done = 0
     for task in range(start, stop):
-        done += _try_task(op, first_task, task, goal, step)
-    if done and atomic_add(op.counters + _DONE, done) + done == goal:
+        done += _try_task(op, first_task, task, spec, step)
+    if done and atomic_add(op.counters + _DONE, done) + done == spec:
         return
     spins = 0
-    while atomic_read(op.counters + _DONE) < goal:
+    while atomic_read(op.counters + _DONE) < spec:
         # Looking at another thread's claims takes their cache lines from it, so first give it a moment.
         if spins == _SPINS_BEFORE_STEALING:
             for turn in range(count - (stop - start)):
                 # From the far end, which their owner reaches last.
-                if _try_task(op, first_task, (start - 1 - turn + count) % count, goal, step):
+                if _try_task(op, first_task, (start - 1 - turn + count) % count, spec, step):
                     atomic_add(op.counters + _DONE, 1)
         spins = idle(spins, op.give_way)
 
@@ -79,7 +79,7 @@ def _run_phase(op: Walk, first_task: int, count: int, goal: int, thread: int, th
 def walk(arguments: Pointer[Walk], is_helper: int, threads: int, steps: int) -> None:
     """When the caller's walk returns, no other thread will touch the tables or their arrays again."""
     op = arguments[0]
-    thread = invited = goal = 0
+    thread = invited = spec = 0
     if is_helper:
         thread = atomic_add(op.counters + _JOINED, 1) + 1
         threads, steps = int64s(op.counters + _THREADS)[0], int64s(op.counters + _STEPS)[0]
@@ -93,9 +93,9 @@ def walk(arguments: Pointer[Walk], is_helper: int, threads: int, steps: int) -> 
         for index in range(op.phase_count):
             phase = int64s(op.phases + 24 * index)
             if phase[2] == 0 or uint8s(phase[2])[step]:
-                goal += phase[1]
-                if atomic_read(op.counters + _DONE) < goal:
-                    _run_phase(op, phase[0], phase[1], goal, thread, threads, step)
+                spec += phase[1]
+                if atomic_read(op.counters + _DONE) < spec:
+                    _run_phase(op, phase[0], phase[1], spec, thread, threads, step)
     if invited:
         came, spins = invited - withdraw(op.board, op.slots, op.itself), 0
         while atomic_read(op.left) < came:

@@ -16,7 +16,7 @@ from workbench._extras import pd
 from workbench._network.budget import UNITS, Budget, in_words, limits_of, load
 from workbench._network.metrics import functions_in
 from workbench._network.network import Network
-from workbench._network.predicting import answers_of
+from workbench._network.predicting import predictions_of
 from workbench._pruning.pruning import Pruning
 from workbench._pruning.schedules import OneShot
 from workbench._runs.experiment import Experiment, setup_of
@@ -271,7 +271,7 @@ def _taught(original: Experiment, validation: Samples) -> list[Experiment]:
     if not isinstance(model := original.model, Network) or original.loss.teacher is not None:
         return []
     samples = next(pieces(validation, 2048))
-    answers = answers_of(model, setup_of(original).goal, samples.source[samples.rows])
+    answers = predictions_of(model, setup_of(original).spec, samples.source[samples.rows])
     if answers.loss(samples.targets) > _INFORMED * answers.loss(np.random.default_rng(0).permutation(samples.targets)):
         return []
     try:
@@ -282,7 +282,7 @@ def _taught(original: Experiment, validation: Samples) -> list[Experiment]:
 
 def default_metric(experiment: Experiment) -> str:
     setup = setup_of(experiment)
-    is_plain = setup.goal.classes is not None and setup.loss.class_weight is None
+    is_plain = setup.spec.classes is not None and setup.loss.class_weight is None
     return next(iter(setup.metrics), "accuracy" if is_plain else "loss")
 
 

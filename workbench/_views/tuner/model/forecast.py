@@ -9,7 +9,7 @@ import numpy as np
 from workbench._pruning.pruning import Pruning
 from workbench._pruning.schedules import OneShot
 from workbench._runs.experiment import Experiment, setup_of
-from workbench._training.frozen_session import Still
+from workbench._training.frozen_session import FrozenSession
 from workbench._training.setup import Setup
 from workbench._views.tuner.model.run_list import RunList
 
@@ -49,6 +49,6 @@ class Forecast:
 def _costs_after_cut(setup: Setup, pruning: Pruning) -> dict[str, float]:
     setup, params = replace(setup, pruning=pruning), setup.initial_state().params
     assert setup.pruner is not None
-    costs = setup.costs(setup.edited(params, setup.pruner.edit(Still(setup, params), 0, np.empty(0, np.int64))))
+    costs = setup.costs(setup.edited(params, setup.pruner.edit(FrozenSession(setup, params), 0, np.empty(0, np.int64))))
     assert costs is not None
     return {"multiplies": sum(costs.multiplies.values()), **costs.footprint}

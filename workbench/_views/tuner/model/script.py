@@ -12,7 +12,7 @@ from workbench._pruning.pruning import Pruning
 from workbench._pruning.schedules import SCHEDULES
 from workbench._runs.experiment import Experiment, setup_of
 from workbench._training.loss import Loss, is_default
-from workbench._training.torch_model import TorchModel, held_by
+from workbench._training.torch_model import TorchModel, module_info_of
 
 _LINE_LENGTH = 104
 _RESERVED = {
@@ -69,13 +69,13 @@ def script(experiment: Experiment, *, until_step: int | None = None, home: str |
     body.append(f"run = experiment.run({'' if until_step is None else f'until_step={until_step}'})")
     modules = "nn, optim" if isinstance(experiment.model, nn.Sequential) else "optim"
     head = ["import workbench as wb", f"from workbench import {modules}", "", *(f"# Needs {need}." for need in needs)]
-    if isinstance(experiment.model, TorchModel) and held_by(experiment.model).input_dtype != "float32":
+    if isinstance(experiment.model, TorchModel) and module_info_of(experiment.model).input_dtype != "float32":
         head[:0] = ["import torch", ""]
     return "\n".join([*head, *body, ""])
 
 
 def _torch_model(model: TorchModel) -> str:
-    held, arguments = held_by(model), ["module"]
+    held, arguments = module_info_of(model), ["module"]
     if held.device != "cpu":
         arguments.append(f"device={held.device!r}")
     if not held.channels_first:
