@@ -92,7 +92,8 @@ def _demo() -> int:
         pruning=wb.Pruning(schedule),
     )
     run = experiment.run()
-    layers, last = run.network.summary(), run.history.iloc[-1]
+    layers = run.network.summary()
+    last = run.history.iloc[-1]
     print(f"\n{layers['alive'].sum():,} of {layers['weights'].sum():,} weights are left.", end=" ")
     print(f"Validation accuracy: {last['val_accuracy']:.1%}.")
     print("To tune the schedule yourself, run: workbench lab")

@@ -25,8 +25,10 @@ DOES_NOT_FIT = 3
 def export(arguments: argparse.Namespace) -> int:
     """Nothing is written unless the model fits."""
     given = {name: limit for name in UNITS if (limit := getattr(arguments, name)) is not None}
-    limits, output = limits_of(Budget(**given)) if given else {}, Path(arguments.output)
-    network, as_onnx = _opened(arguments.file), output.suffix.lower() == ".onnx"
+    limits = limits_of(Budget(**given)) if given else {}
+    output = Path(arguments.output)
+    network = _opened(arguments.file)
+    as_onnx = output.suffix.lower() == ".onnx"
     if isinstance(network, Network) and arguments.samples is not None:
         network = network.quantize(_samples(arguments.samples, network))
     elif isinstance(network, Network) and not as_onnx:

@@ -39,7 +39,8 @@ def _packages(extra: str) -> list[str]:
     declared = (it.requires or [] for it in importlib.metadata.distributions(name="pruning-workbench"))
     packages = []
     for requirement in map(Requirement, next(declared, [])):
-        marker, requirement.marker = requirement.marker, None
+        marker = requirement.marker
+        requirement.marker = None
         if marker and marker.evaluate({"extra": extra}) and not marker.evaluate({"extra": ""}):
             packages.append(str(requirement))
     return packages

@@ -21,7 +21,8 @@ class Value:
             object.__setattr__(self, name, value)
 
     def __repr__(self) -> str:
-        positional, keywords = [], []
+        positional = []
+        keywords = []
         for field in dataclasses.fields(self):
             value = getattr(self, field.name)
             if not field.init or (field.default is not dataclasses.MISSING and value == field.default):

@@ -39,7 +39,9 @@ def fashion_mnist(*, full: bool = False, directory: str | os.PathLike[str] | Non
         return _rebuilt_by("fashion_mnist()", _from_parts(Parts(*parts, None, CLASSIFICATION)))
 
     images, labels, test_images, test_labels = read_full_set(directory)
-    x, y, cut = images[..., None], labels.astype(np.int64), len(images) - _FULL_VALIDATION_IMAGES
+    x = images[..., None]
+    y = labels.astype(np.int64)
+    cut = len(images) - _FULL_VALIDATION_IMAGES
     test = Part(test_images[..., None], test_labels.astype(np.int64))
     data = _from_parts(Parts(Part(x[:cut], y[:cut]), Part(x[cut:], y[cut:]), test, CLASSIFICATION))
     place = "" if directory is None else f", directory={os.fspath(directory)!r}"
@@ -56,7 +58,8 @@ def japanese_vowels() -> Dataset:
     <Dataset: 270 train, 370 validation; inputs (25, 12); 9 classes>
     """
     x, y, test_x, test_y = read_arrays(bundled_folder("data") / "japanese_vowels.npz", ("x", "y", "test_x", "test_y"))
-    mean, scale = x.mean(axis=(0, 1), dtype=np.float64), x.std(axis=(0, 1), dtype=np.float64)
+    mean = x.mean(axis=(0, 1), dtype=np.float64)
+    scale = x.std(axis=(0, 1), dtype=np.float64)
     data = Dataset((x - mean) / scale, y, validation=((test_x - mean) / scale, test_y))
     return _rebuilt_by("japanese_vowels()", data)
 
@@ -80,7 +83,8 @@ def synthetic_volumes() -> Dataset:
     >>> synthetic_volumes()
     <Dataset: 800 train, 200 validation; inputs (16, 16, 16, 1); 4 classes>
     """
-    train, validation = Part(*_draw_volumes(per_class=200, seed=0)), Part(*_draw_volumes(per_class=50, seed=1))
+    train = Part(*_draw_volumes(per_class=200, seed=0))
+    validation = Part(*_draw_volumes(per_class=50, seed=1))
     return _rebuilt_by("synthetic_volumes()", _from_parts(Parts(train, validation, None, CLASSIFICATION)))
 
 
@@ -101,7 +105,8 @@ def _draw_volumes(per_class: int, seed: int) -> tuple[NDArray[np.uint8], NDArray
 
 def _distance(name: str, points: NDArray[np.float64], size: float) -> NDArray[np.float64]:
     """How far outside the solid each point lies, in voxels; negative inside."""
-    height, from_axis = points[0], np.hypot(points[1], points[2])
+    height = points[0]
+    from_axis = np.hypot(points[1], points[2])
     if name == "ball":
         distance = np.hypot(height, from_axis) - 0.8 * size
     elif name == "cube":

@@ -57,13 +57,15 @@ def parse_number(text: str, decimal: str) -> Number | None:
     """
     if _PLAIN[decimal].fullmatch(text):
         return Number(float(text.replace(",", ".")), "")
-    text, unit = text if text.isascii() else text.translate(_TO_ASCII), ""
+    text = text if text.isascii() else text.translate(_TO_ASCII)
+    unit = ""
     if text.startswith("(") and text.endswith(")"):
         text = f"-{text[1:-1]}"
     elif text.endswith("-") and decimal in text:  # as accounting systems write it; a bare "3-" may be a grade
         text = f"-{text[:-1]}"
     if found := _UNIT.search(text):
-        text, unit = text[: found.start()] + (found[1] or "") + text[found.end() :], found[2] or found[3]
+        text = text[: found.start()] + (found[1] or "") + text[found.end() :]
+        unit = found[2] or found[3]
     if not _NOTATION[decimal].fullmatch(text):
         return None
     value = float(text.translate(_TO_PYTHON[decimal]))
@@ -85,7 +87,8 @@ def decimal_shown_by(text: str) -> str | None:
     """The only decimal mark under which the text is a number; "?" if it is two different numbers, as 1.234 is."""
     if "." not in text and "," not in text:
         return None
-    with_point, with_comma = parse_number(text, "."), parse_number(text, ",")
+    with_point = parse_number(text, ".")
+    with_comma = parse_number(text, ",")
     if with_point and with_comma:
         return "?"
     return "." if with_point else "," if with_comma else None

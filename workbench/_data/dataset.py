@@ -141,7 +141,8 @@ class Dataset:
         """
         from workbench._data.csv.reader import CsvReader  # It would slow the start of every program that reads no CSV.
 
-        targets, choices = target_list(target), drop_choices(drop)
+        targets = target_list(target)
+        choices = drop_choices(drop)
         dropped = [name for name, choice in choices.items() if choice]
         unread = [*dropped, groups] if isinstance(groups, str | int) else dropped
         reader = CsvReader(targets[0], unread, header, sep, decimal, encoding)
@@ -239,7 +240,10 @@ class Dataset:
 
     def _assemble(self, made_of: Parts) -> None:
         train, validation, test, task, encoder, target_names, scales, self._split_note = made_of
-        self._train, self._validation, self._test, self._encoder = train, validation, test, encoder
+        self._train = train
+        self._validation = validation
+        self._test = test
+        self._encoder = encoder
         parts = {"y": train, "validation y": validation, "test y": test}
         labels = [(name, part.labels) for name, part in parts.items() if part is not None]
         byte_inputs = encoder is None and holds_bytes(train.source, train.source_rows)
@@ -345,7 +349,8 @@ def class_counts_of(data: Dataset | UnloadedData) -> list[int]:
     """How many training samples have each class or label."""
     if isinstance(data, UnloadedData):
         return data.class_counts
-    targets, count = samples_of(data)[0].targets, len(np.asarray(data.classes))
+    targets = samples_of(data)[0].targets
+    count = len(np.asarray(data.classes))
     return list((targets.sum(axis=0) if targets.ndim == 2 else np.bincount(targets, minlength=count)).tolist())
 
 

@@ -9,7 +9,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
-_SAMPLED_ROWS, _SAMPLED_VALUES = 16, 4096
+_SAMPLED_ROWS = 16
+_SAMPLED_VALUES = 4096
 
 
 class MappedRows:

@@ -22,7 +22,8 @@ def matched(data: Dataset, spec: TaskSpec, encoder: Encoder | None) -> Dataset:
     own = spec_of(data)
     if own.task != CLASSIFICATION or spec.task != CLASSIFICATION:
         return data
-    classes, known = np.asarray(own.classes), np.asarray(spec.classes)
+    classes = np.asarray(own.classes)
+    known = np.asarray(spec.classes)
     if np.array_equal(classes, known):
         return data if spec.positive is None else with_spec(data, replace(own, positive=spec.positive))
     return with_spec(data, replace(own, classes=known, positive=spec.positive)) if _are_some(classes, known) else data
@@ -34,7 +35,8 @@ def _target_names(spec: TaskSpec) -> list[Any]:
 
 def _with_targets_in_order(data: Dataset, spec: TaskSpec) -> Dataset:
     own = spec_of(data)
-    names, wanted = _target_names(own), _target_names(spec)
+    names = _target_names(own)
+    wanted = _target_names(spec)
     if own.task != spec.task or names == wanted or set(names) != set(wanted):
         return data
     order = [names.index(name) for name in wanted]

@@ -89,9 +89,11 @@ def find_chains(x: Any, rows: Rows, series: Sequence[Sequence[int]] = ()) -> Cha
     # Among n windows, 8 * sqrt(n) drawn at random hold dozens of overlapping pairs, so the rest need not be read.
     size = math.prod(x.shape[1:])
     count = min(len(rows), max(8 * math.isqrt(len(rows)), _PROBE_VALUES // 2 // size))
-    probed, probe = x, rows[np.sort(np.random.default_rng(0).choice(len(rows), count, replace=False))]
+    probed = x
+    probe = rows[np.sort(np.random.default_rng(0).choice(len(rows), count, replace=False))]
     if count * size <= _GATHERED_VALUES:  # Scattered rows are slow to read again and again.
-        probed, probe = x[probe], np.arange(count)
+        probed = x[probe]
+        probe = np.arange(count)
     for windows in _readings(x, rows, series):
         found = [_links_in_order(windows)]
         if (
@@ -144,9 +146,11 @@ def _links_in_order(windows: _Windows) -> _Links | None:
     probe = rng.choice(len(windows) - 1, count, replace=False)
     pair = windows.steps(probe), windows.steps(probe + 1)
     for first in (0, 1):
-        earlier, later = pair[first], pair[1 - first]
+        earlier = pair[first]
+        later = pair[1 - first]
         # A lone event that only moves, as the 1 of a one-hot row does, is no evidence.
-        changes, later_changes = _changes_before(earlier), _changes_before(later)
+        changes = _changes_before(earlier)
+        later_changes = _changes_before(later)
         is_news = (changes > 0) | (later_changes[:, ::-1] < later_changes[:, -1:])
         votes = (_overlaps(earlier, later) & is_news).sum(axis=0)
         by_chance = (_overlaps(earlier, np.roll(later, 1, axis=0)) & is_news).sum(axis=0)
@@ -226,7 +230,9 @@ def _links_in_any_order(windows: _Windows, drawn_share: float = 1) -> _Links | N
     if len(anchors) == 0:
         return None
     order = np.lexsort((places, anchors))  # Of windows with one anchor, the latest stands for all.
-    anchors, rows, places = anchors[order], rows[order], places[order]
+    anchors = anchors[order]
+    rows = rows[order]
+    places = places[order]
     may_be_head = np.zeros(1 << (6 + len(anchors).bit_length()), bool)
     spare_bits = np.uint64(65 - len(may_be_head).bit_length())
     may_be_head[anchors >> spare_bits] = True
@@ -259,8 +265,11 @@ def _confirmed(
         earlier, later, shift = tried = candidates.only(is_first)
         if len(earlier) == 0:
             return
-        one, other, pairs = steps[earlier], windows.steps(later), np.arange(len(earlier))
-        changes, other_changes = _changes_before(one), _changes_before(other)
+        one = steps[earlier]
+        other = windows.steps(later)
+        pairs = np.arange(len(earlier))
+        changes = _changes_before(one)
+        other_changes = _changes_before(other)
         shared = other_changes[pairs, -1 - shift]
         is_certain = shared * bits >= _CERTAIN_BITS
         # A small shape that lies elsewhere on a blank ground is another sample.
@@ -272,7 +281,8 @@ def _confirmed(
 
 def _chains(found: Sequence[_Links], count: int, span: int) -> Chains:
     """Follow each window's successors to the last, doubling the reach each time."""
-    successor, distance = np.arange(count), np.zeros(count, np.intp)
+    successor = np.arange(count)
+    distance = np.zeros(count, np.intp)
     for links in found:
         successor[links.earlier] = links.later
         distance[links.earlier] = links.shift

@@ -55,7 +55,8 @@ def _down_the_rows(read: Reader, rows: Rows) -> NDArray[Any]:
 def _ratios(first: NDArray[Any], second: NDArray[Any], third: NDArray[Any]) -> NDArray[Any]:
     """The first difference as a share of both. It is NaN where the values are level or in line, as many are anyway."""
     with np.errstate(all="ignore"):
-        one, other = np.subtract(second, first, dtype=np.float64), np.subtract(third, second, dtype=np.float64)
+        one = np.subtract(second, first, dtype=np.float64)
+        other = np.subtract(third, second, dtype=np.float64)
         ratios = one / (np.abs(one) + np.abs(other))
         return np.where(np.abs(2 * ratios - np.rint(2 * ratios)) > _NEARLY_IN_LINE, ratios, np.nan).astype(np.float32)
 

@@ -267,11 +267,14 @@ def _chosen_groups(
     contents = [entries[start:stop] for start, stop in pairwise(bounds)]
 
     def attempt() -> tuple[float, list[int]]:
-        taken, chosen, distance = [0] * len(totals), list[int](), 0.0
+        taken = [0] * len(totals)
+        chosen = list[int]()
+        distance = 0.0
         for group in rng.permutation(len(contents)).tolist():
             change = 0.0
             for stratum, size in contents[group]:
-                have, total = taken[stratum], totals[stratum]
+                have = taken[stratum]
+                total = totals[stratum]
                 change += size * (2 * (have - share * total) + size) / total if have + size < total else np.inf
                 change -= _ABSENCE_COST * total if have == 0 else 0
             if change < (np.inf if any_at_all and not chosen and len(contents) < _SEARCH_STEPS else 0):

@@ -92,7 +92,8 @@ def encode_table(
 
     def other_part(other: Any, role: str) -> Part:
         if isinstance(other, tuple | list) and len(other) == 2:
-            rows, y = frame_table(other[0], f"{role} x"), by_name(other[1], names)
+            rows = frame_table(other[0], f"{role} x")
+            y = by_name(other[1], names)
         else:
             rows = read_other(other, role)
             rows, y, _ = take_labels(rows, [find_column(it, rows.columns, rows.source, "target") for it in names], task)

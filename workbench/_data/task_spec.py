@@ -101,7 +101,8 @@ class TaskSpec:
             return label_marks(y, name, len(self.classes))
         if self.scaling is None:
             return encode_targets(y, self.classes, name)
-        values, width = quantities(y, name), len(self.scaling.mean)
+        values = quantities(y, name)
+        width = len(self.scaling.mean)
         if values.shape[-1] != width:
             raise ValueError(f"{name} must have {width} values a sample, not {values.shape[-1]}")
         return np.asarray(self.scaling.standardised(values), np.float32, order="C")
@@ -126,11 +127,13 @@ class TaskSpec:
 
     @classmethod
     def from_json(cls, saved: Any) -> Self:
-        columns, scaling = saved.get("target_columns"), saved.get("target_scaling")
+        columns = saved.get("target_columns")
+        scaling = saved.get("target_scaling")
         if scaling is not None:
             mean = tuple(real_number("each mean", it) for it in scaling["mean"])
             scaling = Scaling(mean, tuple(real_number("each scale", it, above=0) for it in scaling["scale"]))
-        classes, is_multilabel = classes_from_json(saved["classes"]), flag("multilabel", saved.get("multilabel", False))
+        classes = classes_from_json(saved["classes"])
+        is_multilabel = flag("multilabel", saved.get("multilabel", False))
         if is_multilabel if classes is None else columns or scaling:
             raise ValueError("it describes both a classifier and a regression")
         positive = saved.get("positive")

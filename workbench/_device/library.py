@@ -24,7 +24,8 @@ def _pieces() -> list[tuple[str, set[str], set[str]]]:
 
 
 def pieces_for(names: set[str]) -> list[str]:
-    needed, chosen = set(names), []
+    needed = set(names)
+    chosen = []
     for text, defined, named in reversed(_pieces()):
         if defined & needed:
             chosen.append(text)

@@ -62,7 +62,8 @@ class _Rows:
             return Constant("weights", "int8_t", self.matrix.ravel(), np.full(self.count, self.columns))
         table = np.tile(np.array([_LONGEST_GAP, 0], np.int32), (self.entries + self.count, 1))
         places = np.cumsum(self._fillers + 1) + self._row
-        table[places, 0], table[places, 1] = self._gap - _LONGEST_GAP * self._fillers, self._weight
+        table[places, 0] = self._gap - _LONGEST_GAP * self._fillers
+        table[places, 1] = self._weight
         return Constant("weights", "Entry", table, self.lengths + 1)
 
     def product(self, times: int, model: IntegerModel) -> tuple[str, Constant, Work]:
@@ -108,8 +109,11 @@ def _fusable_pool(graph: Graph, node: Node) -> Node | None:
 
 
 def weighted_step(op: Weighted, node: Node, model: IntegerModel) -> Step:
-    (weights, bias, multiplier), (grid,) = model.numbers[node.name], model.input_grids(node)
-    wide, taps, channels = model.limit(node) > 127, math.prod(it.kernel for it in node.axes), node.input_shape[-1]
+    weights, bias, multiplier = model.numbers[node.name]
+    (grid,) = model.input_grids(node)
+    wide = model.limit(node) > 127
+    taps = math.prod(it.kernel for it in node.axes)
+    channels = node.input_shape[-1]
     is_vector = (
         node.positions == 1
         and math.prod(node.input_shape[:-1]) == taps
@@ -117,7 +121,8 @@ def weighted_step(op: Weighted, node: Node, model: IntegerModel) -> Step:
     )
     rows = _Rows(node, weights, by_tap=(depthwise := node.is_depthwise and not wide and not is_vector))
     bias = bias - grid.zero * rows.matrix.sum(axis=1, dtype=np.int64)
-    by, (x, y) = Constant("rescales", "Rescale", integer_rows(bias, multiplier)), outputs_of(node)
+    by = Constant("rescales", "Rescale", integer_rows(bias, multiplier))
+    x, y = outputs_of(node)
     matrix = [rows.count, rows.columns, int(wide)]
     if is_vector:
         kernel, stored, work = rows.product(1, model)
@@ -129,19 +134,31 @@ def weighted_step(op: Weighted, node: Node, model: IntegerModel) -> Step:
     shape, pixels, window = _geometry(node, pool, matrix)
     y = Output((pool or node).name)
     if depthwise:
-        fours, stored = -(-pixels // 4), rows.constant(sparse=True)
-        kernel, last, scratch, located, room = "convolve_depthwise", [], 0, 4 * fours, 4 * fours * rows.count
+        fours = -(-pixels // 4)
+        stored = rows.constant(sparse=True)
+        kernel = "convolve_depthwise"
+        last = []
+        scratch = 0
+        located = 4 * fours
+        room = 4 * fours * rows.count
         counts = [1, rows.count, rows.entries, rows.filled]
         work = {kernel: (1, fours), "filter_four": tuple(fours * count for count in counts)}
     elif by_eight:
         product, stored, work = rows.eightfold(eights := -(-pixels // 8), window)
         # The spare half column is where `pack_four` stops.
-        kernel, last, scratch, located = "convolve_by_eight", [product], 16 * rows.columns + 8, 8 * eights
+        kernel = "convolve_by_eight"
+        last = [product]
+        scratch = 16 * rows.columns + 8
+        located = 8 * eights
         work |= {kernel: (1, eights), "pack_four": (2 * eights, 2 * eights * taps, 2 * eights * rows.columns)}
         room = located // window * rows.count
     else:
         product, stored, work = rows.product(pixels, model)
-        kernel, last, scratch, located, room = "convolve_by_pixel", [product], rows.columns, pixels, 0
+        kernel = "convolve_by_pixel"
+        last = [product]
+        scratch = rows.columns
+        located = pixels
+        room = 0
         work |= {kernel: (1, pixels, pixels * taps, pixels * rows.columns)}
     is_pointwise = not pool and all((it.kernel, it.stride, it.before, it.after) == (1, 1, 0, 0) for it in node.axes)
     locating = {"locate_pointwise": (located,)} if is_pointwise else _locating(node, pool, located)
@@ -162,8 +179,10 @@ def _geometry(node: Node, pool: Node | None, matrix: list[int]) -> tuple[Constan
         [it.size, outputs, it.kernel, it.stride, it.dilation, it.before, width]
         for it, outputs, width in zip(node.axes, (pool or node).output_shape, widths, strict=False)
     ]
-    window, taps = math.prod(widths), math.prod(it.kernel for it in node.axes)
-    pixels, unused = (pool or node).positions * window, [[1, 1, 1, 1, 1, 0, 1]] * (3 - len(axes))
+    window = math.prod(widths)
+    taps = math.prod(it.kernel for it in node.axes)
+    pixels = (pool or node).positions * window
+    unused = [[1, 1, 1, 1, 1, 0, 1]] * (3 - len(axes))
     return (
         Constant("shape", "Convolution", [matrix, node.input_shape[-1], taps, pixels, window, unused + axes]),
         pixels,
@@ -174,7 +193,8 @@ def _geometry(node: Node, pool: Node | None, matrix: list[int]) -> tuple[Constan
 def _locating(node: Node, pool: Node | None, times: int) -> Work:
     """The locator comes first."""
     kernels = [1] * (3 - len(node.axes)) + [it.kernel for it in node.axes]
-    taps, inside = math.prod(kernels), [it.members() != OUTSIDE for it in node.axes[::-1]]
+    taps = math.prod(kernels)
+    inside = [it.members() != OUTSIDE for it in node.axes[::-1]]
     if isinstance(node.op, ConvTranspose):
         # It gives up on a tap at the first axis, from the last, along which the tap is outside.
         reached = times * taps * np.cumprod([*(it.mean() for it in inside), 1, 1])

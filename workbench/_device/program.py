@@ -29,7 +29,8 @@ class Program:
     """For callers that have only floats, the arena has room for the input and the output while they are in use."""
 
     def __init__(self, model: IntegerModel) -> None:
-        self.model, graph = model, model.graph
+        self.model = model
+        graph = model.graph
         self.steps: dict[str, Step] = {}
         for node in graph.nodes:
             is_fused = node.inputs[0].name in self.steps and self.steps[node.inputs[0].name].fused is node
@@ -85,7 +86,8 @@ class Program:
                 if math.prod(earlier.output_shape) >= math.prod(node.output_shape)
             ]
             block = spent[0] if spent and step.in_place and node is not last else _Block(0, position, 0)
-            block.size, block.last = max(block.size, size), last_reads[node]
+            block.size = max(block.size, size)
+            block.last = last_reads[node]
             self._blocks[node.name] = block
             if sizes := [it.size for call in step.calls for it in call.arguments if isinstance(it, Scratch)]:
                 self._scratches[node.name] = _Block(max(sizes), position, position)
@@ -96,7 +98,8 @@ def _place(blocks: list[_Block]) -> int:
     in_use = Counter[int]()
     for block in blocks:
         in_use.update(dict.fromkeys(range(block.first, block.last + 1), round_up(block.size, _ALIGNMENT)))
-    least, best = max(in_use.values()), []
+    least = max(in_use.values())
+    best = []
     busiest = {block: max(in_use[it] for it in range(block.first, block.last + 1)) for block in blocks}
     keys: list[Callable[[_Block], tuple[int, ...]]] = [
         lambda it: (-it.size,),
@@ -122,7 +125,8 @@ def _offsets(blocks: list[_Block], ceiling: int) -> dict[_Block, int]:
     offsets: dict[_Block, int] = {}
     for block in blocks:
         beside = [(at, at + it.size) for it, at in offsets.items() if it.first <= block.last and block.first <= it.last]
-        lowest, top = 0, ceiling - round_up(block.size, _ALIGNMENT)
+        lowest = 0
+        top = ceiling - round_up(block.size, _ALIGNMENT)
         for start, end in sorted(beside):
             if lowest + block.size > start:
                 lowest = max(lowest, round_up(end, _ALIGNMENT))

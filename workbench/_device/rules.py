@@ -41,14 +41,17 @@ C.register(Dense, Conv, ConvTranspose)(weighted_step)
 
 @C.register(*(it for it in final_classes(Op).values() if issubclass(it, activations.Activation)))
 def _activation(op: Op, node: Node, model: IntegerModel) -> Step:
-    wide, count = model.limit(node) > 127, math.prod(node.output_shape)
-    kernel, table = "look_up_wide" if wide else "look_up", model.numbers[node.name].weights
+    wide = model.limit(node) > 127
+    count = math.prod(node.output_shape)
+    kernel = "look_up_wide" if wide else "look_up"
+    table = model.numbers[node.name].weights
     arguments: list[Argument] = [Constant("table", "int16_t" if wide else "int8_t", table), *outputs_of(node), count]
     return Step([Call(kernel, arguments, {kernel: (1, count)})], in_place=True)
 
 
 def _by_channel(kernel: str, node: Node, numbers: Constant, *more: int) -> Step:
-    channels, pixels = node.output_shape[-1], node.positions
+    channels = node.output_shape[-1]
+    pixels = node.positions
     call = Call(kernel, [numbers, *outputs_of(node), channels, pixels, *more], {kernel: (1, pixels, pixels * channels)})
     return Step([call], in_place=True)
 
@@ -64,14 +67,16 @@ def _softmax(op: Softmax, node: Node, model: IntegerModel) -> Step:
 
 @C.register(Scale)
 def _scale(op: Scale, node: Node, model: IntegerModel) -> Step:
-    (weights, bias, multiplier), (grid,) = model.numbers[node.name], model.input_grids(node)
+    weights, bias, multiplier = model.numbers[node.name]
+    (grid,) = model.input_grids(node)
     gains = integer_rows(weights, bias - grid.zero * weights, multiplier)
     return _by_channel("scale_channels", node, Constant("gains", "Gain", gains, "{%d, {%d, %d}}"))
 
 
 @C.register(activations.PReLU)
 def _prelu(op: Op, node: Node, model: IntegerModel) -> Step:
-    (weights, bias, multiplier), (grid,) = model.numbers[node.name], model.input_grids(node)
+    weights, bias, multiplier = model.numbers[node.name]
+    (grid,) = model.input_grids(node)
     slopes = Constant("slopes", "Slopes", integer_rows(*weights, bias, multiplier), "{%d, %d, {%d, %d}}")
     return _by_channel("leak", node, slopes, grid.zero)
 
@@ -84,12 +89,12 @@ def _single_numbers(model: IntegerModel, node: Node) -> tuple[list[int], int, in
 
 @C.register(Join)
 def _join(op: Join, node: Node, model: IntegerModel) -> Step:
-    (weights, bias, multiplier, zeros), calls, start = _single_numbers(model, node), [], 0
+    weights, bias, multiplier, zeros = _single_numbers(model, node)
+    calls = []
+    start = 0
     for earlier, weight, zero in zip(node.inputs, weights, zeros, strict=True):
-        gain, channels = (
-            Constant("gain", "Gain", [weight, [bias - zero * weight, multiplier]]),
-            earlier.output_shape[-1],
-        )
+        gain = Constant("gain", "Gain", [weight, [bias - zero * weight, multiplier]])
+        channels = earlier.output_shape[-1]
         sizes = [channels, node.positions, node.output_shape[-1]]
         work: Work = {"join": (1, node.positions, node.positions * channels)}
         calls.append(Call("join", [gain, Output(earlier.name), Output(node.name, start), *sizes], work))
@@ -112,12 +117,17 @@ def _spans(node: Node) -> list[list[int]]:
 
 @C.register(Add, BroadcastAdd, Multiply)
 def _merge(op: Op, node: Node, model: IntegerModel) -> Step:
-    (weights, bias, multiplier, zeros), spans = _single_numbers(model, node), _spans(node)
+    weights, bias, multiplier, zeros = _single_numbers(model, node)
+    spans = _spans(node)
     lines = math.prod(node.output_shape) // spans[0][0]
     if isinstance(op, Multiply):
-        kernel, terms, last = "multiply", [*zeros, [bias, multiplier]], weights
+        kernel = "multiply"
+        terms = [*zeros, [bias, multiplier]]
+        last = weights
     else:
-        kernel, terms, last = "add", [*weights, [bias - int(np.dot(weights, zeros)), multiplier]], []
+        kernel = "add"
+        terms = [*weights, [bias - int(np.dot(weights, zeros)), multiplier]]
+        last = []
     constants = [Constant("merge", "Merge", [lines, len(spans), *terms]), Constant("spans", "Span", np.array(spans))]
     work: Work = {kernel: (1, lines, lines * (len(spans) - 1), lines * spans[0][0])}
     return Step([Call(kernel, [*constants, *outputs_of(node), *last], work)], in_place=True)
@@ -125,7 +135,9 @@ def _merge(op: Op, node: Node, model: IntegerModel) -> Step:
 
 @C.register(MaxPool, AdaptiveMaxPool, AvgPool, AdaptiveAvgPool)
 def _pool(op: Pool, node: Node, model: IntegerModel) -> Step:
-    windows, channels, pixels = windows_of(op, node.input_shape), node.output_shape[-1], node.positions
+    windows = windows_of(op, node.input_shape)
+    channels = node.output_shape[-1]
+    pixels = node.positions
     axes = [[1, 1, 1, 1, 1, 0]] * (3 - len(windows)) + [
         [
             it.size,
@@ -142,31 +154,38 @@ def _pool(op: Pool, node: Node, model: IntegerModel) -> Step:
     if isinstance(op, Maximizing):
         return Step([Call("max_pool", [shape, *outputs_of(node)], work | {"max_pool": counts})])
     (weight,), bias, multiplier, (zero,) = _single_numbers(model, node)
-    gain, sums = Constant("gain", "Gain", [weight, [bias, multiplier]]), Scratch(4 * channels, "int32_t")
+    gain = Constant("gain", "Gain", [weight, [bias, multiplier]])
+    sums = Scratch(4 * channels, "int32_t")
     return Step([Call("average_pool", [shape, gain, *outputs_of(node), zero, sums], work | {"average_pool": counts})])
 
 
 @C.register(Interpolate)
 def _interpolate(op: Interpolate, node: Node, model: IntegerModel) -> Step:
-    (bits, places), (_, bias, multiplier, (zero,)) = fixed_places(node), _single_numbers(model, node)
-    rank, channels, pixels = len(places), node.output_shape[-1], node.positions
+    bits, places = fixed_places(node)
+    _, bias, multiplier, (zero,) = _single_numbers(model, node)
+    rank = len(places)
+    channels = node.output_shape[-1]
+    pixels = node.positions
     sizes = [[1] * (3 - rank) + list(shape[:-1]) for shape in (node.input_shape, node.output_shape)]
     constants = [
         Constant("shape", "Resizing", [channels, pixels, rank, bits, *sizes]),
         Constant("places", "int32_t", np.concatenate(places[::-1])),
         Constant("rescale", "Rescale", [bias - zero * 2 ** (bits * rank), multiplier]),
     ]
-    corners, used = pixels * 2**rank, math.prod(len(it) + int(np.count_nonzero(it % 2**bits)) for it in places)
+    corners = pixels * 2**rank
+    used = math.prod(len(it) + int(np.count_nonzero(it % 2**bits)) for it in places)
     work: Work = {"interpolate": (1, pixels, corners, corners * rank, used, pixels * channels, used * channels)}
     return Step([Call("interpolate", [*constants, *outputs_of(node), Scratch(4 * channels, "int32_t")], work)])
 
 
 def _loops(move: Rearrange) -> tuple[int, list[Doubles]]:
     """How many values lie side by side on both ends, and the loops around them from the innermost; NaN for zeros."""
-    run, loops = 1, [np.array(loop, np.float64) for loop in move.offsets[::-1]]
+    run = 1
+    loops = [np.array(loop, np.float64) for loop in move.offsets[::-1]]
     while loops and np.array_equal(loops[0], loops[0][0] + run * np.arange(len(loops[0]))):
         first, *loops = loops
-        run, loops = run * len(first), [first[0] + loops[0], *loops[1:]] if loops else []
+        run = run * len(first)
+        loops = [first[0] + loops[0], *loops[1:]] if loops else []
         if not loops:
             return run, [first[:1]]
     merged = loops[:1]
@@ -183,7 +202,8 @@ def _move(op: Move, node: Node, model: IntegerModel) -> Step:
     if keeps_order(node):
         return Step([])
     run, loops = _loops(op if isinstance(op, Rearrange) else Rearrange.of(sources_of(node)))
-    size, lines = math.prod(node.output_shape), math.prod(map(len, loops[1:]))
+    size = math.prod(node.output_shape)
+    lines = math.prod(map(len, loops[1:]))
     lists = np.nan_to_num(np.concatenate([[len(loop), *loop] for loop in loops]), nan=ZEROS).astype(np.int64)
     constants = [
         Constant("shape", "Move", [lines, len(loops), run]),

@@ -39,14 +39,16 @@ class _Run:
     """The body of NAME_run, the constants that it uses, and what it needs of the library."""
 
     def __init__(self, program: Program) -> None:
-        self._program, graph = program, program.model.graph
+        self._program = program
+        graph = program.model.graph
         self._names: dict[object, str] = {}
         self._taken: set[str] = set()
         self.definitions: list[str] = []
         self.needed: set[str] = set()
         lines = []
         for number, node in enumerate((node for node in graph.nodes if program.steps[node.name].calls), 1):
-            step, about = program.steps[node.name], f"/* {number}. {self._about(node)} */"
+            step = program.steps[node.name]
+            about = f"/* {number}. {self._about(node)} */"
             self.definitions.append(about)
             lines += ["", about]
             for call in step.calls:
@@ -58,7 +60,8 @@ class _Run:
         self.body = "\n".join(f"    {line}".rstrip() for line in lines)
 
     def _about(self, node: Node) -> str:
-        step, numbers = self._program.steps[node.name], self._program.model.numbers
+        step = self._program.steps[node.name]
+        numbers = self._program.model.numbers
         shapes = " to ".join(" x ".join(map(str, it)) for it in (node.input_shape, (step.fused or node).output_shape))
         parts = [
             f"{text.in_comment(node.name)}: {stock_class(node.op).__name__}{' and max pool' * bool(step.fused)}",
@@ -71,7 +74,8 @@ class _Run:
         return ", ".join(parts)
 
     def _argument(self, argument: Argument, number: int, node: Node) -> str:
-        program, graph = self._program, self._program.model.graph
+        program = self._program
+        graph = self._program.model.graph
         if isinstance(argument, Constant):
             if argument.key not in self._names:
                 self._names[argument.key] = name = free_name(f"layer{number}_{argument.role}", self._taken.__contains__)
@@ -98,14 +102,18 @@ def _definition(name: str, constant: Constant) -> str:
         fields = [_nested(field) for field in constant.values]
         line = f"static const {constant.type} {name} = {{{', '.join(fields)}}};"
         return line if len(line) <= 120 else "\n".join([line[: line.index("{") + 1], *text.wrapped(fields), "};"])
-    values, grouping = constant.values.tolist(), constant.grouping
+    values = constant.values.tolist()
+    grouping = constant.grouping
     if isinstance(grouping, str):
-        items, grouping = [grouping % tuple(fields) for fields in values], None
+        items = [grouping % tuple(fields) for fields in values]
+        grouping = None
     else:
         items = ["ZEROS" if it == ZEROS else _nested(it) for it in values]
-    lines, start = [], 0
+    lines = []
+    start = 0
     for length in [len(items)] if grouping is None else grouping.tolist():
-        row, start = items[start : start + length], start + length
+        row = items[start : start + length]
+        start = start + length
         lines += text.wrapped([f"ROW({length - 1})", *row[1:]] if constant.type == "Entry" else row)
     return "\n".join([f"static const {constant.type} {name}[{len(items)}] = {{", *lines, "};"])
 

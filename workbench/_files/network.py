@@ -38,7 +38,8 @@ class Description(NamedTuple):
     @classmethod
     def from_json(cls, saved: Any) -> Self:
         encoder = encoder_from_json(saved["encoder"])
-        graph, spec = _graph(saved), TaskSpec.from_json(saved)
+        graph = _graph(saved)
+        spec = TaskSpec.from_json(saved)
         spec.check_width(graph.output_shape[-1])
         check_fits(5 * graph.parameter_count + 8 * graph.output_count, "the model that it describes")
         return cls(graph, spec, encoder)
@@ -51,7 +52,8 @@ def _source(graph: Graph) -> Layer | None:
 def _graph(saved: Any) -> Graph:
     if saved["model"] is not None:
         return lay_out(from_json(saved["model"], Sequential), tuple(saved["input_shape"]))
-    first, nodes = Node.input(tuple(saved["input_shape"])), []
+    first = Node.input(tuple(saved["input_shape"]))
+    nodes = []
     by_name = {first.name: first}
     for name, op, inputs in saved["nodes"]:
         nodes.append(Node(as_unicode(name), from_json(op, Op), [by_name[earlier] for earlier in inputs]))
@@ -95,7 +97,8 @@ def take_values(arrays: Arrays, name: str, shape: tuple[int, ...], mask: Marks |
     """Undo `live_values`."""
     if mask is None or mask.all():
         return take(arrays, name, np.float32, shape)
-    leading, positions = shape[: -mask.ndim], np.flatnonzero(mask)
+    leading = shape[: -mask.ndim]
+    positions = np.flatnonzero(mask)
     live = take(arrays, name, np.float32, (*leading, len(positions)))
     values = np.zeros((*leading, mask.size), np.float32)
     values[..., positions] = live
@@ -105,7 +108,8 @@ def take_values(arrays: Arrays, name: str, shape: tuple[int, ...], mask: Marks |
 def params_to_arrays(graph: Graph, params: Params, section: str) -> Arrays:
     arrays: Arrays = {}
     for node in graph.nodes:
-        store, prefix = params[node.name], f"{section}/{node.name}"
+        store = params[node.name]
+        prefix = f"{section}/{node.name}"
         mask = store[Buffer.MASK] if Buffer.MASK in node.parameter_shapes else None
         for key in node.parameter_shapes:
             if key == Buffer.MASK:
@@ -120,7 +124,8 @@ def params_to_arrays(graph: Graph, params: Params, section: str) -> Arrays:
 def params_from_arrays(graph: Graph, arrays: Arrays, section: str) -> Params:
     params = {}
     for node in graph.nodes:
-        shapes, prefix = node.parameter_shapes, f"{section}/{node.name}"
+        shapes = node.parameter_shapes
+        prefix = f"{section}/{node.name}"
         mask = unpacked_mask(arrays, prefix, shapes[Buffer.MASK]) if Buffer.MASK in shapes else None
         params[node.name] = store = ParamStore()
         for key, shape in shapes.items():

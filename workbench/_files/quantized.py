@@ -110,7 +110,9 @@ def _grid(scale: object, zero: object) -> Grid:
 
 
 def _numbers(graph: Graph, node: Node, arrays: Arrays) -> Numbers:
-    (shape, by_row), prefix, limit = number_shapes(node), f"integers/{node.name}", output_limit(graph, node)
+    shape, by_row = number_shapes(node)
+    prefix = f"integers/{node.name}"
+    limit = output_limit(graph, node)
     bias, multiplier = (take(arrays, f"{prefix}/{key}", np.int32, by_row) for key in ("bias", "multiplier"))
     if node.weight_count:
         mask = unpacked_mask(arrays, prefix, shape)

@@ -53,7 +53,9 @@ def pruning_to_json(pruning: Pruning | None) -> dict[str, Any] | None:
     """Of a user's criterion only the name is kept."""
     if pruning is None:
         return None
-    criterion, allocation, pattern = pruning.criterion, pruning.allocation, pruning.pattern
+    criterion = pruning.criterion
+    allocation = pruning.allocation
+    pattern = pruning.pattern
     saved = {
         "schedule": to_json(pruning.schedule),
         "criterion": criterion if isinstance(criterion, str) else {"function": function_name(criterion)},
@@ -71,7 +73,8 @@ def pruning_from_json(obj: Any) -> Pruning | None:
     if obj is None:
         return None
     try:
-        criterion, pattern = obj["criterion"], obj["pattern"]
+        criterion = obj["criterion"]
+        pattern = obj["pattern"]
         return Pruning(
             from_json(obj["schedule"], Schedule),
             criterion=criterion if isinstance(criterion, str) else MissingCriterion(str(criterion["function"])),

@@ -20,7 +20,8 @@ def _kept_units(graph: Graph, params: Params, channels: Channels, known: dict[st
         for node in reversed(graph.weighted)
         if (columns := channels.columns(node)) is not None
     ]
-    kept, count = channels.fixed.copy(), 0
+    kept = channels.fixed.copy()
+    count = 0
     while count < (count := int(kept.sum())):
         for rows, reads, columns in readers:
             kept[columns[reads[kept[rows]].any(axis=0)]] = True
@@ -35,7 +36,8 @@ def _leaving_none_empty(kept: Marks, channels: Channels) -> Marks:
 
 def compact(graph: Graph, params: Params) -> tuple[Graph, Params]:
     """A smaller graph that predicts the same, with copies of the parameters. Nodes keep their names."""
-    channels, known = trace_channels(graph), constants(graph, params)
+    channels = trace_channels(graph)
+    known = constants(graph, params)
     smaller, stores = _with_units(graph, params, channels, _kept_units(graph, params, channels, known), known)
     # Ties change where one channel is left, or one for each group, and then more may go.
     retied = any(_is_single(smaller[node.name]) != _is_single(node) for node in graph.nodes)

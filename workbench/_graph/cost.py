@@ -11,7 +11,9 @@ from workbench._graph.graph import Graph
 from workbench._graph.node import Node
 from workbench._graph.store import Buffer, Params
 
-_FEWEST_TIMINGS, _MOST_TIMINGS, _TIMING_SECONDS = 3, 50, 0.1
+_FEWEST_TIMINGS = 3
+_MOST_TIMINGS = 50
+_TIMING_SECONDS = 0.1
 
 
 def alive_count(node: Node, params: Params) -> int:
@@ -26,7 +28,8 @@ def live_multiplies(graph: Graph, params: Params) -> int:
 def summary_table(graph: Graph, params: Params) -> "pd.DataFrame":
     rows = {}
     for node in graph.nodes:
-        weights, alive = node.weight_count, alive_count(node, params)
+        weights = node.weight_count
+        alive = alive_count(node, params)
         sparsity = (weights - alive) / weights if weights else 0.0
         rows[node.name] = (node.output_shape, weights, alive, sparsity, alive * node.weight_uses)
     columns = ["output_shape", "weights", "alive", "sparsity", "multiplies"]

@@ -19,9 +19,12 @@ class Graph:
     """
 
     def __init__(self, input: Node, nodes: Iterable[Node], source: Layer | None = None) -> None:
-        self.input, self.nodes, self.source = input, tuple(nodes), source
+        self.input = input
+        self.nodes = tuple(nodes)
+        self.source = source
         self.output = self.nodes[-1]
-        self.input_shape, self.output_shape = input.output_shape, self.output.output_shape
+        self.input_shape = input.output_shape
+        self.output_shape = self.output.output_shape
         self.weighted = tuple(node for node in self.nodes if node.weight_count)
         self.readers: dict[str, list[Node]] = {input.name: []}
         """By name, the nodes that read a node's output: in order, and once for each time that they do."""
@@ -35,7 +38,8 @@ class Graph:
                 self.readers[earlier.name].append(node)
             if node.name in self._by_name:
                 raise ValueError(f"name ({node.name!r}) must be unique in a model")
-            self._by_name[node.name], self.readers[node.name] = node, []
+            self._by_name[node.name] = node
+            self.readers[node.name] = []
         if unread := [node.name for node in self.nodes[:-1] if not self.readers[node.name]]:
             raise ValueError(f"layer {unread[0]!r} must lead to the model's output, but nothing reads it")
 
@@ -59,7 +63,8 @@ class Graph:
     @property
     def trunk(self) -> list[Node]:
         """The nodes that no path from the input to the output goes round."""
-        trunk, unread = [], len(self.readers[self.input.name])
+        trunk = []
+        unread = len(self.readers[self.input.name])
         for node in self.nodes:
             unread -= len(node.inputs)
             if not unread:

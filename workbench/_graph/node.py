@@ -175,7 +175,9 @@ class Node:
     """One step of a graph: `op` applied to the outputs of `inputs`, which are earlier nodes."""
 
     def __init__(self, name: str, op: Op, inputs: Sequence["Node"]) -> None:
-        self.name, self.op, self.inputs = name, op, tuple(inputs)
+        self.name = name
+        self.op = op
+        self.inputs = tuple(inputs)
         if op._arity not in (None, len(inputs)):
             raise ValueError(f"layer {name!r}, {op!r}, takes {op._arity} inputs, but is given {len(inputs)}")
         with blaming(f"layer {name!r}, {op!r}" if len(inputs) == 1 else f"layer {name!r}"):

@@ -117,7 +117,8 @@ class Outline:
     def difference_from(self, saved: "Outline") -> str | None:
         """The first thing that keeps the tensors of `saved` from taking the place of these."""
         ours, theirs = ({slot.paths[0]: slot for slot in it.slots} for it in (self, saved))
-        lacking, extra = [it for it in theirs if it not in ours], [it for it in ours if it not in theirs]
+        lacking = [it for it in theirs if it not in ours]
+        extra = [it for it in ours if it not in theirs]
         if lacking or extra:
             parts = [f"lacks {quoted(lacking, 5)}"] * bool(lacking) + [f"also has {quoted(extra, 5)}"] * bool(extra)
             return f"it {', and '.join(parts)}"

@@ -166,7 +166,8 @@ Axis = SlidingAxis | AdaptiveAxis | InterpolatedAxis
 def window_values(x: NDArray[np.float64], axes: Sequence[Axis], *, outside: float) -> NDArray[np.float64]:
     """(batch, output positions, taps, channels): what lies under each tap."""
     check_fits(8 * table_size(axes) * (3 + 2 * len(x) * x.shape[-1]), "the values under these windows")
-    members, by_position = window_members(axes), x.reshape(len(x), -1, x.shape[-1])
+    members = window_members(axes)
+    by_position = x.reshape(len(x), -1, x.shape[-1])
     return np.where((members == OUTSIDE)[..., None], outside, by_position[:, members])
 
 
@@ -198,7 +199,8 @@ def window_members(axes: Sequence[Axis]) -> NDArray[np.int64]:
     """(output positions, taps): the flat input position under each tap, or OUTSIDE. All orders are row-major."""
     table = np.zeros((1, 1), np.int64)
     for axis in axes:
-        outer, inner = table[:, None, :, None], axis.members()[None, :, None, :]
+        outer = table[:, None, :, None]
+        inner = axis.members()[None, :, None, :]
         table = np.where((outer == OUTSIDE) | (inner == OUTSIDE), OUTSIDE, outer * axis.size + inner)
         table = table.reshape(-1, outer.shape[2] * axis.kernel)
     return table

@@ -185,7 +185,8 @@ class ParamStore(MutableMapping[int, NDArray[Any]]):
 
     def _with_slots(self, slots: dict[int, _Slot]) -> "ParamStore":
         store = object.__new__(type(self))
-        store._id, store._slots = self._id, slots
+        store._id = self._id
+        store._slots = slots
         return store
 
     def fit_to_batch_size(self, n: int) -> None:

@@ -36,7 +36,8 @@ def channels_first(shape: Sequence[int]) -> tuple[int, ...]:
 
 def broadcasting_shapes(node: Node) -> list[Shape | None]:
     """For each input that lacks spatial axes, the shape that it needs on the other side."""
-    rank, shapes = len(node.output_shape), [earlier.output_shape for earlier in node.inputs]
+    rank = len(node.output_shape)
+    shapes = [earlier.output_shape for earlier in node.inputs]
     return [channels_first(with_rank(shape, rank)) if len(shape) < rank else None for shape in shapes]
 
 
@@ -53,7 +54,9 @@ class ChannelsFirstView:
     """A network as an exporter needs it: channels-first numbers, with the masks baked in."""
 
     def __init__(self, graph: Graph, params: Params) -> None:
-        self.graph, self.params, self._orders = graph, params, FeatureOrders(graph)
+        self.graph = graph
+        self.params = params
+        self._orders = FeatureOrders(graph)
 
     def is_flatten(self, node: Node) -> bool:
         """Whether a move is the other side's own flatten."""

@@ -31,7 +31,8 @@ class _Loop(NamedTuple):
 
 
 def move_steps(node: Node) -> list[MoveStep]:
-    shape, sources = channels_first(node.input_shape), np.moveaxis(sources_of(node), -1, 0)
+    shape = channels_first(node.input_shape)
+    sources = np.moveaxis(sources_of(node), -1, 0)
     position, channel = np.divmod(sources, shape[0])
     table = np.where(sources == OUTSIDE, OUTSIDE, channel * math.prod(shape[1:]) + position)
     reshape = MoveStep("reshape", list(table.shape))
@@ -51,7 +52,9 @@ def _loops(table: Ints, shape: Shape) -> list[_Loop] | None:
         return None
     first = np.unravel_index(table.flat[(table != OUTSIDE).argmax()], shape)
     loops: list[_Loop] = []
-    free, rest, own_sizes = list(range(len(shape))), table.ravel(), [size for size in table.shape if size > 1]
+    free = list(range(len(shape)))
+    rest = table.ravel()
+    own_sizes = [size for size in table.shape if size > 1]
     while len(rest) > 1:
         lengths = [*(size for size in own_sizes[-1:] if len(rest) % size == 0), *divisors(len(rest))[:0:-1]]
         found = next(filter(None, (_innermost(rest, length, shape, free) for length in lengths)), None)
@@ -85,7 +88,8 @@ def _picking(axis: int, picks: Ints, size: int) -> list[MoveStep]:
     (inside,) = np.nonzero(picks != OUTSIDE)
     if not len(inside) or np.ptp(inside) >= len(inside):  # Zeros amid the rest come from one that is put at the end.
         return [MoveStep("pad", [0, 1], axis), MoveStep("gather", (picks % (size + 1)).tolist(), axis)]
-    core, margins = picks[inside].tolist(), [int(inside[0]), len(picks) - 1 - int(inside[-1])]
+    core = picks[inside].tolist()
+    margins = [int(inside[0]), len(picks) - 1 - int(inside[-1])]
     bounds = [core[0], core[-1] + 1, core[1] - core[0] if len(core) > 1 else 1]
     if bounds[2] < 1 or core != list(range(*bounds)):
         steps = [MoveStep("gather", core, axis)]

@@ -101,7 +101,8 @@ class _ByClass(Fidelity):
         sides = [(True, "of class" if self._is_labelled else "that the float network puts in class")]
         if self._answers.spec.is_multilabel:
             sides = [(True, "with the label"), (False, "without the label")]
-        worst, found = _MOST_LOST, None
+        worst = _MOST_LOST
+        found = None
         for side, words in sides:
             members = self._truth == side
             right_before, right_after = (members & (it == side) for it in (before, after))
@@ -111,7 +112,8 @@ class _ByClass(Fidelity):
             is_clear = (net > 2) | (lost & (chances > 0.5)[:, None]).any(axis=0)
             shares = np.where(is_clear, net / np.maximum(sizes, 1), 0)
             if shares[at := int(shares.argmax())] > worst:
-                worst, rows = shares[at], np.flatnonzero(lost[:, at])
+                worst = shares[at]
+                rows = np.flatnonzero(lost[:, at])
                 found = Damage(
                     rows[np.argsort(-chances[rows])],
                     f"of the {sizes[at]:,} samples {words} {quoted(self._classes[at : at + 1].tolist())}, it answers "

@@ -55,13 +55,16 @@ def _both_answers(marks: NDArray[np.bool_], classes: NDArray[Any]) -> NDArray[np
 
 def _ranked(score: Callable[..., float], targets: NDArray[Any], answers: Predictions) -> float:
     """The mean over the classes or labels, each against the rest. Of two classes, only one counts."""
-    classes, chances, marks = np.asarray(answers.spec.classes), answers.chances, targets
+    classes = np.asarray(answers.spec.classes)
+    chances = answers.chances
+    marks = targets
     if not answers.spec.is_multilabel:
         marks = targets[:, None] == np.arange(len(classes))
     _both_answers(marks, classes)
     if len(classes) == 2 and not answers.spec.is_multilabel:
         positive = [1 if answers.spec.positive is None else answers.spec.positive]
-        marks, chances = marks[:, positive], chances[:, positive]
+        marks = marks[:, positive]
+        chances = chances[:, positive]
     return float(_by_label(score, marks, chances).mean())
 
 
@@ -188,7 +191,9 @@ def measured(
     metrics: Metrics, y: Any, targets: NDArray[Any], answers: Predictions
 ) -> tuple[dict[str, float], list[str]]:
     """Each metric's value, and a warning for each that has none. `y` is the user's form of `targets`."""
-    values, warnings, functions = {}, [], functions_in(metrics)
+    values = {}
+    warnings = []
+    functions = functions_in(metrics)
     y = np.asarray(answers.spec.in_order(y)) if metrics else y
     for name in metrics:
         try:

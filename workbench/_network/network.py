@@ -60,9 +60,11 @@ class Network(Predicting):
         _traits: SourceTraits = _NO_TRAITS,
     ) -> None:
         self._traits = _traits
-        self._graph, self._trained_for = graph, _spec or TaskSpec(classes)
+        self._graph = graph
+        self._trained_for = _spec or TaskSpec(classes)
         self.params = {node.name: add_working_buffers(node, params[node.name].share()) for node in graph.nodes}
-        self.classes, self.encoder = self._trained_for.classes, encoder
+        self.classes = self._trained_for.classes
+        self.encoder = encoder
         self._passes = 0
         self._start_afresh()
 
@@ -128,7 +130,8 @@ class Network(Predicting):
         if not is_suited(self._graph, params):
             return self._with(self._graph, params).predict
         graph, params = compact(self._graph, params)
-        model, in_tiles = SingleModel(graph, params), self._with(graph, params)
+        model = SingleModel(graph, params)
+        in_tiles = self._with(graph, params)
         one_sample, checked = (1, *graph.input_shape), in_tiles._inputs  # noqa: SLF001
         byte_inputs = self._trained_for.byte_inputs
         ready_types = {np.dtype(np.float32)} | (set() if byte_inputs is False else {np.dtype(np.uint8)})
@@ -147,7 +150,8 @@ class Network(Predicting):
         """One training-mode pass: fills every store's `OUTPUT`, and moves batch norm's running statistics."""
         inputs = self._inputs(x)
         with self._lock:
-            graph, params = self._graph, self.params
+            graph = self._graph
+            params = self.params
             self._pass = Pass(graph, params, inputs, self._passes) if len(inputs) else EmptyPass(graph, params)
             self._passes += 1
             return self._pass.output()
@@ -160,7 +164,8 @@ class Network(Predicting):
         with self._lock:
             if self._pass is None:
                 raise ValueError("backward needs the activations of a pass: call forward(x) first")
-            grad, expected = as_floats("grad", grad), (self._pass.batch, *self._graph.output_shape)
+            grad = as_floats("grad", grad)
+            expected = (self._pass.batch, *self._graph.output_shape)
             if grad.shape != expected:
                 raise ValueError(f"grad (shape {grad.shape}) must have the shape of forward's output, {expected}")
             return self._pass.backward(self.params, grad)

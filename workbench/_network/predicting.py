@@ -119,7 +119,8 @@ def judged(
     network: Predicting, spec: TaskSpec, x: Any, y: Any, metrics: MetricsLike
 ) -> tuple[dict[str, float], Predictions, list[str]]:
     """What `evaluate` gives, the answers behind that, and its warnings."""
-    graph, checked = graph_of(network), checked_metrics(metrics, spec)
+    graph = graph_of(network)
+    checked = checked_metrics(metrics, spec)
     spec = spec.reading(spec_of_network(network).byte_inputs)
     samples = scored_samples(graph.input_shape, spec, network.encoder, x, y)
     check_target_shape(graph.output_shape, spec, samples.targets)
@@ -131,7 +132,8 @@ def judged(
 
 def scored_samples(shape: Shape, spec: TaskSpec, encoder: Encoder | None, x: Any, y: Any) -> Samples:
     """A user's own inputs and labels, checked."""
-    inputs, targets = model_inputs(x, encoder, spec.byte_inputs), spec.encode(y)
+    inputs = model_inputs(x, encoder, spec.byte_inputs)
+    targets = spec.encode(y)
     if len(inputs) == 0 or inputs.shape[1:] != shape:
         raise ValueError(f"x must hold at least one sample of shape {shape}, but has shape {inputs.shape}")
     if len(targets) != len(inputs):

@@ -98,7 +98,8 @@ class Predictions:
         if self.spec.classes is None:
             values = self.spec.scaling.standardised(self.outputs) if self.spec.scaling else self.logits
             return float(np.mean((values - targets) ** 2))
-        logits, width = self.logits, self.outputs.shape[1]
+        logits = self.logits
+        width = self.outputs.shape[1]
         if not self._is_binary:
             losses = np.logaddexp.reduce(logits, axis=1) - logits[np.arange(len(targets)), targets]
         else:

@@ -34,8 +34,12 @@ class QuantizedNetwork(Predicting):
     def __init__(self, _contents: Quantized) -> None:
         if not isinstance(_contents, Quantized):
             raise TypeError("a QuantizedNetwork comes from network.quantize(data) or from load_network(path)")
-        self._saved, self._model, self._graph = _contents, _contents.model, _contents.model.graph
-        self._trained_for, self.classes, self.encoder = _contents.spec, _contents.spec.classes, _contents.encoder
+        self._saved = _contents
+        self._model = _contents.model
+        self._graph = _contents.model.graph
+        self._trained_for = _contents.spec
+        self.classes = _contents.spec.classes
+        self.encoder = _contents.encoder
         self._lock, self._inference = Lock(), IntegerInference(self._model)
 
     @property
@@ -76,7 +80,8 @@ class QuantizedNetwork(Predicting):
         The error is what rounding in that layer alone changed in calibration: the RMS, over that of its output.
         Where the model's outputs suffer, it is at least the error that this layer alone causes in those.
         """
-        alive, costs = self._alive(), self._firmware.flash_by_layer()
+        alive = self._alive()
+        costs = self._firmware.flash_by_layer()
         rows = [(alive.get(name, 0), flash, self._saved.errors[name]) for name, flash in costs.items()]
         return pd.DataFrame(rows, index=pd.Index(list(costs), name="layer"), columns=["alive", "flash_bytes", "error"])
 

@@ -56,7 +56,9 @@ def _unexplained(network: Network, data: Dataset) -> float:
     """The network's loss on some samples, as a share of that of the best constant answer."""
     from scipy.special import entr  # It is slow to import.
 
-    spec, graph, samples = spec_of(data), graph_of(network), some_samples(data)
+    spec = spec_of(data)
+    graph = graph_of(network)
+    samples = some_samples(data)
     targets = samples.targets
     if spec.task == CLASSIFICATION:
         fits = len(graph.output_shape) == 1 and max(graph.output_shape[0], 2) == len(np.asarray(spec.classes))
@@ -73,13 +75,17 @@ def _unexplained(network: Network, data: Dataset) -> float:
 
 def predicts_in_own_units(outputs: Floats, samples: Samples, scaling: Scaling) -> bool:
     """Otherwise its outputs are near 1 in size, as those of a new model are, and stand for standardised targets."""
-    as_they_are, standardised = _loss(outputs, samples), _loss(scaling.standardised(outputs), samples)
+    as_they_are = _loss(outputs, samples)
+    standardised = _loss(scaling.standardised(outputs), samples)
     return standardised < min(_EXPLAINS_SOME, as_they_are) or _FAR_WORSE * standardised < as_they_are
 
 
 def ending_in_scale(network: Network, data: Dataset) -> Network:
     """One whose last node is the data's own target scale, so that all before it can train."""
-    spec, scaling, graph, params = spec_of_network(network), spec_of(data).scaling, graph_of(network), network.params
+    spec = spec_of_network(network)
+    scaling = spec_of(data).scaling
+    graph = graph_of(network)
+    params = network.params
     assert scaling is not None
     if spec.scaling == scaling:
         return network
@@ -92,7 +98,8 @@ def ending_in_scale(network: Network, data: Dataset) -> Network:
         keeps_predictions = predicts_in_own_units(outputs, samples, scaling)
     else:
         graph, params = without_last(graph, params)
-        factor, shift = np.divide(spec.scaling.scale, scaling.scale), scaling.standardised(np.array(spec.scaling.mean))
+        factor = np.divide(spec.scaling.scale, scaling.scale)
+        shift = scaling.standardised(np.array(spec.scaling.mean))
         keeps_predictions = _loss(scaling.standardised(outputs), samples) < _FAR_WORSE  # Or these are other targets.
     if keeps_predictions:
         graph, params = rescaled(graph, params, factor, shift)
@@ -103,7 +110,8 @@ def ending_in_scale(network: Network, data: Dataset) -> Network:
 
 def with_reachable_targets(data: Dataset, graph: Graph) -> Dataset:
     """The data on a scale that the model's last layer can reach: a ReLU, say, gives no standardised target under 0."""
-    spec, last = spec_of(data), graph.output
+    spec = spec_of(data)
+    last = graph.output
     if spec.scaling is None:
         return data
     while isinstance(last.op, Move | Dropout):
@@ -119,7 +127,9 @@ def with_reachable_targets(data: Dataset, graph: Graph) -> Dataset:
 
 def _scaling_for(last: Node, targets: Doubles, standard: Scaling) -> Scaling | None:
     """A scaling that puts each column of targets within the last node's reach, or None if they fill it already."""
-    least, most, deviation = targets.min(axis=0), targets.max(axis=0), np.array(standard.scale)
+    least = targets.min(axis=0)
+    most = targets.max(axis=0)
+    deviation = np.array(standard.scale)
     size = np.hypot(standard.mean, deviation)
     # Without a shift, the scale fits into the weights of a user's module that ends in a ReLU or has no last bias.
     is_near_zero = (_FAR_FROM_ZERO * deviation > size).all()
@@ -127,8 +137,10 @@ def _scaling_for(last: Node, targets: Doubles, standard: Scaling) -> Scaling | N
         lacks_bias = isinstance(last.op, Weighted) and not last.op.bias
         return _scaling(0 * size, size) if lacks_bias and is_near_zero else standard
     reached = function_of(last.op)(np.array([-_HUGE, 0, _HUGE]))
-    low, high = reached.min(), reached.max()
-    has_floor, has_ceiling = low > -_BOUNDED, high < _BOUNDED
+    low = reached.min()
+    high = reached.max()
+    has_floor = low > -_BOUNDED
+    has_ceiling = high < _BOUNDED
     is_within = low <= least.min() and most.max() <= high
     if has_floor and has_ceiling:
         if is_within and (most - least).min() > _MARGIN * (high - low):

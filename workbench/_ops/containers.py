@@ -215,7 +215,9 @@ class _Namer:
 
 def lay_out(model: Sequential, input_shape: Sequence[int]) -> Graph:
     """The graph that a model stands for. Branches come in order, and then the op that merges them."""
-    first, namer, nodes = Node.input(input_shape), _Namer(model), []
+    first = Node.input(input_shape)
+    namer = _Namer(model)
+    nodes = []
 
     def follow(layers: Sequence[Layer], x: Node) -> Node:
         for layer in layers:

@@ -80,7 +80,8 @@ def with_plain_flattens(graph: Graph, params: Params) -> tuple[Graph, Params]:
     candidates = [node.name for node in graph.nodes if order_matters(node) and _is_channels_first(node)]
     if not candidates:
         return graph, params
-    orders, reordered = FeatureOrders(graph, candidates=candidates), {}
+    orders = FeatureOrders(graph, candidates=candidates)
+    reordered = {}
     for node in graph.nodes:
         reordered[node.name] = store = ParamStore()
         store.update({key: orders.ours(node, params[node.name][key]) for key in node.parameter_shapes})

@@ -56,7 +56,9 @@ class Weighted(Op):
 
     def _channels(self, node: Node, ties: Ties, inputs: Sequence[Units]) -> Units:
         """A depthwise convolution ties its outputs to their input; other groups, the channels at the same place."""
-        (channels,), width, groups = inputs, node.output_shape[-1], node.groups
+        (channels,) = inputs
+        width = node.output_shape[-1]
+        groups = node.groups
         if node.is_depthwise:
             return channels.repeat(width // groups)
         ties.tie(channels, np.tile(channels[: len(channels) // groups], groups))
@@ -72,7 +74,8 @@ class Weighted(Op):
         return [under_taps(node.axes, reads, node.input_shape)]
 
     def _constants(self, node: Node, store: ParamStore, inputs: Sequence[Doubles]) -> Doubles:
-        weights, constants = _grouped_weights(node, store), _foldable(node, inputs[0])
+        weights = _grouped_weights(node, store)
+        constants = _foldable(node, inputs[0])
         outputs = _bias_from(weights, constants) + self._bias(store)
         varies = _varying_reads(weights, constants).any(axis=1)
         return np.broadcast_to(np.where(varies, np.nan, outputs), (1, *node.output_shape))
@@ -82,7 +85,9 @@ class Weighted(Op):
 
     def _narrowed(self, node: Node, store: ParamStore, kept: Kept) -> tuple[Op, ParamStore]:
         """The removed inputs that are constant go into the bias."""
-        narrowed, (inputs,), outputs = kept_rows(node, store, kept.outputs), kept.inputs, kept.outputs
+        narrowed = kept_rows(node, store, kept.outputs)
+        (inputs,) = kept.inputs
+        outputs = kept.outputs
         if not node.is_depthwise:
             columns = inputs[: len(inputs) // node.groups]
             for key in (Buffer.WEIGHTS, Buffer.MASK):

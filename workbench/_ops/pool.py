@@ -49,10 +49,8 @@ class Pool(Channelwise):
 
     def _constants(self, node: Node, store: ParamStore, inputs: Sequence[Doubles]) -> Doubles:
         """Only for the channels that have any, since the reference takes many times the input's memory."""
-        known, some = (
-            super()._constants(node, store, inputs),
-            ~np.isnan(inputs[0]).reshape(-1, node.input_shape[-1]).all(axis=0),
-        )
+        known = super()._constants(node, store, inputs)
+        some = ~np.isnan(inputs[0]).reshape(-1, node.input_shape[-1]).all(axis=0)
         if some.any():
             known[..., some] = self._reference(node, store, [inputs[0][..., some]])
         return known

@@ -25,7 +25,8 @@ class Move(Op):
     _constants = _reference
 
     def _needs(self, node: Node, store: ParamStore, needed: Marks) -> list[Marks]:
-        sources, marks = self._sources(node.input_shape), np.zeros(node.input_shape, bool)
+        sources = self._sources(node.input_shape)
+        marks = np.zeros(node.input_shape, bool)
         marks.put(sources[needed & (sources != OUTSIDE)], True)
         return [marks]
 
@@ -79,7 +80,8 @@ class Rearrange(Move):
     @classmethod
     def of(cls, sources: Ints, name: str | None = None) -> Self:
         """The op that has these `sources_of`."""
-        loops, table = [], sources.ravel()
+        loops = []
+        table = sources.ravel()
         while found := next(splits(table), None):
             table, inner = found
             loops.append(inner)
@@ -112,7 +114,8 @@ class Rearrange(Move):
 
     def _channels(self, node: Node, ties: Ties, inputs: Sequence[Units]) -> Units:
         """An output channel is tied to every channel that it has a value of."""
-        (channels,), made = inputs, ties.new(self.shape[-1])
+        (channels,) = inputs
+        made = ties.new(self.shape[-1])
         sources = self._sources(node.input_shape)
         pairs = (np.arange(len(made)) * len(channels) + sources % len(channels))[sources != OUTSIDE]
         outputs, origins = np.divmod(np.unique(pairs), len(channels))
@@ -122,7 +125,8 @@ class Rearrange(Move):
     def _narrowed(self, node: Node, store: ParamStore, kept: Kept) -> tuple[Op, ParamStore]:
         if kept.inputs[0].all() and kept.outputs.all():
             return self, ParamStore()
-        (inputs,), sources = kept.inputs, self._sources(node.input_shape)[..., kept.outputs]
+        (inputs,) = kept.inputs
+        sources = self._sources(node.input_shape)[..., kept.outputs]
         position, channel = np.divmod(sources, len(inputs))
         renumbered = position * inputs.sum() + (np.cumsum(inputs) - 1)[channel]
         return self.of(np.where(sources == OUTSIDE, OUTSIDE, renumbered), self.name), ParamStore()
@@ -132,7 +136,8 @@ def split(table: Ints, length: int) -> tuple[Ints, np.ma.MaskedArray] | None:
     """A flat table of sources as an outer table and an inner loop of that length, masked at zeros; if it is one."""
     grid = table.reshape(-1, length)
     row, column = divmod(int((table != OUTSIDE).argmax()), length)
-    outer, inner = grid[:, column], grid[row] - grid[row, column]
+    outer = grid[:, column]
+    inner = grid[row] - grid[row, column]
     is_zero = (outer == OUTSIDE)[:, None] | (grid[row] == OUTSIDE)
     if not np.array_equal(np.where(is_zero, OUTSIDE, outer[:, None] + inner), grid):
         return None

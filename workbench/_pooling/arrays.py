@@ -20,7 +20,8 @@ from workbench._pooling.forms import fitted_parts
 
 _SCATTER = -1
 _CYCLES_A_SCATTER = 6
-_CACHED_FLOATS, _FEW_READS = 3 * 2**19, 2.5
+_CACHED_FLOATS = 3 * 2**19
+_FEW_READS = 2.5
 _ASKING = 1.4
 """How much longer it takes to ask a window for its winner than to add up a member."""
 
@@ -36,7 +37,8 @@ class ArrayPool:
     """One pool on arrays of one shape. It keeps its programs, which take longer to build than to run on a megabyte."""
 
     def __init__(self, tables: PoolTables, input_shape: Shape) -> None:
-        self._tables, self.input_shape = tables, input_shape
+        self._tables = tables
+        self.input_shape = input_shape
         self.output_shape = (input_shape[0], *tables.output_axes, input_shape[-1])
         check_fits(4 * max(math.prod(self.input_shape), 2 * math.prod(self.output_shape)), "pooling this batch")
         self._programs: dict[tuple[int, bool], tuple[list[list[Call]], Program]] = {}

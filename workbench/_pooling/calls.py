@@ -103,7 +103,8 @@ def pooling_calls(
 
 
 def _call(work: int, part: Part, items: int, width: int, fields: dict[str, Any]) -> Call:
-    (links, form, targets), positions = part, len(part.links.starts) - 1
+    links, form, targets = part
+    positions = len(part.links.starts) - 1
     arguments = Pooling(items=items, width=width, out_positions=positions, targets=targets, **links._asdict(), **fields)
     return Call.split(
         pooling_kernel(work, form), arguments, cycles=items * cycles_of(part, width), most=items * positions

@@ -36,7 +36,9 @@ def fitted_parts(work: int, links: Links, items: int, width: int) -> list[Part]:
 
 def _shifts(links: Links) -> NDArray[np.int64]:
     """From each position to the next: how far all its members move, or -1 if they differ in any other way."""
-    counts, members, weights = np.diff(links.starts), links.members, links.weights
+    counts = np.diff(links.starts)
+    members = links.members
+    weights = links.weights
     own = np.repeat(np.arange(len(counts)), counts)
     next_of = np.minimum(np.arange(len(members)) + counts[own], len(members) - 1)
     moves = members[next_of].astype(np.int64) - members
@@ -49,7 +51,8 @@ def _ways_in_blocks(links: Links, width: int, plain: Form) -> Iterator[list[Part
     shifts = _shifts(links)
     if not len(moving := np.flatnonzero(shifts > 0)):
         return
-    stride, repeat = _commonest(shifts[moving]), _commonest(np.diff(moving)) if (shifts == 0).any() else 1
+    stride = _commonest(shifts[moving])
+    repeat = _commonest(np.diff(moving)) if (shifts == 0).any() else 1
     if width > _NARROW and (stride, repeat) != (1, 1):  # The shuffles would cost what the blocks save.
         return
     sizes = [size for size in range(_MOST_WRITTEN // width, 1, -1) if size % repeat == 0]
@@ -70,7 +73,8 @@ def _commonest(numbers: NDArray[np.int64]) -> int:
 
 def _block_starts(shifts: NDArray[np.int64], form: Form) -> NDArray[np.int64]:
     """Where blocks begin, one after another as far as the pattern holds."""
-    padded, fits = np.append(shifts, [-1] * form.block), np.ones(len(shifts), bool)
+    padded = np.append(shifts, [-1] * form.block)
+    fits = np.ones(len(shifts), bool)
     for step in range(form.block - 1):
         fits &= padded[step : step + len(shifts)] == form.stride * ((step + 1) % form.repeat == 0)
     starts = np.flatnonzero(fits)

@@ -93,7 +93,9 @@ def _taylor(layer: ScoredLayer) -> Scores:
 
 def _wanda(layer: ScoredLayer) -> Scores:
     """|weight| times the L2 norm of its input channel, over the batch and all positions (Sun et al., 2024)."""
-    weights, inputs, live = layer.weights, layer.inputs, np.flatnonzero(layer.mask)
+    weights = layer.weights
+    inputs = layer.inputs
+    live = np.flatnonzero(layer.mask)
     samples = inputs.reshape(-1, inputs.shape[-1])
     norms = np.sqrt(np.einsum("ij,ij->j", samples, samples, dtype=np.float64))
     columns = weights.shape[-1]

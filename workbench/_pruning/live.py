@@ -15,7 +15,8 @@ PIECE = 1 << 18
 
 def _pieces(mask: Marks) -> Iterator[tuple[slice, Positions, slice]]:
     """Some rows, the flat positions of the live entries within those rows, and their places among all live entries."""
-    rows, done = max(1, PIECE // mask[0].size), 0
+    rows = max(1, PIECE // mask[0].size)
+    done = 0
     for first in range(0, len(mask), rows):
         positions = np.flatnonzero(mask[first : first + rows])
         yield slice(first, first + rows), positions, slice(done, done := done + len(positions))

@@ -75,7 +75,8 @@ def module_pruner(
     fixed = {slot.name for slot in outline.under(frozen) if slot.is_layer}
     allocation = pruning.allocation
     if isinstance(allocation, Mapping):
-        densities, left_alone = outline.densities(allocation), excluded | fixed
+        densities = outline.densities(allocation)
+        left_alone = excluded | fixed
         for name in allocation:
             if all(slot.name in left_alone or not slot.is_layer for slot in outline.under([name])):
                 raise ValueError(f"allocation gives a density to {name!r}, which is excluded or frozen")

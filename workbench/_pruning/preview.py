@@ -41,7 +41,8 @@ def make_preview(
     steps: ArrayLike, alive: ArrayLike, weight_count: int, start_alive: int, warnings: list[str]
 ) -> Preview:
     """With no steps, this is also the preview of a run without pruning."""
-    counts, total = np.array(alive, np.int64), max(weight_count, 1)
+    counts = np.array(alive, np.int64)
+    total = max(weight_count, 1)
     columns = {"step": np.array(steps, np.int64), "sparsity": (weight_count - counts) / total, "alive": counts}
     final_alive = int(counts[-1]) if len(counts) else start_alive
     return Preview(pd.DataFrame(columns, copy=False), (weight_count - final_alive) / total, warnings)

@@ -69,7 +69,9 @@ class Pruner:
         seed: int,
         frozen: Collection[str] = (),
     ) -> None:
-        self.pruning, self.total_steps, self.seed = pruning, total_steps, seed
+        self.pruning = pruning
+        self.total_steps = total_steps
+        self.seed = seed
         self._weighted = list(masks)
         if not self._weighted:
             raise ValueError("pruning needs a model with a Dense or Conv layer")
@@ -109,7 +111,8 @@ class Pruner:
         return Live(mask, self._exported(name, scores)[mask])
 
     def _make_selector(self, graph: Graph | None, masks: list[Marks]) -> Selector:
-        pattern, allocation = self.pruning.pattern, self.pruning.allocation
+        pattern = self.pruning.pattern
+        allocation = self.pruning.allocation
         if isinstance(pattern, NM):
             return NMSelector(self._allocation, self._floors, pattern, masks)
         if isinstance(pattern, Block):
@@ -117,7 +120,8 @@ class Pruner:
         if pattern == "unstructured":
             return WeightSelector(self._allocation, self._floors)
         assert graph is not None
-        nodes, multiple = [graph[name] for name in self.layers], self.pruning.multiple_of
+        nodes = [graph[name] for name in self.layers]
+        multiple = self.pruning.multiple_of
         selector = ChannelSelector(
             self._allocation, self._floors, graph, nodes, masks, multiple_of=multiple, frozen=self._frozen
         )
@@ -136,7 +140,8 @@ class Pruner:
 
     @cached_property
     def regrowth(self) -> Regrowth | None:
-        regrow, first_cut = self.pruning.regrow, self.pruning.schedule.start_step
+        regrow = self.pruning.regrow
+        first_cut = self.pruning.schedule.start_step
         return None if regrow is None else Regrowth(regrow, first_cut, self.total_steps, self.seed)
 
     @cached_property
@@ -190,7 +195,8 @@ class Pruner:
         return Decisions((self.seed, [getattr(self.pruning, name) for name in options]), rows)
 
     def edit(self, session: Observable, step: int, batch: Ints) -> Edit:
-        weights, index = session.weights(), int(np.searchsorted(self.cuts, step))
+        weights = session.weights()
+        index = int(np.searchsorted(self.cuts, step))
         is_cut = index < len(self.cuts) and self.cuts[index] == step
         edit = self._cut(session, weights, index, batch) if is_cut else Edit()
         if self.regrowth is None or not self.regrowth.share_at(step):
@@ -198,7 +204,8 @@ class Pruner:
         gradients = session.dense_gradients(step, batch) if self.regrowth.regrow.by == "gradient" else {}
         masks = dict(edit.masks)
         for name in self.layers:
-            (values, before), place = weights[name], self._weighted.index(name)
+            values, before = weights[name]
+            place = self._weighted.index(name)
             moved = self.regrowth.moved(step, place, values, before, masks.get(name, before), gradients.get(name))
             masks |= {} if moved is before else {name: moved}
         return Edit(masks)
@@ -234,7 +241,8 @@ class Pruner:
         ]
 
     def _floor_warning(self, name: str, verb: str) -> str:
-        pattern, min_density = self.pruning.pattern, self.pruning.min_density
+        pattern = self.pruning.pattern
+        min_density = self.pruning.min_density
         if min_density * self._allocation.sizes[self.layers.index(name)] > 1:
             return f"Layer {name!r} {verb} held at its floor, min_density={min_density:g}."
         group = "block" if isinstance(pattern, Block) else "channel" if pattern == "channel" else "weight"
@@ -250,7 +258,8 @@ class Pruner:
         return self._selector.forecast(self._sparsities, self._wanted == self._finally_wanted)
 
     def _shortfall_warnings(self, *, notable_only: bool) -> list[str]:
-        schedule, forecast = self.pruning.schedule, self._forecast
+        schedule = self.pruning.schedule
+        forecast = self._forecast
         alive = int(forecast.alive[-1]) if len(forecast.alive) else self._start_alive
         reached = f"{'about ' if forecast.doubt else ''}{1 - alive / self.weight_count:.2%}"
         if schedule.end_step > self.total_steps:
@@ -290,7 +299,8 @@ class Pruner:
         return [narrow.warning(self.pruning.allocation, estimated=estimated) for narrow in self._forecast.bottlenecks]
 
     def preview(self) -> Preview:
-        forecast, pattern = self._forecast, self.pruning.pattern
+        forecast = self._forecast
+        pattern = self.pruning.pattern
         warnings = (
             self._shortfall_warnings(notable_only=False) + self._bottleneck_warnings() + self._regrowth_warnings()
         )

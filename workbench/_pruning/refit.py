@@ -67,13 +67,16 @@ class Moments:
     """Of a layer's windows in a model with `params`, and of what the original's layer makes of its own windows."""
 
     def __init__(self, model: Model, layer: Linear, original: Params, params: Params, x: NDArray[Any]) -> None:
-        weights, positions = original[layer.name][Buffer.WEIGHTS], math.prod(axis.outputs for axis in layer.axes)
+        weights = original[layer.name][Buffer.WEIGHTS]
+        positions = math.prod(axis.outputs for axis in layer.axes)
         self.samples = min(len(x), max(_SAMPLES_FOR_MANY_POSITIONS, _MOST_ROWS // positions))
         self.groups = layer.input_shape[-1] // weights.shape[-1]
         self._centred = layer.bias is not None or layer.feeds_norm
-        by_group, self.rows = self.grouped(weights).swapaxes(1, 2), 0
+        by_group = self.grouped(weights).swapaxes(1, 2)
+        self.rows = 0
         columns = by_group.shape[1]
-        self.gram, self.cross = np.zeros((self.groups, columns, columns)), np.zeros(by_group.shape)
+        self.gram = np.zeros((self.groups, columns, columns))
+        self.cross = np.zeros(by_group.shape)
         sums = [np.zeros((self.groups, 1, it)) for it in by_group.shape[1:]]
         origins: list[Floats] = []
         for windows, then in self._windows(model, layer, (params, original), x):
@@ -99,8 +102,10 @@ class Moments:
         self, model: Model, layer: Linear, each: Sequence[Params], x: NDArray[Any]
     ) -> Iterator[Sequence[Floats]]:
         """For each set of numbers, (groups, rows, columns). Of many positions, each sample gives a few."""
-        members, rng = window_members(layer.axes), np.random.default_rng(0)
-        channels, pixels = layer.input_shape[-1], math.prod(layer.input_shape[:-1])
+        members = window_members(layer.axes)
+        rng = np.random.default_rng(0)
+        channels = layer.input_shape[-1]
+        pixels = math.prod(layer.input_shape[:-1])
         members = members if layer.axes else np.arange(pixels)[:, None]
         count = min(len(members), -(-_MOST_ROWS // self.samples))
         for piece in pieces_of(self.samples, channels * max(pixels, count * members.shape[1])):
@@ -135,7 +140,8 @@ class Moments:
                 alike.setdefault(packed.tobytes(), []).append(row)
             for same in alike.values():
                 if len(live := np.flatnonzero(rows[same[0]])):
-                    gram, cross = self.gram[group].take(live, 0).take(live, 1), self.cross[group][:, same][live]
+                    gram = self.gram[group].take(live, 0).take(live, 1)
+                    cross = self.cross[group][:, same][live]
                     factor = cho_factor(gram.T, lower=True, overwrite_a=True, check_finite=False)
                     yield (
                         (group, np.array(same)[:, None], live),
@@ -153,7 +159,8 @@ class Moments:
 
 
 def _channel_statistics(model: Model, norm: Norm, params: Params, x: NDArray[Any]) -> tuple[Doubles, Doubles]:
-    sums, count = np.zeros((2, norm.input_shape[-1])), 0
+    sums = np.zeros((2, norm.input_shape[-1]))
+    count = 0
     samples = min(len(x), max(256, _MOST_ROWS // math.prod(norm.input_shape[:-1])))
     for piece in pieces_of(samples, math.prod(norm.input_shape)):
         values = model.inputs(params, norm.name, x, piece).reshape(-1, norm.input_shape[-1])
@@ -180,7 +187,8 @@ def refitted(
     model: Model, original: Params, cut: Params, x: NDArray[Any], layers: Collection[str], cleared: Mapping[Key, Marks]
 ) -> Params:
     """Only `layers` and batch norms change, from the first layer that was cut. What is `cleared` stays 0."""
-    params, has_changed = {name: store.copy() for name, store in cut.items()}, False
+    params = {name: store.copy() for name, store in cut.items()}
+    has_changed = False
     for part in model.parts:
         if isinstance(part, Norm):
             if has_changed:

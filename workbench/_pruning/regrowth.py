@@ -47,7 +47,9 @@ class Regrowth:
     """The updates of one run."""
 
     def __init__(self, regrow: Regrow, first_cut: int, total_steps: int, seed: int) -> None:
-        self.regrow, self._first_cut, self._seed = regrow, first_cut, seed
+        self.regrow = regrow
+        self._first_cut = first_cut
+        self._seed = seed
         self._until = 3 * total_steps // 4 if regrow.until_step is None else regrow.until_step
         steps = range(first_cut + regrow.every, min(self._until, total_steps), regrow.every)
         if len(steps) > _MOST_UPDATES:

@@ -122,7 +122,8 @@ class _Ramp(_Window):
         return len(range(self.start_step, self.end_step, self.frequency)) + 1
 
     def _sparsities(self, steps: Ints) -> Doubles:
-        initial, final = self.initial_sparsity, self.final_sparsity
+        initial = self.initial_sparsity
+        final = self.final_sparsity
         progress = np.clip((steps - self.start_step) / (self.end_step - self.start_step), 0, 1)
         ramp = np.maximum(final + (initial - final) * (1 - progress) ** self.power, initial)
         return np.select([steps < self.start_step, steps == self.start_step], [0.0, initial], ramp)
@@ -249,7 +250,8 @@ class Iterative(_Window, _Stairs):
 
     def _stairs(self) -> tuple[Ints, Doubles]:
         _check_cut_count(self.rounds)
-        rounds, gaps = np.arange(self.rounds, dtype=np.int64), self.rounds - 1
+        rounds = np.arange(self.rounds, dtype=np.int64)
+        gaps = self.rounds - 1
         gap, spare = divmod(self.end_step - self.start_step, gaps)
         steps = self.start_step + rounds * gap + (2 * rounds * spare + gaps) // (2 * gaps)
         sparsities = np.minimum(1 - (1 - self.final_sparsity) ** ((rounds + 1) / self.rounds), self.final_sparsity)
@@ -319,7 +321,8 @@ def spelt_out(schedule: Schedule) -> Schedule:
     """
     if not overridden(schedule):
         return schedule
-    name, steps = type(schedule).__name__, range(schedule.start_step, schedule.end_step + 1)
+    name = type(schedule).__name__
+    steps = range(schedule.start_step, schedule.end_step + 1)
     if len(steps) > _LONGEST_SUBCLASS:
         raise ValueError(
             f"schedule ({name}) spans {len(steps):,} steps, over the limit of {_LONGEST_SUBCLASS:,} for a subclass; "

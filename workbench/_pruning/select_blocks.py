@@ -39,7 +39,8 @@ class _Blocks:
         left = budget
         among = self.alive.copy() if layer is None else self.alive & (self.layer == layer)
         while left > 0 and len(queue := self._queue(among, left)):
-            sizes, layers = self.sizes[queue], self.layer[queue]
+            sizes = self.sizes[queue]
+            layers = self.layer[queue]
             over_floor = np.zeros(len(queue), bool)
             for index in np.flatnonzero(np.bincount(layers, sizes, len(self.room)) > self.room):
                 own = layers == index
@@ -72,7 +73,8 @@ class BlockSelector(Selector):
         return min(self._pattern.rows, len(mask)), min(self._pattern.cols, mask[0].size)
 
     def _block_sums(self, values: NDArray[Any], dtype: type) -> NDArray[Any]:
-        (height, width), matrix = self._block_shape(values), values.reshape(len(values), -1)
+        height, width = self._block_shape(values)
+        matrix = values.reshape(len(values), -1)
         rows: NDArray[Any] = np.zeros((-(-len(matrix) // height), matrix.shape[1]), dtype)
         for offset in range(height):
             part = matrix[offset::height]
@@ -85,7 +87,9 @@ class BlockSelector(Selector):
         return self._block_sums(scores, np.float64)
 
     def _masked(self, mask: Marks, alive: Marks) -> Marks:
-        (height, width), rows, columns = self._block_shape(mask), len(mask), mask[0].size
+        height, width = self._block_shape(mask)
+        rows = len(mask)
+        columns = mask[0].size
         grid = alive.reshape(-(-rows // height), -1).repeat(width, axis=1).repeat(height, axis=0)
         return mask & grid[:rows, :columns].reshape(mask.shape)
 

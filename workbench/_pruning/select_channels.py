@@ -31,7 +31,8 @@ class _Tally:
     def cost(self, units: Sequence[int]) -> int:
         rows = [self.rows[unit] for unit in units if unit in self.rows]
         columns = [self.columns[unit] for unit in units if unit in self.columns]
-        made, read = sum(self.counts[row].sum() for row in rows), sum(self.counts[:, it].sum() for it in columns)
+        made = sum(self.counts[row].sum() for row in rows)
+        read = sum(self.counts[:, it].sum() for it in columns)
         return int(made + read - sum(self.counts[row, column] for row in rows for column in columns))
 
     def remove(self, unit: int) -> None:
@@ -93,7 +94,8 @@ class _Removal:
         )
 
     def _urgency(self, index: int) -> tuple[bool, float, int]:
-        allocation, family = self._selector.allocation, self._selector.families[index]
+        allocation = self._selector.allocation
+        family = self._selector.families[index]
         width = self._survivors[index] * family.channels_a_unit
         is_ragged = width % self._selector.multiple_of > 0
         # Of families that are level the earlier gives first, since that thins the later one as well.
@@ -115,11 +117,13 @@ class _Removal:
 
     def take(self, budget: int) -> list[int]:
         """Remove bundles until the next would pass `budget` weights, and return what each cost."""
-        floors, spent = self._selector.floors, []
+        floors = self._selector.floors
+        spent = []
         waiting = set(filter(self._can_give, range(len(self._queues))))
         while budget > 0 and waiting:
             index = max(waiting, key=self._urgency)
-            family, queue = self._selector.families[index], self._queues[index]
+            family = self._selector.families[index]
+            queue = self._queues[index]
             units = queue[-self._bundle_size(index) :]
             costs = {layer: self.tallies[layer].cost(units) for layer in family.layers}
             total = sum(costs.values())
@@ -163,7 +167,10 @@ class ChannelSelector(Selector):
         frozen: Collection[str],
     ) -> None:
         super().__init__(allocation, floors)
-        self._graph, self._nodes, self._start_masks, self.multiple_of = graph, nodes, masks, multiple_of
+        self._graph = graph
+        self._nodes = nodes
+        self._start_masks = masks
+        self.multiple_of = multiple_of
         self.channels: Channels = trace_channels(graph)
         self.layer_units = [(self.channels.outputs[node.name], self.channels.columns(node)) for node in nodes]
         self._cleared_with_unit = [
@@ -210,7 +217,8 @@ class ChannelSelector(Selector):
     def select(self, layers: list[Live], sparsity: float, final: bool) -> Selection:
         removal = _Removal(self, [layer.mask for layer in layers], self._unit_scores(layers))
         removal.take(self._surplus(layers, sparsity))
-        gone, masks = removal.gone, {}
+        gone = removal.gone
+        masks = {}
         for index, (layer, (rows, columns)) in enumerate(zip(layers, self.layer_units, strict=True)):
             if removal.alive[index] < len(layer.scores):
                 masks[index] = layer.mask.copy() if columns is None else layer.mask & ~gone[columns]

@@ -22,14 +22,17 @@ def _nth_lowest(scores: Sequence[Scores], count: int) -> "np.floating[Any]":
     total = sum(map(len, scores))
     if total > PIECE:
         sample = np.sort(np.concatenate([own[::_SAMPLE_STRIDE] for own in scores]))
-        place, margin = count * len(sample) // total, 3 * math.isqrt(len(sample))
+        place = count * len(sample) // total
+        margin = 3 * math.isqrt(len(sample))
         low, high = sample.take([place - margin, place + margin], mode="clip")
-        low, high = low if place > margin else -np.inf, high if place + margin < len(sample) else np.inf
+        low = low if place > margin else -np.inf
+        high = high if place + margin < len(sample) else np.inf
         pieces = [own[first : first + PIECE] for own in scores for first in range(0, len(own), PIECE)]
         below = sum(int(np.count_nonzero(piece < low)) for piece in pieces)
         near = [piece.compress((piece >= low) & (piece <= high)) for piece in pieces]
         if below < count <= below + sum(map(len, near)):
-            scores, count = near, count - below
+            scores = near
+            count = count - below
     pooled = np.concatenate(scores)
     pooled.partition(count - 1)
     threshold: np.floating[Any] = pooled[count - 1]
@@ -118,7 +121,8 @@ class NMSelector(WeightSelector):
         return np.maximum(self.floors, self.at_pattern)
 
     def _candidates(self, layer: Live) -> tuple[Marks, Scores]:
-        rows, columns = len(layer.mask), layer.mask[0].size
+        rows = len(layer.mask)
+        columns = layer.mask[0].size
         size = min(self._pattern.of, columns)
         padded = -(-columns // size) * size
         slots = (

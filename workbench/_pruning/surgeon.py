@@ -21,14 +21,17 @@ class Surgeon:
     __name__ = NAME
 
     def __init__(self, model: Model, original: Params, x: NDArray[Any]) -> None:
-        self._model, self._original, self._x = model, original, x
+        self._model = model
+        self._original = original
+        self._x = x
         self._layers = {part.name: part for part in model.parts if isinstance(part, Linear)}
         self._moments: dict[str, Moments] = {}
 
     def __call__(self, layer: ScoredLayer) -> Doubles:
         from scipy.linalg.lapack import dtrtri
 
-        name, weights = layer.name, self._original[layer.name][Buffer.WEIGHTS].astype(np.float64)
+        name = layer.name
+        weights = self._original[layer.name][Buffer.WEIGHTS].astype(np.float64)
         if name not in self._layers or is_too_wide(self._layers[name], self._original):
             # As if its inputs were alike and unrelated.
             return np.asarray(weights**2 / max(np.sum(weights**2), 1e-300))

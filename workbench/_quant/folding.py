@@ -90,19 +90,26 @@ class _Folder:
 
     def _add(self, node: Node, store: ParamStore, inputs: list[str]) -> str:
         """The name of the node that now gives its output."""
-        op, source, readers = node.op, inputs[0], len(self._graph.readers[node.name])
+        op = node.op
+        source = inputs[0]
+        readers = len(self._graph.readers[node.name])
         if isinstance(op, Dropout):
             self._readers[source] += readers - 1
             return source
         if isinstance(op, BatchNorm | Scale):
             op, store = Scale(), scale_store(*scale_and_shift(op, store))
         if isinstance(op, Weighted) and not op.bias:  # In integers it has one anyway, for the zero points.
-            op, store = replace(op, bias=True), with_bias(store, np.zeros(node.output_shape[-1]))
+            op = replace(op, bias=True)
+            store = with_bias(store, np.zeros(node.output_shape[-1]))
         if self._absorbs_scale(source, op, store) or (node is not self._last and self._absorbs_clip(source, op)):
-            self._readers[source], self.same_as[source] = readers, node.name
+            self._readers[source] = readers
+            self.same_as[source] = node.name
             return source
-        self._ops[node.name], self._stores[node.name], self._inputs[node.name] = op, store, inputs
-        self._readers[node.name], self.same_as[node.name] = readers, node.name
+        self._ops[node.name] = op
+        self._stores[node.name] = store
+        self._inputs[node.name] = inputs
+        self._readers[node.name] = readers
+        self.same_as[node.name] = node.name
         return node.name
 
     def _absorbs_scale(self, name: str, op: Op, store: ParamStore) -> bool:
@@ -127,14 +134,16 @@ class _Folder:
         nodes = {self._graph.input.name: self._graph.input}
         unchanged = {node.name: node for node in self._graph.nodes if self._ops.get(node.name) is node.op}
         for name, op in self._ops.items():
-            inputs, same = [nodes[earlier] for earlier in self._inputs[name]], unchanged.get(name)
+            inputs = [nodes[earlier] for earlier in self._inputs[name]]
+            same = unchanged.get(name)
             nodes[name] = same.reading(inputs) if same else Node(name, op, inputs)
         return Graph(self._graph.input, list(nodes.values())[1:])
 
     def finished(self) -> tuple[Graph, Params]:
         """If no kernel can write the last values as int16, a table that changes nothing does."""
         if not self._ops or not can_be_last(last_writer(graph := self._laid_out())):
-            name, last = free_name("output", self._ops.__contains__), next(reversed(self._ops), self._graph.input.name)
+            name = free_name("output", self._ops.__contains__)
+            last = next(reversed(self._ops), self._graph.input.name)
             self._ops[name], self._stores[name], self._inputs[name] = LeakyReLU(1), ParamStore(), [last]
             self.same_as[name], graph = self._graph.output.name, self._laid_out()
         return graph, self._stores

@@ -150,7 +150,8 @@ def _least_error_grid(values: Doubles, function: Function, bounds: Bounds) -> Gr
         got = function(grid.levels)[grid.quantized(values).astype(np.intp) + 128]
         return float(np.square(np.minimum(abs(got - wanted), cap)).sum())
 
-    widest, typical = [min(values.min(), 0.0), max(values.max(), 0.0)], float(np.median(abs(values)))
+    widest = [min(values.min(), 0.0), max(values.max(), 0.0)]
+    typical = float(np.median(abs(values)))
     near = float(np.quantile(abs(values), 0.999, method="lower"))
     ends = [max(widest[0], -near), min(widest[1], near)]  # An outlier at one end would mislead the other's search.
     for side in (1, 0, 1):

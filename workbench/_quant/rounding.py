@@ -82,7 +82,8 @@ def _sum_terms(
     node: Node, store: ParamStore, inputs: list[Grid], like: IntegerModel | None
 ) -> tuple[NDArray[Any], ArrayLike]:
     """A node's weights, and what a unit of its sum stands for."""
-    op, scales = node.op, np.array([grid.scale for grid in inputs])
+    op = node.op
+    scales = np.array([grid.scale for grid in inputs])
     if isinstance(op, Weighted) and like is not None:
         weights, steps = _rounded_like(store[Buffer.WEIGHTS], like.numbers[node.name].weights)
         return weights, steps * scales[0]
@@ -111,13 +112,17 @@ def integer_model(folded: Folded, own_grids: Mapping[str, Grid], like: IntegerMo
 
     With `like`, it has the live weights and the footprint of that model of the same graph.
     """
-    graph, grids, numbers = folded.graph, {folded.graph.input.name: own_grids[folded.graph.input.name]}, {}
+    graph = folded.graph
+    grids = {folded.graph.input.name: own_grids[folded.graph.input.name]}
+    numbers = {}
     for node in graph.nodes:
-        inputs, store = [grids[earlier.name] for earlier in node.inputs], folded.params[node.name]
+        inputs = [grids[earlier.name] for earlier in node.inputs]
+        store = folded.params[node.name]
         if passes_values_on(node):
             grids[node.name] = inputs[0]
             continue
-        grid, limit = own_grids[node.name], output_limit(graph, node)
+        grid = own_grids[node.name]
+        limit = output_limit(graph, node)
         if isinstance(node.op, Activation):
             answers = function_of(node.op)(inputs[0].levels) / folded.table_gains.get(node.name, 1)
             table = grid.quantized(answers, limit).astype(np.int32)
@@ -142,7 +147,8 @@ def integer_model(folded: Folded, own_grids: Mapping[str, Grid], like: IntegerMo
 
 def in_real_numbers(model: IntegerModel, node: Node) -> tuple[Doubles, Doubles]:
     """Of a node with a bias: what a unit of each row's weights stands for, and each row's bias."""
-    (_, bias, multiplier), grid = model.numbers[node.name], model.grids[node.name]
+    _, bias, multiplier = model.numbers[node.name]
+    grid = model.grids[node.name]
     ratio = multiplier / 2**32
     return ratio * grid.scale / model.input_grids(node)[0].scale, (bias * ratio - grid.zero - 0.5) * grid.scale
 
@@ -151,7 +157,8 @@ def float_params(model: IntegerModel) -> Params:
     """The parameters that the integers stand for."""
     params = {node.name: ParamStore() for node in model.graph.nodes}
     for node in (node for node in model.graph.nodes if node.parameter_shapes):
-        weights, store = model.numbers[node.name].weights, params[node.name]
+        weights = model.numbers[node.name].weights
+        store = params[node.name]
         steps, bias = in_real_numbers(model, node)
         if isinstance(node.op, PReLU):
             real = (weights[0] / np.maximum(weights[1], 1))[: node.parameter_shapes[Buffer.WEIGHTS][0]]

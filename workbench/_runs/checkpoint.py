@@ -98,7 +98,8 @@ def _same_run_in(path: Path, record: RunRecord) -> RunRecord | None:
         return None
     if _settings(held) != _settings(record):
         return None
-    theirs, ours = held.latest.log, record.latest.log
+    theirs = held.latest.log
+    ours = record.latest.log
     rows = min(theirs.step, ours.step) // ours.width
     superbatches = min(theirs.superbatches, ours.superbatches)
     same_losses = np.array_equal(theirs.trace_sums[:rows], ours.trace_sums[:rows])

@@ -70,7 +70,8 @@ def train_quietly(record: RunRecord, run: object, report: Callable[[Report], obj
 
 
 def _work(record: RunRecord, run: object, options: Options) -> None:
-    task, pruner = record.task, record.setup.pruner
+    task = record.task
+    pruner = record.setup.pruner
     task.attempt(lambda: Loop(record, options, partial(_note, record, options)).train())
     task.attempt(lambda: _note(record, options, pruner.floor_warnings(record.alive) if pruner else []))
     if options.checkpoint is not None:
@@ -110,7 +111,8 @@ def _checked_options(
     if not isinstance(progress, bool) and not callable(progress):
         raise TypeError(f"progress ({progress!r}) must be True, False or a function that takes a report")
     flag("background", background)
-    step, total_steps = record.log.step, record.setup.total_steps
+    step = record.log.step
+    total_steps = record.setup.total_steps
     if until_step is not None:
         until_step = whole_number("until_step", until_step)
         if not step <= until_step <= total_steps:

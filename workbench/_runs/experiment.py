@@ -115,7 +115,8 @@ class Run:
     """
 
     def __init__(self, experiment: Experiment, _start: RunRecord | None = None) -> None:
-        self._experiment, self._record = experiment, _start or RunRecord.new(setup_of(experiment))
+        self._experiment = experiment
+        self._record = _start or RunRecord.new(setup_of(experiment))
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_record": self._record.paused()}

@@ -103,7 +103,8 @@ class RunFolder:
         check_module(record_of(run))
         if (functions := functions_in(setup_of(experiment).metrics)) and run.status == "finished":
             # A key holds only their names.
-            now, then = run.evaluate(*experiment.data.validation), run.history.iloc[-1]
+            now = run.evaluate(*experiment.data.validation)
+            then = run.history.iloc[-1]
             for metric in functions:
                 if not np.isclose(now[metric], then[f"val_{metric}"], atol=0, equal_nan=True):
                     raise ValueError(f"the function of its metric {metric!r} has changed")

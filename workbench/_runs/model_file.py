@@ -52,7 +52,8 @@ def _description_of(setup: GraphSetup) -> Description:
 def model_to_json(setup: Setup) -> tuple[dict[str, Any], Arrays]:
     """All of it that decides a run's result. The arrays are the numbers that it starts from, if it has any."""
     if isinstance(setup, ModuleSetup):
-        held, data = setup.held, setup.data
+        held = setup.held
+        data = setup.data
         module = dataclasses.asdict(held.outline)
         module |= {name: getattr(held, name) for name in ("code_digest", "channels_first", "input_dtype")}
         saved: dict[str, Any] = {"module": module, "input_shape": list(setup.input_shape)}
@@ -71,7 +72,8 @@ def trained_to_json(setup: Setup, params: Params) -> tuple[dict[str, Any], Array
         learnt = setup.spec.to_json() | setup.traits.to_json() | {"encoder": encoder_to_json(setup.encoder)}
         return learnt, params_to_arrays(setup.graph, params, "params")
     assert isinstance(setup, ModuleSetup)
-    arrays, graph = _tensors_to_arrays(setup.held.outline, params, "params"), setup.channel_graph
+    arrays = _tensors_to_arrays(setup.held.outline, params, "params")
+    graph = setup.channel_graph
     if (answers := setup.first_answers) is not None:
         arrays["answers"] = answers
     learnt = setup.spec.to_json() | {"channel_graph": graph and Description(graph, TaskSpec(), None).to_json()}
@@ -85,7 +87,8 @@ def model_from_json(saved: Any, arrays: Arrays) -> SavedModel:
         params = params_from_arrays(graph, arrays, "params")
         first = _start_network(graph, spec, encoder, arrays, saved) if saved["from_network"] else graph.source
         return SavedModel(first, params, graph.input_shape, spec, encoder)
-    module, shape = saved["module"], checked_shape("input_shape", saved["input_shape"])
+    module = saved["module"]
+    shape = checked_shape("input_shape", saved["input_shape"])
     outline = Outline(str(module["class_name"]), tuple(map(_slot_from_json, module["slots"])))
     check_fits(10 * sum(slot.size for slot in outline.slots), "the model that it describes")
     params, start = (_tensors_from_arrays(outline, arrays, section) for section in ("params", "start"))
@@ -123,7 +126,8 @@ def _slot_from_json(saved: Any) -> Slot:
 def _tensors_to_arrays(outline: Outline, params: Params, section: str) -> Arrays:
     arrays: Arrays = {}
     for slot in outline.slots:
-        store, prefix = params[slot.name], f"{section}/{slot.name}"
+        store = params[slot.name]
+        prefix = f"{section}/{slot.name}"
         values = live_values(store[Buffer.WEIGHTS], store.get(Buffer.MASK))
         arrays[f"{prefix}/weights"] = np.stack([values.real, values.imag]) if values.dtype.kind == "c" else values
         arrays |= packed_mask(prefix, store[Buffer.MASK]) if slot.is_layer else {}
@@ -134,7 +138,9 @@ def _tensors_from_arrays(outline: Outline, arrays: Arrays, section: str) -> Para
     params = {}
     for slot in outline.slots:
         params[slot.name] = store = ParamStore()
-        prefix, shape, dtype = f"{section}/{slot.name}", slot.our_shape, np.dtype(slot.dtype)
+        prefix = f"{section}/{slot.name}"
+        shape = slot.our_shape
+        dtype = np.dtype(slot.dtype)
         if slot.is_layer:
             mask = unpacked_mask(arrays, prefix, shape)
             store[Buffer.WEIGHTS] = take_values(arrays, f"{prefix}/weights", shape, mask)

@@ -68,7 +68,8 @@ def _states(setup: ModuleSetup) -> set[str]:
 
 
 def _trains_otherwise(record: RunRecord) -> bool:
-    setup, log = record.setup, record.log
+    setup = record.setup
+    log = record.log
     can_cut = record.other_rule is None and (setup.pruning is None or isinstance(setup.pruning.criterion, str))
     steps = log.step if can_cut or setup.first_cut is None else min(log.step, setup.first_cut)
     if not (rows := min(-(-_STEPS // log.width), steps // log.width)):
@@ -84,7 +85,8 @@ def _trains_otherwise(record: RunRecord) -> bool:
 
 def _first_losses(record: RunRecord, rows: int) -> Doubles:
     """The sums of the first rows of the trace, as they would be today."""
-    setup, steps = record.setup, np.arange(rows * record.log.width)
+    setup = record.setup
+    steps = np.arange(rows * record.log.width)
     session = setup.open_session(setup.initial_state(), None)
     batches = Shuffle(setup.train_size, setup.steps.batch_size, setup.seed).batches(0, len(steps))
     learning_rates = rates(setup.optimizer.lr, steps, setup.total_steps)

@@ -44,7 +44,8 @@ def reattached(setup: Setup, data: Dataset | None, criterion: Callable[..., Any]
 
 
 def with_functions(setup: Setup, metrics: MetricsLike) -> Setup:
-    given, missing = functions_in(checked_metrics(metrics, setup.spec)), functions_in(setup.metrics)
+    given = functions_in(checked_metrics(metrics, setup.spec))
+    missing = functions_in(setup.metrics)
     if unknown := [name for name in given if name not in missing]:
         raise ValueError(f"metrics names {unknown[0]!r}, but the run's own functions were named {list(missing)}")
     return replace(setup, metrics={**setup.metrics, **given}) if isinstance(setup.metrics, Mapping) else setup
@@ -54,7 +55,8 @@ def _read_as_saved(data: Dataset, saved: Setup) -> Dataset:
     """The data with the run's own encoding and scale of targets, which need not be those that it has by default."""
     with contextlib.suppress(ValueError):  # Then it is another table, and the caller says how it differs.
         data = matched(data, saved.spec, saved.data.encoder)
-    now, then = spec_of(data), saved.spec
+    now = spec_of(data)
+    then = saved.spec
     is_alike = (now.task, now.columns) == (then.task, then.columns)
     is_alike &= classes_to_json(now.classes) == classes_to_json(then.classes)
     if not is_alike or (then.scaling and samples_of(data)[0].targets.shape[-1] != len(then.scaling.mean)):
@@ -87,7 +89,8 @@ def with_model(setup: Setup, model: object) -> Setup:
         raise TypeError(f"model ({model!r:.60}) must be a wb.interop.TorchModel(module), or None")
     if not isinstance(setup, ModuleSetup):
         raise ValueError(f"model ({model!r}) must be left out: the run is not of a TorchModel, and its file holds all")
-    given, saved = module_info_of(model), setup.held
+    given = module_info_of(model)
+    saved = setup.held
     difference = given.outline.difference_from(saved.outline)
     for name in ("channels_first", "input_dtype"):
         if getattr(given, name) != getattr(saved, name):
@@ -99,7 +102,8 @@ def with_model(setup: Setup, model: object) -> Setup:
             model = model_of(replace(given, start=saved.start), findings_of(setup.model))
         if (layer := setup.last_layer) is not None:
             findings_of(model).setdefault(LAST_LAYER, layer)
-        then, setup = setup.first_answers, replace(setup, model=model)
+        then = setup.first_answers
+        setup = replace(setup, model=model)
         if (
             setup.has_data
             and then is not None

@@ -45,8 +45,10 @@ def _trained(params: Params) -> Iterator[tuple[str, str, Buffer, Marks | None]]:
 
 
 def write_run(record: RunRecord, path: PathLike) -> None:
-    snapshot, error = record.latest, record.task.error
-    state, log = snapshot.state, snapshot.log
+    snapshot = record.latest
+    error = record.task.error
+    state = snapshot.state
+    log = snapshot.log
     experiment, arrays = _setup_to_json(record.setup)
     if record.other_rule is not None:
         experiment["pruning"] |= dict.fromkeys(_rules(record.setup), record.other_rule)
@@ -126,10 +128,12 @@ def _read_state(setup: Setup, params: Params, arrays: Arrays) -> State:
 
 
 def _read_log(setup: Setup, saved: Any, arrays: Arrays) -> Log:
-    step, done = whole_number("step", saved["step"]), whole_number("superbatches", saved["superbatches"])
+    step = whole_number("step", saved["step"])
+    done = whole_number("superbatches", saved["superbatches"])
     if not done * setup.batches <= step <= min((done + 1) * setup.batches, setup.total_steps):
         raise ValueError(f"step {step} after {done} superbatches does not fit {setup.steps!r}")
-    width, sizes = whole_number("trace_width", saved["trace_width"], minimum=1), list(setup.layer_sizes.values())
+    width = whole_number("trace_width", saved["trace_width"], minimum=1)
+    sizes = list(setup.layer_sizes.values())
     if width > setup.total_steps:
         raise ValueError(f"trace_width ({width}) must be at most total_steps ({setup.total_steps})")
     rows = -(-step // width)
@@ -172,7 +176,9 @@ def _setup_from_json(saved: Any, model: SavedModel, arrays: Arrays) -> Setup:
     """Without its data or the user's code, which `reattached` adds."""
     steps = from_json(saved["steps"], Steps)
     train_size = whole_number("train_size", saved["data"]["train_size"], minimum=steps.batch_size)
-    fingerprint, loss, counts = str(saved["data"]["fingerprint"]), Loss(), []
+    fingerprint = str(saved["data"]["fingerprint"])
+    loss = Loss()
+    counts = []
     if "loss" in saved:
         teacher = None
         if (digest := saved["loss"]["teacher"]) is not None:
@@ -185,7 +191,8 @@ def _setup_from_json(saved: Any, model: SavedModel, arrays: Arrays) -> Setup:
             raise ValueError("its class counts do not fit its classes")
     metrics = [it if isinstance(it, str) else {it["function"]: MissingFunction()} for it in saved.get("metrics", ())]
     data = UnloadedData(model.input_shape, model.spec, model.encoder, train_size, fingerprint, counts)
-    optimizer, pruning = from_json(saved["optimizer"], Optimizer), pruning_from_json(saved["pruning"])
+    optimizer = from_json(saved["optimizer"], Optimizer)
+    pruning = pruning_from_json(saved["pruning"])
     frozen = saved.get("frozen", ())
     return setup_for(model.model, data, steps, optimizer, pruning, saved["seed"], loss, metrics, frozen).checked()
 

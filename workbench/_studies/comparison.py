@@ -38,7 +38,8 @@ class Comparison:
     """
 
     def __init__(self, rows: dict[Any, dict[str, float]], answers: dict[Any, Predictions], y: Any, index: Any) -> None:
-        self._answers, self._spec = answers, next(iter(answers.values())).spec
+        self._answers = answers
+        self._spec = next(iter(answers.values())).spec
         self._truth = quantities(self._spec.in_order(y), "y") if self._spec.classes is None else self._spec.encode(y)
         labels = pd.Index(list(rows), name="label", tupleize_cols=False)
         self.table = pd.DataFrame(list(rows.values()), index=labels)
@@ -113,7 +114,9 @@ def compare(networks: Networks, x: Any, y: Any, *, metrics: MetricsLike = ()) ->
             )
     spec = _common_spec(networks, y)
     metrics = checked_metrics(metrics, spec)
-    rows, answers, warnings = {}, {}, dict[str, None]()
+    rows = {}
+    answers = {}
+    warnings = dict[str, None]()
     for label, network in networks.items():
         with blaming(f"networks[{label!r}]"):
             scores, answers[label], messages = judged(network, spec, x, y, metrics)

@@ -86,14 +86,16 @@ class ThreadDispatcher(Dispatcher):
 
     def __init__(self, executor: ThreadPoolExecutor, bases: list[Experiment], *, owned: bool) -> None:
         self.capacity = _size(executor)
-        self._executor, self._owned = executor, owned
+        self._executor = executor
+        self._owned = owned
         self._worker = Worker(bases)
         self._closed = threading.Event()
         self._shares_done: dict[Job, float] = {}
 
     def submit(self, job: Job, unfinished: int) -> Future[Any]:
         def keep_going(share_done: float) -> bool:
-            self._shares_done[job], self.compiling = share_done, False
+            self._shares_done[job] = share_done
+            self.compiling = False
             return not self._closed.is_set()
 
         def note_compiling() -> None:
@@ -126,7 +128,8 @@ class ProcessDispatcher(Dispatcher):
 
     def __init__(self, executor: Executor, bases: list[Experiment]) -> None:
         self.capacity = _size(executor)
-        self._executor, self._bases = executor, bases
+        self._executor = executor
+        self._bases = bases
         packed = pack(bases)
         self._digest = hashlib.sha256(packed).hexdigest()
         self._folder = tempfile.TemporaryDirectory(prefix="workbench-study-", ignore_cleanup_errors=True)
@@ -190,7 +193,8 @@ class DaskDispatcher(Dispatcher):
     capacity = sys.maxsize
 
     def __init__(self, client: Any, bases: list[Experiment]) -> None:
-        self._client, self._bases = client, bases
+        self._client = client
+        self._bases = bases
         # A task's result, not scattered data: the scheduler can make it again if every worker that held it dies, and
         # needs no worker to be up yet. Dask copies it to each worker once, and frees it when this future goes.
         # It counts the result as tiny, which is as well: it neither spills it nor crowds the runs on its first holder.

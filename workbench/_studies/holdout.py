@@ -69,7 +69,8 @@ def has_own_test(data: Dataset) -> bool:
     """A test set that was also given as the validation set is not one."""
     if data.test is None:
         return False
-    (x, y), (test_x, test_y) = data.validation, data.test
+    x, y = data.validation
+    test_x, test_y = data.test
     return not (np.array_equal(y, test_y) and np.array_equal(x[:_SAMPLES_A_PIECE], test_x[:_SAMPLES_A_PIECE]))
 
 

@@ -38,7 +38,8 @@ class Job:
     seed: int
 
     def experiment(self, bases: list[Experiment]) -> Experiment:
-        base, (_, pruning, optimizer, model) = bases[self.variant.base], self.variant
+        base = bases[self.variant.base]
+        _, pruning, optimizer, model = self.variant
         return base.replace(
             model=model or base.model, optimizer=optimizer or base.optimizer, pruning=pruning, seed=self.seed
         )

@@ -89,7 +89,9 @@ class Tally:
             self._progress(self.report)
 
     def close(self, status: str, verdict: Callable[[], str]) -> None:
-        view, self.view, self._progress = self.view, None, False
+        view = self.view
+        self.view = None
+        self._progress = False
         self.tick(0.0)
         if view is not None:
             view.close(self.report, status, verdict())

@@ -54,8 +54,12 @@ class Search(Handle):
         tunes_lr: bool,
     ) -> None:
         super().__init__(study)
-        self._metric, self._means = metric, ["sparsity", *score_columns(plan.bases), "seconds"]
-        self._experiment, self._plan, self._trials, self._proposer = experiment, plan, trials, proposer
+        self._metric = metric
+        self._means = ["sparsity", *score_columns(plan.bases), "seconds"]
+        self._experiment = experiment
+        self._plan = plan
+        self._trials = trials
+        self._proposer = proposer
         self._tunes_lr = tunes_lr
         self._holdout = Holdout(experiment) if has_own_test(experiment.data) else None
         self._reported = metric if self._holdout is None else on_test(metric)
@@ -193,7 +197,8 @@ def search(
     experiment's own schedule. The winner and that schedule are then trained on fresh seeds, as `confirmation`,
     and compared on the test data if there is any. The options are those of `sweep`.
     """
-    pruning, total_steps = checked_experiment(experiment).pruning, experiment.total_steps
+    pruning = checked_experiment(experiment).pruning
+    total_steps = experiment.total_steps
     trials = whole_number("trials", trials, minimum=1)
     if pruning is None or pruning.schedule.final_sparsity == 0:
         raise ValueError(f"experiment.pruning ({pruning!r}) must prune: the search keeps its final sparsity")

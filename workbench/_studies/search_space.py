@@ -67,7 +67,9 @@ class Proposer:
     """
 
     def __init__(self, original: Schedule, total_steps: int, seed: int, rate: float | None = None) -> None:
-        self._original, self._last_step, self._rate = original, total_steps - 1, rate
+        self._original = original
+        self._last_step = total_steps - 1
+        self._rate = rate
 
         def box(kinds: Any) -> dict[str, Any]:
             floats = kinds.FloatDistribution
@@ -106,7 +108,8 @@ class Proposer:
         self._sampler.tell(number, loss)
 
     def _point_of_original(self) -> dict[str, float] | None:
-        start, end = self._original.start_step, self._original.end_step
+        start = self._original.start_step
+        end = self._original.end_step
         shape = shape_of(self._original)
         if shape["power"] is None or shape["frequency"] is None or start >= self._last_step:
             return None

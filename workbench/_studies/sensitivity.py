@@ -46,7 +46,11 @@ class Sensitivity:
     def __init__(
         self, table: pd.DataFrame, uncut: dict[str, float], score: str, sizes: dict[str, int], pattern: object
     ) -> None:
-        self.table, self._uncut, self._score, self._sizes, self._pattern = table, uncut, score, sizes, pattern
+        self.table = table
+        self._uncut = uncut
+        self._score = score
+        self._sizes = sizes
+        self._pattern = pattern
 
     def _changes(self, column: str) -> pd.DataFrame:
         """A row for each layer and a column for each sparsity."""
@@ -96,10 +100,8 @@ def _least_harm(tried: Doubles, harms: Doubles, sizes: Any, wanted: float) -> Do
         prices.append(np.maximum.accumulate(np.diff(curve) / (-size * np.diff(_DENSITIES))))
     order = np.argsort(np.ravel(prices), kind="stable")
     savings = np.outer(sizes, -np.diff(_DENSITIES)).ravel()[order]
-    layers, taken = (
-        order // (len(_DENSITIES) - 1),
-        np.clip(sizes.sum() - wanted - (savings.cumsum() - savings), 0, savings),
-    )
+    layers = order // (len(_DENSITIES) - 1)
+    taken = np.clip(sizes.sum() - wanted - (savings.cumsum() - savings), 0, savings)
     return np.asarray(1 - np.bincount(layers, taken, len(sizes)) / sizes)
 
 
@@ -109,7 +111,8 @@ def _without_channels(setup: Setup, params: Params, name: str, sparsity: float) 
     assert graph is not None
     if name not in (node.name for node in graph.weighted):
         return None
-    channels, weights = trace_channels(graph), params[name][Buffer.WEIGHTS]
+    channels = trace_channels(graph)
+    weights = params[name][Buffer.WEIGHTS]
     made = channels.outputs[name]
     units = np.unique(made[~channels.fixed[made]])
     if not len(units):
@@ -161,7 +164,8 @@ def sensitivity(
     if len(setup.metrics) > 1 or (own == "accuracy" and data.classes is None):
         raise ValueError(f"metric ({metric!r:.60}) must be one metric that suits the task, {setup.spec.task}")
     setup = replace(setup, pruning=Pruning(OneShot(0, 0.5), pattern=pattern))
-    params, levels = setup.initial_state().params, _checked_sparsities(sparsities, pattern)
+    params = setup.initial_state().params
+    levels = _checked_sparsities(sparsities, pattern)
     layers = [name for name in setup.layer_sizes if pattern != "channel" or _masks(setup, params, name, 0) is not None]
     if not layers:
         raise ValueError("pattern ('channel') finds no neuron or filter to remove in this model")
@@ -172,7 +176,9 @@ def sensitivity(
         warnings.update(dict.fromkeys(messages))
         return {f"val_{name}": value for name, value in values.items()}
 
-    tally, rows, status = Tally(len(layers) * len(levels), progress), [], "stopped"
+    tally = Tally(len(layers) * len(levels), progress)
+    rows = []
+    status = "stopped"
     tally.show("Sensitivity", stop=None)
     try:
         uncut = scores(params)

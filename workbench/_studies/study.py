@@ -54,7 +54,8 @@ class Study:
         """How the warnings of runs begin that are not passed on."""
         self.has_users_code = False
         """Set for jobs to come that the plan does not show."""
-        self._plan, self._executor = plan, executor
+        self._plan = plan
+        self._executor = executor
         self._folder = None if directory is None else RunFolder(directory, must_be_writable=True)
         self._dispatcher: Dispatcher | None = None
         self._any_came_back = False
@@ -140,7 +141,8 @@ class Study:
         if task.interrupted:
             self._note(_INTERRUPTED, _Notice(math.inf, None))
         if task.error is not None:
-            self._outcome, verdict = "failed", partial(_described, task.error)
+            self._outcome = "failed"
+            verdict = partial(_described, task.error)
         self.tally.close(self._outcome, verdict)
 
     def _say(self, message: str) -> None:

@@ -40,7 +40,8 @@ class Sweep(Handle):
     def __init__(self, plan: Plan, study: Study, *, _judged_by: str | None = None) -> None:
         super().__init__(study)
         loss, _, *metrics = score_columns(plan.bases[:1])
-        self._plan, self._judged_by = plan, _judged_by or [*metrics, loss][0]
+        self._plan = plan
+        self._judged_by = _judged_by or [*metrics, loss][0]
         self._outcomes: dict[tuple[Label, int], Outcome] = {}
         # Only the confirmation of a search is scored on test samples.
         self._tested = [on_test(it) for it in score_columns(plan.bases)] if self._judged_by.startswith("test_") else []
@@ -82,7 +83,8 @@ class Sweep(Handle):
         within = real_number("within", within, minimum=0)
         if is_share(metric.removeprefix("val_")) and within >= 1:
             raise ValueError(f"within ({within:g}) must be less than 1: for one point of accuracy write 0.01")
-        table, labels = self.table, list(self._plan.variants)
+        table = self.table
+        labels = list(self._plan.variants)
         means = summarize(table, labels, metric, labels[0])
         if means["runs"].iloc[0] == 0:
             raise ValueError(f"the baseline ({labels[0]!r}) has no finished run with a {metric} to compare with")

@@ -39,7 +39,8 @@ def measure(run: Run) -> Outcome:
         return Outcome(run, "failed", failure=str(error), diverged=isinstance(error, DivergedError))
     if run.status != "finished":
         return Outcome(run, run.status)
-    history, costs = run.history, record.costs
+    history = run.history
+    costs = record.costs
     metrics = {name: float(history[name].iloc[-1]) for name in ("sparsity", *score_columns([run.experiment]))}
     if costs is not None:
         metrics |= {"multiplies": sum(costs.multiplies.values()), "file_bytes": costs.file_bytes} | costs.footprint
@@ -91,7 +92,8 @@ class Worker:
             self._parents.clear()
 
     def _begin(self, job: Job) -> Run:
-        family, pruning = (job.variant._replace(pruning=None), job.seed), job.variant.pruning
+        family = (job.variant._replace(pruning=None), job.seed)
+        pruning = job.variant.pruning
         with self._lock:
             parents = self._parents.pop(family, [])
             best = max(parents, key=lambda parent: record_of(parent).shared_steps(pruning), default=None)

@@ -17,21 +17,23 @@ def guessing_warnings(targets: NDArray[Any], answers: Predictions, weights: Floa
     """Samples count by their class weights: with those, a good model may well be wrong more often than a constant."""
     if (classes := answers.spec.classes) is None:
         return []
-    count, guesses = len(classes), answers.guesses
+    count = len(classes)
+    guesses = answers.guesses
     worth = np.ones(count) if weights is None else weights[:count].astype(np.float64)
     if answers.spec.is_multilabel:
-        present, guessed = targets.sum(axis=0), guesses.any(axis=0)
+        present = targets.sum(axis=0)
+        guessed = guesses.any(axis=0)
         right = (targets & guesses).sum(axis=0) @ worth + np.count_nonzero(~targets & ~guesses)
         constant = np.maximum(present * worth, len(targets) - present).sum()
-        is_rare, commonest = present < _RARE * len(targets) / 2, "each label's commoner answer"
+        is_rare = present < _RARE * len(targets) / 2
+        commonest = "each label's commoner answer"
     else:
-        present, guessed = np.bincount(targets, minlength=count), np.bincount(guesses, minlength=count) > 0
+        present = np.bincount(targets, minlength=count)
+        guessed = np.bincount(guesses, minlength=count) > 0
         right = np.bincount(targets[targets == guesses], minlength=count) @ worth
         constant = (present * worth).max()
-        is_rare, commonest = (
-            present < _RARE * len(targets) / count,
-            quoted([classes[(present * worth).argmax()].item()]),
-        )
+        is_rare = present < _RARE * len(targets) / count
+        commonest = quoted([classes[(present * worth).argmax()].item()])
     is_ignored = (present * worth > 0) & ~guessed
     is_beatable = constant < (present @ worth + (np.count_nonzero(~targets) if targets.ndim == 2 else 0)) * (1 - 1e-9)
     faults = [f"never predicts {quoted(classes[is_ignored].tolist(), 5)}"] * bool(is_ignored.any())

@@ -48,7 +48,8 @@ def setup_on(model: Network | TorchModel, data: Dataset, batch_size: int, **opti
 
 class _LazyProbe:
     def __init__(self, still: "FrozenSession", name: str) -> None:
-        self._still, self._name = still, name
+        self._still = still
+        self._name = name
 
     @property
     def gradients(self) -> Floats:
@@ -69,7 +70,10 @@ class FrozenSession:
         inputs: Callable[[str], Floats] | None = None,
         data: Dataset | None = None,
     ) -> None:
-        self._setup, self._params, self._inputs, self._data = setup, params, inputs, data
+        self._setup = setup
+        self._params = params
+        self._inputs = inputs
+        self._data = data
         self._gradients: dict[str, Floats] = {}
 
     def weights(self) -> Weights:

@@ -24,7 +24,8 @@ class GraphParts:
         self.parts = [part for node in graph.nodes if (part := self._part(node)) is not None]
 
     def _part(self, node: Node) -> Linear | Norm | None:
-        name, readers = node.name, self._graph.readers[node.name]
+        name = node.name
+        readers = self._graph.readers[node.name]
         if isinstance(node.op, BatchNorm):
             return Norm(name, node.input_shape, (name, Buffer.RUNNING_MEAN), (name, Buffer.RUNNING_VAR), node.op.eps)
         bias = (name, Buffer.BIAS) if Buffer.BIAS in node.parameter_shapes else None

@@ -69,7 +69,8 @@ class GraphSetup(Setup):
         return traits_of(self.model) if isinstance(self.model, Network) else SourceTraits()
 
     def _check_model(self) -> None:
-        graph, batch_size = self.graph, self.steps.batch_size
+        graph = self.graph
+        batch_size = self.steps.batch_size
         if self.frozen:
             _check_frozen(graph, self.frozen)
         if not self.has_data:
@@ -100,7 +101,8 @@ class GraphSetup(Setup):
         """What trains: without the scale that gives standardised targets their units."""
         if not isinstance(self.model, Network):
             return lay_out(self.model, self.data.input_shape)
-        graph, scaling = graph_of(self.model), spec_of_network(self.model).scaling
+        graph = graph_of(self.model)
+        scaling = spec_of_network(self.model).scaling
         return without_last(graph, self.model.params)[0] if scaling and scaling == self.spec.scaling else graph
 
     @cached_property
@@ -140,7 +142,8 @@ class GraphSetup(Setup):
             )
 
     def open_session(self, state: State, cuts: MagnitudeCuts | None) -> Session:
-        samples, rule = samples_of(self.data)[0], update_rule(self.optimizer)
+        samples = samples_of(self.data)[0]
+        rule = update_rule(self.optimizer)
         assignment = Assignment(self.graph, samples, self.steps.batch_size, rule, self.seed, cuts, self.frozen)
         return self.engine.open(assignment._replace(loss=self.training_rule()), state)
 

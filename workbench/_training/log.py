@@ -89,7 +89,9 @@ class Log:
 
 def history_columns(setup: Setup, log: Log, first_row: int = 0) -> dict[str, NDArray[Any]]:
     """Without pandas, because each report of a superbatch is one of these rows."""
-    batches, total, pruning = setup.batches, setup.total_steps, setup.pruning
+    batches = setup.batches
+    total = setup.total_steps
+    pruning = setup.pruning
     superbatch = np.arange(first_row + 1, log.superbatches + 1, dtype=np.int64)
     ends = superbatch * batches
     loss, val_loss, val_accuracy, seconds, *metrics = log.scores[first_row:].T
@@ -122,7 +124,8 @@ def trace(setup: Setup, log: Log) -> pd.DataFrame:
 
 
 def layer_history(setup: Setup, log: Log) -> pd.DataFrame:
-    names, sizes = list(setup.layer_sizes), np.array(list(setup.layer_sizes.values()))
+    names = list(setup.layer_sizes)
+    sizes = np.array(list(setup.layer_sizes.values()))
     return pd.DataFrame(
         {
             "superbatch": np.repeat(np.arange(1, log.superbatches + 1, dtype=np.int64), len(names)),

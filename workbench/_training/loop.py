@@ -69,9 +69,11 @@ class Loop:
             self.__dict__.pop("_session", None)  # a failed run keeps this frame, through its error
 
     def _advance(self) -> None:
-        record, setup = self._record, self._setup
+        record = self._record
+        setup = self._setup
         while not record.complete:
-            step, boundary = record.log.step, (record.log.superbatches + 1) * setup.batches
+            step = record.log.step
+            boundary = (record.log.superbatches + 1) * setup.batches
             if step == setup.first_cut and record.live_log and (step < boundary or step == setup.total_steps):
                 record.keep(self._snapshot())
             if step == boundary:
@@ -119,7 +121,9 @@ class Loop:
 
     def _end_superbatch(self) -> bool:
         """Validate, keep a snapshot and report. False if a stop came first; a resumed run then validates again."""
-        record, setup, step = self._record, self._setup, self._record.log.step
+        record = self._record
+        setup = self._setup
+        step = self._record.log.step
         if step == setup.total_steps and len(self._edits_within(step, step + 1)):
             uncut = self._snapshot()  # Weights that have diverged are to be named as that, not as scores that are NaN.
             if functions_in(setup.metrics):  # One of them may raise, and that must cost no steps.
@@ -151,20 +155,24 @@ class Loop:
 
     def _scores(self, evaluations: list[tuple[Samples, Evaluation]]) -> list[float]:
         """Loss, accuracy and metrics."""
-        setup, step, (ending, rule) = self._setup, self._record.log.step, self._judging
+        setup = self._setup
+        step = self._record.log.step
+        ending, rule = self._judging
         loss, outputs = pooled(evaluations, rule)
         if not math.isfinite(loss):
             self._in_step = True
             raise _diverged(f"the validation loss is {loss} after {step} steps")
         if outputs is None:
             return [loss, math.nan]
-        targets, answers = samples_of(setup.data)[1].targets, setup.answers(outputs, ending)
+        targets = samples_of(setup.data)[1].targets
+        answers = setup.answers(outputs, ending)
         values, warnings = measured(setup.metrics, setup.data.validation[1], targets, answers)
         self._note(warnings + (guessing_warnings(targets, answers, rule.weights) if step == setup.total_steps else []))
         return [loss, answers.accuracy(targets), *values.values()]
 
     def _snapshot(self) -> Snapshot:
-        was_in_step, self._in_step = self._in_step, True
+        was_in_step = self._in_step
+        self._in_step = True
         state = self._session.export()
         if (name := self._setup.diverged_layer(state.params)) is not None:
             raise _diverged(f"layer {name!r} holds NaN or infinity after {self._record.log.step} steps")

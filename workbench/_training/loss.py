@@ -128,7 +128,8 @@ def class_weights(loss: Loss, data: Dataset, train_size: int, width: int) -> Flo
 
 def loss_to_json(loss: Loss) -> dict[str, Any]:
     """Of a teacher it holds a digest. Labels need not be strings, so weights are pairs."""
-    saved, teacher = {it.name: getattr(loss, it.name) for it in dataclasses.fields(loss)}, teacher_of(loss)
+    saved = {it.name: getattr(loss, it.name) for it in dataclasses.fields(loss)}
+    teacher = teacher_of(loss)
     if isinstance(loss.class_weight, Mapping):
         saved["class_weight"] = sorted(map(list, loss.class_weight.items()))
     return saved | {"teacher": teacher and teacher.digest}

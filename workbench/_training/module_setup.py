@@ -99,7 +99,8 @@ class ModuleSetup(Setup):
 
     def _own_data(self) -> Dataset:
         """Where nobody asked for scaled targets, they get as much of the scaling as the module's end can undo."""
-        spec, scaling = self.spec, self.spec.scaling
+        spec = self.spec
+        scaling = self.spec.scaling
         if scaling is None or not spec.scales_by_default or self.held.module is None:
             return self.data
         module_traits = self.module_traits()
@@ -175,7 +176,9 @@ class ModuleSetup(Setup):
         return found(self.model, ("channel graph", self.input_shape), find)
 
     def _make_pruner(self, pruning: Pruning) -> Pruner:
-        outline, graph, masks = self.held.outline, self.channel_graph, self.start_masks()
+        outline = self.held.outline
+        graph = self.channel_graph
+        masks = self.start_masks()
         return module_pruner(
             pruning,
             outline,
@@ -195,7 +198,8 @@ class ModuleSetup(Setup):
         return {name: self.held.start[name][Buffer.MASK] for name in self.layer_sizes}
 
     def initial_state(self) -> State:
-        held, scaling = self.held, self.spec.scaling
+        held = self.held
+        scaling = self.spec.scaling
         if scaling is None or not self.has_data or held.module is None:
             return State(held.start)
         samples = some_samples(self.data)
@@ -236,8 +240,10 @@ class ModuleSetup(Setup):
     def open_session(self, state: State, cuts: MagnitudeCuts | None) -> Session:
         from workbench._engines.torch.session import TorchSession
 
-        samples, rule = samples_of(self.data)[0], update_rule(self.optimizer)
-        module_traits, loss = self.module_traits(), self.training_rule()
+        samples = samples_of(self.data)[0]
+        rule = update_rule(self.optimizer)
+        module_traits = self.module_traits()
+        loss = self.training_rule()
         return TorchSession(
             self.held, module_traits, state, samples=samples, rule=rule, seed=self.seed, frozen=self.frozen, loss=loss
         )
@@ -308,14 +314,17 @@ class ModuleSetup(Setup):
         """They follow from the weights and masks alone, so the module is read only once."""
         if self.held.module is None or isinstance(read := self._import, str):
             return None
-        stores, orders, names = dict(read.params), FeatureOrders(read.graph), {}
+        stores = dict(read.params)
+        orders = FeatureOrders(read.graph)
+        names = {}
         for node in read.graph.weighted:
             slot = self.held.outline.slot_of((read.weight_paths[node.name], Buffer.WEIGHTS))
             if slot is None or (slot.learns and not slot.is_layer):
                 return None
             names[node.name] = slot.name
             if slot.is_layer:
-                shape, own = node.parameter_shapes[Buffer.MASK], params[slot.name]
+                shape = node.parameter_shapes[Buffer.MASK]
+                own = params[slot.name]
                 stores[node.name] = store = ParamStore()
                 store.update(read.params[node.name])
                 for key in (Buffer.WEIGHTS, Buffer.MASK):

@@ -67,7 +67,8 @@ def last_layer(model: TorchModel, data: Dataset, module_traits: ModuleTraits, *,
 def _last_layer(model: TorchModel, data: Dataset, module_traits: ModuleTraits, shifts: bool) -> str | None:
     from workbench._engines.torch.runner import Runner
 
-    held, width = module_info_of(model), _output_shape(model, module_traits)[-1]
+    held = module_info_of(model)
+    width = _output_shape(model, module_traits)[-1]
     samples = next(scoring.pieces(samples_of(data)[0], 8))
     outputs = Runner(held, held.start, module_traits).predict(samples)
     factor = np.linspace(2, 3, width)

@@ -55,7 +55,9 @@ def prune(
     The other options are those of `Pruning`. `criterion` may also be "obs", which is slower and can be far better at
     high sparsity: it drops the weights that the refit can best make up for.
     """
-    model, sparsity, repair = checked_model(network), fraction("sparsity", sparsity), flag("repair", repair)
+    model = checked_model(network)
+    sparsity = fraction("sparsity", sparsity)
+    repair = flag("repair", repair)
     is_surgeon = isinstance(criterion, str) and criterion == surgeon.NAME
     options: dict[str, Any] = {"allocation": allocation, "pattern": pattern, "exclude": exclude}
     options |= {"min_density": min_density, "multiple_of": multiple_of}
@@ -125,7 +127,9 @@ def _cut(
         assert x is not None
         return parts.inputs(original, name, x, slice(0, min(len(x), PROBED_SAMPLES)))
 
-    pruner, params, cleared = setup.pruner, original, dict[Key, Marks]()
+    pruner = setup.pruner
+    params = original
+    cleared = dict[Key, Marks]()
     assert pruner is not None
     for step in pruner.steps.tolist():
         edit = pruner.edit(
@@ -144,7 +148,9 @@ def _repaired(
     setup: Setup, parts: Model, original: Params, cut: Params, x: NDArray[Any], cleared: dict[Key, Marks]
 ) -> Params:
     assert setup.pruner is not None
-    layers, before, after = setup.pruner.layers, setup.alive(original), setup.alive(cut)
+    layers = setup.pruner.layers
+    before = setup.alive(original)
+    after = setup.alive(cut)
     if before == after:
         return cut
     if len(x) < _FEWEST_SAMPLES:

@@ -122,7 +122,8 @@ class RunRecord:
         return self.setup.costs(self.latest.state.params)
 
     def keep(self, snapshot: Snapshot) -> None:
-        self.latest, self.live_log = snapshot, None
+        self.latest = snapshot
+        self.live_log = None
         if not self.complete:
             self.snapshots = thinned((*self.snapshots, snapshot), first_cut=self.setup.first_cut)
 
@@ -130,7 +131,8 @@ class RunRecord:
         """Those that a run of `other`, which differs only in its pruning, would pass through too; oldest first."""
         if self.other_rule is not None or self.other_arithmetic is not None:
             return []
-        snapshots, latest = self.snapshots, self.latest
+        snapshots = self.snapshots
+        latest = self.latest
         differ = first_difference(self.setup.pruner, other.pruner)
         limit = min(step for step in (differ, until_step, other.total_steps) if step is not None)
         shared = [snapshot for snapshot in snapshots if snapshot is not latest and snapshot.log.step <= limit]

@@ -56,11 +56,14 @@ def metrics_in(report: SuperbatchReport) -> dict[str, float]:
 
 class Meter:
     def __init__(self, setup: Setup, first_step: int, end_step: int) -> None:
-        self._setup, self._first_step, self._end_step = setup, first_step, end_step
+        self._setup = setup
+        self._first_step = first_step
+        self._end_step = end_step
         self._began = self._last_lap = perf_counter()
         self._compiled = False
         self._compile_seconds = 0.0
-        self._timed_steps, self._timed_seconds = 0, 0.0
+        self._timed_steps = 0
+        self._timed_seconds = 0.0
         self._reported = (0, -math.inf)
         self.steps_per_call = 1
 
@@ -70,7 +73,8 @@ class Meter:
     def lap(self, steps: int = 0) -> float:
         """The seconds since the last lap, in which `steps` were trained. A lap that compiled says nothing of speed."""
         now = perf_counter()
-        seconds, self._last_lap = max(now - self._last_lap, 1e-9), now
+        seconds = max(now - self._last_lap, 1e-9)
+        self._last_lap = now
         if self._compiled:
             self._compiled = False
             self._compile_seconds += seconds
@@ -83,7 +87,8 @@ class Meter:
 
     def batch_report(self, log: Log) -> BatchReport | None:
         """None if this superbatch had one a moment ago."""
-        superbatch, batches = log.superbatches + 1, self._setup.batches
+        superbatch = log.superbatches + 1
+        batches = self._setup.batches
         if self._reported[0] == superbatch and self._last_lap - self._reported[1] < _REPORT_SECONDS:
             return None
         self._reported = (superbatch, self._last_lap)

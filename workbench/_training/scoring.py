@@ -27,7 +27,8 @@ def pieces(samples: Samples, size: int) -> Iterator[Samples]:
 
 def pooled(evaluations: Sequence[tuple[Samples, Evaluation]], rule: LossRule) -> Evaluation:
     """That of the whole, from each piece's."""
-    weights, results = [rule.total_weight(piece.targets) for piece, _ in evaluations], [it for _, it in evaluations]
+    weights = [rule.total_weight(piece.targets) for piece, _ in evaluations]
+    results = [it for _, it in evaluations]
     if len(results) == 1:
         return results[0]
     outputs = [result.outputs for result in results if result.outputs is not None]

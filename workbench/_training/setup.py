@@ -81,7 +81,8 @@ class Setup(ABC):
 
     def checked(self) -> Self:
         self._check_types()
-        seed, frozen = whole_number("seed", self.seed), checked_layer_names("frozen", self.frozen)
+        seed = whole_number("seed", self.seed)
+        frozen = checked_layer_names("frozen", self.frozen)
         check_suits(self.loss, self.spec)
         metrics = checked_metrics(self.metrics, self.spec)
         setup = replace(self, seed=seed, metrics=metrics, frozen=frozen)
@@ -160,9 +161,12 @@ class Setup(ABC):
 
     def training_rule(self) -> LossRule:
         """The first call for a teacher and a data set makes the teacher's pass."""
-        loss, ending, teacher_outputs = self.loss, self.ending(), None
+        loss = self.loss
+        ending = self.ending()
+        teacher_outputs = None
         if (teacher := teacher_of(loss)) is not None and loss.teacher_share:
-            outputs, share = teacher.outputs(self.data), loss.teacher_share
+            outputs = teacher.outputs(self.data)
+            share = loss.teacher_share
             if self.spec.classes is None:
                 teacher_outputs = TeacherOutputs.of_values(outputs, share)
             else:
@@ -313,7 +317,8 @@ class Setup(ABC):
             teacher.check(self.data, *ending)
 
     def _check_outputs(self, output_shape: Shape, flatten_advice: str) -> None:
-        targets, classes = samples_of(self.data)[0].targets, self.data.classes
+        targets = samples_of(self.data)[0].targets
+        classes = self.data.classes
         if classes is None and targets.ndim > 2:
             if output_shape != targets.shape[1:]:
                 raise ValueError(

@@ -41,7 +41,9 @@ class Shuffle:
     """The batch of any step, from the seed alone. Each pass has a new order, and leaves out its ragged end."""
 
     def __init__(self, samples: int, batch_size: int, seed: int) -> None:
-        self._samples, self._batch_size, self._seed = samples, batch_size, seed
+        self._samples = samples
+        self._batch_size = batch_size
+        self._seed = seed
         # A pass over a small data set takes less time than seeding a generator, so several are drawn at once.
         self._passes_per_draw = max(1, _SAMPLES_PER_DRAW // samples)
         self._steps_per_draw = self._passes_per_draw * (samples // batch_size)

@@ -37,7 +37,9 @@ class Task:
         view: object = None,
         on_stop: Callable[[], None] | None = None,
     ) -> None:
-        self._work, self._view, self._on_stop = work, view, on_stop
+        self._work = work
+        self._view = view
+        self._on_stop = on_stop
         self.subject = subject
         self._thread: threading.Thread | None = None
         self._ended = threading.Event()
@@ -120,7 +122,8 @@ class Task:
             self.interrupt()
             self.join()
         finally:
-            was_interrupted, self.interrupted = self.interrupted, self.interrupted and self.running
+            was_interrupted = self.interrupted
+            self.interrupted = self.interrupted and self.running
         if was_interrupted:
             raise KeyboardInterrupt("training was stopped; wb.interrupted() gives the run or study") from self.error
 

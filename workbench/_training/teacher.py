@@ -85,7 +85,8 @@ class Teacher:
 
     def _ending(self, data: Dataset) -> OutputHead:
         if isinstance(self.model, Network):
-            graph, data = graph_of(self.model), self._own(data)
+            graph = graph_of(self.model)
+            data = self._own(data)
             if graph.input_shape != data.input_shape:
                 raise ValueError(
                     f"teacher takes samples of shape {graph.input_shape}, but data has shape {data.input_shape}"
@@ -144,7 +145,8 @@ class Teacher:
         return Runner(held, held.start, module_traits_of(self.model, data, None)).predict, _MODULE_BATCH
 
     def _one_pass(self, data: Dataset) -> Floats:
-        spec, (predict, size) = spec_of(data), self._predictor(data)
+        spec = spec_of(data)
+        predict, size = self._predictor(data)
         given = np.concatenate([predict(piece) for piece in scoring.pieces(samples_of(self._own(data))[0], size)])
         if not np.isfinite(given).all():
             raise ValueError("teacher must give finite outputs, but gives NaN or infinity on the training data")

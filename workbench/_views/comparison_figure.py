@@ -31,7 +31,8 @@ def _style(index: int, size: int = 6) -> dict[str, Any]:
 
 
 def plot_classes(by_class: pd.DataFrame, counts: NDArray[Any], is_right: Mapping[Any, Marks], into: object) -> Figure:
-    recalls, labels = by_class.to_numpy(), list(is_right)
+    recalls = by_class.to_numpy()
+    labels = list(is_right)
     present = np.flatnonzero(counts)
     falls = (recalls[present, :1] - recalls[present]).max(axis=1)
     shown = np.sort(present[np.argsort(-falls, kind="stable")[:_MOST_CLASSES]])
@@ -57,7 +58,8 @@ def _draw_changes(axes: Axes, is_right: Mapping[Any, Marks]) -> None:
     (first, before), *others = is_right.items()
     reach = 1
     for index, (_, after) in enumerate(others, 1):
-        lost, gained = int((before & ~after).sum()), int((after & ~before).sum())
+        lost = int((before & ~after).sum())
+        gained = int((after & ~before).sum())
         for count, sign, alpha in ((lost, -1, 1.0), (gained, 1, 0.45)):
             axes.barh(index, sign * count, 0.5, color=_style(index)["color"], alpha=alpha)
             side = "left" if sign > 0 else "right"
@@ -78,7 +80,8 @@ def _draw_changes(axes: Axes, is_right: Mapping[Any, Marks]) -> None:
 def plot_errors(truth: NDArray[Any], outputs: Mapping[Any, NDArray[Any]], spec: TaskSpec, into: object) -> Figure:
     """A panel for each of the first few targets: every network's errors, against the true value."""
     width = truth.shape[-1]
-    count, stride = min(width, _MOST_TARGETS), -(-truth.size // width // _MOST_POINTS)
+    count = min(width, _MOST_TARGETS)
+    stride = -(-truth.size // width // _MOST_POINTS)
     figure, panels = new_figure(-(-count // 3), min(count, 3), panels=count, into=into)
     true = truth.reshape(-1, width)[::stride].astype(np.float64)
     for target, axes in enumerate(panels):

@@ -168,7 +168,9 @@ def _draw_runs(runs: list[Run], into: object) -> tuple[Figure, list[Axes]]:
     rows, columns = (2, 2) if len(scores) == 1 else (1 + -(-len(scores) // 3), 3)
     size = (9.5 if columns == 2 else 10.5, 1.0 + 2.4 * rows)
     figure, panels = new_figure(rows, columns, size=size, panels=3 + len(scores), into=into)
-    loss, sparsity, trade_off = panels[0], panels[-2], panels[-1]
+    loss = panels[0]
+    sparsity = panels[-2]
+    trade_off = panels[-1]
     for axes in panels[:-1]:
         axes.set_xlabel("step")
         if axes is not loss:
@@ -210,7 +212,8 @@ def _leave_out_first_plunge(axes: Axes, tables: list[tuple[pd.DataFrame, pd.Data
     losses = [value for history, _ in tables for value in history["val_loss"]]
     losses += [value for _, trace in tables for value in trace["loss"].iloc[len(trace) // 20 :]]
     finite = [value for value in losses if np.isfinite(value)]
-    low, high = min(finite, default=0.0), max(finite, default=0.0)
+    low = min(finite, default=0.0)
+    high = max(finite, default=0.0)
     if high > low:
         axes.set_ylim(low - 0.05 * (high - low), high + 0.1 * (high - low))
 

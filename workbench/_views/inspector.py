@@ -37,17 +37,20 @@ class Inspector:
     def __init__(self, run: Run) -> None:
         if not isinstance(run, Run):
             raise TypeError(f"run ({run!r:.60}) must be a Run, such as experiment.run() or one of tuner.runs")
-        record, self._history = record_of(run), run.layer_history
+        record = record_of(run)
+        self._history = run.layer_history
         self._params = record.latest.state.params
         self._alive, costs = record.setup.alive(self._params), record.setup.costs(self._params)
         self._multiplies = dict.fromkeys(self._alive, 0) | costs.multiplies if costs else None
-        names, pruner = list(self._alive), record.setup.pruner
+        names = list(self._alive)
+        pruner = record.setup.pruner
         self._regrowth = {}
         if pruner is not None and pruner.regrowth is not None:
             self._regrowth = dict.fromkeys(pruner.layers, pruner.regrowth.described(record.latest.log.step))
 
         self._layer = styled(ipywidgets.Dropdown(options=names, description="layer"), "wb-layer-menu")
-        self._facts, self._shares = ipywidgets.HTML(), ipywidgets.HTML()
+        self._facts = ipywidgets.HTML()
+        self._shares = ipywidgets.HTML()
         self._mask = styled(ipywidgets.HTML(), "wb-mask")
         self._weights = Chart("wb-weights", "Surviving weights", "weight", "count")
         self._histogram = self._weights.add(
@@ -73,8 +76,11 @@ class Inspector:
         return np.array([rows["superbatch"], rows["sparsity"]], dtype=float)
 
     def _draw(self, name: str) -> None:
-        store, alive, counts = self._params[name], self._alive[name], self._multiplies or self._alive
-        mask, total = store[Buffer.MASK], max(1, sum(counts.values()))
+        store = self._params[name]
+        alive = self._alive[name]
+        counts = self._multiplies or self._alive
+        mask = store[Buffer.MASK]
+        total = max(1, sum(counts.values()))
         shares = {layer: count / total for layer, count in counts.items()}
         facts = f"{alive:,} of {mask.size:,} weights alive ({1 - alive / mask.size:.1%} sparse)"
         if self._multiplies:

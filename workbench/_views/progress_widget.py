@@ -28,7 +28,8 @@ class StopButton(ipywidgets.Button):
 
     def waiting(self, is_waiting: bool) -> None:
         """A kernel that is busy in `wait()` hears no click, so say what does work."""
-        self.description, self.disabled = "Interrupt the kernel to stop" if is_waiting else "Stop", is_waiting
+        self.description = "Interrupt the kernel to stop" if is_waiting else "Stop"
+        self.disabled = is_waiting
 
 
 class _ProgressBox(ipywidgets.VBox):
@@ -68,7 +69,8 @@ class ProgressPanel:
     def __call__(self, report: BatchReport | SuperbatchReport) -> None:
         if isinstance(report, SuperbatchReport):
             self._rows.append(_table_row("td", report_text.superbatch_cells(report, self._superbatches)))
-            self._share, self._columns = 1.0, report_text.columns_of(report)
+            self._share = 1.0
+            self._columns = report_text.columns_of(report)
             self._page.layout.max_width = (
                 f"{46 + 0.7 * sum(map(len, set(self._columns) - set(report_text.COLUMNS))):g}em"
             )
@@ -111,7 +113,8 @@ def _table_row(tag: str, cells: Iterable[str]) -> str:
 
 class StudyPanel:
     def __init__(self, title: str, *, stop: Callable[[], None] | None) -> None:
-        self._title, self._next_frame = title, float("-inf")
+        self._title = title
+        self._next_frame = float("-inf")
         self._text = ipywidgets.HTML()
         self._bar = ipywidgets.FloatProgress(
             max=1.0, style={"bar_color": SERIES_COLORS[0]}, layout={"width": "auto", "height": "16px"}
@@ -131,7 +134,8 @@ class StudyPanel:
         self._draw(
             f"{report_text.standing(self._title, report, status)}\n{verdict}".rstrip(), report.runs_done / report.runs
         )
-        buttons, self.widget.children = self.widget.children[2:], (self._text, self._bar)
+        buttons = self.widget.children[2:]
+        self.widget.children = (self._text, self._bar)
         for button in buttons:
             button.close()
 

@@ -18,7 +18,8 @@ _DARK = 0.55
 def plot_sensitivity(
     changes: pd.DataFrame, column: str, uncut: float, sizes: Mapping[str, int], ax: Axes | None
 ) -> Figure:
-    name, values = column.removeprefix("val_"), changes.to_numpy(float)
+    name = column.removeprefix("val_")
+    values = changes.to_numpy(float)
     figure, axes = one_panel(ax, size=(3.5 + 0.8 * values.shape[1], 1.3 + 0.34 * len(values)))
     harms = np.nan_to_num(badness(column, values)).clip(min=0)
     shades = PowerNorm(0.5, 0, max(harms.max(), 0.02 * abs(np.nan_to_num(uncut)), 1e-12))

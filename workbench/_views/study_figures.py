@@ -213,7 +213,8 @@ def plot_search(
     figure, (trials, shapes, fresh) = new_figure(1, 3, size=(10.5, 3.7), into=into)
     marked = [(0, "original", _ORIGINAL)] + ([(winner, "best", _BEST)] if winner else [])
 
-    scores, sign = table.set_index("trial")[metric].dropna(), -1 if higher_is_better(metric) else 1
+    scores = table.set_index("trial")[metric].dropna()
+    sign = -1 if higher_is_better(metric) else 1
     trials.plot(scores.index, scores, "o", color=NEUTRAL_COLOR, alpha=0.6, markersize=4, label="trial")
     record, label = (scores.cummin(), "lowest so far") if sign > 0 else (scores.cummax(), "highest so far")
     trials.plot(scores.index, record, color=NEUTRAL_COLOR, drawstyle="steps-post", label=label)
@@ -249,12 +250,14 @@ def _zoom_on_the_contenders(axes: Axes, losses: "pd.Series[float]", sign: int) -
     """A few ruinous trials would flatten all the rest, so they become arrows at the edge. A score is `sign * loss`."""
     if len(losses) < 5:
         return
-    low, middling = losses.min(), max(losses.median(), losses.iloc[0])
+    low = losses.min()
+    middling = max(losses.median(), losses.iloc[0])
     top = low + 3 * (middling - low)
     if low < top < losses.max():
         margin = 0.06 * (top - low)
         axes.set_ylim(*sorted((sign * (low - margin), sign * (top + margin))))
-        beyond, (edge, arrow) = losses.index[losses > top + margin], (0.985, "^") if sign > 0 else (0.015, "v")
+        beyond = losses.index[losses > top + margin]
+        edge, arrow = (0.985, "^") if sign > 0 else (0.015, "v")
         axes.plot(beyond, [edge] * len(beyond), arrow, color=NEUTRAL_COLOR, transform=axes.get_xaxis_transform())
 
 

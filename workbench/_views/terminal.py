@@ -45,7 +45,8 @@ class Screen:
     """Lines that stay and, if it `is_live`, one below them that rewrites itself. A part is text, or (text, style)."""
 
     def __init__(self, stream: TextIO | None = None) -> None:
-        self._stream, self.is_live = stream or sys.stdout, False
+        self._stream = stream or sys.stdout
+        self.is_live = False
         if self._stream is not None and self._stream.isatty():
             from rich.console import Console  # Not for a log, whose first line it would only delay.
 
@@ -114,7 +115,8 @@ class TerminalView:
             self._screen.rewrite()
 
     def _write_row(self, report: SuperbatchReport) -> None:
-        columns, at = report_text.columns_of(report), report_text.METRICS_AT
+        columns = report_text.columns_of(report)
+        at = report_text.METRICS_AT
         metrics = columns[at : at + len(columns) - len(_COLUMN_WIDTHS)]
         widths = (*_COLUMN_WIDTHS[:at], *(max(8, len(name)) for name in metrics), *_COLUMN_WIDTHS[at:])
         if not self._has_header:
@@ -143,8 +145,10 @@ class StudyText:
     """One line that rewrites itself in a terminal; piped, one line for each run."""
 
     def __init__(self, title: str) -> None:
-        self._title, self._screen = title, Screen()
-        self._runs_shown, self._said_compiling = -1, False
+        self._title = title
+        self._screen = Screen()
+        self._runs_shown = -1
+        self._said_compiling = False
 
     def update(self, report: StudyReport, share_done: float, compiling: bool) -> None:
         if compiling and not self._said_compiling:

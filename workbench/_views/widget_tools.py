@@ -16,7 +16,9 @@ with warnings.catch_warnings():
     warnings.simplefilter("ignore", DeprecationWarning)  # bqplot declares its traits in an old style.
     import bqplot
 
-Label, Lines, Scatter = bqplot.Label, bqplot.Lines, bqplot.Scatter
+Label = bqplot.Label
+Lines = bqplot.Lines
+Scatter = bqplot.Scatter
 # The theme's text colour. ipywidgets 7 refuses CSS variables, and gets a grey that shows on light and dark pages.
 INK = "#666666" if ipywidgets.__version__.startswith("7.") else "var(--jp-ui-font-color1)"
 _NUMBER_FORMATS = (",.6~g", ".4~s")  # Large numbers would lie on their axis's name.
@@ -107,13 +109,15 @@ def round_ticks(low: float, high: float, *, most: int = 5, whole: bool = False) 
     power = 10.0 ** math.floor(math.log10(span / most))
     step = next(factor * power for factor in (1, 2, 5, 10) if factor * power * most >= span * (1 - 1e-9))
     step = max(step, 1.0) if whole else step
-    first, last = math.floor(low / step + 1e-9), math.ceil(high / step - 1e-9)
+    first = math.floor(low / step + 1e-9)
+    last = math.ceil(high / step - 1e-9)
     return step * np.arange(first, max(last, first + 1) + 1, dtype=np.float64)
 
 
 def log_ticks(low: float, high: float) -> NDArray[np.float64]:
     """The same for a logarithmic axis, on which a wide range gets only powers of ten."""
-    first, last = math.floor(math.log10(low)), math.floor(math.log10(high)) + 1
+    first = math.floor(math.log10(low))
+    last = math.floor(math.log10(high)) + 1
     if high > 50 * low:
         stride = math.ceil((last - first) / 5)
         return 10.0 ** np.arange(first, last + stride, stride, dtype=np.float64)
@@ -159,7 +163,8 @@ class Chart:
         """Span the ticks, or end at `high` and leave out those beyond."""
         high = float(ticks[-1] if high is None else high)
         with axis.scale.hold_sync():
-            axis.scale.min, axis.scale.max = float(ticks[0]), high
+            axis.scale.min = float(ticks[0])
+            axis.scale.max = high
         is_plain = axis.tick_format in _NUMBER_FORMATS
         tick_format = _NUMBER_FORMATS[high >= 1e5] if is_plain else axis.tick_format
         update(axis, tick_values=ticks[ticks <= high].astype(float), tick_format=tick_format)

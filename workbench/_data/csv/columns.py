@@ -26,7 +26,8 @@ _NO_DECIMAL_MARK = "\x01"
 
 
 def read_columns(rows: Rows, drop: Sequence[str | int], decimal: str | None) -> Table:
-    names, point_is_usual = rows.layout.names, rows.layout.sep == ","
+    names = rows.layout.names
+    point_is_usual = rows.layout.sep == ","
     dropped = {match_column(name, names, rows.source) for name in drop}
     samples = {
         name: [text_of(row.cells[position]) for row in rows.layout.rows if position < len(row.cells)]
@@ -123,13 +124,15 @@ def _without_totals(table: Table, unread: Collection[str | None]) -> Table:
 
 def _compared(table: Table, names: list[str], with_means: bool) -> tuple[bool, bool]:
     """Whether the last row's numbers are the sums or means above them, and whether any is far beyond its column."""
-    agree, stand_out = [], False
+    agree = []
+    stand_out = False
     for name in names:
         try:
             numbers = table.numbers(name)
         except ValueError:  # Words; or a slip, which is reported when the column is encoded.
             continue
-        above, last = numbers[:-1][~np.isnan(numbers[:-1])], numbers[-1]
+        above = numbers[:-1][~np.isnan(numbers[:-1])]
+        last = numbers[-1]
         if not np.isnan(last) and (last or above.any()):
             if with_means and len(above):
                 agree.append(np.isclose(last, above.mean(), rtol=_ROUNDING, atol=0.02 * above.std()))

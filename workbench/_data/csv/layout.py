@@ -141,11 +141,13 @@ def _is_aligned(rival: _Reading, aligned: _Reading) -> bool:
 
 
 def _refuse_data_as_header(reading: _Reading, target: object, source: str) -> None:
-    head, at = reading.head, reading.at
+    head = reading.head
+    at = reading.at
     if _looks_like_data(head, at, target):
         first = _first_row(head)
         raise _target_not_named(reading._replace(at=at if first is None else min(first, at)), target, source)
-    header, above = head[at], head[at - 1] if at else None
+    header = head[at]
+    above = head[at - 1] if at else None
     if above and above.filled >= header.filled > 2 and any(is_number(cell.strip()) for cell in above.cells):
         raise ValueError(
             f"line {header.line} of {source} names the target {target!r}, but line {above.line} above it looks "
@@ -170,7 +172,8 @@ def _with_header(reading: _Reading, lines: bytes, source: str) -> Layout:
     names = _names_in(header)
     rule = f"the header on line {header.line} names {len(names)} columns"
     if len(names) == len(header.cells) and reading.fit(1) == 1 and _begin_with_names(rows, lines):
-        names, rule = ["Unnamed: 0", *names], f"{rule}, and each row begins with a name of its own"
+        names = ["Unnamed: 0", *names]
+        rule = f"{rule}, and each row begins with a name of its own"
     names = checked_names(names, f"the header on line {header.line} of {source}")
     return Layout(reading.sep, names, header.last_line, rows, rule)
 
@@ -222,7 +225,8 @@ def _first_row(head: list[Record]) -> int | None:
 
 def _row_naming(head: list[Record], target: object) -> int | None:
     """The first record with the target's name in it. A title may mention it too, so a full row comes first."""
-    key, usual = name_key(target), _usual_width(head)
+    key = name_key(target)
+    usual = _usual_width(head)
     naming = [
         at
         for at, record in enumerate(head[:_HEADER_WITHIN])

@@ -72,7 +72,8 @@ class Rows:
         if b'"' in self.content and self._line_count() != len(suspects):
             self.check_all()
         elif suspects.any():
-            sep, wanted = self.layout.sep, len(self.layout.names) - 1
+            sep = self.layout.sep
+            wanted = len(self.layout.names) - 1
             mark = sep.encode()
             for line in compress(self.lines(), suspects.tolist()):
                 plainly_fine = line.count(mark) == wanted and b'"' not in line and sep != " "
@@ -87,7 +88,8 @@ class Rows:
         return self.content.count(b"\n") + (not self.content.endswith(b"\n")) - self.layout.lines_above
 
     def _fault(self, record: Record) -> str | None:
-        width, sep = len(self.layout.names), self.layout.sep
+        width = len(self.layout.names)
+        sep = self.layout.sep
         if record.last_line > record.line and width > 2:
             for cell in record.cells:
                 if "\n" in cell and cell.count(sep) >= (width - 1) * cell.count("\n"):

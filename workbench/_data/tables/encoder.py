@@ -22,7 +22,8 @@ from workbench._extras import pd
 from workbench._kernels.runtime.threads import thread_count
 from workbench._notices import counted, listed, quoted, warn
 
-_MISSING, _UNSEEN = -1, -2
+_MISSING = -1
+_UNSEEN = -2
 _BLOCK_ROWS = 1024
 _TASK_ROWS = 32 * _BLOCK_ROWS
 
@@ -146,7 +147,8 @@ def encode(encoder: Encoder, table: Table) -> NDArray[np.float32]:
 
 def encode_by_input(encoder: Encoder, table: Table) -> NDArray[np.float32]:
     """The inputs as (inputs, rows): a column is written several times faster along memory than across it."""
-    columns, width = columns_of(encoder), _width(encoder)
+    columns = columns_of(encoder)
+    width = _width(encoder)
     needed = [column.name for column in columns if not isinstance(column, WithheldColumn)]
     names = {name: find_column(name, table.columns, table.source, "the input") for name in needed}
     if shared := [name for name, count in Counter(names.values()).items() if count > 1]:
@@ -157,7 +159,8 @@ def encode_by_input(encoder: Encoder, table: Table) -> NDArray[np.float32]:
             f"{gibibytes(MAX_ARRAY_BYTES)}; use fewer rows, or drop columns with many categories"
         )
     x = np.empty((width, len(table)), np.float32)
-    start, filled = 0, {}
+    start = 0
+    filled = {}
     for column in columns:
         stop = start + len(column.inputs())
         if isinstance(column, WithheldColumn):
@@ -194,7 +197,8 @@ def without_unused(encoder: Encoder, used_inputs: Iterable[int] | NDArray[Any]) 
     """The encoder without the categories of each column that has no used input. It takes positions, or a mask."""
     used = np.zeros(_width(encoder), bool)
     used[list(used_inputs)] = True
-    columns, start = [], 0
+    columns = []
+    start = 0
     for column in columns_of(encoder):
         width = len(column.inputs())
         is_withheld = isinstance(column, CategoryColumn) and not used[start : start + width].any()

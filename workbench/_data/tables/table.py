@@ -118,7 +118,8 @@ class Table:
         if self.holds_truths(name):
             return np.take([TRUTH.get(text.casefold(), np.nan) for text in texts], codes).astype(np.float64)
         decimal = self.decimal or self.inferred_decimal
-        values, units = np.full(len(texts), np.nan), dict[str, str]()
+        values = np.full(len(texts), np.nan)
+        units = dict[str, str]()
         for position, text in enumerate(texts):
             if text in MISSING_NUMBER:
                 continue

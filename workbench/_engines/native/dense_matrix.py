@@ -16,7 +16,8 @@ from workbench._kernels.runtime.processor import ROW_BYTES
 
 
 class DenseMatrix(Matrix):
-    product, weight_gradient = dense.dense_product, dense.dense_weight_gradient
+    product = dense.dense_product
+    weight_gradient = dense.dense_weight_gradient
     chunk = 4
 
     def __init__(self, wiring: Wiring, mask: NDArray[np.bool_], alive: int, fewest: int) -> None:

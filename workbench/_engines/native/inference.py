@@ -52,7 +52,9 @@ def _scatter_call(plan: Plan) -> Call:
 
 class Predictor:
     def __init__(self, plan: Plan) -> None:
-        self._shape, self._feed, self._scatter = plan.graph.output_shape, plan.feed, _scatter_call(plan)
+        self._shape = plan.graph.output_shape
+        self._feed = plan.feed
+        self._scatter = _scatter_call(plan)
         self._program = Program([*map(Phase, plan.phases), Phase([self._scatter])])
 
     def __call__(self, x: NDArray[Any]) -> Floats:
@@ -71,18 +73,21 @@ class Evaluator:
     def __init__(
         self, parameters: Parameters, targets: NDArray[Any], loss: LossRule, batch: int, with_outputs: bool
     ) -> None:
-        self._graph, self._loss = parameters.graph, loss.for_validation()
+        self._graph = parameters.graph
+        self._loss = loss.for_validation()
         self._feed = Feed(parameters.graph.input_shape, batch)
         self._head = head_before_loss(self._graph, targets)
         plan = Plan(parameters, self._feed, training=False, head=self._head)
-        self._objective, self._scatter = Objective(plan, targets, self._loss), None
+        self._objective = Objective(plan, targets, self._loss)
+        self._scatter = None
         if with_outputs:
             self._scatter = _scatter_call(plan)
             plan.phases[-1].append(self._scatter)
         self._program = Program([*map(Phase, plan.phases)])
 
     def __call__(self, samples: Samples) -> Evaluation:
-        targets, by_tile = checked_targets(samples.targets, self._graph), []
+        targets = checked_targets(samples.targets, self._graph)
+        by_tile = []
         outputs = np.empty((len(samples) if self._scatter else 0, *self._graph.output_shape), np.float32)
         for piece in _pieces(self._feed, samples.source, len(samples)):
             self._objective.load(targets, np.arange(piece.start, piece.stop, dtype=np.int64))
@@ -111,7 +116,9 @@ def observe(graph: Graph, params: Params, x: NDArray[Any]) -> Iterator[dict[str,
 
 
 def outputs_in(plan: Plan, x: NDArray[Any]) -> Iterator[dict[str, Floats]]:
-    program, graph, batch = Program([*map(Phase, plan.phases)]), plan.graph, plan.batch
+    program = Program([*map(Phase, plan.phases)])
+    graph = plan.graph
+    batch = plan.batch
     for start in range(0, len(x), batch):
         program.run(plan.feed.load(x, rows := np.arange(start, min(start + batch, len(x)), dtype=np.int64)))
         yield {name: tiles.read(len(rows), graph[name].output_shape) for name, tiles in plan.outputs.items()}
@@ -133,7 +140,9 @@ class Inference:
         arrays = (params[node.name][key] for node in self._graph.nodes for key in node.parameter_shapes)
         now = [np.ascontiguousarray(array).data for array in arrays]
         if self._seen != now:  # A bytearray compares itself with any buffer, and copies nothing.
-            self._seen, self._repeats, self._single = [*map(bytearray, now)], 0, None
+            self._seen = [*map(bytearray, now)]
+            self._repeats = 0
+            self._single = None
         self._repeats += 1
         if self._repeats == _CALLS_BEFORE_PACKING and is_exact(self._graph):
             own = checked_parameters(self._graph, params)

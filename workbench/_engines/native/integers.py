@@ -41,7 +41,8 @@ def _exact_parts(weights: NDArray[np.int8], zero: int) -> Iterator[NDArray[np.in
     """Matrices that add up to these weights, in none of which a part of a row's sum can leave the exact range."""
     rows = weights.reshape(len(weights), -1)
     plus, minus = (np.maximum(sign * rows.astype(np.int32), 0) for sign in (1, -1))
-    above, below = 127 - zero, 128 + zero
+    above = 127 - zero
+    below = 128 + zero
     reach = np.maximum(
         *(np.cumsum(plus * a + minus * b, axis=1, dtype=np.int64) for a, b in ((above, below), (below, above)))
     )
@@ -67,7 +68,8 @@ class _IntegerPlan(Plan):
     def __init__(
         self, model: IntegerModel, matrices: dict[str, list[Matrix]], feed: Feed, *, inspect: bool = False
     ) -> None:
-        self._model, self._matrices = model, matrices
+        self._model = model
+        self._matrices = matrices
         super().__init__(Parameters(model.graph, State({})), feed, training=False, inspect=inspect)
 
     def _mapped(self, kernel: Kernel[Any], node: Node, x: Tiles, numbers: ArrayLike) -> Tiles:
@@ -84,7 +86,9 @@ class _IntegerPlan(Plan):
     def _forward(self, node: Node, inputs: list[Tiles]) -> Tiles:
         if passes_values_on(node):
             return super()._forward(node, inputs)
-        op, x, weights = node.op, inputs[0], self._model.numbers[node.name].weights
+        op = node.op
+        x = inputs[0]
+        weights = self._model.numbers[node.name].weights
         if isinstance(op, Softmax):
             return x  # It is the last node, and `predict` applies it.
         if isinstance(op, Activation):
@@ -105,7 +109,8 @@ class _IntegerPlan(Plan):
         return self._summed(node, [(super()._forward(node, inputs) if isinstance(op, Multiply) else x, weights)])
 
     def _joined(self, node: Node, inputs: list[Tiles], weights: NDArray[Any]) -> Tiles:
-        y, widths = self.buffer(node.output_shape), [earlier.output_shape[-1] for earlier in node.inputs]
+        y = self.buffer(node.output_shape)
+        widths = [earlier.output_shape[-1] for earlier in node.inputs]
         parts = zip(inputs, weights, widths, np.cumsum([0, *widths]).tolist(), strict=False)
         self.emit(
             *(
@@ -116,30 +121,33 @@ class _IntegerPlan(Plan):
         return Tiles(y)
 
     def _averaged(self, op: Averaging, node: Node, x: Tiles, weight: int) -> Tiles:
-        windows, shapes = tables_of(op, node.input_shape).windows, (node.input_shape, node.output_shape)
+        windows = tables_of(op, node.input_shape).windows
+        shapes = (node.input_shape, node.output_shape)
         if isinstance(op, Interpolate):
-            windows, site_gains = _fixed_windows(node), np.full(1, weight)
+            windows = _fixed_windows(node)
+            site_gains = np.full(1, weight)
         else:
-            windows, volumes = windows._replace(weights=np.ones_like(windows.weights)), window_volumes(node)
+            windows = windows._replace(weights=np.ones_like(windows.weights))
+            volumes = window_volumes(node)
             site_gains = (weight + volumes // 2) // volumes
-        sums, y = Tiles(pooled_tiles(self, pool.SUMS, windows, x, shapes)[1]), self.buffer(node.output_shape)
+        sums = Tiles(pooled_tiles(self, pool.SUMS, windows, x, shapes)[1])
+        y = self.buffer(node.output_shape)
         self.emit(self._rescaling(node, sums, y, 1, site_gains=site_gains.astype(np.int32), positions=len(site_gains)))
         return Tiles(y)
 
     def _summed(self, node: Node, terms: list[tuple[Tiles, Any]]) -> Tiles:
         carry = None
         for count, (x, gains) in enumerate(terms, 1):
-            y, unfinished = self.buffer(node.output_shape), {"bias": None} if count < len(terms) else {}
+            y = self.buffer(node.output_shape)
+            unfinished = {"bias": None} if count < len(terms) else {}
             self.emit(self._rescaling(node, x, y, gains, carry=carry, **unfinished))
             carry = y
         return Tiles(y)
 
     def _rescaling(self, node: Node, x: Tiles, y: Scratch, gains: ArrayLike, **changes: Any) -> Call:
-        (_, bias, multiplier), width, sites = (
-            self._model.numbers[node.name],
-            node.output_shape[-1],
-            self.tiles * node.positions,
-        )
+        _, bias, multiplier = self._model.numbers[node.name]
+        width = node.output_shape[-1]
+        sites = self.tiles * node.positions
         channels = changes.get("channels", width)
         gains, bias, multiplier = (
             np.array(np.broadcast_to(it, (*shape, channels)), np.int32, order="C")
@@ -154,7 +162,8 @@ class _IntegerPlan(Plan):
 
 def _fixed_windows(node: Node) -> Links:
     bits, places = fixed_places(node)
-    members, weights = np.zeros((1, 1), np.int64), np.ones((1, 1), np.int64)
+    members = np.zeros((1, 1), np.int64)
+    weights = np.ones((1, 1), np.int64)
     for size, along in zip(node.input_shape, places, strict=False):
         near, past = np.divmod(along[:, None], 2**bits)
         pairs = np.minimum(near + np.arange(2), size - 1)

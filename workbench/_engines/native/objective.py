@@ -28,7 +28,8 @@ def head_before_loss(graph: Graph, targets: NDArray[Any]) -> Node | None:
 
 def checked_targets(targets: NDArray[Any], graph: Graph) -> NDArray[Any]:
     """The last check before a kernel follows a label to a row."""
-    output_shape, width = graph.output_shape, math.prod(graph.output_shape)
+    output_shape = graph.output_shape
+    width = math.prod(graph.output_shape)
     if targets.dtype.kind != "i":
         if math.prod(targets.shape[1:]) != width:
             raise ValueError(f"y (shape {targets.shape}) must have {width} values a sample, as the model's output has")
@@ -52,8 +53,13 @@ class Objective:
     """`targets` are any of the kind that will be loaded."""
 
     def __init__(self, plan: Plan, targets: NDArray[Any], rule: LossRule) -> None:
-        feed, shape, teacher_outputs = plan.feed, plan.graph.output_shape, rule.teacher_outputs
-        self._rule, self._batch, self._trains, width = rule, feed.batch, plan.training, math.prod(shape)
+        feed = plan.feed
+        shape = plan.graph.output_shape
+        teacher_outputs = rule.teacher_outputs
+        self._rule = rule
+        self._batch = feed.batch
+        self._trains = plan.training
+        width = math.prod(shape)
         self._task_share = 1 - teacher_outputs.share if teacher_outputs else 1.0
         self.grad = Tiles(plan.buffer(shape))
         self.sums = np.zeros((feed.capacity, plan.tiles))

@@ -64,7 +64,8 @@ class Matrix(Packed):
 
     def __init__(self, wiring: Wiring, mask: NDArray[np.bool_], entries: int, alive: int, fewest: int) -> None:
         super().__init__(entries, alive)
-        self.wiring, self.mask = wiring, mask
+        self.wiring = wiring
+        self.mask = mask
         self.fewest = fewest
         """With fewer weights alive, another layout is due."""
 
@@ -75,7 +76,8 @@ class Matrix(Packed):
 
     def move_to(self, empty: Self) -> None:
         """Take on the mask of one with the same layout and no more weights, in the memory that programs point to."""
-        flat, entries = empty.flat[: empty.entries], self.entries
+        flat = empty.flat[: empty.entries]
+        entries = self.entries
         places = np.empty(self.mask.size + 1, np.int32)  # The last takes the pruned entries.
         places[self.flat[:entries]] = np.arange(entries, dtype=np.int32)
         stays = np.flatnonzero((flat >= 0) & self.mask.take(flat))
@@ -85,7 +87,9 @@ class Matrix(Packed):
             numbers[:entries] = 0
             numbers[stays] = kept
         self.flat[:entries] = -1
-        self.flat[: len(flat)], self.mask[...], self.counts[:] = flat, empty.mask, empty.counts
+        self.flat[: len(flat)] = flat
+        self.mask[...] = empty.mask
+        self.counts[:] = empty.counts
 
     def shifts(self, reads: Reads) -> NDArray[np.int64]:
         """For each tap: the bytes that this layout's offsets include, and its sources must therefore leave out."""

@@ -47,7 +47,8 @@ def matrix_for(wiring: Wiring, mask: NDArray[Any]) -> Matrix:
 class Parameters:
     def __init__(self, graph: Graph, state: State) -> None:
         """Those of the nodes that the state has."""
-        self.graph, nodes = graph, [node for node in graph.nodes if node.name in state.params]
+        self.graph = graph
+        nodes = [node for node in graph.nodes if node.name in state.params]
         self.matrices = {
             node.name: matrix_for(wiring_of(node), state.params[node.name][Buffer.MASK])
             for node in nodes

@@ -33,8 +33,10 @@ class Pass:
 
     def __init__(self, graph: Graph, params: Params, x: NDArray[Any], step: int) -> None:
         check_size(graph, len(x), training=True)
-        self._graph, self.batch = graph, len(x)
-        parameters, feed = Parameters(graph, State(params)), Feed(graph.input_shape, len(x))
+        self._graph = graph
+        self.batch = len(x)
+        parameters = Parameters(graph, State(params))
+        feed = Feed(graph.input_shape, len(x))
         self._plan = plan = Plan(parameters, feed, training=True, inspect=True)
         forward_phases = len(plan.phases)
         self._output_grad = Tiles(plan.buffer(graph.output_shape))
@@ -89,7 +91,8 @@ class Probe:
     """What one batch showed at a layer. Read it before the session does anything else."""
 
     def __init__(self, plan: Plan, node: Node) -> None:
-        self._plan, self._node = plan, node
+        self._plan = plan
+        self._node = node
 
     @cached_property
     def gradients(self) -> Floats:
@@ -102,8 +105,10 @@ class Probe:
 
 class Prober:
     def __init__(self, parameters: Parameters, assignment: Assignment) -> None:
-        self._samples, self._feed = assignment.samples, Feed(parameters.graph.input_shape, assignment.batch_size)
-        head, frozen = head_before_loss(parameters.graph, self._samples.targets), assignment.frozen
+        self._samples = assignment.samples
+        self._feed = Feed(parameters.graph.input_shape, assignment.batch_size)
+        head = head_before_loss(parameters.graph, self._samples.targets)
+        frozen = assignment.frozen
         self._plan = plan = Plan(parameters, self._feed, training=True, inspect=True, head=head, frozen=frozen)
         self._objective = Objective(plan, self._samples.targets, assignment.loss)
         plan.backward(self._objective.grad)

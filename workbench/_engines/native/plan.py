@@ -97,9 +97,15 @@ class Plan:
         head: Node | None = None,
         frozen: Collection[str] = (),
     ) -> None:
-        self.graph, self.parameters, self.feed = parameters.graph, parameters, feed
-        self.training, self.inspect, self.head, self._frozen = training, inspect, head, frozen
-        self.batch, self.tiles = feed.batch, tile_count(feed.batch)
+        self.graph = parameters.graph
+        self.parameters = parameters
+        self.feed = feed
+        self.training = training
+        self.inspect = inspect
+        self.head = head
+        self._frozen = frozen
+        self.batch = feed.batch
+        self.tiles = tile_count(feed.batch)
         self.phases: list[list[Call]] = [[feed.call]]
         self.grads: dict[str, Tiles] = {}
         self.parameter_grads: dict[Key, Floats] = {}
@@ -131,7 +137,9 @@ class Plan:
 
     def backward(self, grad: Tiles, *, to_input: bool = False) -> None:
         """Emit the backward pass, once. Its closures hold the plan, and would keep every buffer until a collection."""
-        graph, backwards, self._backwards = self.graph, self._backwards, {}
+        graph = self.graph
+        backwards = self._backwards
+        self._backwards = {}
         is_needed = graph.propagate(to_input, lambda node, inputs: self.trains(node) or any(inputs))
         terms: dict[str, list[_Term]] = {name: [] for name in is_needed} | {graph.output.name: [_Term(grad, 0)]}
         for position, node in reversed(list(enumerate([graph.input, *graph.nodes]))):

@@ -25,7 +25,9 @@ class _Programs:
     """Everything that points into the packed weights, and so is rebuilt when a layer's layout changes."""
 
     def __init__(self, parameters: Parameters, assignment: Assignment, hints: Ints) -> None:
-        self._parameters, self._train, self._assignment = parameters, assignment.samples, assignment
+        self._parameters = parameters
+        self._train = assignment.samples
+        self._assignment = assignment
         head = head_before_loss(parameters.graph, self._train.targets)
         self.feed = Feed(parameters.graph.input_shape, assignment.batch_size)
         plan = Plan(parameters, self.feed, training=True, head=head, frozen=assignment.frozen)
@@ -53,7 +55,9 @@ class _Programs:
 
 class NativeSession:
     def __init__(self, assignment: Assignment, state: State) -> None:
-        graph, samples, self._batch = assignment.graph, assignment.samples, assignment.batch_size
+        graph = assignment.graph
+        samples = assignment.samples
+        self._batch = assignment.batch_size
         check_size(graph, self._batch, training=True)
         self._train = replace(samples, targets=checked_targets(samples.targets, graph))
         self._assignment = assignment._replace(samples=self._train)
@@ -114,7 +118,8 @@ class NativeSession:
             for name, mask in edit.masks.items():
                 matrices[name].mask[...], matrices[name].counts[1] = mask, np.count_nonzero(mask)
             for key, marked in edit.cleared.items():
-                packed, places = self._parameters.all()[key], np.flatnonzero(marked)
+                packed = self._parameters.all()[key]
+                places = np.flatnonzero(marked)
                 packed.values[places] = packed.moments[:, places] = 0
             self._programs.repack.run()
             self._adapt_layouts()

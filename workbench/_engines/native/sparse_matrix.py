@@ -45,7 +45,8 @@ def _even_width(columns: int, widest: int) -> int:
 
 
 class SparseMatrix(Matrix):
-    product, weight_gradient = sparse.sparse_product, sparse.sparse_weight_gradient
+    product = sparse.sparse_product
+    weight_gradient = sparse.sparse_weight_gradient
     chunk = 1
 
     def __init__(self, wiring: Wiring, mask: NDArray[np.bool_], alive: int, fewest: int, widest: int) -> None:
@@ -65,7 +66,8 @@ class SparseMatrix(Matrix):
         super().move_to(empty)
         tables = list(zip(self._structure, empty._structure, strict=True))
         if "transposed" in vars(self):
-            ours, theirs = self.transposed, empty.transposed
+            ours = self.transposed
+            theirs = empty.transposed
             tables += [*zip(ours.structure, theirs.structure, strict=True), (ours.entry_of, theirs.entry_of)]
         for table, new in tables:
             table[: len(new)] = new
@@ -128,7 +130,8 @@ class SparseMatrix(Matrix):
         panels = np.maximum(1, -(-taps_in_phase * wiring.rows // width))
         ends = np.cumsum(panels)
         panel = (ends - panels)[tap_phase][tap] + (rank[tap] * wiring.rows + row) // width
-        segment, offset = panel * wiring.channels + channel, self._offsets(wiring.backward, tap, row)
+        segment = panel * wiring.channels + channel
+        offset = self._offsets(wiring.backward, tap, row)
         structure, order = _sorted_by_segment(segment, ends[-1] * wiring.channels, tap, offset)
         routes = self._routes(
             wiring.backward, *(table[position_phase] for table in (ends - panels, ends, taps_in_phase))

@@ -59,7 +59,9 @@ class Feed:
     """Tables for the steps of one run of a program, and the call that gathers each batch into tiles."""
 
     def __init__(self, input_shape: Shape, batch: int) -> None:
-        self.batch, self._shape, self._features = batch, input_shape, math.prod(input_shape)
+        self.batch = batch
+        self._shape = input_shape
+        self._features = math.prod(input_shape)
         self.capacity = max(1, min(_MOST_STEPS, _MOST_SAMPLES // batch))
         self.counts = np.zeros(self.capacity, np.int64)
         self.keys = np.zeros(self.capacity, np.uint64)

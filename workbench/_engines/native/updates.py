@@ -24,7 +24,8 @@ class Updates:
     def __init__(self, plan: Plan, rule: UpdateRule) -> None:
         self._rule = rule
         self._coefficients = np.zeros((plan.feed.capacity, optimizers.COEFFICIENTS), np.float32)
-        kind, parameters = _KINDS[rule.kind], plan.parameters.all()
+        kind = _KINDS[rule.kind]
+        parameters = plan.parameters.all()
         calls = []
         for key, grads in plan.parameter_grads.items():
             packed = parameters[key]
@@ -39,7 +40,11 @@ class Updates:
 
     def load(self, first_step: int, rates: NDArray[np.float64]) -> None:
         rule = self._rule
-        rate, decay, keep2, take2, unbias = rates, rule.weight_decay, rule.beta2, 1 - rule.beta2, 1.0
+        rate = rates
+        decay = rule.weight_decay
+        keep2 = rule.beta2
+        take2 = 1 - rule.beta2
+        unbias = 1.0
         if rule.kind == "adagrad":
             keep2 = take2 = 1.0
         columns: list[ArrayLike] = [rate, decay, rule.beta1, 1 - rule.beta1, keep2, take2, unbias, rule.eps]
@@ -58,8 +63,10 @@ class Cuts:
     def __init__(self, matrices: dict[str, Matrix], cuts: MagnitudeCuts | None, capacity: int, hints: Ints) -> None:
         """`hints` has a number for each group, which outlasts the layouts."""
         self._hints = hints
-        self._cuts, groups = cuts, cuts.groups if cuts else ()
-        self._matrices, self._groups = dict(matrices), groups
+        self._cuts = cuts
+        groups = cuts.groups if cuts else ()
+        self._matrices = dict(matrices)
+        self._groups = groups
         self._enabled = np.zeros((2, capacity), bool)
         self.cutting, self.training = self._enabled
         """By step. The repack kernel clears them from the step at which a layer needs another layout."""
@@ -85,7 +92,8 @@ class Cuts:
             row[[cut.FLOOR, cut.FIRST_PLACE, cut.LOG_COLUMN]] = floors[name], place, column
             place += matrix.mask.size
         room = sum(matrix.capacity for _, _, matrix in members) + 1
-        keys, candidates = np.empty(room, np.int64), np.empty(room, np.int32)
+        keys = np.empty(room, np.int64)
+        candidates = np.empty(room, np.int32)
         arguments = cut.Select(layers, len(members), targets, hint, keys, candidates, self._log, len(self._matrices))
         return Call(cut.select, arguments)
 
@@ -103,7 +111,8 @@ class Cuts:
     def load(self, first_step: int, steps: int) -> None:
         if self._cuts is not None:
             self._targets[:, :steps] = self._cuts.targets(first_step, first_step + steps).T
-        self.cutting[:steps], self.training[:steps] = (self._targets[:, :steps] >= 0).any(axis=0), True
+        self.cutting[:steps] = (self._targets[:, :steps] >= 0).any(axis=0)
+        self.training[:steps] = True
         self._log[:steps] = [matrix.alive for matrix in self._matrices.values()]
 
     def alive(self, steps: int) -> NDArray[np.int64]:

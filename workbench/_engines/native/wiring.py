@@ -48,7 +48,9 @@ class Wiring:
 
     def __init__(self, axes: tuple[SlidingAxis, ...], rows: int, channels: int, groups: int) -> None:
         self._axes = axes
-        self.rows, self.channels, self.groups = rows, channels, groups
+        self.rows = rows
+        self.channels = channels
+        self.groups = groups
         self.taps = math.prod(axis.kernel for axis in axes)
         self.columns = self.taps * channels // groups
         self.input_positions = math.prod(axis.size for axis in axes)

@@ -24,7 +24,8 @@ def hold(module: object, device: object, channels_first: object, input_dtype: ob
     original = checked_module("module", module)
     if not isinstance(device, str | torch.device):
         raise TypeError(f"device ({device!r:.60}) must be a name such as 'cpu', 'cuda' or 'mps', or a torch.device")
-    where, channels_first = check_device(str(device)), flag("channels_first", channels_first)
+    where = check_device(str(device))
+    channels_first = flag("channels_first", channels_first)
     dtype = torch.float32 if input_dtype is None else input_dtype
     if not isinstance(dtype, torch.dtype) or dtype not in _INPUT_DTYPES:
         raise (ValueError if isinstance(dtype, torch.dtype) else TypeError)(

@@ -91,7 +91,8 @@ def plain_copy(
 
     With it come its layers that had that norm.
     """
-    module, were_normed = copy_of(unwrapped(module)), set()
+    module = copy_of(unwrapped(module))
+    were_normed = set()
     check_parameters(module)
     for child in module.modules():
         for hook in hooks_of(child):

@@ -64,7 +64,9 @@ class TorchLoss:
 
     def _binary(self, yes: torch.Tensor, no: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
         """`yes` and `no` are the logarithms of the chances of the two answers."""
-        width, weights, is_multilabel = yes.shape[1], self._weights, targets.dtype == torch.bool
+        width = yes.shape[1]
+        weights = self._weights
+        is_multilabel = targets.dtype == torch.bool
         is_so = targets
         if not is_multilabel:
             is_so = torch.arange(width, device=yes.device) == targets[:, None] - int(width == 1)

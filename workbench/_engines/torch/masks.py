@@ -30,7 +30,8 @@ class Masks:
     """Only `zero` changes the module."""
 
     def __init__(self, module: torch.nn.Module, slots: Iterable[Slot], masks: Mapping[str, Marks]) -> None:
-        self._module, self._slots = module, {slot.name: slot for slot in slots}
+        self._module = module
+        self._slots = {slot.name: slot for slot in slots}
         self.arrays: dict[str, Marks] = {}
         """By name, in the policies' layout. They are replaced, and never edited."""
         self.alive: dict[str, int] = {}

@@ -35,7 +35,8 @@ class ModuleParts:
     """It leaves out a weight that is tied, used twice or only looked up: a fit to one use would spoil the others."""
 
     def __init__(self, held: ModuleInfo, module_traits: ModuleTraits, x: NDArray[Any]) -> None:
-        self._outline, self._runner = held.outline, Runner(held, held.start, module_traits)
+        self._outline = held.outline
+        self._runner = Runner(held, held.start, module_traits)
         self._norms = {path: it for path, it in self._runner.module.named_modules() if isinstance(it, NORMS)}
         trial = self._watched(x[np.arange(_TRIAL) % len(x)])
         self.parts = list(self._parts({name: calls[0] for name, calls in trial.items() if len(calls) == 1}))
@@ -74,7 +75,8 @@ class ModuleParts:
 
     def _linear(self, slot: Slot, x: torch.Tensor) -> Linear | None:
         path, _, leaf = slot.paths[0].rpartition(".")
-        owner, bias = self._runner.module.get_submodule(path), f"{path}.{leaf.replace('weight', 'bias')}".lstrip(".")
+        owner = self._runner.module.get_submodule(path)
+        bias = f"{path}.{leaf.replace('weight', 'bias')}".lstrip(".")
         key = next(((it.name, Buffer.WEIGHTS) for it in self._outline.slots if it.paths == (bias,) and it.learns), None)
         if not isinstance(owner, CONVOLUTIONS):  # The batch may lie along any axis but the last.
             rows, rest = divmod(x.numel() // x.shape[-1], _TRIAL)

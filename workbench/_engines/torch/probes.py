@@ -43,7 +43,8 @@ def _attention(layer: nn.MultiheadAttention, given: dict[str, Any], output: Any)
     last = layer.out_proj
     identity = {"out_proj.weight": torch.eye(layer.embed_dim).to(last.weight)}
     identity |= {} if last.bias is None else {"out_proj.bias": torch.zeros_like(last.bias)}
-    was_training, layer.training = layer.training, False
+    was_training = layer.training
+    layer.training = False
     try:
         mixed, _ = torch.func.functional_call(layer, identity, (), given)
     finally:
@@ -73,7 +74,8 @@ def _first_layers(layer: nn.RNNBase, count: int, given: dict[str, Any]) -> Any:
     options = {name: getattr(layer, name) for name in ("bias", "batch_first", "bidirectional", *own)}
     part = kind(layer.input_size, layer.hidden_size, count, device="meta", **options)
     weights = {name: getattr(layer, name).clone() for name, _ in part.named_parameters()}
-    start, rows = given.get("hx"), count * (1 + layer.bidirectional)
+    start = given.get("hx")
+    rows = count * (1 + layer.bidirectional)
     if start is not None:
         start = start[:rows] if isinstance(start, torch.Tensor) else tuple(it[:rows] for it in start)
     part.load_state_dict(weights, assign=True)

@@ -24,7 +24,8 @@ def swapped_in(seed: int, device: torch.device) -> Iterator[None]:
     """For what can only draw from the global generators. Another thread that draws meanwhile takes these numbers."""
     accelerator = None if device.type == "cpu" else getattr(torch, device.type, None)
     with _swapping:
-        on_cpu, on_device = torch.get_rng_state(), accelerator and accelerator.get_rng_state(device)
+        on_cpu = torch.get_rng_state()
+        on_device = accelerator and accelerator.get_rng_state(device)
         try:
             torch.default_generator.manual_seed(seed)
             if accelerator:
@@ -49,7 +50,8 @@ def _argument_names(operation: Any) -> list[str]:
 @functools.cache
 def _taking_generator(operation: Any) -> Any:
     """The form of the operation that has the same arguments and a generator, if there is one."""
-    family, wanted = operation.overloadpacket, {*_argument_names(operation), "generator"}
+    family = operation.overloadpacket
+    wanted = {*_argument_names(operation), "generator"}
     forms = (operation, *(getattr(family, name) for name in family.overloads()))
     return next((form for form in forms if set(_argument_names(form)) == wanted), None)
 

@@ -55,7 +55,9 @@ class Runner:
     def __init__(
         self, held: ModuleInfo, params: Params, module_traits: ModuleTraits, frozen: Collection[str] = ()
     ) -> None:
-        self.held, self.module_traits, self.device = held, module_traits, torch.device(held.device)
+        self.held = held
+        self.module_traits = module_traits
+        self.device = torch.device(held.device)
         self._dtype: torch.dtype = getattr(torch, held.input_dtype)
         torch.get_num_threads()  # A new thread takes on the process's number only when asked, and bits depend on it.
         self.module = restored(held, params).to(self.device)
@@ -80,7 +82,8 @@ class Runner:
 
     def upload(self, samples: Samples, picks: NDArray[np.int64] | slice) -> tuple[torch.Tensor, torch.Tensor]:
         """Those samples and their targets, on the device. Pixels stay bytes until they are used."""
-        x, y = engine_ready(samples.source[samples.rows[picks]]), samples.targets[picks]
+        x = engine_ready(samples.source[samples.rows[picks]])
+        y = samples.targets[picks]
         if not self._dtype.is_floating_point:
             self._check_whole(x)
         targets = y.astype(np.int64 if y.dtype.kind == "i" else y.dtype)

@@ -47,10 +47,13 @@ class TorchSession:
         frozen: Collection[str],
         loss: LossRule,
     ) -> None:
-        self._outline, self._samples, self._seed = held.outline, samples, seed
+        self._outline = held.outline
+        self._samples = samples
+        self._seed = seed
         self._runner = Runner(held, state.params, module_traits, frozen)
         self._loss_rule, self._loss = loss, TorchLoss(loss, self._runner.device)
-        self._module, layers = self._runner.module, held.outline.layers
+        self._module = self._runner.module
+        layers = held.outline.layers
         self._masks = Masks(self._module, layers, {it.name: state.params[it.name][Buffer.MASK] for it in layers})
         self._masks.zero()
         tensors = ((slot, tensor_at(self._module, slot)) for slot in held.outline.slots if slot.learns)

@@ -29,7 +29,8 @@ def is_transposed_linear(layer: nn.Module) -> bool:
 
 def _slots_of(prefix: str, layer: nn.Module) -> Iterator[tuple[torch.Tensor, Slot]]:
     def slot(name: str, tensor: torch.Tensor, kind: Any, groups: int = 0) -> tuple[torch.Tensor, Slot]:
-        path, learns = f"{prefix}.{name}".lstrip("."), kind != "buffer" and tensor.requires_grad
+        path = f"{prefix}.{name}".lstrip(".")
+        learns = kind != "buffer" and tensor.requires_grad
         return tensor, Slot(
             (path,), tuple(tensor.shape), str(tensor.dtype).removeprefix("torch."), kind, learns, groups
         )
@@ -37,7 +38,8 @@ def _slots_of(prefix: str, layer: nn.Module) -> Iterator[tuple[torch.Tensor, Slo
     pattern = next((names for kinds, names in _WEIGHTS if isinstance(layer, kinds)), None)
     groups = layer.groups if isinstance(layer, CONVOLUTIONS) and layer.transposed else 0
     if is_transposed_linear(layer):
-        pattern, groups = "weight", 1
+        pattern = "weight"
+        groups = 1
     for name, parameter in layer.named_parameters(recurse=False, remove_duplicate=False):
         if pattern and re.fullmatch(pattern, name) and parameter.dim() > 1 and parameter.numel():
             yield slot(name, parameter, "weights", groups)

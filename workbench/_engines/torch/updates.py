@@ -12,12 +12,15 @@ from torch.optim.sgd import sgd
 from workbench._engines.protocol import UpdateRule
 
 # The moments of a dead neuron decay for ever, and a CPU is many times slower on subnormal numbers.
-_FLUSH_EVERY, _NEGLIGIBLE = 100, 1e-30
+_FLUSH_EVERY = 100
+_NEGLIGIBLE = 1e-30
 
 
 class Updates:
     def __init__(self, rule: UpdateRule, parameters: Mapping[str, torch.Tensor], device: torch.device) -> None:
-        self._rule, self._parameters, self._is_fused = rule, parameters, device.type != "mps"
+        self._rule = rule
+        self._parameters = parameters
+        self._is_fused = device.type != "mps"
         self.moments = {name: [torch.zeros_like(it) for _ in range(rule.moments)] for name, it in parameters.items()}
         counts_beside = self._is_fused and rule.kind == "adamw"
         self._counts = torch.zeros(len(parameters), dtype=torch.float32, device=device if counts_beside else "cpu")
@@ -26,7 +29,10 @@ class Updates:
     @torch.no_grad()
     def step(self, step: int, rate: float) -> None:
         """Use up the gradients. As in PyTorch, a parameter that has none is left alone."""
-        rule, values, grads, last = self._rule, [], [], []
+        rule = self._rule
+        values = []
+        grads = []
+        last = []
         first: list[Any] = []
         for name, parameter in self._parameters.items():
             if (grad := parameter.grad) is not None:

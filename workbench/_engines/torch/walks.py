@@ -33,7 +33,8 @@ class Walks:
 
     def __init__(self, runner: Runner, parts: list[Linear | Norm], batch_size: int) -> None:
         self._runner = runner
-        module, outline = runner.module, runner.held.outline
+        module = runner.module
+        outline = runner.held.outline
         self._layers = {slot.name: slot for slot in outline.layers}
         paths = {it.name: it.name if isinstance(it, Norm) else self._layers[it.name].paths[0] for it in parts}
         self._owners = {name: owner for name, path in paths.items() if (owner := _owner(module, path))}
@@ -93,7 +94,8 @@ class Walks:
         """A layer with weights is tried aside, since its pass must wait for the refit of those weights."""
         if name not in self._layers:
             return [call.args[0].movedim(1, -1).clone()] if call.path == name and call.args else []
-        module, slot = self._module_with(params), self._layers[name]
+        module = self._module_with(params)
+        slot = self._layers[name]
         self._load(module, call.path, params)
         layer = module.get_submodule(call.path)
         with torch.enable_grad(), closing(Watcher(layer, [(slot, tensor_at(module, slot))], inputs=True)) as watcher:

@@ -50,7 +50,9 @@ class Assembly:
     """The reader sets `origin` before each operation. Nodes have no names yet, and some may lead nowhere."""
 
     def __init__(self, input_shape: Shape, batch: int, check_size: Callable[[int], None] = lambda values: None) -> None:
-        self.input, self.batch, self.check_size = Node.input(input_shape), batch, check_size
+        self.input = Node.input(input_shape)
+        self.batch = batch
+        self.check_size = check_size
         self.origin: Any = None
         self.notes: dict[Node, Note] = {}
         self._moves: dict[tuple[Node, int, Op], Node] = {}
@@ -75,7 +77,8 @@ class Assembly:
         """A node whose output is x with that axis last."""
         if x.ndim < 2:
             x = x.moved(x.positions.reshape(-1, 1))
-        sources, shape = np.moveaxis(x.sample, channel_axis - 1, -1), x.node.output_shape
+        sources = np.moveaxis(x.sample, channel_axis - 1, -1)
+        shape = x.node.output_shape
         in_order = np.arange(math.prod(shape)).reshape(shape)
         if np.array_equal(sources, in_order):
             return x.node
@@ -111,7 +114,8 @@ class Assembly:
 
     def linear(self, x: View, arrays: Mapping[str, _Numbers]) -> View:
         """Along the last axis. The positions of a sequence may have been folded into the batch."""
-        units, bias = len(arrays["weight"]), "bias" in arrays
+        units = len(arrays["weight"])
+        bias = "bias" in arrays
         if x.ndim == 2 and x.shape[0] > self.batch and x.shape[0] % self.batch == 0:
             y = self.linear(x.moved(x.positions.reshape(self.batch, -1, x.shape[1])), arrays)
             return y.moved(y.positions.reshape(-1, units), x.origin)
@@ -123,7 +127,8 @@ class Assembly:
 
     def convolution(self, x: View, arrays: Mapping[str, _Numbers], pairs: Pairs, **options: Any) -> View:
         """Zeros that were put around x become part of its padding."""
-        (channels, _, *kernel), (x, earlier) = arrays["weight"].shape, x.unpadded()
+        channels, _, *kernel = arrays["weight"].shape
+        x, earlier = x.unpadded()
         padding = padding_of(tuple((a + c, b + d) for (a, b), (c, d) in zip(pairs, earlier, strict=True)))
         return self.layer(
             x, nn.Conv(channels, shortest(kernel), padding=padding, bias="bias" in arrays, **options), arrays
@@ -152,7 +157,8 @@ class Assembly:
         if np.broadcast_shapes(x.shape, np.shape(scale), np.shape(shift)) != x.shape:
             raise Unsupported(f"a constant must broadcast to the shape of the other operand, {x.shape}")
         x = self._settled(x)
-        node, terms = x.node, np.empty((2, self.batch, *x.node.output_shape))
+        node = x.node
+        terms = np.empty((2, self.batch, *x.node.output_shape))
         terms.reshape(2, -1)[:, x.positions] = [np.broadcast_to(it, x.shape) for it in (scale, shift)]
         if not np.isfinite(terms).all():
             raise Unsupported("its constant holds NaN or infinite values, or divides by 0")
@@ -167,10 +173,14 @@ class Assembly:
     def _scaled(self, node: Node, scale: Doubles, shift: Doubles) -> Node:
         if (scale == 1).all() and not shift.any():
             return node
-        source, weight, bias = node, scale, shift
+        source = node
+        weight = scale
+        bias = shift
         if isinstance(node.op, Scale):
-            (source,), store = node.inputs, self.notes[node].store
-            weight, bias = store[Buffer.WEIGHTS] * scale, store[Buffer.BIAS] * scale + shift
+            (source,) = node.inputs
+            store = self.notes[node].store
+            weight = store[Buffer.WEIGHTS] * scale
+            bias = store[Buffer.BIAS] * scale + shift
         scaled = self._add(Scale(), [source], {"weight": weight.astype(np.float32), "bias": bias.astype(np.float32)})
         if np.ptp(scale) or np.ptp(shift):
             return scaled
@@ -234,7 +244,9 @@ class Assembly:
             if (axis := axis % whole[0].ndim) == 0:
                 raise Unsupported("it joins along the batch axis")
             whole = [self._view(self.node_of(view, axis), axis) for view in views.values()]
-        node, start, joined = self._add(Join(), [view.node for view in whole]), 0, {}
+        node = self._add(Join(), [view.node for view in whole])
+        start = 0
+        joined = {}
         for place, view in zip(views, whole, strict=True):
             pixel, channel = np.divmod(view.positions, view.node.output_shape[-1])
             joined[place] = View(node, pixel * node.output_shape[-1] + start + channel, self.batch, self.origin)
@@ -260,7 +272,8 @@ class Assembly:
         return y.moved(y.positions.reshape(shape), self.origin)
 
     def _pooled(self, x: View, pool: Callable[[Any], Op], kept: list[int]) -> View:
-        axis, channels = x.channel_axis, x.node.output_shape[-1]
+        axis = x.channel_axis
+        channels = x.node.output_shape[-1]
         sizes = tuple(kept[1:axis] + kept[axis + 1 :])
         if max(sizes) > 1:
             return self.layer(x, pool(sizes), channel_axis=axis)

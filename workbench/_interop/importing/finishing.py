@@ -48,7 +48,8 @@ Namer = Callable[[Any, Op], str]
 def finished(build: Assembly, y: View, name: Namer, *, output_axis: int = 1, fold_scales: bool = False) -> Imported:
     head = build.notes[y.node].head if y.node in build.notes else None
     if head:
-        classes, y = y.node.output_shape[-1], y.onto(y.node.inputs[0])
+        classes = y.node.output_shape[-1]
+        y = y.onto(y.node.inputs[0])
     if len(y.node.output_shape) == 1 and sum(size > 1 for size in y.shape[1:]) <= 1 and y.shape[:1] == (y.batch,):
         y = y.moved(y.positions.reshape(y.batch, -1))
     output = build.node_of(y, output_axis if y.ndim > 2 else 1)
@@ -105,32 +106,37 @@ def _named(
     for node, inputs in nodes.items():
         for earlier in inputs:
             readers.setdefault(earlier, []).append(node)
-    made, params, origins = {build.input: build.input}, {}, {}
+    made = {build.input: build.input}
+    params = {}
+    origins = {}
     for node, inputs in nodes.items():
         if node in made:
             continue
-        op, note, absorbed = node.op, build.notes[node], [node]
+        op = node.op
+        note = build.notes[node]
+        absorbed = [node]
         store = note.store
         if node.weight_count and len(readers.get(node, ())) == 1:
             (after,) = readers[node]
             if isinstance(after.op, Rearrange) and (cropped := _cropped(node, after)):
-                op, absorbed = cropped, [node, after]
+                op = cropped
+                absorbed = [node, after]
             elif fold_scales and isinstance(after.op, Scale) and isinstance(op, Weighted):
-                op, store, absorbed = (
-                    replace(op, bias=True),
-                    followed_by_scale(store, build.notes[after].store),
-                    [node, after],
-                )
+                op = replace(op, bias=True)
+                store = followed_by_scale(store, build.notes[after].store)
+                absorbed = [node, after]
         own = name(note.origin, op)
         named = Node(own, replace(op, name=own), [made[earlier] for earlier in inputs])
         made |= dict.fromkeys(absorbed, named)
-        params[own], origins[own] = store, note.origin
+        params[own] = store
+        origins[own] = note.origin
     return Graph(build.input, list(dict.fromkeys(made.values()))[1:]), params, origins
 
 
 def _cropped(layer: Node, crop: Node) -> Op | None:
     """The convolution with less padding, if that gives just what the crop leaves of it."""
-    sources, shape = sources_of(crop), layer.output_shape
+    sources = sources_of(crop)
+    shape = layer.output_shape
     if not isinstance(layer.op, nn.Conv) or sources.ndim != len(shape) or sources.min() < 0:
         return None
     starts = [int(it) for it in np.unravel_index(sources.flat[0], shape)]
@@ -150,7 +156,8 @@ def _with_sigmoid_head(graph: Graph) -> Graph:
 
 def difference_from(original: Callable[[Floats], NDArray[Any]], imported: Imported) -> str | None:
     """How the two differ on a few samples, if by more than rounding. `original` takes a channels-last batch."""
-    graph, rng = imported.graph, np.random.default_rng(0)
+    graph = imported.graph
+    rng = np.random.default_rng(0)
     x = rng.standard_normal((4, *graph.input_shape), np.float32)
     x[1], x[2], x[3] = rng.random(graph.input_shape), 5 * x[2], 0.2 * x[3]
     with np.errstate(all="ignore"):

@@ -19,7 +19,8 @@ from workbench._ops.softmax import Softmax
 from workbench._quant.meaning import meaning_of_outputs
 
 # Fixed, and old enough for the runtimes and converters of small devices; onnx would otherwise write its newest.
-_OPSET, _IR_VERSION = 17, 8
+_OPSET = 17
+_IR_VERSION = 8
 _MAX_BYTES = 2**31 - 2**24  # Protobuf's limit, less room for the graph.
 # Protobuf writes fields in order: the IR version, and then the producer's name with its length.
 _ONNX_FILE = starting_with("an ONNX file", bytes([0x08, _IR_VERSION, 0x12, 17]) + b"pruning-workbench")

@@ -66,7 +66,8 @@ class _Source:
         for kind, values in (("input", inputs), ("output", model.graph.output)):
             if len(values) != 1:
                 raise ValueError(f"it must have one {kind}, but has {len(values)}: {quoted(it.name for it in values)}")
-        self.name, tensor = inputs[0].name, inputs[0].type.tensor_type
+        self.name = inputs[0].name
+        tensor = inputs[0].type.tensor_type
         if tensor.elem_type != onnx.TensorProto.FLOAT:
             kind = onnx.TensorProto.DataType.Name(tensor.elem_type).lower()
             raise ValueError(f"its input must be float32, not {kind}; export the float model")
@@ -74,7 +75,8 @@ class _Source:
         if len(sizes) < 2 or min(sizes[1:]) < 1:
             shape = tuple(size.dim_value or size.dim_param or "?" for size in tensor.shape.dim)
             raise ValueError(f"its input (shape {shape}) must be a batch of samples of one fixed shape; export it so")
-        self._is_fixed, self.shape = sizes[0] > 0, (sizes[0] if sizes[0] > 0 else 2, *sizes[1:])
+        self._is_fixed = sizes[0] > 0
+        self.shape = (sizes[0] if sizes[0] > 0 else 2, *sizes[1:])
 
     def outputs(self, run: Callable[..., list[NDArray[Any]]], x: Floats) -> NDArray[Any]:
         if not self._is_fixed:
@@ -138,7 +140,8 @@ def _described(imported: Imported, model: onnx.ModelProto) -> Network:
     if model.producer_name != "pruning-workbench" and not saved.get("input", "").startswith("float32, (batch, "):
         saved = {}
     with blaming("its metadata is damaged"):
-        spec, encoder = _spec(saved), _encoder(saved)
+        spec = _spec(saved)
+        encoder = _encoder(saved)
         traits = SourceTraits.from_json(
             {"source": {"frozen": [], "softmax": imported.head or saved.get("omitted_softmax")}}
         )

@@ -24,7 +24,8 @@ MOVES = (
 
 
 def _product(call: Call) -> View:
-    weight, x = call.constant(1) if not isinstance(call.inputs[1], View) else None, call.view
+    weight = call.constant(1) if not isinstance(call.inputs[1], View) else None
+    x = call.view
     if weight is None:
         raise Unsupported(f"it multiplies two activations, and {NEEDS_TORCH_MODEL}")
     if weight.ndim != 2 or call.get("transA", 0):
@@ -53,7 +54,8 @@ def _prelu(call: Call) -> View:
 
 
 def _hard_sigmoid(call: Call) -> View:
-    slope, middle = call.get("alpha", 0.2), call.get("beta", 0.5)
+    slope = call.get("alpha", 0.2)
+    middle = call.get("beta", 0.5)
     if np.allclose([slope, middle], [1 / 6, 0.5], rtol=1e-6, atol=0):
         return call.build.by_value(call.view, nn.Hardsigmoid())
     return call.build.clip(call.build.scale(call.view, slope, middle), 0, 1)

@@ -25,7 +25,8 @@ def load_model(path: Path) -> onnx.ModelProto:
         raise ValueError("it is not an ONNX file, or is truncated: it holds no model")
     if model.functions:
         raise ValueError("it defines functions of its own; write them out with onnx.inliner.inline_local_functions")
-    tensors, operators = [], 0
+    tensors = []
+    operators = 0
     for message in _messages(model, depth=0):
         tensors += [message] if isinstance(message, onnx.TensorProto) else []
         if (operators := operators + isinstance(message, onnx.NodeProto)) > MOST_OPERATORS:
@@ -35,7 +36,8 @@ def load_model(path: Path) -> onnx.ModelProto:
     for tensor, file, offset, length in places:
         with file.open("rb") as stream:
             stream.seek(offset)
-            tensor.raw_data, tensor.data_location = stream.read(length), tensor.DEFAULT
+            tensor.raw_data = stream.read(length)
+            tensor.data_location = tensor.DEFAULT
         del tensor.external_data[:]
     return model
 
@@ -68,7 +70,8 @@ def _place(tensor: onnx.TensorProto, folder: Path) -> tuple[Path, int, int]:
         raise ValueError(f"it wants weights from {location!r}, which is outside its own folder")
     if not file.is_file():
         raise ValueError(f"its weights are in {location!r}, which must lie beside it but is missing")
-    size, offset = file.stat().st_size, int(entries.get("offset", 0))
+    size = file.stat().st_size
+    offset = int(entries.get("offset", 0))
     length = int(entries.get("length", size - offset))
     if not 0 <= offset <= offset + length <= size:
         raise ValueError(f"{location!r}, which holds its weights, is truncated: it has {size:,} bytes")

@@ -25,7 +25,8 @@ from workbench._ops.reshape import Move, Rearrange
 from workbench._ops.softmax import Softmax
 from workbench._values import stock_class
 
-INPUT, OUTPUT = "input", "output"
+INPUT = "input"
+OUTPUT = "output"
 
 ONNX = Rules[str]("ONNX")
 """A rule takes (op, node, builder, *names of its inputs), adds operators, and returns the name of its output."""
@@ -49,7 +50,8 @@ def onnx_graph(builder: "Builder") -> onnx.GraphProto:
 
 class Builder:
     def __init__(self, view: ChannelsFirstView, *, round_up: bool = True) -> None:
-        self.view, self.widths = view, Widths(view, round_up=round_up)
+        self.view = view
+        self.widths = Widths(view, round_up=round_up)
         self._names = {INPUT, OUTPUT}
         self.operators: list[onnx.NodeProto] = []
         self.constants: list[onnx.TensorProto] = []
@@ -182,7 +184,8 @@ def _merge(op: Op, node: Node, build: Builder, *inputs: str) -> str:
 
 @ONNX.register(nn.Flatten, Rearrange)
 def _move(op: Move, node: Node, build: Builder, x: str) -> str:
-    name, rank = node.name, len(node.input_shape)
+    name = node.name
+    rank = len(node.input_shape)
     if isinstance(op, nn.Flatten):
         if not build.view.is_flatten(node):
             x = build.operator("Transpose", f"{name}.channels_last", x, perm=[0, *range(2, rank + 1), 1])
@@ -200,7 +203,8 @@ def _move(op: Move, node: Node, build: Builder, x: str) -> str:
         elif kind == "transpose":
             x = build.operator("Transpose", name, x, perm=values)
         else:
-            x, rank = build.with_integers("Reshape", name, x, [0, *values]), len(values)
+            x = build.with_integers("Reshape", name, x, [0, *values])
+            rank = len(values)
     return x
 
 
@@ -211,8 +215,10 @@ def _dropout(op: nn.Dropout, node: Node, build: Builder, x: str) -> str:
 
 @ONNX.register(nn.MaxPool)
 def _max_pool(op: nn.MaxPool, node: Node, build: Builder, x: str) -> str:
-    name, axes = node.name, node.axes
-    before, after = [axis.before for axis in axes], [_end_padding(axis) for axis in axes]
+    name = node.name
+    axes = node.axes
+    before = [axis.before for axis in axes]
+    after = [_end_padding(axis) for axis in axes]
     # onnxruntime refuses padding as wide as the kernel, which a dilated window's overhang can be.
     if any(amount >= axis.kernel for amount, axis in zip(after, axes, strict=True)):
         pads = build.constant(f"{name}.pads", [0, 0, *before, 0, 0, *after], np.int64)
@@ -223,7 +229,8 @@ def _max_pool(op: nn.MaxPool, node: Node, build: Builder, x: str) -> str:
 
 @ONNX.register(nn.AvgPool)
 def _average_pool(op: nn.AvgPool, node: Node, build: Builder, x: str) -> str:
-    name, axes = node.name, node.axes
+    name = node.name
+    axes = node.axes
     window = _window(axes)
     del window["dilations"]
     pads = [axis.before for axis in axes] + [_end_padding(axis) for axis in axes]
@@ -240,7 +247,8 @@ def _average_pool(op: nn.AvgPool, node: Node, build: Builder, x: str) -> str:
 
 @ONNX.register(nn.AdaptiveAvgPool)
 def _adaptive_pool(op: nn.AdaptiveAvgPool, node: Node, build: Builder, x: str) -> str:
-    name, axes = node.name, list(map(AdaptiveAxis, node.input_shape[:-1], node.output_shape))
+    name = node.name
+    axes = list(map(AdaptiveAxis, node.input_shape[:-1], node.output_shape))
     if all(axis.outputs == 1 for axis in axes):
         return build.operator("GlobalAveragePool", name, x)
     if all(axis.size % axis.outputs == 0 for axis in axes):
@@ -269,7 +277,8 @@ def _adaptive_max_pool(op: nn.AdaptiveMaxPool, node: Node, build: Builder, x: st
 
 @ONNX.register(Interpolate)
 def _interpolate(op: Interpolate, node: Node, build: Builder, x: str) -> str:
-    name, mode = node.name, "align_corners" if op.align_corners else "half_pixel"
+    name = node.name
+    mode = "align_corners" if op.align_corners else "half_pixel"
     sizes = build.constant(f"{name}.spatial", node.output_shape[:-1], np.int64)
     sizes = build.operator("Concat", f"{name}.sizes", build.operator("Shape", f"{name}.kept", x, end=2), sizes, axis=0)
     return build.operator("Resize", name, x, "", "", sizes, mode="linear", coordinate_transformation_mode=mode)

@@ -25,7 +25,9 @@ class QuantizedBuilder(Builder):
 
     def __init__(self, model: IntegerModel, scaling: Scaling | None) -> None:
         super().__init__(ChannelsFirstView(model.graph, float_params(model)), round_up=False)
-        self._model, self._scaling, self._last = model, scaling, last_writer(model.graph)
+        self._model = model
+        self._scaling = scaling
+        self._last = last_writer(model.graph)
         self._unrounded = model.graph.propagate(False, lambda node, inputs: node is self._last or any(inputs))
 
     def finish(self, node: Node, x: str) -> str:
@@ -43,7 +45,8 @@ class QuantizedBuilder(Builder):
                 x = self._by_channel(kind, f"target.{name}", node, x, values)
         if self._unrounded[node.name]:
             return x
-        name, (scale, zero) = node.name or "input", self._model.grids[node.name]
+        name = node.name or "input"
+        scale, zero = self._model.grids[node.name]
         grid = self.constant(f"{name}.scale", scale), self.constant(f"{name}.zero_point", zero + 128, np.uint8)
         return self.operator(
             "DequantizeLinear", f"{name}.rounded", self.operator("QuantizeLinear", f"{name}.int8", x, *grid), *grid
@@ -56,11 +59,13 @@ class QuantizedBuilder(Builder):
     def numbers(self, node: Node) -> list[str]:
         if not node.weight_count:
             return super().numbers(node)
-        arrays, steps = self.view.arrays(node), self.view.in_order(node, in_real_numbers(self._model, node)[0])
+        arrays = self.view.arrays(node)
+        steps = self.view.in_order(node, in_real_numbers(self._model, node)[0])
         input_scale = self._model.input_grids(node)[0].scale
         # Here a bias holds no zero point, so that of a row with next to no weights may need a coarser step to fit.
         steps = np.maximum(steps, abs(arrays["bias"]) / input_scale / 2**30)
-        weights, name = arrays["weight"], f"{node.name}.weight"
+        weights = arrays["weight"]
+        name = f"{node.name}.weight"
         if isinstance(node.op, ConvTranspose):
             weight = self._transposed(name, weights, steps, node.groups)
         else:

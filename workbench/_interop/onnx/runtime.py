@@ -16,7 +16,8 @@ _LARGEST_ARGUMENT = 64
 
 def run_model(model: onnx.ModelProto) -> Callable[[dict[str, NDArray[Any]]], list[NDArray[Any]]]:
     options = onnxruntime.SessionOptions()
-    options.log_severity_level, options.intra_op_num_threads = 4, 1
+    options.log_severity_level = 4
+    options.intra_op_num_threads = 1
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     model.ir_version = min(model.ir_version, _NEWEST_IR_VERSION)
     with _as_value_error():
@@ -41,7 +42,8 @@ def run_operator(
     node: onnx.NodeProto, inputs: Sequence[NDArray[Any] | None], opset: int, check_size: Callable[[int], None]
 ) -> list[NDArray[Any]]:
     """`check_size` is told how many values will come out, before they do."""
-    alone, helper = onnx.NodeProto(op_type=node.op_type, attribute=node.attribute), onnx.helper
+    alone = onnx.NodeProto(op_type=node.op_type, attribute=node.attribute)
+    helper = onnx.helper
     alone.input.extend("" if array is None else f"in{n}" for n, array in enumerate(inputs))
     alone.output.extend(f"out{n}" for n in range(len(node.output)))
     arrays = {name: np.asarray(array, order="C") for name, array in zip(alone.input, inputs, strict=True) if name}

@@ -22,11 +22,14 @@ class _Window:
     """An operator's options, for each spatial axis. Keras has no 1D operators, and lends its signals a height of 1."""
 
     def __init__(self, call: Call, kernel: Sequence[int]) -> None:
-        self.x, rank = call.view, len(kernel)
+        self.x = call.view
+        rank = len(kernel)
         if self.x.ndim != rank + 2:
             raise Unsupported(f"its window has {rank} axes, and its input the shape {self.x.shape}")
-        self.kernel, self.stride = list(kernel), call.get("strides", [1] * rank)
-        self.dilation, pads = call.get("dilations", [1] * rank), call.get("pads", [0] * 2 * rank)
+        self.kernel = list(kernel)
+        self.stride = call.get("strides", [1] * rank)
+        self.dilation = call.get("dilations", [1] * rank)
+        pads = call.get("pads", [0] * 2 * rank)
         self.pairs = list(zip(pads[:rank], pads[rank:], strict=True))
         if (mode := call.get("auto_pad", "NOTSET")).startswith("SAME"):
             totals = self._same_totals(call.kind == "ConvTranspose", call.get("output_padding", [0] * rank))
@@ -78,11 +81,13 @@ def convolution(call: Call) -> View:
 
 def pool(call: Call) -> View:
     """As one of our pools where that has the same windows, which for ONNX's uneven padding is often so."""
-    window, is_max = _Window(call, call.get("kernel_shape", [])), call.kind == "MaxPool"
+    window = _Window(call, call.get("kernel_shape", []))
+    is_max = call.kind == "MaxPool"
     if is_max and call.follows_lowest_padding:
         window.x, earlier = window.x.unpadded()
         window.pairs = [(a + c, b + d) for (a, b), (c, d) in zip(window.pairs, earlier, strict=True)]
-    axes, counts_padding = window.axes(bool(call.get("ceil_mode", 0))), bool(call.get("count_include_pad", 0))
+    axes = window.axes(bool(call.get("ceil_mode", 0)))
+    counts_padding = bool(call.get("count_include_pad", 0))
     call.build.check_size(table_size(axes))
     options: dict[str, Any] = {"stride": None if window.stride == window.kernel else shortest(window.stride)}
     options |= {"dilation": shortest(window.dilation)} if is_max else {"count_include_pad": counts_padding}
@@ -109,7 +114,8 @@ def resize(call: Call) -> View:
     mode = call.get("mode", "nearest")
     if mode == "nearest":
         return call.moved()[0]
-    x, shape = call.view, call.run_on(np.zeros(call.view.shape, np.float32))[0].shape
+    x = call.view
+    shape = call.run_on(np.zeros(call.view.shape, np.float32))[0].shape
     corners = call.get("coordinate_transformation_mode", "half_pixel" if call.opset > 10 else "asymmetric")
     if mode != "linear" or corners not in ("half_pixel", "pytorch_half_pixel", "align_corners"):
         raise Unsupported(f"it must be nearest, or linear by half pixels or aligned corners, not {mode} and {corners}")

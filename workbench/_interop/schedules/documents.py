@@ -21,7 +21,8 @@ def read_config(path: str | os.PathLike[str]) -> Any:
         content = stream.read(MAX_BYTES + 1)
     _check_size(content, str(path))
     # Everything that we read from a config is ASCII, so a stray byte in some title need not stop us.
-    text, suffix = content.decode(json.detect_encoding(content), errors="replace"), file.suffix.lower()
+    text = content.decode(json.detect_encoding(content), errors="replace")
+    suffix = file.suffix.lower()
     is_json = suffix == ".json" or (suffix not in (".yaml", ".yml") and text.lstrip().startswith(("{", "[")))
     return (parse_json if is_json else parse_yaml)(text, str(path))
 
@@ -76,7 +77,8 @@ class _Loader(yaml.SafeLoader):
         self._sizes: dict[yaml.Node, int] = {}
 
     def compose_node(self, parent: Any, index: Any) -> Any:
-        is_alias, before = self.check_event(yaml.AliasEvent), self._count
+        is_alias = self.check_event(yaml.AliasEvent)
+        before = self._count
         node = super().compose_node(parent, index)
         if is_alias and node not in self._sizes:
             raise ValueError("an alias stands inside the value that it names")

@@ -36,7 +36,8 @@ def missed_last_cut(schedule: Ramp, tool: str) -> list[str]:
     last = schedule.end_step - (schedule.end_step - schedule.start_step) % schedule.frequency
     if last == schedule.end_step:
         return []
-    reached, final = schedule.sparsity_at_step(last), schedule.final_sparsity
+    reached = schedule.sparsity_at_step(last)
+    final = schedule.final_sparsity
     return [
         f"{tool} makes its last cut at step {last} and ends at sparsity {reached:.4f}, {final - reached:.2g} short; "
         f"here there is also a cut at step {schedule.end_step}, which reaches {final:g}. They agree when frequency "

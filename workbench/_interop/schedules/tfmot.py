@@ -27,12 +27,14 @@ CLASS_NAMES = tuple(_FIELDS)
 
 def read_tfmot(entry: Mapping[str, Any]) -> tuple[Schedule, list[str]]:
     """The schedule, and how TF-MOT would differ from it."""
-    name, config = entry["class_name"], entry.get("config")
+    name = entry["class_name"]
+    config = entry.get("config")
     # Keras wraps what get_config() gives, and TF-MOT's schedules have wrapped that already.
     if isinstance(config, Mapping) and config.get("class_name") == name:
         config = config.get("config")
     fields = checked_fields(f"the config of TF-MOT's {name}", config, _FIELDS[name])
-    begin, frequency = step_field(fields, "begin_step"), step_field(fields, "frequency", minimum=1)
+    begin = step_field(fields, "begin_step")
+    frequency = step_field(fields, "frequency", minimum=1)
     if name == "ConstantSparsity":
         end = step_field(fields, "end_step", minimum=-1)
         if -1 < end < begin:
@@ -60,7 +62,8 @@ def schedule_to_tfmot(schedule: Schedule) -> dict[str, Any]:
         raise ValueError("final_sparsity (1.0) must be less than 1 for TF-MOT")
     differences = []
     if isinstance(schedule, Ramp):
-        name, differences = "PolynomialDecay", _polynomial_differences(schedule)
+        name = "PolynomialDecay"
+        differences = _polynomial_differences(schedule)
         config = {
             "initial_sparsity": schedule.initial_sparsity,
             "final_sparsity": schedule.final_sparsity,
@@ -70,7 +73,8 @@ def schedule_to_tfmot(schedule: Schedule) -> dict[str, Any]:
             "frequency": schedule.frequency,
         }
     elif schedule.num_pruning_steps() == 1:
-        name, step = "ConstantSparsity", max(1, schedule.start_step)
+        name = "ConstantSparsity"
+        step = max(1, schedule.start_step)
         config = {"target_sparsity": schedule.final_sparsity, "begin_step": step, "end_step": step, "frequency": 1}
         if step != schedule.start_step:
             differences = ["TF-MOT has no step 0, so the cut is written at step 1, its first batch"]

@@ -40,7 +40,8 @@ TORCH = Rules[fx.Node]("PyTorch")
 def export_network(network: Network) -> torch.nn.Module:
     """A GraphModule, which unlike a class of ours can be saved and loaded where only PyTorch is installed."""
     builder = _Builder(ChannelsFirstView(graph_of(network), network.params))
-    graph, x = builder.view.graph, builder.graph.placeholder("x")
+    graph = builder.view.graph
+    x = builder.graph.placeholder("x")
     outputs = graph.propagate(x, lambda node, inputs: TORCH.apply(node, builder, *inputs))
     builder.graph.output(outputs[graph.output.name])
     module = fx.GraphModule(builder.root, builder.graph, "Network").eval()
@@ -137,16 +138,19 @@ def _conv(op: nn.Conv, node: Node, build: _Builder, x: fx.Node) -> fx.Node:
     window = _window(node)
     if any(axis.before != axis.after for axis in node.axes):
         sides = [side for axis in node.axes[::-1] for side in (axis.before, axis.after)]
-        x, window = build.graph.call_function(F.pad, (x, sides)), _window(node, "padding")
+        x = build.graph.call_function(F.pad, (x, sides))
+        window = _window(node, "padding")
     return build.call(node, x, "Conv{}d", node.input_shape[-1], op.channels, **window, groups=op.groups, bias=op.bias)
 
 
 @TORCH.register(ConvTranspose)
 def _transposed_conv(op: ConvTranspose, node: Node, build: _Builder, x: fx.Node) -> fx.Node:
-    window, extras = _window(node), [axis.before - axis.after for axis in node.axes]
+    window = _window(node)
+    extras = [axis.before - axis.after for axis in node.axes]
     is_even = all(0 <= extra < axis.stride for extra, axis in zip(extras, node.axes, strict=True))
     if not is_even:
-        window, extras = _window(node, "padding"), [max(0, -axis.after) for axis in node.axes]
+        window = _window(node, "padding")
+        extras = [max(0, -axis.after) for axis in node.axes]
     options = {"output_padding": tuple(extras), "groups": op.groups, "bias": op.bias}
     y = build.call(node, x, "ConvTranspose{}d", node.input_shape[-1], op.channels, **window, **options)
     crop = [-side for axis in node.axes[::-1] for side in (axis.before, max(0, axis.after))]
@@ -196,7 +200,8 @@ def _interpolate(op: Interpolate, node: Node, build: _Builder, x: fx.Node) -> fx
 
 @TORCH.register(*ACTIVATIONS)
 def _activation(op: Op, node: Node, build: _Builder, x: fx.Node) -> fx.Node:
-    counterpart, (earlier,) = ACTIVATIONS[stock_class(op)], node.inputs
+    counterpart = ACTIVATIONS[stock_class(op)]
+    (earlier,) = node.inputs
     options = {theirs: getattr(op, ours) for theirs, ours in counterpart.fields.items()}
     if isinstance(op, nn.ReLU):
         options["inplace"] = isinstance(earlier.op, _OVERWRITABLE) and build.view.graph.readers[earlier.name] == [node]
@@ -240,7 +245,8 @@ def _move(op: Move, node: Node, build: _Builder, x: fx.Node) -> fx.Node:
         elif kind == "transpose":
             x = build.graph.call_method("permute", (x, *values))
         else:
-            x, rank = build.graph.call_method("reshape", (x, -1, *values)), len(values)
+            x = build.graph.call_method("reshape", (x, -1, *values))
+            rank = len(values)
     return x
 
 

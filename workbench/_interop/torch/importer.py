@@ -119,7 +119,8 @@ class _Names:
 
     def __init__(self, root: Wrapper) -> None:
         self.weights: dict[str, Weights] = {}
-        self._root, self._given = root, set[str]()
+        self._root = root
+        self._given = set[str]()
         self._module_names = {user_path(path) for path, _ in root.named_modules()}
         self._owners: dict[int, str] = {}
 

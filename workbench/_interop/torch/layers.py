@@ -73,16 +73,19 @@ def _convolution(call: Call) -> View:
         ]
     else:
         totals = [0] * (call.x.ndim - 2) if call["padding"] == "valid" else [2 * it for it in call.per_axis("padding")]
-    x, pairs = call.x, tuple((total // 2, total - total // 2) for total in totals)
+    x = call.x
+    pairs = tuple((total // 2, total - total // 2) for total in totals)
     if (mode := call.options.get("padding_mode", "zeros")) != "zeros":
         sides = [side for pair in pairs[::-1] for side in pair]
-        x, pairs = call.moved(lambda it: F.pad(it, sides, mode)), ((0, 0),) * len(pairs)
+        x = call.moved(lambda it: F.pad(it, sides, mode))
+        pairs = ((0, 0),) * len(pairs)
     options = {"stride": call.size("stride"), "dilation": call.size("dilation"), "groups": call["groups"]}
     return call.build.convolution(x, arrays, pairs, **options)
 
 
 def _transposed_convolution(call: Call) -> View:
-    arrays, pairs = call.arrays, tuple((side, side) for side in call.per_axis("padding"))
+    arrays = call.arrays
+    pairs = tuple((side, side) for side in call.per_axis("padding"))
     # Its output's size may have been given in the call, in place of output_padding.
     axes = zip(
         call.x.shape[2:], arrays["weight"].shape[2:], *map(call.per_axis, ("stride", "dilation")), pairs, strict=True
@@ -128,7 +131,8 @@ def _layer(make: Callable[[Call], Op]) -> Callable[[Call], View]:
 
 
 def _interpolate(call: Call) -> Any:
-    mode, sizes = call["mode"], shortest(call.output_shape[2:])
+    mode = call["mode"]
+    sizes = shortest(call.output_shape[2:])
     if mode.startswith("nearest"):
         return call.moved(call.run)
     if mode == "area":

@@ -136,7 +136,8 @@ class OwnLoop:
     @without_autocast()
     def _pruner_for(self, start: Mapping[str, Marks], input_shape: Shape | None) -> Pruner:
         """Until a pass has shown the input's shape, one for single weights stands in for one for channels."""
-        pruning, graph = self._pruning, None
+        pruning = self._pruning
+        graph = None
         if pruning.pattern == "channel" and input_shape is None:
             pruning = pruning.replace(pattern="unstructured", multiple_of=1)
         elif pruning.pattern == "channel" and input_shape is not None:
@@ -154,7 +155,9 @@ class OwnLoop:
         self, step: int, start: Mapping[str, Marks], masks: Mapping[str, Marks], input_shape: Shape | None
     ) -> None:
         self._pruner = self._pruner_for(start, input_shape)
-        self.steps_done, self._start, self._input_shape = step, start, input_shape
+        self.steps_done = step
+        self._start = start
+        self._input_shape = input_shape
         self._overdue: list[int] = []
         """The steps whose edits wait for a batch that did not overflow."""
         self._ranks_agree = False
@@ -276,14 +279,16 @@ class OwnLoop:
 
     def _forget(self, slot: Slot, revived: Marks) -> None:
         """The optimizer has gone on gathering momentum for the pruned weights."""
-        weights, kept = tensor_at(self._module, slot), torch.from_numpy(slot.theirs(~revived))
+        weights = tensor_at(self._module, slot)
+        kept = torch.from_numpy(slot.theirs(~revived))
         for value in (it for optimizer in self._optimizers for it in optimizer.state.get(weights, {}).values()):
             if isinstance(value, torch.Tensor) and value.shape == weights.shape:
                 value.mul_(kept.to(value.device))
 
     def _needs(self, steps: list[int]) -> tuple[bool, bool]:
         """Whether the edits of those steps read the layers' inputs, and whether their gradients."""
-        criterion, regrow = self._pruning.criterion, self._pruning.regrow
+        criterion = self._pruning.criterion
+        regrow = self._pruning.regrow
         probes = needs_probe(criterion) and bool(steps)
         by_gradient = regrow is not None and regrow.by == "gradient" and self._regrows(steps)
         return probes and criterion != "taylor", (probes and criterion != "wanda") or by_gradient
@@ -363,7 +368,9 @@ class OwnLoop:
     def load(self, state: Mapping[str, Any]) -> None:
         if not isinstance(state, Mapping) or not state.keys() >= {"step", "masks", "start", "input_shape"}:
             raise ValueError(f"state ({state!r:.60}) must be what a TorchPruner's state_dict() gave")
-        step, masks, start = whole_number("step", state["step"]), self._read(state["masks"]), self._read(state["start"])
+        step = whole_number("step", state["step"])
+        masks = self._read(state["masks"])
+        start = self._read(state["start"])
         shape = state["input_shape"] and checked_shape("input_shape", state["input_shape"])
         if shape is None and (odd := masks.keys() ^ set(self._pruner.layers)):
             raise ValueError(
@@ -381,7 +388,8 @@ class OwnLoop:
         self._watch()
 
     def _read(self, saved: Mapping[str, torch.Tensor]) -> dict[str, Marks]:
-        slots, masks = {slot.paths[0]: slot for slot in self._outline.slots}, {}
+        slots = {slot.paths[0]: slot for slot in self._outline.slots}
+        masks = {}
         for saved_path, mask in saved.items():
             path = plain_path(self._module, saved_path)
             if path not in slots or tuple(mask.shape) != slots[path].shape:

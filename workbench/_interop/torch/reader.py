@@ -64,7 +64,8 @@ class Reader(DryRun):
     def run_node(self, n: fx.Node) -> Any:
         self.build.origin = n
         if n.op == "placeholder":
-            self._views[n], self._memory[n] = View.of(self.build.input, self.build.batch), n
+            self._views[n] = View.of(self.build.input, self.build.batch)
+            self._memory[n] = n
         elif n.op == "output":
             if not isinstance(n.args[0], fx.Node) or not isinstance(self._views.get(n.args[0], ()), View | None):
                 raise ValueError("cannot import the module: forward must return one tensor, computed from its input")

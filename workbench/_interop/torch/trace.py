@@ -47,7 +47,9 @@ class Wrapper(torch.nn.Module):
 
     def __init__(self, model: torch.nn.Module, were_normed: set[torch.nn.Module], *, channels_first: bool) -> None:
         super().__init__()
-        self.model, self.were_normed, self._channels_first = model, were_normed, channels_first
+        self.model = model
+        self.were_normed = were_normed
+        self._channels_first = channels_first
 
     def forward(self, x: torch.Tensor) -> Any:
         return self.model(x if self._channels_first else x.movedim(1, -1).contiguous())
@@ -129,7 +131,8 @@ class _Tracer(fx.Tracer):
         super().__init__(autowrap_functions=(functional.avg_pool1d, functional.avg_pool2d, functional.avg_pool3d))
         self._autowrap_search.append(functional)
         self.modules = [""]
-        self._answers, self._thread = answers[::-1], threading.get_ident()
+        self._answers = answers[::-1]
+        self._thread = threading.get_ident()
 
     def answer(self, node: fx.Node, convert: Callable[[Any], Any]) -> Any:
         if convert is not len and depends_on_data(node):
@@ -184,7 +187,8 @@ def is_shape_query(node: fx.Node) -> bool:
 
 def depends_on_data(node: fx.Node) -> bool:
     """Whether the node's value can change with the input's values, and not only with its shape."""
-    waiting, seen = [node], set()
+    waiting = [node]
+    seen = set()
     while waiting:
         if (node := waiting.pop()).op == "placeholder":
             return True

@@ -19,7 +19,9 @@ class Weights:
     def __init__(self, root: Wrapper, origin: fx.Node) -> None:
         operation = recognise(origin, root)
         assert operation is not None
-        self._root, self._origin, self.options = root, origin, operation.options
+        self._root = root
+        self._origin = origin
+        self.options = operation.options
         given = {key: self.options[key] for key in BUFFERS if self.options.get(key) is not None}
         self._module = root.get_submodule(str(origin.target)) if origin.op == "call_module" else None
         self.paths = {key: self._path(key, value) for key, value in given.items()}
@@ -71,7 +73,8 @@ class Weights:
     @property
     def cautions(self) -> list[str]:
         """How it will train differently here."""
-        module, is_norm = self._module, "running_mean" in self.paths
+        module = self._module
+        is_norm = "running_mean" in self.paths
         cautions = {
             "has no scale or shift of its own (affine=False); here it learns both, from 1 and 0": (
                 is_norm and "weight" not in self.paths
@@ -92,7 +95,9 @@ class Weights:
 def parameters_behind(root: Wrapper, node: fx.Node) -> list[str]:
     """The paths of the parameters that a constant is computed from."""
     known = dict(root.named_parameters(remove_duplicate=False))
-    found, waiting, seen = [], [node], set()
+    found = []
+    waiting = [node]
+    seen = set()
     while waiting:
         if (node := waiting.pop()) not in seen and not is_shape_query(node):
             seen.add(node)

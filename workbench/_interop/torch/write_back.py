@@ -49,7 +49,8 @@ def _values(reading: Reading, graph: Graph, params: Params) -> dict[str, Floats]
     view = ChannelsFirstView(own, {theirs.name: params[ours.name] for ours, theirs in pairs})
     values: dict[str, Floats] = {}
     for _, node in pairs:
-        arrays, paths = view.arrays(node), reading.weights[node.name].paths
+        arrays = view.arrays(node)
+        paths = reading.weights[node.name].paths
         if isinstance(node.op, nn.BatchNorm):
             arrays = _in_statistics(node.name, node.op, arrays, paths.keys())
         values |= {user_path(path): arrays[key] for key, path in paths.items() if path}
@@ -78,7 +79,8 @@ def _paired(ours: list[Node], theirs: list[Node]) -> list[tuple[Node, Node]]:
 
 def _in_statistics(name: str, op: nn.BatchNorm, arrays: Arrays, has: Collection[str]) -> Arrays:
     """A scale or a shift for which the module has no parameter goes into its running statistics."""
-    scale, mean = arrays["weight"].astype(np.float64), arrays["running_mean"]
+    scale = arrays["weight"].astype(np.float64)
+    mean = arrays["running_mean"]
     if "weight" not in has and (scale < 0).any():
         raise ValueError(
             f"layer {name!r} has learnt a negative scale, which a batch norm with affine=False cannot hold; "

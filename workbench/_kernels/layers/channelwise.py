@@ -28,7 +28,8 @@ def scale(arguments: Pointer[Scaling], task: int, tasks: int, step: int) -> None
     first, last = share(op.sites, task, tasks)
     for site in range(first, last):
         for channel in range(op.channels):
-            at, shift = (site * op.channels + channel) * ROW_BYTES, floats(op.shifts)[channel] if op.shifts else 0.0
+            at = (site * op.channels + channel) * ROW_BYTES
+            shift = floats(op.shifts)[channel] if op.shifts else 0.0
             out = multiply_add(load(op.x + at, LANES), floats(op.scales)[channel], shift)
             store(op.out + at, at_least(out, floor))
 

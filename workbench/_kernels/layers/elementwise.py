@@ -38,7 +38,8 @@ class Activation(NamedTuple):
 def activate(arguments: Pointer[Activation], task: int, tasks: int, step: int) -> None:
     op = arguments[0]
     first, last = share(op.size // _WIDTH, task, tasks)
-    setting, high = floats(op.settings)[0], floats(op.settings)[1]
+    setting = floats(op.settings)[0]
+    high = floats(op.settings)[1]
     for at in range(4 * _WIDTH * first, 4 * _WIDTH * last, 4 * _WIDTH):
         x = load(op.x + at, _WIDTH)
         if op.kind == RELU:
@@ -72,9 +73,11 @@ def activate(arguments: Pointer[Activation], task: int, tasks: int, step: int) -
 def activation_gradient(arguments: Pointer[Activation], task: int, tasks: int, step: int) -> None:
     op = arguments[0]
     first, last = share(op.size // _WIDTH, task, tasks)
-    setting, high = floats(op.settings)[0], floats(op.settings)[1]
+    setting = floats(op.settings)[0]
+    high = floats(op.settings)[1]
     for at in range(4 * _WIDTH * first, 4 * _WIDTH * last, 4 * _WIDTH):
-        seen, grad = load(op.x + at, _WIDTH), load(op.grad + at, _WIDTH)
+        seen = load(op.x + at, _WIDTH)
+        grad = load(op.grad + at, _WIDTH)
         if op.kind == RELU:
             grad = where(seen > 0.0, grad, 0.0)
         elif op.kind == LEAKY_RELU:
@@ -153,7 +156,8 @@ def _scrambled(bits: Vector) -> Vector:
 def drop(arguments: Pointer[Drop], task: int, tasks: int, step: int) -> None:
     """What is dropped is a hash of the step's keys and the place, so the backward pass is the same call."""
     op = arguments[0]
-    keys, scale = int32s(op.keys + 8 * step), floats(op.scale)[0]
+    keys = int32s(op.keys + 8 * step)
+    scale = floats(op.scale)[0]
     first, last = share(op.size // _WIDTH, task, tasks)
     for index in range(_WIDTH * first, _WIDTH * last, _WIDTH):
         place = index // (op.pixel * op.positions) * op.pixel + index % op.pixel if op.pixel else index

@@ -22,7 +22,9 @@ class Mapping(NamedTuple):
 def quantize(arguments: Pointer[Mapping], task: int, tasks: int, step: int) -> None:
     """The numbers are the scale, and the lowest and highest result."""
     op = arguments[0]
-    scale, low, high = floats(op.numbers)[0], floats(op.numbers)[1], floats(op.numbers)[2]
+    scale = floats(op.numbers)[0]
+    low = floats(op.numbers)[1]
+    high = floats(op.numbers)[2]
     first, last = share(op.size // _WIDTH, task, tasks)
     for at in range(4 * _WIDTH * first, 4 * _WIDTH * last, 4 * _WIDTH):
         store(op.out + at, between(load(op.x + at, _WIDTH) / scale, low, high) + ROUNDER - ROUNDER)
@@ -32,7 +34,9 @@ def quantize(arguments: Pointer[Mapping], task: int, tasks: int, step: int) -> N
 def look_up(arguments: Pointer[Mapping], task: int, tasks: int, step: int) -> None:
     """The numbers are the answers to -255 up to 255."""
     op = arguments[0]
-    x, out, table = floats(op.x), floats(op.out), floats(op.numbers)
+    x = floats(op.x)
+    out = floats(op.out)
+    table = floats(op.numbers)
     first, last = share(op.size, task, tasks)
     for index in range(first, last):
         out[index] = table[int(x[index]) + 255]
@@ -66,7 +70,8 @@ def rescale(arguments: Pointer[Rescaling], task: int, tasks: int, step: int) -> 
         for channel in range(op.channels):
             at = (site * op.channels + channel) * ROW_BYTES
             out = op.out + (site * op.out_channels + op.first_channel + channel) * ROW_BYTES
-            below, above = int32s(op.gains)[channel] * site_gain, int32s(op.gains)[op.channels + channel] * site_gain
+            below = int32s(op.gains)[channel] * site_gain
+            above = int32s(op.gains)[op.channels + channel] * site_gain
             for lane in range(0, ROW_BYTES, 4 * _WIDTH):
                 sums = to_ints(load(op.x + at + lane, _WIDTH))
                 if below != 1 or above != 1:

@@ -61,8 +61,11 @@ def cross_entropy(arguments: Pointer[Loss], tile: int, tiles: int, step: int) ->
     count = int64s(op.counts)[step]
     active = min(LANES, count - tile * LANES)
     picks = int64s(op.picks + 8 * (step * op.batch + tile * LANES))
-    logits, grads = op.outputs + tile * op.width * ROW_BYTES, op.grads + tile * op.width * ROW_BYTES
-    labels, peaks, totals = stack_space(LANES), stack_space(LANES), stack_space(LANES)
+    logits = op.outputs + tile * op.width * ROW_BYTES
+    grads = op.grads + tile * op.width * ROW_BYTES
+    labels = stack_space(LANES)
+    peaks = stack_space(LANES)
+    totals = stack_space(LANES)
     store(peaks, _peak(logits, op.width))
     total = _exponentials(logits, op.width, peaks, 1.0, grads)
     store(totals, total)
@@ -74,7 +77,8 @@ def cross_entropy(arguments: Pointer[Loss], tile: int, tiles: int, step: int) ->
         loss += math.log(floats(totals)[lane]) + (floats(peaks)[lane] - floats(logits)[label * LANES + lane])
     doubles(op.sums)[step * tiles + tile] = loss
 
-    share, scale = 1.0 / total, where(lane_numbers(LANES) < active, full(1 / count, LANES), 0.0)
+    share = 1.0 / total
+    scale = where(lane_numbers(LANES) < active, full(1 / count, LANES), 0.0)
     for row in range(op.width):
         chance = load(grads + row * ROW_BYTES, LANES) * share
         store(grads + row * ROW_BYTES, flushed(where(load_ints(labels, LANES) == row, chance - 1.0, chance)) * scale)
@@ -84,18 +88,26 @@ def cross_entropy(arguments: Pointer[Loss], tile: int, tiles: int, step: int) ->
 def soft_cross_entropy(arguments: Pointer[Loss], tile: int, tiles: int, step: int) -> None:
     """`cross_entropy` with class weights, smoothing and perhaps a teacher."""
     op = arguments[0]
-    count, settings, scale = int64s(op.counts)[step], doubles(op.settings), doubles(op.scales)[step]
+    count = int64s(op.counts)[step]
+    settings = doubles(op.settings)
+    scale = doubles(op.scales)[step]
     active = min(LANES, count - tile * LANES)
     picks = int64s(op.picks + 8 * (step * op.batch + tile * LANES))
-    logits, grads = op.outputs + tile * op.width * ROW_BYTES, op.grads + tile * op.width * ROW_BYTES
-    labels, owns, peaks, totals = stack_space(LANES), stack_space(LANES), stack_space(LANES), stack_space(LANES)
+    logits = op.outputs + tile * op.width * ROW_BYTES
+    grads = op.grads + tile * op.width * ROW_BYTES
+    labels = stack_space(LANES)
+    owns = stack_space(LANES)
+    peaks = stack_space(LANES)
+    totals = stack_space(LANES)
     gaps = stack_space(LANES)
     store(peaks, _peak(logits, op.width))
     total = _exponentials(logits, op.width, peaks, 1.0, grads)
     store(totals, total)
 
     # A sample's target is `spread` times each class's weight, and its own class gets the rest of that weight too.
-    spread, spread_total, gap = settings[SMOOTHING] / op.width, 0.0, full(0.0, LANES)
+    spread = settings[SMOOTHING] / op.width
+    spread_total = 0.0
+    gap = full(0.0, LANES)
     for row in range(op.width):
         spread_total += spread * floats(op.weights)[row]
         gap = gap + (load(peaks, LANES) - load(logits + row * ROW_BYTES, LANES)) * (spread * floats(op.weights)[row])
@@ -113,13 +125,16 @@ def soft_cross_entropy(arguments: Pointer[Loss], tile: int, tiles: int, step: in
     loss *= scale
 
     is_active = lane_numbers(LANES) < active
-    share, mean = (load(owns, LANES) + spread_total) / total, where(is_active, full(scale / count, LANES), 0.0)
+    share = (load(owns, LANES) + spread_total) / total
+    mean = where(is_active, full(scale / count, LANES), 0.0)
     for row in range(op.width):
         wanted = where(load_ints(labels, LANES) == row, load(owns, LANES), 0.0) + spread * floats(op.weights)[row]
         store(grads + row * ROW_BYTES, flushed(load(grads + row * ROW_BYTES, LANES) * share - wanted) * mean)
 
     if op.taught:
-        temperature, warm_total, gap = settings[TEMPERATURE], full(0.0, LANES), full(0.0, LANES)
+        temperature = settings[TEMPERATURE]
+        warm_total = full(0.0, LANES)
+        gap = full(0.0, LANES)
         for row in range(op.width):
             softened = (load(logits + row * ROW_BYTES, LANES) - load(peaks, LANES)) * (1 / temperature)
             warm_total = warm_total + exp_of_negative(softened)
@@ -154,10 +169,15 @@ def _yes_or_no(logit: float, yes: float, no: float) -> tuple[float, float]:
 def binary_cross_entropy(arguments: Pointer[Loss], tile: int, tiles: int, step: int) -> None:
     """Each output is the logit of a label, or of its class against the rest; a lone one is the second class's."""
     op = arguments[0]
-    count, settings, weights = int64s(op.counts)[step], doubles(op.settings), floats(op.weights)
+    count = int64s(op.counts)[step]
+    settings = doubles(op.settings)
+    weights = floats(op.weights)
     picks = int64s(op.picks + 8 * (step * op.batch + tile * LANES))
-    logits, grads = op.outputs + tile * op.width * ROW_BYTES, op.grads + tile * op.width * ROW_BYTES
-    temperature, doubt, scale = settings[TEMPERATURE], settings[SMOOTHING] / 2, doubles(op.scales)[step]
+    logits = op.outputs + tile * op.width * ROW_BYTES
+    grads = op.grads + tile * op.width * ROW_BYTES
+    temperature = settings[TEMPERATURE]
+    doubt = settings[SMOOTHING] / 2
+    scale = doubles(op.scales)[step]
     for row in range(op.width):
         store(grads + row * ROW_BYTES, full(0.0, LANES))
     loss = 0.0
@@ -165,13 +185,20 @@ def binary_cross_entropy(arguments: Pointer[Loss], tile: int, tiles: int, step: 
         pick = picks[lane]
         for row in range(op.width):
             if op.is_multilabel:
-                is_so, yes, no = uint8s(op.targets)[pick * op.width + row] != 0, float(weights[row]), 1.0
+                is_so = uint8s(op.targets)[pick * op.width + row] != 0
+                yes = float(weights[row])
+                no = 1.0
             elif op.width == 1:
-                is_so, yes, no = int32s(op.targets)[pick] == 1, float(weights[1]), float(weights[0])
+                is_so = int32s(op.targets)[pick] == 1
+                yes = float(weights[1])
+                no = float(weights[0])
             else:
                 label = int32s(op.targets)[pick]
-                is_so, yes, no = label == row, float(weights[label]), float(weights[label])
-            logit, truth = float(floats(logits)[row * LANES + lane]), 1 - doubt if is_so else doubt
+                is_so = label == row
+                yes = float(weights[label])
+                no = float(weights[label])
+            logit = float(floats(logits)[row * LANES + lane])
+            truth = 1 - doubt if is_so else doubt
             own, slope = _yes_or_no(logit, scale * yes * truth, scale * no * (1 - truth))
             loss += own
             if op.taught:
@@ -188,14 +215,17 @@ def binary_cross_entropy(arguments: Pointer[Loss], tile: int, tiles: int, step: 
 @Kernel
 def squared_error(arguments: Pointer[Loss], tile: int, tiles: int, step: int) -> None:
     op = arguments[0]
-    count, share = int64s(op.counts)[step], doubles(op.settings)[TEACHER_SHARE]
+    count = int64s(op.counts)[step]
+    share = doubles(op.settings)[TEACHER_SHARE]
     picks = int64s(op.picks + 8 * (step * op.batch + tile * LANES))
-    loss, scale = 0.0, 2 / (count * op.width)
+    loss = 0.0
+    scale = 2 / (count * op.width)
     for row in range(op.width):
         at = (tile * op.width + row) * ROW_BYTES
         store(op.grads + at, full(0.0, LANES))
         for lane in range(min(LANES, count - tile * LANES)):
-            output, place = floats(op.outputs + at)[lane], picks[lane] * op.width + row
+            output = floats(op.outputs + at)[lane]
+            place = picks[lane] * op.width + row
             error = output - floats(op.targets)[place]
             if op.taught:
                 apart = output - floats(op.taught)[place]

@@ -73,7 +73,8 @@ def channel_sums(arguments: Pointer[Normalize], shard: int, shards: int, step: i
                 if active < LANES:
                     centred = where(lane_numbers(REGISTER) < active - lane, centred, 0.0)
                 factor = load(op.grad + at + 4 * lane, REGISTER) if op.grad else centred
-                plain, products = plain + factor, multiply_add(factor, centred, products)
+                plain = plain + factor
+                products = multiply_add(factor, centred, products)
             sums[2 * channel] += total(plain)
             sums[2 * channel + 1] += total(products)
 
@@ -83,26 +84,32 @@ def _over_shards(op: Settle, channel: int) -> tuple[float, float]:
     plain = products = 0.0
     for shard in range(op.shards):
         sums = doubles(op.sums + 16 * (shard * op.channels + channel))
-        plain, products = plain + sums[0], products + sums[1]
+        plain = plain + sums[0]
+        products = products + sums[1]
     return plain, products
 
 
 @Kernel
 def settle(arguments: Pointer[Settle], task: int, tasks: int, step: int) -> None:
     op = arguments[0]
-    momentum, eps = doubles(op.settings)[0], doubles(op.settings)[1]
-    running_mean, running_var = floats(op.running_mean), floats(op.running_var)
+    momentum = doubles(op.settings)[0]
+    eps = doubles(op.settings)[1]
+    running_mean = floats(op.running_mean)
+    running_var = floats(op.running_var)
     for channel in range(op.channels):
         terms = floats(op.terms + 4 * TERMS * channel)
         if op.scale_grads:
             plain, products = _over_shards(op, channel)
             inverse = doubles(op.inverse_deviations)[channel]
-            floats(op.shift_grads)[channel], floats(op.scale_grads)[channel] = plain, products * inverse
+            floats(op.shift_grads)[channel] = plain
+            floats(op.scale_grads)[channel] = products * inverse
             gain = floats(op.scale)[channel] * inverse
-            terms[1], terms[2] = -gain * inverse * inverse * products / op.population, -gain * plain / op.population
+            terms[1] = -gain * inverse * inverse * products / op.population
+            terms[2] = -gain * plain / op.population
             terms[3] = gain
             continue
-        mean, variance = running_mean[channel], running_var[channel]
+        mean = running_mean[channel]
+        variance = running_var[channel]
         if op.population:
             plain, products = _over_shards(op, channel)
             mean = floats(op.x)[LANES * channel] + plain / op.population
@@ -122,7 +129,8 @@ def apply_terms(arguments: Pointer[Normalize], task: int, tasks: int, step: int)
     for site in range(first, last):
         active = _active_lanes(op, site)
         for channel in range(op.channels):
-            at, terms = (site * op.channels + channel) * ROW_BYTES, floats(op.terms + 4 * TERMS * channel)
+            at = (site * op.channels + channel) * ROW_BYTES
+            terms = floats(op.terms + 4 * TERMS * channel)
             out = multiply_add(load(op.x + at, LANES) - terms[0], terms[1], terms[2])
             if op.grad:
                 out = multiply_add(load(op.grad + at, LANES), terms[3], out)

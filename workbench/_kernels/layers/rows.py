@@ -38,20 +38,28 @@ class RowSums(NamedTuple):
 @Kernel
 def sum_rows(arguments: Pointer[RowSums], task: int, tasks: int, step: int) -> None:
     op = arguments[0]
-    starts, x_of, y_of, floor = int64s(op.starts), int32s(op.x_of), int32s(op.y_of), floor_of(op.rectify != 0)
+    starts = int64s(op.starts)
+    x_of = int32s(op.x_of)
+    y_of = int32s(op.y_of)
+    floor = floor_of(op.rectify != 0)
     first, last = share(op.tiles * op.rows, task, tasks)
     for tile in range(first // op.rows, -(-last // op.rows)):
-        x, y = op.x + tile * op.x_rows * ROW_BYTES, op.y + tile * op.y_rows * ROW_BYTES
+        x = op.x + tile * op.x_rows * ROW_BYTES
+        y = op.y + tile * op.y_rows * ROW_BYTES
         for row in range(max(0, first - tile * op.rows), min(op.rows, last - tile * op.rows)):
-            sums, k, end = full(0.0, LANES), starts[row], starts[row + 1]
+            sums = full(0.0, LANES)
+            k = starts[row]
+            end = starts[row + 1]
             while k < end:
-                subtotal, stop = full(0.0, LANES), min(end, k + _TERMS_A_SUBTOTAL)
+                subtotal = full(0.0, LANES)
+                stop = min(end, k + _TERMS_A_SUBTOTAL)
                 while k != stop:
                     term = load(x + x_of[k] * ROW_BYTES, LANES)
                     if op.y:
                         other = load(y + y_of[k] * ROW_BYTES, LANES)
                         term = term + other if op.adds else term * other
-                    subtotal, k = subtotal + term, opaque(k + 1)
+                    subtotal = subtotal + term
+                    k = opaque(k + 1)
                 sums = sums + subtotal
             at = (tile * op.out_rows + int32s(op.targets)[row]) * ROW_BYTES
             if op.gate:

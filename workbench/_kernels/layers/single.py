@@ -77,7 +77,10 @@ def copy_runs(arguments: Pointer[Runs], task: int, tasks: int, step: int) -> Non
     op = arguments[0]
     for index in range(op.run_count):
         run = int32s(op.runs + 12 * index)
-        out, x, size, at = op.out + 4 * run[0], op.x + 4 * run[1], 4 * run[2], 0
+        out = op.out + 4 * run[0]
+        x = op.x + 4 * run[1]
+        size = 4 * run[2]
+        at = 0
         if size >= _BYTES:
             while at < size - _BYTES:
                 store(out + at, load(x + at, REGISTER))
@@ -104,7 +107,9 @@ class Affine(NamedTuple):
 
 @Kernel
 def affine(arguments: Pointer[Affine], task: int, tasks: int, step: int) -> None:
-    op, own, zero = arguments[0], 0, full(0.0, _WIDTH)
+    op = arguments[0]
+    own = 0
+    zero = full(0.0, _WIDTH)
     floor = floor_of(op.rectify != 0)
     for at in range(0, 4 * op.size, 4 * _WIDTH):
         x = load(op.x + at, _WIDTH)
@@ -130,8 +135,10 @@ class FullMatrix(NamedTuple):
 
 @inlined_by_size
 def _block(op: FullMatrix, row: int, end: int, gap: int, floor: float, width: int) -> None:
-    weights, k = op.weights + 4 * row * op.columns, op.listed
-    total, sums = full(0.0, width), load(op.bias + 4 * row, width)
+    weights = op.weights + 4 * row * op.columns
+    k = op.listed
+    total = full(0.0, width)
+    sums = load(op.bias + 4 * row, width)
     while k != end:
         stop = min(end, k + 4 * PIECE)
         while k != stop:
@@ -139,14 +146,17 @@ def _block(op: FullMatrix, row: int, end: int, gap: int, floor: float, width: in
                 prefetch(weights + int32s(k + gap)[_AHEAD] * (4 * width) + line)
             sums = multiply_add(floats(k)[0], load(weights + int32s(k + gap)[0] * (4 * width), width), sums)
             k = opaque(k + 4)
-        total, sums = total + sums, full(0.0, width)
+        total = total + sums
+        sums = full(0.0, width)
     store(op.out + 4 * row, at_least(total + sums, floor))
 
 
 @Kernel
 def full_matrix(arguments: Pointer[FullMatrix], task: int, tasks: int, step: int) -> None:
     op = arguments[0]
-    end, gap, floor = op.listed, 4 * (op.columns + SIFTED), floor_of(op.rectify != 0)
+    end = op.listed
+    gap = 4 * (op.columns + SIFTED)
+    floor = floor_of(op.rectify != 0)
     for first in range(0, op.columns, SIFTED):
         columns = lane_numbers(SIFTED) + first
         values = where(columns < op.columns, load(op.x + 4 * first, SIFTED), 0.0)
@@ -173,11 +183,13 @@ class SparseRows(NamedTuple):
 
 @Kernel
 def sparse_rows(arguments: Pointer[SparseRows], task: int, tasks: int, step: int) -> None:
-    op, results = arguments[0], stack_space(SLICE)
+    op = arguments[0]
+    results = stack_space(SLICE)
     floor = floor_of(op.rectify != 0)
     for index in range(op.slices):
         sums = load(op.bias + 4 * SLICE * index, SLICE)
-        at, end = 4 * SLICE * int64s(op.starts)[index], 4 * SLICE * int64s(op.starts)[index + 1]
+        at = 4 * SLICE * int64s(op.starts)[index]
+        end = 4 * SLICE * int64s(op.starts)[index + 1]
         while at != end:
             sums = multiply_add(load(op.weights + at, SLICE), load_each(op.x, op.column_of + at, SLICE), sums)
             at = opaque(at + 4 * SLICE)

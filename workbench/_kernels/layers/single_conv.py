@@ -73,18 +73,24 @@ def _put_four(out: int, pixel: int, sums: Four, floor: float) -> None:
 
 @inlined
 def _filter_block(op: Filters, block: int, floor: float, depthwise: bool) -> None:
-    bias, pixel = load(op.bias + block * _BYTES, REGISTER), 4 * op.rows
-    start, end = int64s(op.starts)[block], int64s(op.starts)[block + 1]
+    bias = load(op.bias + block * _BYTES, REGISTER)
+    pixel = 4 * op.rows
+    start = int64s(op.starts)[block]
+    end = int64s(op.starts)[block + 1]
     for position in range(0, op.positions, PIXELS):
-        near, far, k = _windows(op, position), _windows(op, position + 4), start
+        near = _windows(op, position)
+        far = _windows(op, position + 4)
+        k = start
         first = second = (bias, bias, bias, bias)
         while k != end:
-            weights, offset = load(op.weights + k * _BYTES, REGISTER), int64s(op.offsets)[k]
+            weights = load(op.weights + k * _BYTES, REGISTER)
+            offset = int64s(op.offsets)[k]
             if depthwise:
                 first = _add_four_by_lane(first, weights, near, offset)
                 second = _add_four_by_lane(second, weights, far, offset)
             else:
-                first, second = _add_four(first, weights, near, offset), _add_four(second, weights, far, offset)
+                first = _add_four(first, weights, near, offset)
+                second = _add_four(second, weights, far, offset)
             k = opaque(k + 1)
         out = op.out + position * pixel + block * _BYTES
         _put_four(out, pixel, first, floor)
@@ -94,9 +100,13 @@ def _filter_block(op: Filters, block: int, floor: float, depthwise: bool) -> Non
 @inlined
 def _wide_block(op: Filters, block: int, floor: float) -> None:
     """Half the pixels, and so half the loads."""
-    bias, start, end = load(op.bias + 4 * PAIR * block, PAIR), int64s(op.starts)[block], int64s(op.starts)[block + 1]
+    bias = load(op.bias + 4 * PAIR * block, PAIR)
+    start = int64s(op.starts)[block]
+    end = int64s(op.starts)[block + 1]
     for position in range(0, op.positions, 4):
-        windows, sums, k = _windows(op, position), (bias, bias, bias, bias), start
+        windows = _windows(op, position)
+        sums = (bias, bias, bias, bias)
+        k = start
         while k != end:
             sums = _add_four(sums, load(op.weights + 4 * PAIR * k, PAIR), windows, int64s(op.offsets)[k])
             k = opaque(k + 1)
@@ -126,15 +136,16 @@ def _sifted_blocks(op: Filters, floor: float) -> None:
         windows = _windows(op, position)
         end = _list_entries(op, windows, entries, gap)
         for block in range((op.rows - 1) // PAIR, -1, -1):
-            bias, weights, k = (
-                load(op.bias + 4 * PAIR * block, PAIR),
-                op.weights + 4 * PAIR * block * entries,
-                op.listed,
-            )
-            sums, ahead = (bias, bias, bias, bias), (int32s(k)[0], int32s(k + gap)[0])
+            bias = load(op.bias + 4 * PAIR * block, PAIR)
+            weights = op.weights + 4 * PAIR * block * entries
+            k = op.listed
+            sums = (bias, bias, bias, bias)
+            ahead = (int32s(k)[0], int32s(k + gap)[0])
             while k != end:
-                (offset, at), ahead = ahead, (int32s(k)[1], int32s(k + gap)[1])
-                sums, k = _add_four(sums, load(weights + opaque(at), PAIR), windows, opaque(offset)), opaque(k + 4)
+                offset, at = ahead
+                ahead = (int32s(k)[1], int32s(k + gap)[1])
+                sums = _add_four(sums, load(weights + opaque(at), PAIR), windows, opaque(offset))
+                k = opaque(k + 4)
             _put_four(op.out + 4 * (position * op.rows + block * PAIR), 4 * op.rows, sums, floor)
 
 

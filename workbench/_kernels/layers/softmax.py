@@ -24,7 +24,9 @@ class Softmax(NamedTuple):
 @Kernel
 def softmax(arguments: Pointer[Softmax], task: int, tasks: int, step: int) -> None:
     op = arguments[0]
-    x, out, size = floats(op.x), floats(op.out), op.channels * op.lanes
+    x = floats(op.x)
+    out = floats(op.out)
+    size = op.channels * op.lanes
     first, last = share(op.sites, task, tasks)
     for site in range(first, last):
         for start in range(site * size, site * size + op.lanes):
@@ -43,7 +45,10 @@ def softmax(arguments: Pointer[Softmax], task: int, tasks: int, step: int) -> No
 @Kernel
 def softmax_gradient(arguments: Pointer[Softmax], task: int, tasks: int, step: int) -> None:
     op = arguments[0]
-    y, grad, out, size = floats(op.x), floats(op.grad), floats(op.out), op.channels * op.lanes
+    y = floats(op.x)
+    grad = floats(op.grad)
+    out = floats(op.out)
+    size = op.channels * op.lanes
     first, last = share(op.sites, task, tasks)
     for site in range(first, last):
         for start in range(site * size, site * size + op.lanes):

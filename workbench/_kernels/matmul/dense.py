@@ -38,22 +38,42 @@ def _end(y: int, gate: int, row: int, floor: float, sums: Vector) -> None:
 def _rows(op: Product, site: int, listed: int, table: int, count: int, fresh: bool, last: bool, six: bool) -> None:
     """Four or six listed rows times one panel. The list's last row is repeated, and stores the same numbers."""
     rows = int64s(listed)
-    r0, r1, r2, r3, r4, r5 = rows[0], rows[1], rows[2], rows[3], rows[4], rows[5]
-    values, stride, bias = op.values, op.row_stride, op.bias
-    w0, w1, w2 = floats(values + r0 * stride), floats(values + r1 * stride), floats(values + r2 * stride)
-    w3, w4, w5 = floats(values + r3 * stride), floats(values + r4 * stride), floats(values + r5 * stride)
+    r0 = rows[0]
+    r1 = rows[1]
+    r2 = rows[2]
+    r3 = rows[3]
+    r4 = rows[4]
+    r5 = rows[5]
+    values = op.values
+    stride = op.row_stride
+    bias = op.bias
+    w0 = floats(values + r0 * stride)
+    w1 = floats(values + r1 * stride)
+    w2 = floats(values + r2 * stride)
+    w3 = floats(values + r3 * stride)
+    w4 = floats(values + r4 * stride)
+    w5 = floats(values + r5 * stride)
     floor = floor_of(last and op.rectify != 0)
     for strip in range(0, ROW_BYTES, 4 * STRIP):
         offset = site * op.rows * ROW_BYTES + strip
-        y, gate = op.y + offset, op.gate + offset if last and op.gate else 0
-        s0, s1, s2 = _begin(y, bias, r0, fresh), _begin(y, bias, r1, fresh), _begin(y, bias, r2, fresh)
-        s3, s4, s5 = _begin(y, bias, r3, fresh), _begin(y, bias, r4, fresh), _begin(y, bias, r5, fresh)
+        y = op.y + offset
+        gate = op.gate + offset if last and op.gate else 0
+        s0 = _begin(y, bias, r0, fresh)
+        s1 = _begin(y, bias, r1, fresh)
+        s2 = _begin(y, bias, r2, fresh)
+        s3 = _begin(y, bias, r3, fresh)
+        s4 = _begin(y, bias, r4, fresh)
+        s5 = _begin(y, bias, r5, fresh)
         for k in range(count):
-            x, column = load(int64s(table)[2 * k] + strip, STRIP), int64s(table)[2 * k + 1]
-            s0, s1 = multiply_add(w0[column], x, s0), multiply_add(w1[column], x, s1)
-            s2, s3 = multiply_add(w2[column], x, s2), multiply_add(w3[column], x, s3)
+            x = load(int64s(table)[2 * k] + strip, STRIP)
+            column = int64s(table)[2 * k + 1]
+            s0 = multiply_add(w0[column], x, s0)
+            s1 = multiply_add(w1[column], x, s1)
+            s2 = multiply_add(w2[column], x, s2)
+            s3 = multiply_add(w3[column], x, s3)
             if six:
-                s4, s5 = multiply_add(w4[column], x, s4), multiply_add(w5[column], x, s5)
+                s4 = multiply_add(w4[column], x, s4)
+                s5 = multiply_add(w5[column], x, s5)
         _end(y, gate, r0, floor, s0)
         _end(y, gate, r1, floor, s1)
         _end(y, gate, r2, floor, s2)
@@ -77,7 +97,8 @@ def _list_open_rows(op: Product, site: int, first_row: int, last_row: int, rows:
         if op.gate and op.skips_zeros and _is_zero(op.gate + at):
             store(op.y + at, full(0.0, LANES))
         else:
-            int64s(rows)[count], count = row, count + 1
+            int64s(rows)[count] = row
+            count = count + 1
     for extra in range(5 if count else 0):
         int64s(rows)[count + extra] = int64s(rows)[count - 1]
     return count
@@ -85,17 +106,20 @@ def _list_open_rows(op: Product, site: int, first_row: int, last_row: int, rows:
 
 @inlined
 def _site(op: Product, site: int, first_row: int, last_row: int, table: int, rows: int) -> None:
-    listed, sources = _list_open_rows(op, site, first_row, last_row, rows), int64s(op.sources + 8 * site * op.taps)
+    listed = _list_open_rows(op, site, first_row, last_row, rows)
+    sources = int64s(op.sources + 8 * site * op.taps)
     column = panel = 0
     while column < op.columns:
-        fresh, count = column == 0, 0
+        fresh = column == 0
+        count = 0
         while column < op.columns and count < _PANEL:
             pixel = sources[int32s(op.tap_of)[column]]
             int64s(table)[2 * count] = pixel + int32s(op.offset_of)[column]
             int64s(table)[2 * count + 1] = int64s(op.weight_of)[column]
             count += pixel != op.padding and not (op.skips_zeros and _is_zero(int64s(table)[2 * count]))
             column += 1
-        last, row = column == op.columns, 0
+        last = column == op.columns
+        row = 0
         if op.subtotals and not fresh:
             keep_subtotals(op, site, (first_row, last_row), panel, last)
         panel += 1
@@ -114,7 +138,8 @@ def _site(op: Product, site: int, first_row: int, last_row: int, table: int, row
 def dense_product(arguments: Pointer[Product], task: int, tasks: int, step: int) -> None:
     op = arguments[0]
     (first_site, last_site), (first_row, last_row) = bounds(op, task, tasks)
-    table, rows = stack_space(_TABLE), stack_space(_LISTED_SPACE)
+    table = stack_space(_TABLE)
+    rows = stack_space(_LISTED_SPACE)
     for site in range(first_site, last_site):
         for row in range(first_row, last_row, _LISTED_ROWS):
             _site(op, site, row, min(row + _LISTED_ROWS, last_row), table, rows)
@@ -134,19 +159,29 @@ def _put(address: int, sums: Vector, fresh: bool) -> None:
 @inlined
 def _gradient_block(op: WeightGradient, grads: int, start: int, stop: int, rows: int, column: int, fresh: bool) -> None:
     """Three listed rows by four columns: twelve sums in registers, and seven loads for twelve multiply-adds."""
-    tap, offset = int32s(op.tap_of + 4 * column), int32s(op.offset_of + 4 * column)
-    r0, r1, r2 = int64s(rows)[0], int64s(rows)[1], int64s(rows)[2]
+    tap = int32s(op.tap_of + 4 * column)
+    offset = int32s(op.offset_of + 4 * column)
+    r0 = int64s(rows)[0]
+    r1 = int64s(rows)[1]
+    r2 = int64s(rows)[2]
     zero = full(0.0, REGISTER)
     a = b = c = d = (zero, zero, zero)
     for site in range(start, stop):
-        pixels, y = int64s(op.sources + 8 * site * op.taps), op.dy + site * op.rows * ROW_BYTES
-        y0, y1, y2 = opaque(y + r0 * ROW_BYTES), opaque(y + r1 * ROW_BYTES), opaque(y + r2 * ROW_BYTES)
-        x0, x1 = opaque(pixels[tap[0]] + offset[0]), opaque(pixels[tap[1]] + offset[1])
-        x2, x3 = opaque(pixels[tap[2]] + offset[2]), opaque(pixels[tap[3]] + offset[3])
+        pixels = int64s(op.sources + 8 * site * op.taps)
+        y = op.dy + site * op.rows * ROW_BYTES
+        y0 = opaque(y + r0 * ROW_BYTES)
+        y1 = opaque(y + r1 * ROW_BYTES)
+        y2 = opaque(y + r2 * ROW_BYTES)
+        x0 = opaque(pixels[tap[0]] + offset[0])
+        x1 = opaque(pixels[tap[1]] + offset[1])
+        x2 = opaque(pixels[tap[2]] + offset[2])
+        x3 = opaque(pixels[tap[3]] + offset[3])
         for part in range(0, ROW_BYTES, 4 * REGISTER):
             dy = load(y0 + part, REGISTER), load(y1 + part, REGISTER), load(y2 + part, REGISTER)
-            a, b = _add_products(a, dy, x0 + part), _add_products(b, dy, x1 + part)
-            c, d = _add_products(c, dy, x2 + part), _add_products(d, dy, x3 + part)
+            a = _add_products(a, dy, x0 + part)
+            b = _add_products(b, dy, x1 + part)
+            c = _add_products(c, dy, x2 + part)
+            d = _add_products(d, dy, x3 + part)
     out = grads + 4 * column
     _put(out + r0 * op.row_stride, four_totals(a[0], b[0], c[0], d[0]), fresh)
     if r1 != r0:
@@ -158,11 +193,13 @@ def _gradient_block(op: WeightGradient, grads: int, start: int, stop: int, rows:
 @inlined
 def _has_gradient(op: WeightGradient, shard: int, start: int, stop: int, row: int, fresh: bool) -> bool:
     """Sum the bias's gradient, and find the units that a ReLU has silenced: often a quarter of a layer."""
-    sums, bits = full(0.0, REGISTER), full_ints(0, REGISTER)
+    sums = full(0.0, REGISTER)
+    bits = full_ints(0, REGISTER)
     for site in range(start, stop):
         for part in range(0, ROW_BYTES, 4 * REGISTER):
             dy = load(op.dy + (site * op.rows + row) * ROW_BYTES + part, REGISTER)
-            sums, bits = sums + dy, bits | bits_as_ints(dy)
+            sums = sums + dy
+            bits = bits | bits_as_ints(dy)
     if op.bias_grads:
         bias_grads = floats(op.bias_grads + shard * op.bias_shard_bytes)
         bias_grads[row] = total(sums) if fresh else bias_grads[row] + total(sums)
@@ -173,13 +210,17 @@ def _has_gradient(op: WeightGradient, shard: int, start: int, stop: int, row: in
 def dense_weight_gradient(arguments: Pointer[WeightGradient], task: int, tasks: int, step: int) -> None:
     """A block is a range of rows. The columns, and their tables, are padded to a multiple of four."""
     op = arguments[0]
-    shard, block = task // op.blocks, task % op.blocks
+    shard = task // op.blocks
+    block = task % op.blocks
     first_site, last_site = share(op.sites, shard, tasks // op.blocks)
     first_row, last_row = share(op.rows, block, op.blocks)
-    grads, rows = op.grads + shard * op.shard_bytes, stack_space(_ROW_LIST_SPACE)
+    grads = op.grads + shard * op.shard_bytes
+    rows = stack_space(_ROW_LIST_SPACE)
     panel = _GRADIENT_PANEL // op.chunk // 4 * 4
     for start in range(first_site, last_site, op.chunk):
-        stop, fresh, row = min(start + op.chunk, last_site), start == first_site, first_row
+        stop = min(start + op.chunk, last_site)
+        fresh = start == first_site
+        row = first_row
         while row < last_row:
             listed = 0
             while row < last_row and listed < _ROW_LIST:

@@ -15,7 +15,8 @@ from workbench._kernels.simd.nonzeros import SIFTED, SIFTINGS
 from workbench._kernels.simd.shuffles import count_bits, lane_bits, load_strided, permuted, permuted_bytes
 from workbench._kernels.simd.vectors import full, load, load_bytes, load_ints, multiply_add, store
 
-PART, _HALF = 16, 8
+PART = 16
+_HALF = 8
 _MOST_PARTS = 5
 """Of a panel's width, which AVX2's registers hold. There are at least three, lest a sum wait for itself."""
 PITCH = 4 * PART * _MOST_PARTS
@@ -65,7 +66,8 @@ def append(orders: int, lists: Lists, end: int, address: int, first_place: int) 
     found = lane_bits(load(address, RUN) != 0.0)
     for place in range(0, RUN, SIFTED):
         bits = found >> place & 255
-        numbers, order = load(address + 4 * place, SIFTED), load_ints(orders + 4 * SIFTED * bits, SIFTED)
+        numbers = load(address + 4 * place, SIFTED)
+        order = load_ints(orders + 4 * SIFTED * bits, SIFTED)
         store(lists.values + 4 * end, permuted(numbers, order))
         end = _append_places(orders, lists, end, bits, first_place + place)
     return end
@@ -87,7 +89,9 @@ def turn_rows(source: int, stride: int, rows: int, length: int, out: int, pitch:
     """Transpose at least PART rows, whose `length` is rounded up to 4."""
     for first in range(0, rows, PART):
         row = min(first, rows - PART)
-        at, to, end = source + row * stride, out + 4 * row, source + row * stride + 4 * length
+        at = source + row * stride
+        to = out + 4 * row
+        end = source + row * stride + 4 * length
         while at < end:
             for index in range(0, PART, REGISTER):
                 values = load_strided(opaque(at + index * stride), stride)
@@ -95,7 +99,8 @@ def turn_rows(source: int, stride: int, rows: int, length: int, out: int, pitch:
                 store(to + 4 * index + pitch, values[1])
                 store(to + 4 * index + 2 * pitch, values[2])
                 store(to + 4 * index + 3 * pitch, values[3])
-            at, to = opaque(at + 16), opaque(to + 4 * pitch)
+            at = opaque(at + 16)
+            to = opaque(to + 4 * pitch)
 
 
 @inlined
@@ -118,21 +123,33 @@ def next_width(left: int) -> int:
 @inlined
 def _add_lists(lists: Lists, panel: int, out: int, stride: int, origin: int, width: int) -> None:
     """As in the sparse product, addresses are worked out two entries ahead."""
-    k, size, places = 0, 4 * PART, uint8s(lists.places)
-    near, far = panel + places[0] * PITCH, panel + places[1] * PITCH
-    d, e, f = full(0.0, PART), full(0.0, _HALF), full(0.0, _HALF)
+    k = 0
+    size = 4 * PART
+    places = uint8s(lists.places)
+    near = panel + places[0] * PITCH
+    far = panel + places[1] * PITCH
+    d = full(0.0, PART)
+    e = full(0.0, _HALF)
+    f = full(0.0, _HALF)
     for index in range(lists.size):
-        start, end = origin or out, int64s(lists.starts)[index + 1]
+        start = origin or out
+        end = int64s(lists.starts)[index + 1]
         for at in range(0, 4 * width, size):
             prefetch(out + stride + at)
-        a, b, c = load(start, PART), load(start + size, PART), load(start + 2 * size, PART)
+        a = load(start, PART)
+        b = load(start + size, PART)
+        c = load(start + 2 * size, PART)
         d = load(start + 3 * size, PART) if width > 3 * PART else d
         e = load(start + 4 * size, _HALF) if width > 4 * PART else e
         f = load(start + 4 * size + 4 * _HALF, _HALF) if width == 5 * PART else f
         while k != end:
-            value, x = floats(lists.values)[k], near
-            near, far, k = far, opaque(panel + places[k + 2] * PITCH), opaque(k + 1)
-            a, b = multiply_add(value, load(x, PART), a), multiply_add(value, load(x + size, PART), b)
+            value = floats(lists.values)[k]
+            x = near
+            near = far
+            far = opaque(panel + places[k + 2] * PITCH)
+            k = opaque(k + 1)
+            a = multiply_add(value, load(x, PART), a)
+            b = multiply_add(value, load(x + size, PART), b)
             c = multiply_add(value, load(x + 2 * size, PART), c)
             d = multiply_add(value, load(x + 3 * size, PART), d) if width > 3 * PART else d
             e = multiply_add(value, load(x + 4 * size, _HALF), e) if width > 4 * PART else e

@@ -77,12 +77,14 @@ def gated_weight_gradient(arguments: Pointer[GatedGradient], task: int, tasks: i
     panel = empty_panel()
     lists = lists_in(op.scratch + task * op.scratch_bytes, last_row - first_row)
     for first_tile in range(0, op.tiles, TILES):
-        last_tile, column = min(first_tile + TILES, op.tiles), 0
+        last_tile = min(first_tile + TILES, op.tiles)
+        column = 0
         _list_rows(op, first_row, first_tile, last_tile, lists)
         while column < op.columns:
             count = next_width(op.columns - column)
             for tile in range(first_tile, last_tile):
-                x, out = op.x + (tile * op.columns + column) * ROW_BYTES, panel + (tile - first_tile) * LANES * PITCH
+                x = op.x + (tile * op.columns + column) * ROW_BYTES
+                out = panel + (tile - first_tile) * LANES * PITCH
                 if op.origins:
                     copy_samples(op.origins, tile * LANES, LANES, column, count, out, PITCH)
                 else:

@@ -33,16 +33,25 @@ def _address(op: Product | WeightGradient, pixels: int, common: int, k: int) -> 
 @inlined
 def _panel(op: Product, site: int, rows: tuple[int, int], panel: int, ends: tuple[bool, bool], common: int) -> None:
     """Addresses are worked out two entries ahead. Loads that wait for theirs hold up the rest, by a fifth."""
-    pixels, starts, (fresh, last) = op.sources + 8 * site * op.taps, int32s(op.starts + 4 * panel * op.rows), ends
-    floor, gate, k = floor_of(last and op.rectify != 0), op.gate if last else 0, int(starts[rows[0]])
-    near, far = _address(op, pixels, common, k), _address(op, pixels, common, k + 1)
+    pixels = op.sources + 8 * site * op.taps
+    starts = int32s(op.starts + 4 * panel * op.rows)
+    fresh, last = ends
+    floor = floor_of(last and op.rectify != 0)
+    gate = op.gate if last else 0
+    k = int(starts[rows[0]])
+    near = _address(op, pixels, common, k)
+    far = _address(op, pixels, common, k + 1)
     for row in range(*rows):
-        at, end = (site * op.rows + row) * ROW_BYTES, int(starts[row + 1])
+        at = (site * op.rows + row) * ROW_BYTES
+        end = int(starts[row + 1])
         sums = full(floats(op.bias)[row] if op.bias else 0.0, LANES) if fresh else load(op.y + at, LANES)
         while k != end:
-            x, near, far = near, far, _address(op, pixels, common, k + 2)
+            x = near
+            near = far
+            far = _address(op, pixels, common, k + 2)
             # Unrolled, the loop would have one more branch to mispredict in every row.
-            sums, k = multiply_add(floats(op.values)[k], load(x, LANES), sums), opaque(k + 1)
+            sums = multiply_add(floats(op.values)[k], load(x, LANES), sums)
+            k = opaque(k + 1)
         if gate:
             sums = where(load(gate + at, LANES) > 0.0, sums, 0.0)
         store(op.y + at, at_least(sums, floor))
@@ -53,10 +62,14 @@ def sparse_product(arguments: Pointer[Product], task: int, tasks: int, step: int
     op = arguments[0]
     (first_site, last_site), rows = bounds(op, task, tasks)
     for site in range(first_site, last_site):
-        pixels, route = int64s(op.sources + 8 * site * op.taps), int32s(op.routes + 12 * (site % op.positions))
-        first_panel, last_panel, common = route[0], route[1] - 1, pixels[route[2]] if route[2] >= 0 else 0
+        pixels = int64s(op.sources + 8 * site * op.taps)
+        route = int32s(op.routes + 12 * (site % op.positions))
+        first_panel = route[0]
+        last_panel = route[1] - 1
+        common = pixels[route[2]] if route[2] >= 0 else 0
         for panel in range(first_panel, last_panel + 1):
-            fresh, last = panel == first_panel, panel == last_panel
+            fresh = panel == first_panel
+            last = panel == last_panel
             if op.subtotals and not fresh:
                 keep_subtotals(op, site, rows, panel - first_panel, last)
             if common:
@@ -68,7 +81,8 @@ def sparse_product(arguments: Pointer[Product], task: int, tasks: int, step: int
 @inlined
 def _segment_at(starts: int, segments: int, entry: int) -> int:
     """The first (panel, row) that begins at or after an entry."""
-    low, high = 0, segments
+    low = 0
+    high = segments
     while low < high:
         middle = (low + high) // 2
         if int32s(starts)[middle] < entry:
@@ -83,7 +97,8 @@ def _four_addresses(op: WeightGradient, pixels: int, common: int, k: int) -> tup
     if common:
         offset = int32s(op.offset_of + 4 * k)
         return common + offset[0], common + offset[1], common + offset[2], common + offset[3]
-    a, b = _address(op, pixels, 0, k), _address(op, pixels, 0, k + 1)
+    a = _address(op, pixels, 0, k)
+    b = _address(op, pixels, 0, k + 1)
     return a, b, _address(op, pixels, 0, k + 2), _address(op, pixels, 0, k + 3)
 
 
@@ -91,26 +106,36 @@ def _four_addresses(op: WeightGradient, pixels: int, common: int, k: int) -> tup
 def sparse_weight_gradient(arguments: Pointer[WeightGradient], task: int, tasks: int, step: int) -> None:
     """A block is an equal share of the entries, however unevenly the rows hold them. A row of dy stays in registers."""
     op = arguments[0]
-    shard, block = task // op.blocks, task % op.blocks
+    shard = task // op.blocks
+    block = task % op.blocks
     first_site, last_site = share(op.sites, shard, tasks // op.blocks)
-    starts, segments = int32s(op.starts), op.panels * op.rows
+    starts = int32s(op.starts)
+    segments = op.panels * op.rows
     first_entry, last_entry = share(starts[segments], block, op.blocks)
     first = _segment_at(op.starts, segments, first_entry)
     last = _segment_at(op.starts, segments, last_entry) if block + 1 < op.blocks else segments
-    grads, own_end = op.grads + shard * op.shard_bytes, starts[last]
-    bias_grads, biases = floats(op.bias_grads + shard * op.bias_shard_bytes), op.rows if op.bias_grads else 0
+    grads = op.grads + shard * op.shard_bytes
+    own_end = starts[last]
+    bias_grads = floats(op.bias_grads + shard * op.bias_shard_bytes)
+    biases = op.rows if op.bias_grads else 0
     for site in range(first_site, last_site):
-        pixels, route = op.sources + 8 * site * op.taps, int32s(op.routes + 12 * (site % op.positions))
-        common, fresh = int64s(pixels)[route[2]] if route[2] >= 0 else 0, site == first_site
-        row, ahead = first % op.rows, _four_addresses(op, pixels, common, starts[first])
+        pixels = op.sources + 8 * site * op.taps
+        route = int32s(op.routes + 12 * (site % op.positions))
+        common = int64s(pixels)[route[2]] if route[2] >= 0 else 0
+        fresh = site == first_site
+        row = first % op.rows
+        ahead = _four_addresses(op, pixels, common, starts[first])
         for segment in range(first, last):
             dy = load(op.dy + (site * op.rows + row) * ROW_BYTES, LANES)
-            k, end = int(starts[segment]), int(starts[segment + 1])
+            k = int(starts[segment])
+            end = int(starts[segment + 1])
             # Behind a ReLU and a max pool, a fifth or more of the rows have no gradient in any lane.
             if end - k > 4 and not fresh and not any_lane(bits_as_ints(dy) != 0):
-                k, ahead = end, _four_addresses(op, pixels, common, end)
+                k = end
+                ahead = _four_addresses(op, pixels, common, end)
             while k < end:
-                rows_of_x, ahead = ahead, _four_addresses(op, pixels, common, min(k + 4, end))
+                rows_of_x = ahead
+                ahead = _four_addresses(op, pixels, common, min(k + 4, end))
                 mine = lane_numbers(4) < end - k
                 sums = where(mine, four_totals(*four_products(dy, rows_of_x)), 0.0)
                 if k + 4 <= own_end:

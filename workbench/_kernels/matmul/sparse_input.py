@@ -50,7 +50,8 @@ def _has_few_nonzeros(op: Product, x: int) -> bool:
     seen = nonzeros = 0
     for column in range(0, op.columns, op.columns // _SAMPLED_ROWS | 1):
         count = count_bits(lane_bits(load(x + column * ROW_BYTES, LANES) != 0.0))
-        seen, nonzeros = seen + (count > 0 or not op.skips_zeros), nonzeros + count
+        seen = seen + (count > 0 or not op.skips_zeros)
+        nonzeros = nonzeros + count
     return 100 * nonzeros < op.most_percent * LANES * seen
 
 
@@ -67,20 +68,24 @@ def _sifts(op: Product, site: int, first_row: int, last_row: int) -> bool:
     """Outside training, a weight that is NaN or infinite must show even under a zero."""
     if op.origins and int64s(op.origins)[IS_SPARED]:
         return True
-    start, end = op.values + first_row * op.row_stride, op.values + last_row * op.row_stride
+    start = op.values + first_row * op.row_stride
+    end = op.values + last_row * op.row_stride
     return _has_few_nonzeros(op, int64s(op.sources)[site]) and (op.skips_zeros != 0 or _are_finite(start, end))
 
 
 @inlined
 def _list_bytes(op: Product, site: int, column: int, count: int, room: int, lists: Lists) -> None:
     """Straight from the data set. Only the nonzeros are made floats."""
-    end, orders = 0, op.orders
+    end = 0
+    orders = op.orders
     for sample in range(lists.size):
-        source, place = int64s(op.origins)[FIRST_ORIGIN + site * LANES + sample] + column, 0
+        source = int64s(op.origins)[FIRST_ORIGIN + site * LANES + sample] + column
+        place = 0
         prefetch(source + count + 64)
         prefetch(source + count + 128)
         while place != count:
-            end, place = append_bytes(orders, lists, end, source + place, place, room), opaque(place + RUN)
+            end = append_bytes(orders, lists, end, source + place, place, room)
+            place = opaque(place + RUN)
         int64s(lists.starts)[sample + 1] = end
     for k in range(0, end, PART):
         store(lists.values + 4 * k, scaled(load_bytes(room + k, PART)))
@@ -88,7 +93,8 @@ def _list_bytes(op: Product, site: int, column: int, count: int, room: int, list
 
 @inlined
 def _list_floats(op: Product, site: int, column: int, count: int, room: int, lists: Lists) -> None:
-    end, orders = 0, op.orders
+    end = 0
+    orders = op.orders
     for first in range(0, lists.size, _GROUP):
         if op.origins:
             copy_samples(op.origins, site * LANES + first, _GROUP, column, count, room, _TURNED_PITCH)
@@ -96,10 +102,12 @@ def _list_floats(op: Product, site: int, column: int, count: int, room: int, lis
             x = int64s(op.sources)[site + first // LANES] + column * ROW_BYTES + 4 * (first % LANES)
             turn_rows(x, ROW_BYTES, count, _GROUP, room, _TURNED_PITCH)
         for index in range(_GROUP):
-            sample, place = room + index * _TURNED_PITCH, 0
+            sample = room + index * _TURNED_PITCH
+            place = 0
             store(sample + 4 * count, full(0.0, RUN))
             while place < count:
-                end, place = append(orders, lists, end, sample + 4 * place, place), opaque(place + RUN)
+                end = append(orders, lists, end, sample + 4 * place, place)
+                place = opaque(place + RUN)
             int64s(lists.starts)[first + index + 1] = end
 
 
@@ -109,7 +117,8 @@ def _turn_out(op: Product, y: int, rows: int, sums: int, stride: int) -> None:
     for first in range(0, rows, 4):
         row = min(first, rows - 4)
         for lane in range(0, LANES, REGISTER):
-            values, at = load_strided(opaque(sums + lane * stride + 4 * row), stride), y + row * ROW_BYTES + 4 * lane
+            values = load_strided(opaque(sums + lane * stride + 4 * row), stride)
+            at = y + row * ROW_BYTES + 4 * lane
             store(at, at_least(bits_as_floats(values[0]), floor))
             store(at + ROW_BYTES, at_least(bits_as_floats(values[1]), floor))
             store(at + 2 * ROW_BYTES, at_least(bits_as_floats(values[2]), floor))
@@ -123,24 +132,30 @@ def sifted_product(arguments: Pointer[Product], task: int, tasks: int, step: int
     if not _sifts(op, first_site + task % (last_site - first_site), first_row, last_row):
         call_address(op.in_full, address_in(arguments), task, tasks, step)
         return
-    panel, own, rows = empty_panel(), op.scratch + task * op.scratch_bytes, last_row - first_row
+    panel = empty_panel()
+    own = op.scratch + task * op.scratch_bytes
+    rows = last_row - first_row
     turned = stack_space(_TURNED_SPACE)
-    biases, all_parts = own + _LIST_BYTES, (rows + PART - 1) // PART
+    biases = own + _LIST_BYTES
+    all_parts = (rows + PART - 1) // PART
     stride = 4 * PART * (all_parts | 1)
     sums = biases + stride
     for row in range(PART * all_parts):
         floats(biases)[row] = floats(op.bias)[first_row + row] if op.bias and row < rows else 0.0
     for site in range(first_site, last_site, TILES):
-        lists, column = lists_in(own, min(TILES, last_site - site) * LANES), 0
+        lists = lists_in(own, min(TILES, last_site - site) * LANES)
+        column = 0
         while column < op.columns:
-            left, row = op.columns - column, 0
+            left = op.columns - column
+            row = 0
             count = left if left < _WIDTH + PART else _WIDTH
             if op.origins and int64s(op.origins)[ITEM_BYTES] == 1 and count % RUN == 0:
                 _list_bytes(op, site, column, count, turned, lists)
             else:
                 _list_floats(op, site, column, count, turned, lists)
             while row < rows:
-                width, weights = next_width(rows - row), op.values + (first_row + row) * op.row_stride + 4 * column
+                width = next_width(rows - row)
+                weights = op.values + (first_row + row) * op.row_stride + 4 * column
                 turn_rows(weights, op.row_stride, width, count, panel, PITCH)
                 add_lists(lists, panel, sums + 4 * row, stride, 0 if column else biases + 4 * row, width)
                 row += width

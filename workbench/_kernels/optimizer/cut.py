@@ -46,12 +46,17 @@ def _live_up_to(values: int, flat: int, k: int, bound: int) -> Vector:
 @inlined
 def _bound_with_enough(op: Select, excess: int) -> int:
     """A magnitude up to which the layers, within their floors, have `excess` weights to give, and few more."""
-    bound, increase = int64s(op.hint)[0], _FIRST_RAISE
+    bound = int64s(op.hint)[0]
+    increase = _FIRST_RAISE
     while True:
-        bound, increase, found = min(bound + increase, _MAGNITUDE), 2 * increase, 0
+        bound = min(bound + increase, _MAGNITUDE)
+        increase = 2 * increase
+        found = 0
         for index in range(op.layer_count):
-            layer, counts = _layer(op, index), full_ints(0, _WIDTH)
-            values, flat = layer[VALUES], layer[FLAT]
+            layer = _layer(op, index)
+            counts = full_ints(0, _WIDTH)
+            values = layer[VALUES]
+            flat = layer[FLAT]
             for k in range(0, int64s(layer[COUNTS])[0], _WIDTH):
                 counts = where(_live_up_to(values, flat, k, bound), counts + 1, counts)
             found += min(total(counts), _room(layer))
@@ -62,9 +67,13 @@ def _bound_with_enough(op: Select, excess: int) -> int:
 @inlined
 def _move_smallest_first(address: int, count: int, wanted: int) -> None:
     """Quickselect over distinct keys."""
-    keys, low, high = int64s(address), 0, count - 1
+    keys = int64s(address)
+    low = 0
+    high = count - 1
     while low < wanted <= high:
-        pivot, left, right = keys[(low + high) // 2], low, high
+        pivot = keys[(low + high) // 2]
+        left = low
+        right = high
         while left <= right:
             while keys[left] < pivot:
                 left += 1
@@ -72,7 +81,8 @@ def _move_smallest_first(address: int, count: int, wanted: int) -> None:
                 right -= 1
             if left <= right:
                 keys[left], keys[right] = keys[right], keys[left]
-                left, right = left + 1, right - 1
+                left = left + 1
+                right = right - 1
         if wanted <= right:
             high = right
         else:
@@ -82,12 +92,17 @@ def _move_smallest_first(address: int, count: int, wanted: int) -> None:
 @inlined
 def _list_candidates(layer: Address, bound: int, keys: int, candidates: int) -> int:
     """A key is the magnitude, then the place reversed: of equal weights the later one goes."""
-    values, flat, last_place, count = layer[VALUES], layer[FLAT], _PLACE - layer[FIRST_PLACE], 0
+    values = layer[VALUES]
+    flat = layer[FLAT]
+    last_place = _PLACE - layer[FIRST_PLACE]
+    count = 0
     for first in range(0, int64s(layer[COUNTS])[0], _WIDTH):
         if any_lane(_live_up_to(values, flat, first, bound)):
             for k in range(first, first + _WIDTH):
-                magnitude, place = int32s(values)[k] & _MAGNITUDE, int32s(flat)[k]
-                int64s(keys)[count], int32s(candidates)[count] = magnitude << 32 | (last_place - place), k
+                magnitude = int32s(values)[k] & _MAGNITUDE
+                place = int32s(flat)[k]
+                int64s(keys)[count] = magnitude << 32 | (last_place - place)
+                int32s(candidates)[count] = k
                 count += (magnitude <= bound) & (place >= 0)
     return count
 
@@ -96,8 +111,10 @@ def _list_candidates(layer: Address, bound: int, keys: int, candidates: int) -> 
 def _clear_masks(op: Select, count: int) -> None:
     largest = 0
     for k in range(count):
-        key, index = int64s(op.keys)[k], op.layer_count - 1
-        place, largest = _PLACE - (key & _PLACE), max(largest, key)
+        key = int64s(op.keys)[k]
+        index = op.layer_count - 1
+        place = _PLACE - (key & _PLACE)
+        largest = max(largest, key)
         while _layer(op, index)[FIRST_PLACE] > place:
             index -= 1
         layer = _layer(op, index)
@@ -117,19 +134,24 @@ def select(arguments: Pointer[Select], task: int, tasks: int, step: int) -> None
     if target < 0 or excess <= 0:
         return
 
-    bound, listed, offered = _bound_with_enough(op, excess), 0, 0
+    bound = _bound_with_enough(op, excess)
+    listed = 0
+    offered = 0
     for index in range(op.layer_count):
-        layer, keys = _layer(op, index), op.keys + 8 * offered
+        layer = _layer(op, index)
+        keys = op.keys + 8 * offered
         count = layer[_LISTED] = _list_candidates(layer, bound, keys, op.candidates + 4 * listed)
         _move_smallest_first(keys, count, _room(layer))
-        listed, offered = listed + count, offered + min(count, _room(layer))
+        listed = listed + count
+        offered = offered + min(count, _room(layer))
     _move_smallest_first(op.keys, offered, excess)
     _clear_masks(op, excess)
 
     listed = 0
     for index in range(op.layer_count):
         layer = _layer(op, index)
-        flat, counts = int32s(layer[FLAT]), int64s(layer[COUNTS])
+        flat = int32s(layer[FLAT])
+        counts = int64s(layer[COUNTS])
         for candidate in range(listed, listed + layer[_LISTED]):
             k = int32s(op.candidates)[candidate]
             if not uint8s(layer[MASK])[flat[k]]:

@@ -36,17 +36,16 @@ class Update(NamedTuple):
 def _update(op: Update, first: int, last: int, step: int) -> None:
     """The vectors that begin among those entries."""
     now = floats(op.coefficients + 4 * COEFFICIENTS * step)
-    rate, decay, keep1, take1, keep2, take2, unbias, eps = (
-        now[0],
-        now[1],
-        now[2],
-        now[3],
-        now[4],
-        now[5],
-        now[6],
-        now[7],
-    )
-    entries, alive = int64s(op.counts)[0], int64s(op.counts)[1]
+    rate = now[0]
+    decay = now[1]
+    keep1 = now[2]
+    take1 = now[3]
+    keep2 = now[4]
+    take2 = now[5]
+    unbias = now[6]
+    eps = now[7]
+    entries = int64s(op.counts)[0]
+    alive = int64s(op.counts)[1]
     for at in range(4 * (first + -first % WIDTH), 4 * last, 4 * WIDTH):
         for array in (op.grads, op.values, op.first_moment, op.second_moment):
             prefetch(array + at + _AHEAD)
@@ -56,7 +55,8 @@ def _update(op: Update, first: int, last: int, step: int) -> None:
         if alive < entries:
             prefetch(op.flat + at + _AHEAD)
             grad = where(load_ints(op.flat + at, WIDTH) < 0, 0.0, grad)
-        value, moment = load(op.values + at, WIDTH), load(op.first_moment + at, WIDTH)
+        value = load(op.values + at, WIDTH)
+        moment = load(op.first_moment + at, WIDTH)
         if op.kind == ADAMW:
             moment = flushed(multiply_add(keep1, moment, take1 * grad))
             square = flushed(multiply_add(keep2, load(op.second_moment + at, WIDTH), take2 * grad * grad))
@@ -79,5 +79,6 @@ def update(arguments: Pointer[Update], task: int, tasks: int, step: int) -> None
     for panel in range(op.panels):
         first, last = share(op.rows if op.starts else int64s(op.counts)[0], task, tasks)
         if op.starts:
-            first, last = int32s(op.starts)[panel * op.rows + first], int32s(op.starts)[panel * op.rows + last]
+            first = int32s(op.starts)[panel * op.rows + first]
+            last = int32s(op.starts)[panel * op.rows + last]
         _update(op, first, last, step)

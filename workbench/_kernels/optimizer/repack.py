@@ -52,7 +52,9 @@ def _move(address: int, to: int, origin: int) -> None:
 
 @inlined
 def _drop_pruned(op: Repack) -> None:
-    starts, kept, start = int32s(op.starts), 0, 0
+    starts = int32s(op.starts)
+    kept = 0
+    start = 0
     for segment in range(op.segments):
         stop = starts[segment + 1]
         for k in range(start, stop):
@@ -65,7 +67,8 @@ def _drop_pruned(op: Repack) -> None:
             _move(op.offset_of, kept, k)
             int32s(op.moved_to)[k] = kept if lives else -1
             kept += lives
-        starts[segment + 1], start = kept, stop
+        starts[segment + 1] = kept
+        start = stop
     for k in range(kept, start):
         int32s(op.flat)[k] = -1
     int64s(op.counts)[0] = kept
@@ -73,7 +76,9 @@ def _drop_pruned(op: Repack) -> None:
 
 @inlined
 def _drop_from_transposed(op: Repack) -> None:
-    starts, kept, start = int32s(op.back_starts), 0, 0
+    starts = int32s(op.back_starts)
+    kept = 0
+    start = 0
     for segment in range(op.back_segments):
         stop = starts[segment + 1]
         for k in range(start, stop):
@@ -81,7 +86,8 @@ def _drop_from_transposed(op: Repack) -> None:
             _move(op.back_tap_of, kept, k)
             _move(op.back_offset_of, kept, k)
             kept += entry >= 0
-        starts[segment + 1], start = kept, stop
+        starts[segment + 1] = kept
+        start = stop
 
 
 @Kernel

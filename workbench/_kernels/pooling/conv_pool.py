@@ -51,31 +51,43 @@ class PooledProduct(NamedTuple):
 @inlined
 def _maximum(values: int, pixel: int, marks: int, end: int) -> tuple[Vector, Vector]:
     """As in a pool, only a sum that is NaN starts a search for one."""
-    best, winner = load(values, _PART), full_ints(int32s(marks)[0], _PART)
-    sums, at, mark = folded(best), values + pixel, marks + 4
+    best = load(values, _PART)
+    winner = full_ints(int32s(marks)[0], _PART)
+    sums = folded(best)
+    at = values + pixel
+    mark = marks + 4
     while mark != end:
         value = load(at, _PART)
         best, winner = where(value > best, value, best), where(value > best, int32s(mark)[0], winner)
-        sums, at, mark = sums + folded(value), at + pixel, opaque(mark + 4)
+        sums = sums + folded(value)
+        at = at + pixel
+        mark = opaque(mark + 4)
     if any_lane(sums != sums):
         while marks != end:
             value = load(values, _PART)
             best = where(value != value, value, best)
-            values, marks = values + pixel, opaque(marks + 4)
+            values = values + pixel
+            marks = opaque(marks + 4)
     return best, winner
 
 
 @Kernel
 def pooled_product(arguments: Pointer[PooledProduct], task: int, tasks: int, step: int) -> None:
-    op, own = arguments[0], stack_space(_PRODUCT_FIELDS)
-    shared, fields = int64s(op.product), int64s(own)
+    op = arguments[0]
+    own = stack_space(_PRODUCT_FIELDS)
+    shared = int64s(op.product)
+    fields = int64s(own)
     for index in range(_PRODUCT_FIELDS):
         fields[index] = shared[index]
-    scratch, pixel, floor = op.scratch + task * op.scratch_bytes, op.rows * ROW_BYTES, floor_of(op.rectify != 0)
+    scratch = op.scratch + task * op.scratch_bytes
+    pixel = op.rows * ROW_BYTES
+    floor = floor_of(op.rectify != 0)
     first, last = share(op.tiles * op.windows, task, tasks)
     for place in range(first, last):
-        tile, window = place // op.windows, place % op.windows
-        start, stop = int64s(op.starts)[window], int64s(op.starts)[window + 1]
+        tile = place // op.windows
+        window = place % op.windows
+        start = int64s(op.starts)[window]
+        stop = int64s(op.starts)[window + 1]
         for k in range(start, stop):
             position = int32s(op.members)[k]
             fields[_SOURCES] = shared[_SOURCES] + 8 * (tile * op.positions + position) * shared[_TAPS]

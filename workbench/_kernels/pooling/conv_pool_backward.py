@@ -112,7 +112,8 @@ def _turn_out(op: PooledGradient, group: int, table: int, grads: int) -> None:
         features = int32s(op.feature_of + 4 * first)
         if features[0] & features[1] & features[2] & features[3] >= 0:
             for lane in range(0, GROUP, REGISTER):
-                values, at = load_across(table + 8 * lane, 4 * first), start + 4 * lane
+                values = load_across(table + 8 * lane, 4 * first)
+                at = start + 4 * lane
                 _put_back(op, features[0], at, values[0])
                 _put_back(op, features[1], at, values[1])
                 _put_back(op, features[2], at, values[2])
@@ -123,7 +124,8 @@ def _turn_out(op: PooledGradient, group: int, table: int, grads: int) -> None:
 def _list_winners(op: PooledGradient, group: int, first: int, last: int, lists: int, ends: int, biases: int) -> None:
     start = group * GROUP // LANES * op.windows * op.rows * ROW_BYTES + 4 * (group * GROUP % LANES)
     for row in range(op.rows):
-        end, sums = lists + 2 * _GAP * row, full(0.0, SIFTED)
+        end = lists + 2 * _GAP * row
+        sums = full(0.0, SIFTED)
         for window in range(first, last):
             ahead = start + ((window + _POSITIONS) * op.rows + row) * ROW_BYTES
             prefetch(op.dy + ahead)
@@ -133,7 +135,8 @@ def _list_winners(op: PooledGradient, group: int, first: int, last: int, lists: 
                 marks = load_ints(op.indices + at, SIFTED)
                 dy = where(marks < 0, 0.0, load(op.dy + at, SIFTED))
                 places = marks + (lane_numbers(SIFTED) + lane) * (4 * op.sample_floats)
-                end, sums = append_nonzeros(op.siftings, dy, places, end, _GAP), sums + dy
+                end = append_nonzeros(op.siftings, dy, places, end, _GAP)
+                sums = sums + dy
         int64s(ends)[row] = end
         if biases:
             floats(biases)[row] += total(sums)
@@ -168,14 +171,21 @@ def _gathered(sums: Triple, grad: float, bases: tuple[int, int, int], place: int
 
 @inlined
 def _add_to_weights(op: PooledGradient, samples: int, vector: int, lists: int, ends: int, sums: int, six: bool) -> None:
-    near, far, zero = _bases(op, samples, vector), _bases(op, samples, vector + VECTORS * six), full(0.0, REGISTER)
+    near = _bases(op, samples, vector)
+    far = _bases(op, samples, vector + VECTORS * six)
+    zero = full(0.0, REGISTER)
     for row in range(op.rows):
-        k, end, out = lists + 2 * _GAP * row, int64s(ends)[row], sums + (row * op.vectors + vector) * _BYTES
+        k = lists + 2 * _GAP * row
+        end = int64s(ends)[row]
+        out = sums + (row * op.vectors + vector) * _BYTES
         first = second = (zero, zero, zero)
-        following, after = int32s(k + _GAP)[0], int32s(k + _GAP)[1]
+        following = int32s(k + _GAP)[0]
+        after = int32s(k + _GAP)[1]
         while k != end:
-            grad, place = floats(k)[0], opaque(following)
-            following, after = after, int32s(k + _GAP)[2]
+            grad = floats(k)[0]
+            place = opaque(following)
+            following = after
+            after = int32s(k + _GAP)[2]
             first = _gathered(first, grad, near, place)
             if six:
                 second = _gathered(second, grad, far, place)
@@ -187,7 +197,8 @@ def _add_to_weights(op: PooledGradient, samples: int, vector: int, lists: int, e
 
 @inlined
 def _narrow_gathered(sums: Triple, bases: tuple[int, int, int], k: int) -> Triple:
-    grad, place = floats(k)[0], int32s(k + _GAP)[0]
+    grad = floats(k)[0]
+    place = int32s(k + _GAP)[0]
     return (
         multiply_add(grad, load(bases[0] + place, NARROW), sums[0]),
         multiply_add(grad, load(bases[1] + place, NARROW), sums[1]),
@@ -198,13 +209,18 @@ def _narrow_gathered(sums: Triple, bases: tuple[int, int, int], k: int) -> Tripl
 @inlined
 def _add_to_narrow_weights(op: PooledGradient, samples: int, lists: int, ends: int, sums: int) -> None:
     """A whole register would mostly straddle two of the cache's banks, for lanes that nothing reads."""
-    bases, zero = _bases(op, samples, 0), full(0.0, NARROW)
+    bases = _bases(op, samples, 0)
+    zero = full(0.0, NARROW)
     for row in range(op.rows):
-        k, end, out = lists + 2 * _GAP * row, int64s(ends)[row], sums + row * VECTORS * _BYTES
+        k = lists + 2 * _GAP * row
+        end = int64s(ends)[row]
+        out = sums + row * VECTORS * _BYTES
         floats(end)[0], int32s(end + _GAP)[0] = 0.0, 0  # Entries go in pairs, so that no sum waits for itself.
         even = odd = (zero, zero, zero)
         while k < end:
-            even, odd, k = _narrow_gathered(even, bases, k), _narrow_gathered(odd, bases, k + 4), opaque(k + 8)
+            even = _narrow_gathered(even, bases, k)
+            odd = _narrow_gathered(odd, bases, k + 4)
+            k = opaque(k + 8)
         store(out, load(out, NARROW) + (even[0] + odd[0]))
         store(out + _BYTES, load(out + _BYTES, NARROW) + (even[1] + odd[1]))
         store(out + 2 * _BYTES, load(out + 2 * _BYTES, NARROW) + (even[2] + odd[2]))
@@ -213,7 +229,8 @@ def _add_to_narrow_weights(op: PooledGradient, samples: int, lists: int, ends: i
 @inlined
 def _turn_winners(op: PooledGradient, group: int, table: int, source: int, out: int) -> None:
     count = op.windows * op.rows
-    start, first_lane = source + group * GROUP // LANES * count * ROW_BYTES, group * GROUP % LANES
+    start = source + group * GROUP // LANES * count * ROW_BYTES
+    first_lane = group * GROUP % LANES
     for first in range(0, count, REGISTER):
         for index in range(REGISTER):
             int64s(table)[index] = start + min(first + index, count - 1) * ROW_BYTES
@@ -229,7 +246,9 @@ def _times(sums: Triple, grad: float, at: int) -> Triple:
 
 @inlined
 def _add_at(window: int, offsets: int, sums: Triple) -> None:
-    a, b, c = window + int64s(offsets)[0], window + int64s(offsets)[1], window + int64s(offsets)[2]
+    a = window + int64s(offsets)[0]
+    b = window + int64s(offsets)[1]
+    c = window + int64s(offsets)[2]
     store(a, load(a, REGISTER) + sums[0])
     store(b, load(b, REGISTER) + sums[1])
     store(c, load(c, REGISTER) + sums[2])
@@ -238,14 +257,18 @@ def _add_at(window: int, offsets: int, sums: Triple) -> None:
 @inlined
 def _add_to_window(op: PooledGradient, window: int, dy: int, weights: int, rows: int, vector: int, nine: bool) -> None:
     """`rows` has a bit for each filter that won there."""
-    zero, weights = full(0.0, REGISTER), weights + vector * _BYTES
+    zero = full(0.0, REGISTER)
+    weights = weights + vector * _BYTES
     first = second = third = (zero, zero, zero)
     while rows:
         row = lowest_bit(rows)
-        grad, at, rows = floats(dy)[row], weights + row * op.vectors * _BYTES, opaque(rows & (rows - 1))
+        grad = floats(dy)[row]
+        at = weights + row * op.vectors * _BYTES
+        rows = opaque(rows & (rows - 1))
         first = _times(first, grad, at)
         if nine:
-            second, third = _times(second, grad, at + 3 * _BYTES), _times(third, grad, at + 6 * _BYTES)
+            second = _times(second, grad, at + 3 * _BYTES)
+            third = _times(third, grad, at + 6 * _BYTES)
     _add_at(window, op.offsets + 8 * vector, first)
     if nine:
         _add_at(window, op.offsets + 8 * (vector + 3), second)
@@ -257,13 +280,17 @@ def _input_gradient(op: PooledGradient, grads: int, dy: int, marks: int) -> None
     """For one sample. All the filters that won at a position are added up before memory is touched."""
     for window in range(op.windows):
         for first_row in range(0, op.rows, _ROWS_A_WORD):
-            at, count = 4 * (window * op.rows + first_row), min(_ROWS_A_WORD, op.rows - first_row)
+            at = 4 * (window * op.rows + first_row)
+            count = min(_ROWS_A_WORD, op.rows - first_row)
             weights = op.weights + first_row * op.vectors * _BYTES
             for k in range(int64s(op.starts)[window], int64s(op.starts)[window + 1]):
-                mark, rows, part = int32s(op.marks)[k], 0, 0
+                mark = int32s(op.marks)[k]
+                rows = 0
+                part = 0
                 while part < count:
                     won = (load_ints(marks + at + 4 * part, SIFTED) == mark) & (load(dy + at + 4 * part, SIFTED) != 0.0)
-                    rows, part = rows | lane_bits(won) << part, opaque(part + SIFTED)
+                    rows = rows | lane_bits(won) << part
+                    part = opaque(part + SIFTED)
                 rows &= (1 << count) - 1
                 vector = 0 if rows else op.vectors
                 while vector + 9 <= op.vectors:
@@ -282,11 +309,14 @@ def _clear(start: int, size: int) -> None:
 
 @Kernel
 def pooled_gradient(arguments: Pointer[PooledGradient], task: int, tasks: int, step: int) -> None:
-    op, table = arguments[0], stack_space(GROUP)
+    op = arguments[0]
+    table = stack_space(GROUP)
     samples = op.scratch + task * op.scratch_bytes
     dy = samples + 4 * GROUP * op.sample_floats
-    marks, lists = dy + 4 * GROUP * op.winner_floats, dy + 8 * GROUP * op.winner_floats
-    ends, shard_bytes = lists + 2 * _GAP * op.rows, op.rows * op.vectors * _BYTES
+    marks = dy + 4 * GROUP * op.winner_floats
+    lists = dy + 8 * GROUP * op.winner_floats
+    ends = lists + 2 * _GAP * op.rows
+    shard_bytes = op.rows * op.vectors * _BYTES
     first_shard, last_shard = share(op.shards, task, tasks)
     for shard in range(first_shard, last_shard):
         sums = op.sums + shard * shard_bytes if op.sums else 0
@@ -310,7 +340,8 @@ def pooled_gradient(arguments: Pointer[PooledGradient], task: int, tasks: int, s
                 _turn_winners(op, group, table, op.dy, dy)
                 _turn_winners(op, group, table, op.indices, marks)
                 for lane in range(GROUP):  # The samples have served, and their gradients take their place.
-                    grads, own = samples + 4 * lane * op.sample_floats, 4 * lane * op.winner_floats
+                    grads = samples + 4 * lane * op.sample_floats
+                    own = 4 * lane * op.winner_floats
                     _clear(grads, 4 * op.sample_floats)
                     _input_gradient(op, grads, dy + own, marks + own)
                 _turn_out(op, group, table, samples)

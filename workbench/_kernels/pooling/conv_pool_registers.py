@@ -60,10 +60,12 @@ def _added(sums: Four, weight: float, x: Four) -> Four:
 
 @inlined
 def _pool(op: FirstPooled, values: Four, marks: int, at: int) -> None:
-    best, winner = values[0], full_ints(int32s(marks)[0], REGISTER)
+    best = values[0]
+    winner = full_ints(int32s(marks)[0], REGISTER)
     for member in range(1, MEMBERS):
         wins = values[member] > best
-        best, winner = where(wins, values[member], best), where(wins, int32s(marks)[member], winner)
+        best = where(wins, values[member], best)
+        winner = where(wins, int32s(marks)[member], winner)
     sums = values[0] + values[1] + (values[2] + values[3])
     if any_lane(sums != sums):
         for member in range(MEMBERS):
@@ -75,10 +77,12 @@ def _pool(op: FirstPooled, values: Four, marks: int, at: int) -> None:
 
 @Kernel
 def first_pooled(arguments: Pointer[FirstPooled], task: int, tasks: int, step: int) -> None:
-    op, table = arguments[0], stack_space(_TABLE)
+    op = arguments[0]
+    table = stack_space(_TABLE)
     first, last = share(op.tiles * op.windows, task, tasks)
     for place in range(first, last):
-        tile, start = place // op.windows, place % op.windows * MEMBERS
+        tile = place // op.windows
+        start = place % op.windows * MEMBERS
         for member in range(MEMBERS):
             pixels = int64s(op.sources + 8 * (tile * op.positions + int32s(op.members)[start + member]) * op.taps)
             for column in range(op.columns):
@@ -87,9 +91,12 @@ def first_pooled(arguments: Pointer[FirstPooled], task: int, tasks: int, step: i
                 )
         for pair in range(0, op.rows, 2):
             row = min(pair, op.rows - 2)
-            upper, lower = floats(op.values + row * op.row_stride), floats(op.values + (row + 1) * op.row_stride)
+            upper = floats(op.values + row * op.row_stride)
+            lower = floats(op.values + (row + 1) * op.row_stride)
             for strip in range(0, ROW_BYTES, 4 * REGISTER):
-                a, b, column = _biases(op, row), _biases(op, row + 1), 0
+                a = _biases(op, row)
+                b = _biases(op, row + 1)
+                column = 0
                 while column != op.columns:
                     p = int64s(table + 8 * MEMBERS * column)
                     x = (
@@ -98,7 +105,9 @@ def first_pooled(arguments: Pointer[FirstPooled], task: int, tasks: int, step: i
                         load(p[2] + strip, REGISTER),
                         load(p[3] + strip, REGISTER),
                     )
-                    a, b, column = _added(a, upper[column], x), _added(b, lower[column], x), opaque(column + 1)
+                    a = _added(a, upper[column], x)
+                    b = _added(b, lower[column], x)
+                    column = opaque(column + 1)
                 at = (place * op.rows + row) * ROW_BYTES + strip
                 _pool(op, a, op.marks + 4 * start, at)
                 _pool(op, b, op.marks + 4 * start, at + ROW_BYTES)

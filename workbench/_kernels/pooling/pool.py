@@ -29,7 +29,8 @@ MAXIMA, MAXIMA_AND_INDICES, SUMS, ROUTES = range(4)
 """SUMS is an average or, given the windows that read each position, its gradient. ROUTES is that of a maximum."""
 
 WIDEST = 64
-_STREAMS, _FEW_MEMBERS = 4, 9
+_STREAMS = 4
+_FEW_MEMBERS = 9
 _INPUT_AHEAD, _OUTPUT_AHEAD = 8192, 2048
 """Bytes to prefetch at. Only maxima gain from the first, up to a third; gradients gain a sixth from the second."""
 
@@ -80,19 +81,24 @@ def _fetch(address: int, count: int) -> None:
 @inlined_by_size
 def _maximum(op: Pooling, x: int, pixel: int, k: int, stop: int, count: int, size: int) -> tuple[Vector, Vector]:
     """It goes round again for a NaN, which the sum betrays. Looking for one in each value takes twice as long."""
-    members, start = int32s(op.members), k
+    members = int32s(op.members)
+    start = k
     _fetch(x + pixel * members[k] + _INPUT_AHEAD, count)
-    best, index = load_first(x + pixel * members[k], count), full_ints(members[k], size)
-    sums, k = folded(best), k + 1
+    best = load_first(x + pixel * members[k], count)
+    index = full_ints(members[k], size)
+    sums = folded(best)
+    k = k + 1
     while k != stop:
         _fetch(x + pixel * members[k] + _INPUT_AHEAD, count)
         value = load_first(x + pixel * members[k], count)
         best, index = where(value > best, value, best), where(value > best, members[k], index)
-        sums, k = sums + folded(value), opaque(k + 1)
+        sums = sums + folded(value)
+        k = opaque(k + 1)
     if any_lane(sums != sums):
         while start != stop:
             value = load_first(x + pixel * members[start], count)
-            best, index = where(value != value, value, best), where(value != value, members[start], index)
+            best = where(value != value, value, best)
+            index = where(value != value, members[start], index)
             start = opaque(start + 1)
     return best, index
 
@@ -101,7 +107,8 @@ def _maximum(op: Pooling, x: int, pixel: int, k: int, stop: int, count: int, siz
 def _add_members(op: Pooling, sums: Vector, x: int, pixel: int, k: int, stop: int, count: int) -> Vector:
     while k != stop:
         value = load_first(x + pixel * int32s(op.members)[k], count)
-        sums, k = multiply_add(floats(op.weights)[k], value, sums), opaque(k + 1)
+        sums = multiply_add(floats(op.weights)[k], value, sums)
+        k = opaque(k + 1)
     return sums
 
 
@@ -110,12 +117,14 @@ def _sum_in_groups(op: Pooling, x: int, out: int, pixel: int, k: int, stop: int,
     """A prefetcher cannot follow the hundreds of streams of a global pool, so take a few whole pixels at a time."""
     fresh = True
     while k != stop:
-        end, at = min(k + _STREAMS, stop), 0
+        end = min(k + _STREAMS, stop)
+        at = 0
         while at != pixel:
             sums = full(0.0, size) if fresh else load(out + at, size)
             store(out + at, _add_members(op, sums, x + at, pixel, k, end, size))
             at = opaque(at + 4 * size)
-        k, fresh = end, False
+        k = end
+        fresh = False
 
 
 @inlined
@@ -140,23 +149,34 @@ def pooling_kernel(work: int, form: Form) -> Kernel[Pooling]:
     """For ROUTES, only a form that is not `whole` heeds the gate."""
     # Numba can cache a closure only if it holds plain numbers, and drops the branches that they rule out.
     lanes, whole, block, stride, repeat = form
-    read, written = form.read, lanes * block
-    read_size, written_size = padded(read), padded(written)
+    read = form.read
+    written = lanes * block
+    read_size = padded(read)
+    written_size = padded(written)
     grouped = work == SUMS and not whole and lanes == WIDEST
 
     def pool(arguments: Pointer[Pooling], task: int, tasks: int, step: int) -> None:
         op = arguments[0]
-        pixel, starts = 4 * (lanes if whole else op.width), int64s(op.starts)
-        numbers, routed = lane_numbers(written_size), folded(full_ints(0, written_size))
+        pixel = 4 * (lanes if whole else op.width)
+        starts = int64s(op.starts)
+        numbers = lane_numbers(written_size)
+        routed = folded(full_ints(0, written_size))
         in_block = where(numbers < written, numbers / lanes, -(2**30))  # The padding holds no winner.
         first, last = share(op.items * op.out_positions, task, tasks)
         for item in range(first // op.out_positions, -(-last // op.out_positions)):
-            x, before = item * op.x_positions * pixel, item * op.out_positions
-            position, end = max(first - before, 0), min(last - before, op.out_positions)
-            stop, first_pixel = starts[position], item * op.pixels if op.targets else before
+            x = item * op.x_positions * pixel
+            before = item * op.out_positions
+            position = max(first - before, 0)
+            end = min(last - before, op.out_positions)
+            stop = starts[position]
+            first_pixel = item * op.pixels if op.targets else before
             while position < end:
                 target = int32s(op.targets)[position] if op.targets else position
-                start, stop, out, at, seen = stop, starts[position + 1], (first_pixel + target) * pixel, 0, 0
+                start = stop
+                stop = starts[position + 1]
+                out = (first_pixel + target) * pixel
+                at = 0
+                seen = 0
                 if grouped and op.uncached and pixel % (4 * lanes) and stop - start <= _FEW_MEMBERS:
                     _fetch_in_order(op, op.x + x, pixel, start, stop)
                 while True:
@@ -169,17 +189,16 @@ def pooling_kernel(work: int, form: Form) -> Kernel[Pooling]:
                         result = pick_pixels(sums, lanes, block, stride, repeat)
                     elif work == ROUTES:
                         # Each input asks the windows that hold it whether it won, and so is written once.
-                        result, k = full(0.0, written_size), start
+                        result = full(0.0, written_size)
+                        k = start
                         found = full_ints(0, written_size)
                         while k != stop:
                             window = x + at + pixel * int32s(op.members)[k]
                             winners = pick_pixels(load_first(op.indices + window, read), lanes, block, stride, repeat)
                             grad = pick_pixels(_gradient(op, window, read, not whole), lanes, block, stride, repeat)
                             won = bits_as_ints(winners) == target + in_block
-                            result, found = (
-                                result + where(won, grad, 0.0),
-                                found + where(won, full_ints(1, written_size), 0),
-                            )
+                            result = result + where(won, grad, 0.0)
+                            found = found + where(won, full_ints(1, written_size), 0)
                             k = opaque(k + 1)
                         # Lanes that the vector before has had must not count again.
                         routed = routed + folded(where(numbers < seen, 0, found) if seen else found)

@@ -9,12 +9,16 @@ from workbench._kernels.runtime.memory import atomic_add, floats, int32s, share
 def scatter_to_maxima(arguments: Pointer[Pooling], task: int, tasks: int, step: int) -> None:
     """A task is a range of items. An index out of range is not followed."""
     op = arguments[0]
-    width, positions, count = op.width, op.out_positions, op.x_positions * op.width
+    width = op.width
+    positions = op.out_positions
+    count = op.x_positions * op.width
     first, last = share(op.items, task, tasks)
     routed = (last - first) * count
     for item in range(first, last):
-        out, channel = floats(op.out + 4 * item * positions * width), 0
-        grads, indices = floats(op.x + 4 * item * count), int32s(op.indices + 4 * item * count)
+        out = floats(op.out + 4 * item * positions * width)
+        channel = 0
+        grads = floats(op.x + 4 * item * count)
+        indices = int32s(op.indices + 4 * item * count)
         for k in range(positions * width):
             out[k] = 0.0
         for k in range(count):

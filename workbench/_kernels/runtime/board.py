@@ -20,7 +20,8 @@ from workbench._kernels.runtime.memory import (
 
 LINE = 128
 """Bytes between counters that different threads write."""
-WATCHING, _SLOTS = 0, LINE
+WATCHING = 0
+_SLOTS = LINE
 _SPINS_BEFORE_YIELDING = 600
 _SPINS_BEFORE_SLEEPING = 1000
 
@@ -72,7 +73,8 @@ def withdraw(memory: int, slots: int, invitation: int) -> int:
 @Kernel
 def watch(arguments: Pointer[Board], task: int, tasks: int, step: int) -> None:
     """Accept invitations until none has come for a while."""
-    board, spins = arguments[0], 0
+    board = arguments[0]
+    spins = 0
     atomic_add(board.memory + WATCHING, 1)
     while spins < _SPINS_BEFORE_SLEEPING:
         for slot in range(board.memory + _SLOTS, board.memory + _SLOTS + 8 * board.slots, 8):

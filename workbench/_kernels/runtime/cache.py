@@ -41,7 +41,8 @@ class _CheckedFiles(caching.IndexDataCacheFile):  # type: ignore[misc]
 
     def _load_data(self, name: str) -> Any:
         stored = Path(self._data_path(name)).read_bytes()
-        content, checksum = stored[:-_CHECKSUM_BYTES], stored[-_CHECKSUM_BYTES:]
+        content = stored[:-_CHECKSUM_BYTES]
+        checksum = stored[-_CHECKSUM_BYTES:]
         return pickle.loads(content) if hashlib.sha256(content).digest() == checksum else None
 
 

@@ -10,7 +10,10 @@ from numba.core import cgutils
 Code = Any
 """An LLVM value, type or builder, or a Numba type. Neither library is annotated."""
 
-BYTE, INT32, INT64, FLOAT = ir.IntType(8), ir.IntType(32), ir.IntType(64), ir.FloatType()
+BYTE = ir.IntType(8)
+INT32 = ir.IntType(32)
+INT64 = ir.IntType(64)
+FLOAT = ir.FloatType()
 
 
 def intrinsic(define: Callable[..., Any]) -> Callable[..., Any]:

@@ -66,7 +66,8 @@ class _FirstPass(event.Listener):  # type: ignore[misc]
 
     def on_start(self, event: object) -> None:
         if self._callback is not None and threading.get_ident() == self._thread:
-            callback, self._callback = self._callback, None
+            callback = self._callback
+            self._callback = None
             callback()
 
     def on_end(self, event: object) -> None:

@@ -40,7 +40,9 @@ class Call:
     """
 
     def __init__(self, kernel: Kernel[_Record], arguments: _Record, tasks: int = 1, cycles: float = 0) -> None:
-        self.kernel, self.tasks, self.cycles = kernel, tasks, cycles
+        self.kernel = kernel
+        self.tasks = tasks
+        self.cycles = cycles
         self._values: dict[str, Any] = arguments._asdict()
         self._positions = {name: position for position, name in enumerate(self._values)}
         self._owned: dict[str, NDArray[Any]] = {}
@@ -101,7 +103,9 @@ def _task_rows(calls: Sequence[Call]) -> list[tuple[int, int, int, int]]:
     """Interleaved, so that a thread's share of the phase is the same share of every call."""
     placed = []
     for index, call in enumerate(calls):
-        kernel, arguments, nudge = call.kernel.address, address_of(call.packed()), (index + 0.5) / len(calls)
+        kernel = call.kernel.address
+        arguments = address_of(call.packed())
+        nudge = (index + 0.5) / len(calls)
         placed += [((task + nudge) / call.tasks, (kernel, arguments, task, call.tasks)) for task in range(call.tasks)]
     return [row for _, row in sorted(placed)]
 
@@ -116,12 +120,14 @@ class Program:
             rows = _task_rows(phase.calls)
             bounds.append((len(tasks), len(rows), 0 if phase.when is None else address_of(phase.when)))
             tasks += rows
-        self._bounds, self._tasks = np.array(bounds, np.int64), np.array(tasks, np.int64)
+        self._bounds = np.array(bounds, np.int64)
+        self._tasks = np.array(tasks, np.int64)
         self._most_tasks = max((count for _, count, _ in bounds), default=1)
         self._cycles = sum(call.cycles for phase in self._phases for call in phase.calls)
         self._counters = zeros(counter_bytes(len(tasks)), dtype=np.uint8)
         self._record = np.empty(len(Walk._fields), np.int64)
-        counters, self._address = address_of(self._counters), address_of(self._record)
+        counters = address_of(self._counters)
+        self._address = address_of(self._record)
         tables = address_of(self._bounds), len(bounds), address_of(self._tasks), counters, len(self._counters)
         self._record[:] = Walk(walk.address, counters + LEFT, self._address, *tables, *threads.BOARD)
         self._walk = walk.from_python

@@ -20,8 +20,12 @@ from workbench._kernels.runtime.memory import (
     uint8s,
 )
 
-_DONE, _JOINED, LEFT, _CLAIMS = 0, LINE, 2 * LINE, 3 * LINE
-_THREADS, _STEPS = _JOINED + 8, _JOINED + 16
+_DONE = 0
+_JOINED = LINE
+LEFT = 2 * LINE
+_CLAIMS = 3 * LINE
+_THREADS = _JOINED + 8
+_STEPS = _JOINED + 16
 _SPINS_BEFORE_STEALING = 150
 
 
@@ -82,11 +86,13 @@ def walk(arguments: Pointer[Walk], is_helper: int, threads: int, steps: int) -> 
     thread = invited = spec = 0
     if is_helper:
         thread = atomic_add(op.counters + _JOINED, 1) + 1
-        threads, steps = int64s(op.counters + _THREADS)[0], int64s(op.counters + _STEPS)[0]
+        threads = int64s(op.counters + _THREADS)[0]
+        steps = int64s(op.counters + _STEPS)[0]
     else:
         for line in range(0, op.counter_bytes, LINE):
             int64s(op.counters + line)[0] = 0
-        int64s(op.counters + _THREADS)[0], int64s(op.counters + _STEPS)[0] = threads, steps
+        int64s(op.counters + _THREADS)[0] = threads
+        int64s(op.counters + _STEPS)[0] = steps
         if threads > 1:
             invited = invite(op.board, op.slots, op.itself, threads - 1)
     for step in range(steps):
@@ -97,6 +103,7 @@ def walk(arguments: Pointer[Walk], is_helper: int, threads: int, steps: int) -> 
                 if atomic_read(op.counters + _DONE) < spec:
                     _run_phase(op, phase[0], phase[1], spec, thread, threads, step)
     if invited:
-        came, spins = invited - withdraw(op.board, op.slots, op.itself), 0
+        came = invited - withdraw(op.board, op.slots, op.itself)
+        spins = 0
         while atomic_read(op.left) < came:
             spins = idle(spins, op.give_way)

@@ -103,7 +103,8 @@ def thread_limit(n: int) -> Iterator[None]:
 
 def _process_threads() -> int:
     # Left to itself, Numba counts the host's cores, whatever a container's quota.
-    asked, default = getattr(config, "NUMBA_NUM_THREADS", 1), getattr(config, "NUMBA_DEFAULT_NUM_THREADS", 1)
+    asked = getattr(config, "NUMBA_NUM_THREADS", 1)
+    default = getattr(config, "NUMBA_DEFAULT_NUM_THREADS", 1)
     return min(int(asked) if asked != default else _USABLE_CORES, _cap)
 
 

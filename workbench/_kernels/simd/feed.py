@@ -53,9 +53,12 @@ def _put_words(words: Vector, item_bytes: int, out: int) -> None:
 def gather(arguments: Pointer[Gather], task: int, tasks: int, step: int) -> None:
     """Idle lanes repeat the last sample, so that they hold nothing that a real lane does not."""
     op = arguments[0]
-    tile, block = task // op.blocks, task % op.blocks
-    rows, last_sample = int64s(op.rows + 8 * step * op.batch), int64s(op.counts)[step] - 1
-    table, origins = stack_space(LANES), int64s(op.origins)
+    tile = task // op.blocks
+    block = task % op.blocks
+    rows = int64s(op.rows + 8 * step * op.batch)
+    last_sample = int64s(op.counts)[step] - 1
+    table = stack_space(LANES)
+    origins = int64s(op.origins)
     item_bytes = origins[ITEM_BYTES]
     for lane in range(LANES):
         int64s(table)[lane] = op.source + rows[min(tile * LANES + lane, last_sample)] * op.features * item_bytes
@@ -74,7 +77,8 @@ def gather(arguments: Pointer[Gather], task: int, tasks: int, step: int) -> None
     for group in range(first, last):
         for lane in range(0, LANES, REGISTER):
             words = load_across(table + 8 * lane, 16 * group)
-            at, stride = out + 4 * group * per_word * ROW_BYTES + 4 * lane, per_word * ROW_BYTES
+            at = out + 4 * group * per_word * ROW_BYTES + 4 * lane
+            stride = per_word * ROW_BYTES
             _put_words(words[0], item_bytes, at)
             _put_words(words[1], item_bytes, at + stride)
             _put_words(words[2], item_bytes, at + 2 * stride)
@@ -92,7 +96,9 @@ def copy_samples(origins: int, first: int, samples: int, feature: int, count: in
     """At least 16 features of each, from where they were gathered: quicker than turning a tile of another core's."""
     item_bytes = int64s(origins)[ITEM_BYTES]
     for index in range(samples):
-        source, to, at = int64s(origins)[FIRST_ORIGIN + first + index] + feature * item_bytes, out + index * pitch, 0
+        source = int64s(origins)[FIRST_ORIGIN + first + index] + feature * item_bytes
+        to = out + index * pitch
+        at = 0
         prefetch(source + count * item_bytes + 64)
         prefetch(source + count * item_bytes + 128)
         while at < count:

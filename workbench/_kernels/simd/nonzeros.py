@@ -39,7 +39,8 @@ def append_nonzeros(siftings: int, values: Vector, places: Vector, end: int, gap
 def turn(rows: int, first_lane: int, lanes: int, out: int, sample_bytes: int) -> None:
     """`rows` has the addresses of a register's worth of rows. Each lane's values go side by side."""
     for lane in range(0, lanes, 4):
-        values, at = load_across(rows, 4 * (first_lane + lane)), out + lane * sample_bytes
+        values = load_across(rows, 4 * (first_lane + lane))
+        at = out + lane * sample_bytes
         store(at, values[0])
         store(at + sample_bytes, values[1])
         store(at + 2 * sample_bytes, values[2])

@@ -33,7 +33,8 @@ def load_first(typing: Code, address: Code, count: Code) -> Code:
     vector = VectorType("float", padded(count.literal_value))
 
     def emit(context: Code, builder: Code, signature: Code, args: Code) -> Code:
-        value, lanes = vector.llvm(None), range(vector.width)
+        value = vector.llvm(None)
+        lanes = range(vector.width)
         for piece in _pieces(count.literal_value):
             part = load_from(builder, builder.add(args[0], INT64(4 * piece.start)), ir.VectorType(FLOAT, len(piece)))
             part = shuffle(builder, part, part, [lane % len(piece) for lane in lanes])

@@ -102,7 +102,8 @@ def permuted_bytes(typing: Code, word: Code, order: Code) -> Code:
         if not HAS_AVX2:
             as_bytes = (builder.bitcast(it, ir.VectorType(BYTE, 8)) for it in args)
             return builder.bitcast(_lane_by_lane(builder, *as_bytes), INT64)
-        words, whole = ir.VectorType(INT64, 2), ir.VectorType(BYTE, 16)
+        words = ir.VectorType(INT64, 2)
+        whole = ir.VectorType(BYTE, 16)
         operands = [builder.bitcast(builder.insert_element(words(None), it, INT32(0)), whole) for it in args]
         result = call_llvm(builder, "llvm.x86.ssse3.pshuf.b.128", whole, operands)
         return builder.extract_element(builder.bitcast(result, words), INT32(0))
@@ -135,7 +136,8 @@ def four_products(typing: Code, value: Code, addresses: Code) -> Code:
     vector = VectorType("float", REGISTER)
 
     def emit(context: Code, builder: Code, signature: Code, args: Code) -> Code:
-        starts, sums = [builder.extract_value(args[1], index) for index in range(4)], list[Code]()
+        starts = [builder.extract_value(args[1], index) for index in range(4)]
+        sums = list[Code]()
         for lane in range(0, value.width, REGISTER):
             own = shuffle(builder, args[0], args[0], range(lane, lane + REGISTER))
             for start in starts:
@@ -168,7 +170,8 @@ def _transposed(builder: Code, addresses: list[Code]) -> list[Code]:
     def joined(parts: list[Code]) -> Code:
         if len(parts) == 1:
             return load_from(builder, parts[0], ir.VectorType(INT32, 4))
-        low, high = joined(parts[: len(parts) // 2]), joined(parts[len(parts) // 2 :])
+        low = joined(parts[: len(parts) // 2])
+        high = joined(parts[len(parts) // 2 :])
         return shuffle(builder, low, high, range(2 * low.type.count))
 
     a, b, c, d = (joined(addresses[first::4]) for first in range(4))

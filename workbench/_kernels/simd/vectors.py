@@ -31,7 +31,8 @@ _ELEMENTS = {"float": FLOAT, "int": INT32, "bool": ir.IntType(1)}
 
 class VectorType(types.Type):  # type: ignore[misc]
     def __init__(self, kind: str, width: int) -> None:
-        self.kind, self.width = kind, width
+        self.kind = kind
+        self.width = width
         super().__init__(f"Vector({kind}, {width})")
 
     @property
@@ -130,11 +131,16 @@ def _lanewise(name: str) -> Callable[..., Any]:
     return intrinsic(apply)
 
 
-load, load_ints = _loader("float"), _loader("int")
-full, full_ints = _filler("float"), _filler("int")
-to_floats, to_ints = _converter("float", "sitofp"), _converter("int", "fptosi")
-bits_as_floats, bits_as_ints = _converter("float", "bitcast"), _converter("int", "bitcast")
-sqrt, absolute = _lanewise("sqrt"), _lanewise("fabs")
+load = _loader("float")
+load_ints = _loader("int")
+full = _filler("float")
+full_ints = _filler("int")
+to_floats = _converter("float", "sitofp")
+to_ints = _converter("int", "fptosi")
+bits_as_floats = _converter("float", "bitcast")
+bits_as_ints = _converter("int", "bitcast")
+sqrt = _lanewise("sqrt")
+absolute = _lanewise("fabs")
 
 
 @intrinsic

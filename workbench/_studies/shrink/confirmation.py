@@ -20,7 +20,9 @@ class Confirmation:
     """`rivals` has "narrow" and "best", where there are such. If the dense one does no worse, it becomes both."""
 
     def __init__(self, plan: Plan, study: Study, holdout: Holdout, metric: str, rivals: dict[str, Trial]) -> None:
-        self.rivals, self._study, self._metric = rivals, study, metric
+        self.rivals = rivals
+        self._study = study
+        self._metric = metric
         self._holdout = holdout
         self._variants: dict[Label, Variant] = {"original": Variant(0, None)}
         self._variants.update((label, trial.variant) for label, trial in rivals.items())

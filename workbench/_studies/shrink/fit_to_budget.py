@@ -53,13 +53,15 @@ def _highest(fitting: Callable[[float], _T | None], low: float, high: float) -> 
         if (found := fitting(middle)) is None:
             high = middle
         else:
-            low, best = middle, found
+            low = middle
+            best = found
     return best
 
 
 def _spread(mask: Marks, count: int, rng: np.random.Generator) -> Marks:
     """That many of the live weights. They reach as many channels as they can, as that costs the most."""
-    scores, each = rng.random(mask.shape, np.float32), np.arange(max(len(mask), min(mask.shape[-1], count)))
+    scores = rng.random(mask.shape, np.float32)
+    each = np.arange(max(len(mask), min(mask.shape[-1], count)))
     scores.reshape(len(mask), -1, mask.shape[-1])[each % len(mask), 0, each % mask.shape[-1]] += 1
     thinner = np.zeros(mask.size, bool)
     thinner[np.argpartition(-(scores * mask).ravel(), count - 1)[:count]] = True
@@ -91,14 +93,18 @@ class Aim:
         setup = setup_of(original)
         assert isinstance(setup, GraphSetup)
         self._setup = setup
-        self._widths, self._limits, self._options, self._frozen = widths, limits, options, setup.frozen
+        self._widths = widths
+        self._limits = limits
+        self._options = options
+        self._frozen = setup.frozen
         self._usages: dict[Design, dict[str, int]] = {}
         self.original = self.usage(Design(widths.full))
         self._binding = {name: limit for name, limit in limits.items() if self.original[name] > limit}
 
     def _stand_in(self, widths: Sequence[int]) -> tuple[Graph, Params]:
         """With weights of the sizes that training leaves, none of which rounds to 0."""
-        (graph, params), rng = self._widths.narrowed(widths), np.random.default_rng(0)
+        graph, params = self._widths.narrowed(widths)
+        rng = np.random.default_rng(0)
         for node in graph.weighted:
             store = params[node.name]
             sizes = 0.1 + np.abs(rng.standard_normal(store[Buffer.MASK].shape, np.float32))
@@ -114,7 +120,8 @@ class Aim:
             graph, params = self._stand_in(design.widths)
             if design.pruning is not None:
                 edit = self._pruner(graph, params, design.pruning).edit(_Cut(graph, params), 0, np.empty(0, np.int64))
-                rng, state = np.random.default_rng(0), State(params)
+                rng = np.random.default_rng(0)
+                state = State(params)
                 if design.pruning.pattern == "channel":
                     state.apply(edit)
                 else:
@@ -164,7 +171,9 @@ class Aim:
 
     def dense(self, thrift: float, leanings: Sequence[float], limits: Limits | None = None) -> Design | None:
         """Widths in proportion to the original's, times the `leanings`, over their prices to the power `thrift`."""
-        limits, full, prices = limits or self._limits, np.array(self._widths.full, np.int64), self._family_prices()
+        limits = limits or self._limits
+        full = np.array(self._widths.full, np.int64)
+        prices = self._family_prices()
         shares = np.array(leanings) * prices**-thrift
         shares /= shares.min(initial=math.inf)
 
@@ -179,7 +188,8 @@ class Aim:
         return design
 
     def _widened(self, design: Design, family: int, limits: Limits) -> Design:
-        before, after = design.widths[:family], design.widths[family + 1 :]
+        before = design.widths[:family]
+        after = design.widths[family + 1 :]
 
         def with_width(width: float) -> Design | None:
             return self._if_within(Design((*before, round(width), *after)), limits)

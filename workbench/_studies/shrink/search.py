@@ -52,7 +52,9 @@ class Shrunk(Handle):
     """The result of `shrink`. It can be read while the search goes on. Printed, it says what was found."""
 
     def __init__(self, experiment: Experiment, budget: Budget, trials: int, seeds: object, metric: object) -> None:
-        self._experiment, self._limits, self._wanted = experiment, limits_of(budget), trials
+        self._experiment = experiment
+        self._limits = limits_of(budget)
+        self._wanted = trials
         self._safe: dict[str, float] = {
             name: limit / (_INSTRUCTIONS_MARGIN if name == "instructions" else 1)
             for name, limit in self._limits.items()
@@ -90,7 +92,8 @@ class Shrunk(Handle):
         return {prunes: Space(*shared, prunes=prunes, teaches=len(self._plan.bases) > 1) for prunes in kinds}
 
     def _begin(self, executor: object, directory: object, progress: Progress, background: bool) -> None:
-        seeds, fresh = len(self._plan.seeds), len(fresh_seeds(self._plan.seeds, FRESH_TIMES))
+        seeds = len(self._plan.seeds)
+        fresh = len(fresh_seeds(self._plan.seeds, FRESH_TIMES))
         runs = 1 + fresh if self._is_original else self._wanted + 2 * _FINALISTS * (seeds - 1) + 3 * fresh
         self._study = Study(self._plan, runs, executor=executor, directory=directory, progress=progress)
         self._study.has_users_code = callable(self._criterion)
@@ -223,7 +226,8 @@ class Shrunk(Handle):
         finalists = self._ranked(dense_only=True)[:_FINALISTS] + self._ranked(pruned_only=True)[:_FINALISTS]
         if not self._is_original and not self._try(finalists, others):
             return False
-        self._study.overlooked, self._finalists = (), finalists
+        self._study.overlooked = ()
+        self._finalists = finalists
         rivals = {label: winner for label in ("narrow", "best") if (winner := self._winner(label)) is not None}
         self._confirmation = Confirmation(self._plan, self._study, self._holdout, self._metric, rivals)
         return self._confirmation.train()

@@ -43,14 +43,18 @@ class Space:
         self, aim: Aim, families: int, total_steps: int, seed: int, criterion: Any, *, prunes: bool, teaches: bool
     ) -> None:
         """A `criterion` other than magnitude is the user's own choice, and the only one tried."""
-        self._aim, self._total_steps, self._prunes = aim, total_steps, prunes
-        self._criterion, self._points = criterion, dict[int, dict[str, Any]]()
+        self._aim = aim
+        self._total_steps = total_steps
+        self._prunes = prunes
+        self._criterion = criterion
+        self._points = dict[int, dict[str, Any]]()
         criteria = ["magnitude", "wanda"] if criterion == "magnitude" else ["own"]
         self._leanings = [f"width {family}" for family in range(families)]
         patterns = ["unstructured"] * aim.gains_from_sparsity + ["channel"] * bool(families)
 
         def box(kinds: Any) -> dict[str, Any]:
-            floats, choices = kinds.FloatDistribution, kinds.CategoricalDistribution
+            floats = kinds.FloatDistribution
+            choices = kinds.CategoricalDistribution
             free = {"thrift": floats(0.0, 1.0), "teacher": choices([False, True][: 1 + teaches])}
             free |= {name: floats(1 / _MOST_LEANING, _MOST_LEANING, log=True) for name in self._leanings}
             free["rate"] = floats(0.5, 4.0, log=True)
@@ -72,7 +76,8 @@ class Space:
         """One that is not `known`, which has the losses so far. None if it finds none."""
         for _ in range(_TRIES):
             point = self._sampler.ask(number, self._guesses.pop(0) if self._guesses else None)
-            candidate, self._points[number] = self._candidate(point, self._design(point)), point
+            candidate = self._candidate(point, self._design(point))
+            self._points[number] = point
             if candidate is not None and candidate not in known:
                 return candidate
             self.learn(number, known.get(candidate, float("nan")) if candidate else float("nan"))

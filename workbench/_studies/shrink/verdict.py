@@ -26,7 +26,8 @@ def widths_of(graph: Graph) -> str:
 
 
 def size_in_words(network: Network) -> str:
-    widths, weights = widths_of(graph_of(network)), counted(live_counts(network)["alive"], "weight")
+    widths = widths_of(graph_of(network))
+    weights = counted(live_counts(network)["alive"], "weight")
     return f"widths {widths}, {weights}" if widths else weights
 
 

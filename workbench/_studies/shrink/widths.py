@@ -36,7 +36,8 @@ class Widths:
             checked_parameters(graph, model.params) if isinstance(model, Network) else initial_params(graph, 0)
         )
         self._channels = channels = trace_channels(graph)
-        count, stays = len(channels.fixed), channels.fixed.copy()
+        count = len(channels.fixed)
+        stays = channels.fixed.copy()
         for name in frozen:
             stays[channels.inputs(graph[name])] = stays[channels.outputs[name]] = True
         made, read, strengths = np.zeros((3, len(graph.weighted), count))

@@ -66,7 +66,8 @@ def _activation(op: activations.Activation, node: Node, plan: Plan, x: Tiles) ->
         if kind == elementwise.RELU and grad.gate:
             grad.gate(y)
             return [grad.shared()]
-        seen, dx = x.buffer if gradient_reads_input else y, plan.buffer(node.input_shape)
+        seen = x.buffer if gradient_reads_input else y
+        dx = plan.buffer(node.input_shape)
         arguments = elementwise.Activation(kind, settings, y.size, seen, dx, grad.buffer)
         plan.emit_by_value(elementwise.activation_gradient, arguments)
         return [Tiles(dx)]
@@ -76,16 +77,20 @@ def _activation(op: activations.Activation, node: Node, plan: Plan, x: Tiles) ->
 
 @NATIVE.register(activations.PReLU)
 def _prelu(op: activations.PReLU, node: Node, plan: Plan, x: Tiles) -> Lowered:
-    (channels,), y = node.parameter_shapes[Buffer.WEIGHTS], plan.buffer(node.output_shape)
-    sites, cycles = y.size // LANES // channels, y.size / 3
+    (channels,) = node.parameter_shapes[Buffer.WEIGHTS]
+    y = plan.buffer(node.output_shape)
+    sites = y.size // LANES // channels
+    cycles = y.size / 3
     forward = channelwise.Leak(sites, channels, x.buffer, y, plan.parameters.vector(node.name, Buffer.WEIGHTS))
     plan.emit(Call.split(channelwise.leak, forward, cycles=cycles, most=sites))
 
     def backward(grad: Tiles, wanted: bool) -> list[Tiles]:
-        shards, dx = min(sites, MOST_SHARDS), plan.buffer(node.input_shape)
+        shards = min(sites, MOST_SHARDS)
+        dx = plan.buffer(node.input_shape)
         arguments = forward._replace(grad=grad.buffer, out=dx)
         if plan.trains(node):
-            grads, sums = plan.gradient_of(node.name, Buffer.WEIGHTS, shards), np.zeros((shards, channels))
+            grads = plan.gradient_of(node.name, Buffer.WEIGHTS, shards)
+            sums = np.zeros((shards, channels))
             arguments = arguments._replace(sums=sums, slope_grads=grads, shard_bytes=grads[0].nbytes)
         plan.emit(Call(channelwise.leak, arguments, shards, 2 * cycles))
         return [Tiles(dx)] if wanted else []

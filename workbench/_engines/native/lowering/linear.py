@@ -65,7 +65,9 @@ def _skips_zero_gradients(plan: Plan, node: Node, matrix: Matrix) -> bool:
 
 
 def _gated_weight_gradient(plan: Plan, node: Node, matrix: Matrix, x: Scratch, dy: Scratch) -> Call:
-    rows, columns, cycles = matrix.wiring.rows, matrix.wiring.columns, forward_cycles(plan, matrix)
+    rows = matrix.wiring.rows
+    columns = matrix.wiring.columns
+    cycles = forward_cycles(plan, matrix)
     bias = plan.gradient_of(node.name, Buffer.BIAS) if Buffer.BIAS in node.parameter_shapes else None
     # Each task turns all of x, which takes as long as some thirty rows.
     tasks = task_count(cycles, max(min(thread_count(), rows // 16), rows // 256))
@@ -86,7 +88,8 @@ def _alone_reads_input(graph: Graph, node: Node) -> bool:
 
 
 def multiplied(plan: Plan, node: Node, matrix: Matrix, x: Tiles, bias: Floats | None) -> tuple[Tiles, AddressTable]:
-    sources, y = sources_of(plan, matrix, x.buffer, matrix.wiring.forward), plan.buffer(node.output_shape)
+    sources = sources_of(plan, matrix, x.buffer, matrix.wiring.forward)
+    y = plan.buffer(node.output_shape)
     product = product_of(plan, matrix, sources, y, matrix.wiring.rows, matrix.forward() | {"bias": bias})
     gates = _skips_zero_gradients(plan, node, matrix)
     # Where there are more weights than inputs, a core does best to keep the rows whose gradient and update it has.
@@ -105,7 +108,8 @@ def multiplied(plan: Plan, node: Node, matrix: Matrix, x: Tiles, bias: Floats | 
 def weighted_backward(
     plan: Plan, node: Node, x: Tiles, sources: AddressTable, grad: Tiles, wanted: bool
 ) -> list[Tiles]:
-    matrix, own = plan.parameters.matrices[node.name], []
+    matrix = plan.parameters.matrices[node.name]
+    own = []
     if _skips_zero_gradients(plan, node, matrix):
         own = [_gated_weight_gradient(plan, node, matrix, x.buffer, grad.buffer)]
     elif plan.trains(node):
@@ -114,7 +118,8 @@ def weighted_backward(
         plan.emit(*own)
         return []
     plan.phases[0].extend(matrix.before_backward())
-    readers, dx = sources_of(plan, matrix, grad.buffer, matrix.wiring.backward), plan.buffer(node.input_shape)
+    readers = sources_of(plan, matrix, grad.buffer, matrix.wiring.backward)
+    dx = plan.buffer(node.input_shape)
     product = product_of(plan, matrix, readers, dx, matrix.wiring.channels, matrix.backward())
     input_gradient = product_call(plan, matrix, product)
     plan.emit(input_gradient, *own)

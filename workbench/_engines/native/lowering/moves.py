@@ -74,7 +74,8 @@ def _add(op: Add, node: Node, plan: Plan, first: Tiles, second: Tiles) -> Lowere
 
 @NATIVE.register(BroadcastAdd, Multiply)
 def _broadcast(op: Broadcasting, node: Node, plan: Plan, *inputs: Tiles) -> Lowered:
-    shapes, adds = [earlier.output_shape for earlier in node.inputs], isinstance(op, BroadcastAdd)
+    shapes = [earlier.output_shape for earlier in node.inputs]
+    adds = isinstance(op, BroadcastAdd)
     reads = [(x, np.broadcast_to(_rows(shape), node.output_shape)) for x, shape in zip(inputs, shapes, strict=True)]
 
     def backward(grad: Tiles, wanted: bool) -> list[Tiles]:
@@ -88,7 +89,8 @@ def _broadcast(op: Broadcasting, node: Node, plan: Plan, *inputs: Tiles) -> Lowe
 
 @NATIVE.register(Join)
 def _join(op: Join, node: Node, plan: Plan, *inputs: Tiles) -> Lowered:
-    shapes, y = [earlier.output_shape for earlier in node.inputs], plan.buffer(node.output_shape)
+    shapes = [earlier.output_shape for earlier in node.inputs]
+    y = plan.buffer(node.output_shape)
     parts = np.split(_rows(node.output_shape), np.cumsum([shape[-1] for shape in shapes[:-1]], dtype=int), axis=-1)
     calls = [_summing(plan, y, part, 1, [(x, _rows(part.shape))]) for x, part in zip(inputs, parts, strict=True)]
     plan.emit(*calls)

@@ -18,7 +18,8 @@ _NORM_BUFFERS = (Buffer.WEIGHTS, Buffer.BIAS, Buffer.RUNNING_MEAN, Buffer.RUNNIN
 
 def _scaled(node: Node, plan: Plan, x: Tiles, scales: Floats | None, shifts: Floats | None) -> Lowered:
     def emit(values: Tiles, shifts: Floats | None) -> Tiles:
-        sites, out = plan.tiles * node.positions, plan.buffer(node.output_shape)
+        sites = plan.tiles * node.positions
+        out = plan.buffer(node.output_shape)
         arguments = channelwise.Scaling(sites, node.input_shape[-1], values.buffer, out, scales, shifts)
         plan.emit(call := Call.split(channelwise.scale, arguments, cycles=out.size / 3, most=sites))
         return Tiles(out, rectify=lambda: call.set(rectify=True))
@@ -41,16 +42,20 @@ def _batch_norm(op: BatchNorm, node: Node, plan: Plan, x: Tiles) -> Lowered:
 
 
 def _normalized(op: BatchNorm, node: Node, plan: Plan, x: Tiles) -> Lowered:
-    channels, sites = node.input_shape[-1], plan.tiles * node.positions
+    channels = node.input_shape[-1]
+    sites = plan.tiles * node.positions
     count = plan.batch * node.positions if plan.training else 0
     if count == 1:
         raise ValueError(
             f"layer {node.name!r} needs more than one value per channel to train: use a batch of 2 or more"
         )
-    shards, cycles = min(sites, MOST_SHARDS), 20 * sites * channels
-    sums, terms = zeros(shards, channels, 2, dtype=np.float64), zeros(channels, norm.TERMS)
+    shards = min(sites, MOST_SHARDS)
+    cycles = 20 * sites * channels
+    sums = zeros(shards, channels, 2, dtype=np.float64)
+    terms = zeros(channels, norm.TERMS)
     scale, shift, mean, variance = (plan.parameters.vector(node.name, key) for key in _NORM_BUFFERS)
-    settings, inverse_deviations = np.array([op.momentum, op.eps]), np.zeros(channels)
+    settings = np.array([op.momentum, op.eps])
+    inverse_deviations = np.zeros(channels)
     settling = norm.Settle(
         channels, count, sums, shards, x.buffer, scale, shift, mean, variance, settings, terms, inverse_deviations
     )

@@ -29,7 +29,8 @@ def pooled_tiles(
     plan: Plan, work: int, links: Links, x: Tiles, shapes: tuple[Shape, Shape], **fields: Any
 ) -> tuple[Call, Scratch]:
     """A tile is a channels-last array with 64 times the channels."""
-    (*axes, channels), out = shapes[0], plan.buffer(shapes[1])
+    *axes, channels = shapes[0]
+    out = plan.buffer(shapes[1])
     fields |= {"x": x.buffer, "x_positions": math.prod(axes), "out": out}
     form = tile_form(work)
     for (call,) in pooling_calls(
@@ -52,7 +53,8 @@ def _average(op: Averaging, node: Node, plan: Plan, x: Tiles) -> Lowered:
 
 def unpooled(plan: Plan, node: Node, grad: Tiles, indices: Scratch | None) -> tuple[Call, Scratch]:
     assert isinstance(node.op, Maximizing)
-    readers, shapes = tables_of(node.op, node.input_shape).readers, (node.output_shape, node.input_shape)
+    readers = tables_of(node.op, node.input_shape).readers
+    shapes = (node.output_shape, node.input_shape)
     return pooled_tiles(plan, pool.ROUTES, readers, grad, shapes, indices=indices)
 
 

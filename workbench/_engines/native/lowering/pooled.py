@@ -60,7 +60,8 @@ def _sample(axes: tuple[SlidingAxis, ...], channels: int) -> _Sample:
     feature_of = np.full(_spaced(places.size), -1, np.int32)
     feature_of[inside] = np.arange(len(inside))
     first_pixels, first_window = origins_and_taps(places, axes)
-    origins, window = first_pixels[..., 0].ravel(), first_window.ravel()
+    origins = first_pixels[..., 0].ravel()
+    window = first_window.ravel()
     starts = [0]
     while (column := int(window.searchsorted(starts[-1] + REGISTER))) < len(window):
         starts.append(int(window[column]))
@@ -73,12 +74,14 @@ def _sample(axes: tuple[SlidingAxis, ...], channels: int) -> _Sample:
 
 def _sample_if_quicker(plan: Plan, node: Node, matrix: Matrix, block: Pooled) -> _Sample | None:
     """Whether to go backward by the winners alone. Like a layout, that follows from the shapes and the mask's tier."""
-    wiring, floats = matrix.wiring, math.prod(padded_extents(node.axes)) * matrix.wiring.channels
+    wiring = matrix.wiring
+    floats = math.prod(padded_extents(node.axes)) * matrix.wiring.channels
     if not plan.training or wiring.groups > 1 or plan.tiles * block.pool.positions > _MOST_PLACES:
         return None
     if floats > _MOST_SAMPLE_FLOATS or matrix.mask.size > _MOST_WEIGHTS:
         return None
-    sample, goes_on = _sample(node.axes, wiring.channels), node.inputs[0] is not plan.graph.input
+    sample = _sample(node.axes, wiring.channels)
+    goes_on = node.inputs[0] is not plan.graph.input
     window = node.positions / block.pool.positions
     turning = (1 + goes_on) * floats / (block.pool.positions * wiring.rows)
     by_winners = len(sample.offsets) * (1 + 2 * goes_on) * (_WINNERS_ALIVE if block.relu else 1) + 2 + turning
@@ -87,9 +90,12 @@ def _sample_if_quicker(plan: Plan, node: Node, matrix: Matrix, block: Pooled) ->
 
 
 def _forward(plan: Plan, node: Node, block: Pooled, sources: AddressTable, shared: Fields) -> Call:
-    matrix, sizes = plan.parameters.matrices[node.name], np.diff(block.windows.starts)
-    wiring, cycles = matrix.wiring, forward_cycles(plan, matrix)
-    rows, tasks = wiring.rows, task_count(cycles, plan.tiles * block.pool.positions)
+    matrix = plan.parameters.matrices[node.name]
+    sizes = np.diff(block.windows.starts)
+    wiring = matrix.wiring
+    cycles = forward_cycles(plan, matrix)
+    rows = wiring.rows
+    tasks = task_count(cycles, plan.tiles * block.pool.positions)
     fields: Fields = matrix.forward() | {"bias": plan.parameters.vector(node.name, Buffer.BIAS)}
     is_short = isinstance(matrix, DenseMatrix) and wiring.columns <= conv_pool_registers.MOST_COLUMNS and rows > 1
     if is_short and (sizes == conv_pool_registers.MEMBERS).all():
@@ -119,9 +125,11 @@ def _convolution(op: Conv, node: Node, plan: Plan, x: Tiles) -> Lowered:
     if plan.inspect or (block := pooled_after(plan.graph, node)) is None:
         return weighted(op, node, plan, x)
     plan.fused.update(follower.name for follower in block.followers)
-    matrix, windows = plan.parameters.matrices[node.name], block.windows
+    matrix = plan.parameters.matrices[node.name]
+    windows = block.windows
     sample = _sample_if_quicker(plan, node, matrix, block)
-    sources, y = sources_of(plan, matrix, x.buffer, matrix.wiring.forward), plan.buffer(block.pool.output_shape)
+    sources = sources_of(plan, matrix, x.buffer, matrix.wiring.forward)
+    y = plan.buffer(block.pool.output_shape)
     indices = plan.buffer(block.pool.output_shape) if plan.training else None
     shared: Fields = {
         "tiles": plan.tiles,
@@ -148,10 +156,15 @@ def _convolution(op: Conv, node: Node, plan: Plan, x: Tiles) -> Lowered:
 def _by_winners(
     plan: Plan, node: Node, block: Pooled, sample: _Sample, x: Tiles, routed: tuple[Scratch, Scratch], wanted: bool
 ) -> list[Tiles]:
-    matrix, vectors, floats = plan.parameters.matrices[node.name], len(sample.offsets), len(sample.feature_of)
-    rows, size = matrix.wiring.rows, matrix.wiring.rows * vectors * REGISTER
-    windows, groups = block.pool.positions, plan.tiles * LANES // conv_pool_backward.GROUP
-    shards, cycles = min(groups, MOST_SHARDS), routed[0].size * vectors * (1 + 2 * wanted)
+    matrix = plan.parameters.matrices[node.name]
+    vectors = len(sample.offsets)
+    floats = len(sample.feature_of)
+    rows = matrix.wiring.rows
+    size = matrix.wiring.rows * vectors * REGISTER
+    windows = block.pool.positions
+    groups = plan.tiles * LANES // conv_pool_backward.GROUP
+    shards = min(groups, MOST_SHARDS)
+    cycles = routed[0].size * vectors * (1 + 2 * wanted)
     tasks = task_count(cycles, min(shards, 2 * thread_count()))  # Each has its own scratch, which should stay cached.
     winner_floats = _spaced(windows * rows) if wanted else 0
     own = round_up(
@@ -181,7 +194,8 @@ def _by_winners(
         )
     if not wanted:
         return []
-    weights, dx = zeros(size), plan.buffer(node.input_shape)
+    weights = zeros(size)
+    dx = plan.buffer(node.input_shape)
     plan.phases[0].append(Call(conv_pool_backward.spread_weights, rearranging(matrix.values, weights)))
     marks = sample.origins[block.windows.members]
     call.set(weights=weights, starts=block.windows.starts, marks=marks, winner_floats=winner_floats, dx=dx)

@@ -50,7 +50,8 @@ class _Worker:
             is_shared = any(len(graph.readers[earlier.name]) > 1 for earlier in node.inputs)
             return SINGLE.apply(node, route, *(Values(x.array) if is_shared else x for x in inputs))
 
-        size, floats = math.prod(graph.input_shape), route.buffer(graph.input_shape)
+        size = math.prod(graph.input_shape)
+        floats = route.buffer(graph.input_shape)
         output = graph.propagate(Values(floats), lowered)[graph.output.name].array
         self.output = output[: math.prod(graph.output_shape)].reshape(1, *graph.output_shape)
         self.verdict = (verdict := np.zeros(1, np.int32)).data
@@ -72,7 +73,9 @@ class SingleModel:
     """Any number of threads may call it at once. `params` must be checked, and its own."""
 
     def __init__(self, graph: Graph, params: Params) -> None:
-        self._graph, self._params, self._tables = graph, params, dict[str, Any]()
+        self._graph = graph
+        self._params = params
+        self._tables = dict[str, Any]()
         self._idle = [self._new_worker()]
 
     def _new_worker(self) -> _Worker:

@@ -32,7 +32,8 @@ SINGLE = Rules[Values]("one-sample")
 class Route:
     def __init__(self, params: Params, tables: dict[str, Any]) -> None:
         """`tables` holds packed weights by layer. Routes that share it share those."""
-        self.params, self.tables = params, tables
+        self.params = params
+        self.tables = tables
         self.calls: list[Call] = []
 
     def buffer(self, shape: Shape) -> Floats:

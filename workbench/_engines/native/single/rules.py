@@ -86,8 +86,10 @@ def _dropout(op: Dropout, node: Node, route: Route, x: Values) -> Values:
 
 @SINGLE.register(MaxPool, AdaptiveMaxPool, AvgPool, AdaptiveAvgPool, Interpolate)
 def _pool(op: Pool, node: Node, route: Route, x: Values) -> Values:
-    work, (*axes, width) = pool.MAXIMA if isinstance(op, Maximizing) else pool.SUMS, node.input_shape
-    out, windows = route.buffer(node.output_shape), tables_of(op, node.input_shape).windows
+    work = pool.MAXIMA if isinstance(op, Maximizing) else pool.SUMS
+    *axes, width = node.input_shape
+    out = route.buffer(node.output_shape)
+    windows = tables_of(op, node.input_shape).windows
     fit = partial(by_pixel, work, width=width)
     for (call,) in pooling_calls(work, windows, 1, width, fit, x=x.array, x_positions=math.prod(axes), out=out):
         call.tasks = 1  # No other thread joins in.
@@ -102,7 +104,8 @@ def _move(op: Move, node: Node, route: Route, x: Values) -> Values:
 
 @SINGLE.register(Join)
 def _join(op: Join, node: Node, route: Route, *inputs: Values) -> Values:
-    out, first = route.buffer(node.output_shape), 0
+    out = route.buffer(node.output_shape)
+    first = 0
     for x, earlier in zip(inputs, node.inputs, strict=True):
         sources = np.full(node.output_shape, OUTSIDE)
         sources[..., first : (first := first + earlier.output_shape[-1])] = positions_in(earlier.output_shape)
@@ -112,7 +115,8 @@ def _join(op: Join, node: Node, route: Route, *inputs: Values) -> Values:
 
 @SINGLE.register(Add, BroadcastAdd, Multiply)
 def _merge(op: Add | BroadcastAdd | Multiply, node: Node, route: Route, *inputs: Values) -> Values:
-    shape, size = node.output_shape, _size(node)
+    shape = node.output_shape
+    size = _size(node)
     first, second = (
         x.array
         if it.output_shape == shape

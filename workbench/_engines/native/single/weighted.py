@@ -33,7 +33,8 @@ def _aligned(array: Floats, size: int = 0) -> Floats:
 
 def _tables(route: Route, node: Node, pack: Callable[[Floats, Floats], Tables]) -> Tables:
     if node.name not in route.tables:
-        store, rows = route.params[node.name], node.output_shape[-1]
+        store = route.params[node.name]
+        rows = node.output_shape[-1]
         bias = store[Buffer.BIAS] if Buffer.BIAS in node.parameter_shapes else np.zeros(rows, np.float32)
         route.tables[node.name] = pack(store[Buffer.WEIGHTS].reshape(rows, -1), bias)
     return dict(route.tables[node.name])
@@ -41,14 +42,16 @@ def _tables(route: Route, node: Node, pack: Callable[[Floats, Floats], Tables]) 
 
 def _in_blocks(weights: Floats, bias: Floats) -> Tables:
     rows = round_up(len(weights), single.NARROW)
-    padded, wide = np.pad(weights, [(0, rows - len(weights)), (0, 0)]), rows - rows % single.WIDE
+    padded = np.pad(weights, [(0, rows - len(weights)), (0, 0)])
+    wide = rows - rows % single.WIDE
     parts = (padded[:wide], single.WIDE), (padded[wide:], single.NARROW)
     blocks = [part.reshape(-1, size, weights.shape[1]).transpose(0, 2, 1).ravel() for part, size in parts]
     return {"rows": rows, "weights": _aligned(np.concatenate(blocks)), "bias": _aligned(bias, rows)}
 
 
 def _in_slices(weights: Floats, bias: Floats) -> Tables:
-    lengths, count = np.count_nonzero(weights, axis=1), round_up(len(weights), single.SLICE)
+    lengths = np.count_nonzero(weights, axis=1)
+    count = round_up(len(weights), single.SLICE)
     order = np.argsort(-lengths, kind="stable")
     starts = np.concatenate([[0], np.cumsum(lengths[order][:: single.SLICE])], dtype=np.int64)
     ranks, columns = np.nonzero(weights[order])
@@ -56,7 +59,8 @@ def _in_slices(weights: Floats, bias: Floats) -> Tables:
     places = (starts[ranks // single.SLICE] + nth) * single.SLICE + ranks % single.SLICE
     values = zeros(max(1, starts[-1] * single.SLICE))
     column_of = np.zeros(len(values), np.int32)
-    values[places], column_of[places] = weights[order[ranks], columns], columns
+    values[places] = weights[order[ranks], columns]
+    column_of[places] = columns
     tables = {"slices": len(starts) - 1, "starts": starts, "weights": values, "column_of": column_of}
     return tables | {"row_of": np.r_[order, len(order) : count].astype(np.int32), "bias": _aligned(bias[order], count)}
 
@@ -69,7 +73,8 @@ def _pack_dense(weights: Floats, bias: Floats) -> Tables:
 
 @SINGLE.register(Dense)
 def _dense(op: Dense, node: Node, route: Route, x: Values) -> Values:
-    tables, columns = _tables(route, node, _pack_dense), node.input_shape[-1]
+    tables = _tables(route, node, _pack_dense)
+    columns = node.input_shape[-1]
     arrays: Tables = {"x": x.array, "out": route.buffer(node.output_shape)}
     if "slices" in tables:
         return route.emit(single.sparse_rows, single.SparseRows(**tables, **arrays))
@@ -79,7 +84,8 @@ def _dense(op: Dense, node: Node, route: Route, x: Values) -> Values:
 
 def _windows(route: Route, node: Node, x: Floats) -> tuple[Floats, Ints, Ints]:
     """An array in which all windows are alike, where each begins in it, and how far from there each tap lies."""
-    inputs, channels = positions_in(node.input_shape), node.input_shape[-1]
+    inputs = positions_in(node.input_shape)
+    channels = node.input_shape[-1]
     if isinstance(node.op, ConvTranspose):
         reads = wiring_of(node).forward.positions[..., None]
         copies = np.where(reads == OUTSIDE, OUTSIDE, reads * channels + np.arange(channels))
@@ -95,7 +101,8 @@ def _windows(route: Route, node: Node, x: Floats) -> tuple[Floats, Ints, Ints]:
 
 
 def _pack_filters(node: Node, taps: Ints, weights: Floats, bias: Floats) -> Tables:
-    wiring, registers = wiring_of(node), math.ceil(len(weights) / REGISTER)
+    wiring = wiring_of(node)
+    registers = math.ceil(len(weights) / REGISTER)
     is_full = wiring.groups == 1 and np.count_nonzero(weights) >= _FULL_FROM * weights.size
     width = single_conv.PAIR if is_full and registers % 2 == 0 else REGISTER
     blocks = math.ceil(len(weights) / width)

@@ -83,7 +83,8 @@ def export_c(state: TunerState) -> None:
 
 
 def _write_c(state: TunerState, entry: Entry) -> Note:
-    experiment, goals = entry.run.experiment, state.goals
+    experiment = entry.run.experiment
+    goals = state.goals
     quantized = quantize_quietly(entry.run.network, experiment.data)
     header, source = quantized.to_c(_unused(f"{_stem(entry)}-c"))
     is_over = goals.budget is not None and not goals.fits(entry.figures)
@@ -94,7 +95,8 @@ def _write_c(state: TunerState, entry: Entry) -> Note:
 
 
 def _int8_score(entry: Entry, quantized: QuantizedNetwork, column: str) -> str:
-    title, shown = score_title(column), score_text(column, entry.figures[column])
+    title = score_title(column)
+    shown = score_text(column, entry.figures[column])
     if entry.fit is not None and entry.fit.scores:
         return f"In int8 its {title_of(score_name(column))} is {shown} on {entry.fit.samples}."
     setup = setup_of(entry.run.experiment)

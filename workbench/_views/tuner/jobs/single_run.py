@@ -75,23 +75,29 @@ def train_baseline(state: TunerState, request: Experiment, job: Job) -> None:
 
 def _complete(state: TunerState, experiment: Experiment, request: Experiment, job: Job) -> Entry:
     """See to it that the list holds this experiment's run, doing as few steps as possible."""
-    runs, pruning = state.runs, experiment.pruning
+    runs = state.runs
+    pruning = experiment.pruning
     options: dict[str, Any] = {"progress": (activity := Activity(of=request)), "background": True}
     with state.lock:
-        entry, source, state.activity = runs.find(pruning), None, activity
+        entry = runs.find(pruning)
+        source = None
+        state.activity = activity
         if entry is not None and entry.run.status == "finished":
             state.choose(entry)
             return entry
-        is_new, resumed_at = entry is None, None
+        is_new = entry is None
+        resumed_at = None
         if entry is not None and entry.run.status == "stopped":
-            resumed_at, run = entry.run.step, entry.run.resume(**options)
+            resumed_at = entry.run.step
+            run = entry.run.resume(**options)
         elif source := runs.best_source(pruning):
             run = source.run.branch(pruning, **options)
         else:
             run = experiment.run(**options)
         entry = entry or runs.add(run)
         runs.replace_run(entry, run)
-        entry.source, entry.resumed_at = source.number if source else None, resumed_at
+        entry.source = source.number if source else None
+        entry.resumed_at = resumed_at
         if pruning is not None:
             runs.chosen = entry
     _see_through(state, entry, job, source, can_be_outdated=is_new and pruning is not None)
@@ -100,7 +106,8 @@ def _complete(state: TunerState, experiment: Experiment, request: Experiment, jo
 
 def train_fitted(state: TunerState, experiment: Experiment, label: str, fit: Fit, job: Job) -> Entry:
     """The same for a model that was found for the budget."""
-    key, activity = experiment_key(experiment), Activity()
+    key = experiment_key(experiment)
+    activity = Activity()
     with state.lock:
         fitted = (entry for entry in state.runs.entries if entry.is_fitted and entry.figures)
         if key and (known := next((it for it in fitted if experiment_key(it.run.experiment) == key), None)):
@@ -112,7 +119,8 @@ def train_fitted(state: TunerState, experiment: Experiment, label: str, fit: Fit
             state.choose(known)
             return known
         entry = state.runs.add(experiment.run(progress=activity, background=True), label=label, fit=fit)
-        state.runs.chosen, state.activity = entry, activity
+        state.runs.chosen = entry
+        state.activity = activity
     _see_through(state, entry, job, None, can_be_outdated=False)
     return entry
 

@@ -74,7 +74,8 @@ def _repeat(state: TunerState, base: Experiment, entry: Entry | None, job: Job) 
 
 def _find_best(state: TunerState, experiment: Experiment, settings: Settings, job: Job) -> None:
     assert experiment.pruning is not None
-    schedule, steps = experiment.pruning.schedule, experiment.total_steps
+    schedule = experiment.pruning.schedule
+    steps = experiment.total_steps
     if schedule.final_sparsity == 0:
         raise Refusal("At 0% nothing is pruned, so all schedules are alike. Raise the final sparsity first.")
     if schedule.end_step > steps:
@@ -82,7 +83,8 @@ def _find_best(state: TunerState, experiment: Experiment, settings: Settings, jo
     options = {"trials": SEARCH_TRIALS, "seeds": SEARCH_SEEDS, "metric": state.goals.charted}
     study = _started(state, search, experiment, **options)
     has_finished = _follow(state, job, study, f"Trying {SEARCH_TRIALS} schedules")
-    tried, best = int((study.table["status"] == "finished").sum()), study.best
+    tried = int((study.table["status"] == "finished").sum())
+    best = study.best
     if not tried:
         state.tell("info", f"The search {'ended' if has_finished else 'was stopped'} before any trial had finished.")
         for message in study_of(study).messages:
@@ -115,7 +117,8 @@ def _fit_budget(state: TunerState, experiment: Experiment, job: Job) -> None:
         raise Refusal("A TorchModel cannot be made narrower. Import the module with wb.interop.from_torch.")
     found = _started(state, shrink, experiment, state.goals.budget, trials=FIT_TRIALS, metric=state.goals.metric)
     has_finished = _follow(state, job, found, "Fitting the budget")
-    winners, verdict = winners_of(found), conclusion_of(found)
+    winners = winners_of(found)
+    verdict = conclusion_of(found)
 
     def add(winner: Winner, job: Job) -> Entry:
         label = NARROW if winner.experiment.pruning is None else BEST
@@ -142,7 +145,8 @@ def _fit_budget(state: TunerState, experiment: Experiment, job: Job) -> None:
 def _before_compaction(entry: Entry) -> list[str]:
     """The verdict of `shrink` counts what goes into the C, which may be less than the run's network holds."""
     network = entry.run.network
-    trained, compacted = size_in_words(network), size_in_words(network.compact())
+    trained = size_in_words(network)
+    compacted = size_in_words(network.compact())
     if not entry.figures or trained == compacted:
         return []
     return [

@@ -77,7 +77,8 @@ def widths(goals: Goals) -> list[int]:
 
 
 def _versus_dense(state: TunerState, entry: Entry) -> float:
-    name, dense = state.goals.compared, state.runs.dense
+    name = state.goals.compared
+    dense = state.runs.dense
     if entry.fit is not None:
         return entry.figures.get(name, math.nan) - entry.fit.original.get(name, math.nan)
     if dense is None or entry is dense:
@@ -86,7 +87,8 @@ def _versus_dense(state: TunerState, entry: Entry) -> float:
 
 
 def cells(state: TunerState, entry: Entry) -> list[Cell]:
-    goals, figures = state.goals, entry.figures
+    goals = state.goals
+    figures = entry.figures
     if not figures:
         return [Cell(NOTHING)] * len(headings(goals))
     scores = []
@@ -116,7 +118,9 @@ def settings_text(entry: Entry) -> str:
 
 
 def settings_html(state: TunerState, entry: Entry) -> str:
-    goals, record, text = state.goals, record_of(entry.run), html.escape(settings_text(entry))
+    goals = state.goals
+    record = record_of(entry.run)
+    text = html.escape(settings_text(entry))
     if record.other_rule is not None:
         text += f" <b>(another release's {record.chosen_by_rule} rule)</b>"
     if not entry.figures:

@@ -36,7 +36,8 @@ class Curves:
 
     @classmethod
     def of(cls, run: Run) -> "Curves":
-        record, trace = record_of(run), run.trace
+        record = record_of(run)
+        trace = run.trace
         return cls(
             np.array([trace["step"], trace["sparsity"]], dtype=float),
             np.array([trace["step"], _smoothed(trace["loss"].to_numpy())], dtype=float),
@@ -58,7 +59,8 @@ class Repeats:
 
     @classmethod
     def of(cls, runs: Sequence[Run]) -> "Repeats":
-        traces, histories = [run.trace for run in runs], [run.history for run in runs]
+        traces = [run.trace for run in runs]
+        histories = [run.history for run in runs]
         steps = traces[0]["step"].to_numpy(float)
         losses = np.array([np.interp(steps, trace["step"], _smoothed(trace["loss"].to_numpy())) for trace in traces])
         val_losses = np.array([history["val_loss"] for history in histories])

@@ -16,7 +16,9 @@ from workbench._views.tuner.model.run_list import Entry, Result, RunList
 class Directory:
     def __init__(self, path: PathLike, experiment: Experiment, runs: RunList) -> None:
         self._folder = RunFolder(path, must_be_writable=False)
-        self._experiment, self._family, self._runs = experiment, family_key(experiment), runs
+        self._experiment = experiment
+        self._family = family_key(experiment)
+        self._runs = runs
 
     def save(self, entry: Entry) -> None:
         known = {name: getattr(entry, name) for name in ("number", "label", "pinned", "verdicts")}
@@ -35,7 +37,8 @@ class Directory:
 
     def load(self) -> list[str]:
         """Fill the list. A file that cannot be used is left where it is, and gets one of the warnings returned."""
-        skipped, loaded = [], []
+        skipped = []
+        loaded = []
         for name in self._folder.family_names(self._family):
             try:
                 loaded.append((self._folder.load_of_family(name, self._family, self._experiment), name))
@@ -59,7 +62,8 @@ class Directory:
         runs = self._runs
         fit = Fit.from_json(_remembered(run, "fit", dict)) if "found_for" in record_of(run).notes else None
         twin = runs.find(run.experiment.pruning) if record_of(run).other_rule is None and fit is None else None
-        number, label = _remembered(run, "number", int), _remembered(run, "label", str)
+        number = _remembered(run, "number", int)
+        label = _remembered(run, "label", str)
         entry = Entry(number or 0, label or f"run {number or 0}", run, pinned=bool(_remembered(run, "pinned", bool)))
         entry.verdicts = {name: str(text) for name, text in (_remembered(run, "verdicts", dict) or {}).items()}
         with suppress(AttributeError, KeyError, TypeError, ValueError):
@@ -69,8 +73,11 @@ class Directory:
                 return
             runs.remove(twin)
         added = runs.add(run, number=number, label=label if label != f"run {number}" else None, fit=fit)
-        added.pinned, added.verdicts, added.repeats = entry.pinned, entry.verdicts, entry.repeats
-        added.result, added.file_name = Result.of(run, fit), file_name
+        added.pinned = entry.pinned
+        added.verdicts = entry.verdicts
+        added.repeats = entry.repeats
+        added.result = Result.of(run, fit)
+        added.file_name = file_name
 
 
 def _worth(entry: Entry) -> tuple[int, bool, bool]:

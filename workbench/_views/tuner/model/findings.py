@@ -20,7 +20,8 @@ from workbench._views.tuner.model.trade_off import path_of, scene_of
 
 _REPORT_OPENING = '<!doctype html>\n<html lang="en"><head><meta charset="utf-8"><title>Runs of a Tuner</title>'
 _CELL = "padding: 3px 8px; border-bottom: 1px solid #ccc; vertical-align: top"
-_WORDS, _FIGURES = f"{_CELL}; text-align: left", f"{_CELL}; text-align: right; white-space: nowrap"
+_WORDS = f"{_CELL}; text-align: left"
+_FIGURES = f"{_CELL}; text-align: right; white-space: nowrap"
 
 
 def chosen_script(state: TunerState) -> str:
@@ -67,7 +68,8 @@ def verdict_html(entry: Entry, button: str, text: str) -> str:
 
 
 def findings(state: TunerState) -> str:
-    experiment, chosen = state.experiment, state.runs.chosen
+    experiment = state.experiment
+    chosen = state.runs.chosen
     facts = f"{experiment.total_steps:,} steps a run. As of {time.strftime('%Y-%m-%d %H:%M')}."
     if limits := state.goals.limits:
         facts = f"Budget: {limits_text(limits)}. {facts}"
@@ -98,7 +100,8 @@ def _table(state: TunerState) -> str:
         )
         row = [f'<td style="{_WORDS}; min-width: 80px">{text}</td>' for text in words]
         for cell in columns.cells(state, entry):
-            style, small = _FIGURES + f"; color: {OVER_COLOR}" * cell.is_over, f"<br><small>{cell.small}</small>"
+            style = _FIGURES + f"; color: {OVER_COLOR}" * cell.is_over
+            small = f"<br><small>{cell.small}</small>"
             row.append(f'<td style="{style}" title="{cell.exact}">{cell.text}{small * bool(cell.small)}</td>')
         rows.append(f"<tr>{''.join(row)}</tr>")
     body = "\n".join(rows)
@@ -106,7 +109,8 @@ def _table(state: TunerState) -> str:
 
 
 def _chart(state: TunerState) -> str:
-    scene, chosen = scene_of(state), state.runs.chosen
+    scene = scene_of(state)
+    chosen = state.runs.chosen
     path = (chosen, path_of(state, chosen, chosen.result.curves)) if chosen and chosen.result else None
     encoded = base64.b64encode(picture(scene, path).encode()).decode()
     about = html.escape(f"{scene.y.title} against {scene.x.title}")

@@ -8,7 +8,8 @@ from typing import Any, Self
 from workbench._network.budget import UNITS
 
 BUTTON = "Fit the budget"
-BEST, NARROW = "best fit", "narrow dense"
+BEST = "best fit"
+NARROW = "narrow dense"
 _OUTDATED = {BEST: "earlier fit", NARROW: "earlier dense"}
 """What each is called under another budget."""
 

@@ -27,7 +27,8 @@ class Forecast:
 
     def __init__(self, experiment: Experiment, runs: RunList) -> None:
         setup = setup_of(experiment)
-        self._runs, self._after_cut = runs, lru_cache(64)(lambda pruning: _costs_after_cut(setup, pruning))
+        self._runs = runs
+        self._after_cut = lru_cache(64)(lambda pruning: _costs_after_cut(setup, pruning))
 
     def costs(self, pruning: Pruning, sparsity: float) -> dict[str, float]:
         """Exact for settings that have trained."""

@@ -56,13 +56,16 @@ class JobQueue:
 
     def __init__(self, *, foreground: bool, on_change: Callable[[], None], view: object) -> None:
         self.foreground = foreground
-        self._on_change, self._view, self._last_request = on_change, view, -math.inf
+        self._on_change = on_change
+        self._view = view
+        self._last_request = -math.inf
         self._start_idle()
         repair_after_fork(self, JobQueue._start_idle)
 
     def _start_idle(self) -> None:
         self.current: Job | None = None
-        self.busy, self._task = False, Task()
+        self.busy = False
+        self._task = Task()
         self._next: Job | None = None
         self._condition = threading.Condition()
 
@@ -78,8 +81,10 @@ class JobQueue:
         """
         with self._condition:
             self.drop_training()
-            now, quiet_since = time.monotonic(), self._last_request + _QUIET_SECONDS
-            self._last_request, job.settled = now, 0.0 if self.foreground else now + delay
+            now = time.monotonic()
+            quiet_since = self._last_request + _QUIET_SECONDS
+            self._last_request = now
+            job.settled = 0.0 if self.foreground else now + delay
             job.due = 0.0 if now > quiet_since else job.settled
             self._next = job
             if self.busy:
@@ -128,12 +133,15 @@ class JobQueue:
                         self.busy = False
                         return
         except BaseException:
-            self.current, self._next, self.busy = None, None, False
+            self.current = None
+            self._next = None
+            self.busy = False
             raise
 
     def _take(self) -> Job | None:
         with self._condition:
             while self._next is not None and (delay := self._next.due - time.monotonic()) > 0:
                 self._condition.wait(delay)
-            self.current, self._next = self._next, None
+            self.current = self._next
+            self._next = None
             return self.current

@@ -52,7 +52,8 @@ def interval_text(column: str, low: float, high: float) -> str:
     >>> interval_text("val_loss", 0.36, 0.38), interval_text("val_loss", 497398194, 1083911580)
     ('0.370 ±0.010', '(7.91 ±2.93)e8')
     """
-    mean, half = (low + high) / 2, (high - low) / 2
+    mean = (low + high) / 2
+    half = (high - low) / 2
     if is_percentage(column):
         return f"{100 * mean:.1f} ±{100 * half:.1f}"
     mantissa, _, exponent = three_figures(mean).partition("e")

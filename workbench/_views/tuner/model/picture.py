@@ -9,8 +9,12 @@ from workbench._views.palette import FITS_COLOR, NEUTRAL_COLOR, OVER_COLOR
 from workbench._views.tuner.model.run_list import Entry
 from workbench._views.tuner.model.trade_off import Dot, Scene
 
-WIDTH, _HEIGHT = 640, 320
-_LEFT, _RIGHT, _TOP, _BOTTOM = 76, WIDTH - 40, 26, _HEIGHT - 46
+WIDTH = 640
+_HEIGHT = 320
+_LEFT = 76
+_RIGHT = WIDTH - 40
+_TOP = 26
+_BOTTOM = _HEIGHT - 46
 _MOST_CAPTIONS = 8
 
 
@@ -31,7 +35,9 @@ class _Canvas:
         return f'<polyline points="{points}" stroke="{color}" clip-path="url(#plot)" {style}/>'
 
     def dot(self, dot: Dot, caption: str) -> str:
-        x, y, color = self.x(dot.x), self.y(dot.y), dot.entry.color
+        x = self.x(dot.x)
+        y = self.y(dot.y)
+        color = dot.entry.color
         mark = f'<circle cx="{x}" cy="{y}" r="5" fill="{color}"/>'
         if dot.beyond:
             mark = f'<path d="M{x},{y - 7 * dot.beyond}l6,{11 * dot.beyond}h-12z" fill="{color}"/>'
@@ -50,8 +56,10 @@ def _text(x: float, y: float, text: str, anchor: str = "middle", style: str = ""
 
 
 def picture(scene: Scene, chosen: tuple[Entry, Doubles] | None) -> str:
-    canvas, parts = _Canvas(scene), []
-    across, upright = [scene.x.low, scene.x.high], [scene.y.low, scene.y.high]
+    canvas = _Canvas(scene)
+    parts = []
+    across = [scene.x.low, scene.x.high]
+    upright = [scene.y.low, scene.y.high]
     for at, label in scene.x.ticks.items():
         parts += [canvas.line([[at, at], upright], "#e4e4e4"), _text(canvas.x(at), _BOTTOM + 18, label)]
     for at, label in scene.y.ticks.items():

@@ -135,7 +135,9 @@ class RunList:
         return entry
 
     def replace_run(self, entry: Entry, run: Run) -> None:
-        entry.run, entry.result, RUN_COLORS[run] = run, None, entry.color
+        entry.run = run
+        entry.result = None
+        RUN_COLORS[run] = entry.color
 
     def remove(self, entry: Entry) -> None:
         self.entries = [other for other in self.entries if other is not entry]
@@ -192,7 +194,8 @@ class RunList:
 
     def _free_label(self, wish: str) -> str:
         taken = {entry.label for entry in self.entries}
-        label, copy = wish, 1
+        label = wish
+        copy = 1
         while label in taken:
             copy += 1
             label = f"{wish} ({copy})"

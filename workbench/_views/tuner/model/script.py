@@ -37,7 +37,8 @@ def script(experiment: Experiment, *, until_step: int | None = None, home: str |
 
     `home` is where to find the experiment, if the user has not made its network.
     """
-    needs, body = [], []
+    needs = []
+    body = []
     if isinstance(experiment.model, Network):
         needs.append(f"network: {f'{home}.model' if home else 'the Network that training started from'}")
         body.append("model = network")
@@ -52,7 +53,8 @@ def script(experiment: Experiment, *, until_step: int | None = None, home: str |
     if (data := source_code_of(experiment.data)) is None:
         needs.append("data: your Dataset")
     elif not data.startswith("wb.datasets."):
-        body, data = [f"data = {data}", *body], None
+        body = [f"data = {data}", *body]
+        data = None
     arguments = ["model", data or "data", f"steps={_qualified(experiment.steps)}"]
     arguments.append(f"optimizer={_qualified(experiment.optimizer)}")
     if experiment.pruning is not None:
@@ -75,7 +77,8 @@ def script(experiment: Experiment, *, until_step: int | None = None, home: str |
 
 
 def _torch_model(model: TorchModel) -> str:
-    held, arguments = module_info_of(model), ["module"]
+    held = module_info_of(model)
+    arguments = ["module"]
     if held.device != "cpu":
         arguments.append(f"device={held.device!r}")
     if not held.channels_first:

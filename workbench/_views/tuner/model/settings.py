@@ -75,7 +75,8 @@ class Settings:
 
     def showing(self, pruning: Pruning) -> Self:
         """These settings, changed as little as will make them mean `pruning`."""
-        schedule, kind = pruning.schedule, kind_of(pruning.schedule)
+        schedule = pruning.schedule
+        kind = kind_of(pruning.schedule)
         changes = {name: getattr(pruning, name) for name in _PRUNING_OPTIONS}
         if pruning.pattern != "channel":
             del changes["multiple_of"]
@@ -188,7 +189,8 @@ def describe(pruning: Pruning | None) -> str:
         name = f"power {schedule.power:g}"
     origin = f" from {percent(schedule.initial_sparsity)}" if getattr(schedule, "initial_sparsity", 0) else ""
     parts = [f"{name}{origin} to {percent(schedule.final_sparsity)}"]
-    start, end = schedule.start_step, schedule.end_step
+    start = schedule.start_step
+    end = schedule.end_step
     parts.append(f"step {start}" if start == end else f"steps {start}\N{EN DASH}{end}")
     if kind == "iterative":
         parts.append(f"{schedule.rounds} rounds")

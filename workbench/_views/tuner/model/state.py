@@ -44,7 +44,8 @@ class TunerState:
         repair_after_fork(self, lambda state: setattr(state, "lock", threading.RLock()))
         self.listener: Callable[[], None] = lambda: None
         self.queue = JobQueue(foreground=foreground, on_change=self.notify, view=self)
-        self.goals, self.runs = goals, RunList()
+        self.goals = goals
+        self.runs = RunList()
         self.activity = Activity()
         self.notes: list[Note] = []
         self.file_note: Note | None = None
@@ -119,13 +120,15 @@ class TunerState:
 
     def apply(self, settings: Settings) -> bool:
         """Whether the controls now mean something else."""
-        self.settings, was_refused = settings, self.refusal is not None
+        self.settings = settings
+        was_refused = self.refusal is not None
         try:
             pruning = settings.pruning()
             changed = pruning != self.experiment.pruning
             if changed:
                 experiment = with_pruning(self.experiment, pruning)
-                self.experiment, self.plan = experiment, Plan.of(experiment)
+                self.experiment = experiment
+                self.plan = Plan.of(experiment)
         except ValueError as error:
             self.refusal = str(error)
             return True

@@ -72,7 +72,9 @@ def path_of(state: TunerState, entry: Entry, curves: Curves) -> Doubles:
 
 def scene_of(state: TunerState, under_way: Doubles | None = None) -> Scene:
     """The axes fit where runs ended; until one has, where the path `under_way` has got to."""
-    x_name, score, goals = state.x_axis, state.goals.charted, state.goals
+    x_name = state.x_axis
+    score = state.goals.charted
+    goals = state.goals
     ended = [it for it in state.runs.entries if x_name in it.figures and math.isfinite(it.figures[score])]
     places = {entry: float(place(x_name, entry.figures[x_name])) for entry in ended}
     bands = {entry: band for entry in ended if entry.repeats and (band := entry.repeats.band(score)) is not None}
@@ -126,11 +128,9 @@ def _without_outliers(entries: list[Entry], score: str) -> list[Entry]:
 def _score_axis(score: str, values: list[float], zoom: int) -> Axis:
     low, high = (min(values), max(values)) if values else (0.1, 0.9)
     margin = max(0.08 * (high - low), (_LEAST_SPAN * max(abs(low), abs(high)) - (high - low)) / 2) or 0.5
-    span, margin, is_error = (
-        (high - low + 2 * margin) * 2.0**-zoom,
-        margin * 2.0 ** -max(zoom, 0),
-        not higher_is_better(score),
-    )
+    span = (high - low + 2 * margin) * 2.0**-zoom
+    margin = margin * 2.0 ** -max(zoom, 0)
+    is_error = not higher_is_better(score)
     low, high = (low - margin, low - margin + span) if is_error else (high + margin - span, high + margin)
     if is_error or is_percentage(score):
         low = max(low, 0.0)

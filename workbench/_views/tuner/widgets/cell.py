@@ -38,7 +38,8 @@ class Cells:
     """A notebook saves no widget, so the findings are an ordinary output before it, which the live panel hides."""
 
     def __init__(self, state: TunerState) -> None:
-        self._state, self._id = state, f"wb-{secrets.token_hex(8)}"
+        self._state = state
+        self._id = f"wb-{secrets.token_hex(8)}"
         self.hiding_rule = f".{self._id} {{ display: none }}"
         self.notice = _ReloadNotice()
         self._showing: set[str] = set()
@@ -71,7 +72,9 @@ class Cells:
         """A cell that has run again without showing this Tuner has taken its panel away, and its Stop button."""
         cell = getattr(result.info, "cell_id", None) or result.info.raw_cell
         (self._showing.add if self._shown_in_this_cell else self._showing.discard)(cell)
-        job, self._earlier_job, self._shown_in_this_cell = self._earlier_job, None, False
+        job = self._earlier_job
+        self._earlier_job = None
+        self._shown_in_this_cell = False
         if not self._showing:
             self.forget()
             if job is not None and job is self._state.queue.current:

@@ -62,7 +62,8 @@ class RunChart(Chart):
         set_lines(self.bands, outlines, colors=colors, fill_colors=colors, fill_opacities=[0.25] * len(bands))
 
     def draw_window(self, start: int, end: int) -> None:
-        low, high = self.y_axis.scale.min, self.y_axis.scale.max
+        low = self.y_axis.scale.min
+        high = self.y_axis.scale.max
         set_lines(self.window, [np.array([[start, start, end, end], [low, high, high, low]], dtype=float)])
 
 
@@ -98,7 +99,8 @@ class Charts:
         self.loss.draw_bands([(entry, _positive(np.array(repeats.loss_band))) for entry, repeats in repeated])
 
     def draw_focus(self, focus: Entry | None, curves: Curves | None) -> None:
-        shown, color = [curves] if curves else [], focus.color if focus else NEUTRAL_COLOR
+        shown = [curves] if curves else []
+        color = focus.color if focus else NEUTRAL_COLOR
         set_lines(self.schedule.focus, [_corners(it.sparsity_by_step) for it in shown], colors=[color])
         set_lines(self.loss.focus, [_positive(it.loss_by_step) for it in shown], colors=[color])
         title = f"Sparsity by layer: {focus.label}" if focus else "Sparsity by layer"

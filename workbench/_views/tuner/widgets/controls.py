@@ -44,7 +44,8 @@ def _in_percent(base: Any) -> Any:
     return type(f"Percent{base.__name__}", (base,), traits)
 
 
-_PercentBox, _PercentSlider = _in_percent(ipywidgets.BoundedFloatText), _in_percent(ipywidgets.FloatSlider)
+_PercentBox = _in_percent(ipywidgets.BoundedFloatText)
+_PercentSlider = _in_percent(ipywidgets.FloatSlider)
 
 
 class Controls:
@@ -105,7 +106,8 @@ class Controls:
                 show(control, name in settings.applicable)
                 show(self._rows[name], name in settings.applicable)
             if self._has_unusual != (has_unusual := settings.has_unusual_options):
-                self._has_unusual, self.fold.toggle.value = has_unusual, has_unusual or self.fold.toggle.value
+                self._has_unusual = has_unusual
+                self.fold.toggle.value = has_unusual or self.fold.toggle.value
             self._stops.value = nearest_stop(settings.final_sparsity)
             self.by_name["start_step"].description = "step" if settings.schedule == "one-shot" else "start step"
         finally:

@@ -28,14 +28,18 @@ class Panel:
     def __init__(self, state: TunerState) -> None:
         self._state = state
         self._drawn: dict[str, object] = {}
-        total_steps, foreground = state.experiment.total_steps, state.queue.foreground
+        total_steps = state.experiment.total_steps
+        foreground = state.queue.foreground
         self.cells = Cells(state)
         self.controls = Controls(total_steps, partial(single_run.move, state), continuous=not foreground)
-        self.charts, self.trade_off = Charts(total_steps), TradeOffChart(state)
+        self.charts = Charts(total_steps)
+        self.trade_off = TradeOffChart(state)
         self.handles = Handles(self.charts.schedule, total_steps, self._handle_moved)
         self.status = Status(state)
         self.table = RunTable(state)
-        self.warnings, self.planned, self.file_note = ipywidgets.HTML(), ipywidgets.HTML(), ipywidgets.HTML()
+        self.warnings = ipywidgets.HTML()
+        self.planned = ipywidgets.HTML()
+        self.file_note = ipywidgets.HTML()
         self.code = styled(ipywidgets.HTML(), "wb-code")
         self._code_title = ipywidgets.HTML()
         self.path = styled(ipywidgets.Text(), "wb-path")
@@ -67,7 +71,8 @@ class Panel:
         state.notify()
 
     def _make_buttons(self) -> dict[str, Any]:
-        state, seeds = self._state, studies.REPEAT_SEEDS
+        state = self._state
+        seeds = studies.REPEAT_SEEDS
         actions = {
             "repeat": (f"Repeat on {seeds} seeds", "Is the chosen run's result luck?", studies.repeat),
             "find_best": ("Find the best", "Try other schedules at this sparsity", studies.find_best),
@@ -110,7 +115,8 @@ class Panel:
         self._draw_runs()
         self.status.draw()
         self.file_note.value = notes_html(filter(None, [state.file_note]))
-        job, chosen = state.queue.current, state.runs.chosen
+        job = state.queue.current
+        chosen = state.runs.chosen
         is_studying = job is not None and job.kind != "train"
         for name in ("train", "repeat", "find_best", "fit"):
             self.buttons[name].disabled = is_studying or state.refusal is not None
@@ -122,7 +128,8 @@ class Panel:
         self._draw_findings()
 
     def _draw_settings(self) -> None:
-        state, pruning = self._state, self._state.experiment.pruning
+        state = self._state
+        pruning = self._state.experiment.pruning
         assert pruning is not None
         self.charts.draw_plan(state.plan, pruning.schedule)
         self.controls.draw(state.settings)
@@ -135,7 +142,8 @@ class Panel:
 
     def _draw_runs(self) -> None:
         state = self._state
-        entries, chosen = state.runs.entries, state.runs.chosen
+        entries = state.runs.entries
+        chosen = state.runs.chosen
         # The baseline trains after the answer is in, and must not push it out of sight.
         focus = next((entry for entry in entries if entry.result is None and entry.number), chosen)
         shown = [_appearance(entry) for entry in entries], chosen, focus
@@ -173,7 +181,8 @@ class Panel:
 
     def _draw_findings(self) -> None:
         """Not while the chosen run trains: the browser has enough to do."""
-        state, chosen = self._state, self._state.runs.chosen
+        state = self._state
+        chosen = self._state.runs.chosen
         ended = [(_appearance(entry), entry.verdicts) for entry in state.runs.entries if entry.result is not None]
         shown = ended, chosen, state.order, state.x_axis, state.zoom, state.offer
         if (chosen is None or chosen.result is not None) and self._is_stale("findings", shown):
@@ -187,7 +196,8 @@ def _appearance(entry: Entry) -> tuple[object, ...]:
 def _planned_html(state: TunerState, costs: dict[str, float]) -> str:
     if not costs:
         return ""
-    fits, trained = state.goals.fits(costs), state.runs.find(state.experiment.pruning)
+    fits = state.goals.fits(costs)
+    trained = state.runs.find(state.experiment.pruning)
     is_exact = trained is not None and bool(trained.figures)
     shown = costs if is_exact else {name: float(f"{cost:.3g}") for name, cost in costs.items()}
     judgement = {(True, True): "Fits", (True, False): "Should fit", (False, True): "Over the budget"}

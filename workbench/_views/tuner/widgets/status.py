@@ -25,7 +25,9 @@ class Status:
     def __init__(self, state: TunerState) -> None:
         self._state = state
         self.headline = styled(ipywidgets.HTML(), "wb-status")
-        self.notes, self.offer, self.remarks = ipywidgets.HTML(), ipywidgets.HTML(), ipywidgets.HTML()
+        self.notes = ipywidgets.HTML()
+        self.offer = ipywidgets.HTML()
+        self.remarks = ipywidgets.HTML()
         self.accept = button("", "", lambda: accept_offer(state), button_style="primary")
         self._offer_row = box("wb-row wb-offer", [self.offer, self.accept])
         self.widget = box("wb-column", [self.headline, self.notes, self._offer_row])
@@ -37,14 +39,16 @@ class Status:
         self.notes.value = notes_html([*state.notes, *[_BLOCKED] * is_blocked])
         show(self._offer_row, state.offer is not None)
         if state.offer is not None:
-            self.offer.value, self.accept.description = notes_html([Note("info", state.offer.text)]), state.offer.button
+            self.offer.value = notes_html([Note("info", state.offer.text)])
+            self.accept.description = state.offer.button
         said = "".join(f'<div class="wb-note mathjax_ignore">{verdict_html(*it)}</div>' for it in verdicts(state))
         self.remarks.value = notes_html(_troubles(state)) + said
 
 
 def _troubles(state: TunerState) -> list[Note]:
     """Of the chosen run, and of a baseline that has failed."""
-    chosen, notes = state.runs.chosen, []
+    chosen = state.runs.chosen
+    notes = []
     for entry in dict.fromkeys(filter(None, [chosen, state.runs.dense])):
         if entry.result is not None and (error := record_of(entry.run).task.error) is not None:
             notes.append(Note("error", f"{entry.label} failed. {type(error).__name__}: {error}"))
@@ -55,7 +59,8 @@ def _troubles(state: TunerState) -> list[Note]:
 
 
 def _headline(state: TunerState) -> str:
-    activity, entry = state.activity, state.runs.chosen
+    activity = state.activity
+    entry = state.runs.chosen
     if activity.title:
         report = activity.study
         hint = f"{report.runs_done} of {report.runs} runs" if report else ""
@@ -75,7 +80,9 @@ def _share(entry: Entry) -> float:
 
 
 def _standing(state: TunerState, entry: Entry) -> str:
-    run, steps, batch = entry.run, entry.run.experiment.steps, state.activity.batch
+    run = entry.run
+    steps = entry.run.experiment.steps
+    batch = state.activity.batch
     total = run.experiment.total_steps
     if entry.figures:
         text = f"finished its {total:,} steps"

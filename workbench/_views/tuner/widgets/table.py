@@ -54,7 +54,10 @@ class _Row:
             state.rename(entry, change["new"])
             self.label.value = entry.label  # A blank or a taken label is not granted.
 
-        self._entry, self._state, self._shared, layout = entry, state, shared, shared["layout"]
+        self._entry = entry
+        self._state = state
+        self._shared = shared
+        layout = shared["layout"]
         swatch = ipywidgets.ButtonStyle(button_color=entry.color)
         self.choose = self._button("wb-swatch", "Choose this run", state.choose, style=swatch)
         self.label = ipywidgets.Text(entry.label, continuous_update=False, layout=layout, style=shared["text"])
@@ -74,11 +77,13 @@ class _Row:
         return button
 
     def _html(self) -> str:
-        state, entry = self._state, self._entry
+        state = self._state
+        entry = self._entry
         return _cells(state.goals, columns.settings_html(state, entry), columns.cells(state, entry))
 
     def _classes(self) -> tuple[str, ...]:
-        entry, runs = self._entry, self._state.runs
+        entry = self._entry
+        runs = self._state.runs
         flags = {"run": True, "chosen": entry is runs.chosen, "pinned": entry.pinned, "dense": not entry.number}
         flags |= {"fitted": entry.is_fitted, "removed": entry in runs.removed}
         return tuple(f"wb-{name}" for name, is_on in flags.items() if is_on)

@@ -59,7 +59,8 @@ class TradeOffChart(RunChart):
         self.draw_others(scene.paths)
         self.draw_bands(scene.bands)
         set_lines(self.bars, [bar for _, bar in scene.bars], colors=[entry.color for entry, _ in scene.bars])
-        across, upright = [scene.x.low, scene.x.high], [scene.y.low, scene.y.high]
+        across = [scene.x.low, scene.x.high]
+        upright = [scene.y.low, scene.y.high]
         set_lines(self.guide, [np.array([across, [it, it]]) for it in [scene.dense] if it is not None])
         set_lines(self.gaps, scene.gaps, colors=[NEUTRAL_COLOR] * len(scene.gaps))
         for mark, x in ((self.limit, scene.limit), (self.planned, scene.planned)):
