@@ -74,8 +74,8 @@ def _work(record: RunRecord, run: object, options: Options) -> None:
     pruner = record.setup.pruner
     task.attempt(lambda: Loop(record, options, partial(_note, record, options)).train())
     task.attempt(lambda: _note(record, options, pruner.floor_warnings(record.alive) if pruner else []))
-    if options.checkpoint is not None:
-        task.attempt(partial(options.checkpoint.save, record))
+    if options.save_checkpoint is not None:
+        task.attempt(partial(options.save_checkpoint, record))
     status = "interrupted" if task.interrupted and not record.complete else record.outcome
     task.attempt(lambda: options.view and options.view.close(status, task.error))
     with suppress(AttributeError):  # as when there is no error
@@ -128,5 +128,5 @@ def _checked_options(
     return Options(
         report=None if isinstance(progress, bool) else progress,
         until_step=until_step,
-        checkpoint=None if checkpoint is None else Checkpoint(checkpoint, until_step),
+        save_checkpoint=None if checkpoint is None else Checkpoint(checkpoint, until_step).save,
     )

@@ -16,7 +16,6 @@ from workbench._graph.store import Ints
 from workbench._network.metrics import functions_in, measured
 from workbench._network.predictions import OutputHead
 from workbench._pruning.policy import Policy
-from workbench._runs.checkpoint import Checkpoint
 from workbench._training.baseline_check import guessing_warnings
 from workbench._training.optimizers import rates
 from workbench._training.record import DivergedError, RunRecord, Snapshot
@@ -33,7 +32,7 @@ class Options:
 
     report: Callable[[Report], object] | None = None
     until_step: int | None = None
-    checkpoint: Checkpoint | None = None
+    save_checkpoint: Callable[[RunRecord], None] | None = None
     view: Any = None
     """The default progress view, which the call opens and must close."""
 
@@ -144,8 +143,8 @@ class Loop:
         state = State(snapshot.state.params) if step == setup.total_steps else snapshot.state
         record.keep(Snapshot(state, log))
         self._in_step = False
-        if self._options.checkpoint is not None:
-            self._options.checkpoint.save(record)
+        if self._options.save_checkpoint is not None:
+            self._options.save_checkpoint(record)
         self._report(lambda: self._meter.superbatch_report(log))
         return True
 
