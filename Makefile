@@ -9,7 +9,7 @@ TORCH ?= 2.13.0
 TORCH_INDEX ?= https://download.pytorch.org/whl/cpu
 PIP := $(BIN)/python -m pip install
 
-.PHONY: help lab demo test lint format bench venv torch
+.PHONY: help lab demo check test lint format bench venv torch
 
 help: ## List the targets
 	@awk -F':.*## ' '/^[a-z]+:.*## / {printf "make %-8s%s\n", $$1, $$2}' Makefile
@@ -19,6 +19,9 @@ lab: $(VENV)/.has-lab+onnx+search ## Open JupyterLab on the example notebooks
 
 demo: $(VENV)/.has-lab+onnx+search ## Train and prune a network in the terminal
 	$(BIN)/workbench demo
+
+check: lint ## Lint, and run the quick tests
+	$(BIN)/python -m pytest --numprocesses=2 --dist=loadfile --quiet -m "not slow" $(ARGS)
 
 # By file, since a notebook's cells must reach one kernel in order.
 test: torch $(VENV)/.has-test ## Run the tests, the doctests and the notebooks

@@ -27,6 +27,7 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
+    config.addinivalue_line("markers", "slow: left out of `make check`")
     config.option.nbval_sanitize_with = str(ROOT / "notebooks" / "nbval.cfg")
     if getattr(config.option, "numprocesses", None):  # Beside each other, PyTorch's threads are many times slower.
         os.environ.setdefault("OMP_NUM_THREADS", "1")
@@ -44,10 +45,13 @@ def pytest_ignore_collect(collection_path):
     return None
 
 
+@pytest.hookimpl(tryfirst=True)  # Before `-m` selects by marker.
 def pytest_collection_modifyitems(items):
     notebooks = {item.path for item in items if item.path.suffix == ".ipynb"}
     missing = {path: missing_packages(notebook_code(path)) for path in notebooks}
     for item in items:
+        if item.path in notebooks:
+            item.add_marker(pytest.mark.slow)
         if missing.get(item.path):
             item.add_marker(pytest.mark.skip(reason=f"needs {', '.join(missing[item.path])}"))
 

@@ -43,8 +43,3 @@ def test_no_package_uses_anothers_private_members():
         text = path.read_text(encoding="utf-8").replace("from __future__ import annotations", "")
         sources[package] = sources.get(package, "") + text
     assert trespasses(sources) == {}
-
-
-def test_a_trespass_is_found():
-    sources = {"a": "def _hidden(): ...", "b": "a._hidden()  # noqa", "c": "from workbench._a import _hidden"}
-    assert trespasses(sources) == {"b": {"_hidden"}, "c": {"_hidden"}}

@@ -15,7 +15,7 @@ import workbench as wb
 from tests.optional import ONE_THREAD, missing_packages
 
 ROOT = Path(__file__).parents[2]
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md")), ROOT / "CHANGELOG.md", ROOT / "CONTRIBUTING.md"]
 MODULES = [wb, wb.nn, wb.optim, wb.datasets, wb.interop]
 
 
