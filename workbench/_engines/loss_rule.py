@@ -1,4 +1,4 @@
-"""A loss as engines are given it. Its kind follows from the targets and from how the model ends."""
+"""The loss as engines are given it. Its kind follows from the targets and from the model's output head."""
 
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Self
@@ -10,14 +10,19 @@ from workbench._graph.store import Floats
 
 
 class TeacherOutputs(NamedTuple):
-    """What a teacher asks of the student on each training sample."""
+    """The distillation targets that a teacher gives for each training sample."""
 
-    wanted: Floats
-    """(samples, outputs): its softened probabilities, or in a regression its predictions."""
+    targets: Floats
+    """The teacher's softened probabilities, or in a regression its predictions, shaped (samples, outputs)."""
     entropies: Floats
-    """(samples,), summed over the outputs. A divergence is a cross-entropy less this."""
+    """The entropy of each sample's targets, summed over the outputs. A KL divergence is a cross-entropy less this."""
     temperature: float
     share: float
+    """The share of the distillation loss in the total."""
+
+    @property
+    def wanted(self) -> Floats:
+        return self.targets
 
     @classmethod
     def of_logits(cls, logits: Floats, temperature: float, share: float, *, is_binary: bool) -> Self:
@@ -26,10 +31,12 @@ class TeacherOutputs(NamedTuple):
             softened = np.stack([softened, np.zeros_like(softened)], axis=-1)
         softened -= softened.max(axis=-1, keepdims=True)
         softened -= np.log(np.exp(softened).sum(axis=-1, keepdims=True))
-        chances = np.exp(softened)
-        chances[chances < 1e-30] = 0  # Subnormal numbers are slow.
-        entropies = -np.einsum("ij,ij->i", *(it.reshape(len(logits), -1) for it in (chances, softened)))
-        return cls(np.ascontiguousarray(chances[..., 0] if is_binary else chances), entropies, temperature, share)
+        probabilities = np.exp(softened)
+        probabilities[probabilities < 1e-30] = 0  # Subnormal numbers are slow.
+        rows = len(logits)
+        entropies = -np.einsum("ij,ij->i", probabilities.reshape(rows, -1), softened.reshape(rows, -1))
+        targets = np.ascontiguousarray(probabilities[..., 0] if is_binary else probabilities)
+        return cls(targets, entropies, temperature, share)
 
     @classmethod
     def of_values(cls, values: Floats, share: float) -> Self:
@@ -39,7 +46,7 @@ class TeacherOutputs(NamedTuple):
 @dataclass(frozen=True, eq=False)
 class LossRule:
     weights: Floats | None = None
-    """For each output, or each of the two classes of a lone output. Of multi-label data, for a label's presence."""
+    """The class weights: one for each output, or two for a lone output. In multi-label data they weigh positives."""
     smoothing: float = 0.0
     teacher_outputs: TeacherOutputs | None = None
 
@@ -51,7 +58,7 @@ class LossRule:
         return LossRule(self.weights)
 
     def weighs_samples(self, targets: NDArray[Any]) -> bool:
-        """If so, a mean loss is a sum over that of the samples' class weights, and not over their number."""
+        """Whether a mean loss divides by the sum of the samples' class weights, instead of by their number."""
         return self.weights is not None and targets.dtype.kind == "i"
 
     def total_weight(self, targets: NDArray[Any]) -> float:

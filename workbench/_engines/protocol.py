@@ -1,4 +1,4 @@
-"""All that the loop, runs, studies and widgets know of an engine."""
+"""The interface of an engine, which is all that the loop, runs, studies and widgets know of one."""
 
 from collections.abc import Callable, Collection
 from contextlib import AbstractContextManager
@@ -27,7 +27,7 @@ class UpdateRule:
 
     @property
     def moments(self) -> int:
-        """How many numbers it remembers for each parameter."""
+        """The number of values that the optimizer keeps for each parameter."""
         return 2 if self.kind == "adamw" else 1
 
 
@@ -37,15 +37,17 @@ class State:
 
     params: Params
     moments: dict[Key, Floats] = field(default_factory=dict)
-    """(rule.moments, *shape) for a layer's WEIGHTS or BIAS. A missing key means zeros."""
+    """The optimizer's state for a layer's WEIGHTS or BIAS, shaped (rule.moments, *shape). A missing key means zeros."""
 
     def apply(self, edit: Edit) -> None:
-        """What an edit means, for any engine that has no quicker way. Pruned weights must be 0 beforehand."""
+        """Apply an edit, for any engine that has no quicker way. Pruned weights must be 0 beforehand."""
         for (name, key), values in edit.values.items():
             self.params[name][key] = np.array(values, np.float32)
         for name, mask in edit.masks.items():
             self.params[name][Buffer.MASK] = mask.copy()
-        pruned = {(name, Buffer.WEIGHTS): ~it[Buffer.MASK] for name, it in self.params.items() if Buffer.MASK in it}
+        pruned = {
+            (name, Buffer.WEIGHTS): ~store[Buffer.MASK] for name, store in self.params.items() if Buffer.MASK in store
+        }
         for (name, key), marked in (*pruned.items(), *edit.cleared.items()):
             np.copyto(self.params[name][key], 0, where=marked)
             if (name, key) in self.moments:
@@ -58,7 +60,7 @@ class State:
 
 
 class Assignment(NamedTuple):
-    """What a session is to train, and how. `seed` is for dropout: the caller chooses the batches."""
+    """What a session is to train, and how. `seed` is only for dropout, since the caller chooses the batches."""
 
     graph: Graph
     samples: Samples
@@ -66,23 +68,26 @@ class Assignment(NamedTuple):
     rule: UpdateRule
     seed: int
     magnitude_cuts: MagnitudeCuts | None = None
-    """Given if the run's policy comes to these, in case the engine can make them."""
+    """The run's policy as plain magnitude cuts, if it amounts to that. The engine may make them itself."""
     frozen: Collection[str] = ()
-    """Layers whose numbers must not change, running statistics included."""
+    """The layers whose parameters must not change, running statistics included."""
     loss: LossRule = LossRule()
 
 
 class Evaluation(NamedTuple):
-    """Of some samples in inference mode."""
+    """The result of running some samples in inference mode."""
 
     loss: float
-    """The mean, with the class weights and nothing else. It is 0 if none of the samples has any weight."""
+    """The mean loss, with class weights but no smoothing or teacher. It is 0 if no sample has any weight."""
     outputs: NDArray[Any] | None
-    """As the model gives them, if they were asked for."""
+    """The model's raw outputs, if they were asked for."""
 
 
 class Session(Observable, Protocol):
-    """An engine at work on a model. No bit may depend on how the steps are divided among calls, or among sessions."""
+    """An engine's training of one model.
+
+    No bit of the result may depend on how the steps are divided among calls, or among sessions.
+    """
 
     edits_itself: bool
     """Whether `train` makes the edits that are due before its steps. If not, the caller pauses to `apply` them."""
@@ -95,18 +100,18 @@ class Session(Observable, Protocol):
     def evaluate(self, samples: Samples, *, with_outputs: bool) -> Evaluation: ...
 
     def export(self) -> State:
-        """A copy of where it stands, from which a new session can go on."""
+        """A copy of the present state, from which a new session can resume."""
 
 
 class Engine(Protocol):
     def check(self, graph: Graph, batch_size: int) -> None:
-        """Refuse, by cause, a model that it could not train."""
+        """Raise an error that names the cause, if the engine cannot train the model."""
 
     def open(self, assignment: Assignment, state: State) -> Session:
-        """Start from `state`, which it must leave as it is."""
+        """Start a session from `state`, which must be left unchanged."""
 
     def evaluate(self, graph: Graph, params: Params, samples: Samples, loss: LossRule) -> Evaluation:
-        """`Session.evaluate` without a session, and with the outputs."""
+        """Evaluate as `Session.evaluate` does, but without a session and always with the outputs."""
 
-    def on_compile(self, tell: Callable[[], object]) -> AbstractContextManager[None]:
-        """Within it, `tell` is called before each long wait for a compiler in this thread."""
+    def on_compile(self, callback: Callable[[], object], /) -> AbstractContextManager[None]:
+        """A context in which `callback` is called before each long wait for a compiler in this thread."""

@@ -24,7 +24,7 @@ class TorchPruner:
 
     def __init__(self, module: torch.nn.Module, pruning: Pruning, *, seed: int = 0) -> None:
         require("torch", "torch")
-        from workbench._interop.torch.own_loop import OwnLoop
+        from workbench._interop.torch.user_loop.pruner import OwnLoop
 
         if not isinstance(pruning, Pruning):
             hint = "; write Pruning(schedule)" if isinstance(pruning, Schedule) else ""

@@ -1,1 +1,1 @@
-"""The engine that has PyTorch train a user's own module. Only `held` can be imported without PyTorch."""
+"""The engine that trains a user's own module in PyTorch. Only `module_info` can be imported without PyTorch."""

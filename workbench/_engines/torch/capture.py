@@ -1,4 +1,4 @@
-"""Takes a user's module in: a plain copy, its tensors, and a digest of its code."""
+"""Captures a user's module as a `ModuleInfo`: a plain copy, its tensors, and a digest of its code."""
 
 import hashlib
 import inspect
@@ -20,11 +20,11 @@ _INPUT_DTYPES = (torch.float32, torch.int64, torch.int32, torch.int16, torch.int
 _PLAIN = (bool, int, float, str, type(None))
 
 
-def hold(module: object, device: object, channels_first: object, input_dtype: object) -> ModuleInfo:
+def capture_module(module: object, device: object, channels_first: object, input_dtype: object) -> ModuleInfo:
     original = checked_module("module", module)
     if not isinstance(device, str | torch.device):
         raise TypeError(f"device ({device!r:.60}) must be a name such as 'cpu', 'cuda' or 'mps', or a torch.device")
-    where = check_device(str(device))
+    target = check_device(str(device))
     channels_first = flag("channels_first", channels_first)
     dtype = torch.float32 if input_dtype is None else input_dtype
     if not isinstance(dtype, torch.dtype) or dtype not in _INPUT_DTYPES:
@@ -35,28 +35,33 @@ def hold(module: object, device: object, channels_first: object, input_dtype: ob
     check_parameters(original)
     check_no_shared_memory(original)
     with torch.inference_mode(False):
-        own, were_normed = plain_copy(original, keeps_wrappers=True)
-        were_normed |= fold_weight_norms(own)
-    own.zero_grad()
-    outline = outline_of(own)
-    start = params_of(own, outline)
+        copied, weight_normed = plain_copy(original, keeps_wrappers=True)
+        weight_normed |= fold_weight_norms(copied)
+    copied.zero_grad()
+    outline = outline_of(copied)
+    start = params_of(copied, outline)
     for slot in outline.slots:
         if slot.learns and not np.isfinite(start[slot.name][Buffer.WEIGHTS]).all():
             raise ValueError(f"module must be finite, but {slot.paths[0]!r} holds NaN or infinity")
-    if names := [name for name, layer in own.named_modules() if layer in were_normed]:
+    if names := [name for name, layer in copied.named_modules() if layer in weight_normed]:
         warn(f"the weight norm of {quoted(names)} is multiplied in: those weights train, and come back, as plain ones")
-    device_name = "cpu" if where.type == "cpu" else str(where)
+    device_name = "cpu" if target.type == "cpu" else str(target)
     dtype_name = str(dtype).removeprefix("torch.")
-    embeddings = tuple(embeddings_of(own, outline))
-    return ModuleInfo(own, outline, start, _digest(own), channels_first, dtype_name, device_name, embeddings)
+    embeddings = tuple(embeddings_of(copied, outline))
+    return ModuleInfo(copied, outline, start, _digest(copied), channels_first, dtype_name, device_name, embeddings)
+
+
+hold = capture_module
 
 
 def _digest(module: torch.nn.Module) -> str:
-    """Tells modules with the same tensors apart, so that a folder of runs does not take one for the other."""
+    """A digest of the code and settings, by which a folder of runs tells modules with the same tensors apart."""
     layers = [[name, type(layer).__name__, *_settings(layer)] for name, layer in module.named_modules()]
-    kinds = dict.fromkeys(kind for layer in module.modules() for kind in type(layer).__mro__)
-    own = [kind for kind in kinds if kind.__module__.partition(".")[0] not in ("torch", "builtins", "abc", "typing")]
-    code = [_text(it) for kind in own for it in vars(kind).values() if inspect.isfunction(it)]
+    classes = dict.fromkeys(cls for layer in module.modules() for cls in type(layer).__mro__)
+    user_classes = [
+        cls for cls in classes if cls.__module__.partition(".")[0] not in ("torch", "builtins", "abc", "typing")
+    ]
+    code = [_source_of(it) for cls in user_classes for it in vars(cls).values() if inspect.isfunction(it)]
     return hashlib.sha256(repr([layers, code]).encode()).hexdigest()
 
 
@@ -70,7 +75,7 @@ def _settings(layer: torch.nn.Module) -> Iterator[tuple[str, object]]:
             yield name, value.__name__
 
 
-def _text(function: object) -> object:
+def _source_of(function: object) -> object:
     try:
         return inspect.getsource(function)  # type: ignore[arg-type]
     except OSError:  # It was typed at a prompt.

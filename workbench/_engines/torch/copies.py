@@ -36,14 +36,14 @@ def unwrapped(module: torch.nn.Module) -> torch.nn.Module:
 
 
 def bypass_wrappers(module: torch.nn.Module) -> None:
-    """Have a private copy call the layers inside its wrappers directly. Their paths stay as they are."""
+    """Make a private copy call the layers inside its wrappers directly. Their paths stay as they are."""
     for layer in module.modules():
         if (inner := unwrapped(layer)) is not layer:
             vars(layer)["forward"] = functools.partial(operator.call, inner)
 
 
 def without_wrappers(module: torch.nn.Module) -> torch.nn.Module:
-    """A copy whose layers have their plain paths."""
+    """A copy of the module without any wrappers, so that its layers have their plain paths."""
     module = copy_of(unwrapped(module))
     for layer in list(module.modules()):
         layer._modules.update({name: unwrapped(it) for name, it in layer.named_children()})  # noqa: SLF001
@@ -61,8 +61,8 @@ def plain_path(module: torch.nn.Module, path: str) -> str:
     return ".".join(kept)
 
 
-def hooks_of(module: torch.nn.Module) -> list[Any]:
-    """Those that run before its forward."""
+def pre_hooks_of(module: torch.nn.Module) -> list[Any]:
+    """The hooks that run before the module's forward."""
     return list(module._forward_pre_hooks.values())  # noqa: SLF001
 
 
@@ -70,46 +70,51 @@ def copy_of(module: torch.nn.Module, *, shares_parameters: bool = False) -> torc
     # deepcopy refuses tensors with a history, and pruning leaves one in place of each weight.
     values = (value for child in module.modules() for value in (*vars(child).values(), *child.buffers(recurse=False)))
     tensors = (it for value in values for it in (value if isinstance(value, list | tuple) else [value]))
-    detached = {id(it): it.detach().clone() for it in tensors if isinstance(it, torch.Tensor) and not it.is_leaf}
-    detached |= {id(it): it for it in module.parameters() if shares_parameters}
+    memo = {id(it): it.detach().clone() for it in tensors if isinstance(it, torch.Tensor) and not it.is_leaf}
+    memo |= {id(it): it for it in module.parameters() if shares_parameters}
     try:
-        own = copy.deepcopy(module, detached)
-        for child in own.modules():  # After `self.forward = torch.compile(self.forward)`, it would call the original.
-            for name, value in list(vars(child).items()):
-                if inspect.isfunction(value) and inspect.ismethod(method := inspect.unwrap(value)):
-                    is_compiled = hasattr(value, "_torchdynamo_orig_callable") and unwrapped(child) is child
-                    vars(child)[name] = copy.deepcopy(method, detached) if is_compiled else value
+        copied = copy.deepcopy(module, memo)
+        for child in copied.modules():
+            _rebind_compiled_methods(child, memo)
     except (TypeError, RuntimeError) as error:
         raise ValueError(f"cannot use the module, as copy.deepcopy fails on it: {error}") from error
-    return own
+    return copied
+
+
+def _rebind_compiled_methods(layer: torch.nn.Module, memo: dict[int, Any]) -> None:
+    """Bind such methods to the copy. After `self.forward = torch.compile(self.forward)` it would call the original."""
+    for name, value in list(vars(layer).items()):
+        is_compiled = inspect.isfunction(value) and hasattr(value, "_torchdynamo_orig_callable")
+        if is_compiled and inspect.ismethod(method := inspect.unwrap(value)) and unwrapped(layer) is layer:
+            vars(layer)[name] = copy.deepcopy(method, memo)
 
 
 def plain_copy(
     module: torch.nn.Module, *, keeps_wrappers: bool = False
 ) -> tuple[torch.nn.Module, set[torch.nn.Module]]:
-    """In float32 on the CPU, with the masks of torch.nn.utils.prune and the older weight_norm multiplied in.
+    """A float32 copy on the CPU, and those of its layers that had the older weight_norm.
 
-    With it come its layers that had that norm.
+    That norm and the masks of torch.nn.utils.prune are multiplied into the weights.
     """
     module = copy_of(unwrapped(module))
-    were_normed = set()
+    weight_normed = set()
     check_parameters(module)
     for child in module.modules():
-        for hook in hooks_of(child):
+        for hook in pre_hooks_of(child):
             if isinstance(hook, prune.BasePruningMethod):
                 prune.remove(child, hook._tensor_name)  # type: ignore[no-untyped-call]  # noqa: SLF001
             elif isinstance(hook, WeightNorm):
                 learns = getattr(child, f"{hook.name}_v").requires_grad
                 getattr(torch.nn.utils.remove_weight_norm(child, hook.name), hook.name).requires_grad_(learns)
-                were_normed.add(child)
+                weight_normed.add(child)
     if not keeps_wrappers:
         bypass_wrappers(module)
-    return module.cpu().float(), were_normed
+    return module.cpu().float(), weight_normed
 
 
-def is_weight_norm(steps: torch.nn.Module) -> bool:
-    """Of the parametrizations of one tensor."""
-    return [type(it).__name__ for it in steps.children()] == ["_WeightNorm"]
+def is_weight_norm(parametrizations: torch.nn.Module) -> bool:
+    """Whether the parametrizations of one tensor are just a weight norm."""
+    return [type(it).__name__ for it in parametrizations.children()] == ["_WeightNorm"]
 
 
 @torch.enable_grad()
@@ -117,11 +122,11 @@ def fold_weight_norms(module: torch.nn.Module) -> set[torch.nn.Module]:
     """Make plain weights of those that the newer weight_norm computes, and return their layers."""
     folded = set()
     for child in list(filter(parametrize.is_parametrized, module.modules())):
-        for name, steps in list(child.get_submodule("parametrizations").named_children()):
-            if is_weight_norm(steps):
+        for name, parametrizations in list(child.get_submodule("parametrizations").named_children()):
+            if is_weight_norm(parametrizations):
                 # A copy shares its class with the original, and the removal deletes a property of that class.
-                kind = type(child)
-                child.__class__ = type(kind.__name__, kind.__bases__, dict(vars(kind)))
+                cls = type(child)
+                child.__class__ = type(cls.__name__, cls.__bases__, dict(vars(cls)))
                 value = getattr(child, name)
                 parametrize.remove_parametrizations(child, name)
                 delattr(child, name)

@@ -1,4 +1,4 @@
-"""Holds the pruned weights of a module at 0, on whatever device they are."""
+"""Keeps the pruned weights of a module at 0, on whatever device they are."""
 
 from collections.abc import Iterable, Mapping
 
@@ -11,13 +11,16 @@ from workbench._graph.store import Marks
 from workbench._pruning.live import PIECE
 from workbench._pruning.policy import Weights
 
-_INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
-_FEW_WEIGHTS = 1 << 22
+_INTEGER_OF_SIZE = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+_MAX_WEIGHTS_FOR_WIDE_MASKS = 1 << 22
 
 
 def zero_outside(tensor: torch.Tensor, mask: torch.Tensor) -> None:
-    """Multiplying the bits is many times quicker than masked_fill, and leaves neither -0.0 nor NaN."""
-    bits = tensor.detach().view(_INTEGERS[tensor.element_size()])
+    """Zero the tensor wherever the mask is 0.
+
+    Multiplying the bits is many times quicker than masked_fill, and leaves neither -0.0 nor NaN.
+    """
+    bits = tensor.detach().view(_INTEGER_OF_SIZE[tensor.element_size()])
     if mask.dtype == bits.dtype or not mask.is_cpu:
         bits.mul_(mask)
         return
@@ -27,28 +30,33 @@ def zero_outside(tensor: torch.Tensor, mask: torch.Tensor) -> None:
 
 
 class Masks:
-    """Only `zero` changes the module."""
+    """The masks of a module's layers, as arrays and on the device. Only `zero` changes the module."""
 
     def __init__(self, module: torch.nn.Module, slots: Iterable[Slot], masks: Mapping[str, Marks]) -> None:
         self._module = module
         self._slots = {slot.name: slot for slot in slots}
         self.arrays: dict[str, Marks] = {}
-        """By name, in the policies' layout. They are replaced, and never edited."""
+        """The masks by layer, in the layout that policies use. They are replaced, and never edited."""
         self.alive: dict[str, int] = {}
         self._on_device: dict[str, torch.Tensor] = {}
         # Masks as wide as the weights are quicker to apply, and bytes take less memory.
-        self._dtype = torch.int32 if sum(slot.size for slot in self._slots.values()) <= _FEW_WEIGHTS else torch.int8
+        self._dtype = (
+            torch.int32
+            if sum(slot.size for slot in self._slots.values()) <= _MAX_WEIGHTS_FOR_WIDE_MASKS
+            else torch.int8
+        )
         self.update({name: masks[name] for name in self._slots})
 
     def update(self, masks: Mapping[str, Marks]) -> None:
         for name, mask in masks.items():
-            self.arrays[name], self.alive[name] = mask, int(np.count_nonzero(mask))
+            self.arrays[name] = mask
+            self.alive[name] = int(np.count_nonzero(mask))
             self._on_device.pop(name, None)
             if self.alive[name] < mask.size:
                 self._on_device[name] = self.as_tensor(name).to(self._dtype)
 
     def as_tensor(self, name: str) -> torch.Tensor:
-        """A mask as 0 and 1, beside the weights. On the CPU it may share the array's memory."""
+        """A mask as 0 and 1, on the device of its weights. On the CPU it may share the array's memory."""
         slot = self._slots[name]
         tensor = torch.from_numpy(np.require(slot.theirs(self.arrays[name]), requirements="W").view(np.int8))
         return tensor.to(tensor_at(self._module, slot).device)

@@ -1,4 +1,4 @@
-"""Sets aside, for a while, the ways of running PyTorch that a user has switched on: autocast and compiled code."""
+"""Switches off autocast and compiled code for a while, where a user has switched them on."""
 
 import sys
 from collections.abc import Callable, Iterator
@@ -13,13 +13,13 @@ _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 
 def never_compiled(function: _Function) -> _Function:
-    """`torch.compiler.disable`, which leaves the slow import of the compiler to the function's first call."""
+    """A decorator like `torch.compiler.disable`, which puts off the slow import of the compiler to the first call."""
     return cast(_Function, torch._disable_dynamo(function))  # type: ignore[attr-defined]  # noqa: SLF001
 
 
 @contextmanager
 def without_autocast() -> Iterator[None]:
-    """An autocast block keeps its copies of the weights until it ends, and so would hide every update."""
+    """Switch autocast off. An autocast block caches its copies of the weights, and so would hide every update."""
     with ExitStack() as stack:
         for kind in ("cpu", "cuda", "mps"):
             if torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind):
@@ -29,7 +29,7 @@ def without_autocast() -> Iterator[None]:
 
 
 class _EagerSwitch:
-    """The switch belongs to the process, and those who hold it need not let go in the order in which they came."""
+    """Forces eager mode for the whole process. It counts its holders, as they may release it in any order."""
 
     def __init__(self) -> None:
         self._lock = Lock()
@@ -37,7 +37,7 @@ class _EagerSwitch:
         self._undo = ExitStack()
 
     @never_compiled
-    def hold(self) -> None:
+    def acquire(self) -> None:
         with self._lock:
             self._holders += 1
             if self._holders > 1:
@@ -64,10 +64,10 @@ _eager = _EagerSwitch()
 
 
 @contextmanager
-def eagerly() -> Iterator[None]:
-    """Compiled code calls no hook that was added after it was compiled. Within this it is bypassed, and kept."""
+def eager_mode() -> Iterator[None]:
+    """Bypass compiled code without discarding it. Such code calls no hook that was added after it was compiled."""
     with ExitStack() as stack:
         if "torch._dynamo" in sys.modules:  # Otherwise nothing has been compiled.
-            _eager.hold()
+            _eager.acquire()
             stack.callback(_eager.release)
         yield

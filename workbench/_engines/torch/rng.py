@@ -12,29 +12,32 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from workbench._forking import Lock
 
 _STREAM = 0x7061CE
-_swapping = Lock()
+_global_rng_lock = Lock()
 
 
-def seed_of(*numbers: int) -> int:
-    return int(np.random.SeedSequence([_STREAM, *numbers]).generate_state(1)[0])
+def seed_of(*keys: int) -> int:
+    return int(np.random.SeedSequence([_STREAM, *keys]).generate_state(1)[0])
 
 
 @contextmanager
-def swapped_in(seed: int, device: torch.device) -> Iterator[None]:
-    """For what can only draw from the global generators. Another thread that draws meanwhile takes these numbers."""
+def seeded_global_rng(seed: int, device: torch.device) -> Iterator[None]:
+    """Seed the global generators for a while, for code that can draw from no other.
+
+    Another thread that draws meanwhile takes these numbers.
+    """
     accelerator = None if device.type == "cpu" else getattr(torch, device.type, None)
-    with _swapping:
-        on_cpu = torch.get_rng_state()
-        on_device = accelerator and accelerator.get_rng_state(device)
+    with _global_rng_lock:
+        cpu_state = torch.get_rng_state()
+        device_state = accelerator and accelerator.get_rng_state(device)
         try:
             torch.default_generator.manual_seed(seed)
             if accelerator:
                 accelerator.set_rng_state(torch.Generator(device).manual_seed(seed).get_state(), device)
             yield
         finally:
-            torch.set_rng_state(on_cpu)
+            torch.set_rng_state(cpu_state)
             if accelerator:
-                accelerator.set_rng_state(on_device, device)
+                accelerator.set_rng_state(device_state, device)
 
 
 @functools.cache
@@ -48,16 +51,16 @@ def _argument_names(operation: Any) -> list[str]:
 
 
 @functools.cache
-def _taking_generator(operation: Any) -> Any:
-    """The form of the operation that has the same arguments and a generator, if there is one."""
-    family = operation.overloadpacket
+def _overload_with_generator(operation: Any) -> Any:
+    """The overload of an operation that takes the same arguments and a generator, if there is one."""
+    packet = operation.overloadpacket
     wanted = {*_argument_names(operation), "generator"}
-    forms = (operation, *(getattr(family, name) for name in family.overloads()))
-    return next((form for form in forms if set(_argument_names(form)) == wanted), None)
+    candidates = (operation, *(getattr(packet, name) for name in packet.overloads()))
+    return next((overload for overload in candidates if set(_argument_names(overload)) == wanted), None)
 
 
-class PrivateDraws(TorchDispatchMode):
-    """Hands this thread's random operations on the CPU a generator, so that other threads may use PyTorch's."""
+class PrivateRng(TorchDispatchMode):
+    """Gives this thread's random operations on the CPU a generator, so that other threads may use PyTorch's."""
 
     def __init__(self, seed: int) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
@@ -73,11 +76,11 @@ class PrivateDraws(TorchDispatchMode):
         if not _is_random(func):
             return func(*args, **kwargs)
         names = _argument_names(func)
-        given = dict(zip(names, args, strict=False)) | kwargs
-        if given.get("generator") is not None or ("dropout_p" in names and not given.get("dropout_p")):
+        arguments = dict(zip(names, args, strict=False)) | kwargs
+        if arguments.get("generator") is not None or ("dropout_p" in names and not arguments.get("dropout_p")):
             return func(*args, **kwargs)
         self.draws += 1
-        if (form := _taking_generator(func)) is not None:
-            return form(*args, **kwargs | {"generator": self._generator})
-        with swapped_in(int(torch.randint(2**31, (), generator=self._generator)), torch.device("cpu")):
+        if (overload := _overload_with_generator(func)) is not None:
+            return overload(*args, **kwargs | {"generator": self._generator})
+        with seeded_global_rng(int(torch.randint(2**31, (), generator=self._generator)), torch.device("cpu")):
             return func(*args, **kwargs)

@@ -1,4 +1,4 @@
-"""A working copy of a user's module: from samples to its outputs, and from those to a loss."""
+"""Runs a working copy of a user's module: from samples to its outputs, and from those to a loss."""
 
 import os
 import traceback
@@ -16,10 +16,10 @@ from workbench._data.part import Samples
 from workbench._engines.loss_rule import LossRule
 from workbench._engines.protocol import Evaluation
 from workbench._engines.torch.copies import bypass_wrappers, copy_of
-from workbench._engines.torch.losses import Lesson, TorchLoss
-from workbench._engines.torch.modes import eagerly, without_autocast
+from workbench._engines.torch.losses import TeacherBatch, TorchLoss
+from workbench._engines.torch.modes import eager_mode, without_autocast
 from workbench._engines.torch.module_info import ModuleInfo, ModuleTraits
-from workbench._engines.torch.rng import PrivateDraws, seed_of, swapped_in
+from workbench._engines.torch.rng import PrivateRng, seed_of, seeded_global_rng
 from workbench._engines.torch.tensors import load_params, tensor_at
 from workbench._graph.store import Floats, Params
 
@@ -27,10 +27,13 @@ _CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
 LIBRARY_FOLDERS = (f"{Path(torch.__file__).parent}{os.sep}", f"{Path(__file__).parents[2]}{os.sep}")
 
 
-def restored(held: ModuleInfo, params: Params) -> torch.nn.Module:
-    """A new copy of the module on the CPU, with those numbers."""
+def restore_module(module_info: ModuleInfo, params: Params) -> torch.nn.Module:
+    """A new copy of the module on the CPU, with those weights."""
     with torch.inference_mode(False):
-        return load_params(copy_of(held.module), held.outline, params)
+        return load_params(copy_of(module_info.module), module_info.outline, params)
+
+
+restored = restore_module
 
 
 def check_device(name: str) -> torch.device:
@@ -52,46 +55,51 @@ def check_device(name: str) -> torch.device:
 
 
 class Runner:
+    """A working copy of the module on its device. The layers under `frozen` neither train nor update statistics."""
+
     def __init__(
-        self, held: ModuleInfo, params: Params, module_traits: ModuleTraits, frozen: Collection[str] = ()
+        self, module_info: ModuleInfo, params: Params, module_traits: ModuleTraits, frozen: Collection[str] = ()
     ) -> None:
-        self.held = held
+        self.module_info = module_info
         self.module_traits = module_traits
-        self.device = torch.device(held.device)
-        self._dtype: torch.dtype = getattr(torch, held.input_dtype)
-        torch.get_num_threads()  # A new thread takes on the process's number only when asked, and bits depend on it.
-        self.module = restored(held, params).to(self.device)
+        self.device = torch.device(module_info.device)
+        self._dtype: torch.dtype = getattr(torch, module_info.input_dtype)
+        # A new thread takes on the process's thread count only when asked, and the bits of a result depend on it.
+        torch.get_num_threads()
+        self.module = restore_module(module_info, params).to(self.device)
         bypass_wrappers(self.module)
-        for slot in held.outline.layers if module_traits.channels_last else ():
+        for slot in module_info.outline.layers if module_traits.channels_last else ():
             if layout := _CHANNELS_LAST.get(len(slot.shape)):
                 weights = tensor_at(self.module, slot)
                 weights.data = weights.data.to(memory_format=layout)
-        fixed = held.outline.under(frozen)
-        for slot in fixed:
+        frozen_slots = module_info.outline.under(frozen)
+        for slot in frozen_slots:
             tensor_at(self.module, slot).requires_grad_(False)
-        owners = (slot.paths[0].rpartition(".")[0] for slot in fixed if slot.kind == "buffer")
-        self._never_training = [self.module.get_submodule(path) for path in owners]
+        owners = (slot.paths[0].rpartition(".")[0] for slot in frozen_slots if slot.kind == "buffer")
+        self._always_eval = [self.module.get_submodule(path) for path in owners]
         self._training: bool | None = None
 
     def set_training(self, training: bool) -> None:
         if training != self._training:
             self._training = training
             self.module.train(training)
-            for layer in self._never_training:
+            for layer in self._always_eval:
                 layer.training = False
 
-    def upload(self, samples: Samples, picks: NDArray[np.int64] | slice) -> tuple[torch.Tensor, torch.Tensor]:
-        """Those samples and their targets, on the device. Pixels stay bytes until they are used."""
-        x = engine_ready(samples.source[samples.rows[picks]])
-        y = samples.targets[picks]
+    def upload(self, samples: Samples, indices: NDArray[np.int64] | slice) -> tuple[torch.Tensor, torch.Tensor]:
+        """The picked samples and their targets, on the device. Pixels stay bytes until they are used."""
+        x = engine_ready(samples.source[samples.rows[indices]])
+        y = samples.targets[indices]
         if not self._dtype.is_floating_point:
-            self._check_whole(x)
+            self._check_integers(x)
         targets = y.astype(np.int64 if y.dtype.kind == "i" else y.dtype)
         return torch.from_numpy(x).to(self.device), torch.from_numpy(targets).to(self.device)
 
-    def _check_whole(self, x: NDArray[Any]) -> None:
+    def _check_integers(self, x: NDArray[Any]) -> None:
         limits = torch.iinfo(self._dtype)
-        low, high = max(limits.min, -(2**24) + 1), min(limits.max, 2**24 - 1)  # Data are kept as float32.
+        # Data are kept as float32, which holds whole numbers exactly only below 2**24.
+        low = max(limits.min, -(2**24) + 1)
+        high = min(limits.max, 2**24 - 1)
         if (wrong := (x != np.rint(x)) | (x < float(low)) | (x > float(high))).any():
             raise ValueError(
                 f"with input_dtype={self._dtype} the inputs must be whole numbers from {low:,} to {high:,}, "
@@ -99,8 +107,11 @@ class Runner:
             )
 
     def _batch(self, samples: torch.Tensor) -> torch.Tensor:
-        """Always new memory: `forward` may write to it, and the bits of a product depend on how it is aligned."""
-        x = samples.movedim(-1, 1) if self.held.channels_first else samples
+        """The samples as the module takes them, always in new memory.
+
+        `forward` may write to its input, and the bits of a product depend on how that is aligned.
+        """
+        x = samples.movedim(-1, 1) if self.module_info.channels_first else samples
         layout = _CHANNELS_LAST.get(x.dim()) if self.module_traits.channels_last else None
         x = x.to(self._dtype, copy=True, memory_format=layout or torch.contiguous_format)
         return x.div_(255) if samples.dtype == torch.uint8 and x.is_floating_point() else x
@@ -110,7 +121,7 @@ class Runner:
         """The module's outputs, as it gives them."""
         x = self._batch(samples)
         try:
-            with eagerly() if self.module_traits.calls_compiled_code else nullcontext():
+            with eager_mode() if self.module_traits.calls_compiled_code else nullcontext():
                 y = self.module(x)
         except Exception as error:
             raise ValueError(self._failure("forward", error, x)) from error
@@ -144,6 +155,7 @@ class Runner:
             raise ValueError(self._failure("backward pass", error)) from error
 
     def _failure(self, what: str, error: Exception, x: torch.Tensor | None = None) -> str:
+        """The message for an error inside the module, with the user's line and hints about the input."""
         frames = [it for it in traceback.extract_tb(error.__traceback__) if not it.filename.startswith(LIBRARY_FOLDERS)]
         place = f" (in {Path(frames[-1].filename).name}, line {frames[-1].lineno})" if frames else ""
         text = f"the module's {what} raised {type(error).__name__}{place}: {error}"
@@ -151,61 +163,64 @@ class Runner:
             return text
         text += f"\nIt was given a {x.dtype} batch of shape {tuple(x.shape)}."
         if x.dim() > 2:
-            wish = (
-                "to keep the data's axes as they are" if self.held.channels_first else "for the last axis to come first"
+            purpose = (
+                "to keep the data's axes as they are"
+                if self.module_info.channels_first
+                else "for the last axis to come first"
             )
-            text += f" Give TorchModel channels_first={not self.held.channels_first} {wish}."
-        looks_up = any(isinstance(it, torch.nn.Embedding | torch.nn.EmbeddingBag) for it in self.module.modules())
-        return text + (" For tokens, give it input_dtype=torch.int64." if looks_up and x.is_floating_point() else "")
+            text += f" Give TorchModel channels_first={not self.module_info.channels_first} {purpose}."
+        has_embedding = any(isinstance(it, torch.nn.Embedding | torch.nn.EmbeddingBag) for it in self.module.modules())
+        return text + (
+            " For tokens, give it input_dtype=torch.int64." if has_embedding and x.is_floating_point() else ""
+        )
 
     def scores(self, outputs: torch.Tensor) -> torch.Tensor:
-        """Laid out like the targets."""
-        if self.module_traits.takes_log.get(bool(self._training)):
+        """The outputs in float32, laid out like the targets."""
+        if self.module_traits.returns_log.get(bool(self._training)):
             outputs = outputs.float().exp()
         if outputs.dim() == 1:
             return outputs.float()[:, None]
-        return (outputs.movedim(1, -1) if self.held.channels_first and outputs.dim() > 2 else outputs).float()
+        return (outputs.movedim(1, -1) if self.module_info.channels_first and outputs.dim() > 2 else outputs).float()
 
-    def _draws(self, *numbers: int) -> tuple[AbstractContextManager[Any], AbstractContextManager[Any]]:
-        """What must surround both passes, and what the forward one."""
-        chance = self.module_traits.chances[bool(self._training)]
-        if chance == "global":
-            return swapped_in(seed_of(*numbers), self.device), nullcontext()
-        return nullcontext(), PrivateDraws(seed_of(*numbers)) if chance == "private" else nullcontext()
+    def _rng_contexts(self, *keys: int) -> tuple[AbstractContextManager[Any], AbstractContextManager[Any]]:
+        """Two contexts that seed the module's random numbers: one around both passes, and one around the forward."""
+        rng_use = self.module_traits.rng_use[bool(self._training)]
+        if rng_use == "global":
+            return seeded_global_rng(seed_of(*keys), self.device), nullcontext()
+        return nullcontext(), PrivateRng(seed_of(*keys)) if rng_use == "private" else nullcontext()
 
-    def differentiate(self, batch: Sequence[torch.Tensor], loss: TorchLoss, seed: int, step: int) -> torch.Tensor:
-        """The loss of samples, their targets and perhaps a lesson. Its gradients are added to the parameters'."""
-        x, targets, *lesson = batch
-        both_passes, forward_pass = self._draws(seed, step)
+    def forward_backward(self, batch: Sequence[torch.Tensor], loss: TorchLoss, seed: int, step: int) -> torch.Tensor:
+        """The loss of a batch of inputs, targets and perhaps a teacher's rows. It adds to the parameters' `grad`."""
+        x, targets, *teacher_rows = batch
+        both_passes, forward_pass = self._rng_contexts(seed, step)
         with both_passes:
             with forward_pass:
                 outputs = self.call(x)
-            value = loss(
-                self.scores(outputs), self.module_traits.heads[True], targets, Lesson(*lesson) if lesson else None
-            )
+            teacher = TeacherBatch(*teacher_rows) if teacher_rows else None
+            value = loss(self.scores(outputs), self.module_traits.heads[True], targets, teacher)
             self.backward(value)
         return value.detach()
 
-    def _infer(self, x: torch.Tensor, is_watched: bool = False) -> torch.Tensor:
-        """Without gradients, some layers take a fused path that calls no hook."""
+    def _infer(self, x: torch.Tensor, with_hooks: bool = False) -> torch.Tensor:
+        """The scores in eval mode. `with_hooks` enables gradients, without which some layers call no hook."""
         self.set_training(False)
-        both_passes, forward_pass = self._draws()
-        with torch.set_grad_enabled(is_watched):
-            with self.leaving_buffers(), both_passes, forward_pass:
+        both_passes, forward_pass = self._rng_contexts()
+        with torch.set_grad_enabled(with_hooks):
+            with self.preserving_buffers(), both_passes, forward_pass:
                 outputs = self.call(x)
             return self.scores(outputs)
 
     def rehearse(self, samples: Samples) -> None:
-        """Call the module in both modes, for the sake of what that changes."""
+        """Call the module in training and in eval mode, so that its side effects take place."""
         x, _ = self.upload(samples, slice(None))
         for training in (True, False):
             self.set_training(training)
-            both_passes, forward_pass = self._draws()
+            both_passes, forward_pass = self._rng_contexts()
             with both_passes, forward_pass:
                 self.call(x)
 
-    def predict(self, samples: Samples, *, is_watched: bool = False) -> Floats:
-        return self._infer(self.upload(samples, slice(None))[0], is_watched).detach().cpu().numpy()
+    def predict(self, samples: Samples, *, with_hooks: bool = False) -> Floats:
+        return self._infer(self.upload(samples, slice(None))[0], with_hooks).detach().cpu().numpy()
 
     def evaluate(self, samples: Samples, loss: LossRule, *, with_outputs: bool) -> Evaluation:
         x, targets = self.upload(samples, slice(None))
@@ -214,9 +229,9 @@ class Runner:
         return Evaluation(float(value), scores.cpu().numpy() if with_outputs else None)
 
     @contextmanager
-    def leaving_buffers(self) -> Iterator[None]:
-        """For a pass that only looks, and so must not move running statistics."""
-        slots = [slot for slot in self.held.outline.slots if slot.kind == "buffer"]
+    def preserving_buffers(self) -> Iterator[None]:
+        """Restore the buffers afterwards, for a pass that must not move the running statistics."""
+        slots = [slot for slot in self.module_info.outline.slots if slot.kind == "buffer"]
         before = [tensor_at(self.module, slot).detach().clone() for slot in slots]
         try:
             yield

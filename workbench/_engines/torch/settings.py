@@ -24,39 +24,42 @@ from workbench._engines.torch.tensors import as_array
 
 _LIBRARIES = (*LIBRARY_FOLDERS, sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages())
 _PLAIN = (numbers.Number, str, bytes, type(None), range, slice, enum.Enum, PurePath, np.generic, torch.dtype)
-_BOOKKEEPING = vars(torch.nn.Module()).keys()
+_MODULE_INTERNALS = vars(torch.nn.Module()).keys()
 _HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
-_MOST_ITEMS = 64
-_DEEPEST = 50
+_MAX_ITEMS = 64
+_MAX_DEPTH = 50
 
 _Settings = Iterator[tuple[str, object]]
 
 
 def settings_of(module: torch.nn.Module) -> dict[str, str]:
     """A digest of each setting under its path, such as `self.config['dropout']`."""
-    return {path: _digest(value) for path, value in _Walk().of(module)}
+    return {path: _digest(value) for path, value in _SettingsVisitor().visit(module)}
 
 
 def calls_compiled_code(module: torch.nn.Module) -> bool:
     """Whether its forward, or a function that it reaches, is decorated with torch.compile."""
     if "torch._dynamo" not in sys.modules:
         return False
-    list((walk := _Walk()).of(module))
-    return any(isinstance(it, FunctionType) and hasattr(it, "_torchdynamo_orig_callable") for it in walk.seen.values())
+    visitor = _SettingsVisitor()
+    list(visitor.visit(module))
+    return any(
+        isinstance(it, FunctionType) and hasattr(it, "_torchdynamo_orig_callable") for it in visitor.seen.values()
+    )
 
 
 def _digest(value: object) -> str:
     return hashlib.sha256(value if isinstance(value, bytes) else repr(value).encode()).hexdigest()[:12]
 
 
-def _is_users(thing: object) -> bool:
-    """Of a function, a class or a Python module: whether it was not installed."""
-    if isinstance(thing, FunctionType):
-        return not thing.__code__.co_filename.startswith((*_LIBRARIES, "<frozen"))
-    home = thing if isinstance(thing, ModuleType) else sys.modules.get(thing.__module__)
-    if file := getattr(home, "__file__", None):
+def _is_user_code(value: object) -> bool:
+    """Whether a function, a class or a Python module is the user's own, and not from an installed library."""
+    if isinstance(value, FunctionType):
+        return not value.__code__.co_filename.startswith((*_LIBRARIES, "<frozen"))
+    python_module = value if isinstance(value, ModuleType) else sys.modules.get(value.__module__)
+    if file := getattr(python_module, "__file__", None):
         return not file.startswith(_LIBRARIES)
-    return home is None or home.__name__ == "__main__"
+    return python_module is None or python_module.__name__ == "__main__"
 
 
 def _instructions(code: CodeType) -> Iterator[dis.Instruction]:
@@ -66,26 +69,29 @@ def _instructions(code: CodeType) -> Iterator[dis.Instruction]:
             yield from _instructions(inner)
 
 
-class _Walk:
-    """Of a class or a Python module, only what the code that is reached names is a setting."""
+class _SettingsVisitor:
+    """Visits every value that a module's code can reach, and yields the settings among them.
+
+    An attribute of a class or of a Python module counts only if some code that was reached names it.
+    """
 
     def __init__(self) -> None:
         self.seen: dict[int, object] = {}
         self._scopes: list[type | ModuleType] = []
         self._names = {"forward", "backward", "train", "__call__"}
 
-    def of(self, module: torch.nn.Module) -> _Settings:
+    def visit(self, module: torch.nn.Module) -> _Settings:
         for path, layer in module.named_modules():
             yield from self._layer(f"self.{path}".rstrip("."), layer)
         done: set[tuple[object, str]] = set()
-        while named := [
+        while pending := [
             (it, name)
             for it in self._scopes
             for name in sorted(self._names & vars(it).keys())
             if (it, name) not in done
         ]:
-            done.update(named)
-            for scope, name in named:
+            done.update(pending)
+            for scope, name in pending:
                 if name == "__call__" or not name.startswith("__"):
                     yield from self._value(f"{scope.__name__}.{name}", vars(scope)[name], 0)
 
@@ -93,14 +99,14 @@ class _Walk:
         self.seen[id(layer)] = layer
         self._add_scopes(type(layer))
         is_stock = type(layer).__module__.startswith("torch.")
-        own = {
+        attributes = {
             name: it
             for name, it in vars(layer).items()
-            if name not in _BOOKKEEPING and not (is_stock and name[0] == "_")
+            if name not in _MODULE_INTERNALS and not (is_stock and name[0] == "_")
         }
-        unsaved = layer._non_persistent_buffers_set  # noqa: SLF001
-        own |= {name: it for name, it in layer.named_buffers(recurse=False) if name in unsaved}
-        for name, value in own.items():
+        non_persistent = layer._non_persistent_buffers_set  # noqa: SLF001
+        attributes |= {name: it for name, it in layer.named_buffers(recurse=False) if name in non_persistent}
+        for name, value in attributes.items():
             yield from self._value(f"{path}.{name}", value, 0)
         if not is_stock or any(getattr(layer, name) for name in _HOOKS):
             hooks = [hook for name in _HOOKS for hook in getattr(layer, name).values()]
@@ -108,7 +114,7 @@ class _Walk:
 
     def _add_scopes(self, scope: type | ModuleType) -> None:
         scopes = scope.__mro__ if isinstance(scope, type) else [scope]
-        self._scopes += [it for it in scopes if it not in self._scopes and _is_users(it)]
+        self._scopes += [it for it in scopes if it not in self._scopes and _is_user_code(it)]
 
     def _value(self, path: str, value: object, depth: int) -> _Settings:
         if isinstance(value, _PLAIN):
@@ -120,15 +126,18 @@ class _Walk:
                 yield path, as_array(value).tobytes()
         elif isinstance(value, np.ndarray):
             yield path, None if value.dtype.hasobject else value.tobytes()
-        elif id(value) not in self.seen and depth < _DEEPEST:
+        elif id(value) not in self.seen and depth < _MAX_DEPTH:
             self.seen[id(value)] = value
-            kind, parts = self._parts(value)
+            kind, children = self._children(value)
             yield path, kind
-            inner = (it for name, part in parts.items() for it in self._value(path + name, part, depth + 1))
-            yield from inner if len(parts) <= _MOST_ITEMS else [(f"{path}[...]", [_digest(it) for _, it in inner])]
+            inner = (it for name, child in children.items() for it in self._value(path + name, child, depth + 1))
+            if len(children) <= _MAX_ITEMS:
+                yield from inner
+            else:
+                yield f"{path}[...]", [_digest(setting) for _, setting in inner]
 
-    def _parts(self, value: object) -> tuple[object, Mapping[str, object]]:
-        """What kind of thing it is, and what it holds by the ending of each path."""
+    def _children(self, value: object) -> tuple[object, Mapping[str, object]]:
+        """The kind of a value, and the values inside it, each under the suffix for its path."""
         if isinstance(value, Mapping):
             items = {f"[{key!r}]": it for key, it in value.items() if isinstance(key, (*_PLAIN, tuple))}
             return sorted(items), dict(sorted(items.items()))
@@ -137,27 +146,24 @@ class _Walk:
         if isinstance(value, type | ModuleType):
             self._add_scopes(value)
             return value.__name__, {}
-        if isinstance(value, FunctionType) and _is_users(value):
-            return value.__name__, self._read_by(value)
+        if isinstance(value, FunctionType) and _is_user_code(value):
+            return value.__name__, self._dependencies(value)
         wrapped = ("__func__", "__self__", "__wrapped__", "fget", "func", "args", "keywords")
-        if (
-            inspect.isroutine(value)
-            or isinstance(value, functools.partial | property)
-            or hasattr(type(value), "cache_info")
-        ):
-            return getattr(value, "__name__", None), {
-                f".{it}": getattr(value, it) for it in wrapped if hasattr(value, it)
-            }
+        is_cached = hasattr(type(value), "cache_info")
+        if inspect.isroutine(value) or isinstance(value, functools.partial | property) or is_cached:
+            children = {f".{name}": getattr(value, name) for name in wrapped if hasattr(value, name)}
+            return getattr(value, "__name__", None), children
         kind = type(value)
         self._add_scopes(kind)
         # The objects of libraries, such as loggers and generators, hold a state that is no setting.
         is_record = dataclasses.is_dataclass(value) or kind.__name__.endswith(("Namespace", "Config"))
-        if not (is_record or _is_users(kind) or isinstance(value, torch.nn.Module)):
+        if not (is_record or _is_user_code(kind) or isinstance(value, torch.nn.Module)):
             return kind.__name__, {}
         slots = {name: getattr(value, name, None) for name in getattr(kind, "__slots__", ())}
         return kind.__name__, {f".{name}": it for name, it in (slots | getattr(value, "__dict__", {})).items()}
 
-    def _read_by(self, function: FunctionType) -> dict[str, object]:
+    def _dependencies(self, function: FunctionType) -> dict[str, object]:
+        """The globals, closure variables, defaults and code that a function depends on."""
         code = function.__code__
         instructions = list(_instructions(code))
         self._names.update(it.argval for it in instructions if it.opcode in dis.hasname)

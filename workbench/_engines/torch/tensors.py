@@ -1,4 +1,4 @@
-"""A module's tensors: which there are, and the way between them and NumPy."""
+"""Lists a module's tensors, and copies them to and from NumPy."""
 
 import re
 from collections.abc import Iterator
@@ -15,7 +15,7 @@ from workbench._graph.outline import Outline, Slot
 from workbench._graph.store import Buffer, Marks, Params, ParamStore
 
 CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
-_WEIGHTS: list[tuple[Any, str]] = [
+_WEIGHT_NAMES: list[tuple[Any, str]] = [
     ((nn.Linear, *CONVOLUTIONS, nn.Embedding, nn.EmbeddingBag), "weight"),
     (nn.MultiheadAttention, "(in|q|k|v)_proj_weight"),
     ((nn.RNNBase, nn.RNNCellBase), r"weight_(ih|hh|hr)(_l\d+(_reverse)?)?"),
@@ -23,19 +23,20 @@ _WEIGHTS: list[tuple[Any, str]] = [
 
 
 def is_transposed_linear(layer: nn.Module) -> bool:
-    """Hugging Face's GPT-2 and its kin are made of these."""
+    """Whether the layer is Hugging Face's `Conv1D`, the linear layer of GPT-2 and related models."""
     return type(layer).__name__ == "Conv1D" and hasattr(layer, "nf")
 
 
 def _slots_of(prefix: str, layer: nn.Module) -> Iterator[tuple[torch.Tensor, Slot]]:
+    """The layer's own parameters and persistent buffers, each with its slot in the outline."""
+
     def slot(name: str, tensor: torch.Tensor, kind: Any, groups: int = 0) -> tuple[torch.Tensor, Slot]:
         path = f"{prefix}.{name}".lstrip(".")
         learns = kind != "buffer" and tensor.requires_grad
-        return tensor, Slot(
-            (path,), tuple(tensor.shape), str(tensor.dtype).removeprefix("torch."), kind, learns, groups
-        )
+        dtype = str(tensor.dtype).removeprefix("torch.")
+        return tensor, Slot((path,), tuple(tensor.shape), dtype, kind, learns, groups)
 
-    pattern = next((names for kinds, names in _WEIGHTS if isinstance(layer, kinds)), None)
+    pattern = next((names for kinds, names in _WEIGHT_NAMES if isinstance(layer, kinds)), None)
     groups = layer.groups if isinstance(layer, CONVOLUTIONS) and layer.transposed else 0
     if is_transposed_linear(layer):
         pattern = "weight"
@@ -51,16 +52,21 @@ def _slots_of(prefix: str, layer: nn.Module) -> Iterator[tuple[torch.Tensor, Slo
 
 
 def _unwrapped_layers(module: nn.Module, prefix: str = "") -> Iterator[tuple[str, nn.Module]]:
-    yield prefix, (module := unwrapped(module))
+    module = unwrapped(module)
+    yield prefix, module
     for name, child in module._modules.items():  # noqa: SLF001
         if child is not None:
             yield from _unwrapped_layers(child, f"{prefix}.{name}".lstrip("."))
 
 
 def outline_of(module: nn.Module, *, plain_paths: bool = False) -> Outline:
-    """With `plain_paths`, the wrappers of torch.compile and DataParallel add nothing to the names."""
+    """The outline of the module's tensors, in which tied tensors share one slot.
+
+    With `plain_paths`, the wrappers of torch.compile and DataParallel add nothing to the names.
+    """
     slots: dict[int, Slot] = {}
-    for prefix, layer in _unwrapped_layers(module) if plain_paths else module.named_modules(remove_duplicate=False):
+    layers = _unwrapped_layers(module) if plain_paths else module.named_modules(remove_duplicate=False)
+    for prefix, layer in layers:
         for tensor, slot in _slots_of(prefix, layer):
             if known := slots.get(id(tensor)):
                 first, second = (slot, known) if slot.kind == "weights" != known.kind else (known, slot)
@@ -70,7 +76,7 @@ def outline_of(module: nn.Module, *, plain_paths: bool = False) -> Outline:
 
 
 def embeddings_of(module: nn.Module, outline: Outline) -> list[str]:
-    """The layers that are only looked up. One that is tied to a linear layer is as large as that layer needs."""
+    """The names of the embedding tables. One that is tied to a linear layer counts as that layer, and is left out."""
     tables: set[int] = set()
     others: set[int] = set()
     for layer in module.modules():
@@ -84,7 +90,10 @@ def check_no_shared_memory(module: nn.Module) -> None:
     for name, tensor in module.named_parameters():
         if type(tensor.data) is not torch.Tensor or tensor.layout != torch.strided:
             raise ValueError(f"parameter {name!r} is sharded, sparse or quantized; only plain tensors can be pruned")
-        if tensor.numel() and (owner := owners.setdefault((tensor.device, tensor.data_ptr()), name)) != name:
+        if not tensor.numel():
+            continue
+        owner = owners.setdefault((tensor.device, tensor.data_ptr()), name)
+        if owner != name:
             raise ValueError(
                 f"parameters {owner!r} and {name!r} share their memory, but are not one parameter. Tie them as in "
                 "b.weight = a.weight, or for a transpose use F.linear(x, a.weight.t()) in forward"
@@ -92,7 +101,7 @@ def check_no_shared_memory(module: nn.Module) -> None:
 
 
 def tensor_at(module: nn.Module, slot: Slot) -> torch.Tensor:
-    """Looked up each time, since `forward` may put a new buffer in the place of an old one."""
+    """The slot's tensor. It is looked up each time, since `forward` may replace a buffer with a new one."""
     found: Any = module
     for name in slot.paths[0].split("."):
         try:
@@ -104,13 +113,15 @@ def tensor_at(module: nn.Module, slot: Slot) -> torch.Tensor:
 
 
 def as_array(tensor: torch.Tensor) -> NDArray[Any]:
-    """It may share the tensor's memory."""
+    """The tensor as an array, in float32 if it holds floats. The two may share their memory."""
     tensor = tensor.detach().cpu()
     return (tensor.float() if tensor.is_floating_point() else tensor).numpy(force=True)
 
 
-def copied_out(slot: Slot, tensor: torch.Tensor) -> NDArray[Any]:
-    if (shape := None if tensor is None else tuple(tensor.shape)) != slot.shape:
+def copy_out(slot: Slot, tensor: torch.Tensor) -> NDArray[Any]:
+    """A C-ordered copy of the tensor, in the layout that policies use."""
+    shape = None if tensor is None else tuple(tensor.shape)
+    if shape != slot.shape:
         raise ValueError(
             f"the module changed the shape of {slot.paths[0]!r} from {slot.shape} to {shape}, so that a run could not "
             "be saved; if it is only a cache, register it with persistent=False"
@@ -122,8 +133,8 @@ def copy_in(slot: Slot, tensor: torch.Tensor, array: NDArray[Any]) -> None:
     tensor.detach().copy_(torch.from_numpy(np.require(slot.theirs(array), requirements="W")))
 
 
-def start_mask(weights: NDArray[Any]) -> Marks:
-    """Zeros are taken as pruned, except in a layer that has nothing else: that is a way to initialise it."""
+def mask_from_zeros(weights: NDArray[Any]) -> Marks:
+    """The mask that the weights imply: zeros count as pruned, unless a layer was initialised to all zeros."""
     mask: Marks = np.not_equal(weights, 0, order="C")
     return mask if 0 < np.count_nonzero(mask) < mask.size else np.broadcast_to(True, mask.shape)
 
@@ -132,9 +143,9 @@ def params_of(module: nn.Module, outline: Outline, masks: dict[str, Marks] | Non
     params = {}
     for slot in outline.slots:
         params[slot.name] = store = ParamStore()
-        store[Buffer.WEIGHTS] = values = copied_out(slot, tensor_at(module, slot))
+        store[Buffer.WEIGHTS] = values = copy_out(slot, tensor_at(module, slot))
         if slot.is_layer:
-            store[Buffer.MASK] = start_mask(values) if masks is None else masks[slot.name]
+            store[Buffer.MASK] = mask_from_zeros(values) if masks is None else masks[slot.name]
             values += 0  # A mask of PyTorch's leaves -0.0 in place of a negative weight.
     return params
 

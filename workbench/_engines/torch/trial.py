@@ -9,33 +9,35 @@ import torch
 
 from workbench._data.part import Samples
 from workbench._data.task_spec import TaskSpec
-from workbench._engines.torch.heads import head_of
-from workbench._engines.torch.modes import eagerly
-from workbench._engines.torch.module_info import Chance, ModuleInfo, ModuleTraits, same_answers
-from workbench._engines.torch.rng import PrivateDraws, swapped_in
+from workbench._engines.torch.inspection.heads import head_of
+from workbench._engines.torch.modes import eager_mode
+from workbench._engines.torch.module_info import ModuleInfo, ModuleTraits, RngUse, same_answers
+from workbench._engines.torch.rng import PrivateRng, seeded_global_rng
 from workbench._engines.torch.runner import Runner, check_device
 from workbench._engines.torch.settings import calls_compiled_code
-from workbench._engines.torch.tensors import as_array, copied_out, tensor_at
+from workbench._engines.torch.tensors import as_array, copy_out, tensor_at
 
-_MOST_ANSWERS = 64
+_SAMPLE_OUTPUTS = 64
 
 
-def try_out(held: ModuleInfo, samples: Samples, spec: TaskSpec, batch_size: int | None) -> ModuleTraits:
-    """Without a `batch_size` it is only to predict."""
-    check_device(held.device)
-    with torch.inference_mode(False), torch.enable_grad(), eagerly():
-        module_traits = _observed(Runner(held, held.start, ModuleTraits()), samples, spec, batch_size)
-        module_traits = replace(module_traits, calls_compiled_code=calls_compiled_code(held.module))
-        if held.device != "cpu" or not any(len(slot.shape) > 3 for slot in held.outline.layers):
+def try_out(module_info: ModuleInfo, samples: Samples, spec: TaskSpec, batch_size: int | None) -> ModuleTraits:
+    """The traits that a dry run of the module shows. Without a `batch_size`, training mode is not tried."""
+    check_device(module_info.device)
+    with torch.inference_mode(False), torch.enable_grad(), eager_mode():
+        module_traits = _detect(Runner(module_info, module_info.start, ModuleTraits()), samples, spec, batch_size)
+        module_traits = replace(module_traits, calls_compiled_code=calls_compiled_code(module_info.module))
+        if module_info.device != "cpu" or not any(len(slot.shape) > 3 for slot in module_info.outline.layers):
             return module_traits
         try:
-            other = _observed(Runner(held, held.start, ModuleTraits(channels_last=True)), samples, spec, batch_size)
-        except ValueError:  # as when it calls view() on an image
+            other = _detect(
+                Runner(module_info, module_info.start, ModuleTraits(channels_last=True)), samples, spec, batch_size
+            )
+        except ValueError:  # It may call view() on an image, for one.
             return module_traits
-    return replace(module_traits, channels_last=same_answers(module_traits.answers, other.answers))
+    return replace(module_traits, channels_last=same_answers(module_traits.sample_outputs, other.sample_outputs))
 
 
-def _observed(runner: Runner, samples: Samples, spec: TaskSpec, batch_size: int | None) -> ModuleTraits:
+def _detect(runner: Runner, samples: Samples, spec: TaskSpec, batch_size: int | None) -> ModuleTraits:
     # Three is neither a usual batch size nor the one that trains below, so a fixed one shows.
     x, _ = runner.upload(samples, np.arange(3) % len(samples))
     runner.set_training(False)
@@ -43,57 +45,68 @@ def _observed(runner: Runner, samples: Samples, spec: TaskSpec, batch_size: int 
         with torch.no_grad():
             outputs = runner.call(x)
         runner.module_traits = replace(runner.module_traits, output_shape=tuple(outputs.shape[1:]))
-        head, takes_log = head_of(runner, x, spec)
-    is_random = bool(draws and draws.draws)
-    answers = as_array(outputs).ravel()[:: max(1, outputs.numel() // _MOST_ANSWERS)].copy()
+        head, returns_log = head_of(runner, x, spec)
+    rng_use: RngUse = "global" if draws is None else "private" if draws.draws else "none"
+    stride = max(1, outputs.numel() // _SAMPLE_OUTPUTS)
+    module_traits = replace(
+        runner.module_traits,
+        heads={False: head},
+        returns_log={False: returns_log},
+        rng_use={False: rng_use},
+        sample_outputs=as_array(outputs).ravel()[::stride].copy() if rng_use == "none" else None,
+    )
+    return (
+        module_traits
+        if batch_size is None
+        else _with_training_traits(runner, module_traits, x[: min(2, batch_size)], spec)
+    )
 
-    chances: dict[bool, Chance] = {False: "global" if draws is None else "private" if is_random else "none"}
-    module_traits = replace(runner.module_traits, heads={False: head}, takes_log={False: takes_log}, chances=chances)
-    module_traits = replace(module_traits, answers=answers if chances[False] == "none" else None)
-    return module_traits if batch_size is None else _in_training(runner, module_traits, x[: min(2, batch_size)], spec)
 
-
-def _in_training(runner: Runner, module_traits: ModuleTraits, x: torch.Tensor, spec: TaskSpec) -> ModuleTraits:
+def _with_training_traits(runner: Runner, module_traits: ModuleTraits, x: torch.Tensor, spec: TaskSpec) -> ModuleTraits:
     runner.set_training(True)
     with _seeded(runner) as draws:
         outputs = runner.call(x)
-        forward = draws.draws if draws else 0
+        forward_draws = draws.draws if draws else 0
         _check_own_parameters(runner, outputs)
         runner.backward(outputs.sum())
-    for slot in runner.held.outline.slots:
+    for slot in runner.module_info.outline.slots:
         if slot.kind == "buffer":
-            copied_out(slot, tensor_at(runner.module, slot))
+            copy_out(slot, tensor_at(runner.module, slot))
     # Checkpointing draws again in the backward pass, and gets the same numbers only from the global generator.
-    chance: Chance = "global" if draws is None or draws.draws > forward else "private" if forward else "none"
+    rng_use: RngUse = (
+        "global" if draws is None or draws.draws > forward_draws else "private" if forward_draws else "none"
+    )
     with _seeded(runner):
-        head, takes_log = head_of(runner, x, spec)
+        head, returns_log = head_of(runner, x, spec)
     return replace(
         module_traits,
         heads=module_traits.heads | {True: head},
-        takes_log=module_traits.takes_log | {True: takes_log},
-        chances=module_traits.chances | {True: chance},
+        returns_log=module_traits.returns_log | {True: returns_log},
+        rng_use=module_traits.rng_use | {True: rng_use},
     )
 
 
 def _check_own_parameters(runner: Runner, outputs: torch.Tensor) -> None:
-    """A copy of a function still calls the layers of the original, which no step would train and no cut would reach."""
+    """Refuse a copy whose functions still call the original's layers, which no step would train and no cut reach."""
     used: dict[int, torch.Tensor] = {}
     seen = set()
-    steps: list[Any] = [outputs.grad_fn]
-    while steps:
-        if (step := steps.pop()) is not None and step not in seen:
-            seen.add(step)
-            steps += [earlier for earlier, _ in step.next_functions]
-            if hasattr(step, "variable"):
-                used[id(step.variable)] = step.variable
+    pending: list[Any] = [outputs.grad_fn]
+    while pending:
+        if (grad_node := pending.pop()) is not None and grad_node not in seen:
+            seen.add(grad_node)
+            pending += [earlier for earlier, _ in grad_node.next_functions]
+            if hasattr(grad_node, "variable"):
+                used[id(grad_node.variable)] = grad_node.variable
     unused = [(path, it) for path, it in runner.module.named_parameters() if used.pop(id(it), None) is None]
-    for path, own in unused:
-        if any(own.shape == other.shape and torch.equal(own, other.to(own)) for other in used.values()):
+    for path, parameter in unused:
+        if any(
+            parameter.shape == other.shape and torch.equal(parameter, other.to(parameter)) for other in used.values()
+        ):
             raise ValueError(
                 f"the module's forward reaches {path!r} through a lambda, a closure or a global variable, so a copy "
                 "of the module would still use the original's; make that function a method of the module"
             )
 
 
-def _seeded(runner: Runner) -> AbstractContextManager[PrivateDraws | None]:
-    return PrivateDraws(0) if runner.device.type == "cpu" else swapped_in(0, runner.device)
+def _seeded(runner: Runner) -> AbstractContextManager[PrivateRng | None]:
+    return PrivateRng(0) if runner.device.type == "cpu" else seeded_global_rng(0, runner.device)

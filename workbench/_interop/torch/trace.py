@@ -19,7 +19,7 @@ from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
 from workbench._engines.torch.copies import plain_copy
-from workbench._engines.torch.rng import PrivateDraws
+from workbench._engines.torch.rng import PrivateRng
 from workbench._engines.torch.runner import LIBRARY_FOLDERS
 from workbench._forking import Lock
 from workbench._graph.store import Floats
@@ -45,10 +45,10 @@ class Place:
 class Wrapper(torch.nn.Module):
     """Calls the user's module as a user would, so that defaults and hooks apply and a bare layer is a layer."""
 
-    def __init__(self, model: torch.nn.Module, were_normed: set[torch.nn.Module], *, channels_first: bool) -> None:
+    def __init__(self, model: torch.nn.Module, weight_normed: set[torch.nn.Module], *, channels_first: bool) -> None:
         super().__init__()
         self.model = model
-        self.were_normed = were_normed
+        self.weight_normed = weight_normed
         self._channels_first = channels_first
 
     def forward(self, x: torch.Tensor) -> Any:
@@ -74,7 +74,7 @@ def trace(wrapper: Wrapper, batch_shape: tuple[int, ...], *, training: bool) -> 
     while True:
         tracer = _Tracer(answers)
         try:
-            with _tracing, PrivateDraws(0):
+            with _tracing, PrivateRng(0):
                 return tracer.trace(wrapper.train(training))
         except _Question as question:
             tracer.graph.output(question.node)
@@ -207,7 +207,7 @@ class DryRun(fx.Interpreter):
         self.batch_shape = batch_shape
 
     def on_zeros(self) -> Any:
-        with torch.no_grad(), PrivateDraws(0), warnings.catch_warnings(action="ignore"):
+        with torch.no_grad(), PrivateRng(0), warnings.catch_warnings(action="ignore"):
             return self.run(torch.zeros(self.batch_shape, dtype=torch.float32, device="cpu"))
 
     def call_function(self, target: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -242,5 +242,5 @@ def evaluated(root: Wrapper, x: Floats, mode: WithoutDropout | None = None) -> A
     """What the module itself, untraced, makes of a channels-last batch."""
     # `contiguous` would leave a single channel with channels-last strides, which a later `view` cannot take.
     batch = torch.tensor(x).movedim(-1, 1).clone(memory_format=torch.contiguous_format)
-    with torch.no_grad(), PrivateDraws(0), warnings.catch_warnings(action="ignore"), mode or WithoutDropout():
+    with torch.no_grad(), PrivateRng(0), warnings.catch_warnings(action="ignore"), mode or WithoutDropout():
         return root.eval()(batch).numpy()

@@ -86,7 +86,7 @@ class Weights:
                 {"weight", "bias"} <= self.paths.keys() and self._trains("weight") != self._trains("bias")
             ),
             "has a parametrization; its present weights are imported, and train as plain weights": (
-                module is not None and (parametrize.is_parametrized(module) or module in self._root.were_normed)
+                module is not None and (parametrize.is_parametrized(module) or module in self._root.weight_normed)
             ),
         }
         return [caution for caution, applies in cautions.items() if applies]

@@ -11,7 +11,7 @@ from torch.nn.utils import parametrize, prune
 from torch.nn.utils.weight_norm import WeightNorm
 
 from workbench import nn
-from workbench._engines.torch.copies import copy_of, hooks_of, is_weight_norm, unwrapped
+from workbench._engines.torch.copies import copy_of, is_weight_norm, pre_hooks_of, unwrapped
 from workbench._engines.torch.modes import without_autocast
 from workbench._graph.graph import Graph
 from workbench._graph.node import Node
@@ -102,7 +102,7 @@ def _assign(module: torch.nn.Module, values: dict[str, Floats]) -> None:
 
 
 def _assign_one(owner: torch.nn.Module, name: str, value: torch.Tensor) -> None:
-    for hook in hooks_of(owner):
+    for hook in pre_hooks_of(owner):
         if isinstance(hook, prune.BasePruningMethod) and hook._tensor_name == name:  # noqa: SLF001
             getattr(owner, f"{name}_orig").copy_(value)
             getattr(owner, f"{name}_mask").copy_(value != 0)

@@ -1,4 +1,4 @@
-"""An `UpdateRule` by PyTorch's own functions. The rule's state is only its moments and the run's step."""
+"""Carries out an `UpdateRule` with PyTorch's functional optimizers. The only state is the moments and the step."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -16,44 +16,46 @@ _FLUSH_EVERY = 100
 _NEGLIGIBLE = 1e-30
 
 
-class Updates:
+class Optimizer:
     def __init__(self, rule: UpdateRule, parameters: Mapping[str, torch.Tensor], device: torch.device) -> None:
         self._rule = rule
         self._parameters = parameters
         self._is_fused = device.type != "mps"
         self.moments = {name: [torch.zeros_like(it) for _ in range(rule.moments)] for name, it in parameters.items()}
-        counts_beside = self._is_fused and rule.kind == "adamw"
-        self._counts = torch.zeros(len(parameters), dtype=torch.float32, device=device if counts_beside else "cpu")
-        self._each_count = list(self._counts)
+        counts_on_device = self._is_fused and rule.kind == "adamw"
+        self._step_counts = torch.zeros(
+            len(parameters), dtype=torch.float32, device=device if counts_on_device else "cpu"
+        )
+        self._step_count_views = list(self._step_counts)
 
     @torch.no_grad()
     def step(self, step: int, rate: float) -> None:
-        """Use up the gradients. As in PyTorch, a parameter that has none is left alone."""
+        """Update the parameters and clear their gradients. As in PyTorch, one that has no gradient is left alone."""
         rule = self._rule
         values = []
         grads = []
-        last = []
-        first: list[Any] = []
+        last_moments = []
+        first_moments: list[Any] = []
         for name, parameter in self._parameters.items():
             if (grad := parameter.grad) is not None:
                 values.append(parameter)
                 grads.append(grad.to_dense() if grad.is_sparse else grad)
-                first.append(self.moments[name][0])
-                last.append(self.moments[name][-1])
+                first_moments.append(self.moments[name][0])
+                last_moments.append(self.moments[name][-1])
                 parameter.grad = None
-        self._counts.fill_(step)
-        counts = self._each_count[: len(values)]
+        self._step_counts.fill_(step)
+        counts = self._step_count_views[: len(values)]
         shared: dict[str, Any] = {"lr": rate, "weight_decay": rule.weight_decay, "maximize": False}
         if rule.kind == "sgd":
-            sgd(values, grads, first, momentum=rule.beta1, dampening=0, nesterov=False, **shared)
+            sgd(values, grads, first_moments, momentum=rule.beta1, dampening=0, nesterov=False, **shared)
         elif rule.kind == "adamw":
             options: dict[str, Any] = {"amsgrad": False, "beta1": rule.beta1, "beta2": rule.beta2, "eps": rule.eps}
-            adamw(values, grads, first, last, [], counts, fused=self._is_fused, **options, **shared)
+            adamw(values, grads, first_moments, last_moments, [], counts, fused=self._is_fused, **options, **shared)
         elif rule.kind == "rmsprop":
             rmsprop(
                 values,
                 grads,
-                first,
+                first_moments,
                 [],
                 [],
                 counts,
@@ -64,7 +66,7 @@ class Updates:
                 **shared,
             )
         else:
-            adagrad(values, grads, first, counts, lr_decay=0, eps=rule.eps, **shared)
+            adagrad(values, grads, first_moments, counts, lr_decay=0, eps=rule.eps, **shared)
         if (step + 1) % _FLUSH_EVERY == 0:
             for moment in (it for moments in self.moments.values() for it in moments):
                 moment.copy_(torch.nn.functional.hardshrink(moment, _NEGLIGIBLE))

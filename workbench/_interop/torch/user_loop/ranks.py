@@ -17,14 +17,17 @@ def _subclasses(kind: type[object]) -> list[type[object]]:
 
 
 class Ranks:
-    """Until `join` has found others, this process is the only rank. After that, all must make the same calls."""
+    """Collective operations over the processes that train a module.
+
+    Until `join` has found others, this process is the only rank. After that, all must make the same calls.
+    """
 
     def __init__(self, module: torch.nn.Module) -> None:
         self._module = module
         self._group: Any = None
 
     @property
-    def are_several(self) -> bool:
+    def is_distributed(self) -> bool:
         return self._group is not None and distributed.is_initialized()
 
     def join(self) -> bool:
@@ -35,37 +38,37 @@ class Ranks:
         """
         if self._group is not None or not distributed.is_available() or not distributed.is_initialized():
             return False
-        own = {id(it) for it in self._module.parameters()}
+        parameter_ids = {id(it) for it in self._module.parameters()}
         instances = gc.get_referrers(*_subclasses(DistributedDataParallel))
         for wrapper in (it for it in instances if issubclass(type(it), DistributedDataParallel)):
-            if hasattr(wrapper, "reducer") and any(id(it) in own for it in wrapper.parameters()):
+            if hasattr(wrapper, "reducer") and any(id(it) in parameter_ids for it in wrapper.parameters()):
                 self._group = wrapper.process_group
                 return True
         return False
 
     def _on_own_device(self) -> AbstractContextManager[Any]:
-        """NCCL sends objects by way of the current GPU, which need not be this rank's."""
+        """Make this rank's GPU the current one, since NCCL sends objects by way of that."""
         device = next(self._module.parameters()).device
         return torch.cuda.device(device) if device.type == "cuda" else nullcontext()
 
-    def first(self, value: _T) -> _T:
+    def broadcast(self, value: _T) -> _T:
         """The first rank's value."""
         values = [value]
-        if self.are_several:
+        if self.is_distributed:
             with self._on_own_device():
                 distributed.broadcast_object_list(values, distributed.get_global_rank(self._group, 0), self._group)
         return values[0]
 
-    def each(self, value: _T) -> list[_T]:
+    def all_gather(self, value: _T) -> list[_T]:
         """Every rank's value."""
-        if not self.are_several:
+        if not self.is_distributed:
             return [value]
         values = [value] * distributed.get_world_size(self._group)
         with self._on_own_device():
             distributed.all_gather_object(values, value, self._group)
         return values
 
-    def copy_from_first(self, tensors: Iterable[torch.Tensor]) -> None:
+    def broadcast_tensors(self, tensors: Iterable[torch.Tensor]) -> None:
         for tensor in tensors:
             values = tensor.detach().contiguous()
             distributed.broadcast(values, distributed.get_global_rank(self._group, 0), self._group)

@@ -14,22 +14,22 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 from workbench._checks import whole_number
 from workbench._engines.torch.copies import check_parameters, checked_module, plain_path, unwrapped, without_wrappers
 from workbench._engines.torch.masks import Masks
-from workbench._engines.torch.modes import eagerly, never_compiled, without_autocast
-from workbench._engines.torch.probes import PassingHook
-from workbench._engines.torch.ranks import Ranks
+from workbench._engines.torch.modes import eager_mode, never_compiled, without_autocast
+from workbench._engines.torch.probes import TransientHook
 from workbench._engines.torch.tensors import (
     as_array,
     check_no_shared_memory,
     embeddings_of,
+    mask_from_zeros,
     outline_of,
-    start_mask,
     tensor_at,
 )
-from workbench._engines.torch.watched_step import WatchedStep
 from workbench._graph.outline import Slot
 from workbench._graph.shapes import Shape, checked_shape
 from workbench._graph.store import Floats, Ints, Marks
 from workbench._interop.torch.importer import Reading
+from workbench._interop.torch.user_loop.ranks import Ranks
+from workbench._interop.torch.user_loop.step_recorder import StepRecorder
 from workbench._notices import quoted, warn
 from workbench._ops.feature_order import with_their_flattens
 from workbench._pruning.criteria import needs_probe
@@ -95,7 +95,9 @@ class OwnLoop:
                 "regrow must have an until_step in your own loop, whose length the pruner cannot know; "
                 "three quarters of the steps is usual"
             )
-        start = {slot.name: start_mask(slot.ours(as_array(tensor_at(module, slot)))) for slot in self._outline.layers}
+        start = {
+            slot.name: mask_from_zeros(slot.ours(as_array(tensor_at(module, slot)))) for slot in self._outline.layers
+        }
         self._begin(0, start, start, None)
         for message in unpruned_warnings(self._outline):
             warn(message)
@@ -106,8 +108,8 @@ class OwnLoop:
 
     def _start_unhooked(self) -> None:
         self._ranks = Ranks(self._module)
-        self._batch: WatchedStep | None = None
-        self._batch_before: WatchedStep | None = None
+        self._batch: StepRecorder | None = None
+        self._batch_before: StepRecorder | None = None
         self._optimizers: list[torch.optim.Optimizer] = []
         self._listens = False
         self._watching = ExitStack()
@@ -130,7 +132,7 @@ class OwnLoop:
                 layer = self._module
                 for name in names:
                     layer = unwrapped(layer.get_submodule(name))
-                hook = PassingHook(partial(_note_loaded, self._loaded, leaf, slot))
+                hook = TransientHook(partial(_note_loaded, self._loaded, leaf, slot))
                 hooks.enter_context(layer.register_load_state_dict_post_hook(hook))  # type: ignore[no-untyped-call]
 
     @without_autocast()
@@ -204,11 +206,11 @@ class OwnLoop:
 
     def _agree(self) -> None:
         """Take the first rank's masks and weights. Other seeds may have given the other ranks their own."""
-        if self._ranks.are_several:
-            start, masks, overdue = self._ranks.first((self._start, self._masks.arrays, self._overdue))
+        if self._ranks.is_distributed:
+            start, masks, overdue = self._ranks.broadcast((self._start, self._masks.arrays, self._overdue))
             self._begin(self.steps_done, start, masks, self._input_shape)
             self._overdue = overdue
-            self._ranks.copy_from_first(tensor_at(self._module, slot) for slot in self._slots)
+            self._ranks.broadcast_tensors(tensor_at(self._module, slot) for slot in self._slots)
         self._ranks_agree = True
 
     def _follow_load(self) -> None:
@@ -216,8 +218,8 @@ class OwnLoop:
         if not self._loaded:
             return
         masks = {name: self._masks.arrays[name] for name in self._pruner.layers}
-        loaded = {name: start_mask(weights) for name, weights in self._loaded.items()}
-        if self._batch is not None and self._batch.has_lost_tensors():
+        loaded = {name: mask_from_zeros(weights) for name, weights in self._loaded.items()}
+        if self._batch is not None and self._batch.parameters_were_replaced():
             self._batch = None
         if self.steps_done == 0:
             self._begin(0, {**self._start, **masks, **loaded}, masks | loaded, self._input_shape)
@@ -248,9 +250,9 @@ class OwnLoop:
         if self._batch is not None and not self._batch.has_trained:
             return True  # The criterion will say what it lacks.
         for batch in (self._batch, self._batch_before):
-            if all(self._ranks.each(batch is not None and batch.is_finite())) and batch is not None:
+            if all(self._ranks.all_gather(batch is not None and batch.is_finite())) and batch is not None:
                 if self._pruning.criterion == "wanda":
-                    batch.pool_inputs(self._ranks)
+                    batch.gather_inputs(self._ranks)
                 self._batch = batch
                 return True
         return False
@@ -267,7 +269,7 @@ class OwnLoop:
             )
         edit = self._pruner.edit(self, step, _NO_BATCH)
         if self._ranks_agree:  # Before that, one rank alone may be asking for the masks, and `_agree` is to come.
-            edit = self._ranks.first(edit)
+            edit = self._ranks.broadcast(edit)
         cleared = ((self._outline.slot_of(key), marked) for key, marked in edit.cleared.items())
         kept = {it.name: self._masks.arrays[it.name] & ~marked for it, marked in cleared if it and it.learns}
         for slot in (it for it in self._slots if self._optimizers and it.name in edit.masks):
@@ -307,19 +309,19 @@ class OwnLoop:
         self._batch = None
         self._optimizers = optimizers = []
         if inputs or self._awaits_shape:
-            importlib.import_module("torch._dynamo")  # `eagerly` must also hold for what is compiled after this.
+            importlib.import_module("torch._dynamo")  # `eager_mode` must also hold for what is compiled after this.
         if inputs or gradients:
             norms_only = self._pruning.criterion == "wanda"
-            self._batch = WatchedStep(
+            self._batch = StepRecorder(
                 self._module, self._slots, inputs=inputs, gradients=gradients, norms_only=norms_only
             )
             self._watching.callback(self._batch.close)
         if self._regrows(coming):
             self._watching.enter_context(register_optimizer_step_pre_hook(lambda it, *_: optimizers.append(it)))
         if self._awaits_shape:
-            hook = PassingHook(partial(_note_shape, self._seen_shapes))
+            hook = TransientHook(partial(_note_shape, self._seen_shapes))
             self._watching.enter_context(self._module.register_forward_pre_hook(hook))
-            self._watching.enter_context(eagerly())
+            self._watching.enter_context(eager_mode())
 
     def weights(self) -> Weights:
         """The cut of step 0 sees loaded weights as they were loaded, even if a step has trained since."""

@@ -1,4 +1,4 @@
-"""Watches one step of a user's own loop for the inputs and gradients that the next edit reads."""
+"""Records, during one step of a user's own loop, the inputs and gradients that the next edit reads."""
 
 from collections.abc import Mapping
 from contextlib import ExitStack
@@ -7,28 +7,32 @@ import torch
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from workbench._engines.torch.modes import never_compiled
-from workbench._engines.torch.probes import LayerProbe, Watcher
-from workbench._engines.torch.ranks import Ranks
+from workbench._engines.torch.probes import InputRecorder, LayerProbe
 from workbench._engines.torch.tensors import as_array, tensor_at
 from workbench._graph.outline import Slot
 from workbench._graph.store import Marks
+from workbench._interop.torch.user_loop.ranks import Ranks
 
 
-class WatchedStep:
+class StepRecorder:
+    """Hooks that record the layers' inputs and gradients until `close` is called."""
+
     def __init__(
         self, module: torch.nn.Module, slots: list[Slot], *, inputs: bool, gradients: bool, norms_only: bool
     ) -> None:
         self._module = module
         self._layers = [(slot, tensor_at(module, slot)) for slot in slots]
-        self._watcher = Watcher(module, self._layers, inputs=inputs, norms_only=norms_only)
+        self._recorder = InputRecorder(module, self._layers, inputs=inputs, norms_only=norms_only)
         self._keeps_gradients = gradients
         self._gradients: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
-        """By the id of the weights: their gradient, and a copy for a loop that zeroes it in place."""
+        """Each gradient and a copy of it, by the id of its weights. The copy is for a loop that zeroes in place."""
         self.has_trained = False
         self._hooks = ExitStack()
-        self._hooks.callback(self._watcher.close)
-        for weights in (it for _, it in self._layers if it.requires_grad):
-            self._hooks.enter_context(weights.register_post_accumulate_grad_hook(self._after_backward))  # type: ignore[no-untyped-call]
+        self._hooks.callback(self._recorder.close)
+        for _, weights in self._layers:
+            if weights.requires_grad:
+                hook = weights.register_post_accumulate_grad_hook(self._after_backward)  # type: ignore[no-untyped-call]
+                self._hooks.enter_context(hook)
         if gradients:
             self._hooks.enter_context(register_optimizer_step_pre_hook(self._before_update))
 
@@ -40,7 +44,7 @@ class WatchedStep:
 
     @never_compiled
     def _before_update(self, optimizer: torch.optim.Optimizer, *_: object) -> None:
-        """By now the gradients are averaged over the ranks, and unscaled unless the optimizer is a fused one."""
+        """Take the gradients again, now that they are averaged over the ranks. Only a fused optimizer's are scaled."""
         scale = getattr(optimizer, "grad_scale", None)
         for weights in (it for group in optimizer.param_groups for it in group["params"]):
             if id(weights) in self._gradients and weights.grad is not None:
@@ -49,35 +53,36 @@ class WatchedStep:
 
     def close(self) -> None:
         self._hooks.close()
-        for key, (own, copy) in self._gradients.items():
-            gradient = (own.detach().clone() if own is not copy and own.to_dense().any() else copy).to_dense()
+        for key, (original, copy) in self._gradients.items():
+            is_newer = original is not copy and original.to_dense().any()
+            gradient = (original.detach().clone() if is_newer else copy).to_dense()
             self._gradients[key] = gradient, gradient
 
-    def has_lost_tensors(self) -> bool:
-        """Whether the module has other parameters than those watched, as after `load_state_dict(assign=True)`."""
+    def parameters_were_replaced(self) -> bool:
+        """Whether the module has other parameters than those hooked, as after `load_state_dict(assign=True)`."""
         return any(tensor_at(self._module, slot) is not weights for slot, weights in self._layers)
 
     def is_finite(self) -> bool:
-        """Passes whose inputs overflowed are left out. A layer must have another."""
-        calls = self._watcher.calls
-        for name, seen in calls.items():
-            calls[name] = [x for x in seen if x.isfinite().all()]
+        """Drop the inputs that overflowed, and say whether each layer still has inputs and finite gradients."""
+        calls = self._recorder.calls
+        for name, inputs in calls.items():
+            calls[name] = [x for x in inputs if x.isfinite().all()]
         return (
             self.has_trained and all(calls.values()) and all(it.isfinite().all() for it, _ in self._gradients.values())
         )
 
-    def pool_inputs(self, ranks: Ranks) -> None:
-        """Put the inputs of all ranks in the place of this one's."""
-        if ranks.are_several:
-            calls = self._watcher.calls
-            pooled = ranks.each({name: [as_array(x) for x in seen] for name, seen in calls.items()})
+    def gather_inputs(self, ranks: Ranks) -> None:
+        """Replace this rank's inputs with those of all ranks."""
+        if ranks.is_distributed:
+            calls = self._recorder.calls
+            gathered = ranks.all_gather({name: [as_array(x) for x in inputs] for name, inputs in calls.items()})
             calls.clear()
-            for name, seen in (item for rank in pooled for item in rank.items()):
-                calls[name] += map(torch.from_numpy, seen)
+            for name, inputs in (item for rank in gathered for item in rank.items()):
+                calls[name] += map(torch.from_numpy, inputs)
 
     def probes(self, masks: Mapping[str, Marks]) -> dict[str, LayerProbe]:
         gradients = {key: gradient for key, (gradient, _) in self._gradients.items()}
         return {
-            slot.name: LayerProbe(slot, masks[slot.name], gradients.get(id(weights)), self._watcher)
+            slot.name: LayerProbe(slot, masks[slot.name], gradients.get(id(weights)), self._recorder)
             for slot, weights in self._layers
         }

@@ -1,0 +1,1 @@
+"""What `TorchPruner` does inside a user's own training loop."""
