@@ -7,8 +7,8 @@ import pandas as pd
 import pytest
 
 import workbench as wb
-from workbench._data.dataset import with_encoder
 from workbench._data.tables.encoder import encoder_from_records, without_unused
+from workbench._data.variants import with_encoder
 
 RNG = np.random.default_rng(0)
 FIRST = pd.DataFrame({"a": RNG.normal(size=90), "b": RNG.normal(size=90), "line": ["01", "02", "X"] * 30, "y": 0.5})

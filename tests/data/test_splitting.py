@@ -10,7 +10,8 @@ from numpy.lib.stride_tricks import sliding_window_view
 
 import workbench as wb
 from workbench import nn
-from workbench._data.dataset import fingerprint_of, source_code_of, with_test_from_validation
+from workbench._data.dataset import fingerprint_of, source_code_of
+from workbench._data.variants import with_test_from_validation
 
 SPAN = 32
 

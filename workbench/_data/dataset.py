@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import contextlib
 import copy
 import hashlib
 import json
 import os
 import secrets
 from collections.abc import Callable, Hashable, Iterable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any, NoReturn, Self
 
 import numpy as np
@@ -18,14 +17,18 @@ from numpy.typing import NDArray
 from workbench._checks import flag
 from workbench._data.byte_inputs import holds_bytes
 from workbench._data.npz_file import is_name_pair, read_arrays
-from workbench._data.origin import FileCall
 from workbench._data.part import Part, Parts, Samples, checked_pair, checked_part, read_alike
-from workbench._data.splitting import Groups, Split, SplitOptions, Splitter, TooFewError, found_groups, given_groups
-from workbench._data.table_parts import drop_choices, encode_table, encoded_again, groups_in, target_list
-from workbench._data.tables.encoder import Encoder, columns_of
+from workbench._data.source_code import FileCall
+from workbench._data.splitting.groups import found_groups, given_groups
+from workbench._data.splitting.splitter import SplitOptions
+from workbench._data.table_parts import drop_choices, encode_table, target_list
+from workbench._data.tables.encoder import Encoder
 from workbench._data.tables.table import frame_table
 from workbench._data.targets import MULTILABEL, classes_to_json, resolve_task
 from workbench._data.task_spec import TaskSpec, column_names, spec_for
+from workbench._data.variants import with_encoder as with_encoder
+from workbench._data.variants import with_spec as with_spec
+from workbench._data.variants import with_test_from_validation as with_test_from_validation
 from workbench._extras import pd
 from workbench._forking import cached_property
 from workbench._notices import counted
@@ -293,48 +296,6 @@ def samples_of(data: Dataset) -> tuple[Samples, Samples]:
 def samples_for_test(data: Dataset) -> Samples | None:
     """The test samples, as engines read them."""
     return None if data._test is None else data._samples(data._test)  # noqa: SLF001
-
-
-def with_spec(data: Dataset, spec: TaskSpec) -> Dataset:
-    """The same rows under another goal, such as one with another scale for the targets."""
-    own, key = ((json.dumps(it.to_json()), it.scales_by_default) for it in (spec_of(data), spec))
-    return data if key == own else data._variant(key, lambda: {"_spec": spec})  # noqa: SLF001
-
-
-def with_encoder(data: Dataset, encoder: Encoder | None) -> Dataset:
-    """A table's rows as another encoder reads them. Without an encoder on both sides, it is `data` itself."""
-    if encoder is None or data.encoder is None or encoder == data.encoder:
-        return data
-
-    def changes() -> dict[str, Any]:
-        parts = {name: part for name, part in vars(data).items() if isinstance(part, Part)}
-        return dict(zip(parts, encoded_again(parts.values(), encoder), strict=True), _encoder=encoder)
-
-    return data._variant(encoder, changes)  # noqa: SLF001
-
-
-def with_test_from_validation(data: Dataset, share: float = 0.5) -> Dataset:
-    """The data with that share of its validation rows as the test set. ValueError if they cannot be divided.
-
-    Groups stay whole where they are enough. No model has trained on these rows, so it is safe to divide one.
-    """
-
-    def divided(part: Part) -> Split:
-        splitter = Splitter(part.labels, "y", spec_of(data).task, 0, share, 0)
-        if part.groups is not None:
-            with contextlib.suppress(TooFewError):
-                return splitter.split(Groups(part.groups, is_given=True))
-        with contextlib.suppress(TooFewError):
-            if part.cells is None or data.encoder is None:
-                return splitter.split(found_groups(part.pair[0]))
-            return splitter.split(groups_in(replace(part.cells.table), columns_of(data.encoder), part.cells.rows))
-        return splitter.split()
-
-    def changes() -> dict[str, Any]:
-        split = divided(part := data._validation)  # noqa: SLF001
-        return {"_validation": part.take(split.train), "_test": part.take(split.test), "_source_code": None}
-
-    return data._variant(share, changes)  # noqa: SLF001
 
 
 def is_split_by_groups(data: Dataset) -> bool:

@@ -7,12 +7,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from workbench._data.byte_inputs import are_undivided_bytes
-from workbench._data.dataset import Dataset, spec_of, with_encoder, with_spec
+from workbench._data.dataset import Dataset, spec_of
 from workbench._data.inputs import row_chunks
-from workbench._data.part import Part
 from workbench._data.tables.encoder import Encoder
 from workbench._data.targets import CLASSIFICATION
 from workbench._data.task_spec import Scaling, TaskSpec
+from workbench._data.variants import parts_of, with_encoder, with_spec
 
 
 def matched(data: Dataset, spec: TaskSpec, encoder: Encoder | None) -> Dataset:
@@ -42,15 +42,11 @@ def _with_targets_in_order(data: Dataset, spec: TaskSpec) -> Dataset:
     order = [names.index(name) for name in wanted]
 
     def changes() -> dict[str, Any]:
-        parts = {name: replace(part, labels=part.labels[:, order]) for name, part in _parts(data).items()}
+        parts = {name: replace(part, labels=part.labels[:, order]) for name, part in parts_of(data).items()}
         scaling = own.scaling and Scaling(*(tuple(values[at] for at in order) for values in own.scaling))
         return parts | {"_spec": replace(own, classes=spec.classes, columns=spec.columns, scaling=scaling)}
 
     return data._variant(("targets", *wanted), changes)  # noqa: SLF001
-
-
-def _parts(data: Dataset) -> dict[str, Part]:
-    return {name: part for name, part in vars(data).items() if isinstance(part, Part)}
 
 
 def _are_some(classes: NDArray[Any], known: NDArray[Any]) -> bool:
@@ -65,7 +61,7 @@ def _with_byte_inputs(data: Dataset, byte_inputs: bool | None) -> Dataset:
     own = spec_of(data)
     if byte_inputs is None or own.byte_inputs != (not byte_inputs) or data.encoder is not None:
         return data
-    parts = _parts(data)
+    parts = parts_of(data)
     inputs = [part.pair[0] for part in parts.values()]
     if byte_inputs and not are_undivided_bytes(x[rows] for x in inputs for rows in row_chunks(x.shape)):
         return data

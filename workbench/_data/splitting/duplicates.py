@@ -5,8 +5,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from workbench._data.hashing import hashed
 from workbench._data.inputs import row_chunks
+from workbench._data.splitting.hashing import hashed
 
 FEW_PATTERNS = 200
 _FEW_LEVELS = 20

@@ -13,9 +13,9 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from workbench._data.hashing import Hashes, hashed, mixed, powers
 from workbench._data.inputs import row_chunks
-from workbench._data.rescaled_windows import rescaled_overlaps
+from workbench._data.splitting.hashing import Hashes, hashed, mixed, powers
+from workbench._data.splitting.rescaled_windows import rescaled_overlaps
 
 Rows = NDArray[np.intp]
 

@@ -1,0 +1,1 @@
+"""The seeded, stratified split into training, validation and test rows, which keeps related samples in one part."""
