@@ -27,6 +27,7 @@ from workbench._graph import cost
 from workbench._graph.compaction import compact
 from workbench._graph.graph import Graph
 from workbench._graph.interpreter import needed_inputs
+from workbench._graph.node import Node
 from workbench._graph.parameters import add_working_buffers, check_shapes, checked_parameters
 from workbench._graph.source_traits import SourceTraits
 from workbench._graph.store import Params, ParamStore
@@ -94,7 +95,7 @@ class Network(Predicting):
             return spec
         return replace(spec, scaling=None)
 
-    def _answering(self, spec: TaskSpec) -> "Network":
+    def _with_head_for(self, spec: TaskSpec) -> "Network":
         is_regression = spec.classes is None
         has_softmax = isinstance(self._graph.output.op, Softmax)
         if self._traits.softmax is None or has_softmax == is_regression:
@@ -170,11 +171,15 @@ class Network(Predicting):
                 raise ValueError(f"grad (shape {grad.shape}) must have the shape of forward's output, {expected}")
             return self._pass.backward(self.params, grad)
 
+    def _live_weights(self) -> dict[Node, int]:
+        """The count of live weights in each layer that has a mask."""
+        return {node: cost.alive_count(node, self.params) for node in self._graph.weighted}
+
     @property
     def sparsity(self) -> float:
         """The share pruned among all Dense and Conv weights."""
         weights = sum(node.weight_count for node in self._graph.weighted)
-        alive = sum(cost.alive_count(node, self.params) for node in self._graph.weighted)
+        alive = sum(self._live_weights().values())
         return (weights - alive) / weights if weights else 0.0
 
     def summary(self) -> "pd.DataFrame":
@@ -218,7 +223,7 @@ class Network(Predicting):
         batch = np.random.default_rng(0).random(shape, np.float32)
         compacted = graph_of(self.compact()).weighted
         figures = {
-            "alive": sum(cost.alive_count(node, self.params) for node in self._graph.weighted),
+            "alive": sum(self._live_weights().values()),
             "multiplies": cost.live_multiplies(self._graph, self.params),
             "dense_weights": sum(node.weight_count for node in compacted),
             "dense_multiplies": sum(node.weight_count * node.weight_uses for node in compacted),
@@ -247,7 +252,7 @@ class Network(Predicting):
     def _quantized(self, data: Any, *, warns: bool) -> QuantizedNetwork:
         network = self
         if isinstance(data, Dataset):
-            network = self._answering(spec_of(data))
+            network = self._with_head_for(spec_of(data))
             data = matched(data, self._spec, self.encoder)
         graph, params = network._integer_part()  # noqa: SLF001
         description = Description(graph, copy.deepcopy(self._spec), self.encoder)
@@ -288,7 +293,7 @@ def rebuilt(network: Network, graph: Graph, params: Params) -> Network:
 
 def answering(network: Network, spec: TaskSpec) -> Network:
     """The network with the softmax of the model that it came from if the goal is a regression, and else without."""
-    return network._answering(spec)  # noqa: SLF001
+    return network._with_head_for(spec)  # noqa: SLF001
 
 
 def for_data(graph: Graph, params: Params, data: Dataset, traits: SourceTraits = _NO_TRAITS) -> Network:

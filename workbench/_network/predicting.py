@@ -16,13 +16,16 @@ from workbench._extras import pd
 from workbench._forking import Lock
 from workbench._graph.graph import Graph
 from workbench._graph.shapes import Shape
-from workbench._network.metrics import MetricsLike, checked_metrics, measured
+from workbench._network.metrics import MetricsLike, checked_metrics
 from workbench._network.predictions import Predictions, head_of
 from workbench._network.raw_inputs import refuse_raw_rows
+from workbench._network.scores import Scores, score_predictions
 from workbench._notices import warn
 
 
 class Predicting:
+    """The base class of `Network` and `QuantizedNetwork`, which each supply `predict`."""
+
     _graph: Graph
     _lock: Lock
     _trained_for: TaskSpec
@@ -44,7 +47,7 @@ class Predicting:
 
     @property
     def _spec(self) -> TaskSpec:
-        """Users may set `classes`."""
+        """The task that it was trained for, with any `classes` that the user has set since."""
         trained = self._trained_for
         if self.classes is None:
             return replace(trained, classes=None, is_multilabel=False, positive=None)
@@ -52,22 +55,22 @@ class Predicting:
         positive = trained.positive if len(classes) == 2 else None
         return replace(trained, classes=classes, columns=None, scaling=None, positive=positive)
 
-    def _answering(self, spec: TaskSpec) -> "Predicting":
-        """The network whose outputs are this one's answers to that goal."""
+    def _with_head_for(self, spec: TaskSpec) -> "Predicting":
+        """The form of this network that suits the task: with or without a softmax at its end."""
         return self
 
-    def _classified(self, x: "ArrayLike | pd.DataFrame") -> Predictions:
+    def _class_predictions(self, x: "ArrayLike | pd.DataFrame") -> Predictions:
         if self.classes is None:
             raise _no_classes()
         return predictions_of(self, self._spec, x)
 
     def predict_proba(self, x: "ArrayLike | pd.DataFrame") -> NDArray[np.float32]:
         """The probability of each of `classes`, in their order. Each row adds up to 1, but for multi-label data."""
-        return self._classified(x).chances.astype(np.float32)
+        return self._class_predictions(x).probabilities.astype(np.float32)
 
     def predict_labels(self, x: "ArrayLike | pd.DataFrame") -> NDArray[Any]:
         """The likeliest of `classes` for each sample. For multi-label data it is a row of 0 and 1."""
-        return self._classified(x).labels
+        return self._class_predictions(x).labels
 
     def evaluate(self, x: "ArrayLike | pd.DataFrame", y: Any, *, metrics: MetricsLike = ()) -> "pd.Series[float]":
         """The `loss`, the `accuracy` (NaN for regression) and each of `metrics`, on inputs `x` and labels `y`.
@@ -76,10 +79,10 @@ class Predicting:
         """
         if self.classes is None and self._graph.output_shape != (1,) and np.ndim(y) == 1:
             raise _no_classes()  # One label for several outputs: a classifier, built or imported but not trained here.
-        scores, _, warnings = judged(self, self._spec, x, y, metrics)
-        for message in warnings:
+        scores, _ = evaluate_network(self, self._spec, x, y, metrics)
+        for message in scores.warnings:
             warn(message)
-        return pd.Series(scores)
+        return pd.Series(scores.values)
 
 
 def model_inputs(x: Any, encoder: Encoder | None, byte_inputs: bool | None, name: str = "x") -> NDArray[Any]:
@@ -111,26 +114,29 @@ def graph_of(network: Predicting) -> Graph:
 def predictions_of(network: Predicting, spec: TaskSpec, x: Any) -> Predictions:
     with blaming("the network does not fit its classes"):
         spec.check_width(graph_of(network).output_shape[-1])
-    network = network._answering(spec)  # noqa: SLF001
+    network = network._with_head_for(spec)  # noqa: SLF001
     return Predictions(spec, network.predict(x), head_of(graph_of(network), spec))
 
 
-def judged(
+def evaluate_network(
     network: Predicting, spec: TaskSpec, x: Any, y: Any, metrics: MetricsLike
-) -> tuple[dict[str, float], Predictions, list[str]]:
-    """What `evaluate` gives, the answers behind that, and its warnings."""
+) -> tuple[Scores, Predictions]:
+    """A network's scores on a user's own inputs and labels, and the predictions behind them."""
     graph = graph_of(network)
     checked = checked_metrics(metrics, spec)
     spec = spec.reading(spec_of_network(network).byte_inputs)
-    samples = scored_samples(graph.input_shape, spec, network.encoder, x, y)
+    samples = labelled_samples(graph.input_shape, spec, network.encoder, x, y)
     check_target_shape(graph.output_shape, spec, samples.targets)
-    answers = predictions_of(network, spec, samples.source)
-    values, warnings = measured(checked, y, samples.targets, answers)
-    scores = {"loss": answers.loss(samples.targets), "accuracy": answers.accuracy(samples.targets)}
-    return scores | values, answers, warnings
+    predictions = predictions_of(network, spec, samples.source)
+    return score_predictions(predictions, samples.targets, y, checked), predictions
 
 
-def scored_samples(shape: Shape, spec: TaskSpec, encoder: Encoder | None, x: Any, y: Any) -> Samples:
+def judged(network: Predicting, spec: TaskSpec, x: Any, y: Any, metrics: MetricsLike) -> Any:  # TRANSITIONAL
+    scores, predictions = evaluate_network(network, spec, x, y, metrics)
+    return scores.values, predictions, scores.warnings
+
+
+def labelled_samples(shape: Shape, spec: TaskSpec, encoder: Encoder | None, x: Any, y: Any) -> Samples:
     """A user's own inputs and labels, checked."""
     inputs = model_inputs(x, encoder, spec.byte_inputs)
     targets = spec.encode(y)

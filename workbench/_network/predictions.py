@@ -15,12 +15,12 @@ from workbench._graph.store import Doubles
 from workbench._ops.activations import sigmoid_head
 from workbench._ops.probabilities import gives_probabilities
 
-_LEAST_CHANCE = 1e-30
-_LEAST_DOUBT = 2.0**-24  # A float32 probability that is nearer to 1 is 1.
+_MIN_PROBABILITY = 1e-30
+_MIN_COMPLEMENT = 2.0**-24  # A float32 probability that is nearer to 1 is 1.
 
 
 class OutputHead(NamedTuple):
-    """How a model ends, in inference mode."""
+    """The shape of a model's output, and whether that holds logits or probabilities, in inference mode."""
 
     shape: Shape
     head: Head
@@ -34,13 +34,16 @@ def head_of(graph: Graph, spec: TaskSpec) -> Head:
 
 
 def is_binary(spec: TaskSpec, width: int, head: Head) -> bool:
-    """Whether a classifier's outputs are each judged alone, and not by a softmax."""
+    """Whether a classifier's outputs are independent logits, and not the inputs of a softmax."""
     return spec.is_binary(width) or head == "sigmoid"
 
 
 @dataclass(frozen=True, eq=False)
 class Predictions:
-    """`outputs` are as `predict` gives them: logits or what `head` makes of those, or values in the user's units."""
+    """A model's outputs on some samples, and what they mean for its task.
+
+    `outputs` are as `predict` gives them: logits or what `head` makes of those, or values in the user's units.
+    """
 
     spec: TaskSpec
     outputs: NDArray[Any]
@@ -60,12 +63,12 @@ class Predictions:
         outputs = self.outputs.astype(np.float64)
         if self.head == "logits":
             return outputs
-        logs = np.log(np.maximum(outputs, _LEAST_CHANCE))
-        return np.asarray(logs - np.log(np.maximum(1 - outputs, _LEAST_DOUBT)) if self.head == "sigmoid" else logs)
+        logs = np.log(np.maximum(outputs, _MIN_PROBABILITY))
+        return np.asarray(logs - np.log(np.maximum(1 - outputs, _MIN_COMPLEMENT)) if self.head == "sigmoid" else logs)
 
     @cached_property
-    def chances(self) -> Doubles:
-        """A column for each class or label. A model may have more outputs than classes, or one for two."""
+    def probabilities(self) -> Doubles:
+        """The probability of each class or label. A model may have more outputs than classes, or one for two."""
         logs = self.logits[:, : len(self._classes)]
         if self.spec.is_binary(self.outputs.shape[-1]):
             signed = logs if self.spec.is_multilabel else np.hstack([-logs, logs])
@@ -74,27 +77,32 @@ class Predictions:
         weights = np.exp(logs - logs.max(axis=1, keepdims=True))
         return np.asarray(weights / weights.sum(axis=1, keepdims=True))
 
-    def _guesses(self, among: int | None) -> NDArray[Any]:
+    def _predicted(self, columns: int | None) -> NDArray[Any]:
         if not self.spec.is_binary(self.outputs.shape[-1]):
-            return np.asarray(self.outputs[:, :among].argmax(axis=1))
+            return np.asarray(self.outputs[:, :columns].argmax(axis=1))
         marks = self.outputs > (0.5 if self.head == "sigmoid" else 0)
         return marks if self.spec.is_multilabel else marks[:, 0].astype(np.intp)
 
     @cached_property
-    def guesses(self) -> NDArray[Any]:
-        """In the form of the targets: positions among the classes, or a mark for each label."""
-        return self._guesses(len(self._classes))
+    def predicted(self) -> NDArray[Any]:
+        """The predictions in the form of the targets: indices of classes, or a boolean for each label."""
+        return self._predicted(len(self._classes))
+
+    chances = property(lambda self: self.probabilities)  # TRANSITIONAL
+    guesses = property(lambda self: self.predicted)  # TRANSITIONAL
 
     @property
     def labels(self) -> NDArray[Any]:
-        return self.guesses.astype(np.int64) if self.spec.is_multilabel else self._classes[self.guesses]
+        return self.predicted.astype(np.int64) if self.spec.is_multilabel else self._classes[self.predicted]
 
     def accuracy(self, targets: NDArray[Any]) -> float:
-        """An output beyond the classes is never the right one."""
-        return np.nan if self.spec.classes is None else np.count_nonzero(self._guesses(None) == targets) / targets.size
+        """The share of right predictions, or NaN for a regression. An output beyond the classes is never right."""
+        if self.spec.classes is None:
+            return np.nan
+        return np.count_nonzero(self._predicted(None) == targets) / targets.size
 
     def loss(self, targets: NDArray[Any], weights: NDArray[Any] | None = None) -> float:
-        """`weights` are as a `LossRule` holds them."""
+        """The mean squared error or the cross-entropy. The class `weights` are as a `LossRule` holds them."""
         if self.spec.classes is None:
             values = self.spec.scaling.standardised(self.outputs) if self.spec.scaling else self.logits
             return float(np.mean((values - targets) ** 2))
@@ -103,9 +111,10 @@ class Predictions:
         if not self._is_binary:
             losses = np.logaddexp.reduce(logits, axis=1) - logits[np.arange(len(targets)), targets]
         else:
-            is_so = targets if self.spec.is_multilabel else np.arange(width) == targets[:, None] - (width == 1)
-            cells = np.logaddexp(0, np.where(is_so, -logits, logits))
+            output_classes = np.array([1]) if width == 1 else np.arange(width)  # A lone output is the second class's.
+            is_positive = targets if self.spec.is_multilabel else output_classes == targets[:, None]
+            cells = np.logaddexp(0, np.where(is_positive, -logits, logits))
             if self.spec.is_multilabel:
-                return float(np.mean(cells if weights is None else cells * np.where(is_so, weights[:width], 1)))
+                return float(np.mean(cells if weights is None else cells * np.where(is_positive, weights[:width], 1)))
             losses = cells.mean(axis=1)
         return float(np.average(losses, weights=None if weights is None else weights[targets]))

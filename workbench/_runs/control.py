@@ -119,7 +119,7 @@ def _checked_options(
             raise ValueError(
                 f"until_step ({until_step}) must be between the run's step ({step}) and total_steps ({total_steps})"
             )
-    record.setup.check_trainable()
+    record.setup.backend.check_trainable()
     if (pruning := record.setup.pruning) and isinstance(pruning.criterion, MissingCriterion) and not record.complete:
         raise ValueError(
             f"this run prunes with your function {pruning.criterion!r}, which is not stored in a file; "

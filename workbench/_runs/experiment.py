@@ -12,6 +12,7 @@ from workbench._disk import PathLike
 from workbench._extras import pd
 from workbench._network.metrics import MetricsLike
 from workbench._network.network import Network
+from workbench._notices import warn
 from workbench._ops.containers import Sequential
 from workbench._pruning.on_modules import scales_embeddings
 from workbench._pruning.preview import Preview
@@ -20,12 +21,13 @@ from workbench._runs import control
 from workbench._runs.reattach import reattached, with_functions, with_model
 from workbench._runs.run_file import read_run, write_run
 from workbench._training import log
+from workbench._training.checks import checked_setup
+from workbench._training.evaluation import score_inputs
 from workbench._training.loop import Progress
 from workbench._training.loss import Loss, is_default
 from workbench._training.optimizers import AdamW, Optimizer
 from workbench._training.record import DivergedError, RunRecord, Status
 from workbench._training.setup import Setup
-from workbench._training.setups import setup_for
 from workbench._training.steps import Steps
 from workbench._training.torch_model import TorchModel
 
@@ -59,7 +61,7 @@ class Experiment:
     frozen: Sequence[str] = ()
 
     def __post_init__(self) -> None:
-        setup = setup_for(**_arguments(self)).checked()
+        setup = checked_setup(Setup(**_arguments(self)))
         vars(self).update(_arguments(setup), _setup=setup)
 
     def __repr__(self) -> str:
@@ -153,7 +155,7 @@ class Run:
 
         For a `TorchModel` it is `from_torch(run.module)`, and raises what that raises.
         """
-        return self._record.setup.network(self._record.latest.state.params)
+        return self._record.setup.backend.network(self._record.latest.state.params)
 
     @property
     def module(self) -> torch.nn.Module:
@@ -161,7 +163,7 @@ class Run:
 
         For a `TorchModel` it has the user's own class. For any other model it is `to_torch(run.network)`.
         """
-        return cast("torch.nn.Module", self._record.setup.module(self._record.latest.state.params))
+        return cast("torch.nn.Module", self._record.setup.backend.module(self._record.latest.state.params))
 
     @property
     def history(self) -> pd.DataFrame:
@@ -215,7 +217,10 @@ class Run:
 
     def evaluate(self, x: Any, y: Any) -> pd.Series[float]:
         """The `loss`, the `accuracy` (NaN for regression) and each metric, on inputs `x` and labels `y`."""
-        return pd.Series(self._record.setup.score(self._record.latest.state.params, x, y))
+        scores = score_inputs(self._record.setup, self._record.latest.state.params, x, y)
+        for message in scores.warnings:
+            warn(message)
+        return pd.Series(scores.values)
 
     def plot(self, *, figure: FigureBase | None = None) -> Figure:
         """A figure of the loss, accuracy, metrics and sparsity, with the pruning window marked; `figure` if given."""
@@ -265,7 +270,7 @@ def _arguments(holder: Experiment | Setup) -> dict[str, Any]:
 
 def setup_of(experiment: Experiment) -> Setup:
     if "_setup" not in vars(experiment):  # A copy or a pickle leaves it behind.
-        vars(experiment)["_setup"] = setup_for(**_arguments(experiment))
+        vars(experiment)["_setup"] = Setup(**_arguments(experiment))
     return cast(Setup, vars(experiment)["_setup"])
 
 
@@ -276,7 +281,9 @@ def record_of(run: Run) -> RunRecord:
 def with_pruning(experiment: Experiment, pruning: Pruning | None) -> Experiment:
     """Like `replace`, but the two share one copy of a starting network."""
     changed = experiment.replace(pruning=pruning)
-    vars(changed)["model"] = vars(setup_of(changed))["model"] = experiment.model
+    setup = setup_of(changed)
+    for holder in (changed, setup, setup.backend):
+        vars(holder)["model"] = experiment.model
     return changed
 
 

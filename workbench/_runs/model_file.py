@@ -28,10 +28,10 @@ from workbench._graph.store import Buffer, Params, ParamStore
 from workbench._memory import check_fits
 from workbench._network.network import Network
 from workbench._ops.target_scale import with_scale
-from workbench._training.graph_setup import GraphSetup
-from workbench._training.module_setup import ModuleSetup
-from workbench._training.module_trials import LAST_LAYER, with_rescaled_layer
-from workbench._training.setup import Setup
+from workbench._training.backends.base import Backend
+from workbench._training.backends.graph import GraphBackend
+from workbench._training.backends.module import ModuleBackend
+from workbench._training.backends.module_trials import CHANNEL_GRAPH, INITIAL_OUTPUTS, LAST_LAYER, with_rescaled_layer
 from workbench._training.torch_model import model_of
 
 _DTYPES = ("float32", "int64", "int32", "int16", "int8", "uint8", "bool", "complex64", "complex128")
@@ -45,43 +45,43 @@ class SavedModel(NamedTuple):
     encoder: Encoder | None
 
 
-def _description_of(setup: GraphSetup) -> Description:
-    return Description(setup.graph, setup.spec.bare, setup.data.encoder)
+def _description_of(backend: GraphBackend) -> Description:
+    return Description(backend.graph, backend.spec.bare, backend.data.encoder)
 
 
-def model_to_json(setup: Setup) -> tuple[dict[str, Any], Arrays]:
+def model_to_json(backend: Backend) -> tuple[dict[str, Any], Arrays]:
     """All of it that decides a run's result. The arrays are the numbers that it starts from, if it has any."""
-    if isinstance(setup, ModuleSetup):
-        held = setup.held
-        data = setup.data
-        module = dataclasses.asdict(held.outline)
-        module |= {name: getattr(held, name) for name in ("code_digest", "channels_first", "input_dtype")}
-        saved: dict[str, Any] = {"module": module, "input_shape": list(setup.input_shape)}
-        saved |= setup.spec.bare.to_json() | {"encoder": encoder_to_json(data.encoder)}
-        return saved, _tensors_to_arrays(held.outline, held.start, "start")
-    assert isinstance(setup, GraphSetup)
-    saved = _description_of(setup).to_json() | {"from_network": isinstance(setup.model, Network)}
-    if not isinstance(setup.model, Network):
+    if isinstance(backend, ModuleBackend):
+        info = backend.info
+        data = backend.data
+        module = dataclasses.asdict(info.outline)
+        module |= {name: getattr(info, name) for name in ("code_digest", "channels_first", "input_dtype")}
+        saved: dict[str, Any] = {"module": module, "input_shape": list(backend.input_shape)}
+        saved |= backend.spec.bare.to_json() | {"encoder": encoder_to_json(data.encoder)}
+        return saved, _tensors_to_arrays(info.outline, info.start, "start")
+    assert isinstance(backend, GraphBackend)
+    saved = _description_of(backend).to_json() | {"from_network": isinstance(backend.model, Network)}
+    if not isinstance(backend.model, Network):
         return saved, {}
-    return saved, params_to_arrays(setup.graph, checked_parameters(setup.graph, setup.model.params), "start")
+    return saved, params_to_arrays(backend.graph, checked_parameters(backend.graph, backend.model.params), "start")
 
 
-def trained_to_json(setup: Setup, params: Params) -> tuple[dict[str, Any], Arrays]:
+def trained_to_json(backend: Backend, params: Params) -> tuple[dict[str, Any], Arrays]:
     """The model's present numbers, and what was learnt from its source, its data or a run of its code."""
-    if isinstance(setup, GraphSetup):
-        learnt = setup.spec.to_json() | setup.traits.to_json() | {"encoder": encoder_to_json(setup.encoder)}
-        return learnt, params_to_arrays(setup.graph, params, "params")
-    assert isinstance(setup, ModuleSetup)
-    arrays = _tensors_to_arrays(setup.held.outline, params, "params")
-    graph = setup.channel_graph
-    if (answers := setup.first_answers) is not None:
+    if isinstance(backend, GraphBackend):
+        learnt = backend.spec.to_json() | backend.traits.to_json() | {"encoder": encoder_to_json(backend.encoder)}
+        return learnt, params_to_arrays(backend.graph, params, "params")
+    assert isinstance(backend, ModuleBackend)
+    arrays = _tensors_to_arrays(backend.info.outline, params, "params")
+    graph = backend.channel_graph
+    if (answers := backend.initial_outputs) is not None:
         arrays["answers"] = answers
-    learnt = setup.spec.to_json() | {"channel_graph": graph and Description(graph, TaskSpec(), None).to_json()}
-    return learnt | ({} if setup.last_layer is None else {"last_layer": setup.last_layer}), arrays
+    learnt = backend.spec.to_json() | {"channel_graph": graph and Description(graph, TaskSpec(), None).to_json()}
+    return learnt | ({} if backend.last_layer is None else {"last_layer": backend.last_layer}), arrays
 
 
 def model_from_json(saved: Any, arrays: Arrays) -> SavedModel:
-    """The arrays come first: a setup allocates whatever its model describes, whether or not the file holds it."""
+    """The arrays come first: a backend allocates whatever its model describes, whether or not the file holds it."""
     if "module" not in saved:
         graph, spec, encoder = Description.from_json(saved)
         params = params_from_arrays(graph, arrays, "params")
@@ -93,9 +93,9 @@ def model_from_json(saved: Any, arrays: Arrays) -> SavedModel:
     check_fits(10 * sum(slot.size for slot in outline.slots), "the model that it describes")
     params, start = (_tensors_from_arrays(outline, arrays, section) for section in ("params", "start"))
     calling = flag("channels_first", module["channels_first"]), one_of("input_dtype", module["input_dtype"], _DTYPES)
-    findings: dict[object, Any] = {"saved answers": arrays.get("answers")}
+    findings: dict[object, Any] = {INITIAL_OUTPUTS: arrays.get("answers")}
     if saved["channel_graph"] is not None:
-        findings["channel graph", shape] = Description.from_json(saved["channel_graph"]).graph
+        findings[CHANNEL_GRAPH, shape] = Description.from_json(saved["channel_graph"]).graph
     if (spec := TaskSpec.from_json(saved)).scaling is not None:
         findings[LAST_LAYER] = str(saved["last_layer"])
         with_rescaled_layer(outline, params, findings[LAST_LAYER], *spec.scaling.forward)  # It must fit.

@@ -12,8 +12,8 @@ import numpy as np
 from workbench._data.dataset import samples_of
 from workbench._graph.store import Doubles
 from workbench._training import scoring
-from workbench._training.module_setup import ModuleSetup
-from workbench._training.module_trials import found
+from workbench._training.backends.module import ModuleBackend
+from workbench._training.backends.module_trials import memoized
 from workbench._training.optimizers import rates
 from workbench._training.record import RunRecord
 from workbench._training.steps import Shuffle
@@ -25,44 +25,44 @@ _ROUNDING = 1e-4
 
 def module_notes(record: RunRecord) -> dict[str, Any]:
     """What `check_module` needs in a run's notes. A run that has such notes keeps them, as they are of its time."""
-    if not isinstance(setup := record.setup, ModuleSetup):
+    if not isinstance(backend := record.setup.backend, ModuleBackend):
         return {}
-    return {_NOTE: record.notes.get(_NOTE) or {"device": setup.held.device, "settings": _settings(setup)}}
+    return {_NOTE: record.notes.get(_NOTE) or {"device": backend.info.device, "settings": _settings(backend)}}
 
 
 def check_module(record: RunRecord) -> None:
     """Raise a ValueError if the module that a run was loaded with would not have trained that run."""
-    if not isinstance(setup := record.setup, ModuleSetup):
+    if not isinstance(backend := record.setup.backend, ModuleBackend):
         return
     note = record.notes.get(_NOTE, {"device": "cpu", "settings": {}})
     if not isinstance(note, dict) or not isinstance(then := note.get("settings"), dict):
         raise ValueError("its notes on the module are damaged")
-    if then and (changed := [path for path, now in _settings(setup).items() if then.get(path, now) != now]):
+    if then and (changed := [path for path, now in _settings(backend).items() if then.get(path, now) != now]):
         raise ValueError(f"a setting of the module has changed ({changed[0]})")
     # Another kind of device draws other random numbers.
-    if str(note.get("device")).partition(":")[0] == setup.held.device.partition(":")[0] and _trains_otherwise(record):
+    if str(note.get("device")).partition(":")[0] == backend.info.device.partition(":")[0] and _trains_otherwise(record):
         raise ValueError("the module has changed: its first steps now have other losses")
 
 
-def _settings(setup: ModuleSetup) -> dict[str, str]:
+def _settings(backend: ModuleBackend) -> dict[str, str]:
     from workbench._engines.torch.settings import settings_of
 
-    states = found(setup.model, "states", lambda: _states(setup))
+    states = memoized(backend.model, "states", lambda: _states(backend))
     return {
         path: digest
-        for path, digest in settings_of(setup.held.module).items()
+        for path, digest in settings_of(backend.info.module).items()
         if path not in states and not path.startswith(tuple(it + ending for it in states for ending in ".["))
     }
 
 
-def _states(setup: ModuleSetup) -> set[str]:
+def _states(backend: ModuleBackend) -> set[str]:
     """The paths of what forward itself changes, such as a count of its calls. Those are no settings."""
     from workbench._engines.torch.runner import Runner
     from workbench._engines.torch.settings import settings_of
 
-    runner = Runner(setup.held, setup.held.start, setup.module_traits())
+    runner = Runner(backend.info, backend.info.start, backend.module_traits())
     before = settings_of(runner.module)
-    runner.rehearse(next(scoring.pieces(samples_of(setup.data)[0], min(2, setup.steps.batch_size))))
+    runner.rehearse(next(scoring.pieces(samples_of(backend.data)[0], min(2, backend.batch_size))))
     after = settings_of(runner.module)
     return {path for path, _ in before.items() ^ after.items()}
 
@@ -87,7 +87,7 @@ def _first_losses(record: RunRecord, rows: int) -> Doubles:
     """The sums of the first rows of the trace, as they would be today."""
     setup = record.setup
     steps = np.arange(rows * record.log.width)
-    session = setup.open_session(setup.initial_state(), None)
+    session = setup.open_session(setup.backend.initial_state(), None)
     batches = Shuffle(setup.train_size, setup.steps.batch_size, setup.seed).batches(0, len(steps))
     learning_rates = rates(setup.optimizer.lr, steps, setup.total_steps)
     losses = []

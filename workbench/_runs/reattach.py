@@ -8,11 +8,11 @@ from typing import Any
 from workbench._data.dataset import Dataset, fingerprint_of, is_split_by_groups, samples_of, spec_of, with_spec
 from workbench._data.matching import matched
 from workbench._data.targets import classes_to_json
-from workbench._engines.torch.module_info import same_answers
+from workbench._engines.torch.module_info import ModuleInfo, same_answers
 from workbench._network.metrics import MetricsLike, checked_metrics, functions_in
 from workbench._pruning.criteria import MissingCriterion
-from workbench._training.module_setup import ModuleSetup
-from workbench._training.module_trials import LAST_LAYER
+from workbench._training.backends.module import ModuleBackend
+from workbench._training.backends.module_trials import LAST_LAYER
 from workbench._training.setup import Setup
 from workbench._training.torch_model import TorchModel, findings_of, model_of, module_info_of
 
@@ -87,30 +87,36 @@ def with_model(setup: Setup, model: object) -> Setup:
         return setup
     if not isinstance(model, TorchModel):
         raise TypeError(f"model ({model!r:.60}) must be a wb.interop.TorchModel(module), or None")
-    if not isinstance(setup, ModuleSetup):
+    backend = setup.backend
+    if not isinstance(backend, ModuleBackend):
         raise ValueError(f"model ({model!r}) must be left out: the run is not of a TorchModel, and its file holds all")
     given = module_info_of(model)
-    saved = setup.held
-    difference = given.outline.difference_from(saved.outline)
+    saved = backend.info
+    if difference := _module_difference(saved, given):
+        raise _other_model(saved, difference)
+    if given.start != saved.start:
+        model = model_of(replace(given, start=saved.start), findings_of(setup.model))
+    if (layer := backend.last_layer) is not None:
+        findings_of(model).setdefault(LAST_LAYER, layer)
+    saved_outputs = backend.initial_outputs
+    if setup.has_data and saved_outputs is not None:
+        outputs = replace(backend, model=model).initial_outputs
+        if outputs is not None and not same_answers(saved_outputs, outputs):
+            raise _other_model(saved, "with the same tensors, its forward gives other outputs")
+    return replace(setup, model=model)
+
+
+def _module_difference(saved: ModuleInfo, given: ModuleInfo) -> str | None:
+    """The first way in which a module's tensors or options differ from the saved ones, in words."""
+    if given.module is None:
+        return "it comes from a run that was loaded without its model"
+    if difference := given.outline.difference_from(saved.outline):
+        return difference
     for name in ("channels_first", "input_dtype"):
         if getattr(given, name) != getattr(saved, name):
-            difference = difference or f"{name} is {getattr(given, name)}, and was {getattr(saved, name)}"
-    if given.module is None:
-        difference = "it comes from a run that was loaded without its model"
-    if difference is None:
-        if given.start != saved.start:
-            model = model_of(replace(given, start=saved.start), findings_of(setup.model))
-        if (layer := setup.last_layer) is not None:
-            findings_of(model).setdefault(LAST_LAYER, layer)
-        then = setup.first_answers
-        setup = replace(setup, model=model)
-        if (
-            setup.has_data
-            and then is not None
-            and (now := setup.first_answers) is not None
-            and not same_answers(then, now)
-        ):
-            difference = "with the same tensors, its forward gives other outputs"
-    if difference:
-        raise ValueError(f"model must be the {saved.outline.class_name} that the run trained, but {difference}")
-    return setup
+            return f"{name} is {getattr(given, name)}, and was {getattr(saved, name)}"
+    return None
+
+
+def _other_model(saved: ModuleInfo, difference: str) -> ValueError:
+    return ValueError(f"model must be the {saved.outline.class_name} that the run trained, but {difference}")

@@ -20,13 +20,13 @@ from workbench._pruning.on_modules import EMBEDDING_RULE
 from workbench._pruning.pruner import PATTERN_RULE
 from workbench._pruning.select_channels import CHANNEL_RULE
 from workbench._runs.model_file import SavedModel, model_from_json, model_to_json, trained_to_json
+from workbench._training.backends.module import ModuleBackend
+from workbench._training.checks import checked_setup
 from workbench._training.log import Log
 from workbench._training.loss import Loss, is_default, loss_from_json, loss_to_json, teacher_of
-from workbench._training.module_setup import ModuleSetup
 from workbench._training.optimizers import Optimizer, update_rule
 from workbench._training.record import DivergedError, RunRecord, Snapshot
 from workbench._training.setup import Setup
-from workbench._training.setups import setup_for
 from workbench._training.steps import Steps
 from workbench._training.teacher import Teacher
 
@@ -52,7 +52,7 @@ def write_run(record: RunRecord, path: PathLike) -> None:
     experiment, arrays = _setup_to_json(record.setup)
     if record.other_rule is not None:
         experiment["pruning"] |= dict.fromkeys(_rules(record.setup), record.other_rule)
-    found, trained = trained_to_json(record.setup, state.params)
+    found, trained = trained_to_json(record.setup.backend, state.params)
     arrays |= trained
     if (teacher := teacher_of(record.setup.loss)) is not None:
         arrays[_TEACHER] = teacher.outputs(record.setup.data)
@@ -72,9 +72,9 @@ def write_run(record: RunRecord, path: PathLike) -> None:
         "warnings": list(record.warnings),
         "notes": record.notes,
     }
-    if (arithmetic := record.other_arithmetic or record.setup.arithmetic(log.trace_alive)) != 1:
+    if (arithmetic := record.other_arithmetic or record.setup.backend.arithmetic_version(log.trace_alive)) != 1:
         contents["arithmetic"] = arithmetic
-    if isinstance(record.setup, ModuleSetup):  # Not in the experiment, where it would move the key.
+    if isinstance(record.setup.backend, ModuleBackend):  # Not in the experiment, where it would move the key.
         contents["embedding_rule"] = record.embedding_rule or EMBEDDING_RULE
     write_atomically(path, container.serialized("run", contents, arrays), RUN_FILE)
 
@@ -105,7 +105,7 @@ def read_run(path: PathLike) -> RunRecord:
         rule = whole_number("embedding_rule", contents.get("embedding_rule", 1))
         record.embedding_rule = rule if has_cut and rule != EMBEDDING_RULE else None
         arithmetic = whole_number("arithmetic", contents.get("arithmetic", 1), minimum=1)
-        if record.log.step and arithmetic != setup.arithmetic(record.log.trace_alive):
+        if record.log.step and arithmetic != setup.backend.arithmetic_version(record.log.trace_alive):
             record.other_arithmetic = arithmetic
         if (error := contents["error"]) is not None:
             record.task.error = _restored_error(str(error["type"]), str(error["message"]))
@@ -153,7 +153,7 @@ def _read_log(setup: Setup, saved: Any, arrays: Arrays) -> Log:
 
 
 def _setup_to_json(setup: Setup) -> tuple[dict[str, Any], Arrays]:
-    saved, arrays = model_to_json(setup)
+    saved, arrays = model_to_json(setup.backend)
     saved |= {
         "data": {"train_size": setup.train_size, "fingerprint": fingerprint_of(setup.data)},
         "steps": to_json(setup.steps),
@@ -189,12 +189,14 @@ def _setup_from_json(saved: Any, model: SavedModel, arrays: Arrays) -> Setup:
         counts = [whole_number("each class count", it) for it in saved["data"]["class_counts"]]
         if model.spec.classes is None or len(model.spec.classes) != len(counts):
             raise ValueError("its class counts do not fit its classes")
-    metrics = [it if isinstance(it, str) else {it["function"]: MissingFunction()} for it in saved.get("metrics", ())]
-    data = UnloadedData(model.input_shape, model.spec, model.encoder, train_size, fingerprint, counts)
+    metrics: Any = [
+        it if isinstance(it, str) else {it["function"]: MissingFunction()} for it in saved.get("metrics", ())
+    ]
+    data: Any = UnloadedData(model.input_shape, model.spec, model.encoder, train_size, fingerprint, counts)
     optimizer = from_json(saved["optimizer"], Optimizer)
     pruning = pruning_from_json(saved["pruning"])
     frozen = saved.get("frozen", ())
-    return setup_for(model.model, data, steps, optimizer, pruning, saved["seed"], loss, metrics, frozen).checked()
+    return checked_setup(Setup(model.model, data, steps, optimizer, pruning, saved["seed"], loss, metrics, frozen))
 
 
 def setup_key(setup: Setup) -> str | None:

@@ -1,4 +1,4 @@
-"""A trained model that is to be cut where it stands, with no training."""
+"""Lets a pruning policy look at a trained model that is not training."""
 
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -12,9 +12,9 @@ from workbench._network.network import Network
 from workbench._network.predicting import graph_of, spec_of_network
 from workbench._pruning.policy import Probe, Weights
 from workbench._pruning.pruning import Pruning
+from workbench._training.checks import checked_setup
 from workbench._training.optimizers import SGD
 from workbench._training.setup import Setup
-from workbench._training.setups import setup_for
 from workbench._training.steps import Steps
 from workbench._training.torch_model import TorchModel
 
@@ -30,34 +30,38 @@ def checked_model(network: object) -> Network | TorchModel:
 
 
 def setup_without_data(model: Network | TorchModel, input_shape: tuple[int, ...], pruning: Pruning) -> Setup:
-    """Its networks are what the model is, but for their numbers."""
+    """A setup for pruning alone. The networks that it gives differ from the model only in their parameters."""
+    data: Any
     if isinstance(model, Network):
         data = UnloadedData(graph_of(model).input_shape, spec_of_network(model), model.encoder, 1, "", [])
     else:
         data = UnloadedData(input_shape, TaskSpec(), None, 1, "", [])
-    return setup_for(model, data, Steps(1, batch_size=1, batches_per_superbatch=1000), SGD(0), pruning, 0).checked()
+    steps = Steps(1, batch_size=1, batches_per_superbatch=1000)
+    return checked_setup(Setup(model, data, steps, SGD(0), pruning, seed=0))
 
 
 def setup_on(model: Network | TorchModel, data: Dataset, batch_size: int, **options: Any) -> Setup:
-    """For scores and gradients in the model's own units."""
+    """A setup that gives the model's scores and gradients on the data, and does not train."""
     if not isinstance(data, Dataset):
         raise TypeError(f"data ({data!r:.60}) must be a Dataset, such as Dataset(x, y)")
     batch = min(batch_size, len(data.train[1]))
-    return setup_for(model, data, Steps(1, batch_size=batch), SGD(0), None, 0, **options).checked()
+    return checked_setup(Setup(model, data, Steps(1, batch_size=batch), SGD(0), pruning=None, seed=0, **options))
 
 
 class _LazyProbe:
-    def __init__(self, still: "FrozenSession", name: str) -> None:
-        self._still = still
+    """A layer's gradients and inputs, each computed only if the criterion reads it."""
+
+    def __init__(self, session: "FrozenSession", name: str) -> None:
+        self._session = session
         self._name = name
 
     @property
     def gradients(self) -> Floats:
-        return self._still.gradients(self._name)
+        return self._session.gradients(self._name)
 
     @property
     def inputs(self) -> Floats:
-        return self._still.inputs(self._name)
+        return self._session.inputs(self._name)
 
 
 class FrozenSession:
@@ -94,7 +98,7 @@ class FrozenSession:
         if not self._gradients:
             setup = setup_on(self._setup.model, self._data, PROBED_SAMPLES)
             batch = np.linspace(0, setup.train_size - 1, setup.steps.batch_size).astype(np.int64)
-            probes = setup.open_session(setup.initial_state(), None).probe(0, batch)
+            probes = setup.open_session(setup.backend.initial_state(), None).probe(0, batch)
             self._gradients = {layer: probe.gradients for layer, probe in probes.items()}
         return self._gradients[name]
 

@@ -13,14 +13,16 @@ from workbench._engines.loss_rule import LossRule
 from workbench._engines.protocol import Evaluation, Session, State
 from workbench._forking import cached_property
 from workbench._graph.store import Ints
-from workbench._network.metrics import functions_in, measured
+from workbench._network.metrics import functions_in
 from workbench._network.predictions import OutputHead
+from workbench._network.scores import score_predictions
 from workbench._pruning.policy import Policy
 from workbench._training.baseline_check import guessing_warnings
+from workbench._training.evaluation import engine_predictions
 from workbench._training.optimizers import rates
 from workbench._training.record import DivergedError, RunRecord, Snapshot
 from workbench._training.reports import Meter, Report
-from workbench._training.scoring import pieces, pooled
+from workbench._training.scoring import combined, pieces
 from workbench._training.steps import Shuffle
 
 Progress = bool | Callable[[Report], object]
@@ -57,7 +59,7 @@ class Loop:
     def train(self) -> None:
         """Train until the end or a stop. Whatever is raised, the run is left with a log and a state that agree."""
         try:
-            with self._setup.on_compile(self._compiling):
+            with self._setup.backend.on_compile(self._compiling):
                 try:
                     self._advance()
                 finally:
@@ -130,7 +132,7 @@ class Loop:
             self._edit(step)
         evaluations: list[tuple[Samples, Evaluation]] = []
         with_outputs = bool(setup.metrics) or setup.spec.classes is not None
-        for piece in pieces(samples_of(setup.data)[1], setup.piece_size):
+        for piece in pieces(samples_of(setup.data)[1], setup.backend.piece_size):
             if evaluations and record.task.stopping and not self._in_step:
                 return False
             evaluations.append((piece, self._session.evaluate(piece, with_outputs=with_outputs)))
@@ -149,31 +151,34 @@ class Loop:
         return True
 
     @cached_property
-    def _judging(self) -> tuple[OutputHead, LossRule]:
-        return (ending := self._setup.ending()), self._setup.validation_rule(ending)
+    def _validation(self) -> tuple[OutputHead, LossRule]:
+        output = self._setup.backend.output_head()
+        return output, self._setup.validation_rule(output)
 
     def _scores(self, evaluations: list[tuple[Samples, Evaluation]]) -> list[float]:
         """Loss, accuracy and metrics."""
         setup = self._setup
         step = self._record.log.step
-        ending, rule = self._judging
-        loss, outputs = pooled(evaluations, rule)
+        output, rule = self._validation
+        loss, outputs = combined(evaluations, rule)
         if not math.isfinite(loss):
             self._in_step = True
             raise _diverged(f"the validation loss is {loss} after {step} steps")
         if outputs is None:
             return [loss, math.nan]
         targets = samples_of(setup.data)[1].targets
-        answers = setup.answers(outputs, ending)
-        values, warnings = measured(setup.metrics, setup.data.validation[1], targets, answers)
-        self._note(warnings + (guessing_warnings(targets, answers, rule.weights) if step == setup.total_steps else []))
-        return [loss, answers.accuracy(targets), *values.values()]
+        predictions = engine_predictions(setup.spec, outputs, output)
+        values, warnings = score_predictions(predictions, targets, setup.data.validation[1], setup.metrics, loss=loss)
+        if step == setup.total_steps:
+            warnings += guessing_warnings(targets, predictions, rule.weights)
+        self._note(warnings)
+        return list(values.values())
 
     def _snapshot(self) -> Snapshot:
         was_in_step = self._in_step
         self._in_step = True
         state = self._session.export()
-        if (name := self._setup.diverged_layer(state.params)) is not None:
+        if (name := self._setup.backend.diverged_layer(state.params)) is not None:
             raise _diverged(f"layer {name!r} holds NaN or infinity after {self._record.log.step} steps")
         self._in_step = was_in_step
         return Snapshot(state, self._record.log)

@@ -72,8 +72,8 @@ def prune(
     if is_surgeon and not repair:
         raise ValueError(f"criterion ({criterion!r}) counts on the refit, and so needs repair=True")
     setup = setup_without_data(model, () if x is None else x.shape[1:], pruning)
-    original = setup.initial_state().params
-    parts = None if x is None else setup.parts(x)
+    original = setup.backend.initial_state().params
+    parts = None if x is None else setup.backend.refit_model(x)
     if is_surgeon and parts is not None and x is not None:
         rounds = math.ceil(math.log(max(1 - sparsity, 1e-4), _KEPT_A_ROUND))
         schedule = (
@@ -85,7 +85,7 @@ def prune(
     params, cleared = _cut(setup, original, parts, x, data if isinstance(data, Dataset) else None)
     if repair and parts is not None and x is not None:
         params = _repaired(setup, parts, original, params, x, cleared)
-    return setup.network(params) if isinstance(model, Network) else setup.module(params)
+    return setup.backend.network(params) if isinstance(model, Network) else setup.backend.module(params)
 
 
 def _drawn(model: Network | TorchModel, data: Any) -> NDArray[Any]:
@@ -132,13 +132,12 @@ def _cut(
     cleared = dict[Key, Marks]()
     assert pruner is not None
     for step in pruner.steps.tolist():
-        edit = pruner.edit(
-            FrozenSession(setup, params, None if parts is None else inputs, labelled), step, np.empty(0, np.int64)
-        )
+        session = FrozenSession(setup, params, None if parts is None else inputs, labelled)
+        edit = pruner.edit(session, step, np.empty(0, np.int64))
         params = setup.edited(params, edit)
-        cleared |= {
-            at: marks | cleared.get(at, False) for key, marks in edit.cleared.items() if (at := setup.stored_at(key))
-        }
+        for key, marks in edit.cleared.items():
+            if stored := setup.backend.storage_key(key):
+                cleared[stored] = marks | cleared.get(stored, False)
     for message in setup.start_warnings() + pruner.floor_warnings(setup.alive(params)):
         warn(message)
     return params, cleared

@@ -13,8 +13,9 @@ from workbench._forking import Lock, cached_property
 from workbench._pruning.on_modules import scales_embeddings
 from workbench._pruning.policy import first_difference
 from workbench._pruning.pruning import Pruning
+from workbench._training.backends.base import Costs
 from workbench._training.log import Log
-from workbench._training.setup import Costs, Setup
+from workbench._training.setup import Setup
 from workbench._training.task import Task
 
 MAX_BYTES = 128 * 2**20
@@ -82,7 +83,7 @@ class RunRecord:
     @classmethod
     def new(cls, setup: Setup) -> Self:
         log = Log.empty(setup.total_steps, len(setup.layer_sizes), len(setup.metrics))
-        return cls(setup, Snapshot(setup.initial_state(), log))
+        return cls(setup, Snapshot(setup.backend.initial_state(), log))
 
     def paused(self) -> dict[str, Any]:
         """The arguments, after `setup`, for a copy that stands at the latest snapshot and has no earlier ones."""
@@ -119,7 +120,7 @@ class RunRecord:
 
     @property
     def costs(self) -> Costs | None:
-        return self.setup.costs(self.latest.state.params)
+        return self.setup.backend.costs(self.latest.state.params)
 
     def keep(self, snapshot: Snapshot) -> None:
         self.latest = snapshot

@@ -1,4 +1,4 @@
-"""Evaluates held-out samples a piece at a time so that Stop need not wait for all of them."""
+"""Splits held-out samples into pieces, so that Stop need not wait for all of them to be evaluated."""
 
 from collections.abc import Iterator, Sequence
 
@@ -15,6 +15,7 @@ _TILE = 64
 
 
 def piece_size(graph: Graph) -> int:
+    """How many samples of a graph to evaluate at once: a whole number of tiles."""
     multiplies = sum(node.weight_count * node.weight_uses for node in graph.weighted)
     work = multiplies + _WORK_AN_OUTPUT * graph.output_count
     return _TILE * max(2, int(_WORK_A_PIECE / work / _TILE))
@@ -25,10 +26,10 @@ def pieces(samples: Samples, size: int) -> Iterator[Samples]:
         yield Samples(samples.source, samples.rows[start : start + size], samples.targets[start : start + size])
 
 
-def pooled(evaluations: Sequence[tuple[Samples, Evaluation]], rule: LossRule) -> Evaluation:
-    """That of the whole, from each piece's."""
+def combined(evaluations: Sequence[tuple[Samples, Evaluation]], rule: LossRule) -> Evaluation:
+    """The evaluation of all the samples, from that of each piece."""
     weights = [rule.total_weight(piece.targets) for piece, _ in evaluations]
-    results = [it for _, it in evaluations]
+    results = [result for _, result in evaluations]
     if len(results) == 1:
         return results[0]
     outputs = [result.outputs for result in results if result.outputs is not None]

@@ -23,7 +23,7 @@ from workbench._network.predicting import graph_of, spec_of_network
 from workbench._network.predictions import OutputHead, Predictions, head_of, is_binary
 from workbench._network.target_units import as_read_by
 from workbench._training import scoring
-from workbench._training.module_trials import ending_of, module_traits_of
+from workbench._training.backends.module_trials import module_traits_of, output_head_of
 from workbench._training.torch_model import TorchModel, module_info_of
 from workbench._values import stock_class, uses_later_fields
 
@@ -96,7 +96,7 @@ class Teacher:
         if module_info_of(self.model).module is None:
             raise ValueError("teacher must have its module, but comes from a run that was loaded without its model")
         with blaming("teacher"):
-            return ending_of(self.model, module_traits_of(self.model, data, None), spec_of(data))
+            return output_head_of(self.model, module_traits_of(self.model, data, None), spec_of(data))
 
     def check(self, data: Dataset, output_shape: Shape, head: Head) -> None:
         """Against the data, and against a student with such outputs."""

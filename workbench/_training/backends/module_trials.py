@@ -16,37 +16,39 @@ from workbench._training import scoring
 from workbench._training.torch_model import TorchModel, findings_of, module_info_of
 
 _T = TypeVar("_T")
+# The keys of the findings that a run's file holds, since they cannot be found again without the module.
 LAST_LAYER = "last layer"
+CHANNEL_GRAPH = "channel graph"
+INITIAL_OUTPUTS = "initial outputs"
 
 
-def found(model: TorchModel, key: object, find: Callable[[], _T]) -> _T:
+def memoized(model: TorchModel, key: object, compute: Callable[[], _T]) -> _T:
+    """The result of `compute`, which is called only once for that model and key."""
     findings = findings_of(model)
     if key not in findings:
-        findings[key] = find()
+        findings[key] = compute()
     return cast(_T, findings[key])
 
 
 def module_traits_of(model: TorchModel, data: Dataset, batch_size: int | None) -> ModuleTraits:
-    """Without a `batch_size` it is not tried in training."""
+    """The traits that the module shows on the data. Without a `batch_size` it is not tried in training mode."""
     from workbench._engines.torch.trial import try_out
 
-    key = ("habits", fingerprint_of(data), spec_of(data).task, batch_size)
-    return found(model, key, lambda: try_out(module_info_of(model), samples_of(data)[0], spec_of(data), batch_size))
+    key = ("traits", fingerprint_of(data), spec_of(data).task, batch_size)
+    return memoized(model, key, lambda: try_out(module_info_of(model), samples_of(data)[0], spec_of(data), batch_size))
 
 
-def _output_shape(model: TorchModel, module_traits: ModuleTraits) -> Shape:
-    shape = module_traits.output_shape or (1,)
+def _output_shape(model: TorchModel, traits: ModuleTraits) -> Shape:
+    shape = traits.output_shape or (1,)
     return (*shape[1:], shape[0]) if module_info_of(model).channels_first else shape
 
 
-def ending_of(model: TorchModel, module_traits: ModuleTraits, spec: TaskSpec) -> OutputHead:
-    return OutputHead(
-        _output_shape(model, module_traits), "logits" if spec.classes is None else module_traits.heads[False]
-    )
+def output_head_of(model: TorchModel, traits: ModuleTraits, spec: TaskSpec) -> OutputHead:
+    return OutputHead(_output_shape(model, traits), "logits" if spec.classes is None else traits.heads[False])
 
 
 def with_rescaled_layer(outline: Outline, params: Params, layer: str, factor: Doubles, shift: Doubles) -> Params:
-    """Numbers with which that layer gives its outputs times `factor`, plus `shift`."""
+    """Parameters with which that layer gives its outputs times `factor`, plus `shift`."""
     by_path = {path: slot.name for slot in outline.slots for path in slot.paths}
     weight = by_path[f"{layer}weight"]
     values = {weight: (params[weight][Buffer.WEIGHTS].T * factor).T}
@@ -54,31 +56,32 @@ def with_rescaled_layer(outline: Outline, params: Params, layer: str, factor: Do
         bias = by_path[f"{layer}bias"]
         values[bias] = params[bias][Buffer.WEIGHTS] * factor + shift
     changed = params | {name: params[name].copy() for name in values}
-    for name, numbers in values.items():
-        changed[name][Buffer.WEIGHTS] = np.ascontiguousarray(numbers, np.float32)
+    for name, array in values.items():
+        changed[name][Buffer.WEIGHTS] = np.ascontiguousarray(array, np.float32)
     return changed
 
 
-def last_layer(model: TorchModel, data: Dataset, module_traits: ModuleTraits, *, shifts: bool) -> str | None:
+def last_layer(model: TorchModel, data: Dataset, traits: ModuleTraits, *, shifts: bool) -> str | None:
     """The path, with its last dot, of the layer through which the module's outputs can be multiplied, and shifted."""
-    return found(model, (LAST_LAYER, data.input_shape, shifts), lambda: _last_layer(model, data, module_traits, shifts))
+    return memoized(model, (LAST_LAYER, data.input_shape, shifts), lambda: _last_layer(model, data, traits, shifts))
 
 
-def _last_layer(model: TorchModel, data: Dataset, module_traits: ModuleTraits, shifts: bool) -> str | None:
+def _last_layer(model: TorchModel, data: Dataset, traits: ModuleTraits, shifts: bool) -> str | None:
+    """Rescale each layer of the output's width, from the last, until the outputs change as they should."""
     from workbench._engines.torch.runner import Runner
 
-    held = module_info_of(model)
-    width = _output_shape(model, module_traits)[-1]
+    info = module_info_of(model)
+    width = _output_shape(model, traits)[-1]
     samples = next(scoring.pieces(samples_of(data)[0], 8))
-    outputs = Runner(held, held.start, module_traits).predict(samples)
+    outputs = Runner(info, info.start, traits).predict(samples)
     factor = np.linspace(2, 3, width)
     shift = np.full(width, -1 - 4.0 * np.abs(outputs).max() if shifts else 0)  # far enough for a ReLU to show
-    wanted = (outputs * factor + shift).astype(np.float32)
-    shapes = {path: slot.our_shape for slot in held.outline.slots for path in slot.paths}
+    expected = (outputs * factor + shift).astype(np.float32)
+    shapes = {path: slot.our_shape for slot in info.outline.slots for path in slot.paths}
     for layer in (path.removesuffix("weight") for path in reversed(shapes) if path.endswith("weight")):
         bias_shape = shapes.get(f"{layer}bias", None if shifts else (width,))
         if shapes[f"{layer}weight"][:1] == bias_shape == (width,):
-            params = with_rescaled_layer(held.outline, held.start, layer, factor, shift)
-            if same_answers(wanted, Runner(held, params, module_traits).predict(samples)):
+            params = with_rescaled_layer(info.outline, info.start, layer, factor, shift)
+            if same_answers(expected, Runner(info, params, traits).predict(samples)):
                 return layer
     return None

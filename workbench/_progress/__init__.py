@@ -1,0 +1,1 @@
+"""What `progress=True` shows while a run or a study trains: text, or a widget."""

@@ -1,0 +1,1 @@
+"""What depends on the kind of model: a graph on the native engine, or a PyTorch module."""
