@@ -19,7 +19,7 @@ import numpy as np
 import pandas as pd
 import workbench as wb
 from workbench import nn, optim
-from workbench._views.tuner import studies
+from workbench._views.tuner.jobs import studies
 
 studies.FIT_TRIALS = 3
 x = np.random.default_rng(0).normal(size=(600, 6))

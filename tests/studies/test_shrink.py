@@ -14,6 +14,7 @@ from tests.training import cases, tasks
 from tests.views.tuner.helpers import until
 from workbench import Buffer, nn, optim
 from workbench._data.dataset import with_test_from_validation
+from workbench._studies.shrink.result import results_of
 from workbench._studies.shrink.widths import Widths
 
 pytest.importorskip("optuna")
@@ -183,7 +184,7 @@ def test_frozen_and_excluded_layers_and_the_users_criterion_are_respected():
     pruning = wb.Pruning(wb.OneShot(0, 0.1), criterion="lamp", exclude=["dense_4"])
     found = wb.shrink(wide(model=model, frozen=["dense_1"], pruning=pruning), wb.Budget(flash_bytes=1900), **QUICK)
     assert found.narrow.model.layers[0] == nn.Dense(5)
-    prunings = [trial.variant.pruning for trial in found._trials if trial.is_pruned]
+    prunings = [trial.variant.pruning for trial in results_of(found).trials if trial.is_pruned]
     assert prunings
     assert all(it.criterion == "lamp" and "dense_4" in it.exclude for it in prunings)
 
@@ -200,7 +201,7 @@ def test_it_chooses_by_the_tasks_own_score(task, options, metric):
     model = nn.Sequential([*WIDE.layers[:-1], nn.Dense(tasks.WIDTHS[task])])
     found = wb.shrink(wide(task, model=model, **options), wb.Budget(flash_bytes=2200), **QUICK)
     fitting = found.table[found.table["fits"]]
-    assert found._winner("narrow").number == fitting.query("pattern == 'dense'")[metric].idxmin()
+    assert results_of(found).winner("narrow").number == fitting.query("pattern == 'dense'")[metric].idxmin()
     assert metric.replace("val_", "test_") in repr(found.confirmation)
     in_int8 = found.confirmation.table.query("label == 'original'")[metric]
     choosing = with_test_from_validation(found.best.data).validation

@@ -9,7 +9,7 @@ from PIL import Image
 import workbench as wb
 from tests.views.tuner.helpers import small_experiment, text
 from workbench import nn
-from workbench._views.widget_tools import log_ticks, round_ticks
+from workbench._views.ticks import log_ticks, round_ticks
 
 
 def mask_opacity(inspector):

@@ -49,7 +49,7 @@ class Holdout:
         count = len(self.parts["test"][0])
         return counted(count, "held-out validation sample" if self._is_set_aside else "test sample")
 
-    def tested(self, outcome: Outcome) -> Outcome:
+    def with_test_scores(self, outcome: Outcome) -> Outcome:
         """The outcome with its run's test scores too."""
         if outcome.run is None or outcome.status != "finished":
             return outcome

@@ -46,7 +46,7 @@ class Job:
 
 
 @dataclass(frozen=True)
-class Plan:
+class StudyPlan:
     bases: list[Experiment]
     variants: dict[Label, Variant]
     seeds: list[int]
@@ -104,7 +104,7 @@ def fresh_seeds(seeds: list[int], times: int = 1) -> list[int]:
     return [max(seeds) + 1 + index for index in range(max(2, times * len(seeds)))]
 
 
-def make_plan(experiment: Experiment, variants: object, seeds: object) -> Plan:
+def make_plan(experiment: Experiment, variants: object, seeds: object) -> StudyPlan:
     """Check every variant now, so that a mistake in the last one does not surface an hour into the sweep."""
     if not isinstance(variants, Mapping):
         raise TypeError(
@@ -112,7 +112,7 @@ def make_plan(experiment: Experiment, variants: object, seeds: object) -> Plan:
         )
     if not variants:
         raise ValueError("variants ({}) must hold at least one label")
-    plan = Plan([], {}, checked_seeds(seeds, experiment.seed))
+    plan = StudyPlan([], {}, checked_seeds(seeds, experiment.seed))
     positions: dict[object, int] = {}
 
     def variant_for(label: Label, value: object) -> Variant:

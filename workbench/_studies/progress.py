@@ -63,7 +63,7 @@ class Tally:
                 self.report, runs_done=len(self._ended), failed=failed, label=job.label, seed=job.seed, status=status
             )
 
-    def expect(self, runs: int) -> None:
+    def set_remaining(self, runs: int) -> None:
         """That many more, and no others."""
         self.report = replace(self.report, runs=self.report.runs_done + runs)
 

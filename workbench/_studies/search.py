@@ -5,7 +5,8 @@ from __future__ import annotations
 import math
 import os
 from collections.abc import Iterable
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
+from functools import partial
 from statistics import fmean
 from typing import TYPE_CHECKING, Any
 
@@ -15,12 +16,21 @@ from workbench._notices import counted
 from workbench._pruning.pruning import Pruning
 from workbench._runs.experiment import Experiment
 from workbench._studies.holdout import Holdout, has_own_test, on_test
-from workbench._studies.plan import Job, Label, Plan, Variant, checked_experiment, fresh_seeds, make_plan, score_columns
+from workbench._studies.plan import (
+    Job,
+    Label,
+    StudyPlan,
+    Variant,
+    checked_experiment,
+    fresh_seeds,
+    make_plan,
+    score_columns,
+)
 from workbench._studies.progress import Progress
-from workbench._studies.search_space import Proposer, shape_of
-from workbench._studies.statistics import badness
+from workbench._studies.search_space import Proposer, searched_settings
+from workbench._studies.statistics import as_loss
 from workbench._studies.study import Handle, Study
-from workbench._studies.sweep import Sweep, comparison_of
+from workbench._studies.sweep import Sweep, add_outcome, comparison_of
 from workbench._studies.worker import Outcome
 from workbench._training.baseline_check import POOR_MODEL
 from workbench._training.optimizers import Optimizer, top_rate, with_top_rate
@@ -29,7 +39,7 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure, FigureBase
 
 # Fixed, not the number of workers, so that every executor tries the same schedules.
-_TRIALS_A_ROUND = 4
+_TRIALS_PER_ROUND = 4
 _COLUMN_TYPES = {
     "trial": "int64",
     "status": "str",
@@ -40,140 +50,178 @@ _COLUMN_TYPES = {
 }
 
 
+@dataclass
+class SearchResults:
+    """The trials and the confirmation so far. The search's thread adds to them while the user's thread reads."""
+
+    experiment: Experiment
+    seeds: list[int]
+    metric: str
+    planned_trials: int
+    tunes_lr: bool
+    test_samples: str | None
+    """The samples behind the "test_" scores, in words; None if the data has no test set."""
+    prunings: list[Pruning] = field(default_factory=list)
+    optimizers: list[Optimizer] = field(default_factory=list)
+    run_metrics: dict[tuple[Label, int], dict[str, float]] = field(default_factory=dict)
+    """Each run's metrics, by its label and seed. The runs themselves would be hundreds of networks."""
+    confirmation: Sweep | None = None
+
+    @property
+    def reported_metric(self) -> str:
+        """The column by which the confirmation is judged."""
+        return self.metric if self.test_samples is None else on_test(self.metric)
+
+    @property
+    def averaged_columns(self) -> list[str]:
+        return ["sparsity", *score_columns([self.experiment]), "seconds"]
+
+    def row(self, number: int) -> dict[str, Any] | None:
+        """A trial's row of the table, or None until it has ended on every seed."""
+        keys = [(f"trial {number}", seed) for seed in self.seeds]
+        if any(key not in self.run_metrics for key in keys):
+            return None
+        runs = [self.run_metrics[key] for key in keys]
+        finished = all(runs)
+        means = {name: fmean(run[name] for run in runs) if finished else math.nan for name in self.averaged_columns}
+        settings = searched_settings(self.prunings[number].schedule) | {"lr": top_rate(self.optimizers[number].lr)}
+        return {"trial": number, "status": "finished" if finished else "failed", **settings, **means}
+
+    def rows(self) -> list[dict[str, Any]]:
+        return [row for row in map(self.row, range(len(self.prunings))) if row is not None]
+
+    def loss(self, row: dict[str, Any]) -> float:
+        return as_loss(self.metric, float(row[self.metric]))
+
+    def winner(self) -> int | None:
+        """The number of the trial with the best score so far."""
+        scored = [row for row in self.rows() if not math.isnan(self.loss(row))]
+        return min(scored, key=self.loss)["trial"] if scored else None
+
+
 class Search(Handle):
     """The result of `search`. It can be read while the search goes on. Printed, it states the confirmed gain."""
 
-    def __init__(
-        self,
-        experiment: Experiment,
-        plan: Plan,
-        study: Study,
-        trials: int,
-        proposer: Proposer,
-        metric: str,
-        tunes_lr: bool,
-    ) -> None:
+    def __init__(self, results: SearchResults, study: Study) -> None:
         super().__init__(study)
-        self._metric = metric
-        self._means = ["sparsity", *score_columns(plan.bases), "seconds"]
-        self._experiment = experiment
-        self._plan = plan
-        self._trials = trials
-        self._proposer = proposer
-        self._tunes_lr = tunes_lr
-        self._holdout = Holdout(experiment) if has_own_test(experiment.data) else None
-        self._reported = metric if self._holdout is None else on_test(metric)
-        self._prunings: list[Pruning] = []
-        self._optimizers: list[Optimizer] = []
-        self._metrics: dict[tuple[object, int], dict[str, float]] = {}
-        self._confirmation: Sweep | None = None
+        self._results = results
 
     @property
     def best(self) -> Experiment:
         """The experiment with the schedule that has scored best so far; of equals, the earliest."""
-        if not (winner := self._winner()):
-            return self._experiment
-        return self._experiment.replace(pruning=self._prunings[winner], optimizer=self._optimizers[winner])
+        results = self._results
+        if not (winner := results.winner()):
+            return results.experiment
+        return results.experiment.replace(pruning=results.prunings[winner], optimizer=results.optimizers[winner])
 
     @property
     def table(self) -> pd.DataFrame:
         """One row for each trial: its schedule, and means over the seeds. Trial 0 is the experiment's own."""
-        types = _COLUMN_TYPES | dict.fromkeys(["lr"] * self._tunes_lr + self._means, "float64")
-        return pd.DataFrame(self._rows(), columns=list(types)).astype(types)
+        results = self._results
+        types = _COLUMN_TYPES | dict.fromkeys(["lr"] * results.tunes_lr + results.averaged_columns, "float64")
+        return pd.DataFrame(results.rows(), columns=list(types)).astype(types)
 
     @property
     def confirmation(self) -> Sweep | None:
         """A sweep of "original" and "best" on fresh seeds: the gain to quote. None until the last trial has ended."""
-        return self._confirmation
+        return self._results.confirmation
 
     def plot(self, *, figure: FigureBase | None = None) -> Figure:
-        """The trials' scores, the schedules tried, and the confirmation."""
+        """Plot the trials' scores, the schedules tried, and the confirmation."""
         from workbench._views.study_figures import plot_search
 
+        results = self._results
         return plot_search(
             self.table,
-            [pruning.schedule for pruning in self._prunings],
-            self._winner(),
-            self._experiment.total_steps,
-            None if self._confirmation is None else self._confirmation.table,
-            self._metric,
-            self._reported,
+            [pruning.schedule for pruning in results.prunings],
+            results.winner(),
+            results.experiment.total_steps,
+            None if results.confirmation is None else results.confirmation.table,
+            results.metric,
+            results.reported_metric,
             figure,
         )
 
-    def _row(self, number: int) -> dict[str, Any] | None:
-        if any((f"trial {number}", seed) not in self._metrics for seed in self._plan.seeds):
-            return None
-        runs = [self._metrics[f"trial {number}", seed] for seed in self._plan.seeds]
-        finished = all(runs)
-        means = {name: fmean(run[name] for run in runs) if finished else math.nan for name in self._means}
-        status = "finished" if finished else "failed"
-        settings = shape_of(self._prunings[number].schedule) | {"lr": top_rate(self._optimizers[number].lr)}
-        return {"trial": number, "status": status, **settings, **means}
+    def _headline(self) -> str:
+        return f"Search, {self._study.status}: {len(self._results.rows())} of {self._results.planned_trials} trials"
 
-    def _rows(self) -> list[dict[str, Any]]:
-        return [row for row in map(self._row, range(len(self._prunings))) if row is not None]
+    def _verdict(self) -> str:
+        results = self._results
+        winner = results.winner()
+        if winner is None:
+            has_finished = any(row["status"] == "finished" for row in results.rows())
+            return f"No trial has a value of {results.metric}." if has_finished else "No trial has finished."
+        if winner == 0:
+            return "No trial did better than the original schedule."
+        rate = f", with lr={results.optimizers[winner].lr!r}" if results.tunes_lr else ""
+        found = f"Best: trial {winner}, {results.prunings[winner].schedule!r}{rate}."
+        if results.confirmation is None:
+            return f"{found}\nIt has not been confirmed on fresh seeds, so its lead may be luck."
+        gain = comparison_of(results.confirmation, "best", "original", results.reported_metric)
+        if results.test_samples is not None:
+            return f"{found}\nOn fresh seeds, {gain} This is on {results.test_samples} that had no part in the choice."
+        samples = counted(len(results.experiment.data.validation[1]), "validation sample")
+        return f"{found}\nOn fresh seeds, {gain} This is on the {samples} that chose it, as there is no test set."
 
-    def _winner(self) -> int | None:
-        scored = [row for row in self._rows() if not math.isnan(self._badness(row))]
-        return min(scored, key=self._badness)["trial"] if scored else None
 
-    def _badness(self, row: dict[str, Any]) -> float:
-        return badness(self._metric, float(row[self._metric]))
+class ScheduleSearch:
+    """Trains the proposed schedules a round at a time, and then the winner again. It writes into `results`."""
 
-    def _record(self, job: Job, outcome: Outcome) -> None:
-        """Keep the figures and let the run go: a long search would otherwise hold hundreds of networks."""
-        self._metrics[job.label, job.seed] = outcome.metrics
+    def __init__(
+        self, experiment: Experiment, plan: StudyPlan, trials: int, proposer: Proposer, metric: str, *, tunes_lr: bool
+    ) -> None:
+        self._plan = plan
+        self._proposer = proposer
+        self._holdout = Holdout(experiment) if has_own_test(experiment.data) else None
+        test_samples = None if self._holdout is None else str(self._holdout)
+        self.results = SearchResults(experiment, plan.seeds, metric, trials, tunes_lr, test_samples)
 
-    def _train(self) -> bool:
-        original = self._plan.variants["original"]
-        assert original.pruning is not None
-        self._study.overlooked = (POOR_MODEL,)  # Some trials are bound to be.
-        for first in range(0, self._trials, _TRIALS_A_ROUND):
-            numbers = range(first, min(first + _TRIALS_A_ROUND, self._trials))
-            self._prunings += [original.pruning.replace(schedule=self._proposer.propose(number)) for number in numbers]
-            self._optimizers += [self._optimizer_at(self._proposer.rate_of(number)) for number in numbers]
-            variants: dict[Label, Variant] = {f"trial {number}": self._variant(number) for number in numbers}
-            if not self._study.train(replace(self._plan, variants=variants).jobs(), self._record):
+    def run(self, study: Study) -> bool:
+        """Do all the training. Returns False if the study was stopped first."""
+        study.ignored_warnings = (POOR_MODEL,)  # Some trials are bound to be poor.
+        count = self.results.planned_trials
+        for start in range(0, count, _TRIALS_PER_ROUND):
+            if not self._train_round(study, range(start, min(start + _TRIALS_PER_ROUND, count))):
                 return False
-            for row in filter(None, map(self._row, numbers)):
-                self._proposer.learn(row["trial"], self._badness(row))
-        rivals: dict[Label, Variant] = {"original": self._variant(0), "best": self._variant(self._winner() or 0)}
-        self._study.overlooked = ()
-        fresh = replace(self._plan, variants=rivals, seeds=fresh_seeds(self._plan.seeds))
-        self._confirmation = Sweep(fresh, self._study, _judged_by=self._reported)
-        return self._study.train(fresh.jobs(), self._confirm)
+        study.ignored_warnings = ()
+        return self._confirm(study)
 
-    def _confirm(self, job: Job, outcome: Outcome) -> None:
-        assert self._confirmation is not None
-        self._confirmation._record(job, self._holdout.tested(outcome) if self._holdout else outcome)  # noqa: SLF001
+    def _train_round(self, study: Study, numbers: range) -> bool:
+        results = self.results
+        pruning = results.experiment.pruning
+        assert pruning is not None
+        results.prunings += [pruning.replace(schedule=self._proposer.propose(number)) for number in numbers]
+        results.optimizers += [self._optimizer_at(self._proposer.rate_of(number)) for number in numbers]
+        variants: dict[Label, Variant] = {f"trial {number}": self._variant(number) for number in numbers}
+
+        def record(job: Job, outcome: Outcome) -> None:
+            results.run_metrics[job.label, job.seed] = outcome.metrics
+
+        if not study.train(replace(self._plan, variants=variants).jobs(), record):
+            return False
+        for row in filter(None, map(results.row, numbers)):
+            self._proposer.tell(row["trial"], results.loss(row))
+        return True
+
+    def _confirm(self, study: Study) -> bool:
+        """Train the original schedule and the winner on fresh seeds."""
+        results = self.results
+        variants: dict[Label, Variant] = {"original": self._variant(0), "best": self._variant(results.winner() or 0)}
+        plan = replace(self._plan, variants=variants, seeds=fresh_seeds(self._plan.seeds))
+        sweep = results.confirmation = Sweep(plan, study, _judged_by=results.reported_metric)
+
+        def record(job: Job, outcome: Outcome) -> None:
+            add_outcome(sweep, job, self._holdout.with_test_scores(outcome) if self._holdout else outcome)
+
+        return study.train(plan.jobs(), record)
 
     def _optimizer_at(self, rate: float | None) -> Optimizer:
-        optimizer = self._experiment.optimizer
+        optimizer = self.results.experiment.optimizer
         return optimizer if rate is None else replace(optimizer, lr=with_top_rate(optimizer.lr, rate))
 
     def _variant(self, number: int) -> Variant:
-        return Variant(self._plan.variants["original"].base, self._prunings[number], self._optimizers[number])
-
-    def _headline(self) -> str:
-        return f"Search, {self._study.status}: {len(self._rows())} of {self._trials} trials"
-
-    def _verdict(self) -> str:
-        winner = self._winner()
-        if winner is None:
-            has_finished = any(row["status"] == "finished" for row in self._rows())
-            return f"No trial has a value of {self._metric}." if has_finished else "No trial has finished."
-        if winner == 0:
-            return "No trial did better than the original schedule."
-        rate = f", with lr={self._optimizers[winner].lr!r}" if self._tunes_lr else ""
-        found = f"Best: trial {winner}, {self._prunings[winner].schedule!r}{rate}."
-        if self._confirmation is None:
-            return f"{found}\nIt has not been confirmed on fresh seeds, so its lead may be luck."
-        gain = comparison_of(self._confirmation, "best", "original", self._reported)
-        if self._holdout is not None:
-            return f"{found}\nOn fresh seeds, {gain} This is on {self._holdout} that had no part in the choice."
-        samples = counted(len(self._experiment.data.validation[1]), "validation sample")
-        return f"{found}\nOn fresh seeds, {gain} This is on the {samples} that chose it, as there is no test set."
+        base = self._plan.variants["original"].base
+        return Variant(base, self.results.prunings[number], self.results.optimizers[number])
 
 
 def search(
@@ -219,6 +267,7 @@ def search(
     proposer = Proposer(pruning.schedule, total_steps, plan.seeds[0], rate)
     runs = trials * len(plan.seeds) + 2 * len(fresh_seeds(plan.seeds))
     study = Study(plan, runs, executor=executor, directory=directory, progress=progress)
-    result = Search(experiment, plan, study, trials, proposer, metric, rate is not None)
-    result._start("Search", background)  # noqa: SLF001
+    searcher = ScheduleSearch(experiment, plan, trials, proposer, metric, tunes_lr=rate is not None)
+    result = Search(searcher.results, study)
+    study.start(result, "Search", partial(searcher.run, study), background=background)
     return result

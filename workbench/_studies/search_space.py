@@ -16,7 +16,7 @@ _RANDOM_TRIALS = 8
 _RATE_REACH = 10
 
 
-def shape_of(schedule: Schedule) -> dict[str, float | None]:
+def searched_settings(schedule: Schedule) -> dict[str, float | None]:
     """The searched settings of any schedule; power and frequency are None for kinds that have none."""
     return {name: getattr(schedule, name, None) for name in ("start_step", "end_step", "power", "frequency")}
 
@@ -104,13 +104,13 @@ class Proposer:
         """Of a trial that has just been proposed; None for the original's own."""
         return float(f"{self._sampler.open[number].params['lr']:.2g}") if number and self._rate is not None else None
 
-    def learn(self, number: int, loss: float) -> None:
+    def tell(self, number: int, loss: float) -> None:
         self._sampler.tell(number, loss)
 
     def _point_of_original(self) -> dict[str, float] | None:
         start = self._original.start_step
         end = self._original.end_step
-        shape = shape_of(self._original)
+        shape = searched_settings(self._original)
         if shape["power"] is None or shape["frequency"] is None or start >= self._last_step:
             return None
         point = {

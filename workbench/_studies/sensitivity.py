@@ -21,7 +21,7 @@ from workbench._pruning.pruner import Pruner
 from workbench._pruning.pruning import NM, Block, Pruning
 from workbench._pruning.schedules import OneShot
 from workbench._studies.progress import Progress, Tally
-from workbench._studies.statistics import badness
+from workbench._studies.statistics import as_loss
 from workbench._training.frozen_session import FrozenSession, checked_model, setup_on
 from workbench._training.graph_setup import GraphSetup
 from workbench._training.setup import Setup
@@ -79,7 +79,7 @@ class Sensitivity:
                 f"pattern ({self._pattern!r}) takes every layer to the same density, and so has no allocation"
             )
         column = "val_loss" if self._score == "val_accuracy" else self._score
-        harms = badness(column, self._changes(column))
+        harms = as_loss(column, self._changes(column))
         if harms.isna().to_numpy().any():
             raise ValueError(f"{column} is not defined for every cut, so no allocation follows from it")
         sizes = np.array([self._sizes[name] for name in harms.index])

@@ -65,6 +65,6 @@ def higher_is_better(metric: str) -> bool:
     return not is_error(score_name(metric)) if metric.startswith(_SCORED_ON) else metric == "sparsity"
 
 
-def badness(metric: str, scores: _Scores) -> _Scores:
+def as_loss(metric: str, scores: _Scores) -> _Scores:
     """Signed so that lower is better: a number, an array or a table."""
     return -scores if higher_is_better(metric) else scores

@@ -18,7 +18,7 @@ from workbench._notices import warn
 from workbench._runs.experiment import setup_of
 from workbench._runs.folder import RunFolder
 from workbench._studies.executors import Dispatcher, check_executor, dispatcher_for
-from workbench._studies.plan import Job, Label, Plan
+from workbench._studies.plan import Job, Label, StudyPlan
 from workbench._studies.progress import Progress, Tally
 from workbench._studies.worker import Outcome, measure
 from workbench._training.baseline_check import POOR_MODEL
@@ -42,7 +42,7 @@ class _Notice(NamedTuple):
 
 
 class Study:
-    def __init__(self, plan: Plan, runs: int, *, executor: object, directory: object, progress: Progress) -> None:
+    def __init__(self, plan: StudyPlan, runs: int, *, executor: object, directory: object, progress: Progress) -> None:
         check_executor(executor)
         self.tally = Tally(runs, progress)
         self.task = Task()
@@ -50,7 +50,7 @@ class Study:
         self._notices: dict[str, _Notice] = {}
         self._places: dict[Job, int] = {}
         self._warned: set[str] = set()
-        self.overlooked: tuple[str, ...] = ()
+        self.ignored_warnings: tuple[str, ...] = ()
         """How the warnings of runs begin that are not passed on."""
         self.has_users_code = False
         """Set for jobs to come that the plan does not show."""
@@ -71,9 +71,7 @@ class Study:
         notices = self._notices.copy()
         return sorted(notices, key=lambda message: notices[message].place)
 
-    def start(
-        self, handle: object, title: str, work: Callable[[], bool], verdict: Callable[[], str], *, background: bool
-    ) -> None:
+    def start(self, handle: "Handle", title: str, work: Callable[[], bool], *, background: bool) -> None:
         """Do `work`, which calls `train` and returns whether it got to its end. `handle` is what the user gets."""
         background = flag("background", background)
         notices = dict[str, None]()
@@ -84,6 +82,7 @@ class Study:
         for message in notices:
             self._warn(message)
         self.tally.show(title, stop=(lambda: self.task.stop()) if background else None)
+        verdict = partial(conclusion_of, handle)
         self.task = Task(partial(self._conduct, work, verdict), subject=weakref.ref(handle), view=self.tally.view)
         self.task.start(background=background)
         if background:
@@ -151,14 +150,16 @@ class Study:
     def _note(self, message: str, notice: _Notice) -> None:
         self._notices[message] = min(self._notices.get(message, notice), notice, key=lambda it: it.place)
 
-    def warn_of(self, label: Label, warnings: Iterable[str], place: float = math.inf) -> None:
+    def add_warnings(self, label: Label, warnings: Iterable[str], place: float = math.inf) -> None:
         """Pass on the warnings of a run."""
         for text in warnings:
             self._note(f"{label!r}: {text}", _Notice(place, POOR_MODEL if text.startswith(POOR_MODEL) else text))
 
     def _pass_on(self, job: Job, outcome: Outcome) -> None:
         place = self._places[job]
-        self.warn_of(job.label, (text for text in outcome.warnings if not text.startswith(self.overlooked)), place)
+        self.add_warnings(
+            job.label, (text for text in outcome.warnings if not text.startswith(self.ignored_warnings)), place
+        )
         if outcome.failure is not None:
             message = f"{job.label!r}, seed {job.seed}, failed: {outcome.failure}"
             self._note(message, _Notice(place, None if outcome.diverged else outcome.failure))
@@ -260,13 +261,6 @@ class Handle(ABC):
         """Block until the work is over, raising what it raised. Ctrl-C stops it, and is then raised too."""
         self._study.wait()
         return self
-
-    def _start(self, title: str, background: bool) -> None:
-        self._study.start(self, title, self._train, self._conclusion, background=background)
-
-    @abstractmethod
-    def _train(self) -> bool:
-        """Do all its training. False if it was stopped first."""
 
     @abstractmethod
     def _headline(self) -> str: ...

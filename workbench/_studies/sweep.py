@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import os
 from collections.abc import Callable, Iterable, Mapping
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from workbench._checks import fraction, real_number
@@ -15,9 +16,9 @@ from workbench._pruning.pruning import Pruning
 from workbench._pruning.schedules import scaled
 from workbench._runs.experiment import Experiment, Run
 from workbench._studies.holdout import on_test
-from workbench._studies.plan import Job, Label, Plan, checked_experiment, make_plan, score_columns
+from workbench._studies.plan import Job, Label, StudyPlan, checked_experiment, make_plan, score_columns
 from workbench._studies.progress import Progress
-from workbench._studies.statistics import badness, summarize
+from workbench._studies.statistics import as_loss, summarize
 from workbench._studies.study import Handle, Study
 from workbench._studies.verdicts import Scores, compare_in_words
 from workbench._studies.worker import Outcome
@@ -37,7 +38,7 @@ class Sweep(Handle):
     by the experiment's first metric, or else by the validation loss.
     """
 
-    def __init__(self, plan: Plan, study: Study, *, _judged_by: str | None = None) -> None:
+    def __init__(self, plan: StudyPlan, study: Study, *, _judged_by: str | None = None) -> None:
         super().__init__(study)
         loss, _, *metrics = score_columns(plan.bases[:1])
         self._plan = plan
@@ -88,7 +89,7 @@ class Sweep(Handle):
         means = summarize(table, labels, metric, labels[0])
         if means["runs"].iloc[0] == 0:
             raise ValueError(f"the baseline ({labels[0]!r}) has no finished run with a {metric} to compare with")
-        worse_by = badness(metric, means["difference"])
+        worse_by = as_loss(metric, means["difference"])
         sparsities = summarize(table, labels, "sparsity", labels[0])["mean"]
         failed = set(table.loc[table["status"] == "failed", "label"]) - {labels[0]}
         # 0.89 - 0.88 is a hair over 0.01 in floating point.
@@ -124,12 +125,6 @@ class Sweep(Handle):
         keys = ((label, seed) for label in self._plan.variants for seed in self._plan.seeds)
         return [(key, self._outcomes[key]) for key in keys if key in self._outcomes]
 
-    def _record(self, job: Job, outcome: Outcome) -> None:
-        self._outcomes[job.label, job.seed] = outcome
-
-    def _train(self) -> bool:
-        return self._study.train(self._plan.jobs(), self._record)
-
     def _verdict(self) -> str:
         baseline, *others = self._plan.variants
         return "\n".join(comparison_of(self, label, baseline, self._judged_by) for label in others)
@@ -137,6 +132,10 @@ class Sweep(Handle):
     def _headline(self) -> str:
         planned = len(self._plan.variants) * len(self._plan.seeds)
         return f"Sweep, {self._study.status}: {len(self._outcomes)} of {planned} runs"
+
+
+def add_outcome(result: Sweep, job: Job, outcome: Outcome) -> None:
+    result._outcomes[job.label, job.seed] = outcome  # noqa: SLF001
 
 
 def scores_of(result: Sweep, label: Label, metric: str) -> Scores:
@@ -177,7 +176,8 @@ def sweep(
     plan = make_plan(checked_experiment(experiment), variants, seeds)
     study = Study(plan, len(plan.jobs()), executor=executor, directory=directory, progress=progress)
     result = Sweep(plan, study)
-    result._start("Sweep", background)  # noqa: SLF001
+    record = partial(add_outcome, result)
+    study.start(result, "Sweep", partial(study.train, plan.jobs(), record), background=background)
     return result
 
 

@@ -9,7 +9,7 @@ import numpy as np
 from workbench._graph.store import Doubles
 from workbench._network.metrics import is_share
 from workbench._notices import counted
-from workbench._studies.statistics import badness, higher_is_better, interval, score_name
+from workbench._studies.statistics import as_loss, higher_is_better, interval, score_name
 
 Scores = Mapping[int, float | None]
 """A variant's score by seed; None where it diverged."""
@@ -28,7 +28,7 @@ def compare_in_words(names: tuple[str, str], ours: Scores, theirs: Scores, metri
         return _with_divergence(names, pairs, finished, metric)
     if len(pairs) < 2:
         return f"{one} cannot be compared with {other}: that takes at least 2 seeds on which both have a {metric}."
-    gaps = badness(metric, finished[:, 0] - finished[:, 1])
+    gaps = as_loss(metric, finished[:, 0] - finished[:, 1])
     if not gaps.any():
         return f"{one} has the same {metric} as {other} on all {len(gaps)} seeds."
     mean, low, high = interval(gaps)

@@ -14,6 +14,7 @@ from PIL import Image
 from workbench._graph.store import Buffer, Doubles
 from workbench._runs.experiment import Run, record_of
 from workbench._views.palette import NEUTRAL_COLOR, SERIES_COLORS
+from workbench._views.ticks import round_ticks
 from workbench._views.widget_tools import (
     Chart,
     Lines,
@@ -21,7 +22,6 @@ from workbench._views.widget_tools import (
     box,
     mime_bundle,
     panel,
-    round_ticks,
     set_lines,
     styled,
 )

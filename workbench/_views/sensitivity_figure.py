@@ -9,7 +9,7 @@ from matplotlib.colors import PowerNorm
 from matplotlib.figure import Figure
 
 from workbench._network.metrics import is_share, title_of
-from workbench._studies.statistics import badness
+from workbench._studies.statistics import as_loss
 from workbench._views.figures import one_panel, shortened
 
 _DARK = 0.55
@@ -21,7 +21,7 @@ def plot_sensitivity(
     name = column.removeprefix("val_")
     values = changes.to_numpy(float)
     figure, axes = one_panel(ax, size=(3.5 + 0.8 * values.shape[1], 1.3 + 0.34 * len(values)))
-    harms = np.nan_to_num(badness(column, values)).clip(min=0)
+    harms = np.nan_to_num(as_loss(column, values)).clip(min=0)
     shades = PowerNorm(0.5, 0, max(harms.max(), 0.02 * abs(np.nan_to_num(uncut)), 1e-12))
     axes.imshow(harms, cmap="OrRd", norm=shades, aspect="auto")
     for (row, place), value in np.ndenumerate(values):

@@ -15,7 +15,7 @@ from matplotlib.transforms import ScaledTranslation
 
 from workbench._notices import listed
 from workbench._pruning.schedules import Schedule, cut_steps, scaled, sparsities_at
-from workbench._studies.plan import Label, Plan, Variant
+from workbench._studies.plan import Label, StudyPlan, Variant
 from workbench._studies.statistics import by_seed, higher_is_better, interval, summarize
 from workbench._views.figures import (
     PERCENT,
@@ -43,7 +43,7 @@ _NUDGE_POINTS = 7
 _ORIGINAL, _BEST = SERIES_COLORS[:2]
 
 
-def plot_sweep(table: pd.DataFrame, plan: Plan, x: str, y: str, ax: Axes | None) -> Figure:
+def plot_sweep(table: pd.DataFrame, plan: StudyPlan, x: str, y: str, ax: Axes | None) -> Figure:
     labels = list(plan.variants)
     figure, axes = one_panel(ax, size=(8.0, 4.4))
     _name_axis(axes.yaxis, y)
@@ -158,7 +158,7 @@ def _draw_point(axes: Axes, row: Any, style: dict[str, Any], nudge: float) -> An
     return marker
 
 
-def _families(variants: dict[Label, Variant], plan: Plan) -> list[list[Label]]:
+def _families(variants: dict[Label, Variant], plan: StudyPlan) -> list[list[Label]]:
     """Group the variants that differ in final sparsity alone."""
     families: list[list[Label]] = []
     for label, variant in variants.items():
@@ -184,7 +184,7 @@ def _same_but_for_sparsity(first: Variant, second: Variant, total_steps: int) ->
     return type(one) is type(other) and same_cuts and np.allclose(sparsities_at(one, cuts), sparsities_at(other, cuts))
 
 
-def _family_name(family: list[Label], plan: Plan, *, alone: bool) -> str:
+def _family_name(family: list[Label], plan: StudyPlan, *, alone: bool) -> str:
     """What the labels have in common besides a number: "cubic" for "cubic 90%" and "cubic 95%"."""
     names = [str(label) for label in family]
     head = re.sub(r"[\d.]*$", "", _common_start(names))

@@ -31,12 +31,12 @@ def test_the_report_has_the_table_the_chart_the_verdicts_and_the_code(make_tuner
     assert f"{html.escape(ODD)}, Repeat:" in page
     assert html.escape(tuner.code()) in page
 
-    picture = ElementTree.fromstring(base64.b64decode(re.search('base64,([^"]*)', page)[1]))
-    words = {it.text: it for it in picture.findall("{*}text")}
+    svg_chart = ElementTree.fromstring(base64.b64decode(re.search('base64,([^"]*)', page)[1]))
+    words = {it.text: it for it in svg_chart.findall("{*}text")}
     assert {"dense", ODD[:-1], "run 2", "budget", "validation accuracy"} <= set(words)
     ticks = sorted((float(it.get("y")) - 4, float(text[:-1])) for text, it in words.items() if text.endswith("%"))
     (top, most), (bottom, least) = ticks[0], ticks[-1]
-    heights = [float(it.get("cy")) for it in picture.findall("{*}circle[@r='5']")]
+    heights = [float(it.get("cy")) for it in svg_chart.findall("{*}circle[@r='5']")]
     read = [most + (least - most) * (y - top) / (bottom - top) for y in heights]
     assert read == pytest.approx([100 * run.history["val_accuracy"].iloc[-1] for run in tuner.runs.values()], abs=0.02)
 

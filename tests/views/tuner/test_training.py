@@ -26,7 +26,7 @@ from tests.views.tuner.helpers import (
 from workbench import optim
 from workbench._runs.experiment import record_of
 from workbench._views.tuner.jobs import single_run
-from workbench._views.tuner.model.job_queue import Job, JobQueue
+from workbench._views.tuner.model.job_queue import JobQueue, TunerJob
 
 
 def test_a_run_and_its_baseline_equal_those_of_a_script(tuner, experiment):
@@ -234,7 +234,7 @@ def test_on_colab_it_trains_and_draws_in_the_foreground(colab, make_tuner, exper
 
 def test_on_colab_interrupt_stops_the_run(colab, make_tuner, gate):
     tuner = make_tuner(gate.experiment())
-    interrupter = interrupt_once_reached(gate, tuner, Job.follow)
+    interrupter = interrupt_once_reached(gate, tuner, TunerJob.follow)
     with pytest.raises(KeyboardInterrupt):
         tuner.train()
     interrupter.join()

@@ -83,7 +83,7 @@ class _Cut:
     dense_gradients = probe
 
 
-class Aim:
+class BudgetFitter:
     """`options` holds what the user's own pruning excludes, and its floor.
 
     A footprint also counts the encoder, the class names and the targets' scales, and those come from the `original`.
@@ -98,8 +98,8 @@ class Aim:
         self._options = options
         self._frozen = setup.frozen
         self._usages: dict[Design, dict[str, int]] = {}
-        self.original = self.usage(Design(widths.full))
-        self._binding = {name: limit for name, limit in limits.items() if self.original[name] > limit}
+        self.original_usage = self.usage(Design(widths.full))
+        self._binding = {name: limit for name, limit in limits.items() if self.original_usage[name] > limit}
 
     def _stand_in(self, widths: Sequence[int]) -> tuple[Graph, Params]:
         """With weights of the sizes that training leaves, none of which rounds to 0."""
@@ -139,7 +139,7 @@ class Aim:
         return [it for it in graph.weighted if it.name not in self._frozen and it.name not in self._options.exclude]
 
     @property
-    def thinnest(self) -> list[Design]:
+    def smallest_designs(self) -> list[Design]:
         """The smallest dense design, and then the smallest sparse one if there is any."""
         dense = Design((1,) * len(self._widths.full))
         return [dense, dense._replace(pruning=self._options.replace(schedule=OneShot(0, 1.0)))][: 1 + self.can_thin]
@@ -198,7 +198,7 @@ class Aim:
 
     def _wider(self, thrift: float, leanings: Sequence[float], times: float, *, with_ram: bool) -> tuple[int, ...]:
         limits = {name: it * (times if with_ram or name != "ram_bytes" else 1) for name, it in self._limits.items()}
-        return (self.dense(thrift, leanings, limits) or self.thinnest[0]).widths
+        return (self.dense(thrift, leanings, limits) or self.smallest_designs[0]).widths
 
     def sparse(self, thrift: float, leanings: Sequence[float], times: float, tilt: float) -> Design | None:
         """Dense, it would take `times` the budget. Its densities go as its layers' prices to the power -`tilt`."""

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 from workbench._pruning.pruning import Pruning
 from workbench._pruning.schedules import Cubic, OneShot, Schedule
 from workbench._studies.search_space import Sampler
-from workbench._studies.shrink.fit_to_budget import Aim, Design
+from workbench._studies.shrink.fit_to_budget import BudgetFitter, Design
 
 _CUTS_IN_A_RUN = 100
 _TRIES = 6
@@ -31,44 +31,52 @@ _FIRST_GUESSES: dict[bool, list[dict[str, Any]]] = {
 class Candidate(NamedTuple):
     widths: tuple[int, ...]
     pruning: Pruning | None
-    is_taught: bool
-    rate: float = 1.0
+    has_teacher: bool
+    lr_factor: float = 1.0
     """Times the experiment's learning rate."""
 
 
-class Space:
+class CandidateSpace:
     """Of the dense candidates or of the pruned ones. Each kind has a sampler of its own, so that neither is starved."""
 
     def __init__(
-        self, aim: Aim, families: int, total_steps: int, seed: int, criterion: Any, *, prunes: bool, teaches: bool
+        self,
+        fitter: BudgetFitter,
+        families: int,
+        total_steps: int,
+        seed: int,
+        criterion: Any,
+        *,
+        is_pruned: bool,
+        has_teacher: bool,
     ) -> None:
         """A `criterion` other than magnitude is the user's own choice, and the only one tried."""
-        self._aim = aim
+        self._fitter = fitter
         self._total_steps = total_steps
-        self._prunes = prunes
+        self._is_pruned = is_pruned
         self._criterion = criterion
         self._points = dict[int, dict[str, Any]]()
         criteria = ["magnitude", "wanda"] if criterion == "magnitude" else ["own"]
         self._leanings = [f"width {family}" for family in range(families)]
-        patterns = ["unstructured"] * aim.gains_from_sparsity + ["channel"] * bool(families)
+        patterns = ["unstructured"] * fitter.gains_from_sparsity + ["channel"] * bool(families)
 
         def box(kinds: Any) -> dict[str, Any]:
             floats = kinds.FloatDistribution
             choices = kinds.CategoricalDistribution
-            free = {"thrift": floats(0.0, 1.0), "teacher": choices([False, True][: 1 + teaches])}
+            free = {"thrift": floats(0.0, 1.0), "teacher": choices([False, True][: 1 + has_teacher])}
             free |= {name: floats(1 / _MOST_LEANING, _MOST_LEANING, log=True) for name in self._leanings}
             free["rate"] = floats(0.5, 4.0, log=True)
-            if prunes:
+            if is_pruned:
                 free["criterion"] = choices(criteria)
                 free |= {"pattern": choices(patterns), "times": floats(1.3, 15.0, log=True), "tilt": floats(0.0, 1.0)}
                 free |= {"start": floats(0.0, 0.3), "end": floats(0.4, 0.85)}
             return free
 
-        usual: dict[str, Any] = (_USUAL_PRUNED if prunes else _USUAL) | dict.fromkeys(self._leanings, 1.0)
-        self._guesses = [usual | guess for guess in _FIRST_GUESSES[prunes]]
+        usual: dict[str, Any] = (_USUAL_PRUNED if is_pruned else _USUAL) | dict.fromkeys(self._leanings, 1.0)
+        self._guesses = [usual | guess for guess in _FIRST_GUESSES[is_pruned]]
         for guess in self._guesses:
-            guess["teacher"] &= teaches
-            for name, offered in {"pattern": patterns, "criterion": criteria}.items() if prunes else ():
+            guess["teacher"] &= has_teacher
+            for name, offered in {"pattern": patterns, "criterion": criteria}.items() if is_pruned else ():
                 guess[name] = guess[name] if guess.get(name) in offered else offered[0]
         self._sampler = Sampler(box, seed, len(self._guesses))
 
@@ -80,31 +88,31 @@ class Space:
             self._points[number] = point
             if candidate is not None and candidate not in known:
                 return candidate
-            self.learn(number, known.get(candidate, float("nan")) if candidate else float("nan"))
+            self.tell(number, known.get(candidate, float("nan")) if candidate else float("nan"))
         return None
 
-    def aimed_anew(self, number: int, missed: Candidate, load: float) -> Candidate | None:
+    def refit(self, number: int, missed: Candidate, load: float) -> Candidate | None:
         """How many channels die in training, and so what a sparse model takes, only its trial can tell."""
         least, wanted = _SPARSE_LOADS
         if missed.pruning is None or missed.pruning.pattern != "unstructured" or least <= load <= 1:
             return None
         if (point := self._points.pop(number, None)) is None:
             return None
-        return self._candidate(point, self._aim.thinned(missed.widths, point["tilt"], wanted / load))
+        return self._candidate(point, self._fitter.thinned(missed.widths, point["tilt"], wanted / load))
 
-    def learn(self, number: int, loss: float) -> None:
+    def tell(self, number: int, loss: float) -> None:
         self._sampler.tell(number, loss)
 
     def _design(self, point: dict[str, Any]) -> Design | None:
         shape = point["thrift"], [point[name] for name in self._leanings]
-        if not self._prunes:
-            return self._aim.dense(*shape)
+        if not self._is_pruned:
+            return self._fitter.dense(*shape)
         if point["pattern"] == "channel":
-            return self._aim.by_channel(*shape, point["times"])
-        return self._aim.sparse(*shape, point["times"], point["tilt"])
+            return self._fitter.by_channel(*shape, point["times"])
+        return self._fitter.sparse(*shape, point["times"], point["tilt"])
 
     def _candidate(self, point: dict[str, Any], design: Design | None) -> Candidate | None:
-        if design is None or (self._prunes and design.pruning is None):
+        if design is None or (self._is_pruned and design.pruning is None):
             return None
         pruning = design.pruning
         if pruning is not None:

@@ -11,11 +11,11 @@ from workbench._network.quantized import warnings_of
 from workbench._studies.holdout import Holdout
 from workbench._studies.plan import Variant
 from workbench._studies.shrink.space import Candidate
-from workbench._studies.statistics import badness
+from workbench._studies.statistics import as_loss
 from workbench._studies.worker import Outcome
 
 
-def as_shipped(outcome: Outcome, holdout: Holdout) -> tuple[Outcome, Network | None]:
+def scored_in_int8(outcome: Outcome, holdout: Holdout) -> tuple[Outcome, Network | None]:
     """The outcome with the scores and costs of its compacted network in int8, and that network."""
     if outcome.run is None or outcome.status != "finished":
         return outcome, None
@@ -41,26 +41,26 @@ class Trial:
     """By seed; empty for a run that failed."""
     network: Network | None = None
     """The best that fits among its runs, on fresh seeds too."""
-    shipped: dict[str, float] = field(default_factory=dict)
+    best_metrics: dict[str, float] = field(default_factory=dict)
     """That network's figures."""
-    shipped_seed: int = 0
-    shipped_warnings: tuple[str, ...] = ()
+    best_seed: int = 0
+    best_warnings: tuple[str, ...] = ()
 
-    def offer(self, outcome: Outcome, network: Network | None, seed: int) -> None:
+    def keep_if_best(self, outcome: Outcome, network: Network | None, seed: int) -> None:
         figures = outcome.metrics
         if network is None or load(figures, self.limits) > 1 or math.isnan(figures[self.metric]):
             return
-        if not self.shipped or badness(self.metric, figures[self.metric] - self.shipped[self.metric]) < 0:
-            self.shipped = figures
+        if not self.best_metrics or as_loss(self.metric, figures[self.metric] - self.best_metrics[self.metric]) < 0:
+            self.best_metrics = figures
             self.network = network
-            self.shipped_seed = seed
-            self.shipped_warnings = outcome.warnings
+            self.best_seed = seed
+            self.best_warnings = outcome.warnings
 
     def mean(self, name: str) -> float:
         results = [it for _, it in sorted(self.results.items())]
         return fmean(it.get(name, math.nan) for it in results) if results else math.nan
 
-    def most(self, name: str) -> float | None:
+    def maximum(self, name: str) -> float | None:
         return max((it[name] for it in list(self.results.values()) if name in it), default=None)
 
     @property
@@ -73,14 +73,14 @@ class Trial:
         return self.has_finished and all(load(it, self.limits) <= 1 for it in list(self.results.values()))
 
     @property
-    def promise(self) -> float:
-        """Lower is better, whether or not it fits: the aim can mend a near miss."""
-        return badness(self.metric, self.mean(self.metric))
+    def loss(self) -> float:
+        """The mean score, signed so that lower is better. It ignores the budget, as a refit can mend a near miss."""
+        return as_loss(self.metric, self.mean(self.metric))
 
     @property
-    def loss(self) -> float:
-        """NaN if it cannot be the answer."""
-        return self.promise if self.fits and self.network is not None else math.nan
+    def loss_if_fitting(self) -> float:
+        """The loss, or NaN if the trial cannot be the winner."""
+        return self.loss if self.fits and self.network is not None else math.nan
 
     @property
     def is_pruned(self) -> bool:

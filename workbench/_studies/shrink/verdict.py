@@ -9,7 +9,7 @@ from workbench._network.metrics import is_share, title_of
 from workbench._network.network import Network
 from workbench._network.predicting import graph_of
 from workbench._notices import counted
-from workbench._studies.holdout import Holdout, on_test
+from workbench._studies.holdout import on_test
 from workbench._studies.shrink.confirmation import Confirmation
 from workbench._studies.shrink.trials import Trial
 from workbench._studies.statistics import score_name
@@ -40,9 +40,9 @@ def _score(column: str, value: float) -> str:
     return f"{value:.1%}" if is_share(score_name(column)) else f"{value:.4g}"
 
 
-def what_fits(best: Trial, limits: Mapping[str, int], *, is_original: bool) -> str:
-    takes = f"It takes {in_words(best.shipped, limits)}."
-    if is_original:
+def describe_size(best: Trial, limits: Mapping[str, int], *, original_fits: bool) -> str:
+    takes = f"It takes {in_words(best.best_metrics, limits)}."
+    if original_fits:
         return f"The original fits already, so nothing was searched. {takes}"
     kind = "plain dense"
     if best.candidate.pruning is not None:
@@ -50,36 +50,38 @@ def what_fits(best: Trial, limits: Mapping[str, int], *, is_original: bool) -> s
     return f"The best model that fits is {kind}: {_described(best)}. {takes}"
 
 
-def how_good(best: Trial, holdout: Holdout, confirmation: Confirmation | None, *, is_original: bool) -> list[str]:
+def describe_scores(best: Trial, samples: str, confirmation: Confirmation | None, *, original_fits: bool) -> list[str]:
     """Every figure is from the held-out samples. `confirmation` is None unless it is complete."""
     column = on_test(best.metric)
-    if math.isnan(best.shipped[column]):  # as when those samples lack a class
+    if math.isnan(best.best_metrics[column]):  # as when those samples lack a class
         column = "test_loss"
     headline = (
-        f"In int8 its {title_of(score_name(column))} is {_score(column, best.shipped[column])} "
-        f"on {holdout} that had no part in any choice."
+        f"In int8 its {title_of(score_name(column))} is {_score(column, best.best_metrics[column])} "
+        f"on {samples} that had no part in any choice."
     )
-    if is_original:
+    if original_fits:
         return [headline]
     if confirmation is None:
         return [headline, "Its lead over the other trials is not confirmed on fresh seeds."]
     if (original := confirmation.mean("original", column)) is not None:
-        seeds = counted(len(confirmation.finished("original", column)), "fresh seed")
+        seeds = counted(len(confirmation.scores("original", column)), "fresh seed")
         headline += f" The original has {_score(column, original)} there, as the mean of {seeds}."
     return [headline, _against_dense(best, confirmation, column)]
 
 
 def _against_dense(best: Trial, confirmation: Confirmation, column: str) -> str:
-    if (narrow := confirmation.rivals.get("narrow")) is None:
+    if (narrow := confirmation.winners.get("narrow")) is None:
         return "No dense model was found that fits."
     if narrow is not best:
-        rival = f"The best dense model that fits ({_described(narrow)}) has {_score(column, narrow.shipped[column])}."
+        rival = (
+            f"The best dense model that fits ({_described(narrow)}) has {_score(column, narrow.best_metrics[column])}."
+        )
         lead = comparison_of(confirmation.sweep, "best", "narrow", column, ("the pruned model", "the dense one"))
         return f"{rival} On fresh seeds, {lead}"
     verdict = "No pruned model did better, so pruning is not worth it here."
-    if confirmation.beaten:
+    if confirmation.beaten_scores:
         column = on_test(best.metric)
         dense = scores_of(confirmation.sweep, "narrow", column)
         names = "the best pruned model", "this one"
-        verdict += f" On fresh seeds, {compare_in_words(names, confirmation.beaten, dense, column)}"
+        verdict += f" On fresh seeds, {compare_in_words(names, confirmation.beaten_scores, dense, column)}"
     return verdict

@@ -11,7 +11,7 @@ from workbench._runs.experiment import Experiment, Run, setup_of
 from workbench._views.tuner.jobs import single_run
 from workbench._views.tuner.model import columns
 from workbench._views.tuner.model.findings import chosen_script, write_report
-from workbench._views.tuner.model.goals import Goals
+from workbench._views.tuner.model.objective import Objective
 from workbench._views.tuner.model.state import TunerState
 from workbench._views.tuner.widgets.panel import Panel
 from workbench._views.widget_tools import in_colab, mime_bundle
@@ -40,7 +40,7 @@ class Tuner:
         setup_of(experiment).check_trainable()
         setup_of(experiment).prepare_costs()
         # Colab is reported to hold back widget updates that come from threads.
-        self._state = TunerState(experiment, directory, Goals.of(experiment, budget, metric), foreground=in_colab())
+        self._state = TunerState(experiment, directory, Objective.of(experiment, budget, metric), foreground=in_colab())
         self._panel = Panel(self._state)
         self._closed = False
 

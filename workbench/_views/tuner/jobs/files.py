@@ -17,9 +17,9 @@ from workbench._studies.statistics import score_name
 from workbench._training.torch_model import TorchModel
 from workbench._views.tuner.jobs.single_run import submit
 from workbench._views.tuner.model.findings import write_report
-from workbench._views.tuner.model.job_queue import Job
+from workbench._views.tuner.model.formatting import score_text, score_title
+from workbench._views.tuner.model.job_queue import TunerJob
 from workbench._views.tuner.model.notes import Activity, Note
-from workbench._views.tuner.model.numbers import score_text, score_title
 from workbench._views.tuner.model.run_list import Entry
 from workbench._views.tuner.model.state import TunerState
 
@@ -75,7 +75,7 @@ def export_c(state: TunerState) -> None:
     if (entry := state.runs.chosen) is None or not entry.figures:
         return
 
-    def job(_: Job) -> None:
+    def job(_: TunerJob) -> None:
         state.change(activity=Activity(title=f"Exporting {entry.label}"))
         _attempt(state, f"{entry.label} could not be exported", partial(_write_c, state, entry))
 
@@ -84,11 +84,11 @@ def export_c(state: TunerState) -> None:
 
 def _write_c(state: TunerState, entry: Entry) -> Note:
     experiment = entry.run.experiment
-    goals = state.goals
+    objective = state.objective
     quantized = quantize_quietly(entry.run.network, experiment.data)
     header, source = quantized.to_c(_unused(f"{_stem(entry)}-c"))
-    is_over = goals.budget is not None and not goals.fits(entry.figures)
-    verdict = f"{_int8_score(entry, quantized, goals.compared)} It takes {in_words(entry.figures, {})}."
+    is_over = objective.budget is not None and not objective.fits(entry.figures)
+    verdict = f"{_int8_score(entry, quantized, objective.compared)} It takes {in_words(entry.figures, {})}."
     state.conclude(entry, "Export C", "\n".join([verdict, *warnings_of(quantized)]))
     level = "warning" if is_over or warnings_of(quantized) else "info"
     return Note(level, f"Wrote {header} and {source}.{' It is over the budget.' * is_over}")

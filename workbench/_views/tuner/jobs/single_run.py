@@ -7,9 +7,9 @@ from typing import Any
 from workbench._runs.experiment import Experiment, record_of, with_pruning
 from workbench._runs.folder import experiment_key
 from workbench._views.tuner.model.fits import BUTTON, Fit, relabelled
-from workbench._views.tuner.model.job_queue import Job, Kind
+from workbench._views.tuner.model.job_queue import Kind, TunerJob
 from workbench._views.tuner.model.notes import Activity, Refusal
-from workbench._views.tuner.model.run_list import Entry, Result
+from workbench._views.tuner.model.run_list import Entry, RunSummary
 from workbench._views.tuner.model.state import TunerState
 
 # A slider does not tell when it is let go, so a pause this long counts as that.
@@ -36,8 +36,8 @@ def train(state: TunerState, *, delay: float = 0.0) -> None:
         submit(state, "train", partial(train_with_baseline, state, state.experiment), delay)
 
 
-def submit(state: TunerState, kind: Kind, action: Callable[[Job], object], delay: float = 0.0) -> None:
-    def guarded(job: Job) -> None:
+def submit(state: TunerState, kind: Kind, action: Callable[[TunerJob], object], delay: float = 0.0) -> None:
+    def guarded(job: TunerJob) -> None:
         # What a thread raises or prints appears nowhere in a notebook.
         try:
             action(job)
@@ -51,11 +51,11 @@ def submit(state: TunerState, kind: Kind, action: Callable[[Job], object], delay
                 state.tell("info", "Interrupted. wb.interrupted() gives the run or study that was stopped.")
 
     state.notes = []
-    state.queue.submit(Job(kind, guarded), delay=delay)
+    state.queue.submit(TunerJob(kind, guarded), delay=delay)
     state.notify()
 
 
-def train_with_baseline(state: TunerState, experiment: Experiment, job: Job) -> Entry:
+def train_with_baseline(state: TunerState, experiment: Experiment, job: TunerJob) -> Entry:
     """The answer first, and then the dense baseline if it is still missing."""
     entry = _complete(state, experiment, experiment, job)
     if entry.run.status == "finished":
@@ -63,7 +63,7 @@ def train_with_baseline(state: TunerState, experiment: Experiment, job: Job) -> 
     return entry
 
 
-def train_baseline(state: TunerState, request: Experiment, job: Job) -> None:
+def train_baseline(state: TunerState, request: Experiment, job: TunerJob) -> None:
     dense = state.runs.dense
     if (
         not job.is_outdated_before_it_settles()
@@ -73,7 +73,7 @@ def train_baseline(state: TunerState, request: Experiment, job: Job) -> None:
         _complete(state, with_pruning(request, None), request, job)
 
 
-def _complete(state: TunerState, experiment: Experiment, request: Experiment, job: Job) -> Entry:
+def _complete(state: TunerState, experiment: Experiment, request: Experiment, job: TunerJob) -> Entry:
     """See to it that the list holds this experiment's run, doing as few steps as possible."""
     runs = state.runs
     pruning = experiment.pruning
@@ -104,7 +104,7 @@ def _complete(state: TunerState, experiment: Experiment, request: Experiment, jo
     return entry
 
 
-def train_fitted(state: TunerState, experiment: Experiment, label: str, fit: Fit, job: Job) -> Entry:
+def train_fitted(state: TunerState, experiment: Experiment, label: str, fit: Fit, job: TunerJob) -> Entry:
     """The same for a model that was found for the budget."""
     key = experiment_key(experiment)
     activity = Activity()
@@ -112,7 +112,7 @@ def train_fitted(state: TunerState, experiment: Experiment, label: str, fit: Fit
         fitted = (entry for entry in state.runs.entries if entry.is_fitted and entry.figures)
         if key and (known := next((it for it in fitted if experiment_key(it.run.experiment) == key), None)):
             known.fit = fit
-            known.result = Result.of(known.run, fit)
+            known.result = RunSummary.of(known.run, fit)
             known.verdicts = {button: text for button, text in known.verdicts.items() if button != BUTTON}
             state.runs.rename(known, relabelled(known.label, is_outdated=False))
             state.store(known)
@@ -125,7 +125,9 @@ def train_fitted(state: TunerState, experiment: Experiment, label: str, fit: Fit
     return entry
 
 
-def _see_through(state: TunerState, entry: Entry, job: Job, source: Entry | None, *, can_be_outdated: bool) -> None:
+def _see_through(
+    state: TunerState, entry: Entry, job: TunerJob, source: Entry | None, *, can_be_outdated: bool
+) -> None:
     try:
         job.follow(record_of(entry.run).task, state.notify)
     finally:
@@ -138,7 +140,7 @@ def _see_through(state: TunerState, entry: Entry, job: Job, source: Entry | None
             if can_be_outdated and is_listed and is_outdated:
                 state.runs.withdraw(entry)
             else:
-                entry.result = Result.of(entry.run, entry.fit)
+                entry.result = RunSummary.of(entry.run, entry.fit)
                 state.runs.keep_snapshots(filter(None, [source, entry]))
                 if entry.number and is_listed:
                     state.make_room()

@@ -7,7 +7,8 @@ from typing import TypeVar
 from workbench._runs.experiment import Experiment, setup_of
 from workbench._studies.plan import Label
 from workbench._studies.search import search
-from workbench._studies.shrink.search import Winner, shrink, winners_of
+from workbench._studies.shrink.result import Winner, winners_of
+from workbench._studies.shrink.search import shrink
 from workbench._studies.shrink.verdict import size_in_words
 from workbench._studies.study import Handle, conclusion_of, study_of
 from workbench._studies.sweep import comparison_of, sweep
@@ -15,7 +16,7 @@ from workbench._training.torch_model import TorchModel
 from workbench._views.tuner.jobs.single_run import submit, train_baseline, train_fitted, train_with_baseline
 from workbench._views.tuner.model.curves import Repeats
 from workbench._views.tuner.model.fits import BEST, BUTTON, NARROW, Fit
-from workbench._views.tuner.model.job_queue import Job
+from workbench._views.tuner.model.job_queue import TunerJob
 from workbench._views.tuner.model.notes import Activity, Offer, Quiet, Refusal
 from workbench._views.tuner.model.run_list import Entry
 from workbench._views.tuner.model.settings import Settings, describe
@@ -49,7 +50,7 @@ def accept_offer(state: TunerState) -> None:
         offer.accept()
 
 
-def _repeat(state: TunerState, base: Experiment, entry: Entry | None, job: Job) -> None:
+def _repeat(state: TunerState, base: Experiment, entry: Entry | None, job: TunerJob) -> None:
     if entry is not None and entry.is_fitted:
         train_baseline(state, base, job)
     else:
@@ -67,12 +68,12 @@ def _repeat(state: TunerState, base: Experiment, entry: Entry | None, job: Job) 
         if len(runs) >= 2 and not repeated.is_fitted:  # A fitted model's row is scored on other samples.
             repeated.repeats = Repeats.of(runs)
     state.store(dense)
-    metric = state.goals.metric or f"val_{next(iter(setup_of(base).metrics), 'loss')}"
+    metric = state.objective.metric or f"val_{next(iter(setup_of(base).metrics), 'loss')}"
     verdict = comparison_of(study, "chosen", "dense", metric, ("It", "the dense baseline"))
     state.conclude(entry, "Repeat", "\n".join([verdict, *study_of(study).messages]))
 
 
-def _find_best(state: TunerState, experiment: Experiment, settings: Settings, job: Job) -> None:
+def _find_best(state: TunerState, experiment: Experiment, settings: Settings, job: TunerJob) -> None:
     assert experiment.pruning is not None
     schedule = experiment.pruning.schedule
     steps = experiment.total_steps
@@ -80,7 +81,7 @@ def _find_best(state: TunerState, experiment: Experiment, settings: Settings, jo
         raise Refusal("At 0% nothing is pruned, so all schedules are alike. Raise the final sparsity first.")
     if schedule.end_step > steps:
         raise Refusal(f"The schedule ends after the run's {steps:,} steps. Move its end earlier first.")
-    options = {"trials": SEARCH_TRIALS, "seeds": SEARCH_SEEDS, "metric": state.goals.charted}
+    options = {"trials": SEARCH_TRIALS, "seeds": SEARCH_SEEDS, "metric": state.objective.charted}
     study = _started(state, search, experiment, **options)
     has_finished = _follow(state, job, study, f"Trying {SEARCH_TRIALS} schedules")
     tried = int((study.table["status"] == "finished").sum())
@@ -92,7 +93,7 @@ def _find_best(state: TunerState, experiment: Experiment, settings: Settings, jo
         return
     verdict = f"{tried} schedules were tried, starting from {describe(experiment.pruning)}.\n{conclusion_of(study)}"
 
-    def record(job: Job) -> None:
+    def record(job: TunerJob) -> None:
         state.conclude(train_with_baseline(state, best, job), "Find the best", verdict)
 
     def take_up() -> None:
@@ -112,20 +113,22 @@ def _find_best(state: TunerState, experiment: Experiment, settings: Settings, jo
     record(job)
 
 
-def _fit_budget(state: TunerState, experiment: Experiment, job: Job) -> None:
+def _fit_budget(state: TunerState, experiment: Experiment, job: TunerJob) -> None:
     if isinstance(experiment.model, TorchModel):
         raise Refusal("A TorchModel cannot be made narrower. Import the module with wb.interop.from_torch.")
-    found = _started(state, shrink, experiment, state.goals.budget, trials=FIT_TRIALS, metric=state.goals.metric)
+    found = _started(
+        state, shrink, experiment, state.objective.budget, trials=FIT_TRIALS, metric=state.objective.metric
+    )
     has_finished = _follow(state, job, found, "Fitting the budget")
     winners = winners_of(found)
     verdict = conclusion_of(found)
 
-    def add(winner: Winner, job: Job) -> Entry:
+    def add(winner: Winner, job: TunerJob) -> Entry:
         label = NARROW if winner.experiment.pruning is None else BEST
-        fit = Fit(state.goals.limits, winner.scores, winner.original, winner.samples)
+        fit = Fit(state.objective.limits, winner.scores, winner.original, winner.samples)
         return train_fitted(state, winner.experiment, label, fit, job)
 
-    def record(job: Job) -> None:
+    def record(job: TunerJob) -> None:
         if "narrow" in winners and winners["best"].experiment.pruning is not None:
             add(winners["narrow"], job)
         if not job.cancelled:
@@ -163,7 +166,7 @@ def _started(state: TunerState, start: Callable[..., _Study], *arguments: object
         raise Refusal(f"{str(error)[0].upper()}{str(error)[1:]}") from error
 
 
-def _follow(state: TunerState, job: Job, handle: Handle, title: str) -> bool:
+def _follow(state: TunerState, job: TunerJob, handle: Handle, title: str) -> bool:
     """Show a study's progress until it ends. True if it finished."""
     study = study_of(handle)
 

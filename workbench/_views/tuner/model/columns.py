@@ -11,9 +11,8 @@ from typing import Any, NamedTuple
 from workbench._extras import pd
 from workbench._runs.experiment import record_of
 from workbench._studies.shrink.verdict import widths_of
-from workbench._studies.statistics import badness
-from workbench._views.tuner.model.goals import Goals
-from workbench._views.tuner.model.numbers import (
+from workbench._studies.statistics import as_loss
+from workbench._views.tuner.model.formatting import (
     COST_TITLES,
     NOTHING,
     change_text,
@@ -23,6 +22,7 @@ from workbench._views.tuner.model.numbers import (
     score_text,
     score_title,
 )
+from workbench._views.tuner.model.objective import Objective
 from workbench._views.tuner.model.run_list import Entry
 from workbench._views.tuner.model.settings import CONTROLS, Settings, describe, option_name
 from workbench._views.tuner.model.state import TunerState
@@ -36,48 +36,48 @@ class Cell(NamedTuple):
     is_over: bool = False
 
 
-def orders(goals: Goals) -> dict[str, Callable[[dict[str, float]], float]]:
+def orders(objective: Objective) -> dict[str, Callable[[dict[str, float]], float]]:
     """By the name in the menu, a key that sorts finished runs with the best first."""
-    columns = {name.removeprefix("val_"): name for name in (*goals.scores, "sparsity")}
+    columns = {name.removeprefix("val_"): name for name in (*objective.scores, "sparsity")}
     columns |= {
-        COST_TITLES[name]: name for name in COST_TITLES if name in goals.costs and COST_TITLES[name] not in columns
+        COST_TITLES[name]: name for name in COST_TITLES if name in objective.costs and COST_TITLES[name] not in columns
     }
-    return {title: partial(_badness, name) for title, name in columns.items()}
+    return {title: partial(_sort_key, name) for title, name in columns.items()}
 
 
-def _badness(name: str, figures: dict[str, float]) -> float:
-    return math.inf if math.isnan(value := figures.get(name, math.nan)) else badness(name, value)
+def _sort_key(name: str, figures: dict[str, float]) -> float:
+    return math.inf if math.isnan(value := figures.get(name, math.nan)) else as_loss(name, value)
 
 
 def in_order(state: TunerState, entries: list[Entry]) -> list[Entry]:
-    key = orders(state.goals).get(state.order, lambda figures: 0.0)
+    key = orders(state.objective).get(state.order, lambda figures: 0.0)
     return sorted(entries, key=lambda entry: (entry.number > 0, key(entry.figures), -entry.number))
 
 
-def _own_columns(goals: Goals) -> list[str]:
+def _own_columns(objective: Objective) -> list[str]:
     """The scores that have one. The others go under a run's settings, since there may be many."""
-    return [name for name in goals.scores if name in ("val_loss", "val_accuracy", goals.metric)]
+    return [name for name in objective.scores if name in ("val_loss", "val_accuracy", objective.metric)]
 
 
-def _cost_columns(goals: Goals) -> list[str]:
+def _cost_columns(objective: Objective) -> list[str]:
     """Instructions say more than multiplies, where they are known."""
-    is_needed = "multiplies" in goals.limits or "instructions" not in goals.costs
-    return [name for name in COST_TITLES if name in goals.costs and (name != "multiplies" or is_needed)]
+    is_needed = "multiplies" in objective.limits or "instructions" not in objective.costs
+    return [name for name in COST_TITLES if name in objective.costs and (name != "multiplies" or is_needed)]
 
 
-def headings(goals: Goals) -> list[str]:
-    costs = [COST_TITLES[name] for name in _cost_columns(goals)]
-    return ["sparsity", *map(score_title, _own_columns(goals)), "vs dense", *costs]
+def headings(objective: Objective) -> list[str]:
+    costs = [COST_TITLES[name] for name in _cost_columns(objective)]
+    return ["sparsity", *map(score_title, _own_columns(objective)), "vs dense", *costs]
 
 
-def widths(goals: Goals) -> list[int]:
+def widths(objective: Objective) -> list[int]:
     """In pixels. A score's column has room for an interval."""
-    scores = [76 if is_percentage(name) else 96 for name in _own_columns(goals)]
-    return [62, *scores, 74, *(66 if name.endswith("_bytes") else 100 for name in _cost_columns(goals))]
+    scores = [76 if is_percentage(name) else 96 for name in _own_columns(objective)]
+    return [62, *scores, 74, *(66 if name.endswith("_bytes") else 100 for name in _cost_columns(objective))]
 
 
 def _versus_dense(state: TunerState, entry: Entry) -> float:
-    name = state.goals.compared
+    name = state.objective.compared
     dense = state.runs.dense
     if entry.fit is not None:
         return entry.figures.get(name, math.nan) - entry.fit.original.get(name, math.nan)
@@ -87,21 +87,21 @@ def _versus_dense(state: TunerState, entry: Entry) -> float:
 
 
 def cells(state: TunerState, entry: Entry) -> list[Cell]:
-    goals = state.goals
+    objective = state.objective
     figures = entry.figures
     if not figures:
-        return [Cell(NOTHING)] * len(headings(goals))
+        return [Cell(NOTHING)] * len(headings(objective))
     scores = []
-    for name in _own_columns(goals):
+    for name in _own_columns(objective):
         band = entry.repeats.band(name) if entry.repeats else None
         scores.append(Cell(score_text(name, figures[name]), "" if band is None else interval_text(name, *band[1:, -1])))
     costs = [
-        Cell(count_text(name, count), exact=f"{count:,.0f}", is_over=count > goals.limits.get(name, math.inf))
+        Cell(count_text(name, count), exact=f"{count:,.0f}", is_over=count > objective.limits.get(name, math.inf))
         if (count := figures.get(name)) is not None
         else Cell(NOTHING)
-        for name in _cost_columns(goals)
+        for name in _cost_columns(objective)
     ]
-    change = Cell(change_text(goals.compared, _versus_dense(state, entry)))
+    change = Cell(change_text(objective.compared, _versus_dense(state, entry)))
     return [Cell(f"{figures['sparsity']:.1%}"), *scores, change, *costs]
 
 
@@ -118,7 +118,7 @@ def settings_text(entry: Entry) -> str:
 
 
 def settings_html(state: TunerState, entry: Entry) -> str:
-    goals = state.goals
+    objective = state.objective
     record = record_of(entry.run)
     text = html.escape(settings_text(entry))
     if record.other_rule is not None:
@@ -127,15 +127,15 @@ def settings_html(state: TunerState, entry: Entry) -> str:
         return (
             f"{text} <b>({'training' if entry.result is None else f'{entry.run.status} at step {entry.run.step}'})</b>"
         )
-    if goals.fits(entry.figures):
+    if objective.fits(entry.figures):
         text = f'<b class="wb-fits">\N{CHECK MARK} fits</b> {text}'
-    if others := [name for name in goals.scores if name not in _own_columns(goals)]:
+    if others := [name for name in objective.scores if name not in _own_columns(objective)]:
         scores = (f"{html.escape(score_title(it))} <b>{score_text(it, entry.figures[it])}</b>" for it in others)
         text += f"<div>{', '.join(scores)}</div>"
     if entry.fit is not None and entry.fit.scores:
         basis = f"in int8, on {entry.fit.samples}"
-        if (original := entry.fit.original.get(goals.compared)) is not None:
-            basis += f", where dense has {score_text(goals.compared, original)}"
+        if (original := entry.fit.original.get(objective.compared)) is not None:
+            basis += f", where dense has {score_text(objective.compared, original)}"
         text += f"<div><small>{html.escape(basis)}</small></div>"
     if entry.repeats:
         text += f"<div><small>small figures: mean of {entry.repeats.seeds} seeds, with its 95% interval</small></div>"
@@ -143,14 +143,16 @@ def settings_html(state: TunerState, entry: Entry) -> str:
 
 
 def frame(state: TunerState) -> pd.DataFrame:
-    goals = state.goals
-    costs = [name for name in ("multiplies", "file_bytes", *COST_TITLES) if name in goals.costs or name == "file_bytes"]
-    types: dict[str, Any] = {"sparsity": float, **dict.fromkeys(goals.scores, float), "vs_dense": float}
-    types |= dict.fromkeys(costs if goals.costs else (), "Int64") | ({"fits": bool} if goals.budget else {})
+    objective = state.objective
+    costs = [
+        name for name in ("multiplies", "file_bytes", *COST_TITLES) if name in objective.costs or name == "file_bytes"
+    ]
+    types: dict[str, Any] = {"sparsity": float, **dict.fromkeys(objective.scores, float), "vs_dense": float}
+    types |= dict.fromkeys(costs if objective.costs else (), "Int64") | ({"fits": bool} if objective.budget else {})
     rows = [
         {"label": entry.label, "status": entry.run.status, "settings": settings_text(entry)}
         | entry.figures
-        | {"vs_dense": _versus_dense(state, entry), "fits": goals.fits(entry.figures), "pinned": entry.pinned}
+        | {"vs_dense": _versus_dense(state, entry), "fits": objective.fits(entry.figures), "pinned": entry.pinned}
         | _file_size(entry)
         | _controls(entry)
         for entry in in_order(state, state.runs.entries)

@@ -103,7 +103,7 @@ def _band(x: Doubles, values_by_seed: Doubles) -> list[list[float]]:
 
 
 @dataclasses.dataclass(frozen=True)
-class Plan:
+class SchedulePreview:
     """What an experiment will do, from its preview."""
 
     sparsity_by_step: Doubles
@@ -111,7 +111,7 @@ class Plan:
     final_sparsity: float
 
     @classmethod
-    def of(cls, experiment: Experiment) -> "Plan":
+    def of(cls, experiment: Experiment) -> "SchedulePreview":
         preview = experiment.preview()
         cuts = np.array([preview.cuts["step"], preview.cuts["sparsity"]], dtype=float)
         if cuts.shape[1] > _MAX_CUTS_DRAWN:

@@ -10,7 +10,7 @@ from workbench._runs.experiment import Experiment, Run, record_of
 from workbench._runs.folder import RunFolder, family_key
 from workbench._views.tuner.model.curves import Repeats
 from workbench._views.tuner.model.fits import Fit
-from workbench._views.tuner.model.run_list import Entry, Result, RunList
+from workbench._views.tuner.model.run_list import Entry, RunList, RunSummary
 
 
 class Directory:
@@ -76,7 +76,7 @@ class Directory:
         added.pinned = entry.pinned
         added.verdicts = entry.verdicts
         added.repeats = entry.repeats
-        added.result = Result.of(run, fit)
+        added.result = RunSummary.of(run, fit)
         added.file_name = file_name
 
 

@@ -12,10 +12,10 @@ from workbench._runs.experiment import record_of
 from workbench._views.palette import OVER_COLOR
 from workbench._views.tuner.model import columns
 from workbench._views.tuner.model.fits import BUTTON, limits_text
-from workbench._views.tuner.model.picture import WIDTH, picture
 from workbench._views.tuner.model.run_list import Entry
 from workbench._views.tuner.model.script import script
 from workbench._views.tuner.model.state import TunerState
+from workbench._views.tuner.model.svg_chart import WIDTH, svg_chart
 from workbench._views.tuner.model.trade_off import path_of, scene_of
 
 _REPORT_OPENING = '<!doctype html>\n<html lang="en"><head><meta charset="utf-8"><title>Runs of a Tuner</title>'
@@ -57,7 +57,7 @@ def _outdated(state: TunerState, entry: Entry) -> str:
     then = f"a budget of {limits_text(entry.fit.limits)}" if entry.fit.limits else "an earlier budget"
     now = (
         "is within the present one, but may not be the best"
-        if state.goals.fits(entry.figures)
+        if state.objective.fits(entry.figures)
         else "is over the present one"
     )
     return f"It was found for {then}, and {now}. Fit the budget again."
@@ -71,7 +71,7 @@ def findings(state: TunerState) -> str:
     experiment = state.experiment
     chosen = state.runs.chosen
     facts = f"{experiment.total_steps:,} steps a run. As of {time.strftime('%Y-%m-%d %H:%M')}."
-    if limits := state.goals.limits:
+    if limits := state.objective.limits:
         facts = f"Budget: {limits_text(limits)}. {facts}"
     parts = [f"<p><b>Runs of a Tuner.</b> {facts}</p>"]
     if state.runs.entries:
@@ -89,7 +89,7 @@ def findings(state: TunerState) -> str:
 
 def _table(state: TunerState) -> str:
     titles = [(title, _WORDS) for title in ("label", "settings")]
-    titles += [(title, _FIGURES) for title in columns.headings(state.goals)]
+    titles += [(title, _FIGURES) for title in columns.headings(state.objective)]
     head = "".join(f'<th style="{style}">{html.escape(title)}</th>' for title, style in titles)
     rows = []
     for entry in columns.in_order(state, state.runs.entries):
@@ -112,9 +112,9 @@ def _chart(state: TunerState) -> str:
     scene = scene_of(state)
     chosen = state.runs.chosen
     path = (chosen, path_of(state, chosen, chosen.result.curves)) if chosen and chosen.result else None
-    encoded = base64.b64encode(picture(scene, path).encode()).decode()
+    encoded = base64.b64encode(svg_chart(scene, path).encode()).decode()
     about = html.escape(f"{scene.y.title} against {scene.x.title}")
-    key = "The dashed line is the dense baseline." + " Runs in a ring fit the budget." * bool(state.goals.limits)
+    key = "The dashed line is the dense baseline." + " Runs in a ring fit the budget." * bool(state.objective.limits)
     key += " A grey line leads from a fitted model to the dense score on its own samples." * bool(scene.gaps)
     key += " A triangle is a run beyond the axis." * any(dot.beyond for dot in scene.dots)
     return (

@@ -20,9 +20,9 @@ Reason = Literal["stopped", "outdated"]
 
 
 @dataclasses.dataclass(eq=False)
-class Job:
+class TunerJob:
     kind: Kind
-    action: Callable[["Job"], None]
+    action: Callable[["TunerJob"], None]
     due: float = 0.0
     settled: float = 0.0
     """Until then its work does not count as done, and a newer request may still outdate it."""
@@ -63,10 +63,10 @@ class JobQueue:
         repair_after_fork(self, JobQueue._start_idle)
 
     def _start_idle(self) -> None:
-        self.current: Job | None = None
+        self.current: TunerJob | None = None
         self.busy = False
         self._task = Task()
-        self._next: Job | None = None
+        self._next: TunerJob | None = None
         self._condition = threading.Condition()
 
     @property
@@ -74,7 +74,7 @@ class JobQueue:
         """Whether there is a job to stop. `busy` lasts a little longer, until the last frame is drawn."""
         return self.current is not None or self._next is not None
 
-    def submit(self, job: Job, *, delay: float = 0.0) -> None:
+    def submit(self, job: TunerJob, *, delay: float = 0.0) -> None:
         """Make this the next job. It outdates a training job, but waits for a study, which took longer to get.
 
         Another request is likely within `delay`. After a quiet spell the job starts at once, in case none comes.
@@ -138,7 +138,7 @@ class JobQueue:
             self.busy = False
             raise
 
-    def _take(self) -> Job | None:
+    def _take(self) -> TunerJob | None:
         with self._condition:
             while self._next is not None and (delay := self._next.due - time.monotonic()) > 0:
                 self._condition.wait(delay)

@@ -22,7 +22,7 @@ MAX_WITH_SNAPSHOTS = 4
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class Result:
+class RunSummary:
     """What a run came to, worked out once when it ends."""
 
     curves: Curves
@@ -30,7 +30,7 @@ class Result:
     """Its sparsity, its scores, and the costs that are known. Empty unless it finished."""
 
     @classmethod
-    def of(cls, run: Run, fit: Fit | None) -> "Result":
+    def of(cls, run: Run, fit: Fit | None) -> "RunSummary":
         curves = Curves.of(run)
         if run.status != "finished":
             return cls(curves, {})
@@ -39,14 +39,14 @@ class Result:
             figures |= {"multiplies": sum(costs.multiplies.values())} | costs.footprint
         return cls(curves, figures) if fit is None else cls(curves, figures).as_shipped(run.network, fit)
 
-    def as_shipped(self, network: Network, fit: Fit) -> "Result":
+    def as_shipped(self, network: Network, fit: Fit) -> "RunSummary":
         """With the figures that `shrink` gave. A run's own sparsity leaves out the layers that stay dense."""
         scores = {name: fit.scores.get(name, math.nan) for name in self.figures if name.startswith("val_")}
         shipped = {"sparsity": network.sparsity, "multiplies": live_counts(network.compact())["multiplies"]}
         steps, sparsities = self.curves.sparsity_by_step
         by_step = np.array([steps, sparsities * network.sparsity / (self.figures["sparsity"] or 1)])
         curves = dataclasses.replace(self.curves, sparsity_by_step=by_step)
-        return Result(curves, self.figures | shipped | (scores if fit.scores else {}))
+        return RunSummary(curves, self.figures | shipped | (scores if fit.scores else {}))
 
 
 @dataclasses.dataclass(eq=False)
@@ -59,7 +59,7 @@ class Entry:
     fit: Fit | None = None
     """Set if it was found for a budget, and so differs from the Tuner's experiment in more than its pruning."""
     pinned: bool = False
-    result: Result | None = None  # None while it trains.
+    result: RunSummary | None = None  # None while it trains.
     repeats: Repeats | None = None
     verdicts: dict[str, str] = dataclasses.field(default_factory=dict)
     """By the button that gave each. They name no run, since labels change."""

@@ -11,13 +11,13 @@ from workbench._notices import listed
 from workbench._runs.experiment import Experiment, setup_of, with_pruning
 from workbench._training.graph_setup import GraphSetup
 from workbench._views.tuner.model import run_list
-from workbench._views.tuner.model.curves import Plan
+from workbench._views.tuner.model.curves import SchedulePreview
 from workbench._views.tuner.model.directory import Directory
 from workbench._views.tuner.model.fits import relabelled
 from workbench._views.tuner.model.forecast import Forecast
-from workbench._views.tuner.model.goals import Goals
 from workbench._views.tuner.model.job_queue import JobQueue
 from workbench._views.tuner.model.notes import Activity, Note, Offer
+from workbench._views.tuner.model.objective import Objective
 from workbench._views.tuner.model.run_list import Entry, RunList
 from workbench._views.tuner.model.settings import Settings
 
@@ -39,12 +39,14 @@ def _is_quick(experiment: Experiment) -> bool:
 class TunerState:
     """The kernel's threads and the job queue's both change this, so each holds `lock` to change it or draw it."""
 
-    def __init__(self, experiment: Experiment, directory: PathLike | None, goals: Goals, *, foreground: bool) -> None:
+    def __init__(
+        self, experiment: Experiment, directory: PathLike | None, objective: Objective, *, foreground: bool
+    ) -> None:
         self.lock = threading.RLock()
         repair_after_fork(self, lambda state: setattr(state, "lock", threading.RLock()))
         self.listener: Callable[[], None] = lambda: None
         self.queue = JobQueue(foreground=foreground, on_change=self.notify, view=self)
-        self.goals = goals
+        self.objective = objective
         self.runs = RunList()
         self.activity = Activity()
         self.notes: list[Note] = []
@@ -53,7 +55,7 @@ class TunerState:
         self.is_waited_for = False
         self.train_on_change = _is_quick(experiment)
         self.order = "newest"
-        self.x_axis = next(iter(goals.limits), "sparsity")
+        self.x_axis = next(iter(objective.limits), "sparsity")
         self.zoom = 0
         """How often the main chart's range has been halved."""
         self._forecast = Forecast(experiment, self.runs)
@@ -64,7 +66,7 @@ class TunerState:
         assert experiment.pruning is not None
         self.settings = self.settings.showing(experiment.pruning)
         self.experiment = experiment
-        self.plan = Plan.of(experiment)
+        self.preview = SchedulePreview.of(experiment)
         self.refusal: str | None = None
         """Why the controls mean nothing as they stand. `experiment` is then their last position that did."""
 
@@ -78,10 +80,10 @@ class TunerState:
 
     def is_outdated(self, entry: Entry) -> bool:
         """Whether it was found for a budget other than this Tuner's, or no longer fits."""
-        if entry.fit is None or not self.goals.limits:
+        if entry.fit is None or not self.objective.limits:
             return False
-        is_over = bool(entry.figures) and not self.goals.fits(entry.figures)
-        return is_over or entry.fit.limits not in ({}, self.goals.limits)
+        is_over = bool(entry.figures) and not self.objective.fits(entry.figures)
+        return is_over or entry.fit.limits not in ({}, self.objective.limits)
 
     def notify(self) -> None:
         with self.lock:
@@ -95,10 +97,10 @@ class TunerState:
     @property
     def planned_costs(self) -> dict[str, float]:
         """Of the controls' settings. Without a budget, it is not worth the time."""
-        if self.goals.budget is None or self.refusal is not None:
+        if self.objective.budget is None or self.refusal is not None:
             return {}
         assert self.experiment.pruning is not None
-        return self._forecast.costs(self.experiment.pruning, self.plan.final_sparsity)
+        return self._forecast.costs(self.experiment.pruning, self.preview.final_sparsity)
 
     def restore(self, entry: Entry) -> None:
         """Put a run's settings in the controls."""
@@ -128,7 +130,7 @@ class TunerState:
             if changed:
                 experiment = with_pruning(self.experiment, pruning)
                 self.experiment = experiment
-                self.plan = Plan.of(experiment)
+                self.preview = SchedulePreview.of(experiment)
         except ValueError as error:
             self.refusal = str(error)
             return True

@@ -10,12 +10,12 @@ from numpy.typing import ArrayLike
 from workbench._graph.store import Doubles
 from workbench._network.budget import UNITS
 from workbench._network.metrics import title_of
-from workbench._studies.statistics import badness, higher_is_better
+from workbench._studies.statistics import as_loss, higher_is_better
+from workbench._views.ticks import log_ticks, round_ticks
 from workbench._views.tuner.model.curves import Curves
-from workbench._views.tuner.model.numbers import count_text, is_percentage
+from workbench._views.tuner.model.formatting import count_text, is_percentage
 from workbench._views.tuner.model.run_list import Entry
 from workbench._views.tuner.model.state import TunerState
-from workbench._views.widget_tools import log_ticks, round_ticks
 
 _FAR = 6
 """An outlier is this many times as far behind the best run as the median run is,"""
@@ -67,14 +67,14 @@ def path_of(state: TunerState, entry: Entry, curves: Curves) -> Doubles:
     """The way to a run's score. Costs are known only at the end, and a fitted model's score is from other samples."""
     if state.x_axis != "sparsity" or entry.is_fitted:
         return np.empty((2, 0))
-    return np.array([place("sparsity", curves.history["sparsity"]), curves.history[state.goals.charted]])
+    return np.array([place("sparsity", curves.history["sparsity"]), curves.history[state.objective.charted]])
 
 
 def scene_of(state: TunerState, under_way: Doubles | None = None) -> Scene:
     """The axes fit where runs ended; until one has, where the path `under_way` has got to."""
     x_name = state.x_axis
-    score = state.goals.charted
-    goals = state.goals
+    score = state.objective.charted
+    objective = state.objective
     ended = [it for it in state.runs.entries if x_name in it.figures and math.isfinite(it.figures[score])]
     places = {entry: float(place(x_name, entry.figures[x_name])) for entry in ended}
     bands = {entry: band for entry in ended if entry.repeats and (band := entry.repeats.band(score)) is not None}
@@ -87,7 +87,7 @@ def scene_of(state: TunerState, under_way: Doubles | None = None) -> Scene:
     y = _score_axis(score, scores, state.zoom)
     limit, planned = (
         None if it is None else float(place(x_name, it))
-        for it in (goals.limits.get(x_name), state.planned_costs.get(x_name) if x_name != "sparsity" else None)
+        for it in (objective.limits.get(x_name), state.planned_costs.get(x_name) if x_name != "sparsity" else None)
     )
     reached = [*places.values(), *(it for it in (limit, planned) if it is not None)]
     dense = state.runs.dense
@@ -111,15 +111,15 @@ def _gap(x: float, score: float, level: float, axis: Axis) -> Doubles:
 
 
 def _dot(state: TunerState, entry: Entry, x: float, axis: Axis) -> Dot:
-    value = entry.figures[state.goals.charted]
+    value = entry.figures[state.objective.charted]
     beyond = int(value > axis.high) - int(value < axis.low)
-    return Dot(entry, x, min(max(value, axis.low), axis.high), beyond, state.goals.fits(entry.figures))
+    return Dot(entry, x, min(max(value, axis.low), axis.high), beyond, state.objective.fits(entry.figures))
 
 
 def _without_outliers(entries: list[Entry], score: str) -> list[Entry]:
     if len(entries) < 3:
         return entries
-    losses = np.array([badness(score, entry.figures[score]) for entry in entries])
+    losses = np.array([as_loss(score, entry.figures[score]) for entry in entries])
     gaps = losses - losses.min()
     most = max(_FAR * np.sort(gaps)[(len(gaps) - 1) // 2], _LEAST_GAP[higher_is_better(score)] * abs(losses.min()))
     return [entry for entry, gap in zip(entries, gaps, strict=True) if gap <= most or not entry.number]

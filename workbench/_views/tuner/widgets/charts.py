@@ -8,15 +8,14 @@ import numpy as np
 from workbench._graph.store import Doubles
 from workbench._pruning.schedules import Schedule
 from workbench._views.palette import NEUTRAL_COLOR
-from workbench._views.tuner.model.curves import Curves, Plan
+from workbench._views.ticks import log_ticks, round_ticks
+from workbench._views.tuner.model.curves import Curves, SchedulePreview
 from workbench._views.tuner.model.run_list import Entry
 from workbench._views.widget_tools import (
     INK,
     Chart,
     Lines,
     bar_list,
-    log_ticks,
-    round_ticks,
     set_lines,
     styled,
 )
@@ -83,8 +82,8 @@ class Charts:
         self.loss.set_title("Loss by step", "smoothed; pruning window shaded")
         self.planned = self.schedule.guide
 
-    def draw_plan(self, plan: Plan, schedule: Schedule) -> None:
-        set_lines(self.planned, [plan.sparsity_by_step])
+    def draw_preview(self, preview: SchedulePreview, schedule: Schedule) -> None:
+        set_lines(self.planned, [preview.sparsity_by_step])
         self._window = (schedule.start_step, schedule.end_step)
         self.schedule.draw_window(*self._window)
         self.loss.draw_window(*self._window)

@@ -15,9 +15,9 @@ from workbench._views.tuner.model.run_list import Entry
 from workbench._views.tuner.model.settings import uncontrolled
 from workbench._views.tuner.model.state import TunerState
 from workbench._views.tuner.model.trade_off import path_of, scene_of
-from workbench._views.tuner.widgets.cell import Cells
 from workbench._views.tuner.widgets.charts import Charts
 from workbench._views.tuner.widgets.controls import Controls, Handles
+from workbench._views.tuner.widgets.notebook_output import NotebookOutput
 from workbench._views.tuner.widgets.status import Status
 from workbench._views.tuner.widgets.table import RunTable
 from workbench._views.tuner.widgets.trade_off_chart import TradeOffChart
@@ -30,7 +30,7 @@ class Panel:
         self._drawn: dict[str, object] = {}
         total_steps = state.experiment.total_steps
         foreground = state.queue.foreground
-        self.cells = Cells(state)
+        self.cells = NotebookOutput(state)
         self.controls = Controls(total_steps, partial(single_run.move, state), continuous=not foreground)
         self.charts = Charts(total_steps)
         self.trade_off = TradeOffChart(state)
@@ -47,8 +47,8 @@ class Panel:
         self.train_on_change.observe(lambda change: state.change(train_on_change=change["new"]), "value")
         self.buttons = buttons = self._make_buttons()
         show(buttons["stop"], not foreground)  # A busy kernel would not hear it; Interrupt stops instead.
-        show(buttons["fit"], state.goals.budget is not None)
-        show(buttons["export"], "flash_bytes" in state.goals.costs)
+        show(buttons["fit"], state.objective.budget is not None)
+        show(buttons["export"], "flash_bytes" in state.objective.costs)
 
         training = box("wb-row wb-buttons", [buttons["train"], buttons["stop"], self.train_on_change])
         studying = box("wb-row wb-buttons", [buttons["repeat"], buttons["find_best"], buttons["fit"]])
@@ -131,9 +131,9 @@ class Panel:
         state = self._state
         pruning = self._state.experiment.pruning
         assert pruning is not None
-        self.charts.draw_plan(state.plan, pruning.schedule)
+        self.charts.draw_preview(state.preview, pruning.schedule)
         self.controls.draw(state.settings)
-        notes = [Note("warning", text) for text in state.plan.warnings]
+        notes = [Note("warning", text) for text in state.preview.warnings]
         if state.refusal is not None:
             notes = [Note("error", state.refusal)]
         if kept := uncontrolled(pruning):
@@ -196,13 +196,13 @@ def _appearance(entry: Entry) -> tuple[object, ...]:
 def _planned_html(state: TunerState, costs: dict[str, float]) -> str:
     if not costs:
         return ""
-    fits = state.goals.fits(costs)
+    fits = state.objective.fits(costs)
     trained = state.runs.find(state.experiment.pruning)
     is_exact = trained is not None and bool(trained.figures)
     shown = costs if is_exact else {name: float(f"{cost:.3g}") for name, cost in costs.items()}
     judgement = {(True, True): "Fits", (True, False): "Should fit", (False, True): "Over the budget"}
     heading = judgement.get((fits, is_exact), "Likely over the budget")
-    words = f"{'' if is_exact else 'about '}{in_words(shown, state.goals.limits)}"
+    words = f"{'' if is_exact else 'about '}{in_words(shown, state.objective.limits)}"
     return (
         f'<div class="wb-note wb-planned"><b class="{"wb-fits" if fits else "wb-over"}">{heading}:</b> {words}.</div>'
     )

@@ -10,8 +10,8 @@ from workbench._views.palette import SERIES_COLORS
 from workbench._views.report_text import COMPILING, short_time
 from workbench._views.tuner.jobs.studies import accept_offer
 from workbench._views.tuner.model.findings import verdict_html, verdicts
+from workbench._views.tuner.model.formatting import score_text, score_title
 from workbench._views.tuner.model.notes import Note, notes_html
-from workbench._views.tuner.model.numbers import score_text, score_title
 from workbench._views.tuner.model.run_list import Entry
 from workbench._views.tuner.model.state import TunerState
 from workbench._views.widget_tools import box, button, show, styled
@@ -53,7 +53,7 @@ def _troubles(state: TunerState) -> list[Note]:
         if entry.result is not None and (error := record_of(entry.run).task.error) is not None:
             notes.append(Note("error", f"{entry.label} failed. {type(error).__name__}: {error}"))
     if chosen is not None and chosen.result is not None:
-        unsaid = [text for text in record_of(chosen.run).warnings if text not in state.plan.warnings]
+        unsaid = [text for text in record_of(chosen.run).warnings if text not in state.preview.warnings]
         notes += [Note("warning", f"{chosen.label}: {text}") for text in unsaid]
     return notes
 
@@ -104,7 +104,7 @@ def _latest_figures(state: TunerState, entry: Entry) -> str:
     if not (log := record.log).superbatches:
         return ""
     row = {name: float(it[0]) for name, it in history_columns(record.setup, log, log.superbatches - 1).items()}
-    scores = (f"{score_title(name)} {score_text(name, row[name])}" for name in state.goals.scores)
+    scores = (f"{score_title(name)} {score_text(name, row[name])}" for name in state.objective.scores)
     done = f"After superbatch {log.superbatches}/{record.setup.steps.superbatches}"
     return f"{done}: {', '.join(scores)}, sparsity {row['sparsity']:.1%}"
 

@@ -8,7 +8,7 @@ import ipywidgets
 
 from workbench._views.tuner.model import columns
 from workbench._views.tuner.model.columns import Cell
-from workbench._views.tuner.model.goals import Goals
+from workbench._views.tuner.model.objective import Objective
 from workbench._views.tuner.model.run_list import Entry
 from workbench._views.tuner.model.state import TunerState
 from workbench._views.widget_tools import box, close_all, show, styled
@@ -17,13 +17,13 @@ from workbench._views.widget_tools import box, close_all, show, styled
 class RunTable:
     def __init__(self, state: TunerState) -> None:
         self._state = state
-        orders = ["newest", *columns.orders(state.goals)]
+        orders = ["newest", *columns.orders(state.objective)]
         self.order = styled(ipywidgets.Dropdown(options=orders, description="sort by"), "wb-order")
         self.order.observe(lambda change: state.change(order=change["new"]), "value")
         # Each widget costs the browser time while a run trains, so the rows share these.
         self._shared = {"layout": ipywidgets.Layout(), "button": ipywidgets.ButtonStyle()}
         self._shared |= {"text": ipywidgets.Text.style.klass(), "html": ipywidgets.HTML.style.klass()}
-        titles = _cells(state.goals, "settings", [Cell(title) for title in columns.headings(state.goals)])
+        titles = _cells(state.objective, "settings", [Cell(title) for title in columns.headings(state.objective)])
         self._head = box("wb-run wb-head", [ipywidgets.HTML("label"), ipywidgets.HTML(titles)])
         self._list = box("wb-runs", [self._head])
         self._title = ipywidgets.HTML()
@@ -79,7 +79,7 @@ class _Row:
     def _html(self) -> str:
         state = self._state
         entry = self._entry
-        return _cells(state.goals, columns.settings_html(state, entry), columns.cells(state, entry))
+        return _cells(state.objective, columns.settings_html(state, entry), columns.cells(state, entry))
 
     def _classes(self) -> tuple[str, ...]:
         entry = self._entry
@@ -97,12 +97,14 @@ class _Row:
         self.widget._dom_classes = self._classes()  # noqa: SLF001 (add_class sends a message for each)
 
 
-def _cells(goals: Goals, settings: str, cells: list[Cell]) -> str:
+def _cells(objective: Objective, settings: str, cells: list[Cell]) -> str:
     spans = (
         f'<span class="{"wb-over" * cell.is_over}" title="{cell.exact}">{html.escape(cell.text)}'
         f"{f'<small>{cell.small}</small>' * bool(cell.small)}</span>"
         for cell in cells
     )
-    fixed, shared = (" ".join(form.format(it) for it in columns.widths(goals)) for form in ("{}px", "minmax(0, {}fr)"))
+    fixed, shared = (
+        " ".join(form.format(it) for it in columns.widths(objective)) for form in ("{}px", "minmax(0, {}fr)")
+    )
     opening = f'<div class="wb-cells mathjax_ignore" style="--wb-fixed: {fixed}; --wb-shared: {shared}">'
     return f"{opening}<span>{settings}</span>{''.join(spans)}</div>"

@@ -7,7 +7,7 @@ import numpy as np
 
 from workbench._graph.store import Doubles
 from workbench._views.palette import FITS_COLOR, NEUTRAL_COLOR, OVER_COLOR
-from workbench._views.tuner.model.numbers import COST_TITLES, is_percentage
+from workbench._views.tuner.model.formatting import COST_TITLES, is_percentage
 from workbench._views.tuner.model.state import TunerState
 from workbench._views.tuner.model.trade_off import Axis, Dot, Scene
 from workbench._views.tuner.widgets.charts import RunChart
@@ -33,10 +33,10 @@ class TradeOffChart(RunChart):
         self.captions = self.add(Label, colors=[INK], default_size=11, font_weight="normal", apply_clip=False)
         update(self.captions, align="start", x_offset=11)
         self.focus.stroke_width = 1.25
-        if is_percentage(state.goals.charted):
+        if is_percentage(state.objective.charted):
             self.y_axis.tick_format = ".4~p"
 
-        costs = [(title, name) for name, title in COST_TITLES.items() if name in state.goals.costs]
+        costs = [(title, name) for name, title in COST_TITLES.items() if name in state.objective.costs]
         menu = ipywidgets.Dropdown(options=[("sparsity", "sparsity"), *costs], value=state.x_axis)
         self.x_menu = styled(menu, "wb-x-axis")
         self.x_menu.observe(lambda change: state.change(x_axis=change["new"]), "value")

@@ -12,7 +12,7 @@ from workbench._studies.shrink.search import default_metric
 
 
 @dataclass(frozen=True)
-class Goals:
+class Objective:
     scores: tuple[str, ...]
     """The columns of a history that apply to the task."""
     metric: str | None

@@ -55,7 +55,7 @@ def _text(x: float, y: float, text: str, anchor: str = "middle", style: str = ""
     return f'<text x="{x}" y="{y}" text-anchor="{anchor}" {style}>{html.escape(legible)}</text>' if text else ""
 
 
-def picture(scene: Scene, chosen: tuple[Entry, Doubles] | None) -> str:
+def svg_chart(scene: Scene, chosen: tuple[Entry, Doubles] | None) -> str:
     canvas = _Canvas(scene)
     parts = []
     across = [scene.x.low, scene.x.high]

@@ -8,7 +8,7 @@ import ipywidgets
 
 from workbench._extras import running_shell
 from workbench._views.tuner.model.findings import findings
-from workbench._views.tuner.model.job_queue import Job
+from workbench._views.tuner.model.job_queue import TunerJob
 from workbench._views.tuner.model.notes import Note, notes_html
 from workbench._views.tuner.model.state import TunerState
 
@@ -34,7 +34,7 @@ class _ReloadNotice(ipywidgets.HTML):
         return super().get_state(key, **options)
 
 
-class Cells:
+class NotebookOutput:
     """A notebook saves no widget, so the findings are an ordinary output before it, which the live panel hides."""
 
     def __init__(self, state: TunerState) -> None:
@@ -44,7 +44,7 @@ class Cells:
         self.notice = _ReloadNotice()
         self._showing: set[str] = set()
         self._is_displayed = self._shown_in_this_cell = False
-        self._earlier_job: Job | None = None
+        self._earlier_job: TunerJob | None = None
 
     def _bundle(self) -> dict[str, str]:
         classes = f"wb-findings {self._id} mathjax_ignore tex2jax_ignore"
