@@ -1,1 +1,1 @@
-"""PyTorch, ONNX and other tools' schedule configs."""
+"""Exchange with PyTorch, ONNX and other tools' schedule configs."""

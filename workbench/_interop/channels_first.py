@@ -1,4 +1,4 @@
-"""Moves shapes and a layer's numbers between the channels-last layout used here and channels-first."""
+"""Converts shapes and a layer's parameters between the channels-last layout used here and channels-first."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -20,7 +20,7 @@ from workbench._ops.merge import with_rank
 from workbench._ops.reshape import Flatten
 
 Arrays = dict[str, NDArray[np.float32]]
-"""A layer's numbers under PyTorch's names."""
+"""A layer's parameters under PyTorch's names."""
 
 BUFFERS = {
     "weight": Buffer.WEIGHTS,
@@ -35,9 +35,9 @@ def channels_first(shape: Sequence[int]) -> tuple[int, ...]:
 
 
 def broadcasting_shapes(node: Node) -> list[Shape | None]:
-    """For each input that lacks spatial axes, the shape that it needs on the other side."""
+    """For each input that lacks spatial axes, the channels-first shape in which it broadcasts; else None."""
     rank = len(node.output_shape)
-    shapes = [earlier.output_shape for earlier in node.inputs]
+    shapes = [source.output_shape for source in node.inputs]
     return [channels_first(with_rank(shape, rank)) if len(shape) < rank else None for shape in shapes]
 
 
@@ -51,7 +51,7 @@ def checked_network(network: object) -> Network:
 
 
 class ChannelsFirstView:
-    """A network as an exporter needs it: channels-first numbers, with the masks baked in."""
+    """A network as an exporter needs it: channels-first parameters, with the masks multiplied in."""
 
     def __init__(self, graph: Graph, params: Params) -> None:
         self.graph = graph
@@ -59,17 +59,17 @@ class ChannelsFirstView:
         self._orders = FeatureOrders(graph)
 
     def is_flatten(self, node: Node) -> bool:
-        """Whether a move is the other side's own flatten."""
+        """Whether a move is a plain flatten in channels-first order."""
         if not isinstance(node.op, Flatten):
             return False
         return node.op.channels_first or node.name in self._orders.absorbed or not order_matters(node)
 
     def in_order(self, node: Node, array: NDArray[Any]) -> NDArray[Any]:
-        """A number for each of the node's outputs, as the other side lists them."""
+        """Reorder an array that has a value for each of the node's outputs into channels-first order."""
         return self._orders.theirs(node, array)
 
     def arrays(self, node: Node) -> Arrays:
-        """Fresh C-ordered copies of the layer's numbers."""
+        """Fresh C-ordered copies of the layer's parameters."""
         store = self.params[node.name]
         arrays = {key: store[buffer] for key, buffer in BUFFERS.items() if buffer in node.parameter_shapes}
         if node.weight_count:
@@ -80,7 +80,7 @@ class ChannelsFirstView:
 
 
 def from_channels_first(node: Node, arrays: Mapping[str, NDArray[np.float32]]) -> ParamStore:
-    """The node's parameters, with flat features left in their order.
+    """The node's parameters from channels-first arrays, with flat features left in their order.
 
     A weight that is 0 is masked, unless all are: that is how some layers are initialised.
     """

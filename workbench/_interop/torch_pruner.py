@@ -24,34 +24,34 @@ class TorchPruner:
 
     def __init__(self, module: torch.nn.Module, pruning: Pruning, *, seed: int = 0) -> None:
         require("torch", "torch")
-        from workbench._interop.torch.user_loop.pruner import OwnLoop
+        from workbench._interop.torch.user_loop.pruner import LoopPruner
 
         if not isinstance(pruning, Pruning):
             hint = "; write Pruning(schedule)" if isinstance(pruning, Schedule) else ""
             raise TypeError(f"pruning ({pruning!r:.60}) must be a Pruning{hint}")
-        self._loop = OwnLoop(module, pruning, whole_number("seed", seed))
+        self._pruner = LoopPruner(module, pruning, whole_number("seed", seed))
 
     def __repr__(self) -> str:
-        return f"<TorchPruner at step {self._loop.steps_done}, {self.sparsity:.1%} pruned>"
+        return f"<TorchPruner at step {self._pruner.steps_done}, {self.sparsity:.1%} pruned>"
 
     def step(self) -> None:
         """Put the pruned weights back to 0, and make the cut of the next step if there is one."""
-        self._loop.step()
+        self._pruner.step()
 
     @property
     def sparsity(self) -> float:
         """The share pruned among the weights of the layers that are not excluded."""
-        return self._loop.sparsity
+        return self._pruner.sparsity
 
     @property
     def masks(self) -> dict[str, torch.Tensor]:
         """Copies, True where a weight is alive, each under its parameter's name and with its shape and device."""
-        return self._loop.masks()
+        return self._pruner.masks()
 
     def state_dict(self) -> dict[str, Any]:
         """The step and the masks, to save beside the module's and the optimizer's state."""
-        return self._loop.state()
+        return self._pruner.state()
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Go on exactly as the pruner that gave `state` would have. The weights that it had pruned become 0."""
-        self._loop.load(state)
+        self._pruner.load(state)

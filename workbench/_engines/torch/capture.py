@@ -61,7 +61,7 @@ def _digest(module: torch.nn.Module) -> str:
     user_classes = [
         cls for cls in classes if cls.__module__.partition(".")[0] not in ("torch", "builtins", "abc", "typing")
     ]
-    code = [_source_of(it) for cls in user_classes for it in vars(cls).values() if inspect.isfunction(it)]
+    code = [_source_of(member) for cls in user_classes for member in vars(cls).values() if inspect.isfunction(member)]
     return hashlib.sha256(repr([layers, code]).encode()).hexdigest()
 
 
@@ -69,7 +69,7 @@ def _settings(layer: torch.nn.Module) -> Iterator[tuple[str, object]]:
     for name, value in sorted(vars(layer).items()):
         if name.startswith("_") or name == "training":
             continue
-        if all(isinstance(it, _PLAIN) for it in (value if isinstance(value, tuple | list) else [value])):
+        if all(isinstance(item, _PLAIN) for item in (value if isinstance(value, tuple | list) else [value])):
             yield name, value
         elif inspect.isroutine(value):
             yield name, value.__name__
@@ -83,5 +83,5 @@ def _source_of(function: object) -> object:
 
 
 def compiled_code(code: CodeType) -> object:
-    constants = [compiled_code(it) if isinstance(it, CodeType) else it for it in code.co_consts]
-    return code.co_code, code.co_names, [it for it in constants if not isinstance(it, frozenset)]
+    constants = [compiled_code(constant) if isinstance(constant, CodeType) else constant for constant in code.co_consts]
+    return code.co_code, code.co_names, [constant for constant in constants if not isinstance(constant, frozenset)]

@@ -46,7 +46,7 @@ def without_wrappers(module: torch.nn.Module) -> torch.nn.Module:
     """A copy of the module without any wrappers, so that its layers have their plain paths."""
     module = copy_of(unwrapped(module))
     for layer in list(module.modules()):
-        layer._modules.update({name: unwrapped(it) for name, it in layer.named_children()})  # noqa: SLF001
+        layer._modules.update({name: unwrapped(child) for name, child in layer.named_children()})  # noqa: SLF001
     return module
 
 
@@ -69,9 +69,13 @@ def pre_hooks_of(module: torch.nn.Module) -> list[Any]:
 def copy_of(module: torch.nn.Module, *, shares_parameters: bool = False) -> torch.nn.Module:
     # deepcopy refuses tensors with a history, and pruning leaves one in place of each weight.
     values = (value for child in module.modules() for value in (*vars(child).values(), *child.buffers(recurse=False)))
-    tensors = (it for value in values for it in (value if isinstance(value, list | tuple) else [value]))
-    memo = {id(it): it.detach().clone() for it in tensors if isinstance(it, torch.Tensor) and not it.is_leaf}
-    memo |= {id(it): it for it in module.parameters() if shares_parameters}
+    tensors = (item for value in values for item in (value if isinstance(value, list | tuple) else [value]))
+    memo = {
+        id(tensor): tensor.detach().clone()
+        for tensor in tensors
+        if isinstance(tensor, torch.Tensor) and not tensor.is_leaf
+    }
+    memo |= {id(parameter): parameter for parameter in module.parameters() if shares_parameters}
     try:
         copied = copy.deepcopy(module, memo)
         for child in copied.modules():
@@ -114,7 +118,7 @@ def plain_copy(
 
 def is_weight_norm(parametrizations: torch.nn.Module) -> bool:
     """Whether the parametrizations of one tensor are just a weight norm."""
-    return [type(it).__name__ for it in parametrizations.children()] == ["_WeightNorm"]
+    return [type(step).__name__ for step in parametrizations.children()] == ["_WeightNorm"]
 
 
 @torch.enable_grad()

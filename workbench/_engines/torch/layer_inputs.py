@@ -70,7 +70,7 @@ def _first_layers(layer: nn.RNNBase, count: int, arguments: dict[str, Any]) -> A
         initial_state = (
             initial_state[:rows]
             if isinstance(initial_state, torch.Tensor)
-            else tuple(it[:rows] for it in initial_state)
+            else tuple(state[:rows] for state in initial_state)
         )
     truncated.load_state_dict(weights, assign=True)
     truncated.flatten_parameters()

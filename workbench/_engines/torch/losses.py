@@ -39,9 +39,11 @@ class TorchLoss:
             teacher_loss = functional.mse_loss(scores, teacher.targets) if teacher else None
         elif head == "sigmoid" or targets.dtype == torch.bool or scores.shape[1] == 1:
             if head == "sigmoid":
-                log_positive, log_negative = _log(scores), _log(1 - scores)
+                log_positive = _log(scores)
+                log_negative = _log(1 - scores)
             else:
-                log_positive, log_negative = functional.logsigmoid(scores), functional.logsigmoid(-scores)
+                log_positive = functional.logsigmoid(scores)
+                log_negative = functional.logsigmoid(-scores)
             label_loss = self._binary_cross_entropy(log_positive, log_negative, targets)
             teacher_loss = _binary_divergence((log_positive - log_negative) / temperature, teacher) if teacher else None
         else:

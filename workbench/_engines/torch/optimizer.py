@@ -21,7 +21,9 @@ class Optimizer:
         self._rule = rule
         self._parameters = parameters
         self._is_fused = device.type != "mps"
-        self.moments = {name: [torch.zeros_like(it) for _ in range(rule.moments)] for name, it in parameters.items()}
+        self.moments = {
+            name: [torch.zeros_like(parameter) for _ in range(rule.moments)] for name, parameter in parameters.items()
+        }
         counts_on_device = self._is_fused and rule.kind == "adamw"
         self._step_counts = torch.zeros(
             len(parameters), dtype=torch.float32, device=device if counts_on_device else "cpu"
@@ -68,5 +70,5 @@ class Optimizer:
         else:
             adagrad(values, grads, first_moments, counts, lr_decay=0, eps=rule.eps, **shared)
         if (step + 1) % _FLUSH_EVERY == 0:
-            for moment in (it for moments in self.moments.values() for it in moments):
+            for moment in (moment for moments in self.moments.values() for moment in moments):
                 moment.copy_(torch.nn.functional.hardshrink(moment, _NEGLIGIBLE))

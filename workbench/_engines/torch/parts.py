@@ -42,7 +42,7 @@ class ModuleParts:
     def __init__(self, module_info: ModuleInfo, module_traits: ModuleTraits, x: NDArray[Any]) -> None:
         self._outline = module_info.outline
         self._runner = Runner(module_info, module_info.start, module_traits)
-        self._norms = {path: it for path, it in self._runner.module.named_modules() if isinstance(it, NORMS)}
+        self._norms = {path: layer for path, layer in self._runner.module.named_modules() if isinstance(layer, NORMS)}
         recorded = self._record_inputs(x[np.arange(_PROBE_SAMPLES) % len(x)])
         self.parts = list(self._parts({name: calls[0] for name, calls in recorded.items() if len(calls) == 1}))
         # Random draws and compiled code set global state, which a paused pass would leave set.
@@ -53,7 +53,7 @@ class ModuleParts:
     def _record_inputs(self, x: NDArray[Any], only: str | None = None) -> dict[str, list[torch.Tensor]]:
         """Run the module, and return each layer's inputs by call. With `only`, just that layer's are recorded."""
         module = self._runner.module
-        layers = [(it, tensor_at(module, it)) for it in self._outline.layers if only in (None, it.name)]
+        layers = [(slot, tensor_at(module, slot)) for slot in self._outline.layers if only in (None, slot.name)]
         with torch.inference_mode(False), ExitStack() as stack:
             recorder = stack.enter_context(closing(InputRecorder(module, layers, inputs=True)))
             for path, norm in self._norms.items():
@@ -85,7 +85,12 @@ class ModuleParts:
         owner = self._runner.module.get_submodule(path)
         bias_path = f"{path}.{leaf.replace('weight', 'bias')}".lstrip(".")
         bias_key = next(
-            ((it.name, Buffer.WEIGHTS) for it in self._outline.slots if it.paths == (bias_path,) and it.learns), None
+            (
+                (other.name, Buffer.WEIGHTS)
+                for other in self._outline.slots
+                if other.paths == (bias_path,) and other.learns
+            ),
+            None,
         )
         if not isinstance(owner, CONVOLUTIONS):  # The batch may lie along any axis but the last.
             rows, remainder = divmod(x.numel() // x.shape[-1], _PROBE_SAMPLES)
@@ -117,7 +122,7 @@ class ModuleParts:
             batches += map(as_array, found)
         if not batches:  # An embedding, for one, has no input channels.
             return np.ones((1, params[name][Buffer.WEIGHTS].shape[-1]), np.float32)
-        return np.concatenate([it.reshape(-1, it.shape[-1]) for it in batches])
+        return np.concatenate([inputs.reshape(-1, inputs.shape[-1]) for inputs in batches])
 
     def outputs(self, params: Params, x: NDArray[Any], rows: slice) -> Floats:
         x = x[rows]

@@ -51,7 +51,9 @@ class InputRecorder:
             return
         slots = {id(weights): slot for slot, weights in layers}
         for layer in filter(reader_of, module.modules()):
-            slots_by_path = {path: slots[id(it)] for path, it in layer.named_parameters() if id(it) in slots}
+            slots_by_path = {
+                path: slots[id(parameter)] for path, parameter in layer.named_parameters() if id(parameter) in slots
+            }
             self._cleanup.enter_context(
                 layer.register_forward_hook(TransientHook(partial(self._on_forward, slots_by_path)), with_kwargs=True)
             )

@@ -156,7 +156,11 @@ class Runner:
 
     def _failure(self, what: str, error: Exception, x: torch.Tensor | None = None) -> str:
         """The message for an error inside the module, with the user's line and hints about the input."""
-        frames = [it for it in traceback.extract_tb(error.__traceback__) if not it.filename.startswith(LIBRARY_FOLDERS)]
+        frames = [
+            frame
+            for frame in traceback.extract_tb(error.__traceback__)
+            if not frame.filename.startswith(LIBRARY_FOLDERS)
+        ]
         place = f" (in {Path(frames[-1].filename).name}, line {frames[-1].lineno})" if frames else ""
         text = f"the module's {what} raised {type(error).__name__}{place}: {error}"
         if x is None:
@@ -169,7 +173,9 @@ class Runner:
                 else "for the last axis to come first"
             )
             text += f" Give TorchModel channels_first={not self.module_info.channels_first} {purpose}."
-        has_embedding = any(isinstance(it, torch.nn.Embedding | torch.nn.EmbeddingBag) for it in self.module.modules())
+        has_embedding = any(
+            isinstance(layer, torch.nn.Embedding | torch.nn.EmbeddingBag) for layer in self.module.modules()
+        )
         return text + (
             " For tokens, give it input_dtype=torch.int64." if has_embedding and x.is_floating_point() else ""
         )

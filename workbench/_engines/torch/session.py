@@ -55,11 +55,13 @@ class TorchSession:
         self._loss = TorchLoss(loss, self._runner.device)
         self._module = self._runner.module
         layers = module_info.outline.layers
-        self._masks = Masks(self._module, layers, {it.name: state.params[it.name][Buffer.MASK] for it in layers})
+        self._masks = Masks(self._module, layers, {slot.name: state.params[slot.name][Buffer.MASK] for slot in layers})
         self._masks.zero()
         tensors = ((slot, tensor_at(self._module, slot)) for slot in module_info.outline.slots if slot.learns)
         self._trained = {slot: tensor for slot, tensor in tensors if tensor.requires_grad}
-        self._optimizer = Optimizer(rule, {slot.name: it for slot, it in self._trained.items()}, self._runner.device)
+        self._optimizer = Optimizer(
+            rule, {slot.name: tensor for slot, tensor in self._trained.items()}, self._runner.device
+        )
         for slot in self._trained:
             saved = state.moments.get((slot.name, Buffer.WEIGHTS), ())
             for moment, values in zip(self._optimizer.moments[slot.name], saved, strict=False):
@@ -103,7 +105,8 @@ class TorchSession:
             ):
                 self._runner.forward_backward(self._upload(batch), self._loss, self._seed, step)
             return {
-                slot.name: LayerProbe(slot, self._masks.arrays[slot.name], it.grad, recorder) for slot, it in layers
+                slot.name: LayerProbe(slot, self._masks.arrays[slot.name], weights.grad, recorder)
+                for slot, weights in layers
             }
         finally:
             self._module.zero_grad()

@@ -44,7 +44,8 @@ def calls_compiled_code(module: torch.nn.Module) -> bool:
     visitor = _SettingsVisitor()
     list(visitor.visit(module))
     return any(
-        isinstance(it, FunctionType) and hasattr(it, "_torchdynamo_orig_callable") for it in visitor.seen.values()
+        isinstance(value, FunctionType) and hasattr(value, "_torchdynamo_orig_callable")
+        for value in visitor.seen.values()
     )
 
 
@@ -85,10 +86,10 @@ class _SettingsVisitor:
             yield from self._layer(f"self.{path}".rstrip("."), layer)
         done: set[tuple[object, str]] = set()
         while pending := [
-            (it, name)
-            for it in self._scopes
-            for name in sorted(self._names & vars(it).keys())
-            if (it, name) not in done
+            (scope, name)
+            for scope in self._scopes
+            for name in sorted(self._names & vars(scope).keys())
+            if (scope, name) not in done
         ]:
             done.update(pending)
             for scope, name in pending:
@@ -100,12 +101,12 @@ class _SettingsVisitor:
         self._add_scopes(type(layer))
         is_stock = type(layer).__module__.startswith("torch.")
         attributes = {
-            name: it
-            for name, it in vars(layer).items()
+            name: value
+            for name, value in vars(layer).items()
             if name not in _MODULE_INTERNALS and not (is_stock and name[0] == "_")
         }
         non_persistent = layer._non_persistent_buffers_set  # noqa: SLF001
-        attributes |= {name: it for name, it in layer.named_buffers(recurse=False) if name in non_persistent}
+        attributes |= {name: buffer for name, buffer in layer.named_buffers(recurse=False) if name in non_persistent}
         for name, value in attributes.items():
             yield from self._value(f"{path}.{name}", value, 0)
         if not is_stock or any(getattr(layer, name) for name in _HOOKS):
@@ -114,13 +115,13 @@ class _SettingsVisitor:
 
     def _add_scopes(self, scope: type | ModuleType) -> None:
         scopes = scope.__mro__ if isinstance(scope, type) else [scope]
-        self._scopes += [it for it in scopes if it not in self._scopes and _is_user_code(it)]
+        self._scopes += [base for base in scopes if base not in self._scopes and _is_user_code(base)]
 
     def _value(self, path: str, value: object, depth: int) -> _Settings:
         if isinstance(value, _PLAIN):
             yield path, value
         elif isinstance(value, set | frozenset):
-            yield path, sorted(repr(it) for it in value if isinstance(it, _PLAIN))
+            yield path, sorted(repr(item) for item in value if isinstance(item, _PLAIN))
         elif isinstance(value, torch.Tensor):
             with contextlib.suppress(RuntimeError, TypeError, ValueError):  # It may be sparse, or have no values.
                 yield path, as_array(value).tobytes()
@@ -130,7 +131,9 @@ class _SettingsVisitor:
             self.seen[id(value)] = value
             kind, children = self._children(value)
             yield path, kind
-            inner = (it for name, child in children.items() for it in self._value(path + name, child, depth + 1))
+            inner = (
+                setting for name, child in children.items() for setting in self._value(path + name, child, depth + 1)
+            )
             if len(children) <= _MAX_ITEMS:
                 yield from inner
             else:
@@ -139,10 +142,10 @@ class _SettingsVisitor:
     def _children(self, value: object) -> tuple[object, Mapping[str, object]]:
         """The kind of a value, and the values inside it, each under the suffix for its path."""
         if isinstance(value, Mapping):
-            items = {f"[{key!r}]": it for key, it in value.items() if isinstance(key, (*_PLAIN, tuple))}
+            items = {f"[{key!r}]": item for key, item in value.items() if isinstance(key, (*_PLAIN, tuple))}
             return sorted(items), dict(sorted(items.items()))
         if isinstance(value, list | tuple):
-            return len(value), {f"[{index}]": it for index, it in enumerate(value)}
+            return len(value), {f"[{index}]": item for index, item in enumerate(value)}
         if isinstance(value, type | ModuleType):
             self._add_scopes(value)
             return value.__name__, {}
@@ -160,14 +163,17 @@ class _SettingsVisitor:
         if not (is_record or _is_user_code(kind) or isinstance(value, torch.nn.Module)):
             return kind.__name__, {}
         slots = {name: getattr(value, name, None) for name in getattr(kind, "__slots__", ())}
-        return kind.__name__, {f".{name}": it for name, it in (slots | getattr(value, "__dict__", {})).items()}
+        return kind.__name__, {f".{name}": item for name, item in (slots | getattr(value, "__dict__", {})).items()}
 
     def _dependencies(self, function: FunctionType) -> dict[str, object]:
         """The globals, closure variables, defaults and code that a function depends on."""
         code = function.__code__
         instructions = list(_instructions(code))
-        self._names.update(it.argval for it in instructions if it.opcode in dis.hasname)
-        names = sorted({it.argval for it in instructions if it.opname == "LOAD_GLOBAL"} & function.__globals__.keys())
+        self._names.update(instruction.argval for instruction in instructions if instruction.opcode in dis.hasname)
+        names = sorted(
+            {instruction.argval for instruction in instructions if instruction.opname == "LOAD_GLOBAL"}
+            & function.__globals__.keys()
+        )
         read = {name: function.__globals__[name] for name in names}
         for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
             with contextlib.suppress(ValueError):  # The variable has no value yet.

@@ -97,7 +97,11 @@ def _check_own_parameters(runner: Runner, outputs: torch.Tensor) -> None:
             pending += [earlier for earlier, _ in grad_node.next_functions]
             if hasattr(grad_node, "variable"):
                 used[id(grad_node.variable)] = grad_node.variable
-    unused = [(path, it) for path, it in runner.module.named_parameters() if used.pop(id(it), None) is None]
+    unused = [
+        (path, parameter)
+        for path, parameter in runner.module.named_parameters()
+        if used.pop(id(parameter), None) is None
+    ]
     for path, parameter in unused:
         if any(
             parameter.shape == other.shape and torch.equal(parameter, other.to(parameter)) for other in used.values()

@@ -1,4 +1,4 @@
-"""What a refusal tells the user to do."""
+"""The advice that ends a refusal to import an operation."""
 
 NO_LAYER = (
     "no layer here computes it. Move it out of the model if it comes first or last, "

@@ -1,7 +1,7 @@
 """A tensor of the other tool, as a node of ours and where each of its values lies in that node's output.
 
-A slice, pad, transpose or reshape makes no layer. The reader just does it to the positions, whatever its spelling, and
-only an operation that computes asks for its input in a layout. Most series of moves turn out to be none at all.
+A slice, pad, transpose or reshape makes no layer. The reader just applies it to the positions, however it is written,
+and only an operation that computes asks for its input in a layout. Most series of moves cancel out.
 """
 
 import math
@@ -15,12 +15,13 @@ from workbench._graph.node import Node
 from workbench._graph.shapes import OUTSIDE, Shape
 from workbench._graph.store import Ints
 
-Pairs = tuple[tuple[int, int], ...]
+PadPairs = tuple[tuple[int, int], ...]
+"""The padding before and after each spatial axis."""
 
 
 @dataclass(eq=False)
 class Unsupported(Exception):
-    """Why an operation cannot be imported; the reader adds which and where."""
+    """Says why an operation cannot be imported. The reader adds which operation it is, and where."""
 
     reason: str
     culprit: Any = None
@@ -31,7 +32,7 @@ class Unsupported(Exception):
 class View:
     node: Node
     positions: Ints
-    """Shaped like the tensor, batch included: flat positions in a batch of the node's output, or OUTSIDE for zeros."""
+    """Each value's flat position in a batch of the node's output, or OUTSIDE for a zero. It has the tensor's shape."""
     batch: int
     origin: Any = None
     """The last operation that moved its values."""
@@ -77,38 +78,39 @@ class View:
 
     @cached_property
     def is_whole(self) -> bool:
-        """Whether it has each of the node's values once."""
+        """Whether the view has each of the node's values exactly once."""
         size = self.batch * math.prod(self.node.output_shape)
-        return self.positions.size == size and bool(
-            np.bincount(self.positions.ravel() + 1, minlength=size + 1)[1:].all()
-        )
+        if self.positions.size != size:
+            return False
+        counts = np.bincount(self.positions.ravel() + 1, minlength=size + 1)
+        return bool(counts[1:].all())
 
     @cached_property
     def channel_axis(self) -> int:
-        """The axis along which the node's channels lie; if there is no such one, the likeliest."""
+        """The axis along which the node's channels lie, or the likeliest if there is no single one."""
         channels: Any = np.ma.masked_equal(self.sample, OUTSIDE) % self.node.output_shape[-1]
         varying = [axis for axis in range(1, self.ndim) if np.ma.filled(channels.ptp(axis - 1), 0).any()]
         if len(varying) == 1:
             return varying[0]
         return self.ndim - 1 if not varying and self.shape[-1] == 1 != self.shape[1] else 1
 
-    def unpadded(self) -> tuple["View", Pairs]:
-        """Without the zeros around its spatial axes, which follow the channels; and how many those were."""
+    def unpadded(self) -> tuple["View", PadPairs]:
+        """The view without the zeros around its spatial axes, which follow the channels, and the padding removed."""
         filled = np.nonzero(self.sample != OUTSIDE)[1:]
-        bounds = [(int(it.min()), int(it.max()) + 1) if len(it) else (0, 1) for it in filled]
-        inner = self.moved(self.positions[:, :, *(slice(*it) for it in bounds)])
+        bounds = [(int(indices.min()), int(indices.max()) + 1) if len(indices) else (0, 1) for indices in filled]
+        inner = self.moved(self.positions[:, :, *(slice(*bound) for bound in bounds)])
         return inner, tuple((start, size - stop) for (start, stop), size in zip(bounds, self.shape[2:], strict=True))
 
-    def padded(self, pairs: Pairs, origin: Any, *, repeat_edges: bool = False) -> "View":
+    def padded(self, pairs: PadPairs, origin: Any, *, repeat_edges: bool = False) -> "View":
         widths = ((0, 0), (0, 0), *pairs)
         if repeat_edges:
             return self.moved(np.pad(self.positions, widths, "edge"), origin)
         return self.moved(np.pad(self.positions, widths, constant_values=OUTSIDE), origin)
 
-    def unrepeated(self, beside: "View") -> "View":
-        """At size 1 along the axes on which it only repeats itself, if `beside` makes it broadcast there."""
+    def unrepeated(self, other: "View") -> "View":
+        """The view with size 1 on each axis along which it only repeats itself, if `other` makes it broadcast there."""
         positions = self.positions
         for axis in range(1, self.ndim):
-            if beside.shape[axis] == self.shape[axis] and not np.ptp(positions, axis).any():
+            if other.shape[axis] == self.shape[axis] and not np.ptp(positions, axis).any():
                 positions = positions.take([0], axis)
         return self.moved(positions)

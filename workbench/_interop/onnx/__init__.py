@@ -1,1 +1,1 @@
-"""Networks as ONNX files."""
+"""Converts networks to and from ONNX files."""

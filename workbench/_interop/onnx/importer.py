@@ -18,7 +18,8 @@ from workbench._disk import PathLike, checked_path
 from workbench._graph.node import Op, stem_of
 from workbench._graph.source_traits import SourceTraits
 from workbench._graph.store import Floats
-from workbench._interop.importing.finishing import Imported, difference_from, finished
+from workbench._interop.importing.finalize import Imported, finalize
+from workbench._interop.importing.verification import difference_from
 from workbench._interop.importing.views import Unsupported
 from workbench._interop.onnx.loading import load_model
 from workbench._interop.onnx.reader import Reader
@@ -36,19 +37,19 @@ _CHANNELS_LAST_PRODUCERS = ("tf2onnx", "keras2onnx")
 
 def import_file(path: PathLike) -> Network:
     file = checked_path("path", path)
-    with blaming(f"cannot import {file}"), _as_damage(), np.errstate(all="ignore"):
+    with blaming(f"cannot import {file}"), _errors_as_damage(), np.errstate(all="ignore"):
         model = load_model(file)
-        source = _Source(model)
-        axis, imported = _best_reading(model, source)
+        model_input = _ModelInput(model)
+        axis, imported = _best_import(model, model_input)
         run = run_model(model)
-        if difference := difference_from(lambda x: source.outputs(run, np.moveaxis(x, -1, axis)), imported):
+        if difference := difference_from(lambda x: model_input.outputs(run, np.moveaxis(x, -1, axis)), imported):
             raise ValueError(f"the network read from it does not compute what onnxruntime does: {difference}")
-        return _described(imported, model)
+        return _with_metadata(imported, model)
 
 
 @contextmanager
-def _as_damage() -> Iterator[None]:
-    """Any field of a damaged file may hold anything, and the libraries that read it raise errors of many kinds."""
+def _errors_as_damage() -> Iterator[None]:
+    """Report any error as damage. A damaged file may hold anything, and libraries raise many kinds of error."""
     try:
         yield
     except (ValueError, OSError):
@@ -57,15 +58,17 @@ def _as_damage() -> Iterator[None]:
         raise ValueError(f"it is damaged ({type(error).__name__}: {error!s:.200})") from error
 
 
-class _Source:
-    """The model's input. A free batch size is read at 2."""
+class _ModelInput:
+    """The model's input. A free batch size is taken to be 2."""
 
     def __init__(self, model: onnx.ModelProto) -> None:
         weights = {tensor.name for tensor in model.graph.initializer}
         inputs = [value for value in model.graph.input if value.name not in weights]
         for kind, values in (("input", inputs), ("output", model.graph.output)):
             if len(values) != 1:
-                raise ValueError(f"it must have one {kind}, but has {len(values)}: {quoted(it.name for it in values)}")
+                raise ValueError(
+                    f"it must have one {kind}, but has {len(values)}: {quoted(value.name for value in values)}"
+                )
         self.name = inputs[0].name
         tensor = inputs[0].type.tensor_type
         if tensor.elem_type != onnx.TensorProto.FLOAT:
@@ -79,33 +82,37 @@ class _Source:
         self.shape = (sizes[0] if sizes[0] > 0 else 2, *sizes[1:])
 
     def outputs(self, run: Callable[..., list[NDArray[Any]]], x: Floats) -> NDArray[Any]:
+        """The model's outputs for x. With a fixed batch size, each sample is repeated to fill a batch."""
         if not self._is_fixed:
             return run({self.name: np.ascontiguousarray(x)})[0]
         batches = (run({self.name: np.broadcast_to(sample, self.shape).copy()})[0] for sample in x)
         return np.stack([batch[0] if batch.shape[:1] == self.shape[:1] else batch for batch in batches])
 
 
-def _best_reading(model: onnx.ModelProto, source: _Source) -> tuple[int, Imported]:
-    """A file does not say where its input has its channels: that is where the fewest values must move."""
-    last = len(source.shape) - 1
+def _best_import(model: onnx.ModelProto, model_input: _ModelInput) -> tuple[int, Imported]:
+    """The input's channel axis and the model. A file does not give the axis, so the one with fewest moves is taken."""
+    last = len(model_input.shape) - 1
     if model.producer_name in _CHANNELS_FIRST_PRODUCERS or last == 1:
-        return 1, _read(model, source, 1, is_foreign=model.producer_name not in _CHANNELS_FIRST_PRODUCERS)
+        return 1, _read(model, model_input, 1, is_foreign=model.producer_name not in _CHANNELS_FIRST_PRODUCERS)
     axes = (last, 1) if model.producer_name in _CHANNELS_LAST_PRODUCERS else (1, last)
-    readings = [(axis, _read(model, source, axis, is_foreign=True)) for axis in axes]
-    return min(
-        readings,
-        key=lambda it: sum(isinstance(node.op, Rearrange) and node.positions > 1 for node in it[1].graph.nodes),
-    )
+    candidates = [(axis, _read(model, model_input, axis, is_foreign=True)) for axis in axes]
+    return min(candidates, key=lambda candidate: _move_count(candidate[1]))
 
 
-def _read(model: onnx.ModelProto, source: _Source, channel_axis: int, *, is_foreign: bool) -> Imported:
+def _move_count(imported: Imported) -> int:
+    return sum(isinstance(node.op, Rearrange) and node.positions > 1 for node in imported.graph.nodes)
+
+
+def _read(model: onnx.ModelProto, model_input: _ModelInput, channel_axis: int, *, is_foreign: bool) -> Imported:
     try:
-        reader = Reader(model, source.name, source.shape, channel_axis)
+        reader = Reader(model, model_input.name, model_input.shape, channel_axis)
         y = reader.output
         if y.batch == 1 and y.shape[:1] != (1,):  # A squeeze has taken the batch too.
             y = y.moved(y.positions[None])
         is_last = is_foreign and y.ndim > 2 and y.channel_axis == y.ndim - 1
-        return finished(reader.build, y, _Names().give, output_axis=-1 % y.ndim if is_last else 1, fold_scales=True)
+        return finalize(
+            reader.builder, y, _LayerNamer().name_for, output_axis=-1 % y.ndim if is_last else 1, fold_scales=True
+        )
     except Unsupported as error:
         node = error.culprit
         raise ValueError(f"operator {node.op_type} at {_label(node)!r}: {error.reason}") from None
@@ -115,36 +122,36 @@ def _label(node: onnx.NodeProto) -> str:
     return str(node.name or "".join(node.output[:1]))
 
 
-class _Names:
-    """A layer has its name in PyTorch, where its weights show that; otherwise its operator's, or a default one."""
+class _LayerNamer:
+    """Names a layer as PyTorch did, where its weights show that; otherwise by its operator's name, or by default."""
 
     def __init__(self) -> None:
-        self._given: set[str] = set()
+        self._taken: set[str] = set()
         self._counts: Counter[str] = Counter()
 
-    def give(self, origin: onnx.NodeProto, op: Op) -> str:
+    def name_for(self, origin: onnx.NodeProto, op: Op) -> str:
         self._counts[stem_of(op)] += 1
         wanted = f"{stem_of(op)}_{self._counts[stem_of(op)]}"
         if isinstance(op, Weighted | BatchNorm | PReLU):
-            owners = [it.rpartition(".")[0] for it in origin.input[1:] if it.endswith((".weight", ".bias"))]
+            owners = [name.rpartition(".")[0] for name in origin.input[1:] if name.endswith((".weight", ".bias"))]
             wanted = next(filter(None, [*owners, origin.name.strip("/")]), wanted)
-        self._given.add(name := free_name(wanted, self._given.__contains__))
+        name = free_name(wanted, self._taken.__contains__)
+        self._taken.add(name)
         return name
 
 
-def _described(imported: Imported, model: onnx.ModelProto) -> Network:
+def _with_metadata(imported: Imported, model: onnx.ModelProto) -> Network:
     """The network, with what `to_onnx` wrote of its inputs and outputs."""
     graph = imported.graph
     # Tools that simplify a file keep its metadata, but may name themselves as its producer.
-    saved = {entry.key: entry.value for entry in model.metadata_props}
-    if model.producer_name != "pruning-workbench" and not saved.get("input", "").startswith("float32, (batch, "):
-        saved = {}
+    metadata = {entry.key: entry.value for entry in model.metadata_props}
+    if model.producer_name != "pruning-workbench" and not metadata.get("input", "").startswith("float32, (batch, "):
+        metadata = {}
     with blaming("its metadata is damaged"):
-        spec = _spec(saved)
-        encoder = _encoder(saved)
-        traits = SourceTraits.from_json(
-            {"source": {"frozen": [], "softmax": imported.head or saved.get("omitted_softmax")}}
-        )
+        spec = _spec(metadata)
+        encoder = _encoder(metadata)
+        softmax = imported.head or metadata.get("omitted_softmax")
+        traits = SourceTraits.from_json({"source": {"frozen": [], "softmax": softmax}})
     try:
         spec.check_width(graph.output_shape[-1])
     except ValueError:  # Another tool has changed the model.
@@ -152,19 +159,19 @@ def _described(imported: Imported, model: onnx.ModelProto) -> Network:
     if encoder is not None and graph.input_shape != (len(encoder.table),):
         encoder = None
     network = Network(graph, imported.params, encoder=encoder, _spec=spec, _traits=traits)
-    return answering(network, spec) if saved.get("task") == REGRESSION else network
+    return answering(network, spec) if metadata.get("task") == REGRESSION else network
 
 
-def _spec(saved: dict[str, str]) -> TaskSpec:
+def _spec(metadata: dict[str, str]) -> TaskSpec:
     keys = {
         "classes": "classes",
         "targets": "target_columns",
         "positive_class": "positive",
         "byte_inputs": "byte_inputs",
     }
-    given = {ours: json.loads(saved[key]) for key, ours in keys.items() if key in saved}
-    return TaskSpec.from_json({"classes": None, "multilabel": saved.get("task") == MULTILABEL} | given)
+    given = {field: json.loads(metadata[key]) for key, field in keys.items() if key in metadata}
+    return TaskSpec.from_json({"classes": None, "multilabel": metadata.get("task") == MULTILABEL} | given)
 
 
-def _encoder(saved: dict[str, str]) -> Encoder | None:
-    return encoder_from_records(json.loads(saved["input_encoding"])) if "input_encoding" in saved else None
+def _encoder(metadata: dict[str, str]) -> Encoder | None:
+    return encoder_from_records(json.loads(metadata["input_encoding"])) if "input_encoding" in metadata else None

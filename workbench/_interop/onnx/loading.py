@@ -7,16 +7,17 @@ from typing import Any
 import onnx
 from google.protobuf.message import DecodeError, Message
 
-MOST_BYTES = 2**30
-MOST_OPERATORS = 10_000
-MOST_NESTED_GRAPHS = 4
+MAX_BYTES = 2**30
+MAX_OPERATORS = 10_000
+MAX_NESTED_GRAPHS = 4
 
 
 def load_model(path: Path) -> onnx.ModelProto:
-    """With the weights of any other files beside it read in."""
+    """The model in a file, with any external weights read in from the files beside it."""
     if path.exists() and not path.is_file():
         raise ValueError("it must be a file, not a folder or a device")
-    _check_bytes(size := path.stat().st_size)
+    size = path.stat().st_size
+    _check_bytes(size)
     try:
         model = onnx.load_model_from_string(path.read_bytes())
     except DecodeError:
@@ -28,12 +29,18 @@ def load_model(path: Path) -> onnx.ModelProto:
     tensors = []
     operators = 0
     for message in _messages(model, depth=0):
-        tensors += [message] if isinstance(message, onnx.TensorProto) else []
-        if (operators := operators + isinstance(message, onnx.NodeProto)) > MOST_OPERATORS:
-            raise ValueError(f"it has more than the limit of {MOST_OPERATORS:,} operators")
-    places = [(it, *_place(it, path.resolve().parent)) for it in tensors if it.data_location == it.EXTERNAL]
-    _check_bytes(size + sum(length for *_, length in places))
-    for tensor, file, offset, length in places:
+        if isinstance(message, onnx.TensorProto):
+            tensors.append(message)
+        operators += isinstance(message, onnx.NodeProto)
+        if operators > MAX_OPERATORS:
+            raise ValueError(f"it has more than the limit of {MAX_OPERATORS:,} operators")
+    external = [
+        (tensor, *_external_data(tensor, path.resolve().parent))
+        for tensor in tensors
+        if tensor.data_location == tensor.EXTERNAL
+    ]
+    _check_bytes(size + sum(length for *_, length in external))
+    for tensor, file, offset, length in external:
         with file.open("rb") as stream:
             stream.seek(offset)
             tensor.raw_data = stream.read(length)
@@ -43,14 +50,15 @@ def load_model(path: Path) -> onnx.ModelProto:
 
 
 def _check_bytes(size: int) -> None:
-    if size > MOST_BYTES:
-        raise ValueError(f"with its weights it has {size:,} bytes, over the limit of {MOST_BYTES:,}")
+    if size > MAX_BYTES:
+        raise ValueError(f"with its weights it has {size:,} bytes, over the limit of {MAX_BYTES:,}")
 
 
 def _messages(message: Any, depth: int) -> Iterator[Any]:
-    """All of them, so that no tensor is overlooked, wherever it lies."""
-    if (depth := depth + isinstance(message, onnx.GraphProto)) > MOST_NESTED_GRAPHS:
-        raise ValueError(f"its graphs nest deeper than the limit of {MOST_NESTED_GRAPHS}")
+    """Every protobuf message inside one, so that no tensor is overlooked, wherever it lies."""
+    depth += isinstance(message, onnx.GraphProto)
+    if depth > MAX_NESTED_GRAPHS:
+        raise ValueError(f"its graphs nest deeper than the limit of {MAX_NESTED_GRAPHS}")
     yield message
     if isinstance(message, onnx.TensorProto):
         return
@@ -62,7 +70,8 @@ def _messages(message: Any, depth: int) -> Iterator[Any]:
                 yield from _messages(part, depth)
 
 
-def _place(tensor: onnx.TensorProto, folder: Path) -> tuple[Path, int, int]:
+def _external_data(tensor: onnx.TensorProto, folder: Path) -> tuple[Path, int, int]:
+    """The file, offset and length of a tensor's external data."""
     entries = {entry.key: entry.value for entry in tensor.external_data}
     location = entries.get("location", "")
     file = (folder / location).resolve()

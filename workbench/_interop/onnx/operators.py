@@ -49,6 +49,8 @@ def onnx_graph(builder: "Builder") -> onnx.GraphProto:
 
 
 class Builder:
+    """Collects the operators and initializers of an ONNX graph, each under a name of its own."""
+
     def __init__(self, view: ChannelsFirstView, *, round_up: bool = True) -> None:
         self.view = view
         self.widths = Widths(view, round_up=round_up)
@@ -67,20 +69,23 @@ class Builder:
         return name
 
     def layer(self, kind: str, node: Node, *inputs: str, **attributes: Any) -> str:
-        """One operator that is the whole of a node, with the node's numbers as its last inputs."""
+        """Add one operator that is the whole of a node, with the node's parameters as its last inputs."""
         return self.operator(kind, node.name, *inputs, *self.numbers(node), **attributes)
 
     def numbers(self, node: Node) -> list[str]:
+        """Add the node's parameters as initializers, and return their names."""
         return [self.constant(f"{node.name}.{key}", array) for key, array in self.widths.arrays(node).items()]
 
     def finish(self, node: Node, x: str) -> str:
-        """What the node's readers get of its output."""
+        """The name of what the node's readers get of its output. A quantized graph rounds it here."""
         return x
 
     def by_channel(self, node: Node) -> list[str]:
-        """The node's numbers, shaped to broadcast over positions."""
+        """Add the node's parameters, shaped to broadcast over positions, and return their names."""
         shape = (-1, *[1] * (len(node.input_shape) - 1))
-        return [self.constant(f"{node.name}.{key}", it.reshape(shape)) for key, it in self.widths.arrays(node).items()]
+        return [
+            self.constant(f"{node.name}.{key}", array.reshape(shape)) for key, array in self.widths.arrays(node).items()
+        ]
 
     def with_number(self, kind: str, name: str, x: str, number: float) -> str:
         return self.operator(kind, name, x, self.constant(f"{name}.number", number))
@@ -111,177 +116,183 @@ _ONE_OPERATOR: dict[type, tuple[str, Callable[[Any], dict[str, Any]]]] = {
 
 
 @ONNX.register(*_ONE_OPERATOR)
-def _one_operator(op: Op, node: Node, build: Builder, *inputs: str) -> str:
+def _one_operator(op: Op, node: Node, builder: Builder, *inputs: str) -> str:
     kind, attributes = _ONE_OPERATOR[stock_class(op)]
-    return build.layer(kind, node, *inputs, **attributes(op))
+    return builder.layer(kind, node, *inputs, **attributes(op))
 
 
 @ONNX.register(nn.Conv)
-def _conv(op: nn.Conv, node: Node, build: Builder, x: str) -> str:
+def _conv(op: nn.Conv, node: Node, builder: Builder, x: str) -> str:
     pads = [axis.before for axis in node.axes] + [axis.after for axis in node.axes]
-    return build.layer("Conv", node, x, **_window(node.axes), pads=pads, group=build.widths.groups(node))
+    return builder.layer("Conv", node, x, **_window(node.axes), pads=pads, group=builder.widths.groups(node))
 
 
 @ONNX.register(ConvTranspose)
-def _transposed_conv(op: ConvTranspose, node: Node, build: Builder, x: str) -> str:
+def _transposed_conv(op: ConvTranspose, node: Node, builder: Builder, x: str) -> str:
     pads = [axis.before for axis in node.axes] + [max(0, axis.after) for axis in node.axes]
     extras = [max(0, -axis.after) for axis in node.axes]
-    return build.layer(
+    return builder.layer(
         "ConvTranspose", node, x, **_window(node.axes), pads=pads, output_padding=extras, group=op.groups
     )
 
 
 @ONNX.register(Scale)
-def _scale(op: Scale, node: Node, build: Builder, x: str) -> str:
-    scale, shift = build.by_channel(node)
-    return build.operator("Add", node.name, build.operator("Mul", f"{node.name}.scaled", x, scale), shift)
+def _scale(op: Scale, node: Node, builder: Builder, x: str) -> str:
+    scale, shift = builder.by_channel(node)
+    return builder.operator("Add", node.name, builder.operator("Mul", f"{node.name}.scaled", x, scale), shift)
 
 
 @ONNX.register(nn.PReLU)
-def _prelu(op: nn.PReLU, node: Node, build: Builder, x: str) -> str:
-    return build.operator("PRelu", node.name, x, *build.by_channel(node))
+def _prelu(op: nn.PReLU, node: Node, builder: Builder, x: str) -> str:
+    return builder.operator("PRelu", node.name, x, *builder.by_channel(node))
 
 
 @ONNX.register(nn.Clip, nn.ReLU6)
-def _clip(op: nn.Clip | nn.ReLU6, node: Node, build: Builder, x: str) -> str:
+def _clip(op: nn.Clip | nn.ReLU6, node: Node, builder: Builder, x: str) -> str:
     bounds = (op.low, op.high) if isinstance(op, nn.Clip) else (0, 6)
-    names = ["" if bound is None else build.constant(f"{node.name}.bound", bound) for bound in bounds]
-    return build.operator("Clip", node.name, x, *names)
+    names = ["" if bound is None else builder.constant(f"{node.name}.bound", bound) for bound in bounds]
+    return builder.operator("Clip", node.name, x, *names)
 
 
 @ONNX.register(Softmax)
-def _softmax(op: Softmax, node: Node, build: Builder, x: str) -> str:
-    return build.operator("LogSoftmax" if op.log else "Softmax", node.name, x, axis=1)
+def _softmax(op: Softmax, node: Node, builder: Builder, x: str) -> str:
+    return builder.operator("LogSoftmax" if op.log else "Softmax", node.name, x, axis=1)
 
 
 @ONNX.register(nn.SiLU)
-def _silu(op: nn.SiLU, node: Node, build: Builder, x: str) -> str:
-    return build.operator("Mul", node.name, x, build.operator("Sigmoid", f"{node.name}.gate", x))
+def _silu(op: nn.SiLU, node: Node, builder: Builder, x: str) -> str:
+    return builder.operator("Mul", node.name, x, builder.operator("Sigmoid", f"{node.name}.gate", x))
 
 
 @ONNX.register(nn.GELU)
-def _gelu(op: nn.GELU, node: Node, build: Builder, x: str) -> str:
+def _gelu(op: nn.GELU, node: Node, builder: Builder, x: str) -> str:
     part = f"{node.name}.part"
     if op.approximate == "tanh":
-        cubic = build.with_number("Mul", part, build.with_number("Pow", part, x, 3), 0.044715)
-        inner = build.with_number("Mul", part, build.operator("Add", part, x, cubic), math.sqrt(2 / math.pi))
-        curve = build.operator("Tanh", part, inner)
+        cubic = builder.with_number("Mul", part, builder.with_number("Pow", part, x, 3), 0.044715)
+        inner = builder.with_number("Mul", part, builder.operator("Add", part, x, cubic), math.sqrt(2 / math.pi))
+        curve = builder.operator("Tanh", part, inner)
     else:
-        curve = build.operator("Erf", part, build.with_number("Div", part, x, math.sqrt(2)))
-    return build.with_number(
-        "Mul", node.name, build.operator("Mul", part, x, build.with_number("Add", part, curve, 1)), 0.5
-    )
+        curve = builder.operator("Erf", part, builder.with_number("Div", part, x, math.sqrt(2)))
+    gate = builder.with_number("Add", part, curve, 1)
+    return builder.with_number("Mul", node.name, builder.operator("Mul", part, x, gate), 0.5)
 
 
 @ONNX.register(Add, BroadcastAdd, Multiply)
-def _merge(op: Op, node: Node, build: Builder, *inputs: str) -> str:
+def _merge(op: Op, node: Node, builder: Builder, *inputs: str) -> str:
     operands = [
-        x if shape is None else build.with_integers("Reshape", f"{node.name}.operand", x, [0, -1, *shape[1:]])
+        x if shape is None else builder.with_integers("Reshape", f"{node.name}.operand", x, [0, -1, *shape[1:]])
         for x, shape in zip(inputs, broadcasting_shapes(node), strict=True)
     ]
-    return build.operator("Mul" if isinstance(op, Multiply) else "Add", node.name, *operands)
+    return builder.operator("Mul" if isinstance(op, Multiply) else "Add", node.name, *operands)
 
 
 @ONNX.register(nn.Flatten, Rearrange)
-def _move(op: Move, node: Node, build: Builder, x: str) -> str:
+def _move(op: Move, node: Node, builder: Builder, x: str) -> str:
     name = node.name
     rank = len(node.input_shape)
     if isinstance(op, nn.Flatten):
-        if not build.view.is_flatten(node):
-            x = build.operator("Transpose", f"{name}.channels_last", x, perm=[0, *range(2, rank + 1), 1])
-        return build.layer("Flatten", node, x, axis=1)
+        if not builder.view.is_flatten(node):
+            x = builder.operator("Transpose", f"{name}.channels_last", x, perm=[0, *range(2, rank + 1), 1])
+        return builder.layer("Flatten", node, x, axis=1)
     for kind, values, axis in move_steps(node):
         if kind == "slice":
-            x = build.with_integers("Slice", name, x, values[:1], values[1:2], [axis], values[2:])
+            x = builder.with_integers("Slice", name, x, values[:1], values[1:2], [axis], values[2:])
         elif kind == "pad":
-            x = build.with_integers("Pad", name, x, [side * (it == axis) for side in values for it in range(rank + 1)])
-            if any(isinstance(it.op, nn.MaxPool | nn.AdaptiveMaxPool) for it in build.view.graph.readers[node.name]):
+            x = builder.with_integers(
+                "Pad", name, x, [side * (position == axis) for side in values for position in range(rank + 1)]
+            )
+            if any(
+                isinstance(reader.op, nn.MaxPool | nn.AdaptiveMaxPool)
+                for reader in builder.view.graph.readers[node.name]
+            ):
                 # onnxruntime 1.19 would make these zeros the pool's own padding, which never wins.
-                x = build.operator("Concat", name, x, axis=1)
+                x = builder.operator("Concat", name, x, axis=1)
         elif kind == "gather":
-            x = build.with_integers("Gather", name, x, values, axis=axis)
+            x = builder.with_integers("Gather", name, x, values, axis=axis)
         elif kind == "transpose":
-            x = build.operator("Transpose", name, x, perm=values)
+            x = builder.operator("Transpose", name, x, perm=values)
         else:
-            x = build.with_integers("Reshape", name, x, [0, *values])
+            x = builder.with_integers("Reshape", name, x, [0, *values])
             rank = len(values)
     return x
 
 
 @ONNX.register(nn.Dropout)
-def _dropout(op: nn.Dropout, node: Node, build: Builder, x: str) -> str:
+def _dropout(op: nn.Dropout, node: Node, builder: Builder, x: str) -> str:
     return x
 
 
 @ONNX.register(nn.MaxPool)
-def _max_pool(op: nn.MaxPool, node: Node, build: Builder, x: str) -> str:
+def _max_pool(op: nn.MaxPool, node: Node, builder: Builder, x: str) -> str:
     name = node.name
     axes = node.axes
     before = [axis.before for axis in axes]
     after = [_end_padding(axis) for axis in axes]
     # onnxruntime refuses padding as wide as the kernel, which a dilated window's overhang can be.
     if any(amount >= axis.kernel for amount, axis in zip(after, axes, strict=True)):
-        pads = build.constant(f"{name}.pads", [0, 0, *before, 0, 0, *after], np.int64)
-        x = build.operator("Pad", f"{name}.padded", x, pads, build.constant(f"{name}.fill", -np.inf))
-        return build.operator("MaxPool", name, x, **_window(axes))
-    return build.operator("MaxPool", name, x, **_window(axes), pads=before + after)
+        pads = builder.constant(f"{name}.pads", [0, 0, *before, 0, 0, *after], np.int64)
+        x = builder.operator("Pad", f"{name}.padded", x, pads, builder.constant(f"{name}.fill", -np.inf))
+        return builder.operator("MaxPool", name, x, **_window(axes))
+    return builder.operator("MaxPool", name, x, **_window(axes), pads=before + after)
 
 
 @ONNX.register(nn.AvgPool)
-def _average_pool(op: nn.AvgPool, node: Node, build: Builder, x: str) -> str:
+def _average_pool(op: nn.AvgPool, node: Node, builder: Builder, x: str) -> str:
     name = node.name
     axes = node.axes
     window = _window(axes)
     del window["dilations"]
     pads = [axis.before for axis in axes] + [_end_padding(axis) for axis in axes]
     count_padding = op.count_include_pad and any(axis.before for axis in axes)
-    x = build.operator("AveragePool", name, x, **window, pads=pads, count_include_pad=int(count_padding))
+    x = builder.operator("AveragePool", name, x, **window, pads=pads, count_include_pad=int(count_padding))
     if not count_padding or all(_end_padding(axis) == axis.after for axis in axes):
         return x
     # The overhang was counted with the padding, and must not be.
     correction: NDArray[Any] = np.ones(())
     for axis in axes:
         correction = np.multiply.outer(correction, axis.kernel / axis.padded_counts())
-    return build.operator("Mul", f"{name}.corrected", x, build.constant(f"{name}.correction", correction))
+    return builder.operator("Mul", f"{name}.corrected", x, builder.constant(f"{name}.correction", correction))
 
 
 @ONNX.register(nn.AdaptiveAvgPool)
-def _adaptive_pool(op: nn.AdaptiveAvgPool, node: Node, build: Builder, x: str) -> str:
+def _adaptive_pool(op: nn.AdaptiveAvgPool, node: Node, builder: Builder, x: str) -> str:
     name = node.name
     axes = list(map(AdaptiveAxis, node.input_shape[:-1], node.output_shape))
     if all(axis.outputs == 1 for axis in axes):
-        return build.operator("GlobalAveragePool", name, x)
+        return builder.operator("GlobalAveragePool", name, x)
     if all(axis.size % axis.outputs == 0 for axis in axes):
         widths = [axis.size // axis.outputs for axis in axes]
-        return build.operator("AveragePool", name, x, kernel_shape=widths, strides=widths)
+        return builder.operator("AveragePool", name, x, kernel_shape=widths, strides=widths)
     # ONNX has no uneven windows: average the last axis by a matrix product, and rotate the next into its place.
     for axis in reversed(axes):
-        x = build.operator("MatMul", name, x, build.constant(f"{name}.means", _averaging_matrix(axis)))
+        x = builder.operator("MatMul", name, x, builder.constant(f"{name}.means", _averaging_matrix(axis)))
         if len(axes) > 1:
-            x = build.operator("Transpose", name, x, perm=[0, 1, len(axes) + 1, *range(2, len(axes) + 1)])
+            x = builder.operator("Transpose", name, x, perm=[0, 1, len(axes) + 1, *range(2, len(axes) + 1)])
     return x
 
 
 @ONNX.register(nn.AdaptiveMaxPool)
-def _adaptive_max_pool(op: nn.AdaptiveMaxPool, node: Node, build: Builder, x: str) -> str:
+def _adaptive_max_pool(op: nn.AdaptiveMaxPool, node: Node, builder: Builder, x: str) -> str:
     if node.positions == 1:
-        return build.operator("GlobalMaxPool", node.name, x)
+        return builder.operator("GlobalMaxPool", node.name, x)
     widths = []
-    for place, axis in enumerate(windows_of(op, node.input_shape), 2):
+    for position, axis in enumerate(windows_of(op, node.input_shape), 2):
         widths.append(axis.kernel if axis.size % axis.outputs else axis.size // axis.outputs)
         if axis.size % axis.outputs:  # Uneven windows are laid side by side, the short ones filled with repeats.
             members = np.maximum.accumulate(axis.members(), axis=1).ravel().tolist()
-            x = build.with_integers("Gather", f"{node.name}.windows", x, members, axis=place)
-    return build.operator("MaxPool", node.name, x, kernel_shape=widths, strides=widths)
+            x = builder.with_integers("Gather", f"{node.name}.windows", x, members, axis=position)
+    return builder.operator("MaxPool", node.name, x, kernel_shape=widths, strides=widths)
 
 
 @ONNX.register(Interpolate)
-def _interpolate(op: Interpolate, node: Node, build: Builder, x: str) -> str:
+def _interpolate(op: Interpolate, node: Node, builder: Builder, x: str) -> str:
     name = node.name
     mode = "align_corners" if op.align_corners else "half_pixel"
-    sizes = build.constant(f"{name}.spatial", node.output_shape[:-1], np.int64)
-    sizes = build.operator("Concat", f"{name}.sizes", build.operator("Shape", f"{name}.kept", x, end=2), sizes, axis=0)
-    return build.operator("Resize", name, x, "", "", sizes, mode="linear", coordinate_transformation_mode=mode)
+    sizes = builder.constant(f"{name}.spatial", node.output_shape[:-1], np.int64)
+    sizes = builder.operator(
+        "Concat", f"{name}.sizes", builder.operator("Shape", f"{name}.kept", x, end=2), sizes, axis=0
+    )
+    return builder.operator("Resize", name, x, "", "", sizes, mode="linear", coordinate_transformation_mode=mode)
 
 
 def _window(axes: Sequence[SlidingAxis]) -> dict[str, list[int]]:

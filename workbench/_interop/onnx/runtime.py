@@ -1,4 +1,4 @@
-"""Runs a model, or one of its operators, in onnxruntime, which so decides what an operator means."""
+"""Runs a model, or one of its operators, in onnxruntime, which thus decides what an operator means."""
 
 import math
 from collections.abc import Callable, Iterator, Sequence
@@ -11,7 +11,7 @@ import onnxruntime
 from numpy.typing import NDArray
 
 _NEWEST_IR_VERSION = 10  # Later ones add only types, and older runtimes refuse them by their number.
-_LARGEST_ARGUMENT = 64
+_MAX_INITIALIZER_SIZE = 64  # Inputs up to this size become initializers, which shape inference can read.
 
 
 def run_model(model: onnx.ModelProto) -> Callable[[dict[str, NDArray[Any]]], list[NDArray[Any]]]:
@@ -41,22 +41,22 @@ def _as_value_error() -> Iterator[None]:
 def run_operator(
     node: onnx.NodeProto, inputs: Sequence[NDArray[Any] | None], opset: int, check_size: Callable[[int], None]
 ) -> list[NDArray[Any]]:
-    """`check_size` is told how many values will come out, before they do."""
-    alone = onnx.NodeProto(op_type=node.op_type, attribute=node.attribute)
+    """The outputs of one operator. `check_size` is told how many values will come out, before they do."""
+    isolated = onnx.NodeProto(op_type=node.op_type, attribute=node.attribute)
     helper = onnx.helper
-    alone.input.extend("" if array is None else f"in{n}" for n, array in enumerate(inputs))
-    alone.output.extend(f"out{n}" for n in range(len(node.output)))
-    arrays = {name: np.asarray(array, order="C") for name, array in zip(alone.input, inputs, strict=True) if name}
-    fed = {name: array for name, array in arrays.items() if array.size > _LARGEST_ARGUMENT}
+    isolated.input.extend("" if array is None else f"in{n}" for n, array in enumerate(inputs))
+    isolated.output.extend(f"out{n}" for n in range(len(node.output)))
+    arrays = {name: np.asarray(array, order="C") for name, array in zip(isolated.input, inputs, strict=True) if name}
+    feeds = {name: array for name, array in arrays.items() if array.size > _MAX_INITIALIZER_SIZE}
     graph = helper.make_graph(
-        [alone],
+        [isolated],
         "operator",
         [
-            helper.make_tensor_value_info(n, helper.np_dtype_to_tensor_dtype(it.dtype), it.shape)
-            for n, it in fed.items()
+            helper.make_tensor_value_info(n, helper.np_dtype_to_tensor_dtype(array.dtype), array.shape)
+            for n, array in feeds.items()
         ],
-        [onnx.ValueInfoProto(name=name) for name in alone.output],
-        [onnx.numpy_helper.from_array(array, name) for name, array in arrays.items() if name not in fed],
+        [onnx.ValueInfoProto(name=name) for name in isolated.output],
+        [onnx.numpy_helper.from_array(array, name) for name, array in arrays.items() if name not in feeds],
     )
     model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", opset)])
     for output in onnx.shape_inference.infer_shapes(model, data_prop=True).graph.output:
@@ -64,4 +64,4 @@ def run_operator(
         if not tensor.HasField("shape") or not all(size.HasField("dim_value") for size in tensor.shape.dim):
             raise ValueError("its arguments do not give it an output of a known shape")
         check_size(math.prod(size.dim_value for size in tensor.shape.dim))
-    return run_model(model)(fed)
+    return run_model(model)(feeds)

@@ -14,11 +14,14 @@ from workbench._ops.linear import Conv, Dense
 from workbench._ops.merge import Broadcasting
 
 _MULTIPLE = 4
-_FEW = 8  # Up to here the extra channels would be a large share of the work.
+_FEW_CHANNELS = 8  # With so few, the extra channels would be a large share of the work.
 
 
 class Widths:
-    """In channels-first order the new channels come last, also after a flatten, so every array just gets longer."""
+    """A network's arrays with the extra channels added.
+
+    In channels-first order the new channels come last, also after a flatten, so every array just gets longer.
+    """
 
     def __init__(self, view: ChannelsFirstView, *, round_up: bool) -> None:
         self._view = view
@@ -26,17 +29,17 @@ class Widths:
         family = channels.family
         self._outputs = {name: int(family[units[0]]) for name, units in channels.outputs.items()}
         self._inputs = {node.name: self._outputs[node.inputs[0].name] for node in view.graph.nodes}
-        barred = set(family[channels.fixed].tolist())
+        excluded = set(family[channels.fixed].tolist())
         for node in view.graph.nodes:
             if self._regroups(node):
-                barred |= {self._outputs[it.name] for it in (*node.inputs, node)}
+                excluded |= {self._outputs[member.name] for member in (*node.inputs, node)}
         self._counts = {
             self._inputs[node.name]: node.input_shape[-1]
             for node in view.graph.weighted
             if round_up
             and len(node.input_shape) == 3
-            and node.input_shape[-1] > _FEW
-            and self._inputs[node.name] not in barred
+            and node.input_shape[-1] > _FEW_CHANNELS
+            and self._inputs[node.name] not in excluded
         }
 
     def arrays(self, node: Node) -> Arrays:
@@ -65,6 +68,6 @@ class Widths:
         if isinstance(node.op, Conv | Dense):
             return node.groups > 1 and not node.groups == node.input_shape[-1] == node.output_shape[-1]
         if isinstance(node.op, Channelwise | Broadcasting):
-            widths = {earlier.output_shape[-1] for earlier in node.inputs}
+            widths = {source.output_shape[-1] for source in node.inputs}
             return len(node.inputs) > 1 and (len(node.output_shape) == 1 or len(widths) > 1)
         return not self._view.is_flatten(node)

@@ -1,1 +1,1 @@
-"""Schedules to and from other tools' configs."""
+"""Converts schedules to and from other tools' configs."""

@@ -11,11 +11,11 @@ from typing import Any
 import yaml
 
 MAX_BYTES = 16 * 2**20
-_MOST_YAML_VALUES = 100_000  # PyYAML is slow, and aliases of aliases grow without bound
+_MAX_YAML_VALUES = 100_000  # PyYAML is slow, and aliases of aliases grow without bound
 
 
 def read_config(path: str | os.PathLike[str]) -> Any:
-    """A file that is named for neither format is JSON if it begins as JSON does."""
+    """The document in a JSON or YAML file. A file with neither suffix is JSON if it begins as JSON does."""
     file = Path(path).expanduser()
     with file.open("rb") as stream:
         content = stream.read(MAX_BYTES + 1)
@@ -33,7 +33,8 @@ def _check_size(content: bytes | str, source: str) -> None:
 
 
 @contextmanager
-def _blaming(source: str) -> Iterator[None]:
+def _parse_errors(source: str) -> Iterator[None]:
+    """Turn the parsers' errors into a ValueError that names the source."""
     try:
         yield
     except json.JSONDecodeError as error:
@@ -48,19 +49,19 @@ def _blaming(source: str) -> Iterator[None]:
 
 
 def parse_json(text: str, source: str) -> Any:
-    with _blaming(source):
-        return json.loads(text, object_pairs_hook=_without_contradictions)
+    with _parse_errors(source):
+        return json.loads(text, object_pairs_hook=_without_conflicts)
 
 
 def parse_yaml(text: str, source: str) -> Any:
-    """Several documents in one text come as a list."""
+    """The document in a YAML text, or a list of them if it has several."""
     _check_size(text, source)
-    with _blaming(source):
+    with _parse_errors(source):
         documents = list(yaml.load_all(text, _Loader))
     return documents[0] if len(documents) == 1 else documents
 
 
-def _without_contradictions(pairs: Iterable[tuple[str, Any]]) -> dict[str, Any]:
+def _without_conflicts(pairs: Iterable[tuple[str, Any]]) -> dict[str, Any]:
     entries: dict[str, Any] = {}
     for key, value in pairs:
         if entries.setdefault(key, value) is not value and entries[key] != value:
@@ -84,15 +85,15 @@ class _Loader(yaml.SafeLoader):
             raise ValueError("an alias stands inside the value that it names")
         self._count += self._sizes[node] if is_alias else 1
         self._sizes[node] = self._count - before
-        if self._count > _MOST_YAML_VALUES:
-            raise ValueError(f"it has over {_MOST_YAML_VALUES:,} values, the limit for YAML")
+        if self._count > _MAX_YAML_VALUES:
+            raise ValueError(f"it has over {_MAX_YAML_VALUES:,} values, the limit for YAML")
         if isinstance(node, yaml.MappingNode) and not is_alias:
-            pairs = ((_spelling(key), _spelling(value)) for key, value in node.value)
-            _without_contradictions((key, value) for key, value in pairs if key != "<<")
+            pairs = ((_describe(key), _describe(value)) for key, value in node.value)
+            _without_conflicts((key, value) for key, value in pairs if key != "<<")
         return node
 
 
-def _spelling(node: yaml.Node) -> str:
+def _describe(node: yaml.Node) -> str:
     return str(node.value) if isinstance(node, yaml.ScalarNode) else f"the value on line {node.start_mark.line + 1}"
 
 

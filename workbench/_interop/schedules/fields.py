@@ -32,7 +32,7 @@ def step_field(fields: Mapping[str, Any], key: str, *, minimum: int = 0) -> int:
 
 
 def missed_last_cut(schedule: Ramp, tool: str) -> list[str]:
-    """The difference, if any, from a tool that cuts on multiples of the frequency alone."""
+    """A message, if one is due, on how a tool differs that cuts only at multiples of the frequency."""
     last = schedule.end_step - (schedule.end_step - schedule.start_step) % schedule.frequency
     if last == schedule.end_step:
         return []

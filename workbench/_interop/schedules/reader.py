@@ -63,17 +63,17 @@ def _read(entry: _Entry, enclosing: _Entry) -> tuple[Schedule, list[str]]:
 
 def _entries(document: Any) -> Iterator[tuple[_Entry, _Entry]]:
     """Each pruning schedule in the document, with the object that holds it."""
-    waiting: list[tuple[Any, Any, _Entry]] = [(None, document, {})]
+    pending: list[tuple[Any, Any, _Entry]] = [(None, document, {})]
     seen = set()
-    while waiting:
-        key, value, enclosing = waiting.pop()
+    while pending:
+        key, value, enclosing = pending.pop()
         if isinstance(value, Mapping) and _is_schedule(key, value, enclosing):
             yield value, enclosing
         elif isinstance(value, Mapping | list | tuple) and id(value) not in seen:
             seen.add(id(value))
             children = value.items() if isinstance(value, Mapping) else enumerate(value)
             holder = value if isinstance(value, Mapping) else {}
-            waiting += reversed([(name, child, holder) for name, child in children])
+            pending += reversed([(name, child, holder) for name, child in children])
 
 
 def _is_schedule(key: Any, entry: _Entry, enclosing: _Entry) -> bool:

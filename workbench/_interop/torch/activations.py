@@ -10,9 +10,11 @@ from workbench import nn
 
 
 class Counterpart(NamedTuple):
+    """PyTorch's module and function for one of our activations."""
+
     module: type[torch.nn.Module]
     function: str
-    """Its name in torch or torch.nn.functional, and as a tensor's method."""
+    """The function's name in torch or torch.nn.functional, and as a tensor's method."""
     fields: Mapping[str, str] = {}
     """The op's field for each of PyTorch's arguments."""
 
@@ -20,7 +22,7 @@ class Counterpart(NamedTuple):
     def options(self) -> dict[str, Any]:
         """PyTorch's arguments in order, with their defaults."""
         arguments = inspect.signature(self.module).parameters.values()
-        return {it.name: it.default for it in arguments if it.default is not it.empty}
+        return {argument.name: argument.default for argument in arguments if argument.default is not argument.empty}
 
 
 ACTIVATIONS: dict[type, Counterpart] = {

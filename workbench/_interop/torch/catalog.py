@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import fx
 
 from workbench._interop.importing.advice import NEEDS_TORCH_MODEL, NO_LAYER
-from workbench._interop.importing.arithmetic import BINARY, PARTS_OF_ACTIVATIONS
+from workbench._interop.importing.arithmetic import ACTIVATION_PARTS, BINARY
 from workbench._interop.torch.activations import ACTIVATIONS
 
 # Each kind's options after the input, in the functional form's order and with its defaults. The modules keep the same
@@ -47,7 +47,7 @@ _OPTIONS: dict[str, dict[str, Any]] = {
         "dilation": 1,
     },
     "interpolate": {"size": None, "scale_factor": None, "mode": "nearest", "align_corners": None},
-    **{it.function: it.options for it in ACTIVATIONS.values()},
+    **{activation.function: activation.options for activation in ACTIVATIONS.values()},
     "prelu": {"weight": None},
     "hardtanh": {"min_val": -1.0, "max_val": 1.0, "inplace": False},
     "clamp": {"min": None, "max": None},
@@ -60,10 +60,10 @@ _OPTIONS: dict[str, dict[str, Any]] = {
     **{kind: {"other": None, "alpha": 1} for kind in BINARY},
     **{kind: {"dim": 0} for kind in ("cat", "stack")},
     "pad": {"pad": None, "mode": "constant", "value": None},
-    **{kind: {} for kind in ("move", "identity", "neg", "abs", "square", "log", *PARTS_OF_ACTIVATIONS)},
+    **{kind: {} for kind in ("move", "identity", "neg", "abs", "square", "log", *ACTIVATION_PARTS)},
 }
 
-_Kind = tuple[str, int | None]  # With the number of spatial axes, where the name fixes it.
+_Kind = tuple[str, int | None]  # A kind, and the number of spatial axes if the name fixes it.
 
 _RANKED = {
     "Conv": "conv",
@@ -92,7 +92,7 @@ _UNRANKED = {
     **dict.fromkeys(("Flatten", "Unflatten", "ChannelShuffle", "PixelShuffle", "PixelUnshuffle"), "move"),
 }
 _MODULES: dict[type[torch.nn.Module], _Kind] = {
-    **{it.module: (it.function, None) for it in ACTIVATIONS.values()},
+    **{activation.module: (activation.function, None) for activation in ACTIVATIONS.values()},
     **{getattr(torch.nn, name): (kind, None) for name, kind in _UNRANKED.items()},
     **{getattr(torch.nn, f"{stem}{n}d"): (kind, n) for stem, kind in _RANKED.items() for n in (1, 2, 3)},
     **{getattr(torch.nn, f"{stem}{n}d"): (kind, None) for stem, kind in _OF_ANY_RANK.items() for n in (1, 2, 3)},
@@ -113,7 +113,7 @@ _SYNONYMS = {
     **dict.fromkeys(("dropout1d", "dropout2d", "dropout3d"), "channel_dropout"),
 }
 
-# By the name of a function in torch, torch.nn.functional or operator, or of a tensor's method or property.
+# The kinds by the name of a function in torch, torch.nn.functional or operator, or of a tensor's method or property.
 _NAMES: dict[str, _Kind] = {
     **{kind: (kind, None) for kind in _OPTIONS if kind not in _RANKED.values()},
     **{name: (kind, None) for name, kind in _SYNONYMS.items()},
@@ -131,7 +131,7 @@ _FUNCTIONS: dict[Any, str] = {
 } | {getattr(operator, f"i{name}"): f"{name}_" for name in ("add", "sub", "mul", "truediv")}
 
 _SYMBOLS = {"add": "+", "iadd": "+=", "sub": "-", "mul": "*", "truediv": "/", "matmul": "@", "getitem": "[...]"}
-_SPELLINGS = {"axis": "dim", "keepdims": "keepdim", "train": "training", "exponent": "other"}
+_ARGUMENT_ALIASES = {"axis": "dim", "keepdims": "keepdim", "train": "training", "exponent": "other"}
 
 
 @dataclass(frozen=True)
@@ -166,7 +166,7 @@ def _name(node: fx.Node) -> str:
 
 def recognise(node: fx.Node, root: torch.nn.Module) -> Operation | None:
     """The operation that a node performs, or None if it is not supported."""
-    given = {_SPELLINGS.get(key, key): value for key, value in node.kwargs.items()}
+    given = {_ARGUMENT_ALIASES.get(key, key): value for key, value in node.kwargs.items()}
     source = node.args[0] if node.args else given.pop("input", given.pop("tensors", None))
     if node.op == "call_module":
         module = root.get_submodule(str(node.target))
@@ -196,9 +196,11 @@ def describe(node: fx.Node, root: torch.nn.Module) -> str:
 
 
 def advice_on(node: fx.Node, root: torch.nn.Module) -> str:
-    """For an operation that is not supported."""
+    """What to tell the user about an operation that is not supported."""
     words = describe(node, root).lower()
-    is_sequence_model = any(it in words for it in ("attention", "transformer", "lstm", "gru", "rnn", "bmm", "einsum"))
+    is_sequence_model = any(
+        word in words for word in ("attention", "transformer", "lstm", "gru", "rnn", "bmm", "einsum")
+    )
     if "matmul" in words:
         return f"write a product with weights as a Linear. As for one of two activations, {NEEDS_TORCH_MODEL}"
     if "layernorm" in words.replace("_", "") or "embedding" in words:

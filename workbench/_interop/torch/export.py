@@ -38,14 +38,14 @@ TORCH = Rules[fx.Node]("PyTorch")
 
 
 def export_network(network: Network) -> torch.nn.Module:
-    """A GraphModule, which unlike a class of ours can be saved and loaded where only PyTorch is installed."""
+    """The network as a GraphModule, which unlike a class of ours can be loaded where only PyTorch is installed."""
     builder = _Builder(ChannelsFirstView(graph_of(network), network.params))
     graph = builder.view.graph
     x = builder.graph.placeholder("x")
     outputs = graph.propagate(x, lambda node, inputs: TORCH.apply(node, builder, *inputs))
     builder.graph.output(outputs[graph.output.name])
     module = fx.GraphModule(builder.root, builder.graph, "Network").eval()
-    for name, tensor in builder.constants.items():  # Out of the state_dict, which the original module must fit.
+    for name, tensor in builder.constants.items():  # They stay out of the state_dict, which must fit the original.
         module.register_buffer(name, tensor, persistent=False)
     for name in traits_of(network).frozen:
         module.get_submodule(builder.paths[name]).requires_grad_(False)
@@ -61,7 +61,7 @@ class _Builder:
         self.paths = _module_paths(view.graph)
 
     def call(self, node: Node, x: fx.Node, kind: str, *arguments: Any, **options: Any) -> fx.Node:
-        """Pass x through a new module with the node's numbers. In `kind`, {} stands for the number of spatial axes."""
+        """Pass x through a new module with the node's parameters. In `kind`, {} is the number of spatial axes."""
         rank = max(1, len(node.input_shape) - 1)
         if not hasattr(torch.nn, kind.format(rank)):
             raise ValueError(f"layer {node.name!r}: PyTorch has no {kind.removesuffix('{}d')} for {rank} spatial axes")
@@ -76,17 +76,18 @@ class _Builder:
 
     def constant(self, array: NDArray[Any]) -> fx.Node:
         taken = {path.partition(".")[0] for path in self.paths.values()} | self.constants.keys()
-        self.constants[name := free_name("constant", taken.__contains__)] = torch.from_numpy(array)
+        name = free_name("constant", taken.__contains__)
+        self.constants[name] = torch.from_numpy(array)
         self.root.register_buffer(name, self.constants[name])
         return self.graph.get_attr(name)
 
     def _install(self, path: str, module: torch.nn.Module) -> None:
         parent = self.root
-        *folders, leaf = path.split(".")
-        for folder in folders:
-            if not hasattr(parent, folder):
-                parent.add_module(folder, torch.nn.Module())
-            parent = parent.get_submodule(folder)
+        *parents, leaf = path.split(".")
+        for part in parents:
+            if not hasattr(parent, part):
+                parent.add_module(part, torch.nn.Module())
+            parent = parent.get_submodule(part)
         parent.add_module(leaf, module)
 
 
@@ -103,12 +104,12 @@ def _module_paths(graph: Graph) -> dict[str, str]:
         for node in graph.nodes
         if len(node.inputs) == 1 and not isinstance(node.op, Rearrange | Scale)
     }
-    # A layer with numbers keeps its path, even where a function that it calls is named under it.
-    held = tuple(f"{path}." for name, path in wanted.items() if graph[name].parameter_shapes)
+    # A layer with parameters keeps its path, even where a function that it calls is named under it.
+    parameter_prefixes = tuple(f"{path}." for name, path in wanted.items() if graph[name].parameter_shapes)
     wanted |= {
         name: path.replace(".", "_")
         for name, path in wanted.items()
-        if path.startswith(held) and not graph[name].parameter_shapes
+        if path.startswith(parameter_prefixes) and not graph[name].parameter_shapes
     }
     taken = {path[: dot.start()] for path in wanted.values() for dot in re.finditer(r"\.", path)}
     paths = {}
@@ -129,22 +130,22 @@ def _window(node: Node, *left_out: str) -> dict[str, Any]:
 
 
 @TORCH.register(nn.Dense)
-def _dense(op: nn.Dense, node: Node, build: _Builder, x: fx.Node) -> fx.Node:
-    return build.call(node, x, "Linear", node.input_shape[-1], op.units, bias=op.bias)
+def _dense(op: nn.Dense, node: Node, builder: _Builder, x: fx.Node) -> fx.Node:
+    return builder.call(node, x, "Linear", node.input_shape[-1], op.units, bias=op.bias)
 
 
 @TORCH.register(nn.Conv)
-def _conv(op: nn.Conv, node: Node, build: _Builder, x: fx.Node) -> fx.Node:
+def _conv(op: nn.Conv, node: Node, builder: _Builder, x: fx.Node) -> fx.Node:
     window = _window(node)
     if any(axis.before != axis.after for axis in node.axes):
         sides = [side for axis in node.axes[::-1] for side in (axis.before, axis.after)]
-        x = build.graph.call_function(F.pad, (x, sides))
+        x = builder.graph.call_function(F.pad, (x, sides))
         window = _window(node, "padding")
-    return build.call(node, x, "Conv{}d", node.input_shape[-1], op.channels, **window, groups=op.groups, bias=op.bias)
+    return builder.call(node, x, "Conv{}d", node.input_shape[-1], op.channels, **window, groups=op.groups, bias=op.bias)
 
 
 @TORCH.register(ConvTranspose)
-def _transposed_conv(op: ConvTranspose, node: Node, build: _Builder, x: fx.Node) -> fx.Node:
+def _transposed_conv(op: ConvTranspose, node: Node, builder: _Builder, x: fx.Node) -> fx.Node:
     window = _window(node)
     extras = [axis.before - axis.after for axis in node.axes]
     is_even = all(0 <= extra < axis.stride for extra, axis in zip(extras, node.axes, strict=True))
@@ -152,118 +153,117 @@ def _transposed_conv(op: ConvTranspose, node: Node, build: _Builder, x: fx.Node)
         window = _window(node, "padding")
         extras = [max(0, -axis.after) for axis in node.axes]
     options = {"output_padding": tuple(extras), "groups": op.groups, "bias": op.bias}
-    y = build.call(node, x, "ConvTranspose{}d", node.input_shape[-1], op.channels, **window, **options)
+    y = builder.call(node, x, "ConvTranspose{}d", node.input_shape[-1], op.channels, **window, **options)
     crop = [-side for axis in node.axes[::-1] for side in (axis.before, max(0, axis.after))]
-    return y if is_even else build.graph.call_function(F.pad, (y, crop))
+    return y if is_even else builder.graph.call_function(F.pad, (y, crop))
 
 
 @TORCH.register(Scale)
-def _scale(op: Scale, node: Node, build: _Builder, x: fx.Node) -> fx.Node:
-    for operation, array in zip((operator.mul, operator.add), build.view.arrays(node).values(), strict=True):
-        x = build.graph.call_function(
-            operation, (x, build.constant(array.reshape(-1, *[1] * (len(node.input_shape) - 1))))
-        )
+def _scale(op: Scale, node: Node, builder: _Builder, x: fx.Node) -> fx.Node:
+    for operation, array in zip((operator.mul, operator.add), builder.view.arrays(node).values(), strict=True):
+        by_channel = builder.constant(array.reshape(-1, *[1] * (len(node.input_shape) - 1)))
+        x = builder.graph.call_function(operation, (x, by_channel))
     return x
 
 
 @TORCH.register(nn.BatchNorm)
-def _batch_norm(op: nn.BatchNorm, node: Node, build: _Builder, x: fx.Node) -> fx.Node:
-    return build.call(node, x, "BatchNorm{}d", node.input_shape[-1], eps=op.eps, momentum=op.momentum)
+def _batch_norm(op: nn.BatchNorm, node: Node, builder: _Builder, x: fx.Node) -> fx.Node:
+    return builder.call(node, x, "BatchNorm{}d", node.input_shape[-1], eps=op.eps, momentum=op.momentum)
 
 
 @TORCH.register(nn.MaxPool)
-def _max_pool(op: nn.MaxPool, node: Node, build: _Builder, x: fx.Node) -> fx.Node:
-    return build.call(node, x, "MaxPool{}d", **_window(node), ceil_mode=op.ceil_mode)
+def _max_pool(op: nn.MaxPool, node: Node, builder: _Builder, x: fx.Node) -> fx.Node:
+    return builder.call(node, x, "MaxPool{}d", **_window(node), ceil_mode=op.ceil_mode)
 
 
 @TORCH.register(nn.AvgPool)
-def _average_pool(op: nn.AvgPool, node: Node, build: _Builder, x: fx.Node) -> fx.Node:
+def _average_pool(op: nn.AvgPool, node: Node, builder: _Builder, x: fx.Node) -> fx.Node:
     if len(node.axes) == 3 and any(axis.size < axis.kernel for axis in node.axes):
         raise ValueError(
             f"layer {node.name!r}: PyTorch's AvgPool3d cannot take an input (shape {node.input_shape}) "
             f"that is smaller than kernel_size ({op.kernel_size}), even with padding"
         )
     window = _window(node, "dilation")
-    return build.call(node, x, "AvgPool{}d", **window, ceil_mode=op.ceil_mode, count_include_pad=op.count_include_pad)
+    return builder.call(node, x, "AvgPool{}d", **window, ceil_mode=op.ceil_mode, count_include_pad=op.count_include_pad)
 
 
 @TORCH.register(nn.AdaptiveAvgPool, nn.AdaptiveMaxPool)
-def _adaptive_pool(op: Op, node: Node, build: _Builder, x: fx.Node) -> fx.Node:
-    return build.call(node, x, stock_class(op).__name__ + "{}d", node.output_shape[:-1])
+def _adaptive_pool(op: Op, node: Node, builder: _Builder, x: fx.Node) -> fx.Node:
+    return builder.call(node, x, stock_class(op).__name__ + "{}d", node.output_shape[:-1])
 
 
 @TORCH.register(Interpolate)
-def _interpolate(op: Interpolate, node: Node, build: _Builder, x: fx.Node) -> fx.Node:
+def _interpolate(op: Interpolate, node: Node, builder: _Builder, x: fx.Node) -> fx.Node:
     mode = ("linear", "bilinear", "trilinear")[len(node.input_shape) - 2]
-    return build.call(node, x, "Upsample", node.output_shape[:-1], mode=mode, align_corners=op.align_corners)
+    return builder.call(node, x, "Upsample", node.output_shape[:-1], mode=mode, align_corners=op.align_corners)
 
 
 @TORCH.register(*ACTIVATIONS)
-def _activation(op: Op, node: Node, build: _Builder, x: fx.Node) -> fx.Node:
+def _activation(op: Op, node: Node, builder: _Builder, x: fx.Node) -> fx.Node:
     counterpart = ACTIVATIONS[stock_class(op)]
-    (earlier,) = node.inputs
-    options = {theirs: getattr(op, ours) for theirs, ours in counterpart.fields.items()}
+    (source,) = node.inputs
+    options = {argument: getattr(op, field) for argument, field in counterpart.fields.items()}
     if isinstance(op, nn.ReLU):
-        options["inplace"] = isinstance(earlier.op, _OVERWRITABLE) and build.view.graph.readers[earlier.name] == [node]
-    return build.call(node, x, counterpart.module.__name__, **options)
+        options["inplace"] = isinstance(source.op, _OVERWRITABLE) and builder.view.graph.readers[source.name] == [node]
+    return builder.call(node, x, counterpart.module.__name__, **options)
 
 
 @TORCH.register(SigmoidHead)
-def _sigmoid_head(op: SigmoidHead, node: Node, build: _Builder, x: fx.Node) -> fx.Node:
-    return build.call(node, x, "Sigmoid")
+def _sigmoid_head(op: SigmoidHead, node: Node, builder: _Builder, x: fx.Node) -> fx.Node:
+    return builder.call(node, x, "Sigmoid")
 
 
 @TORCH.register(Softmax)
-def _softmax(op: Softmax, node: Node, build: _Builder, x: fx.Node) -> fx.Node:
-    return build.call(node, x, "LogSoftmax" if op.log else "Softmax", 1)
+def _softmax(op: Softmax, node: Node, builder: _Builder, x: fx.Node) -> fx.Node:
+    return builder.call(node, x, "LogSoftmax" if op.log else "Softmax", 1)
 
 
 @TORCH.register(nn.Clip)
-def _clip(op: nn.Clip, node: Node, build: _Builder, x: fx.Node) -> fx.Node:
-    return build.graph.call_function(torch.clamp, (x, op.low, op.high))
+def _clip(op: nn.Clip, node: Node, builder: _Builder, x: fx.Node) -> fx.Node:
+    return builder.graph.call_function(torch.clamp, (x, op.low, op.high))
 
 
 @TORCH.register(nn.PReLU)
-def _prelu(op: nn.PReLU, node: Node, build: _Builder, x: fx.Node) -> fx.Node:
-    return build.call(node, x, "PReLU", *node.parameter_shapes[Buffer.WEIGHTS])
+def _prelu(op: nn.PReLU, node: Node, builder: _Builder, x: fx.Node) -> fx.Node:
+    return builder.call(node, x, "PReLU", *node.parameter_shapes[Buffer.WEIGHTS])
 
 
 @TORCH.register(nn.Flatten, Rearrange)
-def _move(op: Move, node: Node, build: _Builder, x: fx.Node) -> fx.Node:
+def _move(op: Move, node: Node, builder: _Builder, x: fx.Node) -> fx.Node:
     if isinstance(op, nn.Flatten):
-        if not build.view.is_flatten(node):
-            x = build.graph.call_method("permute", (x, 0, *range(2, len(node.input_shape) + 1), 1))
-        return build.call(node, x, "Flatten")
+        if not builder.view.is_flatten(node):
+            x = builder.graph.call_method("permute", (x, 0, *range(2, len(node.input_shape) + 1), 1))
+        return builder.call(node, x, "Flatten")
     rank = len(node.input_shape)
     for kind, values, axis in move_steps(node):
         if kind == "slice":
-            x = build.graph.call_function(operator.getitem, (x, (*[slice(None)] * axis, slice(*values))))
+            x = builder.graph.call_function(operator.getitem, (x, (*[slice(None)] * axis, slice(*values))))
         elif kind == "pad":
-            x = build.graph.call_function(F.pad, (x, [0, 0] * (rank - axis) + values))
+            x = builder.graph.call_function(F.pad, (x, [0, 0] * (rank - axis) + values))
         elif kind == "gather":
-            x = build.graph.call_method("index_select", (x, axis, build.constant(np.array(values, np.int64))))
+            x = builder.graph.call_method("index_select", (x, axis, builder.constant(np.array(values, np.int64))))
         elif kind == "transpose":
-            x = build.graph.call_method("permute", (x, *values))
+            x = builder.graph.call_method("permute", (x, *values))
         else:
-            x = build.graph.call_method("reshape", (x, -1, *values))
+            x = builder.graph.call_method("reshape", (x, -1, *values))
             rank = len(values)
     return x
 
 
 @TORCH.register(nn.Dropout)
-def _dropout(op: nn.Dropout, node: Node, build: _Builder, x: fx.Node) -> fx.Node:
-    return build.call(node, x, "Dropout{}d" if op.channels and len(node.input_shape) > 1 else "Dropout", op.rate)
+def _dropout(op: nn.Dropout, node: Node, builder: _Builder, x: fx.Node) -> fx.Node:
+    return builder.call(node, x, "Dropout{}d" if op.channels and len(node.input_shape) > 1 else "Dropout", op.rate)
 
 
 @TORCH.register(Add, BroadcastAdd, Multiply)
-def _merge(op: Op, node: Node, build: _Builder, *inputs: fx.Node) -> fx.Node:
+def _merge(op: Op, node: Node, builder: _Builder, *inputs: fx.Node) -> fx.Node:
     operands = [
-        x if shape is None else build.graph.call_method("reshape", (x, -1, *shape))
+        x if shape is None else builder.graph.call_method("reshape", (x, -1, *shape))
         for x, shape in zip(inputs, broadcasting_shapes(node), strict=True)
     ]
-    return build.graph.call_function(operator.mul if isinstance(op, Multiply) else operator.add, tuple(operands))
+    return builder.graph.call_function(operator.mul if isinstance(op, Multiply) else operator.add, tuple(operands))
 
 
 @TORCH.register(Join)
-def _join(op: Join, node: Node, build: _Builder, *inputs: fx.Node) -> fx.Node:
-    return build.graph.call_function(torch.cat, (list(inputs), 1))
+def _join(op: Join, node: Node, builder: _Builder, *inputs: fx.Node) -> fx.Node:
+    return builder.graph.call_function(torch.cat, (list(inputs), 1))

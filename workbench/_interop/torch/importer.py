@@ -16,11 +16,12 @@ from workbench._graph.node import Op, stem_of
 from workbench._graph.shapes import Shape, checked_shape
 from workbench._graph.source_traits import SourceTraits
 from workbench._interop.channels_first import channels_first
-from workbench._interop.importing.finishing import Imported, difference_from, finished
+from workbench._interop.importing.finalize import Imported, finalize
+from workbench._interop.importing.verification import difference_from
 from workbench._interop.importing.views import Unsupported
+from workbench._interop.torch.layer_tensors import LayerTensors, source_parameters
 from workbench._interop.torch.reader import Reader, refusal
-from workbench._interop.torch.trace import WithoutDropout, Wrapper, evaluated, private_copy, trace, user_path
-from workbench._interop.torch.weights import Weights, parameters_behind
+from workbench._interop.torch.trace import WithoutDropout, Wrapper, evaluate_module, private_copy, trace, user_path
 from workbench._memory import check_fits
 from workbench._network.network import Network
 from workbench._notices import free_name, quoted, warn
@@ -29,63 +30,56 @@ from workbench._ops.reshape import Move
 
 
 def import_module(module: torch.nn.Module, input_shape: Sequence[int]) -> Network:
-    reading = Reading(checked_module("module", module), checked_shape("input_shape", input_shape))
-    for message in reading.cautions():
+    module_import = Reading(checked_module("module", module), checked_shape("input_shape", input_shape))
+    for message in module_import.cautions():
         warn(message)
-    imported = reading.imported
-    return Network(imported.graph, imported.params, _traits=SourceTraits(reading.frozen, imported.head))
+    imported = module_import.imported
+    return Network(imported.graph, imported.params, _traits=SourceTraits(module_import.frozen, imported.head))
 
 
 class Reading:
-    """A module's graph, checked against the module. `weights` says where each layer's numbers are in it."""
+    """A module's graph, checked against the module. `weights` says where each layer's parameters are in it."""
 
     @without_autocast()
     def __init__(self, module: torch.nn.Module, input_shape: Shape, *, channels_first: bool = True) -> None:
         check_fits(12 * math.prod(input_shape), f"three samples of input_shape {input_shape}")
-        self._root = root = private_copy(module, channels_first=channels_first)
-        # Training mode shows the dropouts. A second look, at another batch size too, shows that the rest is general.
+        self._root = private_copy(module, channels_first=channels_first)
+        # Training mode shows the dropouts. A second trace, at another batch size too, shows that the rest is general.
         training, self.weights = self._read(input_shape, batch=2, training=True)
         inference, _ = self._read(input_shape, batch=3, training=False)
         self._check_same(training, inference)
         self.imported = dataclasses.replace(training, head=inference.head)
         self._dropouts = WithoutDropout()
-        if difference := difference_from(partial(evaluated, root, mode=self._dropouts), self.imported):
+        if difference := difference_from(partial(evaluate_module, self._root, mode=self._dropouts), self.imported):
             raise ValueError(
                 f"cannot import the module, as it does not compute what its trace shows: {difference}. Its forward may "
                 "test the type of its input, draw random numbers, keep a state, or use batch statistics in evaluation"
             )
 
-    def _read(self, input_shape: Shape, *, batch: int, training: bool) -> tuple[Imported, dict[str, Weights]]:
+    def _read(self, input_shape: Shape, *, batch: int, training: bool) -> tuple[Imported, dict[str, LayerTensors]]:
         root = self._root
         reader = Reader(root, trace(root, (batch, *channels_first(input_shape)), training=training), input_shape, batch)
-        names = _Names(root)
+        namer = _LayerNamer(root)
         try:
-            reader.on_zeros()
+            reader.run_on_zeros()
             y = reader.returned
-            if not training and y.node is reader.build.input:  # It is a lone dropout.
-                y = reader.build.by_value(y, nn.Dropout(0))
-            return finished(reader.build, y, names.give), names.weights
+            if not training and y.node is reader.builder.input:  # It is a lone dropout.
+                y = reader.builder.elementwise(y, nn.Dropout(0))
+            return finalize(reader.builder, y, namer.name_for), namer.weights
         except Unsupported as error:
-            raise refusal(error.culprit or reader.build.origin, root, error.reason) from None
+            raise refusal(error.culprit or reader.builder.origin, root, error.reason) from None
 
     def _check_same(self, training: Imported, inference: Imported) -> None:
-        first, second = (
-            [
-                (dataclasses.replace(node.op, name=None), it.origins[node.name])
-                for node in it.graph.nodes
-                if not isinstance(node.op, nn.Dropout | Move)
-            ]
-            for it in (training, inference)
-        )
-        for one, other in zip_longest(first, second):
-            if one and other and (one[0], one[1].meta["place"]) == (other[0], other[1].meta["place"]):
+        """Refuse a module whose two traces differ in more than dropouts and moves."""
+        for one, other in zip_longest(_computing_ops(training), _computing_ops(inference)):
+            if one and other and (one[0], one[1].meta["location"]) == (other[0], other[1].meta["location"]):
                 continue
             reason = "here forward depends on self.training or on the batch size; make it the same for all"
             raise refusal((one or other)[1], self._root, reason)
 
     @property
     def weight_paths(self) -> dict[str, str]:
-        """By layer, where its weights are in the module; empty where they are computed."""
+        """The path of each layer's weights in the module. It is empty where they are computed."""
         return {name: user_path(weights.paths.get("weight") or "") for name, weights in self.weights.items()}
 
     @property
@@ -96,7 +90,7 @@ class Reading:
 
     def cautions(self) -> Iterator[str]:
         for name, weights in self.weights.items():
-            yield from (f"layer {name!r} {caution}" for caution in weights.cautions)
+            yield from (f"layer {name!r} {difference}" for difference in weights.differences)
         if self.weights and all(weights.is_frozen for weights in self.weights.values()):
             yield "every layer of the module is frozen, as for inference, so here they all train and can be pruned"
         for line in self._dropouts.left_on:
@@ -108,28 +102,42 @@ class Reading:
             yield f"the parameters {quoted(fixed)} come in as fixed numbers, which training leaves alone"
 
     def _fixed_parameters(self) -> list[str]:
+        """The paths of the module's trainable parameters that have become constants."""
         trained = {id(tensor) for weights in self.weights.values() for tensor in weights.tensors}
         output = next(iter(self.imported.origins.values())).graph.find_nodes(op="output")[0]
-        parameters = {path: self._root.get_parameter(path) for path in parameters_behind(self._root, output)}
-        return sorted(user_path(path) for path, it in parameters.items() if it.requires_grad and id(it) not in trained)
+        parameters = {path: self._root.get_parameter(path) for path in source_parameters(self._root, output)}
+        return sorted(
+            user_path(path)
+            for path, parameter in parameters.items()
+            if parameter.requires_grad and id(parameter) not in trained
+        )
 
 
-class _Names:
-    """A layer has its module's path, or its weight's; failing both, its kind under the path of the caller."""
+def _computing_ops(imported: Imported) -> list[tuple[Op, fx.Node]]:
+    """Each op that is neither a dropout nor a move, without its name and with its origin."""
+    return [
+        (dataclasses.replace(node.op, name=None), imported.origins[node.name])
+        for node in imported.graph.nodes
+        if not isinstance(node.op, nn.Dropout | Move)
+    ]
+
+
+class _LayerNamer:
+    """Names a layer by its module's path, or its weight's; failing both, by its kind under the caller's path."""
 
     def __init__(self, root: Wrapper) -> None:
-        self.weights: dict[str, Weights] = {}
+        self.weights: dict[str, LayerTensors] = {}
         self._root = root
-        self._given = set[str]()
+        self._taken = set[str]()
         self._module_names = {user_path(path) for path, _ in root.named_modules()}
         self._owners: dict[int, str] = {}
 
-    def give(self, origin: fx.Node, op: Op) -> str:
-        weights = Weights(self._root, origin) if isinstance(op, Weighted | nn.BatchNorm | nn.PReLU) else None
+    def name_for(self, origin: fx.Node, op: Op) -> str:
+        weights = LayerTensors(self._root, origin) if isinstance(op, Weighted | nn.BatchNorm | nn.PReLU) else None
         own = weights.name if weights else self._own_name(origin)
-        wanted = own or f"{origin.meta['place'].module}.{stem_of(op)}".lstrip(".")
-        name = free_name(wanted, lambda it: it in self._given or (it != own and it in self._module_names))
-        self._given.add(name)
+        wanted = own or f"{origin.meta['location'].module}.{stem_of(op)}".lstrip(".")
+        name = free_name(wanted, lambda name: name in self._taken or (name != own and name in self._module_names))
+        self._taken.add(name)
         if weights:
             self.weights[name] = weights
             for tensor in weights.tensors:
@@ -138,7 +146,7 @@ class _Names:
         return name
 
     def _own_name(self, origin: fx.Node) -> str:
-        """A module with numbers keeps its name for the layer that has them."""
+        """The path of a module without parameters. One that has some keeps its path for the layer that has them."""
         if origin.op != "call_module" or self._root.get_submodule(str(origin.target)).state_dict():
             return ""
         return user_path(str(origin.target))

@@ -11,37 +11,37 @@ from torch import fx
 from workbench._graph.shapes import Shape
 from workbench._interop.channels_first import channels_first
 from workbench._interop.importing.arithmetic import BINARY
-from workbench._interop.importing.assembly import Assembly
+from workbench._interop.importing.builder import GraphBuilder
 from workbench._interop.importing.views import Unsupported, View
 from workbench._interop.torch.catalog import Operation, advice_on, describe, recognise
-from workbench._interop.torch.layers import BUILDERS, Call
+from workbench._interop.torch.layers import BUILDERS, TorchCall
 from workbench._interop.torch.trace import DryRun, is_shape_query
 
 _SHAPED_AS_ANOTHER = ("view_as", "reshape_as", "expand_as", "type_as", "to")
 
 
 def refusal(node: fx.Node, root: torch.nn.Module, reason: str) -> ValueError:
-    return ValueError(f"cannot import {describe(node, root)} {node.meta['place']}: {reason}")
+    return ValueError(f"cannot import {describe(node, root)} {node.meta['location']}: {reason}")
 
 
-def _read_by(node: fx.Node) -> list[fx.Node]:
-    """Those whose values matter to it, and not only their shape or type."""
+def _value_inputs(node: fx.Node) -> list[fx.Node]:
+    """The inputs whose values matter to a node, and not only their shape or type."""
     return node.all_input_nodes[:1] if node.target in _SHAPED_AS_ANOTHER else node.all_input_nodes
 
 
 def _tensors(value: Any) -> Iterator[torch.Tensor]:
-    return (it for it in (value if isinstance(value, tuple | list) else [value]) if isinstance(it, torch.Tensor))
+    return (item for item in (value if isinstance(value, tuple | list) else [value]) if isinstance(item, torch.Tensor))
 
 
 def _share_memory(first: Any, second: Any) -> bool:
-    storages = [{it.untyped_storage().data_ptr() for it in _tensors(value)} for value in (first, second)]
+    storages = [{tensor.untyped_storage().data_ptr() for tensor in _tensors(value)} for value in (first, second)]
     return bool(storages[0] & storages[1])
 
 
-def _places(tensor: torch.Tensor) -> Any:
-    """Where its values lie in its storage."""
-    everywhere = torch.arange(tensor.untyped_storage().nbytes() // tensor.element_size())
-    return everywhere.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset()).numpy()
+def _storage_offsets(tensor: torch.Tensor) -> Any:
+    """The offsets of a tensor's values in its storage."""
+    offsets = torch.arange(tensor.untyped_storage().nbytes() // tensor.element_size())
+    return offsets.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset()).numpy()
 
 
 def _as_array(value: Any) -> Any:
@@ -49,28 +49,29 @@ def _as_array(value: Any) -> Any:
 
 
 class Reader(DryRun):
-    """After `on_zeros`, `build` has the nodes, and `returned` says which the module returns."""
+    """Builds nodes as it runs. After `run_on_zeros`, `builder` has them, and `returned` is the module's output."""
 
     returned: View
 
     def __init__(self, root: torch.nn.Module, graph: fx.Graph, input_shape: Shape, batch: int) -> None:
         super().__init__(root, graph, (batch, *channels_first(input_shape)))
-        self.build = Assembly(input_shape, batch)
+        self.builder = GraphBuilder(input_shape, batch)
         # What each value that follows from the input is now: a view, or a tuple of them. None once an in-place
         # operation has changed it through another tensor.
         self._views: dict[fx.Node, Any] = {}
-        self._memory: dict[fx.Node, fx.Node] = {}
+        # For each such value, the node that allocated its memory.
+        self._memory_owners: dict[fx.Node, fx.Node] = {}
 
     def run_node(self, n: fx.Node) -> Any:
-        self.build.origin = n
+        self.builder.origin = n
         if n.op == "placeholder":
-            self._views[n] = View.of(self.build.input, self.build.batch)
-            self._memory[n] = n
+            self._views[n] = View.of(self.builder.input, self.builder.batch)
+            self._memory_owners[n] = n
         elif n.op == "output":
             if not isinstance(n.args[0], fx.Node) or not isinstance(self._views.get(n.args[0], ()), View | None):
                 raise ValueError("cannot import the module: forward must return one tensor, computed from its input")
             self.returned = self._argument(n.args[0])
-        elif not is_shape_query(n) and any(source in self._views for source in _read_by(n)):
+        elif not is_shape_query(n) and any(source in self._views for source in _value_inputs(n)):
             return self._read(n)
         return self._execute(n)
 
@@ -85,13 +86,15 @@ class Reader(DryRun):
         source = self.env[operation.source] if isinstance(operation.source, fx.Node) else None
         result = self._execute(node)
         self._check(operation, x, result)
-        call = Call(self.build, x, dict(options), next(_tensors(result)).shape, lambda it: self._execute_on(node, it))
+        call = TorchCall(
+            self.builder, x, dict(options), next(_tensors(result)).shape, lambda tensor: self._execute_on(node, tensor)
+        )
         try:
             self._views[node] = BUILDERS[operation.kind](call)
         except (TypeError, ValueError) as error:
             raise Unsupported(str(error)) from None
-        is_alias = _share_memory(source, result) and operation.source in self._memory
-        self._memory[node] = self._memory[operation.source] if is_alias else node
+        is_alias = _share_memory(source, result) and operation.source in self._memory_owners
+        self._memory_owners[node] = self._memory_owners[operation.source] if is_alias else node
         if operation.in_place and self._views[node] is not x:
             self._overwrite(node, x, result)
         return result
@@ -101,7 +104,8 @@ class Reader(DryRun):
         key = ("values", "indices").index(key) if isinstance(key, str) else key
         if parts[key] is None and node.users:
             raise Unsupported("the indices of a maximum cannot be used, only its values")
-        self._views[node], self._memory[node] = parts[key], self._memory[whole]
+        self._views[node] = parts[key]
+        self._memory_owners[node] = self._memory_owners[whole]
         return self._execute(node)
 
     def _check(self, operation: Operation, x: Any, result: Any) -> None:
@@ -119,12 +123,16 @@ class Reader(DryRun):
             )
 
     def _overwrite(self, node: fx.Node, before: View, written: torch.Tensor) -> None:
-        for other, memory in self._memory.items():
-            if memory is not self._memory[node] or other is node:
+        """After an in-place operation, update the other tensors that share its memory, or mark them as unusable."""
+        for other, owner in self._memory_owners.items():
+            if owner is not self._memory_owners[node] or other is node:
                 continue
             if self._views[other] is before:
                 self._views[other] = self._views[node]
-            elif any(np.isin(_places(it), _places(written)).any() for it in _tensors(self.env.get(other))):
+            elif any(
+                np.isin(_storage_offsets(tensor), _storage_offsets(written)).any()
+                for tensor in _tensors(self.env.get(other))
+            ):
                 self._views[other] = None
 
     def _recognised(self, node: fx.Node) -> Operation:

@@ -27,11 +27,11 @@ from workbench._interop.torch.catalog import module_kind
 
 _SHAPE_QUERIES: tuple[Any, ...] = ("size", "dim", "numel", "shape", "ndim", "dtype", "device", "new_zeros", "new_ones")
 _SHAPE_QUERIES += (torch.zeros_like, torch.ones_like)
-_tracing = Lock()  # torch.fx patches PyTorch for the whole process.
+_tracing_lock = Lock()  # torch.fx patches PyTorch for the whole process.
 
 
 @dataclass(frozen=True)
-class Place:
+class SourceLocation:
     """The module whose `forward` made an operation, and the line of the user's code that did."""
 
     module: str
@@ -65,37 +65,37 @@ def private_copy(module: torch.nn.Module, *, channels_first: bool = True) -> Wra
 
 
 def trace(wrapper: Wrapper, batch_shape: tuple[int, ...], *, training: bool) -> fx.Graph:
-    """The graph of `forward` in one mode, with a `Place` in each node's `meta["place"]`.
+    """The graph of `forward` in one mode, with a `SourceLocation` in each node's `meta["location"]`.
 
-    Where `forward` needs a real size, to assert or loop on it, tracing stops. The graph so far is run for the answer,
-    which cannot be done while torch.fx has PyTorch patched, and tracing starts over.
+    Where `forward` needs a concrete size, to assert or loop on it, tracing stops. The graph so far is run to get that
+    value, which cannot be done while torch.fx has PyTorch patched, and tracing starts over.
     """
-    answers: list[Any] = []
+    known_values: list[Any] = []
     while True:
-        tracer = _Tracer(answers)
+        tracer = _Tracer(known_values)
         try:
-            with _tracing, PrivateRng(0):
+            with _tracing_lock, PrivateRng(0):
                 return tracer.trace(wrapper.train(training))
-        except _Question as question:
-            tracer.graph.output(question.node)
+        except _NeedsValue as request:
+            tracer.graph.output(request.node)
             run = DryRun(wrapper, tracer.graph, batch_shape)
             try:
-                answers.append(question.convert(run.on_zeros()))
+                known_values.append(request.convert(run.run_on_zeros()))
             except (RuntimeError, ValueError, TypeError, IndexError) as error:
-                raise ValueError(f"cannot trace forward {question.place}: {run.failure(error)}") from error
+                raise ValueError(f"cannot trace forward {request.location}: {run.failure(error)}") from error
         except Exception as error:
             frames = reversed(list(traceback.walk_tb(error.__traceback__)))
-            place = Place(tracer.modules[-1], _user_line(frames))
-            raise ValueError(f"cannot trace forward {place}: {type(error).__name__}: {error}") from error
+            location = SourceLocation(tracer.modules[-1], _user_line(frames))
+            raise ValueError(f"cannot trace forward {location}: {type(error).__name__}: {error}") from error
 
 
 @dataclass
-class _Question(BaseException):
-    """Not an Exception, so that no `except` in the user's code swallows it."""
+class _NeedsValue(BaseException):
+    """Stops tracing where a concrete value is needed. It is no Exception, so that the user's code cannot catch it."""
 
     node: fx.Node
     convert: Callable[[Any], Any]
-    place: Place
+    location: SourceLocation
 
 
 class _Proxy(fx.Proxy):
@@ -117,38 +117,39 @@ class _Proxy(fx.Proxy):
         return super().__getattr__(name)
 
     def __len__(self) -> int:
-        return int(self.tracer.answer(self.node, len))
+        return int(self.tracer.concrete_value(self.node, len))
 
     def __int__(self) -> int:
-        return int(self.tracer.answer(self.node, int))
+        return int(self.tracer.concrete_value(self.node, int))
 
 
 class _Tracer(fx.Tracer):
     proxy_buffer_attributes = True
 
-    def __init__(self, answers: list[Any]) -> None:
-        # Older PyTorch refuses a traced size as an average pool's window, unless torch.fx stands in for the function.
+    def __init__(self, known_values: list[Any]) -> None:
+        # Older PyTorch refuses a traced size as an average pool's window, unless torch.fx wraps the function.
         super().__init__(autowrap_functions=(functional.avg_pool1d, functional.avg_pool2d, functional.avg_pool3d))
         self._autowrap_search.append(functional)
         self.modules = [""]
-        self._answers = answers[::-1]
+        self._known_values = known_values[::-1]
         self._thread = threading.get_ident()
 
-    def answer(self, node: fx.Node, convert: Callable[[Any], Any]) -> Any:
+    def concrete_value(self, node: fx.Node, convert: Callable[[Any], Any]) -> Any:
+        """The concrete value of a node, from those found by earlier attempts."""
         if convert is not len and depends_on_data(node):
             raise ValueError("what it does depends on the input's values")
-        if not self._answers:
-            raise _Question(node, convert, self._place())
-        return self._answers.pop()
+        if not self._known_values:
+            raise _NeedsValue(node, convert, self._location())
+        return self._known_values.pop()
 
     def to_bool(self, obj: fx.Proxy) -> bool:
-        return bool(self.answer(obj.node, bool))
+        return bool(self.concrete_value(obj.node, bool))
 
     def iter(self, obj: Any) -> Iterator[Any]:
         return (obj[index] for index in range(len(obj)))
 
-    def _place(self) -> Place:
-        return Place(self.modules[-1], _user_line(traceback.walk_stack(sys._getframe())))  # noqa: SLF001
+    def _location(self) -> SourceLocation:
+        return SourceLocation(self.modules[-1], _user_line(traceback.walk_stack(sys._getframe())))  # noqa: SLF001
 
     def proxy(self, node: fx.Node) -> fx.Proxy:
         return _Proxy(node, self)
@@ -159,20 +160,21 @@ class _Tracer(fx.Tracer):
     def call_module(
         self, m: torch.nn.Module, forward: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> Any:
-        if threading.get_ident() != self._thread:  # Another thread's module, as of a run in the background.
+        if threading.get_ident() != self._thread:  # It is another thread's module, such as a background run's.
             return forward(*args, **kwargs)
         self.modules.append(user_path(self.path_of_module(m)))
         result = super().call_module(m, forward, args, kwargs)
-        self.modules.pop()  # Not on an error, whose message needs the module.
+        self.modules.pop()  # An error skips this, since its message needs the module.
         return result
 
     def create_node(self, *args: Any, **kwargs: Any) -> fx.Node:
         node = super().create_node(*args, **kwargs)
-        node.meta["place"] = self._place()
+        node.meta["location"] = self._location()
         return node
 
 
 def _user_line(innermost_first: Iterable[tuple[FrameType, int]]) -> str:
+    """The innermost line of the user's own code among the frames, for a message."""
     for frame, number in innermost_first:
         if frame.f_code is Wrapper.forward.__code__:
             break
@@ -187,14 +189,14 @@ def is_shape_query(node: fx.Node) -> bool:
 
 def depends_on_data(node: fx.Node) -> bool:
     """Whether the node's value can change with the input's values, and not only with its shape."""
-    waiting = [node]
+    pending = [node]
     seen = set()
-    while waiting:
-        if (node := waiting.pop()).op == "placeholder":
+    while pending:
+        if (node := pending.pop()).op == "placeholder":
             return True
         if node not in seen and not is_shape_query(node):
             seen.add(node)
-            waiting += node.all_input_nodes
+            pending += node.all_input_nodes
     return False
 
 
@@ -206,7 +208,7 @@ class DryRun(fx.Interpreter):
         self.extra_traceback = False
         self.batch_shape = batch_shape
 
-    def on_zeros(self) -> Any:
+    def run_on_zeros(self) -> Any:
         with torch.no_grad(), PrivateRng(0), warnings.catch_warnings(action="ignore"):
             return self.run(torch.zeros(self.batch_shape, dtype=torch.float32, device="cpu"))
 
@@ -223,7 +225,7 @@ class DryRun(fx.Interpreter):
 
 
 class WithoutDropout(TorchFunctionMode):
-    """Skips every dropout, and notes where `forward` leaves one on, as F.dropout does unless it is told otherwise."""
+    """Skips every dropout, and records where `forward` leaves one on, as F.dropout does by default."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -238,8 +240,8 @@ class WithoutDropout(TorchFunctionMode):
         return args[0]
 
 
-def evaluated(root: Wrapper, x: Floats, mode: WithoutDropout | None = None) -> Any:
-    """What the module itself, untraced, makes of a channels-last batch."""
+def evaluate_module(root: Wrapper, x: Floats, mode: WithoutDropout | None = None) -> Any:
+    """The outputs of the module itself, untraced, for a channels-last batch."""
     # `contiguous` would leave a single channel with channels-last strides, which a later `view` cannot take.
     batch = torch.tensor(x).movedim(-1, 1).clone(memory_format=torch.contiguous_format)
     with torch.no_grad(), PrivateRng(0), warnings.catch_warnings(action="ignore"), mode or WithoutDropout():

@@ -1,4 +1,4 @@
-"""Writes a network's numbers into the module that it came from, or into one that computes the same way."""
+"""Writes a network's parameters into the module that it came from, or into one that computes the same way."""
 
 import dataclasses
 from collections.abc import Collection
@@ -18,77 +18,83 @@ from workbench._graph.node import Node
 from workbench._graph.parameters import checked_parameters
 from workbench._graph.store import Buffer, Floats, Params
 from workbench._interop.channels_first import Arrays, ChannelsFirstView
-from workbench._interop.importing.finishing import difference_from
+from workbench._interop.importing.verification import difference_from
 from workbench._interop.torch.importer import Reading
-from workbench._interop.torch.trace import evaluated, private_copy, user_path
+from workbench._interop.torch.trace import evaluate_module, private_copy, user_path
 from workbench._ops.feature_order import with_plain_flattens
 from workbench._ops.softmax import Softmax
 
 
 @without_autocast()
 def write_into(module: torch.nn.Module, graph: Graph, params: Params) -> None:
-    """First into a copy, which must then compute what the network does."""
-    reading = Reading(module, graph.input_shape)
+    """Write the parameters into the module, but first into a copy, which must then compute what the network does."""
+    module_import = Reading(module, graph.input_shape)
     graph, params = with_plain_flattens(graph, checked_parameters(graph, params))
-    values = _values(reading, graph, params)
-    trial = copy_of(unwrapped(module))
-    _assign(trial, values)
-    head = None if isinstance(graph.output.op, Softmax) else reading.imported.head
-    expected = dataclasses.replace(reading.imported, graph=graph, params=params, head=head)
-    if difference := difference_from(partial(evaluated, private_copy(trial)), expected):
+    values = _values(module_import, graph, params)
+    scratch = copy_of(unwrapped(module))
+    _assign(scratch, values)
+    head = None if isinstance(graph.output.op, Softmax) else module_import.imported.head
+    expected = dataclasses.replace(module_import.imported, graph=graph, params=params, head=head)
+    if difference := difference_from(partial(evaluate_module, private_copy(scratch)), expected):
         raise ValueError(
             f"into must compute what the network does once it has the weights, but {difference}. It is left as it was"
         )
     _assign(unwrapped(module), values)
 
 
-def _values(reading: Reading, graph: Graph, params: Params) -> dict[str, Floats]:
-    """For each attribute of the module, by its path."""
-    own = reading.imported.graph
-    pairs = _paired([node for node in graph.nodes if node.learns], [node for node in own.nodes if node.learns])
-    view = ChannelsFirstView(own, {theirs.name: params[ours.name] for ours, theirs in pairs})
+def _values(module_import: Reading, graph: Graph, params: Params) -> dict[str, Floats]:
+    """The new value of each of the module's tensors, by its path."""
+    module_graph = module_import.imported.graph
+    pairs = _paired([node for node in graph.nodes if node.learns], [node for node in module_graph.nodes if node.learns])
+    view = ChannelsFirstView(
+        module_graph, {module_node.name: params[network_node.name] for network_node, module_node in pairs}
+    )
     values: dict[str, Floats] = {}
     for _, node in pairs:
         arrays = view.arrays(node)
-        paths = reading.weights[node.name].paths
+        paths = module_import.weights[node.name].paths
         if isinstance(node.op, nn.BatchNorm):
-            arrays = _in_statistics(node.name, node.op, arrays, paths.keys())
+            arrays = _fold_into_statistics(node.name, node.op, arrays, paths.keys())
         values |= {user_path(path): arrays[key] for key, path in paths.items() if path}
     return values
 
 
-def _paired(ours: list[Node], theirs: list[Node]) -> list[tuple[Node, Node]]:
-    """By name where all names agree, and otherwise in running order."""
-    if len(ours) != len(theirs):
-        raise ValueError(f"into must have the network's {len(ours)} layers with weights, but has {len(theirs)}")
-    by_name = {node.name: node for node in theirs}
-    if by_name.keys() == {node.name for node in ours}:
-        theirs = [by_name[node.name] for node in ours]
-    for one, other in zip(ours, theirs, strict=True):
-        if one.parameter_shapes != other.parameter_shapes:
-            wanted, found = (
-                ", ".join(f"{key.name} {shape}" for key, shape in it.parameter_shapes.items() if key != Buffer.MASK)
-                for it in (one, other)
-            )
+def _paired(network_nodes: list[Node], module_nodes: list[Node]) -> list[tuple[Node, Node]]:
+    """Pair the network's layers with the module's: by name if all names agree, and otherwise in running order."""
+    if len(network_nodes) != len(module_nodes):
+        raise ValueError(
+            f"into must have the network's {len(network_nodes)} layers with weights, but has {len(module_nodes)}"
+        )
+    by_name = {node.name: node for node in module_nodes}
+    if by_name.keys() == {node.name for node in network_nodes}:
+        module_nodes = [by_name[node.name] for node in network_nodes]
+    for network_node, module_node in zip(network_nodes, module_nodes, strict=True):
+        if network_node.parameter_shapes != module_node.parameter_shapes:
+            wanted = _describe_shapes(network_node)
+            found = _describe_shapes(module_node)
             raise ValueError(
-                f"layer {one.name!r} has {wanted}, but {other.name!r} of into has {found}. "
+                f"layer {network_node.name!r} has {wanted}, but {module_node.name!r} of into has {found}. "
                 "After compact() the shapes have changed: pass the network from before, or leave into out"
             )
-    return list(zip(ours, theirs, strict=True))
+    return list(zip(network_nodes, module_nodes, strict=True))
 
 
-def _in_statistics(name: str, op: nn.BatchNorm, arrays: Arrays, has: Collection[str]) -> Arrays:
-    """A scale or a shift for which the module has no parameter goes into its running statistics."""
+def _describe_shapes(node: Node) -> str:
+    return ", ".join(f"{key.name} {shape}" for key, shape in node.parameter_shapes.items() if key != Buffer.MASK)
+
+
+def _fold_into_statistics(name: str, op: nn.BatchNorm, arrays: Arrays, present_keys: Collection[str]) -> Arrays:
+    """Fold a scale or a shift for which the module has no parameter into its running statistics."""
     scale = arrays["weight"].astype(np.float64)
     mean = arrays["running_mean"]
-    if "weight" not in has and (scale < 0).any():
+    if "weight" not in present_keys and (scale < 0).any():
         raise ValueError(
             f"layer {name!r} has learnt a negative scale, which a batch norm with affine=False cannot hold; "
             "give the module's affine=True"
         )
     deviation = np.sqrt(arrays["running_var"] + op.eps) / np.where(scale == 0, 1, scale)
-    changed = {"running_var": deviation**2 - op.eps} if "weight" not in has and (scale != 1).any() else {}
-    changed |= {"running_mean": mean - arrays["bias"] * deviation} if "bias" not in has else {}
+    changed = {"running_var": deviation**2 - op.eps} if "weight" not in present_keys and (scale != 1).any() else {}
+    changed |= {"running_mean": mean - arrays["bias"] * deviation} if "bias" not in present_keys else {}
     return arrays | {key: array.astype(np.float32) for key, array in changed.items()}
 
 
@@ -102,6 +108,7 @@ def _assign(module: torch.nn.Module, values: dict[str, Floats]) -> None:
 
 
 def _assign_one(owner: torch.nn.Module, name: str, value: torch.Tensor) -> None:
+    """Set one tensor, through any pruning hook, weight norm or parametrization that computes it."""
     for hook in pre_hooks_of(owner):
         if isinstance(hook, prune.BasePruningMethod) and hook._tensor_name == name:  # noqa: SLF001
             getattr(owner, f"{name}_orig").copy_(value)
@@ -115,16 +122,17 @@ def _assign_one(owner: torch.nn.Module, name: str, value: torch.Tensor) -> None:
     if not parametrize.is_parametrized(owner, name):
         getattr(owner, name).copy_(value)
         return
-    steps = owner.get_submodule(f"parametrizations.{name}")
-    if is_weight_norm(steps):
+    parametrizations = owner.get_submodule(f"parametrizations.{name}")
+    if is_weight_norm(parametrizations):
+        axis = next(parametrizations.children()).dim
         _assign_normed(
-            steps.get_parameter("original0"), steps.get_parameter("original1"), value, next(steps.children()).dim
+            parametrizations.get_parameter("original0"), parametrizations.get_parameter("original1"), value, axis
         )
     else:
         setattr(owner, name, value)
 
 
 def _assign_normed(length: torch.Tensor, direction: torch.Tensor, value: torch.Tensor, axis: Any) -> None:
-    """A filter that is all zeros still needs a direction, or the norm would divide by 0."""
+    """Set a weight norm's two tensors. An all-zero filter still needs a direction, or the norm would divide by 0."""
     length.copy_(torch.norm_except_dim(value, 2, axis))
     direction.copy_(torch.where(length == 0, 1, value))

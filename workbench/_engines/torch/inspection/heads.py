@@ -53,7 +53,9 @@ def _are_probabilities(values: torch.Tensor) -> bool:
 
 def _perturbed_scores(runner: Runner, x: torch.Tensor) -> Iterator[torch.Tensor]:
     """The outputs with noise on the weights and biases. Other parameters are left, as they may have a valid range."""
-    perturbed = [it for path, it in runner.module.named_parameters() if it.dim() > 1 or "bias" in path]
+    perturbed = [
+        parameter for path, parameter in runner.module.named_parameters() if parameter.dim() > 1 or "bias" in path
+    ]
     originals = [parameter.data for parameter in perturbed]
     try:
         for seed, scale in enumerate(_NOISE_SCALES):

@@ -37,14 +37,14 @@ class PausedPasses:
         module = runner.module
         outline = runner.module_info.outline
         self._layers = {slot.name: slot for slot in outline.layers}
-        paths = {it.name: it.name if isinstance(it, Norm) else self._layers[it.name].paths[0] for it in parts}
+        paths = {part.name: part.name if isinstance(part, Norm) else self._layers[part.name].paths[0] for part in parts}
         self._owners = {name: owner for name, path in paths.items() if (owner := _owner(module, path))}
         """For each part, the path of the layer before which a pass must pause."""
         self._order = {owner: index for index, owner in enumerate(dict.fromkeys(self._owners.values()))}
         self._slots: dict[str, list[Slot]] = defaultdict(list)
         for slot in outline.slots:
             self._slots[_owner(module, slot.paths[0])].append(slot)
-        values = batch_size * max(math.prod(it.input_shape) for it in parts)
+        values = batch_size * max(math.prod(part.input_shape) for part in parts)
         self._capacity = min(_MAX_PASSES, _MAX_PAUSED_VALUES // values)
         self._loaded: dict[int, tuple[Params, nn.Module]] = {}
         self._passes: dict[tuple[int, int, range], tuple[NDArray[Any], PausedPass]] = {}
@@ -105,7 +105,10 @@ class PausedPasses:
             torch.enable_grad(),
             closing(InputRecorder(layer, [(slot, tensor_at(module, slot))], inputs=True)) as recorder,
         ):
-            layer(*(it.clone() if isinstance(it, torch.Tensor) else it for it in call.args), **call.kwargs)
+            layer(
+                *(argument.clone() if isinstance(argument, torch.Tensor) else argument for argument in call.args),
+                **call.kwargs,
+            )
         return recorder.calls[name]
 
 

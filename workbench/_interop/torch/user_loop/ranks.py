@@ -13,7 +13,7 @@ _T = TypeVar("_T")
 
 
 def _subclasses(kind: type[object]) -> list[type[object]]:
-    return [kind, *(it for child in kind.__subclasses__() for it in _subclasses(child))]
+    return [kind, *(descendant for child in kind.__subclasses__() for descendant in _subclasses(child))]
 
 
 class Ranks:
@@ -38,10 +38,12 @@ class Ranks:
         """
         if self._group is not None or not distributed.is_available() or not distributed.is_initialized():
             return False
-        parameter_ids = {id(it) for it in self._module.parameters()}
+        parameter_ids = {id(parameter) for parameter in self._module.parameters()}
         instances = gc.get_referrers(*_subclasses(DistributedDataParallel))
-        for wrapper in (it for it in instances if issubclass(type(it), DistributedDataParallel)):
-            if hasattr(wrapper, "reducer") and any(id(it) in parameter_ids for it in wrapper.parameters()):
+        for wrapper in (instance for instance in instances if issubclass(type(instance), DistributedDataParallel)):
+            if hasattr(wrapper, "reducer") and any(
+                id(parameter) in parameter_ids for parameter in wrapper.parameters()
+            ):
                 self._group = wrapper.process_group
                 return True
         return False

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from contextlib import ExitStack
+from typing import NoReturn
 
 import torch
 from torch.optim.optimizer import register_optimizer_step_pre_hook
@@ -46,7 +47,7 @@ class StepRecorder:
     def _before_update(self, optimizer: torch.optim.Optimizer, *_: object) -> None:
         """Take the gradients again, now that they are averaged over the ranks. Only a fused optimizer's are scaled."""
         scale = getattr(optimizer, "grad_scale", None)
-        for weights in (it for group in optimizer.param_groups for it in group["params"]):
+        for weights in (parameter for group in optimizer.param_groups for parameter in group["params"]):
             if id(weights) in self._gradients and weights.grad is not None:
                 gradient = weights.grad.detach() / (1 if scale is None else scale.to(weights.device))
                 self._gradients[id(weights)] = gradient, gradient
@@ -68,7 +69,9 @@ class StepRecorder:
         for name, inputs in calls.items():
             calls[name] = [x for x in inputs if x.isfinite().all()]
         return (
-            self.has_trained and all(calls.values()) and all(it.isfinite().all() for it, _ in self._gradients.values())
+            self.has_trained
+            and all(calls.values())
+            and all(gradient.isfinite().all() for gradient, _ in self._gradients.values())
         )
 
     def gather_inputs(self, ranks: Ranks) -> None:
@@ -86,3 +89,20 @@ class StepRecorder:
             slot.name: LayerProbe(slot, masks[slot.name], gradients.get(id(weights)), self._recorder)
             for slot, weights in self._layers
         }
+
+
+class MissingProbe:
+    """The probe of a step that was not recorded. Reading it raises an error that says why."""
+
+    def __init__(self, step: int) -> None:
+        self._step = step
+
+    def refuse(self) -> NoReturn:
+        if self._step == 0:
+            raise ValueError("the criterion needs a batch, and at step 0 none has trained: start the schedule later")
+        raise ValueError(
+            f"the criterion needs a batch for the cut of step {self._step}, but no backward pass has reached the "
+            "module since the step before: call step() once after each optimizer.step()"
+        )
+
+    gradients = inputs = property(refuse)

@@ -11,11 +11,11 @@ from numpy.typing import ArrayLike, NDArray
 from workbench import nn
 from workbench._graph.node import Node, Op
 from workbench._graph.shapes import OUTSIDE, Shape
-from workbench._graph.store import Buffer, Doubles, ParamStore
+from workbench._graph.store import Buffer, Doubles, Floats, ParamStore
 from workbench._interop.channels_first import from_channels_first
+from workbench._interop.importing.activation_matcher import ActivationMatcher
 from workbench._interop.importing.advice import INNER_SOFTMAX, NO_LAYER
-from workbench._interop.importing.curves import Curves
-from workbench._interop.importing.views import Pairs, Unsupported, View
+from workbench._interop.importing.views import PadPairs, Unsupported, View
 from workbench._memory import check_fits
 from workbench._ops.activations import Activation, function_of
 from workbench._ops.linear import ConvTranspose, Padding
@@ -23,51 +23,60 @@ from workbench._ops.merge import Add, BroadcastAdd, Join, Multiply
 from workbench._ops.norm import Scale
 from workbench._ops.reshape import Rearrange
 
-_Numbers = NDArray[np.float32]
-_BYTES_A_POSITION = 32
+_BYTES_PER_POSITION = 32
 
 
 @dataclass
-class Note:
-    """What a node in the making came from."""
+class NodeInfo:
+    """The origin and parameters of a node that is being built."""
 
     origin: Any
     store: ParamStore = field(default_factory=ParamStore)
     refusal: str | None = None
-    """Set on a stand-in, which is refused unless later operations complete it into something known."""
+    """Why a placeholder is refused, unless later operations complete it into something known."""
     head: Literal["softmax", "log_softmax"] | None = None
 
 
-def shortest(sizes: Sequence[int]) -> int | tuple[int, ...]:
+def collapse_sizes(sizes: Sequence[int]) -> int | tuple[int, ...]:
+    """The sizes as one number if they are all equal, and otherwise as a tuple."""
     return sizes[0] if len(set(sizes)) == 1 else tuple(sizes)
 
 
-def padding_of(pairs: Pairs) -> Padding:
-    return shortest([before for before, _ in pairs]) if all(before == after for before, after in pairs) else pairs
+def padding_of(pairs: PadPairs) -> Padding:
+    return collapse_sizes([before for before, _ in pairs]) if all(before == after for before, after in pairs) else pairs
 
 
-class Assembly:
-    """The reader sets `origin` before each operation. Nodes have no names yet, and some may lead nowhere."""
+def added_pairs(first: Sequence[tuple[int, int]], second: Sequence[tuple[int, int]]) -> PadPairs:
+    """The sum of two paddings, before and after each axis."""
+    return tuple((one[0] + other[0], one[1] + other[1]) for one, other in zip(first, second, strict=True))
+
+
+class GraphBuilder:
+    """The nodes that a reader has built so far. They have no names yet, and some may lead nowhere.
+
+    The reader sets `origin` before each operation.
+    """
 
     def __init__(self, input_shape: Shape, batch: int, check_size: Callable[[int], None] = lambda values: None) -> None:
         self.input = Node.input(input_shape)
         self.batch = batch
         self.check_size = check_size
         self.origin: Any = None
-        self.notes: dict[Node, Note] = {}
+        self.node_info: dict[Node, NodeInfo] = {}
         self._moves: dict[tuple[Node, int, Op], Node] = {}
-        self._curves = Curves()
+        self._matcher = ActivationMatcher()
 
-    def _add(self, op: Op, inputs: Sequence[Node], arrays: Mapping[str, _Numbers] | None = None) -> Node:
+    def _add(self, op: Op, inputs: Sequence[Node], arrays: Mapping[str, Floats] | None = None) -> Node:
         for key, array in (arrays or {}).items():
             if not np.isfinite(array).all():
                 raise Unsupported(f"its {key} holds NaN or infinite values")
         if len(inputs) == 1:
-            op.output_shape(inputs[0].output_shape)  # Its errors name no layer.
+            op.output_shape(inputs[0].output_shape)  # This raises first, with errors that name no layer.
         node = Node("", op, inputs)
-        self.check_size(values := self.batch * math.prod(node.output_shape))
-        check_fits(_BYTES_A_POSITION * values, f"an output of shape {node.output_shape}")
-        self.notes[node] = Note(self.origin, from_channels_first(node, arrays or {}))
+        values = self.batch * math.prod(node.output_shape)
+        self.check_size(values)
+        check_fits(_BYTES_PER_POSITION * values, f"an output of shape {node.output_shape}")
+        self.node_info[node] = NodeInfo(self.origin, from_channels_first(node, arrays or {}))
         return node
 
     def _view(self, node: Node, channel_axis: int = 1) -> View:
@@ -89,31 +98,33 @@ class Assembly:
         else:
             op = Rearrange.of(sources)
         if (key := (x.node, id(x.origin), op)) not in self._moves:
-            self._moves[key] = node = self._add(op, [x.node])
-            self.notes[node].origin = self.origin if x.origin is None else x.origin
+            node = self._add(op, [x.node])
+            self._moves[key] = node
+            self.node_info[node].origin = self.origin if x.origin is None else x.origin
         return self._moves[key]
 
-    def _settled(self, x: View) -> View:
-        """The same values as the whole of a node, for an operation that does not care where they lie."""
+    def _materialized(self, x: View) -> View:
+        """The same values as the whole output of a node, for an operation that does not care where they lie."""
         if x.is_whole and (x.ndim != 2 or x.shape[0] != self.batch):
             return x
         axis = x.channel_axis if x.ndim > 2 else 1
         view = View.of(self.node_of(x, axis), self.batch, axis, x.origin)
         return view.moved(view.positions.reshape(x.shape))
 
-    def layer(self, x: View, op: Op, arrays: Mapping[str, _Numbers] | None = None, *, channel_axis: int = 1) -> View:
-        """`arrays` are its numbers as PyTorch has them."""
+    def layer(self, x: View, op: Op, arrays: Mapping[str, Floats] | None = None, *, channel_axis: int = 1) -> View:
+        """Apply a layer to x. `arrays` are its parameters, as PyTorch has them."""
         return self._view(self._add(op, [self.node_of(x, channel_axis)], arrays), channel_axis)
 
-    def by_value(self, x: View, op: Op, arrays: Mapping[str, _Numbers] | None = None) -> View:
-        x = self._settled(x)
+    def elementwise(self, x: View, op: Op, arrays: Mapping[str, Floats] | None = None) -> View:
+        """Apply an elementwise op to x, in whatever layout x has."""
+        x = self._materialized(x)
         node = self._add(op, [x.node], arrays)
         if isinstance(op, Activation):
-            self._curves.note(node, function_of(op), [x.node])
+            self._matcher.record(node, function_of(op), [x.node])
         return x.onto(node)
 
-    def linear(self, x: View, arrays: Mapping[str, _Numbers]) -> View:
-        """Along the last axis. The positions of a sequence may have been folded into the batch."""
+    def linear(self, x: View, arrays: Mapping[str, Floats]) -> View:
+        """Apply a linear layer along the last axis. A sequence's positions may have been folded into the batch."""
         units = len(arrays["weight"])
         bias = "bias" in arrays
         if x.ndim == 2 and x.shape[0] > self.batch and x.shape[0] % self.batch == 0:
@@ -125,41 +136,40 @@ class Assembly:
         y = self.layer(x.moved(x.positions.reshape(x.shape[0], -1)), nn.Dense(units, bias=bias), arrays)
         return y.moved(y.positions.reshape(*x.shape[:-1], units))
 
-    def convolution(self, x: View, arrays: Mapping[str, _Numbers], pairs: Pairs, **options: Any) -> View:
-        """Zeros that were put around x become part of its padding."""
+    def convolution(self, x: View, arrays: Mapping[str, Floats], pairs: PadPairs, **options: Any) -> View:
+        """Apply a convolution. Zeros that were put around x become part of its padding."""
         channels, _, *kernel = arrays["weight"].shape
-        x, earlier = x.unpadded()
-        padding = padding_of(tuple((a + c, b + d) for (a, b), (c, d) in zip(pairs, earlier, strict=True)))
-        return self.layer(
-            x, nn.Conv(channels, shortest(kernel), padding=padding, bias="bias" in arrays, **options), arrays
-        )
+        x, zeros = x.unpadded()
+        padding = padding_of(added_pairs(pairs, zeros))
+        op = nn.Conv(channels, collapse_sizes(kernel), padding=padding, bias="bias" in arrays, **options)
+        return self.layer(x, op, arrays)
 
-    def transposed_convolution(self, x: View, arrays: Mapping[str, _Numbers], pairs: Pairs, **options: Any) -> View:
+    def transposed_convolution(self, x: View, arrays: Mapping[str, Floats], pairs: PadPairs, **options: Any) -> View:
         _, channels, *kernel = arrays["weight"].shape
         options |= {"padding": padding_of(pairs), "bias": "bias" in arrays}
-        return self.layer(x, ConvTranspose(channels * options["groups"], shortest(kernel), **options), arrays)
+        return self.layer(x, ConvTranspose(channels * options["groups"], collapse_sizes(kernel), **options), arrays)
 
-    def prelu(self, x: View, slopes: _Numbers, channel_axis: int) -> View:
+    def prelu(self, x: View, slopes: Floats, channel_axis: int) -> View:
         if slopes.size == 1:
-            return self.by_value(x, nn.PReLU(shared=True), {"weight": slopes.ravel()})
+            return self.elementwise(x, nn.PReLU(shared=True), {"weight": slopes.ravel()})
         return self.layer(x, nn.PReLU(), {"weight": slopes.ravel()}, channel_axis=channel_axis)
 
     def clip(self, x: View, low: ArrayLike | None, high: ArrayLike | None) -> View:
-        bounds = [np.unique(np.asarray(math.inf if it is None else it, np.float64)) for it in (low, high)]
+        bounds = [np.unique(np.asarray(math.inf if bound is None else bound, np.float64)) for bound in (low, high)]
         if any(len(bound) > 1 for bound in bounds):
             raise Unsupported("its bounds must be single numbers")
-        finite = tuple(None if abs(it[0]) >= np.finfo(np.float32).max else float(it[0]) for it in bounds)
+        finite = tuple(None if abs(bound[0]) >= np.finfo(np.float32).max else float(bound[0]) for bound in bounds)
         usual: dict[object, Op] = {(0, None): nn.ReLU(), (0, 6): nn.ReLU6()}
-        return x if finite == (None, None) else self.by_value(x, usual.get(finite) or nn.Clip(*finite))
+        return x if finite == (None, None) else self.elementwise(x, usual.get(finite) or nn.Clip(*finite))
 
     def scale(self, x: View, scale: ArrayLike = 1, shift: ArrayLike = 0) -> View:
-        """x * scale + shift, for constants that broadcast."""
+        """Compute x * scale + shift, for constants that broadcast."""
         if np.broadcast_shapes(x.shape, np.shape(scale), np.shape(shift)) != x.shape:
             raise Unsupported(f"a constant must broadcast to the shape of the other operand, {x.shape}")
-        x = self._settled(x)
+        x = self._materialized(x)
         node = x.node
         terms = np.empty((2, self.batch, *x.node.output_shape))
-        terms.reshape(2, -1)[:, x.positions] = [np.broadcast_to(it, x.shape) for it in (scale, shift)]
+        terms.reshape(2, -1)[:, x.positions] = [np.broadcast_to(term, x.shape) for term in (scale, shift)]
         if not np.isfinite(terms).all():
             raise Unsupported("its constant holds NaN or infinite values, or divides by 0")
         if (terms != terms[:, :1]).any():
@@ -171,6 +181,7 @@ class Assembly:
         return x.onto(self._scaled(node, *by_channel[:, 0]))
 
     def _scaled(self, node: Node, scale: Doubles, shift: Doubles) -> Node:
+        """A node that scales and shifts each channel. It is merged with a `Scale` just before it."""
         if (scale == 1).all() and not shift.any():
             return node
         source = node
@@ -178,7 +189,7 @@ class Assembly:
         bias = shift
         if isinstance(node.op, Scale):
             (source,) = node.inputs
-            store = self.notes[node].store
+            store = self.node_info[node].store
             weight = store[Buffer.WEIGHTS] * scale
             bias = store[Buffer.BIAS] * scale + shift
         scaled = self._add(Scale(), [source], {"weight": weight.astype(np.float32), "bias": bias.astype(np.float32)})
@@ -187,37 +198,40 @@ class Assembly:
         return self._simplified(scaled, lambda x: x * scale[0] + shift[0], [node])
 
     def _simplified(self, node: Node, function: Callable[..., Doubles], inputs: Sequence[Node]) -> Node:
-        self._curves.note(node, function, inputs)
-        if (found := self._curves.recognised(node)) is None:
+        """The activation that an elementwise node completes, if there is one, and otherwise the node."""
+        self._matcher.record(node, function, inputs)
+        if (found := self._matcher.match(node)) is None:
             return node
         base, op = found
-        self._curves.note(activation := self._add(op, [base]), function_of(op), [base])
+        activation = self._add(op, [base])
+        self._matcher.record(activation, function_of(op), [base])
         return activation
 
-    def stand_in(self, function: Callable[..., Doubles], x: View, refusal: str) -> View:
-        """For a function of each value that no layer computes, but that may be part of a known activation."""
-        x = self._settled(x)
+    def placeholder(self, function: Callable[..., Doubles], x: View, refusal: str) -> View:
+        """A placeholder for an elementwise function that no layer computes, but that may be part of an activation."""
+        x = self._materialized(x)
         node = self._add(nn.Tanh(), [x.node])
-        self.notes[node].refusal = refusal
+        self.node_info[node].refusal = refusal
         return x.onto(self._simplified(node, function, [x.node]))
 
     def merge(self, first: View, second: View, *, product: bool) -> View:
         """The sum or the product of two tensors, which broadcast."""
         if first.ndim != second.ndim:
             raise Unsupported(f"shapes {first.shape} and {second.shape} broadcast across samples")
-        first = first.unrepeated(second)
-        first, second = self._settled(first), self._settled(second.unrepeated(first))
+        unrepeated = first.unrepeated(second)
+        first = self._materialized(unrepeated)
+        second = self._materialized(second.unrepeated(unrepeated))
         if first.node.output_shape == second.node.output_shape and np.array_equal(first.positions, second.positions):
             inputs = [first.node, second.node]
             node = self._add(Multiply() if product else Add(), inputs)
             if product or isinstance(first.node.op, Scale) or isinstance(second.node.op, Scale):
                 return first.onto(self._simplified(node, np.multiply if product else np.add, inputs))
-            self._curves.note(node, np.add, inputs)
+            self._matcher.record(node, np.add, inputs)
             return first.onto(node)
         shape = np.broadcast_shapes(first.shape, second.shape)
-        axis = max(first, second, key=lambda it: it.positions.size).channel_axis if len(shape) > 2 else 1
+        axis = max(first, second, key=lambda view: view.positions.size).channel_axis if len(shape) > 2 else 1
         inputs = [self._operand(x, axis, may_be_flat=x.shape != shape) for x in (first, second)]
-        if len(shape) > 2 and all(len(it.output_shape) == 1 for it in inputs):
+        if len(shape) > 2 and all(len(source.output_shape) == 1 for source in inputs):
             inputs[0] = self.node_of(first, axis)
         add = Add() if inputs[0].output_shape == inputs[1].output_shape else BroadcastAdd()
         y = self._view(self._add(Multiply() if product else add, inputs), axis)
@@ -228,18 +242,18 @@ class Assembly:
         return self.node_of(x.moved(x.positions.reshape(self.batch, -1))) if is_vector else self.node_of(x, axis)
 
     def concatenate(self, parts: Sequence[View | NDArray[Any]], axis: int) -> View:
-        """A part that is a constant must be all zeros."""
+        """Join tensors along an axis. A part that is a constant must be all zeros."""
         if any(not isinstance(part, View) and part.any() for part in parts):
             raise Unsupported("of constants, only zeros can be joined to the model's activations")
-        views = {place: part for place, part in enumerate(parts) if isinstance(part, View)}
+        views = {index: part for index, part in enumerate(parts) if isinstance(part, View)}
         if len({view.node for view in views.values()}) > 1:
             views = self._joined(views, axis)
-        pieces = [views[n].positions if n in views else np.full(it.shape, OUTSIDE) for n, it in enumerate(parts)]
+        pieces = [views[n].positions if n in views else np.full(part.shape, OUTSIDE) for n, part in enumerate(parts)]
         return next(iter(views.values())).moved(np.concatenate(pieces, axis), self.origin)
 
     def _joined(self, views: Mapping[int, View], axis: int) -> dict[int, View]:
         """The same tensors as views of one node."""
-        whole = [self._settled(view) for view in views.values()]
+        whole = [self._materialized(view) for view in views.values()]
         if len({view.node.output_shape[:-1] for view in whole}) > 1:
             if (axis := axis % whole[0].ndim) == 0:
                 raise Unsupported("it joins along the batch axis")
@@ -247,9 +261,9 @@ class Assembly:
         node = self._add(Join(), [view.node for view in whole])
         start = 0
         joined = {}
-        for place, view in zip(views, whole, strict=True):
+        for index, view in zip(views, whole, strict=True):
             pixel, channel = np.divmod(view.positions, view.node.output_shape[-1])
-            joined[place] = View(node, pixel * node.output_shape[-1] + start + channel, self.batch, self.origin)
+            joined[index] = View(node, pixel * node.output_shape[-1] + start + channel, self.batch, self.origin)
             start += view.node.output_shape[-1]
         return joined
 
@@ -279,24 +293,26 @@ class Assembly:
             return self.layer(x, pool(sizes), channel_axis=axis)
         by_channel = np.moveaxis(x.sample, axis - 1, -1).reshape(-1, x.shape[axis])
         if x.is_whole and x.shape[axis] == channels and (by_channel % channels == np.arange(channels)).all():
-            x, axis = self._view(x.node), 1  # The order of the positions makes no difference.
+            x = self._view(x.node)  # The order of the positions makes no difference.
+            axis = 1
         return self.layer(x, pool(1), channel_axis=axis)
 
     def softmax(self, x: View, axis: int, kind: Literal["softmax", "log_softmax"]) -> View:
-        """Only as the model's head, which is then left out."""
+        """A placeholder for a softmax, which is accepted only as the model's head, and is then left out."""
         if (axis := axis % x.ndim) == 0:
             raise Unsupported("it mixes the samples of a batch")
-        x = self._settled(x)
+        x = self._materialized(x)
         if x.shape[axis] != x.node.output_shape[-1] or x.channel_axis != axis:
             x = self._view(self.node_of(x, axis), axis)
         node = self._add(nn.Tanh(), [x.node])
-        self.notes[node] = Note(self.origin, refusal=INNER_SOFTMAX, head=kind)
+        self.node_info[node] = NodeInfo(self.origin, refusal=INNER_SOFTMAX, head=kind)
         return x.onto(node)
 
     def logarithm(self, x: View) -> View:
-        note = self.notes.get(x.node)
-        if note is None or note.head != "softmax":
+        """Turn a softmax into a log-softmax. No other logarithm is supported."""
+        info = self.node_info.get(x.node)
+        if info is None or info.head != "softmax":
             raise Unsupported(NO_LAYER)
         node = self._add(nn.Tanh(), x.node.inputs)
-        self.notes[node] = replace(note, head="log_softmax")
+        self.node_info[node] = replace(info, head="log_softmax")
         return x.onto(node)
