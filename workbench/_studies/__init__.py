@@ -1,1 +1,1 @@
-"""Many runs at once: sweeps, the frontier and search."""
+"""Many runs at once: sweeps, the frontier, the searches, and comparisons of their results."""

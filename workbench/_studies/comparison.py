@@ -37,57 +37,69 @@ class Comparison:
             network's. It has the index of `x`, if that is a DataFrame, and otherwise the samples' positions.
     """
 
-    def __init__(self, rows: dict[Any, dict[str, float]], answers: dict[Any, Predictions], y: Any, index: Any) -> None:
-        self._answers = answers
-        self._spec = next(iter(answers.values())).spec
-        self._truth = quantities(self._spec.in_order(y), "y") if self._spec.classes is None else self._spec.encode(y)
+    def __init__(
+        self, rows: dict[Any, dict[str, float]], predictions: dict[Any, Predictions], y: Any, index: Any
+    ) -> None:
+        self._predictions = predictions
+        self._spec = next(iter(predictions.values())).spec
+        self._targets = quantities(self._spec.in_order(y), "y") if self._spec.classes is None else self._spec.encode(y)
         labels = pd.Index(list(rows), name="label", tupleize_cols=False)
         self.table = pd.DataFrame(list(rows.values()), index=labels)
         classes = pd.Index(() if self._spec.classes is None else self._spec.classes, name="class")
-        found = [recalls(self._truth, it) if len(classes) else () for it in answers.values()]
-        self.by_class = pd.DataFrame(np.transpose(found), index=classes, columns=labels)
-        self._differs = {label: self._differences(it) for label, it in answers.items()}
-        picks = np.flatnonzero(np.any(list(self._differs.values()), axis=0))
-        columns = {free_name("y", answers.__contains__): self._truth}
-        columns |= {label: it.guesses if len(classes) else it.outputs for label, it in answers.items()}
-        self.changed = pd.DataFrame({name: self._named(it[picks]) for name, it in columns.items()})
-        self.changed.index = pd.Index(picks, name="sample") if index is None else index[picks]
+        class_recalls = [
+            recalls(self._targets, predicted) if len(classes) else () for predicted in predictions.values()
+        ]
+        self.by_class = pd.DataFrame(np.transpose(class_recalls), index=classes, columns=labels)
+        self._differs = {label: self._differences(predicted) for label, predicted in predictions.items()}
+        changed_rows = np.flatnonzero(np.any(list(self._differs.values()), axis=0))
+        columns = {free_name("y", predictions.__contains__): self._targets}
+        columns |= {
+            label: predicted.guesses if len(classes) else predicted.outputs for label, predicted in predictions.items()
+        }
+        self.changed = pd.DataFrame({name: self._class_names(column[changed_rows]) for name, column in columns.items()})
+        self.changed.index = pd.Index(changed_rows, name="sample") if index is None else index[changed_rows]
 
-    def _differences(self, answers: Predictions) -> NDArray[np.bool_]:
+    def _differences(self, predictions: Predictions) -> NDArray[np.bool_]:
+        """Which samples a network labels otherwise than the first network does."""
         if self._spec.classes is None:
-            return np.zeros(len(self._truth), bool)
-        differs = answers.guesses != next(iter(self._answers.values())).guesses
+            return np.zeros(len(self._targets), bool)
+        differs = predictions.guesses != next(iter(self._predictions.values())).guesses
         return np.asarray(differs.reshape(len(differs), -1).any(axis=1))
 
-    def _named(self, targets: NDArray[Any]) -> Any:
-        """A multi-label sample's answer is a tuple of its labels."""
+    def _class_names(self, targets: NDArray[Any]) -> Any:
+        """The classes of encoded targets. A multi-label sample gets a tuple of its labels."""
         classes = self._spec.classes
         if classes is None or self._spec.is_multilabel:
             return pd.Series([tuple(np.asarray(classes)[marks].tolist()) for marks in targets], dtype=object)
         return classes[targets]
 
     def plot(self, *, figure: FigureBase | None = None) -> Figure:
-        """Recall by class, and the answers that each network gains and loses; for a regression, the errors."""
+        """Plot recall by class, and the samples that each network gains and loses; for a regression, the errors."""
         from workbench._views.comparison_figure import plot_classes, plot_errors
 
         if self._spec.classes is None:
             return plot_errors(
-                self._truth, {label: it.outputs for label, it in self._answers.items()}, self._spec, figure
+                self._targets,
+                {label: predicted.outputs for label, predicted in self._predictions.items()},
+                self._spec,
+                figure,
             )
         is_right = {
-            label: (it.guesses == self._truth).reshape(len(self._truth), -1).all(axis=1)
-            for label, it in self._answers.items()
+            label: (predicted.guesses == self._targets).reshape(len(self._targets), -1).all(axis=1)
+            for label, predicted in self._predictions.items()
         }
         is_multilabel = self._spec.is_multilabel
-        counts = self._truth.sum(axis=0) if is_multilabel else np.bincount(self._truth, minlength=len(self.by_class))
+        counts = (
+            self._targets.sum(axis=0) if is_multilabel else np.bincount(self._targets, minlength=len(self.by_class))
+        )
         return plot_classes(self.by_class, counts, is_right, figure)
 
     def __repr__(self) -> str:
-        _, *others = self._answers
+        _, *others = self._predictions
         lines = [self.table.to_string()]
-        for place, label in enumerate(others if len(self.by_class) else (), 1):
-            line = f"{label!r} changes {self._differs[label].sum():,} of {counted(len(self._truth), 'answer')}"
-            before, after = (self.by_class.iloc[:, it].to_numpy() for it in (0, place))
+        for position, label in enumerate(others if len(self.by_class) else (), 1):
+            line = f"{label!r} changes {self._differs[label].sum():,} of {counted(len(self._targets), 'answer')}"
+            before, after = (self.by_class.iloc[:, column].to_numpy() for column in (0, position))
             worst = int(np.nan_to_num(before - after).argmax())
             if after[worst] < before[worst]:
                 name = self.by_class.index.tolist()[worst]
@@ -115,39 +127,39 @@ def compare(networks: Networks, x: Any, y: Any, *, metrics: MetricsLike = ()) ->
     spec = _common_spec(networks, y)
     metrics = checked_metrics(metrics, spec)
     rows = {}
-    answers = {}
+    predictions = {}
     warnings = dict[str, None]()
     for label, network in networks.items():
         with blaming(f"networks[{label!r}]"):
-            scores, answers[label], messages = judged(network, spec, x, y, metrics)
+            scores, predictions[label], messages = judged(network, spec, x, y, metrics)
         rows[label] = scores | live_counts(network)
         warnings |= dict.fromkeys(messages)
     for message in warnings:
         warn(message)
-    return Comparison(rows, answers, y, x.index if isinstance(x, pd.DataFrame) else None)
+    return Comparison(rows, predictions, y, x.index if isinstance(x, pd.DataFrame) else None)
 
 
 def _common_spec(networks: Networks, y: Any) -> TaskSpec:
-    """All losses are on the first one's scale, so that they can be compared."""
-    goals: dict[Hashable, TaskSpec] = {label: spec_of_network(network) for label, network in networks.items()}
-    scaling = next(iter(goals.values())).scaling
-    known = {label: spec for label, spec in goals.items() if spec.classes is not None or spec.columns}
+    """The task that all the networks share. It has the first one's scaling, so that the losses can be compared."""
+    specs: dict[Hashable, TaskSpec] = {label: spec_of_network(network) for label, network in networks.items()}
+    scaling = next(iter(specs.values())).scaling
+    known = {label: spec for label, spec in specs.items() if spec.classes is not None or spec.columns}
     if not known:
-        return _guessed_spec(graph_of(next(iter(networks.values()))).output_shape, y) or TaskSpec(scaling=scaling)
+        return _inferred_spec(graph_of(next(iter(networks.values()))).output_shape, y) or TaskSpec(scaling=scaling)
     (first, spec), *others = known.items()
     for label, other in others:
-        ours, theirs = (replace(it.bare, scaling=None).to_json() for it in (spec, other))
+        ours, theirs = (replace(each.bare, scaling=None).to_json() for each in (spec, other))
         if ours != theirs:
             raise ValueError(
                 f"networks must predict the same things in the same order, but {first!r} has {ours!r:.100}, "
                 f"and {label!r} has {theirs!r:.100}"
             )
-    spec = next((it for it in known.values() if it.positive is not None), spec)
+    spec = next((each for each in known.values() if each.positive is not None), spec)
     return replace(spec, scaling=scaling if spec.classes is None else None)
 
 
-def _guessed_spec(output_shape: tuple[int, ...], y: Any) -> TaskSpec | None:
-    """With one label a sample for several outputs, the labels can only be the outputs' positions."""
+def _inferred_spec(output_shape: tuple[int, ...], y: Any) -> TaskSpec | None:
+    """The task of networks without classes. One label a sample for several outputs can only be an output's position."""
     if np.ndim(y) != 1 or len(output_shape) != 1 or output_shape == (1,):
         return None
     if checked_labels(y, "y").dtype.kind == "U":

@@ -20,7 +20,7 @@ from workbench._runs.experiment import Experiment
 from workbench._studies.plan import Job
 from workbench._studies.worker import Outcome, Worker, pack, train_packed, unpack_outcome
 
-_UNKNOWN_SIZE = 32
+_DEFAULT_WORKER_COUNT = 32
 
 
 class Dispatcher(ABC):
@@ -72,20 +72,22 @@ def dispatcher_for(executor: Any, bases: list[Experiment], *, one_at_a_time: boo
     return DaskDispatcher(executor, bases)
 
 
-def _size(executor: Executor) -> int:
-    """The Executor interface does not tell, but the standard pools, loky and mpi4py each have one of these."""
-    return int(getattr(executor, "_max_workers", None) or getattr(executor, "num_workers", None) or _UNKNOWN_SIZE)
+def _worker_count(executor: Executor) -> int:
+    """An executor's number of workers. The standard pools, loky and mpi4py each have one of these attributes."""
+    return int(
+        getattr(executor, "_max_workers", None) or getattr(executor, "num_workers", None) or _DEFAULT_WORKER_COUNT
+    )
 
 
-def _threads_each(capacity: int, unfinished: int) -> int:
+def _threads_per_job(capacity: int, unfinished: int) -> int:
     return max(1, thread_count() // min(capacity, unfinished))
 
 
 class ThreadDispatcher(Dispatcher):
-    """Threads of this process: nothing is copied. The kernels release the GIL, so the runs really do overlap."""
+    """Trains in threads of this process, and copies nothing. The kernels release the GIL, so the runs overlap."""
 
     def __init__(self, executor: ThreadPoolExecutor, bases: list[Experiment], *, owned: bool) -> None:
-        self.capacity = _size(executor)
+        self.capacity = _worker_count(executor)
         self._executor = executor
         self._owned = owned
         self._worker = Worker(bases)
@@ -101,7 +103,7 @@ class ThreadDispatcher(Dispatcher):
         def note_compiling() -> None:
             self.compiling = True
 
-        threads = _threads_each(self.capacity, unfinished)
+        threads = _threads_per_job(self.capacity, unfinished)
         return self._executor.submit(self._worker.train, job, threads, keep_going, note_compiling)
 
     def collect(self, job: Job, result: Outcome) -> Outcome:
@@ -120,14 +122,14 @@ class ThreadDispatcher(Dispatcher):
 
 
 class ProcessDispatcher(Dispatcher):
-    """Other processes, which each read the data once, from a temporary file, and keep it between jobs.
+    """Trains in other processes, which each read the data once, from a temporary file, and keep it between jobs.
 
     An executor cannot address a particular worker. So one that cannot see the file (it is on another machine) says
     so, and gets that job again with the data attached.
     """
 
     def __init__(self, executor: Executor, bases: list[Experiment]) -> None:
-        self.capacity = _size(executor)
+        self.capacity = _worker_count(executor)
         self._executor = executor
         self._bases = bases
         packed = pack(bases)
@@ -139,7 +141,7 @@ class ProcessDispatcher(Dispatcher):
 
     def submit(self, job: Job, unfinished: int) -> Future[Any]:
         attached = self._path.read_bytes() if job in self._undelivered else None
-        threads = _threads_each(self.capacity, unfinished)
+        threads = _threads_per_job(self.capacity, unfinished)
         return self._executor.submit(_train_in_process, self._digest, str(self._path), attached, pack(job), threads)
 
     def collect(self, job: Job, result: bytes | None) -> Outcome | None:
@@ -153,23 +155,23 @@ class ProcessDispatcher(Dispatcher):
 
 
 # In a worker process: what the last studies sent. Two, so that two studies can take turns on one pool.
-_received: dict[str, Worker] = {}
-_receiving = Lock()
+_cached_workers: dict[str, Worker] = {}
+_cache_lock = Lock()
 
 
 def _train_in_process(digest: str, path: str, attached: bytes | None, packed_job: bytes, threads: int) -> bytes | None:
     file = Path(path)
     sees_file = file.exists()
-    with _receiving:
-        worker = _received.pop(digest, None)
+    with _cache_lock:
+        worker = _cached_workers.pop(digest, None)
         if worker is None:
             packed = attached or (file.read_bytes() if sees_file else b"")
             if hashlib.sha256(packed).hexdigest() != digest:
                 return None
             worker = Worker(pickle.loads(packed))
-        _received[digest] = worker
-        for stale in list(_received)[:-2]:
-            del _received[stale]
+        _cached_workers[digest] = worker
+        for stale in list(_cached_workers)[:-2]:
+            del _cached_workers[stale]
     # The driver removes the file when the study ends, which is how Stop reaches a run in another process.
     with _one_torch_thread() if worker.uses_torch else nullcontext():
         return train_packed(worker, packed_job, threads, lambda _: file.exists() or not sees_file)
@@ -177,7 +179,7 @@ def _train_in_process(digest: str, path: str, attached: bytes | None, packed_job
 
 @contextmanager
 def _one_torch_thread() -> Iterator[None]:
-    """PyTorch's threads hang in a forked child, and its bits depend on how many there are."""
+    """Limit PyTorch to one thread. Its threads hang in a forked child, and its bits depend on their number."""
     torch = require("torch", "torch")
     before = torch.get_num_threads()
     torch.set_num_threads(1)
@@ -188,7 +190,7 @@ def _one_torch_thread() -> Iterator[None]:
 
 
 class DaskDispatcher(Dispatcher):
-    """Dask places the jobs, and runs them again when a worker dies."""
+    """Trains on a Dask cluster, which places the jobs and runs them again when a worker dies."""
 
     capacity = sys.maxsize
 

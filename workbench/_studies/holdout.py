@@ -17,11 +17,11 @@ from workbench._studies.worker import Outcome
 from workbench._training.scoring import pieces
 from workbench._training.setup import Setup
 
-_SAMPLES_A_PIECE = 4096
+_CHUNK_SIZE = 4096
 
 
 class Holdout:
-    """Scores named "val_" may decide a choice, and those named "test_" may not.
+    """The validation and the test samples. Scores named "val_" may decide a choice, and those named "test_" may not.
 
     Data without a test set gives half of its validation samples for that. Training samples would not do, since a
     starting network or a teacher may have learnt them. Runs still train on the data as it was given.
@@ -43,14 +43,14 @@ class Holdout:
         assert test is not None
         assert data.test is not None
         self.parts = {"val": (samples_of(data)[1], data.validation[1]), "test": (test, data.test[1])}
-        """The samples and the user's labels, by how the names of their scores begin."""
+        """The samples and the user's labels, by the prefix of their scores' names."""
 
     def __str__(self) -> str:
         count = len(self.parts["test"][0])
         return counted(count, "held-out validation sample" if self._is_set_aside else "test sample")
 
     def with_test_scores(self, outcome: Outcome) -> Outcome:
-        """The outcome with its run's test scores too."""
+        """The outcome with its run's test scores added."""
         if outcome.run is None or outcome.status != "finished":
             return outcome
         record = record_of(outcome.run)
@@ -66,23 +66,23 @@ class Holdout:
 
 
 def has_own_test(data: Dataset) -> bool:
-    """A test set that was also given as the validation set is not one."""
+    """Whether the data has a test set that is not also its validation set."""
     if data.test is None:
         return False
     x, y = data.validation
     test_x, test_y = data.test
-    return not (np.array_equal(y, test_y) and np.array_equal(x[:_SAMPLES_A_PIECE], test_x[:_SAMPLES_A_PIECE]))
+    return not (np.array_equal(y, test_y) and np.array_equal(x[:_CHUNK_SIZE], test_x[:_CHUNK_SIZE]))
 
 
 def int8_scores(quantized: QuantizedNetwork, setup: Setup, samples: Samples, y: Any) -> dict[str, float]:
     """The loss, the accuracy and the metrics, on the scales of a run's history."""
-    outputs = np.concatenate([quantized.predict(it.source[it.rows]) for it in pieces(samples, _SAMPLES_A_PIECE)])
-    answers = Predictions(setup.spec, outputs, head_of(graph_of(quantized), setup.spec))
+    outputs = np.concatenate([quantized.predict(chunk.source[chunk.rows]) for chunk in pieces(samples, _CHUNK_SIZE)])
+    predictions = Predictions(setup.spec, outputs, head_of(graph_of(quantized), setup.spec))
     weights = setup.validation_rule(setup.ending()).weights
-    scores = {"loss": answers.loss(samples.targets, weights), "accuracy": answers.accuracy(samples.targets)}
-    return scores | measured(setup.metrics, y, samples.targets, answers)[0]
+    scores = {"loss": predictions.loss(samples.targets, weights), "accuracy": predictions.accuracy(samples.targets)}
+    return scores | measured(setup.metrics, y, samples.targets, predictions)[0]
 
 
 def on_test(column: str) -> str:
-    """Such as "test_loss", for "val_loss"."""
+    """The test column for a validation column, such as "test_loss" for "val_loss"."""
     return f"test_{column.removeprefix('val_')}"

@@ -26,7 +26,7 @@ class Variant(NamedTuple):
     pruning: Pruning | None
     optimizer: Optimizer | None = None
     model: Sequential | Network | None = None
-    """Like `optimizer`, in place of the base's."""
+    """The model to use in place of the base's, if any. `optimizer` works in the same way."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -47,17 +47,19 @@ class Job:
 
 @dataclass(frozen=True)
 class StudyPlan:
+    """The variants to train, each on every seed, and the base experiments that they refer to."""
+
     bases: list[Experiment]
     variants: dict[Label, Variant]
     seeds: list[int]
     by_seed: dict[tuple[Label, int], Variant] = field(default_factory=dict)
-    """For the labels that differ from seed to seed. `variants` has that of the first."""
+    """The variants of labels that differ from seed to seed. `variants` holds that of the first seed."""
 
     def checked_score(self, argument: str, metric: object, others: Sequence[str] = ()) -> str:
         return checked_score(self.bases, argument, metric, others)
 
     def jobs(self) -> list[Job]:
-        """Seed by seed: neighbours share steps, and a study that is stopped early still has pairs to compare."""
+        """The jobs, seed by seed: neighbours share steps, and a study that is stopped early has pairs to compare."""
         pairs = ((label, seed) for seed in self.seeds for label in self.variants)
         return [Job(label, self.by_seed.get((label, seed), self.variants[label]), seed) for label, seed in pairs]
 
@@ -88,7 +90,7 @@ def checked_experiment(experiment: object) -> Experiment:
 
 
 def checked_seeds(seeds: object, first: int) -> list[int]:
-    """A count means that many seeds from `first` up."""
+    """The seeds as a list. A count means that many seeds from `first` up."""
     if isinstance(seeds, str | bytes) or not isinstance(seeds, Iterable):
         return list(range(first, first + whole_number("seeds", seeds, minimum=1)))
     listed = [whole_number("each of seeds", seed) for seed in seeds]
@@ -100,7 +102,7 @@ def checked_seeds(seeds: object, first: int) -> list[int]:
 
 
 def fresh_seeds(seeds: list[int], times: int = 1) -> list[int]:
-    """So many times as many, but at least the two that an interval needs."""
+    """`times` as many new seeds as there are `seeds`, and at least the two that an interval needs."""
     return [max(seeds) + 1 + index for index in range(max(2, times * len(seeds)))]
 
 
@@ -116,8 +118,8 @@ def make_plan(experiment: Experiment, variants: object, seeds: object) -> StudyP
     positions: dict[object, int] = {}
 
     def variant_for(label: Label, value: object) -> Variant:
-        whole = _as_experiment(experiment, label, value)
-        base = (whole if isinstance(value, Experiment) else experiment).replace(pruning=None, seed=0)
+        complete = _as_experiment(experiment, label, value)
+        base = (complete if isinstance(value, Experiment) else experiment).replace(pruning=None, seed=0)
         # A key cannot see all that a module's code does, nor its device.
         model = base.model if isinstance(base.model, TorchModel) else None
         users_code = model, *map(id, functions_in(setup_of(base).metrics).values())
@@ -125,25 +127,29 @@ def make_plan(experiment: Experiment, variants: object, seeds: object) -> StudyP
         if identity not in positions:
             positions[identity] = len(plan.bases)
             plan.bases.append(base)
-        return Variant(positions[identity], whole.pruning)
+        return Variant(positions[identity], complete.pruning)
 
     for key, value in variants.items():
         label = _checked_label(key)
         if callable(value):
-            plan.by_seed.update({(label, it): variant_for(label, _made(label, value, it)) for it in plan.seeds})
+            plan.by_seed.update(
+                {(label, seed): variant_for(label, _call_factory(label, value, seed)) for seed in plan.seeds}
+            )
         plan.variants[label] = plan.by_seed[label, plan.seeds[0]] if callable(value) else variant_for(label, value)
     return plan
 
 
-def _made(label: Label, make: Callable[[int], object], seed: int) -> Experiment:
+def _call_factory(label: Label, factory: Callable[[int], object], seed: int) -> Experiment:
     try:
-        made = make(seed)
+        experiment = factory(seed)
     except Exception as error:
         error.add_note(f"Raised by variants[{label!r}], for seed {seed}.")
         raise
-    if not isinstance(made, Experiment):
-        raise TypeError(f"variants[{label!r}] must return an Experiment, but for seed {seed} returns {made!r:.60}")
-    return made
+    if not isinstance(experiment, Experiment):
+        raise TypeError(
+            f"variants[{label!r}] must return an Experiment, but for seed {seed} returns {experiment!r:.60}"
+        )
+    return experiment
 
 
 def _checked_label(label: object) -> Label:

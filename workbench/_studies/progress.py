@@ -26,12 +26,16 @@ Progress = bool | Callable[[StudyReport], object]
 
 
 class View(Protocol):
+    """What shows a study's progress: text or a widget."""
+
     def update(self, report: StudyReport, share_done: float, compiling: bool) -> None: ...
 
     def close(self, report: StudyReport, status: str, verdict: str) -> None: ...
 
 
 class Tally:
+    """Counts the runs that have ended, and reports them to the default view or to the user's function."""
+
     def __init__(self, runs: int, progress: Progress) -> None:
         if not isinstance(progress, bool) and not callable(progress):
             raise TypeError(f"progress ({progress!r}) must be True, False or a function")
@@ -43,7 +47,7 @@ class Tally:
         self._began = time.perf_counter()
 
     def show(self, title: str, *, stop: Callable[[], None] | None) -> None:
-        """Call this in the user's thread, so that the view appears under the cell that began the study."""
+        """Open the default view. Call this in the user's thread, so that it appears under the right cell."""
         if self._progress is True:
             from workbench._views.progress import default_study_view
 
@@ -64,7 +68,7 @@ class Tally:
             )
 
     def set_remaining(self, runs: int) -> None:
-        """That many more, and no others."""
+        """Correct the total, now that exactly this many runs remain."""
         self.report = replace(self.report, runs=self.report.runs_done + runs)
 
     def count(self) -> None:

@@ -11,9 +11,9 @@ from workbench._pruning.schedules import Polynomial, Schedule
 _LATEST_START = 0.7
 _SHORTEST_WINDOW = 0.05
 _POWERS = (1.0, 6.0)
-_FEWEST_CUTS_IN_A_RUN = 20
+_MIN_CUTS_PER_RUN = 20
 _RANDOM_TRIALS = 8
-_RATE_REACH = 10
+_MAX_LR_FACTOR = 10
 
 
 def searched_settings(schedule: Schedule) -> dict[str, float | None]:
@@ -22,31 +22,31 @@ def searched_settings(schedule: Schedule) -> dict[str, float | None]:
 
 
 class Sampler:
-    """Optuna's TPE, seeded and silent. `box` gives its distributions, from the module that has them."""
+    """Optuna's TPE sampler, seeded and silent. `make_distributions` is given Optuna's module of distributions."""
 
-    def __init__(self, box: Callable[[Any], dict[str, Any]], seed: int, random_trials: int) -> None:
+    def __init__(self, make_distributions: Callable[[Any], dict[str, Any]], seed: int, random_trials: int) -> None:
         self._optuna = require("optuna", "search")
-        self.box = box(self._optuna.distributions)
+        self.distributions = make_distributions(self._optuna.distributions)
         with self._quiet():
             # The liar keeps the trials of one round, which are proposed together, from crowding on one spot.
             sampler = self._optuna.samplers.TPESampler(
                 seed=seed % 2**32, n_startup_trials=random_trials, multivariate=True, constant_liar=True
             )
             self._study = self._optuna.create_study(direction="minimize", sampler=sampler)
-        self.open: dict[int, Any] = {}
+        self.pending: dict[int, Any] = {}
 
     def ask(self, number: int, point: dict[str, Any] | None = None) -> dict[str, Any]:
-        """The given point, or else one of its own."""
+        """The parameters of a new trial: `point` if it is given, and otherwise a sample."""
         if point is not None:
             self._study.enqueue_trial(point)
-        self.open[number] = self._study.ask(self.box)
-        return dict(self.open[number].params)
+        self.pending[number] = self._study.ask(self.distributions)
+        return dict(self.pending[number].params)
 
     def tell(self, number: int, loss: float) -> None:
-        """A failed trial (NaN) counts as the worst possible, so that the search moves away from it."""
-        if number in self.open:
+        """Report a trial's loss. A failed trial (NaN) counts as the worst possible, so that the search avoids it."""
+        if number in self.pending:
             with self._quiet():
-                self._study.tell(self.open.pop(number), math.inf if math.isnan(loss) else loss)
+                self._study.tell(self.pending.pop(number), math.inf if math.isnan(loss) else loss)
 
     @contextmanager
     def _quiet(self) -> Iterator[None]:
@@ -63,7 +63,7 @@ class Proposer:
     """Proposes polynomial schedules that end, inside the run, at the original's final sparsity.
 
     Optuna sees the start as a share of the run and the window as a share of what is left after it, so that every
-    point of its box is a valid schedule. With a `rate` it also proposes learning rates around that.
+    point of its space is a valid schedule. With a `rate` it also proposes learning rates around that.
     """
 
     def __init__(self, original: Schedule, total_steps: int, seed: int, rate: float | None = None) -> None:
@@ -71,19 +71,19 @@ class Proposer:
         self._last_step = total_steps - 1
         self._rate = rate
 
-        def box(kinds: Any) -> dict[str, Any]:
-            floats = kinds.FloatDistribution
+        def make_distributions(optuna_types: Any) -> dict[str, Any]:
+            floats = optuna_types.FloatDistribution
             return {
                 "start": floats(0.0, _LATEST_START),
                 "window": floats(_SHORTEST_WINDOW, 1.0),
                 "power": floats(*_POWERS),
-                "frequency": kinds.IntDistribution(1, max(1, total_steps // _FEWEST_CUTS_IN_A_RUN), log=True),
-            } | ({} if rate is None else {"lr": floats(rate / _RATE_REACH, rate * _RATE_REACH, log=True)})
+                "frequency": optuna_types.IntDistribution(1, max(1, total_steps // _MIN_CUTS_PER_RUN), log=True),
+            } | ({} if rate is None else {"lr": floats(rate / _MAX_LR_FACTOR, rate * _MAX_LR_FACTOR, log=True)})
 
-        self._sampler = Sampler(box, seed, _RANDOM_TRIALS)
+        self._sampler = Sampler(make_distributions, seed, _RANDOM_TRIALS)
 
     def propose(self, number: int) -> Schedule:
-        """Trial 0 is the original itself. Optuna learns from it too, if it lies in the box."""
+        """A trial's schedule. Trial 0 is the original, from which Optuna learns too if it lies in the space."""
         if number == 0:
             if (own := self._point_of_original()) is not None:
                 self._sampler.ask(number, own)
@@ -101,8 +101,10 @@ class Proposer:
         )
 
     def rate_of(self, number: int) -> float | None:
-        """Of a trial that has just been proposed; None for the original's own."""
-        return float(f"{self._sampler.open[number].params['lr']:.2g}") if number and self._rate is not None else None
+        """The learning rate of a trial that has just been proposed; None means the original's own."""
+        if number == 0 or self._rate is None:
+            return None
+        return float(f"{self._sampler.pending[number].params['lr']:.2g}")
 
     def tell(self, number: int, loss: float) -> None:
         self._sampler.tell(number, loss)
@@ -119,4 +121,5 @@ class Proposer:
             "power": shape["power"],
             "frequency": shape["frequency"],
         } | ({} if self._rate is None else {"lr": self._rate})
-        return point if all(box.low <= point[name] <= box.high for name, box in self._sampler.box.items()) else None
+        ranges = self._sampler.distributions
+        return point if all(bounds.low <= point[name] <= bounds.high for name, bounds in ranges.items()) else None

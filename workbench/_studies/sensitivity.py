@@ -44,29 +44,29 @@ class Sensitivity:
     """
 
     def __init__(
-        self, table: pd.DataFrame, uncut: dict[str, float], score: str, sizes: dict[str, int], pattern: object
+        self, table: pd.DataFrame, unpruned: dict[str, float], score: str, sizes: dict[str, int], pattern: object
     ) -> None:
         self.table = table
-        self._uncut = uncut
+        self._unpruned = unpruned
         self._score = score
         self._sizes = sizes
         self._pattern = pattern
 
     def _changes(self, column: str) -> pd.DataFrame:
-        """A row for each layer and a column for each sparsity."""
+        """The change in a score, with a row for each layer and a column for each sparsity."""
         values: pd.DataFrame = self.table.pivot(index="layer", columns="sparsity", values=column)
-        return values.reindex(self.table["layer"].unique()).sub(self._uncut[column])
+        return values.reindex(self.table["layer"].unique()).sub(self._unpruned[column])
 
     def __repr__(self) -> str:
         changes = self._changes(self._score).rename(columns=lambda sparsity: f"{100 * sparsity:g}%")
-        title = f"Change in {self._score}, from {self._uncut[self._score]:.4g}, with one layer cut:"
+        title = f"Change in {self._score}, from {self._unpruned[self._score]:.4g}, with one layer cut:"
         return f"{title}\n{changes.to_string(float_format='{:+.4f}'.format)}"
 
     def plot(self, *, ax: Axes | None = None) -> Figure:
-        """What each cut costs, a row for each layer: the darker, the more fragile."""
+        """Plot what each cut costs, with a row for each layer: the darker, the more fragile."""
         from workbench._views.sensitivity_figure import plot_sensitivity
 
-        return plot_sensitivity(self._changes(self._score), self._score, self._uncut[self._score], self._sizes, ax)
+        return plot_sensitivity(self._changes(self._score), self._score, self._unpruned[self._score], self._sizes, ax)
 
     def allocation(self, sparsity: float) -> dict[str, float]:
         """A density for each layer, for `allocation=`: that with the least harm in all, if harms add up.
@@ -88,17 +88,22 @@ class Sensitivity:
         return dict(zip(harms.index, densities.tolist(), strict=True))
 
 
+def _log_odds_of_pruning(densities: Doubles) -> Doubles:
+    return np.asarray(np.log(np.maximum(1 - densities, 1e-9) / np.maximum(densities, 1e-9)))
+
+
 def _least_harm(tried: Doubles, harms: Doubles, sizes: Any, wanted: float) -> Doubles:
-    """Weights go first where each does the least harm. `tried` are densities, falling."""
+    """The densities that keep `wanted` weights with the least harm. `tried` are the densities measured, falling."""
     floor = 1e-3 * max(harms.max(), 1e-12)
-    odds, tried_odds = (np.log(np.maximum(1 - it, 1e-9) / np.maximum(it, 1e-9)) for it in (_DENSITIES, tried))
-    prices = []
+    odds = _log_odds_of_pruning(_DENSITIES)
+    tried_odds = _log_odds_of_pruning(tried)
+    marginal_harms = []
     for measured, size in zip(np.maximum.accumulate(np.maximum(harms, 0), axis=1) + floor, sizes, strict=True):
         # Outside the sparsities tried, harm goes with the odds of a weight being pruned.
         inside = np.clip(odds, tried_odds[0], tried_odds[-1])
         curve = np.exp(np.interp(odds, tried_odds, np.log(measured)) + odds - inside)
-        prices.append(np.maximum.accumulate(np.diff(curve) / (-size * np.diff(_DENSITIES))))
-    order = np.argsort(np.ravel(prices), kind="stable")
+        marginal_harms.append(np.maximum.accumulate(np.diff(curve) / (-size * np.diff(_DENSITIES))))
+    order = np.argsort(np.ravel(marginal_harms), kind="stable")
     savings = np.outer(sizes, -np.diff(_DENSITIES)).ravel()[order]
     layers = order // (len(_DENSITIES) - 1)
     taken = np.clip(sizes.sum() - wanted - (savings.cumsum() - savings), 0, savings)
@@ -113,15 +118,18 @@ def _without_channels(setup: Setup, params: Params, name: str, sparsity: float) 
         return None
     channels = trace_channels(graph)
     weights = params[name][Buffer.WEIGHTS]
-    made = channels.outputs[name]
-    units = np.unique(made[~channels.fixed[made]])
+    outputs = channels.outputs[name]
+    units = np.unique(outputs[~channels.fixed[outputs]])
     if not len(units):
         return None
-    strengths = np.bincount(made, np.abs(weights).reshape(len(weights), -1).mean(axis=1))[units]
-    gone = np.zeros(len(channels.fixed), bool)
-    gone[units[np.argsort(strengths, kind="stable")[: min(round(sparsity * len(units)), len(units) - 1)]]] = True
+    strengths = np.bincount(outputs, np.abs(weights).reshape(len(weights), -1).mean(axis=1))[units]
+    removed = np.zeros(len(channels.fixed), bool)
+    count = min(round(sparsity * len(units)), len(units) - 1)
+    removed[units[np.argsort(strengths, kind="stable")[:count]]] = True
     readers = ((node.name, channels.columns(node)) for node in graph.weighted if node.name in setup.layer_sizes)
-    return {reader: params[reader][Buffer.MASK] & ~gone[columns] for reader, columns in readers if columns is not None}
+    return {
+        reader: params[reader][Buffer.MASK] & ~removed[columns] for reader, columns in readers if columns is not None
+    }
 
 
 def _masks(setup: Setup, params: Params, name: str, sparsity: float) -> Mapping[str, Marks] | None:
@@ -137,8 +145,8 @@ def _masks(setup: Setup, params: Params, name: str, sparsity: float) -> Mapping[
 def _checked_sparsities(sparsities: object, pattern: object) -> list[float]:
     if isinstance(sparsities, str) or not isinstance(sparsities, Iterable):
         raise TypeError(f"sparsities ({sparsities!r}) must be a list of fractions, such as [0.5, 0.9]")
-    most = 1 - pattern.keep / pattern.of if isinstance(pattern, NM) else 1.0
-    levels = sorted({min(fraction("each of sparsities", it), most) for it in sparsities})
+    highest = 1 - pattern.keep / pattern.of if isinstance(pattern, NM) else 1.0
+    levels = sorted({min(fraction("each of sparsities", level), highest) for level in sparsities})
     if not any(levels):
         raise ValueError(f"sparsities ({levels}) must hold at least one sparsity above 0")
     return levels
@@ -159,9 +167,9 @@ def sensitivity(
     takes. `progress` is as for `sweep`.
     """
     metric = metric.removeprefix("val_") if isinstance(metric, str) else metric
-    own = metric if metric in ("loss", "accuracy") else None
-    setup = setup_on(checked_model(network), data, _BATCH_SIZE, metrics=() if own else metric or ())
-    if len(setup.metrics) > 1 or (own == "accuracy" and data.classes is None):
+    built_in = metric if metric in ("loss", "accuracy") else None
+    setup = setup_on(checked_model(network), data, _BATCH_SIZE, metrics=() if built_in else metric or ())
+    if len(setup.metrics) > 1 or (built_in == "accuracy" and data.classes is None):
         raise ValueError(f"metric ({metric!r:.60}) must be one metric that suits the task, {setup.spec.task}")
     setup = replace(setup, pruning=Pruning(OneShot(0, 0.5), pattern=pattern))
     params = setup.initial_state().params
@@ -181,7 +189,7 @@ def sensitivity(
     status = "stopped"
     tally.show("Sensitivity", stop=None)
     try:
-        uncut = scores(params)
+        unpruned = scores(params)
         for name in layers:
             for level in levels:
                 cut = setup.edited(params, Edit(_masks(setup, params, name, level) or {}))
@@ -192,5 +200,5 @@ def sensitivity(
         tally.close(status, str)
     for message in warnings:
         warn(message)
-    score = next(iter(setup.metrics), own or ("loss" if data.classes is None else "accuracy"))
-    return Sensitivity(pd.DataFrame(rows), uncut, f"val_{score}", setup.layer_sizes, pattern)
+    score = next(iter(setup.metrics), built_in or ("loss" if data.classes is None else "accuracy"))
+    return Sensitivity(pd.DataFrame(rows), unpruned, f"val_{score}", setup.layer_sizes, pattern)

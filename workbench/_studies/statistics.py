@@ -16,7 +16,7 @@ from workbench._studies.plan import Label
 
 _Scores = TypeVar("_Scores", float, Doubles, "pd.Series[float]", "pd.DataFrame")
 
-_SCORED_ON = ("val_", "test_")
+_SCORE_PREFIXES = ("val_", "test_")
 SUMMARY_COLUMNS = ["runs", "mean", "low", "high", "difference", "difference_low", "difference_high", "distinguishable"]
 
 
@@ -57,14 +57,14 @@ def summarize(table: pd.DataFrame, labels: Sequence[Label], metric: str, baselin
 
 
 def score_name(column: str) -> str:
-    """Such as "loss", for "val_loss" or "test_loss"."""
-    return column.partition("_")[2] if column.startswith(_SCORED_ON) else column
+    """A column's name without its prefix, such as "loss" for "val_loss" or "test_loss"."""
+    return column.partition("_")[2] if column.startswith(_SCORE_PREFIXES) else column
 
 
 def higher_is_better(metric: str) -> bool:
-    return not is_error(score_name(metric)) if metric.startswith(_SCORED_ON) else metric == "sparsity"
+    return not is_error(score_name(metric)) if metric.startswith(_SCORE_PREFIXES) else metric == "sparsity"
 
 
 def as_loss(metric: str, scores: _Scores) -> _Scores:
-    """Signed so that lower is better: a number, an array or a table."""
+    """Scores with the sign that makes lower better. They may be a number, an array or a table."""
     return -scores if higher_is_better(metric) else scores

@@ -26,50 +26,52 @@ from workbench._training.loss import teacher_of
 from workbench._training.task import Task
 from workbench._training.torch_model import TorchModel
 
-Record = Callable[[Job, Outcome], None]
+OnOutcome = Callable[[Job, Outcome], None]
 
 _TICK_SECONDS = 0.1
 _EXIT_SECONDS = 5.0
-_MOST_MESSAGES = 10
+_MAX_MESSAGES = 10
 _INTERRUPTED = "Interrupted. wb.interrupted() gives this study, with the runs that had finished."
 
 
 class _Notice(NamedTuple):
-    place: float
-    """That of its run among the study's jobs. Sorted so, messages do not depend on which runs ended first."""
+    position: float
+    """Its run's position among the jobs. Messages are sorted by it, so they do not depend on which run ended first."""
     kind: str | None
-    """Only the first message of a kind is a warning too, and none of those without a kind."""
+    """The first message of each kind is also issued as a warning. A message without a kind never is."""
 
 
 class Study:
+    """Gets the outcomes of jobs from the workers or the directory, saves them, and gathers their warnings."""
+
     def __init__(self, plan: StudyPlan, runs: int, *, executor: object, directory: object, progress: Progress) -> None:
         check_executor(executor)
         self.tally = Tally(runs, progress)
         self.task = Task()
-        self._outcome = "stopped"
+        self._final_status = "stopped"
         self._notices: dict[str, _Notice] = {}
-        self._places: dict[Job, int] = {}
+        self._positions: dict[Job, int] = {}
         self._warned: set[str] = set()
         self.ignored_warnings: tuple[str, ...] = ()
-        """How the warnings of runs begin that are not passed on."""
+        """A run's warning is dropped if it starts with one of these."""
         self.has_users_code = False
-        """Set for jobs to come that the plan does not show."""
+        """Whether jobs that the plan does not show yet will call the user's code."""
         self._plan = plan
         self._executor = executor
         self._folder = None if directory is None else RunFolder(directory, must_be_writable=True)
         self._dispatcher: Dispatcher | None = None
-        self._any_came_back = False
+        self._has_a_result = False
         # As in training, a progress function with a `warn` method shows the warnings itself.
         self._warn: Callable[[str], object] = getattr(progress, "warn", warn)
 
     @property
     def status(self) -> str:
-        return "running" if self.task.running else self._outcome
+        return "running" if self.task.running else self._final_status
 
     @property
     def messages(self) -> list[str]:
         notices = self._notices.copy()
-        return sorted(notices, key=lambda message: notices[message].place)
+        return sorted(notices, key=lambda message: notices[message].position)
 
     def start(self, handle: "Handle", title: str, work: Callable[[], bool], *, background: bool) -> None:
         """Do `work`, which calls `train` and returns whether it got to its end. `handle` is what the user gets."""
@@ -83,7 +85,7 @@ class Study:
             self._warn(message)
         self.tally.show(title, stop=(lambda: self.task.stop()) if background else None)
         verdict = partial(conclusion_of, handle)
-        self.task = Task(partial(self._conduct, work, verdict), subject=weakref.ref(handle), view=self.tally.view)
+        self.task = Task(partial(self._run, work, verdict), subject=weakref.ref(handle), view=self.tally.view)
         self.task.start(background=background)
         if background:
             _stop_at_exit(self.task)
@@ -99,73 +101,80 @@ class Study:
                 self._warned.add(kind)
                 self._warn(message)
 
-    def train(self, jobs: list[Job], record: Record) -> bool:
+    def train(self, jobs: list[Job], record: OnOutcome) -> bool:
         """Get each job's outcome, from the directory or a worker, and record it. False if stopped before the last."""
-        self._places |= {job: place for place, job in enumerate(jobs, len(self._places))}
-        waiting = deque(job for job in jobs if not self.task.stopping and not self._recall(job, record))
-        flying: dict[Future[Any], Job] = {}
-        landed: queue.SimpleQueue[Future[Any]] = queue.SimpleQueue()
+        self._positions |= {job: position for position, job in enumerate(jobs, len(self._positions))}
+        waiting = deque(job for job in jobs if not self.task.stopping and not self._load_saved(job, record))
+        in_flight: dict[Future[Any], Job] = {}
+        completed: queue.SimpleQueue[Future[Any]] = queue.SimpleQueue()
         try:
-            while (waiting or flying) and not self.task.stopping:
-                dispatcher = self._connected()
-                while waiting and len(flying) < dispatcher.capacity:
-                    future = _submit(dispatcher, waiting[0], len(waiting) + len(flying))
-                    flying[future] = waiting.popleft()
-                    future.add_done_callback(landed.put)
+            while (waiting or in_flight) and not self.task.stopping:
+                dispatcher = self._open_dispatcher()
+                while waiting and len(in_flight) < dispatcher.capacity:
+                    future = _submit(dispatcher, waiting[0], len(waiting) + len(in_flight))
+                    in_flight[future] = waiting.popleft()
+                    future.add_done_callback(completed.put)
                 try:
-                    future = landed.get(timeout=_TICK_SECONDS)
+                    future = completed.get(timeout=_TICK_SECONDS)
                 except queue.Empty:
                     self.tally.tick(dispatcher.partly_done(), compiling=dispatcher.compiling)
                     continue
-                kept = self._collect(flying[future], future, record)
-                job = flying.pop(future)
+                kept = self._collect(in_flight[future], future, record)
+                job = in_flight.pop(future)
                 if kept:
                     self.tally.announce(dispatcher.partly_done())
                 else:
                     waiting.appendleft(job)
         finally:
-            for future, job in flying.items():
+            for future, job in in_flight.items():
                 if not future.done():
                     future.cancel()
                 elif not future.cancelled():
                     self._collect(job, future, record)
         return all(self.tally.has_ended(job) for job in jobs)
 
-    def _conduct(self, work: Callable[[], bool], verdict: Callable[[], str]) -> None:
+    def _run(self, work: Callable[[], bool], verdict: Callable[[], str]) -> None:
         task = self.task
-        task.attempt(lambda: setattr(self, "_outcome", "finished" if work() else "stopped"))
+
+        def do_work() -> None:
+            self._final_status = "finished" if work() else "stopped"
+
+        task.attempt(do_work)
         if self._dispatcher is not None:
             task.attempt(self._dispatcher.close)
-        self._dispatcher = self._executor = None
+        self._dispatcher = None
+        self._executor = None
         if task.interrupted:
-            self._note(_INTERRUPTED, _Notice(math.inf, None))
+            self._add_notice(_INTERRUPTED, _Notice(math.inf, None))
         if task.error is not None:
-            self._outcome = "failed"
-            verdict = partial(_described, task.error)
-        self.tally.close(self._outcome, verdict)
+            self._final_status = "failed"
+            verdict = partial(_error_text, task.error)
+        self.tally.close(self._final_status, verdict)
 
-    def _say(self, message: str) -> None:
-        self._note(message, _Notice(math.inf, message))
+    def _add_message(self, message: str) -> None:
+        self._add_notice(message, _Notice(math.inf, message))
 
-    def _note(self, message: str, notice: _Notice) -> None:
-        self._notices[message] = min(self._notices.get(message, notice), notice, key=lambda it: it.place)
+    def _add_notice(self, message: str, notice: _Notice) -> None:
+        self._notices[message] = min(self._notices.get(message, notice), notice, key=lambda each: each.position)
 
-    def add_warnings(self, label: Label, warnings: Iterable[str], place: float = math.inf) -> None:
+    def add_warnings(self, label: Label, warnings: Iterable[str], position: float = math.inf) -> None:
         """Pass on the warnings of a run."""
         for text in warnings:
-            self._note(f"{label!r}: {text}", _Notice(place, POOR_MODEL if text.startswith(POOR_MODEL) else text))
+            self._add_notice(
+                f"{label!r}: {text}", _Notice(position, POOR_MODEL if text.startswith(POOR_MODEL) else text)
+            )
 
-    def _pass_on(self, job: Job, outcome: Outcome) -> None:
-        place = self._places[job]
+    def _add_run_notices(self, job: Job, outcome: Outcome) -> None:
+        position = self._positions[job]
         self.add_warnings(
-            job.label, (text for text in outcome.warnings if not text.startswith(self.ignored_warnings)), place
+            job.label, (text for text in outcome.warnings if not text.startswith(self.ignored_warnings)), position
         )
         if outcome.failure is not None:
             message = f"{job.label!r}, seed {job.seed}, failed: {outcome.failure}"
-            self._note(message, _Notice(place, None if outcome.diverged else outcome.failure))
+            self._add_notice(message, _Notice(position, None if outcome.diverged else outcome.failure))
 
-    def _connected(self) -> Dispatcher:
-        """Not before the first job needs it: a study that is all on disk sends nothing anywhere."""
+    def _open_dispatcher(self) -> Dispatcher:
+        """The dispatcher. It is made when the first job needs it, so a study that is all on disk sends nothing."""
         if self._dispatcher is None:
             prunings = [job.variant.pruning for job in self._plan.jobs()]
             # A user's function or module was not promised to be safe in several threads at once.
@@ -180,50 +189,52 @@ class Study:
             )
         return self._dispatcher
 
-    def _recall(self, job: Job, record: Record) -> bool:
+    def _load_saved(self, job: Job, record: OnOutcome) -> bool:
+        """Record a job's run from the directory. Returns False if it is not there."""
         if self._folder is None:
             return False
         try:
             run = self._folder.find(job.experiment(self._plan.bases))
         except ValueError as error:
-            self._say(f"{error}, so that run was trained again")
+            self._add_message(f"{error}, so that run was trained again")
             return False
         if run is None:
             return False
-        self._any_came_back = True
+        self._has_a_result = True
         record(job, outcome := measure(run))
-        self._pass_on(job, outcome)
+        self._add_run_notices(job, outcome)
         self.tally.add(job, "finished", trained=False)
         self.tally.announce(0.0)
         return True
 
-    def _collect(self, job: Job, future: Future[Any], record: Record) -> bool:
+    def _collect(self, job: Job, future: Future[Any], record: OnOutcome) -> bool:
+        """Record and save a job's outcome. Returns False if the job must be submitted again."""
         try:
-            outcome = self._connected().collect(job, future.result())
+            outcome = self._open_dispatcher().collect(job, future.result())
         except (Exception, CancelledError) as error:
             # With nothing to lose, a fault of the executor is better raised than repeated in every row.
-            if not self._any_came_back and isinstance(error, BrokenExecutor | ImportError):
+            if not self._has_a_result and isinstance(error, BrokenExecutor | ImportError):
                 raise
-            outcome = Outcome(None, "failed", failure=f"the executor lost the run: {_described(error)}")
+            outcome = Outcome(None, "failed", failure=f"the executor lost the run: {_error_text(error)}")
         if outcome is None:
             return False
         if outcome.status == "stopped":  # Ctrl-C in a terminal reaches worker processes too, perhaps first.
             self.task.interrupt()
             return False
-        self._any_came_back |= outcome.run is not None
+        self._has_a_result |= outcome.run is not None
         record(job, outcome)
         self.tally.add(job, outcome.status, trained=True)
-        self._pass_on(job, outcome)
+        self._add_run_notices(job, outcome)
         if outcome.failure is None and self._folder is not None and outcome.run is not None:
             try:
                 self._folder.keep(outcome.run, str(job.label))
             except OSError as error:
-                self._say(f"some runs finished but could not be saved: {error.strerror or error}")
+                self._add_message(f"some runs finished but could not be saved: {error.strerror or error}")
         return True
 
 
 def _stop_at_exit(task: Task) -> None:
-    """Python waits for an executor's jobs before it calls `atexit`'s functions, where the task would stop."""
+    """Stop the task as Python exits. `atexit` is too late, since Python first waits for an executor's jobs."""
     reference = weakref.ref(task)
 
     def stop() -> None:
@@ -243,7 +254,7 @@ def _submit(dispatcher: Dispatcher, job: Job, unfinished: int) -> Future[Any]:
         return future
 
 
-def _described(error: BaseException) -> str:
+def _error_text(error: BaseException) -> str:
     return f"{type(error).__name__}: {error}"
 
 
@@ -271,8 +282,8 @@ class Handle(ABC):
 
     def _conclusion(self) -> str:
         messages = list(self._study.messages)
-        if len(messages) > _MOST_MESSAGES:
-            messages[_MOST_MESSAGES:] = [f"(and {len(messages) - _MOST_MESSAGES} more)"]
+        if len(messages) > _MAX_MESSAGES:
+            messages[_MAX_MESSAGES:] = [f"(and {len(messages) - _MAX_MESSAGES} more)"]
         return "\n".join(filter(None, [self._verdict(), *messages]))
 
     def __repr__(self) -> str:
@@ -284,5 +295,5 @@ def study_of(handle: Handle) -> Study:
 
 
 def conclusion_of(handle: Handle) -> str:
-    """Its verdict, and then its warnings."""
+    """A study's verdict, and then its warnings."""
     return handle._conclusion()  # noqa: SLF001

@@ -28,7 +28,7 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 
-_COSTS = {"multiplies": "Int64", "file_bytes": "Int64", "seconds": "float64"} | dict.fromkeys(FOOTPRINT, "Int64")
+_COST_TYPES = {"multiplies": "Int64", "file_bytes": "Int64", "seconds": "float64"} | dict.fromkeys(FOOTPRINT, "Int64")
 
 
 class Sweep(Handle):
@@ -45,26 +45,30 @@ class Sweep(Handle):
         self._judged_by = _judged_by or [*metrics, loss][0]
         self._outcomes: dict[tuple[Label, int], Outcome] = {}
         # Only the confirmation of a search is scored on test samples.
-        self._tested = [on_test(it) for it in score_columns(plan.bases)] if self._judged_by.startswith("test_") else []
+        self._test_columns = (
+            [on_test(name) for name in score_columns(plan.bases)] if self._judged_by.startswith("test_") else []
+        )
 
     @property
     def runs(self) -> dict[tuple[Label, int], Run]:
-        """`{(label, seed): Run}`. A run that failed holds its last good state."""
+        """The runs, as `{(label, seed): Run}`. A run that failed holds its last good state."""
         return {key: outcome.run for key, outcome in self._ended() if outcome.run is not None}
 
     @property
     def table(self) -> pd.DataFrame:
-        """For each run: label, seed, status, sparsity, val_loss, val_accuracy, multiplies, file_bytes, seconds.
+        """One row for each run: label, seed, status, sparsity, val_loss, val_accuracy, multiplies, file_bytes, seconds.
 
         Each of the experiment's metrics follows val_accuracy, as val_NAME. The last three columns are the footprint:
         flash_bytes, ram_bytes and instructions.
         """
-        types = dict.fromkeys(["sparsity", *score_columns(self._plan.bases), *self._tested], "float64") | _COSTS
+        types = (
+            dict.fromkeys(["sparsity", *score_columns(self._plan.bases), *self._test_columns], "float64") | _COST_TYPES
+        )
         rows = [(*key, outcome.status, *map(outcome.metrics.get, types)) for key, outcome in self._ended()]
         return pd.DataFrame(rows, columns=["label", "seed", "status", *types]).astype({"seed": "int64"} | types)
 
     def summary(self, *, metric: str = "val_loss", baseline: Label | None = None) -> pd.DataFrame:
-        """For each label: the mean over its finished runs, and its difference from the baseline, paired by seed.
+        """Each label's mean over its finished runs, and its difference from the baseline, paired by seed.
 
         Both come with 95% Student's t intervals. `distinguishable` is False when the difference's interval holds 0,
         or when fewer than two seeds leave no interval at all. The baseline defaults to the first label.
@@ -101,7 +105,7 @@ class Sweep(Handle):
         return max(candidates, key=lambda candidate: candidate[:2])[2]
 
     def plot(self, *, x: str = "sparsity", y: str = "val_loss", ax: Axes | None = None) -> Figure:
-        """Means with 95% intervals; variants that differ only in final sparsity are joined into a curve with a band.
+        """Plot means with 95% intervals. Variants that differ only in final sparsity are joined into a curve.
 
         `x` and `y` are columns of `table`. `x="label"` sets the variants side by side, with a dot for each seed.
         """
@@ -111,9 +115,9 @@ class Sweep(Handle):
         return plot_sweep(self.table, self._plan, x, self._checked_metric("y", y), ax)
 
     def _checked_metric(self, name: str, metric: str, *others: str) -> str:
-        metric = self._plan.checked_score(name, metric, [*others, "sparsity", *self._tested, *_COSTS])
+        metric = self._plan.checked_score(name, metric, [*others, "sparsity", *self._test_columns, *_COST_TYPES])
         measured = [outcome.metrics for _, outcome in self._ended() if outcome.metrics]
-        if metric in _COSTS and any(metric not in metrics for metrics in measured):
+        if metric in _COST_TYPES and any(metric not in metrics for metrics in measured):
             raise ValueError(
                 f"{name} ({metric!r}) is not known for a TorchModel that from_torch cannot read"
                 + ", nor for a model that is too large for the C" * (metric in FOOTPRINT)
@@ -121,7 +125,7 @@ class Sweep(Handle):
         return metric
 
     def _ended(self) -> list[tuple[tuple[Label, int], Outcome]]:
-        """In the order asked for, whatever the order in which they ended."""
+        """The runs that have ended, in the order in which they were asked for."""
         keys = ((label, seed) for label in self._plan.variants for seed in self._plan.seeds)
         return [(key, self._outcomes[key]) for key in keys if key in self._outcomes]
 
@@ -139,9 +143,11 @@ def add_outcome(result: Sweep, job: Job, outcome: Outcome) -> None:
 
 
 def scores_of(result: Sweep, label: Label, metric: str) -> Scores:
-    """A run that failed without diverging says nothing of its variant, and is left out."""
+    """A label's scores by seed. A run that failed without diverging says nothing of its variant, and is left out."""
     outcomes = {seed: outcome for (name, seed), outcome in result._ended() if name == label}  # noqa: SLF001
-    scores = {seed: None if it.diverged else it.metrics.get(metric, math.nan) for seed, it in outcomes.items()}
+    scores = {
+        seed: None if outcome.diverged else outcome.metrics.get(metric, math.nan) for seed, outcome in outcomes.items()
+    }
     return {seed: score for seed, score in scores.items() if score is None or not math.isnan(score)}
 
 
@@ -149,7 +155,8 @@ def comparison_of(
     result: Sweep, label: Label, baseline: Label, metric: str, names: tuple[str, str] | None = None
 ) -> str:
     """One sentence on how a label did against another. `names` is what to call them."""
-    ours, theirs = (scores_of(result, it, metric) for it in (label, baseline))
+    ours = scores_of(result, label, metric)
+    theirs = scores_of(result, baseline, metric)
     return compare_in_words(names or (repr(label), repr(baseline)), ours, theirs, metric)
 
 

@@ -1,4 +1,4 @@
-"""Trains a study's jobs, each from the best earlier run to branch from; and packs jobs and outcomes for the journey."""
+"""Trains a study's jobs, each branched from the best earlier run; and pickles jobs and outcomes for other processes."""
 
 import copy
 import io
@@ -34,6 +34,7 @@ class Outcome:
 
 
 def measure(run: Run) -> Outcome:
+    """The outcome of a run that has ended."""
     record = record_of(run)
     if (error := record.task.error) is not None:
         return Outcome(run, "failed", failure=str(error), diverged=isinstance(error, DivergedError))
@@ -45,8 +46,8 @@ def measure(run: Run) -> Outcome:
     if costs is not None:
         metrics |= {"multiplies": sum(costs.multiplies.values()), "file_bytes": costs.file_bytes} | costs.footprint
     metrics["seconds"] = float(history["seconds"].sum())
-    said = record.setup.start_warnings()
-    return Outcome(run, "finished", metrics, warnings=tuple(text for text in record.warnings if text not in said))
+    at_start = record.setup.start_warnings()
+    return Outcome(run, "finished", metrics, warnings=tuple(text for text in record.warnings if text not in at_start))
 
 
 class Worker:
@@ -66,7 +67,7 @@ class Worker:
     def train(
         self, job: Job, threads: int, keep_going: Callable[[float], bool], compiling: Callable[[], None] | None = None
     ) -> Outcome:
-        """`keep_going` is told the share done about 20 times a second, and stops the run by returning False."""
+        """Train a job. `keep_going` gets the share done about 20 times a second, and returns False to stop the run."""
         run = self._begin(job)
 
         def on_report(report: object) -> None:
@@ -111,7 +112,7 @@ def _dense_steps(run: Run) -> float:
 
 
 def pack(value: object) -> bytes:
-    """cloudpickle carries functions and classes defined in a notebook, which the worker could not import."""
+    """Pickle with cloudpickle, which carries the functions and classes of a notebook that a worker could not import."""
     try:
         return bytes(cloudpickle.dumps(value))
     except (pickle.PicklingError, TypeError) as error:
@@ -121,17 +122,18 @@ def pack(value: object) -> bytes:
         ) from error
 
 
-def _held_by_driver(experiment: Experiment) -> dict[str, object]:
-    held: dict[str, object] = {"experiment": experiment, "data": experiment.data}
+def _driver_objects(experiment: Experiment) -> dict[str, object]:
+    """What the driver process already has, by name, and so need not be sent back."""
+    objects: dict[str, object] = {"experiment": experiment, "data": experiment.data}
     if experiment.pruning is not None and callable(experiment.pruning.criterion):
-        held["criterion"] = experiment.pruning.criterion
-    return held
+        objects["criterion"] = experiment.pruning.criterion
+    return objects
 
 
 def pack_outcome(outcome: Outcome) -> bytes:
     """Pickle an outcome with mere names for what the driver already holds, above all the data."""
     assert outcome.run is not None
-    names = {id(value): name for name, value in _held_by_driver(outcome.run.experiment).items()}
+    names = {id(value): name for name, value in _driver_objects(outcome.run.experiment).items()}
 
     class Packer(cloudpickle.Pickler):  # type: ignore[misc]
         def persistent_id(self, value: object) -> str | None:
@@ -143,11 +145,11 @@ def pack_outcome(outcome: Outcome) -> bytes:
 
 
 def unpack_outcome(packed: bytes, experiment: Experiment) -> Outcome:
-    held = _held_by_driver(experiment)
+    objects = _driver_objects(experiment)
 
     class Unpacker(pickle.Unpickler):
         def persistent_load(self, name: Any) -> object:
-            return held[name]
+            return objects[name]
 
     outcome: Outcome = Unpacker(io.BytesIO(packed)).load()
     return outcome

@@ -1,4 +1,8 @@
-"""Turns a few free choices into a design that fills the budget, by the footprints of stand-ins that never train."""
+"""Turns a few free choices into widths and densities that fill a budget, without any training.
+
+Every cost comes from `_device`. Its rough estimates share the budget out among the layers, and the footprint of an
+untrained network with the same shapes and densities decides whether a design fits.
+"""
 
 import math
 from collections.abc import Callable, Mapping, Sequence
@@ -6,13 +10,13 @@ from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
+from workbench._device.estimates import break_even_density, dense_costs
 from workbench._engines.protocol import State
 from workbench._graph.graph import Graph
 from workbench._graph.node import Node
 from workbench._graph.store import Buffer, Doubles, Marks, Params
 from workbench._network.budget import load, usage_of
 from workbench._network.network import for_data
-from workbench._ops.linear import Dense
 from workbench._pruning.pruner import Pruner
 from workbench._pruning.pruning import Pruning
 from workbench._pruning.schedules import OneShot
@@ -23,34 +27,35 @@ from workbench._training.graph_setup import GraphSetup
 _T = TypeVar("_T")
 Limits = Mapping[str, float]
 
-_HALVINGS = 11
-_FULL_ENOUGH = 0.97
-_DENSE_FROM = {True: 0.28, False: 0.48}
-"""By whether it is a Dense layer: the density from which the C gains nothing from its zeros."""
-_FEWEST_WEIGHTS_A_CHANNEL = 2
-_INSTRUCTIONS_AN_OUTPUT = 12
-_MOST_OVERHEAD = 0.7
-_BARELY_WIDER = 1.4
+_BISECTION_STEPS = 11
+_FULL_LOAD = 0.97
+"""A dense design that takes this share of the budget is not widened further."""
+_MIN_WEIGHTS_PER_CHANNEL = 2
+_MAX_OVERHEAD = 0.7
+"""The share of the budget that a sparse design may take with only one weight in each channel."""
+_SMALL_WIDENING = 1.4
 
 
 class Design(NamedTuple):
+    """A width for each group of channels, and how the narrowed model is pruned."""
+
     widths: tuple[int, ...]
     pruning: Pruning | None = None
-    """With a schedule of one step."""
+    """Its schedule has one step, and only gives the final sparsity."""
 
 
 def without_ram(limits: Limits) -> Limits:
-    """Those that are sums over the layers, and that single weights bear on."""
+    """The limits that pruning single weights can help to meet."""
     return {name: limit for name, limit in limits.items() if name != "ram_bytes"}
 
 
-def _highest(fitting: Callable[[float], _T | None], low: float, high: float) -> _T | None:
-    """What `fitting` gives at the highest point where it gives anything."""
-    if (best := fitting(high)) is not None or (best := fitting(low)) is None:
+def _bisect(attempt: Callable[[float], _T | None], low: float, high: float) -> _T | None:
+    """The result of `attempt` at the highest point at which it is not None."""
+    if (best := attempt(high)) is not None or (best := attempt(low)) is None:
         return best
-    for _ in range(_HALVINGS):
+    for _ in range(_BISECTION_STEPS):
         middle = (low + high) / 2
-        if (found := fitting(middle)) is None:
+        if (found := attempt(middle)) is None:
             high = middle
         else:
             low = middle
@@ -58,18 +63,20 @@ def _highest(fitting: Callable[[float], _T | None], low: float, high: float) -> 
     return best
 
 
-def _spread(mask: Marks, count: int, rng: np.random.Generator) -> Marks:
-    """That many of the live weights. They reach as many channels as they can, as that costs the most."""
+def _spread_mask(mask: Marks, count: int, rng: np.random.Generator) -> Marks:
+    """A mask with `count` of the live weights, in as many channels as possible, since that costs the most."""
+    outputs = len(mask)
+    inputs = mask.shape[-1]
     scores = rng.random(mask.shape, np.float32)
-    each = np.arange(max(len(mask), min(mask.shape[-1], count)))
-    scores.reshape(len(mask), -1, mask.shape[-1])[each % len(mask), 0, each % mask.shape[-1]] += 1
-    thinner = np.zeros(mask.size, bool)
-    thinner[np.argpartition(-(scores * mask).ravel(), count - 1)[:count]] = True
-    return thinner.reshape(mask.shape) & mask
+    diagonal = np.arange(max(outputs, min(inputs, count)))
+    scores.reshape(outputs, -1, inputs)[diagonal % outputs, 0, diagonal % inputs] += 1
+    kept = np.zeros(mask.size, bool)
+    kept[np.argpartition(-(scores * mask).ravel(), count - 1)[:count]] = True
+    return kept.reshape(mask.shape) & mask
 
 
-class _Cut:
-    """What a `Pruner` asks of a session, for a cut by magnitude."""
+class _WeightsOnlySession:
+    """As much of a session as a `Pruner` needs to prune by magnitude."""
 
     def __init__(self, graph: Graph, params: Params) -> None:
         self._stores = {node.name: params[node.name] for node in graph.weighted}
@@ -84,9 +91,10 @@ class _Cut:
 
 
 class BudgetFitter:
-    """`options` holds what the user's own pruning excludes, and its floor.
+    """Finds the largest dense, sparse or channel-pruned design of given proportions that is within `limits`.
 
-    A footprint also counts the encoder, the class names and the targets' scales, and those come from the `original`.
+    `options` holds the layers that the user's own pruning excludes, and its least density. A footprint also counts the
+    encoder, the class names and the targets' scales, and those come from the `original`.
     """
 
     def __init__(self, widths: Widths, limits: Limits, options: Pruning, original: Experiment) -> None:
@@ -99,166 +107,194 @@ class BudgetFitter:
         self._frozen = setup.frozen
         self._usages: dict[Design, dict[str, int]] = {}
         self.original_usage = self.usage(Design(widths.full))
-        self._binding = {name: limit for name, limit in limits.items() if self.original_usage[name] > limit}
-
-    def _stand_in(self, widths: Sequence[int]) -> tuple[Graph, Params]:
-        """With weights of the sizes that training leaves, none of which rounds to 0."""
-        graph, params = self._widths.narrowed(widths)
-        rng = np.random.default_rng(0)
-        for node in graph.weighted:
-            store = params[node.name]
-            sizes = 0.1 + np.abs(rng.standard_normal(store[Buffer.MASK].shape, np.float32))
-            store[Buffer.WEIGHTS] = sizes * store[Buffer.MASK]
-        return graph, params
-
-    def _pruner(self, graph: Graph, params: Params, pruning: Pruning) -> Pruner:
-        masks = {node.name: params[node.name][Buffer.MASK] for node in graph.weighted}
-        return Pruner(pruning, graph, masks, total_steps=1, seed=0, frozen=self._frozen)
+        self._binding_limits = {name: limit for name, limit in limits.items() if self.original_usage[name] > limit}
 
     def usage(self, design: Design) -> dict[str, int]:
+        """The footprint and the multiplies of an untrained network of this design."""
         if design not in self._usages:
-            graph, params = self._stand_in(design.widths)
+            graph, params = self._untrained(design.widths)
             if design.pruning is not None:
-                edit = self._pruner(graph, params, design.pruning).edit(_Cut(graph, params), 0, np.empty(0, np.int64))
-                rng = np.random.default_rng(0)
-                state = State(params)
-                if design.pruning.pattern == "channel":
-                    state.apply(edit)
-                else:
-                    for name, mask in edit.masks.items():
-                        params[name][Buffer.MASK] = _spread(params[name][Buffer.MASK], int(mask.sum()), rng)
+                self._prune(graph, params, design.pruning)
             network = for_data(graph, params, self._setup.data)
             network.encoder = self._setup.encoder
             self._usages[design] = usage_of(network)
         return self._usages[design]
 
-    def _if_within(self, design: Design, limits: Limits) -> Design | None:
-        return design if load(self.usage(design), limits) <= 1 else None
-
-    def _prunable(self, graph: Graph) -> list[Node]:
-        return [it for it in graph.weighted if it.name not in self._frozen and it.name not in self._options.exclude]
-
     @property
     def smallest_designs(self) -> list[Design]:
         """The smallest dense design, and then the smallest sparse one if there is any."""
         dense = Design((1,) * len(self._widths.full))
-        return [dense, dense._replace(pruning=self._options.replace(schedule=OneShot(0, 1.0)))][: 1 + self.can_thin]
-
-    @property
-    def can_thin(self) -> bool:
-        return bool(self._prunable(self._widths.graph))
+        if not self._prunable(self._widths.graph):
+            return [dense]
+        return [dense, dense._replace(pruning=self._options.replace(schedule=OneShot(0, 1.0)))]
 
     @property
     def gains_from_sparsity(self) -> bool:
-        """Single weights do not shrink the arena."""
-        return self.can_thin and bool(without_ram(self._binding))
+        """Whether pruning single weights helps with a limit that the original exceeds."""
+        return bool(self._prunable(self._widths.graph)) and bool(without_ram(self._binding_limits))
 
-    def _price(self, node: Node) -> float:
-        """Roughly, the share of the binding limits that a layer's weights take."""
-        multiplies = node.weight_count * node.weight_uses
-        work = multiplies + _INSTRUCTIONS_AN_OUTPUT * math.prod(node.output_shape)
-        costs = {"flash_bytes": node.weight_count, "instructions": work, "multiplies": multiplies}
-        return sum(costs.get(name, 0) / limit for name, limit in self._binding.items())
+    def dense(self, unit_cost_power: float, factors: Sequence[float], limits: Limits | None = None) -> Design | None:
+        """The widest dense design that fits.
 
-    def _family_prices(self) -> Doubles:
-        ram = self._binding.get("ram_bytes", math.inf)
-        prices = [
-            math.fsum(map(self._price, {*it.makers, *it.readers}))
-            + max(math.prod(n.output_shape) for n in it.makers) / ram
-            for it in self._widths.families
-        ]
-        return np.maximum(prices, 1e-9)
-
-    def dense(self, thrift: float, leanings: Sequence[float], limits: Limits | None = None) -> Design | None:
-        """Widths in proportion to the original's, times the `leanings`, over their prices to the power `thrift`."""
+        A group's width is proportional to `original width * factor / cost ** unit_cost_power`.
+        """
         limits = limits or self._limits
         full = np.array(self._widths.full, np.int64)
-        prices = self._family_prices()
-        shares = np.array(leanings) * prices**-thrift
+        costs = self._group_costs()
+        shares = np.array(factors) * costs**-unit_cost_power
         shares /= shares.min(initial=math.inf)
 
-        def scaled(log_scale: float) -> Design | None:
+        def at_scale(log_scale: float) -> Design | None:
             widths = np.clip(np.rint(full * shares * math.exp(log_scale)), 1, full).astype(int)
             return self._if_within(Design(tuple(widths.tolist())), limits)
 
-        design = _highest(scaled, -math.log((full * shares).max(initial=1)), 0.0)
-        for family in np.argsort(prices, kind="stable").tolist():  # Whole channels leave some of the budget over.
-            if design is not None and load(self.usage(design), without_ram(limits)) < _FULL_ENOUGH:
-                design = self._widened(design, family, limits)
+        design = _bisect(at_scale, -math.log((full * shares).max(initial=1)), 0.0)
+        for group in np.argsort(costs, kind="stable").tolist():  # Whole channels leave some of the budget over.
+            if design is not None and load(self.usage(design), without_ram(limits)) < _FULL_LOAD:
+                design = self._widen_group(design, group, limits)
         return design
 
-    def _widened(self, design: Design, family: int, limits: Limits) -> Design:
-        before = design.widths[:family]
-        after = design.widths[family + 1 :]
-
-        def with_width(width: float) -> Design | None:
-            return self._if_within(Design((*before, round(width), *after)), limits)
-
-        return _highest(with_width, design.widths[family], self._widths.full[family]) or design
-
-    def _wider(self, thrift: float, leanings: Sequence[float], times: float, *, with_ram: bool) -> tuple[int, ...]:
-        limits = {name: it * (times if with_ram or name != "ram_bytes" else 1) for name, it in self._limits.items()}
-        return (self.dense(thrift, leanings, limits) or self.smallest_designs[0]).widths
-
-    def sparse(self, thrift: float, leanings: Sequence[float], times: float, tilt: float) -> Design | None:
-        """Dense, it would take `times` the budget. Its densities go as its layers' prices to the power -`tilt`."""
-        while True:
-            widths = self._wider(thrift, leanings, times, with_ram=False)
-            may_starve = max(widths, default=1) == 1 or times < 1e-3
-            design = self.thinned(widths, tilt, may_starve=may_starve)
-            if may_starve or (design is not None and (times < _BARELY_WIDER or self._leaves_room(widths))):
-                return design
-            times *= 0.75 if times > _BARELY_WIDER else 0.5
-
-    def _leaves_room(self, widths: tuple[int, ...]) -> bool:
-        """For weights. A convolution's channel costs instructions even with none, and too many leave nothing."""
-        layers = self._prunable(self._widths.narrowed(widths)[0])
-        rows = {it.name: it.output_shape[-1] / it.weight_count for it in layers}
-        sparsity = 1 - sum(it.output_shape[-1] for it in layers) / sum(it.weight_count for it in layers)
-        bare = Design(widths, self._options.replace(schedule=OneShot(0, sparsity), allocation=rows, min_density=0))
-        return load(self.usage(bare), without_ram(self._limits)) < _MOST_OVERHEAD
-
-    def thinned(
-        self, widths: tuple[int, ...], tilt: float, correction: float = 1.0, *, may_starve: bool = False
+    def sparse(
+        self, unit_cost_power: float, factors: Sequence[float], widening: float, weight_cost_power: float
     ) -> Design | None:
-        """`correction` scales the limits that single weights bear on."""
-        layers = self._prunable(self._widths.narrowed(widths)[0])
-        sizes = np.array([it.weight_count for it in layers])
-        shares = np.array([self._price(it) ** -tilt for it in layers])
-        fewest = np.array([1 if may_starve else _FEWEST_WEIGHTS_A_CHANNEL * it.output_shape[-1] for it in layers])
-        least = np.maximum(fewest / sizes, self._options.min_density)
-        limits = {name: it * (1 if name == "ram_bytes" else correction) for name, it in self._limits.items()}
+        """A design that would take `widening` times the budget if it were dense, pruned until it fits.
 
-        def at(log_scale: float) -> Design | None:
-            densities = np.maximum(shares / shares.min() * math.exp(log_scale), least)
-            thin = {
+        The widening is reduced for as long as it leaves too little of the budget for the weights.
+        """
+        while True:
+            widths = self._oversized_widths(unit_cost_power, factors, widening, with_ram=False)
+            is_last_resort = max(widths, default=1) == 1 or widening < 1e-3
+            design = self.prune_to_fit(widths, weight_cost_power, allow_empty_channels=is_last_resort)
+            if is_last_resort:
+                return design
+            if design is not None and (widening < _SMALL_WIDENING or self._leaves_room_for_weights(widths)):
+                return design
+            widening *= 0.75 if widening > _SMALL_WIDENING else 0.5
+
+    def prune_to_fit(
+        self,
+        widths: tuple[int, ...],
+        weight_cost_power: float,
+        correction: float = 1.0,
+        *,
+        allow_empty_channels: bool = False,
+    ) -> Design | None:
+        """The densest design of these widths that fits.
+
+        A layer's density is proportional to `1 / cost ** weight_cost_power`. `correction` scales every limit but RAM's.
+        """
+        layers = self._prunable(self._widths.narrowed(widths)[0])
+        sizes = np.array([node.weight_count for node in layers])
+        shares = np.array([self._layer_cost(node) ** -weight_cost_power for node in layers])
+        min_weights = np.array(
+            [1 if allow_empty_channels else _MIN_WEIGHTS_PER_CHANNEL * node.output_shape[-1] for node in layers]
+        )
+        min_densities = np.maximum(min_weights / sizes, self._options.min_density)
+        # Every zero saves a multiply, even where the C still treats the layer as dense.
+        counts_multiplies = "multiplies" in self._binding_limits
+        pays_below = [1.0 if counts_multiplies else break_even_density(node) for node in layers]
+        limits = {name: limit * (1 if name == "ram_bytes" else correction) for name, limit in self._limits.items()}
+
+        def at_scale(log_scale: float) -> Design | None:
+            densities = np.maximum(shares / shares.min() * math.exp(log_scale), min_densities)
+            allocation = {
                 node.name: float(f"{density:.3g}")
-                for node, density in zip(layers, densities, strict=True)
-                if density < _DENSE_FROM[isinstance(node.op, Dense)] or (density < 1 and "multiplies" in self._binding)
+                for node, density, threshold in zip(layers, densities, pays_below, strict=True)
+                if density < threshold
             }
-            if not thin:
+            if not allocation:
                 return self._if_within(Design(widths), self._limits)
-            weights = {node.name: node.weight_count for node in layers if node.name in thin}
-            sparsity = 1 - sum(weights[name] * it for name, it in thin.items()) / sum(weights.values())
-            exclude = [*self._options.exclude, *(node.name for node in layers if node.name not in thin)]
-            pruning = self._options.replace(schedule=OneShot(0, round(sparsity, 5)), allocation=thin, exclude=exclude)
+            counts = {node.name: node.weight_count for node in layers if node.name in allocation}
+            kept = sum(counts[name] * density for name, density in allocation.items())
+            schedule = OneShot(0, round(1 - kept / sum(counts.values()), 5))
+            exclude = [*self._options.exclude, *(node.name for node in layers if node.name not in allocation)]
+            pruning = self._options.replace(schedule=schedule, allocation=allocation, exclude=exclude)
             return self._if_within(Design(widths, pruning), limits)
 
-        return _highest(at, -math.log((sizes * shares / shares.min()).max()), 0.0)
+        return _bisect(at_scale, -math.log((sizes * shares / shares.min()).max()), 0.0)
 
-    def by_channel(self, thrift: float, leanings: Sequence[float], times: float) -> Design | None:
-        """A model that takes `times` the budget, and loses channels as it trains."""
-        widths = self._wider(thrift, leanings, times, with_ram=True)
+    def by_channel(self, unit_cost_power: float, factors: Sequence[float], widening: float) -> Design | None:
+        """A design that starts at `widening` times the budget, and loses channels as it trains until it fits."""
+        widths = self._oversized_widths(unit_cost_power, factors, widening, with_ram=True)
         # A global cut spares convolutions, where the instructions and the RAM go.
-        allocation = "global" if self._binding.keys() == {"flash_bytes"} else "uniform"
+        allocation = "global" if self._binding_limits.keys() == {"flash_bytes"} else "uniform"
 
-        def at(log_density: float) -> Design | None:
+        def at_density(log_density: float) -> Design | None:
             schedule = OneShot(0, round(1 - math.exp(log_density), 4))
             pruning = self._options.replace(schedule=schedule, pattern="channel", allocation=allocation)
             return self._if_within(Design(widths, pruning), self._limits)
 
         try:
-            design = _highest(at, -math.log(100 * times), 0.0)
+            design = _bisect(at_density, -math.log(100 * widening), 0.0)
         except ValueError:  # No channel can go.
             return None
         return design if design and design.pruning and design.pruning.schedule.final_sparsity else None
+
+    def _untrained(self, widths: Sequence[int]) -> tuple[Graph, Params]:
+        """The narrowed model with random weights, of sizes like trained ones, none of which rounds to 0 in int8."""
+        graph, params = self._widths.narrowed(widths)
+        rng = np.random.default_rng(0)
+        for node in graph.weighted:
+            store = params[node.name]
+            magnitudes = 0.1 + np.abs(rng.standard_normal(store[Buffer.MASK].shape, np.float32))
+            store[Buffer.WEIGHTS] = magnitudes * store[Buffer.MASK]
+        return graph, params
+
+    def _prune(self, graph: Graph, params: Params, pruning: Pruning) -> None:
+        masks = {node.name: params[node.name][Buffer.MASK] for node in graph.weighted}
+        pruner = Pruner(pruning, graph, masks, total_steps=1, seed=0, frozen=self._frozen)
+        edit = pruner.edit(_WeightsOnlySession(graph, params), 0, np.empty(0, np.int64))
+        if pruning.pattern == "channel":
+            State(params).apply(edit)
+            return
+        rng = np.random.default_rng(0)
+        for name, mask in edit.masks.items():
+            params[name][Buffer.MASK] = _spread_mask(params[name][Buffer.MASK], int(mask.sum()), rng)
+
+    def _if_within(self, design: Design, limits: Limits) -> Design | None:
+        return design if load(self.usage(design), limits) <= 1 else None
+
+    def _prunable(self, graph: Graph) -> list[Node]:
+        skipped = {*self._frozen, *self._options.exclude}
+        return [node for node in graph.weighted if node.name not in skipped]
+
+    def _layer_cost(self, node: Node) -> float:
+        """Roughly, the share of the binding limits that a layer's weights take."""
+        costs = dense_costs(node)
+        return sum(costs[name] / limit for name, limit in without_ram(self._binding_limits).items())
+
+    def _group_costs(self) -> Doubles:
+        """Roughly, the share of the binding limits that depends on each group's width."""
+        ram_limit = self._binding_limits.get("ram_bytes", math.inf)
+        costs = []
+        for group in self._widths.groups:
+            weights = math.fsum(map(self._layer_cost, {*group.producers, *group.consumers}))
+            outputs = max(dense_costs(node)["ram_bytes"] for node in group.producers) / ram_limit
+            costs.append(weights + outputs)
+        return np.maximum(costs, 1e-9)
+
+    def _widen_group(self, design: Design, group: int, limits: Limits) -> Design:
+        before = design.widths[:group]
+        after = design.widths[group + 1 :]
+
+        def with_width(width: float) -> Design | None:
+            return self._if_within(Design((*before, round(width), *after)), limits)
+
+        return _bisect(with_width, design.widths[group], self._widths.full[group]) or design
+
+    def _oversized_widths(
+        self, unit_cost_power: float, factors: Sequence[float], widening: float, *, with_ram: bool
+    ) -> tuple[int, ...]:
+        """The widths of the dense design for `widening` times the budget."""
+        limits = {
+            name: limit * (widening if with_ram or name != "ram_bytes" else 1) for name, limit in self._limits.items()
+        }
+        return (self.dense(unit_cost_power, factors, limits) or self.smallest_designs[0]).widths
+
+    def _leaves_room_for_weights(self, widths: tuple[int, ...]) -> bool:
+        """Whether these widths leave enough of the budget. A channel has a cost even when it has no weights."""
+        layers = self._prunable(self._widths.narrowed(widths)[0])
+        one_per_channel = {node.name: node.output_shape[-1] / node.weight_count for node in layers}
+        sparsity = 1 - sum(node.output_shape[-1] for node in layers) / sum(node.weight_count for node in layers)
+        pruning = self._options.replace(schedule=OneShot(0, sparsity), allocation=one_per_channel, min_density=0)
+        return load(self.usage(Design(widths, pruning)), without_ram(self._limits)) < _MAX_OVERHEAD

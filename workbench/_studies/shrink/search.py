@@ -11,6 +11,7 @@ import numpy as np
 
 from workbench._checks import whole_number
 from workbench._data.part import Samples
+from workbench._device.estimates import INSTRUCTIONS_MARGIN
 from workbench._network.budget import Budget, in_words, limits_of, load
 from workbench._network.metrics import functions_in
 from workbench._network.network import Network
@@ -38,7 +39,6 @@ _TRIALS_PER_ROUND = 4  # Fixed, so that every executor tries the same candidates
 _FINALISTS = 3
 _REFIT_SHARE = 1 / 3  # The share of the search, at its end, in which the best sparse trials may be refitted.
 _FRESH_SEED_FACTOR = 2  # Narrow models vary so much that three seeds can hardly ever tell a lead from luck.
-_INSTRUCTIONS_MARGIN = 1.06
 _TEACHER_LOSS_RATIO = 0.8
 """A network may teach if its loss is at most this share of its loss on shuffled targets."""
 
@@ -49,7 +49,7 @@ class ShrinkSearch:
     def __init__(self, experiment: Experiment, budget: Budget, trials: int, seeds: object, metric: object) -> None:
         limits = limits_of(budget)
         self._safe_limits: dict[str, float] = {
-            name: limit / (_INSTRUCTIONS_MARGIN if name == "instructions" else 1) for name, limit in limits.items()
+            name: limit / (INSTRUCTIONS_MARGIN if name == "instructions" else 1) for name, limit in limits.items()
         }
         self._original = original = experiment.replace(pruning=None, seed=0)
         self._holdout = Holdout(original)
@@ -101,7 +101,9 @@ class ShrinkSearch:
         smallest = [self._fitter.usage(design) for design in self._fitter.smallest_designs]
         if all(load(usage, limits) > 1 for usage in smallest):
             least = min(smallest, key=lambda usage: load(usage, limits))
-            margin = " Instructions are foretold, and so must be 6% under their limit." * ("instructions" in limits)
+            margin = ""
+            if "instructions" in limits:
+                margin = f" Instructions are foretold, and so must be {INSTRUCTIONS_MARGIN - 1:.0%} under their limit."
             raise ValueError(
                 f"no model of these layers can meet the budget: the smallest, with one channel in each and next to no "
                 f"weights, takes {in_words(least, self.results.limits)}.{margin}"
@@ -245,6 +247,7 @@ def _self_distilled(original: Experiment, validation: Samples) -> list[Experimen
 
 
 def default_metric(experiment: Experiment) -> str:
+    """The experiment's first metric; else the accuracy, or the loss for a regression or with class weights."""
     setup = setup_of(experiment)
     is_plain = setup.spec.classes is not None and setup.loss.class_weight is None
     return next(iter(setup.metrics), "accuracy" if is_plain else "loss")

@@ -1,4 +1,4 @@
-"""The candidates that `shrink` tries. Optuna makes the free choices, and the aim does the rest."""
+"""The candidates that `shrink` tries. Optuna makes the free choices, and the `BudgetFitter` does the rest."""
 
 from typing import Any, NamedTuple
 
@@ -7,42 +7,58 @@ from workbench._pruning.schedules import Cubic, OneShot, Schedule
 from workbench._studies.search_space import Sampler
 from workbench._studies.shrink.fit_to_budget import BudgetFitter, Design
 
-_CUTS_IN_A_RUN = 100
-_TRIES = 6
-_MOST_LEANING = 2.5
-_SPARSE_LOADS = (0.945, 0.97)
-"""A sparse trial that took less than the first share of the budget, or did not fit, is aimed anew at the second."""
-_USUAL: dict[str, Any] = {"thrift": 0.5, "teacher": False, "rate": 1.0}
-_USUAL_PRUNED = _USUAL | {"pattern": "unstructured", "times": 3.0, "tilt": 0.5, "start": 0.1, "end": 0.75}
-_FIRST_GUESSES: dict[bool, list[dict[str, Any]]] = {
-    False: [{}, {"thrift": 0.3, "rate": 2.0, "teacher": True}, {"thrift": 0.75, "rate": 2.0}, {"thrift": 0.0}],
+_CUTS_PER_RUN = 100
+_MAX_ATTEMPTS = 6
+_MAX_WIDTH_FACTOR = 2.5
+_MIN_SPARSE_LOAD = 0.945
+"""A sparse trial that took less than this share of the budget, or did not fit, is refitted."""
+_REFIT_LOAD = 0.97
+"""The share of the budget that a refitted candidate should take."""
+# Optuna draws the parameters in the order of their names, so a new name may change which candidates are tried.
+_DEFAULT_POINT: dict[str, Any] = {"unit_cost_power": 0.5, "teacher": False, "rate": 1.0}
+_DEFAULT_PRUNED_POINT = _DEFAULT_POINT | {
+    "pattern": "unstructured",
+    "widening": 3.0,
+    "weight_cost_power": 0.5,
+    "start": 0.1,
+    "end": 0.75,
+}
+_STARTING_POINTS: dict[bool, list[dict[str, Any]]] = {
+    False: [
+        {},
+        {"unit_cost_power": 0.3, "rate": 2.0, "teacher": True},
+        {"unit_cost_power": 0.75, "rate": 2.0},
+        {"unit_cost_power": 0.0},
+    ],
     True: [
         {},
         {"criterion": "wanda", "rate": 2.0},
-        {"times": 6.0, "criterion": "wanda", "rate": 2.0, "teacher": True},
+        {"widening": 6.0, "criterion": "wanda", "rate": 2.0, "teacher": True},
         {"pattern": "channel"},
-        {"times": 1.8, "thrift": 0.25, "rate": 2.0},
-        {"times": 4.0, "thrift": 0.75, "tilt": 0.8, "rate": 2.0, "teacher": True},
+        {"widening": 1.8, "unit_cost_power": 0.25, "rate": 2.0},
+        {"widening": 4.0, "unit_cost_power": 0.75, "weight_cost_power": 0.8, "rate": 2.0, "teacher": True},
     ],
 }
-"""By whether they are pruned. With few trials, a good start counts for more than the sampler."""
+"""The first dense (False) and pruned (True) points. With few trials, a good start counts for more than the sampler."""
 
 
 class Candidate(NamedTuple):
+    """A model to train: a design with its pruning schedule, its teacher and its learning rate."""
+
     widths: tuple[int, ...]
     pruning: Pruning | None
     has_teacher: bool
     lr_factor: float = 1.0
-    """Times the experiment's learning rate."""
+    """What the experiment's learning rate is multiplied by."""
 
 
 class CandidateSpace:
-    """Of the dense candidates or of the pruned ones. Each kind has a sampler of its own, so that neither is starved."""
+    """Proposes either dense or pruned candidates. Each kind has a sampler of its own, so that both get trials."""
 
     def __init__(
         self,
         fitter: BudgetFitter,
-        families: int,
+        groups: int,
         total_steps: int,
         seed: int,
         criterion: Any,
@@ -57,59 +73,72 @@ class CandidateSpace:
         self._criterion = criterion
         self._points = dict[int, dict[str, Any]]()
         criteria = ["magnitude", "wanda"] if criterion == "magnitude" else ["own"]
-        self._leanings = [f"width {family}" for family in range(families)]
-        patterns = ["unstructured"] * fitter.gains_from_sparsity + ["channel"] * bool(families)
+        self._width_names = [f"width {group}" for group in range(groups)]
+        patterns = ["unstructured"] if fitter.gains_from_sparsity else []
+        if groups:
+            patterns.append("channel")
 
-        def box(kinds: Any) -> dict[str, Any]:
-            floats = kinds.FloatDistribution
-            choices = kinds.CategoricalDistribution
-            free = {"thrift": floats(0.0, 1.0), "teacher": choices([False, True][: 1 + has_teacher])}
-            free |= {name: floats(1 / _MOST_LEANING, _MOST_LEANING, log=True) for name in self._leanings}
-            free["rate"] = floats(0.5, 4.0, log=True)
+        def distributions(optuna_types: Any) -> dict[str, Any]:
+            floats = optuna_types.FloatDistribution
+            choices = optuna_types.CategoricalDistribution
+            space = {"unit_cost_power": floats(0.0, 1.0), "teacher": choices([False, True] if has_teacher else [False])}
+            space |= {name: floats(1 / _MAX_WIDTH_FACTOR, _MAX_WIDTH_FACTOR, log=True) for name in self._width_names}
+            space["rate"] = floats(0.5, 4.0, log=True)
             if is_pruned:
-                free["criterion"] = choices(criteria)
-                free |= {"pattern": choices(patterns), "times": floats(1.3, 15.0, log=True), "tilt": floats(0.0, 1.0)}
-                free |= {"start": floats(0.0, 0.3), "end": floats(0.4, 0.85)}
-            return free
+                space["criterion"] = choices(criteria)
+                space |= {
+                    "pattern": choices(patterns),
+                    "widening": floats(1.3, 15.0, log=True),
+                    "weight_cost_power": floats(0.0, 1.0),
+                }
+                space |= {"start": floats(0.0, 0.3), "end": floats(0.4, 0.85)}
+            return space
 
-        usual: dict[str, Any] = (_USUAL_PRUNED if is_pruned else _USUAL) | dict.fromkeys(self._leanings, 1.0)
-        self._guesses = [usual | guess for guess in _FIRST_GUESSES[is_pruned]]
-        for guess in self._guesses:
-            guess["teacher"] &= has_teacher
-            for name, offered in {"pattern": patterns, "criterion": criteria}.items() if is_pruned else ():
-                guess[name] = guess[name] if guess.get(name) in offered else offered[0]
-        self._sampler = Sampler(box, seed, len(self._guesses))
+        default: dict[str, Any] = (_DEFAULT_PRUNED_POINT if is_pruned else _DEFAULT_POINT) | dict.fromkeys(
+            self._width_names, 1.0
+        )
+        self._starting_points = [default | point for point in _STARTING_POINTS[is_pruned]]
+        for point in self._starting_points:
+            point["teacher"] &= has_teacher
+            if is_pruned:
+                for name, offered in {"pattern": patterns, "criterion": criteria}.items():
+                    if point.get(name) not in offered:
+                        point[name] = offered[0]
+        self._sampler = Sampler(distributions, seed, len(self._starting_points))
 
-    def propose(self, number: int, known: dict[Candidate, float]) -> Candidate | None:
-        """One that is not `known`, which has the losses so far. None if it finds none."""
-        for _ in range(_TRIES):
-            point = self._sampler.ask(number, self._guesses.pop(0) if self._guesses else None)
+    def propose(self, number: int, losses: dict[Candidate, float]) -> Candidate | None:
+        """A candidate that is not yet among those in `losses`, or None if a few attempts find none."""
+        for _ in range(_MAX_ATTEMPTS):
+            point = self._sampler.ask(number, self._starting_points.pop(0) if self._starting_points else None)
             candidate = self._candidate(point, self._design(point))
             self._points[number] = point
-            if candidate is not None and candidate not in known:
+            if candidate is not None and candidate not in losses:
                 return candidate
-            self.tell(number, known.get(candidate, float("nan")) if candidate else float("nan"))
+            self.tell(number, losses.get(candidate, float("nan")) if candidate else float("nan"))
         return None
 
-    def refit(self, number: int, missed: Candidate, load: float) -> Candidate | None:
-        """How many channels die in training, and so what a sparse model takes, only its trial can tell."""
-        least, wanted = _SPARSE_LOADS
-        if missed.pruning is None or missed.pruning.pattern != "unstructured" or least <= load <= 1:
+    def refit(self, number: int, tried: Candidate, load: float) -> Candidate | None:
+        """A sparse trial's candidate, with its densities corrected by the `load` that it had once it was trained.
+
+        Only training shows how many channels die, and so what a sparse model takes.
+        """
+        if tried.pruning is None or tried.pruning.pattern != "unstructured" or _MIN_SPARSE_LOAD <= load <= 1:
             return None
         if (point := self._points.pop(number, None)) is None:
             return None
-        return self._candidate(point, self._fitter.thinned(missed.widths, point["tilt"], wanted / load))
+        design = self._fitter.prune_to_fit(tried.widths, point["weight_cost_power"], _REFIT_LOAD / load)
+        return self._candidate(point, design)
 
     def tell(self, number: int, loss: float) -> None:
         self._sampler.tell(number, loss)
 
     def _design(self, point: dict[str, Any]) -> Design | None:
-        shape = point["thrift"], [point[name] for name in self._leanings]
+        proportions = point["unit_cost_power"], [point[name] for name in self._width_names]
         if not self._is_pruned:
-            return self._fitter.dense(*shape)
+            return self._fitter.dense(*proportions)
         if point["pattern"] == "channel":
-            return self._fitter.by_channel(*shape, point["times"])
-        return self._fitter.sparse(*shape, point["times"], point["tilt"])
+            return self._fitter.by_channel(*proportions, point["widening"])
+        return self._fitter.sparse(*proportions, point["widening"], point["weight_cost_power"])
 
     def _candidate(self, point: dict[str, Any], design: Design | None) -> Candidate | None:
         if design is None or (self._is_pruned and design.pruning is None):
@@ -123,5 +152,5 @@ class CandidateSpace:
 
     def _schedule(self, point: dict[str, Any], sparsity: float) -> Schedule:
         start, end = (int(point[name] * self._total_steps) for name in ("start", "end"))
-        frequency = min(end - start, max(1, self._total_steps // _CUTS_IN_A_RUN))
+        frequency = min(end - start, max(1, self._total_steps // _CUTS_PER_RUN))
         return Cubic(start, end, sparsity, frequency=frequency) if end > start else OneShot(start, sparsity)

@@ -1,4 +1,4 @@
-"""A candidate's runs, scored as they would ship."""
+"""A candidate's runs, scored as they would be deployed: compacted and in int8."""
 
 import math
 from collections.abc import Mapping
@@ -32,36 +32,38 @@ def scored_in_int8(outcome: Outcome, holdout: Holdout) -> tuple[Outcome, Network
 
 @dataclass(eq=False)
 class Trial:
+    """A candidate and the results of its runs."""
+
     number: int
     candidate: Candidate
     variant: Variant
     metric: str
     limits: Mapping[str, float]
     results: dict[int, dict[str, float]] = field(default_factory=dict)
-    """By seed; empty for a run that failed."""
+    """Each run's metrics, by seed; empty for a run that failed."""
     network: Network | None = None
-    """The best that fits among its runs, on fresh seeds too."""
+    """The best network that fits among its runs, including those on fresh seeds."""
     best_metrics: dict[str, float] = field(default_factory=dict)
-    """That network's figures."""
+    """The scores and costs of that network."""
     best_seed: int = 0
     best_warnings: tuple[str, ...] = ()
 
     def keep_if_best(self, outcome: Outcome, network: Network | None, seed: int) -> None:
-        figures = outcome.metrics
-        if network is None or load(figures, self.limits) > 1 or math.isnan(figures[self.metric]):
+        metrics = outcome.metrics
+        if network is None or load(metrics, self.limits) > 1 or math.isnan(metrics[self.metric]):
             return
-        if not self.best_metrics or as_loss(self.metric, figures[self.metric] - self.best_metrics[self.metric]) < 0:
-            self.best_metrics = figures
+        if not self.best_metrics or as_loss(self.metric, metrics[self.metric] - self.best_metrics[self.metric]) < 0:
+            self.best_metrics = metrics
             self.network = network
             self.best_seed = seed
             self.best_warnings = outcome.warnings
 
     def mean(self, name: str) -> float:
-        results = [it for _, it in sorted(self.results.items())]
-        return fmean(it.get(name, math.nan) for it in results) if results else math.nan
+        results = [run for _, run in sorted(self.results.items())]
+        return fmean(run.get(name, math.nan) for run in results) if results else math.nan
 
     def maximum(self, name: str) -> float | None:
-        return max((it[name] for it in list(self.results.values()) if name in it), default=None)
+        return max((run[name] for run in list(self.results.values()) if name in run), default=None)
 
     @property
     def has_finished(self) -> bool:
@@ -69,8 +71,8 @@ class Trial:
 
     @property
     def fits(self) -> bool:
-        """On every seed that it has been tried on."""
-        return self.has_finished and all(load(it, self.limits) <= 1 for it in list(self.results.values()))
+        """Whether it fits on every seed that it has been tried on."""
+        return self.has_finished and all(load(run, self.limits) <= 1 for run in list(self.results.values()))
 
     @property
     def loss(self) -> float:

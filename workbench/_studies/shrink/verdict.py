@@ -16,13 +16,13 @@ from workbench._studies.statistics import score_name
 from workbench._studies.sweep import comparison_of, scores_of
 from workbench._studies.verdicts import compare_in_words
 
-_MOST_WIDTHS = 8
+_MAX_WIDTHS_SHOWN = 8
 
 
 def widths_of(graph: Graph) -> str:
-    """Of all its layers with weights but the last, or nothing if they are too many to read."""
+    """The widths of the hidden layers, such as "64-32"; empty if they are too many to read."""
     hidden = graph.weighted[:-1]
-    return "-".join(str(node.output_shape[-1]) for node in hidden) if len(hidden) <= _MOST_WIDTHS else ""
+    return "-".join(str(node.output_shape[-1]) for node in hidden) if len(hidden) <= _MAX_WIDTHS_SHOWN else ""
 
 
 def size_in_words(network: Network) -> str:
@@ -31,32 +31,33 @@ def size_in_words(network: Network) -> str:
     return f"widths {widths}, {weights}" if widths else weights
 
 
-def _described(trial: Trial) -> str:
+def _size_of(trial: Trial) -> str:
     assert trial.network is not None
     return size_in_words(trial.network)
 
 
-def _score(column: str, value: float) -> str:
+def _score_text(column: str, value: float) -> str:
     return f"{value:.1%}" if is_share(score_name(column)) else f"{value:.4g}"
 
 
 def describe_size(best: Trial, limits: Mapping[str, int], *, original_fits: bool) -> str:
+    """What kind of model won, and what it takes of the budget."""
     takes = f"It takes {in_words(best.best_metrics, limits)}."
     if original_fits:
         return f"The original fits already, so nothing was searched. {takes}"
     kind = "plain dense"
     if best.candidate.pruning is not None:
         kind = "pruned by channel" if best.candidate.pruning.pattern == "channel" else "sparse"
-    return f"The best model that fits is {kind}: {_described(best)}. {takes}"
+    return f"The best model that fits is {kind}: {_size_of(best)}. {takes}"
 
 
 def describe_scores(best: Trial, samples: str, confirmation: Confirmation | None, *, original_fits: bool) -> list[str]:
-    """Every figure is from the held-out samples. `confirmation` is None unless it is complete."""
+    """How good the winner is on the held-out samples. `confirmation` is None unless it is complete."""
     column = on_test(best.metric)
     if math.isnan(best.best_metrics[column]):  # as when those samples lack a class
         column = "test_loss"
     headline = (
-        f"In int8 its {title_of(score_name(column))} is {_score(column, best.best_metrics[column])} "
+        f"In int8 its {title_of(score_name(column))} is {_score_text(column, best.best_metrics[column])} "
         f"on {samples} that had no part in any choice."
     )
     if original_fits:
@@ -65,7 +66,7 @@ def describe_scores(best: Trial, samples: str, confirmation: Confirmation | None
         return [headline, "Its lead over the other trials is not confirmed on fresh seeds."]
     if (original := confirmation.mean("original", column)) is not None:
         seeds = counted(len(confirmation.scores("original", column)), "fresh seed")
-        headline += f" The original has {_score(column, original)} there, as the mean of {seeds}."
+        headline += f" The original has {_score_text(column, original)} there, as the mean of {seeds}."
     return [headline, _against_dense(best, confirmation, column)]
 
 
@@ -73,9 +74,8 @@ def _against_dense(best: Trial, confirmation: Confirmation, column: str) -> str:
     if (narrow := confirmation.winners.get("narrow")) is None:
         return "No dense model was found that fits."
     if narrow is not best:
-        rival = (
-            f"The best dense model that fits ({_described(narrow)}) has {_score(column, narrow.best_metrics[column])}."
-        )
+        score = _score_text(column, narrow.best_metrics[column])
+        rival = f"The best dense model that fits ({_size_of(narrow)}) has {score}."
         lead = comparison_of(confirmation.sweep, "best", "narrow", column, ("the pruned model", "the dense one"))
         return f"{rival} On fresh seeds, {lead}"
     verdict = "No pruned model did better, so pruning is not worth it here."

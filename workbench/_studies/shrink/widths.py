@@ -17,17 +17,17 @@ from workbench._network.predicting import graph_of
 from workbench._ops.containers import Sequential, lay_out, with_ops_of, written_down
 
 
-class Family(NamedTuple):
-    """Channels that the same layers make, and so one width to choose."""
+class ChannelGroup(NamedTuple):
+    """Channels that the same layers produce, and so one width to choose."""
 
     units: Units
-    """The strongest first."""
-    makers: list[Node]
-    readers: list[Node]
+    """The channels, those with the largest weights first."""
+    producers: list[Node]
+    consumers: list[Node]
 
 
 class Widths:
-    """A `Sequential` gets smaller layers. A `Network` keeps its strongest channels, with their weights."""
+    """Narrows a model. A `Sequential` gets smaller layers, and a `Network` keeps its strongest channels."""
 
     def __init__(self, model: Sequential | Network, input_shape: Shape, frozen: Collection[str]) -> None:
         self._model = model
@@ -37,31 +37,33 @@ class Widths:
         )
         self._channels = channels = trace_channels(graph)
         count = len(channels.fixed)
-        stays = channels.fixed.copy()
+        is_fixed = channels.fixed.copy()
         for name in frozen:
-            stays[channels.inputs(graph[name])] = stays[channels.outputs[name]] = True
-        made, read, strengths = np.zeros((3, len(graph.weighted), count))
-        for place, node in enumerate(graph.weighted):
+            is_fixed[channels.inputs(graph[name])] = is_fixed[channels.outputs[name]] = True
+        produced, consumed, strengths = np.zeros((3, len(graph.weighted), count))
+        for index, node in enumerate(graph.weighted):
             rows = np.abs(self._params[node.name][Buffer.WEIGHTS]).reshape(node.output_shape[-1], -1).mean(axis=1)
-            made[place] = np.bincount(channels.outputs[node.name], minlength=count)
-            read[place] = np.bincount(channels.inputs(node), minlength=count)
-            strengths[place] = np.bincount(channels.outputs[node.name], rows / (rows.mean() or 1), count)
-        by_makers: dict[bytes, list[int]] = {}
+            produced[index] = np.bincount(channels.outputs[node.name], minlength=count)
+            consumed[index] = np.bincount(channels.inputs(node), minlength=count)
+            strengths[index] = np.bincount(channels.outputs[node.name], rows / (rows.mean() or 1), count)
+        by_producers: dict[bytes, list[int]] = {}
         for unit in np.argsort(-strengths.sum(axis=0), kind="stable").tolist():
-            if not stays[unit] and made[:, unit].any():
-                by_makers.setdefault(made[:, unit].tobytes(), []).append(unit)
-        self.families = []
-        for units in sorted(by_makers.values(), key=min):
+            if not is_fixed[unit] and produced[:, unit].any():
+                by_producers.setdefault(produced[:, unit].tobytes(), []).append(unit)
+        self.groups = []
+        for units in sorted(by_producers.values(), key=min):
             layers = (
-                [graph.weighted[it] for it in np.flatnonzero(counts[:, units].any(axis=1))] for counts in (made, read)
+                [graph.weighted[index] for index in np.flatnonzero(counts[:, units].any(axis=1))]
+                for counts in (produced, consumed)
             )
-            self.families.append(Family(np.array(units), *layers))
-        self.full = tuple(len(family.units) for family in self.families)
+            self.groups.append(ChannelGroup(np.array(units), *layers))
+        self.full = tuple(len(group.units) for group in self.groups)
 
     def narrowed(self, widths: Sequence[int]) -> tuple[Graph, Params]:
+        """The graph and the parameters with each group cut to its width."""
         kept = np.ones(len(self._channels.fixed), bool)
-        for family, width in zip(self.families, widths, strict=True):
-            kept[family.units[width:]] = False
+        for group, width in zip(self.groups, widths, strict=True):
+            kept[group.units[width:]] = False
         return narrowed_to(self.graph, self._params, self._channels, kept)
 
     def model(self, widths: Sequence[int]) -> Sequential | Network:
