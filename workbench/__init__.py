@@ -28,9 +28,9 @@ from workbench._training.task import interrupted
 
 if TYPE_CHECKING:
     from workbench import interop
+    from workbench._progress.terminal import set_palette
     from workbench._views.figures import plot_runs
     from workbench._views.inspector import Inspector
-    from workbench._views.terminal import set_palette
     from workbench._views.tuner.tuner import Tuner
 
 __all__ = [
@@ -84,7 +84,7 @@ __all__ = [
 _VIEWS = {
     "plot_runs": "workbench._views.figures",
     "Inspector": "workbench._views.inspector",
-    "set_palette": "workbench._views.terminal",
+    "set_palette": "workbench._progress.terminal",
     "Tuner": "workbench._views.tuner.tuner",
 }
 

@@ -9,7 +9,7 @@ import pytest
 import workbench as wb
 from tests.studies import small
 from workbench import nn, optim
-from workbench._data.dataset import with_test_from_validation
+from workbench._data.variants import with_test_from_validation
 
 pytest.importorskip("optuna")
 BUDGET = wb.Budget(multiplies=150)

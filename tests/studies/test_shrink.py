@@ -13,7 +13,7 @@ from tests.device.building import measured
 from tests.training import cases, tasks
 from tests.views.tuner.helpers import until
 from workbench import Buffer, nn, optim
-from workbench._data.dataset import with_test_from_validation
+from workbench._data.variants import with_test_from_validation
 from workbench._studies.shrink.result import results_of
 from workbench._studies.shrink.widths import Widths
 

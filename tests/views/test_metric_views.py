@@ -8,8 +8,8 @@ import pytest
 import workbench as wb
 from tests.training.tasks import experiment, outcome, trained
 from tests.views.tuner import helpers
-from workbench._views.progress_widget import ProgressPanel
-from workbench._views.terminal import TerminalView
+from workbench._progress.progress_widget import ProgressPanel
+from workbench._progress.terminal import TerminalView
 
 ODD = "<b>$\\x{$"
 METRICS = ["worst_recall", {ODD: lambda y, outputs: -12.5}]

@@ -6,9 +6,9 @@ import IPython
 import IPython.display
 
 from tests.views.test_terminal import BATCH, LINE, ROW, SUPERBATCH
-from workbench._views import progress, progress_widget
-from workbench._views.progress_widget import ProgressPanel
-from workbench._views.terminal import TerminalView
+from workbench._progress import default_views, progress_widget
+from workbench._progress.progress_widget import ProgressPanel
+from workbench._progress.terminal import TerminalView
 
 
 def text_of(panel):
@@ -70,13 +70,13 @@ def test_a_saved_notebook_keeps_the_same_text_whatever_happened():
 def test_a_script_and_ipython_in_a_terminal_get_text(monkeypatch):
     for shell in (None, types.SimpleNamespace()):
         monkeypatch.setattr(IPython, "get_ipython", lambda shell=shell: shell)
-        assert isinstance(progress.default_view(10), TerminalView)
+        assert isinstance(default_views.default_view(10), TerminalView)
 
 
 def test_a_notebook_gets_the_widget(monkeypatch):
     shown = []
     monkeypatch.setattr(IPython.display, "display", shown.append)
-    monkeypatch.setattr(progress, "in_notebook", lambda: True)
-    view = progress.default_view(10)
+    monkeypatch.setattr(default_views, "in_notebook", lambda: True)
+    view = default_views.default_view(10)
     assert shown == [view.widget]
     assert len(view.widget.children) == 1, "a blocking run must show no Stop button"

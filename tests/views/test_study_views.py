@@ -6,9 +6,9 @@ import pytest
 import workbench as wb
 from tests.studies import small
 from workbench import optim
-from workbench._studies.progress import StudyReport
-from workbench._views import progress
-from workbench._views.terminal import StudyText
+from workbench._progress import default_views
+from workbench._progress.study_report import StudyReport
+from workbench._progress.terminal import StudyText
 
 
 def legend(figure):
@@ -87,7 +87,7 @@ def test_a_terminal_line_rewrites_itself(monkeypatch):
 
 def test_in_a_notebook_the_panel_has_a_stop_button_and_escapes_labels(monkeypatch):
     shown = []
-    monkeypatch.setattr(progress, "in_notebook", lambda: True)
+    monkeypatch.setattr(default_views, "in_notebook", lambda: True)
     monkeypatch.setattr("IPython.display.display", shown.append)
     result = wb.sweep(small.endless(), {"dense": None, "<b>bold</b>": small.cubic()}, background=True)
     text, bar, button = shown[0].children

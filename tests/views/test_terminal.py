@@ -7,8 +7,8 @@ import pytest
 import rich.console
 
 import workbench as wb
-from workbench._views import terminal
-from workbench._views.terminal import TerminalView
+from workbench._progress import terminal
+from workbench._progress.terminal import TerminalView
 
 BATCH = wb.BatchReport(superbatch=3, batches_done=117, batches=468, samples_per_second=250_000.0, seconds_left=1.5)
 SUPERBATCH = wb.SuperbatchReport(

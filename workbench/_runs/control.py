@@ -49,7 +49,7 @@ def start(
             _note(record, options, [_MIXED_ARITHMETIC])
         _say(record)
         if progress is True and (is_new or not record.complete):
-            from workbench._views.progress import default_view
+            from workbench._progress.default_views import default_view
 
             stop = (lambda: record.task.stop()) if background else None
             options.report = options.view = default_view(record.setup.steps.superbatches, stop=stop)

@@ -16,7 +16,7 @@ from workbench._extras import pd
 from workbench._network.budget import live_counts
 from workbench._network.metrics import MetricsLike, checked_metrics, recalls
 from workbench._network.network import Network
-from workbench._network.predicting import graph_of, judged, spec_of_network
+from workbench._network.predicting import evaluate_network, graph_of, spec_of_network
 from workbench._network.predictions import Predictions
 from workbench._network.quantized import QuantizedNetwork
 from workbench._notices import counted, free_name, warn
@@ -46,16 +46,12 @@ class Comparison:
         labels = pd.Index(list(rows), name="label", tupleize_cols=False)
         self.table = pd.DataFrame(list(rows.values()), index=labels)
         classes = pd.Index(() if self._spec.classes is None else self._spec.classes, name="class")
-        class_recalls = [
-            recalls(self._targets, predicted) if len(classes) else () for predicted in predictions.values()
-        ]
+        class_recalls = [recalls(self._targets, each) if len(classes) else () for each in predictions.values()]
         self.by_class = pd.DataFrame(np.transpose(class_recalls), index=classes, columns=labels)
-        self._differs = {label: self._differences(predicted) for label, predicted in predictions.items()}
+        self._differs = {label: self._differences(each) for label, each in predictions.items()}
         changed_rows = np.flatnonzero(np.any(list(self._differs.values()), axis=0))
         columns = {free_name("y", predictions.__contains__): self._targets}
-        columns |= {
-            label: predicted.guesses if len(classes) else predicted.outputs for label, predicted in predictions.items()
-        }
+        columns |= {label: each.predicted if len(classes) else each.outputs for label, each in predictions.items()}
         self.changed = pd.DataFrame({name: self._class_names(column[changed_rows]) for name, column in columns.items()})
         self.changed.index = pd.Index(changed_rows, name="sample") if index is None else index[changed_rows]
 
@@ -63,7 +59,7 @@ class Comparison:
         """Which samples a network labels otherwise than the first network does."""
         if self._spec.classes is None:
             return np.zeros(len(self._targets), bool)
-        differs = predictions.guesses != next(iter(self._predictions.values())).guesses
+        differs = predictions.predicted != next(iter(self._predictions.values())).predicted
         return np.asarray(differs.reshape(len(differs), -1).any(axis=1))
 
     def _class_names(self, targets: NDArray[Any]) -> Any:
@@ -80,13 +76,13 @@ class Comparison:
         if self._spec.classes is None:
             return plot_errors(
                 self._targets,
-                {label: predicted.outputs for label, predicted in self._predictions.items()},
+                {label: each.outputs for label, each in self._predictions.items()},
                 self._spec,
                 figure,
             )
         is_right = {
-            label: (predicted.guesses == self._targets).reshape(len(self._targets), -1).all(axis=1)
-            for label, predicted in self._predictions.items()
+            label: (each.predicted == self._targets).reshape(len(self._targets), -1).all(axis=1)
+            for label, each in self._predictions.items()
         }
         is_multilabel = self._spec.is_multilabel
         counts = (
@@ -131,7 +127,7 @@ def compare(networks: Networks, x: Any, y: Any, *, metrics: MetricsLike = ()) ->
     warnings = dict[str, None]()
     for label, network in networks.items():
         with blaming(f"networks[{label!r}]"):
-            scores, predictions[label], messages = judged(network, spec, x, y, metrics)
+            (scores, messages), predictions[label] = evaluate_network(network, spec, x, y, metrics)
         rows[label] = scores | live_counts(network)
         warnings |= dict.fromkeys(messages)
     for message in warnings:

@@ -1,23 +1,18 @@
 """The samples by which a study chooses its winner, and those on which it then scores it."""
 
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 
-from workbench._data.dataset import Dataset, samples_for_test, samples_of, with_test_from_validation
-from workbench._data.part import Samples
-from workbench._network.metrics import measured
-from workbench._network.predicting import graph_of
-from workbench._network.predictions import Predictions, head_of
+from workbench._data.dataset import Dataset, samples_for_test, samples_of
+from workbench._data.variants import with_test_from_validation
 from workbench._network.quantized import QuantizedNetwork
 from workbench._notices import counted
 from workbench._runs.experiment import Experiment, record_of, setup_of
 from workbench._studies.worker import Outcome
-from workbench._training.scoring import pieces
-from workbench._training.setup import Setup
+from workbench._training.evaluation import score_quantized, score_samples
 
-_CHUNK_SIZE = 4096
+_SAMPLES_COMPARED = 4096
 
 
 class Holdout:
@@ -54,14 +49,14 @@ class Holdout:
         if outcome.run is None or outcome.status != "finished":
             return outcome
         record = record_of(outcome.run)
-        scores, _ = record.setup.scores(record.latest.state.params, *self.parts["test"])
+        scores, _ = score_samples(record.setup, record.latest.state.params, *self.parts["test"])
         return replace(outcome, metrics=outcome.metrics | {on_test(name): value for name, value in scores.items()})
 
     def int8_scores(self, quantized: QuantizedNetwork) -> dict[str, float]:
         return {
             f"{part}_{name}": value
             for part, (samples, y) in self.parts.items()
-            for name, value in int8_scores(quantized, self._setup, samples, y).items()
+            for name, value in score_quantized(self._setup, quantized, samples, y).values.items()
         }
 
 
@@ -71,16 +66,7 @@ def has_own_test(data: Dataset) -> bool:
         return False
     x, y = data.validation
     test_x, test_y = data.test
-    return not (np.array_equal(y, test_y) and np.array_equal(x[:_CHUNK_SIZE], test_x[:_CHUNK_SIZE]))
-
-
-def int8_scores(quantized: QuantizedNetwork, setup: Setup, samples: Samples, y: Any) -> dict[str, float]:
-    """The loss, the accuracy and the metrics, on the scales of a run's history."""
-    outputs = np.concatenate([quantized.predict(chunk.source[chunk.rows]) for chunk in pieces(samples, _CHUNK_SIZE)])
-    predictions = Predictions(setup.spec, outputs, head_of(graph_of(quantized), setup.spec))
-    weights = setup.validation_rule(setup.ending()).weights
-    scores = {"loss": predictions.loss(samples.targets, weights), "accuracy": predictions.accuracy(samples.targets)}
-    return scores | measured(setup.metrics, y, samples.targets, predictions)[0]
+    return not (np.array_equal(y, test_y) and np.array_equal(x[:_SAMPLES_COMPARED], test_x[:_SAMPLES_COMPARED]))
 
 
 def on_test(column: str) -> str:

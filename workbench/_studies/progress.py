@@ -2,35 +2,12 @@
 
 import time
 from collections.abc import Callable
-from dataclasses import dataclass, replace
-from typing import Protocol
+from dataclasses import replace
 
-from workbench._studies.plan import Job, Label
-
-
-@dataclass(frozen=True)
-class StudyReport:
-    """Where a study stands. `label`, `seed` and `status` are those of the run that ended last."""
-
-    runs_done: int
-    runs: int
-    failed: int = 0
-    label: Label | None = None
-    seed: int | None = None
-    status: str | None = None
-    total_seconds: float = 0.0
-    seconds_left: float | None = None
-
+from workbench._progress.study_report import StudyReport, StudyView
+from workbench._studies.plan import Job
 
 Progress = bool | Callable[[StudyReport], object]
-
-
-class View(Protocol):
-    """What shows a study's progress: text or a widget."""
-
-    def update(self, report: StudyReport, share_done: float, compiling: bool) -> None: ...
-
-    def close(self, report: StudyReport, status: str, verdict: str) -> None: ...
 
 
 class Tally:
@@ -41,7 +18,7 @@ class Tally:
             raise TypeError(f"progress ({progress!r}) must be True, False or a function")
         self.report = StudyReport(0, runs)
         self._progress = progress
-        self.view: View | None = None
+        self.view: StudyView | None = None
         self._ended: set[Job] = set()
         self._trained = 0
         self._began = time.perf_counter()
@@ -49,7 +26,7 @@ class Tally:
     def show(self, title: str, *, stop: Callable[[], None] | None) -> None:
         """Open the default view. Call this in the user's thread, so that it appears under the right cell."""
         if self._progress is True:
-            from workbench._views.progress import default_study_view
+            from workbench._progress.default_views import default_study_view
 
             self.view = default_study_view(title, stop=stop)
         self._began = time.perf_counter()

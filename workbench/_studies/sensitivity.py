@@ -22,8 +22,9 @@ from workbench._pruning.pruning import NM, Block, Pruning
 from workbench._pruning.schedules import OneShot
 from workbench._studies.progress import Progress, Tally
 from workbench._studies.statistics import as_loss
+from workbench._training.backends.graph import GraphBackend
+from workbench._training.evaluation import score_validation
 from workbench._training.frozen_session import FrozenSession, checked_model, setup_on
-from workbench._training.graph_setup import GraphSetup
 from workbench._training.setup import Setup
 from workbench._training.torch_model import TorchModel
 
@@ -112,7 +113,7 @@ def _least_harm(tried: Doubles, harms: Doubles, sizes: Any, wanted: float) -> Do
 
 def _without_channels(setup: Setup, params: Params, name: str, sparsity: float) -> dict[str, Marks] | None:
     """Masks by which nothing reads that share of the layer's channels, or those tied to them. None if all must stay."""
-    graph = setup.channel_graph
+    graph = setup.backend.channel_graph
     assert graph is not None
     if name not in (node.name for node in graph.weighted):
         return None
@@ -137,7 +138,7 @@ def _masks(setup: Setup, params: Params, name: str, sparsity: float) -> Mapping[
     if setup.pruning.pattern == "channel":
         return _without_channels(setup, params, name, sparsity)
     alone = setup.pruning.replace(schedule=OneShot(0, sparsity))
-    graph = setup.graph if isinstance(setup, GraphSetup) else None
+    graph = setup.backend.graph if isinstance(setup.backend, GraphBackend) else None
     pruner = Pruner(alone, graph, {name: params[name][Buffer.MASK]}, total_steps=1, seed=0)
     return pruner.edit(FrozenSession(setup, params), 0, np.empty(0, np.int64)).masks
 
@@ -172,7 +173,7 @@ def sensitivity(
     if len(setup.metrics) > 1 or (built_in == "accuracy" and data.classes is None):
         raise ValueError(f"metric ({metric!r:.60}) must be one metric that suits the task, {setup.spec.task}")
     setup = replace(setup, pruning=Pruning(OneShot(0, 0.5), pattern=pattern))
-    params = setup.initial_state().params
+    params = setup.backend.initial_state().params
     levels = _checked_sparsities(sparsities, pattern)
     layers = [name for name in setup.layer_sizes if pattern != "channel" or _masks(setup, params, name, 0) is not None]
     if not layers:
@@ -180,7 +181,7 @@ def sensitivity(
     warnings = dict[str, None]()
 
     def scores(params: Params) -> dict[str, float]:
-        values, messages = setup.validate(params)
+        values, messages = score_validation(setup, params)
         warnings.update(dict.fromkeys(messages))
         return {f"val_{name}": value for name, value in values.items()}
 

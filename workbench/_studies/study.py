@@ -79,7 +79,7 @@ class Study:
         notices = dict[str, None]()
         for job in {(job.label, job.variant.base): job for job in self._plan.jobs()}.values():
             setup = setup_of(job.experiment(self._plan.bases))
-            setup.prepare_costs()
+            setup.backend.prepare_costs()
             notices |= dict.fromkeys(f"{job.label!r}: {message}" for message in setup.start_warnings())
         for message in notices:
             self._warn(message)

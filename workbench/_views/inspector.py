@@ -40,7 +40,7 @@ class Inspector:
         record = record_of(run)
         self._history = run.layer_history
         self._params = record.latest.state.params
-        self._alive, costs = record.setup.alive(self._params), record.setup.costs(self._params)
+        self._alive, costs = record.setup.alive(self._params), record.setup.backend.costs(self._params)
         self._multiplies = dict.fromkeys(self._alive, 0) | costs.multiplies if costs else None
         names = list(self._alive)
         pruner = record.setup.pruner

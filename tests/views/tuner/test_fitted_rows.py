@@ -8,7 +8,7 @@ import pytest
 import workbench as wb
 from tests.views.tuner.helpers import press, row, small_experiment, text, train
 from workbench import nn
-from workbench._data.dataset import with_test_from_validation
+from workbench._data.variants import with_test_from_validation
 from workbench._runs.experiment import record_of
 from workbench._views.tuner.jobs import files, studies
 from workbench._views.tuner.model import run_list

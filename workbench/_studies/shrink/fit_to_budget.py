@@ -22,7 +22,7 @@ from workbench._pruning.pruning import Pruning
 from workbench._pruning.schedules import OneShot
 from workbench._runs.experiment import Experiment, setup_of
 from workbench._studies.shrink.widths import Widths
-from workbench._training.graph_setup import GraphSetup
+from workbench._training.backends.graph import GraphBackend
 
 _T = TypeVar("_T")
 Limits = Mapping[str, float]
@@ -99,7 +99,7 @@ class BudgetFitter:
 
     def __init__(self, widths: Widths, limits: Limits, options: Pruning, original: Experiment) -> None:
         setup = setup_of(original)
-        assert isinstance(setup, GraphSetup)
+        assert isinstance(setup.backend, GraphBackend)
         self._setup = setup
         self._widths = widths
         self._limits = limits
@@ -116,7 +116,7 @@ class BudgetFitter:
             if design.pruning is not None:
                 self._prune(graph, params, design.pruning)
             network = for_data(graph, params, self._setup.data)
-            network.encoder = self._setup.encoder
+            network.encoder = self._setup.backend.encoder
             self._usages[design] = usage_of(network)
         return self._usages[design]
 

@@ -31,6 +31,7 @@ from workbench._studies.shrink.widths import Widths
 from workbench._studies.study import Study
 from workbench._studies.sweep import Sweep, add_outcome, scores_of
 from workbench._studies.worker import Outcome
+from workbench._training.evaluation import score_samples
 from workbench._training.optimizers import top_rate, with_top_rate
 from workbench._training.scoring import pieces
 from workbench._training.torch_model import TorchModel
@@ -257,7 +258,8 @@ def _checked_metric(plan: StudyPlan, holdout: Holdout, metric: object) -> str:
     setup = setup_of(plan.bases[0])
     column = plan.checked_score("metric", metric or default_metric(plan.bases[0]))
     if (name := column.removeprefix("val_")) in setup.metrics and name not in functions_in(setup.metrics):
-        for message in setup.scores(setup.initial_state().params, *holdout.parts["val"])[1]:
+        params = setup.backend.initial_state().params
+        for message in score_samples(setup, params, *holdout.parts["val"]).warnings:
             if repr(name) in message:
                 raise ValueError(f"metric ({name!r}) cannot choose a model. {message}")
     return column
@@ -292,7 +294,7 @@ def shrink(
             "experiment.model must be a Sequential or a Network, since a TorchModel has no footprint and cannot "
             "leave as C; import the module with wb.interop.from_torch"
         )
-    setup_of(experiment).check_trainable()
+    setup_of(experiment).backend.check_trainable()
     search = ShrinkSearch(experiment, budget, whole_number("trials", trials, minimum=2), seeds, metric)
     study = Study(search.plan, search.planned_runs, executor=executor, directory=directory, progress=progress)
     result = Shrunk(search.results, study)

@@ -37,8 +37,8 @@ class Tuner:
         if not isinstance(experiment, Experiment):
             hint = "; pass run.experiment" if isinstance(experiment, Run) else ""
             raise TypeError(f"experiment ({experiment!r:.60}) must be an Experiment{hint}")
-        setup_of(experiment).check_trainable()
-        setup_of(experiment).prepare_costs()
+        setup_of(experiment).backend.check_trainable()
+        setup_of(experiment).backend.prepare_costs()
         # Colab is reported to hold back widget updates that come from threads.
         self._state = TunerState(experiment, directory, Objective.of(experiment, budget, metric), foreground=in_colab())
         self._panel = Panel(self._state)

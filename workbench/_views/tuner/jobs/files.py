@@ -12,8 +12,8 @@ from workbench._network.metrics import title_of
 from workbench._network.network import quantize_quietly
 from workbench._network.quantized import QuantizedNetwork, warnings_of
 from workbench._runs.experiment import setup_of
-from workbench._studies.holdout import int8_scores
 from workbench._studies.statistics import score_name
+from workbench._training.evaluation import score_quantized
 from workbench._training.torch_model import TorchModel
 from workbench._views.tuner.jobs.single_run import submit
 from workbench._views.tuner.model.findings import write_report
@@ -100,5 +100,5 @@ def _int8_score(entry: Entry, quantized: QuantizedNetwork, column: str) -> str:
     if entry.fit is not None and entry.fit.scores:
         return f"In int8 its {title_of(score_name(column))} is {shown} on {entry.fit.samples}."
     setup = setup_of(entry.run.experiment)
-    scores = int8_scores(quantized, setup, samples_of(setup.data)[1], setup.data.validation[1])
+    scores = score_quantized(setup, quantized, samples_of(setup.data)[1], setup.data.validation[1]).values
     return f"In int8 its {title} is {score_text(column, scores[score_name(column)])}, against {shown} in float."

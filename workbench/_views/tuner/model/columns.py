@@ -108,7 +108,7 @@ def cells(state: TunerState, entry: Entry) -> list[Cell]:
 def settings_text(entry: Entry) -> str:
     if not entry.is_fitted:
         return describe(entry.pruning)
-    graph = record_of(entry.run).setup.channel_graph
+    graph = record_of(entry.run).setup.backend.channel_graph
     sizes = widths_of(graph) if graph else ""
     shape = f"from widths {sizes}" if sizes else "with widths of its own"
     if entry.pruning is None:

@@ -118,6 +118,6 @@ class SchedulePreview:
             cuts = cuts[:, np.linspace(0, cuts.shape[1] - 1, _MAX_CUTS_DRAWN).round().astype(int)]
         # A staircase: the masks hold between cuts.
         steps = np.concatenate([[0], np.repeat(cuts[0], 2), [experiment.total_steps]])
-        alive_at_start = [np.count_nonzero(mask) for mask in setup_of(experiment).start_masks().values()]
+        alive_at_start = [np.count_nonzero(mask) for mask in setup_of(experiment).backend.start_masks().values()]
         levels = np.repeat(np.concatenate([setup_of(experiment).sparsity(np.array([alive_at_start])), cuts[1]]), 2)
         return cls(np.array([steps, levels]), list(preview.warnings), preview.final_sparsity)

@@ -48,8 +48,10 @@ class Forecast:
 
 
 def _costs_after_cut(setup: Setup, pruning: Pruning) -> dict[str, float]:
-    setup, params = replace(setup, pruning=pruning), setup.initial_state().params
+    setup, params = replace(setup, pruning=pruning), setup.backend.initial_state().params
     assert setup.pruner is not None
-    costs = setup.costs(setup.edited(params, setup.pruner.edit(FrozenSession(setup, params), 0, np.empty(0, np.int64))))
+    costs = setup.backend.costs(
+        setup.edited(params, setup.pruner.edit(FrozenSession(setup, params), 0, np.empty(0, np.int64)))
+    )
     assert costs is not None
     return {"multiplies": sum(costs.multiplies.values()), **costs.footprint}

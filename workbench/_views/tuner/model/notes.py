@@ -5,8 +5,8 @@ import html
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
+from workbench._progress.study_report import StudyReport
 from workbench._runs.experiment import Experiment
-from workbench._studies.progress import StudyReport
 from workbench._training.reports import BatchReport, SuperbatchReport
 
 

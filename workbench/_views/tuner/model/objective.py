@@ -26,7 +26,7 @@ class Objective:
         if not isinstance(budget, Budget | None):
             raise TypeError(f"budget ({budget!r:.60}) must be a Budget, such as Budget(flash_bytes=16_000), or None")
         setup = setup_of(experiment)
-        known = setup.costs(setup.initial_state().params)
+        known = setup.backend.costs(setup.backend.initial_state().params)
         costs = () if known is None else tuple(UNITS) if known.footprint else ("multiplies",)
         if budget is not None and not limits_of(budget).keys() <= set(costs):
             why = "from_torch cannot read its module" if known is None else "it is too large for the C"

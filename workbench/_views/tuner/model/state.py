@@ -9,7 +9,7 @@ from workbench._disk import PathLike
 from workbench._forking import repair_after_fork
 from workbench._notices import listed
 from workbench._runs.experiment import Experiment, setup_of, with_pruning
-from workbench._training.graph_setup import GraphSetup
+from workbench._training.backends.graph import GraphBackend
 from workbench._views.tuner.model import run_list
 from workbench._views.tuner.model.curves import SchedulePreview
 from workbench._views.tuner.model.directory import Directory
@@ -28,10 +28,10 @@ _STEP_OVERHEAD_SECONDS = 2e-5
 
 def _is_quick(experiment: Experiment) -> bool:
     setup = setup_of(experiment)
-    if not isinstance(setup, GraphSetup):
+    if not isinstance(setup.backend, GraphBackend):
         return False  # Nothing is known of what a module's code costs.
-    masks = setup.start_masks()
-    multiplies = sum(np.count_nonzero(masks[node.name]) * node.weight_uses for node in setup.graph.weighted)
+    masks = setup.backend.start_masks()
+    multiplies = sum(np.count_nonzero(masks[node.name]) * node.weight_uses for node in setup.backend.graph.weighted)
     step_seconds = 3 * multiplies * experiment.steps.batch_size / _MULTIPLIES_A_SECOND + _STEP_OVERHEAD_SECONDS
     return bool(step_seconds * experiment.total_steps <= _QUICK_RUN_SECONDS)
 

@@ -4,10 +4,10 @@ import html
 
 import ipywidgets
 
+from workbench._progress.report_text import COMPILING, short_time
 from workbench._runs.experiment import record_of
 from workbench._training.log import history_columns
 from workbench._views.palette import SERIES_COLORS
-from workbench._views.report_text import COMPILING, short_time
 from workbench._views.tuner.jobs.studies import accept_offer
 from workbench._views.tuner.model.findings import verdict_html, verdicts
 from workbench._views.tuner.model.formatting import score_text, score_title

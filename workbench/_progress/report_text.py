@@ -3,7 +3,7 @@
 import math
 
 from workbench._network.metrics import is_share
-from workbench._studies.progress import StudyReport
+from workbench._progress.study_report import StudyReport
 from workbench._training.reports import BatchReport, SuperbatchReport, metrics_in
 
 COMPILING = "Compiling kernels for this machine; later runs load them from the cache."

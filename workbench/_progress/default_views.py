@@ -4,9 +4,9 @@ import sys
 from collections.abc import Callable
 
 from workbench._extras import running_shell
-from workbench._studies.progress import View
+from workbench._progress.study_report import StudyView
+from workbench._progress.terminal import StudyText, TerminalView
 from workbench._training.reports import Report
-from workbench._views.terminal import StudyText, TerminalView
 
 
 def in_notebook() -> bool:
@@ -17,14 +17,14 @@ def in_notebook() -> bool:
 def default_view(superbatches: int, *, stop: Callable[[], object] | None = None) -> Callable[[Report], None]:
     if not in_notebook():
         return TerminalView(superbatches)
-    from workbench._views.progress_widget import ProgressPanel, shown
+    from workbench._progress.progress_widget import ProgressPanel, shown
 
     return shown(ProgressPanel(superbatches, rows=10, stop=stop))
 
 
-def default_study_view(title: str, *, stop: Callable[[], None] | None) -> View:
+def default_study_view(title: str, *, stop: Callable[[], None] | None) -> StudyView:
     if not in_notebook():
         return StudyText(title)
-    from workbench._views.progress_widget import StudyPanel, shown
+    from workbench._progress.progress_widget import StudyPanel, shown
 
     return shown(StudyPanel(title, stop=stop))

@@ -9,13 +9,13 @@ from typing import Any, TypeVar
 import IPython.display
 import ipywidgets
 
-from workbench._studies.progress import StudyReport
+from workbench._progress import report_text
+from workbench._progress.study_report import StudyReport
 from workbench._training.reports import BatchReport, SuperbatchReport
-from workbench._views import report_text
-from workbench._views.palette import SERIES_COLORS
 
 _Panel = TypeVar("_Panel", "ProgressPanel", "StudyPanel")
 _SECONDS_BETWEEN_FRAMES = 0.1
+_BAR_COLOR = "#0072B2"
 _FAINT = "rgba(128, 128, 128, 0.25)"  # Shows on light and dark pages alike.
 _TROUBLE = "var(--jp-error-color1, #D55E00)"
 
@@ -100,7 +100,7 @@ class ProgressPanel:
             f'<div role="progressbar" aria-valuenow="{100 * self._share:.0f}" '
             f'style="height: 6px; margin: 2px 0 6px; border-radius: 3px; background: {_FAINT}">'
             f'<div style="height: 100%; width: {self._share:.1%}; border-radius: 3px; '
-            f'background: {SERIES_COLORS[0]}"></div></div>'
+            f'background: {_BAR_COLOR}"></div></div>'
             '<table style="width: 100%; border-collapse: collapse; text-align: right; white-space: nowrap">'
             f'<thead style="border-bottom: 1px solid {_FAINT}">{_table_row("th", self._columns)}</thead>'
             f"<tbody>{''.join(self._rows) or empty_row}</tbody></table></div>"
@@ -117,7 +117,7 @@ class StudyPanel:
         self._next_frame = float("-inf")
         self._text = ipywidgets.HTML()
         self._bar = ipywidgets.FloatProgress(
-            max=1.0, style={"bar_color": SERIES_COLORS[0]}, layout={"width": "auto", "height": "16px"}
+            max=1.0, style={"bar_color": _BAR_COLOR}, layout={"width": "auto", "height": "16px"}
         )
         self.widget = _ProgressBox(title, [self._text, self._bar], layout={"max_width": "60em"})
         if stop is not None:

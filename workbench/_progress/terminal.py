@@ -6,9 +6,9 @@ from collections.abc import Iterable
 from typing import NamedTuple, TextIO
 
 from workbench._checks import one_of
-from workbench._studies.progress import StudyReport
+from workbench._progress import report_text
+from workbench._progress.study_report import StudyReport
 from workbench._training.reports import BatchReport, SuperbatchReport
-from workbench._views import report_text
 
 
 class _Palette(NamedTuple):
