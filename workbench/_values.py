@@ -8,7 +8,7 @@ from typing import Any, Self, TypeVar
 _Key = TypeVar("_Key")
 
 ADDED_LATER = {"added later": True}
-"""The metadata of a field that version 1 of the file format lacks. At its default, a file leaves it out."""
+# TRANSITIONAL
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -37,15 +37,6 @@ class Value:
 def stock_class(value: Value) -> type[Value]:
     """The nearest of this package's own classes that the value is an instance of."""
     return next(kind for kind in type(value).__mro__ if kind.__module__.startswith("workbench."))
-
-
-def saved_fields(value: Value) -> list[dataclasses.Field[Any]]:
-    fields = dataclasses.fields(stock_class(value))
-    return [it for it in fields if it.metadata != ADDED_LATER or getattr(value, it.name) != it.default]
-
-
-def uses_later_fields(value: Value) -> bool:
-    return any(it.metadata == ADDED_LATER for it in saved_fields(value))
 
 
 def final_classes(base: type[Value]) -> dict[str, type[Value]]:

@@ -6,7 +6,6 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from workbench._checks import as_unicode
 from workbench._data.tables.encoder import Encoder, encoder_from_json, encoder_to_json
 from workbench._data.task_spec import TaskSpec
 from workbench._files.container import Arrays, take
@@ -56,7 +55,7 @@ def _graph(saved: Any) -> Graph:
     nodes = []
     by_name = {first.name: first}
     for name, op, inputs in saved["nodes"]:
-        nodes.append(Node(as_unicode(name), from_json(op, Op), [by_name[earlier] for earlier in inputs]))
+        nodes.append(Node(name, from_json(op, Op), [by_name[earlier] for earlier in inputs]))
         by_name[name] = nodes[-1]
     return Graph(first, nodes)
 

@@ -10,6 +10,7 @@ from workbench._data.tables.encoder import Encoder
 from workbench._data.task_spec import TaskSpec
 from workbench._files import container
 from workbench._files.container import Arrays, take
+from workbench._files.migrations import abridged
 from workbench._files.network import Description, packed_mask, unpacked_mask
 from workbench._graph.graph import Graph
 from workbench._graph.node import Node
@@ -59,7 +60,7 @@ def quantized_to_bytes(quantized: Quantized) -> bytes:
     contents = Description(model.graph, quantized.spec, quantized.encoder).to_json()
     contents |= {"grids": model.grids, "errors": quantized.errors}
     contents |= {"reserved": model.reserved, "table_gains": model.table_gains, "unpaired": sorted(model.unpaired)}
-    return container.serialized(KIND, contents, arrays)
+    return container.serialized(KIND, abridged(contents), arrays)
 
 
 def quantized_from_saved(contents: Any, arrays: Arrays) -> Quantized:
@@ -74,14 +75,14 @@ def quantized_from_saved(contents: Any, arrays: Arrays) -> Quantized:
     ):
         raise ValueError("its grids do not fit its layers")
     numbers = {it.name: _numbers(graph, it, arrays) for it in graph.nodes if not passes_values_on(it)}
-    inputs, outputs = (whole_number("each reserved count", it) for it in contents.get("reserved", (0, 0)))
+    inputs, outputs = (whole_number("each reserved count", it) for it in contents["reserved"])
     input_scales = _channel_scales(arrays, "input", inputs, graph.input_shape[-1])
     output_scales = _channel_scales(arrays, "output", outputs, graph.output_shape[-1])
     gains = {
         name: real_number("each gain", gain, minimum=1e-30, maximum=1e30)
-        for name, gain in dict(contents.get("table_gains", {})).items()
+        for name, gain in dict(contents["table_gains"]).items()
     }
-    unpaired = frozenset(map(str, contents.get("unpaired", ())))
+    unpaired = frozenset(map(str, contents["unpaired"]))
     model = IntegerModel(graph, grids, numbers, input_scales, output_scales, (inputs, outputs), gains, unpaired)
     check_sums(model)
     errors = {node.name: real_number("each error", contents["errors"][node.name]) for node in graph.nodes}

@@ -20,6 +20,7 @@ from workbench._engines.native.passes import EmptyPass, Pass
 from workbench._engines.native.single.model import FEW, SingleModel, is_suited
 from workbench._extras import pd
 from workbench._files import container
+from workbench._files.migrations import abridged, upgraded
 from workbench._files.network import Description, network_from_saved, network_to_saved
 from workbench._files.quantized import KIND, quantized_from_saved
 from workbench._forking import Lock
@@ -270,6 +271,7 @@ def load_network(path: PathLike) -> Network | QuantizedNetwork:
     """
     kind, contents, arrays = container.read_any(path, "network", KIND)
     with container.blaming_file(path):
+        contents = upgraded(kind, contents)
         if kind == KIND:
             return QuantizedNetwork(quantized_from_saved(contents, arrays))
         (graph, spec, encoder), params = network_from_saved(contents, arrays)
@@ -315,7 +317,7 @@ def with_scale_folded(network: Network) -> Network:
 def _as_file(network: Network) -> bytes:
     description = Description(graph_of(network), spec_of_network(network), network.encoder)
     contents, arrays = network_to_saved(description, network.params)
-    return container.serialized("network", contents | traits_of(network).to_json(), arrays)
+    return container.serialized("network", abridged(contents) | traits_of(network).to_json(), arrays)
 
 
 def network_bytes(network: Network) -> int:

@@ -4,11 +4,12 @@ from dataclasses import replace
 
 import numpy as np
 
-from workbench._data.dataset import Dataset, samples_of, spec_of, with_encoder, with_spec
+from workbench._data.dataset import Dataset, samples_of, spec_of
 from workbench._data.matching import matched
 from workbench._data.part import Samples
 from workbench._data.targets import CLASSIFICATION, quantities
 from workbench._data.task_spec import Scaling
+from workbench._data.variants import with_encoder, with_spec
 from workbench._graph.graph import Graph
 from workbench._graph.node import Node
 from workbench._graph.store import Doubles, Floats

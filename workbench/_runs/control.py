@@ -15,15 +15,6 @@ from workbench._training.record import RunRecord
 from workbench._training.reports import Report
 from workbench._training.task import Task
 
-_MIXED_RULES = (
-    "This run began in a release that chose {} by another rule, and goes on by this one's, "
-    "so it will not equal a new run of its experiment."
-)
-_MIXED_ARITHMETIC = (
-    "This run began in a release whose kernels round differently. It goes on as well as any, "
-    "but will not have the very bits of a new run of its experiment."
-)
-
 
 def start(
     record: RunRecord,
@@ -43,10 +34,8 @@ def start(
         options = _checked_options(record, progress, until_step, checkpoint, background)
         if is_new:
             _note(record, options, record.setup.start_warnings())
-        elif record.other_rule is not None and not record.complete:
-            _note(record, options, [_MIXED_RULES.format(f"{record.chosen_by_rule}s")])
-        elif record.other_arithmetic is not None and not record.complete:
-            _note(record, options, [_MIXED_ARITHMETIC])
+        elif not record.complete:
+            _note(record, options, record.provenance.resume_warnings())
         _say(record)
         if progress is True and (is_new or not record.complete):
             from workbench._progress.default_views import default_view

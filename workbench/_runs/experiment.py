@@ -14,7 +14,6 @@ from workbench._network.metrics import MetricsLike
 from workbench._network.network import Network
 from workbench._notices import warn
 from workbench._ops.containers import Sequential
-from workbench._pruning.on_modules import scales_embeddings
 from workbench._pruning.preview import Preview
 from workbench._pruning.pruning import Pruning
 from workbench._runs import control
@@ -257,8 +256,7 @@ def load_run(
     setup = with_functions(with_model(reattached(record.setup, data, criterion), model), metrics)
     run = Run(Experiment(**_arguments(setup)), record)
     record.setup = setup_of(run.experiment)
-    if record.embedding_rule is not None and scales_embeddings(record.setup.pruner):
-        record.other_rule = record.other_rule or record.embedding_rule
+    record.provenance = record.provenance.for_pruner(record.setup.pruner)
     if isinstance(record.task.error, DivergedError):
         record.task.error.run = run
     return run

@@ -63,7 +63,7 @@ class RunFolder:
             raise ValueError(f"{name} could not be read ({error})") from error
         if record_of(run).notes.get("experiment_key") != key or run.status != "finished":
             raise ValueError(f"{name} holds another run than its name says")
-        if record_of(run).other_rule is not None:
+        if record_of(run).provenance.other_choice is not None:
             raise ValueError(f"{name} was cut by another release's rule")
         return run
 

@@ -70,7 +70,8 @@ def _states(backend: ModuleBackend) -> set[str]:
 def _trains_otherwise(record: RunRecord) -> bool:
     setup = record.setup
     log = record.log
-    can_cut = record.other_rule is None and (setup.pruning is None or isinstance(setup.pruning.criterion, str))
+    has_own_criterion = setup.pruning is not None and not isinstance(setup.pruning.criterion, str)
+    can_cut = record.provenance.other_choice is None and not has_own_criterion
     steps = log.step if can_cut or setup.first_cut is None else min(log.step, setup.first_cut)
     if not (rows := min(-(-_STEPS // log.width), steps // log.width)):
         return False

@@ -5,22 +5,18 @@ from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any
 
-from workbench._data.dataset import Dataset, fingerprint_of, is_split_by_groups, samples_of, spec_of, with_spec
+from workbench._data.dataset import Dataset, fingerprint_of, is_split_by_groups, samples_of, spec_of
 from workbench._data.matching import matched
 from workbench._data.targets import classes_to_json
+from workbench._data.variants import with_spec
 from workbench._engines.torch.module_info import ModuleInfo, same_answers
+from workbench._files.migrations import SPLIT_ADVICE
 from workbench._network.metrics import MetricsLike, checked_metrics, functions_in
 from workbench._pruning.criteria import MissingCriterion
 from workbench._training.backends.module import ModuleBackend
 from workbench._training.backends.module_trials import LAST_LAYER
 from workbench._training.setup import Setup
 from workbench._training.torch_model import TorchModel, findings_of, model_of, module_info_of
-
-_SPLIT_BY_ROWS = (
-    ". This Dataset keeps groups, identical samples or overlapping windows on one side of its split, which earlier "
-    "releases did not. For their split, make it with groups=np.arange(len(x)), where for a table len(x) is its number "
-    "of rows"
-)
 
 
 def reattached(setup: Setup, data: Dataset | None, criterion: Callable[..., Any] | None) -> Setup:
@@ -38,7 +34,7 @@ def reattached(setup: Setup, data: Dataset | None, criterion: Callable[..., Any]
         raise TypeError(f"data ({data!r:.60}) must be the Dataset that the run was trained on, or None")
     data = _read_as_saved(data, setup)
     if difference := _difference(setup, replace(setup, data=data)):
-        advice = _SPLIT_BY_ROWS if is_split_by_groups(data) else ""
+        advice = f". {SPLIT_ADVICE}" if is_split_by_groups(data) else ""
         raise ValueError(f"data must be what the run was trained on, but is different: {difference}{advice}")
     return replace(setup, data=data)
 

@@ -1,6 +1,5 @@
 """A run as a file, and the key that tells one experiment from another: a digest of what the file holds of it."""
 
-import hashlib
 from collections.abc import Iterator
 from typing import Any
 
@@ -12,15 +11,13 @@ from workbench._disk import PathLike, write_atomically
 from workbench._engines.protocol import State
 from workbench._files import container
 from workbench._files.container import Arrays, take
+from workbench._files.keys import experiment_digest
+from workbench._files.migrations import Provenance, abridged, pruning_rules, upgraded
 from workbench._files.network import live_values, take_values
 from workbench._files.values import from_json, pruning_from_json, pruning_to_json, to_json
 from workbench._graph.store import GRADIENT_OF, Buffer, Marks, Params
 from workbench._network.metrics import MissingFunction, functions_in
-from workbench._pruning.on_modules import EMBEDDING_RULE
-from workbench._pruning.pruner import PATTERN_RULE
-from workbench._pruning.select_channels import CHANNEL_RULE
 from workbench._runs.model_file import SavedModel, model_from_json, model_to_json, trained_to_json
-from workbench._training.backends.module import ModuleBackend
 from workbench._training.checks import checked_setup
 from workbench._training.log import Log
 from workbench._training.loss import Loss, is_default, loss_from_json, loss_to_json, teacher_of
@@ -50,9 +47,7 @@ def write_run(record: RunRecord, path: PathLike) -> None:
     state = snapshot.state
     log = snapshot.log
     experiment, arrays = _setup_to_json(record.setup)
-    if record.other_rule is not None:
-        experiment["pruning"] |= dict.fromkeys(_rules(record.setup), record.other_rule)
-    found, trained = trained_to_json(record.setup.backend, state.params)
+    findings, trained = trained_to_json(record.setup.backend, state.params)
     arrays |= trained
     if (teacher := teacher_of(record.setup.loss)) is not None:
         arrays[_TEACHER] = teacher.outputs(record.setup.data)
@@ -61,7 +56,7 @@ def write_run(record: RunRecord, path: PathLike) -> None:
             arrays[name] = live_values(state.moments[layer, key], mask)
     arrays |= {f"log/{name}": getattr(log, name) for name in _LOG_ARRAYS}
     contents = {
-        "experiment": experiment | found,
+        "experiment": abridged(experiment | findings),
         "step": log.step,
         "superbatches": log.superbatches,
         "trace_width": log.width,
@@ -72,23 +67,14 @@ def write_run(record: RunRecord, path: PathLike) -> None:
         "warnings": list(record.warnings),
         "notes": record.notes,
     }
-    if (arithmetic := record.other_arithmetic or record.setup.backend.arithmetic_version(log.trace_alive)) != 1:
-        contents["arithmetic"] = arithmetic
-    if isinstance(record.setup.backend, ModuleBackend):  # Not in the experiment, where it would move the key.
-        contents["embedding_rule"] = record.embedding_rule or EMBEDDING_RULE
+    record.provenance.write_into(contents, arithmetic=record.setup.backend.arithmetic_version(log.trace_alive))
     write_atomically(path, container.serialized("run", contents, arrays), RUN_FILE)
-
-
-def _rules(setup: Setup) -> dict[str, int]:
-    """Where releases have cut such a run in different ways: the number of today's, under its key in a file."""
-    if setup.pruner is not None and setup.pruner.reordered:
-        return {"pattern_rule": PATTERN_RULE}
-    return {"channel_rule": CHANNEL_RULE} if setup.pruning is not None and setup.pruning.pattern == "channel" else {}
 
 
 def read_run(path: PathLike) -> RunRecord:
     contents, arrays = container.read(path, "run")
     with container.blaming_file(path):
+        contents = upgraded("run", contents)
         model = model_from_json(contents["experiment"], arrays)
         setup = _setup_from_json(contents["experiment"], model, arrays)
         record = RunRecord(
@@ -99,14 +85,8 @@ def read_run(path: PathLike) -> RunRecord:
             dict(contents["notes"]),
         )
         has_cut = setup.pruning is not None and (record.complete or record.log.step > setup.pruning.schedule.start_step)
-        for key, todays in _rules(setup).items():
-            rule = whole_number(key, contents["experiment"]["pruning"].get(key, 1))
-            record.other_rule = rule if has_cut and rule != todays else None
-        rule = whole_number("embedding_rule", contents.get("embedding_rule", 1))
-        record.embedding_rule = rule if has_cut and rule != EMBEDDING_RULE else None
-        arithmetic = whole_number("arithmetic", contents.get("arithmetic", 1), minimum=1)
-        if record.log.step and arithmetic != setup.backend.arithmetic_version(record.log.trace_alive):
-            record.other_arithmetic = arithmetic
+        arithmetic = setup.backend.arithmetic_version(record.log.trace_alive)
+        record.provenance = Provenance.from_saved(contents, setup.pruner, has_cut=has_cut, arithmetic=arithmetic)
         if (error := contents["error"]) is not None:
             record.task.error = _restored_error(str(error["type"]), str(error["message"]))
     return record
@@ -153,22 +133,22 @@ def _read_log(setup: Setup, saved: Any, arrays: Arrays) -> Log:
 
 
 def _setup_to_json(setup: Setup) -> tuple[dict[str, Any], Arrays]:
+    """All that decides a run's result. The order of the keys is part of an experiment's key."""
     saved, arrays = model_to_json(setup.backend)
+    pruning = pruning_to_json(setup.pruning)
+    functions = functions_in(setup.metrics)
     saved |= {
         "data": {"train_size": setup.train_size, "fingerprint": fingerprint_of(setup.data)},
         "steps": to_json(setup.steps),
         "optimizer": to_json(setup.optimizer),
-        "pruning": (pruning := pruning_to_json(setup.pruning)) and pruning | _rules(setup),
+        "pruning": None if pruning is None else pruning | pruning_rules(setup.pruner),
         "seed": setup.seed,
+        "loss": None if is_default(setup.loss) else loss_to_json(setup.loss),
+        "metrics": [{"function": name} if name in functions else name for name in setup.metrics],
+        "frozen": list(setup.frozen),
     }
-    if not is_default(setup.loss):
-        saved["loss"] = loss_to_json(setup.loss)
     if setup.loss.class_weight == "balanced":
         saved["data"]["class_counts"] = class_counts_of(setup.data)
-    if setup.metrics:
-        saved["metrics"] = [{"function": it} if it in functions_in(setup.metrics) else it for it in setup.metrics]
-    if setup.frozen:
-        saved["frozen"] = list(setup.frozen)
     return saved, arrays
 
 
@@ -179,7 +159,7 @@ def _setup_from_json(saved: Any, model: SavedModel, arrays: Arrays) -> Setup:
     fingerprint = str(saved["data"]["fingerprint"])
     loss = Loss()
     counts = []
-    if "loss" in saved:
+    if saved["loss"] is not None:
         teacher = None
         if (digest := saved["loss"]["teacher"]) is not None:
             outputs = take(arrays, _TEACHER, np.float32, (train_size, *arrays[_TEACHER].shape[1:]))
@@ -189,13 +169,11 @@ def _setup_from_json(saved: Any, model: SavedModel, arrays: Arrays) -> Setup:
         counts = [whole_number("each class count", it) for it in saved["data"]["class_counts"]]
         if model.spec.classes is None or len(model.spec.classes) != len(counts):
             raise ValueError("its class counts do not fit its classes")
-    metrics: Any = [
-        it if isinstance(it, str) else {it["function"]: MissingFunction()} for it in saved.get("metrics", ())
-    ]
+    metrics: Any = [it if isinstance(it, str) else {it["function"]: MissingFunction()} for it in saved["metrics"]]
     data: Any = UnloadedData(model.input_shape, model.spec, model.encoder, train_size, fingerprint, counts)
     optimizer = from_json(saved["optimizer"], Optimizer)
     pruning = pruning_from_json(saved["pruning"])
-    frozen = saved.get("frozen", ())
+    frozen = saved["frozen"]
     return checked_setup(Setup(model.model, data, steps, optimizer, pruning, saved["seed"], loss, metrics, frozen))
 
 
@@ -203,5 +181,4 @@ def setup_key(setup: Setup) -> str | None:
     """A digest of everything that decides a run's result; None with a user's criterion, whose code could change."""
     if setup.pruning is not None and not isinstance(setup.pruning.criterion, str):
         return None
-    # Folders of runs are named by it, so it must not follow the files' version.
-    return hashlib.sha256(container.serialized("experiment", *_setup_to_json(setup), version=1)).hexdigest()
+    return experiment_digest(*_setup_to_json(setup))

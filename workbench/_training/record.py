@@ -9,8 +9,8 @@ from typing import Any, Literal, Self
 import numpy as np
 
 from workbench._engines.protocol import State
+from workbench._files.migrations import Provenance
 from workbench._forking import Lock, cached_property
-from workbench._pruning.on_modules import scales_embeddings
 from workbench._pruning.policy import first_difference
 from workbench._pruning.pruning import Pruning
 from workbench._training.backends.base import Costs
@@ -64,12 +64,7 @@ class RunRecord:
     warnings: list[str] = field(default_factory=list)
     notes: dict[str, Any] = field(default_factory=dict)
     """What a folder of runs keeps with it."""
-    other_rule: int | None = None
-    """Set if another release made some of its cuts, by a rule that is not this one's."""
-    other_arithmetic: int | None = None
-    """Set if a release that rounds differently trained some of its steps."""
-    embedding_rule: int | None = None
-    """Set if a release with another rule for embeddings made cuts. Only the module tells whether it has any."""
+    provenance: Provenance = field(default_factory=Provenance)
     task: Task = field(default_factory=Task)
     """The last call to train."""
 
@@ -90,12 +85,9 @@ class RunRecord:
         arguments = {it.name: getattr(self, it.name) for it in dataclasses.fields(self)[1:]}
         return arguments | {"warnings": list(self.warnings), "task": copy.copy(self.task)}
 
-    @property
-    def chosen_by_rule(self) -> str:
-        """What `other_rule` is about."""
-        if scales_embeddings(self.setup.pruner):
-            return "weight"
-        return "channel" if self.setup.pruning and self.setup.pruning.pattern == "channel" else "group"
+    # TRANSITIONAL
+    chosen_by_rule = other_rule = property(lambda self: self.provenance.other_choice)
+    other_arithmetic = property(lambda self: self.provenance.rounds_differently or None)
 
     @property
     def log(self) -> Log:
@@ -130,7 +122,7 @@ class RunRecord:
 
     def _shared_snapshots(self, other: Setup, until_step: int | None = None) -> list[Snapshot]:
         """Those that a run of `other`, which differs only in its pruning, would pass through too; oldest first."""
-        if self.other_rule is not None or self.other_arithmetic is not None:
+        if not self.provenance.is_current:
             return []
         snapshots = self.snapshots
         latest = self.latest

@@ -1,21 +1,17 @@
 """A model that another learns from. All that training needs of it is its outputs on the training samples."""
 
 import dataclasses
-import hashlib
 from collections.abc import Callable
-from typing import Any, Self
+from typing import Self
 
 import numpy as np
 
 from workbench._checks import blaming
 from workbench._data.dataset import Dataset, fingerprint_of, samples_of, spec_of, token_of
 from workbench._data.part import Samples
-from workbench._data.task_spec import TaskSpec
 from workbench._engines.torch.module_info import Head
-from workbench._files import container
-from workbench._files.network import Description, network_to_saved
+from workbench._files.keys import module_digest, network_digest
 from workbench._forking import cached_property
-from workbench._graph.graph import Graph
 from workbench._graph.shapes import Shape
 from workbench._graph.store import Floats
 from workbench._network.network import Network, answering
@@ -25,25 +21,10 @@ from workbench._network.target_units import as_read_by
 from workbench._training import scoring
 from workbench._training.backends.module_trials import module_traits_of, output_head_of
 from workbench._training.torch_model import TorchModel, module_info_of
-from workbench._values import stock_class, uses_later_fields
 
 _DATA_SETS_KEPT = 4
 _VALUES_A_PIECE = 1 << 24
 _MODULE_BATCH = 128
-
-
-_OPS_OF_VERSION_1 = {
-    *("Dense", "Conv", "BatchNorm", "Dropout", "Flatten", "Add"),
-    *("ReLU", "LeakyReLU", "Sigmoid", "Tanh", "MaxPool", "AvgPool", "AdaptiveAvgPool"),
-}
-
-
-def _digest_version(graph: Graph, spec: TaskSpec, contents: dict[str, Any]) -> int:
-    """The oldest format version that holds the network. It is part of a digest that names runs in users' folders."""
-    ops = [node.op for node in graph.nodes]
-    has_old_ops = all(stock_class(op).__name__ in _OPS_OF_VERSION_1 and not uses_later_fields(op) for op in ops)
-    has_old_spec = list(spec.to_json()) == ["classes"] and not spec.is_binary(graph.output_shape[-1])
-    return 1 if has_old_ops and has_old_spec and contents["model"] is not None else 2
 
 
 class Teacher:
@@ -63,21 +44,18 @@ class Teacher:
 
     @cached_property
     def digest(self) -> str:
-        """Of all that decides its outputs."""
+        """A digest of all that decides its outputs. It is part of an experiment's key, so it must not change."""
         if isinstance(self.model, Network):
-            spec = dataclasses.replace(spec_of_network(self.model).bare, columns=None)
-            contents, arrays = network_to_saved(Description(graph_of(self.model), spec, None), self.model.params)
-            version = _digest_version(graph_of(self.model), spec, contents)
-            content = container.serialized("network", contents, arrays, version=version)
-        else:
-            assert self.model is not None
-            held = module_info_of(self.model)
-            about: dict[str, Any] = {"outline": dataclasses.asdict(held.outline), "code": held.code_digest}
-            about["calling"] = [held.channels_first, held.input_dtype]
-            arrays = {f"{name}/{key}": it for name, store in held.start.items() for key, it in store.items()}
-            as_bytes = {name: np.frombuffer(array.tobytes(), np.uint8) for name, array in arrays.items()}
-            content = container.serialized("teacher", about, as_bytes, version=2)
-        return hashlib.sha256(content).hexdigest()
+            return network_digest(graph_of(self.model), spec_of_network(self.model), self.model.params)
+        assert self.model is not None
+        info = module_info_of(self.model)
+        contents = {
+            "outline": dataclasses.asdict(info.outline),
+            "code": info.code_digest,
+            "calling": [info.channels_first, info.input_dtype],
+        }
+        tensors = {f"{name}/{key}": array for name, store in info.start.items() for key, array in store.items()}
+        return module_digest(contents, {name: np.frombuffer(it.tobytes(), np.uint8) for name, it in tensors.items()})
 
     def _own(self, data: Dataset) -> Dataset:
         """The same rows, as the teacher reads them."""

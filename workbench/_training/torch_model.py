@@ -34,20 +34,20 @@ class TorchModel:
         input_dtype: torch.dtype | None = None,
     ) -> None:
         require("torch", "torch")
-        from workbench._engines.torch.capture import hold
+        from workbench._engines.torch.capture import capture_module
 
-        self._held = hold(module, device, channels_first, input_dtype)
+        self._info = capture_module(module, device, channels_first, input_dtype)
         self._findings: dict[object, Any] = {}
 
     def __repr__(self) -> str:
-        held = self._held
-        weights = sum(slot.size for slot in held.outline.layers)
-        place = "not loaded" if held.module is None else f"on {held.device}"
-        return f"<TorchModel of {held.outline.class_name}, {weights:,} weights, {place}>"
+        info = self._info
+        weights = sum(slot.size for slot in info.outline.layers)
+        place = "not loaded" if info.module is None else f"on {info.device}"
+        return f"<TorchModel of {info.outline.class_name}, {weights:,} weights, {place}>"
 
 
 def module_info_of(model: TorchModel) -> ModuleInfo:
-    return model._held  # noqa: SLF001
+    return model._info  # noqa: SLF001
 
 
 def findings_of(model: TorchModel) -> dict[object, Any]:
@@ -55,7 +55,7 @@ def findings_of(model: TorchModel) -> dict[object, Any]:
     return model._findings  # noqa: SLF001
 
 
-def model_of(held: ModuleInfo, findings: dict[object, Any]) -> TorchModel:
+def model_of(info: ModuleInfo, findings: dict[object, Any]) -> TorchModel:
     model = object.__new__(TorchModel)
-    vars(model).update(_held=held, _findings=findings)
+    vars(model).update(_info=info, _findings=findings)
     return model

@@ -7,9 +7,10 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from workbench._data.dataset import Dataset, samples_of, with_spec
+from workbench._data.dataset import Dataset, samples_of
 from workbench._data.part import Samples, unlabelled
 from workbench._data.task_spec import Scaling
+from workbench._data.variants import with_spec
 from workbench._engines.loss_rule import LossRule
 from workbench._engines.protocol import Evaluation, Session, State, UpdateRule
 from workbench._engines.torch.module_info import ModuleInfo, ModuleTraits
@@ -81,7 +82,7 @@ class ModuleBackend(Backend):
     @property
     def initial_outputs(self) -> Floats | None:
         """Some outputs of the untrained module, by which another with the same tensors can be told from it."""
-        return self.module_traits().answers if self._can_run else findings_of(self.model).get(INITIAL_OUTPUTS)
+        return self.module_traits().sample_outputs if self._can_run else findings_of(self.model).get(INITIAL_OUTPUTS)
 
     def output_head(self, samples: Samples | None = None) -> OutputHead:
         self._info_with_code("evaluate it")
@@ -279,9 +280,9 @@ class ModuleBackend(Backend):
 
     def _module_with(self, params: Params) -> Any:
         info = self._info_with_code("get the module or a network")
-        from workbench._engines.torch.runner import restored
+        from workbench._engines.torch.runner import restore_module
 
-        return restored(info, params).eval()
+        return restore_module(info, params).eval()
 
     def network(self, params: Params) -> Network:
         self._info_with_code("get the module or a network")
