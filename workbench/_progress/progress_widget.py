@@ -16,8 +16,8 @@ from workbench._training.reports import BatchReport, SuperbatchReport
 _Panel = TypeVar("_Panel", "ProgressPanel", "StudyPanel")
 _SECONDS_BETWEEN_FRAMES = 0.1
 _BAR_COLOR = "#0072B2"
-_FAINT = "rgba(128, 128, 128, 0.25)"  # Shows on light and dark pages alike.
-_TROUBLE = "var(--jp-error-color1, #D55E00)"
+_TRACK_COLOR = "rgba(128, 128, 128, 0.25)"  # Shows on light and dark pages alike.
+_ERROR_COLOR = "var(--jp-error-color1, #D55E00)"
 
 
 class StopButton(ipywidgets.Button):
@@ -27,7 +27,7 @@ class StopButton(ipywidgets.Button):
         self.waiting(False)
 
     def waiting(self, is_waiting: bool) -> None:
-        """A kernel that is busy in `wait()` hears no click, so say what does work."""
+        """Name the way to stop that works: a Jupyter kernel that is busy in `wait()` hears no click."""
         self.description = "Interrupt the kernel to stop" if is_waiting else "Stop"
         self.disabled = is_waiting
 
@@ -71,9 +71,8 @@ class ProgressPanel:
             self._rows.append(_table_row("td", report_text.superbatch_cells(report, self._superbatches)))
             self._share = 1.0
             self._columns = report_text.columns_of(report)
-            self._page.layout.max_width = (
-                f"{46 + 0.7 * sum(map(len, set(self._columns) - set(report_text.COLUMNS))):g}em"
-            )
+            metric_columns = set(self._columns) - set(report_text.COLUMNS)
+            self._page.layout.max_width = f"{46 + 0.7 * sum(map(len, metric_columns)):g}em"
             self._draw(f"superbatch {report.superbatch}/{self._superbatches}  done")
         elif time.monotonic() >= self._next_frame:
             self._next_frame = time.monotonic() + _SECONDS_BETWEEN_FRAMES
@@ -84,7 +83,7 @@ class ProgressPanel:
         self._draw(report_text.COMPILING)
 
     def close(self, status: str, error: BaseException | None = None) -> None:
-        self._draw(report_text.ending(status, error), color="inherit" if error is None else _TROUBLE)
+        self._draw(report_text.closing_line(status, error), color="inherit" if error is None else _ERROR_COLOR)
         *buttons, _ = self.widget.children
         self.widget.children = (self._page,)
         for button in buttons:
@@ -98,11 +97,11 @@ class ProgressPanel:
             'style="line-height: 1.6; font-variant-numeric: tabular-nums; overflow-x: auto">'
             f'<div role="status" style="white-space: pre-wrap; color: {color}">{html.escape(message)}</div>'
             f'<div role="progressbar" aria-valuenow="{100 * self._share:.0f}" '
-            f'style="height: 6px; margin: 2px 0 6px; border-radius: 3px; background: {_FAINT}">'
+            f'style="height: 6px; margin: 2px 0 6px; border-radius: 3px; background: {_TRACK_COLOR}">'
             f'<div style="height: 100%; width: {self._share:.1%}; border-radius: 3px; '
             f'background: {_BAR_COLOR}"></div></div>'
             '<table style="width: 100%; border-collapse: collapse; text-align: right; white-space: nowrap">'
-            f'<thead style="border-bottom: 1px solid {_FAINT}">{_table_row("th", self._columns)}</thead>'
+            f'<thead style="border-bottom: 1px solid {_TRACK_COLOR}">{_table_row("th", self._columns)}</thead>'
             f"<tbody>{''.join(self._rows) or empty_row}</tbody></table></div>"
         )
 
@@ -112,6 +111,8 @@ def _table_row(tag: str, cells: Iterable[str]) -> str:
 
 
 class StudyPanel:
+    """Shows a study's progress in `widget`, and its verdict at the end."""
+
     def __init__(self, title: str, *, stop: Callable[[], None] | None) -> None:
         self._title = title
         self._next_frame = float("-inf")
@@ -128,11 +129,11 @@ class StudyPanel:
     def update(self, report: StudyReport, share_done: float, compiling: bool) -> None:
         if time.monotonic() >= self._next_frame:
             self._next_frame = time.monotonic() + _SECONDS_BETWEEN_FRAMES
-            self._draw(report_text.COMPILING if compiling else report_text.standing(self._title, report), share_done)
+            self._draw(report_text.COMPILING if compiling else report_text.study_line(self._title, report), share_done)
 
     def close(self, report: StudyReport, status: str, verdict: str) -> None:
         self._draw(
-            f"{report_text.standing(self._title, report, status)}\n{verdict}".rstrip(), report.runs_done / report.runs
+            f"{report_text.study_line(self._title, report, status)}\n{verdict}".rstrip(), report.runs_done / report.runs
         )
         buttons = self.widget.children[2:]
         self.widget.children = (self._text, self._bar)

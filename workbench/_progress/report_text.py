@@ -1,4 +1,4 @@
-"""Reports in words and numbers: what the terminal and the notebook widget both say."""
+"""The text of progress reports, which the terminal and the notebook widget share."""
 
 import math
 
@@ -43,11 +43,11 @@ def share_done(report: BatchReport) -> float:
 
 
 def batch_parts(report: BatchReport, superbatches: int) -> tuple[str, str, str]:
-    """Which superbatch runs, its percentage, and the rest: batches, speed and time to its end."""
+    """Three pieces of text: the superbatch, its percentage, and its batches, speed and time left."""
     details = f"{report.batches_done:,}/{report.batches:,} batches"
     # The very first batch is timed with the loading of the kernels, and would promise a wait of minutes.
     if report.samples_per_second > 0 and (report.superbatch, report.batches_done) > (1, 1):
-        details += f"  {_speed(report.samples_per_second)} samples/s  {short_time(report.seconds_left)} left"
+        details += f"  {_speed_text(report.samples_per_second)} samples/s  {short_time(report.seconds_left)} left"
     return f"superbatch {report.superbatch}/{superbatches}", f"{math.floor(100 * share_done(report))}%", details
 
 
@@ -59,7 +59,7 @@ def columns_of(report: SuperbatchReport) -> tuple[str, ...]:
 def metric_text(name: str, value: float) -> str:
     if math.isnan(value):
         return UNKNOWN
-    return f"{value:.2%}" if is_share(name) else f"{'-' * (value < 0)}{_loss(abs(value))}"
+    return f"{value:.2%}" if is_share(name) else f"{'-' * (value < 0)}{_loss_text(abs(value))}"
 
 
 def superbatch_cells(report: SuperbatchReport, superbatches: int) -> tuple[str, ...]:
@@ -67,17 +67,18 @@ def superbatch_cells(report: SuperbatchReport, superbatches: int) -> tuple[str, 
     return (
         f"{report.superbatch}/{superbatches}",
         short_time(report.seconds),
-        _loss(report.loss),
-        _loss(report.val_loss),
+        _loss_text(report.loss),
+        _loss_text(report.val_loss),
         *(metric_text(*score) for score in ({"accuracy": report.val_accuracy} | metrics_in(report)).items()),
         f"{report.sparsity:.2%}",
-        _speed(report.samples_per_second),
+        _speed_text(report.samples_per_second),
         short_time(report.total_seconds),
         clock_time(report.seconds_left),
     )
 
 
-def ending(status: str, error: BaseException | None) -> str:
+def closing_line(status: str, error: BaseException | None) -> str:
+    """The last line of a run's progress, which says how it ended."""
     if error is not None:
         return f"Failed: {type(error).__name__}: {error}"
     if status == "interrupted":
@@ -85,18 +86,19 @@ def ending(status: str, error: BaseException | None) -> str:
     return f"{status.capitalize()}."
 
 
-def _loss(value: float) -> str:
+def _loss_text(value: float) -> str:
     # A regression's loss is in the target's units, squared: it can be of any size.
-    return (
-        f"{value:.4f}" if 1e-3 <= value < 100 or value == 0 else f"{value:.2e}".replace("e+0", "e").replace("e-0", "e-")
-    )
+    if 1e-3 <= value < 100 or value == 0:
+        return f"{value:.4f}"
+    return f"{value:.2e}".replace("e+0", "e").replace("e-0", "e-")
 
 
-def _speed(samples_per_second: float) -> str:
+def _speed_text(samples_per_second: float) -> str:
     return f"{samples_per_second:,.0f}" if math.isfinite(samples_per_second) else UNKNOWN
 
 
-def standing(title: str, report: StudyReport, status: str = "running") -> str:
+def study_line(title: str, report: StudyReport, status: str = "running") -> str:
+    """A study's progress in one line."""
     parts = [f"{title}{'' if status == 'running' else f' {status}'}: {report.runs_done}/{report.runs} runs"]
     if report.failed:
         parts.append(f"{report.failed} failed")

@@ -17,21 +17,21 @@ class _Palette(NamedTuple):
     progress: str
     quality: str
     sparsity: str
-    trouble: str
-    aside: str = "dim"
+    error: str
+    muted: str = "dim"
 
 
 _PALETTES = {
-    "default": _Palette(progress="cyan", quality="green", sparsity="magenta", trouble="red"),
+    "default": _Palette(progress="cyan", quality="green", sparsity="magenta", error="red"),
     # Blue, orange and weight stay apart in every common kind of colour blindness; red and green do not.
-    "colorblind": _Palette(progress="color(32)", quality="color(172)", sparsity="bold", trouble="bold color(166)"),
+    "colorblind": _Palette(progress="color(32)", quality="color(172)", sparsity="bold", error="bold color(166)"),
 }
 _palette = _PALETTES["default"]
 
 _Part = str | tuple[str, str]
 _COLUMN_WIDTHS = (10, 6, 7, 8, 7, 8, 9, 6, 10)  # With the gaps, a row fits in 80 columns.
 _BAR_WIDTH = 20
-_ROOM_FOR_A_BAR = 99
+_MIN_WIDTH_FOR_BAR = 99
 _SECONDS_BETWEEN_PLAIN_LINES = 5.0
 
 
@@ -54,8 +54,8 @@ class Screen:
             self.is_live = self._console.is_interactive and not self._console.no_color
 
     @property
-    def room(self) -> int:
-        """A line that wraps could not be erased."""
+    def width(self) -> int:
+        """The longest line that does not wrap. One that wraps could not be erased."""
         return self._console.width - 1
 
     def write(self, *parts: _Part) -> None:
@@ -71,14 +71,14 @@ class Screen:
 
         line = Text.assemble(*map(self._printable, parts))
         if not stays:
-            line.truncate(self.room, overflow="crop")
+            line.truncate(self.width, overflow="crop")
         erase = Control(ControlType.CARRIAGE_RETURN, (ControlType.ERASE_IN_LINE, 2))
         with self._console:  # In one write, so that the line does not flicker.
             self._console.control(erase)
             self._console.print(line, end="\n" * stays, soft_wrap=True)
 
     def _printable(self, part: _Part) -> tuple[str, str]:
-        """A label that the stream cannot spell must not end the work."""
+        """A part in the stream's encoding, so that a label which it cannot encode does not end the work."""
         text, style = (part, "") if isinstance(part, str) else part
         encoding = getattr(self._stream, "encoding", None) or "utf-8"
         return text.encode(encoding, "backslashreplace").decode(encoding), style
@@ -91,7 +91,7 @@ class TerminalView:
         self._superbatches = superbatches
         self._screen = Screen(stream)
         self._has_header = False
-        self._said_compiling = False
+        self._has_shown_compiling = False
         self._next_plain_line = float("-inf")
 
     def __call__(self, report: BatchReport | SuperbatchReport) -> None:
@@ -104,13 +104,13 @@ class TerminalView:
             self._next_plain_line = time.monotonic() + _SECONDS_BETWEEN_PLAIN_LINES
 
     def compiling(self) -> None:
-        if not self._said_compiling:
-            self._said_compiling = True
-            self._screen.write((report_text.COMPILING, _palette.aside))
+        if not self._has_shown_compiling:
+            self._has_shown_compiling = True
+            self._screen.write((report_text.COMPILING, _palette.muted))
 
     def close(self, status: str, error: BaseException | None = None) -> None:
         if status != "finished":
-            self._screen.write((report_text.ending(status, error), _palette.trouble))
+            self._screen.write((report_text.closing_line(status, error), _palette.error))
         elif self._screen.is_live:
             self._screen.rewrite()
 
@@ -121,17 +121,18 @@ class TerminalView:
         widths = (*_COLUMN_WIDTHS[:at], *(max(8, len(name)) for name in metrics), *_COLUMN_WIDTHS[at:])
         if not self._has_header:
             self._has_header = True
-            self._screen.write((" ".join(_aligned(columns, widths)), _palette.aside))
-        progress, quality, sparsity, _, aside = _palette
-        colors = (progress, aside, "", *[quality] * (2 + len(metrics)), sparsity, aside, aside, progress)
+            self._screen.write((" ".join(_aligned(columns, widths)), _palette.muted))
+        progress, quality, sparsity, _, muted = _palette
+        colors = (progress, muted, "", *[quality] * (2 + len(metrics)), sparsity, muted, muted, progress)
         cells = _aligned(report_text.superbatch_cells(report, self._superbatches), widths)
-        self._screen.write(*[part for cell in zip(cells, colors, strict=True) for part in (" ", cell)][1:])
+        parts: list[_Part] = [part for cell in zip(cells, colors, strict=True) for part in (" ", cell)]
+        self._screen.write(*parts[1:])
         self._next_plain_line = time.monotonic() + _SECONDS_BETWEEN_PLAIN_LINES
 
     def _rewrite_line(self, report: BatchReport) -> None:
-        which, percent, details = report_text.batch_parts(report, self._superbatches)
-        head = f"{which} {percent:>4} "
-        if self._screen.room >= _ROOM_FOR_A_BAR:
+        superbatch, percent, details = report_text.batch_parts(report, self._superbatches)
+        head = f"{superbatch} {percent:>4} "
+        if self._screen.width >= _MIN_WIDTH_FOR_BAR:
             filled = round(_BAR_WIDTH * report_text.share_done(report))
             head += f"[{'=' * filled:<{_BAR_WIDTH}}]"
         self._screen.rewrite((head, _palette.progress), f" {details}")
@@ -142,19 +143,19 @@ def _aligned(cells: Iterable[str], widths: Iterable[int]) -> list[str]:
 
 
 class StudyText:
-    """One line that rewrites itself in a terminal; piped, one line for each run."""
+    """Shows a study's progress: one line that rewrites itself in a terminal, or a line for each run when piped."""
 
     def __init__(self, title: str) -> None:
         self._title = title
         self._screen = Screen()
         self._runs_shown = -1
-        self._said_compiling = False
+        self._has_shown_compiling = False
 
     def update(self, report: StudyReport, share_done: float, compiling: bool) -> None:
-        if compiling and not self._said_compiling:
-            self._said_compiling = True
+        if compiling and not self._has_shown_compiling:
+            self._has_shown_compiling = True
             self._screen.write(report_text.COMPILING)
-        line = report_text.standing(self._title, report)
+        line = report_text.study_line(self._title, report)
         if self._screen.is_live:
             self._screen.rewrite(f"{share_done:4.0%} {line}")
         elif report.runs_done != self._runs_shown:
@@ -162,4 +163,4 @@ class StudyText:
             self._screen.write(line)
 
     def close(self, report: StudyReport, status: str, verdict: str) -> None:
-        self._screen.write(f"{report_text.standing(self._title, report, status)}\n{verdict}".rstrip())
+        self._screen.write(f"{report_text.study_line(self._title, report, status)}\n{verdict}".rstrip())

@@ -1,1 +1,1 @@
-"""Terminal text, figures and widgets: views over plain objects."""
+"""Figures and widgets, which are views over plain objects."""

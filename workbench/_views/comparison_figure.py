@@ -15,15 +15,17 @@ from workbench._graph.store import Marks
 from workbench._views.figures import PERCENT, Figure, add_legend, new_figure, series_style, shortened
 from workbench._views.palette import NEUTRAL_COLOR
 
-_MOST_CLASSES = 20
-_MOST_TARGETS = 6
-_MOST_POINTS = 1000
+_MAX_CLASSES = 20
+_MAX_TARGETS = 6
+_MAX_POINTS = 1000
 
 
-def _add_key(figure: Figure, labels: list[Any]) -> None:
-    key = [(Line2D([], [], linestyle="none", **_style(index)), shortened(it)) for index, it in enumerate(labels)]
-    columns = max(1, min(len(key), 90 // (8 + max(len(name) for _, name in key))))
-    add_legend(figure, key, loc="outside upper center", ncols=columns)
+def _add_network_legend(figure: Figure, labels: list[Any]) -> None:
+    entries = [
+        (Line2D([], [], linestyle="none", **_style(index)), shortened(label)) for index, label in enumerate(labels)
+    ]
+    columns = max(1, min(len(entries), 90 // (8 + max(len(name) for _, name in entries))))
+    add_legend(figure, entries, loc="outside upper center", ncols=columns)
 
 
 def _style(index: int, size: int = 6) -> dict[str, Any]:
@@ -31,32 +33,33 @@ def _style(index: int, size: int = 6) -> dict[str, Any]:
 
 
 def plot_classes(by_class: pd.DataFrame, counts: NDArray[Any], is_right: Mapping[Any, Marks], into: object) -> Figure:
+    """Plot each class's recall, and beside it the samples that each network gains and loses against the first."""
     recalls = by_class.to_numpy()
     labels = list(is_right)
     present = np.flatnonzero(counts)
-    falls = (recalls[present, :1] - recalls[present]).max(axis=1)
-    shown = np.sort(present[np.argsort(-falls, kind="stable")[:_MOST_CLASSES]])
+    drops = (recalls[present, :1] - recalls[present]).max(axis=1)
+    shown = np.sort(present[np.argsort(-drops, kind="stable")[:_MAX_CLASSES]])
     height = 1.5 + max(len(shown) * (0.16 + 0.06 * len(labels)), 0.4 * len(labels), 1.4)
     figure, (classes, *others) = new_figure(1, 1 + (len(labels) > 1), size=(10.0, height), into=into)
-    places = np.arange(len(shown))
+    positions = np.arange(len(shown))
     for index in range(len(labels)):
-        rows = places + 0.6 * ((index + 0.5) / len(labels) - 0.5)
+        rows = positions + 0.6 * ((index + 0.5) / len(labels) - 0.5)
         classes.hlines(rows, recalls[shown, 0], recalls[shown, index], color=_style(index)["color"], alpha=0.4)
         classes.plot(recalls[shown, index], rows, linestyle="none", **_style(index))
-    classes.set_yticks(places, [f"{shortened(by_class.index[it])} ({counts[it]:,})" for it in shown])
+    classes.set_yticks(positions, [f"{shortened(by_class.index[row])} ({counts[row]:,})" for row in shown])
     classes.set(xlabel="recall", ylabel="class (samples)", xlim=(-0.03, 1.03), ylim=(max(len(shown), 1) - 0.5, -0.5))
     classes.xaxis.set_major_formatter(PERCENT)
     title = "Recall by class" + (f": the {len(shown)} that fall most" if len(shown) < len(present) else "")
     classes.set_title(title, loc="left", fontsize="medium")
     for axes in others:
         _draw_changes(axes, is_right)
-    _add_key(figure, labels)
+    _add_network_legend(figure, labels)
     return figure
 
 
 def _draw_changes(axes: Axes, is_right: Mapping[Any, Marks]) -> None:
     (first, before), *others = is_right.items()
-    reach = 1
+    largest = 1
     for index, (_, after) in enumerate(others, 1):
         lost = int((before & ~after).sum())
         gained = int((after & ~before).sum())
@@ -66,10 +69,10 @@ def _draw_changes(axes: Axes, is_right: Mapping[Any, Marks]) -> None:
             axes.annotate(
                 f"{count:,}", (sign * count, index), (4 * sign, 0), textcoords="offset points", ha=side, va="center"
             )
-        reach = max(reach, lost, gained)
+        largest = max(largest, lost, gained)
     axes.axvline(0, color=NEUTRAL_COLOR, linewidth=0.8)
     axes.set_yticks(range(1, len(is_right)), [shortened(label) for label, _ in others])
-    axes.set(xlabel="samples now wrong  |  samples now right", xlim=(-1.3 * reach, 1.3 * reach))
+    axes.set(xlabel="samples now wrong  |  samples now right", xlim=(-1.3 * largest, 1.3 * largest))
     axes.set_ylim(len(others) + 0.7, 0.3)
     axes.xaxis.set_major_locator(MaxNLocator("auto", integer=True, symmetric=True))
     axes.xaxis.set_major_formatter(FuncFormatter(lambda count, _: f"{abs(count):,.0f}"))
@@ -78,18 +81,18 @@ def _draw_changes(axes: Axes, is_right: Mapping[Any, Marks]) -> None:
 
 
 def plot_errors(truth: NDArray[Any], outputs: Mapping[Any, NDArray[Any]], spec: TaskSpec, into: object) -> Figure:
-    """A panel for each of the first few targets: every network's errors, against the true value."""
+    """Plot every network's errors against the true value, in a panel for each of the first few targets."""
     width = truth.shape[-1]
-    count = min(width, _MOST_TARGETS)
-    stride = -(-truth.size // width // _MOST_POINTS)
+    count = min(width, _MAX_TARGETS)
+    stride = -(-truth.size // width // _MAX_POINTS)
     figure, panels = new_figure(-(-count // 3), min(count, 3), panels=count, into=into)
     true = truth.reshape(-1, width)[::stride].astype(np.float64)
     for target, axes in enumerate(panels):
-        for index, given in enumerate(outputs.values()):
-            errors = given.reshape(-1, width)[::stride, target] - true[:, target]
+        for index, predicted in enumerate(outputs.values()):
+            errors = predicted.reshape(-1, width)[::stride, target] - true[:, target]
             axes.plot(true[:, target], errors, linestyle="none", alpha=0.5, **_style(index, 3))
         axes.axhline(0, color=NEUTRAL_COLOR, linewidth=0.8)
         name = shortened(spec.columns[target]) if spec.columns else f"target {target}" if width > 1 else "value"
         axes.set(xlabel=f"true {name}", ylabel="prediction less truth")
-    _add_key(figure, list(outputs))
+    _add_network_legend(figure, list(outputs))
     return figure

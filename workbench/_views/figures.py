@@ -25,7 +25,7 @@ PERCENT = FuncFormatter(lambda share, _: f"{round(100 * share, 6):g}%")
 _ROUND_STEPS = [1, 2, 5, 10]
 _SPARSITY_TICKS = [0, 0.5, 0.8, 0.9, 0.95, 0.98, 0.99, 0.995, 0.999, 0.9999]
 _MARKERS = "os^Dv"  # Tell runs apart once the colours repeat.
-_PANEL_KEY: dict[str, Any] = {"loc": "best", "fontsize": "small", "edgecolor": "0.85", "borderpad": 0.5}
+_PANEL_LEGEND: dict[str, Any] = {"loc": "best", "fontsize": "small", "edgecolor": "0.85", "borderpad": 0.5}
 
 
 class Figure(matplotlib.figure.Figure):
@@ -52,19 +52,19 @@ def new_figure(
     figure = Figure(figsize=size, dpi=100, layout="constrained") if into is None else into
     has_layout = figure.figure.get_layout_engine() is not None
     grid = figure.add_gridspec(rows, columns, **dict.fromkeys(("wspace", "hspace"), 0.05 if has_layout else 0.4))
-    made = [figure.add_subplot(grid[place]) for place in range(panels or rows * columns)]
-    for axes in made:
+    subplots = [figure.add_subplot(grid[position]) for position in range(panels or rows * columns)]
+    for axes in subplots:
         axes.set_prop_cycle(color=SERIES_COLORS)
         axes.spines[["top", "right"]].set_visible(False)
         axes.grid(alpha=0.25, linewidth=0.6)
         axes.set_axisbelow(True)
         axes.xaxis.set_major_locator(MaxNLocator("auto", steps=_ROUND_STEPS))
         axes.yaxis.set_major_locator(MaxNLocator("auto", steps=_ROUND_STEPS))
-    return cast(Figure, figure), made
+    return cast(Figure, figure), subplots
 
 
 def one_panel(ax: object, *, size: tuple[float, float]) -> tuple[Figure, Axes]:
-    """The user's own axes keep their style."""
+    """A figure with one panel, or the user's own axes, which keep their style."""
     if ax is None:
         figure, (axes,) = new_figure(size=size)
         return figure, axes
@@ -79,14 +79,15 @@ def plain(text: object) -> str:
 
 
 def shortened(text: object) -> str:
+    """The user's text on one line of at most 36 characters, escaped for matplotlib."""
     name = " ".join(str(text).split())
     return plain(name if len(name) <= 36 else f"{name[:20]}…{name[-15:]}")
 
 
 def series_style(index: int) -> dict[str, Any]:
-    """Neighbours differ in colour and in marker."""
-    lap, place = divmod(index, len(SERIES_COLORS))
-    return {"color": SERIES_COLORS[place], "marker": _MARKERS[(lap + place) % len(_MARKERS)], "markersize": 5}
+    """The colour and marker of a series. Neighbours differ in both."""
+    cycle, position = divmod(index, len(SERIES_COLORS))
+    return {"color": SERIES_COLORS[position], "marker": _MARKERS[(cycle + position) % len(_MARKERS)], "markersize": 5}
 
 
 def name_score_axis(axis: Axis, column: str) -> None:
@@ -115,7 +116,7 @@ def plot_run(run: Run, into: object) -> Figure:
         edge = 4 if window[0] == window[1] else 0  # A single cut has no width of its own.
         for axes in panels[:-1]:
             band = axes.axvspan(*window, color=NEUTRAL_COLOR, alpha=0.15, linewidth=edge, zorder=0)
-        panels[-2].legend([band], ["pruning window"], **_PANEL_KEY)
+        panels[-2].legend([band], ["pruning window"], **_PANEL_LEGEND)
     return figure
 
 
@@ -133,34 +134,34 @@ def plot_runs(runs: Mapping[str, Run], *, figure: matplotlib.figure.FigureBase |
         if not isinstance(run, Run):
             raise TypeError(f"runs[{label!r}] must be a Run, not {type(run).__name__}")
     drawn, _ = _draw_runs(list(runs.values()), figure)
-    key = [Line2D([], [], **style) for style in _run_styles(list(runs.values()))]
+    entries = [Line2D([], [], **style) for style in _run_styles(list(runs.values()))]
     labels = [plain(label) for label in runs]
     columns = max(1, min(len(runs), 100 // (8 + max(map(len, labels)))))
-    add_legend(drawn, list(zip(key, labels, strict=True)), loc="outside upper center", ncols=columns)
+    add_legend(drawn, list(zip(entries, labels, strict=True)), loc="outside upper center", ncols=columns)
     return drawn
 
 
-def add_legend(holder: Figure | Axes, key: list[tuple[Any, str]], **placing: Any) -> None:
-    legend = holder.legend([mark for mark, _ in key], ["-"] * len(key), frameon=False, **placing)
+def add_legend(parent: Figure | Axes, entries: list[tuple[Any, str]], **placing: Any) -> None:
+    legend = parent.legend([mark for mark, _ in entries], ["-"] * len(entries), frameon=False, **placing)
     # Set afterwards, since matplotlib may drop an entry whose label starts with an underscore.
-    for text, (_, label) in zip(legend.get_texts(), key, strict=True):
+    for text, (_, label) in zip(legend.get_texts(), entries, strict=True):
         text.set_text(label)
 
 
 def _run_styles(runs: list[Run]) -> list[dict[str, Any]]:
-    """A Tuner's runs keep their colours. The others take those used least, and markers tell equal colours apart."""
+    """A style for each run. A Tuner's runs keep their colours, and the others take those used least."""
     uses = Counter(RUN_COLORS[run] for run in runs if run in RUN_COLORS)
     colors = []
     for run in runs:
         colors.append(RUN_COLORS.get(run) or min(SERIES_COLORS, key=uses.__getitem__))
         uses[colors[-1]] += run not in RUN_COLORS
-    laps = [colors[:index].count(color) for index, color in enumerate(colors)]
-    markers = [_MARKERS[lap % len(_MARKERS)] for lap in laps]
-    return [{"color": color, "marker": it, "markersize": 4} for color, it in zip(colors, markers, strict=True)]
+    cycles = [colors[:index].count(color) for index, color in enumerate(colors)]
+    markers = [_MARKERS[cycle % len(_MARKERS)] for cycle in cycles]
+    return [{"color": color, "marker": marker, "markersize": 4} for color, marker in zip(colors, markers, strict=True)]
 
 
 def _draw_runs(runs: list[Run], into: object) -> tuple[Figure, list[Axes]]:
-    """The panels by step, then last the one of loss against sparsity."""
+    """Draw the panels by step, and last the panel of loss against sparsity."""
     tables = [(run.history, run.trace) for run in runs]
     has_accuracy = any(history["val_accuracy"].notna().any() for history, _ in tables)
     _, accuracy, *metrics = score_columns(run.experiment for run in runs)
@@ -189,9 +190,9 @@ def _draw_runs(runs: list[Run], into: object) -> tuple[Figure, list[Axes]]:
 
     loss.xaxis.set_major_locator(MaxNLocator("auto", steps=_ROUND_STEPS, integer=True))
     loss.set_ylabel("loss")
-    _leave_out_first_plunge(loss, tables)
-    _explain(loss, training={"linewidth": 1, "alpha": 0.5}, validation={"marker": "o", "markersize": 4})
-    _explain(trade_off, latest={"linestyle": "none", "marker": "o", "markersize": 10, "fillstyle": "none"})
+    _skip_initial_losses(loss, tables)
+    _add_style_legend(loss, training={"linewidth": 1, "alpha": 0.5}, validation={"marker": "o", "markersize": 4})
+    _add_style_legend(trade_off, latest={"linestyle": "none", "marker": "o", "markersize": 10, "fillstyle": "none"})
     for axes, column in zip(panels[1:-2], scores, strict=True):
         name_score_axis(axes.yaxis, column)
     sparsity.set(ylabel="sparsity", ylim=(-0.03, 1.03))
@@ -201,13 +202,13 @@ def _draw_runs(runs: list[Run], into: object) -> tuple[Figure, list[Axes]]:
     return figure, panels
 
 
-def _explain(axes: Axes, **styles: dict[str, Any]) -> None:
+def _add_style_legend(axes: Axes, **styles: dict[str, Any]) -> None:
     """Say in the panel what each kind of mark means, whatever its run's colour."""
-    key = [Line2D([], [], color=NEUTRAL_COLOR, label=label, **style) for label, style in styles.items()]
-    axes.legend(handles=key, **_PANEL_KEY)
+    entries = [Line2D([], [], color=NEUTRAL_COLOR, label=label, **style) for label, style in styles.items()]
+    axes.legend(handles=entries, **_PANEL_LEGEND)
 
 
-def _leave_out_first_plunge(axes: Axes, tables: list[tuple[pd.DataFrame, pd.DataFrame]]) -> None:
+def _skip_initial_losses(axes: Axes, tables: list[tuple[pd.DataFrame, pd.DataFrame]]) -> None:
     """Scale a loss panel to what follows the untrained network's loss, which would flatten all the rest."""
     losses = [value for history, _ in tables for value in history["val_loss"]]
     losses += [value for _, trace in tables for value in trace["loss"].iloc[len(trace) // 20 :]]

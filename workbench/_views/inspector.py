@@ -27,7 +27,7 @@ from workbench._views.widget_tools import (
 )
 
 _COLOR = SERIES_COLORS[0]
-_MOST_PIXELS = (176, 280)  # The least room that the mask has on the page.
+_MAX_PIXELS = (176, 280)  # The least room that the mask has on the page.
 _BINS = 60
 
 
@@ -40,7 +40,8 @@ class Inspector:
         record = record_of(run)
         self._history = run.layer_history
         self._params = record.latest.state.params
-        self._alive, costs = record.setup.alive(self._params), record.setup.backend.costs(self._params)
+        self._alive = record.setup.alive(self._params)
+        costs = record.setup.backend.costs(self._params)
         self._multiplies = dict.fromkeys(self._alive, 0) | costs.multiplies if costs else None
         names = list(self._alive)
         pruner = record.setup.pruner
@@ -95,9 +96,9 @@ class Inspector:
         self._draw_histogram(store[Buffer.WEIGHTS][mask].astype(float))
 
     def _draw_histogram(self, weights: Doubles) -> None:
-        reach = np.abs(weights).max(initial=0) or 1.0
-        ticks = round_ticks(-reach, reach, most=6)
-        counts, edges = np.histogram(weights, _BINS, (-reach, reach))
+        largest = np.abs(weights).max(initial=0) or 1.0
+        ticks = round_ticks(-largest, largest, most=6)
+        counts, edges = np.histogram(weights, _BINS, (-largest, largest))
         self._weights.set_range(self._weights.x_axis, ticks)
         self._weights.set_range(self._weights.y_axis, round_ticks(0, counts.max(), whole=True))
         set_lines(self._histogram, [np.array([np.repeat(edges, 2), [0, *np.repeat(counts, 2), 0]])])
@@ -110,8 +111,8 @@ class Inspector:
 
 
 def _mask_html(name: str, mask: NDArray[np.bool_]) -> str:
-    """A pixel is one weight. In a larger layer it is a block of them, and the stronger the more are alive."""
-    rows, columns = (math.ceil(size / most) for size, most in zip(mask.shape, _MOST_PIXELS, strict=True))
+    """The mask as an image. A pixel is one weight, or in a large layer a block, shaded by how many are alive."""
+    rows, columns = (math.ceil(size / most) for size, most in zip(mask.shape, _MAX_PIXELS, strict=True))
     density = np.asarray(Image.fromarray(mask.astype(np.float32)).reduce((columns, rows)))
     picture = Image.new("RGBA", density.shape[::-1], _COLOR)
     # The square root keeps a lone survivor in a large block visible.

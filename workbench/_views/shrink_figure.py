@@ -30,7 +30,8 @@ def plot_shrink(
             style["fillstyle"] = "full" if fits else "none"
             label = name if fits else f"{name}, too near or over"
             axes.plot(rows[cost], rows[metric], linestyle="none", alpha=0.8, label=label, **style)
-    for number, label in {number: label for label, number in reversed(list(winners.items()))}.items():
+    labels = {number: label for label, number in reversed(list(winners.items()))}  # A double winner is "best".
+    for number, label in labels.items():
         point = float(table[cost][number]), float(table[metric][number])
         axes.plot(*point, "o", markersize=13, fillstyle="none", color="0.3")
         axes.annotate(label, point, (-9, 7), textcoords="offset points", ha="right", fontsize="small")

@@ -40,7 +40,8 @@ _AXIS_NAMES = {
     "instructions": "instructions on a Cortex-M4",
 }
 _NUDGE_POINTS = 7
-_ORIGINAL, _BEST = SERIES_COLORS[:2]
+_ORIGINAL_COLOR = SERIES_COLORS[0]
+_BEST_COLOR = SERIES_COLORS[1]
 
 
 def plot_sweep(table: pd.DataFrame, plan: StudyPlan, x: str, y: str, ax: Axes | None) -> Figure:
@@ -62,25 +63,25 @@ def plot_sweep(table: pd.DataFrame, plan: StudyPlan, x: str, y: str, ax: Axes | 
     drawn = points.drop(index=levels) if x == "sparsity" else points
     _name_x_axis(axes, x, drawn["x"])
 
-    key = [(_draw_level(axes, points.loc[label], with_point=x != "sparsity"), str(label)) for label in levels]
+    legend = [(_draw_level(axes, points.loc[label], with_point=x != "sparsity"), str(label)) for label in levels]
     others = [family for family in families if family[0] not in levels]
-    lone = points.loc[[family[0] for family in others if len(family) == 1], "x"]
+    single_points = points.loc[[family[0] for family in others if len(family) == 1], "x"]
     for index, family in enumerate(others):
         rows = points.loc[family].sort_values("x")
         if len(family) > 1:
-            key.append(
+            legend.append(
                 (_draw_curve(axes, rows, series_style(index)), _family_name(family, plan, alone=len(others) == 1))
             )
             if len(others) == 1 and x != "sparsity":
                 _name_points(axes, rows)
         else:
-            crowd = list(lone.index[np.isclose(lone, rows["x"].iloc[0], rtol=2e-3)])
-            nudge = _NUDGE_POINTS * (crowd.index(family[0]) - (len(crowd) - 1) / 2)
-            key.append((_draw_point(axes, rows.iloc[0], series_style(index), nudge), str(family[0])))
-    if key:
-        named = [(mark, shortened(name)) for mark, name in key]
-        holder, place = (figure, "outside right upper") if ax is None else (ax, "best")
-        add_legend(holder, named, loc=place, ncols=1 + (len(key) - 1) // 18)
+            overlapping = list(single_points.index[np.isclose(single_points, rows["x"].iloc[0], rtol=2e-3)])
+            nudge = _NUDGE_POINTS * (overlapping.index(family[0]) - (len(overlapping) - 1) / 2)
+            legend.append((_draw_point(axes, rows.iloc[0], series_style(index), nudge), str(family[0])))
+    if legend:
+        named = [(mark, shortened(name)) for mark, name in legend]
+        parent, place = (figure, "outside right upper") if ax is None else (ax, "best")
+        add_legend(parent, named, loc=place, ncols=1 + (len(legend) - 1) // 18)
     return figure
 
 
@@ -101,7 +102,7 @@ def _name_axis(axis: Axis, metric: str) -> None:
 
 
 def _draw_side_by_side(axes: Axes, table: pd.DataFrame, labels: Sequence[Label], metric: str) -> None:
-    """Each label's mean and interval, beside a dot for each of its seeds."""
+    """Draw each label's mean and interval, beside a dot for each of its seeds."""
     for index, label in enumerate(labels):
         values = list(by_seed(table, label, metric).values())
         style = series_style(index)
@@ -130,6 +131,7 @@ def _name_x_axis(axes: Axes, metric: str, values: "pd.Series[float]") -> None:
 
 
 def _draw_level(axes: Axes, row: Any, *, with_point: bool) -> Any:
+    """Draw the dense baseline as a horizontal line with a band."""
     if np.isfinite(row["low"]):
         axes.axhspan(row["low"], row["high"], color=NEUTRAL_COLOR, alpha=0.15, linewidth=0)
     if with_point:
@@ -148,7 +150,7 @@ def _name_points(axes: Axes, rows: pd.DataFrame) -> None:
 
 
 def _draw_point(axes: Axes, row: Any, style: dict[str, Any], nudge: float) -> Any:
-    """`nudge` moves it sideways by so many printer's points, clear of others at the same x."""
+    """Draw a mean with its interval. `nudge` moves it sideways by so many points, clear of others at the same x."""
     x, mean, low, high = (float(row[name]) for name in ("x", "mean", "low", "high"))
     moved = axes.transData + ScaledTranslation(nudge / 72, 0, axes.figure.dpi_scale_trans)
     axes.plot([x, x], [low, high], color=style["color"], transform=moved)
@@ -163,11 +165,11 @@ def _families(variants: dict[Label, Variant], plan: StudyPlan) -> list[list[Labe
     families: list[list[Label]] = []
     for label, variant in variants.items():
         same = partial(_same_but_for_sparsity, variant, total_steps=plan.bases[variant.base].total_steps)
-        home = next((family for family in families if same(variants[family[0]])), None)
-        if home is None:
+        match = next((family for family in families if same(variants[family[0]])), None)
+        if match is None:
             families.append([label])
         else:
-            home.append(label)
+            match.append(label)
     return families
 
 
@@ -211,17 +213,17 @@ def plot_search(
     into: object,
 ) -> Figure:
     figure, (trials, shapes, fresh) = new_figure(1, 3, size=(10.5, 3.7), into=into)
-    marked = [(0, "original", _ORIGINAL)] + ([(winner, "best", _BEST)] if winner else [])
+    marked = [(0, "original", _ORIGINAL_COLOR)] + ([(winner, "best", _BEST_COLOR)] if winner else [])
 
     scores = table.set_index("trial")[metric].dropna()
     sign = -1 if higher_is_better(metric) else 1
     trials.plot(scores.index, scores, "o", color=NEUTRAL_COLOR, alpha=0.6, markersize=4, label="trial")
-    record, label = (scores.cummin(), "lowest so far") if sign > 0 else (scores.cummax(), "highest so far")
-    trials.plot(scores.index, record, color=NEUTRAL_COLOR, drawstyle="steps-post", label=label)
+    best_so_far, label = (scores.cummin(), "lowest so far") if sign > 0 else (scores.cummax(), "highest so far")
+    trials.plot(scores.index, best_so_far, color=NEUTRAL_COLOR, drawstyle="steps-post", label=label)
     trials.xaxis.set_major_locator(MaxNLocator("auto", steps=[1, 2, 5, 10], integer=True))
     trials.set_xlabel("trial")
     _name_axis(trials.yaxis, metric)
-    _zoom_on_the_contenders(trials, sign * scores, sign)
+    _clip_outliers(trials, sign * scores, sign)
     for number in table["trial"]:
         _draw_schedule(shapes, schedules[number], total_steps, color=NEUTRAL_COLOR, alpha=0.25, linewidth=0.8)
     for number, name, color in marked:
@@ -246,13 +248,13 @@ def plot_search(
     return figure
 
 
-def _zoom_on_the_contenders(axes: Axes, losses: "pd.Series[float]", sign: int) -> None:
-    """A few ruinous trials would flatten all the rest, so they become arrows at the edge. A score is `sign * loss`."""
+def _clip_outliers(axes: Axes, losses: "pd.Series[float]", sign: int) -> None:
+    """Draw very bad trials as arrows at the edge, so that they do not flatten the rest. A score is `sign * loss`."""
     if len(losses) < 5:
         return
     low = losses.min()
-    middling = max(losses.median(), losses.iloc[0])
-    top = low + 3 * (middling - low)
+    typical = max(losses.median(), losses.iloc[0])
+    top = low + 3 * (typical - low)
     if low < top < losses.max():
         margin = 0.06 * (top - low)
         axes.set_ylim(*sorted((sign * (low - margin), sign * (top + margin))))
@@ -262,7 +264,7 @@ def _zoom_on_the_contenders(axes: Axes, losses: "pd.Series[float]", sign: int) -
 
 
 def _draw_schedule(axes: Axes, schedule: Schedule, total_steps: int, **style: Any) -> None:
-    """The staircase that the masks follow, leaving out stairs too small to see."""
+    """Draw the staircase that the masks follow, leaving out stairs too small to see."""
     cuts = cut_steps(schedule, total_steps)
     cuts = np.append(cuts[:: 1 + len(cuts) // 500], cuts[-1])
     levels = sparsities_at(schedule, cuts)

@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 
 
 def round_ticks(low: float, high: float, *, most: int = 5, whole: bool = False) -> NDArray[np.float64]:
-    """Multiples of 1, 2 or 5 times a power of ten, from at most `low` to at least `high`."""
+    """Ticks at multiples of 1, 2 or 5 times a power of ten, from at most `low` to at least `high`."""
     span = max(high - low, abs(high) * 1e-3) or 1.0
     power = 10.0 ** math.floor(math.log10(span / most))
     step = next(factor * power for factor in (1, 2, 5, 10) if factor * power * most >= span * (1 - 1e-9))
@@ -18,7 +18,7 @@ def round_ticks(low: float, high: float, *, most: int = 5, whole: bool = False) 
 
 
 def log_ticks(low: float, high: float) -> NDArray[np.float64]:
-    """The same for a logarithmic axis, on which a wide range gets only powers of ten."""
+    """Round ticks for a logarithmic axis, on which a wide range gets only powers of ten."""
     first = math.floor(math.log10(low))
     last = math.floor(math.log10(high)) + 1
     if high > 50 * low:

@@ -19,7 +19,7 @@ Label = bqplot.Label
 Lines = bqplot.Lines
 Scatter = bqplot.Scatter
 # The theme's text colour. ipywidgets 7 refuses CSS variables, and gets a grey that shows on light and dark pages.
-INK = "#666666" if ipywidgets.__version__.startswith("7.") else "var(--jp-ui-font-color1)"
+TEXT_COLOR = "#666666" if ipywidgets.__version__.startswith("7.") else "var(--jp-ui-font-color1)"
 _NUMBER_FORMATS = (",.6~g", ".4~s")  # Large numbers would lie on their axis's name.
 
 
@@ -58,7 +58,7 @@ def button(description: str, tooltip: str, action: Callable[[], None], **options
 
 
 class Fold:
-    """`content` shows only while `toggle` is down."""
+    """A collapsible section, whose `content` shows only while `toggle` is down."""
 
     def __init__(self, title: str, children: Sequence[Any]) -> None:
         self.toggle = styled(ipywidgets.ToggleButton(description=title), "wb-fold")
@@ -137,7 +137,7 @@ class Chart:
 
     @staticmethod
     def set_range(axis: Any, ticks: NDArray[Any], high: float | None = None) -> None:
-        """Span the ticks, or end at `high` and leave out those beyond."""
+        """Make an axis span the ticks, or end at `high` and leave out the ticks beyond it."""
         high = float(ticks[-1] if high is None else high)
         with axis.scale.hold_sync():
             axis.scale.min = float(ticks[0])
@@ -158,12 +158,12 @@ def update(widget: Any, **values: Any) -> None:
 def set_lines(mark: Any, curves: Sequence[NDArray[np.float64]], **styles: Sequence[Any]) -> None:
     """Make one Lines mark draw these (2, n) curves, each with its entry of every style list."""
     finite = [curve[:, np.isfinite(curve).all(axis=0)] for curve in curves]
-    kept = [index for index, curve in enumerate(finite) if curve.size]
-    if not kept:
+    drawn = [index for index, curve in enumerate(finite) if curve.size]
+    if not drawn:
         update(mark, x=np.empty(0), y=np.empty(0))
         return
     # bqplot wants rows of one length, and mistakes a single point for a scalar.
-    length = max(2, *(finite[index].shape[1] for index in kept))
-    padded = [np.pad(finite[index], [(0, 0), (0, length - finite[index].shape[1])], mode="edge") for index in kept]
+    length = max(2, *(finite[index].shape[1] for index in drawn))
+    padded = [np.pad(finite[index], [(0, 0), (0, length - finite[index].shape[1])], mode="edge") for index in drawn]
     x, y = np.stack(padded, axis=1).squeeze()
-    update(mark, x=x, y=y, **{name: [values[index] for index in kept] for name, values in styles.items()})
+    update(mark, x=x, y=y, **{name: [values[index] for index in drawn] for name, values in styles.items()})

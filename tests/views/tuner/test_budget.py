@@ -10,7 +10,7 @@ import workbench as wb
 from tests.views.tuner.helpers import assert_same_bits, blobs, press, row, set_controls, small_experiment, text, train
 from workbench import nn
 from workbench._views.tuner.jobs import studies
-from workbench._views.tuner.model.trade_off import place
+from workbench._views.tuner.model.trade_off import axis_position
 
 BUDGET = wb.Budget(flash_bytes=2400)
 
@@ -35,7 +35,7 @@ def test_the_limit_is_drawn_and_runs_that_fit_are_marked(make_tuner, wide):
     assert tuner.table.set_index("label")["fits"].to_dict() == fits
     assert {label: "fits" in text(row(tuner, label).cells) for label in fits} == fits
     chart = tuner._panel.trade_off
-    assert chart.limit.x.tolist() == [place("flash_bytes", 2400)] * 2
+    assert chart.limit.x.tolist() == [axis_position("flash_bytes", 2400)] * 2
     assert chart.rings.x.tolist() == [x for x in chart.finals.x if x < chart.limit.x[0]] == [chart.finals.x[2]]
 
 
@@ -46,7 +46,9 @@ def test_the_planned_footprint_follows_the_sliders_and_is_near_the_truth(make_tu
         set_controls(tuner, final_sparsity=sparsity, **options)
         flash = re.match(rf"{verdict}: about ([\d,]+) of 2,400 bytes of flash", text(tuner._panel.planned))[1]
         planned[sparsity] = int(flash.replace(",", ""))
-        assert tuner._panel.trade_off.planned.x[0] == pytest.approx(place("flash_bytes", planned[sparsity]), abs=3)
+        assert tuner._panel.trade_off.planned.x[0] == pytest.approx(
+            axis_position("flash_bytes", planned[sparsity]), abs=3
+        )
     assert tuner.runs == {}
     for sparsity, flash in planned.items():
         true = train(tuner, final_sparsity=sparsity).run.network.footprint()["flash_bytes"]

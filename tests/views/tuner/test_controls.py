@@ -121,7 +121,7 @@ def test_no_position_of_the_controls_raises_or_is_refused(tuner):
         else:
             value = rng.choice([control.min, control.max, rng.uniform(control.min, control.max)])
             control.value = type(control.value)(value)
-        assert tuner._state.refusal is None
+        assert tuner._state.settings_error is None
         if move % 20 == 0:
             assert train(tuner).run.status == "finished"
 

@@ -87,7 +87,7 @@ def held_search(make_tuner, monkeypatch):
     tuner = make_tuner(small_experiment(pruning=wb.Pruning(wb.OneShot(99, 0.9))))
     tuner._panel.buttons["find_best"].click()
     assert reached.wait(PATIENCE_SECONDS)
-    until(lambda: tuner._state.queue.current.followed.running)
+    until(lambda: tuner._state.queue.current.task.running)
     yield tuner, go_on
     go_on.set()
 
@@ -140,8 +140,8 @@ def test_a_study_runs_in_the_background_and_can_be_stopped(make_tuner, gate, but
     gate.wait_until_reached()
     until(lambda: " runs" in text(tuner._panel.status.headline))
     assert tuner._panel.buttons["train"].disabled
-    until(lambda: tuner._state.queue.current.followed.running)
-    study = tuner._state.queue.current.followed
+    until(lambda: tuner._state.queue.current.task.running)
+    study = tuner._state.queue.current.task
     tuner._panel.buttons["stop"].click()
     assert (study.running, study.stopping) == (True, True)
     gate.open()

@@ -14,7 +14,7 @@ def ending_at(tuner, column, scores):
     for index in range(len(scores) - len(tuner.runs or "x")):
         train(tuner, final_sparsity=0.5 + index / 100)
     for entry, score in zip(tuner._state.runs.entries, scores, strict=True):
-        entry.result = dataclasses.replace(entry.result, figures=entry.figures | {column: score})
+        entry.result = dataclasses.replace(entry.result, metrics=entry.metrics | {column: score})
     tuner._state.notify()
     return tuner._panel.trade_off
 

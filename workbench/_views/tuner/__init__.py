@@ -1,1 +1,1 @@
-"""The Tuner. `TunerState` holds its settings, runs and jobs, and knows no widgets; `Panel` draws it."""
+"""The Tuner. `model` holds its state and knows no widgets, `jobs` changes that state, and `widgets` draws it."""

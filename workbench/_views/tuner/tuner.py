@@ -76,8 +76,8 @@ class Tuner:
         """Start training the controls' settings in the background, as the Train button does."""
         if self._closed:
             raise ValueError("this Tuner is closed; make a new one with Tuner(tuner.experiment)")
-        if self._state.refusal is not None:
-            raise ValueError(self._state.refusal)
+        if self._state.settings_error is not None:
+            raise ValueError(self._state.settings_error)
         single_run.train(self._state)
 
     def wait(self) -> None:
@@ -85,7 +85,7 @@ class Tuner:
         try:
             self._state.queue.wait()
         finally:
-            self._panel.cells.update()  # A program that runs notebooks hears only what the running cell sends.
+            self._panel.output.update()  # A program that runs notebooks hears only what the running cell sends.
 
     def code(self) -> str:
         """Python that reproduces the chosen run or, before there is one, trains the controls' settings."""
@@ -113,4 +113,4 @@ class Tuner:
         return mime_bundle(self._panel.widget, repr(self))
 
     def _ipython_display_(self) -> None:
-        self._panel.cells.display(self._repr_mimebundle_())
+        self._panel.output.display(self._repr_mimebundle_())

@@ -32,12 +32,12 @@ def suggested_name(entry: Entry | None, *, network: bool = False) -> str:
     return f"{_stem(entry)}{'-network' * network}.safetensors"
 
 
-def _unused(stem: str, suffix: str = "") -> Path:
+def _unused_path(stem: str, suffix: str = "") -> Path:
     paths = (Path(f"{stem}{f'-{copy}' * (copy > 1)}{suffix}") for copy in itertools.count(1))
     return next(path for path in paths if not path.exists())
 
 
-def _attempt(state: TunerState, failure: str, write: Callable[[], Note]) -> None:
+def _write_and_report(state: TunerState, failure: str, write: Callable[[], Note]) -> None:
     try:
         note = write()
     except (OSError, RuntimeError, ValueError) as error:
@@ -59,25 +59,25 @@ def save_chosen(state: TunerState, path: str, *, network: bool = False) -> None:
         model = ", model=..." if isinstance(state.experiment.model, TorchModel) and not network else ""
         return Note("info", f"Saved {entry.label}. Open it with wb.{opener}({str(target)!r}{model}).")
 
-    _attempt(state, f"{entry.label} could not be saved", write)
+    _write_and_report(state, f"{entry.label} could not be saved", write)
 
 
 def save_report(state: TunerState) -> None:
     def write() -> Note:
-        write_report(state, path := _unused("tuner-report", ".html"))
+        write_report(state, path := _unused_path("tuner-report", ".html"))
         return Note("info", f"Wrote {path}. It needs no other file.")
 
-    _attempt(state, "The report could not be saved", write)
+    _write_and_report(state, "The report could not be saved", write)
 
 
 def export_c(state: TunerState) -> None:
-    """As a job, since the first calibration waits for the compiler."""
-    if (entry := state.runs.chosen) is None or not entry.figures:
+    """Write the chosen run as C. It is a job, since the first calibration waits for the compiler."""
+    if (entry := state.runs.chosen) is None or not entry.metrics:
         return
 
     def job(_: TunerJob) -> None:
         state.change(activity=Activity(title=f"Exporting {entry.label}"))
-        _attempt(state, f"{entry.label} could not be exported", partial(_write_c, state, entry))
+        _write_and_report(state, f"{entry.label} could not be exported", partial(_write_c, state, entry))
 
     submit(state, "study", job)
 
@@ -86,17 +86,17 @@ def _write_c(state: TunerState, entry: Entry) -> Note:
     experiment = entry.run.experiment
     objective = state.objective
     quantized = quantize_quietly(entry.run.network, experiment.data)
-    header, source = quantized.to_c(_unused(f"{_stem(entry)}-c"))
-    is_over = objective.budget is not None and not objective.fits(entry.figures)
-    verdict = f"{_int8_score(entry, quantized, objective.compared)} It takes {in_words(entry.figures, {})}."
-    state.conclude(entry, "Export C", "\n".join([verdict, *warnings_of(quantized)]))
+    header, source = quantized.to_c(_unused_path(f"{_stem(entry)}-c"))
+    is_over = objective.budget is not None and not objective.fits(entry.metrics)
+    verdict = f"{_int8_score(entry, quantized, objective.comparison_metric)} It takes {in_words(entry.metrics, {})}."
+    state.set_verdict(entry, "Export C", "\n".join([verdict, *warnings_of(quantized)]))
     level = "warning" if is_over or warnings_of(quantized) else "info"
     return Note(level, f"Wrote {header} and {source}.{' It is over the budget.' * is_over}")
 
 
 def _int8_score(entry: Entry, quantized: QuantizedNetwork, column: str) -> str:
     title = score_title(column)
-    shown = score_text(column, entry.figures[column])
+    shown = score_text(column, entry.metrics[column])
     if entry.fit is not None and entry.fit.scores:
         return f"In int8 its {title_of(score_name(column))} is {shown} on {entry.fit.samples}."
     setup = setup_of(entry.run.experiment)

@@ -15,9 +15,9 @@ from workbench._studies.sweep import comparison_of, sweep
 from workbench._training.torch_model import TorchModel
 from workbench._views.tuner.jobs.single_run import submit, train_baseline, train_fitted, train_with_baseline
 from workbench._views.tuner.model.curves import Repeats
-from workbench._views.tuner.model.fits import BEST, BUTTON, NARROW, Fit
+from workbench._views.tuner.model.fits import BEST, FIT_BUTTON, NARROW, Fit
 from workbench._views.tuner.model.job_queue import TunerJob
-from workbench._views.tuner.model.notes import Activity, Offer, Quiet, Refusal
+from workbench._views.tuner.model.notes import Activity, Offer, Quiet, UserError
 from workbench._views.tuner.model.run_list import Entry
 from workbench._views.tuner.model.settings import Settings, describe
 from workbench._views.tuner.model.state import TunerState
@@ -32,8 +32,8 @@ _Study = TypeVar("_Study", bound=Handle)
 def repeat(state: TunerState) -> None:
     """Repeat the chosen run on several seeds; with none chosen, or only the baseline, the controls' settings."""
     chosen = state.runs.chosen
-    own = chosen is not None and chosen.number and not chosen.lacks_criterion
-    submit(state, "study", partial(_repeat, state, state.experiment, chosen if own else None))
+    is_usable = chosen is not None and chosen.number and not chosen.lacks_criterion
+    submit(state, "study", partial(_repeat, state, state.experiment, chosen if is_usable else None))
 
 
 def find_best(state: TunerState) -> None:
@@ -61,16 +61,16 @@ def _repeat(state: TunerState, base: Experiment, entry: Entry | None, job: Tuner
     variants = {"dense": None, "chosen": entry.run.experiment if entry.is_fitted else entry.pruning}
     study = sweep(base, variants, seeds=REPEAT_SEEDS, progress=Quiet(), background=True)
     if not _follow(state, job, study, f"Repeating {entry.label} and the baseline on {REPEAT_SEEDS} seeds"):
-        state.tell("info", "The repeat was stopped before it had a verdict.")
+        state.add_note("info", "The repeat was stopped before it had a verdict.")
         return
     for label, repeated in entries.items():
         runs = [run for (name, _), run in study.runs.items() if name == label and run.status == "finished"]
         if len(runs) >= 2 and not repeated.is_fitted:  # A fitted model's row is scored on other samples.
             repeated.repeats = Repeats.of(runs)
-    state.store(dense)
+    state.save_entry(dense)
     metric = state.objective.metric or f"val_{next(iter(setup_of(base).metrics), 'loss')}"
     verdict = comparison_of(study, "chosen", "dense", metric, ("It", "the dense baseline"))
-    state.conclude(entry, "Repeat", "\n".join([verdict, *study_of(study).messages]))
+    state.set_verdict(entry, "Repeat", "\n".join([verdict, *study_of(study).messages]))
 
 
 def _find_best(state: TunerState, experiment: Experiment, settings: Settings, job: TunerJob) -> None:
@@ -78,45 +78,47 @@ def _find_best(state: TunerState, experiment: Experiment, settings: Settings, jo
     schedule = experiment.pruning.schedule
     steps = experiment.total_steps
     if schedule.final_sparsity == 0:
-        raise Refusal("At 0% nothing is pruned, so all schedules are alike. Raise the final sparsity first.")
+        raise UserError("At 0% nothing is pruned, so all schedules are alike. Raise the final sparsity first.")
     if schedule.end_step > steps:
-        raise Refusal(f"The schedule ends after the run's {steps:,} steps. Move its end earlier first.")
-    options = {"trials": SEARCH_TRIALS, "seeds": SEARCH_SEEDS, "metric": state.objective.charted}
-    study = _started(state, search, experiment, **options)
+        raise UserError(f"The schedule ends after the run's {steps:,} steps. Move its end earlier first.")
+    options = {"trials": SEARCH_TRIALS, "seeds": SEARCH_SEEDS, "metric": state.objective.chart_metric}
+    study = _start_study(state, search, experiment, **options)
     has_finished = _follow(state, job, study, f"Trying {SEARCH_TRIALS} schedules")
     tried = int((study.table["status"] == "finished").sum())
     best = study.best
     if not tried:
-        state.tell("info", f"The search {'ended' if has_finished else 'was stopped'} before any trial had finished.")
+        state.add_note(
+            "info", f"The search {'ended' if has_finished else 'was stopped'} before any trial had finished."
+        )
         for message in study_of(study).messages:
-            state.tell("warning", message)
+            state.add_note("warning", message)
         return
     verdict = f"{tried} schedules were tried, starting from {describe(experiment.pruning)}.\n{conclusion_of(study)}"
 
     def record(job: TunerJob) -> None:
-        state.conclude(train_with_baseline(state, best, job), "Find the best", verdict)
+        state.set_verdict(train_with_baseline(state, best, job), "Find the best", verdict)
 
-    def take_up() -> None:
+    def accept() -> None:
         state.adopt(best)
         submit(state, "study", record)
 
     if not has_finished:
         text = f"The search was stopped after {tried} of {SEARCH_TRIALS} trials. Best so far: {describe(best.pruning)}."
-        state.change(offer=Offer(text, "Use it", take_up))
+        state.change(offer=Offer(text, "Use it", accept))
         return
     with state.lock:
         if state.settings == settings:
             state.adopt(best)
         else:
             text = f"You moved the controls meanwhile, so they were left alone. The winner: {describe(best.pruning)}."
-            state.offer = Offer(text, "Use it", take_up)
+            state.offer = Offer(text, "Use it", accept)
     record(job)
 
 
 def _fit_budget(state: TunerState, experiment: Experiment, job: TunerJob) -> None:
     if isinstance(experiment.model, TorchModel):
-        raise Refusal("A TorchModel cannot be made narrower. Import the module with wb.interop.from_torch.")
-    found = _started(
+        raise UserError("A TorchModel cannot be made narrower. Import the module with wb.interop.from_torch.")
+    found = _start_study(
         state, shrink, experiment, state.objective.budget, trials=FIT_TRIALS, metric=state.objective.metric
     )
     has_finished = _follow(state, job, found, "Fitting the budget")
@@ -133,11 +135,11 @@ def _fit_budget(state: TunerState, experiment: Experiment, job: TunerJob) -> Non
             add(winners["narrow"], job)
         if not job.cancelled:
             entry = add(winners["best"], job)
-            state.conclude(entry, BUTTON, "\n".join([verdict, *_before_compaction(entry)]))
+            state.set_verdict(entry, FIT_BUTTON, "\n".join([verdict, *_before_compaction(entry)]))
         train_baseline(state, experiment, job)
 
     if "best" not in winners:
-        state.tell("warning", verdict if has_finished else "The fit was stopped before any trial had fitted.")
+        state.add_note("warning", verdict if has_finished else "The fit was stopped before any trial had fitted.")
     elif has_finished:
         record(job)
     else:
@@ -146,11 +148,11 @@ def _fit_budget(state: TunerState, experiment: Experiment, job: TunerJob) -> Non
 
 
 def _before_compaction(entry: Entry) -> list[str]:
-    """The verdict of `shrink` counts what goes into the C, which may be less than the run's network holds."""
+    """A remark for a run whose network is larger than the compacted one that the verdict of `shrink` counts."""
     network = entry.run.network
     trained = size_in_words(network)
     compacted = size_in_words(network.compact())
-    if not entry.figures or trained == compacted:
+    if not entry.metrics or trained == compacted:
         return []
     return [
         f"Its row and its saved network are as it trained: {trained}, {network.sparsity:.1%} sparse. "
@@ -158,12 +160,12 @@ def _before_compaction(entry: Entry) -> list[str]:
     ]
 
 
-def _started(state: TunerState, start: Callable[..., _Study], *arguments: object, **options: object) -> _Study:
+def _start_study(state: TunerState, start: Callable[..., _Study], *arguments: object, **options: object) -> _Study:
     state.change(offer=None, activity=Activity(title="Preparing"))
     try:
         return start(*arguments, **options, progress=Quiet(), background=True)
     except (ImportError, ValueError) as error:
-        raise Refusal(f"{str(error)[0].upper()}{str(error)[1:]}") from error
+        raise UserError(f"{str(error)[0].upper()}{str(error)[1:]}") from error
 
 
 def _follow(state: TunerState, job: TunerJob, handle: Handle, title: str) -> bool:

@@ -14,7 +14,7 @@ from workbench._studies.shrink.verdict import widths_of
 from workbench._studies.statistics import as_loss
 from workbench._views.tuner.model.formatting import (
     COST_TITLES,
-    NOTHING,
+    MISSING,
     change_text,
     count_text,
     interval_text,
@@ -31,13 +31,15 @@ from workbench._views.tuner.model.state import TunerState
 class Cell(NamedTuple):
     text: str
     small: str = ""
-    """A second line."""
+    """A second line, in small print."""
     exact: str = ""
+    """The unrounded number, for a tooltip."""
     is_over: bool = False
+    """Whether it exceeds the budget."""
 
 
-def orders(objective: Objective) -> dict[str, Callable[[dict[str, float]], float]]:
-    """By the name in the menu, a key that sorts finished runs with the best first."""
+def sort_keys(objective: Objective) -> dict[str, Callable[[dict[str, float]], float]]:
+    """The keys that sort finished runs with the best first, by their names in the menu."""
     columns = {name.removeprefix("val_"): name for name in (*objective.scores, "sparsity")}
     columns |= {
         COST_TITLES[name]: name for name in COST_TITLES if name in objective.costs and COST_TITLES[name] not in columns
@@ -45,64 +47,64 @@ def orders(objective: Objective) -> dict[str, Callable[[dict[str, float]], float
     return {title: partial(_sort_key, name) for title, name in columns.items()}
 
 
-def _sort_key(name: str, figures: dict[str, float]) -> float:
-    return math.inf if math.isnan(value := figures.get(name, math.nan)) else as_loss(name, value)
+def _sort_key(name: str, metrics: dict[str, float]) -> float:
+    return math.inf if math.isnan(value := metrics.get(name, math.nan)) else as_loss(name, value)
 
 
-def in_order(state: TunerState, entries: list[Entry]) -> list[Entry]:
-    key = orders(state.objective).get(state.order, lambda figures: 0.0)
-    return sorted(entries, key=lambda entry: (entry.number > 0, key(entry.figures), -entry.number))
+def sorted_entries(state: TunerState, entries: list[Entry]) -> list[Entry]:
+    key = sort_keys(state.objective).get(state.order, lambda metrics: 0.0)
+    return sorted(entries, key=lambda entry: (entry.number > 0, key(entry.metrics), -entry.number))
 
 
-def _own_columns(objective: Objective) -> list[str]:
-    """The scores that have one. The others go under a run's settings, since there may be many."""
+def _score_columns(objective: Objective) -> list[str]:
+    """The scores that have a column of their own. The others go under a run's settings, since there may be many."""
     return [name for name in objective.scores if name in ("val_loss", "val_accuracy", objective.metric)]
 
 
 def _cost_columns(objective: Objective) -> list[str]:
-    """Instructions say more than multiplies, where they are known."""
+    """The costs that have a column. Instructions replace multiplies, unless the budget limits multiplies."""
     is_needed = "multiplies" in objective.limits or "instructions" not in objective.costs
     return [name for name in COST_TITLES if name in objective.costs and (name != "multiplies" or is_needed)]
 
 
 def headings(objective: Objective) -> list[str]:
     costs = [COST_TITLES[name] for name in _cost_columns(objective)]
-    return ["sparsity", *map(score_title, _own_columns(objective)), "vs dense", *costs]
+    return ["sparsity", *map(score_title, _score_columns(objective)), "vs dense", *costs]
 
 
 def widths(objective: Objective) -> list[int]:
-    """In pixels. A score's column has room for an interval."""
-    scores = [76 if is_percentage(name) else 96 for name in _own_columns(objective)]
+    """The columns' widths in pixels. A score's column has room for an interval."""
+    scores = [76 if is_percentage(name) else 96 for name in _score_columns(objective)]
     return [62, *scores, 74, *(66 if name.endswith("_bytes") else 100 for name in _cost_columns(objective))]
 
 
 def _versus_dense(state: TunerState, entry: Entry) -> float:
-    name = state.objective.compared
+    name = state.objective.comparison_metric
     dense = state.runs.dense
     if entry.fit is not None:
-        return entry.figures.get(name, math.nan) - entry.fit.original.get(name, math.nan)
+        return entry.metrics.get(name, math.nan) - entry.fit.original.get(name, math.nan)
     if dense is None or entry is dense:
         return math.nan
-    return entry.figures.get(name, math.nan) - dense.figures.get(name, math.nan)
+    return entry.metrics.get(name, math.nan) - dense.metrics.get(name, math.nan)
 
 
 def cells(state: TunerState, entry: Entry) -> list[Cell]:
     objective = state.objective
-    figures = entry.figures
-    if not figures:
-        return [Cell(NOTHING)] * len(headings(objective))
+    metrics = entry.metrics
+    if not metrics:
+        return [Cell(MISSING)] * len(headings(objective))
     scores = []
-    for name in _own_columns(objective):
+    for name in _score_columns(objective):
         band = entry.repeats.band(name) if entry.repeats else None
-        scores.append(Cell(score_text(name, figures[name]), "" if band is None else interval_text(name, *band[1:, -1])))
+        scores.append(Cell(score_text(name, metrics[name]), "" if band is None else interval_text(name, *band[1:, -1])))
     costs = [
         Cell(count_text(name, count), exact=f"{count:,.0f}", is_over=count > objective.limits.get(name, math.inf))
-        if (count := figures.get(name)) is not None
-        else Cell(NOTHING)
+        if (count := metrics.get(name)) is not None
+        else Cell(MISSING)
         for name in _cost_columns(objective)
     ]
-    change = Cell(change_text(objective.compared, _versus_dense(state, entry)))
-    return [Cell(f"{figures['sparsity']:.1%}"), *scores, change, *costs]
+    change = Cell(change_text(objective.comparison_metric, _versus_dense(state, entry)))
+    return [Cell(f"{metrics['sparsity']:.1%}"), *scores, change, *costs]
 
 
 def settings_text(entry: Entry) -> str:
@@ -123,19 +125,18 @@ def settings_html(state: TunerState, entry: Entry) -> str:
     text = html.escape(settings_text(entry))
     if record.other_rule is not None:
         text += f" <b>(another release's {record.chosen_by_rule} rule)</b>"
-    if not entry.figures:
-        return (
-            f"{text} <b>({'training' if entry.result is None else f'{entry.run.status} at step {entry.run.step}'})</b>"
-        )
-    if objective.fits(entry.figures):
+    if not entry.metrics:
+        status = "training" if entry.result is None else f"{entry.run.status} at step {entry.run.step}"
+        return f"{text} <b>({status})</b>"
+    if objective.fits(entry.metrics):
         text = f'<b class="wb-fits">\N{CHECK MARK} fits</b> {text}'
-    if others := [name for name in objective.scores if name not in _own_columns(objective)]:
-        scores = (f"{html.escape(score_title(it))} <b>{score_text(it, entry.figures[it])}</b>" for it in others)
+    if others := [name for name in objective.scores if name not in _score_columns(objective)]:
+        scores = (f"{html.escape(score_title(name))} <b>{score_text(name, entry.metrics[name])}</b>" for name in others)
         text += f"<div>{', '.join(scores)}</div>"
     if entry.fit is not None and entry.fit.scores:
         basis = f"in int8, on {entry.fit.samples}"
-        if (original := entry.fit.original.get(objective.compared)) is not None:
-            basis += f", where dense has {score_text(objective.compared, original)}"
+        if (original := entry.fit.original.get(objective.comparison_metric)) is not None:
+            basis += f", where dense has {score_text(objective.comparison_metric, original)}"
         text += f"<div><small>{html.escape(basis)}</small></div>"
     if entry.repeats:
         text += f"<div><small>small figures: mean of {entry.repeats.seeds} seeds, with its 95% interval</small></div>"
@@ -143,6 +144,7 @@ def settings_html(state: TunerState, entry: Entry) -> str:
 
 
 def frame(state: TunerState) -> pd.DataFrame:
+    """The table as `Tuner.table` gives it."""
     objective = state.objective
     costs = [
         name for name in ("multiplies", "file_bytes", *COST_TITLES) if name in objective.costs or name == "file_bytes"
@@ -151,27 +153,27 @@ def frame(state: TunerState) -> pd.DataFrame:
     types |= dict.fromkeys(costs if objective.costs else (), "Int64") | ({"fits": bool} if objective.budget else {})
     rows = [
         {"label": entry.label, "status": entry.run.status, "settings": settings_text(entry)}
-        | entry.figures
-        | {"vs_dense": _versus_dense(state, entry), "fits": objective.fits(entry.figures), "pinned": entry.pinned}
+        | entry.metrics
+        | {"vs_dense": _versus_dense(state, entry), "fits": objective.fits(entry.metrics), "pinned": entry.pinned}
         | _file_size(entry)
         | _controls(entry)
-        for entry in in_order(state, state.runs.entries)
+        for entry in sorted_entries(state, state.runs.entries)
     ]
-    whole = dict.fromkeys(("start_step", "end_step", "frequency", "rounds", "regrow_every"), "Int64")
+    integer_types = dict.fromkeys(("start_step", "end_step", "frequency", "rounds", "regrow_every"), "Int64")
     table = pd.DataFrame(rows, columns=["label", "status", "settings", *types, "pinned", *CONTROLS])
-    return table.astype(types | whole | {"pinned": bool})
+    return table.astype(types | integer_types | {"pinned": bool})
 
 
 def _file_size(entry: Entry) -> dict[str, int]:
-    costs = record_of(entry.run).costs if entry.figures else None
+    costs = record_of(entry.run).costs if entry.metrics else None
     return {} if costs is None else {"file_bytes": costs.file_bytes}
 
 
 def _controls(entry: Entry) -> dict[str, Any]:
-    """Those that had an effect."""
+    """The values of the controls that had an effect on a run."""
     if entry.pruning is None:
         return {}
-    settings = Settings.suggested(entry.run.experiment.total_steps).showing(entry.pruning)
+    settings = Settings.suggested(entry.run.experiment.total_steps).matching(entry.pruning)
     values = {name: getattr(settings, name) for name in settings.applicable}
     values["final_sparsity"] = entry.pruning.schedule.final_sparsity
-    return {name: it if isinstance(it, int | float) else option_name(it) for name, it in values.items()}
+    return {name: value if isinstance(value, int | float) else option_name(value) for name, value in values.items()}

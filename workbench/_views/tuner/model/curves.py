@@ -31,8 +31,9 @@ class Curves:
     sparsity_by_step: Doubles
     loss_by_step: Doubles
     history: dict[str, Doubles]
-    """By column, a value for each superbatch."""
+    """The columns of the run's history, each with a value for each superbatch."""
     layers: dict[str, float]
+    """Each layer's sparsity."""
 
     @classmethod
     def of(cls, run: Run) -> "Curves":
@@ -48,7 +49,7 @@ class Curves:
 
 @dataclasses.dataclass(frozen=True)
 class Repeats:
-    """95% intervals of the mean over several seeds. Lists, so that it is saved as JSON."""
+    """A run's 95% intervals of the mean over several seeds. They are lists, so that they can be saved as JSON."""
 
     seeds: int
     val_loss: list[float]  # mean, low, high
@@ -78,7 +79,7 @@ class Repeats:
         )
 
     def band(self, score: str) -> Doubles | None:
-        """Rows of sparsity, low and high."""
+        """A score's interval along the run, as rows of sparsity, low and high."""
         if score == "val_accuracy" and score not in self.other_bands and self.val_accuracy:
             return np.array([[self.val_loss_band[0][-1], *self.val_accuracy[1:]]]).T
         rows = self.val_loss_band if score == "val_loss" else self.other_bands.get(score)
@@ -86,7 +87,7 @@ class Repeats:
 
     @classmethod
     def from_json(cls, saved: Any) -> "Repeats":
-        """Raises KeyError, TypeError or ValueError for anything but what `dataclasses.asdict` made of one."""
+        """Read what `dataclasses.asdict` made of one. Anything else raises KeyError, TypeError or ValueError."""
 
         def numbers(values: Any, shape: tuple[int, ...] = (3, -1)) -> Any:
             return np.array(values, dtype=float).reshape(shape).tolist()
@@ -104,7 +105,7 @@ def _band(x: Doubles, values_by_seed: Doubles) -> list[list[float]]:
 
 @dataclasses.dataclass(frozen=True)
 class SchedulePreview:
-    """What an experiment will do, from its preview."""
+    """The sparsity that an experiment will reach at each step, and the warnings of its preview."""
 
     sparsity_by_step: Doubles
     warnings: list[str]
@@ -119,5 +120,6 @@ class SchedulePreview:
         # A staircase: the masks hold between cuts.
         steps = np.concatenate([[0], np.repeat(cuts[0], 2), [experiment.total_steps]])
         alive_at_start = [np.count_nonzero(mask) for mask in setup_of(experiment).backend.start_masks().values()]
-        levels = np.repeat(np.concatenate([setup_of(experiment).sparsity(np.array([alive_at_start])), cuts[1]]), 2)
+        start_sparsity = setup_of(experiment).sparsity(np.array([alive_at_start]))
+        levels = np.repeat(np.concatenate([start_sparsity, cuts[1]]), 2)
         return cls(np.array([steps, levels]), list(preview.warnings), preview.final_sparsity)

@@ -14,6 +14,8 @@ from workbench._views.tuner.model.run_list import Entry, RunList, RunSummary
 
 
 class Directory:
+    """Saves, deletes and loads the files of one Tuner's runs."""
+
     def __init__(self, path: PathLike, experiment: Experiment, runs: RunList) -> None:
         self._folder = RunFolder(path, must_be_writable=False)
         self._experiment = experiment
@@ -21,12 +23,12 @@ class Directory:
         self._runs = runs
 
     def save(self, entry: Entry) -> None:
-        known = {name: getattr(entry, name) for name in ("number", "label", "pinned", "verdicts")}
-        known |= {"repeats": entry.repeats and dataclasses.asdict(entry.repeats), "last_number": self._runs.last_number}
-        known["fit"] = entry.fit and entry.fit.to_json()
+        notes = {name: getattr(entry, name) for name in ("number", "label", "pinned", "verdicts")}
+        notes |= {"repeats": entry.repeats and dataclasses.asdict(entry.repeats), "last_number": self._runs.last_number}
+        notes["fit"] = entry.fit and entry.fit.to_json()
         entry.file_name = entry.file_name or self._folder.new_family_name(self._family)
         found_for = {"found_for": self._family} if entry.is_fitted else {}
-        self._folder.save(entry.run, entry.file_name, {"tuner": known, **found_for})
+        self._folder.save(entry.run, entry.file_name, {"tuner": notes, **found_for})
 
     def delete(self, entry: Entry) -> None:
         if entry.file_name is not None:
@@ -50,26 +52,26 @@ class Directory:
                 "release saved them from this code, the data was then split or scaled in another way: see CHANGELOG.md."
             )
         # First, so that a run whose number is taken cannot be given that of one that is still to come.
-        self._runs.last_number = max([0, *(_remembered(run, "number", int) or 0 for run, _ in loaded)])
+        self._runs.last_number = max([0, *(_saved_note(run, "number", int) or 0 for run, _ in loaded)])
         for run, name in loaded:
             self._add(run, name)
-        used = (_remembered(run, "last_number", int) or 0 for run, _ in loaded)
+        used = (_saved_note(run, "last_number", int) or 0 for run, _ in loaded)
         self._runs.last_number = max([self._runs.last_number, *used])
         self._runs.chosen = self._runs.entries[-1] if self._runs.entries else None
         return skipped
 
     def _add(self, run: Run, file_name: str) -> None:
         runs = self._runs
-        fit = Fit.from_json(_remembered(run, "fit", dict)) if "found_for" in record_of(run).notes else None
+        fit = Fit.from_json(_saved_note(run, "fit", dict)) if "found_for" in record_of(run).notes else None
         twin = runs.find(run.experiment.pruning) if record_of(run).other_rule is None and fit is None else None
-        number = _remembered(run, "number", int)
-        label = _remembered(run, "label", str)
-        entry = Entry(number or 0, label or f"run {number or 0}", run, pinned=bool(_remembered(run, "pinned", bool)))
-        entry.verdicts = {name: str(text) for name, text in (_remembered(run, "verdicts", dict) or {}).items()}
+        number = _saved_note(run, "number", int)
+        label = _saved_note(run, "label", str)
+        entry = Entry(number or 0, label or f"run {number or 0}", run, pinned=bool(_saved_note(run, "pinned", bool)))
+        entry.verdicts = {name: str(text) for name, text in (_saved_note(run, "verdicts", dict) or {}).items()}
         with suppress(AttributeError, KeyError, TypeError, ValueError):
-            entry.repeats = Repeats.from_json(_remembered(run, "repeats", dict))
+            entry.repeats = Repeats.from_json(_saved_note(run, "repeats", dict))
         if twin and not (twin.number and twin.is_kept and entry.is_kept):  # Two Tuners each trained it.
-            if _worth(twin) >= _worth(entry):
+            if _retention_key(twin) >= _retention_key(entry):
                 return
             runs.remove(twin)
         added = runs.add(run, number=number, label=label if label != f"run {number}" else None, fit=fit)
@@ -80,11 +82,13 @@ class Directory:
         added.file_name = file_name
 
 
-def _worth(entry: Entry) -> tuple[int, bool, bool]:
+def _retention_key(entry: Entry) -> tuple[int, bool, bool]:
+    """A key that is higher for the one to keep, of two runs with the same settings."""
     return entry.run.step, entry.repeats is not None, entry.is_kept
 
 
-def _remembered(run: Run, name: str, kind: type) -> Any:
+def _saved_note(run: Run, name: str, kind: type) -> Any:
+    """One of the Tuner's notes in a run's file, or None if it is missing or of another type."""
     saved = record_of(run).notes.get("tuner")
     value = saved.get(name) if isinstance(saved, dict) else None
     return value if type(value) is kind else None

@@ -11,7 +11,7 @@ from workbench._disk import PathLike, starting_with, write_atomically
 from workbench._runs.experiment import record_of
 from workbench._views.palette import OVER_COLOR
 from workbench._views.tuner.model import columns
-from workbench._views.tuner.model.fits import BUTTON, limits_text
+from workbench._views.tuner.model.fits import FIT_BUTTON, limits_text
 from workbench._views.tuner.model.run_list import Entry
 from workbench._views.tuner.model.script import script
 from workbench._views.tuner.model.state import TunerState
@@ -19,9 +19,9 @@ from workbench._views.tuner.model.svg_chart import WIDTH, svg_chart
 from workbench._views.tuner.model.trade_off import path_of, scene_of
 
 _REPORT_OPENING = '<!doctype html>\n<html lang="en"><head><meta charset="utf-8"><title>Runs of a Tuner</title>'
-_CELL = "padding: 3px 8px; border-bottom: 1px solid #ccc; vertical-align: top"
-_WORDS = f"{_CELL}; text-align: left"
-_FIGURES = f"{_CELL}; text-align: right; white-space: nowrap"
+_CELL_STYLE = "padding: 3px 8px; border-bottom: 1px solid #ccc; vertical-align: top"
+_TEXT_STYLE = f"{_CELL_STYLE}; text-align: left"
+_NUMBER_STYLE = f"{_CELL_STYLE}; text-align: right; white-space: nowrap"
 
 
 def chosen_script(state: TunerState) -> str:
@@ -30,8 +30,8 @@ def chosen_script(state: TunerState) -> str:
     if entry is None:
         return script(state.experiment)
     stopped = entry.result is not None and entry.run.status == "stopped"
-    home = f"tuner.runs[{entry.label!r}].experiment" if entry.is_fitted else None
-    code = script(entry.run.experiment, until_step=entry.run.step if stopped else None, home=home)
+    location = f"tuner.runs[{entry.label!r}].experiment" if entry.is_fitted else None
+    code = script(entry.run.experiment, until_step=entry.run.step if stopped else None, location=location)
     if record_of(entry.run).other_arithmetic is not None:
         code = (
             f"# Another release trained this run and rounded differently, so the result will differ a little.\n{code}"
@@ -43,21 +43,22 @@ def chosen_script(state: TunerState) -> str:
 
 
 def verdicts(state: TunerState) -> list[tuple[Entry, str, str]]:
-    """Each with its run and the button that gave it; the chosen run's first, and then the newest."""
+    """Every verdict, with its run and the button that gave it: the chosen run's first, and then the newest."""
     entries = sorted(state.runs.entries, key=lambda entry: (entry is not state.runs.chosen, -entry.number))
     return [
-        (entry, button, _outdated(state, entry) if button == BUTTON and state.is_outdated(entry) else text)
+        (entry, button, _outdated(state, entry) if button == FIT_BUTTON and state.is_outdated(entry) else text)
         for entry in entries
         for button, text in entry.verdicts.items()
     ]
 
 
 def _outdated(state: TunerState, entry: Entry) -> str:
+    """What to show in place of the verdict of a fit to another budget."""
     assert entry.fit is not None
     then = f"a budget of {limits_text(entry.fit.limits)}" if entry.fit.limits else "an earlier budget"
     now = (
         "is within the present one, but may not be the best"
-        if state.objective.fits(entry.figures)
+        if state.objective.fits(entry.metrics)
         else "is over the present one"
     )
     return f"It was found for {then}, and {now}. Fit the budget again."
@@ -76,10 +77,10 @@ def findings(state: TunerState) -> str:
     parts = [f"<p><b>Runs of a Tuner.</b> {facts}</p>"]
     if state.runs.entries:
         parts += [_table(state), _chart(state)]
-    said = [verdict_html(*verdict) for verdict in verdicts(state)] + [
-        html.escape(it.text) for it in [state.offer] if it
-    ]
-    parts += [f"<p>{text.replace(chr(10), '<br>')}</p>" for text in said]
+    paragraphs = [verdict_html(*verdict) for verdict in verdicts(state)]
+    if offer := state.offer:
+        paragraphs.append(html.escape(offer.text))
+    parts += [f"<p>{text.replace(chr(10), '<br>')}</p>" for text in paragraphs]
     parts.append(
         f"<p><b>Code for {html.escape(chosen.label) if chosen else 'the settings, which have not trained'}</b></p>"
     )
@@ -88,19 +89,19 @@ def findings(state: TunerState) -> str:
 
 
 def _table(state: TunerState) -> str:
-    titles = [(title, _WORDS) for title in ("label", "settings")]
-    titles += [(title, _FIGURES) for title in columns.headings(state.objective)]
+    titles = [(title, _TEXT_STYLE) for title in ("label", "settings")]
+    titles += [(title, _NUMBER_STYLE) for title in columns.headings(state.objective)]
     head = "".join(f'<th style="{style}">{html.escape(title)}</th>' for title, style in titles)
     rows = []
-    for entry in columns.in_order(state, state.runs.entries):
+    for entry in columns.sorted_entries(state, state.runs.entries):
         label = f"<b>{html.escape(entry.label)}</b>" if entry is state.runs.chosen else html.escape(entry.label)
         words = (
             f'<span style="color: {entry.color}">\N{BLACK CIRCLE}</span>&nbsp;{label}',
             columns.settings_html(state, entry),
         )
-        row = [f'<td style="{_WORDS}; min-width: 80px">{text}</td>' for text in words]
+        row = [f'<td style="{_TEXT_STYLE}; min-width: 80px">{text}</td>' for text in words]
         for cell in columns.cells(state, entry):
-            style = _FIGURES + f"; color: {OVER_COLOR}" * cell.is_over
+            style = _NUMBER_STYLE + f"; color: {OVER_COLOR}" * cell.is_over
             small = f"<br><small>{cell.small}</small>"
             row.append(f'<td style="{style}" title="{cell.exact}">{cell.text}{small * bool(cell.small)}</td>')
         rows.append(f"<tr>{''.join(row)}</tr>")
@@ -113,13 +114,12 @@ def _chart(state: TunerState) -> str:
     chosen = state.runs.chosen
     path = (chosen, path_of(state, chosen, chosen.result.curves)) if chosen and chosen.result else None
     encoded = base64.b64encode(svg_chart(scene, path).encode()).decode()
-    about = html.escape(f"{scene.y.title} against {scene.x.title}")
-    key = "The dashed line is the dense baseline." + " Runs in a ring fit the budget." * bool(state.objective.limits)
-    key += " A grey line leads from a fitted model to the dense score on its own samples." * bool(scene.gaps)
-    key += " A triangle is a run beyond the axis." * any(dot.beyond for dot in scene.dots)
-    return (
-        f'<p><img alt="{about}" width="{WIDTH}" src="data:image/svg+xml;base64,{encoded}"><br><small>{key}</small></p>'
-    )
+    description = html.escape(f"{scene.y.title} against {scene.x.title}")
+    legend = "The dashed line is the dense baseline." + " Runs in a ring fit the budget." * bool(state.objective.limits)
+    legend += " A grey line leads from a fitted model to the dense score on its own samples." * bool(scene.gaps)
+    legend += " A triangle is a run beyond the axis." * any(dot.beyond for dot in scene.dots)
+    image = f'<img alt="{description}" width="{WIDTH}" src="data:image/svg+xml;base64,{encoded}">'
+    return f"<p>{image}<br><small>{legend}</small></p>"
 
 
 def write_report(state: TunerState, path: PathLike) -> None:

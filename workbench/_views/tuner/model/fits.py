@@ -7,16 +7,16 @@ from typing import Any, Self
 
 from workbench._network.budget import UNITS
 
-BUTTON = "Fit the budget"
+FIT_BUTTON = "Fit the budget"
 BEST = "best fit"
 NARROW = "narrow dense"
 _OUTDATED = {BEST: "earlier fit", NARROW: "earlier dense"}
-"""What each is called under another budget."""
+"""What each label becomes when the budget has changed."""
 
 
 @dataclasses.dataclass(frozen=True)
 class Fit:
-    """Its scores are in int8, on samples that had no part in choosing it. Earlier releases saved none of this."""
+    """The budget that a model was found for, and its int8 scores on held-out samples. Old files have none of it."""
 
     limits: dict[str, int] = dataclasses.field(default_factory=dict)
     scores: dict[str, float] = dataclasses.field(default_factory=dict)
@@ -25,7 +25,7 @@ class Fit:
     samples: str = ""
 
     def to_json(self) -> dict[str, Any]:
-        """JSON has no NaN, so a score without a value is left out."""
+        """The fit as JSON, which has no NaN, so a score without a value is left out."""
         scores = {name: value for name, value in self.scores.items() if math.isfinite(value)}
         return dataclasses.asdict(self) | {"scores": scores}
 
@@ -33,7 +33,9 @@ class Fit:
     def from_json(cls, saved: Any) -> Self:
         try:
             limits = {name: int(saved["limits"][name]) for name in UNITS if name in saved["limits"]}
-            scores, original = ({name: float(it) for name, it in saved[key].items()} for key in ("scores", "original"))
+            scores, original = (
+                {name: float(value) for name, value in saved[key].items()} for key in ("scores", "original")
+            )
             return cls(limits, scores, original, str(saved["samples"]))
         except (AttributeError, KeyError, TypeError, ValueError):
             return cls()
@@ -44,6 +46,6 @@ def limits_text(limits: dict[str, int]) -> str:
 
 
 def relabelled(label: str, *, is_outdated: bool) -> str:
-    """A model is the best fit only to the budget that it was found for. A label that the user gave stays."""
+    """A fitted model's label, which is "best fit" only for the budget it was found for. A user's label stays."""
     changes = _OUTDATED if is_outdated else {earlier: current for current, earlier in _OUTDATED.items()}
     return changes.get(re.sub(r" \(\d+\)$", "", label), label)

@@ -15,15 +15,19 @@ from workbench._views.tuner.model.run_list import RunList
 
 
 def _options(pruning: Pruning) -> Pruning:
+    """The pruning without its schedule and its regrowth."""
     return pruning.replace(schedule=OneShot(0, 0), regrow=None)
 
 
-def _nines(sparsity: float) -> float:
+def _log_compression(sparsity: float) -> float:
     return -math.log10(max(1 - sparsity, 1e-9))
 
 
 class Forecast:
-    """It cuts the starting weights at once, and corrects that by how far it was off for the most similar run."""
+    """Estimates costs from the footprint of the starting weights, pruned in one step.
+
+    The estimate is corrected by how far it was off for the most similar run that has trained.
+    """
 
     def __init__(self, experiment: Experiment, runs: RunList) -> None:
         setup = setup_of(experiment)
@@ -31,27 +35,34 @@ class Forecast:
         self._after_cut = lru_cache(64)(lambda pruning: _costs_after_cut(setup, pruning))
 
     def costs(self, pruning: Pruning, sparsity: float) -> dict[str, float]:
-        """Exact for settings that have trained."""
-        if (trained := self._runs.find(pruning)) is not None and trained.figures:
-            return trained.figures
+        """The multiplies and the footprint that a pruning should give. They are exact if it has trained."""
+        if (trained := self._runs.find(pruning)) is not None and trained.metrics:
+            return trained.metrics
         # By magnitude, a sudden cut of untrained weights would empty whole layers, as no real run does.
         options = _options(pruning).replace(criterion="random" if pruning.criterion == "random" else "lamp")
-        guess = self._after_cut(options.replace(schedule=OneShot(0, sparsity)))
-        runs = (it for it in self._runs.entries if it.figures and not it.is_fitted)
-        similar = [it.figures for it in runs if it.pruning and _options(it.pruning) == _options(pruning)]
-        nearest = min(similar, key=lambda it: abs(_nines(it["sparsity"]) - _nines(sparsity)), default=None)
+        estimate = self._after_cut(options.replace(schedule=OneShot(0, sparsity)))
+        runs = (entry for entry in self._runs.entries if entry.metrics and not entry.is_fitted)
+        similar = [run.metrics for run in runs if run.pruning and _options(run.pruning) == _options(pruning)]
+
+        def distance(metrics: dict[str, float]) -> float:
+            return abs(_log_compression(metrics["sparsity"]) - _log_compression(sparsity))
+
+        nearest = min(similar, key=distance, default=None)
         if nearest is None:
-            return guess
-        its_guess = self._after_cut(options.replace(schedule=OneShot(0, nearest["sparsity"])))
-        trust = max(0.0, 1 - abs(_nines(nearest["sparsity"]) - _nines(sparsity)))
-        return {name: cost * (max(nearest[name], 1) / max(its_guess[name], 1)) ** trust for name, cost in guess.items()}
+            return estimate
+        nearest_estimate = self._after_cut(options.replace(schedule=OneShot(0, nearest["sparsity"])))
+        weight = max(0.0, 1 - distance(nearest))
+        return {
+            name: cost * (max(nearest[name], 1) / max(nearest_estimate[name], 1)) ** weight
+            for name, cost in estimate.items()
+        }
 
 
 def _costs_after_cut(setup: Setup, pruning: Pruning) -> dict[str, float]:
-    setup, params = replace(setup, pruning=pruning), setup.backend.initial_state().params
+    params = setup.backend.initial_state().params
+    setup = replace(setup, pruning=pruning)
     assert setup.pruner is not None
-    costs = setup.backend.costs(
-        setup.edited(params, setup.pruner.edit(FrozenSession(setup, params), 0, np.empty(0, np.int64)))
-    )
+    edit = setup.pruner.edit(FrozenSession(setup, params), 0, np.empty(0, np.int64))
+    costs = setup.backend.costs(setup.edited(params, edit))
     assert costs is not None
     return {"multiplies": sum(costs.multiplies.values()), **costs.footprint}

@@ -4,12 +4,13 @@ import math
 
 from workbench._network.metrics import is_share, title_of
 
-NOTHING = "\N{EN DASH}"
+MISSING = "\N{EN DASH}"
 COST_TITLES = {"multiplies": "multiplies", "flash_bytes": "flash", "ram_bytes": "RAM", "instructions": "instructions"}
 
 
 def three_figures(value: float, sign: str = "") -> str:
-    """
+    """A number to three significant digits.
+
     >>> [three_figures(value) for value in (0.37, 123.4, 999.7, 790654887, -0.0000123)]
     ['0.370', '123', '1.00e3', '7.91e8', '-1.23e-5']
     """
@@ -18,7 +19,8 @@ def three_figures(value: float, sign: str = "") -> str:
 
 
 def count_text(name: str, count: float) -> str:
-    """
+    """A cost with an SI prefix.
+
     >>> count_text("flash_bytes", 57_461), count_text("ram_bytes", 812), count_text("instructions", 999_600)
     ('57.5 kB', '812 B', '1.00M')
     """
@@ -38,17 +40,18 @@ def score_title(column: str) -> str:
 
 
 def score_text(column: str, value: float) -> str:
-    return NOTHING if math.isnan(value) else f"{value:.2%}" if is_percentage(column) else three_figures(value)
+    return MISSING if math.isnan(value) else f"{value:.2%}" if is_percentage(column) else three_figures(value)
 
 
 def change_text(column: str, change: float) -> str:
     if math.isnan(change):
-        return NOTHING
+        return MISSING
     return f"{100 * change:+.2f} pt" if is_percentage(column) else three_figures(change, "+")
 
 
 def interval_text(column: str, low: float, high: float) -> str:
-    """
+    """An interval as its middle, plus or minus half its width.
+
     >>> interval_text("val_loss", 0.36, 0.38), interval_text("val_loss", 497398194, 1083911580)
     ('0.370 ±0.010', '(7.91 ±2.93)e8')
     """

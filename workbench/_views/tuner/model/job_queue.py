@@ -24,25 +24,27 @@ class TunerJob:
     kind: Kind
     action: Callable[["TunerJob"], None]
     due: float = 0.0
+    """The time at which it may start."""
     settled: float = 0.0
-    """Until then its work does not count as done, and a newer request may still outdate it."""
+    """The time until which a newer request may still outdate it, even if its work is done."""
     cancelled: Reason | None = None
-    followed: Task = dataclasses.field(default_factory=Task)
+    task: Task = dataclasses.field(default_factory=Task)
+    """The run or study that it is waiting for."""
     _was_cancelled: threading.Event = dataclasses.field(default_factory=threading.Event)
 
     def cancel(self, reason: Reason) -> None:
         self.cancelled = self.cancelled or reason
-        self.followed.stop()
+        self.task.stop()
         self._was_cancelled.set()
 
-    def is_outdated_before_it_settles(self) -> bool:
-        """This waits until it has."""
+    def is_outdated_after_settling(self) -> bool:
+        """Wait until the job has settled, and return whether a newer request outdated it before then."""
         left = self.settled - time.monotonic()
         return self._was_cancelled.wait(max(left, 0)) and left > 0 and self.cancelled == "outdated"
 
     def follow(self, task: Task, frame: Callable[[], None]) -> None:
         """Call `frame` regularly until the task ends; stop it if this job is cancelled."""
-        self.followed = task
+        self.task = task
         try:
             while not self.cancelled and not task.join(FRAME_SECONDS):
                 frame()
@@ -52,7 +54,7 @@ class TunerJob:
 
 
 class JobQueue:
-    """Has a thread only while it has work. In the foreground it has none, and `submit` returns when all is done."""
+    """Runs jobs on a thread that lives only while there is work. In the foreground, `submit` runs them itself."""
 
     def __init__(self, *, foreground: bool, on_change: Callable[[], None], view: object) -> None:
         self.foreground = foreground
@@ -100,7 +102,7 @@ class JobQueue:
         return self._task.interrupted
 
     def _subject(self) -> object:
-        return None if (job := self.current) is None else job.followed.subject()
+        return None if (job := self.current) is None else job.task.subject()
 
     def wait(self) -> None:
         while self._task.running:

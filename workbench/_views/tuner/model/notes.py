@@ -1,4 +1,4 @@
-"""What the Tuner has to say: notes, and the state of the work in hand."""
+"""The Tuner's messages to the user, and the progress of the work in hand."""
 
 import dataclasses
 import html
@@ -16,7 +16,9 @@ class Note(NamedTuple):
 
 
 def notes_html(notes: Iterable[Note]) -> str:
-    return "".join(f'<div class="wb-note wb-{it.level} mathjax_ignore">{html.escape(it.text)}</div>' for it in notes)
+    return "".join(
+        f'<div class="wb-note wb-{note.level} mathjax_ignore">{html.escape(note.text)}</div>' for note in notes
+    )
 
 
 class Offer(NamedTuple):
@@ -27,8 +29,8 @@ class Offer(NamedTuple):
     accept: Callable[[], None]
 
 
-class Refusal(ValueError):
-    """Its text is a whole sentence for the user."""
+class UserError(ValueError):
+    """A request that cannot be met. Its text is a whole sentence for the user."""
 
 
 class Quiet:
@@ -45,7 +47,8 @@ class Quiet:
 class Activity(Quiet):
     """A run's progress function. It only keeps the latest report, so that drawing never holds up training."""
 
-    of: Experiment | None = None  # What was asked for, while the work on it goes on.
+    request: Experiment | None = None
+    """The experiment that was asked for, while the work on it goes on."""
     title: str = ""
     study: StudyReport | None = None
     batch: BatchReport | None = None

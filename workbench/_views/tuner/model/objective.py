@@ -16,10 +16,10 @@ class Objective:
     scores: tuple[str, ...]
     """The columns of a history that apply to the task."""
     metric: str | None
-    """The one that the user chose. With a budget there always is one, so that the chart shows what a fit goes by."""
+    """The score that the user chose. With a budget there always is one, so that the chart shows what a fit goes by."""
     budget: Budget | None
     costs: tuple[str, ...]
-    """Those of UNITS that are known for this model."""
+    """The names of the costs that are known for this model."""
 
     @classmethod
     def of(cls, experiment: Experiment, budget: object, metric: object) -> Self:
@@ -27,7 +27,9 @@ class Objective:
             raise TypeError(f"budget ({budget!r:.60}) must be a Budget, such as Budget(flash_bytes=16_000), or None")
         setup = setup_of(experiment)
         known = setup.backend.costs(setup.backend.initial_state().params)
-        costs = () if known is None else tuple(UNITS) if known.footprint else ("multiplies",)
+        costs: tuple[str, ...] = ()
+        if known is not None:
+            costs = tuple(UNITS) if known.footprint else ("multiplies",)
         if budget is not None and not limits_of(budget).keys() <= set(costs):
             why = "from_torch cannot read its module" if known is None else "it is too large for the C"
             raise ValueError(f"budget ({budget!r}) cannot be checked for this model, as {why}")
@@ -38,17 +40,17 @@ class Objective:
         return cls(scores, None if metric is None else checked_score([experiment], "metric", metric), budget, costs)
 
     @property
-    def charted(self) -> str:
+    def chart_metric(self) -> str:
         return self.metric or "val_loss"
 
     @property
-    def compared(self) -> str:
-        """With the dense baseline."""
+    def comparison_metric(self) -> str:
+        """The score by which a run is compared with the dense baseline."""
         return self.metric or ("val_accuracy" if "val_accuracy" in self.scores else "val_loss")
 
     @property
     def limits(self) -> dict[str, int]:
         return {} if self.budget is None else limits_of(self.budget)
 
-    def fits(self, figures: Mapping[str, float]) -> bool:
-        return bool(self.limits) and load({it: figures.get(it, math.inf) for it in self.limits}, self.limits) <= 1
+    def fits(self, metrics: Mapping[str, float]) -> bool:
+        return bool(self.limits) and load({name: metrics.get(name, math.inf) for name in self.limits}, self.limits) <= 1

@@ -23,10 +23,10 @@ MAX_WITH_SNAPSHOTS = 4
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class RunSummary:
-    """What a run came to, worked out once when it ends."""
+    """A run's curves and final metrics, worked out once when it ends."""
 
     curves: Curves
-    figures: dict[str, float]
+    metrics: dict[str, float]
     """Its sparsity, its scores, and the costs that are known. Empty unless it finished."""
 
     @classmethod
@@ -34,19 +34,20 @@ class RunSummary:
         curves = Curves.of(run)
         if run.status != "finished":
             return cls(curves, {})
-        figures = {name: float(curves.history[name][-1]) for name in ("sparsity", *score_columns([run.experiment]))}
+        metrics = {name: float(curves.history[name][-1]) for name in ("sparsity", *score_columns([run.experiment]))}
         if (costs := record_of(run).costs) is not None:
-            figures |= {"multiplies": sum(costs.multiplies.values())} | costs.footprint
-        return cls(curves, figures) if fit is None else cls(curves, figures).as_shipped(run.network, fit)
+            metrics |= {"multiplies": sum(costs.multiplies.values())} | costs.footprint
+        summary = cls(curves, metrics)
+        return summary if fit is None else summary.with_int8_scores(run.network, fit)
 
-    def as_shipped(self, network: Network, fit: Fit) -> "RunSummary":
-        """With the figures that `shrink` gave. A run's own sparsity leaves out the layers that stay dense."""
-        scores = {name: fit.scores.get(name, math.nan) for name in self.figures if name.startswith("val_")}
-        shipped = {"sparsity": network.sparsity, "multiplies": live_counts(network.compact())["multiplies"]}
+    def with_int8_scores(self, network: Network, fit: Fit) -> "RunSummary":
+        """The summary with the numbers that `shrink` gave. A run's own sparsity leaves out layers that stay dense."""
+        scores = {name: fit.scores.get(name, math.nan) for name in self.metrics if name.startswith("val_")}
+        deployed = {"sparsity": network.sparsity, "multiplies": live_counts(network.compact())["multiplies"]}
         steps, sparsities = self.curves.sparsity_by_step
-        by_step = np.array([steps, sparsities * network.sparsity / (self.figures["sparsity"] or 1)])
+        by_step = np.array([steps, sparsities * network.sparsity / (self.metrics["sparsity"] or 1)])
         curves = dataclasses.replace(self.curves, sparsity_by_step=by_step)
-        return RunSummary(curves, self.figures | shipped | (scores if fit.scores else {}))
+        return RunSummary(curves, self.metrics | deployed | (scores if fit.scores else {}))
 
 
 @dataclasses.dataclass(eq=False)
@@ -62,7 +63,7 @@ class Entry:
     result: RunSummary | None = None  # None while it trains.
     repeats: Repeats | None = None
     verdicts: dict[str, str] = dataclasses.field(default_factory=dict)
-    """By the button that gave each. They name no run, since labels change."""
+    """The verdicts of studies, by the button that gave each. They name no run, since labels change."""
     file_name: str | None = None
     source: int | None = None
     """The number of the run that it branched from."""
@@ -77,8 +78,8 @@ class Entry:
         return self.run.experiment.pruning
 
     @property
-    def figures(self) -> dict[str, float]:
-        return self.result.figures if self.result else {}
+    def metrics(self) -> dict[str, float]:
+        return self.result.metrics if self.result else {}
 
     @property
     def lacks_criterion(self) -> bool:
@@ -87,7 +88,7 @@ class Entry:
 
     @property
     def is_repeatable(self) -> bool:
-        """Whether training its settings now is known to give this very run, so that it can stand in for that."""
+        """Whether training its settings now is known to give this very run, so that it can be reused."""
         return not self.lacks_criterion and record_of(self.run).other_rule is None
 
     @property
@@ -104,7 +105,7 @@ class RunList:
     def __init__(self) -> None:
         self.entries: list[Entry] = []
         self.removed: list[Entry] = []
-        """Those that can still be brought back."""
+        """The removed runs that can still be brought back."""
         self.chosen: Entry | None = None
         self.last_number = 0
         self._with_snapshots: list[Entry] = []
@@ -120,7 +121,7 @@ class RunList:
         return next((entry for entry in self._reusable() if entry.pruning == pruning), None)
 
     def add(self, run: Run, *, number: int | None = None, label: str | None = None, fit: Fit | None = None) -> Entry:
-        """`number` and `label` are wishes: where one is taken, another is given."""
+        """Add a run. If `number` or `label` is taken, it gets another."""
         if run.experiment.pruning is None and fit is None:
             number = 0
         elif number is None or number < 1 or number in {entry.number for entry in self.entries}:
@@ -147,13 +148,13 @@ class RunList:
         if self.chosen is entry:
             self.chosen = self.entries[-1] if self.entries else None
 
-    def withdraw(self, entry: Entry) -> None:
+    def discard_outdated(self, entry: Entry) -> None:
         """Take out a run that a move of the controls has outdated. It never ended, so its number is free again."""
         if entry in self.entries and entry.number == self.last_number:
             self.last_number -= 1
         self.remove(entry)
 
-    def bring_back(self, entry: Entry) -> None:
+    def undo_removal(self, entry: Entry) -> None:
         self.removed = [other for other in self.removed if other is not entry]
         self.chosen = self._insert(entry)
 
@@ -162,10 +163,11 @@ class RunList:
             entry.label = self._free_label(label.strip())
 
     def droppable(self) -> list[Entry]:
-        """The oldest first. They are dropped beyond MAX_UNPINNED, but for the chosen one."""
+        """The runs that may be dropped beyond MAX_UNPINNED, oldest first."""
         return [entry for entry in self.entries if entry.number and not entry.is_kept]
 
     def surplus(self) -> list[Entry]:
+        """The runs to drop now. The chosen one is spared."""
         droppable = self.droppable()
         return [entry for entry in droppable if entry is not self.chosen][: max(0, len(droppable) - MAX_UNPINNED)]
 
@@ -186,17 +188,20 @@ class RunList:
                 self._with_snapshots = [*(other for other in self._with_snapshots if other is not entry), entry]
         while len(self._with_snapshots) > MAX_WITH_SNAPSHOTS:
             record_of(self._with_snapshots.pop(0).run).snapshots = ()
-        has_earlier = (dense := self.dense) is not None and bool(dense.figures and record_of(dense.run).snapshots)
+        baseline_has_snapshots = (dense := self.dense) is not None and bool(
+            dense.metrics and record_of(dense.run).snapshots
+        )
         for record in (record_of(entry.run) for entry in self._with_snapshots):
             # Two schedules hardly ever agree beyond their first cuts, and before those the baseline serves.
             last = record.setup.total_steps if record.setup.first_cut is None else record.setup.first_cut
-            record.snapshots = tuple(it for it in record.snapshots if last * has_earlier <= it.log.step <= last)
+            first = last if baseline_has_snapshots else 0
+            record.snapshots = tuple(snapshot for snapshot in record.snapshots if first <= snapshot.log.step <= last)
 
-    def _free_label(self, wish: str) -> str:
+    def _free_label(self, wanted: str) -> str:
         taken = {entry.label for entry in self.entries}
-        label = wish
+        label = wanted
         copy = 1
         while label in taken:
             copy += 1
-            label = f"{wish} ({copy})"
+            label = f"{wanted} ({copy})"
         return label

@@ -32,15 +32,16 @@ _RESERVED = {
 _OTHER_CLASSES = {"Block", "NM", "Steps"}
 
 
-def script(experiment: Experiment, *, until_step: int | None = None, home: str | None = None) -> str:
+def script(experiment: Experiment, *, until_step: int | None = None, location: str | None = None) -> str:
     """Code that leaves `experiment` and `run` defined. A comment names each thing that it cannot rebuild.
 
-    `home` is where to find the experiment, if the user has not made its network.
+    `location` is where to find the experiment, if the user has not made its network.
     """
     needs = []
     body = []
     if isinstance(experiment.model, Network):
-        needs.append(f"network: {f'{home}.model' if home else 'the Network that training started from'}")
+        source = f"{location}.model" if location else "the Network that training started from"
+        needs.append(f"network: {source}")
         body.append("model = network")
     elif isinstance(experiment.model, TorchModel):
         needs.append("module: your PyTorch module, with the weights that training started from")
@@ -77,14 +78,14 @@ def script(experiment: Experiment, *, until_step: int | None = None, home: str |
 
 
 def _torch_model(model: TorchModel) -> str:
-    held = module_info_of(model)
+    module_info = module_info_of(model)
     arguments = ["module"]
-    if held.device != "cpu":
-        arguments.append(f"device={held.device!r}")
-    if not held.channels_first:
+    if module_info.device != "cpu":
+        arguments.append(f"device={module_info.device!r}")
+    if not module_info.channels_first:
         arguments.append("channels_first=False")
-    if held.input_dtype != "float32":
-        arguments.append(f"input_dtype=torch.{held.input_dtype}")
+    if module_info.input_dtype != "float32":
+        arguments.append(f"input_dtype=torch.{module_info.input_dtype}")
     return f"model = wb.interop.TorchModel({', '.join(arguments)})"
 
 

@@ -43,7 +43,7 @@ def kind_of(schedule: Schedule) -> str:
 
 @dataclasses.dataclass(frozen=True)
 class Settings:
-    """One field a control. Hidden controls keep their values, so that switching back loses nothing."""
+    """The positions of the controls. Hidden controls keep their values, so that switching back loses nothing."""
 
     schedule: str
     start_step: int
@@ -73,7 +73,7 @@ class Settings:
         every = max(1, min(Regrow().every, total_steps // 20))
         return cls("cubic", start, end, frequency=10 if end - start >= 100 else 1, regrow_every=every)
 
-    def showing(self, pruning: Pruning) -> Self:
+    def matching(self, pruning: Pruning) -> Self:
         """These settings, changed as little as will make them mean `pruning`."""
         schedule = pruning.schedule
         kind = kind_of(pruning.schedule)
@@ -87,9 +87,9 @@ class Settings:
             changes["given_schedule"] = schedule
         else:
             changes |= {name: getattr(schedule, name) for name in KINDS[kind][1]}
-        return self.moved(schedule=kind, **changes)
+        return self.with_changes(schedule=kind, **changes)
 
-    def moved(self, **changes: Any) -> Self:
+    def with_changes(self, **changes: Any) -> Self:
         """These settings with some changed. An end of the window that passes the other pushes it along."""
         new = dataclasses.replace(self, **changes)
         if new.start_step < new.end_step:
@@ -120,7 +120,7 @@ class Settings:
         return any(getattr(self, name) != getattr(Settings, name) for name in names if name in self.applicable)
 
     def pruning(self) -> Pruning:
-        """Raises ValueError for a combination that has no meaning."""
+        """The Pruning that these settings mean. Raises ValueError for a combination that has no meaning."""
         options = {name: getattr(self, name) for name in _PRUNING_OPTIONS}
         if "allocation" not in self.applicable and self.allocation != "uniform":
             del options["allocation"]
@@ -168,7 +168,7 @@ def option_name(option: Any) -> str:
     return str(option)
 
 
-def uncontrolled(pruning: Pruning) -> list[str]:
+def hidden_settings(pruning: Pruning) -> list[str]:
     """The settings that no control shows."""
     parts = [f"excluding {', '.join(pruning.exclude)}"] if pruning.exclude else []
     parts += [f"multiples of {pruning.multiple_of}"] if pruning.multiple_of > 1 else []
@@ -179,7 +179,7 @@ def uncontrolled(pruning: Pruning) -> list[str]:
 
 
 def describe(pruning: Pruning | None) -> str:
-    """Such as "cubic to 95%, steps 100-600, every 10, wanda". Defaults are left out."""
+    """A pruning in a few words, such as "cubic to 95%, steps 100-600, every 10, wanda". Defaults are left out."""
     if pruning is None:
         return "no pruning"
     schedule: Any = pruning.schedule
@@ -200,4 +200,4 @@ def describe(pruning: Pruning | None) -> str:
     parts += [option_name(option) for option in options if option not in ("magnitude", "global", "unstructured")]
     if regrow := pruning.regrow:
         parts.append(f"regrows {percent(regrow.share)} {WAYS[regrow.by]} every {regrow.every}")
-    return ", ".join(parts + uncontrolled(pruning))
+    return ", ".join(parts + hidden_settings(pruning))

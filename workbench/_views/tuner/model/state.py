@@ -22,22 +22,23 @@ from workbench._views.tuner.model.run_list import Entry, RunList
 from workbench._views.tuner.model.settings import Settings
 
 _QUICK_RUN_SECONDS = 4
-_MULTIPLIES_A_SECOND = 4e10  # A cautious figure for two cores.
+_MULTIPLIES_PER_SECOND = 4e10  # A cautious figure for two cores.
 _STEP_OVERHEAD_SECONDS = 2e-5
 
 
 def _is_quick(experiment: Experiment) -> bool:
+    """Whether a run should be short enough to start on every change of a control."""
     setup = setup_of(experiment)
     if not isinstance(setup.backend, GraphBackend):
         return False  # Nothing is known of what a module's code costs.
     masks = setup.backend.start_masks()
     multiplies = sum(np.count_nonzero(masks[node.name]) * node.weight_uses for node in setup.backend.graph.weighted)
-    step_seconds = 3 * multiplies * experiment.steps.batch_size / _MULTIPLIES_A_SECOND + _STEP_OVERHEAD_SECONDS
+    step_seconds = 3 * multiplies * experiment.steps.batch_size / _MULTIPLIES_PER_SECOND + _STEP_OVERHEAD_SECONDS
     return bool(step_seconds * experiment.total_steps <= _QUICK_RUN_SECONDS)
 
 
 class TunerState:
-    """The kernel's threads and the job queue's both change this, so each holds `lock` to change it or draw it."""
+    """All that a Tuner knows. Jupyter's threads and the job queue's hold `lock` while they change it or draw it."""
 
     def __init__(
         self, experiment: Experiment, directory: PathLike | None, objective: Objective, *, foreground: bool
@@ -64,16 +65,16 @@ class TunerState:
         if experiment.pruning is None:
             experiment = experiment.replace(pruning=self.settings.pruning())
         assert experiment.pruning is not None
-        self.settings = self.settings.showing(experiment.pruning)
+        self.settings = self.settings.matching(experiment.pruning)
         self.experiment = experiment
         self.preview = SchedulePreview.of(experiment)
-        self.refusal: str | None = None
+        self.settings_error: str | None = None
         """Why the controls mean nothing as they stand. `experiment` is then their last position that did."""
 
         self._directory = None if directory is None else Directory(directory, experiment, self.runs)
         if self._directory is not None:
             self.notes += [Note("warning", text) for text in self._directory.load()]
-            self.make_room()
+            self.drop_surplus_runs()
         for entry in self.runs.entries:
             if entry.is_fitted:
                 self.runs.rename(entry, relabelled(entry.label, is_outdated=self.is_outdated(entry)))
@@ -82,7 +83,7 @@ class TunerState:
         """Whether it was found for a budget other than this Tuner's, or no longer fits."""
         if entry.fit is None or not self.objective.limits:
             return False
-        is_over = bool(entry.figures) and not self.objective.fits(entry.figures)
+        is_over = bool(entry.metrics) and not self.objective.fits(entry.metrics)
         return is_over or entry.fit.limits not in ({}, self.objective.limits)
 
     def notify(self) -> None:
@@ -96,8 +97,8 @@ class TunerState:
 
     @property
     def planned_costs(self) -> dict[str, float]:
-        """Of the controls' settings. Without a budget, it is not worth the time."""
-        if self.objective.budget is None or self.refusal is not None:
+        """The forecast costs of the controls' settings. Without a budget they are not worth the time, and are empty."""
+        if self.objective.budget is None or self.settings_error is not None:
             return {}
         assert self.experiment.pruning is not None
         return self._forecast.costs(self.experiment.pruning, self.preview.final_sparsity)
@@ -108,8 +109,8 @@ class TunerState:
             if entry.pruning is None or entry.is_fitted:
                 return
             if entry.lacks_criterion:
-                self.tell("warning", f"{entry.label} used a criterion of your own, which its file does not hold.")
-            elif self.apply(self.settings.showing(entry.pruning)) and self.train_on_change:
+                self.add_note("warning", f"{entry.label} used a criterion of your own, which its file does not hold.")
+            elif self.apply(self.settings.matching(entry.pruning)) and self.train_on_change:
                 self.queue.drop_training()
             self.choose(entry)
 
@@ -117,13 +118,13 @@ class TunerState:
         """Put a search's winner in the controls."""
         assert experiment.pruning is not None
         with self.lock:
-            self.apply(self.settings.showing(experiment.pruning))
+            self.apply(self.settings.matching(experiment.pruning))
             self.notify()
 
     def apply(self, settings: Settings) -> bool:
-        """Whether the controls now mean something else."""
+        """Take new settings. Returns whether the controls now mean something else."""
         self.settings = settings
-        was_refused = self.refusal is not None
+        had_error = self.settings_error is not None
         try:
             pruning = settings.pruning()
             changed = pruning != self.experiment.pruning
@@ -132,15 +133,15 @@ class TunerState:
                 self.experiment = experiment
                 self.preview = SchedulePreview.of(experiment)
         except ValueError as error:
-            self.refusal = str(error)
+            self.settings_error = str(error)
             return True
-        self.refusal = None
-        return changed or was_refused
+        self.settings_error = None
+        return changed or had_error
 
     def waiting(self, is_waiting: bool) -> None:
         self.change(is_waited_for=is_waiting)
 
-    def tell(self, level: str, text: str) -> None:
+    def add_note(self, level: str, text: str) -> None:
         with self.lock:
             if Note(level, text) not in self.notes:
                 self.notes = [*self.notes[-4:], Note(level, text)]
@@ -155,21 +156,21 @@ class TunerState:
     def toggle_pin(self, entry: Entry) -> None:
         with self.lock:
             entry.pinned = not entry.pinned
-            self.store(entry)
+            self.save_entry(entry)
 
     def rename(self, entry: Entry, label: str) -> None:
         with self.lock:
             if label != entry.label:
                 self.runs.rename(entry, label)
-                self.store(entry)
+                self.save_entry(entry)
 
-    def conclude(self, entry: Entry, button: str, verdict: str) -> None:
+    def set_verdict(self, entry: Entry, button: str, verdict: str) -> None:
         with self.lock:
             entry.verdicts = entry.verdicts | {button: verdict}
-            self.store(entry)
+            self.save_entry(entry)
 
     def remove(self, entry: Entry) -> None:
-        """Its row stays, to undo this by, and so that a second click cannot fall on the row below."""
+        """Remove a run. Its row stays, to undo this by, and so that a second click cannot fall on the row below."""
         with self.lock:
             if entry in self.runs.entries:
                 if entry.result is None and self.queue.current is not None:
@@ -181,11 +182,11 @@ class TunerState:
     def undo_removal(self, entry: Entry) -> None:
         with self.lock:
             if entry in self.runs.removed:
-                self.runs.bring_back(entry)
-                self.store(entry)
+                self.runs.undo_removal(entry)
+                self.save_entry(entry)
 
-    def make_room(self) -> None:
-        """Once runs were added. Those that are dropped keep their files."""
+    def drop_surplus_runs(self) -> None:
+        """Drop the oldest runs beyond the limit, once runs were added. Their files stay."""
         self.runs.removed = []
         if dropped := self.runs.surplus():
             for entry in dropped:
@@ -194,7 +195,9 @@ class TunerState:
                 f"Dropped {listed(entry.label for entry in dropped)}; {self.runs.droppable()[0].label} is next. "
                 f"Only the latest {run_list.MAX_UNPINNED} runs are kept, and those that you pin, rename or repeat."
             )
-            self.tell("info", note if self._directory is None else f"{note} The directory still has every run's file.")
+            self.add_note(
+                "info", note if self._directory is None else f"{note} The directory still has every run's file."
+            )
 
     def _delete(self, entry: Entry) -> None:
         self.runs.remove(entry)
@@ -202,9 +205,9 @@ class TunerState:
             if self._directory is not None:
                 self._directory.delete(entry)
         except (OSError, ValueError) as error:
-            self.tell("error", f"The file of {entry.label} could not be deleted: {error}")
+            self.add_note("error", f"The file of {entry.label} could not be deleted: {error}")
 
-    def store(self, entry: Entry) -> None:
+    def save_entry(self, entry: Entry) -> None:
         """Show a change to an entry, and keep it in the directory if there is one."""
         with self.lock:
             self.notify()
@@ -212,4 +215,4 @@ class TunerState:
                 try:
                     self._directory.save(entry)
                 except (OSError, ValueError) as error:
-                    self.tell("error", f"{entry.label} could not be kept in the directory: {error}")
+                    self.add_note("error", f"{entry.label} could not be kept in the directory: {error}")

@@ -15,10 +15,12 @@ _LEFT = 76
 _RIGHT = WIDTH - 40
 _TOP = 26
 _BOTTOM = _HEIGHT - 46
-_MOST_CAPTIONS = 8
+_MAX_CAPTIONS = 8
 
 
 class _Canvas:
+    """Draws a scene's coordinates as SVG elements."""
+
     def __init__(self, scene: Scene) -> None:
         self._scene = scene
 
@@ -58,26 +60,26 @@ def _text(x: float, y: float, text: str, anchor: str = "middle", style: str = ""
 def svg_chart(scene: Scene, chosen: tuple[Entry, Doubles] | None) -> str:
     canvas = _Canvas(scene)
     parts = []
-    across = [scene.x.low, scene.x.high]
-    upright = [scene.y.low, scene.y.high]
+    x_range = [scene.x.low, scene.x.high]
+    y_range = [scene.y.low, scene.y.high]
     for at, label in scene.x.ticks.items():
-        parts += [canvas.line([[at, at], upright], "#e4e4e4"), _text(canvas.x(at), _BOTTOM + 18, label)]
+        parts += [canvas.line([[at, at], y_range], "#e4e4e4"), _text(canvas.x(at), _BOTTOM + 18, label)]
     for at, label in scene.y.ticks.items():
-        parts += [canvas.line([across, [at, at]], "#e4e4e4"), _text(_LEFT - 10, canvas.y(at) + 4, label, "end")]
+        parts += [canvas.line([x_range, [at, at]], "#e4e4e4"), _text(_LEFT - 10, canvas.y(at) + 4, label, "end")]
     parts.append(_text((_LEFT + _RIGHT) / 2, _HEIGHT - 8, scene.x.title))
     parts.append(_text(-(_TOP + _BOTTOM) / 2, 15, scene.y.title, style='transform="rotate(-90)"'))
     for entry, (x, low, high) in scene.bands:
         outline = [[*x, *x[::-1]], [*low, *high[::-1]]]
         parts.append(canvas.line(outline, "none", f'fill="{entry.color}" fill-opacity="0.2"'))
     if scene.dense is not None:
-        parts.append(canvas.line([across, [scene.dense] * 2], NEUTRAL_COLOR, 'stroke-dasharray="6 4"'))
+        parts.append(canvas.line([x_range, [scene.dense] * 2], NEUTRAL_COLOR, 'stroke-dasharray="6 4"'))
     parts += [canvas.line(gap, NEUTRAL_COLOR) for gap in scene.gaps]
     if scene.limit is not None:
-        parts.append(canvas.line([[scene.limit] * 2, upright], OVER_COLOR, 'stroke-width="1.5"'))
+        parts.append(canvas.line([[scene.limit] * 2, y_range], OVER_COLOR, 'stroke-width="1.5"'))
         parts.append(_text(canvas.x(scene.limit) + 4, _BOTTOM - 6, "budget", "start", f'fill="{OVER_COLOR}"'))
     parts += [canvas.line(curve, entry.color) for entry, curve in [*scene.paths, *scene.bars, *filter(None, [chosen])]]
     for dot in scene.dots:
-        is_named = len(scene.dots) <= _MOST_CAPTIONS or dot.entry.is_kept or (chosen and dot.entry is chosen[0])
+        is_named = len(scene.dots) <= _MAX_CAPTIONS or dot.entry.is_kept or (chosen and dot.entry is chosen[0])
         parts.append(canvas.dot(dot, dot.entry.label[:24] if is_named else ""))
     return (
         f'<svg xmlns="http://www.w3.org/2000/svg" width="{WIDTH}" height="{_HEIGHT}" font-family="sans-serif" '

@@ -1,6 +1,7 @@
-"""What the main chart shows: each run's score against its sparsity or a cost. Both the live and the still one."""
+"""What the main chart shows, live and in the report: each run's score against its sparsity or a cost."""
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -17,18 +18,18 @@ from workbench._views.tuner.model.formatting import count_text, is_percentage
 from workbench._views.tuner.model.run_list import Entry
 from workbench._views.tuner.model.state import TunerState
 
-_FAR = 6
-"""An outlier is this many times as far behind the best run as the median run is,"""
-_LEAST_GAP = {False: 0.5, True: 0.1}
-"""and behind by this share of the best score, by whether higher is better."""
-_LEAST_SPAN = 0.02
+_OUTLIER_FACTOR = 6
+"""An outlier is at least this many times as far behind the best run as the median run is."""
+_OUTLIER_MIN_GAP = {False: 0.5, True: 0.1}
+"""It is also behind by at least this share of the best score, keyed by whether a higher score is better."""
+_MIN_SPAN = 0.02
 _LEVEL_LENGTH = 0.07
 
 
-def place(x_axis: str, values: ArrayLike) -> Doubles:
-    """Costs lie on a logarithmic axis. On that of sparsity, 90% to 99% gets as much room as 0 to 90%."""
-    left = 1 / (1 - np.minimum(values, 0.9999)) if x_axis == "sparsity" else np.maximum(values, 1)
-    return np.asarray(1000 * np.log10(left), float)
+def axis_position(x_axis: str, values: ArrayLike) -> Doubles:
+    """Where values lie on the x axis. Costs are logarithmic, and 90% to 99% sparsity is as wide as 0 to 90%."""
+    ratio = 1 / (1 - np.minimum(values, 0.9999)) if x_axis == "sparsity" else np.maximum(values, 1)
+    return np.asarray(1000 * np.log10(ratio), float)
 
 
 class Axis(NamedTuple):
@@ -49,11 +50,13 @@ class Dot(NamedTuple):
 
 @dataclass(frozen=True)
 class Scene:
+    """The axes and the marks of the main chart, whatever draws it."""
+
     x: Axis
     y: Axis
     dots: list[Dot]
     paths: list[tuple[Entry, Doubles]]
-    """Of the pinned runs. More would make a tangle."""
+    """The paths of the pinned runs. More would make a tangle."""
     bands: list[tuple[Entry, Doubles]]
     bars: list[tuple[Entry, Doubles]]
     dense: float | None
@@ -64,46 +67,63 @@ class Scene:
 
 
 def path_of(state: TunerState, entry: Entry, curves: Curves) -> Doubles:
-    """The way to a run's score. Costs are known only at the end, and a fitted model's score is from other samples."""
+    """A run's score against its sparsity as it trained.
+
+    It is empty against a cost, which is known only at the end, and for a fitted model, whose score is from other
+    samples.
+    """
     if state.x_axis != "sparsity" or entry.is_fitted:
         return np.empty((2, 0))
-    return np.array([place("sparsity", curves.history["sparsity"]), curves.history[state.objective.charted]])
-
-
-def scene_of(state: TunerState, under_way: Doubles | None = None) -> Scene:
-    """The axes fit where runs ended; until one has, where the path `under_way` has got to."""
-    x_name = state.x_axis
-    score = state.objective.charted
-    objective = state.objective
-    ended = [it for it in state.runs.entries if x_name in it.figures and math.isfinite(it.figures[score])]
-    places = {entry: float(place(x_name, entry.figures[x_name])) for entry in ended}
-    bands = {entry: band for entry in ended if entry.repeats and (band := entry.repeats.band(score)) is not None}
-    near = _without_outliers(ended, score)
-    scores = [entry.figures[score] for entry in near] + [it for e in near if e in bands for it in bands[e][1:, -1]]
-    levels = {it: it.fit.original[score] for it in ended if it.fit and score in it.fit.original}
-    scores += [levels[it] for it in near if it in levels]
-    if not ended and under_way is not None:
-        scores = [it for it in under_way[1, under_way.shape[1] // 2 :].tolist() if math.isfinite(it)]
-    y = _score_axis(score, scores, state.zoom)
-    limit, planned = (
-        None if it is None else float(place(x_name, it))
-        for it in (objective.limits.get(x_name), state.planned_costs.get(x_name) if x_name != "sparsity" else None)
+    return np.array(
+        [axis_position("sparsity", curves.history["sparsity"]), curves.history[state.objective.chart_metric]]
     )
-    reached = [*places.values(), *(it for it in (limit, planned) if it is not None)]
+
+
+def scene_of(state: TunerState, running_path: Doubles | None = None) -> Scene:
+    """The chart of the runs that have ended. Until one has, the score axis follows the `running_path`."""
+    x_name = state.x_axis
+    score = state.objective.chart_metric
+    objective = state.objective
+    ended = [entry for entry in state.runs.entries if x_name in entry.metrics and math.isfinite(entry.metrics[score])]
+    positions = {entry: float(axis_position(x_name, entry.metrics[x_name])) for entry in ended}
+    bands = {entry: band for entry in ended if entry.repeats and (band := entry.repeats.band(score)) is not None}
+    inliers = _without_outliers(ended, score)
+    scores = [entry.metrics[score] for entry in inliers]
+    scores += [bound for entry in inliers if entry in bands for bound in bands[entry][1:, -1]]
+    levels = {entry: entry.fit.original[score] for entry in ended if entry.fit and score in entry.fit.original}
+    scores += [levels[entry] for entry in inliers if entry in levels]
+    if not ended and running_path is not None:
+        scores = list(filter(math.isfinite, running_path[1, running_path.shape[1] // 2 :].tolist()))
+    y = _score_axis(score, scores, state.zoom)
+    limit = _cost_position(x_name, objective.limits)
+    planned = None if x_name == "sparsity" else _cost_position(x_name, state.planned_costs)
+    reached = [*positions.values(), *(position for position in (limit, planned) if position is not None)]
     dense = state.runs.dense
     x = _sparsity_axis(reached) if x_name == "sparsity" else _cost_axis(x_name, reached)
     return Scene(
-        x,
-        y,
-        [_dot(state, entry, places[entry], y) for entry in ended],
-        [(it, path_of(state, it, it.result.curves)) for it in state.runs.entries if it.pinned and it.result],
-        [(it, np.vstack([place(x_name, band[0]), band[1:]])) for it, band in bands.items() if x_name == "sparsity"],
-        [(it, np.array([[places[it]] * 2, band[1:, -1]])) for it, band in bands.items()],
-        dense.figures[score] if dense in ended else None,
-        [_gap(places[it], it.figures[score], level, x) for it, level in levels.items()],
-        limit,
-        planned,
+        x=x,
+        y=y,
+        dots=[_dot(state, entry, positions[entry], y) for entry in ended],
+        paths=[
+            (entry, path_of(state, entry, entry.result.curves))
+            for entry in state.runs.entries
+            if entry.pinned and entry.result
+        ],
+        bands=[
+            (entry, np.vstack([axis_position(x_name, band[0]), band[1:]]))
+            for entry, band in bands.items()
+            if x_name == "sparsity"
+        ],
+        bars=[(entry, np.array([[positions[entry]] * 2, band[1:, -1]])) for entry, band in bands.items()],
+        dense=dense.metrics[score] if dense in ended else None,
+        gaps=[_gap(positions[entry], entry.metrics[score], level, x) for entry, level in levels.items()],
+        limit=limit,
+        planned=planned,
     )
+
+
+def _cost_position(name: str, costs: Mapping[str, float]) -> float | None:
+    return float(axis_position(name, costs[name])) if name in costs else None
 
 
 def _gap(x: float, score: float, level: float, axis: Axis) -> Doubles:
@@ -111,23 +131,26 @@ def _gap(x: float, score: float, level: float, axis: Axis) -> Doubles:
 
 
 def _dot(state: TunerState, entry: Entry, x: float, axis: Axis) -> Dot:
-    value = entry.figures[state.objective.charted]
+    value = entry.metrics[state.objective.chart_metric]
     beyond = int(value > axis.high) - int(value < axis.low)
-    return Dot(entry, x, min(max(value, axis.low), axis.high), beyond, state.objective.fits(entry.figures))
+    return Dot(entry, x, min(max(value, axis.low), axis.high), beyond, state.objective.fits(entry.metrics))
 
 
 def _without_outliers(entries: list[Entry], score: str) -> list[Entry]:
     if len(entries) < 3:
         return entries
-    losses = np.array([as_loss(score, entry.figures[score]) for entry in entries])
+    losses = np.array([as_loss(score, entry.metrics[score]) for entry in entries])
     gaps = losses - losses.min()
-    most = max(_FAR * np.sort(gaps)[(len(gaps) - 1) // 2], _LEAST_GAP[higher_is_better(score)] * abs(losses.min()))
+    most = max(
+        _OUTLIER_FACTOR * np.sort(gaps)[(len(gaps) - 1) // 2],
+        _OUTLIER_MIN_GAP[higher_is_better(score)] * abs(losses.min()),
+    )
     return [entry for entry, gap in zip(entries, gaps, strict=True) if gap <= most or not entry.number]
 
 
 def _score_axis(score: str, values: list[float], zoom: int) -> Axis:
     low, high = (min(values), max(values)) if values else (0.1, 0.9)
-    margin = max(0.08 * (high - low), (_LEAST_SPAN * max(abs(low), abs(high)) - (high - low)) / 2) or 0.5
+    margin = max(0.08 * (high - low), (_MIN_SPAN * max(abs(low), abs(high)) - (high - low)) / 2) or 0.5
     span = (high - low + 2 * margin) * 2.0**-zoom
     margin = margin * 2.0 ** -max(zoom, 0)
     is_error = not higher_is_better(score)
@@ -136,19 +159,22 @@ def _score_axis(score: str, values: list[float], zoom: int) -> Axis:
         low = max(low, 0.0)
     ticks = round_ticks(low, min(high, 1.0) if is_percentage(score) else high)
     title = f"validation {title_of(score.removeprefix('val_'))}"
-    labels = {float(it): f"{100 * it:.6g}%" if is_percentage(score) else f"{it:.6g}" for it in ticks}
+    labels = {float(tick): f"{100 * tick:.6g}%" if is_percentage(score) else f"{tick:.6g}" for tick in ticks}
     return Axis(title, float(ticks[0]), float(ticks[-1]), labels)
 
 
 def _sparsity_axis(reached: list[float]) -> Axis:
-    is_long = max(reached, default=0) > place("sparsity", 0.9901)
+    is_long = max(reached, default=0) > axis_position("sparsity", 0.9901)
     levels = (0, 0.5, 0.9, 0.97, 0.99, 0.999) if is_long else (0, 0.5, 0.8, 0.9, 0.95, 0.98, 0.99)
-    ticks = {float(np.round(place("sparsity", it))): f"{100 * it:g}%" for it in levels}
+    ticks = {float(np.round(axis_position("sparsity", level))): f"{100 * level:g}%" for level in levels}
     return Axis("sparsity", 0, max(*ticks, *(reached if is_long else ())), ticks)
 
 
 def _cost_axis(name: str, reached: list[float]) -> Axis:
     costs = 10 ** (np.array(reached or [3000.0]) / 1000)
     ticks = log_ticks(max(1, costs.min() / 1.1), costs.max() * 1.1)
-    labels = {float(np.round(place(name, it))): count_text("", it).replace(".00", "").replace(".0", "") for it in ticks}
+    labels = {
+        float(np.round(axis_position(name, tick))): count_text("", tick).replace(".00", "").replace(".0", "")
+        for tick in ticks
+    }
     return Axis(f"{UNITS[name]} (log scale)", min(labels), max(labels), labels)

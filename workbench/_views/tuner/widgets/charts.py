@@ -12,7 +12,7 @@ from workbench._views.ticks import log_ticks, round_ticks
 from workbench._views.tuner.model.curves import Curves, SchedulePreview
 from workbench._views.tuner.model.run_list import Entry
 from workbench._views.widget_tools import (
-    INK,
+    TEXT_COLOR,
     Chart,
     Lines,
     bar_list,
@@ -21,24 +21,24 @@ from workbench._views.widget_tools import (
 )
 
 
-def _corners(curve: Doubles) -> Doubles:
+def _without_flat_points(curve: Doubles) -> Doubles:
     """The same line with fewer points, since the browser's time goes with their number."""
     is_level = np.diff(curve[1], prepend=np.nan, append=np.nan) == 0
     return curve[:, ~(is_level[:-1] & is_level[1:])]
 
 
-def _sparser(curve: Doubles) -> Doubles:
+def _downsampled(curve: Doubles) -> Doubles:
     """At most 200 points of a smoothed curve, the last among them."""
     return curve[:, ::-1][:, :: 1 + curve.shape[1] // 200][:, ::-1]
 
 
 def _positive(curve: Doubles) -> Doubles:
-    """For a logarithmic axis: a loss can reach 0, and a band can pass it."""
+    """The curve with its values above 0, for a logarithmic axis: a loss can reach 0, and a band can pass it."""
     return np.vstack([curve[0], np.maximum(curve[1:], 1e-9)])
 
 
 class RunChart(Chart):
-    """Bands at the back, then the other runs as one mark, a guide, and the run in focus: all a frame redraws."""
+    """A chart of several runs. The run in focus has a mark of its own, which is all that a frame redraws."""
 
     def __init__(self, css_class: str, title: str, x_label: str, y_label: str, *, log_y: bool = False) -> None:
         super().__init__(css_class, title, x_label, y_label, log_y=log_y)
@@ -46,7 +46,7 @@ class RunChart(Chart):
         self.window.fill_opacities = [0.13]
         self.bands = self.add(Lines, fill="inside", stroke_width=0, close_path=True)
         self.others = self.add(Lines, stroke_width=1.25)
-        self.guide = self.add(Lines, colors=[INK], stroke_width=1)
+        self.guide = self.add(Lines, colors=[TEXT_COLOR], stroke_width=1)
         self.focus = self.add(Lines, stroke_width=2.25)
 
     def draw_others(self, curves: Sequence[tuple[Entry, Doubles]]) -> None:
@@ -89,19 +89,20 @@ class Charts:
         self.loss.draw_window(*self._window)
 
     def draw_ended(self, entries: Sequence[Entry], focus: Entry | None) -> None:
-        """Everything but the curves of the run in focus."""
+        """Draw everything but the curves of the run in focus."""
         ended = [(entry, entry.result.curves) for entry in entries if entry.result is not None]
         others = [(entry, curves) for entry, curves in ended if entry is not focus]
-        self.schedule.draw_others([(entry, _corners(curves.sparsity_by_step)) for entry, curves in others])
-        self.loss.draw_others([(entry, _positive(_sparser(curves.loss_by_step))) for entry, curves in others])
+        self.schedule.draw_others([(entry, _without_flat_points(curves.sparsity_by_step)) for entry, curves in others])
+        self.loss.draw_others([(entry, _positive(_downsampled(curves.loss_by_step))) for entry, curves in others])
         repeated = [(entry, entry.repeats) for entry in entries if entry.repeats is not None]
         self.loss.draw_bands([(entry, _positive(np.array(repeats.loss_band))) for entry, repeats in repeated])
 
     def draw_focus(self, focus: Entry | None, curves: Curves | None) -> None:
-        shown = [curves] if curves else []
         color = focus.color if focus else NEUTRAL_COLOR
-        set_lines(self.schedule.focus, [_corners(it.sparsity_by_step) for it in shown], colors=[color])
-        set_lines(self.loss.focus, [_positive(it.loss_by_step) for it in shown], colors=[color])
+        set_lines(
+            self.schedule.focus, [_without_flat_points(curves.sparsity_by_step)] if curves else [], colors=[color]
+        )
+        set_lines(self.loss.focus, [_positive(curves.loss_by_step)] if curves else [], colors=[color])
         title = f"Sparsity by layer: {focus.label}" if focus else "Sparsity by layer"
         self.layers.value = bar_list(title, curves.layers if curves else {}, color)
         self._fit_loss_range()

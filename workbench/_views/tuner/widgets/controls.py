@@ -22,7 +22,7 @@ from workbench._views.tuner.model.settings import (
     nearest_stop,
     option_name,
 )
-from workbench._views.widget_tools import INK, Chart, Fold, Scatter, box, show, styled, update
+from workbench._views.widget_tools import TEXT_COLOR, Chart, Fold, Scatter, box, show, styled, update
 
 _MENUS: dict[str, list[Any]] = {
     "schedule": list(KINDS),
@@ -49,7 +49,7 @@ _PercentSlider = _in_percent(ipywidgets.FloatSlider)
 
 
 class Controls:
-    """Calls `on_move(name=value)` for each change that `draw` did not make."""
+    """The menus and sliders. They call `on_move(name=value)` for each change that `draw` did not make."""
 
     def __init__(self, total_steps: int, on_move: Callable[..., None], *, continuous: bool) -> None:
         def slider(description: str, low: float, high: float, **options: Any) -> Any:
@@ -61,7 +61,9 @@ class Controls:
             return styled(_PercentSlider(low, min=low, max=high, **options), "wb-percent")
 
         def menu(name: str) -> Any:
-            return ipywidgets.Dropdown(options=[(option_name(o), o) for o in _MENUS[name]], description=name)
+            return ipywidgets.Dropdown(
+                options=[(option_name(option), option) for option in _MENUS[name]], description=name
+            )
 
         self._on_move = on_move
         self._drawing_thread: int | None = None
@@ -95,13 +97,14 @@ class Controls:
         self._drawing_thread = threading.get_ident()
         try:
             if settings.given_schedule is not None:
-                _offer(self.by_name["schedule"], AS_GIVEN)
+                _add_option(self.by_name["schedule"], AS_GIVEN)
             for name, control in self.by_name.items():
                 value = getattr(settings, name)
                 if name in _MENUS:
-                    _offer(control, value)
+                    _add_option(control, value)
                 else:
-                    control.min, control.max = min(control.min, value), max(control.max, value)
+                    control.min = min(control.min, value)
+                    control.max = max(control.max, value)
                 control.value = value
                 show(control, name in settings.applicable)
                 show(self._rows[name], name in settings.applicable)
@@ -122,7 +125,7 @@ class Controls:
             self._on_move(**{name: round(value, 10) if isinstance(value, float) else value})
 
 
-def _offer(menu: Any, value: Any) -> None:
+def _add_option(menu: Any, value: Any) -> None:
     """Add an option of the user's own to a menu, for good."""
     if all(option != value for _, option in menu.options):
         name = option_name(value)
@@ -131,7 +134,7 @@ def _offer(menu: Any, value: Any) -> None:
 
 
 class Handles:
-    """Calls `on_move(released=..., name=value)`. Each handle moves along one axis, and so changes one setting."""
+    """The handles on the sparsity chart. Each changes one setting, by calling `on_move(released=..., name=value)`."""
 
     def __init__(self, chart: Chart, total_steps: int, on_move: Callable[..., None]) -> None:
         self._total_steps = total_steps
@@ -143,7 +146,7 @@ class Handles:
             handle = self.by_name[name] = chart.add(
                 Scatter,
                 marker="square" if vertical else "circle",
-                colors=[INK],
+                colors=[TEXT_COLOR],
                 default_size=130,
                 drag_size=1.6,
                 enable_move=True,
@@ -156,12 +159,12 @@ class Handles:
 
     def draw(self, settings: Settings) -> None:
         initial = settings.initial_sparsity if "initial_sparsity" in settings.applicable else 0.0
-        places = {
+        positions = {
             "start_step": (settings.start_step, min(initial, settings.final_sparsity)),
             "end_step": (settings.end_step, settings.final_sparsity),
             "final_sparsity": (self._total_steps, settings.final_sparsity),
         }
-        for name, (step, sparsity) in places.items():
+        for name, (step, sparsity) in positions.items():
             if name != self._held:
                 x, y = np.array([[min(step, self._total_steps)], [sparsity]], dtype=float)
                 update(self.by_name[name], x=x, y=y, visible=name in settings.applicable)

@@ -24,7 +24,7 @@ _NO_PLACEHOLDER = (
 
 
 class _ReloadNotice(ipywidgets.HTML):
-    """A page that is loaded anew asks for every widget's whole state, and has lost track of all other outputs."""
+    """Warns after a reload of the page, which asks for every widget's state and loses track of other outputs."""
 
     is_armed = False
 
@@ -35,15 +35,16 @@ class _ReloadNotice(ipywidgets.HTML):
 
 
 class NotebookOutput:
-    """A notebook saves no widget, so the findings are an ordinary output before it, which the live panel hides."""
+    """The findings, as an ordinary output before the widget. A notebook saves those, and the live panel hides them."""
 
     def __init__(self, state: TunerState) -> None:
         self._state = state
         self._id = f"wb-{secrets.token_hex(8)}"
         self.hiding_rule = f".{self._id} {{ display: none }}"
         self.notice = _ReloadNotice()
-        self._showing: set[str] = set()
-        self._is_displayed = self._shown_in_this_cell = False
+        self._cells_showing_it: set[str] = set()
+        self._is_displayed = False
+        self._shown_in_this_cell = False
         self._earlier_job: TunerJob | None = None
 
     def _bundle(self) -> dict[str, str]:
@@ -53,7 +54,9 @@ class NotebookOutput:
     def display(self, widget: dict[str, Any]) -> None:
         with self._state.lock:
             IPython.display.display(self._bundle(), raw=True, display_id=self._id)
-            self._is_displayed = self._shown_in_this_cell = self.notice.is_armed = True
+            self._is_displayed = True
+            self._shown_in_this_cell = True
+            self.notice.is_armed = True
             self.notice.value = ""
         IPython.display.display(widget, raw=True)
         if (shell := running_shell()) is not None and self._after_cell not in shell.events.callbacks["post_run_cell"]:
@@ -69,13 +72,16 @@ class NotebookOutput:
         self._earlier_job = self._state.queue.current
 
     def _after_cell(self, result: Any) -> None:
-        """A cell that has run again without showing this Tuner has taken its panel away, and its Stop button."""
+        """Stop the earlier job if its cell has run again without showing this Tuner, and so taken Stop away."""
         cell = getattr(result.info, "cell_id", None) or result.info.raw_cell
-        (self._showing.add if self._shown_in_this_cell else self._showing.discard)(cell)
+        if self._shown_in_this_cell:
+            self._cells_showing_it.add(cell)
+        else:
+            self._cells_showing_it.discard(cell)
         job = self._earlier_job
         self._earlier_job = None
         self._shown_in_this_cell = False
-        if not self._showing:
+        if not self._cells_showing_it:
             self.forget()
             if job is not None and job is self._state.queue.current:
                 self._state.queue.stop()

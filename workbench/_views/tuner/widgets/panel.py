@@ -12,7 +12,7 @@ from workbench._views.tuner.model.curves import Curves
 from workbench._views.tuner.model.findings import chosen_script
 from workbench._views.tuner.model.notes import Note, notes_html
 from workbench._views.tuner.model.run_list import Entry
-from workbench._views.tuner.model.settings import uncontrolled
+from workbench._views.tuner.model.settings import hidden_settings
 from workbench._views.tuner.model.state import TunerState
 from workbench._views.tuner.model.trade_off import path_of, scene_of
 from workbench._views.tuner.widgets.charts import Charts
@@ -30,7 +30,7 @@ class Panel:
         self._drawn: dict[str, object] = {}
         total_steps = state.experiment.total_steps
         foreground = state.queue.foreground
-        self.cells = NotebookOutput(state)
+        self.output = NotebookOutput(state)
         self.controls = Controls(total_steps, partial(single_run.move, state), continuous=not foreground)
         self.charts = Charts(total_steps)
         self.trade_off = TradeOffChart(state)
@@ -63,10 +63,10 @@ class Panel:
             styled(self.status.remarks, "wb-remarks"),
             box("wb-row wb-leaving", [self.fold.toggle, buttons["export"], buttons["report"]]),
             self.file_note,
-            self.cells.notice,
+            self.output.notice,
             self.fold.content,
         ]
-        self.widget = panel(parts, self.cells.hiding_rule).add_class("wb-tuner")
+        self.widget = panel(parts, self.output.hiding_rule).add_class("wb-tuner")
         state.listener = self.draw
         state.notify()
 
@@ -92,8 +92,8 @@ class Panel:
         }
 
     def close(self) -> None:
-        self.cells.update()
-        self.cells.forget()
+        self.output.update()
+        self.output.forget()
         close_all(self.widget)
         self.table.close()
 
@@ -102,6 +102,7 @@ class Panel:
         single_run.move(self._state, **changes)
 
     def _is_stale(self, part: str, shown: object) -> bool:
+        """Whether a part must be redrawn, because what it shows has changed since the last call."""
         stale = part not in self._drawn or self._drawn[part] != shown
         self._drawn[part] = shown
         return stale
@@ -119,34 +120,34 @@ class Panel:
         chosen = state.runs.chosen
         is_studying = job is not None and job.kind != "train"
         for name in ("train", "repeat", "find_best", "fit"):
-            self.buttons[name].disabled = is_studying or state.refusal is not None
+            self.buttons[name].disabled = is_studying or state.settings_error is not None
         self.status.accept.disabled = is_studying
         self.buttons["stop"].disabled = not state.queue.working or state.is_waited_for
-        self.buttons["export"].disabled = state.queue.working or chosen is None or not chosen.figures
+        self.buttons["export"].disabled = state.queue.working or chosen is None or not chosen.metrics
         if self.fold.toggle.value:
             self._draw_code(chosen)
         self._draw_findings()
 
     def _draw_settings(self) -> None:
         state = self._state
-        pruning = self._state.experiment.pruning
+        pruning = state.experiment.pruning
         assert pruning is not None
         self.charts.draw_preview(state.preview, pruning.schedule)
         self.controls.draw(state.settings)
         notes = [Note("warning", text) for text in state.preview.warnings]
-        if state.refusal is not None:
-            notes = [Note("error", state.refusal)]
-        if kept := uncontrolled(pruning):
-            notes.append(Note("info", f"Also set: {'; '.join(kept)}."))
+        if state.settings_error is not None:
+            notes = [Note("error", state.settings_error)]
+        if hidden := hidden_settings(pruning):
+            notes.append(Note("info", f"Also set: {'; '.join(hidden)}."))
         self.warnings.value = notes_html(notes)
 
     def _draw_runs(self) -> None:
         state = self._state
         entries = state.runs.entries
         chosen = state.runs.chosen
-        # The baseline trains after the answer is in, and must not push it out of sight.
+        # The baseline trains after the user's run, and must not push it out of sight.
         focus = next((entry for entry in entries if entry.result is None and entry.number), chosen)
-        shown = [_appearance(entry) for entry in entries], chosen, focus
+        shown = [_display_key(entry) for entry in entries], chosen, focus
         if self._is_stale("table", (shown, state.runs.removed, state.order)):
             self.table.draw()
         if changed := self._is_stale("runs", shown):
@@ -161,7 +162,7 @@ class Panel:
 
     def _draw_code(self, chosen: Entry | None) -> None:
         state = self._state
-        if self._is_stale("code", (chosen and _appearance(chosen)) or state.experiment):
+        if self._is_stale("code", (chosen and _display_key(chosen)) or state.experiment):
             self.code.value = f"<pre>{html.escape(chosen_script(state))}</pre>"
             subject = html.escape(chosen.label) if chosen else "these settings"
             self._code_title.value = f'<div class="wb-title mathjax_ignore">Code for {subject}</div>'
@@ -170,26 +171,26 @@ class Panel:
                 self.buttons[name].disabled = chosen is None or chosen.result is None
 
     def _draw_focus(self, focus: Entry | None) -> None:
-        """The run that trains now, or else the chosen one."""
+        """Draw the run that trains now, or else the chosen one."""
         state = self._state
         curves = None if focus is None else focus.result.curves if focus.result else Curves.of(focus.run)
         self.charts.draw_focus(focus, curves)
         paths = [path_of(state, focus, curves)] if focus and curves else []
         set_lines(self.trade_off.focus, paths, colors=[focus.color] if focus else [])
-        if paths and paths[0].size and not any(entry.figures for entry in state.runs.entries):
+        if paths and paths[0].size and not any(entry.metrics for entry in state.runs.entries):
             self.trade_off.draw_axes(scene_of(state, paths[0]))
 
     def _draw_findings(self) -> None:
-        """Not while the chosen run trains: the browser has enough to do."""
+        """Update the saved findings, but not while the chosen run trains: the browser has enough to do."""
         state = self._state
-        chosen = self._state.runs.chosen
-        ended = [(_appearance(entry), entry.verdicts) for entry in state.runs.entries if entry.result is not None]
+        chosen = state.runs.chosen
+        ended = [(_display_key(entry), entry.verdicts) for entry in state.runs.entries if entry.result is not None]
         shown = ended, chosen, state.order, state.x_axis, state.zoom, state.offer
         if (chosen is None or chosen.result is not None) and self._is_stale("findings", shown):
-            self.cells.update()
+            self.output.update()
 
 
-def _appearance(entry: Entry) -> tuple[object, ...]:
+def _display_key(entry: Entry) -> tuple[object, ...]:
     return entry, entry.label, entry.pinned, entry.result, entry.repeats
 
 
@@ -198,10 +199,12 @@ def _planned_html(state: TunerState, costs: dict[str, float]) -> str:
         return ""
     fits = state.objective.fits(costs)
     trained = state.runs.find(state.experiment.pruning)
-    is_exact = trained is not None and bool(trained.figures)
+    is_exact = trained is not None and bool(trained.metrics)
     shown = costs if is_exact else {name: float(f"{cost:.3g}") for name, cost in costs.items()}
-    judgement = {(True, True): "Fits", (True, False): "Should fit", (False, True): "Over the budget"}
-    heading = judgement.get((fits, is_exact), "Likely over the budget")
+    if is_exact:
+        heading = "Fits" if fits else "Over the budget"
+    else:
+        heading = "Should fit" if fits else "Likely over the budget"
     words = f"{'' if is_exact else 'about '}{in_words(shown, state.objective.limits)}"
     return (
         f'<div class="wb-note wb-planned"><b class="{"wb-fits" if fits else "wb-over"}">{heading}:</b> {words}.</div>'

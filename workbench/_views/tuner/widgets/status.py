@@ -20,7 +20,10 @@ _BLOCKED = Note("info", "A cell is waiting for the Tuner, so its controls cannot
 
 
 class Status:
-    """`widget` goes above the table, and keeps its height when a run is removed. `remarks` go below."""
+    """The status line and notes in `widget`, above the table, and the verdicts in `remarks`, below it.
+
+    `widget` keeps its height when a run is removed.
+    """
 
     def __init__(self, state: TunerState) -> None:
         self._state = state
@@ -41,20 +44,22 @@ class Status:
         if state.offer is not None:
             self.offer.value = notes_html([Note("info", state.offer.text)])
             self.accept.description = state.offer.button
-        said = "".join(f'<div class="wb-note mathjax_ignore">{verdict_html(*it)}</div>' for it in verdicts(state))
-        self.remarks.value = notes_html(_troubles(state)) + said
+        verdict_notes = "".join(
+            f'<div class="wb-note mathjax_ignore">{verdict_html(*verdict)}</div>' for verdict in verdicts(state)
+        )
+        self.remarks.value = notes_html(_problems(state)) + verdict_notes
 
 
-def _troubles(state: TunerState) -> list[Note]:
-    """Of the chosen run, and of a baseline that has failed."""
+def _problems(state: TunerState) -> list[Note]:
+    """The error and the warnings of the chosen run, and the error of a baseline that has failed."""
     chosen = state.runs.chosen
     notes = []
     for entry in dict.fromkeys(filter(None, [chosen, state.runs.dense])):
         if entry.result is not None and (error := record_of(entry.run).task.error) is not None:
             notes.append(Note("error", f"{entry.label} failed. {type(error).__name__}: {error}"))
     if chosen is not None and chosen.result is not None:
-        unsaid = [text for text in record_of(chosen.run).warnings if text not in state.preview.warnings]
-        notes += [Note("warning", f"{chosen.label}: {text}") for text in unsaid]
+        unshown = [text for text in record_of(chosen.run).warnings if text not in state.preview.warnings]
+        notes += [Note("warning", f"{chosen.label}: {text}") for text in unshown]
     return notes
 
 
@@ -69,22 +74,22 @@ def _headline(state: TunerState) -> str:
     if entry is None:
         hint = "Move a control, or press Train." if state.train_on_change else "Press Train."
         return _progress("", "" if state.queue.working else hint, 0, SERIES_COLORS[0], "")
-    facts = COMPILING if activity.is_compiling else _latest_figures(state, entry)
-    if other := next((it for it in state.runs.entries if it.result is None and it is not entry), None):
+    facts = COMPILING if activity.is_compiling else _latest_scores(state, entry)
+    if other := next((each for each in state.runs.entries if each.result is None and each is not entry), None):
         facts += f"; meanwhile {other.label} trains, {_share(other):.0%} done"
-    return _progress(entry.label, _standing(state, entry), _share(entry), entry.color, facts.removeprefix("; "))
+    return _progress(entry.label, _run_status(state, entry), _share(entry), entry.color, facts.removeprefix("; "))
 
 
 def _share(entry: Entry) -> float:
     return entry.run.step / entry.run.experiment.total_steps
 
 
-def _standing(state: TunerState, entry: Entry) -> str:
+def _run_status(state: TunerState, entry: Entry) -> str:
     run = entry.run
     steps = entry.run.experiment.steps
     batch = state.activity.batch
     total = run.experiment.total_steps
-    if entry.figures:
+    if entry.metrics:
         text = f"finished its {total:,} steps"
     else:
         text = f"{'training,' if entry.result is None else run.status} at step {run.step:,} of {total:,}"
@@ -93,17 +98,17 @@ def _standing(state: TunerState, entry: Entry) -> str:
         text += f", {short_time((total - run.step) * steps.batch_size / batch.samples_per_second)} left"
     if entry.resumed_at is not None:
         return f"{text}; resumed at step {entry.resumed_at:,}"
-    source = next((it for it in state.runs.entries if it.number == entry.source), None)
+    source = next((other for other in state.runs.entries if other.number == entry.source), None)
     return f"{text}; shares its first {run.reused_steps:,} steps with {source.label}" if source else text
 
 
-def _latest_figures(state: TunerState, entry: Entry) -> str:
+def _latest_scores(state: TunerState, entry: Entry) -> str:
     record = record_of(entry.run)
-    if entry.is_fitted and entry.figures:
-        return ""  # Its row has the figures of its verdict, which its last superbatch would contradict.
+    if entry.is_fitted and entry.metrics:
+        return ""  # Its row has the scores of its verdict, which its last superbatch would contradict.
     if not (log := record.log).superbatches:
         return ""
-    row = {name: float(it[0]) for name, it in history_columns(record.setup, log, log.superbatches - 1).items()}
+    row = {name: float(column[0]) for name, column in history_columns(record.setup, log, log.superbatches - 1).items()}
     scores = (f"{score_title(name)} {score_text(name, row[name])}" for name in state.objective.scores)
     done = f"After superbatch {log.superbatches}/{record.setup.steps.superbatches}"
     return f"{done}: {', '.join(scores)}, sparsity {row['sparsity']:.1%}"

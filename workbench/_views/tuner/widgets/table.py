@@ -1,4 +1,4 @@
-"""The table of runs: a row each, with its label, its figures and its buttons."""
+"""The table of runs: a row each, with its label, its scores and its buttons."""
 
 import html
 from collections.abc import Callable
@@ -17,8 +17,8 @@ from workbench._views.widget_tools import box, close_all, show, styled
 class RunTable:
     def __init__(self, state: TunerState) -> None:
         self._state = state
-        orders = ["newest", *columns.orders(state.objective)]
-        self.order = styled(ipywidgets.Dropdown(options=orders, description="sort by"), "wb-order")
+        sort_keys = ["newest", *columns.sort_keys(state.objective)]
+        self.order = styled(ipywidgets.Dropdown(options=sort_keys, description="sort by"), "wb-order")
         self.order.observe(lambda change: state.change(order=change["new"]), "value")
         # Each widget costs the browser time while a run trains, so the rows share these.
         self._shared = {"layout": ipywidgets.Layout(), "button": ipywidgets.ButtonStyle()}
@@ -32,7 +32,7 @@ class RunTable:
 
     def draw(self) -> None:
         runs = self._state.runs
-        listed = columns.in_order(self._state, [*runs.entries, *runs.removed])
+        listed = columns.sorted_entries(self._state, [*runs.entries, *runs.removed])
         gone = [self.rows.pop(entry) for entry in list(self.rows) if entry not in listed]
         for entry in listed:
             if entry not in self.rows:
@@ -90,7 +90,8 @@ class _Row:
 
     def draw(self) -> None:
         if self._entry not in self._state.runs.removed:
-            self.label.value, self.cells.value = self._entry.label, self._html()
+            self.label.value = self._entry.label
+            self.cells.value = self._html()
         elif self.undo is None:
             self.undo = self._button("wb-undo", "Bring this run back", self._state.undo_removal, description="Undo")
             self.widget.children += (self.undo,)
@@ -103,8 +104,8 @@ def _cells(objective: Objective, settings: str, cells: list[Cell]) -> str:
         f"{f'<small>{cell.small}</small>' * bool(cell.small)}</span>"
         for cell in cells
     )
-    fixed, shared = (
-        " ".join(form.format(it) for it in columns.widths(objective)) for form in ("{}px", "minmax(0, {}fr)")
-    )
+    widths = columns.widths(objective)
+    fixed = " ".join(f"{width}px" for width in widths)
+    shared = " ".join(f"minmax(0, {width}fr)" for width in widths)
     opening = f'<div class="wb-cells mathjax_ignore" style="--wb-fixed: {fixed}; --wb-shared: {shared}">'
     return f"{opening}<span>{settings}</span>{''.join(spans)}</div>"
