@@ -99,7 +99,7 @@ REFUSED = {
     "open quote": (CLEAN + '1,Zürich,True,Gentoo,"2\n', f"line {LAST} .* never closed"),
     "quotes that pair up": (CLEAN + '1,"a,True,Gentoo,2\n1,b",True,Gentoo,2\n', f"line {LAST} .* swallows"),
     "NUL": (CLEAN + "1\x002,Zürich,True,Gentoo,2\n", f"line {LAST} .* NUL"),
-    "two encodings": (CLEAN.encode() + BODY.encode("cp1252"), r"line 40\d .* encoding="),
+    "no known encoding": (CLEAN.encode("cp1252") + b"1,\x81,True,Gentoo,2\n", f"line {LAST} .* encoding="),
     "same name twice": (CLEAN.replace("tagged", "change"), "more than one column named 'change'"),
     "no header": (BODY, "target 'species' is not among the columns"),
     "other separator": ("a:species\n1:x\n", "pass sep="),
@@ -199,11 +199,15 @@ def test_the_index_that_pandas_writes_is_left_out(load):
 
 
 @pytest.mark.parametrize(("word", "encoding"), [("Москва", "cp1251"), ("東京都", "shift_jis"), ("Wrocław", "cp1250")])
-def test_another_code_page_is_not_taken_for_windows_1252(load, word, encoding):
+def test_another_code_page_is_read_when_it_is_named(load, word, encoding):
     content = ("a,species\n" + f"0.5,{word}\n1.5,x\n" * 5).encode(encoding)
-    with pytest.raises(ValueError, match=r"line 2 .* encoding="):
-        load(content)
     assert word in load(content, encoding=encoding).classes
+    assert word.encode(encoding).decode("cp1252") in load(content).classes
+
+
+def test_a_named_encoding_must_fit_every_line(load):
+    with pytest.raises(ValueError, match=r"line 40\d .* not valid utf-8"):
+        load(CLEAN.encode() + BODY.encode("cp1252"), encoding="utf-8")
 
 
 def test_validation_may_be_a_second_file(load, tmp_path):
@@ -252,7 +256,7 @@ def test_notations(text, decimal, value):
     assert (number and number.value) == value
 
 
-@pytest.mark.parametrize("encoding", ["cp1252", "utf-8"])
+@pytest.mark.parametrize("encoding", ["cp1252", "utf-8", "utf-16"])
 @pytest.mark.parametrize("word", ["Málaga", "crème", "São Paulo", "Tromsø", "naïve", "Forlì", "25°C", "€", "µg/m³"])
 @pytest.mark.parametrize("plain_rows", [0, 40_000])
 def test_western_text_is_read_however_little_of_it_there_is(load, encoding, word, plain_rows):

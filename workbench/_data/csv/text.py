@@ -19,11 +19,8 @@ _NOT_TEXT = {
     b"PAR1\x15": "a Parquet file",
     b"\x93NUMPY": "a NumPy array",
 }
-_UNICODE = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32")
-# A table holds too little prose to tell code pages apart for sure, so all but the first are only ever suggested.
-_CODE_PAGES = ("cp1252", "cp874", "cp932", "cp949", "cp1250", "cp1251", "cp1253", "cp1254", "cp1255", "cp1256", "gbk")
-_CHANCE = 0.018  # the lead in confidence that Western names can give another code page
-_NO_WESTERN_WORD = re.compile(rb"[\x80-\xff]{5}")
+# A table holds too little prose to tell code pages apart: given a choice, chardet takes "Tromsø" for Thai.
+_ENCODINGS = ("ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252")
 BLANKS = " "
 """The separator of aligned columns. It stands for any run of spaces and tabs."""
 
@@ -53,30 +50,15 @@ def read_text(path: Path, encoding: str | None) -> bytes:
     return content
 
 
-def _detected(content: bytes) -> tuple[str, str]:
-    """The encoding to read with, and the likeliest. What may be in another code page is left to fail as UTF-8."""
-    options = {"max_bytes": len(content) + 1, "include_encodings": _UNICODE + _CODE_PAGES, "compat_names": False}
-    guesses = chardet.detect_all(content, ignore_threshold=True, **options)  # type: ignore[arg-type]
-    best = guesses[0]["encoding"] or "cp1252"  # It takes a file with many control characters for binary.
-    if best in _UNICODE:
-        return best, best
-    close = [guess["encoding"] for guess in guesses if guess["confidence"] + _CHANCE > guesses[0]["confidence"]]
-    is_western = "cp1252" in close or content.decode(best, "replace") == content.decode("cp1252", "replace")
-    # chardet takes for Western a file that is partly UTF-8, which turns one class into two, and a few words of kanji.
-    is_garbled = not content.decode("utf-8", "ignore").isascii() or _NO_WESTERN_WORD.search(content)
-    return "cp1252" if is_western and not is_garbled else "utf-8", best
-
-
-def _as_utf8(content: bytes, given: str | None, source: str) -> bytes:
-    if not given and content.isascii() and b"\0" not in content:  # Asking would slow a large table by a fifth.
-        return content
-    encoding, likeliest = (given, given) if given else _detected(content)
+def _as_utf8(content: bytes, encoding: str | None, source: str) -> bytes:
+    if not encoding:
+        detected = chardet.detect(content, max_bytes=len(content) + 1, include_encodings=_ENCODINGS, compat_names=False)
+        encoding = detected["encoding"] or "utf-8"  # None means binary, and the error should still name a line.
     try:
         return content.decode(encoding).encode()
     except UnicodeDecodeError as error:
         line = content[: error.start].decode(encoding, "replace").count("\n") + 1
-        hint = "" if likeliest == encoding else f" (it may be {likeliest!r})"
-        raise ValueError(f"line {line} of {source} is not valid {encoding}; pass the right encoding={hint}") from None
+        raise ValueError(f"line {line} of {source} is not valid {encoding}; pass the right encoding=") from None
     except (LookupError, TypeError):
         raise ValueError(f"encoding ({encoding!r}) must name a text encoding for {source}, such as 'cp1252'") from None
 
@@ -108,13 +90,13 @@ def records(lines: Iterable[bytes], sep: str, source: str, first_line: int = 1) 
 
 
 def as_parsed(content: bytes, sep: str) -> bytes:
-    """The text as the parsers take it, if that is its separator."""
+    """The text as the parsers take it under that separator."""
     content = _with_double_quotes(content, sep)
     return _with_plain_blanks(content) if sep == BLANKS else content
 
 
 def _with_double_quotes(content: bytes, sep: str) -> bytes:
-    """Cells in single quotes get double ones. An apostrophe inside them is doubled, escaped or within a word."""
+    """The text with single-quoted cells in double quotes. An apostrophe in one is doubled, escaped or in a word."""
     if b"'" not in content or sep == "'":
         return content
     marks = rb" \t" if sep == BLANKS else re.escape(sep.encode())
