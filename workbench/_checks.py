@@ -75,12 +75,12 @@ def as_unicode(text: str) -> str:
 
 
 @contextmanager
-def blaming(culprit: object) -> Iterator[None]:
-    """Put the culprit, such as a layer, in front of what is wrong."""
+def blaming(subject: object) -> Iterator[None]:
+    """Put the subject, such as a layer, in front of the message of any ValueError."""
     try:
         yield
     except ValueError as error:
-        raise ValueError(f"{culprit}: {error}") from None
+        raise ValueError(f"{subject}: {error}") from None
 
 
 def checked_layer_names(argument: str, names: object) -> tuple[str, ...]:

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 PathLike = str | os.PathLike[str]
 
-_PAUSES = (0.01, 0.02, 0.05, 0.1, 0.2, 0.3, 0.3)
+_RETRY_SECONDS = (0.01, 0.02, 0.05, 0.1, 0.2, 0.3, 0.3)
 _START_BYTES = 4096
 
 
@@ -65,7 +65,7 @@ def write_together(contents: Mapping[PathLike, bytes], kind: FileKind) -> None:
     destinations = [checked_destination("path", path) for path in contents]
     for destination in destinations:
         check_replaceable(destination, kind)
-    partials = {it: it.with_name(f".{it.name[:40]}.{secrets.token_hex(4)}.partial") for it in destinations}
+    partials = {path: path.with_name(f".{path.name[:40]}.{secrets.token_hex(4)}.partial") for path in destinations}
     try:
         for (destination, partial), content in zip(partials.items(), contents.values(), strict=True):
             with partial.open("xb") as file:
@@ -87,8 +87,8 @@ def write_together(contents: Mapping[PathLike, bytes], kind: FileKind) -> None:
 
 
 def _replace(partial: Path, destination: Path) -> None:
-    """Windows refuses while another process, often a virus scanner or a reader, has either file open."""
-    for seconds in _PAUSES:
+    """Move the file into place, with retries: Windows refuses while a virus scanner or a reader has either open."""
+    for seconds in _RETRY_SECONDS:
         with contextlib.suppress(PermissionError):
             partial.replace(destination)
             return

@@ -33,10 +33,12 @@ def require(module: str, extra: str) -> Any:
 
 
 def _packages(extra: str) -> list[str]:
-    """What the extra brings. Its own name would do only for an installer that can find this package again."""
+    """The requirements of the extra. Its own name would do only for an installer that can find this package again."""
     from packaging.requirements import Requirement
 
-    declared = (it.requires or [] for it in importlib.metadata.distributions(name="pruning-workbench"))
+    declared = (
+        distribution.requires or [] for distribution in importlib.metadata.distributions(name="pruning-workbench")
+    )
     packages = []
     for requirement in map(Requirement, next(declared, [])):
         marker = requirement.marker

@@ -1,4 +1,4 @@
-"""What lets a forked child go on. It has only the thread that forked, so whatever another held is never let go."""
+"""Locks and hooks that survive a fork. A child has only the thread that forked, so other threads' locks stay held."""
 
 import contextlib
 import functools
@@ -14,7 +14,7 @@ _repairs: weakref.WeakKeyDictionary[Any, Callable[[Any], object]] = weakref.Weak
 
 
 def around_fork(**hooks: Callable[[], object]) -> None:
-    """`os.register_at_fork`, on the systems that fork."""
+    """Register the hooks with `os.register_at_fork`, on the systems that fork."""
     if hasattr(os, "register_at_fork"):
         os.register_at_fork(**hooks)
 
@@ -55,7 +55,7 @@ if TYPE_CHECKING:
 else:
 
     class cached_property(functools.cached_property):  # noqa: TID251
-        """Without the lock that all instances share in Python 3.11, and that later versions have dropped."""
+        """A cached property without the lock that all instances share in Python 3.11, and later versions drop."""
 
         def __init__(self, function):
             super().__init__(function)

@@ -11,24 +11,24 @@ def warn(message: str) -> None:
     level = 1
     frame = inspect.currentframe()
     while frame is not None and frame.f_globals.get("__name__", "").startswith("workbench."):
-        level = level + 1
+        level += 1
         frame = frame.f_back
     warnings.warn(message, UserWarning, stacklevel=level)
 
 
-def listed(items: Iterable[str], most: int = 10) -> str:
+def listed(items: Iterable[str], limit: int = 10) -> str:
     """The first few items, joined by commas."""
-    shown = list(islice(items, most + 1))
-    return ", ".join(shown[:most]) + (", ..." if len(shown) > most else "")
+    shown = list(islice(items, limit + 1))
+    return ", ".join(shown[:limit]) + (", ..." if len(shown) > limit else "")
 
 
-def quoted(values: Iterable[object], most: int = 10) -> str:
+def quoted(values: Iterable[object], limit: int = 10) -> str:
     """The first few values as Python would write them, long ones cut short."""
-    return listed((text if len(text := repr(value)) <= 60 else f"{text[:56]}...{text[-1]}" for value in values), most)
+    return listed((text if len(text) <= 60 else f"{text[:56]}...{text[-1]}" for text in map(repr, values)), limit)
 
 
 def counted(count: int, noun: str) -> str:
-    """'1 row', '2,000 rows'."""
+    """A count with its noun, such as '1 row' or '2,000 rows'."""
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 

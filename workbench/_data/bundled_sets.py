@@ -36,16 +36,18 @@ def fashion_mnist(*, full: bool = False, directory: str | os.PathLike[str] | Non
         names = ("x", "y", "validation_x", "validation_y")
         x, y, validation_x, validation_y = read_arrays(bundled_folder("data") / "fashion_mnist.npz", names)
         parts = Part(x, y.astype(np.int64)), Part(validation_x, validation_y.astype(np.int64))
-        return _rebuilt_by("fashion_mnist()", _from_parts(Parts(*parts, None, CLASSIFICATION)))
+        return _with_source_code("fashion_mnist()", _from_parts(Parts(*parts, None, CLASSIFICATION)))
 
     images, labels, test_images, test_labels = read_full_set(directory)
     x = images[..., None]
     y = labels.astype(np.int64)
-    cut = len(images) - _FULL_VALIDATION_IMAGES
+    train_count = len(images) - _FULL_VALIDATION_IMAGES
     test = Part(test_images[..., None], test_labels.astype(np.int64))
-    data = _from_parts(Parts(Part(x[:cut], y[:cut]), Part(x[cut:], y[cut:]), test, CLASSIFICATION))
-    place = "" if directory is None else f", directory={os.fspath(directory)!r}"
-    return _rebuilt_by(f"fashion_mnist(full=True{place})", data)
+    data = _from_parts(
+        Parts(Part(x[:train_count], y[:train_count]), Part(x[train_count:], y[train_count:]), test, CLASSIFICATION)
+    )
+    directory_argument = "" if directory is None else f", directory={os.fspath(directory)!r}"
+    return _with_source_code(f"fashion_mnist(full=True{directory_argument})", data)
 
 
 def japanese_vowels() -> Dataset:
@@ -61,7 +63,7 @@ def japanese_vowels() -> Dataset:
     mean = x.mean(axis=(0, 1), dtype=np.float64)
     scale = x.std(axis=(0, 1), dtype=np.float64)
     data = Dataset((x - mean) / scale, y, validation=((test_x - mean) / scale, test_y))
-    return _rebuilt_by("japanese_vowels()", data)
+    return _with_source_code("japanese_vowels()", data)
 
 
 def breast_cancer() -> Dataset:
@@ -72,7 +74,9 @@ def breast_cancer() -> Dataset:
     >>> breast_cancer()
     <Dataset: 455 train, 114 validation; inputs (30,); 2 classes>
     """
-    return _rebuilt_by("breast_cancer()", Dataset.from_csv(bundled_folder("data") / "breast_cancer.csv", "diagnosis"))
+    return _with_source_code(
+        "breast_cancer()", Dataset.from_csv(bundled_folder("data") / "breast_cancer.csv", "diagnosis")
+    )
 
 
 def synthetic_volumes() -> Dataset:
@@ -85,7 +89,7 @@ def synthetic_volumes() -> Dataset:
     """
     train = Part(*_draw_volumes(per_class=200, seed=0))
     validation = Part(*_draw_volumes(per_class=50, seed=1))
-    return _rebuilt_by("synthetic_volumes()", _from_parts(Parts(train, validation, None, CLASSIFICATION)))
+    return _with_source_code("synthetic_volumes()", _from_parts(Parts(train, validation, None, CLASSIFICATION)))
 
 
 def _draw_volumes(per_class: int, seed: int) -> tuple[NDArray[np.uint8], NDArray[np.str_]]:
@@ -98,12 +102,12 @@ def _draw_volumes(per_class: int, seed: int) -> tuple[NDArray[np.uint8], NDArray
     for volume, name in zip(volumes, names, strict=True):
         rotation, _ = np.linalg.qr(rng.normal(size=(3, 3)))
         points = rotation @ (grid - rng.uniform(-1.5, 1.5, (3, 1)))
-        density = np.clip(0.5 - _distance(name, points, rng.uniform(4, 6)), 0, 1)
+        density = np.clip(0.5 - _signed_distance(name, points, rng.uniform(4, 6)), 0, 1)
         volume[:] = np.rint(255 * np.clip(0.8 * density + rng.normal(0, _NOISE, _SIDE**3), 0, 1))
     return volumes.reshape(-1, _SIDE, _SIDE, _SIDE, 1), names
 
 
-def _distance(name: str, points: NDArray[np.float64], size: float) -> NDArray[np.float64]:
+def _signed_distance(name: str, points: NDArray[np.float64], size: float) -> NDArray[np.float64]:
     """How far outside the solid each point lies, in voxels; negative inside."""
     height = points[0]
     from_axis = np.hypot(points[1], points[2])
@@ -118,6 +122,6 @@ def _distance(name: str, points: NDArray[np.float64], size: float) -> NDArray[np
     return np.asarray(distance)
 
 
-def _rebuilt_by(call: str, data: Dataset) -> Dataset:
+def _with_source_code(call: str, data: Dataset) -> Dataset:
     data._source_code = f"wb.datasets.{call}"  # noqa: SLF001
     return data

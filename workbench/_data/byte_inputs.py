@@ -6,38 +6,40 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-_FAR_OVER_ONE = 2
-_ROUNDING = 1e-3
-_VALUES_SEEN = 1 << 18
+_BEYOND_UNIT_RANGE = 2
+_TOLERANCE = 1e-3
+_SAMPLED_VALUES = 1 << 18
 
 
 def holds_bytes(source: NDArray[Any], rows: NDArray[np.int64]) -> bool | None:
-    """Whether those training rows are bytes, perhaps divided by 255 already. Other fractions show neither."""
+    """Whether those training rows are bytes, perhaps divided by 255 already; None for other small fractions."""
     if source.dtype == np.uint8:
         return True
-    count = max(1, _VALUES_SEEN // source[0].size)
-    x = source[rows[:: -(-len(rows) // count)]].astype(np.float32)
-    if _are_whole(x) or np.abs(x).max() > _FAR_OVER_ONE:
+    count = max(1, _SAMPLED_VALUES // source[0].size)
+    stride = -(-len(rows) // count)
+    x = source[rows[::stride]].astype(np.float32)
+    if _are_whole(x) or np.abs(x).max() > _BEYOND_UNIT_RANGE:
         return False
-    return bool(x.min() >= 0 and x.max() <= 1 and _are_whole(255 * x, _ROUNDING)) or None
+    are_divided_bytes = x.min() >= 0 and x.max() <= 1 and _are_whole(255 * x, _TOLERANCE)
+    return True if are_divided_bytes else None
 
 
 def are_undivided_bytes(chunks: Iterable[NDArray[Any]]) -> bool:
-    """Whether all are whole numbers from 0 to 255, and not only the 0 and 1 of black and white."""
+    """Whether the chunks hold whole numbers from 0 to 255, and not only the 0 and 1 of black and white."""
     largest = 0
     for x in chunks:
         if x.min() < 0 or not _are_whole(x):
             return False
         largest = max(largest, x.max())
-    return bool(_FAR_OVER_ONE <= largest <= 255)
+    return bool(_BEYOND_UNIT_RANGE <= largest <= 255)
 
 
-def _are_whole(x: NDArray[Any], within: float = 0) -> bool:
-    return bool((np.abs(x - np.rint(x)) <= within).all())
+def _are_whole(x: NDArray[Any], tolerance: float = 0) -> bool:
+    return bool((np.abs(x - np.rint(x)) <= tolerance).all())
 
 
 def read_as_trained(x: NDArray[Any], byte_inputs: bool | None, name: str) -> NDArray[Any]:
-    """Real numbers in the type that makes an engine read them as in training: it divides uint8 by 255, and no other."""
+    """`x` in the type that makes an engine read it as in training. Engines divide uint8 by 255, and no other type."""
     if byte_inputs is None or not x.size:
         return x
     if not byte_inputs:
@@ -56,7 +58,7 @@ def read_as_trained(x: NDArray[Any], byte_inputs: bool | None, name: str) -> NDA
 
 
 def _refuse_undivided(x: NDArray[Any], name: str) -> None:
-    if _FAR_OVER_ONE <= x.max() <= 255 and x.min() >= 0 and (x.mean() > _FAR_OVER_ONE or _are_whole(x)):
+    if _BEYOND_UNIT_RANGE <= x.max() <= 255 and x.min() >= 0 and (x.mean() > _BEYOND_UNIT_RANGE or _are_whole(x)):
         raise ValueError(
             f"{name} holds floats up to {x.max():g}, but the network was trained on bytes, which it reads as "
             f"value / 255; pass {name} as uint8, or divide it by 255"

@@ -10,7 +10,7 @@ import numpy as np
 # "None" and "-" are missing only among numbers: among words they are as often a category.
 MISSING_TEXT = frozenset({"", "?", "NA", "N/A", "n/a", "#N/A", "<NA>", "NaN", "nan", "NULL", "null", "\\N"})
 MISSING_NUMBER = MISSING_TEXT | {"na", "NAN", "None", "none", "-", "--", "\N{EN DASH}", "\N{EM DASH}", "."}
-TRUTH = {"true": 1.0, "false": 0.0}
+BOOLEANS = {"true": 1.0, "false": 0.0}
 
 _BLANK_GROUPING = " '\N{NO-BREAK SPACE}\N{NARROW NO-BREAK SPACE}\N{THIN SPACE}\N{RIGHT SINGLE QUOTATION MARK}"
 _FULL_WIDTH = {code: code - 0xFEE0 for code in range(0xFF01, 0xFF5F)}
@@ -30,7 +30,7 @@ _TO_PYTHON = {".": str.maketrans("", "", "," + _BLANK_GROUPING), ",": str.maketr
 
 
 class Number(NamedTuple):
-    """`unit` is a currency sign, "%" or empty."""
+    """A parsed number and its unit, which is a currency sign, "%" or empty."""
 
     value: float
     unit: str
@@ -44,8 +44,8 @@ def text_of(value: object) -> str:
     return (text if text.isascii() else unicodedata.normalize("NFC", text).translate(_INVISIBLE)).strip()
 
 
-def likeness(text: str) -> str:
-    """What a category has in common with a slip of it: another case, width or spacing, or a full stop."""
+def spelling_key(text: str) -> str:
+    """The key that a category shares with its typos: it ignores case, width, spacing and final punctuation."""
     return "".join(unicodedata.normalize("NFKC", text).casefold().split()).rstrip(".,;:")
 
 
@@ -95,7 +95,7 @@ def decimal_shown_by(text: str) -> str | None:
 
 
 def missing_among(texts: Iterable[str]) -> frozenset[str]:
-    """The marks of a missing value in a column of words. Among codes such as EU and US, NA is one of them."""
+    """The texts that mean a missing value in a column of words. Among codes such as EU and US, NA is a code."""
     others = set(texts) - MISSING_TEXT
     codes = all(text.isupper() for text in others) and any(len(text) == 2 for text in others - {"NO", "OK"})
     return MISSING_TEXT - {"NA"} if codes else MISSING_TEXT

@@ -17,9 +17,9 @@ from numpy.typing import NDArray
 from workbench._checks import flag
 from workbench._data.byte_inputs import holds_bytes
 from workbench._data.npz_file import is_name_pair, read_arrays
-from workbench._data.part import Part, Parts, Samples, checked_pair, checked_part, read_alike
+from workbench._data.part import Part, Parts, Samples, checked_pair, checked_part, with_input_type_of
 from workbench._data.source_code import FileCall
-from workbench._data.splitting.groups import found_groups, given_groups
+from workbench._data.splitting.groups import detect_groups, given_groups
 from workbench._data.splitting.splitter import SplitOptions
 from workbench._data.table_parts import drop_choices, encode_table, target_list
 from workbench._data.tables.encoder import Encoder
@@ -55,7 +55,7 @@ class Dataset:
     ((3,), ['cat', 'dog'], ['cat', 'dog'])
     """
 
-    # The expression that rebuilds it, for generated code.
+    # The expression that rebuilds the data set, for generated code.
     _source_code: str | FileCall | None = None
 
     def __init__(
@@ -70,25 +70,26 @@ class Dataset:
         seed: int = 0,
         scale_targets: bool | None = None,
     ) -> None:
-        scales = _choice(scale_targets)
+        scale_targets = _checked_scale_targets(scale_targets)
         options = SplitOptions(validation, test, groups, seed)
         whole = checked_part(x, y, "x", "y")
-        task = resolve_task(task, whole.labels, "y", likely_quantities=bool(scales))
+        task = resolve_task(task, whole.labels, "y", likely_quantities=bool(scale_targets))
         names = column_names(y) if task == MULTILABEL else None
         splitter = options.splitter(whole.labels, "y", task)
         if groups is None:
-            split = splitter.split(found_groups(whole.pair[0]) if splitter.shares else None)
+            split = splitter.split(detect_groups(whole.pair[0]) if splitter.shares else None)
         else:
-            split = splitter.split(given := given_groups(groups, len(whole.labels)))
-            whole.groups = given.of_row
+            user_groups = given_groups(groups, len(whole.labels))
+            split = splitter.split(user_groups)
+            whole.groups = user_groups.of_row
 
         def own_part(rows: NDArray[np.intp]) -> Part:
             return whole.take(rows) if splitter.shares else whole.snapshot()
 
         def other_part(pair: Any, role: str) -> Part:
-            return read_alike(checked_pair(pair, role, whole, names), pair[0], x)
+            return with_input_type_of(checked_pair(pair, role, whole, names), pair[0], x)
 
-        self._assemble(Parts(*options.parts(split, own_part, other_part), task, None, names, scales, split.note))
+        self._assemble(Parts(*options.parts(split, own_part, other_part), task, None, names, scale_targets, split.note))
 
     @classmethod
     def from_frame(
@@ -115,8 +116,9 @@ class Dataset:
         table = frame_table(frame, "frame")
         is_one_name = isinstance(target, tuple) and target in list[Any](frame.columns)
         targets = [target] if is_one_name else target_list(target)
-        options = SplitOptions(validation, test, groups, seed), task, _choice(scale_targets)
-        return cls._from_parts(encode_table(table, targets, drop_choices(drop), *options, frame_table))
+        options = SplitOptions(validation, test, groups, seed)
+        scale = _checked_scale_targets(scale_targets)
+        return cls._from_parts(encode_table(table, targets, drop_choices(drop), options, task, scale, frame_table))
 
     @classmethod
     def from_csv(
@@ -149,13 +151,25 @@ class Dataset:
         dropped = [name for name, choice in choices.items() if choice]
         unread = [*dropped, groups] if isinstance(groups, str | int) else dropped
         reader = CsvReader(targets[0], unread, header, sep, decimal, encoding)
-        options = SplitOptions(validation, test, groups, seed), task, _choice(scale_targets)
-        data = cls._from_parts(encode_table(reader.read(path), targets, choices, *options, reader.read_other))
-        given: dict[str, Any] = {"target": targets[0] if isinstance(target, str | int) else targets, "groups": groups}
-        given |= {"drop": dropped if all(choices.values()) else choices}
-        given |= {"header": header, "sep": sep, "decimal": decimal, "encoding": encoding}
-        given |= {"validation": validation, "test": test, "task": task, "seed": seed, "scale_targets": scale_targets}
-        data._source_code = FileCall.of(cls.from_csv, path, **given)  # noqa: SLF001
+        options = SplitOptions(validation, test, groups, seed)
+        scale = _checked_scale_targets(scale_targets)
+        data = cls._from_parts(
+            encode_table(reader.read(path), targets, choices, options, task, scale, reader.read_other)
+        )
+        arguments: dict[str, Any] = {
+            "target": targets[0] if isinstance(target, str | int) else targets,
+            "groups": groups,
+        }
+        arguments |= {"drop": dropped if all(choices.values()) else choices}
+        arguments |= {"header": header, "sep": sep, "decimal": decimal, "encoding": encoding}
+        arguments |= {
+            "validation": validation,
+            "test": test,
+            "task": task,
+            "seed": seed,
+            "scale_targets": scale_targets,
+        }
+        data._source_code = FileCall.of(cls.from_csv, path, **arguments)  # noqa: SLF001
         return data
 
     @classmethod
@@ -222,17 +236,18 @@ class Dataset:
         parts = {"train": self._train, "validation": self._validation, "test": self._test}
         rows = ", ".join(f"{len(part.labels):,} {name}" for name, part in parts.items() if part is not None)
         if self.classes is None:
-            spec = "regression" + (", scaled" if self._spec.scaling else "")
+            task = "regression" + (", scaled" if self._spec.scaling else "")
         elif self._spec.is_multilabel:
-            spec = f"multi-label, {counted(len(self.classes), 'label')}"
+            task = f"multi-label, {counted(len(self.classes), 'label')}"
         else:
-            spec = f"{len(self.classes)} classes"
-        return f"<Dataset: {rows}; inputs {self.input_shape}; {spec}{self._split_note and '; '}{self._split_note}>"
+            task = f"{len(self.classes)} classes"
+        note = f"; {self._split_note}" if self._split_note else ""
+        return f"<Dataset: {rows}; inputs {self.input_shape}; {task}{note}>"
 
     def __getstate__(self) -> dict[str, Any]:
         # Samples would carry a second copy of the inputs, and a mapped file's whole content.
         state = {name: value for name, value in vars(self).items() if not isinstance(value, Samples)}
-        return state | {"_derived": {}}
+        return state | {"_variants": {}}
 
     @classmethod
     def _from_parts(cls, parts: Parts) -> Self:
@@ -241,8 +256,9 @@ class Dataset:
         data._assemble(parts)  # noqa: SLF001
         return data
 
-    def _assemble(self, made_of: Parts) -> None:
-        train, validation, test, task, encoder, target_names, scales, self._split_note = made_of
+    def _assemble(self, contents: Parts) -> None:
+        train, validation, test, task, encoder, target_names, scale_targets, split_note = contents
+        self._split_note = split_note
         self._train = train
         self._validation = validation
         self._test = test
@@ -250,18 +266,18 @@ class Dataset:
         parts = {"y": train, "validation y": validation, "test y": test}
         labels = [(name, part.labels) for name, part in parts.items() if part is not None]
         byte_inputs = encoder is None and holds_bytes(train.source, train.source_rows)
-        self._spec = spec_for(task, labels, target_names, scales).reading(byte_inputs)
+        self._spec = spec_for(task, labels, target_names, scale_targets).reading(byte_inputs)
         self._token = secrets.token_hex(16)
-        self._derived: dict[Hashable, Dataset] = {}
+        self._variants: dict[Hashable, Dataset] = {}
 
     def _variant(self, key: Hashable, changes: Callable[[], dict[str, Any]]) -> Dataset:
         """A data set that differs in some attributes. It is made once for each key, as studies ask for it often."""
-        if key not in self._derived:
+        if key not in self._variants:
             data = copy.copy(self)
             vars(data).pop("_fingerprint", None)
             vars(data).update(changes(), _token=secrets.token_hex(16))
-            self._derived.setdefault(key, data)
-        return self._derived[key]
+            self._variants.setdefault(key, data)
+        return self._variants[key]
 
     @cached_property
     def _train_samples(self) -> Samples:
@@ -284,7 +300,7 @@ class Dataset:
         return digest.hexdigest()
 
 
-def _choice(scale_targets: object) -> bool | None:
+def _checked_scale_targets(scale_targets: object) -> bool | None:
     return None if scale_targets is None else flag("scale_targets", scale_targets)
 
 
@@ -312,11 +328,12 @@ def class_counts_of(data: Dataset | UnloadedData) -> list[int]:
         return data.class_counts
     targets = samples_of(data)[0].targets
     count = len(np.asarray(data.classes))
-    return list((targets.sum(axis=0) if targets.ndim == 2 else np.bincount(targets, minlength=count)).tolist())
+    counts = targets.sum(axis=0) if targets.ndim == 2 else np.bincount(targets, minlength=count)
+    return list(counts.tolist())
 
 
 def token_of(data: Dataset) -> str:
-    """The same for a data set and its copies, in any process. Unlike a fingerprint, it costs nothing."""
+    """An id that a data set shares with its copies, in any process. Unlike a fingerprint, it costs nothing."""
     return data._token  # noqa: SLF001
 
 
@@ -330,7 +347,7 @@ def source_code_of(data: Dataset) -> str | None:
 
 @dataclass(frozen=True, eq=False, repr=False)
 class UnloadedData:
-    """Stands for the `Dataset` of a run that was loaded without it. Asking it for samples is an error."""
+    """A placeholder for the `Dataset` of a run that was loaded without it. Asking it for samples is an error."""
 
     input_shape: tuple[int, ...]
     _spec: TaskSpec
@@ -338,7 +355,7 @@ class UnloadedData:
     train_size: int
     _fingerprint: str
     class_counts: list[int]
-    """Empty unless the loss needs them."""
+    """The training samples of each class; empty unless the loss needs them."""
     _source_code: str | None = None
 
     def __repr__(self) -> str:

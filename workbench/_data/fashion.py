@@ -18,7 +18,7 @@ BASE_URL = "https://raw.githubusercontent.com/zalandoresearch/fashion-mnist/mast
 
 
 class IdxFile(NamedTuple):
-    """`sha256` is of the decompressed bytes: Debian recompresses the files, so the archives' own digests differ."""
+    """One of the set's files. `sha256` is of the decompressed bytes, since Debian recompresses the files."""
 
     name: str
     shape: tuple[int, ...]
@@ -70,6 +70,7 @@ def _load(file: IdxFile, folder: Path) -> NDArray[np.uint8]:
 
 
 def _verified(file: IdxFile, path: Path) -> NDArray[np.uint8] | None:
+    """The file's array, or None if its content does not have the expected digest."""
     header = 4 + 4 * len(file.shape)
     with path.open("rb") as stream:
         compressed = stream.read(2) == b"\x1f\x8b"

@@ -24,7 +24,7 @@ def checked_inputs(x: Any, name: str, byte_inputs: bool | None = None) -> NDArra
     if array.ndim == 0:
         raise TypeError(f"{name} must be an array with one row for each sample, not {type(x).__name__}")
     if array.dtype.kind == "O":
-        array = _unboxed(array, name)
+        array = _from_objects(array, name)
     if array.dtype.kind not in "biuf":
         raise TypeError(f"{name} must hold real numbers, not {_describe(array)}")
     check_finite(array, name)
@@ -33,7 +33,7 @@ def checked_inputs(x: Any, name: str, byte_inputs: bool | None = None) -> NDArra
 
 
 def as_array(values: Any, name: str) -> NDArray[Any]:
-    """`np.asarray`, with the cases that it gets silently wrong or explains badly."""
+    """`np.asarray`, with clear errors for the cases that it gets silently wrong or explains badly."""
     if type(values) is np.ndarray:
         return values
     if hasattr(values, "toarray"):
@@ -57,13 +57,13 @@ def check_finite(array: NDArray[Any], name: str) -> None:
         return
     for rows in row_chunks(array.shape):
         chunk = array[rows]
-        fine = np.isfinite(chunk) if array.dtype.itemsize <= 4 else np.abs(chunk) <= _FLOAT32_MAX
-        if not fine.all():
-            first, *rest = np.unravel_index(np.argmin(fine), fine.shape)
-            place = (rows.start + first, *rest)
+        is_finite = np.isfinite(chunk) if array.dtype.itemsize <= 4 else np.abs(chunk) <= _FLOAT32_MAX
+        if not is_finite.all():
+            first, *rest = np.unravel_index(np.argmin(is_finite), is_finite.shape)
+            index = (rows.start + first, *rest)
             raise ValueError(
                 f"{name} must be finite in float32 (no NaN or infinity), "
-                f"but {name}[{', '.join(map(str, place))}] is {array[place]}"
+                f"but {name}[{', '.join(map(str, index))}] is {array[index]}"
             )
 
 
@@ -81,11 +81,11 @@ def is_mapped(array: NDArray[Any]) -> bool:
     return isinstance(owner, mmap.mmap)
 
 
-def _unboxed(array: NDArray[Any], name: str) -> NDArray[Any]:
-    for place, value in np.ndenumerate(array):
+def _from_objects(array: NDArray[Any], name: str) -> NDArray[Any]:
+    for index, value in np.ndenumerate(array):
         if not isinstance(value, numbers.Real | np.bool_):
             hint = "; Dataset.from_frame encodes text and fills missing values" if array.ndim == 2 else ""
-            raise TypeError(f"{name} must hold real numbers, but {name}{list(place)} is {value!r:.60}{hint}")
+            raise TypeError(f"{name} must hold real numbers, but {name}{list(index)} is {value!r:.60}{hint}")
     return array.astype(np.float64)
 
 

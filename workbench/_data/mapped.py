@@ -46,7 +46,7 @@ class MappedRows:
         return f"<rows of a memory-mapped array: shape {self.shape}, {self.dtype}>"
 
 
-def portable(array: NDArray[Any]) -> Any:
+def picklable(array: NDArray[Any]) -> Any:
     """What to pickle for `array`: its place in its file if it has one, so that other processes map it too."""
     root: Any = array
     while isinstance(root.base, np.ndarray):
@@ -58,20 +58,22 @@ def portable(array: NDArray[Any]) -> Any:
 
 
 class _FileReference:
+    """Pickles as a place in a file, and unpickles as an array mapped from there."""
+
     def __init__(self, path: str, offset: int, array: NDArray[Any]) -> None:
         self._arguments = (path, offset, array.shape, array.strides, array.dtype.str, _sample_digest(array))
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _map_again, self._arguments
+        return _remap, self._arguments
 
 
 def _sample_digest(array: NDArray[Any]) -> str:
-    """Of a few rows from all over: enough to tell another file of the same name, without reading it all."""
+    """A digest of a few evenly spaced rows: enough to tell another file of the same name without reading it all."""
     rows = np.linspace(0, len(array) - 1, _SAMPLED_ROWS).astype(int)
     return hashlib.sha256(b"".join(array[row].flat[:_SAMPLED_VALUES].tobytes() for row in rows)).hexdigest()
 
 
-def _map_again(
+def _remap(
     path: str, offset: int, shape: tuple[int, ...], strides: tuple[int, ...], dtype: str, digest: str
 ) -> NDArray[Any]:
     advice = "put the same file at that path on every machine, or pass Dataset an array in memory"

@@ -16,17 +16,19 @@ from workbench._data.variants import parts_of, with_encoder, with_spec
 
 
 def matched(data: Dataset, spec: TaskSpec, encoder: Encoder | None) -> Dataset:
-    """The data as a network with that goal and encoder takes it. The scale of its targets stays as it is."""
+    """The data as a network with that spec and encoder takes it. The scale of its targets stays as it is."""
     data = _with_byte_inputs(with_encoder(data, encoder), spec.byte_inputs)
     data = _with_targets_in_order(data, spec)
-    own = spec_of(data)
-    if own.task != CLASSIFICATION or spec.task != CLASSIFICATION:
+    data_spec = spec_of(data)
+    if data_spec.task != CLASSIFICATION or spec.task != CLASSIFICATION:
         return data
-    classes = np.asarray(own.classes)
+    classes = np.asarray(data_spec.classes)
     known = np.asarray(spec.classes)
     if np.array_equal(classes, known):
-        return data if spec.positive is None else with_spec(data, replace(own, positive=spec.positive))
-    return with_spec(data, replace(own, classes=known, positive=spec.positive)) if _are_some(classes, known) else data
+        return data if spec.positive is None else with_spec(data, replace(data_spec, positive=spec.positive))
+    if _is_subset(classes, known):
+        return with_spec(data, replace(data_spec, classes=known, positive=spec.positive))
+    return data
 
 
 def _target_names(spec: TaskSpec) -> list[Any]:
@@ -34,23 +36,25 @@ def _target_names(spec: TaskSpec) -> list[Any]:
 
 
 def _with_targets_in_order(data: Dataset, spec: TaskSpec) -> Dataset:
-    own = spec_of(data)
-    names = _target_names(own)
+    data_spec = spec_of(data)
+    names = _target_names(data_spec)
     wanted = _target_names(spec)
-    if own.task != spec.task or names == wanted or set(names) != set(wanted):
+    if data_spec.task != spec.task or names == wanted or set(names) != set(wanted):
         return data
     order = [names.index(name) for name in wanted]
 
     def changes() -> dict[str, Any]:
         parts = {name: replace(part, labels=part.labels[:, order]) for name, part in parts_of(data).items()}
-        scaling = own.scaling and Scaling(*(tuple(values[at] for at in order) for values in own.scaling))
-        return parts | {"_spec": replace(own, classes=spec.classes, columns=spec.columns, scaling=scaling)}
+        scaling = data_spec.scaling and Scaling(
+            *(tuple(values[index] for index in order) for values in data_spec.scaling)
+        )
+        return parts | {"_spec": replace(data_spec, classes=spec.classes, columns=spec.columns, scaling=scaling)}
 
     return data._variant(("targets", *wanted), changes)  # noqa: SLF001
 
 
-def _are_some(classes: NDArray[Any], known: NDArray[Any]) -> bool:
-    """Whether the data only lacks some known classes. The first few numbers may be those of any new task."""
+def _is_subset(classes: NDArray[Any], known: NDArray[Any]) -> bool:
+    """Whether the classes are some of the known ones. The first few numbers do not count: any new task has them."""
     is_text = classes.dtype.kind == "U"
     if is_text != (known.dtype.kind == "U") or not np.isin(classes, known).all():
         return False
@@ -58,8 +62,8 @@ def _are_some(classes: NDArray[Any], known: NDArray[Any]) -> bool:
 
 
 def _with_byte_inputs(data: Dataset, byte_inputs: bool | None) -> Dataset:
-    own = spec_of(data)
-    if byte_inputs is None or own.byte_inputs != (not byte_inputs) or data.encoder is not None:
+    data_spec = spec_of(data)
+    if byte_inputs is None or data_spec.byte_inputs != (not byte_inputs) or data.encoder is not None:
         return data
     parts = parts_of(data)
     inputs = [part.pair[0] for part in parts.values()]
@@ -74,6 +78,6 @@ def _with_byte_inputs(data: Dataset, byte_inputs: bool | None) -> Dataset:
             replace(part, source=np.asarray(x).astype(dtype), rows=None)
             for part, x in zip(parts.values(), inputs, strict=True)
         )
-        return dict(zip(parts, converted, strict=True), _spec=own.reading(byte_inputs), _source_code=None)
+        return dict(zip(parts, converted, strict=True), _spec=data_spec.reading(byte_inputs), _source_code=None)
 
     return data._variant(("byte inputs", byte_inputs), changes)  # noqa: SLF001

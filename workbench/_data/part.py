@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from workbench._data.inputs import checked_inputs, engine_ready, is_mapped, row_chunks
-from workbench._data.mapped import MappedRows, portable
+from workbench._data.mapped import MappedRows, picklable
 from workbench._data.tables.encoder import Encoder
 from workbench._data.tables.table import TableRows
 from workbench._data.targets import checked_labels
@@ -44,10 +44,11 @@ class Part:
     groups: NDArray[np.intp] | None = None
 
     def __post_init__(self) -> None:
-        self.source, self.labels = _read_only(self.source), _read_only(self.labels)
+        self.source = _read_only(self.source)
+        self.labels = _read_only(self.labels)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Part, (portable(self.source), self.labels, self.rows, self.cells, self.groups)
+        return Part, (picklable(self.source), self.labels, self.rows, self.cells, self.groups)
 
     @property
     def pair(self) -> tuple[Any, NDArray[Any]]:
@@ -58,7 +59,7 @@ class Part:
         return np.arange(len(self.source), dtype=np.int64) if self.rows is None else self.rows
 
     def take(self, rows: NDArray[np.int64]) -> "Part":
-        """Those rows: a copy, unless they are on disk."""
+        """The part with only those rows. They are copied, unless they are on disk."""
         groups = None if self.groups is None else self.groups[rows]
         if is_mapped(self.source):
             return Part(self.source, self.labels[rows], self.source_rows[rows], groups=groups)
@@ -90,12 +91,18 @@ class Parts(NamedTuple):
 
 
 def unlabelled(x: NDArray[Any]) -> Samples:
+    """The samples `x`, with targets of 0."""
     return Samples(x, np.arange(len(x)), np.zeros(len(x), np.float32))
 
 
 def checked_part(x: Any, y: Any, x_name: str, y_name: str) -> Part:
     """A part over the user's arrays, which it may share: follow with `take` or `snapshot`."""
-    source, rows = (x._source, x._rows) if isinstance(x, MappedRows) else (checked_inputs(x, x_name), None)  # noqa: SLF001
+    if isinstance(x, MappedRows):
+        source = x._source  # noqa: SLF001
+        rows = x._rows  # noqa: SLF001
+    else:
+        source = checked_inputs(x, x_name)
+        rows = None
     count = len(source if rows is None else rows)
     if count == 0 or source.size == 0:
         raise ValueError(f"{x_name} must not be empty, but has shape {source.shape}")
@@ -122,7 +129,7 @@ def checked_pair(pair: Any, name: str, like: Part, columns: Sequence[str] | None
     return with_labels_like(part, like.labels, name).snapshot()
 
 
-def read_alike(part: Part, x: Any, training_x: Any) -> Part:
+def with_input_type_of(part: Part, x: Any, training_x: Any) -> Part:
     """The part made of `x`, with its whole numbers read as bytes if those of `training_x` are, and else as they are."""
     wants_bytes = _dtype(training_x) == np.uint8
     if wants_bytes == (part.source.dtype == np.uint8) or not {_dtype(x).kind, _dtype(training_x).kind} <= {"i", "u"}:
@@ -138,9 +145,12 @@ def _dtype(x: Any) -> np.dtype[Any]:
 
 
 def with_labels_like(part: Part, labels: NDArray[Any], name: str) -> Part:
-    given, wanted = (it.shape[1:] or (1,) for it in (part.labels, labels))
+    """The part itself, after a check that its labels have as many columns as `labels`."""
+    given = part.labels.shape[1:] or (1,)
+    wanted = labels.shape[1:] or (1,)
     if given != wanted:
-        wanted_size, given_size = (" x ".join(map(str, shape)) for shape in (wanted, given))
+        wanted_size = " x ".join(map(str, wanted))
+        given_size = " x ".join(map(str, given))
         raise ValueError(f"{name} y must have {wanted_size} columns, as y has, not {given_size}")
     return part
 

@@ -11,7 +11,7 @@ import numpy as np
 
 @dataclass(frozen=True)
 class _File:
-    """It prints as the user named it, unless that name now leads elsewhere."""
+    """A path that prints as the user gave it, or as an absolute path if the working directory has changed."""
 
     given: str
     absolute: str
@@ -22,18 +22,22 @@ class _File:
 
 @dataclass(frozen=True)
 class FileCall:
+    """A call of `Dataset.from_csv` or `from_npz`, with the options that differ from their defaults."""
+
     function: str
     file: _File
     options: dict[str, Any]
 
     @classmethod
     def of(cls, function: Callable[..., Any], path: str | os.PathLike[str], **options: Any) -> Self | None:
-        """None if an option cannot be written down, as a DataFrame cannot."""
-        written = {name: _written(name, value) for name, value in options.items()}
-        if not all(isinstance(value, _File) or _is_literal(value) for value in written.values()):
+        """The call of that function, or None if an option cannot be written as code, as a DataFrame cannot."""
+        arguments = {name: _as_argument(name, value) for name, value in options.items()}
+        if not all(isinstance(value, _File) or _is_literal(value) for value in arguments.values()):
             return None
         parameters = inspect.signature(function).parameters
-        changed = {name: it for name, it in written.items() if it != _written(name, parameters[name].default)}
+        changed = {
+            name: value for name, value in arguments.items() if value != _as_argument(name, parameters[name].default)
+        }
         return cls(function.__name__, _file(path), changed)
 
     def __str__(self) -> str:
@@ -46,20 +50,21 @@ def _file(path: str | os.PathLike[str]) -> _File:
     return _File(given, given if given.startswith("~") else os.path.abspath(given))
 
 
-def _written(name: str, value: Any) -> Any:
+def _as_argument(name: str, value: Any) -> Any:
+    """The option's value in the form whose repr is its code."""
     if name in ("validation", "test") and isinstance(value, str | os.PathLike):
         return _file(value)
     if name == "groups" and np.ndim(value) > 0:
         rows = range(len(value))
         return rows if np.array_equal(value, rows) else np.asarray(value)
     if isinstance(value, dict):
-        return {_plain(key): it for key, it in value.items()}
+        return {_python_scalar(key): item for key, item in value.items()}
     if isinstance(value, list | tuple):
-        return tuple(value) if name in ("validation", "test") else list(map(_plain, value))
-    return _plain(value)
+        return tuple(value) if name in ("validation", "test") else list(map(_python_scalar, value))
+    return _python_scalar(value)
 
 
-def _plain(value: Any) -> Any:
+def _python_scalar(value: Any) -> Any:
     return value.item() if getattr(value, "shape", None) == () else value
 
 

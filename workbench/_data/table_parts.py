@@ -10,10 +10,10 @@ from numpy.typing import NDArray
 
 from workbench._checks import flag
 from workbench._data.part import Part, Parts, checked_part, with_labels_like
-from workbench._data.splitting.duplicates import FEW_PATTERNS
+from workbench._data.splitting.duplicates import MAX_DISCRETE_PATTERNS
 from workbench._data.splitting.groups import Groups, given_groups
 from workbench._data.splitting.splitter import Split, SplitOptions, Splitter
-from workbench._data.splitting.table_groups import groups_in
+from workbench._data.splitting.table_groups import detect_table_groups
 from workbench._data.tables.counters import find_counters
 from workbench._data.tables.encoder import (
     Encoder,
@@ -22,7 +22,7 @@ from workbench._data.tables.encoder import (
     encode_by_input,
     gather_rows,
 )
-from workbench._data.tables.fitting import Fit
+from workbench._data.tables.fitting import EncoderFit
 from workbench._data.tables.labels import take_labels
 from workbench._data.tables.table import Table, TableRows, find_column, frame_table, match_column
 from workbench._data.targets import CLASSIFICATION, MULTILABEL, REGRESSION, resolve_task
@@ -55,7 +55,7 @@ def encode_table(
     drop: Mapping[Any, bool],
     options: SplitOptions,
     task: str | None,
-    scales: bool | None,
+    scale_targets: bool | None,
     read_other: Callable[[Any, str], Table],
 ) -> Parts:
     """The parts of a table's data set. `read_other` opens a validation or test table."""
@@ -72,7 +72,7 @@ def encode_table(
         dropped.append(group_column)
     inputs, labels, present = take_labels(table.without(dropped), names, task)
     name = f"column {names[0]!r}" if len(names) == 1 else "the target"
-    task = resolve_task(task, labels, name, likely_quantities=scales or len(names) > 1)
+    task = resolve_task(task, labels, name, likely_quantities=scale_targets or len(names) > 1)
 
     groups = None
     group_names: dict[str, Collection[str]] = {}
@@ -94,18 +94,20 @@ def encode_table(
             y = by_name(other[1], names)
         else:
             rows = read_other(other, role)
-            rows, y, _ = take_labels(rows, [find_column(it, rows.columns, rows.source, "target") for it in names], task)
+            target_columns = [find_column(target, rows.columns, rows.source, "target") for target in names]
+            rows, y, _ = take_labels(rows, target_columns, task)
         part = checked_part(encode(encoder, rows), y, f"{role} x", f"{role} y")
         part = with_labels_like(part, labels, role).snapshot()
         if group_column is not None and (column := match_column(group_column, rows.columns, rows.source)):
-            its_groups, group_names[role] = _column_groups(rows, column)
-            part.groups = its_groups.of_row
+            other_groups, group_names[role] = _column_groups(rows, column)
+            part.groups = other_groups.of_row
         part.cells = TableRows(replace(rows), np.arange(len(rows)))
         return part
 
     parts = options.parts(split, own_part, other_part)
     _refuse_shared_groups(group_names)
-    return Parts(*parts, task, encoder, names if len(names) > 1 or task == MULTILABEL else None, scales, split.note)
+    target_names = names if len(names) > 1 or task == MULTILABEL else None
+    return Parts(*parts, task, encoder, target_names, scale_targets, split.note)
 
 
 def _target_names(table: Table, targets: Iterable[Hashable], dropped: Collection[str], task: str | None) -> list[str]:
@@ -144,38 +146,49 @@ def _refuse_shared_groups(names: Mapping[str, Collection[str]]) -> None:
 def _split_and_fit(
     table: Table, splitter: Splitter, groups: Groups | None, kept: Collection[str]
 ) -> tuple[Split, Encoder]:
-    """The encoding is learnt from the training rows, and these depend on which columns it uses. So it may take two."""
+    """The split and the encoder, which may take two rounds.
+
+    The encoder is fitted to the training rows, and those depend on which columns it uses.
+    """
     split = splitter.split(groups)
-    fit = Fit(table, split.train, kept)
+    fit = EncoderFit(table, split.train, kept)
     counters = _counters(table, fit, splitter, kept, slice(None))
     fit.leave_out_counters(counters)
-    if groups is None and splitter.shares and fit.columns and (groups := groups_in(table, fit.columns, slice(None))):
+    if (
+        groups is None
+        and splitter.shares
+        and fit.columns
+        and (groups := detect_table_groups(table, fit.columns, slice(None)))
+    ):
         distinct = np.unique(groups.of_row, return_index=True)[1]
-        if groups.chains is None and len(distinct) > FEW_PATTERNS:  # Rows may have been copied with their numbers.
+        if (
+            groups.chains is None and len(distinct) > MAX_DISCRETE_PATTERNS
+        ):  # Rows may have been copied with their numbers.
             counters += _counters(table, fit, splitter, kept, np.sort(distinct))
         split = splitter.split(groups)
-        fit = Fit(table, split.train, kept)
+        fit = EncoderFit(table, split.train, kept)
         fit.leave_out_counters(counters)
     return split, fit.encoder()
 
 
 def _counters(
-    table: Table, fit: Fit, splitter: Splitter, kept: Collection[str], rows: NDArray[np.intp] | slice
+    table: Table, fit: EncoderFit, splitter: Splitter, kept: Collection[str], rows: NDArray[np.intp] | slice
 ) -> list[str]:
-    names = [it.name for it in fit.columns if isinstance(it, NumberColumn) and it.name not in kept]
+    """The names of the number columns that only count those rows."""
+    names = [column.name for column in fit.columns if isinstance(column, NumberColumn) and column.name not in kept]
     classes = None if splitter.task == REGRESSION else splitter.strata[rows].astype(np.intp)
     columns = {name: table.numbers(name)[rows] for name in names}
-    return find_counters(columns, classes, are_all=len(names) == len(fit.columns))
+    return find_counters(columns, classes, no_other_inputs=len(names) == len(fit.columns))
 
 
-def encoded_again(parts: Iterable[Part], encoder: Encoder) -> list[Part]:
+def reencode_parts(parts: Iterable[Part], encoder: Encoder) -> list[Part]:
     """The parts of a table's data set, with the inputs that another encoder makes of their cells."""
     encoded: dict[Table, NDArray[np.float32]] = {}
-    again = []
+    encoded_parts = []
     for part in parts:
         assert part.cells is not None
         table, rows = part.cells
         if table not in encoded:
             encoded[table] = encode_by_input(encoder, replace(table))  # The copy takes the parsed columns with it.
-        again.append(replace(part, source=gather_rows(encoded[table], rows)))
-    return again
+        encoded_parts.append(replace(part, source=gather_rows(encoded[table], rows)))
+    return encoded_parts

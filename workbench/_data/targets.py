@@ -25,7 +25,7 @@ def checked_labels(y: Any, name: str) -> NDArray[Any]:
     if labels.dtype.kind == "U" and isinstance(y, list | tuple):
         labels = np.array(y, dtype=object)  # NumPy would turn the NaN of ["a", nan] into the class "nan"
     if labels.dtype.kind in "OT":
-        labels = _unboxed(labels.astype(object), name)
+        labels = _from_objects(labels.astype(object), name)
     if labels.dtype.kind == "S":
         labels = np.char.decode(labels, "utf-8")
     if labels.dtype.kind not in "biufU":
@@ -52,7 +52,7 @@ def resolve_task(task: object, labels: NDArray[Any], name: str, *, likely_quanti
             f"{name} has {labels.shape[1]} columns and no fractional number: for one-hot classes pass {one_column}, "
             'for several outputs pass task="regression", and for several labels to a row task="multilabel"'
         )
-    if labels.dtype.kind == "U" and len(_sampled(labels)) <= MAX_GUESSED_CLASSES:
+    if labels.dtype.kind == "U" and len(_sampled_distinct(labels)) <= MAX_GUESSED_CLASSES:
         return CLASSIFICATION
     distinct = len(_distinct(labels))
     if distinct <= MAX_GUESSED_CLASSES:
@@ -77,7 +77,7 @@ def find_classes(parts: Sequence[tuple[str, NDArray[Any]]]) -> NDArray[Any]:
     first_name, first = parts[0]
     for name, labels in parts[1:]:
         _check_same_kind(labels, name, first, first_name)
-    classes = np.unique(np.concatenate([_distinct(_one_label_a_row(labels, name)) for name, labels in parts]))
+    classes = np.unique(np.concatenate([_distinct(_one_label_per_row(labels, name)) for name, labels in parts]))
     if len(classes) < 2:
         raise ValueError(f"{first_name} must hold at least two classes, but every label is {classes[0].item()!r}")
     classes.flags.writeable = False
@@ -88,12 +88,12 @@ def quantities(y: Any, name: str) -> NDArray[Any]:
     """A regression's targets as (samples, *outputs), in their own type."""
     labels = checked_labels(y, name)
     if labels.dtype.kind == "U":
-        raise TypeError(f"{name} must hold numbers for regression, not text such as {_few(labels.ravel()[:1])}")
+        raise TypeError(f"{name} must hold numbers for regression, not text such as {_preview(labels.ravel()[:1])}")
     return labels[:, None] if labels.ndim == 1 else labels
 
 
-def label_marks(y: Any, name: str, width: int | None = None) -> NDArray[np.bool_]:
-    """Multi-label targets as (samples, labels)."""
+def multilabel_targets(y: Any, name: str, width: int | None = None) -> NDArray[np.bool_]:
+    """Multi-label targets as booleans of shape (samples, labels)."""
     labels = checked_labels(y, name)
     labels = labels[:, None] if labels.ndim == 1 else labels
     if labels.ndim > 2 or width not in (None, labels.shape[1]):
@@ -111,7 +111,7 @@ def encode_targets(y: Any, classes: NDArray[Any] | None, name: str = "y") -> NDA
     """int32 positions in `classes`, or float32 (samples, *outputs) if `classes` is None."""
     if classes is None:
         return np.array(quantities(y, name), dtype=np.float32, order="C")
-    labels = _one_label_a_row(checked_labels(y, name), name)
+    labels = _one_label_per_row(checked_labels(y, name), name)
     if len(labels) == 0:
         return np.empty(0, np.int32)
     classes = np.asarray(classes)
@@ -120,7 +120,9 @@ def encode_targets(y: Any, classes: NDArray[Any] | None, name: str = "y") -> NDA
     positions = order[np.searchsorted(classes[order], labels).clip(max=len(classes) - 1)]
     unknown = classes[positions] != labels
     if unknown.any():
-        raise ValueError(f"{name} holds {_few(np.unique(labels[unknown]))}, not among the classes {_few(classes)}")
+        raise ValueError(
+            f"{name} holds {_preview(np.unique(labels[unknown]))}, not among the classes {_preview(classes)}"
+        )
     return np.asarray(positions, dtype=np.int32)
 
 
@@ -142,24 +144,25 @@ def classes_from_json(saved: Any) -> NDArray[Any] | None:
 
 
 def absent_classes(labels: NDArray[Any], classes: NDArray[Any]) -> NDArray[Any]:
-    unsampled = classes[~np.isin(classes, _sampled(labels))]
+    """The classes that none of the labels has."""
+    unsampled = classes[~np.isin(classes, _sampled_distinct(labels))]
     return unsampled[~np.isin(unsampled, _distinct(labels))] if len(unsampled) else unsampled
 
 
-def _sampled(labels: NDArray[Any]) -> NDArray[Any]:
+def _sampled_distinct(labels: NDArray[Any]) -> NDArray[Any]:
     """The distinct labels among a thousand from all over."""
     return np.unique(labels.ravel()[:: labels.size // 1000 + 1])
 
 
 def _distinct(labels: NDArray[Any]) -> NDArray[Any]:
-    """`np.unique`, sorting only a sample and the labels that it missed: a million strings sort slowly."""
+    """The sorted distinct labels. Only a sample and the labels that it missed are sorted, since strings sort slowly."""
     labels = labels.ravel()
-    common = _sampled(labels)
+    common = _sampled_distinct(labels)
     found = common[np.searchsorted(common, labels).clip(max=len(common) - 1)] == labels
     return np.union1d(common, labels[~found])
 
 
-def _one_label_a_row(labels: NDArray[Any], name: str) -> NDArray[Any]:
+def _one_label_per_row(labels: NDArray[Any], name: str) -> NDArray[Any]:
     if labels.ndim > 2 or (labels.ndim == 2 and labels.shape[1] > 1):
         raise ValueError(
             f"{name} must have one class a sample, not shape {labels.shape}; for one-hot rows pass their argmax(axis=1)"
@@ -170,31 +173,32 @@ def _one_label_a_row(labels: NDArray[Any], name: str) -> NDArray[Any]:
 def _check_same_kind(labels: NDArray[Any], name: str, others: NDArray[Any], others_name: str) -> None:
     if (labels.dtype.kind == "U") != (others.dtype.kind == "U"):
         raise TypeError(
-            f"{name} must hold labels like those of {others_name}, {_few(np.unique(others))}, "
-            f"not {_few(np.unique(labels))}"
+            f"{name} must hold labels like those of {others_name}, {_preview(np.unique(others))}, "
+            f"not {_preview(np.unique(labels))}"
         )
 
 
-def _unboxed(labels: NDArray[Any], name: str) -> NDArray[Any]:
+def _from_objects(labels: NDArray[Any], name: str) -> NDArray[Any]:
+    """An array of objects as one of strings or of numbers."""
     values = labels.ravel().tolist()
     kinds = set(map(type, values))
     for family in (str, bytes, numbers.Real | np.bool_):
         if all(issubclass(kind, family) for kind in kinds):
-            unboxed = np.array(values).reshape(labels.shape)
-            return unboxed.astype(np.float64) if unboxed.dtype == object else unboxed
+            array = np.array(values).reshape(labels.shape)
+            return array.astype(np.float64) if array.dtype == object else array
     if all(issubclass(kind, numbers.Real | Decimal) for kind in kinds):  # as a database gives them
         return labels.astype(np.float64)
-    text = isinstance(values[0], str)
-    place, odd = next(
-        (place, value)
-        for place, value in enumerate(values)
-        if not isinstance(value, str if text else numbers.Real | np.bool_)
+    is_text = isinstance(values[0], str)
+    index, offender = next(
+        (index, value)
+        for index, value in enumerate(values)
+        if not isinstance(value, str if is_text else numbers.Real | np.bool_)
     )
     raise ValueError(
         f"{name} must hold only strings or only numbers, with none missing, "
-        f"but {name}[{place // max(1, labels[:1].size)}] is {odd!r:.60}"
+        f"but {name}[{index // max(1, labels[:1].size)}] is {offender!r:.60}"
     )
 
 
-def _few(labels: NDArray[Any]) -> str:
+def _preview(labels: NDArray[Any]) -> str:
     return f"[{quoted(labels[:11].tolist())}]"

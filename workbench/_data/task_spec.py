@@ -19,18 +19,18 @@ from workbench._data.targets import (
     classes_to_json,
     encode_targets,
     find_classes,
-    label_marks,
+    multilabel_targets,
     quantities,
 )
 from workbench._graph.store import Doubles
 from workbench._notices import quoted, warn
 
-_FAR_FROM_ONE = 20
+_MAX_UNSCALED_SIZE = 20
 _RARE_SHARE = 1 / 3
 
 
 class Scaling(NamedTuple):
-    """For each target, which is an entry along the last axis. All are float32 numbers, as a network holds them."""
+    """The mean and scale of each target, along the last axis. All are float32 numbers, as a network holds them."""
 
     mean: tuple[float, ...]
     scale: tuple[float, ...]
@@ -38,7 +38,8 @@ class Scaling(NamedTuple):
     @classmethod
     def of(cls, values: NDArray[Any]) -> Self:
         columns = values.reshape(-1, values.shape[-1])
-        mean, spread = np.array([it(columns, axis=0, dtype=np.float64) for it in (np.mean, np.std)], np.float32)
+        mean = columns.mean(axis=0, dtype=np.float64).astype(np.float32)
+        spread = columns.std(axis=0, dtype=np.float64).astype(np.float32)
         is_constant = (columns.min(axis=0) == columns.max(axis=0)) | (spread < 1e-30)
         return cls(tuple(mean.tolist()), tuple(np.where(is_constant, 1, spread).tolist()))
 
@@ -61,14 +62,16 @@ class Scaling(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class TaskSpec:
+    """The task, its classes or target columns, and what training data has shown of its inputs and targets."""
+
     classes: NDArray[Any] | None = None
-    """None for a regression. With `is_multilabel`, the names of the labels."""
+    """The classes, or with `is_multilabel` the names of the labels; None for a regression."""
     is_multilabel: bool = False
     columns: tuple[str, ...] | None = None
     """The names of a regression's targets, if they are several columns of a table."""
     scaling: Scaling | None = None
     positive: int | None = None
-    """Of two classes, the position of the one to be found, if training data has shown it."""
+    """The index of the positive one of two classes, if training data has shown it."""
     byte_inputs: bool | None = None
     """Whether a whole number among the inputs means value / 255, if training data has shown it."""
     scales_by_default: bool = False
@@ -79,7 +82,7 @@ class TaskSpec:
         return REGRESSION if self.classes is None else MULTILABEL if self.is_multilabel else CLASSIFICATION
 
     def is_binary(self, width: int) -> bool:
-        """Whether each of that many outputs answers a yes-or-no question of its own."""
+        """Whether each of `width` outputs is a binary decision of its own."""
         return self.classes is not None and (self.is_multilabel or width == 1)
 
     def check_width(self, width: int) -> None:
@@ -90,7 +93,7 @@ class TaskSpec:
                 raise ValueError(f"it lists {len(targets)} targets for {width} outputs")
 
     def in_order(self, y: Any) -> Any:
-        """A DataFrame's columns by name, if it has those of the targets."""
+        """`y`, with its columns in the targets' order if it is a DataFrame that has them by name."""
         is_named = self.task == MULTILABEL and np.asarray(self.classes).dtype.kind == "U"
         return by_name(y, np.asarray(self.classes).tolist() if is_named else self.columns)
 
@@ -98,7 +101,7 @@ class TaskSpec:
         """What engines train on: int32 positions in `classes`, a mark for each label, or float32 values."""
         y = self.in_order(y)
         if self.classes is not None and self.is_multilabel:
-            return label_marks(y, name, len(self.classes))
+            return multilabel_targets(y, name, len(self.classes))
         if self.scaling is None:
             return encode_targets(y, self.classes, name)
         values = quantities(y, name)
@@ -109,19 +112,19 @@ class TaskSpec:
 
     @property
     def bare(self) -> Self:
-        """The goal without what was only observed in the data. The digests that name saved runs are of this."""
+        """The spec without what was only observed in the data. The digests that name saved runs are of this."""
         return replace(self, positive=None, byte_inputs=None)
 
     def reading(self, byte_inputs: bool | None) -> Self:
         return replace(self, byte_inputs=byte_inputs)
 
     def to_json(self) -> dict[str, Any]:
-        later = {
+        optional = {
             "multilabel": self.task == MULTILABEL,
             "target_columns": self.columns and list(self.columns),
-            "target_scaling": self.scaling and {name: list(it) for name, it in self.scaling._asdict().items()},
+            "target_scaling": self.scaling and {name: list(value) for name, value in self.scaling._asdict().items()},
         }
-        saved = {"classes": classes_to_json(self.classes)} | {key: value for key, value in later.items() if value}
+        saved = {"classes": classes_to_json(self.classes)} | {key: value for key, value in optional.items() if value}
         observed = {"positive": self.positive, "byte_inputs": self.byte_inputs}
         return saved | {key: value for key, value in observed.items() if value is not None}
 
@@ -130,11 +133,11 @@ class TaskSpec:
         columns = saved.get("target_columns")
         scaling = saved.get("target_scaling")
         if scaling is not None:
-            mean = tuple(real_number("each mean", it) for it in scaling["mean"])
-            scaling = Scaling(mean, tuple(real_number("each scale", it, above=0) for it in scaling["scale"]))
+            mean = tuple(real_number("each mean", value) for value in scaling["mean"])
+            scaling = Scaling(mean, tuple(real_number("each scale", value, above=0) for value in scaling["scale"]))
         classes = classes_from_json(saved["classes"])
         is_multilabel = flag("multilabel", saved.get("multilabel", False))
-        if is_multilabel if classes is None else columns or scaling:
+        if (classes is None and is_multilabel) or (classes is not None and (columns or scaling)):
             raise ValueError("it describes both a classifier and a regression")
         positive = saved.get("positive")
         if positive is not None and (type(positive) is not int or positive not in (0, 1)):
@@ -144,7 +147,7 @@ class TaskSpec:
 
 
 def column_names(y: Any) -> list[str] | None:
-    """Of a DataFrame whose columns each have a name of their own."""
+    """The column names of `y`, if it is a DataFrame whose columns have distinct names that are not integers."""
     pandas = sys.modules.get("pandas")  # Without it there is no DataFrame, and it is slow to import.
     if pandas is None or not isinstance(y, pandas.DataFrame) or y.columns.dtype.kind in "iu":
         return None
@@ -153,6 +156,7 @@ def column_names(y: Any) -> list[str] | None:
 
 
 def by_name(y: Any, names: Sequence[str] | None) -> Any:
+    """Those columns of `y`, if it is a DataFrame that has them all; else `y` as it is."""
     given = column_names(y)
     if names is None or given is None or not set(names) <= set(given):
         return y
@@ -160,23 +164,24 @@ def by_name(y: Any, names: Sequence[str] | None) -> Any:
 
 
 def spec_for(
-    task: str, parts: Sequence[tuple[str, NDArray[Any]]], names: Sequence[str] | None, scales: bool | None
+    task: str, parts: Sequence[tuple[str, NDArray[Any]]], names: Sequence[str] | None, scale_targets: bool | None
 ) -> TaskSpec:
-    """The goal of a data set, from the labels of its named parts. The first part is what trains."""
-    if scales and task != REGRESSION:
+    """The spec of a data set, from the labels of its named parts. The first part is the training set."""
+    if scale_targets and task != REGRESSION:
         raise ValueError(
             f'scale_targets (True) is for a regression, and the task is {task}; pass task="regression" if the '
             "targets are quantities"
         )
     if task == REGRESSION:
         values, *_ = [quantities(labels, name) for name, labels in parts]
-        by_default = scales is None and _is_far_from_one(values, names)
-        scaling = Scaling.of(values) if scales or by_default else None
+        by_default = scale_targets is None and _is_far_from_one(values, names)
+        scaling = Scaling.of(values) if scale_targets or by_default else None
         return TaskSpec(columns=tuple(names) if names else None, scaling=scaling, scales_by_default=by_default)
     if task == MULTILABEL:
-        marks, *_ = [label_marks(labels, name) for name, labels in parts]
+        marks, *_ = [multilabel_targets(labels, name) for name, labels in parts]
         classes = np.array(names or range(marks.shape[1]))
-        classes.flags.writeable, unseen = False, classes[~marks.any(axis=0)]
+        classes.flags.writeable = False
+        unseen = classes[~marks.any(axis=0)]
     else:
         classes = find_classes(parts)
         unseen = absent_classes(parts[0][1], classes)
@@ -185,13 +190,13 @@ def spec_for(
     if task == MULTILABEL or len(classes) > 2:
         return TaskSpec(classes, task == MULTILABEL)
     # 1 and True are the positive class, but the order of "fault" and "fine" says nothing.
-    is_first = classes.dtype.kind == "U" and np.mean(parts[0][1] == classes[0]) < _RARE_SHARE
-    return TaskSpec(classes, positive=0 if is_first else 1)
+    first_is_rare = classes.dtype.kind == "U" and np.mean(parts[0][1] == classes[0]) < _RARE_SHARE
+    return TaskSpec(classes, positive=0 if first_is_rare else 1)
 
 
 def _is_far_from_one(values: NDArray[Any], names: Sequence[str] | None) -> bool:
     """Whether some target has a size that networks learn badly."""
     mean, spread = map(np.array, Scaling.of(values))
-    is_small = spread < 1 / _FAR_FROM_ONE
-    small_counts = bool(names) or is_small.mean() >= 0.5  # The corners of an image hardly vary, and need not.
-    return bool(((np.maximum(abs(mean), spread) > _FAR_FROM_ONE) | (is_small & small_counts)).any())
+    is_small = spread < 1 / _MAX_UNSCALED_SIZE
+    smallness_matters = bool(names) or is_small.mean() >= 0.5  # The corners of an image hardly vary, and need not.
+    return bool(((np.maximum(abs(mean), spread) > _MAX_UNSCALED_SIZE) | (is_small & smallness_matters)).any())

@@ -8,10 +8,10 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from workbench._data.part import Part
-from workbench._data.splitting.groups import Groups, found_groups
+from workbench._data.splitting.groups import Groups, detect_groups
 from workbench._data.splitting.splitter import Split, Splitter, TooFewError
-from workbench._data.splitting.table_groups import groups_in
-from workbench._data.table_parts import encoded_again
+from workbench._data.splitting.table_groups import detect_table_groups
+from workbench._data.table_parts import reencode_parts
 from workbench._data.tables.encoder import Encoder, columns_of
 from workbench._data.task_spec import TaskSpec
 
@@ -43,7 +43,7 @@ def with_encoder(data: Dataset, encoder: Encoder | None) -> Dataset:
 
     def changes() -> dict[str, Any]:
         parts = parts_of(data)
-        return dict(zip(parts, encoded_again(parts.values(), encoder), strict=True), _encoder=encoder)
+        return dict(zip(parts, reencode_parts(parts.values(), encoder), strict=True), _encoder=encoder)
 
     return data._variant(encoder, changes)  # noqa: SLF001
 
@@ -54,20 +54,22 @@ def with_test_from_validation(data: Dataset, share: float = 0.5) -> Dataset:
     Groups stay whole where they are enough. No model has trained on these rows, so it is safe to divide one.
     """
 
-    def divided(part: Part) -> Split:
+    def split_of(part: Part) -> Split:
         splitter = Splitter(part.labels, "y", data._spec.task, validation=0, test=share, seed=0)  # noqa: SLF001
         if part.groups is not None:
             with contextlib.suppress(TooFewError):
                 return splitter.split(Groups(part.groups, is_given=True))
         with contextlib.suppress(TooFewError):
             if part.cells is None or data.encoder is None:
-                return splitter.split(found_groups(part.pair[0]))
-            return splitter.split(groups_in(replace(part.cells.table), columns_of(data.encoder), part.cells.rows))
+                return splitter.split(detect_groups(part.pair[0]))
+            return splitter.split(
+                detect_table_groups(replace(part.cells.table), columns_of(data.encoder), part.cells.rows)
+            )
         return splitter.split()
 
     def changes() -> dict[str, Any]:
         part = data._validation  # noqa: SLF001
-        split = divided(part)
+        split = split_of(part)
         return {"_validation": part.take(split.train), "_test": part.take(split.test), "_source_code": None}
 
     return data._variant(share, changes)  # noqa: SLF001

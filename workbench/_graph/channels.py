@@ -12,7 +12,7 @@ from workbench._graph.store import Marks
 
 @dataclass(frozen=True)
 class Channels:
-    """A unit is a set of channels, in any number of layers, that the ops' rules tie to stay or go as one.
+    """A graph's channels, grouped into units: sets of channels, in any layers, that stay or go together.
 
     Units are numbered in the order in which the network first makes them.
     """
@@ -20,11 +20,11 @@ class Channels:
     outputs: dict[str, Units]
     """For each node, the unit of each entry along its output's last axis."""
     fixed: Marks
-    """Marks the units that always stay: those of the network's input and output, and those that an op pins."""
+    """A mask of the units that always stay: those of the network's input and output, and those that an op pins."""
 
     @property
     def family(self) -> Units:
-        """The same for all units that are channels of one array: the first of them."""
+        """For each unit, the first unit of its family. Units that are channels of one array are of one family."""
         siblings = [(units, np.full_like(units, units.min())) for units in self.outputs.values()]
         return components(len(self.fixed), siblings)
 
@@ -39,12 +39,12 @@ class Channels:
 
 def trace_channels(graph: Graph) -> Channels:
     ties = Ties()
-    made = graph.propagate(
+    channels_by_node = graph.propagate(
         ties.pin(ties.new(graph.input_shape[-1])), lambda node, inputs: node.op._channels(node, ties, inputs)
     )
-    ties.pin(made[graph.output.name])
+    ties.pin(channels_by_node[graph.output.name])
     roots, unit = np.unique(components(ties.count, ties.pairs), return_inverse=True)
-    outputs = {name: unit[channels] for name, channels in made.items()}
+    outputs = {name: unit[channels] for name, channels in channels_by_node.items()}
     fixed = np.zeros(len(roots), bool)
     fixed[unit[np.concatenate(ties.pinned)]] = True
     return Channels(outputs, fixed)

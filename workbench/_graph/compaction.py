@@ -5,7 +5,7 @@ import numpy as np
 from workbench._graph.channels import Channels, trace_channels
 from workbench._graph.graph import Graph
 from workbench._graph.interpreter import constants
-from workbench._graph.node import Kept, Node, kept_rows
+from workbench._graph.node import KeptChannels, Node, kept_rows
 from workbench._graph.store import Doubles, Marks, Params
 
 
@@ -14,7 +14,7 @@ def _kept_units(graph: Graph, params: Params, channels: Channels, known: dict[st
     readers = [
         (
             channels.outputs[node.name],
-            node.op._reads(node, params[node.name], [known[it.name] for it in node.inputs]),
+            node.op._reads(node, params[node.name], [known[source.name] for source in node.inputs]),
             columns,
         )
         for node in reversed(graph.weighted)
@@ -22,13 +22,14 @@ def _kept_units(graph: Graph, params: Params, channels: Channels, known: dict[st
     ]
     kept = channels.fixed.copy()
     count = 0
-    while count < (count := int(kept.sum())):
+    while count < kept.sum():  # until a pass adds no unit
+        count = int(kept.sum())
         for rows, reads, columns in readers:
             kept[columns[reads[kept[rows]].any(axis=0)]] = True
-    return _leaving_none_empty(kept, channels)
+    return _keep_one_unit_per_layer(kept, channels)
 
 
-def _leaving_none_empty(kept: Marks, channels: Channels) -> Marks:
+def _keep_one_unit_per_layer(kept: Marks, channels: Channels) -> Marks:
     for units in channels.outputs.values():
         kept[units[0]] |= not kept[units].any()
     return kept
@@ -40,33 +41,38 @@ def compact(graph: Graph, params: Params) -> tuple[Graph, Params]:
     known = constants(graph, params)
     smaller, stores = _with_units(graph, params, channels, _kept_units(graph, params, channels, known), known)
     # Ties change where one channel is left, or one for each group, and then more may go.
-    retied = any(_is_single(smaller[node.name]) != _is_single(node) for node in graph.nodes)
-    return compact(smaller, stores) if retied else (smaller, stores)
+    ties_changed = any(_tie_signature(smaller[node.name]) != _tie_signature(node) for node in graph.nodes)
+    return compact(smaller, stores) if ties_changed else (smaller, stores)
 
 
 def narrowed_to(graph: Graph, params: Params, channels: Channels, kept: Marks) -> tuple[Graph, Params]:
-    """Without the other units, whatever they did."""
+    """The graph and its parameters with only the `kept` units, even if the others affect the output."""
     unknown = {name: np.full((1, *graph[name].output_shape), np.nan) for name in channels.outputs}
-    return _with_units(graph, params, channels, _leaving_none_empty(kept.copy(), channels), unknown)
+    return _with_units(graph, params, channels, _keep_one_unit_per_layer(kept.copy(), channels), unknown)
 
 
 def _with_units(
     graph: Graph, params: Params, channels: Channels, kept: Marks, known: dict[str, Doubles]
 ) -> tuple[Graph, Params]:
-    marks = {name: kept[units] for name, units in channels.outputs.items()}
+    kept_by_node = {name: kept[units] for name, units in channels.outputs.items()}
     stores: Params = {}
 
     def narrowed(node: Node, inputs: list[Node]) -> Node:
-        around = Kept([marks[it.name] for it in inputs], marks[node.name], [known[it.name] for it in inputs])
-        if around.outputs.all() and all(it.all() for it in around.inputs):
+        kept_channels = KeptChannels(
+            [kept_by_node[source.name] for source in inputs],
+            kept_by_node[node.name],
+            [known[source.name] for source in inputs],
+        )
+        if kept_channels.outputs.all() and all(source.all() for source in kept_channels.inputs):
             stores[node.name] = kept_rows(node, params[node.name], slice(None))
             return node.reading(inputs)
-        op, stores[node.name] = node.op._narrowed(node, params[node.name], around)
+        op, stores[node.name] = node.op._narrowed(node, params[node.name], kept_channels)
         return Node(node.name, op, inputs)
 
     _, *nodes = graph.propagate(graph.input, narrowed).values()
     return Graph(graph.input, nodes), stores
 
 
-def _is_single(node: Node) -> tuple[bool, bool]:
+def _tie_signature(node: Node) -> tuple[bool, bool]:
+    """What a node's channel ties depend on: whether it has one channel, and whether it is depthwise."""
     return node.output_shape[-1] == 1, node.is_depthwise

@@ -11,8 +11,8 @@ from workbench._graph.graph import Graph
 from workbench._graph.node import Node
 from workbench._graph.store import Buffer, Params
 
-_FEWEST_TIMINGS = 3
-_MOST_TIMINGS = 50
+_MIN_TIMINGS = 3
+_MAX_TIMINGS = 50
 _TIMING_SECONDS = 0.1
 
 
@@ -21,7 +21,7 @@ def alive_count(node: Node, params: Params) -> int:
 
 
 def live_multiplies(graph: Graph, params: Params) -> int:
-    """For one sample: each live weight once at every output position."""
+    """The multiplies for one sample: each live weight once at every output position."""
     return sum(alive_count(node, params) * node.weight_uses for node in graph.weighted)
 
 
@@ -37,11 +37,11 @@ def summary_table(graph: Graph, params: Params) -> "pd.DataFrame":
 
 
 def median_seconds(work: Callable[[], object]) -> float:
-    """Leaves out the first call, which may compile kernels and pack weights."""
+    """The median time of `work`, without its first call, which may compile kernels and pack weights."""
     work()
     timings: list[float] = []
-    while len(timings) < _FEWEST_TIMINGS or (len(timings) < _MOST_TIMINGS and sum(timings) < _TIMING_SECONDS):
-        began = time.perf_counter()
+    while len(timings) < _MIN_TIMINGS or (len(timings) < _MAX_TIMINGS and sum(timings) < _TIMING_SECONDS):
+        start = time.perf_counter()
         work()
-        timings.append(time.perf_counter() - began)
+        timings.append(time.perf_counter() - start)
     return statistics.median(timings)

@@ -13,9 +13,9 @@ _Rule = TypeVar("_Rule", bound=Callable[..., Any])
 
 
 class Graph:
-    """`nodes` follow `input` in running order, and the last gives the output. `weighted` are those with a mask.
+    """A model's `nodes` in running order, after its `input`. The last gives the output; the `weighted` have masks.
 
-    `source` is the container that it was written down as, if any.
+    `source` is the container that the graph was built from, if any.
     """
 
     def __init__(self, input: Node, nodes: Iterable[Node], source: Layer | None = None) -> None:
@@ -27,7 +27,7 @@ class Graph:
         self.output_shape = self.output.output_shape
         self.weighted = tuple(node for node in self.nodes if node.weight_count)
         self.readers: dict[str, list[Node]] = {input.name: []}
-        """By name, the nodes that read a node's output: in order, and once for each time that they do."""
+        """The nodes that read each node's output, by its name. They are in order, and listed once for each read."""
         self._by_name = {input.name: input}
         for node in self.nodes:
             if not node.inputs:
@@ -54,15 +54,15 @@ class Graph:
         return values
 
     def with_ops(self, ops: Mapping[str, Op]) -> "Graph":
-        """With other ops at the nodes of those names."""
+        """A copy of the graph with other ops at the nodes of those names."""
         if not ops:
             return self
-        made = self.propagate(self.input, lambda node, inputs: Node(node.name, ops.get(node.name, node.op), inputs))
-        return Graph(self.input, list(made.values())[1:])
+        nodes = self.propagate(self.input, lambda node, inputs: Node(node.name, ops.get(node.name, node.op), inputs))
+        return Graph(self.input, list(nodes.values())[1:])
 
     @property
     def trunk(self) -> list[Node]:
-        """The nodes that no path from the input to the output goes round."""
+        """The nodes that every path from the input to the output passes through."""
         trunk = []
         unread = len(self.readers[self.input.name])
         for node in self.nodes:
@@ -79,7 +79,7 @@ class Graph:
 
     @property
     def output_count(self) -> int:
-        """The values that all its nodes give for one sample."""
+        """The number of values that all nodes give for one sample."""
         return sum(math.prod(node.output_shape) for node in self.nodes)
 
 

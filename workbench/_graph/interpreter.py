@@ -1,4 +1,4 @@
-"""Runs a graph slowly, in float64, on what each op says that it means. Every back end is held against this."""
+"""Runs a graph slowly, in float64, with each op's NumPy reference. Every back end is tested against this."""
 
 from collections.abc import Sequence
 
@@ -18,20 +18,20 @@ def interpret(graph: Graph, params: Params, x: ArrayLike) -> Doubles:
 
 
 def constants(graph: Graph, params: Params) -> dict[str, Doubles]:
-    """Each node's output for one sample: NaN wherever the model's input has a say, and else what it always is."""
+    """Constant propagation: each node's output for one sample, with NaN wherever it depends on the input."""
     unknown: Doubles = np.full((1, *graph.input_shape), np.nan)
     with np.errstate(all="ignore"):
         return graph.propagate(unknown, lambda node, inputs: node.op._constants(node, params[node.name], inputs))
 
 
 def needed_inputs(graph: Graph, params: Params) -> Marks:
-    """Which values of a sample can have a say in the output."""
+    """A mask of the values of a sample that can affect the output."""
     known = constants(graph, params)
     needed = {node.name: np.full(node.output_shape, node is graph.output) for node in (graph.input, *graph.nodes)}
     for node in reversed(graph.nodes):
         varying = needed[node.name] & np.isnan(known[node.name][0])
-        for earlier, marks in zip(node.inputs, node.op._needs(node, params[node.name], varying), strict=True):
-            needed[earlier.name] |= marks
+        for source, needed_values in zip(node.inputs, node.op._needs(node, params[node.name], varying), strict=True):
+            needed[source.name] |= needed_values
     return needed[graph.input.name]
 
 

@@ -1,4 +1,4 @@
-"""A layer, which is what users write; an op, which is a layer that knows what it means; and a node of a graph.
+"""Layers, which users write; ops, which are layers with a defined result; and the nodes of a graph.
 
 Layers are public, so what they know is in underscored methods. Only `_graph` calls those.
 """
@@ -54,7 +54,7 @@ class Layer(Value):
 
 
 def stem_of(layer: Layer) -> str:
-    """What the layer's default names begin with."""
+    """The prefix of the layer's default names, such as "dense"."""
     return layer._stem
 
 
@@ -67,20 +67,21 @@ class Ties:
         self.pinned: list[Units] = []
 
     def new(self, channels: int) -> Units:
+        """Number that many new channels."""
         self.count += channels
         return np.arange(self.count - channels, self.count)
 
     def tie(self, first: Units, second: Units) -> None:
-        """Each of `first` can be removed only with its counterpart in `second`."""
+        """Tie each of `first` to its counterpart in `second`, so that neither is removed alone."""
         self.pairs.append((first, second))
 
     def pin(self, channels: Units) -> Units:
-        """These always stay."""
+        """Mark the channels as never to be removed, and return them."""
         self.pinned.append(channels)
         return channels
 
 
-class Kept(NamedTuple):
+class KeptChannels(NamedTuple):
     """The channels around a node that compaction keeps, and the node's inputs as `Op._constants` found them."""
 
     inputs: Sequence[Marks]
@@ -89,18 +90,18 @@ class Kept(NamedTuple):
 
 
 class Op(Layer):
-    """An op must give its output shape and its reference. Every other default is safe for any op."""
+    """A layer that is one node of a graph. It must give its output shape and reference; all other defaults are safe."""
 
     _arity: ClassVar[int | None] = 1
-    """How many inputs it takes; None for any number."""
+    """The number of inputs that the op takes; None for any number."""
     _learns: ClassVar[bool] = True
-    """Whether training changes its parameters, if it has any."""
+    """Whether training changes the op's parameters, if it has any."""
 
     def _output_shape(self, input_shape: Shape) -> Shape:
         raise NotImplementedError(f"{type(self).__name__} does not say what shape it gives")
 
     def _joined_shape(self, input_shapes: Sequence[Shape]) -> Shape:
-        """`_output_shape` for any number of inputs."""
+        """The output's shape, given the shapes of any number of inputs."""
         return self._output_shape(*input_shapes)
 
     def _reference(self, node: "Node", store: ParamStore, inputs: Sequence[Doubles]) -> Doubles:
@@ -108,14 +109,14 @@ class Op(Layer):
         raise NotImplementedError(f"layer {node.name!r}: {type(self).__name__} has no NumPy reference")
 
     def _parameter_shapes(self, input_shape: Shape) -> dict[Buffer, Shape]:
-        """With a `MASK`, the `WEIGHTS` can be pruned, and must be (out, *kernel, in / groups)."""
+        """The shape of each parameter. `WEIGHTS` with a `MASK` can be pruned, and are (out, *kernel, in / groups)."""
         return {}
 
     def _initial(self, node: "Node", key: Buffer, rng: np.random.Generator) -> NDArray[Any]:
         raise NotImplementedError(f"layer {node.name!r}: {type(self).__name__} has no initial {key.name}")
 
     def _axes(self, input_shape: Shape) -> Sequence[SlidingAxis]:
-        """Where its window falls along each spatial axis, if it slides one."""
+        """The geometry of the op's sliding window along each spatial axis, if it has one."""
         return ()
 
     def _channels(self, node: "Node", ties: Ties, inputs: Sequence[Units]) -> Units:
@@ -124,20 +125,20 @@ class Op(Layer):
         return ties.pin(ties.new(node.output_shape[-1]))
 
     def _constants(self, node: "Node", store: ParamStore, inputs: Sequence[Doubles]) -> Doubles:
-        """`_reference` of one sample in which NaN stands for any value that the model's input has a say in."""
+        """The output for one sample, in which NaN stands for any value that depends on the model's input."""
         return np.full((1, *node.output_shape), np.nan)
 
     def _reads(self, node: "Node", store: ParamStore, known: Sequence[Doubles]) -> Marks:
-        """Of an op with a mask: which inputs of its group each output needs, were the constant ones in its bias."""
+        """For a masked op, which inputs of its group each output needs once constants are folded into the bias."""
         raise NotImplementedError(f"layer {node.name!r}: {type(self).__name__} does not say what its weights read")
 
     def _needs(self, node: "Node", store: ParamStore, needed: Marks) -> list[Marks]:
-        """Which values of each input may have a say in the marked values of one sample's output. These broadcast."""
+        """For each input, a mask of the values that can affect the `needed` outputs of a sample. Masks broadcast."""
         return [np.asarray(needed.any())] * len(node.inputs)
 
-    def _narrowed(self, node: "Node", store: ParamStore, kept: Kept) -> tuple["Op", ParamStore]:
+    def _narrowed(self, node: "Node", store: ParamStore, kept: KeptChannels) -> tuple["Op", ParamStore]:
         """The op and its parameters with only the kept channels."""
-        if node.parameter_shapes and not all(marks.all() for marks in (*kept.inputs, kept.outputs)):
+        if node.parameter_shapes and not all(mask.all() for mask in (*kept.inputs, kept.outputs)):
             raise NotImplementedError(f"layer {node.name!r}: {type(self).__name__} cannot narrow its parameters")
         return self, kept_rows(node, store, slice(None))
 
@@ -156,13 +157,13 @@ class Channelwise(Op):
     def _needs(self, node: "Node", store: ParamStore, needed: Marks) -> list[Marks]:
         return [needed] * len(node.inputs)
 
-    def _narrowed(self, node: "Node", store: ParamStore, kept: Kept) -> tuple[Op, ParamStore]:
+    def _narrowed(self, node: "Node", store: ParamStore, kept: KeptChannels) -> tuple[Op, ParamStore]:
         return self, kept_rows(node, store, kept.outputs)
 
 
 @dataclass(frozen=True, repr=False)
 class Input(Op):
-    """Where a graph's samples come from."""
+    """The op of a graph's first node, which gives the samples."""
 
     shape: Shape
     _arity = 0
@@ -183,9 +184,9 @@ class Node:
         with blaming(f"layer {name!r}, {op!r}" if len(inputs) == 1 else f"layer {name!r}"):
             self.output_shape: Shape = op._joined_shape([source.output_shape for source in inputs])
         self.input_shape = inputs[0].output_shape if inputs else self.output_shape
-        """That of its first input."""
+        """The shape of the node's first input."""
         self.parameter_shapes = op._parameter_shapes(self.input_shape)
-        """The buffers that define it: all but outputs and gradients."""
+        """The shapes of the node's parameters: all its buffers but outputs and gradients."""
         self.axes = tuple(op._axes(self.input_shape))
 
     @classmethod
@@ -194,14 +195,14 @@ class Node:
         return cls("", Input(checked_shape("input_shape", shape)), ())
 
     def reading(self, inputs: Sequence["Node"]) -> "Node":
-        """The same step, on other nodes of the same shapes."""
+        """A copy of the node that reads other nodes of the same shapes."""
         node = copy.copy(self)
         node.inputs = tuple(inputs)
         return node
 
     @property
     def weight_count(self) -> int:
-        """The weights that can be pruned."""
+        """The number of weights that can be pruned."""
         return math.prod(self.parameter_shapes.get(Buffer.MASK, (0,)))
 
     @property

@@ -16,7 +16,7 @@ _COMPILED = "_orig_mod."  # what torch.compile adds to a path
 
 
 def swapped(weight: NDArray[Any], groups: int) -> NDArray[Any]:
-    """With the two channel axes, which come first, exchanged within each group."""
+    """The weight with its two channel axes, which come first, exchanged within each group."""
     by_group = weight.reshape(groups, -1, *weight.shape[1:]).swapaxes(1, 2)
     return by_group.reshape(-1, *by_group.shape[2:])
 
@@ -31,7 +31,7 @@ class Slot:
     kind: Literal["weights", "parameter", "buffer"]
     learns: bool
     transposed_groups: int = 0
-    """Not 0 for weights that PyTorch stores with their inputs first."""
+    """The number of groups of weights that PyTorch stores with their inputs first; 0 for all other tensors."""
 
     @property
     def is_layer(self) -> bool:
@@ -46,12 +46,13 @@ class Slot:
         return math.prod(self.shape)
 
     def ours(self, array: NDArray[Any]) -> NDArray[Any]:
-        """Laid out as policies expect a layer's weights: (outputs, *kernel, inputs). A view, where that can be."""
+        """The tensor channels last, as policies expect weights: (outputs, *kernel, inputs). A view, if possible."""
         if not self.is_layer:
             return array
         return np.moveaxis(swapped(array, self.transposed_groups) if self.transposed_groups else array, 1, -1)
 
     def theirs(self, array: NDArray[Any]) -> NDArray[Any]:
+        """The array in PyTorch's layout, which undoes `ours`."""
         if not self.is_layer:
             return array
         array = np.moveaxis(array, -1, 1)
@@ -66,14 +67,15 @@ class Slot:
         return (second * groups, *kernel, first // groups) if groups else (first, *kernel, second)
 
     def depth_of(self, name: str) -> int:
-        """How many parts the name has, if it is this tensor's or that of a module above it; else 0."""
-        start, *paths = (f"{it}.".replace(_COMPILED, "") for it in (name, *self.paths))
-        return start.count(".") if any(path.startswith(start) for path in paths) else 0
+        """The number of parts in `name`, if it names this tensor or a module above it; else 0."""
+        prefix = f"{name}.".replace(_COMPILED, "")
+        paths = (f"{path}.".replace(_COMPILED, "") for path in self.paths)
+        return prefix.count(".") if any(path.startswith(prefix) for path in paths) else 0
 
 
 @dataclass(frozen=True)
 class Outline:
-    """Each slot has a store of its own in a run's parameters, under the slot's name."""
+    """A module's class name and tensors. A run's parameters have a store for each slot, under the slot's name."""
 
     class_name: str
     slots: tuple[Slot, ...]
@@ -102,7 +104,7 @@ class Outline:
                 )
 
     def densities(self, allocation: Mapping[str, float]) -> dict[str, float]:
-        """By layer. The name that comes nearest to a layer decides."""
+        """The allocation's density for each layer that it covers. The most specific name decides."""
         self.check_names("allocation", allocation)
         found: dict[str, float] = {}
         for slot in self.layers:
@@ -116,17 +118,18 @@ class Outline:
 
     def difference_from(self, saved: "Outline") -> str | None:
         """The first thing that keeps the tensors of `saved` from taking the place of these."""
-        ours, theirs = ({slot.paths[0]: slot for slot in it.slots} for it in (self, saved))
-        lacking = [it for it in theirs if it not in ours]
-        extra = [it for it in ours if it not in theirs]
+        slots = {slot.paths[0]: slot for slot in self.slots}
+        saved_slots = {slot.paths[0]: slot for slot in saved.slots}
+        lacking = [path for path in saved_slots if path not in slots]
+        extra = [path for path in slots if path not in saved_slots]
         if lacking or extra:
-            parts = [f"lacks {quoted(lacking, 5)}"] * bool(lacking) + [f"also has {quoted(extra, 5)}"] * bool(extra)
+            parts = [f"{verb} {quoted(paths, 5)}" for verb, paths in (("lacks", lacking), ("also has", extra)) if paths]
             return f"it {', and '.join(parts)}"
-        for path, then in theirs.items():
-            now = ours[path]
+        for path, saved_slot in saved_slots.items():
+            slot = slots[path]
             for what, field in (("shape", "shape"), ("type", "dtype"), ("requires_grad", "learns"), ("names", "paths")):
-                if getattr(now, field) != getattr(then, field):
-                    return f"{path!r} has {what} {getattr(now, field)}, and had {getattr(then, field)}"
-            if now != then:
+                if getattr(slot, field) != getattr(saved_slot, field):
+                    return f"{path!r} has {what} {getattr(slot, field)}, and had {getattr(saved_slot, field)}"
+            if slot != saved_slot:
                 return f"{path!r} belongs to another kind of layer"
         return None if self.slots == saved.slots else "it makes its layers in another order"

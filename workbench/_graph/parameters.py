@@ -11,7 +11,7 @@ from workbench._memory import check_fits
 
 
 def check_shapes(graph: Graph, params: Mapping[str, ParamStore]) -> None:
-    """Users may put any array into a store."""
+    """Refuse parameters that are missing or have the wrong shape, since users may put any array into a store."""
     for node in graph.nodes:
         for key, shape in node.parameter_shapes.items():
             array = params[node.name].get(key) if node.name in params else None

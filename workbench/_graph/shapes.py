@@ -96,17 +96,17 @@ class SlidingAxis:
         return starts[:, None] + np.arange(self.kernel, dtype=np.int64) * self.dilation
 
     def members(self) -> NDArray[np.int64]:
-        """(outputs, kernel): the input position under each tap, or OUTSIDE."""
+        """The input position under each tap, or OUTSIDE, as (outputs, kernel)."""
         positions = self._positions()
         return np.where((positions >= 0) & (positions < self.size), positions, OUTSIDE)
 
     def padded_counts(self) -> NDArray[np.int64]:
-        """Taps of each window that lie on the input or its padding, but not on ceil_mode's overhang."""
+        """The number of each window's taps that lie on the input or its padding, not on ceil_mode's overhang."""
         return np.asarray((self._positions() < self.size + self.after).sum(axis=1))
 
 
 class SpreadingAxis(SlidingAxis):
-    """A sliding axis run backwards: each input adds to a window of the outputs, and the padding is cut off them."""
+    """The axis of a transposed convolution: each input adds to a window of the outputs, less the padding."""
 
     reads_padding = True
 
@@ -122,14 +122,14 @@ class SpreadingAxis(SlidingAxis):
 
 @dataclass(frozen=True)
 class AdaptiveAxis:
-    """Window i of m over n inputs runs from floor(i * n / m) up to ceil((i + 1) * n / m)."""
+    """The axis of an adaptive pool. Window i of m over n inputs runs from floor(i * n / m) to ceil((i + 1) * n / m)."""
 
     size: int
     outputs: int
 
     @property
     def kernel(self) -> int:
-        """No window is wider."""
+        """An upper bound on the width of a window."""
         return min(self.size, -(-self.size // self.outputs) + 1)
 
     def members(self) -> NDArray[np.int64]:
@@ -140,7 +140,7 @@ class AdaptiveAxis:
 
 @dataclass(frozen=True)
 class InterpolatedAxis:
-    """Each output lies between two inputs. The ends of the two axes meet, or with `align_corners` their centres."""
+    """The axis of a linear resize. The ends of input and output meet, or with `align_corners` their centres."""
 
     size: int
     outputs: int
@@ -153,8 +153,8 @@ class InterpolatedAxis:
         return np.clip((np.arange(self.outputs) + 0.5) * self.size / self.outputs - 0.5, 0, self.size - 1)
 
     def weights(self) -> NDArray[np.float64]:
-        past = self.places() % 1
-        return np.column_stack([1 - past, past])
+        fraction = self.places() % 1
+        return np.column_stack([1 - fraction, fraction])
 
     def members(self) -> NDArray[np.int64]:
         return np.where(self.weights() > 0, self.places().astype(np.int64)[:, None] + [0, 1], OUTSIDE)
@@ -164,20 +164,20 @@ Axis = SlidingAxis | AdaptiveAxis | InterpolatedAxis
 
 
 def window_values(x: NDArray[np.float64], axes: Sequence[Axis], *, outside: float) -> NDArray[np.float64]:
-    """(batch, output positions, taps, channels): what lies under each tap."""
+    """The value under each tap, as (batch, output positions, taps, channels)."""
     check_fits(8 * table_size(axes) * (3 + 2 * len(x) * x.shape[-1]), "the values under these windows")
     members = window_members(axes)
     by_position = x.reshape(len(x), -1, x.shape[-1])
     return np.where((members == OUTSIDE)[..., None], outside, by_position[:, members])
 
 
-def under_taps(axes: Sequence[Axis], by_tap: Iterable[NDArray[np.bool_]], input_shape: Shape) -> NDArray[np.bool_]:
-    """Marks the input values that are read. Each tap has marks for (output positions, channels)."""
-    marks = np.zeros((math.prod(input_shape[:-1]), input_shape[-1]), bool)
+def inputs_read(axes: Sequence[Axis], by_tap: Iterable[NDArray[np.bool_]], input_shape: Shape) -> NDArray[np.bool_]:
+    """A mask of the input values that are read, given each tap's mask of (output positions, channels)."""
+    is_read = np.zeros((math.prod(input_shape[:-1]), input_shape[-1]), bool)
     for members, reads in zip(window_members(axes).T, by_tap, strict=False):
         positions, channels = np.nonzero(reads & (members != OUTSIDE)[:, None])
-        marks[members[positions], channels] = True
-    return marks.reshape(input_shape)
+        is_read[members[positions], channels] = True
+    return is_read.reshape(input_shape)
 
 
 def window_weights(axes: Sequence[Axis], *, count_padding: bool) -> NDArray[np.float64]:
@@ -196,7 +196,7 @@ def table_size(axes: Sequence[Axis]) -> int:
 
 
 def window_members(axes: Sequence[Axis]) -> NDArray[np.int64]:
-    """(output positions, taps): the flat input position under each tap, or OUTSIDE. All orders are row-major."""
+    """The flat input position under each tap, or OUTSIDE, as (output positions, taps). All orders are row-major."""
     table = np.zeros((1, 1), np.int64)
     for axis in axes:
         outer = table[:, None, :, None]

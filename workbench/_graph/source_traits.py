@@ -8,12 +8,12 @@ from workbench._graph.graph import Graph
 
 class SourceTraits(NamedTuple):
     frozen: tuple[str, ...] = ()
-    """The layers that did not train there."""
+    """The layers that were frozen in the source model."""
     softmax: str | None = None
-    """The "softmax" or "log_softmax" that ended it. A classifier's loss applies that, so only a regression keeps it."""
+    """The "softmax" or "log_softmax" at its end. A classifier's loss applies that, so only a regression keeps it."""
 
     def within(self, graph: Graph) -> Self:
-        """The traits without the names that are no layers of this graph that learn."""
+        """The traits, with only those frozen names that are layers of this graph and have something to learn."""
         learning = {node.name for node in graph.nodes if node.learns}
         return self._replace(frozen=tuple(name for name in self.frozen if name in learning))
 

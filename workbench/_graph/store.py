@@ -40,7 +40,7 @@ GRADIENT_OF = {Buffer.WEIGHTS: Buffer.WEIGHTS_GRAD, Buffer.BIAS: Buffer.BIAS_GRA
 
 @dataclass(eq=False)
 class _Slot:
-    """Shared stores hold the same slot, so that an array replaced in one shows in all."""
+    """A reference to an array. Shared stores hold the same slot, so an array replaced in one shows in all."""
 
     array: NDArray[Any]
 
@@ -87,7 +87,7 @@ class ParamStore(MutableMapping[int, NDArray[Any]]):
 
     @property
     def id(self) -> int:
-        """Unique in the process; `share` and `copy` keep it."""
+        """A number that is unique in the process; `share` and `copy` keep it."""
         return self._id
 
     @classmethod
@@ -126,8 +126,8 @@ class ParamStore(MutableMapping[int, NDArray[Any]]):
 
     def __getitem__(self, key: int) -> NDArray[Any]:
         if key not in self._slots:
-            held = ", ".join(map(_key_name, self)) or "nothing"
-            raise KeyError(f"the store has no buffer {_key_name(key)}; it holds {held}")
+            present = ", ".join(map(_key_name, self)) or "nothing"
+            raise KeyError(f"the store has no buffer {_key_name(key)}; it holds {present}")
         return self._slots[key].array
 
     def __setitem__(self, key: int, array: NDArray[Any]) -> None:
@@ -180,7 +180,7 @@ class ParamStore(MutableMapping[int, NDArray[Any]]):
         return self._with_slots(dict(self._slots))
 
     def copy(self) -> "ParamStore":
-        """Copies of all arrays, with the same id."""
+        """A store with copies of all arrays, and the same id."""
         return self._with_slots({key: _Slot(array.copy()) for key, array in self.items()})
 
     def _with_slots(self, slots: dict[int, _Slot]) -> "ParamStore":

@@ -1,4 +1,4 @@
-"""Functions of each value alone."""
+"""Activations: functions that apply to each value alone."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from workbench._checks import flag, one_of, real_number
 from workbench._graph.graph import Graph
-from workbench._graph.node import Channelwise, Kept, Node, Op, kept_rows
+from workbench._graph.node import Channelwise, KeptChannels, Node, Op, kept_rows
 from workbench._graph.shapes import Shape
 from workbench._graph.store import Buffer, Doubles, ParamStore
 from workbench._ops.reshape import Flatten
@@ -21,7 +21,7 @@ def _sigmoid(x: Doubles) -> Doubles:
 
 
 class Activation(Channelwise):
-    """One without parameters."""
+    """An activation without parameters."""
 
     def _function(self, x: Doubles) -> Doubles:
         raise NotImplementedError
@@ -95,8 +95,8 @@ class SigmoidHead(Activation):
 def sigmoid_head(graph: Graph, is_binary: bool) -> Node | None:
     """The sigmoid before which a classifier's loss is taken.
 
-    A plain `Sigmoid` at the end counts only where each output answers a yes-or-no question. Before a softmax it has
-    always been a layer like any other.
+    A plain `Sigmoid` at the end counts only where each output is a binary decision. Before a softmax it is
+    a layer like any other.
     """
     last = graph.output
     while isinstance(last.op, Flatten):
@@ -227,5 +227,5 @@ class PReLU(Channelwise):
 
     _constants = _reference
 
-    def _narrowed(self, node: Node, store: ParamStore, kept: Kept) -> tuple[Op, ParamStore]:
+    def _narrowed(self, node: Node, store: ParamStore, kept: KeptChannels) -> tuple[Op, ParamStore]:
         return self, kept_rows(node, store, slice(None) if self.shared else kept.outputs)

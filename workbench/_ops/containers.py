@@ -1,4 +1,4 @@
-"""The ways to write a graph down: layers made of layers."""
+"""The containers, which are layers made of layers, and the conversions between them and graphs."""
 
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
@@ -83,7 +83,7 @@ class Branching(Layer):
     def _branches(self) -> Sequence[Sequence[Layer]]:
         raise NotImplementedError
 
-    def _merger(self) -> Op:
+    def _merge_op(self) -> Op:
         raise NotImplementedError
 
 
@@ -115,7 +115,7 @@ class Residual(Branching):
     def _branches(self) -> Sequence[Sequence[Layer]]:
         return self.layers, self.shortcut
 
-    def _merger(self) -> Op:
+    def _merge_op(self) -> Op:
         return Add(name=self.name)
 
     def _output_shape(self, input_shape: Shape) -> Shape:
@@ -124,7 +124,7 @@ class Residual(Branching):
 
 @dataclass(frozen=True, repr=False)
 class Concat(Branching):
-    """Each branch is a list of layers on the same input, and `[]` is the input itself. Their channels are joined.
+    """Joins the channels of branches. Each is a list of layers on the same input, and `[]` is the input itself.
 
     >>> from workbench.nn import Conv
     >>> Concat([[], [Conv(4, 1)], [Conv(8, 3, padding=1)]]).output_shape((6, 6, 3))
@@ -138,7 +138,7 @@ class Concat(Branching):
     def _check(self) -> None:
         if isinstance(self.branches, str) or not isinstance(self.branches, Iterable):
             raise TypeError(f"branches ({self.branches!r}) must be a list of lists of layers")
-        self._set(branches=tuple(_checked_layers(f"branches[{n}]", it) for n, it in enumerate(self.branches)))
+        self._set(branches=tuple(_checked_layers(f"branches[{n}]", branch) for n, branch in enumerate(self.branches)))
         if not self.branches:
             raise ValueError("branches ([]) must hold at least one branch")
 
@@ -148,7 +148,7 @@ class Concat(Branching):
     def _branches(self) -> Sequence[Sequence[Layer]]:
         return self.branches
 
-    def _merger(self) -> Op:
+    def _merge_op(self) -> Op:
         return Join(name=self.name)
 
     def _output_shape(self, input_shape: Shape) -> Shape:
@@ -177,7 +177,7 @@ class Gate(Branching):
     def _branches(self) -> Sequence[Sequence[Layer]]:
         return (), self.layers
 
-    def _merger(self) -> Op:
+    def _merge_op(self) -> Op:
         return Multiply(name=self.name)
 
     def _output_shape(self, input_shape: Shape) -> Shape:
@@ -203,7 +203,7 @@ class _Namer:
                 raise ValueError(f"name ({name!r}) must be unique in a model, but {count} layers have it")
 
     def name(self, layer: Layer) -> str:
-        """The nth layer of a kind gets number n, so that naming one layer renames no other."""
+        """The layer's own name, or a default. The nth layer of a kind gets n, so naming one layer renames no other."""
         stem = stem_of(layer)
         self._numbers[stem] += 1
         if layer.name is not None:
@@ -219,20 +219,21 @@ def lay_out(model: Sequential, input_shape: Sequence[int]) -> Graph:
     namer = _Namer(model)
     nodes = []
 
-    def follow(layers: Sequence[Layer], x: Node) -> Node:
+    def add_layers(layers: Sequence[Layer], x: Node) -> Node:
         for layer in layers:
             if isinstance(layer, Sequential):
-                x = follow(layer.layers, x)
+                x = add_layers(layer.layers, x)
                 continue
             name = namer.name(layer)
             if isinstance(layer, Branching):
-                x = Node(name, layer._merger(), [follow(it, x) for it in _branches_of(layer)])  # noqa: SLF001
+                branch_outputs = [add_layers(branch, x) for branch in _branches_of(layer)]
+                x = Node(name, layer._merge_op(), branch_outputs)  # noqa: SLF001
             else:
                 x = Node(name, cast(Op, layer), [x])
             nodes.append(x)
         return x
 
-    follow(model.layers, first)
+    add_layers(model.layers, first)
     return Graph(first, nodes, model)
 
 
@@ -256,14 +257,14 @@ def written_down(graph: Graph, name: str | None = None) -> Graph:
     if any(len(node.inputs) > 1 and not isinstance(node.op, Add) for node in graph.nodes):
         return graph
 
-    def outline(graph: Graph) -> list[tuple[str, ...]]:
+    def topology(graph: Graph) -> list[tuple[str, ...]]:
         return [(node.name, *(earlier.name for earlier in node.inputs)) for node in graph.nodes]
 
-    for name_all in (False, True):  # Default names are left unsaid where they come out as they are.
+    for name_all in (False, True):  # Default names are left out where they come out as they are.
         with suppress(KeyError, ValueError):
-            written = lay_out(Sequential(_nested(graph, name_all), name=name), graph.input_shape)
-            if outline(written) == outline(graph):
-                return written
+            rebuilt_graph = lay_out(Sequential(_nested_layers(graph, name_all), name=name), graph.input_shape)
+            if topology(rebuilt_graph) == topology(graph):
+                return rebuilt_graph
     return graph
 
 
@@ -282,8 +283,8 @@ def _with_nodes(graph: Graph, nodes: tuple[Node, ...]) -> Graph:
     return written_down(Graph(graph.input, nodes), getattr(graph.source, "name", None))
 
 
-def _nested(graph: Graph, name_all: bool) -> list[Layer]:
-    """Raises KeyError where branches cross, since a layer can be put in only one of them."""
+def _nested_layers(graph: Graph, name_all: bool) -> list[Layer]:
+    """The graph as layers and Residuals. Raises KeyError where branches cross, as a layer can be in only one."""
     unplaced: dict[Node, Layer] = {}
 
     def extended(node: Node, paths: list[list[Node]]) -> list[Node]:

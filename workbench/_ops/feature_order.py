@@ -28,46 +28,47 @@ def order_matters(node: Node) -> bool:
 class FeatureOrders:
     """The order of every flat output of a graph's nodes. Ops that work feature by feature join their inputs' spaces.
 
-    `absorbed` names the flattens that the other side can make in its own order. That of the others no weights can
-    absorb: their features reach the model's output, an op that cares where they sit, or features in another order.
+    `absorbed` names the flattens whose order the weights can absorb. The other flattens have no such weights:
+    their features reach the model's output, an op that cares where they sit, or features in another order.
     """
 
     def __init__(self, graph: Graph, *, candidates: Collection[str] | None = None) -> None:
         if candidates is None:
             candidates = [node.name for node in graph.nodes if order_matters(node) and not _is_channels_first(node)]
         space = {node.name: node.name for node in (graph.input, *graph.nodes) if len(node.output_shape) == 1}
-        moved: dict[str, Order] = {}
-        unmoved = [graph.input, graph.output]
+        permuted: dict[str, Order] = {}
+        fixed_nodes = [graph.input, graph.output]
         for node in graph.nodes:
             if isinstance(node.op, Channelwise | Flatten) and node.inputs[0].name in space:
-                joined = {space[earlier.name] for earlier in node.inputs}
-                space = {name: node.name if own in joined else own for name, own in space.items()}
+                joined = {space[source.name] for source in node.inputs}
+                space = {name: node.name if space_name in joined else space_name for name, space_name in space.items()}
             elif node.name in candidates:
-                moved[node.name] = np.arange(node.output_shape[0]).reshape(-1, node.input_shape[-1]).T.ravel()
+                permuted[node.name] = np.arange(node.output_shape[0]).reshape(-1, node.input_shape[-1]).T.ravel()
             elif not isinstance(node.op, Dense):
-                unmoved += [*node.inputs, node]
-        ours = {node.name: np.arange(node.output_shape[0]) for node in unmoved if node.name in space}
-        wanted = [(space[name], order) for name, order in (*ours.items(), *moved.items())]
+                fixed_nodes += [*node.inputs, node]
+        identities = {node.name: np.arange(node.output_shape[0]) for node in fixed_nodes if node.name in space}
+        wanted = [(space[name], order) for name, order in (*identities.items(), *permuted.items())]
         chosen = dict(wanted)
-        torn = {own for own, order in wanted if not np.array_equal(order, chosen[own])}
-        self.absorbed = {name for name in moved if space[name] not in torn}
+        conflicting = {space_name for space_name, order in wanted if not np.array_equal(order, chosen[space_name])}
+        self.absorbed = {name for name in permuted if space[name] not in conflicting}
         reordered = {space[name] for name in self.absorbed}
-        self._orders = {name: chosen[own] for name, own in space.items() if own in reordered}
+        self._orders = {name: chosen[space_name] for name, space_name in space.items() if space_name in reordered}
 
     def affects(self, node: Node) -> bool:
         return bool(node.parameter_shapes) and (node.name in self._orders or node.inputs[0].name in self._orders)
 
     def theirs(self, node: Node, array: NDArray[Any]) -> NDArray[Any]:
-        """One of the node's parameters, in the other side's order."""
+        """One of the node's parameters, in the channels-first order."""
         return self._reordered(node, array, lambda order: order)
 
     def ours(self, node: Node, array: NDArray[Any]) -> NDArray[Any]:
+        """One of the node's parameters, from the channels-first order back in the graph's own."""
         return self._reordered(node, array, np.argsort)
 
-    def _reordered(self, node: Node, array: NDArray[Any], way: Callable[[Order], Order]) -> NDArray[Any]:
+    def _reordered(self, node: Node, array: NDArray[Any], permutation: Callable[[Order], Order]) -> NDArray[Any]:
         for axis, along in enumerate((node, node.inputs[0])[: array.ndim]):
             if along.name in self._orders and array.shape[axis] > 1:
-                array = array.take(way(self._orders[along.name]), axis)
+                array = array.take(permutation(self._orders[along.name]), axis)
         return array
 
 
@@ -83,19 +84,20 @@ def with_plain_flattens(graph: Graph, params: Params) -> tuple[Graph, Params]:
     orders = FeatureOrders(graph, candidates=candidates)
     reordered = {}
     for node in graph.nodes:
-        reordered[node.name] = store = ParamStore()
+        store = ParamStore()
         store.update({key: orders.ours(node, params[node.name][key]) for key in node.parameter_shapes})
+        reordered[node.name] = store
     return graph.with_ops({name: Flatten(name=graph[name].op.name) for name in orders.absorbed}), reordered
 
 
 def with_their_flattens(graph: Graph) -> Graph:
-    """The graph whose weights lie as the exported ones do."""
+    """The graph with channels-first flattens, whose weights are in the order of the exported ones."""
     absorbed = FeatureOrders(graph).absorbed
     return graph.with_ops({name: Flatten(channels_first=True, name=graph[name].op.name) for name in absorbed})
 
 
 def is_loaded_by_name(graph: Graph) -> bool:
-    """Whether a user's module may take its exported weights by their names, and so has a say in their order."""
+    """Whether a user's module may load the exported weights by name, in which case their order matters."""
     return all(node.op.name is not None for node in graph.weighted)
 
 

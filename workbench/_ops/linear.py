@@ -9,26 +9,28 @@ import numpy as np
 from numpy.typing import NDArray
 
 from workbench._checks import flag, whole_number
-from workbench._graph.node import Kept, Node, Op, Ties, Units, kept_rows
+from workbench._graph.node import KeptChannels, Node, Op, Ties, Units, kept_rows
 from workbench._graph.shapes import (
     Shape,
     Size,
     SlidingAxis,
     SpreadingAxis,
     checked_size,
+    inputs_read,
     is_sequence,
     per_axis,
     spatial_axes,
-    under_taps,
     window_values,
 )
 from workbench._graph.store import Buffer, Doubles, Marks, ParamStore
 
-_ROUNDING = 1e-6  # the averages of one constant over windows of different sizes differ by this much
+_CONSTANT_TOLERANCE = 1e-6  # the averages of one constant over windows of different sizes differ by this much
 
 
 @dataclass(frozen=True, repr=False)
 class Weighted(Op):
+    """An op with weights that can be pruned, and optionally a bias."""
+
     bias: bool = field(default=True, kw_only=True)
 
     def _weight_shape(self, input_shape: Shape) -> Shape:
@@ -55,7 +57,7 @@ class Weighted(Op):
         return np.asarray(sums.reshape(len(sums), *node.output_shape) + self._bias(store))
 
     def _channels(self, node: Node, ties: Ties, inputs: Sequence[Units]) -> Units:
-        """A depthwise convolution ties its outputs to their input; other groups, the channels at the same place."""
+        """A depthwise convolution ties its outputs to their input. Other groups tie the channels at the same place."""
         (channels,) = inputs
         width = node.output_shape[-1]
         groups = node.groups
@@ -65,17 +67,17 @@ class Weighted(Op):
         return np.tile(ties.new(width // groups), groups)
 
     def _reads(self, node: Node, store: ParamStore, known: Sequence[Doubles]) -> Marks:
-        return _varying_reads(_grouped_weights(node, store), _foldable(node, known[0]))
+        return _varying_reads(_grouped_weights(node, store), _foldable_constants(node, known[0]))
 
     def _needs(self, node: Node, store: ParamStore, needed: Marks) -> list[Marks]:
         rows = needed.reshape(node.positions, node.groups, -1).swapaxes(0, 1).astype(np.float32)
         taps = np.moveaxis(_grouped_weights(node, store) != 0, 2, 0)
         reads = ((rows @ tap.astype(np.float32)).swapaxes(0, 1).reshape(node.positions, -1) > 0 for tap in taps)
-        return [under_taps(node.axes, reads, node.input_shape)]
+        return [inputs_read(node.axes, reads, node.input_shape)]
 
     def _constants(self, node: Node, store: ParamStore, inputs: Sequence[Doubles]) -> Doubles:
         weights = _grouped_weights(node, store)
-        constants = _foldable(node, inputs[0])
+        constants = _foldable_constants(node, inputs[0])
         outputs = _bias_from(weights, constants) + self._bias(store)
         varies = _varying_reads(weights, constants).any(axis=1)
         return np.broadcast_to(np.where(varies, np.nan, outputs), (1, *node.output_shape))
@@ -83,8 +85,8 @@ class Weighted(Op):
     def _resized(self, width: int, groups: int, bias: bool) -> Op:
         raise NotImplementedError
 
-    def _narrowed(self, node: Node, store: ParamStore, kept: Kept) -> tuple[Op, ParamStore]:
-        """The removed inputs that are constant go into the bias."""
+    def _narrowed(self, node: Node, store: ParamStore, kept: KeptChannels) -> tuple[Op, ParamStore]:
+        """The op and its parameters with only the kept channels. Removed constant inputs are folded into the bias."""
         narrowed = kept_rows(node, store, kept.outputs)
         (inputs,) = kept.inputs
         outputs = kept.outputs
@@ -92,7 +94,7 @@ class Weighted(Op):
             columns = inputs[: len(inputs) // node.groups]
             for key in (Buffer.WEIGHTS, Buffer.MASK):
                 narrowed[key] = np.ascontiguousarray(narrowed[key][..., columns])
-            removed = np.where(inputs, np.nan, _foldable(node, kept.known[0]))
+            removed = np.where(inputs, np.nan, _foldable_constants(node, kept.known[0]))
             if (folded := _bias_from(_grouped_weights(node, store), removed)[outputs]).any():
                 narrowed[Buffer.BIAS] = (self._bias(narrowed) + folded).astype(np.float32)
         groups = int(inputs.sum()) if node.is_depthwise else node.groups
@@ -239,26 +241,31 @@ def _grouped_weights(node: Node, store: ParamStore) -> NDArray[np.float32]:
 
 
 def _varying_reads(weights: NDArray[np.float32], constants: Doubles) -> Marks:
+    """A mask of (outputs, inputs of a group): where a live weight reads an input that is not constant."""
     reads: Marks = weights.any(axis=2) & np.isnan(constants).reshape(len(weights), 1, -1)
     return reads.reshape(-1, weights.shape[-1])
 
 
 def _bias_from(weights: NDArray[np.float32], constants: Doubles) -> Doubles:
     """What the input channels that are not NaN in `constants` add to each output."""
-    if not (values := np.where(np.isnan(constants), 0, constants).reshape(len(weights), -1)).any():
+    values = np.where(np.isnan(constants), 0, constants).reshape(len(weights), -1)
+    if not values.any():
         return np.zeros(weights.shape[0] * weights.shape[1])
     bias: Doubles = np.einsum("goki,gi->go", weights, values).ravel()
     return bias
 
 
-def _foldable(node: Node, known: Doubles) -> Doubles:
-    """For each input channel, the constant that a bias can stand in for; NaN if there is none.
+def _foldable_constants(node: Node, known: Doubles) -> Doubles:
+    """For each input channel, the constant that can be folded into a bias; NaN if there is none.
 
     Beside zero padding, a constant other than 0 adds less at the border than in the middle, and no bias does that.
     """
     positions = known.reshape(-1, known.shape[-1])
-    if not (level := np.isfinite(first := positions[0])).any():
+    first = positions[0]
+    is_constant = np.isfinite(first)
+    if not is_constant.any():
         return np.asarray(np.full_like(first, np.nan))
-    level[level] = (abs(positions[:, level] - first[level]) <= _ROUNDING * abs(first[level])).all(axis=0)
+    deviations = abs(positions[:, is_constant] - first[is_constant])
+    is_constant[is_constant] = (deviations <= _CONSTANT_TOLERANCE * abs(first[is_constant])).all(axis=0)
     reads_padding = any(axis.reads_padding for axis in node.axes)
-    return np.where(level & (first == 0) if reads_padding else level, first, np.nan)
+    return np.where(is_constant & (first == 0) if reads_padding else is_constant, first, np.nan)

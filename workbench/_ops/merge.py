@@ -33,7 +33,7 @@ def summed_shape(main: Shape, shortcut: Shape) -> Shape:
 
 
 class Broadcasting(Op):
-    """Two inputs, value by value. An axis of size 1 is repeated, as are the spatial axes that one of them lacks."""
+    """An elementwise op of two inputs. An axis of size 1 is repeated, as are the spatial axes that one input lacks."""
 
     _arity = 2
 
@@ -49,9 +49,11 @@ class Broadcasting(Op):
         return more
 
     def _needs(self, node: Node, store: ParamStore, needed: Marks) -> list[Marks]:
-        shapes = (earlier.output_shape for earlier in node.inputs)
-        repeated = ((it, np.flatnonzero(np.equal(with_rank(it, needed.ndim), 1))) for it in shapes)
-        return [np.reshape(needed.any(axis=tuple(axes)), shape) for shape, axes in repeated]
+        masks = []
+        for source in node.inputs:
+            repeated_axes = np.flatnonzero(np.equal(with_rank(source.output_shape, needed.ndim), 1))
+            masks.append(np.reshape(needed.any(axis=tuple(repeated_axes)), source.output_shape))
+        return masks
 
 
 def _aligned(node: Node, inputs: Sequence[Doubles]) -> list[Doubles]:
@@ -59,7 +61,7 @@ def _aligned(node: Node, inputs: Sequence[Doubles]) -> list[Doubles]:
 
 
 def with_rank(shape: Shape, rank: int) -> Shape:
-    """With the missing spatial axes, which are the first, put in at size 1."""
+    """The shape with its missing spatial axes, which are the first, put in at size 1."""
     return (1,) * (rank - len(shape)) + shape
 
 
@@ -85,7 +87,7 @@ class BroadcastAdd(Broadcasting):
 
 @dataclass(frozen=True, repr=False)
 class Multiply(Broadcasting):
-    """A product. Users write it as a `Gate`."""
+    """The elementwise product of two inputs. Users write it as a `Gate`."""
 
     _stem = "gate"
 

@@ -62,8 +62,9 @@ class Scale(Channelwise):
 
 
 def scale_and_shift(op: BatchNorm | Scale, store: Mapping[int, NDArray[Any]]) -> tuple[Doubles, Doubles]:
-    """What the op comes to in inference mode."""
-    scale, shift = (store[key].astype(np.float64) for key in (Buffer.WEIGHTS, Buffer.BIAS))
+    """The scale and shift of each channel that the op applies in inference mode."""
+    scale = store[Buffer.WEIGHTS].astype(np.float64)
+    shift = store[Buffer.BIAS].astype(np.float64)
     if isinstance(op, Scale):
         return scale, shift
     scale /= np.sqrt(store[Buffer.RUNNING_VAR].astype(np.float64) + op.eps)
@@ -72,12 +73,13 @@ def scale_and_shift(op: BatchNorm | Scale, store: Mapping[int, NDArray[Any]]) ->
 
 def scale_store(scale: Doubles, shift: Doubles) -> ParamStore:
     store = ParamStore()
-    store[Buffer.WEIGHTS], store[Buffer.BIAS] = scale.astype(np.float32), shift.astype(np.float32)
+    store[Buffer.WEIGHTS] = scale.astype(np.float32)
+    store[Buffer.BIAS] = shift.astype(np.float32)
     return store
 
 
 def followed_by_scale(layer: ParamStore, scale: ParamStore) -> ParamStore:
-    """The parameters with which a layer with weights, or a `Scale`, does the work of a `Scale` after it too."""
+    """The parameters of a layer with weights, or of a `Scale`, with the `Scale` after it folded in."""
     folded = layer.copy()
     folded[Buffer.WEIGHTS] *= scale[Buffer.WEIGHTS].reshape(-1, *[1] * (layer[Buffer.WEIGHTS].ndim - 1))
     folded[Buffer.BIAS] = layer.get(Buffer.BIAS, np.float32(0)) * scale[Buffer.WEIGHTS] + scale[Buffer.BIAS]

@@ -21,10 +21,10 @@ from workbench._graph.shapes import (
     SlidingAxis,
     checked_shape,
     checked_size,
+    inputs_read,
     is_sequence,
     per_axis,
     spatial_axes,
-    under_taps,
     window_values,
     window_weights,
 )
@@ -44,27 +44,27 @@ class Pool(Channelwise):
 
     def _needs(self, node: Node, store: ParamStore, needed: Marks) -> list[Marks]:
         return [
-            under_taps(self._windows(node.input_shape), repeat(needed.reshape(node.positions, -1)), node.input_shape)
+            inputs_read(self._windows(node.input_shape), repeat(needed.reshape(node.positions, -1)), node.input_shape)
         ]
 
     def _constants(self, node: Node, store: ParamStore, inputs: Sequence[Doubles]) -> Doubles:
-        """Only for the channels that have any, since the reference takes many times the input's memory."""
+        """The constant outputs. Only channels that have constants are pooled, since the reference takes much memory."""
         known = super()._constants(node, store, inputs)
-        some = ~np.isnan(inputs[0]).reshape(-1, node.input_shape[-1]).all(axis=0)
-        if some.any():
-            known[..., some] = self._reference(node, store, [inputs[0][..., some]])
+        has_constants = ~np.isnan(inputs[0]).reshape(-1, node.input_shape[-1]).all(axis=0)
+        if has_constants.any():
+            known[..., has_constants] = self._reference(node, store, [inputs[0][..., has_constants]])
         return known
 
     def _output_shape(self, input_shape: Shape) -> Shape:
         return (*(axis.outputs for axis in self._windows(input_shape)), input_shape[-1])
 
-    def _on_arrays(self, name: str, shape: Shape) -> ArrayPool:
+    def _for_arrays(self, name: str, shape: Shape) -> ArrayPool:
         return _array_pool(self, name, shape, thread_count())
 
     def _checked_grad(self, grad: ArrayLike, input_shape: Sequence[int]) -> tuple[Floats, ArrayPool]:
         if not is_sequence(input_shape):
             raise TypeError(f"input_shape ({input_shape!r}) must be a shape: (batch, *spatial, channels)")
-        pool = self._on_arrays("input_shape", tuple(whole_number("each size in input_shape", n) for n in input_shape))
+        pool = self._for_arrays("input_shape", tuple(whole_number("each size in input_shape", n) for n in input_shape))
         grad = as_floats("grad", grad)
         if grad.shape != pool.output_shape:
             raise ValueError(f"{self!r}: grad (shape {grad.shape}) must have the output's shape, {pool.output_shape}")
@@ -124,8 +124,8 @@ class _SlidingPool(Pool):
             strict=True,
         )
         return [
-            SlidingAxis(size, kernel, stride, gap, pad, pad, self.ceil_mode)
-            for size, kernel, stride, gap, pad in options
+            SlidingAxis(size, kernel, stride, dilation, pad, pad, self.ceil_mode)
+            for size, kernel, stride, dilation, pad in options
         ]
 
 
@@ -144,7 +144,7 @@ class Maximizing(Pool):
     def forward(self, x: ArrayLike, *, with_indices: bool = False) -> Any:
         """Pool x, of shape (batch, *spatial, channels). Indices are int32, flat over the unpadded spatial axes."""
         x = as_floats("x", x)
-        pool = self._on_arrays("the shape of x", x.shape)
+        pool = self._for_arrays("the shape of x", x.shape)
         return pool.maxima_and_indices(x) if flag("with_indices", with_indices) else pool.maxima(x)
 
     def backward(
@@ -206,7 +206,7 @@ class Averaging(Pool):
     def forward(self, x: ArrayLike) -> Floats:
         """Pool x, of shape (batch, *spatial, channels)."""
         x = as_floats("x", x)
-        return self._on_arrays("the shape of x", x.shape).means(x)
+        return self._for_arrays("the shape of x", x.shape).means(x)
 
     def backward(self, grad: ArrayLike, input_shape: Sequence[int]) -> Floats:
         """The gradient of the input, whose shape includes the batch."""
@@ -284,4 +284,4 @@ class Interpolate(_AdaptivePool, Averaging):
         self._set(align_corners=flag("align_corners", self.align_corners))
 
     def _windows(self, input_shape: Shape) -> Sequence[Axis]:
-        return [InterpolatedAxis(it.size, it.outputs, self.align_corners) for it in super()._windows(input_shape)]
+        return [InterpolatedAxis(axis.size, axis.outputs, self.align_corners) for axis in super()._windows(input_shape)]

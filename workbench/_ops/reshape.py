@@ -8,13 +8,15 @@ from typing import Self
 import numpy as np
 
 from workbench._checks import flag, whole_number
-from workbench._graph.node import Kept, Node, Op, Ties, Units
+from workbench._graph.node import KeptChannels, Node, Op, Ties, Units
 from workbench._graph.shapes import OUTSIDE, Shape, checked_shape
 from workbench._graph.store import Doubles, Ints, Marks, ParamStore
 from workbench._values import ADDED_LATER
 
 
 class Move(Op):
+    """An op whose every output is one of its input's values, or 0."""
+
     def _sources(self, input_shape: Shape) -> Ints:
         raise NotImplementedError
 
@@ -26,13 +28,13 @@ class Move(Op):
 
     def _needs(self, node: Node, store: ParamStore, needed: Marks) -> list[Marks]:
         sources = self._sources(node.input_shape)
-        marks = np.zeros(node.input_shape, bool)
-        marks.put(sources[needed & (sources != OUTSIDE)], True)
-        return [marks]
+        is_needed = np.zeros(node.input_shape, bool)
+        is_needed.put(sources[needed & (sources != OUTSIDE)], True)
+        return [is_needed]
 
 
 def sources_of(node: Node) -> Ints:
-    """Of a `Move`: for each output, the flat position of the input that it is, or OUTSIDE for a zero."""
+    """For each output of a `Move`, the flat position of the input that it copies, or OUTSIDE for a zero."""
     assert isinstance(node.op, Move)
     return node.op._sources(node.input_shape)  # noqa: SLF001
 
@@ -79,7 +81,7 @@ class Rearrange(Move):
 
     @classmethod
     def of(cls, sources: Ints, name: str | None = None) -> Self:
-        """The op that has these `sources_of`."""
+        """The op whose outputs copy the inputs at these flat positions."""
         loops = []
         table = sources.ravel()
         while found := next(splits(table), None):
@@ -93,7 +95,7 @@ class Rearrange(Move):
 
     def _check(self) -> None:
         offsets = tuple(
-            tuple(None if it is None else whole_number("each offset", it, minimum=None) for it in loop)
+            tuple(None if offset is None else whole_number("each offset", offset, minimum=None) for offset in loop)
             for loop in self.offsets
         )
         self._set(shape=checked_shape("shape", self.shape), offsets=offsets)
@@ -101,7 +103,7 @@ class Rearrange(Move):
             raise ValueError(f"offsets must give a position for each value of shape {self.shape}")
 
     def _output_shape(self, input_shape: Shape) -> Shape:
-        loops = [[it for it in loop if it is not None] for loop in self.offsets]
+        loops = [[offset for offset in loop if offset is not None] for loop in self.offsets]
         if all(loops) and not 0 <= sum(map(min, loops)) <= sum(map(max, loops)) < math.prod(input_shape):
             raise ValueError(f"its offsets must lie within the input (shape {input_shape})")
         return self.shape
@@ -113,16 +115,16 @@ class Rearrange(Move):
         return np.where(np.isnan(total), OUTSIDE, total).astype(np.int64).reshape(self.shape)
 
     def _channels(self, node: Node, ties: Ties, inputs: Sequence[Units]) -> Units:
-        """An output channel is tied to every channel that it has a value of."""
+        """New channels, each tied to every input channel from which it copies a value."""
         (channels,) = inputs
-        made = ties.new(self.shape[-1])
+        new_channels = ties.new(self.shape[-1])
         sources = self._sources(node.input_shape)
-        pairs = (np.arange(len(made)) * len(channels) + sources % len(channels))[sources != OUTSIDE]
+        pairs = (np.arange(len(new_channels)) * len(channels) + sources % len(channels))[sources != OUTSIDE]
         outputs, origins = np.divmod(np.unique(pairs), len(channels))
-        ties.tie(made[outputs], channels[origins])
-        return made
+        ties.tie(new_channels[outputs], channels[origins])
+        return new_channels
 
-    def _narrowed(self, node: Node, store: ParamStore, kept: Kept) -> tuple[Op, ParamStore]:
+    def _narrowed(self, node: Node, store: ParamStore, kept: KeptChannels) -> tuple[Op, ParamStore]:
         if kept.inputs[0].all() and kept.outputs.all():
             return self, ParamStore()
         (inputs,) = kept.inputs
@@ -133,7 +135,10 @@ class Rearrange(Move):
 
 
 def split(table: Ints, length: int) -> tuple[Ints, np.ma.MaskedArray] | None:
-    """A flat table of sources as an outer table and an inner loop of that length, masked at zeros; if it is one."""
+    """A flat table of sources factored into an outer table and an inner loop of that length, or None.
+
+    The inner loop is masked where the output is a zero.
+    """
     grid = table.reshape(-1, length)
     row, column = divmod(int((table != OUTSIDE).argmax()), length)
     outer = grid[:, column]
@@ -145,8 +150,8 @@ def split(table: Ints, length: int) -> tuple[Ints, np.ma.MaskedArray] | None:
 
 
 def divisors(number: int) -> list[int]:
-    small = [it for it in range(1, math.isqrt(number) + 1) if number % it == 0]
-    return sorted({*small, *(number // it for it in small)})
+    small = [divisor for divisor in range(1, math.isqrt(number) + 1) if number % divisor == 0]
+    return sorted({*small, *(number // divisor for divisor in small)})
 
 
 def splits(table: Ints) -> Iterator[tuple[Ints, np.ma.MaskedArray]]:

@@ -1,4 +1,4 @@
-"""The softmax that ends an imported regression, whose answers are shares of a whole."""
+"""The softmax that ends an imported regression, whose outputs are shares of a whole."""
 
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass

@@ -11,7 +11,7 @@ from workbench._ops.norm import Scale, followed_by_scale, scale_store
 
 
 def with_scale(graph: Graph, params: Params, factor: Doubles, shift: Doubles) -> tuple[Graph, Params]:
-    """The model with one more node, which `without_last` takes off again."""
+    """The model with a `Scale` at its end, which `without_last` takes off again."""
     return with_last(graph, params, "target_scale", Scale(), scale_store(factor, shift))
 
 
@@ -23,7 +23,7 @@ def ends_in_scale(graph: Graph, params: Params, factor: Doubles, shift: Doubles)
 
 
 def rescaled(graph: Graph, params: Params, factor: Doubles, shift: Doubles) -> tuple[Graph, Params]:
-    """What `with_scale` computes, by other numbers in the last layer if that can be."""
+    """The model that `with_scale` gives, with the scale folded into the last layer where possible."""
     last = graph.output
     if not shift.any() and isinstance(last.op, ReLU | LeakyReLU) and len(graph.readers[last.inputs[0].name]) == 1:
         (last,) = last.inputs

@@ -1,4 +1,4 @@
-"""Which score: a number for each live weight. Higher survives."""
+"""Criteria, which give each live weight a score. Higher scores survive."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
@@ -14,7 +14,7 @@ from workbench._pruning.policy import Probe
 Scores = NDArray[np.floating[Any]]
 
 _RANDOM_STREAM = 0x70727565  # keeps these draws apart from the others made from the run's seed
-_LARGEST_SCORE = 1e290  # infinite scores are clipped to this, so that a group's mean is a number
+_MAX_SCORE = 1e290  # infinite scores are clipped to this, so that a group's mean is a number
 
 
 def _read_only(array: NDArray[Any]) -> NDArray[Any]:
@@ -41,7 +41,7 @@ class ScoredLayer:
 
     @property
     def mask(self) -> NDArray[np.bool_]:
-        """True where a weight is alive."""
+        """The layer's mask, which is True where a weight is alive."""
         return _read_only(self._mask)
 
     @property
@@ -56,7 +56,7 @@ class ScoredLayer:
 
     @cached_property
     def rng(self) -> np.random.Generator:
-        """Seeded by the run's seed, the step and the layer."""
+        """A generator seeded by the run's seed, the step and the layer."""
         return np.random.default_rng([_RANDOM_STREAM, self.step, *self._seed])
 
     @property
@@ -115,12 +115,12 @@ def needs_probe(criterion: object) -> bool:
     return callable(criterion) or criterion in ("taylor", "wanda")
 
 
-def _users_scores(criterion: Callable[[ScoredLayer], ArrayLike], layer: ScoredLayer, culprit: str) -> Scores:
+def _custom_scores(criterion: Callable[[ScoredLayer], ArrayLike], layer: ScoredLayer, context: str) -> Scores:
     try:
         result = criterion(layer)
     except Exception as error:
-        raise ValueError(f"{culprit} raised {type(error).__name__}: {error}") from error
-    not_numbers = f"{culprit} must return an array of real numbers, not this {type(result).__name__}"
+        raise ValueError(f"{context} raised {type(error).__name__}: {error}") from error
+    not_numbers = f"{context} must return an array of real numbers, not this {type(result).__name__}"
     try:
         scores = np.asarray(result)
     except Exception as error:
@@ -128,29 +128,29 @@ def _users_scores(criterion: Callable[[ScoredLayer], ArrayLike], layer: ScoredLa
     if scores.dtype.kind not in "biuf":
         raise ValueError(f"{not_numbers} of {scores.dtype}")
     if scores.shape != layer.weights.shape:
-        raise ValueError(f"{culprit} must return the weights' shape {layer.weights.shape}, not {scores.shape}")
+        raise ValueError(f"{context} must return the weights' shape {layer.weights.shape}, not {scores.shape}")
     return scores
 
 
 def live_scores(criterion: str | Callable[[ScoredLayer], ArrayLike], layer: ScoredLayer) -> Scores:
     """The finite scores of the live weights, in their order."""
     name = repr(criterion) if isinstance(criterion, str) else getattr(criterion, "__name__", repr(criterion))
-    culprit = f"at step {layer.step}, layer {layer.name!r}: criterion {name}"
+    context = f"at step {layer.step}, layer {layer.name!r}: criterion {name}"
     if isinstance(criterion, str):
         with np.errstate(invalid="ignore"):
             scores = CRITERIA[criterion](layer)
     else:
-        scores = live_entries(_users_scores(criterion, layer, culprit), layer.mask).astype(np.float64)
+        scores = live_entries(_custom_scores(criterion, layer, context), layer.mask).astype(np.float64)
     if np.isfinite(scores).all():
         return scores
     if missing := np.count_nonzero(np.isnan(scores)):
-        raise ValueError(f"{culprit} gave a NaN score to {missing} of the {len(scores)} live weights")
-    return np.asarray(np.clip(scores.astype(np.float64), -_LARGEST_SCORE, _LARGEST_SCORE))
+        raise ValueError(f"{context} gave a NaN score to {missing} of the {len(scores)} live weights")
+    return np.asarray(np.clip(scores.astype(np.float64), -_MAX_SCORE, _MAX_SCORE))
 
 
 @dataclass(frozen=True)
 class MissingCriterion:
-    """Holds the place of a user's function in a loaded run, which can then be read but not pruned further."""
+    """A placeholder for a user's function in a loaded run, which can then be read but not pruned further."""
 
     name: str
 

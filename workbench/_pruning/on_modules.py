@@ -13,31 +13,35 @@ from workbench._pruning.policy import Edit, Observable, Weights
 from workbench._pruning.pruner import Pruner
 from workbench._pruning.pruning import Pruning
 
-_BEHIND_A_WEIGHT = re.compile(r"weight\w*(_orig|_v|\.original1?)$")  # as in pruning, norms and parametrizations
+_REPARAMETRIZED_WEIGHT = re.compile(r"weight\w*(_orig|_v|\.original1?)$")  # as in pruning, norms and parametrizations
 
 EMBEDDING_RULE = 2
 """Rule 1 compared embeddings with other layers by their raw sizes."""
 
 
 class _ModulePruner(Pruner):
-    """PyTorch starts an embedding some 20 times larger than a linear layer, so a global cut would drain the rest."""
+    """A pruner that scales embeddings down before it compares them with other layers.
+
+    PyTorch starts an embedding some 20 times larger than a linear layer, so a global cut would empty the rest.
+    """
 
     embeddings: Collection[str] = ()
 
     @property
     def scales_embeddings(self) -> bool:
-        compares_sizes = self.pruning.allocation == "global" and self.pruning.criterion in ("magnitude", "wanda")
-        return compares_sizes and 0 < sum(name in self.embeddings for name in self.layers) < len(self.layers)
+        compares_magnitudes = self.pruning.allocation == "global" and self.pruning.criterion in ("magnitude", "wanda")
+        return compares_magnitudes and 0 < sum(name in self.embeddings for name in self.layers) < len(self.layers)
 
     def _cut(self, session: Observable, weights: Weights, index: int, batch: Ints) -> Edit:
-        """Embeddings compete as if their live weights were, on average, no larger than those of the other layers."""
+        """The cut, with embeddings scaled to a mean live magnitude no larger than that of the other layers."""
         if self.scales_embeddings:
             embeddings = [name for name in self.layers if name in self.embeddings]
             others = [name for name in self.layers if name not in self.embeddings]
-            weights, usual = dict(weights), _mean_size(weights, others)
+            usual = _mean_magnitude(weights, others)
+            weights = dict(weights)
             for name in embeddings:
-                if (own := _mean_size(weights, [name])) > usual > 0:
-                    weights[name] = weights[name][0] * np.float32(usual / own), weights[name][1]
+                if (magnitude := _mean_magnitude(weights, [name])) > usual > 0:
+                    weights[name] = weights[name][0] * np.float32(usual / magnitude), weights[name][1]
         return super()._cut(session, weights, index, batch)
 
 
@@ -46,7 +50,7 @@ def scales_embeddings(pruner: Pruner | None) -> bool:
     return isinstance(pruner, _ModulePruner) and pruner.scales_embeddings
 
 
-def _mean_size(weights: Weights, names: list[str]) -> float:
+def _mean_magnitude(weights: Weights, names: list[str]) -> float:
     total = sum(float(np.abs(weights[name][0]).sum(dtype=np.float64)) for name in names)
     return total / max(1, sum(int(np.count_nonzero(weights[name][1])) for name in names))
 
@@ -62,7 +66,7 @@ def module_pruner(
     frozen: Collection[str] = (),
     embeddings: Collection[str] = (),
 ) -> Pruner:
-    """With a `graph`, which is for pruning by channel, the layers that it does not run are left alone."""
+    """The pruner for a module. With a `graph`, which pruning by channel needs, layers outside it are not pruned."""
     if not masks:
         raise ValueError(
             f"pruning finds nothing to prune in {outline.class_name}: it has no linear, convolution, attention, "
@@ -76,11 +80,11 @@ def module_pruner(
     allocation = pruning.allocation
     if isinstance(allocation, Mapping):
         densities = outline.densities(allocation)
-        left_alone = excluded | fixed
+        unpruned = excluded | fixed
         for name in allocation:
-            if all(slot.name in left_alone or not slot.is_layer for slot in outline.under([name])):
+            if all(slot.name in unpruned or not slot.is_layer for slot in outline.under([name])):
                 raise ValueError(f"allocation gives a density to {name!r}, which is excluded or frozen")
-        allocation = {name: density for name, density in densities.items() if name not in left_alone}
+        allocation = {name: density for name, density in densities.items() if name not in unpruned}
     by_layer = pruning.replace(exclude=excluded & masks.keys(), allocation=allocation)
     pruner = _ModulePruner(by_layer, graph, masks, total_steps=total_steps, seed=seed, frozen=tuple(sorted(fixed)))
     pruner.embeddings = embeddings
@@ -88,15 +92,19 @@ def module_pruner(
 
 
 def channel_refusal(importers_message: str) -> ValueError:
+    """The error for pruning by channel a module that the importer has refused."""
     cause = importers_message.partition(". ")[0]  # The rest is advice on importing.
     return ValueError(f"pattern ('channel') needs a module that from_torch can read, and it {cause}")
 
 
 def unpruned_warnings(outline: Outline) -> list[str]:
-    """A few learnt tables beside the layers are usual. If they are much of the model, its sparsity would mislead."""
+    """A warning of parameters that stay dense: reparametrized weights, or tables that outweigh the layers.
+
+    A few learnt tables beside the layers are usual. If they are much of the model, its sparsity would mislead.
+    """
     others = [slot for slot in outline.slots if slot.kind == "parameter" and slot.learns and len(slot.shape) > 1]
     if sum(slot.size for slot in others) <= sum(slot.size for slot in outline.layers):
-        others = [slot for slot in others if _BEHIND_A_WEIGHT.search(slot.name)]
+        others = [slot for slot in others if _REPARAMETRIZED_WEIGHT.search(slot.name)]
     if not others:
         return []
     return [

@@ -1,4 +1,4 @@
-"""All that the training loop knows of pruning: a policy looks at a session, and answers with an edit, in NumPy."""
+"""All that the training loop knows of pruning: a policy looks at a session and returns an edit, in NumPy."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -9,7 +9,7 @@ import numpy as np
 from workbench._graph.store import Floats, Ints, Key, Marks
 
 Weights = Mapping[str, tuple[Floats, Marks]]
-"""Of each layer that can be pruned: its weights, 0 where pruned, and its mask."""
+"""The weights, 0 where pruned, and the mask of each layer that can be pruned."""
 
 
 @dataclass(frozen=True)
@@ -40,20 +40,20 @@ class Observable(Protocol):
         """The gradients and inputs that this step would see at each layer that can be pruned."""
 
     def dense_gradients(self, step: int, batch: Ints) -> Mapping[str, Floats]:
-        """Those that this step would see, for pruned weights too."""
+        """The weight gradients that this step would see, for pruned weights too."""
 
 
 class MagnitudeCuts(NamedTuple):
-    """A policy that only ever drops the smallest weights, told so that an engine can carry it out by itself."""
+    """A policy that only drops the smallest weights, described so that an engine can carry it out by itself."""
 
     groups: Sequence[Mapping[str, int]]
     """Layers that compete for one number of survivors, each with the number that it must keep."""
     targets: Callable[[int, int], Ints]
-    """For the steps from the first up to the second, (step, group): the weights that a cut leaves, or -1."""
+    """A function of (start, stop) that gives the weights left by each step's cut, or -1, as (steps, groups)."""
 
 
 class Decisions(NamedTuple):
-    """Two policies with equal `rule` make the same edits for as long as their `rows` agree.
+    """What decides a policy's edits. Two with equal `rule` make the same edits for as long as their `rows` agree.
 
     There is a row for each step at which anything may change: the step, then all else that decides the change.
     """
@@ -65,7 +65,7 @@ class Decisions(NamedTuple):
 class Policy(Protocol):
     @property
     def steps(self) -> Ints:
-        """Those before which it edits, ascending."""
+        """The steps before which the policy edits, ascending."""
 
     @property
     def magnitude_cuts(self) -> MagnitudeCuts | None: ...
@@ -79,9 +79,10 @@ class Policy(Protocol):
 
 def first_difference(a: Policy | None, b: Policy | None) -> int | None:
     """The first step at which two policies for one model may edit differently; None if they never do."""
-    each = [policy.decisions for policy in (a, b) if policy is not None]
+    decisions = [policy.decisions for policy in (a, b) if policy is not None]
     shared = 0
-    if len(each) == 2 and each[0].rule == each[1].rule:
-        both = min(len(rows) for _, rows in each)
-        shared = int(np.append((each[0].rows[:both] != each[1].rows[:both]).any(axis=1), True).argmax())
-    return min((int(rows[shared, 0]) for _, rows in each if shared < len(rows)), default=None)
+    if len(decisions) == 2 and decisions[0].rule == decisions[1].rule:
+        common_rows = min(len(rows) for _, rows in decisions)
+        differs = (decisions[0].rows[:common_rows] != decisions[1].rows[:common_rows]).any(axis=1)
+        shared = int(np.append(differs, True).argmax())
+    return min((int(rows[shared, 0]) for _, rows in decisions if shared < len(rows)), default=None)

@@ -40,7 +40,7 @@ class Preview:
 def make_preview(
     steps: ArrayLike, alive: ArrayLike, weight_count: int, start_alive: int, warnings: list[str]
 ) -> Preview:
-    """With no steps, this is also the preview of a run without pruning."""
+    """The preview of cuts at those steps. With no steps, it is that of a run without pruning."""
     counts = np.array(alive, np.int64)
     total = max(weight_count, 1)
     columns = {"step": np.array(steps, np.int64), "sparsity": (weight_count - counts) / total, "alive": counts}
@@ -53,7 +53,7 @@ class Bottleneck(NamedTuple):
     width: int
     full_width: int
     limit: str
-    """What it is narrower than."""
+    """The width that the layer falls short of, as a phrase for the warning."""
 
     def warning(self, allocation: object, *, estimated: bool) -> str:
         first = "" if allocation == "global" else "use the default allocation, "
@@ -65,9 +65,9 @@ class Bottleneck(NamedTuple):
 
 
 def bottlenecks(
-    graph: Graph, channels: Channels, removed: NDArray[np.bool_], living: NDArray[np.bool_]
+    graph: Graph, channels: Channels, removed: NDArray[np.bool_], alive: NDArray[np.bool_]
 ) -> tuple[Bottleneck, ...]:
-    """Where the removed units leave a sample fewer values than the model has outputs.
+    """The layers where the removed units leave a sample fewer values than the model has outputs.
 
     A model that was built with such a place, as an autoencoder is, may lose half of that place's values. A branch
     is never a bottleneck, since the sample also goes round it.
@@ -75,17 +75,20 @@ def bottlenecks(
     hidden = [node for node in graph.trunk if not channels.fixed[channels.outputs[node.name]].any()]
     outputs = math.prod(graph.output_shape)
     narrowest = min((math.prod(node.output_shape) for node in hidden), default=outputs)
-    needed, limit = (
-        (outputs, f"the model's {outputs} outputs need")
-        if outputs <= narrowest
-        else (narrowest / 2, f"half of the {narrowest} at the model's narrowest")
-    )
+    if outputs <= narrowest:
+        needed: float = outputs
+        limit = f"the model's {outputs} outputs need"
+    else:
+        needed = narrowest / 2
+        limit = f"half of the {narrowest} at the model's narrowest"
     found = {}
     for node in hidden:
         units = channels.outputs[node.name]
-        if removed[units].any() and np.count_nonzero(living[units]) * node.positions < needed:
+        if removed[units].any() and np.count_nonzero(alive[units]) * node.positions < needed:
             lost = units[removed[units]][0]
-            maker = next(maker for maker in graph.weighted if lost in channels.outputs[maker.name])
-            made = channels.outputs[maker.name]
-            found[maker.name] = Bottleneck(maker.name, int(np.count_nonzero(living[made])), len(made), limit)
+            producer = next(producer for producer in graph.weighted if lost in channels.outputs[producer.name])
+            produced = channels.outputs[producer.name]
+            found[producer.name] = Bottleneck(
+                producer.name, int(np.count_nonzero(alive[produced])), len(produced), limit
+            )
     return tuple(found.values())

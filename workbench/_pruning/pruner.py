@@ -23,7 +23,7 @@ from workbench._pruning.schedules import cut_steps, sparsities_at
 from workbench._pruning.select_blocks import BlockSelector
 from workbench._pruning.select_channels import ChannelSelector
 from workbench._pruning.select_weights import NMSelector, WeightSelector
-from workbench._pruning.selection import Forecast, Live, Selector
+from workbench._pruning.selection import Forecast, LiveWeights, Selector
 
 PATTERN_RULE = 2
 """By the first, blocks and N:M groups always lay on the weights in their order here."""
@@ -54,7 +54,7 @@ def _reordered_layers(pruning: Pruning, graph: Graph | None, layers: Iterable[st
 
 
 class Pruner:
-    """A cut depends only on its arguments, the seed and the step.
+    """The `Policy` of a `Pruning`. A cut depends only on its arguments, the seed and the step.
 
     `masks` are those of step 0, for every layer that can be pruned. Only the pattern "channel" needs a `graph`.
     """
@@ -82,8 +82,8 @@ class Pruner:
                 raise ValueError(f"allocation gives a density to layer {named[0]!r}, which is frozen")
         self.layers = tuple(name for name in self._weighted if name not in pruning.exclude and name not in frozen)
         if not self.layers:
-            culprits = f"exclude ({pruning.exclude})" + (f" and frozen ({frozen})" if frozen else "")
-            raise ValueError(f"{culprits} must leave a layer to prune; for a dense run use pruning=None")
+            arguments = f"exclude ({pruning.exclude})" + (f" and frozen ({frozen})" if frozen else "")
+            raise ValueError(f"{arguments} must leave a layer to prune; for a dense run use pruning=None")
         self._frozen = frozen
         self.reordered = _reordered_layers(pruning, graph, self.layers)
         """The layers whose pattern lies on their weights as exported, in an order that is not theirs here."""
@@ -97,18 +97,21 @@ class Pruner:
         floors = [max(1, math.ceil(round(pruning.min_density * size, 6))) for size in self._allocation.sizes.tolist()]
         self._floors: Ints = np.minimum(floors, start)
         self._selector = self._make_selector(graph, [self._exported(name, masks[name]) for name in self.layers])
-        self._held_at = {name: int(floor) for name, floor in zip(self.layers, self._floors, strict=True)}
+        self._effective_floors = {name: int(floor) for name, floor in zip(self.layers, self._floors, strict=True)}
 
     def _exported(self, name: str, array: NDArray[Any]) -> NDArray[Any]:
-        return it.orders.theirs(it.node, array) if (it := self.reordered.get(name)) else array
+        if name not in self.reordered:
+            return array
+        orders, node = self.reordered[name]
+        return orders.theirs(node, array)
 
-    def _as_exported(self, name: str, live: Live) -> Live:
+    def _as_exported(self, name: str, live: LiveWeights) -> LiveWeights:
         if name not in self.reordered:
             return live
         scores = np.zeros(live.mask.shape, live.scores.dtype)
         scores.put(live.positions, live.scores)
         mask = self._exported(name, live.mask)
-        return Live(mask, self._exported(name, scores)[mask])
+        return LiveWeights(mask, self._exported(name, scores)[mask])
 
     def _make_selector(self, graph: Graph | None, masks: list[Marks]) -> Selector:
         pattern = self.pruning.pattern
@@ -125,13 +128,15 @@ class Pruner:
         selector = ChannelSelector(
             self._allocation, self._floors, graph, nodes, masks, multiple_of=multiple, frozen=self._frozen
         )
-        makers = {self.layers[layer] for family in selector.families for layer in family.makers}
-        why = "the model's inputs and outputs always stay, as does all that a frozen or excluded layer reads or makes"
-        if not makers:
-            raise ValueError(f"pattern ('channel') finds no neuron or filter to remove in this model: {why}")
+        producers = {self.layers[layer] for family in selector.families for layer in family.producers}
+        reason = (
+            "the model's inputs and outputs always stay, as does all that a frozen or excluded layer reads or makes"
+        )
+        if not producers:
+            raise ValueError(f"pattern ('channel') finds no neuron or filter to remove in this model: {reason}")
         for name in allocation if isinstance(allocation, Mapping) else ():
-            if name not in makers:
-                raise ValueError(f"allocation for layer {name!r} has no meaning with pattern 'channel': {why}")
+            if name not in producers:
+                raise ValueError(f"allocation for layer {name!r} has no meaning with pattern 'channel': {reason}")
         return selector
 
     @cached_property
@@ -153,12 +158,12 @@ class Pruner:
         return sparsities_at(self.pruning.schedule, self.cuts)
 
     @cached_property
-    def _wanted(self) -> Ints:
-        """The weights that each cut aims to leave."""
+    def _targets(self) -> Ints:
+        """The number of weights that each cut should leave."""
         return self._allocation.wanted(self._sparsities)
 
     @cached_property
-    def _finally_wanted(self) -> int:
+    def _final_target(self) -> int:
         return int(self._allocation.wanted(np.array([self.pruning.schedule.final_sparsity]))[0])
 
     @property
@@ -173,24 +178,24 @@ class Pruner:
         cuts = slice(*self.cuts.searchsorted((first, stop)))
         targets = np.full((stop - first, 1 if self._allocation.is_global else len(self.layers)), -1, np.int64)
         if self._allocation.is_global:
-            targets[self.cuts[cuts] - first, 0] = np.maximum(self._wanted[cuts], self._floors.sum())
+            targets[self.cuts[cuts] - first, 0] = np.maximum(self._targets[cuts], self._floors.sum())
         elif cuts.start < cuts.stop:
             targets[self.cuts[cuts] - first] = self._allocation.quotas(self._sparsities[cuts], self._floors)
         return targets
 
     @property
     def decisions(self) -> Decisions:
-        """Under one rule a cut is decided by its count and by whether it is final, and an update by its share and way.
+        """A row for each cut (its count, and whether it is final) and each regrowth update (its method and share).
 
         An update changes no count, so it must have a row of its own: after it, equal counts no longer mean equal masks.
         """
-        options = (it.name for it in dataclasses.fields(self.pruning) if it.name not in ("schedule", "regrow"))
-        final = (self._wanted == self._finally_wanted) & isinstance(self._selector, BlockSelector)
-        cuts_any = np.diff(self._wanted, prepend=self._start_alive) < 0
-        rows = np.column_stack([self.cuts, self._wanted, final])[cuts_any]
+        options = (field.name for field in dataclasses.fields(self.pruning) if field.name not in ("schedule", "regrow"))
+        final = (self._targets == self._final_target) & isinstance(self._selector, BlockSelector)
+        cuts_any = np.diff(self._targets, prepend=self._start_alive) < 0
+        rows = np.column_stack([self.cuts, self._targets, final])[cuts_any]
         if (regrowth := self.regrowth) is not None:
-            way = np.full(len(regrowth.steps), -1 - list(WAYS).index(regrowth.regrow.by))
-            rows = np.concatenate([rows, np.column_stack([regrowth.steps, way, regrowth.shares.view(np.int64)])])
+            method = np.full(len(regrowth.steps), -1 - list(WAYS).index(regrowth.regrow.by))
+            rows = np.concatenate([rows, np.column_stack([regrowth.steps, method, regrowth.shares.view(np.int64)])])
             rows = rows[np.argsort(rows[:, 0], kind="stable")]
         return Decisions((self.seed, [getattr(self.pruning, name) for name in options]), rows)
 
@@ -205,27 +210,30 @@ class Pruner:
         masks = dict(edit.masks)
         for name in self.layers:
             values, before = weights[name]
-            place = self._weighted.index(name)
-            moved = self.regrowth.moved(step, place, values, before, masks.get(name, before), gradients.get(name))
-            masks |= {} if moved is before else {name: moved}
+            layer_index = self._weighted.index(name)
+            moved = self.regrowth.moved(step, layer_index, values, before, masks.get(name, before), gradients.get(name))
+            if moved is not before:
+                masks[name] = moved
         return Edit(masks)
 
     def _cut(self, session: Observable, weights: Weights, index: int, batch: Ints) -> Edit:
         step = int(self.cuts[index])
-        wanted = int(self._wanted[index])
+        wanted = int(self._targets[index])
         alive = sum(np.count_nonzero(weights[name][1]) for name in self.layers)
-        if wanted >= alive or (index > 0 and wanted == self._wanted[index - 1]):
+        if wanted >= alive or (index > 0 and wanted == self._targets[index - 1]):
             return Edit()
         probe = session.probe(step, batch) if needs_probe(self.pruning.criterion) else None
         layers = []
         for name in self.layers:
             values, mask = weights[name]
             layer = ScoredLayer(name, step, values, mask, probe, (self._weighted.index(name), self.seed))
-            layers.append(self._as_exported(name, Live(mask, live_scores(self.pruning.criterion, layer))))
-        selection = self._selector.select(layers, self._sparsities[index], final=wanted == self._finally_wanted)
-        for held in selection.held:  # only for `floor_warnings`: a count alone does not show a floor of whole groups
-            count = int(np.count_nonzero(selection.masks.get(held, layers[held].mask)))
-            self._held_at[self.layers[held]] = max(count, self._held_at[self.layers[held]])
+            layers.append(self._as_exported(name, LiveWeights(mask, live_scores(self.pruning.criterion, layer))))
+        selection = self._selector.select(layers, self._sparsities[index], final=wanted == self._final_target)
+        # Only `floor_warnings` reads this: a count alone does not show a floor of whole groups.
+        for position in selection.floored:
+            name = self.layers[position]
+            count = int(np.count_nonzero(selection.masks.get(position, layers[position].mask)))
+            self._effective_floors[name] = max(count, self._effective_floors[name])
         masks = {self.layers[layer]: mask for layer, mask in selection.masks.items()}
         for name in masks.keys() & self.reordered.keys():
             orders, node = self.reordered[name]
@@ -237,7 +245,7 @@ class Pruner:
         return [
             self._floor_warning(name, "is")
             for name, start in zip(self.layers, self._allocation.start, strict=True)
-            if alive[name] <= self._held_at[name] and alive[name] < start
+            if alive[name] <= self._effective_floors[name] and alive[name] < start
         ]
 
     def _floor_warning(self, name: str, verb: str) -> str:
@@ -255,20 +263,20 @@ class Pruner:
     def _forecast(self) -> Forecast:
         if not len(self.cuts):
             return Forecast(np.zeros(0, np.int64), set())
-        return self._selector.forecast(self._sparsities, self._wanted == self._finally_wanted)
+        return self._selector.forecast(self._sparsities, self._targets == self._final_target)
 
     def _shortfall_warnings(self, *, notable_only: bool) -> list[str]:
         schedule = self.pruning.schedule
         forecast = self._forecast
         alive = int(forecast.alive[-1]) if len(forecast.alive) else self._start_alive
-        reached = f"{'about ' if forecast.doubt else ''}{1 - alive / self.weight_count:.2%}"
+        reached = f"{'about ' if forecast.uncertainty else ''}{1 - alive / self.weight_count:.2%}"
         if schedule.end_step > self.total_steps:
             return [
                 f"The run ends at step {self.total_steps}, before the schedule does (step {schedule.end_step}): "
                 f"sparsity will reach {reached}, not {schedule.final_sparsity:.2%}."
             ]
-        rounded = self.pruning.pattern == "channel" and not forecast.held
-        missed = alive - self._finally_wanted
+        rounded = self.pruning.pattern == "channel" and not forecast.floored
+        missed = alive - self._final_target
         is_small = missed <= (_NOTABLE_CHANNEL_SHORTFALL if rounded else _NOTABLE_SHORTFALL) * self.weight_count
         if missed <= 0 or (is_small and notable_only):
             return []
@@ -277,26 +285,29 @@ class Pruner:
                 f"Sparsity will reach {reached}, a little under the target of {schedule.final_sparsity:.2%}, "
                 "since only whole channels go."
             ]
-        if self._finally_wanted < self._floors.sum() and (forecast.held or self.pruning.pattern == "unstructured"):
+        if self._final_target < self._floors.sum() and (forecast.floored or self.pruning.pattern == "unstructured"):
             cause = f"the layers' floors (min_density={self.pruning.min_density:g}, and at least one weight)"
         else:
             multiple = f" at multiple_of={self.pruning.multiple_of}" if self.pruning.multiple_of > 1 else ""
-            cause = f"pattern {self.pruning.pattern!r}{multiple}{' and the floors' if forecast.held else ''}"
+            cause = f"pattern {self.pruning.pattern!r}{multiple}{' and the floors' if forecast.floored else ''}"
         return [
             f"The target of {schedule.final_sparsity:.2%} is unreachable with {cause}: "
             f"sparsity will reach {reached}, with {missed:,} more weight{'' if missed == 1 else 's'} alive."
         ]
 
     def start_warnings(self) -> list[str]:
-        """What to warn of before training: a sparsity that the run will not reach, or a layer left too narrow."""
+        """The warnings before training: of a sparsity that the run will not reach, or a layer left too narrow."""
         return self._shortfall_warnings(notable_only=True) + self._bottleneck_warnings() + self._regrowth_warnings()
 
     def _regrowth_warnings(self) -> list[str]:
         return self.regrowth.warnings() if self.regrowth else []
 
     def _bottleneck_warnings(self) -> list[str]:
-        estimated = self._forecast.doubt is not None
-        return [narrow.warning(self.pruning.allocation, estimated=estimated) for narrow in self._forecast.bottlenecks]
+        estimated = self._forecast.uncertainty is not None
+        return [
+            bottleneck.warning(self.pruning.allocation, estimated=estimated)
+            for bottleneck in self._forecast.bottlenecks
+        ]
 
     def preview(self) -> Preview:
         forecast = self._forecast
@@ -308,7 +319,7 @@ class Pruner:
             warnings.append(
                 f"The last cut is at the run's end (step {self.total_steps}): no steps are left to recover."
             )
-        warnings += [self._floor_warning(self.layers[layer], "will be") for layer in sorted(forecast.held)]
+        warnings += [self._floor_warning(self.layers[layer], "will be") for layer in sorted(forecast.floored)]
         if isinstance(self._selector, NMSelector) and isinstance(pattern, NM) and not warnings:
             complete = self.pruning.schedule.final_sparsity >= 1 - pattern.keep / pattern.of
             if complete and forecast.alive[-1] > self._selector.at_pattern.sum():
@@ -316,7 +327,7 @@ class Pruner:
                     f"Some groups will not reach {pattern!r}, because weights pruned before the run count toward "
                     "the target; raise final_sparsity to complete the pattern."
                 )
-        if forecast.doubt:
-            warnings.append(f"These counts are estimates, as they cannot be known beforehand: {forecast.doubt}.")
+        if forecast.uncertainty:
+            warnings.append(f"These counts are estimates, as they cannot be known beforehand: {forecast.uncertainty}.")
         preview = make_preview(self.cuts, forecast.alive, self.weight_count, self._start_alive, warnings)
         return dataclasses.replace(preview, _regrowth=self.regrowth.described() if self.regrowth else None)

@@ -1,4 +1,4 @@
-"""`Pruning`, the decisions in one value; and the patterns, which lie on a layer's (out, all the rest) matrix."""
+"""`Pruning`, which holds a run's pruning options, and the patterns, which lie on weights as (outputs, the rest)."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field

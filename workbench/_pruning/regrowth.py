@@ -11,7 +11,7 @@ from workbench._graph.store import Doubles, Floats, Ints, Marks
 from workbench._values import Replaceable
 
 _RANDOM_STREAM = 0x67726F77  # keeps these draws apart from the others made from the run's seed
-_MOST_UPDATES = 10**7
+_MAX_UPDATES = 10**7
 WAYS = {"gradient": "by gradient", "random": "at random"}
 
 
@@ -44,7 +44,7 @@ class Regrow(Replaceable):
 
 
 class Regrowth:
-    """The updates of one run."""
+    """The steps and shares of one run's regrowth updates, and the masks that they give."""
 
     def __init__(self, regrow: Regrow, first_cut: int, total_steps: int, seed: int) -> None:
         self.regrow = regrow
@@ -52,35 +52,33 @@ class Regrowth:
         self._seed = seed
         self._until = 3 * total_steps // 4 if regrow.until_step is None else regrow.until_step
         steps = range(first_cut + regrow.every, min(self._until, total_steps), regrow.every)
-        if len(steps) > _MOST_UPDATES:
-            raise ValueError(
-                f"regrow ({regrow!r}) comes to {len(steps):,} updates, over the limit of {_MOST_UPDATES:,}"
-            )
+        if len(steps) > _MAX_UPDATES:
+            raise ValueError(f"regrow ({regrow!r}) comes to {len(steps):,} updates, over the limit of {_MAX_UPDATES:,}")
         self.steps: Ints = np.array(steps, np.int64)
         # Python's cosine, since NumPy's may round by an element's place in the array.
         phases = (math.pi * (step - first_cut) / (self._until - first_cut) for step in steps)
         self.shares: Doubles = np.array([regrow.share * (1 + math.cos(phase)) / 2 for phase in phases])
 
     def share_at(self, step: int) -> float:
-        """0 where there is no update."""
+        """The share of live weights that move at that step; 0 where there is no update."""
         index = int(self.steps.searchsorted(step))
         return float(self.shares[index]) if index < len(self.steps) and self.steps[index] == step else 0.0
 
     def moved(
-        self, step: int, place: int, weights: Floats, before: Marks, mask: Marks, gradients: Floats | None
+        self, step: int, layer_index: int, weights: Floats, before: Marks, mask: Marks, gradients: Floats | None
     ) -> Marks:
-        """The mask of the layer at that `place`. What this step's cut took from `before` is not revived yet."""
+        """A layer's mask after this step's update. What this step's cut took from `before` is not revived yet."""
         live = np.flatnonzero(mask)
         count = min(round(self.share_at(step) * len(live)), before.size - int(np.count_nonzero(before)))
         if count == 0:
             return mask
-        rng = np.random.default_rng([_RANDOM_STREAM, step, place, self._seed])
+        rng = np.random.default_rng([_RANDOM_STREAM, step, layer_index, self._seed])
         if gradients is None:
-            revived = _some_pruned(before.size, live if mask is before else np.flatnonzero(before), count, rng)
+            revived = _sample_pruned(before.size, live if mask is before else np.flatnonzero(before), count, rng)
         else:
-            revived = _largest(np.where(before, -1, np.abs(gradients)).ravel(), count, rng)
+            revived = _top_k(np.where(before, -1, np.abs(gradients)).ravel(), count, rng)
         moved = mask.copy()
-        moved.put(live[_largest(-np.abs(weights.take(live)), count, rng)], False)
+        moved.put(live[_top_k(-np.abs(weights.take(live)), count, rng)], False)
         moved.put(revived, True)
         return moved
 
@@ -93,22 +91,29 @@ class Regrowth:
         ]
 
     def described(self, before_step: float = math.inf) -> str:
+        """A line on the updates before that step."""
         done = int(self.steps.searchsorted(before_step))
         if not done:
             return f"Regrowth {WAYS[self.regrow.by]}: no updates"
-        first, last = (f"step {self.steps[it]:,} ({self.shares[it]:.1%})" for it in (0, done - 1))
+        first, last = (f"step {self.steps[index]:,} ({self.shares[index]:.1%})" for index in (0, done - 1))
         when = f"1 update, at {first}" if done == 1 else f"{done:,} updates, from {first} to {last}"
         return f"Regrowth {WAYS[self.regrow.by]}: {when}"
 
 
-def _some_pruned(size: int, live: Ints, count: int, rng: np.random.Generator) -> Ints:
-    """The nth pruned position is n plus the live ones before it, so no list of the many pruned ones is needed."""
+def _sample_pruned(size: int, live: Ints, count: int, rng: np.random.Generator) -> Ints:
+    """`count` random pruned positions.
+
+    The nth pruned position is n plus the live ones before it, so no list of the many pruned ones is needed.
+    """
     ranks = np.sort(rng.choice(size - len(live), count, replace=False, shuffle=False))
     return ranks + np.searchsorted(live - np.arange(len(live)), ranks, side="right")
 
 
-def _largest(scores: Floats, count: int, rng: np.random.Generator) -> Ints:
-    """Chance decides among equal ones: dead neurons give many zeros, and the first of them would get every weight."""
+def _top_k(scores: Floats, count: int, rng: np.random.Generator) -> Ints:
+    """The positions of the `count` largest scores.
+
+    Ties are broken at random: dead neurons give many zeros, and the first of them would get every weight.
+    """
     scores[np.isnan(scores)] = 0  # The loop will say that training has diverged.
     threshold = np.partition(scores, -count)[-count]
     above = np.flatnonzero(scores > threshold)

@@ -1,4 +1,4 @@
-"""When to cut, and to what sparsity."""
+"""Schedules, which say when to cut and to what sparsity."""
 
 import abc
 from collections.abc import Mapping
@@ -13,24 +13,24 @@ from workbench._graph.store import Doubles, Ints
 from workbench._memory import check_fits
 from workbench._values import FrozenMapping, Replaceable, overridden
 
-_LAST_STEP = 2**53  # beyond it, float64 cannot tell one step from the next
-_MOST_CUTS = 10**8
-_BYTES_A_CUT = 80
-_LONGEST_SUBCLASS = 10**6  # steps, each of which it is asked about
+_MAX_STEP = 2**53  # beyond it, float64 cannot tell one step from the next
+_MAX_CUTS = 10**8
+_BYTES_PER_CUT = 80
+_MAX_SUBCLASS_STEPS = 10**6  # a user's subclass is called for each step
 
 
 def _checked_step(name: str, value: object) -> int:
     step = whole_number(name, value)
-    if step > _LAST_STEP:
-        raise ValueError(f"{name} ({step}) must be at most {_LAST_STEP}")
+    if step > _MAX_STEP:
+        raise ValueError(f"{name} ({step}) must be at most {_MAX_STEP}")
     return step
 
 
 def _check_cut_count(count: int) -> None:
     advice = "cut less often: raise frequency, or lower rounds"
-    if count > _MOST_CUTS:
-        raise ValueError(f"the schedule makes {count:,} cuts, over the limit of {_MOST_CUTS:,}; {advice}")
-    check_fits(_BYTES_A_CUT * count, f"a schedule of {count:,} cuts", advice=advice)
+    if count > _MAX_CUTS:
+        raise ValueError(f"the schedule makes {count:,} cuts, over the limit of {_MAX_CUTS:,}; {advice}")
+    check_fits(_BYTES_PER_CUT * count, f"a schedule of {count:,} cuts", advice=advice)
 
 
 class Schedule(Replaceable, abc.ABC):
@@ -67,7 +67,7 @@ class Schedule(Replaceable, abc.ABC):
 
     @abc.abstractmethod
     def _sparsities(self, steps: Ints) -> Doubles:
-        """`sparsity_at_step` of many steps."""
+        """The sparsity at each of many steps."""
 
     @abc.abstractmethod
     def _cut_steps(self, last_step: int) -> Ints:
@@ -129,7 +129,7 @@ class _Ramp(_Window):
         return np.select([steps < self.start_step, steps == self.start_step], [0.0, initial], ramp)
 
     def _cut_steps(self, last_step: int) -> Ints:
-        stride = min(self.frequency, _LAST_STEP)
+        stride = min(self.frequency, _MAX_STEP)
         window = self.start_step, min(self.end_step, last_step + 1), stride
         _check_cut_count(len(range(*window)))
         steps = np.arange(*window, dtype=np.int64)
@@ -323,9 +323,9 @@ def spelt_out(schedule: Schedule) -> Schedule:
         return schedule
     name = type(schedule).__name__
     steps = range(schedule.start_step, schedule.end_step + 1)
-    if len(steps) > _LONGEST_SUBCLASS:
+    if len(steps) > _MAX_SUBCLASS_STEPS:
         raise ValueError(
-            f"schedule ({name}) spans {len(steps):,} steps, over the limit of {_LONGEST_SUBCLASS:,} for a subclass; "
+            f"schedule ({name}) spans {len(steps):,} steps, over the limit of {_MAX_SUBCLASS_STEPS:,} for a subclass; "
             "give its cuts to Piecewise"
         )
     try:
@@ -336,7 +336,7 @@ def spelt_out(schedule: Schedule) -> Schedule:
 
 
 def scaled(schedule: Schedule, final_sparsity: float) -> Schedule:
-    """Keep the schedule's steps, and its other sparsities in proportion to the final one."""
+    """The schedule with another final sparsity: the same steps, and its other sparsities in proportion."""
 
     def in_proportion(sparsity: float) -> float:
         if sparsity == schedule.final_sparsity:

@@ -1,4 +1,4 @@
-"""Whole blocks of a layer's (out, all the rest) matrix."""
+"""The block pattern, which prunes whole blocks of a layer's weights as a matrix of (outputs, the rest)."""
 
 import math
 from collections.abc import Sequence
@@ -12,7 +12,7 @@ from workbench._graph.store import Doubles, Ints, Marks
 from workbench._pruning.allocation import Allocation
 from workbench._pruning.live import Positions
 from workbench._pruning.pruning import Block
-from workbench._pruning.selection import Forecast, Live, Selection, Selector
+from workbench._pruning.selection import Forecast, LiveWeights, Selection, Selector
 
 
 class _Blocks:
@@ -24,11 +24,11 @@ class _Blocks:
         self.layer = np.repeat(np.arange(len(sizes)), [len(layer) for layer in sizes])
         self.alive = self.sizes > 0
         self.room = room
-        self.held: set[int] = set()
+        self.floored: set[int] = set()
 
-    def _queue(self, among: Marks, count: int | None) -> Positions:
+    def _queue(self, candidates: Marks, count: int | None) -> Positions:
         """The weakest `count` blocks or more, weakest first; of equal scores the last first."""
-        blocks = np.flatnonzero(among)[::-1]
+        blocks = np.flatnonzero(candidates)[::-1]
         scores = self.scores[blocks]
         if count is not None and count < len(blocks):
             blocks = blocks[scores <= np.partition(scores, count)[count]]
@@ -36,31 +36,32 @@ class _Blocks:
 
     def remove(self, budget: int, final: bool, layer: int | None = None) -> int:
         """Remove up to `budget` weights, from one layer or from all. Returns how many went."""
-        left = budget
-        among = self.alive.copy() if layer is None else self.alive & (self.layer == layer)
-        while left > 0 and len(queue := self._queue(among, left)):
+        remaining = budget
+        candidates = self.alive.copy() if layer is None else self.alive & (self.layer == layer)
+        while remaining > 0 and len(queue := self._queue(candidates, remaining)):
             sizes = self.sizes[queue]
             layers = self.layer[queue]
             over_floor = np.zeros(len(queue), bool)
             for index in np.flatnonzero(np.bincount(layers, sizes, len(self.room)) > self.room):
-                own = layers == index
-                over_floor[own] = np.cumsum(sizes[own]) > self.room[index]
-            over_budget = np.cumsum(sizes) > left
+                in_layer = layers == index
+                over_floor[in_layer] = np.cumsum(sizes[in_layer]) > self.room[index]
+            over_budget = np.cumsum(sizes) > remaining
             stop = int(np.append(over_floor | over_budget, True).argmax())
-            self.alive[queue[:stop]] = among[queue[:stop]] = False
+            self.alive[queue[:stop]] = False
+            candidates[queue[:stop]] = False
             self.room -= np.bincount(layers[:stop], sizes[:stop], len(self.room)).astype(np.int64)
-            left -= int(sizes[:stop].sum())
+            remaining -= int(sizes[:stop].sum())
             if stop == len(queue):
                 continue
             if over_floor[stop]:
                 if not over_budget[stop]:
-                    self.held.add(int(layers[stop]))
-                among &= (self.layer != layers[stop]) | (self.sizes <= self.room[layers[stop]])
+                    self.floored.add(int(layers[stop]))
+                candidates &= (self.layer != layers[stop]) | (self.sizes <= self.room[layers[stop]])
             elif final:
-                among &= self.sizes <= left
+                candidates &= self.sizes <= remaining
             else:
                 break
-        return budget - left
+        return budget - remaining
 
 
 class BlockSelector(Selector):
@@ -81,7 +82,7 @@ class BlockSelector(Selector):
             rows[: len(part)] += part
         return np.add.reduceat(rows, np.arange(0, matrix.shape[1], width), axis=1).ravel()
 
-    def _score_sums(self, layer: Live) -> Doubles:
+    def _score_sums(self, layer: LiveWeights) -> Doubles:
         scores = np.zeros(layer.mask.shape)
         scores.reshape(-1)[layer.positions] = layer.scores
         return self._block_sums(scores, np.float64)
@@ -101,14 +102,14 @@ class BlockSelector(Selector):
 
     @cached_property
     def _grains(self) -> Ints:
-        """Each layer's count moves in multiples of its grain."""
+        """Each layer's grain: its count of live weights changes in multiples of that."""
         return np.array([math.gcd(*sizes) or 1 for sizes in self._start_sizes], np.int64)
 
     @cached_property
-    def _least(self) -> Ints:
+    def _minimums(self) -> Ints:
         return _rounded_up(self.floors, self._grains)
 
-    def select(self, layers: list[Live], sparsity: float, final: bool) -> Selection:
+    def select(self, layers: list[LiveWeights], sparsity: float, final: bool) -> Selection:
         alive = np.array([len(layer.scores) for layer in layers])
         sizes = [self._block_sums(layer.mask, np.int64) for layer in layers]
         blocks = _Blocks(sizes, [self._score_sums(layer) for layer in layers], np.maximum(alive - self.floors, 0))
@@ -116,7 +117,7 @@ class BlockSelector(Selector):
         if self.allocation.is_global:
             blocks.remove(surplus, final)
         else:
-            for index, quota in enumerate(self.allocation.quotas(np.array([sparsity]), self._least)[0]):
+            for index, quota in enumerate(self.allocation.quotas(np.array([sparsity]), self._minimums)[0]):
                 surplus -= blocks.remove(min(surplus, int(alive[index] - quota)), final, index)
             if final and not self.allocation.is_uniform:
                 blocks.remove(surplus, final)  # what rounding to whole blocks left over
@@ -125,20 +126,20 @@ class BlockSelector(Selector):
             survivors = blocks.alive[blocks.layer == index]
             if np.count_nonzero(survivors) < np.count_nonzero(sizes[index]):
                 masks[index] = self._masked(layer.mask, survivors)
-                if np.count_nonzero(masks[index]) <= self._least[index] or survivors.sum() == 1:
-                    blocks.held.add(index)
-        return Selection(masks, blocks.held)
+                if np.count_nonzero(masks[index]) <= self._minimums[index] or survivors.sum() == 1:
+                    blocks.floored.add(index)
+        return Selection(masks, blocks.floored)
 
     def forecast(self, sparsities: Doubles, final: Marks) -> Forecast:
         allocation = self.allocation
         every_size = {size for sizes in self._start_sizes for size in sizes}
-        alive = np.maximum(_rounded_up(allocation.wanted(sparsities), math.gcd(*every_size) or 1), self._least.sum())
+        alive = np.maximum(_rounded_up(allocation.wanted(sparsities), math.gcd(*every_size) or 1), self._minimums.sum())
         if not allocation.is_global:
-            by_layer = _rounded_up(allocation.quotas(sparsities, self._least), self._grains).sum(axis=1)
+            by_layer = _rounded_up(allocation.quotas(sparsities, self._minimums), self._grains).sum(axis=1)
             alive = by_layer if allocation.is_uniform else np.where(final, alive, by_layer)
         mixed = any(len(sizes) > 1 for sizes in self._start_sizes) if allocation.is_uniform else len(every_size) > 1
-        doubt = "the blocks differ in size, and the scores decide which go" if mixed else None
-        return Forecast(alive, self._ending_at(self._least, sparsities[-1]), doubt)
+        uncertainty = "the blocks differ in size, and the scores decide which go" if mixed else None
+        return Forecast(alive, self._ending_at(self._minimums, sparsities[-1]), uncertainty)
 
 
 def _rounded_up(counts: Ints, grain: Ints | int) -> Ints:

@@ -1,4 +1,4 @@
-"""Whole neurons and filters, with the weights that read them."""
+"""The channel pattern, which prunes whole neurons and filters, with the weights that read them."""
 
 import math
 from collections.abc import Collection, Sequence
@@ -13,13 +13,13 @@ from workbench._graph.node import Node, Units
 from workbench._graph.store import Buffer, Doubles, Ints, Marks
 from workbench._pruning.allocation import Allocation
 from workbench._pruning.preview import bottlenecks
-from workbench._pruning.selection import Forecast, Live, Selection, Selector
+from workbench._pruning.selection import Forecast, LiveWeights, Selection, Selector
 
 CHANNEL_RULE = 2
 """Numbers the ways in which releases have chosen channels. A file that does not say was pruned by the first."""
 
 
-class _Tally:
+class _UnitCounts:
     """One layer's live weights, counted by the unit that they make (rows) and the unit that they read (columns)."""
 
     def __init__(self, mask: Marks, rows: Units, columns: Units | None) -> None:
@@ -31,9 +31,9 @@ class _Tally:
     def cost(self, units: Sequence[int]) -> int:
         rows = [self.rows[unit] for unit in units if unit in self.rows]
         columns = [self.columns[unit] for unit in units if unit in self.columns]
-        made = sum(self.counts[row].sum() for row in rows)
-        read = sum(self.counts[:, it].sum() for it in columns)
-        return int(made + read - sum(self.counts[row, column] for row in rows for column in columns))
+        produced = sum(self.counts[row].sum() for row in rows)
+        read = sum(self.counts[:, column].sum() for column in columns)
+        return int(produced + read - sum(self.counts[row, column] for row in rows for column in columns))
 
     def remove(self, unit: int) -> None:
         if unit in self.rows:
@@ -41,10 +41,10 @@ class _Tally:
         if unit in self.columns:
             self.counts[:, self.columns[unit]] = 0
 
-    def is_full(self) -> bool:
+    def is_uniform(self) -> bool:
         """Whether only whole units have been pruned, so that the rest are all alike."""
-        living = self.counts[self.counts.any(axis=1)][:, self.counts.any(axis=0)]
-        return bool((living == living[:1, :1]).all())
+        alive_units = self.counts[self.counts.any(axis=1)][:, self.counts.any(axis=0)]
+        return bool((alive_units == alive_units[:1, :1]).all())
 
 
 def _merged(counts: Ints, units: Units) -> tuple[Ints, dict[int, int]]:
@@ -57,61 +57,61 @@ def _merged(counts: Ints, units: Units) -> tuple[Ints, dict[int, int]]:
 
 @dataclass(frozen=True)
 class _Family:
-    """Removable units that the same layers make alike, with those layers and all that the units touch."""
+    """Removable units that the same layers (`producers`) produce alike, and all the `layers` that they touch."""
 
     units: Units
-    channels_a_unit: int
-    makers: list[int]
+    channels_per_unit: int
+    producers: list[int]
     layers: list[int]
 
 
 class _Removal:
-    """Takes a bundle at a time: the weakest units of the family whose turn it is. Scores have no say in the turns."""
+    """Removes units a bundle at a time: the weakest of the family with the highest priority, which ignores scores."""
 
     def __init__(self, selector: "ChannelSelector", masks: Sequence[Marks], scores: Doubles | None) -> None:
         self._selector = selector
-        self.tallies = [_Tally(mask, *units) for mask, units in zip(masks, selector.layer_units, strict=True)]
-        self.alive = [int(tally.counts.sum()) for tally in self.tallies]
-        self.held: set[int] = set()
+        self.unit_counts = [_UnitCounts(mask, *units) for mask, units in zip(masks, selector.layer_units, strict=True)]
+        self.alive = [int(table.counts.sum()) for table in self.unit_counts]
+        self.floored: set[int] = set()
         weights = np.zeros(len(selector.channels.fixed))
-        for tally in self.tallies:
-            weights[list(tally.rows)] += tally.counts.sum(axis=1)
-            if -1 not in tally.columns:
-                weights[list(tally.columns)] += tally.counts.sum(axis=0)
-        self.living_at_start = weights > 0
-        self.gone = np.zeros(len(weights), bool)
-        living = [family.units[self.living_at_start[family.units]] for family in selector.families]
-        self._costs_at_start = [weights[units] for units in living]
+        for table in self.unit_counts:
+            weights[list(table.rows)] += table.counts.sum(axis=1)
+            if -1 not in table.columns:
+                weights[list(table.columns)] += table.counts.sum(axis=0)
+        self.alive_at_start = weights > 0
+        self.removed_units = np.zeros(len(weights), bool)
+        alive_units = [family.units[self.alive_at_start[family.units]] for family in selector.families]
+        self._costs_at_start = [weights[units] for units in alive_units]
         if scores is not None:
-            living = [units[np.argsort(-scores[units], kind="stable")] for units in living]
-        self._queues: list[list[int]] = [units.tolist() for units in living]  # the weakest last
-        self._survivors = [len(units) for units in living]
+            alive_units = [units[np.argsort(-scores[units], kind="stable")] for units in alive_units]
+        self._queues: list[list[int]] = [units.tolist() for units in alive_units]  # the weakest last
+        self._survivors = [len(units) for units in alive_units]
 
-    def is_even(self) -> bool:
+    def has_equal_costs(self) -> bool:
         """Whether, before any removal, it makes no difference to the counts which unit of a family goes."""
-        return all(tally.is_full() for tally in self.tallies) and all(
+        return all(table.is_uniform() for table in self.unit_counts) and all(
             (costs == costs[:1]).all() for costs in self._costs_at_start
         )
 
-    def _urgency(self, index: int) -> tuple[bool, float, int]:
+    def _priority(self, index: int) -> tuple[bool, float, int]:
         allocation = self._selector.allocation
         family = self._selector.families[index]
-        width = self._survivors[index] * family.channels_a_unit
+        width = self._survivors[index] * family.channels_per_unit
         is_ragged = width % self._selector.multiple_of > 0
-        # Of families that are level the earlier gives first, since that thins the later one as well.
+        # Of families that tie, the earlier shrinks first, since that thins the later one as well.
         if allocation.is_global:
             # A channel is worth 1 / width**3 and saves weights / width, so a narrow or a cheap layer is left alone.
             return is_ragged, sum(self.alive[layer] for layer in family.layers) * width**2, -index
-        alive = sum(self.alive[layer] for layer in family.makers)
-        return is_ragged, alive / sum(allocation.shares[layer] for layer in family.makers), -index
+        alive = sum(self.alive[layer] for layer in family.producers)
+        return is_ragged, alive / sum(allocation.shares[layer] for layer in family.producers), -index
 
     def _bundle_size(self, index: int) -> int:
         """The fewest units that leave the family's width a multiple."""
         multiple = self._selector.multiple_of
-        grain = multiple // math.gcd(multiple, self._selector.families[index].channels_a_unit)
+        grain = multiple // math.gcd(multiple, self._selector.families[index].channels_per_unit)
         return self._survivors[index] % grain or grain
 
-    def _can_give(self, index: int) -> bool:
+    def _can_shrink(self, index: int) -> bool:
         size = self._bundle_size(index)
         return size <= len(self._queues[index]) and (size < self._survivors[index] or self._selector.multiple_of == 1)
 
@@ -119,41 +119,44 @@ class _Removal:
         """Remove bundles until the next would pass `budget` weights, and return what each cost."""
         floors = self._selector.floors
         spent = []
-        waiting = set(filter(self._can_give, range(len(self._queues))))
-        while budget > 0 and waiting:
-            index = max(waiting, key=self._urgency)
+        candidates = set(filter(self._can_shrink, range(len(self._queues))))
+        while budget > 0 and candidates:
+            index = max(candidates, key=self._priority)
             family = self._selector.families[index]
             queue = self._queues[index]
             units = queue[-self._bundle_size(index) :]
-            costs = {layer: self.tallies[layer].cost(units) for layer in family.layers}
+            costs = {layer: self.unit_counts[layer].cost(units) for layer in family.layers}
             total = sum(costs.values())
             at_floor = [layer for layer, cost in costs.items() if cost and self.alive[layer] - cost < floors[layer]]
             if total > budget and not at_floor:
                 break
             del queue[-len(units) :]
-            self.held.update(at_floor)
+            self.floored.update(at_floor)
             if not at_floor:
                 self._remove(index, units, costs)
                 budget -= total
                 spent.append(total)
-            if not self._can_give(index):
-                waiting.remove(index)
+            if not self._can_shrink(index):
+                candidates.remove(index)
         return spent
 
     def _remove(self, index: int, units: list[int], costs: dict[int, int]) -> None:
         for layer, cost in costs.items():
             for unit in units:
-                self.tallies[layer].remove(unit)
+                self.unit_counts[layer].remove(unit)
             self.alive[layer] -= cost
-        self.gone[units] = True
+        self.removed_units[units] = True
         self._survivors[index] -= len(units)
         if self._survivors[index] == 1:
-            makers = self._selector.families[index].makers
-            self.held.update(layer for layer in makers if self.tallies[layer].counts.any(axis=1).sum() <= 1)
+            producers = self._selector.families[index].producers
+            self.floored.update(layer for layer in producers if self.unit_counts[layer].counts.any(axis=1).sum() <= 1)
 
 
 class ChannelSelector(Selector):
-    """Even a final cut stops at the first unit that does not fit: cheaper ones would empty a small layer for little."""
+    """Selects whole units.
+
+    Even a final cut stops at the first unit that does not fit: cheaper ones would empty a small layer for little.
+    """
 
     def __init__(
         self,
@@ -189,23 +192,25 @@ class ChannelSelector(Selector):
 
     @cached_property
     def families(self) -> list[_Family]:
-        """In the order in which the network makes them."""
+        """The families of removable units, in the order in which the network produces them."""
         count = len(self._removable)
-        made = np.array([np.bincount(rows, minlength=count) for rows, _ in self.layer_units])
+        produced = np.array([np.bincount(rows, minlength=count) for rows, _ in self.layer_units])
         read = np.array([np.bincount(self.channels.inputs(node), minlength=count) for node in self._nodes])
-        by_makers: dict[bytes, list[int]] = {}
-        for unit in np.flatnonzero(self._removable & made.any(axis=0)).tolist():
-            by_makers.setdefault(made[:, unit].tobytes(), []).append(unit)
+        by_producers: dict[bytes, list[int]] = {}
+        for unit in np.flatnonzero(self._removable & produced.any(axis=0)).tolist():
+            by_producers.setdefault(produced[:, unit].tobytes(), []).append(unit)
         families = []
-        for units in by_makers.values():
-            makers, layers = (np.flatnonzero(it[:, units].any(axis=1)).tolist() for it in (made, made + read))
-            channels = np.concatenate([made[:, units[0]], read[:, units[0]]])
-            families.append(_Family(np.array(units), math.gcd(*channels.tolist()), makers, layers))
+        for units in by_producers.values():
+            producers = np.flatnonzero(produced[:, units].any(axis=1)).tolist()
+            layers = np.flatnonzero((produced + read)[:, units].any(axis=1)).tolist()
+            channels = np.concatenate([produced[:, units[0]], read[:, units[0]]])
+            families.append(_Family(np.array(units), math.gcd(*channels.tolist()), producers, layers))
         return families
 
-    def _unit_scores(self, layers: list[Live]) -> Doubles:
+    def _unit_scores(self, layers: list[LiveWeights]) -> Doubles:
         """The mean score of the live weights that make each unit. One without any goes first."""
-        sums, counts = np.zeros((2, len(self._removable)))
+        sums = np.zeros(len(self._removable))
+        counts = np.zeros(len(self._removable))
         for layer, (rows, _) in zip(layers, self.layer_units, strict=True):
             starts = np.searchsorted(layer.positions, np.arange(len(rows) + 1) * layer.mask[0].size)
             lengths = np.diff(starts)
@@ -214,28 +219,30 @@ class ChannelSelector(Selector):
                 np.add.at(counts, rows, lengths)
         return np.where(counts > 0, sums / np.maximum(counts, 1), -np.inf)
 
-    def select(self, layers: list[Live], sparsity: float, final: bool) -> Selection:
+    def select(self, layers: list[LiveWeights], sparsity: float, final: bool) -> Selection:
         removal = _Removal(self, [layer.mask for layer in layers], self._unit_scores(layers))
         removal.take(self._surplus(layers, sparsity))
-        gone = removal.gone
+        removed_units = removal.removed_units
         masks = {}
         for index, (layer, (rows, columns)) in enumerate(zip(layers, self.layer_units, strict=True)):
             if removal.alive[index] < len(layer.scores):
-                masks[index] = layer.mask.copy() if columns is None else layer.mask & ~gone[columns]
-                masks[index][gone[rows]] = False
-        cleared = {(name, key): gone[self.channels.outputs[name]] for name, key in self._cleared_with_unit}
-        return Selection(masks, removal.held, {key: entries for key, entries in cleared.items() if entries.any()})
+                masks[index] = layer.mask.copy() if columns is None else layer.mask & ~removed_units[columns]
+                masks[index][removed_units[rows]] = False
+        cleared = {(name, key): removed_units[self.channels.outputs[name]] for name, key in self._cleared_with_unit}
+        return Selection(masks, removal.floored, {key: entries for key, entries in cleared.items() if entries.any()})
 
     def forecast(self, sparsities: Doubles, final: Marks) -> Forecast:
-        """Units of one family are alike, and earlier cuts only pause the sequence, so one pass gives every count."""
+        """The outcome of the cuts, in one pass: a family's units are alike, and earlier cuts only pause the order."""
         start = int(self.allocation.start.sum())
         surpluses = start - self.allocation.wanted(sparsities)
         removal = _Removal(self, self._start_masks, None)
-        known = removal.is_even()
+        is_exact = removal.has_equal_costs()
         removed = np.cumsum([0, *removal.take(int(surpluses[-1]))])
         alive = start - removed[np.searchsorted(removed, surpluses, side="right") - 1]
-        narrow = bottlenecks(self._graph, self.channels, removal.gone, removal.living_at_start & ~removal.gone)
-        if known:
-            held = {layer for layer in removal.held if removal.alive[layer] < self.allocation.start[layer]}
-            return Forecast(alive, held, bottlenecks=narrow)
-        return Forecast(alive, set(), "the channels differ in size, and the scores decide which go", narrow)
+        narrow_layers = bottlenecks(
+            self._graph, self.channels, removal.removed_units, removal.alive_at_start & ~removal.removed_units
+        )
+        if is_exact:
+            floored = {layer for layer in removal.floored if removal.alive[layer] < self.allocation.start[layer]}
+            return Forecast(alive, floored, bottlenecks=narrow_layers)
+        return Forecast(alive, set(), "the channels differ in size, and the scores decide which go", narrow_layers)

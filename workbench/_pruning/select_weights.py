@@ -1,4 +1,4 @@
-"""Single weights: the unstructured and N:M patterns."""
+"""The unstructured and N:M patterns, which prune single weights."""
 
 import math
 from collections.abc import Sequence
@@ -10,24 +10,28 @@ from workbench._forking import cached_property
 from workbench._graph.store import Doubles, Ints, Marks
 from workbench._pruning.allocation import Allocation
 from workbench._pruning.criteria import Scores
-from workbench._pruning.live import PIECE, Positions, without
+from workbench._pruning.live import PIECE, Positions, with_pruned
 from workbench._pruning.pruning import NM
-from workbench._pruning.selection import Forecast, Live, Selection, Selector
+from workbench._pruning.selection import Forecast, LiveWeights, Selection, Selector
 
 _SAMPLE_STRIDE = 61  # a prime, so that it meets every column of a layer
 
 
 def _nth_lowest(scores: Sequence[Scores], count: int) -> "np.floating[Any]":
-    """Of many scores only those are copied and ranked that a sample puts near it."""
+    """The `count`th lowest score. Of many scores, only those that a sample puts near it are copied and ranked."""
     total = sum(map(len, scores))
     if total > PIECE:
-        sample = np.sort(np.concatenate([own[::_SAMPLE_STRIDE] for own in scores]))
+        sample = np.sort(np.concatenate([layer_scores[::_SAMPLE_STRIDE] for layer_scores in scores]))
         place = count * len(sample) // total
         margin = 3 * math.isqrt(len(sample))
         low, high = sample.take([place - margin, place + margin], mode="clip")
         low = low if place > margin else -np.inf
         high = high if place + margin < len(sample) else np.inf
-        pieces = [own[first : first + PIECE] for own in scores for first in range(0, len(own), PIECE)]
+        pieces = [
+            layer_scores[first : first + PIECE]
+            for layer_scores in scores
+            for first in range(0, len(layer_scores), PIECE)
+        ]
         below = sum(int(np.count_nonzero(piece < low)) for piece in pieces)
         near = [piece.compress((piece >= low) & (piece <= high)) for piece in pieces]
         if below < count <= below + sum(map(len, near)):
@@ -40,28 +44,28 @@ def _nth_lowest(scores: Sequence[Scores], count: int) -> "np.floating[Any]":
 
 
 def weakest(scores: Sequence[Scores], count: int) -> list[Marks]:
-    """Marks the `count` lowest scores of all the lists. Of equal scores the last go first."""
+    """Masks of the `count` lowest scores of all the lists. Of equal scores the last go first."""
     if count <= 0 or count >= sum(map(len, scores)):
-        return [np.full(len(own), count > 0) for own in scores]
+        return [np.full(len(layer_scores), count > 0) for layer_scores in scores]
     threshold = _nth_lowest(scores, count)
-    chosen = [own <= threshold for own in scores]
-    spared = sum(map(np.count_nonzero, chosen)) - count
-    for own, marks in zip(scores, chosen, strict=True):
-        if spared:
-            ties = np.flatnonzero(own == threshold)[:spared]
-            marks[ties] = False
-            spared -= len(ties)
+    chosen = [layer_scores <= threshold for layer_scores in scores]
+    excess = sum(map(np.count_nonzero, chosen)) - count
+    for layer_scores, mask in zip(scores, chosen, strict=True):
+        if excess:
+            ties = np.flatnonzero(layer_scores == threshold)[:excess]
+            mask[ties] = False
+            excess -= len(ties)
     return chosen
 
 
 def weakest_overall(scores: Sequence[Scores], count: int, limits: Sequence[int]) -> list[Marks]:
-    """Marks the `count` lowest scores of all layers, but no more in a layer than its limit."""
+    """Masks of the `count` lowest scores of all layers, with no more in a layer than its limit."""
     chosen: dict[int, Marks] = {}
     while contenders := [layer for layer in range(len(scores)) if layer not in chosen]:
-        marks = dict(zip(contenders, weakest([scores[layer] for layer in contenders], count), strict=True))
-        over = [layer for layer in contenders if np.count_nonzero(marks[layer]) > limits[layer]]
+        mask = dict(zip(contenders, weakest([scores[layer] for layer in contenders], count), strict=True))
+        over = [layer for layer in contenders if np.count_nonzero(mask[layer]) > limits[layer]]
         if not over:
-            chosen |= marks
+            chosen |= mask
         for layer in over:
             (chosen[layer],) = weakest([scores[layer]], limits[layer])
             count -= limits[layer]
@@ -70,36 +74,39 @@ def weakest_overall(scores: Sequence[Scores], count: int, limits: Sequence[int])
 
 class WeightSelector(Selector):
     @cached_property
-    def least(self) -> Ints:
+    def minimums(self) -> Ints:
         """The fewest weights that each layer can be left with."""
         return self.floors
 
-    def _candidates(self, layer: Live) -> tuple[Marks, Scores]:
+    def _candidates(self, layer: LiveWeights) -> tuple[Marks, Scores]:
         return layer.mask, layer.scores
 
-    def select(self, layers: list[Live], sparsity: float, final: bool) -> Selection:
+    def select(self, layers: list[LiveWeights], sparsity: float, final: bool) -> Selection:
         candidates, scores = zip(*map(self._candidates, layers), strict=True)
         alive = np.array([len(layer.scores) for layer in layers])
         if self.allocation.is_global:
-            limits = np.maximum(alive - self.least, 0).tolist()
+            limits = np.maximum(alive - self.minimums, 0).tolist()
             chosen = weakest_overall(scores, self._surplus(layers, sparsity), limits)
         else:
-            counts = alive - self.allocation.quotas(np.array([sparsity]), self.least)[0]
-            chosen = [weakest([own], count)[0] for own, count in zip(scores, counts.tolist(), strict=True)]
+            counts = alive - self.allocation.quotas(np.array([sparsity]), self.minimums)[0]
+            chosen = [
+                weakest([layer_scores], count)[0] for layer_scores, count in zip(scores, counts.tolist(), strict=True)
+            ]
         masks = {}
         for index, layer in enumerate(layers):
-            if (marks := chosen.pop(0)).any():  # Frees as much as the new mask takes.
-                masks[index] = without(layer.mask, candidates[index], marks)
+            to_prune = chosen.pop(0)  # Popping frees as much memory as the new mask takes.
+            if to_prune.any():
+                masks[index] = with_pruned(layer.mask, candidates[index], to_prune)
         return Selection(masks)
 
     def forecast(self, sparsities: Doubles, final: Marks) -> Forecast:
-        alive = np.maximum(self.allocation.wanted(sparsities), self.least.sum())
-        at_least = self._ending_at(self.least, sparsities[-1])
-        return Forecast(alive, {layer for layer in at_least if self.least[layer] == self.floors[layer]})
+        alive = np.maximum(self.allocation.wanted(sparsities), self.minimums.sum())
+        at_minimum = self._ending_at(self.minimums, sparsities[-1])
+        return Forecast(alive, {layer for layer in at_minimum if self.minimums[layer] == self.floors[layer]})
 
 
 class NMSelector(WeightSelector):
-    """Each group's best `keep` weights are safe; the others go one by one, as unstructured weights do."""
+    """Selects single weights as the unstructured pattern does, but never the best `keep` of a group."""
 
     def __init__(self, allocation: Allocation, floors: Ints, pattern: NM, masks: Sequence[Marks]) -> None:
         super().__init__(allocation, floors)
@@ -117,10 +124,10 @@ class NMSelector(WeightSelector):
         return np.array(counts, np.int64)
 
     @cached_property
-    def least(self) -> Ints:
+    def minimums(self) -> Ints:
         return np.maximum(self.floors, self.at_pattern)
 
-    def _candidates(self, layer: Live) -> tuple[Marks, Scores]:
+    def _candidates(self, layer: LiveWeights) -> tuple[Marks, Scores]:
         rows = len(layer.mask)
         columns = layer.mask[0].size
         size = min(self._pattern.of, columns)
@@ -131,11 +138,11 @@ class NMSelector(WeightSelector):
         scores = np.full(rows * padded, -np.inf, layer.scores.dtype)
         scores[slots] = layer.scores
         outranked = _ranks(scores.reshape(-1, size)).take(slots) >= self._pattern.keep
-        return without(layer.mask, layer.mask, ~outranked), layer.scores[outranked]
+        return with_pruned(layer.mask, layer.mask, ~outranked), layer.scores[outranked]
 
 
 def _ranks(groups: Scores) -> Positions:
-    """How many of its group outrank each score; of equal scores the first ranks highest."""
+    """Each score's rank in its group, from 0 for the highest. Of equal scores the first ranks highest."""
     size = groups.shape[1]
     if size > 16:
         return np.argsort(np.argsort(-groups, axis=1, kind="stable"), axis=1)

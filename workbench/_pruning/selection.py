@@ -1,4 +1,4 @@
-"""What every pattern has in common: it is given scores, and picks the weights that go."""
+"""What every pattern has in common: a selector is given scores, and picks the weights to prune."""
 
 import abc
 from dataclasses import dataclass, field
@@ -14,7 +14,7 @@ from workbench._pruning.preview import Bottleneck
 
 
 @dataclass(frozen=True)
-class Live:
+class LiveWeights:
     """One layer's live weights at a cut, and their scores in the same order."""
 
     mask: Marks
@@ -27,28 +27,30 @@ class Live:
 
 @dataclass(frozen=True)
 class Selection:
-    """Layers are known by their place among those being pruned."""
+    """The result of one cut. Layers are numbered by their place among those being pruned."""
 
     masks: dict[int, Marks]
     """The new masks of the layers that changed."""
-    held: set[int] = field(default_factory=set)
+    floored: set[int] = field(default_factory=set)
     """Layers that would have lost more but for their floor."""
     cleared: dict[tuple[str, Buffer], Marks] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
 class Forecast:
+    """What a run's cuts will leave, as far as that is known without scores."""
+
     alive: Ints
-    """The weights alive in all after each cut."""
-    held: set[int]
+    """The total number of live weights after each cut."""
+    floored: set[int]
     """Layers known to end at their floor."""
-    doubt: str | None = None
+    uncertainty: str | None = None
     """Why `alive` is an estimate, if it is one."""
     bottlenecks: tuple[Bottleneck, ...] = ()
 
 
 class Selector(abc.ABC):
-    """One pattern. A cut is `final` if it goes to the schedule's final sparsity.
+    """Picks the weights to prune under one pattern. A cut is `final` if it goes to the schedule's final sparsity.
 
     Groups go weakest first. An earlier cut stops at the first group too large for what is left of its count: if it
     went on to smaller ones, frequent small cuts would only ever take small groups, whatever their scores. A final
@@ -60,22 +62,22 @@ class Selector(abc.ABC):
         self.floors = floors
 
     @abc.abstractmethod
-    def select(self, layers: list[Live], sparsity: float, final: bool) -> Selection: ...
+    def select(self, layers: list[LiveWeights], sparsity: float, final: bool) -> Selection: ...
 
     @abc.abstractmethod
     def forecast(self, sparsities: Doubles, final: Marks) -> Forecast:
         """The outcome of a run's cuts, of which there is at least one, without any scores."""
 
-    def _surplus(self, layers: list[Live], sparsity: float) -> int:
-        """How many weights may go in all."""
+    def _surplus(self, layers: list[LiveWeights], sparsity: float) -> int:
+        """The total number of weights that the cut may prune."""
         wanted = int(self.allocation.wanted(np.array([sparsity]))[0])
         return max(0, sum(len(layer.scores) for layer in layers) - wanted)
 
-    def _ending_at(self, least: Ints, sparsity: float) -> set[int]:
-        """The layers that are sure to be cut down to `least`."""
+    def _ending_at(self, minimums: Ints, sparsity: float) -> set[int]:
+        """The layers that are sure to be cut down to `minimums`."""
         last = np.array([sparsity])
         if self.allocation.is_global:
-            at_least = np.full(len(least), self.allocation.wanted(last)[0] <= least.sum())
+            at_minimum = np.full(len(minimums), self.allocation.wanted(last)[0] <= minimums.sum())
         else:
-            at_least = self.allocation.quotas(last, least)[0] <= least
-        return set(np.flatnonzero(at_least & (least < self.allocation.start)).tolist())
+            at_minimum = self.allocation.quotas(last, minimums)[0] <= minimums
+        return set(np.flatnonzero(at_minimum & (minimums < self.allocation.start)).tolist())

@@ -13,7 +13,7 @@ NAME = "obs"
 
 
 class Surgeon:
-    """A weight's score is the error that its layer gains if it goes and the rest are refitted.
+    """Scores a weight by the error that its layer gains if the weight is pruned and the rest are refitted.
 
     Errors count as a share of the variance of the layer's outputs, so that layers can be compared.
     """

@@ -18,7 +18,7 @@ from workbench._notices import warn
 
 _TOTALS = re.compile(r"(grand |sub)?totals?:?|sum(me)?:?|gesamt:?", re.I)
 _AVERAGES = re.compile(r"(average|mean):?", re.I)
-_ROUNDING = 0.005  # of a sum, whose terms were rounded for display
+_SUM_TOLERANCE = 0.005  # of a sum, whose terms were rounded for display
 
 
 # No file holds this, so while the decimal mark is unknown pandas parses whole numbers and leaves the rest as text.
@@ -34,8 +34,8 @@ def read_columns(rows: Rows, drop: Sequence[str | int], decimal: str | None) -> 
         for position, name in enumerate(names)
     }
     numeric = {name: cells for name, cells in samples.items() if mostly_numbers(cells)}
-    telling = {name: cells for name, cells in numeric.items() if name not in dropped}
-    decimal = decimal or infer_decimal(telling, point_is_usual)[0]
+    kept_numeric = {name: cells for name, cells in numeric.items() if name not in dropped}
+    decimal = decimal or infer_decimal(kept_numeric, point_is_usual)[0]
     frame = _checked_frame(rows, numeric, decimal)
     locate = rows.locator(len(frame))
     frame = _without_blank_rows(frame)
@@ -48,7 +48,7 @@ def read_columns(rows: Rows, drop: Sequence[str | int], decimal: str | None) -> 
 
 
 def _checked_frame(rows: Rows, numeric: Collection[str], decimal: str | None) -> pd.DataFrame:
-    """Every row, blank ones too. A column is numbers if pandas can parse all of it, else text."""
+    """A DataFrame of every row, blank ones too. A column is numbers if pandas can parse all of it, else text."""
     names = rows.layout.names
     as_numbers = {position for position, name in enumerate(names) if name in numeric}
     width = max(len(names), len(next(rows.records()).cells), *(len(row.cells) for row in rows.layout.rows))
@@ -92,7 +92,7 @@ def _parse(rows: Rows, width: int, as_numbers: set[int], decimal: str | None) ->
 
 
 def _without_blank_rows(frame: pd.DataFrame) -> pd.DataFrame:
-    """Like `dropna(how="all")`, but white space is blank too, and few cells of a full table are looked at."""
+    """The frame without the rows that are empty or white space. It looks at few cells of a full table."""
     blank = frame.index
     for _, column in sorted(frame.items(), key=lambda item: item[1].dtype == object):
         cells = column if len(blank) == len(frame) else column[blank]
@@ -102,8 +102,8 @@ def _without_blank_rows(frame: pd.DataFrame) -> pd.DataFrame:
     return frame.drop(blank)
 
 
-def _without_totals(table: Table, unread: Collection[str | None]) -> Table:
-    """Drop the last rows that are called totals or averages, and are. Numbers in columns `unread` do not count."""
+def _without_totals(table: Table, ignored: Collection[str | None]) -> Table:
+    """Drop the last rows that are called totals or averages, and are. Numbers in columns `ignored` do not count."""
     last = len(table) - 1
     for name, column in table.columns.items():
         cell = column.iloc[-1] if last > 0 else None
@@ -111,32 +111,34 @@ def _without_totals(table: Table, unread: Collection[str | None]) -> Table:
         is_average = bool(_AVERAGES.fullmatch(word)) and (column == cell).sum() == 1
         if is_average or _TOTALS.fullmatch(word):
             found = f"{table.place(name, last)} holds {cell!r}"
-            agree, stand_out = _compared(table, [other for other in table.columns if other not in unread], is_average)
+            agree, has_outlier = _compare_last_row(
+                table, [other for other in table.columns if other not in ignored], is_average
+            )
             if agree:
                 kind = "means" if is_average else "sums"
                 warn(f"Dropped the last row: {found}, and its numbers are the {kind} of the rows above.")
-                return _without_totals(table.keep_rows(np.arange(len(table)) < last), unread)
-            if is_average or stand_out:
+                return _without_totals(table.keep_rows(np.arange(len(table)) < last), ignored)
+            if is_average or has_outlier:
                 kind = "averages" if is_average else "totals"
                 warn(f"The last row is used as a sample, but {found}; if it is a row of {kind}, delete it.")
     return table
 
 
-def _compared(table: Table, names: list[str], with_means: bool) -> tuple[bool, bool]:
+def _compare_last_row(table: Table, names: list[str], with_means: bool) -> tuple[bool, bool]:
     """Whether the last row's numbers are the sums or means above them, and whether any is far beyond its column."""
     agree = []
-    stand_out = False
+    has_outlier = False
     for name in names:
         try:
             numbers = table.numbers(name)
-        except ValueError:  # Words; or a slip, which is reported when the column is encoded.
+        except ValueError:  # Words; or a typo, which is reported when the column is encoded.
             continue
         above = numbers[:-1][~np.isnan(numbers[:-1])]
         last = numbers[-1]
         if not np.isnan(last) and (last or above.any()):
             if with_means and len(above):
-                agree.append(np.isclose(last, above.mean(), rtol=_ROUNDING, atol=0.02 * above.std()))
+                agree.append(np.isclose(last, above.mean(), rtol=_SUM_TOLERANCE, atol=0.02 * above.std()))
             else:
-                agree.append(np.isclose(last, above.sum(), rtol=_ROUNDING, atol=1e-9 * np.abs(above).sum()))
-            stand_out |= bool(abs(last) > 2 * np.abs(above).max(initial=0))
-    return bool(agree) and all(agree), stand_out
+                agree.append(np.isclose(last, above.sum(), rtol=_SUM_TOLERANCE, atol=1e-9 * np.abs(above).sum()))
+            has_outlier |= bool(abs(last) > 2 * np.abs(above).max(initial=0))
+    return bool(agree) and all(agree), has_outlier

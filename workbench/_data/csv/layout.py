@@ -15,7 +15,7 @@ from workbench._data.tables.table import checked_names, name_key, no_such_column
 _SEPARATORS = (",", ";", "\t", "|", BLANKS)
 _HEAD_BYTES = 1 << 20
 _HEAD_RECORDS = 300
-_HEADER_WITHIN = 100
+_MAX_HEADER_ROW = 100
 
 
 @dataclass(frozen=True)
@@ -23,23 +23,23 @@ class Layout:
     sep: str
     names: list[str]
     lines_above: int
-    """The lines of titles and header."""
+    """The number of lines of titles and header."""
     rows: list[Record]
     """The first records of data."""
     width_rule: str
-    """What says how many cells a row has, for a message."""
+    """The reason for a row's number of cells, as a phrase for messages."""
 
 
-class _Reading(NamedTuple):
-    """The file's first records under one separator. The table begins at `head[at]`."""
+class _Candidate(NamedTuple):
+    """The file's first records under one separator. The table begins at `head[start]`."""
 
     sep: str
     head: list[Record]
-    at: int
+    start: int
 
     @property
     def rows(self) -> list[Record]:
-        return self.head[self.at :]
+        return self.head[self.start :]
 
     def fit(self, extra_cells: int = 0) -> float:
         """The share of rows that are as wide as the first."""
@@ -54,7 +54,10 @@ class _Reading(NamedTuple):
         return 2 * sum(len(row.cells) > 1 for row in self.head) > len(self.head)
 
     def score(self, by_numbers: bool) -> tuple[float, float]:
-        """How well its rows fit; with no name to go by, also if they begin with names, and how many hold numbers."""
+        """How well the rows fit, and the share of cells that are numbers. That share counts only `by_numbers`.
+
+        `by_numbers` is for files with no name to go by, whose rows may also begin with a name that the header lacks.
+        """
         if not by_numbers:
             return self.fit(), 0.0
         numbers = fmean(is_number(cell.strip()) for row in self.rows[:20] for cell in row.cells)
@@ -66,19 +69,21 @@ def find_layout(content: bytes, target: object, sep: str | None, header: bool | 
     heads = {option: _first_records(lines, option, source) for option in ((sep,) if sep else _SEPARATORS)}
     if header is None:
         starts = {option: _row_naming(head, target) for option, head in heads.items()}
-        if reading := _best(heads, starts, source, by_numbers=False):
-            _refuse_data_as_header(reading, target, source)
-            return _with_header(reading, lines, source)
-    reading = _best(heads, {option: _first_row(head) for option, head in heads.items()}, source, by_numbers=True)
-    if reading is None:
+        if candidate := _best_candidate(heads, starts, source, by_numbers=False):
+            _refuse_data_as_header(candidate, target, source)
+            return _with_header(candidate, lines, source)
+    candidate = _best_candidate(
+        heads, {option: _first_row(head) for option, head in heads.items()}, source, by_numbers=True
+    )
+    if candidate is None:
         separators = repr(sep) if sep else "commas, semicolons, tabs, bars or spaces"
         raise ValueError(
             f"{source} has no rows of two or more columns, separated by {separators}; "
             "if another character separates them, pass sep="
         )
     if header is None:
-        raise _target_not_named(reading, target, source)
-    return _with_header(reading, lines, source) if header else _without_header(reading, source)
+        raise _target_not_named(candidate, target, source)
+    return _with_header(candidate, lines, source) if header else _without_header(candidate, source)
 
 
 def _head(content: bytes, source: str) -> bytes:
@@ -91,11 +96,11 @@ def _head(content: bytes, source: str) -> bytes:
 
 
 def _first_records(lines: bytes, sep: str, source: str) -> list[Record]:
-    every = records(as_parsed(lines, sep).splitlines(keepends=True), sep, source)
+    all_records = records(as_parsed(lines, sep).splitlines(keepends=True), sep, source)
     found: list[Record] = []
     # Under a wrong separator any record may be endless. Under the right one, the full read reports it.
     with contextlib.suppress(ValueError):
-        found.extend(islice((record for record in every if record.filled), _HEAD_RECORDS))
+        found.extend(islice((record for record in all_records if record.filled), _HEAD_RECORDS))
     if sep == BLANKS:  # np.savetxt puts "# " before its header
         too_wide = _usual_width(found) + 1
         found = [
@@ -105,27 +110,31 @@ def _first_records(lines: bytes, sep: str, source: str) -> list[Record]:
     return found
 
 
-def _best(
+def _best_candidate(
     heads: dict[str, list[Record]], starts: dict[str, int | None], source: str, *, by_numbers: bool
-) -> _Reading | None:
-    """The reading whose rows fit best. Cells often hold spaces, so blanks need a reason to beat another separator."""
-    readings = {sep: _Reading(sep, heads[sep], at) for sep, at in starts.items() if at is not None}
+) -> _Candidate | None:
+    """The candidate whose rows fit best. Cells often hold spaces, so blanks need a reason to beat another one."""
+    candidates = {sep: _Candidate(sep, heads[sep], start) for sep, start in starts.items() if start is not None}
     if len(heads) == 1:
-        return next(iter(readings.values()), None)
-    aligned = readings.pop(BLANKS, None)
+        return next(iter(candidates.values()), None)
+    aligned = candidates.pop(BLANKS, None)
     # With no name to go by, a separator counts only if most lines have it.
-    scores = {sep: it.score(by_numbers) for sep, it in readings.items() if not by_numbers or it.splits_most_lines()}
+    scores = {
+        sep: candidate.score(by_numbers)
+        for sep, candidate in candidates.items()
+        if not by_numbers or candidate.splits_most_lines()
+    }
     if not scores:
         return aligned if aligned and aligned.is_regular() else None
-    best, *as_good = (sep for sep, score in scores.items() if score == max(scores.values()))
-    if as_good:
-        raise ValueError(f"{source} could be separated by {' or '.join(map(repr, (best, *as_good)))}; pass sep=")
-    if aligned and aligned.is_regular() and aligned.fit() == 1 and _is_aligned(readings[best], aligned):
+    best, *tied = (sep for sep, score in scores.items() if score == max(scores.values()))
+    if tied:
+        raise ValueError(f"{source} could be separated by {' or '.join(map(repr, (best, *tied)))}; pass sep=")
+    if aligned and aligned.is_regular() and aligned.fit() == 1 and _is_aligned(candidates[best], aligned):
         return aligned
-    return readings[best]
+    return candidates[best]
 
 
-def _is_aligned(rival: _Reading, aligned: _Reading) -> bool:
+def _is_aligned(rival: _Candidate, aligned: _Candidate) -> bool:
     """Whether the other separator leaves several numbers in one cell, or is a tab that only fills gaps."""
 
     def holds_numbers(cell: str) -> bool:
@@ -140,14 +149,14 @@ def _is_aligned(rival: _Reading, aligned: _Reading) -> bool:
     return len(set(places)) > 1 and only_fills and cells == [row.cells for row in aligned.rows]
 
 
-def _refuse_data_as_header(reading: _Reading, target: object, source: str) -> None:
-    head = reading.head
-    at = reading.at
-    if _looks_like_data(head, at, target):
+def _refuse_data_as_header(candidate: _Candidate, target: object, source: str) -> None:
+    head = candidate.head
+    start = candidate.start
+    if _looks_like_data(head, start, target):
         first = _first_row(head)
-        raise _target_not_named(reading._replace(at=at if first is None else min(first, at)), target, source)
-    header = head[at]
-    above = head[at - 1] if at else None
+        raise _target_not_named(candidate._replace(start=start if first is None else min(first, start)), target, source)
+    header = head[start]
+    above = head[start - 1] if start else None
     if above and above.filled >= header.filled > 2 and any(is_number(cell.strip()) for cell in above.cells):
         raise ValueError(
             f"line {header.line} of {source} names the target {target!r}, but line {above.line} above it looks "
@@ -155,31 +164,31 @@ def _refuse_data_as_header(reading: _Reading, target: object, source: str) -> No
         )
 
 
-def _target_not_named(reading: _Reading, target: object, source: str) -> ValueError:
-    first = reading.rows[0]
-    if _looks_like_data(reading.head, reading.at, target):
+def _target_not_named(candidate: _Candidate, target: object, source: str) -> ValueError:
+    first = candidate.rows[0]
+    if _looks_like_data(candidate.head, candidate.start, target):
         return ValueError(
             f"target {target!r:.80} is not among the columns of {source}, which seems to have no header: line "
             f"{first.line} looks like data. Pass header=False and the target's position, from 0 to "
             f"{len(first.cells) - 1}; or header=True, if that line does name the columns"
         )
-    separator = "spaces" if reading.sep == BLANKS else repr(reading.sep)
+    separator = "spaces" if candidate.sep == BLANKS else repr(candidate.sep)
     return no_such_column(target, _names_in(first), f"{source} (line {first.line}, separated by {separator})", "target")
 
 
-def _with_header(reading: _Reading, lines: bytes, source: str) -> Layout:
-    header, *rows = reading.rows
+def _with_header(candidate: _Candidate, lines: bytes, source: str) -> Layout:
+    header, *rows = candidate.rows
     names = _names_in(header)
     rule = f"the header on line {header.line} names {len(names)} columns"
-    if len(names) == len(header.cells) and reading.fit(1) == 1 and _begin_with_names(rows, lines):
+    if len(names) == len(header.cells) and candidate.fit(1) == 1 and _begin_with_names(rows, lines):
         names = ["Unnamed: 0", *names]
         rule = f"{rule}, and each row begins with a name of its own"
     names = checked_names(names, f"the header on line {header.line} of {source}")
-    return Layout(reading.sep, names, header.last_line, rows, rule)
+    return Layout(candidate.sep, names, header.last_line, rows, rule)
 
 
 def _begin_with_names(rows: list[Record], lines: bytes) -> bool:
-    """As R writes a table: distinct names, which are quoted, or words, or row numbers."""
+    """Whether the rows begin as R writes them: with distinct names, which are quoted, or words, or row numbers."""
     names = [row.cells[0].strip() for row in rows]
     if len(set(names)) < max(2, len(rows)) or not any(row.cells[-1].strip() for row in rows):
         return False
@@ -188,16 +197,16 @@ def _begin_with_names(rows: list[Record], lines: bytes) -> bool:
     return all(map(str.isdecimal, names)) and all(int(before) < int(after) for before, after in pairwise(names))
 
 
-def _without_header(reading: _Reading, source: str) -> Layout:
-    """No line is skipped as a title, since it may as well be a broken row."""
-    first = reading.head[0]
-    lines_above = first.last_line if reading.sep.join(first.cells).strip() == f"sep={reading.sep}" else 0
-    rows = reading.head[bool(lines_above) :]
+def _without_header(candidate: _Candidate, source: str) -> Layout:
+    """The layout of a file with no header. No line is skipped as a title, since it may as well be a broken row."""
+    first = candidate.head[0]
+    lines_above = first.last_line if candidate.sep.join(first.cells).strip() == f"sep={candidate.sep}" else 0
+    rows = candidate.head[bool(lines_above) :]
     usual = _usual_width(rows)
     # A separator at the end of each row makes no column.
     width = max(place + 1 for row in rows for place, cell in enumerate(row.cells[:usual]) if cell.strip())
     names = checked_names([str(position) for position in range(width)], source)
-    return Layout(reading.sep, names, lines_above, rows, f"most rows have {width}")
+    return Layout(candidate.sep, names, lines_above, rows, f"most rows have {width}")
 
 
 def _usual_width(head: list[Record]) -> int:
@@ -206,7 +215,7 @@ def _usual_width(head: list[Record]) -> int:
 
 
 def _names_in(header: Record) -> list[str]:
-    """They end at the last named column."""
+    """The column names in a header, up to the last named column."""
     names = [text_of(cell) for cell in header.cells]
     names[0] = names[0].removeprefix("# ")  # as np.savetxt writes a header
     while names and not names[-1]:
@@ -218,8 +227,8 @@ def _first_row(head: list[Record]) -> int | None:
     """The first record that is no title: a title is not as wide as the table."""
     usual = _usual_width(head)
     fullest = max((record.filled for record in head if record.filled <= usual), default=0)
-    full = (at for at, row in enumerate(head) if max(fullest, 2) / 2 < row.filled <= usual)
-    wide = (at for at in full if len(head[at].cells) >= usual - 1)
+    full = (start for start, row in enumerate(head) if max(fullest, 2) / 2 < row.filled <= usual)
+    wide = (start for start in full if len(head[start].cells) >= usual - 1)
     return next(wide, None)
 
 
@@ -228,20 +237,20 @@ def _row_naming(head: list[Record], target: object) -> int | None:
     key = name_key(target)
     usual = _usual_width(head)
     naming = [
-        at
-        for at, record in enumerate(head[:_HEADER_WITHIN])
+        start
+        for start, record in enumerate(head[:_MAX_HEADER_ROW])
         if record.filled > 1 and any(name_key(name) == key for name in _names_in(record))
     ]
-    full = [at for at in naming if head[-1].filled / 2 < head[at].filled <= usual]
+    full = [start for start in naming if head[-1].filled / 2 < head[start].filled <= usual]
     # R's header has no cell above the names of the rows.
-    wide = [at for width in (usual, usual - 1) for at in full if len(head[at].cells) >= width]
+    wide = [start for width in (usual, usual - 1) for start in full if len(head[start].cells) >= width]
     return next(iter(wide + naming), None)
 
 
-def _looks_like_data(head: list[Record], at: int, target: object) -> bool:
+def _looks_like_data(head: list[Record], start: int, target: object) -> bool:
     """Whether that record may be a sample, even if it holds the target's name."""
-    cells = [text_of(cell) for cell in head[at].cells]
-    rows = [row.cells for row in head[at + 1 :] if len(row.cells) >= len(cells)]
+    cells = [text_of(cell) for cell in head[start].cells]
+    rows = [row.cells for row in head[start + 1 :] if len(row.cells) >= len(cells)]
     columns = [[text_of(row[position]) for row in rows] for position in range(len(cells))]
     over_numbers = [cell for cell, column in zip(cells, columns, strict=True) if mostly_numbers(column)]
     if any(not is_number(cell) and cell not in MISSING_NUMBER for cell in over_numbers):
@@ -249,7 +258,7 @@ def _looks_like_data(head: list[Record], at: int, target: object) -> bool:
     recurs = {cell: cell in column for cell, column in zip(cells, columns, strict=True)}
     name = text_of(target)
     if name.isdecimal() and int(name) < len(cells):  # It may be meant as a position.
-        is_first = at == _first_row(head)
+        is_first = start == _first_row(head)
         return not (is_first and _count_up(cells)) or (len(cells) <= 3 and all(recurs.values()))
     if is_number(name) and not _are_in_order(cells):
         return True
@@ -259,7 +268,7 @@ def _looks_like_data(head: list[Record], at: int, target: object) -> bool:
 
 
 def _count_up(cells: list[str]) -> bool:
-    """Whether the numbers among them are 0, 1, 2..., as pandas names columns, or the same from 1."""
+    """Whether the numbers among the cells are 0, 1, 2..., as pandas names columns, or the same from 1."""
     numbers = [cell for cell in cells if is_number(cell)]
     if len(numbers) < 2 or numbers[0] not in ("0", "1") or not all(map(str.isdecimal, numbers)):
         return False
@@ -267,6 +276,6 @@ def _count_up(cells: list[str]) -> bool:
 
 
 def _are_in_order(cells: list[str]) -> bool:
-    """Whether the numbers among them rise or fall throughout, as years and wavelengths do."""
+    """Whether the numbers among the cells rise or fall throughout, as years and wavelengths do."""
     numbers = [number.value for cell in cells if (number := parse_number(cell, ".") or parse_number(cell, ","))]
     return sorted(set(numbers)) in (numbers, numbers[::-1])

@@ -14,7 +14,7 @@ from workbench._data.csv.text import Record, as_parsed, records
 
 
 def find_rows(text: bytes, source: str, target: object, sep: str | None, header: bool | None) -> "Rows":
-    """The first rows are checked here. The others are once pandas has shown which of them are suspect."""
+    """The rows of a file. The first are checked here, and the others once pandas has shown which are suspect."""
     layout = find_layout(text, target, sep, header, source)
     rows = Rows(as_parsed(text, layout.sep), layout, source)
     if not layout.rows:
@@ -53,7 +53,7 @@ class Rows:
         return records(self.lines(), self.layout.sep, self.source, self.layout.lines_above + 1)
 
     def locator(self, count: int) -> Callable[[int], str]:
-        """Gives the line on which each of the `count` records starts, without keeping the file's text."""
+        """A function that names the line on which each of `count` records starts. It does not keep the file's text."""
         if b'"' in self.content and self._line_count() != count:
             return partial(_line_label, [record.line for record in self.records()])
         first = self.layout.lines_above + 1

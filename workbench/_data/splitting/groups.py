@@ -8,7 +8,7 @@ import numpy as np
 
 from workbench._data.cells import text_of
 from workbench._data.inputs import as_array
-from workbench._data.splitting.duplicates import first_copies, repeat_by_nature
+from workbench._data.splitting.duplicates import first_occurrences, repeats_are_chance
 from workbench._data.splitting.overlaps import Chains, Rows, find_chains
 
 
@@ -39,10 +39,10 @@ def given_groups(values: Any, count: int) -> Groups:
     return Groups(np.unique(array, return_inverse=True)[1], is_given=True)
 
 
-def found_groups(x: Any, series: Sequence[Sequence[int]] = ()) -> Groups | None:
+def detect_groups(x: Any, series: Sequence[Sequence[int]] = ()) -> Groups | None:
     """The groups of identical samples and overlapping windows, or None if there are neither."""
-    firsts = first_copies(x)
-    if repeat_by_nature(x, firsts):
+    firsts = first_occurrences(x)
+    if repeats_are_chance(x, firsts):
         return None
     is_first = firsts == np.arange(len(firsts))
     position = (np.cumsum(is_first) - 1)[firsts]

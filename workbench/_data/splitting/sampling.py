@@ -9,15 +9,16 @@ from numpy.typing import NDArray
 from workbench._data.splitting.overlaps import Chains, Rows
 
 TRAIN, VALIDATION, TEST, LEFT_OUT = range(4)
-_LONG_SHARE = 0.4  # of a class: a recording that holds more cannot go to one side whole
+_LONG_SHARE = 0.4  # of a class: a recording that holds more cannot go to one part whole
 _LONG_SPANS = 3
-_SPANS_TO_A_STRETCH = 50
-_MOST_STRETCHES = 5
+_SPANS_PER_STRETCH = 50
+_MAX_STRETCHES = 5
 _ABSENCE_COST = 0.1
 _SEARCH_STEPS = 20_000
 
 
 def sample_rows(strata: NDArray[Any], wanted: int, rng: np.random.Generator) -> Rows:
+    """A stratified random sample of up to `wanted` rows, which leaves each stratum at least one."""
     counts = np.bincount(strata)
     shuffled = rng.permutation(len(strata))
     by_stratum = shuffled[np.argsort(strata[shuffled], kind="stable")]
@@ -30,19 +31,19 @@ def _quotas(counts: NDArray[Any], wanted: int) -> NDArray[np.int64]:
     spare = np.maximum(counts - 1, 0)
     exact = counts * wanted / counts.sum()
     quotas: NDArray[np.int64] = np.minimum(exact.astype(np.int64), spare)
-    while (short := min(wanted, spare.sum()) - quotas.sum()) > 0:
+    while (missing := min(wanted, spare.sum()) - quotas.sum()) > 0:
         open_strata = np.flatnonzero(quotas < spare)
-        quotas[open_strata[np.argsort((quotas - exact)[open_strata], kind="stable")[:short]]] += 1
+        quotas[open_strata[np.argsort((quotas - exact)[open_strata], kind="stable")[:missing]]] += 1
     return quotas
 
 
 def sample_groups(
-    groups: Rows, strata: NDArray[Any], share: float, rng: np.random.Generator, *, any_at_all: bool
+    groups: Rows, strata: NDArray[Any], share: float, rng: np.random.Generator, *, at_least_one: bool
 ) -> NDArray[np.bool_]:
     """The rows of whole groups that come near that share of each stratum, and never hold all of one.
 
     Groups are offered in a random order, and taken if they lower a chi-squared distance from the quotas. Where they
-    are few, the best of several orders wins. With `any_at_all`, the first group that may be taken is.
+    are few, the best of several orders wins. With `at_least_one`, the first group that may be taken is.
     """
     totals = np.bincount(strata).tolist()
     groups = np.unique(groups, return_inverse=True)[1]
@@ -58,18 +59,20 @@ def sample_groups(
         for group in rng.permutation(len(contents)).tolist():
             change = 0.0
             for stratum, size in contents[group]:
-                have = taken[stratum]
+                count = taken[stratum]
                 total = totals[stratum]
-                change += size * (2 * (have - share * total) + size) / total if have + size < total else np.inf
-                change -= _ABSENCE_COST * total if have == 0 else 0
-            if change < (np.inf if any_at_all and not chosen and len(contents) < _SEARCH_STEPS else 0):
+                change += size * (2 * (count - share * total) + size) / total if count + size < total else np.inf
+                change -= _ABSENCE_COST * total if count == 0 else 0
+            must_take = at_least_one and not chosen and len(contents) < _SEARCH_STEPS
+            if change < (np.inf if must_take else 0):
                 chosen.append(group)
                 distance += change
                 for stratum, size in contents[group]:
                     taken[stratum] += size
         return distance, chosen
 
-    _, best = min(attempt() for _ in range(int(np.clip(_SEARCH_STEPS // len(entries), 1, 32))))
+    attempts = int(np.clip(_SEARCH_STEPS // len(entries), 1, 32))
+    _, best = min(attempt() for _ in range(attempts))
     return np.isin(groups, best)
 
 
@@ -78,28 +81,30 @@ def long_chains(chains: Chains, classes: Rows) -> list[Rows]:
     totals = np.bincount(classes)
     cells, sizes = np.unique(chains.chain * len(totals) + classes, return_counts=True)
     large = np.unique(cells[sizes > _LONG_SHARE * totals[cells % len(totals)]] // len(totals))
-    recordings = (np.flatnonzero(chains.chain == it) for it in large)
+    recordings = (np.flatnonzero(chains.chain == chain) for chain in large)
     return [rows for rows in recordings if np.ptp(chains.start[rows]) >= _LONG_SPANS * chains.span]
 
 
 def split_recording(
     starts: Rows, span: int, classes: Rows, shares: dict[int, float], rng: np.random.Generator
 ) -> NDArray[np.int8]:
-    """The side of each window of one recording: stretches of each class's time, without the windows across a border."""
-    stretches = min(int(np.ptp(starts)) // (_SPANS_TO_A_STRETCH * span), _MOST_STRETCHES)
+    """Each window's part, for one recording cut into stretches of time by class. Windows on a border are left out."""
+    stretches = min(int(np.ptp(starts)) // (_SPANS_PER_STRETCH * span), _MAX_STRETCHES)
     offset = rng.random() if stretches else 0  # A short recording can afford only the one border that its end has.
-    sides = np.full(len(starts), TRAIN, np.int8)
+    assignment = np.full(len(starts), TRAIN, np.int8)
     for label in np.unique(classes):
         rows = np.flatnonzero(classes == label)
         if np.ptp(starts[rows]) < _LONG_SPANS * span:
             continue
         later = 1 - np.searchsorted(np.sort(starts[rows]), starts[rows], side="right") / len(rows)
         phase = (later * max(stretches, 1) + offset) % 1
-        for side, share in reversed(shares.items()):
-            sides[rows[(phase >= 0) & (phase < share)]] = side
+        for part, share in reversed(shares.items()):
+            assignment[rows[(phase >= 0) & (phase < share)]] = part
             phase -= share
-    for side in reversed(shares):
-        if (held := np.sort(starts[sides == side])).size:
-            is_near = np.searchsorted(held, starts + span) > np.searchsorted(held, starts - span, side="right")
-            sides[is_near & (sides != side)] = LEFT_OUT
-    return sides
+    for part in reversed(shares):
+        if (held_out_starts := np.sort(starts[assignment == part])).size:
+            is_near = np.searchsorted(held_out_starts, starts + span) > np.searchsorted(
+                held_out_starts, starts - span, side="right"
+            )
+            assignment[is_near & (assignment != part)] = LEFT_OUT
+    return assignment

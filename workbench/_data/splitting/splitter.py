@@ -22,7 +22,7 @@ from workbench._data.splitting.sampling import (
     sample_rows,
     split_recording,
 )
-from workbench._data.targets import MULTILABEL, REGRESSION, encode_targets, find_classes, label_marks
+from workbench._data.targets import MULTILABEL, REGRESSION, encode_targets, find_classes, multilabel_targets
 from workbench._forking import cached_property
 from workbench._notices import counted, quoted, warn
 
@@ -56,12 +56,16 @@ class SplitOptions:
         return Splitter(labels, name, task, *shares, whole_number("seed", self.seed))
 
     def parts(
-        self, split: Split, own: Callable[[Rows], Part], other: Callable[[Any, str], Part]
+        self, split: Split, own_part: Callable[[Rows], Part], other_part: Callable[[Any, str], Part]
     ) -> tuple[Part, Part, Part | None]:
-        """The training, validation and test parts: the `own` part of some rows, or the `other` part of given data."""
-        validation = own(split.validation) if len(split.validation) else other(self.validation, "validation")
-        test = own(split.test) if len(split.test) else None if self.test is None else other(self.test, "test")
-        return own(split.train), validation, test
+        """The training, validation and test parts, from the split's rows or else from the data that the user gave."""
+        validation = own_part(split.validation) if len(split.validation) else other_part(self.validation, "validation")
+        test = None
+        if len(split.test):
+            test = own_part(split.test)
+        elif self.test is not None:
+            test = other_part(self.test, "test")
+        return own_part(split.train), validation, test
 
 
 def _share_of(value: object, name: str) -> float:
@@ -95,11 +99,11 @@ class Splitter:
         rng = np.random.default_rng(self.seed)
         if groups is None or np.bincount(groups.of_row).max() == 1:
             return Split(*_rows_by_part(self._by_rows(strata, rng)))
-        sides = self._by_groups(strata, groups, rng)
-        is_filled = all((sides == side).any() for side in (TRAIN, *self.shares))
-        if is_filled and (self.task == REGRESSION or np.isin(strata, strata[sides == TRAIN]).all()):
-            self._warn_of_absent_classes(strata, sides)
-            return Split(*_rows_by_part(sides), _note(groups, int((sides == LEFT_OUT).sum())))
+        assignment = self._by_groups(strata, groups, rng)
+        is_filled = all((assignment == part).any() for part in (TRAIN, *self.shares))
+        if is_filled and (self.task == REGRESSION or np.isin(strata, strata[assignment == TRAIN]).all()):
+            self._warn_of_absent_classes(strata, assignment)
+            return Split(*_rows_by_part(assignment), _note(groups, int((assignment == LEFT_OUT).sum())))
         if groups.chains is not None:
             raise self._too_few(
                 "the samples are overlapping windows, and their recordings are too short",
@@ -111,17 +115,20 @@ class Splitter:
 
     @property
     def shares(self) -> dict[int, float]:
-        return {side: share for side, share in ((VALIDATION, self.validation), (TEST, self.test)) if share}
+        """The share of each held-out part that is to be drawn from the rows."""
+        return {part: share for part, share in ((VALIDATION, self.validation), (TEST, self.test)) if share}
 
     def _too_few(self, cause: str, advice: str) -> TooFewError:
-        shares = " and ".join(f"{'test' if side == TEST else 'validation'}={it}" for side, it in self.shares.items())
+        shares = " and ".join(
+            f"{'test' if part == TEST else 'validation'}={share}" for part, share in self.shares.items()
+        )
         return TooFewError(f"{cause} to set {shares} aside and still train on every class; {advice}")
 
     @cached_property
     def strata(self) -> NDArray[Any]:
-        """Classes, the rank by rarity of each row's rarest label, or a regression's bins by its first output."""
+        """Each row's stratum: its class, the rarity rank of its rarest label, or its bin by a regression's output."""
         if self.task == MULTILABEL:
-            marks = label_marks(self.labels, self.name)
+            marks = multilabel_targets(self.labels, self.name)
             by_rarity = marks[:, np.argsort(marks.sum(axis=0), kind="stable")]
             return np.asarray(np.where(marks.any(axis=1), by_rarity.argmax(axis=1), marks.shape[1]))
         if not self.shares and self.task != REGRESSION:  # The other parts may bring the second class.
@@ -135,56 +142,64 @@ class Splitter:
         return targets.astype(np.min_scalar_type(targets.max()))  # NumPy sorts narrow integers in linear time
 
     def _by_rows(self, strata: NDArray[Any], rng: np.random.Generator) -> NDArray[np.int8]:
-        sides = np.full(len(strata), TRAIN, np.int8)
-        for side, share in self.shares.items():
-            free = np.flatnonzero(sides == TRAIN)
-            chosen = sample_rows(strata[free], max(1, round(share * len(strata))), rng)
+        assignment = np.full(len(strata), TRAIN, np.int8)
+        for part, share in self.shares.items():
+            unassigned = np.flatnonzero(assignment == TRAIN)
+            chosen = sample_rows(strata[unassigned], max(1, round(share * len(strata))), rng)
             if len(chosen) == 0:
                 raise self._too_few(
                     f"{len(strata)} rows are too few", "pass more rows, or a validation set of your own"
                 )
-            sides[free[chosen]] = side
-        return sides
+            assignment[unassigned[chosen]] = part
+        return assignment
 
     def _by_groups(self, strata: NDArray[Any], groups: Groups, rng: np.random.Generator) -> NDArray[np.int8]:
-        sides = np.full(len(strata), TRAIN, np.int8)
+        assignment = np.full(len(strata), TRAIN, np.int8)
         classes = np.zeros(len(strata), np.intp) if self.task == REGRESSION else strata.astype(np.intp)
         is_whole = np.ones(len(strata), bool)
         if groups.chains is not None:
             for rows in long_chains(groups.chains, classes):
-                sides[rows] = split_recording(
+                assignment[rows] = split_recording(
                     groups.chains.start[rows], groups.chains.span, classes[rows], self.shares, rng
                 )
                 is_whole[rows] = False
         if self.task == REGRESSION:  # A bin needs several groups to give a share of them.
             bins = np.clip(np.count_nonzero(np.bincount(groups.of_row)) // 5, 1, _REGRESSION_STRATA)
             strata = strata.astype(np.intp) * bins // (int(strata.max()) + 1)
-        left = 1.0
-        for side, share in self.shares.items():
-            if (free := np.flatnonzero(is_whole & (sides == TRAIN))).size:
+        train_share = 1.0
+        for part, share in self.shares.items():
+            if (unassigned := np.flatnonzero(is_whole & (assignment == TRAIN))).size:
                 chosen = sample_groups(
-                    groups.of_row[free], strata[free], share / left, rng, any_at_all=side not in sides
+                    groups.of_row[unassigned],
+                    strata[unassigned],
+                    share / train_share,
+                    rng,
+                    at_least_one=part not in assignment,
                 )
-                sides[free[chosen]] = side
-            left -= share
-        return sides
+                assignment[unassigned[chosen]] = part
+            train_share -= share
+        return assignment
 
-    def _warn_of_absent_classes(self, strata: NDArray[Any], sides: NDArray[np.int8]) -> None:
+    def _warn_of_absent_classes(self, strata: NDArray[Any], assignment: NDArray[np.int8]) -> None:
         if self.task in (REGRESSION, MULTILABEL):
             return
-        for side, share in self.shares.items():
+        for part, share in self.shares.items():
             is_absent = np.bincount(strata) * share >= 2
-            is_absent[strata[sides == side]] = False
+            is_absent[strata[assignment == part]] = False
             if is_absent.any():
                 labels = quoted(find_classes([(self.name, self.labels)])[is_absent].tolist())
                 warn(
-                    f"No {'test' if side == TEST else 'validation'} row has the label {labels}: its samples are "
+                    f"No {'test' if part == TEST else 'validation'} row has the label {labels}: its samples are "
                     "identical, overlap or share a group, and too few groups have it. The score says nothing of it."
                 )
 
 
-def _rows_by_part(sides: NDArray[np.int8]) -> tuple[Rows, Rows, Rows]:
-    return np.flatnonzero(sides == TRAIN), np.flatnonzero(sides == VALIDATION), np.flatnonzero(sides == TEST)
+def _rows_by_part(assignment: NDArray[np.int8]) -> tuple[Rows, Rows, Rows]:
+    return (
+        np.flatnonzero(assignment == TRAIN),
+        np.flatnonzero(assignment == VALIDATION),
+        np.flatnonzero(assignment == TEST),
+    )
 
 
 def _note(groups: Groups, left_out: int) -> str:

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from workbench._data.splitting.groups import Groups, found_groups
+from workbench._data.splitting.groups import Groups, detect_groups
 from workbench._data.tables.encoder import (
     CategoryColumn,
     Column,
@@ -17,7 +17,7 @@ from workbench._data.tables.encoder import (
 from workbench._data.tables.table import Table, find_column
 
 
-class _SideBySide:
+class _ColumnStack:
     """Columns that can be indexed as one matrix, without the memory for one. A missing number equals another."""
 
     ndim = 2
@@ -33,17 +33,17 @@ class _SideBySide:
         return values
 
 
-def groups_in(table: Table, columns: Sequence[Column], rows: NDArray[np.intp] | slice) -> Groups | None:
+def detect_table_groups(table: Table, columns: Sequence[Column], rows: NDArray[np.intp] | slice) -> Groups | None:
     """The identical and the overlapping rows, judged by those columns before they are encoded."""
-    numbers = [it.name for it in columns if isinstance(it, NumberColumn)]
+    numbers = [column.name for column in columns if isinstance(column, NumberColumn)]
     names = {
-        it.name: find_column(it.name, table.columns, table.source, "the input")
-        for it in columns
-        if not isinstance(it, WithheldColumn)
+        column.name: find_column(column.name, table.columns, table.source, "the input")
+        for column in columns
+        if not isinstance(column, WithheldColumn)
     }
     values: list[NDArray[Any]] = [table.numbers(names[name])[rows] for name in numbers]
-    values += [table.texts(names[it.name]).codes[rows] for it in columns if isinstance(it, CategoryColumn)]
+    values += [table.texts(names[column.name]).codes[rows] for column in columns if isinstance(column, CategoryColumn)]
     series: dict[str, list[int]] = {}
     for position, name in enumerate(numbers):  # Lags have names such as load_1 and load_2.
         series.setdefault(re.sub(r"[\d\W_]+|lag", "", name), []).append(position)
-    return found_groups(_SideBySide(values), [range(len(numbers)), *series.values()])
+    return detect_groups(_ColumnStack(values), [range(len(numbers)), *series.values()])

@@ -25,12 +25,12 @@ from workbench._notices import counted, listed, quoted, warn
 _MISSING = -1
 _UNSEEN = -2
 _BLOCK_ROWS = 1024
-_TASK_ROWS = 32 * _BLOCK_ROWS
+_CHUNK_ROWS = 32 * _BLOCK_ROWS
 
 
 @dataclass(frozen=True)
 class NumberColumn:
-    """One input: (value - mean) / scale, a missing value being `fill`."""
+    """A column of numbers, which gives one input: (value - mean) / scale. A missing value is `fill`."""
 
     name: str
     mean: float
@@ -45,8 +45,8 @@ class NumberColumn:
         values = table.numbers(name)
         missing = np.isnan(values)
         with np.errstate(over="ignore"):
-            for start in range(0, len(values), _TASK_ROWS):  # The differences then stay in the cache.
-                part = slice(start, start + _TASK_ROWS)
+            for start in range(0, len(values), _CHUNK_ROWS):  # The differences then stay in the cache.
+                part = slice(start, start + _CHUNK_ROWS)
                 np.divide(values[part] - self.mean, self.scale, out=out[0, part], casting="same_kind")
         out[0, missing] = (self.fill - self.mean) / self.scale
         if not np.isfinite(out).all():
@@ -57,7 +57,7 @@ class NumberColumn:
 
 @dataclass(frozen=True)
 class CategoryColumn:
-    """One input a category, 1 for the row's own. A missing value is `fill`; an unknown one sets none."""
+    """A column of categories, one-hot encoded. A missing value is `fill`; an unknown one sets no input."""
 
     name: str
     categories: tuple[str, ...]
@@ -102,7 +102,7 @@ Column = NumberColumn | CategoryColumn | WithheldColumn
 
 
 class Encoder:
-    """Call it on a DataFrame to get the float32 inputs of its rows. Columns are found by name; others are ignored."""
+    """Turns a DataFrame's rows into float32 inputs when called. Columns are found by name; others are ignored."""
 
     def __init__(self, columns: Iterable[Column]) -> None:
         self._columns = tuple(columns)
@@ -178,18 +178,18 @@ def encode_by_input(encoder: Encoder, table: Table) -> NDArray[np.float32]:
 
 
 def gather_rows(by_input: NDArray[np.float32], rows: NDArray[np.intp]) -> NDArray[np.float32]:
-    """`by_input.T[rows]`, in blocks that stay in the cache."""
+    """Those rows as (rows, inputs), transposed in blocks that stay in the cache."""
     x = np.empty((len(rows), len(by_input)), np.float32)
 
     def fill(first: int) -> None:
-        for start in range(first, min(first + _TASK_ROWS, len(rows)), _BLOCK_ROWS):
+        for start in range(first, min(first + _CHUNK_ROWS, len(rows)), _BLOCK_ROWS):
             x[start : start + _BLOCK_ROWS] = by_input.take(rows[start : start + _BLOCK_ROWS], axis=1).T
 
-    if len(rows) <= _TASK_ROWS:
+    if len(rows) <= _CHUNK_ROWS:
         fill(0)
     else:
         with ThreadPoolExecutor(thread_count()) as pool:
-            list(pool.map(fill, range(0, len(rows), _TASK_ROWS)))
+            list(pool.map(fill, range(0, len(rows), _CHUNK_ROWS)))
     return x
 
 
@@ -213,13 +213,13 @@ def encoder_from_records(records: Any) -> Encoder:
     try:
         for name, group in groupby(records, itemgetter("column")):
             inputs = list(group)
-            categories = [it["category"] for it in inputs]
+            categories = [record["category"] for record in inputs]
             if categories == [None]:
                 columns.append({"name": name} | {key: float(inputs[0][key]) for key in ("mean", "scale", "fill")})
             elif set(categories) == {""}:
                 columns.append({"name": name, "width": len(inputs)})
             else:
-                [fill] = (it["category"] for it in inputs if it["fill"])
+                [fill] = (record["category"] for record in inputs if record["fill"])
                 columns.append({"name": name, "categories": categories, "fill": fill})
     except (KeyError, TypeError, ValueError, OverflowError):
         raise ValueError(

@@ -7,14 +7,14 @@ from collections.abc import Collection
 import numpy as np
 from numpy.typing import NDArray
 
-from workbench._data.cells import is_number, likeness, missing_among, mostly_numbers
+from workbench._data.cells import is_number, missing_among, mostly_numbers, spelling_key
 from workbench._data.limits import MAX_CATEGORIES, MAX_DECLARED_CATEGORIES
 from workbench._data.tables.encoder import CategoryColumn, Encoder, NumberColumn
 from workbench._data.tables.table import NotNumbersError, Table
 from workbench._notices import listed, quoted, warn
 
 _FEW_VALUES = 20
-_FEWEST_CODES = 5
+_MIN_CODES = 5
 _LETTERS_AND_DIGITS = re.compile(r"(?=.*\d).*[^\W\d_]")
 _NUMBER_AND_UNIT = re.compile(r"[-+]?[\d.,]+\s*(\D.*)")
 _IDENTIFIER_NAME = re.compile(
@@ -26,7 +26,7 @@ class _UnusableError(Exception):
     """Says why a column cannot be an input."""
 
 
-class Fit:
+class EncoderFit:
     """The encoding of each column that can be an input, learnt from some rows. Only `encoder` gives the warnings.
 
     The numbers in the columns `kept` are never taken for identifiers.
@@ -35,11 +35,11 @@ class Fit:
     def __init__(self, table: Table, rows: NDArray[np.int64], kept: Collection[str]) -> None:
         self._source = table.source
         self._left_out: dict[str, str] = {}
-        self._notices: list[str] = []
+        self._warnings: list[str] = []
         self.columns: list[NumberColumn | CategoryColumn] = []
         for name in table.columns:
             try:
-                column = _fit_column(table, name, rows, self._notices)
+                column = _fit_column(table, name, rows, self._warnings)
                 if isinstance(column, NumberColumn) and name not in kept:
                     _refuse_identifier(table, name, rows)
                 self.columns.append(column)
@@ -56,28 +56,28 @@ class Fit:
         if not self.columns:
             reasons = f": left out {listed(left_out)}" if left_out else " beside the target"
             raise ValueError(f"{self._source} has no column to use as an input{reasons}")
-        for notice in self._notices:
+        for notice in self._warnings:
             warn(notice)
         if left_out:
             warn(f"Left out of the inputs: {listed(left_out, 30)}. Name such columns in drop= to silence this.")
         return Encoder(self.columns)
 
 
-def lookalike_notices(values: Collection[str], name: str) -> list[str]:
+def lookalike_warnings(values: Collection[str], name: str) -> list[str]:
     """A warning of categories such as 'Yes' and 'yes', which may or may not be meant as one, if there are any."""
-    spellings = Counter(map(likeness, values))
-    if alike := sorted((value for value in values if spellings[likeness(value)] > 1), key=likeness):
+    spellings = Counter(map(spelling_key, values))
+    if alike := sorted((value for value in values if spellings[spelling_key(value)] > 1), key=spelling_key):
         return [f"Column {name!r} has values that look alike, but are kept as different categories: {quoted(alike)}."]
     return []
 
 
-def _fit_column(table: Table, name: str, rows: NDArray[np.int64], notices: list[str]) -> NumberColumn | CategoryColumn:
+def _fit_column(table: Table, name: str, rows: NDArray[np.int64], warnings: list[str]) -> NumberColumn | CategoryColumn:
     dtype = table.columns[name].dtype
     if dtype.name == "category":
-        return _fit_categories(table, name, rows, notices, declared=True)
+        return _fit_categories(table, name, rows, warnings, declared=True)
     if dtype.kind in "mMc":
         raise _UnusableError(f"of type {dtype}; derive plain numbers from it")
-    if table.is_numeric(name) or table.holds_truths(name):
+    if table.is_numeric(name) or table.holds_booleans(name):
         return _fit_numbers(table, name, rows)
     sample = table.sample(name)
     if mostly_numbers(sample):
@@ -85,35 +85,35 @@ def _fit_column(table: Table, name: str, rows: NDArray[np.int64], notices: list[
             return _fit_numbers(table, name, rows)
         except NotNumbersError as error:
             if codes := _codes_among(table.texts(name).values):
-                return _fit_codes(table, name, rows, notices, codes)
-            # A few values, each of them common, are levels such as 1, 2 and 3+. Otherwise the text is a slip.
+                return _fit_codes(table, name, rows, warnings, codes)
+            # A few values, each of them common, are levels such as 1, 2 and 3+. Otherwise the text is a typo.
             if len(table.texts(name).values) > min(_FEW_VALUES, len(table) // 4):
                 raise ValueError(
                     f"{error}; correct or empty the cell, or drop the column. "
                     'If it holds categories, pass Dataset.from_frame a column of dtype "category"'
                 ) from None
-            notices.append(f"The column is read as categories, since {error}.")
+            warnings.append(f"The column is read as categories, since {error}.")
     elif len(set(sample)) > 2 * MAX_CATEGORIES:  # Spares a million identifiers from being counted.
         raise _UnusableError(_many_values(f"over {2 * MAX_CATEGORIES}"))
-    return _fit_categories(table, name, rows, notices, declared=False)
+    return _fit_categories(table, name, rows, warnings, declared=False)
 
 
 def _codes_among(values: list[str]) -> list[str]:
-    """The cells that mix letters and digits, if they are too many to be slips and too varied to be one unit."""
+    """The cells that mix letters and digits, if they are too many to be typos and too varied to be one unit."""
     mixed = [value for value in values if _LETTERS_AND_DIGITS.match(value) and not is_number(value)]
     with_unit = [found[1].casefold() for value in mixed if (found := _NUMBER_AND_UNIT.fullmatch(value))]
     is_unit = len(with_unit) == len(mixed) and len(set(with_unit)) == 1
-    return mixed if len(mixed) >= _FEWEST_CODES and len(values) > _FEW_VALUES and not is_unit else []
+    return mixed if len(mixed) >= _MIN_CODES and len(values) > _FEW_VALUES and not is_unit else []
 
 
 def _fit_codes(
-    table: Table, name: str, rows: NDArray[np.int64], notices: list[str], codes: list[str]
+    table: Table, name: str, rows: NDArray[np.int64], warnings: list[str], codes: list[str]
 ) -> CategoryColumn:
     try:
-        column = _fit_categories(table, name, rows, notices, declared=False)
+        column = _fit_categories(table, name, rows, warnings, declared=False)
     except _UnusableError:
         raise _UnusableError(f"codes such as {quoted(codes[:1])}, like an identifier") from None
-    notices.append(f"Column {name!r} is read as categories, since it holds codes such as {quoted(codes[:1])}.")
+    warnings.append(f"Column {name!r} is read as categories, since it holds codes such as {quoted(codes[:1])}.")
     return column
 
 
@@ -129,14 +129,14 @@ def _fit_numbers(table: Table, name: str, rows: NDArray[np.int64]) -> NumberColu
 
 
 def _median(values: NDArray[np.float64]) -> float:
-    """Reorders `values`. NumPy vectorises a partition at one place, but not the several of np.median."""
+    """The median, which reorders `values`. NumPy vectorises a partition at one place, but not those of np.median."""
     middle = len(values) // 2
     values.partition(middle)
     return float(values[middle] if len(values) % 2 else (values[:middle].max() + values[middle]) / 2)
 
 
 def _refuse_identifier(table: Table, name: str, rows: NDArray[np.int64]) -> None:
-    """Whole numbers under an identifier's name must nearly all differ, or count up, as in several joined tables."""
+    """Refuse whole numbers under an identifier's name that nearly all differ, or count up as in joined tables."""
     if _IDENTIFIER_NAME.search(name):
         column = table.numbers(name)
         values = column[rows][~np.isnan(column[rows])]
@@ -147,7 +147,7 @@ def _refuse_identifier(table: Table, name: str, rows: NDArray[np.int64]) -> None
 
 
 def _fit_categories(
-    table: Table, name: str, rows: NDArray[np.int64], notices: list[str], *, declared: bool
+    table: Table, name: str, rows: NDArray[np.int64], warnings: list[str], *, declared: bool
 ) -> CategoryColumn:
     codes, values = table.texts(name)
     missing = {""} if declared else missing_among(values)
@@ -163,7 +163,7 @@ def _fit_categories(
     rarely_repeats = len(counts) > max(_FEW_VALUES, present / 2) or len(counts) == present > 5
     if not declared and (len(counts) > MAX_CATEGORIES or rarely_repeats):
         raise _UnusableError(_many_values(f"{len(counts):,}"))
-    notices += lookalike_notices(counts, name)
+    warnings += lookalike_warnings(counts, name)
     return CategoryColumn(name, tuple(counts), max(counts, key=counts.__getitem__))
 
 

@@ -5,38 +5,42 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from workbench._data.cells import likeness, missing_among, mostly_numbers
-from workbench._data.tables.fitting import lookalike_notices
+from workbench._data.cells import missing_among, mostly_numbers, spelling_key
+from workbench._data.tables.fitting import lookalike_warnings
 from workbench._data.tables.table import NotNumbersError, Table
 from workbench._data.targets import CLASSIFICATION, MULTILABEL, REGRESSION, checked_labels
 from workbench._notices import counted, listed, quoted, warn
 
-_LONGEST_LABEL = 200
-_SLIP_SHARE = 0.05
+_MAX_LABEL_LENGTH = 200
+_TYPO_SHARE = 0.05
 
 
 def take_labels(table: Table, targets: list[str], task: str | None) -> tuple[Table, NDArray[Any], NDArray[np.bool_]]:
-    """The other columns and the labels, of the rows that have all theirs, and which rows those are."""
+    """The input columns and the labels of the rows that have every target, and a mask of those rows."""
     if len(table) == 0:
         raise ValueError(f"{table.source} must not be empty, but has no rows")
-    is_one = len(targets) == 1 and task != MULTILABEL
-    read = [_read_labels(table, it, task) if is_one else _read_one_of_several(table, it, task) for it in targets]
-    for target, (values, there) in zip(targets, read, strict=True):
+    is_single = len(targets) == 1 and task != MULTILABEL
+    read = _read_labels if is_single else _read_one_of_several
+    columns = [read(table, target, task) for target in targets]
+    for target, (values, has_label) in zip(targets, columns, strict=True):
         if len(values) == 0:
             raise ValueError(f"the target, column {target!r} of {table.source}, is empty in every row")
-        if absent := len(there) - len(values):
-            first = table.locate(int(table.columns[target].index[int(there.argmin())]))
+        if absent := len(has_label) - len(values):
+            first = table.locate(int(table.columns[target].index[int(has_label.argmin())]))
             warn(f"Dropped {counted(absent, 'row')} of {table.source} with no {target!r}, the first at {first}.")
-    present = np.logical_and.reduce([there for _, there in read])
+    present = np.logical_and.reduce([has_label for _, has_label in columns])
     if not present.any():
         raise ValueError(f"no row of {table.source} has a value in each of the target columns, {quoted(targets)}")
-    labels = read[0][0] if is_one else np.stack([values[present[there]] for values, there in read], axis=1)
+    labels = (
+        columns[0][0] if is_single else np.stack([values[present[has_label]] for values, has_label in columns], axis=1)
+    )
     inputs = table.without(targets).keep_rows(present)
     inputs.decimal = table.decimal or (table.inferred_decimal if table.from_file else None)
     return inputs, checked_labels(labels, f"column {targets[0]!r}"), present
 
 
 def _read_one_of_several(table: Table, target: str, task: str | None) -> tuple[NDArray[Any], NDArray[np.bool_]]:
+    """The values of one of several target columns, and a mask of their rows."""
     try:
         values, present = _number_labels(table, target)
     except NotNumbersError as error:
@@ -48,7 +52,7 @@ def _read_one_of_several(table: Table, target: str, task: str | None) -> tuple[N
 
 
 def _read_labels(table: Table, target: str, task: str | None) -> tuple[NDArray[Any], NDArray[np.bool_]]:
-    """The labels that are there, and which rows have one. A DataFrame's keep their type; a file's are parsed."""
+    """The labels that are present, and a mask of their rows. A DataFrame's keep their type; a file's are parsed."""
     column = table.columns[target]
     if not table.from_file and (task != REGRESSION or table.is_numeric(target)):
         present = column.notna().to_numpy()
@@ -57,7 +61,7 @@ def _read_labels(table: Table, target: str, task: str | None) -> tuple[NDArray[A
             _check_lengths(values, target)
             present = np.array([value != "" for value in values])[codes]
         return np.asarray(column[present].to_numpy()), present
-    numeric = table.is_numeric(target) or table.holds_truths(target) or mostly_numbers(table.sample(target))
+    numeric = table.is_numeric(target) or table.holds_booleans(target) or mostly_numbers(table.sample(target))
     if numeric or task == REGRESSION:
         try:
             return _number_labels(table, target)
@@ -69,36 +73,38 @@ def _read_labels(table: Table, target: str, task: str | None) -> tuple[NDArray[A
     missing = missing_among(values)
     present = np.array([value not in missing for value in values])[codes]
     counts = dict(zip(values, np.bincount(codes[present], minlength=len(values)).tolist(), strict=True))
-    meant = _slips({value: count for value, count in counts.items() if count}, target, task)
-    return np.array([meant.get(value, value) for value in values])[codes[present]], present
+    intended = _typos({value: count for value, count in counts.items() if count}, target, task)
+    return np.array([intended.get(value, value) for value in values])[codes[present]], present
 
 
-def _slips(counts: dict[str, int], target: str, task: str | None) -> dict[str, str]:
+def _typos(counts: dict[str, int], target: str, task: str | None) -> dict[str, str]:
     """The rare labels that are another spelling of a common one, such as 'yes.' of 'Yes', and what each means."""
-    usual = {likeness(label): label for label in sorted(counts, key=counts.__getitem__)}
-    meant = {label: usual[likeness(label)] for label in counts if label != usual[likeness(label)]}
-    slips = {
-        it: other for it, other in meant.items() if counts[it] <= max(1, _SLIP_SHARE * counts[other]) < counts[other]
+    usual = {spelling_key(label): label for label in sorted(counts, key=counts.__getitem__)}
+    intended = {label: usual[spelling_key(label)] for label in counts if label != usual[spelling_key(label)]}
+    typos = {
+        label: other
+        for label, other in intended.items()
+        if counts[label] <= max(1, _TYPO_SHARE * counts[other]) < counts[other]
     }
-    if slips:
-        pairs = listed(f"{label!r} as {other!r}" for label, other in slips.items())
+    if typos:
+        pairs = listed(f"{label!r} as {other!r}" for label, other in typos.items())
         warn(f"Column {target!r} has values that look alike, and the rare ones are read as the usual: {pairs}.")
-    for notice in lookalike_notices([label for label in counts if label not in slips], target):
+    for notice in lookalike_warnings([label for label in counts if label not in typos], target):
         if task != CLASSIFICATION:
-            label = next(label for label in meant if label not in slips)
+            label = next(label for label in intended if label not in typos)
             raise ValueError(
-                f"the target, column {target!r}, has the labels {quoted([meant[label], label])}, which look alike; "
+                f"the target, column {target!r}, has the labels {quoted([intended[label], label])}, which look alike; "
                 'spell each class in one way, or pass task="classification" if they are different classes'
             )
         warn(notice)
-    return slips
+    return typos
 
 
 def _number_labels(table: Table, target: str) -> tuple[NDArray[Any], NDArray[np.bool_]]:
     values = table.numbers(target)
     present = ~np.isnan(values)
     values = values[present]
-    if not table.is_numeric(target) and table.holds_truths(target):
+    if not table.is_numeric(target) and table.holds_booleans(target):
         return values.astype(bool), present
     whole = (values == np.rint(values)).all() and (np.abs(values) <= 2**53).all()
     return (values.astype(np.int64) if whole else values), present
@@ -106,8 +112,8 @@ def _number_labels(table: Table, target: str) -> tuple[NDArray[Any], NDArray[np.
 
 def _check_lengths(values: list[str], target: str) -> None:
     # In an array of strings, every row takes the room of the longest.
-    if (longest := max(map(len, values))) > _LONGEST_LABEL:
+    if (longest := max(map(len, values))) > _MAX_LABEL_LENGTH:
         raise ValueError(
             f"the target, column {target!r}, looks like free text: it has a label of {longest:,} characters, "
-            f"over the limit of {_LONGEST_LABEL}"
+            f"over the limit of {_MAX_LABEL_LENGTH}"
         )

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from workbench._data.cells import MISSING_NUMBER, TRUTH, decimal_shown_by, mostly_numbers, parse_number, text_of
+from workbench._data.cells import BOOLEANS, MISSING_NUMBER, decimal_shown_by, mostly_numbers, parse_number, text_of
 from workbench._data.limits import MAX_COLUMNS
 from workbench._extras import pd
 from workbench._forking import cached_property
@@ -22,7 +22,7 @@ _SAMPLE_ROWS = 500
 
 
 class Texts(NamedTuple):
-    """Row i holds `values[codes[i]]`. The values are distinct, and an empty cell is ""."""
+    """A column of text, in which row i holds `values[codes[i]]`. The values are distinct, and an empty cell is ""."""
 
     codes: NDArray[np.integer[Any]]
     values: list[str]
@@ -69,14 +69,14 @@ class Table:
         cells = column.iloc[:: len(column) // _SAMPLE_ROWS + 1].dropna()
         return [text_of(cell) for cell in (cells if len(cells) >= 20 else column.dropna().iloc[:_SAMPLE_ROWS])]
 
-    def holds_truths(self, name: str) -> bool:
+    def holds_booleans(self, name: str) -> bool:
         """Whether a column of text says only true and false."""
 
-        def truths(texts: Iterable[str]) -> bool:
+        def are_booleans(texts: Iterable[str]) -> bool:
             present = {text.casefold() for text in texts if text not in MISSING_NUMBER}
-            return bool(present) and present <= TRUTH.keys()
+            return bool(present) and present <= BOOLEANS.keys()
 
-        return truths(self.sample(name)) and truths(self.texts(name).values)
+        return are_booleans(self.sample(name)) and are_booleans(self.texts(name).values)
 
     def texts(self, name: str) -> Texts:
         if name not in self._factorized:
@@ -107,6 +107,7 @@ class Table:
         return self._parsed[name]
 
     def place(self, name: str, row: int) -> str:
+        """The line or row and the column of a cell, for a message."""
         return f"{self.locate(int(self.columns[name].index[row]))} of {self.source}, column {name!r},"
 
     def _place_of(self, name: str, text: str) -> str:
@@ -115,8 +116,8 @@ class Table:
 
     def _parse(self, name: str) -> NDArray[np.float64]:
         codes, texts = self.texts(name)
-        if self.holds_truths(name):
-            return np.take([TRUTH.get(text.casefold(), np.nan) for text in texts], codes).astype(np.float64)
+        if self.holds_booleans(name):
+            return np.take([BOOLEANS.get(text.casefold(), np.nan) for text in texts], codes).astype(np.float64)
         decimal = self.decimal or self.inferred_decimal
         values = np.full(len(texts), np.nan)
         units = dict[str, str]()
@@ -140,10 +141,12 @@ class Table:
     @cached_property
     def inferred_decimal(self) -> str:
         written = [name for name in self.columns if not self.is_numeric(name) and mostly_numbers(self.sample(name))]
-        decimal, doubt = infer_decimal({name: self.texts(name).values for name in written}, self.point_is_usual)
-        if doubt is not None:
+        decimal, ambiguous_cell = infer_decimal(
+            {name: self.texts(name).values for name in written}, self.point_is_usual
+        )
+        if ambiguous_cell is not None:
             fix = 'pass decimal="." or decimal=","' if self.from_file else "convert the column to numbers"
-            raise ValueError(f"{self._place_of(*doubt)}, whose mark may be decimal or for thousands; {fix}")
+            raise ValueError(f"{self._place_of(*ambiguous_cell)}, whose mark may be decimal or for thousands; {fix}")
         return decimal or "."
 
 
@@ -158,7 +161,7 @@ class TableRows(NamedTuple):
 
 
 def _factorized(column: pd.Series[Any]) -> tuple[NDArray[np.intp], Any]:
-    """`column.factorize()`. A parser reuses a few string objects, and their addresses hash ten times as fast."""
+    """The result of `column.factorize()`. A parser reuses a few strings, whose addresses hash ten times as fast."""
     if column.dtype != object:
         return column.factorize()
     cells = column.to_numpy()
@@ -172,20 +175,20 @@ def _factorized(column: pd.Series[Any]) -> tuple[NDArray[np.intp], Any]:
 def infer_decimal(
     columns: Mapping[str, Iterable[str]], point_is_usual: bool
 ) -> tuple[str | None, tuple[str, str] | None]:
-    """The decimal mark that most cells show, if any does. If none does, also a column and cell left in doubt."""
+    """The decimal mark that most cells show, if any does. If none does, also an ambiguous cell and its column."""
     shown: Counter[str] = Counter()
-    doubts: dict[str, tuple[str, str]] = {}
+    ambiguous: dict[str, tuple[str, str]] = {}
     for name, texts in columns.items():
         for text in texts:
             if (mark := decimal_shown_by(text)) == "?":
-                doubts.setdefault("," if "," in text else ".", (name, text))
+                ambiguous.setdefault("," if "," in text else ".", (name, text))
             elif mark:
                 shown[mark] += 1
     if shown:
         return shown.most_common(1)[0][0], None
-    if point_is_usual and doubts.keys() == {"."}:
+    if point_is_usual and ambiguous.keys() == {"."}:
         return ".", None
-    return None, doubts.get(",") or doubts.get(".")
+    return None, ambiguous.get(",") or ambiguous.get(".")
 
 
 def frame_table(frame: Any, source: str) -> Table:
@@ -211,7 +214,7 @@ def checked_names(names: list[str], source: str) -> list[str]:
 
 
 def name_key(name: object) -> str:
-    """What two spellings of one name have in common."""
+    """The key that two spellings of a name share: it ignores spaces, underscores and case."""
     return "".join(text_of(name).replace("_", " ").split()).casefold()
 
 
@@ -227,7 +230,7 @@ def match_column(wanted: object, names: Collection[str], source: str) -> str | N
 
 
 def find_column(wanted: object, names: Collection[str], source: str, role: str) -> str:
-    """`match_column`, or an error that lists the columns there are."""
+    """The column that `match_column` finds. If there is none, the error lists the columns there are."""
     if (name := match_column(wanted, names, source)) is None:
         raise no_such_column(wanted, names, source, role)
     return name
