@@ -13,7 +13,7 @@ ADDED_LATER = {"added later": True}
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class Value:
-    """Subclass with `@dataclass(frozen=True, repr=False)`, and check the fields in `__post_init__`."""
+    """A frozen value. Subclass it with `@dataclass(frozen=True, repr=False)`, and check fields in `__post_init__`."""
 
     def _set(self, **fields: object) -> None:
         """Replace fields by their checked, canonical form, so that equal values compare equal."""
@@ -79,6 +79,8 @@ class FrozenMapping(Mapping[_Key, float]):
 
 
 class Replaceable(Value):
+    """A value with a public `replace`."""
+
     def replace(self, **changes: Any) -> Self:
         """A copy with some arguments changed, checked like a new one."""
         valid = [field.name for field in dataclasses.fields(self)]

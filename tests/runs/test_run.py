@@ -129,9 +129,9 @@ def test_the_network_is_a_copy():
     assert cases.bits(network) == before
 
 
-@pytest.mark.parametrize("work_a_piece", [1, 1e12])
-def test_evaluate_agrees_with_numpy(run, monkeypatch, work_a_piece):
-    monkeypatch.setattr(scoring, "_WORK_A_PIECE", work_a_piece)
+@pytest.mark.parametrize("work_per_piece", [1, 1e12])
+def test_evaluate_agrees_with_numpy(run, monkeypatch, work_per_piece):
+    monkeypatch.setattr(scoring, "_WORK_PER_PIECE", work_per_piece)
     x, y = run.experiment.data.train
     logits, truth = run.network.predict(x).astype(np.float64), np.searchsorted(run.network.classes, y)
     loss = np.mean(np.log(np.exp(logits).sum(axis=1)) - logits[np.arange(len(y)), truth])

@@ -1,1 +1,1 @@
-"""The saved forms of values and networks, and the container that every file has."""
+"""The saved forms of values and networks, the container that every file has, and the upgrades of older files."""

@@ -22,7 +22,7 @@ _KEY = "pruning-workbench"
 _OPENING = b'{"__metadata__":{"' + _KEY.encode()
 _LENGTH_BYTES = 8
 _MAX_HEADER_BYTES = 100_000_000  # safetensors' own limit
-_OTHER_LOADERS = {
+_LOADERS = {
     "run": "load_run(path).network",
     **dict.fromkeys(("network", "quantized network"), "load_network(path)"),
 }
@@ -44,6 +44,7 @@ def _checksum(kind: str, contents: Any, arrays: Arrays) -> str:
 
 
 def serialized(kind: str, contents: dict[str, Any], arrays: Arrays, *, version: int = VERSION) -> bytes:
+    """The bytes of a file. Only the frozen digests in `keys.py` give another `version`."""
     arrays = {name: np.asarray(array, order="C") for name, array in arrays.items()}
     contents = json.loads(json.dumps(contents))  # as it will be read: tuples are lists, and keys are strings
     envelope = {"version": version, "kind": kind, "sha256": _checksum(kind, contents, arrays), "contents": contents}
@@ -51,7 +52,7 @@ def serialized(kind: str, contents: dict[str, Any], arrays: Arrays, *, version: 
 
 
 def file_kind(kind: str) -> FileKind:
-    """The files that hold that kind, in any version. One that is cut short counts if nothing in it says otherwise."""
+    """The files that hold that kind, in any version. One that is truncated counts if what is left of it fits."""
     opening = _OPENING + rb'":"{\"version\":,\"kind\":\"' + kind.encode() + rb"\""
 
     def recognizes(start: bytes) -> bool:
@@ -68,7 +69,7 @@ def read(path: PathLike, kind: str) -> tuple[Any, Arrays]:
 
 
 def read_any(path: PathLike, *kinds: str) -> tuple[str, Any, Arrays]:
-    """Like `read`, after which of the kinds it is."""
+    """The kind, the JSON contents and the arrays of a whole, unaltered file of one of those kinds."""
     path = checked_path("path", path)
     with path.open("rb") as file:
         size = os.fstat(file.fileno()).st_size
@@ -95,14 +96,17 @@ def read_any(path: PathLike, *kinds: str) -> tuple[str, Any, Arrays]:
     with blaming_file(path):
         if _checksum(envelope["kind"], envelope["contents"], arrays) != envelope["sha256"]:
             raise ValueError("its content does not match its checksum")
-        loader = _OTHER_LOADERS[envelope["kind"]]
+        loader = _LOADERS[envelope["kind"]]
     if envelope["kind"] not in kinds:
         raise ValueError(f"{path} holds a {envelope['kind']}, not a {kinds[0]}; use {loader}")
     return envelope["kind"], envelope["contents"], arrays
 
 
 def _read_header(path: Path, file: BinaryIO, size: int) -> tuple[dict[str, Any], int]:
-    """Safetensors has one error for every bad header; users need to know whether the file is cut, damaged or alien."""
+    """The safetensors header, and where it ends.
+
+    The library has one error for every bad header, but users need to know if a file is cut, damaged or not ours.
+    """
     start = file.read(4096)
     length = int.from_bytes(start[:_LENGTH_BYTES], "little")
     end = _LENGTH_BYTES + length
@@ -119,9 +123,12 @@ def _read_header(path: Path, file: BinaryIO, size: int) -> tuple[dict[str, Any],
             raise _truncated(path, size, "its header")
     if _KEY.encode() in start[:64]:
         raise ValueError(f"{path} is corrupted: its header cannot be read")
-    looks = next((name for signature, name in _SIGNATURES.items() if start.startswith(signature)), None)
-    looks = "another program's safetensors file" if isinstance(header, dict) else looks
-    raise ValueError(f"{path} is not a pruning-workbench file" + (f": it looks like {looks}" if looks else ""))
+    format_name = next((name for signature, name in _SIGNATURES.items() if start.startswith(signature)), None)
+    if isinstance(header, dict):
+        format_name = "another program's safetensors file"
+    raise ValueError(
+        f"{path} is not a pruning-workbench file" + (f": it looks like {format_name}" if format_name else "")
+    )
 
 
 def _truncated(path: Path, size: int, wanted: str) -> ValueError:

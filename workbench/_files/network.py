@@ -21,7 +21,7 @@ _SKIP = 255
 
 
 class Description(NamedTuple):
-    """All of a network but its numbers."""
+    """All of a network but its parameters."""
 
     graph: Graph
     spec: TaskSpec
@@ -30,7 +30,9 @@ class Description(NamedTuple):
     def to_json(self) -> dict[str, Any]:
         saved: dict[str, Any] = {"model": to_json(_source(self.graph))}
         if saved["model"] is None:
-            saved["nodes"] = [[it.name, to_json(it.op), [x.name for x in it.inputs]] for it in self.graph.nodes]
+            saved["nodes"] = [
+                [node.name, to_json(node.op), [source.name for source in node.inputs]] for node in self.graph.nodes
+            ]
         saved["input_shape"] = list(self.graph.input_shape)
         return saved | self.spec.to_json() | {"encoder": encoder_to_json(self.encoder)}
 
@@ -45,6 +47,7 @@ class Description(NamedTuple):
 
 
 def _source(graph: Graph) -> Layer | None:
+    """The graph as nested layers, or None if it cannot be written so."""
     return graph.source or written_down(graph).source
 
 
@@ -86,7 +89,7 @@ def network_from_saved(contents: Any, arrays: Arrays) -> tuple[Description, Para
 
 
 def live_values(values: Floats, mask: Marks | None) -> Floats:
-    """With the mask's axes, which come last, replaced by one over the live weights; unchanged if none is pruned."""
+    """The values of the live weights, on one last axis in the place of the mask's; unchanged if none is pruned."""
     if mask is None or mask.all():
         return values
     return values.reshape(*values.shape[: -mask.ndim], -1).take(np.flatnonzero(mask), axis=-1)
@@ -126,7 +129,8 @@ def params_from_arrays(graph: Graph, arrays: Arrays, section: str) -> Params:
         shapes = node.parameter_shapes
         prefix = f"{section}/{node.name}"
         mask = unpacked_mask(arrays, prefix, shapes[Buffer.MASK]) if Buffer.MASK in shapes else None
-        params[node.name] = store = ParamStore()
+        store = ParamStore()
+        params[node.name] = store
         for key, shape in shapes.items():
             if key != Buffer.MASK:
                 name = f"{prefix}/{key.name.lower()}"
@@ -137,6 +141,7 @@ def params_from_arrays(graph: Graph, arrays: Arrays, section: str) -> Params:
 
 
 def packed_mask(prefix: str, mask: Marks) -> Arrays:
+    """A mask as bits or as gaps, whichever is smaller. A full mask needs no array."""
     flat = mask.ravel()
     alive = np.count_nonzero(flat)
     if alive == flat.size:
@@ -148,11 +153,13 @@ def packed_mask(prefix: str, mask: Marks) -> Arrays:
 
 
 def _gaps(flat: Marks) -> NDArray[np.uint8]:
-    """A byte g under 255 means g pruned weights and then a live one; 255 means that many pruned weights alone.
+    """A flat mask in a run-length code.
 
+    A byte g under 255 means g pruned weights and then a live one; 255 means that many pruned weights alone.
     One live weight is imagined past the end, so that the bytes also state the size of the layer.
     """
-    skips, rests = np.divmod(np.diff(np.flatnonzero(flat), prepend=-1, append=flat.size) - 1, _SKIP)
+    run_lengths = np.diff(np.flatnonzero(flat), prepend=-1, append=flat.size) - 1
+    skips, rests = np.divmod(run_lengths, _SKIP)
     ends = np.cumsum(skips + 1)
     gaps = np.full(ends[-1], _SKIP, np.uint8)
     gaps[ends - 1] = rests
@@ -160,7 +167,7 @@ def _gaps(flat: Marks) -> NDArray[np.uint8]:
 
 
 def unpacked_mask(arrays: Arrays, prefix: str, shape: tuple[int, ...]) -> Marks | None:
-    """None for a full mask. Nothing is allocated until the bytes have been found to fit the shape."""
+    """Undo `packed_mask`; None for a full mask. Nothing is allocated until the bytes are known to fit the shape."""
     size = math.prod(shape)
     if (name := f"{prefix}/mask_bits") in arrays:
         bits = take(arrays, name, np.uint8, (-(-size // 8),))

@@ -1,4 +1,4 @@
-"""A model with its numbers."""
+"""`Network`: a graph with its parameters."""
 
 import copy
 from collections.abc import Callable
@@ -67,21 +67,21 @@ class Network(Predicting):
         self.params = {node.name: add_working_buffers(node, params[node.name].share()) for node in graph.nodes}
         self.classes = self._trained_for.classes
         self.encoder = encoder
-        self._passes = 0
-        self._start_afresh()
+        self._pass_count = 0
+        self._reset_engine()
 
-    def _start_afresh(self) -> None:
+    def _reset_engine(self) -> None:
         self._lock = Lock()
         self._inference = Inference(self._graph)
         self._pass: Pass | EmptyPass | None = None
 
     def __getstate__(self) -> dict[str, Any]:
-        """Plans hold raw addresses, so no copy takes them along."""
+        """The state without the engine's plans, which hold raw addresses."""
         return {name: value for name, value in vars(self).items() if name not in ("_lock", "_inference", "_pass")}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
-        self._start_afresh()
+        self._reset_engine()
 
     def __repr__(self) -> str:
         weights = sum(node.weight_count for node in self._graph.weighted)
@@ -90,7 +90,7 @@ class Network(Predicting):
 
     @property
     def _spec(self) -> TaskSpec:
-        """It has a scaling only while its last node holds that: users may edit any store."""
+        """The task. It has a scaling only while the last node holds that, since users may edit any store."""
         spec = super()._spec
         if spec.scaling is None or ends_in_scale(self._graph, self.params, *spec.scaling.forward):
             return spec
@@ -133,18 +133,19 @@ class Network(Predicting):
             return self._with(self._graph, params).predict
         graph, params = compact(self._graph, params)
         model = SingleModel(graph, params)
-        in_tiles = self._with(graph, params)
-        one_sample, checked = (1, *graph.input_shape), in_tiles._inputs  # noqa: SLF001
+        batched = self._with(graph, params)
+        one_sample = (1, *graph.input_shape)
+        checked_inputs = batched._inputs  # noqa: SLF001
         byte_inputs = self._trained_for.byte_inputs
         ready_types = {np.dtype(np.float32)} | (set() if byte_inputs is False else {np.dtype(np.uint8)})
-        doubts = NOT_FINITE | (REACHES_TWO if byte_inputs else 0)
+        refused_flags = NOT_FINITE | (REACHES_TWO if byte_inputs else 0)
 
         def predict(x: "ArrayLike | pd.DataFrame") -> NDArray[np.float32]:
             is_ready = type(x) is np.ndarray and x.shape == one_sample and x.dtype in ready_types
-            if is_ready and (output := model.one(x, doubts)) is not None:  # type: ignore[arg-type]
+            if is_ready and (output := model.one(x, refused_flags)) is not None:  # type: ignore[arg-type]
                 return output
-            inputs = checked(x)
-            return model.few(inputs) if 0 < len(inputs) <= FEW else in_tiles.predict(inputs)
+            inputs = checked_inputs(x)
+            return model.few(inputs) if 0 < len(inputs) <= FEW else batched.predict(inputs)
 
         return predict
 
@@ -154,8 +155,8 @@ class Network(Predicting):
         with self._lock:
             graph = self._graph
             params = self.params
-            self._pass = Pass(graph, params, inputs, self._passes) if len(inputs) else EmptyPass(graph, params)
-            self._passes += 1
+            self._pass = Pass(graph, params, inputs, self._pass_count) if len(inputs) else EmptyPass(graph, params)
+            self._pass_count += 1
             return self._pass.output()
 
     def backward(self, grad: ArrayLike) -> NDArray[np.float32]:
@@ -191,8 +192,8 @@ class Network(Predicting):
     def _with(self, graph: Graph, params: Params) -> "Network":
         return Network(graph, params, encoder=self.encoder, _spec=copy.deepcopy(self._spec), _traits=self._traits)
 
-    def _integer_part(self) -> tuple[Graph, Params]:
-        """One int16 scale could not serve targets of many sizes, so their units are restored in floats."""
+    def _quantizable_part(self) -> tuple[Graph, Params]:
+        """The network without its target scale. One int16 scale could not serve targets of many sizes."""
         return without_last(self._graph, self.params) if self._spec.scaling else (self._graph, self.params)
 
     def inputs_used(self) -> list[str] | list[int]:
@@ -240,7 +241,7 @@ class Network(Predicting):
         It needs no data and no compiler. With `by_layer` it is a DataFrame of the layers that the device runs, and of
         what belongs to no layer.
         """
-        model = uncalibrated(*self._integer_part(), self._spec, self.encoder)
+        model = uncalibrated(*self._quantizable_part(), self._spec, self.encoder)
         return Firmware(model, self._spec, self.encoder).footprint(by_layer=by_layer)
 
     def quantize(self, data: "Dataset | ArrayLike | pd.DataFrame") -> QuantizedNetwork:
@@ -255,13 +256,13 @@ class Network(Predicting):
         if isinstance(data, Dataset):
             network = self._with_head_for(spec_of(data))
             data = matched(data, self._spec, self.encoder)
-        graph, params = network._integer_part()  # noqa: SLF001
+        graph, params = network._quantizable_part()  # noqa: SLF001
         description = Description(graph, copy.deepcopy(self._spec), self.encoder)
         return quantize_network(description, params, data, self._inputs, warns=warns)
 
     def save(self, path: PathLike) -> None:
         """Write one safetensors file, in which a pruned weight takes at most a bit. `load_network` opens it."""
-        write_atomically(path, _as_file(self), container.file_kind("network"))
+        write_atomically(path, _serialized(self), container.file_kind("network"))
 
 
 def load_network(path: PathLike) -> Network | QuantizedNetwork:
@@ -285,28 +286,29 @@ def quantize_quietly(network: Network, data: Dataset) -> QuantizedNetwork:
 
 
 def traits_of(network: Network) -> SourceTraits:
+    """What the network remembers of the model that it was imported from."""
     return network._traits  # noqa: SLF001
 
 
 def rebuilt(network: Network, graph: Graph, params: Params) -> Network:
-    """A network of other layers or numbers, which remembers all that this one does."""
+    """A network with other layers or parameters, and with this one's task, encoder and traits."""
     return network._with(graph, params)  # noqa: SLF001
 
 
 def answering(network: Network, spec: TaskSpec) -> Network:
-    """The network with the softmax of the model that it came from if the goal is a regression, and else without."""
+    """The network with the softmax of the model that it came from if the task is a regression, and else without."""
     return network._with_head_for(spec)  # noqa: SLF001
 
 
 def for_data(graph: Graph, params: Params, data: Dataset, traits: SourceTraits = _NO_TRAITS) -> Network:
-    """A model that trains on that data as the network that users get, which predicts in their units."""
+    """The network that users get for a graph that trains on that data. It predicts in their units."""
     if (spec := spec_of(data)).scaling is not None:
         graph, params = with_scale(graph, params, *spec.scaling.forward)
     return Network(graph, params, encoder=data.encoder, _spec=spec, _traits=traits)
 
 
 def with_scale_folded(network: Network) -> Network:
-    """With the scale of its targets in its last layer, if that can be, so that it has the layers of its model."""
+    """The network with its target scale folded into its last layer if possible, so that it has its model's layers."""
     if (scaling := spec_of_network(network).scaling) is None:
         return network
     graph = graph_of(network)
@@ -314,7 +316,7 @@ def with_scale_folded(network: Network) -> Network:
     return Network(*rescaled(*unscaled, *scaling.forward), _traits=traits_of(network))
 
 
-def _as_file(network: Network) -> bytes:
+def _serialized(network: Network) -> bytes:
     description = Description(graph_of(network), spec_of_network(network), network.encoder)
     contents, arrays = network_to_saved(description, network.params)
     return container.serialized("network", abridged(contents) | traits_of(network).to_json(), arrays)
@@ -322,4 +324,4 @@ def _as_file(network: Network) -> bytes:
 
 def network_bytes(network: Network) -> int:
     """The size of the file that `save` writes."""
-    return len(_as_file(network))
+    return len(_serialized(network))

@@ -86,7 +86,7 @@ class Predicting:
 
 
 def model_inputs(x: Any, encoder: Encoder | None, byte_inputs: bool | None, name: str = "x") -> NDArray[Any]:
-    """A user's inputs as a trained model reads them. Its encoder takes a DataFrame first."""
+    """A user's inputs as a trained model reads them. A DataFrame goes through its encoder."""
     pandas = sys.modules.get("pandas")  # Without it there is no DataFrame, and it is slow to import.
     if encoder is not None and pandas is not None and isinstance(x, pandas.DataFrame):
         return checked_inputs(encoder(x), name)
@@ -137,7 +137,7 @@ def judged(network: Predicting, spec: TaskSpec, x: Any, y: Any, metrics: Metrics
 
 
 def labelled_samples(shape: Shape, spec: TaskSpec, encoder: Encoder | None, x: Any, y: Any) -> Samples:
-    """A user's own inputs and labels, checked."""
+    """A user's own inputs and labels as samples, checked and encoded."""
     inputs = model_inputs(x, encoder, spec.byte_inputs)
     targets = spec.encode(y)
     if len(inputs) == 0 or inputs.shape[1:] != shape:
@@ -149,5 +149,6 @@ def labelled_samples(shape: Shape, spec: TaskSpec, encoder: Encoder | None, x: A
 
 def check_target_shape(output_shape: Shape, spec: TaskSpec, targets: NDArray[Any]) -> None:
     if spec.classes is None and targets.shape[1:] != output_shape:
-        wanted, given = (" x ".join(map(str, shape)) for shape in (output_shape, targets.shape[1:]))
+        wanted = " x ".join(map(str, output_shape))
+        given = " x ".join(map(str, targets.shape[1:]))
         raise ValueError(f"y must have {wanted} values a sample, not {given}")

@@ -27,6 +27,7 @@ class OutputHead(NamedTuple):
 
 
 def head_of(graph: Graph, spec: TaskSpec) -> Head:
+    """Whether the graph's outputs, for that task, are logits or a sigmoid's probabilities."""
     if spec.classes is None:
         return "logits"
     is_binary = spec.is_binary(graph.output_shape[-1])
@@ -78,10 +79,11 @@ class Predictions:
         return np.asarray(weights / weights.sum(axis=1, keepdims=True))
 
     def _predicted(self, columns: int | None) -> NDArray[Any]:
+        """The predictions, choosing among the first `columns` outputs or, with None, among all."""
         if not self.spec.is_binary(self.outputs.shape[-1]):
             return np.asarray(self.outputs[:, :columns].argmax(axis=1))
-        marks = self.outputs > (0.5 if self.head == "sigmoid" else 0)
-        return marks if self.spec.is_multilabel else marks[:, 0].astype(np.intp)
+        is_predicted = self.outputs > (0.5 if self.head == "sigmoid" else 0)
+        return is_predicted if self.spec.is_multilabel else is_predicted[:, 0].astype(np.intp)
 
     @cached_property
     def predicted(self) -> NDArray[Any]:
@@ -113,8 +115,12 @@ class Predictions:
         else:
             output_classes = np.array([1]) if width == 1 else np.arange(width)  # A lone output is the second class's.
             is_positive = targets if self.spec.is_multilabel else output_classes == targets[:, None]
-            cells = np.logaddexp(0, np.where(is_positive, -logits, logits))
+            binary_losses = np.logaddexp(0, np.where(is_positive, -logits, logits))
             if self.spec.is_multilabel:
-                return float(np.mean(cells if weights is None else cells * np.where(is_positive, weights[:width], 1)))
-            losses = cells.mean(axis=1)
+                return float(
+                    np.mean(
+                        binary_losses if weights is None else binary_losses * np.where(is_positive, weights[:width], 1)
+                    )
+                )
+            losses = binary_losses.mean(axis=1)
         return float(np.average(losses, weights=None if weights is None else weights[targets]))

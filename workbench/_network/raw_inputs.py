@@ -15,14 +15,14 @@ _NEAR_THE_MEAN = 5
 
 
 def refuse_raw_rows(x: NDArray[Any], encoder: Encoder, name: str) -> None:
-    """An array stands for encoded inputs. Raise if it plainly holds the table's own numbers instead."""
+    """Raise if an array, which is taken as encoded inputs, plainly holds the table's own numbers."""
     columns = [column for column in columns_of(encoder) if isinstance(column, NumberColumn)]
     if len(columns) != len(columns_of(encoder)) or x.shape[1:] != (len(columns),) or not len(x):
         return
-    typical = np.median(x[:64], axis=0)
-    distances = [abs(value - column.mean) / column.scale for value, column in zip(typical, columns, strict=True)]
-    far = _FAR_FROM_STANDARD if len(x) >= _MANY_ROWS else _FAR_FOR_FEW_ROWS
-    if max(distances) < _NEAR_THE_MEAN and np.abs(typical).max() > far:
+    medians = np.median(x[:64], axis=0)
+    distances = [abs(value - column.mean) / column.scale for value, column in zip(medians, columns, strict=True)]
+    limit = _FAR_FROM_STANDARD if len(x) >= _MANY_ROWS else _FAR_FOR_FEW_ROWS
+    if max(distances) < _NEAR_THE_MEAN and np.abs(medians).max() > limit:
         raise ValueError(
             f"{name} holds the table's raw numbers, but an array is taken as encoded inputs; pass a DataFrame with "
             "the table's columns, which the network encodes itself"

@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 from numpy.typing import NDArray
 
-from workbench._network.metrics import Metrics, measured
+from workbench._network.metrics import Metrics, metric_values
 from workbench._network.predictions import Predictions
 
 
@@ -28,7 +28,7 @@ def score_predictions(
 
     An engine that has computed the `loss` already passes it in, so that it has the bits of a run's history.
     """
-    values, warnings = measured(metrics, y, targets, predictions)
+    values, warnings = metric_values(metrics, y, targets, predictions)
     if loss is None:
         loss = predictions.loss(targets, class_weights)
     return Scores({"loss": loss, "accuracy": predictions.accuracy(targets)} | values, warnings)

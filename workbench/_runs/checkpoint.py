@@ -13,7 +13,7 @@ from workbench._forking import Lock
 from workbench._runs.run_file import RUN_FILE, read_run, write_run
 from workbench._training.record import RunRecord, Snapshot
 
-_writing = Lock()
+_write_lock = Lock()
 
 
 class Checkpoint:
@@ -27,30 +27,30 @@ class Checkpoint:
         self._until_step = until_step
         self._path = checked_destination("checkpoint", path)
         check_replaceable(self._path, RUN_FILE)
-        self._found = _stamp(self._path)
-        self._written: tuple[int, ...] | None = None
+        self._initial_stamp = _stamp(self._path)
+        self._written_stamp: tuple[int, ...] | None = None
         self._saved: Snapshot | None = None
 
     def save(self, record: RunRecord) -> None:
         if self._saved is record.latest:
             return
-        with _writing:
-            if (stamp := _stamp(self._path)) not in (None, self._written):
-                held = _same_run_in(self._path, record)
-                if held is None:
-                    record.unsaid.append(self._make_room(stamp))
-                elif _progress(held) > _progress(record):
+        with _write_lock:
+            if (stamp := _stamp(self._path)) not in (None, self._written_stamp):
+                saved = _same_run_in(self._path, record)
+                if saved is None:
+                    record.pending_warnings.append(self._make_room(stamp))
+                elif _progress(saved) > _progress(record):
                     if record.latest.log.step != self._until_step:
                         return  # A script that was started again has not caught up with its earlier self.
                     self._make_room(stamp)
             self._saved = record.latest
             write_run(record, self._path)
-            self._written = _stamp(self._path)
+            self._written_stamp = _stamp(self._path)
 
     def _make_room(self, stamp: tuple[int, ...] | None) -> str:
-        """Give the file's content or this run a new name, and say which."""
+        """Give the file's content or this run a new name, and return a warning that says which."""
         spare = _new_file_beside(self._path)
-        if stamp == self._found:
+        if stamp == self._initial_stamp:
             self._path.replace(spare)
             return f"checkpoint {self._path} held another run, which is now in {spare.name} beside it"
         message = f"something else wrote {self._path}, so this run is saved in {spare.name} beside it"
@@ -93,15 +93,15 @@ def _same_run_in(path: Path, record: RunRecord) -> RunRecord | None:
     The losses tell apart what a file cannot describe, such as two versions of a user's criterion or module.
     """
     try:
-        held = read_run(path)
+        saved = read_run(path)
     except (ValueError, MemoryError):
         return None
-    if _settings(held) != _settings(record):
+    if _settings(saved) != _settings(record):
         return None
-    theirs = held.latest.log
-    ours = record.latest.log
-    rows = min(theirs.step, ours.step) // ours.width
-    superbatches = min(theirs.superbatches, ours.superbatches)
-    same_losses = np.array_equal(theirs.trace_sums[:rows], ours.trace_sums[:rows])
-    same_scores = np.array_equal(theirs.scores[:superbatches, :2], ours.scores[:superbatches, :2])
-    return held if same_losses and same_scores else None
+    saved_log = saved.latest.log
+    log = record.latest.log
+    rows = min(saved_log.step, log.step) // log.width
+    superbatches = min(saved_log.superbatches, log.superbatches)
+    same_losses = np.array_equal(saved_log.trace_sums[:rows], log.trace_sums[:rows])
+    same_scores = np.array_equal(saved_log.scores[:superbatches, :2], log.scores[:superbatches, :2])
+    return saved if same_losses and same_scores else None

@@ -10,7 +10,7 @@ from workbench._disk import PathLike
 from workbench._notices import warn
 from workbench._pruning.criteria import MissingCriterion
 from workbench._runs.checkpoint import Checkpoint
-from workbench._training.loop import Loop, Options, Progress
+from workbench._training.loop import Loop, Progress, TrainingOptions
 from workbench._training.record import RunRecord
 from workbench._training.reports import Report
 from workbench._training.task import Task
@@ -26,24 +26,26 @@ def start(
     *,
     is_new: bool,
 ) -> None:
+    """Train with the options of `Experiment.run`. Without `background`, this returns when the training has ended."""
     if record.task.stopping:
         record.task.join()
-    with record.starting:
+    with record.start_lock:
         if record.task.running:
             raise RuntimeError("the run is already training; call wait() or stop() first")
         options = _checked_options(record, progress, until_step, checkpoint, background)
         if is_new:
-            _note(record, options, record.setup.start_warnings())
+            _add_warnings(record, options, record.setup.start_warnings())
         elif not record.complete:
-            _note(record, options, record.provenance.resume_warnings())
-        _say(record)
+            _add_warnings(record, options, record.provenance.resume_warnings())
+        _emit_warnings(record)
         if progress is True and (is_new or not record.complete):
             from workbench._progress.default_views import default_view
 
             stop = (lambda: record.task.stop()) if background else None
-            options.report = options.view = default_view(record.setup.steps.superbatches, stop=stop)
+            options.view = default_view(record.setup.steps.superbatches, stop=stop)
+            options.report = options.view
         record.live_log = None
-        record.task = Task(partial(_work, record, run, options), subject=weakref.ref(run), view=options.view)
+        record.task = Task(partial(_train, record, run, options), subject=weakref.ref(run), view=options.view)
     record.task.start(background=background)
     if not background:
         wait(record)
@@ -52,17 +54,18 @@ def start(
 def train_quietly(record: RunRecord, run: object, report: Callable[[Report], object]) -> None:
     """Train a new run in this thread. Its messages and its failure go only to its record."""
     options = _checked_options(record, report, None, None, False)
-    _note(record, options, record.setup.start_warnings())
-    record.task = Task(partial(_work, record, run, options))
+    _add_warnings(record, options, record.setup.start_warnings())
+    record.task = Task(partial(_train, record, run, options))
     record.task.start(background=False)
-    record.unsaid.clear()
+    record.pending_warnings.clear()
 
 
-def _work(record: RunRecord, run: object, options: Options) -> None:
+def _train(record: RunRecord, run: object, options: TrainingOptions) -> None:
+    """The work of a run's task. Each part is tried, even if an earlier one has failed."""
     task = record.task
     pruner = record.setup.pruner
-    task.attempt(lambda: Loop(record, options, partial(_note, record, options)).train())
-    task.attempt(lambda: _note(record, options, pruner.floor_warnings(record.alive) if pruner else []))
+    task.attempt(lambda: Loop(record, options, partial(_add_warnings, record, options)).train())
+    task.attempt(lambda: _add_warnings(record, options, pruner.floor_warnings(record.alive) if pruner else []))
     if options.save_checkpoint is not None:
         task.attempt(partial(options.save_checkpoint, record))
     status = "interrupted" if task.interrupted and not record.complete else record.outcome
@@ -76,27 +79,27 @@ def wait(record: RunRecord) -> None:
     try:
         record.task.wait()
     finally:
-        _say(record)
+        _emit_warnings(record)
     if record.task.error is not None:
         raise record.task.error
 
 
-def _note(record: RunRecord, options: Options, messages: list[str]) -> None:
-    """A view with a `warn` method shows them itself."""
+def _add_warnings(record: RunRecord, options: TrainingOptions, messages: list[str]) -> None:
+    """Record the warnings that are new. A view with a `warn` method shows them itself; otherwise they wait."""
     for message in messages:
         if message not in record.warnings:
             record.warnings.append(message)
-            getattr(options.report, "warn", record.unsaid.append)(message)
+            getattr(options.report, "warn", record.pending_warnings.append)(message)
 
 
-def _say(record: RunRecord) -> None:
-    while record.unsaid:
-        warn(record.unsaid.pop(0))
+def _emit_warnings(record: RunRecord) -> None:
+    while record.pending_warnings:
+        warn(record.pending_warnings.pop(0))
 
 
 def _checked_options(
     record: RunRecord, progress: Progress, until_step: int | None, checkpoint: PathLike | None, background: bool
-) -> Options:
+) -> TrainingOptions:
     if not isinstance(progress, bool) and not callable(progress):
         raise TypeError(f"progress ({progress!r}) must be True, False or a function that takes a report")
     flag("background", background)
@@ -114,7 +117,7 @@ def _checked_options(
             f"this run prunes with your function {pruning.criterion!r}, which is not stored in a file; "
             f"to train it, open it with load_run(path, data, criterion={pruning.criterion!r})"
         )
-    return Options(
+    return TrainingOptions(
         report=None if isinstance(progress, bool) else progress,
         until_step=until_step,
         save_checkpoint=None if checkpoint is None else Checkpoint(checkpoint, until_step).save,

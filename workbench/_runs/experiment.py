@@ -17,7 +17,7 @@ from workbench._ops.containers import Sequential
 from workbench._pruning.preview import Preview
 from workbench._pruning.pruning import Pruning
 from workbench._runs import control
-from workbench._runs.reattach import reattached, with_functions, with_model
+from workbench._runs.reattach import with_data_and_criterion, with_metric_functions, with_model
 from workbench._runs.run_file import read_run, write_run
 from workbench._training import log
 from workbench._training.checks import checked_setup
@@ -120,7 +120,7 @@ class Run:
         self._record = _start or RunRecord.new(setup_of(experiment))
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_record": self._record.paused()}
+        return vars(self) | {"_record": self._record.copy_arguments()}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state, _record=RunRecord(setup_of(state["_experiment"]), **state["_record"]))
@@ -253,7 +253,9 @@ def load_run(
     if `data` or `model` is not what the run was trained with.
     """
     record = read_run(path)
-    setup = with_functions(with_model(reattached(record.setup, data, criterion), model), metrics)
+    setup = with_data_and_criterion(record.setup, data, criterion)
+    setup = with_model(setup, model)
+    setup = with_metric_functions(setup, metrics)
     run = Run(Experiment(**_arguments(setup)), record)
     record.setup = setup_of(run.experiment)
     record.provenance = record.provenance.for_pruner(record.setup.pruner)
@@ -277,7 +279,7 @@ def record_of(run: Run) -> RunRecord:
 
 
 def with_pruning(experiment: Experiment, pruning: Pruning | None) -> Experiment:
-    """Like `replace`, but the two share one copy of a starting network."""
+    """The experiment with another pruning. Unlike with `replace`, the two share one copy of a starting network."""
     changed = experiment.replace(pruning=pruning)
     setup = setup_of(changed)
     for holder in (changed, setup, setup.backend):

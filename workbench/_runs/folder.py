@@ -17,7 +17,7 @@ from workbench._runs.run_file import setup_key
 from workbench._training.torch_model import TorchModel
 
 _SUFFIX = ".safetensors"
-_DIGITS = 32
+_KEY_DIGITS = 32
 
 
 def experiment_key(experiment: Experiment) -> str | None:
@@ -25,7 +25,10 @@ def experiment_key(experiment: Experiment) -> str | None:
 
 
 class RunFolder:
-    """A study asks for the run of one experiment, and a Tuner for all runs of a family: one but for its pruning."""
+    """A folder in which studies and Tuners save their runs and find them again.
+
+    A study asks for the run of one experiment. A Tuner asks for a *family*: the runs that differ only in pruning.
+    """
 
     def __init__(self, directory: object, *, must_be_writable: bool) -> None:
         if not isinstance(directory, str | os.PathLike):
@@ -41,15 +44,15 @@ class RunFolder:
         self._path.mkdir(parents=True, exist_ok=True)
         # On other systems' disks and in archives, macOS puts a file `._NAME` of attributes beside each file.
         runs = (path for path in self._path.glob(f"*{_SUFFIX}") if not path.name.startswith("._"))
-        self._by_digits: dict[str, list[str]] = {}
-        """Modules that differ only in a setting share a key, so a key may have several files."""
+        self._names_by_key: dict[str, list[str]] = {}
+        """The file names for each key. Modules that differ only in a setting share a key, so there may be several."""
         for path in sorted(runs):
-            self._by_digits.setdefault(path.stem.rpartition("-")[2], []).append(path.name)
+            self._names_by_key.setdefault(path.stem.rpartition("-")[2], []).append(path.name)
 
     def find(self, experiment: Experiment) -> Run | None:
         """The finished run of this very experiment, if any. ValueError if its file is not what its name says."""
         key = experiment_key(experiment)
-        if key is None or not (names := self._by_digits.get(key[:_DIGITS])):
+        if key is None or not (names := self._names_by_key.get(key[:_KEY_DIGITS])):
             return None
         for name in names[1:]:
             with suppress(ValueError):
@@ -71,11 +74,11 @@ class RunFolder:
         """Save a run for `find`. Files of its key that `find` could not use stay, as they may hold other runs."""
         key = experiment_key(run.experiment)
         # Nothing can tell whether a user's criterion has changed, so its runs get names that no look-up will match.
-        digits = key[:_DIGITS] if key else f"custom{secrets.token_hex(4)}"
-        words = re.sub(r"[^A-Za-z0-9]+", "_", label).strip("_")[:40] or "run"
-        names = self._by_digits.setdefault(digits, [])
-        mark = f"{secrets.token_hex(4)}-" if names else ""
-        name = f"{words}-seed{run.experiment.seed}-{mark}{digits}{_SUFFIX}"
+        short_key = key[:_KEY_DIGITS] if key else f"custom{secrets.token_hex(4)}"
+        stem = re.sub(r"[^A-Za-z0-9]+", "_", label).strip("_")[:40] or "run"
+        names = self._names_by_key.setdefault(short_key, [])
+        random_part = f"{secrets.token_hex(4)}-" if names else ""
+        name = f"{stem}-seed{run.experiment.seed}-{random_part}{short_key}{_SUFFIX}"
         self.save(run, name, {"label": label, "experiment_key": key})
         names.append(name)
 
@@ -87,11 +90,11 @@ class RunFolder:
         return len(self.family_names("*"))
 
     def new_family_name(self, family: str) -> str:
-        """It ends at random, so that Tuners that share a folder never overwrite each other's runs."""
+        """A file name with a random end, so that Tuners that share a folder never overwrite each other's runs."""
         return f"tuner-{family:.12}-{secrets.token_hex(4)}{_SUFFIX}"
 
     def load_of_family(self, name: str, family: str, experiment: Experiment) -> Run:
-        """A run of another model belongs if its notes say that it was found for this family."""
+        """Load a run of the family. One of another model belongs if its notes say that it was found for the family."""
         run = self._load(name, experiment)
         if family not in (record_of(run).notes.get("found_for"), family_key(run.experiment)):
             raise ValueError("it belongs to another experiment")
@@ -103,10 +106,10 @@ class RunFolder:
         check_module(record_of(run))
         if (functions := functions_in(setup_of(experiment).metrics)) and run.status == "finished":
             # A key holds only their names.
-            now = run.evaluate(*experiment.data.validation)
-            then = run.history.iloc[-1]
+            scores = run.evaluate(*experiment.data.validation)
+            saved_scores = run.history.iloc[-1]
             for metric in functions:
-                if not np.isclose(now[metric], then[f"val_{metric}"], atol=0, equal_nan=True):
+                if not np.isclose(scores[metric], saved_scores[f"val_{metric}"], atol=0, equal_nan=True):
                     raise ValueError(f"the function of its metric {metric!r} has changed")
         return run
 
@@ -119,4 +122,5 @@ class RunFolder:
 
 
 def family_key(experiment: Experiment) -> str:
+    """The key that all experiments share that differ from this one only in their pruning."""
     return str(experiment_key(experiment.replace(pruning=None)))

@@ -50,7 +50,7 @@ def _description_of(backend: GraphBackend) -> Description:
 
 
 def model_to_json(backend: Backend) -> tuple[dict[str, Any], Arrays]:
-    """All of it that decides a run's result. The arrays are the numbers that it starts from, if it has any."""
+    """All of the model that decides a run's result. The arrays are its starting parameters, if it has any."""
     if isinstance(backend, ModuleBackend):
         info = backend.info
         data = backend.data
@@ -67,40 +67,46 @@ def model_to_json(backend: Backend) -> tuple[dict[str, Any], Arrays]:
 
 
 def trained_to_json(backend: Backend, params: Params) -> tuple[dict[str, Any], Arrays]:
-    """The model's present numbers, and what was learnt from its source, its data or a run of its code."""
+    """The model's present parameters, and what was learnt from its source, its data or a run of its code."""
     if isinstance(backend, GraphBackend):
-        learnt = backend.spec.to_json() | backend.traits.to_json() | {"encoder": encoder_to_json(backend.encoder)}
-        return learnt, params_to_arrays(backend.graph, params, "params")
+        findings = backend.spec.to_json() | backend.traits.to_json() | {"encoder": encoder_to_json(backend.encoder)}
+        return findings, params_to_arrays(backend.graph, params, "params")
     assert isinstance(backend, ModuleBackend)
     arrays = _tensors_to_arrays(backend.info.outline, params, "params")
     graph = backend.channel_graph
-    if (answers := backend.initial_outputs) is not None:
-        arrays["answers"] = answers
-    learnt = backend.spec.to_json() | {"channel_graph": graph and Description(graph, TaskSpec(), None).to_json()}
-    return learnt | ({} if backend.last_layer is None else {"last_layer": backend.last_layer}), arrays
+    if (outputs := backend.initial_outputs) is not None:
+        arrays["answers"] = outputs
+    findings = backend.spec.to_json() | {"channel_graph": graph and Description(graph, TaskSpec(), None).to_json()}
+    return findings | ({} if backend.last_layer is None else {"last_layer": backend.last_layer}), arrays
 
 
 def model_from_json(saved: Any, arrays: Arrays) -> SavedModel:
-    """The arrays come first: a backend allocates whatever its model describes, whether or not the file holds it."""
+    """Read a run's model and check its arrays, before a backend allocates whatever the model describes."""
     if "module" not in saved:
         graph, spec, encoder = Description.from_json(saved)
         params = params_from_arrays(graph, arrays, "params")
-        first = _start_network(graph, spec, encoder, arrays, saved) if saved["from_network"] else graph.source
-        return SavedModel(first, params, graph.input_shape, spec, encoder)
+        model = _start_network(graph, spec, encoder, arrays, saved) if saved["from_network"] else graph.source
+        return SavedModel(model, params, graph.input_shape, spec, encoder)
     module = saved["module"]
     shape = checked_shape("input_shape", saved["input_shape"])
     outline = Outline(str(module["class_name"]), tuple(map(_slot_from_json, module["slots"])))
     check_fits(10 * sum(slot.size for slot in outline.slots), "the model that it describes")
-    params, start = (_tensors_from_arrays(outline, arrays, section) for section in ("params", "start"))
-    calling = flag("channels_first", module["channels_first"]), one_of("input_dtype", module["input_dtype"], _DTYPES)
+    params = _tensors_from_arrays(outline, arrays, "params")
+    start = _tensors_from_arrays(outline, arrays, "start")
+    channels_first = flag("channels_first", module["channels_first"])
+    input_dtype = one_of("input_dtype", module["input_dtype"], _DTYPES)
     findings: dict[object, Any] = {INITIAL_OUTPUTS: arrays.get("answers")}
     if saved["channel_graph"] is not None:
         findings[CHANNEL_GRAPH, shape] = Description.from_json(saved["channel_graph"]).graph
     if (spec := TaskSpec.from_json(saved)).scaling is not None:
         findings[LAST_LAYER] = str(saved["last_layer"])
-        with_rescaled_layer(outline, params, findings[LAST_LAYER], *spec.scaling.forward)  # It must fit.
-    model = model_of(ModuleInfo(None, outline, start, str(module["code_digest"]), *calling), findings)
-    return SavedModel(model, params, shape, spec, encoder_from_json(saved["encoder"]))
+        with_rescaled_layer(
+            outline, params, findings[LAST_LAYER], *spec.scaling.forward
+        )  # Raises if it is no such layer.
+    torch_model = model_of(
+        ModuleInfo(None, outline, start, str(module["code_digest"]), channels_first, input_dtype), findings
+    )
+    return SavedModel(torch_model, params, shape, spec, encoder_from_json(saved["encoder"]))
 
 
 def _start_network(graph: Graph, spec: TaskSpec, encoder: Encoder | None, arrays: Arrays, saved: Any) -> Network:
@@ -130,14 +136,16 @@ def _tensors_to_arrays(outline: Outline, params: Params, section: str) -> Arrays
         prefix = f"{section}/{slot.name}"
         values = live_values(store[Buffer.WEIGHTS], store.get(Buffer.MASK))
         arrays[f"{prefix}/weights"] = np.stack([values.real, values.imag]) if values.dtype.kind == "c" else values
-        arrays |= packed_mask(prefix, store[Buffer.MASK]) if slot.is_layer else {}
+        if slot.is_layer:
+            arrays |= packed_mask(prefix, store[Buffer.MASK])
     return arrays
 
 
 def _tensors_from_arrays(outline: Outline, arrays: Arrays, section: str) -> Params:
     params = {}
     for slot in outline.slots:
-        params[slot.name] = store = ParamStore()
+        store = ParamStore()
+        params[slot.name] = store
         prefix = f"{section}/{slot.name}"
         shape = slot.our_shape
         dtype = np.dtype(slot.dtype)
@@ -146,8 +154,9 @@ def _tensors_from_arrays(outline: Outline, arrays: Arrays, section: str) -> Para
             store[Buffer.WEIGHTS] = take_values(arrays, f"{prefix}/weights", shape, mask)
             store[Buffer.MASK] = np.broadcast_to(True, shape) if mask is None else mask
         elif dtype.kind == "c":
-            store[Buffer.WEIGHTS] = values = np.empty(shape, dtype)
+            values = np.empty(shape, dtype)
             values.real, values.imag = take(arrays, f"{prefix}/weights", values.real.dtype, (2, *shape))
+            store[Buffer.WEIGHTS] = values
         else:
             store[Buffer.WEIGHTS] = take(arrays, f"{prefix}/weights", dtype, shape)
     return params

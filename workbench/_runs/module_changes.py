@@ -19,12 +19,12 @@ from workbench._training.record import RunRecord
 from workbench._training.steps import Shuffle
 
 _NOTE = "module"
-_STEPS = 4
-_ROUNDING = 1e-4
+_REPLAYED_STEPS = 4
+_TOLERANCE = 1e-4
 
 
 def module_notes(record: RunRecord) -> dict[str, Any]:
-    """What `check_module` needs in a run's notes. A run that has such notes keeps them, as they are of its time."""
+    """What `check_module` needs in a run's notes. Notes that it has already are kept, as they are of its module."""
     if not isinstance(backend := record.setup.backend, ModuleBackend):
         return {}
     return {_NOTE: record.notes.get(_NOTE) or {"device": backend.info.device, "settings": _settings(backend)}}
@@ -35,27 +35,29 @@ def check_module(record: RunRecord) -> None:
     if not isinstance(backend := record.setup.backend, ModuleBackend):
         return
     note = record.notes.get(_NOTE, {"device": "cpu", "settings": {}})
-    if not isinstance(note, dict) or not isinstance(then := note.get("settings"), dict):
+    if not isinstance(note, dict) or not isinstance(saved := note.get("settings"), dict):
         raise ValueError("its notes on the module are damaged")
-    if then and (changed := [path for path, now in _settings(backend).items() if then.get(path, now) != now]):
+    if saved and (changed := [path for path, now in _settings(backend).items() if saved.get(path, now) != now]):
         raise ValueError(f"a setting of the module has changed ({changed[0]})")
     # Another kind of device draws other random numbers.
-    if str(note.get("device")).partition(":")[0] == backend.info.device.partition(":")[0] and _trains_otherwise(record):
+    is_same_device = str(note.get("device")).partition(":")[0] == backend.info.device.partition(":")[0]
+    if is_same_device and _losses_differ(record):
         raise ValueError("the module has changed: its first steps now have other losses")
 
 
 def _settings(backend: ModuleBackend) -> dict[str, str]:
+    """A digest of each setting that the module's forward can read, by its path."""
     from workbench._engines.torch.settings import settings_of
 
-    states = memoized(backend.model, "states", lambda: _states(backend))
+    mutable = memoized(backend.model, "mutable paths", lambda: _mutable_paths(backend))
     return {
         path: digest
         for path, digest in settings_of(backend.info.module).items()
-        if path not in states and not path.startswith(tuple(it + ending for it in states for ending in ".["))
+        if path not in mutable and not path.startswith(tuple(it + separator for it in mutable for separator in ".["))
     }
 
 
-def _states(backend: ModuleBackend) -> set[str]:
+def _mutable_paths(backend: ModuleBackend) -> set[str]:
     """The paths of what forward itself changes, such as a count of its calls. Those are no settings."""
     from workbench._engines.torch.runner import Runner
     from workbench._engines.torch.settings import settings_of
@@ -67,18 +69,20 @@ def _states(backend: ModuleBackend) -> set[str]:
     return {path for path, _ in before.items() ^ after.items()}
 
 
-def _trains_otherwise(record: RunRecord) -> bool:
+def _losses_differ(record: RunRecord) -> bool:
+    """Whether the run's first steps have other losses when they are trained again."""
     setup = record.setup
     log = record.log
     has_own_criterion = setup.pruning is not None and not isinstance(setup.pruning.criterion, str)
     can_cut = record.provenance.other_choice is None and not has_own_criterion
     steps = log.step if can_cut or setup.first_cut is None else min(log.step, setup.first_cut)
-    if not (rows := min(-(-_STEPS // log.width), steps // log.width)):
+    rows = min(-(-_REPLAYED_STEPS // log.width), steps // log.width)
+    if not rows:
         return False
-    then = log.trace_sums[:rows]
+    saved = log.trace_sums[:rows]
     now = _first_losses(record, rows)
-    gap = np.abs(now - then).max()
-    if gap <= _ROUNDING * log.width * np.abs(then).max():
+    gap = np.abs(now - saved).max()
+    if gap <= _TOLERANCE * log.width * np.abs(saved).max():
         return False
     # A module that draws from Python's or NumPy's generator never repeats itself.
     return not gap <= 30 * np.abs(now - _first_losses(record, rows)).max()

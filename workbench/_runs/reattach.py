@@ -19,7 +19,7 @@ from workbench._training.setup import Setup
 from workbench._training.torch_model import TorchModel, findings_of, model_of, module_info_of
 
 
-def reattached(setup: Setup, data: Dataset | None, criterion: Callable[..., Any] | None) -> Setup:
+def with_data_and_criterion(setup: Setup, data: Dataset | None, criterion: Callable[..., Any] | None) -> Setup:
     if criterion is not None:
         if not callable(criterion):
             raise TypeError(f"criterion ({criterion!r}) must be the function that the run was pruned with")
@@ -33,13 +33,14 @@ def reattached(setup: Setup, data: Dataset | None, criterion: Callable[..., Any]
     if not isinstance(data, Dataset):
         raise TypeError(f"data ({data!r:.60}) must be the Dataset that the run was trained on, or None")
     data = _read_as_saved(data, setup)
-    if difference := _difference(setup, replace(setup, data=data)):
+    if difference := _data_difference(setup, replace(setup, data=data)):
         advice = f". {SPLIT_ADVICE}" if is_split_by_groups(data) else ""
         raise ValueError(f"data must be what the run was trained on, but is different: {difference}{advice}")
     return replace(setup, data=data)
 
 
-def with_functions(setup: Setup, metrics: MetricsLike) -> Setup:
+def with_metric_functions(setup: Setup, metrics: MetricsLike) -> Setup:
+    """The setup with the user's own metrics, of which a file holds only the names."""
     given = functions_in(checked_metrics(metrics, setup.spec))
     missing = functions_in(setup.metrics)
     if unknown := [name for name in given if name not in missing]:
@@ -61,7 +62,8 @@ def _read_as_saved(data: Dataset, saved: Setup) -> Dataset:
     return with_spec(data, replace(now, scaling=then.scaling, scales_by_default=False, **observed))
 
 
-def _difference(saved: Setup, given: Setup) -> str | None:
+def _data_difference(saved: Setup, given: Setup) -> str | None:
+    """The first way in which the given data differs from the run's, in words."""
     both = saved.data, given.data
     for what, then, now in (
         ("the shape of a sample", *(it.input_shape for it in both)),
@@ -78,7 +80,7 @@ def _difference(saved: Setup, given: Setup) -> str | None:
 
 
 def with_model(setup: Setup, model: object) -> Setup:
-    """The run's own starting weights take the place of the model's, so that its branches start where it did."""
+    """The setup with the user's module, but with the run's starting weights, so that branches start where it did."""
     if model is None:
         return setup
     if not isinstance(model, TorchModel):

@@ -32,7 +32,7 @@ _LOG_ARRAYS = ("trace_sums", "trace_alive", "scores", "alive")
 _TEACHER = "teacher/outputs"
 
 
-def _trained(params: Params) -> Iterator[tuple[str, str, Buffer, Marks | None]]:
+def _moment_buffers(params: Params) -> Iterator[tuple[str, str, Buffer, Marks | None]]:
     """For each buffer that may have moments: their name in a file, the layer, the buffer and its mask."""
     for layer, store in params.items():
         for key in GRADIENT_OF:
@@ -51,7 +51,7 @@ def write_run(record: RunRecord, path: PathLike) -> None:
     arrays |= trained
     if (teacher := teacher_of(record.setup.loss)) is not None:
         arrays[_TEACHER] = teacher.outputs(record.setup.data)
-    for name, layer, key, mask in _trained(state.params):
+    for name, layer, key, mask in _moment_buffers(state.params):
         if (layer, key) in state.moments:
             arrays[name] = live_values(state.moments[layer, key], mask)
     arrays |= {f"log/{name}": getattr(log, name) for name in _LOG_ARRAYS}
@@ -101,7 +101,7 @@ def _restored_error(kind: str, message: str) -> Exception:
 def _read_state(setup: Setup, params: Params, arrays: Arrays) -> State:
     state = State(params)
     count = update_rule(setup.optimizer).moments
-    for name, layer, key, mask in _trained(params):
+    for name, layer, key, mask in _moment_buffers(params):
         if name in arrays:
             state.moments[layer, key] = take_values(arrays, name, (count, *state.params[layer][key].shape), mask)
     return state
@@ -153,7 +153,7 @@ def _setup_to_json(setup: Setup) -> tuple[dict[str, Any], Arrays]:
 
 
 def _setup_from_json(saved: Any, model: SavedModel, arrays: Arrays) -> Setup:
-    """Without its data or the user's code, which `reattached` adds."""
+    """A run's setup, without its data or the user's code, which `reattach.py` adds."""
     steps = from_json(saved["steps"], Steps)
     train_size = whole_number("train_size", saved["data"]["train_size"], minimum=steps.batch_size)
     fingerprint = str(saved["data"]["fingerprint"])

@@ -12,7 +12,7 @@ from workbench._network.network import Network
 from workbench._ops.containers import Sequential
 from workbench._pruning.pruning import Pruning
 from workbench._pruning.schedules import Schedule
-from workbench._training.loss import Loss, check_suits, teacher_of
+from workbench._training.loss import Loss, check_loss, teacher_of
 from workbench._training.optimizers import Optimizer
 from workbench._training.setup import Setup
 from workbench._training.steps import Steps
@@ -37,7 +37,7 @@ def checked_setup(setup: Setup) -> Setup:
     _check_types(setup)
     seed = whole_number("seed", setup.seed)
     frozen = checked_layer_names("frozen", setup.frozen)
-    check_suits(setup.loss, setup.spec)
+    check_loss(setup.loss, setup.spec)
     setup = replace(setup, seed=seed, metrics=checked_metrics(setup.metrics, setup.spec), frozen=frozen)
     if setup.has_data:
         setup = replace(setup, data=setup.backend.adapted_data())

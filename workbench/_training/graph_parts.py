@@ -14,10 +14,12 @@ from workbench._ops.norm import BatchNorm
 from workbench._pruning.refit import Linear, Norm
 
 _MOST_BYTES = 2**27
-"""What is kept of one node's outputs. Samples beyond that run from the model's input each time."""
+"""The limit on the cache of one node's outputs. Samples beyond that run from the model's input each time."""
 
 
 class GraphParts:
+    """The linear layers and batch norms of a graph, and their inputs under any parameters."""
+
     def __init__(self, graph: Graph) -> None:
         self._graph = graph
         self._passes: list[_ResumablePass] = []
@@ -43,12 +45,14 @@ class GraphParts:
 
     def _pass(self, params: Params, x: NDArray[Any]) -> "_ResumablePass":
         self._passes = [it for it in self._passes if it.x is x]
-        if (found := next((it for it in self._passes if it.params is params), None)) is None:
-            self._passes.append(found := _ResumablePass(self._graph, params, x))
-        return found
+        for forward_pass in self._passes:
+            if forward_pass.params is params:
+                return forward_pass
+        self._passes.append(_ResumablePass(self._graph, params, x))
+        return self._passes[-1]
 
 
-class _Outputs:
+class _CachedOutputs:
     """A node's outputs for the first `count` samples."""
 
     def __init__(self, node: Node, samples: int) -> None:
@@ -63,7 +67,7 @@ class _Outputs:
 
 
 class _ResumablePass:
-    """A forward pass that goes on from the last outputs that it has kept.
+    """A forward pass that goes on from the last outputs that it has cached.
 
     A node's parameters must be final once its outputs, or those of any node that reads them, have been asked for.
     A node's *dominator* is the nearest node that every path from the input to it goes through.
@@ -77,13 +81,15 @@ class _ResumablePass:
         self._dominator: dict[Node, Node] = {}
         self._needed_until: dict[Node, int] = {}
         for node in graph.nodes:
-            meeting = set(node.inputs)
-            while len(meeting) > 1:
-                meeting.remove(latest := max(meeting, key=self._position.__getitem__))
-                meeting.add(self._dominator[latest])
-            self._dominator[node] = dominator = meeting.pop()
+            ancestors = set(node.inputs)
+            while len(ancestors) > 1:
+                latest = max(ancestors, key=self._position.__getitem__)
+                ancestors.remove(latest)
+                ancestors.add(self._dominator[latest])
+            dominator = ancestors.pop()
+            self._dominator[node] = dominator
             self._needed_until[dominator] = self._position[node]
-        self._kept: dict[Node, _Outputs] = {}
+        self._cache: dict[Node, _CachedOutputs] = {}
         self._target = graph.input
         self._networks: dict[tuple[Node, Node], Network] = {}
 
@@ -93,41 +99,41 @@ class _ResumablePass:
             self._networks = {}
         node = target
         stops = []
-        while node is not self._input and not (node in self._kept and self._kept[node].count >= rows.stop):
+        while node is not self._input and not (node in self._cache and self._cache[node].count >= rows.stop):
             if node is target or self._needed_until[node] > self._position[target]:
                 stops.append(node)
             node = self._dominator[node]
-        values = self.x[rows] if node is self._input else self._kept[node].values[rows]
+        values = self.x[rows] if node is self._input else self._cache[node].values[rows]
         for stop in reversed(stops):
             values = self._between(node, stop).predict(values)
             if not np.isfinite(values).all():  # A refit has overflowed, and no network takes that as its input.
                 return self._between(self._input, target).predict(self.x[rows])
-            self._keep(stop, rows, values)
+            self._store(stop, rows, values)
             node = stop
         return values
 
-    def _keep(self, node: Node, rows: slice, values: Floats) -> None:
-        """Add those outputs, and let go of any that they make needless."""
-        if node not in self._kept:
-            self._kept[node] = _Outputs(node, len(self.x))
-        self._kept[node].extend(rows, values)
-        for other, outputs in list(self._kept.items()):
+    def _store(self, node: Node, rows: slice, values: Floats) -> None:
+        """Cache those outputs, and let go of any that they make needless."""
+        if node not in self._cache:
+            self._cache[node] = _CachedOutputs(node, len(self.x))
+        self._cache[node].extend(rows, values)
+        for other, outputs in list(self._cache.items()):
             is_passed = self._needed_until.get(other, 0) <= self._position[node]
-            is_covered = outputs.count <= self._kept[node].count or rows.stop > len(self._kept[node].values)
+            is_covered = outputs.count <= self._cache[node].count or rows.stop > len(self._cache[node].values)
             if other is not node and is_passed and is_covered:
-                del self._kept[other]
+                del self._cache[other]
 
     def _between(self, first: Node, last: Node) -> Network:
         """The network that takes the outputs of `first`, which dominates `last`, to those of `last`."""
         if (first, last) not in self._networks:
-            found = {first, last}
+            members = {first, last}
             unvisited = [last]
             while unvisited:
-                earlier = set(unvisited.pop().inputs) - found
-                found |= earlier
+                earlier = set(unvisited.pop().inputs) - members
+                members |= earlier
                 unvisited += earlier
             copies = {first: Node.input(first.output_shape)}
-            for node in sorted(found - {first}, key=self._position.__getitem__):
+            for node in sorted(members - {first}, key=self._position.__getitem__):
                 copies[node] = node.reading([copies[source] for source in node.inputs])
             start, *nodes = copies.values()
             self._networks[first, last] = Network(Graph(start, nodes), self.params)

@@ -25,7 +25,7 @@ def trace_width(total_steps: int) -> int:
 
 @dataclass(frozen=True, eq=False)
 class Log:
-    """Never changed once made, so that other threads and branches can hold one without a lock.
+    """A run's measurements. A log never changes, so other threads and branches can hold one without a lock.
 
     It holds counts of live weights, not sparsities: a branch may count other layers and aim at other targets.
     Losses are added one by one, so no sum depends on where a pause fell.
@@ -33,17 +33,17 @@ class Log:
 
     step: int
     width: int
-    """Steps to a row of the trace."""
+    """The number of steps in a row of the trace."""
     trace_sums: Doubles
     """The summed loss of each row that has begun."""
     trace_alive: Ints
-    """(rows, weighted layers), during each row's last step."""
+    """The live weights during each row's last step, as (rows, weighted layers)."""
     scores: Doubles
     """A row for each finished superbatch: loss, validation loss, validation accuracy, seconds, and each metric."""
     alive: Ints
-    """(finished superbatches, weighted layers)."""
+    """The live weights after each finished superbatch, as (superbatches, weighted layers)."""
     open_loss: float = 0.0
-    """Summed over the superbatch in progress."""
+    """The summed loss of the superbatch in progress."""
     open_seconds: float = 0.0
 
     @classmethod
@@ -60,6 +60,7 @@ class Log:
         return sum(array.nbytes for array in (self.trace_sums, self.trace_alive, self.scores, self.alive))
 
     def after_steps(self, losses: Doubles, alive: Ints, seconds: float) -> Log:
+        """The log with more steps, given each one's loss and live weights."""
         stop = self.step + len(losses)
         rows = np.arange(self.step, stop) // self.width
         sums = np.zeros(rows[-1] + 1)
@@ -76,6 +77,7 @@ class Log:
         )
 
     def after_validation(self, batches: int, scores: Sequence[float], alive: Ints, seconds: float) -> Log:
+        """The log with the open superbatch finished. `scores` are the validation's loss, accuracy and metrics."""
         val_loss, val_accuracy, *metrics = scores
         row = [self.open_loss / batches, val_loss, val_accuracy, self.open_seconds + seconds, *metrics]
         return replace(
@@ -88,7 +90,7 @@ class Log:
 
 
 def history_columns(setup: Setup, log: Log, first_row: int = 0) -> dict[str, NDArray[Any]]:
-    """Without pandas, because each report of a superbatch is one of these rows."""
+    """The columns of `Run.history`. They need no pandas, because each superbatch's report is one of their rows."""
     batches = setup.batches
     total = setup.total_steps
     pruning = setup.pruning

@@ -18,7 +18,8 @@ from workbench._training.torch_model import TorchModel
 from workbench._values import FrozenMapping, Replaceable
 
 _LARGEST_WEIGHT = 1e12
-_TEMPERATURES = (1e-3, 1e3)
+_MIN_TEMPERATURE = 1e-3
+_MAX_TEMPERATURE = 1e3
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
@@ -46,13 +47,14 @@ class Loss(Replaceable):
     teacher_share: float = 0.5
 
     def __post_init__(self) -> None:
-        coldest, warmest = _TEMPERATURES
         teacher = _checked_teacher(self.teacher)
         self._set(
             class_weight=_checked_weights(self.class_weight),
             label_smoothing=fraction("label_smoothing", self.label_smoothing),
             teacher=teacher and (teacher.model or teacher),
-            temperature=real_number("temperature", self.temperature, minimum=coldest, maximum=warmest),
+            temperature=real_number(
+                "temperature", self.temperature, minimum=_MIN_TEMPERATURE, maximum=_MAX_TEMPERATURE
+            ),
             teacher_share=fraction("teacher_share", self.teacher_share),
             _teacher=teacher,
         )
@@ -100,7 +102,8 @@ def _checked_weights(weights: object) -> str | FrozenMapping[Any] | None:
     return FrozenMapping(checked) if checked else None
 
 
-def check_suits(loss: Loss, spec: TaskSpec) -> None:
+def check_loss(loss: Loss, spec: TaskSpec) -> None:
+    """Raise if the loss does not suit the task."""
     if spec.classes is None:
         for name in ("class_weight", "label_smoothing"):
             if value := getattr(loss, name):
@@ -112,7 +115,7 @@ def check_suits(loss: Loss, spec: TaskSpec) -> None:
 
 
 def class_weights(loss: Loss, data: Dataset, train_size: int, width: int) -> Floats | None:
-    """As a `LossRule` holds them. A class that no training sample has keeps a weight of 1 under "balanced"."""
+    """The class weights as a `LossRule` holds them. Under "balanced", a class with no training sample has 1."""
     spec = spec_of(data)
     if loss.class_weight is None or spec.classes is None:
         return None
@@ -121,14 +124,15 @@ def class_weights(loss: Loss, data: Dataset, train_size: int, width: int) -> Flo
         weights[: len(spec.classes)] = [loss.class_weight.get(label, 1) for label in spec.classes.tolist()]
         return weights
     counts = np.array(class_counts_of(data))
+    # A label's presence is balanced against its absence, and a class against an even share of the samples.
     shares = train_size - counts if spec.is_multilabel else np.full(len(counts), train_size / np.count_nonzero(counts))
     weights[: len(counts)] = np.where((counts > 0) & (shares > 0), shares / np.maximum(counts, 1), 1)
     return weights
 
 
 def loss_to_json(loss: Loss) -> dict[str, Any]:
-    """Of a teacher it holds a digest. Labels need not be strings, so weights are pairs."""
-    saved = {it.name: getattr(loss, it.name) for it in dataclasses.fields(loss)}
+    """A loss as JSON, with a digest for its teacher. Labels need not be strings, so the weights are pairs."""
+    saved = {field.name: getattr(loss, field.name) for field in dataclasses.fields(loss)}
     teacher = teacher_of(loss)
     if isinstance(loss.class_weight, Mapping):
         saved["class_weight"] = sorted(map(list, loss.class_weight.items()))
@@ -137,4 +141,6 @@ def loss_to_json(loss: Loss) -> dict[str, Any]:
 
 def loss_from_json(saved: Any, teacher: Teacher | None) -> Loss:
     weights = saved["class_weight"]
-    return Loss(**saved | {"class_weight": dict(weights) if isinstance(weights, list) else weights, "teacher": teacher})
+    if isinstance(weights, list):
+        weights = dict(weights)
+    return Loss(**saved | {"class_weight": weights, "teacher": teacher})

@@ -15,9 +15,9 @@ from workbench._data.inputs import as_array, engine_ready
 from workbench._data.mapped import MappedRows
 from workbench._extras import pd
 from workbench._graph.store import Floats, Key, Marks, Params
+from workbench._network.input_encoding import data_as_read_by
 from workbench._network.network import Network, answering
 from workbench._network.predicting import graph_of, model_inputs, spec_of_network
-from workbench._network.target_units import as_read_by
 from workbench._notices import counted, quoted, warn
 from workbench._pruning import surgeon
 from workbench._pruning.pruning import NM, Block, Pruning
@@ -27,10 +27,10 @@ from workbench._training.frozen_session import PROBED_SAMPLES, FrozenSession, ch
 from workbench._training.setup import Setup
 from workbench._training.torch_model import TorchModel
 
-_MOST_SAMPLES = 4608
-_HELD_OUT = 9  # One in so many shows whether the repair helps.
-_FEWEST_SAMPLES = 16
-_KEPT_A_ROUND = 0.6
+_MAX_SAMPLES = 4608
+_HOLD_OUT_ONE_IN = 9  # The samples that are held out show whether the repair helps.
+_MIN_SAMPLES = 16
+_KEPT_PER_ROUND = 0.6
 
 
 def prune(
@@ -59,68 +59,78 @@ def prune(
     sparsity = fraction("sparsity", sparsity)
     repair = flag("repair", repair)
     is_surgeon = isinstance(criterion, str) and criterion == surgeon.NAME
-    options: dict[str, Any] = {"allocation": allocation, "pattern": pattern, "exclude": exclude}
-    options |= {"min_density": min_density, "multiple_of": multiple_of}
-    pruning = Pruning(OneShot(0, sparsity), criterion="magnitude" if is_surgeon else criterion, **options)
+    pruning = Pruning(
+        OneShot(0, sparsity),
+        criterion="magnitude" if is_surgeon else criterion,
+        allocation=allocation,
+        pattern=pattern,
+        exclude=exclude,
+        min_density=min_density,
+        multiple_of=multiple_of,
+    )
     if isinstance(model, Network) and isinstance(data, Dataset):
         model = answering(model, spec_of(data))
-        data = as_read_by(model, data)
-    x = None if data is None else _drawn(model, data)
+        data = data_as_read_by(model, data)
+    x = None if data is None else _calibration_samples(model, data)
     if x is None and (criterion in ("wanda", surgeon.NAME) or (isinstance(model, TorchModel) and pattern == "channel")):
-        needy = f"pattern ({pattern!r}) on a TorchModel" if criterion == "magnitude" else f"criterion ({criterion!r})"
-        raise ValueError(f"{needy} needs data")
+        argument = (
+            f"pattern ({pattern!r}) on a TorchModel" if criterion == "magnitude" else f"criterion ({criterion!r})"
+        )
+        raise ValueError(f"{argument} needs data")
     if is_surgeon and not repair:
         raise ValueError(f"criterion ({criterion!r}) counts on the refit, and so needs repair=True")
     setup = setup_without_data(model, () if x is None else x.shape[1:], pruning)
     original = setup.backend.initial_state().params
     parts = None if x is None else setup.backend.refit_model(x)
     if is_surgeon and parts is not None and x is not None:
-        rounds = math.ceil(math.log(max(1 - sparsity, 1e-4), _KEPT_A_ROUND))
-        schedule = (
-            Iterative(0, rounds - 1, sparsity, rounds=rounds) if rounds > 1 and sparsity < 1 else pruning.schedule
-        )
-        setup = replace(
-            setup, pruning=pruning.replace(schedule=schedule, criterion=surgeon.Surgeon(parts, original, x))
-        )
+        rounds = math.ceil(math.log(max(1 - sparsity, 1e-4), _KEPT_PER_ROUND))
+        if rounds > 1 and sparsity < 1:
+            pruning = pruning.replace(schedule=Iterative(0, rounds - 1, sparsity, rounds=rounds))
+        setup = replace(setup, pruning=pruning.replace(criterion=surgeon.Surgeon(parts, original, x)))
     params, cleared = _cut(setup, original, parts, x, data if isinstance(data, Dataset) else None)
     if repair and parts is not None and x is not None:
         params = _repaired(setup, parts, original, params, x, cleared)
     return setup.backend.network(params) if isinstance(model, Network) else setup.backend.module(params)
 
 
-def _drawn(model: Network | TorchModel, data: Any) -> NDArray[Any]:
-    """Distinct samples, in no order. Only those that are drawn are read."""
+def _calibration_samples(model: Network | TorchModel, data: Any) -> NDArray[Any]:
+    """A random draw of distinct samples, shuffled by their digests. Only those that are drawn are read."""
 
-    def some(count: int) -> NDArray[np.int64]:
-        return np.sort(np.random.default_rng(0).choice(count, min(count, _MOST_SAMPLES), replace=False))
+    def drawn_rows(count: int) -> NDArray[np.int64]:
+        return np.sort(np.random.default_rng(0).choice(count, min(count, _MAX_SAMPLES), replace=False))
 
-    encoder = byte_inputs = None
+    encoder = None
+    byte_inputs = None
     if isinstance(model, Network) and not isinstance(data, Dataset):
         encoder = model.encoder
         byte_inputs = spec_of_network(model).byte_inputs
     if isinstance(data, Dataset):
         samples = samples_of(data)[0]
-        data = samples.source[samples.rows[some(len(samples))]]
+        data = samples.source[samples.rows[drawn_rows(len(samples))]]
     elif isinstance(data, pd.DataFrame):
-        data = data.iloc[some(len(data))]
+        data = data.iloc[drawn_rows(len(data))]
     elif isinstance(data, tuple) and len(data) == 2 and np.ndim(data[0]) > np.ndim(data[1]):
         raise TypeError("data must be a Dataset or an array of samples, not an (x, y) pair; pass x alone")
-    elif isinstance(data := data if isinstance(data, MappedRows) else as_array(data, "data"), MappedRows) or data.ndim:
-        data = data[some(len(data))]
+    elif isinstance(data, MappedRows):
+        data = data[drawn_rows(len(data))]
+    else:
+        data = as_array(data, "data")
+        if data.ndim:
+            data = data[drawn_rows(len(data))]
     x = engine_ready(model_inputs(data, encoder, byte_inputs, "data"))
     shape = graph_of(model).input_shape if isinstance(model, Network) else x.shape[1:]
     if not len(x) or x.ndim < 2 or x.shape[1:] != shape:
         raise ValueError(
             f"data must hold at least one sample of shape {shape}, but its samples have shape {x.shape[1:]}"
         )
-    firsts = {hashlib.sha256(sample).digest(): place for place, sample in enumerate(x)}
-    return x[[firsts[digest] for digest in sorted(firsts)]]
+    by_digest = {hashlib.sha256(sample).digest(): index for index, sample in enumerate(x)}
+    return x[[by_digest[digest] for digest in sorted(by_digest)]]
 
 
 def _cut(
     setup: Setup, original: Params, parts: Model | None, x: NDArray[Any] | None, labelled: Dataset | None
 ) -> tuple[Params, dict[Key, Marks]]:
-    """And the entries of biases that it has cleared for good."""
+    """The parameters after the cut, and the entries of biases that it has cleared for good."""
 
     def inputs(name: str) -> Floats:
         assert parts is not None
@@ -146,27 +156,26 @@ def _cut(
 def _repaired(
     setup: Setup, parts: Model, original: Params, cut: Params, x: NDArray[Any], cleared: dict[Key, Marks]
 ) -> Params:
+    """The cut parameters refitted to the original's outputs; or as they are, if a refit does not help."""
     assert setup.pruner is not None
     layers = setup.pruner.layers
     before = setup.alive(original)
     after = setup.alive(cut)
     if before == after:
         return cut
-    if len(x) < _FEWEST_SAMPLES:
-        warn(
-            f"The cut is not repaired: data has {counted(len(x), 'distinct sample')}, and that takes {_FEWEST_SAMPLES}."
-        )
+    if len(x) < _MIN_SAMPLES:
+        warn(f"The cut is not repaired: data has {counted(len(x), 'distinct sample')}, and that takes {_MIN_SAMPLES}.")
         return cut
     fitted = {part.name: part for part in parts.parts if isinstance(part, Linear)}
     if wide := [name for name in layers if name in fitted and is_too_wide(fitted[name], cut)]:
         warn(f"Cut without repair, for having over {MOST_COLUMNS:,} inputs to an output: {quoted(wide)}.")
     if others := [name for name in layers if name not in fitted and before[name] != after[name]]:
         warn(f"Cut without repair, for being no plain product that is used once: {quoted(others)}.")
-    held_out = max(_FEWEST_SAMPLES // 4, len(x) // _HELD_OUT)
+    held_out = max(_MIN_SAMPLES // 4, len(x) // _HOLD_OUT_ONE_IN)
     with np.errstate(all="ignore"):  # A refit that overflows loses the comparison.
         repaired = refitted(parts, original, cut, x[held_out:], layers, cleared)
-        without, with_repair = distance(parts, original, [cut, repaired], x[:held_out])
-    if with_repair <= without:
+        cut_error, repaired_error = distance(parts, original, [cut, repaired], x[:held_out])
+    if repaired_error <= cut_error:
         return repaired
     warn(f"The cut is not repaired: on samples held out from the {len(x):,}, a refit did worse. Give more samples.")
     return cut

@@ -10,7 +10,7 @@ from workbench._checks import real_number, whole_number
 from workbench._engines.protocol import UpdateRule
 from workbench._values import Value
 
-_VECTOR = 64
+_SIMD_PADDING = 64
 
 
 @dataclass(frozen=True, repr=False)
@@ -84,11 +84,14 @@ def checked_rate(lr: object) -> LearningRate:
 
 
 def top_rate(lr: LearningRate) -> float:
-    return lr.peak if isinstance(lr, Cosine) else lr.initial if isinstance(lr, StepDecay) else lr
+    """The highest rate of the schedule."""
+    if isinstance(lr, Cosine):
+        return lr.peak
+    return lr.initial if isinstance(lr, StepDecay) else lr
 
 
 def with_top_rate(lr: LearningRate, top: float) -> LearningRate:
-    """The same course of rates, in proportion."""
+    """The same schedule, scaled so that its highest rate is `top`."""
     if isinstance(lr, Cosine):
         return replace(lr, peak=top, final=min(top, float(f"{lr.final * top / lr.peak:.3g}")))
     return replace(lr, initial=top) if isinstance(lr, StepDecay) else top
@@ -99,12 +102,14 @@ def rates(lr: LearningRate, steps: NDArray[np.int64], total_steps: int) -> NDArr
     if not isinstance(lr, Cosine | StepDecay):
         return np.full(len(steps), lr, np.float64)
     # NumPy may round the vectorised body of an array and its scalar tail differently, so leave it no tail.
-    padded = np.concatenate([steps, np.zeros(-len(steps) % _VECTOR, np.int64)])
+    padded = np.concatenate([steps, np.zeros(-len(steps) % _SIMD_PADDING, np.int64)])
     return lr._at(padded, total_steps)[: len(steps)]  # noqa: SLF001
 
 
 @dataclass(frozen=True, repr=False)
 class Optimizer(Value):
+    """The base class of the optimizers."""
+
     lr: LearningRate
 
     def __post_init__(self) -> None:

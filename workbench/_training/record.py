@@ -58,12 +58,15 @@ class DivergedError(FloatingPointError):
 
 @dataclass(eq=False, repr=False)
 class RunRecord:
+    """The state of one run, behind the public `Run`."""
+
     setup: Setup
     latest: Snapshot
+    """The last point from which it can go on."""
     reused_steps: int = 0
     warnings: list[str] = field(default_factory=list)
     notes: dict[str, Any] = field(default_factory=dict)
-    """What a folder of runs keeps with it."""
+    """What a folder of runs saves with the run."""
     provenance: Provenance = field(default_factory=Provenance)
     task: Task = field(default_factory=Task)
     """The last call to train."""
@@ -71,18 +74,19 @@ class RunRecord:
     def __post_init__(self) -> None:
         self.snapshots: tuple[Snapshot, ...] = ()
         self.live_log: Log | None = None
-        """Ahead of the latest snapshot, while it trains."""
-        self.unsaid: list[str] = []
-        self.starting = Lock()
+        """The log while the run trains, which is ahead of the latest snapshot."""
+        self.pending_warnings: list[str] = []
+        """The warnings that no view has shown, to be given in the user's thread."""
+        self.start_lock = Lock()
 
     @classmethod
     def new(cls, setup: Setup) -> Self:
         log = Log.empty(setup.total_steps, len(setup.layer_sizes), len(setup.metrics))
         return cls(setup, Snapshot(setup.backend.initial_state(), log))
 
-    def paused(self) -> dict[str, Any]:
+    def copy_arguments(self) -> dict[str, Any]:
         """The arguments, after `setup`, for a copy that stands at the latest snapshot and has no earlier ones."""
-        arguments = {it.name: getattr(self, it.name) for it in dataclasses.fields(self)[1:]}
+        arguments = {argument.name: getattr(self, argument.name) for argument in dataclasses.fields(self)[1:]}
         return arguments | {"warnings": list(self.warnings), "task": copy.copy(self.task)}
 
     # TRANSITIONAL
@@ -115,22 +119,25 @@ class RunRecord:
         return self.setup.backend.costs(self.latest.state.params)
 
     def keep(self, snapshot: Snapshot) -> None:
+        """Make it the latest snapshot, and remember it for branches."""
         self.latest = snapshot
         self.live_log = None
         if not self.complete:
             self.snapshots = thinned((*self.snapshots, snapshot), first_cut=self.setup.first_cut)
 
     def _shared_snapshots(self, other: Setup, until_step: int | None = None) -> list[Snapshot]:
-        """Those that a run of `other`, which differs only in its pruning, would pass through too; oldest first."""
+        """The snapshots that a run of `other`, which differs only in its pruning, would reach too; oldest first."""
         if not self.provenance.is_current:
             return []
         snapshots = self.snapshots
         latest = self.latest
-        differ = first_difference(self.setup.pruner, other.pruner)
-        limit = min(step for step in (differ, until_step, other.total_steps) if step is not None)
+        differing_step = first_difference(self.setup.pruner, other.pruner)
+        limit = min(step for step in (differing_step, until_step, other.total_steps) if step is not None)
         shared = [snapshot for snapshot in snapshots if snapshot is not latest and snapshot.log.step <= limit]
         has_last_cut = latest.log.superbatches == other.steps.superbatches
-        if latest.log.step <= limit and not (has_last_cut and differ is not None and differ <= other.total_steps):
+        if latest.log.step <= limit and not (
+            has_last_cut and differing_step is not None and differing_step <= other.total_steps
+        ):
             shared.append(latest)
         return shared
 

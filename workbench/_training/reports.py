@@ -10,7 +10,7 @@ from workbench._training.setup import Setup
 _CALL_SECONDS = 0.05
 _REPORT_SECONDS = 0.03
 _MAX_GROWTH = 64
-_MAX_SAMPLES_A_CALL = 1 << 20
+_MAX_SAMPLES_PER_CALL = 1 << 20
 
 
 @dataclass(frozen=True)
@@ -50,21 +50,26 @@ Report = BatchReport | SuperbatchReport
 
 
 def metrics_in(report: SuperbatchReport) -> dict[str, float]:
+    """The values of the experiment's metrics in a report, by name."""
     own = {field.name for field in fields(report)}
     return {name.removeprefix("val_"): value for name, value in vars(report).items() if name not in own}
 
 
-class Meter:
+class ProgressMeter:
+    """Times one call to train, makes its reports, and chooses how many steps the session gets at once."""
+
     def __init__(self, setup: Setup, first_step: int, end_step: int) -> None:
         self._setup = setup
         self._first_step = first_step
         self._end_step = end_step
-        self._began = self._last_lap = perf_counter()
+        self._began = perf_counter()
+        self._last_lap = self._began
         self._compiled = False
         self._compile_seconds = 0.0
         self._timed_steps = 0
         self._timed_seconds = 0.0
-        self._reported = (0, -math.inf)
+        self._reported_superbatch = 0
+        self._reported_at = -math.inf
         self.steps_per_call = 1
 
     def note_compiling(self) -> None:
@@ -81,17 +86,18 @@ class Meter:
         elif steps:
             self._timed_steps += steps
             self._timed_seconds += seconds
-            most = min(_MAX_GROWTH * self.steps_per_call, _MAX_SAMPLES_A_CALL // self._setup.steps.batch_size)
-            self.steps_per_call = max(1, min(most, int(_CALL_SECONDS * steps / seconds)))
+            limit = min(_MAX_GROWTH * self.steps_per_call, _MAX_SAMPLES_PER_CALL // self._setup.steps.batch_size)
+            self.steps_per_call = max(1, min(limit, int(_CALL_SECONDS * steps / seconds)))
         return seconds
 
     def batch_report(self, log: Log) -> BatchReport | None:
-        """None if this superbatch had one a moment ago."""
+        """A report of the superbatch in progress, or None if there was one a moment ago."""
         superbatch = log.superbatches + 1
         batches = self._setup.batches
-        if self._reported[0] == superbatch and self._last_lap - self._reported[1] < _REPORT_SECONDS:
+        if self._reported_superbatch == superbatch and self._last_lap - self._reported_at < _REPORT_SECONDS:
             return None
-        self._reported = (superbatch, self._last_lap)
+        self._reported_superbatch = superbatch
+        self._reported_at = self._last_lap
         done = log.step - log.superbatches * batches
         if self._timed_steps:
             step_seconds = self._timed_seconds / self._timed_steps
@@ -101,7 +107,8 @@ class Meter:
         return BatchReport(superbatch, done, batches, speed, (batches - done) * step_seconds)
 
     def superbatch_report(self, log: Log) -> SuperbatchReport:
-        self._timed_steps, self._timed_seconds = 0, 0.0  # pruning makes each superbatch faster than the last
+        self._timed_steps = 0  # Pruning makes each superbatch faster than the last, so the timing starts anew.
+        self._timed_seconds = 0.0
         columns = history_columns(self._setup, log, first_row=log.superbatches - 1)
         elapsed = perf_counter() - self._began
         step_seconds = (elapsed - self._compile_seconds) / max(1, log.step - self._first_step)

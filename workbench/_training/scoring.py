@@ -9,16 +9,16 @@ from workbench._engines.loss_rule import LossRule
 from workbench._engines.protocol import Evaluation
 from workbench._graph.graph import Graph
 
-_WORK_A_PIECE = 3e9  # multiplies: under a tenth of a second
-_WORK_AN_OUTPUT = 32  # storing a value costs about as much as this many multiplies
+_WORK_PER_PIECE = 3e9  # multiplies: under a tenth of a second
+_WORK_PER_OUTPUT = 32  # storing a value costs about as much as this many multiplies
 _TILE = 64
 
 
 def piece_size(graph: Graph) -> int:
     """How many samples of a graph to evaluate at once: a whole number of tiles."""
     multiplies = sum(node.weight_count * node.weight_uses for node in graph.weighted)
-    work = multiplies + _WORK_AN_OUTPUT * graph.output_count
-    return _TILE * max(2, int(_WORK_A_PIECE / work / _TILE))
+    work = multiplies + _WORK_PER_OUTPUT * graph.output_count
+    return _TILE * max(2, int(_WORK_PER_PIECE / work / _TILE))
 
 
 def pieces(samples: Samples, size: int) -> Iterator[Samples]:

@@ -23,9 +23,10 @@ def interrupted() -> Any:
 
 
 class Task:
-    """It counts as running from when it is made until its work ends. The work must look at `stopping` often.
+    """A piece of work, in this thread or in the background. The work must look at `stopping` often.
 
-    One without work has ended already. So has a pickled one, and one that a fork has left without its thread.
+    A task counts as running from when it is made until its work ends. One without work has ended already. So has a
+    pickled one, and one that a fork has left without its thread.
     `subject` returns the user's run or study, for `interrupted`.
     """
 
@@ -43,7 +44,8 @@ class Task:
         self.subject = subject
         self._thread: threading.Thread | None = None
         self._ended = threading.Event()
-        self.stopping = self.interrupted = False
+        self.stopping = False
+        self.interrupted = False
         self.error: BaseException | None = None
         if work is None:
             self._ended.set()
@@ -58,7 +60,8 @@ class Task:
 
     def start(self, *, background: bool) -> None:
         if background:  # The thread does not keep the process alive, nor is it killed inside a kernel: see `_stop_all`.
-            _in_background[self] = thread = threading.Thread(target=self._run, name="workbench-task", daemon=True)
+            thread = threading.Thread(target=self._run, name="workbench-task", daemon=True)
+            _in_background[self] = thread
             thread.start()
         else:
             with _interrupt_as(self.interrupt):
@@ -106,7 +109,7 @@ class Task:
         self.stop()
 
     def join(self, timeout: float | None = None) -> bool:
-        """Whether it has ended."""
+        """Wait for the work to end, and return whether it has."""
         if self._thread is threading.current_thread():
             raise RuntimeError("a progress function or a criterion cannot wait for the work that called it")
         while not self._ended.wait(timeout or _POLL_SECONDS) and timeout is None:
@@ -144,14 +147,14 @@ def _in_main_thread() -> bool:
 @contextmanager
 def _showing_wait(view: object) -> Iterator[None]:
     """Tell a view that has a `waiting` method that the kernel is blocked, and so cannot hear its buttons."""
-    tell = getattr(view, "waiting", None) if _in_main_thread() else None
+    notify = getattr(view, "waiting", None) if _in_main_thread() else None
     try:
-        if tell:
-            tell(True)
+        if notify:
+            notify(True)
         yield
     finally:
-        if tell:
-            tell(False)
+        if notify:
+            notify(False)
 
 
 @contextmanager

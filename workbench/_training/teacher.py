@@ -14,27 +14,29 @@ from workbench._files.keys import module_digest, network_digest
 from workbench._forking import cached_property
 from workbench._graph.shapes import Shape
 from workbench._graph.store import Floats
+from workbench._network.input_encoding import data_as_read_by
 from workbench._network.network import Network, answering
 from workbench._network.predicting import graph_of, spec_of_network
 from workbench._network.predictions import OutputHead, Predictions, head_of, is_binary
-from workbench._network.target_units import as_read_by
 from workbench._training import scoring
 from workbench._training.backends.module_trials import module_traits_of, output_head_of
 from workbench._training.torch_model import TorchModel, module_info_of
 
-_DATA_SETS_KEPT = 4
-_VALUES_A_PIECE = 1 << 24
+_CACHED_DATA_SETS = 4
+_VALUES_PER_PIECE = 1 << 24
 _MODULE_BATCH = 128
 
 
 class Teacher:
+    """The teacher of a `Loss`, with its outputs on the last few data sets. One from a file has no `model`."""
+
     def __init__(self, model: Network | TorchModel | None) -> None:
         self.model = model
         self._outputs: dict[str, Floats] = {}
 
     @classmethod
     def from_file(cls, digest: str, fingerprint: str, outputs: Floats) -> Self:
-        """One that has only its outputs, on the data with that fingerprint."""
+        """A teacher that has only its outputs, on the data with that fingerprint."""
         teacher = cls(None)
         vars(teacher).update(digest=digest, _outputs={fingerprint: outputs})
         return teacher
@@ -57,14 +59,14 @@ class Teacher:
         tensors = {f"{name}/{key}": array for name, store in info.start.items() for key, array in store.items()}
         return module_digest(contents, {name: np.frombuffer(it.tobytes(), np.uint8) for name, it in tensors.items()})
 
-    def _own(self, data: Dataset) -> Dataset:
+    def _data_as_read(self, data: Dataset) -> Dataset:
         """The same rows, as the teacher reads them."""
-        return as_read_by(self.model, data) if isinstance(self.model, Network) else data
+        return data_as_read_by(self.model, data) if isinstance(self.model, Network) else data
 
-    def _ending(self, data: Dataset) -> OutputHead:
+    def _output_head(self, data: Dataset) -> OutputHead:
         if isinstance(self.model, Network):
             graph = graph_of(self.model)
-            data = self._own(data)
+            data = self._data_as_read(data)
             if graph.input_shape != data.input_shape:
                 raise ValueError(
                     f"teacher takes samples of shape {graph.input_shape}, but data has shape {data.input_shape}"
@@ -77,28 +79,28 @@ class Teacher:
             return output_head_of(self.model, module_traits_of(self.model, data, None), spec_of(data))
 
     def check(self, data: Dataset, output_shape: Shape, head: Head) -> None:
-        """Against the data, and against a student with such outputs."""
+        """Check the teacher against the data, and against a student with such outputs."""
         spec = spec_of(data)
-        own = OutputHead(self.outputs(data).shape[1:], head) if self.model is None else self._ending(data)
-        if own.shape != output_shape:
-            raise ValueError(f"teacher gives outputs of shape {own.shape}, but the model {output_shape}")
-        if is_binary(spec, output_shape[-1], own.head) != is_binary(spec, output_shape[-1], head):
+        output = OutputHead(self.outputs(data).shape[1:], head) if self.model is None else self._output_head(data)
+        if output.shape != output_shape:
+            raise ValueError(f"teacher gives outputs of shape {output.shape}, but the model {output_shape}")
+        if is_binary(spec, output_shape[-1], output.head) != is_binary(spec, output_shape[-1], head):
             raise ValueError(
                 "teacher and model must both end in a sigmoid, or neither: their outputs mean other things"
             )
         if not isinstance(self.model, Network):
             return
-        known = spec_of_network(self.model)
-        for what, then, now in (
-            ("the task", known.classes is not None and known.task, spec.task),
-            ("the classes", known.to_json()["classes"], spec.to_json()["classes"]),
-            ("the targets", spec.columns and known.columns, spec.columns),
+        trained_for = spec_of_network(self.model)
+        for what, before, now in (
+            ("the task", trained_for.classes is not None and trained_for.task, spec.task),
+            ("the classes", trained_for.to_json()["classes"], spec.to_json()["classes"]),
+            ("the targets", spec.columns and trained_for.columns, spec.columns),
         ):
-            if then and then != now:
-                raise ValueError(f"teacher was trained on {what} {then!r:.80}, but data has {now!r:.80}")
+            if before and before != now:
+                raise ValueError(f"teacher was trained on {what} {before!r:.80}, but data has {now!r:.80}")
 
     def outputs(self, data: Dataset) -> Floats:
-        """Logits, or a regression's predictions on the scale that it trains on."""
+        """Its outputs on the training samples: logits, or a regression's predictions on the scale that trains."""
         key = fingerprint_of(data) if self.model is None else token_of(data)
         if (outputs := self._outputs.get(key)) is None:
             if self.model is None:
@@ -106,29 +108,31 @@ class Teacher:
                     "teacher comes from a run's file, which holds only its outputs on that run's data; "
                     "for other data give the teacher again, as in loss=wb.Loss(teacher=network)"
                 )
-            outputs = self._one_pass(data)
-            self._outputs = dict([*self._outputs.items(), (key, outputs)][-_DATA_SETS_KEPT:])
+            outputs = self._compute_outputs(data)
+            cached = [*self._outputs.items(), (key, outputs)]
+            self._outputs = dict(cached[-_CACHED_DATA_SETS:])
         return outputs
 
     def _predictor(self, data: Dataset) -> tuple[Callable[[Samples], Floats], int]:
-        """And how many samples to give it at once."""
+        """A function from samples to the teacher's outputs, and how many samples to give it at once."""
         if isinstance(network := self.model, Network):
             network = answering(network, spec_of(data))
-            size = max(1, _VALUES_A_PIECE // int(np.prod(data.input_shape)))
+            size = max(1, _VALUES_PER_PIECE // int(np.prod(data.input_shape)))
             return lambda piece: network.predict(piece.source[piece.rows]), size
         assert isinstance(self.model, TorchModel)
         from workbench._engines.torch.runner import Runner
 
-        held = module_info_of(self.model)
-        return Runner(held, held.start, module_traits_of(self.model, data, None)).predict, _MODULE_BATCH
+        info = module_info_of(self.model)
+        return Runner(info, info.start, module_traits_of(self.model, data, None)).predict, _MODULE_BATCH
 
-    def _one_pass(self, data: Dataset) -> Floats:
+    def _compute_outputs(self, data: Dataset) -> Floats:
         spec = spec_of(data)
         predict, size = self._predictor(data)
-        given = np.concatenate([predict(piece) for piece in scoring.pieces(samples_of(self._own(data))[0], size)])
-        if not np.isfinite(given).all():
+        samples = samples_of(self._data_as_read(data))[0]
+        outputs = np.concatenate([predict(piece) for piece in scoring.pieces(samples, size)])
+        if not np.isfinite(outputs).all():
             raise ValueError("teacher must give finite outputs, but gives NaN or infinity on the training data")
         if spec.scaling is not None:
-            return spec.scaling.standardised(given).astype(np.float32)
-        head = self._ending(data).head
-        return given if head == "logits" else Predictions(spec, given, head).logits.astype(np.float32)
+            return spec.scaling.standardised(outputs).astype(np.float32)
+        head = self._output_head(data).head
+        return outputs if head == "logits" else Predictions(spec, outputs, head).logits.astype(np.float32)

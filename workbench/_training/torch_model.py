@@ -51,11 +51,12 @@ def module_info_of(model: TorchModel) -> ModuleInfo:
 
 
 def findings_of(model: TorchModel) -> dict[object, Any]:
-    """What running or tracing it has shown, kept since every move of a slider builds an experiment."""
+    """What running or tracing the module has shown. It is cached, since every move of a slider builds an experiment."""
     return model._findings  # noqa: SLF001
 
 
 def model_of(info: ModuleInfo, findings: dict[object, Any]) -> TorchModel:
+    """A `TorchModel` of a module that has been captured already, or of one from a file."""
     model = object.__new__(TorchModel)
     vars(model).update(_info=info, _findings=findings)
     return model

@@ -22,10 +22,11 @@ from workbench._graph.graph import Graph
 from workbench._graph.parameters import checked_parameters, initial_params
 from workbench._graph.source_traits import SourceTraits
 from workbench._graph.store import Buffer, Ints, Marks, Params
+from workbench._network.input_encoding import data_as_read_by
 from workbench._network.network import Network, answering, for_data, rebuilt, traits_of, with_scale_folded
 from workbench._network.predicting import graph_of, spec_of_network
 from workbench._network.predictions import OutputHead, head_of
-from workbench._network.target_units import as_read_by, ending_in_scale, with_reachable_targets
+from workbench._network.target_scaling import with_reachable_targets, with_target_scale
 from workbench._notices import quoted
 from workbench._ops.activations import sigmoid_head
 from workbench._ops.containers import Sequential, lay_out, without_last
@@ -44,7 +45,7 @@ class GraphBackend(Backend):
     def adapted_data(self) -> Dataset:
         if isinstance(self.model, Network):
             network = answering(self.model, self.spec)
-            return with_reachable_targets(as_read_by(network, self.data), graph_of(network))
+            return with_reachable_targets(data_as_read_by(network, self.data), graph_of(network))
         return with_reachable_targets(self.data, self.graph)
 
     def private_model(self) -> tuple[Sequential | Network, Sequence[str]]:
@@ -55,7 +56,7 @@ class GraphBackend(Backend):
         _check_finite(network)
         if self.has_data:
             network = answering(network, self.spec)
-            network = ending_in_scale(network, self.data) if self.spec.scaling else network
+            network = with_target_scale(network, self.data) if self.spec.scaling else network
         return network, tuple(sorted({*self.frozen, *self.traits.frozen}))
 
     @property

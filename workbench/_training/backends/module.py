@@ -18,9 +18,10 @@ from workbench._forking import cached_property
 from workbench._graph.graph import Graph
 from workbench._graph.source_traits import SourceTraits
 from workbench._graph.store import Buffer, Floats, Key, Marks, Params, ParamStore
+from workbench._network.input_encoding import spaced_samples
 from workbench._network.network import Network, answering, for_data
 from workbench._network.predictions import OutputHead, head_of
-from workbench._network.target_units import predicts_in_own_units, some_samples
+from workbench._network.target_scaling import predicts_in_own_units
 from workbench._notices import quoted, warn
 from workbench._ops.feature_order import FeatureOrders, with_their_flattens
 from workbench._pruning.on_modules import channel_refusal, module_pruner, unpruned_warnings
@@ -42,7 +43,7 @@ from workbench._training.backends.module_trials import (
 )
 from workbench._training.torch_model import TorchModel, findings_of, module_info_of
 
-_FAR_LARGER = 20
+_LARGE_TARGET_RATIO = 20
 
 
 class _ImportedGraph(NamedTuple):
@@ -207,7 +208,7 @@ class ModuleBackend(Backend):
         scaling = self.spec.scaling
         if scaling is None or not self._can_run:
             return State(info.start)
-        samples = some_samples(self.data)
+        samples = spaced_samples(self.data)
         if not predicts_in_own_units(self._initial_predictions(samples), samples, scaling):
             return State(info.start)
         return State(with_rescaled_layer(info.outline, info.start, str(self.last_layer), *scaling.backward))
@@ -222,10 +223,10 @@ class ModuleBackend(Backend):
             return []
         if last_layer(self.model, self.data, self.module_traits(), shifts=False) is not None:
             return []
-        samples = some_samples(self.data)
+        samples = spaced_samples(self.data)
         output_size = float(np.abs(self._initial_predictions(samples)).mean())
         target_size = float(np.abs(samples.targets).mean())
-        if target_size <= _FAR_LARGER * max(output_size, 1):
+        if target_size <= _LARGE_TARGET_RATIO * max(output_size, 1):
             return []
         return [
             f"The targets are about {target_size:.3g} in size and the module's outputs {output_size:.3g}, so it will "
