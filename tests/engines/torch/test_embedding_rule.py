@@ -39,7 +39,7 @@ def test_a_folder_trains_it_again_once_and_keeps_its_file(tmp_path):
     assert old.branch(experiment.pruning, progress=False).reused_steps == 0
     with pytest.warns(UserWarning, match="cut by another release's rule, so that run was trained again"):
         swept(tmp_path, "global")
-    assert record_of(swept(tmp_path, "global")).other_rule is None
+    assert record_of(swept(tmp_path, "global")).provenance.other_choice is None
     assert path.exists()
     assert len(list(tmp_path.iterdir())) == 2
 

@@ -283,7 +283,7 @@ def test_pixels_are_scaled_and_kept_channels_last_only_where_that_changes_nothin
     flatten = [nn.Flatten()] * (kind is nn.Sequential)
     module = seeded(lambda: kind(nn.Conv2d(2, 3, 3), *flatten, nn.Linear(18, 2)))
     run = trained(module, data := wb.Dataset(x, x[:, 0, 0, 0] > 128))
-    assert setup_of(run.experiment).module_traits().channels_last == (kind is nn.Sequential)
+    assert setup_of(run.experiment).backend.module_traits().channels_last == (kind is nn.Sequential)
     x, y = (torch.tensor(part) for part in data.validation)
     loss = F.cross_entropy(run.module(x.movedim(-1, 1).contiguous() / 255), y.long())
     assert run.history["val_loss"].iloc[-1] == pytest.approx(loss.item(), rel=1e-5)
@@ -337,7 +337,7 @@ def test_it_trains_whatever_the_caller_has_switched_off():
 
 def test_a_revived_weight_starts_from_zero_with_no_momentum():
     setup = setup_of(modules.experiment(seeded(Convolving), optimizer=optim.SGD(1.0, momentum=0.9)))
-    session, batches = setup.open_session(setup.initial_state(), None), np.arange(80).reshape(2, 40)
+    session, batches = setup.open_session(setup.backend.initial_state(), None), np.arange(80).reshape(2, 40)
     session.apply(Edit({"head": np.eye(3, 12, dtype=bool)}))
     session.train(0, batches[:1], np.ones(1))
     session.apply(Edit({"head": np.ones((3, 12), bool)}, values={("head", wb.Buffer.BIAS): np.float32([1, 2, 3])}))
@@ -354,11 +354,11 @@ def test_a_step_keeps_all_on_the_device_and_never_reads_from_it(optimizer):
     loss = wb.Loss(class_weight="balanced", teacher=modules.model_of(seeded(Convolving, seed=1)))
     run = modules.experiment(seeded(Convolving), optimizer=optimizer, loss=loss).run(progress=False, until_step=8)
     setup, state = run._record.setup, run._record.latest.state
-    held = ModuleInfo(**vars(setup.held) | {"device": "meta"})
+    module_info = ModuleInfo(**vars(setup.backend.info) | {"device": "meta"})
     options = {"samples": setup.data._train_samples, "rule": optimizer._rule(), "seed": 0, "frozen": ()}
-    session = TorchSession(held, setup.module_traits(), state, loss=setup.training_rule(), **options)
+    session = TorchSession(module_info, setup.backend.module_traits(), state, loss=setup.training_rule(), **options)
     losses = list(session._steps(98, np.arange(120).reshape(3, 40), np.ones(3)))
-    moments = [moment for own in session._updates.moments.values() for moment in own]
+    moments = [moment for own in session._optimizer.moments.values() for moment in own]
     assert len(session._masks._on_device) >= 3
     assert {it.device.type for it in (*losses, *moments, *session._masks._on_device.values())} == {"meta"}
 

@@ -51,9 +51,6 @@ def capture_module(module: object, device: object, channels_first: object, input
     return ModuleInfo(copied, outline, start, _digest(copied), channels_first, dtype_name, device_name, embeddings)
 
 
-hold = capture_module
-
-
 def _digest(module: torch.nn.Module) -> str:
     """A digest of the code and settings, by which a folder of runs tells modules with the same tensors apart."""
     layers = [[name, type(layer).__name__, *_settings(layer)] for name, layer in module.named_modules()]

@@ -47,10 +47,6 @@ class ModuleTraits:
     sample_outputs: Floats | None = None
     """Some outputs of the initial weights, by which the module is recognised. None if they are random."""
 
-    @property
-    def answers(self) -> Floats | None:
-        return self.sample_outputs
-
 
 def same_answers(one: Floats | None, other: Floats | None) -> bool:
     """Whether two sets of outputs both exist, and are equal to within rounding."""

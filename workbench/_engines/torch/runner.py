@@ -33,9 +33,6 @@ def restore_module(module_info: ModuleInfo, params: Params) -> torch.nn.Module:
         return load_params(copy_of(module_info.module), module_info.outline, params)
 
 
-restored = restore_module
-
-
 def check_device(name: str) -> torch.device:
     try:
         device = torch.device(name)

@@ -212,7 +212,7 @@ class LoopPruner:
         pairs = [(loaded[name], self._masks.arrays[name]) for name in self._policy.layers if name in loaded]
         lacks_live = any((new < old).any() for new, old in pairs)
         has_pruned = any((new > old).any() for new, old in pairs)
-        # Live weights can be 0 too, as those just revived are. The pruner's own state knows better.
+        # Live weights can be 0 too, as those just regrown are. The pruner's own state knows better.
         trusts_masks = self._pruning.regrow is not None or self._restored_step == self.steps_done
         return lacks_live and (has_pruned or not trusts_masks)
 
