@@ -168,7 +168,7 @@ def test_one_sgd_step_of_known_models(model, density):
 
 @pytest.mark.parametrize("batch", [1, 129, 300])
 @pytest.mark.parametrize(("inputs", "density"), [(128, 1.0), (203, 0.8), (240, 1.0), (803, 0.4), (4099, 0.5)])
-def test_a_gated_gradient_skips_its_zeros(inputs, batch, density):
+def test_a_gradient_through_a_relu_skips_its_zeros(inputs, batch, density):
     layers = [nn.Dense(131), nn.ReLU(), nn.Dense(33, bias=False), nn.ReLU6(), nn.Dense(5)]
     kernels = check_sgd_step(nn.Sequential(layers), (inputs,), batch, density, 2e-5)
     assert relu_gradient.gated_weight_gradient in kernels
@@ -255,7 +255,7 @@ def test_a_convolution_with_more_filters_than_are_listed_at_once_is_pooled():
     assert conv_pool.pooled_product in check_sgd_step(nn.Sequential(layers), (9, 2), 3, 1.0, 2e-5)
 
 
-def test_a_convolution_and_its_pool_go_backward_by_the_winners():
+def test_a_convolution_and_its_pool_go_backward_by_the_argmax():
     rng, used = np.random.default_rng(0), Counter()
     while used.total() < 60:
         rank, sizes = int(rng.integers(1, 4)), lambda low, high: tuple(rng.integers(low, high + 1, rank).tolist())  # noqa: B023

@@ -10,20 +10,11 @@ import pytest
 
 import workbench
 
-ADD = """
-import numpy as np
-from workbench._kernels import elementwise, jit
-from workbench._kernels.runtime.program import Call, Phase, Program
-
-x, out, compiled = np.full(16, -1, np.float32), np.zeros(16, np.float32), []
-with jit.on_compile(lambda: compiled.append(1)):
-    Program([Phase([Call(elementwise.add, elementwise.Sum(16, x, x, out, rectify=True))])]).run()
-print(out[0], bool(compiled))
-"""
+ADD = "\n" + (Path(__file__).parent / "add_once.py").read_text()
 
 POOL = """
 from workbench import nn
-from workbench._kernels import jit
+from workbench._kernels.runtime import jit
 
 compiled = []
 with jit.on_compile(lambda: compiled.append(1)):
@@ -55,7 +46,7 @@ def python(code, folder=None):
     return done.stdout.strip()
 
 
-def test_the_cache_is_used_until_a_callee_in_another_file_changes(tmp_path):
+def test_the_cache_is_used_until_a_callee_in_another_subfolder_changes(tmp_path):
     shutil.copytree(
         Path(workbench.__file__).parent, tmp_path / "workbench", ignore=shutil.ignore_patterns("__pycache__")
     )
@@ -79,7 +70,7 @@ def test_a_damaged_cache_file_is_compiled_again_and_replaced(tmp_path):
         assert python(code) == "0.0 False"
 
 
-def test_each_form_of_the_pooling_kernel_is_cached_as_itself():
+def test_each_variant_of_the_pooling_kernel_is_cached_as_itself():
     assert python(POOL).startswith("[2.5, 7.5]")
     assert python(POOL) == "[2.5, 7.5] False"
 

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 OTHER_BLOCKS = """
-from workbench._kernels import processor
+from workbench._kernels.runtime import processor
 processor.REGISTER, processor.STRIP = (8, 16) if processor.HAS_AVX512 else (16, 64)
 processor.HAS_AVX2 = False
 
@@ -16,7 +16,7 @@ from tests.engines import test_against_torch as cases
 for density in (1.0, 0.3):
     cases.test_fused_step(2, density)
     cases.test_dense_at_odd_sizes(301, 65, density)
-cases.test_a_gated_gradient_skips_its_zeros(203, 129, 1.0)
+cases.test_a_gradient_through_a_relu_skips_its_zeros(203, 129, 1.0)
 for dtype in ('uint8', 'float32'):
     cases.test_skipping_zeros_changes_no_bit(203, [], dtype)
 cases.test_one_sgd_step_of_known_models(cases.small_cnn, 1.0)

@@ -19,11 +19,12 @@ from workbench._pooling.calls import PoolTables, pooling_calls
 from workbench._pooling.forms import fitted_parts
 
 _SCATTER = -1
+"""A further operation beside the pooling kernel's: a max pool's gradient by `scatter_to_maxima`."""
 _CYCLES_A_SCATTER = 6
 _CACHED_FLOATS = 3 * 2**19
 _FEW_READS = 2.5
 _ASKING = 1.4
-"""How much longer it takes to ask a window for its winner than to add up a member."""
+"""How much longer it takes to check a window's argmax than to add up a member."""
 
 
 def as_floats(name: str, values: ArrayLike) -> Floats:
@@ -52,10 +53,9 @@ class ArrayPool:
             links = self._tables.readers if backward else self._tables.windows
             is_read_once = len(links.members) < _FEW_READS * math.prod(axes)
             fields["uncached"] = is_read_once and items * math.prod(axes) * width > _CACHED_FLOATS
-            phases = pooling_calls(
-                work, links, items, width, partial(fitted_parts, work, items=items, width=width), **fields
-            )
-            # Where windows overlap much, each input has many to ask.
+            choose_parts = partial(fitted_parts, work, items=items, width=width)
+            phases = pooling_calls(work, links, items, width, choose_parts, **fields)
+            # Where windows overlap much, each input has many to check, and scattering is quicker.
             if work != pool.ROUTES or _ASKING * sum(call.cycles for call in phases[0]) < scattering:
                 return phases
         arguments = pool.Pooling(out_positions=math.prod(self._tables.input_axes), items=items, width=width, **fields)
@@ -79,6 +79,7 @@ class ArrayPool:
         return self._run(pool.SUMS, x=x)
 
     def spread(self, grad: Floats) -> Floats:
+        """The gradient of `means`, given that of its output."""
         return self._run(pool.SUMS, backward=True, x=grad)
 
     def maxima(self, x: Floats) -> Floats:
@@ -89,6 +90,7 @@ class ArrayPool:
         return self._run(pool.MAXIMA_AND_INDICES, x=x, indices=indices), indices
 
     def route_to_maxima(self, grad: Floats, indices: ArrayLike) -> Floats:
+        """The gradient of `maxima`, given that of its output and each window's argmax."""
         indices = np.asarray(indices)
         if indices.dtype.kind not in "iu":
             raise TypeError(f"indices (of dtype {indices.dtype}) must be integers")
@@ -97,7 +99,7 @@ class ArrayPool:
         if indices.dtype != np.int32:
             self._check_range(indices)
         narrow = np.asarray(indices, np.int32, order="C")
-        # The quick kernel misses an index outside its own window, which PyTorch follows all the same.
+        # The quick kernel misses an index outside its own window, which PyTorch accepts.
         for work in (pool.ROUTES, _SCATTER):
             routed = np.zeros(1, np.int64)
             out = self._run(work, backward=True, x=grad, indices=narrow, routed=routed)

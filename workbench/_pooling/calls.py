@@ -1,4 +1,4 @@
-"""A pool's windows as lists of flat positions, and the kernel calls that go through them."""
+"""A pool's windows as lists of flat positions, and the kernel calls that read them."""
 
 import math
 from collections.abc import Callable
@@ -22,7 +22,7 @@ _PIECE = 64
 
 
 class Links(NamedTuple):
-    """Position p draws on `members[starts[p] : starts[p + 1]]`, which ascend, each with its weight in a mean."""
+    """Windows in CSR form. Position p reads `members[starts[p] : starts[p + 1]]`, which ascend, each with a weight."""
 
     starts: NDArray[np.int64]
     members: NDArray[np.int32]
@@ -30,11 +30,12 @@ class Links(NamedTuple):
 
 
 def starts_of(counts: NDArray[np.int64]) -> NDArray[np.int64]:
+    """The start of each run of those lengths, and the end of the last."""
     return np.concatenate([[0], np.cumsum(counts)], dtype=np.int64)
 
 
 def in_stages(links: Links) -> list[Links]:
-    """Tables that, each applied to the result of the one before, give the sums of `links` without a long one.
+    """Split long windows into stages of short ones. Each stage is applied to the result of the one before.
 
     Equal terms all round the same way, so one float32 sum over a plain background drifts in proportion to its length.
     """
@@ -50,6 +51,8 @@ def in_stages(links: Links) -> list[Links]:
 
 
 class PoolTables:
+    """The windows of one pool on inputs of one size."""
+
     def __init__(self, axes: tuple[Axis, ...], count_padding: bool) -> None:
         self.input_axes = tuple(axis.size for axis in axes)
         self.output_axes = tuple(axis.outputs for axis in axes)
@@ -63,7 +66,7 @@ class PoolTables:
 
     @cached_property
     def readers(self) -> Links:
-        """The windows that hold each input position. With it a backward pass writes each gradient once."""
+        """The windows that hold each input position, with which a backward pass writes each gradient once."""
         starts, members, weights = self.windows
         owners = np.repeat(np.arange(len(starts) - 1, dtype=np.int32), np.diff(starts))
         order = np.argsort(members, kind="stable")
@@ -77,29 +80,30 @@ def pool_tables(axes: tuple[Axis, ...], *, count_padding: bool) -> PoolTables:
 
 
 class Part(NamedTuple):
-    """The share of a table that one form of the kernel does."""
+    """The positions of a table that one variant of the kernel computes."""
 
     links: Links
     form: Form
     targets: NDArray[np.int32] | None = None
-    """The first pixel that each of its positions writes, unless it has them all."""
+    """The first pixel that each of its positions writes, or None if it has all the positions."""
 
 
 def pooling_calls(
     work: int, links: Links, items: int, width: int, fit: Callable[[Links], list[Part]], **fields: Any
 ) -> list[list[Call]]:
-    """Phases: the first reads `x`, and the last writes `out`. Only long sums need several."""
+    """A pool's calls, by phase. The first reads `x`, and the last writes `out`. Only long sums need several."""
     *earlier, last = in_stages(links) if work == SUMS else [links]
     phases = []
     for stage in earlier:
         positions = len(stage.starts) - 1
         check_fits(4 * items * positions * width, "the partial sums of these pooling windows")
         partial = Scratch(items * positions * width)
-        phases.append(
-            [_call(work, part, items, width, fields | {"out": partial, "pixels": positions}) for part in fit(stage)]
-        )
+        stage_fields = fields | {"out": partial, "pixels": positions}
+        phases.append([_call(work, part, items, width, stage_fields) for part in fit(stage)])
         fields |= {"x": partial, "x_positions": positions}
-    return [*phases, [_call(work, part, items, width, fields | {"pixels": len(last.starts) - 1}) for part in fit(last)]]
+    fields |= {"pixels": len(last.starts) - 1}
+    phases.append([_call(work, part, items, width, fields) for part in fit(last)])
+    return phases
 
 
 def _call(work: int, part: Part, items: int, width: int, fields: dict[str, Any]) -> Call:
@@ -112,6 +116,6 @@ def _call(work: int, part: Part, items: int, width: int, fields: dict[str, Any])
 
 
 def cycles_of(part: Part, width: int) -> float:
-    """Roughly, for one item."""
+    """An estimate of the cycles that a part takes for one item."""
     vectors = -(-width // part.form.lanes) * (max(part.form.read, part.form.lanes * part.form.block) / 4 + 4)
     return (len(part.links.members) + len(part.links.starts)) * vectors

@@ -29,6 +29,7 @@ class DenseMatrix(Matrix):
         np.copyto(self._grid(self.flat), self._rows(np.arange(mask.size, dtype=np.int32)), where=self._rows(mask))
 
     def _grid(self, packed: NDArray[Any]) -> NDArray[Any]:
+        """A view of a packed array as (row, column), without the padding."""
         return packed[: self.entries].reshape(self.wiring.rows, self._pitch)[:, : self.wiring.columns]
 
     def _rows(self, array: NDArray[Any]) -> NDArray[Any]:
@@ -44,7 +45,7 @@ class DenseMatrix(Matrix):
         return self._masked(self._grid(packed)).copy().reshape(self.mask.shape)
 
     def _columns(self, channels: int) -> Fields:
-        """Tables for columns that run over the taps and then `channels`; the last is repeated to fill a vector."""
+        """The tables for columns that run over the taps and then `channels`. The last is repeated to fill a vector."""
         count = self.wiring.taps * channels
         tap, channel = np.divmod(np.minimum(np.arange(count + 3, dtype=np.int32), count - 1), channels)
         return {"columns": count, "tap_of": tap, "offset_of": channel * ROW_BYTES}

@@ -29,14 +29,14 @@ _CALLS_BEFORE_PACKING = 4
 
 
 def batch_for(graph: Graph, samples: int) -> int:
-    """As many tiles for each thread as its cache holds, and at least one if memory allows."""
+    """The batch size for inference: as many tiles for each thread as its cache holds, and one if memory allows."""
     size = tile_bytes(graph)
     tiles = min(thread_count() * max(1, _CACHED_BYTES // size), _MOST_BYTES // size, tile_count(samples))
     return LANES * max(1, tiles)
 
 
 def size_class(samples: int) -> tuple[int, int]:
-    """Numbers of samples in one class are predicted by one plan."""
+    """A key that is the same for all the numbers of samples that one plan predicts."""
     return min(tile_count(samples), 2 * thread_count()), thread_count()
 
 
@@ -51,6 +51,8 @@ def _scatter_call(plan: Plan) -> Call:
 
 
 class Predictor:
+    """Runs an inference plan over any number of samples."""
+
     def __init__(self, plan: Plan) -> None:
         self._shape = plan.graph.output_shape
         self._feed = plan.feed
@@ -70,6 +72,8 @@ class Predictor:
 
 
 class Evaluator:
+    """Computes the loss on a split, and the outputs too if they are wanted."""
+
     def __init__(
         self, parameters: Parameters, targets: NDArray[Any], loss: LossRule, batch: int, with_outputs: bool
     ) -> None:
@@ -110,17 +114,20 @@ def evaluate(graph: Graph, params: Params, samples: Samples, loss: LossRule) -> 
 
 def observe(graph: Graph, params: Params, x: NDArray[Any]) -> Iterator[dict[str, Floats]]:
     """Every node's output in inference mode, a few samples at a time."""
-    check_size(graph, batch := batch_for(graph, len(x)), training=True)
+    batch = batch_for(graph, len(x))
+    check_size(graph, batch, training=True)
     feed = Feed(graph.input_shape, batch)
     return outputs_in(Plan(Parameters(graph, State(params)), feed, training=False, inspect=True), x)
 
 
 def outputs_in(plan: Plan, x: NDArray[Any]) -> Iterator[dict[str, Floats]]:
+    """Run a plan that has `inspect` over x, and yield every node's output for each batch."""
     program = Program([*map(Phase, plan.phases)])
     graph = plan.graph
     batch = plan.batch
     for start in range(0, len(x), batch):
-        program.run(plan.feed.load(x, rows := np.arange(start, min(start + batch, len(x)), dtype=np.int64)))
+        rows = np.arange(start, min(start + batch, len(x)), dtype=np.int64)
+        program.run(plan.feed.load(x, rows))
         yield {name: tiles.read(len(rows), graph[name].output_shape) for name, tiles in plan.outputs.items()}
 
 
@@ -136,7 +143,7 @@ class Inference:
         self._single: SingleModel | None = None
 
     def _single_model(self, params: Params) -> SingleModel | None:
-        """Packing for one sample takes many calls' time, so it waits until the stores have stood still for a few."""
+        """The model packed for one sample, or None. Packing is slow, so it waits for a few calls with equal stores."""
         arrays = (params[node.name][key] for node in self._graph.nodes for key in node.parameter_shapes)
         now = [np.ascontiguousarray(array).data for array in arrays]
         if self._seen != now:  # A bytearray compares itself with any buffer, and copies nothing.

@@ -22,12 +22,12 @@ def _is_binary(graph: Graph, targets: NDArray[Any]) -> bool:
 
 
 def head_before_loss(graph: Graph, targets: NDArray[Any]) -> Node | None:
-    """The sigmoid that the loss takes the place of."""
+    """The final sigmoid that is fused into the loss, if there is one."""
     return None if targets.dtype.kind == "f" else sigmoid_head(graph, _is_binary(graph, targets))
 
 
 def checked_targets(targets: NDArray[Any], graph: Graph) -> NDArray[Any]:
-    """The last check before a kernel follows a label to a row."""
+    """The targets in the kernels' types, after checking them, since a kernel uses a label as an index."""
     output_shape = graph.output_shape
     width = math.prod(graph.output_shape)
     if targets.dtype.kind != "i":
@@ -50,7 +50,7 @@ def _kernel(plan: Plan, targets: NDArray[Any], rule: LossRule) -> Kernel[loss.Lo
 
 
 class Objective:
-    """`targets` are any of the kind that will be loaded."""
+    """The loss kernel's call at the end of a plan. `targets` need only be of the kind that will be loaded."""
 
     def __init__(self, plan: Plan, targets: NDArray[Any], rule: LossRule) -> None:
         feed = plan.feed
@@ -66,6 +66,8 @@ class Objective:
         """For each step and tile: the sum of the samples' losses."""
         self._picks = np.zeros(feed.capacity * feed.batch, np.int64)
         self._scales = np.full(feed.capacity, self._task_share)
+        temperature = teacher_outputs.temperature if teacher_outputs else 1.0
+        teacher_share = teacher_outputs.share if teacher_outputs else 0.0
         arguments = loss.Loss(
             outputs=plan.output.buffer,
             width=width,
@@ -75,12 +77,7 @@ class Objective:
             counts=feed.counts,
             grads=self.grad.buffer,
             sums=self.sums,
-            settings=np.array(
-                [
-                    rule.smoothing,
-                    *((teacher_outputs.temperature, teacher_outputs.share) if teacher_outputs else (1.0, 0.0)),
-                ]
-            ),
+            settings=np.array([rule.smoothing, temperature, teacher_share]),
             weights=np.ones(max(shape[-1], 2), np.float32) if rule.weights is None else rule.weights,
             scales=self._scales,
             is_multilabel=targets.dtype.kind == "b",
@@ -91,6 +88,7 @@ class Objective:
         plan.emit(self._call)
 
     def load(self, targets: NDArray[Any], picks: NDArray[np.int64]) -> None:
+        """Set the targets, and the position in them of each sample of the coming steps."""
         self._picks[: len(picks)] = picks
         self._call.set(targets=targets)
         if self._trains and self._rule.weights is not None and self._rule.weighs_samples(targets):

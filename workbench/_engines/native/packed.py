@@ -18,14 +18,14 @@ Fields = dict[str, Any]
 
 
 class Packed:
-    """As it stands, a plain vector such as a bias. Weight matrices arrange their entries in their own ways."""
+    """A packed parameter. This class is a plain vector, such as a bias; a `Matrix` orders its entries its own way."""
 
     def __init__(self, entries: int, alive: int) -> None:
         self.capacity = round_up(entries + 1, optimizers.WIDTH)
         self.values = zeros(self.capacity)
         self.moments = zeros(2, self.capacity)
         self.counts = np.array([entries, alive, alive], np.int64)
-        """Kernels keep it current: the entries in use, the live ones, and the live ones when the mask was last read."""
+        """The entries in use, the live ones, and the live ones when the mask was last read. Kernels update them."""
         self.flat: NDArray[np.int32] | None = None
         """Each entry's index in the store's flattened array, or -1 if it is not live."""
 
@@ -54,12 +54,12 @@ class Packed:
 
 
 class Matrix(Packed):
-    """`forward`, `backward` and `gradient` are the fields that this layout gives to the kernels' arguments."""
+    """A packed weight matrix. `forward`, `backward` and `gradient` give its fields of the kernels' arguments."""
 
     product: Kernel[Product]
     weight_gradient: Kernel[WeightGradient]
     chunk: int
-    """Sites whose weight gradients are summed in registers."""
+    """The number of sites whose weight gradients are summed in registers."""
     flat: NDArray[np.int32]
 
     def __init__(self, wiring: Wiring, mask: NDArray[np.bool_], entries: int, alive: int, fewest: int) -> None:
@@ -67,18 +67,18 @@ class Matrix(Packed):
         self.wiring = wiring
         self.mask = mask
         self.fewest = fewest
-        """With fewer weights alive, another layout is due."""
+        """The fewest live weights that this layout suits. With fewer, the matrix is packed anew."""
 
     @property
     def effort(self) -> float:
-        """Roughly, the time of a product against that of full rows. It is the same for all masks of one layout."""
+        """The estimated time of a product, relative to a dense one. It is the same for all masks of one layout."""
         return min(1.0, 0.05 + 3 * self.fewest / self.mask.size)
 
     def move_to(self, empty: Self) -> None:
-        """Take on the mask of one with the same layout and no more weights, in the memory that programs point to."""
+        """Take the mask of an empty matrix with the same layout and no more weights, in place, for programs to see."""
         flat = empty.flat[: empty.entries]
         entries = self.entries
-        places = np.empty(self.mask.size + 1, np.int32)  # The last takes the pruned entries.
+        places = np.empty(self.mask.size + 1, np.int32)  # Pruned entries, whose index is -1, land on the last.
         places[self.flat[:entries]] = np.arange(entries, dtype=np.int32)
         stays = np.flatnonzero((flat >= 0) & self.mask.take(flat))
         origins = places.take(flat.take(stays))
@@ -92,14 +92,14 @@ class Matrix(Packed):
         self.counts[:] = empty.counts
 
     def shifts(self, reads: Reads) -> NDArray[np.int64]:
-        """For each tap: the bytes that this layout's offsets include, and its sources must therefore leave out."""
+        """For each tap, the bytes that this layout's offsets include, and the indirection table must leave out."""
         return np.zeros_like(reads.shifts)
 
     def forward(self) -> Fields:
         raise NotImplementedError
 
     def before_backward(self) -> list[Call]:
-        """What must run in each step, after the last update, for `backward` to see the current values."""
+        """The calls that must run in each step, after the last update, for `backward` to see the current values."""
         return []
 
     def backward(self) -> Fields:
@@ -109,12 +109,13 @@ class Matrix(Packed):
         raise NotImplementedError
 
     def full_gradient(self, packed: Floats) -> Fields:
-        """For a kernel that works out the gradients of pruned weights too."""
+        """The fields for a kernel that computes the gradients of pruned weights too."""
         raise NotImplementedError
 
     def places_of_rows(self) -> Fields:
-        """For the update, unless equal shares of the entries are shares of the rows anyway."""
+        """The fields that let the update split its work by rows. There are none if equal shares do that anyway."""
         return {}
 
     def repacking(self) -> Fields:
+        """This layout's fields of the `repack` kernel's arguments."""
         return {}

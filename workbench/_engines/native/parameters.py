@@ -1,4 +1,4 @@
-"""All the numbers of a network, packed from its stores in a layout that suits each mask, and written back."""
+"""All the parameters of a network, packed from its stores in a layout that suits each mask, and written back."""
 
 import math
 from collections.abc import Mapping
@@ -20,12 +20,15 @@ _DENSE_FROM = 0.35 if HAS_AVX512 else 0.7
 """The density from which multiplying by the zeros is quicker than skipping them."""
 
 _PANELS = ((0.15, 112), (0.07, 200), (0.0, 400))
-"""(lowest density, columns in a panel). A panel that fits the first-level cache pays while a row has several
-weights in it; below that, one that fits the second."""
+"""The sparse layouts, as (lowest density, columns in a panel). A panel that fits the first-level cache pays while a row
+has several weights in it; below that, one that fits the second does."""
 _PANELS_OF_DENSE = (_PANELS[0], _PANELS[-1])
-_LARGE, _LARGE_DENSE_FROM, _GATED_TIER = 100_000, min(_DENSE_FROM, 0.6), (0.3, 112)
-"""A Dense layer with so many weights does better to skip its input's zeros than its mask's down to the first density,
-and its gradient's down to the second."""
+_LARGE = 100_000
+"""The number of weights from which a Dense layer counts as large."""
+_LARGE_DENSE_FROM = min(_DENSE_FROM, 0.6)
+"""The density from which a large layer does better to skip its input's zeros than its mask's."""
+_GATED_TIER = (0.3, 112)
+"""A further sparse layout, in which a large layer does better to skip its gradient's zeros than its mask's."""
 
 
 def matrix_for(wiring: Wiring, mask: NDArray[Any]) -> Matrix:
@@ -35,18 +38,20 @@ def matrix_for(wiring: Wiring, mask: NDArray[Any]) -> Matrix:
     if wiring.groups > 1:  # A block-diagonal matrix is sparse already, and its rows share no inputs to keep cached.
         return SparseMatrix(wiring, mask, alive, 0, wiring.taps * max(wiring.channels, wiring.rows))
     is_large = mask.size >= _LARGE and wiring.taps == 1
-    if alive >= (fewest := math.ceil((_LARGE_DENSE_FROM if is_large else _DENSE_FROM) * mask.size)):
+    dense_from = _LARGE_DENSE_FROM if is_large else _DENSE_FROM
+    fewest = math.ceil(dense_from * mask.size)
+    if alive >= fewest:
         return DenseMatrix(wiring, mask, alive, fewest)
-    tiers = [_GATED_TIER] * is_large + [*(_PANELS_OF_DENSE if wiring.output_positions == 1 else _PANELS)]
-    fewest, widest = next(
-        (fewest, widest) for density, widest in tiers if alive >= (fewest := math.ceil(density * mask.size))
-    )
-    return SparseMatrix(wiring, mask, alive, fewest, widest)
+    tiers = [_GATED_TIER] if is_large else []
+    tiers += _PANELS_OF_DENSE if wiring.output_positions == 1 else _PANELS
+    density, widest = next(tier for tier in tiers if alive >= math.ceil(tier[0] * mask.size))
+    return SparseMatrix(wiring, mask, alive, math.ceil(density * mask.size), widest)
 
 
 class Parameters:
+    """The packed parameters of those nodes of a graph that the state has."""
+
     def __init__(self, graph: Graph, state: State) -> None:
-        """Those of the nodes that the state has."""
         self.graph = graph
         nodes = [node for node in graph.nodes if node.name in state.params]
         self.matrices = {
@@ -71,7 +76,7 @@ class Parameters:
         return None if packed is None else packed.values
 
     def reload(self, params: Params) -> bool:
-        """Take the stores' values, unless a mask has changed and all must be packed anew."""
+        """Copy in the stores' values. Returns False, and copies nothing, if a mask has changed."""
         if not all(np.array_equal(matrix.mask, params[name][Buffer.MASK]) for name, matrix in self.matrices.items()):
             return False
         for (name, key), packed in self.all().items():
@@ -79,7 +84,7 @@ class Parameters:
         return True
 
     def move(self, masks: Mapping[str, Marks]) -> bool:
-        """Take masks that revive weights, unless a layer would then need more room or another layout."""
+        """Apply masks that regrow weights, in place. Returns False if a layer needs more entries or another layout."""
         pairs = [(self.matrices[name], matrix_for(self.matrices[name].wiring, mask)) for name, mask in masks.items()]
         if not all(
             type(new) is type(old) and new.fewest == old.fewest and new.alive <= old.alive for old, new in pairs
@@ -90,6 +95,7 @@ class Parameters:
         return True
 
     def outgrown(self) -> list[str]:
+        """The layers that have become too sparse for their layout."""
         return [name for name, matrix in self.matrices.items() if matrix.alive < matrix.fewest]
 
     def lay_out_anew(self, name: str) -> None:

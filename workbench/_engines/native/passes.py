@@ -20,7 +20,7 @@ _RUNNING = (Buffer.RUNNING_MEAN, Buffer.RUNNING_VAR)
 
 
 def _fill(store: ParamStore, key: Buffer, values: Floats) -> None:
-    """In place where that is possible, for whoever holds the array."""
+    """Put values in a store, in place where possible, so that whoever holds the array sees them."""
     held = store.get(key)
     if held is not None and held.shape == values.shape and held.dtype == values.dtype and held.flags.writeable:
         held[...] = values
@@ -29,7 +29,7 @@ def _fill(store: ParamStore, key: Buffer, values: Floats) -> None:
 
 
 class Pass:
-    """Building it runs x forward and fills the stores' outputs; `backward` then fills their gradients."""
+    """One pass over x. Creating it runs forward and fills the stores' outputs; `backward` fills their gradients."""
 
     def __init__(self, graph: Graph, params: Params, x: NDArray[Any], step: int) -> None:
         check_size(graph, len(x), training=True)
@@ -88,7 +88,7 @@ class EmptyPass:
 
 
 class Probe:
-    """What one batch showed at a layer. Read it before the session does anything else."""
+    """A layer's inputs and weight gradients on one batch. Read them before the session does anything else."""
 
     def __init__(self, plan: Plan, node: Node) -> None:
         self._plan = plan
@@ -104,6 +104,8 @@ class Probe:
 
 
 class Prober:
+    """Runs one batch forward and backward, and leaves the weights and running statistics as they were."""
+
     def __init__(self, parameters: Parameters, assignment: Assignment) -> None:
         self._samples = assignment.samples
         self._feed = Feed(parameters.graph.input_shape, assignment.batch_size)

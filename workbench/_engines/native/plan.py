@@ -22,14 +22,14 @@ from workbench._kernels.runtime.program import Call
 from workbench._memory import check_fits
 
 Backward = Callable[[Tiles, bool], list[Tiles]]
-"""Given the output's gradient and whether any input's is wanted, emits calls and returns those of the inputs."""
+"""Takes the output's gradient and whether any input needs one. It emits calls, and returns the inputs' gradients."""
 Lowered = tuple[Tiles, Backward]
 
 NATIVE = Rules[Lowered]("native")
-"""A rule takes (op, node, plan, *inputs), and emits the forward calls. The rules are in `lowering`."""
+"""The rules in `lowering`. A rule takes (op, node, plan, *inputs), and emits the forward calls."""
 
 MOST_SHARDS = 16
-"""Of a gradient that is summed over a batch."""
+"""The most shards into which a gradient's sum over a batch is split."""
 
 _BYTES_PER_PARAMETER = 48
 _BYTES_PER_TAP = 32
@@ -42,7 +42,7 @@ def unchanged(x: Tiles) -> Lowered:
 
 
 def tile_bytes(graph: Graph) -> int:
-    """What one tile needs for every layer's output and table of addresses."""
+    """The bytes that one tile needs for every layer's output and indirection table."""
     rows = math.prod(graph.input_shape) + graph.output_count
     wirings = [wiring_of(node) for node in graph.weighted]
     return ROW_BYTES * rows + _BYTES_PER_TAP * sum(wiring.taps * wiring.output_positions for wiring in wirings)
@@ -65,7 +65,8 @@ def check_size(graph: Graph, batch: int, *, training: bool) -> None:
                     f"layer {name!r} has {count:,} {what}, over the limit of {limit:,}; "
                     "make it narrower, or pool its input first"
                 )
-    if training and (weights := sum(wiring.rows * wiring.columns for wiring in wirings.values())) > _MOST_TRAINED:
+    weights = sum(wiring.rows * wiring.columns for wiring in wirings.values())
+    if training and weights > _MOST_TRAINED:
         raise ValueError(f"the model has {weights:,} weights to train, over the limit of {_MOST_TRAINED:,}")
 
 
@@ -74,7 +75,7 @@ class _Term(NamedTuple):
 
     grad: Tiles
     passed: int
-    """A bit for each node that it has come back through, by position."""
+    """A bit for each node that the gradient has come back through, by the node's position."""
 
 
 def _lowest_bit(bits: int) -> int:
@@ -82,9 +83,10 @@ def _lowest_bit(bits: int) -> int:
 
 
 class Plan:
-    """With `inspect`, no two layers share a call or a buffer, and `outputs` and `grads` can be read after a run.
+    """The kernel calls, by phase, for one batch. Creating it emits the forward pass.
 
-    It leaves out `head`, a sigmoid whose work its loss does.
+    With `inspect`, no two layers share a call or a buffer, and `outputs` and `grads` can be read after a run. The plan
+    leaves out `head`, a sigmoid that is fused into the loss.
     """
 
     def __init__(
@@ -109,14 +111,14 @@ class Plan:
         self.phases: list[list[Call]] = [[feed.call]]
         self.grads: dict[str, Tiles] = {}
         self.parameter_grads: dict[Key, Floats] = {}
-        """(shard, capacity), in the parameter's packed order."""
+        """Each parameter's gradient, as (shard, capacity) in its packed order."""
         self.updated_by_rows: dict[Key, dict[str, Any]] = {}
-        """For the matrices of which each core should keep its own rows: where those lie."""
+        """The row partition of each matrix whose rows should each stay with one core."""
         if inspect:
             feed.tiles.buffer.pinned()
         self._backwards: dict[str, Backward] = {}
         self.fused: set[str] = set()
-        """The nodes whose work an earlier one has done."""
+        """The nodes that are fused into an earlier one."""
         self.outputs = self.graph.propagate(self._input(), self._forward)
         self.output = self.outputs[self.graph.output.name]
 
@@ -154,7 +156,7 @@ class Plan:
                     terms[earlier.name].append(_Term(grad, downstream))
 
     def _total(self, node: Node, terms: list[_Term]) -> Tiles:
-        """Add up what a node's readers send back. The order shows in the bits: paths that meet soonest come first."""
+        """Sum the gradients from a node's readers. The order affects rounding: paths that meet soonest come first."""
         while len(terms) > 1:
             first, second = min(combinations(terms, 2), key=lambda pair: _lowest_bit(pair[0].passed & pair[1].passed))
             total = _Term(self.sum(node.output_shape, first.grad, second.grad), first.passed & second.passed)
@@ -166,8 +168,9 @@ class Plan:
         return Tiles.written_by(self.emit_by_value(add, Sum(out.size, first.buffer, second.buffer, out)), out)
 
     def emit_by_value(self, kernel: Kernel[Any], arguments: Any) -> Call:
-        """Add a phase with a kernel that treats each of `arguments.size` values alone."""
-        self.emit(call := Call.split(kernel, arguments, cycles=arguments.size / 2, most=arguments.size // LANES))
+        """Add a phase with an elementwise kernel over `arguments.size` values."""
+        call = Call.split(kernel, arguments, cycles=arguments.size / 2, most=arguments.size // LANES)
+        self.emit(call)
         return call
 
     def emit(self, *calls: Call) -> None:
@@ -179,6 +182,7 @@ class Plan:
         return scratch.pinned() if self.inspect else scratch
 
     def gradient_of(self, name: str, key: Buffer, shards: int = 1) -> Floats:
+        """Allocate the gradient of a parameter, which the optimizer will then update."""
         grads = self.parameter_grads[name, key] = zeros(shards, self.parameters.all()[name, key].capacity)
         return grads
 

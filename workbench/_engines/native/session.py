@@ -54,6 +54,8 @@ class _Programs:
 
 
 class NativeSession:
+    """The `Session` of the native engine."""
+
     def __init__(self, assignment: Assignment, state: State) -> None:
         graph = assignment.graph
         samples = assignment.samples
@@ -92,7 +94,7 @@ class NativeSession:
             with np.errstate(invalid="ignore"):
                 losses[done : done + steps] = self._programs.objective.sums[:steps].sum(axis=1) / self._batch
             alive[done : done + steps] = self._programs.cuts.alive(steps)
-            # A step that was cut and not trained comes round again, and its cut then finds nothing to do.
+            # A step that was cut but not trained is repeated, and its cut then finds nothing to do.
             self._adapt_layouts()
             done += steps
         return losses, alive
@@ -116,7 +118,8 @@ class NativeSession:
                 self._pack(state)
         elif edit.masks or edit.cleared:
             for name, mask in edit.masks.items():
-                matrices[name].mask[...], matrices[name].counts[1] = mask, np.count_nonzero(mask)
+                matrices[name].mask[...] = mask
+                matrices[name].counts[1] = np.count_nonzero(mask)
             for key, marked in edit.cleared.items():
                 packed = self._parameters.all()[key]
                 places = np.flatnonzero(marked)
@@ -128,7 +131,7 @@ class NativeSession:
         return self._programs.prober(self._assignment.seed, step, self._checked_picks(batch))
 
     def dense_gradients(self, step: int, batch: Ints) -> dict[str, Floats]:
-        """From a second copy of the network, in which the pruned weights are live zeros."""
+        """The gradients of all weights, from a second copy of the network in which pruned weights are live zeros."""
         if self._unmasked is None:
             state = State(self.export().params)
             for name in self._parameters.matrices:
@@ -152,6 +155,8 @@ class NativeSession:
 
 
 class NativeEngine:
+    """The `Engine` that trains and evaluates on the compiled kernels."""
+
     open = NativeSession
     evaluate = staticmethod(evaluate)
     on_compile = staticmethod(on_compile)

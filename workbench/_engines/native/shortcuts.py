@@ -1,4 +1,4 @@
-"""Where a graph lets the engine skip work: the layers whose gradients are mostly zeros."""
+"""Finds the layers that fused kernels suit: a convolution before a max pool, and a large Dense before a ReLU."""
 
 from typing import NamedTuple
 
@@ -16,16 +16,19 @@ from workbench._values import stock_class
 _LARGEST_WINDOW = 32
 _FEWEST_WINDOWS = 4
 MOST_TERMS = 8192
-"""Equal terms all round the same way, so a float32 sum of n of them drifts by about n * 1e-8."""
-_FEWEST_ROWS, FEWEST_COLUMNS = 32, 128
-"""Below these, listing and turning cost more than they save."""
+"""The most terms in one sum. Equal terms all round the same way, so a float32 sum of n drifts by about n * 1e-8."""
+# In a smaller matrix, transposing and compressing cost more than skipping zeros saves.
+_FEWEST_ROWS = 32
+FEWEST_COLUMNS = 128
 
 
 class Pooled(NamedTuple):
+    """The max pool, and any ReLU, that are fused into a convolution."""
+
     pool: Node
     relu: Node | None
     followers: list[Node]
-    """Both, in running order."""
+    """The pool and the ReLU, in running order."""
     windows: Links
 
 
@@ -35,25 +38,33 @@ def _only_reader(graph: Graph, node: Node) -> Node | None:
 
 
 def pooled_after(graph: Graph, node: Node) -> Pooled | None:
-    """A max pool without overlaps that alone reads a convolution. A ReLU gives the same before it as after it."""
+    """The max pool without overlaps that alone reads a convolution, if any. A ReLU may come before or after it."""
     if not isinstance(node.op, Conv) or node.weight_count // node.output_shape[-1] > MOST_TERMS:
         return None
     first = _only_reader(graph, node)
-    following = [it for it in (first, first and _only_reader(graph, first)) if it is not None]
-    kinds = ["pool" if isinstance(it.op, Maximizing) else "relu" if isinstance(it.op, ReLU) else "" for it in following]
-    followers = following if sorted(kinds) == ["pool", "relu"] else following[:1] if kinds[:1] == ["pool"] else []
-    if not followers:
+    if first is None:
         return None
-    pool = followers[kinds.index("pool")]
-    assert isinstance(pool.op, Maximizing)
+    second = _only_reader(graph, first)
+    relu = None
+    pool = first
+    followers = [first]
+    if second is not None and isinstance(first.op, ReLU):
+        relu = first
+        pool = second
+        followers.append(second)
+    elif second is not None and isinstance(second.op, ReLU):
+        relu = second
+        followers.append(second)
+    if not isinstance(pool.op, Maximizing):
+        return None
     starts, members, _ = windows = tables_of(pool.op, pool.input_shape).windows
     if pool.positions < _FEWEST_WINDOWS or np.diff(starts).max() > _LARGEST_WINDOW or np.bincount(members).max() > 1:
         return None
-    return Pooled(pool, followers[kinds.index("relu")] if len(followers) == 2 else None, followers, windows)
+    return Pooled(pool, relu, followers, windows)
 
 
 def is_gated(graph: Graph, node: Node) -> bool:
-    """Whether it is a large Dense layer whose gradient comes through a ReLU."""
+    """Whether a node is a large Dense layer whose gradient comes through a ReLU."""
     if not isinstance(node.op, Dense) or (reader := _only_reader(graph, node)) is None or node.positions != 1:
         return False
     is_large = node.output_shape[-1] >= _FEWEST_ROWS and node.input_shape[-1] >= FEWEST_COLUMNS

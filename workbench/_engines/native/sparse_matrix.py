@@ -26,7 +26,7 @@ class _Structure(NamedTuple):
 
 
 def _padded(table: NDArray[np.int32]) -> NDArray[np.int32]:
-    """The kernels look up four entries past the last."""
+    """A table with its last entry repeated, since the kernels read four entries past the last."""
     return np.concatenate([table, np.full(4, table[-1] if len(table) else 0, np.int32)])
 
 
@@ -80,21 +80,20 @@ class SparseMatrix(Matrix):
         return self.shifts(reads).astype(np.int32).take(tap) + channel * np.int32(ROW_BYTES)
 
     def _routes(self, reads: Reads, first_panels: ArrayLike, end_panels: ArrayLike, taps_used: ArrayLike) -> Fields:
+        """For each position, its range of panels, and the tap whose address all share if it touches no padding."""
         inside = reads.positions != OUTSIDE
         is_clear = (inside.sum(axis=1) == taps_used) & (self.shifts(reads).any() or not reads.shifts.any())
         routes = np.empty((len(inside), 3), np.int32)
-        routes[:, 0], routes[:, 1], routes[:, 2] = (
-            first_panels,
-            end_panels,
-            np.where(is_clear, inside.argmax(axis=1), -1),
-        )
+        routes[:, 0] = first_panels
+        routes[:, 1] = end_panels
+        routes[:, 2] = np.where(is_clear, inside.argmax(axis=1), -1)
         return {"routes": routes, "positions": len(routes)}
 
     def _pack(self, array: NDArray[Any], packed: Floats) -> None:
         packed[: self.entries] = array.take(self.flat[: self.entries])
 
     def unpack(self, packed: Floats) -> Floats:
-        array = np.zeros(self.mask.size + 1, np.float32)  # The last place takes the pruned entries.
+        array = np.zeros(self.mask.size + 1, np.float32)  # Pruned entries, whose index is -1, land on the last.
         array[self.flat[: self.entries]] = packed[: self.entries]
         return array[:-1].reshape(self.mask.shape)
 
@@ -117,7 +116,7 @@ class SparseMatrix(Matrix):
 
     @cached_property
     def transposed(self) -> "Transposed":
-        """Made before any cut, when the first training plan is."""
+        """The copy for the input's gradient. It is made with the first training plan, before any cut."""
         wiring = self.wiring
         row, tap, channel = wiring.locate(self.flat[: self.entries])
         # Each phase of a strided layer has its own panels, so that no position visits a tap that cannot read it.
@@ -133,9 +132,8 @@ class SparseMatrix(Matrix):
         segment = panel * wiring.channels + channel
         offset = self._offsets(wiring.backward, tap, row)
         structure, order = _sorted_by_segment(segment, ends[-1] * wiring.channels, tap, offset)
-        routes = self._routes(
-            wiring.backward, *(table[position_phase] for table in (ends - panels, ends, taps_in_phase))
-        )
+        first_panels = (ends - panels)[position_phase]
+        routes = self._routes(wiring.backward, first_panels, ends[position_phase], taps_in_phase[position_phase])
         return Transposed(structure, routes, order, zeros(self.capacity))
 
     def before_backward(self) -> list[Call]:

@@ -1,4 +1,4 @@
-"""Activations, kept as (tile, *spatial, channel, lane) with 64 samples a tile, and the feed that brings a batch in."""
+"""Activations, stored as (tile, *spatial, channel, lane) with 64 samples in a tile, and the loader that fills them."""
 
 import math
 from collections.abc import Callable
@@ -13,7 +13,7 @@ from workbench._graph.store import Floats
 from workbench._kernels.runtime.buffers import Scratch
 from workbench._kernels.runtime.processor import LANES
 from workbench._kernels.runtime.program import Call, task_count
-from workbench._kernels.simd import feed
+from workbench._kernels.simd.feed import FIRST_ORIGIN, IS_SPARED, ITEM_BYTES, Gather, gather
 
 _MOST_STEPS = 1024
 _MOST_SAMPLES = 2**17
@@ -27,7 +27,7 @@ def tile_count(batch: int) -> int:
 
 @dataclass(frozen=True)
 class Tiles:
-    """A layer's output or its gradient. The hooks let a ReLU ask the kernel that writes it to do the ReLU's work."""
+    """A layer's output or its gradient. The hooks fuse a ReLU, or its gradient, into the kernel that writes it."""
 
     buffer: Scratch
     rectify: Callable[[], None] | None = None
@@ -35,10 +35,11 @@ class Tiles:
 
     @classmethod
     def written_by(cls, call: Call, buffer: Scratch) -> "Tiles":
+        """The tiles that a call writes, where the call's kernel can fuse both a ReLU and its gradient."""
         return cls(buffer, lambda: call.set(rectify=True), lambda output: call.set(gate=output))
 
     def shared(self) -> "Tiles":
-        """For several readers, none of which may change it."""
+        """The same tiles without the hooks, for several readers, none of which may change them."""
         return Tiles(self.buffer)
 
     def read(self, batch: int, shape: Shape) -> Floats:
@@ -56,7 +57,7 @@ def _readable_in_place(source: NDArray[Any]) -> bool:
 
 
 class Feed:
-    """Tables for the steps of one run of a program, and the call that gathers each batch into tiles."""
+    """Loads batches: it has the tables for the steps of one run of a program, and the call that packs each batch."""
 
     def __init__(self, input_shape: Shape, batch: int) -> None:
         self.batch = batch
@@ -70,19 +71,20 @@ class Feed:
         self.tiles = Tiles(Scratch(tiles * self._features * LANES))
         cycles = 30 * tiles * self._features
         blocks = -(-task_count(cycles, tiles * self._features) // tiles)
-        self._origins = np.zeros(feed.FIRST_ORIGIN + tiles * LANES, np.int64)
+        self._origins = np.zeros(FIRST_ORIGIN + tiles * LANES, np.int64)
         self.spared_below = 0
-        """If less than this percentage of the samples is nonzero, nothing will read the tiles."""
-        arguments = feed.Gather(
+        """The percentage of nonzero inputs below which the first layer reads the source, and not the tiles."""
+        arguments = Gather(
             None, self._features, self._rows, batch, self.counts, self.tiles.buffer, blocks, self._origins
         )
-        self.call = Call(feed.gather, arguments, tiles * blocks, cycles)
+        self.call = Call(gather, arguments, tiles * blocks, cycles)
 
     def origins_of(self, buffer: Scratch) -> NDArray[np.int64] | None:
-        """If the buffer is the input, a table of where each step's samples came from."""
+        """The table of the addresses of a step's samples, if the buffer is the network's input."""
         return self._origins if buffer is self.tiles.buffer else None
 
     def steps_at_once(self, source: NDArray[Any]) -> int:
+        """The most steps that one `load` may queue. They are fewer if the source must be converted first."""
         if _readable_in_place(source):
             return self.capacity
         return max(1, min(self.capacity, _MOST_STAGED_BYTES // (4 * self._features * self.batch)))
@@ -101,18 +103,18 @@ class Feed:
         self.counts[:steps] = self.batch
         self.counts[steps - 1] = len(rows) - (steps - 1) * self.batch
         self.call.set(source=source)
-        self._origins[feed.ITEM_BYTES] = source.itemsize
+        self._origins[ITEM_BYTES] = source.itemsize
         if self.spared_below:
             some = source[rows[:_SAMPLES_LOOKED_AT]]
-            self._origins[feed.IS_SPARED] = 100 * np.count_nonzero(some) < self.spared_below * some.size
+            self._origins[IS_SPARED] = 100 * np.count_nonzero(some) < self.spared_below * some.size
         return steps
 
     def release(self) -> None:
-        """Keep the user's data no longer than it is needed."""
+        """Drop the reference to the user's data."""
         self.call.set(source=None)
 
     def set_keys(self, seed: int, first_step: int, steps: int) -> None:
-        """SplitMix64 of (seed, step)."""
+        """Set each step's key for dropout, which is SplitMix64 of (seed, step)."""
         start = np.random.SeedSequence(seed).generate_state(1, np.uint64)
         keys = start + np.arange(first_step, first_step + steps, dtype=np.uint64) * np.uint64(0x9E3779B97F4A7C15)
         for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB), (31, 1)):

@@ -21,6 +21,8 @@ _KINDS |= dict.fromkeys(("rmsprop", "adagrad"), optimizers.MEAN_SQUARE)
 
 
 class Updates:
+    """The optimizer's phase of a plan."""
+
     def __init__(self, plan: Plan, rule: UpdateRule) -> None:
         self._rule = rule
         self._coefficients = np.zeros((plan.feed.capacity, optimizers.COEFFICIENTS), np.float32)
@@ -39,29 +41,31 @@ class Updates:
         plan.emit(*calls)
 
     def load(self, first_step: int, rates: NDArray[np.float64]) -> None:
+        """Set the optimizer's coefficients for the coming steps."""
         rule = self._rule
         rate = rates
-        decay = rule.weight_decay
+        decay: ArrayLike = rule.weight_decay
         keep2 = rule.beta2
         take2 = 1 - rule.beta2
-        unbias = 1.0
+        unbias: ArrayLike = 1.0
         if rule.kind == "adagrad":
             keep2 = take2 = 1.0
-        columns: list[ArrayLike] = [rate, decay, rule.beta1, 1 - rule.beta1, keep2, take2, unbias, rule.eps]
         if rule.kind == "adamw":
             # Python's pow, since NumPy's vector and scalar loops may round differently and a pause would show.
             updates = range(first_step + 1, first_step + len(rates) + 1)
-            columns[0] = rates / np.array([1 - rule.beta1**count for count in updates])
-            columns[1] = 1 - rates * rule.weight_decay
-            columns[6] = 1 / np.sqrt([1 - rule.beta2**count for count in updates])
+            rate = rates / np.array([1 - rule.beta1**count for count in updates])
+            decay = 1 - rates * rule.weight_decay
+            unbias = 1 / np.sqrt([1 - rule.beta2**count for count in updates])
+        columns: list[ArrayLike] = [rate, decay, rule.beta1, 1 - rule.beta1, keep2, take2, unbias, rule.eps]
         with np.errstate(over="ignore"):
             for index, column in enumerate(columns):
                 self._coefficients[: len(rates), index] = column
 
 
 class Cuts:
+    """The magnitude cut's phases of a step. `hints` has each group's last threshold, and outlasts the layouts."""
+
     def __init__(self, matrices: dict[str, Matrix], cuts: MagnitudeCuts | None, capacity: int, hints: Ints) -> None:
-        """`hints` has a number for each group, which outlasts the layouts."""
         self._hints = hints
         self._cuts = cuts
         groups = cuts.groups if cuts else ()
@@ -69,7 +73,7 @@ class Cuts:
         self._groups = groups
         self._enabled = np.zeros((2, capacity), bool)
         self.cutting, self.training = self._enabled
-        """By step. The repack kernel clears them from the step at which a layer needs another layout."""
+        """Whether each step cuts and trains. `repack` clears both from the step where a layer needs another layout."""
         self._targets = np.zeros((len(groups), capacity), np.int64)
         self._log = np.zeros((capacity, len(matrices)), np.int64)
 
@@ -78,12 +82,15 @@ class Cuts:
         return [Phase(selections, self.cutting), Phase(self.repacks() if self._groups else [], self.cutting)]
 
     def _selection(self, floors: Mapping[str, int], targets: Ints, hint: Ints) -> Call:
-        members = [(column, name, m) for column, (name, m) in enumerate(self._matrices.items()) if name in floors]
+        numbered = enumerate(self._matrices.items())
+        members = [(column, name, matrix) for column, (name, matrix) in numbered if name in floors]
         layers = np.zeros((len(members), cut.LAYER_FIELDS), np.int64)
         place = 0
         for row, (column, name, matrix) in zip(layers, members, strict=True):
-            arrays: dict[int, NDArray[Any]] = {cut.VALUES: matrix.values, cut.FLAT: matrix.flat, cut.MASK: matrix.mask}
-            arrays |= {
+            arrays: dict[int, NDArray[Any]] = {
+                cut.VALUES: matrix.values,
+                cut.FLAT: matrix.flat,
+                cut.MASK: matrix.mask,
                 cut.FIRST_MOMENT: matrix.moments[0],
                 cut.SECOND_MOMENT: matrix.moments[1],
                 cut.COUNTS: matrix.counts,
@@ -116,5 +123,5 @@ class Cuts:
         self._log[:steps] = [matrix.alive for matrix in self._matrices.values()]
 
     def alive(self, steps: int) -> NDArray[np.int64]:
-        """(step, layer): the weights that each step trained."""
+        """The number of live weights that each step trained, as (step, layer)."""
         return np.minimum.accumulate(self._log[:steps], axis=0)

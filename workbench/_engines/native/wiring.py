@@ -1,4 +1,4 @@
-"""How a Dense or Conv layer connects its input to its output. Dense is a convolution with one position and one tap."""
+"""The geometry of a Dense or Conv layer. Dense is a convolution with one position and one tap."""
 
 import math
 from collections.abc import Sequence
@@ -18,8 +18,10 @@ MOST_CHANNELS = 2**31 // ROW_BYTES
 
 
 class Reads(NamedTuple):
+    """The position that each tap of each window reads, from which an indirection table is made."""
+
     positions: NDArray[np.int64]
-    """(position, tap): the position read, or OUTSIDE."""
+    """The position that is read, or OUTSIDE, as (position, tap)."""
     shifts: NDArray[np.int64]
     """For each tap: how far from the first tap it reads, wherever it is not OUTSIDE."""
     channels: int
@@ -33,7 +35,7 @@ def _tap_steps(axis: SlidingAxis) -> tuple[NDArray[np.int64], NDArray[np.int64]]
 
 
 def origins_and_taps(grid: NDArray[Any], axes: Sequence[SlidingAxis]) -> tuple[NDArray[Any], NDArray[Any]]:
-    """Of an array that begins with the padded axes: its parts where the windows begin, and under the first window."""
+    """Two views of an array whose first axes are padded: where the windows begin, and under the first window."""
     origins = grid[tuple(slice(0, axis.outputs * axis.stride, axis.stride) for axis in axes)]
     return origins, grid[tuple(slice(0, axis.reach, axis.dilation) for axis in axes)]
 
@@ -44,7 +46,7 @@ def padded_extents(axes: tuple[SlidingAxis, ...]) -> list[int]:
 
 
 class Wiring:
-    """The weights are a matrix of `rows` by `columns`, where a column is a tap and a channel of the row's group."""
+    """A layer as a matrix product with `rows` by `columns` weights. A column is a tap and a channel of a group."""
 
     def __init__(self, axes: tuple[SlidingAxis, ...], rows: int, channels: int, groups: int) -> None:
         self._axes = axes
@@ -81,7 +83,7 @@ class Wiring:
 
     @cached_property
     def phases(self) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
-        """A number for each tap and each input position. With a stride, a position is read only by taps of its own."""
+        """The stride phase of each tap and of each input position. A position is read only by taps of its phase."""
         taps = positions = np.zeros(1, np.int64)
         for axis in self._axes:
             period = 1 if isinstance(axis, SpreadingAxis) else axis.stride

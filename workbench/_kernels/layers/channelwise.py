@@ -2,16 +2,17 @@
 
 from typing import NamedTuple
 
-from workbench._kernels.matmul.linear import floor_of
 from workbench._kernels.runtime.jit import Kernel, Pointer
 from workbench._kernels.runtime.memory import Address, doubles, floats, share
 from workbench._kernels.runtime.processor import LANES, ROW_BYTES
-from workbench._kernels.simd.functions import at_least
+from workbench._kernels.simd.functions import at_least, floor_of
 from workbench._kernels.simd.shuffles import total
 from workbench._kernels.simd.vectors import load, multiply_add, store, where
 
 
 class Scaling(NamedTuple):
+    """The arguments of out = x * scales + shifts."""
+
     sites: int
     channels: int
     x: Address
@@ -35,7 +36,7 @@ def scale(arguments: Pointer[Scaling], task: int, tasks: int, step: int) -> None
 
 
 class Leak(NamedTuple):
-    """A shared slope is that of one channel at many more sites. With `grad` it is the backward pass."""
+    """The arguments of `prelu`, whose backward pass has `grad`. A shared slope is one channel at many more sites."""
 
     sites: int
     channels: int

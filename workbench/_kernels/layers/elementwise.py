@@ -1,15 +1,15 @@
-"""Kernels that treat every value alone. A task is a range of the buffer."""
+"""Elementwise kernels: activations, sums and dropout. A task is a range of the buffer."""
 
 import math
 from typing import NamedTuple
 
-from workbench._kernels.matmul.linear import floor_of
 from workbench._kernels.runtime.jit import Kernel, Pointer, inlined
 from workbench._kernels.runtime.memory import Address, floats, int32s, share
 from workbench._kernels.simd.functions import (
     at_least,
     between,
     exp_of_negative,
+    floor_of,
     flushed,
     normal_distribution,
     sigmoid,
@@ -26,6 +26,8 @@ _NO_SUCH_KIND = float("nan")  # A kernel cannot raise, and a forgotten branch mu
 
 
 class Activation(NamedTuple):
+    """The arguments of `activate` and `activation_gradient`."""
+
     kind: int
     settings: Address  # two float32, such as a slope, or bounds
     size: int
@@ -112,6 +114,8 @@ def activation_gradient(arguments: Pointer[Activation], task: int, tasks: int, s
 
 
 class Sum(NamedTuple):
+    """The arguments of out = first + second."""
+
     size: int
     first: Address
     second: Address
@@ -133,6 +137,8 @@ def add(arguments: Pointer[Sum], task: int, tasks: int, step: int) -> None:
 
 
 class Drop(NamedTuple):
+    """The arguments of `dropout`."""
+
     size: int
     x: Address
     out: Address
@@ -140,13 +146,13 @@ class Drop(NamedTuple):
     salt: int  # tells the layers apart
     threshold: int  # of 2 ** RANDOM_BITS
     scale: Address  # one float32
-    pixel: int = 0  # with whole channels, the values at one position of a tile
+    pixel: int = 0  # to drop whole channels: the number of values at one position of a tile
     positions: int = 1
 
 
 @inlined
 def _scrambled(bits: Vector) -> Vector:
-    """A bijection in which each input bit flips half the output bits; the multipliers are MurmurHash3's."""
+    """A bijective hash in which each input bit flips half the output bits; the multipliers are MurmurHash3's."""
     bits = (bits ^ (bits >> 16)) * 0x85EBCA6B
     bits = (bits ^ (bits >> 13)) * 0xC2B2AE35
     return bits ^ (bits >> 16)
@@ -154,7 +160,7 @@ def _scrambled(bits: Vector) -> Vector:
 
 @Kernel
 def drop(arguments: Pointer[Drop], task: int, tasks: int, step: int) -> None:
-    """What is dropped is a hash of the step's keys and the place, so the backward pass is the same call."""
+    """Drop values by a hash of the step's keys and their index, so that the backward pass is the same call."""
     op = arguments[0]
     keys = int32s(op.keys + 8 * step)
     scale = floats(op.scale)[0]

@@ -1,4 +1,4 @@
-"""What an integer model does between its sums. Tiles hold each integer less its zero point, exactly, as a float."""
+"""Quantization and requantization for integer models. Tiles hold each integer less its zero point, as a float."""
 
 from typing import NamedTuple
 
@@ -12,6 +12,8 @@ _WIDTH = 16
 
 
 class Mapping(NamedTuple):
+    """The arguments of `quantize` and `look_up`."""
+
     size: int
     x: Address
     out: Address
@@ -20,7 +22,7 @@ class Mapping(NamedTuple):
 
 @Kernel
 def quantize(arguments: Pointer[Mapping], task: int, tasks: int, step: int) -> None:
-    """The numbers are the scale, and the lowest and highest result."""
+    """Divide by a scale, clamp and round. `numbers` has the scale, and the lowest and highest result."""
     op = arguments[0]
     scale = floats(op.numbers)[0]
     low = floats(op.numbers)[1]
@@ -32,7 +34,7 @@ def quantize(arguments: Pointer[Mapping], task: int, tasks: int, step: int) -> N
 
 @Kernel
 def look_up(arguments: Pointer[Mapping], task: int, tasks: int, step: int) -> None:
-    """The numbers are the answers to -255 up to 255."""
+    """Map each value through a lookup table. `numbers` has the results for -255 up to 255."""
     op = arguments[0]
     x = floats(op.x)
     out = floats(op.out)
@@ -43,14 +45,14 @@ def look_up(arguments: Pointer[Mapping], task: int, tasks: int, step: int) -> No
 
 
 class Rescaling(NamedTuple):
-    """The sum is x * gain + carry. Without `bias` it is stored as int32, for another call to carry on."""
+    """The arguments that requantize x * gain + carry. Without `bias` that sum is stored as int32, for a later call."""
 
     sites: int
     channels: int
     x: Address
     out: Address
     out_channels: int
-    first_channel: int  # of the output's
+    first_channel: int  # where x's channels begin in the output
     gains: Address  # int32 (2, channel): for x below 0, and for the rest
     site_gains: Address  # int32 (position): a further factor
     positions: int

@@ -11,11 +11,12 @@ from workbench._kernels.simd.vectors import Vector, full, full_ints, lane_number
 
 _ROWS_A_SUBTOTAL = 1024  # one long sum of like terms would drift
 
-
 SMOOTHING, TEMPERATURE, TEACHER_SHARE = range(3)
 
 
 class Loss(NamedTuple):
+    """The arguments of every loss kernel."""
+
     outputs: Address
     width: int
     targets: Address
@@ -24,12 +25,12 @@ class Loss(NamedTuple):
     counts: Address
     grads: Address  # of the batch's mean loss
     sums: Address  # float64 (step, tile): the samples' losses
-    settings: Address  # float64, in the order above
+    settings: Address  # float64: at SMOOTHING, TEMPERATURE and TEACHER_SHARE
     weights: Address  # float32 for each class
     scales: Address  # float64 for each step: what the task's loss of each sample is multiplied by
     is_multilabel: int
-    taught: Address  # float32 (samples, width): what a teacher wants; 0 without one
-    entropies: Address  # float32 for each sample
+    taught: Address  # float32 (samples, width): the teacher's outputs; 0 without a teacher
+    entropies: Address  # float32 for each sample: the entropy of the teacher's outputs
 
 
 @inlined
@@ -43,7 +44,7 @@ def _peak(logits: int, width: int) -> Vector:
 
 @inlined
 def _exponentials(logits: int, width: int, peaks: int, factor: float, out: int) -> Vector:
-    """Write e^(factor * (logit - peak)) to `out`, and return its sum over the rows."""
+    """Write e^(factor * (logit - maximum)) to `out`, and return its sum over the rows."""
     total = full(0.0, LANES)
     for first in range(0, width, _ROWS_A_SUBTOTAL):
         subtotal = full(0.0, LANES)
@@ -86,7 +87,7 @@ def cross_entropy(arguments: Pointer[Loss], tile: int, tiles: int, step: int) ->
 
 @Kernel
 def soft_cross_entropy(arguments: Pointer[Loss], tile: int, tiles: int, step: int) -> None:
-    """`cross_entropy` with class weights, smoothing and perhaps a teacher."""
+    """The cross-entropy with class weights, label smoothing and, if there is a teacher, distillation."""
     op = arguments[0]
     count = int64s(op.counts)[step]
     settings = doubles(op.settings)
@@ -158,7 +159,7 @@ def soft_cross_entropy(arguments: Pointer[Loss], tile: int, tiles: int, step: in
 
 @inlined
 def _yes_or_no(logit: float, yes: float, no: float) -> tuple[float, float]:
-    """The binary cross-entropy of a logit, with those weights on the two answers, and its derivative."""
+    """The binary cross-entropy of a logit, with weights on the positive and negative label, and its derivative."""
     small = math.exp(-min(abs(logit), 60.0))
     chosen, other = (yes, no) if logit > 0 else (no, yes)
     slope = (other - chosen * small) / (1 + small)
@@ -167,7 +168,10 @@ def _yes_or_no(logit: float, yes: float, no: float) -> tuple[float, float]:
 
 @Kernel
 def binary_cross_entropy(arguments: Pointer[Loss], tile: int, tiles: int, step: int) -> None:
-    """Each output is the logit of a label, or of its class against the rest; a lone one is the second class's."""
+    """The binary cross-entropy of each output.
+
+    An output is the logit of a label, or of its class against the rest. A lone output is that of the second class.
+    """
     op = arguments[0]
     count = int64s(op.counts)[step]
     settings = doubles(op.settings)

@@ -1,22 +1,21 @@
-"""Batch norm. Each direction sums over the batch, settles a few numbers a channel, and applies them."""
+"""Batch norm. Each direction sums over the batch, computes a few coefficients for each channel, and applies them."""
 
 import math
 from typing import NamedTuple
 
-from workbench._kernels.matmul.linear import floor_of
 from workbench._kernels.runtime.jit import Kernel, Pointer, inlined
 from workbench._kernels.runtime.memory import Address, doubles, floats, share
 from workbench._kernels.runtime.processor import LANES, REGISTER, ROW_BYTES
-from workbench._kernels.simd.functions import at_least
+from workbench._kernels.simd.functions import at_least, floor_of
 from workbench._kernels.simd.shuffles import total
 from workbench._kernels.simd.vectors import full, lane_numbers, load, multiply_add, store, where
 
 TERMS = 4
-"""out = (x - terms[0]) * terms[1] + terms[2] + grad * terms[3], for each channel."""
+"""The number of coefficients of a channel: out = (x - terms[0]) * terms[1] + terms[2] + grad * terms[3]."""
 
 
 class Normalize(NamedTuple):
-    """With `grad` it is the backward pass."""
+    """The arguments of `channel_sums` and `apply_terms`. With `grad` they are for the backward pass."""
 
     x: Address
     sites: int
@@ -31,6 +30,8 @@ class Normalize(NamedTuple):
 
 
 class Settle(NamedTuple):
+    """The arguments of `compute_terms`. With `scale_grads` they are for the backward pass."""
+
     channels: int
     population: int  # values in a channel; 0 to use the running statistics
     sums: Address
@@ -54,8 +55,10 @@ def _active_lanes(op: Normalize, site: int) -> int:
 
 @Kernel
 def channel_sums(arguments: Pointer[Normalize], shard: int, shards: int, step: int) -> None:
-    """Forward: the sums of d and d * d, where d is x less the channel's first value, so that a large mean cancels
-    nothing. Backward: those of grad and grad * (x - mean).
+    """Sum two values for each channel over a shard.
+
+    Forward they are d and d * d, where d is x less the channel's first value, so that a large mean causes no
+    cancellation. Backward they are grad and grad * (x - mean).
     """
     op = arguments[0]
     sums = doubles(op.sums + 16 * shard * op.channels)
@@ -91,6 +94,7 @@ def _over_shards(op: Settle, channel: int) -> tuple[float, float]:
 
 @Kernel
 def settle(arguments: Pointer[Settle], task: int, tasks: int, step: int) -> None:
+    """Compute each channel's coefficients, and update its running statistics or write its parameters' gradients."""
     op = arguments[0]
     momentum = doubles(op.settings)[0]
     eps = doubles(op.settings)[1]
@@ -117,12 +121,16 @@ def settle(arguments: Pointer[Settle], task: int, tasks: int, step: int) -> None
             running_mean[channel] += momentum * (mean - running_mean[channel])
             running_var[channel] += momentum * (variance * op.population / (op.population - 1) - running_var[channel])
         inverse = doubles(op.inverse_deviations)[channel] = 1 / math.sqrt(variance + eps)
-        terms[0], terms[1], terms[2] = mean, floats(op.scale)[channel] * inverse, floats(op.shift)[channel]
+        gain = floats(op.scale)[channel] * inverse
+        shift = floats(op.shift)[channel]
+        terms[0] = mean
+        terms[1] = gain
+        terms[2] = shift
 
 
 @Kernel
 def apply_terms(arguments: Pointer[Normalize], task: int, tasks: int, step: int) -> None:
-    """Idle lanes become 0: they must carry no gradient."""
+    """Apply each channel's coefficients. Idle lanes become 0, since they must carry no gradient."""
     op = arguments[0]
     floor = floor_of(op.rectify != 0)
     first, last = share(op.sites, task, tasks)

@@ -5,18 +5,20 @@ A row is one value of all 64 samples, so looking it up costs little beside copyi
 
 from typing import NamedTuple
 
-from workbench._kernels.matmul.linear import floor_of
 from workbench._kernels.runtime.jit import Kernel, Pointer
 from workbench._kernels.runtime.memory import Address, int32s, int64s, opaque, share
 from workbench._kernels.runtime.processor import LANES, ROW_BYTES
-from workbench._kernels.simd.functions import at_least
+from workbench._kernels.simd.functions import at_least, floor_of
 from workbench._kernels.simd.vectors import full, load, store, where
 
 _TERMS_A_SUBTOTAL = 256  # one long sum of like terms would drift
 
 
 class RowSums(NamedTuple):
-    """out[targets[r]] is the sum of x[x_of[k]] for k from starts[r] up to starts[r + 1]. A task is a range of rows."""
+    """The arguments of `sum_rows`. A task is a range of rows.
+
+    out[targets[r]] is the sum of x[x_of[k]] for k from starts[r] up to starts[r + 1].
+    """
 
     tiles: int
     rows: int

@@ -1,38 +1,41 @@
 """Kernels for one sample, which lies in a plain channels-last array. The vector runs along the channels.
 
-Sums take their terms in the order that the kernels on tiles do, and so come to the same bits. Every array has room for
-a vector beyond its end.
+Sums take their terms in the order that the kernels on tiles do, and so give the same bits. Every array is padded
+by a vector beyond its end.
 """
 
 from typing import NamedTuple
 
 import numpy as np
 
-from workbench._kernels.matmul.linear import floor_of
 from workbench._kernels.runtime.jit import Kernel, Pointer, inlined_by_size
 from workbench._kernels.runtime.memory import Address, floats, int32s, int64s, opaque, prefetch, stack_space, uint8s
 from workbench._kernels.runtime.processor import REGISTER
-from workbench._kernels.simd.functions import at_least
+from workbench._kernels.simd.functions import at_least, floor_of
 from workbench._kernels.simd.nonzeros import SIFTED, append_nonzeros
 from workbench._kernels.simd.shuffles import any_lane, load_each
 from workbench._kernels.simd.vectors import full, lane_numbers, load, multiply_add, store, where
 
-WIDE, NARROW = 64, 16
-"""Outputs in a block of a full matrix."""
+WIDE = 64
+"""The outputs in a block of a dense matrix."""
+NARROW = 16
+"""The outputs in each of the blocks that hold its remaining rows."""
 SLICE = 8
-"""Rows of a sparse matrix that go together."""
+"""The rows of a sparse matrix that share a vector."""
 PIECE = 8192
-"""Terms that one sum takes. A longer one is made of several, or it would drift."""
+"""The most terms in one sum. A longer sum is made of several, or it would drift."""
 _WIDTH = 16
 _AHEAD = SIFTED - 1
 _BYTES = 4 * REGISTER
 
 
 class Bytes(NamedTuple):
+    """The arguments of out = x / 255, for bytes."""
+
     size: int
     x: Address
     out: Address
-    verdict: Address  # as for `Finite`
+    verdict: Address  # as in `Finite`
 
 
 @Kernel
@@ -48,9 +51,11 @@ REACHES_TWO = 2
 
 
 class Finite(NamedTuple):
+    """The arguments of `check_finite`."""
+
     size: int
     x: Address
-    verdict: Address  # one int32, which gets the flags above that hold of x
+    verdict: Address  # one int32, which gets NOT_FINITE and REACHES_TWO if any value of x is so
 
 
 @Kernel
@@ -66,6 +71,8 @@ def check_finite(arguments: Pointer[Finite], task: int, tasks: int, step: int) -
 
 
 class Runs(NamedTuple):
+    """The arguments of `copy_runs`, which copies contiguous ranges of floats."""
+
     run_count: int
     runs: Address  # int32 (run, 3): the first float in `out`, the first in x, and how many
     x: Address
@@ -88,11 +95,12 @@ def copy_runs(arguments: Pointer[Runs], task: int, tasks: int, step: int) -> Non
             store(out + size - _BYTES, load(x + size - _BYTES, REGISTER))
         else:
             while at != size:
-                floats(out + at)[0], at = floats(x + at)[0], opaque(at + 4)
+                floats(out + at)[0] = floats(x + at)[0]
+                at = opaque(at + 4)
 
 
 class Affine(NamedTuple):
-    """out = (x - centres) * gains + shifts. The numbers repeat after `period` floats, a multiple of 16."""
+    """The arguments of out = (x - centres) * gains + shifts. Those repeat after `period` floats, a multiple of 16."""
 
     size: int
     period: int
@@ -120,7 +128,7 @@ def affine(arguments: Pointer[Affine], task: int, tasks: int, step: int) -> None
 
 
 class FullMatrix(NamedTuple):
-    """Only the columns under nonzero inputs are read, which behind a ReLU are half or fewer."""
+    """The arguments of `dense_gemv`. It reads only the columns of nonzero inputs, half or fewer behind a ReLU."""
 
     rows: int  # a multiple of NARROW
     columns: int
@@ -128,13 +136,14 @@ class FullMatrix(NamedTuple):
     weights: Address  # blocks of WIDE rows and then of NARROW ones, each as (column, row)
     bias: Address
     siftings: Address
-    listed: Address  # room for two lists of the columns
+    listed: Address  # space for two lists of the columns
     out: Address
     rectify: int = False
 
 
 @inlined_by_size
 def _block(op: FullMatrix, row: int, end: int, gap: int, floor: float, width: int) -> None:
+    """Multiply one block of rows by the list of nonzero inputs."""
     weights = op.weights + 4 * row * op.columns
     k = op.listed
     total = full(0.0, width)
@@ -168,7 +177,7 @@ def full_matrix(arguments: Pointer[FullMatrix], task: int, tasks: int, step: int
 
 
 class SparseRows(NamedTuple):
-    """Rows of like lengths share a slice, in which the shorter ones are padded with zeros."""
+    """The arguments of `sparse_gemv`, in sliced ELLPACK: rows of like lengths share a slice, padded with zeros."""
 
     slices: int
     starts: Address  # int64: where each slice's entries begin

@@ -2,23 +2,23 @@
 
 from typing import NamedTuple
 
-from workbench._kernels.matmul.linear import floor_of
 from workbench._kernels.runtime.jit import Kernel, Pointer, inlined
 from workbench._kernels.runtime.memory import Address, floats, int32s, int64s, opaque
 from workbench._kernels.runtime.processor import REGISTER
-from workbench._kernels.simd.functions import at_least
+from workbench._kernels.simd.functions import at_least, floor_of
 from workbench._kernels.simd.nonzeros import SIFTED, lanes_where
-from workbench._kernels.simd.vectors import Vector, load, load_ints, multiply_add, store
+from workbench._kernels.simd.vectors import Four, Vector, load, load_ints, multiply_add, store
 
 PIXELS = 8
 PAIR = 2 * REGISTER
 _BYTES = 4 * REGISTER
 
-Four = tuple[Vector, Vector, Vector, Vector]
-
 
 class Filters(NamedTuple):
-    """A convolution of a padded input. A block is `width` filters, and has an entry where any has a weight."""
+    """The arguments of `convolve`, for a padded input.
+
+    A block is `width` filters, and has an entry wherever any of them has a weight.
+    """
 
     positions: int
     rows: int
@@ -32,9 +32,9 @@ class Filters(NamedTuple):
     x: Address
     out: Address
     rectify: int = False
-    # If every block has every entry, and those come in runs of SIFTED channels, it can skip the zeros of x
+    # If every block has every entry, and those come in runs of COMPRESS_LANES channels, x's zeros can be skipped
     siftings: Address = None
-    listed: Address = None  # room for two lists of a block's entries
+    listed: Address = None  # space for two lists of a block's entries
 
 
 @inlined
@@ -73,6 +73,7 @@ def _put_four(out: int, pixel: int, sums: Four, floor: float) -> None:
 
 @inlined
 def _filter_block(op: Filters, block: int, floor: float, depthwise: bool) -> None:
+    """Compute one register of filters, for eight pixels at a time."""
     bias = load(op.bias + block * _BYTES, REGISTER)
     pixel = 4 * op.rows
     start = int64s(op.starts)[block]
@@ -99,7 +100,7 @@ def _filter_block(op: Filters, block: int, floor: float, depthwise: bool) -> Non
 
 @inlined
 def _wide_block(op: Filters, block: int, floor: float) -> None:
-    """Half the pixels, and so half the loads."""
+    """Compute two registers of filters, for four pixels at a time, which needs half the loads of x."""
     bias = load(op.bias + 4 * PAIR * block, PAIR)
     start = int64s(op.starts)[block]
     end = int64s(op.starts)[block + 1]
@@ -115,7 +116,7 @@ def _wide_block(op: Filters, block: int, floor: float) -> None:
 
 @inlined
 def _list_entries(op: Filters, windows: tuple[int, int, int, int], entries: int, gap: int) -> int:
-    """Those under which any of the windows has a nonzero: their offsets in a window, and in a block's weights."""
+    """List the entries under which any window has a nonzero, as offsets in a window and in a block's weights."""
     end = op.listed
     for k in range(0, entries, SIFTED):
         at = int64s(op.offsets)[k]
@@ -130,6 +131,7 @@ def _list_entries(op: Filters, windows: tuple[int, int, int, int], entries: int,
 
 @inlined
 def _sifted_blocks(op: Filters, floor: float) -> None:
+    """Compute all the blocks from the nonzeros of x alone."""
     entries = int64s(op.starts)[1]
     gap = 4 * (entries + SIFTED)
     for position in range(0, op.positions, 4):
@@ -151,7 +153,7 @@ def _sifted_blocks(op: Filters, floor: float) -> None:
 
 @Kernel
 def filters(arguments: Pointer[Filters], task: int, tasks: int, step: int) -> None:
-    """The last block goes first, as it may spill into the next pixel. `out` has room for PIXELS more."""
+    """Convolve one sample. The last block goes first, as it may spill into the next pixel; `out` has PIXELS spare."""
     op = arguments[0]
     floor = floor_of(op.rectify != 0)
     if op.listed:

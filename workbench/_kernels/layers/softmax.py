@@ -10,7 +10,7 @@ _LEAST_EXPONENT = -80.0  # Below it a float32 result would be subnormal, which i
 
 
 class Softmax(NamedTuple):
-    """The arrays are (site, channel, lane). A tile has a lane for each of its samples, and a lone sample has one."""
+    """The arguments of both kernels. The arrays are (site, channel, lane), and a lone sample has one lane."""
 
     sites: int
     channels: int

@@ -1,15 +1,25 @@
-"""Products with a full matrix, in which a pruned weight is a zero."""
+"""Matrix products with densely stored weights, in which a pruned weight is a zero."""
 
-from workbench._kernels.matmul.linear import Product, WeightGradient, bounds, floor_of, keep_subtotals
+from workbench._kernels.matmul.linear import Product, WeightGradient, bounds, keep_subtotals
 from workbench._kernels.runtime.jit import Kernel, Pointer, inlined
 from workbench._kernels.runtime.memory import floats, int32s, int64s, opaque, share, stack_space
 from workbench._kernels.runtime.processor import LANES, REGISTER, ROW_BYTES, STRIP
-from workbench._kernels.simd.functions import at_least
+from workbench._kernels.simd.functions import at_least, floor_of
 from workbench._kernels.simd.shuffles import any_lane, four_totals, total
-from workbench._kernels.simd.vectors import Vector, bits_as_ints, full, full_ints, load, multiply_add, store, where
+from workbench._kernels.simd.vectors import (
+    Triple,
+    Vector,
+    bits_as_ints,
+    full,
+    full_ints,
+    load,
+    multiply_add,
+    store,
+    where,
+)
 
 _PANEL = 96
-"""Rows of x that stay in a 32 KB first-level cache while every output row uses them."""
+"""The number of rows of x that stay in a 32 KB first-level cache while every output row uses them."""
 _TABLE = 2 * _PANEL
 _GRADIENT_PANEL = 64
 _ROW_LIST = 192
@@ -17,11 +27,10 @@ _ROW_LIST_SPACE = _ROW_LIST + 2
 _LISTED_ROWS = 512
 _LISTED_SPACE = _LISTED_ROWS + 5
 
-Triple = tuple[Vector, Vector, Vector]
-
 
 @inlined
 def _begin(y: int, bias: int, row: int, fresh: bool) -> Vector:
+    """A row's accumulator at the start of a panel: its bias in the first panel, and otherwise its sum so far."""
     if fresh:
         return full(floats(bias)[row] if bias else 0.0, STRIP)
     return load(y + row * ROW_BYTES, STRIP)
@@ -29,6 +38,7 @@ def _begin(y: int, bias: int, row: int, fresh: bool) -> Vector:
 
 @inlined
 def _end(y: int, gate: int, row: int, floor: float, sums: Vector) -> None:
+    """Store a row's accumulator, through any fused ReLU or ReLU gradient."""
     if gate:
         sums = where(load(gate + row * ROW_BYTES, STRIP) > 0.0, sums, 0.0)
     store(y + row * ROW_BYTES, at_least(sums, floor))
@@ -36,7 +46,7 @@ def _end(y: int, gate: int, row: int, floor: float, sums: Vector) -> None:
 
 @inlined
 def _rows(op: Product, site: int, listed: int, table: int, count: int, fresh: bool, last: bool, six: bool) -> None:
-    """Four or six listed rows times one panel. The list's last row is repeated, and stores the same numbers."""
+    """Multiply four or six listed rows by one panel. The list's last row is repeated, and stores the same numbers."""
     rows = int64s(listed)
     r0 = rows[0]
     r1 = rows[1]
@@ -90,7 +100,7 @@ def _is_zero(row: int) -> bool:
 
 @inlined
 def _list_open_rows(op: Product, site: int, first_row: int, last_row: int, rows: int) -> int:
-    """Where the gate is shut in every lane, the result is known."""
+    """List the output rows to compute, and zero those that a fused ReLU gradient masks in every lane."""
     count = 0
     for row in range(first_row, last_row):
         at = (site * op.rows + row) * ROW_BYTES
@@ -106,6 +116,7 @@ def _list_open_rows(op: Product, site: int, first_row: int, last_row: int, rows:
 
 @inlined
 def _site(op: Product, site: int, first_row: int, last_row: int, table: int, rows: int) -> None:
+    """Compute a range of output rows at one site, panel by panel."""
     listed = _list_open_rows(op, site, first_row, last_row, rows)
     sources = int64s(op.sources + 8 * site * op.taps)
     column = panel = 0
@@ -158,7 +169,7 @@ def _put(address: int, sums: Vector, fresh: bool) -> None:
 
 @inlined
 def _gradient_block(op: WeightGradient, grads: int, start: int, stop: int, rows: int, column: int, fresh: bool) -> None:
-    """Three listed rows by four columns: twelve sums in registers, and seven loads for twelve multiply-adds."""
+    """The gradient of three listed rows by four columns: twelve accumulators, with seven loads for twelve FMAs."""
     tap = int32s(op.tap_of + 4 * column)
     offset = int32s(op.offset_of + 4 * column)
     r0 = int64s(rows)[0]
@@ -192,7 +203,7 @@ def _gradient_block(op: WeightGradient, grads: int, start: int, stop: int, rows:
 
 @inlined
 def _has_gradient(op: WeightGradient, shard: int, start: int, stop: int, row: int, fresh: bool) -> bool:
-    """Sum the bias's gradient, and find the units that a ReLU has silenced: often a quarter of a layer."""
+    """Sum a row's bias gradient, and return whether dy has a nonzero. A ReLU often zeroes a quarter of the rows."""
     sums = full(0.0, REGISTER)
     bits = full_ints(0, REGISTER)
     for site in range(start, stop):
@@ -208,7 +219,7 @@ def _has_gradient(op: WeightGradient, shard: int, start: int, stop: int, row: in
 
 @Kernel
 def dense_weight_gradient(arguments: Pointer[WeightGradient], task: int, tasks: int, step: int) -> None:
-    """A block is a range of rows. The columns, and their tables, are padded to a multiple of four."""
+    """The gradient of dense weights. A block is a range of rows; columns and their tables are padded to fours."""
     op = arguments[0]
     shard = task // op.blocks
     block = task % op.blocks

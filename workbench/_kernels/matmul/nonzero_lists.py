@@ -1,54 +1,51 @@
-"""Lists of nonzero numbers times a panel, whose vectors they weight and add up.
+"""The product of compressed lists of nonzeros with a panel, whose vectors they weight and add up.
 
-Of a product's two factors, the one that is mostly zeros is listed, and the other is turned into panels.
+Of a product's two factors, the one that is mostly zeros is compressed into lists, and the other is transposed into
+panels.
 """
 
 from typing import NamedTuple
 
-import numpy as np
-
-from workbench._kernels.runtime.buffers import zeros
 from workbench._kernels.runtime.jit import inlined
 from workbench._kernels.runtime.memory import Address, floats, int64s, opaque, prefetch, stack_space, uint8s
 from workbench._kernels.runtime.processor import LANES, REGISTER
-from workbench._kernels.simd.nonzeros import SIFTED, SIFTINGS
+from workbench._kernels.simd.nonzeros import BYTE_PERMUTATIONS, SIFTED
 from workbench._kernels.simd.shuffles import count_bits, lane_bits, load_strided, permuted, permuted_bytes
 from workbench._kernels.simd.vectors import full, load, load_bytes, load_ints, multiply_add, store
 
 PART = 16
+"""The floats in one part of a panel's width, which has an accumulator of its own."""
 _HALF = 8
 _MOST_PARTS = 5
-"""Of a panel's width, which AVX2's registers hold. There are at least three, lest a sum wait for itself."""
+"""The most parts that AVX2's registers hold. A panel has at least three, to hide the latency of a multiply-add."""
 PITCH = 4 * PART * _MOST_PARTS
-"""Bytes from one of a panel's vectors to the next."""
+"""The bytes from one of a panel's vectors to the next."""
 TILES = 2
 DEPTH = TILES * LANES
 """The most vectors in a panel, and so entries in a list."""
 _PANEL_SPACE = (DEPTH * PITCH + 64) // 8
 RUN = 32
-"""Numbers that are listed in one go."""
+"""The number of values that `append` compresses in one call."""
 _EACH_BYTE = 0x0101010101010101
-
-ORDERS = zeros(SIFTINGS.nbytes + SIFTINGS.size, dtype=np.uint8)
-"""SIFTINGS, and then the same numbers as bytes."""
-ORDERS[...] = np.concatenate([SIFTINGS.view(np.uint8).ravel(), SIFTINGS.astype(np.uint8).ravel()])
-_AS_BYTES = SIFTINGS.nbytes
 
 
 class Lists(NamedTuple):
+    """`size` lists of nonzeros, one after another, as in a CSR matrix."""
+
     size: int
     starts: Address  # int64: the first entry of each list, and the end of the last
     values: Address
-    places: Address  # uint8: each value's vector in a panel
+    places: Address  # uint8: the index of each value's vector in a panel
 
 
 def list_floats(count: int) -> int:
-    """The room for so many lists, in whole cache lines."""
+    """The floats of scratch memory that `count` lists need, in whole cache lines."""
     return (count + 1) * (DEPTH + DEPTH // 4 + 16)
 
 
 @inlined
 def lists_in(room: int, count: int) -> Lists:
+    """Lay out `count` empty lists in scratch memory."""
     starts = room + 5 * DEPTH * (count + 1)
     int64s(starts)[0] = 0
     return Lists(count, starts, room, room + 4 * DEPTH * (count + 1))
@@ -56,13 +53,13 @@ def lists_in(room: int, count: int) -> Lists:
 
 @inlined
 def _append_places(orders: int, lists: Lists, end: int, bits: int, first_place: int) -> int:
-    int64s(lists.places + end)[0] = int64s(orders + _AS_BYTES)[bits] + first_place * _EACH_BYTE
+    int64s(lists.places + end)[0] = int64s(orders + BYTE_PERMUTATIONS)[bits] + first_place * _EACH_BYTE
     return end + int(count_bits(bits))
 
 
 @inlined
 def append(orders: int, lists: Lists, end: int, address: int, first_place: int) -> int:
-    """Put the nonzeros among RUN floats at the entry `end`, and return the next."""
+    """Append the nonzeros among RUN floats at entry `end`, and return the new end."""
     found = lane_bits(load(address, RUN) != 0.0)
     for place in range(0, RUN, SIFTED):
         bits = found >> place & 255
@@ -75,11 +72,11 @@ def append(orders: int, lists: Lists, end: int, address: int, first_place: int) 
 
 @inlined
 def append_bytes(orders: int, lists: Lists, end: int, address: int, first_place: int, out: int) -> int:
-    """Likewise for bytes, whose values go to `out`, and are yet to be made floats."""
+    """Like `append`, for bytes. Their values go to `out`, and are yet to be converted to floats."""
     found = lane_bits(load_bytes(address, RUN) != 0)
     for place in range(0, RUN, SIFTED):
         bits = found >> place & 255
-        int64s(out + end)[0] = permuted_bytes(int64s(address + place)[0], int64s(orders + _AS_BYTES)[bits])
+        int64s(out + end)[0] = permuted_bytes(int64s(address + place)[0], int64s(orders + BYTE_PERMUTATIONS)[bits])
         end = _append_places(orders, lists, end, bits, first_place + place)
     return end
 
@@ -105,7 +102,7 @@ def turn_rows(source: int, stride: int, rows: int, length: int, out: int, pitch:
 
 @inlined
 def empty_panel() -> int:
-    """Lanes past a matrix's edge are multiplied too, and what the stack held might be subnormal, and slow."""
+    """A panel of zeros on the stack. Lanes past a matrix's edge are multiplied too, and subnormals would be slow."""
     panel = (stack_space(_PANEL_SPACE) + 63) & -64
     for at in range(panel, panel + DEPTH * PITCH, 4 * PART):
         store(at, full(0.0, PART))
@@ -114,7 +111,7 @@ def empty_panel() -> int:
 
 @inlined
 def next_width(left: int) -> int:
-    """How many of the lanes that are left to take: whole parts, and so that no panel is much the narrowest."""
+    """The width of the next panel, when `left` lanes remain: whole parts, shared evenly among the panels."""
     parts = (left + PART - 1) // PART
     panels = (parts + _MOST_PARTS - 1) // _MOST_PARTS
     return min(left, (parts + panels - 1) // panels * PART)
@@ -122,7 +119,7 @@ def next_width(left: int) -> int:
 
 @inlined
 def _add_lists(lists: Lists, panel: int, out: int, stride: int, origin: int, width: int) -> None:
-    """As in the sparse product, addresses are worked out two entries ahead."""
+    """The microkernel for one constant width. As in `sparse_matmul`, addresses are computed two entries ahead."""
     k = 0
     size = 4 * PART
     places = uint8s(lists.places)
@@ -168,7 +165,7 @@ def _add_lists(lists: Lists, panel: int, out: int, stride: int, origin: int, wid
 
 @inlined
 def add_lists(lists: Lists, panel: int, out: int, stride: int, origin: int, width: int) -> None:
-    """Each list adds to its row of `out`, or if `origin` is given, puts there its sum with the numbers at that."""
+    """Add each list's product with the panel to its row of `out`. With `initial`, start from the floats there."""
     if width > 4 * PART + _HALF:
         _add_lists(lists, panel, out, stride, origin, 5 * PART)
     elif width > 4 * PART:

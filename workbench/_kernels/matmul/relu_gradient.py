@@ -23,7 +23,7 @@ from workbench._kernels.simd.vectors import full, load
 
 
 class GatedGradient(NamedTuple):
-    """grads = dy @ x.T. A task is a range of rows."""
+    """The arguments of grads = dy @ x.T. A task is a range of rows."""
 
     x: Address
     dy: Address
@@ -35,9 +35,9 @@ class GatedGradient(NamedTuple):
     scratch: Address
     scratch_bytes: int  # for each task: a list for each of its rows
     grads: Address
-    row_stride: int  # whole PARTs
+    row_stride: int  # a multiple of PART floats
     bias_grads: Address
-    origins: Address  # as for `Gather`, if x is the input
+    origins: Address  # as in `PackBatch`, if x is the network's input
     # Sparse only: the live entries are then copied from `grads`
     packed: Address = None
     flat: Address = None
@@ -47,6 +47,7 @@ class GatedGradient(NamedTuple):
 
 @inlined
 def _list_rows(op: GatedGradient, first_row: int, first_tile: int, last_tile: int, lists: Lists) -> None:
+    """Compress each row of dy into a list, and sum the bias's gradient."""
     end = 0
     for row in range(first_row, first_row + lists.size):
         sums = full(0.0, RUN)
@@ -62,6 +63,7 @@ def _list_rows(op: GatedGradient, first_row: int, first_tile: int, last_tile: in
 
 @inlined
 def _copy_live(op: GatedGradient, first_row: int, last_row: int) -> None:
+    """Copy the gradients of the live weights into a sparse matrix's packed order."""
     for row in range(first_row, last_row):
         grads = floats(op.grads + row * (op.row_stride - 4 * op.columns))
         for segment in range(row, op.panels * op.rows, op.rows):

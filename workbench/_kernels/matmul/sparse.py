@@ -1,15 +1,15 @@
-"""Products with the live weights alone.
+"""Matrix products that read only the live weights.
 
-Entries are sorted by (panel, row, column), where a panel is a range of columns whose rows of x fit in a cache.
-An entry's offset includes its tap's place in the window, and each source has that place taken off. So all the sources
-of a window clear of the padding are one address, and the loop need not look them up, which is a third quicker.
+Entries are sorted by (panel, row, column), where a panel is a range of columns whose rows of x fit in a cache. An
+entry's offset includes its tap's offset in the window, which the indirection table leaves out. So all the taps of a
+window that is clear of the padding have one address, and the loop need not look them up, which is a third quicker.
 """
 
-from workbench._kernels.matmul.linear import Product, WeightGradient, bounds, floor_of, keep_subtotals
+from workbench._kernels.matmul.linear import Product, WeightGradient, bounds, keep_subtotals
 from workbench._kernels.runtime.jit import Kernel, Pointer, inlined
 from workbench._kernels.runtime.memory import floats, int32s, int64s, opaque, share
 from workbench._kernels.runtime.processor import LANES, ROW_BYTES
-from workbench._kernels.simd.functions import at_least
+from workbench._kernels.simd.functions import at_least, floor_of
 from workbench._kernels.simd.shuffles import any_lane, four_products, four_totals, total
 from workbench._kernels.simd.vectors import (
     bits_as_ints,
@@ -26,13 +26,16 @@ from workbench._kernels.simd.vectors import (
 
 @inlined
 def _address(op: Product | WeightGradient, pixels: int, common: int, k: int) -> int:
-    """Of an entry's row of x. The tables are padded, so k may run past the last."""
+    """The address of the row of x that entry k multiplies. The tables are padded, so k may run past the last."""
     return int((common or int64s(pixels)[int32s(op.tap_of)[k]]) + int32s(op.offset_of)[k])
 
 
 @inlined
 def _panel(op: Product, site: int, rows: tuple[int, int], panel: int, ends: tuple[bool, bool], common: int) -> None:
-    """Addresses are worked out two entries ahead. Loads that wait for theirs hold up the rest, by a fifth."""
+    """Multiply a range of rows by one panel.
+
+    Addresses are computed two entries ahead, since loads that wait for theirs slow the loop by a fifth.
+    """
     pixels = op.sources + 8 * site * op.taps
     starts = int32s(op.starts + 4 * panel * op.rows)
     fresh, last = ends
@@ -80,7 +83,7 @@ def sparse_product(arguments: Pointer[Product], task: int, tasks: int, step: int
 
 @inlined
 def _segment_at(starts: int, segments: int, entry: int) -> int:
-    """The first (panel, row) that begins at or after an entry."""
+    """The first segment that begins at or after an entry."""
     low = 0
     high = segments
     while low < high:
@@ -104,7 +107,10 @@ def _four_addresses(op: WeightGradient, pixels: int, common: int, k: int) -> tup
 
 @Kernel
 def sparse_weight_gradient(arguments: Pointer[WeightGradient], task: int, tasks: int, step: int) -> None:
-    """A block is an equal share of the entries, however unevenly the rows hold them. A row of dy stays in registers."""
+    """The gradient of the live weights, with a row of dy kept in registers.
+
+    A block is an equal share of the entries, however unevenly the rows hold them.
+    """
     op = arguments[0]
     shard = task // op.blocks
     block = task % op.blocks

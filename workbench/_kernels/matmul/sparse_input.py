@@ -4,7 +4,7 @@ Each sum gets the terms that `dense_product` gives it, in the same order, less t
 the bit, and the choice between them can follow the data.
 """
 
-from workbench._kernels.matmul.linear import Product, bounds, floor_of
+from workbench._kernels.matmul.linear import Product, bounds
 from workbench._kernels.matmul.nonzero_lists import (
     DEPTH,
     PART,
@@ -25,28 +25,28 @@ from workbench._kernels.runtime.jit import Kernel, Pointer, inlined
 from workbench._kernels.runtime.memory import address_in, call_address, floats, int64s, opaque, prefetch, stack_space
 from workbench._kernels.runtime.processor import LANES, REGISTER, ROW_BYTES
 from workbench._kernels.simd.feed import FIRST_ORIGIN, IS_SPARED, ITEM_BYTES, copy_samples, scaled
-from workbench._kernels.simd.functions import at_least
+from workbench._kernels.simd.functions import at_least, floor_of
 from workbench._kernels.simd.shuffles import any_lane, count_bits, lane_bits, load_strided
 from workbench._kernels.simd.vectors import bits_as_floats, full, load, load_bytes, store
 
 _GROUP = 16
-"""Samples that are turned together: one cache line of each row."""
+"""The number of samples that are transposed together: one cache line of each row."""
 _TURNED_PITCH = 4 * (DEPTH + PART)
 _TURNED_SPACE = (TILES * LANES * DEPTH + PART) // 8
 _WIDTH = 96
-"""Columns of a panel, which then fits a first-level cache of 32 KB."""
+"""The columns of a panel, which then fits a first-level cache of 32 KB."""
 _LIST_BYTES = 4 * list_floats(TILES * LANES)
 _SAMPLED_ROWS = 64
 
 
 def scratch_floats(rows: int) -> int:
-    """For a task with at most so many rows: the lists, and the sums."""
+    """The floats of scratch memory for the lists and sums of a task with at most that many rows."""
     return _LIST_BYTES // 4 + (TILES * LANES + 1) * (-(-rows // PART) | 1) * PART
 
 
 @inlined
 def _has_few_nonzeros(op: Product, x: int) -> bool:
-    """By a sample of rows, at an odd stride lest it follow one column of an image."""
+    """Estimate whether x is sparse enough from some rows, at an odd stride so as not to follow an image's column."""
     seen = nonzeros = 0
     for column in range(0, op.columns, op.columns // _SAMPLED_ROWS | 1):
         count = count_bits(lane_bits(load(x + column * ROW_BYTES, LANES) != 0.0))
@@ -65,7 +65,7 @@ def _are_finite(start: int, end: int) -> bool:
 
 @inlined
 def _sifts(op: Product, site: int, first_row: int, last_row: int) -> bool:
-    """Outside training, a weight that is NaN or infinite must show even under a zero."""
+    """Whether to skip x's zeros. Outside training, a weight that is NaN or infinite must show even under a zero."""
     if op.origins and int64s(op.origins)[IS_SPARED]:
         return True
     start = op.values + first_row * op.row_stride
@@ -75,7 +75,7 @@ def _sifts(op: Product, site: int, first_row: int, last_row: int) -> bool:
 
 @inlined
 def _list_bytes(op: Product, site: int, column: int, count: int, room: int, lists: Lists) -> None:
-    """Straight from the data set. Only the nonzeros are made floats."""
+    """Compress samples of bytes straight from the data set. Only the nonzeros are converted to floats."""
     end = 0
     orders = op.orders
     for sample in range(lists.size):
@@ -93,6 +93,7 @@ def _list_bytes(op: Product, site: int, column: int, count: int, room: int, list
 
 @inlined
 def _list_floats(op: Product, site: int, column: int, count: int, room: int, lists: Lists) -> None:
+    """Compress each sample's floats into a list."""
     end = 0
     orders = op.orders
     for first in range(0, lists.size, _GROUP):
@@ -113,6 +114,7 @@ def _list_floats(op: Product, site: int, column: int, count: int, room: int, lis
 
 @inlined
 def _turn_out(op: Product, y: int, rows: int, sums: int, stride: int) -> None:
+    """Transpose the sums back into a tile, through any fused ReLU."""
     floor = floor_of(op.rectify != 0)
     for first in range(0, rows, 4):
         row = min(first, rows - 4)

@@ -10,13 +10,16 @@ from workbench._kernels.simd.vectors import Vector, full_ints, load_ints, where
 _WIDTH = 16
 _MAGNITUDE = 0x7FFFFFFF  # Less its sign, a float's bits order it by size, and NaN is largest.
 _FIRST_RAISE = 1 << 17  # About 1%.
-_PLACE = 0xFFFFFFFF
+_PLACE = 0xFFFFFFFF  # The low half of a key, for a weight's index among all those of the group.
 
 LAYER_FIELDS = 10
+"""The number of int64 that describe a layer. FLOOR is the fewest weights that it must keep."""
 VALUES, FIRST_MOMENT, SECOND_MOMENT, FLAT, COUNTS, MASK, FLOOR, FIRST_PLACE, LOG_COLUMN, _LISTED = range(LAYER_FIELDS)
 
 
 class Select(NamedTuple):
+    """The arguments of `prune_smallest`, which runs as one task."""
+
     layers: Address  # int64 (layer, LAYER_FIELDS)
     layer_count: int
     targets: Address  # int64 for each step: weights to keep, or -1
@@ -34,18 +37,20 @@ def _layer(op: Select, index: int) -> Address:
 
 @inlined
 def _room(layer: Address) -> int:
+    """The number of weights that a layer can lose before it reaches its floor."""
     room: int = max(0, int64s(layer[COUNTS])[1] - layer[FLOOR])
     return room
 
 
 @inlined
 def _live_up_to(values: int, flat: int, k: int, bound: int) -> Vector:
+    """A mask of the entries from k on that are live, and whose magnitude is at most `bound`."""
     return (bound - (load_ints(values + 4 * k, _WIDTH) & _MAGNITUDE) | load_ints(flat + 4 * k, _WIDTH)) > -1
 
 
 @inlined
 def _bound_with_enough(op: Select, excess: int) -> int:
-    """A magnitude up to which the layers, within their floors, have `excess` weights to give, and few more."""
+    """A magnitude up to which the layers, within their floors, have `excess` weights to prune, and few more."""
     bound = int64s(op.hint)[0]
     increase = _FIRST_RAISE
     while True:
@@ -66,7 +71,7 @@ def _bound_with_enough(op: Select, excess: int) -> int:
 
 @inlined
 def _move_smallest_first(address: int, count: int, wanted: int) -> None:
-    """Quickselect over distinct keys."""
+    """Move the `wanted` smallest of distinct keys to the front, by quickselect."""
     keys = int64s(address)
     low = 0
     high = count - 1
@@ -91,7 +96,10 @@ def _move_smallest_first(address: int, count: int, wanted: int) -> None:
 
 @inlined
 def _list_candidates(layer: Address, bound: int, keys: int, candidates: int) -> int:
-    """A key is the magnitude, then the place reversed: of equal weights the later one goes."""
+    """List a layer's live weights up to `bound`, and return their number.
+
+    A key is the magnitude and then the reversed index, so that of equal weights the later one is pruned.
+    """
     values = layer[VALUES]
     flat = layer[FLAT]
     last_place = _PLACE - layer[FIRST_PLACE]
@@ -109,6 +117,7 @@ def _list_candidates(layer: Address, bound: int, keys: int, candidates: int) -> 
 
 @inlined
 def _clear_masks(op: Select, count: int) -> None:
+    """Clear the mask at the first `count` keys, and keep their largest magnitude as the next hint."""
     largest = 0
     for k in range(count):
         key = int64s(op.keys)[k]

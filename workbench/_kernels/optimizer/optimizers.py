@@ -8,14 +8,16 @@ from workbench._kernels.simd.functions import flushed
 from workbench._kernels.simd.vectors import load, load_ints, multiply_add, sqrt, store, where
 
 SGD, ADAMW, MEAN_SQUARE = range(3)
-"""MEAN_SQUARE is RMSProp, and AdaGrad when nothing is forgotten."""
+"""MEAN_SQUARE is RMSProp, and AdaGrad when the mean square does not decay."""
 WIDTH = 16
-"""Packed arrays are padded to a multiple of it."""
+"""The floats updated at once. Packed arrays are padded to a multiple of it."""
 COEFFICIENTS = 8
 _AHEAD = 768
 
 
 class Update(NamedTuple):
+    """The arguments of `update`, for one parameter."""
+
     kind: int
     coefficients: Address  # float32 (step, COEFFICIENTS), in the order that `update` unpacks
     values: Address
@@ -34,7 +36,7 @@ class Update(NamedTuple):
 
 @inlined
 def _update(op: Update, first: int, last: int, step: int) -> None:
-    """The vectors that begin among those entries."""
+    """Update the vectors that begin among the entries from `first` up to `last`."""
     now = floats(op.coefficients + 4 * COEFFICIENTS * step)
     rate = now[0]
     decay = now[1]

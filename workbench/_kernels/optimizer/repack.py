@@ -1,7 +1,7 @@
 """Keeps packed weights in step with their mask.
 
 A pruned entry first becomes a zero whose `flat` is -1, which changes no sum. Sparse layouts close those gaps once
-enough have gathered, so a cut at every step does not move every weight at every step.
+there are enough, so a cut at every step does not move every weight at every step.
 """
 
 from typing import NamedTuple
@@ -13,13 +13,15 @@ _ENTRIES_PER_GAP = 64
 
 
 class Repack(NamedTuple):
+    """The arguments of `repack`, for one matrix."""
+
     mask: Address
-    counts: Address  # int64: entries, weights alive, and weights alive when the mask was last looked at
+    counts: Address  # int64: entries, weights alive, and weights alive when the mask was last read
     flat: Address
     values: Address
     first_moment: Address
     second_moment: Address
-    fewest: int  # with fewer alive, another layout is due
+    fewest: int  # with fewer weights alive, the matrix needs another layout
     enabled: Address  # bool (2, steps): which steps cut, and which train
     steps: int
     # Sparse only
@@ -92,7 +94,10 @@ def _drop_from_transposed(op: Repack) -> None:
 
 @Kernel
 def repack(arguments: Pointer[Repack], task: int, tasks: int, step: int) -> None:
-    """The order of the entries is kept, so every sum is what packing the new mask afresh would give."""
+    """Zero the newly pruned entries, and close the gaps if there are many.
+
+    The order of the entries is kept, so every sum is what packing the new mask afresh would give.
+    """
     op = arguments[0]
     counts = int64s(op.counts)
     if counts[1] != counts[2]:
@@ -110,6 +115,8 @@ def repack(arguments: Pointer[Repack], task: int, tasks: int, step: int) -> None
 
 
 class Transpose(NamedTuple):
+    """The arguments of `transpose_values`, which refreshes a sparse matrix's transposed copy."""
+
     values: Address
     entry_of: Address
     counts: Address

@@ -1,8 +1,8 @@
-"""A convolution and the max pool behind it, done together, so that the large array between them is never written."""
+"""A convolution fused with the max pool behind it, so that the large array between them is never written."""
 
 from typing import NamedTuple
 
-from workbench._kernels.matmul.linear import Product, floor_of
+from workbench._kernels.matmul.linear import Product
 from workbench._kernels.runtime.jit import Kernel, Pointer, inlined
 from workbench._kernels.runtime.memory import (
     Address,
@@ -14,7 +14,7 @@ from workbench._kernels.runtime.memory import (
     stack_space,
 )
 from workbench._kernels.runtime.processor import REGISTER, ROW_BYTES
-from workbench._kernels.simd.functions import at_least
+from workbench._kernels.simd.functions import at_least, floor_of
 from workbench._kernels.simd.shuffles import any_lane, folded
 from workbench._kernels.simd.vectors import (
     Vector,
@@ -30,7 +30,7 @@ _PART = 2 * REGISTER
 
 
 class PooledProduct(NamedTuple):
-    """A task is a range of places, each a tile and a window."""
+    """The arguments of `conv_max_pool`. A task is a range of (tile, window) pairs."""
 
     kernel: int
     product: Address  # that kernel's arguments, for one site
@@ -40,7 +40,7 @@ class PooledProduct(NamedTuple):
     windows: int
     starts: Address  # int64 and int32, as for a pool
     members: Address
-    marks: Address  # int32 for each member: what `indices` gets where it wins. Where the ReLU is off, it gets -1.
+    marks: Address  # int32 for each member: what `indices` gets if it is the argmax, or -1 if the ReLU is off
     scratch: Address
     scratch_bytes: int  # for each task: the rows of one window
     rectify: int
@@ -50,7 +50,7 @@ class PooledProduct(NamedTuple):
 
 @inlined
 def _maximum(values: int, pixel: int, marks: int, end: int) -> tuple[Vector, Vector]:
-    """As in a pool, only a sum that is NaN starts a search for one."""
+    """A window's maximum and argmax. As in a plain pool, only a sum that is NaN starts a search for a NaN."""
     best = load(values, _PART)
     winner = full_ints(int32s(marks)[0], _PART)
     sums = folded(best)
@@ -58,7 +58,9 @@ def _maximum(values: int, pixel: int, marks: int, end: int) -> tuple[Vector, Vec
     mark = marks + 4
     while mark != end:
         value = load(at, _PART)
-        best, winner = where(value > best, value, best), where(value > best, int32s(mark)[0], winner)
+        is_greater = value > best
+        best = where(is_greater, value, best)
+        winner = where(is_greater, int32s(mark)[0], winner)
         sums = sums + folded(value)
         at = at + pixel
         mark = opaque(mark + 4)
@@ -91,7 +93,8 @@ def pooled_product(arguments: Pointer[PooledProduct], task: int, tasks: int, ste
         for k in range(start, stop):
             position = int32s(op.members)[k]
             fields[_SOURCES] = shared[_SOURCES] + 8 * (tile * op.positions + position) * shared[_TAPS]
-            fields[_Y], fields[_ROUTES] = scratch + (k - start) * pixel, shared[_ROUTES] + 12 * position
+            fields[_Y] = scratch + (k - start) * pixel
+            fields[_ROUTES] = shared[_ROUTES] + 12 * position
             call_address(op.kernel, own, 0, 1, step)
         for at in range(0, pixel, 4 * _PART):
             best, winner = _maximum(scratch + at, pixel, op.marks + 4 * start, op.marks + 4 * stop)

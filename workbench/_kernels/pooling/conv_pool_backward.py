@@ -1,6 +1,6 @@
 """The backward pass of a convolution and the max pool behind it.
 
-Only a window's winner has a gradient, and behind a ReLU not even all of those. The work is done for them alone.
+Only a window's argmax has a gradient, and behind a ReLU not even all of those, so the work is done for them alone.
 """
 
 from typing import NamedTuple
@@ -17,9 +17,10 @@ from workbench._kernels.runtime.memory import (
     stack_space,
 )
 from workbench._kernels.runtime.processor import LANES, REGISTER, ROW_BYTES
-from workbench._kernels.simd.nonzeros import SIFTED, append_nonzeros, turn
+from workbench._kernels.simd.nonzeros import SIFTED, append_nonzeros
 from workbench._kernels.simd.shuffles import lane_bits, load_across, lowest_bit, total
 from workbench._kernels.simd.vectors import (
+    Triple,
     Vector,
     bits_as_floats,
     full,
@@ -32,25 +33,24 @@ from workbench._kernels.simd.vectors import (
 )
 
 GROUP = 16
-"""Samples that go backward together: one cache line of each row."""
+"""The number of samples that go backward together: one cache line of each row."""
 VECTORS = 3
-"""A window's vectors are padded to a multiple of it."""
+"""The vectors that are summed together. A window's vectors are padded to a multiple of it."""
 NARROW = 4
 _POSITIONS = 4
 _ROWS_A_WORD = 48
 _AHEAD = 32 * ROW_BYTES
-"""A group reads one line in four, which no prefetcher follows by itself."""
+"""The bytes to prefetch ahead. A group reads one line in four, which no prefetcher follows by itself."""
 _GAP = 4 * (GROUP * _POSITIONS + SIFTED)
 LIST_FLOATS = 2 * _GAP // 4
 _BYTES = 4 * REGISTER
 
-Triple = tuple[Vector, Vector, Vector]
-
 
 class PooledGradient(NamedTuple):
-    """A task is a range of shards, each a range of groups of samples.
+    """The arguments of `conv_max_pool_gradient`. A task is a range of shards, each a range of groups of samples.
 
-    A *sample* is one input with its padding, channels last. A winner's mark is where its window begins in that.
+    Here a *sample* is one input with its padding, channels last. An argmax is coded as the byte of the sample at which
+    its convolution's window begins.
     """
 
     x: Address
@@ -68,30 +68,41 @@ class PooledGradient(NamedTuple):
     vectors: int
     siftings: Address
     scratch: Address
-    scratch_bytes: (
-        int  # for each task: a group's samples, its dy and indices turned, the lists, and an int64 for each row
-    )
+    scratch_bytes: int  # for each task: a group's samples, dy and indices, the lists, and an int64 for each row
     sums: Address = None  # (shard, row, vector) of the weights' gradient
     bias_grads: Address = None
     bias_shard_bytes: int = 0
     weights: Address = None  # (row, vector), if the input's gradient is wanted
-    starts: Address = None  # like `marks`, as for the product
+    starts: Address = None  # with `marks`, as in `PooledProduct`
     marks: Address = None
-    winner_floats: int = 0  # for one sample's dy, and room for a vector
+    winner_floats: int = 0  # for one sample's dy, and a spare vector
     dx: Address = None
     dx_gate: Address = None
     narrow: int = False  # a window is VECTORS runs of at most NARROW floats, as in an image of one channel
 
 
 @inlined
+def _transpose_lanes(rows: int, first_lane: int, lanes: int, out: int, sample_bytes: int) -> None:
+    """Transpose a register's worth of rows, whose addresses are at `rows`, so that each lane's values are adjacent."""
+    for lane in range(0, lanes, 4):
+        values = load_across(rows, 4 * (first_lane + lane))
+        at = out + lane * sample_bytes
+        store(at, values[0])
+        store(at + sample_bytes, values[1])
+        store(at + 2 * sample_bytes, values[2])
+        store(at + 3 * sample_bytes, values[3])
+
+
+@inlined
 def _turn_in(op: PooledGradient, group: int, table: int, samples: int) -> None:
+    """Transpose a group's lanes of x into padded samples."""
     x = op.x + group * GROUP // LANES * op.features * ROW_BYTES
     for first in range(0, op.sample_floats, REGISTER):
         for index in range(REGISTER):
             feature = int32s(op.feature_of)[first + index]
             int64s(table)[index] = x + feature * ROW_BYTES if feature >= 0 else op.padding
             prefetch(x + feature * ROW_BYTES + _AHEAD + 4 * (group * GROUP % LANES))
-        turn(table, group * GROUP % LANES, GROUP, samples + 4 * first, 4 * op.sample_floats)
+        _transpose_lanes(table, group * GROUP % LANES, GROUP, samples + 4 * first, 4 * op.sample_floats)
 
 
 @inlined
@@ -105,6 +116,7 @@ def _put_back(op: PooledGradient, feature: int, at: int, values: Vector) -> None
 
 @inlined
 def _turn_out(op: PooledGradient, group: int, table: int, grads: int) -> None:
+    """Transpose a group's gradients back into the lanes of dx."""
     start = group * GROUP // LANES * op.features * ROW_BYTES + 4 * (group * GROUP % LANES)
     for index in range(GROUP):
         int64s(table)[index] = grads + 4 * index * op.sample_floats
@@ -122,6 +134,7 @@ def _turn_out(op: PooledGradient, group: int, table: int, grads: int) -> None:
 
 @inlined
 def _list_winners(op: PooledGradient, group: int, first: int, last: int, lists: int, ends: int, biases: int) -> None:
+    """For each filter, list the nonzero gradients of some windows with their argmax, and sum the bias's gradient."""
     start = group * GROUP // LANES * op.windows * op.rows * ROW_BYTES + 4 * (group * GROUP % LANES)
     for row in range(op.rows):
         end = lists + 2 * _GAP * row
@@ -171,6 +184,7 @@ def _gathered(sums: Triple, grad: float, bases: tuple[int, int, int], place: int
 
 @inlined
 def _add_to_weights(op: PooledGradient, samples: int, vector: int, lists: int, ends: int, sums: int, six: bool) -> None:
+    """Add the listed gradients times their windows to three or six vectors of each filter's gradient."""
     near = _bases(op, samples, vector)
     far = _bases(op, samples, vector + VECTORS * six)
     zero = full(0.0, REGISTER)
@@ -208,14 +222,16 @@ def _narrow_gathered(sums: Triple, bases: tuple[int, int, int], k: int) -> Tripl
 
 @inlined
 def _add_to_narrow_weights(op: PooledGradient, samples: int, lists: int, ends: int, sums: int) -> None:
-    """A whole register would mostly straddle two of the cache's banks, for lanes that nothing reads."""
+    """Like `_add_to_weights`, in short vectors. A whole register would mostly straddle two banks of the cache."""
     bases = _bases(op, samples, 0)
     zero = full(0.0, NARROW)
     for row in range(op.rows):
         k = lists + 2 * _GAP * row
         end = int64s(ends)[row]
         out = sums + row * VECTORS * _BYTES
-        floats(end)[0], int32s(end + _GAP)[0] = 0.0, 0  # Entries go in pairs, so that no sum waits for itself.
+        # Entries go in pairs, to hide the latency of a multiply-add, so a zero pads the list.
+        floats(end)[0] = 0.0
+        int32s(end + _GAP)[0] = 0
         even = odd = (zero, zero, zero)
         while k < end:
             even = _narrow_gathered(even, bases, k)
@@ -228,6 +244,7 @@ def _add_to_narrow_weights(op: PooledGradient, samples: int, lists: int, ends: i
 
 @inlined
 def _turn_winners(op: PooledGradient, group: int, table: int, source: int, out: int) -> None:
+    """Transpose a group's lanes of an array that is shaped like the pool's output."""
     count = op.windows * op.rows
     start = source + group * GROUP // LANES * count * ROW_BYTES
     first_lane = group * GROUP % LANES
@@ -235,7 +252,7 @@ def _turn_winners(op: PooledGradient, group: int, table: int, source: int, out: 
         for index in range(REGISTER):
             int64s(table)[index] = start + min(first + index, count - 1) * ROW_BYTES
             prefetch(start + (first + index) * ROW_BYTES + _AHEAD + 4 * first_lane)
-        turn(table, first_lane, GROUP, out + 4 * first, 4 * op.winner_floats)
+        _transpose_lanes(table, first_lane, GROUP, out + 4 * first, 4 * op.winner_floats)
 
 
 @inlined
@@ -256,7 +273,7 @@ def _add_at(window: int, offsets: int, sums: Triple) -> None:
 
 @inlined
 def _add_to_window(op: PooledGradient, window: int, dy: int, weights: int, rows: int, vector: int, nine: bool) -> None:
-    """`rows` has a bit for each filter that won there."""
+    """Add to one window of dx. `rows` has a bit for each filter whose argmax is at that position."""
     zero = full(0.0, REGISTER)
     weights = weights + vector * _BYTES
     first = second = third = (zero, zero, zero)
@@ -277,7 +294,7 @@ def _add_to_window(op: PooledGradient, window: int, dy: int, weights: int, rows:
 
 @inlined
 def _input_gradient(op: PooledGradient, grads: int, dy: int, marks: int) -> None:
-    """For one sample. All the filters that won at a position are added up before memory is touched."""
+    """Compute one sample's dx. All the filters with their argmax at a position are summed before it is written."""
     for window in range(op.windows):
         for first_row in range(0, op.rows, _ROWS_A_WORD):
             at = 4 * (window * op.rows + first_row)
@@ -339,7 +356,7 @@ def pooled_gradient(arguments: Pointer[PooledGradient], task: int, tasks: int, s
             if op.dx:
                 _turn_winners(op, group, table, op.dy, dy)
                 _turn_winners(op, group, table, op.indices, marks)
-                for lane in range(GROUP):  # The samples have served, and their gradients take their place.
+                for lane in range(GROUP):  # The samples are no longer needed, so their gradients overwrite them.
                     grads = samples + 4 * lane * op.sample_floats
                     own = 4 * lane * op.winner_floats
                     _clear(grads, 4 * op.sample_floats)
@@ -348,7 +365,7 @@ def pooled_gradient(arguments: Pointer[PooledGradient], task: int, tasks: int, s
 
 
 class Rearranging(NamedTuple):
-    """Between a layer's packed order and that of its windows' vectors."""
+    """The arguments that copy between a layer's packed order and the order of its windows' vectors."""
 
     packed: Address
     counts: Address

@@ -1,27 +1,24 @@
 """A convolution of few inputs, as a first layer is, and a max pool of four behind it, both in registers.
 
-Its sums are so short that storing them for the pool would take half as long again. The bits are `pooled_product`'s.
+Its sums are so short that storing them for the pool would take half as long again. It gives `conv_max_pool`'s bits.
 """
 
 from typing import NamedTuple
 
-from workbench._kernels.matmul.linear import floor_of
 from workbench._kernels.runtime.jit import Kernel, Pointer, inlined
 from workbench._kernels.runtime.memory import Address, floats, int32s, int64s, opaque, share, stack_space
 from workbench._kernels.runtime.processor import REGISTER, ROW_BYTES
-from workbench._kernels.simd.functions import at_least
+from workbench._kernels.simd.functions import at_least, floor_of
 from workbench._kernels.simd.shuffles import any_lane
-from workbench._kernels.simd.vectors import Vector, full, full_ints, load, multiply_add, store, where
+from workbench._kernels.simd.vectors import Four, Vector, full, full_ints, load, multiply_add, store, where
 
 MEMBERS = 4
 MOST_COLUMNS = 27
 _TABLE = MEMBERS * MOST_COLUMNS
 
-Four = tuple[Vector, Vector, Vector, Vector]
-
 
 class FirstPooled(NamedTuple):
-    """The fields are those of `Product`, and then of `PooledProduct`."""
+    """The arguments of `small_conv_max_pool`: some fields of `Product`, and then some of `PooledProduct`."""
 
     sources: Address
     taps: int
@@ -60,6 +57,7 @@ def _added(sums: Four, weight: float, x: Four) -> Four:
 
 @inlined
 def _pool(op: FirstPooled, values: Four, marks: int, at: int) -> None:
+    """Store the maximum of four positions, and their argmax if it is wanted."""
     best = values[0]
     winner = full_ints(int32s(marks)[0], REGISTER)
     for member in range(1, MEMBERS):

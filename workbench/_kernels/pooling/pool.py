@@ -1,8 +1,8 @@
 """Pooling of (item, position, width) arrays, for any rank: the windows come as lists of positions.
 
-An item is a sample whose width is its channels, or a tile whose width is 64 times that. A task is a range of places,
-each an item and an output position. The loop is compiled for each `Form`, since at a few nanoseconds a pixel every
-decision left inside it shows.
+An item is a sample whose width is its channels, or a tile whose width is 64 times that. A task is a range of (item,
+output position) pairs. The loop is compiled for each `Form`, since at a few nanoseconds a pixel every branch left
+inside it shows.
 """
 
 from functools import cache
@@ -26,45 +26,49 @@ from workbench._kernels.simd.vectors import (
 )
 
 MAXIMA, MAXIMA_AND_INDICES, SUMS, ROUTES = range(4)
-"""SUMS is an average or, given the windows that read each position, its gradient. ROUTES is that of a maximum."""
+"""The operations. SUMS is an average or, given the windows that read each position, the gradient of an average."""
 
 WIDEST = 64
 _STREAMS = 4
 _FEW_MEMBERS = 9
-_INPUT_AHEAD, _OUTPUT_AHEAD = 8192, 2048
-"""Bytes to prefetch at. Only maxima gain from the first, up to a third; gradients gain a sixth from the second."""
+_INPUT_AHEAD = 8192
+"""The bytes to prefetch ahead in the input. Only maxima gain from it, by up to a third."""
+_OUTPUT_AHEAD = 2048
+"""The bytes to prefetch ahead in the output. Gradients gain a sixth from it."""
 
 
 class Pooling(NamedTuple):
+    """The arguments of every pooling kernel."""
+
     x: Address
     x_positions: int
     out: Address
     out_positions: int
     items: int
     width: int
-    starts: Address = None  # int64: out position p draws on members[starts[p] : starts[p + 1]]
+    starts: Address = None  # int64: out position p reads members[starts[p] : starts[p + 1]]
     members: Address = None  # int32
     weights: Address = None  # float32 for each member
     indices: Address = None  # int32, shaped like the pool's output
     gate: Address = None  # the pool's output: no gradient flows where it is not positive
-    routed: Address = None  # one int64, which counts the gradients that found their place
+    routed: Address = None  # one int64, which counts the gradients that reached their argmax
     targets: Address = None  # int32, if this call writes only some of `pixels`: the first of each out position
     pixels: int = 0
     uncached: int = False  # x is too large for the cache, and windows share little of it
 
 
 class Form(NamedTuple):
-    """How vectors lie over pixels."""
+    """A variant of the pooling kernel, which says how its vectors cover the pixels."""
 
     lanes: int
     """The floats of one pixel in a vector."""
     whole: bool = False
-    """Whether that is all of them. If not, vectors cover the width, the last overlapping the one before it."""
+    """Whether a vector holds a whole pixel. If not, vectors cover the width, the last overlapping the one before."""
     block: int = 1
-    """Whole pixels written at once, which then count as one position, with the members of the first."""
+    """The whole pixels written at once, which then count as one position, with the members of the first."""
     stride: int = 1
     repeat: int = 1
-    """Pixel j of a block draws on the positions `j // repeat * stride` after those members."""
+    """Pixel j of a block reads the positions `j // repeat * stride` after those members."""
 
     @property
     def read(self) -> int:
@@ -80,7 +84,10 @@ def _fetch(address: int, count: int) -> None:
 
 @inlined_by_size
 def _maximum(op: Pooling, x: int, pixel: int, k: int, stop: int, count: int, size: int) -> tuple[Vector, Vector]:
-    """It goes round again for a NaN, which the sum betrays. Looking for one in each value takes twice as long."""
+    """A window's maximum and argmax.
+
+    If the values' sum is NaN, a second loop looks for a NaN. Testing each value in the first would take twice as long.
+    """
     members = int32s(op.members)
     start = k
     _fetch(x + pixel * members[k] + _INPUT_AHEAD, count)
@@ -91,7 +98,9 @@ def _maximum(op: Pooling, x: int, pixel: int, k: int, stop: int, count: int, siz
     while k != stop:
         _fetch(x + pixel * members[k] + _INPUT_AHEAD, count)
         value = load_first(x + pixel * members[k], count)
-        best, index = where(value > best, value, best), where(value > best, members[k], index)
+        is_greater = value > best
+        best = where(is_greater, value, best)
+        index = where(is_greater, members[k], index)
         sums = sums + folded(value)
         k = opaque(k + 1)
     if any_lane(sums != sums):
@@ -114,7 +123,7 @@ def _add_members(op: Pooling, sums: Vector, x: int, pixel: int, k: int, stop: in
 
 @inlined_by_size
 def _sum_in_groups(op: Pooling, x: int, out: int, pixel: int, k: int, stop: int, size: int) -> None:
-    """A prefetcher cannot follow the hundreds of streams of a global pool, so take a few whole pixels at a time."""
+    """Sum a window a few whole pixels at a time, since no prefetcher follows a global pool's hundreds of streams."""
     fresh = True
     while k != stop:
         end = min(k + _STREAMS, stop)
@@ -129,7 +138,7 @@ def _sum_in_groups(op: Pooling, x: int, out: int, pixel: int, k: int, stop: int,
 
 @inlined
 def _fetch_in_order(op: Pooling, x: int, pixel: int, k: int, stop: int) -> None:
-    """The vectors of wide pixels are read back and forth, which a prefetcher does not take for a stream."""
+    """Prefetch a window. Wide pixels are read back and forth, which a prefetcher does not take for a stream."""
     for member in range(k, stop):
         line = x + int32s(op.members)[member] * pixel
         end = line + pixel
@@ -146,7 +155,7 @@ def _gradient(op: Pooling, window: int, count: int, may_gate: bool) -> Vector:
 
 @cache
 def pooling_kernel(work: int, form: Form) -> Kernel[Pooling]:
-    """For ROUTES, only a form that is not `whole` heeds the gate."""
+    """The kernel for an operation and a variant. MAX_GRADIENT reads `gate` only if the variant is not `whole`."""
     # Numba can cache a closure only if it holds plain numbers, and drops the branches that they rule out.
     lanes, whole, block, stride, repeat = form
     read = form.read
@@ -161,7 +170,7 @@ def pooling_kernel(work: int, form: Form) -> Kernel[Pooling]:
         starts = int64s(op.starts)
         numbers = lane_numbers(written_size)
         routed = folded(full_ints(0, written_size))
-        in_block = where(numbers < written, numbers / lanes, -(2**30))  # The padding holds no winner.
+        in_block = where(numbers < written, numbers / lanes, -(2**30))  # The padding is never an argmax.
         first, last = share(op.items * op.out_positions, task, tasks)
         for item in range(first // op.out_positions, -(-last // op.out_positions)):
             x = item * op.x_positions * pixel
@@ -188,7 +197,7 @@ def pooling_kernel(work: int, form: Form) -> Kernel[Pooling]:
                         sums = _add_members(op, full(0.0, read_size), op.x + x + at, pixel, start, stop, read)
                         result = pick_pixels(sums, lanes, block, stride, repeat)
                     elif work == ROUTES:
-                        # Each input asks the windows that hold it whether it won, and so is written once.
+                        # Each input checks the argmax of the windows that hold it, and so is written once.
                         result = full(0.0, written_size)
                         k = start
                         found = full_ints(0, written_size)
@@ -200,7 +209,7 @@ def pooling_kernel(work: int, form: Form) -> Kernel[Pooling]:
                             result = result + where(won, grad, 0.0)
                             found = found + where(won, full_ints(1, written_size), 0)
                             k = opaque(k + 1)
-                        # Lanes that the vector before has had must not count again.
+                        # Lanes that overlap the previous vector must not count again.
                         routed = routed + folded(where(numbers < seen, 0, found) if seen else found)
                     else:
                         best, index = _maximum(op, op.x + x + at, pixel, start, stop, read, read_size)

@@ -7,7 +7,7 @@ from workbench._kernels.runtime.memory import atomic_add, floats, int32s, share
 
 @Kernel
 def scatter_to_maxima(arguments: Pointer[Pooling], task: int, tasks: int, step: int) -> None:
-    """A task is a range of items. An index out of range is not followed."""
+    """Add each gradient at its argmax. A task is a range of items, and an index out of range is skipped."""
     op = arguments[0]
     width = op.width
     positions = op.out_positions

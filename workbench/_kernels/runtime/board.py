@@ -1,7 +1,7 @@
-"""The board on which a caller invites helper threads to its work, and at which they wait without the GIL.
+"""The mailbox in which a caller posts jobs for the helper threads, which poll it without the GIL.
 
-A helper that has finished keeps watching the board for a fraction of a millisecond, since the next call often follows
-at once, and waking a thread takes as long as pooling several megabytes.
+A helper that has finished keeps polling for a fraction of a millisecond, since the next call often follows at once, and
+waking a thread takes as long as pooling several megabytes.
 """
 
 from typing import NamedTuple
@@ -27,7 +27,7 @@ _SPINS_BEFORE_SLEEPING = 1000
 
 
 class Board(NamedTuple):
-    memory: Address  # int64: the number of helpers watching, and a line later the slots, each 0 or an invitation
+    memory: Address  # int64: the number of helpers polling, and COUNTER_SPACING later the slots, each 0 or a job
     slots: int
     give_way: int  # the system's function that yields the core
 
@@ -38,6 +38,7 @@ def board_bytes(slots: int) -> int:
 
 @inlined
 def idle(spins: int, give_way: int) -> int:
+    """Wait for a moment in a spin loop, and return the new count of spins."""
     if spins < _SPINS_BEFORE_YIELDING:
         pause()
     else:
@@ -47,6 +48,7 @@ def idle(spins: int, give_way: int) -> int:
 
 @inlined
 def _replace(memory: int, slots: int, old: int, new: int, most: int) -> int:
+    """Replace `old` by `new` in at most `most` slots, and return in how many."""
     replaced = 0
     for slot in range(memory + _SLOTS, memory + _SLOTS + 8 * slots, 8):
         if replaced < most and atomic_read(slot) == old:
@@ -56,23 +58,23 @@ def _replace(memory: int, slots: int, old: int, new: int, most: int) -> int:
 
 @inlined
 def invite(memory: int, slots: int, invitation: int, helpers: int) -> int:
-    """Post it for that many helpers, as far as there is room, and return for how many.
+    """Post a job for that many helpers, as far as there are free slots, and return for how many.
 
-    An invitation is the address of a kernel's arguments, which begin with that kernel's own address and that of a
-    counter. A helper calls it as task 1, and then adds 1 to the counter, its last touch of the caller's memory.
+    A job is the address of a kernel's arguments, which begin with that kernel's own address and that of a counter. A
+    helper calls it as task 1, and then adds 1 to the counter, its last touch of the caller's memory.
     """
     return _replace(memory, slots, 0, invitation, helpers)
 
 
 @inlined
 def withdraw(memory: int, slots: int, invitation: int) -> int:
-    """Take down what no helper has accepted, and return how many that was."""
+    """Remove the copies of a job that no helper has taken, and return their number."""
     return _replace(memory, slots, invitation, 0, slots)
 
 
 @Kernel
 def watch(arguments: Pointer[Board], task: int, tasks: int, step: int) -> None:
-    """Accept invitations until none has come for a while."""
+    """Take and run jobs until none has come for a while."""
     board = arguments[0]
     spins = 0
     atomic_add(board.memory + WATCHING, 1)

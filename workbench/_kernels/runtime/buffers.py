@@ -16,7 +16,7 @@ def address_of(array: NDArray[Any]) -> int:
     view = array.data
     if not array.flags.c_contiguous:
         raise ValueError("kernels read only C-contiguous arrays")
-    # The second way takes a third of the time, which shows in a call on a small array.
+    # `from_buffer` takes a third of the time of `array.ctypes`, which shows in a call on a small array.
     return int(array.ctypes.data) if view.readonly else ctypes.addressof(_NO_BYTES.from_buffer(view))
 
 
@@ -25,23 +25,24 @@ def _aligned(raw: NDArray[np.uint8], shape: tuple[int, ...], dtype: DTypeLike) -
 
 
 def zeros(*shape: int, dtype: DTypeLike = np.float32) -> NDArray[Any]:
-    """On a cache line's boundary, so that no vector straddles two."""
+    """An array of zeros that starts on a cache line's boundary, so that no vector straddles two lines."""
     return _aligned(np.zeros(math.prod(shape) * np.dtype(dtype).itemsize + _ALIGNMENT, np.uint8), shape, dtype)
 
 
 def empty(*shape: int, dtype: DTypeLike = np.float32) -> NDArray[Any]:
+    """An uninitialized array that is aligned like those of `zeros`."""
     return _aligned(np.empty(math.prod(shape) * np.dtype(dtype).itemsize + _ALIGNMENT, np.uint8), shape, dtype)
 
 
 class Scratch:
-    """Floats that matter only from the first phase of a step that names them to the last."""
+    """A buffer of floats that is live only from the first phase of a step that uses it to the last."""
 
     def __init__(self, size: int) -> None:
         self.size = size
         self.memory: NDArray[np.float32] | None = None
 
     def pinned(self) -> "Scratch":
-        """Give it memory of its own, so that it can be used outside one step of one program."""
+        """Give the buffer memory of its own, so that it can be used outside one step of one program."""
         if self.memory is None:
             self.memory = empty(self.size)
         return self
@@ -49,7 +50,7 @@ class Scratch:
     @property
     def array(self) -> NDArray[np.float32]:
         if self.memory is None:
-            raise RuntimeError("a scratch buffer has no memory until a program places it")
+            raise RuntimeError("a scratch buffer has no memory until a program allocates it")
         return self.memory
 
 
@@ -68,7 +69,7 @@ class AddressTable:
 
 
 def place(uses: list[list[Scratch]]) -> None:
-    """Give memory to the buffers that each phase uses, handing a dead buffer's on while it is still in the cache."""
+    """Allocate the buffers that each phase uses, reusing a dead buffer's memory while it is still in the cache."""
     last_use = {scratch: phase for phase, used in enumerate(uses) for scratch in used if scratch.memory is None}
     free: dict[int, list[NDArray[np.float32]]] = {}
     for phase, used in enumerate(uses):

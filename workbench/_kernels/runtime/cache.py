@@ -60,7 +60,7 @@ class _Places(caching.CompileResultCacheImpl):  # type: ignore[misc]
 
 
 class KernelCache(caching.FunctionCache):  # type: ignore[misc]
-    """Raises RuntimeError where no cache folder can be written."""
+    """The disk cache of one kernel. Creating it raises RuntimeError where no cache folder can be written."""
 
     _impl_class = _Places
 

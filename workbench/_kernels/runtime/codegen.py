@@ -17,7 +17,7 @@ FLOAT = ir.FloatType()
 
 
 def intrinsic(define: Callable[..., Any]) -> Callable[..., Any]:
-    """`define(typing, *argument types)` returns a signature and the function that emits the code."""
+    """Make a Numba intrinsic of `define(typing, *argument types)`, which returns a signature and a code emitter."""
     function: Callable[..., Any] = numba.extending.intrinsic(prefer_literal=True)(define)
     return function
 

@@ -40,6 +40,7 @@ class Pointer(Protocol[_Item]):
 
 @cache
 def _sources_digest() -> str:
+    """A hash of Numba's version and of every source file of `_kernels`, in all its subfolders."""
     # Two versions of Numba on one checkout would otherwise keep overwriting each other's files.
     digest = hashlib.sha256(numba.__version__.encode())
     for path in sorted(Path(__file__).parents[1].rglob("*.py")):
@@ -58,7 +59,7 @@ def on_compile(callback: Callable[[], object]) -> Iterator[None]:
 
 
 class _FirstPass(event.Listener):  # type: ignore[misc]
-    """Numba runs compiler passes only when its cache misses."""
+    """Calls back at the first compiler pass, which Numba runs only when its cache misses."""
 
     def __init__(self) -> None:
         self._thread = threading.get_ident()
@@ -75,7 +76,7 @@ class _FirstPass(event.Listener):  # type: ignore[misc]
 
 
 class Kernel(Generic[Arguments]):
-    """Decorates `f(arguments: Pointer[SomeNamedTuple], task, tasks, step)`, and compiles it on first use.
+    """A decorator for `f(arguments: Pointer[SomeNamedTuple], task, tasks, step)`, which compiles it on first use.
 
     Every field of the tuple is an int64: a size or an address. The call does part `task` of `tasks`.
     """
@@ -102,7 +103,7 @@ class Kernel(Generic[Arguments]):
         (record,) = get_args(get_type_hints(function)["arguments"])
         fields = types.NamedUniTuple(types.int64, len(record._fields), record)
         signature = (types.CPointer(fields), types.int64, types.int64, types.int64), types.void
-        # Numba names cache files after the function and sees no change in a callee's file, so the name carries one.
+        # Numba names cache files after the function and sees no change in a callee's file, so the name has a hash.
         function.__qualname__ = f"{function.__name__}_{_sources_digest()}"
         compiled: Any = CFunc(function, signature, locals={}, options={"error_model": "numpy", "_nrt": False})
         with suppress(RuntimeError):  # No cache folder can be written.
@@ -122,10 +123,10 @@ _INLINING = {
 
 
 def inlined(function: _Function) -> _Function:
-    """A piece of a kernel. Vectors pass through it in registers, and constant arguments fold away."""
+    """Decorate a function to be inlined in kernels. Vectors pass in registers, and constant arguments fold away."""
     return cast(_Function, numba.extending.register_jitable(**_INLINING)(function))
 
 
 def inlined_by_size(function: _Function) -> _Function:
-    """The same, for a piece that is given the size of its vectors. It is compiled anew for each set of constants."""
+    """Like `inlined`, for a function that is given its vectors' size. It is compiled for each set of constants."""
     return cast(_Function, numba.njit(**_INLINING)(function))

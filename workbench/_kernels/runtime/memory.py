@@ -12,7 +12,7 @@ from workbench._kernels.runtime.jit import inlined
 from workbench._kernels.runtime.processor import IS_ARM64, IS_X86
 
 Address = Any
-"""An integer inside a kernel. Python gives the array itself, or None for 0, so that the call can keep it alive."""
+"""An address, which a kernel sees as an integer. Python gives the array itself, or None for 0, so the call keeps it alive."""
 
 
 def _pointer_to(item: Code) -> Callable[..., Any]:
@@ -39,7 +39,7 @@ def address_in(typing: Code, pointer: Code) -> Code:
 
 @intrinsic
 def stack_space(typing: Code, count: Code) -> Code:
-    """The address of room for a constant number of int64, in the calling kernel's frame."""
+    """Allocate a constant number of int64 in the calling kernel's stack frame, and return their address."""
 
     def emit(context: Code, builder: Code, signature: Code, args: Code) -> Code:
         return builder.ptrtoint(cgutils.alloca_once(builder, INT64, size=count.literal_value), INT64)
@@ -58,7 +58,7 @@ def prefetch(typing: Code, address: Code) -> Code:
 
 @intrinsic
 def opaque(typing: Code, value: Code) -> Code:
-    """The same integer, but LLVM no longer knows it, and so cannot unroll a loop that counts with it."""
+    """Hide an integer's value from LLVM, which then cannot unroll a loop that counts with it."""
 
     def emit(context: Code, builder: Code, signature: Code, args: Code) -> Code:
         return builder.asm(ir.FunctionType(INT64, [INT64]), "", "=r,0", args, side_effect=False)
@@ -83,7 +83,7 @@ atomic_max = _atomic("max")
 
 @intrinsic
 def atomic_replace(typing: Code, address: Code, old: Code, new: Code) -> Code:
-    """Write `new` if `old` is there, and say whether it was."""
+    """Compare and swap: write `new` if `old` is there, and return whether it was."""
 
     def emit(context: Code, builder: Code, signature: Code, args: Code) -> Code:
         return builder.extract_value(

@@ -12,11 +12,11 @@ IS_X86 = platform.machine().lower() in ("x86_64", "amd64")
 IS_ARM64 = platform.machine().lower() in ("aarch64", "arm64")
 
 LANES = 64
-"""Samples in a tile. A row is one value for each of them."""
+"""The number of samples in a tile. A row has one value for each of them."""
 ROW_BYTES = 4 * LANES
 
 REGISTER = 16 if HAS_AVX512 else 8
-"""Floats in one vector register (in a pair of them on Arm, which has twice as many as AVX2)."""
+"""The number of floats in one vector register (in a pair of them on Arm, which has twice as many as AVX2)."""
 
 STRIP = 64 if HAS_AVX512 else 16
-"""Lanes of six rows that stay in registers: 24 of AVX-512's 32, or 12 of AVX2's 16."""
+"""The lanes of the dense microkernel's block of six rows, which takes 24 of AVX-512's 32 registers, or 12 of 16."""

@@ -16,15 +16,15 @@ from workbench._kernels.runtime.runner import LEFT, Walk, counter_bytes, walk
 _Record = TypeVar("_Record", bound=NamedTuple)
 
 _SMALLEST_TASK = 2_000
-"""Cycles. Claiming a task costs about a hundred, and more when its cache line is on another core."""
+"""The fewest cycles in a task. Claiming one costs about a hundred, and more when its cache line is on another core."""
 _LARGE_TASK = 60_000
 _WORTH_WAKING_HELPERS = 200_000
 
 
 def task_count(cycles: float, most: int) -> int:
-    """Into how many tasks to cut work whose result does not depend on the cut.
+    """The number of tasks into which to split work whose result does not depend on the split.
 
-    One a thread where it is small, and up to six where it is large, so that a slow core's share can be taken over.
+    Small work gets one task for each thread. Large work gets up to six, so that a slow core's share can be stolen.
     """
     cores = threads.thread_count()
     if cores == 1:
@@ -34,9 +34,9 @@ def task_count(cycles: float, most: int) -> int:
 
 
 class Call:
-    """A kernel with its arguments. It owns every array whose address it hands on, but those that it is lent.
+    """A kernel with its arguments. It keeps alive every array whose address it passes, except those from `lend`.
 
-    An argument that is itself a Call stands for the address of that one's arguments.
+    An argument that is itself a `Call` stands for the address of that call's arguments.
     """
 
     def __init__(self, kernel: Kernel[_Record], arguments: _Record, tasks: int = 1, cycles: float = 0) -> None:
@@ -50,7 +50,7 @@ class Call:
 
     @classmethod
     def split(cls, kernel: Kernel[Any], arguments: Any, *, cycles: float, most: int) -> "Call":
-        """A call of about that many cycles, which can be cut into at most `most` tasks."""
+        """A call that takes about `cycles` cycles, split into at most `most` tasks."""
         return cls(kernel, arguments, task_count(cycles, most), cycles)
 
     def set(self, **values: Any) -> None:
@@ -61,7 +61,7 @@ class Call:
                 self._packed[position] = self._as_number(name)
 
     def lend(self, arrays: dict[str, NDArray[Any]]) -> None:
-        """A quicker `set` for the next run alone, during which the lender must keep the arrays."""
+        """Set array arguments for the next run alone. It is quicker than `set`, but the caller must keep them alive."""
         packed = self.packed()
         for name, array in arrays.items():
             packed[self._positions[name]] = address_of(array)
@@ -72,6 +72,7 @@ class Call:
         return [value for value in named if isinstance(value, Scratch)] + nested
 
     def packed(self) -> NDArray[np.int64]:
+        """The arguments as the kernel reads them: one int64 for each field."""
         if self._packed is None:
             self._packed = np.array([self._as_number(name) for name in self._values], np.int64)
         return self._packed
@@ -100,17 +101,21 @@ class Phase:
 
 
 def _task_rows(calls: Sequence[Call]) -> list[tuple[int, int, int, int]]:
-    """Interleaved, so that a thread's share of the phase is the same share of every call."""
+    """The tasks of a phase, interleaved so that a thread's share of the phase is the same share of every call."""
     placed = []
     for index, call in enumerate(calls):
         kernel = call.kernel.address
         arguments = address_of(call.packed())
         nudge = (index + 0.5) / len(calls)
-        placed += [((task + nudge) / call.tasks, (kernel, arguments, task, call.tasks)) for task in range(call.tasks)]
+        for task in range(call.tasks):
+            order = (task + nudge) / call.tasks
+            placed.append((order, (kernel, arguments, task, call.tasks)))
     return [row for _, row in sorted(placed)]
 
 
 class Program:
+    """Phases that run in order, as tables that the runner reads. Creating it allocates their scratch buffers."""
+
     def __init__(self, phases: Sequence[Phase]) -> None:
         self._phases = [phase for phase in phases if phase.calls]
         place([[scratch for call in phase.calls for scratch in call.scratches()] for phase in self._phases])
@@ -133,13 +138,13 @@ class Program:
         self._walk = walk.from_python
 
     def alone(self) -> Callable[[], None]:
-        """One step with no helpers, as a function with the least overhead. It keeps the program alive."""
+        """A function that runs one step without helpers, with the least overhead. It keeps the program alive."""
         step = partial(self._walk, self._address, False, 1, 1)
         vars(step)["program"] = self
         return step
 
     def run(self, steps: int = 1) -> None:
-        """One thread at a time may run a program."""
+        """Run that many steps. Only one thread at a time may run a program."""
         workers = min(threads.thread_count(), self._most_tasks) if self._cycles * steps > _WORTH_WAKING_HELPERS else 1
         if workers > 1:
             threads.wake(workers - 1)

@@ -1,8 +1,8 @@
-"""The kernel that walks a table of kernels, on every thread that joins in.
+"""The kernel that runs a program's tables of kernel calls, on every thread that joins in.
 
 A thread takes its own share of a phase's tasks, which keeps a tile in one core's cache from layer to layer, and then
-whatever the others have not begun. A phase ends when its tasks are done, not when all threads arrive, so a thread that
-starts late or loses its core between tasks holds nobody up, and one thread alone can do everything.
+steals those that the others have not begun. A phase ends when its tasks are done, not when all threads arrive, so a
+thread that starts late or loses its core between tasks holds nobody up, and one thread alone can do everything.
 """
 
 from typing import NamedTuple
@@ -34,12 +34,12 @@ def counter_bytes(tasks: int) -> int:
 
 
 class Walk(NamedTuple):
-    """It serves as its own invitation, and ends with the fields of the board."""
+    """The runner's arguments. They begin like a job, so that they can be posted, and end with the mailbox's fields."""
 
     kernel: int
-    left: Address  # LEFT bytes into the counters
+    left: Address  # the counter of the helpers that have finished
     itself: Address
-    phases: Address  # int64 (phase, 3): first task, tasks, and 0 or the address of a byte a step that enables it
+    phases: Address  # int64 (phase, 3): first task, tasks, and 0 or the address of its flag for each step
     phase_count: int
     tasks: Address  # int64 (task, 4): kernel, its arguments, task, tasks
     counters: Address
@@ -51,7 +51,10 @@ class Walk(NamedTuple):
 
 @inlined
 def _try_task(op: Walk, first_task: int, task: int, spec: int, step: int) -> bool:
-    """`spec`, the number of tasks done when this phase ends, also marks a task as claimed in it."""
+    """Run a task unless another thread has claimed it, and return whether this thread ran it.
+
+    `phase_end`, the number of tasks that are done when this phase ends, also marks a task as claimed in this phase.
+    """
     claim = op.counters + _CLAIMS + LINE * (first_task + task)
     if atomic_read(claim) >= spec or atomic_max(claim, spec) >= spec:
         return False
@@ -81,7 +84,7 @@ def _run_phase(op: Walk, first_task: int, count: int, spec: int, thread: int, th
 
 @Kernel
 def walk(arguments: Pointer[Walk], is_helper: int, threads: int, steps: int) -> None:
-    """When the caller's walk returns, no other thread will touch the tables or their arrays again."""
+    """Run a program. When the caller's call returns, no other thread will touch the tables or their arrays again."""
     op = arguments[0]
     thread = invited = spec = 0
     if is_helper:

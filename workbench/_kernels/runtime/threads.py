@@ -52,7 +52,7 @@ class _Helpers:
         if missing <= 0:
             return
         with self._lock:
-            # Enough for the whole process, since runs side by side each ask only for their own share.
+            # Start enough for the whole process, since runs side by side each ask only for their own share.
             while self._started < max(count, _process_threads() - 1):
                 name = f"workbench-{self._started + 1}"
                 threading.Thread(target=self._serve, args=[watch.from_python], name=name, daemon=True).start()
@@ -81,7 +81,7 @@ around_fork(after_in_child=_forget_helpers)
 
 
 def wake(count: int) -> None:
-    """Have that many helpers watch the board. They may come too late, and then the caller works alone."""
+    """Have that many helpers poll the mailbox. They may come too late, and then the caller works alone."""
     _helpers.wake(count)
 
 
@@ -93,7 +93,7 @@ def set_threads(n: int) -> None:
 
 @contextmanager
 def thread_limit(n: int) -> Iterator[None]:
-    """A further cap for the calling thread alone, for running several things side by side."""
+    """Limit further the threads that the calling thread uses, for running several things side by side."""
     token = _local_cap.set(n)
     try:
         yield

@@ -1,4 +1,4 @@
-"""Moves samples into tiles, and results out of them."""
+"""Packs a batch of samples into tiles, and unpacks the results."""
 
 from typing import NamedTuple
 
@@ -13,16 +13,20 @@ from workbench._kernels.simd.vectors import Vector, bits_as_floats, load, load_b
 # 1/255 in two parts. A byte times the first is exact, so the sum rounds as a division would, at a fifth of its cost.
 _SCALE_HIGH = 257 / 2**16
 _SCALE_LOW = 1 / 255 - _SCALE_HIGH
-_FETCHED = 1024
+_PREFETCHED_BYTES = 1024
 _COPIED = 16
 
-ITEM_BYTES, IS_SPARED, FIRST_ORIGIN = 0, 1, 8
-"""Places in `origins`, of int64. It has 1 for uint8 or 4 for float32, and whether the tiles are left unwritten since
-their readers go to the source. Gathering adds the address of each lane's sample."""
+# The fields of a sample table, which is an array of int64.
+ITEM_BYTES = 0
+"""The size of the source's items: 1 for uint8, or 4 for float32."""
+IS_SPARED = 1
+"""Whether the tiles are left unwritten, because the first layer reads the source itself."""
+FIRST_ORIGIN = 8
+"""The index from which `pack_batch` writes the address of each lane's sample."""
 
 
 class Gather(NamedTuple):
-    """A task is a tile and one of `blocks` ranges of features."""
+    """The arguments of `pack_batch`. A task is a tile and one of `blocks` ranges of features."""
 
     source: Address
     features: int
@@ -36,12 +40,14 @@ class Gather(NamedTuple):
 
 @inlined
 def scaled(numbers: Vector) -> Vector:
+    """Bytes as floats, divided by 255."""
     values = to_floats(numbers)
     return multiply_add(values, _SCALE_HIGH, values * _SCALE_LOW)
 
 
 @inlined
 def _put_words(words: Vector, item_bytes: int, out: int) -> None:
+    """Store a vector of 32-bit words as one row of floats, or as four rows if each word holds four bytes."""
     if item_bytes == 4:
         store(out, bits_as_floats(words))
         return
@@ -51,7 +57,7 @@ def _put_words(words: Vector, item_bytes: int, out: int) -> None:
 
 @Kernel
 def gather(arguments: Pointer[Gather], task: int, tasks: int, step: int) -> None:
-    """Idle lanes repeat the last sample, so that they hold nothing that a real lane does not."""
+    """Transpose a batch into tiles. Idle lanes repeat the last sample, so they hold no value that real ones lack."""
     op = arguments[0]
     tile = task // op.blocks
     block = task % op.blocks
@@ -70,7 +76,7 @@ def gather(arguments: Pointer[Gather], task: int, tasks: int, step: int) -> None
     groups = op.features // (4 * per_word)
     first, last = share(groups, block, op.blocks)
     for lane in range(LANES):  # Sample by sample, since the loop below jumps between them.
-        for at in range(16 * first, min(16 * last, 16 * first + _FETCHED), 64):
+        for at in range(16 * first, min(16 * last, 16 * first + _PREFETCHED_BYTES), 64):
             prefetch(int64s(table)[lane] + at)
     if origins[IS_SPARED]:
         return
@@ -93,7 +99,7 @@ def gather(arguments: Pointer[Gather], task: int, tasks: int, step: int) -> None
 
 @inlined
 def copy_samples(origins: int, first: int, samples: int, feature: int, count: int, out: int, pitch: int) -> None:
-    """At least 16 features of each, from where they were gathered: quicker than turning a tile of another core's."""
+    """Copy at least 16 features of each sample from the source, which beats transposing another core's tile."""
     item_bytes = int64s(origins)[ITEM_BYTES]
     for index in range(samples):
         source = int64s(origins)[FIRST_ORIGIN + first + index] + feature * item_bytes
@@ -109,6 +115,8 @@ def copy_samples(origins: int, first: int, samples: int, feature: int, count: in
 
 
 class Scatter(NamedTuple):
+    """The arguments of `unpack_batch`. A task is a tile."""
+
     tiles: Address
     features: int
     batch: int

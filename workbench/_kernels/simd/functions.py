@@ -1,5 +1,9 @@
 """Functions of vectors, lane by lane. All of them pass NaN on."""
 
+from typing import Any
+
+import numpy as np
+
 from workbench._kernels.runtime.jit import inlined
 from workbench._kernels.simd.vectors import Vector, absolute, bits_as_floats, bits_as_ints, multiply_add, where
 
@@ -16,13 +20,19 @@ def at_least(x: Vector, floor: float) -> Vector:
 
 
 @inlined
+def floor_of(rectify: bool) -> Any:
+    """The lower bound of a fused ReLU. Without one it is minus infinity, since clamping is cheaper than a branch."""
+    return np.float32(0.0 if rectify else -np.inf)
+
+
+@inlined
 def between(x: Vector, low: float, high: float) -> Vector:
     return where(x > high, high, at_least(x, low))
 
 
 @inlined
 def flushed(x: Vector) -> Vector:
-    """Zero what is about to become subnormal: many processors take a hundred times as long over such numbers."""
+    """Flush to zero what is about to become subnormal, on which many processors take a hundred times as long."""
     return where(absolute(x) < _TINY, 0.0, x)
 
 
@@ -56,7 +66,7 @@ def tanh(x: Vector) -> Vector:
 
 @inlined
 def normal_distribution(x: Vector) -> tuple[Vector, Vector]:
-    """The chance of a value below x, within 2e-7 (Abramowitz and Stegun, 26.2.17), and the density at x."""
+    """The standard normal CDF at x, within 2e-7 (Abramowitz and Stegun, 26.2.17), and the density at x."""
     density = flushed(exp_of_negative(-0.5 * x * x) * 0.3989422804014327)
     t = 1.0 / multiply_add(absolute(x), 0.2316419, 1.0)
     series = multiply_add(multiply_add(multiply_add(t, 1.330274429, -1.821255978), t, 1.781477937), t, -0.356563782)

@@ -14,12 +14,15 @@ from workbench._kernels.simd.vectors import VectorType
 
 
 def padded(count: int) -> int:
-    """At least four, since LLVM makes a choice between single floats a branch, which random data mispredicts."""
+    """The width of a vector for `count` floats.
+
+    It is at least four, since LLVM makes a choice between single floats a branch, which random data mispredicts.
+    """
     return max(4, 1 << (count - 1).bit_length())
 
 
 def _pieces(count: int) -> Iterator[range]:
-    """Runs of lanes, each a power of two long, that make up the first `count`."""
+    """The runs of lanes, each a power of two long, that make up the first `count` lanes."""
     start = 0
     while start < count:
         stop = start + (1 << (count - start).bit_length() - 1)
@@ -29,7 +32,7 @@ def _pieces(count: int) -> Iterator[range]:
 
 @intrinsic
 def load_first(typing: Code, address: Code, count: Code) -> Code:
-    """A constant number of floats, and then zeros."""
+    """Load a constant number of floats into a vector's first lanes, and zeros into the rest."""
     vector = VectorType("float", padded(count.literal_value))
 
     def emit(context: Code, builder: Code, signature: Code, args: Code) -> Code:
@@ -55,7 +58,7 @@ def store_first(typing: Code, address: Code, value: Code, count: Code) -> Code:
 
 @intrinsic
 def pick_pixels(typing: Code, value: Code, lanes: Code, count: Code, stride: Code, repeat: Code) -> Code:
-    """`count` pixels of `lanes` lanes each, of which the jth is the vector's pixel `j // repeat * stride`."""
+    """Shuffle out `count` pixels of `lanes` lanes each. The jth is the vector's pixel `j // repeat * stride`."""
     size, pixels, step, times = (argument.literal_value for argument in (lanes, count, stride, repeat))
     picks = [j // times * step * size + lane for j in range(pixels) for lane in range(size)]
     picks += [value.width] * (padded(len(picks)) - len(picks))

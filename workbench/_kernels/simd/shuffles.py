@@ -1,4 +1,4 @@
-"""Operations across the lanes of vectors: sums and transposes."""
+"""Operations across the lanes of vectors: reductions, permutations and transposes."""
 
 from llvmlite import ir
 from numba import types
@@ -9,7 +9,7 @@ from workbench._kernels.simd.vectors import VectorType
 
 
 def _fold(builder: Code, value: Code, width: int) -> Code:
-    """Add the halves until `width` lanes are left."""
+    """Add a vector's halves together until `width` lanes are left."""
     while value.type.count > width:
         half = value.type.count // 2
         low, high = (shuffle(builder, value, value, range(start, start + half)) for start in (0, half))
@@ -18,7 +18,7 @@ def _fold(builder: Code, value: Code, width: int) -> Code:
 
 
 def _mix(builder: Code, a: Code, b: Code, pattern: tuple[int, ...]) -> Code:
-    """The same pick from each group of four lanes, 0-3 of a and 4-7 of b: one instruction on every processor."""
+    """Shuffle each group of four lanes alike, from 0-3 of a and 4-7 of b: one instruction on every processor."""
     width = a.type.count
     picks = [group + pick % 4 + pick // 4 * width for group in range(0, width, 4) for pick in pattern]
     return shuffle(builder, a, b, picks)
@@ -40,7 +40,7 @@ def total(typing: Code, value: Code) -> Code:
 
 @intrinsic
 def folded(typing: Code, value: Code) -> Code:
-    """At most one register, whose lanes have the same sum."""
+    """Reduce a vector to at most one register, whose lanes have the same sum."""
     vector = VectorType(value.kind, min(value.width, REGISTER))
     return vector(value), lambda _, builder, __, args: _fold(builder, args[0], vector.width)
 
@@ -55,7 +55,7 @@ def any_lane(typing: Code, mask: Code) -> Code:
 
 @intrinsic
 def lane_bits(typing: Code, mask: Code) -> Code:
-    """An integer whose lowest bit is the first lane."""
+    """A mask as an integer, whose lowest bit is the first lane."""
 
     def emit(context: Code, builder: Code, signature: Code, args: Code) -> Code:
         return builder.zext(builder.bitcast(args[0], ir.IntType(mask.width)), INT64)
@@ -70,7 +70,7 @@ def count_bits(typing: Code, bits: Code) -> Code:
 
 @intrinsic
 def lowest_bit(typing: Code, bits: Code) -> Code:
-    """Its position. There must be one."""
+    """The position of the lowest set bit. There must be one."""
     return types.int64(types.int64), lambda _, builder, __, args: builder.cttz(args[0], ir.IntType(1)(1))
 
 
@@ -84,7 +84,7 @@ def _lane_by_lane(builder: Code, value: Code, order: Code) -> Code:
 
 @intrinsic
 def permuted(typing: Code, value: Code, order: Code) -> Code:
-    """Lane j gets lane `order[j]`."""
+    """The vector whose lane j is lane `order[j]` of `value`."""
 
     def emit(context: Code, builder: Code, signature: Code, args: Code) -> Code:
         if HAS_AVX2 and value.width == 8:
@@ -96,7 +96,7 @@ def permuted(typing: Code, value: Code, order: Code) -> Code:
 
 @intrinsic
 def permuted_bytes(typing: Code, word: Code, order: Code) -> Code:
-    """The same for the eight bytes of an integer."""
+    """Like `permuted`, for the eight bytes of an integer."""
 
     def emit(context: Code, builder: Code, signature: Code, args: Code) -> Code:
         if not HAS_AVX2:
@@ -113,7 +113,7 @@ def permuted_bytes(typing: Code, word: Code, order: Code) -> Code:
 
 @intrinsic
 def load_each(typing: Code, address: Code, table: Code, width: Code) -> Code:
-    """The floats at the indices in a table of int32. On many processors, single loads beat a gather instruction."""
+    """Gather the floats at the indices in a table of int32. On many processors, single loads beat a gather opcode."""
     vector = VectorType("float", width.literal_value)
 
     def emit(context: Code, builder: Code, signature: Code, args: Code) -> Code:
@@ -129,9 +129,9 @@ def load_each(typing: Code, address: Code, table: Code, width: Code) -> Code:
 
 @intrinsic
 def four_products(typing: Code, value: Code, addresses: Code) -> Code:
-    """For the floats at each address, a register whose lanes sum to their dot product with `value`.
+    """Four registers, whose lanes sum to the dot product of `value` with the floats at each of four addresses.
 
-    The four chains of multiply-adds take turns, and so hide each other's latency.
+    The four chains of multiply-adds are interleaved, and so hide each other's latency.
     """
     vector = VectorType("float", REGISTER)
 
@@ -153,7 +153,7 @@ def four_products(typing: Code, value: Code, addresses: Code) -> Code:
 
 @intrinsic
 def four_totals(typing: Code, a: Code, b: Code, c: Code, d: Code) -> Code:
-    """The sums of four vectors as one vector, in less than half the instructions of four `total`s."""
+    """The sums of four vectors as one vector, in less than half the instructions of four calls of `reduce_sum`."""
 
     def emit(context: Code, builder: Code, signature: Code, args: Code) -> Code:
         def merge(first: Code, second: Code, patterns: Code) -> Code:
@@ -199,7 +199,7 @@ def load_across(typing: Code, table: Code, offset: Code) -> Code:
 
 @intrinsic
 def load_strided(typing: Code, address: Code, stride: Code) -> Code:
-    """The same for addresses that are evenly spaced."""
+    """Like `load_across`, for addresses that are `stride` bytes apart."""
 
     def emit(context: Code, builder: Code, signature: Code, args: Code) -> Code:
         rows = [builder.add(args[0], builder.mul(args[1], INT64(index))) for index in range(REGISTER)]

@@ -25,6 +25,8 @@ from workbench._kernels.runtime.codegen import (
 )
 
 Vector = Any
+Triple = tuple[Vector, Vector, Vector]
+Four = tuple[Vector, Vector, Vector, Vector]
 
 _ELEMENTS = {"float": FLOAT, "int": INT32, "bool": ir.IntType(1)}
 
@@ -145,7 +147,7 @@ absolute = _lanewise("fabs")
 
 @intrinsic
 def load_bytes(typing: Code, address: Code, width: Code) -> Code:
-    """Unsigned, as ints."""
+    """Load unsigned bytes, widened to int32."""
     vector = VectorType("int", width.literal_value)
 
     def emit(context: Code, builder: Code, signature: Code, args: Code) -> Code:
@@ -170,7 +172,7 @@ def lane_numbers(typing: Code, width: Code) -> Code:
 
 @intrinsic
 def load_where(typing: Code, address: Code, mask: Code) -> Code:
-    """Floats, with 0 in the other lanes, whose memory is not touched."""
+    """Load floats into the lanes set in `mask`. The other lanes get 0, and their memory is not touched."""
     vector = VectorType("float", mask.width)
 
     def emit(context: Code, builder: Code, signature: Code, args: Code) -> Code:

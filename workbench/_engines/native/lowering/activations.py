@@ -25,7 +25,7 @@ class _Function(NamedTuple):
     kind: int
     settings: tuple[float, ...] = ()
     gradient_reads_input: bool = True
-    """Otherwise it is given the output."""
+    """Whether the gradient's formula needs the layer's input. If not, it is given the output."""
 
 
 FUNCTIONS: dict[type, Callable[[Any], _Function]] = {
@@ -45,6 +45,7 @@ FUNCTIONS: dict[type, Callable[[Any], _Function]] = {
 
 
 def kernel_function(op: activations.Activation) -> tuple[int, Floats, bool]:
+    """An activation's kind, its two settings, and whether its gradient reads the input."""
     kind, given, gradient_reads_input = FUNCTIONS[stock_class(op)](op)
     with np.errstate(over="ignore"):
         return kind, np.array([*given, 0, 0][:2], np.float32), gradient_reads_input

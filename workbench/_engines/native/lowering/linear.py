@@ -20,22 +20,24 @@ from workbench._graph.node import Node
 from workbench._graph.store import Buffer, Floats
 from workbench._kernels.matmul import relu_gradient
 from workbench._kernels.matmul.linear import WeightGradient
-from workbench._kernels.matmul.nonzero_lists import ORDERS, PITCH, list_floats
+from workbench._kernels.matmul.nonzero_lists import PITCH, list_floats
 from workbench._kernels.runtime.buffers import AddressTable, Scratch, zeros
 from workbench._kernels.runtime.processor import LANES
 from workbench._kernels.runtime.program import Call, task_count
 from workbench._kernels.runtime.threads import thread_count
+from workbench._kernels.simd.nonzeros import SIFTINGS
 from workbench._ops.linear import ConvTranspose, Dense, Weighted
 
 _MOST_SHARDED_WEIGHTS = 2**19
-"""A shard keeps a tile's activations in one core's cache, which saves a third of a small sparse step, but costs a copy
-of the gradient."""
+"""The most weights in all the shards of a gradient. A shard keeps a tile's activations in one core's cache, which saves
+a third of a small sparse step, but it costs a copy of the gradient."""
 _MOST_SITES_A_SHARD = 1024
 _GATED_FROM = 0.9
-"""The effort from which it is quicker to skip a gradient's zeros than a mask's."""
+"""The relative cost of a matrix from which it is quicker to skip a gradient's zeros than a mask's."""
 
 
 def _shards(matrix: Matrix, sites: int, chunk: int) -> int:
+    """The number of shards of a weight gradient, which is a power of two."""
     most = max(1, min(MOST_SHARDS, sites // chunk, _MOST_SHARDED_WEIGHTS // matrix.mask.size))
     if sites > most * _MOST_SITES_A_SHARD:
         # As many shards as sites in each, but in no more memory than the output's gradient takes.
@@ -69,11 +71,11 @@ def _gated_weight_gradient(plan: Plan, node: Node, matrix: Matrix, x: Scratch, d
     columns = matrix.wiring.columns
     cycles = forward_cycles(plan, matrix)
     bias = plan.gradient_of(node.name, Buffer.BIAS) if Buffer.BIAS in node.parameter_shapes else None
-    # Each task turns all of x, which takes as long as some thirty rows.
+    # Each task transposes all of x, which takes as long as some thirty rows.
     tasks = task_count(cycles, max(min(thread_count(), rows // 16), rows // 256))
     own = list_floats(math.ceil(rows / tasks))
     arguments = relu_gradient.GatedGradient(
-        *(x, dy, plan.tiles, rows, columns, ORDERS, zeros(PITCH // 4), Scratch(tasks * own), 4 * own),
+        *(x, dy, plan.tiles, rows, columns, SIFTINGS, zeros(PITCH // 4), Scratch(tasks * own), 4 * own),
         bias_grads=bias,
         origins=plan.feed.origins_of(x),
         **matrix.full_gradient(plan.gradient_of(node.name, Buffer.WEIGHTS)),
@@ -82,18 +84,21 @@ def _gated_weight_gradient(plan: Plan, node: Node, matrix: Matrix, x: Scratch, d
 
 
 def _alone_reads_input(graph: Graph, node: Node) -> bool:
+    """Whether the network's input reaches a node by a path with no other readers."""
     while node.inputs and len(graph.readers[node.inputs[0].name]) == 1:
         node = node.inputs[0]
     return node is graph.input
 
 
 def multiplied(plan: Plan, node: Node, matrix: Matrix, x: Tiles, bias: Floats | None) -> tuple[Tiles, AddressTable]:
+    """Emit a layer's forward product, and return its output and its indirection table."""
     sources = sources_of(plan, matrix, x.buffer, matrix.wiring.forward)
     y = plan.buffer(node.output_shape)
     product = product_of(plan, matrix, sources, y, matrix.wiring.rows, matrix.forward() | {"bias": bias})
     gates = _skips_zero_gradients(plan, node, matrix)
     # Where there are more weights than inputs, a core does best to keep the rows whose gradient and update it has.
-    if by_rows := gates and product.rows > plan.tiles * LANES:
+    by_rows = gates and product.rows > plan.tiles * LANES
+    if by_rows:
         plan.updated_by_rows[node.name, Buffer.WEIGHTS] = matrix.places_of_rows()
     is_full = isinstance(node.op, Dense) and node.positions == 1 and isinstance(matrix, DenseMatrix)
     if is_full and FEWEST_COLUMNS <= matrix.wiring.columns <= MOST_TERMS and not plan.inspect:
@@ -108,6 +113,7 @@ def multiplied(plan: Plan, node: Node, matrix: Matrix, x: Tiles, bias: Floats | 
 def weighted_backward(
     plan: Plan, node: Node, x: Tiles, sources: AddressTable, grad: Tiles, wanted: bool
 ) -> list[Tiles]:
+    """Emit the gradients of a layer's weights and, if it is needed, of its input."""
     matrix = plan.parameters.matrices[node.name]
     own = []
     if _skips_zero_gradients(plan, node, matrix):

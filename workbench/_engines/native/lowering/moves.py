@@ -25,7 +25,10 @@ def _rows(shape: Shape) -> Ints:
 def _summing(
     plan: Plan, out: Scratch, targets: Ints, counts: Ints | int, terms: list[tuple[Tiles, Ints]], *, adds: bool = False
 ) -> Call:
-    """Each of the rows `targets` of `out` sums its count of terms. A term is a row of one array, or joins two."""
+    """A call in which each of the rows `targets` of `out` sums its count of terms.
+
+    A term is a row of one array, or the product of rows of two arrays, or with `adds` their sum.
+    """
     starts = np.zeros(targets.size + 1, np.int64)
     np.cumsum(np.broadcast_to(counts, targets.size), out=starts[1:])
     row_floats = plan.tiles * LANES
@@ -41,8 +44,10 @@ def _summing(
 def _whole(
     plan: Plan, shape: Shape, counts: Ints | int, terms: list[tuple[Tiles, Ints]], *, adds: bool = False
 ) -> Tiles:
+    """Emit the sums for all the rows of a new buffer of that shape."""
     out = plan.buffer(shape)
-    plan.emit(call := _summing(plan, out, _rows(shape), counts, terms, adds=adds))
+    call = _summing(plan, out, _rows(shape), counts, terms, adds=adds)
+    plan.emit(call)
     return Tiles.written_by(call, out)
 
 
@@ -51,7 +56,8 @@ def _returned(plan: Plan, shape: Shape, sources: Ints, grad: Tiles, *factors: tu
     sources = sources.ravel()
     readers = np.argsort(sources, kind="stable")[np.count_nonzero(sources == OUTSIDE) :]
     counts = np.bincount(sources[readers], minlength=math.prod(shape))
-    return _whole(plan, shape, counts, [(grad, readers), *((it, rows.ravel()[readers]) for it, rows in factors)])
+    factor_terms = [(tiles, rows.ravel()[readers]) for tiles, rows in factors]
+    return _whole(plan, shape, counts, [(grad, readers), *factor_terms])
 
 
 def broadcast_to(plan: Plan, x: Tiles, shape: Shape, wanted: Shape) -> Tiles:

@@ -21,7 +21,8 @@ def _scaled(node: Node, plan: Plan, x: Tiles, scales: Floats | None, shifts: Flo
         sites = plan.tiles * node.positions
         out = plan.buffer(node.output_shape)
         arguments = channelwise.Scaling(sites, node.input_shape[-1], values.buffer, out, scales, shifts)
-        plan.emit(call := Call.split(channelwise.scale, arguments, cycles=out.size / 3, most=sites))
+        call = Call.split(channelwise.scale, arguments, cycles=out.size / 3, most=sites)
+        plan.emit(call)
         return Tiles(out, rectify=lambda: call.set(rectify=True))
 
     return emit(x, shifts), lambda grad, wanted: [emit(grad, None)]
@@ -34,10 +35,10 @@ def _scale(op: Scale, node: Node, plan: Plan, x: Tiles) -> Lowered:
 
 @NATIVE.register(BatchNorm)
 def _batch_norm(op: BatchNorm, node: Node, plan: Plan, x: Tiles) -> Lowered:
-    if plan.training and not plan.trains(node):  # Frozen, it goes by its running statistics, and leaves them.
+    if plan.training and not plan.trains(node):  # A frozen layer uses its running statistics, and keeps them.
         packed = {key: plan.parameters.all()[node.name, key] for key in _NORM_BUFFERS}
-        terms = scale_and_shift(op, {key: it.unpack(it.values) for key, it in packed.items()})
-        return _scaled(node, plan, x, *(it.astype(np.float32) for it in terms))
+        terms = scale_and_shift(op, {key: vector.unpack(vector.values) for key, vector in packed.items()})
+        return _scaled(node, plan, x, *(term.astype(np.float32) for term in terms))
     return _normalized(op, node, plan, x)
 
 
@@ -67,7 +68,8 @@ def _normalized(op: BatchNorm, node: Node, plan: Plan, x: Tiles) -> Lowered:
         plan.emit(Call(norm.settle, settling))
     else:
         plan.phases[0].append(Call(norm.settle, settling._replace(x=None)))
-    plan.emit(forward := Call.split(norm.apply_terms, passes._replace(out=y), cycles=cycles, most=sites))
+    forward = Call.split(norm.apply_terms, passes._replace(out=y), cycles=cycles, most=sites)
+    plan.emit(forward)
 
     def backward(grad: Tiles, wanted: bool) -> list[Tiles]:
         scale_grads, shift_grads = (plan.gradient_of(node.name, key) for key in (Buffer.WEIGHTS, Buffer.BIAS))

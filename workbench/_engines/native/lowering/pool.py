@@ -28,14 +28,13 @@ from workbench._pooling.forms import tile_form
 def pooled_tiles(
     plan: Plan, work: int, links: Links, x: Tiles, shapes: tuple[Shape, Shape], **fields: Any
 ) -> tuple[Call, Scratch]:
-    """A tile is a channels-last array with 64 times the channels."""
+    """Emit a pool, and return its last call and its output. A tile is pooled as an array with 64 times the channels."""
     *axes, channels = shapes[0]
     out = plan.buffer(shapes[1])
     fields |= {"x": x.buffer, "x_positions": math.prod(axes), "out": out}
     form = tile_form(work)
-    for (call,) in pooling_calls(
-        work, links, plan.tiles, channels * LANES, lambda stage: [Part(stage, form)], **fields
-    ):
+    phases = pooling_calls(work, links, plan.tiles, channels * LANES, lambda stage: [Part(stage, form)], **fields)
+    for (call,) in phases:
         plan.emit(call)
     return call, out
 
@@ -46,12 +45,14 @@ def _average(op: Averaging, node: Node, plan: Plan, x: Tiles) -> Lowered:
     _, y = pooled_tiles(plan, pool.SUMS, tables.windows, x, (node.input_shape, node.output_shape))
 
     def backward(grad: Tiles, wanted: bool) -> list[Tiles]:
-        return [Tiles(pooled_tiles(plan, pool.SUMS, tables.readers, grad, (node.output_shape, node.input_shape))[1])]
+        _, dx = pooled_tiles(plan, pool.SUMS, tables.readers, grad, (node.output_shape, node.input_shape))
+        return [Tiles(dx)]
 
     return Tiles(y), backward
 
 
 def unpooled(plan: Plan, node: Node, grad: Tiles, indices: Scratch | None) -> tuple[Call, Scratch]:
+    """Emit the gradient of a max pool, and return its call and its output."""
     assert isinstance(node.op, Maximizing)
     readers = tables_of(node.op, node.input_shape).readers
     shapes = (node.output_shape, node.input_shape)
@@ -67,7 +68,7 @@ def _maximum(op: Maximizing, node: Node, plan: Plan, x: Tiles) -> Lowered:
 
     def backward(grad: Tiles, wanted: bool) -> list[Tiles]:
         call, dx = unpooled(plan, node, grad, indices)
-        # The winner is positive exactly where the pool's output is, and that is the smaller array to read.
+        # The input at an argmax is positive exactly where the pool's output is, and that is the smaller array to read.
         return [Tiles(dx, gate=lambda rectified: call.set(gate=y))]
 
     return Tiles(y), backward

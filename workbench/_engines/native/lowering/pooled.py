@@ -1,4 +1,4 @@
-"""A convolution, together with any max pool and ReLU that follow it."""
+"""A convolution, fused with any max pool and ReLU that follow it."""
 
 import math
 from functools import lru_cache
@@ -29,15 +29,15 @@ from workbench._kernels.simd.nonzeros import SIFTINGS
 from workbench._ops.linear import Conv
 
 _MOST_PLACES = 2**15
-"""Tiles times windows. With more, a shard's sums would drift."""
+"""The most tiles times windows for the argmax kernel. With more, a shard's sums would drift."""
 _MOST_SAMPLE_FLOATS = 2**17
 _MOST_WEIGHTS = 2**19
 _WINNERS_ALIVE = 0.7
-"""A cautious guess at the share that passes the ReLU."""
+"""A cautious guess at the share of the maxima that pass the ReLU."""
 
 
 class _Sample(NamedTuple):
-    """One padded input with its channels last, and how vectors cover a window in it."""
+    """The layout of one padded input with its channels last, and of the vectors that cover a window in it."""
 
     feature_of: NDArray[np.int32]
     origins: NDArray[np.int32]
@@ -48,7 +48,7 @@ class _Sample(NamedTuple):
 
 
 def _spaced(floats: int) -> int:
-    """With room for a last vector, and an odd number of cache lines, so that samples use all the sets of a cache."""
+    """A sample's padded size: a spare vector, and an odd number of cache lines, so that all cache sets are used."""
     return (round_up(floats + REGISTER, 16) // 16 | 1) * 16
 
 
@@ -73,7 +73,10 @@ def _sample(axes: tuple[SlidingAxis, ...], channels: int) -> _Sample:
 
 
 def _sample_if_quicker(plan: Plan, node: Node, matrix: Matrix, block: Pooled) -> _Sample | None:
-    """Whether to go backward by the winners alone. Like a layout, that follows from the shapes and the mask's tier."""
+    """The samples' layout, if a backward pass over each argmax alone is quicker than one over the tiles.
+
+    Like a matrix's layout, the choice follows from the shapes and the mask's density tier alone.
+    """
     wiring = matrix.wiring
     floats = math.prod(padded_extents(node.axes)) * matrix.wiring.channels
     if not plan.training or wiring.groups > 1 or plan.tiles * block.pool.positions > _MOST_PLACES:
@@ -100,12 +103,8 @@ def _forward(plan: Plan, node: Node, block: Pooled, sources: AddressTable, share
     is_short = isinstance(matrix, DenseMatrix) and wiring.columns <= conv_pool_registers.MOST_COLUMNS and rows > 1
     if is_short and (sizes == conv_pool_registers.MEMBERS).all():
         del fields["weight_of"]
-        return Call(
-            conv_pool_registers.first_pooled,
-            conv_pool_registers.FirstPooled(sources, wiring.taps, **fields, **shared),
-            tasks,
-            cycles,
-        )
+        small = conv_pool_registers.FirstPooled(sources, wiring.taps, **fields, **shared)
+        return Call(conv_pool_registers.first_pooled, small, tasks, cycles)
     fields |= {"positions": 1, "skips_zeros": plan.training and rows >= 16 and wiring.channels >= 8}
     product = Product(sources, wiring.taps, None, 1, rows, 1, padding=sources.outside, **fields)
     floats = int(sizes.max()) * rows * LANES
@@ -148,7 +147,8 @@ def _convolution(op: Conv, node: Node, plan: Plan, x: Tiles) -> Lowered:
         assert indices is not None
         if sample is not None:
             return _by_winners(plan, node, block, sample, x, (grad.buffer, indices), wanted)
-        return weighted_backward(plan, node, x, sources, Tiles(unpooled(plan, block.pool, grad, indices)[1]), wanted)
+        _, dy = unpooled(plan, block.pool, grad, indices)
+        return weighted_backward(plan, node, x, sources, Tiles(dy), wanted)
 
     return Tiles(y), backward
 
@@ -156,6 +156,7 @@ def _convolution(op: Conv, node: Node, plan: Plan, x: Tiles) -> Lowered:
 def _by_winners(
     plan: Plan, node: Node, block: Pooled, sample: _Sample, x: Tiles, routed: tuple[Scratch, Scratch], wanted: bool
 ) -> list[Tiles]:
+    """Emit the backward pass that visits each window's argmax alone. `pooled` is the pool's gradient and indices."""
     matrix = plan.parameters.matrices[node.name]
     vectors = len(sample.offsets)
     floats = len(sample.feature_of)
@@ -167,14 +168,15 @@ def _by_winners(
     cycles = routed[0].size * vectors * (1 + 2 * wanted)
     tasks = task_count(cycles, min(shards, 2 * thread_count()))  # Each has its own scratch, which should stay cached.
     winner_floats = _spaced(windows * rows) if wanted else 0
-    own = round_up(
-        conv_pool_backward.GROUP * (floats + 2 * winner_floats) + rows * (conv_pool_backward.LIST_FLOATS + 2), 16
-    )
+    group_floats = conv_pool_backward.GROUP * (floats + 2 * winner_floats)
+    list_floats = rows * (conv_pool_backward.LIST_FLOATS + 2)
+    own = round_up(group_floats + list_floats, 16)
     arguments = conv_pool_backward.PooledGradient(
         *(x.buffer, math.prod(node.input_shape), *routed, rows, windows, groups, shards, sample.feature_of, floats),
         *(zeros(LANES), sample.offsets, vectors, SIFTINGS, Scratch(tasks * own), 4 * own),
     )
-    plan.emit(call := Call(conv_pool_backward.pooled_gradient, arguments, tasks, cycles))
+    call = Call(conv_pool_backward.pooled_gradient, arguments, tasks, cycles)
+    plan.emit(call)
     place_of = np.add.outer(np.arange(rows) * vectors * REGISTER, sample.place_of).astype(np.int32)
 
     def rearranging(packed: object, by_vector: object, shards: int = 1) -> conv_pool_backward.Rearranging:
@@ -184,7 +186,8 @@ def _by_winners(
         is_narrow = (
             vectors == conv_pool_backward.VECTORS and (sample.place_of % REGISTER).max() < conv_pool_backward.NARROW
         )
-        call.set(sums=(sums := zeros(shards, size)), narrow=is_narrow)
+        sums = zeros(shards, size)
+        call.set(sums=sums, narrow=is_narrow)
         if Buffer.BIAS in node.parameter_shapes:
             bias = plan.gradient_of(node.name, Buffer.BIAS, shards)
             call.set(bias_grads=bias, bias_shard_bytes=bias[0].nbytes)

@@ -1,4 +1,4 @@
-"""A matrix times tiles: which kernel does it, and how the threads share it."""
+"""The product of a matrix and tiles: which kernel computes it, and how the threads share it."""
 
 import math
 
@@ -11,19 +11,19 @@ from workbench._engines.native.wiring import Reads
 from workbench._graph.shapes import OUTSIDE
 from workbench._kernels.matmul import sparse_input
 from workbench._kernels.matmul.linear import Product
-from workbench._kernels.matmul.nonzero_lists import ORDERS
 from workbench._kernels.runtime.buffers import AddressTable, Scratch, zeros
 from workbench._kernels.runtime.processor import HAS_AVX512, LANES, REGISTER, ROW_BYTES
 from workbench._kernels.runtime.program import Call, task_count
 from workbench._kernels.runtime.threads import thread_count
+from workbench._kernels.simd.nonzeros import SIFTINGS
 
 _MOST_ROWS = 512
-"""Output rows of a task: every panel adds to them, so they should stay in the second-level cache."""
+"""The most output rows of a task. Every panel adds to them, so they should stay in the second-level cache."""
 _FEWEST_SIFTED_ROWS = 64
 _SIFTED_PERCENT = 35 if HAS_AVX512 else 80
-"""Of x: so many nonzeros, each with its own loads, take as long as all of it."""
+"""The percentage of nonzeros in x at which their product, each with its own loads, is as slow as the dense one."""
 _ROWS_A_LISTING = 22
-"""Listing x takes as long as the products of so many full rows."""
+"""The number of dense rows whose product takes as long as compressing x."""
 
 
 def sources_of(plan: Plan, matrix: Matrix, buffer: Scratch, reads: Reads) -> AddressTable:
@@ -35,6 +35,7 @@ def sources_of(plan: Plan, matrix: Matrix, buffer: Scratch, reads: Reads) -> Add
 
 
 def forward_cycles(plan: Plan, matrix: Matrix) -> float:
+    """An estimate of the cycles that a layer's product takes for one batch."""
     return plan.tiles * matrix.wiring.output_positions * (matrix.entries + 4 * matrix.wiring.rows) * 40 / REGISTER
 
 
@@ -46,8 +47,13 @@ def product_of(plan: Plan, matrix: Matrix, sources: AddressTable, y: Scratch, ro
 
 
 def _shared_out(product: Product, tasks: int, by_rows: bool) -> tuple[int, int]:
-    """Into how many ranges to cut the sites, and the rows. Few sites cannot be shared out evenly, so their rows are."""
-    parts = 1 if by_rows else tasks if product.sites >= 4 * tasks else math.gcd(product.sites, tasks)
+    """The numbers of ranges into which to split the sites and the rows. Too few sites to share are split by rows."""
+    if by_rows:
+        parts = 1
+    elif product.sites >= 4 * tasks:
+        parts = tasks
+    else:
+        parts = math.gcd(product.sites, tasks)
     blocks = tasks // parts
     return parts, min(product.rows, blocks * math.ceil(product.rows / blocks / _MOST_ROWS))
 
@@ -59,7 +65,10 @@ def product_call(plan: Plan, matrix: Matrix, product: Product, by_rows: bool = F
 
 
 def sifted_call(plan: Plan, matrix: Matrix, product: Product, by_rows: bool, *, spares_input: bool) -> Call:
-    """Each task lists x for itself. So there is one for each thread, and it must have rows enough to repay that."""
+    """The call of a product that skips the zeros of x, or of the plain product if the rows are too few.
+
+    Each task compresses x for itself. So there is one for each thread, and it must have enough rows to repay that.
+    """
     cycles = forward_cycles(plan, matrix)
     tasks = task_count(cycles, thread_count())
     parts, blocks = _shared_out(product, tasks, by_rows and product.rows >= tasks * _FEWEST_SIFTED_ROWS)
@@ -71,7 +80,7 @@ def sifted_call(plan: Plan, matrix: Matrix, product: Product, by_rows: bool, *, 
         in_full=matrix.product.address,
         most_percent=int(_SIFTED_PERCENT * (0.9 - _ROWS_A_LISTING * blocks / product.rows)),
         origins=plan.feed.origins_of(product.sources.scratch),
-        orders=ORDERS,
+        orders=SIFTINGS,
         scratch=Scratch(own * parts * blocks),
         scratch_bytes=4 * own,
     )

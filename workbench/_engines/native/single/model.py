@@ -1,6 +1,7 @@
-"""A network's numbers, fixed and packed for one sample at a time."""
+"""A network's parameters, fixed and packed for one sample at a time."""
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -18,7 +19,7 @@ from workbench._ops.linear import Dense
 __all__ = ["FEW", "SingleModel", "is_exact", "is_suited", "rules", "weighted"]  # Importing those registers the rules.
 
 FEW = 8
-"""Samples. Beyond that, a tile may be quicker."""
+"""The most samples to predict one by one. With more, a tile may be quicker."""
 _MOST_VALUES = 2**24
 
 
@@ -27,12 +28,12 @@ def _terms(node: Node) -> int:
 
 
 def is_exact(graph: Graph) -> bool:
-    """Whether it gives the bits that tiles give. Those cut long sums in their own way."""
+    """Whether one sample gives the same bits as a tile. Tiles split long sums differently."""
     return all(_terms(node) <= single.PIECE for node in graph.weighted)
 
 
 def is_suited(graph: Graph, params: Params) -> bool:
-    """Skipping zeros would hide a NaN among the weights, and the tables of a huge image take long to make."""
+    """Whether to predict one by one. Skipping zeros would hide a NaN weight, and a huge image's tables are slow."""
     copied = sum(node.positions * _terms(node) for node in graph.weighted)
     return (
         math.prod(graph.input_shape) + graph.output_count <= _MOST_VALUES
@@ -54,23 +55,22 @@ class _Worker:
         floats = route.buffer(graph.input_shape)
         output = graph.propagate(Values(floats), lowered)[graph.output.name].array
         self.output = output[: math.prod(graph.output_shape)].reshape(1, *graph.output_shape)
-        self.verdict = (verdict := np.zeros(1, np.int32)).data
+        verdict = np.zeros(1, np.int32)
+        self.verdict = verdict.data
         as_bytes = np.zeros(size, np.uint8)
         intakes = (
             (floats[:size], Call(single.check_finite, single.Finite(size, floats, verdict))),
             (as_bytes, Call(single.from_bytes, single.Bytes(size, as_bytes, floats, verdict))),
         )
-        self.by_dtype = {
-            array.dtype: (
-                array.reshape(1, *graph.input_shape),
-                Program([Phase([it]) for it in (call, *route.calls)]).alone(),
-            )
-            for array, call in intakes
-        }
+        self.by_dtype: dict[np.dtype[Any], tuple[NDArray[Any], Callable[[], None]]] = {}
+        """For each type of input: the array to copy a sample into, and the function that predicts from it."""
+        for array, intake in intakes:
+            program = Program([Phase([call]) for call in (intake, *route.calls)])
+            self.by_dtype[array.dtype] = array.reshape(1, *graph.input_shape), program.alone()
 
 
 class SingleModel:
-    """Any number of threads may call it at once. `params` must be checked, and its own."""
+    """Predicts one sample at a time, from any number of threads. `params` must be checked, and not shared."""
 
     def __init__(self, graph: Graph, params: Params) -> None:
         self._graph = graph
@@ -82,7 +82,7 @@ class SingleModel:
         return _Worker(self._graph, Route(self._params, self._tables))
 
     def one(self, x: NDArray[Any], doubts: int = single.NOT_FINITE) -> Floats | None:
-        """The output for a batch of one sample, in float32 or uint8. None if a flag in `doubts` holds of it."""
+        """The output for a batch of one sample in float32 or uint8, or None if it raises a flag in `refused`."""
         try:
             worker = self._idle.pop()
         except IndexError:
@@ -95,6 +95,6 @@ class SingleModel:
         return output
 
     def few(self, x: NDArray[Any]) -> Floats:
-        """For inputs that have been checked."""
+        """The outputs for a few samples, which must have been checked."""
         ready = x if x.dtype == np.uint8 else x.astype(np.float32, copy=False)
         return np.concatenate([self.one(ready[index : index + 1]) for index in range(len(x))])

@@ -15,38 +15,40 @@ from workbench._kernels.runtime.jit import Kernel
 from workbench._kernels.runtime.program import Call
 
 ROOM = 16
-"""Floats in the widest vector that a kernel treats each value of alone."""
+"""The floats in the widest vector of an elementwise kernel. Buffers are padded to a multiple of it."""
 
 
 class Values(NamedTuple):
-    """With `rectify`, a ReLU can ask the kernel that writes them to do its work."""
+    """A layer's output for one sample. The hook fuses a ReLU into the kernel that writes it."""
 
     array: Floats
     rectify: Callable[[], None] | None = None
 
 
 SINGLE = Rules[Values]("one-sample")
-"""A rule takes (op, node, route, *inputs)."""
+"""The rules for one sample. A rule takes (op, node, plan, *inputs)."""
 
 
 class Route:
+    """The kernel calls for one sample. `tables` holds each layer's packed weights, and plans may share it."""
+
     def __init__(self, params: Params, tables: dict[str, Any]) -> None:
-        """`tables` holds packed weights by layer. Routes that share it share those."""
         self.params = params
         self.tables = tables
         self.calls: list[Call] = []
 
     def buffer(self, shape: Shape) -> Floats:
-        return zeros(
-            round_up(math.prod(shape) + single_conv.PIXELS * shape[-1] * (len(shape) > 1), ROOM) + single_conv.PAIR
-        )
+        """A new array for that shape, with the padding that kernels may write beyond its end."""
+        spare_pixels = single_conv.PIXELS if len(shape) > 1 else 0
+        return zeros(round_up(math.prod(shape) + spare_pixels * shape[-1], ROOM) + single_conv.PAIR)
 
     def emit(self, kernel: Kernel[Any], arguments: Any) -> Values:
-        self.calls.append(call := Call(kernel, arguments))
+        call = Call(kernel, arguments)
+        self.calls.append(call)
         return Values(arguments.out, (lambda: call.set(rectify=True)) if "rectify" in arguments._fields else None)
 
     def copy(self, x: Floats, sources: Ints, out: Floats) -> Floats:
-        """Each place of `out` gets the value at its source, unless that is OUTSIDE."""
+        """Emit a copy in which each element of `out` gets the value of x at its source, unless that is OUTSIDE."""
         places = np.flatnonzero(sources != OUTSIDE)
         origins = sources.ravel()[places]
         firsts = np.flatnonzero((np.diff(places, prepend=-2) != 1) | (np.diff(origins, prepend=-2) != 1))

@@ -1,4 +1,4 @@
-"""All the other layers, for one sample."""
+"""The rules of the layers without a weight matrix, for one sample."""
 
 import math
 from functools import partial
@@ -9,7 +9,7 @@ import numpy as np
 from workbench._engines.native.lowering.activations import FUNCTIONS, kernel_function
 from workbench._engines.native.single.route import ROOM, SINGLE, Route, Values, positions_in
 from workbench._graph.node import Node
-from workbench._graph.shapes import OUTSIDE, round_up
+from workbench._graph.shapes import OUTSIDE, Shape, round_up
 from workbench._graph.store import Buffer, Doubles, Floats
 from workbench._kernels.layers import elementwise, single, softmax
 from workbench._kernels.pooling import pool
@@ -108,21 +108,25 @@ def _join(op: Join, node: Node, route: Route, *inputs: Values) -> Values:
     first = 0
     for x, earlier in zip(inputs, node.inputs, strict=True):
         sources = np.full(node.output_shape, OUTSIDE)
-        sources[..., first : (first := first + earlier.output_shape[-1])] = positions_in(earlier.output_shape)
+        last = first + earlier.output_shape[-1]
+        sources[..., first:last] = positions_in(earlier.output_shape)
         route.copy(x.array, sources, out)
+        first = last
     return Values(out)
+
+
+def _broadcast(route: Route, x: Values, shape: Shape, target_shape: Shape) -> Floats:
+    if shape == target_shape:
+        return x.array
+    return route.gathered(x.array, np.broadcast_to(positions_in(shape), target_shape))
 
 
 @SINGLE.register(Add, BroadcastAdd, Multiply)
 def _merge(op: Add | BroadcastAdd | Multiply, node: Node, route: Route, *inputs: Values) -> Values:
     shape = node.output_shape
     size = _size(node)
-    first, second = (
-        x.array
-        if it.output_shape == shape
-        else route.gathered(x.array, np.broadcast_to(positions_in(it.output_shape), shape))
-        for x, it in zip(inputs, node.inputs, strict=True)
-    )
+    first = _broadcast(route, inputs[0], node.inputs[0].output_shape, shape)
+    second = _broadcast(route, inputs[1], node.inputs[1].output_shape, shape)
     if isinstance(op, Multiply):
         return route.emit(single.affine, single.Affine(size, size, first, second, route.buffer(shape)))
     return route.emit(elementwise.add, elementwise.Sum(size, first, second, route.buffer(shape)))

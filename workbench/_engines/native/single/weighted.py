@@ -32,6 +32,7 @@ def _aligned(array: Floats, size: int = 0) -> Floats:
 
 
 def _tables(route: Route, node: Node, pack: Callable[[Floats, Floats], Tables]) -> Tables:
+    """A layer's packed weights, which are packed on first use."""
     if node.name not in route.tables:
         store = route.params[node.name]
         rows = node.output_shape[-1]
@@ -41,6 +42,7 @@ def _tables(route: Route, node: Node, pack: Callable[[Floats, Floats], Tables]) 
 
 
 def _in_blocks(weights: Floats, bias: Floats) -> Tables:
+    """Pack weights for `dense_gemv`."""
     rows = round_up(len(weights), single.NARROW)
     padded = np.pad(weights, [(0, rows - len(weights)), (0, 0)])
     wide = rows - rows % single.WIDE
@@ -50,6 +52,7 @@ def _in_blocks(weights: Floats, bias: Floats) -> Tables:
 
 
 def _in_slices(weights: Floats, bias: Floats) -> Tables:
+    """Pack weights for `sparse_gemv`."""
     lengths = np.count_nonzero(weights, axis=1)
     count = round_up(len(weights), single.SLICE)
     order = np.argsort(-lengths, kind="stable")
@@ -101,6 +104,7 @@ def _windows(route: Route, node: Node, x: Floats) -> tuple[Floats, Ints, Ints]:
 
 
 def _pack_filters(node: Node, taps: Ints, weights: Floats, bias: Floats) -> Tables:
+    """Pack weights for `convolve`."""
     wiring = wiring_of(node)
     registers = math.ceil(len(weights) / REGISTER)
     is_full = wiring.groups == 1 and np.count_nonzero(weights) >= _FULL_FROM * weights.size
