@@ -171,7 +171,7 @@ def test_one_sgd_step_of_known_models(model, density):
 def test_a_gradient_through_a_relu_skips_its_zeros(inputs, batch, density):
     layers = [nn.Dense(131), nn.ReLU(), nn.Dense(33, bias=False), nn.ReLU6(), nn.Dense(5)]
     kernels = check_sgd_step(nn.Sequential(layers), (inputs,), batch, density, 2e-5)
-    assert relu_gradient.gated_weight_gradient in kernels
+    assert relu_gradient.relu_weight_gradient in kernels
 
 
 def mostly_zeros(batch, inputs, dtype):
@@ -190,7 +190,7 @@ def test_a_product_skips_the_zeros_of_its_input(inputs, units, batch, dtype):
     layers = [nn.Dense(units), nn.ReLU(), nn.Dense(130, bias=False), nn.Tanh(), nn.Dense(5)]
     with thread_limit(2):
         x = mostly_zeros(batch, inputs, dtype)
-        assert sparse_input.sifted_product in check_sgd_step(
+        assert sparse_input.sparse_input_matmul in check_sgd_step(
             nn.Sequential(layers), (inputs,), batch, 0.9, 2e-5, inputs=x
         )
 
@@ -237,7 +237,7 @@ def test_no_gradient_passes_a_unit_that_is_off_for_every_sample():
 )
 def test_a_short_convolution_is_pooled_in_registers(convolution, window, shape, after):
     model = nn.Sequential([convolution, *after, nn.MaxPool(window), nn.Flatten(), nn.Dense(5)])
-    assert conv_pool_registers.first_pooled in check_sgd_step(model, shape, 70, 0.9, 5e-5)
+    assert conv_pool_registers.small_conv_max_pool in check_sgd_step(model, shape, 70, 0.9, 5e-5)
     network = nn.Sequential([convolution, *after, nn.MaxPool(window)]).build(shape)
     x = np.random.default_rng(0).normal(size=(70, *shape)).astype(np.float32)
     np.testing.assert_array_equal(network.predict(x), network.forward(x))
@@ -252,7 +252,7 @@ def test_a_nan_in_any_member_of_a_window_reaches_its_maximum():
 
 def test_a_convolution_with_more_filters_than_are_listed_at_once_is_pooled():
     layers = [nn.Conv(530, 2), nn.ReLU(), nn.MaxPool(2), nn.Flatten(), nn.Dense(5)]
-    assert conv_pool.pooled_product in check_sgd_step(nn.Sequential(layers), (9, 2), 3, 1.0, 2e-5)
+    assert conv_pool.conv_max_pool in check_sgd_step(nn.Sequential(layers), (9, 2), 3, 1.0, 2e-5)
 
 
 def test_a_convolution_and_its_pool_go_backward_by_the_argmax():
@@ -274,7 +274,7 @@ def test_a_convolution_and_its_pool_go_backward_by_the_argmax():
             continue
         batch, density = int(rng.choice([2, 70])), rng.choice([1, 0.7, 0.35, 0.1])
         kernels = check_sgd_step(model, shape, batch, density, 5e-5, ["pooled"] * (used.total() % 9 == 0))
-        used[conv_pool.pooled_product in kernels, conv_pool_backward.pooled_gradient in kernels] += 1
+        used[conv_pool.conv_max_pool in kernels, conv_pool_backward.conv_max_pool_gradient in kernels] += 1
     assert used[True, True] >= 15
     assert used[True, False] >= 5
 

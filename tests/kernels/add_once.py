@@ -11,5 +11,5 @@ if __name__ == "__main__":
     out = np.zeros(16, np.float32)
     compiled = []
     with jit.on_compile(lambda: compiled.append(1)):
-        Program([Phase([Call(elementwise.add, elementwise.Sum(16, x, x, out, rectify=True))])]).run()
+        Program([Phase([Call(elementwise.add, elementwise.Sum(16, x, x, out, fuse_relu=True))])]).run()
     print(out[0], bool(compiled))

@@ -15,7 +15,7 @@ from workbench import nn
 from workbench._kernels.pooling.pool import SUMS
 from workbench._ops.pool import tables_of
 from workbench._pooling import arrays as pool_arrays
-from workbench._pooling.forms import fitted_parts
+from workbench._pooling.forms import fastest_parts
 
 
 def max_pool(*kernel, **options):
@@ -47,8 +47,8 @@ def large_example(pool, shape):
 @pytest.mark.parametrize(("pool", "shape", "blocks"), BLOCKS, ids=str)
 def test_narrow_pixels_in_blocks(pool, shape, blocks):
     (x, grad), tables = large_example(pool, shape), tables_of(pool, shape)
-    forms = [fitted_parts(SUMS, links, len(x), shape[-1])[0].form for links in (tables.windows, tables.readers)]
-    assert tuple(form.block > 1 for form in forms) == blocks
+    variants = [fastest_parts(SUMS, links, len(x), shape[-1])[0].variant for links in (tables.windows, tables.readers)]
+    assert tuple(variant.block > 1 for variant in variants) == blocks
     check(pool, x, grad, *slow_pool(pool, x, grad))
 
 
@@ -90,10 +90,10 @@ def test_a_table_of_blocks_says_the_same_as_the_table_of_pixels(case, width, bac
         return (links.members[span] + shift).tolist(), links.weights[span].tolist()
 
     spelt_out = []
-    for part, form, targets in fitted_parts(SUMS, links, 10**6, width):
-        for position, pixel in np.ndindex(len(part.starts) - 1, form.block):
+    for part, variant, targets in fastest_parts(SUMS, links, 10**6, width):
+        for position, pixel in np.ndindex(len(part.starts) - 1, variant.block):
             target = position if targets is None else int(targets[position])
-            spelt_out.append((target + pixel, window(part, position, pixel // form.repeat * form.stride)))
+            spelt_out.append((target + pixel, window(part, position, pixel // variant.repeat * variant.stride)))
     assert sorted(spelt_out) == [(position, window(links, position)) for position in range(len(links.starts) - 1)]
 
 

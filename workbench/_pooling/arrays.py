@@ -16,14 +16,14 @@ from workbench._kernels.runtime.buffers import empty
 from workbench._kernels.runtime.program import Call, Phase, Program
 from workbench._memory import check_fits
 from workbench._pooling.calls import PoolTables, pooling_calls
-from workbench._pooling.forms import fitted_parts
+from workbench._pooling.forms import fastest_parts
 
 _SCATTER = -1
 """A further operation beside the pooling kernel's: a max pool's gradient by `scatter_to_maxima`."""
-_CYCLES_A_SCATTER = 6
+_CYCLES_PER_SCATTER = 6
 _CACHED_FLOATS = 3 * 2**19
 _FEW_READS = 2.5
-_ASKING = 1.4
+_ARGMAX_CHECK_COST = 1.4
 """How much longer it takes to check a window's argmax than to add up a member."""
 
 
@@ -45,29 +45,32 @@ class ArrayPool:
         self._programs: dict[tuple[int, bool], tuple[list[list[Call]], Program]] = {}
         self._lock = Lock()
 
-    def _phases(self, work: int, backward: bool) -> list[list[Call]]:
+    def _phases(self, operation: int, backward: bool) -> list[list[Call]]:
         items, *axes, width = self.output_shape if backward else self.input_shape
         fields: dict[str, Any] = {"x": None, "out": None, "x_positions": math.prod(axes)}
-        scattering = _CYCLES_A_SCATTER * math.prod(self.output_shape) + math.prod(self.input_shape) / 2
-        if work != _SCATTER:
+        scatter_cycles = _CYCLES_PER_SCATTER * math.prod(self.output_shape) + math.prod(self.input_shape) / 2
+        if operation != _SCATTER:
             links = self._tables.readers if backward else self._tables.windows
             is_read_once = len(links.members) < _FEW_READS * math.prod(axes)
             fields["uncached"] = is_read_once and items * math.prod(axes) * width > _CACHED_FLOATS
-            choose_parts = partial(fitted_parts, work, items=items, width=width)
-            phases = pooling_calls(work, links, items, width, choose_parts, **fields)
+            choose_parts = partial(fastest_parts, operation, items=items, width=width)
+            phases = pooling_calls(operation, links, items, width, choose_parts, **fields)
             # Where windows overlap much, each input has many to check, and scattering is quicker.
-            if work != pool.ROUTES or _ASKING * sum(call.cycles for call in phases[0]) < scattering:
+            if (
+                operation != pool.MAX_GRADIENT
+                or _ARGMAX_CHECK_COST * sum(call.cycles for call in phases[0]) < scatter_cycles
+            ):
                 return phases
         arguments = pool.Pooling(out_positions=math.prod(self._tables.input_axes), items=items, width=width, **fields)
-        return [[Call.split(scatter_to_maxima, arguments, cycles=scattering, most=items)]]
+        return [[Call.split(scatter_to_maxima, arguments, cycles=scatter_cycles, most=items)]]
 
-    def _run(self, work: int, *, backward: bool = False, **arrays: NDArray[Any]) -> Floats:
+    def _run(self, operation: int, *, backward: bool = False, **arrays: NDArray[Any]) -> Floats:
         out = empty(*self.input_shape if backward else self.output_shape)
         with self._lock:
-            if (work, backward) not in self._programs:
-                phases = self._phases(work, backward)
-                self._programs[work, backward] = phases, Program([*map(Phase, phases)])
-            phases, program = self._programs[work, backward]
+            if (operation, backward) not in self._programs:
+                phases = self._phases(operation, backward)
+                self._programs[operation, backward] = phases, Program([*map(Phase, phases)])
+            phases, program = self._programs[operation, backward]
             for call in phases[0]:
                 call.lend(arrays)
             for call in phases[-1]:
@@ -98,11 +101,11 @@ class ArrayPool:
             raise ValueError(f"indices (shape {indices.shape}) must have the output's shape, {grad.shape}")
         if indices.dtype != np.int32:
             self._check_range(indices)
-        narrow = np.asarray(indices, np.int32, order="C")
+        int32_indices = np.asarray(indices, np.int32, order="C")
         # The quick kernel misses an index outside its own window, which PyTorch accepts.
-        for work in (pool.ROUTES, _SCATTER):
+        for operation in (pool.MAX_GRADIENT, _SCATTER):
             routed = np.zeros(1, np.int64)
-            out = self._run(work, backward=True, x=grad, indices=narrow, routed=routed)
+            out = self._run(operation, backward=True, x=grad, indices=int32_indices, routed=routed)
             if routed[0] == grad.size:
                 break
             self._check_range(indices)

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from workbench._forking import cached_property
 from workbench._graph.shapes import OUTSIDE, Axis, table_size, window_members, window_weights
-from workbench._kernels.pooling.pool import SUMS, Form, Pooling, pooling_kernel
+from workbench._kernels.pooling.pool import SUMS, Pooling, Variant, pooling_kernel
 from workbench._kernels.runtime.buffers import Scratch
 from workbench._kernels.runtime.program import Call
 from workbench._memory import check_fits
@@ -18,7 +18,7 @@ from workbench._memory import check_fits
 _BYTES_PER_MEMBER = 48
 _LARGEST_INDEX = 2**31 - 1
 _LONGEST_SUM = 256
-_PIECE = 64
+_STAGE_TERMS = 64
 
 
 class Links(NamedTuple):
@@ -42,10 +42,10 @@ def in_stages(links: Links) -> list[Links]:
     counts = np.diff(links.starts)
     if counts.max() <= _LONGEST_SUM:
         return [links]
-    pieces = -(-counts // _PIECE)
+    pieces = -(-counts // _STAGE_TERMS)
     starts = starts_of(pieces)
     numbers = np.arange(starts[-1])
-    piece_starts = np.repeat(links.starts[:-1] - _PIECE * starts[:-1], pieces) + _PIECE * numbers
+    piece_starts = np.repeat(links.starts[:-1] - _STAGE_TERMS * starts[:-1], pieces) + _STAGE_TERMS * numbers
     totals = Links(starts, numbers.astype(np.int32), np.ones(len(numbers), np.float32))
     return [links._replace(starts=np.append(piece_starts, links.starts[-1])), *in_stages(totals)]
 
@@ -83,39 +83,41 @@ class Part(NamedTuple):
     """The positions of a table that one variant of the kernel computes."""
 
     links: Links
-    form: Form
+    variant: Variant
     targets: NDArray[np.int32] | None = None
     """The first pixel that each of its positions writes, or None if it has all the positions."""
 
 
 def pooling_calls(
-    work: int, links: Links, items: int, width: int, fit: Callable[[Links], list[Part]], **fields: Any
+    operation: int, links: Links, items: int, width: int, choose_parts: Callable[[Links], list[Part]], **fields: Any
 ) -> list[list[Call]]:
     """A pool's calls, by phase. The first reads `x`, and the last writes `out`. Only long sums need several."""
-    *earlier, last = in_stages(links) if work == SUMS else [links]
+    *earlier, last = in_stages(links) if operation == SUMS else [links]
     phases = []
     for stage in earlier:
         positions = len(stage.starts) - 1
         check_fits(4 * items * positions * width, "the partial sums of these pooling windows")
-        partial = Scratch(items * positions * width)
-        stage_fields = fields | {"out": partial, "pixels": positions}
-        phases.append([_call(work, part, items, width, stage_fields) for part in fit(stage)])
-        fields |= {"x": partial, "x_positions": positions}
+        partial_sums = Scratch(items * positions * width)
+        stage_fields = fields | {"out": partial_sums, "pixels": positions}
+        phases.append([_call(operation, part, items, width, stage_fields) for part in choose_parts(stage)])
+        fields |= {"x": partial_sums, "x_positions": positions}
     fields |= {"pixels": len(last.starts) - 1}
-    phases.append([_call(work, part, items, width, fields) for part in fit(last)])
+    phases.append([_call(operation, part, items, width, fields) for part in choose_parts(last)])
     return phases
 
 
-def _call(work: int, part: Part, items: int, width: int, fields: dict[str, Any]) -> Call:
-    links, form, targets = part
+def _call(operation: int, part: Part, items: int, width: int, fields: dict[str, Any]) -> Call:
+    links, variant, targets = part
     positions = len(part.links.starts) - 1
     arguments = Pooling(items=items, width=width, out_positions=positions, targets=targets, **links._asdict(), **fields)
     return Call.split(
-        pooling_kernel(work, form), arguments, cycles=items * cycles_of(part, width), most=items * positions
+        pooling_kernel(operation, variant), arguments, cycles=items * cycles_of(part, width), most=items * positions
     )
 
 
 def cycles_of(part: Part, width: int) -> float:
     """An estimate of the cycles that a part takes for one item."""
-    vectors = -(-width // part.form.lanes) * (max(part.form.read, part.form.lanes * part.form.block) / 4 + 4)
+    vectors = -(-width // part.variant.lanes) * (
+        max(part.variant.read, part.variant.lanes * part.variant.block) / 4 + 4
+    )
     return (len(part.links.members) + len(part.links.starts)) * vectors

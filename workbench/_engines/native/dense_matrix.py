@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 
 from workbench._engines.native.packed import Fields, Matrix
 from workbench._engines.native.shortcuts import FEWEST_COLUMNS
-from workbench._engines.native.wiring import Wiring
+from workbench._engines.native.wiring import ConvGeometry
 from workbench._graph.shapes import round_up
 from workbench._graph.store import Floats
 from workbench._kernels.matmul import dense
@@ -16,24 +16,24 @@ from workbench._kernels.runtime.processor import ROW_BYTES
 
 
 class DenseMatrix(Matrix):
-    product = dense.dense_product
+    matmul = dense.dense_matmul
     weight_gradient = dense.dense_weight_gradient
     chunk = 4
 
-    def __init__(self, wiring: Wiring, mask: NDArray[np.bool_], alive: int, fewest: int) -> None:
+    def __init__(self, geometry: ConvGeometry, mask: NDArray[np.bool_], alive: int, min_alive: int) -> None:
         # Rows a power of two apart would all fall into the same few sets of a cache.
-        self._pitch = round_up(wiring.columns, PART if wiring.columns >= FEWEST_COLUMNS else 4)
+        self._pitch = round_up(geometry.columns, PART if geometry.columns >= FEWEST_COLUMNS else 4)
         self._pitch += 16 * (self._pitch % 128 == 0)
-        super().__init__(wiring, mask, wiring.rows * self._pitch, alive, fewest)
+        super().__init__(geometry, mask, geometry.rows * self._pitch, alive, min_alive)
         self.flat = np.full(self.capacity, -1, np.int32)
         np.copyto(self._grid(self.flat), self._rows(np.arange(mask.size, dtype=np.int32)), where=self._rows(mask))
 
     def _grid(self, packed: NDArray[Any]) -> NDArray[Any]:
         """A view of a packed array as (row, column), without the padding."""
-        return packed[: self.entries].reshape(self.wiring.rows, self._pitch)[:, : self.wiring.columns]
+        return packed[: self.entries].reshape(self.geometry.rows, self._pitch)[:, : self.geometry.columns]
 
     def _rows(self, array: NDArray[Any]) -> NDArray[Any]:
-        return array.reshape(self.wiring.rows, self.wiring.columns)
+        return array.reshape(self.geometry.rows, self.geometry.columns)
 
     def _masked(self, rows: NDArray[Any]) -> NDArray[Any]:
         return rows if self.alive == self.mask.size else np.where(self._rows(self.mask), rows, np.float32(0))
@@ -46,23 +46,23 @@ class DenseMatrix(Matrix):
 
     def _columns(self, channels: int) -> Fields:
         """The tables for columns that run over the taps and then `channels`. The last is repeated to fill a vector."""
-        count = self.wiring.taps * channels
+        count = self.geometry.taps * channels
         tap, channel = np.divmod(np.minimum(np.arange(count + 3, dtype=np.int32), count - 1), channels)
         return {"columns": count, "tap_of": tap, "offset_of": channel * ROW_BYTES}
 
     def gradient(self) -> Fields:
-        return self._columns(self.wiring.channels) | {"row_stride": 4 * self._pitch}
+        return self._columns(self.geometry.channels) | {"row_stride": 4 * self._pitch}
 
     def full_gradient(self, packed: Floats) -> Fields:
         return {"grads": packed, "row_stride": 4 * self._pitch}
 
     def forward(self) -> Fields:
-        return self.gradient() | {"values": self.values, "weight_of": np.arange(self.wiring.columns, dtype=np.int64)}
+        return self.gradient() | {"values": self.values, "weight_of": np.arange(self.geometry.columns, dtype=np.int64)}
 
     def backward(self) -> Fields:
-        wiring = self.wiring
-        starts = np.add.outer(np.arange(wiring.taps) * wiring.channels, np.arange(wiring.rows) * self._pitch)
-        return self._columns(wiring.rows) | {
+        geometry = self.geometry
+        starts = np.add.outer(np.arange(geometry.taps) * geometry.channels, np.arange(geometry.rows) * self._pitch)
+        return self._columns(geometry.rows) | {
             "values": self.values,
             "weight_of": starts.astype(np.int64),
             "row_stride": 4,

@@ -21,7 +21,7 @@ from workbench._graph.store import Floats, Params
 from workbench._kernels.runtime.processor import LANES
 from workbench._kernels.runtime.program import Call, Phase, Program
 from workbench._kernels.runtime.threads import thread_count
-from workbench._kernels.simd.feed import Scatter, scatter
+from workbench._kernels.simd.feed import UnpackBatch, unpack_batch
 
 _MOST_BYTES = 2**28
 _CACHED_BYTES = 2**18
@@ -40,14 +40,14 @@ def size_class(samples: int) -> tuple[int, int]:
     return min(tile_count(samples), 2 * thread_count()), thread_count()
 
 
-def _pieces(feed: Feed, source: NDArray[Any], samples: int) -> Iterator[slice]:
+def _chunks(feed: Feed, source: NDArray[Any], samples: int) -> Iterator[slice]:
     size = feed.steps_at_once(source) * feed.batch
     return (slice(start, min(start + size, samples)) for start in range(0, samples, size))
 
 
-def _scatter_call(plan: Plan) -> Call:
-    arguments = Scatter(plan.output.buffer, math.prod(plan.graph.output_shape), plan.batch, plan.feed.counts, None)
-    return Call(scatter, arguments, plan.tiles)
+def _unpack_call(plan: Plan) -> Call:
+    arguments = UnpackBatch(plan.output.buffer, math.prod(plan.graph.output_shape), plan.batch, plan.feed.counts, None)
+    return Call(unpack_batch, arguments, plan.tiles)
 
 
 class Predictor:
@@ -56,17 +56,17 @@ class Predictor:
     def __init__(self, plan: Plan) -> None:
         self._shape = plan.graph.output_shape
         self._feed = plan.feed
-        self._scatter = _scatter_call(plan)
-        self._program = Program([*map(Phase, plan.phases), Phase([self._scatter])])
+        self._unpack = _unpack_call(plan)
+        self._program = Program([*map(Phase, plan.phases), Phase([self._unpack])])
 
     def __call__(self, x: NDArray[Any]) -> Floats:
         out = np.empty((len(x), *self._shape), np.float32)
         try:
-            for piece in _pieces(self._feed, x, len(x)):
-                self._scatter.set(out=out[piece])
-                self._program.run(self._feed.load(x, np.arange(piece.start, piece.stop, dtype=np.int64)))
+            for chunk in _chunks(self._feed, x, len(x)):
+                self._unpack.set(out=out[chunk])
+                self._program.run(self._feed.load(x, np.arange(chunk.start, chunk.stop, dtype=np.int64)))
         finally:
-            self._scatter.set(out=None)
+            self._unpack.set(out=None)
             self._feed.release()
         return out
 
@@ -83,27 +83,27 @@ class Evaluator:
         self._head = head_before_loss(self._graph, targets)
         plan = Plan(parameters, self._feed, training=False, head=self._head)
         self._objective = Objective(plan, targets, self._loss)
-        self._scatter = None
+        self._unpack = None
         if with_outputs:
-            self._scatter = _scatter_call(plan)
-            plan.phases[-1].append(self._scatter)
+            self._unpack = _unpack_call(plan)
+            plan.phases[-1].append(self._unpack)
         self._program = Program([*map(Phase, plan.phases)])
 
     def __call__(self, samples: Samples) -> Evaluation:
         targets = checked_targets(samples.targets, self._graph)
         by_tile = []
-        outputs = np.empty((len(samples) if self._scatter else 0, *self._graph.output_shape), np.float32)
-        for piece in _pieces(self._feed, samples.source, len(samples)):
-            self._objective.load(targets, np.arange(piece.start, piece.stop, dtype=np.int64))
-            if self._scatter:
-                self._scatter.set(out=outputs[piece])
-            self._program.run(self._feed.load(samples.source, samples.rows[piece]))
-            by_tile.append(self._objective.sums.ravel()[: tile_count(piece.stop - piece.start)].copy())
+        outputs = np.empty((len(samples) if self._unpack else 0, *self._graph.output_shape), np.float32)
+        for chunk in _chunks(self._feed, samples.source, len(samples)):
+            self._objective.load(targets, np.arange(chunk.start, chunk.stop, dtype=np.int64))
+            if self._unpack:
+                self._unpack.set(out=outputs[chunk])
+            self._program.run(self._feed.load(samples.source, samples.rows[chunk]))
+            by_tile.append(self._objective.sums.ravel()[: tile_count(chunk.stop - chunk.start)].copy())
         with np.errstate(invalid="ignore", over="ignore"):
             # Summed tile by tile, so the batch, which depends on the threads, changes no bit.
             loss = np.concatenate(by_tile).cumsum()[-1] / (self._loss.total_weight(targets) or 1)
-            given = 1 / (1 + np.exp(-outputs.astype(np.float64))) if self._head else outputs
-        return Evaluation(float(loss), given if self._scatter else None)
+            predictions = 1 / (1 + np.exp(-outputs.astype(np.float64))) if self._head else outputs
+        return Evaluation(float(loss), predictions if self._unpack else None)
 
 
 def evaluate(graph: Graph, params: Params, samples: Samples, loss: LossRule) -> Evaluation:
@@ -138,22 +138,22 @@ class Inference:
         self._graph = graph
         self._parameters: Parameters | None = None
         self._predictors: dict[tuple[int, int], Predictor] = {}
-        self._seen: list[bytearray] = []
+        self._last_stores: list[bytearray] = []
         self._repeats = 0
         self._single: SingleModel | None = None
 
     def _single_model(self, params: Params) -> SingleModel | None:
         """The model packed for one sample, or None. Packing is slow, so it waits for a few calls with equal stores."""
         arrays = (params[node.name][key] for node in self._graph.nodes for key in node.parameter_shapes)
-        now = [np.ascontiguousarray(array).data for array in arrays]
-        if self._seen != now:  # A bytearray compares itself with any buffer, and copies nothing.
-            self._seen = [*map(bytearray, now)]
+        stores = [np.ascontiguousarray(array).data for array in arrays]
+        if self._last_stores != stores:  # A bytearray compares itself with any buffer, and copies nothing.
+            self._last_stores = [*map(bytearray, stores)]
             self._repeats = 0
             self._single = None
         self._repeats += 1
         if self._repeats == _CALLS_BEFORE_PACKING and is_exact(self._graph):
-            own = checked_parameters(self._graph, params)
-            self._single = SingleModel(self._graph, own) if is_suited(self._graph, own) else None
+            checked = checked_parameters(self._graph, params)
+            self._single = SingleModel(self._graph, checked) if is_suited(self._graph, checked) else None
         return self._single
 
     def predict(self, params: Params, x: NDArray[Any]) -> Floats:

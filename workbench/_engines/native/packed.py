@@ -5,10 +5,10 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from workbench._engines.native.wiring import Reads, Wiring
+from workbench._engines.native.wiring import ConvGeometry, Reads
 from workbench._graph.shapes import round_up
 from workbench._graph.store import Floats
-from workbench._kernels.matmul.linear import Product, WeightGradient
+from workbench._kernels.matmul.linear import Matmul, WeightGradient
 from workbench._kernels.optimizer import optimizers
 from workbench._kernels.runtime.buffers import zeros
 from workbench._kernels.runtime.jit import Kernel
@@ -56,34 +56,36 @@ class Packed:
 class Matrix(Packed):
     """A packed weight matrix. `forward`, `backward` and `gradient` give its fields of the kernels' arguments."""
 
-    product: Kernel[Product]
+    matmul: Kernel[Matmul]
     weight_gradient: Kernel[WeightGradient]
     chunk: int
     """The number of sites whose weight gradients are summed in registers."""
     flat: NDArray[np.int32]
 
-    def __init__(self, wiring: Wiring, mask: NDArray[np.bool_], entries: int, alive: int, fewest: int) -> None:
+    def __init__(
+        self, geometry: ConvGeometry, mask: NDArray[np.bool_], entries: int, alive: int, min_alive: int
+    ) -> None:
         super().__init__(entries, alive)
-        self.wiring = wiring
+        self.geometry = geometry
         self.mask = mask
-        self.fewest = fewest
+        self.min_alive = min_alive
         """The fewest live weights that this layout suits. With fewer, the matrix is packed anew."""
 
     @property
-    def effort(self) -> float:
+    def relative_cost(self) -> float:
         """The estimated time of a product, relative to a dense one. It is the same for all masks of one layout."""
-        return min(1.0, 0.05 + 3 * self.fewest / self.mask.size)
+        return min(1.0, 0.05 + 3 * self.min_alive / self.mask.size)
 
-    def move_to(self, empty: Self) -> None:
+    def take_mask(self, empty: Self) -> None:
         """Take the mask of an empty matrix with the same layout and no more weights, in place, for programs to see."""
         flat = empty.flat[: empty.entries]
         entries = self.entries
-        places = np.empty(self.mask.size + 1, np.int32)  # Pruned entries, whose index is -1, land on the last.
-        places[self.flat[:entries]] = np.arange(entries, dtype=np.int32)
+        entry_of = np.empty(self.mask.size + 1, np.int32)  # Pruned entries, whose index is -1, land on the last.
+        entry_of[self.flat[:entries]] = np.arange(entries, dtype=np.int32)
         stays = np.flatnonzero((flat >= 0) & self.mask.take(flat))
-        origins = places.take(flat.take(stays))
+        old_entries = entry_of.take(flat.take(stays))
         for numbers in (self.values, *self.moments):
-            kept = numbers.take(origins)
+            kept = numbers.take(old_entries)
             numbers[:entries] = 0
             numbers[stays] = kept
         self.flat[:entries] = -1
@@ -112,7 +114,7 @@ class Matrix(Packed):
         """The fields for a kernel that computes the gradients of pruned weights too."""
         raise NotImplementedError
 
-    def places_of_rows(self) -> Fields:
+    def row_partition(self) -> Fields:
         """The fields that let the update split its work by rows. There are none if equal shares do that anyway."""
         return {}
 

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from workbench._engines.native.dense_matrix import DenseMatrix
 from workbench._engines.native.packed import Matrix, Packed
 from workbench._engines.native.sparse_matrix import SparseMatrix
-from workbench._engines.native.wiring import Wiring, wiring_of
+from workbench._engines.native.wiring import ConvGeometry, wiring_of
 from workbench._engines.protocol import State
 from workbench._graph.graph import Graph
 from workbench._graph.store import GRADIENT_OF, Buffer, Floats, Key, Marks, Params, ParamStore
@@ -27,25 +27,25 @@ _LARGE = 100_000
 """The number of weights from which a Dense layer counts as large."""
 _LARGE_DENSE_FROM = min(_DENSE_FROM, 0.6)
 """The density from which a large layer does better to skip its input's zeros than its mask's."""
-_GATED_TIER = (0.3, 112)
+_RELU_GRADIENT_TIER = (0.3, 112)
 """A further sparse layout, in which a large layer does better to skip its gradient's zeros than its mask's."""
 
 
-def matrix_for(wiring: Wiring, mask: NDArray[Any]) -> Matrix:
+def matrix_for(geometry: ConvGeometry, mask: NDArray[Any]) -> Matrix:
     """An empty matrix whose layout follows from the mask alone, so that a resumed run makes the same choice."""
     mask = np.array(mask, bool, order="C")
     alive = int(np.count_nonzero(mask))
-    if wiring.groups > 1:  # A block-diagonal matrix is sparse already, and its rows share no inputs to keep cached.
-        return SparseMatrix(wiring, mask, alive, 0, wiring.taps * max(wiring.channels, wiring.rows))
-    is_large = mask.size >= _LARGE and wiring.taps == 1
+    if geometry.groups > 1:  # A block-diagonal matrix is sparse already, and its rows share no inputs to keep cached.
+        return SparseMatrix(geometry, mask, alive, 0, geometry.taps * max(geometry.channels, geometry.rows))
+    is_large = mask.size >= _LARGE and geometry.taps == 1
     dense_from = _LARGE_DENSE_FROM if is_large else _DENSE_FROM
-    fewest = math.ceil(dense_from * mask.size)
-    if alive >= fewest:
-        return DenseMatrix(wiring, mask, alive, fewest)
-    tiers = [_GATED_TIER] if is_large else []
-    tiers += _PANELS_OF_DENSE if wiring.output_positions == 1 else _PANELS
+    min_alive = math.ceil(dense_from * mask.size)
+    if alive >= min_alive:
+        return DenseMatrix(geometry, mask, alive, min_alive)
+    tiers = [_RELU_GRADIENT_TIER] if is_large else []
+    tiers += _PANELS_OF_DENSE if geometry.output_positions == 1 else _PANELS
     density, widest = next(tier for tier in tiers if alive >= math.ceil(tier[0] * mask.size))
-    return SparseMatrix(wiring, mask, alive, math.ceil(density * mask.size), widest)
+    return SparseMatrix(geometry, mask, alive, math.ceil(density * mask.size), widest)
 
 
 class Parameters:
@@ -85,22 +85,22 @@ class Parameters:
 
     def move(self, masks: Mapping[str, Marks]) -> bool:
         """Apply masks that regrow weights, in place. Returns False if a layer needs more entries or another layout."""
-        pairs = [(self.matrices[name], matrix_for(self.matrices[name].wiring, mask)) for name, mask in masks.items()]
+        pairs = [(self.matrices[name], matrix_for(self.matrices[name].geometry, mask)) for name, mask in masks.items()]
         if not all(
-            type(new) is type(old) and new.fewest == old.fewest and new.alive <= old.alive for old, new in pairs
+            type(new) is type(old) and new.min_alive == old.min_alive and new.alive <= old.alive for old, new in pairs
         ):
             return False
         for old, new in pairs:
-            old.move_to(new)
+            old.take_mask(new)
         return True
 
-    def outgrown(self) -> list[str]:
+    def needing_layout(self) -> list[str]:
         """The layers that have become too sparse for their layout."""
-        return [name for name, matrix in self.matrices.items() if matrix.alive < matrix.fewest]
+        return [name for name, matrix in self.matrices.items() if matrix.alive < matrix.min_alive]
 
-    def lay_out_anew(self, name: str) -> None:
+    def change_layout(self, name: str) -> None:
         old: Matrix = self.matrices[name]
-        self.matrices[name] = matrix_for(old.wiring, old.mask)
+        self.matrices[name] = matrix_for(old.geometry, old.mask)
         self.matrices[name].load(old.unpack(old.values), old.unpack_moments(2))
 
     def export(self, moment_count: int) -> State:

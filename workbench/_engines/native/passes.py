@@ -21,9 +21,14 @@ _RUNNING = (Buffer.RUNNING_MEAN, Buffer.RUNNING_VAR)
 
 def _fill(store: ParamStore, key: Buffer, values: Floats) -> None:
     """Put values in a store, in place where possible, so that whoever holds the array sees them."""
-    held = store.get(key)
-    if held is not None and held.shape == values.shape and held.dtype == values.dtype and held.flags.writeable:
-        held[...] = values
+    existing = store.get(key)
+    if (
+        existing is not None
+        and existing.shape == values.shape
+        and existing.dtype == values.dtype
+        and existing.flags.writeable
+    ):
+        existing[...] = values
     else:
         store[key] = values
 

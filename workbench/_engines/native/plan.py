@@ -37,15 +37,15 @@ _MOST_WEIGHTS = 2**31 - 2**28  # leaves room for the padding of rows
 _MOST_TRAINED = 2**32  # a cut tells weights apart by 32 bits
 
 
-def unchanged(x: Tiles) -> Lowered:
-    return x, lambda grad, wanted: [grad]
+def identity(x: Tiles) -> Lowered:
+    return x, lambda grad, needs_input_grad: [grad]
 
 
 def tile_bytes(graph: Graph) -> int:
     """The bytes that one tile needs for every layer's output and indirection table."""
     rows = math.prod(graph.input_shape) + graph.output_count
-    wirings = [wiring_of(node) for node in graph.weighted]
-    return ROW_BYTES * rows + _BYTES_PER_TAP * sum(wiring.taps * wiring.output_positions for wiring in wirings)
+    geometries = [wiring_of(node) for node in graph.weighted]
+    return ROW_BYTES * rows + _BYTES_PER_TAP * sum(geometry.taps * geometry.output_positions for geometry in geometries)
 
 
 def check_size(graph: Graph, batch: int, *, training: bool) -> None:
@@ -53,19 +53,19 @@ def check_size(graph: Graph, batch: int, *, training: bool) -> None:
     needed = tile_count(batch) * tile_bytes(graph) * (1 + training) + _BYTES_PER_PARAMETER * graph.parameter_count
     advice = "use a smaller batch or model" if batch > LANES else "use a smaller input or model"
     check_fits(needed, f"the buffers of this model, at a batch of {batch:,},", advice=advice)
-    wirings = {node.name: wiring_of(node) for node in graph.weighted}
-    for name, wiring in wirings.items():
+    geometries = {node.name: wiring_of(node) for node in graph.weighted}
+    for name, geometry in geometries.items():
         for what, count, limit in (
-            ("inputs or input channels", wiring.channels, MOST_CHANNELS),
-            ("outputs or output channels to train", wiring.rows * training, MOST_CHANNELS),
-            ("weights", wiring.rows * wiring.columns, _MOST_WEIGHTS),
+            ("inputs or input channels", geometry.channels, MOST_CHANNELS),
+            ("outputs or output channels to train", geometry.rows * training, MOST_CHANNELS),
+            ("weights", geometry.rows * geometry.columns, _MOST_WEIGHTS),
         ):
             if count > limit:
                 raise ValueError(
                     f"layer {name!r} has {count:,} {what}, over the limit of {limit:,}; "
                     "make it narrower, or pool its input first"
                 )
-    weights = sum(wiring.rows * wiring.columns for wiring in wirings.values())
+    weights = sum(geometry.rows * geometry.columns for geometry in geometries.values())
     if training and weights > _MOST_TRAINED:
         raise ValueError(f"the model has {weights:,} weights to train, over the limit of {_MOST_TRAINED:,}")
 
@@ -132,7 +132,7 @@ class Plan:
         for place, earlier in enumerate(node.inputs):
             if self.inspect or len(self.graph.readers[earlier.name]) > 1:
                 inputs[place] = inputs[place].shared()
-        output, backward = unchanged(*inputs) if node.name in self.fused else NATIVE.apply(node, self, *inputs)
+        output, backward = identity(*inputs) if node.name in self.fused else NATIVE.apply(node, self, *inputs)
         if self.training:
             self._backwards[node.name] = backward
         return output
@@ -150,9 +150,9 @@ class Plan:
             downstream = reduce(operator.or_, (term.passed for term in terms[node.name]), 1 << position)
             grad = self.grads[node.name] = self._total(node, terms[node.name])
             if node.inputs:
-                wanted = any(is_needed[earlier.name] for earlier in node.inputs)
-                grads = backwards[node.name](grad.shared() if self.inspect else grad, wanted)
-                for earlier, grad in zip(node.inputs if wanted else (), grads, strict=wanted):
+                needs_input_grad = any(is_needed[earlier.name] for earlier in node.inputs)
+                grads = backwards[node.name](grad.shared() if self.inspect else grad, needs_input_grad)
+                for earlier, grad in zip(node.inputs if needs_input_grad else (), grads, strict=needs_input_grad):
                     terms[earlier.name].append(_Term(grad, downstream))
 
     def _total(self, node: Node, terms: list[_Term]) -> Tiles:
@@ -181,7 +181,7 @@ class Plan:
         scratch = Scratch(self.tiles * math.prod(shape) * LANES)
         return scratch.pinned() if self.inspect else scratch
 
-    def gradient_of(self, name: str, key: Buffer, shards: int = 1) -> Floats:
+    def allocate_gradient(self, name: str, key: Buffer, shards: int = 1) -> Floats:
         """Allocate the gradient of a parameter, which the optimizer will then update."""
         grads = self.parameter_grads[name, key] = zeros(shards, self.parameters.all()[name, key].capacity)
         return grads

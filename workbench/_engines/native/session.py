@@ -73,10 +73,10 @@ class NativeSession:
         self._programs = _Programs(self._parameters, self._assignment, self._hints)
 
     def _adapt_layouts(self) -> None:
-        if outgrown := self._parameters.outgrown():
+        if needing_layout := self._parameters.needing_layout():
             del self._programs  # Frees the old buffers for the new ones.
-            for name in outgrown:
-                self._parameters.lay_out_anew(name)
+            for name in needing_layout:
+                self._parameters.change_layout(name)
             self._programs = _Programs(self._parameters, self._assignment, self._hints)
 
     def _checked_picks(self, batches: Ints) -> Ints:
@@ -89,8 +89,8 @@ class NativeSession:
         alive = np.empty((len(batches), len(self._parameters.matrices)), np.int64)
         done = 0
         while done < len(batches):
-            piece = slice(done, done + self._programs.feed.steps_at_once(self._train.source))
-            steps = self._run(first_step + done, self._checked_picks(batches[piece]), rates[piece])
+            chunk = slice(done, done + self._programs.feed.steps_at_once(self._train.source))
+            steps = self._run(first_step + done, self._checked_picks(batches[chunk]), rates[chunk])
             with np.errstate(invalid="ignore"):
                 losses[done : done + steps] = self._programs.objective.sums[:steps].sum(axis=1) / self._batch
             alive[done : done + steps] = self._programs.cuts.alive(steps)
@@ -139,8 +139,8 @@ class NativeSession:
             parameters = Parameters(self._assignment.graph, state)
             self._unmasked = parameters, Prober(parameters, self._assignment)
         parameters, prober = self._unmasked
-        for copy, own in zip(parameters.all().values(), self._parameters.all().values(), strict=True):
-            copy.load(own.unpack(own.values))
+        for copy, original in zip(parameters.all().values(), self._parameters.all().values(), strict=True):
+            copy.load(original.unpack(original.values))
         probes = prober(self._assignment.seed, step, self._checked_picks(batch))
         return {name: probe.gradients for name, probe in probes.items() if name not in self._assignment.frozen}
 
@@ -148,7 +148,10 @@ class NativeSession:
         return self._programs.evaluator(len(samples), with_outputs)(samples)
 
     def weights(self) -> Weights:
-        return {name: (m.unpack(m.values), m.mask.copy()) for name, m in self._parameters.matrices.items()}
+        return {
+            name: (matrix.unpack(matrix.values), matrix.mask.copy())
+            for name, matrix in self._parameters.matrices.items()
+        }
 
     def export(self) -> State:
         return self._parameters.export(self._assignment.rule.moments)

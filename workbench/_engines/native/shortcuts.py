@@ -22,7 +22,7 @@ _FEWEST_ROWS = 32
 FEWEST_COLUMNS = 128
 
 
-class Pooled(NamedTuple):
+class FusedPool(NamedTuple):
     """The max pool, and any ReLU, that are fused into a convolution."""
 
     pool: Node
@@ -37,7 +37,7 @@ def _only_reader(graph: Graph, node: Node) -> Node | None:
     return readers[0] if len(readers) == 1 and node is not graph.output else None
 
 
-def pooled_after(graph: Graph, node: Node) -> Pooled | None:
+def fused_pool_after(graph: Graph, node: Node) -> FusedPool | None:
     """The max pool without overlaps that alone reads a convolution, if any. A ReLU may come before or after it."""
     if not isinstance(node.op, Conv) or node.weight_count // node.output_shape[-1] > MOST_TERMS:
         return None
@@ -60,10 +60,10 @@ def pooled_after(graph: Graph, node: Node) -> Pooled | None:
     starts, members, _ = windows = tables_of(pool.op, pool.input_shape).windows
     if pool.positions < _FEWEST_WINDOWS or np.diff(starts).max() > _LARGEST_WINDOW or np.bincount(members).max() > 1:
         return None
-    return Pooled(pool, relu, followers, windows)
+    return FusedPool(pool, relu, followers, windows)
 
 
-def is_gated(graph: Graph, node: Node) -> bool:
+def is_large_dense_before_relu(graph: Graph, node: Node) -> bool:
     """Whether a node is a large Dense layer whose gradient comes through a ReLU."""
     if not isinstance(node.op, Dense) or (reader := _only_reader(graph, node)) is None or node.positions != 1:
         return False
@@ -73,7 +73,9 @@ def is_gated(graph: Graph, node: Node) -> bool:
 
 def arithmetic_of(graph: Graph, weights_alive: int) -> int:
     """A number that changes when training that graph, with as few weights as that, comes to round differently."""
-    has_shortcuts = any(is_gated(graph, node) or pooled_after(graph, node) for node in graph.weighted)
+    has_shortcuts = any(
+        is_large_dense_before_relu(graph, node) or fused_pool_after(graph, node) for node in graph.weighted
+    )
     is_grouped = any(wiring_of(node).groups > 1 for node in graph.weighted)
     is_pruned = weights_alive < sum(node.weight_count for node in graph.weighted)
     return 3 if has_shortcuts or is_grouped or is_pruned else 1

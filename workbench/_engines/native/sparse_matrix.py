@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from workbench._engines.native.packed import Fields, Matrix
-from workbench._engines.native.wiring import MOST_CHANNELS, Reads, Wiring
+from workbench._engines.native.wiring import MOST_CHANNELS, ConvGeometry, Reads
 from workbench._forking import cached_property
 from workbench._graph.shapes import OUTSIDE, round_up
 from workbench._graph.store import Floats
@@ -45,25 +45,27 @@ def _even_width(columns: int, widest: int) -> int:
 
 
 class SparseMatrix(Matrix):
-    product = sparse.sparse_product
+    matmul = sparse.sparse_matmul
     weight_gradient = sparse.sparse_weight_gradient
     chunk = 1
 
-    def __init__(self, wiring: Wiring, mask: NDArray[np.bool_], alive: int, fewest: int, widest: int) -> None:
-        super().__init__(wiring, mask, alive, alive, fewest)
+    def __init__(
+        self, geometry: ConvGeometry, mask: NDArray[np.bool_], alive: int, min_alive: int, widest: int
+    ) -> None:
+        super().__init__(geometry, mask, alive, alive, min_alive)
         self._widest = widest
         flat = np.flatnonzero(mask).astype(np.int32)
-        row, tap, channel = wiring.locate(flat)
-        width = _even_width(wiring.columns, widest)
-        self._panels = math.ceil(wiring.columns / width)
-        segment = (flat - row * wiring.columns) // width * wiring.rows + row
-        offset = self._offsets(wiring.forward, tap, channel)
-        self._structure, order = _sorted_by_segment(segment, self._panels * wiring.rows, tap, offset)
+        row, tap, channel = geometry.locate(flat)
+        width = _even_width(geometry.columns, widest)
+        self._panels = math.ceil(geometry.columns / width)
+        segment = (flat - row * geometry.columns) // width * geometry.rows + row
+        offset = self._offsets(geometry.forward, tap, channel)
+        self._structure, order = _sorted_by_segment(segment, self._panels * geometry.rows, tap, offset)
         self.flat = np.full(self.capacity, -1, np.int32)
         self.flat[:alive] = flat[order]
 
-    def move_to(self, empty: Self) -> None:
-        super().move_to(empty)
+    def take_mask(self, empty: Self) -> None:
+        super().take_mask(empty)
         tables = list(zip(self._structure, empty._structure, strict=True))
         if "transposed" in vars(self):
             ours = self.transposed
@@ -79,15 +81,17 @@ class SparseMatrix(Matrix):
     def _offsets(self, reads: Reads, tap: NDArray[np.int32], channel: NDArray[np.int32]) -> NDArray[np.int32]:
         return self.shifts(reads).astype(np.int32).take(tap) + channel * np.int32(ROW_BYTES)
 
-    def _routes(self, reads: Reads, first_panels: ArrayLike, end_panels: ArrayLike, taps_used: ArrayLike) -> Fields:
+    def _panel_ranges(
+        self, reads: Reads, first_panels: ArrayLike, end_panels: ArrayLike, taps_used: ArrayLike
+    ) -> Fields:
         """For each position, its range of panels, and the tap whose address all share if it touches no padding."""
         inside = reads.positions != OUTSIDE
         is_clear = (inside.sum(axis=1) == taps_used) & (self.shifts(reads).any() or not reads.shifts.any())
-        routes = np.empty((len(inside), 3), np.int32)
-        routes[:, 0] = first_panels
-        routes[:, 1] = end_panels
-        routes[:, 2] = np.where(is_clear, inside.argmax(axis=1), -1)
-        return {"routes": routes, "positions": len(routes)}
+        panel_ranges = np.empty((len(inside), 3), np.int32)
+        panel_ranges[:, 0] = first_panels
+        panel_ranges[:, 1] = end_panels
+        panel_ranges[:, 2] = np.where(is_clear, inside.argmax(axis=1), -1)
+        return {"panel_ranges": panel_ranges, "positions": len(panel_ranges)}
 
     def _pack(self, array: NDArray[Any], packed: Floats) -> None:
         packed[: self.entries] = array.take(self.flat[: self.entries])
@@ -101,48 +105,52 @@ class SparseMatrix(Matrix):
         return self._common_fields() | {"panels": self._panels}
 
     def full_gradient(self, packed: Floats) -> Fields:
-        pitch = round_up(self.wiring.columns, PART)
+        pitch = round_up(self.geometry.columns, PART)
         copies = {"packed": packed, "flat": self.flat, "segment_starts": self._structure.starts, "panels": self._panels}
-        return copies | {"grads": Scratch(self.wiring.rows * pitch), "row_stride": 4 * pitch}
+        return copies | {"grads": Scratch(self.geometry.rows * pitch), "row_stride": 4 * pitch}
 
-    def places_of_rows(self) -> Fields:
-        return {"starts": self._structure.starts, "panels": self._panels, "rows": self.wiring.rows}
+    def row_partition(self) -> Fields:
+        return {"starts": self._structure.starts, "panels": self._panels, "rows": self.geometry.rows}
 
     def forward(self) -> Fields:
         return self._common_fields() | {"values": self.values}
 
     def _common_fields(self) -> Fields:
-        return self._structure._asdict() | self._routes(self.wiring.forward, 0, self._panels, self.wiring.taps)
+        return self._structure._asdict() | self._panel_ranges(
+            self.geometry.forward, 0, self._panels, self.geometry.taps
+        )
 
     @cached_property
     def transposed(self) -> "Transposed":
         """The copy for the input's gradient. It is made with the first training plan, before any cut."""
-        wiring = self.wiring
-        row, tap, channel = wiring.locate(self.flat[: self.entries])
+        geometry = self.geometry
+        row, tap, channel = geometry.locate(self.flat[: self.entries])
         # Each phase of a strided layer has its own panels, so that no position visits a tap that cannot read it.
-        tap_phase, position_phase = wiring.phases
+        tap_phase, position_phase = geometry.phases
         taps_in_phase = np.bincount(tap_phase, minlength=position_phase.max() + 1)
-        rank = np.empty(wiring.taps, np.int64)
-        rank[np.argsort(tap_phase, kind="stable")] = np.arange(wiring.taps)
+        rank = np.empty(geometry.taps, np.int64)
+        rank[np.argsort(tap_phase, kind="stable")] = np.arange(geometry.taps)
         rank -= (np.cumsum(taps_in_phase) - taps_in_phase)[tap_phase]
-        width = _even_width(int(taps_in_phase.max()) * wiring.rows, self._widest)
-        panels = np.maximum(1, -(-taps_in_phase * wiring.rows // width))
+        width = _even_width(int(taps_in_phase.max()) * geometry.rows, self._widest)
+        panels = np.maximum(1, -(-taps_in_phase * geometry.rows // width))
         ends = np.cumsum(panels)
-        panel = (ends - panels)[tap_phase][tap] + (rank[tap] * wiring.rows + row) // width
-        segment = panel * wiring.channels + channel
-        offset = self._offsets(wiring.backward, tap, row)
-        structure, order = _sorted_by_segment(segment, ends[-1] * wiring.channels, tap, offset)
+        panel = (ends - panels)[tap_phase][tap] + (rank[tap] * geometry.rows + row) // width
+        segment = panel * geometry.channels + channel
+        offset = self._offsets(geometry.backward, tap, row)
+        structure, order = _sorted_by_segment(segment, ends[-1] * geometry.channels, tap, offset)
         first_panels = (ends - panels)[position_phase]
-        routes = self._routes(wiring.backward, first_panels, ends[position_phase], taps_in_phase[position_phase])
-        return Transposed(structure, routes, order, zeros(self.capacity))
+        panel_ranges = self._panel_ranges(
+            geometry.backward, first_panels, ends[position_phase], taps_in_phase[position_phase]
+        )
+        return Transposed(structure, panel_ranges, order, zeros(self.capacity))
 
     def before_backward(self) -> list[Call]:
         copy = Transpose(self.values, self.transposed.entry_of, self.counts, self.transposed.values)
         return [Call.split(transpose_values, copy, cycles=2 * self.entries, most=self.entries)]
 
     def backward(self) -> Fields:
-        structure, routes, _, values = self.transposed
-        return structure._asdict() | routes | {"values": values}
+        structure, panel_ranges, _, values = self.transposed
+        return structure._asdict() | panel_ranges | {"values": values}
 
     def repacking(self) -> Fields:
         fields: Fields = {"segments": len(self._structure.starts) - 1, "moved_to": np.empty(self.capacity, np.int32)}
@@ -157,6 +165,6 @@ class Transposed(NamedTuple):
     """A second copy of a sparse matrix, by input channel, whose values are refreshed at every step."""
 
     structure: _Structure
-    routes: Fields
+    panel_ranges: Fields
     entry_of: NDArray[np.int32]
     values: Floats

@@ -13,12 +13,12 @@ from workbench._graph.store import Floats
 from workbench._kernels.runtime.buffers import Scratch
 from workbench._kernels.runtime.processor import LANES
 from workbench._kernels.runtime.program import Call, task_count
-from workbench._kernels.simd.feed import FIRST_ORIGIN, IS_SPARED, ITEM_BYTES, Gather, gather
+from workbench._kernels.simd.feed import FIRST_SAMPLE, ITEM_BYTES, SKIPS_PACKING, PackBatch, pack_batch
 
 _MOST_STEPS = 1024
 _MOST_SAMPLES = 2**17
 _MOST_STAGED_BYTES = 2**24
-_SAMPLES_LOOKED_AT = 64
+_SAMPLES_FOR_DENSITY = 64
 
 
 def tile_count(batch: int) -> int:
@@ -30,13 +30,13 @@ class Tiles:
     """A layer's output or its gradient. The hooks fuse a ReLU, or its gradient, into the kernel that writes it."""
 
     buffer: Scratch
-    rectify: Callable[[], None] | None = None
-    gate: Callable[[Scratch], None] | None = None
+    fuse_relu: Callable[[], None] | None = None
+    relu_output: Callable[[Scratch], None] | None = None
 
     @classmethod
     def written_by(cls, call: Call, buffer: Scratch) -> "Tiles":
         """The tiles that a call writes, where the call's kernel can fuse both a ReLU and its gradient."""
-        return cls(buffer, lambda: call.set(rectify=True), lambda output: call.set(gate=output))
+        return cls(buffer, lambda: call.set(fuse_relu=True), lambda output: call.set(relu_output=output))
 
     def shared(self) -> "Tiles":
         """The same tiles without the hooks, for several readers, none of which may change them."""
@@ -71,17 +71,17 @@ class Feed:
         self.tiles = Tiles(Scratch(tiles * self._features * LANES))
         cycles = 30 * tiles * self._features
         blocks = -(-task_count(cycles, tiles * self._features) // tiles)
-        self._origins = np.zeros(FIRST_ORIGIN + tiles * LANES, np.int64)
-        self.spared_below = 0
+        self._sample_table = np.zeros(FIRST_SAMPLE + tiles * LANES, np.int64)
+        self.skips_packing_below = 0
         """The percentage of nonzero inputs below which the first layer reads the source, and not the tiles."""
-        arguments = Gather(
-            None, self._features, self._rows, batch, self.counts, self.tiles.buffer, blocks, self._origins
+        arguments = PackBatch(
+            None, self._features, self._rows, batch, self.counts, self.tiles.buffer, blocks, self._sample_table
         )
-        self.call = Call(gather, arguments, tiles * blocks, cycles)
+        self.call = Call(pack_batch, arguments, tiles * blocks, cycles)
 
-    def origins_of(self, buffer: Scratch) -> NDArray[np.int64] | None:
+    def sample_table_of(self, buffer: Scratch) -> NDArray[np.int64] | None:
         """The table of the addresses of a step's samples, if the buffer is the network's input."""
-        return self._origins if buffer is self.tiles.buffer else None
+        return self._sample_table if buffer is self.tiles.buffer else None
 
     def steps_at_once(self, source: NDArray[Any]) -> int:
         """The most steps that one `load` may queue. They are fewer if the source must be converted first."""
@@ -103,10 +103,12 @@ class Feed:
         self.counts[:steps] = self.batch
         self.counts[steps - 1] = len(rows) - (steps - 1) * self.batch
         self.call.set(source=source)
-        self._origins[ITEM_BYTES] = source.itemsize
-        if self.spared_below:
-            some = source[rows[:_SAMPLES_LOOKED_AT]]
-            self._origins[IS_SPARED] = 100 * np.count_nonzero(some) < self.spared_below * some.size
+        self._sample_table[ITEM_BYTES] = source.itemsize
+        if self.skips_packing_below:
+            sampled = source[rows[:_SAMPLES_FOR_DENSITY]]
+            self._sample_table[SKIPS_PACKING] = (
+                100 * np.count_nonzero(sampled) < self.skips_packing_below * sampled.size
+            )
         return steps
 
     def release(self) -> None:

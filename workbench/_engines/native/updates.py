@@ -45,18 +45,27 @@ class Updates:
         rule = self._rule
         rate = rates
         decay: ArrayLike = rule.weight_decay
-        keep2 = rule.beta2
-        take2 = 1 - rule.beta2
-        unbias: ArrayLike = 1.0
+        beta2 = rule.beta2
+        square_weight = 1 - rule.beta2
+        bias_correction: ArrayLike = 1.0
         if rule.kind == "adagrad":
-            keep2 = take2 = 1.0
+            beta2 = square_weight = 1.0
         if rule.kind == "adamw":
             # Python's pow, since NumPy's vector and scalar loops may round differently and a pause would show.
             updates = range(first_step + 1, first_step + len(rates) + 1)
             rate = rates / np.array([1 - rule.beta1**count for count in updates])
             decay = 1 - rates * rule.weight_decay
-            unbias = 1 / np.sqrt([1 - rule.beta2**count for count in updates])
-        columns: list[ArrayLike] = [rate, decay, rule.beta1, 1 - rule.beta1, keep2, take2, unbias, rule.eps]
+            bias_correction = 1 / np.sqrt([1 - rule.beta2**count for count in updates])
+        columns: list[ArrayLike] = [
+            rate,
+            decay,
+            rule.beta1,
+            1 - rule.beta1,
+            beta2,
+            square_weight,
+            bias_correction,
+            rule.eps,
+        ]
         with np.errstate(over="ignore"):
             for index, column in enumerate(columns):
                 self._coefficients[: len(rates), index] = column
@@ -78,14 +87,14 @@ class Cuts:
         self._log = np.zeros((capacity, len(matrices)), np.int64)
 
     def phases(self) -> list[Phase]:
-        selections = [self._selection(*pair) for pair in zip(self._groups, self._targets, self._hints, strict=True)]
-        return [Phase(selections, self.cutting), Phase(self.repacks() if self._groups else [], self.cutting)]
+        calls = [self._cut_call(*pair) for pair in zip(self._groups, self._targets, self._hints, strict=True)]
+        return [Phase(calls, self.cutting), Phase(self.repacks() if self._groups else [], self.cutting)]
 
-    def _selection(self, floors: Mapping[str, int], targets: Ints, hint: Ints) -> Call:
+    def _cut_call(self, floors: Mapping[str, int], targets: Ints, hint: Ints) -> Call:
         numbered = enumerate(self._matrices.items())
         members = [(column, name, matrix) for column, (name, matrix) in numbered if name in floors]
         layers = np.zeros((len(members), cut.LAYER_FIELDS), np.int64)
-        place = 0
+        first_index = 0
         for row, (column, name, matrix) in zip(layers, members, strict=True):
             arrays: dict[int, NDArray[Any]] = {
                 cut.VALUES: matrix.values,
@@ -96,20 +105,22 @@ class Cuts:
                 cut.COUNTS: matrix.counts,
             }
             row[list(arrays)] = [address_of(array) for array in arrays.values()]
-            row[[cut.FLOOR, cut.FIRST_PLACE, cut.LOG_COLUMN]] = floors[name], place, column
-            place += matrix.mask.size
-        room = sum(matrix.capacity for _, _, matrix in members) + 1
-        keys = np.empty(room, np.int64)
-        candidates = np.empty(room, np.int32)
-        arguments = cut.Select(layers, len(members), targets, hint, keys, candidates, self._log, len(self._matrices))
-        return Call(cut.select, arguments)
+            row[[cut.FLOOR, cut.FIRST_INDEX, cut.LOG_COLUMN]] = floors[name], first_index, column
+            first_index += matrix.mask.size
+        entries = sum(matrix.capacity for _, _, matrix in members) + 1
+        keys = np.empty(entries, np.int64)
+        candidates = np.empty(entries, np.int32)
+        arguments = cut.MagnitudeCut(
+            layers, len(members), targets, hint, keys, candidates, self._log, len(self._matrices)
+        )
+        return Call(cut.prune_smallest, arguments)
 
     def repacks(self) -> list[Call]:
         calls = []
         for matrix in self._matrices.values():
             arguments = Repack(
                 *(matrix.mask, matrix.counts, matrix.flat, matrix.values, matrix.moments[0], matrix.moments[1]),
-                *(matrix.fewest, self._enabled, len(self.cutting)),
+                *(matrix.min_alive, self._enabled, len(self.cutting)),
                 **matrix.repacking(),
             )
             calls.append(Call(repack, arguments))

@@ -45,7 +45,7 @@ def padded_extents(axes: tuple[SlidingAxis, ...]) -> list[int]:
     return [max(axis.before + axis.size, (axis.outputs - 1) * axis.stride + axis.reach) for axis in axes]
 
 
-class Wiring:
+class ConvGeometry:
     """A layer as a matrix product with `rows` by `columns` weights. A column is a tap and a channel of a group."""
 
     def __init__(self, axes: tuple[SlidingAxis, ...], rows: int, channels: int, groups: int) -> None:
@@ -106,8 +106,8 @@ class Wiring:
         return row, tap, channel
 
 
-_cached_wiring = lru_cache(maxsize=64)(Wiring)
+_cached_geometry = lru_cache(maxsize=64)(ConvGeometry)
 
 
-def wiring_of(node: Node) -> Wiring:
-    return _cached_wiring(node.axes, node.output_shape[-1], node.input_shape[-1], node.groups)
+def wiring_of(node: Node) -> ConvGeometry:
+    return _cached_geometry(node.axes, node.output_shape[-1], node.input_shape[-1], node.groups)

@@ -3,10 +3,10 @@
 from typing import NamedTuple
 
 from workbench._kernels.runtime.jit import Kernel, Pointer
-from workbench._kernels.runtime.memory import Address, doubles, floats, share
+from workbench._kernels.runtime.memory import Address, doubles, floats, split_range
 from workbench._kernels.runtime.processor import LANES, ROW_BYTES
-from workbench._kernels.simd.functions import at_least, floor_of
-from workbench._kernels.simd.shuffles import total
+from workbench._kernels.simd.functions import clamp_min, relu_floor
+from workbench._kernels.simd.shuffles import reduce_sum
 from workbench._kernels.simd.vectors import load, multiply_add, store, where
 
 
@@ -19,23 +19,23 @@ class Scaling(NamedTuple):
     out: Address
     scales: Address
     shifts: Address = None
-    rectify: int = False
+    fuse_relu: int = False
 
 
 @Kernel
 def scale(arguments: Pointer[Scaling], task: int, tasks: int, step: int) -> None:
     op = arguments[0]
-    floor = floor_of(op.rectify != 0)
-    first, last = share(op.sites, task, tasks)
+    floor = relu_floor(op.fuse_relu != 0)
+    first, last = split_range(op.sites, task, tasks)
     for site in range(first, last):
         for channel in range(op.channels):
             at = (site * op.channels + channel) * ROW_BYTES
             shift = floats(op.shifts)[channel] if op.shifts else 0.0
             out = multiply_add(load(op.x + at, LANES), floats(op.scales)[channel], shift)
-            store(op.out + at, at_least(out, floor))
+            store(op.out + at, clamp_min(out, floor))
 
 
-class Leak(NamedTuple):
+class Prelu(NamedTuple):
     """The arguments of `prelu`, whose backward pass has `grad`. A shared slope is one channel at many more sites."""
 
     sites: int
@@ -50,19 +50,19 @@ class Leak(NamedTuple):
 
 
 @Kernel
-def leak(arguments: Pointer[Leak], shard: int, shards: int, step: int) -> None:
+def prelu(arguments: Pointer[Prelu], shard: int, shards: int, step: int) -> None:
     op = arguments[0]
     sums = doubles(op.sums + 8 * shard * op.channels)
     for channel in range(op.channels if op.sums else 0):
         sums[channel] = 0.0
-    first, last = share(op.sites, shard, shards)
+    first, last = split_range(op.sites, shard, shards)
     for site in range(first, last):
         for channel in range(op.channels):
             at = (site * op.channels + channel) * ROW_BYTES
             x = load(op.x + at, LANES)
-            passing = load(op.grad + at, LANES) if op.grad else x
-            store(op.out + at, where(x > 0.0, passing, floats(op.slopes)[channel] * passing))
+            value = load(op.grad + at, LANES) if op.grad else x
+            store(op.out + at, where(x > 0.0, value, floats(op.slopes)[channel] * value))
             if op.sums:
-                sums[channel] += total(where(x > 0.0, 0.0, x * passing))
+                sums[channel] += reduce_sum(where(x > 0.0, 0.0, x * value))
     for channel in range(op.channels if op.sums else 0):
         floats(op.slope_grads + shard * op.shard_bytes)[channel] = sums[channel]

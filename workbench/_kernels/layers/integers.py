@@ -3,9 +3,9 @@
 from typing import NamedTuple
 
 from workbench._kernels.runtime.jit import Kernel, Pointer
-from workbench._kernels.runtime.memory import Address, floats, int32s, share
+from workbench._kernels.runtime.memory import Address, floats, int32s, split_range
 from workbench._kernels.runtime.processor import ROW_BYTES
-from workbench._kernels.simd.functions import ROUNDER, between
+from workbench._kernels.simd.functions import ROUNDER, clamp
 from workbench._kernels.simd.vectors import high_product, load, load_ints, store, to_floats, to_ints, where
 
 _WIDTH = 16
@@ -27,9 +27,9 @@ def quantize(arguments: Pointer[Mapping], task: int, tasks: int, step: int) -> N
     scale = floats(op.numbers)[0]
     low = floats(op.numbers)[1]
     high = floats(op.numbers)[2]
-    first, last = share(op.size // _WIDTH, task, tasks)
+    first, last = split_range(op.size // _WIDTH, task, tasks)
     for at in range(4 * _WIDTH * first, 4 * _WIDTH * last, 4 * _WIDTH):
-        store(op.out + at, between(load(op.x + at, _WIDTH) / scale, low, high) + ROUNDER - ROUNDER)
+        store(op.out + at, clamp(load(op.x + at, _WIDTH) / scale, low, high) + ROUNDER - ROUNDER)
 
 
 @Kernel
@@ -39,7 +39,7 @@ def look_up(arguments: Pointer[Mapping], task: int, tasks: int, step: int) -> No
     x = floats(op.x)
     out = floats(op.out)
     table = floats(op.numbers)
-    first, last = share(op.size, task, tasks)
+    first, last = split_range(op.size, task, tasks)
     for index in range(first, last):
         out[index] = table[int(x[index]) + 255]
 
@@ -66,7 +66,7 @@ class Rescaling(NamedTuple):
 @Kernel
 def rescale(arguments: Pointer[Rescaling], task: int, tasks: int, step: int) -> None:
     op = arguments[0]
-    first, last = share(op.sites, task, tasks)
+    first, last = split_range(op.sites, task, tasks)
     for site in range(first, last):
         site_gain = int32s(op.site_gains)[site % op.positions]
         for channel in range(op.channels):
@@ -82,6 +82,6 @@ def rescale(arguments: Pointer[Rescaling], task: int, tasks: int, step: int) -> 
                     sums = sums + load_ints(op.carry + at + lane, _WIDTH)
                 if op.bias:
                     sums = high_product(sums + int32s(op.bias)[channel], int32s(op.multiplier)[channel])
-                    store(out + lane, to_floats(between(sums, -op.limit - 1, op.limit) - op.zero))
+                    store(out + lane, to_floats(clamp(sums, -op.limit - 1, op.limit) - op.zero))
                 else:
                     store(out + lane, sums)

@@ -4,11 +4,11 @@ import math
 from typing import NamedTuple
 
 from workbench._kernels.runtime.jit import Kernel, Pointer, inlined
-from workbench._kernels.runtime.memory import Address, doubles, floats, share
+from workbench._kernels.runtime.memory import Address, doubles, floats, split_range
 from workbench._kernels.runtime.processor import LANES, REGISTER, ROW_BYTES
-from workbench._kernels.simd.functions import at_least, floor_of
-from workbench._kernels.simd.shuffles import total
-from workbench._kernels.simd.vectors import full, lane_numbers, load, multiply_add, store, where
+from workbench._kernels.simd.functions import clamp_min, relu_floor
+from workbench._kernels.simd.shuffles import reduce_sum
+from workbench._kernels.simd.vectors import full, lane_indices, load, multiply_add, store, where
 
 TERMS = 4
 """The number of coefficients of a channel: out = (x - terms[0]) * terms[1] + terms[2] + grad * terms[3]."""
@@ -26,10 +26,10 @@ class Normalize(NamedTuple):
     grad: Address = None
     out: Address = None
     sums: Address = None  # float64 (shard, channel, 2)
-    rectify: int = False
+    fuse_relu: int = False
 
 
-class Settle(NamedTuple):
+class Statistics(NamedTuple):
     """The arguments of `compute_terms`. With `scale_grads` they are for the backward pass."""
 
     channels: int
@@ -64,36 +64,36 @@ def channel_sums(arguments: Pointer[Normalize], shard: int, shards: int, step: i
     sums = doubles(op.sums + 16 * shard * op.channels)
     for index in range(2 * op.channels):
         sums[index] = 0.0
-    first, last = share(op.sites, shard, shards)
+    first, last = split_range(op.sites, shard, shards)
     for site in range(first, last):
         active = _active_lanes(op, site)
         for channel in range(op.channels):
             at = (site * op.channels + channel) * ROW_BYTES
             centre = floats(op.terms)[TERMS * channel] if op.grad else floats(op.x)[LANES * channel]
-            plain = products = full(0.0, REGISTER)
+            linear = products = full(0.0, REGISTER)
             for lane in range(0, LANES, REGISTER):
                 centred = load(op.x + at + 4 * lane, REGISTER) - centre
                 if active < LANES:
-                    centred = where(lane_numbers(REGISTER) < active - lane, centred, 0.0)
+                    centred = where(lane_indices(REGISTER) < active - lane, centred, 0.0)
                 factor = load(op.grad + at + 4 * lane, REGISTER) if op.grad else centred
-                plain = plain + factor
+                linear = linear + factor
                 products = multiply_add(factor, centred, products)
-            sums[2 * channel] += total(plain)
-            sums[2 * channel + 1] += total(products)
+            sums[2 * channel] += reduce_sum(linear)
+            sums[2 * channel + 1] += reduce_sum(products)
 
 
 @inlined
-def _over_shards(op: Settle, channel: int) -> tuple[float, float]:
-    plain = products = 0.0
+def _sum_shards(op: Statistics, channel: int) -> tuple[float, float]:
+    linear = products = 0.0
     for shard in range(op.shards):
         sums = doubles(op.sums + 16 * (shard * op.channels + channel))
-        plain = plain + sums[0]
+        linear = linear + sums[0]
         products = products + sums[1]
-    return plain, products
+    return linear, products
 
 
 @Kernel
-def settle(arguments: Pointer[Settle], task: int, tasks: int, step: int) -> None:
+def compute_terms(arguments: Pointer[Statistics], task: int, tasks: int, step: int) -> None:
     """Compute each channel's coefficients, and update its running statistics or write its parameters' gradients."""
     op = arguments[0]
     momentum = doubles(op.settings)[0]
@@ -103,21 +103,21 @@ def settle(arguments: Pointer[Settle], task: int, tasks: int, step: int) -> None
     for channel in range(op.channels):
         terms = floats(op.terms + 4 * TERMS * channel)
         if op.scale_grads:
-            plain, products = _over_shards(op, channel)
+            linear, products = _sum_shards(op, channel)
             inverse = doubles(op.inverse_deviations)[channel]
-            floats(op.shift_grads)[channel] = plain
+            floats(op.shift_grads)[channel] = linear
             floats(op.scale_grads)[channel] = products * inverse
             gain = floats(op.scale)[channel] * inverse
             terms[1] = -gain * inverse * inverse * products / op.population
-            terms[2] = -gain * plain / op.population
+            terms[2] = -gain * linear / op.population
             terms[3] = gain
             continue
         mean = running_mean[channel]
         variance = running_var[channel]
         if op.population:
-            plain, products = _over_shards(op, channel)
-            mean = floats(op.x)[LANES * channel] + plain / op.population
-            variance = abs(products - plain * plain / op.population) / op.population
+            linear, products = _sum_shards(op, channel)
+            mean = floats(op.x)[LANES * channel] + linear / op.population
+            variance = abs(products - linear * linear / op.population) / op.population
             running_mean[channel] += momentum * (mean - running_mean[channel])
             running_var[channel] += momentum * (variance * op.population / (op.population - 1) - running_var[channel])
         inverse = doubles(op.inverse_deviations)[channel] = 1 / math.sqrt(variance + eps)
@@ -132,8 +132,8 @@ def settle(arguments: Pointer[Settle], task: int, tasks: int, step: int) -> None
 def apply_terms(arguments: Pointer[Normalize], task: int, tasks: int, step: int) -> None:
     """Apply each channel's coefficients. Idle lanes become 0, since they must carry no gradient."""
     op = arguments[0]
-    floor = floor_of(op.rectify != 0)
-    first, last = share(op.sites, task, tasks)
+    floor = relu_floor(op.fuse_relu != 0)
+    first, last = split_range(op.sites, task, tasks)
     for site in range(first, last):
         active = _active_lanes(op, site)
         for channel in range(op.channels):
@@ -143,5 +143,5 @@ def apply_terms(arguments: Pointer[Normalize], task: int, tasks: int, step: int)
             if op.grad:
                 out = multiply_add(load(op.grad + at, LANES), terms[3], out)
             if active < LANES:
-                out = where(lane_numbers(LANES) < active, out, 0.0)
-            store(op.out + at, at_least(out, floor))
+                out = where(lane_indices(LANES) < active, out, 0.0)
+            store(op.out + at, clamp_min(out, floor))

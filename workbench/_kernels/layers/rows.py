@@ -6,12 +6,12 @@ A row is one value of all 64 samples, so looking it up costs little beside copyi
 from typing import NamedTuple
 
 from workbench._kernels.runtime.jit import Kernel, Pointer
-from workbench._kernels.runtime.memory import Address, int32s, int64s, opaque, share
+from workbench._kernels.runtime.memory import Address, int32s, int64s, opaque, split_range
 from workbench._kernels.runtime.processor import LANES, ROW_BYTES
-from workbench._kernels.simd.functions import at_least, floor_of
+from workbench._kernels.simd.functions import clamp_min, relu_floor
 from workbench._kernels.simd.vectors import full, load, store, where
 
-_TERMS_A_SUBTOTAL = 256  # one long sum of like terms would drift
+_TERMS_PER_SUBTOTAL = 256  # one long sum of like terms would drift
 
 
 class RowSums(NamedTuple):
@@ -33,8 +33,8 @@ class RowSums(NamedTuple):
     y_rows: int = 0
     y_of: Address = None
     adds: int = False  # add y instead
-    rectify: int = False
-    gate: Address = None
+    fuse_relu: int = False
+    relu_output: Address = None
 
 
 @Kernel
@@ -43,8 +43,8 @@ def sum_rows(arguments: Pointer[RowSums], task: int, tasks: int, step: int) -> N
     starts = int64s(op.starts)
     x_of = int32s(op.x_of)
     y_of = int32s(op.y_of)
-    floor = floor_of(op.rectify != 0)
-    first, last = share(op.tiles * op.rows, task, tasks)
+    floor = relu_floor(op.fuse_relu != 0)
+    first, last = split_range(op.tiles * op.rows, task, tasks)
     for tile in range(first // op.rows, -(-last // op.rows)):
         x = op.x + tile * op.x_rows * ROW_BYTES
         y = op.y + tile * op.y_rows * ROW_BYTES
@@ -54,7 +54,7 @@ def sum_rows(arguments: Pointer[RowSums], task: int, tasks: int, step: int) -> N
             end = starts[row + 1]
             while k < end:
                 subtotal = full(0.0, LANES)
-                stop = min(end, k + _TERMS_A_SUBTOTAL)
+                stop = min(end, k + _TERMS_PER_SUBTOTAL)
                 while k != stop:
                     term = load(x + x_of[k] * ROW_BYTES, LANES)
                     if op.y:
@@ -64,6 +64,6 @@ def sum_rows(arguments: Pointer[RowSums], task: int, tasks: int, step: int) -> N
                     k = opaque(k + 1)
                 sums = sums + subtotal
             at = (tile * op.out_rows + int32s(op.targets)[row]) * ROW_BYTES
-            if op.gate:
-                sums = where(load(op.gate + at, LANES) > 0.0, sums, 0.0)
-            store(op.out + at, at_least(sums, floor))
+            if op.relu_output:
+                sums = where(load(op.relu_output + at, LANES) > 0.0, sums, 0.0)
+            store(op.out + at, clamp_min(sums, floor))

@@ -11,10 +11,10 @@ import numpy as np
 from workbench._kernels.runtime.jit import Kernel, Pointer, inlined_by_size
 from workbench._kernels.runtime.memory import Address, floats, int32s, int64s, opaque, prefetch, stack_space, uint8s
 from workbench._kernels.runtime.processor import REGISTER
-from workbench._kernels.simd.functions import at_least, floor_of
-from workbench._kernels.simd.nonzeros import SIFTED, append_nonzeros
+from workbench._kernels.simd.functions import clamp_min, relu_floor
+from workbench._kernels.simd.nonzeros import COMPRESS_LANES, append_nonzeros
 from workbench._kernels.simd.shuffles import any_lane, load_each
-from workbench._kernels.simd.vectors import full, lane_numbers, load, multiply_add, store, where
+from workbench._kernels.simd.vectors import full, lane_indices, load, multiply_add, store, where
 
 WIDE = 64
 """The outputs in a block of a dense matrix."""
@@ -22,10 +22,10 @@ NARROW = 16
 """The outputs in each of the blocks that hold its remaining rows."""
 SLICE = 8
 """The rows of a sparse matrix that share a vector."""
-PIECE = 8192
+MOST_TERMS = 8192
 """The most terms in one sum. A longer sum is made of several, or it would drift."""
 _WIDTH = 16
-_AHEAD = SIFTED - 1
+_AHEAD = COMPRESS_LANES - 1
 _BYTES = 4 * REGISTER
 
 
@@ -35,13 +35,13 @@ class Bytes(NamedTuple):
     size: int
     x: Address
     out: Address
-    verdict: Address  # as in `Finite`
+    flags: Address  # as in `Finite`
 
 
 @Kernel
 def from_bytes(arguments: Pointer[Bytes], task: int, tasks: int, step: int) -> None:
     op = arguments[0]
-    int32s(op.verdict)[0] = 0
+    int32s(op.flags)[0] = 0
     for index in range(op.size):
         floats(op.out)[index] = np.float32(uint8s(op.x)[index]) / np.float32(255)
 
@@ -55,19 +55,19 @@ class Finite(NamedTuple):
 
     size: int
     x: Address
-    verdict: Address  # one int32, which gets NOT_FINITE and REACHES_TWO if any value of x is so
+    flags: Address  # one int32, which gets NOT_FINITE and REACHES_TWO if any value of x is so
 
 
 @Kernel
 def check_finite(arguments: Pointer[Finite], task: int, tasks: int, step: int) -> None:
     op = arguments[0]
     zeros = full(0.0, _WIDTH)
-    peak = zeros
+    maximum = zeros
     for at in range(0, 4 * op.size, 4 * _WIDTH):
         x = load(op.x + at, _WIDTH)
         zeros = multiply_add(x, 0.0, zeros)
-        peak = where(x > peak, x, peak)
-    int32s(op.verdict)[0] = NOT_FINITE * any_lane(zeros != 0.0) + REACHES_TWO * any_lane(peak > 1.999)
+        maximum = where(x > maximum, x, maximum)
+    int32s(op.flags)[0] = NOT_FINITE * any_lane(zeros != 0.0) + REACHES_TWO * any_lane(maximum > 1.999)
 
 
 class Runs(NamedTuple):
@@ -109,25 +109,27 @@ class Affine(NamedTuple):
     out: Address
     centres: Address = None
     shifts: Address = None
-    leaks: int = False  # leave positive values as they are
-    rectify: int = False
+    is_prelu: int = False  # leave positive values as they are
+    fuse_relu: int = False
 
 
 @Kernel
 def affine(arguments: Pointer[Affine], task: int, tasks: int, step: int) -> None:
     op = arguments[0]
-    own = 0
+    channel_at = 0
     zero = full(0.0, _WIDTH)
-    floor = floor_of(op.rectify != 0)
+    floor = relu_floor(op.fuse_relu != 0)
     for at in range(0, 4 * op.size, 4 * _WIDTH):
         x = load(op.x + at, _WIDTH)
-        centre = load(op.centres + own, _WIDTH) if op.centres else zero
-        y = multiply_add(x - centre, load(op.gains + own, _WIDTH), load(op.shifts + own, _WIDTH) if op.shifts else zero)
-        store(op.out + at, at_least(where(x > 0.0, x, y) if op.leaks else y, floor))
-        own = own + 4 * _WIDTH if own + 4 * _WIDTH != 4 * op.period else 0
+        centre = load(op.centres + channel_at, _WIDTH) if op.centres else zero
+        y = multiply_add(
+            x - centre, load(op.gains + channel_at, _WIDTH), load(op.shifts + channel_at, _WIDTH) if op.shifts else zero
+        )
+        store(op.out + at, clamp_min(where(x > 0.0, x, y) if op.is_prelu else y, floor))
+        channel_at = channel_at + 4 * _WIDTH if channel_at + 4 * _WIDTH != 4 * op.period else 0
 
 
-class FullMatrix(NamedTuple):
+class DenseGemv(NamedTuple):
     """The arguments of `dense_gemv`. It reads only the columns of nonzero inputs, half or fewer behind a ReLU."""
 
     rows: int  # a multiple of NARROW
@@ -135,21 +137,21 @@ class FullMatrix(NamedTuple):
     x: Address
     weights: Address  # blocks of WIDE rows and then of NARROW ones, each as (column, row)
     bias: Address
-    siftings: Address
-    listed: Address  # space for two lists of the columns
+    compress_table: Address
+    scratch: Address  # space for two lists of the columns
     out: Address
-    rectify: int = False
+    fuse_relu: int = False
 
 
 @inlined_by_size
-def _block(op: FullMatrix, row: int, end: int, gap: int, floor: float, width: int) -> None:
+def _microkernel(op: DenseGemv, row: int, end: int, gap: int, floor: float, width: int) -> None:
     """Multiply one block of rows by the list of nonzero inputs."""
     weights = op.weights + 4 * row * op.columns
-    k = op.listed
+    k = op.scratch
     total = full(0.0, width)
     sums = load(op.bias + 4 * row, width)
     while k != end:
-        stop = min(end, k + 4 * PIECE)
+        stop = min(end, k + 4 * MOST_TERMS)
         while k != stop:
             for line in range(0, 4 * width, 64):  # No prefetcher foresees which columns are skipped.
                 prefetch(weights + int32s(k + gap)[_AHEAD] * (4 * width) + line)
@@ -157,26 +159,26 @@ def _block(op: FullMatrix, row: int, end: int, gap: int, floor: float, width: in
             k = opaque(k + 4)
         total = total + sums
         sums = full(0.0, width)
-    store(op.out + 4 * row, at_least(total + sums, floor))
+    store(op.out + 4 * row, clamp_min(total + sums, floor))
 
 
 @Kernel
-def full_matrix(arguments: Pointer[FullMatrix], task: int, tasks: int, step: int) -> None:
+def dense_gemv(arguments: Pointer[DenseGemv], task: int, tasks: int, step: int) -> None:
     op = arguments[0]
-    end = op.listed
-    gap = 4 * (op.columns + SIFTED)
-    floor = floor_of(op.rectify != 0)
-    for first in range(0, op.columns, SIFTED):
-        columns = lane_numbers(SIFTED) + first
-        values = where(columns < op.columns, load(op.x + 4 * first, SIFTED), 0.0)
-        end = append_nonzeros(op.siftings, values, columns, end, gap)
+    end = op.scratch
+    gap = 4 * (op.columns + COMPRESS_LANES)
+    floor = relu_floor(op.fuse_relu != 0)
+    for first in range(0, op.columns, COMPRESS_LANES):
+        columns = lane_indices(COMPRESS_LANES) + first
+        values = where(columns < op.columns, load(op.x + 4 * first, COMPRESS_LANES), 0.0)
+        end = append_nonzeros(op.compress_table, values, columns, end, gap)
     for row in range(0, op.rows - WIDE + 1, WIDE):
-        _block(op, row, end, gap, floor, WIDE)
+        _microkernel(op, row, end, gap, floor, WIDE)
     for row in range(op.rows - op.rows % WIDE, op.rows, NARROW):
-        _block(op, row, end, gap, floor, NARROW)
+        _microkernel(op, row, end, gap, floor, NARROW)
 
 
-class SparseRows(NamedTuple):
+class SparseGemv(NamedTuple):
     """The arguments of `sparse_gemv`, in sliced ELLPACK: rows of like lengths share a slice, padded with zeros."""
 
     slices: int
@@ -187,14 +189,14 @@ class SparseRows(NamedTuple):
     column_of: Address  # int32 likewise
     x: Address
     out: Address
-    rectify: int = False
+    fuse_relu: int = False
 
 
 @Kernel
-def sparse_rows(arguments: Pointer[SparseRows], task: int, tasks: int, step: int) -> None:
+def sparse_gemv(arguments: Pointer[SparseGemv], task: int, tasks: int, step: int) -> None:
     op = arguments[0]
     results = stack_space(SLICE)
-    floor = floor_of(op.rectify != 0)
+    floor = relu_floor(op.fuse_relu != 0)
     for index in range(op.slices):
         sums = load(op.bias + 4 * SLICE * index, SLICE)
         at = 4 * SLICE * int64s(op.starts)[index]
@@ -202,6 +204,6 @@ def sparse_rows(arguments: Pointer[SparseRows], task: int, tasks: int, step: int
         while at != end:
             sums = multiply_add(load(op.weights + at, SLICE), load_each(op.x, op.column_of + at, SLICE), sums)
             at = opaque(at + 4 * SLICE)
-        store(results, at_least(sums, floor))
+        store(results, clamp_min(sums, floor))
         for lane in range(SLICE):
             floats(op.out)[int32s(op.row_of)[SLICE * index + lane]] = floats(results)[lane]

@@ -5,16 +5,16 @@ from typing import NamedTuple
 from workbench._kernels.runtime.jit import Kernel, Pointer, inlined
 from workbench._kernels.runtime.memory import Address, floats, int32s, int64s, opaque
 from workbench._kernels.runtime.processor import REGISTER
-from workbench._kernels.simd.functions import at_least, floor_of
-from workbench._kernels.simd.nonzeros import SIFTED, lanes_where
-from workbench._kernels.simd.vectors import Four, Vector, load, load_ints, multiply_add, store
+from workbench._kernels.simd.functions import clamp_min, relu_floor
+from workbench._kernels.simd.nonzeros import COMPRESS_LANES, lanes_where
+from workbench._kernels.simd.vectors import FourVectors, Vector, load, load_ints, multiply_add, store
 
 PIXELS = 8
 PAIR = 2 * REGISTER
 _BYTES = 4 * REGISTER
 
 
-class Filters(NamedTuple):
+class Convolution(NamedTuple):
     """The arguments of `convolve`, for a padded input.
 
     A block is `width` filters, and has an entry wherever any of them has a weight.
@@ -31,20 +31,20 @@ class Filters(NamedTuple):
     depthwise: int  # each filter reads its own channel
     x: Address
     out: Address
-    rectify: int = False
+    fuse_relu: int = False
     # If every block has every entry, and those come in runs of COMPRESS_LANES channels, x's zeros can be skipped
-    siftings: Address = None
-    listed: Address = None  # space for two lists of a block's entries
+    compress_table: Address = None
+    scratch: Address = None  # space for two lists of a block's entries
 
 
 @inlined
-def _windows(op: Filters, position: int) -> tuple[int, int, int, int]:
+def _windows(op: Convolution, position: int) -> tuple[int, int, int, int]:
     at = int64s(op.origins + 8 * position)
     return opaque(op.x + at[0]), opaque(op.x + at[1]), opaque(op.x + at[2]), opaque(op.x + at[3])
 
 
 @inlined
-def _add_four(sums: Four, weights: Vector, windows: tuple[int, int, int, int], offset: int) -> Four:
+def _add_four(sums: FourVectors, weights: Vector, windows: tuple[int, int, int, int], offset: int) -> FourVectors:
     return (
         multiply_add(weights, floats(windows[0] + offset)[0], sums[0]),
         multiply_add(weights, floats(windows[1] + offset)[0], sums[1]),
@@ -54,7 +54,9 @@ def _add_four(sums: Four, weights: Vector, windows: tuple[int, int, int, int], o
 
 
 @inlined
-def _add_four_by_lane(sums: Four, weights: Vector, windows: tuple[int, int, int, int], offset: int) -> Four:
+def _add_four_by_lane(
+    sums: FourVectors, weights: Vector, windows: tuple[int, int, int, int], offset: int
+) -> FourVectors:
     return (
         multiply_add(weights, load(windows[0] + offset, REGISTER), sums[0]),
         multiply_add(weights, load(windows[1] + offset, REGISTER), sums[1]),
@@ -64,15 +66,15 @@ def _add_four_by_lane(sums: Four, weights: Vector, windows: tuple[int, int, int,
 
 
 @inlined
-def _put_four(out: int, pixel: int, sums: Four, floor: float) -> None:
-    store(out, at_least(sums[0], floor))
-    store(out + pixel, at_least(sums[1], floor))
-    store(out + 2 * pixel, at_least(sums[2], floor))
-    store(out + 3 * pixel, at_least(sums[3], floor))
+def _store_four(out: int, pixel: int, sums: FourVectors, floor: float) -> None:
+    store(out, clamp_min(sums[0], floor))
+    store(out + pixel, clamp_min(sums[1], floor))
+    store(out + 2 * pixel, clamp_min(sums[2], floor))
+    store(out + 3 * pixel, clamp_min(sums[3], floor))
 
 
 @inlined
-def _filter_block(op: Filters, block: int, floor: float, depthwise: bool) -> None:
+def _filter_block(op: Convolution, block: int, floor: float, depthwise: bool) -> None:
     """Compute one register of filters, for eight pixels at a time."""
     bias = load(op.bias + block * _BYTES, REGISTER)
     pixel = 4 * op.rows
@@ -94,12 +96,12 @@ def _filter_block(op: Filters, block: int, floor: float, depthwise: bool) -> Non
                 second = _add_four(second, weights, far, offset)
             k = opaque(k + 1)
         out = op.out + position * pixel + block * _BYTES
-        _put_four(out, pixel, first, floor)
-        _put_four(out + 4 * pixel, pixel, second, floor)
+        _store_four(out, pixel, first, floor)
+        _store_four(out + 4 * pixel, pixel, second, floor)
 
 
 @inlined
-def _wide_block(op: Filters, block: int, floor: float) -> None:
+def _wide_block(op: Convolution, block: int, floor: float) -> None:
     """Compute two registers of filters, for four pixels at a time, which needs half the loads of x."""
     bias = load(op.bias + 4 * PAIR * block, PAIR)
     start = int64s(op.starts)[block]
@@ -111,18 +113,18 @@ def _wide_block(op: Filters, block: int, floor: float) -> None:
         while k != end:
             sums = _add_four(sums, load(op.weights + 4 * PAIR * k, PAIR), windows, int64s(op.offsets)[k])
             k = opaque(k + 1)
-        _put_four(op.out + 4 * (position * op.rows + block * PAIR), 4 * op.rows, sums, floor)
+        _store_four(op.out + 4 * (position * op.rows + block * PAIR), 4 * op.rows, sums, floor)
 
 
 @inlined
-def _list_entries(op: Filters, windows: tuple[int, int, int, int], entries: int, gap: int) -> int:
+def _list_entries(op: Convolution, windows: tuple[int, int, int, int], entries: int, gap: int) -> int:
     """List the entries under which any window has a nonzero, as offsets in a window and in a block's weights."""
-    end = op.listed
-    for k in range(0, entries, SIFTED):
+    end = op.scratch
+    for k in range(0, entries, COMPRESS_LANES):
         at = int64s(op.offsets)[k]
-        bits = load_ints(windows[0] + at, SIFTED) | load_ints(windows[1] + at, SIFTED)
-        bits = bits | load_ints(windows[2] + at, SIFTED) | load_ints(windows[3] + at, SIFTED)
-        lanes, count = lanes_where(op.siftings, bits != 0)
+        bits = load_ints(windows[0] + at, COMPRESS_LANES) | load_ints(windows[1] + at, COMPRESS_LANES)
+        bits = bits | load_ints(windows[2] + at, COMPRESS_LANES) | load_ints(windows[3] + at, COMPRESS_LANES)
+        lanes, count = lanes_where(op.compress_table, bits != 0)
         store(end, lanes * 4 + at)
         store(end + gap, (lanes + k) * (4 * PAIR))
         end += 4 * count
@@ -130,17 +132,17 @@ def _list_entries(op: Filters, windows: tuple[int, int, int, int], entries: int,
 
 
 @inlined
-def _sifted_blocks(op: Filters, floor: float) -> None:
+def _sparse_input_blocks(op: Convolution, floor: float) -> None:
     """Compute all the blocks from the nonzeros of x alone."""
     entries = int64s(op.starts)[1]
-    gap = 4 * (entries + SIFTED)
+    gap = 4 * (entries + COMPRESS_LANES)
     for position in range(0, op.positions, 4):
         windows = _windows(op, position)
         end = _list_entries(op, windows, entries, gap)
         for block in range((op.rows - 1) // PAIR, -1, -1):
             bias = load(op.bias + 4 * PAIR * block, PAIR)
             weights = op.weights + 4 * PAIR * block * entries
-            k = op.listed
+            k = op.scratch
             sums = (bias, bias, bias, bias)
             ahead = (int32s(k)[0], int32s(k + gap)[0])
             while k != end:
@@ -148,16 +150,16 @@ def _sifted_blocks(op: Filters, floor: float) -> None:
                 ahead = (int32s(k)[1], int32s(k + gap)[1])
                 sums = _add_four(sums, load(weights + opaque(at), PAIR), windows, opaque(offset))
                 k = opaque(k + 4)
-            _put_four(op.out + 4 * (position * op.rows + block * PAIR), 4 * op.rows, sums, floor)
+            _store_four(op.out + 4 * (position * op.rows + block * PAIR), 4 * op.rows, sums, floor)
 
 
 @Kernel
-def filters(arguments: Pointer[Filters], task: int, tasks: int, step: int) -> None:
+def convolve(arguments: Pointer[Convolution], task: int, tasks: int, step: int) -> None:
     """Convolve one sample. The last block goes first, as it may spill into the next pixel; `out` has PIXELS spare."""
     op = arguments[0]
-    floor = floor_of(op.rectify != 0)
-    if op.listed:
-        _sifted_blocks(op, floor)
+    floor = relu_floor(op.fuse_relu != 0)
+    if op.scratch:
+        _sparse_input_blocks(op, floor)
         return
     for block in range((op.rows - 1) // op.width, -1, -1):
         if op.width == PAIR:

@@ -4,7 +4,7 @@ import math
 from typing import NamedTuple
 
 from workbench._kernels.runtime.jit import Kernel, Pointer
-from workbench._kernels.runtime.memory import Address, floats, share
+from workbench._kernels.runtime.memory import Address, floats, split_range
 
 _LEAST_EXPONENT = -80.0  # Below it a float32 result would be subnormal, which is slow.
 
@@ -27,18 +27,18 @@ def softmax(arguments: Pointer[Softmax], task: int, tasks: int, step: int) -> No
     x = floats(op.x)
     out = floats(op.out)
     size = op.channels * op.lanes
-    first, last = share(op.sites, task, tasks)
+    first, last = split_range(op.sites, task, tasks)
     for site in range(first, last):
         for start in range(site * size, site * size + op.lanes):
-            peak = float(x[start])
+            maximum = float(x[start])
             for at in range(start, start + size, op.lanes):
-                peak = max(peak, float(x[at]))
+                maximum = max(maximum, float(x[at]))
             total = 0.0
             for at in range(start, start + size, op.lanes):
-                total += math.exp(x[at] - peak)
+                total += math.exp(x[at] - maximum)
             log_total = math.log(total)
             for at in range(start, start + size, op.lanes):
-                log = x[at] - peak - log_total
+                log = x[at] - maximum - log_total
                 out[at] = log if op.is_log else 0.0 if log < _LEAST_EXPONENT else math.exp(log)
 
 
@@ -49,7 +49,7 @@ def softmax_gradient(arguments: Pointer[Softmax], task: int, tasks: int, step: i
     grad = floats(op.grad)
     out = floats(op.out)
     size = op.channels * op.lanes
-    first, last = share(op.sites, task, tasks)
+    first, last = split_range(op.sites, task, tasks)
     for site in range(first, last):
         for start in range(site * size, site * size + op.lanes):
             total = 0.0

@@ -1,13 +1,13 @@
 """Matrix products with densely stored weights, in which a pruned weight is a zero."""
 
-from workbench._kernels.matmul.linear import Product, WeightGradient, bounds, keep_subtotals
+from workbench._kernels.matmul.linear import Matmul, WeightGradient, keep_subtotals, task_bounds
 from workbench._kernels.runtime.jit import Kernel, Pointer, inlined
-from workbench._kernels.runtime.memory import floats, int32s, int64s, opaque, share, stack_space
+from workbench._kernels.runtime.memory import floats, int32s, int64s, opaque, split_range, stack_space
 from workbench._kernels.runtime.processor import LANES, REGISTER, ROW_BYTES, STRIP
-from workbench._kernels.simd.functions import at_least, floor_of
-from workbench._kernels.simd.shuffles import any_lane, four_totals, total
+from workbench._kernels.simd.functions import clamp_min, relu_floor
+from workbench._kernels.simd.shuffles import any_lane, reduce_sum, reduce_sum_four
 from workbench._kernels.simd.vectors import (
-    Triple,
+    ThreeVectors,
     Vector,
     bits_as_ints,
     full,
@@ -29,25 +29,27 @@ _LISTED_SPACE = _LISTED_ROWS + 5
 
 
 @inlined
-def _begin(y: int, bias: int, row: int, fresh: bool) -> Vector:
+def _load_accumulator(y: int, bias: int, row: int, is_first: bool) -> Vector:
     """A row's accumulator at the start of a panel: its bias in the first panel, and otherwise its sum so far."""
-    if fresh:
+    if is_first:
         return full(floats(bias)[row] if bias else 0.0, STRIP)
     return load(y + row * ROW_BYTES, STRIP)
 
 
 @inlined
-def _end(y: int, gate: int, row: int, floor: float, sums: Vector) -> None:
+def _store_accumulator(y: int, relu_output: int, row: int, floor: float, sums: Vector) -> None:
     """Store a row's accumulator, through any fused ReLU or ReLU gradient."""
-    if gate:
-        sums = where(load(gate + row * ROW_BYTES, STRIP) > 0.0, sums, 0.0)
-    store(y + row * ROW_BYTES, at_least(sums, floor))
+    if relu_output:
+        sums = where(load(relu_output + row * ROW_BYTES, STRIP) > 0.0, sums, 0.0)
+    store(y + row * ROW_BYTES, clamp_min(sums, floor))
 
 
 @inlined
-def _rows(op: Product, site: int, listed: int, table: int, count: int, fresh: bool, last: bool, six: bool) -> None:
+def _microkernel(
+    op: Matmul, site: int, row_list: int, table: int, count: int, is_first: bool, last: bool, six: bool
+) -> None:
     """Multiply four or six listed rows by one panel. The list's last row is repeated, and stores the same numbers."""
-    rows = int64s(listed)
+    rows = int64s(row_list)
     r0 = rows[0]
     r1 = rows[1]
     r2 = rows[2]
@@ -63,17 +65,17 @@ def _rows(op: Product, site: int, listed: int, table: int, count: int, fresh: bo
     w3 = floats(values + r3 * stride)
     w4 = floats(values + r4 * stride)
     w5 = floats(values + r5 * stride)
-    floor = floor_of(last and op.rectify != 0)
+    floor = relu_floor(last and op.fuse_relu != 0)
     for strip in range(0, ROW_BYTES, 4 * STRIP):
         offset = site * op.rows * ROW_BYTES + strip
         y = op.y + offset
-        gate = op.gate + offset if last and op.gate else 0
-        s0 = _begin(y, bias, r0, fresh)
-        s1 = _begin(y, bias, r1, fresh)
-        s2 = _begin(y, bias, r2, fresh)
-        s3 = _begin(y, bias, r3, fresh)
-        s4 = _begin(y, bias, r4, fresh)
-        s5 = _begin(y, bias, r5, fresh)
+        relu_output = op.relu_output + offset if last and op.relu_output else 0
+        s0 = _load_accumulator(y, bias, r0, is_first)
+        s1 = _load_accumulator(y, bias, r1, is_first)
+        s2 = _load_accumulator(y, bias, r2, is_first)
+        s3 = _load_accumulator(y, bias, r3, is_first)
+        s4 = _load_accumulator(y, bias, r4, is_first)
+        s5 = _load_accumulator(y, bias, r5, is_first)
         for k in range(count):
             x = load(int64s(table)[2 * k] + strip, STRIP)
             column = int64s(table)[2 * k + 1]
@@ -84,13 +86,13 @@ def _rows(op: Product, site: int, listed: int, table: int, count: int, fresh: bo
             if six:
                 s4 = multiply_add(w4[column], x, s4)
                 s5 = multiply_add(w5[column], x, s5)
-        _end(y, gate, r0, floor, s0)
-        _end(y, gate, r1, floor, s1)
-        _end(y, gate, r2, floor, s2)
-        _end(y, gate, r3, floor, s3)
+        _store_accumulator(y, relu_output, r0, floor, s0)
+        _store_accumulator(y, relu_output, r1, floor, s1)
+        _store_accumulator(y, relu_output, r2, floor, s2)
+        _store_accumulator(y, relu_output, r3, floor, s3)
         if six:
-            _end(y, gate, r4, floor, s4)
-            _end(y, gate, r5, floor, s5)
+            _store_accumulator(y, relu_output, r4, floor, s4)
+            _store_accumulator(y, relu_output, r5, floor, s5)
 
 
 @inlined
@@ -99,12 +101,12 @@ def _is_zero(row: int) -> bool:
 
 
 @inlined
-def _list_open_rows(op: Product, site: int, first_row: int, last_row: int, rows: int) -> int:
+def _list_active_rows(op: Matmul, site: int, first_row: int, last_row: int, rows: int) -> int:
     """List the output rows to compute, and zero those that a fused ReLU gradient masks in every lane."""
     count = 0
     for row in range(first_row, last_row):
         at = (site * op.rows + row) * ROW_BYTES
-        if op.gate and op.skips_zeros and _is_zero(op.gate + at):
+        if op.relu_output and op.skips_zeros and _is_zero(op.relu_output + at):
             store(op.y + at, full(0.0, LANES))
         else:
             int64s(rows)[count] = row
@@ -115,60 +117,62 @@ def _list_open_rows(op: Product, site: int, first_row: int, last_row: int, rows:
 
 
 @inlined
-def _site(op: Product, site: int, first_row: int, last_row: int, table: int, rows: int) -> None:
+def _multiply_site(op: Matmul, site: int, first_row: int, last_row: int, table: int, rows: int) -> None:
     """Compute a range of output rows at one site, panel by panel."""
-    listed = _list_open_rows(op, site, first_row, last_row, rows)
-    sources = int64s(op.sources + 8 * site * op.taps)
+    row_count = _list_active_rows(op, site, first_row, last_row, rows)
+    indirection = int64s(op.indirection + 8 * site * op.taps)
     column = panel = 0
     while column < op.columns:
-        fresh = column == 0
+        is_first = column == 0
         count = 0
         while column < op.columns and count < _PANEL:
-            pixel = sources[int32s(op.tap_of)[column]]
+            pixel = indirection[int32s(op.tap_of)[column]]
             int64s(table)[2 * count] = pixel + int32s(op.offset_of)[column]
             int64s(table)[2 * count + 1] = int64s(op.weight_of)[column]
             count += pixel != op.padding and not (op.skips_zeros and _is_zero(int64s(table)[2 * count]))
             column += 1
         last = column == op.columns
         row = 0
-        if op.subtotals and not fresh:
+        if op.subtotals and not is_first:
             keep_subtotals(op, site, (first_row, last_row), panel, last)
         panel += 1
-        while row < listed:
+        while row < row_count:
             # Blocks of four finish 16, 32 or 10 rows with none wasted.
-            left = listed - row
+            left = row_count - row
             if left <= 4 or left in (7, 8):
-                _rows(op, site, rows + 8 * row, table, count, fresh, last, False)
+                _microkernel(op, site, rows + 8 * row, table, count, is_first, last, False)
                 row += 4
             else:
-                _rows(op, site, rows + 8 * row, table, count, fresh, last, True)
+                _microkernel(op, site, rows + 8 * row, table, count, is_first, last, True)
                 row += 6
 
 
 @Kernel
-def dense_product(arguments: Pointer[Product], task: int, tasks: int, step: int) -> None:
+def dense_matmul(arguments: Pointer[Matmul], task: int, tasks: int, step: int) -> None:
     op = arguments[0]
-    (first_site, last_site), (first_row, last_row) = bounds(op, task, tasks)
+    (first_site, last_site), (first_row, last_row) = task_bounds(op, task, tasks)
     table = stack_space(_TABLE)
     rows = stack_space(_LISTED_SPACE)
     for site in range(first_site, last_site):
         for row in range(first_row, last_row, _LISTED_ROWS):
-            _site(op, site, row, min(row + _LISTED_ROWS, last_row), table, rows)
+            _multiply_site(op, site, row, min(row + _LISTED_ROWS, last_row), table, rows)
 
 
 @inlined
-def _add_products(sums: Triple, dy: Triple, address: int) -> Triple:
+def _add_products(sums: ThreeVectors, dy: ThreeVectors, address: int) -> ThreeVectors:
     x = load(address, REGISTER)
     return multiply_add(dy[0], x, sums[0]), multiply_add(dy[1], x, sums[1]), multiply_add(dy[2], x, sums[2])
 
 
 @inlined
-def _put(address: int, sums: Vector, fresh: bool) -> None:
-    store(address, sums if fresh else sums + load(address, 4))
+def _accumulate(address: int, sums: Vector, is_first: bool) -> None:
+    store(address, sums if is_first else sums + load(address, 4))
 
 
 @inlined
-def _gradient_block(op: WeightGradient, grads: int, start: int, stop: int, rows: int, column: int, fresh: bool) -> None:
+def _gradient_microkernel(
+    op: WeightGradient, grads: int, start: int, stop: int, rows: int, column: int, is_first: bool
+) -> None:
     """The gradient of three listed rows by four columns: twelve accumulators, with seven loads for twelve FMAs."""
     tap = int32s(op.tap_of + 4 * column)
     offset = int32s(op.offset_of + 4 * column)
@@ -178,7 +182,7 @@ def _gradient_block(op: WeightGradient, grads: int, start: int, stop: int, rows:
     zero = full(0.0, REGISTER)
     a = b = c = d = (zero, zero, zero)
     for site in range(start, stop):
-        pixels = int64s(op.sources + 8 * site * op.taps)
+        pixels = int64s(op.indirection + 8 * site * op.taps)
         y = op.dy + site * op.rows * ROW_BYTES
         y0 = opaque(y + r0 * ROW_BYTES)
         y1 = opaque(y + r1 * ROW_BYTES)
@@ -194,15 +198,15 @@ def _gradient_block(op: WeightGradient, grads: int, start: int, stop: int, rows:
             c = _add_products(c, dy, x2 + part)
             d = _add_products(d, dy, x3 + part)
     out = grads + 4 * column
-    _put(out + r0 * op.row_stride, four_totals(a[0], b[0], c[0], d[0]), fresh)
+    _accumulate(out + r0 * op.row_stride, reduce_sum_four(a[0], b[0], c[0], d[0]), is_first)
     if r1 != r0:
-        _put(out + r1 * op.row_stride, four_totals(a[1], b[1], c[1], d[1]), fresh)
+        _accumulate(out + r1 * op.row_stride, reduce_sum_four(a[1], b[1], c[1], d[1]), is_first)
     if r2 != r1:
-        _put(out + r2 * op.row_stride, four_totals(a[2], b[2], c[2], d[2]), fresh)
+        _accumulate(out + r2 * op.row_stride, reduce_sum_four(a[2], b[2], c[2], d[2]), is_first)
 
 
 @inlined
-def _has_gradient(op: WeightGradient, shard: int, start: int, stop: int, row: int, fresh: bool) -> bool:
+def _has_gradient(op: WeightGradient, shard: int, start: int, stop: int, row: int, is_first: bool) -> bool:
     """Sum a row's bias gradient, and return whether dy has a nonzero. A ReLU often zeroes a quarter of the rows."""
     sums = full(0.0, REGISTER)
     bits = full_ints(0, REGISTER)
@@ -213,7 +217,7 @@ def _has_gradient(op: WeightGradient, shard: int, start: int, stop: int, row: in
             bits = bits | bits_as_ints(dy)
     if op.bias_grads:
         bias_grads = floats(op.bias_grads + shard * op.bias_shard_bytes)
-        bias_grads[row] = total(sums) if fresh else bias_grads[row] + total(sums)
+        bias_grads[row] = reduce_sum(sums) if is_first else bias_grads[row] + reduce_sum(sums)
     return bool(any_lane(bits != 0))
 
 
@@ -223,26 +227,26 @@ def dense_weight_gradient(arguments: Pointer[WeightGradient], task: int, tasks: 
     op = arguments[0]
     shard = task // op.blocks
     block = task % op.blocks
-    first_site, last_site = share(op.sites, shard, tasks // op.blocks)
-    first_row, last_row = share(op.rows, block, op.blocks)
+    first_site, last_site = split_range(op.sites, shard, tasks // op.blocks)
+    first_row, last_row = split_range(op.rows, block, op.blocks)
     grads = op.grads + shard * op.shard_bytes
     rows = stack_space(_ROW_LIST_SPACE)
     panel = _GRADIENT_PANEL // op.chunk // 4 * 4
     for start in range(first_site, last_site, op.chunk):
         stop = min(start + op.chunk, last_site)
-        fresh = start == first_site
+        is_first = start == first_site
         row = first_row
         while row < last_row:
-            listed = 0
-            while row < last_row and listed < _ROW_LIST:
-                if _has_gradient(op, shard, start, stop, row, fresh):
-                    int64s(rows)[listed] = int64s(rows)[listed + 1] = int64s(rows)[listed + 2] = row
-                    listed += 1
-                elif fresh:
+            row_count = 0
+            while row < last_row and row_count < _ROW_LIST:
+                if _has_gradient(op, shard, start, stop, row, is_first):
+                    int64s(rows)[row_count] = int64s(rows)[row_count + 1] = int64s(rows)[row_count + 2] = row
+                    row_count += 1
+                elif is_first:
                     for column in range(op.columns):
                         floats(grads + row * op.row_stride)[column] = 0.0
                 row += 1
             for first_column in range(0, op.columns, panel):
-                for triple in range(0, listed, 3):
+                for triple in range(0, row_count, 3):
                     for column in range(first_column, min(first_column + panel, op.columns), 4):
-                        _gradient_block(op, grads, start, stop, rows + 8 * triple, column, fresh)
+                        _gradient_microkernel(op, grads, start, stop, rows + 8 * triple, column, is_first)

@@ -8,17 +8,17 @@ zeros for padding. Dense has one position and one tap. The input's gradient is t
 from typing import NamedTuple
 
 from workbench._kernels.runtime.jit import inlined
-from workbench._kernels.runtime.memory import Address, share
+from workbench._kernels.runtime.memory import Address, split_range
 from workbench._kernels.runtime.processor import LANES, ROW_BYTES
 from workbench._kernels.simd.vectors import full, load, store
 
-_PANELS_A_SUBTOTAL = 8
+_PANELS_PER_SUBTOTAL = 8
 
 
-class Product(NamedTuple):
+class Matmul(NamedTuple):
     """The arguments of y = matrix @ x + bias. A task is a range of sites and one of `blocks` ranges of rows."""
 
-    sources: Address  # int64 (site, tap)
+    indirection: Address  # int64 (site, tap)
     taps: int
     y: Address
     sites: int
@@ -28,8 +28,8 @@ class Product(NamedTuple):
     tap_of: Address  # int32, for each column (dense) or entry (sparse)
     offset_of: Address  # int32 likewise: bytes from the tap's pixel
     bias: Address = None
-    rectify: int = False
-    gate: Address = None  # shaped like y, which is zeroed where this is not positive: a ReLU's backward pass
+    fuse_relu: int = False
+    relu_output: Address = None  # shaped like y, which is zeroed where this is not positive: a ReLU's backward pass
     subtotals: Address = None  # shaped like y, if the sums are so long that they would drift
     # Dense only
     columns: int = 0
@@ -38,15 +38,15 @@ class Product(NamedTuple):
     padding: Address = None  # the zeros, whose columns are skipped
     skips_zeros: int = False  # also skip the rows of x that are zero in every lane, which changes no sum
     # Sparse input only
-    in_full: int = 0  # the dense kernel, which takes over unless under `most_percent` of x is nonzero
-    most_percent: int = 0
-    origins: Address = None  # as in `PackBatch`, if x is the network's input
-    orders: Address = None
+    dense_kernel: int = 0  # the dense kernel, which takes over unless under `max_density_percent` of x is nonzero
+    max_density_percent: int = 0
+    sample_table: Address = None  # as in `PackBatch`, if x is the network's input
+    compress_table: Address = None
     scratch: Address = None
     scratch_bytes: int = 0  # for each task
     # Sparse only
     starts: Address = None  # int32: where the entries of each (panel, row) begin
-    routes: Address = None  # int32 (position, 3): its range of panels, and a tap whose address all share, or -1
+    panel_ranges: Address = None  # int32 (position, 3): its range of panels, and a tap whose address all share, or -1
     positions: int = 0
 
 
@@ -56,7 +56,7 @@ class WeightGradient(NamedTuple):
     The shards depend on the shapes alone and the optimizer adds them in order, so threads change no bit.
     """
 
-    sources: Address
+    indirection: Address
     taps: int
     dy: Address
     sites: int
@@ -75,22 +75,24 @@ class WeightGradient(NamedTuple):
     # Sparse only
     starts: Address = None
     panels: int = 0
-    routes: Address = None
+    panel_ranges: Address = None
     positions: int = 0
 
 
 @inlined
-def bounds(op: Product, task: int, tasks: int) -> tuple[tuple[int, int], tuple[int, int]]:
+def task_bounds(op: Matmul, task: int, tasks: int) -> tuple[tuple[int, int], tuple[int, int]]:
     """The range of sites and the range of rows that a task computes."""
     if tasks == 1:  # A fused pool calls once for each site, where the divisions would be slow.
         return (0, op.sites), (0, op.rows)
-    return share(op.sites, task // op.blocks, tasks // op.blocks), share(op.rows, task % op.blocks, op.blocks)
+    return split_range(op.sites, task // op.blocks, tasks // op.blocks), split_range(
+        op.rows, task % op.blocks, op.blocks
+    )
 
 
 @inlined
-def keep_subtotals(op: Product, site: int, rows: tuple[int, int], panel: int, last: bool) -> None:
+def keep_subtotals(op: Matmul, site: int, rows: tuple[int, int], panel: int, last: bool) -> None:
     """Move the partial sums aside every few panels, and back for the last. Call it before each panel but the first."""
-    if panel % _PANELS_A_SUBTOTAL == 1 or last:
+    if panel % _PANELS_PER_SUBTOTAL == 1 or last:
         for at in range((site * op.rows + rows[0]) * ROW_BYTES, (site * op.rows + rows[1]) * ROW_BYTES, ROW_BYTES):
             sums = load(op.y + at, LANES)
             if panel > 1:

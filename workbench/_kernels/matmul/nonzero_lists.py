@@ -9,8 +9,8 @@ from typing import NamedTuple
 from workbench._kernels.runtime.jit import inlined
 from workbench._kernels.runtime.memory import Address, floats, int64s, opaque, prefetch, stack_space, uint8s
 from workbench._kernels.runtime.processor import LANES, REGISTER
-from workbench._kernels.simd.nonzeros import BYTE_PERMUTATIONS, SIFTED
-from workbench._kernels.simd.shuffles import count_bits, lane_bits, load_strided, permuted, permuted_bytes
+from workbench._kernels.simd.nonzeros import BYTE_PERMUTATIONS, COMPRESS_LANES
+from workbench._kernels.simd.shuffles import count_bits, lane_bits, load_transposed_strided, permuted, permuted_bytes
 from workbench._kernels.simd.vectors import full, load, load_bytes, load_ints, multiply_add, store
 
 PART = 16
@@ -35,7 +35,7 @@ class Lists(NamedTuple):
     size: int
     starts: Address  # int64: the first entry of each list, and the end of the last
     values: Address
-    places: Address  # uint8: the index of each value's vector in a panel
+    indices: Address  # uint8: the index of each value's vector in a panel
 
 
 def list_floats(count: int) -> int:
@@ -44,45 +44,47 @@ def list_floats(count: int) -> int:
 
 
 @inlined
-def lists_in(room: int, count: int) -> Lists:
+def lists_in(scratch: int, count: int) -> Lists:
     """Lay out `count` empty lists in scratch memory."""
-    starts = room + 5 * DEPTH * (count + 1)
+    starts = scratch + 5 * DEPTH * (count + 1)
     int64s(starts)[0] = 0
-    return Lists(count, starts, room, room + 4 * DEPTH * (count + 1))
+    return Lists(count, starts, scratch, scratch + 4 * DEPTH * (count + 1))
 
 
 @inlined
-def _append_places(orders: int, lists: Lists, end: int, bits: int, first_place: int) -> int:
-    int64s(lists.places + end)[0] = int64s(orders + BYTE_PERMUTATIONS)[bits] + first_place * _EACH_BYTE
+def _append_indices(compress_table: int, lists: Lists, end: int, bits: int, first_index: int) -> int:
+    int64s(lists.indices + end)[0] = int64s(compress_table + BYTE_PERMUTATIONS)[bits] + first_index * _EACH_BYTE
     return end + int(count_bits(bits))
 
 
 @inlined
-def append(orders: int, lists: Lists, end: int, address: int, first_place: int) -> int:
+def append(compress_table: int, lists: Lists, end: int, address: int, first_index: int) -> int:
     """Append the nonzeros among RUN floats at entry `end`, and return the new end."""
     found = lane_bits(load(address, RUN) != 0.0)
-    for place in range(0, RUN, SIFTED):
-        bits = found >> place & 255
-        numbers = load(address + 4 * place, SIFTED)
-        order = load_ints(orders + 4 * SIFTED * bits, SIFTED)
+    for index in range(0, RUN, COMPRESS_LANES):
+        bits = found >> index & 255
+        numbers = load(address + 4 * index, COMPRESS_LANES)
+        order = load_ints(compress_table + 4 * COMPRESS_LANES * bits, COMPRESS_LANES)
         store(lists.values + 4 * end, permuted(numbers, order))
-        end = _append_places(orders, lists, end, bits, first_place + place)
+        end = _append_indices(compress_table, lists, end, bits, first_index + index)
     return end
 
 
 @inlined
-def append_bytes(orders: int, lists: Lists, end: int, address: int, first_place: int, out: int) -> int:
+def append_bytes(compress_table: int, lists: Lists, end: int, address: int, first_index: int, out: int) -> int:
     """Like `append`, for bytes. Their values go to `out`, and are yet to be converted to floats."""
     found = lane_bits(load_bytes(address, RUN) != 0)
-    for place in range(0, RUN, SIFTED):
-        bits = found >> place & 255
-        int64s(out + end)[0] = permuted_bytes(int64s(address + place)[0], int64s(orders + BYTE_PERMUTATIONS)[bits])
-        end = _append_places(orders, lists, end, bits, first_place + place)
+    for index in range(0, RUN, COMPRESS_LANES):
+        bits = found >> index & 255
+        int64s(out + end)[0] = permuted_bytes(
+            int64s(address + index)[0], int64s(compress_table + BYTE_PERMUTATIONS)[bits]
+        )
+        end = _append_indices(compress_table, lists, end, bits, first_index + index)
     return end
 
 
 @inlined
-def turn_rows(source: int, stride: int, rows: int, length: int, out: int, pitch: int) -> None:
+def transpose_rows(source: int, stride: int, rows: int, length: int, out: int, pitch: int) -> None:
     """Transpose at least PART rows, whose `length` is rounded up to 4."""
     for first in range(0, rows, PART):
         row = min(first, rows - PART)
@@ -91,7 +93,7 @@ def turn_rows(source: int, stride: int, rows: int, length: int, out: int, pitch:
         end = source + row * stride + 4 * length
         while at < end:
             for index in range(0, PART, REGISTER):
-                values = load_strided(opaque(at + index * stride), stride)
+                values = load_transposed_strided(opaque(at + index * stride), stride)
                 store(to + 4 * index, values[0])
                 store(to + 4 * index + pitch, values[1])
                 store(to + 4 * index + 2 * pitch, values[2])
@@ -118,18 +120,18 @@ def next_width(left: int) -> int:
 
 
 @inlined
-def _add_lists(lists: Lists, panel: int, out: int, stride: int, origin: int, width: int) -> None:
+def _microkernel(lists: Lists, panel: int, out: int, stride: int, initial: int, width: int) -> None:
     """The microkernel for one constant width. As in `sparse_matmul`, addresses are computed two entries ahead."""
     k = 0
     size = 4 * PART
-    places = uint8s(lists.places)
-    near = panel + places[0] * PITCH
-    far = panel + places[1] * PITCH
+    indices = uint8s(lists.indices)
+    near = panel + indices[0] * PITCH
+    far = panel + indices[1] * PITCH
     d = full(0.0, PART)
     e = full(0.0, _HALF)
     f = full(0.0, _HALF)
     for index in range(lists.size):
-        start = origin or out
+        start = initial or out
         end = int64s(lists.starts)[index + 1]
         for at in range(0, 4 * width, size):
             prefetch(out + stride + at)
@@ -143,7 +145,7 @@ def _add_lists(lists: Lists, panel: int, out: int, stride: int, origin: int, wid
             value = floats(lists.values)[k]
             x = near
             near = far
-            far = opaque(panel + places[k + 2] * PITCH)
+            far = opaque(panel + indices[k + 2] * PITCH)
             k = opaque(k + 1)
             a = multiply_add(value, load(x, PART), a)
             b = multiply_add(value, load(x + size, PART), b)
@@ -164,13 +166,13 @@ def _add_lists(lists: Lists, panel: int, out: int, stride: int, origin: int, wid
 
 
 @inlined
-def add_lists(lists: Lists, panel: int, out: int, stride: int, origin: int, width: int) -> None:
+def add_lists(lists: Lists, panel: int, out: int, stride: int, initial: int, width: int) -> None:
     """Add each list's product with the panel to its row of `out`. With `initial`, start from the floats there."""
     if width > 4 * PART + _HALF:
-        _add_lists(lists, panel, out, stride, origin, 5 * PART)
+        _microkernel(lists, panel, out, stride, initial, 5 * PART)
     elif width > 4 * PART:
-        _add_lists(lists, panel, out, stride, origin, 4 * PART + _HALF)
+        _microkernel(lists, panel, out, stride, initial, 4 * PART + _HALF)
     elif width > 3 * PART:
-        _add_lists(lists, panel, out, stride, origin, 4 * PART)
+        _microkernel(lists, panel, out, stride, initial, 4 * PART)
     else:
-        _add_lists(lists, panel, out, stride, origin, 3 * PART)
+        _microkernel(lists, panel, out, stride, initial, 3 * PART)

@@ -1,10 +1,10 @@
 """A Dense layer's product from the nonzeros of x alone, such as an image's foreground or what a ReLU lets through.
 
-Each sum gets the terms that `dense_product` gives it, in the same order, less those that are zero. So the two agree to
+Each sum gets the terms that `dense_matmul` gives it, in the same order, less those that are zero. So the two agree to
 the bit, and the choice between them can follow the data.
 """
 
-from workbench._kernels.matmul.linear import Product, bounds
+from workbench._kernels.matmul.linear import Matmul, task_bounds
 from workbench._kernels.matmul.nonzero_lists import (
     DEPTH,
     PART,
@@ -19,20 +19,20 @@ from workbench._kernels.matmul.nonzero_lists import (
     list_floats,
     lists_in,
     next_width,
-    turn_rows,
+    transpose_rows,
 )
 from workbench._kernels.runtime.jit import Kernel, Pointer, inlined
 from workbench._kernels.runtime.memory import address_in, call_address, floats, int64s, opaque, prefetch, stack_space
 from workbench._kernels.runtime.processor import LANES, REGISTER, ROW_BYTES
-from workbench._kernels.simd.feed import FIRST_ORIGIN, IS_SPARED, ITEM_BYTES, copy_samples, scaled
-from workbench._kernels.simd.functions import at_least, floor_of
-from workbench._kernels.simd.shuffles import any_lane, count_bits, lane_bits, load_strided
+from workbench._kernels.simd.feed import FIRST_SAMPLE, ITEM_BYTES, SKIPS_PACKING, bytes_to_unit_range, copy_samples
+from workbench._kernels.simd.functions import clamp_min, relu_floor
+from workbench._kernels.simd.shuffles import any_lane, count_bits, lane_bits, load_transposed_strided
 from workbench._kernels.simd.vectors import bits_as_floats, full, load, load_bytes, store
 
 _GROUP = 16
 """The number of samples that are transposed together: one cache line of each row."""
-_TURNED_PITCH = 4 * (DEPTH + PART)
-_TURNED_SPACE = (TILES * LANES * DEPTH + PART) // 8
+_TRANSPOSED_PITCH = 4 * (DEPTH + PART)
+_TRANSPOSED_SPACE = (TILES * LANES * DEPTH + PART) // 8
 _WIDTH = 96
 """The columns of a panel, which then fits a first-level cache of 32 KB."""
 _LIST_BYTES = 4 * list_floats(TILES * LANES)
@@ -45,14 +45,14 @@ def scratch_floats(rows: int) -> int:
 
 
 @inlined
-def _has_few_nonzeros(op: Product, x: int) -> bool:
+def _has_few_nonzeros(op: Matmul, x: int) -> bool:
     """Estimate whether x is sparse enough from some rows, at an odd stride so as not to follow an image's column."""
-    seen = nonzeros = 0
+    rows_counted = nonzeros = 0
     for column in range(0, op.columns, op.columns // _SAMPLED_ROWS | 1):
         count = count_bits(lane_bits(load(x + column * ROW_BYTES, LANES) != 0.0))
-        seen = seen + (count > 0 or not op.skips_zeros)
+        rows_counted = rows_counted + (count > 0 or not op.skips_zeros)
         nonzeros = nonzeros + count
-    return 100 * nonzeros < op.most_percent * LANES * seen
+    return 100 * nonzeros < op.max_density_percent * LANES * rows_counted
 
 
 @inlined
@@ -64,104 +64,104 @@ def _are_finite(start: int, end: int) -> bool:
 
 
 @inlined
-def _sifts(op: Product, site: int, first_row: int, last_row: int) -> bool:
+def _skips_input_zeros(op: Matmul, site: int, first_row: int, last_row: int) -> bool:
     """Whether to skip x's zeros. Outside training, a weight that is NaN or infinite must show even under a zero."""
-    if op.origins and int64s(op.origins)[IS_SPARED]:
+    if op.sample_table and int64s(op.sample_table)[SKIPS_PACKING]:
         return True
     start = op.values + first_row * op.row_stride
     end = op.values + last_row * op.row_stride
-    return _has_few_nonzeros(op, int64s(op.sources)[site]) and (op.skips_zeros != 0 or _are_finite(start, end))
+    return _has_few_nonzeros(op, int64s(op.indirection)[site]) and (op.skips_zeros != 0 or _are_finite(start, end))
 
 
 @inlined
-def _list_bytes(op: Product, site: int, column: int, count: int, room: int, lists: Lists) -> None:
+def _compress_bytes(op: Matmul, site: int, column: int, count: int, scratch: int, lists: Lists) -> None:
     """Compress samples of bytes straight from the data set. Only the nonzeros are converted to floats."""
     end = 0
-    orders = op.orders
+    compress_table = op.compress_table
     for sample in range(lists.size):
-        source = int64s(op.origins)[FIRST_ORIGIN + site * LANES + sample] + column
-        place = 0
+        source = int64s(op.sample_table)[FIRST_SAMPLE + site * LANES + sample] + column
+        offset = 0
         prefetch(source + count + 64)
         prefetch(source + count + 128)
-        while place != count:
-            end = append_bytes(orders, lists, end, source + place, place, room)
-            place = opaque(place + RUN)
+        while offset != count:
+            end = append_bytes(compress_table, lists, end, source + offset, offset, scratch)
+            offset = opaque(offset + RUN)
         int64s(lists.starts)[sample + 1] = end
     for k in range(0, end, PART):
-        store(lists.values + 4 * k, scaled(load_bytes(room + k, PART)))
+        store(lists.values + 4 * k, bytes_to_unit_range(load_bytes(scratch + k, PART)))
 
 
 @inlined
-def _list_floats(op: Product, site: int, column: int, count: int, room: int, lists: Lists) -> None:
+def _compress_floats(op: Matmul, site: int, column: int, count: int, scratch: int, lists: Lists) -> None:
     """Compress each sample's floats into a list."""
     end = 0
-    orders = op.orders
+    compress_table = op.compress_table
     for first in range(0, lists.size, _GROUP):
-        if op.origins:
-            copy_samples(op.origins, site * LANES + first, _GROUP, column, count, room, _TURNED_PITCH)
+        if op.sample_table:
+            copy_samples(op.sample_table, site * LANES + first, _GROUP, column, count, scratch, _TRANSPOSED_PITCH)
         else:
-            x = int64s(op.sources)[site + first // LANES] + column * ROW_BYTES + 4 * (first % LANES)
-            turn_rows(x, ROW_BYTES, count, _GROUP, room, _TURNED_PITCH)
+            x = int64s(op.indirection)[site + first // LANES] + column * ROW_BYTES + 4 * (first % LANES)
+            transpose_rows(x, ROW_BYTES, count, _GROUP, scratch, _TRANSPOSED_PITCH)
         for index in range(_GROUP):
-            sample = room + index * _TURNED_PITCH
-            place = 0
+            sample = scratch + index * _TRANSPOSED_PITCH
+            offset = 0
             store(sample + 4 * count, full(0.0, RUN))
-            while place < count:
-                end = append(orders, lists, end, sample + 4 * place, place)
-                place = opaque(place + RUN)
+            while offset < count:
+                end = append(compress_table, lists, end, sample + 4 * offset, offset)
+                offset = opaque(offset + RUN)
             int64s(lists.starts)[first + index + 1] = end
 
 
 @inlined
-def _turn_out(op: Product, y: int, rows: int, sums: int, stride: int) -> None:
+def _transpose_out(op: Matmul, y: int, rows: int, sums: int, stride: int) -> None:
     """Transpose the sums back into a tile, through any fused ReLU."""
-    floor = floor_of(op.rectify != 0)
+    floor = relu_floor(op.fuse_relu != 0)
     for first in range(0, rows, 4):
         row = min(first, rows - 4)
         for lane in range(0, LANES, REGISTER):
-            values = load_strided(opaque(sums + lane * stride + 4 * row), stride)
+            values = load_transposed_strided(opaque(sums + lane * stride + 4 * row), stride)
             at = y + row * ROW_BYTES + 4 * lane
-            store(at, at_least(bits_as_floats(values[0]), floor))
-            store(at + ROW_BYTES, at_least(bits_as_floats(values[1]), floor))
-            store(at + 2 * ROW_BYTES, at_least(bits_as_floats(values[2]), floor))
-            store(at + 3 * ROW_BYTES, at_least(bits_as_floats(values[3]), floor))
+            store(at, clamp_min(bits_as_floats(values[0]), floor))
+            store(at + ROW_BYTES, clamp_min(bits_as_floats(values[1]), floor))
+            store(at + 2 * ROW_BYTES, clamp_min(bits_as_floats(values[2]), floor))
+            store(at + 3 * ROW_BYTES, clamp_min(bits_as_floats(values[3]), floor))
 
 
 @Kernel
-def sifted_product(arguments: Pointer[Product], task: int, tasks: int, step: int) -> None:
+def sparse_input_matmul(arguments: Pointer[Matmul], task: int, tasks: int, step: int) -> None:
     op = arguments[0]
-    (first_site, last_site), (first_row, last_row) = bounds(op, task, tasks)
-    if not _sifts(op, first_site + task % (last_site - first_site), first_row, last_row):
-        call_address(op.in_full, address_in(arguments), task, tasks, step)
+    (first_site, last_site), (first_row, last_row) = task_bounds(op, task, tasks)
+    if not _skips_input_zeros(op, first_site + task % (last_site - first_site), first_row, last_row):
+        call_address(op.dense_kernel, address_in(arguments), task, tasks, step)
         return
     panel = empty_panel()
-    own = op.scratch + task * op.scratch_bytes
+    task_scratch = op.scratch + task * op.scratch_bytes
     rows = last_row - first_row
-    turned = stack_space(_TURNED_SPACE)
-    biases = own + _LIST_BYTES
+    transposed = stack_space(_TRANSPOSED_SPACE)
+    biases = task_scratch + _LIST_BYTES
     all_parts = (rows + PART - 1) // PART
     stride = 4 * PART * (all_parts | 1)
     sums = biases + stride
     for row in range(PART * all_parts):
         floats(biases)[row] = floats(op.bias)[first_row + row] if op.bias and row < rows else 0.0
     for site in range(first_site, last_site, TILES):
-        lists = lists_in(own, min(TILES, last_site - site) * LANES)
+        lists = lists_in(task_scratch, min(TILES, last_site - site) * LANES)
         column = 0
         while column < op.columns:
             left = op.columns - column
             row = 0
             count = left if left < _WIDTH + PART else _WIDTH
-            if op.origins and int64s(op.origins)[ITEM_BYTES] == 1 and count % RUN == 0:
-                _list_bytes(op, site, column, count, turned, lists)
+            if op.sample_table and int64s(op.sample_table)[ITEM_BYTES] == 1 and count % RUN == 0:
+                _compress_bytes(op, site, column, count, transposed, lists)
             else:
-                _list_floats(op, site, column, count, turned, lists)
+                _compress_floats(op, site, column, count, transposed, lists)
             while row < rows:
                 width = next_width(rows - row)
                 weights = op.values + (first_row + row) * op.row_stride + 4 * column
-                turn_rows(weights, op.row_stride, width, count, panel, PITCH)
+                transpose_rows(weights, op.row_stride, width, count, panel, PITCH)
                 add_lists(lists, panel, sums + 4 * row, stride, 0 if column else biases + 4 * row, width)
                 row += width
             column += count
         for tile in range(lists.size // LANES):
             y = op.y + ((site + tile) * op.rows + first_row) * ROW_BYTES
-            _turn_out(op, y, rows, sums + tile * LANES * stride, stride)
+            _transpose_out(op, y, rows, sums + tile * LANES * stride, stride)

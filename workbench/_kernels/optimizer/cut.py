@@ -4,20 +4,22 @@ from typing import NamedTuple
 
 from workbench._kernels.runtime.jit import Kernel, Pointer, inlined
 from workbench._kernels.runtime.memory import Address, floats, int32s, int64s, uint8s
-from workbench._kernels.simd.shuffles import any_lane, total
+from workbench._kernels.simd.shuffles import any_lane, reduce_sum
 from workbench._kernels.simd.vectors import Vector, full_ints, load_ints, where
 
 _WIDTH = 16
 _MAGNITUDE = 0x7FFFFFFF  # Less its sign, a float's bits order it by size, and NaN is largest.
 _FIRST_RAISE = 1 << 17  # About 1%.
-_PLACE = 0xFFFFFFFF  # The low half of a key, for a weight's index among all those of the group.
+_INDEX = 0xFFFFFFFF  # The low half of a key, for a weight's index among all those of the group.
 
 LAYER_FIELDS = 10
 """The number of int64 that describe a layer. FLOOR is the fewest weights that it must keep."""
-VALUES, FIRST_MOMENT, SECOND_MOMENT, FLAT, COUNTS, MASK, FLOOR, FIRST_PLACE, LOG_COLUMN, _LISTED = range(LAYER_FIELDS)
+VALUES, FIRST_MOMENT, SECOND_MOMENT, FLAT, COUNTS, MASK, FLOOR, FIRST_INDEX, LOG_COLUMN, _CANDIDATE_COUNT = range(
+    LAYER_FIELDS
+)
 
 
-class Select(NamedTuple):
+class MagnitudeCut(NamedTuple):
     """The arguments of `prune_smallest`, which runs as one task."""
 
     layers: Address  # int64 (layer, LAYER_FIELDS)
@@ -31,15 +33,15 @@ class Select(NamedTuple):
 
 
 @inlined
-def _layer(op: Select, index: int) -> Address:
+def _layer(op: MagnitudeCut, index: int) -> Address:
     return int64s(op.layers + 8 * LAYER_FIELDS * index)
 
 
 @inlined
-def _room(layer: Address) -> int:
+def _prunable(layer: Address) -> int:
     """The number of weights that a layer can lose before it reaches its floor."""
-    room: int = max(0, int64s(layer[COUNTS])[1] - layer[FLOOR])
-    return room
+    prunable: int = max(0, int64s(layer[COUNTS])[1] - layer[FLOOR])
+    return prunable
 
 
 @inlined
@@ -49,7 +51,7 @@ def _live_up_to(values: int, flat: int, k: int, bound: int) -> Vector:
 
 
 @inlined
-def _bound_with_enough(op: Select, excess: int) -> int:
+def _bound_with_enough(op: MagnitudeCut, excess: int) -> int:
     """A magnitude up to which the layers, within their floors, have `excess` weights to prune, and few more."""
     bound = int64s(op.hint)[0]
     increase = _FIRST_RAISE
@@ -64,7 +66,7 @@ def _bound_with_enough(op: Select, excess: int) -> int:
             flat = layer[FLAT]
             for k in range(0, int64s(layer[COUNTS])[0], _WIDTH):
                 counts = where(_live_up_to(values, flat, k, bound), counts + 1, counts)
-            found += min(total(counts), _room(layer))
+            found += min(reduce_sum(counts), _prunable(layer))
         if found >= excess or bound == _MAGNITUDE:
             return int(bound)
 
@@ -102,70 +104,70 @@ def _list_candidates(layer: Address, bound: int, keys: int, candidates: int) -> 
     """
     values = layer[VALUES]
     flat = layer[FLAT]
-    last_place = _PLACE - layer[FIRST_PLACE]
+    last_index = _INDEX - layer[FIRST_INDEX]
     count = 0
     for first in range(0, int64s(layer[COUNTS])[0], _WIDTH):
         if any_lane(_live_up_to(values, flat, first, bound)):
             for k in range(first, first + _WIDTH):
                 magnitude = int32s(values)[k] & _MAGNITUDE
-                place = int32s(flat)[k]
-                int64s(keys)[count] = magnitude << 32 | (last_place - place)
+                flat_index = int32s(flat)[k]
+                int64s(keys)[count] = magnitude << 32 | (last_index - flat_index)
                 int32s(candidates)[count] = k
-                count += (magnitude <= bound) & (place >= 0)
+                count += (magnitude <= bound) & (flat_index >= 0)
     return count
 
 
 @inlined
-def _clear_masks(op: Select, count: int) -> None:
+def _clear_masks(op: MagnitudeCut, count: int) -> None:
     """Clear the mask at the first `count` keys, and keep their largest magnitude as the next hint."""
     largest = 0
     for k in range(count):
         key = int64s(op.keys)[k]
         index = op.layer_count - 1
-        place = _PLACE - (key & _PLACE)
+        flat_index = _INDEX - (key & _INDEX)
         largest = max(largest, key)
-        while _layer(op, index)[FIRST_PLACE] > place:
+        while _layer(op, index)[FIRST_INDEX] > flat_index:
             index -= 1
         layer = _layer(op, index)
-        uint8s(layer[MASK])[place - layer[FIRST_PLACE]] = 0
+        uint8s(layer[MASK])[flat_index - layer[FIRST_INDEX]] = 0
     int64s(op.hint)[0] = largest >> 32
 
 
 @Kernel
-def select(arguments: Pointer[Select], task: int, tasks: int, step: int) -> None:
+def prune_smallest(arguments: Pointer[MagnitudeCut], task: int, tasks: int, step: int) -> None:
     op = arguments[0]
-    alive = room = 0
+    alive = prunable = 0
     for index in range(op.layer_count):
         alive += int64s(_layer(op, index)[COUNTS])[1]
-        room += _room(_layer(op, index))
+        prunable += _prunable(_layer(op, index))
     target = int64s(op.targets)[step]
-    excess = min(alive - target, room)
+    excess = min(alive - target, prunable)
     if target < 0 or excess <= 0:
         return
 
     bound = _bound_with_enough(op, excess)
-    listed = 0
-    offered = 0
+    first_candidate = 0
+    key_count = 0
     for index in range(op.layer_count):
         layer = _layer(op, index)
-        keys = op.keys + 8 * offered
-        count = layer[_LISTED] = _list_candidates(layer, bound, keys, op.candidates + 4 * listed)
-        _move_smallest_first(keys, count, _room(layer))
-        listed = listed + count
-        offered = offered + min(count, _room(layer))
-    _move_smallest_first(op.keys, offered, excess)
+        keys = op.keys + 8 * key_count
+        count = layer[_CANDIDATE_COUNT] = _list_candidates(layer, bound, keys, op.candidates + 4 * first_candidate)
+        _move_smallest_first(keys, count, _prunable(layer))
+        first_candidate = first_candidate + count
+        key_count = key_count + min(count, _prunable(layer))
+    _move_smallest_first(op.keys, key_count, excess)
     _clear_masks(op, excess)
 
-    listed = 0
+    first_candidate = 0
     for index in range(op.layer_count):
         layer = _layer(op, index)
         flat = int32s(layer[FLAT])
         counts = int64s(layer[COUNTS])
-        for candidate in range(listed, listed + layer[_LISTED]):
+        for candidate in range(first_candidate, first_candidate + layer[_CANDIDATE_COUNT]):
             k = int32s(op.candidates)[candidate]
             if not uint8s(layer[MASK])[flat[k]]:
                 floats(layer[VALUES])[k] = floats(layer[FIRST_MOMENT])[k] = floats(layer[SECOND_MOMENT])[k] = 0.0
                 flat[k] = -1
                 counts[1] -= 1
-        listed += layer[_LISTED]
+        first_candidate += layer[_CANDIDATE_COUNT]
         int64s(op.log)[step * op.log_width + layer[LOG_COLUMN]] = counts[2] = counts[1]

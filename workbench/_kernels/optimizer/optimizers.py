@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from workbench._kernels.runtime.jit import Kernel, Pointer, inlined
-from workbench._kernels.runtime.memory import Address, floats, int32s, int64s, prefetch, share
+from workbench._kernels.runtime.memory import Address, floats, int32s, int64s, prefetch, split_range
 from workbench._kernels.simd.functions import flushed
 from workbench._kernels.simd.vectors import load, load_ints, multiply_add, sqrt, store, where
 
@@ -12,7 +12,7 @@ SGD, ADAMW, MEAN_SQUARE = range(3)
 WIDTH = 16
 """The floats updated at once. Packed arrays are padded to a multiple of it."""
 COEFFICIENTS = 8
-_AHEAD = 768
+_PREFETCH_BYTES = 768
 
 
 class Update(NamedTuple):
@@ -37,39 +37,39 @@ class Update(NamedTuple):
 @inlined
 def _update(op: Update, first: int, last: int, step: int) -> None:
     """Update the vectors that begin among the entries from `first` up to `last`."""
-    now = floats(op.coefficients + 4 * COEFFICIENTS * step)
-    rate = now[0]
-    decay = now[1]
-    keep1 = now[2]
-    take1 = now[3]
-    keep2 = now[4]
-    take2 = now[5]
-    unbias = now[6]
-    eps = now[7]
+    coefficients = floats(op.coefficients + 4 * COEFFICIENTS * step)
+    rate = coefficients[0]
+    decay = coefficients[1]
+    beta1 = coefficients[2]
+    one_minus_beta1 = coefficients[3]
+    beta2 = coefficients[4]
+    square_weight = coefficients[5]
+    bias_correction = coefficients[6]
+    eps = coefficients[7]
     entries = int64s(op.counts)[0]
     alive = int64s(op.counts)[1]
     for at in range(4 * (first + -first % WIDTH), 4 * last, 4 * WIDTH):
         for array in (op.grads, op.values, op.first_moment, op.second_moment):
-            prefetch(array + at + _AHEAD)
+            prefetch(array + at + _PREFETCH_BYTES)
         grad = load(op.grads + at, WIDTH)
         for shard in range(1, op.shards):
             grad = grad + load(op.grads + shard * op.shard_bytes + at, WIDTH)
         if alive < entries:
-            prefetch(op.flat + at + _AHEAD)
+            prefetch(op.flat + at + _PREFETCH_BYTES)
             grad = where(load_ints(op.flat + at, WIDTH) < 0, 0.0, grad)
         value = load(op.values + at, WIDTH)
         moment = load(op.first_moment + at, WIDTH)
         if op.kind == ADAMW:
-            moment = flushed(multiply_add(keep1, moment, take1 * grad))
-            square = flushed(multiply_add(keep2, load(op.second_moment + at, WIDTH), take2 * grad * grad))
+            moment = flushed(multiply_add(beta1, moment, one_minus_beta1 * grad))
+            square = flushed(multiply_add(beta2, load(op.second_moment + at, WIDTH), square_weight * grad * grad))
             store(op.second_moment + at, square)
-            value = decay * value - rate * moment / multiply_add(sqrt(square), unbias, eps)
+            value = decay * value - rate * moment / multiply_add(sqrt(square), bias_correction, eps)
         elif op.kind == SGD:
-            moment = flushed(multiply_add(keep1, moment, multiply_add(decay, value, grad)))
+            moment = flushed(multiply_add(beta1, moment, multiply_add(decay, value, grad)))
             value = value - rate * moment
         else:
             grad = multiply_add(decay, value, grad)
-            moment = flushed(multiply_add(keep2, moment, take2 * grad * grad))
+            moment = flushed(multiply_add(beta2, moment, square_weight * grad * grad))
             value = value - rate * grad / (sqrt(moment) + eps)
         store(op.first_moment + at, moment)
         store(op.values + at, value)
@@ -79,7 +79,7 @@ def _update(op: Update, first: int, last: int, step: int) -> None:
 def update(arguments: Pointer[Update], task: int, tasks: int, step: int) -> None:
     op = arguments[0]
     for panel in range(op.panels):
-        first, last = share(op.rows if op.starts else int64s(op.counts)[0], task, tasks)
+        first, last = split_range(op.rows if op.starts else int64s(op.counts)[0], task, tasks)
         if op.starts:
             first = int32s(op.starts)[panel * op.rows + first]
             last = int32s(op.starts)[panel * op.rows + last]

@@ -7,7 +7,7 @@ there are enough, so a cut at every step does not move every weight at every ste
 from typing import NamedTuple
 
 from workbench._kernels.runtime.jit import Kernel, Pointer, inlined
-from workbench._kernels.runtime.memory import Address, floats, int32s, int64s, share, uint8s
+from workbench._kernels.runtime.memory import Address, floats, int32s, int64s, split_range, uint8s
 
 _ENTRIES_PER_GAP = 64
 
@@ -21,7 +21,7 @@ class Repack(NamedTuple):
     values: Address
     first_moment: Address
     second_moment: Address
-    fewest: int  # with fewer weights alive, the matrix needs another layout
+    min_alive: int  # with fewer weights alive, the matrix needs another layout
     enabled: Address  # bool (2, steps): which steps cut, and which train
     steps: int
     # Sparse only
@@ -60,15 +60,15 @@ def _drop_pruned(op: Repack) -> None:
     for segment in range(op.segments):
         stop = starts[segment + 1]
         for k in range(start, stop):
-            lives = int32s(op.flat)[k] >= 0
+            is_live = int32s(op.flat)[k] >= 0
             _move(op.flat, kept, k)
             _move(op.values, kept, k)
             _move(op.first_moment, kept, k)
             _move(op.second_moment, kept, k)
             _move(op.tap_of, kept, k)
             _move(op.offset_of, kept, k)
-            int32s(op.moved_to)[k] = kept if lives else -1
-            kept += lives
+            int32s(op.moved_to)[k] = kept if is_live else -1
+            kept += is_live
         starts[segment + 1] = kept
         start = stop
     for k in range(kept, start):
@@ -106,7 +106,7 @@ def repack(arguments: Pointer[Repack], task: int, tasks: int, step: int) -> None
     if op.starts and (counts[0] - counts[1]) * _ENTRIES_PER_GAP > counts[0]:
         _drop_pruned(op)
         _drop_from_transposed(op)
-    if counts[1] < op.fewest:
+    if counts[1] < op.min_alive:
         # Python chooses the new layout: switch off everything after this phase.
         for later in range(step, op.steps):
             uint8s(op.enabled)[op.steps + later] = 0
@@ -126,6 +126,6 @@ class Transpose(NamedTuple):
 @Kernel
 def transpose_values(arguments: Pointer[Transpose], task: int, tasks: int, step: int) -> None:
     op = arguments[0]
-    first, last = share(int64s(op.counts)[0], task, tasks)
+    first, last = split_range(int64s(op.counts)[0], task, tasks)
     for k in range(first, last):
         floats(op.out)[k] = floats(op.values)[int32s(op.entry_of)[k]]

@@ -6,21 +6,21 @@ Its sums are so short that storing them for the pool would take half as long aga
 from typing import NamedTuple
 
 from workbench._kernels.runtime.jit import Kernel, Pointer, inlined
-from workbench._kernels.runtime.memory import Address, floats, int32s, int64s, opaque, share, stack_space
+from workbench._kernels.runtime.memory import Address, floats, int32s, int64s, opaque, split_range, stack_space
 from workbench._kernels.runtime.processor import REGISTER, ROW_BYTES
-from workbench._kernels.simd.functions import at_least, floor_of
+from workbench._kernels.simd.functions import clamp_min, relu_floor
 from workbench._kernels.simd.shuffles import any_lane
-from workbench._kernels.simd.vectors import Four, Vector, full, full_ints, load, multiply_add, store, where
+from workbench._kernels.simd.vectors import FourVectors, full, full_ints, load, multiply_add, store, where
 
 MEMBERS = 4
 MOST_COLUMNS = 27
 _TABLE = MEMBERS * MOST_COLUMNS
 
 
-class FirstPooled(NamedTuple):
-    """The arguments of `small_conv_max_pool`: some fields of `Product`, and then some of `PooledProduct`."""
+class SmallConvMaxPool(NamedTuple):
+    """The arguments of `small_conv_max_pool`: some fields of `Matmul`, and then some of `ConvMaxPool`."""
 
-    sources: Address
+    indirection: Address
     taps: int
     values: Address
     row_stride: int
@@ -33,20 +33,20 @@ class FirstPooled(NamedTuple):
     rows: int
     windows: int
     members: Address
-    marks: Address
-    rectify: int
+    argmax_codes: Address
+    fuse_relu: int
     out: Address
     indices: Address
 
 
 @inlined
-def _biases(op: FirstPooled, row: int) -> Four:
+def _biases(op: SmallConvMaxPool, row: int) -> FourVectors:
     bias = full(floats(op.bias)[row] if op.bias else 0.0, REGISTER)
     return bias, bias, bias, bias
 
 
 @inlined
-def _added(sums: Four, weight: float, x: Four) -> Four:
+def _multiply_add_four(sums: FourVectors, weight: float, x: FourVectors) -> FourVectors:
     return (
         multiply_add(weight, x[0], sums[0]),
         multiply_add(weight, x[1], sums[1]),
@@ -56,33 +56,33 @@ def _added(sums: Four, weight: float, x: Four) -> Four:
 
 
 @inlined
-def _pool(op: FirstPooled, values: Four, marks: int, at: int) -> None:
+def _pool(op: SmallConvMaxPool, values: FourVectors, argmax_codes: int, at: int) -> None:
     """Store the maximum of four positions, and their argmax if it is wanted."""
     best = values[0]
-    winner = full_ints(int32s(marks)[0], REGISTER)
+    argmax = full_ints(int32s(argmax_codes)[0], REGISTER)
     for member in range(1, MEMBERS):
-        wins = values[member] > best
-        best = where(wins, values[member], best)
-        winner = where(wins, int32s(marks)[member], winner)
+        is_greater = values[member] > best
+        best = where(is_greater, values[member], best)
+        argmax = where(is_greater, int32s(argmax_codes)[member], argmax)
     sums = values[0] + values[1] + (values[2] + values[3])
     if any_lane(sums != sums):
         for member in range(MEMBERS):
             best = where(values[member] != values[member], values[member], best)
-    store(op.out + at, at_least(best, floor_of(op.rectify != 0)))
+    store(op.out + at, clamp_min(best, relu_floor(op.fuse_relu != 0)))
     if op.indices:
-        store(op.indices + at, where(best > 0.0, winner, -1) if op.rectify else winner)
+        store(op.indices + at, where(best > 0.0, argmax, -1) if op.fuse_relu else argmax)
 
 
 @Kernel
-def first_pooled(arguments: Pointer[FirstPooled], task: int, tasks: int, step: int) -> None:
+def small_conv_max_pool(arguments: Pointer[SmallConvMaxPool], task: int, tasks: int, step: int) -> None:
     op = arguments[0]
     table = stack_space(_TABLE)
-    first, last = share(op.tiles * op.windows, task, tasks)
-    for place in range(first, last):
-        tile = place // op.windows
-        start = place % op.windows * MEMBERS
+    first, last = split_range(op.tiles * op.windows, task, tasks)
+    for output in range(first, last):
+        tile = output // op.windows
+        start = output % op.windows * MEMBERS
         for member in range(MEMBERS):
-            pixels = int64s(op.sources + 8 * (tile * op.positions + int32s(op.members)[start + member]) * op.taps)
+            pixels = int64s(op.indirection + 8 * (tile * op.positions + int32s(op.members)[start + member]) * op.taps)
             for column in range(op.columns):
                 int64s(table)[MEMBERS * column + member] = (
                     pixels[int32s(op.tap_of)[column]] + int32s(op.offset_of)[column]
@@ -103,9 +103,9 @@ def first_pooled(arguments: Pointer[FirstPooled], task: int, tasks: int, step: i
                         load(p[2] + strip, REGISTER),
                         load(p[3] + strip, REGISTER),
                     )
-                    a = _added(a, upper[column], x)
-                    b = _added(b, lower[column], x)
+                    a = _multiply_add_four(a, upper[column], x)
+                    b = _multiply_add_four(b, lower[column], x)
                     column = opaque(column + 1)
-                at = (place * op.rows + row) * ROW_BYTES + strip
-                _pool(op, a, op.marks + 4 * start, at)
-                _pool(op, b, op.marks + 4 * start, at + ROW_BYTES)
+                at = (output * op.rows + row) * ROW_BYTES + strip
+                _pool(op, a, op.argmax_codes + 4 * start, at)
+                _pool(op, b, op.argmax_codes + 4 * start, at + ROW_BYTES)

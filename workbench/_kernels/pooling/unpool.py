@@ -2,7 +2,7 @@
 
 from workbench._kernels.pooling.pool import Pooling
 from workbench._kernels.runtime.jit import Kernel, Pointer
-from workbench._kernels.runtime.memory import atomic_add, floats, int32s, share
+from workbench._kernels.runtime.memory import atomic_add, floats, int32s, split_range
 
 
 @Kernel
@@ -12,7 +12,7 @@ def scatter_to_maxima(arguments: Pointer[Pooling], task: int, tasks: int, step: 
     width = op.width
     positions = op.out_positions
     count = op.x_positions * op.width
-    first, last = share(op.items, task, tasks)
+    first, last = split_range(op.items, task, tasks)
     routed = (last - first) * count
     for item in range(first, last):
         out = floats(op.out + 4 * item * positions * width)

@@ -18,31 +18,31 @@ from workbench._kernels.runtime.memory import (
     pause,
 )
 
-LINE = 128
+COUNTER_SPACING = 128
 """Bytes between counters that different threads write."""
-WATCHING = 0
-_SLOTS = LINE
+POLLING = 0
+_SLOTS = COUNTER_SPACING
 _SPINS_BEFORE_YIELDING = 600
 _SPINS_BEFORE_SLEEPING = 1000
 
 
-class Board(NamedTuple):
+class Mailbox(NamedTuple):
     memory: Address  # int64: the number of helpers polling, and COUNTER_SPACING later the slots, each 0 or a job
     slots: int
-    give_way: int  # the system's function that yields the core
+    yield_cpu: int  # the system's function that yields the core
 
 
-def board_bytes(slots: int) -> int:
+def mailbox_bytes(slots: int) -> int:
     return _SLOTS + 8 * slots
 
 
 @inlined
-def idle(spins: int, give_way: int) -> int:
+def spin(spins: int, yield_cpu: int) -> int:
     """Wait for a moment in a spin loop, and return the new count of spins."""
     if spins < _SPINS_BEFORE_YIELDING:
         pause()
     else:
-        call_without_arguments(give_way)
+        call_without_arguments(yield_cpu)
     return spins + 1
 
 
@@ -57,35 +57,35 @@ def _replace(memory: int, slots: int, old: int, new: int, most: int) -> int:
 
 
 @inlined
-def invite(memory: int, slots: int, invitation: int, helpers: int) -> int:
+def post_job(memory: int, slots: int, job: int, helpers: int) -> int:
     """Post a job for that many helpers, as far as there are free slots, and return for how many.
 
     A job is the address of a kernel's arguments, which begin with that kernel's own address and that of a counter. A
     helper calls it as task 1, and then adds 1 to the counter, its last touch of the caller's memory.
     """
-    return _replace(memory, slots, 0, invitation, helpers)
+    return _replace(memory, slots, 0, job, helpers)
 
 
 @inlined
-def withdraw(memory: int, slots: int, invitation: int) -> int:
+def cancel_job(memory: int, slots: int, job: int) -> int:
     """Remove the copies of a job that no helper has taken, and return their number."""
-    return _replace(memory, slots, invitation, 0, slots)
+    return _replace(memory, slots, job, 0, slots)
 
 
 @Kernel
-def watch(arguments: Pointer[Board], task: int, tasks: int, step: int) -> None:
+def poll_jobs(arguments: Pointer[Mailbox], task: int, tasks: int, step: int) -> None:
     """Take and run jobs until none has come for a while."""
-    board = arguments[0]
+    mailbox = arguments[0]
     spins = 0
-    atomic_add(board.memory + WATCHING, 1)
+    atomic_add(mailbox.memory + POLLING, 1)
     while spins < _SPINS_BEFORE_SLEEPING:
-        for slot in range(board.memory + _SLOTS, board.memory + _SLOTS + 8 * board.slots, 8):
-            invitation = atomic_read(slot)
-            if invitation and atomic_replace(slot, invitation, 0):
-                atomic_add(board.memory + WATCHING, -1)
-                call_address(int64s(invitation)[0], invitation, 1, 0, 0)
-                atomic_add(board.memory + WATCHING, 1)
-                atomic_add(int64s(invitation)[1], 1)
+        for slot in range(mailbox.memory + _SLOTS, mailbox.memory + _SLOTS + 8 * mailbox.slots, 8):
+            job = atomic_read(slot)
+            if job and atomic_replace(slot, job, 0):
+                atomic_add(mailbox.memory + POLLING, -1)
+                call_address(int64s(job)[0], job, 1, 0, 0)
+                atomic_add(mailbox.memory + POLLING, 1)
+                atomic_add(int64s(job)[1], 1)
                 spins = 0
-        spins = idle(spins, board.give_way)
-    atomic_add(board.memory + WATCHING, -1)
+        spins = spin(spins, mailbox.yield_cpu)
+    atomic_add(mailbox.memory + POLLING, -1)

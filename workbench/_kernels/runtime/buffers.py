@@ -68,7 +68,7 @@ class AddressTable:
         return self.offsets + np.where(self.inside, address_of(self.scratch.array), address_of(self.outside))
 
 
-def place(uses: list[list[Scratch]]) -> None:
+def allocate(uses: list[list[Scratch]]) -> None:
     """Allocate the buffers that each phase uses, reusing a dead buffer's memory while it is still in the cache."""
     last_use = {scratch: phase for phase, used in enumerate(uses) for scratch in used if scratch.memory is None}
     free: dict[int, list[NDArray[np.float32]]] = {}

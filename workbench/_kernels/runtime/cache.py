@@ -52,7 +52,7 @@ class _TriesOnce:
         super().ensure_cache_path()  # type: ignore[misc]
 
 
-class _Places(caching.CompileResultCacheImpl):  # type: ignore[misc]
+class _CacheLocations(caching.CompileResultCacheImpl):  # type: ignore[misc]
     _locator_classes = tuple(
         type(locator.__name__, (_TriesOnce, locator), {})
         for locator in caching.CompileResultCacheImpl._locator_classes  # noqa: SLF001
@@ -62,7 +62,7 @@ class _Places(caching.CompileResultCacheImpl):  # type: ignore[misc]
 class KernelCache(caching.FunctionCache):  # type: ignore[misc]
     """The disk cache of one kernel. Creating it raises RuntimeError where no cache folder can be written."""
 
-    _impl_class = _Places
+    _impl_class = _CacheLocations
 
     def __init__(self, function: Any) -> None:
         super().__init__(function)

@@ -27,8 +27,8 @@ def call_llvm(builder: Code, name: str, returns: Code, arguments: Sequence[Code]
     return builder.call(cgutils.get_or_insert_function(builder.module, signature, name), arguments)
 
 
-def shuffle(builder: Code, first: Code, second: Code, picks: Sequence[int]) -> Code:
-    return builder.shuffle_vector(first, second, ir.Constant(ir.VectorType(INT32, len(picks)), list(picks)))
+def shuffle(builder: Code, first: Code, second: Code, indices: Sequence[int]) -> Code:
+    return builder.shuffle_vector(first, second, ir.Constant(ir.VectorType(INT32, len(indices)), list(indices)))
 
 
 def load_from(builder: Code, address: Code, kind: Code) -> Code:

@@ -12,7 +12,7 @@ from workbench._kernels.runtime.jit import inlined
 from workbench._kernels.runtime.processor import IS_ARM64, IS_X86
 
 Address = Any
-"""An address, which a kernel sees as an integer. Python gives the array itself, or None for 0, so the call keeps it alive."""
+"""An integer in a kernel. Python passes the array itself, or None for 0, so that the call can keep it alive."""
 
 
 def _pointer_to(item: Code) -> Callable[..., Any]:
@@ -134,6 +134,6 @@ def pause(typing: Code) -> Code:
 
 
 @inlined
-def share(count: int, part: int, parts: int) -> tuple[int, int]:
+def split_range(count: int, part: int, parts: int) -> tuple[int, int]:
     """The bounds of one of `parts` nearly equal ranges that cover `count`."""
     return count * part // parts, count * (part + 1) // parts

@@ -9,16 +9,16 @@ import numpy as np
 from numpy.typing import NDArray
 
 from workbench._kernels.runtime import threads
-from workbench._kernels.runtime.buffers import AddressTable, Scratch, address_of, place, zeros
+from workbench._kernels.runtime.buffers import AddressTable, Scratch, address_of, allocate, zeros
 from workbench._kernels.runtime.jit import Kernel
-from workbench._kernels.runtime.runner import LEFT, Walk, counter_bytes, walk
+from workbench._kernels.runtime.runner import FINISHED, Tables, counter_bytes, run_tables
 
 _Record = TypeVar("_Record", bound=NamedTuple)
 
 _SMALLEST_TASK = 2_000
 """The fewest cycles in a task. Claiming one costs about a hundred, and more when its cache line is on another core."""
 _LARGE_TASK = 60_000
-_WORTH_WAKING_HELPERS = 200_000
+_MIN_CYCLES_FOR_HELPERS = 200_000
 
 
 def task_count(cycles: float, most: int) -> int:
@@ -118,7 +118,7 @@ class Program:
 
     def __init__(self, phases: Sequence[Phase]) -> None:
         self._phases = [phase for phase in phases if phase.calls]
-        place([[scratch for call in phase.calls for scratch in call.scratches()] for phase in self._phases])
+        allocate([[scratch for call in phase.calls for scratch in call.scratches()] for phase in self._phases])
         tasks: list[tuple[int, int, int, int]] = []
         bounds = []
         for phase in self._phases:
@@ -130,22 +130,22 @@ class Program:
         self._most_tasks = max((count for _, count, _ in bounds), default=1)
         self._cycles = sum(call.cycles for phase in self._phases for call in phase.calls)
         self._counters = zeros(counter_bytes(len(tasks)), dtype=np.uint8)
-        self._record = np.empty(len(Walk._fields), np.int64)
+        self._record = np.empty(len(Tables._fields), np.int64)
         counters = address_of(self._counters)
         self._address = address_of(self._record)
         tables = address_of(self._bounds), len(bounds), address_of(self._tasks), counters, len(self._counters)
-        self._record[:] = Walk(walk.address, counters + LEFT, self._address, *tables, *threads.BOARD)
-        self._walk = walk.from_python
+        self._record[:] = Tables(run_tables.address, counters + FINISHED, self._address, *tables, *threads.BOARD)
+        self._run_tables = run_tables.from_python
 
-    def alone(self) -> Callable[[], None]:
+    def single_threaded(self) -> Callable[[], None]:
         """A function that runs one step without helpers, with the least overhead. It keeps the program alive."""
-        step = partial(self._walk, self._address, False, 1, 1)
+        step = partial(self._run_tables, self._address, False, 1, 1)
         vars(step)["program"] = self
         return step
 
     def run(self, steps: int = 1) -> None:
         """Run that many steps. Only one thread at a time may run a program."""
-        workers = min(threads.thread_count(), self._most_tasks) if self._cycles * steps > _WORTH_WAKING_HELPERS else 1
+        workers = min(threads.thread_count(), self._most_tasks) if self._cycles * steps > _MIN_CYCLES_FOR_HELPERS else 1
         if workers > 1:
             threads.wake(workers - 1)
-        self._walk(self._address, False, workers, steps)
+        self._run_tables(self._address, False, workers, steps)

@@ -7,7 +7,7 @@ thread that starts late or loses its core between tasks holds nobody up, and one
 
 from typing import NamedTuple
 
-from workbench._kernels.runtime.board import LINE, idle, invite, withdraw
+from workbench._kernels.runtime.board import COUNTER_SPACING, cancel_job, post_job, spin
 from workbench._kernels.runtime.jit import Kernel, Pointer, inlined
 from workbench._kernels.runtime.memory import (
     Address,
@@ -16,47 +16,47 @@ from workbench._kernels.runtime.memory import (
     atomic_read,
     call_address,
     int64s,
-    share,
+    split_range,
     uint8s,
 )
 
 _DONE = 0
-_JOINED = LINE
-LEFT = 2 * LINE
-_CLAIMS = 3 * LINE
+_JOINED = COUNTER_SPACING
+FINISHED = 2 * COUNTER_SPACING
+_CLAIMS = 3 * COUNTER_SPACING
 _THREADS = _JOINED + 8
 _STEPS = _JOINED + 16
 _SPINS_BEFORE_STEALING = 150
 
 
 def counter_bytes(tasks: int) -> int:
-    return _CLAIMS + LINE * tasks
+    return _CLAIMS + COUNTER_SPACING * tasks
 
 
-class Walk(NamedTuple):
+class Tables(NamedTuple):
     """The runner's arguments. They begin like a job, so that they can be posted, and end with the mailbox's fields."""
 
     kernel: int
-    left: Address  # the counter of the helpers that have finished
-    itself: Address
+    finished: Address  # the counter of the helpers that have finished
+    own_address: Address
     phases: Address  # int64 (phase, 3): first task, tasks, and 0 or the address of its flag for each step
     phase_count: int
     tasks: Address  # int64 (task, 4): kernel, its arguments, task, tasks
     counters: Address
     counter_bytes: int
-    board: Address
+    mailbox: Address
     slots: int
-    give_way: int
+    yield_cpu: int
 
 
 @inlined
-def _try_task(op: Walk, first_task: int, task: int, spec: int, step: int) -> bool:
+def _try_task(op: Tables, first_task: int, task: int, phase_end: int, step: int) -> bool:
     """Run a task unless another thread has claimed it, and return whether this thread ran it.
 
     `phase_end`, the number of tasks that are done when this phase ends, also marks a task as claimed in this phase.
     """
-    claim = op.counters + _CLAIMS + LINE * (first_task + task)
-    if atomic_read(claim) >= spec or atomic_max(claim, spec) >= spec:
+    claim = op.counters + _CLAIMS + COUNTER_SPACING * (first_task + task)
+    if atomic_read(claim) >= phase_end or atomic_max(claim, phase_end) >= phase_end:
         return False
     row = int64s(op.tasks + 32 * (first_task + task))
     call_address(row[0], row[1], row[2], row[3], step)
@@ -64,49 +64,49 @@ def _try_task(op: Walk, first_task: int, task: int, spec: int, step: int) -> boo
 
 
 @inlined
-def _run_phase(op: Walk, first_task: int, count: int, spec: int, thread: int, threads: int, step: int) -> None:
-    start, stop = share(count, threads - 1 - thread, threads)  # A lone task falls to the caller.
+def _run_phase(op: Tables, first_task: int, count: int, phase_end: int, thread: int, threads: int, step: int) -> None:
+    start, stop = split_range(count, threads - 1 - thread, threads)  # A lone task falls to the caller.
     done = 0
     for task in range(start, stop):
-        done += _try_task(op, first_task, task, spec, step)
-    if done and atomic_add(op.counters + _DONE, done) + done == spec:
+        done += _try_task(op, first_task, task, phase_end, step)
+    if done and atomic_add(op.counters + _DONE, done) + done == phase_end:
         return
     spins = 0
-    while atomic_read(op.counters + _DONE) < spec:
+    while atomic_read(op.counters + _DONE) < phase_end:
         # Looking at another thread's claims takes their cache lines from it, so first give it a moment.
         if spins == _SPINS_BEFORE_STEALING:
-            for turn in range(count - (stop - start)):
+            for attempt in range(count - (stop - start)):
                 # From the far end, which their owner reaches last.
-                if _try_task(op, first_task, (start - 1 - turn + count) % count, spec, step):
+                if _try_task(op, first_task, (start - 1 - attempt + count) % count, phase_end, step):
                     atomic_add(op.counters + _DONE, 1)
-        spins = idle(spins, op.give_way)
+        spins = spin(spins, op.yield_cpu)
 
 
 @Kernel
-def walk(arguments: Pointer[Walk], is_helper: int, threads: int, steps: int) -> None:
+def run_tables(arguments: Pointer[Tables], is_helper: int, threads: int, steps: int) -> None:
     """Run a program. When the caller's call returns, no other thread will touch the tables or their arrays again."""
     op = arguments[0]
-    thread = invited = spec = 0
+    thread = posted = phase_end = 0
     if is_helper:
         thread = atomic_add(op.counters + _JOINED, 1) + 1
         threads = int64s(op.counters + _THREADS)[0]
         steps = int64s(op.counters + _STEPS)[0]
     else:
-        for line in range(0, op.counter_bytes, LINE):
+        for line in range(0, op.counter_bytes, COUNTER_SPACING):
             int64s(op.counters + line)[0] = 0
         int64s(op.counters + _THREADS)[0] = threads
         int64s(op.counters + _STEPS)[0] = steps
         if threads > 1:
-            invited = invite(op.board, op.slots, op.itself, threads - 1)
+            posted = post_job(op.mailbox, op.slots, op.own_address, threads - 1)
     for step in range(steps):
         for index in range(op.phase_count):
             phase = int64s(op.phases + 24 * index)
             if phase[2] == 0 or uint8s(phase[2])[step]:
-                spec += phase[1]
-                if atomic_read(op.counters + _DONE) < spec:
-                    _run_phase(op, phase[0], phase[1], spec, thread, threads, step)
-    if invited:
-        came = invited - withdraw(op.board, op.slots, op.itself)
+                phase_end += phase[1]
+                if atomic_read(op.counters + _DONE) < phase_end:
+                    _run_phase(op, phase[0], phase[1], phase_end, thread, threads, step)
+    if posted:
+        accepted = posted - cancel_job(op.mailbox, op.slots, op.own_address)
         spins = 0
-        while atomic_read(op.left) < came:
-            spins = idle(spins, op.give_way)
+        while atomic_read(op.finished) < accepted:
+            spins = spin(spins, op.yield_cpu)

@@ -19,7 +19,7 @@ from numba import config
 
 from workbench._checks import whole_number
 from workbench._forking import around_fork
-from workbench._kernels.runtime.board import WATCHING, Board, board_bytes, watch
+from workbench._kernels.runtime.board import POLLING, Mailbox, mailbox_bytes, poll_jobs
 from workbench._kernels.runtime.buffers import address_of, zeros
 
 
@@ -33,38 +33,38 @@ def _yield_address() -> int:
 
 _USABLE_CORES = int(joblib.cpu_count())
 _SLOTS = max(16, os.cpu_count() or 1)
-_board_memory = zeros(board_bytes(_SLOTS), dtype=np.uint8)
-BOARD = Board(address_of(_board_memory), _SLOTS, _yield_address())
+_mailbox_memory = zeros(mailbox_bytes(_SLOTS), dtype=np.uint8)
+MAILBOX = Mailbox(address_of(_mailbox_memory), _SLOTS, _yield_address())
 
 
 class _Helpers:
     def __init__(self) -> None:
-        _board_memory[:] = 0
+        _mailbox_memory[:] = 0
         # A helper holds these through `self`, so they outlast it even when Python is shutting down.
-        self._watching = ctypes.c_int64.from_buffer(_board_memory.data, WATCHING)
-        self._board = np.array(BOARD, np.int64)
-        self._bell: queue.SimpleQueue[None] = queue.SimpleQueue()
+        self._polling = ctypes.c_int64.from_buffer(_mailbox_memory.data, POLLING)
+        self._mailbox = np.array(MAILBOX, np.int64)
+        self._wakeups: queue.SimpleQueue[None] = queue.SimpleQueue()
         self._lock = threading.Lock()
         self._started = 0
 
     def wake(self, count: int) -> None:
-        missing = count - self._watching.value - self._bell.qsize()
+        missing = count - self._polling.value - self._wakeups.qsize()
         if missing <= 0:
             return
         with self._lock:
             # Start enough for the whole process, since runs side by side each ask only for their own share.
             while self._started < max(count, _process_threads() - 1):
                 name = f"workbench-{self._started + 1}"
-                threading.Thread(target=self._serve, args=[watch.from_python], name=name, daemon=True).start()
+                threading.Thread(target=self._serve, args=[poll_jobs.from_python], name=name, daemon=True).start()
                 self._started += 1
         for _ in range(missing):
-            self._bell.put(None)
+            self._wakeups.put(None)
 
-    def _serve(self, watch_board: Callable[[int, int, int, int], None]) -> None:
-        board = address_of(self._board)
+    def _serve(self, poll: Callable[[int, int, int, int], None]) -> None:
+        mailbox = address_of(self._mailbox)
         while True:
-            self._bell.get()
-            watch_board(board, 0, 1, 0)
+            self._wakeups.get()
+            poll(mailbox, 0, 1, 0)
 
 
 _helpers = _Helpers()

@@ -5,27 +5,36 @@ from typing import NamedTuple
 import numpy as np
 
 from workbench._kernels.runtime.jit import Kernel, Pointer, inlined
-from workbench._kernels.runtime.memory import Address, floats, int64s, opaque, prefetch, share, stack_space, uint8s
+from workbench._kernels.runtime.memory import (
+    Address,
+    floats,
+    int64s,
+    opaque,
+    prefetch,
+    split_range,
+    stack_space,
+    uint8s,
+)
 from workbench._kernels.runtime.processor import LANES, REGISTER, ROW_BYTES
-from workbench._kernels.simd.shuffles import load_across
+from workbench._kernels.simd.shuffles import load_transposed
 from workbench._kernels.simd.vectors import Vector, bits_as_floats, load, load_bytes, multiply_add, store, to_floats
 
 # 1/255 in two parts. A byte times the first is exact, so the sum rounds as a division would, at a fifth of its cost.
 _SCALE_HIGH = 257 / 2**16
 _SCALE_LOW = 1 / 255 - _SCALE_HIGH
 _PREFETCHED_BYTES = 1024
-_COPIED = 16
+_COPY_WIDTH = 16
 
 # The fields of a sample table, which is an array of int64.
 ITEM_BYTES = 0
 """The size of the source's items: 1 for uint8, or 4 for float32."""
-IS_SPARED = 1
+SKIPS_PACKING = 1
 """Whether the tiles are left unwritten, because the first layer reads the source itself."""
-FIRST_ORIGIN = 8
+FIRST_SAMPLE = 8
 """The index from which `pack_batch` writes the address of each lane's sample."""
 
 
-class Gather(NamedTuple):
+class PackBatch(NamedTuple):
     """The arguments of `pack_batch`. A task is a tile and one of `blocks` ranges of features."""
 
     source: Address
@@ -35,28 +44,28 @@ class Gather(NamedTuple):
     counts: Address  # int64 for each step: the samples in it
     tiles: Address
     blocks: int
-    origins: Address
+    sample_table: Address
 
 
 @inlined
-def scaled(numbers: Vector) -> Vector:
+def bytes_to_unit_range(numbers: Vector) -> Vector:
     """Bytes as floats, divided by 255."""
     values = to_floats(numbers)
     return multiply_add(values, _SCALE_HIGH, values * _SCALE_LOW)
 
 
 @inlined
-def _put_words(words: Vector, item_bytes: int, out: int) -> None:
+def _store_words(words: Vector, item_bytes: int, out: int) -> None:
     """Store a vector of 32-bit words as one row of floats, or as four rows if each word holds four bytes."""
     if item_bytes == 4:
         store(out, bits_as_floats(words))
         return
     for byte in range(4):
-        store(out + byte * ROW_BYTES, scaled((words >> 8 * byte) & 255))
+        store(out + byte * ROW_BYTES, bytes_to_unit_range((words >> 8 * byte) & 255))
 
 
 @Kernel
-def gather(arguments: Pointer[Gather], task: int, tasks: int, step: int) -> None:
+def pack_batch(arguments: Pointer[PackBatch], task: int, tasks: int, step: int) -> None:
     """Transpose a batch into tiles. Idle lanes repeat the last sample, so they hold no value that real ones lack."""
     op = arguments[0]
     tile = task // op.blocks
@@ -64,31 +73,31 @@ def gather(arguments: Pointer[Gather], task: int, tasks: int, step: int) -> None
     rows = int64s(op.rows + 8 * step * op.batch)
     last_sample = int64s(op.counts)[step] - 1
     table = stack_space(LANES)
-    origins = int64s(op.origins)
-    item_bytes = origins[ITEM_BYTES]
+    sample_table = int64s(op.sample_table)
+    item_bytes = sample_table[ITEM_BYTES]
     for lane in range(LANES):
         int64s(table)[lane] = op.source + rows[min(tile * LANES + lane, last_sample)] * op.features * item_bytes
     if block == 0:
         for lane in range(LANES):
-            origins[FIRST_ORIGIN + tile * LANES + lane] = int64s(table)[lane]
+            sample_table[FIRST_SAMPLE + tile * LANES + lane] = int64s(table)[lane]
     out = op.tiles + tile * op.features * ROW_BYTES
     per_word = 4 // item_bytes
     groups = op.features // (4 * per_word)
-    first, last = share(groups, block, op.blocks)
+    first, last = split_range(groups, block, op.blocks)
     for lane in range(LANES):  # Sample by sample, since the loop below jumps between them.
         for at in range(16 * first, min(16 * last, 16 * first + _PREFETCHED_BYTES), 64):
             prefetch(int64s(table)[lane] + at)
-    if origins[IS_SPARED]:
+    if sample_table[SKIPS_PACKING]:
         return
     for group in range(first, last):
         for lane in range(0, LANES, REGISTER):
-            words = load_across(table + 8 * lane, 16 * group)
+            words = load_transposed(table + 8 * lane, 16 * group)
             at = out + 4 * group * per_word * ROW_BYTES + 4 * lane
             stride = per_word * ROW_BYTES
-            _put_words(words[0], item_bytes, at)
-            _put_words(words[1], item_bytes, at + stride)
-            _put_words(words[2], item_bytes, at + 2 * stride)
-            _put_words(words[3], item_bytes, at + 3 * stride)
+            _store_words(words[0], item_bytes, at)
+            _store_words(words[1], item_bytes, at + stride)
+            _store_words(words[2], item_bytes, at + 2 * stride)
+            _store_words(words[3], item_bytes, at + 3 * stride)
     if block == op.blocks - 1:
         for feature in range(4 * groups * per_word, op.features):
             for lane in range(LANES):
@@ -98,23 +107,27 @@ def gather(arguments: Pointer[Gather], task: int, tasks: int, step: int) -> None
 
 
 @inlined
-def copy_samples(origins: int, first: int, samples: int, feature: int, count: int, out: int, pitch: int) -> None:
+def copy_samples(sample_table: int, first: int, samples: int, feature: int, count: int, out: int, pitch: int) -> None:
     """Copy at least 16 features of each sample from the source, which beats transposing another core's tile."""
-    item_bytes = int64s(origins)[ITEM_BYTES]
+    item_bytes = int64s(sample_table)[ITEM_BYTES]
     for index in range(samples):
-        source = int64s(origins)[FIRST_ORIGIN + first + index] + feature * item_bytes
+        source = int64s(sample_table)[FIRST_SAMPLE + first + index] + feature * item_bytes
         to = out + index * pitch
         at = 0
         prefetch(source + count * item_bytes + 64)
         prefetch(source + count * item_bytes + 128)
         while at < count:
-            at = min(at, count - _COPIED)
-            values = load(source + 4 * at, _COPIED) if item_bytes == 4 else scaled(load_bytes(source + at, _COPIED))
+            at = min(at, count - _COPY_WIDTH)
+            values = (
+                load(source + 4 * at, _COPY_WIDTH)
+                if item_bytes == 4
+                else bytes_to_unit_range(load_bytes(source + at, _COPY_WIDTH))
+            )
             store(to + 4 * at, values)
-            at = opaque(at + _COPIED)
+            at = opaque(at + _COPY_WIDTH)
 
 
-class Scatter(NamedTuple):
+class UnpackBatch(NamedTuple):
     """The arguments of `unpack_batch`. A task is a tile."""
 
     tiles: Address
@@ -125,7 +138,7 @@ class Scatter(NamedTuple):
 
 
 @Kernel
-def scatter(arguments: Pointer[Scatter], tile: int, tiles: int, step: int) -> None:
+def unpack_batch(arguments: Pointer[UnpackBatch], tile: int, tiles: int, step: int) -> None:
     op = arguments[0]
     values = floats(op.tiles + tile * op.features * ROW_BYTES)
     for lane in range(min(LANES, int64s(op.counts)[step] - tile * LANES)):

@@ -15,19 +15,19 @@ _LN2_LOW = 0.6931471805599453 - _LN2_HIGH
 
 
 @inlined
-def at_least(x: Vector, floor: float) -> Vector:
+def clamp_min(x: Vector, floor: float) -> Vector:
     return where(x < floor, floor, x)
 
 
 @inlined
-def floor_of(rectify: bool) -> Any:
+def relu_floor(fuse_relu: bool) -> Any:
     """The lower bound of a fused ReLU. Without one it is minus infinity, since clamping is cheaper than a branch."""
-    return np.float32(0.0 if rectify else -np.inf)
+    return np.float32(0.0 if fuse_relu else -np.inf)
 
 
 @inlined
-def between(x: Vector, low: float, high: float) -> Vector:
-    return where(x > high, high, at_least(x, low))
+def clamp(x: Vector, low: float, high: float) -> Vector:
+    return where(x > high, high, clamp_min(x, low))
 
 
 @inlined
@@ -39,7 +39,7 @@ def flushed(x: Vector) -> Vector:
 @inlined
 def exp_of_negative(x: Vector) -> Vector:
     """e^x for x <= 0, within 2 ulp down to e^-80, which it gives for everything below."""
-    x = at_least(x, -80.0)
+    x = clamp_min(x, -80.0)
     shifted = multiply_add(x, _LOG2_E, ROUNDER)
     power = shifted - ROUNDER
     rest = multiply_add(power, -_LN2_LOW, multiply_add(power, -_LN2_HIGH, x))
@@ -57,11 +57,11 @@ def sigmoid(x: Vector) -> Vector:
 @inlined
 def tanh(x: Vector) -> Vector:
     small = exp_of_negative(-2.0 * absolute(x))
-    size = (1.0 - small) / (1.0 + small)
+    magnitude = (1.0 - small) / (1.0 + small)
     # Near 0 that difference cancels, and the Taylor series takes over.
     square = x * x
     series = multiply_add(multiply_add(multiply_add(square, -17 / 315, 2 / 15), square, -1 / 3), square, 1.0)
-    return where(square < 0.04, x * series, where(x < 0.0, 0.0 - size, size))
+    return where(square < 0.04, x * series, where(x < 0.0, 0.0 - magnitude, magnitude))
 
 
 @inlined

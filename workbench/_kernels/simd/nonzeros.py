@@ -11,30 +11,30 @@ from workbench._kernels.runtime.jit import inlined
 from workbench._kernels.simd.shuffles import count_bits, lane_bits, permuted
 from workbench._kernels.simd.vectors import Vector, load_ints, store
 
-SIFTED = 8
+COMPRESS_LANES = 8
 """The lanes that are compressed at once. A list needs that many spare entries beyond its end."""
 
-_IS_CLEAR = ~np.arange(2**SIFTED)[:, None] >> np.arange(SIFTED) & 1
+_IS_CLEAR = ~np.arange(2**COMPRESS_LANES)[:, None] >> np.arange(COMPRESS_LANES) & 1
 _PERMUTATIONS = np.argsort(_IS_CLEAR, axis=1, kind="stable").astype(np.int32).ravel()
 
-SIFTINGS = zeros(_PERMUTATIONS.nbytes + _PERMUTATIONS.size, dtype=np.uint8)
+COMPRESS_TABLE = zeros(_PERMUTATIONS.nbytes + _PERMUTATIONS.size, dtype=np.uint8)
 """For each bit mask of lanes, the permutation that puts those lanes first: all as int32, and then all as bytes."""
-SIFTINGS[...] = np.concatenate([_PERMUTATIONS.view(np.uint8), _PERMUTATIONS.astype(np.uint8)])
+COMPRESS_TABLE[...] = np.concatenate([_PERMUTATIONS.view(np.uint8), _PERMUTATIONS.astype(np.uint8)])
 BYTE_PERMUTATIONS = _PERMUTATIONS.nbytes
 """The offset in that table at which the bytes begin."""
 
 
 @inlined
-def lanes_where(siftings: int, mask: Vector) -> tuple[Vector, int]:
+def lanes_where(compress_table: int, mask: Vector) -> tuple[Vector, int]:
     """A vector that begins with the indices of the lanes set in `mask`, and the number of those lanes."""
     bits = lane_bits(mask)
-    return load_ints(siftings + 4 * SIFTED * bits, SIFTED), count_bits(bits)
+    return load_ints(compress_table + 4 * COMPRESS_LANES * bits, COMPRESS_LANES), count_bits(bits)
 
 
 @inlined
-def append_nonzeros(siftings: int, values: Vector, places: Vector, end: int, gap: int) -> int:
+def append_nonzeros(compress_table: int, values: Vector, indices: Vector, end: int, gap: int) -> int:
     """Write the nonzero values at `end`, and their indices `gap` bytes later. Returns the new end."""
-    order, count = lanes_where(siftings, values != 0.0)
+    order, count = lanes_where(compress_table, values != 0.0)
     store(end, permuted(values, order))
-    store(end + gap, permuted(places, order))
+    store(end + gap, permuted(indices, order))
     return end + 4 * count

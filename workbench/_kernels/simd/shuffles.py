@@ -29,7 +29,7 @@ _HALVES = (0, 1, 4, 5), (2, 3, 6, 7)
 
 
 @intrinsic
-def total(typing: Code, value: Code) -> Code:
+def reduce_sum(typing: Code, value: Code) -> Code:
     """The sum of the lanes."""
 
     def emit(context: Code, builder: Code, signature: Code, args: Code) -> Code:
@@ -100,11 +100,11 @@ def permuted_bytes(typing: Code, word: Code, order: Code) -> Code:
 
     def emit(context: Code, builder: Code, signature: Code, args: Code) -> Code:
         if not HAS_AVX2:
-            as_bytes = (builder.bitcast(it, ir.VectorType(BYTE, 8)) for it in args)
+            as_bytes = (builder.bitcast(operand, ir.VectorType(BYTE, 8)) for operand in args)
             return builder.bitcast(_lane_by_lane(builder, *as_bytes), INT64)
         words = ir.VectorType(INT64, 2)
         whole = ir.VectorType(BYTE, 16)
-        operands = [builder.bitcast(builder.insert_element(words(None), it, INT32(0)), whole) for it in args]
+        operands = [builder.bitcast(builder.insert_element(words(None), operand, INT32(0)), whole) for operand in args]
         result = call_llvm(builder, "llvm.x86.ssse3.pshuf.b.128", whole, operands)
         return builder.extract_element(builder.bitcast(result, words), INT32(0))
 
@@ -152,7 +152,7 @@ def four_products(typing: Code, value: Code, addresses: Code) -> Code:
 
 
 @intrinsic
-def four_totals(typing: Code, a: Code, b: Code, c: Code, d: Code) -> Code:
+def reduce_sum_four(typing: Code, a: Code, b: Code, c: Code, d: Code) -> Code:
     """The sums of four vectors as one vector, in less than half the instructions of four calls of `reduce_sum`."""
 
     def emit(context: Code, builder: Code, signature: Code, args: Code) -> Code:
@@ -183,7 +183,7 @@ def _transposed(builder: Code, addresses: list[Code]) -> list[Code]:
 
 
 @intrinsic
-def load_across(typing: Code, table: Code, offset: Code) -> Code:
+def load_transposed(typing: Code, table: Code, offset: Code) -> Code:
     """Read 16 bytes at `offset` from each of a register's worth of addresses in a table, and transpose them.
 
     Vector j of the four holds the jth 32-bit word read from every address.
@@ -198,8 +198,8 @@ def load_across(typing: Code, table: Code, offset: Code) -> Code:
 
 
 @intrinsic
-def load_strided(typing: Code, address: Code, stride: Code) -> Code:
-    """Like `load_across`, for addresses that are `stride` bytes apart."""
+def load_transposed_strided(typing: Code, address: Code, stride: Code) -> Code:
+    """Like `load_transposed`, for addresses that are `stride` bytes apart."""
 
     def emit(context: Code, builder: Code, signature: Code, args: Code) -> Code:
         rows = [builder.add(args[0], builder.mul(args[1], INT64(index))) for index in range(REGISTER)]

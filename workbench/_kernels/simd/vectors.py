@@ -25,8 +25,8 @@ from workbench._kernels.runtime.codegen import (
 )
 
 Vector = Any
-Triple = tuple[Vector, Vector, Vector]
-Four = tuple[Vector, Vector, Vector, Vector]
+ThreeVectors = tuple[Vector, Vector, Vector]
+FourVectors = tuple[Vector, Vector, Vector, Vector]
 
 _ELEMENTS = {"float": FLOAT, "int": INT32, "bool": ir.IntType(1)}
 
@@ -47,7 +47,7 @@ extending.register_model(VectorType)(
 )
 
 
-def _widen(context: Code, builder: Code, value: Code, given: Code, wanted: VectorType) -> Code:
+def _broadcast(context: Code, builder: Code, value: Code, given: Code, wanted: VectorType) -> Code:
     if isinstance(given, VectorType):
         return value
     scalar = context.cast(builder, value, given, types.float32 if wanted.kind == "float" else types.int32)
@@ -55,9 +55,9 @@ def _widen(context: Code, builder: Code, value: Code, given: Code, wanted: Vecto
     return shuffle(builder, first, first, [0] * wanted.width)
 
 
-def _widen_all(context: Code, builder: Code, values: Code, given: Code) -> list[Code]:
+def _broadcast_all(context: Code, builder: Code, values: Code, given: Code) -> list[Code]:
     wanted = next(kind for kind in given if isinstance(kind, VectorType))
-    return [_widen(context, builder, value, kind, wanted) for value, kind in zip(values, given, strict=True)]
+    return [_broadcast(context, builder, value, kind, wanted) for value, kind in zip(values, given, strict=True)]
 
 
 def _define_operator(function: Callable[..., Any], on_floats: str, on_ints: str) -> None:
@@ -70,7 +70,7 @@ def _define_operator(function: Callable[..., Any], on_floats: str, on_ints: str)
         return VectorType("bool", vector.width) if compares else vector
 
     def emit(context: Code, builder: Code, signature: Code, args: Code) -> Code:
-        left, right = _widen_all(context, builder, args, signature.args)
+        left, right = _broadcast_all(context, builder, args, signature.args)
         is_float = left.type.element == FLOAT
         if not compares:
             return getattr(builder, on_floats if is_float else on_ints)(left, right)
@@ -112,7 +112,9 @@ def _loader(kind: str) -> Callable[..., Any]:
 def _filler(kind: str) -> Callable[..., Any]:
     def fill(typing: Code, value: Code, width: Code) -> Code:
         vector = VectorType(kind, width.literal_value)
-        return vector(value, width), lambda context, builder, _, args: _widen(context, builder, args[0], value, vector)
+        return vector(value, width), lambda context, builder, _, args: _broadcast(
+            context, builder, args[0], value, vector
+        )
 
     return intrinsic(fill)
 
@@ -165,7 +167,7 @@ def store(typing: Code, address: Code, value: Code) -> Code:
 
 
 @intrinsic
-def lane_numbers(typing: Code, width: Code) -> Code:
+def lane_indices(typing: Code, width: Code) -> Code:
     vector = VectorType("int", width.literal_value)
     return vector(width), lambda *_: ir.Constant(vector.llvm, list(range(vector.width)))
 
@@ -197,7 +199,7 @@ def multiply_add(typing: Code, a: Code, b: Code, c: Code) -> Code:
     vector = next(kind for kind in (a, b, c) if isinstance(kind, VectorType))
 
     def emit(context: Code, builder: Code, signature: Code, args: Code) -> Code:
-        operands = _widen_all(context, builder, args, signature.args)
+        operands = _broadcast_all(context, builder, args, signature.args)
         return call_llvm(builder, f"llvm.fmuladd.v{vector.width}f32", vector.llvm, operands)
 
     return vector(a, b, c), emit
@@ -206,7 +208,7 @@ def multiply_add(typing: Code, a: Code, b: Code, c: Code) -> Code:
 @intrinsic
 def where(typing: Code, mask: Code, chosen: Code, other: Code) -> Code:
     def emit(context: Code, builder: Code, signature: Code, args: Code) -> Code:
-        return builder.select(args[0], *_widen_all(context, builder, args[1:], signature.args[1:]))
+        return builder.select(args[0], *_broadcast_all(context, builder, args[1:], signature.args[1:]))
 
     return (chosen if isinstance(chosen, VectorType) else other)(mask, chosen, other), emit
 
@@ -217,7 +219,9 @@ def high_product(typing: Code, a: Code, b: Code) -> Code:
 
     def emit(context: Code, builder: Code, signature: Code, args: Code) -> Code:
         wide = ir.VectorType(INT64, a.width)
-        left, right = (builder.sext(it, wide) for it in _widen_all(context, builder, args, signature.args))
+        left, right = (
+            builder.sext(operand, wide) for operand in _broadcast_all(context, builder, args, signature.args)
+        )
         return builder.trunc(builder.ashr(builder.mul(left, right), ir.Constant(wide, [32] * a.width)), a.llvm)
 
     return a(a, b), emit

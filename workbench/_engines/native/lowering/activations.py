@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from workbench._engines.native.plan import MOST_SHARDS, NATIVE, Lowered, Plan, unchanged
+from workbench._engines.native.plan import MOST_SHARDS, NATIVE, Lowered, Plan, identity
 from workbench._engines.native.tiles import Tiles
 from workbench._graph.node import Node
 from workbench._graph.store import Buffer, Floats
@@ -46,30 +46,30 @@ FUNCTIONS: dict[type, Callable[[Any], _Function]] = {
 
 def kernel_function(op: activations.Activation) -> tuple[int, Floats, bool]:
     """An activation's kind, its two settings, and whether its gradient reads the input."""
-    kind, given, gradient_reads_input = FUNCTIONS[stock_class(op)](op)
+    kind, settings, gradient_reads_input = FUNCTIONS[stock_class(op)](op)
     with np.errstate(over="ignore"):
-        return kind, np.array([*given, 0, 0][:2], np.float32), gradient_reads_input
+        return kind, np.array([*settings, 0, 0][:2], np.float32), gradient_reads_input
 
 
 @NATIVE.register(*FUNCTIONS)
 def _activation(op: activations.Activation, node: Node, plan: Plan, x: Tiles) -> Lowered:
     if plan.head is not None and node.name == plan.head.name:
-        return unchanged(x)
+        return identity(x)
     kind, settings, gradient_reads_input = kernel_function(op)
-    if kind == elementwise.RELU and x.rectify:
-        x.rectify()
+    if kind == elementwise.RELU and x.fuse_relu:
+        x.fuse_relu()
         y = x.buffer
     else:
         y = plan.buffer(node.output_shape)
         plan.emit_by_value(elementwise.activate, elementwise.Activation(kind, settings, y.size, x.buffer, y))
 
-    def backward(grad: Tiles, wanted: bool) -> list[Tiles]:
-        if kind == elementwise.RELU and grad.gate:
-            grad.gate(y)
+    def backward(grad: Tiles, needs_input_grad: bool) -> list[Tiles]:
+        if kind == elementwise.RELU and grad.relu_output:
+            grad.relu_output(y)
             return [grad.shared()]
-        seen = x.buffer if gradient_reads_input else y
+        saved = x.buffer if gradient_reads_input else y
         dx = plan.buffer(node.input_shape)
-        arguments = elementwise.Activation(kind, settings, y.size, seen, dx, grad.buffer)
+        arguments = elementwise.Activation(kind, settings, y.size, saved, dx, grad.buffer)
         plan.emit_by_value(elementwise.activation_gradient, arguments)
         return [Tiles(dx)]
 
@@ -82,19 +82,19 @@ def _prelu(op: activations.PReLU, node: Node, plan: Plan, x: Tiles) -> Lowered:
     y = plan.buffer(node.output_shape)
     sites = y.size // LANES // channels
     cycles = y.size / 3
-    forward = channelwise.Leak(sites, channels, x.buffer, y, plan.parameters.vector(node.name, Buffer.WEIGHTS))
-    plan.emit(Call.split(channelwise.leak, forward, cycles=cycles, most=sites))
+    forward = channelwise.Prelu(sites, channels, x.buffer, y, plan.parameters.vector(node.name, Buffer.WEIGHTS))
+    plan.emit(Call.split(channelwise.prelu, forward, cycles=cycles, most=sites))
 
-    def backward(grad: Tiles, wanted: bool) -> list[Tiles]:
+    def backward(grad: Tiles, needs_input_grad: bool) -> list[Tiles]:
         shards = min(sites, MOST_SHARDS)
         dx = plan.buffer(node.input_shape)
         arguments = forward._replace(grad=grad.buffer, out=dx)
         if plan.trains(node):
-            grads = plan.gradient_of(node.name, Buffer.WEIGHTS, shards)
+            grads = plan.allocate_gradient(node.name, Buffer.WEIGHTS, shards)
             sums = np.zeros((shards, channels))
             arguments = arguments._replace(sums=sums, slope_grads=grads, shard_bytes=grads[0].nbytes)
-        plan.emit(Call(channelwise.leak, arguments, shards, 2 * cycles))
-        return [Tiles(dx)] if wanted else []
+        plan.emit(Call(channelwise.prelu, arguments, shards, 2 * cycles))
+        return [Tiles(dx)] if needs_input_grad else []
 
     return Tiles(y), backward
 
@@ -106,7 +106,7 @@ def _softmax(op: Softmax, node: Node, plan: Plan, x: Tiles) -> Lowered:
     forward = softmax.Softmax(sites, node.output_shape[-1], LANES, op.log, x.buffer, y)
     plan.emit(Call.split(softmax.softmax, forward, cycles=60 * y.size, most=sites))
 
-    def backward(grad: Tiles, wanted: bool) -> list[Tiles]:
+    def backward(grad: Tiles, needs_input_grad: bool) -> list[Tiles]:
         dx = plan.buffer(node.input_shape)
         arguments = forward._replace(x=y, out=dx, grad=grad.buffer)
         plan.emit(Call.split(softmax.softmax_gradient, arguments, cycles=4 * y.size, most=sites))
@@ -118,17 +118,17 @@ def _softmax(op: Softmax, node: Node, plan: Plan, x: Tiles) -> Lowered:
 @NATIVE.register(Dropout)
 def _dropout(op: Dropout, node: Node, plan: Plan, x: Tiles) -> Lowered:
     if not plan.training or op.rate == 0:
-        return unchanged(x)
+        return identity(x)
     salt = zlib.crc32(str(plan.graph.nodes.index(node)).encode())
     threshold = round(op.rate * 2**elementwise.RANDOM_BITS)
     scale = np.array([1 / (1 - op.rate) if op.rate < 1 else 0], np.float32)
 
     def dropped(values: Tiles) -> Tiles:
         out = plan.buffer(node.output_shape)
-        arguments = elementwise.Drop(out.size, values.buffer, out, plan.feed.keys, salt, threshold, scale)
+        arguments = elementwise.DropoutArguments(out.size, values.buffer, out, plan.feed.keys, salt, threshold, scale)
         if op.channels:
             arguments = arguments._replace(pixel=node.output_shape[-1] * LANES, positions=node.positions)
-        plan.emit_by_value(elementwise.drop, arguments)
+        plan.emit_by_value(elementwise.dropout, arguments)
         return Tiles(out)
 
-    return dropped(x), lambda grad, wanted: [dropped(grad)]
+    return dropped(x), lambda grad, needs_input_grad: [dropped(grad)]

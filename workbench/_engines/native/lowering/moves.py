@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from workbench._engines.native.plan import NATIVE, Lowered, Plan, unchanged
+from workbench._engines.native.plan import NATIVE, Lowered, Plan, identity
 from workbench._engines.native.tiles import Tiles
 from workbench._graph.node import Node
 from workbench._graph.shapes import OUTSIDE, Shape
@@ -22,7 +22,7 @@ def _rows(shape: Shape) -> Ints:
     return np.arange(math.prod(shape)).reshape(shape)
 
 
-def _summing(
+def _row_sums_call(
     plan: Plan, out: Scratch, targets: Ints, counts: Ints | int, terms: list[tuple[Tiles, Ints]], *, adds: bool = False
 ) -> Call:
     """A call in which each of the rows `targets` of `out` sums its count of terms.
@@ -41,41 +41,47 @@ def _summing(
     return Call.split(sum_rows, arguments._replace(adds=adds), cycles=cycles, most=plan.tiles * targets.size)
 
 
-def _whole(
+def _emit_row_sums(
     plan: Plan, shape: Shape, counts: Ints | int, terms: list[tuple[Tiles, Ints]], *, adds: bool = False
 ) -> Tiles:
     """Emit the sums for all the rows of a new buffer of that shape."""
     out = plan.buffer(shape)
-    call = _summing(plan, out, _rows(shape), counts, terms, adds=adds)
+    call = _row_sums_call(plan, out, _rows(shape), counts, terms, adds=adds)
     plan.emit(call)
     return Tiles.written_by(call, out)
 
 
-def _returned(plan: Plan, shape: Shape, sources: Ints, grad: Tiles, *factors: tuple[Tiles, Ints]) -> Tiles:
+def _input_gradient(plan: Plan, shape: Shape, sources: Ints, grad: Tiles, *factors: tuple[Tiles, Ints]) -> Tiles:
     """The gradient of an input of that shape, which each output read at `sources`, perhaps times a factor."""
     sources = sources.ravel()
     readers = np.argsort(sources, kind="stable")[np.count_nonzero(sources == OUTSIDE) :]
     counts = np.bincount(sources[readers], minlength=math.prod(shape))
     factor_terms = [(tiles, rows.ravel()[readers]) for tiles, rows in factors]
-    return _whole(plan, shape, counts, [(grad, readers), *factor_terms])
+    return _emit_row_sums(plan, shape, counts, [(grad, readers), *factor_terms])
 
 
-def broadcast_to(plan: Plan, x: Tiles, shape: Shape, wanted: Shape) -> Tiles:
-    return x if shape == wanted else _whole(plan, wanted, 1, [(x, np.broadcast_to(_rows(shape), wanted))])
+def broadcast_to(plan: Plan, x: Tiles, shape: Shape, target_shape: Shape) -> Tiles:
+    return (
+        x
+        if shape == target_shape
+        else _emit_row_sums(plan, target_shape, 1, [(x, np.broadcast_to(_rows(shape), target_shape))])
+    )
 
 
 @NATIVE.register(Flatten, Rearrange)
 def _move(op: Move, node: Node, plan: Plan, x: Tiles) -> Lowered:
     if keeps_order(node):
-        return unchanged(x)
+        return identity(x)
     sources = sources_of(node).ravel()
-    y = _whole(plan, node.output_shape, (sources != OUTSIDE).astype(np.int64), [(x, sources[sources != OUTSIDE])])
-    return y, lambda grad, wanted: [_returned(plan, node.input_shape, sources, grad)]
+    y = _emit_row_sums(
+        plan, node.output_shape, (sources != OUTSIDE).astype(np.int64), [(x, sources[sources != OUTSIDE])]
+    )
+    return y, lambda grad, needs_input_grad: [_input_gradient(plan, node.input_shape, sources, grad)]
 
 
 @NATIVE.register(Add)
 def _add(op: Add, node: Node, plan: Plan, first: Tiles, second: Tiles) -> Lowered:
-    return plan.sum(node.output_shape, first, second), lambda grad, wanted: [grad.shared(), grad.shared()]
+    return plan.sum(node.output_shape, first, second), lambda grad, needs_input_grad: [grad.shared(), grad.shared()]
 
 
 @NATIVE.register(BroadcastAdd, Multiply)
@@ -84,13 +90,13 @@ def _broadcast(op: Broadcasting, node: Node, plan: Plan, *inputs: Tiles) -> Lowe
     adds = isinstance(op, BroadcastAdd)
     reads = [(x, np.broadcast_to(_rows(shape), node.output_shape)) for x, shape in zip(inputs, shapes, strict=True)]
 
-    def backward(grad: Tiles, wanted: bool) -> list[Tiles]:
+    def backward(grad: Tiles, needs_input_grad: bool) -> list[Tiles]:
         return [
-            _returned(plan, shape, rows, grad, *([] if adds else [other]))
+            _input_gradient(plan, shape, rows, grad, *([] if adds else [other]))
             for shape, (_, rows), other in zip(shapes, reads, reads[::-1], strict=True)
         ]
 
-    return _whole(plan, node.output_shape, 1, reads, adds=adds), backward
+    return _emit_row_sums(plan, node.output_shape, 1, reads, adds=adds), backward
 
 
 @NATIVE.register(Join)
@@ -98,11 +104,13 @@ def _join(op: Join, node: Node, plan: Plan, *inputs: Tiles) -> Lowered:
     shapes = [earlier.output_shape for earlier in node.inputs]
     y = plan.buffer(node.output_shape)
     parts = np.split(_rows(node.output_shape), np.cumsum([shape[-1] for shape in shapes[:-1]], dtype=int), axis=-1)
-    calls = [_summing(plan, y, part, 1, [(x, _rows(part.shape))]) for x, part in zip(inputs, parts, strict=True)]
+    calls = [_row_sums_call(plan, y, part, 1, [(x, _rows(part.shape))]) for x, part in zip(inputs, parts, strict=True)]
     plan.emit(*calls)
 
-    def rectify() -> None:
+    def fuse_relu() -> None:
         for call in calls:
-            call.set(rectify=True)
+            call.set(fuse_relu=True)
 
-    return Tiles(y, rectify), lambda grad, wanted: [_whole(plan, part.shape, 1, [(grad, part)]) for part in parts]
+    return Tiles(y, fuse_relu), lambda grad, needs_input_grad: [
+        _emit_row_sums(plan, part.shape, 1, [(grad, part)]) for part in parts
+    ]

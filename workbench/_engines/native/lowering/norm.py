@@ -23,9 +23,9 @@ def _scaled(node: Node, plan: Plan, x: Tiles, scales: Floats | None, shifts: Flo
         arguments = channelwise.Scaling(sites, node.input_shape[-1], values.buffer, out, scales, shifts)
         call = Call.split(channelwise.scale, arguments, cycles=out.size / 3, most=sites)
         plan.emit(call)
-        return Tiles(out, rectify=lambda: call.set(rectify=True))
+        return Tiles(out, fuse_relu=lambda: call.set(fuse_relu=True))
 
-    return emit(x, shifts), lambda grad, wanted: [emit(grad, None)]
+    return emit(x, shifts), lambda grad, needs_input_grad: [emit(grad, None)]
 
 
 @NATIVE.register(Scale)
@@ -57,28 +57,30 @@ def _normalized(op: BatchNorm, node: Node, plan: Plan, x: Tiles) -> Lowered:
     scale, shift, mean, variance = (plan.parameters.vector(node.name, key) for key in _NORM_BUFFERS)
     settings = np.array([op.momentum, op.eps])
     inverse_deviations = np.zeros(channels)
-    settling = norm.Settle(
+    statistics = norm.Statistics(
         channels, count, sums, shards, x.buffer, scale, shift, mean, variance, settings, terms, inverse_deviations
     )
-    passes = norm.Normalize(x.buffer, sites, math.prod(node.input_shape[:-1]), channels, plan.batch, terms, sums=sums)
+    arguments = norm.Normalize(
+        x.buffer, sites, math.prod(node.input_shape[:-1]), channels, plan.batch, terms, sums=sums
+    )
 
     y = plan.buffer(node.output_shape)
     if plan.training:
-        plan.emit(Call(norm.channel_sums, passes, shards, cycles))
-        plan.emit(Call(norm.settle, settling))
+        plan.emit(Call(norm.channel_sums, arguments, shards, cycles))
+        plan.emit(Call(norm.compute_terms, statistics))
     else:
-        plan.phases[0].append(Call(norm.settle, settling._replace(x=None)))
-    forward = Call.split(norm.apply_terms, passes._replace(out=y), cycles=cycles, most=sites)
+        plan.phases[0].append(Call(norm.compute_terms, statistics._replace(x=None)))
+    forward = Call.split(norm.apply_terms, arguments._replace(out=y), cycles=cycles, most=sites)
     plan.emit(forward)
 
-    def backward(grad: Tiles, wanted: bool) -> list[Tiles]:
-        scale_grads, shift_grads = (plan.gradient_of(node.name, key) for key in (Buffer.WEIGHTS, Buffer.BIAS))
-        plan.emit(Call(norm.channel_sums, passes._replace(grad=grad.buffer), shards, cycles))
-        plan.emit(Call(norm.settle, settling._replace(scale_grads=scale_grads, shift_grads=shift_grads)))
-        if not wanted:
+    def backward(grad: Tiles, needs_input_grad: bool) -> list[Tiles]:
+        scale_grads, shift_grads = (plan.allocate_gradient(node.name, key) for key in (Buffer.WEIGHTS, Buffer.BIAS))
+        plan.emit(Call(norm.channel_sums, arguments._replace(grad=grad.buffer), shards, cycles))
+        plan.emit(Call(norm.compute_terms, statistics._replace(scale_grads=scale_grads, shift_grads=shift_grads)))
+        if not needs_input_grad:
             return []
         dx = plan.buffer(node.input_shape)
-        plan.emit(Call.split(norm.apply_terms, passes._replace(grad=grad.buffer, out=dx), cycles=cycles, most=sites))
+        plan.emit(Call.split(norm.apply_terms, arguments._replace(grad=grad.buffer, out=dx), cycles=cycles, most=sites))
         return [Tiles(dx)]
 
-    return Tiles(y, rectify=lambda: forward.set(rectify=True)), backward
+    return Tiles(y, fuse_relu=lambda: forward.set(fuse_relu=True)), backward

@@ -22,18 +22,20 @@ from workbench._ops.pool import (
     tables_of,
 )
 from workbench._pooling.calls import Links, Part, pooling_calls
-from workbench._pooling.forms import tile_form
+from workbench._pooling.forms import tile_variant
 
 
 def pooled_tiles(
-    plan: Plan, work: int, links: Links, x: Tiles, shapes: tuple[Shape, Shape], **fields: Any
+    plan: Plan, operation: int, links: Links, x: Tiles, shapes: tuple[Shape, Shape], **fields: Any
 ) -> tuple[Call, Scratch]:
     """Emit a pool, and return its last call and its output. A tile is pooled as an array with 64 times the channels."""
     *axes, channels = shapes[0]
     out = plan.buffer(shapes[1])
     fields |= {"x": x.buffer, "x_positions": math.prod(axes), "out": out}
-    form = tile_form(work)
-    phases = pooling_calls(work, links, plan.tiles, channels * LANES, lambda stage: [Part(stage, form)], **fields)
+    variant = tile_variant(operation)
+    phases = pooling_calls(
+        operation, links, plan.tiles, channels * LANES, lambda stage: [Part(stage, variant)], **fields
+    )
     for (call,) in phases:
         plan.emit(call)
     return call, out
@@ -44,31 +46,31 @@ def _average(op: Averaging, node: Node, plan: Plan, x: Tiles) -> Lowered:
     tables = tables_of(op, node.input_shape)
     _, y = pooled_tiles(plan, pool.SUMS, tables.windows, x, (node.input_shape, node.output_shape))
 
-    def backward(grad: Tiles, wanted: bool) -> list[Tiles]:
+    def backward(grad: Tiles, needs_input_grad: bool) -> list[Tiles]:
         _, dx = pooled_tiles(plan, pool.SUMS, tables.readers, grad, (node.output_shape, node.input_shape))
         return [Tiles(dx)]
 
     return Tiles(y), backward
 
 
-def unpooled(plan: Plan, node: Node, grad: Tiles, indices: Scratch | None) -> tuple[Call, Scratch]:
+def emit_max_pool_gradient(plan: Plan, node: Node, grad: Tiles, indices: Scratch | None) -> tuple[Call, Scratch]:
     """Emit the gradient of a max pool, and return its call and its output."""
     assert isinstance(node.op, Maximizing)
     readers = tables_of(node.op, node.input_shape).readers
     shapes = (node.output_shape, node.input_shape)
-    return pooled_tiles(plan, pool.ROUTES, readers, grad, shapes, indices=indices)
+    return pooled_tiles(plan, pool.MAX_GRADIENT, readers, grad, shapes, indices=indices)
 
 
 @NATIVE.register(MaxPool, AdaptiveMaxPool)
 def _maximum(op: Maximizing, node: Node, plan: Plan, x: Tiles) -> Lowered:
     tables = tables_of(op, node.input_shape)
     indices = plan.buffer(node.output_shape) if plan.training else None
-    work = pool.MAXIMA_AND_INDICES if plan.training else pool.MAXIMA
-    _, y = pooled_tiles(plan, work, tables.windows, x, (node.input_shape, node.output_shape), indices=indices)
+    operation = pool.MAXIMA_AND_INDICES if plan.training else pool.MAXIMA
+    _, y = pooled_tiles(plan, operation, tables.windows, x, (node.input_shape, node.output_shape), indices=indices)
 
-    def backward(grad: Tiles, wanted: bool) -> list[Tiles]:
-        call, dx = unpooled(plan, node, grad, indices)
+    def backward(grad: Tiles, needs_input_grad: bool) -> list[Tiles]:
+        call, dx = emit_max_pool_gradient(plan, node, grad, indices)
         # The input at an argmax is positive exactly where the pool's output is, and that is the smaller array to read.
-        return [Tiles(dx, gate=lambda rectified: call.set(gate=y))]
+        return [Tiles(dx, relu_output=lambda rectified: call.set(relu_output=y))]
 
     return Tiles(y), backward

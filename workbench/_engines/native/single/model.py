@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from workbench._engines.native.single import rules, weighted
-from workbench._engines.native.single.route import SINGLE, Route, Values
+from workbench._engines.native.single.route import SINGLE, SamplePlan, Values
 from workbench._graph.graph import Graph
 from workbench._graph.node import Node
 from workbench._graph.store import Buffer, Floats, Params
@@ -29,7 +29,7 @@ def _terms(node: Node) -> int:
 
 def is_exact(graph: Graph) -> bool:
     """Whether one sample gives the same bits as a tile. Tiles split long sums differently."""
-    return all(_terms(node) <= single.PIECE for node in graph.weighted)
+    return all(_terms(node) <= single.MOST_TERMS for node in graph.weighted)
 
 
 def is_suited(graph: Graph, params: Params) -> bool:
@@ -38,7 +38,7 @@ def is_suited(graph: Graph, params: Params) -> bool:
     return (
         math.prod(graph.input_shape) + graph.output_count <= _MOST_VALUES
         and copied <= 8 * _MOST_VALUES
-        and all(isinstance(node.op, Dense) or _terms(node) <= single.PIECE for node in graph.weighted)
+        and all(isinstance(node.op, Dense) or _terms(node) <= single.MOST_TERMS for node in graph.weighted)
         and all(np.isfinite(params[node.name][Buffer.WEIGHTS]).all() for node in graph.weighted)
     )
 
@@ -46,27 +46,27 @@ def is_suited(graph: Graph, params: Params) -> bool:
 class _Worker:
     """The buffers and the programs of one caller."""
 
-    def __init__(self, graph: Graph, route: Route) -> None:
+    def __init__(self, graph: Graph, plan: SamplePlan) -> None:
         def lowered(node: Node, inputs: list[Values]) -> Values:
             is_shared = any(len(graph.readers[earlier.name]) > 1 for earlier in node.inputs)
-            return SINGLE.apply(node, route, *(Values(x.array) if is_shared else x for x in inputs))
+            return SINGLE.apply(node, plan, *(Values(x.array) if is_shared else x for x in inputs))
 
         size = math.prod(graph.input_shape)
-        floats = route.buffer(graph.input_shape)
+        floats = plan.buffer(graph.input_shape)
         output = graph.propagate(Values(floats), lowered)[graph.output.name].array
         self.output = output[: math.prod(graph.output_shape)].reshape(1, *graph.output_shape)
-        verdict = np.zeros(1, np.int32)
-        self.verdict = verdict.data
+        flags = np.zeros(1, np.int32)
+        self.flags = flags.data
         as_bytes = np.zeros(size, np.uint8)
-        intakes = (
-            (floats[:size], Call(single.check_finite, single.Finite(size, floats, verdict))),
-            (as_bytes, Call(single.from_bytes, single.Bytes(size, as_bytes, floats, verdict))),
+        input_calls = (
+            (floats[:size], Call(single.check_finite, single.Finite(size, floats, flags))),
+            (as_bytes, Call(single.from_bytes, single.Bytes(size, as_bytes, floats, flags))),
         )
         self.by_dtype: dict[np.dtype[Any], tuple[NDArray[Any], Callable[[], None]]] = {}
         """For each type of input: the array to copy a sample into, and the function that predicts from it."""
-        for array, intake in intakes:
-            program = Program([Phase([call]) for call in (intake, *route.calls)])
-            self.by_dtype[array.dtype] = array.reshape(1, *graph.input_shape), program.alone()
+        for array, input_call in input_calls:
+            program = Program([Phase([call]) for call in (input_call, *plan.calls)])
+            self.by_dtype[array.dtype] = array.reshape(1, *graph.input_shape), program.single_threaded()
 
 
 class SingleModel:
@@ -79,18 +79,18 @@ class SingleModel:
         self._idle = [self._new_worker()]
 
     def _new_worker(self) -> _Worker:
-        return _Worker(self._graph, Route(self._params, self._tables))
+        return _Worker(self._graph, SamplePlan(self._params, self._tables))
 
-    def one(self, x: NDArray[Any], doubts: int = single.NOT_FINITE) -> Floats | None:
+    def one(self, x: NDArray[Any], refused: int = single.NOT_FINITE) -> Floats | None:
         """The output for a batch of one sample in float32 or uint8, or None if it raises a flag in `refused`."""
         try:
             worker = self._idle.pop()
         except IndexError:
             worker = self._new_worker()
-        place, run = worker.by_dtype[x.dtype]
-        place[...] = x
+        input_array, run = worker.by_dtype[x.dtype]
+        input_array[...] = x
         run()
-        output = None if worker.verdict[0] & doubts else worker.output.copy()
+        output = None if worker.flags[0] & refused else worker.output.copy()
         self._idle.append(worker)
         return output
 

@@ -14,7 +14,7 @@ from workbench._kernels.runtime.buffers import zeros
 from workbench._kernels.runtime.jit import Kernel
 from workbench._kernels.runtime.program import Call
 
-ROOM = 16
+VECTOR_FLOATS = 16
 """The floats in the widest vector of an elementwise kernel. Buffers are padded to a multiple of it."""
 
 
@@ -22,14 +22,14 @@ class Values(NamedTuple):
     """A layer's output for one sample. The hook fuses a ReLU into the kernel that writes it."""
 
     array: Floats
-    rectify: Callable[[], None] | None = None
+    fuse_relu: Callable[[], None] | None = None
 
 
 SINGLE = Rules[Values]("one-sample")
 """The rules for one sample. A rule takes (op, node, plan, *inputs)."""
 
 
-class Route:
+class SamplePlan:
     """The kernel calls for one sample. `tables` holds each layer's packed weights, and plans may share it."""
 
     def __init__(self, params: Params, tables: dict[str, Any]) -> None:
@@ -40,19 +40,19 @@ class Route:
     def buffer(self, shape: Shape) -> Floats:
         """A new array for that shape, with the padding that kernels may write beyond its end."""
         spare_pixels = single_conv.PIXELS if len(shape) > 1 else 0
-        return zeros(round_up(math.prod(shape) + spare_pixels * shape[-1], ROOM) + single_conv.PAIR)
+        return zeros(round_up(math.prod(shape) + spare_pixels * shape[-1], VECTOR_FLOATS) + single_conv.PAIR)
 
     def emit(self, kernel: Kernel[Any], arguments: Any) -> Values:
         call = Call(kernel, arguments)
         self.calls.append(call)
-        return Values(arguments.out, (lambda: call.set(rectify=True)) if "rectify" in arguments._fields else None)
+        return Values(arguments.out, (lambda: call.set(fuse_relu=True)) if "fuse_relu" in arguments._fields else None)
 
     def copy(self, x: Floats, sources: Ints, out: Floats) -> Floats:
         """Emit a copy in which each element of `out` gets the value of x at its source, unless that is OUTSIDE."""
-        places = np.flatnonzero(sources != OUTSIDE)
-        origins = sources.ravel()[places]
-        firsts = np.flatnonzero((np.diff(places, prepend=-2) != 1) | (np.diff(origins, prepend=-2) != 1))
-        runs = np.column_stack([places[firsts], origins[firsts], np.diff(firsts, append=len(places))])
+        targets = np.flatnonzero(sources != OUTSIDE)
+        origins = sources.ravel()[targets]
+        firsts = np.flatnonzero((np.diff(targets, prepend=-2) != 1) | (np.diff(origins, prepend=-2) != 1))
+        runs = np.column_stack([targets[firsts], origins[firsts], np.diff(firsts, append=len(targets))])
         return self.emit(single.copy_runs, single.Runs(len(runs), runs.astype(np.int32), x, out)).array
 
     def gathered(self, x: Floats, sources: Ints) -> Floats:
