@@ -16,7 +16,7 @@ from workbench._data.part import Samples
 from workbench._engines.native.session import NativeSession
 from workbench._engines.protocol import Assignment, State, UpdateRule
 from workbench._kernels.matmul import relu_gradient, sparse_input
-from workbench._kernels.pooling import conv_pool, conv_pool_backward, conv_pool_registers
+from workbench._kernels.pooling import conv_pool, conv_pool_backward, small_conv_pool
 from workbench._kernels.runtime.threads import thread_limit
 
 DENSITIES = [1.0, 0.8, 0.3, 0.04]  # Dense, dense with a mask, and narrow and wide sparse panels.
@@ -237,7 +237,7 @@ def test_no_gradient_passes_a_unit_that_is_off_for_every_sample():
 )
 def test_a_short_convolution_is_pooled_in_registers(convolution, window, shape, after):
     model = nn.Sequential([convolution, *after, nn.MaxPool(window), nn.Flatten(), nn.Dense(5)])
-    assert conv_pool_registers.small_conv_max_pool in check_sgd_step(model, shape, 70, 0.9, 5e-5)
+    assert small_conv_pool.small_conv_max_pool in check_sgd_step(model, shape, 70, 0.9, 5e-5)
     network = nn.Sequential([convolution, *after, nn.MaxPool(window)]).build(shape)
     x = np.random.default_rng(0).normal(size=(70, *shape)).astype(np.float32)
     np.testing.assert_array_equal(network.predict(x), network.forward(x))

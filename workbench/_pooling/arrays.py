@@ -16,7 +16,7 @@ from workbench._kernels.runtime.buffers import empty
 from workbench._kernels.runtime.program import Call, Phase, Program
 from workbench._memory import check_fits
 from workbench._pooling.calls import PoolTables, pooling_calls
-from workbench._pooling.forms import fastest_parts
+from workbench._pooling.variants import fastest_parts
 
 _SCATTER = -1
 """A further operation beside the pooling kernel's: a max pool's gradient by `scatter_to_maxima`."""

@@ -18,10 +18,10 @@ from workbench._engines.protocol import Evaluation, State
 from workbench._graph.graph import Graph
 from workbench._graph.parameters import checked_parameters
 from workbench._graph.store import Floats, Params
+from workbench._kernels.layers.batch_packing import UnpackBatch, unpack_batch
 from workbench._kernels.runtime.processor import LANES
 from workbench._kernels.runtime.program import Call, Phase, Program
 from workbench._kernels.runtime.threads import thread_count
-from workbench._kernels.simd.feed import UnpackBatch, unpack_batch
 
 _MOST_BYTES = 2**28
 _CACHED_BYTES = 2**18

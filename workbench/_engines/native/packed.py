@@ -8,8 +8,8 @@ from numpy.typing import NDArray
 from workbench._engines.native.wiring import ConvGeometry, Reads
 from workbench._graph.shapes import round_up
 from workbench._graph.store import Floats
-from workbench._kernels.matmul.linear import Matmul, WeightGradient
-from workbench._kernels.optimizer import optimizers
+from workbench._kernels.matmul.arguments import Matmul, WeightGradient
+from workbench._kernels.optimizer import update
 from workbench._kernels.runtime.buffers import zeros
 from workbench._kernels.runtime.jit import Kernel
 from workbench._kernels.runtime.program import Call
@@ -21,7 +21,7 @@ class Packed:
     """A packed parameter. This class is a plain vector, such as a bias; a `Matrix` orders its entries its own way."""
 
     def __init__(self, entries: int, alive: int) -> None:
-        self.capacity = round_up(entries + 1, optimizers.WIDTH)
+        self.capacity = round_up(entries + 1, update.WIDTH)
         self.values = zeros(self.capacity)
         self.moments = zeros(2, self.capacity)
         self.counts = np.array([entries, alive, alive], np.int64)

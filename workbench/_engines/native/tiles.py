@@ -10,10 +10,10 @@ from numpy.typing import NDArray
 
 from workbench._graph.shapes import Shape
 from workbench._graph.store import Floats
+from workbench._kernels.layers.batch_packing import FIRST_SAMPLE, ITEM_BYTES, SKIPS_PACKING, PackBatch, pack_batch
 from workbench._kernels.runtime.buffers import Scratch
 from workbench._kernels.runtime.processor import LANES
 from workbench._kernels.runtime.program import Call, task_count
-from workbench._kernels.simd.feed import FIRST_SAMPLE, ITEM_BYTES, SKIPS_PACKING, PackBatch, pack_batch
 
 _MOST_STEPS = 1024
 _MOST_SAMPLES = 2**17

@@ -10,14 +10,14 @@ from workbench._engines.native.packed import Matrix
 from workbench._engines.native.plan import Plan
 from workbench._engines.protocol import UpdateRule
 from workbench._graph.store import Ints
-from workbench._kernels.optimizer import cut, optimizers
+from workbench._kernels.optimizer import magnitude_cut, update
 from workbench._kernels.optimizer.repack import Repack, repack
 from workbench._kernels.runtime.buffers import address_of
 from workbench._kernels.runtime.program import Call, Phase
 from workbench._pruning.policy import MagnitudeCuts
 
-_KINDS = {"sgd": optimizers.SGD, "adamw": optimizers.ADAMW}
-_KINDS |= dict.fromkeys(("rmsprop", "adagrad"), optimizers.MEAN_SQUARE)
+_KINDS = {"sgd": update.SGD, "adamw": update.ADAMW}
+_KINDS |= dict.fromkeys(("rmsprop", "adagrad"), update.MEAN_SQUARE)
 
 
 class Updates:
@@ -25,19 +25,19 @@ class Updates:
 
     def __init__(self, plan: Plan, rule: UpdateRule) -> None:
         self._rule = rule
-        self._coefficients = np.zeros((plan.feed.capacity, optimizers.COEFFICIENTS), np.float32)
+        self._coefficients = np.zeros((plan.feed.capacity, update.COEFFICIENTS), np.float32)
         kind = _KINDS[rule.kind]
         parameters = plan.parameters.all()
         calls = []
         for key, grads in plan.parameter_grads.items():
             packed = parameters[key]
-            arguments = optimizers.Update(
+            arguments = update.Update(
                 *(kind, self._coefficients, packed.values, packed.moments[0], packed.moments[1]),
                 *(grads, len(grads), grads[0].nbytes, packed.counts, packed.flat),
                 **plan.updated_by_rows.get(key, {}),
             )
             cycles = packed.entries * (1.5 + len(grads) / 4)
-            calls.append(Call.split(optimizers.update, arguments, cycles=cycles, most=packed.entries))
+            calls.append(Call.split(update.update, arguments, cycles=cycles, most=packed.entries))
         plan.emit(*calls)
 
     def load(self, first_step: int, rates: NDArray[np.float64]) -> None:
@@ -93,27 +93,31 @@ class Cuts:
     def _cut_call(self, floors: Mapping[str, int], targets: Ints, hint: Ints) -> Call:
         numbered = enumerate(self._matrices.items())
         members = [(column, name, matrix) for column, (name, matrix) in numbered if name in floors]
-        layers = np.zeros((len(members), cut.LAYER_FIELDS), np.int64)
+        layers = np.zeros((len(members), magnitude_cut.LAYER_FIELDS), np.int64)
         first_index = 0
         for row, (column, name, matrix) in zip(layers, members, strict=True):
             arrays: dict[int, NDArray[Any]] = {
-                cut.VALUES: matrix.values,
-                cut.FLAT: matrix.flat,
-                cut.MASK: matrix.mask,
-                cut.FIRST_MOMENT: matrix.moments[0],
-                cut.SECOND_MOMENT: matrix.moments[1],
-                cut.COUNTS: matrix.counts,
+                magnitude_cut.VALUES: matrix.values,
+                magnitude_cut.FLAT: matrix.flat,
+                magnitude_cut.MASK: matrix.mask,
+                magnitude_cut.FIRST_MOMENT: matrix.moments[0],
+                magnitude_cut.SECOND_MOMENT: matrix.moments[1],
+                magnitude_cut.COUNTS: matrix.counts,
             }
             row[list(arrays)] = [address_of(array) for array in arrays.values()]
-            row[[cut.FLOOR, cut.FIRST_INDEX, cut.LOG_COLUMN]] = floors[name], first_index, column
+            row[[magnitude_cut.FLOOR, magnitude_cut.FIRST_INDEX, magnitude_cut.LOG_COLUMN]] = (
+                floors[name],
+                first_index,
+                column,
+            )
             first_index += matrix.mask.size
         entries = sum(matrix.capacity for _, _, matrix in members) + 1
         keys = np.empty(entries, np.int64)
         candidates = np.empty(entries, np.int32)
-        arguments = cut.MagnitudeCut(
+        arguments = magnitude_cut.MagnitudeCut(
             layers, len(members), targets, hint, keys, candidates, self._log, len(self._matrices)
         )
-        return Call(cut.prune_smallest, arguments)
+        return Call(magnitude_cut.prune_smallest, arguments)
 
     def repacks(self) -> list[Call]:
         calls = []

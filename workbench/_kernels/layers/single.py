@@ -11,8 +11,8 @@ import numpy as np
 from workbench._kernels.runtime.jit import Kernel, Pointer, inlined_by_size
 from workbench._kernels.runtime.memory import Address, floats, int32s, int64s, opaque, prefetch, stack_space, uint8s
 from workbench._kernels.runtime.processor import REGISTER
+from workbench._kernels.simd.compress import COMPRESS_LANES, append_nonzeros
 from workbench._kernels.simd.functions import clamp_min, relu_floor
-from workbench._kernels.simd.nonzeros import COMPRESS_LANES, append_nonzeros
 from workbench._kernels.simd.shuffles import any_lane, load_each
 from workbench._kernels.simd.vectors import full, lane_indices, load, multiply_add, store, where
 

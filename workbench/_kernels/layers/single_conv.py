@@ -5,8 +5,8 @@ from typing import NamedTuple
 from workbench._kernels.runtime.jit import Kernel, Pointer, inlined
 from workbench._kernels.runtime.memory import Address, floats, int32s, int64s, opaque
 from workbench._kernels.runtime.processor import REGISTER
+from workbench._kernels.simd.compress import COMPRESS_LANES, lanes_where
 from workbench._kernels.simd.functions import clamp_min, relu_floor
-from workbench._kernels.simd.nonzeros import COMPRESS_LANES, lanes_where
 from workbench._kernels.simd.vectors import FourVectors, Vector, load, load_ints, multiply_add, store
 
 PIXELS = 8

@@ -1,6 +1,6 @@
 """Matrix products with densely stored weights, in which a pruned weight is a zero."""
 
-from workbench._kernels.matmul.linear import Matmul, WeightGradient, keep_subtotals, task_bounds
+from workbench._kernels.matmul.arguments import Matmul, WeightGradient, keep_subtotals, task_bounds
 from workbench._kernels.runtime.jit import Kernel, Pointer, inlined
 from workbench._kernels.runtime.memory import floats, int32s, int64s, opaque, split_range, stack_space
 from workbench._kernels.runtime.processor import LANES, REGISTER, ROW_BYTES, STRIP

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from workbench._kernels.runtime.jit import inlined
 from workbench._kernels.runtime.memory import Address, floats, int64s, opaque, prefetch, stack_space, uint8s
 from workbench._kernels.runtime.processor import LANES, REGISTER
-from workbench._kernels.simd.nonzeros import BYTE_PERMUTATIONS, COMPRESS_LANES
+from workbench._kernels.simd.compress import BYTE_PERMUTATIONS, COMPRESS_LANES
 from workbench._kernels.simd.shuffles import count_bits, lane_bits, load_transposed_strided, permuted, permuted_bytes
 from workbench._kernels.simd.vectors import full, load, load_bytes, load_ints, multiply_add, store
 

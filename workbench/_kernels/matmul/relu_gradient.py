@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+from workbench._kernels.layers.batch_packing import copy_samples
 from workbench._kernels.matmul.nonzero_lists import (
     PITCH,
     RUN,
@@ -17,7 +18,6 @@ from workbench._kernels.matmul.nonzero_lists import (
 from workbench._kernels.runtime.jit import Kernel, Pointer, inlined
 from workbench._kernels.runtime.memory import Address, floats, int32s, int64s, split_range
 from workbench._kernels.runtime.processor import LANES, ROW_BYTES
-from workbench._kernels.simd.feed import copy_samples
 from workbench._kernels.simd.shuffles import reduce_sum
 from workbench._kernels.simd.vectors import full, load
 

@@ -5,7 +5,7 @@ entry's offset includes its tap's offset in the window, which the indirection ta
 window that is clear of the padding have one address, and the loop need not look them up, which is a third quicker.
 """
 
-from workbench._kernels.matmul.linear import Matmul, WeightGradient, keep_subtotals, task_bounds
+from workbench._kernels.matmul.arguments import Matmul, WeightGradient, keep_subtotals, task_bounds
 from workbench._kernels.runtime.jit import Kernel, Pointer, inlined
 from workbench._kernels.runtime.memory import floats, int32s, int64s, opaque, split_range
 from workbench._kernels.runtime.processor import LANES, ROW_BYTES

@@ -4,7 +4,14 @@ Each sum gets the terms that `dense_matmul` gives it, in the same order, less th
 the bit, and the choice between them can follow the data.
 """
 
-from workbench._kernels.matmul.linear import Matmul, task_bounds
+from workbench._kernels.layers.batch_packing import (
+    FIRST_SAMPLE,
+    ITEM_BYTES,
+    SKIPS_PACKING,
+    bytes_to_unit_range,
+    copy_samples,
+)
+from workbench._kernels.matmul.arguments import Matmul, task_bounds
 from workbench._kernels.matmul.nonzero_lists import (
     DEPTH,
     PART,
@@ -24,7 +31,6 @@ from workbench._kernels.matmul.nonzero_lists import (
 from workbench._kernels.runtime.jit import Kernel, Pointer, inlined
 from workbench._kernels.runtime.memory import address_in, call_address, floats, int64s, opaque, prefetch, stack_space
 from workbench._kernels.runtime.processor import LANES, REGISTER, ROW_BYTES
-from workbench._kernels.simd.feed import FIRST_SAMPLE, ITEM_BYTES, SKIPS_PACKING, bytes_to_unit_range, copy_samples
 from workbench._kernels.simd.functions import clamp_min, relu_floor
 from workbench._kernels.simd.shuffles import any_lane, count_bits, lane_bits, load_transposed_strided
 from workbench._kernels.simd.vectors import bits_as_floats, full, load, load_bytes, store

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from workbench._kernels.matmul.linear import Matmul
+from workbench._kernels.matmul.arguments import Matmul
 from workbench._kernels.runtime.jit import Kernel, Pointer, inlined
 from workbench._kernels.runtime.memory import (
     Address,

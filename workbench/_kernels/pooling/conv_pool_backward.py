@@ -17,7 +17,7 @@ from workbench._kernels.runtime.memory import (
     stack_space,
 )
 from workbench._kernels.runtime.processor import LANES, REGISTER, ROW_BYTES
-from workbench._kernels.simd.nonzeros import COMPRESS_LANES, append_nonzeros
+from workbench._kernels.simd.compress import COMPRESS_LANES, append_nonzeros
 from workbench._kernels.simd.shuffles import lane_bits, load_transposed, lowest_bit, reduce_sum
 from workbench._kernels.simd.vectors import (
     ThreeVectors,

@@ -155,7 +155,7 @@ def _gradient(op: Pooling, window: int, count: int, may_mask: bool) -> Vector:
 
 @cache
 def pooling_kernel(operation: int, variant: Variant) -> Kernel[Pooling]:
-    """The kernel for an operation and a variant. MAX_GRADIENT reads `relu_output` only if the variant is not `whole`."""
+    """The kernel for an operation and a variant. MAX_GRADIENT reads `relu_output` unless the variant is `whole`."""
     # Numba can cache a closure only if it holds plain numbers, and drops the branches that they rule out.
     lanes, whole, block, stride, repeat = variant
     read = variant.read

@@ -134,7 +134,7 @@ class Program:
         counters = address_of(self._counters)
         self._address = address_of(self._record)
         tables = address_of(self._bounds), len(bounds), address_of(self._tasks), counters, len(self._counters)
-        self._record[:] = Tables(run_tables.address, counters + FINISHED, self._address, *tables, *threads.BOARD)
+        self._record[:] = Tables(run_tables.address, counters + FINISHED, self._address, *tables, *threads.MAILBOX)
         self._run_tables = run_tables.from_python
 
     def single_threaded(self) -> Callable[[], None]:

@@ -7,8 +7,8 @@ thread that starts late or loses its core between tasks holds nobody up, and one
 
 from typing import NamedTuple
 
-from workbench._kernels.runtime.board import COUNTER_SPACING, cancel_job, post_job, spin
 from workbench._kernels.runtime.jit import Kernel, Pointer, inlined
+from workbench._kernels.runtime.mailbox import COUNTER_SPACING, cancel_job, post_job, spin
 from workbench._kernels.runtime.memory import (
     Address,
     atomic_add,

@@ -19,8 +19,8 @@ from numba import config
 
 from workbench._checks import whole_number
 from workbench._forking import around_fork
-from workbench._kernels.runtime.board import POLLING, Mailbox, mailbox_bytes, poll_jobs
 from workbench._kernels.runtime.buffers import address_of, zeros
+from workbench._kernels.runtime.mailbox import POLLING, Mailbox, mailbox_bytes, poll_jobs
 
 
 def _yield_address() -> int:

@@ -1,5 +1,5 @@
 """The native back end: the kernel calls that each op adds to a plan. Importing it registers the rules."""
 
-from workbench._engines.native.lowering import activations, linear, moves, norm, pool, pooled
+from workbench._engines.native.lowering import activations, conv_pool, linear, moves, norm, pool
 
-__all__ = ["activations", "linear", "moves", "norm", "pool", "pooled"]
+__all__ = ["activations", "conv_pool", "linear", "moves", "norm", "pool"]

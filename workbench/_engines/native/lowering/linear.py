@@ -4,7 +4,7 @@ import math
 from functools import partial
 
 from workbench._engines.native.dense_matrix import DenseMatrix
-from workbench._engines.native.lowering.products import (
+from workbench._engines.native.lowering.matmul import (
     forward_cycles,
     indirection_table,
     matmul_arguments,
@@ -19,13 +19,13 @@ from workbench._graph.graph import Graph
 from workbench._graph.node import Node
 from workbench._graph.store import Buffer, Floats
 from workbench._kernels.matmul import relu_gradient
-from workbench._kernels.matmul.linear import WeightGradient
+from workbench._kernels.matmul.arguments import WeightGradient
 from workbench._kernels.matmul.nonzero_lists import PITCH, list_floats
 from workbench._kernels.runtime.buffers import AddressTable, Scratch, zeros
 from workbench._kernels.runtime.processor import LANES
 from workbench._kernels.runtime.program import Call, task_count
 from workbench._kernels.runtime.threads import thread_count
-from workbench._kernels.simd.nonzeros import COMPRESS_TABLE
+from workbench._kernels.simd.compress import COMPRESS_TABLE
 from workbench._ops.linear import ConvTranspose, Dense, Weighted
 
 _MOST_SHARDED_WEIGHTS = 2**19

@@ -10,7 +10,7 @@ from workbench._engines.native.tiles import Tiles
 from workbench._graph.node import Node
 from workbench._graph.shapes import OUTSIDE, Shape
 from workbench._graph.store import Ints
-from workbench._kernels.layers.rows import RowSums, sum_rows
+from workbench._kernels.layers.row_sums import RowSums, sum_rows
 from workbench._kernels.runtime.buffers import Scratch
 from workbench._kernels.runtime.processor import LANES
 from workbench._kernels.runtime.program import Call

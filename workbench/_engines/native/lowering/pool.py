@@ -22,7 +22,7 @@ from workbench._ops.pool import (
     tables_of,
 )
 from workbench._pooling.calls import Links, Part, pooling_calls
-from workbench._pooling.forms import tile_variant
+from workbench._pooling.variants import tile_variant
 
 
 def pooled_tiles(

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from workbench._engines.native.single import rules, weighted
-from workbench._engines.native.single.route import SINGLE, SamplePlan, Values
+from workbench._engines.native.single.plan import SINGLE, SamplePlan, Values
 from workbench._graph.graph import Graph
 from workbench._graph.node import Node
 from workbench._graph.store import Buffer, Floats, Params

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from workbench._engines.native.lowering.activations import FUNCTIONS, kernel_function
-from workbench._engines.native.single.route import SINGLE, VECTOR_FLOATS, SamplePlan, Values, positions_in
+from workbench._engines.native.single.plan import SINGLE, VECTOR_FLOATS, SamplePlan, Values, positions_in
 from workbench._graph.node import Node
 from workbench._graph.shapes import OUTSIDE, Shape, round_up
 from workbench._graph.store import Buffer, Doubles, Floats
@@ -30,7 +30,7 @@ from workbench._ops.pool import (
 from workbench._ops.reshape import Flatten, Move, Rearrange, keeps_order, sources_of
 from workbench._ops.softmax import Softmax
 from workbench._pooling.calls import pooling_calls
-from workbench._pooling.forms import by_pixel
+from workbench._pooling.variants import by_pixel
 
 
 def _size(node: Node) -> int:

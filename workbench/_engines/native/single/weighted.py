@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from workbench._engines.native.single.route import SINGLE, SamplePlan, Values, positions_in
+from workbench._engines.native.single.plan import SINGLE, SamplePlan, Values, positions_in
 from workbench._engines.native.wiring import origins_and_taps, padded_extents, wiring_of
 from workbench._graph.node import Node
 from workbench._graph.shapes import OUTSIDE, round_up
@@ -14,7 +14,7 @@ from workbench._graph.store import Buffer, Floats, Ints
 from workbench._kernels.layers import single, single_conv
 from workbench._kernels.runtime.buffers import zeros
 from workbench._kernels.runtime.processor import REGISTER
-from workbench._kernels.simd.nonzeros import COMPRESS_LANES, COMPRESS_TABLE
+from workbench._kernels.simd.compress import COMPRESS_LANES, COMPRESS_TABLE
 from workbench._ops.activations import ReLU, ReLU6
 from workbench._ops.linear import Conv, ConvTranspose, Dense, Weighted
 from workbench._ops.pool import Maximizing

@@ -10,12 +10,12 @@ from workbench._engines.native.shortcuts import MOST_TERMS
 from workbench._engines.native.wiring import Reads
 from workbench._graph.shapes import OUTSIDE
 from workbench._kernels.matmul import sparse_input
-from workbench._kernels.matmul.linear import Matmul
+from workbench._kernels.matmul.arguments import Matmul
 from workbench._kernels.runtime.buffers import AddressTable, Scratch, zeros
 from workbench._kernels.runtime.processor import HAS_AVX512, LANES, REGISTER, ROW_BYTES
 from workbench._kernels.runtime.program import Call, task_count
 from workbench._kernels.runtime.threads import thread_count
-from workbench._kernels.simd.nonzeros import COMPRESS_TABLE
+from workbench._kernels.simd.compress import COMPRESS_TABLE
 
 _MOST_ROWS = 512
 """The most output rows of a task. Every panel adds to them, so they should stay in the second-level cache."""

@@ -9,8 +9,8 @@ from numpy.typing import NDArray
 
 from workbench._engines.native.dense_matrix import DenseMatrix
 from workbench._engines.native.lowering.linear import weighted, weighted_backward
+from workbench._engines.native.lowering.matmul import forward_cycles, indirection_table
 from workbench._engines.native.lowering.pool import emit_max_pool_gradient
-from workbench._engines.native.lowering.products import forward_cycles, indirection_table
 from workbench._engines.native.packed import Fields, Matrix
 from workbench._engines.native.plan import MOST_SHARDS, NATIVE, Lowered, Plan
 from workbench._engines.native.shortcuts import FusedPool, fused_pool_after
@@ -19,13 +19,13 @@ from workbench._engines.native.wiring import origins_and_taps, padded_extents
 from workbench._graph.node import Node
 from workbench._graph.shapes import SlidingAxis, round_up
 from workbench._graph.store import Buffer
-from workbench._kernels.matmul.linear import Matmul
-from workbench._kernels.pooling import conv_pool, conv_pool_backward, conv_pool_registers
+from workbench._kernels.matmul.arguments import Matmul
+from workbench._kernels.pooling import conv_pool, conv_pool_backward, small_conv_pool
 from workbench._kernels.runtime.buffers import AddressTable, Scratch, zeros
 from workbench._kernels.runtime.processor import LANES, REGISTER
 from workbench._kernels.runtime.program import Call, task_count
 from workbench._kernels.runtime.threads import thread_count
-from workbench._kernels.simd.nonzeros import COMPRESS_TABLE
+from workbench._kernels.simd.compress import COMPRESS_TABLE
 from workbench._ops.linear import Conv
 
 _MOST_WINDOWS = 2**15
@@ -102,11 +102,11 @@ def _forward(plan: Plan, node: Node, fused: FusedPool, indirection: AddressTable
     rows = geometry.rows
     tasks = task_count(cycles, plan.tiles * fused.pool.positions)
     fields: Fields = matrix.forward() | {"bias": plan.parameters.vector(node.name, Buffer.BIAS)}
-    is_short = isinstance(matrix, DenseMatrix) and geometry.columns <= conv_pool_registers.MOST_COLUMNS and rows > 1
-    if is_short and (sizes == conv_pool_registers.MEMBERS).all():
+    is_short = isinstance(matrix, DenseMatrix) and geometry.columns <= small_conv_pool.MOST_COLUMNS and rows > 1
+    if is_short and (sizes == small_conv_pool.MEMBERS).all():
         del fields["weight_of"]
-        small = conv_pool_registers.SmallConvMaxPool(indirection, geometry.taps, **fields, **shared)
-        return Call(conv_pool_registers.small_conv_max_pool, small, tasks, cycles)
+        small = small_conv_pool.SmallConvMaxPool(indirection, geometry.taps, **fields, **shared)
+        return Call(small_conv_pool.small_conv_max_pool, small, tasks, cycles)
     fields |= {"positions": 1, "skips_zeros": plan.training and rows >= 16 and geometry.channels >= 8}
     matmul = Matmul(indirection, geometry.taps, None, 1, rows, 1, padding=indirection.outside, **fields)
     floats = int(sizes.max()) * rows * LANES

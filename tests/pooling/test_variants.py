@@ -15,7 +15,7 @@ from workbench import nn
 from workbench._kernels.pooling.pool import SUMS
 from workbench._ops.pool import tables_of
 from workbench._pooling import arrays as pool_arrays
-from workbench._pooling.forms import fastest_parts
+from workbench._pooling.variants import fastest_parts
 
 
 def max_pool(*kernel, **options):
