@@ -15,7 +15,7 @@ class Meeting(NamedTuple):
     arrived: np.ndarray
     seen: np.ndarray
     patience: int
-    give_way: int = threads.BOARD.give_way
+    yield_cpu: int = threads.MAILBOX.yield_cpu
 
 
 @Kernel
@@ -26,12 +26,13 @@ def meet(arguments: Pointer[Meeting], task, tasks, step):
     for _ in range(op.patience):
         if atomic_read(op.arrived) >= tasks:
             break
-        call_without_arguments(op.give_way)
+        call_without_arguments(op.yield_cpu)
     int64s(op.seen)[task] = atomic_read(op.arrived)
 
 
 def meeting(tasks, patience):
-    arrived, seen = np.zeros(1, np.int64), np.zeros(tasks, np.int64)
+    arrived = np.zeros(1, np.int64)
+    seen = np.zeros(tasks, np.int64)
     return Program([Phase([Call(meet, Meeting(arrived, seen, patience), tasks, cycles=1e9)])]), arrived, seen
 
 

@@ -99,7 +99,7 @@ def test_a_table_of_blocks_says_the_same_as_the_table_of_pixels(case, width, bac
 
 @pytest.mark.parametrize("width", [9, 34, 89])
 def test_vectors_that_overlap_count_a_gradient_once(width):
-    """Or a stray index would go unnoticed, since the count of those that found their place would be full."""
+    """Or a stray index would go unnoticed, since the count of those that reached their argmax would be full."""
     pool, stray = max_pool(2), np.zeros((1, 4, width), np.int32)
     stray[0] = 2 * np.arange(4)[:, None]
     stray[0, 3, : -width % 8] = 0

@@ -1,4 +1,4 @@
-"""Weights kept in full rows, with zeros where they are pruned."""
+"""Weights stored densely, with zeros where they are pruned."""
 
 from typing import Any
 

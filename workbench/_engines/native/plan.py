@@ -129,9 +129,9 @@ class Plan:
         return self.feed.tiles
 
     def _forward(self, node: Node, inputs: list[Tiles]) -> Tiles:
-        for place, earlier in enumerate(node.inputs):
+        for index, earlier in enumerate(node.inputs):
             if self.inspect or len(self.graph.readers[earlier.name]) > 1:
-                inputs[place] = inputs[place].shared()
+                inputs[index] = inputs[index].shared()
         output, backward = identity(*inputs) if node.name in self.fused else NATIVE.apply(node, self, *inputs)
         if self.training:
             self._backwards[node.name] = backward

@@ -122,8 +122,8 @@ class NativeSession:
                 matrices[name].counts[1] = np.count_nonzero(mask)
             for key, marked in edit.cleared.items():
                 packed = self._parameters.all()[key]
-                places = np.flatnonzero(marked)
-                packed.values[places] = packed.moments[:, places] = 0
+                indices = np.flatnonzero(marked)
+                packed.values[indices] = packed.moments[:, indices] = 0
             self._programs.repack.run()
             self._adapt_layouts()
 

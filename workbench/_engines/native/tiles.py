@@ -31,7 +31,8 @@ class Tiles:
 
     buffer: Scratch
     fuse_relu: Callable[[], None] | None = None
-    relu_output: Callable[[Scratch], None] | None = None
+    fuse_relu_gradient: Callable[[Scratch], None] | None = None
+    """Takes the ReLU's output, and zeroes the gradient where that is not positive."""
 
     @classmethod
     def written_by(cls, call: Call, buffer: Scratch) -> "Tiles":

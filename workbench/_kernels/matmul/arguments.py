@@ -38,7 +38,7 @@ class Matmul(NamedTuple):
     padding: Address = None  # the zeros, whose columns are skipped
     skips_zeros: int = False  # also skip the rows of x that are zero in every lane, which changes no sum
     # Sparse input only
-    dense_kernel: int = 0  # the dense kernel, which takes over unless under `max_density_percent` of x is nonzero
+    dense_kernel: int = 0  # its address: it takes over unless under `max_density_percent` of x is nonzero
     max_density_percent: int = 0
     sample_table: Address = None  # as in `PackBatch`, if x is the network's input
     compress_table: Address = None
@@ -84,9 +84,8 @@ def task_bounds(op: Matmul, task: int, tasks: int) -> tuple[tuple[int, int], tup
     """The range of sites and the range of rows that a task computes."""
     if tasks == 1:  # A fused pool calls once for each site, where the divisions would be slow.
         return (0, op.sites), (0, op.rows)
-    return split_range(op.sites, task // op.blocks, tasks // op.blocks), split_range(
-        op.rows, task % op.blocks, op.blocks
-    )
+    sites = split_range(op.sites, task // op.blocks, tasks // op.blocks)
+    return sites, split_range(op.rows, task % op.blocks, op.blocks)
 
 
 @inlined

@@ -58,9 +58,8 @@ def _compress_rows(op: ReluWeightGradient, first_row: int, first_tile: int, last
                 end = append(op.compress_table, lists, end, dy, (tile - first_tile) * LANES + lane)
         int64s(lists.starts)[row - first_row + 1] = end
         if op.bias_grads:
-            floats(op.bias_grads)[row] = (
-                floats(op.bias_grads)[row] + reduce_sum(sums) if first_tile else reduce_sum(sums)
-            )
+            bias_grads = floats(op.bias_grads)
+            bias_grads[row] = bias_grads[row] + reduce_sum(sums) if first_tile else reduce_sum(sums)
 
 
 @inlined

@@ -19,7 +19,7 @@ from workbench._kernels.runtime.memory import (
 )
 
 COUNTER_SPACING = 128
-"""Bytes between counters that different threads write."""
+"""The bytes between counters that different threads write."""
 POLLING = 0
 _SLOTS = COUNTER_SPACING
 _SPINS_BEFORE_YIELDING = 600

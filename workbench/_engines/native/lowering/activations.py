@@ -64,8 +64,8 @@ def _activation(op: activations.Activation, node: Node, plan: Plan, x: Tiles) ->
         plan.emit_by_value(elementwise.activate, elementwise.Activation(kind, settings, y.size, x.buffer, y))
 
     def backward(grad: Tiles, needs_input_grad: bool) -> list[Tiles]:
-        if kind == elementwise.RELU and grad.relu_output:
-            grad.relu_output(y)
+        if kind == elementwise.RELU and grad.fuse_relu_gradient:
+            grad.fuse_relu_gradient(y)
             return [grad.shared()]
         saved = x.buffer if gradient_reads_input else y
         dx = plan.buffer(node.input_shape)

@@ -212,4 +212,4 @@ def _argmax_backward(
     call.set(
         weights=weights, starts=fused.windows.starts, argmax_codes=argmax_codes, pooled_floats=pooled_floats, dx=dx
     )
-    return [Tiles(dx, relu_output=lambda rectified: call.set(relu_output=rectified))]
+    return [Tiles(dx, fuse_relu_gradient=lambda relu_output: call.set(relu_output=relu_output))]

@@ -71,6 +71,6 @@ def _maximum(op: Maximizing, node: Node, plan: Plan, x: Tiles) -> Lowered:
     def backward(grad: Tiles, needs_input_grad: bool) -> list[Tiles]:
         call, dx = emit_max_pool_gradient(plan, node, grad, indices)
         # The input at an argmax is positive exactly where the pool's output is, and that is the smaller array to read.
-        return [Tiles(dx, relu_output=lambda rectified: call.set(relu_output=y))]
+        return [Tiles(dx, fuse_relu_gradient=lambda relu_output: call.set(relu_output=y))]
 
     return Tiles(y), backward
