@@ -11,7 +11,8 @@ from workbench._engines.native.session import NativeEngine
 from workbench._kernels.runtime.program import Program
 from workbench._pruning.policy import Decisions, Edit, first_difference
 from workbench._runs.experiment import setup_of
-from workbench._training.graph_setup import GraphSetup
+from workbench._training.backends.graph import GraphBackend
+from workbench._training.setup import Setup
 
 PRUNINGS = [
     wb.Pruning(cases.CUBIC),
@@ -30,7 +31,7 @@ def experiment(pruning=PRUNINGS[0]):
 @pytest.fixture
 def leave_the_native_engine(monkeypatch):
     def leave():
-        monkeypatch.setattr(GraphSetup, "engine", TorchEngine())
+        monkeypatch.setattr(GraphBackend, "engine", TorchEngine())
         monkeypatch.setattr(Program, "run", lambda *_: pytest.fail("a native kernel ran"))
 
     threads = torch.get_num_threads()
@@ -101,13 +102,13 @@ class Reshuffling:
 def test_the_native_engine_revives_weights_and_takes_values_as_the_plain_edit_does(
     leave_the_native_engine, monkeypatch
 ):
-    monkeypatch.setattr(GraphSetup, "pruner", Reshuffling(0))
+    monkeypatch.setattr(Setup, "pruner", Reshuffling(0))
     early, native = (experiment(None).run(progress=False, until_step=step) for step in (6, None))
     before, after = (run.network.params["dense_1"] for run in (early, native))
     revived = after[Buffer.MASK] & ~before[Buffer.MASK]
     assert revived.any()
     assert after[Buffer.WEIGHTS][revived].all()
-    assert isinstance(setup_of(native.experiment).engine, NativeEngine)
+    assert isinstance(setup_of(native.experiment).backend.engine, NativeEngine)
     leave_the_native_engine()
     assert_alike(experiment(None).run(progress=False), native)
 

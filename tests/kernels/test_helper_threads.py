@@ -54,7 +54,7 @@ def four_threads(monkeypatch):
 def test_helpers_join_a_call_then_sleep_then_wake_for_the_next():
     for _ in range(2):
         assert eventually(lambda: all_meet(4))
-        assert eventually(lambda: not threads._board_memory.any())
+        assert eventually(lambda: not threads._mailbox_memory.any())
 
 
 def test_a_limit_keeps_helpers_out_even_while_they_are_awake():

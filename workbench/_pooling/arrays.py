@@ -56,10 +56,8 @@ class ArrayPool:
             choose_parts = partial(fastest_parts, operation, items=items, width=width)
             phases = pooling_calls(operation, links, items, width, choose_parts, **fields)
             # Where windows overlap much, each input has many to check, and scattering is quicker.
-            if (
-                operation != pool.MAX_GRADIENT
-                or _ARGMAX_CHECK_COST * sum(call.cycles for call in phases[0]) < scatter_cycles
-            ):
+            gather_cycles = _ARGMAX_CHECK_COST * sum(call.cycles for call in phases[0])
+            if operation != pool.MAX_GRADIENT or gather_cycles < scatter_cycles:
                 return phases
         arguments = pool.Pooling(out_positions=math.prod(self._tables.input_axes), items=items, width=width, **fields)
         return [[Call.split(scatter_to_maxima, arguments, cycles=scatter_cycles, most=items)]]

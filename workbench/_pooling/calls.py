@@ -117,7 +117,7 @@ def _call(operation: int, part: Part, items: int, width: int, fields: dict[str, 
 
 def cycles_of(part: Part, width: int) -> float:
     """An estimate of the cycles that a part takes for one item."""
-    vectors = -(-width // part.variant.lanes) * (
-        max(part.variant.read, part.variant.lanes * part.variant.block) / 4 + 4
-    )
-    return (len(part.links.members) + len(part.links.starts)) * vectors
+    variant = part.variant
+    vectors = -(-width // variant.lanes)
+    cycles_per_vector = max(variant.read, variant.lanes * variant.block) / 4 + 4
+    return (len(part.links.members) + len(part.links.starts)) * (vectors * cycles_per_vector)

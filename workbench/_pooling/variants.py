@@ -23,9 +23,8 @@ def tile_variant(operation: int) -> Variant:
 
 def by_pixel(operation: int, links: Links, width: int) -> list[Part]:
     """The quickest variant that writes one pixel at a time, as a single part."""
-    sizes = [
-        size for size in (WIDEST, WIDEST // 2, 16, 8, _NARROW) if size <= min(width, tile_variant(operation).lanes)
-    ]
+    most_lanes = min(width, tile_variant(operation).lanes)
+    sizes = [size for size in (WIDEST, WIDEST // 2, 16, 8, _NARROW) if size <= most_lanes]
     parts = [Part(links, Variant(size, whole=size == width)) for size in sizes or [width]]
     return [min(parts, key=lambda part: cycles_of(part, width))]
 

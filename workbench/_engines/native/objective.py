@@ -81,7 +81,7 @@ class Objective:
             weights=np.ones(max(shape[-1], 2), np.float32) if rule.weights is None else rule.weights,
             scales=self._scales,
             is_multilabel=targets.dtype.kind == "b",
-            teacher_outputs=teacher_outputs.wanted if teacher_outputs else None,
+            teacher_outputs=teacher_outputs.targets if teacher_outputs else None,
             entropies=teacher_outputs.entropies if teacher_outputs else None,
         )
         self._call = Call(_kernel(plan, targets, rule), arguments, plan.tiles)

@@ -116,9 +116,8 @@ class SparseMatrix(Matrix):
         return self._common_fields() | {"values": self.values}
 
     def _common_fields(self) -> Fields:
-        return self._structure._asdict() | self._panel_ranges(
-            self.geometry.forward, 0, self._panels, self.geometry.taps
-        )
+        panel_ranges = self._panel_ranges(self.geometry.forward, 0, self._panels, self.geometry.taps)
+        return self._structure._asdict() | panel_ranges
 
     @cached_property
     def transposed(self) -> "Transposed":

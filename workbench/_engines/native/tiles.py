@@ -107,9 +107,8 @@ class Feed:
         self._sample_table[ITEM_BYTES] = source.itemsize
         if self.skips_packing_below:
             sampled = source[rows[:_SAMPLES_FOR_DENSITY]]
-            self._sample_table[SKIPS_PACKING] = (
-                100 * np.count_nonzero(sampled) < self.skips_packing_below * sampled.size
-            )
+            is_sparse = 100 * np.count_nonzero(sampled) < self.skips_packing_below * sampled.size
+            self._sample_table[SKIPS_PACKING] = is_sparse
         return steps
 
     def release(self) -> None:

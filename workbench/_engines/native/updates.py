@@ -105,11 +105,9 @@ class Cuts:
                 magnitude_cut.COUNTS: matrix.counts,
             }
             row[list(arrays)] = [address_of(array) for array in arrays.values()]
-            row[[magnitude_cut.FLOOR, magnitude_cut.FIRST_INDEX, magnitude_cut.LOG_COLUMN]] = (
-                floors[name],
-                first_index,
-                column,
-            )
+            row[magnitude_cut.FLOOR] = floors[name]
+            row[magnitude_cut.FIRST_INDEX] = first_index
+            row[magnitude_cut.LOG_COLUMN] = column
             first_index += matrix.mask.size
         entries = sum(matrix.capacity for _, _, matrix in members) + 1
         keys = np.empty(entries, np.int64)

@@ -118,11 +118,10 @@ def copy_samples(sample_table: int, first: int, samples: int, feature: int, coun
         prefetch(source + count * item_bytes + 128)
         while at < count:
             at = min(at, count - _COPY_WIDTH)
-            values = (
-                load(source + 4 * at, _COPY_WIDTH)
-                if item_bytes == 4
-                else bytes_to_unit_range(load_bytes(source + at, _COPY_WIDTH))
-            )
+            if item_bytes == 4:
+                values = load(source + 4 * at, _COPY_WIDTH)
+            else:
+                values = bytes_to_unit_range(load_bytes(source + at, _COPY_WIDTH))
             store(to + 4 * at, values)
             at = opaque(at + _COPY_WIDTH)
 

@@ -82,10 +82,8 @@ def cross_entropy(arguments: Pointer[Loss], tile: int, tiles: int, step: int) ->
     scale = where(lane_indices(LANES) < active, full(1 / count, LANES), 0.0)
     for row in range(op.width):
         probability = load(grads + row * ROW_BYTES, LANES) * inverse_total
-        store(
-            grads + row * ROW_BYTES,
-            flushed(where(load_ints(labels, LANES) == row, probability - 1.0, probability)) * scale,
-        )
+        error = where(load_ints(labels, LANES) == row, probability - 1.0, probability)
+        store(grads + row * ROW_BYTES, flushed(error) * scale)
 
 
 @Kernel
@@ -132,9 +130,8 @@ def soft_cross_entropy(arguments: Pointer[Loss], tile: int, tiles: int, step: in
     normalizer = (load(target_weights, LANES) + spread_total) / total
     mean = where(is_active, full(scale / count, LANES), 0.0)
     for row in range(op.width):
-        soft_target = (
-            where(load_ints(labels, LANES) == row, load(target_weights, LANES), 0.0) + spread * floats(op.weights)[row]
-        )
+        hard_target = where(load_ints(labels, LANES) == row, load(target_weights, LANES), 0.0)
+        soft_target = hard_target + spread * floats(op.weights)[row]
         store(grads + row * ROW_BYTES, flushed(load(grads + row * ROW_BYTES, LANES) * normalizer - soft_target) * mean)
 
     if op.teacher_outputs:

@@ -122,9 +122,9 @@ def affine(arguments: Pointer[Affine], task: int, tasks: int, step: int) -> None
     for at in range(0, 4 * op.size, 4 * _WIDTH):
         x = load(op.x + at, _WIDTH)
         centre = load(op.centres + channel_at, _WIDTH) if op.centres else zero
-        y = multiply_add(
-            x - centre, load(op.gains + channel_at, _WIDTH), load(op.shifts + channel_at, _WIDTH) if op.shifts else zero
-        )
+        gain = load(op.gains + channel_at, _WIDTH)
+        shift = load(op.shifts + channel_at, _WIDTH) if op.shifts else zero
+        y = multiply_add(x - centre, gain, shift)
         store(op.out + at, clamp_min(where(x > 0.0, x, y) if op.is_prelu else y, floor))
         channel_at = channel_at + 4 * _WIDTH if channel_at + 4 * _WIDTH != 4 * op.period else 0
 

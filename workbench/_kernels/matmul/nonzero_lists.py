@@ -76,9 +76,8 @@ def append_bytes(compress_table: int, lists: Lists, end: int, address: int, firs
     found = lane_bits(load_bytes(address, RUN) != 0)
     for index in range(0, RUN, COMPRESS_LANES):
         bits = found >> index & 255
-        int64s(out + end)[0] = permuted_bytes(
-            int64s(address + index)[0], int64s(compress_table + BYTE_PERMUTATIONS)[bits]
-        )
+        word = int64s(address + index)[0]
+        int64s(out + end)[0] = permuted_bytes(word, int64s(compress_table + BYTE_PERMUTATIONS)[bits])
         end = _append_indices(compress_table, lists, end, bits, first_index + index)
     return end
 

@@ -149,9 +149,8 @@ def sparse_weight_gradient(arguments: Pointer[WeightGradient], task: int, tasks:
                 if k + 4 <= own_end:
                     store(grads + 4 * k, sums if is_first else sums + load(grads + 4 * k, 4))
                 else:
-                    store_where(
-                        grads + 4 * k, sums if is_first else sums + load_where(grads + 4 * k, in_segment), in_segment
-                    )
+                    sums = sums if is_first else sums + load_where(grads + 4 * k, in_segment)
+                    store_where(grads + 4 * k, sums, in_segment)
                 k = opaque(k + 4)
             if segment < biases:
                 bias_grads[row] = reduce_sum(dy) if is_first else bias_grads[row] + reduce_sum(dy)

@@ -14,9 +14,8 @@ _INDEX = 0xFFFFFFFF  # The low half of a key, for a weight's index among all tho
 
 LAYER_FIELDS = 10
 """The number of int64 that describe a layer. FLOOR is the fewest weights that it must keep."""
-VALUES, FIRST_MOMENT, SECOND_MOMENT, FLAT, COUNTS, MASK, FLOOR, FIRST_INDEX, LOG_COLUMN, _CANDIDATE_COUNT = range(
-    LAYER_FIELDS
-)
+VALUES, FIRST_MOMENT, SECOND_MOMENT, FLAT, COUNTS, MASK = range(6)
+FLOOR, FIRST_INDEX, LOG_COLUMN, _CANDIDATE_COUNT = range(6, LAYER_FIELDS)
 
 
 class MagnitudeCut(NamedTuple):

@@ -311,10 +311,9 @@ def _input_gradient(op: ConvMaxPoolGradient, grads: int, dy: int, argmax_codes: 
                 rows = 0
                 part = 0
                 while part < count:
-                    is_argmax = (load_ints(argmax_codes + at + 4 * part, COMPRESS_LANES) == code) & (
-                        load(dy + at + 4 * part, COMPRESS_LANES) != 0.0
-                    )
-                    rows = rows | lane_bits(is_argmax) << part
+                    is_argmax = load_ints(argmax_codes + at + 4 * part, COMPRESS_LANES) == code
+                    has_gradient = load(dy + at + 4 * part, COMPRESS_LANES) != 0.0
+                    rows = rows | lane_bits(is_argmax & has_gradient) << part
                     part = opaque(part + COMPRESS_LANES)
                 rows &= (1 << count) - 1
                 vector = 0 if rows else op.vectors

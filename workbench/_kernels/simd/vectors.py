@@ -112,9 +112,11 @@ def _loader(kind: str) -> Callable[..., Any]:
 def _filler(kind: str) -> Callable[..., Any]:
     def fill(typing: Code, value: Code, width: Code) -> Code:
         vector = VectorType(kind, width.literal_value)
-        return vector(value, width), lambda context, builder, _, args: _broadcast(
-            context, builder, args[0], value, vector
-        )
+
+        def emit(context: Code, builder: Code, signature: Code, args: Code) -> Code:
+            return _broadcast(context, builder, args[0], value, vector)
+
+        return vector(value, width), emit
 
     return intrinsic(fill)
 
@@ -219,9 +221,8 @@ def high_product(typing: Code, a: Code, b: Code) -> Code:
 
     def emit(context: Code, builder: Code, signature: Code, args: Code) -> Code:
         wide = ir.VectorType(INT64, a.width)
-        left, right = (
-            builder.sext(operand, wide) for operand in _broadcast_all(context, builder, args, signature.args)
-        )
+        operands = _broadcast_all(context, builder, args, signature.args)
+        left, right = (builder.sext(operand, wide) for operand in operands)
         return builder.trunc(builder.ashr(builder.mul(left, right), ir.Constant(wide, [32] * a.width)), a.llvm)
 
     return a(a, b), emit

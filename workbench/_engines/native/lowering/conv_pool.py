@@ -67,9 +67,8 @@ def _sample_layout(axes: tuple[SlidingAxis, ...], channels: int) -> _SampleLayou
         starts.append(int(window[column]))
     vector = np.searchsorted(starts, window, "right") - 1
     offsets = np.array(starts + starts[:1] * (-len(starts) % conv_pool_backward.VECTORS), np.int64)
-    return _SampleLayout(
-        feature_of, (4 * origins).astype(np.int32), 4 * offsets, vector * REGISTER + window - offsets[vector]
-    )
+    index_of = vector * REGISTER + window - offsets[vector]
+    return _SampleLayout(feature_of, (4 * origins).astype(np.int32), 4 * offsets, index_of)
 
 
 def _layout_for_argmax_backward(plan: Plan, node: Node, matrix: Matrix, fused: FusedPool) -> _SampleLayout | None:
@@ -87,9 +86,8 @@ def _layout_for_argmax_backward(plan: Plan, node: Node, matrix: Matrix, fused: F
     has_input_grad = node.inputs[0] is not plan.graph.input
     window = node.positions / fused.pool.positions
     transpose_cost = (1 + has_input_grad) * floats / (fused.pool.positions * geometry.rows)
-    argmax_cost = (
-        len(layout.offsets) * (1 + 2 * has_input_grad) * (_ACTIVE_SHARE if fused.relu else 1) + 2 + transpose_cost
-    )
+    active_share = _ACTIVE_SHARE if fused.relu else 1
+    argmax_cost = len(layout.offsets) * (1 + 2 * has_input_grad) * active_share + 2 + transpose_cost
     tile_cost = window * (geometry.columns / REGISTER * (1 + has_input_grad) * matrix.relative_cost + 1.5)
     return layout if argmax_cost < tile_cost else None
 
@@ -191,9 +189,8 @@ def _argmax_backward(
         return conv_pool_backward.Reorder(packed, matrix.counts, matrix.flat, index_of, by_vector, size, shards)
 
     if plan.trains(node):
-        is_narrow = (
-            vectors == conv_pool_backward.VECTORS and (layout.index_of % REGISTER).max() < conv_pool_backward.NARROW
-        )
+        last_lane = (layout.index_of % REGISTER).max()
+        is_narrow = vectors == conv_pool_backward.VECTORS and last_lane < conv_pool_backward.NARROW
         sums = zeros(shards, size)
         call.set(sums=sums, narrow=is_narrow)
         if Buffer.BIAS in node.parameter_shapes:

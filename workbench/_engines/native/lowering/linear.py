@@ -75,17 +75,15 @@ def _relu_weight_gradient(plan: Plan, node: Node, matrix: Matrix, x: Scratch, dy
     tasks = task_count(cycles, max(min(thread_count(), rows // 16), rows // 256))
     scratch_floats = list_floats(math.ceil(rows / tasks))
     arguments = relu_gradient.ReluWeightGradient(
-        *(
-            x,
-            dy,
-            plan.tiles,
-            rows,
-            columns,
-            COMPRESS_TABLE,
-            zeros(PITCH // 4),
-            Scratch(tasks * scratch_floats),
-            4 * scratch_floats,
-        ),
+        x=x,
+        dy=dy,
+        tiles=plan.tiles,
+        rows=rows,
+        columns=columns,
+        compress_table=COMPRESS_TABLE,
+        zeros=zeros(PITCH // 4),
+        scratch=Scratch(tasks * scratch_floats),
+        scratch_bytes=4 * scratch_floats,
         bias_grads=bias,
         sample_table=plan.feed.sample_table_of(x),
         **matrix.full_gradient(plan.allocate_gradient(node.name, Buffer.WEIGHTS)),
@@ -112,9 +110,8 @@ def multiplied(plan: Plan, node: Node, matrix: Matrix, x: Tiles, bias: Floats | 
         plan.updated_by_rows[node.name, Buffer.WEIGHTS] = matrix.row_partition()
     is_dense = isinstance(node.op, Dense) and node.positions == 1 and isinstance(matrix, DenseMatrix)
     if is_dense and FEWEST_COLUMNS <= matrix.geometry.columns <= MOST_TERMS and not plan.inspect:
-        may_skip_packing = (
-            skips_zero_gradients and x.buffer is plan.feed.tiles.buffer and _is_only_reader_of_input(plan.graph, node)
-        )
+        reads_input = x.buffer is plan.feed.tiles.buffer
+        may_skip_packing = skips_zero_gradients and reads_input and _is_only_reader_of_input(plan.graph, node)
         call = sparse_input_call(plan, matrix, matmul, by_rows, may_skip_packing=may_skip_packing)
     else:
         call = matmul_call(plan, matrix, matmul, by_rows)

@@ -61,11 +61,9 @@ def _input_gradient(plan: Plan, shape: Shape, sources: Ints, grad: Tiles, *facto
 
 
 def broadcast_to(plan: Plan, x: Tiles, shape: Shape, target_shape: Shape) -> Tiles:
-    return (
-        x
-        if shape == target_shape
-        else _emit_row_sums(plan, target_shape, 1, [(x, np.broadcast_to(_rows(shape), target_shape))])
-    )
+    if shape == target_shape:
+        return x
+    return _emit_row_sums(plan, target_shape, 1, [(x, np.broadcast_to(_rows(shape), target_shape))])
 
 
 @NATIVE.register(Flatten, Rearrange)
@@ -73,9 +71,8 @@ def _move(op: Move, node: Node, plan: Plan, x: Tiles) -> Lowered:
     if keeps_order(node):
         return identity(x)
     sources = sources_of(node).ravel()
-    y = _emit_row_sums(
-        plan, node.output_shape, (sources != OUTSIDE).astype(np.int64), [(x, sources[sources != OUTSIDE])]
-    )
+    is_inside = sources != OUTSIDE
+    y = _emit_row_sums(plan, node.output_shape, is_inside.astype(np.int64), [(x, sources[is_inside])])
     return y, lambda grad, needs_input_grad: [_input_gradient(plan, node.input_shape, sources, grad)]
 
 
@@ -111,6 +108,7 @@ def _join(op: Join, node: Node, plan: Plan, *inputs: Tiles) -> Lowered:
         for call in calls:
             call.set(fuse_relu=True)
 
-    return Tiles(y, fuse_relu), lambda grad, needs_input_grad: [
-        _emit_row_sums(plan, part.shape, 1, [(grad, part)]) for part in parts
-    ]
+    def backward(grad: Tiles, needs_input_grad: bool) -> list[Tiles]:
+        return [_emit_row_sums(plan, part.shape, 1, [(grad, part)]) for part in parts]
+
+    return Tiles(y, fuse_relu), backward

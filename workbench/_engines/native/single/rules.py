@@ -93,9 +93,8 @@ def _pool(op: Pool, node: Node, plan: SamplePlan, x: Values) -> Values:
     out = plan.buffer(node.output_shape)
     windows = tables_of(op, node.input_shape).windows
     choose_parts = partial(by_pixel, operation, width=width)
-    for (call,) in pooling_calls(
-        operation, windows, 1, width, choose_parts, x=x.array, x_positions=math.prod(axes), out=out
-    ):
+    phases = pooling_calls(operation, windows, 1, width, choose_parts, x=x.array, x_positions=math.prod(axes), out=out)
+    for (call,) in phases:
         call.tasks = 1  # No other thread joins in.
         plan.calls.append(call)
     return Values(out)
