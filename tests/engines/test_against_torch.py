@@ -128,9 +128,11 @@ def check_sgd_step(model, shape, batch, density, tolerance, frozen=(), inputs=No
     """Training fuses ReLUs and reuses buffers, which `forward` and `backward` do not."""
     rng = np.random.default_rng(2)
     network = thinned(model.build(shape), density)
-    x, y = rng.normal(size=(batch, *shape)).astype(np.float32), rng.integers(5, size=batch, dtype=np.int32)
+    x = rng.normal(size=(batch, *shape)).astype(np.float32)
+    y = rng.integers(5, size=batch, dtype=np.int32)
     x = x if inputs is None else inputs
-    samples, rule = Samples(x, np.arange(batch), y), UpdateRule("sgd")
+    samples = Samples(x, np.arange(batch), y)
+    rule = UpdateRule("sgd")
     session = NativeSession(Assignment(network._graph, samples, batch, rule, 0, None, frozen), State(network.params))
     (loss,), _ = session.train(0, np.arange(batch)[None], np.array([1.0]))
 
@@ -205,7 +207,8 @@ def test_an_input_that_is_mostly_zeros_still_reaches_its_other_readers():
 @pytest.mark.parametrize("inputs", [128, 203, 207, 800])
 def test_skipping_zeros_changes_no_bit(inputs, first, dtype):
     """`forward` multiplies every zero."""
-    network, x = nn.Sequential([*first, nn.Dense(299)]).build((inputs,)), mostly_zeros(200, inputs, dtype)
+    network = nn.Sequential([*first, nn.Dense(299)]).build((inputs,))
+    x = mostly_zeros(200, inputs, dtype)
     network.params["dense_1"][Buffer.BIAS][:] = np.linspace(-1, 1, 299)
     np.testing.assert_array_equal(network.predict(x), network.forward(x))
 
@@ -256,7 +259,8 @@ def test_a_convolution_with_more_filters_than_are_listed_at_once_is_pooled():
 
 
 def test_a_convolution_and_its_pool_go_backward_by_the_argmax():
-    rng, used = np.random.default_rng(0), Counter()
+    rng = np.random.default_rng(0)
+    used = Counter()
     while used.total() < 60:
         rank, sizes = int(rng.integers(1, 4)), lambda low, high: tuple(rng.integers(low, high + 1, rank).tolist())  # noqa: B023
         options = {"stride": sizes(1, 2), "dilation": sizes(1, 2), "bias": bool(rng.integers(2))}
@@ -272,7 +276,8 @@ def test_a_convolution_and_its_pool_go_backward_by_the_argmax():
             model.output_shape(shape)
         except ValueError:
             continue
-        batch, density = int(rng.choice([2, 70])), rng.choice([1, 0.7, 0.35, 0.1])
+        batch = int(rng.choice([2, 70]))
+        density = rng.choice([1, 0.7, 0.35, 0.1])
         kernels = check_sgd_step(model, shape, batch, density, 5e-5, ["pooled"] * (used.total() % 9 == 0))
         used[conv_pool.conv_max_pool in kernels, conv_pool_backward.conv_max_pool_gradient in kernels] += 1
     assert used[True, True] >= 15

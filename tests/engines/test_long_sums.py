@@ -13,7 +13,8 @@ GREY = np.float32(200 / 255)
 
 @pytest.mark.parametrize("shape", [(224, 224, 1), (600, 500, 3), (100_003, 5), (40, 40, 40, 8), (70, 70, 64)], ids=str)
 def test_a_global_average(shape):
-    x, pool = np.full((2, *shape), GREY), nn.AdaptiveAvgPool(1)
+    x = np.full((2, *shape), GREY)
+    pool = nn.AdaptiveAvgPool(1)
     np.testing.assert_allclose(pool.forward(x), GREY, rtol=5e-6)
     np.testing.assert_allclose(nn.Sequential([pool]).build(shape).predict(x), GREY, rtol=5e-6)
 
@@ -48,7 +49,8 @@ def flat_layer(layer, shape, every):
 
 @pytest.mark.parametrize("every", [1, 5], ids=["dense", "sparse"])
 def test_a_dense_layer_with_many_inputs_or_outputs(every):
-    count, term = 250_000, float(GREY) * float(np.float32(0.3))
+    count = 250_000
+    term = float(GREY) * float(np.float32(0.3))
     network, _ = flat_layer(nn.Dense(1), (count,), every)
     np.testing.assert_allclose(network.predict(np.full((2, count), GREY)), count / every * term + 0.3, rtol=2e-5)
     network, _ = flat_layer(nn.Dense(count), (1,), every)
@@ -60,7 +62,8 @@ def test_a_dense_layer_with_many_inputs_or_outputs(every):
 def test_a_long_product_with_bias_and_relu_equals_numpys(density):
     rng = np.random.default_rng(0)
     network = nn.Sequential([nn.Dense(13), nn.ReLU()]).build((9001,))
-    store, x = network.params["dense_1"], rng.normal(size=(130, 9001))
+    store = network.params["dense_1"]
+    x = rng.normal(size=(130, 9001))
     store[Buffer.MASK][...] = rng.random((13, 9001)) < density
     expected = np.maximum(x @ (store[Buffer.WEIGHTS] * store[Buffer.MASK]).T + store[Buffer.BIAS], 0)
     np.testing.assert_allclose(network.predict(x), expected, atol=1e-5)
@@ -78,7 +81,8 @@ def test_the_loss_over_many_outputs():
     count = 200_000
     network = nn.Sequential([nn.Dense(count)]).build((1,))
     network.params["dense_1"][Buffer.BIAS][...] = np.where(np.arange(count), -0.3, 0)
-    x, y = np.zeros((10, 1)), np.arange(10) % 2
+    x = np.zeros((10, 1))
+    y = np.arange(10) % 2
     run = wb.Experiment(network, wb.Dataset(x, y), steps=wb.Steps(1, batch_size=4)).run(progress=False, until_step=0)
     expected = math.log(1 + (count - 1) * math.exp(-0.3)) + 0.15
     assert run.evaluate(x, y)["loss"] == pytest.approx(expected, abs=2e-5)

@@ -60,8 +60,10 @@ def train_through_every_layout(pauses=(), *, hand_over=False, x_type=np.float32)
     network = nn.Sequential([*layers, nn.Flatten(), nn.Dropout(0.2), nn.Dense(150), nn.ReLU(), nn.Dense(3)]).build(
         (10, 10, 2)
     )
-    graph, total = network._graph, network.summary().weights.sum()
-    groups, steps = [{node.name: 1 for node in graph.weighted}], 16
+    graph = network._graph
+    total = network.summary().weights.sum()
+    groups = [{node.name: 1 for node in graph.weighted}]
+    steps = 16
     batches = np.random.default_rng(1).integers(300, size=(steps, 130))
     targets = np.geomspace(total, total / 50, steps).astype(np.int64)[:, None]
     targets[1::2] = targets[::2] - 3

@@ -49,7 +49,8 @@ def assert_alike(run, expected):
 
 @pytest.mark.parametrize("pruning", PRUNINGS, ids=repr)
 def test_both_engines_give_the_same_run(pruning, leave_the_native_engine):
-    native, pair = experiment(pruning).run(progress=False), cases.signals().validation
+    native = experiment(pruning).run(progress=False)
+    pair = cases.signals().validation
     scores = native.evaluate(*pair)
     leave_the_native_engine()
     other = experiment(pruning).run(progress=False)
@@ -82,13 +83,15 @@ def test_studies_and_widgets_work_on_another_engine(leave_the_native_engine, tmp
 class Reshuffling:
     """It keeps half of a layer's weights, but a different half each time, and changes values too."""
 
-    steps, magnitude_cuts = np.array([5, 12, 30]), None
+    steps = np.array([5, 12, 30])
+    magnitude_cuts = None
 
     def __init__(self, seed):
         self.decisions = Decisions(seed, np.column_stack([self.steps, np.full(3, 480)]))
 
     def edit(self, session, step, batch):
-        rng, (weights, _) = np.random.default_rng([self.decisions.rule, step]), session.weights()["conv_1"]
+        rng = np.random.default_rng([self.decisions.rule, step])
+        weights, _ = session.weights()["conv_1"]
         masks = {"dense_1": rng.permutation(960).reshape(20, 48) < 480}
         values = {("conv_1", Buffer.WEIGHTS): -weights} if step == 30 else {}
         return Edit(masks, {("dense_1", Buffer.BIAS): np.arange(20) == step}, values)
@@ -96,7 +99,8 @@ class Reshuffling:
     def floor_warnings(self, alive):
         return []
 
-    layers, start_warnings = ("dense_1",), list
+    layers = ("dense_1",)
+    start_warnings = list
 
 
 def test_the_native_engine_revives_weights_and_takes_values_as_the_plain_edit_does(

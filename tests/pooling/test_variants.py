@@ -46,7 +46,8 @@ def large_example(pool, shape):
 
 @pytest.mark.parametrize(("pool", "shape", "blocks"), BLOCKS, ids=str)
 def test_narrow_pixels_in_blocks(pool, shape, blocks):
-    (x, grad), tables = large_example(pool, shape), tables_of(pool, shape)
+    x, grad = large_example(pool, shape)
+    tables = tables_of(pool, shape)
     variants = [fastest_parts(SUMS, links, len(x), shape[-1])[0].variant for links in (tables.windows, tables.readers)]
     assert tuple(variant.block > 1 for variant in variants) == blocks
     check(pool, x, grad, *slow_pool(pool, x, grad))
@@ -100,7 +101,8 @@ def test_a_table_of_blocks_says_the_same_as_the_table_of_pixels(case, width, bac
 @pytest.mark.parametrize("width", [9, 34, 89])
 def test_vectors_that_overlap_count_a_gradient_once(width):
     """Or a stray index would go unnoticed, since the count of those that reached their argmax would be full."""
-    pool, stray = max_pool(2), np.zeros((1, 4, width), np.int32)
+    pool = max_pool(2)
+    stray = np.zeros((1, 4, width), np.int32)
     stray[0] = 2 * np.arange(4)[:, None]
     stray[0, 3, : -width % 8] = 0
     expected = np.zeros((1, 8, width))
@@ -110,7 +112,8 @@ def test_vectors_that_overlap_count_a_gradient_once(width):
 
 def beside_a_wall(shape, dtype, at_end):
     """An array that touches a page whose use ends the process."""
-    size, page = math.prod(shape) * np.dtype(dtype).itemsize, mmap.PAGESIZE
+    size = math.prod(shape) * np.dtype(dtype).itemsize
+    page = mmap.PAGESIZE
     room = -(-size // page) * page
     memory = np.frombuffer(mmap.mmap(-1, room + 2 * page), np.uint8)
     for wall in (0, page + room):
