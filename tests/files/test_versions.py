@@ -1,6 +1,7 @@
-"""A file is written in the current version."""
+"""A file is written in the current version, and has every field by the time that a codec reads it."""
 
 import copy
+import dataclasses
 import json
 
 import pytest
@@ -11,6 +12,8 @@ from tests import models
 from tests.graphs import crossed, graph_from, network_of
 from workbench import nn
 from workbench._files import container
+from workbench._files.migrations import upgraded
+from workbench._files.values import pruning_to_json
 from workbench._ops.merge import Add
 
 
@@ -51,3 +54,18 @@ def test_a_damaged_list_of_nodes_is_refused(tmp_path, node):
     path.write_bytes(container.serialized("network", contents, arrays, version=2))
     with pytest.raises(ValueError, match="is corrupted"):
         wb.load_network(path)
+
+
+def test_every_argument_of_a_pruning_is_saved():
+    pruning = wb.Pruning(wb.OneShot(0, 0.5))
+    assert pruning_to_json(pruning).keys() == {field.name for field in dataclasses.fields(pruning)}
+
+
+def test_a_later_field_is_left_out_at_its_default_and_comes_back_as_it_is_read(tmp_path):
+    model = nn.Sequential([nn.Dropout(0.1, channels=True), nn.Flatten(), nn.Dense(2)])
+    model.build((4, 3)).save(path := tmp_path / "file")
+    stored, _ = container.read(path, "network")
+    dropout, flatten, _ = stored["model"]["layers"]
+    assert dropout["channels"] is True
+    assert "channels_first" not in flatten
+    assert upgraded("network", stored)["model"]["layers"][:2] == [dropout, flatten | {"channels_first": False}]

@@ -131,11 +131,6 @@ def evaluate_network(
     return score_predictions(predictions, samples.targets, y, checked), predictions
 
 
-def judged(network: Predicting, spec: TaskSpec, x: Any, y: Any, metrics: MetricsLike) -> Any:  # TRANSITIONAL
-    scores, predictions = evaluate_network(network, spec, x, y, metrics)
-    return scores.values, predictions, scores.warnings
-
-
 def labelled_samples(shape: Shape, spec: TaskSpec, encoder: Encoder | None, x: Any, y: Any) -> Samples:
     """A user's own inputs and labels as samples, checked and encoded."""
     inputs = model_inputs(x, encoder, spec.byte_inputs)

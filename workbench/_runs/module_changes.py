@@ -11,11 +11,11 @@ import numpy as np
 
 from workbench._data.dataset import samples_of
 from workbench._graph.store import Doubles
-from workbench._training import scoring
 from workbench._training.backends.module import ModuleBackend
 from workbench._training.backends.module_trials import memoized
 from workbench._training.optimizers import rates
 from workbench._training.record import RunRecord
+from workbench._training.scoring import pieces
 from workbench._training.steps import Shuffle
 
 _NOTE = "module"
@@ -64,7 +64,7 @@ def _mutable_paths(backend: ModuleBackend) -> set[str]:
 
     runner = Runner(backend.info, backend.info.start, backend.module_traits())
     before = settings_of(runner.module)
-    runner.rehearse(next(scoring.pieces(samples_of(backend.data)[0], min(2, backend.batch_size))))
+    runner.rehearse(next(pieces(samples_of(backend.data)[0], min(2, backend.batch_size))))
     after = settings_of(runner.module)
     return {path for path, _ in before.items() ^ after.items()}
 

@@ -18,8 +18,8 @@ from workbench._network.input_encoding import data_as_read_by
 from workbench._network.network import Network, answering
 from workbench._network.predicting import graph_of, spec_of_network
 from workbench._network.predictions import OutputHead, Predictions, head_of, is_binary
-from workbench._training import scoring
 from workbench._training.backends.module_trials import module_traits_of, output_head_of
+from workbench._training.scoring import pieces
 from workbench._training.torch_model import TorchModel, module_info_of
 
 _CACHED_DATA_SETS = 4
@@ -129,7 +129,7 @@ class Teacher:
         spec = spec_of(data)
         predict, size = self._predictor(data)
         samples = samples_of(self._data_as_read(data))[0]
-        outputs = np.concatenate([predict(piece) for piece in scoring.pieces(samples, size)])
+        outputs = np.concatenate([predict(piece) for piece in pieces(samples, size)])
         if not np.isfinite(outputs).all():
             raise ValueError("teacher must give finite outputs, but gives NaN or infinity on the training data")
         if spec.scaling is not None:

@@ -29,7 +29,6 @@ from workbench._pruning.policy import MagnitudeCuts
 from workbench._pruning.pruner import Pruner
 from workbench._pruning.pruning import Pruning
 from workbench._pruning.refit import Model
-from workbench._training import scoring
 from workbench._training.backends.base import Backend, Costs
 from workbench._training.backends.module_trials import (
     CHANNEL_GRAPH,
@@ -41,6 +40,7 @@ from workbench._training.backends.module_trials import (
     output_head_of,
     with_rescaled_layer,
 )
+from workbench._training.scoring import pieces
 from workbench._training.torch_model import TorchModel, findings_of, module_info_of
 
 _LARGE_TARGET_RATIO = 20
@@ -238,7 +238,7 @@ class ModuleBackend(Backend):
         from workbench._engines.torch.runner import Runner
 
         runner = Runner(self.info, self.info.start, self.module_traits())
-        return np.concatenate([runner.predict(piece) for piece in scoring.pieces(samples, self.piece_size)])
+        return np.concatenate([runner.predict(piece) for piece in pieces(samples, self.piece_size)])
 
     def open_session(self, state: State, update: UpdateRule, loss: LossRule, cuts: MagnitudeCuts | None) -> Session:
         from workbench._engines.torch.session import TorchSession

@@ -12,7 +12,7 @@ from workbench._graph.outline import Outline
 from workbench._graph.shapes import Shape
 from workbench._graph.store import Buffer, Doubles, Params
 from workbench._network.predictions import OutputHead
-from workbench._training import scoring
+from workbench._training.scoring import pieces
 from workbench._training.torch_model import TorchModel, findings_of, module_info_of
 
 _T = TypeVar("_T")
@@ -72,7 +72,7 @@ def _last_layer(model: TorchModel, data: Dataset, traits: ModuleTraits, shifts: 
 
     info = module_info_of(model)
     width = _output_shape(model, traits)[-1]
-    samples = next(scoring.pieces(samples_of(data)[0], 8))
+    samples = next(pieces(samples_of(data)[0], 8))
     outputs = Runner(info, info.start, traits).predict(samples)
     factor = np.linspace(2, 3, width)
     shift = np.full(width, -1 - 4.0 * np.abs(outputs).max() if shifts else 0)  # far enough for a ReLU to show
