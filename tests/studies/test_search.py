@@ -61,7 +61,7 @@ def test_the_sampler_learns_where_the_loss_is_low():
     proposer, starts = Proposer(wb.Cubic(600, 900, 0.9), 1000, seed=0), []
     for number in range(40):
         starts.append(proposer.propose(number).start_step)
-        proposer.learn(number, abs(starts[-1] - 100))
+        proposer.tell(number, abs(starts[-1] - 100))
     assert np.median(np.abs(np.array(starts[20:]) - 100)) < 80  # blind guesses are 250 off
 
 

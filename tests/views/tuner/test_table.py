@@ -102,10 +102,11 @@ def test_a_run_keeps_its_colour_everywhere_when_others_go(tuner):
 
 
 def test_restore_brings_back_the_settings_and_the_code_without_training(make_tuner, experiment):
-    tuner = make_tuner(experiment, train_on_change=True)
+    tuner = make_tuner(experiment, train_on_change=False)  # On a busy machine, each control could get its own run.
     first = train(tuner, schedule="iterative", rounds=3, pattern="channel")
     code = tuner.code()
     train(tuner, schedule="linear", start_step=1, pattern="unstructured")
+    tuner.controls["train_on_change"].value = True
     row(tuner, "run 1").restore.click()
     tuner.wait()
     assert tuner.experiment.pruning == first.pruning

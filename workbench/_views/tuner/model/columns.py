@@ -123,8 +123,8 @@ def settings_html(state: TunerState, entry: Entry) -> str:
     objective = state.objective
     record = record_of(entry.run)
     text = html.escape(settings_text(entry))
-    if record.other_rule is not None:
-        text += f" <b>(another release's {record.chosen_by_rule} rule)</b>"
+    if record.provenance.other_choice is not None:
+        text += f" <b>(another release's {record.provenance.other_choice} rule)</b>"
     if not entry.metrics:
         status = "training" if entry.result is None else f"{entry.run.status} at step {entry.run.step}"
         return f"{text} <b>({status})</b>"

@@ -56,7 +56,7 @@ class Repeats:
     val_accuracy: list[float] | None
     loss_band: list[list[float]]  # rows: step, low, high
     val_loss_band: list[list[float]]  # rows: sparsity, low, high
-    other_bands: dict[str, list[list[float]]]  # the same for each other score; the first release saved none
+    other_bands: dict[str, list[list[float]]]  # the same for each other score
 
     @classmethod
     def of(cls, runs: Sequence[Run]) -> "Repeats":
@@ -94,7 +94,7 @@ class Repeats:
 
         accuracy = None if saved["val_accuracy"] is None else numbers(saved["val_accuracy"], (3,))
         bands = numbers(saved["loss_band"]), numbers(saved["val_loss_band"])
-        others = {name: numbers(band) for name, band in dict(saved.get("other_bands", {})).items()}
+        others = {name: numbers(band) for name, band in dict(saved["other_bands"]).items()}
         return cls(int(saved["seeds"]), numbers(saved["val_loss"], (3,)), accuracy, *bands, others)
 
 

@@ -5,6 +5,7 @@ from contextlib import suppress
 from typing import Any
 
 from workbench._disk import PathLike
+from workbench._files.migrations import OTHER_KEY_ADVICE
 from workbench._notices import counted
 from workbench._runs.experiment import Experiment, Run, record_of
 from workbench._runs.folder import RunFolder, family_key
@@ -47,10 +48,8 @@ class Directory:
             except (OSError, ValueError) as error:
                 skipped.append(f"{name} was skipped: {error}")
         if not loaded and not skipped and (count := self._folder.tuner_run_count()):
-            skipped.append(
-                f"The directory has {counted(count, 'run')} of other experiments, and none of this one. If an earlier "
-                "release saved them from this code, the data was then split or scaled in another way: see CHANGELOG.md."
-            )
+            found = f"The directory has {counted(count, 'run')} of other experiments, and none of this one."
+            skipped.append(f"{found} {OTHER_KEY_ADVICE}")
         # First, so that a run whose number is taken cannot be given that of one that is still to come.
         self._runs.last_number = max([0, *(_saved_note(run, "number", int) or 0 for run, _ in loaded)])
         for run, name in loaded:
@@ -63,7 +62,11 @@ class Directory:
     def _add(self, run: Run, file_name: str) -> None:
         runs = self._runs
         fit = Fit.from_json(_saved_note(run, "fit", dict)) if "found_for" in record_of(run).notes else None
-        twin = runs.find(run.experiment.pruning) if record_of(run).other_rule is None and fit is None else None
+        twin = (
+            runs.find(run.experiment.pruning)
+            if record_of(run).provenance.other_choice is None and fit is None
+            else None
+        )
         number = _saved_note(run, "number", int)
         label = _saved_note(run, "label", str)
         entry = Entry(number or 0, label or f"run {number or 0}", run, pinned=bool(_saved_note(run, "pinned", bool)))

@@ -32,13 +32,12 @@ def chosen_script(state: TunerState) -> str:
     stopped = entry.result is not None and entry.run.status == "stopped"
     location = f"tuner.runs[{entry.label!r}].experiment" if entry.is_fitted else None
     code = script(entry.run.experiment, until_step=entry.run.step if stopped else None, location=location)
-    if record_of(entry.run).other_arithmetic is not None:
-        code = (
-            f"# Another release trained this run and rounded differently, so the result will differ a little.\n{code}"
-        )
-    if record_of(entry.run).other_rule is None:
+    provenance = record_of(entry.run).provenance
+    if provenance.rounds_differently:
+        comment = "# Another release trained this run and rounded differently, so the result will differ a little."
+        code = f"{comment}\n{code}"
+    if (chosen := provenance.other_choice) is None:
         return code
-    chosen = record_of(entry.run).chosen_by_rule
     return f"# Another release chose this run's {chosen}s. These are its settings, but the result will differ.\n{code}"
 
 

@@ -16,7 +16,10 @@ _OUTDATED = {BEST: "earlier fit", NARROW: "earlier dense"}
 
 @dataclasses.dataclass(frozen=True)
 class Fit:
-    """The budget that a model was found for, and its int8 scores on held-out samples. Old files have none of it."""
+    """The budget that a model was found for, and its int8 scores on held-out samples.
+
+    The fields are empty if the run's notes lack them.
+    """
 
     limits: dict[str, int] = dataclasses.field(default_factory=dict)
     scores: dict[str, float] = dataclasses.field(default_factory=dict)

@@ -89,7 +89,7 @@ class Entry:
     @property
     def is_repeatable(self) -> bool:
         """Whether training its settings now is known to give this very run, so that it can be reused."""
-        return not self.lacks_criterion and record_of(self.run).other_rule is None
+        return not self.lacks_criterion and record_of(self.run).provenance.other_choice is None
 
     @property
     def is_kept(self) -> bool:
