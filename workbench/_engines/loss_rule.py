@@ -20,10 +20,6 @@ class TeacherOutputs(NamedTuple):
     share: float
     """The share of the distillation loss in the total."""
 
-    @property
-    def wanted(self) -> Floats:
-        return self.targets
-
     @classmethod
     def of_logits(cls, logits: Floats, temperature: float, share: float, *, is_binary: bool) -> Self:
         softened = logits / np.float32(temperature)
