@@ -131,15 +131,3 @@ class Setup:
 
     def open_session(self, state: State, cuts: MagnitudeCuts | None) -> Session:
         return self.backend.open_session(state, update_rule(self.optimizer), self.training_rule(), cuts)
-
-    # TRANSITIONAL
-    def __getattr__(self, name: str) -> Any:
-        if name.startswith("_") or name == "backend":
-            raise AttributeError(name)
-        return getattr(self.backend, {"ending": "output_head", "held": "info"}.get(name, name))
-
-    def scores(self, params: Params, samples: Any, y: Any) -> Any:
-        return __import__("workbench._training.evaluation", fromlist=["_"]).score_samples(self, params, samples, y)
-
-    def validate(self, params: Params) -> Any:
-        return self.scores(params, samples_of(self.data)[1], self.data.validation[1])
