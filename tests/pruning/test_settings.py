@@ -40,6 +40,8 @@ SAVED = {
     "pattern": {"type": "Block", "rows": 4, "cols": 1},
     "exclude": ["b"],
     "min_density": 0.1,
+    "multiple_of": 1,
+    "regrow": None,
 }
 
 

@@ -26,9 +26,6 @@ from workbench._data.tables.encoder import Encoder
 from workbench._data.tables.table import frame_table
 from workbench._data.targets import MULTILABEL, classes_to_json, resolve_task
 from workbench._data.task_spec import TaskSpec, column_names, spec_for
-from workbench._data.variants import with_encoder as with_encoder
-from workbench._data.variants import with_spec as with_spec
-from workbench._data.variants import with_test_from_validation as with_test_from_validation
 from workbench._extras import pd
 from workbench._forking import cached_property
 from workbench._notices import counted

@@ -6,7 +6,6 @@ from dataclasses import dataclass, field
 from workbench._checks import flag, fraction
 from workbench._graph.node import Channelwise, Node
 from workbench._graph.store import Doubles, ParamStore
-from workbench._values import ADDED_LATER
 
 
 @dataclass(frozen=True, repr=False)
@@ -17,7 +16,7 @@ class Dropout(Channelwise):
     """
 
     rate: float
-    channels: bool = field(default=False, kw_only=True, metadata=ADDED_LATER)
+    channels: bool = field(default=False, kw_only=True)
 
     _stem = "dropout"
 

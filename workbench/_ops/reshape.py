@@ -11,7 +11,6 @@ from workbench._checks import flag, whole_number
 from workbench._graph.node import KeptChannels, Node, Op, Ties, Units
 from workbench._graph.shapes import OUTSIDE, Shape, checked_shape
 from workbench._graph.store import Doubles, Ints, Marks, ParamStore
-from workbench._values import ADDED_LATER
 
 
 class Move(Op):
@@ -48,7 +47,7 @@ def keeps_order(node: Node) -> bool:
 class Flatten(Move):
     """Makes each sample one vector: position by position, or with `channels_first` channel by channel, as PyTorch."""
 
-    channels_first: bool = field(default=False, kw_only=True, metadata=ADDED_LATER)
+    channels_first: bool = field(default=False, kw_only=True)
 
     _stem = "flatten"
 

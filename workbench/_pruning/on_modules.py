@@ -15,10 +15,8 @@ from workbench._pruning.pruning import Pruning
 
 _REPARAMETRIZED_WEIGHT = re.compile(r"weight\w*(_orig|_v|\.original1?)$")  # as in pruning, norms and parametrizations
 
-EMBEDDING_RULE = 2
-"""Rule 1 compared embeddings with other layers by their raw sizes."""
 
-
+# A change to what this chooses must raise the embedding rule in _files/migrations.py.
 class _ModulePruner(Pruner):
     """A pruner that scales embeddings down before it compares them with other layers.
 
@@ -46,7 +44,7 @@ class _ModulePruner(Pruner):
 
 
 def scales_embeddings(pruner: Pruner | None) -> bool:
-    """Whether `EMBEDDING_RULE` bears on its cuts."""
+    """Whether the pruner scales embeddings before it compares them with other layers."""
     return isinstance(pruner, _ModulePruner) and pruner.scales_embeddings
 
 

@@ -25,9 +25,6 @@ from workbench._pruning.select_channels import ChannelSelector
 from workbench._pruning.select_weights import NMSelector, WeightSelector
 from workbench._pruning.selection import Forecast, LiveWeights, Selector
 
-PATTERN_RULE = 2
-"""By the first, blocks and N:M groups always lay on the weights in their order here."""
-
 _NOTABLE_SHORTFALL = 0.005  # whole groups rarely meet a target exactly; a smaller miss is left to the preview
 _NOTABLE_CHANNEL_SHORTFALL = 0.05  # one neuron of a small layer is several percent
 
@@ -46,6 +43,7 @@ class _Reordering(NamedTuple):
     node: Node
 
 
+# A change to which layers are reordered must raise the pattern rule in _files/migrations.py.
 def _reordered_layers(pruning: Pruning, graph: Graph | None, layers: Iterable[str]) -> dict[str, _Reordering]:
     if graph is None or not isinstance(pruning.pattern, Block | NM) or not is_loaded_by_name(graph):
         return {}

@@ -1,7 +1,7 @@
 """`Pruning`, which holds a run's pruning options, and the patterns, which lie on weights as (outputs, the rest)."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import KW_ONLY, dataclass, field
+from dataclasses import KW_ONLY, dataclass
 
 from numpy.typing import ArrayLike
 
@@ -9,7 +9,7 @@ from workbench._checks import checked_layer_names, fraction, real_number, whole_
 from workbench._pruning.criteria import CRITERIA, ScoredLayer
 from workbench._pruning.regrowth import Regrow
 from workbench._pruning.schedules import SCHEDULES, Schedule, spelt_out
-from workbench._values import ADDED_LATER, FrozenMapping, Replaceable, Value
+from workbench._values import FrozenMapping, Replaceable, Value
 
 ALLOCATIONS = ("global", "uniform", "erk")
 PATTERNS = ("unstructured", "channel")
@@ -85,8 +85,8 @@ class Pruning(Replaceable):
     pattern: str | Block | NM = "unstructured"
     exclude: Sequence[str] = ()
     min_density: float = 0.0
-    multiple_of: int = field(default=1, metadata=ADDED_LATER)
-    regrow: Regrow | None = field(default=None, metadata=ADDED_LATER)
+    multiple_of: int = 1
+    regrow: Regrow | None = None
 
     def __post_init__(self) -> None:
         if not isinstance(self.schedule, Schedule):

@@ -15,9 +15,6 @@ from workbench._pruning.allocation import Allocation
 from workbench._pruning.preview import bottlenecks
 from workbench._pruning.selection import Forecast, LiveWeights, Selection, Selector
 
-CHANNEL_RULE = 2
-"""Numbers the ways in which releases have chosen channels. A file that does not say was pruned by the first."""
-
 
 class _UnitCounts:
     """One layer's live weights, counted by the unit that they make (rows) and the unit that they read (columns)."""
@@ -65,6 +62,7 @@ class _Family:
     layers: list[int]
 
 
+# A change to what this chooses must raise the channel rule in _files/migrations.py.
 class _Removal:
     """Removes units a bundle at a time: the weakest of the family with the highest priority, which ignores scores."""
 
