@@ -89,10 +89,6 @@ class RunRecord:
         arguments = {argument.name: getattr(self, argument.name) for argument in dataclasses.fields(self)[1:]}
         return arguments | {"warnings": list(self.warnings), "task": copy.copy(self.task)}
 
-    # TRANSITIONAL
-    chosen_by_rule = other_rule = property(lambda self: self.provenance.other_choice)
-    other_arithmetic = property(lambda self: self.provenance.rounds_differently or None)
-
     @property
     def log(self) -> Log:
         return (self.task.running and self.live_log) or self.latest.log
