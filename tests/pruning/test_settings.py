@@ -68,6 +68,8 @@ def test_a_users_function_is_saved_by_name_and_given_again():
 def test_damaged_settings_are_refused(key, damage):
     if key == "exclude" and isinstance(damage, dict):
         damage = [damage]
+    if key == "regrow" and damage is None:  # None is a valid value for it.
+        damage = [damage]
     with pytest.raises(ValueError, match="saved pruning settings"):
         pruning_from_json(SAVED | {key: damage})
 
