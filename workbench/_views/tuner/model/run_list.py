@@ -1,4 +1,4 @@
-"""The runs that a Tuner holds, with their labels, colours, pins, figures and verdicts."""
+"""The runs that a Tuner holds, with their labels, colours, pins, metrics and verdicts."""
 
 import dataclasses
 import math
