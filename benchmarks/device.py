@@ -1,4 +1,4 @@
-"""The C on an emulated Cortex-M4, and how well `footprint` foretells it. Counts are the same on every machine."""
+"""The C on an emulated Cortex-M4, and how well `footprint` estimates it. Counts are the same on every machine."""
 
 import tempfile
 from concurrent.futures import ProcessPoolExecutor

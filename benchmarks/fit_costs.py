@@ -1,11 +1,10 @@
-"""`python -m benchmarks.fit_costs`: measure the C's functions, and write the table behind `footprint`.
+"""`python -m benchmarks.fit_costs`: measure the C's functions, and write the Cortex-M4's prices.
 
-Run it after any change to a kernel, or to the work that a rule counts for one. With `--sizes` it measures only bytes
+Run it after any change to a kernel, or to the work that its description counts. With `--sizes` it measures only bytes
 and stack, which is quicker.
 """
 
 import json
-import re
 import sys
 import tempfile
 from collections import Counter, defaultdict
@@ -21,10 +20,11 @@ from tests.device.cortex_m4 import CortexM4
 from tests.device.random_models import random_network
 from tests.device.variants import with_softmax, with_tables
 from workbench import nn
-from workbench._device.footprint import COSTS
-from workbench._device.library import FILES
-from workbench._device.program import Program
+from workbench._device.library import call_graph, pieces_for
+from workbench._device.program import compile_model
+from workbench._device.target import CORTEX_M4, PRICES, FunctionPrices
 
+PRICES_FILE = PRICES / "cortex-m4.json"
 SEEDS = range(10_000, 10_300)
 """The tests and the benchmark check the result on others."""
 SHAPES = [(2, 2), (301, 7), (4099, 41)]
@@ -32,17 +32,18 @@ SHAPES = [(2, 2), (301, 7), (4099, 41)]
 
 
 def _measure_sizes(costs: dict, folder: Path) -> None:
-    """A kernel's code does not depend on the model, so all are built at once."""
+    """Measure each function's code and stack. A kernel's do not depend on the model, so all are built at once."""
     most = defaultdict(Counter)
+    kernels = call_graph().keys() - {name for name, entry in costs.items() if "instructions" not in entry}
 
     def note(key: str, core: CortexM4, function: str, build: dict) -> None:
         most[key] |= {"stack": core.frame_bytes[function]}
         # An FPU saves 150 bytes in the routines for floats, which is more than it adds to the functions around them.
-        if "instructions" in costs[key] or HARD[0] not in build["options"]:
+        if key in kernels or HARD[0] not in build["options"]:
             most[key] |= {"bytes": -(-core.function_bytes[function] // 4) * 4}
 
-    library = "\n".join(COSTS.with_name("kernels").joinpath(it).read_text(encoding="utf-8") for it in FILES)
-    functions = re.findall(r"^(?:KERNEL|static SMALL) \w+ \*?(\w+)", library, re.MULTILINE)
+    functions = call_graph().keys()
+    library = "\n".join(pieces_for(functions))
     uses = "".join(f'    __asm__("" : : "r"({it}));\n' for it in functions)
     (source := folder / "all.c").write_text(f"#include <stdint.h>\n{library}\nvoid all_run(void) {{\n{uses}}}\n")
     for build in BUILDS:
@@ -60,44 +61,55 @@ def _measure_sizes(costs: dict, folder: Path) -> None:
             for count in range(sum(tables), 4):  # A table that is reserved may not be used.
                 note(f"predict_with_{count}_tables", core, "model_predict", build)
     for key, sizes in most.items():
-        costs[key] |= {"bytes": sizes["bytes"], "stack": sizes["stack"]}
+        costs[key] = costs.get(key, {}) | {"bytes": sizes["bytes"], "stack": sizes["stack"]}
 
 
-def _observed(seed: int) -> tuple[Counter, Counter]:
+def _free_unpriced_work() -> None:
+    """Make all that has no price yet free in this process, so that a new kernel is chosen and can be measured."""
+    for function in call_graph():
+        known = CORTEX_M4.prices.get(function, FunctionPrices(0, 0))
+        CORTEX_M4.prices[function] = known._replace(instructions=defaultdict(float, known.instructions))
+
+
+def _observed(seed: int) -> tuple[dict[str, Counter], Counter]:
+    """A random model's work by function, and the instructions that each function takes on the emulator."""
     network, x = random_network(seed, size=1 + seed % 3, blocks=5)
     if seed % 10 == 0:
         network = with_softmax(network, log=seed % 20 == 0)
-    quantized, work = network.quantize(x[:4]), Counter()
-    for step in Program(quantized._model).steps.values():
-        for call in step.calls:
-            for kernel, counts in call.work.items():
-                work[kernel] = work[kernel] + np.array(counts, float)
+    quantized = network.quantize(x[:4])
+    work = defaultdict(Counter)
+    for call in compile_model(quantized._model, CORTEX_M4).calls:
+        for function, counts in call.work.items():
+            work[function].update(counts)
     with tempfile.TemporaryDirectory() as folder:
         return work, measured(quantized, Path(folder)).function_instructions
 
 
 def _fit_instructions(costs: dict) -> None:
+    """Fit each function's prices, for the least relative error over the models that use it."""
     rows = defaultdict(list)
-    with ProcessPoolExecutor() as pool:
+    with ProcessPoolExecutor(initializer=_free_unpriced_work) as pool:
         for work, executed in pool.map(_observed, SEEDS):
-            for kernel, counts in work.items():
-                if executed[kernel]:
-                    rows[kernel].append(counts / executed[kernel])
-    for kernel in sorted(rows):
-        prices, _ = nnls(relative := np.array(rows[kernel]), np.ones(len(relative)))
-        print(f"{kernel:<20} {len(relative):>4} models, off by at most {abs(relative @ prices - 1).max():.1%}")
-        costs[kernel]["instructions"] = prices.round(2).tolist()
+            for function, counts in work.items():
+                if executed[function]:
+                    rows[function].append({name: count / executed[function] for name, count in counts.items()})
+    for function in sorted(rows):
+        names = list(rows[function][0])
+        relative = np.array([[row[name] for name in names] for row in rows[function]])
+        prices, _ = nnls(relative, np.ones(len(relative)))
+        print(f"{function:<24} {len(relative):>4} models, off by at most {abs(relative @ prices - 1).max():.1%}")
+        costs[function]["instructions"] = dict(zip(names, prices.round(2).tolist(), strict=True))
 
 
 def main() -> None:
-    """Writing a model's C reads the table, so a new function first needs an entry with any numbers."""
-    costs = json.loads(COSTS.read_text(encoding="utf-8"))
+    costs = json.loads(PRICES_FILE.read_text(encoding="utf-8"))
+    _free_unpriced_work()
     with tempfile.TemporaryDirectory() as folder:
         _measure_sizes(costs, Path(folder))
     if "--sizes" not in sys.argv:
         _fit_instructions(costs)
     lines = [f' "{name}": {json.dumps(entry)}' for name, entry in sorted(costs.items())]
-    COSTS.write_text("{\n" + ",\n".join(lines) + "\n}\n", encoding="utf-8")
+    PRICES_FILE.write_text("{\n" + ",\n".join(lines) + "\n}\n", encoding="utf-8")
 
 
 if __name__ == "__main__":

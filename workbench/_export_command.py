@@ -23,14 +23,14 @@ DOES_NOT_FIT = 3
 
 
 def export(arguments: argparse.Namespace) -> int:
-    """Nothing is written unless the model fits."""
+    """Export the model and return the exit status. Nothing is written unless the model fits."""
     given = {name: limit for name in UNITS if (limit := getattr(arguments, name)) is not None}
     limits = limits_of(Budget(**given)) if given else {}
     output = Path(arguments.output)
-    network = _opened(arguments.file)
+    network = _load_model(arguments.file)
     as_onnx = output.suffix.lower() == ".onnx"
     if isinstance(network, Network) and arguments.samples is not None:
-        network = network.quantize(_samples(arguments.samples, network))
+        network = network.quantize(_read_samples(arguments.samples, network))
     elif isinstance(network, Network) and not as_onnx:
         raise ValueError(f"{arguments.file} holds a float network; to quantize it, give --samples FILE")
     usage = usage_of(network)
@@ -48,7 +48,7 @@ def export(arguments: argparse.Namespace) -> int:
     return 0
 
 
-def _opened(path: str) -> Network | QuantizedNetwork:
+def _load_model(path: str) -> Network | QuantizedNetwork:
     if container.read_any(path, "network", KIND, "run")[0] != "run":
         return load_network(path)
     run = load_run(path)
@@ -60,7 +60,7 @@ def _opened(path: str) -> Network | QuantizedNetwork:
     return run.network
 
 
-def _samples(path: str, network: Network) -> Any:
+def _read_samples(path: str, network: Network) -> Any:
     file = existing_file(path)
     if file.suffix.lower() == ".npz":
         return read_arrays(file, ["x"])[0]

@@ -30,9 +30,9 @@ def test_it_writes_two_files_and_always_the_same(tmp_path):
 def test_it_has_only_the_kernels_that_the_model_uses(tmp_path):
     header, source = (path.read_text() for path in quantized(nn.Dense(4), nn.ReLU(), nn.Dense(2)).to_c(tmp_path))
     assert re.findall(r"^(?:KERNEL|static SMALL) \w+ \*?(\w+)", source, re.MULTILINE) == [
-        "short_product",
-        "steps_of",
-        "dequantized",
+        "matvec_dense_small",
+        "quantize_float",
+        "dequantize",
     ]
     assert "double" not in header + source
     assert re.findall("#include (.*)", header + source) == ["<stdint.h>", '"model.h"']
@@ -85,7 +85,7 @@ def test_the_self_test_notices_a_damaged_weight(tmp_path):
 
 def test_the_self_test_notices_damage_to_any_weight_of_a_hidden_layer(tmp_path):
     core, numbers = emulator_for(model := quantized(nn.Dense(8), nn.ReLU(), nn.Dense(2)), tmp_path, whole=True)
-    weights = model._model.numbers["dense_1"].weights.tobytes()
+    weights = model._model.constants["dense_1"].weights.tobytes()
     ((address, sound),) = ((at, it) for at, it in core._contents.items() if weights in it)
     for place in range(sound.index(weights), sound.index(weights) + len(weights)):
         core._contents[address] = sound[:place] + bytes([sound[place] ^ 8]) + sound[place + 1 :]

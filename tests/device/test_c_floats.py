@@ -43,13 +43,13 @@ def test_steps_round_as_a_quotient_of_floats_does(tmp_path):
     value[:6] = np.nan, np.inf, -np.inf, 3e38, 1e-45, -0.0
     with np.errstate(all="ignore"):
         expected = np.nan_to_num(np.clip(np.rint(value / scale), -256, 256))
-    np.testing.assert_array_equal(in_c("steps_of(a, b)", tmp_path, value, scale).clip(-256, 256), expected)
+    np.testing.assert_array_equal(in_c("quantize_float(a, b)", tmp_path, value, scale).clip(-256, 256), expected)
 
 
 def test_a_whole_number_times_a_scale(tmp_path):
     scale = sizes(rng := np.random.default_rng(1), 30)
     whole = (rng.integers(-(2**24), 2**24, COUNT) >> rng.integers(24, size=COUNT)).astype(np.float32)
-    np.testing.assert_array_equal(in_c("dequantized((int32_t)a, b)", tmp_path, whole, scale), whole * scale)
+    np.testing.assert_array_equal(in_c("dequantize((int32_t)a, b)", tmp_path, whole, scale), whole * scale)
 
 
 def opposed(rng, values):
@@ -61,14 +61,14 @@ def opposed(rng, values):
 def test_a_sum(tmp_path):
     rng = np.random.default_rng(2)
     b = opposed(rng, a := sizes(rng, 18) * rng.choice(np.float32([-1, 1, 1, 0]), COUNT))
-    np.testing.assert_array_equal(in_c("added(a, b)", tmp_path, a, b), a + b)
+    np.testing.assert_array_equal(in_c("add_floats(a, b)", tmp_path, a, b), a + b)
 
 
 def test_a_target_in_its_own_units(tmp_path):
     rng = np.random.default_rng(3)
     value, scale = sizes(rng, 6) * rng.choice(np.float32([-1, 1, 1, 0]), COUNT), sizes(rng, 12)
     mean = opposed(rng, product := value * scale.astype(np.float64))
-    got = in_c("in_own_units(a, b, c)", tmp_path, value, scale, mean)
+    got = in_c("unstandardize(a, b, c)", tmp_path, value, scale, mean)
     np.testing.assert_array_equal(got, (product + mean).astype(np.float32))
 
 

@@ -14,7 +14,7 @@ from workbench._network.network import for_data
 from workbench._ops.containers import lay_out
 
 
-def foretold_truth(network, x, folder):
+def measured_as_estimated(network, x, folder):
     truth, footprint = measured(quantized := network.quantize(x), folder), network.footprint()
     assert quantized.footprint().equals(footprint)
     assert truth.flash_bytes < footprint["flash_bytes"]
@@ -31,9 +31,9 @@ def assert_covers(quantized, folder, builds):
 
 
 @pytest.mark.parametrize("seed", range(500, 512))
-def test_it_foretells_graphs_that_it_was_not_fitted_to(seed, tmp_path):
+def test_it_estimates_graphs_that_it_was_not_fitted_to(seed, tmp_path):
     network, x = random_network(seed, size=1 + seed % 2)
-    foretold_truth(network, x, tmp_path)
+    measured_as_estimated(network, x, tmp_path)
     assert_covers(network.quantize(x), tmp_path, [BUILDS[seed % 12]])
 
 
@@ -66,7 +66,7 @@ def test_a_small_model_of_thirty_columns_fits_1500_bytes():
 )
 def test_well_known_models_beat_dense_cmsis_nn(name, sparsity, tmp_path):
     make, cmsis, gains, flash, arena = YARDSTICKS[name]
-    truth = foretold_truth(*evenly_pruned(make, sparsity), tmp_path)
+    truth = measured_as_estimated(*evenly_pruned(make, sparsity), tmp_path)
     assert cmsis / truth.instructions >= gains.get(sparsity, 1 / 1.3)
     if sparsity:
         assert truth.flash_bytes <= flash

@@ -1,17 +1,15 @@
-"""Python, the C on this machine and the C on the emulated core give the same integers."""
-
-import json
+"""The NumPy reference, the native engine, and the C on the host and on the emulated core give the same integers."""
 
 import numpy as np
 import pytest
 
 from tests.device.building import HARD, SOFT, emulator_for, on_core, on_host
 from tests.device.random_models import random_network
-from tests.device.variants import with_softmax
+from tests.device.variants import by_reference, with_softmax
 from tests.graphs import graph_from, network_of
 from workbench import Buffer, nn
-from workbench._device.footprint import COSTS
-from workbench._device.program import Program
+from workbench._device.program import compile_model
+from workbench._device.target import CORTEX_M4
 from workbench._graph.interpreter import interpret
 from workbench._network.quantized import uncalibrated
 
@@ -21,7 +19,8 @@ SEEDS = range(26)
 def assert_all_agree(quantized, x, folder, compiler="gcc"):
     """The last samples lie far outside the input's range."""
     x = np.concatenate([x[:3], 1e4 * x[3:4], np.full_like(x[:1], 1e30), np.full_like(x[:1], -1e30)])
-    expected = quantized.predict(x)
+    expected = by_reference(quantized, x)
+    np.testing.assert_array_equal(quantized.predict(x), expected)
     np.testing.assert_array_equal(on_host(quantized, x, folder, compiler=compiler), expected)
     for cpu, abi in (("cortex-m4", HARD), ("cortex-m3", SOFT)):
         np.testing.assert_array_equal(on_core(quantized, x, folder, cpu=cpu, options=["-O2", *abi]), expected, cpu)
@@ -34,7 +33,7 @@ def assert_near_float(network, quantized, x, share):
 
 def kernels_of(network):
     model = uncalibrated(network._graph, network.params)
-    return {name for step in Program(model).steps.values() for call in step.calls for name in call.work}
+    return {name for call in compile_model(model, CORTEX_M4).calls for name in call.work}
 
 
 @pytest.mark.parametrize("seed", SEEDS)
@@ -46,7 +45,7 @@ def test_a_random_graph(seed, tmp_path):
 
 def test_the_random_graphs_use_every_kernel():
     used = set().union(*(kernels_of(network) for network, _ in map(random_network, SEEDS)))
-    kernels = {name for name, costs in json.loads(COSTS.read_text()).items() if "instructions" in costs}
+    kernels = {name for name, prices in CORTEX_M4.prices.items() if prices.instructions}
     assert used == kernels - {"softmax", "log_softmax"}  # Those have a test of their own.
 
 
@@ -63,7 +62,7 @@ def normal(network, count=32):
 
 @pytest.mark.parametrize(
     ("shape", "layer", "kernel"),
-    [((1400,), nn.Dense(6), "sparse_product"), ((4, 700), nn.Conv(6, 2), "sparse_eightfold")],
+    [((1400,), nn.Dense(6), "matvec_sparse"), ((9, 700), nn.Conv(6, 2), "matmul_8_pixels_sparse")],
     ids=["vector", "convolution"],
 )
 def test_empty_rows_and_gaps_longer_than_a_byte(shape, layer, kernel, tmp_path):
@@ -112,7 +111,7 @@ def test_a_model_without_weights(op, tmp_path):
 def test_inputs_halfway_between_steps_round_alike(tmp_path):
     network = nn.Sequential([nn.Flatten()]).build((600,))
     quantized = network.quantize(np.linspace(-16, 15.875, 600)[None])
-    x = (np.arange(-300, 300, dtype=np.float32)[None] + 0.5) * np.float32(quantized._model.grids[""].scale)
+    x = (np.arange(-300, 300, dtype=np.float32)[None] + 0.5) * np.float32(quantized._model.quant_params[""].scale)
     np.testing.assert_array_equal(on_host(quantized, x, tmp_path), quantized.predict(x))
 
 

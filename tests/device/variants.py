@@ -15,7 +15,18 @@ from workbench._network.network import for_data
 from workbench._network.quantized import QuantizedNetwork
 from workbench._ops.containers import lay_out
 from workbench._ops.softmax import Softmax
-from workbench._quant.integers import ChannelScales
+from workbench._quant.formats import ChannelScales
+from workbench._quant.reference import interpret_integers
+
+
+def by_reference(quantized, x):
+    """What `predict` must give, by the NumPy reference of each op's integer rule."""
+    model = quantized._model
+    scale, zero_point = model.input_params
+    x = np.asarray(x, np.float32)
+    steps = x / np.float32(scale) if model.input_scales is None else model.input_scales.steps(x)
+    integers = np.clip(np.rint(steps) + zero_point, -128, 127).astype(np.int8)
+    return model.real_outputs(interpret_integers(model, integers).astype(np.float32))
 
 
 def network_for(data):

@@ -45,7 +45,7 @@ def test_a_live_weight_takes_two_bytes(tmp_path):
 def test_the_first_such_file_gives_the_integers_that_it_did():
     loaded = wb.load_network(FIXTURE)
     assert loaded.classes.tolist() == ["a", "b", "c"]
-    assert np.rint(loaded.predict(X) / loaded._model.grids["scores"].scale).tolist() == INTEGERS
+    assert np.rint(loaded.predict(X) / loaded._model.quant_params["scores"].scale).tolist() == INTEGERS
 
 
 def test_it_is_no_run():

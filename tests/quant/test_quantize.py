@@ -109,7 +109,7 @@ def test_the_summary_shows_where_rounding_hurts():
     assert summary["error"].drop("dense_2").max() < 0.02 < 0.05 < summary["error"]["dense_2"]
     (exact,) = (it["dense_2"] for it in observe(network._graph, network.params, x[:64].astype(np.float32)))
     (integers,) = (it["dense_2"] for it in quantized._inference.observe(x[:64]))
-    seen = np.linalg.norm(integers * quantized._model.grids["dense_2"].scale - exact) / np.linalg.norm(exact)
+    seen = np.linalg.norm(integers * quantized._model.quant_params["dense_2"].scale - exact) / np.linalg.norm(exact)
     assert summary["error"]["dense_2"] == pytest.approx(seen, rel=0.1)
     assert summary["flash_bytes"].tolist() == quantized.footprint(by_layer=True)["flash_bytes"][summary.index].tolist()
 

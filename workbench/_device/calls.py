@@ -1,51 +1,85 @@
-"""What a layer comes to in C: calls of kernels, with their constants, their memory and the work that they do."""
+"""What a kernel is, and what it makes of a layer: C calls, with their constants, their memory and their work."""
 
+import math
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from workbench._graph.node import Node
+from workbench._device.fusion import FusedLayer
+from workbench._graph.node import Node, Op
 from workbench._graph.shapes import round_up
-from workbench._graph.store import Ints
-
-_BYTES = {"int8_t": 1, "Entry": 1, "int16_t": 2, "uint16_t": 2}
 
 
-@dataclass(frozen=True, eq=False)
-class Constant:
-    """An array, of structs if `values` has two axes; or one struct, whose fields are nested lists."""
+class Struct(NamedTuple):
+    """A constant struct of int32 fields, which are given as nested lists."""
 
     role: str
     type: str
-    values: Any
-    grouping: Any = None
-    """For an array, the lengths of the rows in which it is best read. For an array of structs, how the fields nest."""
-
-    @property
-    def is_struct(self) -> bool:
-        return isinstance(self.values, list)
+    fields: list[Any]
 
     @property
     def key(self) -> object:
-        """Layers with the same shape share its struct. Numbers never are, so sizes follow from the masks alone."""
-        return (self.type, repr(self.values)) if self.role == "shape" else self
+        """Layers of one shape share its struct. No other constant is shared, so sizes follow from the masks alone."""
+        return (self.type, repr(self.fields)) if self.role == "shape" else id(self)
 
     @property
     def size(self) -> int:
-        count = _leaves(self.values) if self.is_struct else self.values.size
-        return round_up(count * _BYTES.get(self.type, 4), 4)
+        return 4 * _leaf_count(self.fields)
 
 
-def _leaves(nested: Any) -> int:
-    return sum(map(_leaves, nested)) if isinstance(nested, list) else 1
+def _leaf_count(nested: list[Any]) -> int:
+    return sum(_leaf_count(it) if isinstance(it, list) else 1 for it in nested)
 
 
-class Output(NamedTuple):
+class Array(NamedTuple):
+    """A constant array. Its text is made only when the C is written, since a footprint needs just its size."""
+
+    role: str
+    type: str
+    length: int
+    item_bytes: int
+    rows: Callable[[], Iterable[list[str]]]
+    """Gives its items as C, in the rows in which they are best read."""
+    macros: tuple[str, ...] = ()
+    """The library's macros that its items use."""
+
+    @property
+    def key(self) -> object:
+        return id(self)
+
+    @property
+    def size(self) -> int:
+        return round_up(self.length * self.item_bytes, 4)
+
+
+def integer_array(role: str, type: str, values: Any) -> Array:
+    """An array of one of C's integer types, such as int16_t, with a row of text for each row of the values."""
+    item_bytes = np.dtype(type.removesuffix("_t")).itemsize
+    rows = np.atleast_2d(values)
+    return Array(role, type, rows.size, item_bytes, lambda: (list(map(str, row)) for row in rows.tolist()))
+
+
+def struct_array(role: str, type: str, layout: str, *columns: Any) -> Array:
+    """An array of structs with an int32 field for each column. `layout`, such as "{%d, {%d, %d}}", nests them."""
+
+    def rows() -> list[list[str]]:
+        return [[layout % fields for fields in zip(*columns, strict=True)]]
+
+    return Array(role, type, len(columns[0]), 4 * len(columns), rows)
+
+
+class Tensor(NamedTuple):
     """A pointer into a node's output."""
 
     name: str
     offset: int = 0
+
+
+def tensors_of(node: Node) -> list[Tensor]:
+    """Pointers to a node's inputs, and then to its output."""
+    return [Tensor(it.name) for it in (*node.inputs, node)]
 
 
 class Scratch(NamedTuple):
@@ -55,35 +89,53 @@ class Scratch(NamedTuple):
     type: str = "void"
 
 
-Argument = Constant | Output | Scratch | int | str
-"""A string is the name of a kernel."""
-Work = dict[str, tuple[float, ...]]
-"""For each kernel that runs, how often it does each of the things that `costs` has a price for."""
+Constant = Struct | Array
+Argument = Constant | Tensor | Scratch | int | str
+"""A string is the name of a C function."""
+Work = dict[str, dict[str, float]]
+"""For each C function that runs, how often it does each thing that has a price: {"rows": 64, "entries": 900}."""
 
 
-class Call(NamedTuple):
-    kernel: str
+class KernelCall(NamedTuple):
+    """One call in NAME_run. Its work covers the functions that it calls in turn."""
+
+    function: str
     arguments: list[Argument]
     work: Work
 
 
 @dataclass(frozen=True)
 class Step:
-    calls: list[Call]
-    form: str = ""
-    """For the reader of the C."""
-    room: int = 0
-    """The bytes that it may write, if more than its output has."""
+    """What one node comes to in C. With no calls, its output is already where its input is."""
+
+    calls: list[KernelCall]
+    weights: Array | None = None
+    """The weights, as the kernel lays them out."""
+    layout: str = ""
+    """The name of that layout, for the reader of the C."""
+    written_bytes: int = 0
+    """The bytes that it may write, if those are more than its output has."""
     in_place: bool = False
-    """Whether it can write over an input that nothing reads later, and that has the output's size or this room."""
+    """Whether it can write over an input that nothing reads later, and that is as large as what it writes."""
     fused: Node | None = None
     """A later node whose output it writes in place of its own."""
 
+    @property
+    def scratch_bytes(self) -> int:
+        return max((it.size for call in self.calls for it in call.arguments if isinstance(it, Scratch)), default=0)
 
-def outputs_of(node: Node) -> list[Output]:
-    """Its inputs, and then its own."""
-    return [Output(it.name) for it in (*node.inputs, node)]
+    def output_bytes(self, node: Node, item_bytes: int = 1) -> int:
+        """The room that the node's output needs."""
+        return max(self.written_bytes, math.prod((self.fused or node).output_shape) * item_bytes)
 
 
-def integer_rows(*columns: Any) -> Ints:
-    return np.column_stack(np.broadcast_arrays(*columns)).astype(np.int64)
+@dataclass(frozen=True)
+class Kernel:
+    """One way to run some layers in C. Whichever kernel runs a layer, the integers are the same."""
+
+    name: str
+    ops: tuple[type[Op], ...]
+    lower: Callable[[FusedLayer], Step]
+    """Gives a layer's calls, with the layout of its weights, its scratch memory and its work."""
+    takes: Callable[[FusedLayer], bool] = lambda layer: True
+    """Says which layers of those ops it can run."""

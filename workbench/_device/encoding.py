@@ -16,7 +16,7 @@ from workbench._quant.rounding import float_params
 
 _FRACTION_BITS = 20
 _FARTHEST_MEAN = 1000
-"""In standard deviations from 0. Up to there a float resolves a column to a ten-thousandth of one."""
+"""A float resolves a column to a ten-thousandth of a standard deviation, if its mean is within this many of 0."""
 _MASK_BITS = 32
 
 
@@ -27,7 +27,7 @@ class Field(NamedTuple):
     column: Column
     start: int
     used: list[bool]
-    """For each of its inputs, from `start` on."""
+    """Whether the network reads each of its inputs, from `start` on."""
 
     @property
     def type(self) -> str:
@@ -38,15 +38,17 @@ class Field(NamedTuple):
 
 
 class EncodingCall(NamedTuple):
-    """A kernel's call in NAME_encode, and the constant that it reads."""
+    """A function's call in NAME_encode, and the constant that it reads."""
 
-    kernel: str
+    function: str
     arguments: list[str]
     definition: str
     constant_bytes: int
 
 
 class Encoding:
+    """The fields of NAME_row, and the calls with which NAME_encode turns them into the model's inputs."""
+
     def __init__(self, encoder: Encoder, model: IntegerModel) -> None:
         used = needed_inputs(model.graph, float_params(model)).ravel().tolist()
         columns = columns_of(encoder)
@@ -69,12 +71,12 @@ class Encoding:
                     fields = fields[len(reached) :]
             for field in fields:
                 if isinstance(field.column, NumberColumn):
-                    yield _wide_call(field, field.column)
+                    yield _double_call(field, field.column)
                 elif isinstance(field.column, CategoryColumn):
                     yield from _text_calls(field, field.column)
 
     def declarations(self, name: str) -> str:
-        members = "\n".join(f"    {line}" for it in self.fields for line in (*_about(it), f"{it.type}{it.name};"))
+        members = "\n".join(f"    {line}" for it in self.fields for line in (*_comment(it), f"{it.type}{it.name};"))
         return f"""
 /* A row of the table, in its own units. A missing number is NaN, and a missing text NULL or "". Text is UTF-8. */
 typedef struct {{
@@ -87,12 +89,12 @@ void {name}_encode(const {name}_row *row, float *input);
 
     def definitions(self, name: str) -> list[str]:
         lines = [f"fill((int8_t *)input, 0, {name.upper()}_INPUT_SIZE * sizeof(float));"] * self.clears_input
-        lines += [line for it in self.calls for line in text.call(it.kernel, it.arguments)] or ["(void)row;"]
+        lines += [line for it in self.calls for line in text.call(it.function, it.arguments)] or ["(void)row;"]
         function = "\n    ".join([f"SMALL void {name}_encode(const {name}_row *row, float *input) {{", *lines])
         return [*(it.definition for it in self.calls), function + "\n}"]
 
 
-def _about(field: Field) -> list[str]:
+def _comment(field: Field) -> list[str]:
     column = field.column
     opening = f"/* {text.in_comment(column.name)}:"
     if isinstance(column, NumberColumn) and any(field.used):
@@ -128,23 +130,23 @@ def _floats_call(fields: list[Field]) -> EncodingCall:
     )
 
 
-def _wide_call(field: Field, column: NumberColumn) -> EncodingCall:
-    """A step is about 2^-24 standard deviations, unless the mean would then leave no room in an int64."""
+def _double_call(field: Field, column: NumberColumn) -> EncodingCall:
+    """The call for a double. A step is about 2^-24 standard deviations, unless the mean would then overflow int64."""
     exponent = math.frexp(max(column.scale, abs(column.mean) / 2**34))[1] - 24
     factor = min(math.ldexp(1, exponent) / column.scale, 2.0**60)
     if_missing = (column.fill - column.mean) / column.scale
     numbers = f"{round(math.ldexp(column.mean, -exponent))}, {exponent}, {text.float32(factor)}"
     constant = f"column{field.start}"
     return EncodingCall(
-        "encode_wide",
+        "encode_double",
         [f"&row->{field.name}", f"input + {field.start}", f"&{constant}"],
-        f"static const WideColumn {constant} = {{{numbers}, {text.float32(if_missing)}}};",
+        f"static const DoubleColumn {constant} = {{{numbers}, {text.float32(if_missing)}}};",
         28,  # With its alignment.
     )
 
 
 def _text_calls(field: Field, column: CategoryColumn) -> Iterator[EncodingCall]:
-    """One call, unless the categories are too long for one C string."""
+    """The calls for a text: just one, unless its categories are too long for one C string."""
     categories = [it if used else "" for it, used in zip(column.categories, field.used, strict=True)]
     fill = categories.index(column.fill) if column.fill in categories else -1
     first = 0

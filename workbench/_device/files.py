@@ -14,7 +14,7 @@ _STAMPED = re.compile(re.escape(_OPENING) + rb"\s+CRC-32:\s+([0-9a-f]{8})\s*\*/(
 
 
 def _checksum(code: bytes) -> bytes:
-    """White space does not count, as formatters and version control change it."""
+    """The code's CRC-32. White space does not count, as formatters and version control change it."""
     return b"%08x" % zlib.crc32(code.translate(None, b" \t\r\n\\"))
 
 

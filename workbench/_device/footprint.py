@@ -1,30 +1,23 @@
-"""What a model's C takes on a Cortex-M4, from the calls that it makes and each function's measured costs."""
+"""What a program takes on its target, from the calls that it makes and each function's prices."""
 
-import json
 import math
 from collections.abc import Iterable
-from functools import cache
-from pathlib import Path
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from workbench._data.task_spec import TaskSpec
-from workbench._device.calls import Call, Constant, Output, Scratch
+from workbench._device.calls import Argument, Constant, KernelCall, Scratch, Tensor
 from workbench._device.encoding import Encoding
+from workbench._device.library import call_graph
 from workbench._device.program import Program
+from workbench._device.target import Target
 from workbench._device.text import string_bytes
 from workbench._graph.shapes import round_up
 from workbench._notices import free_name
 
-COSTS = Path(__file__).with_name("costs.json")
-"""Each function's most `bytes` and `stack` in any build, and a kernel's `instructions` for each count in its work.
-
-`benchmarks.fit_costs` writes it.
-"""
 COLUMNS = ["flash_bytes", "ram_bytes", "instructions"]
 """What tables of runs show of a footprint."""
 
+# The code that is generated for each model cannot be measured beforehand. These bound it in Arm's Thumb code.
 _RUN_BYTES = 24
 """The start and end of NAME_run, and Clang's index of functions."""
 _VARIATION_BYTES = 12
@@ -32,125 +25,123 @@ _VARIATION_BYTES = 12
 _ENCODE_BYTES = 8
 _CLEARING_BYTES = 20
 _ENCODING_CALL_BYTES = 30
-_NEAR = 4096
+_NEAR_OFFSET = 4096
 """Below this, one instruction adds an offset to a pointer. Each further one takes 4 bytes more."""
 _ENCODE_STACK_BYTES = 48
 _SAVED_REGISTER_BYTES = 40
 _ARGUMENT_REGISTERS = 4
-_CALLEES = {"locate": "locate_at_border", "encode_floats": "dequantized", "encode_wide": "dequantized"}
-"""The calls between functions, beside those that a layer's kernel makes."""
 
 
-class Row(NamedTuple):
+class Costs(NamedTuple):
+    """One row of a footprint."""
+
     flash_bytes: int = 0
     ram_bytes: int = 0
     instructions: int = 0
     arena_bytes: int = 0
 
 
-@cache
-def _costs() -> dict[str, Any]:
-    return dict(json.loads(COSTS.read_text(encoding="utf-8")))
+class Footprint(NamedTuple):
+    """`layers` has a row for each node, and `others` one for each part that belongs to none."""
+
+    layers: dict[str, Costs]
+    others: dict[str, Costs]
+    total: Costs
 
 
-def _code_bytes(*functions: str) -> int:
-    return sum(_costs()[it]["bytes"] for it in functions)
+def footprint_of(program: Program, spec: TaskSpec, encoding: Encoding | None) -> Footprint:
+    graph = program.model.graph
+    target = program.target
+    scaled_targets = len(spec.scaling.mean) if spec.scaling else 0
+    tables = [count for count in (*program.model.reserved, scaled_targets) if count]
+    predict = f"predict_with_{len(tables)}_tables"
+    helpers = ["quantize_float", "dequantize"]
+    if any(program.model.reserved):
+        helpers.append("add_floats")
+    if scaled_targets:
+        helpers.append("unstandardize")
+    stack = _stack_bytes(target, [predict, "self_test"]) + max(_run_stack_bytes(program), _stack_bytes(target, helpers))
+    flash = {
+        "run": _RUN_BYTES,
+        "predict": target.code_bytes(predict, *helpers) + _VARIATION_BYTES,
+        "self test": target.code_bytes("self_test") + _VARIATION_BYTES,
+        # The tables of a regression's targets are macros, so a program that uses them has a copy of its own.
+        "scales": 8 * (sum(tables) + scaled_targets),
+        "class names": 0 if spec.classes is None else _names_bytes(spec.classes.tolist()),
+    }
+    if encoding is not None:
+        flash["encode"] = _encoding_bytes(program, encoding)
+        stack = max(stack, _ENCODE_STACK_BYTES + _stack_bytes(target, (it.function for it in encoding.calls)))
+    ram = {"stack": stack, "input and output": math.prod(graph.input_shape) + 2 * math.prod(graph.output_shape)}
 
-
-def _stack_bytes(functions: Iterable[str]) -> int:
-    """The most that any of them takes, with what it calls."""
-    return max(
-        (_costs()[it]["stack"] + _stack_bytes([_CALLEES[it]] if it in _CALLEES else []) for it in functions), default=0
+    layers = _layer_costs(program)
+    others = {name: Costs(flash_bytes=size) for name, size in flash.items() if size}
+    others |= {name: Costs(ram_bytes=size) for name, size in ram.items()}
+    total = Costs(
+        flash_bytes=sum(flash.values()) + sum(it.flash_bytes for it in layers.values()),
+        ram_bytes=program.arena.size + sum(ram.values()),
+        instructions=sum(it.instructions for it in layers.values()),
+        arena_bytes=program.arena.size,
     )
+    return Footprint(layers, {free_name(f"({name})", layers.__contains__): it for name, it in others.items()}, total)
 
 
-def _calling_bytes(call: Call, arena_bytes: int) -> int:
-    """At most: two halves for an address, a sum for a place in the arena, and a store from the fifth argument on."""
-    place = 4 if arena_bytes < _NEAR else 8
-    sizes = (
-        8
-        if isinstance(it, Constant | str)
-        else place
-        if isinstance(it, Output | Scratch)
-        else 4 + 4 * (abs(it) >= 2**16)
-        for it in call.arguments
-    )
-    return 4 + sum(sizes) + 2 * max(0, len(call.arguments) - _ARGUMENT_REGISTERS)
-
-
-def _instructions(call: Call) -> float:
-    return 2 * len(call.arguments) + sum(
-        float(np.dot(counts, _costs()[kernel]["instructions"])) for kernel, counts in call.work.items()
-    )
-
-
-def _layer_rows(program: Program) -> dict[str, Row]:
-    """A kernel's code, like a shared constant, counts toward the first layer that needs it."""
+def _layer_costs(program: Program) -> dict[str, Costs]:
+    """Each node's row. A function's code, like a shared constant, counts toward the first layer that needs it."""
+    target = program.target
     rows = {}
     counted = set[object]()
-    for position, (name, step) in enumerate(program.steps.items()):
+    for node in program.model.graph.nodes:
+        calls = program.steps[node.name].calls
         flash = 0
-        for call in step.calls:
+        for call in calls:
             sizes: dict[object, int] = {it.key: it.size for it in call.arguments if isinstance(it, Constant)}
-            sizes |= {kernel: _code_bytes(kernel) for kernel in call.work}
-            flash += _calling_bytes(call, program.arena_bytes)
+            sizes |= {function: target.code_bytes(function) for function in call.work}
+            flash += _calling_bytes(call, program.arena.size)
             flash += sum(size for key, size in sizes.items() if key not in counted)
             counted |= sizes.keys()
-        in_use = program.bytes_in_use(position)
-        rows[name] = Row(flash, in_use, round(sum(map(_instructions, step.calls))), in_use)
+        in_use = program.arena.bytes_in_use[node.name]
+        rows[node.name] = Costs(flash, in_use, round(sum(map(target.instructions, calls))), in_use)
     return rows
 
 
+def _calling_bytes(call: KernelCall, arena_bytes: int) -> int:
+    """The most code that a call takes: the branch, each argument, and a store for those that go on the stack."""
+    stored = max(0, len(call.arguments) - _ARGUMENT_REGISTERS)
+    return 4 + sum(_argument_bytes(it, arena_bytes) for it in call.arguments) + 2 * stored
+
+
+def _argument_bytes(argument: Argument, arena_bytes: int) -> int:
+    if isinstance(argument, Tensor | Scratch):
+        return 4 if arena_bytes < _NEAR_OFFSET else 8
+    is_small = isinstance(argument, int) and abs(argument) < 2**16
+    return 4 if is_small else 8  # An address or a large number is loaded in two halves.
+
+
+def _stack_bytes(target: Target, functions: Iterable[str]) -> int:
+    """The most stack that any of the functions takes, with what it calls."""
+    callees = call_graph()
+    return max((target.prices[it].stack + _stack_bytes(target, callees.get(it, ())) for it in functions), default=0)
+
+
 def _run_stack_bytes(program: Program) -> int:
-    """NAME_run may keep each address in the arena on the stack, beside the arguments that it passes there."""
-    calls = [call for step in program.steps.values() for call in step.calls]
+    """The stack of NAME_run. It may keep each address in the arena there, beside the arguments that it passes."""
+    target = program.target
+    calls = program.calls
     passed = max(0, *(len(it.arguments) - _ARGUMENT_REGISTERS for it in calls))
-    kernels = max(_stack_bytes([it.kernel]) + _stack_bytes(it.work.keys() - {it.kernel}) for it in calls)
-    return _SAVED_REGISTER_BYTES + round_up(4 * (passed + program.place_count), 8) + kernels
+    callees = {(it.function, frozenset(it.work) - {it.function}) for it in calls}
+    deepest = max(target.prices[function].stack + _stack_bytes(target, others) for function, others in callees)
+    return _SAVED_REGISTER_BYTES + round_up(4 * (passed + program.arena.address_count), 8) + deepest
 
 
-class Footprint:
-    """`layers` has a row for each node, and `others` one for each part that belongs to none."""
-
-    def __init__(self, program: Program, spec: TaskSpec, encoding: Encoding | None) -> None:
-        graph = program.model.graph
-        targets = len(spec.scaling.mean) if spec.scaling else 0
-        tables = [count for count in (*program.model.reserved, targets) if count]
-        predict = f"predict_with_{len(tables)}_tables"
-        helpers = [
-            "steps_of",
-            "dequantized",
-            *["added"] * any(program.model.reserved),
-            *["in_own_units"] * bool(targets),
-        ]
-        stack = _stack_bytes([predict, "self_test"]) + max(_run_stack_bytes(program), _stack_bytes(helpers))
-        flash = {
-            "run": _RUN_BYTES,
-            "predict": _code_bytes(predict, *helpers) + _VARIATION_BYTES,
-            "self test": _code_bytes("self_test") + _VARIATION_BYTES,
-            # The targets' tables are macros, so a program that uses them has a copy of its own.
-            "scales": 8 * (sum(tables) + targets),
-            "class names": 0 if spec.classes is None else _names_bytes(spec.classes.tolist()),
-        }
-        if encoding is not None:
-            kernels = {it.kernel for it in encoding.calls}
-            calling = _ENCODING_CALL_BYTES + 4 * (8 * math.prod(graph.input_shape) >= _NEAR)
-            calls = sum(calling + it.constant_bytes for it in encoding.calls)
-            flash["encode"] = _ENCODE_BYTES + _CLEARING_BYTES * encoding.clears_input + _code_bytes(*kernels) + calls
-            stack = max(stack, _ENCODE_STACK_BYTES + _stack_bytes(kernels))
-        ram = {"stack": stack, "input and output": math.prod(graph.input_shape) + 2 * math.prod(graph.output_shape)}
-        others = {name: Row(flash_bytes=size) for name, size in flash.items() if size}
-        others |= {name: Row(ram_bytes=size) for name, size in ram.items()}
-        self.layers = _layer_rows(program)
-        self.others = {free_name(f"({name})", self.layers.__contains__): row for name, row in others.items()}
-        self.total = Row(
-            sum(flash.values()) + sum(it.flash_bytes for it in self.layers.values()),
-            program.arena_bytes + sum(ram.values()),
-            sum(it.instructions for it in self.layers.values()),
-            program.arena_bytes,
-        )
+def _encoding_bytes(program: Program, encoding: Encoding) -> int:
+    """The flash of NAME_encode, with its functions and its constants."""
+    is_far = 8 * math.prod(program.model.graph.input_shape) >= _NEAR_OFFSET
+    calls = sum(_ENCODING_CALL_BYTES + 4 * is_far + it.constant_bytes for it in encoding.calls)
+    code = program.target.code_bytes(*{it.function for it in encoding.calls})
+    return _ENCODE_BYTES + _CLEARING_BYTES * encoding.clears_input + code + calls
 
 
 def _names_bytes(labels: list[Any]) -> int:
-    """A pointer to each name, and its text, which GCC aligns."""
+    """The flash of the class names: a pointer to each, and its text, which GCC aligns."""
     return sum(4 + round_up(string_bytes(str(label)), 4) for label in labels)

@@ -7,14 +7,15 @@ import numpy as np
 from workbench._data.task_spec import TaskSpec
 from workbench._device import text
 from workbench._device.encoding import Encoding
-from workbench._device.footprint import Row
+from workbench._device.footprint import Costs
 from workbench._device.program import Program
 from workbench._graph.graph import Graph
 from workbench._graph.shapes import Shape
-from workbench._quant.integers import ChannelScales, IntegerModel
+from workbench._quant.formats import ChannelScales
+from workbench._quant.integers import IntegerModel
 from workbench._quant.meaning import meaning_of_outputs
 
-_PREPARING = {
+_BYTE_INPUT_NOTES = {
     True: " It was trained on bytes, so divide yours by 255.",
     False: "",
     None: " If you trained on bytes, divide them by 255.",
@@ -25,11 +26,11 @@ def _shape(shape: Shape) -> str:
     return " x ".join(map(str, shape)) + (", channels last" if len(shape) > 1 else "")
 
 
-def header(name: str, program: Program, spec: TaskSpec, encoding: Encoding | None, footprint: Row) -> str:
+def header(name: str, program: Program, spec: TaskSpec, encoding: Encoding | None, footprint: Costs) -> str:
     graph = program.model.graph
     prefix = name.upper()
     return f"""\
-/* On a Cortex-M4, all that this header offers takes at most {footprint.flash_bytes:,} bytes of flash.
+/* On a {program.target.name}, all that this header offers takes at most {footprint.flash_bytes:,} bytes of flash.
    The arena, the stack and the input and output of {name}_run take at most {footprint.ram_bytes:,} bytes of RAM.
    One run takes about {footprint.instructions:,} instructions. */
 #ifndef {prefix}_H_INCLUDED
@@ -39,7 +40,7 @@ def header(name: str, program: Program, spec: TaskSpec, encoding: Encoding | Non
 
 #define {prefix}_INPUT_SIZE {math.prod(graph.input_shape)} /* {_shape(graph.input_shape)} */
 #define {prefix}_OUTPUT_SIZE {math.prod(graph.output_shape)} /* {_shape(graph.output_shape)} */
-#define {prefix}_ARENA_BYTES {program.arena_bytes}
+#define {prefix}_ARENA_BYTES {program.arena.size}
 {_targets(prefix, spec) if spec.classes is None else _classes(prefix, graph, spec)}
 #ifdef __cplusplus
 extern "C" {{
@@ -54,7 +55,7 @@ extern "C" {{
 /* Integers only. */
 void {name}_run(const int8_t *input, int16_t *output, void *arena);
 
-/* What predict gives in Python for that float array.{_PREPARING[spec.byte_inputs]} */
+/* What predict gives in Python for that float array.{_BYTE_INPUT_NOTES[spec.byte_inputs]} */
 void {name}_predict(const float *input, float *output, void *arena);
 
 /* 0 if the model gives the right answers to inputs that this generates, and otherwise 1. */
@@ -69,15 +70,15 @@ int {name}_self_test(void *arena);
 
 
 def _input_scales(name: str, model: IntegerModel) -> str:
-    grid = model.grids[model.graph.input.name]
-    zero_point = f"#define {name.upper()}_INPUT_ZERO_POINT ({grid.zero})"
+    params = model.input_params
+    zero_point = f"#define {name.upper()}_INPUT_ZERO_POINT ({params.zero_point})"
     if model.input_scales is None:
         return f"""\
-/* An input is value / SCALE + ZERO_POINT, rounded and held to -128..127. */
-#define {name.upper()}_INPUT_SCALE {text.float32(grid.scale)}
+/* An input is value / SCALE + ZERO_POINT, rounded and clamped to -128..127. */
+#define {name.upper()}_INPUT_SCALE {text.float32(params.scale)}
 {zero_point}"""
     return f"""\
-/* Input n is (value - offsets[c]) / scales[c] + ZERO_POINT, rounded and held to -128..127; c is n % SCALE_COUNT. */
+/* Input n is (value - offsets[c]) / scales[c] + ZERO_POINT, rounded and clamped to -128..127; c is n % SCALE_COUNT. */
 {zero_point}
 {_tables(name, "input", model.input_scales)}"""
 
@@ -86,7 +87,7 @@ def _output_scales(name: str, model: IntegerModel, meaning: str) -> str:
     if model.output_scales is None:
         return f"""\
 /* An output times its SCALE is {meaning}. */
-#define {name.upper()}_OUTPUT_SCALE {text.float32(model.grids[model.graph.output.name].scale)}"""
+#define {name.upper()}_OUTPUT_SCALE {text.float32(model.output_params.scale)}"""
     return f"""\
 /* Output n * scales[c] + offsets[c] is {meaning}; c is n % SCALE_COUNT. */
 {_tables(name, "output", model.output_scales)}"""

@@ -1,13 +1,24 @@
 """The hand-written C, in pieces, of which a model's source gets only those that it needs."""
 
 import re
+from collections.abc import Set
 from functools import cache
 from pathlib import Path
+from typing import NamedTuple
 
-FILES = ("common.c", "matrix.c", "convolution.c", "pool.c", "values.c", "floats.c", "table.c")
+_FLOAT_FILES = ("floats.c", "encoding.c")
+"""These come last in a model's source, since NAME_run does not need them."""
 _DEFINITIONS = re.compile(
-    r"^#define (\w+)|^\} (\w+);|^enum \{ (\w+)|^(?:KERNEL|INLINE|static|typedef) [\w *]*?(\w+)\(", re.MULTILINE
+    r"^#define (\w+)|^\} (\w+);|^enum \{ (\w+)|^(?:KERNEL|INLINE|static|typedef) [\w *]*?\b([A-Za-z]\w*)\(",
+    re.MULTILINE,
 )
+_FUNCTIONS = re.compile(r"^(?:KERNEL|static SMALL) \w+ \*?(\w+)", re.MULTILINE)
+
+
+class _Piece(NamedTuple):
+    text: str
+    defines: frozenset[str]
+    uses: frozenset[str]
 
 
 def words_of(code: str) -> set[str]:
@@ -16,18 +27,42 @@ def words_of(code: str) -> set[str]:
 
 
 @cache
-def _pieces() -> list[tuple[str, set[str], set[str]]]:
-    """Each one's text, what it defines and what it names. A piece comes after all that it names."""
+def _pieces() -> list[_Piece]:
+    """The pieces of every C file, each after all those that it uses."""
+    unordered = []
     folder = Path(__file__).with_name("kernels")
-    texts = [text.strip() for name in FILES for text in (folder / name).read_text(encoding="utf-8").split("\n\n\n")]
-    return [(text, {"".join(found) for found in _DEFINITIONS.findall(text)}, words_of(text)) for text in texts]
+    names = sorted({path.name for path in folder.glob("*.c")} - {*_FLOAT_FILES})
+    for name in (*names, *_FLOAT_FILES):
+        for text in (folder / name).read_text(encoding="utf-8").split("\n\n\n"):
+            defines = frozenset("".join(found) for found in _DEFINITIONS.findall(text))
+            unordered.append(_Piece(text.strip(), defines, frozenset(words_of(text)) - defines))
+    ordered: list[_Piece] = []
+
+    def add(piece: _Piece) -> None:
+        if piece not in ordered:
+            for other in unordered:
+                if other.defines & piece.uses:
+                    add(other)
+            ordered.append(piece)
+
+    for piece in unordered:
+        add(piece)
+    return ordered
 
 
-def pieces_for(names: set[str]) -> list[str]:
+def pieces_for(names: Set[str]) -> list[str]:
+    """The C that defines those names, and all that it needs in turn."""
     needed = set(names)
     chosen = []
-    for text, defined, named in reversed(_pieces()):
-        if defined & needed:
-            chosen.append(text)
-            needed |= named
+    for piece in reversed(_pieces()):
+        if piece.defines & needed:
+            chosen.append(piece.text)
+            needed |= piece.uses
     return chosen[::-1]
+
+
+@cache
+def call_graph() -> dict[str, frozenset[str]]:
+    """Each function that is never inlined, with those of them that it calls by name."""
+    uses = {function: piece.uses for piece in _pieces() for function in _FUNCTIONS.findall(piece.text)}
+    return {function: words.intersection(uses) for function, words in uses.items()}

@@ -24,7 +24,7 @@ _RESERVED = frozenset(f"{_C} {_POSIX} {_C_LIBRARIES} {_COMPILERS} {_ARDUINO} {_W
 
 
 def check_hides_no_header(name: str) -> None:
-    """Many file systems ignore case. The libraries' internal headers begin with an underscore."""
+    """Refuse a header's name, ignoring case as many file systems do. Internal headers begin with an underscore."""
     if name.lower() in _RESERVED or name.startswith("_"):
         raise ValueError(
             f"name ({name!r}) is kept for the system, and {name}.h could hide a standard header; "

@@ -1,4 +1,4 @@
-"""NAME.c: the kernels that a model uses, its numbers, and the functions of its header."""
+"""NAME.c: the kernels that a model uses, its constants, and the functions of its header."""
 
 from typing import Any
 
@@ -6,19 +6,18 @@ import numpy as np
 
 from workbench._data.task_spec import TaskSpec
 from workbench._device import text
-from workbench._device.calls import Argument, Constant, Output, Scratch
+from workbench._device.calls import Argument, Array, Constant, Scratch, Struct, Tensor
 from workbench._device.encoding import Encoding
 from workbench._device.library import pieces_for, words_of
 from workbench._device.program import Program
-from workbench._device.rules import ZEROS
 from workbench._graph.node import Node
 from workbench._notices import free_name
-from workbench._quant.folding import last_writer
+from workbench._quant.integers import last_writer
 from workbench._values import stock_class
 
 
 def source(name: str, program: Program, spec: TaskSpec, encoding: Encoding | None, self_test: str) -> str:
-    run = _Run(program)
+    run = _RunWriter(program)
     functions = [*_scale_tables(name, program), _predict(name, program, spec), self_test]
     if encoding is not None:
         functions += encoding.definitions(name)
@@ -35,62 +34,65 @@ def source(name: str, program: Program, spec: TaskSpec, encoding: Encoding | Non
     return "\n\n".join(sections) + "\n"
 
 
-class _Run:
-    """The body of NAME_run, the constants that it uses, and what it needs of the library."""
+class _RunWriter:
+    """Writes the body of NAME_run and the constants that it uses, and notes what it needs of the library."""
 
     def __init__(self, program: Program) -> None:
         self._program = program
-        graph = program.model.graph
         self._names: dict[object, str] = {}
         self._taken: set[str] = set()
         self.definitions: list[str] = []
         self.needed: set[str] = set()
         lines = []
-        for number, node in enumerate((node for node in graph.nodes if program.steps[node.name].calls), 1):
-            step = program.steps[node.name]
-            about = f"/* {number}. {self._about(node)} */"
-            self.definitions.append(about)
-            lines += ["", about]
-            for call in step.calls:
-                self.needed.add(call.kernel)
+        nodes = [node for node in program.model.graph.nodes if program.steps[node.name].calls]
+        for number, node in enumerate(nodes, 1):
+            comment = f"/* {number}. {self._description(node)} */"
+            self.definitions.append(comment)
+            lines += ["", comment]
+            for call in program.steps[node.name].calls:
+                self.needed.add(call.function)
                 arguments = [self._argument(argument, number, node) for argument in call.arguments]
-                lines += text.call(call.kernel, arguments)
+                lines += text.call(call.function, arguments)
         uses_arena = any("memory" in line for line in lines if not line.startswith("/*"))
         lines.insert(0, "int8_t *memory = (int8_t *)arena;" if uses_arena else "(void)arena;")
         self.body = "\n".join(f"    {line}".rstrip() for line in lines)
 
-    def _about(self, node: Node) -> str:
+    def _description(self, node: Node) -> str:
         step = self._program.steps[node.name]
-        numbers = self._program.model.numbers
-        shapes = " to ".join(" x ".join(map(str, it)) for it in (node.input_shape, (step.fused or node).output_shape))
-        parts = [
-            f"{text.in_comment(node.name)}: {stock_class(node.op).__name__}{' and max pool' * bool(step.fused)}",
-            shapes,
-        ]
+        kind = stock_class(node.op).__name__ + (" and max pool" if step.fused else "")
+        shapes = (" x ".join(map(str, it)) for it in (node.input_shape, (step.fused or node).output_shape))
+        parts = [f"{text.in_comment(node.name)}: {kind}", " to ".join(shapes)]
         if node.weight_count:
-            parts.append(
-                f"{np.count_nonzero(numbers[node.name].weights):,} of {node.weight_count:,} weights, {step.form}"
-            )
+            live = np.count_nonzero(self._program.model.constants[node.name].weights)
+            parts.append(f"{live:,} of {node.weight_count:,} weights, {step.layout}")
         return ", ".join(parts)
 
     def _argument(self, argument: Argument, number: int, node: Node) -> str:
-        program = self._program
+        arena = self._program.arena
         graph = self._program.model.graph
-        if isinstance(argument, Constant):
-            if argument.key not in self._names:
-                self._names[argument.key] = name = free_name(f"layer{number}_{argument.role}", self._taken.__contains__)
-                self._taken.add(name)
-                self.definitions[-1] += "\n" + _definition(name, argument)
-                self.needed |= {argument.type, *(["ROW"] if argument.type == "Entry" else [])}
-            return "&" * argument.is_struct + self._names[argument.key]
+        if isinstance(argument, Struct):
+            return f"&{self._constant(argument, number)}"
+        if isinstance(argument, Array):
+            self.needed.update(argument.macros)
+            return self._constant(argument, number)
         if isinstance(argument, Scratch):
-            place = f"memory + {program.scratch_offset(node.name)}"
-            return place if argument.type == "void" else f"({argument.type} *)(void *)({place})"
-        if isinstance(argument, Output):
-            own = {graph.input: "input", last_writer(graph): "output"}.get(program.owner(argument.name))
-            return own or f"memory + {program.offset(argument.name) + argument.offset}"
+            address = f"memory + {arena.scratch_offsets[node.name]}"
+            return address if argument.type == "void" else f"({argument.type} *)(void *)({address})"
+        if isinstance(argument, Tensor):
+            parameter = {graph.input: "input", last_writer(graph): "output"}.get(arena.writers[argument.name])
+            return parameter or f"memory + {arena.offsets[argument.name] + argument.offset}"
         self.needed.add(str(argument))
         return str(argument)
+
+    def _constant(self, constant: Constant, number: int) -> str:
+        """The constant's name. Its first use defines it."""
+        if constant.key not in self._names:
+            name = free_name(f"layer{number}_{constant.role}", self._taken.__contains__)
+            self._names[constant.key] = name
+            self._taken.add(name)
+            self.definitions[-1] += "\n" + _definition(name, constant)
+            self.needed.add(constant.type)
+        return self._names[constant.key]
 
 
 def _nested(values: Any) -> str:
@@ -98,24 +100,23 @@ def _nested(values: Any) -> str:
 
 
 def _definition(name: str, constant: Constant) -> str:
-    if constant.is_struct:
-        fields = [_nested(field) for field in constant.values]
-        line = f"static const {constant.type} {name} = {{{', '.join(fields)}}};"
-        return line if len(line) <= 120 else "\n".join([line[: line.index("{") + 1], *text.wrapped(fields), "};"])
-    values = constant.values.tolist()
-    grouping = constant.grouping
-    if isinstance(grouping, str):
-        items = [grouping % tuple(fields) for fields in values]
-        grouping = None
-    else:
-        items = ["ZEROS" if it == ZEROS else _nested(it) for it in values]
-    lines = []
-    start = 0
-    for length in [len(items)] if grouping is None else grouping.tolist():
-        row = items[start : start + length]
-        start = start + length
-        lines += text.wrapped([f"ROW({length - 1})", *row[1:]] if constant.type == "Entry" else row)
-    return "\n".join([f"static const {constant.type} {name}[{len(items)}] = {{", *lines, "};"])
+    if isinstance(constant, Array):
+        lines = [line for row in constant.rows() for line in text.wrapped(row)]
+        return "\n".join([f"static const {constant.type} {name}[{constant.length}] = {{", *lines, "};"])
+    opening = f"static const {constant.type} {name} = {{"
+    fields = [_nested(field) for field in constant.fields]
+    line = f"{opening}{', '.join(fields)}}};"
+    return line if len(line) <= 120 else "\n".join([opening, *text.wrapped(fields), "};"])
+
+
+def arena_pointers(program: Program) -> str:
+    """C that declares `sample` and `result`: the model's input and output, where the arena has room for them."""
+    graph = program.model.graph
+    offsets = program.arena.offsets
+    return (
+        f"int8_t *sample = (int8_t *)arena + {offsets[graph.input.name]};\n"
+        f"    int16_t *result = (int16_t *)(void *)((int8_t *)arena + {offsets[graph.output.name]});"
+    )
 
 
 def _scale_tables(name: str, program: Program) -> list[str]:
@@ -130,37 +131,39 @@ def _scale_tables(name: str, program: Program) -> list[str]:
 def _predict(name: str, program: Program, spec: TaskSpec) -> str:
     prefix = name.upper()
     if program.model.input_scales is None:
-        reading = [
-            f"sample[n] = (int8_t)to_int8(steps_of(input[n], {prefix}_INPUT_SCALE) + {prefix}_INPUT_ZERO_POINT);"
+        quantizing = [
+            f"const int32_t steps = quantize_float(input[n], {prefix}_INPUT_SCALE);",
         ]
     else:
-        reading = [
+        quantizing = [
             f"const uint32_t entry = n % {prefix}_INPUT_SCALE_COUNT;",
-            f"const float value = added(input[n], -{name}_input_offsets[entry]);",
-            f"sample[n] = (int8_t)to_int8(steps_of(value, {name}_input_scales[entry]) + {prefix}_INPUT_ZERO_POINT);",
+            f"const float value = add_floats(input[n], -{name}_input_offsets[entry]);",
+            f"const int32_t steps = quantize_float(value, {name}_input_scales[entry]);",
         ]
+    quantizing.append(f"sample[n] = (int8_t)saturate_int8(steps + {prefix}_INPUT_ZERO_POINT);")
     if program.model.output_scales is None:
-        writing = [f"output[n] = dequantized(answers[n], {prefix}_OUTPUT_SCALE);"]
+        dequantizing = [f"output[n] = dequantize(result[n], {prefix}_OUTPUT_SCALE);"]
     else:
-        writing = [
+        dequantizing = [
             f"const uint32_t entry = n % {prefix}_OUTPUT_SCALE_COUNT;",
-            f"output[n] = added(dequantized(answers[n], {name}_output_scales[entry]), {name}_output_offsets[entry]);",
+            f"const float value = dequantize(result[n], {name}_output_scales[entry]);",
+            f"output[n] = add_floats(value, {name}_output_offsets[entry]);",
         ]
     if spec.scaling is not None:
-        writing += [
+        dequantizing += [
             f"static const float scales[] = {prefix}_TARGET_SCALES, means[] = {prefix}_TARGET_MEANS;",
             f"const uint32_t target = n % {len(spec.scaling.mean)};",
-            "output[n] = in_own_units(output[n], scales[target], means[target]);",
+            "output[n] = unstandardize(output[n], scales[target], means[target]);",
         ]
     indented = "\n        ".join
     return f"""\
 SMALL void {name}_predict(const float *input, float *output, void *arena) {{
-    {program.sample_and_answers()}
-    ROLLED for (uint32_t n = 0; n < {prefix}_INPUT_SIZE; n++) {{
-        {indented(reading)}
+    {arena_pointers(program)}
+    NO_UNROLL for (uint32_t n = 0; n < {prefix}_INPUT_SIZE; n++) {{
+        {indented(quantizing)}
     }}
-    {name}_run(sample, answers, arena);
-    ROLLED for (uint32_t n = 0; n < {prefix}_OUTPUT_SIZE; n++) {{
-        {indented(writing)}
+    {name}_run(sample, result, arena);
+    NO_UNROLL for (uint32_t n = 0; n < {prefix}_OUTPUT_SIZE; n++) {{
+        {indented(dequantizing)}
     }}
 }}"""

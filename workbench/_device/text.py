@@ -48,13 +48,13 @@ def field_names(texts: Iterable[str]) -> list[str]:
 
 
 def _escaped(text: str) -> str:
-    """Octal escapes end after three digits. A ? could begin a trigraph, and a * could open or close a comment."""
+    """The text with octal escapes, which end after three digits. A ? could begin a trigraph, and a * a comment."""
     data = text.encode("utf-8", "backslashreplace")
     return "".join(chr(byte) if 32 <= byte < 127 and byte not in b'"\\?*' else f"\\{byte:03o}" for byte in data)
 
 
 def string_bytes(text: str) -> int:
-    """Its size as a C string, with the final 0."""
+    """The text's size as a C string, with the final 0."""
     return len(text.encode("utf-8", "backslashreplace")) + 1
 
 

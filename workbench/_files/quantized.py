@@ -12,38 +12,25 @@ from workbench._files import container
 from workbench._files.container import Arrays, take
 from workbench._files.migrations import abridged
 from workbench._files.network import Description, packed_mask, unpacked_mask
-from workbench._graph.graph import Graph
 from workbench._graph.node import Node
-from workbench._ops.activations import Activation
-from workbench._ops.dropout import Dropout
-from workbench._ops.norm import BatchNorm
-from workbench._ops.softmax import Softmax
-from workbench._quant.folding import can_be_last, last_writer, passes_values_on
-from workbench._quant.integers import (
-    ChannelScales,
-    Grid,
-    IntegerModel,
-    Numbers,
-    check_sizes,
-    check_sums,
-    number_shapes,
-    output_limit,
-    weight_range,
-)
-from workbench._quant.softmax import LARGEST_STEP, ONE
+from workbench._quant.formats import ChannelScales, LayerConstants, QuantParams
+from workbench._quant.integers import IntegerModel, check_folded, check_model
+from workbench._quant.rules import passes_values_on, rule_of
 
 KIND = "quantized network"
 
 
 class Quantized(NamedTuple):
+    """All that a `QuantizedNetwork` holds."""
+
     model: IntegerModel
     spec: TaskSpec
-    """With a scaling, the integers stand for standardised targets."""
+    """The task. If it has a scaling, the integers stand for standardised targets."""
     encoder: Encoder | None
     errors: dict[str, float]
     """What rounding cost each layer in calibration."""
     warnings: tuple[str, ...] = ()
-    """What `quantize` had to say of it. A file does not keep these."""
+    """The warnings that `quantize` gave. A file does not keep these."""
 
 
 def quantized_to_bytes(quantized: Quantized) -> bytes:
@@ -52,29 +39,24 @@ def quantized_to_bytes(quantized: Quantized) -> bytes:
     for side, scales in (("input", model.input_scales), ("output", model.output_scales)):
         if scales is not None:
             arrays |= {f"{side}/scale": scales.scale, f"{side}/offset": scales.offset}
-    for name, numbers in model.numbers.items():
-        arrays |= {f"integers/{name}/{key}": array for key, array in numbers._asdict().items()}
+    for name, constants in model.constants.items():
+        arrays |= {f"integers/{name}/{key}": array for key, array in constants._asdict().items()}
         if model.graph[name].weight_count:
-            arrays |= packed_mask(f"integers/{name}", mask := numbers.weights != 0)
-            arrays[f"integers/{name}/weights"] = numbers.weights[mask]
+            mask = constants.weights != 0
+            arrays |= packed_mask(f"integers/{name}", mask)
+            arrays[f"integers/{name}/weights"] = constants.weights[mask]
     contents = Description(model.graph, quantized.spec, quantized.encoder).to_json()
-    contents |= {"grids": model.grids, "errors": quantized.errors}
+    contents |= {"grids": model.quant_params, "errors": quantized.errors}
     contents |= {"reserved": model.reserved, "table_gains": model.table_gains, "unpaired": sorted(model.unpaired)}
     return container.serialized(KIND, abridged(contents), arrays)
 
 
 def quantized_from_saved(contents: Any, arrays: Arrays) -> Quantized:
-    """Whatever passes here is safe for the kernels and the C."""
+    """Read and check a file's contents. Whatever passes is safe for the engine and the C."""
     graph, spec, encoder = Description.from_json(contents)
-    check_sizes(graph)
-    if not can_be_last(last := last_writer(graph)) or any(isinstance(it.op, BatchNorm | Dropout) for it in graph.nodes):
-        raise ValueError("its layers are not those of a quantized network")
-    grids = {node.name: _grid(*contents["grids"][node.name]) for node in (graph.input, *graph.nodes)}
-    if grids[last.name].zero or any(
-        grids[it.name] != grids[it.inputs[0].name] for it in graph.nodes if passes_values_on(it)
-    ):
-        raise ValueError("its grids do not fit its layers")
-    numbers = {it.name: _numbers(graph, it, arrays) for it in graph.nodes if not passes_values_on(it)}
+    check_folded(graph)
+    quant_params = {node.name: _quant_params(*contents["grids"][node.name]) for node in (graph.input, *graph.nodes)}
+    constants = {it.name: _constants(it, arrays) for it in graph.nodes if not passes_values_on(it)}
     inputs, outputs = (whole_number("each reserved count", it) for it in contents["reserved"])
     input_scales = _channel_scales(arrays, "input", inputs, graph.input_shape[-1])
     output_scales = _channel_scales(arrays, "output", outputs, graph.output_shape[-1])
@@ -83,8 +65,10 @@ def quantized_from_saved(contents: Any, arrays: Arrays) -> Quantized:
         for name, gain in dict(contents["table_gains"]).items()
     }
     unpaired = frozenset(map(str, contents["unpaired"]))
-    model = IntegerModel(graph, grids, numbers, input_scales, output_scales, (inputs, outputs), gains, unpaired)
-    check_sums(model)
+    model = IntegerModel(
+        graph, quant_params, constants, input_scales, output_scales, (inputs, outputs), gains, unpaired
+    )
+    check_model(model)
     errors = {node.name: real_number("each error", contents["errors"][node.name]) for node in graph.nodes}
     return Quantized(model, spec, encoder, errors)
 
@@ -100,20 +84,19 @@ def _channel_scales(arrays: Arrays, side: str, reserved: int, channels: int) -> 
     return ChannelScales(scale, offset)
 
 
-def _grid(scale: object, zero: object) -> Grid:
-    grid = Grid(
+def _quant_params(scale: object, zero_point: object) -> QuantParams:
+    params = QuantParams(
         real_number("each scale", scale, minimum=1e-30, maximum=1e30),
-        whole_number("each zero point", zero, minimum=-128),
+        whole_number("each zero point", zero_point, minimum=-128),
     )
-    if grid.zero > 127:
-        raise ValueError(f"each zero point ({zero}) must be at most 127")
-    return grid
+    if params.zero_point > 127:
+        raise ValueError(f"each zero point ({zero_point}) must be at most 127")
+    return params
 
 
-def _numbers(graph: Graph, node: Node, arrays: Arrays) -> Numbers:
-    shape, by_row = number_shapes(node)
+def _constants(node: Node, arrays: Arrays) -> LayerConstants:
+    shape, by_row = rule_of(node).constant_shapes(node)
     prefix = f"integers/{node.name}"
-    limit = output_limit(graph, node)
     bias, multiplier = (take(arrays, f"{prefix}/{key}", np.int32, by_row) for key in ("bias", "multiplier"))
     if node.weight_count:
         mask = unpacked_mask(arrays, prefix, shape)
@@ -122,10 +105,4 @@ def _numbers(graph: Graph, node: Node, arrays: Arrays) -> Numbers:
         weights[np.ones(shape, bool) if mask is None else mask] = live
     else:
         weights = take(arrays, f"{prefix}/weights", np.int32, shape)
-    low, high = (-limit - 1, limit) if isinstance(node.op, Activation) else weight_range(node)
-    is_bad_softmax = isinstance(node.op, Softmax) and not (
-        node is graph.output and weights[0] == ONE and 0 <= bias[0] <= LARGEST_STEP
-    )
-    if not low <= weights.min() <= weights.max() <= high or (multiplier < 1).any() or is_bad_softmax:
-        raise ValueError(f"the integers of layer {node.name!r} are out of range")
-    return Numbers(weights, bias, multiplier)
+    return LayerConstants(weights, bias, multiplier)

@@ -3,12 +3,10 @@
 import dataclasses
 from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Any, Protocol, runtime_checkable
 
 from workbench._checks import whole_number
-from workbench._graph.cost import alive_count
-from workbench._network.network import Network
-from workbench._network.predicting import graph_of
-from workbench._network.quantized import QuantizedNetwork, alive_of
+from workbench._graph.node import Node
 from workbench._values import Replaceable
 
 UNITS = {
@@ -17,6 +15,15 @@ UNITS = {
     "instructions": "instructions",
     "multiplies": "multiplies",
 }
+
+
+@runtime_checkable
+class Deployable(Protocol):
+    """A Network or a QuantizedNetwork, as far as a budget needs to know it."""
+
+    def footprint(self) -> Any: ...
+
+    def _live_weights(self) -> dict[Node, int]: ...
 
 
 @dataclass(frozen=True, repr=False, kw_only=True)
@@ -39,9 +46,9 @@ class Budget(Replaceable):
             raise ValueError(f"a Budget must limit at least one of {', '.join(UNITS)}")
         self._set(**{name: whole_number(name, limit, minimum=1) for name, limit in limits.items()})
 
-    def fits(self, network: Network | QuantizedNetwork) -> bool:
+    def fits(self, network: Deployable) -> bool:
         """Whether the network is within every limit."""
-        if not isinstance(network, Network | QuantizedNetwork):
+        if not isinstance(network, Deployable):
             raise TypeError(f"network ({network!r:.60}) must be a Network, such as run.network, or a QuantizedNetwork")
         return load(usage_of(network), limits_of(self)) <= 1
 
@@ -50,18 +57,13 @@ def limits_of(budget: Budget) -> dict[str, int]:
     return {name: limit for name, limit in dataclasses.asdict(budget).items() if limit is not None}
 
 
-def live_counts(network: Network | QuantizedNetwork) -> dict[str, int]:
-    """Its weights that are `alive`, and their `multiplies` for one sample."""
-    layers = graph_of(network).weighted
-    alive = (
-        {it.name: alive_count(it, network.params) for it in layers}
-        if isinstance(network, Network)
-        else alive_of(network)
-    )
-    return {"alive": sum(alive.values()), "multiplies": sum(alive[it.name] * it.weight_uses for it in layers)}
+def live_counts(network: Deployable) -> dict[str, int]:
+    """The count of a network's weights that are `alive`, and their `multiplies` for one sample."""
+    alive = network._live_weights()  # noqa: SLF001
+    return {"alive": sum(alive.values()), "multiplies": sum(count * node.weight_uses for node, count in alive.items())}
 
 
-def usage_of(network: Network | QuantizedNetwork) -> dict[str, int]:
+def usage_of(network: Deployable) -> dict[str, int]:
     figures = network.footprint().to_dict() | live_counts(network)
     return {name: figures[name] for name in UNITS}
 
@@ -72,7 +74,7 @@ def load(usage: Mapping[str, float], limits: Mapping[str, float]) -> float:
 
 
 def in_words(usage: Mapping[str, float], limits: Mapping[str, int]) -> str:
-    """Such as "7,900 of 8,000 bytes of flash, 900 bytes of RAM and 31,000 instructions"."""
+    """The usage in words, such as "7,900 of 8,000 bytes of flash, 900 bytes of RAM and 31,000 instructions"."""
     names = [name for name in UNITS if name in limits or name != "multiplies"]
     parts = [f"{usage[it]:,.0f}{f' of {limits[it]:,}' if it in limits else ''} {UNITS[it]}" for it in names]
     return f"{', '.join(parts[:-1])} and {parts[-1]}"

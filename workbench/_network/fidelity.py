@@ -1,4 +1,4 @@
-"""How well other outputs keep a float network's answers on some samples: in each class, or in each output."""
+"""How well other outputs keep a float network's predictions on some samples: in each class, or in each output."""
 
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -18,29 +18,31 @@ from workbench._ops.reshape import Move
 from workbench._ops.softmax import Softmax
 
 _MOST_LOST = 0.04
-"""The share of a class whose answers may change before that is damage."""
+"""The share of a class whose predictions may change before that is damage."""
 _MOST_ERROR = 0.15
-"""The same for the error of an output that is a quantity. An output that has lost all its meaning has about 0.4."""
+"""The error that counts as damage in an output that is a quantity. One that has lost all meaning has about 0.4."""
 _MOST_ERROR_OF_FEW = 0.25
 _MOST_OF_SPAN = 0.03
-"""The same for a probability, or any output with a span of its own."""
+"""The share of its span that a probability, or any other bounded output, may be off by."""
 _FEW_OUTPUTS = 8
 _ENOUGH_SAMPLES = 16
 _EXTREME = 8
 """From this many usual deviations, an output is a rare large one."""
-_MOST_RIPPLE = 0.05
+_MOST_QUIET_SPREAD = 0.05
 _LARGEST_EVENT = 100
 """Networks are trained on targets of about 1. Outputs that usually vary far less are waiting for an event."""
 
 
 class Damage(NamedTuple):
+    """A loss of accuracy that the user must be warned of."""
+
     rows: Ints
     """The samples that show it, the worst first."""
     description: str
 
 
 class Fidelity:
-    """`exact` are the float network's outputs, and `targets` the labels, if known, as a `TaskSpec` encodes them."""
+    """Compares other outputs with the float network's, which are `exact`."""
 
     def __init__(self, exact: NDArray[Any]) -> None:
         self._exact = _by_channel(exact)
@@ -49,11 +51,11 @@ class Fidelity:
         self._groups: list[Ints] = []
 
     def _sample_errors(self, outputs: NDArray[Any], rows: Ints | slice) -> Doubles:
-        """From 0 to about 1, with a row for each sample."""
+        """Errors from 0 to about 1, with a row for each sample."""
         raise NotImplementedError
 
     def damage(self, outputs: NDArray[Any]) -> Damage | None:
-        """The worst way in which these outputs fail to keep the answers, if they do."""
+        """The worst way in which these outputs fail to keep the predictions, if they do."""
         raise NotImplementedError
 
     def error(self, outputs: NDArray[Any], rows: Ints) -> float:
@@ -68,54 +70,61 @@ class Fidelity:
 
 
 class _ByClass(Fidelity):
+    """Judges a classifier. `targets` are the labels, if known, as a `TaskSpec` encodes them."""
+
     def __init__(self, graph: Graph, spec: TaskSpec, exact: NDArray[Any], targets: NDArray[Any] | None) -> None:
         super().__init__(exact)
-        self._answers = Predictions(spec, exact, head_of(graph, spec))
+        self._predictions = Predictions(spec, exact, head_of(graph, spec))
         self._classes = np.asarray(spec.classes)
         self._size = _rms(self._deviation, axis=1)
         self._size += np.median(self._size) or 1
         self._is_labelled = targets is not None
-        guesses = self._marks(self._answers.guesses)
-        self._truth = guesses if targets is None else self._marks(targets)
-        members = np.hstack([self._truth, guesses, np.ones((len(exact), 1), bool)])
+        predicted = self._one_hot(self._predictions.predicted)
+        self._truth = predicted if targets is None else self._one_hot(targets)
+        members = np.hstack([self._truth, predicted, np.ones((len(exact), 1), bool)])
         self._groups = [np.flatnonzero(column) for column in members.T if column.any()]
 
-    def _marks(self, labels: NDArray[Any]) -> Marks:
+    def _one_hot(self, labels: NDArray[Any]) -> Marks:
         return np.asarray(labels if labels.ndim > 1 else labels[:, None] == np.arange(len(self._classes)), bool)
 
     def _changes(self, outputs: NDArray[Any], rows: Ints | slice) -> tuple[Predictions, Doubles, Doubles]:
-        """The answers, and for each sample how far its probabilities and its outputs have moved."""
-        answers = Predictions(self._answers.spec, outputs, self._answers.head)
+        """The predictions, and for each sample how far its probabilities and its outputs have moved."""
+        predictions = Predictions(self._predictions.spec, outputs, self._predictions.head)
         moved = _rms(_by_channel(outputs) - self._exact[rows], axis=(1, 2)) / self._size[rows]
-        return answers, abs(answers.chances - self._answers.chances[rows]).max(axis=1), np.minimum(moved, 1)
+        return (
+            predictions,
+            abs(predictions.probabilities - self._predictions.probabilities[rows]).max(axis=1),
+            np.minimum(moved, 1),
+        )
 
     def _sample_errors(self, outputs: NDArray[Any], rows: Ints | slice) -> Doubles:
-        _, chances, moved = self._changes(outputs, rows)
-        return (chances + moved / 4)[:, None]
+        _, shifts, moved = self._changes(outputs, rows)
+        return (shifts + moved / 4)[:, None]
 
     def damage(self, outputs: NDArray[Any]) -> Damage | None:
-        answers, chances, moved = self._changes(outputs, slice(None))
-        before, after = (self._marks(it.guesses) for it in (self._answers, answers))
+        predictions, shifts, moved = self._changes(outputs, slice(None))
+        before, after = (self._one_hot(it.predicted) for it in (self._predictions, predictions))
         # A near tie may fall either way.
-        counts = (chances > 0.1) | ((moved > 0.25) & (chances > 0.01))
+        is_real = (shifts > 0.1) | ((moved > 0.25) & (shifts > 0.01))
         sides = [(True, "of class" if self._is_labelled else "that the float network puts in class")]
-        if self._answers.spec.is_multilabel:
+        if self._predictions.spec.is_multilabel:
             sides = [(True, "with the label"), (False, "without the label")]
         worst = _MOST_LOST
         found = None
         for side, words in sides:
             members = self._truth == side
             right_before, right_after = (members & (it == side) for it in (before, after))
-            lost = right_before & ~right_after & counts[:, None]
-            net = lost.sum(axis=0) - (right_after & ~right_before & counts[:, None]).sum(axis=0)
+            lost = right_before & ~right_after & is_real[:, None]
+            net = lost.sum(axis=0) - (right_after & ~right_before & is_real[:, None]).sum(axis=0)
             sizes = members.sum(axis=0)
-            is_clear = (net > 2) | (lost & (chances > 0.5)[:, None]).any(axis=0)
+            is_clear = (net > 2) | (lost & (shifts > 0.5)[:, None]).any(axis=0)
             shares = np.where(is_clear, net / np.maximum(sizes, 1), 0)
-            if shares[at := int(shares.argmax())] > worst:
+            at = int(shares.argmax())
+            if shares[at] > worst:
                 worst = shares[at]
                 rows = np.flatnonzero(lost[:, at])
                 found = Damage(
-                    rows[np.argsort(-chances[rows])],
+                    rows[np.argsort(-shifts[rows])],
                     f"of the {sizes[at]:,} samples {words} {quoted(self._classes[at : at + 1].tolist())}, it answers "
                     f"so for {right_after[:, at].sum():,} and the float network for {right_before[:, at].sum():,}",
                 )
@@ -123,7 +132,7 @@ class _ByClass(Fidelity):
 
 
 class _ByOutput(Fidelity):
-    """A sample's error is a share of its own distance from the median plus the usual one."""
+    """Judges a regression. A sample's error is a share of its own distance from the median plus the usual one."""
 
     def __init__(
         self,
@@ -145,61 +154,63 @@ class _ByOutput(Fidelity):
         self._spans = np.concatenate([np.full(len(usual[part]), _span(node)) for node, part in heads])
         scores = (self._deviation / self._spread(usual, slice(None), least=1e-9)).max(axis=1)
         ranked = np.argsort(-scores)
-        is_quiet = usual < _MOST_RIPPLE
+        is_quiet = usual < _MOST_QUIET_SPREAD
         is_event = is_quiet & (self._deviation > _EXTREME * usual) & (self._deviation < _LARGEST_EVENT)
         if targets is None:
             # One sample that is far from all others is taken for a fault in the data, unless it is such an event.
             is_alone = len(ranked) > 3 and scores[ranked[0]] > max(_EXTREME, 2 * scores[ranked[1]])
-            is_awaited = is_event[ranked[0], self._deviation[ranked[0]].argmax()]
-            ranked = ranked[int(is_alone and not is_awaited) :]
-            self._harmless = np.concatenate(
+            is_expected = is_event[ranked[0], self._deviation[ranked[0]].argmax()]
+            ranked = ranked[int(is_alone and not is_expected) :]
+            self._tolerance = np.concatenate(
                 [_uninformative(it, params, self._median[part], usual[part]) for it, part in heads]
             )
-            self._harmless *= not _has_levels(x)
+            self._tolerance *= not _has_levels(x)
         else:
-            misses = _rms(_by_channel(targets) - self._exact, axis=1)
+            residuals = _rms(_by_channel(targets) - self._exact, axis=1)
             # So is one with an extreme output and no such target.
-            is_wild = (_rms(_by_channel(targets) - self._median, axis=1) < self._deviation / 4) & (
-                self._deviation > _EXTREME * (usual + np.median(misses, axis=0))
+            is_spurious = (_rms(_by_channel(targets) - self._median, axis=1) < self._deviation / 4) & (
+                self._deviation > _EXTREME * (usual + np.median(residuals, axis=0))
             )
-            if not is_wild.any(axis=1).all():
-                ranked = ranked[~is_wild[ranked].any(axis=1)]
-            self._harmless = 2 * np.median(misses, axis=0)
-        # Beside rare large answers, the ripple of all the others is none. But a few faults must not hide a real loss.
+            if not is_spurious.any(axis=1).all():
+                ranked = ranked[~is_spurious[ranked].any(axis=1)]
+            self._tolerance = 2 * np.median(residuals, axis=0)
+        # Beside rare large outputs, the small variation of the others means nothing.
+        # But a few faults must not hide a real loss.
         most = np.where(is_quiet, np.inf, np.maximum(3 * usual, 1e-5 * abs(self._median)))
         self._usual = np.minimum(self._spread(usual, ranked, least=0.003), most)
-        ripple = np.maximum(0.1 * self._spans, 0.02 * (self._deviation * is_event)[ranked].max(axis=0))
-        self._harmless = np.maximum(self._harmless, np.minimum(self._spread(ripple, ranked, least=0.05), most))
-        counts = {len(ranked), int((scores[ranked] > _EXTREME).sum()), len(ranked) // 100, min(3, len(ranked))}
-        self._groups = [np.arange(len(exact)), *(ranked[:count] for count in sorted(counts - {0, len(ranked)}))]
+        noise = np.maximum(0.1 * self._spans, 0.02 * (self._deviation * is_event)[ranked].max(axis=0))
+        self._tolerance = np.maximum(self._tolerance, np.minimum(self._spread(noise, ranked, least=0.05), most))
+        sizes = {len(ranked), int((scores[ranked] > _EXTREME).sum()), len(ranked) // 100, min(3, len(ranked))}
+        self._groups = [np.arange(len(exact)), *(ranked[:count] for count in sorted(sizes - {0, len(ranked)}))]
 
     def _spread(self, usual: Doubles, rows: Ints | slice, least: float) -> Doubles:
-        """`usual`, but at least a share of the whole spread. An output that never varies goes by the others."""
+        """The usual spread, raised to a share of the whole. An output that never varies goes by the others."""
         whole = _rms(self._deviation[rows], axis=0)
         spread = np.maximum(np.maximum(usual, least * whole), 1e-5 * abs(self._median))
         return np.where(whole > 0, spread, np.maximum(abs(self._median), whole.max() or 1))
 
-    def _sample_errors(self, outputs: NDArray[Any], rows: Ints | slice, harmless: Doubles | float = 0) -> Doubles:
+    def _sample_errors(self, outputs: NDArray[Any], rows: Ints | slice, tolerance: Doubles | float = 0) -> Doubles:
         errors = _rms(_by_channel(outputs) - self._exact[rows], axis=1)
-        return np.asarray(np.minimum(errors / (self._deviation[rows] + np.maximum(self._usual, harmless)), 1))
+        return np.asarray(np.minimum(errors / (self._deviation[rows] + np.maximum(self._usual, tolerance)), 1))
 
     def damage(self, outputs: NDArray[Any]) -> Damage | None:
-        errors = self._sample_errors(outputs, slice(None), self._harmless)
-        misses = _rms(_by_channel(outputs) - self._exact, axis=1)
+        errors = self._sample_errors(outputs, slice(None), self._tolerance)
+        residuals = _rms(_by_channel(outputs) - self._exact, axis=1)
         for rows in self._groups:
             is_all = len(rows) == len(errors)
             excess = errors[rows].mean(axis=0) / (_MOST_ERROR if is_all else _MOST_ERROR_OF_FEW)
             if is_all:
                 excess = np.maximum(
-                    excess, misses.mean(axis=0) / np.where(self._spans, self._spans, np.inf) / _MOST_OF_SPAN
+                    excess, residuals.mean(axis=0) / np.where(self._spans, self._spans, np.inf) / _MOST_OF_SPAN
                 )
-            if excess[at := int(excess.argmax())] > 1:
+            at = int(excess.argmax())
+            if excess[at] > 1:
                 which = "the samples" if is_all else f"the {counted(len(rows), 'sample')} with the most extreme outputs"
-                miss, usual = (np.median(it[rows, at]) for it in (misses, self._deviation))
+                residual, usual = (np.median(it[rows, at]) for it in (residuals, self._deviation))
                 return Damage(
                     rows[np.argsort(-errors[rows, at])],
                     f"on {which}, output {self._names[at]!r} is typically {usual * self._units[at]:.3g} from its "
-                    f"median, and off by {miss * self._units[at]:.3g}",
+                    f"median, and off by {residual * self._units[at]:.3g}",
                 )
         return None
 
@@ -231,7 +242,7 @@ def _span(node: Node) -> float:
 
 
 def _uninformative(node: Node, params: Params, median: Doubles, spread: Doubles) -> Doubles:
-    """For each output, a variation so small beside its level that it is no answer, as in an untrained network.
+    """The variation of each output that is too small beside its level to mean anything, as in an untrained network.
 
     A level that the last bias adds is only the offset of the user's units.
     """

@@ -1,6 +1,5 @@
 """A network in integers, for a device."""
 
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +9,7 @@ from numpy.typing import ArrayLike, NDArray
 from workbench._data.tables.encoder import Encoder
 from workbench._data.task_spec import TaskSpec
 from workbench._device.firmware import Firmware
+from workbench._device.target import CORTEX_M4
 from workbench._disk import PathLike, write_atomically
 from workbench._engines.native.integers import IntegerInference
 from workbench._extras import pd
@@ -18,9 +18,10 @@ from workbench._files.network import Description
 from workbench._files.quantized import KIND, Quantized, quantized_to_bytes
 from workbench._forking import Lock
 from workbench._graph.graph import Graph
+from workbench._graph.node import Node
 from workbench._graph.store import Floats, Params
 from workbench._network.predicting import Predicting
-from workbench._network.quantizing import Reader, prepared, quantized
+from workbench._network.quantizing import Reader, fold_and_bound, quantize
 from workbench._notices import warn
 from workbench._quant.integers import IntegerModel
 
@@ -31,6 +32,8 @@ class QuantizedNetwork(Predicting):
     `classes` and `encoder` are those of the network that it was made from.
     """
 
+    _target = CORTEX_M4
+
     def __init__(self, _contents: Quantized) -> None:
         if not isinstance(_contents, Quantized):
             raise TypeError("a QuantizedNetwork comes from network.quantize(data) or from load_network(path)")
@@ -40,22 +43,23 @@ class QuantizedNetwork(Predicting):
         self._trained_for = _contents.spec
         self.classes = _contents.spec.classes
         self.encoder = _contents.encoder
-        self._lock, self._inference = Lock(), IntegerInference(self._model)
+        self._lock = Lock()
+        self._inference = IntegerInference(self._model)
 
     @property
     def _contents(self) -> Quantized:
         return self._saved._replace(spec=self._spec, encoder=self.encoder)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """Plans hold raw addresses, so no copy takes them along."""
+        """Copy only the contents, since the engine's plans hold raw addresses."""
         return type(self), (self._contents,)
 
     def __repr__(self) -> str:
         shapes = f"{self._graph.input_shape} -> {self._graph.output_shape}"
-        return f"<QuantizedNetwork {shapes}, {sum(self._alive().values()):,} int8 weights>"
+        return f"<QuantizedNetwork {shapes}, {sum(self._live_weights().values()):,} int8 weights>"
 
-    def _alive(self) -> dict[str, int]:
-        return {it.name: int(np.count_nonzero(self._model.numbers[it.name].weights)) for it in self._graph.weighted}
+    def _live_weights(self) -> dict[Node, int]:
+        return self._model.live_weights()
 
     def _integers(self, x: NDArray[Any]) -> Floats:
         with self._lock:
@@ -68,7 +72,7 @@ class QuantizedNetwork(Predicting):
 
     @property
     def _firmware(self) -> Firmware:
-        return Firmware(self._model, self._spec, self.encoder)
+        return Firmware(self._model, self._spec, self.encoder, self._target)
 
     def footprint(self, *, by_layer: bool = False) -> Any:
         """What its C takes on a Cortex-M4, as `Network.footprint` gives it."""
@@ -80,7 +84,7 @@ class QuantizedNetwork(Predicting):
         The error is what rounding in that layer alone changed in calibration: the RMS, over that of its output.
         Where the model's outputs suffer, it is at least the error that this layer alone causes in those.
         """
-        alive = self._alive()
+        alive = {node.name: count for node, count in self._live_weights().items()}
         costs = self._firmware.flash_by_layer()
         rows = [(alive.get(name, 0), flash, self._saved.errors[name]) for name, flash in costs.items()]
         return pd.DataFrame(rows, index=pd.Index(list(costs), name="layer"), columns=["alive", "flash_bytes", "error"])
@@ -91,17 +95,7 @@ class QuantizedNetwork(Predicting):
 
     def to_c(self, directory: PathLike, name: str = "model") -> tuple[Path, Path]:
         """Write `NAME.h` and `NAME.c` into the directory, which is made if need be, and return their paths."""
-        return self._firmware.write(directory, name, self._run)
-
-    def _run(self, sample: NDArray[np.int8]) -> Floats:
-        """What `NAME_run` gives for one sample."""
-        scale, zero = self._model.grids[self._graph.input.name]
-        x = (sample[None] - np.float32(zero)) * np.float32(scale)
-        return IntegerInference(replace(self._model, input_scales=None)).predict(x.astype(np.float32))
-
-
-def alive_of(network: QuantizedNetwork) -> dict[str, int]:
-    return network._alive()  # noqa: SLF001
+        return self._firmware.write(directory, name)
 
 
 def integers_of(network: QuantizedNetwork) -> IntegerModel:
@@ -109,22 +103,22 @@ def integers_of(network: QuantizedNetwork) -> IntegerModel:
 
 
 def warnings_of(network: QuantizedNetwork) -> list[str]:
-    """What `quantize` says, or would have said, of a network that it has just made."""
+    """The warnings that `quantize` gave, or would have given, for a network that it has just made."""
     return list(network._saved.warnings)  # noqa: SLF001
 
 
 def uncalibrated(
     graph: Graph, params: Params, spec: TaskSpec | None = None, encoder: Encoder | None = None
 ) -> IntegerModel:
-    """The model on made-up grids. No calibration gives one with a larger footprint."""
-    return prepared(Description(graph, spec or TaskSpec(), encoder), params)[1]
+    """The integer model with placeholder scales. No calibration gives one with a larger footprint."""
+    return fold_and_bound(Description(graph, spec or TaskSpec(), encoder), params)[1]
 
 
 def quantize_network(
     description: Description, params: Params, data: Any, read: Reader, *, warns: bool
 ) -> QuantizedNetwork:
     """The network in int8. `data` is a Dataset or samples, and `read` makes the network's inputs of samples."""
-    contents = quantized(description, params, data, read)
+    contents = quantize(description, params, data, read)
     for message in contents.warnings if warns else ():
         warn(message)
     return QuantizedNetwork(contents)

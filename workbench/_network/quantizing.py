@@ -1,4 +1,4 @@
-"""From a float network and samples to integers, with a check that those keep its answers."""
+"""From a float network and samples to integers, with a check that those keep its predictions."""
 
 import math
 from collections.abc import Callable
@@ -19,15 +19,15 @@ from workbench._graph.graph import Graph
 from workbench._graph.interpreter import needed_inputs
 from workbench._graph.parameters import check_shapes, checked_parameters
 from workbench._graph.store import Buffer, Floats, Params
-from workbench._network.fidelity import fidelity
-from workbench._quant.allowance import allowance
-from workbench._quant.calibration import Calibration, Instruments
+from workbench._network.fidelity import Fidelity, fidelity
+from workbench._quant.calibration import Calibrated, Probes, calibrate
 from workbench._quant.folding import Folded, fold
 from workbench._quant.integers import IntegerModel, check_sizes
 from workbench._quant.layer_errors import LayerErrors
 from workbench._quant.negligible import input_weights, without_negligible
-from workbench._quant.ranges import check_size
+from workbench._quant.ranges import check_magnitude
 from workbench._quant.sampling import drawn_rows
+from workbench._quant.upper_bound import upper_bound_model
 
 Reader = Callable[[Any, str], NDArray[Any]]
 """Makes a network's inputs of a user's samples, which its errors call by that name."""
@@ -51,17 +51,17 @@ def _check(graph: Graph, params: Params) -> None:
                 )
 
 
-def prepared(description: Description, params: Params) -> tuple[Folded, IntegerModel]:
-    """All that needs no data: the graph that a device runs, and the largest model that calibration may make of it."""
+def fold_and_bound(description: Description, params: Params) -> tuple[Folded, IntegerModel]:
+    """The passes that need no data: they give the folded graph, and the largest model that calibration may make."""
     graph, spec, encoder = description
     _check(graph, params)
     params, outputs = without_negligible(graph, checked_parameters(graph, params))
     folded = fold(graph, params)
-    return folded, allowance(folded, spec, outputs, has_encoder=encoder is not None)
+    return folded, upper_bound_model(folded, spec, outputs, has_encoder=encoder is not None)
 
 
 def _samples(description: Description, data: Any, read: Reader) -> tuple[NDArray[Any], TaskSpec, NDArray[Any] | None]:
-    """Inputs in a random order, the goal to judge the outputs by, and their targets if the data has any that fit."""
+    """The calibration inputs in a random order, the task to judge outputs by, and the targets if any fit it."""
     rng = np.random.default_rng(0)
     if not isinstance(data, Dataset | UnloadedData):
         x = read(data, "data")
@@ -91,7 +91,7 @@ def _labelled(description: Description, given: TaskSpec, targets: NDArray[Any]) 
 
 
 def _without_unread(graph: Graph, params: Params, x: NDArray[Any]) -> NDArray[Any]:
-    """A channel that the network ignores becomes a copy of one that it reads, so that it takes none of the range."""
+    """The samples with each channel that the network ignores replaced by one that it reads, so it widens no range."""
     is_read = input_weights(graph, params) > 0
     if not is_read.all():
         is_read |= needed_inputs(graph, params).reshape(-1, len(is_read)).any(axis=0)
@@ -102,39 +102,47 @@ def _outputs(model: IntegerModel, x: NDArray[Any]) -> Floats:
     return model.real_outputs(IntegerInference(model).predict(x))
 
 
-def quantized(description: Description, params: Params, data: Any, read: Reader) -> Quantized:
+def quantize(description: Description, params: Params, data: Any, read: Reader) -> Quantized:
+    """Fold the network, calibrate it on the data, and measure what rounding has cost."""
     graph, spec, encoder = description
     samples, judged_spec, targets = _samples(description, data, read)
-    folded, allowed = prepared(description, params)
+    folded, upper_bound = fold_and_bound(description, params)
     samples = _without_unread(graph, checked_parameters(graph, params), samples)
-    check_size(samples, "data has")
+    check_magnitude(samples, "data has")
     most = max(_FEWEST_JUDGED_SAMPLES, _MOST_JUDGED_VALUES // math.prod(graph.output_shape))
     judged = drawn_rows(samples, np.arange(len(samples)), targets, most)  # All, unless the outputs are large.
     x = samples if len(judged) == len(samples) else samples[judged]
     exact = Inference(graph).predict(params, x)
-    check_size(exact, f"layer {graph.output.name!r} gives")
+    check_magnitude(exact, f"layer {graph.output.name!r} gives")
     judge = fidelity(graph, params, judged_spec, x, exact, None if targets is None else targets[judged])
-    instruments = Instruments(
+    probes = Probes(
         observe=observe,
         observe_integers=lambda model, inputs: IntegerInference(model).observe(inputs),
         costs=lambda model: np.array([*Firmware(model, spec, encoder).totals().values()]),
         outputs=lambda model: _outputs(model, x),
         errors=judge.errors,
     )
-    calibration = Calibration(folded, allowed, samples, instruments)
-    layers = LayerErrors(calibration.choice, calibration.model)
+    calibration = calibrate(folded, upper_bound, samples, probes)
+    return Quantized(calibration.model, spec, encoder, *_errors_and_warnings(graph, calibration, judge, x))
+
+
+def _errors_and_warnings(
+    graph: Graph, calibration: Calibrated, judge: Fidelity, x: NDArray[Any]
+) -> tuple[dict[str, float], tuple[str, ...]]:
+    """Each layer's rounding error, and a warning that names the worst layer if predictions on `x` have suffered."""
+    layers = LayerErrors(calibration.candidate, calibration.model)
     errors = layers.in_own_outputs(observe)
     if (damage := judge.damage(calibration.outputs)) is None:
-        return Quantized(calibration.model, spec, encoder, errors)
+        return errors, ()
 
     values = graph.output_count + math.prod(graph.input_shape)
     rows = damage.rows[: int(np.clip(_MOST_TRACED_VALUES // values, 1, _MOST_TRACED_SAMPLES))]
     effects = layers.in_model_outputs(x[rows], lambda outputs: judge.error(outputs, rows))
-    culprit = max(effects, key=effects.__getitem__)
+    worst = max(effects, key=effects.__getitem__)
     message = (
         f"The int8 network does not keep the float network's answers: {damage.description}. Most is lost at layer "
-        f"{culprit!r}, whose inputs, weights or outputs differ too much in size for 8 bits. Remove any faulty "
+        f"{worst!r}, whose inputs, weights or outputs differ too much in size for 8 bits. Remove any faulty "
         "samples, standardise the inputs or take their logarithm, or train with a BatchNorm after that layer."
     )
     errors = {name: max(error, effects.get(name, 0)) for name, error in errors.items()}
-    return Quantized(calibration.model, spec, encoder, errors, (message,))
+    return errors, (message,)

@@ -1,4 +1,4 @@
-"""Chooses among ways to put a model in integers, by what each does to its outputs on samples.
+"""Calibration: chooses among ways to quantize a model, by what each does to its outputs on samples.
 
 The first way is from each node's minimum to its maximum. Any other must do clearly better, and for no group of samples
 worse: a rare large value may be a fault, or the very thing that the model is to find.
@@ -14,25 +14,26 @@ from numpy.typing import NDArray
 
 from workbench._graph.interpreter import evaluate_node
 from workbench._graph.store import Buffer, Doubles, Floats
-from workbench._quant.equalizing import Affine, equalized, equalizing_maps, freedom_of
+from workbench._quant.equalizing import Affine, equalized, equalizing_maps, scale_groups
 from workbench._quant.folding import Folded, with_bias
-from workbench._quant.integers import ChannelScales, Grid, IntegerModel, check_sums
+from workbench._quant.formats import ChannelScales, QuantParams
+from workbench._quant.integers import IntegerModel, check_sums
 from workbench._quant.ranges import Observer, Ranges
 from workbench._quant.rounding import float_params, integer_model
 from workbench._quant.sampling import without_outliers
 
-_MOST_CENTRING_SAMPLES = 512
+_MOST_BIAS_SAMPLES = 512
 _GOOD_ENOUGH = 0.01
 """An error below which nothing costly is tried."""
 _CLEAR_GAIN = 0.9
 _GAIN_FOR_CHANNEL_SCALES = 0.7
-"""What a choice must bring the error down to, as a share. Scales by channel change the header, so they must do more."""
+"""The share of the error that a candidate must get under. Scales by channel change the header, so must gain more."""
 _NOISE = 0.002
 _MOST_SINGLE_CLIPS = 6
 _NEAR = 0.02
 
 
-class Instruments(NamedTuple):
+class Probes(NamedTuple):
     """What calibration needs of an engine, of the device, and of the task."""
 
     observe: Observer
@@ -47,13 +48,13 @@ class Instruments(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Choice:
-    """One way to put a model in integers."""
+class Candidate:
+    """One way to quantize a model."""
 
     ranges: Ranges
     folded: Folded
-    """With `maps`, it is equalized."""
-    grids: dict[str, Grid]
+    """The float model, which is equalized if there are `maps`."""
+    quant_params: dict[str, QuantParams]
     maps: dict[str, Affine] | None = None
     entries: tuple[int, int] = (0, 0)
     """The lengths of the input's and the output's `ChannelScales`."""
@@ -68,106 +69,127 @@ class Choice:
         return values if self.maps is None else values * self.maps[name].gain + self.maps[name].offset
 
 
-class Calibration:
-    """`model` is the best found, with its `choice` and its `outputs`. It is never larger than `allowed`."""
+class Calibrated(NamedTuple):
+    """The best integer model that was found, how it was made, and its real outputs for the samples."""
 
-    def __init__(self, folded: Folded, allowed: IntegerModel, x: NDArray[Any], instruments: Instruments) -> None:
+    model: IntegerModel
+    candidate: Candidate
+    outputs: Floats
+
+
+def calibrate(folded: Folded, upper_bound: IntegerModel, x: NDArray[Any], probes: Probes) -> Calibrated:
+    """Quantize the folded graph for those samples. The footprint is never larger than that of `upper_bound`."""
+    everything = Ranges(folded, x, probes.observe)
+    search = _Search(folded, upper_bound, everything, probes)
+    fewer = [Ranges(folded, samples, probes.observe) for samples in without_outliers(x)]
+    for ranges in fewer:
+        search.try_candidate(Candidate(ranges, folded, ranges.min_max_params(folded, None)), _CLEAR_GAIN)
+    inputs, outputs = upper_bound.reserved
+    for output, input in product(sorted({0, outputs}), sorted({0, 0 if x.dtype == np.uint8 else inputs})):
+        search.try_equalizing((input, output), [everything, *fewer])
+    search.try_clipping()
+    search.try_bias_correction()
+    return Calibrated(search.model, search.candidate, search.outputs)
+
+
+class _Search:
+    """Holds the best candidate so far, starting from each node's minimum and maximum."""
+
+    def __init__(self, folded: Folded, upper_bound: IntegerModel, everything: Ranges, probes: Probes) -> None:
         self._folded = folded
-        self._allowed = allowed
-        self._instruments = instruments
-        self._most_costs = instruments.costs(allowed)
-        everything = Ranges(folded, x, instruments.observe)
-        self.choice = Choice(everything, folded, everything.whole_grids(folded, None))
-        self.model = self._built(self.choice)
+        self._upper_bound = upper_bound
+        self._probes = probes
+        self._most_costs = probes.costs(upper_bound)
+        self.candidate = Candidate(everything, folded, everything.min_max_params(folded, None))
+        self.model = self._rounded(self.candidate)
         check_sums(self.model)
-        self.outputs = instruments.outputs(self.model)
-        self._errors = self._plain_errors = instruments.errors(self.outputs)
+        self.outputs = probes.outputs(self.model)
+        self._min_max_errors = probes.errors(self.outputs)
+        self._errors = self._min_max_errors
 
-        fewer = [Ranges(folded, samples, instruments.observe) for samples in without_outliers(x)]
-        for ranges in fewer:
-            self._try(Choice(ranges, folded, ranges.whole_grids(folded, None)), _CLEAR_GAIN)
-        inputs, outputs = allowed.reserved
-        for output, input in product(sorted({0, outputs}), sorted({0, 0 if x.dtype == np.uint8 else inputs})):
-            self._try_equalizing((input, output), [everything, *fewer])
-        self._try_clipping()
-        self._try_centring()
-
-    def _built(self, choice: Choice) -> IntegerModel:
-        model = integer_model(choice.folded, choice.grids)
-        model = replace(model, reserved=self._allowed.reserved)
-        costs = self._instruments.costs(model)
+    def _rounded(self, candidate: Candidate) -> IntegerModel:
+        model = integer_model(candidate.folded, candidate.quant_params)
+        model = replace(model, reserved=self._upper_bound.reserved)
+        costs = self._probes.costs(model)
         # Where a few weights are all the difference, the footprint stays just what the network said it would be.
         is_near = (costs != self._most_costs).any() and np.allclose(costs, self._most_costs, rtol=_NEAR)
         if is_near or (costs > self._most_costs).any():
-            model = integer_model(choice.folded, choice.grids, like=self._allowed)
+            model = integer_model(candidate.folded, candidate.quant_params, like=self._upper_bound)
         ends = (model.graph.input.name, model.graph.output.name)
-        input, output = (_channel_scales(choice, model, *it) for it in zip(ends, choice.entries, strict=True))
+        input, output = (_channel_scales(candidate, model, *it) for it in zip(ends, candidate.entries, strict=True))
         return replace(model, input_scales=input, output_scales=output)
 
-    def _try(self, choice: Choice, share: float) -> bool:
-        """Take it if it brings the error down to that share."""
+    def try_candidate(self, candidate: Candidate, share: float) -> bool:
+        """Take the candidate if it brings the error down to that share."""
         try:
-            check_sums(model := self._built(choice))
+            model = self._rounded(candidate)
+            check_sums(model)
         except ValueError:  # Its weights are past a limit of the device's that those of the first way are within.
             return False
-        errors = self._instruments.errors(outputs := self._instruments.outputs(model))
-        slack = _NOISE + 0.1 * (self._plain_errors - errors).mean()
-        is_better = errors.mean() < share * self._errors.mean() and (errors <= self._plain_errors + slack).all()
-        if not is_better or (self._instruments.costs(model) > self._most_costs).any():
+        outputs = self._probes.outputs(model)
+        errors = self._probes.errors(outputs)
+        slack = _NOISE + 0.1 * (self._min_max_errors - errors).mean()
+        is_better = errors.mean() < share * self._errors.mean() and (errors <= self._min_max_errors + slack).all()
+        if not is_better or (self._probes.costs(model) > self._most_costs).any():
             return False
-        self.choice = choice
+        self.candidate = candidate
         self.model = model
         self.outputs = outputs
         self._errors = errors
         return True
 
-    def _try_equalizing(self, entries: tuple[int, int], candidates: list[Ranges]) -> None:
+    def try_equalizing(self, entries: tuple[int, int], all_ranges: list[Ranges]) -> None:
         if self._errors.max() < _GOOD_ENOUGH * (2.5 if any(entries) else 1):
             return
-        freedom = freedom_of(self._folded.graph, self._folded.bounds, entries)
+        scaling = scale_groups(self._folded.graph, self._folded.bounds, entries)
         share = _GAIN_FOR_CHANNEL_SCALES if any(entries) else _CLEAR_GAIN
-        for ranges in candidates:
-            maps = equalizing_maps(self._folded, freedom, ranges.extents())
+        for ranges in all_ranges:
+            maps = equalizing_maps(self._folded, scaling, ranges.extents())
             folded = equalized(self._folded, maps)
-            if self._try(Choice(ranges, folded, ranges.whole_grids(folded, maps), maps, entries), share):
+            if self.try_candidate(Candidate(ranges, folded, ranges.min_max_params(folded, maps), maps, entries), share):
                 share = _CLEAR_GAIN
 
-    def _try_clipping(self) -> None:
+    def try_clipping(self) -> None:
         """Clip all nodes at once, and if the outputs do not bear that, those with most to gain one by one."""
-        choice = self.choice
-        clipped = choice.ranges.clipped_grids(choice.folded, choice.maps)
-        if self._try(replace(choice, grids=choice.grids | clipped), _CLEAR_GAIN):
+        candidate = self.candidate
+        clipped = candidate.ranges.clipped_params(candidate.folded, candidate.maps)
+        if self.try_candidate(replace(candidate, quant_params=candidate.quant_params | clipped), _CLEAR_GAIN):
             return
-        gains = {name: choice.grids[name].scale / grid.scale for name, grid in clipped.items()}
+        gains = {name: candidate.quant_params[name].scale / params.scale for name, params in clipped.items()}
         for name in sorted(gains, key=gains.__getitem__, reverse=True)[:_MOST_SINGLE_CLIPS]:
             if gains[name] > 2 and self._errors.max() > _GOOD_ENOUGH:
-                self._try(replace(self.choice, grids=self.choice.grids | {name: clipped[name]}), _CLEAR_GAIN)
+                self.try_candidate(
+                    replace(self.candidate, quant_params=self.candidate.quant_params | {name: clipped[name]}),
+                    _CLEAR_GAIN,
+                )
 
-    def _try_centring(self) -> None:
-        """Rounding errors do not average out over a plain background, so the last bias takes back their mean."""
-        choice = self.choice
-        folded = choice.folded
+    def try_bias_correction(self) -> None:
+        """Take the mean rounding error off the last bias. Over a plain background, it does not average out."""
+        candidate = self.candidate
+        folded = candidate.folded
         if not folded.graph.weighted:
             return
         node = folded.graph.weighted[-1]
         source = node.inputs[0].name
-        samples = choice.ranges.samples[:_MOST_CENTRING_SAMPLES]
+        samples = candidate.ranges.samples[:_MOST_BIAS_SAMPLES]
 
         def mean(batches: Iterable[dict[str, Floats]], name: str) -> Doubles:
             return np.asarray(sum(it[name].sum(0, np.float64, keepdims=True) for it in batches) / len(samples))
 
-        exact = choice.stored(
-            source, mean(self._instruments.observe(*folded.original, samples), folded.same_as[source])
+        exact = candidate.stored(
+            source, mean(self._probes.observe(*folded.original, samples), folded.original_names[source])
         )
-        rounded = mean(self._instruments.observe_integers(self.model, samples), source) * self.model.grids[source].scale
+        rounded = (
+            mean(self._probes.observe_integers(self.model, samples), source) * self.model.quant_params[source].scale
+        )
         error = evaluate_node(node, float_params(self.model), [rounded]) - evaluate_node(node, folded.params, [exact])
         store = folded.params[node.name]
         store = with_bias(store, store[Buffer.BIAS] - error.reshape(-1, error.shape[-1]).mean(axis=0))
-        self._try(replace(choice, folded=replace(folded, params=folded.params | {node.name: store})), 1)
+        self.try_candidate(replace(candidate, folded=replace(folded, params=folded.params | {node.name: store})), 1)
 
 
-def _channel_scales(choice: Choice, model: IntegerModel, name: str, entries: int) -> ChannelScales | None:
-    if choice.maps is None or not entries:
+def _channel_scales(candidate: Candidate, model: IntegerModel, name: str, entries: int) -> ChannelScales | None:
+    if candidate.maps is None or not entries:
         return None
-    gain, offset = (it[:entries] for it in choice.maps[name])
-    return ChannelScales((gain * model.grids[name].scale).astype(np.float32), offset.astype(np.float32))
+    gain, offset = (it[:entries] for it in candidate.maps[name])
+    return ChannelScales((gain * model.quant_params[name].scale).astype(np.float32), offset.astype(np.float32))

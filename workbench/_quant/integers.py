@@ -1,183 +1,92 @@
-"""A model in integers. This is what the C, the native engine and a file all agree on.
-
-An integer q on a grid stands for `(q - zero) * scale`. With each input less its zero point, a layer makes an int32 sum
-with its `weights`, and then gives `((sum + bias) * multiplier) >> 32`, held to int8, or to int16 in the last layer.
-
-| Op | Weights | Sum |
-|---|---|---|
-| Dense, Conv, ConvTranspose | int8, shaped as in float | as in float |
-| Scale | for each channel | x * weight |
-| PReLU | (2, channels) | x * the first below 0, and x * the second above |
-| a sum, Join | for each input | the weighted inputs, added or side by side |
-| Multiply | one | a * b * weight |
-| an average | one | the window's sum * (weight / its volume, rounded) |
-| Interpolate | one | the neighbours, weighted by `fixed_places`, * weight |
-
-An activation's weights are a table of its 256 answers. Max pools and moves have none, and keep their input's grid.
-A final softmax has its own arithmetic, in `softmax`.
-"""
+"""A model in integers, which the C, the native engine and a file all agree on. `rules` has its arithmetic."""
 
 import math
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
 from workbench._graph.graph import Graph
 from workbench._graph.node import Node
-from workbench._graph.shapes import InterpolatedAxis, Shape, SlidingAxis, window_weights
-from workbench._graph.store import Buffer, Doubles, Floats, Ints
-from workbench._ops.activations import Activation, PReLU
-from workbench._ops.linear import Weighted
-from workbench._ops.merge import Add, BroadcastAdd, Join, Multiply
-from workbench._ops.norm import Scale
-from workbench._ops.pool import Averaging, Interpolate, Pool, counts_padding, windows_of
-from workbench._ops.softmax import Softmax
-from workbench._quant.folding import last_writer
+from workbench._graph.store import Floats
+from workbench._quant.formats import (
+    INT8_MAX,
+    INT16_MAX,
+    INT32_MAX,
+    NO_CONSTANTS,
+    ChannelScales,
+    IntegerLayer,
+    LayerConstants,
+    QuantParams,
+)
+from workbench._quant.rules import is_reshape, rule_of
 
-INT32_MAX = 2**31 - 1
-LARGEST_GAIN = 2**15 - 1
-"""Of the weights of scales and sums. With them, a sum of two is still exact in float32."""
-LARGEST_WINDOW = 2**16
-AVERAGE_WEIGHT = 2**20
-LARGEST_PAIRED_ROW = 2**15 - 1
-"""The C has a quicker kernel for a layer in which no row's magnitudes add up to more."""
-
-
-class Grid(NamedTuple):
-    scale: float
-    zero: int
-
-    def quantized(self, x: NDArray[Any], limit: int = 127) -> Doubles:
-        return np.asarray(np.clip(np.rint(x / self.scale) + self.zero, -limit - 1, limit))
-
-    def rounded(self, x: NDArray[Any], limit: int = 127) -> Doubles:
-        return (self.quantized(x, limit) - self.zero) * self.scale
-
-    @property
-    def levels(self) -> Doubles:
-        return (np.arange(-128, 128, dtype=np.float64) - self.zero) * self.scale
-
-
-class ChannelScales(NamedTuple):
-    """The units of a model's input or output, where one scale does not serve.
-
-    Each array has an entry for each channel, or a single one for all. The arithmetic is in float32, step by step.
-    """
-
-    scale: Floats
-    offset: Floats
-
-    def steps(self, x: Floats) -> Floats:
-        """An input, ready to be rounded and to have its grid's zero point added."""
-        with np.errstate(over="ignore"):
-            return (x - self.offset) / self.scale
-
-    def values(self, integers: Floats) -> Floats:
-        return integers * self.scale + self.offset
-
-
-class Numbers(NamedTuple):
-    weights: NDArray[Any]
-    bias: NDArray[np.int32]
-    multiplier: NDArray[np.int32]
+_MOST_VALUES = 2**27
+_LARGEST_SUM = INT32_MAX - 2**23
+"""A kernel that pairs two sums in one accumulator starts them from an offset."""
 
 
 @dataclass(frozen=True)
 class IntegerModel:
-    """`grids` has every node's, the input's too. `numbers` leaves out the nodes that only pass values on."""
+    """A folded graph with the quantization of every node's output, and the constants of every node that has any."""
 
     graph: Graph
-    grids: dict[str, Grid]
-    numbers: dict[str, Numbers]
+    quant_params: dict[str, QuantParams]
+    constants: dict[str, LayerConstants]
     input_scales: ChannelScales | None = None
-    """If given, they take the place of the scale of the input's grid. Likewise `output_scales`."""
+    """Scales by channel that take the place of the input's one scale. Likewise `output_scales`."""
     output_scales: ChannelScales | None = None
     reserved: tuple[int, int] = (0, 0)
     """The most entries that any calibration may give those two. The footprint counts these, used or not."""
     table_gains: dict[str, float] = field(default_factory=dict)
-    """What an activation's answers were divided by, if anything, before they were rounded into its table."""
+    """What an activation's outputs were divided by, if anything, before they were rounded into its table."""
     unpaired: frozenset[str] = frozenset()
-    """Layers that must not take the C's paired kernel, whatever their weights: the footprint lacks its scratch."""
+    """The layers whose sums no kernel may pair, whatever their weights: the footprint lacks that kernel's scratch."""
+
+    def layer(self, node: Node) -> IntegerLayer:
+        return IntegerLayer(
+            node,
+            self.constants.get(node.name, NO_CONSTANTS),
+            [self.quant_params[earlier.name] for earlier in node.inputs],
+            self.quant_params[node.name],
+            output_limit(self.graph, node),
+        )
+
+    @property
+    def input_params(self) -> QuantParams:
+        return self.quant_params[self.graph.input.name]
+
+    @property
+    def output_params(self) -> QuantParams:
+        return self.quant_params[self.graph.output.name]
+
+    def live_weights(self) -> dict[Node, int]:
+        """The count of weights other than 0, in each layer that can be pruned."""
+        return {node: int(np.count_nonzero(self.constants[node.name].weights)) for node in self.graph.weighted}
 
     def real_outputs(self, integers: Floats) -> Floats:
         if self.output_scales is not None:
             return self.output_scales.values(integers)
-        return integers * np.float32(self.grids[self.graph.output.name].scale)
+        return integers * np.float32(self.output_params.scale)
 
-    def limit(self, node: Node) -> int:
-        return output_limit(self.graph, node)
 
-    def input_grids(self, node: Node) -> list[Grid]:
-        return [self.grids[earlier.name] for earlier in node.inputs]
+def last_writer(graph: Graph) -> Node:
+    """The node that writes the output's values, which are int16."""
+    node = graph.output
+    while is_reshape(node):
+        (node,) = node.inputs
+    return node
 
 
 def output_limit(graph: Graph, node: Node) -> int:
-    return 2**15 - 1 if node is last_writer(graph) else 127
-
-
-def fixed_places(node: Node) -> tuple[int, list[Ints]]:
-    """Of an `Interpolate`: a count of binary places, and in those, where each axis's outputs lie among its inputs."""
-    assert isinstance(node.op, Interpolate)
-    axes = windows_of(node.op, node.input_shape)
-    bits = 15 // len(axes)
-    return bits, [np.rint(it.places() * 2**bits).astype(np.int64) for it in axes if isinstance(it, InterpolatedAxis)]
-
-
-def window_volumes(node: Node) -> Ints:
-    """Of an average: what the sum at each position is divided by."""
-    assert isinstance(node.op, Averaging)
-    weights = window_weights(windows_of(node.op, node.input_shape), count_padding=counts_padding(node.op))
-    return np.asarray(np.rint(1 / weights).astype(np.int64).ravel())
-
-
-def number_shapes(node: Node) -> tuple[Shape, Shape]:
-    """Those of a node's weights, and of its bias and multiplier."""
-    channels = node.output_shape[-1:]
-    if isinstance(node.op, Weighted | Scale):
-        return node.parameter_shapes[Buffer.WEIGHTS], channels
-    if isinstance(node.op, PReLU):
-        return (2, *channels), channels
-    if isinstance(node.op, Activation):
-        return (256,), (0,)
-    if isinstance(node.op, Softmax):
-        return (256,), (1,)
-    return (len(node.inputs) if isinstance(node.op, Add | BroadcastAdd | Join) else 1,), (1,)
-
-
-def weight_range(node: Node) -> tuple[int, int]:
-    if isinstance(node.op, Softmax):
-        return 0, 2**15
-    if isinstance(node.op, Averaging):
-        return 1, 1 if isinstance(node.op, Interpolate) else AVERAGE_WEIGHT
-    return (-127, 127) if node.weight_count else (-LARGEST_GAIN, LARGEST_GAIN)
-
-
-def largest_sums(node: Node, weights: NDArray[Any], zero: int) -> Ints:
-    """A bound on each row's sum and on every part of it, with the input's zero point taken off first or last."""
-    sizes: Ints = np.abs(weights, dtype=np.int64)
-    if isinstance(node.op, Weighted):
-        return np.asarray(sizes.reshape(len(sizes), -1).sum(axis=1) * (128 + abs(zero)))
-    if isinstance(node.op, Multiply):
-        return sizes * 255**2
-    if isinstance(node.op, Interpolate):
-        return sizes * 256 * 2**15
-    if isinstance(node.op, Averaging):
-        return (sizes + LARGEST_WINDOW) * 256
-    return np.asarray(256 * (sizes if isinstance(node.op, Scale) else np.atleast_1d(sizes.sum(axis=0))))
+    return INT16_MAX if rule_of(node).can_be_last and node is last_writer(graph) else INT8_MAX
 
 
 def check_sums(model: IntegerModel) -> None:
-    """No input may overflow a sum, whatever the calibration data were."""
-    for name, (weights, bias, _) in model.numbers.items():
+    """Check that no input can overflow a sum, whatever the calibration data were."""
+    for name, (weights, bias, _) in model.constants.items():
         node = model.graph[name]
-        if isinstance(node.op, Activation | Softmax):
-            continue
-        largest = int(
-            (largest_sums(node, weights, model.input_grids(node)[0].zero) + np.abs(bias, dtype=np.int64)).max()
-        )
-        if largest > INT32_MAX - 2**23:  # The C's pairs of sums start from an offset.
+        sums = rule_of(node).largest_sums(weights, model.quant_params[node.inputs[0].name].zero_point)
+        if sums is not None and (largest := int((sums + np.abs(bias, dtype=np.int64)).max())) > _LARGEST_SUM:
             raise ValueError(
                 f"layer {name!r} has sums that could reach {largest:,}, and so overflow int32; "
                 "give it fewer inputs, by pooling before it or by pruning it"
@@ -185,20 +94,31 @@ def check_sums(model: IntegerModel) -> None:
 
 
 def check_sizes(graph: Graph) -> None:
+    """Check that the graph's shapes are within what int32 can index and add up."""
     for node in (graph.input, *graph.nodes):
-        if (size := max(math.prod(node.output_shape), node.weight_count)) > 2**27:
-            raise ValueError(f"layer {node.name!r} has {size:,} values or weights, over a device's limit of {2**27:,}")
-        if isinstance(node.op, Softmax) and (channels := node.output_shape[-1]) >= LARGEST_WINDOW:
-            raise ValueError(f"layer {node.name!r} adds up {channels:,} shares, which could overflow int32")
-        axes = windows_of(node.op, node.input_shape) if isinstance(node.op, Pool) else ()
-        if any(
-            axis.size * (axis.outputs + 2**15 * isinstance(axis, InterpolatedAxis)) > INT32_MAX - axis.size
-            for axis in axes
-            if not isinstance(axis, SlidingAxis)
-        ):
-            raise ValueError(f"layer {node.name!r} has positions that could overflow int32; give it a shorter input")
-        if isinstance(node.op, Averaging) and (volume := math.prod(axis.kernel for axis in axes)) > LARGEST_WINDOW:
+        if (size := max(math.prod(node.output_shape), node.weight_count)) > _MOST_VALUES:
             raise ValueError(
-                f"layer {node.name!r} averages {volume:,} positions, over the limit of {LARGEST_WINDOW:,} that keeps "
-                "its sums from an overflow; pool in two steps"
+                f"layer {node.name!r} has {size:,} values or weights, over a device's limit of {_MOST_VALUES:,}"
             )
+        rule_of(node).check_size(node)
+
+
+def check_folded(graph: Graph) -> None:
+    """Check that a graph from outside is one that folding could have made."""
+    check_sizes(graph)
+    if not rule_of(last_writer(graph)).can_be_last or any(rule_of(node).is_folded_away for node in graph.nodes):
+        raise ValueError("its layers are not those of a quantized network")
+
+
+def check_model(model: IntegerModel) -> None:
+    """Check that a model from outside, whose graph has passed `check_folded`, is safe for the engine and the C."""
+    for node in model.graph.nodes:
+        layer = model.layer(node)
+        rule = rule_of(node)
+        has_offset_output = layer.writes_int16 and layer.output.zero_point != 0
+        if has_offset_output or (rule.passes_values_on and layer.output != layer.inputs[0]):
+            raise ValueError("its grids do not fit its layers")
+        is_misplaced = rule.must_be_last and node is not model.graph.output
+        if not rule.passes_values_on and (is_misplaced or not rule.is_in_range(layer)):
+            raise ValueError(f"the integers of layer {node.name!r} are out of range")
+    check_sums(model)

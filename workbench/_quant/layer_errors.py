@@ -10,21 +10,22 @@ from numpy.typing import NDArray
 from workbench._graph.interpreter import evaluate_node
 from workbench._graph.node import Node
 from workbench._graph.store import Doubles, Params
-from workbench._quant.calibration import Choice
-from workbench._quant.folding import UNBOUNDED, passes_values_on
+from workbench._quant.calibration import Candidate
+from workbench._quant.folding import UNBOUNDED
 from workbench._quant.integers import IntegerModel
-from workbench._quant.ranges import Observer, used_as
+from workbench._quant.ranges import Observer, consumers_of
 from workbench._quant.rounding import float_params, integer_model
+from workbench._quant.rules import passes_values_on
 
 _MOST_VALUES = 2**17
 
 
 class LayerErrors:
-    def __init__(self, choice: Choice, model: IntegerModel) -> None:
-        self._choice = choice
-        self._folded = choice.folded
+    def __init__(self, candidate: Candidate, model: IntegerModel) -> None:
+        self._candidate = candidate
+        self._folded = candidate.folded
         self._model = model
-        self._rounded_params = float_params(integer_model(choice.folded, model.grids, like=model))
+        self._rounded_params = float_params(integer_model(candidate.folded, model.quant_params, like=model))
         self._from_input = model.graph.propagate(True, lambda node, inputs: passes_values_on(node) and inputs[0])
 
     def _unrounded(self, node: Node, params: Params, inputs: list[Doubles]) -> Doubles:
@@ -35,25 +36,28 @@ class LayerErrors:
         return np.asarray(np.clip(self._unrounded(node, self._folded.params, inputs), *bounds))
 
     def _rounded(self, node: Node, inputs: list[Doubles]) -> Doubles:
-        grids = self._model.grids
+        layer = self._model.layer(node)
         seen = [
-            grids[it.name].rounded(x) if self._from_input[it.name] else x
-            for it, x in zip(node.inputs, inputs, strict=True)
+            params.fake_quantized(x) if self._from_input[earlier.name] else x
+            for earlier, params, x in zip(node.inputs, layer.inputs, inputs, strict=True)
         ]
-        return grids[node.name].rounded(self._unrounded(node, self._rounded_params, seen), self._model.limit(node))
+        return layer.output.fake_quantized(self._unrounded(node, self._rounded_params, seen), layer.limit)
 
     def in_own_outputs(self, observe: Observer) -> dict[str, float]:
-        """Given exact inputs: the RMS of what rounding changes in a layer's output, over that of the output."""
+        """The RMS of what rounding changes in each layer's output, over that of the output, given exact inputs."""
         graph = self._model.graph
-        batch = next(iter(observe(*self._folded.original, self._choice.ranges.samples)))
+        batch = next(iter(observe(*self._folded.original, self._candidate.ranges.samples)))
         errors = dict.fromkeys((node.name for node in graph.nodes), 0.0)
         for node in graph.nodes:
             if passes_values_on(node):
                 continue
             count = max(1, _MOST_VALUES // math.prod(node.output_shape) // math.prod(it.kernel for it in node.axes))
-            inputs = [self._choice.stored(it.name, batch[self._folded.same_as[it.name]][:count]) for it in node.inputs]
+            inputs = [
+                self._candidate.stored(it.name, batch[self._folded.original_names[it.name]][:count])
+                for it in node.inputs
+            ]
             pair = [self._exact(node, inputs), self._rounded(node, inputs)]
-            (_, *later), function = used_as(graph, node)
+            (_, *later), function = consumers_of(graph, node)
             for move in later:
                 pair = [evaluate_node(move, self._folded.params, [it]) for it in pair]
             exact, rounded = map(function, pair)
@@ -61,17 +65,17 @@ class LayerErrors:
         return errors
 
     def in_model_outputs(self, x: NDArray[Any], error_of: Callable[[Doubles], float]) -> dict[str, float]:
-        """`error_of` the model's outputs when only that layer rounds. It is slow, so it is for a few samples."""
+        """The error of the model's outputs when each layer alone rounds. It is slow, so it is for a few samples."""
         graph = self._model.graph
-        start = self._choice.stored(graph.input.name, x / 255 if x.dtype == np.uint8 else x)
+        start = self._candidate.stored(graph.input.name, x / 255 if x.dtype == np.uint8 else x)
         exact = graph.propagate(start, self._exact)
         errors = {}
-        for place, culprit in enumerate(graph.nodes):
-            if passes_values_on(culprit):
+        for position, rounding in enumerate(graph.nodes):
+            if passes_values_on(rounding):
                 continue
             values = dict(exact)
-            for node in graph.nodes[place:]:
-                run = self._rounded if node is culprit else self._exact
+            for node in graph.nodes[position:]:
+                run = self._rounded if node is rounding else self._exact
                 values[node.name] = run(node, [values[it.name] for it in node.inputs])
-            errors[culprit.name] = error_of(self._choice.real(graph.output.name, values[graph.output.name]))
+            errors[rounding.name] = error_of(self._candidate.real(graph.output.name, values[graph.output.name]))
         return errors

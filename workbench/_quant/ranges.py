@@ -1,4 +1,4 @@
-"""What each node gives on some samples, and the grids that would hold it."""
+"""Observes each node's range on some samples, and finds the scales and zero points that would hold it."""
 
 import math
 from collections.abc import Callable, Iterable, Mapping
@@ -12,8 +12,10 @@ from workbench._graph.node import Node
 from workbench._graph.store import Doubles, Floats, Ints, Params
 from workbench._ops.activations import Activation, function_of
 from workbench._quant.equalizing import Affine, Extent
-from workbench._quant.folding import UNBOUNDED, Bounds, Folded, last_writer, passes_values_on
-from workbench._quant.integers import Grid
+from workbench._quant.folding import UNBOUNDED, Bounds, Folded
+from workbench._quant.formats import QuantParams
+from workbench._quant.integers import last_writer
+from workbench._quant.rules import passes_values_on
 
 _MOST_VALUES = 2**15
 _CANDIDATES = 16
@@ -29,7 +31,7 @@ Observer = Callable[[Graph, Params, NDArray[Any]], Iterable[dict[str, Floats]]]
 Function = Callable[[Doubles], Doubles]
 
 
-def used_as(graph: Graph, node: Node) -> tuple[list[Node], Function]:
+def consumers_of(graph: Graph, node: Node) -> tuple[list[Node], Function]:
     """A node and those that only pass its values on, and the activation, if any, that alone then reads them."""
     chain = [node]
     while len(following := graph.readers[chain[-1].name]) == 1 and passes_values_on(following[0]):
@@ -39,115 +41,119 @@ def used_as(graph: Graph, node: Node) -> tuple[list[Node], Function]:
 
 
 class Ranges:
-    """Each channel's extent and a random draw of the values, for the nodes that have a grid of their own."""
+    """Each channel's extent and a random draw of the values, for the nodes that have a scale of their own."""
 
     def __init__(self, folded: Folded, x: NDArray[Any], observe: Observer) -> None:
         self.samples = x
         graph = folded.graph
         owners = [node for node in (graph.input, *graph.nodes) if not passes_values_on(node)]
-        self._used = {node.name: used_as(graph, node)[0][-1].name for node in owners}
+        self._observed_at = {node.name: consumers_of(graph, node)[0][-1].name for node in owners}
         self._extents: dict[str, Extent] = {}
-        self._draws: dict[str, list[tuple[Floats, Ints]]] = {name: [] for name in self._used.values()}
+        self._draws: dict[str, list[tuple[Floats, Ints]]] = {name: [] for name in self._observed_at.values()}
         rng = np.random.default_rng(0)
         for outputs in observe(*folded.original, x):
             for name, draws in self._draws.items():
-                values = outputs[folded.same_as[name]]
-                self._extend(name, values, f"layer {folded.same_as[name]!r} gives")
+                values = outputs[folded.original_names[name]]
+                self._extend(name, values, f"layer {folded.original_names[name]!r} gives")
                 count = math.ceil(_MOST_VALUES * len(values) / len(x))
-                places = np.arange(values.size) if values.size <= count else rng.integers(values.size, size=count)
-                draws.append((values.take(places), places % values.shape[-1]))
+                indices = np.arange(values.size) if values.size <= count else rng.integers(values.size, size=count)
+                draws.append((values.take(indices), indices % values.shape[-1]))
 
-    def _extend(self, name: str, values: Floats, culprit: str) -> None:
-        low, high = (it(it(values, axis=0).reshape(-1, values.shape[-1]), axis=0) for it in (np.min, np.max))
-        check_size(np.append(low, high), culprit)
+    def _extend(self, name: str, values: Floats, subject: str) -> None:
+        channels = values.shape[-1]
+        low = values.min(axis=0).reshape(-1, channels).min(axis=0)
+        high = values.max(axis=0).reshape(-1, channels).max(axis=0)
+        check_magnitude(np.append(low, high), subject)
         before = self._extents.get(name, Extent(np.array(np.inf), np.array(-np.inf)))
         self._extents[name] = Extent(
             *np.array([np.minimum(low, before.low), np.maximum(high, before.high)], np.float64)
         )
 
     def extents(self) -> dict[str, Extent]:
-        """Wider than what was seen, since one channel has few values to go by. An end at 0 is a ReLU's, and stays."""
+        """The extents with a margin, since one channel has few values to go by. An end at 0 is a ReLU's, and stays."""
         margin = 2 / math.sqrt(len(self.samples))
         widened = {}
         for name, (low, high) in self._extents.items():
-            room = margin * (high - low)
+            padding = margin * (high - low)
             widened[name] = Extent(
-                np.where(low >= 0, np.maximum(low - room, 0), low - room),
-                np.where(high <= 0, np.minimum(high + room, 0), high + room),
+                np.where(low >= 0, np.maximum(low - padding, 0), low - padding),
+                np.where(high <= 0, np.minimum(high + padding, 0), high + padding),
             )
         return widened
 
-    def whole_grids(self, folded: Folded, maps: Mapping[str, Affine] | None) -> dict[str, Grid]:
-        """From the minimum to the maximum. With `maps`, they are for the stored values of an equalized model."""
+    def min_max_params(self, folded: Folded, maps: Mapping[str, Affine] | None) -> dict[str, QuantParams]:
+        """Each node's quantization from its minimum to its maximum; with `maps`, in an equalized model's values."""
         graph = folded.graph
         extents = self._extents if maps is None else self.extents()
-        grids = {}
-        for name, used in self._used.items():
-            ends = np.array(extents[used])
+        chosen = {}
+        for name, observed in self._observed_at.items():
+            ends = np.array(extents[observed])
             if maps is not None:
-                ends = (ends - maps[used].offset) / maps[used].gain
+                ends = (ends - maps[observed].offset) / maps[observed].gain
             bounds = folded.bounds.get(name, UNBOUNDED)
             if graph[name] is last_writer(graph):
                 largest = abs(ends).max() or 1
-                grids[name] = Grid(float(np.float32(max(_NARROWEST, _HEADROOM * largest / 2**15))), 0)
+                chosen[name] = QuantParams(float(np.float32(max(_NARROWEST, _HEADROOM * largest / 2**15))), 0)
             elif graph[name] is graph.input and self.samples.dtype == np.uint8:
-                grids[name] = grid_between(0, 1)
+                chosen[name] = params_between(0, 1)
             elif not (ends := np.clip(ends, *bounds)).any():
-                grids[name] = grid_between(max(bounds[0], -1), min(bounds[1], 1))
+                chosen[name] = params_between(max(bounds[0], -1), min(bounds[1], 1))
             else:
-                ends = _without_flat_ends(min(ends.min(), 0), max(ends.max(), 0), used_as(graph, graph[name])[1])
-                grids[name] = grid_between(*ends)
-        return grids
+                ends = _without_flat_ends(min(ends.min(), 0), max(ends.max(), 0), consumers_of(graph, graph[name])[1])
+                chosen[name] = params_between(*ends)
+        return chosen
 
-    def clipped_grids(self, folded: Folded, maps: Mapping[str, Affine] | None) -> dict[str, Grid]:
-        """With the least error in each node's own values, whatever those mean to the model."""
+    def clipped_params(self, folded: Folded, maps: Mapping[str, Affine] | None) -> dict[str, QuantParams]:
+        """Each node's quantization with the least error in its own values, whatever those mean to the model."""
         graph = folded.graph
-        grids = {}
-        for name, used in self._used.items():
+        chosen = {}
+        for name, observed in self._observed_at.items():
             if graph[name] is last_writer(graph) or (graph[name] is graph.input and self.samples.dtype == np.uint8):
                 continue
-            drawn, channels = map(np.concatenate, zip(*self._draws[used], strict=True))
+            drawn, channels = map(np.concatenate, zip(*self._draws[observed], strict=True))
             values = drawn.astype(np.float64)
             if maps is not None:
-                values = (values - maps[used].offset[channels]) / maps[used].gain[channels]
-            grids[name] = _least_error_grid(values, used_as(graph, graph[name])[1], folded.bounds.get(name, UNBOUNDED))
-        return grids
+                values = (values - maps[observed].offset[channels]) / maps[observed].gain[channels]
+            chosen[name] = _least_error_params(
+                values, consumers_of(graph, graph[name])[1], folded.bounds.get(name, UNBOUNDED)
+            )
+        return chosen
 
 
-def check_size(values: NDArray[Any], culprit: str) -> None:
+def check_magnitude(values: NDArray[Any], subject: str) -> None:
     if not (largest := float(np.abs(values).max())) < _WIDEST:
-        raise ValueError(f"{culprit} a value of size {largest:.3g}; to be quantized, all must be under {_WIDEST:g}")
+        raise ValueError(f"{subject} a value of size {largest:.3g}; to be quantized, all must be under {_WIDEST:g}")
 
 
-def grid_between(low: float, high: float) -> Grid:
-    """0 is always one of its values."""
+def params_between(low: float, high: float) -> QuantParams:
+    """The quantization of a range, in which 0 is always exact."""
     scale = float(np.float32(max(high - low, _NARROWEST) / 255))
-    return Grid(scale, int(np.clip(round(-low / scale), 0, 255)) - 128)
+    return QuantParams(scale, int(np.clip(round(-low / scale), 0, 255)) - 128)
 
 
 def _without_flat_ends(low: float, high: float, function: Function) -> Doubles:
     """The part of a range beyond which `function` gives the same, as a sigmoid does far from 0."""
     points = np.outer([low, high], np.geomspace(1, 2**-30, 241))
-    answers = function(points)
-    has_changed = abs(answers - answers[:, :1]) > _FLAT * np.ptp(answers)
+    outputs = function(points)
+    has_changed = abs(outputs - outputs[:, :1]) > _FLAT * np.ptp(outputs)
     last_flat = np.where(has_changed.any(axis=1), has_changed.argmax(axis=1) - 1, -1)
     return np.asarray(points[[0, 1], last_flat] if has_changed.any() else points[:, 0])
 
 
-def _least_error_grid(values: Doubles, function: Function, bounds: Bounds) -> Grid:
-    """Of the ranges within the values' own, the one with the least squared error after `function`.
+def _least_error_params(values: Doubles, function: Function, bounds: Bounds) -> QuantParams:
+    """The quantization within the values' own range that has the least squared error after `function`.
 
     No value's error counts for more than a large value does, or one wild outlier would be worth the whole range.
     """
     values = np.clip(values[values != 0], *bounds)
     if not values.any():
-        return grid_between(max(bounds[0], -1), min(bounds[1], 1))
+        return params_between(max(bounds[0], -1), min(bounds[1], 1))
     wanted = function(values)
     cap = np.quantile(abs(wanted), 0.99, method="lower") or np.inf
 
     def error(ends: list[float]) -> float:
-        grid = grid_between(*ends)
-        got = function(grid.levels)[grid.quantized(values).astype(np.intp) + 128]
+        params = params_between(*ends)
+        got = function(params.levels)[params.quantized(values).astype(np.intp) + 128]
         return float(np.square(np.minimum(abs(got - wanted), cap)).sum())
 
     widest = [min(values.min(), 0.0), max(values.max(), 0.0)]
@@ -162,4 +168,4 @@ def _least_error_grid(values: Doubles, function: Function, bounds: Bounds) -> Gr
             ]
             options = [[*ends[:side], math.copysign(min(size, far), widest[side]), *ends[side + 1 :]] for size in sizes]
             ends = min(options, key=error)
-    return grid_between(*ends)
+    return params_between(*ends)

@@ -1,4 +1,4 @@
-"""Which samples to calibrate on."""
+"""Chooses the samples to calibrate on."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -10,14 +10,14 @@ from workbench._data.inputs import row_chunks
 from workbench._graph.store import Doubles, Ints
 
 MOST_SAMPLES = 2048
-_MOST_A_CLASS = 64
+_MOST_PER_CLASS = 64
 _MOST_COLUMNS = 64
 _MOST_OUTLIERS = 0.05
 _MOST_CUTS = 3
 
 
 def drawn_rows(source: NDArray[Any], rows: Ints, targets: NDArray[Any] | None, most: int = MOST_SAMPLES) -> Ints:
-    """Ascending positions in `rows`: some of every class, the extremes of the inputs and targets, and a random rest."""
+    """Draw ascending positions in `rows`: some of every class, the extreme inputs and targets, and a random rest."""
     if len(rows) <= most:
         return np.arange(len(rows))
     order = np.random.default_rng(1).permutation(len(rows))
@@ -27,15 +27,15 @@ def drawn_rows(source: NDArray[Any], rows: Ints, targets: NDArray[Any] | None, m
     elif targets is not None:
         shuffled = targets[order]
         classes = targets.shape[1] if targets.ndim > 1 else int(targets.max()) + 1
-        quota = int(np.clip(most // 3 // classes, 1, _MOST_A_CLASS))
+        quota = int(np.clip(most // 3 // classes, 1, _MOST_PER_CLASS))
         wanted += [order[shuffled[:, it] if targets.ndim > 1 else shuffled == it][:quota] for it in range(classes)]
     ranked = np.concatenate([*wanted, order[:most]])
-    first_places = np.sort(np.unique(ranked, return_index=True)[1])
-    return np.sort(ranked[first_places[:most]])
+    first_positions = np.sort(np.unique(ranked, return_index=True)[1])
+    return np.sort(ranked[first_positions[:most]])
 
 
 def _peaks(x: NDArray[Any]) -> NDArray[Any]:
-    """For each sample, the highest value of each channel, and then the negative of the lowest."""
+    """Each sample's highest value in each channel, and then the negative of its lowest."""
     by_channel = x.reshape(len(x), -1, x.shape[-1]).astype(np.float32, copy=False)
     return np.hstack([by_channel.max(axis=1), -by_channel.min(axis=1)])
 
@@ -45,36 +45,39 @@ def _extremes(source: NDArray[Any], rows: Ints, most: int) -> Ints:
     columns = min(2 * source.shape[-1], _MOST_COLUMNS, most)
     depth = most // columns
     best = np.empty((0, columns), np.float32)
-    places = np.empty((0, columns), np.int64)
-    usual = spread = None
+    positions = np.empty((0, columns), np.int64)
+    usual = None
+    spread = None
     for piece in row_chunks((len(rows), 4, *source.shape[1:])):
         peaks = _peaks(source[rows[piece]])
         if peaks.shape[1] > columns:  # Neighbours share a column, each in its own units.
             if usual is None or spread is None:
                 usual = np.median(peaks, axis=0)
-                spread = _filled(peaks.std(axis=0, dtype=np.float64))
+                spread = _without_zeros(peaks.std(axis=0, dtype=np.float64))
             peaks = np.maximum.reduceat(
                 (peaks - usual) / spread, np.arange(columns) * peaks.shape[1] // columns, axis=1
             )
         best = np.vstack([best, peaks])
-        places = np.vstack([places, np.broadcast_to(piece.start + np.arange(len(peaks))[:, None], peaks.shape)])
+        positions = np.vstack([positions, np.broadcast_to(piece.start + np.arange(len(peaks))[:, None], peaks.shape)])
         top = np.argpartition(-best, min(depth, len(best) - 1), axis=0)[:depth]
-        best, places = (np.take_along_axis(it, top, axis=0) for it in (best, places))
-    return places.ravel()
+        best, positions = (np.take_along_axis(it, top, axis=0) for it in (best, positions))
+    return positions.ravel()
 
 
-def _filled(spreads: Doubles) -> Doubles:
+def _without_zeros(spreads: Doubles) -> Doubles:
     return np.where(spreads > 0, spreads, spreads.max() or 1)
 
 
 def without_outliers(x: NDArray[Any]) -> Iterator[NDArray[Any]]:
-    """Ever fewer of the samples, cut at wide gaps in how far they stray. Those beyond may be faults, or the events."""
+    """Yield ever fewer of the samples, cut at wide gaps in their deviations. Outliers may be faults, or the events."""
     if x.dtype == np.uint8 or len(x) < 4:
         return
     by_channel = x.reshape(len(x), -1, x.shape[-1])
     centre = np.median(by_channel[:, len(by_channel[0]) // 2], axis=0)
-    strays = np.maximum(by_channel.max(axis=1) - centre, centre - by_channel.min(axis=1))
-    scores = (strays / _filled(np.quantile(strays, 1 - _MOST_OUTLIERS, axis=0, method="lower"))).max(axis=1)
+    deviations = np.maximum(by_channel.max(axis=1) - centre, centre - by_channel.min(axis=1))
+    scores = (deviations / _without_zeros(np.quantile(deviations, 1 - _MOST_OUTLIERS, axis=0, method="lower"))).max(
+        axis=1
+    )
     top = np.sort(scores)[::-1][: 2 + int(_MOST_OUTLIERS * len(x))]
     gaps = top[:-1] / np.maximum(top[1:], 1)
     for cut in np.sort(np.argsort(-gaps)[:_MOST_CUTS]):

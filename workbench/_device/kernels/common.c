@@ -1,20 +1,21 @@
 /* Pieces are set apart by two empty lines. A model's source gets those that it names, and those that they name. */
 
 
-/* A function stays whole, so that its size does not depend on its callers. A cold one is compiled for size. */
+/* Functions are neither inlined nor cloned, so their sizes do not depend on their callers. SMALL ones are marked
+   cold, which compiles them for size. */
 #if defined(__clang__)
-#define WHOLE __attribute__((noinline, used))
+#define NO_INLINE __attribute__((noinline, used))
 #elif defined(__GNUC__) && __GNUC__ >= 8
-#define WHOLE __attribute__((noipa))
+#define NO_INLINE __attribute__((noipa))
 #elif defined(__GNUC__)
-#define WHOLE __attribute__((noinline))
+#define NO_INLINE __attribute__((noinline))
 #else
-#define WHOLE
+#define NO_INLINE
 #endif
 #if defined(__GNUC__) && defined(__arm__)
-#define SMALL WHOLE __attribute__((cold))
+#define SMALL NO_INLINE __attribute__((cold))
 #else
-#define SMALL WHOLE
+#define SMALL NO_INLINE
 #endif
 
 
@@ -22,23 +23,23 @@
 #if defined(__clang__)
 #define KERNEL static SMALL
 #else
-#define KERNEL static WHOLE
+#define KERNEL static NO_INLINE
 #endif
 
 
 /* Even in a small function, Clang unrolls a short loop of a known length. */
 #if defined(__clang__)
-#define ROLLED _Pragma("clang loop unroll(disable)")
+#define NO_UNROLL _Pragma("clang loop unroll(disable)")
 #else
-#define ROLLED
+#define NO_UNROLL
 #endif
 
 
 /* For the few loops that Clang makes much quicker by unrolling them. */
 #if defined(__clang__) && defined(__arm__)
-#define UNROLLED _Pragma("clang loop unroll_count(4)")
+#define UNROLL_4 _Pragma("clang loop unroll_count(4)")
 #else
-#define UNROLLED
+#define UNROLL_4
 #endif
 
 
@@ -56,19 +57,19 @@
 #endif
 
 
-/* Takes a sum to the output's scale. The bias holds the zero points and the rounding too. */
+/* Requantizes an int32 sum to the output's scale. The bias holds the zero points and the rounding too. */
 typedef struct {
     int32_t bias, multiplier;
-} Rescale;
+} Requant;
 
 
-INLINE int32_t rescaled(int32_t biased_sum, int32_t multiplier) {
+INLINE int32_t requantize(int32_t biased_sum, int32_t multiplier) {
     return (int32_t)(((int64_t)biased_sum * multiplier) >> 32);
 }
 
 
-/* An output's range ends where its ReLU or clip does, so this applies those as well. */
-INLINE int32_t to_int8(int32_t value) {
+/* An output's range ends where its ReLU or clip does, so saturating applies those as well. */
+INLINE int32_t saturate_int8(int32_t value) {
 #if HAS_DSP
     __asm__("ssat %0, #8, %1" : "=r"(value) : "r"(value));
     return value;
@@ -78,7 +79,7 @@ INLINE int32_t to_int8(int32_t value) {
 }
 
 
-INLINE int32_t to_int16(int32_t value) {
+INLINE int32_t saturate_int16(int32_t value) {
 #if HAS_DSP
     __asm__("ssat %0, #16, %1" : "=r"(value) : "r"(value));
     return value;
@@ -88,16 +89,16 @@ INLINE int32_t to_int16(int32_t value) {
 }
 
 
-INLINE int32_t larger(int32_t a, int32_t b) { return a > b ? a : b; }
+INLINE int32_t max32(int32_t a, int32_t b) { return a > b ? a : b; }
 
 
-INLINE int32_t smaller(int32_t a, int32_t b) { return a < b ? a : b; }
+INLINE int32_t min32(int32_t a, int32_t b) { return a < b ? a : b; }
 
 
-/* The model's last layer is wide: it writes int16. */
-INLINE void put(void *y, int32_t index, int32_t value, int32_t wide) {
-    if (wide) ((int16_t *)y)[index] = (int16_t)to_int16(value);
-    else ((int8_t *)y)[index] = (int8_t)to_int8(value);
+/* The model's last layer writes int16, and all others int8. */
+INLINE void store_output(void *y, int32_t index, int32_t value, int32_t is_int16) {
+    if (is_int16) ((int16_t *)y)[index] = (int16_t)saturate_int16(value);
+    else ((int8_t *)y)[index] = (int8_t)saturate_int8(value);
 }
 
 
@@ -105,7 +106,7 @@ INLINE void put(void *y, int32_t index, int32_t value, int32_t wide) {
    is ever assigned or passed by value. */
 INLINE void fill(volatile int8_t *to, int32_t value, int32_t count) {
     volatile int8_t *end = to + count;
-    ROLLED do *to++ = (int8_t)value;
+    NO_UNROLL do *to++ = (int8_t)value;
     while (to != end);
 }
 

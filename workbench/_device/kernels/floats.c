@@ -30,52 +30,53 @@ INLINE float float_of(uint32_t bits) {
 #define MANTISSA(value) ((bits_of(value) & 0x7FFFFF) | 0x800000)
 
 /* A shift to the right that rounds to the nearest, and from halfway to the even one. */
-#define ROUNDED(value, shift) (((value) + (1u << ((shift) - 1)) - 1 + ((value) >> (shift) & 1)) >> (shift))
+#define ROUND_SHIFT(value, shift) (((value) + (1u << ((shift) - 1)) - 1 + ((value) >> (shift) & 1)) >> (shift))
 
 
 /* value / scale, to the nearest whole number, and from halfway to the even one. NaN counts as 0. A result of 256 or
    more in size is not exact, as it saturates anyway. */
-static SMALL int32_t steps_of(float value, float scale) {
+static SMALL int32_t quantize_float(float value, float scale) {
     if (IS_NAN(value)) return 0;
 #if HAS_FPU
     /* The floats from 2^23 on are the whole numbers. */
-    const int32_t whole = (int32_t)(bits_of(float_of(bits_of(value) << 1 >> 1) / scale + 8388608.0f) - 0x4B000000u);
+    const int32_t integer = (int32_t)(bits_of(float_of(bits_of(value) << 1 >> 1) / scale + 8388608.0f) - 0x4B000000u);
 #else
-    uint32_t rest = MANTISSA(value), size = 0;
+    uint32_t rest = MANTISSA(value), magnitude = 0;
     int32_t shift = (int32_t)(bits_of(scale) >> 23) - EXPONENT(value) - 2;
     if (shift > 0) return 0;
     do {
-        size *= 2;
-        if (rest >= MANTISSA(scale)) rest -= MANTISSA(scale), size++;
+        magnitude *= 2;
+        if (rest >= MANTISSA(scale)) rest -= MANTISSA(scale), magnitude++;
         rest *= 2;
         shift++;
-    } while (size >> 24 == 0);
-    size = (size + 1) >> 1; /* Now it has the 24 bits of a float. */
-    shift = larger(shift, 1);
-    const int32_t whole = (int32_t)((size >> shift) + ((size << (32 - shift) | (size >> shift & 1)) > 0x80000000u));
+    } while (magnitude >> 24 == 0);
+    magnitude = (magnitude + 1) >> 1; /* Now it has the 24 bits of a float. */
+    shift = max32(shift, 1);
+    const uint32_t rounds_up = (magnitude << (32 - shift) | (magnitude >> shift & 1)) > 0x80000000u;
+    const int32_t integer = (int32_t)((magnitude >> shift) + rounds_up);
 #endif
-    return IS_NEGATIVE(value) ? -whole : whole;
+    return IS_NEGATIVE(value) ? -integer : integer;
 }
 
 
-/* whole * scale, where the scale is positive. */
-static SMALL float dequantized(int32_t whole, float scale) {
+/* integer * scale as a float, where the scale is positive. */
+static SMALL float dequantize(int32_t integer, float scale) {
 #if HAS_FPU
-    return (float)whole * scale;
+    return (float)integer * scale;
 #else
-    uint32_t size = whole < 0 ? 0u - (uint32_t)whole : (uint32_t)whole, exponent = bits_of(scale) >> 23;
-    if (size == 0) return 0;
-    while (size >> 31 == 0) size <<= 1, exponent--;
-    const uint64_t product = (uint64_t)size * (MANTISSA(scale) << 7);
-    size = (uint32_t)(product >> 32) | ((uint32_t)product != 0);
-    if (size >> 30 == 0) size <<= 1, exponent--;
-    return float_of(((uint32_t)whole & 0x80000000u) | (((exponent + 31) << 23) + ROUNDED(size, 7)));
+    uint32_t magnitude = integer < 0 ? 0u - (uint32_t)integer : (uint32_t)integer, exponent = bits_of(scale) >> 23;
+    if (magnitude == 0) return 0;
+    while (magnitude >> 31 == 0) magnitude <<= 1, exponent--;
+    const uint64_t product = (uint64_t)magnitude * (MANTISSA(scale) << 7);
+    magnitude = (uint32_t)(product >> 32) | ((uint32_t)product != 0);
+    if (magnitude >> 30 == 0) magnitude <<= 1, exponent--;
+    return float_of(((uint32_t)integer & 0x80000000u) | (((exponent + 31) << 23) + ROUND_SHIFT(magnitude, 7)));
 #endif
 }
 
 
 /* a + b, where b is at most 1e30 in size. Anything under 1e-38 counts as 0. */
-static SMALL float added(float a, float b) {
+static SMALL float add_floats(float a, float b) {
 #if HAS_FPU
     return a + b;
 #else
@@ -84,19 +85,19 @@ static SMALL float added(float a, float b) {
     int32_t exponent = EXPONENT(large);
     const int32_t gap = exponent - EXPONENT(small);
     if (gap > 26 || gap == exponent) return large;
-    uint32_t size = MANTISSA(small) << 6;
-    size = size >> gap | (size << 1 << (31 - gap) != 0);
-    size = (MANTISSA(large) << 6) + (IS_NEGATIVE(a) == IS_NEGATIVE(b) ? size : 0u - size);
-    for (; size >> 30 == 0; size <<= 1) {
+    uint32_t magnitude = MANTISSA(small) << 6;
+    magnitude = magnitude >> gap | (magnitude << 1 << (31 - gap) != 0);
+    magnitude = (MANTISSA(large) << 6) + (IS_NEGATIVE(a) == IS_NEGATIVE(b) ? magnitude : 0u - magnitude);
+    for (; magnitude >> 30 == 0; magnitude <<= 1) {
         if (--exponent < 0) return 0;
     }
-    return float_of((bits_of(large) & 0x80000000u) | (((uint32_t)exponent << 23) + ROUNDED(size, 7)));
+    return float_of((bits_of(large) & 0x80000000u) | (((uint32_t)exponent << 23) + ROUND_SHIFT(magnitude, 7)));
 #endif
 }
 
 
 /* value * scale + mean, rounded to 53 bits and then to 24, as in Python. Anything under 1e-38 counts as 0. */
-static SMALL float in_own_units(float value, float scale, float mean) {
+static SMALL float unstandardize(float value, float scale, float mean) {
     uint64_t large = (uint64_t)(EXPONENT(value) ? MANTISSA(value) << 6 : 0) * (MANTISSA(scale) << 8);
     uint64_t small = (uint64_t)(EXPONENT(mean) ? MANTISSA(mean) << 5 : 0) << 32;
     int32_t exponent = EXPONENT(value) + EXPONENT(scale) - 127, gap = exponent - EXPONENT(mean);
@@ -110,8 +111,8 @@ static SMALL float in_own_units(float value, float scale, float mean) {
     if (large >> 63) large = 0 - large, sign = ~sign;
     for (exponent++; large >> 62 == 0 && exponent >= 0; exponent--) large <<= 1;
     if (exponent < 0) return 0;
-    large = ROUNDED(large, 10);
+    large = ROUND_SHIFT(large, 10);
     const uint32_t top = (uint32_t)(large >> 22) | ((uint32_t)large << 10 != 0);
-    const uint32_t size = exponent < 254 ? ((uint32_t)exponent << 23) + ROUNDED(top, 7) : 0x7F800000u;
-    return float_of((sign & 0x80000000u) | size);
+    const uint32_t magnitude = exponent < 254 ? ((uint32_t)exponent << 23) + ROUND_SHIFT(top, 7) : 0x7F800000u;
+    return float_of((sign & 0x80000000u) | magnitude);
 }

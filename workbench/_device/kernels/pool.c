@@ -1,12 +1,12 @@
-/* With a stride of 0 the windows are adaptive: they share out the input. */
+/* With a stride of 0 the windows are adaptive: they divide the input evenly. */
 typedef struct {
-    int32_t size, outputs, reach, stride, dilation, before;
+    int32_t size, outputs, extent, stride, dilation, pad_before;
 } PoolAxis;
 
 
 /* Unused axes come first. */
 typedef struct {
-    int32_t channels, pixels, counts_padding, wide;
+    int32_t channels, pixels, counts_padding, is_int16;
     PoolAxis axes[3];
 } Pool;
 
@@ -22,15 +22,15 @@ KERNEL void find_window(const Pool *pool, int32_t pixel, Window *window) {
     for (int32_t n = 2; n >= 0; n--) {
         const PoolAxis *axis = &pool->axes[n];
         const int32_t position = pixel % axis->outputs;
-        int32_t first = position * axis->stride - axis->before, end = first + axis->reach;
+        int32_t first = position * axis->stride - axis->pad_before, end = first + axis->extent;
         if (axis->stride == 0) {
             first = position * axis->size / axis->outputs;
             end = ((position + 1) * axis->size + axis->outputs - 1) / axis->outputs;
         }
-        const int32_t with_padding = smaller(end, axis->size + axis->before) - first;
+        const int32_t with_padding = min32(end, axis->size + axis->pad_before) - first;
         while (first < 0) first += axis->dilation;
         window->first[n] = first;
-        window->end[n] = smaller(end, axis->size);
+        window->end[n] = min32(end, axis->size);
         window->volume *= pool->counts_padding ? with_padding : window->end[n] - first;
         pixel /= axis->outputs;
     }
@@ -53,22 +53,22 @@ KERNEL void max_pool(const Pool *pool, const int8_t *x, int8_t *y) {
         fill(y, -128, channels);
         FOR_EACH_PIXEL(pixel, x, pool, window) {
             int8_t *largest = y;
-            do *largest = (int8_t)larger(*largest, *pixel++);
+            do *largest = (int8_t)max32(*largest, *pixel++);
             while (++largest != y + channels);
         }
     }
 }
 
 
-/* A value's weight, and what takes the weighted sum to the output's scale. */
+/* A value's weight, and the requantization of the weighted sum. */
 typedef struct {
     int32_t weight;
-    Rescale by;
+    Requant requant;
 } Gain;
 
 
-/* The weight is shared out among a window's values. `sums` has room for a pixel. */
-KERNEL void average_pool(const Pool *pool, const Gain *gain, const int8_t *x, void *y, int32_t zero,
+/* The weight is divided by the window's volume. `sums` has room for a pixel. */
+KERNEL void average_pool(const Pool *pool, const Gain *gain, const int8_t *x, void *y, int32_t zero_point,
                          volatile int32_t *sums) {
     const int32_t channels = pool->channels;
     for (int32_t position = 0; position < pool->pixels; position++) {
@@ -85,8 +85,8 @@ KERNEL void average_pool(const Pool *pool, const Gain *gain, const int8_t *x, vo
         }
         const int32_t weight = (gain->weight + window.volume / 2) / window.volume;
         for (int32_t channel = 0; channel < channels; channel++) {
-            const int32_t sum = (sums[channel] - count * zero) * weight + gain->by.bias;
-            put(y, position * channels + channel, rescaled(sum, gain->by.multiplier), pool->wide);
+            const int32_t sum = (sums[channel] - count * zero_point) * weight + gain->requant.bias;
+            store_output(y, position * channels + channel, requantize(sum, gain->requant.multiplier), pool->is_int16);
         }
     }
 }
@@ -95,23 +95,24 @@ KERNEL void average_pool(const Pool *pool, const Gain *gain, const int8_t *x, vo
 /* Only the last `rank` axes count. */
 typedef struct {
     int32_t channels, pixels, rank, bits, sizes[3], outputs[3];
-} Resizing;
+} Interpolation;
 
 
-/* `places` has, axis after axis from the last, where each output lies among the inputs, with `bits` binary places. */
-KERNEL void interpolate(const Resizing *size, const int32_t *places, const Rescale *by, const int8_t *x, int8_t *y,
-                        volatile int32_t *sums) {
+/* Linear interpolation. `positions` has, axis after axis from the last, where each output lies among the inputs, with
+   `bits` fraction bits. */
+KERNEL void interpolate(const Interpolation *size, const int32_t *positions, const Requant *requant, const int8_t *x,
+                        int8_t *y, volatile int32_t *sums) {
     const int32_t channels = size->channels, one = (int32_t)1 << size->bits;
     for (int32_t position = 0; position < size->pixels; position++) {
-        for (int32_t channel = 0; channel < channels; channel++) sums[channel] = by->bias;
+        for (int32_t channel = 0; channel < channels; channel++) sums[channel] = requant->bias;
         for (int32_t corner = 0; corner < 1 << size->rank; corner++) {
-            const int32_t *along = places;
+            const int32_t *along = positions;
             int32_t rest = position, offset = 0, step = channels, weight = 1;
             for (int32_t n = 0; n < size->rank; n++) {
-                const int32_t place = along[rest % size->outputs[2 - n]], past = place & (one - 1);
+                const int32_t source = along[rest % size->outputs[2 - n]], fraction = source & (one - 1);
                 const int32_t is_far = corner >> n & 1;
-                weight *= is_far ? past : one - past;
-                offset += ((place >> size->bits) + is_far) * step;
+                weight *= is_far ? fraction : one - fraction;
+                offset += ((source >> size->bits) + is_far) * step;
                 step *= size->sizes[2 - n];
                 rest /= size->outputs[2 - n];
                 along += size->outputs[2 - n];
@@ -120,7 +121,7 @@ KERNEL void interpolate(const Resizing *size, const int32_t *places, const Resca
             for (int32_t channel = 0; channel < channels; channel++) sums[channel] += weight * x[offset + channel];
         }
         for (int32_t channel = 0; channel < channels; channel++) {
-            *y++ = (int8_t)to_int8(rescaled(sums[channel], by->multiplier));
+            *y++ = (int8_t)saturate_int8(requantize(sums[channel], requant->multiplier));
         }
     }
 }

@@ -11,13 +11,13 @@ from workbench._graph.store import Doubles, Floats
 from workbench._interop.channels_first import ChannelsFirstView
 from workbench._interop.onnx.operators import Builder
 from workbench._ops.linear import ConvTranspose
-from workbench._quant.folding import last_writer
-from workbench._quant.integers import IntegerModel
-from workbench._quant.rounding import float_params, in_real_numbers
+from workbench._quant.formats import real_scale_and_bias
+from workbench._quant.integers import IntegerModel, last_writer
+from workbench._quant.rounding import float_params
 
 
 class QuantizedBuilder(Builder):
-    """The last layer's output stays float, since this opset has no int16.
+    """Builds the ONNX graph of an integer model. The last layer's output stays float, since this opset has no int16.
 
     Values and weights are uint8, 128 above the C's. With int8 weights, onnxruntime adds pairs of products in 16 bits
     on x86 processors without VNNI, and those saturate.
@@ -36,9 +36,9 @@ class QuantizedBuilder(Builder):
             x = self.with_number("Div", f"{node.name}.gain", x, model.table_gains[node.name])
         if node is model.graph.input and (scales := model.input_scales) is not None:
             x = self._by_channel("Sub", "input.offset", node, x, scales.offset)
-            x = self._by_channel("Div", "input.gain", node, x, scales.scale / model.grids[node.name].scale)
+            x = self._by_channel("Div", "input.gain", node, x, scales.scale / model.input_params.scale)
         if node is model.graph.output and (scales := model.output_scales) is not None:
-            x = self._by_channel("Mul", "output.gain", node, x, scales.scale / model.grids[node.name].scale)
+            x = self._by_channel("Mul", "output.gain", node, x, scales.scale / model.output_params.scale)
             x = self._by_channel("Add", "output.offset", node, x, scales.offset)
         if node is model.graph.output and self._scaling is not None:
             for kind, name, values in zip(("Mul", "Add"), ("scale", "mean"), self._scaling.forward, strict=True):
@@ -46,11 +46,10 @@ class QuantizedBuilder(Builder):
         if self._unrounded[node.name]:
             return x
         name = node.name or "input"
-        scale, zero = self._model.grids[node.name]
-        grid = self.constant(f"{name}.scale", scale), self.constant(f"{name}.zero_point", zero + 128, np.uint8)
-        return self.operator(
-            "DequantizeLinear", f"{name}.rounded", self.operator("QuantizeLinear", f"{name}.int8", x, *grid), *grid
-        )
+        scale, zero = self._model.quant_params[node.name]
+        params = self.constant(f"{name}.scale", scale), self.constant(f"{name}.zero_point", zero + 128, np.uint8)
+        integers = self.operator("QuantizeLinear", f"{name}.int8", x, *params)
+        return self.operator("DequantizeLinear", f"{name}.rounded", integers, *params)
 
     def _by_channel(self, kind: str, name: str, node: Node, x: str, values: NDArray[Any]) -> str:
         shape = (-1, *[1] * (len(node.output_shape) - 1))
@@ -60,30 +59,36 @@ class QuantizedBuilder(Builder):
         if not node.weight_count:
             return super().numbers(node)
         arrays = self.view.arrays(node)
-        steps = self.view.in_order(node, in_real_numbers(self._model, node)[0])
-        input_scale = self._model.input_grids(node)[0].scale
+        layer = self._model.layer(node)
+        row_scales = self.view.in_order(node, real_scale_and_bias(layer)[0])
+        input_scale = layer.inputs[0].scale
         # Here a bias holds no zero point, so that of a row with next to no weights may need a coarser step to fit.
-        steps = np.maximum(steps, abs(arrays["bias"]) / input_scale / 2**30)
+        row_scales = np.maximum(row_scales, abs(arrays["bias"]) / input_scale / 2**30)
         weights = arrays["weight"]
         name = f"{node.name}.weight"
         if isinstance(node.op, ConvTranspose):
-            weight = self._transposed(name, weights, steps, node.groups)
+            weight = self._transposed(name, weights, row_scales, node.groups)
         else:
-            weight = self._dequantized(name, np.rint((weights.T / steps).T), np.uint8, steps, 0)
-        steps = steps * input_scale
-        return [weight, self._dequantized(f"{node.name}.bias", np.rint(arrays["bias"] / steps), np.int32, steps, 0)]
+            weight = self._dequantized(name, np.rint((weights.T / row_scales).T), np.uint8, row_scales, 0)
+        row_scales = row_scales * input_scale
+        return [
+            weight,
+            self._dequantized(f"{node.name}.bias", np.rint(arrays["bias"] / row_scales), np.int32, row_scales, 0),
+        ]
 
-    def _transposed(self, name: str, weights: Floats, steps: Doubles, groups: int) -> str:
-        """Its outputs run along the second axis, within each group. So each group has its own scales."""
+    def _transposed(self, name: str, weights: Floats, row_scales: Doubles, groups: int) -> str:
+        """A transposed convolution's weights. Its outputs run along their second axis, so scales go group by group."""
         parts = [
             self._dequantized(name, np.rint(part / own.reshape(-1, *[1] * (part.ndim - 2))), np.uint8, own, 1)
-            for part, own in zip(np.split(weights, groups), np.split(steps, groups), strict=True)
+            for part, own in zip(np.split(weights, groups), np.split(row_scales, groups), strict=True)
         ]
         return parts[0] if groups == 1 else self.operator("Concat", f"{name}.whole", *parts, axis=0)
 
-    def _dequantized(self, name: str, integers: Doubles, dtype: type[np.generic], steps: Doubles, axis: int) -> str:
+    def _dequantized(
+        self, name: str, integers: Doubles, dtype: type[np.generic], row_scales: Doubles, axis: int
+    ) -> str:
         zero = 128 if dtype is np.uint8 else 0
-        scale = self.constant(f"{name}.scale", steps)
-        zeros = self.constant(f"{name}.zero_point", np.full(len(steps), zero), dtype)
+        scale = self.constant(f"{name}.scale", row_scales)
+        zeros = self.constant(f"{name}.zero_point", np.full(len(row_scales), zero), dtype)
         stored = self.constant(name, integers + zero, dtype)
         return self.operator("DequantizeLinear", f"{name}.real", stored, scale, zeros, axis=axis)

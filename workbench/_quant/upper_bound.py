@@ -10,14 +10,16 @@ from workbench._graph.node import Node
 from workbench._graph.store import Buffer, Doubles, Marks, ParamStore
 from workbench._ops.activations import Activation
 from workbench._ops.softmax import Softmax
-from workbench._quant.equalizing import by_input, freedom_of, is_affine, live_weights
-from workbench._quant.folding import Folded, last_writer
-from workbench._quant.integers import Grid, IntegerModel
-from workbench._quant.negligible import Sizes, input_weights
+from workbench._quant.equalizing import by_input, grouped_weights, scale_groups
+from workbench._quant.folding import Folded
+from workbench._quant.formats import QuantParams
+from workbench._quant.integers import IntegerModel, last_writer
+from workbench._quant.negligible import input_weights
 from workbench._quant.rounding import integer_model
+from workbench._quant.rules import ChannelSizes, is_affine
 
 _FREE_ENTRIES = 16
-_WEIGHTS_AN_ENTRY = 256
+_WEIGHTS_PER_ENTRY = 256
 """Up to these, a table of scales is too small a part of the flash to ask whether it is needed."""
 _UNEVEN = 16
 """From this ratio between channels, 8 bits do not serve them all."""
@@ -27,38 +29,38 @@ _WEAK = 1 / 8
 _CHANCE = 1e-4
 
 
-def allowance(folded: Folded, spec: TaskSpec, outputs: Sizes, *, has_encoder: bool) -> IntegerModel:
-    """A model on made-up grids, with every weight and table that calibration may need."""
-    model = integer_model(folded, defaultdict(lambda: Grid(1, 0)))
-    alive = sum(int(np.count_nonzero(model.numbers[node.name].weights)) for node in folded.graph.weighted)
-    affordable = _FREE_ENTRIES + alive // _WEIGHTS_AN_ENTRY
+def upper_bound_model(folded: Folded, spec: TaskSpec, outputs: ChannelSizes, *, has_encoder: bool) -> IntegerModel:
+    """A model with placeholder scales, with every weight and table that calibration may need."""
+    model = integer_model(folded, defaultdict(lambda: QuantParams(1, 0)))
+    alive = sum(model.live_weights().values())
+    affordable = _FREE_ENTRIES + alive // _WEIGHTS_PER_ENTRY
     reserved = _input_entries(folded, spec, affordable, has_encoder), _output_entries(folded, spec, outputs, affordable)
-    freedom = freedom_of(folded.graph, folded.bounds, reserved)
-    numbers = dict(model.numbers)
+    scaling = scale_groups(folded.graph, folded.bounds, reserved)
+    constants = dict(model.constants)
     for node in folded.graph.weighted:
-        weights = numbers[node.name].weights
-        lost = (weights == 0) & _in_weak_columns(
-            node, folded.params[node.name], ~freedom.fixed[freedom.units[node.inputs[0].name]]
-        ).reshape(weights.shape)
-        numbers[node.name] = numbers[node.name]._replace(weights=np.where(lost, np.int8(1), weights))
-    return replace(model, numbers=numbers, reserved=reserved)
+        weights = constants[node.name].weights
+        is_free = ~scaling.fixed[scaling.units[node.inputs[0].name]]
+        is_weak = _in_weak_columns(node, folded.params[node.name], is_free).reshape(weights.shape)
+        lost = (weights == 0) & is_weak  # These round to 0 now, but equalizing may bring them back.
+        constants[node.name] = constants[node.name]._replace(weights=np.where(lost, np.int8(1), weights))
+    return replace(model, constants=constants, reserved=reserved)
 
 
 def _in_weak_columns(node: Node, store: ParamStore, is_free: Marks) -> Marks:
     """The live weights on channels whose weights are all small, and not by chance. Those may be large channels."""
-    weights = abs(live_weights(node, store))
+    weights = abs(grouped_weights(node, store))
     is_live = weights > 0
     strongest = weights.max(axis=(2, 3), keepdims=True)
     share = (weights / np.where(strongest > 0, strongest, 1)).max(axis=(1, 2)).ravel()
     is_weak = (share < _WEAK) & (share ** is_live.sum(axis=(1, 2)).ravel() < _CHANCE)
-    if (is_weak & (share > 0)).sum() > 1 + _WEAK * np.count_nonzero(
-        share
-    ) and is_live.mean() < 0.5:  # With so few weights to a column, many more cannot show it.
+    are_many_weak = (is_weak & (share > 0)).sum() > 1 + _WEAK * np.count_nonzero(share)
+    if are_many_weak and is_live.mean() < 0.5:  # With so few weights to a column, many more cannot show it.
         is_weak[:] = True
     return np.asarray(is_live & by_input(weights, is_weak & is_free))
 
 
 def _input_entries(folded: Folded, spec: TaskSpec, affordable: int, has_encoder: bool) -> int:
+    """The length to reserve for the input's `ChannelScales`."""
     channels = folded.graph.input_shape[-1]
     if spec.byte_inputs:
         return 0
@@ -67,7 +69,8 @@ def _input_entries(folded: Folded, spec: TaskSpec, affordable: int, has_encoder:
     return channels if channels <= affordable or _has_raw_inputs(folded) else 1
 
 
-def _output_entries(folded: Folded, spec: TaskSpec, outputs: Sizes, affordable: int) -> int:
+def _output_entries(folded: Folded, spec: TaskSpec, outputs: ChannelSizes, affordable: int) -> int:
+    """The length to reserve for the output's `ChannelScales`."""
     graph = folded.graph
     if spec.classes is not None or spec.scaling is not None or isinstance(graph.output.op, Softmax):
         return 0
@@ -83,7 +86,7 @@ def _has_raw_inputs(folded: Folded) -> bool:
     if node is None:
         return False
     store = folded.params[node.name]
-    spreads = np.linalg.norm(live_weights(node, store).astype(np.float64), axis=(2, 3)).ravel()
+    spreads = np.linalg.norm(grouped_weights(node, store).astype(np.float64), axis=(2, 3)).ravel()
     is_offset = abs(store[Buffer.BIAS]) > _FAR * np.maximum(spreads, 0.5)
     has_offsets = is_offset.mean() > (0.1 if node.weight_count else 0)
     largest = input_weights(folded.graph, folded.params)

@@ -6,7 +6,7 @@ typedef struct {
 } FloatColumn;
 
 
-INLINE int32_t to_shift(int32_t value) {
+INLINE int32_t clamp_shift(int32_t value) {
 #if HAS_DSP
     __asm__("usat %0, #5, %1" : "=r"(value) : "r"(value));
     return value;
@@ -23,10 +23,10 @@ static SMALL void encode_floats(const char *field, float *input, const FloatColu
         float value = *(const float *)(const void *)field;
         if (IS_NAN(value)) value = columns->if_missing;
         int32_t steps = (int32_t)((uint64_t)(MANTISSA(value) << 7) * (MANTISSA(columns->factor) << 7) >> 32);
-        const int32_t shift = 282 - EXPONENT(value) - EXPONENT(columns->factor), coarser = to_shift(-shift);
-        steps >>= to_shift(shift);
+        const int32_t shift = 282 - EXPONENT(value) - EXPONENT(columns->factor), coarser = clamp_shift(-shift);
+        steps >>= clamp_shift(shift);
         steps = (IS_NEGATIVE(value) ? -steps : steps) - (columns++->mean >> coarser);
-        *input = dequantized(steps, float_of((uint32_t)(127 - 20 + coarser) << 23));
+        *input = dequantize(steps, float_of((uint32_t)(127 - 20 + coarser) << 23));
     }
 }
 
@@ -36,11 +36,11 @@ typedef struct {
     int64_t mean;
     int32_t exponent;
     float factor, if_missing;
-} WideColumn;
+} DoubleColumn;
 
 
 /* It reads the value's bits, and does no arithmetic in double precision. */
-static SMALL void encode_wide(const double *field, float *input, const WideColumn *column) {
+static SMALL void encode_double(const double *field, float *input, const DoubleColumn *column) {
     union {
         double value;
         uint64_t bits;
@@ -48,12 +48,12 @@ static SMALL void encode_wide(const double *field, float *input, const WideColum
     uint32_t factor = bits_of(column->factor);
     both.value = *field;
     int64_t steps = (int64_t)(both.bits << 12 >> 12 | (uint64_t)1 << 52);
-    int32_t shift = smaller((int32_t)(both.bits >> 52 & 2047) - 1075 - column->exponent, 9);
+    int32_t shift = min32((int32_t)(both.bits >> 52 & 2047) - 1075 - column->exponent, 9);
     for (; shift < 0 && steps; shift++) steps >>= 1;
     for (; shift > 0; shift--) steps *= 2;
     steps = (both.bits >> 63 ? -steps : steps) - column->mean;
     for (; steps >= 1 << 24 || steps < -(1 << 24); steps >>= 1) factor += 1u << 23;
-    *input = both.bits << 1 > (uint64_t)2047 << 53 ? column->if_missing : dequantized((int32_t)steps, float_of(factor));
+    *input = both.bits << 1 > (uint64_t)2047 << 53 ? column->if_missing : dequantize((int32_t)steps, float_of(factor));
 }
 
 
@@ -61,13 +61,13 @@ static SMALL void encode_wide(const double *field, float *input, const WideColum
 static SMALL void encode_text(const char *text, float *input, const char *categories, int32_t count,
                               int32_t if_missing) {
     for (int32_t n = 0; n != count; n++) {
-        int is_own = n == if_missing;
+        int matches = n == if_missing;
         if (text && *text) {
             const char *at = text;
             while (*at && *at == *categories) at++, categories++;
-            is_own = *at == *categories;
+            matches = *at == *categories;
             while (*categories++) continue;
         }
-        input[n] = is_own ? 1.0f : 0.0f;
+        input[n] = matches ? 1.0f : 0.0f;
     }
 }

@@ -1,0 +1,59 @@
+"""The first pass: finds the layers that one kernel may run together."""
+
+import math
+from collections.abc import Callable
+from typing import Any, TypeVar, cast
+
+from workbench._graph.graph import Graph
+from workbench._graph.node import Node
+from workbench._ops.linear import Conv
+from workbench._ops.pool import MaxPool
+from workbench._quant.integers import IntegerModel
+
+_T = TypeVar("_T")
+
+
+class FusedLayer:
+    """A layer as kernels see it. `pool` is a max pool after it, which a kernel may do on the sums or leave alone."""
+
+    def __init__(self, model: IntegerModel, node: Node, pool: "FusedLayer | None" = None) -> None:
+        layer = model.layer(node)
+        self.node = node
+        self.constants = layer.constants
+        self.input_zero_points = [it.zero_point for it in layer.inputs]
+        self.writes_int16 = layer.writes_int16
+        self.is_unpaired = node.name in model.unpaired
+        self.pool = pool
+        self._analyses: dict[object, Any] = {}
+
+    def analysis(self, analyse: Callable[["FusedLayer"], _T]) -> _T:
+        """`analyse(self)`, worked out once for all the kernels that compete for the layer."""
+        if analyse not in self._analyses:
+            self._analyses[analyse] = analyse(self)
+        return cast(_T, self._analyses[analyse])
+
+
+def fuse(model: IntegerModel) -> list[FusedLayer]:
+    """The model's layers in running order. A fusable max pool is part of the convolution before it."""
+    graph = model.graph
+    pools = {node: pool for node in graph.weighted if (pool := _fusable_pool(graph, node))}
+    absorbed = set(pools.values())
+    return [
+        FusedLayer(model, node, FusedLayer(model, pools[node]) if node in pools else None)
+        for node in graph.nodes
+        if node not in absorbed
+    ]
+
+
+def _fusable_pool(graph: Graph, node: Node) -> Node | None:
+    """The max pool that alone reads a convolution, if its windows are whole and lie side by side."""
+    readers = graph.readers[node.name]
+    if not isinstance(node.op, Conv) or len(readers) != 1 or not isinstance(readers[0].op, MaxPool):
+        return None
+    (pool,) = readers
+    return pool if all(it.stride == it.kernel == it.reach and not it.reads_padding for it in pool.axes) else None
+
+
+def window_size(node: Node) -> int:
+    """The count of positions in the window of a convolution or a pool."""
+    return math.prod(axis.kernel for axis in node.axes)
