@@ -7,9 +7,6 @@ from typing import Any, Self, TypeVar
 
 _Key = TypeVar("_Key")
 
-ADDED_LATER = {"added later": True}
-# TRANSITIONAL
-
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class Value:

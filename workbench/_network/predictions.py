@@ -90,9 +90,6 @@ class Predictions:
         """The predictions in the form of the targets: indices of classes, or a boolean for each label."""
         return self._predicted(len(self._classes))
 
-    chances = property(lambda self: self.probabilities)  # TRANSITIONAL
-    guesses = property(lambda self: self.predicted)  # TRANSITIONAL
-
     @property
     def labels(self) -> NDArray[Any]:
         return self.predicted.astype(np.int64) if self.spec.is_multilabel else self._classes[self.predicted]
