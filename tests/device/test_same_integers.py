@@ -1,5 +1,7 @@
 """The NumPy reference, the native engine, and the C on the host and on the emulated core give the same integers."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
@@ -31,9 +33,9 @@ def assert_near_float(network, quantized, x, share):
     assert np.linalg.norm(quantized.predict(x[:8]) - exact) <= share * np.linalg.norm(exact)
 
 
-def kernels_of(network):
+def kernels_of(network, target=CORTEX_M4):
     model = uncalibrated(network._graph, network.params)
-    return {name for call in compile_model(model, CORTEX_M4).calls for name in call.work}
+    return {name for call in compile_model(model, target).calls for name in call.work}
 
 
 @pytest.mark.parametrize("seed", SEEDS)
@@ -62,7 +64,7 @@ def normal(network, count=32):
 
 @pytest.mark.parametrize(
     ("shape", "layer", "kernel"),
-    [((1400,), nn.Dense(6), "matvec_sparse"), ((9, 700), nn.Conv(6, 2), "matmul_8_pixels_sparse")],
+    [((1400,), nn.Dense(6), "matvec_sparse"), ((4, 700), nn.Conv(6, 2), "matmul_8_pixels_sparse")],
     ids=["vector", "convolution"],
 )
 def test_empty_rows_and_gaps_longer_than_a_byte(shape, layer, kernel, tmp_path):
@@ -73,7 +75,9 @@ def test_empty_rows_and_gaps_longer_than_a_byte(shape, layer, kernel, tmp_path):
     for row, columns in enumerate([[], [255, 510, 766], [256, 1399], [0, 254, 764, 1275], [1399], range(0, 1028, 4)]):
         mask[row, list(columns)] = True
     quantized = network.quantize(x := normal(network))
-    assert kernel in kernels_of(network)
+    # For so few pixels, conv_1_pixel is the cheaper.
+    quantized._target = replace(CORTEX_M4, kernels=tuple(it for it in CORTEX_M4.kernels if "1_pixel" not in it.name))
+    assert kernel in kernels_of(network, quantized._target)
     assert_all_agree(quantized, x, tmp_path)
     assert_near_float(network, quantized, x, 0.02)
 

@@ -19,8 +19,8 @@ typedef struct {
     const Convolution *layer;
     const int8_t *x;
     const int8_t **inputs; /* for each tap, the input pixels of four output pixels */
-    int32_t *offsets;     /* of each tap from the first, away from the border */
-    int8_t *padding;      /* a pixel of the input's zero point */
+    int32_t *offsets;      /* of each tap from the first, away from the border */
+    int8_t *padding;       /* a pixel of the input's zero point */
 } ConvContext;
 
 
@@ -192,8 +192,8 @@ KERNEL void conv_depthwise(const Convolution *layer, const SparseEntry *weights,
 }
 
 
-/* conv_8_pixels takes eight pixels at a time. Two of them share a word, 23 bits apart, so that one 64-bit multiply-add
-   serves both. That is exact while the magnitudes of a row's weights add up to less than 32,768.
+/* In conv_8_pixels, two pixels share a word, 23 bits apart, so that one 64-bit multiply-add serves both.
+   That is exact while the magnitudes of a row's weights add up to less than 32,768.
    A column is the four words that one weight multiplies. */
 enum { PAIR_SHIFT = 23 };
 
