@@ -25,7 +25,8 @@ def _on_emulator(network: wb.Network, x: np.ndarray) -> Measured:
 def run_counts(quick: bool) -> None:
     for name, (make, cmsis, gains, flash, arena) in list(YARDSTICKS.items())[: 1 if quick else None]:
         for sparsity in (0, 0.5, 0.8, 0.9, 0.95):
-            truth, label = _on_emulator(*evenly_pruned(make, sparsity)), f"{name} at {sparsity:.0%}"
+            truth = _on_emulator(*evenly_pruned(make, sparsity))
+            label = f"{name} at {sparsity:.0%}"
             note = f"{truth.instructions:,}; {truth.flash_bytes:,} bytes of flash, {truth.stack_bytes} of stack"
             if not sparsity:
                 figure(f"{label}, instructions / CMSIS-NN's", truth.instructions / cmsis, at_most=1.3, note=note)
@@ -39,7 +40,8 @@ def run_counts(quick: bool) -> None:
 
 def _errors(case: int | tuple) -> tuple[float, float, float, float]:
     network, x = random_network(case, size=1 + case % 3) if isinstance(case, int) else evenly_pruned(*case)
-    footprint, quantized = network.footprint(), network.quantize(x)
+    footprint = network.footprint()
+    quantized = network.quantize(x)
     with tempfile.TemporaryDirectory() as folder:
         flash, ram = np.max([taken(quantized, Path(folder), **it) for it in BUILDS], axis=0)
         off = footprint["instructions"] / measured(quantized, Path(folder)).instructions - 1

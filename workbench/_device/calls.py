@@ -96,7 +96,7 @@ Work = dict[str, dict[str, float]]
 """For each C function that runs, how often it does each thing that has a price: {"rows": 64, "entries": 900}."""
 
 
-class KernelCall(NamedTuple):
+class FunctionCall(NamedTuple):
     """One call in NAME_run. Its work covers the functions that it calls in turn."""
 
     function: str
@@ -108,7 +108,7 @@ class KernelCall(NamedTuple):
 class Step:
     """What one node comes to in C. With no calls, its output is already where its input is."""
 
-    calls: list[KernelCall]
+    calls: list[FunctionCall]
     weights: Array | None = None
     """The weights, as the kernel lays them out."""
     layout: str = ""

@@ -65,7 +65,8 @@ def _dense_instructions(target: Target) -> tuple[int, int]:
         narrow, wide = (sum(map(target.instructions, _probe(target, rows, columns).calls)) for rows in (32, 64))
         return (wide - narrow) / 32 / _PROBE_PIXELS
 
-    short, long = per_output(32), per_output(64)
+    short = per_output(32)
+    long = per_output(64)
     per_multiply = (long - short) / 32
     return max(round(per_multiply), 1), round(short - 32 * per_multiply)
 

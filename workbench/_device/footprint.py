@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 from workbench._data.task_spec import TaskSpec
-from workbench._device.calls import Argument, Constant, KernelCall, Scratch, Tensor
+from workbench._device.calls import Argument, Constant, FunctionCall, Scratch, Tensor
 from workbench._device.encoding import Encoding
 from workbench._device.library import call_graph
 from workbench._device.program import Program
@@ -105,7 +105,7 @@ def _layer_costs(program: Program) -> dict[str, Costs]:
     return rows
 
 
-def _calling_bytes(call: KernelCall, arena_bytes: int) -> int:
+def _calling_bytes(call: FunctionCall, arena_bytes: int) -> int:
     """The most code that a call takes: the branch, each argument, and a store for those that go on the stack."""
     stored = max(0, len(call.arguments) - _ARGUMENT_REGISTERS)
     return 4 + sum(_argument_bytes(it, arena_bytes) for it in call.arguments) + 2 * stored

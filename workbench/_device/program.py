@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from workbench._device.arena import Arena, plan_arena
-from workbench._device.calls import KernelCall, Step
+from workbench._device.calls import FunctionCall, Step
 from workbench._device.fusion import fuse
 from workbench._device.selection import choose_kernels
 from workbench._device.target import Target
@@ -19,7 +19,7 @@ class Program(NamedTuple):
     arena: Arena
 
     @property
-    def calls(self) -> list[KernelCall]:
+    def calls(self) -> list[FunctionCall]:
         return [call for node in self.model.graph.nodes for call in self.steps[node.name].calls]
 
 

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from workbench._device.calls import Kernel, KernelCall
+from workbench._device.calls import FunctionCall, Kernel
 from workbench._device.kernels import KERNELS
 
 PRICES = Path(__file__).with_name("prices")
@@ -47,7 +47,7 @@ class Target:
         prices = self.prices[function].instructions
         return float(np.dot(list(counts.values()), [prices[name] for name in counts]))
 
-    def instructions(self, call: KernelCall) -> float:
+    def instructions(self, call: FunctionCall) -> float:
         total = sum(self.function_instructions(function, counts) for function, counts in call.work.items())
         return _INSTRUCTIONS_PER_ARGUMENT * len(call.arguments) + total
 

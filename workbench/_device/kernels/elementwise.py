@@ -7,8 +7,8 @@ import numpy as np
 from workbench._device.calls import (
     Argument,
     Array,
+    FunctionCall,
     Kernel,
-    KernelCall,
     Step,
     Struct,
     Tensor,
@@ -28,9 +28,9 @@ from workbench._ops.softmax import Softmax
 _LONGEST_MERGED_LOOP = 32
 
 
-def _call(function: str, arguments: list[Argument], **counts: float) -> KernelCall:
+def _call(function: str, arguments: list[Argument], **counts: float) -> FunctionCall:
     """One call of a function that calls no other."""
-    return KernelCall(function, arguments, {function: {"calls": 1, **counts}})
+    return FunctionCall(function, arguments, {function: {"calls": 1, **counts}})
 
 
 def _lookup(layer: FusedLayer) -> Step:

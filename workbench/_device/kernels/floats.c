@@ -52,8 +52,8 @@ static SMALL int32_t quantize_float(float value, float scale) {
     } while (magnitude >> 24 == 0);
     magnitude = (magnitude + 1) >> 1; /* Now it has the 24 bits of a float. */
     shift = max32(shift, 1);
-    const uint32_t rounds_up = (magnitude << (32 - shift) | (magnitude >> shift & 1)) > 0x80000000u;
-    const int32_t integer = (int32_t)((magnitude >> shift) + rounds_up);
+    const int32_t integer =
+        (int32_t)((magnitude >> shift) + ((magnitude << (32 - shift) | (magnitude >> shift & 1)) > 0x80000000u));
 #endif
     return IS_NEGATIVE(value) ? -integer : integer;
 }

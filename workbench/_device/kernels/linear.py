@@ -10,7 +10,18 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from workbench._device.calls import Argument, Array, Kernel, KernelCall, Scratch, Step, Struct, Tensor, Work, tensors_of
+from workbench._device.calls import (
+    Argument,
+    Array,
+    FunctionCall,
+    Kernel,
+    Scratch,
+    Step,
+    Struct,
+    Tensor,
+    Work,
+    tensors_of,
+)
 from workbench._device.fusion import FusedLayer, window_size
 from workbench._device.kernels.weights import LONGEST_SPARSE_ROW, DenseWeights, SparseWeights
 from workbench._graph.node import Node
@@ -154,7 +165,7 @@ def _fully_connected(product: _Product, layer: FusedLayer) -> Step:
     array = weights.array
     shape = Struct("shape", "Matrix", _matrix_fields(layer, weights))
     arguments: list[Argument] = [shape, array, layer.analysis(_Linear).requants, *tensors_of(layer.node)]
-    return Step([KernelCall(product.function, arguments, product.work(weights, 1))], array, weights.name)
+    return Step([FunctionCall(product.function, arguments, product.work(weights, 1))], array, weights.name)
 
 
 def _conv_1_pixel(product: _Product, layer: FusedLayer) -> Step:
@@ -262,7 +273,7 @@ def _convolution(
     ]
     work = {**work, "init_context": {"calls": 1, "taps": linear.taps, "channels": channels}, **finding}
     written = tiled_pixels // window * weights.rows
-    return Step([KernelCall(driver, arguments, work)], array, weights.name, written, in_place, pool)
+    return Step([FunctionCall(driver, arguments, work)], array, weights.name, written, in_place, pool)
 
 
 def _interior(layer: FusedLayer) -> list[range]:

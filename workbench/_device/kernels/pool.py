@@ -4,7 +4,17 @@ import math
 
 import numpy as np
 
-from workbench._device.calls import Argument, Kernel, KernelCall, Scratch, Step, Struct, Work, integer_array, tensors_of
+from workbench._device.calls import (
+    Argument,
+    FunctionCall,
+    Kernel,
+    Scratch,
+    Step,
+    Struct,
+    Work,
+    integer_array,
+    tensors_of,
+)
 from workbench._device.fusion import FusedLayer
 from workbench._graph.shapes import OUTSIDE, AdaptiveAxis, Axis, SlidingAxis
 from workbench._ops.pool import AdaptiveAvgPool, AvgPool, Interpolate, Maximizing, Pool, counts_padding, windows_of
@@ -45,7 +55,7 @@ def _shape_and_work(function: str, layer: FusedLayer) -> tuple[Struct, Work]:
 
 def _max_pool(layer: FusedLayer) -> Step:
     shape, work = _shape_and_work("max_pool", layer)
-    return Step([KernelCall("max_pool", [shape, *tensors_of(layer.node)], work)])
+    return Step([FunctionCall("max_pool", [shape, *tensors_of(layer.node)], work)])
 
 
 def _average_pool(layer: FusedLayer) -> Step:
@@ -54,7 +64,7 @@ def _average_pool(layer: FusedLayer) -> Step:
     gain = Struct("gain", "Gain", [weight, [bias, multiplier]])
     sums = Scratch(4 * layer.node.output_shape[-1], "int32_t")
     arguments: list[Argument] = [shape, gain, *tensors_of(layer.node), layer.input_zero_points[0], sums]
-    return Step([KernelCall("average_pool", arguments, work)])
+    return Step([FunctionCall("average_pool", arguments, work)])
 
 
 def _interpolate(layer: FusedLayer) -> Step:
@@ -83,7 +93,7 @@ def _interpolate(layer: FusedLayer) -> Step:
         "outputs": pixels * channels,
         "inputs": used_corners * channels,
     }
-    return Step([KernelCall("interpolate", arguments, {"interpolate": counts})])
+    return Step([FunctionCall("interpolate", arguments, {"interpolate": counts})])
 
 
 KERNELS = (
