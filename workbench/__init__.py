@@ -5,9 +5,9 @@ from typing import TYPE_CHECKING, Any
 
 from workbench import datasets, nn, optim
 from workbench._data.dataset import Dataset
+from workbench._device.budget import Budget
 from workbench._graph.store import Buffer, ParamStore
 from workbench._kernels.runtime.threads import set_threads
-from workbench._network.budget import Budget
 from workbench._network.network import Network, load_network
 from workbench._network.quantized import QuantizedNetwork
 from workbench._pruning.pruning import NM, Block, Pruning

@@ -75,7 +75,7 @@ def as_unicode(text: str) -> str:
 
 
 @contextmanager
-def blaming(subject: object) -> Iterator[None]:
+def prefix_errors(subject: object) -> Iterator[None]:
     """Put the subject, such as a layer, in front of the message of any ValueError."""
     try:
         yield

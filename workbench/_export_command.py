@@ -12,9 +12,9 @@ from workbench._data.csv.reader import CsvReader
 from workbench._data.limits import existing_file
 from workbench._data.npz_file import read_arrays
 from workbench._data.tables.encoder import WithheldColumn, columns_of, encode
+from workbench._device.budget import UNITS, Budget, in_words, limits_of, usage_of
 from workbench._files import container
 from workbench._files.quantized import KIND
-from workbench._network.budget import UNITS, Budget, in_words, limits_of, usage_of
 from workbench._network.network import Network, load_network
 from workbench._network.quantized import QuantizedNetwork
 from workbench._runs.experiment import load_run

@@ -13,6 +13,7 @@ import workbench as wb
 from workbench import nn, optim
 
 CUBIC = wb.Cubic(6, 26, 0.7, frequency=4)
+FOOTPRINT = ["flash_bytes", "ram_bytes", "instructions"]
 
 
 def models() -> dict[str, tuple[list[nn.Layer], tuple[int, ...]]]:
@@ -129,7 +130,7 @@ def results(experiment: wb.Experiment, folder: Path) -> dict[str, str]:
         "resumed": of_run(wb.load_run(folder / "run", data, criterion=criterion).resume(progress=False)),
         "branched": of_run(run.branch(wb.Pruning(wb.Cubic(15, 30, 0.6)), progress=False)),
         "from the compacted network": of_run(sweep.runs["again", experiment.seed]),
-        "sweep": digest(sweep, sweep.table.drop(columns="seconds").to_csv()),
+        "sweep": digest(sweep, sweep.table.drop(columns=["seconds", *FOOTPRINT]).to_csv()),
         "keys": digest(*sorted(path.name for path in (folder / "sweep").iterdir())),
         "predictions": digest(network.predict(x), run.evaluate(*data.validation).to_numpy()),
         "passes": digest(passed.backward(passed.forward(x)), of_stores(passed)),
@@ -141,6 +142,7 @@ def results(experiment: wb.Experiment, folder: Path) -> dict[str, str]:
         "quantized file": of_file(quantized.save, folder),
         "int8 ONNX": of_file(lambda path: wb.interop.to_onnx(quantized, path), folder),
         "footprint": digest(network.footprint(by_layer=True).to_csv(), quantized.footprint().to_csv()),
+        "sweep's footprints": digest(sweep.table[FOOTPRINT].to_csv()),
         "PyTorch": digest(module, *(tensor.numpy() for tensor in module.state_dict().values())),
         "back from PyTorch": of_file(wb.interop.from_torch(module, data.input_shape).save, folder),
     }

@@ -10,8 +10,8 @@ from tests.device.variants import table_network, with_tables
 from tests.device.yardsticks import YARDSTICKS, evenly_pruned
 from workbench import Budget, Buffer, datasets, nn
 from workbench._graph.parameters import initial_params
-from workbench._network.network import for_data
-from workbench._ops.containers import lay_out
+from workbench._network.network import network_for_data
+from workbench._ops.containers import build_graph
 
 
 def measured_as_estimated(network, x, folder):
@@ -57,7 +57,7 @@ def test_it_covers_the_smallest_model(tmp_path):
 
 def test_a_small_model_of_thirty_columns_fits_1500_bytes():
     model = nn.Sequential([nn.Dense(2), nn.ReLU(), nn.Dense(2)])
-    network = for_data(graph := lay_out(model, (30,)), initial_params(graph, 0), datasets.breast_cancer())
+    network = network_for_data(graph := build_graph(model, (30,)), initial_params(graph, 0), datasets.breast_cancer())
     assert Budget(flash_bytes=1500).fits(network)
 
 

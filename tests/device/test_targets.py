@@ -13,7 +13,7 @@ from workbench._device.estimates import break_even_density, dense_costs
 from workbench._device.program import compile_model
 from workbench._device.target import CORTEX_M4
 from workbench._network.quantized import uncalibrated
-from workbench._ops.containers import lay_out
+from workbench._ops.containers import build_graph
 
 
 def cnn():
@@ -82,7 +82,7 @@ def test_a_layer_that_no_kernel_takes_is_named():
 
 def test_the_estimates_follow_the_prices():
     """The Cortex-M4's figures decide which runs `shrink` makes, so a change to them changes the keys in its folders."""
-    convolution, _, dense = lay_out(*cnn()).weighted
+    convolution, _, dense = build_graph(*cnn()).weighted
     assert [break_even_density(it) for it in (convolution, dense)] == [0.48, 0.28]
     assert dense_costs(convolution)["instructions"] == (72 + 12) * 16 * 16 * 16
     assert break_even_density(dense, dearer(2, "matvec_sparse")) == 0.08

@@ -11,9 +11,9 @@ from workbench._graph.graph import Graph
 from workbench._graph.node import Node
 from workbench._graph.parameters import initial_params
 from workbench._graph.store import ParamStore
-from workbench._network.network import for_data
+from workbench._network.network import network_for_data
 from workbench._network.quantized import QuantizedNetwork
-from workbench._ops.containers import lay_out
+from workbench._ops.containers import build_graph
 from workbench._ops.softmax import Softmax
 from workbench._quant.formats import ChannelScales
 from workbench._quant.reference import interpret_integers
@@ -30,8 +30,8 @@ def by_reference(quantized, x):
 
 
 def network_for(data):
-    graph = lay_out(nn.Sequential([nn.Dense(len(data.classes))]), data.input_shape)
-    return for_data(graph, initial_params(graph, 0), data)
+    graph = build_graph(nn.Sequential([nn.Dense(len(data.classes))]), data.input_shape)
+    return network_for_data(graph, initial_params(graph, 0), data)
 
 
 def mixed_frame(seed=0, columns=50):

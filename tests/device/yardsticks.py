@@ -8,7 +8,7 @@ import numpy as np
 from tests import models
 from tests.graphs import network_of
 from workbench import Buffer
-from workbench._ops.containers import lay_out
+from workbench._ops.containers import build_graph
 
 
 class Yardstick(NamedTuple):
@@ -36,7 +36,7 @@ def evenly_pruned(make, sparsity):
     As far as its weights go round, every channel is written and read. That is the costliest case: a channel that
     training leaves empty takes no flash and no time.
     """
-    network, rng = network_of(lay_out(*make())), np.random.default_rng(0)
+    network, rng = network_of(build_graph(*make())), np.random.default_rng(0)
     for store in network.params.values():
         if Buffer.MASK in store:
             mask = store[Buffer.MASK]

@@ -14,7 +14,7 @@ from tests.reference import Reference, assert_close, torch
 from workbench import Buffer, nn
 from workbench._data.part import Samples
 from workbench._engines.native.session import NativeSession
-from workbench._engines.protocol import Assignment, State, UpdateRule
+from workbench._engines.protocol import SessionConfig, State, UpdateRule
 from workbench._kernels.matmul import relu_gradient, sparse_input
 from workbench._kernels.pooling import conv_pool, conv_pool_backward, small_conv_pool
 from workbench._kernels.runtime.threads import thread_limit
@@ -133,7 +133,7 @@ def check_sgd_step(model, shape, batch, density, tolerance, frozen=(), inputs=No
     x = x if inputs is None else inputs
     samples = Samples(x, np.arange(batch), y)
     rule = UpdateRule("sgd")
-    session = NativeSession(Assignment(network._graph, samples, batch, rule, 0, None, frozen), State(network.params))
+    session = NativeSession(SessionConfig(network._graph, samples, batch, rule, 0, None, frozen), State(network.params))
     (loss,), _ = session.train(0, np.arange(batch)[None], np.array([1.0]))
 
     reference = Reference(network)

@@ -9,7 +9,7 @@ from tests.models import thinned
 from workbench import Buffer, nn
 from workbench._data.part import Samples
 from workbench._engines.native.session import NativeSession
-from workbench._engines.protocol import Assignment, State, UpdateRule
+from workbench._engines.protocol import SessionConfig, State, UpdateRule
 from workbench._kernels.runtime import threads
 from workbench._pruning.policy import MagnitudeCuts
 
@@ -21,7 +21,7 @@ def session_for(graph, state, groups, targets, rule=ADAMW, x_type=np.float32):
     x = rng.normal(size=(300, *graph.input_shape)).astype(np.float32).astype(x_type)
     samples = Samples(x, rng.permutation(300), rng.integers(3, size=300, dtype=np.int32))
     cuts = MagnitudeCuts(groups, lambda first, stop: targets[first:stop])
-    return NativeSession(Assignment(graph, samples, 130, rule, 5, cuts), state), samples
+    return NativeSession(SessionConfig(graph, samples, 130, rule, 5, cuts), state), samples
 
 
 @settings(max_examples=150)

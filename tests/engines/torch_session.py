@@ -16,7 +16,7 @@ from workbench._graph.interpreter import interpret
 
 
 class TorchSession:
-    edits_itself = False
+    applies_edits = False
 
     def __init__(self, assignment, state):
         self._assignment, self._state = assignment, copy.deepcopy(state)

@@ -12,7 +12,7 @@ from tests.training import cases
 from workbench import Buffer, nn
 from workbench._graph.graph import Graph
 from workbench._graph.node import Node
-from workbench._ops.containers import lay_out, written_down
+from workbench._ops.containers import build_graph, with_sequential_source
 from workbench._ops.merge import Add
 
 
@@ -22,7 +22,7 @@ def outline(graph):
 
 def test_containers_are_only_a_way_to_write_it_down():
     inner = nn.Residual([nn.Sequential([nn.Dense(4), nn.ReLU()])], shortcut=[nn.Residual([])])
-    assert outline(lay_out(nn.Sequential([inner, nn.Dense(2, name="head")]), (4,))) == [
+    assert outline(build_graph(nn.Sequential([inner, nn.Dense(2, name="head")]), (4,))) == [
         ("dense_1", ""),
         ("relu_1", "dense_1"),
         ("residual_2", "", ""),
@@ -34,12 +34,12 @@ def test_containers_are_only_a_way_to_write_it_down():
 @pytest.mark.parametrize("seed", range(20))
 def test_a_graph_from_containers_can_be_written_down_again(seed):
     model, shape = random_model(np.random.default_rng(seed))
-    graph = lay_out(model, shape)
-    assert written_down(Graph(graph.input, graph.nodes)).source == model
+    graph = build_graph(model, shape)
+    assert with_sequential_source(Graph(graph.input, graph.nodes)).source == model
 
 
 def test_crossing_skips_cannot_be_written_down():
-    assert written_down(crossed()).source is None
+    assert with_sequential_source(crossed()).source is None
 
 
 def test_the_trunk_is_what_no_path_goes_round():

@@ -8,7 +8,7 @@ import pytest
 from workbench._kernels.runtime import threads
 from workbench._kernels.runtime.jit import Kernel, Pointer
 from workbench._kernels.runtime.memory import atomic_add, atomic_read, call_without_arguments, int64s
-from workbench._kernels.runtime.program import Call, Phase, Program
+from workbench._kernels.runtime.program import KernelCall, Phase, Program
 
 
 class Meeting(NamedTuple):
@@ -33,7 +33,7 @@ def meet(arguments: Pointer[Meeting], task, tasks, step):
 def meeting(tasks, patience):
     arrived = np.zeros(1, np.int64)
     seen = np.zeros(tasks, np.int64)
-    return Program([Phase([Call(meet, Meeting(arrived, seen, patience), tasks, cycles=1e9)])]), arrived, seen
+    return Program([Phase([KernelCall(meet, Meeting(arrived, seen, patience), tasks, cycles=1e9)])]), arrived, seen
 
 
 def all_meet(tasks, patience=10**6):

@@ -10,7 +10,7 @@ from tests.ops.moves import random_move
 from workbench import Buffer, nn
 from workbench._files import container
 from workbench._graph.interpreter import interpret
-from workbench._ops.containers import lay_out
+from workbench._ops.containers import build_graph
 from workbench._ops.linear import ConvTranspose
 from workbench._ops.reshape import Rearrange, sources_of
 
@@ -34,7 +34,7 @@ def model_with(block):
 @pytest.mark.parametrize("route", ROUTES)
 @pytest.mark.parametrize("name", BLOCKS)
 def test_each_back_end_agrees_with_the_interpreter(name, route, tmp_path):
-    network = network_of(lay_out(model_with(BLOCKS[name]), (5, 4, 2)), 0.8)
+    network = network_of(build_graph(model_with(BLOCKS[name]), (5, 4, 2)), 0.8)
     network.params["conv_1"][Buffer.MASK][2] = False
     assert_agrees_with_the_interpreter(network, ROUTES[route], tmp_path)
 

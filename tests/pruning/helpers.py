@@ -7,7 +7,7 @@ import numpy as np
 import workbench as wb
 from workbench import nn
 from workbench._graph.parameters import initial_params
-from workbench._ops.containers import lay_out
+from workbench._ops.containers import build_graph
 from workbench._pruning.criteria import needs_probe
 from workbench._pruning.pruner import Pruner
 
@@ -16,7 +16,7 @@ class Bench:
     """A model's weights and masks, to which cuts are applied as the training loop would."""
 
     def __init__(self, model, input_shape, seed=0):
-        self.graph = lay_out(model, input_shape)
+        self.graph = build_graph(model, input_shape)
         self.params = initial_params(self.graph, seed)
         self.rng = np.random.default_rng(seed)
         self.weights = {node.name: self.params[node.name][wb.Buffer.WEIGHTS] for node in self.graph.weighted}

@@ -8,7 +8,7 @@ from tests.training import cases
 from workbench import nn
 from workbench._graph.interpreter import evaluate_node
 from workbench._network.predicting import graph_of
-from workbench._training import graph_parts
+from workbench._training.backends import graph_parts
 
 pytestmark = pytest.mark.filterwarnings("ignore:(Layer .* floor|The cut is not repaired)")
 

@@ -13,7 +13,7 @@ from tests.pruning.helpers import Bench
 from workbench import nn, optim
 from workbench._data.part import Samples
 from workbench._engines.native.session import NativeSession
-from workbench._engines.protocol import Assignment, State, UpdateRule
+from workbench._engines.protocol import SessionConfig, State, UpdateRule
 
 Buffer = wb.Buffer
 MLP = nn.Sequential([nn.Flatten(), nn.Dense(24), nn.ReLU(), nn.Dense(16), nn.ReLU(), nn.Dense(3)])
@@ -53,7 +53,7 @@ def test_the_compiled_cut_and_pythons_give_the_same_masks(allocation, seed):
     options = {"min_density": 0.15 * (seed % 2), "exclude": ["dense_3"] * (seed > 3)}
     pruner = bench.pruner(wb.Pruning(wb.Linear(0, 15, 1.0), allocation=allocation, **options))
     samples = Samples(np.zeros((1, 10, 4), np.float32), np.zeros(1, np.int64), np.zeros(1, np.int32))
-    assignment = Assignment(bench.graph, samples, 1, UpdateRule("sgd"), 0, pruner.magnitude_cuts)
+    assignment = SessionConfig(bench.graph, samples, 1, UpdateRule("sgd"), 0, pruner.magnitude_cuts)
     session = NativeSession(assignment, State(bench.params))
     for step in pruner.steps:
         session.train(step, np.zeros((1, 1), np.int64), np.zeros(1))  # At a rate of 0, only the cut changes anything.

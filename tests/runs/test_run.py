@@ -11,8 +11,8 @@ from tests.training import cases
 from workbench import nn, optim
 from workbench._engines.native.session import NativeEngine, NativeSession
 from workbench._runs.experiment import record_of
+from workbench._training import pieces
 from workbench._training import reports as meter
-from workbench._training import scoring
 
 W, MASK = wb.Buffer.WEIGHTS, wb.Buffer.MASK
 WEIGHTS = 16 * 24 + 24 * 3
@@ -131,7 +131,7 @@ def test_the_network_is_a_copy():
 
 @pytest.mark.parametrize("work_per_piece", [1, 1e12])
 def test_evaluate_agrees_with_numpy(run, monkeypatch, work_per_piece):
-    monkeypatch.setattr(scoring, "_WORK_PER_PIECE", work_per_piece)
+    monkeypatch.setattr(pieces, "_WORK_PER_PIECE", work_per_piece)
     x, y = run.experiment.data.train
     logits, truth = run.network.predict(x).astype(np.float64), np.searchsorted(run.network.classes, y)
     loss = np.mean(np.log(np.exp(logits).sum(axis=1)) - logits[np.arange(len(y)), truth])

@@ -9,7 +9,7 @@ import workbench as wb
 from tests.training import cases
 from workbench import optim
 from workbench._engines.native.session import NativeSession
-from workbench._training import scoring
+from workbench._training import pieces
 from workbench._training.task import Task
 
 
@@ -120,7 +120,7 @@ def test_stop_ends_the_run_after_the_engine_call_in_progress(monkeypatch):
 
 
 def test_stop_does_not_wait_for_a_long_validation(monkeypatch, tmp_path):
-    monkeypatch.setattr(scoring, "_WORK_PER_PIECE", 1)
+    monkeypatch.setattr(pieces, "_WORK_PER_PIECE", 1)
     pair = cases.signals().train
     experiment = cases.experiment().replace(data=wb.Dataset(*pair, validation=pair))
     expected, run = cases.result(experiment.run(progress=False)), experiment.run(progress=False, until_step=0)

@@ -4,7 +4,7 @@ import pytest
 import workbench as wb
 from tests.studies import small
 from workbench import nn
-from workbench._pruning.schedules import scaled
+from workbench._pruning.schedules import with_final_sparsity
 
 
 @pytest.fixture(scope="module")
@@ -35,7 +35,7 @@ def test_labels_and_sparsities(curve):
     ],
 )
 def test_every_kind_of_schedule_scales(schedule, expected):
-    assert scaled(schedule, 0.4) == expected
+    assert with_final_sparsity(schedule, 0.4) == expected
 
 
 @pytest.mark.parametrize(("metric", "sign"), [("val_accuracy", -1), ("val_loss", 1)])

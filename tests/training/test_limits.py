@@ -8,11 +8,11 @@ import pytest
 import workbench as wb
 from tests.training import cases
 from workbench import _memory, nn
+from workbench._engines.native.geometry import TapTable
 from workbench._engines.native.plan import check_size
 from workbench._engines.native.sparse_matrix import SparseMatrix
-from workbench._engines.native.wiring import Reads
 from workbench._files import container
-from workbench._ops.containers import lay_out
+from workbench._ops.containers import build_graph
 
 
 @pytest.fixture
@@ -32,7 +32,7 @@ def endless_memory(monkeypatch):
 )
 def test_a_model_past_the_32_bit_tables_is_refused(endless_memory, layers, shape, message):
     with pytest.raises(ValueError, match=message):
-        check_size(lay_out(nn.Sequential(layers), shape), 1, training=True)
+        check_size(build_graph(nn.Sequential(layers), shape), 1, training=True)
 
 
 def test_predict_refuses_too_many_inputs(endless_memory):
@@ -43,7 +43,7 @@ def test_predict_refuses_too_many_inputs(endless_memory):
 @pytest.mark.parametrize("channels", [3, 2**20, 2**22 - 1, 2**22 + 1, 2**23])
 @pytest.mark.parametrize("reach", [0, 1, 7, 2**21, 2**23])
 def test_a_taps_shift_and_a_channel_together_fit_an_int32(channels, reach):
-    shifts = SparseMatrix.shifts(None, Reads(None, np.array([0, reach]), channels))
+    shifts = SparseMatrix.shifts(None, TapTable(None, np.array([0, reach]), channels))
     assert shifts.max() + 256 * (channels - 1) < 2**31
 
 

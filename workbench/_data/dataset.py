@@ -263,7 +263,7 @@ class Dataset:
         parts = {"y": train, "validation y": validation, "test y": test}
         labels = [(name, part.labels) for name, part in parts.items() if part is not None]
         byte_inputs = encoder is None and holds_bytes(train.source, train.source_rows)
-        self._spec = spec_for(task, labels, target_names, scale_targets).reading(byte_inputs)
+        self._spec = spec_for(task, labels, target_names, scale_targets).with_byte_inputs(byte_inputs)
         self._token = secrets.token_hex(16)
         self._variants: dict[Hashable, Dataset] = {}
 

@@ -15,7 +15,7 @@ from workbench._data.task_spec import Scaling, TaskSpec
 from workbench._data.variants import parts_of, with_encoder, with_spec
 
 
-def matched(data: Dataset, spec: TaskSpec, encoder: Encoder | None) -> Dataset:
+def data_for_network(data: Dataset, spec: TaskSpec, encoder: Encoder | None) -> Dataset:
     """The data as a network with that spec and encoder takes it. The scale of its targets stays as it is."""
     data = _with_byte_inputs(with_encoder(data, encoder), spec.byte_inputs)
     data = _with_targets_in_order(data, spec)
@@ -78,6 +78,8 @@ def _with_byte_inputs(data: Dataset, byte_inputs: bool | None) -> Dataset:
             replace(part, source=np.asarray(x).astype(dtype), rows=None)
             for part, x in zip(parts.values(), inputs, strict=True)
         )
-        return dict(zip(parts, converted, strict=True), _spec=data_spec.reading(byte_inputs), _source_code=None)
+        return dict(
+            zip(parts, converted, strict=True), _spec=data_spec.with_byte_inputs(byte_inputs), _source_code=None
+        )
 
     return data._variant(("byte inputs", byte_inputs), changes)  # noqa: SLF001

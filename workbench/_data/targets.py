@@ -84,7 +84,7 @@ def find_classes(parts: Sequence[tuple[str, NDArray[Any]]]) -> NDArray[Any]:
     return classes
 
 
-def quantities(y: Any, name: str) -> NDArray[Any]:
+def regression_targets(y: Any, name: str) -> NDArray[Any]:
     """A regression's targets as (samples, *outputs), in their own type."""
     labels = checked_labels(y, name)
     if labels.dtype.kind == "U":
@@ -110,7 +110,7 @@ def multilabel_targets(y: Any, name: str, width: int | None = None) -> NDArray[n
 def encode_targets(y: Any, classes: NDArray[Any] | None, name: str = "y") -> NDArray[Any]:
     """int32 positions in `classes`, or float32 (samples, *outputs) if `classes` is None."""
     if classes is None:
-        return np.array(quantities(y, name), dtype=np.float32, order="C")
+        return np.array(regression_targets(y, name), dtype=np.float32, order="C")
     labels = _one_label_per_row(checked_labels(y, name), name)
     if len(labels) == 0:
         return np.empty(0, np.int32)

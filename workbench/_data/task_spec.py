@@ -20,7 +20,7 @@ from workbench._data.targets import (
     encode_targets,
     find_classes,
     multilabel_targets,
-    quantities,
+    regression_targets,
 )
 from workbench._graph.store import Doubles
 from workbench._notices import quoted, warn
@@ -104,18 +104,18 @@ class TaskSpec:
             return multilabel_targets(y, name, len(self.classes))
         if self.scaling is None:
             return encode_targets(y, self.classes, name)
-        values = quantities(y, name)
+        values = regression_targets(y, name)
         width = len(self.scaling.mean)
         if values.shape[-1] != width:
             raise ValueError(f"{name} must have {width} values a sample, not {values.shape[-1]}")
         return np.asarray(self.scaling.standardised(values), np.float32, order="C")
 
     @property
-    def bare(self) -> Self:
+    def without_observed(self) -> Self:
         """The spec without what was only observed in the data. The digests that name saved runs are of this."""
         return replace(self, positive=None, byte_inputs=None)
 
-    def reading(self, byte_inputs: bool | None) -> Self:
+    def with_byte_inputs(self, byte_inputs: bool | None) -> Self:
         return replace(self, byte_inputs=byte_inputs)
 
     def to_json(self) -> dict[str, Any]:
@@ -173,7 +173,7 @@ def spec_for(
             "targets are quantities"
         )
     if task == REGRESSION:
-        values, *_ = [quantities(labels, name) for name, labels in parts]
+        values, *_ = [regression_targets(labels, name) for name, labels in parts]
         by_default = scale_targets is None and _is_far_from_one(values, names)
         scaling = Scaling.of(values) if scale_targets or by_default else None
         return TaskSpec(columns=tuple(names) if names else None, scaling=scaling, scales_by_default=by_default)

@@ -59,7 +59,7 @@ class State:
         return stored + sum(moments.nbytes for moments in self.moments.values())
 
 
-class Assignment(NamedTuple):
+class SessionConfig(NamedTuple):
     """What a session is to train, and how. `seed` is only for dropout, since the caller chooses the batches."""
 
     graph: Graph
@@ -89,7 +89,7 @@ class Session(Observable, Protocol):
     No bit of the result may depend on how the steps are divided among calls, or among sessions.
     """
 
-    edits_itself: bool
+    applies_edits: bool
     """Whether `train` makes the edits that are due before its steps. If not, the caller pauses to `apply` them."""
 
     def train(self, first_step: int, batches: Ints, rates: Doubles) -> tuple[Doubles, Ints]:
@@ -107,7 +107,7 @@ class Engine(Protocol):
     def check(self, graph: Graph, batch_size: int) -> None:
         """Raise an error that names the cause, if the engine cannot train the model."""
 
-    def open(self, assignment: Assignment, state: State) -> Session:
+    def open(self, assignment: SessionConfig, state: State) -> Session:
         """Start a session from `state`, which must be left unchanged."""
 
     def evaluate(self, graph: Graph, params: Params, samples: Samples, loss: LossRule) -> Evaluation:

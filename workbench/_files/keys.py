@@ -29,7 +29,7 @@ def experiment_digest(contents: Contents, arrays: Arrays) -> str:
 
 def network_digest(graph: Graph, spec: TaskSpec, params: Params) -> str:
     """The digest of a network as a teacher. It has the oldest format version that could hold the network."""
-    spec = replace(spec.bare, columns=None)
+    spec = replace(spec.without_observed, columns=None)
     contents, arrays = network_to_saved(Description(graph, spec, None), params)
     has_old_ops = all(_is_in_version_1(node.op) for node in graph.nodes)
     has_old_spec = list(spec.to_json()) == ["classes"] and not spec.is_binary(graph.output_shape[-1])

@@ -13,9 +13,9 @@ from workbench._files.values import from_json, to_json
 from workbench._graph.graph import Graph
 from workbench._graph.node import Layer, Node, Op
 from workbench._graph.parameters import checked_parameters
-from workbench._graph.store import Buffer, Floats, Marks, Params, ParamStore
+from workbench._graph.store import Bools, Buffer, Floats, Params, ParamStore
 from workbench._memory import check_fits
-from workbench._ops.containers import Sequential, lay_out, written_down
+from workbench._ops.containers import Sequential, build_graph, with_sequential_source
 
 _SKIP = 255
 
@@ -48,12 +48,12 @@ class Description(NamedTuple):
 
 def _source(graph: Graph) -> Layer | None:
     """The graph as nested layers, or None if it cannot be written so."""
-    return graph.source or written_down(graph).source
+    return graph.source or with_sequential_source(graph).source
 
 
 def _graph(saved: Any) -> Graph:
     if saved["model"] is not None:
-        return lay_out(from_json(saved["model"], Sequential), tuple(saved["input_shape"]))
+        return build_graph(from_json(saved["model"], Sequential), tuple(saved["input_shape"]))
     first = Node.input(tuple(saved["input_shape"]))
     nodes = []
     by_name = {first.name: first}
@@ -88,14 +88,14 @@ def network_from_saved(contents: Any, arrays: Arrays) -> tuple[Description, Para
     return description, params
 
 
-def live_values(values: Floats, mask: Marks | None) -> Floats:
+def live_values(values: Floats, mask: Bools | None) -> Floats:
     """The values of the live weights, on one last axis in the place of the mask's; unchanged if none is pruned."""
     if mask is None or mask.all():
         return values
     return values.reshape(*values.shape[: -mask.ndim], -1).take(np.flatnonzero(mask), axis=-1)
 
 
-def take_values(arrays: Arrays, name: str, shape: tuple[int, ...], mask: Marks | None) -> Floats:
+def take_values(arrays: Arrays, name: str, shape: tuple[int, ...], mask: Bools | None) -> Floats:
     """Undo `live_values`."""
     if mask is None or mask.all():
         return take(arrays, name, np.float32, shape)
@@ -140,7 +140,7 @@ def params_from_arrays(graph: Graph, arrays: Arrays, section: str) -> Params:
     return params
 
 
-def packed_mask(prefix: str, mask: Marks) -> Arrays:
+def packed_mask(prefix: str, mask: Bools) -> Arrays:
     """A mask as bits or as gaps, whichever is smaller. A full mask needs no array."""
     flat = mask.ravel()
     alive = np.count_nonzero(flat)
@@ -152,7 +152,7 @@ def packed_mask(prefix: str, mask: Marks) -> Arrays:
     return {f"{prefix}/mask_bits": bits}
 
 
-def _gaps(flat: Marks) -> NDArray[np.uint8]:
+def _gaps(flat: Bools) -> NDArray[np.uint8]:
     """A flat mask in a run-length code.
 
     A byte g under 255 means g pruned weights and then a live one; 255 means that many pruned weights alone.
@@ -166,7 +166,7 @@ def _gaps(flat: Marks) -> NDArray[np.uint8]:
     return gaps
 
 
-def unpacked_mask(arrays: Arrays, prefix: str, shape: tuple[int, ...]) -> Marks | None:
+def unpacked_mask(arrays: Arrays, prefix: str, shape: tuple[int, ...]) -> Bools | None:
     """Undo `packed_mask`; None for a full mask. Nothing is allocated until the bytes are known to fit the shape."""
     size = math.prod(shape)
     if (name := f"{prefix}/mask_bits") in arrays:

@@ -7,7 +7,7 @@ import numpy as np
 
 from workbench._graph.graph import Graph
 from workbench._graph.node import Node, Ties, Units
-from workbench._graph.store import Marks
+from workbench._graph.store import Bools
 
 
 @dataclass(frozen=True)
@@ -19,7 +19,7 @@ class Channels:
 
     outputs: dict[str, Units]
     """For each node, the unit of each entry along its output's last axis."""
-    fixed: Marks
+    fixed: Bools
     """A mask of the units that always stay: those of the network's input and output, and those that an op pins."""
 
     @property

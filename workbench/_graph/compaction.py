@@ -6,10 +6,10 @@ from workbench._graph.channels import Channels, trace_channels
 from workbench._graph.graph import Graph
 from workbench._graph.interpreter import constants
 from workbench._graph.node import KeptChannels, Node, kept_rows
-from workbench._graph.store import Doubles, Marks, Params
+from workbench._graph.store import Bools, Doubles, Params
 
 
-def _kept_units(graph: Graph, params: Params, channels: Channels, known: dict[str, Doubles]) -> Marks:
+def _kept_units(graph: Graph, params: Params, channels: Channels, known: dict[str, Doubles]) -> Bools:
     """The units through which the input reaches the output, and one more wherever a layer would be left empty."""
     readers = [
         (
@@ -29,7 +29,7 @@ def _kept_units(graph: Graph, params: Params, channels: Channels, known: dict[st
     return _keep_one_unit_per_layer(kept, channels)
 
 
-def _keep_one_unit_per_layer(kept: Marks, channels: Channels) -> Marks:
+def _keep_one_unit_per_layer(kept: Bools, channels: Channels) -> Bools:
     for units in channels.outputs.values():
         kept[units[0]] |= not kept[units].any()
     return kept
@@ -45,14 +45,14 @@ def compact(graph: Graph, params: Params) -> tuple[Graph, Params]:
     return compact(smaller, stores) if ties_changed else (smaller, stores)
 
 
-def narrowed_to(graph: Graph, params: Params, channels: Channels, kept: Marks) -> tuple[Graph, Params]:
+def keep_units(graph: Graph, params: Params, channels: Channels, kept: Bools) -> tuple[Graph, Params]:
     """The graph and its parameters with only the `kept` units, even if the others affect the output."""
     unknown = {name: np.full((1, *graph[name].output_shape), np.nan) for name in channels.outputs}
     return _with_units(graph, params, channels, _keep_one_unit_per_layer(kept.copy(), channels), unknown)
 
 
 def _with_units(
-    graph: Graph, params: Params, channels: Channels, kept: Marks, known: dict[str, Doubles]
+    graph: Graph, params: Params, channels: Channels, kept: Bools, known: dict[str, Doubles]
 ) -> tuple[Graph, Params]:
     kept_by_node = {name: kept[units] for name, units in channels.outputs.items()}
     stores: Params = {}
@@ -65,7 +65,7 @@ def _with_units(
         )
         if kept_channels.outputs.all() and all(source.all() for source in kept_channels.inputs):
             stores[node.name] = kept_rows(node, params[node.name], slice(None))
-            return node.reading(inputs)
+            return node.with_inputs(inputs)
         op, stores[node.name] = node.op._narrowed(node, params[node.name], kept_channels)
         return Node(node.name, op, inputs)
 

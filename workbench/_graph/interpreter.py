@@ -7,7 +7,7 @@ from numpy.typing import ArrayLike
 
 from workbench._graph.graph import Graph
 from workbench._graph.node import Node
-from workbench._graph.store import Doubles, Marks, Params
+from workbench._graph.store import Bools, Doubles, Params
 
 
 def interpret(graph: Graph, params: Params, x: ArrayLike) -> Doubles:
@@ -24,7 +24,7 @@ def constants(graph: Graph, params: Params) -> dict[str, Doubles]:
         return graph.propagate(unknown, lambda node, inputs: node.op._constants(node, params[node.name], inputs))
 
 
-def needed_inputs(graph: Graph, params: Params) -> Marks:
+def needed_inputs(graph: Graph, params: Params) -> Bools:
     """A mask of the values of a sample that can affect the output."""
     known = constants(graph, params)
     needed = {node.name: np.full(node.output_shape, node is graph.output) for node in (graph.input, *graph.nodes)}

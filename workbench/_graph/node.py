@@ -12,9 +12,9 @@ from typing import Any, ClassVar, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from workbench._checks import as_unicode, blaming
+from workbench._checks import as_unicode, prefix_errors
 from workbench._graph.shapes import Shape, SlidingAxis, SpreadingAxis, checked_shape
-from workbench._graph.store import Buffer, Doubles, Marks, ParamStore
+from workbench._graph.store import Bools, Buffer, Doubles, ParamStore
 from workbench._values import Value
 
 Units = NDArray[np.intp]
@@ -43,7 +43,7 @@ class Layer(Value):
     def output_shape(self, input_shape: Sequence[int]) -> Shape:
         """The shape of one sample's output, given that of its input. Both leave out the batch."""
         shape = checked_shape("input_shape", input_shape)
-        with blaming(self):
+        with prefix_errors(self):
             return self._output_shape(shape)
 
     def _check(self) -> None:
@@ -84,8 +84,8 @@ class Ties:
 class KeptChannels(NamedTuple):
     """The channels around a node that compaction keeps, and the node's inputs as `Op._constants` found them."""
 
-    inputs: Sequence[Marks]
-    outputs: Marks
+    inputs: Sequence[Bools]
+    outputs: Bools
     known: Sequence[Doubles]
 
 
@@ -128,11 +128,11 @@ class Op(Layer):
         """The output for one sample, in which NaN stands for any value that depends on the model's input."""
         return np.full((1, *node.output_shape), np.nan)
 
-    def _reads(self, node: "Node", store: ParamStore, known: Sequence[Doubles]) -> Marks:
+    def _reads(self, node: "Node", store: ParamStore, known: Sequence[Doubles]) -> Bools:
         """For a masked op, which inputs of its group each output needs once constants are folded into the bias."""
         raise NotImplementedError(f"layer {node.name!r}: {type(self).__name__} does not say what its weights read")
 
-    def _needs(self, node: "Node", store: ParamStore, needed: Marks) -> list[Marks]:
+    def _needs(self, node: "Node", store: ParamStore, needed: Bools) -> list[Bools]:
         """For each input, a mask of the values that can affect the `needed` outputs of a sample. Masks broadcast."""
         return [np.asarray(needed.any())] * len(node.inputs)
 
@@ -154,7 +154,7 @@ class Channelwise(Op):
             ties.tie(inputs[0], other)
         return inputs[0]
 
-    def _needs(self, node: "Node", store: ParamStore, needed: Marks) -> list[Marks]:
+    def _needs(self, node: "Node", store: ParamStore, needed: Bools) -> list[Bools]:
         return [needed] * len(node.inputs)
 
     def _narrowed(self, node: "Node", store: ParamStore, kept: KeptChannels) -> tuple[Op, ParamStore]:
@@ -181,7 +181,7 @@ class Node:
         self.inputs = tuple(inputs)
         if op._arity not in (None, len(inputs)):
             raise ValueError(f"layer {name!r}, {op!r}, takes {op._arity} inputs, but is given {len(inputs)}")
-        with blaming(f"layer {name!r}, {op!r}" if len(inputs) == 1 else f"layer {name!r}"):
+        with prefix_errors(f"layer {name!r}, {op!r}" if len(inputs) == 1 else f"layer {name!r}"):
             self.output_shape: Shape = op._joined_shape([source.output_shape for source in inputs])
         self.input_shape = inputs[0].output_shape if inputs else self.output_shape
         """The shape of the node's first input."""
@@ -194,7 +194,7 @@ class Node:
         """The first node of a graph. No layer can have its name."""
         return cls("", Input(checked_shape("input_shape", shape)), ())
 
-    def reading(self, inputs: Sequence["Node"]) -> "Node":
+    def with_inputs(self, inputs: Sequence["Node"]) -> "Node":
         """A copy of the node that reads other nodes of the same shapes."""
         node = copy.copy(self)
         node.inputs = tuple(inputs)
@@ -227,7 +227,7 @@ class Node:
         return self.groups == self.input_shape[-1] > 1
 
 
-def kept_rows(node: Node, store: ParamStore, rows: Marks | slice) -> ParamStore:
+def kept_rows(node: Node, store: ParamStore, rows: Bools | slice) -> ParamStore:
     """A new store with those rows of each of the node's parameters."""
     narrowed = ParamStore()
     for key in node.parameter_shapes:

@@ -15,7 +15,7 @@ from workbench._notices import quoted
 _COMPILED = "_orig_mod."  # what torch.compile adds to a path
 
 
-def swapped(weight: NDArray[Any], groups: int) -> NDArray[Any]:
+def swap_channel_axes(weight: NDArray[Any], groups: int) -> NDArray[Any]:
     """The weight with its two channel axes, which come first, exchanged within each group."""
     by_group = weight.reshape(groups, -1, *weight.shape[1:]).swapaxes(1, 2)
     return by_group.reshape(-1, *by_group.shape[2:])
@@ -45,21 +45,21 @@ class Slot:
     def size(self) -> int:
         return math.prod(self.shape)
 
-    def ours(self, array: NDArray[Any]) -> NDArray[Any]:
+    def to_channels_last(self, array: NDArray[Any]) -> NDArray[Any]:
         """The tensor channels last, as policies expect weights: (outputs, *kernel, inputs). A view, if possible."""
         if not self.is_layer:
             return array
-        return np.moveaxis(swapped(array, self.transposed_groups) if self.transposed_groups else array, 1, -1)
+        return np.moveaxis(swap_channel_axes(array, self.transposed_groups) if self.transposed_groups else array, 1, -1)
 
-    def theirs(self, array: NDArray[Any]) -> NDArray[Any]:
-        """The array in PyTorch's layout, which undoes `ours`."""
+    def to_channels_first(self, array: NDArray[Any]) -> NDArray[Any]:
+        """The array in PyTorch's layout, which undoes `to_channels_last`."""
         if not self.is_layer:
             return array
         array = np.moveaxis(array, -1, 1)
-        return swapped(array, self.transposed_groups) if self.transposed_groups else array
+        return swap_channel_axes(array, self.transposed_groups) if self.transposed_groups else array
 
     @property
-    def our_shape(self) -> Shape:
+    def channels_last_shape(self) -> Shape:
         if not self.is_layer:
             return self.shape
         first, second, *kernel = self.shape

@@ -14,7 +14,7 @@ from workbench._forking import Lock
 
 Floats = NDArray[np.float32]
 Doubles = NDArray[np.float64]
-Marks = NDArray[np.bool_]
+Bools = NDArray[np.bool_]
 Ints = NDArray[np.int64]
 
 _FIRST_USER_KEY = 100

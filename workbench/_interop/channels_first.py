@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from workbench._graph.graph import Graph
 from workbench._graph.node import Node
-from workbench._graph.outline import swapped
+from workbench._graph.outline import swap_channel_axes
 from workbench._graph.parameters import check_shapes
 from workbench._graph.shapes import Shape
 from workbench._graph.store import Buffer, Params, ParamStore
@@ -66,7 +66,7 @@ class ChannelsFirstView:
 
     def in_order(self, node: Node, array: NDArray[Any]) -> NDArray[Any]:
         """Reorder an array that has a value for each of the node's outputs into channels-first order."""
-        return self._orders.theirs(node, array)
+        return self._orders.to_channels_first(node, array)
 
     def arrays(self, node: Node) -> Arrays:
         """Fresh C-ordered copies of the layer's parameters."""
@@ -75,8 +75,11 @@ class ChannelsFirstView:
         if node.weight_count:
             arrays["weight"] = np.moveaxis(np.where(store[Buffer.MASK], arrays["weight"], 0), -1, 1)
         if isinstance(node.op, ConvTranspose):
-            arrays["weight"] = swapped(arrays["weight"], node.groups)
-        return {key: np.array(self._orders.theirs(node, array), np.float32, order="C") for key, array in arrays.items()}
+            arrays["weight"] = swap_channel_axes(arrays["weight"], node.groups)
+        return {
+            key: np.array(self._orders.to_channels_first(node, array), np.float32, order="C")
+            for key, array in arrays.items()
+        }
 
 
 def from_channels_first(node: Node, arrays: Mapping[str, NDArray[np.float32]]) -> ParamStore:
@@ -87,7 +90,9 @@ def from_channels_first(node: Node, arrays: Mapping[str, NDArray[np.float32]]) -
     store = ParamStore()
     for key, array in arrays.items():
         if key == "weight" and node.weight_count:
-            array = np.moveaxis(swapped(array, node.groups) if isinstance(node.op, ConvTranspose) else array, 1, -1)
+            array = np.moveaxis(
+                swap_channel_axes(array, node.groups) if isinstance(node.op, ConvTranspose) else array, 1, -1
+            )
         shape = node.parameter_shapes[BUFFERS[key]]
         if array.shape != shape:
             raise ValueError(f"its {key} has shape {array.shape}, which does not fit its input")

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from workbench._data.task_spec import TaskSpec
 from workbench._graph.graph import Graph
 from workbench._graph.node import Node
-from workbench._graph.store import Buffer, Doubles, Ints, Marks, Params
+from workbench._graph.store import Bools, Buffer, Doubles, Ints, Params
 from workbench._network.predictions import Predictions, head_of
 from workbench._notices import counted, quoted
 from workbench._ops.activations import Activation, function_of
@@ -84,7 +84,7 @@ class _ByClass(Fidelity):
         members = np.hstack([self._truth, predicted, np.ones((len(exact), 1), bool)])
         self._groups = [np.flatnonzero(column) for column in members.T if column.any()]
 
-    def _one_hot(self, labels: NDArray[Any]) -> Marks:
+    def _one_hot(self, labels: NDArray[Any]) -> Bools:
         return np.asarray(labels if labels.ndim > 1 else labels[:, None] == np.arange(len(self._classes)), bool)
 
     def _changes(self, outputs: NDArray[Any], rows: Ints | slice) -> tuple[Predictions, Doubles, Doubles]:

@@ -3,7 +3,7 @@
 import numpy as np
 
 from workbench._data.dataset import Dataset, samples_of, spec_of
-from workbench._data.matching import matched
+from workbench._data.matching import data_for_network
 from workbench._data.part import Samples
 from workbench._data.targets import CLASSIFICATION
 from workbench._data.variants import with_encoder
@@ -27,7 +27,7 @@ def data_as_read_by(network: Network, data: Dataset) -> Dataset:
 
     A network without an encoder gets a table's raw numbers, if it clearly does better on those.
     """
-    data = matched(data, spec_of_network(network), network.encoder)
+    data = data_for_network(data, spec_of_network(network), network.encoder)
     if network.encoder is not None or data.encoder is None:
         return data
     raw = with_encoder(data, without_standardising(data.encoder))

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from workbench._checks import as_unicode
-from workbench._data.targets import REGRESSION, quantities
+from workbench._data.targets import REGRESSION, regression_targets
 from workbench._data.task_spec import TaskSpec
 from workbench._graph.store import Doubles
 from workbench._network.predictions import Predictions
@@ -214,7 +214,7 @@ def metric_values(
             elif not np.isfinite(predictions.outputs).all():
                 raise _UndefinedError("the model's outputs are not all finite")
             else:
-                truth = quantities(y, "y") if predictions.spec.classes is None else targets
+                truth = regression_targets(y, "y") if predictions.spec.classes is None else targets
                 values[name] = float(_NAMED[name].score(truth, predictions))
         except _UndefinedError as error:
             values[name] = math.nan

@@ -10,7 +10,7 @@ from numpy.typing import ArrayLike, NDArray
 
 from workbench._checks import whole_number
 from workbench._data.dataset import Dataset, spec_of
-from workbench._data.matching import matched
+from workbench._data.matching import data_for_network
 from workbench._data.tables.encoder import Encoder
 from workbench._data.task_spec import TaskSpec
 from workbench._device.firmware import Firmware
@@ -34,9 +34,9 @@ from workbench._graph.source_traits import SourceTraits
 from workbench._graph.store import Params, ParamStore
 from workbench._kernels.layers.single import NOT_FINITE, REACHES_TWO
 from workbench._memory import check_fits
-from workbench._network.predicting import Predicting, graph_of, spec_of_network
+from workbench._network.predicting import NetworkBase, graph_of, spec_of_network
 from workbench._network.quantized import QuantizedNetwork, quantize_network, uncalibrated
-from workbench._ops.containers import with_last, without_last, written_down
+from workbench._ops.containers import with_last, with_sequential_source, without_last
 from workbench._ops.softmax import Softmax
 from workbench._ops.target_scale import ends_in_scale, rescaled, with_scale
 from workbench._pooling.arrays import as_floats
@@ -44,7 +44,7 @@ from workbench._pooling.arrays import as_floats
 _NO_TRAITS = SourceTraits()
 
 
-class Network(Predicting):
+class Network(NetworkBase):
     """Holds the numbers of a model. Get one from `Sequential.build`, `Run.network` or `load_network`.
 
     `params` maps each layer's name to its `ParamStore`, and an edit in place counts from the next call.
@@ -211,7 +211,7 @@ class Network(Predicting):
     def compact(self) -> "Network":
         """An equal network without the neurons and filters that no longer matter. Its outer shapes are the same."""
         graph, params = compact(self._graph, checked_parameters(self._graph, self.params))
-        return self._with(written_down(graph, getattr(self._graph.source, "name", None)), params)
+        return self._with(with_sequential_source(graph, getattr(self._graph.source, "name", None)), params)
 
     def cost(self, *, batch_size: int = 256) -> "pd.Series[Any]":
         """What this network costs.
@@ -255,7 +255,7 @@ class Network(Predicting):
         network = self
         if isinstance(data, Dataset):
             network = self._with_head_for(spec_of(data))
-            data = matched(data, self._spec, self.encoder)
+            data = data_for_network(data, self._spec, self.encoder)
         graph, params = network._quantizable_part()  # noqa: SLF001
         description = Description(graph, copy.deepcopy(self._spec), self.encoder)
         return quantize_network(description, params, data, self._inputs, warns=warns)
@@ -290,17 +290,17 @@ def traits_of(network: Network) -> SourceTraits:
     return network._traits  # noqa: SLF001
 
 
-def rebuilt(network: Network, graph: Graph, params: Params) -> Network:
+def with_layers(network: Network, graph: Graph, params: Params) -> Network:
     """A network with other layers or parameters, and with this one's task, encoder and traits."""
     return network._with(graph, params)  # noqa: SLF001
 
 
-def answering(network: Network, spec: TaskSpec) -> Network:
+def with_head_for(network: Network, spec: TaskSpec) -> Network:
     """The network with the softmax of the model that it came from if the task is a regression, and else without."""
     return network._with_head_for(spec)  # noqa: SLF001
 
 
-def for_data(graph: Graph, params: Params, data: Dataset, traits: SourceTraits = _NO_TRAITS) -> Network:
+def network_for_data(graph: Graph, params: Params, data: Dataset, traits: SourceTraits = _NO_TRAITS) -> Network:
     """The network that users get for a graph that trains on that data. It predicts in their units."""
     if (spec := spec_of(data)).scaling is not None:
         graph, params = with_scale(graph, params, *spec.scaling.forward)

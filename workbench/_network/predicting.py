@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from workbench._checks import blaming
+from workbench._checks import prefix_errors
 from workbench._data.inputs import checked_inputs
 from workbench._data.part import Samples
 from workbench._data.tables.encoder import Encoder
@@ -23,7 +23,7 @@ from workbench._network.scores import Scores, score_predictions
 from workbench._notices import warn
 
 
-class Predicting:
+class NetworkBase:
     """The base class of `Network` and `QuantizedNetwork`, which each supply `predict`."""
 
     _graph: Graph
@@ -55,7 +55,7 @@ class Predicting:
         positive = trained.positive if len(classes) == 2 else None
         return replace(trained, classes=classes, columns=None, scaling=None, positive=positive)
 
-    def _with_head_for(self, spec: TaskSpec) -> "Predicting":
+    def _with_head_for(self, spec: TaskSpec) -> "NetworkBase":
         """The form of this network that suits the task: with or without a softmax at its end."""
         return self
 
@@ -103,28 +103,28 @@ def _no_classes() -> ValueError:
     )
 
 
-def spec_of_network(network: Predicting) -> TaskSpec:
+def spec_of_network(network: NetworkBase) -> TaskSpec:
     return network._spec  # noqa: SLF001
 
 
-def graph_of(network: Predicting) -> Graph:
+def graph_of(network: NetworkBase) -> Graph:
     return network._graph  # noqa: SLF001
 
 
-def predictions_of(network: Predicting, spec: TaskSpec, x: Any) -> Predictions:
-    with blaming("the network does not fit its classes"):
+def predictions_of(network: NetworkBase, spec: TaskSpec, x: Any) -> Predictions:
+    with prefix_errors("the network does not fit its classes"):
         spec.check_width(graph_of(network).output_shape[-1])
     network = network._with_head_for(spec)  # noqa: SLF001
     return Predictions(spec, network.predict(x), head_of(graph_of(network), spec))
 
 
 def evaluate_network(
-    network: Predicting, spec: TaskSpec, x: Any, y: Any, metrics: MetricsLike
+    network: NetworkBase, spec: TaskSpec, x: Any, y: Any, metrics: MetricsLike
 ) -> tuple[Scores, Predictions]:
     """A network's scores on a user's own inputs and labels, and the predictions behind them."""
     graph = graph_of(network)
     checked = checked_metrics(metrics, spec)
-    spec = spec.reading(spec_of_network(network).byte_inputs)
+    spec = spec.with_byte_inputs(spec_of_network(network).byte_inputs)
     samples = labelled_samples(graph.input_shape, spec, network.encoder, x, y)
     check_target_shape(graph.output_shape, spec, samples.targets)
     predictions = predictions_of(network, spec, samples.source)

@@ -20,13 +20,13 @@ from workbench._forking import Lock
 from workbench._graph.graph import Graph
 from workbench._graph.node import Node
 from workbench._graph.store import Floats, Params
-from workbench._network.predicting import Predicting
+from workbench._network.predicting import NetworkBase
 from workbench._network.quantizing import Reader, fold_and_bound, quantize
 from workbench._notices import warn
 from workbench._quant.integers import IntegerModel
 
 
-class QuantizedNetwork(Predicting):
+class QuantizedNetwork(NetworkBase):
     """Predicts with the very integers that its C computes. Get one from `Network.quantize` or `load_network`.
 
     `classes` and `encoder` are those of the network that it was made from.

@@ -6,7 +6,7 @@ import numpy as np
 
 from workbench._data.dataset import Dataset, spec_of
 from workbench._data.part import Samples
-from workbench._data.targets import quantities
+from workbench._data.targets import regression_targets
 from workbench._data.task_spec import Scaling
 from workbench._data.variants import with_spec
 from workbench._graph.graph import Graph
@@ -83,7 +83,7 @@ def with_reachable_targets(data: Dataset, graph: Graph) -> Dataset:
         return with_spec(data, replace(spec, scaling=None, scales_by_default=False))
     if not spec.scales_by_default:
         return data
-    targets = quantities(data.train[1], "y")
+    targets = regression_targets(data.train[1], "y")
     scaling = _scaling_for(last, targets.reshape(-1, targets.shape[-1]).astype(np.float64), spec.scaling)
     return with_spec(data, replace(spec, scaling=scaling, scales_by_default=False))
 

@@ -73,7 +73,7 @@ class Sequential(Layer):
         """A network with freshly drawn weights, for samples of `input_shape` (without the batch)."""
         from workbench._network.network import Network
 
-        graph = lay_out(self, input_shape)
+        graph = build_graph(self, input_shape)
         return Network(graph, initial_params(graph, whole_number("seed", seed)))
 
 
@@ -213,7 +213,7 @@ class _Namer:
         return name
 
 
-def lay_out(model: Sequential, input_shape: Sequence[int]) -> Graph:
+def build_graph(model: Sequential, input_shape: Sequence[int]) -> Graph:
     """The graph that a model stands for. Branches come in order, and then the op that merges them."""
     first = Node.input(input_shape)
     namer = _Namer(model)
@@ -252,7 +252,7 @@ def with_ops_of(model: Sequential, graph: Graph) -> Sequential:
     return cast(Sequential, rebuilt(model))
 
 
-def written_down(graph: Graph, name: str | None = None) -> Graph:
+def with_sequential_source(graph: Graph, name: str | None = None) -> Graph:
     """The same graph with a Sequential of that name as its `source`, if that and Residuals can express it."""
     if any(len(node.inputs) > 1 and not isinstance(node.op, Add) for node in graph.nodes):
         return graph
@@ -262,7 +262,7 @@ def written_down(graph: Graph, name: str | None = None) -> Graph:
 
     for name_all in (False, True):  # Default names are left out where they come out as they are.
         with suppress(KeyError, ValueError):
-            rebuilt_graph = lay_out(Sequential(_nested_layers(graph, name_all), name=name), graph.input_shape)
+            rebuilt_graph = build_graph(Sequential(_nested_layers(graph, name_all), name=name), graph.input_shape)
             if topology(rebuilt_graph) == topology(graph):
                 return rebuilt_graph
     return graph
@@ -280,7 +280,7 @@ def without_last(graph: Graph, params: Params) -> tuple[Graph, Params]:
 
 
 def _with_nodes(graph: Graph, nodes: tuple[Node, ...]) -> Graph:
-    return written_down(Graph(graph.input, nodes), getattr(graph.source, "name", None))
+    return with_sequential_source(Graph(graph.input, nodes), getattr(graph.source, "name", None))
 
 
 def _nested_layers(graph: Graph, name_all: bool) -> list[Layer]:

@@ -57,11 +57,11 @@ class FeatureOrders:
     def affects(self, node: Node) -> bool:
         return bool(node.parameter_shapes) and (node.name in self._orders or node.inputs[0].name in self._orders)
 
-    def theirs(self, node: Node, array: NDArray[Any]) -> NDArray[Any]:
+    def to_channels_first(self, node: Node, array: NDArray[Any]) -> NDArray[Any]:
         """One of the node's parameters, in the channels-first order."""
         return self._reordered(node, array, lambda order: order)
 
-    def ours(self, node: Node, array: NDArray[Any]) -> NDArray[Any]:
+    def to_channels_last(self, node: Node, array: NDArray[Any]) -> NDArray[Any]:
         """One of the node's parameters, from the channels-first order back in the graph's own."""
         return self._reordered(node, array, np.argsort)
 
@@ -85,12 +85,12 @@ def with_plain_flattens(graph: Graph, params: Params) -> tuple[Graph, Params]:
     reordered = {}
     for node in graph.nodes:
         store = ParamStore()
-        store.update({key: orders.ours(node, params[node.name][key]) for key in node.parameter_shapes})
+        store.update({key: orders.to_channels_last(node, params[node.name][key]) for key in node.parameter_shapes})
         reordered[node.name] = store
     return graph.with_ops({name: Flatten(name=graph[name].op.name) for name in orders.absorbed}), reordered
 
 
-def with_their_flattens(graph: Graph) -> Graph:
+def with_channels_first_flattens(graph: Graph) -> Graph:
     """The graph with channels-first flattens, whose weights are in the order of the exported ones."""
     absorbed = FeatureOrders(graph).absorbed
     return graph.with_ops({name: Flatten(channels_first=True, name=graph[name].op.name) for name in absorbed})

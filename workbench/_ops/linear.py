@@ -22,7 +22,7 @@ from workbench._graph.shapes import (
     spatial_axes,
     window_values,
 )
-from workbench._graph.store import Buffer, Doubles, Marks, ParamStore
+from workbench._graph.store import Bools, Buffer, Doubles, ParamStore
 
 _CONSTANT_TOLERANCE = 1e-6  # the averages of one constant over windows of different sizes differ by this much
 
@@ -66,10 +66,10 @@ class Weighted(Op):
         ties.tie(channels, np.tile(channels[: len(channels) // groups], groups))
         return np.tile(ties.new(width // groups), groups)
 
-    def _reads(self, node: Node, store: ParamStore, known: Sequence[Doubles]) -> Marks:
+    def _reads(self, node: Node, store: ParamStore, known: Sequence[Doubles]) -> Bools:
         return _varying_reads(_grouped_weights(node, store), _foldable_constants(node, known[0]))
 
-    def _needs(self, node: Node, store: ParamStore, needed: Marks) -> list[Marks]:
+    def _needs(self, node: Node, store: ParamStore, needed: Bools) -> list[Bools]:
         rows = needed.reshape(node.positions, node.groups, -1).swapaxes(0, 1).astype(np.float32)
         taps = np.moveaxis(_grouped_weights(node, store) != 0, 2, 0)
         reads = ((rows @ tap.astype(np.float32)).swapaxes(0, 1).reshape(node.positions, -1) > 0 for tap in taps)
@@ -240,9 +240,9 @@ def _grouped_weights(node: Node, store: ParamStore) -> NDArray[np.float32]:
     return weights.reshape(node.groups, len(weights) // node.groups, -1, weights.shape[-1])
 
 
-def _varying_reads(weights: NDArray[np.float32], constants: Doubles) -> Marks:
+def _varying_reads(weights: NDArray[np.float32], constants: Doubles) -> Bools:
     """A mask of (outputs, inputs of a group): where a live weight reads an input that is not constant."""
-    reads: Marks = weights.any(axis=2) & np.isnan(constants).reshape(len(weights), 1, -1)
+    reads: Bools = weights.any(axis=2) & np.isnan(constants).reshape(len(weights), 1, -1)
     return reads.reshape(-1, weights.shape[-1])
 
 

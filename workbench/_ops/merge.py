@@ -7,7 +7,7 @@ import numpy as np
 
 from workbench._graph.node import Channelwise, Node, Op, Ties, Units
 from workbench._graph.shapes import Shape
-from workbench._graph.store import Doubles, Marks, ParamStore
+from workbench._graph.store import Bools, Doubles, ParamStore
 
 
 @dataclass(frozen=True, repr=False)
@@ -48,7 +48,7 @@ class Broadcasting(Op):
             ties.pin(fewer)
         return more
 
-    def _needs(self, node: Node, store: ParamStore, needed: Marks) -> list[Marks]:
+    def _needs(self, node: Node, store: ParamStore, needed: Bools) -> list[Bools]:
         masks = []
         for source in node.inputs:
             repeated_axes = np.flatnonzero(np.equal(with_rank(source.output_shape, needed.ndim), 1))
@@ -118,7 +118,7 @@ class Join(Op):
     def _channels(self, node: Node, ties: Ties, inputs: Sequence[Units]) -> Units:
         return np.concatenate(inputs)
 
-    def _needs(self, node: Node, store: ParamStore, needed: Marks) -> list[Marks]:
+    def _needs(self, node: Node, store: ParamStore, needed: Bools) -> list[Bools]:
         return np.split(needed, np.cumsum([earlier.output_shape[-1] for earlier in node.inputs[:-1]], dtype=int), -1)
 
 

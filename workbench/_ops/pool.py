@@ -9,7 +9,7 @@ from typing import Any, Literal, overload
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from workbench._checks import blaming, flag, whole_number
+from workbench._checks import flag, prefix_errors, whole_number
 from workbench._graph.node import Channelwise, Node
 from workbench._graph.shapes import (
     OUTSIDE,
@@ -28,7 +28,7 @@ from workbench._graph.shapes import (
     window_values,
     window_weights,
 )
-from workbench._graph.store import Doubles, Floats, Marks, ParamStore
+from workbench._graph.store import Bools, Doubles, Floats, ParamStore
 from workbench._kernels.runtime.threads import thread_count
 from workbench._pooling.arrays import ArrayPool, as_floats
 from workbench._pooling.calls import PoolTables, pool_tables
@@ -42,7 +42,7 @@ class Pool(Channelwise):
     def _counts_padding(self) -> bool:
         return False
 
-    def _needs(self, node: Node, store: ParamStore, needed: Marks) -> list[Marks]:
+    def _needs(self, node: Node, store: ParamStore, needed: Bools) -> list[Bools]:
         return [
             inputs_read(self._windows(node.input_shape), repeat(needed.reshape(node.positions, -1)), node.input_shape)
         ]
@@ -85,7 +85,7 @@ def tables_of(pool: Pool, input_shape: Shape) -> PoolTables:
 
 @lru_cache(maxsize=16)
 def _array_pool(layer: Pool, name: str, shape: Shape, threads: int) -> ArrayPool:
-    with blaming(layer):
+    with prefix_errors(layer):
         if not 3 <= len(shape) <= 5:
             raise ValueError(f"{name} ({shape}) must be (batch, *spatial, channels), with 1 to 3 spatial axes")
         return ArrayPool(tables_of(layer, checked_shape(name, shape[1:])), shape)
@@ -157,7 +157,7 @@ class Maximizing(Pool):
     ) -> Floats:
         """The gradient of the input, whose shape includes the batch. Give `forward`'s indices, or its input."""
         grad, pool = self._checked_grad(grad, input_shape)
-        with blaming(self):
+        with prefix_errors(self):
             if indices is None:
                 if x is None:
                     raise ValueError("backward needs indices= (from forward(x, with_indices=True)) or x=")

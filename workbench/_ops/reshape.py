@@ -10,7 +10,7 @@ import numpy as np
 from workbench._checks import flag, whole_number
 from workbench._graph.node import KeptChannels, Node, Op, Ties, Units
 from workbench._graph.shapes import OUTSIDE, Shape, checked_shape
-from workbench._graph.store import Doubles, Ints, Marks, ParamStore
+from workbench._graph.store import Bools, Doubles, Ints, ParamStore
 
 
 class Move(Op):
@@ -25,7 +25,7 @@ class Move(Op):
 
     _constants = _reference
 
-    def _needs(self, node: Node, store: ParamStore, needed: Marks) -> list[Marks]:
+    def _needs(self, node: Node, store: ParamStore, needed: Bools) -> list[Bools]:
         sources = self._sources(node.input_shape)
         is_needed = np.zeros(node.input_shape, bool)
         is_needed.put(sources[needed & (sources != OUTSIDE)], True)

@@ -13,7 +13,7 @@ from workbench._graph.store import Floats
 from workbench._kernels.pooling import pool
 from workbench._kernels.pooling.unpool import scatter_to_maxima
 from workbench._kernels.runtime.buffers import empty
-from workbench._kernels.runtime.program import Call, Phase, Program
+from workbench._kernels.runtime.program import KernelCall, Phase, Program
 from workbench._memory import check_fits
 from workbench._pooling.calls import PoolTables, pooling_calls
 from workbench._pooling.variants import fastest_parts
@@ -42,10 +42,10 @@ class ArrayPool:
         self.input_shape = input_shape
         self.output_shape = (input_shape[0], *tables.output_axes, input_shape[-1])
         check_fits(4 * max(math.prod(self.input_shape), 2 * math.prod(self.output_shape)), "pooling this batch")
-        self._programs: dict[tuple[int, bool], tuple[list[list[Call]], Program]] = {}
+        self._programs: dict[tuple[int, bool], tuple[list[list[KernelCall]], Program]] = {}
         self._lock = Lock()
 
-    def _phases(self, operation: int, backward: bool) -> list[list[Call]]:
+    def _phases(self, operation: int, backward: bool) -> list[list[KernelCall]]:
         items, *axes, width = self.output_shape if backward else self.input_shape
         fields: dict[str, Any] = {"x": None, "out": None, "x_positions": math.prod(axes)}
         scatter_cycles = _CYCLES_PER_SCATTER * math.prod(self.output_shape) + math.prod(self.input_shape) / 2
@@ -60,7 +60,7 @@ class ArrayPool:
             if operation != pool.MAX_GRADIENT or gather_cycles < scatter_cycles:
                 return phases
         arguments = pool.Pooling(out_positions=math.prod(self._tables.input_axes), items=items, width=width, **fields)
-        return [[Call.split(scatter_to_maxima, arguments, cycles=scatter_cycles, most=items)]]
+        return [[KernelCall.split(scatter_to_maxima, arguments, cycles=scatter_cycles, most=items)]]
 
     def _run(self, operation: int, *, backward: bool = False, **arrays: NDArray[Any]) -> Floats:
         out = empty(*self.input_shape if backward else self.output_shape)

@@ -12,7 +12,7 @@ from workbench._forking import cached_property
 from workbench._graph.shapes import OUTSIDE, Axis, table_size, window_members, window_weights
 from workbench._kernels.pooling.pool import SUMS, Pooling, Variant, pooling_kernel
 from workbench._kernels.runtime.buffers import Scratch
-from workbench._kernels.runtime.program import Call
+from workbench._kernels.runtime.program import KernelCall
 from workbench._memory import check_fits
 
 _BYTES_PER_MEMBER = 48
@@ -21,7 +21,7 @@ _LONGEST_SUM = 256
 _STAGE_TERMS = 64
 
 
-class Links(NamedTuple):
+class WindowTable(NamedTuple):
     """Windows in CSR form. Position p reads `members[starts[p] : starts[p + 1]]`, which ascend, each with a weight."""
 
     starts: NDArray[np.int64]
@@ -34,7 +34,7 @@ def starts_of(counts: NDArray[np.int64]) -> NDArray[np.int64]:
     return np.concatenate([[0], np.cumsum(counts)], dtype=np.int64)
 
 
-def in_stages(links: Links) -> list[Links]:
+def in_stages(links: WindowTable) -> list[WindowTable]:
     """Split long windows into stages of short ones. Each stage is applied to the result of the one before.
 
     Equal terms all round the same way, so one float32 sum over a plain background drifts in proportion to its length.
@@ -46,7 +46,7 @@ def in_stages(links: Links) -> list[Links]:
     starts = starts_of(pieces)
     numbers = np.arange(starts[-1])
     piece_starts = np.repeat(links.starts[:-1] - _STAGE_TERMS * starts[:-1], pieces) + _STAGE_TERMS * numbers
-    totals = Links(starts, numbers.astype(np.int32), np.ones(len(numbers), np.float32))
+    totals = WindowTable(starts, numbers.astype(np.int32), np.ones(len(numbers), np.float32))
     return [links._replace(starts=np.append(piece_starts, links.starts[-1])), *in_stages(totals)]
 
 
@@ -62,16 +62,16 @@ class PoolTables:
         table = window_members(axes)
         inside = table != OUTSIDE
         weights = np.broadcast_to(window_weights(axes, count_padding=count_padding).astype(np.float32), table.shape)
-        self.windows = Links(starts_of(inside.sum(axis=1)), table[inside].astype(np.int32), weights[inside])
+        self.windows = WindowTable(starts_of(inside.sum(axis=1)), table[inside].astype(np.int32), weights[inside])
 
     @cached_property
-    def readers(self) -> Links:
+    def readers(self) -> WindowTable:
         """The windows that hold each input position, with which a backward pass writes each gradient once."""
         starts, members, weights = self.windows
         owners = np.repeat(np.arange(len(starts) - 1, dtype=np.int32), np.diff(starts))
         order = np.argsort(members, kind="stable")
         counts = np.bincount(members, minlength=math.prod(self.input_axes))
-        return Links(starts_of(counts), owners[order], weights[order])
+        return WindowTable(starts_of(counts), owners[order], weights[order])
 
 
 @lru_cache(maxsize=16)
@@ -82,15 +82,20 @@ def pool_tables(axes: tuple[Axis, ...], *, count_padding: bool) -> PoolTables:
 class Part(NamedTuple):
     """The positions of a table that one variant of the kernel computes."""
 
-    links: Links
+    links: WindowTable
     variant: Variant
     targets: NDArray[np.int32] | None = None
     """The first pixel that each of its positions writes, or None if it has all the positions."""
 
 
 def pooling_calls(
-    operation: int, links: Links, items: int, width: int, choose_parts: Callable[[Links], list[Part]], **fields: Any
-) -> list[list[Call]]:
+    operation: int,
+    links: WindowTable,
+    items: int,
+    width: int,
+    choose_parts: Callable[[WindowTable], list[Part]],
+    **fields: Any,
+) -> list[list[KernelCall]]:
     """A pool's calls, by phase. The first reads `x`, and the last writes `out`. Only long sums need several."""
     *earlier, last = in_stages(links) if operation == SUMS else [links]
     phases = []
@@ -106,11 +111,11 @@ def pooling_calls(
     return phases
 
 
-def _call(operation: int, part: Part, items: int, width: int, fields: dict[str, Any]) -> Call:
+def _call(operation: int, part: Part, items: int, width: int, fields: dict[str, Any]) -> KernelCall:
     links, variant, targets = part
     positions = len(part.links.starts) - 1
     arguments = Pooling(items=items, width=width, out_positions=positions, targets=targets, **links._asdict(), **fields)
-    return Call.split(
+    return KernelCall.split(
         pooling_kernel(operation, variant), arguments, cycles=items * cycles_of(part, width), most=items * positions
     )
 

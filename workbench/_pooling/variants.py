@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from workbench._kernels.pooling.pool import SUMS, WIDEST, Variant
-from workbench._pooling.calls import Links, Part, cycles_of, starts_of
+from workbench._pooling.calls import Part, WindowTable, cycles_of, starts_of
 
 _NARROW = 4
 # The most floats that a block may write and read, which AVX2's registers must hold.
@@ -21,7 +21,7 @@ def tile_variant(operation: int) -> Variant:
     return Variant(WIDEST if operation == SUMS else WIDEST // 2)
 
 
-def by_pixel(operation: int, links: Links, width: int) -> list[Part]:
+def by_pixel(operation: int, links: WindowTable, width: int) -> list[Part]:
     """The quickest variant that writes one pixel at a time, as a single part."""
     most_lanes = min(width, tile_variant(operation).lanes)
     sizes = [size for size in (WIDEST, WIDEST // 2, 16, 8, _NARROW) if size <= most_lanes]
@@ -29,7 +29,7 @@ def by_pixel(operation: int, links: Links, width: int) -> list[Part]:
     return [min(parts, key=lambda part: cycles_of(part, width))]
 
 
-def fastest_parts(operation: int, links: Links, items: int, width: int) -> list[Part]:
+def fastest_parts(operation: int, links: WindowTable, items: int, width: int) -> list[Part]:
     """The quickest parts for plain arrays. Narrow pixels go in blocks, wherever the table repeats itself."""
     candidates = [by_pixel(operation, links, width)]
     if width <= _MOST_WRITTEN // 2 and items * len(links.members) * width >= _FEWEST_FLOATS_FOR_BLOCKS:
@@ -37,7 +37,7 @@ def fastest_parts(operation: int, links: Links, items: int, width: int) -> list[
     return min(candidates, key=lambda parts: sum(cycles_of(part, width) for part in parts))
 
 
-def _shifts(links: Links) -> NDArray[np.int64]:
+def _shifts(links: WindowTable) -> NDArray[np.int64]:
     """For each position, how far all its members move to the next position's, or -1 if they differ otherwise."""
     counts = np.diff(links.starts)
     members = links.members
@@ -51,7 +51,7 @@ def _shifts(links: Links) -> NDArray[np.int64]:
     return np.where(differs | changes_size | (counts == 0) | (shifts < 0), -1, shifts)
 
 
-def _blocked_candidates(links: Links, width: int, plain: Variant) -> Iterator[list[Part]]:
+def _blocked_candidates(links: WindowTable, width: int, plain: Variant) -> Iterator[list[Part]]:
     """Candidates that compute the regular positions in blocks, and the rest with the variant `plain`."""
     shifts = _shifts(links)
     moving = np.flatnonzero(shifts > 0)
@@ -94,8 +94,8 @@ def _block_starts(shifts: NDArray[np.int64], variant: Variant) -> NDArray[np.int
     return np.asarray(starts[np.diff(starts, prepend=-variant.block) >= variant.block])
 
 
-def _part_of(links: Links, variant: Variant, positions: NDArray[np.int64]) -> Part:
+def _part_of(links: WindowTable, variant: Variant, positions: NDArray[np.int64]) -> Part:
     counts = np.diff(links.starts)[positions]
     starts = starts_of(counts)
     picked = np.repeat(links.starts[positions] - starts[:-1], counts) + np.arange(starts[-1])
-    return Part(Links(starts, links.members[picked], links.weights[picked]), variant, positions.astype(np.int32))
+    return Part(WindowTable(starts, links.members[picked], links.weights[picked]), variant, positions.astype(np.int32))

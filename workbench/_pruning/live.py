@@ -6,14 +6,14 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from workbench._graph.store import Marks
+from workbench._graph.store import Bools
 
 Positions = NDArray[np.intp]
 
 PIECE = 1 << 18
 
 
-def _chunks(mask: Marks) -> Iterator[tuple[slice, Positions, slice]]:
+def _chunks(mask: Bools) -> Iterator[tuple[slice, Positions, slice]]:
     """For each chunk: its rows, its live entries' flat positions in those rows, and their range among all live ones."""
     rows = max(1, PIECE // mask[0].size)
     done = 0
@@ -23,7 +23,7 @@ def _chunks(mask: Marks) -> Iterator[tuple[slice, Positions, slice]]:
         done += len(positions)
 
 
-def live_entries(values: NDArray[Any], mask: Marks) -> NDArray[Any]:
+def live_entries(values: NDArray[Any], mask: Bools) -> NDArray[Any]:
     """The same as `values[mask]`, several times faster."""
     entries = np.empty(np.count_nonzero(mask), values.dtype)
     for rows, positions, places in _chunks(mask):
@@ -31,7 +31,7 @@ def live_entries(values: NDArray[Any], mask: Marks) -> NDArray[Any]:
     return entries
 
 
-def with_pruned(mask: Marks, candidates: Marks, chosen: Marks) -> Marks:
+def with_pruned(mask: Bools, candidates: Bools, chosen: Bools) -> Bools:
     """A copy of the mask with more weights pruned. `chosen` has an entry for each of the `candidates`."""
     pruned_mask = mask.copy()
     for rows, positions, places in _chunks(candidates):

@@ -7,7 +7,7 @@ import numpy as np
 
 from workbench._graph.graph import Graph
 from workbench._graph.outline import Outline
-from workbench._graph.store import Ints, Marks
+from workbench._graph.store import Bools, Ints
 from workbench._notices import quoted
 from workbench._pruning.policy import Edit, Observable, Weights
 from workbench._pruning.pruner import Pruner
@@ -57,7 +57,7 @@ def module_pruner(
     pruning: Pruning,
     outline: Outline,
     graph: Graph | None,
-    masks: Mapping[str, Marks],
+    masks: Mapping[str, Bools],
     *,
     total_steps: int,
     seed: int,

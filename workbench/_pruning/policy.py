@@ -6,9 +6,9 @@ from typing import NamedTuple, Protocol
 
 import numpy as np
 
-from workbench._graph.store import Floats, Ints, Key, Marks
+from workbench._graph.store import Bools, Floats, Ints, Key
 
-Weights = Mapping[str, tuple[Floats, Marks]]
+Weights = Mapping[str, tuple[Floats, Bools]]
 """The weights, 0 where pruned, and the mask of each layer that can be pruned."""
 
 
@@ -16,9 +16,9 @@ Weights = Mapping[str, tuple[Floats, Marks]]
 class Edit:
     """A change between two steps. A weight that a mask prunes or revives starts from 0, as does its optimizer state."""
 
-    masks: Mapping[str, Marks] = field(default_factory=dict)
+    masks: Mapping[str, Bools] = field(default_factory=dict)
     """The new masks of the layers that change."""
-    cleared: Mapping[Key, Marks] = field(default_factory=dict)
+    cleared: Mapping[Key, Bools] = field(default_factory=dict)
     """Entries of biases, scales and shifts that go to 0, with their optimizer state."""
     values: Mapping[Key, Floats] = field(default_factory=dict)
     """Whole parameters to put in place of the present ones."""

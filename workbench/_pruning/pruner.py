@@ -11,14 +11,14 @@ from numpy.typing import NDArray
 from workbench._forking import cached_property
 from workbench._graph.graph import Graph
 from workbench._graph.node import Node
-from workbench._graph.store import Doubles, Ints, Marks
+from workbench._graph.store import Bools, Doubles, Ints
 from workbench._ops.feature_order import FeatureOrders, is_loaded_by_name
 from workbench._pruning.allocation import Allocation
 from workbench._pruning.criteria import ScoredLayer, live_scores, needs_probe
 from workbench._pruning.policy import Decisions, Edit, MagnitudeCuts, Observable, Weights
 from workbench._pruning.preview import Preview, make_preview
 from workbench._pruning.pruning import NM, Block, Pruning
-from workbench._pruning.regrowth import WAYS, Regrowth
+from workbench._pruning.regrowth import REGROW_METHODS, Regrowth
 from workbench._pruning.schedules import cut_steps, sparsities_at
 from workbench._pruning.select_blocks import BlockSelector
 from workbench._pruning.select_channels import ChannelSelector
@@ -61,7 +61,7 @@ class Pruner:
         self,
         pruning: Pruning,
         graph: Graph | None,
-        masks: Mapping[str, Marks],
+        masks: Mapping[str, Bools],
         *,
         total_steps: int,
         seed: int,
@@ -101,7 +101,7 @@ class Pruner:
         if name not in self.reordered:
             return array
         orders, node = self.reordered[name]
-        return orders.theirs(node, array)
+        return orders.to_channels_first(node, array)
 
     def _as_exported(self, name: str, live: LiveWeights) -> LiveWeights:
         if name not in self.reordered:
@@ -111,7 +111,7 @@ class Pruner:
         mask = self._exported(name, live.mask)
         return LiveWeights(mask, self._exported(name, scores)[mask])
 
-    def _make_selector(self, graph: Graph | None, masks: list[Marks]) -> Selector:
+    def _make_selector(self, graph: Graph | None, masks: list[Bools]) -> Selector:
         pattern = self.pruning.pattern
         allocation = self.pruning.allocation
         if isinstance(pattern, NM):
@@ -192,7 +192,7 @@ class Pruner:
         cuts_any = np.diff(self._targets, prepend=self._start_alive) < 0
         rows = np.column_stack([self.cuts, self._targets, final])[cuts_any]
         if (regrowth := self.regrowth) is not None:
-            method = np.full(len(regrowth.steps), -1 - list(WAYS).index(regrowth.regrow.by))
+            method = np.full(len(regrowth.steps), -1 - list(REGROW_METHODS).index(regrowth.regrow.by))
             rows = np.concatenate([rows, np.column_stack([regrowth.steps, method, regrowth.shares.view(np.int64)])])
             rows = rows[np.argsort(rows[:, 0], kind="stable")]
         return Decisions((self.seed, [getattr(self.pruning, name) for name in options]), rows)
@@ -235,7 +235,7 @@ class Pruner:
         masks = {self.layers[layer]: mask for layer, mask in selection.masks.items()}
         for name in masks.keys() & self.reordered.keys():
             orders, node = self.reordered[name]
-            masks[name] = orders.ours(node, masks[name])
+            masks[name] = orders.to_channels_last(node, masks[name])
         return Edit(masks, selection.cleared)
 
     def floor_warnings(self, alive: Mapping[str, int]) -> list[str]:
@@ -328,4 +328,4 @@ class Pruner:
         if forecast.uncertainty:
             warnings.append(f"These counts are estimates, as they cannot be known beforehand: {forecast.uncertainty}.")
         preview = make_preview(self.cuts, forecast.alive, self.weight_count, self._start_alive, warnings)
-        return dataclasses.replace(preview, _regrowth=self.regrowth.described() if self.regrowth else None)
+        return dataclasses.replace(preview, _regrowth=self.regrowth.describe() if self.regrowth else None)

@@ -8,7 +8,7 @@ from numpy.typing import ArrayLike
 from workbench._checks import checked_layer_names, fraction, real_number, whole_number
 from workbench._pruning.criteria import CRITERIA, ScoredLayer
 from workbench._pruning.regrowth import Regrow
-from workbench._pruning.schedules import SCHEDULES, Schedule, spelt_out
+from workbench._pruning.schedules import SCHEDULES, Schedule, resolve_subclass
 from workbench._values import FrozenMapping, Replaceable, Value
 
 ALLOCATIONS = ("global", "uniform", "erk")
@@ -95,7 +95,7 @@ class Pruning(Replaceable):
             _check_option("criterion", self.criterion, CRITERIA, "a function of the layer")
         if not isinstance(self.pattern, Block | NM):
             _check_option("pattern", self.pattern, PATTERNS, "a Block(rows, cols) or NM(keep, of)")
-        self._set(schedule=spelt_out(self.schedule))
+        self._set(schedule=resolve_subclass(self.schedule))
         self._set(
             exclude=checked_layer_names("exclude", self.exclude), min_density=fraction("min_density", self.min_density)
         )

@@ -8,9 +8,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from workbench._graph.shapes import OUTSIDE, SlidingAxis, window_members
-from workbench._graph.store import Buffer, Doubles, Floats, Key, Marks, Params
+from workbench._graph.store import Bools, Buffer, Doubles, Floats, Key, Params
 
-MOST_COLUMNS = 4608
+MAX_FAN_IN = 4608
 """The largest fan-in that is refitted. The Gram matrix takes 8 bytes for each pair of inputs."""
 
 _MAX_ROWS = 2**15
@@ -137,7 +137,7 @@ class Moments:
         diagonal += ridge
         self.cross += ridge[..., None] * weights
 
-    def solutions(self, mask: Marks) -> Iterator[tuple[Any, Doubles, Doubles]]:
+    def solutions(self, mask: Bools) -> Iterator[tuple[Any, Doubles, Doubles]]:
         """For each set of rows with one mask: its index in `grouped` weights, its best weights, the Cholesky factor."""
         from scipy.linalg import cho_factor, cho_solve
 
@@ -156,7 +156,7 @@ class Moments:
                         factor[0],
                     )
 
-    def fitted(self, mask: Marks) -> tuple[Floats, Doubles]:
+    def fitted(self, mask: Bools) -> tuple[Floats, Doubles]:
         """The best weights within the mask, and what must be added to the bias."""
         weights = np.zeros(self.grouped(mask).shape)
         for place, best, _ in self.solutions(mask):
@@ -191,11 +191,11 @@ def _recalibrate_norm(model: Model, norm: Norm, original: Params, params: Params
 
 
 def is_too_wide(layer: Linear, params: Params) -> bool:
-    return bool(params[layer.name][Buffer.WEIGHTS][0].size > MOST_COLUMNS)
+    return bool(params[layer.name][Buffer.WEIGHTS][0].size > MAX_FAN_IN)
 
 
 def refitted(
-    model: Model, original: Params, cut: Params, x: NDArray[Any], layers: Collection[str], cleared: Mapping[Key, Marks]
+    model: Model, original: Params, cut: Params, x: NDArray[Any], layers: Collection[str], cleared: Mapping[Key, Bools]
 ) -> Params:
     """The `cut` parameters with `layers` and batch norms refitted, from the first cut layer on. `cleared` stays 0."""
     params = {name: store.copy() for name, store in cut.items()}
@@ -215,7 +215,7 @@ def refitted(
     return params
 
 
-def distance(model: Model, original: Params, others: Sequence[Params], x: NDArray[Any]) -> Doubles:
+def output_errors(model: Model, original: Params, others: Sequence[Params], x: NDArray[Any]) -> Doubles:
     """For each of `others`, the sum of squared differences between its outputs and the original's."""
     total = np.zeros(len(others))
     for chunk in _sample_chunks(len(x), x[0].size):

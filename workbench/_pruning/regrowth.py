@@ -7,12 +7,12 @@ from typing import Literal
 import numpy as np
 
 from workbench._checks import one_of, real_number, whole_number
-from workbench._graph.store import Doubles, Floats, Ints, Marks
+from workbench._graph.store import Bools, Doubles, Floats, Ints
 from workbench._values import Replaceable
 
 _RANDOM_STREAM = 0x67726F77  # keeps these draws apart from the others made from the run's seed
 _MAX_UPDATES = 10**7
-WAYS = {"gradient": "by gradient", "random": "at random"}
+REGROW_METHODS = {"gradient": "by gradient", "random": "at random"}
 
 
 @dataclass(frozen=True, repr=False, kw_only=True)
@@ -39,7 +39,7 @@ class Regrow(Replaceable):
             every=whole_number("every", self.every, minimum=1),
             share=real_number("share", self.share, above=0, maximum=1),
             until_step=None if self.until_step is None else whole_number("until_step", self.until_step, minimum=1),
-            by=one_of("by", self.by, WAYS),
+            by=one_of("by", self.by, REGROW_METHODS),
         )
 
 
@@ -65,8 +65,8 @@ class Regrowth:
         return float(self.shares[index]) if index < len(self.steps) and self.steps[index] == step else 0.0
 
     def moved(
-        self, step: int, layer_index: int, weights: Floats, before: Marks, mask: Marks, gradients: Floats | None
-    ) -> Marks:
+        self, step: int, layer_index: int, weights: Floats, before: Bools, mask: Bools, gradients: Floats | None
+    ) -> Bools:
         """A layer's mask after this step's update. What this step's cut took from `before` is not revived yet."""
         live = np.flatnonzero(mask)
         count = min(round(self.share_at(step) * len(live)), before.size - int(np.count_nonzero(before)))
@@ -90,14 +90,14 @@ class Regrowth:
             "regrowth or the run ends before that. Lower every, raise until_step, or cut earlier."
         ]
 
-    def described(self, before_step: float = math.inf) -> str:
+    def describe(self, before_step: float = math.inf) -> str:
         """A line on the updates before that step."""
         done = int(self.steps.searchsorted(before_step))
         if not done:
-            return f"Regrowth {WAYS[self.regrow.by]}: no updates"
+            return f"Regrowth {REGROW_METHODS[self.regrow.by]}: no updates"
         first, last = (f"step {self.steps[index]:,} ({self.shares[index]:.1%})" for index in (0, done - 1))
         when = f"1 update, at {first}" if done == 1 else f"{done:,} updates, from {first} to {last}"
-        return f"Regrowth {WAYS[self.regrow.by]}: {when}"
+        return f"Regrowth {REGROW_METHODS[self.regrow.by]}: {when}"
 
 
 def _sample_pruned(size: int, live: Ints, count: int, rng: np.random.Generator) -> Ints:

@@ -314,7 +314,7 @@ def sparsities_at(schedule: Schedule, steps: Ints) -> Doubles:
     return schedule._sparsities(steps)  # noqa: SLF001
 
 
-def spelt_out(schedule: Schedule) -> Schedule:
+def resolve_subclass(schedule: Schedule) -> Schedule:
     """The schedule itself or, for a user's subclass that changes the curve, the `Piecewise` with the same cuts.
 
     Runs work on whole arrays of steps, and files hold no code, so neither could follow the subclass's methods.
@@ -335,7 +335,7 @@ def spelt_out(schedule: Schedule) -> Schedule:
         raise ValueError(f"schedule ({name}): {error}") from error
 
 
-def scaled(schedule: Schedule, final_sparsity: float) -> Schedule:
+def with_final_sparsity(schedule: Schedule, final_sparsity: float) -> Schedule:
     """The schedule with another final sparsity: the same steps, and its other sparsities in proportion."""
 
     def in_proportion(sparsity: float) -> float:

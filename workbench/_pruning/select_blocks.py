@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from workbench._forking import cached_property
-from workbench._graph.store import Doubles, Ints, Marks
+from workbench._graph.store import Bools, Doubles, Ints
 from workbench._pruning.allocation import Allocation
 from workbench._pruning.live import Positions
 from workbench._pruning.pruning import Block
@@ -26,7 +26,7 @@ class _Blocks:
         self.room = room
         self.floored: set[int] = set()
 
-    def _queue(self, candidates: Marks, count: int | None) -> Positions:
+    def _queue(self, candidates: Bools, count: int | None) -> Positions:
         """The weakest `count` blocks or more, weakest first; of equal scores the last first."""
         blocks = np.flatnonzero(candidates)[::-1]
         scores = self.scores[blocks]
@@ -65,12 +65,12 @@ class _Blocks:
 
 
 class BlockSelector(Selector):
-    def __init__(self, allocation: Allocation, floors: Ints, pattern: Block, masks: Sequence[Marks]) -> None:
+    def __init__(self, allocation: Allocation, floors: Ints, pattern: Block, masks: Sequence[Bools]) -> None:
         super().__init__(allocation, floors)
         self._pattern = pattern
         self._start_masks = masks
 
-    def _block_shape(self, mask: Marks) -> tuple[int, int]:
+    def _block_shape(self, mask: Bools) -> tuple[int, int]:
         return min(self._pattern.rows, len(mask)), min(self._pattern.cols, mask[0].size)
 
     def _block_sums(self, values: NDArray[Any], dtype: type) -> NDArray[Any]:
@@ -87,7 +87,7 @@ class BlockSelector(Selector):
         scores.reshape(-1)[layer.positions] = layer.scores
         return self._block_sums(scores, np.float64)
 
-    def _masked(self, mask: Marks, alive: Marks) -> Marks:
+    def _masked(self, mask: Bools, alive: Bools) -> Bools:
         height, width = self._block_shape(mask)
         rows = len(mask)
         columns = mask[0].size
@@ -130,7 +130,7 @@ class BlockSelector(Selector):
                     blocks.floored.add(index)
         return Selection(masks, blocks.floored)
 
-    def forecast(self, sparsities: Doubles, final: Marks) -> Forecast:
+    def forecast(self, sparsities: Doubles, final: Bools) -> Forecast:
         allocation = self.allocation
         every_size = {size for sizes in self._start_sizes for size in sizes}
         alive = np.maximum(_rounded_up(allocation.wanted(sparsities), math.gcd(*every_size) or 1), self._minimums.sum())

@@ -10,7 +10,7 @@ from workbench._forking import cached_property
 from workbench._graph.channels import Channels, trace_channels
 from workbench._graph.graph import Graph
 from workbench._graph.node import Node, Units
-from workbench._graph.store import Buffer, Doubles, Ints, Marks
+from workbench._graph.store import Bools, Buffer, Doubles, Ints
 from workbench._pruning.allocation import Allocation
 from workbench._pruning.preview import bottlenecks
 from workbench._pruning.selection import Forecast, LiveWeights, Selection, Selector
@@ -19,7 +19,7 @@ from workbench._pruning.selection import Forecast, LiveWeights, Selection, Selec
 class _UnitCounts:
     """One layer's live weights, counted by the unit that they make (rows) and the unit that they read (columns)."""
 
-    def __init__(self, mask: Marks, rows: Units, columns: Units | None) -> None:
+    def __init__(self, mask: Bools, rows: Units, columns: Units | None) -> None:
         counts = mask.reshape(len(mask), -1, mask.shape[-1]).sum(axis=1, dtype=np.int32)
         counts, self.rows = _merged(counts, rows)
         merged, self.columns = _merged(counts.T, np.array([-1]) if columns is None else columns)
@@ -66,7 +66,7 @@ class _Family:
 class _Removal:
     """Removes units a bundle at a time: the weakest of the family with the highest priority, which ignores scores."""
 
-    def __init__(self, selector: "ChannelSelector", masks: Sequence[Marks], scores: Doubles | None) -> None:
+    def __init__(self, selector: "ChannelSelector", masks: Sequence[Bools], scores: Doubles | None) -> None:
         self._selector = selector
         self.unit_counts = [_UnitCounts(mask, *units) for mask, units in zip(masks, selector.layer_units, strict=True)]
         self.alive = [int(table.counts.sum()) for table in self.unit_counts]
@@ -162,7 +162,7 @@ class ChannelSelector(Selector):
         floors: Ints,
         graph: Graph,
         nodes: Sequence[Node],
-        masks: Sequence[Marks],
+        masks: Sequence[Bools],
         *,
         multiple_of: int,
         frozen: Collection[str],
@@ -229,7 +229,7 @@ class ChannelSelector(Selector):
         cleared = {(name, key): removed_units[self.channels.outputs[name]] for name, key in self._cleared_with_unit}
         return Selection(masks, removal.floored, {key: entries for key, entries in cleared.items() if entries.any()})
 
-    def forecast(self, sparsities: Doubles, final: Marks) -> Forecast:
+    def forecast(self, sparsities: Doubles, final: Bools) -> Forecast:
         """The outcome of the cuts, in one pass: a family's units are alike, and earlier cuts only pause the order."""
         start = int(self.allocation.start.sum())
         surpluses = start - self.allocation.wanted(sparsities)

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from workbench._forking import cached_property
-from workbench._graph.store import Doubles, Ints, Marks
+from workbench._graph.store import Bools, Doubles, Ints
 from workbench._pruning.allocation import Allocation
 from workbench._pruning.criteria import Scores
 from workbench._pruning.live import PIECE, Positions, with_pruned
@@ -43,7 +43,7 @@ def _nth_lowest(scores: Sequence[Scores], count: int) -> "np.floating[Any]":
     return threshold
 
 
-def weakest(scores: Sequence[Scores], count: int) -> list[Marks]:
+def weakest(scores: Sequence[Scores], count: int) -> list[Bools]:
     """Masks of the `count` lowest scores of all the lists. Of equal scores the last go first."""
     if count <= 0 or count >= sum(map(len, scores)):
         return [np.full(len(layer_scores), count > 0) for layer_scores in scores]
@@ -58,9 +58,9 @@ def weakest(scores: Sequence[Scores], count: int) -> list[Marks]:
     return chosen
 
 
-def weakest_overall(scores: Sequence[Scores], count: int, limits: Sequence[int]) -> list[Marks]:
+def weakest_overall(scores: Sequence[Scores], count: int, limits: Sequence[int]) -> list[Bools]:
     """Masks of the `count` lowest scores of all layers, with no more in a layer than its limit."""
-    chosen: dict[int, Marks] = {}
+    chosen: dict[int, Bools] = {}
     while contenders := [layer for layer in range(len(scores)) if layer not in chosen]:
         mask = dict(zip(contenders, weakest([scores[layer] for layer in contenders], count), strict=True))
         over = [layer for layer in contenders if np.count_nonzero(mask[layer]) > limits[layer]]
@@ -78,7 +78,7 @@ class WeightSelector(Selector):
         """The fewest weights that each layer can be left with."""
         return self.floors
 
-    def _candidates(self, layer: LiveWeights) -> tuple[Marks, Scores]:
+    def _candidates(self, layer: LiveWeights) -> tuple[Bools, Scores]:
         return layer.mask, layer.scores
 
     def select(self, layers: list[LiveWeights], sparsity: float, final: bool) -> Selection:
@@ -99,7 +99,7 @@ class WeightSelector(Selector):
                 masks[index] = with_pruned(layer.mask, candidates[index], to_prune)
         return Selection(masks)
 
-    def forecast(self, sparsities: Doubles, final: Marks) -> Forecast:
+    def forecast(self, sparsities: Doubles, final: Bools) -> Forecast:
         alive = np.maximum(self.allocation.wanted(sparsities), self.minimums.sum())
         at_minimum = self._ending_at(self.minimums, sparsities[-1])
         return Forecast(alive, {layer for layer in at_minimum if self.minimums[layer] == self.floors[layer]})
@@ -108,7 +108,7 @@ class WeightSelector(Selector):
 class NMSelector(WeightSelector):
     """Selects single weights as the unstructured pattern does, but never the best `keep` of a group."""
 
-    def __init__(self, allocation: Allocation, floors: Ints, pattern: NM, masks: Sequence[Marks]) -> None:
+    def __init__(self, allocation: Allocation, floors: Ints, pattern: NM, masks: Sequence[Bools]) -> None:
         super().__init__(allocation, floors)
         self._pattern = pattern
         self._start_masks = masks
@@ -127,7 +127,7 @@ class NMSelector(WeightSelector):
     def minimums(self) -> Ints:
         return np.maximum(self.floors, self.at_pattern)
 
-    def _candidates(self, layer: LiveWeights) -> tuple[Marks, Scores]:
+    def _candidates(self, layer: LiveWeights) -> tuple[Bools, Scores]:
         rows = len(layer.mask)
         columns = layer.mask[0].size
         size = min(self._pattern.of, columns)

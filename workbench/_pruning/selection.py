@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from workbench._forking import cached_property
-from workbench._graph.store import Buffer, Doubles, Ints, Marks
+from workbench._graph.store import Bools, Buffer, Doubles, Ints
 from workbench._pruning.allocation import Allocation
 from workbench._pruning.criteria import Scores
 from workbench._pruning.live import Positions
@@ -17,7 +17,7 @@ from workbench._pruning.preview import Bottleneck
 class LiveWeights:
     """One layer's live weights at a cut, and their scores in the same order."""
 
-    mask: Marks
+    mask: Bools
     scores: Scores
 
     @cached_property
@@ -29,11 +29,11 @@ class LiveWeights:
 class Selection:
     """The result of one cut. Layers are numbered by their place among those being pruned."""
 
-    masks: dict[int, Marks]
+    masks: dict[int, Bools]
     """The new masks of the layers that changed."""
     floored: set[int] = field(default_factory=set)
     """Layers that would have lost more but for their floor."""
-    cleared: dict[tuple[str, Buffer], Marks] = field(default_factory=dict)
+    cleared: dict[tuple[str, Buffer], Bools] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -65,7 +65,7 @@ class Selector(abc.ABC):
     def select(self, layers: list[LiveWeights], sparsity: float, final: bool) -> Selection: ...
 
     @abc.abstractmethod
-    def forecast(self, sparsities: Doubles, final: Marks) -> Forecast:
+    def forecast(self, sparsities: Doubles, final: Bools) -> Forecast:
         """The outcome of a run's cuts, of which there is at least one, without any scores."""
 
     def _surplus(self, layers: list[LiveWeights], sparsity: float) -> int:

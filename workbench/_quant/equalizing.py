@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 from workbench._graph.channels import components
 from workbench._graph.graph import Graph
 from workbench._graph.node import Node, Units
-from workbench._graph.store import Buffer, Doubles, Marks, ParamStore
+from workbench._graph.store import Bools, Buffer, Doubles, ParamStore
 from workbench._ops.activations import Activation
 from workbench._quant.folding import UNBOUNDED, Bounds, Folded
 from workbench._quant.rules import GainTies, is_affine, rule_of
@@ -46,9 +46,9 @@ class ScaleGroups:
 
     units: dict[str, Units]
     """For each node, the unit of each of its output's channels."""
-    fixed: Marks
+    fixed: Bools
     """The units that stay as they are, such as those that a sigmoid reads."""
-    keeps_zero: Marks
+    keeps_zero: Bools
     """The units that can have no offset, such as those that are padded with zeros."""
 
 

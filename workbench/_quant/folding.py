@@ -118,7 +118,7 @@ class _Folder:
         for name, op in self._ops.items():
             inputs = [nodes[earlier] for earlier in self._inputs[name]]
             same = unchanged.get(name)
-            nodes[name] = same.reading(inputs) if same else Node(name, op, inputs)
+            nodes[name] = same.with_inputs(inputs) if same else Node(name, op, inputs)
         return Graph(self._graph.input, list(nodes.values())[1:])
 
     def finished(self) -> tuple[Graph, Params]:

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from workbench._graph.graph import Graph
 from workbench._graph.node import Node
-from workbench._graph.store import Buffer, Doubles, Marks, Params, ParamStore
+from workbench._graph.store import Bools, Buffer, Doubles, Params, ParamStore
 from workbench._ops.norm import BatchNorm, scale_and_shift
 from workbench._quant.equalizing import by_input, grouped_weights, scale_groups
 from workbench._quant.rules import ChannelSizes, is_affine, rule_of
@@ -63,7 +63,7 @@ def without_negligible(graph: Graph, params: Params) -> tuple[Params, ChannelSiz
         return kept, graph.propagate(ChannelSizes(start, start), step)[graph.output.name]
 
 
-def _is_constant(spread: Doubles, peak: Doubles, bias: NDArray[Any]) -> Marks:
+def _is_constant(spread: Doubles, peak: Doubles, bias: NDArray[Any]) -> Bools:
     """The rows that vary by nothing, beside both their own bias and the other rows."""
     is_lost_in_bias = peak < np.finfo(np.float32).eps * bias
     return np.asarray((is_lost_in_bias & (spread < _NEGLIGIBLE_IF_WEAK * spread.max())) | (peak < _TINY))

@@ -7,7 +7,7 @@ import numpy as np
 
 from workbench._data.task_spec import TaskSpec
 from workbench._graph.node import Node
-from workbench._graph.store import Buffer, Doubles, Marks, ParamStore
+from workbench._graph.store import Bools, Buffer, Doubles, ParamStore
 from workbench._ops.activations import Activation
 from workbench._ops.softmax import Softmax
 from workbench._quant.equalizing import by_input, grouped_weights, scale_groups
@@ -46,7 +46,7 @@ def upper_bound_model(folded: Folded, spec: TaskSpec, outputs: ChannelSizes, *, 
     return replace(model, constants=constants, reserved=reserved)
 
 
-def _in_weak_columns(node: Node, store: ParamStore, is_free: Marks) -> Marks:
+def _in_weak_columns(node: Node, store: ParamStore, is_free: Bools) -> Bools:
     """The live weights on channels whose weights are all small, and not by chance. Those may be large channels."""
     weights = abs(grouped_weights(node, store))
     is_live = weights > 0

@@ -46,7 +46,7 @@ class SavedModel(NamedTuple):
 
 
 def _description_of(backend: GraphBackend) -> Description:
-    return Description(backend.graph, backend.spec.bare, backend.data.encoder)
+    return Description(backend.graph, backend.spec.without_observed, backend.data.encoder)
 
 
 def model_to_json(backend: Backend) -> tuple[dict[str, Any], Arrays]:
@@ -57,7 +57,7 @@ def model_to_json(backend: Backend) -> tuple[dict[str, Any], Arrays]:
         module = dataclasses.asdict(info.outline)
         module |= {name: getattr(info, name) for name in ("code_digest", "channels_first", "input_dtype")}
         saved: dict[str, Any] = {"module": module, "input_shape": list(backend.input_shape)}
-        saved |= backend.spec.bare.to_json() | {"encoder": encoder_to_json(data.encoder)}
+        saved |= backend.spec.without_observed.to_json() | {"encoder": encoder_to_json(data.encoder)}
         return saved, _tensors_to_arrays(info.outline, info.start, "start")
     assert isinstance(backend, GraphBackend)
     saved = _description_of(backend).to_json() | {"from_network": isinstance(backend.model, Network)}
@@ -147,7 +147,7 @@ def _tensors_from_arrays(outline: Outline, arrays: Arrays, section: str) -> Para
         store = ParamStore()
         params[slot.name] = store
         prefix = f"{section}/{slot.name}"
-        shape = slot.our_shape
+        shape = slot.channels_last_shape
         dtype = np.dtype(slot.dtype)
         if slot.is_layer:
             mask = unpacked_mask(arrays, prefix, shape)

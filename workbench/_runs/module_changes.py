@@ -14,8 +14,8 @@ from workbench._graph.store import Doubles
 from workbench._training.backends.module import ModuleBackend
 from workbench._training.backends.module_trials import memoized
 from workbench._training.optimizers import rates
+from workbench._training.pieces import pieces
 from workbench._training.record import RunRecord
-from workbench._training.scoring import pieces
 from workbench._training.steps import Shuffle
 
 _NOTE = "module"
@@ -47,7 +47,7 @@ def check_module(record: RunRecord) -> None:
 
 def _settings(backend: ModuleBackend) -> dict[str, str]:
     """A digest of each setting that the module's forward can read, by its path."""
-    from workbench._engines.torch.settings import settings_of
+    from workbench._engines.torch.inspection.settings import settings_of
 
     mutable = memoized(backend.model, "mutable paths", lambda: _mutable_paths(backend))
     return {
@@ -59,12 +59,12 @@ def _settings(backend: ModuleBackend) -> dict[str, str]:
 
 def _mutable_paths(backend: ModuleBackend) -> set[str]:
     """The paths of what forward itself changes, such as a count of its calls. Those are no settings."""
+    from workbench._engines.torch.inspection.settings import settings_of
     from workbench._engines.torch.runner import Runner
-    from workbench._engines.torch.settings import settings_of
 
     runner = Runner(backend.info, backend.info.start, backend.module_traits())
     before = settings_of(runner.module)
-    runner.rehearse(next(pieces(samples_of(backend.data)[0], min(2, backend.batch_size))))
+    runner.run_in_both_modes(next(pieces(samples_of(backend.data)[0], min(2, backend.batch_size))))
     after = settings_of(runner.module)
     return {path for path, _ in before.items() ^ after.items()}
 

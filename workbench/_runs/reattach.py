@@ -6,10 +6,10 @@ from dataclasses import replace
 from typing import Any
 
 from workbench._data.dataset import Dataset, fingerprint_of, is_split_by_groups, samples_of, spec_of
-from workbench._data.matching import matched
+from workbench._data.matching import data_for_network
 from workbench._data.targets import classes_to_json
 from workbench._data.variants import with_spec
-from workbench._engines.torch.module_info import ModuleInfo, same_answers
+from workbench._engines.torch.module_info import ModuleInfo, same_outputs
 from workbench._files.migrations import SPLIT_ADVICE
 from workbench._network.metrics import MetricsLike, checked_metrics, functions_in
 from workbench._pruning.criteria import MissingCriterion
@@ -51,7 +51,7 @@ def with_metric_functions(setup: Setup, metrics: MetricsLike) -> Setup:
 def _read_as_saved(data: Dataset, saved: Setup) -> Dataset:
     """The data with the run's own encoding and scale of targets, which need not be those that it has by default."""
     with contextlib.suppress(ValueError):  # Then it is another table, and the caller says how it differs.
-        data = matched(data, saved.spec, saved.data.encoder)
+        data = data_for_network(data, saved.spec, saved.data.encoder)
     now = spec_of(data)
     then = saved.spec
     is_alike = (now.task, now.columns) == (then.task, then.columns)
@@ -99,7 +99,7 @@ def with_model(setup: Setup, model: object) -> Setup:
     saved_outputs = backend.initial_outputs
     if setup.has_data and saved_outputs is not None:
         outputs = replace(backend, model=model).initial_outputs
-        if outputs is not None and not same_answers(saved_outputs, outputs):
+        if outputs is not None and not same_outputs(saved_outputs, outputs):
             raise _other_model(saved, "with the same tensors, its forward gives other outputs")
     return replace(setup, model=model)
 

@@ -15,7 +15,7 @@ from workbench._files.keys import experiment_digest
 from workbench._files.migrations import Provenance, abridged, pruning_rules, upgraded
 from workbench._files.network import live_values, take_values
 from workbench._files.values import from_json, pruning_from_json, pruning_to_json, to_json
-from workbench._graph.store import GRADIENT_OF, Buffer, Marks, Params
+from workbench._graph.store import GRADIENT_OF, Bools, Buffer, Params
 from workbench._network.metrics import MissingFunction, functions_in
 from workbench._runs.model_file import SavedModel, model_from_json, model_to_json, trained_to_json
 from workbench._training.checks import checked_setup
@@ -32,7 +32,7 @@ _LOG_ARRAYS = ("trace_sums", "trace_alive", "scores", "alive")
 _TEACHER = "teacher/outputs"
 
 
-def _moment_buffers(params: Params) -> Iterator[tuple[str, str, Buffer, Marks | None]]:
+def _moment_buffers(params: Params) -> Iterator[tuple[str, str, Buffer, Bools | None]]:
     """For each buffer that may have moments: their name in a file, the layer, the buffer and its mask."""
     for layer, store in params.items():
         for key in GRADIENT_OF:

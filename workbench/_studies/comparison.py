@@ -9,11 +9,11 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import NDArray
 
-from workbench._checks import blaming
-from workbench._data.targets import checked_labels, quantities
+from workbench._checks import prefix_errors
+from workbench._data.targets import checked_labels, regression_targets
 from workbench._data.task_spec import TaskSpec
+from workbench._device.budget import live_counts
 from workbench._extras import pd
-from workbench._network.budget import live_counts
 from workbench._network.metrics import MetricsLike, checked_metrics, recalls
 from workbench._network.network import Network
 from workbench._network.predicting import evaluate_network, graph_of, spec_of_network
@@ -42,7 +42,9 @@ class Comparison:
     ) -> None:
         self._predictions = predictions
         self._spec = next(iter(predictions.values())).spec
-        self._targets = quantities(self._spec.in_order(y), "y") if self._spec.classes is None else self._spec.encode(y)
+        self._targets = (
+            regression_targets(self._spec.in_order(y), "y") if self._spec.classes is None else self._spec.encode(y)
+        )
         labels = pd.Index(list(rows), name="label", tupleize_cols=False)
         self.table = pd.DataFrame(list(rows.values()), index=labels)
         classes = pd.Index(() if self._spec.classes is None else self._spec.classes, name="class")
@@ -126,7 +128,7 @@ def compare(networks: Networks, x: Any, y: Any, *, metrics: MetricsLike = ()) ->
     predictions = {}
     warnings = dict[str, None]()
     for label, network in networks.items():
-        with blaming(f"networks[{label!r}]"):
+        with prefix_errors(f"networks[{label!r}]"):
             (scores, messages), predictions[label] = evaluate_network(network, spec, x, y, metrics)
         rows[label] = scores | live_counts(network)
         warnings |= dict.fromkeys(messages)
@@ -144,7 +146,7 @@ def _common_spec(networks: Networks, y: Any) -> TaskSpec:
         return _inferred_spec(graph_of(next(iter(networks.values()))).output_shape, y) or TaskSpec(scaling=scaling)
     (first, spec), *others = known.items()
     for label, other in others:
-        ours, theirs = (replace(each.bare, scaling=None).to_json() for each in (spec, other))
+        ours, theirs = (replace(each.without_observed, scaling=None).to_json() for each in (spec, other))
         if ours != theirs:
             raise ValueError(
                 f"networks must predict the same things in the same order, but {first!r} has {ours!r:.100}, "

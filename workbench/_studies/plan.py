@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from workbench._checks import blaming, whole_number
+from workbench._checks import prefix_errors, whole_number
 from workbench._network.metrics import functions_in
 from workbench._network.network import Network
 from workbench._ops.containers import Sequential
@@ -170,5 +170,5 @@ def _as_experiment(experiment: Experiment, label: Label, value: object) -> Exper
         raise TypeError(
             f"variants[{label!r}] ({value!r}) must be a Pruning, None or an Experiment, or make one of a seed{hint}"
         )
-    with blaming(f"variants[{label!r}]"):
+    with prefix_errors(f"variants[{label!r}]"):
         return experiment.replace(pruning=value)

@@ -12,7 +12,7 @@ from workbench._checks import fraction
 from workbench._data.dataset import Dataset
 from workbench._extras import pd
 from workbench._graph.channels import trace_channels
-from workbench._graph.store import Buffer, Doubles, Marks, Params
+from workbench._graph.store import Bools, Buffer, Doubles, Params
 from workbench._network.metrics import MetricsLike
 from workbench._network.network import Network
 from workbench._notices import warn
@@ -111,7 +111,7 @@ def _least_harm(tried: Doubles, harms: Doubles, sizes: Any, wanted: float) -> Do
     return np.asarray(1 - np.bincount(layers, taken, len(sizes)) / sizes)
 
 
-def _without_channels(setup: Setup, params: Params, name: str, sparsity: float) -> dict[str, Marks] | None:
+def _without_channels(setup: Setup, params: Params, name: str, sparsity: float) -> dict[str, Bools] | None:
     """Masks by which nothing reads that share of the layer's channels, or those tied to them. None if all must stay."""
     graph = setup.backend.channel_graph
     assert graph is not None
@@ -133,7 +133,7 @@ def _without_channels(setup: Setup, params: Params, name: str, sparsity: float) 
     }
 
 
-def _masks(setup: Setup, params: Params, name: str, sparsity: float) -> Mapping[str, Marks] | None:
+def _masks(setup: Setup, params: Params, name: str, sparsity: float) -> Mapping[str, Bools] | None:
     assert setup.pruning is not None
     if setup.pruning.pattern == "channel":
         return _without_channels(setup, params, name, sparsity)

@@ -13,7 +13,7 @@ from workbench._device.footprint import COLUMNS as FOOTPRINT
 from workbench._extras import pd
 from workbench._network.metrics import is_share
 from workbench._pruning.pruning import Pruning
-from workbench._pruning.schedules import scaled
+from workbench._pruning.schedules import with_final_sparsity
 from workbench._runs.experiment import Experiment, Run
 from workbench._studies.holdout import on_test
 from workbench._studies.plan import Job, Label, StudyPlan, checked_experiment, make_plan, score_columns
@@ -214,7 +214,7 @@ def frontier(
     for level in filter(None, levels):
         # Seven digits drop the noise of a float32 0.9, or of an np.arange.
         level = float(f"{level:.7g}")
-        variants[f"{100 * level:.7g}%"] = pruning.replace(schedule=scaled(pruning.schedule, level))
+        variants[f"{100 * level:.7g}%"] = pruning.replace(schedule=with_final_sparsity(pruning.schedule, level))
     return sweep(
         experiment,
         variants,

@@ -14,7 +14,7 @@ from workbench._network.predicting import check_target_shape, graph_of, labelled
 from workbench._network.predictions import OutputHead, Predictions, head_of
 from workbench._network.quantized import QuantizedNetwork
 from workbench._network.scores import Scores, score_predictions
-from workbench._training.scoring import combined, pieces
+from workbench._training.pieces import combined, pieces
 from workbench._training.setup import Setup
 
 _INT8_PIECE_SIZE = 4096

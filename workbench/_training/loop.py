@@ -20,9 +20,9 @@ from workbench._pruning.policy import Policy
 from workbench._training.baseline_check import baseline_warnings
 from workbench._training.evaluation import engine_predictions
 from workbench._training.optimizers import rates
+from workbench._training.pieces import combined, pieces
 from workbench._training.record import DivergedError, RunRecord, Snapshot
 from workbench._training.reports import ProgressMeter, Report
-from workbench._training.scoring import combined, pieces
 from workbench._training.steps import Shuffle
 
 Progress = bool | Callable[[Report], object]
@@ -100,9 +100,9 @@ class Loop:
             self._meter.steps_per_call = 1  # steps that cut may be far slower than those timed so far
         stop = min(limit, first + self._meter.steps_per_call)
         for step in self._edits_within(first, stop)[:2].tolist():
-            if step > first and (step == self._setup.first_cut or not self._session.edits_itself):
+            if step > first and (step == self._setup.first_cut or not self._session.applies_edits):
                 stop = min(stop, step)
-            elif not self._session.edits_itself:
+            elif not self._session.applies_edits:
                 self._edit(step)
         self._is_dirty = True
         learning_rates = rates(self._setup.optimizer.lr, np.arange(first, stop), self._setup.total_steps)

@@ -14,14 +14,14 @@ from workbench._data.dataset import Dataset, samples_of, spec_of
 from workbench._data.inputs import as_array, engine_ready
 from workbench._data.mapped import MappedRows
 from workbench._extras import pd
-from workbench._graph.store import Floats, Key, Marks, Params
+from workbench._graph.store import Bools, Floats, Key, Params
 from workbench._network.input_encoding import data_as_read_by
-from workbench._network.network import Network, answering
+from workbench._network.network import Network, with_head_for
 from workbench._network.predicting import graph_of, model_inputs, spec_of_network
 from workbench._notices import counted, quoted, warn
 from workbench._pruning import surgeon
 from workbench._pruning.pruning import NM, Block, Pruning
-from workbench._pruning.refit import MOST_COLUMNS, Linear, Model, distance, is_too_wide, refitted
+from workbench._pruning.refit import MAX_FAN_IN, Linear, Model, is_too_wide, output_errors, refitted
 from workbench._pruning.schedules import Iterative, OneShot
 from workbench._training.frozen_session import PROBED_SAMPLES, FrozenSession, checked_model, setup_without_data
 from workbench._training.setup import Setup
@@ -69,7 +69,7 @@ def prune(
         multiple_of=multiple_of,
     )
     if isinstance(model, Network) and isinstance(data, Dataset):
-        model = answering(model, spec_of(data))
+        model = with_head_for(model, spec_of(data))
         data = data_as_read_by(model, data)
     x = None if data is None else _calibration_samples(model, data)
     if x is None and (criterion in ("wanda", surgeon.NAME) or (isinstance(model, TorchModel) and pattern == "channel")):
@@ -129,7 +129,7 @@ def _calibration_samples(model: Network | TorchModel, data: Any) -> NDArray[Any]
 
 def _cut(
     setup: Setup, original: Params, parts: Model | None, x: NDArray[Any] | None, labelled: Dataset | None
-) -> tuple[Params, dict[Key, Marks]]:
+) -> tuple[Params, dict[Key, Bools]]:
     """The parameters after the cut, and the entries of biases that it has cleared for good."""
 
     def inputs(name: str) -> Floats:
@@ -139,7 +139,7 @@ def _cut(
 
     pruner = setup.pruner
     params = original
-    cleared = dict[Key, Marks]()
+    cleared = dict[Key, Bools]()
     assert pruner is not None
     for step in pruner.steps.tolist():
         session = FrozenSession(setup, params, None if parts is None else inputs, labelled)
@@ -154,7 +154,7 @@ def _cut(
 
 
 def _repaired(
-    setup: Setup, parts: Model, original: Params, cut: Params, x: NDArray[Any], cleared: dict[Key, Marks]
+    setup: Setup, parts: Model, original: Params, cut: Params, x: NDArray[Any], cleared: dict[Key, Bools]
 ) -> Params:
     """The cut parameters refitted to the original's outputs; or as they are, if a refit does not help."""
     assert setup.pruner is not None
@@ -168,13 +168,13 @@ def _repaired(
         return cut
     fitted = {part.name: part for part in parts.parts if isinstance(part, Linear)}
     if wide := [name for name in layers if name in fitted and is_too_wide(fitted[name], cut)]:
-        warn(f"Cut without repair, for having over {MOST_COLUMNS:,} inputs to an output: {quoted(wide)}.")
+        warn(f"Cut without repair, for having over {MAX_FAN_IN:,} inputs to an output: {quoted(wide)}.")
     if others := [name for name in layers if name not in fitted and before[name] != after[name]]:
         warn(f"Cut without repair, for being no plain product that is used once: {quoted(others)}.")
     held_out = max(_MIN_SAMPLES // 4, len(x) // _HOLD_OUT_ONE_IN)
     with np.errstate(all="ignore"):  # A refit that overflows loses the comparison.
         repaired = refitted(parts, original, cut, x[held_out:], layers, cleared)
-        cut_error, repaired_error = distance(parts, original, [cut, repaired], x[:held_out])
+        cut_error, repaired_error = output_errors(parts, original, [cut, repaired], x[:held_out])
     if repaired_error <= cut_error:
         return repaired
     warn(f"The cut is not repaired: on samples held out from the {len(x):,}, a refit did worse. Give more samples.")

@@ -6,7 +6,7 @@ from typing import Self
 
 import numpy as np
 
-from workbench._checks import blaming
+from workbench._checks import prefix_errors
 from workbench._data.dataset import Dataset, fingerprint_of, samples_of, spec_of, token_of
 from workbench._data.part import Samples
 from workbench._engines.torch.module_info import Head
@@ -15,11 +15,11 @@ from workbench._forking import cached_property
 from workbench._graph.shapes import Shape
 from workbench._graph.store import Floats
 from workbench._network.input_encoding import data_as_read_by
-from workbench._network.network import Network, answering
+from workbench._network.network import Network, with_head_for
 from workbench._network.predicting import graph_of, spec_of_network
 from workbench._network.predictions import OutputHead, Predictions, head_of, is_binary
 from workbench._training.backends.module_trials import module_traits_of, output_head_of
-from workbench._training.scoring import pieces
+from workbench._training.pieces import pieces
 from workbench._training.torch_model import TorchModel, module_info_of
 
 _CACHED_DATA_SETS = 4
@@ -75,7 +75,7 @@ class Teacher:
         assert self.model is not None
         if module_info_of(self.model).module is None:
             raise ValueError("teacher must have its module, but comes from a run that was loaded without its model")
-        with blaming("teacher"):
+        with prefix_errors("teacher"):
             return output_head_of(self.model, module_traits_of(self.model, data, None), spec_of(data))
 
     def check(self, data: Dataset, output_shape: Shape, head: Head) -> None:
@@ -116,7 +116,7 @@ class Teacher:
     def _predictor(self, data: Dataset) -> tuple[Callable[[Samples], Floats], int]:
         """A function from samples to the teacher's outputs, and how many samples to give it at once."""
         if isinstance(network := self.model, Network):
-            network = answering(network, spec_of(data))
+            network = with_head_for(network, spec_of(data))
             size = max(1, _VALUES_PER_PIECE // int(np.prod(data.input_shape)))
             return lambda piece: network.predict(piece.source[piece.rows]), size
         assert isinstance(self.model, TorchModel)

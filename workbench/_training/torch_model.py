@@ -34,7 +34,7 @@ class TorchModel:
         input_dtype: torch.dtype | None = None,
     ) -> None:
         require("torch", "torch")
-        from workbench._engines.torch.capture import capture_module
+        from workbench._engines.torch.inspection.capture import capture_module
 
         self._info = capture_module(module, device, channels_first, input_dtype)
         self._findings: dict[object, Any] = {}

@@ -11,7 +11,7 @@ from matplotlib.ticker import FuncFormatter, MaxNLocator
 from numpy.typing import NDArray
 
 from workbench._data.task_spec import TaskSpec
-from workbench._graph.store import Marks
+from workbench._graph.store import Bools
 from workbench._views.figures import PERCENT, Figure, add_legend, new_figure, series_style, shortened
 from workbench._views.palette import NEUTRAL_COLOR
 
@@ -32,7 +32,7 @@ def _style(index: int, size: int = 6) -> dict[str, Any]:
     return series_style(index) | {"markersize": size}
 
 
-def plot_classes(by_class: pd.DataFrame, counts: NDArray[Any], is_right: Mapping[Any, Marks], into: object) -> Figure:
+def plot_classes(by_class: pd.DataFrame, counts: NDArray[Any], is_right: Mapping[Any, Bools], into: object) -> Figure:
     """Plot each class's recall, and beside it the samples that each network gains and loses against the first."""
     recalls = by_class.to_numpy()
     labels = list(is_right)
@@ -57,7 +57,7 @@ def plot_classes(by_class: pd.DataFrame, counts: NDArray[Any], is_right: Mapping
     return figure
 
 
-def _draw_changes(axes: Axes, is_right: Mapping[Any, Marks]) -> None:
+def _draw_changes(axes: Axes, is_right: Mapping[Any, Bools]) -> None:
     (first, before), *others = is_right.items()
     largest = 1
     for index, (_, after) in enumerate(others, 1):

@@ -47,7 +47,7 @@ class Inspector:
         pruner = record.setup.pruner
         self._regrowth = {}
         if pruner is not None and pruner.regrowth is not None:
-            self._regrowth = dict.fromkeys(pruner.layers, pruner.regrowth.described(record.latest.log.step))
+            self._regrowth = dict.fromkeys(pruner.layers, pruner.regrowth.describe(record.latest.log.step))
 
         self._layer = styled(ipywidgets.Dropdown(options=names, description="layer"), "wb-layer-menu")
         self._facts = ipywidgets.HTML()

@@ -6,7 +6,7 @@ import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.ticker import EngFormatter
 
-from workbench._network.budget import UNITS
+from workbench._device.budget import UNITS
 from workbench._views.figures import Figure, name_score_axis, one_panel, series_style
 from workbench._views.palette import NEUTRAL_COLOR
 

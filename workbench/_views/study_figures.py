@@ -14,7 +14,7 @@ from matplotlib.ticker import EngFormatter, LogLocator, MaxNLocator, NullFormatt
 from matplotlib.transforms import ScaledTranslation
 
 from workbench._notices import listed
-from workbench._pruning.schedules import Schedule, cut_steps, scaled, sparsities_at
+from workbench._pruning.schedules import Schedule, cut_steps, sparsities_at, with_final_sparsity
 from workbench._studies.plan import Label, StudyPlan, Variant
 from workbench._studies.statistics import by_seed, higher_is_better, interval, summarize
 from workbench._views.figures import (
@@ -180,7 +180,7 @@ def _same_but_for_sparsity(first: Variant, second: Variant, total_steps: int) ->
         return False
     if first.pruning.replace(schedule=second.pruning.schedule) != second.pruning:
         return False
-    one, other = (scaled(pruning.schedule, 0.5) for pruning in (first.pruning, second.pruning))
+    one, other = (with_final_sparsity(pruning.schedule, 0.5) for pruning in (first.pruning, second.pruning))
     cuts = cut_steps(one, total_steps)
     same_cuts = one.end_step == other.end_step and np.array_equal(cuts, cut_steps(other, total_steps))
     return type(one) is type(other) and same_cuts and np.allclose(sparsities_at(one, cuts), sparsities_at(other, cuts))

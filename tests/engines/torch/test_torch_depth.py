@@ -72,7 +72,7 @@ def test_the_work_is_linear_and_the_result_that_of_runs_from_the_input(monkeypat
     assert much < 3.5 * little
     gc.collect()
     assert threading.active_count() <= threads
-    monkeypatch.setattr("workbench._engines.torch.parts._MIN_LAYERS_TO_PAUSE", 1000)
+    monkeypatch.setattr("workbench._engines.torch.refit.parts._MIN_LAYERS_TO_PAUSE", 1000)
     slow, more = pruned(block, 6, criterion=criterion)
     assert more > little
     torch.testing.assert_close(shallow, slow, rtol=1e-3, atol=1e-4)

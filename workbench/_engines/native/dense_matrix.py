@@ -5,9 +5,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from workbench._engines.native.fusion import FEWEST_COLUMNS
+from workbench._engines.native.geometry import ConvGeometry
 from workbench._engines.native.packed import Fields, Matrix
-from workbench._engines.native.shortcuts import FEWEST_COLUMNS
-from workbench._engines.native.wiring import ConvGeometry
 from workbench._graph.shapes import round_up
 from workbench._graph.store import Floats
 from workbench._kernels.matmul import dense

@@ -11,16 +11,16 @@ from workbench._data.part import Samples
 from workbench._engines.loss_rule import LossRule
 from workbench._engines.native.objective import Objective, checked_targets, head_before_loss
 from workbench._engines.native.parameters import Parameters
-from workbench._engines.native.plan import Plan, check_size, tile_bytes
+from workbench._engines.native.plan import BatchPlan, check_size, tile_bytes
 from workbench._engines.native.single.model import FEW, SingleModel, is_exact, is_suited
-from workbench._engines.native.tiles import Feed, tile_count
+from workbench._engines.native.tiles import BatchLoader, tile_count
 from workbench._engines.protocol import Evaluation, State
 from workbench._graph.graph import Graph
 from workbench._graph.parameters import checked_parameters
 from workbench._graph.store import Floats, Params
 from workbench._kernels.layers.batch_packing import UnpackBatch, unpack_batch
 from workbench._kernels.runtime.processor import LANES
-from workbench._kernels.runtime.program import Call, Phase, Program
+from workbench._kernels.runtime.program import KernelCall, Phase, Program
 from workbench._kernels.runtime.threads import thread_count
 
 _MOST_BYTES = 2**28
@@ -40,34 +40,36 @@ def size_class(samples: int) -> tuple[int, int]:
     return min(tile_count(samples), 2 * thread_count()), thread_count()
 
 
-def _chunks(feed: Feed, source: NDArray[Any], samples: int) -> Iterator[slice]:
-    size = feed.steps_at_once(source) * feed.batch
+def _chunks(loader: BatchLoader, source: NDArray[Any], samples: int) -> Iterator[slice]:
+    size = loader.steps_at_once(source) * loader.batch
     return (slice(start, min(start + size, samples)) for start in range(0, samples, size))
 
 
-def _unpack_call(plan: Plan) -> Call:
-    arguments = UnpackBatch(plan.output.buffer, math.prod(plan.graph.output_shape), plan.batch, plan.feed.counts, None)
-    return Call(unpack_batch, arguments, plan.tiles)
+def _unpack_call(plan: BatchPlan) -> KernelCall:
+    arguments = UnpackBatch(
+        plan.output.buffer, math.prod(plan.graph.output_shape), plan.batch, plan.loader.counts, None
+    )
+    return KernelCall(unpack_batch, arguments, plan.tiles)
 
 
 class Predictor:
     """Runs an inference plan over any number of samples."""
 
-    def __init__(self, plan: Plan) -> None:
+    def __init__(self, plan: BatchPlan) -> None:
         self._shape = plan.graph.output_shape
-        self._feed = plan.feed
+        self._loader = plan.loader
         self._unpack = _unpack_call(plan)
         self._program = Program([*map(Phase, plan.phases), Phase([self._unpack])])
 
     def __call__(self, x: NDArray[Any]) -> Floats:
         out = np.empty((len(x), *self._shape), np.float32)
         try:
-            for chunk in _chunks(self._feed, x, len(x)):
+            for chunk in _chunks(self._loader, x, len(x)):
                 self._unpack.set(out=out[chunk])
-                self._program.run(self._feed.load(x, np.arange(chunk.start, chunk.stop, dtype=np.int64)))
+                self._program.run(self._loader.load(x, np.arange(chunk.start, chunk.stop, dtype=np.int64)))
         finally:
             self._unpack.set(out=None)
-            self._feed.release()
+            self._loader.release()
         return out
 
 
@@ -79,9 +81,9 @@ class Evaluator:
     ) -> None:
         self._graph = parameters.graph
         self._loss = loss.for_validation()
-        self._feed = Feed(parameters.graph.input_shape, batch)
+        self._loader = BatchLoader(parameters.graph.input_shape, batch)
         self._head = head_before_loss(self._graph, targets)
-        plan = Plan(parameters, self._feed, training=False, head=self._head)
+        plan = BatchPlan(parameters, self._loader, training=False, head=self._head)
         self._objective = Objective(plan, targets, self._loss)
         self._unpack = None
         if with_outputs:
@@ -93,11 +95,11 @@ class Evaluator:
         targets = checked_targets(samples.targets, self._graph)
         by_tile = []
         outputs = np.empty((len(samples) if self._unpack else 0, *self._graph.output_shape), np.float32)
-        for chunk in _chunks(self._feed, samples.source, len(samples)):
+        for chunk in _chunks(self._loader, samples.source, len(samples)):
             self._objective.load(targets, np.arange(chunk.start, chunk.stop, dtype=np.int64))
             if self._unpack:
                 self._unpack.set(out=outputs[chunk])
-            self._program.run(self._feed.load(samples.source, samples.rows[chunk]))
+            self._program.run(self._loader.load(samples.source, samples.rows[chunk]))
             by_tile.append(self._objective.sums.ravel()[: tile_count(chunk.stop - chunk.start)].copy())
         with np.errstate(invalid="ignore", over="ignore"):
             # Summed tile by tile, so the batch, which depends on the threads, changes no bit.
@@ -116,18 +118,18 @@ def observe(graph: Graph, params: Params, x: NDArray[Any]) -> Iterator[dict[str,
     """Every node's output in inference mode, a few samples at a time."""
     batch = batch_for(graph, len(x))
     check_size(graph, batch, training=True)
-    feed = Feed(graph.input_shape, batch)
-    return outputs_in(Plan(Parameters(graph, State(params)), feed, training=False, inspect=True), x)
+    loader = BatchLoader(graph.input_shape, batch)
+    return outputs_in(BatchPlan(Parameters(graph, State(params)), loader, training=False, inspect=True), x)
 
 
-def outputs_in(plan: Plan, x: NDArray[Any]) -> Iterator[dict[str, Floats]]:
+def outputs_in(plan: BatchPlan, x: NDArray[Any]) -> Iterator[dict[str, Floats]]:
     """Run a plan that has `inspect` over x, and yield every node's output for each batch."""
     program = Program([*map(Phase, plan.phases)])
     graph = plan.graph
     batch = plan.batch
     for start in range(0, len(x), batch):
         rows = np.arange(start, min(start + batch, len(x)), dtype=np.int64)
-        program.run(plan.feed.load(x, rows))
+        program.run(plan.loader.load(x, rows))
         yield {name: tiles.read(len(rows), graph[name].output_shape) for name, tiles in plan.outputs.items()}
 
 
@@ -166,6 +168,6 @@ class Inference:
             self._predictors.clear()
             self._parameters = Parameters(self._graph, State(params))
         if key not in self._predictors:
-            feed = Feed(self._graph.input_shape, batch_for(self._graph, len(x)))
-            self._predictors[key] = Predictor(Plan(self._parameters, feed, training=False))
+            loader = BatchLoader(self._graph.input_shape, batch_for(self._graph, len(x)))
+            self._predictors[key] = Predictor(BatchPlan(self._parameters, loader, training=False))
         return self._predictors[key](x)

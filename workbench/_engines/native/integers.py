@@ -7,15 +7,15 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from workbench._engines.native.geometry import geometry_of
 from workbench._engines.native.inference import Predictor, batch_for, outputs_in, size_class
-from workbench._engines.native.lowering.linear import multiplied
+from workbench._engines.native.lowering.linear import emit_matmul
 from workbench._engines.native.lowering.moves import broadcast_to
-from workbench._engines.native.lowering.pool import pooled_tiles
+from workbench._engines.native.lowering.pool import emit_pool
 from workbench._engines.native.packed import Matrix
 from workbench._engines.native.parameters import Parameters, matrix_for
-from workbench._engines.native.plan import Plan, check_size
-from workbench._engines.native.tiles import Feed, Tiles
-from workbench._engines.native.wiring import wiring_of
+from workbench._engines.native.plan import BatchPlan, check_size
+from workbench._engines.native.tiles import BatchLoader, Tiles
 from workbench._engines.protocol import State
 from workbench._forking import cached_property
 from workbench._graph.node import Node, Op
@@ -24,14 +24,14 @@ from workbench._kernels.layers import integers
 from workbench._kernels.pooling import pool
 from workbench._kernels.runtime.buffers import Scratch
 from workbench._kernels.runtime.jit import Kernel
-from workbench._kernels.runtime.program import Call
+from workbench._kernels.runtime.program import KernelCall
 from workbench._ops.activations import Activation, PReLU
 from workbench._ops.linear import Weighted
 from workbench._ops.merge import Add, BroadcastAdd, Join, Multiply
 from workbench._ops.norm import Scale
 from workbench._ops.pool import Averaging, Interpolate, tables_of
 from workbench._ops.softmax import Softmax
-from workbench._pooling.calls import Links
+from workbench._pooling.calls import WindowTable
 from workbench._quant.formats import IntegerLayer
 from workbench._quant.integers import IntegerModel
 from workbench._quant.rules import fixed_point_positions, passes_values_on, window_volumes
@@ -62,29 +62,29 @@ def _matrices(model: IntegerModel, node: Node) -> list[Matrix]:
     matrices = []
     layer = model.layer(node)
     for part in _exact_parts(layer.constants.weights, layer.inputs[0].zero_point):
-        matrices.append(matrix_for(wiring_of(node), part != 0))
+        matrices.append(matrix_for(geometry_of(node), part != 0))
         matrices[-1].load(part.astype(np.float32))
     return matrices
 
 
-class _IntegerPlan(Plan):
+class _IntegerPlan(BatchPlan):
     def __init__(
-        self, model: IntegerModel, matrices: dict[str, list[Matrix]], feed: Feed, *, inspect: bool = False
+        self, model: IntegerModel, matrices: dict[str, list[Matrix]], loader: BatchLoader, *, inspect: bool = False
     ) -> None:
         self._model = model
         self._matrices = matrices
-        super().__init__(Parameters(model.graph, State({})), feed, training=False, inspect=inspect)
+        super().__init__(Parameters(model.graph, State({})), loader, training=False, inspect=inspect)
 
     def _mapped(self, kernel: Kernel[Any], node: Node, x: Tiles, operands: ArrayLike) -> Tiles:
         y = self.buffer(node.output_shape)
-        self.emit_by_value(kernel, integers.Mapping(y.size, x.buffer, y, np.array(operands, np.float32)))
+        self.emit_elementwise(kernel, integers.ElementMap(y.size, x.buffer, y, np.array(operands, np.float32)))
         return Tiles(y)
 
     def _input(self) -> Tiles:
         scale, zero = self._model.input_params
         if self._model.input_scales is not None:
             scale = 1  # The samples come in steps already.
-        return self._mapped(integers.quantize, self.graph.input, self.feed.tiles, [scale, -128 - zero, 127 - zero])
+        return self._mapped(integers.quantize, self.graph.input, self.loader.tiles, [scale, -128 - zero, 127 - zero])
 
     def _forward(self, node: Node, inputs: list[Tiles]) -> Tiles:
         if passes_values_on(node):
@@ -109,7 +109,7 @@ class _IntegerPlan(Plan):
     @_lower.register
     def _linear(self, op: Weighted, layer: IntegerLayer, inputs: list[Tiles]) -> Tiles:
         node = layer.node
-        parts = [multiplied(self, node, matrix, inputs[0], None)[0] for matrix in self._matrices[node.name]]
+        parts = [emit_matmul(self, node, matrix, inputs[0], None)[0] for matrix in self._matrices[node.name]]
         return self._summed(node, [(part, 1) for part in parts])
 
     @_lower.register
@@ -155,8 +155,8 @@ class _IntegerPlan(Plan):
         volumes = window_volumes(node)
         return self._window_sums(node, inputs[0], windows, (layer.constants.weights + volumes // 2) // volumes)
 
-    def _window_sums(self, node: Node, x: Tiles, windows: Links, site_gains: NDArray[Any]) -> Tiles:
-        sums = Tiles(pooled_tiles(self, pool.SUMS, windows, x, (node.input_shape, node.output_shape))[1])
+    def _window_sums(self, node: Node, x: Tiles, windows: WindowTable, site_gains: NDArray[Any]) -> Tiles:
+        sums = Tiles(emit_pool(self, pool.SUMS, windows, x, (node.input_shape, node.output_shape))[1])
         y = self.buffer(node.output_shape)
         self.emit(self._rescaling(node, sums, y, 1, site_gains=site_gains.astype(np.int32), positions=len(site_gains)))
         return Tiles(y)
@@ -171,7 +171,7 @@ class _IntegerPlan(Plan):
             carry = y
         return Tiles(y)
 
-    def _rescaling(self, node: Node, x: Tiles, y: Scratch, gains: ArrayLike, **changes: Any) -> Call:
+    def _rescaling(self, node: Node, x: Tiles, y: Scratch, gains: ArrayLike, **changes: Any) -> KernelCall:
         layer = self._model.layer(node)
         _, bias, multiplier = layer.constants
         width = node.output_shape[-1]
@@ -182,13 +182,13 @@ class _IntegerPlan(Plan):
             for it, shape in ((gains, [2]), (bias, []), (multiplier, []))
         )
         ends = layer.output.zero_point, layer.limit
-        arguments = integers.Rescaling(
+        arguments = integers.Requantization(
             sites, channels, x.buffer, y, width, 0, gains, np.ones(1, np.int32), 1, None, bias, multiplier, *ends
         )
-        return Call.split(integers.rescale, arguments._replace(**changes), cycles=x.buffer.size, most=sites)
+        return KernelCall.split(integers.requantize, arguments._replace(**changes), cycles=x.buffer.size, most=sites)
 
 
-def _fixed_windows(node: Node) -> Links:
+def _fixed_windows(node: Node) -> WindowTable:
     bits, positions = fixed_point_positions(node)
     members = np.zeros((1, 1), np.int64)
     weights = np.ones((1, 1), np.int64)
@@ -198,7 +198,7 @@ def _fixed_windows(node: Node) -> Links:
         members = np.kron(members * size, np.ones_like(pairs)) + np.kron(np.ones_like(members), pairs)
         weights = np.kron(weights, np.hstack([2**bits - fraction, fraction]))
     starts = np.arange(0, members.size + 1, members.shape[1], dtype=np.int64)
-    return Links(starts, members.astype(np.int32).ravel(), weights.astype(np.float32).ravel())
+    return WindowTable(starts, members.astype(np.int32).ravel(), weights.astype(np.float32).ravel())
 
 
 class IntegerInference:
@@ -223,7 +223,9 @@ class IntegerInference:
             graph = self._model.graph
             batch = batch_for(graph, len(x))
             check_size(graph, batch, training=False)
-            self._predictors[key] = Predictor(_IntegerPlan(self._model, self._matrices, Feed(graph.input_shape, batch)))
+            self._predictors[key] = Predictor(
+                _IntegerPlan(self._model, self._matrices, BatchLoader(graph.input_shape, batch))
+            )
         integers = self._predictors[key](self._in_steps(x))
         last = self._model.graph.output
         if isinstance(last.op, Softmax):
@@ -232,5 +234,5 @@ class IntegerInference:
 
     def observe(self, x: NDArray[Any]) -> Iterator[dict[str, Floats]]:
         """Every node's integers less its zero point, a few samples at a time."""
-        feed = Feed(self._model.graph.input_shape, batch_for(self._model.graph, len(x)))
-        return outputs_in(_IntegerPlan(self._model, self._matrices, feed, inspect=True), self._in_steps(x))
+        loader = BatchLoader(self._model.graph.input_shape, batch_for(self._model.graph, len(x)))
+        return outputs_in(_IntegerPlan(self._model, self._matrices, loader, inspect=True), self._in_steps(x))

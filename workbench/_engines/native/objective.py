@@ -7,13 +7,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from workbench._engines.loss_rule import LossRule
-from workbench._engines.native.plan import Plan
+from workbench._engines.native.plan import BatchPlan
 from workbench._engines.native.tiles import Tiles
 from workbench._graph.graph import Graph
 from workbench._graph.node import Node
 from workbench._kernels.layers import loss
 from workbench._kernels.runtime.jit import Kernel
-from workbench._kernels.runtime.program import Call
+from workbench._kernels.runtime.program import KernelCall
 from workbench._ops.activations import sigmoid_head
 
 
@@ -41,7 +41,7 @@ def checked_targets(targets: NDArray[Any], graph: Graph) -> NDArray[Any]:
     return np.asarray(targets, np.int32, order="C")
 
 
-def _kernel(plan: Plan, targets: NDArray[Any], rule: LossRule) -> Kernel[loss.Loss]:
+def _kernel(plan: BatchPlan, targets: NDArray[Any], rule: LossRule) -> Kernel[loss.Loss]:
     if targets.dtype.kind == "f":
         return loss.squared_error
     if plan.head or _is_binary(plan.graph, targets):
@@ -52,20 +52,20 @@ def _kernel(plan: Plan, targets: NDArray[Any], rule: LossRule) -> Kernel[loss.Lo
 class Objective:
     """The loss kernel's call at the end of a plan. `targets` need only be of the kind that will be loaded."""
 
-    def __init__(self, plan: Plan, targets: NDArray[Any], rule: LossRule) -> None:
-        feed = plan.feed
+    def __init__(self, plan: BatchPlan, targets: NDArray[Any], rule: LossRule) -> None:
+        loader = plan.loader
         shape = plan.graph.output_shape
         teacher_outputs = rule.teacher_outputs
         self._rule = rule
-        self._batch = feed.batch
+        self._batch = loader.batch
         self._trains = plan.training
         width = math.prod(shape)
         self._task_share = 1 - teacher_outputs.share if teacher_outputs else 1.0
         self.grad = Tiles(plan.buffer(shape))
-        self.sums = np.zeros((feed.capacity, plan.tiles))
+        self.sums = np.zeros((loader.capacity, plan.tiles))
         """For each step and tile: the sum of the samples' losses."""
-        self._picks = np.zeros(feed.capacity * feed.batch, np.int64)
-        self._scales = np.full(feed.capacity, self._task_share)
+        self._picks = np.zeros(loader.capacity * loader.batch, np.int64)
+        self._scales = np.full(loader.capacity, self._task_share)
         temperature = teacher_outputs.temperature if teacher_outputs else 1.0
         teacher_share = teacher_outputs.share if teacher_outputs else 0.0
         arguments = loss.Loss(
@@ -73,8 +73,8 @@ class Objective:
             width=width,
             targets=None,
             picks=self._picks,
-            batch=feed.batch,
-            counts=feed.counts,
+            batch=loader.batch,
+            counts=loader.counts,
             grads=self.grad.buffer,
             sums=self.sums,
             settings=np.array([rule.smoothing, temperature, teacher_share]),
@@ -84,7 +84,7 @@ class Objective:
             teacher_outputs=teacher_outputs.targets if teacher_outputs else None,
             entropies=teacher_outputs.entropies if teacher_outputs else None,
         )
-        self._call = Call(_kernel(plan, targets, rule), arguments, plan.tiles)
+        self._call = KernelCall(_kernel(plan, targets, rule), arguments, plan.tiles)
         plan.emit(self._call)
 
     def load(self, targets: NDArray[Any], picks: NDArray[np.int64]) -> None:

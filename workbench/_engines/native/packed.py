@@ -5,14 +5,14 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from workbench._engines.native.wiring import ConvGeometry, Reads
+from workbench._engines.native.geometry import ConvGeometry, TapTable
 from workbench._graph.shapes import round_up
 from workbench._graph.store import Floats
 from workbench._kernels.matmul.arguments import Matmul, WeightGradient
 from workbench._kernels.optimizer import update
 from workbench._kernels.runtime.buffers import zeros
 from workbench._kernels.runtime.jit import Kernel
-from workbench._kernels.runtime.program import Call
+from workbench._kernels.runtime.program import KernelCall
 
 Fields = dict[str, Any]
 
@@ -93,14 +93,14 @@ class Matrix(Packed):
         self.mask[...] = empty.mask
         self.counts[:] = empty.counts
 
-    def shifts(self, reads: Reads) -> NDArray[np.int64]:
+    def shifts(self, reads: TapTable) -> NDArray[np.int64]:
         """For each tap, the bytes that this layout's offsets include, and the indirection table must leave out."""
         return np.zeros_like(reads.shifts)
 
     def forward(self) -> Fields:
         raise NotImplementedError
 
-    def before_backward(self) -> list[Call]:
+    def before_backward(self) -> list[KernelCall]:
         """The calls that must run in each step, after the last update, for `backward` to see the current values."""
         return []
 

@@ -8,12 +8,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from workbench._engines.native.dense_matrix import DenseMatrix
+from workbench._engines.native.geometry import ConvGeometry, geometry_of
 from workbench._engines.native.packed import Matrix, Packed
 from workbench._engines.native.sparse_matrix import SparseMatrix
-from workbench._engines.native.wiring import ConvGeometry, wiring_of
 from workbench._engines.protocol import State
 from workbench._graph.graph import Graph
-from workbench._graph.store import GRADIENT_OF, Buffer, Floats, Key, Marks, Params, ParamStore
+from workbench._graph.store import GRADIENT_OF, Bools, Buffer, Floats, Key, Params, ParamStore
 from workbench._kernels.runtime.processor import HAS_AVX512
 
 _DENSE_FROM = 0.35 if HAS_AVX512 else 0.7
@@ -55,7 +55,7 @@ class Parameters:
         self.graph = graph
         nodes = [node for node in graph.nodes if node.name in state.params]
         self.matrices = {
-            node.name: matrix_for(wiring_of(node), state.params[node.name][Buffer.MASK])
+            node.name: matrix_for(geometry_of(node), state.params[node.name][Buffer.MASK])
             for node in nodes
             if node.weight_count
         }
@@ -83,7 +83,7 @@ class Parameters:
             packed.load(params[name][key])
         return True
 
-    def move(self, masks: Mapping[str, Marks]) -> bool:
+    def move(self, masks: Mapping[str, Bools]) -> bool:
         """Apply masks that regrow weights, in place. Returns False if a layer needs more entries or another layout."""
         pairs = [(self.matrices[name], matrix_for(self.matrices[name].geometry, mask)) for name, mask in masks.items()]
         if not all(

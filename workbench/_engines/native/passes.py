@@ -7,9 +7,9 @@ from numpy.typing import NDArray
 
 from workbench._engines.native.objective import Objective, head_before_loss
 from workbench._engines.native.parameters import Parameters
-from workbench._engines.native.plan import Plan, check_size
-from workbench._engines.native.tiles import Feed, Tiles
-from workbench._engines.protocol import Assignment, State
+from workbench._engines.native.plan import BatchPlan, check_size
+from workbench._engines.native.tiles import BatchLoader, Tiles
+from workbench._engines.protocol import SessionConfig, State
 from workbench._forking import cached_property
 from workbench._graph.graph import Graph
 from workbench._graph.node import Node
@@ -41,16 +41,16 @@ class Pass:
         self._graph = graph
         self.batch = len(x)
         parameters = Parameters(graph, State(params))
-        feed = Feed(graph.input_shape, len(x))
-        self._plan = plan = Plan(parameters, feed, training=True, inspect=True)
+        loader = BatchLoader(graph.input_shape, len(x))
+        self._plan = plan = BatchPlan(parameters, loader, training=True, inspect=True)
         forward_phases = len(plan.phases)
         self._output_grad = Tiles(plan.buffer(graph.output_shape))
         plan.backward(self._output_grad, to_input=True)
         self._backward_phases = plan.phases[forward_phases:]
 
-        feed.set_keys(0, step, 1)
-        Program([*map(Phase, plan.phases[:forward_phases])]).run(feed.load(x, np.arange(len(x), dtype=np.int64)))
-        feed.release()
+        loader.set_keys(0, step, 1)
+        Program([*map(Phase, plan.phases[:forward_phases])]).run(loader.load(x, np.arange(len(x), dtype=np.int64)))
+        loader.release()
         for node in graph.nodes:
             params[node.name].fit_to_batch_size(len(x))
             _fill(params[node.name], Buffer.OUTPUT, plan.outputs[node.name].read(len(x), node.output_shape))
@@ -95,7 +95,7 @@ class EmptyPass:
 class Probe:
     """A layer's inputs and weight gradients on one batch. Read them before the session does anything else."""
 
-    def __init__(self, plan: Plan, node: Node) -> None:
+    def __init__(self, plan: BatchPlan, node: Node) -> None:
         self._plan = plan
         self._node = node
 
@@ -111,12 +111,12 @@ class Probe:
 class Prober:
     """Runs one batch forward and backward, and leaves the weights and running statistics as they were."""
 
-    def __init__(self, parameters: Parameters, assignment: Assignment) -> None:
+    def __init__(self, parameters: Parameters, assignment: SessionConfig) -> None:
         self._samples = assignment.samples
-        self._feed = Feed(parameters.graph.input_shape, assignment.batch_size)
+        self._loader = BatchLoader(parameters.graph.input_shape, assignment.batch_size)
         head = head_before_loss(parameters.graph, self._samples.targets)
         frozen = assignment.frozen
-        self._plan = plan = Plan(parameters, self._feed, training=True, inspect=True, head=head, frozen=frozen)
+        self._plan = plan = BatchPlan(parameters, self._loader, training=True, inspect=True, head=head, frozen=frozen)
         self._objective = Objective(plan, self._samples.targets, assignment.loss)
         plan.backward(self._objective.grad)
         self._program = Program([*map(Phase, plan.phases)])
@@ -124,10 +124,10 @@ class Prober:
 
     def __call__(self, seed: int, step: int, picks: NDArray[np.int64]) -> dict[str, Probe]:
         saved = [values.copy() for values in self._statistics]
-        self._feed.set_keys(seed, step, 1)
+        self._loader.set_keys(seed, step, 1)
         self._objective.load(self._samples.targets, picks)
         try:
-            self._program.run(self._feed.load(self._samples.source, self._samples.rows[picks]))
+            self._program.run(self._loader.load(self._samples.source, self._samples.rows[picks]))
         finally:
             for values, before in zip(self._statistics, saved, strict=True):
                 values[:] = before

@@ -7,9 +7,9 @@ from functools import reduce
 from itertools import combinations
 from typing import Any, NamedTuple
 
+from workbench._engines.native.geometry import MOST_CHANNELS, geometry_of
 from workbench._engines.native.parameters import Parameters
-from workbench._engines.native.tiles import Feed, Tiles, tile_count
-from workbench._engines.native.wiring import MOST_CHANNELS, wiring_of
+from workbench._engines.native.tiles import BatchLoader, Tiles, tile_count
 from workbench._graph.graph import Graph, Rules
 from workbench._graph.node import Node
 from workbench._graph.shapes import Shape
@@ -18,7 +18,7 @@ from workbench._kernels.layers.elementwise import Sum, add
 from workbench._kernels.runtime.buffers import Scratch, zeros
 from workbench._kernels.runtime.jit import Kernel
 from workbench._kernels.runtime.processor import LANES, ROW_BYTES
-from workbench._kernels.runtime.program import Call
+from workbench._kernels.runtime.program import KernelCall
 from workbench._memory import check_fits
 
 Backward = Callable[[Tiles, bool], list[Tiles]]
@@ -44,7 +44,7 @@ def identity(x: Tiles) -> Lowered:
 def tile_bytes(graph: Graph) -> int:
     """The bytes that one tile needs for every layer's output and indirection table."""
     rows = math.prod(graph.input_shape) + graph.output_count
-    geometries = [wiring_of(node) for node in graph.weighted]
+    geometries = [geometry_of(node) for node in graph.weighted]
     return ROW_BYTES * rows + _BYTES_PER_TAP * sum(geometry.taps * geometry.output_positions for geometry in geometries)
 
 
@@ -53,7 +53,7 @@ def check_size(graph: Graph, batch: int, *, training: bool) -> None:
     needed = tile_count(batch) * tile_bytes(graph) * (1 + training) + _BYTES_PER_PARAMETER * graph.parameter_count
     advice = "use a smaller batch or model" if batch > LANES else "use a smaller input or model"
     check_fits(needed, f"the buffers of this model, at a batch of {batch:,},", advice=advice)
-    geometries = {node.name: wiring_of(node) for node in graph.weighted}
+    geometries = {node.name: geometry_of(node) for node in graph.weighted}
     for name, geometry in geometries.items():
         for what, count, limit in (
             ("inputs or input channels", geometry.channels, MOST_CHANNELS),
@@ -82,7 +82,7 @@ def _lowest_bit(bits: int) -> int:
     return bits & -bits
 
 
-class Plan:
+class BatchPlan:
     """The kernel calls, by phase, for one batch. Creating it emits the forward pass.
 
     With `inspect`, no two layers share a call or a buffer, and `outputs` and `grads` can be read after a run. The plan
@@ -92,7 +92,7 @@ class Plan:
     def __init__(
         self,
         parameters: Parameters,
-        feed: Feed,
+        loader: BatchLoader,
         *,
         training: bool,
         inspect: bool = False,
@@ -101,21 +101,21 @@ class Plan:
     ) -> None:
         self.graph = parameters.graph
         self.parameters = parameters
-        self.feed = feed
+        self.loader = loader
         self.training = training
         self.inspect = inspect
         self.head = head
         self._frozen = frozen
-        self.batch = feed.batch
-        self.tiles = tile_count(feed.batch)
-        self.phases: list[list[Call]] = [[feed.call]]
+        self.batch = loader.batch
+        self.tiles = tile_count(loader.batch)
+        self.phases: list[list[KernelCall]] = [[loader.call]]
         self.grads: dict[str, Tiles] = {}
         self.parameter_grads: dict[Key, Floats] = {}
         """Each parameter's gradient, as (shard, capacity) in its packed order."""
         self.updated_by_rows: dict[Key, dict[str, Any]] = {}
         """The row partition of each matrix whose rows should each stay with one core."""
         if inspect:
-            feed.tiles.buffer.pinned()
+            loader.tiles.buffer.pinned()
         self._backwards: dict[str, Backward] = {}
         self.fused: set[str] = set()
         """The nodes that are fused into an earlier one."""
@@ -126,7 +126,7 @@ class Plan:
         return node.learns and node.name not in self._frozen
 
     def _input(self) -> Tiles:
-        return self.feed.tiles
+        return self.loader.tiles
 
     def _forward(self, node: Node, inputs: list[Tiles]) -> Tiles:
         for index, earlier in enumerate(node.inputs):
@@ -165,15 +165,15 @@ class Plan:
 
     def sum(self, shape: Shape, first: Tiles, second: Tiles) -> Tiles:
         out = self.buffer(shape)
-        return Tiles.written_by(self.emit_by_value(add, Sum(out.size, first.buffer, second.buffer, out)), out)
+        return Tiles.written_by(self.emit_elementwise(add, Sum(out.size, first.buffer, second.buffer, out)), out)
 
-    def emit_by_value(self, kernel: Kernel[Any], arguments: Any) -> Call:
+    def emit_elementwise(self, kernel: Kernel[Any], arguments: Any) -> KernelCall:
         """Add a phase with an elementwise kernel over `arguments.size` values."""
-        call = Call.split(kernel, arguments, cycles=arguments.size / 2, most=arguments.size // LANES)
+        call = KernelCall.split(kernel, arguments, cycles=arguments.size / 2, most=arguments.size // LANES)
         self.emit(call)
         return call
 
-    def emit(self, *calls: Call) -> None:
+    def emit(self, *calls: KernelCall) -> None:
         """Add a phase."""
         self.phases.append(list(calls))
 

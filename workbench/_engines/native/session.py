@@ -9,10 +9,10 @@ from workbench._engines.native.inference import Evaluator, batch_for, evaluate
 from workbench._engines.native.objective import Objective, checked_targets, head_before_loss
 from workbench._engines.native.parameters import Parameters
 from workbench._engines.native.passes import Probe, Prober
-from workbench._engines.native.plan import Plan, check_size
-from workbench._engines.native.tiles import Feed
+from workbench._engines.native.plan import BatchPlan, check_size
+from workbench._engines.native.tiles import BatchLoader
 from workbench._engines.native.updates import Cuts, Updates
-from workbench._engines.protocol import Assignment, Evaluation, State
+from workbench._engines.protocol import Evaluation, SessionConfig, State
 from workbench._forking import cached_property
 from workbench._graph.graph import Graph
 from workbench._graph.store import Buffer, Doubles, Floats, Ints
@@ -24,17 +24,17 @@ from workbench._pruning.policy import Edit, Weights
 class _Programs:
     """Everything that points into the packed weights, and so is rebuilt when a layer's layout changes."""
 
-    def __init__(self, parameters: Parameters, assignment: Assignment, hints: Ints) -> None:
+    def __init__(self, parameters: Parameters, assignment: SessionConfig, hints: Ints) -> None:
         self._parameters = parameters
         self._train = assignment.samples
         self._assignment = assignment
         head = head_before_loss(parameters.graph, self._train.targets)
-        self.feed = Feed(parameters.graph.input_shape, assignment.batch_size)
-        plan = Plan(parameters, self.feed, training=True, head=head, frozen=assignment.frozen)
+        self.loader = BatchLoader(parameters.graph.input_shape, assignment.batch_size)
+        plan = BatchPlan(parameters, self.loader, training=True, head=head, frozen=assignment.frozen)
         self.objective = Objective(plan, self._train.targets, assignment.loss)
         plan.backward(self.objective.grad)
         self.updates = Updates(plan, assignment.rule)
-        self.cuts = Cuts(parameters.matrices, assignment.magnitude_cuts, self.feed.capacity, hints)
+        self.cuts = Cuts(parameters.matrices, assignment.magnitude_cuts, self.loader.capacity, hints)
         self.step = Program([*self.cuts.phases(), *(Phase(calls, self.cuts.training) for calls in plan.phases)])
         self._evaluators: dict[tuple[int, bool], Evaluator] = {}
 
@@ -56,14 +56,14 @@ class _Programs:
 class NativeSession:
     """The `Session` of the native engine."""
 
-    def __init__(self, assignment: Assignment, state: State) -> None:
+    def __init__(self, assignment: SessionConfig, state: State) -> None:
         graph = assignment.graph
         samples = assignment.samples
         self._batch = assignment.batch_size
         check_size(graph, self._batch, training=True)
         self._train = replace(samples, targets=checked_targets(samples.targets, graph))
         self._assignment = assignment._replace(samples=self._train)
-        self.edits_itself = assignment.magnitude_cuts is not None
+        self.applies_edits = assignment.magnitude_cuts is not None
         self._unmasked: tuple[Parameters, Prober] | None = None
         self._hints = np.zeros((len(assignment.magnitude_cuts.groups) if assignment.magnitude_cuts else 0, 1), np.int64)
         self._pack(state)
@@ -89,7 +89,7 @@ class NativeSession:
         alive = np.empty((len(batches), len(self._parameters.matrices)), np.int64)
         done = 0
         while done < len(batches):
-            chunk = slice(done, done + self._programs.feed.steps_at_once(self._train.source))
+            chunk = slice(done, done + self._programs.loader.steps_at_once(self._train.source))
             steps = self._run(first_step + done, self._checked_picks(batches[chunk]), rates[chunk])
             with np.errstate(invalid="ignore"):
                 losses[done : done + steps] = self._programs.objective.sums[:steps].sum(axis=1) / self._batch
@@ -101,8 +101,8 @@ class NativeSession:
 
     def _run(self, first_step: int, picks: Ints, rates: Doubles) -> int:
         programs = self._programs
-        steps = programs.feed.load(self._train.source, self._train.rows[picks])
-        programs.feed.set_keys(self._assignment.seed, first_step, steps)
+        steps = programs.loader.load(self._train.source, self._train.rows[picks])
+        programs.loader.set_keys(self._assignment.seed, first_step, steps)
         programs.objective.load(self._train.targets, picks)
         programs.updates.load(first_step, rates)
         programs.cuts.load(first_step, steps)

@@ -6,8 +6,8 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from workbench._engines.native.geometry import MOST_CHANNELS, ConvGeometry, TapTable
 from workbench._engines.native.packed import Fields, Matrix
-from workbench._engines.native.wiring import MOST_CHANNELS, ConvGeometry, Reads
 from workbench._forking import cached_property
 from workbench._graph.shapes import OUTSIDE, round_up
 from workbench._graph.store import Floats
@@ -16,7 +16,7 @@ from workbench._kernels.matmul.nonzero_lists import PART
 from workbench._kernels.optimizer.repack import Transpose, transpose_values
 from workbench._kernels.runtime.buffers import Scratch, zeros
 from workbench._kernels.runtime.processor import ROW_BYTES
-from workbench._kernels.runtime.program import Call
+from workbench._kernels.runtime.program import KernelCall
 
 
 class _Structure(NamedTuple):
@@ -74,15 +74,15 @@ class SparseMatrix(Matrix):
         for table, new in tables:
             table[: len(new)] = new
 
-    def shifts(self, reads: Reads) -> NDArray[np.int64]:
+    def shifts(self, reads: TapTable) -> NDArray[np.int64]:
         fits = (np.abs(reads.shifts).max() + 1) * reads.channels <= MOST_CHANNELS
         return reads.shifts * (reads.channels * ROW_BYTES if fits else 0)
 
-    def _offsets(self, reads: Reads, tap: NDArray[np.int32], channel: NDArray[np.int32]) -> NDArray[np.int32]:
+    def _offsets(self, reads: TapTable, tap: NDArray[np.int32], channel: NDArray[np.int32]) -> NDArray[np.int32]:
         return self.shifts(reads).astype(np.int32).take(tap) + channel * np.int32(ROW_BYTES)
 
     def _panel_ranges(
-        self, reads: Reads, first_panels: ArrayLike, end_panels: ArrayLike, taps_used: ArrayLike
+        self, reads: TapTable, first_panels: ArrayLike, end_panels: ArrayLike, taps_used: ArrayLike
     ) -> Fields:
         """For each position, its range of panels, and the tap whose address all share if it touches no padding."""
         inside = reads.positions != OUTSIDE
@@ -143,9 +143,9 @@ class SparseMatrix(Matrix):
         )
         return Transposed(structure, panel_ranges, order, zeros(self.capacity))
 
-    def before_backward(self) -> list[Call]:
+    def before_backward(self) -> list[KernelCall]:
         copy = Transpose(self.values, self.transposed.entry_of, self.counts, self.transposed.values)
-        return [Call.split(transpose_values, copy, cycles=2 * self.entries, most=self.entries)]
+        return [KernelCall.split(transpose_values, copy, cycles=2 * self.entries, most=self.entries)]
 
     def backward(self) -> Fields:
         structure, panel_ranges, _, values = self.transposed

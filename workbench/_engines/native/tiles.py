@@ -13,7 +13,7 @@ from workbench._graph.store import Floats
 from workbench._kernels.layers.batch_packing import FIRST_SAMPLE, ITEM_BYTES, SKIPS_PACKING, PackBatch, pack_batch
 from workbench._kernels.runtime.buffers import Scratch
 from workbench._kernels.runtime.processor import LANES
-from workbench._kernels.runtime.program import Call, task_count
+from workbench._kernels.runtime.program import KernelCall, task_count
 
 _MOST_STEPS = 1024
 _MOST_SAMPLES = 2**17
@@ -35,7 +35,7 @@ class Tiles:
     """Takes the ReLU's output, and zeroes the gradient where that is not positive."""
 
     @classmethod
-    def written_by(cls, call: Call, buffer: Scratch) -> "Tiles":
+    def written_by(cls, call: KernelCall, buffer: Scratch) -> "Tiles":
         """The tiles that a call writes, where the call's kernel can fuse both a ReLU and its gradient."""
         return cls(buffer, lambda: call.set(fuse_relu=True), lambda output: call.set(relu_output=output))
 
@@ -57,7 +57,7 @@ def _readable_in_place(source: NDArray[Any]) -> bool:
     return source.dtype in (np.uint8, np.float32) and source.flags.c_contiguous
 
 
-class Feed:
+class BatchLoader:
     """Loads batches: it has the tables for the steps of one run of a program, and the call that packs each batch."""
 
     def __init__(self, input_shape: Shape, batch: int) -> None:
@@ -78,7 +78,7 @@ class Feed:
         arguments = PackBatch(
             None, self._features, self._rows, batch, self.counts, self.tiles.buffer, blocks, self._sample_table
         )
-        self.call = Call(pack_batch, arguments, tiles * blocks, cycles)
+        self.call = KernelCall(pack_batch, arguments, tiles * blocks, cycles)
 
     def sample_table_of(self, buffer: Scratch) -> NDArray[np.int64] | None:
         """The table of the addresses of a step's samples, if the buffer is the network's input."""

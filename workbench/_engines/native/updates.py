@@ -7,13 +7,13 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from workbench._engines.native.packed import Matrix
-from workbench._engines.native.plan import Plan
+from workbench._engines.native.plan import BatchPlan
 from workbench._engines.protocol import UpdateRule
 from workbench._graph.store import Ints
 from workbench._kernels.optimizer import magnitude_cut, update
 from workbench._kernels.optimizer.repack import Repack, repack
 from workbench._kernels.runtime.buffers import address_of
-from workbench._kernels.runtime.program import Call, Phase
+from workbench._kernels.runtime.program import KernelCall, Phase
 from workbench._pruning.policy import MagnitudeCuts
 
 _KINDS = {"sgd": update.SGD, "adamw": update.ADAMW}
@@ -23,9 +23,9 @@ _KINDS |= dict.fromkeys(("rmsprop", "adagrad"), update.MEAN_SQUARE)
 class Updates:
     """The optimizer's phase of a plan."""
 
-    def __init__(self, plan: Plan, rule: UpdateRule) -> None:
+    def __init__(self, plan: BatchPlan, rule: UpdateRule) -> None:
         self._rule = rule
-        self._coefficients = np.zeros((plan.feed.capacity, update.COEFFICIENTS), np.float32)
+        self._coefficients = np.zeros((plan.loader.capacity, update.COEFFICIENTS), np.float32)
         kind = _KINDS[rule.kind]
         parameters = plan.parameters.all()
         calls = []
@@ -37,7 +37,7 @@ class Updates:
                 **plan.updated_by_rows.get(key, {}),
             )
             cycles = packed.entries * (1.5 + len(grads) / 4)
-            calls.append(Call.split(update.update, arguments, cycles=cycles, most=packed.entries))
+            calls.append(KernelCall.split(update.update, arguments, cycles=cycles, most=packed.entries))
         plan.emit(*calls)
 
     def load(self, first_step: int, rates: NDArray[np.float64]) -> None:
@@ -90,7 +90,7 @@ class Cuts:
         calls = [self._cut_call(*pair) for pair in zip(self._groups, self._targets, self._hints, strict=True)]
         return [Phase(calls, self.cutting), Phase(self.repacks() if self._groups else [], self.cutting)]
 
-    def _cut_call(self, floors: Mapping[str, int], targets: Ints, hint: Ints) -> Call:
+    def _cut_call(self, floors: Mapping[str, int], targets: Ints, hint: Ints) -> KernelCall:
         numbered = enumerate(self._matrices.items())
         members = [(column, name, matrix) for column, (name, matrix) in numbered if name in floors]
         layers = np.zeros((len(members), magnitude_cut.LAYER_FIELDS), np.int64)
@@ -115,9 +115,9 @@ class Cuts:
         arguments = magnitude_cut.MagnitudeCut(
             layers, len(members), targets, hint, keys, candidates, self._log, len(self._matrices)
         )
-        return Call(magnitude_cut.prune_smallest, arguments)
+        return KernelCall(magnitude_cut.prune_smallest, arguments)
 
-    def repacks(self) -> list[Call]:
+    def repacks(self) -> list[KernelCall]:
         calls = []
         for matrix in self._matrices.values():
             arguments = Repack(
@@ -125,7 +125,7 @@ class Cuts:
                 *(matrix.min_alive, self._enabled, len(self.cutting)),
                 **matrix.repacking(),
             )
-            calls.append(Call(repack, arguments))
+            calls.append(KernelCall(repack, arguments))
         return calls
 
     def load(self, first_step: int, steps: int) -> None:

@@ -7,7 +7,7 @@ import torch
 
 from workbench._engines.torch.tensors import as_array, tensor_at
 from workbench._graph.outline import Slot
-from workbench._graph.store import Marks
+from workbench._graph.store import Bools
 from workbench._pruning.live import PIECE
 from workbench._pruning.policy import Weights
 
@@ -32,10 +32,10 @@ def zero_outside(tensor: torch.Tensor, mask: torch.Tensor) -> None:
 class Masks:
     """The masks of a module's layers, as arrays and on the device. Only `zero` changes the module."""
 
-    def __init__(self, module: torch.nn.Module, slots: Iterable[Slot], masks: Mapping[str, Marks]) -> None:
+    def __init__(self, module: torch.nn.Module, slots: Iterable[Slot], masks: Mapping[str, Bools]) -> None:
         self._module = module
         self._slots = {slot.name: slot for slot in slots}
-        self.arrays: dict[str, Marks] = {}
+        self.arrays: dict[str, Bools] = {}
         """The masks by layer, in the layout that policies use. They are replaced, and never edited."""
         self.alive: dict[str, int] = {}
         self._on_device: dict[str, torch.Tensor] = {}
@@ -47,7 +47,7 @@ class Masks:
         )
         self.update({name: masks[name] for name in self._slots})
 
-    def update(self, masks: Mapping[str, Marks]) -> None:
+    def update(self, masks: Mapping[str, Bools]) -> None:
         for name, mask in masks.items():
             self.arrays[name] = mask
             self.alive[name] = int(np.count_nonzero(mask))
@@ -58,7 +58,7 @@ class Masks:
     def as_tensor(self, name: str) -> torch.Tensor:
         """A mask as 0 and 1, on the device of its weights. On the CPU it may share the array's memory."""
         slot = self._slots[name]
-        tensor = torch.from_numpy(np.require(slot.theirs(self.arrays[name]), requirements="W").view(np.int8))
+        tensor = torch.from_numpy(np.require(slot.to_channels_first(self.arrays[name]), requirements="W").view(np.int8))
         return tensor.to(tensor_at(self._module, slot).device)
 
     def zero(self) -> None:
@@ -70,6 +70,6 @@ class Masks:
 
     def weights(self) -> Weights:
         return {
-            name: (slot.ours(as_array(tensor_at(self._module, slot))), self.arrays[name])
+            name: (slot.to_channels_last(as_array(tensor_at(self._module, slot))), self.arrays[name])
             for name, slot in self._slots.items()
         }

@@ -48,7 +48,7 @@ class ModuleTraits:
     """Some outputs of the initial weights, by which the module is recognised. None if they are random."""
 
 
-def same_answers(one: Floats | None, other: Floats | None) -> bool:
+def same_outputs(one: Floats | None, other: Floats | None) -> bool:
     """Whether two sets of outputs both exist, and are equal to within rounding."""
     if one is None or other is None or one.shape != other.shape:
         return False

@@ -19,7 +19,7 @@ from workbench._engines.torch.modes import eager_mode
 from workbench._engines.torch.tensors import as_array
 from workbench._forking import cached_property
 from workbench._graph.outline import Slot
-from workbench._graph.store import Floats, Marks
+from workbench._graph.store import Bools, Floats
 
 
 class TransientHook:
@@ -79,8 +79,8 @@ class InputRecorder:
     def _record(self, slots: dict[int, Slot], pairs: WeightInputs) -> None:
         for weights, x in pairs:
             if (slot := slots.get(id(weights))) and x.numel():
-                groups, remainder = divmod(x.shape[-1], slot.our_shape[-1])
-                if not remainder and slot.our_shape[0] % groups == 0:
+                groups, remainder = divmod(x.shape[-1], slot.channels_last_shape[-1])
+                if not remainder and slot.channels_last_shape[0] % groups == 0:
                     x = x.detach().float()
                     if self._norms_only:
                         x = x.reshape(-1, x.shape[-1]).norm(dim=0)[None]
@@ -97,7 +97,7 @@ class InputRecorder:
     def inputs(self, slot: Slot) -> Floats:
         """A layer's inputs. One without input channels, such as an embedding, gets a row of the others' median norm."""
         if not (recorded := self._recorded.get(slot.name)):
-            return np.full((1, slot.our_shape[-1]), self._typical_norm, np.float32)
+            return np.full((1, slot.channels_last_shape[-1]), self._typical_norm, np.float32)
         same_width = [x.cpu() for x in recorded if x.shape[-1] == recorded[0].shape[-1]]
         return as_array(
             same_width[0] if len(same_width) == 1 else torch.cat([x.reshape(-1, x.shape[-1]) for x in same_width])
@@ -114,7 +114,7 @@ class LayerProbe:
     """A layer's gradients and inputs. The arrays are made when they are read, one layer at a time."""
 
     slot: Slot
-    mask: Marks
+    mask: Bools
     grad: torch.Tensor | None
     recorder: InputRecorder
 
@@ -122,7 +122,7 @@ class LayerProbe:
     def dense_gradients(self) -> Floats:
         if self.grad is None:
             return np.zeros(self.mask.shape, np.float32)
-        return self.slot.ours(as_array(self.grad.to_dense()))
+        return self.slot.to_channels_last(as_array(self.grad.to_dense()))
 
     @property
     def gradients(self) -> Floats:

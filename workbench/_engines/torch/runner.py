@@ -213,7 +213,7 @@ class Runner:
                 outputs = self.call(x)
             return self.scores(outputs)
 
-    def rehearse(self, samples: Samples) -> None:
+    def run_in_both_modes(self, samples: Samples) -> None:
         """Call the module in training and in eval mode, so that its side effects take place."""
         x, _ = self.upload(samples, slice(None))
         for training in (True, False):

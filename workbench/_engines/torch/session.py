@@ -18,7 +18,7 @@ from workbench._engines.torch.probes import InputRecorder, LayerProbe
 from workbench._engines.torch.runner import Runner
 from workbench._engines.torch.tensors import copy_in, copy_out, params_of, tensor_at
 from workbench._graph.outline import Slot
-from workbench._graph.store import Buffer, Doubles, Floats, Ints, Key, Marks
+from workbench._graph.store import Bools, Buffer, Doubles, Floats, Ints, Key
 from workbench._pruning.policy import Edit, Weights
 
 _VALUES_PER_UPLOAD = 1 << 22
@@ -32,7 +32,7 @@ def _with_autograd() -> Iterator[None]:
 
 
 class TorchSession:
-    edits_itself = False
+    applies_edits = False
 
     @_with_autograd()
     def __init__(
@@ -131,9 +131,9 @@ class TorchSession:
         slot = self._outline.slot_of(key)
         return slot if slot in self._trained else None
 
-    def _clear(self, key: Key, marked: Marks) -> None:
+    def _clear(self, key: Key, marked: Bools) -> None:
         if slot := self._slot_of(key):
-            kept = torch.from_numpy(slot.theirs(~marked)).to(self._runner.device)
+            kept = torch.from_numpy(slot.to_channels_first(~marked)).to(self._runner.device)
             for tensor in (self._trained[slot], *self._optimizer.moments[slot.name]):
                 zero_outside(tensor, kept)
 

@@ -12,7 +12,7 @@ from torch import nn
 
 from workbench._engines.torch.copies import unwrapped
 from workbench._graph.outline import Outline, Slot
-from workbench._graph.store import Buffer, Marks, Params, ParamStore
+from workbench._graph.store import Bools, Buffer, Params, ParamStore
 
 CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
 _WEIGHT_NAMES: list[tuple[Any, str]] = [
@@ -126,20 +126,20 @@ def copy_out(slot: Slot, tensor: torch.Tensor) -> NDArray[Any]:
             f"the module changed the shape of {slot.paths[0]!r} from {slot.shape} to {shape}, so that a run could not "
             "be saved; if it is only a cache, register it with persistent=False"
         )
-    return np.array(slot.ours(as_array(tensor)), order="C")
+    return np.array(slot.to_channels_last(as_array(tensor)), order="C")
 
 
 def copy_in(slot: Slot, tensor: torch.Tensor, array: NDArray[Any]) -> None:
-    tensor.detach().copy_(torch.from_numpy(np.require(slot.theirs(array), requirements="W")))
+    tensor.detach().copy_(torch.from_numpy(np.require(slot.to_channels_first(array), requirements="W")))
 
 
-def mask_from_zeros(weights: NDArray[Any]) -> Marks:
+def mask_from_zeros(weights: NDArray[Any]) -> Bools:
     """The mask that the weights imply: zeros count as pruned, unless a layer was initialised to all zeros."""
-    mask: Marks = np.not_equal(weights, 0, order="C")
+    mask: Bools = np.not_equal(weights, 0, order="C")
     return mask if 0 < np.count_nonzero(mask) < mask.size else np.broadcast_to(True, mask.shape)
 
 
-def params_of(module: nn.Module, outline: Outline, masks: dict[str, Marks] | None = None) -> Params:
+def params_of(module: nn.Module, outline: Outline, masks: dict[str, Bools] | None = None) -> Params:
     params = {}
     for slot in outline.slots:
         params[slot.name] = store = ParamStore()

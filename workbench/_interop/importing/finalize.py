@@ -16,7 +16,7 @@ from workbench._interop.importing.advice import INNER_SOFTMAX
 from workbench._interop.importing.builder import GraphBuilder, padding_of
 from workbench._interop.importing.views import Unsupported, View
 from workbench._ops.activations import SigmoidHead, sigmoid_head
-from workbench._ops.containers import written_down
+from workbench._ops.containers import with_sequential_source
 from workbench._ops.feature_order import with_own_order, with_plain_flattens
 from workbench._ops.linear import Weighted
 from workbench._ops.merge import Add
@@ -62,7 +62,7 @@ def finalize(
         raise Unsupported(INNER_SOFTMAX, y.origin)
     graph, params, origins = _named_graph(builder, nodes, name, fold_scales)
     graph, params = with_plain_flattens(with_own_order(graph), params)
-    return Imported(written_down(_with_sigmoid_head(graph)), params, origins, head, output_axis)
+    return Imported(with_sequential_source(_with_sigmoid_head(graph)), params, origins, head, output_axis)
 
 
 def _running_order(output: Node) -> dict[Node, list[Node]]:

@@ -10,7 +10,7 @@ import numpy as np
 import onnx
 from numpy.typing import NDArray
 
-from workbench._checks import blaming
+from workbench._checks import prefix_errors
 from workbench._data.tables.encoder import Encoder, encoder_from_records
 from workbench._data.targets import MULTILABEL, REGRESSION
 from workbench._data.task_spec import TaskSpec
@@ -24,7 +24,7 @@ from workbench._interop.importing.views import Unsupported
 from workbench._interop.onnx.loading import load_model
 from workbench._interop.onnx.reader import Reader
 from workbench._interop.onnx.runtime import run_model
-from workbench._network.network import Network, answering
+from workbench._network.network import Network, with_head_for
 from workbench._notices import free_name, quoted
 from workbench._ops.activations import PReLU
 from workbench._ops.linear import Weighted
@@ -37,7 +37,7 @@ _CHANNELS_LAST_PRODUCERS = ("tf2onnx", "keras2onnx")
 
 def import_file(path: PathLike) -> Network:
     file = checked_path("path", path)
-    with blaming(f"cannot import {file}"), _errors_as_damage(), np.errstate(all="ignore"):
+    with prefix_errors(f"cannot import {file}"), _errors_as_damage(), np.errstate(all="ignore"):
         model = load_model(file)
         model_input = _ModelInput(model)
         axis, imported = _best_import(model, model_input)
@@ -147,7 +147,7 @@ def _with_metadata(imported: Imported, model: onnx.ModelProto) -> Network:
     metadata = {entry.key: entry.value for entry in model.metadata_props}
     if model.producer_name != "pruning-workbench" and not metadata.get("input", "").startswith("float32, (batch, "):
         metadata = {}
-    with blaming("its metadata is damaged"):
+    with prefix_errors("its metadata is damaged"):
         spec = _spec(metadata)
         encoder = _encoder(metadata)
         softmax = imported.head or metadata.get("omitted_softmax")
@@ -159,7 +159,7 @@ def _with_metadata(imported: Imported, model: onnx.ModelProto) -> Network:
     if encoder is not None and graph.input_shape != (len(encoder.table),):
         encoder = None
     network = Network(graph, imported.params, encoder=encoder, _spec=spec, _traits=traits)
-    return answering(network, spec) if metadata.get("task") == REGRESSION else network
+    return with_head_for(network, spec) if metadata.get("task") == REGRESSION else network
 
 
 def _spec(metadata: dict[str, str]) -> TaskSpec:

@@ -70,9 +70,9 @@ class Builder:
 
     def layer(self, kind: str, node: Node, *inputs: str, **attributes: Any) -> str:
         """Add one operator that is the whole of a node, with the node's parameters as its last inputs."""
-        return self.operator(kind, node.name, *inputs, *self.numbers(node), **attributes)
+        return self.operator(kind, node.name, *inputs, *self.add_parameters(node), **attributes)
 
-    def numbers(self, node: Node) -> list[str]:
+    def add_parameters(self, node: Node) -> list[str]:
         """Add the node's parameters as initializers, and return their names."""
         return [self.constant(f"{node.name}.{key}", array) for key, array in self.widths.arrays(node).items()]
 
@@ -87,7 +87,7 @@ class Builder:
             self.constant(f"{node.name}.{key}", array.reshape(shape)) for key, array in self.widths.arrays(node).items()
         ]
 
-    def with_number(self, kind: str, name: str, x: str, number: float) -> str:
+    def with_scalar(self, kind: str, name: str, x: str, number: float) -> str:
         return self.operator(kind, name, x, self.constant(f"{name}.number", number))
 
     def with_integers(self, kind: str, name: str, x: str, *lists: Sequence[int], **attributes: Any) -> str:
@@ -168,13 +168,13 @@ def _silu(op: nn.SiLU, node: Node, builder: Builder, x: str) -> str:
 def _gelu(op: nn.GELU, node: Node, builder: Builder, x: str) -> str:
     part = f"{node.name}.part"
     if op.approximate == "tanh":
-        cubic = builder.with_number("Mul", part, builder.with_number("Pow", part, x, 3), 0.044715)
-        inner = builder.with_number("Mul", part, builder.operator("Add", part, x, cubic), math.sqrt(2 / math.pi))
+        cubic = builder.with_scalar("Mul", part, builder.with_scalar("Pow", part, x, 3), 0.044715)
+        inner = builder.with_scalar("Mul", part, builder.operator("Add", part, x, cubic), math.sqrt(2 / math.pi))
         curve = builder.operator("Tanh", part, inner)
     else:
-        curve = builder.operator("Erf", part, builder.with_number("Div", part, x, math.sqrt(2)))
-    gate = builder.with_number("Add", part, curve, 1)
-    return builder.with_number("Mul", node.name, builder.operator("Mul", part, x, gate), 0.5)
+        curve = builder.operator("Erf", part, builder.with_scalar("Div", part, x, math.sqrt(2)))
+    gate = builder.with_scalar("Add", part, curve, 1)
+    return builder.with_scalar("Mul", node.name, builder.operator("Mul", part, x, gate), 0.5)
 
 
 @ONNX.register(Add, BroadcastAdd, Multiply)

@@ -33,7 +33,7 @@ class QuantizedBuilder(Builder):
     def finish(self, node: Node, x: str) -> str:
         model = self._model
         if node.name in model.table_gains:
-            x = self.with_number("Div", f"{node.name}.gain", x, model.table_gains[node.name])
+            x = self.with_scalar("Div", f"{node.name}.gain", x, model.table_gains[node.name])
         if node is model.graph.input and (scales := model.input_scales) is not None:
             x = self._by_channel("Sub", "input.offset", node, x, scales.offset)
             x = self._by_channel("Div", "input.gain", node, x, scales.scale / model.input_params.scale)
@@ -55,9 +55,9 @@ class QuantizedBuilder(Builder):
         shape = (-1, *[1] * (len(node.output_shape) - 1))
         return self.operator(kind, name.replace(".", "_"), x, self.constant(name, values.reshape(shape)))
 
-    def numbers(self, node: Node) -> list[str]:
+    def add_parameters(self, node: Node) -> list[str]:
         if not node.weight_count:
-            return super().numbers(node)
+            return super().add_parameters(node)
         arrays = self.view.arrays(node)
         layer = self._model.layer(node)
         row_scales = self.view.in_order(node, real_scale_and_bias(layer)[0])

@@ -9,7 +9,7 @@ from typing import Any
 
 from workbench._checks import fraction
 from workbench._interop.schedules.fields import REQUIRED, Ramp, checked_fields, missed_last_cut, step_field
-from workbench._pruning.schedules import Cubic, Linear, OneShot, Polynomial, Schedule, spelt_out
+from workbench._pruning.schedules import Cubic, Linear, OneShot, Polynomial, Schedule, resolve_subclass
 
 _FIELDS: dict[str, dict[str, Any]] = {
     "PolynomialDecay": {
@@ -57,7 +57,7 @@ def schedule_to_tfmot(schedule: Schedule) -> dict[str, Any]:
     """
     if not isinstance(schedule, Schedule):
         raise TypeError(f"schedule ({schedule!r}) must be a Schedule, such as Cubic(100, 600, 0.9)")
-    schedule = spelt_out(schedule)
+    schedule = resolve_subclass(schedule)
     if schedule.final_sparsity == 1:
         raise ValueError("final_sparsity (1.0) must be less than 1 for TF-MOT")
     differences = []

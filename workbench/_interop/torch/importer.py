@@ -30,14 +30,14 @@ from workbench._ops.reshape import Move
 
 
 def import_module(module: torch.nn.Module, input_shape: Sequence[int]) -> Network:
-    module_import = Reading(checked_module("module", module), checked_shape("input_shape", input_shape))
-    for message in module_import.cautions():
+    module_import = ModuleImport(checked_module("module", module), checked_shape("input_shape", input_shape))
+    for message in module_import.warning_messages():
         warn(message)
     imported = module_import.imported
     return Network(imported.graph, imported.params, _traits=SourceTraits(module_import.frozen, imported.head))
 
 
-class Reading:
+class ModuleImport:
     """A module's graph, checked against the module. `weights` says where each layer's parameters are in it."""
 
     @without_autocast()
@@ -88,7 +88,7 @@ class Reading:
         frozen = tuple(name for name, weights in self.weights.items() if weights.is_frozen)
         return frozen if len(frozen) < len(self.weights) else ()
 
-    def cautions(self) -> Iterator[str]:
+    def warning_messages(self) -> Iterator[str]:
         for name, weights in self.weights.items():
             yield from (f"layer {name!r} {difference}" for difference in weights.differences)
         if self.weights and all(weights.is_frozen for weights in self.weights.values()):

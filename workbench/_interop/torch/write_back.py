@@ -19,7 +19,7 @@ from workbench._graph.parameters import checked_parameters
 from workbench._graph.store import Buffer, Floats, Params
 from workbench._interop.channels_first import Arrays, ChannelsFirstView
 from workbench._interop.importing.verification import difference_from
-from workbench._interop.torch.importer import Reading
+from workbench._interop.torch.importer import ModuleImport
 from workbench._interop.torch.trace import evaluate_module, private_copy, user_path
 from workbench._ops.feature_order import with_plain_flattens
 from workbench._ops.softmax import Softmax
@@ -28,7 +28,7 @@ from workbench._ops.softmax import Softmax
 @without_autocast()
 def write_into(module: torch.nn.Module, graph: Graph, params: Params) -> None:
     """Write the parameters into the module, but first into a copy, which must then compute what the network does."""
-    module_import = Reading(module, graph.input_shape)
+    module_import = ModuleImport(module, graph.input_shape)
     graph, params = with_plain_flattens(graph, checked_parameters(graph, params))
     values = _values(module_import, graph, params)
     scratch = copy_of(unwrapped(module))
@@ -42,7 +42,7 @@ def write_into(module: torch.nn.Module, graph: Graph, params: Params) -> None:
     _assign(unwrapped(module), values)
 
 
-def _values(module_import: Reading, graph: Graph, params: Params) -> dict[str, Floats]:
+def _values(module_import: ModuleImport, graph: Graph, params: Params) -> dict[str, Floats]:
     """The new value of each of the module's tensors, by its path."""
     module_graph = module_import.imported.graph
     pairs = _paired([node for node in graph.nodes if node.learns], [node for node in module_graph.nodes if node.learns])

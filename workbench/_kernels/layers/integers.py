@@ -11,7 +11,7 @@ from workbench._kernels.simd.vectors import high_product, load, load_ints, store
 _WIDTH = 16
 
 
-class Mapping(NamedTuple):
+class ElementMap(NamedTuple):
     """The arguments of `quantize` and `look_up`."""
 
     size: int
@@ -21,7 +21,7 @@ class Mapping(NamedTuple):
 
 
 @Kernel
-def quantize(arguments: Pointer[Mapping], task: int, tasks: int, step: int) -> None:
+def quantize(arguments: Pointer[ElementMap], task: int, tasks: int, step: int) -> None:
     """Divide by a scale, clamp and round. `numbers` has the scale, and the lowest and highest result."""
     op = arguments[0]
     scale = floats(op.numbers)[0]
@@ -33,7 +33,7 @@ def quantize(arguments: Pointer[Mapping], task: int, tasks: int, step: int) -> N
 
 
 @Kernel
-def look_up(arguments: Pointer[Mapping], task: int, tasks: int, step: int) -> None:
+def look_up(arguments: Pointer[ElementMap], task: int, tasks: int, step: int) -> None:
     """Map each value through a lookup table. `numbers` has the results for -255 up to 255."""
     op = arguments[0]
     x = floats(op.x)
@@ -44,7 +44,7 @@ def look_up(arguments: Pointer[Mapping], task: int, tasks: int, step: int) -> No
         out[index] = table[int(x[index]) + 255]
 
 
-class Rescaling(NamedTuple):
+class Requantization(NamedTuple):
     """The arguments that requantize x * gain + carry. Without `bias` that sum is stored as int32, for a later call."""
 
     sites: int
@@ -64,7 +64,7 @@ class Rescaling(NamedTuple):
 
 
 @Kernel
-def rescale(arguments: Pointer[Rescaling], task: int, tasks: int, step: int) -> None:
+def requantize(arguments: Pointer[Requantization], task: int, tasks: int, step: int) -> None:
     op = arguments[0]
     first, last = split_range(op.sites, task, tasks)
     for site in range(first, last):

@@ -33,10 +33,10 @@ def task_count(cycles: float, most: int) -> int:
     return max(1, min(most, cores * rounds, int(cycles / _SMALLEST_TASK)))
 
 
-class Call:
+class KernelCall:
     """A kernel with its arguments. It keeps alive every array whose address it passes, except those from `lend`.
 
-    An argument that is itself a `Call` stands for the address of that call's arguments.
+    An argument that is itself a `KernelCall` stands for the address of that call's arguments.
     """
 
     def __init__(self, kernel: Kernel[_Record], arguments: _Record, tasks: int = 1, cycles: float = 0) -> None:
@@ -49,7 +49,7 @@ class Call:
         self._packed: NDArray[np.int64] | None = None
 
     @classmethod
-    def split(cls, kernel: Kernel[Any], arguments: Any, *, cycles: float, most: int) -> "Call":
+    def split(cls, kernel: Kernel[Any], arguments: Any, *, cycles: float, most: int) -> "KernelCall":
         """A call that takes about `cycles` cycles, split into at most `most` tasks."""
         return cls(kernel, arguments, task_count(cycles, most), cycles)
 
@@ -68,7 +68,7 @@ class Call:
 
     def scratches(self) -> list[Scratch]:
         named = [value.scratch if isinstance(value, AddressTable) else value for value in self._values.values()]
-        nested = [scratch for value in named if isinstance(value, Call) for scratch in value.scratches()]
+        nested = [scratch for value in named if isinstance(value, KernelCall) for scratch in value.scratches()]
         return [value for value in named if isinstance(value, Scratch)] + nested
 
     def packed(self) -> NDArray[np.int64]:
@@ -84,7 +84,7 @@ class Call:
             return 0
         if isinstance(value, Scratch | AddressTable):
             value = value.array
-        elif isinstance(value, Call):
+        elif isinstance(value, KernelCall):
             value = value.packed()
         if isinstance(value, np.ndarray):
             self._owned[name] = value
@@ -96,11 +96,11 @@ class Call:
 class Phase:
     """Calls that do not depend on each other. With `when`, it runs only in the steps where that is true."""
 
-    calls: Sequence[Call]
+    calls: Sequence[KernelCall]
     when: NDArray[np.bool_] | None = None
 
 
-def _task_rows(calls: Sequence[Call]) -> list[tuple[int, int, int, int]]:
+def _task_rows(calls: Sequence[KernelCall]) -> list[tuple[int, int, int, int]]:
     """The tasks of a phase, interleaved so that a thread's share of the phase is the same share of every call."""
     placed = []
     for index, call in enumerate(calls):

@@ -10,13 +10,13 @@ from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
+from workbench._device.budget import load, usage_of
 from workbench._device.estimates import break_even_density, dense_costs
 from workbench._engines.protocol import State
 from workbench._graph.graph import Graph
 from workbench._graph.node import Node
-from workbench._graph.store import Buffer, Doubles, Marks, Params
-from workbench._network.budget import load, usage_of
-from workbench._network.network import for_data
+from workbench._graph.store import Bools, Buffer, Doubles, Params
+from workbench._network.network import network_for_data
 from workbench._pruning.pruner import Pruner
 from workbench._pruning.pruning import Pruning
 from workbench._pruning.schedules import OneShot
@@ -63,7 +63,7 @@ def _bisect(attempt: Callable[[float], _T | None], low: float, high: float) -> _
     return best
 
 
-def _spread_mask(mask: Marks, count: int, rng: np.random.Generator) -> Marks:
+def _spread_mask(mask: Bools, count: int, rng: np.random.Generator) -> Bools:
     """A mask with `count` of the live weights, in as many channels as possible, since that costs the most."""
     outputs = len(mask)
     inputs = mask.shape[-1]
@@ -115,7 +115,7 @@ class BudgetFitter:
             graph, params = self._untrained(design.widths)
             if design.pruning is not None:
                 self._prune(graph, params, design.pruning)
-            network = for_data(graph, params, self._setup.data)
+            network = network_for_data(graph, params, self._setup.data)
             network.encoder = self._setup.backend.encoder
             self._usages[design] = usage_of(network)
         return self._usages[design]

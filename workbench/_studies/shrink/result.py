@@ -6,8 +6,8 @@ import math
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, NamedTuple
 
+from workbench._device.budget import UNITS
 from workbench._extras import pd
-from workbench._network.budget import UNITS
 from workbench._network.network import Network
 from workbench._runs.experiment import Experiment
 from workbench._studies.holdout import on_test

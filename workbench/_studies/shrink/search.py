@@ -11,8 +11,8 @@ import numpy as np
 
 from workbench._checks import whole_number
 from workbench._data.part import Samples
+from workbench._device.budget import Budget, in_words, limits_of, load
 from workbench._device.estimates import INSTRUCTIONS_MARGIN
-from workbench._network.budget import Budget, in_words, limits_of, load
 from workbench._network.metrics import functions_in
 from workbench._network.network import Network
 from workbench._network.predicting import predictions_of
@@ -33,7 +33,7 @@ from workbench._studies.sweep import Sweep, add_outcome, scores_of
 from workbench._studies.worker import Outcome
 from workbench._training.evaluation import score_samples
 from workbench._training.optimizers import top_rate, with_top_rate
-from workbench._training.scoring import pieces
+from workbench._training.pieces import pieces
 from workbench._training.torch_model import TorchModel
 
 _TRIALS_PER_ROUND = 4  # Fixed, so that every executor tries the same candidates.
@@ -104,7 +104,7 @@ class ShrinkSearch:
             least = min(smallest, key=lambda usage: load(usage, limits))
             margin = ""
             if "instructions" in limits:
-                margin = f" Instructions are foretold, and so must be {INSTRUCTIONS_MARGIN - 1:.0%} under their limit."
+                margin = f" Instructions are estimated, and so must be {INSTRUCTIONS_MARGIN - 1:.0%} under their limit."
             raise ValueError(
                 f"no model of these layers can meet the budget: the smallest, with one channel in each and next to no "
                 f"weights, takes {in_words(least, self.results.limits)}.{margin}"

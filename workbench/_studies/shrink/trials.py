@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from statistics import fmean
 
-from workbench._network.budget import load, usage_of
+from workbench._device.budget import load, usage_of
 from workbench._network.network import Network, quantize_quietly
 from workbench._network.quantized import warnings_of
 from workbench._studies.holdout import Holdout

@@ -3,8 +3,8 @@
 import math
 from collections.abc import Mapping
 
+from workbench._device.budget import in_words, live_counts
 from workbench._graph.graph import Graph
-from workbench._network.budget import in_words, live_counts
 from workbench._network.metrics import is_share, title_of
 from workbench._network.network import Network
 from workbench._network.predicting import graph_of

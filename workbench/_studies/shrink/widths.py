@@ -6,15 +6,15 @@ from typing import NamedTuple
 import numpy as np
 
 from workbench._graph.channels import trace_channels
-from workbench._graph.compaction import narrowed_to
+from workbench._graph.compaction import keep_units
 from workbench._graph.graph import Graph
 from workbench._graph.node import Node, Units
 from workbench._graph.parameters import checked_parameters, initial_params
 from workbench._graph.shapes import Shape
 from workbench._graph.store import Buffer, Params
-from workbench._network.network import Network, rebuilt
+from workbench._network.network import Network, with_layers
 from workbench._network.predicting import graph_of
-from workbench._ops.containers import Sequential, lay_out, with_ops_of, written_down
+from workbench._ops.containers import Sequential, build_graph, with_ops_of, with_sequential_source
 
 
 class ChannelGroup(NamedTuple):
@@ -31,7 +31,7 @@ class Widths:
 
     def __init__(self, model: Sequential | Network, input_shape: Shape, frozen: Collection[str]) -> None:
         self._model = model
-        self.graph = graph = graph_of(model) if isinstance(model, Network) else lay_out(model, input_shape)
+        self.graph = graph = graph_of(model) if isinstance(model, Network) else build_graph(model, input_shape)
         self._params = (
             checked_parameters(graph, model.params) if isinstance(model, Network) else initial_params(graph, 0)
         )
@@ -64,7 +64,7 @@ class Widths:
         kept = np.ones(len(self._channels.fixed), bool)
         for group, width in zip(self.groups, widths, strict=True):
             kept[group.units[width:]] = False
-        return narrowed_to(self.graph, self._params, self._channels, kept)
+        return keep_units(self.graph, self._params, self._channels, kept)
 
     def model(self, widths: Sequence[int]) -> Sequential | Network:
         if tuple(widths) == self.full:
@@ -72,4 +72,4 @@ class Widths:
         graph, params = self.narrowed(widths)
         if isinstance(self._model, Sequential):
             return with_ops_of(self._model, graph)
-        return rebuilt(self._model, written_down(graph), params)
+        return with_layers(self._model, with_sequential_source(graph), params)

@@ -17,7 +17,7 @@ from workbench._engines.protocol import Evaluation, Session, State, UpdateRule
 from workbench._graph.cost import alive_count
 from workbench._graph.graph import Graph
 from workbench._graph.shapes import Shape
-from workbench._graph.store import Ints, Key, Marks, Params
+from workbench._graph.store import Bools, Ints, Key, Params
 from workbench._network.network import Network, network_bytes
 from workbench._network.predicting import graph_of
 from workbench._network.predictions import OutputHead
@@ -149,7 +149,7 @@ class Backend(ABC):
         """The number of weights in each layer that can be pruned."""
 
     @abstractmethod
-    def start_masks(self) -> dict[str, Marks]: ...
+    def start_masks(self) -> dict[str, Bools]: ...
 
     @abstractmethod
     def make_pruner(self, pruning: Pruning, total_steps: int) -> Pruner: ...

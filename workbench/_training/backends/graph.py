@@ -13,30 +13,37 @@ from workbench._data.dataset import Dataset, samples_of
 from workbench._data.part import Samples
 from workbench._data.tables.encoder import Encoder
 from workbench._engines.loss_rule import LossRule
+from workbench._engines.native.fusion import arithmetic_of
 from workbench._engines.native.session import NativeEngine
-from workbench._engines.native.shortcuts import arithmetic_of
-from workbench._engines.protocol import Assignment, Engine, Evaluation, Session, State, UpdateRule
+from workbench._engines.protocol import Engine, Evaluation, Session, SessionConfig, State, UpdateRule
 from workbench._extras import require
 from workbench._forking import cached_property
 from workbench._graph.graph import Graph
 from workbench._graph.parameters import checked_parameters, initial_params
 from workbench._graph.source_traits import SourceTraits
-from workbench._graph.store import Buffer, Ints, Marks, Params
+from workbench._graph.store import Bools, Buffer, Ints, Params
 from workbench._network.input_encoding import data_as_read_by
-from workbench._network.network import Network, answering, for_data, rebuilt, traits_of, with_scale_folded
+from workbench._network.network import (
+    Network,
+    network_for_data,
+    traits_of,
+    with_head_for,
+    with_layers,
+    with_scale_folded,
+)
 from workbench._network.predicting import graph_of, spec_of_network
 from workbench._network.predictions import OutputHead, head_of
 from workbench._network.target_scaling import with_reachable_targets, with_target_scale
 from workbench._notices import quoted
 from workbench._ops.activations import sigmoid_head
-from workbench._ops.containers import Sequential, lay_out, without_last
+from workbench._ops.containers import Sequential, build_graph, without_last
 from workbench._ops.feature_order import is_loaded_by_name, with_own_order
 from workbench._pruning.policy import MagnitudeCuts
 from workbench._pruning.pruner import Pruner
 from workbench._pruning.pruning import NM, Block, Pruning
-from workbench._training import scoring
+from workbench._training import pieces
 from workbench._training.backends.base import Backend
-from workbench._training.graph_parts import GraphParts
+from workbench._training.backends.graph_parts import GraphParts
 
 
 class GraphBackend(Backend):
@@ -44,7 +51,7 @@ class GraphBackend(Backend):
 
     def adapted_data(self) -> Dataset:
         if isinstance(self.model, Network):
-            network = answering(self.model, self.spec)
+            network = with_head_for(self.model, self.spec)
             return with_reachable_targets(data_as_read_by(network, self.data), graph_of(network))
         return with_reachable_targets(self.data, self.graph)
 
@@ -52,10 +59,10 @@ class GraphBackend(Backend):
         model = self.model
         if not isinstance(model, Network):
             return model, self.frozen
-        network = rebuilt(model, graph_of(model), checked_parameters(graph_of(model), model.params))
+        network = with_layers(model, graph_of(model), checked_parameters(graph_of(model), model.params))
         _check_finite(network)
         if self.has_data:
-            network = answering(network, self.spec)
+            network = with_head_for(network, self.spec)
             network = with_target_scale(network, self.data) if self.spec.scaling else network
         return network, tuple(sorted({*self.frozen, *self.traits.frozen}))
 
@@ -101,7 +108,7 @@ class GraphBackend(Backend):
     def graph(self) -> Graph:
         """The graph that trains. It lacks the last node, if any, that gives standardised targets their units."""
         if not isinstance(self.model, Network):
-            return lay_out(self.model, self.data.input_shape)
+            return build_graph(self.model, self.data.input_shape)
         graph = graph_of(self.model)
         scaling = spec_of_network(self.model).scaling
         return without_last(graph, self.model.params)[0] if scaling and scaling == self.spec.scaling else graph
@@ -120,7 +127,7 @@ class GraphBackend(Backend):
     def layer_sizes(self) -> dict[str, int]:
         return {node.name: node.weight_count for node in self.graph.weighted}
 
-    def start_masks(self) -> dict[str, Marks]:
+    def start_masks(self) -> dict[str, Bools]:
         if isinstance(self.model, Network):
             return {name: self.model.params[name][Buffer.MASK] for name in self.layer_sizes}
         return {node.name: np.ones(node.parameter_shapes[Buffer.MASK], bool) for node in self.graph.weighted}
@@ -143,7 +150,7 @@ class GraphBackend(Backend):
 
     def open_session(self, state: State, update: UpdateRule, loss: LossRule, cuts: MagnitudeCuts | None) -> Session:
         samples = samples_of(self.data)[0]
-        assignment = Assignment(self.graph, samples, self.batch_size, update, self.seed, cuts, self.frozen)
+        assignment = SessionConfig(self.graph, samples, self.batch_size, update, self.seed, cuts, self.frozen)
         return self.engine.open(assignment._replace(loss=loss), state)
 
     def on_compile(self, notify: Callable[[], object]) -> AbstractContextManager[None]:
@@ -151,7 +158,7 @@ class GraphBackend(Backend):
 
     @property
     def piece_size(self) -> int:
-        return scoring.piece_size(self.graph)
+        return pieces.piece_size(self.graph)
 
     def output_head(self, samples: Samples | None = None) -> OutputHead:
         return OutputHead(self.graph.output_shape, head_of(self.graph, self.spec))
@@ -171,7 +178,9 @@ class GraphBackend(Backend):
         return found[0] if found else None
 
     def network(self, params: Params) -> Network:
-        network = for_data(self._trained_graph, checked_parameters(self._trained_graph, params), self.data, self.traits)
+        network = network_for_data(
+            self._trained_graph, checked_parameters(self._trained_graph, params), self.data, self.traits
+        )
         network.encoder = self.encoder
         return network
 

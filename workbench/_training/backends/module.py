@@ -17,13 +17,13 @@ from workbench._engines.torch.module_info import ModuleInfo, ModuleTraits
 from workbench._forking import cached_property
 from workbench._graph.graph import Graph
 from workbench._graph.source_traits import SourceTraits
-from workbench._graph.store import Buffer, Floats, Key, Marks, Params, ParamStore
+from workbench._graph.store import Bools, Buffer, Floats, Key, Params, ParamStore
 from workbench._network.input_encoding import spaced_samples
-from workbench._network.network import Network, answering, for_data
+from workbench._network.network import Network, network_for_data, with_head_for
 from workbench._network.predictions import OutputHead, head_of
 from workbench._network.target_scaling import predicts_in_own_units
 from workbench._notices import quoted, warn
-from workbench._ops.feature_order import FeatureOrders, with_their_flattens
+from workbench._ops.feature_order import FeatureOrders, with_channels_first_flattens
 from workbench._pruning.on_modules import channel_refusal, module_pruner, unpruned_warnings
 from workbench._pruning.policy import MagnitudeCuts
 from workbench._pruning.pruner import Pruner
@@ -40,7 +40,7 @@ from workbench._training.backends.module_trials import (
     output_head_of,
     with_rescaled_layer,
 )
-from workbench._training.scoring import pieces
+from workbench._training.pieces import pieces
 from workbench._training.torch_model import TorchModel, findings_of, module_info_of
 
 _LARGE_TARGET_RATIO = 20
@@ -74,10 +74,10 @@ class ModuleBackend(Backend):
 
     def module_traits(self, samples: Samples | None = None) -> ModuleTraits:
         """The traits that the module shows on the training data, or on `samples` where that is not loaded."""
-        from workbench._engines.torch.trial import try_out
+        from workbench._engines.torch.inspection.dry_run import detect_traits
 
         if samples is not None and not self.has_data:
-            return try_out(self.info, samples, self.spec, None)
+            return detect_traits(self.info, samples, self.spec, None)
         return module_traits_of(self.model, self.data, min(2, self.batch_size))
 
     @property
@@ -145,11 +145,11 @@ class ModuleBackend(Backend):
 
     def _import_module(self, params: Params) -> Any:
         from workbench._engines.torch.modes import without_autocast
-        from workbench._interop.torch.importer import Reading
+        from workbench._interop.torch.importer import ModuleImport
 
         info = self.info
         with without_autocast():
-            reading = Reading(self._module_with(params), self.input_shape, channels_first=info.channels_first)
+            reading = ModuleImport(self._module_with(params), self.input_shape, channels_first=info.channels_first)
         if info.input_dtype != "float32":
             raise ValueError(f"cannot import the module, as a network takes floats and it takes {info.input_dtype}")
         return reading
@@ -177,7 +177,7 @@ class ModuleBackend(Backend):
             self._info_with_code("prune it by channel")
             if isinstance(imported := self._imported_graph, str):
                 raise channel_refusal(imported)
-            return with_their_flattens(imported.graph)
+            return with_channels_first_flattens(imported.graph)
 
         return memoized(self.model, (CHANNEL_GRAPH, self.input_shape), find)
 
@@ -200,7 +200,7 @@ class ModuleBackend(Backend):
     def layer_sizes(self) -> dict[str, int]:
         return {slot.name: slot.size for slot in self.info.outline.layers}
 
-    def start_masks(self) -> dict[str, Marks]:
+    def start_masks(self) -> dict[str, Bools]:
         return {name: self.info.start[name][Buffer.MASK] for name in self.layer_sizes}
 
     def initial_state(self) -> State:
@@ -261,7 +261,7 @@ class ModuleBackend(Backend):
         return lambda piece: runner.evaluate(piece, loss, with_outputs=True)
 
     def refit_model(self, x: NDArray[Any]) -> Model:
-        from workbench._engines.torch.parts import ModuleParts
+        from workbench._engines.torch.refit.parts import ModuleParts
 
         return ModuleParts(self._info_with_code("prune it"), self.module_traits(unlabelled(x)), x)
 
@@ -293,10 +293,12 @@ class ModuleBackend(Backend):
         except ValueError as error:
             error.add_note("This run has no Network, but run.module is the pruned PyTorch module.")
             raise
-        for message in reading.cautions():
+        for message in reading.warning_messages():
             warn(message)
         traits = SourceTraits(reading.frozen, reading.imported.head)
-        return answering(for_data(reading.imported.graph, reading.imported.params, self.data, traits), self.spec)
+        return with_head_for(
+            network_for_data(reading.imported.graph, reading.imported.params, self.data, traits), self.spec
+        )
 
     def _check_same_head(self, graph: Graph) -> None:
         """Raise or warn if the network, which judges by its last layers, would take probabilities for logits."""
@@ -328,6 +330,6 @@ class ModuleBackend(Backend):
                 stores[node.name] = store = ParamStore()
                 store.update(imported.params[node.name])
                 for key in (Buffer.WEIGHTS, Buffer.MASK):
-                    store[key] = orders.ours(node, params[slot.name][key].reshape(shape))
-        costs = Costs.of(for_data(imported.graph, stores, self.data))
+                    store[key] = orders.to_channels_last(node, params[slot.name][key].reshape(shape))
+        costs = Costs.of(network_for_data(imported.graph, stores, self.data))
         return costs._replace(multiplies={names[name]: count for name, count in costs.multiplies.items()})

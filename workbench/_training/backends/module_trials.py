@@ -7,12 +7,12 @@ import numpy as np
 
 from workbench._data.dataset import Dataset, fingerprint_of, samples_of, spec_of
 from workbench._data.task_spec import TaskSpec
-from workbench._engines.torch.module_info import ModuleTraits, same_answers
+from workbench._engines.torch.module_info import ModuleTraits, same_outputs
 from workbench._graph.outline import Outline
 from workbench._graph.shapes import Shape
 from workbench._graph.store import Buffer, Doubles, Params
 from workbench._network.predictions import OutputHead
-from workbench._training.scoring import pieces
+from workbench._training.pieces import pieces
 from workbench._training.torch_model import TorchModel, findings_of, module_info_of
 
 _T = TypeVar("_T")
@@ -32,10 +32,12 @@ def memoized(model: TorchModel, key: object, compute: Callable[[], _T]) -> _T:
 
 def module_traits_of(model: TorchModel, data: Dataset, batch_size: int | None) -> ModuleTraits:
     """The traits that the module shows on the data. Without a `batch_size` it is not tried in training mode."""
-    from workbench._engines.torch.trial import try_out
+    from workbench._engines.torch.inspection.dry_run import detect_traits
 
     key = ("traits", fingerprint_of(data), spec_of(data).task, batch_size)
-    return memoized(model, key, lambda: try_out(module_info_of(model), samples_of(data)[0], spec_of(data), batch_size))
+    return memoized(
+        model, key, lambda: detect_traits(module_info_of(model), samples_of(data)[0], spec_of(data), batch_size)
+    )
 
 
 def _output_shape(model: TorchModel, traits: ModuleTraits) -> Shape:
@@ -77,11 +79,11 @@ def _last_layer(model: TorchModel, data: Dataset, traits: ModuleTraits, shifts: 
     factor = np.linspace(2, 3, width)
     shift = np.full(width, -1 - 4.0 * np.abs(outputs).max() if shifts else 0)  # far enough for a ReLU to show
     expected = (outputs * factor + shift).astype(np.float32)
-    shapes = {path: slot.our_shape for slot in info.outline.slots for path in slot.paths}
+    shapes = {path: slot.channels_last_shape for slot in info.outline.slots for path in slot.paths}
     for layer in (path.removesuffix("weight") for path in reversed(shapes) if path.endswith("weight")):
         bias_shape = shapes.get(f"{layer}bias", None if shifts else (width,))
         if shapes[f"{layer}weight"][:1] == bias_shape == (width,):
             params = with_rescaled_layer(info.outline, info.start, layer, factor, shift)
-            if same_answers(expected, Runner(info, params, traits).predict(samples)):
+            if same_outputs(expected, Runner(info, params, traits).predict(samples)):
                 return layer
     return None

@@ -5,8 +5,8 @@ from __future__ import annotations
 import os
 from typing import Any
 
+from workbench._device.budget import Budget
 from workbench._extras import pd
-from workbench._network.budget import Budget
 from workbench._runs.experiment import Experiment, Run, setup_of
 from workbench._views.tuner.jobs import single_run
 from workbench._views.tuner.model import columns

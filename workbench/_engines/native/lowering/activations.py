@@ -6,13 +6,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from workbench._engines.native.plan import MOST_SHARDS, NATIVE, Lowered, Plan, identity
+from workbench._engines.native.plan import MOST_SHARDS, NATIVE, BatchPlan, Lowered, identity
 from workbench._engines.native.tiles import Tiles
 from workbench._graph.node import Node
 from workbench._graph.store import Buffer, Floats
 from workbench._kernels.layers import channelwise, elementwise, softmax
 from workbench._kernels.runtime.processor import LANES
-from workbench._kernels.runtime.program import Call
+from workbench._kernels.runtime.program import KernelCall
 from workbench._ops import activations
 from workbench._ops.dropout import Dropout
 from workbench._ops.softmax import Softmax
@@ -52,7 +52,7 @@ def kernel_function(op: activations.Activation) -> tuple[int, Floats, bool]:
 
 
 @NATIVE.register(*FUNCTIONS)
-def _activation(op: activations.Activation, node: Node, plan: Plan, x: Tiles) -> Lowered:
+def _activation(op: activations.Activation, node: Node, plan: BatchPlan, x: Tiles) -> Lowered:
     if plan.head is not None and node.name == plan.head.name:
         return identity(x)
     kind, settings, gradient_reads_input = kernel_function(op)
@@ -61,7 +61,7 @@ def _activation(op: activations.Activation, node: Node, plan: Plan, x: Tiles) ->
         y = x.buffer
     else:
         y = plan.buffer(node.output_shape)
-        plan.emit_by_value(elementwise.activate, elementwise.Activation(kind, settings, y.size, x.buffer, y))
+        plan.emit_elementwise(elementwise.activate, elementwise.Activation(kind, settings, y.size, x.buffer, y))
 
     def backward(grad: Tiles, needs_input_grad: bool) -> list[Tiles]:
         if kind == elementwise.RELU and grad.fuse_relu_gradient:
@@ -70,20 +70,20 @@ def _activation(op: activations.Activation, node: Node, plan: Plan, x: Tiles) ->
         saved = x.buffer if gradient_reads_input else y
         dx = plan.buffer(node.input_shape)
         arguments = elementwise.Activation(kind, settings, y.size, saved, dx, grad.buffer)
-        plan.emit_by_value(elementwise.activation_gradient, arguments)
+        plan.emit_elementwise(elementwise.activation_gradient, arguments)
         return [Tiles(dx)]
 
     return Tiles(y), backward
 
 
 @NATIVE.register(activations.PReLU)
-def _prelu(op: activations.PReLU, node: Node, plan: Plan, x: Tiles) -> Lowered:
+def _prelu(op: activations.PReLU, node: Node, plan: BatchPlan, x: Tiles) -> Lowered:
     (channels,) = node.parameter_shapes[Buffer.WEIGHTS]
     y = plan.buffer(node.output_shape)
     sites = y.size // LANES // channels
     cycles = y.size / 3
     forward = channelwise.Prelu(sites, channels, x.buffer, y, plan.parameters.vector(node.name, Buffer.WEIGHTS))
-    plan.emit(Call.split(channelwise.prelu, forward, cycles=cycles, most=sites))
+    plan.emit(KernelCall.split(channelwise.prelu, forward, cycles=cycles, most=sites))
 
     def backward(grad: Tiles, needs_input_grad: bool) -> list[Tiles]:
         shards = min(sites, MOST_SHARDS)
@@ -93,30 +93,30 @@ def _prelu(op: activations.PReLU, node: Node, plan: Plan, x: Tiles) -> Lowered:
             grads = plan.allocate_gradient(node.name, Buffer.WEIGHTS, shards)
             sums = np.zeros((shards, channels))
             arguments = arguments._replace(sums=sums, slope_grads=grads, shard_bytes=grads[0].nbytes)
-        plan.emit(Call(channelwise.prelu, arguments, shards, 2 * cycles))
+        plan.emit(KernelCall(channelwise.prelu, arguments, shards, 2 * cycles))
         return [Tiles(dx)] if needs_input_grad else []
 
     return Tiles(y), backward
 
 
 @NATIVE.register(Softmax)
-def _softmax(op: Softmax, node: Node, plan: Plan, x: Tiles) -> Lowered:
+def _softmax(op: Softmax, node: Node, plan: BatchPlan, x: Tiles) -> Lowered:
     y = plan.buffer(node.output_shape)
     sites = plan.tiles * node.positions
     forward = softmax.Softmax(sites, node.output_shape[-1], LANES, op.log, x.buffer, y)
-    plan.emit(Call.split(softmax.softmax, forward, cycles=60 * y.size, most=sites))
+    plan.emit(KernelCall.split(softmax.softmax, forward, cycles=60 * y.size, most=sites))
 
     def backward(grad: Tiles, needs_input_grad: bool) -> list[Tiles]:
         dx = plan.buffer(node.input_shape)
         arguments = forward._replace(x=y, out=dx, grad=grad.buffer)
-        plan.emit(Call.split(softmax.softmax_gradient, arguments, cycles=4 * y.size, most=sites))
+        plan.emit(KernelCall.split(softmax.softmax_gradient, arguments, cycles=4 * y.size, most=sites))
         return [Tiles(dx)]
 
     return Tiles(y), backward
 
 
 @NATIVE.register(Dropout)
-def _dropout(op: Dropout, node: Node, plan: Plan, x: Tiles) -> Lowered:
+def _dropout(op: Dropout, node: Node, plan: BatchPlan, x: Tiles) -> Lowered:
     if not plan.training or op.rate == 0:
         return identity(x)
     salt = zlib.crc32(str(plan.graph.nodes.index(node)).encode())
@@ -125,10 +125,10 @@ def _dropout(op: Dropout, node: Node, plan: Plan, x: Tiles) -> Lowered:
 
     def dropped(values: Tiles) -> Tiles:
         out = plan.buffer(node.output_shape)
-        arguments = elementwise.DropoutArguments(out.size, values.buffer, out, plan.feed.keys, salt, threshold, scale)
+        arguments = elementwise.DropoutArguments(out.size, values.buffer, out, plan.loader.keys, salt, threshold, scale)
         if op.channels:
             arguments = arguments._replace(pixel=node.output_shape[-1] * LANES, positions=node.positions)
-        plan.emit_by_value(elementwise.dropout, arguments)
+        plan.emit_elementwise(elementwise.dropout, arguments)
         return Tiles(out)
 
     return dropped(x), lambda grad, needs_input_grad: [dropped(grad)]

@@ -8,14 +8,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from workbench._engines.native.dense_matrix import DenseMatrix
+from workbench._engines.native.fusion import FusedPool, fused_pool_after
+from workbench._engines.native.geometry import origins_and_taps, padded_extents
 from workbench._engines.native.lowering.linear import weighted, weighted_backward
 from workbench._engines.native.lowering.matmul import forward_cycles, indirection_table
 from workbench._engines.native.lowering.pool import emit_max_pool_gradient
 from workbench._engines.native.packed import Fields, Matrix
-from workbench._engines.native.plan import MOST_SHARDS, NATIVE, Lowered, Plan
-from workbench._engines.native.shortcuts import FusedPool, fused_pool_after
+from workbench._engines.native.plan import MOST_SHARDS, NATIVE, BatchPlan, Lowered
 from workbench._engines.native.tiles import Tiles
-from workbench._engines.native.wiring import origins_and_taps, padded_extents
 from workbench._graph.node import Node
 from workbench._graph.shapes import SlidingAxis, round_up
 from workbench._graph.store import Buffer
@@ -23,7 +23,7 @@ from workbench._kernels.matmul.arguments import Matmul
 from workbench._kernels.pooling import conv_pool, conv_pool_backward, small_conv_pool
 from workbench._kernels.runtime.buffers import AddressTable, Scratch, zeros
 from workbench._kernels.runtime.processor import LANES, REGISTER
-from workbench._kernels.runtime.program import Call, task_count
+from workbench._kernels.runtime.program import KernelCall, task_count
 from workbench._kernels.runtime.threads import thread_count
 from workbench._kernels.simd.compress import COMPRESS_TABLE
 from workbench._ops.linear import Conv
@@ -71,7 +71,7 @@ def _sample_layout(axes: tuple[SlidingAxis, ...], channels: int) -> _SampleLayou
     return _SampleLayout(feature_of, (4 * origins).astype(np.int32), 4 * offsets, index_of)
 
 
-def _layout_for_argmax_backward(plan: Plan, node: Node, matrix: Matrix, fused: FusedPool) -> _SampleLayout | None:
+def _layout_for_argmax_backward(plan: BatchPlan, node: Node, matrix: Matrix, fused: FusedPool) -> _SampleLayout | None:
     """The samples' layout, if a backward pass over each argmax alone is quicker than one over the tiles.
 
     Like a matrix's layout, the choice follows from the shapes and the mask's density tier alone.
@@ -92,7 +92,7 @@ def _layout_for_argmax_backward(plan: Plan, node: Node, matrix: Matrix, fused: F
     return layout if argmax_cost < tile_cost else None
 
 
-def _forward(plan: Plan, node: Node, fused: FusedPool, indirection: AddressTable, shared: Fields) -> Call:
+def _forward(plan: BatchPlan, node: Node, fused: FusedPool, indirection: AddressTable, shared: Fields) -> KernelCall:
     matrix = plan.parameters.matrices[node.name]
     sizes = np.diff(fused.windows.starts)
     geometry = matrix.geometry
@@ -104,23 +104,23 @@ def _forward(plan: Plan, node: Node, fused: FusedPool, indirection: AddressTable
     if is_short and (sizes == small_conv_pool.MEMBERS).all():
         del fields["weight_of"]
         small = small_conv_pool.SmallConvMaxPool(indirection, geometry.taps, **fields, **shared)
-        return Call(small_conv_pool.small_conv_max_pool, small, tasks, cycles)
+        return KernelCall(small_conv_pool.small_conv_max_pool, small, tasks, cycles)
     fields |= {"positions": 1, "skips_zeros": plan.training and rows >= 16 and geometry.channels >= 8}
     matmul = Matmul(indirection, geometry.taps, None, 1, rows, 1, padding=indirection.outside, **fields)
     floats = int(sizes.max()) * rows * LANES
     arguments = conv_pool.ConvMaxPool(
         kernel=matrix.matmul.address,
-        matmul=Call(matrix.matmul, matmul),
+        matmul=KernelCall(matrix.matmul, matmul),
         starts=fused.windows.starts,
         scratch=Scratch(tasks * floats),
         scratch_bytes=4 * floats,
         **shared,
     )
-    return Call(conv_pool.conv_max_pool, arguments, tasks, cycles)
+    return KernelCall(conv_pool.conv_max_pool, arguments, tasks, cycles)
 
 
 @NATIVE.register(Conv)
-def _convolution(op: Conv, node: Node, plan: Plan, x: Tiles) -> Lowered:
+def _convolution(op: Conv, node: Node, plan: BatchPlan, x: Tiles) -> Lowered:
     if plan.inspect or (fused := fused_pool_after(plan.graph, node)) is None:
         return weighted(op, node, plan, x)
     plan.fused.update(follower.name for follower in fused.followers)
@@ -154,7 +154,7 @@ def _convolution(op: Conv, node: Node, plan: Plan, x: Tiles) -> Lowered:
 
 
 def _argmax_backward(
-    plan: Plan,
+    plan: BatchPlan,
     node: Node,
     fused: FusedPool,
     layout: _SampleLayout,
@@ -181,7 +181,7 @@ def _argmax_backward(
         *(x.buffer, math.prod(node.input_shape), *pooled, rows, windows, groups, shards, layout.feature_of, floats),
         *(zeros(LANES), layout.offsets, vectors, COMPRESS_TABLE, Scratch(tasks * scratch_floats), 4 * scratch_floats),
     )
-    call = Call(conv_pool_backward.conv_max_pool_gradient, arguments, tasks, cycles)
+    call = KernelCall(conv_pool_backward.conv_max_pool_gradient, arguments, tasks, cycles)
     plan.emit(call)
     index_of = np.add.outer(np.arange(rows) * vectors * REGISTER, layout.index_of).astype(np.int32)
 
@@ -198,13 +198,15 @@ def _argmax_backward(
             call.set(bias_grads=bias, bias_shard_bytes=bias[0].nbytes)
         reduction = reorder(plan.allocate_gradient(node.name, Buffer.WEIGHTS), sums, shards)
         plan.emit(
-            Call.split(conv_pool_backward.reduce_gradients, reduction, cycles=2 * shards * matrix.entries, most=rows)
+            KernelCall.split(
+                conv_pool_backward.reduce_gradients, reduction, cycles=2 * shards * matrix.entries, most=rows
+            )
         )
     if not needs_input_grad:
         return []
     weights = zeros(size)
     dx = plan.buffer(node.input_shape)
-    plan.phases[0].append(Call(conv_pool_backward.reorder_weights, reorder(matrix.values, weights)))
+    plan.phases[0].append(KernelCall(conv_pool_backward.reorder_weights, reorder(matrix.values, weights)))
     argmax_codes = layout.origins[fused.windows.members]
     call.set(
         weights=weights, starts=fused.windows.starts, argmax_codes=argmax_codes, pooled_floats=pooled_floats, dx=dx

@@ -4,6 +4,7 @@ import math
 from functools import partial
 
 from workbench._engines.native.dense_matrix import DenseMatrix
+from workbench._engines.native.fusion import FEWEST_COLUMNS, MOST_TERMS, is_large_dense_before_relu
 from workbench._engines.native.lowering.matmul import (
     forward_cycles,
     indirection_table,
@@ -12,8 +13,7 @@ from workbench._engines.native.lowering.matmul import (
     sparse_input_call,
 )
 from workbench._engines.native.packed import Matrix
-from workbench._engines.native.plan import MOST_SHARDS, NATIVE, Lowered, Plan
-from workbench._engines.native.shortcuts import FEWEST_COLUMNS, MOST_TERMS, is_large_dense_before_relu
+from workbench._engines.native.plan import MOST_SHARDS, NATIVE, BatchPlan, Lowered
 from workbench._engines.native.tiles import Tiles
 from workbench._graph.graph import Graph
 from workbench._graph.node import Node
@@ -23,7 +23,7 @@ from workbench._kernels.matmul.arguments import WeightGradient
 from workbench._kernels.matmul.nonzero_lists import PITCH, list_floats
 from workbench._kernels.runtime.buffers import AddressTable, Scratch, zeros
 from workbench._kernels.runtime.processor import LANES
-from workbench._kernels.runtime.program import Call, task_count
+from workbench._kernels.runtime.program import KernelCall, task_count
 from workbench._kernels.runtime.threads import thread_count
 from workbench._kernels.simd.compress import COMPRESS_TABLE
 from workbench._ops.linear import ConvTranspose, Dense, Weighted
@@ -45,7 +45,7 @@ def _shards(matrix: Matrix, sites: int, chunk: int) -> int:
     return 1 << most.bit_length() - 1
 
 
-def _weight_gradient(plan: Plan, node: Node, matrix: Matrix, indirection: AddressTable, dy: Scratch) -> Call:
+def _weight_gradient(plan: BatchPlan, node: Node, matrix: Matrix, indirection: AddressTable, dy: Scratch) -> KernelCall:
     sites, taps = indirection.offsets.shape
     chunk = min(sites, matrix.chunk)
     shards = _shards(matrix, sites, chunk)
@@ -58,15 +58,15 @@ def _weight_gradient(plan: Plan, node: Node, matrix: Matrix, indirection: Addres
         *(grads, grads[0].nbytes, bias, 0 if bias is None else bias[0].nbytes),
         **matrix.gradient(),
     )
-    return Call(matrix.weight_gradient, arguments, shards * blocks, cycles)
+    return KernelCall(matrix.weight_gradient, arguments, shards * blocks, cycles)
 
 
-def _skips_zero_gradients(plan: Plan, node: Node, matrix: Matrix) -> bool:
+def _skips_zero_gradients(plan: BatchPlan, node: Node, matrix: Matrix) -> bool:
     is_trained = plan.training and plan.trains(node) and not plan.inspect
     return is_trained and matrix.relative_cost >= _RELU_GRADIENT_FROM and is_large_dense_before_relu(plan.graph, node)
 
 
-def _relu_weight_gradient(plan: Plan, node: Node, matrix: Matrix, x: Scratch, dy: Scratch) -> Call:
+def _relu_weight_gradient(plan: BatchPlan, node: Node, matrix: Matrix, x: Scratch, dy: Scratch) -> KernelCall:
     rows = matrix.geometry.rows
     columns = matrix.geometry.columns
     cycles = forward_cycles(plan, matrix)
@@ -85,10 +85,10 @@ def _relu_weight_gradient(plan: Plan, node: Node, matrix: Matrix, x: Scratch, dy
         scratch=Scratch(tasks * scratch_floats),
         scratch_bytes=4 * scratch_floats,
         bias_grads=bias,
-        sample_table=plan.feed.sample_table_of(x),
+        sample_table=plan.loader.sample_table_of(x),
         **matrix.full_gradient(plan.allocate_gradient(node.name, Buffer.WEIGHTS)),
     )
-    return Call(relu_gradient.relu_weight_gradient, arguments, tasks, cycles)
+    return KernelCall(relu_gradient.relu_weight_gradient, arguments, tasks, cycles)
 
 
 def _is_only_reader_of_input(graph: Graph, node: Node) -> bool:
@@ -98,7 +98,9 @@ def _is_only_reader_of_input(graph: Graph, node: Node) -> bool:
     return node is graph.input
 
 
-def multiplied(plan: Plan, node: Node, matrix: Matrix, x: Tiles, bias: Floats | None) -> tuple[Tiles, AddressTable]:
+def emit_matmul(
+    plan: BatchPlan, node: Node, matrix: Matrix, x: Tiles, bias: Floats | None
+) -> tuple[Tiles, AddressTable]:
     """Emit a layer's forward product, and return its output and its indirection table."""
     indirection = indirection_table(plan, matrix, x.buffer, matrix.geometry.forward)
     y = plan.buffer(node.output_shape)
@@ -110,7 +112,7 @@ def multiplied(plan: Plan, node: Node, matrix: Matrix, x: Tiles, bias: Floats | 
         plan.updated_by_rows[node.name, Buffer.WEIGHTS] = matrix.row_partition()
     is_dense = isinstance(node.op, Dense) and node.positions == 1 and isinstance(matrix, DenseMatrix)
     if is_dense and FEWEST_COLUMNS <= matrix.geometry.columns <= MOST_TERMS and not plan.inspect:
-        reads_input = x.buffer is plan.feed.tiles.buffer
+        reads_input = x.buffer is plan.loader.tiles.buffer
         may_skip_packing = skips_zero_gradients and reads_input and _is_only_reader_of_input(plan.graph, node)
         call = sparse_input_call(plan, matrix, matmul, by_rows, may_skip_packing=may_skip_packing)
     else:
@@ -120,7 +122,7 @@ def multiplied(plan: Plan, node: Node, matrix: Matrix, x: Tiles, bias: Floats | 
 
 
 def weighted_backward(
-    plan: Plan, node: Node, x: Tiles, indirection: AddressTable, grad: Tiles, needs_input_grad: bool
+    plan: BatchPlan, node: Node, x: Tiles, indirection: AddressTable, grad: Tiles, needs_input_grad: bool
 ) -> list[Tiles]:
     """Emit the gradients of a layer's weights and, if it is needed, of its input."""
     matrix = plan.parameters.matrices[node.name]
@@ -142,7 +144,7 @@ def weighted_backward(
 
 
 @NATIVE.register(Dense, ConvTranspose)
-def weighted(op: Weighted, node: Node, plan: Plan, x: Tiles) -> Lowered:
+def weighted(op: Weighted, node: Node, plan: BatchPlan, x: Tiles) -> Lowered:
     bias = plan.parameters.vector(node.name, Buffer.BIAS)
-    y, indirection = multiplied(plan, node, plan.parameters.matrices[node.name], x, bias)
+    y, indirection = emit_matmul(plan, node, plan.parameters.matrices[node.name], x, bias)
     return y, partial(weighted_backward, plan, node, x, indirection)

@@ -4,16 +4,16 @@ import math
 
 import numpy as np
 
+from workbench._engines.native.fusion import MOST_TERMS
+from workbench._engines.native.geometry import TapTable
 from workbench._engines.native.packed import Fields, Matrix
-from workbench._engines.native.plan import Plan
-from workbench._engines.native.shortcuts import MOST_TERMS
-from workbench._engines.native.wiring import Reads
+from workbench._engines.native.plan import BatchPlan
 from workbench._graph.shapes import OUTSIDE
 from workbench._kernels.matmul import sparse_input
 from workbench._kernels.matmul.arguments import Matmul
 from workbench._kernels.runtime.buffers import AddressTable, Scratch, zeros
 from workbench._kernels.runtime.processor import HAS_AVX512, LANES, REGISTER, ROW_BYTES
-from workbench._kernels.runtime.program import Call, task_count
+from workbench._kernels.runtime.program import KernelCall, task_count
 from workbench._kernels.runtime.threads import thread_count
 from workbench._kernels.simd.compress import COMPRESS_TABLE
 
@@ -26,7 +26,7 @@ _COMPRESS_COST_IN_ROWS = 22
 """The number of dense rows whose product takes as long as compressing x."""
 
 
-def indirection_table(plan: Plan, matrix: Matrix, buffer: Scratch, reads: Reads) -> AddressTable:
+def indirection_table(plan: BatchPlan, matrix: Matrix, buffer: Scratch, reads: TapTable) -> AddressTable:
     """For each site and tap, the address of the pixel that it reads in its own tile."""
     inside = np.tile(reads.positions != OUTSIDE, (plan.tiles, 1))
     tile_starts = np.arange(plan.tiles, dtype=np.int64) * (4 * buffer.size // plan.tiles)
@@ -34,13 +34,13 @@ def indirection_table(plan: Plan, matrix: Matrix, buffer: Scratch, reads: Reads)
     return AddressTable(buffer, offsets * inside - matrix.shifts(reads), inside, zeros(reads.channels, LANES))
 
 
-def forward_cycles(plan: Plan, matrix: Matrix) -> float:
+def forward_cycles(plan: BatchPlan, matrix: Matrix) -> float:
     """An estimate of the cycles that a layer's product takes for one batch."""
     return plan.tiles * matrix.geometry.output_positions * (matrix.entries + 4 * matrix.geometry.rows) * 40 / REGISTER
 
 
 def matmul_arguments(
-    plan: Plan, matrix: Matrix, indirection: AddressTable, y: Scratch, rows: int, fields: Fields
+    plan: BatchPlan, matrix: Matrix, indirection: AddressTable, y: Scratch, rows: int, fields: Fields
 ) -> Matmul:
     subtotals = Scratch(y.size) if matrix.mask.size // rows > MOST_TERMS else None
     fields = fields | {"skips_zeros": plan.training and not plan.inspect and subtotals is None and rows >= 32}
@@ -60,13 +60,15 @@ def _partition(matmul: Matmul, tasks: int, by_rows: bool) -> tuple[int, int]:
     return parts, min(matmul.rows, blocks * math.ceil(matmul.rows / blocks / _MOST_ROWS))
 
 
-def matmul_call(plan: Plan, matrix: Matrix, matmul: Matmul, by_rows: bool = False) -> Call:
+def matmul_call(plan: BatchPlan, matrix: Matrix, matmul: Matmul, by_rows: bool = False) -> KernelCall:
     cycles = forward_cycles(plan, matrix)
     parts, blocks = _partition(matmul, task_count(cycles, matmul.sites * math.ceil(matmul.rows / 6)), by_rows)
-    return Call(matrix.matmul, matmul._replace(blocks=blocks), parts * blocks, cycles)
+    return KernelCall(matrix.matmul, matmul._replace(blocks=blocks), parts * blocks, cycles)
 
 
-def sparse_input_call(plan: Plan, matrix: Matrix, matmul: Matmul, by_rows: bool, *, may_skip_packing: bool) -> Call:
+def sparse_input_call(
+    plan: BatchPlan, matrix: Matrix, matmul: Matmul, by_rows: bool, *, may_skip_packing: bool
+) -> KernelCall:
     """The call of a product that skips the zeros of x, or of the plain product if the rows are too few.
 
     Each task compresses x for itself. So there is one for each thread, and it must have enough rows to repay that.
@@ -81,11 +83,11 @@ def sparse_input_call(plan: Plan, matrix: Matrix, matmul: Matmul, by_rows: bool,
         blocks=blocks,
         dense_kernel=matrix.matmul.address,
         max_density_percent=int(_BREAK_EVEN_PERCENT * (0.9 - _COMPRESS_COST_IN_ROWS * blocks / matmul.rows)),
-        sample_table=plan.feed.sample_table_of(matmul.indirection.scratch),
+        sample_table=plan.loader.sample_table_of(matmul.indirection.scratch),
         compress_table=COMPRESS_TABLE,
         scratch=Scratch(scratch_floats * parts * blocks),
         scratch_bytes=4 * scratch_floats,
     )
     if may_skip_packing:
-        plan.feed.skips_packing_below = matmul.max_density_percent
-    return Call(sparse_input.sparse_input_matmul, matmul, parts * blocks, cycles)
+        plan.loader.skips_packing_below = matmul.max_density_percent
+    return KernelCall(sparse_input.sparse_input_matmul, matmul, parts * blocks, cycles)

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from workbench._engines.native.plan import NATIVE, Lowered, Plan, identity
+from workbench._engines.native.plan import NATIVE, BatchPlan, Lowered, identity
 from workbench._engines.native.tiles import Tiles
 from workbench._graph.node import Node
 from workbench._graph.shapes import OUTSIDE, Shape
@@ -13,7 +13,7 @@ from workbench._graph.store import Ints
 from workbench._kernels.layers.row_sums import RowSums, sum_rows
 from workbench._kernels.runtime.buffers import Scratch
 from workbench._kernels.runtime.processor import LANES
-from workbench._kernels.runtime.program import Call
+from workbench._kernels.runtime.program import KernelCall
 from workbench._ops.merge import Add, BroadcastAdd, Broadcasting, Join, Multiply
 from workbench._ops.reshape import Flatten, Move, Rearrange, keeps_order, sources_of
 
@@ -23,8 +23,14 @@ def _rows(shape: Shape) -> Ints:
 
 
 def _row_sums_call(
-    plan: Plan, out: Scratch, targets: Ints, counts: Ints | int, terms: list[tuple[Tiles, Ints]], *, adds: bool = False
-) -> Call:
+    plan: BatchPlan,
+    out: Scratch,
+    targets: Ints,
+    counts: Ints | int,
+    terms: list[tuple[Tiles, Ints]],
+    *,
+    adds: bool = False,
+) -> KernelCall:
     """A call in which each of the rows `targets` of `out` sums its count of terms.
 
     A term is a row of one array, or the product of rows of two arrays, or with `adds` their sum.
@@ -38,11 +44,11 @@ def _row_sums_call(
     written = targets.astype(np.int32).ravel()
     arguments = RowSums(plan.tiles, targets.size, starts, written, out, out.size // row_floats, *operands)
     cycles = 16 * plan.tiles * (int(starts[-1]) + targets.size)
-    return Call.split(sum_rows, arguments._replace(adds=adds), cycles=cycles, most=plan.tiles * targets.size)
+    return KernelCall.split(sum_rows, arguments._replace(adds=adds), cycles=cycles, most=plan.tiles * targets.size)
 
 
 def _emit_row_sums(
-    plan: Plan, shape: Shape, counts: Ints | int, terms: list[tuple[Tiles, Ints]], *, adds: bool = False
+    plan: BatchPlan, shape: Shape, counts: Ints | int, terms: list[tuple[Tiles, Ints]], *, adds: bool = False
 ) -> Tiles:
     """Emit the sums for all the rows of a new buffer of that shape."""
     out = plan.buffer(shape)
@@ -51,7 +57,7 @@ def _emit_row_sums(
     return Tiles.written_by(call, out)
 
 
-def _input_gradient(plan: Plan, shape: Shape, sources: Ints, grad: Tiles, *factors: tuple[Tiles, Ints]) -> Tiles:
+def _input_gradient(plan: BatchPlan, shape: Shape, sources: Ints, grad: Tiles, *factors: tuple[Tiles, Ints]) -> Tiles:
     """The gradient of an input of that shape, which each output read at `sources`, perhaps times a factor."""
     sources = sources.ravel()
     readers = np.argsort(sources, kind="stable")[np.count_nonzero(sources == OUTSIDE) :]
@@ -60,14 +66,14 @@ def _input_gradient(plan: Plan, shape: Shape, sources: Ints, grad: Tiles, *facto
     return _emit_row_sums(plan, shape, counts, [(grad, readers), *factor_terms])
 
 
-def broadcast_to(plan: Plan, x: Tiles, shape: Shape, target_shape: Shape) -> Tiles:
+def broadcast_to(plan: BatchPlan, x: Tiles, shape: Shape, target_shape: Shape) -> Tiles:
     if shape == target_shape:
         return x
     return _emit_row_sums(plan, target_shape, 1, [(x, np.broadcast_to(_rows(shape), target_shape))])
 
 
 @NATIVE.register(Flatten, Rearrange)
-def _move(op: Move, node: Node, plan: Plan, x: Tiles) -> Lowered:
+def _move(op: Move, node: Node, plan: BatchPlan, x: Tiles) -> Lowered:
     if keeps_order(node):
         return identity(x)
     sources = sources_of(node).ravel()
@@ -77,12 +83,12 @@ def _move(op: Move, node: Node, plan: Plan, x: Tiles) -> Lowered:
 
 
 @NATIVE.register(Add)
-def _add(op: Add, node: Node, plan: Plan, first: Tiles, second: Tiles) -> Lowered:
+def _add(op: Add, node: Node, plan: BatchPlan, first: Tiles, second: Tiles) -> Lowered:
     return plan.sum(node.output_shape, first, second), lambda grad, needs_input_grad: [grad.shared(), grad.shared()]
 
 
 @NATIVE.register(BroadcastAdd, Multiply)
-def _broadcast(op: Broadcasting, node: Node, plan: Plan, *inputs: Tiles) -> Lowered:
+def _broadcast(op: Broadcasting, node: Node, plan: BatchPlan, *inputs: Tiles) -> Lowered:
     shapes = [earlier.output_shape for earlier in node.inputs]
     adds = isinstance(op, BroadcastAdd)
     reads = [(x, np.broadcast_to(_rows(shape), node.output_shape)) for x, shape in zip(inputs, shapes, strict=True)]
@@ -97,7 +103,7 @@ def _broadcast(op: Broadcasting, node: Node, plan: Plan, *inputs: Tiles) -> Lowe
 
 
 @NATIVE.register(Join)
-def _join(op: Join, node: Node, plan: Plan, *inputs: Tiles) -> Lowered:
+def _join(op: Join, node: Node, plan: BatchPlan, *inputs: Tiles) -> Lowered:
     shapes = [earlier.output_shape for earlier in node.inputs]
     y = plan.buffer(node.output_shape)
     parts = np.split(_rows(node.output_shape), np.cumsum([shape[-1] for shape in shapes[:-1]], dtype=int), axis=-1)

@@ -4,24 +4,24 @@ import math
 
 import numpy as np
 
-from workbench._engines.native.plan import MOST_SHARDS, NATIVE, Lowered, Plan
+from workbench._engines.native.plan import MOST_SHARDS, NATIVE, BatchPlan, Lowered
 from workbench._engines.native.tiles import Tiles
 from workbench._graph.node import Node
 from workbench._graph.store import Buffer, Floats
 from workbench._kernels.layers import channelwise, norm
 from workbench._kernels.runtime.buffers import zeros
-from workbench._kernels.runtime.program import Call
+from workbench._kernels.runtime.program import KernelCall
 from workbench._ops.norm import BatchNorm, Scale, scale_and_shift
 
 _NORM_BUFFERS = (Buffer.WEIGHTS, Buffer.BIAS, Buffer.RUNNING_MEAN, Buffer.RUNNING_VAR)
 
 
-def _scaled(node: Node, plan: Plan, x: Tiles, scales: Floats | None, shifts: Floats | None) -> Lowered:
+def _scaled(node: Node, plan: BatchPlan, x: Tiles, scales: Floats | None, shifts: Floats | None) -> Lowered:
     def emit(values: Tiles, shifts: Floats | None) -> Tiles:
         sites = plan.tiles * node.positions
         out = plan.buffer(node.output_shape)
         arguments = channelwise.Scaling(sites, node.input_shape[-1], values.buffer, out, scales, shifts)
-        call = Call.split(channelwise.scale, arguments, cycles=out.size / 3, most=sites)
+        call = KernelCall.split(channelwise.scale, arguments, cycles=out.size / 3, most=sites)
         plan.emit(call)
         return Tiles(out, fuse_relu=lambda: call.set(fuse_relu=True))
 
@@ -29,12 +29,12 @@ def _scaled(node: Node, plan: Plan, x: Tiles, scales: Floats | None, shifts: Flo
 
 
 @NATIVE.register(Scale)
-def _scale(op: Scale, node: Node, plan: Plan, x: Tiles) -> Lowered:
+def _scale(op: Scale, node: Node, plan: BatchPlan, x: Tiles) -> Lowered:
     return _scaled(node, plan, x, *(plan.parameters.vector(node.name, key) for key in node.parameter_shapes))
 
 
 @NATIVE.register(BatchNorm)
-def _batch_norm(op: BatchNorm, node: Node, plan: Plan, x: Tiles) -> Lowered:
+def _batch_norm(op: BatchNorm, node: Node, plan: BatchPlan, x: Tiles) -> Lowered:
     if plan.training and not plan.trains(node):  # A frozen layer uses its running statistics, and keeps them.
         packed = {key: plan.parameters.all()[node.name, key] for key in _NORM_BUFFERS}
         terms = scale_and_shift(op, {key: vector.unpack(vector.values) for key, vector in packed.items()})
@@ -42,7 +42,7 @@ def _batch_norm(op: BatchNorm, node: Node, plan: Plan, x: Tiles) -> Lowered:
     return _normalized(op, node, plan, x)
 
 
-def _normalized(op: BatchNorm, node: Node, plan: Plan, x: Tiles) -> Lowered:
+def _normalized(op: BatchNorm, node: Node, plan: BatchPlan, x: Tiles) -> Lowered:
     channels = node.input_shape[-1]
     sites = plan.tiles * node.positions
     count = plan.batch * node.positions if plan.training else 0
@@ -66,21 +66,23 @@ def _normalized(op: BatchNorm, node: Node, plan: Plan, x: Tiles) -> Lowered:
 
     y = plan.buffer(node.output_shape)
     if plan.training:
-        plan.emit(Call(norm.channel_sums, arguments, shards, cycles))
-        plan.emit(Call(norm.compute_terms, statistics))
+        plan.emit(KernelCall(norm.channel_sums, arguments, shards, cycles))
+        plan.emit(KernelCall(norm.compute_terms, statistics))
     else:
-        plan.phases[0].append(Call(norm.compute_terms, statistics._replace(x=None)))
-    forward = Call.split(norm.apply_terms, arguments._replace(out=y), cycles=cycles, most=sites)
+        plan.phases[0].append(KernelCall(norm.compute_terms, statistics._replace(x=None)))
+    forward = KernelCall.split(norm.apply_terms, arguments._replace(out=y), cycles=cycles, most=sites)
     plan.emit(forward)
 
     def backward(grad: Tiles, needs_input_grad: bool) -> list[Tiles]:
         scale_grads, shift_grads = (plan.allocate_gradient(node.name, key) for key in (Buffer.WEIGHTS, Buffer.BIAS))
-        plan.emit(Call(norm.channel_sums, arguments._replace(grad=grad.buffer), shards, cycles))
-        plan.emit(Call(norm.compute_terms, statistics._replace(scale_grads=scale_grads, shift_grads=shift_grads)))
+        plan.emit(KernelCall(norm.channel_sums, arguments._replace(grad=grad.buffer), shards, cycles))
+        plan.emit(KernelCall(norm.compute_terms, statistics._replace(scale_grads=scale_grads, shift_grads=shift_grads)))
         if not needs_input_grad:
             return []
         dx = plan.buffer(node.input_shape)
-        plan.emit(Call.split(norm.apply_terms, arguments._replace(grad=grad.buffer, out=dx), cycles=cycles, most=sites))
+        plan.emit(
+            KernelCall.split(norm.apply_terms, arguments._replace(grad=grad.buffer, out=dx), cycles=cycles, most=sites)
+        )
         return [Tiles(dx)]
 
     return Tiles(y, fuse_relu=lambda: forward.set(fuse_relu=True)), backward

@@ -13,7 +13,7 @@ from workbench._graph.graph import Graph
 from workbench._graph.node import Node
 from workbench._graph.store import Buffer, Floats, Params
 from workbench._kernels.layers import single
-from workbench._kernels.runtime.program import Call, Phase, Program
+from workbench._kernels.runtime.program import KernelCall, Phase, Program
 from workbench._ops.linear import Dense
 
 __all__ = ["FEW", "SingleModel", "is_exact", "is_suited", "rules", "weighted"]  # Importing those registers the rules.
@@ -59,8 +59,8 @@ class _Worker:
         self.flags = flags.data
         as_bytes = np.zeros(size, np.uint8)
         input_calls = (
-            (floats[:size], Call(single.check_finite, single.Finite(size, floats, flags))),
-            (as_bytes, Call(single.from_bytes, single.Bytes(size, as_bytes, floats, flags))),
+            (floats[:size], KernelCall(single.check_finite, single.Finite(size, floats, flags))),
+            (as_bytes, KernelCall(single.from_bytes, single.Bytes(size, as_bytes, floats, flags))),
         )
         self.by_dtype: dict[np.dtype[Any], tuple[NDArray[Any], Callable[[], None]]] = {}
         """For each type of input: the array to copy a sample into, and the function that predicts from it."""

@@ -12,7 +12,7 @@ from workbench._graph.store import Floats, Ints, Params
 from workbench._kernels.layers import single, single_conv
 from workbench._kernels.runtime.buffers import zeros
 from workbench._kernels.runtime.jit import Kernel
-from workbench._kernels.runtime.program import Call
+from workbench._kernels.runtime.program import KernelCall
 
 VECTOR_FLOATS = 16
 """The floats in the widest vector of an elementwise kernel. Buffers are padded to a multiple of it."""
@@ -35,7 +35,7 @@ class SamplePlan:
     def __init__(self, params: Params, tables: dict[str, Any]) -> None:
         self.params = params
         self.tables = tables
-        self.calls: list[Call] = []
+        self.calls: list[KernelCall] = []
 
     def buffer(self, shape: Shape) -> Floats:
         """A new array for that shape, with the padding that kernels may write beyond its end."""
@@ -43,7 +43,7 @@ class SamplePlan:
         return zeros(round_up(math.prod(shape) + spare_pixels * shape[-1], VECTOR_FLOATS) + single_conv.PAIR)
 
     def emit(self, kernel: Kernel[Any], arguments: Any) -> Values:
-        call = Call(kernel, arguments)
+        call = KernelCall(kernel, arguments)
         self.calls.append(call)
         return Values(arguments.out, (lambda: call.set(fuse_relu=True)) if "fuse_relu" in arguments._fields else None)
 

@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
+from workbench._engines.native.geometry import geometry_of, origins_and_taps, padded_extents
 from workbench._engines.native.single.plan import SINGLE, SamplePlan, Values, positions_in
-from workbench._engines.native.wiring import origins_and_taps, padded_extents, wiring_of
 from workbench._graph.node import Node
 from workbench._graph.shapes import OUTSIDE, round_up
 from workbench._graph.store import Buffer, Floats, Ints
@@ -90,7 +90,7 @@ def _windows(plan: SamplePlan, node: Node, x: Floats) -> tuple[Floats, Ints, Int
     inputs = positions_in(node.input_shape)
     channels = node.input_shape[-1]
     if isinstance(node.op, ConvTranspose):
-        reads = wiring_of(node).forward.positions[..., None]
+        reads = geometry_of(node).forward.positions[..., None]
         copies = np.where(reads == OUTSIDE, OUTSIDE, reads * channels + np.arange(channels))
         starts = positions_in(copies.shape)[..., 0]
         return plan.gathered(x, copies), starts[:, 0], starts[0]
@@ -105,7 +105,7 @@ def _windows(plan: SamplePlan, node: Node, x: Floats) -> tuple[Floats, Ints, Int
 
 def _pack_filters(node: Node, taps: Ints, weights: Floats, bias: Floats) -> Tables:
     """Pack weights for `convolve`."""
-    geometry = wiring_of(node)
+    geometry = geometry_of(node)
     registers = math.ceil(len(weights) / REGISTER)
     is_dense = geometry.groups == 1 and np.count_nonzero(weights) >= _DENSE_FROM * weights.size
     width = single_conv.PAIR if is_dense and registers % 2 == 0 else REGISTER

@@ -30,7 +30,7 @@ def record_loads(module: torch.nn.Module, slots: Iterable[Slot], loaded: dict[st
 
 
 def _on_load(loaded: dict[str, Floats], leaf: str, slot: Slot, layer: torch.nn.Module, _: object) -> None:
-    loaded[slot.name] = np.array(slot.ours(as_array(getattr(layer, leaf))))
+    loaded[slot.name] = np.array(slot.to_channels_last(as_array(getattr(layer, leaf))))
 
 
 def record_input_shape(module: torch.nn.Module, shapes: list[Shape]) -> RemovableHandle:

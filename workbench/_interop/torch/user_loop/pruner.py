@@ -23,14 +23,14 @@ from workbench._engines.torch.tensors import (
 )
 from workbench._graph.outline import Slot
 from workbench._graph.shapes import Shape
-from workbench._graph.store import Floats, Ints, Marks
-from workbench._interop.torch.importer import Reading
+from workbench._graph.store import Bools, Floats, Ints
+from workbench._interop.torch.importer import ModuleImport
 from workbench._interop.torch.user_loop.hooks import record_input_shape, record_loads
 from workbench._interop.torch.user_loop.ranks import Ranks
 from workbench._interop.torch.user_loop.state import PrunerState, from_state_dict, to_state_dict
 from workbench._interop.torch.user_loop.step_recorder import MissingProbe, StepRecorder
 from workbench._notices import warn
-from workbench._ops.feature_order import with_their_flattens
+from workbench._ops.feature_order import with_channels_first_flattens
 from workbench._pruning.criteria import needs_probe
 from workbench._pruning.on_modules import channel_refusal, module_pruner, unpruned_warnings
 from workbench._pruning.policy import Probe, Weights
@@ -72,7 +72,8 @@ class LoopPruner:
                 "three quarters of the steps is usual"
             )
         start = {
-            slot.name: mask_from_zeros(slot.ours(as_array(tensor_at(module, slot)))) for slot in self._outline.layers
+            slot.name: mask_from_zeros(slot.to_channels_last(as_array(tensor_at(module, slot))))
+            for slot in self._outline.layers
         }
         self._restart(0, start, start, None)
         for message in unpruned_warnings(self._outline):
@@ -107,7 +108,7 @@ class LoopPruner:
         record_loads(self._module, self._outline.layers, self._loaded, hooks)
 
     @without_autocast()
-    def _make_policy(self, start: Mapping[str, Marks], input_shape: Shape | None) -> Pruner:
+    def _make_policy(self, start: Mapping[str, Bools], input_shape: Shape | None) -> Pruner:
         """The policy. Channel pruning needs the input's shape, and is unstructured until a pass has shown that."""
         pruning = self._pruning
         graph = None
@@ -115,7 +116,9 @@ class LoopPruner:
             pruning = pruning.replace(pattern="unstructured", multiple_of=1)
         elif pruning.pattern == "channel" and input_shape is not None:
             try:
-                graph = with_their_flattens(Reading(without_wrappers(self._module), input_shape).imported.graph)
+                graph = with_channels_first_flattens(
+                    ModuleImport(without_wrappers(self._module), input_shape).imported.graph
+                )
             except ValueError as error:
                 raise channel_refusal(str(error)) from None
         total_steps = max(pruning.schedule.end_step, (pruning.regrow and pruning.regrow.until_step) or 0)
@@ -125,7 +128,7 @@ class LoopPruner:
         )
 
     def _restart(
-        self, step: int, start: Mapping[str, Marks], masks: Mapping[str, Marks], input_shape: Shape | None
+        self, step: int, start: Mapping[str, Bools], masks: Mapping[str, Bools], input_shape: Shape | None
     ) -> None:
         """Start over at that step, with a new policy and those masks."""
         self._policy = self._make_policy(start, input_shape)
@@ -140,7 +143,7 @@ class LoopPruner:
         self._slots = [slot for slot in self._outline.layers if slot.name in self._policy.layers]
         masked = self._slots if input_shape is None else self._slots + vectors
         slots = {slot.name: slot for slot in masked}
-        full = {name: np.broadcast_to(True, slot.our_shape) for name, slot in slots.items()}
+        full = {name: np.broadcast_to(True, slot.channels_last_shape) for name, slot in slots.items()}
         self._masks = Masks(self._module, slots.values(), full | dict(masks))
         if step == 0 and not self._awaits_shape:
             for message in self._policy.start_warnings():
@@ -207,7 +210,7 @@ class LoopPruner:
             self._overdue = [int(cuts[sparsities_at(self._pruning.schedule, cuts).argmax()])] if len(cuts) else []
         self._loaded.clear()
 
-    def _has_other_masks(self, loaded: Mapping[str, Marks]) -> bool:
+    def _has_other_masks(self, loaded: Mapping[str, Bools]) -> bool:
         """Whether loaded weights were pruned otherwise. A rewind to earlier weights of this run keeps the masks."""
         pairs = [(loaded[name], self._masks.arrays[name]) for name in self._policy.layers if name in loaded]
         lacks_live = any((new < old).any() for new, old in pairs)
@@ -262,10 +265,10 @@ class LoopPruner:
             for message in self._policy.floor_warnings(self._masks.alive):
                 warn(message)
 
-    def _clear_optimizer_state(self, slot: Slot, regrown: Marks) -> None:
+    def _clear_optimizer_state(self, slot: Slot, regrown: Bools) -> None:
         """Clear the optimizers' state for regrown weights, which went on gathering momentum while they were pruned."""
         weights = tensor_at(self._module, slot)
-        kept = torch.from_numpy(slot.theirs(~regrown))
+        kept = torch.from_numpy(slot.to_channels_first(~regrown))
         for value in (state for optimizer in self._optimizers for state in optimizer.state.get(weights, {}).values()):
             if isinstance(value, torch.Tensor) and value.shape == weights.shape:
                 value.mul_(kept.to(value.device))

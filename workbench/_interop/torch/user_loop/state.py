@@ -11,14 +11,14 @@ from workbench._engines.torch.copies import plain_path
 from workbench._engines.torch.tensors import as_array
 from workbench._graph.outline import Outline
 from workbench._graph.shapes import Shape, checked_shape
-from workbench._graph.store import Marks
+from workbench._graph.store import Bools
 from workbench._notices import quoted
 
 
 class PrunerState(NamedTuple):
     step: int
-    masks: Mapping[str, Marks]
-    start_masks: Mapping[str, Marks]
+    masks: Mapping[str, Bools]
+    start_masks: Mapping[str, Bools]
     """The masks of step 0, from which the layers' quotas are counted."""
     input_shape: Shape | None
     overdue: list[int]
@@ -50,18 +50,20 @@ def from_state_dict(
         raise ValueError(
             f"state must come from a pruner of the same layers, but only one prunes {quoted(sorted(unmatched))}"
         )
-    start = {slot.name: start.get(slot.name, np.broadcast_to(True, slot.our_shape)) for slot in outline.layers}
+    start = {
+        slot.name: start.get(slot.name, np.broadcast_to(True, slot.channels_last_shape)) for slot in outline.layers
+    }
     overdue = [whole_number("each overdue step", number) for number in saved.get("overdue", ())]
     return PrunerState(step, masks, start, shape, overdue)
 
 
-def _to_tensors(masks: Mapping[str, Marks], outline: Outline) -> dict[str, torch.Tensor]:
+def _to_tensors(masks: Mapping[str, Bools], outline: Outline) -> dict[str, torch.Tensor]:
     """Copies of the masks in PyTorch's layout, under their parameters' paths."""
     slots = (slot for slot in outline.slots if slot.name in masks)
-    return {slot.paths[0]: torch.from_numpy(slot.theirs(masks[slot.name]).copy()) for slot in slots}
+    return {slot.paths[0]: torch.from_numpy(slot.to_channels_first(masks[slot.name]).copy()) for slot in slots}
 
 
-def _from_tensors(saved: Mapping[str, torch.Tensor], module: torch.nn.Module, outline: Outline) -> dict[str, Marks]:
+def _from_tensors(saved: Mapping[str, torch.Tensor], module: torch.nn.Module, outline: Outline) -> dict[str, Bools]:
     slots = {slot.paths[0]: slot for slot in outline.slots}
     masks = {}
     for saved_path, mask in saved.items():
@@ -69,5 +71,5 @@ def _from_tensors(saved: Mapping[str, torch.Tensor], module: torch.nn.Module, ou
         if path not in slots or tuple(mask.shape) != slots[path].shape:
             found = f"has shape {slots[path].shape}" if path in slots else "has no such parameter"
             raise ValueError(f"state has a mask of shape {tuple(mask.shape)} for {path!r}, but the module {found}")
-        masks[slots[path].name] = np.array(slots[path].ours(as_array(mask)), bool, order="C")
+        masks[slots[path].name] = np.array(slots[path].to_channels_last(as_array(mask)), bool, order="C")
     return masks

@@ -11,7 +11,7 @@ from workbench._engines.torch.modes import never_compiled
 from workbench._engines.torch.probes import InputRecorder, LayerProbe
 from workbench._engines.torch.tensors import as_array, tensor_at
 from workbench._graph.outline import Slot
-from workbench._graph.store import Marks
+from workbench._graph.store import Bools
 from workbench._interop.torch.user_loop.ranks import Ranks
 
 
@@ -83,7 +83,7 @@ class StepRecorder:
             for name, inputs in (item for rank in gathered for item in rank.items()):
                 calls[name] += map(torch.from_numpy, inputs)
 
-    def probes(self, masks: Mapping[str, Marks]) -> dict[str, LayerProbe]:
+    def probes(self, masks: Mapping[str, Bools]) -> dict[str, LayerProbe]:
         gradients = {key: gradient for key, (gradient, _) in self._gradients.items()}
         return {
             slot.name: LayerProbe(slot, masks[slot.name], gradients.get(id(weights)), self._recorder)

@@ -7,7 +7,7 @@ from functools import partial
 from pathlib import Path
 
 from workbench._data.dataset import samples_of
-from workbench._network.budget import in_words
+from workbench._device.budget import in_words
 from workbench._network.metrics import title_of
 from workbench._network.network import quantize_quietly
 from workbench._network.quantized import QuantizedNetwork, warnings_of

@@ -5,7 +5,7 @@ import math
 import re
 from typing import Any, Self
 
-from workbench._network.budget import UNITS
+from workbench._device.budget import UNITS
 
 FIT_BUTTON = "Fit the budget"
 BEST = "best fit"

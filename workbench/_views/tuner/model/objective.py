@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Self
 
-from workbench._network.budget import UNITS, Budget, limits_of, load
+from workbench._device.budget import UNITS, Budget, limits_of, load
 from workbench._runs.experiment import Experiment, setup_of
 from workbench._studies.plan import checked_score, score_columns
 from workbench._studies.shrink.search import default_metric

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from workbench._network.budget import live_counts
+from workbench._device.budget import live_counts
 from workbench._network.network import Network
 from workbench._pruning.criteria import MissingCriterion
 from workbench._pruning.pruning import Pruning

@@ -6,7 +6,7 @@ from typing import Any, Self
 
 from workbench._pruning.criteria import function_name
 from workbench._pruning.pruning import NM, Block, Pruning
-from workbench._pruning.regrowth import WAYS, Regrow
+from workbench._pruning.regrowth import REGROW_METHODS, Regrow
 from workbench._pruning.schedules import Cubic, Iterative, Linear, OneShot, Polynomial, Schedule
 
 _WINDOW = ("start_step", "end_step", "final_sparsity")
@@ -199,5 +199,5 @@ def describe(pruning: Pruning | None) -> str:
     options = (pruning.criterion, pruning.allocation, pruning.pattern)
     parts += [option_name(option) for option in options if option not in ("magnitude", "global", "unstructured")]
     if regrow := pruning.regrow:
-        parts.append(f"regrows {percent(regrow.share)} {WAYS[regrow.by]} every {regrow.every}")
+        parts.append(f"regrows {percent(regrow.share)} {REGROW_METHODS[regrow.by]} every {regrow.every}")
     return ", ".join(parts + hidden_settings(pruning))

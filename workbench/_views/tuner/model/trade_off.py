@@ -8,8 +8,8 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike
 
+from workbench._device.budget import UNITS
 from workbench._graph.store import Doubles
-from workbench._network.budget import UNITS
 from workbench._network.metrics import title_of
 from workbench._studies.statistics import as_loss, higher_is_better
 from workbench._views.ticks import log_ticks, round_ticks

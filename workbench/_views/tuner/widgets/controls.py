@@ -10,7 +10,7 @@ import numpy as np
 import traitlets
 
 from workbench._pruning.pruning import NM, Block
-from workbench._pruning.regrowth import WAYS
+from workbench._pruning.regrowth import REGROW_METHODS
 from workbench._views.tuner.model.settings import (
     AS_GIVEN,
     FIRST_CONTROLS,
@@ -29,7 +29,7 @@ _MENUS: dict[str, list[Any]] = {
     "criterion": ["magnitude", "lamp", "taylor", "wanda", "random"],
     "allocation": ["global", "uniform", "erk"],
     "pattern": ["unstructured", "channel", Block(1, 4), Block(4, 4), Block(8, 8), NM(2, 4), NM(1, 4), NM(1, 16)],
-    "regrow": [NO_REGROWTH, *WAYS],
+    "regrow": [NO_REGROWTH, *REGROW_METHODS],
 }
 
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import ipywidgets
 
-from workbench._network.budget import in_words
+from workbench._device.budget import in_words
 from workbench._views.tuner.jobs import files, single_run, studies
 from workbench._views.tuner.model.curves import Curves
 from workbench._views.tuner.model.findings import chosen_script

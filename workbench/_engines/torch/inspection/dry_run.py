@@ -10,17 +10,17 @@ import torch
 from workbench._data.part import Samples
 from workbench._data.task_spec import TaskSpec
 from workbench._engines.torch.inspection.heads import head_of
+from workbench._engines.torch.inspection.settings import calls_compiled_code
 from workbench._engines.torch.modes import eager_mode
-from workbench._engines.torch.module_info import ModuleInfo, ModuleTraits, RngUse, same_answers
+from workbench._engines.torch.module_info import ModuleInfo, ModuleTraits, RngUse, same_outputs
 from workbench._engines.torch.rng import PrivateRng, seeded_global_rng
 from workbench._engines.torch.runner import Runner, check_device
-from workbench._engines.torch.settings import calls_compiled_code
 from workbench._engines.torch.tensors import as_array, copy_out, tensor_at
 
 _SAMPLE_OUTPUTS = 64
 
 
-def try_out(module_info: ModuleInfo, samples: Samples, spec: TaskSpec, batch_size: int | None) -> ModuleTraits:
+def detect_traits(module_info: ModuleInfo, samples: Samples, spec: TaskSpec, batch_size: int | None) -> ModuleTraits:
     """The traits that a dry run of the module shows. Without a `batch_size`, training mode is not tried."""
     check_device(module_info.device)
     with torch.inference_mode(False), torch.enable_grad(), eager_mode():
@@ -34,7 +34,7 @@ def try_out(module_info: ModuleInfo, samples: Samples, spec: TaskSpec, batch_siz
             )
         except ValueError:  # It may call view() on an image, for one.
             return module_traits
-    return replace(module_traits, channels_last=same_answers(module_traits.sample_outputs, other.sample_outputs))
+    return replace(module_traits, channels_last=same_outputs(module_traits.sample_outputs, other.sample_outputs))
 
 
 def _detect(runner: Runner, samples: Samples, spec: TaskSpec, batch_size: int | None) -> ModuleTraits:

@@ -4,13 +4,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from workbench._engines.native.wiring import wiring_of
+from workbench._engines.native.geometry import geometry_of
 from workbench._graph.graph import Graph
 from workbench._graph.node import Node
 from workbench._ops.activations import ReLU, ReLU6
 from workbench._ops.linear import Conv, Dense
 from workbench._ops.pool import Maximizing, tables_of
-from workbench._pooling.calls import Links
+from workbench._pooling.calls import WindowTable
 from workbench._values import stock_class
 
 _LARGEST_WINDOW = 32
@@ -29,7 +29,7 @@ class FusedPool(NamedTuple):
     relu: Node | None
     followers: list[Node]
     """The pool and the ReLU, in running order."""
-    windows: Links
+    windows: WindowTable
 
 
 def _only_reader(graph: Graph, node: Node) -> Node | None:
@@ -76,6 +76,6 @@ def arithmetic_of(graph: Graph, weights_alive: int) -> int:
     has_shortcuts = any(
         is_large_dense_before_relu(graph, node) or fused_pool_after(graph, node) for node in graph.weighted
     )
-    is_grouped = any(wiring_of(node).groups > 1 for node in graph.weighted)
+    is_grouped = any(geometry_of(node).groups > 1 for node in graph.weighted)
     is_pruned = weights_alive < sum(node.weight_count for node in graph.weighted)
     return 3 if has_shortcuts or is_grouped or is_pruned else 1

@@ -18,7 +18,7 @@ from types import CodeType, FunctionType, ModuleType
 import numpy as np
 import torch
 
-from workbench._engines.torch.capture import compiled_code
+from workbench._engines.torch.inspection.capture import compiled_code
 from workbench._engines.torch.runner import LIBRARY_FOLDERS
 from workbench._engines.torch.tensors import as_array
 

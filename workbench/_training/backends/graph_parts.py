@@ -134,7 +134,7 @@ class _ResumablePass:
                 unvisited += earlier
             copies = {first: Node.input(first.output_shape)}
             for node in sorted(members - {first}, key=self._position.__getitem__):
-                copies[node] = node.reading([copies[source] for source in node.inputs])
+                copies[node] = node.with_inputs([copies[source] for source in node.inputs])
             start, *nodes = copies.values()
             self._networks[first, last] = Network(Graph(start, nodes), self.params)
         return self._networks[first, last]

@@ -17,7 +17,7 @@ MOST_CHANNELS = 2**31 // ROW_BYTES
 """A channel's offset in bytes is an int32."""
 
 
-class Reads(NamedTuple):
+class TapTable(NamedTuple):
     """The position that each tap of each window reads, from which an indirection table is made."""
 
     positions: NDArray[np.int64]
@@ -59,20 +59,20 @@ class ConvGeometry:
         self.output_positions = math.prod(axis.outputs for axis in axes)
 
     @cached_property
-    def forward(self) -> Reads:
+    def forward(self) -> TapTable:
         """What each output position reads of the input."""
         shifts = self._tap_shifts([(axis.size, _tap_steps(axis)[0]) for axis in self._axes])
-        return Reads(window_members(self._axes), shifts, self.channels)
+        return TapTable(window_members(self._axes), shifts, self.channels)
 
     @cached_property
-    def backward(self) -> Reads:
+    def backward(self) -> TapTable:
         """What each input position reads of the output's gradient."""
         members = self.forward.positions
         table = np.full((self.input_positions, self.taps), OUTSIDE, np.int64)
         outputs, taps = np.nonzero(members != OUTSIDE)
         table[members[outputs, taps], taps] = outputs
         steps = [(axis.outputs, _tap_steps(axis)[1]) for axis in self._axes]
-        return Reads(table, self._tap_shifts(steps), self.rows)
+        return TapTable(table, self._tap_shifts(steps), self.rows)
 
     @staticmethod
     def _tap_shifts(axes: list[tuple[int, NDArray[np.int64]]]) -> NDArray[np.int64]:
@@ -109,5 +109,5 @@ class ConvGeometry:
 _cached_geometry = lru_cache(maxsize=64)(ConvGeometry)
 
 
-def wiring_of(node: Node) -> ConvGeometry:
+def geometry_of(node: Node) -> ConvGeometry:
     return _cached_geometry(node.axes, node.output_shape[-1], node.input_shape[-1], node.groups)
