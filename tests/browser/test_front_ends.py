@@ -42,6 +42,9 @@ FAULTS = """panel => {
 }"""
 
 
+pytestmark = pytest.mark.slow
+
+
 def row(panel, label):
     """The table's row with this label, once it is there."""
     finder = "(p, l) => [...p.querySelectorAll('.wb-run')].findIndex(row => row.querySelector('input')?.value == l)"

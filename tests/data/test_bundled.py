@@ -23,6 +23,7 @@ def test_fashion_sample_is_balanced():
     assert data.test is None
 
 
+@pytest.mark.slow
 @needs_full_set
 @pytest.mark.usefixtures("server")
 def test_fashion_sample_is_drawn_from_the_same_parts_of_the_full_set():
@@ -56,6 +57,7 @@ def test_synthetic_volumes_hold_the_solids_they_name():
         assert (long > 1.5 * middle, middle > 1.5 * short) == (name == "rod", name == "ring")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", wb.datasets.__all__)
 def test_source_code_rebuilds_the_set(name):
     data = getattr(wb.datasets, name)()
@@ -105,6 +107,7 @@ def one_small_file(monkeypatch):
     )
 
 
+@pytest.mark.slow
 @needs_full_set
 def test_the_real_files_download_and_verify(server, tmp_path):
     server.files = {path.name: path.read_bytes() for path in fashion.DEBIAN_DIRECTORY.iterdir()}

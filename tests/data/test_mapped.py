@@ -23,6 +23,7 @@ def train(data):
     return wb.Experiment(model, data, steps=wb.Steps(1, batches_per_superbatch=20)).run(progress=False)
 
 
+@pytest.mark.slow
 def test_training_never_copies_the_array(mapped):
     expected = train(wb.Dataset(np.array(mapped), Y)).network.predict(mapped[:5])
     tracemalloc.start()
@@ -38,6 +39,7 @@ def test_training_never_copies_the_array(mapped):
     np.testing.assert_array_equal(run.network.predict(mapped[:5]), expected)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "key", [3, -1, slice(2, 9, 3), [5, 1], (4, 7), (slice(3), 2), (slice(3), [1, 2]), ([1, 2], [3, 4]), (..., 0)]
 )
@@ -46,12 +48,14 @@ def test_rows_on_disk_index_like_the_array_in_memory(mapped, key):
     np.testing.assert_array_equal(on_disk[key], in_memory[key])
 
 
+@pytest.mark.slow
 def test_rows_on_disk_can_be_split_again_in_place(mapped):
     on_disk, in_memory = (wb.Dataset(*wb.Dataset(x, Y[:50]).train) for x in (mapped[:50], np.array(mapped[:50])))
     assert np.shares_memory(on_disk._train_samples.source, mapped)
     assert on_disk._fingerprint == in_memory._fingerprint
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("view", [np.s_[:900], np.s_[1000:100:-1, 5::2]])
 def test_a_pickle_names_the_file_instead_of_holding_it(mapped, view):
     data = wb.Dataset(mapped[view], Y[:900])

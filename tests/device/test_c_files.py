@@ -39,6 +39,7 @@ def test_it_has_only_the_kernels_that_the_model_uses(tmp_path):
     assert max(map(len, (header + source).splitlines())) <= 120
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("compiler", ["gcc", "clang"])
 @pytest.mark.parametrize("level", ["-O0", "-Os", "-O3"])
 def test_it_compiles_without_a_warning(compiler, level, tmp_path):
@@ -71,6 +72,7 @@ def test_two_models_link_into_one_cpp_program(tmp_path):
     np.testing.assert_array_equal(np.frombuffer(call(tmp_path / "sketch"), np.float32), expected)
 
 
+@pytest.mark.slow
 def test_the_self_test_notices_a_damaged_weight(tmp_path):
     source = quantized().to_c(tmp_path)[1]
     main = """#include <stdio.h>
@@ -93,6 +95,7 @@ def test_the_self_test_notices_damage_to_any_weight_of_a_hidden_layer(tmp_path):
         assert core.result == 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("compiler", ["gcc", "clang"])
 @pytest.mark.parametrize(("cpu", "options"), [("cortex-m0", ["-O0"]), ("cortex-m4", ["-O3", "-mno-unaligned-access"])])
 def test_it_links_and_runs_without_a_c_library(compiler, cpu, options, tmp_path):
@@ -102,6 +105,7 @@ def test_it_links_and_runs_without_a_c_library(compiler, cpu, options, tmp_path)
     assert core.result == 0
 
 
+@pytest.mark.slow
 def test_class_and_layer_names_stay_text(tmp_path):
     model = quantized(*(nn.Dense(len(HOSTILE), name=name) for name in [*HOSTILE, "x" * 5000]))
     model.classes = np.array(HOSTILE)
@@ -190,6 +194,7 @@ def test_a_full_disk_leaves_the_earlier_pair(tmp_path, monkeypatch):
     assert {path: path.read_bytes() for path in tmp_path.iterdir()} == before
 
 
+@pytest.mark.slow
 def test_the_manuals_program_and_sketch(tmp_path):
     page = (Path(__file__).parents[2] / "docs" / "device.md").read_text(encoding="utf-8")
     main, sketch = (re.findall(rf"```{language}\n(.*?)```", page, re.DOTALL)[0] for language in ("c", "cpp"))

@@ -72,6 +72,7 @@ def test_a_target_in_its_own_units(tmp_path):
     np.testing.assert_array_equal(got, (product + mean).astype(np.float32))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("tables", [["inputs"], ["outputs"], ["inputs", "outputs", "targets"]])
 def test_scales_for_each_channel(tables, tmp_path):
     x = np.random.default_rng(0).normal(size=(20, 4, 3)).astype(np.float32)

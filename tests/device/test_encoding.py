@@ -42,6 +42,7 @@ def encoded_in_c(quantized, rows, folder):
     return np.frombuffer(call(program), np.float32).reshape(len(rows), -1)
 
 
+@pytest.mark.slow
 def test_any_names_and_texts_and_missing_values(tmp_path):
     rng, numbers = np.random.default_rng(0), ["int", "Size (cm)", "size cm", "2nd */", "猫", "errno", "fill"]
     means = [5, 1e9, -1.7e15, 0, -40, 1e5, 1]
@@ -60,6 +61,7 @@ def test_any_names_and_texts_and_missing_values(tmp_path):
     ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("share", [1, 0.4, 0])
 def test_inputs_that_the_network_does_not_use_are_0(share, tmp_path):
     network, data = table_network(columns=90, used=share)
@@ -76,6 +78,7 @@ def test_more_categories_than_one_c_string_holds(tmp_path):
     np.testing.assert_array_equal(encoded_in_c(model, rows, tmp_path), model.encoder(rows))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("withheld", [False, True])
 def test_unused_categories_and_numbers_are_in_neither_file(withheld, tmp_path):
     rng = np.random.default_rng(0)

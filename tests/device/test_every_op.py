@@ -13,6 +13,7 @@ def samples(network):
     return 3 * np.random.default_rng(2).normal(size=(64, *network._graph.input_shape)).astype(np.float32)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("op", EXAMPLES, ids=repr)
 def test_in_integers_it_is_near_the_interpreter_and_the_same_in_c_and_onnx(op, tmp_path):
     x = samples(network := around(op))

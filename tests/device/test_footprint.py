@@ -30,6 +30,7 @@ def assert_covers(quantized, folder, builds):
     assert ram <= footprint["ram_bytes"] <= ram + 150
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(500, 512))
 def test_it_estimates_graphs_that_it_was_not_fitted_to(seed, tmp_path):
     network, x = random_network(seed, size=1 + seed % 2)
@@ -37,6 +38,7 @@ def test_it_estimates_graphs_that_it_was_not_fitted_to(seed, tmp_path):
     assert_covers(network.quantize(x), tmp_path, [BUILDS[seed % 12]])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("used", [1, 0.5])
 def test_it_covers_a_tables_encoder_and_class_names(used, tmp_path):
     network, data = table_network(used=used)
@@ -45,6 +47,7 @@ def test_it_covers_a_tables_encoder_and_class_names(used, tmp_path):
     assert_covers(quantized, tmp_path, BUILDS[:2] + BUILDS[8:10])
 
 
+@pytest.mark.slow
 def test_it_covers_scales_for_each_channel_and_target(tmp_path):
     quantized = nn.Sequential([nn.Dense(9)]).build((20,)).quantize(np.random.default_rng(0).normal(size=(32, 20)))
     assert_covers(with_tables(quantized, inputs=True, outputs=True, targets=True), tmp_path, BUILDS[:2] + BUILDS[8:9])
@@ -61,6 +64,7 @@ def test_a_small_model_of_thirty_columns_fits_1500_bytes():
     assert Budget(flash_bytes=1500).fits(network)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "sparsity"), [(name, it) for name in YARDSTICKS for it in (0, *YARDSTICKS[name].gains)]
 )

@@ -18,6 +18,9 @@ from workbench._network.quantized import uncalibrated
 SEEDS = range(26)
 
 
+pytestmark = pytest.mark.slow
+
+
 def assert_all_agree(quantized, x, folder, compiler="gcc"):
     """The last samples lie far outside the input's range."""
     x = np.concatenate([x[:3], 1e4 * x[3:4], np.full_like(x[:1], 1e30), np.full_like(x[:1], -1e30)])

@@ -38,6 +38,7 @@ def functions_of(model, target):
     return {function for call in compile_model(model, target).calls for function in call.work}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("target", "gained", "lost"),
     [

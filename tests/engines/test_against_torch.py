@@ -52,6 +52,7 @@ def check_passes(layers, shape, batch, density=1.0):
             assert_close(network.params[name][key], tensor, (name, key))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("density", DENSITIES)
 @pytest.mark.parametrize("batch", [1, 63, 65, 200])
 @pytest.mark.parametrize("units", [1, 7, 301])
@@ -59,6 +60,7 @@ def test_dense_at_odd_sizes(units, batch, density):
     check_passes([nn.Dense(units), nn.Tanh(), nn.Dense(130, bias=False), nn.Dense(units)], (203,), batch, density)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("density", DENSITIES)
 def test_dense_wider_than_a_panel_and_a_task(density):
     check_passes([nn.Dense(1100), nn.Dense(128), nn.Dense(3)], (1152,), 70, density)
@@ -88,12 +90,14 @@ def convolutions(draw):
     return layer, shape
 
 
+@pytest.mark.slow
 @settings(max_examples=120)
 @given(convolutions(), st.sampled_from([1, 3, 65, 130]), st.sampled_from(DENSITIES))
 def test_convolution(case, batch, density):
     check_passes([case[0]], case[1], batch, density)
 
 
+@pytest.mark.slow
 @settings(max_examples=30)
 @given(st.lists(st.integers(1, 6), min_size=1, max_size=4), st.sampled_from([5, 63, 64, 130]), st.floats(0, 1))
 def test_batch_norm(shape, batch, momentum):
@@ -161,6 +165,7 @@ def test_fused_step(rank, density):
     check_sgd_step(nn.Sequential(layers), shape, 67, density, 2e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("density", [1.0, 0.2])
 @pytest.mark.parametrize("model", [small_cnn, ds_cnn, resnet8])
 def test_one_sgd_step_of_known_models(model, density):
@@ -258,6 +263,7 @@ def test_a_convolution_with_more_filters_than_are_listed_at_once_is_pooled():
     assert conv_pool.conv_max_pool in check_sgd_step(nn.Sequential(layers), (9, 2), 3, 1.0, 2e-5)
 
 
+@pytest.mark.slow
 def test_a_convolution_and_its_pool_go_backward_by_the_argmax():
     rng = np.random.default_rng(0)
     used = Counter()

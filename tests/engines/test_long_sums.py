@@ -11,6 +11,7 @@ from workbench import Buffer, nn
 GREY = np.float32(200 / 255)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("shape", [(224, 224, 1), (600, 500, 3), (100_003, 5), (40, 40, 40, 8), (70, 70, 64)], ids=str)
 def test_a_global_average(shape):
     x = np.full((2, *shape), GREY)
@@ -24,6 +25,7 @@ def test_the_gradient_of_a_position_in_many_windows():
     np.testing.assert_allclose(grad, 400**2 * float(GREY), rtol=5e-6)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("width", [1, 3, 16])
 def test_long_windows_of_different_sizes_equal_pytorchs(width):
     torch = pytest.importorskip("torch")
@@ -47,6 +49,7 @@ def flat_layer(layer, shape, every):
     return network, store
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("every", [1, 5], ids=["dense", "sparse"])
 def test_a_dense_layer_with_many_inputs_or_outputs(every):
     count = 250_000
@@ -69,6 +72,7 @@ def test_a_long_product_with_bias_and_relu_equals_numpys(density):
     np.testing.assert_allclose(network.predict(x), expected, atol=1e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("every", [1, 4], ids=["dense", "sparse"])
 def test_a_gradient_over_a_large_image(every):
     network, store = flat_layer(nn.Conv(1, 2), (701, 701, 1), every)

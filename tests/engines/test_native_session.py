@@ -24,6 +24,7 @@ def session_for(graph, state, groups, targets, rule=ADAMW, x_type=np.float32):
     return NativeSession(SessionConfig(graph, samples, 130, rule, 5, cuts), state), samples
 
 
+@pytest.mark.slow
 @settings(max_examples=150)
 @given(
     seed=st.integers(0, 999),
@@ -96,6 +97,7 @@ def test_bits_do_not_depend_on_threads(uninterrupted, monkeypatch, count):
     np.testing.assert_equal(train_through_every_layout(), uninterrupted)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("hand_over", [False, True])
 def test_bits_do_not_depend_on_pauses_or_probes(uninterrupted, hand_over):
     np.testing.assert_equal(train_through_every_layout(range(1, 16), hand_over=hand_over), uninterrupted)

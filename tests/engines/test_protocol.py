@@ -47,6 +47,7 @@ def assert_alike(run, expected):
         np.testing.assert_allclose(cases.parameters(run.network)[key], array, atol=1e-4, err_msg=str(key))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("pruning", PRUNINGS, ids=repr)
 def test_both_engines_give_the_same_run(pruning, leave_the_native_engine):
     native = experiment(pruning).run(progress=False)
@@ -67,6 +68,7 @@ def test_runs_are_saved_resumed_and_branched_on_another_engine(leave_the_native_
     assert (branch.reused_steps, cases.result(branch)) == (15, expected)
 
 
+@pytest.mark.slow
 def test_studies_and_widgets_work_on_another_engine(leave_the_native_engine, tmp_path):
     leave_the_native_engine()
     expected = cases.result(experiment().run(progress=False))

@@ -39,6 +39,7 @@ def test_a_file_cut_anywhere_is_called_truncated(good, load):
             load(good[:size])
 
 
+@pytest.mark.slow
 def test_a_flipped_bit_anywhere_is_noticed(good, load):
     name_end, header_end = good.index(b"workbench") + 9, 8 + int.from_bytes(good[:8], "little")
     for place in [*range(80), *range(80, len(good), 13)]:
@@ -114,6 +115,7 @@ def parts(kind):
     return container.read(FIXTURES / f"{kind}-v1.safetensors", kind)
 
 
+@pytest.mark.slow
 def test_every_array_is_checked_for_size_and_type(kind, load, parts):
     contents, arrays = parts
     for name, array in arrays.items():
@@ -147,6 +149,7 @@ def places(value, path=()):
             yield from places(item, (*path, key))
 
 
+@pytest.mark.slow
 def test_nonsense_in_any_field_is_refused_or_harmless(kind, load, parts):
     contents, arrays = parts
     refusals = []

@@ -103,6 +103,7 @@ def fresh_channel_run():
     return released_7d5b598.small().replace(pruning=released_7d5b598.VARIANTS["channels"]).run(progress=False)
 
 
+@pytest.mark.slow
 def test_a_tuner_keeps_an_old_channel_run_but_does_not_answer_with_it(tuner, folder):
     assert "the result will differ" in tuner.code()
     tuner.train()

@@ -66,6 +66,7 @@ def test_every_run_in_the_folder_of_a_study_opens_whole():
     assert {name: released.facts(wb.load_run(FIXTURES / name)) for name in EXPECTED["folders"]} == EXPECTED["folders"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["sweep", "shrink"])
 def test_a_study_finds_all_its_runs_in_the_folder(name, folder):
     if name == "shrink":

@@ -16,6 +16,7 @@ X = (np.arange(4 * 8 * 2).reshape(4, 8, 2) * 37 % 23 - 11) / 8
 INTEGERS = [[5378, 2847, -4208], [2448, 3857, -3347], [771, 4604, -2990], [3911, 1972, -3304]]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(12))
 def test_it_comes_back_with_the_same_integers_and_the_same_c(seed, tmp_path):
     network, x = random_network(seed)
@@ -74,6 +75,7 @@ def test_every_array_is_checked(load):
                 load(contents, arrays | {name: wrong})
 
 
+@pytest.mark.slow
 def test_nonsense_in_any_field_is_refused_or_harmless(load, tmp_path):
     (contents, arrays), refusals = container.read(FIXTURE, KIND), []
     for *parents, last in places(contents):

@@ -98,6 +98,7 @@ def test_a_sum_of_flattened_channels_and_neurons():
     assert widths(compacted(network_of(bench))) == [2, 4, 2]
 
 
+@pytest.mark.slow
 def test_a_network_with_no_path_left_keeps_a_unit_in_each_layer():
     bench = Bench(*small_cnn())
     bench.masks["conv_2"][...] = False

@@ -53,6 +53,7 @@ def test_back_ends_agree_on_any_graph(seed, route, tmp_path):
     assert_agrees_with_the_interpreter(network, ROUTES[route], tmp_path)
 
 
+@pytest.mark.slow
 def test_channel_pruning_follows_ties_through_crossing_skips():
     pruning = wb.Pruning(wb.Cubic(20, 120, 0.6, frequency=10), pattern="channel")
     experiment = cases.experiment(network_of(crossed()), steps=wb.Steps(40, batch_size=70), pruning=pruning)
@@ -66,6 +67,7 @@ def test_channel_pruning_follows_ties_through_crossing_skips():
     assert run.evaluate(x, y)["accuracy"] > 0.8
 
 
+@pytest.mark.slow
 def test_a_run_of_such_a_graph_is_saved_and_resumed(tmp_path):
     experiment = cases.experiment(network_of(crossed()))
     experiment.run(progress=False, until_step=20, checkpoint=tmp_path / "run")

@@ -39,6 +39,9 @@ print(os.waitstatus_to_exitcode(os.wait()[1]))
 """
 
 
+pytestmark = pytest.mark.slow
+
+
 def python(code, folder=None):
     environment = {name: value for name, value in os.environ.items() if name != "NUMBA_CACHE_DIR"}
     done = subprocess.run([sys.executable, "-c", code], cwd=folder, env=environment, capture_output=True, text=True)

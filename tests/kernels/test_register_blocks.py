@@ -23,6 +23,9 @@ cases.test_one_sgd_step_of_known_models(cases.small_cnn, 1.0)
 """
 
 
+pytestmark = pytest.mark.slow
+
+
 def test_the_other_register_blocks_agree_with_pytorch(tmp_path):
     pytest.importorskip("torch")
     environment = os.environ | {"NUMBA_CACHE_DIR": str(tmp_path)}  # The usual cache holds the usual blocks.

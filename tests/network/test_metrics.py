@@ -33,6 +33,7 @@ def expected_scores(task, network, x, y):
     return [balanced, sk.f1_score(y, labels, average="macro"), *ranks, sk.recall_score(y, labels, average=None).min()]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("engine", ENGINES)
 @pytest.mark.parametrize("task", tasks.LABELS)
 def test_named_metrics_are_scikit_learns_wherever_they_appear(engine, task):
@@ -172,6 +173,7 @@ def test_a_folders_runs_are_reused_until_a_function_gives_another_value(tmp_path
         assert table(lambda y, outputs: -margin(y, outputs))["val_margin"].item() == -first["val_margin"].item()
 
 
+@pytest.mark.slow
 def test_studies_choose_by_any_metric_in_its_own_direction():
     metrics = ["mae", "r2", {"error": lambda y, outputs: np.abs(y - outputs).mean()}]
     whole = experiment("values", metrics=metrics, pruning=wb.Pruning(wb.Cubic(10, 50, 0.5)))

@@ -32,11 +32,13 @@ def check(network):
     assert network._inference._single is not None
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("op", EXAMPLES, ids=repr)
 def test_every_op(op):
     check(around(op))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("density", [1.0, 0.3, 0.05])
 @pytest.mark.parametrize("model", [lenet, small_cnn, ds_cnn, inception, mobilenet_v3, tcn])
 def test_known_models(model, density):
@@ -44,6 +46,7 @@ def test_known_models(model, density):
     check(thinned(layers.build(shape), density))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(20))
 def test_any_graph(seed):
     check(network_of(random_graph(np.random.default_rng(seed)), 0.6))

@@ -158,6 +158,7 @@ def test_activations_are_pytorchs_on_their_kinks_and_far_out(layer):
     assert np.isnan(network.forward(np.full((1, 1), 3e38, np.float32))).sum() == 0
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("shape", "size"), [((7, 3), 3), ((5, 6, 9), (2, 4)), ((3, 4, 5, 2), 2), ((2, 1), 5)])
 def test_an_adaptive_max_pool_on_arrays_is_pytorchs(shape, size):
     torch = pytest.importorskip("torch")

@@ -72,12 +72,14 @@ def test_every_op_has_an_example():
     assert {type(op) for op in EXAMPLES} == set(final_classes(Op).values()) - {Input} - LAST_ONLY
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("route", ROUTES)
 @pytest.mark.parametrize("op", EXAMPLES, ids=repr)
 def test_each_back_end_agrees_with_the_interpreter(op, route, tmp_path):
     assert_agrees_with_the_interpreter(around(op), ROUTES[route], tmp_path)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("op", EXAMPLES, ids=repr)
 def test_it_comes_back_from_pytorch_and_has_its_gradient(op, tmp_path):
     torch = pytest.importorskip("torch")

@@ -108,12 +108,14 @@ def check(pool, x, grad, y, indices, dx):
         np.testing.assert_allclose(pool.backward(grad, x.shape), dx, atol=1e-5)
 
 
+@pytest.mark.slow
 @settings(max_examples=200)
 @given(cases())
 def test_against_a_slow_loop(case):
     check(*case, *slow_pool(*case))
 
 
+@pytest.mark.slow
 def test_against_pytorch():
     from tests.reference import torch, torch_pool
 

@@ -29,6 +29,7 @@ def test_windows_are_those_of_the_layer(explorer):
     assert np.argwhere(adaptive[1]).tolist() == [[0, 1], [0, 2], [1, 1], [1, 2]]
 
 
+@pytest.mark.slow
 def test_every_control_redraws_and_a_refusal_is_shown(explorer):
     controls, picture, message = explorer["controls"], explorer["picture"], explorer["message"]
     controls["padding"].value = 2

@@ -41,6 +41,7 @@ def test_pytorch_is_given_a_model_of_the_same_size(make):
     assert multiplies == [count for count in model.build(shape).summary()["multiplies"] if count > 0]
 
 
+@pytest.mark.slow
 def test_pytorch_and_we_end_a_short_job_alike(monkeypatch):
     pytest.importorskip("torch")
     monkeypatch.setenv("OMP_NUM_THREADS", "1")  # Its threads spin, which crawls on a busy machine.

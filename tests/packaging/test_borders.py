@@ -4,9 +4,14 @@ import ast
 from collections import namedtuple
 from pathlib import Path
 
+import pytest
+
 import workbench
 
 PACKAGE = Path(workbench.__file__).parent
+
+
+pytestmark = pytest.mark.slow
 
 
 def is_private(name):

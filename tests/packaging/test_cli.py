@@ -18,6 +18,7 @@ COMMAND = [sys.executable, "-m", "workbench"]
 FIRST = "01-tune-a-schedule.ipynb"
 
 
+@pytest.mark.slow
 def test_the_demo_trains_and_prunes(tmp_path):
     output = subprocess.check_output([*COMMAND, "demo"], cwd=tmp_path, text=True)
     assert re.findall(r"^ +(\d+)/10 ", output, re.MULTILINE) == [str(number) for number in range(1, 11)]
@@ -53,6 +54,7 @@ def test_a_copy_that_fails_leaves_no_half_notebook(tmp_path, monkeypatch):
     assert list(tmp_path.iterdir()) == []
 
 
+@pytest.mark.slow
 def test_a_file_in_place_of_the_folder_is_refused(tmp_path, capsys):
     pytest.importorskip("jupyterlab")
     (tmp_path / "notes").write_text("mine")
@@ -90,6 +92,7 @@ def test_the_users_option_replaces_ours(given):
     assert options[-len(given) :] == given
 
 
+@pytest.mark.slow
 def test_lab_serves_the_first_notebook_on_loopback_behind_a_token(tmp_path):
     pytest.importorskip("jupyterlab")
     env = {name: value for name, value in os.environ.items() if not name.startswith("JUPYTER")}

@@ -26,6 +26,7 @@ def run(tmp_path, monkeypatch):
     return run
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "words", ["quantized", "network --samples x.npy", "run --samples x.npz", "run --samples x.csv"]
 )

@@ -2,6 +2,8 @@ import os
 import subprocess
 import sys
 
+import pytest
+
 PROBE = """
 import sys
 from numba.core import event
@@ -17,6 +19,9 @@ print(len(compilations.buffer), *{name.partition(".")[0] for name in sys.modules
 PLOTTING_AND_WIDGETS = {"matplotlib", "bqplot", "ipywidgets", "IPython"}
 SLOW = {"chardet", "rich", "pandas", "pooch"}
 OPTIONAL = {"torch", "onnx", "optuna", "dask", "distributed", "jupyterlab"}
+
+
+pytestmark = pytest.mark.slow
 
 
 def test_importing_compiles_nothing_and_loads_nothing_heavy(tmp_path):

@@ -49,6 +49,7 @@ def test_no_notebook_installs_pytorch_and_one_that_needs_it_says_how_at_once(pat
             exec(first.source, {})
 
 
+@pytest.mark.slow
 def test_the_first_cell_of_a_fresh_kernel_shows_progress_and_a_picture():
     code = """
 import workbench as wb

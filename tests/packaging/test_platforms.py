@@ -33,6 +33,7 @@ def test_a_containers_memory_limit(tmp_path, monkeypatch, name, limit, is_limite
     assert _memory.total_bytes() == (limit if is_limited else machine)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("asked", "threads"), [({}, 1), ({"NUMBA_NUM_THREADS": "333"}, 333)])
 def test_a_cpu_quota_caps_the_threads_unless_the_user_asks_for_more(asked, threads):
     quota = {"LOKY_MAX_CPU_COUNT": "1"}  # joblib takes the least of this, the affinity and the cgroup's quota

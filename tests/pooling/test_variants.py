@@ -44,6 +44,7 @@ def large_example(pool, shape):
     return example(pool, shape, 2**17 // math.prod(shape) + 1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("pool", "shape", "blocks"), BLOCKS, ids=str)
 def test_narrow_pixels_in_blocks(pool, shape, blocks):
     x, grad = large_example(pool, shape)
@@ -79,6 +80,7 @@ def test_blocks_follow_an_index_outside_its_window_and_refuse_one_outside_the_in
         pool.backward(grad, x.shape, indices=indices.astype(np.int32))
 
 
+@pytest.mark.slow
 @settings(max_examples=300)
 @given(cases(), st.integers(1, 6), st.booleans())
 def test_a_table_of_blocks_says_the_same_as_the_table_of_pixels(case, width, backward):
@@ -121,6 +123,7 @@ def beside_a_wall(shape, dtype, at_end):
     return np.ndarray(shape, dtype, memory, page + (room - size) * at_end)
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform == "win32", reason="needs mprotect")
 @pytest.mark.parametrize("at_end", [False, True])
 def test_nothing_is_read_or_written_out_of_bounds(monkeypatch, at_end):

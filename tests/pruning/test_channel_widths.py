@@ -89,11 +89,13 @@ def test_what_is_no_bottleneck(model, shape, sparsity):
     assert pruner(model, sparsity, shape).start_warnings() == []
 
 
+@pytest.mark.slow
 def test_pruning_does_at_least_as_well_as_making_the_model_narrower():
     for row in channels.compare(Model("MLP", mlp, (32, 16)), [0.3, 0.7, 0.9], seeds=2):
         assert row["pruned"] > row["narrowed"] - channels.POINTS_WORSE, row
 
 
+@pytest.mark.slow
 def test_an_autoencoder_keeps_its_code_and_so_its_loss():
     (row,) = channels.compare(Model("autoencoder", autoencoder, (64, 12, 64)), [0.7], seeds=1, passes=5)
     assert row["pruned widths"][1] == 12

@@ -70,5 +70,5 @@ def test_it_has_no_meaning_for_other_patterns_and_the_tuner_carries_it_past_them
         wb.Pruning(wb.OneShot(0, 0.5), multiple_of=8)
     pruning = wb.Pruning(wb.OneShot(0, 0.5), pattern="channel", multiple_of=8)
     assert describe(pruning).endswith("channel, multiples of 8")
-    other = Settings.suggested(100).showing(pruning).moved(pattern="unstructured")
-    assert other.showing(other.pruning()).moved(pattern="channel").pruning() == pruning
+    other = Settings.suggested(100).matching(pruning).with_changes(pattern="unstructured")
+    assert other.matching(other.pruning()).with_changes(pattern="channel").pruning() == pruning

@@ -44,6 +44,7 @@ def lenet():
     return whole.run(progress=False).network, whole.data
 
 
+@pytest.mark.slow
 def test_a_repair_keeps_the_mlps_accuracy_and_the_surgeon_does_so_at_95_percent():
     network, data = lenet()
 
@@ -109,6 +110,7 @@ def built(name):
     return graphs.network_of(nn.Sequential(MODELS[name]).build((6, 5, 4))._graph)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("pattern", ["unstructured", "channel", wb.Block(2, 2), wb.NM()], ids=str)
 @pytest.mark.parametrize("name", MODELS)
 def test_the_repair_helps_with_every_pattern_through_any_graph(name, pattern):
@@ -175,6 +177,7 @@ def test_too_few_distinct_samples_leave_the_plain_cut(x):
         assert error(wb.prune(network, 0.6, data=x), network) == error(wb.prune(network, 0.6), network)
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:The cut is not repaired")
 @pytest.mark.parametrize("name", MODELS)
 def test_few_samples_or_constant_inputs_are_no_worse_than_the_plain_cut(name):
@@ -204,6 +207,7 @@ def test_a_layer_too_wide_is_named_and_the_others_are_repaired():
     assert [np.array_equal(repaired.params[it][W], cut.params[it][W]) for it in ("dense_1", "dense_2")] == [True, False]
 
 
+@pytest.mark.slow
 def test_memory_does_not_grow_with_the_samples():
     network, peaks = nn.Sequential([nn.Dense(8), nn.Dense(2)]).build((60,)), []
     for count in (100, 10_000, 200_000):
@@ -247,6 +251,7 @@ def test_a_tables_raw_rows_serve_as_data():
     np.testing.assert_array_equal(by_frame.predict(frame), by_array.predict(frame))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("options", [{}, {"pattern": "channel"}, {"criterion": "obs"}], ids=str)
 def test_a_module_is_pruned_as_its_network_is(options):
     from tests.engines.torch import modules

@@ -35,6 +35,7 @@ def samples(count, length):
     return np.random.default_rng(0).normal(size=(count, length, 2)).astype(np.float32)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("body", "criterion"), [*((body, "magnitude") for body in BODIES), ("residual", "wanda"), ("residual", "obs")]
 )
@@ -51,6 +52,7 @@ def test_the_work_grows_in_proportion_to_the_depth(monkeypatch, body, criterion)
     assert 0 < work[1] < 4.8 * work[0]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("body", BODIES)
 def test_each_part_reads_what_the_interpreter_gives(body):
     network, x = model(body, 3, 8), samples(100, 8)
@@ -64,6 +66,7 @@ def test_each_part_reads_what_the_interpreter_gives(body):
             np.testing.assert_allclose(parts.inputs(network.params, part.name, x, rows), reads, atol=1e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("body", BODIES)
 def test_the_result_does_not_depend_on_how_much_is_kept(monkeypatch, body):
     network, x, results = model(body, 3, 8), samples(700, 8), []

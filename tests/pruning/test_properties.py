@@ -105,6 +105,7 @@ def removable_groups(bench, pruning):
             yield {name: int(mask.any())}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("pattern", PATTERNS, ids=repr)
 @pytest.mark.parametrize("seed", range(40))
 def test_counts_floors_patterns_and_the_preview_hold(seed, pattern):

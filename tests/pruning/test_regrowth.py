@@ -48,6 +48,7 @@ def plain_rigl(torch, module, steps, until_step):
     return module
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("engine", ENGINES)
 def test_regrowth_by_gradient_is_rigl_as_a_plain_loop_does_it(engine):
     torch = pytest.importorskip("torch")
@@ -95,6 +96,7 @@ def test_counts_are_the_schedules_at_every_step_and_excluded_layers_stay(by, all
     assert outcome(moving) != outcome(fixed)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("sparsity", [0.2, 0.7, 0.95])
 def test_moving_packed_weights_in_place_gives_the_bits_of_packing_anew(sparsity, monkeypatch):
     layers = [nn.Conv(12, 3, stride=2), nn.BatchNorm(), nn.ReLU(), nn.Conv(12, 2, groups=4), nn.Flatten()]
@@ -113,6 +115,7 @@ def test_moving_packed_weights_in_place_gives_the_bits_of_packing_anew(sparsity,
     assert bits() == in_place
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("engine", ENGINES)
 @pytest.mark.parametrize("by", WAYS)
 def test_stops_and_files_change_no_bit(engine, by, tmp_path):
@@ -145,6 +148,7 @@ def test_the_dense_gradient_is_computed_only_for_updates(by, steps, monkeypatch)
     assert asked == steps
 
 
+@pytest.mark.slow
 def test_regrowth_beats_a_fixed_random_mask():
     model = nn.Sequential([nn.Flatten(), nn.Dense(100), nn.ReLU(), nn.Dense(10)])
     whole = wb.Experiment(

@@ -131,6 +131,7 @@ def test_the_draw_has_every_class_and_every_extreme():
     assert {11, 40_000, 123, 456} <= set(rows)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("density", [1, 0.2])
 @pytest.mark.parametrize("repeats", [1, 20])
 def test_raw_columns_that_the_first_weights_standardise(repeats, density, tmp_path):
@@ -181,6 +182,7 @@ def test_many_inputs_share_one_offset():
     checked(network, lambda seed: normal(300, 200, seed=seed) * 50 + 500, 0.02)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("between", [[nn.ReLU()], [nn.LeakyReLU(0.1), nn.MaxPool(2)], [nn.PReLU()]], ids=repr)
 @pytest.mark.parametrize("groups", [1, 8])
 def test_hidden_channels_of_different_sizes(between, groups):
@@ -220,6 +222,7 @@ def joined_heads(activation):
     return network
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("activation", [nn.ReLU(), nn.SiLU()], ids=repr)
 def test_a_probability_beside_pixel_positions(activation, tmp_path):
     quantized = checked(joined_heads(activation), lambda seed: normal(500, 6, seed=seed))
@@ -270,6 +273,7 @@ def test_units_too_small_to_matter_take_no_flash(inward, outward):
     assert all(it.equals(footprints[0]) for it in footprints)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("log", [False, True])
 def test_a_final_softmax(log, tmp_path):
     network = network_of(graph_from((5, 3), ("conv", nn.Conv(7, 2), "x"), ("shares", Softmax(log=log), "conv")))

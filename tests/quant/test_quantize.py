@@ -40,6 +40,7 @@ def test_a_worked_example():
     np.testing.assert_allclose(quantized.predict(x)[:, 0], [0.154, 0.154, 1.37], atol=1e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("sparsity", [0, 0.9])
 @pytest.mark.parametrize("load", [wb.datasets.fashion_mnist, wb.datasets.japanese_vowels, wb.datasets.breast_cancer])
 def test_int8_costs_at_most_half_a_point(load, sparsity):
@@ -84,6 +85,7 @@ def test_samples_sorted_by_size_are_all_heard():
     assert relative_error(network.quantize(x), network, x[-5000:]) < 0.05
 
 
+@pytest.mark.slow
 def test_a_mapped_dataset_is_not_read_into_memory(tmp_path):
     np.save(tmp_path / "x.npy", x := normal(100_000, 100))
     data = wb.Dataset(np.load(tmp_path / "x.npy", mmap_mode="r"), np.arange(len(x)) % 2)
@@ -168,6 +170,7 @@ def test_a_network_that_is_not_finite_is_refused():
             attempt()
 
 
+@pytest.mark.slow
 def test_sums_that_could_overflow_are_refused():
     network = nn.Sequential([nn.Dense(1)]).build((70_000,))
     network.params["dense_1"][Buffer.WEIGHTS][...] = 1

@@ -97,6 +97,7 @@ tuner.close()
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", CASES)
 def test_a_fork_while_another_thread_is(name):
     assert cases.output_of(PREAMBLE + CASES[name]) == "True\n"

@@ -22,6 +22,9 @@ def interrupt(report):
 """
 
 
+pytestmark = pytest.mark.slow
+
+
 @pytest.fixture(scope="module")
 def kernel():
     manager, client = start_new_kernel()

@@ -213,6 +213,7 @@ def test_the_default_progress_is_text_outside_a_notebook(capsys):
     assert capsys.readouterr() == ("", "")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("until_step", [20, None])
 def test_a_run_that_has_ended_holds_no_engine_and_no_cycle(monkeypatch, until_step):
     sessions = []

@@ -109,6 +109,7 @@ def long_result():
     return cases.result(cases.experiment(steps=LONG).run(progress=False))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("moment", ["half written", "written", "renamed", 0.003, 0.041])
 def test_a_process_killed_while_checkpointing_leaves_a_file_that_resumes(path, moment, long_result):
     script = f"""
@@ -154,6 +155,7 @@ def test_a_full_disk_leaves_the_previous_checkpoint_whole_and_the_run_in_memory(
     assert cases.result(wb.load_run(path)) == cases.result(run.experiment.run(progress=False))
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform == "win32", reason="Windows has no limit on file size to set")
 def test_a_write_that_the_system_cuts_short_leaves_the_previous_file_whole(path):
     cases.experiment().run(progress=False, until_step=12).save(path)

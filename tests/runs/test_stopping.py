@@ -130,6 +130,7 @@ def test_stop_does_not_wait_for_a_long_validation(monkeypatch, tmp_path):
     assert cases.result(wb.load_run(tmp_path / "run", experiment.data).resume(progress=False)) == expected
 
 
+@pytest.mark.slow
 def test_a_process_ends_cleanly_with_a_run_in_the_background(tmp_path):
     script = """
 import threading
@@ -141,6 +142,7 @@ going.wait()
     assert wb.load_run(tmp_path / "run").step > 0
 
 
+@pytest.mark.slow
 def test_a_process_ends_cleanly_with_a_tuner_at_work(tmp_path):
     script = """
 import time

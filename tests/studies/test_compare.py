@@ -48,6 +48,7 @@ def test_a_frames_rows_keep_their_index_and_labels_stay_text():
     assert result.plot()._repr_png_()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("task", LABELS)
 def test_float_quantized_and_untrained_networks_compare_on_every_task(task):
     network, (x, y) = trained(task, pruning=wb.Pruning(wb.OneShot(20, 0.5))).network, data_of(task).validation

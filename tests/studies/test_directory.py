@@ -49,6 +49,7 @@ def edited_data(part, column):
     return wb.Dataset(*pairs["train"], validation=tuple(pairs["validation"]))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "changes",
     [
@@ -136,6 +137,7 @@ wb.sweep(small.experiment(), small.variants(), directory=sys.argv[1], progress=w
 """
 
 
+@pytest.mark.slow
 def test_after_the_driver_is_killed_the_next_call_finishes_the_rest(tmp_path, trained):
     command, pipe = [sys.executable, "-c", KILLED_DRIVER, tmp_path], subprocess.PIPE
     with subprocess.Popen(command, cwd=Path(__file__).parents[2], stdin=pipe, stdout=pipe, text=True) as driver:

@@ -14,6 +14,8 @@ from tests.studies import small
 from workbench import optim
 from workbench._studies import executors
 
+pytestmark = pytest.mark.slow
+
 
 def spawned_pool(workers):
     return ProcessPoolExecutor(workers, mp_context=multiprocessing.get_context("spawn"))

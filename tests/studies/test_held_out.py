@@ -20,6 +20,7 @@ def printed_accuracy(found):
     return re.search(r"\d+\.\d+%", str(found))[0]
 
 
+@pytest.mark.slow
 def test_without_test_data_shrink_quotes_validation_samples_that_had_no_say():
     data = small.data()
     halves = with_test_from_validation(data)
@@ -37,6 +38,7 @@ def test_without_test_data_shrink_quotes_validation_samples_that_had_no_say():
     np.testing.assert_array_equal(found.best.run(progress=False).network.compact().predict(x), found.network.predict(x))
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:.*On the validation data the model")
 def test_a_starting_network_that_knows_its_training_rows_by_heart_gains_nothing():
     rng = np.random.default_rng(0)
@@ -48,12 +50,14 @@ def test_a_starting_network_that_knows_its_training_rows_by_heart_gains_nothing(
     assert float(printed_accuracy(found)[:-1]) < 58
 
 
+@pytest.mark.slow
 def test_a_test_set_that_is_also_the_validation_set_is_divided():
     data = small.data()
     twice = wb.Dataset(*data.train, validation=data.validation, test=data.validation)
     assert "on 32 held-out validation samples" in str(wb.shrink(small.experiment(data=twice), BUDGET, **QUICK))
 
 
+@pytest.mark.slow
 def test_a_metric_without_a_value_on_the_test_data_gives_way_to_the_loss():
     data = small.data()
     x, y = small.data(rows=400).validation
@@ -69,6 +73,7 @@ def test_too_few_validation_samples_are_refused_with_the_remedy():
         wb.shrink(experiment, BUDGET)
 
 
+@pytest.mark.slow
 def test_a_search_reports_its_gain_on_the_test_data_and_says_when_there_is_none():
     poor, test = wb.Pruning(wb.OneShot(40, 0.8)), small.data(rows=100).train
     found, untested = (
@@ -84,6 +89,7 @@ def test_a_search_reports_its_gain_on_the_test_data_and_says_when_there_is_none(
     assert small.without_times(found.table).equals(small.without_times(untested.table))
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:.*On the validation data the model")
 def test_of_all_its_runs_shrink_repeats_only_what_quantize_says_of_the_winner(monkeypatch):
     def cause(quantized):
@@ -105,6 +111,7 @@ STUDIES = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", STUDIES)
 def test_a_replayed_or_resumed_study_says_and_warns_the_same(kind, tmp_path):
     x = np.random.default_rng(0).normal(size=(600, 12))

@@ -20,6 +20,7 @@ def found():
     return wb.search(small.experiment(pruning=POOR, seed=4), trials=14, seeds=3, progress=False)
 
 
+@pytest.mark.slow
 def test_the_first_trial_is_the_users_schedule(found):
     table = found.table
     assert table["trial"].tolist() == list(range(14))
@@ -28,6 +29,7 @@ def test_the_first_trial_is_the_users_schedule(found):
     assert table.loc[0, "val_loss"] == pytest.approx(np.mean([run.history["val_loss"].iloc[-1] for run in alone]))
 
 
+@pytest.mark.slow
 def test_trials_differ_only_in_window_power_and_frequency(found):
     table, best = found.table, found.best
     assert table["sparsity"].nunique() == 1
@@ -49,6 +51,7 @@ def test_the_gain_is_measured_on_fresh_seeds(found):
     assert f"val_loss {gain:+.3g}," in repr(found)
 
 
+@pytest.mark.slow
 def test_the_test_split_has_no_say():
     tables = [
         wb.search(small.experiment(data=small.data(test=test)), trials=10, seeds=1, progress=False).table
@@ -74,6 +77,7 @@ def test_every_proposal_ends_inside_the_run(total_steps):
         assert (schedule.initial_sparsity, schedule.final_sparsity) == (0.2, 0.9)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("schedule", [wb.OneShot(5, 0.8), wb.Iterative(5, 20, 0.8, rounds=3), wb.Piecewise({5: 0.8})])
 def test_any_kind_of_schedule_can_be_the_first_trial(schedule, capfd):
     experiment = small.experiment(pruning=wb.Pruning(schedule))
@@ -92,6 +96,7 @@ def test_a_search_in_which_everything_diverges_keeps_the_original():
     assert found.best is experiment
 
 
+@pytest.mark.slow
 def test_a_stopped_search_goes_on_from_its_directory(tmp_path):
     options = {"trials": 14, "seeds": 1, "directory": tmp_path}
     paused, stopped = threading.Event(), threading.Event()

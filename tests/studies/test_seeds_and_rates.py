@@ -11,6 +11,9 @@ from workbench import optim
 PRUNING = wb.Pruning(wb.Cubic(10, 50, 0.5))
 
 
+pytestmark = pytest.mark.slow
+
+
 def test_each_seed_prunes_its_own_pretrained_network(tmp_path):
     networks, asked = {seed: trained("classes", seed=seed).network for seed in (3, 5)}, []
 

@@ -52,6 +52,7 @@ def test_n_of_m_stops_at_its_own_sparsity_and_has_no_allocation():
         found.allocation(0.5)
 
 
+@pytest.mark.slow
 def test_the_allocation_spares_the_fragile_layer_and_beats_even_and_erk_cuts():
     layers = [nn.Conv(8, 3, stride=2), nn.ReLU(), nn.Flatten(), nn.Dense(32), nn.ReLU(), nn.Dense(10)]
     data = wb.datasets.fashion_mnist()

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import workbench as wb
-from tests.device.building import measured
+from tests.device.building import measured, taken
 from tests.training import cases, tasks
 from tests.views.tuner.helpers import until
 from workbench import Buffer, nn, optim
@@ -30,6 +30,9 @@ CONVOLUTIONS = nn.Sequential(
     ]
 )
 SMALL = wb.Budget(flash_bytes=1500)
+
+
+pytestmark = pytest.mark.slow
 
 
 def wide(task="classes", **changes):
@@ -65,7 +68,7 @@ def test_the_mlp_in_8_kb_beats_a_fair_narrow_rival_and_fits_as_compiled(tmp_path
     plain = found.narrow.replace(model=even, optimizer=optim.AdamW(optim.Cosine(3e-3)))
     networks = (plain.replace(seed=seed).run(progress=False).network for seed in seeds)
     assert means["narrow"] > 0.03 + np.mean([it.quantize(data).evaluate(*validation)["accuracy"] for it in networks])
-    assert 7000 < measured(found.network.quantize(data), tmp_path).flash_bytes <= 8000
+    assert 7000 < taken(found.network.quantize(data), tmp_path)[0] <= 8000
     assert found.network.summary().equals(found.network.compact().summary())
 
 

@@ -21,6 +21,7 @@ def swept():
     return wb.sweep(small.experiment(), small.variants(), progress=False)
 
 
+@pytest.mark.slow
 def test_each_run_has_the_bits_of_a_run_from_scratch(swept, tmp_path):
     table = swept.table.set_index(["label", "seed"])
     assert list(swept.runs) == list(table.index) == [(label, seed) for label in small.variants() for seed in range(3)]
@@ -181,6 +182,7 @@ def test_a_background_sweep_can_be_read_and_stopped():
     assert not [thread for thread in threading.enumerate() if thread.name.startswith("workbench-study_")]
 
 
+@pytest.mark.slow
 def test_interrupting_wait_stops_the_sweep():
     result = wb.sweep(small.endless(), {"endless": None}, progress=False, background=True)
     threading.Timer(0.3, _thread.interrupt_main).start()
@@ -192,6 +194,7 @@ def test_interrupting_wait_stops_the_sweep():
     assert result.summary()["runs"].tolist() == [0]
 
 
+@pytest.mark.slow
 def test_a_background_sweep_does_not_keep_the_process_alive():
     script = (
         "import time, workbench as wb; from tests.studies import small; "

@@ -74,6 +74,7 @@ def assert_trains_like_pytorch(experiment, make_optimizer, make_scheduler=None):
         np.testing.assert_allclose(store[B], bias.detach().numpy(), rtol=0, atol=2e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("density", [1, 0.1], ids=["dense", "sparse"])
 @pytest.mark.parametrize("units", [1, 7, 301])
 @pytest.mark.parametrize("batch_size", [1, 63, 65, 200])

@@ -74,6 +74,7 @@ CASES = [
 ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("engine", ENGINES)
 @pytest.mark.parametrize(("task", "ending", "options"), CASES, ids=str)
 def test_it_trains_and_validates_as_a_plain_pytorch_loop(engine, task, ending, options):
@@ -147,6 +148,7 @@ def distilling(engine, task="classes"):
     return experiment(task, engine, loss=loss, pruning=wb.Pruning(wb.Cubic(10, 50, 0.5), criterion="taylor"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("engine", ENGINES)
 @pytest.mark.parametrize("task", ["classes", "multilabel", "scaled"])
 def test_a_saved_run_resumes_and_branches_exactly_without_its_teacher(engine, task, tmp_path):

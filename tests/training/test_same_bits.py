@@ -29,6 +29,7 @@ def uninterrupted():
     return {name: cases.result(make(name).run(progress=False)) for name in PRUNINGS}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", PRUNINGS)
 def test_after_stops(name, uninterrupted):
     run = make(name).run(progress=False, until_step=5)
@@ -45,6 +46,7 @@ def test_in_a_branch(name, uninterrupted):
     assert cases.result(branch) == uninterrupted[name]
 
 
+@pytest.mark.slow
 def test_after_saving_and_resuming_in_another_process(tmp_path, uninterrupted):
     for name in PRUNINGS:
         make(name).run(progress=False, until_step=29).save(tmp_path / name)
@@ -68,6 +70,7 @@ def test_after_saving_with_every_other_optimizer(optimizer, tmp_path):
     assert cases.result(resumed) == cases.result(experiment.run(progress=False))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("model", [lenet, small_cnn])
 def test_through_every_layout_of_the_kernels_that_skip_a_gradients_zeros(model):
     steps, pruning = wb.Steps(1, batch_size=70, batches_per_superbatch=16), wb.Pruning(wb.Linear(1, 13, 0.96))
@@ -93,6 +96,7 @@ def test_beside_other_runs(uninterrupted):
         assert cases.result(run.wait()) == uninterrupted[name]
 
 
+@pytest.mark.slow
 def test_with_one_and_two_threads_under_both_threading_layers():
     script = """
 from tests.models import lenet

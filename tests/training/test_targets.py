@@ -142,6 +142,7 @@ def starts():
     }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", starts())
 @pytest.mark.parametrize("seed", [0, 1], ids=["same data", "another split"])
 def test_a_trained_model_goes_on_from_its_predictions(name, seed, tmp_path):

@@ -50,23 +50,27 @@ def test_regression_has_no_accuracy_panel():
     assert figure._repr_png_().startswith(PNG)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("step", [0, 3, 10])
 def test_a_run_that_has_hardly_begun_plots(step):
     stopped = experiment(wb.OneShot(0, 0.95)).run(progress=False, until_step=step)
     assert stopped.plot()._repr_png_().startswith(PNG)
 
 
+@pytest.mark.slow
 def test_a_run_loaded_without_its_data_plots(run, tmp_path):
     run.save(tmp_path / "run")
     assert wb.load_run(tmp_path / "run").plot()._repr_png_() == run.plot()._repr_png_()
 
 
+@pytest.mark.slow
 def test_the_panels_by_step_share_their_range(run):
     figure = wb.plot_runs({"run": run})
     figure.draw_without_rendering()
     assert len({axes.get_xlim() for axes in figure.axes if axes.get_xlabel() == "step"}) == 1
 
 
+@pytest.mark.slow
 def test_labels_stay_text(run):
     figure = wb.plot_runs({"_first": run, r"$\nonsense$": run, 0.9: run})
     assert [text.get_text() for text in figure.legends[0].get_texts()] == ["_first", r"\$\nonsense\$", "0.9"]

@@ -28,6 +28,7 @@ def test_progress_has_a_column_for_each_metric():
     assert f"{recall} -12.5000" in helpers.text(panel._page)
 
 
+@pytest.mark.slow
 def test_plots_have_a_panel_for_each_metric():
     run = trained("classes", metrics=METRICS, pruning=PRUNING)
     for figure in (run.plot(), wb.plot_runs({"plain": trained("classes"), "scored": run})):
@@ -38,6 +39,7 @@ def test_plots_have_a_panel_for_each_metric():
         assert figure._repr_png_()
 
 
+@pytest.mark.slow
 def test_a_studys_plots_take_a_metric():
     whole = experiment("values", metrics=["r2", "mae"], pruning=PRUNING)
     result = wb.frontier(whole, [0.5, 0.8], seeds=2, progress=False)
@@ -49,6 +51,7 @@ def test_a_studys_plots_take_a_metric():
     assert record.get_ydata()[-1] == found.table["val_r2"].max()
 
 
+@pytest.mark.slow
 def test_the_tuner_shows_and_sorts_by_metrics_and_its_code_rebuilds_the_loss(tmp_path):
     teacher = trained("classes").network
     whole = experiment(

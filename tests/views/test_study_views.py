@@ -16,6 +16,7 @@ def legend(figure):
     return [text.get_text() for text in figure.legends[0].get_texts()]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("x", "y"), [("sparsity", "val_loss"), ("multiplies", "val_accuracy"), ("file_bytes", "val_loss")]
 )
@@ -56,6 +57,7 @@ def test_a_sweep_with_nothing_finished_still_plots(x):
     assert result.plot(x=x)._repr_png_().startswith(b"\x89PNG")
 
 
+@pytest.mark.slow
 def test_the_search_figure_shows_every_trial():
     pytest.importorskip("optuna")
     found = wb.search(small.experiment(pruning=wb.Pruning(wb.OneShot(40, 0.8))), trials=5, seeds=1, progress=False)

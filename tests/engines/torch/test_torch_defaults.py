@@ -119,6 +119,7 @@ def test_no_network_is_given_that_would_take_probabilities_for_logits():
         _ = trained(seeded(Calling, lambda y: y.tanh() / 2 + 0.5, 1), data).network
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("finish", "bias", "targets"),
     [
@@ -216,6 +217,7 @@ def swept(module, folder):
     return wb.sweep(experiment, {"a": None}, seeds=1, directory=folder, progress=False)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("holder", HOLDERS)
 def test_a_folder_keeps_a_run_for_each_setting(holder, tmp_path):
     def table(rate):

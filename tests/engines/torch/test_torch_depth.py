@@ -60,6 +60,7 @@ def pruned(block, depth, **options):
     return wb.prune(wb.interop.TorchModel(module), 0.5, data=X, **options).state_dict(), CALLS["samples"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("block", "criterion"),
     [("residual", "magnitude"), ("residual", "wanda"), ("recurrent", "magnitude"), ("attention", "obs")],

@@ -18,6 +18,7 @@ VARIANTS = {"dense": None, "pruned": wb.Pruning(CUBIC)}
 SHORT = wb.Steps(1, batch_size=40, batches_per_superbatch=12)
 
 
+@pytest.mark.slow
 def test_a_saved_run_is_tensors_that_can_be_read_and_saved_again_without_pytorch(tmp_path):
     run = modules.experiment(seeded(Convolving), pruning=modules.CHANNELS).run(progress=False)
     run.save(tmp_path / "run")
@@ -107,6 +108,7 @@ def test_buffers_of_every_type_come_back(tmp_path):
     assert torch.equal(loaded.module.turns, seeded(build).turns)
 
 
+@pytest.mark.slow
 def test_a_sweep_gives_the_runs_themselves_and_no_figure_that_it_cannot_know(tmp_path):
     experiment = modules.experiment(seeded(Sequences), steps=SHORT)
     sweep = wb.sweep(experiment, VARIANTS, seeds=1, directory=tmp_path, progress=False)
@@ -125,6 +127,7 @@ def test_a_sweep_gives_the_runs_themselves_and_no_figure_that_it_cannot_know(tmp
     assert type(again.runs["dense", 0].module) is Sequences
 
 
+@pytest.mark.slow
 def test_a_folder_takes_no_module_for_another_with_the_same_weights(tmp_path):
     def losses(module):
         experiment = modules.experiment(module, steps=SHORT)
@@ -158,6 +161,7 @@ def test_looking_for_a_modules_figures_draws_nothing_from_pytorchs_generator():
     assert torch.equal(torch.get_rng_state(), generator)
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
 @pytest.mark.parametrize("kind", ["processes", "dask"])
 def test_sweeps_on_executors_take_along_a_class_that_cannot_be_imported(kind):
@@ -185,6 +189,7 @@ def test_a_search_finds_a_schedule_that_trains_as_it_says():
     assert found.plot().axes
 
 
+@pytest.mark.slow
 def test_the_tuner_trains_keeps_and_writes_down_runs_of_a_module(tmp_path):
     module = seeded(Sequences)
     tuner = wb.Tuner(modules.experiment(module), directory=tmp_path)

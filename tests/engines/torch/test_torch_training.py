@@ -28,6 +28,7 @@ def on_both_engines(module, until_step=None, **changes):
     return runs, (runs[0].module, wb.interop.to_torch(runs[1].network, into=copy.deepcopy(module)))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "options",
     [
@@ -53,6 +54,7 @@ def test_both_engines_make_the_same_cuts_and_meet_the_same_losses(options):
     torch.testing.assert_close(*({k: v for k, v in it.state_dict().items() if v.dim()} for it in (ours, theirs)))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "optimizer",
     [
@@ -101,6 +103,7 @@ def test_a_transformer_and_an_lstm_train_as_in_a_plain_loop_with_pytorchs_own_pr
     )
 
 
+@pytest.mark.slow
 def test_a_bidirectional_lstm_keeps_its_accuracy_at_80_percent():
     from benchmarks.modules import BidirectionalLSTM, vowel_accuracies
 
@@ -120,6 +123,7 @@ class Noisy(Convolving):
         return super().forward(x[:, torch.randperm(2)])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", [Sequences, Checkpointed, Noisy])
 def test_pauses_files_and_branches_leave_the_bits_of_a_module_that_draws_random_numbers(kind, tmp_path):
     module = seeded(kind, dropout=0.3)

@@ -12,6 +12,9 @@ pytest.importorskip("onnxruntime")
 GOOD = (Path(__file__).parent / "keras" / "signal.onnx").read_bytes()
 
 
+pytestmark = pytest.mark.slow
+
+
 def test_changed_bytes_give_a_network_or_an_error_with_the_files_name(tmp_path):
     rng, path, messages = np.random.default_rng(0), tmp_path / "hurt.onnx", []
     for _ in range(250):

@@ -7,6 +7,9 @@ from tests.interop.onnx.helpers import assert_reads_pytorchs_file
 pytest.importorskip("onnxscript")
 
 
+pytestmark = pytest.mark.slow
+
+
 @pytest.mark.parametrize("name", ["mobilenet_v3", "shufflenet_v2", "tcn", "unet", "autoencoder"])
 def test_families(name, tmp_path):
     assert_reads_pytorchs_file(name, tmp_path / "model.onnx", dynamo=True, verbose=False)

@@ -38,6 +38,7 @@ def saved(model, path):
     return path
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "options",
     [{"opset_version": 13}, {"opset_version": 17, "dynamic_axes": {"x": [0]}}],
@@ -48,6 +49,7 @@ def test_files_from_pytorch(name, options, path):
     assert_reads_pytorchs_file(name, path, **options, **OLDER_EXPORTER)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", FAMILIES)
 def test_our_own_files_come_back_with_their_names_and_masks(name, path):
     module, shape = built(name)
@@ -86,6 +88,7 @@ def test_files_from_keras_take_keras_arrays(name, shape, weights, moves):
     assert network.summary().index.str.startswith("rearrange").sum() == moves
 
 
+@pytest.mark.slow
 def test_our_own_pools_come_back(path):
     overhanging = (nn.MaxPool(2, stride=4, padding=1, dilation=4, ceil_mode=True), (8, 3))
     for pool, shape in [overhanging, *cases.random_pools(60)]:

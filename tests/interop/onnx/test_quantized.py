@@ -10,6 +10,7 @@ from tests.graphs import through_onnx
 onnx = pytest.importorskip("onnx")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", [*range(16), 24, 25, 32])  # These have every op, and rows with no weights.
 def test_onnx_runtime_gives_the_same_answers_but_for_a_rare_step(seed, tmp_path):
     network, x = random_network(seed)

@@ -70,6 +70,7 @@ def test_channels_between_convolutions_are_rounded_up_where_that_changes_no_outp
     assert [tensor.dims[0] for tensor in onnx.load(path).graph.initializer if len(tensor.dims) == 4] == widths
 
 
+@pytest.mark.slow
 def test_pooling_options(path):
     overhanging = (nn.MaxPool(2, stride=4, padding=1, dilation=4, ceil_mode=True), (8, 3))
     for pool, input_shape in [overhanging, *cases.random_pools(150)]:

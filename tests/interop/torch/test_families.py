@@ -25,6 +25,7 @@ def data_for(network):
     return wb.Dataset(clean + 0.5 * rng.normal(size=clean.shape), labels if len(graph.output_shape) == 1 else clean)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", FAMILIES)
 def test_gradients_are_pytorchs(name):
     module, shape = built(name)
@@ -48,6 +49,7 @@ def test_gradients_are_pytorchs(name):
         torch.testing.assert_close(ours.double(), theirs.grad, rtol=0, atol=2e-3 * largest, msg=path)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", FAMILIES)
 def test_it_trains_loses_channels_and_goes_back(name, tmp_path):
     module, shape = built(name)

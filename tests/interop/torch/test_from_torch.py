@@ -109,6 +109,7 @@ def assert_imports(module, input_shape=SHAPE):
     return network
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("amount", [0, 0.7])
 @pytest.mark.parametrize("name", MODELS)
 def test_models_come_in_and_go_back_under_their_own_names(name, amount):
@@ -275,6 +276,7 @@ FORWARDS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", FORWARDS)
 def test_ways_to_write_forward(name, tmp_path):
     network = assert_imports(with_statistics(Custom(FORWARDS[name]), SHAPE))
@@ -384,6 +386,7 @@ def test_the_module_is_left_as_it_was_and_its_latest_weights_are_read():
     cases.assert_agrees(network, cases.torch_runner(module.float()), SHAPE)
 
 
+@pytest.mark.slow
 def test_compiled_and_parallel_models_are_unwrapped():
     module = cnn(2, 4)
     network = from_torch(torch.compile(tnn.DataParallel(module), backend="eager"), SHAPE)

@@ -59,6 +59,7 @@ def test_a_softmax_is_left_out(head, logarithm):
     assert_trains_alike(module, data, lambda outputs: F.nll_loss(logarithm(outputs), labels))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("outputs", "classes"), [(1, 2), (2, 2), (3, 3)])
 def test_a_sigmoid_stays_and_a_classifier_trains_by_binary_cross_entropy(outputs, classes, tmp_path):
     (data, labels), module = labelled(classes), Headed(outputs, lambda m, x: x.sigmoid().squeeze(-1))

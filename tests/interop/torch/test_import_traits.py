@@ -15,6 +15,7 @@ tnn, F = torch.nn, torch.nn.functional
 SHARES = np.random.default_rng(1).dirichlet([1, 1, 1], len(X)).astype(np.float32)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("head", [torch.softmax, torch.log_softmax])
 def test_a_regression_keeps_its_softmax_in_training_and_in_every_export(head, tmp_path):
     module = Headed(3, lambda m, x: head(x, 1))

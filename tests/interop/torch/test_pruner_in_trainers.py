@@ -61,6 +61,7 @@ def plainly(pruning):
     return train(module, TorchPruner(module, pruning))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("way", "name"),
     [*(("wrapper", name) for name in PRUNINGS), ("inner", "own"), ("used", "channel"), ("part", "channel")],
@@ -89,6 +90,7 @@ def test_compiled_code_gives_the_same_masks_and_runs_between_the_cuts(way, name)
     assert masks == plainly(PRUNINGS[name])
 
 
+@pytest.mark.slow
 def test_a_whole_step_may_be_compiled_with_the_pruner_hanging_on_the_optimizer():
     module = built()
     optimizer, pruner = sgd(module), TorchPruner(module, PRUNINGS["own"])
@@ -105,6 +107,7 @@ def test_a_whole_step_may_be_compiled_with_the_pruner_hanging_on_the_optimizer()
     assert masks_of(pruner) == plainly(PRUNINGS["own"])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["channel", "regrow"])
 def test_a_module_that_holds_its_pruner_can_be_copied_just_before_a_cut(name):
     module = built()
@@ -116,6 +119,7 @@ def test_a_module_that_holds_its_pruner_can_be_copied_just_before_a_cut(name):
         assert not it[0][0].weight[~it.pruner.masks["0.0.weight"]].any()
 
 
+@pytest.mark.slow
 def test_a_dropped_pruner_lets_compiled_code_run_again_and_leaves_no_hook():
     module, calls = built(), []
     called = torch.compile(lambda x: x + 1, backend=lambda graph, _: lambda *x: calls.append(1) or graph(*x))
@@ -129,6 +133,7 @@ def test_a_dropped_pruner_lets_compiled_code_run_again_and_leaves_no_hook():
     assert not any(it._forward_hooks or it._load_state_dict_post_hooks for it in module.modules())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["0.0", "0._orig_mod.0", "module.0.0.weight", "_orig_mod.0"])
 def test_names_and_states_are_the_same_with_and_without_wrappers(name):
     module, pruning = built(), wb.Pruning(wb.OneShot(0, 0.5), exclude=[name])
@@ -248,6 +253,7 @@ def one_rank(rank, folder):
     torch.distributed.destroy_process_group()
 
 
+@pytest.mark.slow
 def test_all_ranks_get_the_masks_that_one_process_would_on_all_their_batches(tmp_path):
     script = """
 import sys, torch

@@ -25,6 +25,7 @@ def assert_round_trip(network, input_shape):
                 np.testing.assert_array_equal(back.params[name][key], store[key], strict=True)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("state", cases.STATES)
 @pytest.mark.parametrize("name", cases.MODELS)
 def test_models(name, state):
@@ -42,6 +43,7 @@ def test_convolution_options(name):
     assert_round_trip(cases.trained_looking([conv], input_shape), input_shape)
 
 
+@pytest.mark.slow
 def test_pooling_options():
     for pool, input_shape in cases.random_pools(100):
         assert_round_trip(nn.Sequential([pool]).build(input_shape), input_shape)
@@ -91,6 +93,7 @@ def test_any_layer_name_is_safe():
     cases.assert_agrees(network, cases.torch_runner(copy.deepcopy(module)), (3,))
 
 
+@pytest.mark.slow
 def test_a_saved_module_runs_without_workbench():
     network = cases.trained_looking(cases.FLATTENS["two orders added"], cases.FLATTEN_SHAPE)
     saved = io.BytesIO()

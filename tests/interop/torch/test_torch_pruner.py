@@ -33,6 +33,7 @@ def sgd(module):
     return torch.optim.SGD(module.parameters(), 0.1, momentum=0.9, weight_decay=0.01)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "options",
     [
@@ -56,6 +57,7 @@ def test_a_users_loop_gets_what_an_experiment_does(options):
     assert not any(layer._forward_hooks or layer._forward_pre_hooks for layer in module.modules())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float64])
 def test_each_step_trains_at_the_schedules_sparsity_and_no_weight_returns(dtype):
     module = seeded(Sequences, dropout=0.0)
@@ -76,6 +78,7 @@ def test_each_step_trains_at_the_schedules_sparsity_and_no_weight_returns(dtype)
     assert repr(pruner) == "<TorchPruner at step 9, 80.0% pruned>"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("pruner_first", [False, True])
 @pytest.mark.parametrize(
     "options", [{"criterion": "wanda", "allocation": "erk"}, {"criterion": "taylor", "pattern": "channel"}], ids=str
@@ -178,6 +181,7 @@ def test_taylor_gets_the_last_gradients_whatever_the_loop_has_done_with_them(cle
     assert torch.equal(layer.weight != 0, scores > scores.median())
 
 
+@pytest.mark.slow
 def test_a_cut_of_many_weights_is_exact_and_needs_less_memory_than_two_more_copies_of_them():
     module = seeded(lambda: nn.Sequential(nn.Linear(2000, 1500), nn.Conv2d(100, 100, 3)).requires_grad_())
     for layer in module:

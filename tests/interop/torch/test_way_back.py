@@ -87,6 +87,7 @@ def test_a_model_built_here_goes_into_a_twin_with_other_names_and_types(flatten,
     cases.assert_agrees(network, cases.torch_runner(to_torch(network, into=module).float()), SHAPE)
 
 
+@pytest.mark.slow
 def test_a_module_that_cannot_take_them_is_left_as_it_was():
     module, network = Model(affine=False), trained(Model(), pattern="channel")
     before = copy.deepcopy(module.state_dict())

@@ -39,6 +39,7 @@ def test_the_limit_is_drawn_and_runs_that_fit_are_marked(make_tuner, wide):
     assert chart.rings.x.tolist() == [x for x in chart.finals.x if x < chart.limit.x[0]] == [chart.finals.x[2]]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("options", [{}, {"pattern": "channel"}, {"criterion": "wanda", "allocation": "erk"}])
 def test_the_planned_footprint_follows_the_sliders_and_is_near_the_truth(make_tuner, wide, options):
     tuner, planned = make_tuner(wide, budget=BUDGET), {}
@@ -58,6 +59,7 @@ def test_the_planned_footprint_follows_the_sliders_and_is_near_the_truth(make_tu
     assert tuner._state.planned_costs["flash_bytes"] == pytest.approx(true, rel=0.02)
 
 
+@pytest.mark.slow
 def test_fit_the_budget_adds_what_shrink_finds_and_keeps_it(make_tuner, wide, tmp_path, few_trials):
     tuner = make_tuner(wide, budget=BUDGET, directory=tmp_path)
     press(tuner, "fit")
@@ -101,6 +103,7 @@ def test_export_writes_the_chosen_run_and_gives_its_int8_score(tuner, tmp_path, 
     assert f"../mine, Export C: In int8 its accuracy is {accuracy:.2%}" in text(tuner._panel.status.remarks)
 
 
+@pytest.mark.slow
 def test_on_colab_each_button_has_answered_when_its_click_returns(
     colab, make_tuner, wide, tmp_path, monkeypatch, few_trials
 ):

@@ -111,6 +111,7 @@ def test_one_end_of_the_window_pushes_the_other(tuner):
     assert tuner.controls["start_step"].value == tuner.experiment.pruning.schedule.start_step == 9
 
 
+@pytest.mark.slow
 def test_no_position_of_the_controls_raises_or_is_refused(tuner):
     rng = np.random.default_rng(0)
     names = sorted(set(tuner.controls) - {"train_on_change"})

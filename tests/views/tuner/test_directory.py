@@ -50,6 +50,7 @@ def test_a_bad_file_is_reported_and_left_alone(make_tuner, experiment, tmp_path,
     assert path.exists()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("notes", [None, [], {"number": "1", "label": 5}, {"number": -4, "repeats": {"seeds": 5}}])
 def test_a_run_with_odd_notes_is_still_shown(make_tuner, experiment, tmp_path, notes):
     entry = train(make_tuner(experiment, directory=tmp_path))

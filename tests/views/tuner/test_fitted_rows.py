@@ -19,6 +19,9 @@ X = np.random.default_rng(0).normal(size=(1000, 60))
 DATA = wb.Dataset(X, X[:, 0] * X[:, 1] > 0)  # A dense model that fits has two units, which are too few for this.
 
 
+pytestmark = pytest.mark.slow
+
+
 @pytest.fixture
 def wide():
     """Its last layer is excluded, so that a run's own sparsity is not that of its network."""

@@ -16,6 +16,7 @@ from workbench._views.tuner.model.settings import describe
 T_975_OF_4 = 2.7764451  # Student's t with 4 degrees of freedom, from tables
 
 
+@pytest.mark.slow
 def test_repeat_draws_the_interval_of_five_seeds_and_keeps_it(make_tuner, experiment, tmp_path):
     tuner = make_tuner(experiment, directory=tmp_path)
     train(tuner)
@@ -39,6 +40,7 @@ def test_repeating_a_schedule_that_outlasts_the_run_warns_only_in_the_panel(make
     assert "500" in text(tuner._panel.warnings)
 
 
+@pytest.mark.slow
 def test_find_the_best_ends_with_the_winner_in_the_controls(make_tuner, monkeypatch, tmp_path):
     pytest.importorskip("optuna")
     monkeypatch.setattr(studies, "SEARCH_TRIALS", 6)
@@ -54,6 +56,7 @@ def test_find_the_best_ends_with_the_winner_in_the_controls(make_tuner, monkeypa
         assert re.match("run 1, Find the best: .* fresh seeds", text(shown._panel.status.remarks))
 
 
+@pytest.mark.slow
 def test_the_metric_decides_the_chart_the_comparison_and_the_studies(make_tuner, monkeypatch):
     pytest.importorskip("optuna")
     monkeypatch.setattr(studies, "SEARCH_TRIALS", 6)
@@ -92,6 +95,7 @@ def held_search(make_tuner, monkeypatch):
     go_on.set()
 
 
+@pytest.mark.slow
 def test_a_stopped_search_offers_the_best_so_far(held_search):
     tuner, go_on = held_search
     best = wb.search(tuner.experiment, trials=4, seeds=studies.SEARCH_SEEDS, progress=False).best.pruning
@@ -106,6 +110,7 @@ def test_a_stopped_search_offers_the_best_so_far(held_search):
     assert "not been confirmed" in text(tuner._panel.status.remarks)
 
 
+@pytest.mark.slow
 def test_controls_moved_during_a_search_are_kept_and_the_winner_is_offered(held_search):
     tuner, go_on = held_search
     set_controls(tuner, final_sparsity=0.3)
@@ -129,6 +134,7 @@ def test_a_search_that_has_no_meaning_gets_a_plain_message(make_tuner, schedule,
     assert "Error" not in text(tuner._panel.status.notes)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("button", ["repeat", "find_best"])
 def test_a_study_runs_in_the_background_and_can_be_stopped(make_tuner, gate, button):
     pytest.importorskip("optuna")

@@ -115,6 +115,7 @@ def test_restore_brings_back_the_settings_and_the_code_without_training(make_tun
     assert len(tuner.runs) == 3
 
 
+@pytest.mark.slow
 def test_unpinned_runs_are_capped_and_really_freed(tuner, monkeypatch):
     monkeypatch.setattr(run_list, "MAX_UNPINNED", 2)
     train(tuner, final_sparsity=0.1)
@@ -126,6 +127,7 @@ def test_unpinned_runs_are_capped_and_really_freed(tuner, monkeypatch):
     until(lambda: gc.collect() is not None and dropped() is None)
 
 
+@pytest.mark.slow
 def test_named_and_repeated_runs_are_kept_and_a_dropped_one_is_announced(tuner, monkeypatch):
     monkeypatch.setattr(run_list, "MAX_UNPINNED", 2)
     train(tuner, final_sparsity=0.1)
@@ -225,6 +227,7 @@ def test_the_code_alone_reproduces_a_run_on_bundled_data(make_tuner):
     assert text(tuner._panel.code) == " ".join(tuner.code().split())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["csv", "npz"])
 def test_the_code_loads_the_users_file(make_tuner, tmp_path, monkeypatch, kind):
     monkeypatch.chdir(tmp_path)

@@ -29,6 +29,7 @@ def test_the_axis_fits_where_runs_ended_and_not_where_they_began(tuner):
     assert span(chart) == (0, 0.025)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("metric", "scores", "side"),
     [("val_loss", [0.40, 0.41, 0.44, 8.0], "above"), ("val_accuracy", [0.88, 0.87, 0.84, 0.1], "below")],
@@ -53,6 +54,7 @@ def test_a_wrecked_run_is_marked_at_the_edge_until_one_zooms_out(make_tuner, exp
     assert metric == "val_loss" or span(chart)[1] == 1
 
 
+@pytest.mark.slow
 def test_any_scores_give_an_axis_that_holds_the_best_run_and_the_baseline(tuner):
     rng = np.random.default_rng(0)
     for _ in range(100):

@@ -110,6 +110,7 @@ def test_without_train_on_change_a_move_leaves_the_run_alone(make_tuner, gate):
     assert [run.history["sparsity"].iloc[-1] for run in tuner.runs.values()] == [0, 0.8]
 
 
+@pytest.mark.slow
 def test_the_charts_and_the_progress_are_live(make_tuner, gate):
     tuner = make_tuner(gate.experiment())
     tuner.train()
@@ -232,6 +233,7 @@ def test_on_colab_it_trains_and_draws_in_the_foreground(colab, make_tuner, exper
     assert not tuner.controls["start_step"].continuous_update
 
 
+@pytest.mark.slow
 def test_on_colab_interrupt_stops_the_run(colab, make_tuner, gate):
     tuner = make_tuner(gate.experiment())
     interrupter = interrupt_once_reached(gate, tuner, TunerJob.follow)
@@ -246,6 +248,7 @@ def open_widgets():
     return {id(item) for item in gc.get_objects() if issubclass(type(item), ipywidgets.Widget) and item.comm}
 
 
+@pytest.mark.slow
 def test_close_frees_every_widget_and_keeps_the_results(experiment):
     before = open_widgets()
     tuner = wb.Tuner(experiment)
@@ -263,6 +266,7 @@ def test_close_frees_every_widget_and_keeps_the_results(experiment):
     until(lambda: gc.collect() is not None and run() is None)
 
 
+@pytest.mark.slow
 def test_a_storm_of_clicks_and_moves_leaves_sound_runs(make_tuner, experiment, tmp_path, monkeypatch):
     monkeypatch.setattr(
         "workbench._views.tuner.model.run_list.MAX_UNPINNED", 1000
