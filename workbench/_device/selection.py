@@ -28,11 +28,11 @@ class _Option(NamedTuple):
         return sum(self.instructions.values())
 
     def instructions_beyond(self, other: "_Option") -> float:
-        """Its instructions without those that the other spends alike, where errors in the prices cancel."""
+        """The option's instructions without those that the other spends alike, where errors in the prices cancel."""
         return sum(count for function, count in self.instructions.items() if other.instructions.get(function) != count)
 
     def price(self, target: Target) -> float:
-        """Its price in bytes of flash, without its code."""
+        """The option's price in bytes of flash, without its code."""
         return self.weight_bytes + self.total_instructions / target.instructions_per_byte
 
 

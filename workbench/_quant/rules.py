@@ -475,7 +475,7 @@ class _RectifierRule(_LookupRule):
 
 
 class _SoftmaxRule(IntegerRule):
-    """Its weights are a table of exponentials, and `softmax` has its arithmetic."""
+    """A softmax's weights are a table of exponentials, and `softmax.py` has its arithmetic."""
 
     can_be_last = True
     must_be_last = True

@@ -36,7 +36,7 @@ _INTERRUPTED = "Interrupted. wb.interrupted() gives this study, with the runs th
 
 class _Notice(NamedTuple):
     position: float
-    """Its run's position among the jobs. Messages are sorted by it, so they do not depend on which run ended first."""
+    """The position of its run among the jobs. Sorting by it makes the order independent of which run ended first."""
     kind: str | None
     """The first message of each kind is also issued as a warning. A message without a kind never is."""
 

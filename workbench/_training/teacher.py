@@ -100,7 +100,7 @@ class Teacher:
                 raise ValueError(f"teacher was trained on {what} {before!r:.80}, but data has {now!r:.80}")
 
     def outputs(self, data: Dataset) -> Floats:
-        """Its outputs on the training samples: logits, or a regression's predictions on the scale that trains."""
+        """The teacher's outputs on the training samples: logits, or a regression's values on the scale that trains."""
         key = fingerprint_of(data) if self.model is None else token_of(data)
         if (outputs := self._outputs.get(key)) is None:
             if self.model is None:

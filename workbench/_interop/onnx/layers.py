@@ -140,7 +140,7 @@ BUILDERS: dict[str, Callable[[OnnxCall], Any]] = {
 
 
 def advice_on(kind: str) -> str:
-    """For an operator that is not supported."""
+    """The advice for an operator that is not supported."""
     if "uantize" in kind or kind.startswith("QLinear") or kind.endswith("Integer"):
         return "the file is quantized; export the float model"
     return NEEDS_TORCH_MODEL if kind in ("LSTM", "GRU", "RNN", "Attention", "Einsum", "Loop", "Scan") else NO_LAYER

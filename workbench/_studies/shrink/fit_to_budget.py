@@ -41,7 +41,7 @@ class Design(NamedTuple):
 
     widths: tuple[int, ...]
     pruning: Pruning | None = None
-    """Its schedule has one step, and only gives the final sparsity."""
+    """The pruning, whose schedule has one step and only gives the final sparsity."""
 
 
 def without_ram(limits: Limits) -> Limits:

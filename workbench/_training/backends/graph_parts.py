@@ -89,7 +89,7 @@ class _ResumablePass:
             dominator = ancestors.pop()
             self._dominator[node] = dominator
             self._needed_until[dominator] = self._position[node]
-        self._cache: dict[Node, _CachedOutputs] = {}
+        self._outputs: dict[Node, _CachedOutputs] = {}
         self._target = graph.input
         self._networks: dict[tuple[Node, Node], Network] = {}
 
@@ -99,11 +99,11 @@ class _ResumablePass:
             self._networks = {}
         node = target
         stops = []
-        while node is not self._input and not (node in self._cache and self._cache[node].count >= rows.stop):
+        while node is not self._input and not (node in self._outputs and self._outputs[node].count >= rows.stop):
             if node is target or self._needed_until[node] > self._position[target]:
                 stops.append(node)
             node = self._dominator[node]
-        values = self.x[rows] if node is self._input else self._cache[node].values[rows]
+        values = self.x[rows] if node is self._input else self._outputs[node].values[rows]
         for stop in reversed(stops):
             values = self._between(node, stop).predict(values)
             if not np.isfinite(values).all():  # A refit has overflowed, and no network takes that as its input.
@@ -114,14 +114,14 @@ class _ResumablePass:
 
     def _store(self, node: Node, rows: slice, values: Floats) -> None:
         """Cache those outputs, and let go of any that they make needless."""
-        if node not in self._cache:
-            self._cache[node] = _CachedOutputs(node, len(self.x))
-        self._cache[node].extend(rows, values)
-        for other, outputs in list(self._cache.items()):
+        if node not in self._outputs:
+            self._outputs[node] = _CachedOutputs(node, len(self.x))
+        self._outputs[node].extend(rows, values)
+        for other, outputs in list(self._outputs.items()):
             is_passed = self._needed_until.get(other, 0) <= self._position[node]
-            is_covered = outputs.count <= self._cache[node].count or rows.stop > len(self._cache[node].values)
+            is_covered = outputs.count <= self._outputs[node].count or rows.stop > len(self._outputs[node].values)
             if other is not node and is_passed and is_covered:
-                del self._cache[other]
+                del self._outputs[other]
 
     def _between(self, first: Node, last: Node) -> Network:
         """The network that takes the outputs of `first`, which dominates `last`, to those of `last`."""

@@ -27,7 +27,7 @@ class RunSummary:
 
     curves: Curves
     metrics: dict[str, float]
-    """Its sparsity, its scores, and the costs that are known. Empty unless it finished."""
+    """The run's sparsity, its scores, and the costs that are known. Empty unless it finished."""
 
     @classmethod
     def of(cls, run: Run, fit: Fit | None) -> "RunSummary":

@@ -21,7 +21,7 @@ from workbench._views.tuner.model.state import TunerState
 _OUTLIER_FACTOR = 6
 """An outlier is at least this many times as far behind the best run as the median run is."""
 _OUTLIER_MIN_GAP = {False: 0.5, True: 0.1}
-"""It is also behind by at least this share of the best score, keyed by whether a higher score is better."""
+"""The share of the best score by which an outlier is behind at least, keyed by whether a higher score is better."""
 _MIN_SPAN = 0.02
 _LEVEL_LENGTH = 0.07
 
