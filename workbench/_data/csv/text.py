@@ -54,6 +54,8 @@ def _as_utf8(content: bytes, encoding: str | None, source: str) -> bytes:
     if not encoding:
         detected = chardet.detect(content, max_bytes=len(content) + 1, include_encodings=_ENCODINGS, compat_names=False)
         encoding = detected["encoding"] or "utf-8"  # None means binary, and the error should still name a line.
+        if encoding == "ascii":  # It is UTF-8 already, and a large file is slow to copy twice.
+            return content
     try:
         return content.decode(encoding).encode()
     except UnicodeDecodeError as error:
