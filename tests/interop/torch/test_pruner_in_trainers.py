@@ -250,7 +250,9 @@ def one_rank(rank, folder):
     if rank == 1:  # A module that is not wrapped waits for no other process.
         plainly(PRUNINGS["wanda"])
     torch.save(results, f"{folder}/{rank}")
-    torch.distributed.destroy_process_group()
+    store.set(f"saved {rank}", "")
+    store.wait([f"saved {1 - rank}"])
+    os._exit(0)  # Tearing down Gloo's process group can hang.
 
 
 @pytest.mark.slow
