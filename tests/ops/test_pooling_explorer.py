@@ -9,14 +9,16 @@ import pytest
 
 from workbench import nn
 
-NOTEBOOK = Path(__file__).parents[2] / "notebooks" / "12-pooling-explorer.ipynb"
+NOTEBOOK = Path(__file__).parents[2] / "notebooks" / "07-convolutions-and-pooling.ipynb"
 
 
 @pytest.fixture(scope="module")
 def explorer():
     matplotlib.use("agg")
     names = {}
-    for cell in nbformat.read(NOTEBOOK, 4).cells:
+    cells = nbformat.read(NOTEBOOK, 4).cells
+    start = next(number for number, cell in enumerate(cells) if cell.source.startswith("## Pooling explorer"))
+    for cell in cells[start:]:
         if cell.cell_type == "code" and "plt.show()" not in cell.source:
             exec(cell.source, names)
     return names
