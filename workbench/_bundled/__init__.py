@@ -1,4 +1,4 @@
-"""Where the example data and notebooks lie."""
+"""Where the example data, the notebooks and the manual lie."""
 
 from pathlib import Path
 from typing import Literal
