@@ -20,6 +20,7 @@ from workbench._graph.source_traits import SourceTraits
 from workbench._graph.store import Bools
 from workbench._quant.bits import bits_from_json, bits_to_json
 from workbench._quant.formats import Bounds, ChannelScales, LayerConstants, QuantParams
+from workbench._quant.four_bit import nibble_pairs, signed_nibbles
 from workbench._quant.integers import IntegerModel, check_folded, check_model
 from workbench._quant.rules import passes_values_on, rule_of
 
@@ -133,12 +134,7 @@ def _quant_params(scale: object, zero_point: object) -> QuantParams:
 
 def _packed(weights: NDArray[np.int8]) -> NDArray[np.uint8]:
     """Two weights to a byte, the first in its low half."""
-    low, high = np.pad(weights.view(np.uint8) & 15, (0, len(weights) % 2)).reshape(-1, 2).T
-    return np.asarray(low | high << 4)
-
-
-def _unpacked(packed: NDArray[np.uint8], count: int) -> NDArray[np.int8]:
-    return (np.column_stack([packed << 4, packed]).view(np.int8) >> 4).ravel()[:count]
+    return nibble_pairs(*np.pad(weights.view(np.uint8), (0, len(weights) % 2)).reshape(-1, 2).T)
 
 
 def _mask(node: Node, arrays: Arrays) -> Bools:
@@ -156,7 +152,7 @@ def _constants(node: Node, arrays: Arrays, is_four_bit: bool) -> LayerConstants:
         count = int(mask.sum())
         weights: NDArray[Any] = np.zeros(shape, np.int8)
         if is_four_bit:
-            weights[mask] = _unpacked(take(arrays, f"{prefix}/weights", np.uint8, (-(-count // 2),)), count)
+            weights[mask] = signed_nibbles(take(arrays, f"{prefix}/weights", np.uint8, (-(-count // 2),)), count)
         else:
             weights[mask] = take(arrays, f"{prefix}/weights", np.int8, (count,))
     else:

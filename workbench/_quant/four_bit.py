@@ -1,11 +1,13 @@
-"""What a layer with 4-bit weights may hold. Its arithmetic is that of any other layer.
+"""What a layer with 4-bit weights may hold, and how two such weights share a byte.
 
-Its weights lie in -7..7, and are 0 outside its mask. Each row's bias and multiplier fit in 16 bits each.
+Its arithmetic is that of any other layer. Its weights lie in -7..7, and are 0 outside its mask. Each row's bias and
+multiplier fit in 16 bits each.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from workbench._graph.store import Ints
 from workbench._quant.formats import IntegerLayer, LayerConstants
@@ -23,6 +25,16 @@ class ShortConstants(NamedTuple):
     shift: int
     multiplier: Ints
     """In units of `2**MULTIPLIER_SHIFT`."""
+
+
+def nibble_pairs(low: NDArray[Any], high: NDArray[Any]) -> NDArray[Any]:
+    """Bytes that hold the last four bits of `low` and of `high` in their two halves. They keep the inputs' type."""
+    return np.asarray(low & 15 | (high & 15) << 4)
+
+
+def signed_nibbles(packed: NDArray[np.uint8], count: int) -> NDArray[np.int8]:
+    """The first `count` numbers from -8 to 7 in those bytes. The low half of a byte comes first."""
+    return (np.column_stack([packed << 4, packed]).view(np.int8) >> 4).ravel()[:count]
 
 
 def row_sums(constants: LayerConstants) -> Ints:

@@ -16,6 +16,7 @@ from numpy.typing import NDArray
 from workbench._files.foreign import advice_on_onnx, is_tflite, keras_advice
 from workbench._graph.shapes import Shape
 from workbench._interop.importing.limits import MAX_OPERATORS, read_file
+from workbench._quant.four_bit import signed_nibbles
 
 _MAX_TENSORS = 4 * MAX_OPERATORS
 _MAX_RANK = 8
@@ -60,8 +61,8 @@ class Tensor:
         size = (count + 1) // 2 if self.kind == "int4" else count * np.dtype(self.kind).itemsize
         if len(self.data) != size:
             raise ValueError(f"it is damaged: tensor {self.index} has {len(self.data):,} bytes for shape {self.shape}")
-        if self.kind == "int4":  # Two to a byte, the first in the low bits.
-            return (np.column_stack([self.data << 4, self.data]).view(np.int8) >> 4).ravel()[:count].reshape(self.shape)
+        if self.kind == "int4":
+            return signed_nibbles(self.data, count).reshape(self.shape)
         return self.data.view(np.dtype(self.kind).newbyteorder("<")).reshape(self.shape)
 
     def values(self) -> NDArray[Any]:

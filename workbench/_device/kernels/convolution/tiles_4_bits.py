@@ -16,13 +16,12 @@ from workbench._device.kernels.matrix.entries import (
     halfword_pairs,
     hex_weights,
     matrix_of,
-    nibble_pairs,
 )
 from workbench._device.kernels.matrix.products import DENSE_4_BITS, SPARSE_4_BITS, Product, Weights
 from workbench._device.target import M0PLUS, M4
 from workbench._graph.store import Ints
 from workbench._quant.formats import LARGEST_PAIRED_ROW
-from workbench._quant.four_bit import INT4_MAX
+from workbench._quant.four_bit import INT4_MAX, nibble_pairs
 
 _MARK = 0x80
 _PRODUCTS_PER_HALFWORD = 36

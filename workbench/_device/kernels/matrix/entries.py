@@ -91,10 +91,6 @@ def four_bit_constants(layer: FusedLayer) -> tuple[int, Ints]:
     return short.shift, (short.bias & 0xFFFF) << 16 | short.multiplier
 
 
-def nibble_pairs(low: Ints, high: Ints) -> Ints:
-    return np.asarray(low & 15 | (high & 15) << 4)
-
-
 def halfword_pairs(low: Ints, high: Ints) -> Ints:
     return np.asarray(low & 0xFFFF | (high & 0xFFFF) << 16)
 

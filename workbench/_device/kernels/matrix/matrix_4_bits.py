@@ -16,12 +16,12 @@ from workbench._device.kernels.matrix.entries import (
     halfword_pairs,
     hex_weights,
     matrix_of,
-    nibble_pairs,
     words_of,
 )
 from workbench._device.kernels.matrix.products import DENSE_4_BITS, SPARSE_4_BITS, Product, Weights
 from workbench._device.target import M0PLUS, M4
 from workbench._graph.store import Ints
+from workbench._quant.four_bit import nibble_pairs
 
 _LONGEST_ROW = 2**17
 """For the products whose sums are up to 17 times too large on the way."""
