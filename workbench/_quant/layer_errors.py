@@ -14,7 +14,7 @@ from workbench._quant.calibration import Candidate
 from workbench._quant.folding import UNBOUNDED
 from workbench._quant.integers import IntegerModel
 from workbench._quant.ranges import Observer, consumers_of
-from workbench._quant.rounding import float_params, integer_model
+from workbench._quant.rounding import float_store, integer_model
 from workbench._quant.rules import passes_values_on
 
 _MOST_VALUES = 2**17
@@ -25,8 +25,11 @@ class LayerErrors:
         self._candidate = candidate
         self._folded = candidate.folded
         self._model = model
-        self._rounded_params = float_params(integer_model(candidate.folded, model.quant_params, like=model))
-        self._rounded_params |= {name: it for name, it in float_params(model).items() if name in model.four_bit}
+        # The model's int8 layers may make up for the errors of others, so they are rounded again, each by itself.
+        plain = integer_model(candidate.folded, model.quant_params, like=model)
+        self._rounded_params = {
+            node.name: float_store(model if node.name in model.four_bit else plain, node) for node in model.graph.nodes
+        }
         self._from_input = model.graph.propagate(True, lambda node, inputs: passes_values_on(node) and inputs[0])
 
     def _unrounded(self, node: Node, params: Params, inputs: list[Doubles]) -> Doubles:

@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from workbench._graph.node import Node
 from workbench._graph.store import Buffer, Params, ParamStore
 from workbench._quant.folding import Folded
 from workbench._quant.formats import LARGEST_PAIRED_ROW, QuantParams, largest_row_norm, real_scale_and_bias
@@ -47,10 +48,13 @@ def integer_model(folded: Folded, chosen: Mapping[str, QuantParams], like: Integ
 
 def float_params(model: IntegerModel) -> Params:
     """The parameters that the integers stand for."""
-    params = {node.name: ParamStore() for node in model.graph.nodes}
-    for node in model.graph.nodes:
-        if not node.parameter_shapes:
-            continue
+    return {node.name: float_store(model, node) for node in model.graph.nodes}
+
+
+def float_store(model: IntegerModel, node: Node) -> ParamStore:
+    """The parameters that one node's integers stand for."""
+    store = ParamStore()
+    if node.parameter_shapes:
         layer = model.layer(node)
         weights = rule_of(node).real_weights(layer)
         _, bias = real_scale_and_bias(layer)
@@ -59,5 +63,5 @@ def float_params(model: IntegerModel) -> Params:
             Buffer.BIAS: bias.astype(np.float32),
             Buffer.MASK: weights != 0,
         }
-        params[node.name].update({key: arrays[key] for key in node.parameter_shapes})
-    return params
+        store.update({key: arrays[key] for key in node.parameter_shapes})
+    return store
