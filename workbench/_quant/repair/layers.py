@@ -102,9 +102,10 @@ def _float_outputs(
         for batch in observe.floats(list(sources.values()), slice(start, stop)):
             for node, source in sources.items():
                 scale, zero_point = model.quant_params[source]
+                steps = draws[node].taken(batch[source], start) / scale
                 # What calibration chose to clip must not pull the fit.
-                steps = np.clip(batch[source] / scale, -128 - zero_point, 127 - zero_point).astype(np.float32)
-                parts[node].append(draws[node].taken(steps, start) @ weights[node])
+                clipped = np.clip(steps, -128 - zero_point, 127 - zero_point).astype(np.float32)
+                parts[node].append(clipped @ weights[node])
             start += len(batch[source])
     return {node: np.concatenate(it, axis=1, dtype=np.float64) for node, it in parts.items()}
 
