@@ -4,6 +4,7 @@ The first way is from each node's minimum to its maximum. Any other must do clea
 worse: a rare large value may be a fault, or the very thing that the model is to find.
 """
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass, replace
 from itertools import product
@@ -91,7 +92,11 @@ def calibrate(
     """
     bound = with_four_bits(upper_bound, four_bit)
     everything = Ranges(folded, x, probes.observe)
-    search = _Search(folded, upper_bound, everything, probes, is_final=not bound.four_bit)
+    search: _Search
+    if bound.four_bit:
+        search = _FourBitSearch(folded, upper_bound, everything, probes, bound)
+    else:
+        search = _Int8Search(folded, upper_bound, everything, probes)
     fewer = [Ranges(folded, samples, probes.observe) for samples in without_outliers(x)]
     for ranges in fewer:
         search.try_candidate(Candidate(ranges, folded, ranges.min_max_params(folded, None)), _CLEAR_GAIN)
@@ -99,28 +104,16 @@ def calibrate(
     for output, input in product(sorted({0, outputs}), sorted({0, 0 if x.dtype == np.uint8 else inputs})):
         search.try_equalizing((input, output), [everything, *fewer])
     search.try_clipping()
-    if bound.four_bit:
-        model = search.in_four_bits(bound)
-        return Calibrated(model, search.candidate, probes.outputs(model))
-    search.try_bias_correction()
-    return Calibrated(search.model, search.candidate, search.outputs)
+    return search.finish()
 
 
-class _Search:
-    """Holds the best candidate so far, starting from each node's minimum and maximum. It judges them in int8.
+class _Search(ABC):
+    """Holds the best candidate so far, starting from each node's minimum and maximum. It judges them in int8."""
 
-    Unless it `is_final`, some layers will be rounded anew, and all keep the zeros of the upper bound.
-    """
-
-    def __init__(
-        self, folded: Folded, upper_bound: IntegerModel, everything: Ranges, probes: Probes, *, is_final: bool
-    ) -> None:
-        self._is_final = is_final
+    def __init__(self, folded: Folded, upper_bound: IntegerModel, everything: Ranges, probes: Probes) -> None:
         self._folded = folded
         self._upper_bound = upper_bound
         self._probes = probes
-        self._upper_bound_traits = _footprint_traits(upper_bound)
-        self._known_costs: dict[object, NDArray[Any]] = {}
         self.candidate = Candidate(everything, folded, everything.min_max_params(folded, None))
         self.model = self._rounded(self.candidate)
         check_sums(self.model)
@@ -128,35 +121,19 @@ class _Search:
         self._min_max_errors = probes.errors(self.outputs)
         self._errors = self._min_max_errors
 
-    def _costs(self, model: IntegerModel) -> NDArray[Any]:
-        """The model's footprints. Most candidates differ only in their scales, and so share them."""
-        key = _footprint_traits(model), model.unpaired
-        if key not in self._known_costs:
-            self._known_costs[key] = self._probes.costs(model)
-        return self._known_costs[key]
+    @abstractmethod
+    def finish(self) -> Calibrated:
+        """Take the last step from the best candidate, and give the result."""
 
-    def _is_like_upper_bound(self, model: IntegerModel) -> bool:
-        return _footprint_traits(model) == self._upper_bound_traits
+    def _integer_model(self, candidate: Candidate) -> IntegerModel:
+        """The candidate's integers, with the zeros of the upper bound."""
+        return integer_model(candidate.folded, candidate.quant_params, like=self._upper_bound)
 
     def _is_within_bound(self, model: IntegerModel) -> bool:
-        if not self._is_final:
-            return True
-        return self._is_like_upper_bound(model) or bool((self._costs(model) <= self._costs(self._upper_bound)).all())
-
-    def _may_keep_its_own_zeros(self, model: IntegerModel) -> bool:
-        """Whether its footprint is just what the network said it would be, or else clearly less."""
-        if self._is_like_upper_bound(model):
-            return True
-        costs = self._costs(model)
-        most = self._costs(self._upper_bound)
-        is_near = (costs != most).any() and np.allclose(costs, most, rtol=_NEAR)
-        return not is_near and bool((costs <= most).all())
+        return True
 
     def _rounded(self, candidate: Candidate) -> IntegerModel:
-        model = integer_model(candidate.folded, candidate.quant_params)
-        model = replace(model, reserved=self._upper_bound.reserved)
-        if not (self._is_final and self._may_keep_its_own_zeros(model)):
-            model = integer_model(candidate.folded, candidate.quant_params, like=self._upper_bound)
+        model = self._integer_model(candidate)
         ends = (model.graph.input.name, model.graph.output.name)
         input, output = (_channel_scales(candidate, model, *it) for it in zip(ends, candidate.entries, strict=True))
         return replace(model, input_scales=input, output_scales=output)
@@ -180,11 +157,14 @@ class _Search:
         self._errors = errors
         return True
 
+    def _share_for_equalizing(self, entries: tuple[int, int]) -> float | None:
+        """The share of the error that equalizing must get under, or None if it is not worth trying."""
+        if self._errors.max() < _GOOD_ENOUGH * (2.5 if any(entries) else 1):
+            return None
+        return _GAIN_FOR_CHANNEL_SCALES if any(entries) else _CLEAR_GAIN
+
     def try_equalizing(self, entries: tuple[int, int], all_ranges: list[Ranges]) -> None:
-        share = _GAIN_FOR_CHANNEL_SCALES if any(entries) else _CLEAR_GAIN
-        if not self._is_final and not any(entries):
-            share = _NO_CLEAR_LOSS
-        elif self._errors.max() < _GOOD_ENOUGH * (2.5 if any(entries) else 1):
+        if (share := self._share_for_equalizing(entries)) is None:
             return
         scaling = scale_groups(self._folded.graph, self._folded.bounds, entries)
         for ranges in all_ranges:
@@ -207,25 +187,47 @@ class _Search:
                     _CLEAR_GAIN,
                 )
 
-    def in_four_bits(self, bound: IntegerModel) -> IntegerModel:
-        """The best candidate, with 4-bit weights where that bound has them."""
-        folded = self.candidate.folded
-        quant_params = with_room(folded, self.model.quant_params, bound.four_bit)
-        candidate = replace(self.candidate, quant_params=quant_params)
-        x = candidate.ranges.samples
 
-        def floats(names: list[str], rows: slice) -> Iterable[dict[str, Doubles]]:
-            for batch in self._probes.observe(*folded.original, x[rows], [folded.original_names[it] for it in names]):
-                yield {name: candidate.stored(name, batch[folded.original_names[name]]) for name in names}
+class _Int8Search(_Search):
+    """The search for an int8 model, which may drop more weights than the upper bound does if that costs no more."""
 
-        def integers(model: IntegerModel, name: str, rows: slice) -> Iterable[Floats]:
-            return (batch[name] for batch in self._probes.observe_integers(model, x[rows], [name]))
+    def __init__(self, folded: Folded, upper_bound: IntegerModel, everything: Ranges, probes: Probes) -> None:
+        self._upper_bound_traits = _footprint_traits(upper_bound)
+        self._known_costs: dict[object, NDArray[Any]] = {}
+        super().__init__(folded, upper_bound, everything, probes)
 
-        model = repaired(self._rounded(candidate), folded, bound, len(x), Observers(floats, integers))
-        check_sums(model)
-        return model
+    def _costs(self, model: IntegerModel) -> NDArray[Any]:
+        """The model's footprints. Most candidates differ only in their scales, and so share them."""
+        key = _footprint_traits(model), model.unpaired
+        if key not in self._known_costs:
+            self._known_costs[key] = self._probes.costs(model)
+        return self._known_costs[key]
 
-    def try_bias_correction(self) -> None:
+    def _is_like_upper_bound(self, model: IntegerModel) -> bool:
+        return _footprint_traits(model) == self._upper_bound_traits
+
+    def _is_within_bound(self, model: IntegerModel) -> bool:
+        return self._is_like_upper_bound(model) or bool((self._costs(model) <= self._costs(self._upper_bound)).all())
+
+    def _may_keep_its_own_zeros(self, model: IntegerModel) -> bool:
+        """Whether its footprint is just what the network said it would be, or else clearly less."""
+        if self._is_like_upper_bound(model):
+            return True
+        costs = self._costs(model)
+        most = self._costs(self._upper_bound)
+        is_near = (costs != most).any() and np.allclose(costs, most, rtol=_NEAR)
+        return not is_near and bool((costs <= most).all())
+
+    def _integer_model(self, candidate: Candidate) -> IntegerModel:
+        model = integer_model(candidate.folded, candidate.quant_params)
+        model = replace(model, reserved=self._upper_bound.reserved)
+        return model if self._may_keep_its_own_zeros(model) else super()._integer_model(candidate)
+
+    def finish(self) -> Calibrated:
+        self._try_bias_correction()
+        return Calibrated(self.model, self.candidate, self.outputs)
+
+    def _try_bias_correction(self) -> None:
         """Take the mean rounding error off the last bias. Over a plain background, it does not average out."""
         candidate = self.candidate
         folded = candidate.folded
@@ -248,6 +250,42 @@ class _Search:
         store = folded.params[node.name]
         store = with_bias(store, store[Buffer.BIAS] - error.reshape(-1, error.shape[-1]).mean(axis=0))
         self.try_candidate(replace(candidate, folded=replace(folded, params=folded.params | {node.name: store})), 1)
+
+
+class _FourBitSearch(_Search):
+    """The search for a model whose layers are rounded anew at the end, to 4 bits where `four_bit_bound` has them."""
+
+    def __init__(
+        self,
+        folded: Folded,
+        upper_bound: IntegerModel,
+        everything: Ranges,
+        probes: Probes,
+        four_bit_bound: IntegerModel,
+    ) -> None:
+        super().__init__(folded, upper_bound, everything, probes)
+        self._four_bit_bound = four_bit_bound
+
+    def _share_for_equalizing(self, entries: tuple[int, int]) -> float | None:
+        return super()._share_for_equalizing(entries) if any(entries) else _NO_CLEAR_LOSS
+
+    def finish(self) -> Calibrated:
+        bound = self._four_bit_bound
+        folded = self.candidate.folded
+        quant_params = with_room(folded, self.model.quant_params, bound.four_bit)
+        candidate = replace(self.candidate, quant_params=quant_params)
+        x = candidate.ranges.samples
+
+        def floats(names: list[str], rows: slice) -> Iterable[dict[str, Doubles]]:
+            for batch in self._probes.observe(*folded.original, x[rows], [folded.original_names[it] for it in names]):
+                yield {name: candidate.stored(name, batch[folded.original_names[name]]) for name in names}
+
+        def integers(model: IntegerModel, name: str, rows: slice) -> Iterable[Floats]:
+            return (batch[name] for batch in self._probes.observe_integers(model, x[rows], [name]))
+
+        model = repaired(self._rounded(candidate), folded, bound, len(x), Observers(floats, integers))
+        check_sums(model)
+        return Calibrated(model, self.candidate, self._probes.outputs(model))
 
 
 def _footprint_traits(model: IntegerModel) -> tuple[tuple[bytes, bool], ...]:
