@@ -37,15 +37,17 @@ from workbench._graph.source_traits import SourceTraits
 from workbench._graph.store import Params, ParamStore
 from workbench._kernels.layers.single import NOT_FINITE, REACHES_TWO
 from workbench._memory import check_fits
-from workbench._network.predicting import NetworkBase, graph_of, remembered_four_bit, remembered_target, spec_of_network
+from workbench._network.deployment import Deployment
+from workbench._network.predicting import NetworkBase, deployment_of, graph_of, spec_of_network
 from workbench._network.quantized import QuantizedNetwork, quantize_network, uncalibrated
 from workbench._ops.containers import with_last, with_sequential_source, without_last
 from workbench._ops.softmax import Softmax
 from workbench._ops.target_scale import ends_in_scale, rescaled, with_scale
 from workbench._pooling.arrays import as_floats
-from workbench._quant.bits import Bits, bits_from_json, bits_to_json, four_bit_layers
+from workbench._quant.bits import Bits, bits_from_json, bits_to_json
 
 _NO_TRAITS = SourceTraits()
+_NO_DEPLOYMENT = Deployment()
 
 
 class Network(NetworkBase):
@@ -64,11 +66,9 @@ class Network(NetworkBase):
         encoder: AnyEncoder | None = None,
         _spec: TaskSpec | None = None,
         _traits: SourceTraits = _NO_TRAITS,
-        _target: Target | None = None,
-        _four_bit: Collection[str] = (),
+        _deployment: Deployment = _NO_DEPLOYMENT,
     ) -> None:
-        self._target = _target
-        self._four_bit = four_bit_layers(graph, None, _four_bit)
+        self._deployment = _deployment.for_graph(graph)
         self._traits = _traits
         self._graph = graph
         self._trained_for = _spec or TaskSpec(classes)
@@ -200,13 +200,7 @@ class Network(NetworkBase):
     def _with(self, graph: Graph, params: Params) -> "Network":
         spec = copy.deepcopy(self._spec)
         return Network(
-            graph,
-            params,
-            encoder=self.encoder,
-            _spec=spec,
-            _traits=self._traits,
-            _target=self._target,
-            _four_bit=self._four_bit,
+            graph, params, encoder=self.encoder, _spec=spec, _traits=self._traits, _deployment=self._deployment
         )
 
     def _quantizable_part(self) -> tuple[Graph, Params]:
@@ -265,8 +259,8 @@ class Network(NetworkBase):
             A Series of `flash_bytes`, `ram_bytes`, `milliseconds` if the target has a clock rate, `cycles`,
             `instructions` and `arena_bytes`.
         """
-        target = checked_target(target, self._target)
-        four_bit = four_bit_layers(self._graph, bits, self._four_bit)
+        target = checked_target(target, self._deployment.target)
+        four_bit = self._deployment.for_graph(self._graph, bits).four_bit
         model = uncalibrated(*self._quantizable_part(), self._spec, self.encoder, four_bit)
         return Firmware(model, self._spec, self.encoder, target).footprint(by_layer=by_layer)
 
@@ -285,16 +279,14 @@ class Network(NetworkBase):
         return self._quantized(data, bits, warns=True)
 
     def _quantized(self, data: Any, bits: Bits | None, *, warns: bool) -> QuantizedNetwork:
-        four_bit = four_bit_layers(self._graph, bits, self._four_bit)
+        deployment = self._deployment.for_graph(self._graph, bits)
         network = self
         if isinstance(data, Dataset):
             network = self._with_head_for(spec_of(data))
             data = data_for_network(data, self._spec, self.encoder)
         graph, params = network._quantizable_part()  # noqa: SLF001
         description = Description(graph, copy.deepcopy(self._spec), self.encoder)
-        return quantize_network(
-            description, params, data, self._inputs, self._target, self._traits, four_bit=four_bit, warns=warns
-        )
+        return quantize_network(description, params, data, self._inputs, deployment, self._traits, warns=warns)
 
     def save(self, path: PathLike) -> None:
         """Write one safetensors file, in which a pruned weight takes at most a bit. `load_network` opens it."""
@@ -313,9 +305,8 @@ def load_network(path: PathLike) -> Network | QuantizedNetwork:
             return QuantizedNetwork(quantized_from_saved(contents, arrays))
         (graph, spec, encoder), params = network_from_saved(contents, arrays)
         traits = SourceTraits.from_json(contents).within(graph)
-        target = target_from_json(contents)
-        four_bit = bits_from_json(contents, graph)
-    return Network(graph, params, encoder=encoder, _spec=spec, _traits=traits, _target=target, _four_bit=four_bit)
+        deployment = Deployment(target_from_json(contents), bits_from_json(contents, graph))
+    return Network(graph, params, encoder=encoder, _spec=spec, _traits=traits, _deployment=deployment)
 
 
 def quantize_quietly(network: Network, data: Dataset, bits: Bits | None = None) -> QuantizedNetwork:
@@ -336,8 +327,7 @@ def with_layers(network: Network, graph: Graph, params: Params) -> Network:
 def with_target(network: Network, target: Target | None, bits: Bits | None = None) -> Network:
     """An equal network, which remembers that target, and those bits if any are given."""
     changed = with_layers(network, graph_of(network), network.params)
-    changed._target = target  # noqa: SLF001
-    changed._four_bit = four_bit_layers(graph_of(network), bits, remembered_four_bit(network))  # noqa: SLF001
+    changed._deployment = deployment_of(network).for_graph(graph_of(network), bits)._replace(target=target)  # noqa: SLF001
     return changed
 
 
@@ -357,7 +347,8 @@ def network_for_data(
     """The network that users get for a graph that trains on that data. It predicts in their units."""
     if (spec := spec_of(data)).scaling is not None:
         graph, params = with_scale(graph, params, *spec.scaling.forward)
-    return Network(graph, params, encoder=data.encoder, _spec=spec, _traits=traits, _target=target, _four_bit=four_bit)
+    deployment = Deployment(target, frozenset(four_bit))
+    return Network(graph, params, encoder=data.encoder, _spec=spec, _traits=traits, _deployment=deployment)
 
 
 def with_scale_folded(network: Network) -> Network:
@@ -372,8 +363,8 @@ def with_scale_folded(network: Network) -> Network:
 def _serialized(network: Network) -> bytes:
     description = Description(graph_of(network), spec_of_network(network), network.encoder)
     contents, arrays = network_to_saved(description, network.params)
-    origin = traits_of(network).to_json() | target_to_json(remembered_target(network))
-    origin |= bits_to_json(remembered_four_bit(network))
+    target, four_bit = deployment_of(network)
+    origin = traits_of(network).to_json() | target_to_json(target) | bits_to_json(four_bit)
     return container.serialized("network", abridged(contents) | origin, arrays)
 
 

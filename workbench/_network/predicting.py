@@ -20,6 +20,7 @@ from workbench._extras import pd
 from workbench._forking import Lock
 from workbench._graph.graph import Graph
 from workbench._graph.shapes import Shape
+from workbench._network.deployment import Deployment
 from workbench._network.metrics import MetricsLike, checked_metrics
 from workbench._network.predictions import Predictions, head_of
 from workbench._network.raw_inputs import refuse_raw_rows
@@ -34,8 +35,7 @@ class NetworkBase:
     _graph: Graph
     _lock: Lock
     _trained_for: TaskSpec
-    _target: Target | None
-    _four_bit: frozenset[str]
+    _deployment: Deployment
     classes: NDArray[Any] | None
     encoder: AnyEncoder | None
 
@@ -140,14 +140,16 @@ def spec_of_network(network: NetworkBase) -> TaskSpec:
     return network._spec  # noqa: SLF001
 
 
+def deployment_of(network: NetworkBase) -> Deployment:
+    return network._deployment  # noqa: SLF001
+
+
 def remembered_target(network: NetworkBase) -> Target | None:
-    """The target that `shrink` found the model for, if it did."""
-    return network._target  # noqa: SLF001
+    return deployment_of(network).target
 
 
 def remembered_four_bit(network: NetworkBase) -> frozenset[str]:
-    """The layers that `shrink` chose 4 bits for, or that a quantized network has in 4 bits."""
-    return network._four_bit  # noqa: SLF001
+    return deployment_of(network).four_bit
 
 
 def graph_of(network: NetworkBase) -> Graph:

@@ -24,6 +24,7 @@ from workbench._graph.graph import Graph
 from workbench._graph.node import Node
 from workbench._graph.source_traits import SourceTraits
 from workbench._graph.store import Floats, Params
+from workbench._network.deployment import Deployment
 from workbench._network.predicting import NetworkBase
 from workbench._network.quantizing import Reader, fold_and_bound, quantize
 from workbench._notices import warn
@@ -53,8 +54,7 @@ class QuantizedNetwork(NetworkBase):
         self._model = _contents.model
         self._graph = _contents.model.graph
         self._trained_for = _contents.spec
-        self._target = _contents.target
-        self._four_bit = frozenset(_contents.model.four_bit)
+        self._deployment = Deployment(_contents.target, frozenset(_contents.model.four_bit))
         self.classes = _contents.spec.classes
         self.encoder = _contents.encoder
         self._lock = Lock()
@@ -95,7 +95,7 @@ class QuantizedNetwork(NetworkBase):
         return values if (scaling := self._spec.scaling) is None else scaling.restored(values).astype(np.float32)
 
     def _firmware(self, target: Target | None = None) -> Firmware:
-        return Firmware(self._model, self._spec, self.encoder, checked_target(target, self._target))
+        return Firmware(self._model, self._spec, self.encoder, checked_target(target, self._deployment.target))
 
     def footprint(self, *, by_layer: bool = False, target: Target | None = None) -> Any:
         """What its C takes on the target, as `Network.footprint` gives it."""
@@ -110,7 +110,7 @@ class QuantizedNetwork(NetworkBase):
         """
         alive = {node.name: count for node, count in self._live_weights().items()}
         costs = self._firmware().flash_by_layer()
-        bits = {name: 4 if name in self._four_bit else 8 for name in alive}
+        bits = {name: 4 if name in self._model.four_bit else 8 for name in alive}
         rows = [(alive.get(name, 0), bits.get(name, 0), it, self._saved.errors[name]) for name, it in costs.items()]
         columns = ["alive", "bits", "flash_bytes", "error"]
         return pd.DataFrame(rows, index=pd.Index(list(costs), name="layer"), columns=columns)
@@ -132,15 +132,7 @@ class QuantizedNetwork(NetworkBase):
         graph = with_sequential_source(graph)
         if spec.scaling is not None:
             graph, params = with_scale(graph, params, *spec.scaling.forward)
-        return Network(
-            graph,
-            params,
-            encoder=self.encoder,
-            _spec=spec,
-            _traits=traits,
-            _target=self._target,
-            _four_bit=self._four_bit,
-        )
+        return Network(graph, params, encoder=self.encoder, _spec=spec, _traits=traits, _deployment=self._deployment)
 
     def save(self, path: PathLike) -> None:
         """Write one safetensors file. `load_network` opens it."""
@@ -193,14 +185,13 @@ def quantize_network(
     params: Params,
     data: Any,
     read: Reader,
-    target: Target | None,
+    deployment: Deployment,
     traits: SourceTraits,
     *,
-    four_bit: Collection[str],
     warns: bool,
 ) -> QuantizedNetwork:
     """The network in integers. `data` is a Dataset or samples, and `read` makes the network's inputs of samples."""
-    contents = quantize(description, params, data, read, four_bit)
+    contents = quantize(description, params, data, read, deployment.four_bit)
     for message in contents.warnings if warns else ():
         warn(message)
-    return QuantizedNetwork(contents._replace(target=target, traits=traits))
+    return QuantizedNetwork(contents._replace(target=deployment.target, traits=traits))

@@ -14,7 +14,7 @@ from workbench._graph.node import Node
 from workbench._graph.store import Doubles, Floats
 from workbench._network.input_encoding import spaced_samples
 from workbench._network.network import Network, traits_of
-from workbench._network.predicting import graph_of, remembered_four_bit, remembered_target, spec_of_network
+from workbench._network.predicting import deployment_of, graph_of, spec_of_network
 from workbench._ops.activations import Activation, function_of
 from workbench._ops.containers import without_last
 from workbench._ops.dropout import Dropout
@@ -74,8 +74,7 @@ def with_target_scale(network: Network, data: Dataset) -> Network:
         encoder=network.encoder,
         _spec=spec,
         _traits=traits_of(network),
-        _target=remembered_target(network),
-        _four_bit=remembered_four_bit(network),
+        _deployment=deployment_of(network),
     )
 
 
