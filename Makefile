@@ -9,7 +9,7 @@ TORCH ?= 2.13.0
 TORCH_INDEX ?= https://download.pytorch.org/whl/cpu
 PIP := $(BIN)/python -m pip install
 
-.PHONY: help lab demo check test lint format bench venv torch
+.PHONY: help lab demo check test lint format docs bench venv torch
 
 help: ## List the targets
 	@awk -F':.*## ' '/^[a-z]+:.*## / {printf "make %-8s%s\n", $$1, $$2}' Makefile
@@ -36,6 +36,11 @@ lint: torch $(VENV)/.has-test ## Check style, import rules and types
 format: torch $(VENV)/.has-test ## Format the code and the notebooks
 	$(BIN)/ruff check --fix-only .
 	$(BIN)/ruff format .
+
+# Everything is read again, because Sphinx gives a page's warnings only when it reads the page.
+docs: $(VENV)/.has-docs ## Build the manual as a site, in build/docs
+	$(BIN)/sphinx-build --quiet --fail-on-warning --fresh-env --conf-dir docs --doctree-dir build/doctrees $(ARGS) . build/docs
+	@echo "Open build/docs/index.html in a browser."
 
 bench: torch $(VENV)/.has-bench ## Measure speed and accuracy beside PyTorch and JAX
 	$(BIN)/python -m benchmarks $(ARGS)

@@ -1,8 +1,5 @@
-"""The manual names everything public, and its examples run."""
+"""The manual's guide is short, its links lead somewhere, and its examples run."""
 
-import dataclasses
-import enum
-import inspect
 import os
 import re
 import subprocess
@@ -11,12 +8,16 @@ from pathlib import Path
 
 import pytest
 
-import workbench as wb
 from tests.optional import ONE_THREAD, missing_packages
 
 ROOT = Path(__file__).parents[2]
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md")), ROOT / "CHANGELOG.md", ROOT / "CONTRIBUTING.md"]
-MODULES = [wb, wb.nn, wb.optim, wb.datasets, wb.interop]
+GUIDE = sorted((ROOT / "docs").glob("*.md"))
+REFERENCE = sorted((ROOT / "docs/reference").glob("*.md"))
+PAGES = [ROOT / "README.md", *GUIDE, *REFERENCE, ROOT / "CHANGELOG.md", ROOT / "CONTRIBUTING.md"]
+
+
+def name_of(page):
+    return page.relative_to(ROOT).as_posix()
 
 
 def examples(page):
@@ -31,44 +32,13 @@ def examples(page):
     return "\n".join(lines)
 
 
-def public_things():
-    """(qualified name, object) of every export, and of every member that one of our own classes gives it."""
-    for module in MODULES:
-        for name in module.__all__:
-            if name.startswith("_"):
-                continue
-            thing = getattr(module, name)
-            yield f"{module.__name__}.{name}", thing
-            if inspect.isclass(thing):
-                ours = [base for base in thing.__mro__ if base.__module__.startswith("workbench")]
-                members = {member for base in ours for member in vars(base)}
-                members |= set(getattr(thing, "__dataclass_fields__", ()))
-                for member in sorted(members):
-                    if not member.startswith("_"):
-                        yield f"{name}.{member}", getattr(thing, member, None)
+def test_the_guide_is_short():
+    """Lists of parameters, columns and errors belong in docstrings, from which the reference is made."""
+    words = {page.name: len(page.read_text(encoding="utf-8").split()) for page in GUIDE}
+    assert 0 < sum(words.values()) <= 22_000, words
 
 
-def test_every_public_name_is_in_the_manual():
-    manual = "\n".join(page.read_text(encoding="utf-8") for page in PAGES)
-    as_code = set(re.findall(r"\w+", " ".join(re.findall(r"```.*?```|`[^`]+`", manual, re.DOTALL))))
-    names = [name for name, _ in public_things()]
-    assert {"workbench.Tuner", "Run.branch", "workbench.nn.Conv", "Conv.dilation"} <= set(names)
-    assert [name for name in names if name.rpartition(".")[2] not in as_code] == []
-
-
-def has_docstring(thing):
-    if inspect.isclass(thing):  # A dataclass or an enum with none is given one.
-        made_up = dataclasses.is_dataclass(thing) and (thing.__doc__ or "").startswith(f"{thing.__name__}(")
-        return bool(vars(thing).get("__doc__")) and not made_up
-    return bool(inspect.getdoc(thing))
-
-
-def test_every_public_class_function_and_method_has_a_docstring():
-    things = [(name, thing) for name, thing in public_things() if callable(thing) or isinstance(thing, property)]
-    assert [name for name, thing in things if not has_docstring(thing) and not isinstance(thing, enum.Enum)] == []
-
-
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", PAGES, ids=name_of)
 def test_links_lead_somewhere(page):
     targets = re.findall(r"\]\(([^)#:]+)(?:#[^)]*)?\)", page.read_text(encoding="utf-8"))
     assert [target for target in targets if not (page.parent / target).exists()] == []
@@ -78,9 +48,7 @@ def test_links_lead_somewhere(page):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    "page", [page for page in PAGES if page.exists() and examples(page).strip()], ids=lambda page: page.name
-)
+@pytest.mark.parametrize("page", [page for page in PAGES if page.exists() and examples(page).strip()], ids=name_of)
 def test_examples_run(page, tmp_path):
     code = examples(page)
     if missing := missing_packages(code):

@@ -1,0 +1,94 @@
+"""A Sphinx extension that shows the API as users see it: with no private parameter, module path or type alias."""
+
+import functools
+import inspect
+import pkgutil
+import re
+import sys
+import typing
+from typing import Any
+
+from docutils import nodes
+from numpy.typing import ArrayLike
+from sphinx import addnodes
+from sphinx.application import Sphinx
+from sphinx.util.inspect import stringify_signature
+from sphinx.util.typing import stringify_annotation
+
+_AFTER_NAPOLEON = 600
+
+
+def setup(app: Sphinx) -> dict[str, bool]:
+    app.connect("autodoc-skip-member", _skip_inherited)
+    app.connect("autodoc-process-signature", _public_signature)
+    app.connect("autodoc-process-docstring", _add_types, priority=_AFTER_NAPOLEON)
+    app.connect("doctree-read", _hide_private_modules)
+    return {"parallel_read_safe": True}
+
+
+def _skip_inherited(app: Sphinx, what: str, name: str, member: Any, skip: bool, options: Any) -> bool | None:
+    """Leave out what a class inherits from the standard library, or from a class that the reference also lists."""
+    page = app.env.current_document
+    owner = pkgutil.resolve_name(f"{page.autodoc_module}.{page.autodoc_class}")
+    if not hasattr(owner, name):
+        return None
+    definer = next((base for base in owner.__mro__ if name in vars(base)), object)
+    listed_bases = [base for base in owner.__mro__[1:] if base.__name__ in sys.modules[page.autodoc_module].__dict__]
+    if not definer.__module__.startswith("workbench"):
+        return True
+    exported = getattr(sys.modules[page.autodoc_module], "__all__", ())
+    docstring = inspect.getdoc(getattr(owner, name))
+    for base in listed_bases:
+        if base.__name__ in exported and hasattr(base, name) and inspect.getdoc(getattr(base, name)) == docstring:
+            return True
+    return None
+
+
+def _public_signature(
+    app: Sphinx, what: str, name: str, thing: Any, options: Any, signature: str | None, returns: str | None
+) -> tuple[str, None] | None:
+    if signature in (None, "", "()"):
+        return None
+    whole = inspect.signature(thing)
+    public = [it for it in whole.parameters.values() if it.name != "self" and not it.name.startswith("_")]
+    return stringify_signature(whole.replace(parameters=public), show_annotation=False), None
+
+
+def _add_types(app: Sphinx, what: str, name: str, thing: Any, options: Any, lines: list[str]) -> None:
+    """Give each parameter and each result the type from its annotation."""
+    if what == "property":
+        getter = thing.func if isinstance(thing, functools.cached_property) else thing.fget
+        lines += ["", f":type: {_type_text(inspect.signature(getter).return_annotation, getter)}"]
+        return
+    typed = []
+    for line in lines:
+        if found := re.match(r":param [\\*]*(\w+):", line):
+            parameter = inspect.signature(thing).parameters.get(found[1])
+            if parameter and parameter.annotation is not parameter.empty:
+                typed.append(f":type {found[1]}: {_type_text(parameter.annotation, thing)}")
+        typed.append(line)
+    if what in ("function", "method") and (returns := inspect.signature(thing).return_annotation) not in (None, "None"):
+        typed += ["", f":rtype: {_type_text(returns, thing)}"]
+    lines[:] = typed
+
+
+def _type_text(annotation: Any, owner: Any) -> str:
+    """The annotation with short names, and with this package's type aliases written out."""
+    names = vars(sys.modules[owner.__module__])
+
+    def written_out(word: re.Match[str]) -> str:
+        alias = names.get(word[0])
+        is_alias = typing.get_origin(alias) is not None and word[0] != "NDArray"
+        return stringify_annotation(alias) if is_alias else word[0]
+
+    text = re.sub(r"(?<![.\w])\w+", written_out, stringify_annotation(annotation))
+    text = text.replace(stringify_annotation(ArrayLike), "ArrayLike")
+    text = re.sub(r"(?:\w+\.)+(?=\w)", lambda path: path[0] if path[0].startswith("torch.") else "", text)
+    return re.sub(r"ndarray\[tuple\[\w+, \.\.\.\], dtype\[(\w+)\]\]", r"NDArray[\1]", text)
+
+
+def _hide_private_modules(app: Sphinx, doctree: nodes.document) -> None:
+    """Show a class that cannot be imported, such as the result of `shrink`, by its name alone."""
+    for prefix in list(doctree.findall(addnodes.desc_addname)):
+        if "._" in prefix.astext():
+            prefix.parent.remove(prefix)
