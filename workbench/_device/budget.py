@@ -34,19 +34,29 @@ class Deployable(Protocol):
 
 @dataclass(frozen=True, repr=False, kw_only=True)
 class Budget(Replaceable):
-    """Limits on a network's `footprint()`, and on its live multiplies for one sample. At least one must be given.
+    """The flash, the RAM and the time that a device can spare for a model.
+
+    Each limit applies to the entry of the same name in the network's `footprint` on the target, except for
+    `multiplies`. A limit of None means no limit, and you must give at least one. For a network of recordings, the
+    limits cover the whole stream, and a time is that of one push.
 
     Args:
-        flash_bytes: For all that the C's header offers.
-        ram_bytes: For the arena, the stack, the input and the output.
-        milliseconds: For one sample, on a board. It needs a target with `mhz`.
-        cycles: For one sample, with memory that never waits.
-        instructions: For one sample.
-        multiplies: By live weights, for one sample.
+        flash_bytes: The most flash for all that the C's header offers, which includes the weights and the code.
+        ram_bytes: The most RAM for the arena (the C's working memory), the stack, the input and the output.
+        milliseconds: The longest time for one sample on a board. It needs a target with `mhz`.
+        cycles: The most cycles for one sample, with memory that never makes the core wait.
+        instructions: The most instructions for one sample.
+        multiplies: The most multiplications by live weights for one sample.
         target: The processor. None means the one that `shrink` found a model for, or else `Target()`.
 
-    >>> Budget(flash_bytes=16_000, milliseconds=8, target=Target("cortex-m4", mhz=64))
-    Budget(flash_bytes=16000, milliseconds=8, target=Target('cortex-m4', mhz=64))
+    Raises:
+        TypeError: If a limit other than `milliseconds` is not a whole number, or `target` is not a `Target`.
+        ValueError: If there is no limit, if a limit is not above 0, or if `milliseconds` is given and the target has no
+            clock rate.
+
+    Example:
+        >>> Budget(flash_bytes=16_000, milliseconds=8, target=Target("cortex-m4", mhz=64))
+        Budget(flash_bytes=16000, milliseconds=8, target=Target('cortex-m4', mhz=64))
     """
 
     flash_bytes: int | None = None
@@ -69,7 +79,18 @@ class Budget(Replaceable):
             )
 
     def fits(self, network: Deployable) -> bool:
-        """Whether the network, a Network or a QuantizedNetwork, is within every limit."""
+        """Say whether a network is within every limit.
+
+        Args:
+            network: A `Network` or a `QuantizedNetwork`. A float network is counted with the bits that `shrink` chose
+                for it, or else with 8.
+
+        Returns:
+            True if no limit is exceeded. Unlike `shrink`, this leaves no margin for the error in an estimated time.
+
+        Raises:
+            TypeError: If `network` is anything else.
+        """
         if not isinstance(network, Deployable):
             raise TypeError(f"network ({network!r:.60}) must be a Network, such as run.network, or a QuantizedNetwork")
         return load(usage_of(network, self.target), limits_of(self)) <= 1

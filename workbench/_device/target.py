@@ -21,20 +21,29 @@ _RELATIVES = {M4: r"m(7|33|35p|52|55|85)f?", M0PLUS: r"m(0|1|3|23)"}
 class Target(Replaceable):
     """The processor that a model's C is tuned for, and that its footprint is counted on.
 
-    The C for either core compiles anywhere, and gives the same integers.
+    The C for either core compiles for any 32-bit processor and for your PC, and gives the same integers everywhere. The
+    time is always counted for the core that you name, even if your chip has a related one.
+
+    A model that `shrink` has found remembers its target, with the kernels that were chosen. That lasts through `save`,
+    `quantize`, `prune` and further training. Wherever you leave `target` out, the remembered one is used, or `Target()`
+    if there is none. If you give a target with the same core and no `prefer`, the model keeps its kernels too.
 
     Args:
-        core: "cortex-m4", whose code also suits the M7 and the M33, or "cortex-m0plus", whose code suits any other
-            32-bit processor.
-        mhz: The clock rate. With it, footprints and budgets have `milliseconds`.
-        prefer: "speed" or "size", which decides between kernels. None lets `shrink` choose, and a model that it
-            has found keeps that choice. For any other model, None means speed.
+        core: `"cortex-m4"` or `"cortex-m0plus"`. The code for the first also suits a Cortex-M7 or M33 with the DSP
+            instructions. The code for the second suits any other 32-bit processor.
+        mhz: The clock rate in megahertz, above 0 and at most 10,000. With it, footprints, budgets and tables have
+            `milliseconds`.
+        prefer: `"speed"` for the quickest kernels, or `"size"` for those that take the least flash, however slow they
+            are. The second matters where the whole model has only a few kB. None lets `shrink` choose, and means speed
+            for a model that `shrink` has not found.
 
     Raises:
-        ValueError: For any other core. The message says which of the two to give.
+        ValueError: If `mhz` is out of range, or `core` or `prefer` is not one of those values. For another core, the
+            message says which of the two to give.
 
-    >>> Target("cortex-m0plus", mhz=133)
-    Target('cortex-m0plus', mhz=133)
+    Example:
+        >>> Target("cortex-m0plus", mhz=133).replace(prefer="size")
+        Target('cortex-m0plus', mhz=133, prefer='size')
     """
 
     core: str = M4

@@ -51,10 +51,24 @@ _NO_DEPLOYMENT = Deployment()
 
 
 class Network(NetworkBase):
-    """Holds the numbers of a model. Get one from `Sequential.build`, `Run.network` or `load_network`.
+    """A model with its weights, in float32.
 
-    `params` maps each layer's name to its `ParamStore`, and an edit in place counts from the next call.
-    `classes` and `encoder` are those of the data it was trained on, or None.
+    You get one from `Sequential.build`, `Run.network`, `prune`, `load_network` or an importer in `interop`, and do not
+    call this class yourself. `copy.deepcopy` and `pickle` work on it. A network that `shrink` has found remembers its
+    target and its bits when it is saved, copied, quantized, pruned or trained further.
+
+    Attributes:
+        params: A dict from each layer's name to its `ParamStore`. If you edit an array in place, the next call uses the
+            new values.
+        classes: A classifier's labels, in the order of its outputs, or None. They come from the training data. For a
+            classifier that was only built or imported, set them yourself.
+        encoder: The encoder of the table or the recordings that the network was trained on, or None. For a model that
+            you trained elsewhere on `data.train`, set it to `data.encoder`.
+
+    Example:
+        >>> from workbench import nn
+        >>> nn.Sequential([nn.Dense(8), nn.ReLU(), nn.Dense(2)]).build((4,))
+        <Network (4,) -> (2,), 48 weights, 0.0% pruned>
     """
 
     def __init__(
@@ -120,10 +134,30 @@ class Network(NetworkBase):
         return array
 
     def predict(self, x: "ArrayLike | pd.DataFrame") -> NDArray[np.float32]:
-        """The outputs (logits) in inference mode. A DataFrame goes through `encoder`.
+        """Compute the outputs for a batch of samples, in inference mode.
 
-        Whole numbers of any integer type are read as in training: as value / 255 if it was trained on uint8, and
-        otherwise as they are. A network that was not trained here divides uint8 by 255, and no other type.
+        Whole numbers of any integer type are read as they were in training: as value / 255 if the network was trained
+        on bytes, and otherwise as they are. A network that was not trained here divides uint8 by 255, and no other
+        type.
+
+        For up to eight samples, `predict` uses the kernels of `predictor` from the fourth call on the same weights, and
+        gives the same numbers either way. It is slower than a predictor, because each call must check whether `params`
+        has been edited.
+
+        Args:
+            x: The samples, as an array of shape `(batch, *input_shape)` with the channels last. A network of a table
+                also takes a DataFrame with the table's columns, and encodes it. An array is always taken as inputs that
+                are already encoded.
+
+        Returns:
+            A float32 array of shape `(batch, *output_shape)`. A classifier gives logits, unless its model ends in a
+            sigmoid. A regression gives values in the units of its targets.
+
+        Raises:
+            TypeError: If `x` does not hold real numbers.
+            ValueError: If `x` has the wrong shape, or holds NaN or infinity. It is also raised for an array that
+                plainly holds a table's raw numbers. A network that was trained on bytes refuses whole numbers outside 0
+                to 255, and floats that have not been divided by 255.
         """
         inputs = self._inputs(x)
         if not len(inputs):
@@ -132,9 +166,14 @@ class Network(NetworkBase):
             return self._inference.predict(self.params, inputs)
 
     def predictor(self) -> "Callable[[ArrayLike | pd.DataFrame], NDArray[np.float32]]":
-        """A function like `predict` for many small calls, which any number of threads may make at once.
+        """Make a function like `predict` that is quicker for one sample at a time.
 
-        It keeps the weights as they are now. Its outputs may differ from those of `predict` in their last bits.
+        The function keeps the weights as they are now, and any number of threads may call it at once. It is quickest
+        for one sample in float32 or uint8. A batch of more than eight samples is computed as `predict` computes it. The
+        function works on the compacted network, so its outputs may differ from those of `predict` in their last bits.
+
+        Returns:
+            A function of `x`, with the same argument, result and errors as `predict`.
         """
         params = checked_parameters(self._graph, self.params)
         if not is_suited(self._graph, params):
@@ -158,7 +197,20 @@ class Network(NetworkBase):
         return predict
 
     def forward(self, x: "ArrayLike | pd.DataFrame") -> NDArray[np.float32]:
-        """One training-mode pass: fills every store's `OUTPUT`, and moves batch norm's running statistics."""
+        """Run one pass in training mode, so that you can inspect each layer or call `backward`.
+
+        The pass fills the `OUTPUT` of every store in `params`. Dropout is on, and each batch norm uses the statistics
+        of the batch and updates its running statistics.
+
+        Args:
+            x: The samples, as `predict` takes them.
+
+        Returns:
+            The outputs, as a float32 array of shape `(batch, *output_shape)`.
+
+        Raises:
+            ValueError: If `predict` would refuse `x`, or if a batch norm gets only one value for each channel.
+        """
         inputs = self._inputs(x)
         with self._lock:
             graph = self._graph
@@ -168,9 +220,18 @@ class Network(NetworkBase):
             return self._pass.output()
 
     def backward(self, grad: ArrayLike) -> NDArray[np.float32]:
-        """Given the gradient of the last `forward`'s output, fill the stores' gradients and return the input's.
+        """Compute the gradients of the last `forward` pass, and write them into the stores in `params`.
 
-        Gradients are overwritten, not accumulated, and are 0 for pruned weights.
+        Gradients are overwritten, not accumulated. The gradient of a pruned weight is 0.
+
+        Args:
+            grad: The gradient of the loss with respect to the output of `forward`, in that output's shape.
+
+        Returns:
+            The gradient with respect to the input of `forward`.
+
+        Raises:
+            ValueError: If `forward` has not been called, or if `grad` has the wrong shape.
         """
         with self._lock:
             if self._pass is None:
@@ -187,13 +248,24 @@ class Network(NetworkBase):
 
     @property
     def sparsity(self) -> float:
-        """The share pruned among all Dense and Conv weights."""
+        """The share of all `Dense` and `Conv` weights that is pruned, from 0 to 1."""
         weights = sum(node.weight_count for node in self._graph.weighted)
         alive = sum(self._live_weights().values())
         return (weights - alive) / weights if weights else 0.0
 
     def summary(self) -> "pd.DataFrame":
-        """A row for each layer: output_shape, and of its prunable weights: weights, alive, sparsity, multiplies."""
+        """List the layers with their shapes and their counts of weights.
+
+        Returns:
+            A DataFrame with a row for each layer. Its counts cover only the weights of `Dense` and `Conv` layers,
+            because only those can be pruned. The columns are:
+
+            - `output_shape`: the shape of the layer's output for one sample.
+            - `weights`: the number of weights.
+            - `alive`: the number of weights that are not pruned.
+            - `sparsity`: the share of the weights that is pruned.
+            - `multiplies`: the multiplications by live weights for one sample.
+        """
         check_shapes(self._graph, self.params)
         return cost.summary_table(self._graph, self.params)
 
@@ -208,7 +280,14 @@ class Network(NetworkBase):
         return without_last(self._graph, self.params) if self._spec.scaling else (self._graph, self.params)
 
     def inputs_used(self) -> list[str] | list[int]:
-        """The columns of a table, or else the indices along the input's last axis, that still reach the output."""
+        """List the inputs from which live weights still lead to the output.
+
+        A device can do without the sensors that are not in the list.
+
+        Returns:
+            The names of the columns, for a network of a table or a sensor log. For any other network, the indices along
+            the input's last axis.
+        """
         needed = needed_inputs(self._graph, checked_parameters(self._graph, self.params))
         used = np.flatnonzero(needed.reshape(-1, needed.shape[-1]).any(axis=0))
         if not isinstance(self.encoder, Encoder):
@@ -217,20 +296,54 @@ class Network(NetworkBase):
         return list(dict.fromkeys(self.encoder.table["column"].iloc[used]))
 
     def copy(self) -> "Network":
-        """An independent network with the same numbers."""
+        """Make an independent network with the same weights.
+
+        Returns:
+            A new `Network`. An edit to the `params` of either network does not change the other.
+        """
         return self._with(self._graph, {name: store.copy() for name, store in self.params.items()})
 
     def compact(self) -> "Network":
-        """An equal network without the neurons and filters that no longer matter. Its outer shapes are the same."""
+        """Make a smaller network without the neurons and filters that no longer matter.
+
+        It works after any pruning pattern, by these rules:
+
+        - A neuron or filter that nothing reads is removed, and so is one that only removed ones read.
+        - One that has no live inputs gives a constant. It is removed, and the constant is added to the bias of the
+          layers that read it. A layer without a bias then gains one.
+        - Where that would not be exact, the filter stays. This happens if a convolution reads a constant other than 0
+          beside zero padding, or if a padded average has made the constant uneven.
+        - Channels that are tied together, as by a residual sum, are removed only if all of them can be.
+        - Every layer keeps at least one channel.
+
+        Returns:
+            A new `Network` with the same predictions, layer names, input shape and output shape. If you train both
+            networks further, they drift apart, because dropout and batch norm no longer see the removed units.
+        """
         graph, params = compact(self._graph, checked_parameters(self._graph, self.params))
         return self._with(with_sequential_source(graph, getattr(self._graph.source, "name", None)), params)
 
     def cost(self, *, batch_size: int = 256) -> "pd.Series[Any]":
-        """What this network costs.
+        """Count the network's weights and multiplications, and time it on this computer.
 
-        `alive` and `multiplies` (for one sample) count live weights. `dense_weights` and `dense_multiplies` are what
-        a runtime that multiplies zeros pays after `compact`. `file_bytes` is the size of the file that `save` writes;
-        for a device's, see `footprint`. `predict_seconds` is the median time of `predict` on one batch, now.
+        For the flash, the RAM and the time on a microcontroller, use `footprint`.
+
+        Args:
+            batch_size: The number of samples in the batch that is timed.
+
+        Returns:
+            A Series with these entries:
+
+            - `alive`: the number of weights that are not pruned.
+            - `multiplies`: the multiplications by live weights for one sample. Each weight counts once for every
+              position of its layer's output.
+            - `dense_weights` and `dense_multiplies`: the same two counts after `compact`, with the pruned weights
+              included. A runtime that multiplies zeros pays these.
+            - `file_bytes`: the size of the file that `save` writes.
+            - `predict_seconds`: the median time of `predict` on one batch, measured now.
+
+        Raises:
+            ValueError: If `batch_size` is under 1, or the batch would not fit in memory.
         """
         shape = (whole_number("batch_size", batch_size, minimum=1), *self._graph.input_shape)
         check_fits(4 * int(np.prod(shape, dtype=object)), f"a batch of shape {shape}")
@@ -248,16 +361,53 @@ class Network(NetworkBase):
         return pd.Series(figures, dtype=object, name="cost")
 
     def footprint(self, *, by_layer: bool = False, target: Target | None = None, bits: Bits | None = None) -> Any:
-        """What its C would take on a processor. It needs no data and no compiler.
+        """Say how much flash, RAM and time the network's C would take on a processor.
+
+        It needs no data and no compiler. The sizes hold for GCC and Clang with `-O2` or `-Os`, with or without an FPU.
+        They are never under the true ones, because they use the largest code that GCC 12 and Clang 14 give for each
+        function. The time is an estimate.
+
+        For a network of recordings, the figures cover the whole stream. The time is then that of one `NAME_push` that
+        gives an answer. The RAM is the stream's memory, the stack, and the samples and output of one push.
 
         Args:
-            by_layer: Give a DataFrame of the layers that the device runs, and of what belongs to no layer.
+            by_layer: Whether to give a row for each layer in place of the totals.
             target: The processor. None means the one that `shrink` found the model for, or else `Target()`.
             bits: The width of the weights, as `quantize` takes it.
 
         Returns:
-            A Series of `flash_bytes`, `ram_bytes`, `milliseconds` if the target has a clock rate, `cycles`,
-            `instructions` and `arena_bytes`.
+            A Series with these entries:
+
+            - `flash_bytes`: all that the header offers. That is the weights, the functions, the class names, the tables
+              of scales, and any helper routines of the compiler's.
+            - `ram_bytes`: the arena, the stack of any of those functions, and the input and output of `NAME_run`. If
+              you put the input in the arena, you need `NAME_INPUT_SIZE` bytes less. The floats that you pass to
+              `NAME_predict`, and a table's `NAME_row`, are not counted.
+            - `milliseconds`: the time of one `NAME_run` on a board. It is there only if the target has `mhz`.
+            - `cycles` and `instructions`: the counts for that call on an emulator whose memory never waits, when the C
+              is built by GCC with `-O2`.
+            - `arena_bytes`: the exact size of the arena, which is the working memory that you pass to the C.
+
+            With `by_layer`, the result is a DataFrame with those columns, and a row for each layer that the device
+            runs. A layer's RAM is the part of the arena that is in use while it runs, so that column does not add up to
+            the total. Code that several layers share counts for the first of them. What belongs to no layer has rows
+            with names in brackets, such as `(best)` and `(stack)`. A stream adds three rows:
+
+            - `(features)`: the FFT, the filter bank and their tables. Each frame is computed once, however many windows
+              hold it. The features need 6 bytes of the arena for each point of the FFT.
+            - `(stream)`: the code that keeps the window and turns it into the model's input.
+            - `(window)`: the RAM that lasts from one push to the next. That is about a byte for each input, and the
+              samples of unfinished frames.
+
+        Raises:
+            TypeError: If `target` is not a `Target`.
+            ValueError: If `quantize` would refuse `bits`, a weight or the size of a layer.
+
+        Example:
+            >>> from workbench import Target, nn
+            >>> network = nn.Sequential([nn.Dense(8), nn.ReLU(), nn.Dense(2)]).build((4,))
+            >>> list(network.footprint(target=Target("cortex-m4", mhz=64)).index)
+            ['flash_bytes', 'ram_bytes', 'milliseconds', 'cycles', 'instructions', 'arena_bytes']
         """
         target = checked_target(target, self._deployment.target)
         four_bit = self._deployment.for_graph(self._graph, bits).four_bit
@@ -265,16 +415,31 @@ class Network(NetworkBase):
         return Firmware(model, self._spec, self.encoder, target).footprint(by_layer=by_layer)
 
     def quantize(self, data: "Dataset | ArrayLike | pd.DataFrame", *, bits: Bits | None = None) -> QuantizedNetwork:
-        """This network in integers. It warns, naming the layer, if those do not keep its answers on the samples.
+        """Turn the network into the integers that a device computes with.
+
+        The samples decide the range of each layer's values, and how 4-bit weights are rounded. No training is needed,
+        and this network is not changed. The result is compared with this network on the samples. If it loses the
+        answers, a `UserWarning` says which ones, and names the layer whose rounding loses most. The reference page
+        "Calibration and rounding" has the method and the limits.
 
         Args:
-            data: A Dataset, whose training inputs are used, or samples as `predict` takes them. They decide the
-                ranges, and how 4-bit weights are rounded.
-            bits: The width of the weights: 8, 4, or `{layer: bits}`, where a layer that is left out has 8.
-                None means what `shrink` chose, or else 8. Depthwise layers always have 8, and so do activations.
+            data: A `Dataset`, of which the training part is used, or samples as `predict` takes them. They should look
+                like what the device will see, rare events included. A few hundred are enough for 8 bits, and a thousand
+                or more are better for 4. Of more than 2,048 samples, only that many are used: some of every class,
+                those with the most extreme inputs and targets, and a random rest.
+            bits: The width of the weights. With 8, every layer has int8 weights. With 4, every `Dense` and `Conv` layer
+                has 4-bit weights, except the depthwise ones. A dict gives 4 or 8 to the layers that it names, and 8 to
+                the others. None means what `shrink` chose for this network, or else 8. The values between layers always
+                have 8 bits.
+
+        Returns:
+            A `QuantizedNetwork`. Its footprint is never larger than `footprint` gives for the same bits.
 
         Raises:
-            ValueError: If `bits` names a layer that is not a Dense or a Conv, or gives 4 to a depthwise one.
+            TypeError: If `bits` is not a whole number, a dict of them or None.
+            ValueError: If a width is not 4 or 8, or if `bits` names a layer that is not a `Dense` or a `Conv`, or gives
+                4 to a depthwise one. It is also raised if `data` is empty or does not fit the network, if a weight is
+                not finite, or if a layer is past a limit of the integer arithmetic. The message names the layer.
         """
         return self._quantized(data, bits, warns=True)
 
@@ -289,14 +454,39 @@ class Network(NetworkBase):
         return quantize_network(description, params, data, self._inputs, deployment, self._traits, warns=warns)
 
     def save(self, path: PathLike) -> None:
-        """Write one safetensors file, in which a pruned weight takes at most a bit. `load_network` opens it."""
+        """Write the network to one safetensors file, which `load_network` opens.
+
+        The file holds the layers, the live weights, the masks, the biases, the batch norms' statistics, the classes,
+        the encoder and any numeric buffers of your own. It holds no outputs or gradients. A pruned weight takes at most
+        one bit.
+
+        Args:
+            path: The file to write.
+
+        Raises:
+            FileExistsError: If the path holds a file that is not empty, and is not a network that this package saved.
+            OSError: If the folder does not exist, or the file cannot be written. An earlier file then stays whole.
+            ValueError: If the path names a folder.
+        """
         write_atomically(path, _serialized(self), container.file_kind("network"))
 
 
 def load_network(path: PathLike) -> Network | QuantizedNetwork:
-    """Open what a Network or a QuantizedNetwork saved, in this release or an earlier one. No code in it is ever run.
+    """Open a file that `Network.save` or `QuantizedNetwork.save` wrote, in this release or an earlier one.
 
-    Raises ValueError, saying which, if the file is truncated, corrupted, another program's or from a newer release.
+    Loading runs no code from the file. The checksum, the settings and the sizes of the arrays are checked before
+    anything is computed.
+
+    Args:
+        path: The file to open.
+
+    Returns:
+        A `Network` or a `QuantizedNetwork`, whichever was saved.
+
+    Raises:
+        FileNotFoundError: If there is no such file.
+        ValueError: If the file is truncated or corrupted, belongs to another program, holds a run, or was saved by a
+            newer release. The message says which.
     """
     kind, contents, arrays = container.read_any(path, "network", KIND)
     with container.blaming_file(path):

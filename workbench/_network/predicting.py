@@ -74,20 +74,60 @@ class NetworkBase:
         return predictions_of(self, self._spec, x)
 
     def predict_proba(self, x: "ArrayLike | pd.DataFrame") -> NDArray[np.float32]:
-        """The probability of each of `classes`, in their order. Each row adds up to 1, but for multi-label data."""
+        """Compute a classifier's probability for each class.
+
+        Args:
+            x: The samples, as `predict` takes them.
+
+        Returns:
+            A float32 array with a row for each sample, and a column for each of `classes` in their order. Each row adds
+            up to 1, except for multi-label data, where each label has a probability of its own.
+
+        Raises:
+            ValueError: If `classes` is None or does not fit the outputs, or if `predict` would refuse `x`.
+        """
         return self._class_predictions(x).probabilities.astype(np.float32)
 
     def predict_labels(self, x: "ArrayLike | pd.DataFrame") -> NDArray[Any]:
-        """The likeliest of `classes` for each sample. For multi-label data it is a row of 0 and 1."""
+        """Give a classifier's likeliest class for each sample.
+
+        Args:
+            x: The samples, as `predict` takes them.
+
+        Returns:
+            An array with one of `classes` for each sample. For multi-label data, each sample has a row with a 0 or a 1
+            for each label.
+
+        Raises:
+            ValueError: If `classes` is None or does not fit the outputs, or if `predict` would refuse `x`.
+        """
         return self._class_predictions(x).labels
 
     def scan(self, recording: "ArrayLike | pd.DataFrame | PathLike") -> "pd.DataFrame":
-        """The answers along a recording, for a network that was trained on recordings.
+        """Give the answer for each window along a recording, as a device's stream would.
 
-        The recording is an array of (time,) or (time, channels) at the rate of training, a sound file's path, or a
-        DataFrame with the channels' columns. The result has a row for each window: `end` (the time step after its
-        last), `label` and `probability`. With `level`, a window far quieter than any in training has None and NaN.
-        A regression has a column for each target instead, and a multi-label task one for each label's probability.
+        A `QuantizedNetwork` gives the answers of the C's `NAME_push` to the bit, because it computes the features in
+        integers too. A row's answer is that of the push that holds the last time step of its window. Its label is the
+        class that `NAME_best` gives, and its probability is within one point of that function's percentage. `predict`
+        and `evaluate` take windows from the float encoder, so their answers can differ a little.
+
+        Args:
+            recording: An array of shape `(time,)` or `(time, channels)`, at the sample rate of the training data. Sound
+                in floats has a full scale of 1, and an int16 array always means a device's samples. A network of sound
+                also takes the path of a sound file. A network of a sensor log also takes a DataFrame: the channels are
+                found by name, missing values are filled, and the rows are read as one stream from the oldest on.
+
+        Returns:
+            A DataFrame with a row for each window. The column `end` is the time step after the window's last one. A
+            classifier adds `label` and `probability`, and a multi-label network a column of probabilities for each
+            label. A regression adds a column for each target, which is named `value` if the target has no name.
+
+            If the features have `level`, a window that is far quieter than any in training counts as silent. Its label
+            is None, and its numbers are NaN.
+
+        Raises:
+            ValueError: If the network has no encoder of recordings. It is also raised if the recording is empty, has
+                other channels, or plainly has another scale than the training data.
         """
         if not isinstance(self.encoder, RecordingEncoder):
             raise ValueError(
@@ -106,9 +146,23 @@ class NetworkBase:
         return np.concatenate(outputs), are_silent(encoder, windows)
 
     def evaluate(self, x: "ArrayLike | pd.DataFrame", y: Any, *, metrics: MetricsLike = ()) -> "pd.Series[float]":
-        """The `loss`, the `accuracy` (NaN for regression) and each of `metrics`, on inputs `x` and labels `y`.
+        """Score the network on labelled samples.
 
-        The loss has no class weights: those belong to an experiment.
+        Args:
+            x: The samples, as `predict` takes them.
+            y: The true labels or target values, in the form that a `Dataset` takes.
+            metrics: Further scores, as `Experiment` takes them: names such as `"roc_auc"` or `"mae"`, or a dict from
+                names to functions of your own.
+
+        Returns:
+            A Series with `loss`, `accuracy` and an entry for each metric. The loss is the cross-entropy, or the mean
+            squared error for a regression, in standardised units if the targets were standardised. It has no class
+            weights, because those belong to an experiment. The accuracy is from 0 to 1, and is NaN for a regression. A
+            metric that is undefined on these samples is NaN, with a warning.
+
+        Raises:
+            ValueError: If `x` is empty, if `y` does not fit `x` or the network, or if a metric is unknown or does not
+                suit the task. It is also raised for a classifier whose `classes` is None.
         """
         if self.classes is None and self._graph.output_shape != (1,) and np.ndim(y) == 1:
             raise _no_classes()  # One label for several outputs: a classifier, built or imported but not trained here.

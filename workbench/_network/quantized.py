@@ -41,10 +41,15 @@ if TYPE_CHECKING:
 
 
 class QuantizedNetwork(NetworkBase):
-    """Predicts with the very integers that its C computes.
+    """A network in integers, which predicts exactly what its C computes.
 
-    Get one from `Network.quantize`, `load_network`, `interop.from_tflite` or `interop.from_onnx`.
-    `classes` and `encoder` are those of the network that it was made from.
+    You get one from `Network.quantize`, `load_network`, `interop.from_tflite` or `interop.from_onnx`, and do not call
+    this class yourself. It cannot be trained or pruned, but the result of `dequantize` can.
+
+    Attributes:
+        classes: A classifier's labels, in the order of its outputs, or None. They are those of the network that it was
+            made from. For an imported classifier, set them before you export it, so that the C has their names.
+        encoder: The encoder of the network that it was made from, or None.
     """
 
     def __init__(self, _contents: Quantized) -> None:
@@ -80,7 +85,18 @@ class QuantizedNetwork(NetworkBase):
             return self._inference.predict(x) if len(x) else np.empty((0, *self._graph.output_shape), np.float32)
 
     def predict(self, x: "ArrayLike | pd.DataFrame") -> NDArray[np.float32]:
-        """What `NAME_predict` gives, to the bit. It takes what `Network.predict` takes."""
+        """Compute the outputs for a batch of samples, exactly as the C's `NAME_predict` does.
+
+        Args:
+            x: The samples, as `Network.predict` takes them. They are real values, not the integers of `NAME_run`.
+
+        Returns:
+            A float32 array of shape `(batch, *output_shape)`, with the same meaning as that of `Network.predict`.
+
+        Raises:
+            TypeError: If `x` does not hold real numbers.
+            ValueError: If `x` has the wrong shape or scale, or holds NaN or infinity.
+        """
         return self._real(self._integers(self._inputs(x)))
 
     def _scanned(self, encoder: RecordingEncoder, values: NDArray[Any]) -> tuple[NDArray[Any], NDArray[np.bool_]]:
@@ -98,15 +114,37 @@ class QuantizedNetwork(NetworkBase):
         return Firmware(self._model, self._spec, self.encoder, checked_target(target, self._deployment.target))
 
     def footprint(self, *, by_layer: bool = False, target: Target | None = None) -> Any:
-        """What its C takes on the target, as `Network.footprint` gives it."""
+        """Say how much flash, RAM and time the network's C takes on a processor.
+
+        The figures are those of the float network that it came from, or less if calibration dropped further weights.
+
+        Args:
+            by_layer: Whether to give a row for each layer in place of the totals.
+            target: The processor. None means the one that `shrink` found the model for, or else `Target()`.
+
+        Returns:
+            A Series of `flash_bytes`, `ram_bytes`, `milliseconds` (if the target has `mhz`), `cycles`, `instructions`
+            and `arena_bytes`. With `by_layer`, it is a DataFrame with those columns. `Network.footprint` says what each
+            one covers.
+
+        Raises:
+            TypeError: If `target` is not a `Target`.
+        """
         return self._firmware(target).footprint(by_layer=by_layer)
 
     def summary(self) -> "pd.DataFrame":
-        """A row for each layer that the device runs: weights `alive`, their `bits`, `flash_bytes`, and `error`.
+        """List the layers that the device runs, with their sizes and their rounding errors.
 
-        `bits` is 0 for a layer other than a Dense or a Conv.
-        The error is what rounding in that layer alone changed in calibration: the RMS, over that of its output.
-        Where the model's outputs suffer, it is at least the error that this layer alone causes in those.
+        Returns:
+            A DataFrame with a row for each layer, and these columns:
+
+            - `alive`: the number of live weights after rounding.
+            - `bits`: the width of the weights. It is 0 for a layer that is not a `Dense` or a `Conv`.
+            - `flash_bytes`: the layer's flash, on the network's own target.
+            - `error`: the root mean square of what rounding in this layer alone changes in its output, as a share of
+              that output. About 0.01 is usual for 8 bits. If `quantize` warned that answers are lost, it is at least
+              the error that this layer causes in the model's outputs, on the samples that suffer. For an imported file
+              it is 0, unless the import had to change the layer's weights.
         """
         alive = {node.name: count for node, count in self._live_weights().items()}
         costs = self._firmware().flash_by_layer()
@@ -116,11 +154,21 @@ class QuantizedNetwork(NetworkBase):
         return pd.DataFrame(rows, index=pd.Index(list(costs), name="layer"), columns=columns)
 
     def dequantize(self) -> "Network":
-        """A float network with the weights that these integers stand for, which can be trained, pruned and shrunk.
+        """Make a float network with the weights that the integers stand for.
 
-        Weights that are 0 count as pruned, and dead channels are removed. It gives this network's outputs, but for
-        rounding and for values beyond the integers' ranges. Batch norms stay folded into their layers.
-        It remembers this network's bits and target.
+        The result can be trained, pruned, shrunk and quantized again. It gives this network's outputs, apart from
+        rounding and from values beyond the integers' ranges.
+
+        - A weight that is 0 counts as pruned, and stays 0 in training. Dead channels are removed.
+        - A ReLU or a clip that was only the end of a layer's range becomes a layer again. Where a converter has dropped
+          it, a range that starts at 0 is taken for a ReLU. A range of 0 to 6, 0 to 1 or -1 to 1 is taken for that clip.
+        - Batch norms stay folded into their layers, and there is no dropout.
+        - Weights that several operators of an imported file share, as in a `TimeDistributed` layer of Keras, become
+          separate copies.
+        - An imported classifier trains on its logits. Its final softmax comes back only for a regression.
+
+        Returns:
+            A `Network`, which remembers this network's bits and target.
         """
         from workbench._network.network import Network
 
@@ -135,22 +183,77 @@ class QuantizedNetwork(NetworkBase):
         return Network(graph, params, encoder=self.encoder, _spec=spec, _traits=traits, _deployment=self._deployment)
 
     def save(self, path: PathLike) -> None:
-        """Write one safetensors file. `load_network` opens it."""
+        """Write the network to one safetensors file, which `load_network` opens.
+
+        The file holds the layers, the integers, the scales, the classes and the encoder, which is all that `to_c`
+        needs. It holds none of the samples that the network was calibrated on.
+
+        Args:
+            path: The file to write.
+
+        Raises:
+            FileExistsError: If the path holds a file that is not empty, and is not a quantized network that this
+                package saved.
+            OSError: If the folder does not exist, or the file cannot be written. An earlier file then stays whole.
+            ValueError: If the path names a folder.
+        """
         write_atomically(path, quantized_to_bytes(self._contents), file_kind(KIND))
 
     def to_c(self, directory: PathLike, name: str = "model", *, target: Target | None = None) -> tuple[Path, Path]:
-        """Write `NAME.h` and `NAME.c` into the directory, which is made if need be, and return their paths.
+        """Write the network as two files of C99, `NAME.h` and `NAME.c`.
 
-        The kernels are chosen for `target`. None means the one that `shrink` found the model for, or else `Target()`.
-        Raises FileExistsError, and writes nothing, if either file is there and is not an unedited export.
+        It writes both files or neither, and replaces an earlier export. The header begins with the target and the
+        footprint, and has a comment on each function. The main ones are `NAME_run` for integers, `NAME_predict` for
+        floats, `NAME_best` for a classifier's answer, and `NAME_self_test`. A network of a table also has
+        `NAME_encode`, and one of recordings has `NAME_reset` and `NAME_push`. The reference page "The C interface"
+        describes them all.
+
+        Args:
+            directory: The folder to write into. It is made if it does not exist.
+            name: A C identifier. It names the files and begins every function, and in capitals every macro.
+            target: The processor. None means the one that `shrink` found the model for, or else `Target()`.
+
+        Returns:
+            The paths of the header and of the source file.
+
+        Raises:
+            FileExistsError: If either file is one that you wrote, or an export in which you have changed more than
+                white space.
+            TypeError: If `target` is not a `Target`.
+            ValueError: If `directory` is a file, or if `name` is not a C identifier, begins with an underscore or would
+                hide a standard header, as `math`, `time` and `features` would.
         """
         return self._firmware(target).write(directory, name)
 
     def to_library(self, directory: PathLike, name: str | None = None, *, target: Target | None = None) -> Path:
-        """Write one folder that Arduino, PlatformIO and CMake each accept, with an example, and return its path.
+        """Write the network as one folder that Arduino, PlatformIO and CMake each accept as a library.
 
-        `name` defaults to the folder's, made into a C identifier: "My Model-2" gives My_Model_2. `target` is as for
-        `to_c`. Raises FileExistsError, and writes nothing, if any of the files is there and is not an unedited export.
+        The folder gets the two files of `to_c` in `src`, an example in `examples/TestAndTime`, and
+        `library.properties`, `library.json` and `CMakeLists.txt`. It writes all of them or none, and replaces an
+        earlier export. Other files in the folder stay. CMake compiles the model with `-O2`, or with `-Os` in a
+        `MinSizeRel` build.
+
+        The example runs the self test, times the model, and prints that time beside the estimate. If the board's clock
+        rate, `F_CPU`, is not the target's, or the target has none, it prints the estimate for the board's rate. Its
+        `loop` then calls the model, and has a place for your own sample. For a table, that is a `NAME_row`, which the
+        example takes all the way to `NAME_best`. For recordings, it is the next samples of a stream.
+
+        Args:
+            directory: The library's folder. It is made if it does not exist. Arduino accepts only letters, digits, `_`,
+                `.` and `-` in the folder's name.
+            name: A C identifier, as for `to_c`. None means the folder's name, changed as far as C needs: the folder
+                `My Model-2` gives `My_Model_2`, and `time` gives `time_model`.
+            target: The processor. None means the one that `shrink` found the model for, or else `Target()`.
+
+        Returns:
+            The folder's path.
+
+        Raises:
+            FileExistsError: If one of the files is one that you wrote or changed, or if the folder already holds a
+                library with another name.
+            TypeError: If `target` is not a `Target`.
+            ValueError: If `directory` is a file, if `to_c` would refuse `name`, or if Arduino, CMake or the linker
+                reserves that name, as for `main` and `test`.
         """
         return self._firmware(target).write_library(directory, name)
 

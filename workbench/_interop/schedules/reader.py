@@ -13,13 +13,46 @@ _Entry = Mapping[str, Any]
 
 
 def schedule_from_config(config: Mapping[str, Any] | str | os.PathLike[str]) -> Schedule:
-    """The schedule in a TF-MOT or entrenar config: a dict, or JSON or YAML as a file or as text.
+    """Read a pruning schedule from a config of TF-MOT or entrenar.
 
-    The schedule may lie at any depth, as in the JSON of a whole Keras model. Warns where the other tool would cut at
-    other steps or end at another sparsity.
+    TF-MOT is the TensorFlow Model Optimization toolkit, and entrenar is a training library in Rust. Their schedules
+    become these:
 
-    >>> schedule_from_config({"type": "cubic", "start_step": 100, "end_step": 600, "final_sparsity": 0.9})
-    Cubic(100, 600, 0.9)
+    - TF-MOT's `PolynomialDecay` becomes `Cubic`, `Linear` or `Polynomial`, by its power.
+    - TF-MOT's `ConstantSparsity` becomes `OneShot`.
+    - entrenar's `cubic` becomes `Cubic`.
+    - entrenar's `gradual` becomes `Linear`, or `OneShot` at `start_step` if its `frequency` is 0.
+    - entrenar's `one_shot` becomes `OneShot`, with the `target_sparsity` of the config around it.
+
+    Step numbers carry over unchanged. TF-MOT counts batches from 1, so a step with the same number comes one batch
+    earlier there. A `UserWarning` describes each of these other differences where it applies:
+
+    - If `frequency` does not divide the steps from the start to the end, the other tool stops at its last multiple,
+      while the schedule here also cuts on `end_step`. So `Cubic(0, 250, 0.9, frequency=100)` ends at a sparsity of
+      0.8928 there.
+    - TF-MOT skips a cut at step 0, which is made here.
+    - A `ConstantSparsity` over several steps cuts again every `frequency` steps in TF-MOT, and only once here.
+    - A `gradual` schedule with `frequency` 0 cuts to `initial_sparsity` in entrenar, and to `final_sparsity` here.
+    - If entrenar's `target_sparsity` differs from its schedule's `final_sparsity`, the second is used.
+
+    Args:
+        config: A dict, the path of a JSON or YAML file, or JSON or YAML as text. YAML text must have a line break,
+            because it would otherwise be taken for a path. The schedule may lie at any depth, as in the JSON of a whole
+            Keras model. A file may have at most 16 MiB. YAML is read as plain values, of which there may be 100,000
+            with the aliases written out.
+
+    Returns:
+        The `Schedule`.
+
+    Raises:
+        FileNotFoundError: If there is no such file.
+        TypeError: If `config` is not a dict, a string or a path.
+        ValueError: If the config cannot be parsed or is too large, or if it holds no schedule or several different
+            ones. It is also raised if a field of the schedule is unknown, missing or out of range.
+
+    Example:
+        >>> schedule_from_config({"type": "cubic", "start_step": 100, "end_step": 600, "final_sparsity": 0.9})
+        Cubic(100, 600, 0.9)
     """
     if isinstance(config, Mapping):
         document = config

@@ -50,10 +50,26 @@ def read_tfmot(entry: Mapping[str, Any]) -> tuple[Schedule, list[str]]:
 
 
 def schedule_to_tfmot(schedule: Schedule) -> dict[str, Any]:
-    """The schedule as TF-MOT's `get_config()` would give it. Warns where TF-MOT would cut differently.
+    """Write a schedule as a config of the TensorFlow Model Optimization toolkit (TF-MOT).
 
-    >>> schedule_to_tfmot(OneShot(500, 0.9))["config"]
-    {'target_sparsity': 0.9, 'begin_step': 500, 'end_step': 500, 'frequency': 1}
+    A `UserWarning` says where TF-MOT would cut differently; `schedule_from_config` lists those cases. TF-MOT has no
+    step 0, so a single cut at that step is written at step 1.
+
+    Args:
+        schedule: A `Cubic`, `Linear` or `Polynomial` schedule, or any schedule with only one cut.
+
+    Returns:
+        A dict as TF-MOT's `get_config()` gives it. Its `class_name` is `"PolynomialDecay"` or `"ConstantSparsity"`, and
+        its `config` holds the arguments of that class in `tfmot.sparsity.keras`.
+
+    Raises:
+        TypeError: If `schedule` is not a `Schedule`.
+        ValueError: If the final sparsity is 1, or if TF-MOT has no such schedule. It has nothing like an `Iterative` or
+            a `Piecewise` schedule of several cuts.
+
+    Example:
+        >>> schedule_to_tfmot(OneShot(500, 0.9))["config"]
+        {'target_sparsity': 0.9, 'begin_step': 500, 'end_step': 500, 'frequency': 1}
     """
     if not isinstance(schedule, Schedule):
         raise TypeError(f"schedule ({schedule!r}) must be a Schedule, such as Cubic(100, 600, 0.9)")
