@@ -1,4 +1,10 @@
-"""Prune a neural network to fit a device's budget, and leave with int8 C."""
+"""Prune a neural network until it fits a microcontroller, and export it as C.
+
+Describe a model with the layers in `workbench.nn`, or import one with `workbench.interop`. Put the model and a
+`Dataset` into an `Experiment`. Then call `shrink` to find the best model within a `Budget`, open a `Tuner` to prune by
+hand in a notebook, or call `Experiment.run` to train once. `Network.quantize` converts a trained network to integers,
+and `QuantizedNetwork.to_library` writes its C.
+"""
 
 import importlib
 from typing import TYPE_CHECKING, Any

@@ -6,7 +6,19 @@ from typing import Protocol
 
 @dataclass(frozen=True)
 class StudyReport:
-    """Where a study stands. `label`, `seed` and `status` are those of the run that ended last."""
+    """The progress of a study, which its `progress` function receives whenever a run ends.
+
+    Attributes:
+        runs_done: The number of runs that have ended, that were found in the study's directory, or that have turned
+            out not to be needed.
+        runs: The number of runs that the study planned.
+        failed: The number of runs that have failed.
+        label: The label of the run that ended last, or None if none has ended.
+        seed: The seed of that run.
+        status: The status of that run, such as `"finished"` or `"failed"`.
+        total_seconds: The time since the study began.
+        seconds_left: An estimate of the time until the study ends. It is None until a run has been trained.
+    """
 
     runs_done: int
     runs: int

@@ -36,7 +36,18 @@ _SECONDS_BETWEEN_PLAIN_LINES = 5.0
 
 
 def set_palette(name: str) -> None:
-    """Choose the colours of the terminal's progress reports: `"default"` or `"colorblind"`."""
+    """Choose the colours of the progress reports in a terminal.
+
+    The choice does not affect figures and widgets, whose colours are always safe for colour-blind readers. A report
+    has no colours if it goes to a pipe or a file, if `NO_COLOR` is set, or if `TERM` is `dumb`. It then has a plain
+    line for each finished superbatch, and one for the running superbatch at most every five seconds.
+
+    Args:
+        name: `"default"`, or `"colorblind"`, which uses blue, orange and bold and needs a terminal with 256 colours.
+
+    Raises:
+        ValueError: If there is no palette of that name.
+    """
     global _palette
     _palette = _PALETTES[one_of("name", name, _PALETTES)]
 
