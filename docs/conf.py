@@ -18,6 +18,7 @@ extensions = [
     "sphinx.ext.napoleon",
     "sphinx_copybutton",
     "sphinxarg.ext",
+    "code_links",
     "front_page",
     "public_names",
 ]

@@ -1,6 +1,5 @@
 """A Sphinx extension that shows the API as users see it: with no private parameter, module path or type alias."""
 
-import functools
 import inspect
 import pkgutil
 import re
@@ -57,7 +56,7 @@ def _public_signature(
 def _add_types(app: Sphinx, what: str, name: str, thing: Any, options: Any, lines: list[str]) -> None:
     """Give each parameter and each result the type from its annotation."""
     if what == "property":
-        getter = thing.func if isinstance(thing, functools.cached_property) else thing.fget
+        getter = thing.fget if isinstance(thing, property) else thing.func
         lines += ["", f":type: {_type_text(inspect.signature(getter).return_annotation, getter)}"]
         return
     typed = []

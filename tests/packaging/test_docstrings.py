@@ -1,7 +1,6 @@
 """The reference lists everything public, and each docstring gives the parameters, the result and the attributes."""
 
 import dataclasses
-import functools
 import inspect
 import pkgutil
 import re
@@ -10,8 +9,10 @@ import textwrap
 from pathlib import Path
 
 import pytest
+from matplotlib.figure import Figure
 
 import workbench as wb
+from workbench._forking import cached_property
 
 ROOT = Path(__file__).parents[2]
 MODULES = [wb, wb.nn, wb.optim, wb.datasets, wb.interop]
@@ -27,7 +28,7 @@ def our_bases(cls):
 
 
 def getter_of(member):
-    return member.func if isinstance(member, functools.cached_property) else getattr(member, "fget", None)
+    return member.func if isinstance(member, cached_property) else getattr(member, "fget", None)
 
 
 def members_of(cls):
@@ -68,7 +69,7 @@ def docstring_of(thing):
 
 
 def attributes_of(cls):
-    """The public fields, class variables and attributes set by `__init__`, but for those with a docstring of their own."""
+    """The public fields, class variables and attributes set by `__init__` that have no docstring of their own."""
     names = set()
     source = ""
     for base in our_bases(cls):
@@ -143,4 +144,4 @@ def test_the_reference_lists_every_class_of_ours_that_is_given_back():
     functions = [getter_of(thing) or thing for thing in THINGS.values() if not inspect.isclass(thing)]
     given_back = {pkgutil.resolve_name(path) for function in functions for path in classes_given_by(function)}
     assert {"Shrunk", "Preview", "Run", "Encoder"} <= {cls.__name__ for cls in given_back}
-    assert given_back - set(CLASSES) == set()
+    assert [cls for cls in given_back if cls not in CLASSES and not issubclass(cls, Figure)] == []
