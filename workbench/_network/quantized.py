@@ -210,7 +210,8 @@ class QuantizedNetwork(NetworkBase):
 
         Args:
             directory: The folder to write into. It is made if it does not exist.
-            name: A C identifier. It names the files and begins every function, and in capitals every macro.
+            name: A C identifier of at most 100 characters. It names the files and begins the name of every function.
+                In capitals, it begins the name of every macro.
             target: The processor. None means the one that `shrink` found the model for, or else `Target()`.
 
         Returns:
