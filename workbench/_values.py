@@ -82,7 +82,18 @@ class Replaceable(Value):
     """A value with a public `replace`."""
 
     def replace(self, **changes: Any) -> Self:
-        """A copy with some arguments changed, checked like a new one."""
+        """Make a copy with some arguments changed, which is checked like a new object.
+
+        Args:
+            **changes: New values for any arguments of this class.
+
+        Returns:
+            The copy. This object stays as it is.
+
+        Raises:
+            TypeError: If a name is not an argument of this class, or a value has the wrong type.
+            ValueError: If the new arguments are not valid.
+        """
         valid = [field.name for field in dataclasses.fields(self)]
         for name in changes:
             if name not in valid:

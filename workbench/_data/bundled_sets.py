@@ -27,14 +27,27 @@ _from_parts = Dataset._from_parts  # noqa: SLF001
 
 
 def fashion_mnist(*, full: bool = False, directory: str | os.PathLike[str] | None = None) -> Dataset:
-    """Zalando's photographs of clothing: uint8 images of shape (28, 28, 1), in classes 0 to 9.
+    """Load Fashion-MNIST, Zalando's photographs of clothing, as uint8 images of shape (28, 28, 1).
 
-    By default, the bundled class-balanced sample of the official training set: 12,000 training and 3,000 validation
-    images. `full=True` gives 55,000, 5,000 and the 10,000 test images. They are read from `directory` if given, else
-    from Debian's dataset-fashion-mnist or the user's cache. Missing files are downloaded, and all are verified.
+    The classes 0 to 9 are T-shirt/top, trouser, pullover, dress, coat, sandal, shirt, sneaker, bag and ankle boot.
 
-    >>> fashion_mnist()
-    <Dataset: 12,000 train, 3,000 validation; inputs (28, 28, 1); 10 classes>
+    Args:
+        full: With False, you get the bundled sample of the official training set, whose classes are balanced: 12,000
+            training and 3,000 validation images. With True, you get 55,000 and 5,000, and the 10,000 test images.
+        directory: The folder of the full set's four original files, which may be gzipped. With None, they are read from
+            Debian's package `dataset-fashion-mnist`, or else from your user cache. Missing files (30 MB in all) are
+            downloaded to the folder or the cache. Each file's decompressed bytes are checked against a SHA-256 digest.
+
+    Returns:
+        The data set.
+
+    Raises:
+        OSError: If a missing file cannot be downloaded.
+        ValueError: If a file is damaged or belongs to another set, or `directory` is given without `full`.
+
+    Example:
+        >>> fashion_mnist()
+        <Dataset: 12,000 train, 3,000 validation; inputs (28, 28, 1); 10 classes>
     """
     if not flag("full", full):
         if directory is not None:
@@ -57,13 +70,18 @@ def fashion_mnist(*, full: bool = False, directory: str | os.PathLike[str] | Non
 
 
 def japanese_vowels() -> Dataset:
-    """Which of nine speakers, labelled 1 to 9, said the vowels /ae/: 25 time steps of 12 cepstral coefficients.
+    """Load the Japanese Vowels set, whose task is to tell which of nine speakers said the vowels /ae/.
 
-    The 270 official training recordings train and the 370 official test recordings validate. Each coefficient is
-    standardised over the training recordings. By Kudo, Toyama and Shimbo; UCI repository, CC BY 4.0.
+    A sample is 25 time steps of 12 cepstral coefficients, each standardised over the training recordings. The set is by
+    Kudo, Toyama and Shimbo, from the UCI repository, under CC BY 4.0.
 
-    >>> japanese_vowels()
-    <Dataset: 270 train, 370 validation; inputs (25, 12); 9 classes>
+    Returns:
+        The data set, with the classes 1 to 9. The 270 official training recordings are its training part, and the 370
+        official test recordings are its validation part.
+
+    Example:
+        >>> japanese_vowels()
+        <Dataset: 270 train, 370 validation; inputs (25, 12); 9 classes>
     """
     x, y, test_x, test_y = read_arrays(bundled_folder("data") / "japanese_vowels.npz", ("x", "y", "test_x", "test_y"))
     mean = x.mean(axis=(0, 1), dtype=np.float64)
@@ -73,12 +91,16 @@ def japanese_vowels() -> Dataset:
 
 
 def breast_cancer() -> Dataset:
-    """Whether a breast mass is "benign" or "malignant", from 30 measurements of cell nuclei: a table, with an encoder.
+    """Load the Wisconsin diagnostic breast cancer set, a table of 30 measurements of cell nuclei.
 
-    The Wisconsin diagnostic set, by Wolberg, Mangasarian, Street and Street; UCI repository, CC BY 4.0.
+    The set is by Wolberg, Mangasarian, Street and Street, from the UCI repository, under CC BY 4.0.
 
-    >>> breast_cancer()
-    <Dataset: 455 train, 114 validation; inputs (30,); 2 classes>
+    Returns:
+        The data set, with the classes "benign" and "malignant" and a table's encoder.
+
+    Example:
+        >>> breast_cancer()
+        <Dataset: 455 train, 114 validation; inputs (30,); 2 classes>
     """
     return _with_source_code(
         "breast_cancer()", Dataset.from_csv(bundled_folder("data") / "breast_cancer.csv", "diagnosis")
@@ -86,13 +108,25 @@ def breast_cancer() -> Dataset:
 
 
 def spoken_digits(*, save_to: str | os.PathLike[str] | None = None) -> Dataset:
-    """The digits 0 to 9, each said 15 times by six speakers, as log-mel windows of one second at 8 kHz.
+    """Load recordings of the digits 0 to 9, each said 15 times by each of six speakers.
 
-    Five speakers train and the sixth validates. With `save_to`, the clips are also written into that folder, as
-    DIGIT/SPEAKER_TAKE.wav. From the Free Spoken Digit Dataset, by Zohar Jackson and the speakers; CC BY-SA 4.0.
+    A sample is the log-mel spectrogram of one second at 8 kHz. The clips are from the Free Spoken Digit Dataset, by
+    Zohar Jackson and the speakers, under CC BY-SA 4.0.
 
-    >>> spoken_digits()
-    <Dataset: 750 train, 150 validation; inputs (49, 20); 10 classes; split by 6 groups>
+    Args:
+        save_to: A folder into which the 900 clips are also written, as `DIGIT/SPEAKER_TAKE.wav`. Files that are there
+            already are left as they are. None writes nothing.
+
+    Returns:
+        The data set, with the classes "0" to "9". Five speakers are in its training part, and the sixth is its
+        validation part.
+
+    Raises:
+        OSError: If the clips cannot be written.
+
+    Example:
+        >>> spoken_digits()
+        <Dataset: 750 train, 150 validation; inputs (49, 20); 10 classes; split by 6 groups>
     """
     sound, rate = read_sound(bundled_folder("data") / "spoken_digits.flac")
     digits, speakers, takes, lengths = np.loadtxt(
@@ -112,12 +146,16 @@ def spoken_digits(*, save_to: str | os.PathLike[str] | None = None) -> Dataset:
 
 
 def synthetic_volumes() -> Dataset:
-    """Synthetic uint8 volumes of shape (16, 16, 16, 1), each a noisy "ball", "cube", "ring" or "rod".
+    """Draw synthetic uint8 volumes of shape (16, 16, 16, 1), each of which holds one noisy solid.
 
-    They are drawn by formula from a fixed seed. They exercise 3D layers, and say nothing about real scans.
+    They come from a formula and a fixed seed. They are for trying 3D layers, and say nothing about real scans.
 
-    >>> synthetic_volumes()
-    <Dataset: 800 train, 200 validation; inputs (16, 16, 16, 1); 4 classes>
+    Returns:
+        The data set, with the classes "ball", "cube", "ring" and "rod".
+
+    Example:
+        >>> synthetic_volumes()
+        <Dataset: 800 train, 200 validation; inputs (16, 16, 16, 1); 4 classes>
     """
     train = Part(*_draw_volumes(per_class=200, seed=0))
     validation = Part(*_draw_volumes(per_class=50, seed=1))

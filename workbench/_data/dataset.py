@@ -39,24 +39,65 @@ from workbench._notices import counted
 
 
 class Dataset:
-    """Inputs `x`, shaped (samples, *spatial, channels) or (samples, features), and their labels `y`.
+    """Training, validation and optional test data, which is checked once and is read-only from then on.
 
-    `validation` is the share of the rows to set aside, in a stratified split seeded by `seed`, or an `(x, y)` pair.
-    `test` is an optional share or pair that training never sees. `groups` has a value for each sample, such as its
-    person or day, and a group lies wholly in one part. Without it, identical samples form a group, and so do windows
-    that overlap.
+    This constructor takes arrays. Other kinds of data have their own: `from_frame`, `from_csv`, `from_npz`,
+    `from_audio` and `from_recordings`.
 
-    `task` is "classification", "regression" or "multilabel", whose `y` is (samples, labels) of 0 and 1. Left out,
-    strings, booleans and up to 20 distinct whole numbers are classes, and fractional numbers are regression. A
-    regression whose targets are far from 1 in size trains on standardised targets, and `scale_targets` forces either
-    choice. Its losses are on that scale, and all else is in the targets' own units.
+    In training data, uint8 means value / 255, and any other type is used as it is. The validation and test parts are
+    read like the training part, whatever integer type they have. An array in memory is copied, so that editing it later
+    changes nothing.
 
-    uint8 inputs mean value / 255; all others are used as they are. Arrays in memory are copied, so later edits to
-    them change nothing here. A memory-mapped array is never copied.
+    A memory-mapped array is never copied. If a share of it is set aside, the `x` of each part is a lazy selection of
+    rows, which has `shape`, `dtype` and `len`. Indexing it reads the rows that you ask for, and `np.asarray` or a
+    method such as `mean` reads them all. In another process the data set maps the same path again, and raises
+    `ValueError` if that file is missing or a sample of its rows differs.
 
-    >>> data = Dataset([[0, 1, 2]] * 10, ["cat", "dog"] * 5)
-    >>> data.input_shape, data.classes.tolist(), data.validation[1].tolist()
-    ((3,), ['cat', 'dog'], ['cat', 'dog'])
+    The split is stratified by class, by rarest label or by quantile of the target, and each class keeps a training row.
+    Without `groups`, the data set looks for related samples, and its printed form says if it has found any:
+
+    - Identical samples stay in one part. A table's rows are compared by the columns that become inputs.
+    - Windows that are linked by overlaps count as one recording, which stays in one part. They are found at any stride,
+      with channels first or last, in flattened samples, and in a table's lag columns. Rows in the order of time must
+      share at least two steps. Shuffled rows must share enough changes of value to rule out chance: two steps of a
+      float signal, or more of a coarse one. Silence, blank borders and a signal that repeats exactly link nothing.
+    - Windows that were normalised, standardised by column or tapered after they were cut are found only if the rows are
+      in the order of time and share at least seven steps.
+    - A recording that holds over 40% of a class is divided into stretches of time, and the windows that span a border
+      are left out. If it is too short for that, the data is refused.
+    - Data that has only a few combinations of discrete values, as XOR has, is split row by row, because new data has
+      the same combinations. This holds for up to 200 combinations that repeat about as often as chance predicts.
+
+    Args:
+        x: The inputs, of shape (samples, features) or (samples, ...spatial axes, channels). It is a list, or an array
+            of any layout and any real type.
+        y: The label or the targets of each sample. See `task`.
+        validation: The share of the samples to set aside for validation, between 0 and 1. Or an `(x, y)` pair, which is
+            taken as it is.
+        test: A share or an `(x, y)` pair that training never sees, or None for no test part.
+        groups: A value for each sample, such as its person, machine or day. Each group lies wholly in one part, and the
+            shares and classes are met as closely as whole groups allow. A warning names a class that could not reach a
+            part. With `groups`, no other related samples are looked for.
+        task: With "classification", `y` has a label for each sample. With "multilabel", it is (samples, labels) of 0
+            and 1. With "regression", it holds numbers of any type, as (samples,), (samples, targets) or maps such as a
+            U-Net gives. With None, strings, booleans and up to 20 distinct whole numbers are classes, and fractional
+            numbers are a regression. Other labels could be either, and are refused.
+        seed: The seed of the split.
+        scale_targets: Whether a regression trains on targets that are standardised by the training rows, each target or
+            channel of a map by itself. None does so if a target has a mean or a standard deviation over 20, or a
+            deviation under 0.05. None also fits the scale to what a final `ReLU` or `Sigmoid` can reach, and never
+            scales for a model that ends in a softmax. Training and all losses are on that scale, and a saved run
+            resumes on the scale that it had. Predictions, metrics and exports are in the targets' own units.
+
+    Raises:
+        TypeError: If `x` does not hold real numbers, or an option has the wrong type.
+        ValueError: If a value is NaN or infinite (the message gives its position), the shapes do not match, the task
+            cannot be told from the labels, or there are too few samples or groups to fill every part.
+
+    Example:
+        >>> data = Dataset([[0, 1, 2]] * 10, ["cat", "dog"] * 5)
+        >>> data.input_shape, data.classes.tolist(), data.validation[1].tolist()
+        ((3,), ['cat', 'dog'], ['cat', 'dog'])
     """
 
     # The expression that rebuilds the data set, for generated code.
@@ -111,16 +152,73 @@ class Dataset:
         seed: int = 0,
         scale_targets: bool | None = None,
     ) -> Self:
-        """Predict the column `target`, or a list of columns, from the others of a DataFrame, less those in `drop`.
+        """Make a data set that predicts one or more columns of a DataFrame from its other columns.
 
-        Numbers are standardised and categories one-hot encoded, from the training rows only. Missing inputs are
-        filled, and rows with no target, identifiers, row counters and free text are left out, each with a warning.
-        `drop={"hour": False}` keeps a column of numbers that only looks like a counter or an identifier.
-        `validation` and `test` may also be DataFrames with the same columns, or `(DataFrame, y)` pairs. `groups` may
-        name a column, which is then no input.
+        Column names match whatever their letter case, spaces and underscores. The `encoder` is learnt from the training
+        rows only, and treats each column by what it holds:
 
-        With `window`, the rows are the time steps of a sensor log and its columns of numbers are the channels. They are
-        cut as `from_recordings` does it. No window spans two groups, or a gap in a column of times.
+        - Numbers and booleans give one standardised input. A missing value is filled with the median. Numbers with a
+          stray word among them are an error that names the row.
+        - Text, the dtype `category`, and a few common values of which some are not numbers (1, 2, 3+) give one input
+          for each category. A missing value is filled with the commonest category, and an unknown one sets no input.
+          Numbers that are mixed with five or more codes, such as `PC 17599`, count as text.
+        - Text that has over 100 distinct values or seldom repeats is left out, as are datetimes and empty columns.
+        - Distinct whole numbers under a name such as `id`, `customer_id` or `index` are left out.
+        - A row counter is left out under any name, because it gives away the classes of a sorted table.
+
+        In a table of over 20 rows, a column is a counter if its values are evenly spaced and do not repeat, in the
+        whole table or within each class. It may have gaps or a clock's jitter, and whole numbers and clock times may be
+        in any order. A measurement can lie on an even grid too, so the only inputs of a regression are kept. Fractions
+        such as `np.linspace` gives are kept as well, unless the table has other inputs, the task has classes, and
+        either the rows are sorted by class or the column is named as a time.
+
+        Warnings count the values that were filled and the rows that were dropped for having no target. They also name
+        each column that was left out, each unknown category, and categories that look alike (`Yes` and `yes`). The data
+        set keeps the table's cells beside the encoded rows, so that a network with another encoder can read them.
+
+        With `window`, the table is a sensor log. Its rows are time steps and its columns of numbers are channels, and
+        it is cut into windows and split as in `from_recordings`. The rows are never resampled. These rules then apply:
+
+        - A column of times is not a channel. It is found by its type, by text such as `12:30:05`, or by a name such as
+          `time`, `t` or `millis` if its numbers are in order. An index of times counts too. A column of times that is
+          named in `drop` is not read at all.
+        - No window spans a gap, which is a step in time of over five times the usual one, or a row with no label. A
+          piece between gaps that is shorter than a window is left out.
+        - A new recording begins where the group changes or the clock starts again.
+        - A log with the newest row first, or with several groups' rows in turn, is put in order. Groups that take turns
+          in packets of eight rows or more need a column of times. Times in no order at all are refused.
+        - Without `groups`, a log is refused if a column of text or an identifier shows that several devices or sensors
+          take turns in it.
+        - A missing value is filled with the channel's value before it. After half a window with no value, the rest of
+          the hole is a gap.
+        - Text, row counters and identifiers such as `subject_id` are left out.
+
+        Args:
+            frame: The table, of at most 10,000 columns. A column may have 100 categories, or 1,000 with the dtype
+                `category`. The encoded inputs may take 4 GiB.
+            target: The name of the column to predict. A label may have 200 characters. For a regression or a
+                multi-label task it may be a list of names, and a row then needs a value in each. Where a DataFrame is
+                later given as `y`, these columns are found in it by name.
+            drop: The names of columns to leave out. It may also be a dict such as `{"hour": False}`, in which True
+                drops a column, and False keeps a column of numbers that looks like a counter or an identifier.
+            window: The number of rows in a window of a sensor log, or None if each row is a sample.
+            stride: The number of rows from the start of one window to the next. None means half a window.
+            validation: A share of the rows, a second DataFrame with the same columns, or a `(DataFrame, y)` pair. For a
+                sensor log it is a share or a second log.
+            test: The same for a part that training never sees, or None for no test part.
+            groups: The name of a column, which is then not an input, or a value for each row. Each group lies wholly in
+                one part, so a second table that has one of the same groups is refused.
+            task: "classification", "multilabel", "regression", or None to tell it from the target as `Dataset` does.
+            seed: The seed of the split.
+            scale_targets: Whether a regression trains on standardised targets. None decides as `Dataset` does.
+
+        Returns:
+            The data set, whose `encoder` encodes new rows or a new log in the same way.
+
+        Raises:
+            TypeError: If `frame` is not a DataFrame, or an option has the wrong type.
+            ValueError: If a named column is missing, a cell cannot be read, no column is left as an input, the table is
+                over a limit, or it cannot be split as asked.
         """
         read = frame_table if window is None else log_table
         table = read(frame, "frame")
@@ -151,11 +249,57 @@ class Dataset:
         seed: int = 0,
         scale_targets: bool | None = None,
     ) -> Self:
-        """Like `from_frame`, for a CSV file as a spreadsheet or a person saved it.
+        """Make a data set from a CSV file, as a spreadsheet, a program or a person saved it.
 
-        The separator, decimal mark, encoding and header line are detected; a file that could be read in two ways is
-        refused with the line in doubt and the option that settles it. `validation` and `test` may also be paths.
-        With `header=False` the columns are named 0, 1, 2...; with `header=True` the first row is the header.
+        The columns are encoded as in `from_frame`, which also describes sensor logs. These need no option:
+
+        - Any line ends, empty rows, unnamed empty columns, and spaces round cells.
+        - Double or single quotes round a cell. An apostrophe in other text stays.
+        - Rows that begin with a name that the header lacks, as R writes them. The names are left out.
+        - Numbers with thousands marks or a currency sign, `12%` for 0.12, and `(5)` for -5.
+        - Missing values that are empty, `NA`, `N/A`, `NaN`, `null` or `?`, and among numbers also `None` or `-`. Among
+          codes such as `EU`, `NA` is a code.
+        - A last row called `Total` or `Average`. It is dropped with a warning if its numbers are the sums or the means,
+          but for rounding. Otherwise it is a sample.
+        - A misspelt label, which differs from another only in case, spaces or a full stop. It is read as the other
+          label if it occurs once, or is at most a twentieth as common. Two common spellings are refused, unless
+          `task="classification"` keeps them both.
+
+        Args:
+            path: The file, of at most 1 GiB. It is read whole, and needs several times its size in memory.
+            target: The name of the column to predict, or a list of names for a regression or a multi-label task.
+            drop: The names of columns to leave out, or a dict as in `from_frame`.
+            window: The number of rows in a window of a sensor log, or None if each row is a sample.
+            stride: The number of rows from the start of one window to the next. None means half a window.
+            header: With None, the header is the first row among the first 100 that names the target, and titles above
+                it are skipped. With True, it is the table's first row, whatever that looks like. With False, the
+                columns are named 0, 1, 2 and so on, for `target` and `drop` too, and no title is skipped.
+            sep: The separator, as one ASCII character. A space means columns that are aligned with spaces and tabs, in
+                which text with a space must be quoted. None detects a comma, a semicolon, a tab, a bar or aligned
+                columns.
+            decimal: The decimal mark, "." or ",", which is the same in all columns. None detects it.
+            encoding: The text encoding, such as "cp1251". None detects UTF-8 and UTF-16 with or without a byte-order
+                mark, and UTF-32 with one. It reads a file that is not Unicode from start to end as Windows-1252. With
+                "utf-8", such a file is refused at its first line that is not UTF-8.
+            validation: A share of the rows, the path of a second file, a DataFrame or a `(DataFrame, y)` pair. A second
+                file is read with the same options.
+            test: The same for a part that training never sees, or None for no test part.
+            groups: The name of a column, which is then not an input, or a value for each row. Each group lies wholly in
+                one part.
+            task: "classification", "multilabel", "regression", or None to tell it from the target as `Dataset` does.
+            seed: The seed of the split.
+            scale_targets: Whether a regression trains on standardised targets. None decides as `Dataset` does.
+
+        Returns:
+            The data set, whose `encoder` encodes the rows of a DataFrame in the same way.
+
+        Raises:
+            FileNotFoundError: If there is no such file.
+            TypeError: If an option has the wrong type.
+            ValueError: For the causes that `from_frame` lists, if the file is too large, or if it could be read in two
+                ways. The message then names the line. Examples are a header that looks like data, a row with too few or
+                too many cells, a quote left open, two decimal marks or units, and `1.250` in a file of semicolons where
+                no other number shows which mark is decimal.
         """
         from workbench._data.csv.reader import CsvReader  # It would slow the start of every program that reads no CSV.
 
@@ -198,10 +342,30 @@ class Dataset:
         seed: int = 0,
         scale_targets: bool | None = None,
     ) -> Self:
-        """The arrays named `x` and `y` in a NumPy .npz file. Nothing is unpickled.
+        """Make a data set from named arrays in a NumPy .npz file.
 
-        `validation` and `test` may also be pairs of names in the same file, such as `("x_test", "y_test")`, and
-        `groups` the name of an array.
+        The arrays are read as `Dataset` reads them. Each may take 4 GiB, which is checked before its data is read.
+
+        Args:
+            path: The file.
+            x: The name of the array of inputs.
+            y: The name of the array of labels or targets.
+            validation: A share of the samples, an `(x, y)` pair of arrays, or a pair of names in the same file such as
+                `("x_val", "y_val")`.
+            test: The same for a part that training never sees, or None for no test part.
+            groups: The name of an array that has each sample's group, or those values themselves.
+            task: "classification", "multilabel", "regression", or None to tell it from the labels as `Dataset` does.
+            seed: The seed of the split.
+            scale_targets: Whether a regression trains on standardised targets. None decides as `Dataset` does.
+
+        Returns:
+            The data set.
+
+        Raises:
+            FileNotFoundError: If there is no such file.
+            TypeError: For the causes that `Dataset` lists.
+            ValueError: For the causes that `Dataset` lists, if the file is damaged, or if an array is missing or too
+                large. An array of Python objects is refused too, because nothing is ever unpickled.
         """
         inputs, labels = read_arrays(path, (x, y))
         parts = {"validation": validation, "test": test}
@@ -230,19 +394,51 @@ class Dataset:
         seed: int = 0,
         scale_targets: bool | None = None,
     ) -> Self:
-        """Windows of `window` time steps, one every `stride`, from arrays of (time,) or (time, channels).
+        """Make a data set of the windows that are cut from recordings, which are given as arrays.
 
-        int16 means value / 32,768. The stride defaults to half a window, and with `features` it must be a whole number
-        of their hops. `labels` has, for each recording, one label or one for each step. A window that spans two labels
-        is left out, and a regression takes the target of a window's last step. A short recording is centred and
-        padded. The inputs are standardised from the training part.
+        Window k of a recording covers the time steps from `k * stride` up to `k * stride + window`. A window that spans
+        two labels is left out, and a regression takes the target of a window's last step. A recording that is shorter
+        than a window is centred, and padded with silence or with each channel's mean. The inputs are standardised from
+        the training part: each channel by itself, or all bands of the features with one mean and one scale.
 
-        `groups` has a value for each recording, and defaults to the recording itself. A recording that a class cannot
-        do without is then divided into stretches of time. `validation` and `test` may be `(recordings, labels)` pairs.
+        No time step lies in two parts, unless your own validation or test data repeats it. Without `groups`, a
+        recording lies wholly in one part, and so do its exact copies. Recordings that have one length, are shorter than
+        two windows and overlap count as the recording that they were cut from. If a recording holds over 80% of a
+        class, or there are too few to fill the parts, such a recording is divided in time for each class, and the
+        windows that span a border are left out.
 
-        >>> recordings = np.random.default_rng(0).normal(size=(10, 500, 3))
-        >>> Dataset.from_recordings(recordings, ["rest", "walk"] * 5, window=100)
-        <Dataset: 72 train, 18 validation; inputs (100, 3); 2 classes; split by 10 recordings>
+        Windows that overlap share their recording's memory. The `x` of each part is then a lazy selection of rows, as
+        `Dataset` describes for a memory-mapped array.
+
+        Args:
+            recordings: A list of arrays of shape (time,) or (time, channels), of any lengths. int16 means value /
+                32,768.
+            labels: For each recording, one label or an array with a label for each time step.
+            window: The number of time steps in a window, at most 16,777,216.
+            stride: The number of time steps from the start of one window to the next, with the same limit. None means
+                half a window. With `features` it must be a whole number of their hops.
+            features: A `LogMel` that turns each window of one channel into a spectrogram, or None for the values
+                themselves.
+            validation: The share to set aside for validation, or a `(recordings, labels)` pair.
+            test: The same for a part that training never sees, or None for no test part.
+            groups: A value for each recording, such as its person. Each group lies wholly in one part.
+            task: "classification", "multilabel", "regression", or None to tell it from the labels as `Dataset` does.
+            seed: The seed of the split.
+            scale_targets: Whether a regression trains on standardised targets. None decides as `Dataset` does.
+
+        Returns:
+            The data set, whose `encoder` cuts a new recording in the same way.
+
+        Raises:
+            TypeError: If `recordings` or `labels` is not a list, or an option has the wrong type.
+            ValueError: If a recording is empty or not finite, the recordings differ in their channels or units, the
+                labels do not match them, the window or the stride does not suit the features, or the data cannot be
+                split as asked.
+
+        Example:
+            >>> recordings = np.random.default_rng(0).normal(size=(10, 500, 3))
+            >>> Dataset.from_recordings(recordings, ["rest", "walk"] * 5, window=100)
+            <Dataset: 72 train, 18 validation; inputs (100, 3); 2 classes; split by 10 recordings>
         """
         options = SplitOptions(validation, test, groups, seed)
         scale = _checked_scale_targets(scale_targets)
@@ -265,13 +461,42 @@ class Dataset:
         scale_targets: bool | None = None,
         progress: bool = True,
     ) -> Self:
-        """One window of `seconds` from each sound file in the folder and below: the loudest, or a short clip centred.
+        """Make a data set with one window from each sound file in a folder and the folders below it.
 
-        `labels` and `groups` are functions of a file's `Path`. The label defaults to the name of the file's folder.
-        Give the speaker as the group, or the score will say little of other speakers. `every` is the time in seconds
-        between answers on a stream, rounded to whole hops. `features` defaults to a `LogMel` at the files' commonest
-        rate, and other rates are converted. `validation` and `test` may also be folders. With `progress`, a long read
-        counts its files on the screen. ValueError names every file that is empty or damaged.
+        It reads WAV of any sample width, FLAC, Ogg, MP3, AIFF, AU and CAF, with suffixes in upper or lower case. Stereo
+        is mixed to one channel. One file may take 4 GiB as float32. Hidden files and files of other kinds are ignored,
+        and a warning names those in formats such as M4A, which you must convert. Another warning names silent clips.
+
+        Args:
+            folder: The folder of sound files.
+            seconds: The length of a window. A shorter clip is centred in silence, and a longer one gives its loudest
+                window.
+            every: The time in seconds between the answers of `Network.scan` and of a stream on a device. It is rounded
+                to whole hops of the features.
+            labels: A function that gives the label of a file's `Path`. With None, the label is the name of the file's
+                folder, and a file that lies beside the classes' folders is left out with a warning.
+            groups: A function that gives the group of a file's `Path`. Each group lies wholly in one part. Give the
+                speaker as the group, or the score will say little about other speakers.
+            features: A `LogMel`. Files at another sample rate are converted to its rate. None means a `LogMel` at the
+                files' commonest rate, with no band above half their lowest rate.
+            validation: The share to set aside for validation, or another folder.
+            test: The same for a part that training never sees, or None for no test part.
+            task: "classification", "multilabel", "regression", or None to tell it from the labels as `Dataset` does.
+                The names of folders are classes.
+            seed: The seed of the split.
+            scale_targets: Whether a regression trains on standardised targets. None decides as `Dataset` does.
+            progress: Whether a read that takes over a second counts its files on the screen.
+
+        Returns:
+            The data set. Its inputs have the shape (frames, bands), and its `encoder` prepares new sound in the same
+            way.
+
+        Raises:
+            FileNotFoundError: If there is no such folder.
+            TypeError: If `labels` or `groups` is not a function, or another option has the wrong type.
+            ValueError: If the folder has no sound files or only one class, `labels` or `groups` fails for a file, or
+                the data cannot be split as asked. One error also names the files that are empty, damaged or cut short,
+                except that an MP3 file is read as far as it goes.
         """
         options = SplitOptions(validation, test, groups, seed)
         scale = _checked_scale_targets(scale_targets)
@@ -284,17 +509,17 @@ class Dataset:
 
     @property
     def train(self) -> tuple[Any, NDArray[Any]]:
-        """The training inputs and labels, read-only."""
+        """The training part, as a read-only `(x, y)` pair in which `y` holds your own labels."""
         return self._train.pair
 
     @property
     def validation(self) -> tuple[Any, NDArray[Any]]:
-        """The inputs and labels scored after each superbatch, read-only."""
+        """The part that is scored after each superbatch, as a read-only `(x, y)` pair."""
         return self._validation.pair
 
     @property
     def test(self) -> tuple[Any, NDArray[Any]] | None:
-        """The inputs and labels kept for a last evaluation, or None."""
+        """The part that is kept for a last evaluation, as a read-only `(x, y)` pair, or None."""
         return None if self._test is None else self._test.pair
 
     @property
@@ -304,12 +529,18 @@ class Dataset:
 
     @property
     def classes(self) -> NDArray[Any] | None:
-        """The labels in the order of a network's outputs, or None for regression."""
+        """The labels in the order of a network's outputs, or None for a regression.
+
+        They are sorted. For multi-label data they are the names of the label columns, or else their positions.
+        """
         return self._spec.classes
 
     @property
     def encoder(self) -> AnyEncoder | None:
-        """What turns a table's rows or a recording into inputs, or None if the data came as arrays."""
+        """The encoder that turns a table's rows or a recording into inputs, or None if the data came as arrays.
+
+        Call it with a DataFrame or a recording. It is saved with every network that is trained on this data.
+        """
         return self._encoder
 
     def __repr__(self) -> str:

@@ -22,7 +22,20 @@ Units = NDArray[np.intp]
 
 @dataclass(frozen=True, repr=False)
 class Layer(Value):
-    """The base of all layers. Without a `name`, a layer is called `dense_1`, `dense_2`, `conv_1`... in its model."""
+    """The base class of all layers.
+
+    A layer is a description that cannot be changed and holds no weights. Layers compare by value, and a layer's `repr`
+    rebuilds it. You cannot add new kinds: a subclass acts, and is saved, as the layer that it extends. For layers of
+    your own, use an `interop.TorchModel`.
+
+    Args:
+        name: The layer's name, which must be unique in its model. With None, the layer is named by its kind and its
+            position: the second `Dense` is `dense_2`, and the first `BatchNorm` is `batch_norm_1`.
+
+    Raises:
+        TypeError: If `name` is not a string or None.
+        ValueError: If `name` is empty or is not valid Unicode.
+    """
 
     name: str | None = field(default=None, kw_only=True)
 
@@ -41,7 +54,18 @@ class Layer(Value):
         self._check()
 
     def output_shape(self, input_shape: Sequence[int]) -> Shape:
-        """The shape of one sample's output, given that of its input. Both leave out the batch."""
+        """Compute the shape of one sample's output.
+
+        Args:
+            input_shape: The shape of one sample's input, without the batch and with the channels last.
+
+        Returns:
+            The output's shape, without the batch.
+
+        Raises:
+            TypeError: If a size is not an integer.
+            ValueError: If the layer cannot take an input of that shape.
+        """
         shape = checked_shape("input_shape", input_shape)
         with prefix_errors(self):
             return self._output_shape(shape)

@@ -22,7 +22,20 @@ _INITIAL_RANGE = 0.1
 
 
 class Buffer(enum.IntEnum):
-    """The role of an array in a `ParamStore`. Batch norm's scale and shift are its `WEIGHTS` and `BIAS`."""
+    """The role of an array in a `ParamStore`.
+
+    Attributes:
+        WEIGHTS: The layer's weights. For a batch norm they are its scale, and for a `PReLU` its slopes.
+        WEIGHTS_GRAD: The gradient of the weights, after `Network.backward`.
+        OUTPUT: The layer's output for a batch, after `Network.forward`. Its first axis is the batch.
+        BIAS: The layer's bias. For a batch norm it is the shift.
+        NEURON_GRAD: The gradient of the output.
+        BIAS_GRAD: The gradient of the bias, after `Network.backward`.
+        MASK: Booleans in the shape of the weights of a `Dense` or a `Conv`. A weight is pruned where its mask is False,
+            and only there.
+        RUNNING_MEAN: The mean that a batch norm uses in inference.
+        RUNNING_VAR: The variance that a batch norm uses in inference.
+    """
 
     WEIGHTS = 0
     WEIGHTS_GRAD = 1
@@ -74,11 +87,16 @@ def _key_name(key: object) -> str:
 
 
 class ParamStore(MutableMapping[int, NDArray[Any]]):
-    """A mutable mapping from `Buffer` (or an integer from 100 up, for your own buffers) to NumPy arrays.
+    """The arrays of one layer, as a mutable mapping from a `Buffer` to a NumPy array.
 
-    >>> store = ParamStore.dense(3, 2, bias=0.5)
-    >>> store.get_2d(Buffer.WEIGHTS).shape, store[Buffer.BIAS].tolist()
-    ((3, 2), [0.5, 0.5, 0.5])
+    `Network.params` has a store for each layer, and `ParamStore()` makes an empty one. For buffers of your own, use
+    integers from 100 up as keys. Setting another key, or a value that is not a NumPy array, raises `TypeError` or
+    `ValueError`.
+
+    Example:
+        >>> store = ParamStore.dense(3, 2, bias=0.5)
+        >>> store.get_2d(Buffer.WEIGHTS).shape, store[Buffer.BIAS].tolist()
+        ((3, 2), [0.5, 0.5, 0.5])
     """
 
     def __init__(self) -> None:
@@ -87,12 +105,23 @@ class ParamStore(MutableMapping[int, NDArray[Any]]):
 
     @property
     def id(self) -> int:
-        """A number that is unique in the process; `share` and `copy` keep it."""
+        """The store's number, which is unique in the process, even across threads. `share` and `copy` keep it."""
         return self._id
 
     @classmethod
     def output_only(cls, size: int) -> "ParamStore":
-        """A store with only an `OUTPUT`, of shape (1, size)."""
+        """Make a store that has only an `OUTPUT`.
+
+        Args:
+            size: The number of outputs.
+
+        Returns:
+            A store whose `OUTPUT` is zeros of shape (1, size).
+
+        Raises:
+            TypeError: If `size` is not an integer.
+            ValueError: If `size` is less than 1.
+        """
         store = cls()
         store[Buffer.OUTPUT] = np.zeros((1, whole_number("size", size, minimum=1)), np.float32)
         return store
@@ -106,7 +135,22 @@ class ParamStore(MutableMapping[int, NDArray[Any]]):
         bias: Literal["random"] | float | None = None,
         rng: np.random.Generator | int | None = None,
     ) -> "ParamStore":
-        """The store of a dense layer, with weights (size, prev_size) from U(-0.1, 0.1) and zero gradients."""
+        """Make the store of a dense layer, with weights that are uniformly distributed from -0.1 to 0.1.
+
+        Args:
+            size: The number of outputs.
+            prev_size: The number of inputs.
+            bias: None for no bias, "random" for one that is drawn like the weights, or a number for a constant one.
+            rng: A NumPy generator or a seed. None gives other weights on each call.
+
+        Returns:
+            A store with `WEIGHTS` of shape (size, prev_size), the `BIAS` if there is one, and their gradients as zeros.
+            Its `OUTPUT` and `NEURON_GRAD` are zeros of shape (1, size).
+
+        Raises:
+            TypeError: If an argument has the wrong type.
+            ValueError: If a size is less than 1, or `bias` is another string.
+        """
         store = cls.output_only(size)
         shape = (size, whole_number("prev_size", prev_size, minimum=1))
         generator = np.random.default_rng(rng)
@@ -158,11 +202,33 @@ class ParamStore(MutableMapping[int, NDArray[Any]]):
         return f"<ParamStore {self.id}{buffers}>"
 
     def get_1d(self, key: int) -> NDArray[Any]:
-        """The array, which must have one axis."""
+        """Get an array that must have one axis.
+
+        Args:
+            key: A `Buffer`, or the integer of your own buffer.
+
+        Returns:
+            The array itself, not a copy.
+
+        Raises:
+            KeyError: If the store has no such buffer.
+            ValueError: If the array has another number of axes.
+        """
         return self._of_rank(key, 1)
 
     def get_2d(self, key: int) -> NDArray[Any]:
-        """The array, which must have two axes."""
+        """Get an array that must have two axes.
+
+        Args:
+            key: A `Buffer`, or the integer of your own buffer.
+
+        Returns:
+            The array itself, not a copy.
+
+        Raises:
+            KeyError: If the store has no such buffer.
+            ValueError: If the array has another number of axes.
+        """
         return self._of_rank(key, 2)
 
     def _of_rank(self, key: int, rank: int) -> NDArray[Any]:
@@ -172,15 +238,35 @@ class ParamStore(MutableMapping[int, NDArray[Any]]):
         return array
 
     def zeros_like(self, key: int) -> NDArray[Any]:
-        """A new zero array shaped like that buffer."""
+        """Make an array of zeros like one of the buffers.
+
+        Args:
+            key: A `Buffer`, or the integer of your own buffer.
+
+        Returns:
+            A new array with that buffer's shape and type.
+
+        Raises:
+            KeyError: If the store has no such buffer.
+        """
         return np.zeros_like(self[key])
 
     def share(self) -> "ParamStore":
-        """A new mapping over the same buffers, with the same id."""
+        """Make a second store over the same buffers.
+
+        An array that is edited or replaced in one store changes in both. Adding or deleting a key changes only one.
+
+        Returns:
+            The new store, which has the same `id`.
+        """
         return self._with_slots(dict(self._slots))
 
     def copy(self) -> "ParamStore":
-        """A store with copies of all arrays, and the same id."""
+        """Make an independent store with copies of all arrays.
+
+        Returns:
+            The new store, which has the same `id`.
+        """
         return self._with_slots({key: _Slot(array.copy()) for key, array in self.items()})
 
     def _with_slots(self, slots: dict[int, _Slot]) -> "ParamStore":
@@ -190,14 +276,34 @@ class ParamStore(MutableMapping[int, NDArray[Any]]):
         return store
 
     def fit_to_batch_size(self, n: int) -> None:
-        """Give `OUTPUT` and `NEURON_GRAD` n rows, if they have another number; stores that share them see it."""
+        """Replace `OUTPUT` and `NEURON_GRAD` by n rows of zeros, if they have another number of rows.
+
+        Stores that share these buffers see the change.
+
+        Args:
+            n: The batch size.
+
+        Raises:
+            TypeError: If `n` is not an integer.
+            ValueError: If `n` is negative.
+        """
         n = whole_number("n", n)
         for key in (Buffer.OUTPUT, Buffer.NEURON_GRAD):
             if key in self and len(self[key]) != n:
                 self[key] = self._zero_rows(key, n)
 
     def prepare_for_inference(self, n: int) -> None:
-        """Drop `NEURON_GRAD` and take a private `OUTPUT` of n rows; the weights stay shared."""
+        """Remove `NEURON_GRAD`, and give this store an `OUTPUT` of n rows that no other store shares.
+
+        The weights stay shared.
+
+        Args:
+            n: The batch size.
+
+        Raises:
+            TypeError: If `n` is not an integer.
+            ValueError: If `n` is negative.
+        """
         n = whole_number("n", n)
         self._slots.pop(Buffer.NEURON_GRAD, None)
         if Buffer.OUTPUT in self:

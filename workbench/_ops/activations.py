@@ -39,7 +39,11 @@ def function_of(op: Activation) -> Callable[[Doubles], Doubles]:
 
 @dataclass(frozen=True, repr=False)
 class ReLU(Activation):
-    """max(x, 0)."""
+    """The rectified linear activation, `max(x, 0)`.
+
+    Args:
+        name: The layer's name in its model. See `Layer` for the default.
+    """
 
     _stem = "relu"
 
@@ -49,7 +53,16 @@ class ReLU(Activation):
 
 @dataclass(frozen=True, repr=False)
 class LeakyReLU(Activation):
-    """x where it is positive, and `slope * x` elsewhere."""
+    """A ReLU with a slope below 0: it gives x where x is positive, and `slope * x` elsewhere.
+
+    Args:
+        slope: The slope for negative inputs.
+        name: The layer's name in its model. See `Layer` for the default.
+
+    Raises:
+        TypeError: If an argument has the wrong type.
+        ValueError: If `slope` is not finite.
+    """
 
     slope: float = 0.01
 
@@ -64,7 +77,11 @@ class LeakyReLU(Activation):
 
 @dataclass(frozen=True, repr=False)
 class Sigmoid(Activation):
-    """1 / (1 + exp(-x))."""
+    """The logistic activation, `1 / (1 + exp(-x))`.
+
+    Args:
+        name: The layer's name in its model. See `Layer` for the default.
+    """
 
     _stem = "sigmoid"
 
@@ -74,7 +91,11 @@ class Sigmoid(Activation):
 
 @dataclass(frozen=True, repr=False)
 class Tanh(Activation):
-    """The hyperbolic tangent."""
+    """The hyperbolic tangent activation, `tanh(x)`.
+
+    Args:
+        name: The layer's name in its model. See `Layer` for the default.
+    """
 
     _stem = "tanh"
 
@@ -108,7 +129,11 @@ def sigmoid_head(graph: Graph, is_binary: bool) -> Node | None:
 
 @dataclass(frozen=True, repr=False)
 class ReLU6(Activation):
-    """min(max(x, 0), 6)."""
+    """A ReLU whose output is at most 6: `min(max(x, 0), 6)`.
+
+    Args:
+        name: The layer's name in its model. See `Layer` for the default.
+    """
 
     _stem = "relu6"
 
@@ -118,7 +143,17 @@ class ReLU6(Activation):
 
 @dataclass(frozen=True, repr=False)
 class Clip(Activation):
-    """x, held between `low` and `high`. Either may be None."""
+    """An activation that limits each value to a range.
+
+    Args:
+        low: The lowest output, or None for no lower limit.
+        high: The highest output, or None for no upper limit.
+        name: The layer's name in its model. See `Layer` for the default.
+
+    Raises:
+        TypeError: If an argument has the wrong type.
+        ValueError: If both limits are None, a limit is not finite, or `high` is below `low`.
+    """
 
     low: float | None
     high: float | None
@@ -141,7 +176,11 @@ def bounds_of(op: Clip) -> tuple[float, float]:
 
 @dataclass(frozen=True, repr=False)
 class Hardsigmoid(Activation):
-    """min(max(x + 3, 0), 6) / 6."""
+    """A piecewise linear form of the sigmoid, `min(max(x + 3, 0), 6) / 6`.
+
+    Args:
+        name: The layer's name in its model. See `Layer` for the default.
+    """
 
     _stem = "hardsigmoid"
 
@@ -151,7 +190,11 @@ class Hardsigmoid(Activation):
 
 @dataclass(frozen=True, repr=False)
 class Hardswish(Activation):
-    """x * min(max(x + 3, 0), 6) / 6."""
+    """The hard swish activation, `x * min(max(x + 3, 0), 6) / 6`.
+
+    Args:
+        name: The layer's name in its model. See `Layer` for the default.
+    """
 
     _stem = "hardswish"
 
@@ -161,7 +204,11 @@ class Hardswish(Activation):
 
 @dataclass(frozen=True, repr=False)
 class SiLU(Activation):
-    """x * sigmoid(x)."""
+    """The SiLU or swish activation, `x * sigmoid(x)`.
+
+    Args:
+        name: The layer's name in its model. See `Layer` for the default.
+    """
 
     _stem = "silu"
 
@@ -171,7 +218,15 @@ class SiLU(Activation):
 
 @dataclass(frozen=True, repr=False)
 class GELU(Activation):
-    """x times the normal distribution function at x; with `approximate="tanh"`, times its usual approximation."""
+    """The GELU activation: x times the standard normal distribution function at x.
+
+    Args:
+        approximate: "none" for the exact function, or "tanh" for PyTorch's approximation of that name.
+        name: The layer's name in its model. See `Layer` for the default.
+
+    Raises:
+        ValueError: If `approximate` is anything else.
+    """
 
     _: KW_ONLY
     approximate: str = "none"
@@ -191,7 +246,16 @@ class GELU(Activation):
 
 @dataclass(frozen=True, repr=False)
 class ELU(Activation):
-    """x where it is positive, and `alpha * (exp(x) - 1)` elsewhere."""
+    """The exponential linear activation: it gives x where x is positive, and `alpha * (exp(x) - 1)` elsewhere.
+
+    Args:
+        alpha: The output approaches `-alpha` for very negative inputs.
+        name: The layer's name in its model. See `Layer` for the default.
+
+    Raises:
+        TypeError: If an argument has the wrong type.
+        ValueError: If `alpha` is not finite.
+    """
 
     alpha: float = 1.0
 
@@ -206,7 +270,17 @@ class ELU(Activation):
 
 @dataclass(frozen=True, repr=False)
 class PReLU(Channelwise):
-    """A leaky ReLU that learns a slope for each channel, or with `shared` one for all. The slopes are its `WEIGHTS`."""
+    """A leaky ReLU that learns its slopes.
+
+    The slopes start at 0.25. They are the `WEIGHTS` of the layer's store, and are never pruned.
+
+    Args:
+        shared: Whether all channels have one slope. With False, each channel has its own.
+        name: The layer's name in its model. See `Layer` for the default.
+
+    Raises:
+        TypeError: If an argument has the wrong type.
+    """
 
     _: KW_ONLY
     shared: bool = False

@@ -47,11 +47,20 @@ def _shape_after(layers: Sequence[Layer], shape: Shape) -> Shape:
 
 @dataclass(frozen=True, repr=False)
 class Sequential(Layer):
-    """Layers applied one after another.
+    """A model, or a part of one, whose layers are applied one after another.
 
-    >>> from workbench.nn import Dense, Flatten
-    >>> Sequential([Flatten(), Dense(10)]).build((28, 28, 1)).params["dense_1"].get_2d(0).shape
-    (10, 784)
+    Args:
+        layers: A list of layers, which may hold further `Sequential` layers.
+        name: An optional name for the model. It does not change the names of its layers.
+
+    Raises:
+        TypeError: If an entry is not a layer from `workbench.nn`.
+        ValueError: If the list is empty.
+
+    Example:
+        >>> from workbench.nn import Dense, Flatten
+        >>> Sequential([Flatten(), Dense(10)]).build((28, 28, 1)).params["dense_1"].get_2d(0).shape
+        (10, 784)
     """
 
     layers: Sequence[Layer]
@@ -70,7 +79,20 @@ class Sequential(Layer):
         return _shape_after(self.layers, input_shape)
 
     def build(self, input_shape: Sequence[int], *, seed: int = 0) -> "Network":
-        """A network with freshly drawn weights, for samples of `input_shape` (without the batch)."""
+        """Make a network of this model, with random initial weights.
+
+        Args:
+            input_shape: The shape of one sample, without the batch and with the channels last.
+            seed: The seed of the weights. An `Experiment` with the same seed starts from the same weights.
+
+        Returns:
+            A new, untrained `Network`.
+
+        Raises:
+            TypeError: If a size or the seed is not an integer.
+            ValueError: If a layer does not fit its input, two layers have the same name, or the weights would not fit
+                in memory.
+        """
         from workbench._network.network import Network
 
         graph = build_graph(self, input_shape)
@@ -97,7 +119,18 @@ def _name_argument(layer: Layer) -> str:
 
 @dataclass(frozen=True, repr=False)
 class Residual(Branching):
-    """`layers(x) + shortcut(x)`. An empty shortcut passes x through."""
+    """A residual block, which gives `layers(x) + shortcut(x)`.
+
+    The two paths must give the same shape.
+
+    Args:
+        layers: The list of layers on the main path.
+        shortcut: The list of layers on the shortcut. An empty list passes x through.
+        name: The layer's name in its model. See `Layer` for the default.
+
+    Raises:
+        TypeError: If an entry is not a layer from `workbench.nn`.
+    """
 
     layers: Sequence[Layer]
     _: KW_ONLY
@@ -124,11 +157,22 @@ class Residual(Branching):
 
 @dataclass(frozen=True, repr=False)
 class Concat(Branching):
-    """Joins the channels of branches. Each is a list of layers on the same input, and `[]` is the input itself.
+    """A block that applies several branches to the same input, and joins their outputs along the channels.
 
-    >>> from workbench.nn import Conv
-    >>> Concat([[], [Conv(4, 1)], [Conv(8, 3, padding=1)]]).output_shape((6, 6, 3))
-    (6, 6, 15)
+    The branches must give the same spatial shape.
+
+    Args:
+        branches: A list of branches, each of which is a list of layers. An empty branch gives the input itself.
+        name: The layer's name in its model. See `Layer` for the default.
+
+    Raises:
+        TypeError: If an entry is not a layer from `workbench.nn`.
+        ValueError: If there is no branch.
+
+    Example:
+        >>> from workbench.nn import Conv
+        >>> Concat([[], [Conv(4, 1)], [Conv(8, 3, padding=1)]]).output_shape((6, 6, 3))
+        (6, 6, 15)
     """
 
     branches: Sequence[Sequence[Layer]]
@@ -157,11 +201,21 @@ class Concat(Branching):
 
 @dataclass(frozen=True, repr=False)
 class Gate(Branching):
-    """`x * layers(x)`. An axis of size 1 is repeated, as are missing spatial axes.
+    """A block that gives `x * layers(x)`, as squeeze-and-excitation does.
 
-    >>> from workbench.nn import AdaptiveAvgPool, Dense, Flatten, Sigmoid
-    >>> Gate([AdaptiveAvgPool(1), Flatten(), Dense(8), Sigmoid()]).output_shape((6, 6, 8))
-    (6, 6, 8)
+    An axis of size 1 is repeated to fit, and so are spatial axes that `layers` has flattened away.
+
+    Args:
+        layers: The list of layers that computes the factors.
+        name: The layer's name in its model. See `Layer` for the default.
+
+    Raises:
+        TypeError: If an entry is not a layer from `workbench.nn`.
+
+    Example:
+        >>> from workbench.nn import AdaptiveAvgPool, Dense, Flatten, Sigmoid
+        >>> Gate([AdaptiveAvgPool(1), Flatten(), Dense(8), Sigmoid()]).output_shape((6, 6, 8))
+        (6, 6, 8)
     """
 
     layers: Sequence[Layer]

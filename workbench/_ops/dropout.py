@@ -10,9 +10,18 @@ from workbench._graph.store import Doubles, ParamStore
 
 @dataclass(frozen=True, repr=False)
 class Dropout(Channelwise):
-    """In training, zeroes a share `rate` of the values and scales the others by 1 / (1 - rate).
+    """A layer that sets random values to 0 in training, and multiplies the others by `1 / (1 - rate)`.
 
-    With `channels`, a sample's channel is dropped or kept at all positions together.
+    In inference it changes nothing. What a run drops follows from its seed and the step.
+
+    Args:
+        rate: The probability that a value is dropped, from 0 to 1.
+        channels: Whether a sample's channel is dropped or kept at all positions together.
+        name: The layer's name in its model. See `Layer` for the default.
+
+    Raises:
+        TypeError: If an argument has the wrong type.
+        ValueError: If an argument is outside its range.
     """
 
     rate: float

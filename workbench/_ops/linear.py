@@ -103,7 +103,20 @@ class Weighted(Op):
 
 @dataclass(frozen=True, repr=False)
 class Dense(Weighted):
-    """A fully connected layer, with weights (out, in)."""
+    """A fully connected layer, whose weights can be pruned.
+
+    Its input must have one axis, so put a `Flatten` before it if needed. The weights have the shape (units, inputs). As
+    in PyTorch, weights and biases start uniformly distributed within ±1 / sqrt(inputs).
+
+    Args:
+        units: The number of outputs.
+        bias: Whether each output has a bias.
+        name: The layer's name in its model. See `Layer` for the default.
+
+    Raises:
+        TypeError: If an argument has the wrong type.
+        ValueError: If `units` is less than 1.
+    """
 
     units: int
 
@@ -201,13 +214,32 @@ class Convolution(Weighted):
 
 @dataclass(frozen=True, repr=False)
 class Conv(Convolution):
-    """A convolution over 1, 2 or 3 spatial axes, with weights (out, *kernel, in / groups).
+    """A convolution over 1, 2 or 3 spatial axes, whose weights can be pruned.
 
-    `padding` is an integer, an integer or a (before, after) pair for each axis, or "same", which gives
-    ceil(size / stride) outputs and puts an odd zero at the end.
+    The number of axes follows from the input. A size is one integer for all axes, or a tuple with one for each. The
+    weights have the shape `(channels, *kernel, input channels / groups)`. As in PyTorch, weights and biases start
+    uniformly distributed within ±1 / sqrt(n), where n is the number of weights of one filter.
 
-    >>> Conv(8, 3, stride=2, padding="same").output_shape((28, 28, 1))
-    (14, 14, 8)
+    Args:
+        channels: The number of output channels, which is the number of filters.
+        kernel_size: The size of a filter.
+        stride: The distance from one window to the next.
+        padding: The number of zeros on both sides of each axis, or a (before, after) pair for each axis. "same" pads so
+            that there are ceil(size / stride) outputs, and puts an odd zero at the end.
+        dilation: The distance between the inputs that a filter reads.
+        groups: The number of groups of channels that are convolved separately. It must divide both the input's channels
+            and `channels`. With a group for each input channel, the convolution is depthwise.
+        bias: Whether each output channel has a bias.
+        name: The layer's name in its model. See `Layer` for the default.
+
+    Raises:
+        TypeError: If an argument has the wrong type.
+        ValueError: If a size is less than 1, the padding is negative or malformed, or `groups` does not divide
+            `channels`.
+
+    Example:
+        >>> Conv(8, 3, stride=2, padding="same").output_shape((28, 28, 1))
+        (14, 14, 8)
     """
 
     _stem = "conv"

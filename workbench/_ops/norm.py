@@ -15,7 +15,21 @@ from workbench._graph.store import Buffer, Doubles, ParamStore
 
 @dataclass(frozen=True, repr=False)
 class BatchNorm(Channelwise):
-    """Normalises each channel over the whole batch and all positions, as PyTorch does."""
+    """Batch normalisation, as in PyTorch: each channel is normalised, and then gets a learnt scale and shift.
+
+    Training uses the statistics of the whole batch and all positions, so it needs more than one value in each channel.
+    Inference uses the running statistics. The scale and the shift are the `WEIGHTS` and the `BIAS` of the layer's
+    store.
+
+    Args:
+        momentum: The share that each batch has in the update of the running statistics, from 0 to 1.
+        eps: A small positive number that is added to the variance.
+        name: The layer's name in its model. See `Layer` for the default.
+
+    Raises:
+        TypeError: If an argument has the wrong type.
+        ValueError: If an argument is outside its range.
+    """
 
     _: KW_ONLY
     momentum: float = 0.1

@@ -142,7 +142,21 @@ class Maximizing(Pool):
     def forward(self, x: ArrayLike, *, with_indices: Literal[True]) -> tuple[Floats, NDArray[np.int32]]: ...
 
     def forward(self, x: ArrayLike, *, with_indices: bool = False) -> Any:
-        """Pool x, of shape (batch, *spatial, channels). Indices are int32, flat over the unpadded spatial axes."""
+        """Find the largest value in each window of a plain array.
+
+        Args:
+            x: An array of shape `(batch, *spatial, channels)`, with 1 to 3 spatial axes. Its values are used as they
+                are, whatever their type.
+            with_indices: Whether to return the positions of the largest values too.
+
+        Returns:
+            The pooled array in float32. With `with_indices`, a pair of that array and an int32 array of the same shape,
+            whose indices are flat over the unpadded spatial axes.
+
+        Raises:
+            TypeError: If `x` does not hold real numbers.
+            ValueError: If its shape does not suit the pool, or the arrays would not fit in memory.
+        """
         x = as_floats("x", x)
         pool = self._for_arrays("the shape of x", x.shape)
         return pool.maxima_and_indices(x) if flag("with_indices", with_indices) else pool.maxima(x)
@@ -155,7 +169,22 @@ class Maximizing(Pool):
         indices: ArrayLike | None = None,
         x: ArrayLike | None = None,
     ) -> Floats:
-        """The gradient of the input, whose shape includes the batch. Give `forward`'s indices, or its input."""
+        """Compute the gradient of the input from the gradient of the output.
+
+        Args:
+            grad: The gradient of the output, in the output's shape.
+            input_shape: The shape of the input, including the batch.
+            indices: The indices from `forward(x, with_indices=True)`.
+            x: The input, from which the indices are computed again if `indices` is None.
+
+        Returns:
+            A float32 array of the shape `input_shape`.
+
+        Raises:
+            TypeError: If an array has the wrong type.
+            ValueError: If neither `indices` nor `x` is given, the shapes do not match, or an index is outside the
+                input.
+        """
         grad, pool = self._checked_grad(grad, input_shape)
         with prefix_errors(self):
             if indices is None:
@@ -170,13 +199,28 @@ class Maximizing(Pool):
 
 @dataclass(frozen=True, repr=False)
 class MaxPool(_SlidingPool, Maximizing):
-    """The largest value in each window, over 1, 2 or 3 spatial axes. `stride` defaults to `kernel_size`.
+    """A pool that gives the largest value in each window, over 1, 2 or 3 spatial axes.
 
-    Of equal values the first wins; a NaN wins over any number.
+    A size is one integer for all axes, or a tuple with one for each. `forward` and `backward` also pool plain arrays.
+    Of equal values the first wins, and a NaN wins over any number.
 
-    >>> y, indices = MaxPool(2).forward([[[1], [5], [7], [7]]], with_indices=True)
-    >>> y.ravel().tolist(), indices.ravel().tolist()
-    ([5.0, 7.0], [1, 2])
+    Args:
+        kernel_size: The size of a window.
+        stride: The distance from one window to the next. None means `kernel_size`.
+        padding: The number of positions added on both sides of each axis, at most half of `kernel_size`. They never
+            win.
+        ceil_mode: Whether a last window that reaches past the padded input still gives an output.
+        dilation: The distance between the inputs of a window.
+        name: The layer's name in its model. See `Layer` for the default.
+
+    Raises:
+        TypeError: If an argument has the wrong type.
+        ValueError: If a size is less than 1, or the padding is negative or too large.
+
+    Example:
+        >>> y, indices = MaxPool(2).forward([[[1], [5], [7], [7]]], with_indices=True)
+        >>> y.ravel().tolist(), indices.ravel().tolist()
+        ([5.0, 7.0], [1, 2])
     """
 
     _: KW_ONLY
@@ -204,22 +248,62 @@ class Averaging(Pool):
         return means.reshape(len(means), *node.output_shape[:-1], -1)
 
     def forward(self, x: ArrayLike) -> Floats:
-        """Pool x, of shape (batch, *spatial, channels)."""
+        """Compute the mean of each window of a plain array.
+
+        Args:
+            x: An array of shape `(batch, *spatial, channels)`, with 1 to 3 spatial axes. Its values are used as they
+                are, whatever their type.
+
+        Returns:
+            The pooled array in float32.
+
+        Raises:
+            TypeError: If `x` does not hold real numbers.
+            ValueError: If its shape does not suit the pool, or the arrays would not fit in memory.
+        """
         x = as_floats("x", x)
         return self._for_arrays("the shape of x", x.shape).means(x)
 
     def backward(self, grad: ArrayLike, input_shape: Sequence[int]) -> Floats:
-        """The gradient of the input, whose shape includes the batch."""
+        """Compute the gradient of the input from the gradient of the output.
+
+        Args:
+            grad: The gradient of the output, in the output's shape.
+            input_shape: The shape of the input, including the batch.
+
+        Returns:
+            A float32 array of the shape `input_shape`.
+
+        Raises:
+            TypeError: If `grad` does not hold real numbers.
+            ValueError: If the shapes do not match.
+        """
         grad, pool = self._checked_grad(grad, input_shape)
         return pool.spread(grad)
 
 
 @dataclass(frozen=True, repr=False)
 class AvgPool(_SlidingPool, Averaging):
-    """The mean of each window, over 1, 2 or 3 spatial axes. `stride` defaults to `kernel_size`.
+    """A pool that gives the mean of each window, over 1, 2 or 3 spatial axes.
 
-    >>> AvgPool(2, ceil_mode=True).forward([[[1], [2], [3], [4], [5]]]).ravel().tolist()
-    [1.5, 3.5, 5.0]
+    A size is one integer for all axes, or a tuple with one for each. `forward` and `backward` also pool plain arrays.
+
+    Args:
+        kernel_size: The size of a window.
+        stride: The distance from one window to the next. None means `kernel_size`.
+        padding: The number of zeros on both sides of each axis, at most half of `kernel_size`.
+        ceil_mode: Whether a last window that reaches past the padded input still gives an output. The part that reaches
+            past it never counts in the mean.
+        count_include_pad: Whether the zeros of the padding count in the mean.
+        name: The layer's name in its model. See `Layer` for the default.
+
+    Raises:
+        TypeError: If an argument has the wrong type.
+        ValueError: If a size is less than 1, or the padding is negative or too large.
+
+    Example:
+        >>> AvgPool(2, ceil_mode=True).forward([[[1], [2], [3], [4], [5]]]).ravel().tolist()
+        [1.5, 3.5, 5.0]
     """
 
     _: KW_ONLY
@@ -250,10 +334,23 @@ class _AdaptivePool(Pool):
 
 @dataclass(frozen=True, repr=False)
 class AdaptiveAvgPool(_AdaptivePool, Averaging):
-    """Means over windows chosen to give `output_size`, whatever the input's size. Windows may overlap.
+    """An average pool whose windows are chosen to give an output of a fixed size.
 
-    >>> AdaptiveAvgPool(3).forward([[[1], [2]]]).ravel().tolist()
-    [1.0, 1.5, 2.0]
+    Along an axis with n inputs and m outputs, window i runs from `floor(i * n / m)` up to `ceil((i + 1) * n / m)`, so
+    windows may overlap. `forward` and `backward` also pool plain arrays.
+
+    Args:
+        output_size: The number of outputs along each spatial axis, as one integer for all or a tuple with one for each.
+            With 1, the pool is global.
+        name: The layer's name in its model. See `Layer` for the default.
+
+    Raises:
+        TypeError: If an argument has the wrong type.
+        ValueError: If a size is less than 1.
+
+    Example:
+        >>> AdaptiveAvgPool(3).forward([[[1], [2]]]).ravel().tolist()
+        [1.0, 1.5, 2.0]
     """
 
     _stem = "adaptive_avg_pool"
@@ -261,10 +358,23 @@ class AdaptiveAvgPool(_AdaptivePool, Averaging):
 
 @dataclass(frozen=True, repr=False)
 class AdaptiveMaxPool(_AdaptivePool, Maximizing):
-    """The largest value in each of the windows that `AdaptiveAvgPool` has.
+    """A max pool whose windows are chosen to give an output of a fixed size.
 
-    >>> AdaptiveMaxPool(2).forward([[[1], [5], [3]]]).ravel().tolist()
-    [5.0, 5.0]
+    Along an axis with n inputs and m outputs, window i runs from `floor(i * n / m)` up to `ceil((i + 1) * n / m)`, so
+    windows may overlap. `forward` and `backward` also pool plain arrays.
+
+    Args:
+        output_size: The number of outputs along each spatial axis, as one integer for all or a tuple with one for each.
+            With 1, the pool is global.
+        name: The layer's name in its model. See `Layer` for the default.
+
+    Raises:
+        TypeError: If an argument has the wrong type.
+        ValueError: If a size is less than 1.
+
+    Example:
+        >>> AdaptiveMaxPool(2).forward([[[1], [5], [3]]]).ravel().tolist()
+        [5.0, 5.0]
     """
 
     _stem = "adaptive_max_pool"

@@ -45,7 +45,16 @@ def keeps_order(node: Node) -> bool:
 
 @dataclass(frozen=True, repr=False)
 class Flatten(Move):
-    """Makes each sample one vector: position by position, or with `channels_first` channel by channel, as PyTorch."""
+    """A layer that turns each sample into one vector.
+
+    Args:
+        channels_first: With False, the values are in the order of their positions, with the channels innermost. With
+            True, they come channel by channel, which is PyTorch's order.
+        name: The layer's name in its model. See `Layer` for the default.
+
+    Raises:
+        TypeError: If an argument has the wrong type.
+    """
 
     channels_first: bool = field(default=False, kw_only=True)
 

@@ -25,20 +25,46 @@ _MAX_TEMPERATURE = 1e3
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
 class Loss(Replaceable):
-    """Class weights and label smoothing, as PyTorch's `cross_entropy` has them, and distillation from a teacher.
+    """Class weights, label smoothing and a teacher, as additions to the loss that the task implies.
 
-    `val_loss` keeps the class weights and leaves out the rest, so that runs stay comparable.
+    The loss itself depends on what the model gives:
+
+    - For a logit for each class, it is PyTorch's `cross_entropy`, with its `weight` and `label_smoothing`. For two
+      classes and one output, it is the same on the logits 0 and that output.
+    - For a sigmoid for each class, as an imported model may have, it is the mean binary cross-entropy. A sample has its
+      class's weight, and smoothing moves the targets towards 0.5.
+    - For multi-label data it is `binary_cross_entropy_with_logits`, with the weights as `pos_weight`. Smoothing moves
+      the targets towards 0.5.
+    - For a regression it is the mean squared error, which takes no weights or smoothing.
+
+    With a teacher, a share s and a temperature T, the loss is (1 - s) times the task's loss, plus s T² times the KL
+    divergence from the teacher's softened outputs to the model's. Where each output answers yes or no, the divergence
+    is the mean over the outputs. In a regression the second term is s times the mean squared difference.
+
+    The teacher passes over the training data once for all runs that share the `Loss` and the `Dataset`. Its outputs
+    take four bytes each and are saved with a run, which then resumes and branches without the teacher.
+
+    `val_loss` and `Run.evaluate` keep the class weights and leave out the rest, so that runs stay comparable.
 
     Args:
-        class_weight: "balanced", or `{label: weight}` with 1 for the labels left out. For multi-label data a weight
-            is that of the label's presence.
-        label_smoothing: The share of each target that is spread evenly over the classes.
-        teacher: A `Network`, which is copied, or a `TorchModel`. It must have the model's input and output shapes.
-        temperature: What both models' logits are divided by, to be compared. A regression has no use for it.
-        teacher_share: The teacher's share of the loss. The labels have the rest.
+        class_weight: A dict from labels to weights between 0 and 1e12, in which a label that is left out has the weight
+            1. Or "balanced", which gives a class the weight samples / (classes * the class's samples). For multi-label
+            data a weight is that of the label's presence, and "balanced" is the samples without the label divided by
+            those with it. None gives all the same weight.
+        label_smoothing: The share of each target that is spread evenly over the classes, from 0 to 1.
+        teacher: A `Network`, which is copied, or an `interop.TorchModel`. It must have the model's input and output
+            shapes. None means no teacher.
+        temperature: The number by which both models' logits are divided to soften them, from 0.001 to 1,000. A
+            regression does not use it.
+        teacher_share: The teacher's share of the loss, from 0 to 1. The labels have the rest.
 
-    >>> Loss(class_weight={"fault": 10}, label_smoothing=0.1)
-    Loss(class_weight={'fault': 10.0}, label_smoothing=0.1)
+    Raises:
+        TypeError: If an argument has the wrong type.
+        ValueError: If an argument is outside its range. `Experiment` checks the loss against the task and the model.
+
+    Example:
+        >>> Loss(class_weight={"fault": 10}, label_smoothing=0.1)
+        Loss(class_weight={'fault': 10.0}, label_smoothing=0.1)
     """
 
     class_weight: Literal["balanced"] | Mapping[Any, float] | None = None

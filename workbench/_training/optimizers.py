@@ -15,13 +15,23 @@ _SIMD_PADDING = 64
 
 @dataclass(frozen=True, repr=False)
 class Cosine(Value):
-    """A linear warm-up to `peak`, then half a cosine that falls to `final` at the end of the run.
+    """A learning rate that rises linearly to `peak`, and then falls along half a cosine to `final`.
 
-    Step t of the warm-up has `peak * (t + 1) / warmup_steps`. A later one has
+    Step t of the warm-up has the rate `peak * (t + 1) / warmup_steps`. A later step has
     `final + (peak - final) * (1 + cos(pi * p)) / 2`, where `p = (t - warmup_steps) / (total_steps - warmup_steps)`.
 
-    >>> Cosine(3e-3, warmup_steps=100)
-    Cosine(0.003, warmup_steps=100)
+    Args:
+        peak: The highest rate, at least 0.
+        final: The rate at the end of the run, from 0 to `peak`.
+        warmup_steps: The number of steps in which the rate rises. With 0, the run starts at `peak`.
+
+    Raises:
+        TypeError: If an argument has the wrong type.
+        ValueError: If an argument is outside its range.
+
+    Example:
+        >>> AdamW(Cosine(3e-3, warmup_steps=100))
+        AdamW(Cosine(0.003, warmup_steps=100))
     """
 
     peak: float
@@ -46,10 +56,20 @@ class Cosine(Value):
 
 @dataclass(frozen=True, repr=False)
 class StepDecay(Value):
-    """`initial`, multiplied by `factor` from each of `at_steps` on.
+    """A learning rate that is multiplied by a factor at given steps.
 
-    >>> StepDecay(0.1, [500, 800], factor=0.5)
-    StepDecay(0.1, (500, 800), factor=0.5)
+    Args:
+        initial: The rate at the start, at least 0.
+        at_steps: The steps at which the rate falls. Each of them already has the lower rate.
+        factor: The factor of each fall, above 0 and at most 1.
+
+    Raises:
+        TypeError: If an argument has the wrong type.
+        ValueError: If an argument is outside its range.
+
+    Example:
+        >>> StepDecay(0.1, [500, 800], factor=0.5)
+        StepDecay(0.1, (500, 800), factor=0.5)
     """
 
     initial: float
@@ -121,10 +141,23 @@ class Optimizer(Value):
 
 @dataclass(frozen=True, repr=False)
 class SGD(Optimizer):
-    """Stochastic gradient descent: `v = momentum * v + g + weight_decay * w`, then `w -= lr * v`.
+    """Stochastic gradient descent, as in PyTorch.
 
-    >>> SGD(0.1, momentum=0.9)
-    SGD(0.1, momentum=0.9)
+    For a parameter w with the gradient g, a step is `v = momentum * v + g + weight_decay * w`, then `w -= lr * v`.
+
+    Args:
+        lr: The learning rate: a constant of at least 0, a `Cosine` or a `StepDecay`.
+        momentum: The share of the last update that carries over, at least 0 and below 1.
+        weight_decay: The multiple of a parameter that is added to its gradient, at least 0. It applies to every
+            parameter, including biases and batch norms.
+
+    Raises:
+        TypeError: If an argument has the wrong type.
+        ValueError: If an argument is outside its range.
+
+    Example:
+        >>> SGD(0.1, momentum=0.9)
+        SGD(0.1, momentum=0.9)
     """
 
     _: KW_ONLY
@@ -144,12 +177,25 @@ class SGD(Optimizer):
 
 @dataclass(frozen=True, repr=False)
 class AdamW(Optimizer):
-    """Adam with decoupled weight decay: `w -= lr * (weight_decay * w + m / (sqrt(v) + eps))`.
+    """Adam with decoupled weight decay, as in PyTorch.
 
-    `m` and `v` are the bias-corrected running means of the gradient and of its square, with decay rates `betas`.
+    For a parameter w, a step is `w -= lr * (weight_decay * w + m / (sqrt(v) + eps))`. Here `m` and `v` are the
+    bias-corrected running means of the gradient and of its square.
 
-    >>> AdamW(3e-3, weight_decay=0)
-    AdamW(0.003, weight_decay=0.0)
+    Args:
+        lr: The learning rate: a constant of at least 0, a `Cosine` or a `StepDecay`.
+        betas: The decay rates of `m` and `v`, each at least 0 and below 1.
+        eps: A small positive number that keeps the divisor above 0.
+        weight_decay: The strength of the decay, at least 0. It applies to every parameter, including biases and batch
+            norms. With 0, the optimizer is Adam.
+
+    Raises:
+        TypeError: If an argument has the wrong type.
+        ValueError: If an argument is outside its range.
+
+    Example:
+        >>> AdamW(3e-3, weight_decay=0)
+        AdamW(0.003, weight_decay=0.0)
     """
 
     lr: LearningRate = 1e-3
@@ -175,7 +221,18 @@ class AdamW(Optimizer):
 
 @dataclass(frozen=True, repr=False)
 class RMSProp(Optimizer):
-    """`v = 0.99 * v + 0.01 * g**2`, then `w -= lr * g / (sqrt(v) + 1e-8)`."""
+    """RMSProp, with PyTorch's default smoothing and epsilon.
+
+    For a parameter w with the gradient g, a step is `v = 0.99 * v + 0.01 * g**2`, then
+    `w -= lr * g / (sqrt(v) + 1e-8)`.
+
+    Args:
+        lr: The learning rate: a constant of at least 0, a `Cosine` or a `StepDecay`.
+
+    Raises:
+        TypeError: If `lr` has another type.
+        ValueError: If `lr` is negative or not finite.
+    """
 
     def _rule(self) -> UpdateRule:
         return UpdateRule("rmsprop", beta2=0.99, eps=1e-8)
@@ -183,7 +240,17 @@ class RMSProp(Optimizer):
 
 @dataclass(frozen=True, repr=False)
 class AdaGrad(Optimizer):
-    """`v += g**2`, then `w -= lr * g / (sqrt(v) + 1e-10)`."""
+    """AdaGrad, with PyTorch's default epsilon.
+
+    For a parameter w with the gradient g, a step is `v += g**2`, then `w -= lr * g / (sqrt(v) + 1e-10)`.
+
+    Args:
+        lr: The learning rate: a constant of at least 0, a `Cosine` or a `StepDecay`.
+
+    Raises:
+        TypeError: If `lr` has another type.
+        ValueError: If `lr` is negative or not finite.
+    """
 
     def _rule(self) -> UpdateRule:
         return UpdateRule("adagrad", eps=1e-10)

@@ -51,7 +51,13 @@ def thinned(snapshots: Iterable[Snapshot], *, first_cut: int | None) -> tuple[Sn
 
 
 class DivergedError(FloatingPointError):
-    """The loss became NaN or infinite. `run` is the failed run, as of its last good state."""
+    """The error that a run raises when its loss becomes NaN or infinite.
+
+    The usual cause is a learning rate that is too high.
+
+    Attributes:
+        run: The failed `Run`. Its network and its tables are rolled back to the last good snapshot.
+    """
 
     run: Any
 

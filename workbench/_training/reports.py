@@ -15,7 +15,17 @@ _MAX_SAMPLES_PER_CALL = 1 << 20
 
 @dataclass(frozen=True)
 class BatchReport:
-    """Progress within a superbatch, up to about 20 times a second. `seconds_left` is the time to that one's end."""
+    """A report of the progress within a superbatch, which a run passes to its `progress` function.
+
+    One comes at least once in each superbatch, and otherwise about 20 times a second.
+
+    Attributes:
+        superbatch: The number of the superbatch, counted from 1.
+        batches_done: The number of its batches that have trained.
+        batches: The number of batches in a superbatch.
+        samples_per_second: The speed of training in this superbatch.
+        seconds_left: The estimated time to the end of this superbatch.
+    """
 
     superbatch: int
     batches_done: int
@@ -26,10 +36,24 @@ class BatchReport:
 
 @dataclass(frozen=True)
 class SuperbatchReport:
-    """A finished superbatch: its row of `Run.history`, and two times.
+    """A report of a finished superbatch, which a run passes to its `progress` function after each validation.
 
-    `total_seconds` has passed since this call to `run`, `resume` or `branch` began, and `seconds_left` is the time to
-    the end of the call at its speed so far. Each of the experiment's metrics is an attribute too, as `val_NAME`.
+    It holds the superbatch's row of `Run.history`, and two more times. Each of the experiment's metrics is an attribute
+    too, as `val_NAME`.
+
+    Attributes:
+        superbatch: The number of the superbatch, counted from 1.
+        step: The number of batches that the run has trained.
+        loss: The mean training loss of the superbatch.
+        val_loss: The loss on the validation data.
+        val_accuracy: The accuracy on the validation data, or NaN for a regression.
+        sparsity: The share that is pruned among the weights of the layers that are not excluded from pruning.
+        target_sparsity: The sparsity that the schedule's formula gives for the last batch.
+        lr: The learning rate of the last batch.
+        seconds: The time that the superbatch took, including cuts, validation and any compilation.
+        samples_per_second: The training samples of the superbatch, divided by `seconds`.
+        total_seconds: The time since this call to `run`, `resume` or `branch` began.
+        seconds_left: The estimated time to the end of this call, at its speed so far.
     """
 
     superbatch: int

@@ -15,12 +15,25 @@ _SAMPLES_PER_DRAW = 4096
 
 @dataclass(frozen=True, repr=False)
 class Steps(Value):
-    """The length of a run: `superbatches` stretches of batches, each followed by validation and a report.
+    """The length of a run and the size of its batches.
 
-    `batches_per_superbatch=None` is the whole batches in one pass over the training data: an epoch.
+    A step is the training of one batch. A superbatch is a stretch of steps that is followed by validation and a report.
+    Steps are counted from 0, and superbatches from 1. Each pass over the training data has a new shuffle, and leaves
+    out the last samples if they do not fill a batch.
 
-    >>> Steps(10, batch_size=64)
-    Steps(10, batch_size=64)
+    Args:
+        superbatches: The number of superbatches in the run.
+        batch_size: The number of samples in a batch. It may not exceed the number of training samples.
+        batches_per_superbatch: The number of batches in a superbatch. None means one pass over the training data, so
+            that a superbatch is an epoch.
+
+    Raises:
+        TypeError: If an argument is not an integer.
+        ValueError: If an argument is less than 1.
+
+    Example:
+        >>> Steps(10, batch_size=64)
+        Steps(10, batch_size=64)
     """
 
     superbatches: int

@@ -15,9 +15,13 @@ _last_interrupted: Any = None
 
 
 def interrupted() -> Any:
-    """The run or study that Ctrl-C (Interrupt, in Jupyter) stopped last, or None.
+    """Get the run or the study that Ctrl-C (Interrupt, in Jupyter) stopped last.
 
-    An interrupted call raises KeyboardInterrupt and so returns nothing. This gives its result as far as it had come.
+    An interrupted call raises `KeyboardInterrupt`, and so returns nothing. This function gives its result as far as it
+    had come. For a run, `interrupted().resume()` goes on with the training.
+
+    Returns:
+        The `Run` or the study's result, or None if nothing has been interrupted in this process.
     """
     return _last_interrupted
 

@@ -35,28 +35,41 @@ _FAR_OVER_FULL_SCALE = 8
 
 @dataclass(frozen=True, repr=False, kw_only=True)
 class RecordingEncoder:
-    """Turns a recording into its windows when called: float32 of (windows, *input_shape).
+    """The encoder of recordings, which cuts one into windows, computes their features and standardises them.
 
-    A recording is an array of (time,) or (time, channels), a sound file's path, or a DataFrame with the `columns`.
-    Window k covers the time steps from k * stride up to k * stride + window. A recording that is shorter than a window
-    is centred and padded. An input is (value - mean) / scale, where the value is a channel's or a band's.
+    You get one from `Dataset.encoder` or `Network.encoder`, and call it as `encoder(recording)`. Window k covers the
+    time steps from `k * stride` up to `k * stride + window`. An input is (value - mean) / scale, where the value is
+    that of a channel or of a band.
+
+    A device takes int16 samples. For sound and for int16 recordings, a sample is value * 32,768, and whole numbers that
+    fit stay as they are. For other values the encoder chooses a power of two that covers the training part. If one
+    scale is too coarse for some channel, as for air pressure beside acceleration, each channel gets its own scale and
+    offset.
+
+    Attributes:
+        window: The number of time steps in a window.
+        stride: The number of time steps from one window to the next. With features it is a whole number of hops, so
+            that overlapping windows share their frames.
+        features: The `LogMel`, or None if the inputs are the values themselves.
+        means: The mean of each band, or without features of each channel.
+        scales: The scale of each band, or without features of each channel.
+        sample_scales: For each channel, the scale in a device's sample, which is (value - offset) / scale. The features
+            take 32,768 steps of a sample as full scale.
+        sample_offsets: For each channel, the offset in that formula. These are 0 where one scale serves all channels.
+        silence_db: A window whose loudest value is below this many decibels is silent, and gets no label. It is 15 dB
+            under the quietest window in training, and at least -68 dB. It is None unless the features have `level`.
+        columns: The names of the channels, if they were the columns of a table; otherwise None.
     """
 
     window: int
     stride: int
-    """With features, a whole number of hops, so that overlapping windows share their frames."""
     features: LogMel | None
     means: tuple[float, ...]
-    """One for each band, or without features for each channel."""
     scales: tuple[float, ...]
     sample_scales: tuple[float, ...] = (SOUND_SCALE,)
-    """A device's int16 sample is (value - offset) / scale, by channel. Features take 32,768 steps as full scale."""
     sample_offsets: tuple[float, ...] = (0.0,)
-    """Wherever that is fine enough for every channel, these are 0 and the channels have the same sample scale."""
     silence_db: float | None = None
-    """With `level`, a window whose loudest value is below this has no label."""
     columns: tuple[str, ...] | None = None
-    """The names of the channels, if they were the columns of a table."""
 
     def __post_init__(self) -> None:
         check_window(self.window, self.stride, self.features)
@@ -73,14 +86,30 @@ class RecordingEncoder:
 
     @property
     def channels(self) -> int:
+        """The number of channels that a recording must have."""
         return 1 if self.features else len(self.means)
 
     @property
     def input_shape(self) -> tuple[int, int]:
-        """(frames, bands), or without features (window, channels)."""
+        """The shape of one encoded window: (frames, bands), or without features (window, channels)."""
         return frame_count(self.features, self.window) if self.features else self.window, len(self.means)
 
     def __call__(self, recording: Any) -> NDArray[np.float32]:
+        """Encode a recording as the windows that `Network.predict` takes.
+
+        Args:
+            recording: An array of shape (time,) or (time, channels), in which int16 always means a device's samples.
+                With features it may be the path of a sound file, and for a sensor log a DataFrame that has the
+                `columns`. A recording that is shorter than a window is centred and padded.
+
+        Returns:
+            A float32 array of windows, each of the shape `input_shape`.
+
+        Raises:
+            FileNotFoundError: If there is no such sound file.
+            ValueError: If the recording is empty, damaged or not finite, has other channels, or is plainly on another
+                scale than the training data.
+        """
         return finished(self, windows_of(self, frames_of(self, values_of(self, recording))))
 
     def __repr__(self) -> str:
@@ -182,7 +211,7 @@ def frame_stride(encoder: RecordingEncoder) -> int:
 
 
 def windows_of(encoder: RecordingEncoder, frames: NDArray[Any]) -> NDArray[Any]:
-    """A view of one recording's frames as (windows, *input_shape)."""
+    """A view of one recording's frames as `(windows, *input_shape)`."""
     return sliding_window_view(frames, encoder.input_shape)[:: frame_stride(encoder), 0]
 
 

@@ -26,19 +26,40 @@ _FRAMES_AT_ONCE = 2048
 
 @dataclass(frozen=True, repr=False)
 class LogMel(Value):
-    """A log-mel spectrogram of shape (frames, bands), in decibels.
+    """A log-mel spectrogram: the power of a sound in each frequency band over time, in decibels.
 
-    `rate` is in samples a second. A frame is `frame_ms` long, and one starts every `hop_ms`, from the first sample and
-    without padding. It is tapered by a Hann window. Its power is summed by `bands` triangular filters of equal area,
-    evenly spaced on the HTK mel scale from `low_hz` to `high_hz`, which defaults to half the rate.
+    Give it as `features` to `Dataset.from_audio` or `Dataset.from_recordings`, or call it on an array.
 
-    With `level`, the values are relative to the loudest one, from -52 to 0, so that distance and microphone gain do not
-    matter. Sound that stays under -68 dB is not amplified to 0. Without `level`, a sine of full scale in the lowest
-    band is about 0 dB, and the floor is -100 dB. ValueError if a band holds no frequency of a frame, or if one side of
-    its triangle holds over 511.
+    A frame begins every `hop_ms`, from the first sample and with no padding. It gets a Hann window and an FFT whose
+    size is the next power of two. Triangular filters of equal area, evenly spaced on the HTK mel scale, sum its power
+    into bands. This is librosa's `melspectrogram` with `center=False` and `htk=True`, scaled so that a sine of full
+    scale in the lowest band is about 0 dB.
 
-    >>> LogMel(8000)(np.sin(np.arange(8000))).shape
-    (49, 20)
+    A device computes the features in integers. They are within about 0.1 dB of these over the 52 dB that `level` keeps,
+    from the faintest sound to clipped sound. In frames of over 1,024 samples, a wide band beside a loud pure tone may
+    be 0.6 dB off. Their own noise lies about 90 dB under a frame's strongest tone. With `level`, the device's stream
+    keeps them in steps of 0.2 dB.
+
+    Args:
+        rate: The sample rate in hertz.
+        bands: The number of bands, at most 256. Each must hold a frequency of the FFT. One side of a triangle may span
+            at most 511 of those frequencies, so the longest frames need about 12 bands.
+        frame_ms: The length of a frame in milliseconds. It must span 8 to 4,096 samples.
+        hop_ms: The time from one frame to the next in milliseconds, at most `frame_ms`.
+        low_hz: The lower edge of the lowest band. If your microphone has a constant offset, choose 60 or more, or the
+            offset counts as sound.
+        high_hz: The upper edge of the highest band. None means half the rate, which is also the limit.
+        level: Whether a window's values are relative to its loudest one, from -52 to 0 dB, so that distance and
+            microphone gain do not matter. Sound that stays under -68 dB is not amplified to 0. Use False if loudness is
+            what tells your classes apart; the floor is then -100 dB.
+
+    Raises:
+        TypeError: If an argument has the wrong type.
+        ValueError: If an argument is outside these limits.
+
+    Example:
+        >>> LogMel(8000)(np.sin(np.arange(8000))).shape
+        (49, 20)
     """
 
     rate: int
@@ -81,7 +102,17 @@ class LogMel(Value):
             )
 
     def __call__(self, recording: ArrayLike) -> NDArray[np.float32]:
-        """The spectrogram of one channel of sound, as one window. Full scale is 1, or 32,768 for int16."""
+        """Compute the spectrogram of a sound, which counts as one window.
+
+        Args:
+            recording: One channel of sound at `rate`. Full scale is 1, or 32,768 for int16.
+
+        Returns:
+            A float32 array of shape (frames, bands), in decibels.
+
+        Raises:
+            ValueError: If the sound has several channels, is not finite, or is shorter than a frame.
+        """
         values = require_mono(checked_recording(recording, "recording"), "recording")
         if len(values) < frame_steps(self):
             raise ValueError(f"recording ({len(values)} samples) must be at least a frame of {frame_steps(self)} long")

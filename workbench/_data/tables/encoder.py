@@ -102,17 +102,36 @@ Column = NumberColumn | CategoryColumn | WithheldColumn
 
 
 class Encoder:
-    """Turns a DataFrame's rows into float32 inputs when called. Columns are found by name; others are ignored."""
+    """The encoder of a table, which turns its rows into a network's inputs.
+
+    You get one from `Dataset.encoder` or `Network.encoder`, and call it as `encoder(frame)`. Its `table` shows what it
+    does to each column.
+    """
 
     def __init__(self, columns: Iterable[Column]) -> None:
         self._columns = tuple(columns)
 
     def __call__(self, frame: pd.DataFrame) -> NDArray[np.float32]:
+        """Encode the rows of a DataFrame.
+
+        Warnings count the missing values that were filled, and name the categories that no training row had.
+
+        Args:
+            frame: The rows. Its columns are found by name, and those that are not inputs are ignored.
+
+        Returns:
+            A float32 array of shape (rows, inputs).
+
+        Raises:
+            TypeError: If `frame` is not a DataFrame.
+            ValueError: If a column is missing, a column of numbers holds something else, or the result would take over
+                4 GiB.
+        """
         return encode(self, frame_table(frame, "frame"))
 
     @property
     def table(self) -> pd.DataFrame:
-        """One row for each input, in order: `column, category, mean, scale, fill`.
+        """A DataFrame with a row for each input, in order, and the columns `column, category, mean, scale, fill`.
 
         An input is (value - mean) / scale. The value is the column's number or, if there is a category, 1 when the
         column holds it and 0 when not. Where the cell is missing, the value is `fill`.
