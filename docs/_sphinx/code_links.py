@@ -1,4 +1,4 @@
-"""A Sphinx extension that links code such as `wb.shrink` or `Run.save` to the reference, so that pages need no roles."""
+"""A Sphinx extension that links code such as `wb.shrink` or `Run.save` to the reference, on every page."""
 
 import re
 from collections import defaultdict
@@ -31,7 +31,7 @@ def _link_code(app: Sphinx, doctree: nodes.document, page: str) -> None:
 
 
 def _spellings(path: str, kind: str) -> set[str]:
-    """The ways in which a page may write a name. A plain word such as `search` may mean something else, so it is none."""
+    """The ways to write a name. A plain word such as `search` is not one, because it may mean something else."""
     *owners, name = path.split(".")
     if kind not in ("class", "exception", "function"):
         return {f"{owners[-1]}.{name}", f"wb.{owners[-1]}.{name}"}

@@ -1,7 +1,6 @@
 """A Sphinx extension that shows the API as users see it: with no private parameter, module path or type alias."""
 
 import inspect
-import pkgutil
 import re
 import sys
 import typing
@@ -22,52 +21,51 @@ def setup(app: Sphinx) -> dict[str, bool]:
     app.connect("autodoc-process-signature", _public_signature)
     app.connect("autodoc-process-docstring", _add_types, priority=_AFTER_NAPOLEON)
     app.connect("doctree-read", _hide_private_modules)
+    app.connect("doctree-read", _draw_dashes)
     return {"parallel_read_safe": True}
 
 
 def _skip_inherited(app: Sphinx, what: str, name: str, member: Any, skip: bool, options: Any) -> bool | None:
-    """Leave out what a class inherits from the standard library, or from a class that the reference also lists."""
+    """Leave out what a class inherits from the standard library, or from a public class such as `Layer`."""
     page = app.env.current_document
-    owner = pkgutil.resolve_name(f"{page.autodoc_module}.{page.autodoc_class}")
-    if not hasattr(owner, name):
+    module = sys.modules[page.autodoc_module]
+    owner = getattr(module, page.autodoc_class)
+    definer = next((base for base in owner.__mro__ if name in vars(base)), None)
+    if definer is None:
         return None
-    definer = next((base for base in owner.__mro__ if name in vars(base)), object)
-    listed_bases = [base for base in owner.__mro__[1:] if base.__name__ in sys.modules[page.autodoc_module].__dict__]
-    if not definer.__module__.startswith("workbench"):
+    if not definer.__module__.startswith("workbench."):
         return True
-    exported = getattr(sys.modules[page.autodoc_module], "__all__", ())
-    docstring = inspect.getdoc(getattr(owner, name))
-    for base in listed_bases:
-        if base.__name__ in exported and hasattr(base, name) and inspect.getdoc(getattr(base, name)) == docstring:
-            return True
-    return None
+    public_bases = [base for base in owner.__mro__[1:] if base.__name__ in getattr(module, "__all__", ())]
+    inherited = [inspect.getdoc(getattr(base, name)) for base in public_bases if hasattr(base, name)]
+    return True if inspect.getdoc(getattr(owner, name)) in inherited else None
 
 
 def _public_signature(
     app: Sphinx, what: str, name: str, thing: Any, options: Any, signature: str | None, returns: str | None
-) -> tuple[str, None] | None:
-    if signature in (None, "", "()"):
+) -> tuple[str, str | None] | None:
+    """The public parameters with their defaults, and the type of the result."""
+    is_class = what in ("class", "exception")
+    if not signature or (is_class and signature == "()"):
         return None
     whole = inspect.signature(thing)
     public = [it for it in whole.parameters.values() if it.name != "self" and not it.name.startswith("_")]
-    return stringify_signature(whole.replace(parameters=public), show_annotation=False), None
+    parameters = stringify_signature(whole.replace(parameters=public), show_annotation=False)
+    return parameters, None if is_class else _type_text(whole.return_annotation, thing)
 
 
 def _add_types(app: Sphinx, what: str, name: str, thing: Any, options: Any, lines: list[str]) -> None:
-    """Give each parameter and each result the type from its annotation."""
+    """Give a property, and each parameter that the docstring describes, the type from its annotation."""
     if what == "property":
         getter = thing.fget if isinstance(thing, property) else thing.func
         lines += ["", f":type: {_type_text(inspect.signature(getter).return_annotation, getter)}"]
         return
     typed = []
     for line in lines:
-        if found := re.match(r":param [\\*]*(\w+):", line):
-            parameter = inspect.signature(thing).parameters.get(found[1])
+        if found := re.match(r":param ([\\*]*(\w+)):", line):
+            parameter = inspect.signature(thing).parameters.get(found[2])
             if parameter and parameter.annotation is not parameter.empty:
                 typed.append(f":type {found[1]}: {_type_text(parameter.annotation, thing)}")
         typed.append(line)
-    if what in ("function", "method") and (returns := inspect.signature(thing).return_annotation) not in (None, "None"):
-        typed += ["", f":rtype: {_type_text(returns, thing)}"]
     lines[:] = typed
 
 
@@ -91,3 +89,10 @@ def _hide_private_modules(app: Sphinx, doctree: nodes.document) -> None:
     for prefix in list(doctree.findall(addnodes.desc_addname)):
         if "._" in prefix.astext():
             prefix.parent.remove(prefix)
+
+
+def _draw_dashes(app: Sphinx, doctree: nodes.document) -> None:
+    """Sphinx puts two hyphens after a parameter's name, and counts on the smart quotes that conf.py turns off."""
+    for text in list(doctree.findall(nodes.Text)):
+        if text == " -- ":
+            text.parent.replace(text, nodes.Text(" \N{EN DASH} "))
