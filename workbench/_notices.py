@@ -32,6 +32,16 @@ def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
+def distinct_percentages(first: float, second: float, decimals: int) -> tuple[str, str]:
+    """Two shares as percentages, with more than so many decimals if it takes more to tell them apart.
+
+    >>> distinct_percentages(0.75, 0.9, 2), distinct_percentages(0.89997, 0.9, 2)
+    (('75.00%', '90.00%'), ('89.997%', '90.000%'))
+    """
+    decimals = next((n for n in range(decimals, 12) if f"{first:.{n}%}" != f"{second:.{n}%}"), decimals)
+    return f"{first:.{decimals}%}", f"{second:.{decimals}%}"
+
+
 def free_name(wanted: str, taken: Callable[[str], bool]) -> str:
     """`wanted`, or else the first of `wanted_2`, `wanted_3`... that is not taken."""
     candidates = (wanted if number == 1 else f"{wanted}_{number}" for number in count(1))

@@ -62,9 +62,31 @@ def test_an_unreachable_target_shows_what_will_be_reached(options, reached, caus
 
 
 def test_a_small_miss_is_left_to_the_preview():
-    plan = pruner(wb.OneShot(0, 0.5), model=small_cnn, pattern=wb.NM())
+    plan = pruner(wb.OneShot(0, 0.5), model=lambda: (nn.Sequential([nn.Dense(8)]), (402,)), pattern=wb.NM())
     assert plan.start_warnings() == []
-    assert "8 more weights" in plan.preview().warnings[0]
+    assert "will reach 49.75%, with 8 more weights" in plan.preview().warnings[0]
+    assert pruner(wb.OneShot(0, 0.5), model=small_cnn, pattern=wb.NM()).preview().warnings == []  # It reaches 50.00%.
+
+
+def test_blocks_that_miss_the_target_by_a_few_weights_do_not_call_it_unreachable():
+    plan = pruner(wb.OneShot(0, 0.9), pattern=wb.Block(4, 4), exclude=["dense_3"])
+    assert plan.preview().cuts["alive"].tolist() == [26_528]  # The target is 26,520.
+    assert plan.preview().warnings == []
+    coarse = pruner(wb.OneShot(0, 0.9), pattern=wb.Block(50, 2), exclude=["dense_3"])
+    assert coarse.preview().warnings == [
+        "Sparsity will reach 89.97%, a little under the target of 90.00%, since only whole blocks go."
+    ]
+
+
+def test_a_warning_never_sets_a_figure_against_itself():
+    [early] = pruner(wb.Cubic(0, 515, 0.9)).start_warnings()
+    assert early.endswith("sparsity will reach 89.998%, not 90.000%.")
+    assert pruner(wb.Cubic(0, 501, 0.9)).start_warnings() == [
+        "The run ends at step 500, before the schedule does (step 501)."
+    ]
+    floors = pruner(wb.OneShot(0, 0.99994), min_density=0.0001).preview().warnings[0]
+    assert floors.startswith("The target of 99.994% is unreachable")
+    assert "will reach 99.989%" in floors
 
 
 def test_a_floor_is_foreseen_where_the_allocation_decides_it():

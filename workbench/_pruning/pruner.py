@@ -12,6 +12,7 @@ from workbench._forking import cached_property
 from workbench._graph.graph import Graph
 from workbench._graph.node import Node
 from workbench._graph.store import Bools, Doubles, Ints
+from workbench._notices import distinct_percentages
 from workbench._ops.feature_order import FeatureOrders, is_loaded_by_name
 from workbench._pruning.allocation import Allocation
 from workbench._pruning.criteria import ScoredLayer, live_scores, needs_probe
@@ -267,21 +268,26 @@ class Pruner:
         schedule = self.pruning.schedule
         forecast = self._forecast
         alive = int(forecast.alive[-1]) if len(forecast.alive) else self._start_alive
-        reached = f"{'about ' if forecast.uncertainty else ''}{1 - alive / self.weight_count:.2%}"
-        if schedule.end_step > self.total_steps:
-            return [
-                f"The run ends at step {self.total_steps}, before the schedule does (step {schedule.end_step}): "
-                f"sparsity will reach {reached}, not {schedule.final_sparsity:.2%}."
-            ]
-        rounded = self.pruning.pattern == "channel" and not forecast.floored
+        sparsity = 1 - alive / self.weight_count
+        reached, target = distinct_percentages(sparsity, schedule.final_sparsity, 2)
+        reached = f"about {reached}" if forecast.uncertainty else reached
         missed = alive - self._final_target
-        is_small = missed <= (_NOTABLE_CHANNEL_SHORTFALL if rounded else _NOTABLE_SHORTFALL) * self.weight_count
-        if missed <= 0 or (is_small and notable_only):
-            return []
-        if is_small and rounded:
+        if schedule.end_step > self.total_steps:
+            ending = f": sparsity will reach {reached}, not {target}" if missed > 0 else ""
             return [
-                f"Sparsity will reach {reached}, a little under the target of {schedule.final_sparsity:.2%}, "
-                "since only whole channels go."
+                f"The run ends at step {self.total_steps}, before the schedule does (step {schedule.end_step}){ending}."
+            ]
+        pattern = self.pruning.pattern
+        is_rounding = not forecast.floored and (pattern == "channel" or isinstance(pattern, Block))
+        notable = _NOTABLE_CHANNEL_SHORTFALL if is_rounding and pattern == "channel" else _NOTABLE_SHORTFALL
+        is_small = missed <= notable * self.weight_count
+        is_invisible = f"{sparsity:.2%}" == f"{schedule.final_sparsity:.2%}" and missed <= 0.01 * alive
+        if missed <= 0 or is_invisible or (is_small and notable_only):
+            return []
+        if is_small and is_rounding:
+            groups = "channels" if pattern == "channel" else "blocks"
+            return [
+                f"Sparsity will reach {reached}, a little under the target of {target}, since only whole {groups} go."
             ]
         if self._final_target < self._floors.sum() and (forecast.floored or self.pruning.pattern == "unstructured"):
             cause = f"the layers' floors (min_density={self.pruning.min_density:g}, and at least one weight)"
@@ -289,7 +295,7 @@ class Pruner:
             multiple = f" at multiple_of={self.pruning.multiple_of}" if self.pruning.multiple_of > 1 else ""
             cause = f"pattern {self.pruning.pattern!r}{multiple}{' and the floors' if forecast.floored else ''}"
         return [
-            f"The target of {schedule.final_sparsity:.2%} is unreachable with {cause}: "
+            f"The target of {target} is unreachable with {cause}: "
             f"sparsity will reach {reached}, with {missed:,} more weight{'' if missed == 1 else 's'} alive."
         ]
 
