@@ -195,7 +195,7 @@ def test_a_broken_pool_keeps_the_finished_runs(tmp_path):
             result = wb.sweep(small.experiment(), variants, seeds=1, executor=pool, progress=False)
         assert result.table["status"].tolist() == ["finished", "failed", "failed"]
         assert list(result.runs) == [("dense", 0)]
-        assert "'fatal', seed 0" in str(caught[0].message)
+        assert "'fatal' on seed 0" in str(caught[0].message)
         with pytest.raises(BrokenExecutor):
             wb.sweep(small.experiment(), variants, executor=pool, progress=False)
 

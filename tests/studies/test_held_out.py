@@ -82,7 +82,7 @@ def test_a_search_reports_its_gain_on_the_test_data_and_says_when_there_is_none(
     )
     losses = {key: run.evaluate(*test)["loss"] for key, run in found.confirmation.runs.items()}
     gain = np.mean([losses["best", seed] - losses["original", seed] for seed in (2, 3)])
-    assert f"test_loss {gain:+.3g}," in str(found)
+    assert f"test loss {gain:+#.3g}," in str(found)
     assert "on 80 test samples" in str(found)
     assert found.plot().axes[2].get_ylabel() == "test loss"
     assert "on the 64 validation samples that chose it" in str(untested)
@@ -99,7 +99,7 @@ def test_of_all_its_runs_shrink_repeats_only_what_quantize_says_of_the_winner(mo
     with pytest.warns(UserWarning, match="int8 gives") as caught:
         found = wb.shrink(small.experiment(), BUDGET, **QUICK)
     (own,) = cause(found.network.quantize(small.data()))
-    assert [str(it.message) for it in caught if "int8" in str(it.message)] == [f"'best': {own}"]
+    assert [str(it.message) for it in caught if "int8" in str(it.message)] == [f"For the best model: {own}"]
     assert own in str(found)
 
 

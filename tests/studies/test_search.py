@@ -47,8 +47,8 @@ def test_the_gain_is_measured_on_fresh_seeds(found):
     assert runs["best", 7].experiment.pruning == found.best.pruning
     gain = found.confirmation.summary().loc["best", "difference"]
     assert gain < 0
-    assert "On fresh seeds, 'best' " in repr(found)
-    assert f"val_loss {gain:+.3g}," in repr(found)
+    assert "On fresh seeds, it " in repr(found)
+    assert f"validation loss {gain:+#.3g}," in repr(found)
 
 
 @pytest.mark.slow

@@ -77,9 +77,10 @@ def test_the_plot_and_the_text_show_each_change(capsys):
     assert capsys.readouterr().out.splitlines()[-1].startswith("Sensitivity finished: 6/6")
     changes = found.table["val_accuracy"] - network.evaluate(*data.validation)["accuracy"]
     (axes,) = found.plot().axes
-    assert [text.get_text() for text in axes.texts] == [f"{100 * it:+.1f}" for it in changes]
+    assert [text.get_text() for text in axes.texts] == [f"{100 * it:+.2f}" if it else "0.00" for it in changes]
     assert [label.get_text() for label in axes.get_yticklabels()] == ["dense_1 (96)", "dense_2 (48)"]
-    assert f"{changes.iloc[-1]:+.4f}" in repr(found)
+    assert repr(found).startswith("Change in validation accuracy in points, from ")
+    assert repr(found).endswith(f"{100 * changes.iloc[-1]:+.2f}")
 
 
 @pytest.mark.parametrize(

@@ -22,6 +22,7 @@ from workbench._network.predicting import remembered_target
 from workbench._studies.shrink.recipes import variant_for
 from workbench._studies.shrink.result import results_of
 from workbench._studies.shrink.widths import Widths
+from workbench._studies.wording import score_title
 
 pytest.importorskip("optuna")
 QUICK = {"trials": 4, "seeds": 1, "progress": False}
@@ -333,7 +334,7 @@ def test_it_chooses_by_the_tasks_own_score(task, options, metric):
     found = wb.shrink(wide(task, model=model, **options), wb.Budget(flash_bytes=2200), **QUICK)
     fitting = found.table.query("fits and status == 'finished'")
     assert results_of(found).winner("narrow").number == fitting.query("pattern == 'dense'")[metric].idxmin()
-    assert metric.replace("val_", "test_") in repr(found.confirmation)
+    assert score_title(metric.replace("val_", "test_")) in repr(found.confirmation)
     in_int8 = found.confirmation.table.query("label == 'original'")[metric]
     choosing = with_test_from_validation(found.best.data).validation
     in_floats = [found.confirmation.runs["original", seed].evaluate(*choosing)[metric[4:]] for seed in (1, 2)]

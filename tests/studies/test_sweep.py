@@ -71,7 +71,7 @@ def test_printing_says_which_variants_differ():
     variants = {"one": small.cubic(), "same": small.cubic(), "ruin": wb.Pruning(wb.OneShot(40, 0.95))}
     text = repr(wb.sweep(small.experiment(), variants, progress=False))
     assert "Sweep, finished: 9 of 9 runs" in text
-    assert "'same' has the same val_loss as 'one' on all 3 seeds." in text
+    assert "'same' has the same validation loss as 'one' on all 3 seeds." in text
     assert "'ruin' is worse than 'one'" in text
 
 
@@ -105,12 +105,12 @@ def test_a_run_that_diverges_is_a_failed_row():
     assert result.runs["wild", 0].status == "failed"
     assert result.summary()["runs"].tolist() == [2, 0]
     assert result.sparsest(within=0.9) == "calm"
-    assert "'wild', seed 1, failed: training diverged" in repr(result)
+    assert "The run of 'wild' on seed 1 failed: training diverged" in repr(result)
 
 
 def test_a_criterion_that_raises_is_a_failed_row_and_a_warning():
     variants = {"broken": small.cubic(criterion=lambda layer: 1 / 0), "fine": small.cubic()}
-    with pytest.warns(UserWarning, match=r"'broken', seed 0, failed: .*dense_1.*division by zero") as caught:
+    with pytest.warns(UserWarning, match=r"'broken' on seed 0 failed: .*dense_1.*division by zero") as caught:
         result = wb.sweep(small.experiment(), variants, seeds=1, progress=False)
     assert result.table["status"].tolist() == ["failed", "finished"]
     assert caught[0].filename == __file__
@@ -128,7 +128,7 @@ def test_a_users_criterion_is_never_called_from_two_threads():
 
 
 def test_a_schedule_that_outlasts_the_run_warns_once_with_its_label():
-    with pytest.warns(UserWarning, match="^'long': ") as caught:
+    with pytest.warns(UserWarning, match="^For 'long': ") as caught:
         wb.sweep(small.experiment(), {"long": wb.Pruning(wb.Cubic(0, 100, 0.9))}, progress=False)
     assert len(caught) == 1
 
@@ -140,11 +140,11 @@ def test_a_view_with_a_warn_method_takes_the_warnings():
     said = []
     view.warn = said.append
     wb.sweep(small.experiment(), {"long": wb.Pruning(wb.Cubic(0, 100, 0.9))}, progress=view)
-    assert [message[:8] for message in said] == ["'long': "]
+    assert [message[:12] for message in said] == ["For 'long': "]
 
 
 def test_a_layer_held_at_its_floor_warns_with_its_label():
-    with pytest.warns(UserWarning, match="^'bare': .*held at its floor"):
+    with pytest.warns(UserWarning, match="^For 'bare': .*held at its floor"):
         wb.sweep(small.experiment(), {"bare": small.cubic(0.99)}, progress=False)
 
 

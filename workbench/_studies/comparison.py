@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Hashable, Mapping
 from dataclasses import replace
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -19,7 +20,8 @@ from workbench._network.network import Network
 from workbench._network.predicting import evaluate_network, graph_of, spec_of_network
 from workbench._network.predictions import Predictions
 from workbench._network.quantized import QuantizedNetwork
-from workbench._notices import counted, free_name, warn
+from workbench._notices import counted, distinct_percentages, free_name, warn
+from workbench._studies.wording import score_text
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure, FigureBase
@@ -94,14 +96,17 @@ class Comparison:
 
     def __repr__(self) -> str:
         _, *others = self._predictions
-        lines = [self.table.to_string()]
+        counts = dict.fromkeys(("alive", "multiplies"), "{:,}".format)
+        formats = {name: counts.get(name, partial(score_text, name, digits=4)) for name in self.table}
+        lines = [self.table.dropna(axis="columns", how="all").to_string(formatters=formats)]
         for position, label in enumerate(others if len(self.by_class) else (), 1):
             line = f"{label!r} changes {self._differs[label].sum():,} of {counted(len(self._targets), 'answer')}"
             before, after = (self.by_class.iloc[:, column].to_numpy() for column in (0, position))
             worst = int(np.nan_to_num(before - after).argmax())
             if after[worst] < before[worst]:
                 name = self.by_class.index.tolist()[worst]
-                line += f"; recall falls most for {name!r}, from {before[worst]:.1%} to {after[worst]:.1%}"
+                old, new = distinct_percentages(before[worst], after[worst], 1)
+                line += f"; recall falls most for {name!r}, from {old} to {new}"
             lines.append(f"{line}.")
         return "\n".join(lines)
 

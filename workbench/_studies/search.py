@@ -32,6 +32,7 @@ from workbench._studies.search_space import Proposer, searched_settings
 from workbench._studies.statistics import as_loss
 from workbench._studies.study import Handle, Study
 from workbench._studies.sweep import Sweep, add_outcome, comparison_of
+from workbench._studies.wording import score_title
 from workbench._studies.worker import Outcome, with_footprint
 from workbench._training.baseline_check import POOR_MODEL
 from workbench._training.optimizers import Optimizer, top_rate, with_top_rate
@@ -41,6 +42,7 @@ if TYPE_CHECKING:
 
 # Fixed, not the number of workers, so that every executor tries the same schedules.
 _TRIALS_PER_ROUND = 4
+_NAMES: dict[Label, str] = {"original": "the original schedule", "best": "the best schedule"}
 _COLUMN_TYPES = {
     "trial": "int64",
     "status": "str",
@@ -151,14 +153,14 @@ class Search(Handle):
         winner = results.winner()
         if winner is None:
             has_finished = any(row["status"] == "finished" for row in results.rows())
-            return f"No trial has a value of {results.metric}." if has_finished else "No trial has finished."
+            return f"No trial has a {score_title(results.metric)}." if has_finished else "No trial has finished."
         if winner == 0:
             return "No trial did better than the original schedule."
         rate = f", with lr={results.optimizers[winner].lr!r}" if results.tunes_lr else ""
         found = f"Best: trial {winner}, {results.prunings[winner].schedule!r}{rate}."
-        if results.confirmation is None:
+        if results.confirmation is None or len(results.confirmation.table) < 2:
             return f"{found}\nIt has not been confirmed on fresh seeds, so its lead may be luck."
-        gain = comparison_of(results.confirmation, "best", "original", results.reported_metric)
+        gain = comparison_of(results.confirmation, "best", "original", results.reported_metric, ("it", "the original"))
         if results.test_samples is not None:
             return f"{found}\nOn fresh seeds, {gain} This is on {results.test_samples} that had no part in the choice."
         samples = counted(len(results.experiment.data.validation[1]), "validation sample")
@@ -269,7 +271,7 @@ def search(
         )
     proposer = Proposer(pruning.schedule, total_steps, plan.seeds[0], rate)
     runs = trials * len(plan.seeds) + 2 * len(fresh_seeds(plan.seeds))
-    study = Study(plan, runs, executor=executor, directory=directory, progress=progress)
+    study = Study(plan, runs, executor=executor, directory=directory, progress=progress, names=_NAMES)
     searcher = ScheduleSearch(experiment, plan, trials, proposer, metric, tunes_lr=rate is not None)
     result = Search(searcher.results, study)
     study.start(result, "Search", partial(searcher.run, study), background=background)

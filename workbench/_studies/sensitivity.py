@@ -13,7 +13,7 @@ from workbench._data.dataset import Dataset
 from workbench._extras import pd
 from workbench._graph.channels import trace_channels
 from workbench._graph.store import Bools, Buffer, Doubles, Params
-from workbench._network.metrics import MetricsLike
+from workbench._network.metrics import MetricsLike, is_share
 from workbench._network.network import Network
 from workbench._notices import warn
 from workbench._pruning.policy import Edit
@@ -21,7 +21,8 @@ from workbench._pruning.pruner import Pruner
 from workbench._pruning.pruning import NM, Block, Pruning
 from workbench._pruning.schedules import OneShot
 from workbench._studies.progress import Progress, Tally
-from workbench._studies.statistics import as_loss
+from workbench._studies.statistics import as_loss, score_name
+from workbench._studies.wording import gap_text, score_text, score_title
 from workbench._training.backends.graph import GraphBackend
 from workbench._training.evaluation import score_validation
 from workbench._training.frozen_session import FrozenSession, checked_model, setup_on
@@ -59,15 +60,23 @@ class Sensitivity:
         return values.reindex(self.table["layer"].unique()).sub(self._unpruned[column])
 
     def __repr__(self) -> str:
-        changes = self._changes(self._score).rename(columns=lambda sparsity: f"{100 * sparsity:g}%")
-        title = f"Change in {self._score}, from {self._unpruned[self._score]:.4g}, with one layer cut:"
-        return f"{title}\n{changes.to_string(float_format='{:+.4f}'.format)}"
+        title, cells = self._texts()
+        return f"{title}, with one layer cut:\n{cells.to_string()}"
+
+    def _texts(self) -> tuple[str, pd.DataFrame]:
+        """A title, and the changes in the score as they are printed and plotted."""
+        score = self._score
+        unit = " in points" * is_share(score_name(score))
+        changes = self._changes(score).rename(columns=lambda sparsity: f"{100 * sparsity:g}%")
+        cells = changes.map(lambda change: gap_text(score, change).removesuffix(" points"))
+        return f"Change in {score_title(score)}{unit}, from {score_text(score, self._unpruned[score])}", cells
 
     def plot(self, *, ax: Axes | None = None) -> Figure:
         """Plot what each cut costs, with a row for each layer: the darker, the more fragile."""
         from workbench._views.sensitivity_figure import plot_sensitivity
 
-        return plot_sensitivity(self._changes(self._score), self._score, self._unpruned[self._score], self._sizes, ax)
+        harms = as_loss(self._score, self._changes(self._score).to_numpy(float))
+        return plot_sensitivity(*self._texts(), harms, self._unpruned[self._score], self._sizes, ax)
 
     def allocation(self, sparsity: float) -> dict[str, float]:
         """A density for each layer, for `allocation=`: that with the least harm in all, if harms add up.

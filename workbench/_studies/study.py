@@ -7,7 +7,7 @@ import threading
 import weakref
 from abc import ABC, abstractmethod
 from collections import deque
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import BrokenExecutor, CancelledError, Future
 from functools import partial
 from typing import Any, NamedTuple, Self
@@ -45,9 +45,18 @@ class Study:
     """Gets the outcomes of jobs from the workers or the directory, saves them, and gathers their warnings."""
 
     def __init__(
-        self, plan: StudyPlan, runs: int | Sequence[float], *, executor: object, directory: object, progress: Progress
+        self,
+        plan: StudyPlan,
+        runs: int | Sequence[float],
+        *,
+        executor: object,
+        directory: object,
+        progress: Progress,
+        names: Mapping[Label, str] | None = None,
     ) -> None:
+        """`names` says what messages call the labels that the study makes up. Without it, they quote the user's."""
         check_executor(executor)
+        self._names = names
         self.tally = Tally(runs, progress)
         self.task = Task()
         self._final_status = "stopped"
@@ -93,7 +102,7 @@ class Study:
         for job in {(job.label, job.variant.base): job for job in self._plan.jobs()}.values():
             setup = setup_of(job.experiment(self._plan.bases))
             setup.backend.prepare_costs()
-            notices |= dict.fromkeys(f"{job.label!r}: {message}" for message in setup.start_warnings())
+            notices |= dict.fromkeys(self._about(job.label, message) for message in setup.start_warnings())
         for message in notices:
             self._warn(message)
         self.tally.show(title, stop=(lambda: self.task.stop()) if background else None)
@@ -173,9 +182,14 @@ class Study:
     def add_warnings(self, label: Label, warnings: Iterable[str], position: float = math.inf) -> None:
         """Pass on the warnings of a run."""
         for text in warnings:
-            self._add_notice(
-                f"{label!r}: {text}", _Notice(position, POOR_MODEL if text.startswith(POOR_MODEL) else text)
-            )
+            kind = POOR_MODEL if text.startswith(POOR_MODEL) else text
+            self._add_notice(self._about(label, text), _Notice(position, kind))
+
+    def _name(self, label: Label) -> str:
+        return repr(label) if self._names is None else self._names.get(label, str(label))
+
+    def _about(self, label: Label, warning: str) -> str:
+        return f"For {self._name(label)}: {warning}"
 
     def _add_run_notices(self, job: Job, outcome: Outcome) -> None:
         position = self._positions[job]
@@ -183,7 +197,7 @@ class Study:
             job.label, (text for text in outcome.warnings if not text.startswith(self.ignored_warnings)), position
         )
         if outcome.failure is not None:
-            message = f"{job.label!r}, seed {job.seed}, failed: {outcome.failure}"
+            message = f"The run of {self._name(job.label)} on seed {job.seed} failed: {outcome.failure}"
             self._add_notice(message, _Notice(position, None if outcome.diverged else outcome.failure))
 
     def _open_dispatcher(self) -> Dispatcher:

@@ -20,7 +20,7 @@ from workbench._studies.holdout import on_test
 from workbench._studies.plan import Job, Label, StudyPlan, checked_experiment, make_plan, score_columns
 from workbench._studies.progress import Progress
 from workbench._studies.statistics import as_loss, summarize
-from workbench._studies.study import Handle, Study
+from workbench._studies.study import Handle, Study, study_of
 from workbench._studies.verdicts import Scores, compare_in_words
 from workbench._studies.worker import Outcome, with_footprint
 
@@ -163,9 +163,14 @@ def comparison_of(
     result: Sweep, label: Label, baseline: Label, metric: str, names: tuple[str, str] | None = None
 ) -> str:
     """One sentence on how a label did against another. `names` is what to call them."""
-    ours = scores_of(result, label, metric)
-    theirs = scores_of(result, baseline, metric)
-    return compare_in_words(names or (repr(label), repr(baseline)), ours, theirs, metric)
+    one, other = names = names or (repr(label), repr(baseline))
+    ended = {name for (name, _), _ in result._ended()}  # noqa: SLF001
+    is_running = study_of(result).task.running
+    if label not in ended:
+        return f"{one} has no result yet." if is_running else f"{one} has no result: none of its runs got to the end."
+    if baseline not in ended:
+        return f"{one} has nothing to be compared with, since {other} has no result{' yet' * is_running}."
+    return compare_in_words(names, scores_of(result, label, metric), scores_of(result, baseline, metric), metric)
 
 
 def sweep(

@@ -10,6 +10,7 @@ from workbench._graph.store import Doubles
 from workbench._network.metrics import is_share
 from workbench._notices import counted
 from workbench._studies.statistics import as_loss, higher_is_better, interval, score_name
+from workbench._studies.wording import gap_text, interval_text, number_text, score_title
 
 Scores = Mapping[int, float | None]
 """A variant's score by seed; None where it diverged."""
@@ -20,26 +21,36 @@ _CLOSE_SHARE = {True: 0.02, False: 0.05}
 
 
 def compare_in_words(names: tuple[str, str], ours: Scores, theirs: Scores, metric: str) -> str:
-    """Say whether the first variant is better, worse or close, or that the seeds are too noisy to tell."""
+    """Say whether the first variant is better, worse or close, or that the seeds are too noisy to tell.
+
+    A plain "is better" or "is worse" always comes with an interval that leaves out equality.
+    """
     one, other = names
     pairs = [(score, theirs[seed]) for seed, score in ours.items() if seed in theirs]
     finished = np.array([pair for pair in pairs if None not in pair], float).reshape(-1, 2)
     if len(finished) < len(pairs):
         return _with_divergence(names, pairs, finished, metric)
-    if len(pairs) < 2:
-        return f"{one} cannot be compared with {other}: that takes at least 2 seeds on which both have a {metric}."
+    if not pairs:
+        return f"{one} cannot be compared with {other}: there is no seed on which both have a {score_title(metric)}."
+    if len(pairs) == 1:
+        gap = gap_text(metric, finished[0, 0] - finished[0, 1])
+        return f"{one} has only 1 seed in common with {other} ({score_title(metric)} {gap}), and a verdict takes 2."
     gaps = as_loss(metric, finished[:, 0] - finished[:, 1])
     if not gaps.any():
-        return f"{one} has the same {metric} as {other} on all {len(gaps)} seeds."
+        return f"{one} has the same {score_title(metric)} as {other} on all {len(gaps)} seeds."
     mean, low, high = interval(gaps)
     side, agreeing = ("worse", int((gaps > 0).sum())) if mean > 0 else ("better", int((gaps < 0).sum()))
     is_unanimous = agreeing == len(gaps)
     tally = f"{side} on {'all' if is_unanimous else f'{agreeing} of'} {len(gaps)} seeds"
     difference = _difference_text(finished, metric)
-    if low > 0 or high < 0 or (is_unanimous and (len(gaps) >= _UNANIMOUS_SEEDS or _differ_by_a_factor(finished))):
+    if low > 0 or high < 0:
         return f"{one} is {side} than {other} ({difference}; {tally})."
+    if is_unanimous and (ratio := _clear_ratio_text(finished, metric)):
+        return f"{one} is {side} than {other} ({ratio}; {tally})."
+    if is_unanimous and len(gaps) >= _UNANIMOUS_SEEDS:
+        return f"{one} is probably {side} than {other} ({difference}; {tally})."
     if (bound := max(-low, high)) <= close_gap(metric, fmean(finished[:, 1])):
-        return f"{one} is within {_gap_text(metric, _rounded_up(bound))} of {other} ({difference}; {tally})."
+        return f"{one} is within {gap_text(metric, _rounded_up(bound, metric), '')} of {other} ({difference}; {tally})."
     if is_unanimous:
         return f"{one} may be {side} than {other} ({difference}; {tally}, which are too few to rule out luck)."
     return f"{one} may be better or worse than {other}: it is too noisy to say ({difference}; {tally})."
@@ -65,24 +76,28 @@ def _with_divergence(
     return f"{one} is {'worse' if ours > theirs else 'better'} than {other}: {facts}."
 
 
-def _differ_by_a_factor(pairs: Doubles) -> bool:
-    """A t-test of the log ratios. Losses that are 4 to 20 times as high vary too much for one of differences."""
+def _clear_ratio_text(pairs: Doubles, metric: str) -> str | None:
+    """The ratio of the scores, if a t-test of its logarithm tells it from 1.
+
+    Losses that are 4 to 20 times as high vary too much for a test of their differences.
+    """
     if (pairs <= 0).any():
-        return False
-    _, low, high = interval(np.log(pairs[:, 0] / pairs[:, 1]))
-    return low > 0 or high < 0
+        return None
+    logs = interval(np.log(pairs[:, 0] / pairs[:, 1]))
+    if logs.low <= 0 <= logs.high:
+        return None
+    # The end that is nearer to 1 gets enough digits not to read as 1.
+    digits = max(3, 1 - math.floor(math.log10(min(abs(logs.low), abs(logs.high)))))
+    mean, low, high = (number_text(ratio, digits=digits) for ratio in np.exp(logs))
+    return f"{score_title(metric)} {mean} times as high, 95% interval {low} to {high}"
 
 
 def _difference_text(pairs: Doubles, metric: str) -> str:
-    mean, low, high = (_gap_text(metric, value, "+") for value in interval(pairs[:, 0] - pairs[:, 1]))
-    return f"{metric} {mean}, 95% interval {low.removesuffix(' points')} to {high.removesuffix(' points')}"
+    mean, low, high = interval(pairs[:, 0] - pairs[:, 1])
+    return f"{score_title(metric)} {gap_text(metric, mean)}, {interval_text(metric, low, high)}"
 
 
-def _gap_text(metric: str, value: float, sign: str = "") -> str:
-    return f"{100 * value:{sign}.3g} points" if is_share(score_name(metric)) else f"{value:{sign}.3g}"
-
-
-def _rounded_up(value: float) -> float:
-    """The value, rounded up to two significant digits."""
-    step = 10.0 ** (math.floor(math.log10(value)) - 1)
-    return math.ceil(value / step) * step
+def _rounded_up(gap: float, metric: str) -> float:
+    """The gap, rounded up to the last digit that is shown of it."""
+    step = 1e-4 if is_share(score_name(metric)) else min(10.0 ** (math.floor(math.log10(gap)) - 2), 1)
+    return math.ceil(gap / step) * step

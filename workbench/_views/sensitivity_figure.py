@@ -8,30 +8,31 @@ from matplotlib.axes import Axes
 from matplotlib.colors import PowerNorm
 from matplotlib.figure import Figure
 
-from workbench._network.metrics import is_share, title_of
-from workbench._studies.statistics import as_loss
-from workbench._views.figures import one_panel, shortened
+from workbench._graph.store import Doubles
+from workbench._views.figures import one_panel, plain, shortened
 
 _WHITE_TEXT_ABOVE = 0.55
 
 
 def plot_sensitivity(
-    changes: pd.DataFrame, column: str, unpruned: float, sizes: Mapping[str, int], ax: Axes | None
+    title: str, cells: pd.DataFrame, harms: Doubles, unpruned: float, sizes: Mapping[str, int], ax: Axes | None
 ) -> Figure:
-    name = column.removeprefix("val_")
-    values = changes.to_numpy(float)
-    figure, axes = one_panel(ax, size=(3.5 + 0.8 * values.shape[1], 1.3 + 0.34 * len(values)))
-    harms = np.nan_to_num(as_loss(column, values)).clip(min=0)
+    """Draw a grid with the texts in `cells`, each shaded by its harm."""
+    texts = cells.to_numpy(str)
+    rows, columns = texts.shape
+    layers = [f"{shortened(layer)} ({sizes[layer]:,})" for layer in cells.index]
+    cell_width = max(0.8, 0.085 * max(map(len, texts.flat)))
+    width = 0.8 + 0.09 * max(map(len, layers)) + max(cell_width * columns, 0.085 * len(title))
+    figure, axes = one_panel(ax, size=(width, 1.3 + 0.34 * rows))
+    harms = np.nan_to_num(harms).clip(min=0)
     shades = PowerNorm(0.5, 0, max(harms.max(), 0.02 * abs(np.nan_to_num(unpruned)), 1e-12))
     axes.imshow(harms, cmap="OrRd", norm=shades, aspect="auto")
-    for (row, position), value in np.ndenumerate(values):
-        text = f"{100 * value:+.1f}" if is_share(name) else f"{value:+.2g}"
+    for (row, position), text in np.ndenumerate(texts):
         color = "white" if shades(harms[row, position]) > _WHITE_TEXT_ABOVE else "black"
         axes.text(position, row, text, color=color, ha="center", va="center", fontsize="small")
-    axes.set_xticks(range(values.shape[1]), [f"{100 * sparsity:g}%" for sparsity in changes.columns.to_numpy(float)])
-    axes.set_yticks(range(len(values)), [f"{shortened(layer)} ({sizes[layer]:,})" for layer in changes.index])
+    axes.set_xticks(range(columns), cells.columns)
+    axes.set_yticks(range(rows), layers)
     axes.set(xlabel="sparsity of that layer alone", ylabel="layer (weights)")
     axes.grid(False)
-    start = f"in points, from {unpruned:.1%}" if is_share(name) else f"from {unpruned:.3g}"
-    axes.set_title(f"Change in {shortened(title_of(name))}, {start}", loc="left", fontsize="medium")
+    axes.set_title(plain(title), loc="left", fontsize="medium")
     return figure

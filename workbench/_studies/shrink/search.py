@@ -50,6 +50,7 @@ _FRESH_SEED_FACTOR = 3
 _LEARNT_LOSS_RATIO = 0.8
 """A network has learnt the task if its loss is at most this share of its loss on shuffled targets."""
 _ORIGINAL = Variant(0, None)
+_NAMES: dict[Label, str] = {"original": "the original", "narrow": "the dense model", "best": "the best model"}
 
 
 class ShrinkSearch:
@@ -418,7 +419,9 @@ def shrink(
         )
     setup_of(experiment).backend.check_trainable()
     search = ShrinkSearch(experiment, budget, whole_number("trials", trials, minimum=2), seeds, metric, bits)
-    study = Study(search.plan, search.run_lengths, executor=executor, directory=directory, progress=progress)
+    study = Study(
+        search.plan, search.run_lengths, executor=executor, directory=directory, progress=progress, names=_NAMES
+    )
     result = Shrunk(search.results, study)
     study.start(result, "Shrink", partial(search.run, study), background=background, shows_verdict=False)
     return result

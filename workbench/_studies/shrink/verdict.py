@@ -18,6 +18,7 @@ from workbench._studies.shrink.findings import ShrinkResults
 from workbench._studies.shrink.trials import Trial
 from workbench._studies.statistics import interval, score_name
 from workbench._studies.verdicts import close_gap
+from workbench._studies.wording import gap_text, interval_text, number_text
 
 _MAX_WIDTHS_SHOWN = 8
 _KINDS = {"dense": "dense", "unstructured": "sparse", "channel": "channel-pruned"}
@@ -55,7 +56,7 @@ def _winner_text(trial: Trial) -> str:
 def _score_text(column: str, value: float) -> str:
     if math.isnan(value):
         return "-"
-    return f"{value:.1%}" if is_share(score_name(column)) else f"{value:.4g}"
+    return f"{value:.1%}" if is_share(score_name(column)) else number_text(value, digits=4)
 
 
 def _metrics(trial: Trial) -> dict[str, float]:
@@ -156,14 +157,14 @@ def _comparison(confirmation: Confirmation, column: str, test_count: int) -> str
         )
     lead, low, high = interval(leads)
     in_points = is_share(score_name(column))
-
-    def text(value: float, sign: str = "+") -> str:
-        return f"{100 * value:{sign}.2f}" if in_points else f"{value:{sign}.3g}"
-
-    gap = f"{text(abs(lead), '')} {'points' if in_points else f'in {title_of(score_name(column))}'}"
-    standing = f"{gap} {'behind' if lead < 0 else 'ahead of'}" if float(text(lead)) else "level with"
+    title = title_of(score_name(column))
+    if not any(leads):
+        facts = f"on all {seeds} fresh seeds the pruned model has the same {title} as the dense one"
+        return f"Pruning shows no clear gain: {facts}."
+    gap = gap_text(column, abs(lead), "") + ("" if in_points else f" in {title}")
+    standing = "level with" if gap == gap_text(column, 0) else f"{gap} {'behind' if lead < 0 else 'ahead of'}"
     facts = f"on {counted(seeds, 'fresh seed')} the pruned model is {standing} the dense one"
-    facts += f" (95% interval {text(low)} to {text(high)})"
+    facts += f" ({interval_text(column, low, high)})"
     luck = _LUCKY_SAMPLES / test_count if in_points else 0
     if low > 0 and lead > luck:
         if confirmation.leader == "pruned":
