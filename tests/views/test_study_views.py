@@ -74,7 +74,7 @@ def test_piped_progress_is_a_line_a_run_and_then_the_verdict(capsys):
         *(f"Sweep: {done}/4 runs" for done in range(5)),
         "Sweep finished: 4/4 runs",
     ]
-    assert lines[-1].startswith("'b' has the same val_loss as 'a'")
+    assert lines[-1].startswith("'b' has the same validation loss as 'a'")
 
 
 def test_a_terminal_line_rewrites_itself(monkeypatch):

@@ -15,9 +15,12 @@ from matplotlib.axis import Axis
 from matplotlib.lines import Line2D
 from matplotlib.ticker import FixedLocator, FuncFormatter, MaxNLocator, NullLocator
 
-from workbench._network.metrics import is_share, title_of
+from workbench._network.metrics import is_share
 from workbench._runs.experiment import Run
 from workbench._studies.plan import score_columns
+from workbench._studies.statistics import score_name
+from workbench._studies.wording import score_title
+from workbench._views.figure_parts import PlainNumbers, SpacedTicks
 from workbench._views.palette import NEUTRAL_COLOR, RUN_COLORS, SERIES_COLORS
 
 PERCENT = FuncFormatter(lambda share, _: f"{round(100 * share, 6):g}%")
@@ -58,7 +61,9 @@ def new_figure(
         axes.spines[["top", "right"]].set_visible(False)
         axes.grid(alpha=0.25, linewidth=0.6)
         axes.set_axisbelow(True)
-        axes.xaxis.set_major_locator(MaxNLocator("auto", steps=_ROUND_STEPS))
+        axes.xaxis.set_major_formatter(PlainNumbers())
+        axes.yaxis.set_major_formatter(PlainNumbers())
+        axes.xaxis.set_major_locator(SpacedTicks(axes, MaxNLocator("auto", steps=_ROUND_STEPS)))
         axes.yaxis.set_major_locator(MaxNLocator("auto", steps=_ROUND_STEPS))
     return cast(Figure, figure), subplots
 
@@ -91,10 +96,8 @@ def series_style(index: int) -> dict[str, Any]:
 
 
 def name_score_axis(axis: Axis, column: str) -> None:
-    part, _, name = column.partition("_")
-    axis.set_label_text(f"{'validation' if part == 'val' else part} {shortened(title_of(name))}")
-    if is_share(name):
-        axis.set_major_formatter(PERCENT)
+    axis.set_label_text(shortened(score_title(column)))
+    axis.set_major_formatter(PERCENT if is_share(score_name(column)) else PlainNumbers())
 
 
 def sparsity_axis(axes: Axes, highest: float) -> None:
@@ -102,7 +105,7 @@ def sparsity_axis(axes: Axes, highest: float) -> None:
     axes.set_xlabel("sparsity")
     if 0.9 < highest < 1:
         axes.set_xscale("function", functions=(lambda s: -np.log1p(-np.minimum(s, 1 - 1e-9)), lambda x: -np.expm1(-x)))
-        axes.xaxis.set_major_locator(FixedLocator(_SPARSITY_TICKS))
+        axes.xaxis.set_major_locator(SpacedTicks(axes, FixedLocator(_SPARSITY_TICKS)))
         axes.xaxis.set_minor_locator(NullLocator())
     elif highest == 0:
         axes.set_xlim(-0.05, 1)
@@ -188,7 +191,7 @@ def _draw_runs(runs: list[Run], into: object) -> tuple[Figure, list[Axes]]:
             if column in history:
                 axes.plot(history["step"], history[column], **style)
 
-    loss.xaxis.set_major_locator(MaxNLocator("auto", steps=_ROUND_STEPS, integer=True))
+    loss.xaxis.set_major_locator(SpacedTicks(loss, MaxNLocator("auto", steps=_ROUND_STEPS, integer=True)))
     loss.set_ylabel("loss")
     _skip_initial_losses(loss, tables)
     _add_style_legend(loss, training={"linewidth": 1, "alpha": 0.5}, validation={"marker": "o", "markersize": 4})

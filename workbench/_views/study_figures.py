@@ -3,7 +3,7 @@
 import re
 from collections.abc import Sequence
 from functools import partial
-from itertools import takewhile
+from itertools import compress, takewhile
 from typing import Any
 
 import numpy as np
@@ -15,10 +15,14 @@ from matplotlib.transforms import ScaledTranslation
 
 from workbench._device.budget import TIMES, UNITS
 from workbench._device.target import Target, target_in_words
+from workbench._graph.store import Bools
 from workbench._notices import listed
 from workbench._pruning.schedules import Schedule, cut_steps, sparsities_at, with_final_sparsity
 from workbench._studies.plan import Label, StudyPlan, Variant
-from workbench._studies.statistics import by_seed, higher_is_better, interval, summarize
+from workbench._studies.statistics import by_seed, higher_is_better, summarize
+from workbench._studies.wording import number_text, score_text
+from workbench._views.chart_layout import inliers, score_range
+from workbench._views.figure_parts import PointLabels, SpacedTicks, text_width
 from workbench._views.figures import (
     PERCENT,
     Figure,
@@ -39,6 +43,9 @@ _AXIS_NAMES = UNITS | {
     "seconds": "training time (seconds)",
 }
 _NUDGE_POINTS = 7
+_SEED_OFFSET = 0.1
+_MAX_STRETCH = 5
+"""A figure cannot be zoomed, so its axis holds even an outlier that is within this many times the others' range."""
 _ORIGINAL_COLOR = SERIES_COLORS[0]
 _BEST_COLOR = SERIES_COLORS[1]
 
@@ -47,7 +54,7 @@ def plot_sweep(table: pd.DataFrame, plan: StudyPlan, x: str, y: str, target: Tar
     labels = list(plan.variants)
     figure, axes = one_panel(ax, size=(8.0, 4.4))
     name_axis(axes.yaxis, y, target)
-    axes.set_title(f"mean over seeds, with 95% interval{_failures(table)}", loc="left", fontsize="medium")
+    axes.set_title(f"mean over seeds, with 95% interval{_left_out(table, labels)}", loc="left", fontsize="medium")
     if x == "label":
         _draw_side_by_side(axes, table, labels, y)
         return figure
@@ -61,9 +68,12 @@ def plot_sweep(table: pd.DataFrame, plan: StudyPlan, x: str, y: str, target: Tar
     levels = dense if has_curves and len(dense) == 1 else []
     drawn = points.drop(index=levels) if x == "sparsity" else points
     _name_x_axis(axes, x, drawn["x"], target)
+    points["has_band"] = _scale_to_inliers(axes, points, y)
 
     legend = [(_draw_level(axes, points.loc[label], with_point=x != "sparsity"), str(label)) for label in levels]
     others = [family for family in families if family[0] not in levels]
+    colors = {label: series_style(index)["color"] for index, family in enumerate(others) for label in family}
+    points["color"] = [colors.get(label, NEUTRAL_COLOR) for label in points.index]
     single_points = points.loc[[family[0] for family in others if len(family) == 1], "x"]
     for index, family in enumerate(others):
         rows = points.loc[family].sort_values("x")
@@ -71,12 +81,12 @@ def plot_sweep(table: pd.DataFrame, plan: StudyPlan, x: str, y: str, target: Tar
             legend.append(
                 (_draw_curve(axes, rows, series_style(index)), _family_name(family, plan, alone=len(others) == 1))
             )
-            if len(others) == 1 and x != "sparsity":
-                _name_points(axes, rows)
         else:
             overlapping = list(single_points.index[np.isclose(single_points, rows["x"].iloc[0], rtol=2e-3)])
             nudge = _NUDGE_POINTS * (overlapping.index(family[0]) - (len(overlapping) - 1) / 2)
             legend.append((_draw_point(axes, rows.iloc[0], series_style(index), nudge), str(family[0])))
+    is_one_curve = len(others) == 1 and len(others[0]) > 1
+    _label_points(axes, points.loc[drawn.index], y, others[0] if is_one_curve and x != "sparsity" else [])
     if legend:
         named = [(mark, shortened(name)) for mark, name in legend]
         parent, place = (figure, "outside right upper") if ax is None else (ax, "best")
@@ -84,11 +94,55 @@ def plot_sweep(table: pd.DataFrame, plan: StudyPlan, x: str, y: str, target: Tar
     return figure
 
 
-def _failures(table: pd.DataFrame) -> str:
-    """A second line for a title: the mean of a variant that failed on some seeds looks better than it is."""
+def _left_out(table: pd.DataFrame, labels: Sequence[Label]) -> str:
+    """Further lines for a title: the mean of a variant that failed on some seeds looks better than it is."""
     failed = table.loc[table["status"] == "failed", "label"].value_counts(sort=False)
     counts = (f"{count} of {shortened(str(label))}" for label, count in failed.items())
-    return f"\nfailed runs, left out: {listed(counts, 4)}" if len(failed) else ""
+    missing = [shortened(label) for label in labels if label not in set(table["label"])]
+    lines = {"failed runs, left out": listed(counts, 4), "no result": listed(missing, 4)}
+    return "".join(f"\n{title}: {names}" for title, names in lines.items() if names)
+
+
+def _scale_to_inliers(axes: Axes, points: pd.DataFrame, metric: str, dots: Sequence[list[float]] = ()) -> Bools:
+    """Fit the y axis to the means that are no outliers, with their `dots`. Returns whose intervals fit on it too."""
+    means = points["mean"].to_numpy(float)
+    if not len(means):
+        return np.zeros(0, bool)
+    bounds = points[["low", "high"]].to_numpy(float)
+
+    def range_of(rows: Bools) -> tuple[float, float]:
+        return score_range(np.concatenate([means[rows], *compress(dots, rows)]), bounds[rows])
+
+    is_shown = np.ones(len(means), bool) if metric in _AXIS_NAMES else inliers(means, metric)
+    is_shown[0] = True  # The baseline.
+    low, high = range_of(is_shown)
+    is_shown |= np.abs(means - np.clip(means, low, high)) <= _MAX_STRETCH * (high - low)
+    low, high = range_of(is_shown)
+    fits = (bounds[:, 0] >= low) & (bounds[:, 1] <= high)
+    if not is_shown.all() or (np.isfinite(bounds[:, 0]) & ~fits).any():
+        margin = 0.12 * (high - low) or 0.05 * abs(high) or 1
+        axes.set_ylim(low - margin, high + margin)
+    return np.asarray(fits)
+
+
+def _label_points(axes: Axes, points: pd.DataFrame, metric: str, named: Sequence[Label]) -> None:
+    """Write the labels of the `named` points. A mean off the axis gets a triangle at the edge, and its value."""
+    means = points["mean"].to_numpy(float)
+    heights = means
+    if not axes.get_autoscaley_on():
+        low, high = sorted(axes.get_ylim())
+        inset = 0.02 * (high - low)
+        heights = np.select([means < low, means > high], [low + inset, high - inset], means)
+    places = np.column_stack([points["x"].to_numpy(float), heights])
+    texts = []
+    for label, mean, color, (x, height) in zip(points.index, means, points["color"], places, strict=True):
+        parts = [shortened(label)] * (label in named)
+        if height != mean:
+            axes.scatter(x, height, marker="^" if mean > height else "v", color=color, zorder=3)
+            parts.append(number_text(mean) if metric in _AXIS_NAMES else score_text(metric, mean))
+        texts.append(": ".join(parts))
+    labelled_first = np.argsort([not text for text in texts], kind="stable")
+    PointLabels(axes, places[labelled_first], list(filter(None, texts)))
 
 
 def name_axis(axis: Axis, metric: str, target: Target) -> None:
@@ -105,14 +159,19 @@ def name_axis(axis: Axis, metric: str, target: Target) -> None:
 
 def _draw_side_by_side(axes: Axes, table: pd.DataFrame, labels: Sequence[Label], metric: str) -> None:
     """Draw each label's mean and interval, beside a dot for each of its seeds."""
-    for index, label in enumerate(labels):
-        values = list(by_seed(table, label, metric).values())
-        style = series_style(index)
-        axes.plot([index] * len(values), values, ".", color=style["color"], alpha=0.5)
-        _draw_point(axes, pd.Series({"x": index, **interval(values)._asdict()}), style, _NUDGE_POINTS)
+    colors = [series_style(index)["color"] for index in range(len(labels))]
+    points = summarize(table, labels, metric, labels[0]).assign(x=range(len(labels)), color=colors)
+    points = points.dropna(subset="mean")
+    dots = [list(by_seed(table, label, metric).values()) for label in points.index]
+    _scale_to_inliers(axes, points, metric, dots)
+    for (_, row), values in zip(points.iterrows(), dots, strict=True):
+        axes.plot([row["x"] - _SEED_OFFSET] * len(values), values, ".", color=row["color"], alpha=0.5)
+        _draw_point(axes, row, series_style(int(row["x"])), 0)
+    _label_points(axes, points, metric, [])
     names = [shortened(label) for label in labels]
-    slanted = len(names) * max(map(len, names)) > 60
-    axes.set_xticks(range(len(names)), names, rotation=30 if slanted else 0, ha="right" if slanted else "center")
+    room = axes.bbox.width / len(names)
+    rotation = 0 if room > text_width(axes, 1 + max(map(len, names))) else 30 if room > text_width(axes, 4) else 90
+    axes.set_xticks(range(len(names)), names, rotation=rotation, ha="right" if rotation == 30 else "center")
     axes.set(xlabel="variant", xlim=(-0.5, len(names) - 0.5))
     axes.grid(False, axis="x")
 
@@ -127,28 +186,28 @@ def _name_x_axis(axes: Axes, metric: str, values: "pd.Series[float]", target: Ta
             axes.set_xlim(low - 0.01, high + 0.01)
     elif metric in _AXIS_NAMES and metric != "seconds" and high > 5 * low > 0:
         axes.set_xscale("log")
-        axes.xaxis.set_major_locator(LogLocator(subs=(1, 2, 5) if high < 200 * low else (1,)))
+        axes.xaxis.set_major_locator(SpacedTicks(axes, LogLocator(subs=(1, 2, 5) if high < 200 * low else (1,))))
         axes.xaxis.set_minor_formatter(NullFormatter())
     name_axis(axes.xaxis, metric, target)
 
 
 def _draw_level(axes: Axes, row: Any, *, with_point: bool) -> Any:
     """Draw the dense baseline as a horizontal line with a band."""
-    if np.isfinite(row["low"]):
+    if row["has_band"]:
         axes.axhspan(row["low"], row["high"], color=NEUTRAL_COLOR, alpha=0.15, linewidth=0)
+    elif np.isfinite(row["low"]):
+        axes.vlines(0.01, row["low"], row["high"], color=NEUTRAL_COLOR, transform=axes.get_yaxis_transform())
     if with_point:
         axes.plot(row["x"], row["mean"], "o", color=NEUTRAL_COLOR)
     return axes.axhline(row["mean"], color=NEUTRAL_COLOR, linestyle="--")
 
 
 def _draw_curve(axes: Axes, rows: pd.DataFrame, style: dict[str, Any]) -> Any:
-    axes.fill_between(rows["x"], rows["low"], rows["high"], color=style["color"], alpha=0.18, linewidth=0)
+    """Draw means with their intervals. The band leaves out an interval that is off the axis, or it would cover all."""
+    x, low, high = (rows[name] for name in ("x", "low", "high"))
+    axes.fill_between(x, low, high, where=rows["has_band"].tolist(), color=style["color"], alpha=0.18, linewidth=0)
+    axes.vlines(x, low, high, color=style["color"], alpha=0.5, linewidth=1)
     return axes.plot(rows["x"], rows["mean"], **style)[0]
-
-
-def _name_points(axes: Axes, rows: pd.DataFrame) -> None:
-    for label, x, mean in zip(rows.index, rows["x"], rows["mean"], strict=True):
-        axes.annotate(shortened(label), (x, mean), (5, -12), textcoords="offset points", fontsize="small")
 
 
 def _draw_point(axes: Axes, row: Any, style: dict[str, Any], nudge: float) -> Any:
@@ -243,7 +302,8 @@ def plot_search(
         _draw_side_by_side(fresh, confirmation, ["original", "best"], reported)
     fresh.set_xlabel("schedule")
 
-    titles = "Trials", "Schedules tried", f"On fresh seeds{'' if confirmation is None else _failures(confirmation)}"
+    left_out = "" if confirmation is None else _left_out(confirmation, ["original", "best"])
+    titles = "Trials", "Schedules tried", f"On fresh seeds{left_out}"
     for axes, title in zip((trials, shapes, fresh), titles, strict=True):
         axes.set_title(title, loc="left", fontsize="medium")
     figure.legend(*trials.get_legend_handles_labels(), loc="outside upper center", ncols=4, frameon=False)
