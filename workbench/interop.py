@@ -171,8 +171,8 @@ def to_torch(network: Network, *, into: "torch.nn.Module | None" = None) -> "tor
     Returns:
         `into`, or else a new `torch.fx.GraphModule` of stock layers, in eval mode, which takes and gives channels-first
         tensors. It can be traced, saved and loaded without this package. Its submodules have the layers' names, with
-        `_` in place of any character that an attribute cannot have. So the module that a network was imported from can load the
-        result's `state_dict()`.
+        `_` in place of any character that an attribute cannot have. So the module that a network was imported from can
+        usually load the result's `state_dict()`, but `into` also checks the outcome.
 
     Raises:
         ImportError: If PyTorch is not installed. The message has the command that installs it.
