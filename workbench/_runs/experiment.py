@@ -166,8 +166,9 @@ class Experiment:
           under the next free name of that form, with a warning.
 
         Args:
-            progress: True shows a widget in a notebook and text elsewhere, and False shows nothing. A function is
-                called in the training thread with each `BatchReport` and `SuperbatchReport`.
+            progress: True shows text in a terminal. In a notebook it shows a bar and the last ten superbatches, and
+                for a background run also a Stop button. False shows nothing. A function is called in the training
+                thread with each `BatchReport` and `SuperbatchReport`.
             until_step: The run pauses when this many batches have trained. None trains to the end.
             checkpoint: The path of a run file that is rewritten after each superbatch and at a stop, or None. This call
                 never goes on from the file; for that, use `load_run(path, data).resume(checkpoint=path)`.
