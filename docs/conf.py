@@ -21,6 +21,7 @@ extensions = [
     "code_links",
     "front_page",
     "public_names",
+    "punctuation",
 ]
 
 root_doc = "README"
@@ -31,7 +32,7 @@ myst_ref_domains = ["std", "py"]
 default_role = "code"
 smartquotes = False  # They would turn an option's two hyphens into a dash.
 
-autodoc_default_options = {"members": True, "inherited-members": "object"}
+autodoc_default_options = {"members": True, "inherited-members": "object", "special-members": "__call__"}
 autodoc_member_order = "groupwise"
 autodoc_typehints = "none"  # public_names puts them beside the parameters.
 napoleon_numpy_docstring = False
@@ -46,4 +47,5 @@ html_css_files = ["manual.css"]
 html_copy_source = False
 html_show_copyright = False
 html_domain_indices = False
+html_use_index = False
 copybutton_exclude = ".linenos, .gp, .go"

@@ -8,8 +8,8 @@ from typing import Any
 
 from docutils import nodes
 from numpy.typing import ArrayLike
-from sphinx import addnodes
 from sphinx.application import Sphinx
+from sphinx.domains.python import PyObject, PythonDomain
 from sphinx.util.inspect import stringify_signature
 from sphinx.util.typing import stringify_annotation
 
@@ -20,8 +20,8 @@ def setup(app: Sphinx) -> dict[str, bool]:
     app.connect("autodoc-skip-member", _skip_inherited)
     app.connect("autodoc-process-signature", _public_signature)
     app.connect("autodoc-process-docstring", _add_types, priority=_AFTER_NAPOLEON)
-    app.connect("doctree-read", _hide_private_modules)
-    app.connect("doctree-read", _draw_dashes)
+    for kind in ("class", "method", "property", "attribute"):
+        app.add_directive_to_domain("py", kind, _without_private_module(PythonDomain.directives[kind]), override=True)
     return {"parallel_read_safe": True}
 
 
@@ -84,15 +84,13 @@ def _type_text(annotation: Any, owner: Any) -> str:
     return re.sub(r"ndarray\[tuple\[\w+, \.\.\.\], dtype\[(\w+)\]\]", r"NDArray[\1]", text)
 
 
-def _hide_private_modules(app: Sphinx, doctree: nodes.document) -> None:
-    """Show a class that cannot be imported, such as the result of `shrink`, by its name alone."""
-    for prefix in list(doctree.findall(addnodes.desc_addname)):
-        if "._" in prefix.astext():
-            prefix.parent.remove(prefix)
+def _without_private_module(directive: type[PyObject]) -> type[PyObject]:
+    """Make a directive name a class that cannot be imported, such as the result of `shrink`, without its module."""
 
+    class Public(directive):
+        def run(self) -> list[nodes.Node]:
+            if "._" in self.options.get("module", ""):
+                self.options["module"] = ""
+            return super().run()
 
-def _draw_dashes(app: Sphinx, doctree: nodes.document) -> None:
-    """Sphinx puts two hyphens after a parameter's name, and counts on the smart quotes that conf.py turns off."""
-    for text in list(doctree.findall(nodes.Text)):
-        if text == " -- ":
-            text.parent.replace(text, nodes.Text(" \N{EN DASH} "))
+    return Public
