@@ -1,6 +1,7 @@
 """Less kind conditions: a busy machine, and the first run of a process or of a machine."""
 
 import contextlib
+import json
 import os
 import statistics
 import subprocess
@@ -8,11 +9,13 @@ import sys
 import tempfile
 import time
 from collections.abc import Iterator
+from pathlib import Path
 
 from benchmarks.contest import median_time, seeds
 from benchmarks.jobs import CNN, MLP, Job, job_data, train
 from benchmarks.report import figure
 from benchmarks.timing import in_own_process
+from workbench._bundled import bundled_folder
 
 # It ends by itself, should the benchmark be killed.
 _SPIN = "import time\nend = time.monotonic() + 300\nwhile time.monotonic() < end: pass"
@@ -21,6 +24,16 @@ import workbench as wb
 from workbench.nn import *
 pruning = wb.Pruning(wb.Cubic(100, 600, 0.95, frequency=10))
 wb.Experiment({model!r}, wb.datasets.fashion_mnist(), steps=wb.Steps(10), pruning=pruning).run()
+"""
+_READING_SECONDS = 30
+_WATCH_THE_TUNER = """
+import time
+def when(condition):
+    while not any(map(condition, tuner.runs.values())):
+        time.sleep(0.01)
+    return time.time()
+times = [when(lambda run: run.step > 0), when(lambda run: run.status != "running")]
+assert tuner.chosen.status == "finished"
 """
 
 
@@ -55,6 +68,44 @@ def run_start(quick: bool) -> None:
             figure(f"{job.name}, no kernel cache: launch to the compiling message", told_at, "s", at_most=at_most)
             seconds = statistics.median(_first_progress(job, cache)[0] for _ in seeds(quick))
             figure(f"{job.name}, with the cache: launch to first progress", seconds, "s", at_most=2)
+    progress, finished = _first_notebook(quick)
+    figure("First notebook, 30 s after a first launch: to first progress", progress, "s", at_most=2)
+    figure("First notebook, 30 s after a first launch: to a finished run", finished, "s", at_most=2)
+
+
+def _first_notebook(quick: bool) -> tuple[float, float]:
+    """Seconds from running the first notebook's cells until its Tuner has trained a step, and until a run has ended.
+
+    `workbench lab` starts with empty caches of kernels and fonts. The notebook's kernel starts beside it, as it does
+    when the browser opens the notebook, and is idle while the user reads. A quick run keeps the caches instead.
+    """
+    from jupyter_client.manager import run_kernel
+
+    with tempfile.TemporaryDirectory() as folder:
+        names = ["JUPYTER_RUNTIME_DIR", "IPYTHONDIR", *(() if quick else ("NUMBA_CACHE_DIR", "MPLCONFIGDIR"))]
+        env = {name: str(Path(folder, name)) for name in names}
+        lab = (
+            f"from workbench._cli import main; main(['lab', {folder!r}, '--no-browser', '--port=0', '--log-level=50'])"
+        )
+        launched = time.time()
+        with _python(lab, **env), run_kernel(env=os.environ | env, cwd=folder) as kernel:
+            time.sleep(0 if quick else max(0, launched + _READING_SECONDS - time.time()))
+            cells = _cells_up_to_the_tuner()
+            start = time.time()
+            for code in (*cells, _WATCH_THE_TUNER):
+                reply = kernel.execute_interactive(
+                    code, user_expressions={"times": "times"}, output_hook=lambda _: None, timeout=300
+                )["content"]
+                if reply["status"] != "ok":
+                    raise RuntimeError(f"the first notebook raised {reply['ename']}: {reply['evalue']}")
+    progress, finished = json.loads(reply["user_expressions"]["times"]["data"]["text/plain"])
+    return progress - start, finished - start
+
+
+def _cells_up_to_the_tuner() -> list[str]:
+    notebook = json.loads(min(bundled_folder("notebooks").glob("*.ipynb")).read_text(encoding="utf-8"))
+    cells = ["".join(cell["source"]) for cell in notebook["cells"] if cell["cell_type"] == "code"]
+    return cells[: 1 + next(index for index, code in enumerate(cells) if "wb.Tuner(" in code)]
 
 
 def _first_progress(job: Job, cache: str) -> tuple[float, float]:

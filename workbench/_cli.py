@@ -9,11 +9,19 @@ from collections.abc import Collection, Sequence
 from pathlib import Path
 from urllib.parse import quote
 
-from workbench._bundled import bundled_folder
+from workbench._bundled.examples import copy_notebooks
 from workbench._extras import require
 
 _DEFAULT_DIRECTORY = "workbench-notebooks"
 _INTERRUPTED = 130  # What a shell reports for Ctrl-C.
+_LIMITS = {
+    "flash-bytes": "the most flash that the model may take",
+    "ram-bytes": "the most RAM that the model may take",
+    "milliseconds": "the longest time for one prediction; it needs a clock rate",
+    "cycles": "the most clock cycles for one prediction",
+    "instructions": "the most instructions for one prediction",
+    "multiplies": "the most multiplications for one prediction",
+}
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -45,8 +53,9 @@ def _parser() -> argparse.ArgumentParser:
         "lab",
         help="open JupyterLab on the example notebooks",
         usage="workbench lab [DIR] [JupyterLab options]",
-        description=f"Copy the example notebooks to DIR (default: {_DEFAULT_DIRECTORY}) without overwriting anything, "
-        "and open JupyterLab there. Other options, such as --port 9000, go to JupyterLab.",
+        description=f"Copy the example notebooks and the manual to DIR (default: {_DEFAULT_DIRECTORY}) without "
+        "overwriting anything, and open JupyterLab there. While you read, a background process compiles the kernels. "
+        "Other options, such as --port 9000, go to JupyterLab.",
         allow_abbrev=False,
     )
     about_demo = "train and prune LeNet-300-100 in the terminal"
@@ -54,23 +63,37 @@ def _parser() -> argparse.ArgumentParser:
     about_export = "turn a model into C or ONNX, and check that it fits"
     export = commands.add_parser("export", help=about_export, description=about_export, allow_abbrev=False)
     export.add_argument("file", metavar="FILE", help="a saved network or run, or a .tflite or .onnx file")
-    export.add_argument("-o", "--output", help="a folder for the C (default: this one), or a .onnx file")
-    export.add_argument("--name", help="of the C's files and functions (default: model, or a library's folder)")
     export.add_argument(
-        "--library", action="store_true", help="make the folder a library for Arduino, PlatformIO and CMake"
+        "-o", "--output", help="the folder for the C (default: the current one), or a file whose name ends in .onnx"
     )
     export.add_argument(
-        "--samples", help="to quantize a float network on: .npy, .npz with an array x, a CSV file, or sound files"
+        "--name", help="the name of the C files and functions (default: model, or the name of a library's folder)"
     )
     export.add_argument(
-        "--bits", type=int, choices=(4, 8), help="the width of the weights; the default is what shrink chose, or 8"
+        "--library",
+        action="store_true",
+        help="make the folder a library for Arduino, PlatformIO and CMake; it needs -o",
+    )
+    export.add_argument(
+        "--samples",
+        help="the inputs on which a float network is quantized: a .npy file, a .npz file with an array x, a CSV file "
+        "with the columns of the training table, or for recordings a sensor log, a sound file or a folder of clips; "
+        "without it, ONNX is written in float32 and C cannot be written",
+    )
+    export.add_argument(
+        "--bits",
+        type=int,
+        choices=(4, 8),
+        help="the width of a float network's weights (default: what shrink chose, or else 8); it needs --samples",
     )
     target = export.add_argument_group("target", "The default is what shrink found the model for, or a Cortex-M4.")
     target.add_argument("--core", help="cortex-m4, which also suits the M7 and M33, or cortex-m0plus for any other")
     target.add_argument("--mhz", type=float, help="the clock rate, for a time in milliseconds")
-    budget = export.add_argument_group("budget", "If the model takes more, nothing is written and the status is 3.")
-    for limit in ("flash-bytes", "ram-bytes", "milliseconds", "cycles", "instructions", "multiplies"):
-        budget.add_argument(f"--{limit}", type=float if limit == "milliseconds" else int, metavar="N")
+    budget = export.add_argument_group(
+        "budget", "If the model takes more, nothing is written and the status is 3. Any other error gives status 1."
+    )
+    for limit, meaning in _LIMITS.items():
+        budget.add_argument(f"--{limit}", type=float if limit == "milliseconds" else int, metavar="N", help=meaning)
     return parser
 
 
@@ -111,11 +134,14 @@ def _demo() -> int:
 
 
 def _lab(words: list[str]) -> int:
+    from workbench._warm_up import warming_up
+
     app = require("jupyterlab.labapp", "lab").LabApp
     flags = {*app.flags, *require("jupyter_server.serverapp", "lab").flags}
     directory, options = split_directory(words, flags)
     first_notebook, *_ = copy_notebooks(directory)
-    app.launch_instance(argv=lab_options(first_notebook, options))
+    with warming_up():
+        app.launch_instance(argv=lab_options(first_notebook, options))
     return 0
 
 
@@ -127,27 +153,6 @@ def split_directory(words: Sequence[str], flags: Collection[str]) -> tuple[Path,
         if not word.startswith("-") and not is_value:
             return Path(word).expanduser(), [*words[:place], *words[place + 1 :]]
     return Path(_DEFAULT_DIRECTORY), list(words)
-
-
-def copy_notebooks(directory: Path) -> list[Path]:
-    """Put each example that is not there yet into the directory, and return the paths of all of them."""
-    if directory.exists() and not directory.is_dir():
-        raise NotADirectoryError(f"DIR ({directory}) must be a folder, but it is a file")
-    directory.mkdir(parents=True, exist_ok=True)
-    examples = bundled_folder("notebooks")
-    copies = []
-    for example in (*sorted(examples.glob("*.ipynb")), *examples.glob("*.tflite")):  # A notebook opens that model.
-        copy = directory / example.name
-        copies.append(copy)
-        try:
-            with copy.open("xb") as file:
-                file.write(example.read_bytes())
-        except FileExistsError:
-            continue
-        except OSError:
-            copy.unlink(missing_ok=True)  # The next call would take half a notebook for the user's own work.
-            raise
-    return copies
 
 
 def lab_options(notebook: Path, given: Sequence[str]) -> list[str]:

@@ -1,6 +1,7 @@
 import json
 import os
 import re
+import signal
 import socket
 import subprocess
 import sys
@@ -9,10 +10,10 @@ import urllib.error
 import urllib.request
 from pathlib import Path
 
+import psutil
 import pytest
 
 from workbench import _cli
-from workbench._bundled import bundled_folder
 
 COMMAND = [sys.executable, "-m", "workbench"]
 FIRST = "01-tune-a-schedule.ipynb"
@@ -33,30 +34,6 @@ def test_a_wrong_command_gets_the_usage(words, capsys):
     with pytest.raises(SystemExit, match="2"):
         _cli.main(words)
     assert "usage: workbench" in capsys.readouterr().err
-
-
-def test_copying_overwrites_nothing_and_brings_back_what_was_deleted(tmp_path):
-    edited, deleted, *_ = _cli.copy_notebooks(tmp_path / "new" / "folder")
-    edited.write_text("my work")
-    deleted.unlink()
-    _cli.copy_notebooks(edited.parent)
-    assert edited.read_text() == "my work"
-    assert deleted.read_bytes() == (bundled_folder("notebooks") / deleted.name).read_bytes()
-
-
-def test_the_model_that_a_notebook_opens_is_copied_with_it(tmp_path):
-    assert _cli.copy_notebooks(tmp_path)[0].name == FIRST
-    assert (tmp_path / "clothes_int8.tflite").is_file()
-
-
-def test_a_copy_that_fails_leaves_no_half_notebook(tmp_path, monkeypatch):
-    def fail(path):
-        raise OSError("No space left on device")
-
-    monkeypatch.setattr(Path, "read_bytes", fail)
-    with pytest.raises(OSError, match="No space"):
-        _cli.copy_notebooks(tmp_path)
-    assert list(tmp_path.iterdir()) == []
 
 
 @pytest.mark.slow
@@ -98,11 +75,12 @@ def test_the_users_option_replaces_ours(given):
 
 
 @pytest.mark.slow
-def test_lab_serves_the_first_notebook_on_loopback_behind_a_token(tmp_path):
+def test_lab_serves_the_first_notebook_on_loopback_behind_a_token_and_warms_up_until_ctrl_c(tmp_path):
     pytest.importorskip("jupyterlab")
     env = {name: value for name, value in os.environ.items() if not name.startswith("JUPYTER")}
     env |= {f"JUPYTER_{kind}_DIR": str(tmp_path / kind) for kind in ("CONFIG", "DATA", "RUNTIME")}
-    command = [*COMMAND, "lab", "--no-browser", "my notebooks", "--port", "0"]
+    env["NUMBA_CACHE_DIR"] = str(tmp_path / "kernels")  # So the warm-up has far more to do than this test waits for.
+    command = [*COMMAND, "lab", "--no-browser", "my notebooks", "--port", "0", "-y"]
     log = tmp_path / "log"
     with log.open("w") as file, subprocess.Popen(command, cwd=tmp_path, env=env, stdout=file, stderr=file) as server:
         try:
@@ -114,8 +92,13 @@ def test_lab_serves_the_first_notebook_on_loopback_behind_a_token(tmp_path):
             with pytest.raises(urllib.error.HTTPError, match="403") as refusal:
                 fetch(f"{address}/api/contents/{FIRST}", timeout=60)
             refusal.value.close()
+            (warm_up,) = (it for it in psutil.Process(server.pid).children() if "workbench._warm_up" in it.cmdline())
+            assert warm_up.nice() == 19
+            server.send_signal(signal.SIGINT)
+            assert server.wait(60) == 0
         finally:
             server.terminate()
+    assert not warm_up.is_running()
     assert (tmp_path / "my notebooks" / FIRST).is_file()
 
 
