@@ -87,7 +87,10 @@ def faults_of(thing):
         return ["it has no docstring"]
     faults = []
     described = entries(docstring, "Args")
-    if not getter_of(thing) and thing not in NOT_BUILT_BY_USERS:
+    if thing in NOT_BUILT_BY_USERS:
+        if described:
+            faults.append("it has Args, but the reference hides its constructor")
+    elif not getter_of(thing):
         signature = inspect.signature(thing)
         parameters = [name for name in signature.parameters if name != "self" and not name.startswith("_")]
         if sorted(described) != sorted(parameters):

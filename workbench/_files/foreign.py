@@ -39,7 +39,7 @@ def advice_on_model(path: Path) -> str | None:
 
 
 def advice_on_onnx(path: Path) -> str | None:
-    """Likewise for an ONNX file. Its format has no signature, so this goes by its name."""
+    """For an ONNX file, how to bring it in. The format has no signature, so the file's name decides."""
     return "it is an ONNX file; open it with wb.interop.from_onnx" if path.suffix.lower() == ".onnx" else None
 
 

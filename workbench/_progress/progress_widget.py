@@ -27,7 +27,7 @@ class StopButton(ipywidgets.Button):
         self.waiting(False)
 
     def waiting(self, is_waiting: bool) -> None:
-        """Name the way to stop that works: a Jupyter kernel that is busy in `wait()` hears no click."""
+        """Offer Interrupt in place of Stop, because a Jupyter kernel that is busy in `wait()` handles no click."""
         self.description = "Interrupt the kernel to stop" if is_waiting else "Stop"
         self.disabled = is_waiting
 
