@@ -36,6 +36,17 @@ def set_controls(tuner, **values):
         tuner.controls[name].value = value
 
 
+def set_device(tuner, **values):
+    """Pick the core or the bits, or type the clock rate or a limit."""
+    device = tuner._panel.device
+    for name, value in values.items():
+        {"core": device.core, "mhz": device.clock, "bits": device.bits, **device.limits}[name].value = value
+
+
+def captions(tuner):
+    return [text for mark in tuner._panel.trade_off.captions.values() for text in mark.text.tolist()]
+
+
 def train(tuner, **values):
     """Set some controls, train, and give the chosen run's entry."""
     set_controls(tuner, **values)
@@ -45,6 +56,8 @@ def train(tuner, **values):
 
 
 def press(tuner, name):
+    """Click a button once, long after any earlier click, and wait for its work."""
+    tuner._panel._last_click = (None, 0)
     tuner._panel.buttons[name].click()
     tuner.wait()
 
@@ -53,8 +66,12 @@ def row(tuner, label):
     return next(row for entry, row in tuner._panel.table.rows.items() if entry.label == label)
 
 
+def lines_of_table(tuner):
+    return [line for part in tuner._panel.table.widget.children for line in part.children][1:]
+
+
 def labels_in_table(tuner):
-    return [line.children[1].value for line in tuner._panel.table._list.children[1:]]
+    return [line.children[1].value for line in lines_of_table(tuner)]
 
 
 def text(widget):

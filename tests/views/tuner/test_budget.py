@@ -7,7 +7,17 @@ import numpy as np
 import pytest
 
 import workbench as wb
-from tests.views.tuner.helpers import assert_same_bits, blobs, press, row, set_controls, small_experiment, text, train
+from tests.views.tuner.helpers import (
+    assert_same_bits,
+    blobs,
+    captions,
+    press,
+    row,
+    set_controls,
+    small_experiment,
+    text,
+    train,
+)
 from workbench import nn
 from workbench._runs.folder import RunFolder, family_key
 from workbench._views.tuner.jobs import files, studies
@@ -45,10 +55,10 @@ def test_the_limit_is_drawn_and_runs_that_fit_are_marked(make_tuner, wide):
 @pytest.mark.parametrize("options", [{}, {"pattern": "channel"}, {"criterion": "wanda", "allocation": "erk"}])
 def test_the_planned_footprint_follows_the_sliders_and_is_near_the_truth(make_tuner, wide, options):
     tuner, planned = make_tuner(wide, budget=wb.Budget(flash_bytes=3000)), {}
-    for sparsity, verdict in ((0.3, "Likely over the budget"), (0.95, "Should fit")):
+    for sparsity, verdict in ((0.3, "likely over the budget"), (0.95, "should fit")):
         set_controls(tuner, final_sparsity=sparsity, **options)
-        flash = re.match(rf"{verdict}: about ([\d,]+) of 3,000 bytes of flash", text(tuner._panel.planned))[1]
-        planned[sparsity] = int(flash.replace(",", ""))
+        assert text(tuner._panel.device.heading) == f"Forecast for the sliders: {verdict}"
+        planned[sparsity] = 1000 * float(re.match(r"flash \S ([\d.]+) kB", text(tuner._panel.device.bars))[1])
         assert tuner._panel.trade_off.planned.x[0] == pytest.approx(
             axis_position("flash_bytes", planned[sparsity]), abs=3
         )
@@ -56,7 +66,7 @@ def test_the_planned_footprint_follows_the_sliders_and_is_near_the_truth(make_tu
     for sparsity, flash in planned.items():
         true = train(tuner, final_sparsity=sparsity).run.network.footprint()["flash_bytes"]
         assert flash == pytest.approx(true, rel=0.15)
-    assert text(tuner._panel.planned).startswith(f"Fits: {true:,} of 3,000")
+    assert f"{true:,} bytes of flash" in tuner._panel.device.bars.value
     set_controls(tuner, start_step=20)
     assert tuner._state.planned_costs["flash_bytes"] == pytest.approx(true, rel=0.02)
 
@@ -72,7 +82,7 @@ def test_fit_the_budget_adds_what_shrink_finds_and_keeps_it(make_tuner, wide, tm
         np.testing.assert_array_equal(shown.chosen.network.compact().predict(x), found.network.predict(x))
         assert shown.runs[rival].experiment.model.params == found.narrow.model.params
         assert shown.table.set_index("label")["fits"].to_dict() == {it: it != "dense" for it in shown.runs}
-        assert rival in shown._panel.trade_off.captions.text.tolist()
+        assert rival in captions(shown)
         assert repr(found).splitlines()[-1] in text(shown._panel.status.remarks)
     exec(tuner.code().replace(".run(", ".run(progress=False"), names := {"data": blobs(), "network": found.best.model})
     assert_same_bits(names["run"], tuner.chosen)
@@ -131,7 +141,8 @@ def test_every_figure_and_the_export_are_for_the_budgets_target(make_tuner, wide
     monkeypatch.chdir(tmp_path)
     budget = wb.Budget(flash_bytes=20_000, milliseconds=0.25, target=BOARD)
     tuner = make_tuner(wide, budget=budget)
-    assert "of 0.25 milliseconds on a Cortex-M0+ at 48 MHz" in text(tuner._panel.planned)
+    device = tuner._panel.device
+    assert (device.core.label, device.clock.value, device.limits["milliseconds"].value) == ("Cortex-M0+", "48", "0.25")
     network = train(tuner, final_sparsity=0.95).run.network
     footprint = network.footprint(target=BOARD).drop("arena_bytes")
     table = tuner.table.set_index("label")

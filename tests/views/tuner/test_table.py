@@ -4,6 +4,7 @@ import gc
 import re
 import weakref
 from pathlib import Path
+from unittest.mock import Mock
 
 import numpy as np
 import pandas as pd
@@ -14,8 +15,11 @@ from tests.views.tuner.helpers import (
     assert_same_bits,
     blobs,
     labels_in_table,
+    lines_of_table,
     press,
     row,
+    set_controls,
+    set_device,
     small_experiment,
     text,
     train,
@@ -24,6 +28,8 @@ from tests.views.tuner.helpers import (
 from workbench import nn, optim
 from workbench._runs.experiment import record_of
 from workbench._views.tuner.model import run_list
+from workbench._views.tuner.model.formatting import score_text
+from workbench._views.tuner.widgets import panel
 
 
 def test_a_row_gives_the_settings_the_scores_and_the_costs(tuner):
@@ -65,10 +71,23 @@ def test_a_regression_has_only_the_columns_that_apply_to_three_figures(make_tune
     train(tuner)
     press(tuner, "repeat")
     pruned, dense = (tuner.runs[label].history["val_loss"].iloc[-1] for label in ("run 1", "dense"))
-    cells = re.search(r"80.0% (\d\.\d\de\d) \(\d\.\d\d ±\d\.\d\d\)e\d (\S+) ", text(row(tuner, "run 1").cells))
-    assert list(map(float, cells.groups())) == [float(f"{pruned:.3g}"), float(f"{pruned - dense:.3g}")]
-    assert "accuracy" not in text(tuner._panel.table._head.children[1]) + " ".join(tuner.table)
-    assert "accuracy" not in tuner._panel.table.order.options
+    cells = re.search(r"80.0% ([\d.]+)M [\d.]+M ±[\d.]+M ([-+][\d.,]+)(M?) ", text(row(tuner, "run 1").cells))
+    assert 1e6 * float(cells[1]) == pytest.approx(pruned, rel=5e-3)
+    assert float(cells[2].replace(",", "")) * (1e6 if cells[3] else 1) == pytest.approx(pruned - dense, rel=5e-3)
+    assert "accuracy" not in text(tuner._panel.table.titles) + " ".join(tuner.table)
+    assert "accuracy" not in dict(tuner._panel.table.order.options)
+
+
+@pytest.mark.parametrize("scale", [1e-7, 1e-3, 1, 1e2, 1e4, 1e5, 1e7, 1e10])
+def test_a_score_of_any_size_is_short_and_reads_back(scale):
+    def read(shown):
+        return float(shown.replace(",", "").translate(str.maketrans({"k": "e3", "M": "e6", "G": "e9"})))
+
+    for value in scale * np.array([1.27, 9.996, -4.5]):
+        shown = score_text("val_mae", value)
+        assert read(shown) == pytest.approx(value, rel=5e-3)
+        assert len(shown) <= 8
+        assert "e" not in shown or scale < 1e-4
 
 
 def test_sorting_keeps_the_baseline_on_top(tuner):
@@ -153,7 +172,7 @@ def test_a_second_click_on_the_cross_removes_nothing_more_and_undo_restores_the_
     runs = [train(tuner, final_sparsity=sparsity).run for sparsity in (0.5, 0.6)]
     row(tuner, "run 2").pin.click()
     for _ in range(2):
-        tuner._panel.table._list.children[2].children[5].click()
+        lines_of_table(tuner)[1].children[5].click()
     assert (list(tuner.runs), len(list(tmp_path.iterdir()))) == (["dense", "run 1"], 2)
     row(tuner, "run 2").undo.click()
     assert tuner.chosen is runs[1]
@@ -291,3 +310,46 @@ def test_saving_overwrites_nothing_and_says_why_it_failed(tuner, tmp_path, name,
     tuner._panel.buttons["save_run"].click()
     assert message in text(tuner._panel.file_note)
     assert [path.read_text() for path in tmp_path.iterdir()] == ["precious"]
+
+
+@pytest.mark.parametrize("going_on", ["edit the name", "choose", "move", "train", "change the device"])
+def test_the_error_of_a_failed_save_goes_when_the_user_goes_on(tuner, tmp_path, going_on):
+    train(tuner)
+    tuner._panel.path.value = str(tmp_path / "missing" / "run")
+    press(tuner, "save_run")
+    assert "could not be saved" in text(tuner._panel.file_note)
+    {
+        "edit the name": lambda: setattr(tuner._panel.path, "value", ""),
+        "choose": row(tuner, "dense").choose.click,
+        "move": lambda: set_controls(tuner, start_step=3),
+        "train": lambda: train(tuner),
+        "change the device": lambda: set_device(tuner, bits=4),
+    }[going_on]()
+    assert text(tuner._panel.file_note) == ""
+
+
+def test_the_error_of_the_directory_goes_once_the_run_is_saved(make_tuner, experiment, tmp_path, monkeypatch):
+    tuner = make_tuner(experiment, directory=tmp_path)
+    train(tuner)
+    with monkeypatch.context() as patch:
+        patch.setattr(tuner._state._directory, "save", Mock(side_effect=OSError("No space left on device")))
+        row(tuner, "run 1").pin.click()
+    assert "No space left" in text(tuner._panel.status.notes)
+    row(tuner, "run 1").label.value = "mine"
+    assert text(tuner._panel.status.notes) == ""
+
+
+@pytest.mark.parametrize("name", ["export", "report", "save_run", "save_network"])
+def test_a_double_click_writes_once(tuner, tmp_path, monkeypatch, name):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(panel, "DOUBLE_CLICK_SECONDS", 1000)  # However slow the machine is.
+    train(tuner)
+    for _ in range(2):
+        tuner._panel.buttons[name].click()
+        tuner.wait()
+    assert len(list(tmp_path.iterdir())) == 1
+    assert "exists already" not in text(tuner._panel.file_note)
+    row(tuner, "dense").choose.click()
+    tuner._panel.buttons[name].click()
+    tuner.wait()
+    assert len(list(tmp_path.iterdir())) == 2

@@ -53,6 +53,7 @@ def submit(state: TunerState, kind: Kind, action: Callable[[TunerJob], object], 
                 state.add_note("info", "Interrupted. wb.interrupted() gives the run or study that was stopped.")
 
     state.notes = []
+    state.clear_file_problem()
     state.queue.submit(TunerJob(kind, guarded), delay=delay)
     state.notify()
 
@@ -119,8 +120,8 @@ def train_fitted(state: TunerState, experiment: Experiment, label: str, fit: Fit
             state.choose(known)
             return known
         entry = state.runs.add(experiment.run(progress=activity, background=True), label=label, fit=fit)
-        state.runs.chosen = entry
         state.activity = activity
+        state.choose(entry)
     _await_run(state, entry, job, None, can_be_outdated=False)
     return entry
 

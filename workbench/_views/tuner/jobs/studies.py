@@ -118,16 +118,18 @@ def _find_best(state: TunerState, experiment: Experiment, settings: Settings, jo
 def _fit_budget(state: TunerState, experiment: Experiment, job: TunerJob) -> None:
     if isinstance(experiment.model, TorchModel):
         raise UserError("A TorchModel cannot be made narrower. Import the module with wb.interop.from_torch.")
-    found = _start_study(
-        state, shrink, experiment, state.objective.budget, trials=FIT_TRIALS, metric=state.objective.metric
-    )
+    objective = state.objective
+    if objective.budget is None:
+        raise UserError("There is no budget to fit. Type a limit beside one of the bars first.")
+    options = {"trials": FIT_TRIALS, "metric": objective.metric, "bits": objective.bits}
+    found = _start_study(state, shrink, experiment, objective.budget, **options)
     has_finished = _follow(state, job, found, "Fitting the budget")
     winners = winners_of(found)
     verdict = conclusion_in_prose(found)
 
     def add(winner: Winner, job: TunerJob) -> Entry:
         label = NARROW if winner.experiment.pruning is None else BEST
-        fit = Fit(state.objective.limits, winner.scores, winner.original, winner.samples)
+        fit = Fit(objective.limits, winner.scores, winner.original, winner.samples)
         return train_fitted(state, winner.experiment, label, fit, job)
 
     def record(job: TunerJob) -> None:
@@ -137,6 +139,8 @@ def _fit_budget(state: TunerState, experiment: Experiment, job: TunerJob) -> Non
         if not job.cancelled:
             entry = add(winners["best"], job)
             state.set_verdict(entry, FIT_BUTTON, "\n".join([verdict, *_before_compaction(entry)]))
+        if state.objective != objective:  # An offer may be taken up after the budget has changed.
+            state.relabel_fits()
         train_baseline(state, experiment, job)
 
     if "best" not in winners:

@@ -4,8 +4,6 @@ from __future__ import annotations
 
 import html
 import math
-from collections.abc import Callable
-from functools import partial
 from typing import Any, NamedTuple
 
 from workbench._device.budget import TIMES, cost_types
@@ -39,22 +37,14 @@ class Cell(NamedTuple):
     """Whether it exceeds the budget."""
 
 
-def sort_keys(objective: Objective) -> dict[str, Callable[[dict[str, float]], float]]:
-    """The keys that sort finished runs with the best first, by their names in the menu."""
-    columns = {name.removeprefix("val_"): name for name in (*objective.scores, "sparsity")}
-    columns |= {
-        COST_TITLES[name]: name for name in COST_TITLES if name in objective.costs and COST_TITLES[name] not in columns
-    }
-    return {title: partial(_sort_key, name) for title, name in columns.items()}
-
-
 def _sort_key(name: str, metrics: dict[str, float]) -> float:
     return math.inf if math.isnan(value := metrics.get(name, math.nan)) else as_loss(name, value)
 
 
 def sorted_entries(state: TunerState, entries: list[Entry]) -> list[Entry]:
-    key = sort_keys(state.objective).get(state.order, lambda metrics: 0.0)
-    return sorted(entries, key=lambda entry: (entry.number > 0, key(entry.metrics), -entry.number))
+    """The baseline, and then the other runs with the best or the newest first."""
+    name = state.objective.sort_columns.get(state.order, "")
+    return sorted(entries, key=lambda entry: (entry.number > 0, _sort_key(name, entry.metrics), -entry.number))
 
 
 def _score_columns(objective: Objective) -> list[str]:
@@ -75,11 +65,9 @@ def headings(objective: Objective) -> list[str]:
 
 def widths(objective: Objective) -> list[int]:
     """The columns' widths in pixels. A score's column has room for an interval."""
-    scores = [76 if is_percentage(name) else 96 for name in _score_columns(objective)]
-    costs = [
-        {"milliseconds": 80, "multiplies": 100, "instructions": 100}.get(it, 66) for it in _cost_columns(objective)
-    ]
-    return [62, *scores, 74, *costs]
+    scores = [68 if is_percentage(name) else 72 for name in _score_columns(objective)]
+    costs = [{"milliseconds": 68, "multiplies": 76, "instructions": 88}.get(it, 58) for it in _cost_columns(objective)]
+    return [56, *scores, 68, *costs]
 
 
 def _versus_dense(state: TunerState, entry: Entry) -> float:
@@ -113,6 +101,15 @@ def cells(state: TunerState, entry: Entry) -> list[Cell]:
     ]
     change = Cell(change_text(objective.comparison_metric, _versus_dense(state, entry)))
     return [Cell(f"{metrics['sparsity']:.1%}"), *scores, change, *costs]
+
+
+def tooltip_text(state: TunerState, entry: Entry) -> str:
+    """A run's row as lines of plain text, for its dot on the main chart."""
+    figures = zip(headings(state.objective), cells(state, entry), strict=True)
+    lines = [
+        f"{title}: {cell.text}{' (over the budget)' * cell.is_over}" for title, cell in figures if cell.text != MISSING
+    ]
+    return "\n".join([entry.label, settings_text(entry), *lines])
 
 
 def _exact_text(name: str, count: float) -> str:
@@ -149,10 +146,15 @@ def settings_html(state: TunerState, entry: Entry) -> str:
         basis = f"in int8, on {entry.fit.samples}"
         if (original := entry.fit.original.get(objective.comparison_metric)) is not None:
             basis += f", where dense has {score_text(objective.comparison_metric, original)}"
-        text += f"<div><small>{html.escape(basis)}</small></div>"
+        text += _small_print(basis)
     if entry.repeats:
-        text += f"<div><small>small figures: mean of {entry.repeats.seeds} seeds, with its 95% interval</small></div>"
+        text += _small_print(f"small figures: mean of {entry.repeats.seeds} seeds, with its 95% interval")
     return text
+
+
+def _small_print(text: str) -> str:
+    # Jupyter's sanitizer for exports would show a <small> tag as text.
+    return f'<div class="wb-small" style="font-size: smaller">{html.escape(text)}</div>'
 
 
 def frame(state: TunerState) -> pd.DataFrame:

@@ -12,6 +12,7 @@ from workbench._pruning.schedules import OneShot
 from workbench._runs.experiment import Experiment, setup_of
 from workbench._training.frozen_session import FrozenSession
 from workbench._training.setup import Setup
+from workbench._views.tuner.model.objective import device_costs
 from workbench._views.tuner.model.run_list import RunList
 
 
@@ -30,15 +31,13 @@ class Forecast:
     The estimate is corrected by how far it was off for the most similar run that has trained.
     """
 
-    def __init__(self, experiment: Experiment, runs: RunList, target: Target) -> None:
+    def __init__(self, experiment: Experiment, runs: RunList, target: Target, bits: int | None) -> None:
         setup = setup_of(experiment)
         self._runs = runs
-        self._after_cut = lru_cache(64)(lambda pruning: _costs_after_cut(setup, pruning, target))
+        self._after_cut = lru_cache(64)(lambda pruning: _costs_after_cut(setup, pruning, target, bits))
 
     def costs(self, pruning: Pruning, sparsity: float) -> dict[str, float]:
-        """The multiplies and the footprint that a pruning should give. They are exact if it has trained."""
-        if (trained := self._runs.find(pruning)) is not None and trained.metrics:
-            return trained.metrics
+        """The multiplies and the footprint that a pruning should give."""
         # By magnitude, a sudden cut of untrained weights would empty whole layers, as no real run does.
         options = _options(pruning).replace(criterion="random" if pruning.criterion == "random" else "lamp")
         estimate = self._after_cut(options.replace(schedule=OneShot(0, sparsity)))
@@ -60,11 +59,11 @@ class Forecast:
         }
 
 
-def _costs_after_cut(setup: Setup, pruning: Pruning, target: Target) -> dict[str, float]:
+def _costs_after_cut(setup: Setup, pruning: Pruning, target: Target, bits: int | None) -> dict[str, float]:
     params = setup.backend.initial_state().params
     setup = replace(setup, pruning=pruning)
     assert setup.pruner is not None
     edit = setup.pruner.edit(FrozenSession(setup, params), 0, np.empty(0, np.int64))
     costs = setup.backend.costs(setup.edited(params, edit))
     assert costs is not None
-    return {"multiplies": sum(costs.multiplies.values()), **costs.footprint(target)}
+    return device_costs(costs, target, bits)

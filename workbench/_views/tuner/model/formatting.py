@@ -14,16 +14,41 @@ COST_TITLES = {
     "cycles": "cycles",
     "instructions": "instructions",
 }
+_PREFIXES = ("", "k", "M", "G", "T")
 
 
 def three_figures(value: float, sign: str = "") -> str:
-    """A number to three significant digits.
+    """A number to at least three significant digits. Below a million it keeps all its whole digits.
 
-    >>> [three_figures(value) for value in (0.37, 123.4, 999.7, 790654887, -0.0000123)]
-    ['0.370', '123', '1.00e3', '7.91e8', '-1.23e-5']
+    >>> [three_figures(value) for value in (0.37, 123.4, 999.7, 12_734.2, 790654887, -0.0000123, 3e20)]
+    ['0.370', '123', '1,000', '12,734', '791M', '-1.23e-5', '3.00e20']
     """
     mantissa, _, exponent = f"{value:{sign}#.3g}".partition("e")
-    return mantissa.removesuffix(".") + (f"e{int(exponent)}" if exponent else "")
+    if not exponent:
+        return mantissa.removesuffix(".")
+    if 3 <= int(exponent) < 6:
+        return f"{value:{sign},.0f}"
+    scale, suffix = _scale(value)
+    return f"{value / scale:{sign}#.3g}".removesuffix(".") + suffix
+
+
+def _scale(value: float) -> tuple[float, str]:
+    """The power of ten in which to write a number, and the SI prefix or the exponent that stands for it."""
+    exponent = int(f"{value:.2e}".partition("e")[2] or 0)
+    if not -4 <= exponent < 3 * len(_PREFIXES):
+        return 10.0**exponent, f"e{exponent}"
+    thousands = max(exponent // 3, 0)
+    return 1000.0**thousands, _PREFIXES[thousands]
+
+
+def tick_text(tick: float) -> str:
+    """A round number for an axis.
+
+    >>> [tick_text(tick) for tick in (0.25, 12_500.0, 1_250_000.0)]
+    ['0.25', '12,500', '1.25M']
+    """
+    scale, suffix = _scale(tick) if abs(tick) >= 1e5 else (1, "")
+    return f"{tick / scale:,.6g}{suffix}"
 
 
 def count_text(name: str, count: float) -> str:
@@ -38,10 +63,8 @@ def count_text(name: str, count: float) -> str:
         return f"{three_figures(1000 * count)} µs"
     if name == "milliseconds":
         return f"{three_figures(count) if count < 100 else amount_text(name, count)} ms"
-    rounded = float(f"{count:.3g}")
-    thousands = min(int(math.log10(max(rounded, 1))) // 3, 4)
-    digits = three_figures(rounded / 1000**thousands) if thousands else f"{rounded:.0f}"
-    prefix = " kMGT"[thousands].strip()
+    scale, prefix = _scale(count)
+    digits = three_figures(count / scale) if prefix else f"{count:.0f}"
     return f"{digits} {prefix}B" if name.endswith("_bytes") else f"{digits}{prefix}"
 
 
@@ -67,13 +90,13 @@ def interval_text(column: str, low: float, high: float) -> str:
     """An interval as its middle, plus or minus half its width.
 
     >>> interval_text("val_loss", 0.36, 0.38), interval_text("val_loss", 497398194, 1083911580)
-    ('0.370 ±0.010', '(7.91 ±2.93)e8')
+    ('0.370 ±0.010', '791M ±293M')
     """
     mean = (low + high) / 2
     half = (high - low) / 2
     if is_percentage(column):
         return f"{100 * mean:.1f} ±{100 * half:.1f}"
-    mantissa, _, exponent = three_figures(mean).partition("e")
-    decimals = len(mantissa.partition(".")[2])
-    both = f"{mantissa} ±{half / 10.0 ** int(exponent or 0):.{decimals}f}"
-    return f"({both})e{exponent}" if exponent else both
+    scale, suffix = _scale(max(abs(mean), half))
+    decimals = len(three_figures(max(abs(mean), half) / scale).partition(".")[2])
+    middle, width = (f"{value / scale:.{decimals}f}" for value in (mean, half))
+    return f"({middle} ±{width}){suffix}" if "e" in suffix else f"{middle}{suffix} ±{width}{suffix}"

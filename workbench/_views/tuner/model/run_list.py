@@ -16,7 +16,7 @@ from workbench._studies.plan import score_columns
 from workbench._views.palette import NEUTRAL_COLOR, RUN_COLORS, SERIES_COLORS
 from workbench._views.tuner.model.curves import Curves, Repeats
 from workbench._views.tuner.model.fits import Fit
-from workbench._views.tuner.model.objective import Objective
+from workbench._views.tuner.model.objective import Objective, device_costs
 
 MAX_UNPINNED = 30
 # Snapshots outweigh the rest of a run several times, and the runs used last are the ones that get branched.
@@ -37,11 +37,16 @@ class RunSummary:
         if run.status != "finished":
             return cls(curves, {})
         metrics = {name: float(curves.history[name][-1]) for name in ("sparsity", *score_columns([run.experiment]))}
-        if (costs := record_of(run).costs) is not None:
-            metrics |= {"multiplies": sum(costs.multiplies.values())}
-            metrics |= costs.footprint(objective.target_for(run.experiment))
-        summary = cls(curves, metrics)
+        summary = cls(curves, metrics | _costs_of(run, fit, objective))
         return summary if fit is None else summary.with_int8_scores(run.network, fit)
+
+    def recounted(self, run: Run, fit: Fit | None, objective: Objective) -> "RunSummary":
+        """The summary with the run's footprint on another device."""
+        if not self.metrics:
+            return self
+        kept = {name: value for name, value in self.metrics.items() if name != "milliseconds"}
+        footprint = {name: cost for name, cost in _costs_of(run, fit, objective).items() if name != "multiplies"}
+        return RunSummary(self.curves, kept | footprint)
 
     def with_int8_scores(self, network: Network, fit: Fit) -> "RunSummary":
         """The summary with the numbers that `shrink` gave. A run's own sparsity leaves out layers that stay dense."""
@@ -51,6 +56,12 @@ class RunSummary:
         by_step = np.array([steps, sparsities * network.sparsity / (self.metrics["sparsity"] or 1)])
         curves = dataclasses.replace(self.curves, sparsity_by_step=by_step)
         return RunSummary(curves, self.metrics | deployed | (scores if fit.scores else {}))
+
+
+def _costs_of(run: Run, fit: Fit | None, objective: Objective) -> dict[str, float]:
+    if (costs := record_of(run).costs) is None:
+        return {}
+    return device_costs(costs, objective.target_for(run.experiment), objective.bits if fit is None else None)
 
 
 @dataclasses.dataclass(eq=False)

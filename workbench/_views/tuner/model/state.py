@@ -1,7 +1,8 @@
 """The Tuner without its widgets: all its state, and what a user can ask of it that trains nothing."""
 
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from weakref import WeakKeyDictionary
 
 import numpy as np
 
@@ -10,6 +11,7 @@ from workbench._device.target import Target
 from workbench._disk import PathLike
 from workbench._forking import repair_after_fork
 from workbench._notices import listed
+from workbench._quant.bits import four_bit_layers
 from workbench._runs.experiment import Experiment, setup_of, with_pruning
 from workbench._training.backends.graph import GraphBackend
 from workbench._views.tuner.model import run_list
@@ -39,6 +41,10 @@ def _is_quick(experiment: Experiment) -> bool:
     return bool(step_seconds * experiment.total_steps <= _QUICK_RUN_SECONDS)
 
 
+def _default_x_axis(objective: Objective) -> str:
+    return min(objective.limits, key=lambda name: name not in TIMES, default="sparsity")
+
+
 class TunerState:
     """All that a Tuner knows. Jupyter's threads and the job queue's hold `lock` while they change it or draw it."""
 
@@ -53,15 +59,18 @@ class TunerState:
         self.runs = RunList()
         self.activity = Activity()
         self.notes: list[Note] = []
+        self._save_errors: WeakKeyDictionary[Entry, Note] = WeakKeyDictionary()
         self.file_note: Note | None = None
         self.offer: Offer | None = None
         self.is_waited_for = False
         self.train_on_change = _is_quick(experiment)
         self.order = "newest"
-        self.x_axis = min(objective.limits, key=lambda name: name not in TIMES, default="sparsity")
+        self.x_axis = _default_x_axis(objective)
         self.zoom = 0
         """How often the main chart's range has been halved."""
-        self._forecast = Forecast(experiment, self.runs, objective.target)
+        self._forecast = Forecast(experiment, self.runs, objective.target, objective.bits)
+        self._controls_moved = False
+        """Whether the controls have moved since the user last chose a run."""
 
         self.settings = Settings.suggested(experiment.total_steps)
         if experiment.pruning is None:
@@ -77,7 +86,11 @@ class TunerState:
         if self._directory is not None:
             self.notes += [Note("warning", text) for text in self._directory.load()]
             self.drop_surplus_runs()
-        for entry in self.runs.entries:
+        self.relabel_fits()
+
+    def relabel_fits(self) -> None:
+        """Call a fitted model "best fit" only if it was found for the present budget."""
+        for entry in reversed(self.runs.entries):
             if entry.is_fitted and ((is_outdated := self.is_outdated(entry)) or entry.found_for):
                 self.runs.rename(entry, relabelled(entry.label, is_outdated=is_outdated))
 
@@ -90,7 +103,47 @@ class TunerState:
         now = self.objective.target_for(entry.run.experiment)
         has_other_code = (then.core, then.prefer) != (now.core, now.prefer or "speed")
         has_other_clock = "milliseconds" in entry.fit.limits and then.mhz != now.mhz
-        return is_over or has_other_code or has_other_clock or entry.fit.limits not in ({}, self.objective.limits)
+        has_other_limits = entry.fit.limits not in ({}, self.objective.limits)
+        return is_over or has_other_code or has_other_clock or has_other_limits or self._has_other_bits(entry)
+
+    def _has_other_bits(self, entry: Entry) -> bool:
+        setup = setup_of(entry.run.experiment)
+        if self.objective.bits is None or not isinstance(setup.backend, GraphBackend):
+            return False
+        return four_bit_layers(setup.backend.graph, self.objective.bits) != setup.four_bit
+
+    def bits_for(self, entry: Entry) -> int | None:
+        """The width of a run's weights on the device. None means those that its network remembers.
+
+        A fitted model keeps the bits that it was found with, because its scores were measured in them.
+        """
+        return None if entry.is_fitted else self.objective.bits
+
+    def set_device(self, core: str, mhz: float | None, bits: int | None, limits: Mapping[str, float]) -> None:
+        """Judge all runs by another device and budget. A ValueError leaves everything as it was."""
+        with self.lock:
+            old = self.objective
+            new = self.objective = old.on_device(self.experiment, core, mhz, bits, limits)
+            if (new.target, new.bits) != (old.target, old.bits):
+                self._forecast = Forecast(self.experiment, self.runs, new.target, new.bits)
+            for entry in (*self.runs.entries, *self.runs.removed):
+                experiment = entry.run.experiment
+                if entry.result and (new.target_for(experiment), new.bits) != (old.target_for(experiment), old.bits):
+                    entry.result = entry.result.recounted(entry.run, entry.fit, new)
+            if self.x_axis == _default_x_axis(old) or self.x_axis not in ("sparsity", *new.costs):
+                self.x_axis = _default_x_axis(new)
+            if self.order not in ("newest", *new.sort_columns):
+                self.order = "newest"
+            if new.chart_metric != old.chart_metric:
+                self.zoom = 0
+            self.relabel_fits()
+            self.clear_file_problem()
+            self.notify()
+
+    def clear_file_problem(self) -> None:
+        """Take away the error or the warning of the last file, now that the user has gone on to something else."""
+        if self.file_note is not None and self.file_note.level != "info":
+            self.file_note = None
 
     def demote_fits(self) -> None:
         """Free the labels of the fitted models for those of a new fit."""
@@ -108,9 +161,24 @@ class TunerState:
             self.notify()
 
     @property
+    def measured(self) -> Entry | None:
+        """The finished run whose costs the panel shows, or None if it has only a forecast to show.
+
+        That is the chosen run. With a budget, once the controls have moved, it is the run that has their settings.
+        """
+        chosen = self.runs.chosen
+        has_forecast = self.objective.budget is not None and self.settings_error is None
+        follows_controls = has_forecast and (self._controls_moved or chosen is None or not chosen.metrics)
+        entry = self.runs.find(self.experiment.pruning) if follows_controls else chosen
+        return entry if entry is not None and entry.metrics else None
+
+    @property
     def planned_costs(self) -> dict[str, float]:
-        """The forecast costs of the controls' settings. Without a budget they are not worth the time, and are empty."""
-        if self.objective.budget is None or self.settings_error is not None:
+        """The forecast costs of the controls' settings, while no run is `measured`.
+
+        Without a budget they are not worth their time on every move of a slider, and are empty.
+        """
+        if self.objective.budget is None or self.settings_error is not None or self.measured is not None:
             return {}
         assert self.experiment.pruning is not None
         return self._forecast.costs(self.experiment.pruning, self.preview.final_sparsity)
@@ -136,6 +204,8 @@ class TunerState:
     def apply(self, settings: Settings) -> bool:
         """Take new settings. Returns whether the controls now mean something else."""
         self.settings = settings
+        self._controls_moved = True
+        self.clear_file_problem()
         had_error = self.settings_error is not None
         try:
             pruning = settings.pruning()
@@ -163,6 +233,8 @@ class TunerState:
         with self.lock:
             if entry in self.runs.entries:
                 self.runs.chosen = entry
+                self._controls_moved = False
+                self.clear_file_problem()
             self.notify()
 
     def toggle_pin(self, entry: Entry) -> None:
@@ -195,6 +267,7 @@ class TunerState:
         with self.lock:
             if entry in self.runs.removed:
                 self.runs.undo_removal(entry)
+                self._controls_moved = False
                 self.save_entry(entry)
 
     def drop_surplus_runs(self) -> None:
@@ -227,4 +300,9 @@ class TunerState:
                 try:
                     self._directory.save(entry)
                 except (OSError, ValueError) as error:
-                    self.add_note("error", f"{entry.label} could not be kept in the directory: {error}")
+                    text = f"{entry.label} could not be kept in the directory: {error}"
+                    self._save_errors[entry] = Note("error", text)
+                    self.add_note("error", text)
+                else:
+                    if solved := self._save_errors.pop(entry, None):
+                        self.change(notes=[note for note in self.notes if note != solved])

@@ -14,7 +14,7 @@ from workbench._network.metrics import title_of
 from workbench._studies.statistics import as_loss, higher_is_better
 from workbench._views.ticks import log_ticks, round_ticks
 from workbench._views.tuner.model.curves import Curves
-from workbench._views.tuner.model.formatting import count_text, is_percentage
+from workbench._views.tuner.model.formatting import count_text, is_percentage, tick_text
 from workbench._views.tuner.model.run_list import Entry
 from workbench._views.tuner.model.state import TunerState
 
@@ -24,6 +24,8 @@ _OUTLIER_MIN_GAP = {False: 0.5, True: 0.1}
 """The share of the best score by which an outlier is behind at least, keyed by whether a higher score is better."""
 _MIN_SPAN = 0.02
 _LEVEL_LENGTH = 0.07
+_MOST_BAND_HEIGHT = 1 / 3
+"""The share of a plot's height that a band may cover on average."""
 
 
 def axis_position(x_axis: str, values: ArrayLike) -> Doubles:
@@ -60,6 +62,7 @@ class Scene:
     x: Axis
     y: Axis
     dots: list[Dot]
+    chosen: Dot | None
     paths: list[tuple[Entry, Doubles]]
     """The paths of the pinned runs. More would make a tangle."""
     bands: list[tuple[Entry, Doubles]]
@@ -92,9 +95,12 @@ def scene_of(state: TunerState, running_path: Doubles | None = None) -> Scene:
     ended = [entry for entry in state.runs.entries if x_name in entry.metrics and math.isfinite(entry.metrics[score])]
     positions = {entry: float(axis_position(x_name, entry.metrics[x_name])) for entry in ended}
     bands = {entry: band for entry in ended if entry.repeats and (band := entry.repeats.band(score)) is not None}
-    inliers = _without_outliers(ended, score)
+    reach = _reach([entry.metrics[score] for entry in ended], score)
+    inliers = _without_outliers(ended, score, reach)
     scores = [entry.metrics[score] for entry in inliers]
-    scores += [bound for entry in inliers if entry in bands for bound in bands[entry][1:, -1]]
+    # One seed that went astray can make an interval so wide that the runs would share a single line.
+    bounds = ((entry.metrics[score], bound) for entry in inliers if entry in bands for bound in bands[entry][1:, -1])
+    scores += [bound for value, bound in bounds if abs(bound - value) <= reach]
     levels = {entry: entry.fit.original[score] for entry in ended if entry.fit and score in entry.fit.original}
     scores += [levels[entry] for entry in inliers if entry in levels]
     if not ended and running_path is not None:
@@ -105,19 +111,22 @@ def scene_of(state: TunerState, running_path: Doubles | None = None) -> Scene:
     reached = [*positions.values(), *(position for position in (limit, planned) if position is not None)]
     dense = state.runs.dense
     x = _sparsity_axis(reached) if x_name == "sparsity" else _cost_axis(x_name, reached)
+    dots = [_dot(state, entry, positions[entry], y) for entry in ended]
+    paths_of_bands = {entry: np.vstack([axis_position("sparsity", it[0]), it[1:]]) for entry, it in bands.items()}
     return Scene(
         x=x,
         y=y,
-        dots=[_dot(state, entry, positions[entry], y) for entry in ended],
+        dots=dots,
+        chosen=next((dot for dot in dots if dot.entry is state.runs.chosen), None),
         paths=[
             (entry, path_of(state, entry, entry.result.curves))
             for entry in state.runs.entries
             if entry.pinned and entry.result
         ],
         bands=[
-            (entry, np.vstack([axis_position(x_name, band[0]), band[1:]]))
-            for entry, band in bands.items()
-            if x_name == "sparsity"
+            (entry, band)
+            for entry, band in paths_of_bands.items()
+            if x_name == "sparsity" and entry in inliers and not floods(band, y.low, y.high)
         ],
         bars=[(entry, np.array([[positions[entry]] * 2, band[1:, -1]])) for entry, band in bands.items()],
         dense=dense.metrics[score] if dense in ended else None,
@@ -125,6 +134,14 @@ def scene_of(state: TunerState, running_path: Doubles | None = None) -> Scene:
         limit=limit,
         planned=planned,
     )
+
+
+def floods(band: Doubles, bottom: float, top: float) -> bool:
+    """Whether a band, as rows of x, low and high, would cover so much of a plot that it hides more than it shows."""
+    low, high = np.clip(band[1:], bottom, top)
+    heights = high - low
+    widths = np.abs(np.diff(band[0]))
+    return bool(widths @ (heights[1:] + heights[:-1]) / 2 > _MOST_BAND_HEIGHT * (top - bottom) * widths.sum())
 
 
 def _cost_position(name: str, costs: Mapping[str, float]) -> float | None:
@@ -141,16 +158,19 @@ def _dot(state: TunerState, entry: Entry, x: float, axis: Axis) -> Dot:
     return Dot(entry, x, min(max(value, axis.low), axis.high), beyond, state.objective.fits(entry.metrics))
 
 
-def _without_outliers(entries: list[Entry], score: str) -> list[Entry]:
+def _reach(values: list[float], score: str) -> float:
+    """How far behind the best of these scores another may lie without being an outlier."""
+    losses = np.sort([as_loss(score, value) for value in values or [0.0]])
+    median_gap = losses[(len(losses) - 1) // 2] - losses[0]
+    return float(max(_OUTLIER_FACTOR * median_gap, _OUTLIER_MIN_GAP[higher_is_better(score)] * abs(losses[0])))
+
+
+def _without_outliers(entries: list[Entry], score: str, reach: float) -> list[Entry]:
     if len(entries) < 3:
         return entries
-    losses = np.array([as_loss(score, entry.metrics[score]) for entry in entries])
-    gaps = losses - losses.min()
-    most = max(
-        _OUTLIER_FACTOR * np.sort(gaps)[(len(gaps) - 1) // 2],
-        _OUTLIER_MIN_GAP[higher_is_better(score)] * abs(losses.min()),
-    )
-    return [entry for entry, gap in zip(entries, gaps, strict=True) if gap <= most or not entry.number]
+    losses = {entry: as_loss(score, entry.metrics[score]) for entry in entries}
+    best = min(losses.values())
+    return [entry for entry in entries if losses[entry] - best <= reach or not entry.number]
 
 
 def _score_axis(score: str, values: list[float], zoom: int) -> Axis:
@@ -164,7 +184,7 @@ def _score_axis(score: str, values: list[float], zoom: int) -> Axis:
         low = max(low, 0.0)
     ticks = round_ticks(low, min(high, 1.0) if is_percentage(score) else high)
     title = f"validation {title_of(score.removeprefix('val_'))}"
-    labels = {float(tick): f"{100 * tick:.6g}%" if is_percentage(score) else f"{tick:.6g}" for tick in ticks}
+    labels = {float(tick): f"{100 * tick:.6g}%" if is_percentage(score) else tick_text(tick) for tick in ticks}
     return Axis(title, float(ticks[0]), float(ticks[-1]), labels)
 
 
@@ -179,11 +199,11 @@ def _cost_axis(name: str, reached: list[float]) -> Axis:
     least = _least_cost(name)
     costs = least * 10 ** (np.array(reached or [3000.0]) / 1000)
     ticks = log_ticks(max(least, costs.min() / 1.1), costs.max() * 1.1)
-    labels = {float(np.round(axis_position(name, tick))): _tick_text(name, tick) for tick in ticks}
+    labels = {float(np.round(axis_position(name, tick))): _cost_tick_text(name, tick) for tick in ticks}
     return Axis(f"{UNITS[name]} (log scale)", min(labels), max(labels), labels)
 
 
-def _tick_text(name: str, tick: float) -> str:
+def _cost_tick_text(name: str, tick: float) -> str:
     if name == "milliseconds":
         return amount_text(name, tick)
     return count_text("", tick).replace(".00", "").replace(".0", "")

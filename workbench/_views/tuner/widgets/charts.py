@@ -1,5 +1,6 @@
 """The live charts of how runs went: sparsity and loss by step, and sparsity by layer."""
 
+import math
 from collections.abc import Sequence
 
 import ipywidgets
@@ -11,6 +12,7 @@ from workbench._views.palette import NEUTRAL_COLOR
 from workbench._views.ticks import log_ticks, round_ticks
 from workbench._views.tuner.model.curves import Curves, SchedulePreview
 from workbench._views.tuner.model.run_list import Entry
+from workbench._views.tuner.model.trade_off import floods
 from workbench._views.widget_tools import (
     TEXT_COLOR,
     Chart,
@@ -49,6 +51,11 @@ class RunChart(Chart):
         self.guide = self.add(Lines, colors=[TEXT_COLOR], stroke_width=1)
         self.focus = self.add(Lines, stroke_width=2.25)
 
+    def set_size(self, height: int, margin: dict[str, int]) -> None:
+        self.figure.layout.height = f"{height}px"
+        self.figure.fig_margin = margin
+        self.x_axis.label_offset = f"{margin['bottom'] - 6}px"
+
     def draw_others(self, curves: Sequence[tuple[Entry, Doubles]]) -> None:
         fade = 0.8 if len(curves) <= 8 else 0.35
         opacities = [1.0 if entry.pinned or not entry.number else fade for entry, _ in curves]
@@ -71,12 +78,15 @@ class Charts:
         self.schedule = RunChart("wb-schedule", "Sparsity by step", "step", "sparsity")
         self.loss = RunChart("wb-loss", "Loss by step", "step", "training loss (log scale)", log_y=True)
         self.layers = styled(ipywidgets.HTML(), "wb-layers")
+        self.schedule.set_size(128, {"top": 10, "bottom": 35, "left": 58, "right": 12})
+        self.schedule.y_axis.label_offset = "44px"
         self.details = [self.loss.widget, self.layers]
 
         self._window = (0, 0)
+        self._bands: list[tuple[Entry, Doubles]] = []
         for chart in (self.schedule, self.loss):
             chart.set_range(chart.x_axis, round_ticks(0, total_steps, whole=True), total_steps)
-        self.schedule.set_range(self.schedule.y_axis, np.linspace(0, 1, 5))
+        self.schedule.set_range(self.schedule.y_axis, np.linspace(0, 1, 3))
         self.schedule.y_axis.tick_format = ".0%"
         self.schedule.set_title("Sparsity by step", "drag the handles")
         self.loss.set_title("Loss by step", "smoothed; pruning window shaded")
@@ -95,7 +105,7 @@ class Charts:
         self.schedule.draw_others([(entry, _without_flat_points(curves.sparsity_by_step)) for entry, curves in others])
         self.loss.draw_others([(entry, _positive(_downsampled(curves.loss_by_step))) for entry, curves in others])
         repeated = [(entry, entry.repeats) for entry in entries if entry.repeats is not None]
-        self.loss.draw_bands([(entry, _positive(np.array(repeats.loss_band))) for entry, repeats in repeated])
+        self._bands = [(entry, _positive(np.array(repeats.loss_band))) for entry, repeats in repeated]
 
     def draw_focus(self, focus: Entry | None, curves: Curves | None) -> None:
         color = focus.color if focus else NEUTRAL_COLOR
@@ -106,6 +116,7 @@ class Charts:
         title = f"Sparsity by layer: {focus.label}" if focus else "Sparsity by layer"
         self.layers.value = bar_list(title, curves.layers if curves else {}, color)
         self._fit_loss_range()
+        self._draw_loss_bands()
 
     def _fit_loss_range(self) -> None:
         losses = _finite([mark.y for mark in (self.loss.others, self.loss.focus)])
@@ -114,6 +125,13 @@ class Charts:
         ticks = log_ticks(low, high)
         self.loss.set_range(self.loss.y_axis, ticks, top if high <= top < ticks[-1] else None)
         self.loss.draw_window(*self._window)
+
+    def _draw_loss_bands(self) -> None:
+        losses = self.loss.y_axis.scale
+        plot = math.log(losses.min), math.log(losses.max)
+        self.loss.draw_bands(
+            [(entry, band) for entry, band in self._bands if not floods(np.vstack([band[0], np.log(band[1:])]), *plot)]
+        )
 
 
 def _finite(arrays: Sequence[Doubles]) -> Doubles:

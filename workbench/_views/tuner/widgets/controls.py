@@ -89,9 +89,8 @@ class Controls:
         for name, control in self.by_name.items():
             control.observe(lambda change, name=name: self._moved(name, change["new"]), "value")
         self.fold = Fold("More settings", [self._rows[name] for name in FOLDED_CONTROLS])
-        self.widget = box(
-            "wb-column", [*(self._rows[name] for name in FIRST_CONTROLS), self.fold.toggle, self.fold.content]
-        )
+        styled(self.fold.content, "wb-more")
+        self.widget = box("wb-column", [self._rows[name] for name in FIRST_CONTROLS])
 
     def draw(self, settings: Settings) -> None:
         self._drawing_thread = threading.get_ident()
@@ -131,6 +130,24 @@ def _add_option(menu: Any, value: Any) -> None:
         name = option_name(value)
         same = sum(label.startswith(name) for label, _ in menu.options)
         menu.options = [*menu.options, (f"{name} ({same + 1})" if same else name, value)]
+
+
+class Menu:
+    """A menu whose entries change. It calls `on_pick(value)` only for a change that `draw` did not make."""
+
+    def __init__(self, css_class: str, on_pick: Callable[[Any], None], description: str = "") -> None:
+        self._is_drawing = False
+        self.widget = styled(ipywidgets.Dropdown(description=description), css_class)
+        self.widget.observe(lambda change: self._is_drawing or on_pick(change["new"]), "value")
+
+    def draw(self, options: dict[str, Any], value: Any) -> None:
+        self._is_drawing = True
+        try:
+            if list(self.widget.options) != list(options.items()):
+                self.widget.options = list(options.items())  # This selects the first.
+            self.widget.value = value
+        finally:
+            self._is_drawing = False
 
 
 class Handles:

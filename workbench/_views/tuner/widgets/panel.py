@@ -1,12 +1,14 @@
 """Lays the Tuner's widgets out, wires them to a TunerState, and redraws those that have fallen behind it."""
 
 import html
+import math
+import time
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 import ipywidgets
 
-from workbench._device.budget import in_words
 from workbench._views.tuner.jobs import files, single_run, studies
 from workbench._views.tuner.model.curves import Curves
 from workbench._views.tuner.model.findings import chosen_script
@@ -17,17 +19,21 @@ from workbench._views.tuner.model.state import TunerState
 from workbench._views.tuner.model.trade_off import path_of, scene_of
 from workbench._views.tuner.widgets.charts import Charts
 from workbench._views.tuner.widgets.controls import Controls, Handles
+from workbench._views.tuner.widgets.device import Device
 from workbench._views.tuner.widgets.notebook_output import NotebookOutput
 from workbench._views.tuner.widgets.status import Status
 from workbench._views.tuner.widgets.table import RunTable
 from workbench._views.tuner.widgets.trade_off_chart import TradeOffChart
 from workbench._views.widget_tools import Fold, box, button, close_all, panel, set_lines, show, styled
 
+DOUBLE_CLICK_SECONDS = 0.7
+
 
 class Panel:
     def __init__(self, state: TunerState) -> None:
         self._state = state
         self._drawn: dict[str, object] = {}
+        self._last_click: tuple[object, float] = (None, -math.inf)
         total_steps = state.experiment.total_steps
         foreground = state.queue.foreground
         self.output = NotebookOutput(state)
@@ -35,36 +41,41 @@ class Panel:
         self.charts = Charts(total_steps)
         self.trade_off = TradeOffChart(state)
         self.handles = Handles(self.charts.schedule, total_steps, self._handle_moved)
-        self.status = Status(state)
         self.table = RunTable(state)
+        self.status = Status(state, self.table.order)
         self.warnings = ipywidgets.HTML()
-        self.planned = ipywidgets.HTML()
         self.file_note = ipywidgets.HTML()
         self.code = styled(ipywidgets.HTML(), "wb-code")
         self._code_title = ipywidgets.HTML()
         self.path = styled(ipywidgets.Text(), "wb-path")
+        self.path.observe(self._path_edited, "value")
         self.train_on_change = ipywidgets.Checkbox(state.train_on_change, description="train on change", indent=False)
         self.train_on_change.observe(lambda change: state.change(train_on_change=change["new"]), "value")
         self.buttons = buttons = self._make_buttons()
         show(buttons["stop"], not foreground)  # A busy kernel would not hear it; Interrupt stops instead.
-        show(buttons["fit"], state.objective.budget is not None)
-        show(buttons["export"], "flash_bytes" in state.objective.costs)
+        show(buttons["export"], state.objective.has_footprint)
+        self.device = Device(state, buttons["fit"])
 
         training = box("wb-row wb-buttons", [buttons["train"], buttons["stop"], self.train_on_change])
-        studying = box("wb-row wb-buttons", [buttons["repeat"], buttons["find_best"], buttons["fit"]])
-        left = box("wb-controls", [self.controls.widget, training, studying, self.planned, self.warnings])
+        studying = box("wb-row wb-buttons", [buttons["repeat"], buttons["find_best"]])
+        schedule = [self.controls.widget, self.charts.schedule.widget]
+        asking = box("wb-controls", [*schedule, training, studying, self.controls.fold.toggle])
+        answering = box("wb-answer", [self.trade_off.widget, self.device.widget])
         saving = box("wb-row", [self._code_title, self.path, buttons["save_run"], buttons["save_network"]])
         self.fold = Fold("Code and files", [saving, self.code])
         self.fold.toggle.observe(lambda _: state.notify(), "value")
         parts = [
-            box("wb-board", [left, self.charts.schedule.widget, self.trade_off.widget, *self.charts.details]),
+            self.output.notice,
+            box("wb-board", [asking, answering]),
+            self.controls.fold.content,
+            self.warnings,
             self.status.widget,
             self.table.widget,
             styled(self.status.remarks, "wb-remarks"),
             box("wb-row wb-leaving", [self.fold.toggle, buttons["export"], buttons["report"]]),
             self.file_note,
-            self.output.notice,
             self.fold.content,
+            box("wb-details", self.charts.details),
         ]
         self.widget = panel(parts, self.output.hiding_rule).add_class("wb-tuner")
         state.listener = self.draw
@@ -73,23 +84,44 @@ class Panel:
     def _make_buttons(self) -> dict[str, Any]:
         state = self._state
         seeds = studies.REPEAT_SEEDS
-        actions = {
+        actions: dict[str, tuple[str, str, Callable[[TunerState], None]]] = {
             "repeat": (f"Repeat on {seeds} seeds", "Is the chosen run's result luck?", studies.repeat),
             "find_best": ("Find the best", "Try other schedules at this sparsity", studies.find_best),
             "fit": ("Fit the budget", "Find the best model that fits, and the best dense one", studies.fit_budget),
             "export": ("Export C", "Write the chosen run as C, and score it in int8", files.export_c),
             "report": ("Save report", "Write the table, the chart and the verdicts as one page", files.save_report),
+            "save_run": ("Save run", "For wb.load_run", lambda state: files.save_chosen(state, self.path.value)),
+            "save_network": (
+                "Save network",
+                "For wb.load_network",
+                lambda state: files.save_chosen(state, self.path.value, network=True),
+            ),
         }
-        save = partial(files.save_chosen, state)
         return {
-            **{name: button(text, tip, partial(action, state)) for name, (text, tip, action) in actions.items()},
+            **{name: button(text, tip, partial(self._click, action)) for name, (text, tip, action) in actions.items()},
             "train": button(
                 "Train", "Train these settings", partial(single_run.train, state), icon="play", button_style="primary"
             ),
             "stop": button("Stop", "Stop; Train carries on from there", state.queue.stop, icon="stop"),
-            "save_run": button("Save run", "For wb.load_run", lambda: save(self.path.value)),
-            "save_network": button("Save network", "For wb.load_network", lambda: save(self.path.value, network=True)),
         }
+
+    def _click(self, action: Callable[[TunerState], None]) -> None:
+        """Do a button's action, unless this is the second half of a double click.
+
+        The time counts from the end of the first action, since a busy kernel hears the second click only then.
+        """
+        request = (action, self._state.runs.chosen, self._state.objective, self.path.value)
+        last_request, last_time = self._last_click
+        if request == last_request and time.monotonic() - last_time < DOUBLE_CLICK_SECONDS:
+            return
+        try:
+            action(self._state)
+        finally:
+            self._last_click = (action, self._state.runs.chosen, *request[2:]), time.monotonic()
+
+    def _path_edited(self, _: Any) -> None:
+        self._state.clear_file_problem()
+        self._state.notify()
 
     def close(self) -> None:
         self.output.update()
@@ -120,7 +152,10 @@ class Panel:
         chosen = state.runs.chosen
         is_studying = job is not None and job.kind != "train"
         for name in ("train", "repeat", "find_best", "fit"):
-            self.buttons[name].disabled = is_studying or state.settings_error is not None
+            lacks_budget = name == "fit" and state.objective.budget is None
+            self.buttons[name].disabled = is_studying or state.settings_error is not None or lacks_budget
+        if self._is_stale("device controls", (state.objective, is_studying)):
+            self.device.draw_controls(is_locked=is_studying)
         self.status.accept.disabled = is_studying
         self.buttons["stop"].disabled = not state.queue.working or state.is_waited_for
         self.buttons["export"].disabled = state.queue.working or chosen is None or not chosen.metrics
@@ -147,22 +182,22 @@ class Panel:
         chosen = state.runs.chosen
         # The baseline trains after the user's run, and must not push it out of sight.
         focus = next((entry for entry in entries if entry.result is None and entry.number), chosen)
-        shown = [_display_key(entry) for entry in entries], chosen, focus
+        shown = [_display_key(entry) for entry in entries], chosen, focus, state.objective
         if self._is_stale("table", (shown, state.runs.removed, state.order)):
             self.table.draw()
         if changed := self._is_stale("runs", shown):
             self.charts.draw_ended(entries, focus)
         planned = state.planned_costs
-        if self._is_stale("scene", (shown, state.x_axis, state.zoom, planned)):
+        if self._is_stale("scene", (shown, state.x_axis, state.zoom, planned, state.measured)):
             self.trade_off.draw(scene_of(state))
-            self.planned.value = _planned_html(state, planned)
+            self.device.draw(planned)
             changed = True
         if self._is_stale("focus", focus and focus.run.step) or changed:
             self._draw_focus(focus)
 
     def _draw_code(self, chosen: Entry | None) -> None:
         state = self._state
-        if self._is_stale("code", (chosen and _display_key(chosen)) or state.experiment):
+        if self._is_stale("code", ((chosen and _display_key(chosen)) or state.experiment, state.objective)):
             self.code.value = f"<pre>{html.escape(chosen_script(state))}</pre>"
             subject = html.escape(chosen.label) if chosen else "these settings"
             self._code_title.value = f'<div class="wb-title mathjax_ignore">Code for {subject}</div>'
@@ -185,27 +220,10 @@ class Panel:
         state = self._state
         chosen = state.runs.chosen
         ended = [(_display_key(entry), entry.verdicts) for entry in state.runs.entries if entry.result is not None]
-        shown = ended, chosen, state.order, state.x_axis, state.zoom, state.offer
+        shown = ended, chosen, state.order, state.x_axis, state.zoom, state.offer, state.objective
         if (chosen is None or chosen.result is not None) and self._is_stale("findings", shown):
             self.output.update()
 
 
 def _display_key(entry: Entry) -> tuple[object, ...]:
     return entry, entry.label, entry.pinned, entry.result, entry.repeats
-
-
-def _planned_html(state: TunerState, costs: dict[str, float]) -> str:
-    if not costs:
-        return ""
-    fits = state.objective.fits(costs)
-    trained = state.runs.find(state.experiment.pruning)
-    is_exact = trained is not None and bool(trained.metrics)
-    shown = costs if is_exact else {name: float(f"{cost:.3g}") for name, cost in costs.items()}
-    if is_exact:
-        heading = "Fits" if fits else "Over the budget"
-    else:
-        heading = "Should fit" if fits else "Likely over the budget"
-    words = f"{'' if is_exact else 'about '}{in_words(shown, state.objective.limits, state.objective.target)}"
-    return (
-        f'<div class="wb-note wb-planned"><b class="{"wb-fits" if fits else "wb-over"}">{heading}:</b> {words}.</div>'
-    )

@@ -1,6 +1,7 @@
 """What the Tuner says: how far the chosen run or a study has come, notes, and the verdicts under the table."""
 
 import html
+from typing import Any
 
 import ipywidgets
 
@@ -22,10 +23,10 @@ _BLOCKED = Note("info", "A cell is waiting for the Tuner, so its controls cannot
 class Status:
     """The status line and notes in `widget`, above the table, and the verdicts in `remarks`, below it.
 
-    `widget` keeps its height when a run is removed.
+    `widget` keeps its height when a run is removed. The table's `order` menu lies in it, which saves a line.
     """
 
-    def __init__(self, state: TunerState) -> None:
+    def __init__(self, state: TunerState, order: Any) -> None:
         self._state = state
         self.headline = styled(ipywidgets.HTML(), "wb-status")
         self.notes = ipywidgets.HTML()
@@ -33,7 +34,7 @@ class Status:
         self.remarks = ipywidgets.HTML()
         self.accept = button("", "", lambda: accept_offer(state), button_style="primary")
         self._offer_row = box("wb-row wb-offer", [self.offer, self.accept])
-        self.widget = box("wb-column", [self.headline, self.notes, self._offer_row])
+        self.widget = box("wb-column", [box("wb-row", [self.headline, order]), self.notes, self._offer_row])
 
     def draw(self) -> None:
         state = self._state

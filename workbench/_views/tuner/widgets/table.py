@@ -6,46 +6,52 @@ from typing import Any
 
 import ipywidgets
 
-from workbench._device.target import target_in_words
 from workbench._views.tuner.model import columns
+from workbench._views.tuner.model.captions import text_width
 from workbench._views.tuner.model.columns import Cell
 from workbench._views.tuner.model.objective import Objective
 from workbench._views.tuner.model.run_list import Entry
 from workbench._views.tuner.model.state import TunerState
-from workbench._views.widget_tools import box, close_all, show, styled
+from workbench._views.tuner.widgets.controls import Menu
+from workbench._views.widget_tools import box, close_all, show
+
+_LABEL_ROOM = 88
+"""The pixels for a label's text in its column. A longer label gets a line of its own."""
+_FONT_SIZE = 12
 
 
 class RunTable:
+    """The headings and the baseline stay in place. The other rows scroll, and the chosen one sticks to their edge."""
+
     def __init__(self, state: TunerState) -> None:
         self._state = state
-        sort_keys = ["newest", *columns.sort_keys(state.objective)]
-        self.order = styled(ipywidgets.Dropdown(options=sort_keys, description="sort by"), "wb-order")
-        self.order.observe(lambda change: state.change(order=change["new"]), "value")
+        self._order = Menu("wb-order", lambda order: state.change(order=order), "sort by")
+        self.order = self._order.widget
         # Each widget costs the browser time while a run trains, so the rows share these.
         self._shared = {"layout": ipywidgets.Layout(), "button": ipywidgets.ButtonStyle()}
         self._shared |= {"text": ipywidgets.Text.style.klass(), "html": ipywidgets.HTML.style.klass()}
-        titles = _cells(state.objective, "settings", [Cell(title) for title in columns.headings(state.objective)])
-        self._head = box("wb-run wb-head", [ipywidgets.HTML("label"), ipywidgets.HTML(titles)])
-        self._list = box("wb-runs", [self._head])
-        self._title = ipywidgets.HTML()
+        self.titles = ipywidgets.HTML()
+        self._head = box("wb-run wb-head", [ipywidgets.HTML("label"), self.titles])
+        self._fixed = box("wb-fixed-rows", [self._head])
+        self._scrolling = box("wb-scrolling-rows", [])
         self.rows: dict[Entry, _Row] = {}
-        self.widget = box("wb-column", [box("wb-row", [self._title, self.order]), self._list])
+        self.widget = box("wb-runs", [self._fixed, self._scrolling])
 
     def draw(self) -> None:
         runs = self._state.runs
+        objective = self._state.objective
+        self._order.draw({title: title for title in ("newest", *objective.sort_columns)}, self._state.order)
+        self.titles.value = _cells(objective, "settings", [Cell(title) for title in columns.headings(objective)])
         listed = columns.sorted_entries(self._state, [*runs.entries, *runs.removed])
         gone = [self.rows.pop(entry) for entry in list(self.rows) if entry not in listed]
         for entry in listed:
             if entry not in self.rows:
                 self.rows[entry] = _Row(entry, self._state, self._shared)
             self.rows[entry].draw()
-        self._list.children = [self._head, *(self.rows[entry].widget for entry in listed)]
+        self._fixed.children = [self._head, *(self.rows[entry].widget for entry in listed if not entry.number)]
+        self._scrolling.children = [self.rows[entry].widget for entry in listed if entry.number]
         close_all([row.widget for row in gone], but=list(self._shared.values()))
         show(self.order, len(listed) > 2)
-        hint = "click a dot to choose a run" if runs.entries else "none yet"
-        if runs.entries and "cycles" in (objective := self._state.objective).costs:
-            hint = f"on {target_in_words(objective.target)}; {hint}"
-        self._title.value = f'<div class="wb-title">Runs <span>{hint}</span></div>'
 
     def close(self) -> None:
         close_all(list(self._shared.values()))
@@ -89,6 +95,7 @@ class _Row:
         runs = self._state.runs
         flags = {"run": True, "chosen": entry is runs.chosen, "pinned": entry.pinned, "dense": not entry.number}
         flags |= {"fitted": entry.is_fitted, "removed": entry in runs.removed}
+        flags["long-label"] = text_width(entry.label, _FONT_SIZE) > _LABEL_ROOM
         return tuple(f"wb-{name}" for name, is_on in flags.items() if is_on)
 
     def draw(self) -> None:

@@ -1,25 +1,47 @@
 """The live main chart, with its menu for the x axis and its zoom."""
 
+from collections.abc import Sequence
 from typing import Any
 
-import ipywidgets
 import numpy as np
 
 from workbench._graph.store import Doubles
 from workbench._views.palette import FITS_COLOR, NEUTRAL_COLOR, OVER_COLOR
+from workbench._views.tuner.model.captions import CAPTION_GAP, Caption, place_captions
+from workbench._views.tuner.model.columns import tooltip_text
 from workbench._views.tuner.model.formatting import COST_TITLES, is_percentage
 from workbench._views.tuner.model.state import TunerState
 from workbench._views.tuner.model.trade_off import Axis, Dot, Scene
 from workbench._views.tuner.widgets.charts import RunChart
-from workbench._views.widget_tools import TEXT_COLOR, Label, Lines, Scatter, box, button, set_lines, styled, update
+from workbench._views.tuner.widgets.controls import Menu
+from workbench._views.widget_tools import (
+    TEXT_COLOR,
+    Label,
+    Lines,
+    Scatter,
+    box,
+    bqplot,
+    button,
+    set_lines,
+    styled,
+    update,
+)
 
 _MAX_ZOOM = 12
+_HEIGHT = 216
+_MARGIN = {"top": 14, "bottom": 38, "left": 64, "right": 22}
+_LEAST_PLOT_WIDTH = 340
+"""The kernel cannot know how wide the chart is, so captions are placed for the narrowest that the layout allows."""
+_CAPTION_SIZE = 11
+_PERCENT = ".4~p"
 
 
 class TradeOffChart(RunChart):
     def __init__(self, state: TunerState) -> None:
         super().__init__("wb-frontier", "", "", "")
         self._state = state
+        self.set_size(_HEIGHT, _MARGIN)
+        self._plain_format = self.y_axis.tick_format
         self._dots: dict[Any, list[Dot]] = {}
         update(self.guide, colors=[NEUTRAL_COLOR], line_style="dashed")
         self.limit = self.add(Lines, colors=[OVER_COLOR], stroke_width=1.5)
@@ -27,19 +49,16 @@ class TradeOffChart(RunChart):
         self.gaps = self.add(Lines, stroke_width=1)
         self.bars = self.add(Lines, stroke_width=2)
         self.rings = self.add(Scatter, default_size=190, fill=False, colors=[FITS_COLOR], apply_clip=False)
+        self.halo = self.add(Scatter, default_size=380, fill=False, colors=[TEXT_COLOR], apply_clip=False)
+        self._tooltip = bqplot.Tooltip(fields=["name"], show_labels=False)
         self.above = self._add_dots("triangle-up")
         self.below = self._add_dots("triangle-down")
         self.finals = self._add_dots("circle")
-        self.captions = self.add(Label, colors=[TEXT_COLOR], default_size=11, font_weight="normal", apply_clip=False)
-        update(self.captions, align="start", x_offset=11)
+        self.captions = {side: self._add_captions(side) for side in (1, -1)}
         self.focus.stroke_width = 1.25
-        if is_percentage(state.objective.chart_metric):
-            self.y_axis.tick_format = ".4~p"
 
-        costs = [(title, name) for name, title in COST_TITLES.items() if name in state.objective.costs]
-        menu = ipywidgets.Dropdown(options=[("sparsity", "sparsity"), *costs], value=state.x_axis)
-        self.x_menu = styled(menu, "wb-x-axis")
-        self.x_menu.observe(lambda change: state.change(x_axis=change["new"]), "value")
+        self._x_menu = Menu("wb-x-axis", lambda name: state.change(x_axis=name))
+        self.x_menu = self._x_menu.widget
         self.zoom_in = button("", "Zoom in on the best runs", lambda: self._zoom(1), icon="search-plus")
         self.zoom_out = button("", "Zoom out", lambda: self._zoom(-1), icon="search-minus")
         tools = [self.title, self.x_menu, styled(self.zoom_in, "wb-zoom-in"), styled(self.zoom_out, "wb-zoom-out")]
@@ -48,13 +67,23 @@ class TradeOffChart(RunChart):
 
     def _add_dots(self, marker: str) -> Any:
         mark = self.add(Scatter, marker=marker, default_size=70, apply_clip=False)
+        update(mark, tooltip=styled(self._tooltip, "wb-dot-tip"), tooltip_style={"opacity": 1})
+        update(mark, display_names=False, names_unique=False)  # The names are the tooltips.
         mark.on_element_click(lambda _, event: self._state.choose(self._dots[mark][event["data"]["index"]].entry))
+        return mark
+
+    def _add_captions(self, side: int) -> Any:
+        mark = self.add(Label, colors=[TEXT_COLOR], default_size=_CAPTION_SIZE, font_weight="normal", apply_clip=False)
+        update(mark, align="start" if side > 0 else "end", x_offset=side * CAPTION_GAP)
         return mark
 
     def _zoom(self, times: int) -> None:
         self._state.change(zoom=min(max(self._state.zoom + times, -_MAX_ZOOM), _MAX_ZOOM))
 
     def draw(self, scene: Scene) -> None:
+        state = self._state
+        costs = {title: name for name, title in COST_TITLES.items() if name in state.objective.costs}
+        self._x_menu.draw({"sparsity": "sparsity"} | costs, state.x_axis)
         self.draw_axes(scene)
         self.draw_others(scene.paths)
         self.draw_bands(scene.bands)
@@ -67,16 +96,20 @@ class TradeOffChart(RunChart):
             set_lines(mark, [] if x is None else [np.array([[x, x], y_range])])
         for mark, beyond in ((self.finals, 0), (self.above, 1), (self.below, -1)):
             self._dots[mark] = dots = [dot for dot in scene.dots if dot.beyond == beyond]
-            update(mark, **_coordinates(dots), colors=[dot.entry.color for dot in dots] or [NEUTRAL_COLOR])
+            colors = [dot.entry.color for dot in dots] or [NEUTRAL_COLOR]
+            tooltips = np.array([tooltip_text(state, dot.entry) for dot in dots], str)
+            update(mark, **_coordinates(dots), colors=colors, names=tooltips)
+        update(self.halo, **_coordinates([scene.chosen] if scene.chosen else []))
         update(self.rings, **_coordinates([dot for dot in scene.dots if dot.fits]))
-        captions = [(dot.x, dot.y, dot.entry.label[:24]) for dot in scene.dots if dot.entry.is_fitted]
-        if scene.limit is not None:
-            captions.append((scene.limit, scene.y.low + 0.07 * (scene.y.high - scene.y.low), "budget"))
-        xs, ys = np.reshape([caption[:2] for caption in captions], (-1, 2)).T
-        update(self.captions, x=xs, y=ys, text=np.array([caption[2] for caption in captions], str))
+        captions = place_captions(scene, _LEAST_PLOT_WIDTH, _HEIGHT - _MARGIN["top"] - _MARGIN["bottom"], _CAPTION_SIZE)
+        for side, mark in self.captions.items():
+            placed = [caption for caption in captions if caption.side == side]
+            update(mark, **_coordinates(placed), text=np.array([caption.text for caption in placed], str))
 
     def draw_axes(self, scene: Scene) -> None:
         update(self.x_axis, tick_labels={str(round(at)): text for at, text in scene.x.ticks.items()})
+        if (is_share := is_percentage(self._state.objective.chart_metric)) != (self.y_axis.tick_format == _PERCENT):
+            self.y_axis.tick_format = _PERCENT if is_share else self._plain_format
         for axis, wanted in ((self.x_axis, scene.x), (self.y_axis, scene.y)):
             self._draw_axis(axis, wanted)
 
@@ -85,5 +118,5 @@ class TradeOffChart(RunChart):
         self.set_range(axis, np.array(list(wanted.ticks)), wanted.high)
 
 
-def _coordinates(dots: list[Dot]) -> dict[str, Doubles]:
+def _coordinates(dots: Sequence[Dot | Caption]) -> dict[str, Doubles]:
     return {"x": np.array([dot.x for dot in dots], float), "y": np.array([dot.y for dot in dots], float)}
