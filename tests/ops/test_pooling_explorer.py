@@ -1,5 +1,6 @@
 """nbval runs the notebook, but never moves its controls."""
 
+import re
 from pathlib import Path
 
 import matplotlib
@@ -18,7 +19,8 @@ def explorer():
     names = {}
     cells = nbformat.read(NOTEBOOK, 4).cells
     start = next(number for number, cell in enumerate(cells) if cell.source.startswith("## Pooling explorer"))
-    for cell in cells[start:]:
+    imports = next(cell for cell in cells if cell.cell_type == "code")
+    for cell in [imports, *cells[start:]]:
         if cell.cell_type == "code" and "plt.show()" not in cell.source:
             exec(cell.source, names)
     return names
@@ -53,7 +55,17 @@ def test_every_control_redraws_and_a_refusal_is_shown(explorer):
     ]
     assert {name for name, _ in moves} == set(controls)
     for name, value in moves:
-        before = bytes(picture.value)
+        before = picture.value
         controls[name].value = value
-        assert (message.value, bytes(picture.value) != before) == ("", True), name
+        assert ("refuses" in message.value, picture.value != before) == (False, True), name
     assert controls["chosen"].max == 8
+    assert "nn.AdaptiveAvgPool(9)" in message.value
+
+
+@pytest.mark.slow
+def test_the_picture_is_repeatable_and_has_no_black_or_white_of_its_own(explorer):
+    pool, x = nn.AvgPool(3, padding=1), explorer["numbers"]
+    first, second = (explorer["as_html"](explorer["draw"](pool, x, 0)) for _ in range(2))
+    assert first == second
+    assert "fill: currentColor" in first
+    assert not re.search(r"(fill|stroke): #(0[01]0[01]0[01]|ffffff)(?!; opacity: 0\b)", first)

@@ -2,6 +2,9 @@
 
 import importlib.util
 import re
+import shutil
+import subprocess
+import sys
 
 import nbclient
 import nbformat
@@ -47,6 +50,39 @@ def test_no_notebook_installs_pytorch_and_one_that_needs_it_says_how_at_once(pat
         monkeypatch.setattr(importlib.util, "find_spec", lambda name: None)
         with pytest.raises(ImportError, match=r"%pip install torch --index-url \S+/cpu"):
             exec(first.source, {})
+
+
+@pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)
+def test_a_notebook_keeps_its_assertions_in_a_file_of_checks(path):
+    assertion = re.compile(r"(?m)^\s*assert\b")
+    assert not assertion.search(notebook_code(path))
+    assert assertion.search((path.parent / "checks" / f"{path.stem}.py").read_text(encoding="utf-8"))
+
+
+@pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)
+def test_a_notebook_ends_with_its_findings_and_a_link_to_the_manual(path):
+    last = nbformat.read(path, as_version=4).cells[-1].source
+    assert last.startswith("## What we found")
+    assert re.search(r"\]\(\.\./docs/[\w-]+\.md\)", last)
+
+
+@pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)
+def test_no_saved_output_names_a_folder_of_the_computer_that_ran_it(path):
+    outputs = [output for cell in nbformat.read(path, as_version=4).cells for output in cell.get("outputs", ())]
+    texts = [text for output in outputs for text in (output.get("text"), output.get("data", {}).get("text/plain"))]
+    assert [text for text in texts if text and re.search(r"(?<![\w.])/\w+/|\b[A-Z]:\\", text)] == []
+
+
+@pytest.mark.slow
+def test_the_checks_see_their_notebooks_variables_and_can_fail(tmp_path):
+    shutil.copy(bundled_folder("notebooks") / "conftest.py", tmp_path)
+    (tmp_path / "checks").mkdir()
+    (tmp_path / "checks" / "sum.py").write_text("assert total == 3\nassert total == 4, 'the total is not 4'\n")
+    nbformat.write(nbformat.v4.new_notebook(cells=[nbformat.v4.new_code_cell("total = 1 + 2")]), tmp_path / "sum.ipynb")
+    command = [sys.executable, "-m", "pytest", "--nbval", "--nbval-current-env", "sum.ipynb"]
+    result = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+    assert "1 failed, 1 passed" in result.stdout
+    assert re.search("AssertionError.*: the total is not 4", result.stdout)
 
 
 @pytest.mark.slow
