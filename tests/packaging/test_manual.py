@@ -35,7 +35,7 @@ def examples(page):
 def test_the_guide_is_short():
     """Lists of parameters, columns and errors belong in docstrings, from which the reference is made."""
     words = {page.name: len(page.read_text(encoding="utf-8").split()) for page in GUIDE}
-    assert 0 < sum(words.values()) <= 22_000, words
+    assert 0 < sum(words.values()) <= 22_000, f"The pages have these numbers of words: {words}"
 
 
 @pytest.mark.parametrize("page", PAGES, ids=name_of)
