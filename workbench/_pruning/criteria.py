@@ -25,7 +25,14 @@ def _read_only(array: NDArray[Any]) -> NDArray[Any]:
 
 @dataclass(frozen=True, eq=False)
 class ScoredLayer:
-    """What a criterion sees of one layer at one cut. Its arrays are read-only, and valid during the call."""
+    """One layer at one cut, as a criterion function sees it.
+
+    Its arrays are read-only, and are valid only during the call. Copy any that you want to keep.
+
+    Attributes:
+        name: The layer's name.
+        step: The step of the cut.
+    """
 
     name: str
     step: int
@@ -41,17 +48,17 @@ class ScoredLayer:
 
     @property
     def mask(self) -> NDArray[np.bool_]:
-        """The layer's mask, which is True where a weight is alive."""
+        """The layer's mask, in the shape of the weights. It is True where a weight is alive."""
         return _read_only(self._mask)
 
     @property
     def gradients(self) -> NDArray[np.float32]:
-        """The loss's gradient for each weight on the batch about to train, 0 where pruned."""
+        """The gradient of the loss for each weight, on the batch that is about to train. It is 0 where pruned."""
         return _read_only(self._probe.gradients)
 
     @property
     def inputs(self) -> NDArray[np.float32]:
-        """What the layer reads on the batch about to train: (batch, *input shape)."""
+        """What the layer reads on the batch that is about to train, with the samples along the first axis."""
         return _read_only(self._probe.inputs)
 
     @cached_property

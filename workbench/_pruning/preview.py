@@ -14,12 +14,28 @@ from workbench._graph.graph import Graph
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Preview:
-    """A dry run of the pruning.
+    """What an experiment's pruning will do, worked out without training. `Experiment.preview` returns it.
+
+    Its warnings tell of the following. The first three are also a `UserWarning` before training.
+
+    - The run ends before the schedule does.
+    - A layer will be a bottleneck, which means that it is left with fewer values for a sample than the model has
+      outputs. If the model was built with a place that is narrower than its outputs, the limit is half of that place's
+      values. With the default allocation, this happens only near the sparsity at which it cannot be avoided.
+    - Regrowth will make no update.
+    - The pattern or the floors put the target out of reach. This is a `UserWarning` too if the target is missed by over
+      half a point, or by over five points where whole channels are the only cause.
+    - The last cut leaves no steps in which to recover.
+    - A layer is sure to end at its floor.
+    - An `NM` pattern will stay incomplete, because of weights that were pruned before the run.
+    - The counts are only estimates. That happens where the scores choose among blocks or channels of different sizes.
+      Without this warning, the counts are exactly those of the run.
 
     Attributes:
-        cuts: a row for each cut within the run: its `step`, and the `sparsity` and weights `alive` after it.
-        final_sparsity: the sparsity at the end of the run.
-        warnings: what may surprise you, a sentence each. One says so if the counts are only estimates.
+        cuts: A table with a row for each cut in the run. It has the `step`, and the `sparsity` and the number of
+            weights that are `alive` after the cut.
+        final_sparsity: The sparsity at the end of the run.
+        warnings: The warnings, as sentences.
     """
 
     cuts: "pd.DataFrame"

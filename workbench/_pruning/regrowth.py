@@ -17,16 +17,29 @@ REGROW_METHODS = {"gradient": "by gradient", "random": "at random"}
 
 @dataclass(frozen=True, repr=False, kw_only=True)
 class Regrow(Replaceable):
-    """Every `every` steps after the first cut, each layer drops its smallest live weights and revives as many others.
+    """The options of regrowth, in which pruned weights come back in place of weak ones.
+
+    At each update, every layer drops its smallest live weights, whatever the criterion, and revives as many pruned
+    ones. So its count of live weights does not change. A layer never moves more weights than it has pruned ones. A
+    revived weight and its optimizer state start at 0. If a step has both a cut and an update, the cut comes first.
 
     Args:
-        every: The steps between updates.
-        share: The share of a layer's live weights that move. It falls to 0 by half a cosine.
-        until_step: Where it reaches 0; by default at three quarters of the run.
-        by: "gradient" revives the weights with the largest gradients (RigL), and "random" any (SET).
+        every: The number of steps from the schedule's first cut to the first update, and between updates.
+        share: The share of a layer's live weights that an update moves, above 0 and at most 1. This is its value at the
+            first cut, from which it falls to 0 along half a cosine.
+        until_step: The step at which the share reaches 0. None means three quarters of the run. A `TorchPruner` does
+            not know the length of your loop, so it needs a number.
+        by: "gradient" revives the weights with the largest gradients on the batch that is about to train (RigL; Evci et
+            al., 2020). Those gradients are computed only for updates, on a dense copy of the network. "random" revives
+            any weights (SET; Mocanu et al., 2018).
 
-    >>> Regrow(by="random", every=50)
-    Regrow(every=50, by='random')
+    Raises:
+        TypeError: If an argument has the wrong type, such as a step that is not a whole number.
+        ValueError: If an argument is out of its range.
+
+    Example:
+        >>> Regrow(by="random", every=50)
+        Regrow(every=50, by='random')
     """
 
     every: int = 100

@@ -34,9 +34,21 @@ def _check_cut_count(count: int) -> None:
 
 
 class Schedule(Replaceable, abc.ABC):
-    """The base of all schedules. Each has a `start_step`, an `end_step` and a `final_sparsity`.
+    """The base of all schedules, which say at which steps to cut and to what sparsity.
 
-    The cut of step t is made just before batch t trains, and the masks hold between cuts.
+    A cut is one act of pruning. Steps count batches from 0. The cut of step t is made just before batch t trains, after
+    any validation at that point, and a cut at the run's `total_steps` is made before the last validation. The masks do
+    not change between cuts. A run makes at most 100 million cuts.
+
+    A schedule cannot be changed, and `replace` gives a changed copy. For a curve of your own, give its points to
+    `Piecewise`, or subclass a schedule and override `sparsity_at_step` and `should_prune_at_step`. `Pruning` asks such
+    a subclass about every step from `start_step` to `end_step`, a million at most. It keeps the answers as a
+    `Piecewise`, which is what trains and what is saved.
+
+    Attributes:
+        start_step: The step of the first cut.
+        end_step: The step of the last cut.
+        final_sparsity: The share of the weights that is pruned after the last cut.
     """
 
     if TYPE_CHECKING:  # fields in some schedules, derived in others
@@ -49,20 +61,57 @@ class Schedule(Replaceable, abc.ABC):
         def final_sparsity(self) -> float: ...
 
     def sparsity_at_step(self, step: int) -> float:
-        """The formula's value, whatever the frequency: 0 before `start_step`, `final_sparsity` from `end_step` on."""
+        """Give the value of the schedule's curve at a step, whether or not that step has a cut.
+
+        Args:
+            step: A step, counted from 0.
+
+        Returns:
+            The sparsity. It is 0 before `start_step`, and `final_sparsity` from `end_step` on.
+
+        Raises:
+            TypeError: If `step` is not a whole number.
+            ValueError: If `step` is negative.
+        """
         step = min(whole_number("step", step), self.end_step)
         return float(self._sparsities(np.array([step], np.int64))[0])
 
     def should_prune_at_step(self, step: int) -> bool:
-        """Whether a cut is made just before this step's batch trains."""
+        """Say whether a cut is made just before a step's batch trains.
+
+        Args:
+            step: A step, counted from 0.
+
+        Returns:
+            True if the step has a cut.
+
+        Raises:
+            TypeError: If `step` is not a whole number.
+            ValueError: If `step` is negative.
+        """
         return whole_number("step", step) in self._cut_steps(self.end_step)
 
     def num_pruning_steps(self) -> int:
-        """How many cuts there are."""
+        """Count the cuts.
+
+        Returns:
+            The number of steps that have a cut, with the first and the last.
+        """
         return len(self._cut_steps(self.end_step))
 
     def is_complete(self, step: int) -> bool:
-        """Whether `step` is past `end_step`."""
+        """Say whether the schedule is over at a step.
+
+        Args:
+            step: A step, counted from 0.
+
+        Returns:
+            True if `step` is greater than `end_step`.
+
+        Raises:
+            TypeError: If `step` is not a whole number.
+            ValueError: If `step` is negative.
+        """
         return whole_number("step", step) > self.end_step
 
     @abc.abstractmethod
@@ -113,12 +162,27 @@ class _Ramp(_Window):
             )
 
     def should_prune_at_step(self, step: int) -> bool:
-        """Whether a cut is made just before this step's batch trains."""
+        """Say whether a cut is made just before a step's batch trains.
+
+        Args:
+            step: A step, counted from 0.
+
+        Returns:
+            True at `start_step + k * frequency` before the end, and always at `end_step`.
+
+        Raises:
+            TypeError: If `step` is not a whole number.
+            ValueError: If `step` is negative.
+        """
         step = whole_number("step", step)
         return step == self.end_step or step in range(self.start_step, self.end_step, self.frequency)
 
     def num_pruning_steps(self) -> int:
-        """How many cuts there are."""
+        """Count the cuts.
+
+        Returns:
+            The number of steps that have a cut, with the first and the last.
+        """
         return len(range(self.start_step, self.end_step, self.frequency)) + 1
 
     def _sparsities(self, steps: Ints) -> Doubles:
@@ -138,13 +202,26 @@ class _Ramp(_Window):
 
 @dataclass(frozen=True, repr=False)
 class Polynomial(_Ramp):
-    """Sparsity `final + (initial - final) * (1 - p) ** power`, where p = (step - start) / (end - start).
+    """A schedule whose sparsity rises along a polynomial.
 
-    Cuts fall on `start_step + k * frequency`, and always on `end_step`.
+    The sparsity is `final + (initial - final) * (1 - p) ** power`, where `p = (step - start) / (end - start)`.
 
-    >>> schedule = Polynomial(10, 20, 0.75, initial_sparsity=0.25, power=2)
-    >>> [schedule.sparsity_at_step(step) for step in (9, 10, 15, 20, 21)]
-    [0.0, 0.25, 0.625, 0.75, 0.75]
+    Args:
+        start_step: The step of the first cut.
+        end_step: The step of the last cut. It must be greater than `start_step`.
+        final_sparsity: The share of the weights that is pruned after the last cut, from 0 to 1.
+        initial_sparsity: The sparsity of the first cut. It must be at most `final_sparsity`.
+        frequency: The number of steps between cuts. There is always a cut at `end_step` too.
+        power: The exponent, above 0. The higher it is, the more of the pruning comes early.
+
+    Raises:
+        TypeError: If an argument has the wrong type, such as a step that is not a whole number.
+        ValueError: If an argument is out of its range.
+
+    Example:
+        >>> schedule = Polynomial(10, 20, 0.75, initial_sparsity=0.25, power=2)
+        >>> [schedule.sparsity_at_step(step) for step in (9, 10, 15, 20, 21)]
+        [0.0, 0.25, 0.625, 0.75, 0.75]
     """
 
     _: KW_ONLY
@@ -157,15 +234,31 @@ class Polynomial(_Ramp):
 
 @dataclass(frozen=True, repr=False)
 class Cubic(_Ramp):
-    """`Polynomial` with power 3 (Zhu and Gupta, 2017): by default `final * (1 - (1 - p) ** 3)`.
+    """The usual schedule, which is `Polynomial` with power 3 (Zhu and Gupta, 2017).
 
-    It cuts fast at first, while many weights are redundant, and ever more gently.
+    It cuts fast at first, while many weights are redundant, and then more and more gently. By default the sparsity is
+    `final * (1 - (1 - p) ** 3)`, where `p = (step - start) / (end - start)`.
 
-    >>> schedule = Cubic(0, 100, 0.5)
-    >>> [schedule.sparsity_at_step(step) for step in (0, 50, 100, 101)]
-    [0.0, 0.4375, 0.5, 0.5]
-    >>> schedule.num_pruning_steps(), schedule.is_complete(100), schedule.is_complete(101)
-    (101, False, True)
+    Args:
+        start_step: The step of the first cut.
+        end_step: The step of the last cut. It must be greater than `start_step`.
+        final_sparsity: The share of the weights that is pruned after the last cut, from 0 to 1.
+        initial_sparsity: The sparsity of the first cut. It must be at most `final_sparsity`.
+        frequency: The number of steps between cuts. There is always a cut at `end_step` too.
+
+    Attributes:
+        power: Always 3.
+
+    Raises:
+        TypeError: If an argument has the wrong type, such as a step that is not a whole number.
+        ValueError: If an argument is out of its range.
+
+    Example:
+        >>> schedule = Cubic(0, 100, 0.5)
+        >>> [schedule.sparsity_at_step(step) for step in (0, 50, 100, 101)]
+        [0.0, 0.4375, 0.5, 0.5]
+        >>> schedule.num_pruning_steps(), schedule.is_complete(100), schedule.is_complete(101)
+        (101, False, True)
     """
 
     power: ClassVar[float] = 3.0
@@ -173,13 +266,28 @@ class Cubic(_Ramp):
 
 @dataclass(frozen=True, repr=False)
 class Linear(_Ramp):
-    """`Polynomial` with power 1: by default `final * p`.
+    """A schedule whose sparsity rises at a constant rate. It is `Polynomial` with power 1.
 
-    >>> schedule = Linear(0, 250, 0.5, frequency=100)
-    >>> [schedule.sparsity_at_step(step) for step in (0, 125, 250)]
-    [0.0, 0.25, 0.5]
-    >>> [step for step in range(400) if schedule.should_prune_at_step(step)]
-    [0, 100, 200, 250]
+    Args:
+        start_step: The step of the first cut.
+        end_step: The step of the last cut. It must be greater than `start_step`.
+        final_sparsity: The share of the weights that is pruned after the last cut, from 0 to 1.
+        initial_sparsity: The sparsity of the first cut. It must be at most `final_sparsity`.
+        frequency: The number of steps between cuts. There is always a cut at `end_step` too.
+
+    Attributes:
+        power: Always 1.
+
+    Raises:
+        TypeError: If an argument has the wrong type, such as a step that is not a whole number.
+        ValueError: If an argument is out of its range.
+
+    Example:
+        >>> schedule = Linear(0, 250, 0.5, frequency=100)
+        >>> [schedule.sparsity_at_step(step) for step in (0, 125, 250)]
+        [0.0, 0.25, 0.5]
+        >>> [step for step in range(400) if schedule.should_prune_at_step(step)]
+        [0, 100, 200, 250]
     """
 
     power: ClassVar[float] = 1.0
@@ -202,10 +310,19 @@ class _Stairs(Schedule):
 
 @dataclass(frozen=True, repr=False)
 class OneShot(_Stairs):
-    """One cut, to `final_sparsity`, at `step`.
+    """A schedule that prunes everything in a single cut.
 
-    >>> [OneShot(5, 0.9).sparsity_at_step(step) for step in (4, 5, 6)]
-    [0.0, 0.9, 0.9]
+    Args:
+        step: The step of the cut. With 0, the cut comes before any training.
+        final_sparsity: The share of the weights that is pruned after the cut, from 0 to 1.
+
+    Raises:
+        TypeError: If an argument has the wrong type, such as a step that is not a whole number.
+        ValueError: If an argument is out of its range.
+
+    Example:
+        >>> [OneShot(5, 0.9).sparsity_at_step(step) for step in (4, 5, 6)]
+        [0.0, 0.9, 0.9]
     """
 
     step: int
@@ -230,13 +347,24 @@ class OneShot(_Stairs):
 
 @dataclass(frozen=True, repr=False)
 class Iterative(_Window, _Stairs):
-    """`rounds` evenly spaced cuts, from `start_step` to `end_step`, each taking the same share of the survivors.
+    """A schedule of evenly spaced cuts, each of which takes the same share of the weights that are left.
 
-    After cut k of n the sparsity is `1 - (1 - final) ** (k / n)`.
+    After cut k of n, the sparsity is `1 - (1 - final) ** (k / n)`.
 
-    >>> schedule = Iterative(10, 30, 0.875, rounds=3)
-    >>> [round(schedule.sparsity_at_step(step), 6) for step in (9, 10, 19, 20, 30)]
-    [0.0, 0.5, 0.5, 0.75, 0.875]
+    Args:
+        start_step: The step of the first cut.
+        end_step: The step of the last cut. It must be greater than `start_step`.
+        final_sparsity: The share of the weights that is pruned after the last cut, from 0 to 1.
+        rounds: The number of cuts. It must be at least 2, and at most one for each step.
+
+    Raises:
+        TypeError: If an argument has the wrong type, such as a step that is not a whole number.
+        ValueError: If an argument is out of its range.
+
+    Example:
+        >>> schedule = Iterative(10, 30, 0.875, rounds=3)
+        >>> [round(schedule.sparsity_at_step(step), 6) for step in (9, 10, 19, 20, 30)]
+        [0.0, 0.5, 0.5, 0.75, 0.875]
     """
 
     _: KW_ONLY
@@ -261,11 +389,19 @@ class Iterative(_Window, _Stairs):
 
 @dataclass(frozen=True, repr=False)
 class Piecewise(_Stairs):
-    """Cuts at the steps of `points`, a `{step: sparsity}` that never decreases.
+    """A schedule that is given as a list of cuts.
 
-    >>> schedule = Piecewise({10: 0.5, 20: 0.9})
-    >>> [schedule.sparsity_at_step(step) for step in (9, 10, 19, 20, 21)]
-    [0.0, 0.5, 0.5, 0.9, 0.9]
+    Args:
+        points: The cuts, as `{step: sparsity}`. Each sparsity is from 0 to 1, and holds until the next cut.
+
+    Raises:
+        TypeError: If `points` is not a dict of whole numbers to numbers.
+        ValueError: If `points` is empty, a value is out of its range, or the sparsity ever decreases.
+
+    Example:
+        >>> schedule = Piecewise({10: 0.5, 20: 0.9})
+        >>> [schedule.sparsity_at_step(step) for step in (9, 10, 19, 20, 21)]
+        [0.0, 0.5, 0.5, 0.9, 0.9]
     """
 
     points: Mapping[int, float]

@@ -30,13 +30,19 @@ Networks = Mapping[Any, Network | QuantizedNetwork]
 
 
 class Comparison:
-    """The result of `compare`. A regression has no classes, so its `by_class` and `changed` have no rows.
+    """Several networks side by side on the same samples. `compare` returns it.
+
+    Printed, it shows the table, how many answers each network changes, and the class whose recall falls most. A
+    regression has no classes, so its `by_class` and `changed` have no rows.
 
     Attributes:
-        table: A row for each network: its scores, its live weights (`alive`), and its `multiplies` for one sample.
-        by_class: The share of each class's samples that each network finds (recall), with the classes as rows.
-        changed: A row for each sample that some network labels otherwise than the first: the true label `y`, and each
-            network's. It has the index of `x`, if that is a DataFrame, and otherwise the samples' positions.
+        table: A table with a row for each network. It has the `loss`, the `accuracy` and the metrics, the number of
+            weights that are `alive`, and their `multiplies` for one sample.
+        by_class: A table of recalls, with a row for each class and a column for each network. Recall is the share of a
+            class's samples that the network finds.
+        changed: A table of the samples that some network labels differently from the first network. It has the true
+            label `y`, and each network's label. Its index is that of `x` if that is a DataFrame, and otherwise the
+            positions of the samples.
     """
 
     def __init__(
@@ -74,7 +80,20 @@ class Comparison:
         return classes[targets]
 
     def plot(self, *, figure: FigureBase | None = None) -> Figure:
-        """Plot recall by class, and the samples that each network gains and loses; for a regression, the errors."""
+        """Plot the recall of each class, and how many samples each network gains and loses against the first.
+
+        Of more than 20 classes, it shows the 20 whose recall falls most. For a regression it plots the errors of up to
+        1,000 samples against their true values, for the first six targets.
+
+        Args:
+            figure: The matplotlib `Figure` or `SubFigure` to draw in. With None, a new figure is made.
+
+        Returns:
+            The matplotlib figure.
+
+        Raises:
+            TypeError: If `figure` is not a figure. This plot has several panels, so it takes no `Axes`.
+        """
         from workbench._views.comparison_figure import plot_classes, plot_errors
 
         if self._spec.classes is None:
@@ -112,10 +131,25 @@ class Comparison:
 
 
 def compare(networks: Networks, x: Any, y: Any, *, metrics: MetricsLike = ()) -> Comparison:
-    """Set networks, float or quantized, against the first of them, on inputs `x` and labels `y`.
+    """Show what pruning or quantizing has changed, by running several networks on the same samples.
 
-    Pruning often keeps the average and loses a rare class, and `by_class` shows that. A network that has no classes,
-    as an imported one, is taken to have those of the others.
+    Pruning often keeps the average score and loses a rare class, and the result's `by_class` shows that. A network that
+    has no classes, such as an imported one, is taken to have those of the others.
+
+    Args:
+        networks: A dict from labels to networks, each a `Network` or a `QuantizedNetwork`. The others are compared with
+            the first.
+        x: The samples, as `predict` takes them.
+        y: Their true labels or values.
+        metrics: Further scores for the table, as an `Experiment` takes them.
+
+    Returns:
+        A `Comparison`, which has three tables and a plot.
+
+    Raises:
+        TypeError: If `networks` is not a dict of networks.
+        ValueError: If `networks` is empty, the networks predict different things, `x` or `y` does not suit them, or a
+            metric does not suit the task.
     """
     if not isinstance(networks, Mapping):
         raise TypeError(f"networks must be a dict of labels to networks, not a {type(networks).__name__}")

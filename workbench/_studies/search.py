@@ -103,7 +103,11 @@ class SearchResults:
 
 
 class Search(Handle):
-    """The result of `search`. It can be read while the search goes on. Printed, it states the confirmed gain."""
+    """The trials and the winner of a `search`. You can read it while the search goes on.
+
+    Printed, it gives the best schedule, and how that compares with your own on fresh seeds. The verdicts are those of a
+    `Sweep`.
+    """
 
     def __init__(self, results: SearchResults, study: Study) -> None:
         super().__init__(study)
@@ -111,7 +115,7 @@ class Search(Handle):
 
     @property
     def best(self) -> Experiment:
-        """The experiment with the schedule that has scored best so far; of equals, the earliest."""
+        """The experiment with the best trial's schedule and learning rate so far. It is your own if none beat it."""
         results = self._results
         if not (winner := results.winner()):
             return results.experiment
@@ -119,18 +123,39 @@ class Search(Handle):
 
     @property
     def table(self) -> pd.DataFrame:
-        """One row for each trial: its schedule, and means over the seeds. Trial 0 is the experiment's own."""
+        """A table with a row for each trial that has ended. Trial 0 is the experiment's own schedule.
+
+        The columns are `trial`, `status`, the schedule's `start_step`, `end_step`, `power` and `frequency`, and `lr` if
+        that was tuned. Then come means over the seeds: `sparsity`, `val_loss`, `val_accuracy`, a `val_NAME` for each
+        metric, and `seconds`. A trial that failed on any seed has no means.
+        """
         results = self._results
         types = _COLUMN_TYPES | dict.fromkeys(["lr"] * results.tunes_lr + results.averaged_columns, "float64")
         return pd.DataFrame(results.rows(), columns=list(types)).astype(types)
 
     @property
     def confirmation(self) -> Sweep | None:
-        """A sweep of "original" and "best" on fresh seeds: the gain to quote. None until the last trial has ended."""
+        """A `Sweep` of "original" and "best" on fresh seeds, or None until the last trial has ended.
+
+        Its difference is the gain to quote. If the data has a test set, its table has a `test_` column for each `val_`
+        column.
+        """
         return self._results.confirmation
 
     def plot(self, *, figure: FigureBase | None = None) -> Figure:
-        """Plot the trials' scores, the schedules tried, and the confirmation."""
+        """Plot the scores of the trials, the schedules that were tried, and the confirmation.
+
+        A triangle marks a trial whose score is far off the axis.
+
+        Args:
+            figure: The matplotlib `Figure` or `SubFigure` to draw in. With None, a new figure is made.
+
+        Returns:
+            The matplotlib figure.
+
+        Raises:
+            TypeError: If `figure` is not a figure. This plot has several panels, so it takes no `Axes`.
+        """
         from workbench._views.study_figures import plot_search
 
         results = self._results
@@ -241,14 +266,47 @@ def search(
     progress: Progress = True,
     background: bool = False,
 ) -> Search:
-    """Search the window, power and frequency for the schedule with the best `metric`.
+    """Search for the pruning schedule with the best score, and confirm its gain on fresh seeds.
 
-    `metric` is "val_loss", "val_accuracy" or one of the experiment's metrics. With `tune_lr` it also tries learning
-    rates, from a tenth to ten times the experiment's.
+    Trial 0 is the experiment's own schedule, of whatever kind. The others are `Polynomial` schedules with the same
+    initial and final sparsity. The steps, the kind of optimizer and the rest of the `Pruning` stay as they are. It
+    tries these ranges:
 
-    Every trial has the experiment's steps and final sparsity and is trained on each of `seeds`; the first is the
-    experiment's own schedule. The winner and that schedule are then trained on fresh seeds, as `confirmation`,
-    and compared on the test data if there is any. The options are those of `sweep`.
+    - `start_step` lies in the first 70% of the run.
+    - `end_step` lies 5% to 100% of the way from there to the last step.
+    - `power` is 1 to 6, in tenths.
+    - `frequency` is 1 to a twentieth of the run, on a log scale.
+
+    Optuna's TPE sampler proposes four trials at a time, and the first eight at random. It is seeded, so a search gives
+    the same trials on any executor, and it can keep at most four times `seeds` workers busy.
+
+    The winner and your own schedule then train on as many new seeds as there are `seeds`, and at least two. They are
+    compared on the test set if the `Dataset` has one, and otherwise on the validation samples. The test set has no part
+    in the choice.
+
+    Args:
+        experiment: An experiment whose `pruning` ends within the run.
+        trials: The number of schedules to try, with your own.
+        metric: The score that decides: "val_loss", "val_accuracy" or one of the experiment's metrics. You may leave out
+            the `val_`. A trial's score is the mean of its runs' final values.
+        tune_lr: Whether also to try learning rates from a tenth to ten times yours, on a log scale. A `Cosine` or a
+            `StepDecay` keeps its shape.
+        seeds: The seeds on which each trial trains. A count means that many seeds from `experiment.seed` up.
+        executor: Where the runs train, as for `sweep`.
+        directory: A folder in which finished runs are saved and looked for, as for `sweep`. A search that is called
+            again replays its saved trials, with their warnings, and then goes on. You may ask for more `trials` then.
+        progress: True for the default display, False for none, or a function that gets a `StudyReport` after each run.
+        background: Whether to return at once. The result then fills as runs end, and has `wait` and `stop`.
+
+    Returns:
+        A `Search`. Its `best` is the winning experiment, and printing it gives the gain.
+
+    Raises:
+        ImportError: If Optuna is not installed. The `search` extra brings it.
+        TypeError: If an argument has the wrong type.
+        ValueError: If the experiment prunes nothing, has fewer than 2 steps, or ends before its schedule does; if
+            `metric` is not one of its scores; or if `tune_lr` meets a learning rate of 0.
+        KeyboardInterrupt: If you interrupt it. `interrupted()` then gives the result so far.
     """
     pruning = checked_experiment(experiment).pruning
     total_steps = experiment.total_steps

@@ -38,11 +38,14 @@ _DENSITIES = np.geomspace(1, 1e-4, 400)
 
 
 class Sensitivity:
-    """The result of `sensitivity`.
+    """How much each layer suffers from pruning. `sensitivity` returns it.
+
+    Printed or plotted, it shows the change in one score. That is the metric if one was given, and otherwise the
+    accuracy, or for a regression the loss.
 
     Attributes:
-        table: A row for each `layer` and `sparsity`: `val_loss`, `val_accuracy` and the metric with that layer alone
-            cut so far.
+        table: A table with a row for each cut. It has the `layer` and its `sparsity`, and the model's `val_loss`,
+            `val_accuracy` and any `val_NAME` of the metric when only that layer is cut.
     """
 
     def __init__(
@@ -72,16 +75,38 @@ class Sensitivity:
         return f"Change in {score_title(score)}{unit}, from {score_text(score, self._unpruned[score])}", cells
 
     def plot(self, *, ax: Axes | None = None) -> Figure:
-        """Plot what each cut costs, with a row for each layer: the darker, the more fragile."""
+        """Plot the change in the score as a grid, with a row for each layer. A darker cell means more harm.
+
+        Args:
+            ax: The matplotlib `Axes` to draw in. With None, a new figure is made.
+
+        Returns:
+            The matplotlib figure.
+
+        Raises:
+            TypeError: If `ax` is not an `Axes`.
+        """
         from workbench._views.sensitivity_figure import plot_sensitivity
 
         harms = as_loss(self._score, self._changes(self._score).to_numpy(float))
         return plot_sensitivity(*self._texts(), harms, self._unpruned[self._score], self._sizes, ax)
 
     def allocation(self, sparsity: float) -> dict[str, float]:
-        """A density for each layer, for `allocation=`: that with the least harm in all, if harms add up.
+        """Choose a density for each layer, so that an overall sparsity does the least harm.
 
-        Harm is the rise in the validation loss, or the worsening of the metric if one was given.
+        It takes weights from the layers where each one costs least, and supposes that the harms of the layers add up.
+        Harm is the worsening of the metric. If that is the accuracy, or none was given, harm is the rise in the
+        validation loss.
+
+        Args:
+            sparsity: The share of all the weights that you will prune, from 0 to 1.
+
+        Returns:
+            A dict from layer names to densities, for the `allocation` of `Pruning` or `prune`.
+
+        Raises:
+            ValueError: If `sparsity` is out of its range, the score is undefined for some cut, or the pattern is an
+                `NM`, which takes every layer to the same density.
         """
         sparsity = fraction("sparsity", sparsity)
         if isinstance(self._pattern, NM):
@@ -171,10 +196,28 @@ def sensitivity(
     metric: MetricsLike | None = None,
     progress: Progress = True,
 ) -> Sensitivity:
-    """Cut one layer at a time by magnitude, with no repair, and score the model on the validation data.
+    """Find out which layers can take pruning.
 
-    With pattern "channel" a sparsity is a share of the layer's channels. `metric` is one of those that an `Experiment`
-    takes. `progress` is as for `sweep`.
+    It cuts one layer at a time by magnitude, with no repair and no training, and scores the model after each cut.
+
+    Args:
+        network: The trained `Network` or `TorchModel`. It is not changed.
+        data: The `Dataset`, whose validation samples are scored.
+        sparsities: The sparsities to try on each layer. For the pattern "channel", each is a share of the layer's
+            channels. For an `NM`, none goes beyond the pattern's own sparsity.
+        pattern: The groups in which weights go, as for `Pruning`. With "channel", layers whose outputs must stay are
+            left out.
+        metric: "loss", "accuracy", or one metric as an `Experiment` takes it. None means the accuracy, or for a
+            regression the loss.
+        progress: True for the default display, False for none, or a function that gets a `StudyReport` after each cut.
+
+    Returns:
+        A `Sensitivity`, which has a table, a plot and an allocation.
+
+    Raises:
+        TypeError: If `network`, `data` or `sparsities` has the wrong type.
+        ValueError: If no sparsity is above 0, one is out of its range, the metric does not suit the task, or the
+            pattern is "channel" and the model has no channel to remove.
     """
     metric = metric.removeprefix("val_") if isinstance(metric, str) else metric
     built_in = metric if metric in ("loss", "accuracy") else None

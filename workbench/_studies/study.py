@@ -292,11 +292,20 @@ class Handle(ABC):
         self._study = study
 
     def stop(self) -> None:
-        """Ask for the work to stop, and return at once. Finished runs are kept, and those in flight are dropped."""
+        """Ask the work to stop, and return at once. Finished runs are kept, and those in training are dropped."""
         self._study.task.stop()
 
     def wait(self) -> Self:
-        """Block until the work is over, raising what it raised. Ctrl-C stops it, and is then raised too."""
+        """Wait until work that was started with `background=True` has ended.
+
+        An error that ended the work is raised here, and the warnings of its runs are issued here.
+
+        Returns:
+            This same object.
+
+        Raises:
+            KeyboardInterrupt: If you interrupt the wait. That also stops the work, and keeps the finished runs.
+        """
         self._study.wait()
         return self
 

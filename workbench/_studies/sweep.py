@@ -32,10 +32,24 @@ _RUN_COSTS = {"multiplies": "Int64", "file_bytes": "Int64", "seconds": "float64"
 
 
 class Sweep(Handle):
-    """The runs of `sweep` or `frontier`. All of it can be read while the sweep goes on, for the runs that have ended.
+    """The runs of a `sweep` or a `frontier`. You can read it while the sweep goes on, for the runs that have ended.
 
-    Printed, it says in words whether each variant is better than the first, worse, close to it, or too noisy to say:
-    by the experiment's first metric, or else by the validation loss.
+    Printed, it compares each variant with the first, seed by seed. It judges by the experiment's first metric, or else
+    by the validation loss, and gives the first of these verdicts that applies:
+
+    - "worse" or "better", with a count of runs that diverged, if one variant diverged on more seeds than the other.
+      That outweighs all the other seeds.
+    - "the same", if the scores are equal on every seed.
+    - "worse" or "better", if the 95% interval of the difference leaves out 0. It also says so if all seeds agree and
+      the interval of the ratio leaves out 1, and then it gives the ratio.
+    - "probably worse" or "probably better", if there are at least five seeds and all agree.
+    - "within X", if the whole interval is within 5% of the baseline's loss or error, or within 2% of any other score. X
+      is the far end of the interval.
+    - "may be worse" or "may be better", if there are two to four seeds and all agree, which can be luck.
+    - "too noisy to say", in any other case.
+
+    A variant with no result, or with only one seed, gets a sentence that says so. Wherever a method takes the name of a
+    score, you may leave out its `val_`.
     """
 
     def __init__(
@@ -60,10 +74,17 @@ class Sweep(Handle):
 
     @property
     def table(self) -> pd.DataFrame:
-        """One row for each run: label, seed, status, sparsity, val_loss, val_accuracy, multiplies, file_bytes, seconds.
+        """A table with a row for each run that has ended. It has these columns:
 
-        Each of the experiment's metrics follows val_accuracy, as val_NAME. The last columns are the footprint:
-        flash_bytes, ram_bytes, milliseconds if the target has a clock rate, cycles and instructions.
+        - `label`, `seed`, and `status`, which is "finished" or "failed". A failed run has no figures.
+        - `sparsity`, `val_loss` and `val_accuracy` at the end of the run, and a `val_NAME` for each metric.
+        - `multiplies`, which counts those by live weights for one sample.
+        - `file_bytes`, which is the size of the saved network.
+        - `seconds`, which is the sum over the run's `history`, and so includes steps that it shared with others.
+        - The footprint on the sweep's target: `flash_bytes`, `ram_bytes`, `milliseconds` if the target has a clock
+          rate, `cycles` and `instructions`.
+
+        Every cost but `seconds` is empty for a `TorchModel` that `from_torch` cannot read.
         """
         types = dict.fromkeys(["sparsity", *score_columns(self._plan.bases), *self._test_columns], "float64")
         types |= self._cost_types
@@ -71,10 +92,21 @@ class Sweep(Handle):
         return pd.DataFrame(rows, columns=["label", "seed", "status", *types]).astype({"seed": "int64"} | types)
 
     def summary(self, *, metric: str = "val_loss", baseline: Label | None = None) -> pd.DataFrame:
-        """Each label's mean over its finished runs, and its difference from the baseline, paired by seed.
+        """Give each variant's mean, and its difference from a baseline.
 
-        Both come with 95% Student's t intervals. `distinguishable` is False when the difference's interval holds 0,
-        or when fewer than two seeds leave no interval at all. The baseline defaults to the first label.
+        Args:
+            metric: A column of `table`, from `sparsity` on.
+            baseline: The label that the others are compared with. None means the first.
+
+        Returns:
+            A table with a row for each label. `runs` counts its finished runs. `mean`, `low` and `high` are their mean
+            and its 95% Student's t interval. `difference`, `difference_low` and `difference_high` are the same for the
+            label minus the baseline, over the seeds on which both finished. `distinguishable` says whether that
+            interval leaves out 0, which is a paired t-test at 5%. With fewer than two seeds there is no interval, and
+            it is False. So False never means that the variants are equal.
+
+        Raises:
+            ValueError: If `baseline` is not a label, or `metric` is not a column or is unknown for this model.
         """
         labels = list(self._plan.variants)
         if baseline is not None and baseline not in labels:
@@ -83,9 +115,22 @@ class Sweep(Handle):
         return summarize(self.table, labels, metric, labels[0] if baseline is None else baseline)
 
     def sparsest(self, *, within: float, metric: str = "val_accuracy") -> Label:
-        """The sparsest label that is on average no more than `within` worse than the first, on the seeds of both.
+        """Find the sparsest variant that is nearly as good as the first.
 
-        One point of accuracy is `within=0.01`. A label with a failed run is passed over.
+        It goes by the mean difference over the seeds of both, and does not look at its interval. It passes over a
+        variant that has a failed run.
+
+        Args:
+            within: How much worse than the first variant it may be, in the units of the score. One point of accuracy is
+                0.01.
+            metric: The accuracy, the loss, or one of the experiment's metrics.
+
+        Returns:
+            The variant's label. If no other qualifies, it is the first label.
+
+        Raises:
+            ValueError: If `within` is negative, or is 1 or more for a share such as the accuracy; if `metric` is not a
+                score of the experiment; or if the first variant has no finished run.
         """
         metric = self._plan.checked_score("metric", metric)
         within = real_number("within", within, minimum=0)
@@ -108,9 +153,24 @@ class Sweep(Handle):
         return max(candidates, key=lambda candidate: candidate[:2])[2]
 
     def plot(self, *, x: str = "sparsity", y: str = "val_loss", ax: Axes | None = None) -> Figure:
-        """Plot means with 95% intervals. Variants that differ only in final sparsity are joined into a curve.
+        """Plot each variant's mean over the seeds, with its 95% interval.
 
-        `x` and `y` are columns of `table`. `x="label"` sets the variants side by side, with a dot for each seed.
+        Variants that differ only in their final sparsity are joined into a curve with a band. A mean that is so bad
+        that it would flatten the others is drawn as a triangle at the edge, with its value. A very wide interval runs
+        off the axis as a line. The title counts the failed runs, which the means leave out.
+
+        Args:
+            x: A column of `table` from `sparsity` on. Or "label", to set the variants side by side with a dot for each
+                seed.
+            y: A column of `table` from `sparsity` on.
+            ax: The matplotlib `Axes` to draw in. With None, a new figure is made.
+
+        Returns:
+            The matplotlib figure.
+
+        Raises:
+            TypeError: If `ax` is not an `Axes`.
+            ValueError: If `x` or `y` is not such a column, or is unknown for this model.
         """
         from workbench._views.study_figures import plot_sweep
 
@@ -184,15 +244,51 @@ def sweep(
     progress: Progress = True,
     background: bool = False,
 ) -> Sweep:
-    """Train every variant on the same seeds. Steps that variants have in common are shared, with the same results.
+    """Train several variants of an experiment on the same seeds, to see which differences are real.
 
-    `variants` maps a label to a `Pruning`, to None (dense), to a whole `Experiment`, or to a function from a seed to
-    one. `seeds` is a list, or a count of seeds from the experiment's own up. `executor` is a concurrent.futures
-    executor or a dask.distributed Client; the default is this process's cores. With `directory`, each finished run is
-    saved, and one found there is not trained again. `progress` is True, False, or a function given a report after
-    each run. `target` is the processor of the table's footprints, and changes no training.
+    Variants that differ only in their pruning share the steps before they first differ. Each run still has exactly the
+    result that it would have alone.
 
-    A run that fails is a failed row. Ctrl-C raises; `interrupted()` then gives the runs that had finished.
+    A run that diverges becomes a failed row. The result's `runs` holds its last good state, and printing the result
+    gives the cause. A run whose criterion raises an error also becomes a failed row, with a warning. So do the runs
+    that a broken process pool has lost, but if no run had come back yet, the pool's error is raised. When a Dask worker
+    dies, Dask trains its runs again elsewhere.
+
+    The workers of a process pool divide the cores among them. Each reads the data once from a temporary file, and keeps
+    the data of the last two studies until the pool is shut down. A worker that cannot see that file is sent the data
+    with a job.
+
+    On a Dask cluster, a run is one task on one thread, so each thread needs a core. A worker needs memory for the data,
+    for one run on each thread, and for up to 128 MiB of snapshots for each of six runs to branch from. Data in memory
+    goes through the scheduler, reaches each worker once, and is freed when the study ends. Of memory-mapped data, only
+    the path and the labels are sent. Where that file is missing or differs, the runs fail with a message that names the
+    file and the machine.
+
+    Args:
+        experiment: The experiment that the variants change.
+        variants: A dict from labels, which are strings or numbers, to variants. The first is the baseline. A variant is
+            a `Pruning`, None for no pruning, a whole `Experiment`, or a function from a seed to an `Experiment`. The
+            function is called once for each seed, before any run starts. The sweep's seeds replace an experiment's own.
+        seeds: A list of seeds, or a count, which means that many seeds from `experiment.seed` up.
+        target: The processor on which the table's footprints are counted. It changes no training. None means the one
+            that `shrink` found the model for, or else `Target()`.
+        executor: A `concurrent.futures` executor or a `dask.distributed.Client`. None means threads of this process.
+        directory: A folder in which each finished run is saved, as a file that `load_run` opens. A run that is found
+            there is not trained again. It is recognized by a digest of its model or starting weights, its training and
+            validation data, and its steps, optimizer, pruning, seed, loss and metrics. A damaged file is trained again,
+            with a warning. Failed runs are not saved, and runs with a criterion function are saved but never reused.
+        progress: True for a bar in a notebook and text elsewhere, False for none, or a function that gets a
+            `StudyReport` after each run.
+        background: Whether to return at once. The result then fills as runs end, and has `wait` and `stop`.
+
+    Returns:
+        A `Sweep`. Print it for a verdict on each variant.
+
+    Raises:
+        TypeError: If an argument, a label or a variant has the wrong type.
+        ValueError: If `variants` or `seeds` is empty, a seed is repeated, or a variant does not suit the experiment.
+            All variants are checked before any run starts.
+        KeyboardInterrupt: If you interrupt it. `interrupted()` then gives the result so far.
     """
     plan = make_plan(checked_experiment(experiment), variants, seeds)
     found_for = next(filter(None, (setup_of(it).target for it in (experiment, *plan.bases))), None)
@@ -220,9 +316,28 @@ def frontier(
     progress: Progress = True,
     background: bool = False,
 ) -> Sweep:
-    """Sweep the experiment's schedule, scaled to each final sparsity, against the dense baseline.
+    """Train an experiment at several final sparsities, to see how sparse its model can be.
 
-    The labels are "dense", "90%", "99.5%" and so on. The options are those of `sweep`.
+    The schedule keeps its steps. Its `initial_sparsity`, or the points of a `Piecewise`, are scaled in proportion to
+    the final sparsity.
+
+    Args:
+        experiment: An experiment that has a `pruning`.
+        sparsities: The final sparsities, each from 0 to 1. A dense baseline is always added.
+        seeds: A list of seeds, or a count, which means that many seeds from `experiment.seed` up.
+        target: The processor on which the table's footprints are counted, as for `sweep`.
+        executor: Where the runs train, as for `sweep`.
+        directory: A folder in which finished runs are saved and looked for, as for `sweep`.
+        progress: True for the default display, False for none, or a function that gets a `StudyReport` after each run.
+        background: Whether to return at once. The result then fills as runs end, and has `wait` and `stop`.
+
+    Returns:
+        A `Sweep` with labels such as "dense", "90%" and "99.5%". Its `sparsest` picks one.
+
+    Raises:
+        TypeError: If an argument has the wrong type.
+        ValueError: If the experiment has no pruning, no sparsity is above 0, or one is out of its range.
+        KeyboardInterrupt: If you interrupt it. `interrupted()` then gives the result so far.
     """
     pruning = checked_experiment(experiment).pruning
     if pruning is None:

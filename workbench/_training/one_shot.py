@@ -46,14 +46,58 @@ def prune(
     min_density: float = 0.0,
     multiple_of: int = 1,
 ) -> Any:
-    """A pruned copy of a trained `Network`, with no training. For a `TorchModel` it is a copy of the module.
+    """Prune a trained model without training it, and repair it from some samples.
 
-    `data` is a `Dataset`, or samples as `predict` takes them. With it and `repair`, the surviving weights are refitted
-    to give the outputs that they gave before, and batch norms are refreshed. A repair that does not help on samples
-    held out for that is dropped, with a warning.
+    The cut is the one that a run would make with the same options. The repair then goes through the layers in running
+    order. It fits each output's live weights and bias by least squares, from what the layer reads now to what it gave
+    before. So a layer also makes up for the layers before it, and takes over what it can of removed channels. The fit
+    leans towards the old weights, and does so more when there are few samples. A batch norm's statistics are moved so
+    that its outputs have the mean and the spread that they had. Excluded layers stay as they are.
 
-    The other options are those of `Pruning`. `criterion` may also be "obs", which is slower and can be far better at
-    high sparsity: it drops the weights that the refit can best make up for.
+    In these cases there is a `UserWarning`, and you get the cut without the repair:
+
+    - There are fewer than 16 distinct samples.
+    - The repaired model is further from the original than the plain cut is, on the one sample in nine that is held out
+      to check this.
+    - A layer has over 4,608 inputs to an output, or in a PyTorch module it is an embedding, or its weight is tied or
+      used twice. Only that layer is left without repair.
+
+    The time grows with the cube of an output's live weights, so a layer near that limit takes minutes at 50% sparsity.
+    It grows linearly with the depth. For that, a `Network` keeps up to 128 MiB of a layer's outputs for the next layer,
+    and a `TorchModel` pauses its forward passes before each layer, with up to 256 MiB of inputs. Samples beyond those
+    sizes run again from the model's input for each layer. All samples do so if a module has compiled parts, or draws
+    random numbers in eval mode.
+
+    Args:
+        network: The trained `Network` or `TorchModel`. It is not changed.
+        sparsity: The share of the weights to prune, from 0 to 1. Weights that are pruned already count.
+        data: A `Dataset`, whose training samples are used, or samples as `predict` takes them. At most 4,608 are drawn,
+            and a convolution uses a few positions of each, so memory does not grow with their number. With None there
+            is no repair.
+        repair: Whether to repair the model, if there is `data`.
+        criterion: A criterion of `Pruning`, or "obs". That is the Optimal Brain Surgeon (Hassibi and Stork, 1993)
+            within each layer: a weight's score is the error that remains if it goes and the others are refitted. It
+            cuts in rounds, so it takes several times as long. "wanda" and "obs" need `data`, and a criterion that reads
+            gradients needs the labels of a `Dataset`.
+        allocation: How much each layer keeps, as for `Pruning`.
+        pattern: The groups in which weights go, as for `Pruning`. For a `TorchModel`, "channel" needs `data`.
+        exclude: The names of the layers to leave as they are.
+        min_density: The share of each layer's weights that must survive.
+        multiple_of: With the pattern "channel", a layer that loses channels is left with a multiple of this many.
+
+    Returns:
+        A pruned copy of the `Network`. For a `TorchModel`, it is a pruned copy of your module.
+
+    Raises:
+        TypeError: If `network` is neither of the two kinds, or `data` is an `(x, y)` pair.
+        ValueError: If `Pruning` refuses the options, the samples have the wrong shape, an option needs data that is not
+            given, or "obs" comes with `repair=False`.
+
+    Example:
+        >>> from workbench import nn
+        >>> network = nn.Sequential([nn.Dense(10), nn.ReLU(), nn.Dense(2)]).build((8,))
+        >>> prune(network, 0.75).sparsity
+        0.75
     """
     model = checked_model(network)
     sparsity = fraction("sparsity", sparsity)

@@ -124,10 +124,21 @@ def plot_run(run: Run, into: object) -> Figure:
 
 
 def plot_runs(runs: Mapping[str, Run], *, figure: matplotlib.figure.FigureBase | None = None) -> Figure:
-    """Overlay several runs, given as `{label: run}`, in one matplotlib `Figure`.
+    """Plot several runs on top of each other.
 
-    The panels are those of `Run.plot`: loss, validation accuracy, metrics and sparsity by step, and validation loss
-    against sparsity. They are drawn into `figure`, if that is given.
+    The panels are those of `Run.plot`. They show the loss, the validation accuracy, each metric and the sparsity by
+    step, and the validation loss against the sparsity. A run from a `Tuner` keeps the colour that it has there.
+
+    Args:
+        runs: A dict from labels to runs. The labels go into the legend.
+        figure: The matplotlib `Figure` or `SubFigure` to draw in. With None, a new figure is made.
+
+    Returns:
+        The matplotlib figure.
+
+    Raises:
+        TypeError: If `runs` is not a dict of runs, or `figure` is not a figure.
+        ValueError: If `runs` is empty.
     """
     if not isinstance(runs, Mapping):
         raise TypeError(f"runs must be a mapping from labels to runs, not {type(runs).__name__}")

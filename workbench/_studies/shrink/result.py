@@ -25,7 +25,12 @@ if TYPE_CHECKING:
 
 
 class Shrunk(Handle):
-    """The result of `shrink`. It can be read while the search goes on. Printed, it says what was found."""
+    """The best model that `shrink` has found within a budget. You can read it while the search goes on.
+
+    Printed, it gives a table of the original, the best model and its rival of the other kind, dense or pruned. Their
+    scores are measured in integers, on samples that had no part in any choice, and the original's is the mean of two
+    runs. Then it says whether pruning paid, and gives any warnings, with those of quantizing the winner.
+    """
 
     def __init__(self, results: ShrinkResults, study: Study) -> None:
         super().__init__(study)
@@ -33,35 +38,61 @@ class Shrunk(Handle):
 
     @property
     def best(self) -> Experiment | None:
-        """The best experiment that fits, pruned or not, as it gave `network`; None until a finalist has trained."""
+        """The best `Experiment` that fits, pruned or dense, or None while there is none.
+
+        It has the starting model, the steps and the seed of its best run. So `best.run()` gives `network` again, as it
+        was before compaction.
+        """
         return self._results.experiment("best")
 
     @property
     def narrow(self) -> Experiment | None:
-        """The best dense experiment that fits, or None."""
+        """The best dense `Experiment` that fits, in the same form as `best`, or None while there is none."""
         return self._results.experiment("narrow")
 
     @property
     def network(self) -> Network | None:
-        """The compacted network with the best score among the runs of `best` that fit. It keeps its target and bits."""
+        """The compacted `Network` with the best validation score among the runs of `best` that fit, or None.
+
+        It remembers its target, its kernels and its bits. Each access gives a new copy.
+        """
         best = self._results.winner("best")
         return None if best is None or best.best is None else best.best.floats.copy()
 
     @property
     def quantized(self) -> QuantizedNetwork | None:
-        """`network` in integers, as it was scored. Its `to_c` and `to_library` write the C that fits."""
+        """`network` in integers, as it was scored, or None. It equals `network.quantize(data)`.
+
+        Its `to_c` and `to_library` write the C that fits the budget.
+        """
         best = self._results.winner("best")
         return None if best is None or best.best is None else copy.deepcopy(best.best.integers)
 
     @property
     def confirmation(self) -> Sweep | None:
-        """A sweep of "original", "narrow" and "best" on fresh seeds, scored in integers; None until the trials end."""
+        """A `Sweep` of "original", "narrow" and "best" on the fresh seeds, or None until the finalists have trained.
+
+        Its `val_` and `test_` scores are measured in integers. The original has only the first two seeds.
+        """
         confirmation = self._results.confirmation
         return None if confirmation is None else confirmation.sweep
 
     @property
     def table(self) -> pd.DataFrame:
-        """One row for each trial. One that was "stopped early" has the scores of its short run, in floats."""
+        """A table with a row for each trial, and for each corrected form of one. It has these columns:
+
+        - `trial` is its number.
+        - `status` is "stopped early" if it had only its short run, "finished" if it trained in full, or "failed".
+        - `pattern` is "dense", "unstructured" or "channel", and `widths` are the widths that it starts from.
+        - `teacher` says whether the original was its teacher, and `lr` is its highest learning rate.
+        - `runs` is 2 if it had both a short and a full run, and otherwise 1.
+        - `sparsity` and the `val_` scores are those of its last run. A short run is scored in floats, and a full one in
+          integers.
+        - `flash_bytes`, `ram_bytes`, `milliseconds` if the target has a clock rate, `cycles`, `instructions` and
+          `multiplies` are the costs of its last run.
+        - `bits` has the bits of each layer's weights, and `prefer` says which kernels it uses.
+        - `fits` says whether it is within the budget.
+        """
         results = self._results
         scores = ["sparsity", *score_columns(results.bases)]
         costs = cost_types(results.target)
@@ -89,7 +120,17 @@ class Shrunk(Handle):
         return pd.DataFrame(rows, columns=columns).astype(costs | {"fits": "bool"})
 
     def plot(self, *, ax: Axes | None = None) -> Figure:
-        """Plot each trial's score against the cost that binds, with the budget as a line."""
+        """Plot each trial's validation score against the cost that is nearest to its limit, with the limit as a line.
+
+        Args:
+            ax: The matplotlib `Axes` to draw in. With None, a new figure is made.
+
+        Returns:
+            The matplotlib figure.
+
+        Raises:
+            TypeError: If `ax` is not an `Axes`.
+        """
         from workbench._views.shrink_figure import plot_shrink
 
         results = self._results

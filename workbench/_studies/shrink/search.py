@@ -388,27 +388,74 @@ def shrink(
     progress: Progress = True,
     background: bool = False,
 ) -> Shrunk:
-    """Find the best model that fits a device's budget, and set it against the best plain dense one that does.
+    """Find the best model that fits a device's budget, and compare it with the best dense model that does.
 
-    It chooses each layer's width, density and bits, the pattern of the pruning, and the kernels. Candidates are sized
-    to the budget, and cut from the trained original. Each has a short trial, and the best train in full and are scored
-    in integers. A third of the trials are dense, with the same choice of bits and kernels, and one of those may win.
+    Dense and pruned candidates have the same choices, apart from the pruning, and either kind may win. The search
+    chooses the following.
+
+    - Each layer's width, up to the original's. Costly layers are narrowed most, and tied layers together. Frozen layers
+      keep their shapes.
+    - The pattern: none, single weights, or channels that go during training until the widths are those of a dense
+      candidate.
+    - Each layer's density. The more of the tightest limits a layer takes, the sparser it gets. A layer whose zeros
+      would save nothing stays dense.
+    - Each layer's bits, if flash is limited. It tries 4 bits for no layer, the largest few, all `Dense` layers, all
+      `Conv` layers, and all layers.
+    - Quick or compact kernels. It takes the bits and the kernels that leave room for the largest model, but gives up
+      bits or speed only for a gain of at least 3%.
+    - The criterion, "magnitude" or "wanda", unless the experiment's `Pruning` has another.
+    - The learning rate, from half to four times yours.
+    - Whether the original is a teacher, if it is a `Network` that has learnt the task and you have given no teacher.
+
+    It works in five stages. If the original already fits with 8 bits, or with the `bits` that you give, it is only
+    trained, and nothing is searched.
+
+    1. The original trains twice, without pruning. Candidates keep the strongest channels of the first of these runs, or
+       of your `Network` if that has learnt the task. If a run has under 250 million multiplies in its forward passes,
+       they train from scratch instead, which takes no longer and overfits less.
+    2. Optuna makes the free choices, starting from a few that are usually good. The widths and densities that fill the
+       budget follow from the footprints of untrained networks. Every third trial is dense.
+    3. Each trial trains for an eighth of the experiment's steps, but at least 100, and is scored in floats. Its
+       learning rate's schedule and its cubic pruning schedule are compressed to that length.
+    4. The best two dense and the best two pruned trials, with at least one sparse one, train in full and are scored in
+       integers. From a run of the original, "in full" means half of the experiment's steps, but at least 250. Otherwise
+       it means all of them. A sparse model's true footprint shows only after training, so its densities are corrected
+       first. If a model still does not fit, or if 4 bits raise its loss by over 5%, a corrected form with fewer weights
+       or more bits trains too. If the best dense model is clearly worse than the original, it also trains from scratch.
+    5. The dense and the pruned winner train on fresh seeds, starting from the two originals in turn. With the default
+       `seeds`, they get 4 if the dense one does no worse on those, and otherwise 6, or 9 if the lead is still in doubt.
+       The one with the better validation score is the answer, unless it fails on more seeds. A tie goes to the dense
+       one.
+
+    No run is longer than the experiment.
 
     Args:
-        experiment: A `Sequential`, which is trained first, or a trained `Network`; and how to train it.
-        budget: The limits and the target. If that leaves `prefer` open, the search chooses the kernels.
-        trials: How many candidates to try.
-        metric: The score that decides, as `search` takes it. By default it is the experiment's first metric; else the
-            accuracy, or for a regression or with class weights the loss.
-        bits: The width of the weights: 8, 4, or `{layer: bits}`. None lets the search choose for each layer.
-        seeds: Trials use the first. The winners are confirmed on up to three times as many fresh ones.
-        executor: As for `sweep`, like `directory`, `progress` and `background`.
+        experiment: The model and how to train it. The model is a `Sequential` or a `Network`. Of the experiment's
+            `Pruning`, only `criterion`, `exclude` and `min_density` are used.
+        budget: The limits and the target. If the target has a `prefer`, that decides the kernels.
+        trials: The number of candidates to try, at least 2. There may be fewer if the model leaves few choices.
+        metric: The score that decides: "loss", "accuracy" or one of the experiment's metrics. None means its first
+            metric. If it has none, that means the accuracy, or the loss for a regression or with class weights.
+        bits: The width of the weights, as for `quantize`: 8, 4, or `{layer: bits}`. None lets the search choose.
+        seeds: A list of seeds, or a count. Trials train on the first, and the winners on up to three times as many
+            fresh ones.
+        executor: Where the runs train, as for `sweep`.
+        directory: A folder in which finished runs are saved and looked for, as for `sweep`.
+        progress: True for the default display, False for none, or a function that gets a `StudyReport` after each run.
+            A run that turns out not to be needed counts as done.
+        background: Whether to return at once. The result then fills as runs end, and has `wait` and `stop`.
 
     Returns:
-        The result. Printed, it gives scores on the test data, or else on a held-out half of the validation data.
+        A `Shrunk`, whose `network` and `quantized` are the best model. Printed, it gives scores on the test set, or on
+        a held-out half of the validation samples if there is no test set.
 
     Raises:
-        ValueError: If no model of these layers can meet the budget, or the model is a `TorchModel`.
+        ImportError: If there is something to search and Optuna is not installed. The `search` extra brings it.
+        TypeError: If an argument has the wrong type.
+        ValueError: If no model of these layers can meet the budget, in which case the message gives the smallest
+            footprint that is possible. Also if the model is a `TorchModel`, the metric is undefined on the validation
+            samples, or there is no test set and too few validation samples to halve.
+        KeyboardInterrupt: If you interrupt it. `interrupted()` then gives the result so far.
     """
     if not isinstance(budget, Budget):
         raise TypeError(f"budget ({budget!r:.60}) must be a Budget, such as Budget(flash_bytes=16_000)")
