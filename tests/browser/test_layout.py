@@ -69,8 +69,8 @@ def test_the_answer_to_a_drag_is_in_sight_however_many_runs_there_are(run_notebo
     panel.locator(".wb-verdict", has_text=f"{LONG_LABEL} is over the budget").wait_for()
     assert "wb-long-label" in row(panel, LONG_LABEL).get_attribute("class")
     assert out_of_sight(panel) == []
-    panel.locator(".wb-scrolling-rows").evaluate("rows => rows.scrollTop = 0")
-    assert panel.evaluate(FAULTS) == []
+    for part in (".wb-board", ".wb-fixed-rows", ".wb-chosen", ".wb-details"):
+        assert panel.locator(part).evaluate(FAULTS) == []
 
     panel.locator(".wb-x-axis select").select_option("sparsity")
     panel.locator(".wb-frontier .tick", has_text="99%").wait_for()

@@ -42,7 +42,7 @@ def test_runs_before_and_after_a_change_are_counted_on_the_new_device(tuner, bit
         assert table.loc[label, footprint.index].to_dict() == footprint.to_dict()
         assert f"{footprint['flash_bytes'] / 1000:.2f} kB" in text(row(tuner, label).cells)
     assert text(tuner._panel.table.titles).endswith("flash RAM time")
-    assert ("4 bits" in heading(tuner)) == (bits == 4)
+    assert ("not 4 bits" in text(tuner._panel.trade_off.hint)) == (bits == 4)
 
 
 def test_a_typed_budget_is_the_same_as_a_given_one(tuner, make_tuner):
@@ -118,7 +118,7 @@ def test_a_fit_is_shown_as_fitting_keeps_its_bits_and_follows_the_budget(tuner, 
     monkeypatch.setattr(studies, "FIT_TRIALS", 3)
     set_device(tuner, core=BOARD.core, mhz="48", bits=4, flash_bytes="2.4")
     train(tuner, final_sparsity=0.1)
-    assert heading(tuner).startswith("run 1 is over the budget")
+    assert heading(tuner) == "run 1 is over the budget"
     press(tuner, "fit")
     label = tuner._state.runs.chosen.label
     flash = bars(tuner)["flash"]

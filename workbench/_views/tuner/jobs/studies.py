@@ -57,8 +57,10 @@ def _repeat(state: TunerState, base: Experiment, entry: Entry | None, job: Tuner
         entry = train_with_baseline(state, entry.run.experiment if entry else base, job)
     if job.cancelled or (dense := state.runs.dense) is None or entry.run.status != "finished":
         return
-    entries: dict[Label, Entry] = {"dense": dense, "chosen": entry}
-    variants = {"dense": None, "chosen": entry.run.experiment if entry.is_fitted else entry.pruning}
+    # The study's warnings name its variants, so they get the labels that the table shows.
+    entries: dict[Label, Entry] = {dense.label: dense, entry.label: entry}
+    baseline, chosen = entries
+    variants = {baseline: None, chosen: entry.run.experiment if entry.is_fitted else entry.pruning}
     study = sweep(base, variants, seeds=REPEAT_SEEDS, progress=Quiet(), background=True)
     if not _follow(state, job, study, f"Repeating {entry.label} and the baseline on {REPEAT_SEEDS} seeds"):
         state.add_note("info", "The repeat was stopped before it had a verdict.")
@@ -69,7 +71,7 @@ def _repeat(state: TunerState, base: Experiment, entry: Entry | None, job: Tuner
             repeated.repeats = Repeats.of(runs)
     state.save_entry(dense)
     metric = state.objective.metric or f"val_{next(iter(setup_of(base).metrics), 'loss')}"
-    verdict = comparison_of(study, "chosen", "dense", metric, ("It", "the dense baseline"))
+    verdict = comparison_of(study, chosen, baseline, metric, ("It", "the dense baseline"))
     state.set_verdict(entry, "Repeat", "\n".join([verdict, *study_of(study).messages]))
 
 

@@ -4,6 +4,7 @@ import math
 
 from workbench._device.budget import amount_text
 from workbench._network.metrics import is_share, title_of
+from workbench._studies.wording import number_text
 
 MISSING = "\N{EN DASH}"
 COST_TITLES = {
@@ -18,18 +19,13 @@ _PREFIXES = ("", "k", "M", "G", "T")
 
 
 def three_figures(value: float, sign: str = "") -> str:
-    """A number to at least three significant digits. Below a million it keeps all its whole digits.
+    """A number as verdicts write it, but with a prefix or an exponent if it would be too long for a column.
 
     >>> [three_figures(value) for value in (0.37, 123.4, 999.7, 12_734.2, 790654887, -0.0000123, 3e20)]
     ['0.370', '123', '1,000', '12,734', '791M', '-1.23e-5', '3.00e20']
     """
-    mantissa, _, exponent = f"{value:{sign}#.3g}".partition("e")
-    if not exponent:
-        return mantissa.removesuffix(".")
-    if 3 <= int(exponent) < 6:
-        return f"{value:{sign},.0f}"
     scale, suffix = _scale(value)
-    return f"{value / scale:{sign}#.3g}".removesuffix(".") + suffix
+    return number_text(value, sign) if suffix in ("", "k") else number_text(value / scale, sign) + suffix
 
 
 def _scale(value: float) -> tuple[float, str]:

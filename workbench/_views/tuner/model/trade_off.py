@@ -11,17 +11,14 @@ from numpy.typing import ArrayLike
 from workbench._device.budget import UNITS, amount_text
 from workbench._graph.store import Doubles
 from workbench._network.metrics import title_of
-from workbench._studies.statistics import as_loss, higher_is_better
+from workbench._studies.statistics import higher_is_better
+from workbench._views import chart_layout
 from workbench._views.ticks import log_ticks, round_ticks
 from workbench._views.tuner.model.curves import Curves
 from workbench._views.tuner.model.formatting import count_text, is_percentage, tick_text
 from workbench._views.tuner.model.run_list import Entry
 from workbench._views.tuner.model.state import TunerState
 
-_OUTLIER_FACTOR = 6
-"""An outlier is at least this many times as far behind the best run as the median run is."""
-_OUTLIER_MIN_GAP = {False: 0.5, True: 0.1}
-"""The share of the best score by which an outlier is behind at least, keyed by whether a higher score is better."""
 _MIN_SPAN = 0.02
 _LEVEL_LENGTH = 0.07
 _MOST_BAND_HEIGHT = 1 / 3
@@ -95,12 +92,10 @@ def scene_of(state: TunerState, running_path: Doubles | None = None) -> Scene:
     ended = [entry for entry in state.runs.entries if x_name in entry.metrics and math.isfinite(entry.metrics[score])]
     positions = {entry: float(axis_position(x_name, entry.metrics[x_name])) for entry in ended}
     bands = {entry: band for entry in ended if entry.repeats and (band := entry.repeats.band(score)) is not None}
-    reach = _reach([entry.metrics[score] for entry in ended], score)
-    inliers = _without_outliers(ended, score, reach)
+    inliers = _without_outliers(ended, score)
     scores = [entry.metrics[score] for entry in inliers]
-    # One seed that went astray can make an interval so wide that the runs would share a single line.
-    bounds = ((entry.metrics[score], bound) for entry in inliers if entry in bands for bound in bands[entry][1:, -1])
-    scores += [bound for value, bound in bounds if abs(bound - value) <= reach]
+    if scores:
+        scores += chart_layout.score_range(scores, [bands[entry][1:, -1] for entry in inliers if entry in bands])
     levels = {entry: entry.fit.original[score] for entry in ended if entry.fit and score in entry.fit.original}
     scores += [levels[entry] for entry in inliers if entry in levels]
     if not ended and running_path is not None:
@@ -158,19 +153,10 @@ def _dot(state: TunerState, entry: Entry, x: float, axis: Axis) -> Dot:
     return Dot(entry, x, min(max(value, axis.low), axis.high), beyond, state.objective.fits(entry.metrics))
 
 
-def _reach(values: list[float], score: str) -> float:
-    """How far behind the best of these scores another may lie without being an outlier."""
-    losses = np.sort([as_loss(score, value) for value in values or [0.0]])
-    median_gap = losses[(len(losses) - 1) // 2] - losses[0]
-    return float(max(_OUTLIER_FACTOR * median_gap, _OUTLIER_MIN_GAP[higher_is_better(score)] * abs(losses[0])))
-
-
-def _without_outliers(entries: list[Entry], score: str, reach: float) -> list[Entry]:
-    if len(entries) < 3:
-        return entries
-    losses = {entry: as_loss(score, entry.metrics[score]) for entry in entries}
-    best = min(losses.values())
-    return [entry for entry in entries if losses[entry] - best <= reach or not entry.number]
+def _without_outliers(entries: list[Entry], score: str) -> list[Entry]:
+    """The runs that the score axis holds. The baseline is always among them."""
+    is_inlier = chart_layout.inliers([entry.metrics[score] for entry in entries], score)
+    return [entry for entry, is_kept in zip(entries, is_inlier, strict=True) if is_kept or not entry.number]
 
 
 def _score_axis(score: str, values: list[float], zoom: int) -> Axis:

@@ -119,24 +119,17 @@ def _heading(state: TunerState, planned: Mapping[str, float]) -> str:
     objective = state.objective
     entry = state.measured
     fits = objective.fits(entry.metrics if entry else planned)
-    hint = ""
     if entry is not None:
         subject = entry.label
         verdict = "fits the budget" if fits else "is over the budget"
-        if state.bits_for(entry) == 4:
-            hint = "An export gives its score in 4 bits."
     else:
         subject = "Forecast for the sliders:" if planned else "On the device"
-        verdict = "should fit" if fits else "likely over the budget"
-    if not objective.limits:
-        verdict = ""
-        hint = hint or ("beside the dense baseline" if entry else "")
-    elif entry is None and not planned:
-        verdict = ""
-    return (
-        f'<div class="wb-title mathjax_ignore"><bdi>{html.escape(subject)}</bdi> '
-        f'<b class="{"wb-fits" if fits else "wb-over"}">{verdict}</b> <span>{hint}</span></div>'
-    )
+        verdict = ("should fit" if fits else "likely over the budget") if planned else ""
+    if objective.limits:
+        remark = f'<b class="{"wb-fits" if fits else "wb-over"}">{verdict}</b>'
+    else:
+        remark = "<span>as a share of dense</span>" * (entry is not None)
+    return f'<div class="wb-title mathjax_ignore"><bdi>{html.escape(subject)}</bdi> {remark}</div>'
 
 
 def _gauge(name: str, cost: float | None, limit: float | None, dense: float | None, *, is_forecast: bool) -> str:

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
+import ipywidgets
 import numpy as np
 
 from workbench._graph.store import Doubles
@@ -61,8 +62,9 @@ class TradeOffChart(RunChart):
         self.x_menu = self._x_menu.widget
         self.zoom_in = button("", "Zoom in on the best runs", lambda: self._zoom(1), icon="search-plus")
         self.zoom_out = button("", "Zoom out", lambda: self._zoom(-1), icon="search-minus")
-        tools = [self.title, self.x_menu, styled(self.zoom_in, "wb-zoom-in"), styled(self.zoom_out, "wb-zoom-out")]
-        self.widget.children = [box("wb-tools", tools), self.figure]
+        self.hint = styled(ipywidgets.HTML(), "wb-faint")
+        zoom = [styled(self.zoom_in, "wb-zoom-in"), styled(self.zoom_out, "wb-zoom-out")]
+        self.widget.children = [box("wb-tools", [self.title, self.x_menu, self.hint, *zoom]), self.figure]
         self.set_title("Score against")
 
     def _add_dots(self, marker: str) -> Any:
@@ -84,6 +86,8 @@ class TradeOffChart(RunChart):
         state = self._state
         costs = {title: name for name, title in COST_TITLES.items() if name in state.objective.costs}
         self._x_menu.draw({"sparsity": "sparsity"} | costs, state.x_axis)
+        is_unrounded = any(state.bits_for(dot.entry) == 4 for dot in scene.dots)
+        self.hint.value = "scores are in floats, not 4 bits" * is_unrounded
         self.draw_axes(scene)
         self.draw_others(scene.paths)
         self.draw_bands(scene.bands)
