@@ -13,16 +13,19 @@ from workbench import nn
 NOTEBOOK = Path(__file__).parents[2] / "notebooks" / "07-convolutions-and-pooling.ipynb"
 
 
+def explorer_code():
+    """The notebook's imports, and the cells that lead up to the explorer's controls."""
+    cells = nbformat.read(NOTEBOOK, 4).cells
+    start = next(number for number, cell in enumerate(cells) if cell.source.startswith("## Pooling explorer"))
+    end = next(number for number, cell in enumerate(cells) if "widgets.HBox" in cell.source)
+    return [cell.source for cell in [*cells[:2], *cells[start : end + 1]] if cell.cell_type == "code"]
+
+
 @pytest.fixture(scope="module")
 def explorer():
     matplotlib.use("agg")
     names = {}
-    cells = nbformat.read(NOTEBOOK, 4).cells
-    start = next(number for number, cell in enumerate(cells) if cell.source.startswith("## Pooling explorer"))
-    imports = next(cell for cell in cells if cell.cell_type == "code")
-    for cell in [imports, *cells[start:]]:
-        if cell.cell_type == "code" and "plt.show()" not in cell.source:
-            exec(cell.source, names)
+    exec("\n".join(explorer_code()), names)
     return names
 
 
