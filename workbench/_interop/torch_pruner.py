@@ -15,11 +15,52 @@ if TYPE_CHECKING:
 
 
 class TorchPruner:
-    """Prunes a module in place, in your own training loop: call `step()` after each `optimizer.step()`.
+    """Prunes a module in place, in your own training loop. Call `step()` after each `optimizer.step()`.
 
-    It prunes the layers that a `TorchModel` would, by the same rules, and adds no parameter or buffer to the module.
-    Building it makes the cut of step 0, if there is one. A weight that is exactly 0 by then counts as pruned. A
-    criterion that reads gradients or inputs gets those of the batch just trained. `seed` is for random scores.
+    It prunes the layers that a `TorchModel` would, by the same rules, except that weights behind `weight_norm` or the
+    masks of `torch.nn.utils.prune` stay dense, with a warning. It adds no parameter or buffer, so the module keeps its
+    `state_dict` keys. Building it makes the cut of step 0, if there is one. A weight that is exactly 0 by then counts
+    as pruned.
+
+    `"taylor"`, `"wanda"`, your own criterion and `Regrow` see the batches of the step just trained, through hooks that
+    are there only just before a cut. So those criteria cannot cut at step 0. Nor can `pattern="channel"`, which learns
+    the input's shape from the first batch. For a regrown weight, the pruner clears the state of whichever optimizer has
+    just stepped.
+
+    **Loading weights.** The pruner notices a `load_state_dict` of the module alone, and leaves the loaded weights as
+    they are until the next `step()`.
+
+    - Before the first `step()`, it starts again as if it had been built after the load.
+    - Later, if the weights have zeros where its masks have none, it takes their zeros as its masks, and cuts them to
+      the schedule's present sparsity.
+    - Otherwise, as when you rewind to earlier weights, it keeps its masks.
+
+    **Compiled, mixed-precision and distributed training.** Layer names, `masks` and the state leave out the
+    `_orig_mod.` and `module.` that wrappers add, though names that have them are understood too.
+
+    - Code from `torch.compile` skips hooks. So in a step whose inputs a criterion or `pattern="channel"` reads, all
+      compiled code in the process runs eagerly, until `step()` or until the pruner is deleted. Nothing is compiled
+      again.
+    - With a `GradScaler`, criteria and regrowth see unscaled gradients. A cut that falls on a step that overflowed uses
+      the gradients of the step before, or else waits for the next step that does not overflow. A pruner that is called
+      by an optimizer's hook counts only the steps that the scaler lets through.
+    - With `DistributedDataParallel`, every rank builds a pruner and calls `step()`. All get the masks of the first
+      rank, whatever their seeds. `"wanda"` pools the inputs of all ranks, and your own criterion is decided by those of
+      the first.
+
+    Args:
+        module: The module or its wrapper, before or after you wrap it. It may be in any float type and on any device,
+            and may move to another later.
+        pruning: What to prune and when. Its steps count the calls of `step()`. A `Regrow` in it needs an `until_step`,
+            because the pruner cannot know how long your loop is.
+        seed: The seed for random scores and random regrowth, 0 or more.
+
+    Raises:
+        ImportError: If PyTorch is not installed.
+        TypeError: If `module` is no `torch.nn.Module` or is TorchScript, or `pruning` is no `Pruning`.
+        ValueError: If the module has nothing to prune, or has parameters that are lazy, complex, sparse, sharded or
+            quantized, or that share their memory without being tied. Also if `pruning` names an unknown layer, regrows
+            without an `until_step`, or needs a batch at step 0.
     """
 
     def __init__(self, module: torch.nn.Module, pruning: Pruning, *, seed: int = 0) -> None:
@@ -35,7 +76,15 @@ class TorchPruner:
         return f"<TorchPruner at step {self._pruner.steps_done}, {self.sparsity:.1%} pruned>"
 
     def step(self) -> None:
-        """Put the pruned weights back to 0, and make the cut of the next step if there is one."""
+        """Put the pruned weights back to exactly 0, and make the cut of the next step if there is one.
+
+        This undoes whatever momentum and weight decay did to those weights.
+
+        Raises:
+            ValueError: If the cut needs gradients or inputs, and no backward pass has reached the module since the last
+                call. With `pattern="channel"`, also if the module has not been called with a tensor, or `from_torch`
+                cannot read it.
+        """
         self._pruner.step()
 
     @property
@@ -49,9 +98,22 @@ class TorchPruner:
         return self._pruner.masks()
 
     def state_dict(self) -> dict[str, Any]:
-        """The step and the masks, to save beside the module's and the optimizer's state."""
+        """The pruner's state. With the module's and the optimizer's, it resumes a training exactly.
+
+        Returns:
+            The step and the masks, as numbers and tensors on the CPU, which `torch.save` can write.
+        """
         return self._pruner.state()
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Go on exactly as the pruner that gave `state` would have. The weights that it had pruned become 0."""
+        """Go on exactly as the pruner that gave `state` would have. The weights that it had pruned become 0.
+
+        You may load the module's state before or after this.
+
+        Args:
+            state: What `state_dict()` returned.
+
+        Raises:
+            ValueError: If it is no pruner's state, or is of other layers or shapes. Nothing is changed then.
+        """
         self._pruner.load(state)
