@@ -206,7 +206,7 @@ def test_a_search_whose_pruned_models_are_poor_or_fail_draws_no_conclusion(monke
     assert sentence(lambda it: it._replace(optimizer=optim.SGD(1e30))).startswith("The search found no pruned model")
 
 
-@pytest.mark.filterwarnings("ignore:.best.:", "ignore:.narrow.:")
+@pytest.mark.filterwarnings("ignore:For the (best|dense) model")
 def test_a_budget_in_which_nothing_learns_draws_no_conclusion():
     x = np.random.default_rng(0).normal(size=(1000, 4))
     model = nn.Sequential([nn.Dense(32), nn.ReLU(), nn.Dense(2)])
@@ -270,7 +270,7 @@ def test_an_original_that_fits_is_trained_and_nothing_is_searched():
     assert found.network.evaluate(*found.best.data.validation)["accuracy"] > 0.9
 
 
-@pytest.mark.filterwarnings("ignore:.best.:", "ignore:.narrow.:")
+@pytest.mark.filterwarnings("ignore:For the (best|dense) model")
 def test_what_cannot_be_done_is_refused_before_training(monkeypatch):
     monkeypatch.setattr("workbench._studies.worker.train_quietly", None)
     with pytest.raises(

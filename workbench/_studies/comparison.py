@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Any
@@ -115,9 +115,12 @@ class Comparison:
 
     def __repr__(self) -> str:
         _, *others = self._predictions
-        counts = dict.fromkeys(("alive", "multiplies"), "{:,}".format)
-        formats = {name: counts.get(name, partial(score_text, name, digits=4)) for name in self.table}
-        lines = [self.table.dropna(axis="columns", how="all").to_string(formatters=formats)]
+        table = self.table.dropna(axis="columns", how="all")
+        formats: list[Callable[[Any], str]] = [
+            "{:,}".format if name in ("alive", "multiplies") else partial(score_text, name, digits=4)
+            for name in map(str, table.columns)
+        ]
+        lines = [table.to_string(formatters=formats, col_space=9)]
         for position, label in enumerate(others if len(self.by_class) else (), 1):
             line = f"{label!r} changes {self._differs[label].sum():,} of {counted(len(self._targets), 'answer')}"
             before, after = (self.by_class.iloc[:, column].to_numpy() for column in (0, position))
