@@ -21,6 +21,8 @@ for percent in range(85, 97):
     tuner.controls["final_sparsity"].value = percent / 100
     tuner.train()
     tuner.wait()
+for entry in tuner._state.runs.entries[-5:]:
+    tuner._state.toggle_pin(entry)  # A pinned run asks for a caption.
 tuner.controls["train_on_change"].value = True
 """
 # Whether the element lies within the notebook's visible area, with nothing on top of its upper and lower edges.

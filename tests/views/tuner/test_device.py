@@ -63,7 +63,7 @@ def test_a_bar_is_the_chosen_runs_share_of_the_limit_or_else_of_the_baseline(tun
     sparse = train(tuner, final_sparsity=0.95).run.network.footprint()
     dense = tuner.runs["dense"].network.footprint()
     set_device(tuner, flash_bytes="3")
-    assert heading(tuner) == "run 1 fits the budget"
+    assert heading(tuner) == "run 1 is within the budget"
     assert bars(tuner)["flash"][:2] == ("wb-fits", pytest.approx(0.8 * sparse["flash_bytes"] / 3000, abs=1e-3))
     assert bars(tuner)["cycles"][:2] == ("wb-unlimited", pytest.approx(sparse["cycles"] / dense["cycles"], abs=1e-3))
     row(tuner, "dense").choose.click()
@@ -78,7 +78,7 @@ def test_a_forecast_says_so_and_gives_way_to_the_run_that_is_chosen(tuner):
     assert heading(tuner) == "Forecast for the sliders: likely over the budget"
     assert all(figure.startswith("\N{ALMOST EQUAL TO}") for *_, figure in bars(tuner).values())
     row(tuner, "run 1").choose.click()
-    assert heading(tuner) == "run 1 fits the budget"
+    assert heading(tuner) == "run 1 is within the budget"
     assert "\N{ALMOST EQUAL TO}" not in tuner._panel.device.bars.value
     assert tuner._panel.trade_off.planned.x.size == 0
 
@@ -122,12 +122,13 @@ def test_a_fit_is_shown_as_fitting_keeps_its_bits_and_follows_the_budget(tuner, 
     press(tuner, "fit")
     label = tuner._state.runs.chosen.label
     flash = bars(tuner)["flash"]
-    assert heading(tuner) == f"{label} fits the budget"
+    assert heading(tuner) == f"{label} is within the budget"
     assert tuner.chosen.network.footprint().equals(tuner.chosen.network.footprint(bits=4))
+    assert "in int4, on" in text(row(tuner, label).cells)
 
     set_device(tuner, bits=8)
     assert (bars(tuner)["flash"], tuner._state.runs.chosen.label[:7]) == (flash, "earlier")
     set_device(tuner, bits="auto", flash_bytes="0.5")
     assert re.fullmatch(r"earlier \w+ is over the budget", heading(tuner))
     set_device(tuner, flash_bytes="2.4")
-    assert heading(tuner) == f"{label} fits the budget"
+    assert heading(tuner) == f"{label} is within the budget"

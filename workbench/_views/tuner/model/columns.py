@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from workbench._device.budget import TIMES, cost_types
 from workbench._extras import pd
+from workbench._quant.bits import precision_in_words
 from workbench._runs.experiment import record_of
 from workbench._studies.shrink.verdict import widths_of
 from workbench._studies.statistics import as_loss
@@ -129,7 +130,12 @@ def settings_text(entry: Entry) -> str:
 
 
 def settings_html(state: TunerState, entry: Entry) -> str:
-    objective = state.objective
+    """All the words of a run's row."""
+    return summary_html(state, entry) + footnotes_html(state, entry)
+
+
+def summary_html(state: TunerState, entry: Entry) -> str:
+    """A run's settings, and whether it has finished and fits."""
     record = record_of(entry.run)
     text = html.escape(settings_text(entry))
     if record.provenance.other_choice is not None:
@@ -137,24 +143,29 @@ def settings_html(state: TunerState, entry: Entry) -> str:
     if not entry.metrics:
         status = "training" if entry.result is None else f"{entry.run.status} at step {entry.run.step}"
         return f"{text} <b>({status})</b>"
-    if objective.fits(entry.metrics):
-        text = f'<b class="wb-fits">\N{CHECK MARK} fits</b> {text}'
+    return f'<b class="wb-fits">\N{CHECK MARK} fits</b> {text}' if state.objective.fits(entry.metrics) else text
+
+
+def footnotes_html(state: TunerState, entry: Entry) -> str:
+    """A run's scores that have no column, and how its figures were measured if that is not the usual way."""
+    objective = state.objective
+    if not entry.metrics:
+        return ""
+    lines = []
     if others := [name for name in objective.scores if name not in _score_columns(objective)]:
         scores = (f"{html.escape(score_title(name))} <b>{score_text(name, entry.metrics[name])}</b>" for name in others)
-        text += f"<div>{', '.join(scores)}</div>"
+        lines.append(", ".join(scores))
     if entry.fit is not None and entry.fit.scores:
-        basis = f"in int8, on {entry.fit.samples}"
+        setup = record_of(entry.run).setup
+        graph = setup.backend.channel_graph
+        basis = f"in {precision_in_words(graph, setup.four_bit) if graph else 'integers'}, on {entry.fit.samples}"
         if (original := entry.fit.original.get(objective.comparison_metric)) is not None:
             basis += f", where dense has {score_text(objective.comparison_metric, original)}"
-        text += _small_print(basis)
+        lines.append(html.escape(basis))
     if entry.repeats:
-        text += _small_print(f"small figures: mean of {entry.repeats.seeds} seeds, with its 95% interval")
-    return text
-
-
-def _small_print(text: str) -> str:
+        lines.append(f"small figures: mean of {entry.repeats.seeds} seeds, with its 95% interval")
     # Jupyter's sanitizer for exports would show a <small> tag as text.
-    return f'<div class="wb-small" style="font-size: smaller">{html.escape(text)}</div>'
+    return "".join(f'<div class="wb-footnote" style="font-size: smaller">{line}</div>' for line in lines)
 
 
 def frame(state: TunerState) -> pd.DataFrame:

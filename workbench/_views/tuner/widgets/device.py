@@ -121,7 +121,7 @@ def _heading(state: TunerState, planned: Mapping[str, float]) -> str:
     fits = objective.fits(entry.metrics if entry else planned)
     if entry is not None:
         subject = entry.label
-        verdict = "fits the budget" if fits else "is over the budget"
+        verdict = "is within the budget" if fits else "is over the budget"
     else:
         subject = "Forecast for the sliders:" if planned else "On the device"
         verdict = ("should fit" if fits else "likely over the budget") if planned else ""

@@ -187,6 +187,7 @@ class Panel:
             self.table.draw()
         if changed := self._is_stale("runs", shown):
             self.charts.draw_ended(entries, focus)
+            self.trade_off.update_tooltips()
         planned = state.planned_costs
         if self._is_stale("scene", (shown, state.x_axis, state.zoom, planned, state.measured)):
             self.trade_off.draw(scene_of(state))

@@ -15,7 +15,7 @@ from workbench._views.tuner.model.state import TunerState
 from workbench._views.tuner.widgets.controls import Menu
 from workbench._views.widget_tools import box, close_all, show
 
-_LABEL_ROOM = 88
+_LABEL_ROOM = 90
 """The pixels for a label's text in its column. A longer label gets a line of its own."""
 _FONT_SIZE = 12
 
@@ -88,7 +88,8 @@ class _Row:
     def _html(self) -> str:
         state = self._state
         entry = self._entry
-        return _cells(state.objective, columns.settings_html(state, entry), columns.cells(state, entry))
+        cells = _cells(state.objective, columns.summary_html(state, entry), columns.cells(state, entry))
+        return f'{cells}<div class="mathjax_ignore">{columns.footnotes_html(state, entry)}</div>'
 
     def _classes(self) -> tuple[str, ...]:
         entry = self._entry

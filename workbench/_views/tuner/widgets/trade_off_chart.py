@@ -11,6 +11,7 @@ from workbench._views.palette import FITS_COLOR, NEUTRAL_COLOR, OVER_COLOR
 from workbench._views.tuner.model.captions import CAPTION_GAP, Caption, place_captions
 from workbench._views.tuner.model.columns import tooltip_text
 from workbench._views.tuner.model.formatting import COST_TITLES, is_percentage
+from workbench._views.tuner.model.run_list import Entry
 from workbench._views.tuner.model.state import TunerState
 from workbench._views.tuner.model.trade_off import Axis, Dot, Scene
 from workbench._views.tuner.widgets.charts import RunChart
@@ -43,6 +44,7 @@ class TradeOffChart(RunChart):
         self._state = state
         self.set_size(_HEIGHT, _MARGIN)
         self._plain_format = self.y_axis.tick_format
+        self._tooltip_texts: dict[Entry, str] = {}
         self._dots: dict[Any, list[Dot]] = {}
         update(self.guide, colors=[NEUTRAL_COLOR], line_style="dashed")
         self.limit = self.add(Lines, colors=[OVER_COLOR], stroke_width=1.5)
@@ -82,6 +84,10 @@ class TradeOffChart(RunChart):
     def _zoom(self, times: int) -> None:
         self._state.change(zoom=min(max(self._state.zoom + times, -_MAX_ZOOM), _MAX_ZOOM))
 
+    def update_tooltips(self) -> None:
+        """Word the tooltips for the next `draw`. A move of a slider redraws the chart, but need not repeat this."""
+        self._tooltip_texts = {entry: tooltip_text(self._state, entry) for entry in self._state.runs.entries}
+
     def draw(self, scene: Scene) -> None:
         state = self._state
         costs = {title: name for name, title in COST_TITLES.items() if name in state.objective.costs}
@@ -101,7 +107,7 @@ class TradeOffChart(RunChart):
         for mark, beyond in ((self.finals, 0), (self.above, 1), (self.below, -1)):
             self._dots[mark] = dots = [dot for dot in scene.dots if dot.beyond == beyond]
             colors = [dot.entry.color for dot in dots] or [NEUTRAL_COLOR]
-            tooltips = np.array([tooltip_text(state, dot.entry) for dot in dots], str)
+            tooltips = np.array([self._tooltip_texts[dot.entry] for dot in dots], str)
             update(mark, **_coordinates(dots), colors=colors, names=tooltips)
         update(self.halo, **_coordinates([scene.chosen] if scene.chosen else []))
         update(self.rings, **_coordinates([dot for dot in scene.dots if dot.fits]))
