@@ -100,14 +100,16 @@ def test_it_says_and_draws_what_it_found():
     found = shrunk_mlp()
     data = with_test_from_validation(found.best.data)
     means = found.confirmation.summary(metric="test_accuracy", baseline="narrow")
-    headline, titles, original, rival, best, budget, winner, pruning = repr(found).splitlines()
+    headline, titles, original, rival, best, budget, *models, winner, pruning = repr(found).splitlines()
+    assert max(map(len, [titles, original, rival, best, budget, *models])) <= 72
     assert headline == "Shrink, finished: 6 of 6 trials"
-    assert titles.split() == ["accuracy", "flash", "bytes", "RAM", "bytes", "cycles", "model"]
+    assert titles.split() == ["accuracy", "flash", "bytes", "RAM", "bytes", "cycles"]
     true = f"{found.network.quantize(data).evaluate(*data.test)['accuracy']:.1%}"
     costs = [f"{it:,}" for it in found.network.footprint()[["flash_bytes", "ram_bytes", "cycles"]]]
-    assert best.split()[:6] == ["best", true, *costs, "sparse"]
+    assert best.split() == ["best", true, *costs]
+    assert models[2].startswith("The best is sparse ")
     assert original.split()[:2] == ["original", f"{means['mean']['original']:.1%}"]
-    assert original.endswith("dense 128-64, int8, 109,184 weights")
+    assert models[0] == "The original is dense 128-64, int8, 109,184 weights."
     assert rival.startswith("dense rival")
     assert budget.split() == ["budget", "8,000"]
     assert len(budget) == titles.index("  RAM") == best.index(costs[0]) + len(costs[0])
@@ -401,7 +403,7 @@ def test_what_it_finds_keeps_its_target_and_so_fits_wherever_it_goes(tmp_path):
     found.network.save(tmp_path / "network")
     found.best.run(progress=False).save(tmp_path / "run")
     footprint = found.network.footprint()
-    assert re.search(rf"\nbest .* {footprint['milliseconds']:.3g} .*\nbudget +3,000 +0.15\n", repr(found))
+    assert re.search(rf"\nbest .* {footprint['milliseconds']:.3g}\nbudget +3,000 +0.15\n", repr(found))
     assert "fits a Cortex-M0+ at 48 MHz" in repr(found)
     for network in (found.quantized, wb.load_network(tmp_path / "network"), wb.load_run(tmp_path / "run").network):
         assert budget.fits(network)

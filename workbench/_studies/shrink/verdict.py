@@ -95,6 +95,7 @@ def verdict_in_prose(results: ShrinkResults) -> str:
 
 
 def _table(results: ShrinkResults, best: Trial) -> str:
+    """The scores and the costs, and under them the models. As a column, those would wrap in an 80-column terminal."""
     column = _column(best)
     shown = {"flash_bytes", "ram_bytes", "cycles" if results.target.mhz is None else "milliseconds", *results.limits}
     costs = [name for name in UNITS if name in shown]
@@ -103,7 +104,7 @@ def _table(results: ShrinkResults, best: Trial) -> str:
         return [label, _score_text(column, score), *(amount_text(name, usage[name]) for name in costs), model]
 
     graph = results.graph
-    rows = [["", title_of(score_name(column)), *(_TITLES.get(name, name) for name in costs), "model"]]
+    rows = [["", title_of(score_name(column)), *(_TITLES.get(name, name) for name in costs), ""]]
     if not results.original_fits:
         is_whole = results.original_weights == sum(node.weight_count for node in graph.weighted)
         kind = "dense" if is_whole else "sparse"
@@ -116,8 +117,9 @@ def _table(results: ShrinkResults, best: Trial) -> str:
     rows.append(row("best", _metrics(best)[column], _metrics(best), _winner_text(best)))
     rows.append(["budget", "", *(limit_text(results.limits[it]) if it in results.limits else "" for it in costs), ""])
     widths = [max(map(len, cells)) for cells in zip(*rows, strict=True)]
-    lines = ([label.ljust(widths[0]), *map(str.rjust, cells, widths[1:]), model] for label, *cells, model in rows)
-    return "\n".join("  ".join(line).rstrip() for line in lines)
+    lines = ([label.ljust(widths[0]), *map(str.rjust, cells, widths[1:])] for label, *cells, _ in rows)
+    models = [f"The {label} is {model}." for label, *_, model in rows if model]
+    return "\n".join([*("  ".join(line).rstrip() for line in lines), *models])
 
 
 def _winner_sentence(results: ShrinkResults, best: Trial) -> str:
