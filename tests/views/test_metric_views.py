@@ -61,7 +61,7 @@ def test_the_tuner_shows_and_sorts_by_metrics_and_its_code_rebuilds_the_loss(tmp
     good, poor = helpers.train(tuner, final_sparsity=0.3), helpers.train(tuner, final_sparsity=0.95)
     tuner._panel.table.order.value = "worst_recall"
     assert helpers.labels_in_table(tuner)[1:] == [good.label, poor.label]
-    assert f"{ODD} -12.5 " in helpers.text(helpers.row(tuner, good.label).cells)
+    assert helpers.text(helpers.row(tuner, good.label).cells).endswith(f"{ODD} -12.5")
     names = {"data": whole.data, "teacher": teacher, "metrics": METRICS}
     exec(tuner.code().replace("experiment.run()", "experiment.run(progress=False)"), names)
     assert outcome(names["run"]) == outcome(poor.run)

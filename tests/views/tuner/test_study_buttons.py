@@ -70,7 +70,7 @@ def test_the_metric_decides_the_chart_the_comparison_and_the_studies(make_tuner,
     assert tuner._panel.trade_off.finals.y.tolist() == [dense, pruned]
     assert tuner._panel.trade_off.y_axis.label == "validation worst recall"
     assert f"{100 * (pruned - dense):+.2f} pt" in text(row(tuner, "run 1").cells)
-    assert text(tuner._panel.status.remarks).count("(val_worst_recall ") == 2
+    assert text(tuner._panel.status.remarks).count("(validation worst recall ") == 2
 
 
 @pytest.fixture

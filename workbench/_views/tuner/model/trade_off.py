@@ -21,8 +21,8 @@ from workbench._views.tuner.model.state import TunerState
 
 _MIN_SPAN = 0.02
 _LEVEL_LENGTH = 0.07
-_MOST_BAND_HEIGHT = 1 / 3
-"""The share of a plot's height that a band may cover on average."""
+_MOST_BAND_HEIGHT = 2 / 3
+"""The share of the plot's height that a band may cover on average. The axis is made to hold an ordinary interval."""
 
 
 def axis_position(x_axis: str, values: ArrayLike) -> Doubles:
@@ -121,7 +121,7 @@ def scene_of(state: TunerState, running_path: Doubles | None = None) -> Scene:
         bands=[
             (entry, band)
             for entry, band in paths_of_bands.items()
-            if x_name == "sparsity" and entry in inliers and not floods(band, y.low, y.high)
+            if x_name == "sparsity" and entry in inliers and not floods(band, y.low, y.high, _MOST_BAND_HEIGHT)
         ],
         bars=[(entry, np.array([[positions[entry]] * 2, band[1:, -1]])) for entry, band in bands.items()],
         dense=dense.metrics[score] if dense in ended else None,
@@ -131,12 +131,12 @@ def scene_of(state: TunerState, running_path: Doubles | None = None) -> Scene:
     )
 
 
-def floods(band: Doubles, bottom: float, top: float) -> bool:
-    """Whether a band, as rows of x, low and high, would cover so much of a plot that it hides more than it shows."""
+def floods(band: Doubles, bottom: float, top: float, most: float) -> bool:
+    """Whether a band, as rows of x, low and high, covers on average more than the share `most` of a plot's height."""
     low, high = np.clip(band[1:], bottom, top)
     heights = high - low
     widths = np.abs(np.diff(band[0]))
-    return bool(widths @ (heights[1:] + heights[:-1]) / 2 > _MOST_BAND_HEIGHT * (top - bottom) * widths.sum())
+    return bool(widths @ (heights[1:] + heights[:-1]) / 2 > most * (top - bottom) * widths.sum())
 
 
 def _cost_position(name: str, costs: Mapping[str, float]) -> float | None:

@@ -22,6 +22,8 @@ from workbench._views.widget_tools import (
     styled,
 )
 
+_MOST_BAND_HEIGHT = 1 / 3
+
 
 def _without_flat_points(curve: Doubles) -> Doubles:
     """The same line with fewer points, since the browser's time goes with their number."""
@@ -128,9 +130,13 @@ class Charts:
 
     def _draw_loss_bands(self) -> None:
         losses = self.loss.y_axis.scale
-        plot = math.log(losses.min), math.log(losses.max)
+        limits = math.log(losses.min), math.log(losses.max), _MOST_BAND_HEIGHT
         self.loss.draw_bands(
-            [(entry, band) for entry, band in self._bands if not floods(np.vstack([band[0], np.log(band[1:])]), *plot)]
+            [
+                (entry, band)
+                for entry, band in self._bands
+                if not floods(np.vstack([band[0], np.log(band[1:])]), *limits)
+            ]
         )
 
 
