@@ -21,6 +21,7 @@ Scatter = bqplot.Scatter
 # The theme's text colour. ipywidgets 7 refuses CSS variables, and gets a grey that shows on light and dark pages.
 TEXT_COLOR = "#666666" if ipywidgets.__version__.startswith("7.") else "var(--jp-ui-font-color1)"
 _NUMBER_FORMATS = (",.6~g", ".4~s")  # Large numbers would lie on their axis's name.
+_LINKS = ("layout", "style")
 
 
 def in_colab() -> bool:
@@ -79,15 +80,34 @@ def mime_bundle(widget: Any, text: str) -> dict[str, Any]:
     return {"text/plain": text, "application/vnd.jupyter.widget-view+json": view}
 
 
+def unlinked(widget_class: Any, *arguments: Any, **options: Any) -> Any:
+    """A widget that has no layout or style widget, unless one is given. Use it for any that a background job makes.
+
+    A page that is being reloaded does not know the earlier widgets yet. It waits two seconds for each new widget that
+    refers to one, and meanwhile handles no other message, so it never gets the rest of the panel.
+    """
+    keys = [key for key in widget_class.class_trait_names(sync=True) if key in options or key not in _LINKS]
+    return widget_class(*arguments, keys=keys, **options)
+
+
+def widgets_in(value: Any, *, but: Sequence[Any] = ()) -> list[Any]:
+    """An open widget and all that it holds, each once."""
+    found: dict[Any, None] = {}
+    waiting = [value]
+    while waiting:
+        part = waiting.pop()
+        if isinstance(part, list | tuple | dict):
+            waiting += part.values() if isinstance(part, dict) else part
+        elif isinstance(part, ipywidgets.Widget) and part.comm is not None and part not in found and part not in but:
+            found[part] = None
+            waiting += [getattr(part, key) for key in part.keys]
+    return list(found)
+
+
 def close_all(value: Any, *, but: Sequence[Any] = ()) -> None:
     """Close a widget and all that it holds: ipywidgets keeps each one alive until then."""
-    if isinstance(value, ipywidgets.Widget) and value.comm is not None and value not in but:
-        parts = [getattr(value, key) for key in value.keys]
-        value.close()
-        close_all(parts, but=but)
-    elif isinstance(value, list | tuple | dict):
-        for part in value.values() if isinstance(value, dict) else value:
-            close_all(part, but=but)
+    for widget in widgets_in(value, but=but):
+        widget.close()
 
 
 def bar_list(title: str, shares: Mapping[str, float], color: str, *, faint_except: str | None = None) -> str:

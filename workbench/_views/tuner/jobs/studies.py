@@ -7,7 +7,7 @@ from typing import TypeVar
 from workbench._runs.experiment import Experiment, setup_of
 from workbench._studies.plan import Label
 from workbench._studies.search import search
-from workbench._studies.shrink.result import Winner, conclusion_in_prose, winners_of
+from workbench._studies.shrink.result import conclusion_in_prose, winners_of
 from workbench._studies.shrink.search import shrink
 from workbench._studies.shrink.verdict import size_in_words
 from workbench._studies.study import Handle, conclusion_of, study_of
@@ -19,6 +19,7 @@ from workbench._views.tuner.model.fits import BEST, FIT_BUTTON, NARROW, Fit
 from workbench._views.tuner.model.job_queue import TunerJob
 from workbench._views.tuner.model.notes import Activity, Offer, Quiet, UserError
 from workbench._views.tuner.model.run_list import Entry
+from workbench._views.tuner.model.script import search_to_json
 from workbench._views.tuner.model.settings import Settings, describe
 from workbench._views.tuner.model.state import TunerState
 
@@ -121,25 +122,27 @@ def _fit_budget(state: TunerState, experiment: Experiment, job: TunerJob) -> Non
     if isinstance(experiment.model, TorchModel):
         raise UserError("A TorchModel cannot be made narrower. Import the module with wb.interop.from_torch.")
     objective = state.objective
-    if objective.budget is None:
+    if (budget := objective.budget) is None:
         raise UserError("There is no budget to fit. Type a limit beside one of the bars first.")
     options = {"trials": FIT_TRIALS, "metric": objective.metric, "bits": objective.bits}
-    found = _start_study(state, shrink, experiment, objective.budget, **options)
+    found = _start_study(state, shrink, experiment, budget, **options)
     has_finished = _follow(state, job, found, "Fitting the budget")
     winners = winners_of(found)
     verdict = conclusion_in_prose(found)
 
-    def add(winner: Winner, job: TunerJob) -> Entry:
+    def add(name: str, job: TunerJob) -> Entry:
+        winner = winners[name]
         label = NARROW if winner.experiment.pruning is None else BEST
-        fit = Fit(objective.limits, winner.scores, winner.original, winner.samples)
+        call = search_to_json(experiment, budget, name, **options) if has_finished else {}
+        fit = Fit(objective.limits, winner.scores, winner.original, winner.samples, call)
         return train_fitted(state, winner.experiment, label, fit, job)
 
     def record(job: TunerJob) -> None:
         state.demote_fits()
         if "narrow" in winners and winners["best"].experiment.pruning is not None:
-            add(winners["narrow"], job)
+            add("narrow", job)
         if not job.cancelled:
-            entry = add(winners["best"], job)
+            entry = add("best", job)
             state.set_verdict(entry, FIT_BUTTON, "\n".join([verdict, *_before_compaction(entry)]))
         if state.objective != objective:  # An offer may be taken up after the budget has changed.
             state.relabel_fits()

@@ -11,12 +11,14 @@ import time
 from workbench._device.budget import in_words
 from workbench._device.target import target_in_words
 from workbench._disk import PathLike, starting_with, write_atomically
-from workbench._runs.experiment import record_of
+from workbench._network.network import Network
+from workbench._quant.bits import Bits
+from workbench._runs.experiment import record_of, setup_of
 from workbench._views.palette import OVER_COLOR
 from workbench._views.tuner.model import columns
 from workbench._views.tuner.model.fits import FIT_BUTTON, limits_text
 from workbench._views.tuner.model.run_list import Entry
-from workbench._views.tuner.model.script import script
+from workbench._views.tuner.model.script import device_script, script, search_script
 from workbench._views.tuner.model.state import TunerState
 from workbench._views.tuner.model.svg_chart import WIDTH, svg_chart
 from workbench._views.tuner.model.trade_off import path_of, scene_of
@@ -32,9 +34,15 @@ def chosen_script(state: TunerState) -> str:
     entry = state.runs.chosen
     if entry is None:
         return script(state.experiment)
-    stopped = entry.result is not None and entry.run.status == "stopped"
+    experiment = entry.run.experiment
+    until_step = entry.run.step if entry.result is not None and entry.run.status == "stopped" else None
+    code = None
+    if entry.fit is not None and isinstance(experiment.model, Network):
+        code = search_script(state.experiment, entry.fit.search, until_step=until_step)
     location = f"tuner.runs[{entry.label!r}].experiment" if entry.is_fitted else None
-    code = script(entry.run.experiment, until_step=entry.run.step if stopped else None, location=location)
+    code = code or script(experiment, until_step=until_step, location=location)
+    if "flash_bytes" in entry.metrics:
+        code += device_script(state.objective.target_for(experiment), _bits(state, entry), state.objective.budget)
     provenance = record_of(entry.run).provenance
     if provenance.rounds_differently:
         comment = "# Another release trained this run and rounded differently, so the result will differ a little."
@@ -55,13 +63,22 @@ def _as_of_now(state: TunerState, entry: Entry, button: str) -> str:
     if button == FIT_BUTTON and state.is_outdated(entry):
         return _outdated(state, entry)
     text = entry.verdicts[button]
-    if "flash_bytes" in entry.metrics:
+    if "flash_bytes" in entry.metrics and _has_present_bits(state, entry, text):
         limits = state.objective.limits if button == FIT_BUTTON else {}
         takes = in_words(entry.metrics, limits, state.objective.target_for(entry.run.experiment))
         text = re.sub(r"(?<=\. It takes ).*", f"{takes}.", text)
     if button == FIT_BUTTON and entry.found_for is None:
         text += "\nAn earlier release found it, for C with other costs, so a new fit may find a better model."
     return text
+
+
+def _has_present_bits(state: TunerState, entry: Entry, verdict: str) -> bool:
+    """Whether a verdict's score is surely for the bits that its row has now. Any other must keep its own footprint."""
+    return entry.is_fitted or (verdict.startswith("In int8 its ") and _bits(state, entry) == 8)
+
+
+def _bits(state: TunerState, entry: Entry) -> Bits:
+    return state.bits_for(entry) or dict.fromkeys(sorted(setup_of(entry.run.experiment).four_bit), 4) or 8
 
 
 def _outdated(state: TunerState, entry: Entry) -> str:

@@ -26,6 +26,8 @@ class Fit:
     original: dict[str, float] = dataclasses.field(default_factory=dict)
     """The original's mean scores on the same samples."""
     samples: str = ""
+    search: dict[str, Any] = dataclasses.field(default_factory=dict)
+    """The call of `shrink` that found it, from `search_to_json`. It is empty if the search was stopped."""
 
     def to_json(self) -> dict[str, Any]:
         """The fit as JSON, which has no NaN, so a score without a value is left out."""
@@ -39,7 +41,7 @@ class Fit:
             scores, original = (
                 {name: float(value) for name, value in saved[key].items()} for key in ("scores", "original")
             )
-            return cls(limits, scores, original, str(saved["samples"]))
+            return cls(limits, scores, original, str(saved["samples"]), dict(saved.get("search", {})))
         except (AttributeError, KeyError, TypeError, ValueError):
             return cls()
 

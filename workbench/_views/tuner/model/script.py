@@ -2,14 +2,20 @@
 
 import ast
 import keyword
+from typing import Any
 
 from workbench import nn, optim
+from workbench._checks import one_of
 from workbench._data.dataset import source_code_of
+from workbench._device.budget import Budget, limits_of
+from workbench._device.target import Target
+from workbench._files.values import pruning_from_json, pruning_to_json, target_from_json, target_to_json
 from workbench._network.metrics import functions_in
 from workbench._network.network import Network
 from workbench._pruning.criteria import function_name
 from workbench._pruning.pruning import Pruning
 from workbench._pruning.schedules import SCHEDULES
+from workbench._quant.bits import Bits
 from workbench._runs.experiment import Experiment, setup_of
 from workbench._training.loss import Loss, is_default
 from workbench._training.torch_model import TorchModel, module_info_of
@@ -29,8 +35,15 @@ _RESERVED = {
     "teacher",
     "metrics",
     "target",
+    "bits",
+    "budget",
+    "footprint",
+    "original",
+    "found",
+    "pruned",
 }
-_OTHER_CLASSES = {"Block", "NM", "Steps"}
+_OTHER_CLASSES = {"Block", "NM", "Steps", "Budget", "Target"}
+_SEARCH_OPTIONS = ("trials", "metric", "bits")
 
 
 def script(experiment: Experiment, *, until_step: int | None = None, location: str | None = None) -> str:
@@ -38,6 +51,57 @@ def script(experiment: Experiment, *, until_step: int | None = None, location: s
 
     `location` is where to find the experiment, if the user has not made its network.
     """
+    lines = [*_experiment_code(experiment, experiment.pruning, "experiment", location), _run_code(until_step)]
+    if isinstance(experiment.model, TorchModel):
+        lines.append("pruned = run.module  # A copy of your module, whose pruned weights are zeros.")
+    return "\n".join([*lines, ""])
+
+
+def search_to_json(experiment: Experiment, budget: Budget, winner: str, **options: object) -> dict[str, Any]:
+    """All that `search_script` needs to repeat a call of `shrink`, apart from the Tuner's experiment."""
+    saved = {"pruning": pruning_to_json(experiment.pruning), "limits": limits_of(budget), "winner": winner}
+    return saved | target_to_json(budget.target) | {"options": options}
+
+
+def search_script(experiment: Experiment, search: dict[str, Any], *, until_step: int | None = None) -> str | None:
+    """Code that finds a fitted model again and trains it, or None if `search` is not from `search_to_json`.
+
+    Such a model starts from some channels of the trained original, which only the search can pick.
+    """
+    try:
+        pruning = pruning_from_json(search["pruning"])
+        budget = Budget(**search["limits"], target=target_from_json(search))
+        options = [f"{name}={it!r}" for name in _SEARCH_OPTIONS if (it := search["options"].get(name)) is not None]
+        winner = one_of("winner", search["winner"], ("best", "narrow"))
+    except (AttributeError, KeyError, TypeError, ValueError):
+        return None
+    lines = [
+        *_experiment_code(experiment, pruning, "original", None),
+        "# The search is seeded, so on the same machine it finds the same model again.",
+        *("found = wb.shrink(", *_indented(["original", _qualified(budget), *options]), ")"),
+        f"experiment = found.{winner}",
+        _run_code(until_step),
+    ]
+    return "\n".join([*lines, ""])
+
+
+def device_script(target: Target, bits: Bits, budget: Budget | None) -> str:
+    """Code that follows `script`, and counts what the run's network costs on a device."""
+    lines = ["", f"target = wb.{target!r}", f"bits = {bits!a}"]
+    lines.append("footprint = run.network.footprint(target=target, bits=bits)")
+    if budget is not None:
+        limits = ", ".join(f"{name}={limit!r}" for name, limit in limits_of(budget).items())
+        lines.append(f"budget = wb.Budget({limits}, target=target)")
+    lines.append("# To export: run.network.quantize(experiment.data, bits=bits).to_c('model', target=target)")
+    return "\n".join([*lines, ""])
+
+
+def _run_code(until_step: int | None) -> str:
+    return f"run = experiment.run({'' if until_step is None else f'until_step={until_step}'})"
+
+
+def _experiment_code(experiment: Experiment, pruning: Pruning | None, variable: str, location: str | None) -> list[str]:
+    """The lines, from the imports on, that give a variable the experiment with that pruning."""
     needs = []
     body = []
     if isinstance(experiment.model, Network):
@@ -59,8 +123,8 @@ def script(experiment: Experiment, *, until_step: int | None = None, location: s
         data = None
     arguments = ["model", data or "data", f"steps={_qualified(experiment.steps)}"]
     arguments.append(f"optimizer={_qualified(experiment.optimizer)}")
-    if experiment.pruning is not None:
-        arguments.append(f"pruning={_pruning(experiment.pruning, needs)}")
+    if pruning is not None:
+        arguments.append(f"pruning={_pruning(pruning, needs)}")
     arguments.append(f"seed={experiment.seed}")
     if not is_default(experiment.loss):
         arguments.append(f"loss={_loss(experiment.loss, needs)}")
@@ -69,17 +133,12 @@ def script(experiment: Experiment, *, until_step: int | None = None, location: s
         arguments.append(f"metrics={'metrics' if functions_in(metrics) else list(metrics)}")
     if experiment.frozen:
         arguments.append(f"frozen={list(experiment.frozen)!r}")
-    body += ["experiment = wb.Experiment(", *_indented(arguments), ")"]
-    body.append(f"run = experiment.run({'' if until_step is None else f'until_step={until_step}'})")
-    if (target := setup_of(experiment).target) is not None:
-        body.append(f"target = wb.{target!r}  # What it was found for. Give it to footprint and to_c.")
-    if bits := dict.fromkeys(sorted(setup_of(experiment).four_bit), 4):
-        body.append(f"bits = {bits!a}  # What it was found with. Give them to footprint and quantize.")
+    body += [f"{variable} = wb.Experiment(", *_indented(arguments), ")"]
     modules = "nn, optim" if isinstance(experiment.model, nn.Sequential) else "optim"
     head = ["import workbench as wb", f"from workbench import {modules}", "", *(f"# Needs {need}." for need in needs)]
     if isinstance(experiment.model, TorchModel) and module_info_of(experiment.model).input_dtype != "float32":
         head[:0] = ["import torch", ""]
-    return "\n".join([*head, *body, ""])
+    return [*head, *body]
 
 
 def _torch_model(model: TorchModel) -> str:

@@ -93,7 +93,7 @@ class Panel:
             "save_run": ("Save run", "For wb.load_run", lambda state: files.save_chosen(state, self.path.value)),
             "save_network": (
                 "Save network",
-                "For wb.load_network",
+                "Write the network; a name that ends in .onnx or .pt gives that format",
                 lambda state: files.save_chosen(state, self.path.value, network=True),
             ),
         }
