@@ -5,7 +5,7 @@ import re
 import pytest
 
 import workbench as wb
-from tests.views.tuner.helpers import press, row, set_controls, set_device, small_experiment, text, train
+from tests.views.tuner.helpers import blobs, press, row, set_controls, set_device, small_experiment, text, train
 from workbench import nn
 from workbench._views.tuner.jobs import studies
 
@@ -26,6 +26,30 @@ def bars(tuner):
 
 def heading(tuner):
     return text(tuner._panel.device.heading)
+
+
+def assert_the_code_reproduces_the_row(tuner):
+    """Run the code as the panel shows it."""
+    assert text(tuner._panel.code) == " ".join(tuner.code().split())
+    exec(tuner.code(), names := {"data": blobs()})
+    shown = tuner.table.set_index("label").loc[tuner._state.runs.chosen.label]
+    footprint = names["footprint"].drop("arena_bytes")
+    assert footprint.to_dict() == shown[footprint.index].to_dict()
+    assert names["run"].network.params == tuner.chosen.network.params
+    assert names["budget"].fits(names["run"].network.quantize(blobs(), bits=names["bits"])) == shown["fits"]
+
+
+@pytest.mark.slow
+def test_the_code_and_the_library_are_for_the_device_in_the_panel(tuner, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    network = train(tuner, final_sparsity=0.5).run.network
+    set_device(tuner, core=BOARD.core, mhz="48", bits=4, flash_bytes="4")
+    assert_the_code_reproduces_the_row(tuner)
+    press(tuner, "library")
+    expected = network.quantize(blobs(), bits=4).to_library(tmp_path / "expected", "model", target=BOARD)
+    files = [path.relative_to(expected) for path in expected.rglob("*") if path.is_file()]
+    assert len(files) > 3
+    assert all((tmp_path / "run-1-library" / path).read_text() == (expected / path).read_text() for path in files)
 
 
 @pytest.mark.parametrize("bits", [8, 4])
@@ -50,12 +74,13 @@ def test_a_typed_budget_is_the_same_as_a_given_one(tuner, make_tuner):
     given = make_tuner(tuner.experiment, budget=budget)
     train(given)
     train(tuner)
-    assert tuner._panel.buttons["fit"].disabled
+    press(tuner, "fit")
+    assert "Type a limit" in text(tuner._panel.status.notes)
     set_device(tuner, core=BOARD.core, mhz="48 MHz", flash_bytes="2.41", ram_bytes=" 1.2kb", milliseconds=".25")
     assert tuner._state.objective == given._state.objective
     assert tuner.table.equals(given.table)
     assert bars(tuner) == bars(given)
-    assert (tuner._panel.trade_off.x_menu.value, tuner._panel.buttons["fit"].disabled) == ("milliseconds", False)
+    assert tuner._panel.trade_off.x_menu.value == "milliseconds"
     assert given._panel.device.limits["flash_bytes"].value == "2.41"
 
 
@@ -129,6 +154,8 @@ def test_a_fit_is_shown_as_fitting_keeps_its_bits_and_follows_the_budget(tuner, 
     set_device(tuner, bits=8)
     assert (bars(tuner)["flash"], tuner._state.runs.chosen.label[:7]) == (flash, "earlier")
     set_device(tuner, bits="auto", flash_bytes="0.5")
+    set_device(tuner, core="cortex-m4", mhz="64")
+    assert_the_code_reproduces_the_row(tuner)
     assert re.fullmatch(r"earlier \w+ is over the budget", heading(tuner))
-    set_device(tuner, flash_bytes="2.4")
+    set_device(tuner, core=BOARD.core, mhz="48", flash_bytes="2.4")
     assert heading(tuner) == f"{label} is within the budget"

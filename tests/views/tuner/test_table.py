@@ -339,7 +339,7 @@ def test_the_error_of_the_directory_goes_once_the_run_is_saved(make_tuner, exper
     assert text(tuner._panel.status.notes) == ""
 
 
-@pytest.mark.parametrize("name", ["export", "report", "save_run", "save_network"])
+@pytest.mark.parametrize("name", ["export", "library", "report", "save_run", "save_network"])
 def test_a_double_click_writes_once(tuner, tmp_path, monkeypatch, name):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(panel, "DOUBLE_CLICK_SECONDS", 1000)  # However slow the machine is.

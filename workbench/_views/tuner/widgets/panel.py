@@ -27,6 +27,7 @@ from workbench._views.tuner.widgets.trade_off_chart import TradeOffChart
 from workbench._views.widget_tools import Fold, box, button, close_all, panel, set_lines, show, styled
 
 DOUBLE_CLICK_SECONDS = 0.7
+_EXPORTS = ("export", "library")
 
 
 class Panel:
@@ -53,7 +54,8 @@ class Panel:
         self.train_on_change.observe(lambda change: state.change(train_on_change=change["new"]), "value")
         self.buttons = buttons = self._make_buttons()
         show(buttons["stop"], not foreground)  # A busy kernel would not hear it; Interrupt stops instead.
-        show(buttons["export"], state.objective.has_footprint)
+        for name in _EXPORTS:
+            show(buttons[name], state.objective.has_footprint)
         self.device = Device(state, buttons["fit"])
 
         training = box("wb-row wb-buttons", [buttons["train"], buttons["stop"], self.train_on_change])
@@ -72,7 +74,7 @@ class Panel:
             self.status.widget,
             self.table.widget,
             styled(self.status.remarks, "wb-remarks"),
-            box("wb-row wb-leaving", [self.fold.toggle, buttons["export"], buttons["report"]]),
+            box("wb-row wb-leaving", [self.fold.toggle, buttons["export"], buttons["library"], buttons["report"]]),
             self.file_note,
             self.fold.content,
             box("wb-details", self.charts.details),
@@ -88,7 +90,8 @@ class Panel:
             "repeat": (f"Repeat on {seeds} seeds", "Is the chosen run's result luck?", studies.repeat),
             "find_best": ("Find the best", "Try other schedules at this sparsity", studies.find_best),
             "fit": ("Fit the budget", "Find the best model that fits, and the best dense one", studies.fit_budget),
-            "export": ("Export C", "Write the chosen run as C, and score it in int8", files.export_c),
+            "export": ("Export C", "Write the chosen run as C, and score it in integers", files.export_c),
+            "library": ("Export library", "The same, for Arduino, PlatformIO or CMake", files.export_library),
             "report": ("Save report", "Write the table, the chart and the verdicts as one page", files.save_report),
             "save_run": ("Save run", "For wb.load_run", lambda state: files.save_chosen(state, self.path.value)),
             "save_network": (
@@ -127,7 +130,6 @@ class Panel:
         self.output.update()
         self.output.forget()
         close_all(self.widget)
-        self.table.close()
 
     def _handle_moved(self, **changes: Any) -> None:
         self._drawn.pop("handles", None)  # It may have been dropped between two positions, or off the chart.
@@ -152,13 +154,13 @@ class Panel:
         chosen = state.runs.chosen
         is_studying = job is not None and job.kind != "train"
         for name in ("train", "repeat", "find_best", "fit"):
-            lacks_budget = name == "fit" and state.objective.budget is None
-            self.buttons[name].disabled = is_studying or state.settings_error is not None or lacks_budget
+            self.buttons[name].disabled = is_studying or state.settings_error is not None
         if self._is_stale("device controls", (state.objective, is_studying)):
             self.device.draw_controls(is_locked=is_studying)
         self.status.accept.disabled = is_studying
         self.buttons["stop"].disabled = not state.queue.working or state.is_waited_for
-        self.buttons["export"].disabled = state.queue.working or chosen is None or not chosen.metrics
+        for name in _EXPORTS:
+            self.buttons[name].disabled = state.queue.working or chosen is None or not chosen.metrics
         if self.fold.toggle.value:
             self._draw_code(chosen)
         self._draw_findings()

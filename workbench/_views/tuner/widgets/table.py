@@ -13,7 +13,7 @@ from workbench._views.tuner.model.objective import Objective
 from workbench._views.tuner.model.run_list import Entry
 from workbench._views.tuner.model.state import TunerState
 from workbench._views.tuner.widgets.controls import Menu
-from workbench._views.widget_tools import box, close_all, show
+from workbench._views.widget_tools import box, close_all, show, unlinked
 
 _LABEL_ROOM = 90
 """The pixels for a label's text in its column. A longer label gets a line of its own."""
@@ -27,9 +27,6 @@ class RunTable:
         self._state = state
         self._order = Menu("wb-order", lambda order: state.change(order=order), "sort by")
         self.order = self._order.widget
-        # Each widget costs the browser time while a run trains, so the rows share these.
-        self._shared = {"layout": ipywidgets.Layout(), "button": ipywidgets.ButtonStyle()}
-        self._shared |= {"text": ipywidgets.Text.style.klass(), "html": ipywidgets.HTML.style.klass()}
         self.titles = ipywidgets.HTML()
         self._head = box("wb-run wb-head", [ipywidgets.HTML("label"), self.titles])
         self._fixed = box("wb-fixed-rows", [self._head])
@@ -46,42 +43,36 @@ class RunTable:
         gone = [self.rows.pop(entry) for entry in list(self.rows) if entry not in listed]
         for entry in listed:
             if entry not in self.rows:
-                self.rows[entry] = _Row(entry, self._state, self._shared)
+                self.rows[entry] = _Row(entry, self._state)
             self.rows[entry].draw()
         self._fixed.children = [self._head, *(self.rows[entry].widget for entry in listed if not entry.number)]
         self._scrolling.children = [self.rows[entry].widget for entry in listed if entry.number]
-        close_all([row.widget for row in gone], but=list(self._shared.values()))
+        close_all([row.widget for row in gone])
         show(self.order, len(listed) > 2)
-
-    def close(self) -> None:
-        close_all(list(self._shared.values()))
 
 
 class _Row:
-    def __init__(self, entry: Entry, state: TunerState, shared: dict[str, Any]) -> None:
+    def __init__(self, entry: Entry, state: TunerState) -> None:
         def rename(change: Any) -> None:
             state.rename(entry, change["new"])
             self.label.value = entry.label  # A blank or a taken label is not granted.
 
         self._entry = entry
         self._state = state
-        self._shared = shared
-        layout = shared["layout"]
         swatch = ipywidgets.ButtonStyle(button_color=entry.color)
         self.choose = self._button("wb-swatch", "Choose this run", state.choose, style=swatch)
-        self.label = ipywidgets.Text(entry.label, continuous_update=False, layout=layout, style=shared["text"])
+        self.label = unlinked(ipywidgets.Text, entry.label, continuous_update=False)
         self.label.observe(rename, "value")
-        self.cells = ipywidgets.HTML(self._html(), layout=layout, style=shared["html"])
+        self.cells = unlinked(ipywidgets.HTML, self._html())
         self.pin = self._button("wb-pin", "Pin or unpin: a pinned run is kept", state.toggle_pin, icon="thumb-tack")
         self.restore = self._button("wb-restore", "Put these settings in the controls", state.restore, icon="sliders")
         self.remove = self._button("wb-remove", "Remove this run", state.remove, icon="times")
         self.undo: Any = None
         parts = [self.choose, self.label, self.cells, self.pin, self.restore, self.remove]
-        self.widget = ipywidgets.Box(parts, layout=layout, _dom_classes=self._classes())
+        self.widget = unlinked(ipywidgets.Box, parts, _dom_classes=self._classes())
 
     def _button(self, css_class: str, tooltip: str, action: Callable[[Entry], None], **options: Any) -> Any:
-        options = {"layout": self._shared["layout"], "style": self._shared["button"], **options}
-        button = ipywidgets.Button(tooltip=tooltip, _dom_classes=(css_class,), **options)
+        button = unlinked(ipywidgets.Button, tooltip=tooltip, _dom_classes=(css_class,), **options)
         button.on_click(lambda _: action(self._entry))
         return button
 
