@@ -25,6 +25,12 @@ from workbench.nn import *
 pruning = wb.Pruning(wb.Cubic(100, 600, 0.95, frequency=10))
 wb.Experiment({model!r}, wb.datasets.fashion_mnist(), steps=wb.Steps(10), pruning=pruning).run()
 """
+_LAB = """
+import sys
+from workbench._cli import main
+sys.stderr = sys.stdout  # Its log stays out of the report.
+main(["lab", {folder!r}, "--no-browser", "--port=0"])
+"""
 _READING_SECONDS = 30
 _WATCH_THE_TUNER = """
 import time
@@ -84,12 +90,14 @@ def _first_notebook(quick: bool) -> tuple[float, float]:
     with tempfile.TemporaryDirectory() as folder:
         names = ["JUPYTER_RUNTIME_DIR", "IPYTHONDIR", *(() if quick else ("NUMBA_CACHE_DIR", "MPLCONFIGDIR"))]
         env = {name: str(Path(folder, name)) for name in names}
-        lab = (
-            f"from workbench._cli import main; main(['lab', {folder!r}, '--no-browser', '--port=0', '--log-level=50'])"
-        )
         launched = time.time()
-        with _python(lab, **env), run_kernel(env=os.environ | env, cwd=folder) as kernel:
+        with (
+            _python(_LAB.format(folder=folder), **env) as server,
+            run_kernel(env=os.environ | env, cwd=folder, stderr=subprocess.DEVNULL) as kernel,
+        ):
             time.sleep(0 if quick else max(0, launched + _READING_SECONDS - time.time()))
+            if server.poll() is not None:
+                raise RuntimeError("workbench lab has ended; run it to see why")
             cells = _cells_up_to_the_tuner()
             start = time.time()
             for code in (*cells, _WATCH_THE_TUNER):
