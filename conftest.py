@@ -11,6 +11,7 @@ from unittest import mock
 import pytest
 from hypothesis import HealthCheck, settings
 
+from tests import optional
 from tests.optional import ONE_THREAD, missing_packages, notebook_code
 
 ROOT = Path(__file__).parent
@@ -24,6 +25,7 @@ settings.load_profile("workbench")
 
 def pytest_addoption(parser):
     parser.addoption("--fail-on-skip", action="store_true", help="fail the run if anything is skipped")
+    parser.addoption("--device", default="cpu", help="where the tests of TorchModel and TorchPruner train, as in cuda")
 
 
 def pytest_configure(config):
@@ -34,6 +36,18 @@ def pytest_configure(config):
     gc.set_threshold(50_000)  # The compiler makes millions of objects, and each collection looks at PyTorch's too.
     # A process that a script starts in the background ignores Ctrl-C, as do its children. Some tests press it.
     signal.signal(signal.SIGINT, signal.default_int_handler)
+    if (device := config.getoption("--device")) != "cpu":
+        train_modules_on(device)
+
+
+def train_modules_on(device):
+    """Make the device `TorchModel`'s default, and the one to which the tests of `TorchPruner` move their modules."""
+    import torch
+
+    from workbench.interop import TorchModel
+
+    optional.DEVICE = TorchModel.__init__.__kwdefaults__["device"] = device
+    torch.backends.cudnn.allow_tf32 = False  # Tests compare with the CPU, and TensorFloat-32 keeps only three digits.
 
 
 def pytest_ignore_collect(collection_path):

@@ -7,6 +7,9 @@ import re
 ONE_THREAD = {"NUMBA_NUM_THREADS": "1"}
 """For the processes that run them: beside other tests, two threads spend much of their time waiting for each other."""
 
+DEVICE = "cpu"
+"""Where PyTorch modules train. `pytest --device` sets it before any test is imported."""
+
 _SIGNS = {
     "torch": r"(import|from) torch\b|\b(from|to)_torch\(",
     "onnx": r"(import|from) onnx\b|\bto_onnx\(",

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import workbench as wb
+from tests.optional import DEVICE
 from tests.training import cases
 from workbench import optim
 
@@ -21,6 +22,11 @@ def seeded(make, *arguments, seed=0, **options):
     with torch.random.fork_rng():
         torch.manual_seed(seed)
         return make(*arguments, **options)
+
+
+def placed(make, *arguments, **options):
+    """A seeded module or tensor on the device under test."""
+    return seeded(make, *arguments, **options).to(DEVICE)
 
 
 class Convolving(nn.Module):
@@ -105,7 +111,7 @@ def trained(module, data=None, **changes):
 
 
 def bits(module):
-    return {name: tensor.numpy().tobytes() for name, tensor in module.state_dict().items()}
+    return {name: tensor.cpu().numpy().tobytes() for name, tensor in module.state_dict().items()}
 
 
 def result(run):

@@ -11,6 +11,7 @@ import pytest
 import workbench as wb
 from tests.engines.torch import modules
 from tests.engines.torch.modules import CUBIC, Calling, Convolving, F, nn, seeded, torch, trained
+from tests.optional import DEVICE
 from workbench import optim
 from workbench._runs.experiment import record_of, setup_of
 
@@ -20,16 +21,17 @@ WANDA = wb.Pruning(CUBIC, criterion="wanda", exclude=["finish.layer"], allocatio
 
 class Mixed(Convolving):
     def forward(self, x):
-        with torch.autocast("cpu", torch.bfloat16):
+        with torch.autocast(x.device.type, torch.bfloat16):
             return self.head(self.hidden(F.pad(x.flatten(1), (0, 20))))
 
 
 @pytest.mark.parametrize("kind", [Convolving, Mixed])
 def test_the_callers_autocast_changes_no_bit(kind):
     pruning = modules.CHANNELS if kind is Convolving else None
-    with torch.autocast("cpu", torch.bfloat16):
+    device_type = torch.device(DEVICE).type
+    with torch.autocast(device_type, torch.bfloat16):
         inside = trained(seeded(kind), pruning=pruning)
-        assert torch.is_autocast_enabled("cpu")
+        assert torch.is_autocast_enabled(device_type)
     assert modules.result(inside) == modules.result(trained(seeded(kind), pruning=pruning))
 
 

@@ -11,6 +11,7 @@ import safetensors.numpy
 import workbench as wb
 from tests.engines.torch import modules
 from tests.engines.torch.modules import CUBIC, Calling, Convolving, Sequences, nn, seeded, torch, trained
+from tests.optional import DEVICE
 from tests.training import cases
 
 SAVED = cases.ROOT / "tests" / "files" / "fixtures" / "module-run-v2.safetensors"
@@ -174,7 +175,7 @@ def test_sweeps_on_executors_take_along_a_class_that_cannot_be_imported(kind):
         client = pytest.importorskip("distributed").Client
         executor = client(processes=False, n_workers=1, threads_per_worker=2, dashboard_address=None)
     else:
-        method = "fork" if "fork" in multiprocessing.get_all_start_methods() else "spawn"
+        method = "fork" if "fork" in multiprocessing.get_all_start_methods() and DEVICE == "cpu" else "spawn"
         executor = ProcessPoolExecutor(1, multiprocessing.get_context(method))
     with executor:
         there = wb.sweep(experiment, VARIANTS, seeds=1, executor=executor, progress=False)

@@ -119,7 +119,7 @@ class Checkpointed(Convolving):
 
 class Noisy(Convolving):
     def forward(self, x):
-        x = F.rrelu(x + torch.randn_like(x) / 10 + torch.rand(x.shape), training=self.training)
+        x = F.rrelu(x + torch.randn_like(x) / 10 + torch.rand(x.shape).to(x), training=self.training)
         return super().forward(x[:, torch.randperm(2)])
 
 

@@ -10,12 +10,13 @@ from datetime import timedelta
 import pytest
 
 import workbench as wb
-from tests.engines.torch.modules import F, bits, nn, seeded, torch
+from tests.engines.torch.modules import F, bits, nn, placed, torch
+from tests.optional import DEVICE
 from tests.training import cases
 from workbench.interop import TorchPruner
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")  # of the compiler
-X = seeded(torch.randn, 12, 32, 16, seed=9) * torch.logspace(-2, 1, 16)
+X = placed(torch.randn, 12, 32, 16, seed=9) * torch.logspace(-2, 1, 16, device=DEVICE)
 Y = (X[..., -1] > X[..., -2]).long()
 TWO_CUTS = wb.Linear(3, 6, 0.6, initial_sparsity=0.3, frequency=3)
 
@@ -35,7 +36,7 @@ PRUNINGS = {
 
 
 def built(seed=0):
-    return seeded(lambda: nn.Sequential(nn.Sequential(nn.Linear(16, 24), nn.Tanh()), nn.Linear(24, 2)), seed=seed)
+    return placed(lambda: nn.Sequential(nn.Sequential(nn.Linear(16, 24), nn.Tanh()), nn.Linear(24, 2)), seed=seed)
 
 
 def sgd(module, **options):
@@ -146,7 +147,7 @@ def test_names_and_states_are_the_same_with_and_without_wrappers(name):
 
 
 def scaled(pruning, overflows, *, hooked=False, **options):
-    module, scaler = built(), torch.amp.GradScaler("cpu", 1024.0)
+    module, scaler = built(), torch.amp.GradScaler(X.device.type, 1024.0)
     optimizer, pruner, batch = sgd(module, **options), TorchPruner(module, pruning), 0
     if hooked:
         optimizer.register_step_post_hook(lambda *_: pruner.step())
@@ -182,7 +183,7 @@ def test_a_criterion_sees_unscaled_gradients(fused):
     pruning = wb.Pruning(wb.OneShot(1, 0.5), criterion=lambda it: seen.append(it.gradients) or abs(it.weights))
     scaled(pruning, (), fused=fused)
     F.cross_entropy((module := built())(X[0]), Y[0]).backward()
-    torch.testing.assert_close(torch.tensor(seen[1]), module[1].weight.grad)
+    torch.testing.assert_close(torch.tensor(seen[1], device=DEVICE), module[1].weight.grad)
 
 
 @pytest.mark.parametrize("assign", [False, True])
@@ -258,13 +259,17 @@ def one_rank(rank, folder):
 @pytest.mark.slow
 def test_all_ranks_get_the_masks_that_one_process_would_on_all_their_batches(tmp_path):
     script = """
-import sys, torch
-from tests.interop.torch.test_pruner_in_trainers import one_rank, built, sgd
-sgd(built())  # Its slow imports are then made once.
+import sys, torch, tests.optional
+tests.optional.DEVICE = sys.argv[2]
+import tests.engines.torch.modules
+def one_rank(*arguments):
+    from tests.interop.torch.test_pruner_in_trainers import one_rank  # A process that has used CUDA cannot fork.
+    one_rank(*arguments)
+torch.optim.SGD([torch.zeros(1)], 0.1)  # Its slow imports are then made once.
 torch.set_num_threads(1)
 torch.multiprocessing.start_processes(one_rank, (sys.argv[1],), nprocs=2, start_method="fork")
 """
-    cases.output_of(script, str(tmp_path))
+    cases.output_of(script, str(tmp_path), DEVICE)
     first, second = (torch.load(tmp_path / name, weights_only=False) for name in "01")
     assert first == second
     for (name, way), (masks, _) in first.items():

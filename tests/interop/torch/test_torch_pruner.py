@@ -8,7 +8,8 @@ import pytest
 
 import workbench as wb
 from tests.engines.torch import modules
-from tests.engines.torch.modules import CUBIC, Convolving, F, Sequences, Tied, nn, seeded, torch
+from tests.engines.torch.modules import CUBIC, Convolving, F, Sequences, Tied, nn, placed, torch
+from tests.optional import DEVICE
 from workbench import optim
 from workbench._training.steps import Shuffle
 from workbench.interop import TorchPruner
@@ -18,7 +19,7 @@ def batches(module, first, stop):
     x, y = modules.signals().train
     x, y = torch.tensor(x), torch.tensor(np.searchsorted(modules.signals().classes, y))
     x = x if isinstance(module, Sequences) else x.movedim(-1, 1).contiguous()
-    return [(x[rows], y[rows]) for rows in Shuffle(320, 40, 0).batches(first, stop)]
+    return [(x[rows].to(DEVICE), y[rows].to(DEVICE)) for rows in Shuffle(320, 40, 0).batches(first, stop)]
 
 
 def train(module, optimizer, pruner, first, stop):
@@ -46,13 +47,13 @@ def sgd(module):
     ids=str,
 )
 def test_a_users_loop_gets_what_an_experiment_does(options):
-    module, pruning = seeded(Convolving), modules.CHANNELS.replace(**{"pattern": "unstructured"} | options)
+    module, pruning = placed(Convolving), modules.CHANNELS.replace(**{"pattern": "unstructured"} | options)
     expected = modules.trained(module, pruning=pruning, optimizer=optim.SGD(0.1, momentum=0.9, weight_decay=0.01))
     pruner = TorchPruner(module, pruning)
     train(module, sgd(module), pruner, 0, 15)
     assert pruner.sparsity == expected.history["sparsity"].iloc[-1] > 0.45
     assert modules.zeros(module) == modules.zeros(expected.module)
-    torch.testing.assert_close(module.state_dict(), expected.module.state_dict())
+    torch.testing.assert_close(module.state_dict(), expected.module.state_dict(), check_device=False)
     assert all(torch.equal(mask, module.get_parameter(name) != 0) for name, mask in pruner.masks.items())
     assert not any(layer._forward_hooks or layer._forward_pre_hooks for layer in module.modules())
 
@@ -60,7 +61,7 @@ def test_a_users_loop_gets_what_an_experiment_does(options):
 @pytest.mark.slow
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float64])
 def test_each_step_trains_at_the_schedules_sparsity_and_no_weight_returns(dtype):
-    module = seeded(Sequences, dropout=0.0)
+    module = placed(Sequences, dropout=0.0)
     keys, schedule = list(module.state_dict()), wb.Linear(0, 6, 0.8, initial_sparsity=0.2, frequency=2)
     pruner = TorchPruner(module, wb.Pruning(schedule, allocation="erk"))
     optimizer, seen = torch.optim.AdamW(module.to(dtype).parameters(), 0.1, weight_decay=0.1), []
@@ -70,7 +71,7 @@ def test_each_step_trains_at_the_schedules_sparsity_and_no_weight_returns(dtype)
         assert seen[-1].sum() == round(len(weights) * (0.2 + 0.2 * min(3, step // 2)))
         assert not weights[seen[-1]].signbit().any()
         for parameter in module.parameters():
-            parameter.grad = seeded(torch.rand_like, parameter, seed=step) + 1
+            parameter.grad = placed(torch.rand_like, parameter, seed=step) + 1
         optimizer.step()
         pruner.step()
     assert (torch.stack(seen).int().diff(dim=0) >= 0).all()
@@ -84,14 +85,14 @@ def test_each_step_trains_at_the_schedules_sparsity_and_no_weight_returns(dtype)
     "options", [{"criterion": "wanda", "allocation": "erk"}, {"criterion": "taylor", "pattern": "channel"}], ids=str
 )
 def test_it_resumes_exactly_from_a_saved_state(options, pruner_first):
-    pruning, module = modules.CHANNELS.replace(**{"pattern": "unstructured"} | options), seeded(Convolving)
+    pruning, module = modules.CHANNELS.replace(**{"pattern": "unstructured"} | options), placed(Convolving)
     module.hidden.weight.data[:2] = 0
     optimizer, pruner, file = sgd(module), TorchPruner(module, pruning), io.BytesIO()
     train(module, optimizer, pruner, 0, 9)
     torch.save([it.state_dict() for it in (module, optimizer, pruner)], file)
     train(module, optimizer, pruner, 9, 14)
 
-    saved, again = torch.load(io.BytesIO(file.getvalue()), weights_only=True), seeded(Convolving, seed=1)
+    saved, again = torch.load(io.BytesIO(file.getvalue()), weights_only=True), placed(Convolving, seed=1)
     if not pruner_first:
         again.load_state_dict(saved[0])
     parts = again, sgd(again), TorchPruner(again, pruning)
@@ -105,7 +106,8 @@ def seen_by_criterion(module, call):
     seen = {}
 
     def criterion(layer):
-        seen[layer.name] = layer.inputs.reshape(-1, layer.inputs.shape[-1]), layer.gradients
+        arrays = layer.inputs.reshape(-1, layer.inputs.shape[-1]), layer.gradients
+        seen[layer.name] = [torch.tensor(array, device=DEVICE) for array in arrays]
         return np.abs(layer.weights)
 
     pruner = TorchPruner(module, wb.Pruning(wb.OneShot(1, 0.3), criterion=criterion))
@@ -115,29 +117,29 @@ def seen_by_criterion(module, call):
 
 
 def test_a_criterion_gets_what_each_matrix_of_an_attention_reads():
-    attention = seeded(nn.MultiheadAttention, 4, 1)
-    query, memory = seeded(torch.randn, 3, 4), seeded(torch.randn, 5, 4, seed=1)
+    attention = placed(nn.MultiheadAttention, 4, 1)
+    query, memory = placed(torch.randn, 3, 4), placed(torch.randn, 5, 4, seed=1)
     (w_q, w_k, w_v) = attention.in_proj_weight.detach().chunk(3)
     mixed = ((query @ w_q.T) @ (memory @ w_k.T).T / 2).softmax(1) @ (memory @ w_v.T)
     seen = seen_by_criterion(attention, lambda: attention(query, value=memory, key=memory)[0])
-    np.testing.assert_allclose(seen["out_proj"][0], mixed, rtol=1e-4)
-    np.testing.assert_array_equal(seen["in_proj_weight"][0], torch.hstack([F.pad(query, (0, 0, 0, 2)), memory, memory]))
-    np.testing.assert_array_equal(seen["in_proj_weight"][1], attention.in_proj_weight.grad)
+    torch.testing.assert_close(seen["out_proj"][0], mixed, rtol=1e-4, atol=0)
+    assert torch.equal(seen["in_proj_weight"][0], torch.hstack([F.pad(query, (0, 0, 0, 2)), memory, memory]))
+    assert torch.equal(seen["in_proj_weight"][1], attention.in_proj_weight.grad)
 
 
 @pytest.mark.parametrize("kind", [nn.LSTM, nn.GRU, nn.RNN])
 def test_a_criterion_gets_what_each_layer_of_a_recurrence_reads(kind):
     stack, lower, x = (
-        seeded(kind, 2, 3, 2, bidirectional=True),
-        kind(2, 3, bidirectional=True),
-        seeded(torch.randn, 5, 2),
+        placed(kind, 2, 3, 2, bidirectional=True),
+        placed(kind, 2, 3, bidirectional=True),
+        placed(torch.randn, 5, 2),
     )
     lower.load_state_dict(stack.state_dict(), strict=False)
     between, last = lower(x)[0].detach(), stack(x)[0].detach()
     seen = seen_by_criterion(stack, lambda: stack(nn.utils.rnn.pack_sequence([x]))[0].data)
     expected = {"ih_l0": x, "hh_l0_reverse": between[:, 3:], "ih_l1_reverse": between, "hh_l1": last[:, :3]}
     for name, values in expected.items():
-        np.testing.assert_allclose(seen[f"weight_{name}"][0], values, atol=1e-6)
+        torch.testing.assert_close(seen[f"weight_{name}"][0], values, rtol=1e-7, atol=1e-6)
 
 
 class Conv1D(nn.Module):
@@ -152,21 +154,21 @@ class Conv1D(nn.Module):
 
 
 def test_wanda_weighs_by_all_the_batches_of_a_step_and_not_by_a_validation():
-    layer, xs = seeded(Conv1D), seeded(torch.randn, 2, 6, 8) * torch.arange(1.0, 9)
+    layer, xs = placed(Conv1D), placed(torch.randn, 2, 6, 8) * torch.arange(1.0, 9, device=DEVICE)
     scores = (layer.weight.abs() * xs.reshape(-1, 8).norm(dim=0)[:, None]).detach().view(2, 4, 3)
     pruner = TorchPruner(layer, wb.Pruning(wb.OneShot(1, 0.5), criterion="wanda", pattern=wb.NM(2, 4)))
     with torch.no_grad():
-        layer(1000 * torch.eye(8)[:1])
+        layer(1000 * torch.eye(8, device=DEVICE)[:1])
     for x in xs:
         layer(x).sum().backward()
-        pickle.loads(pickle.dumps(copy.deepcopy(layer)))(1000 * torch.eye(8)[:1])
+        pickle.loads(pickle.dumps(copy.deepcopy(layer)))(1000 * torch.eye(8, device=DEVICE)[:1])
     pruner.step()
     assert torch.equal(layer.weight != 0, (scores > scores.median(dim=1, keepdim=True).values).view(8, 3))
 
 
 @pytest.mark.parametrize("clear", ["not", "to None", "in place", "after an overflow"])
 def test_taylor_gets_the_last_gradients_whatever_the_loop_has_done_with_them(clear):
-    layer, x = seeded(nn.Linear, 10, 1), seeded(torch.randn, 10, seed=1)
+    layer, x = placed(nn.Linear, 10, 1), placed(torch.randn, 10, seed=1)
     scores = (layer.weight * x).abs()
     pruner = TorchPruner(layer, wb.Pruning(wb.OneShot(1, 0.5), criterion="taylor"))
     if clear == "after an overflow":
@@ -183,10 +185,11 @@ def test_taylor_gets_the_last_gradients_whatever_the_loop_has_done_with_them(cle
 
 @pytest.mark.slow
 def test_a_cut_of_many_weights_is_exact_and_needs_less_memory_than_two_more_copies_of_them():
-    module = seeded(lambda: nn.Sequential(nn.Linear(2000, 1500), nn.Conv2d(100, 100, 3)).requires_grad_())
+    module = placed(lambda: nn.Sequential(nn.Linear(2000, 1500), nn.Conv2d(100, 100, 3)).requires_grad_())
     for layer in module:
         layer.weight.data = layer.weight.data.bfloat16().float()  # Many are equal.
-    weights = torch.cat([module[0].weight.detach().ravel(), module[1].weight.detach().movedim(1, -1).ravel()]).numpy()
+    weights = torch.cat([module[0].weight.detach().ravel(), module[1].weight.detach().movedim(1, -1).ravel()])
+    weights = weights.cpu().numpy()
     tracemalloc.start()
     TorchPruner(module, wb.Pruning(wb.OneShot(0, 0.7)))
     peak = tracemalloc.get_traced_memory()[1]
@@ -194,7 +197,7 @@ def test_a_cut_of_many_weights_is_exact_and_needs_less_memory_than_two_more_copi
     assert peak < 2 * weights.nbytes
     weights[np.argsort(-np.abs(weights), kind="stable")[round(0.3 * len(weights)) :]] = 0
     after = torch.cat([module[0].weight.detach().ravel(), module[1].weight.detach().movedim(1, -1).ravel()])
-    np.testing.assert_array_equal(after, weights)
+    np.testing.assert_array_equal(after.cpu(), weights)
 
 
 def test_a_wrapped_module_goes_by_its_own_names():
@@ -247,4 +250,4 @@ def test_it_warns_of_a_target_out_of_reach_and_of_a_layer_at_its_floor():
     with pytest.warns(UserWarning, match="unreachable with pattern NM"):
         TorchPruner(Tied(), wb.Pruning(CUBIC, pattern=wb.NM(2, 4)))
     with pytest.warns(UserWarning, match="Layer 'mix' is held at its floor of one weight"):
-        TorchPruner(seeded(Tied), wb.Pruning(wb.OneShot(0, 0.9)))
+        TorchPruner(placed(Tied), wb.Pruning(wb.OneShot(0, 0.9)))
