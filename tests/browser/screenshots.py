@@ -1,6 +1,6 @@
 """Photographs the widgets in both themes and at two widths: `python -m tests.browser.screenshots FOLDER`.
 
-docs/images/tuner.png and tuner-dark.png are tuner.png and tuner-dark.png from that folder.
+It also writes tuner.png and tuner-dark.png, which are the pictures in docs/images.
 """
 
 import sys

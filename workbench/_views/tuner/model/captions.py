@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from workbench._views.tuner.model.trade_off import Scene
 
-CAPTION_GAP = 13
+CAPTION_GAP = 14
 """The pixels between a caption and the point that it names."""
 _DOT_RADIUS = 8
 _MOST_CHARACTERS = 24

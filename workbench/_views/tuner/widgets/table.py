@@ -1,6 +1,7 @@
 """The table of runs: a row each, with its label, its scores and its buttons."""
 
 import html
+import re
 from collections.abc import Callable
 from typing import Any
 
@@ -18,6 +19,7 @@ from workbench._views.widget_tools import box, close_all, show, unlinked
 _LABEL_ROOM = 90
 """The pixels for a label's text in its column. A longer label gets a line of its own."""
 _FONT_SIZE = 12
+_STEPS = re.compile(r"(?<=, )steps? [\d\N{EN DASH}]+,?")
 
 
 class RunTable:
@@ -79,7 +81,8 @@ class _Row:
     def _html(self) -> str:
         state = self._state
         entry = self._entry
-        cells = _cells(state.objective, columns.summary_html(state, entry), columns.cells(state, entry))
+        summary = _STEPS.sub(r'<span class="wb-unbroken">\g<0></span>', columns.summary_html(state, entry))
+        cells = _cells(state.objective, summary, columns.cells(state, entry))
         return f'{cells}<div class="mathjax_ignore">{columns.footnotes_html(state, entry)}</div>'
 
     def _classes(self) -> tuple[str, ...]:

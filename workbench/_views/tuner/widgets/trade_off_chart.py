@@ -52,7 +52,7 @@ class TradeOffChart(RunChart):
         self.gaps = self.add(Lines, stroke_width=1)
         self.bars = self.add(Lines, stroke_width=2)
         self.rings = self.add(Scatter, default_size=190, fill=False, colors=[FITS_COLOR], apply_clip=False)
-        self.halo = self.add(Scatter, default_size=380, fill=False, colors=[TEXT_COLOR], apply_clip=False)
+        self.halo = self.add(Scatter, default_size=350, fill=False, colors=[TEXT_COLOR], apply_clip=False)
         self._tooltip = bqplot.Tooltip(fields=["name"], show_labels=False)
         self.above = self._add_dots("triangle-up")
         self.below = self._add_dots("triangle-down")
