@@ -14,6 +14,7 @@ from PIL import Image
 from workbench._graph.store import Buffer, Doubles
 from workbench._runs.experiment import Run, record_of
 from workbench._views.palette import NEUTRAL_COLOR, SERIES_COLORS
+from workbench._views.saved_output import SavedOutput, html_output
 from workbench._views.ticks import round_ticks
 from workbench._views.widget_tools import (
     Chart,
@@ -32,7 +33,24 @@ _BINS = 60
 
 
 class Inspector:
-    """A notebook widget that shows a run layer by layer, as it was when the Inspector was made."""
+    """A notebook widget that shows what a run did to each layer.
+
+    To show it, make it the last line of a cell, and pick a layer in its menu. It shows:
+
+    - The layer's mask, with a row for each output and a column for each input. For a convolution, there is a column
+      for each kernel position and input channel. With regrowth, it also says how often the mask has moved.
+    - The histogram of the layer's surviving weights.
+    - The layer's sparsity after each superbatch.
+    - The layer's share of the network's multiplies, or of its live weights where the multiplies are not known.
+
+    A saved notebook keeps a table of the layers, which takes the widget's place where there is no kernel.
+
+    Args:
+        run: The run, which is shown as it is when the Inspector is made. It may have been loaded without its data.
+
+    Raises:
+        TypeError: If `run` is not a `Run`.
+    """
 
     def __init__(self, run: Run) -> None:
         if not isinstance(run, Run):
@@ -108,6 +126,18 @@ class Inspector:
 
     def _repr_mimebundle_(self, **_: Any) -> dict[str, Any]:
         return mime_bundle(self._widget, repr(self))
+
+    def _ipython_display_(self) -> None:
+        SavedOutput().display(self._widget, repr(self), [html_output(self._table_html())])
+
+    def _table_html(self) -> str:
+        rows = [[f"<b>{title}</b>" for title in ("layer", "weights", "alive", "sparsity", "multiplies")]]
+        for name, alive in self._alive.items():
+            size = self._params[name][Buffer.MASK].size
+            multiplies = f"{self._multiplies[name]:,}" if self._multiplies else "not known"
+            rows.append([html.escape(name), f"{size:,}", f"{alive:,}", f"{1 - alive / size:.1%}", multiplies])
+        lines = ("".join(f"<td>{cell}</td>" for cell in row) for row in rows)
+        return f"<table>{''.join(f'<tr>{line}</tr>' for line in lines)}</table>"
 
 
 def _mask_html(name: str, mask: NDArray[np.bool_]) -> str:

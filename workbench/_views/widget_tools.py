@@ -28,14 +28,15 @@ def in_colab() -> bool:
     return "google.colab" in sys.modules
 
 
-def panel(children: Sequence[Any], more_rules: str = "") -> Any:
+def panel(children: Sequence[Any]) -> Any:
     """The outermost box of a widget, with the style sheet inside."""
     if in_colab():
         from google.colab import output
 
         output.enable_custom_widget_manager()  # Without it Colab draws no bqplot chart.
-    sheet = resources.files("workbench._views").joinpath("widgets.css").read_text(encoding="utf-8")
-    return box("wb-panel", [styled(ipywidgets.HTML(f"<style>{sheet}{more_rules}</style>"), "wb-sheet"), *children])
+    folder = resources.files("workbench._views")
+    sheet = "".join(folder.joinpath(name).read_text(encoding="utf-8") for name in ("widgets.css", "saved_output.css"))
+    return box("wb-panel", [styled(ipywidgets.HTML(f"<style>{sheet}</style>"), "wb-sheet"), *children])
 
 
 def box(css_class: str, children: Sequence[Any]) -> Any:

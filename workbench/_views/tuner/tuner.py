@@ -113,4 +113,4 @@ class Tuner:
         return mime_bundle(self._panel.widget, repr(self))
 
     def _ipython_display_(self) -> None:
-        self._panel.output.display(self._repr_mimebundle_())
+        self._panel.output.display(self._panel.widget, repr(self))

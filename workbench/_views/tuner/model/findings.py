@@ -1,12 +1,14 @@
-"""What a Tuner has found, as plain HTML: for its cell in a saved notebook, and for a report.
+"""What a Tuner has found, as plain HTML and a picture: for its cell in a saved notebook, and for a report.
 
-A notebook from someone else is not trusted, and loses its style sheets and inline SVG. So this uses neither.
+The HTML has only the few tags that an export's sanitizer keeps, which `html_output` lists.
 """
 
 import base64
+import dataclasses
 import html
 import re
 import time
+from typing import NamedTuple
 
 from workbench._device.budget import in_words
 from workbench._device.target import target_in_words
@@ -17,14 +19,14 @@ from workbench._runs.experiment import record_of, setup_of
 from workbench._views.palette import OVER_COLOR
 from workbench._views.tuner.model import columns
 from workbench._views.tuner.model.fits import FIT_BUTTON, limits_text
+from workbench._views.tuner.model.png_chart import WIDTH, png_chart
 from workbench._views.tuner.model.run_list import Entry
 from workbench._views.tuner.model.script import device_script, script, search_script
 from workbench._views.tuner.model.state import TunerState
-from workbench._views.tuner.model.svg_chart import WIDTH, svg_chart
-from workbench._views.tuner.model.trade_off import path_of, scene_of
+from workbench._views.tuner.model.trade_off import Scene, path_of, scene_of
 
 _REPORT_OPENING = '<!doctype html>\n<html lang="en"><head><meta charset="utf-8"><title>Runs of a Tuner</title>'
-_CELL_STYLE = "padding: 3px 8px; border-bottom: 1px solid #ccc; vertical-align: top"
+_CELL_STYLE = "padding: 3px 8px; border-bottom: 1px solid #999; vertical-align: top"
 _TEXT_STYLE = f"{_CELL_STYLE}; text-align: left"
 _NUMBER_STYLE = f"{_CELL_STYLE}; text-align: right; white-space: nowrap"
 
@@ -99,32 +101,41 @@ def verdict_html(entry: Entry, button: str, text: str) -> str:
     return f"<b>{html.escape(entry.label)}, {html.escape(button)}:</b> {html.escape(text)}"
 
 
-def findings(state: TunerState) -> str:
-    experiment = state.experiment
+def findings_html(state: TunerState, picture: str = "") -> str:
+    """The table, the verdicts and the chosen run's code. `picture` goes between the table and the verdicts."""
     chosen = state.runs.chosen
-    facts = f"{experiment.total_steps:,} steps a run. As of {time.strftime('%Y-%m-%d %H:%M')}."
-    if "cycles" in state.objective.costs:
-        facts = f"Costs are on {target_in_words(state.objective.target)}. {facts}"
-    if limits := state.objective.limits:
-        facts = f"Budget: {limits_text(limits)}. {facts}"
-    parts = [f"<p><b>Runs of a Tuner.</b> {facts}</p>"]
+    parts = [_paragraph(f"<b>Runs of a Tuner.</b> {_facts(state)}")]
     if state.runs.entries:
-        parts += [_table(state), _chart(state)]
-    paragraphs = [verdict_html(*verdict) for verdict in verdicts(state)]
+        parts += [_table(state), picture]
+    parts += [_paragraph(verdict_html(*verdict)) for verdict in verdicts(state)]
     if offer := state.offer:
-        paragraphs.append(html.escape(offer.text))
-    parts += [f"<p>{text.replace(chr(10), '<br>')}</p>" for text in paragraphs]
-    parts.append(
-        f"<p><b>Code for {html.escape(chosen.label) if chosen else 'the settings, which have not trained'}</b></p>"
-    )
+        parts.append(_paragraph(html.escape(offer.text)))
+    subject = html.escape(chosen.label) if chosen else "the settings, which have not trained"
+    parts.append(_paragraph(f"<b>Code for {subject}</b>"))
     parts.append(f'<pre style="white-space: pre-wrap">{html.escape(chosen_script(state))}</pre>')
     return "\n".join(parts)
+
+
+def _paragraph(lines: str) -> str:
+    blocks = "".join(f"<div>{line}</div>" for line in lines.split("\n"))
+    return f'<div style="margin: 0.8em 0">{blocks}</div>'
+
+
+def _facts(state: TunerState) -> str:
+    objective = state.objective
+    facts = [f"Budget: {limits_text(objective.limits)}."] if objective.limits else []
+    if objective.has_footprint:
+        facts.append(
+            f"Costs are on {target_in_words(objective.target)}{', with 4-bit weights' * (objective.bits == 4)}."
+        )
+    facts.append(f"{state.experiment.total_steps:,} steps a run. As of {time.strftime('%Y-%m-%d %H:%M')}.")
+    return " ".join(facts)
 
 
 def _table(state: TunerState) -> str:
     titles = [(title, _TEXT_STYLE) for title in ("label", "settings")]
     titles += [(title, _NUMBER_STYLE) for title in columns.headings(state.objective)]
-    head = "".join(f'<th style="{style}">{html.escape(title)}</th>' for title, style in titles)
+    head = "".join(f'<td style="{style}"><b>{html.escape(title)}</b></td>' for title, style in titles)
     rows = []
     for entry in columns.sorted_entries(state, state.runs.entries):
         label = f"<b>{html.escape(entry.label)}</b>" if entry is state.runs.chosen else html.escape(entry.label)
@@ -135,29 +146,58 @@ def _table(state: TunerState) -> str:
         row = [f'<td style="{_TEXT_STYLE}; min-width: 80px">{text}</td>' for text in words]
         for cell in columns.cells(state, entry):
             style = _NUMBER_STYLE + f"; color: {OVER_COLOR}" * cell.is_over
-            small = f"<br><small>{cell.small}</small>"
+            small = f'<div style="font-size: smaller">{cell.small}</div>'
             row.append(f'<td style="{style}" title="{cell.exact}">{cell.text}{small * bool(cell.small)}</td>')
         rows.append(f"<tr>{''.join(row)}</tr>")
     body = "\n".join(rows)
     return f'<table style="border-collapse: collapse; table-layout: auto"><tr>{head}</tr>\n{body}</table>'
 
 
-def _chart(state: TunerState) -> str:
-    scene = scene_of(state)
+class Picture(NamedTuple):
+    """The main chart as a PNG file in base64, with what it shows and what its marks mean."""
+
+    encoded: str
+    description: str
+    legend: str
+
+
+def chart_picture(state: TunerState) -> Picture | None:
+    """The main chart, or None while no run has a dot in it."""
+    scene = dataclasses.replace(scene_of(state), planned=None)
+    if not scene.dots:
+        return None
     chosen = state.runs.chosen
     path = (chosen, path_of(state, chosen, chosen.result.curves)) if chosen and chosen.result else None
-    encoded = base64.b64encode(svg_chart(scene, path).encode()).decode()
-    description = html.escape(f"{scene.y.title} against {scene.x.title}")
-    legend = "The dashed line is the dense baseline." + " Runs in a ring fit the budget." * bool(state.objective.limits)
-    legend += " A grey line leads from a fitted model to the dense score on its own samples." * bool(scene.gaps)
-    legend += " A triangle is a run beyond the axis." * any(dot.beyond for dot in scene.dots)
-    image = f'<img alt="{description}" width="{WIDTH}" src="data:image/svg+xml;base64,{encoded}">'
-    return f"<p>{image}<br><small>{legend}</small></p>"
+    return Picture(
+        base64.b64encode(png_chart(scene, path)).decode(), f"{scene.y.title} against {scene.x.title}", _legend(scene)
+    )
+
+
+def _legend(scene: Scene) -> str:
+    sentences = {
+        "The dashed line is the dense baseline.": scene.dense is not None,
+        "The chosen run is in a square.": scene.chosen is not None,
+        "Runs in a ring fit the budget.": any(dot.fits for dot in scene.dots),
+        "A grey line leads from a fitted model to the dense score on its own samples.": bool(scene.gaps),
+        "A triangle is a run beyond the axis.": any(dot.beyond for dot in scene.dots),
+    }
+    return " ".join(sentence for sentence, applies in sentences.items() if applies)
+
+
+def heading_of(picture: Picture) -> str:
+    """The HTML that goes above the chart."""
+    return _paragraph(f"<b>Chart of {html.escape(picture.description)}.</b> {picture.legend}")
 
 
 def write_report(state: TunerState, path: PathLike) -> None:
     with state.lock:
-        body = findings(state)
+        chart = ""
+        if picture := chart_picture(state):
+            source = f"data:image/png;base64,{picture.encoded}"
+            chart = (
+                f'{heading_of(picture)}<img alt="{html.escape(picture.description)}" width="{WIDTH}" src="{source}">'
+            )
+        body = findings_html(state, chart)
     style = "body { font: 14px/1.5 sans-serif; max-width: 1100px; margin: 2em auto; padding: 0 1em }"
     page = f"{_REPORT_OPENING}<style>{style}</style></head>\n<body>\n{body}\n</body></html>\n"
     write_atomically(path, page.encode(errors="replace"), starting_with("a report", _REPORT_OPENING.encode()))

@@ -79,7 +79,7 @@ class Panel:
             self.fold.content,
             box("wb-details", self.charts.details),
         ]
-        self.widget = panel(parts, self.output.hiding_rule).add_class("wb-tuner")
+        self.widget = panel(parts).add_class("wb-tuner")
         state.listener = self.draw
         state.notify()
 
