@@ -79,6 +79,21 @@ class Notebook:
         self.page.evaluate(f"{_PANEL}.context.save()")
         return nbformat.read(self._path, as_version=4)
 
+    def export(self):
+        """Save the notebook, and give what File > Save and Export > HTML makes of it, with Sanitize ticked."""
+        self.save()
+        address = f"/nbconvert/html/{self._path.name}?sanitize_html=true"
+        return self.page.evaluate("async address => (await fetch(address)).text()", address)
+
+    def reload(self):
+        """Reload the page, and drop whatever is not saved."""
+        self.page.evaluate(f"{_PANEL}.model.dirty = false")
+        self.page.reload()
+
+    def restart(self):
+        """Restart the kernel, as its menu does once the user has confirmed."""
+        self.page.evaluate(f"{_PANEL}.sessionContext.restartKernel()")
+
     def set_theme(self, name):
         """Switch to the "Light" or the "Dark" theme."""
         self.command("apputils:change-theme", theme=f"JupyterLab {name}")
@@ -119,6 +134,14 @@ class Lab:
         document.metadata.kernelspec = {"name": "python3", "display_name": "Python 3", "language": "python"}
         nbformat.write(document, self.folder / f"{name}.ipynb")
         return name
+
+    @contextlib.contextmanager
+    def showing(self, html):
+        """A browser page with this content. It fetches nothing that the content links to."""
+        with contextlib.closing(self._browser.new_page()) as page:
+            page.route("**/*", lambda route: route.abort())
+            page.set_content(html)
+            yield page
 
     def in_notebook_7(self, cells):
         """The address of a new notebook in that front end."""
