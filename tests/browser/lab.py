@@ -110,8 +110,11 @@ class Notebook:
         self.page.mouse.move(x + right, y + down, steps=steps)
         self.page.mouse.up()
 
-    def close(self):
+    def shut_down(self):
         self.page.evaluate(f"{_PANEL}.sessionContext.shutdown()")
+
+    def close(self):
+        self.shut_down()
         self.page.evaluate(f"{_PANEL}.dispose()")
         self._on_close(self.page)
 

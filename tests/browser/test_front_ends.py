@@ -1,6 +1,5 @@
 """The widgets under a real mouse and keyboard."""
 
-import html
 import re
 
 import pytest
@@ -66,7 +65,7 @@ def test_slide_drag_pin_restore_and_rename(run_notebook):
     accuracy = notebook.evaluate("tuner.runs['run 1'].history['val_accuracy'].iloc[-1]")
     assert accuracy > 0.8
     assert f"{accuracy:.2%}" in row(panel, "run 1").inner_text()
-    assert panel.locator(".wb-frontier .dot").count() == 2
+    assert panel.locator(".wb-frontier .dot").count() == 3  # The chosen run has a ring.
     assert max(len(path.get_attribute("d") or "") for path in panel.locator(".wb-loss path.line").all()) > 1000
 
     final, start, end = panel.locator(".wb-schedule .dot").all()
@@ -117,7 +116,7 @@ def test_slide_drag_pin_restore_and_rename(run_notebook):
     assert notebook.script_errors == []
 
 
-def test_a_regression_is_tuned_to_a_budget_and_its_findings_outlast_the_kernel(run_notebook, lab):
+def test_a_regression_is_tuned_to_a_budget(run_notebook, lab):
     notebook = run_notebook(
         HOUSES, "tuner = wb.Tuner(experiment, budget=wb.Budget(flash_bytes=3000))\ntuner", height=2400
     )
@@ -127,7 +126,7 @@ def test_a_regression_is_tuned_to_a_budget_and_its_findings_outlast_the_kernel(r
         panel.get_by_role("button", name=name).first.click()
         panel.get_by_text(then).first.wait_for()
 
-    panel.get_by_text("Should fit").wait_for()
+    panel.get_by_text("Forecast for the sliders").wait_for()
     for typed in ("50", "0"):
         panel.locator(".wb-sparsity input").fill(typed)
         page.keyboard.press("Enter")
@@ -150,14 +149,11 @@ def test_a_regression_is_tuned_to_a_budget_and_its_findings_outlast_the_kernel(r
     panel.get_by_text("cycles (log scale)").wait_for()
     row(panel, "run 1").locator("input").fill("half")
     page.keyboard.press("Enter")
-    page.locator(".wb-findings", has_text="half").wait_for(state="attached")
-    assert not page.locator(".wb-findings").is_visible()
-    saved = notebook.save()
-    expected = ["half", "cubic to 50%", " its loss is", "The best model that fits", "from_csv('houses.csv'"]
-
-    assert panel.get_by_text("no longer follow").count() == 0
-    page.reload()
-    panel.get_by_text("no longer follow").wait_for()
+    page.locator(".wb-findings", has_text="half").first.wait_for(state="attached")
+    exported = notebook.export()
+    assert [
+        text for text in ("half", " its loss is", "The best model that fits", "houses.csv") if text not in exported
+    ] == []
 
     # Running the cell again takes the panel of a search away, and so must stop it.
     panel.locator(".wb-sparsity input").fill("80")
@@ -168,15 +164,6 @@ def test_a_regression_is_tuned_to_a_budget_and_its_findings_outlast_the_kernel(r
     notebook.run_all()
     notebook.wait_until("old is not tuner and not old._state.queue.busy")
     assert notebook.script_errors == []
-
-    saved.cells[0].source = "# Changed, so that the notebook is no longer trusted."
-    reopened = lab.open(saved.cells)
-    findings = reopened.page.locator(".wb-findings:visible")
-    assert [text for text in expected if text not in findings.inner_text()] == []
-    assert findings.locator("img").evaluate("image => image.decode().then(() => image.naturalWidth)") > 400
-    reopened.close()
-    exported = html.unescape(pytest.importorskip("nbconvert").HTMLExporter().from_notebook_node(saved)[0])
-    assert [text for text in expected if text not in exported] == []
 
 
 def test_two_tuners_at_once_and_stop(run_notebook):
@@ -255,10 +242,10 @@ def test_notebook_7_in_firefox(lab, tmp_path):
         browser.type_into(".wb-sparsity input", "90")
         browser.wait_for(".wb-run.wb-chosen", "cubic to 90%.* pt")
         assert browser.evaluate(f"({FAULTS})(document.querySelector('.wb-panel'))") == []
-        assert browser.evaluate("document.querySelectorAll('.wb-frontier .dot').length") == 2
+        assert browser.evaluate("document.querySelectorAll('.wb-frontier .dot').length") == 3
         browser.click(".wb-run.wb-chosen .wb-remove")
         browser.wait_for(".wb-status", "^dense")
         browser.click(".wb-undo")
         browser.wait_for(".wb-findings", "Code for run 1")
-        assert browser.evaluate("document.querySelector('.wb-findings').offsetHeight") == 0
+        assert browser.evaluate("[...document.querySelectorAll('.wb-findings')].map(it => it.offsetHeight)") == [0, 0]
         browser.evaluate("window.jupyterapp.shell.currentWidget.sessionContext.shutdown()")

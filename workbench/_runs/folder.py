@@ -1,5 +1,6 @@
 """A folder of ordinary run files, for sweeps and Tuners. A file's name has a digest of what decided its run."""
 
+import json
 import os
 import re
 import secrets
@@ -9,15 +10,16 @@ from typing import Any
 
 import numpy as np
 
-from workbench._disk import make_writable_folder
+from workbench._disk import FileKind, make_writable_folder, write_atomically
 from workbench._network.metrics import functions_in
 from workbench._runs.experiment import Experiment, Run, load_run, record_of, setup_of
 from workbench._runs.module_changes import check_module, module_notes
-from workbench._runs.run_file import setup_key
+from workbench._runs.run_file import differences, read_run, setup_key
 from workbench._training.torch_model import TorchModel
 
 _SUFFIX = ".safetensors"
 _KEY_DIGITS = 32
+_NOTES_FILE = FileKind("a run's notes", lambda start: True)  # Its name shows whose it is, even if it is damaged.
 
 
 def experiment_key(experiment: Experiment) -> str | None:
@@ -85,9 +87,17 @@ class RunFolder:
     def family_names(self, family: str) -> list[str]:
         return sorted(path.name for path in self._path.glob(f"tuner-{family:.12}-*{_SUFFIX}"))
 
-    def tuner_run_count(self) -> int:
-        """How many runs Tuners have saved here, of any family."""
-        return len(self.family_names("*"))
+    def names_outside(self, family: str) -> list[str]:
+        """The files that Tuners have saved here for other families."""
+        return sorted(set(self.family_names("*")) - set(self.family_names(family)))
+
+    def latest_differences(self, names: list[str], experiment: Experiment) -> list[str]:
+        """The arguments in which the newest of these runs differs from the experiment. Empty if that is not known."""
+        with suppress(OSError, ValueError):
+            for path in sorted((self._path / name for name in names), key=os.path.getmtime, reverse=True):
+                if "found_for" not in (record := read_run(path)).notes:
+                    return differences(record.setup, setup_of(experiment))
+        return []
 
     def new_family_name(self, family: str) -> str:
         """A file name with a random end, so that Tuners that share a folder never overwrite each other's runs."""
@@ -116,9 +126,32 @@ class RunFolder:
     def save(self, run: Run, name: str, notes: dict[str, Any]) -> None:
         record_of(run).notes = notes | module_notes(record_of(run))
         run.save(self._path / name)
+        self._notes_path(name).unlink(missing_ok=True)
+
+    def save_notes(self, run: Run, name: str, notes: dict[str, Any]) -> None:
+        """Change some notes of a saved run. They go in a small file beside the run's, which may be large."""
+        record_of(run).notes = record_of(run).notes | notes
+        write_atomically(self._notes_path(name), json.dumps(notes).encode(), _NOTES_FILE)
+
+    def load_notes(self, run: Run, name: str) -> None:
+        """Give a run the notes that `save_notes` wrote, if there are any. ValueError if they cannot be read."""
+        path = self._notes_path(name)
+        try:
+            record_of(run).notes = {**record_of(run).notes, **json.loads(path.read_bytes())}
+        except FileNotFoundError:
+            pass
+        except (OSError, RecursionError, TypeError, ValueError) as error:
+            raise ValueError(f"{path.name} could not be read ({error})") from error
+
+    def _notes_path(self, name: str) -> Path:
+        return (self._path / name).with_suffix(".json")
+
+    def has(self, name: str) -> bool:
+        return (self._path / name).exists()
 
     def delete(self, name: str) -> None:
         (self._path / name).unlink(missing_ok=True)
+        self._notes_path(name).unlink(missing_ok=True)
 
 
 def family_key(experiment: Experiment) -> str:

@@ -1,5 +1,6 @@
 """A run as a file, and the key that tells one experiment from another: a digest of what the file holds of it."""
 
+import json
 from collections.abc import Iterator
 from typing import Any
 
@@ -38,6 +39,8 @@ from workbench._training.teacher import Teacher
 RUN_FILE = container.file_kind("run")
 _LOG_ARRAYS = ("trace_sums", "trace_alive", "scores", "alive")
 _TEACHER = "teacher/outputs"
+_ARGUMENTS = ("data", "steps", "optimizer", "seed", "loss", "metrics", "frozen")
+_LAYER_KEYS = ("model", "nodes", "module")
 
 
 def _moment_buffers(params: Params) -> Iterator[tuple[str, str, Buffer, Bools | None]]:
@@ -187,6 +190,18 @@ def _setup_from_json(saved: Any, model: SavedModel, arrays: Arrays) -> Setup:
     seed = saved["seed"]
     remembered = target_from_json(saved), frozenset(map(str, saved.get("bits", ())))
     return checked_setup(Setup(model.model, data, steps, optimizer, pruning, seed, loss, metrics, frozen, *remembered))
+
+
+def differences(first: Setup, second: Setup) -> list[str]:
+    """The names of the arguments in which two experiments differ, apart from their pruning."""
+    saved, arrays = _setup_to_json(first)
+    other, other_arrays = _setup_to_json(second)
+    names = [name for name in _ARGUMENTS if json.dumps(saved[name]) != json.dumps(other[name])]
+    has_same_layers = all(json.dumps(saved.get(key)) == json.dumps(other.get(key)) for key in _LAYER_KEYS)
+    has_same_start = arrays.keys() == other_arrays.keys() and all(
+        np.array_equal(array, other_arrays[name]) for name, array in arrays.items()
+    )
+    return names if has_same_layers and has_same_start else ["model", *names]
 
 
 def setup_key(setup: Setup) -> str | None:

@@ -10,9 +10,9 @@ from workbench._views.widget_tools import mime_bundle
 
 # A notebook that is opened without its kernel has no panel, and so no style sheet, but a trusted one runs this script.
 # The HTML cannot hold the rules, because an export's sanitizer would print a style element as text.
-_WITHOUT_PANEL = ".jp-OutputArea-child:has(+ * > * > .wb-findings) > [data-mime-type*=widget-view]:not(:has(.wb-panel))"
+_NOT_FOUND = ".jp-OutputArea-child:has(+ * > * > .wb-findings) > .jupyter-widgets:not(:has(*))"
 _RULES = (
-    f"{_WITHOUT_PANEL} {{ font-size: 0 }} {_WITHOUT_PANEL}.jupyter-widgets::before "
+    f"{_NOT_FOUND} {{ font-size: 0 }} {_NOT_FOUND}::before "
     "{ content: 'These are the saved findings. Run this cell again to use the panel.'; font: bold 13px/2 sans-serif }"
 )
 _SCRIPT = f'document.head.insertAdjacentHTML("beforeend", "<style>{_RULES}</style>")'
@@ -26,10 +26,10 @@ class Output(NamedTuple):
 
 
 def html_output(content: str) -> Output:
-    """HTML that a live panel hides, with the output after it.
+    """HTML that a live panel hides.
 
-    It must read well with only `div`, `span`, `b`, `pre`, `table`, `tr` and `td`, and without `style` attributes. An
-    export's sanitizer prints other tags as text, and drops the attributes.
+    It must read well with only `div`, `span`, `b`, `pre`, `code`, `table`, `tr` and `td`, and without `style`
+    attributes. An export's sanitizer prints other tags as text, and drops the attributes.
     """
     return Output({"text/html": f'<div class="wb-findings mathjax_ignore tex2jax_ignore">{content}</div>'}, {})
 
@@ -42,7 +42,10 @@ class SavedOutput:
         self.outputs: list[Output] = []
 
     def display(self, widget: Any, text: str, findings: Sequence[Output]) -> None:
-        """Show the widget, or `text` where there are no widgets, and then an `html_output` and perhaps a picture."""
+        """Show the widget, or `text` where there are no widgets, and then the findings.
+
+        Those are one `html_output`, or two with a picture between them, which is what the style sheet hides.
+        """
         parts = [Output(mime_bundle(widget, text), {}), *findings, Output({"application/javascript": _SCRIPT}, {})]
         self.outputs = [self._named(index, part) for index, part in enumerate(parts)]
         for index, (data, metadata) in enumerate(self.outputs):

@@ -5,7 +5,8 @@ import shutil
 import pytest
 
 import workbench as wb
-from tests.views.tuner.helpers import assert_same_bits, row, small_experiment, text, train
+from tests.views.tuner.helpers import assert_same_bits, blobs, row, small_experiment, text, train
+from workbench import nn, optim
 from workbench._runs.experiment import record_of
 
 
@@ -91,8 +92,58 @@ def test_a_stopped_run_resumes_after_a_restart(make_tuner, experiment, tmp_path)
     assert "resumed at step 47" in text(tuner._panel.status.headline)
 
 
-def test_a_directory_that_has_only_other_experiments_says_so(make_tuner, experiment, tmp_path):
+@pytest.mark.parametrize(
+    "change",
+    [
+        {"seed": 1},
+        {"steps": wb.Steps(6, batch_size=16), "optimizer": optim.AdamW(0.02)},
+        {"model": nn.Sequential([nn.Dense(3)])},
+        {"data": wb.Dataset(*blobs().train)},
+    ],
+    ids=", ".join,
+)
+def test_it_says_that_runs_belong_to_another_experiment_and_what_differs(make_tuner, experiment, tmp_path, change):
     train(make_tuner(experiment, directory=tmp_path))
-    other = make_tuner(experiment.replace(seed=experiment.seed + 1), directory=tmp_path)
-    assert "2 runs of other experiments" in text(other._panel.status.notes)
-    assert "other experiments" not in text(make_tuner(experiment, directory=tmp_path)._panel.status.notes)
+    assert text(make_tuner(experiment, directory=tmp_path)._panel.status.notes) == ""
+    for _ in ("without runs of its own", "with some"):
+        changed = make_tuner(experiment.replace(**change), directory=tmp_path)
+        note = text(changed._panel.status.notes)
+        assert "has 2 runs that this table does not show" in note
+        assert f"another experiment (the latest differs in its {', '.join(change)})" in note
+        train(changed)
+
+
+def test_a_pin_or_a_name_leaves_the_runs_file_alone(make_tuner, experiment, tmp_path):
+    tuner = make_tuner(experiment, directory=tmp_path)
+    path = tmp_path / train(tuner).file_name
+    content = path.read_bytes()
+    for label in ("first", "second"):  # The second Tuner has loaded the run.
+        line = row(tuner, list(tuner.runs)[-1])
+        line.pin.click()
+        line.label.value = label
+        tuner = make_tuner(experiment, directory=tmp_path)
+        assert tuner.table.set_index("label")["pinned"].to_dict() == {"dense": False, label: label == "first"}
+    assert path.read_bytes() == content
+    row(tuner, "second").remove.click()
+    assert list(tmp_path.glob(f"{path.stem}*")) == []
+    row(tuner, "second").undo.click()
+    assert list(make_tuner(experiment, directory=tmp_path).runs) == ["dense", "second"]
+
+
+def test_a_run_that_is_carried_on_is_written_again_with_its_latest_name(make_tuner, experiment, tmp_path):
+    path = tmp_path / train(make_tuner(experiment, directory=tmp_path)).file_name
+    experiment.run(progress=False, until_step=47).save(path)
+    tuner = make_tuner(experiment, directory=tmp_path)
+    row(tuner, "run 1").label.value = "mine"
+    train(tuner)
+    assert make_tuner(experiment, directory=tmp_path).runs["mine"].status == "finished"
+
+
+@pytest.mark.parametrize("content", [b"", b'{"tuner": {"lab', b"[1]", b"\xff\xfe\x00", b"[" * 100_000], ids=len)
+def test_damaged_notes_cost_only_the_later_changes(make_tuner, experiment, tmp_path, content):
+    path = tmp_path / train(make_tuner(experiment, directory=tmp_path)).file_name
+    path.with_suffix(".json").write_bytes(content)
+    tuner = make_tuner(experiment, directory=tmp_path)
+    assert f"{path.stem}.json could not be read" in text(tuner._panel.status.notes)
+    row(tuner, "run 1").label.value = "mine"
+    assert list(make_tuner(experiment, directory=tmp_path).runs) == ["dense", "mine"]

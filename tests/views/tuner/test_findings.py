@@ -2,15 +2,20 @@
 
 import base64
 import html
+import io
 import re
-from xml.etree import ElementTree
 
+import numpy as np
 import pytest
 from IPython.core.interactiveshell import InteractiveShell
+from PIL import Image, ImageColor
+from scipy import ndimage
 from traitlets.config import Config
 
 import workbench as wb
 from tests.views.tuner.helpers import press, row, train, until
+from workbench._views.tuner.model.trade_off import scene_of
+from workbench._views.widget_tools import widgets_in
 
 ODD = "<script>é & $x$ \x01"
 
@@ -31,14 +36,20 @@ def test_the_report_has_the_table_the_chart_the_verdicts_and_the_code(make_tuner
     assert f"{html.escape(ODD)}, Repeat:" in page
     assert html.escape(tuner.code()) in page
 
-    svg_chart = ElementTree.fromstring(base64.b64decode(re.search('base64,([^"]*)', page)[1]))
-    words = {it.text: it for it in svg_chart.findall("{*}text")}
-    assert {"dense", ODD[:-1], "run 2", "budget", "validation accuracy"} <= set(words)
-    ticks = sorted((float(it.get("y")) - 4, float(text[:-1])) for text, it in words.items() if text.endswith("%"))
-    (top, most), (bottom, least) = ticks[0], ticks[-1]
-    heights = [float(it.get("cy")) for it in svg_chart.findall("{*}circle[@r='5']")]
-    read = [most + (least - most) * (y - top) / (bottom - top) for y in heights]
-    assert read == pytest.approx([100 * run.history["val_accuracy"].iloc[-1] for run in tuner.runs.values()], abs=0.02)
+
+def test_the_charts_dots_lie_at_the_runs_scores(tuner, tmp_path):
+    for sparsity in (0.5, 0.7):
+        train(tuner, final_sparsity=sparsity)
+    tuner.report(tmp_path / "report.html")
+    encoded = re.search('base64,([^"]*)', (tmp_path / "report.html").read_text(encoding="utf-8"))[1]
+    pixels = np.asarray(Image.open(io.BytesIO(base64.b64decode(encoded))).convert("RGBA"))
+    grid = np.flatnonzero((pixels[..., 3] == 64).mean(axis=1) > 0.5)  # The faint lines at the ticks.
+    ticks = list(scene_of(tuner._state).y.ticks)
+    for entry in tuner._state.runs.entries:
+        has_color = (pixels == (*ImageColor.getrgb(entry.color), 255)).all(axis=-1)
+        middle = np.nonzero(ndimage.binary_erosion(has_color, np.ones((9, 9))))[0].mean()  # Lines are thinner.
+        read = np.interp(middle, [grid[0], grid[-1]], [ticks[-1], ticks[0]])
+        assert read == pytest.approx(entry.run.history["val_loss"].iloc[-1], abs=0.01 * (ticks[-1] - ticks[0]))
 
 
 def test_a_report_names_a_bad_path_and_its_button_overwrites_nothing(tuner, tmp_path, monkeypatch):
@@ -53,25 +64,59 @@ def test_a_report_names_a_bad_path_and_its_button_overwrites_nothing(tuner, tmp_
 
 @pytest.fixture
 def shell(monkeypatch, tmp_path):
-    """An IPython shell, whose `findings` are those that it has been sent."""
+    """An IPython shell, whose `outputs` are the latest that it has been sent under each name."""
     monkeypatch.setenv("IPYTHONDIR", str(tmp_path))
     shell = InteractiveShell.instance(config=Config({"HistoryManager": {"enabled": False}}))
-    shell.findings = []
-    monkeypatch.setattr(shell.display_pub, "publish", lambda data, **_: shell.findings.append(data.get("text/html")))
+    shell.outputs = {}
+
+    def publish(data, metadata, **_):
+        shell.outputs[metadata["workbench"]] = data
+
+    monkeypatch.setattr(shell.display_pub, "publish", publish)
     yield shell
     shell.restore_sys_module_state()
     InteractiveShell.clear_instance()
+
+
+def findings(shell):
+    return "".join(data.get("text/html", "") for data in shell.outputs.values())
+
+
+@pytest.mark.slow
+def test_the_findings_have_only_the_tags_that_an_export_keeps(shell, make_tuner, experiment):
+    shell.user_ns["tuner"] = tuner = make_tuner(
+        experiment.replace(metrics=["f1_macro"]), budget=wb.Budget(flash_bytes=9000)
+    )
+    shell.run_cell("tuner")
+    run = train(tuner).run
+    press(tuner, "repeat")
+    row(tuner, "run 1").label.value = ODD
+    shell.user_ns["inspector"] = wb.Inspector(run)
+    shell.run_cell("inspector")
+    assert set(re.findall(r"</?(\w+)", findings(shell))) == {"div", "span", "b", "pre", "code", "table", "tr", "td"}
+    assert sum("image/png" in data for data in shell.outputs.values()) == 1
+    for name, layer in run.network.summary().dropna().query("weights > 0").iterrows():
+        assert f"<td>{name}</td><td>{layer['weights']}</td><td>{layer['alive']}</td>" in findings(shell)
+
+
+def test_a_row_that_a_job_adds_refers_to_no_older_widget(tuner):
+    """A page that is being reloaded would wait for that widget, and never get the panel."""
+    older = set(widgets_in(tuner._panel.widget))
+    train(tuner)
+    train(tuner, final_sparsity=0.5)
+    rows = [set(widgets_in(row(tuner, label).widget)) for label in tuner.runs]
+    assert len(set().union(*rows) - older) == sum(map(len, rows))
 
 
 def test_the_findings_in_the_cell_follow_every_change(shell, tuner):
     shell.user_ns["tuner"] = tuner
     shell.run_cell("tuner")
     train(tuner)
-    assert "cubic to 80%" in shell.findings[-1]
+    assert "cubic to 80%" in findings(shell)
     row(tuner, "run 1").label.value = "mine"
-    assert "Code for mine" in shell.findings[-1]
+    assert "Code for mine" in findings(shell)
     row(tuner, "mine").remove.click()
-    assert "cubic to 80%" not in shell.findings[-1]
+    assert "cubic to 80%" not in findings(shell)
 
 
 @pytest.mark.parametrize("is_shown_again", [False, True])

@@ -1,16 +1,18 @@
-"""A Tuner's runs in a folder: each an ordinary run file, with what the Tuner knows of it in the file's notes."""
+"""A Tuner's runs in a folder: each is an ordinary run file, and what the Tuner knows of it is in its notes."""
 
 import dataclasses
 from contextlib import suppress
 from typing import Any
+from weakref import WeakKeyDictionary
 
 from workbench._disk import PathLike
 from workbench._files.migrations import OTHER_KEY_ADVICE
-from workbench._notices import counted
+from workbench._notices import counted, listed
 from workbench._runs.experiment import Experiment, Run, record_of
 from workbench._runs.folder import RunFolder, family_key
 from workbench._views.tuner.model.curves import Repeats
 from workbench._views.tuner.model.fits import Fit
+from workbench._views.tuner.model.notes import Note
 from workbench._views.tuner.model.objective import Objective
 from workbench._views.tuner.model.run_list import Entry, RunList, RunSummary
 
@@ -24,14 +26,21 @@ class Directory:
         self._family = family_key(experiment)
         self._runs = runs
         self._objective = objective
+        self._written: WeakKeyDictionary[Entry, tuple[Run, int]] = WeakKeyDictionary()
+        """The run that each entry's file holds, and its step."""
 
     def save(self, entry: Entry) -> None:
+        """Write the run's file or, if that is up to date, only the notes."""
         notes = {name: getattr(entry, name) for name in ("number", "label", "pinned", "verdicts")}
         notes |= {"repeats": entry.repeats and dataclasses.asdict(entry.repeats), "last_number": self._runs.last_number}
         notes["fit"] = entry.fit and entry.fit.to_json()
-        entry.file_name = entry.file_name or self._folder.new_family_name(self._family)
+        entry.file_name = name = entry.file_name or self._folder.new_family_name(self._family)
+        if self._written.get(entry) == (entry.run, entry.run.step) and self._folder.has(name):
+            self._folder.save_notes(entry.run, name, {"tuner": notes})
+            return
         found_for = {"found_for": self._family} if entry.is_fitted else {}
-        self._folder.save(entry.run, entry.file_name, {"tuner": notes, **found_for})
+        self._folder.save(entry.run, name, {"tuner": notes, **found_for})
+        self._written[entry] = entry.run, entry.run.step
 
     def delete(self, entry: Entry) -> None:
         if entry.file_name is not None:
@@ -40,18 +49,23 @@ class Directory:
         if saved and saved[-1].number < entry.number:
             self.save(saved[-1])  # So that some file remembers that this number is used.
 
-    def load(self) -> list[str]:
-        """Fill the list. A file that cannot be used is left where it is, and gets one of the warnings returned."""
-        skipped = []
+    def load(self) -> list[Note]:
+        """Fill the list, and return a note on each file that cannot be used, and one on other experiments' runs."""
+        notes = []
         loaded = []
         for name in self._folder.family_names(self._family):
             try:
-                loaded.append((self._folder.load_of_family(name, self._family, self._experiment), name))
+                run = self._folder.load_of_family(name, self._family, self._experiment)
             except (OSError, ValueError) as error:
-                skipped.append(f"{name} was skipped: {error}")
-        if not loaded and not skipped and (count := self._folder.tuner_run_count()):
-            found = f"The directory has {counted(count, 'run')} of other experiments, and none of this one."
-            skipped.append(f"{found} {OTHER_KEY_ADVICE}")
+                notes.append(Note("warning", f"{name} was skipped: {error}"))
+                continue
+            loaded.append((run, name))
+            try:
+                self._folder.load_notes(run, name)
+            except ValueError as error:
+                notes.append(Note("warning", f"{error}, so a run may have lost its label, pin or verdicts."))
+        if others := self._folder.names_outside(self._family):
+            notes.append(Note("info" if loaded else "warning", self._describe_others(others)))
         # First, so that a run whose number is taken cannot be given that of one that is still to come.
         self._runs.last_number = max([0, *(_saved_note(run, "number", int) or 0 for run, _ in loaded)])
         for run, name in loaded:
@@ -59,7 +73,14 @@ class Directory:
         used = (_saved_note(run, "last_number", int) or 0 for run, _ in loaded)
         self._runs.last_number = max([self._runs.last_number, *used])
         self._runs.chosen = self._runs.entries[-1] if self._runs.entries else None
-        return skipped
+        return notes
+
+    def _describe_others(self, names: list[str]) -> str:
+        differences = self._folder.latest_differences(names, self._experiment)
+        sentences = [f"The directory has {counted(len(names), 'run')} that this table does not show."]
+        reason = f" (the latest differs in its {listed(differences)})" if differences else ""
+        sentences.append(f"Each belongs to another experiment{reason}, and comes back in a Tuner on that experiment.")
+        return " ".join([*sentences, OTHER_KEY_ADVICE] if differences == ["data"] else sentences)
 
     def _add(self, run: Run, file_name: str) -> None:
         runs = self._runs
@@ -85,6 +106,7 @@ class Directory:
         added.repeats = entry.repeats
         added.result = RunSummary.of(run, fit, self._objective)
         added.file_name = file_name
+        self._written[added] = run, run.step
 
 
 def _retention_key(entry: Entry) -> tuple[int, bool, bool]:

@@ -101,19 +101,22 @@ def verdict_html(entry: Entry, button: str, text: str) -> str:
     return f"<b>{html.escape(entry.label)}, {html.escape(button)}:</b> {html.escape(text)}"
 
 
-def findings_html(state: TunerState, picture: str = "") -> str:
-    """The table, the verdicts and the chosen run's code. `picture` goes between the table and the verdicts."""
-    chosen = state.runs.chosen
+def runs_html(state: TunerState) -> str:
+    """The facts that all runs share, the table and the verdicts."""
     parts = [_paragraph(f"<b>Runs of a Tuner.</b> {_facts(state)}")]
     if state.runs.entries:
-        parts += [_table(state), picture]
+        parts.append(_table(state))
     parts += [_paragraph(verdict_html(*verdict)) for verdict in verdicts(state)]
     if offer := state.offer:
         parts.append(_paragraph(html.escape(offer.text)))
-    subject = html.escape(chosen.label) if chosen else "the settings, which have not trained"
-    parts.append(_paragraph(f"<b>Code for {subject}</b>"))
-    parts.append(f'<pre style="white-space: pre-wrap">{html.escape(chosen_script(state))}</pre>')
     return "\n".join(parts)
+
+
+def code_html(state: TunerState) -> str:
+    chosen = state.runs.chosen
+    subject = html.escape(chosen.label) if chosen else "the settings, which have not trained"
+    code = f'<code style="background: none; padding: 0">{html.escape(chosen_script(state))}</code>'
+    return f'{_paragraph(f"<b>Code for {subject}</b>")}<pre style="white-space: pre-wrap">{code}</pre>'
 
 
 def _paragraph(lines: str) -> str:
@@ -197,7 +200,7 @@ def write_report(state: TunerState, path: PathLike) -> None:
             chart = (
                 f'{heading_of(picture)}<img alt="{html.escape(picture.description)}" width="{WIDTH}" src="{source}">'
             )
-        body = findings_html(state, chart)
+        body = "\n".join([runs_html(state), chart, code_html(state)])
     style = "body { font: 14px/1.5 sans-serif; max-width: 1100px; margin: 2em auto; padding: 0 1em }"
     page = f"{_REPORT_OPENING}<style>{style}</style></head>\n<body>\n{body}\n</body></html>\n"
     write_atomically(path, page.encode(errors="replace"), starting_with("a report", _REPORT_OPENING.encode()))

@@ -84,7 +84,7 @@ class TunerState:
 
         self._directory = None if directory is None else Directory(directory, experiment, self.runs, objective)
         if self._directory is not None:
-            self.notes += [Note("warning", text) for text in self._directory.load()]
+            self.notes += self._directory.load()
             self.drop_surplus_runs()
         self.relabel_fits()
 

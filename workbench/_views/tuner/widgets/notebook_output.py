@@ -6,7 +6,7 @@ import ipywidgets
 
 from workbench._extras import running_shell
 from workbench._views.saved_output import Output, SavedOutput, html_output
-from workbench._views.tuner.model.findings import chart_picture, findings_html, heading_of
+from workbench._views.tuner.model.findings import chart_picture, code_html, heading_of, runs_html
 from workbench._views.tuner.model.job_queue import TunerJob
 from workbench._views.tuner.model.notes import Note, notes_html
 from workbench._views.tuner.model.png_chart import WIDTH
@@ -48,10 +48,12 @@ class NotebookOutput:
         self._earlier_job: TunerJob | None = None
 
     def _findings(self) -> list[Output]:
-        if (picture := chart_picture(self._state)) is None:
-            return [html_output(findings_html(self._state)), Output({}, {})]
-        chart = Output({"image/png": picture.encoded}, {"image/png": {"width": WIDTH, "alt": picture.description}})
-        return [html_output(findings_html(self._state) + heading_of(picture)), chart]
+        runs = runs_html(self._state)
+        chart = Output({}, {})
+        if picture := chart_picture(self._state):
+            runs += heading_of(picture)
+            chart = Output({"image/png": picture.encoded}, {"image/png": {"width": WIDTH}})
+        return [html_output(runs), chart, html_output(code_html(self._state))]
 
     def display(self, panel: Any, text: str) -> None:
         with self._state.lock:
