@@ -18,6 +18,7 @@ with warnings.catch_warnings():
 Label = bqplot.Label
 Lines = bqplot.Lines
 Scatter = bqplot.Scatter
+Tooltip = bqplot.Tooltip
 # The theme's text colour. ipywidgets 7 refuses CSS variables, and gets a grey that shows on light and dark pages.
 TEXT_COLOR = "#666666" if ipywidgets.__version__.startswith("7.") else "var(--jp-ui-font-color1)"
 _NUMBER_FORMATS = (",.6~g", ".4~s")  # Large numbers would lie on their axis's name.

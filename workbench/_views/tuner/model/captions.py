@@ -1,4 +1,4 @@
-"""Places the words on the main chart so that none lies on another, on a dot, across a limit or outside the plot."""
+"""Places the words on the main chart so that none lies on another, on a dot or outside the plot."""
 
 import itertools
 import unicodedata
@@ -9,6 +9,7 @@ from workbench._views.tuner.model.trade_off import Scene
 CAPTION_GAP = 14
 """The pixels between a caption and the point that it names."""
 _DOT_RADIUS = 8
+_SHIFTS = (0.6, -0.6, 1.1, -1.1, 1.7, -1.7)
 _MOST_CHARACTERS = 24
 _MOST_PLAIN_RUNS = 8
 """With more dots than this, a run has a caption only if it is chosen or the user has shown interest in it."""
@@ -60,16 +61,17 @@ def place_captions(scene: Scene, width: float, height: float, font_size: float) 
     # Each box starts at its own point, and dots have no width, so that a wider plot cannot bring two together.
     taken = [_Box(x, x, y - _DOT_RADIUS, y + _DOT_RADIUS) for x, y in centres]
     upright = ((x - scene.x.low) * x_scale for x in (scene.limit, scene.planned) if x is not None)
-    taken += [_Box(x, x, 0, height) for x in upright]
+    limits = [_Box(x, x, 0, height) for x in upright]
     captions = []
     for x, y, text, shifts in _wanted(scene):
-        for shift, side in itertools.product(shifts, (1, -1)):
+        # A fitted model lies close to the budget's line, and crossing that is better than having no caption.
+        for avoided, shift, side in itertools.product((limits, []), shifts, (1, -1)):
             start = (x - scene.x.low) * x_scale
             left, right = sorted((start, start + side * (CAPTION_GAP + text_width(text, font_size) + _DOT_RADIUS)))
             middle = (y - scene.y.low) * y_scale + shift * line
             box = _Box(left, right, middle - line / 2, middle + line / 2)
             is_inside = left >= 0 and right <= width and box.bottom >= 0 and middle <= height
-            if is_inside and not any(map(box.overlaps, taken)):
+            if is_inside and not any(map(box.overlaps, [*taken, *avoided])):
                 taken.append(box)
                 captions.append(Caption(x, scene.y.low + middle / y_scale, text, side))
                 break
@@ -87,5 +89,5 @@ def _wanted(scene: Scene) -> list[tuple[float, float, str, tuple[float, ...]]]:
         label = dot.entry.label
         text = label if len(label) <= _MOST_CHARACTERS else f"{label[: _MOST_CHARACTERS - 1]}\N{HORIZONTAL ELLIPSIS}"
         is_on_a_line = not dot.entry.number or dot.entry.is_fitted
-        wanted.append((dot.x, dot.y, text, (0.6, -0.6, 1.1, -1.1) if is_on_a_line else (0, 0.6, -0.6, 1.1, -1.1)))
+        wanted.append((dot.x, dot.y, text, _SHIFTS if is_on_a_line else (0, *_SHIFTS)))
     return wanted

@@ -49,7 +49,7 @@ class Objective:
         scores = tuple(name for name in score_columns([experiment]) if classifies or name != "val_accuracy")
         stated = None if metric is None else checked_score([experiment], "metric", metric)
         column = _metric(experiment, stated, budget)
-        return cls(scores, column, budget, target, costs, budget and budget.target, stated)
+        return cls(scores, column, budget, target, costs, budget.target if budget else None, stated)
 
     def on_device(
         self, experiment: Experiment, core: str, mhz: float | None, bits: int | None, limits: Mapping[str, float]

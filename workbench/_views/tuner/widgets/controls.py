@@ -138,7 +138,7 @@ class Menu:
     def __init__(self, css_class: str, on_pick: Callable[[Any], None], description: str = "") -> None:
         self._is_drawing = False
         self.widget = styled(ipywidgets.Dropdown(description=description), css_class)
-        self.widget.observe(lambda change: self._is_drawing or on_pick(change["new"]), "value")
+        self.widget.observe(lambda change: None if self._is_drawing else on_pick(change["new"]), "value")
 
     def draw(self, options: dict[str, Any], value: Any) -> None:
         self._is_drawing = True

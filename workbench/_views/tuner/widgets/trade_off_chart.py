@@ -21,8 +21,8 @@ from workbench._views.widget_tools import (
     Label,
     Lines,
     Scatter,
+    Tooltip,
     box,
-    bqplot,
     button,
     set_lines,
     styled,
@@ -53,7 +53,7 @@ class TradeOffChart(RunChart):
         self.bars = self.add(Lines, stroke_width=2)
         self.rings = self.add(Scatter, default_size=190, fill=False, colors=[FITS_COLOR], apply_clip=False)
         self.halo = self.add(Scatter, default_size=350, fill=False, colors=[TEXT_COLOR], apply_clip=False)
-        self._tooltip = bqplot.Tooltip(fields=["name"], show_labels=False)
+        self._tooltip = Tooltip(fields=["name"], show_labels=False)
         self.above = self._add_dots("triangle-up")
         self.below = self._add_dots("triangle-down")
         self.finals = self._add_dots("circle")
