@@ -208,7 +208,7 @@ def test_a_plot_is_a_picture_in_the_first_cell_of_a_fresh_kernel(run_notebook):
     notebook = run_notebook(EXAMPLE + "experiment.run().plot()")
     picture = notebook.page.locator(".jp-OutputArea img")
     assert picture.evaluate("image => image.decode().then(() => image.naturalWidth)") > 400
-    assert "10/10" in notebook.page.locator(".workbench-progress").inner_text()
+    notebook.page.locator(".jp-OutputArea", has_text="Finished").filter(has_text="10/10").wait_for()
 
 
 @pytest.mark.parametrize(

@@ -99,6 +99,7 @@ def test_under_another_budget_it_loses_its_name_and_verdict_until_its_own_return
     entry = again._state.runs.chosen
     del record_of(entry.run).notes["tuner"]["fit"]  # as earlier releases saved it
     entry.run.save(tmp_path / "runs" / entry.file_name)
+    (tmp_path / "runs" / entry.file_name).with_suffix(".json").unlink()
     assert "best fit" in make_tuner(wide, budget=BUDGET, directory=tmp_path / "runs").runs
     lower = make_tuner(wide, budget=wb.Budget(multiplies=60), directory=tmp_path / "runs")
     assert "earlier fit, Fit the budget: It was found for an earlier budget" in text(lower._panel.status.remarks)

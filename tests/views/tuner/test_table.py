@@ -173,7 +173,7 @@ def test_a_second_click_on_the_cross_removes_nothing_more_and_undo_restores_the_
     row(tuner, "run 2").pin.click()
     for _ in range(2):
         lines_of_table(tuner)[1].children[5].click()
-    assert (list(tuner.runs), len(list(tmp_path.iterdir()))) == (["dense", "run 1"], 2)
+    assert (list(tuner.runs), len(list(tmp_path.glob("*.safetensors")))) == (["dense", "run 1"], 2)
     row(tuner, "run 2").undo.click()
     assert tuner.chosen is runs[1]
     later = make_tuner(experiment, directory=tmp_path)

@@ -284,6 +284,6 @@ def test_a_storm_of_clicks_and_moves_leaves_sound_runs(make_tuner, experiment, t
         buttons[rng.integers(len(buttons))].click()
         assert [note for note in tuner._state.notes if note.level == "error"] == []
     assert train(tuner).run.status == "finished"
-    assert len(list(tmp_path.iterdir())) == len(tuner.runs)
+    assert len({path.stem for path in tmp_path.iterdir()}) == len(tuner.runs)
     for run in tuner.runs.values():
         assert_same_bits(run, run.experiment.run(progress=False, until_step=run.step))
