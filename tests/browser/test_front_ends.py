@@ -70,13 +70,14 @@ def test_slide_drag_pin_restore_and_rename(run_notebook):
 
     final, start, end = panel.locator(".wb-schedule .dot").all()
     steps_a_pixel = 500 / (end.bounding_box()["x"] - start.bounding_box()["x"])
-    for number, (handle, right, down) in enumerate([(start, 40, 0), (end, -40, 0), (final, 0, 30)], start=2):
+    sparsity_a_pixel = 0.951 / (start.bounding_box()["y"] - end.bounding_box()["y"])
+    for number, (handle, right, down) in enumerate([(start, 40, 0), (end, -40, 0), (final, 0, 15)], start=2):
         notebook.drag(handle, right, down)
         notebook.wait_until(f"'run {number}' in tuner.runs and tuner.runs['run {number}'].status == 'finished'")
     first, last, sparsity = notebook.evaluate(f"[(s := {SCHEDULE}).start_step, s.end_step, s.final_sparsity]")
     assert first == pytest.approx(100 + 40 * steps_a_pixel, abs=2 * steps_a_pixel)
     assert last == pytest.approx(600 - 40 * steps_a_pixel, abs=2 * steps_a_pixel)
-    assert 0.7 < sparsity < 0.8
+    assert sparsity == pytest.approx(0.951 - 15 * sparsity_a_pixel, abs=2 * sparsity_a_pixel)
     wait_for_result(panel, f"cubic to {sparsity:.0%}")
     assert panel.locator(".wb-start_step-control .widget-readout").inner_text() == str(first)
 
