@@ -29,7 +29,8 @@ class Tuner:
     shows the old panel any more, its work is stopped.
 
     The table keeps the latest 30 runs, and every run that you have pinned, renamed, studied or exported. The cross in a
-    row removes the run and its file, and Undo brings both back until the next run has ended.
+    row removes the run and its file, and Undo brings both back until the next run has ended. Another button puts a
+    run's settings back in the controls, except for a model from Fit the budget, which also has widths of its own.
 
     A saved notebook keeps the table, the score chart, the verdicts and the chosen run's code. The runs themselves
     outlast the kernel only in a `directory`:

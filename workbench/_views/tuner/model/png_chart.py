@@ -142,7 +142,7 @@ def _draw_lines(canvas: _Canvas, scene: Scene, chosen: tuple[Entry, Doubles] | N
         canvas.area([[*x, *x[::-1]], [*low, *high[::-1]]], f"{entry.color}33")
     if scene.dense is not None:
         for dash in np.linspace(scene.x.low, scene.x.high, 100).reshape(-1, 2):
-            canvas.line([dash, [scene.dense] * 2], NEUTRAL_COLOR)
+            canvas.line([dash, np.full(2, scene.dense)], NEUTRAL_COLOR)
     for gap in scene.gaps:
         canvas.line(gap, NEUTRAL_COLOR)
     if scene.limit is not None:
