@@ -80,6 +80,8 @@ def copy_of(module: torch.nn.Module, *, shares_parameters: bool = False) -> torc
         copied = copy.deepcopy(module, memo)
         for child in copied.modules():
             _rebind_compiled_methods(child, memo)
+            if isinstance(child, torch.nn.RNNBase) and not shares_parameters:
+                child.flatten_parameters()  # cuDNN wants its weights in one block, which a copy splits up.
     except (TypeError, RuntimeError) as error:
         raise ValueError(f"cannot use the module, as copy.deepcopy fails on it: {error}") from error
     return copied

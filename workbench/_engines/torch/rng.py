@@ -59,12 +59,11 @@ def _overload_with_generator(operation: Any) -> Any:
     return next((overload for overload in candidates if set(_argument_names(overload)) == wanted), None)
 
 
-class PrivateRng(TorchDispatchMode):
-    """Gives this thread's random operations on the CPU a generator, so that other threads may use PyTorch's."""
+class DrawCounter(TorchDispatchMode):
+    """Counts this thread's operations that draw from a global generator."""
 
-    def __init__(self, seed: int) -> None:
+    def __init__(self) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
-        self._generator = torch.Generator().manual_seed(seed)
         self.draws = 0
 
     @classmethod
@@ -77,10 +76,28 @@ class PrivateRng(TorchDispatchMode):
             return func(*args, **kwargs)
         names = _argument_names(func)
         arguments = dict(zip(names, args, strict=False)) | kwargs
-        if arguments.get("generator") is not None or ("dropout_p" in names and not arguments.get("dropout_p")):
+        # Attention and cuDNN's recurrences are marked as random even where they drop nothing.
+        drops_nothing = any(name in names and not arguments.get(name) for name in ("dropout_p", "dropout"))
+        is_inference = "dropout" in names and arguments.get("train") is False
+        if arguments.get("generator") is not None or drops_nothing or is_inference:
             return func(*args, **kwargs)
         self.draws += 1
+        return self._draw(func, args, kwargs)
+
+    def _draw(self, func: Any, args: Any, kwargs: Any) -> Any:
+        return func(*args, **kwargs)
+
+
+class PrivateRng(DrawCounter):  # type: ignore[no-untyped-call]
+    """Gives this thread's random operations on the CPU a generator, so that other threads may use PyTorch's."""
+
+    def __init__(self, seed: int) -> None:
+        super().__init__()
+        self._generator = torch.Generator().manual_seed(seed)
+
+    def _draw(self, func: Any, args: Any, kwargs: Any) -> Any:
         if (overload := _overload_with_generator(func)) is not None:
             return overload(*args, **kwargs | {"generator": self._generator})
-        with seeded_global_rng(int(torch.randint(2**31, (), generator=self._generator)), torch.device("cpu")):
+        seed = int(torch.randint(2**31, (), generator=self._generator, device="cpu"))
+        with seeded_global_rng(seed, torch.device("cpu")):
             return func(*args, **kwargs)

@@ -17,7 +17,7 @@ from workbench._engines.loss_rule import LossRule
 from workbench._engines.protocol import Evaluation
 from workbench._engines.torch.copies import bypass_wrappers, copy_of
 from workbench._engines.torch.losses import TeacherBatch, TorchLoss
-from workbench._engines.torch.modes import eager_mode, without_autocast
+from workbench._engines.torch.modes import deterministic_convolutions, eager_mode, without_autocast
 from workbench._engines.torch.module_info import ModuleInfo, ModuleTraits
 from workbench._engines.torch.rng import PrivateRng, seed_of, seeded_global_rng
 from workbench._engines.torch.tensors import load_params, tensor_at
@@ -118,7 +118,10 @@ class Runner:
         """The module's outputs, as it gives them."""
         x = self._batch(samples)
         try:
-            with eager_mode() if self.module_traits.calls_compiled_code else nullcontext():
+            with (
+                deterministic_convolutions(self.device),
+                eager_mode() if self.module_traits.calls_compiled_code else nullcontext(),
+            ):
                 y = self.module(x)
         except Exception as error:
             raise ValueError(self._failure("forward", error, x)) from error
@@ -147,7 +150,8 @@ class Runner:
                 "that frozen and requires_grad leave one"
             )
         try:
-            loss.backward()  # type: ignore[no-untyped-call]
+            with deterministic_convolutions(self.device):
+                loss.backward()  # type: ignore[no-untyped-call]
         except Exception as error:
             raise ValueError(self._failure("backward pass", error)) from error
 

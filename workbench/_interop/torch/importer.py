@@ -11,7 +11,7 @@ from torch import fx
 
 from workbench import nn
 from workbench._engines.torch.copies import checked_module
-from workbench._engines.torch.modes import without_autocast
+from workbench._engines.torch.modes import with_cpu_as_default, without_autocast
 from workbench._graph.node import Op, stem_of
 from workbench._graph.shapes import Shape, checked_shape
 from workbench._graph.source_traits import SourceTraits
@@ -47,6 +47,7 @@ class ModuleImport:
     """A module's graph, checked against the module. `weights` says where each layer's parameters are in it."""
 
     @without_autocast()
+    @with_cpu_as_default()
     def __init__(self, module: torch.nn.Module, input_shape: Shape, *, channels_first: bool = True) -> None:
         check_fits(12 * math.prod(input_shape), f"three samples of input_shape {input_shape}")
         self._root = private_copy(module, channels_first=channels_first)

@@ -12,7 +12,7 @@ from torch.nn.utils.weight_norm import WeightNorm
 
 from workbench import nn
 from workbench._engines.torch.copies import copy_of, is_weight_norm, pre_hooks_of, unwrapped
-from workbench._engines.torch.modes import without_autocast
+from workbench._engines.torch.modes import with_cpu_as_default, without_autocast
 from workbench._graph.graph import Graph
 from workbench._graph.node import Node
 from workbench._graph.parameters import checked_parameters
@@ -26,6 +26,7 @@ from workbench._ops.softmax import Softmax
 
 
 @without_autocast()
+@with_cpu_as_default()
 def write_into(module: torch.nn.Module, graph: Graph, params: Params) -> None:
     """Write the parameters into the module, but first into a copy, which must then compute what the network does."""
     module_import = ModuleImport(module, graph.input_shape)

@@ -76,7 +76,7 @@ def _last_layer(model: TorchModel, data: Dataset, traits: ModuleTraits, shifts: 
     width = _output_shape(model, traits)[-1]
     samples = next(pieces(samples_of(data)[0], 8))
     outputs = Runner(info, info.start, traits).predict(samples)
-    factor = np.linspace(2, 3, width)
+    factor = np.resize([2.0, 4.0, 8.0], width)  # Powers of two scale exactly, even where a GPU rounds the weights.
     shift = np.full(width, -1 - 4.0 * np.abs(outputs).max() if shifts else 0)  # far enough for a ReLU to show
     expected = (outputs * factor + shift).astype(np.float32)
     shapes = {path: slot.channels_last_shape for slot in info.outline.slots for path in slot.paths}

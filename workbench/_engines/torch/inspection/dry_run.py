@@ -1,6 +1,7 @@
 """Runs a module on a few samples before training, to find its faults early and to learn how it must be handled."""
 
-from contextlib import AbstractContextManager
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
@@ -13,9 +14,10 @@ from workbench._engines.torch.inspection.heads import head_of
 from workbench._engines.torch.inspection.settings import calls_compiled_code
 from workbench._engines.torch.modes import eager_mode
 from workbench._engines.torch.module_info import ModuleInfo, ModuleTraits, RngUse, same_outputs
-from workbench._engines.torch.rng import PrivateRng, seeded_global_rng
+from workbench._engines.torch.rng import DrawCounter, PrivateRng, seeded_global_rng
 from workbench._engines.torch.runner import Runner, check_device
 from workbench._engines.torch.tensors import as_array, copy_out, tensor_at
+from workbench._graph.store import Floats
 
 _SAMPLE_OUTPUTS = 64
 
@@ -26,7 +28,9 @@ def detect_traits(module_info: ModuleInfo, samples: Samples, spec: TaskSpec, bat
     with torch.inference_mode(False), torch.enable_grad(), eager_mode():
         module_traits = _detect(Runner(module_info, module_info.start, ModuleTraits()), samples, spec, batch_size)
         module_traits = replace(module_traits, calls_compiled_code=calls_compiled_code(module_info.module))
-        if module_info.device != "cpu" or not any(len(slot.shape) > 3 for slot in module_info.outline.layers):
+        if module_info.device != "cpu":
+            return replace(module_traits, sample_outputs=_outputs_on_cpu(module_info, samples, spec))
+        if not any(len(slot.shape) > 3 for slot in module_info.outline.layers):
             return module_traits
         try:
             other = _detect(
@@ -35,6 +39,15 @@ def detect_traits(module_info: ModuleInfo, samples: Samples, spec: TaskSpec, bat
         except ValueError:  # It may call view() on an image, for one.
             return module_traits
     return replace(module_traits, channels_last=same_outputs(module_traits.sample_outputs, other.sample_outputs))
+
+
+def _outputs_on_cpu(module_info: ModuleInfo, samples: Samples, spec: TaskSpec) -> Floats | None:
+    """The outputs by which a module is recognised. A GPU rounds too coarsely for another device to match its own."""
+    runner = Runner(replace(module_info, device="cpu"), module_info.start, ModuleTraits())
+    try:
+        return _detect(runner, samples, spec, None).sample_outputs
+    except ValueError:  # Its forward may need the GPU.
+        return None
 
 
 def _detect(runner: Runner, samples: Samples, spec: TaskSpec, batch_size: int | None) -> ModuleTraits:
@@ -46,7 +59,7 @@ def _detect(runner: Runner, samples: Samples, spec: TaskSpec, batch_size: int | 
             outputs = runner.call(x)
         runner.module_traits = replace(runner.module_traits, output_shape=tuple(outputs.shape[1:]))
         head, returns_log = head_of(runner, x, spec)
-    rng_use: RngUse = "global" if draws is None else "private" if draws.draws else "none"
+    rng_use = _rng_use(runner, draws.draws, 0)
     stride = max(1, outputs.numel() // _SAMPLE_OUTPUTS)
     module_traits = replace(
         runner.module_traits,
@@ -66,16 +79,13 @@ def _with_training_traits(runner: Runner, module_traits: ModuleTraits, x: torch.
     runner.set_training(True)
     with _seeded(runner) as draws:
         outputs = runner.call(x)
-        forward_draws = draws.draws if draws else 0
+        forward_draws = draws.draws
         _check_own_parameters(runner, outputs)
         runner.backward(outputs.sum())
     for slot in runner.module_info.outline.slots:
         if slot.kind == "buffer":
             copy_out(slot, tensor_at(runner.module, slot))
-    # Checkpointing draws again in the backward pass, and gets the same numbers only from the global generator.
-    rng_use: RngUse = (
-        "global" if draws is None or draws.draws > forward_draws else "private" if forward_draws else "none"
-    )
+    rng_use = _rng_use(runner, forward_draws, draws.draws - forward_draws)
     with _seeded(runner):
         head, returns_log = head_of(runner, x, spec)
     return replace(
@@ -112,5 +122,18 @@ def _check_own_parameters(runner: Runner, outputs: torch.Tensor) -> None:
             )
 
 
-def _seeded(runner: Runner) -> AbstractContextManager[PrivateRng | None]:
-    return PrivateRng(0) if runner.device.type == "cpu" else seeded_global_rng(0, runner.device)
+def _rng_use(runner: Runner, forward_draws: int, backward_draws: int) -> RngUse:
+    """A GPU's dropout takes no generator but the global one, and checkpointing draws again from that on any device."""
+    if not forward_draws + backward_draws:
+        return "none"
+    return "global" if backward_draws or runner.device.type != "cpu" else "private"
+
+
+@contextmanager
+def _seeded(runner: Runner) -> Iterator[DrawCounter]:
+    if runner.device.type == "cpu":
+        with PrivateRng(0) as counter:
+            yield counter
+    else:
+        with seeded_global_rng(0, runner.device), DrawCounter() as counter:
+            yield counter

@@ -56,16 +56,16 @@ def _perturbed_scores(runner: Runner, x: torch.Tensor) -> Iterator[torch.Tensor]
     perturbed = [
         parameter for path, parameter in runner.module.named_parameters() if parameter.dim() > 1 or "bias" in path
     ]
-    originals = [parameter.data for parameter in perturbed]
+    originals = [parameter.detach().clone() for parameter in perturbed]
     try:
         for seed, scale in enumerate(_NOISE_SCALES):
             for signed_scale in (scale, -scale):
                 generator = torch.Generator().manual_seed(seed)
                 for parameter, values in zip(perturbed, originals, strict=True):
                     noise = torch.randn(values.shape, generator=generator, device="cpu")
-                    parameter.data = values + signed_scale * noise.to(values)
+                    parameter.data.copy_(values + signed_scale * noise.to(values))
                 with suppress(ValueError), runner.preserving_buffers():  # A forward may check its own weights.
                     yield runner.scores(runner.call(x)).detach()
     finally:
         for parameter, values in zip(perturbed, originals, strict=True):
-            parameter.data = values
+            parameter.data.copy_(values)
