@@ -18,6 +18,13 @@ experiment = wb.Experiment(
 run = experiment.run()
 """
 TUNER = "tuner = wb.Tuner(experiment)\ntuner"
+CAPTURED = """\
+import ipywidgets
+
+with ipywidgets.Output():
+    display(tuner)
+print("Its own", "output")
+"""
 # A run is added while the page asks for the widgets' states, and so before it knows any of them.
 TRAIN_DURING_THE_RELOAD = """
 import ipywidgets
@@ -54,7 +61,7 @@ def assert_shows_the_findings(page):
 
 
 def test_the_findings_outlast_a_reload_an_export_and_the_kernel(run_notebook, lab):
-    notebook = run_notebook(SMALL, TUNER, "wb.Inspector(run)", height=2400)
+    notebook = run_notebook(SMALL, TUNER, "wb.Inspector(run)", CAPTURED, height=2400)
     page = notebook.page
     type_sparsity(page, 50)
     notebook.save()
@@ -65,6 +72,7 @@ def test_the_findings_outlast_a_reload_an_export_and_the_kernel(run_notebook, la
     page.locator(".wb-run.wb-chosen", has_text="cubic to 70%").wait_for()
     wait_for_saved_run(page, 70)
     type_sparsity(page, 60)
+    assert page.get_by_text("Its own output").count() == 1
     page.locator(".wb-findings", has_text="Code for run 3").wait_for(state="attached")
     assert page.locator(":is(.wb-findings, .jp-RenderedImage img, .wb-reloaded):visible").count() == 0
     assert page.locator(".jupyter-widgets-error-widget").count() == 0

@@ -43,7 +43,8 @@ class NotebookOutput:
         self._panel: Any = None
         self._keeper: OutputKeeper | None = None
         """It exists while any cell shows the panel."""
-        self._cells_showing_it: set[str] = set()
+        self._cells_showing_it: dict[str, int | None] = {}
+        """The execution count of each, by its id."""
         self._shown_in_this_cell = False
         self._earlier_job: TunerJob | None = None
 
@@ -74,7 +75,7 @@ class NotebookOutput:
             if self._keeper is not None:
                 changed = self._saved.update(self._findings())
                 if changed and self.notice.has_reloaded:
-                    self._keeper.write(changed)
+                    self._keeper.write(changed, {})
 
     def _page_loaded(self) -> None:
         """Send everything again after a reload, since a page drops the messages that come while it loads."""
@@ -91,9 +92,9 @@ class NotebookOutput:
         """Stop the earlier job if its cell has run again without showing this Tuner, and so taken Stop away."""
         cell = getattr(result.info, "cell_id", None) or result.info.raw_cell
         if self._shown_in_this_cell:
-            self._cells_showing_it.add(cell)
+            self._cells_showing_it[cell] = result.execution_count
         else:
-            self._cells_showing_it.discard(cell)
+            self._cells_showing_it.pop(cell, None)
         job = self._earlier_job
         self._earlier_job = None
         self._shown_in_this_cell = False

@@ -2,28 +2,29 @@
 
 const nameOf = (output) => output.metadata.workbench;
 const asOutput = ([data, metadata]) => ({ output_type: "display_data", data, metadata });
+const namesIn = (cell) => Array.from({ length: cell.outputs.length }, (_, index) => nameOf(cell.outputs.get(index)));
 
-function indexIn(cell, output) {
-  for (let index = 0; index < (cell.outputs?.length ?? 0); index++) {
-    if (nameOf(cell.outputs.get(index)) === nameOf(output)) return index;
-  }
-  return -1;
+// Whether the notebook was last saved before the cell ran. If the cell is up to date and has no such outputs at all,
+// something else has taken them, such as an Output widget.
+function isOutdated(cell, count, outputs) {
+  const names = namesIn(cell);
+  return !names.includes(nameOf(outputs[0])) && (cell.executionCount !== count || names.some(Boolean));
 }
 
-// The notebook was last saved before this cell ran, so its outputs are those of an earlier time.
-function renew(cell, outputs) {
+function renew(cell, count, outputs) {
   const renewed = (globalThis.workbenchRenewedCells ??= new WeakSet()); // A cell may show several Tuners.
   if (!renewed.has(cell)) cell.outputs.clear();
   renewed.add(cell);
+  cell.executionCount = count;
   cell.trusted = true; // All that it now holds comes from its kernel.
   outputs.forEach((output) => cell.outputs.add(output));
 }
 
-function write(notebook, outputs, cellIds) {
-  for (const cell of notebook.cells) {
-    if (cell.outputs && cellIds.includes(cell.id) && indexIn(cell, outputs[0]) < 0) renew(cell, outputs);
+function write(notebook, outputs, counts) {
+  for (const cell of [...notebook.cells].filter((cell) => cell.type === "code")) {
+    if (Object.hasOwn(counts, cell.id) && isOutdated(cell, counts[cell.id], outputs)) renew(cell, counts[cell.id], outputs);
     for (const output of outputs) {
-      const index = indexIn(cell, output);
+      const index = namesIn(cell).indexOf(nameOf(output));
       const isSame = ([type, content]) => JSON.stringify(cell.outputs.get(index).data[type]) === JSON.stringify(content);
       if (index >= 0 && !Object.entries(output.data).every(isSame)) cell.outputs.set(index, output);
     }
@@ -35,7 +36,7 @@ function initialize({ model }) {
   const context = manager.context; // Only JupyterLab and Notebook have one.
   if (!context) return;
   document.head.insertAdjacentHTML("beforeend", "<style>.wb-reloaded { display: none !important }</style>");
-  model.on("msg:custom", ({ outputs, cells }) => write(context.model, outputs.map(asOutput), cells));
+  model.on("msg:custom", ({ outputs, counts }) => write(context.model, outputs.map(asOutput), counts));
   manager.get_model(model.get("panel_id")).then((panel) => {
     // Jupyter marks a widget as dead after a restart, but not after a shutdown.
     context.sessionContext.kernelChanged.connect(() => { panel.comm_live = false; });

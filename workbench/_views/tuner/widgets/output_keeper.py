@@ -4,7 +4,7 @@ A page updates an output only if it ran that cell itself. After a reload no mess
 output, but widgets still work. So a widget that is never shown writes the findings into the notebook's cells.
 """
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from importlib import resources
 from typing import Any
 
@@ -24,6 +24,10 @@ class OutputKeeper(anywidget.AnyWidget):
         super().__init__(panel_id=panel.model_id)
         self.on_msg(lambda *_: on_loaded())
 
-    def write(self, outputs: Sequence[Output], cell_ids: Collection[str] = ()) -> None:
-        """Replace the outputs of the same names in the notebook. Those cells get them even if they have none such."""
-        self.send({"outputs": [list(output) for output in outputs], "cells": list(cell_ids)})
+    def write(self, outputs: Sequence[Output], counts: Mapping[str, int | None]) -> None:
+        """Replace the outputs of the same names in the notebook.
+
+        `counts` has the execution count of some cells, by their ids. If one of them was saved before that execution,
+        these outputs replace all of its own.
+        """
+        self.send({"outputs": [list(output) for output in outputs], "counts": dict(counts)})
