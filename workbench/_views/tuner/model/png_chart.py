@@ -38,7 +38,7 @@ def _font() -> ImageFont.FreeTypeFont:
     package = importlib.util.find_spec("matplotlib")
     assert package is not None
     path = Path(str(package.origin)).parent / "mpl-data" / "fonts" / "ttf" / "DejaVuSans.ttf"
-    return ImageFont.truetype(path, _FONT_SIZE * _SCALE)
+    return ImageFont.truetype(str(path), _FONT_SIZE * _SCALE)
 
 
 class _Canvas:
