@@ -71,7 +71,7 @@ class TorchModel:
         module: The module, which may lie on any device. Every run starts from its present weights, whatever the seed.
         device: Where to train: `"cpu"`, `"cuda"`, one such as `"cuda:1"`, or `"mps"`. It does not follow from where the
             module lies. Batches go there many at a time, losses come back about 20 times a second, and weights come
-            back at each cut and validation.
+            back at each cut and validation. Only the CPU has been tested.
         channels_first: Whether to move the last axis of the samples to the front, as convolutions expect. With False
             the module gets the data's axes as they are, as a transformer or an LSTM with `batch_first` needs.
         input_dtype: The type of the batches. None means `torch.float32`, for which uint8 data are divided by 255. An
