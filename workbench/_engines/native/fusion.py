@@ -32,7 +32,7 @@ class FusedPool(NamedTuple):
     windows: WindowTable
 
 
-def _only_reader(graph: Graph, node: Node) -> Node | None:
+def only_reader(graph: Graph, node: Node) -> Node | None:
     readers = graph.readers[node.name]
     return readers[0] if len(readers) == 1 and node is not graph.output else None
 
@@ -41,10 +41,10 @@ def fused_pool_after(graph: Graph, node: Node) -> FusedPool | None:
     """The max pool without overlaps that alone reads a convolution, if any. A ReLU may come before or after it."""
     if not isinstance(node.op, Conv) or node.weight_count // node.output_shape[-1] > MOST_TERMS:
         return None
-    first = _only_reader(graph, node)
+    first = only_reader(graph, node)
     if first is None:
         return None
-    second = _only_reader(graph, first)
+    second = only_reader(graph, first)
     relu = None
     pool = first
     followers = [first]
@@ -65,10 +65,15 @@ def fused_pool_after(graph: Graph, node: Node) -> FusedPool | None:
 
 def is_large_dense_before_relu(graph: Graph, node: Node) -> bool:
     """Whether a node is a large Dense layer whose gradient comes through a ReLU."""
-    if not isinstance(node.op, Dense) or (reader := _only_reader(graph, node)) is None or node.positions != 1:
+    if not isinstance(node.op, Dense) or (reader := only_reader(graph, node)) is None or node.positions != 1:
         return False
     is_large = node.output_shape[-1] >= _FEWEST_ROWS and node.input_shape[-1] >= FEWEST_COLUMNS
     return is_large and stock_class(reader.op) in (ReLU, ReLU6)
+
+
+def suits_relu_backward(node: Node) -> bool:
+    geometry = geometry_of(node)
+    return stock_class(node.inputs[0].op) in (ReLU, ReLU6) and geometry.groups == 1 and geometry.output_positions > 1
 
 
 def arithmetic_of(graph: Graph, weights_alive: int) -> int:

@@ -59,6 +59,12 @@ class ConvGeometry:
         self.output_positions = math.prod(axis.outputs for axis in axes)
 
     @cached_property
+    def is_pointwise(self) -> bool:
+        """Whether each output position reads the same position of the input, and no other."""
+        same = np.arange(self.input_positions)[:, None]
+        return self.taps == 1 and np.array_equal(self.forward.positions, same)
+
+    @cached_property
     def forward(self) -> TapTable:
         """What each output position reads of the input."""
         shifts = self._tap_shifts([(axis.size, _tap_steps(axis)[0]) for axis in self._axes])

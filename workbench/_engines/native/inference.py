@@ -20,7 +20,7 @@ from workbench._graph.parameters import checked_parameters
 from workbench._graph.store import Floats, Params
 from workbench._kernels.layers.batch_packing import UnpackBatch, unpack_batch
 from workbench._kernels.runtime.processor import LANES
-from workbench._kernels.runtime.program import KernelCall, Phase, Program
+from workbench._kernels.runtime.program import KernelCall, Program
 from workbench._kernels.runtime.threads import thread_count
 
 _MOST_BYTES = 2**28
@@ -59,7 +59,8 @@ class Predictor:
         self._shape = plan.graph.output_shape
         self._loader = plan.loader
         self._unpack = _unpack_call(plan)
-        self._program = Program([*map(Phase, plan.phases), Phase([self._unpack])])
+        plan.emit(self._unpack)
+        self._program = Program(plan.take_phases())
 
     def __call__(self, x: NDArray[Any]) -> Floats:
         out = np.empty((len(x), *self._shape), np.float32)
@@ -89,7 +90,7 @@ class Evaluator:
         if with_outputs:
             self._unpack = _unpack_call(plan)
             plan.phases[-1].append(self._unpack)
-        self._program = Program([*map(Phase, plan.phases)])
+        self._program = Program(plan.take_phases())
 
     def __call__(self, samples: Samples) -> Evaluation:
         targets = checked_targets(samples.targets, self._graph)
@@ -126,7 +127,7 @@ def observe(
 
 def outputs_in(plan: BatchPlan, x: NDArray[Any], names: Collection[str] | None = None) -> Iterator[dict[str, Floats]]:
     """Run a plan that has `inspect` over x, and yield those nodes' outputs, or all, for each batch."""
-    program = Program([*map(Phase, plan.phases)])
+    program = Program(plan.take_phases())
     graph = plan.graph
     batch = plan.batch
     for start in range(0, len(x), batch):

@@ -109,7 +109,7 @@ class _IntegerPlan(BatchPlan):
     @_lower.register
     def _linear(self, op: Weighted, layer: IntegerLayer, inputs: list[Tiles]) -> Tiles:
         node = layer.node
-        parts = [emit_matmul(self, node, matrix, inputs[0], None)[0] for matrix in self._matrices[node.name]]
+        parts = [emit_matmul(self, node, matrix, inputs[0], None) for matrix in self._matrices[node.name]]
         return self._summed(node, [(part, 1) for part in parts])
 
     @_lower.register

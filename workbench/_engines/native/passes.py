@@ -14,7 +14,7 @@ from workbench._forking import cached_property
 from workbench._graph.graph import Graph
 from workbench._graph.node import Node
 from workbench._graph.store import GRADIENT_OF, Buffer, Floats, Params, ParamStore
-from workbench._kernels.runtime.program import Phase, Program
+from workbench._kernels.runtime.program import Program
 
 _RUNNING = (Buffer.RUNNING_MEAN, Buffer.RUNNING_VAR)
 
@@ -43,13 +43,13 @@ class Pass:
         parameters = Parameters(graph, State(params))
         loader = BatchLoader(graph.input_shape, len(x))
         self._plan = plan = BatchPlan(parameters, loader, training=True, inspect=True)
-        forward_phases = len(plan.phases)
+        forward_phases = plan.take_phases()
         self._output_grad = Tiles(plan.buffer(graph.output_shape))
         plan.backward(self._output_grad, to_input=True)
-        self._backward_phases = plan.phases[forward_phases:]
+        self._backward_phases = plan.take_phases()
 
         loader.set_keys(0, step, 1)
-        Program([*map(Phase, plan.phases[:forward_phases])]).run(loader.load(x, np.arange(len(x), dtype=np.int64)))
+        Program(forward_phases).run(loader.load(x, np.arange(len(x), dtype=np.int64)))
         loader.release()
         for node in graph.nodes:
             params[node.name].fit_to_batch_size(len(x))
@@ -58,13 +58,17 @@ class Pass:
             if key in _RUNNING:
                 _fill(params[name], key, packed.unpack(packed.values))
 
+    @cached_property
+    def _backward_program(self) -> Program:
+        return Program(self._backward_phases)
+
     def output(self) -> Floats:
         return self._plan.output.read(self.batch, self._graph.output_shape)
 
     def backward(self, params: Params, grad: Floats) -> Floats:
         plan = self._plan
         self._output_grad.write(grad)
-        Program([*map(Phase, self._backward_phases)]).run()
+        self._backward_program.run()
         for node in self._graph.nodes:
             _fill(params[node.name], Buffer.NEURON_GRAD, plan.grads[node.name].read(self.batch, node.output_shape))
         for name, key in plan.parameter_grads:
@@ -119,7 +123,7 @@ class Prober:
         self._plan = plan = BatchPlan(parameters, self._loader, training=True, inspect=True, head=head, frozen=frozen)
         self._objective = Objective(plan, self._samples.targets, assignment.loss)
         plan.backward(self._objective.grad)
-        self._program = Program([*map(Phase, plan.phases)])
+        self._program = Program(plan.take_phases())
         self._statistics = [packed.values for (_, key), packed in parameters.all().items() if key in _RUNNING]
 
     def __call__(self, seed: int, step: int, picks: NDArray[np.int64]) -> dict[str, Probe]:

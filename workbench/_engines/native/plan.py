@@ -7,8 +7,10 @@ from functools import reduce
 from itertools import combinations
 from typing import Any, NamedTuple
 
+from workbench._engines.native.banding import in_bands
 from workbench._engines.native.geometry import MOST_CHANNELS, geometry_of
 from workbench._engines.native.parameters import Parameters
+from workbench._engines.native.stages import Stage
 from workbench._engines.native.tiles import BatchLoader, Tiles, tile_count
 from workbench._graph.graph import Graph, Rules
 from workbench._graph.node import Node
@@ -18,7 +20,7 @@ from workbench._kernels.layers.elementwise import Sum, add
 from workbench._kernels.runtime.buffers import Scratch, zeros
 from workbench._kernels.runtime.jit import Kernel
 from workbench._kernels.runtime.processor import LANES, ROW_BYTES
-from workbench._kernels.runtime.program import KernelCall
+from workbench._kernels.runtime.program import KernelCall, Phase
 from workbench._memory import check_fits
 
 Backward = Callable[[Tiles, bool], list[Tiles]]
@@ -27,9 +29,6 @@ Lowered = tuple[Tiles, Backward]
 
 NATIVE = Rules[Lowered]("native")
 """The rules in `lowering`. A rule takes (op, node, plan, *inputs), and emits the forward calls."""
-
-MOST_SHARDS = 16
-"""The most shards into which a gradient's sum over a batch is split."""
 
 _BYTES_PER_PARAMETER = 48
 _BYTES_PER_TAP = 32
@@ -109,6 +108,8 @@ class BatchPlan:
         self.batch = loader.batch
         self.tiles = tile_count(loader.batch)
         self.phases: list[list[KernelCall]] = [[loader.call]]
+        self.reductions: list[KernelCall] = []
+        """The calls that finish gradients. They come last, so as not to part the stages of two layers."""
         self.grads: dict[str, Tiles] = {}
         self.parameter_grads: dict[Key, Floats] = {}
         """Each parameter's gradient, as (shard, capacity) in its packed order."""
@@ -124,6 +125,15 @@ class BatchPlan:
 
     def trains(self, node: Node) -> bool:
         return node.learns and node.name not in self._frozen
+
+    def is_head(self, node: Node) -> bool:
+        return self.head is not None and node.name == self.head.name
+
+    def take_phases(self) -> list[Phase]:
+        """Remove the calls that have been emitted, and return them with their stages fused."""
+        phases = in_bands(self.phases, self.tiles)
+        self.phases = [[]]
+        return [*map(Phase, phases)]
 
     def _input(self) -> Tiles:
         return self.loader.tiles
@@ -154,6 +164,7 @@ class BatchPlan:
                 grads = backwards[node.name](grad.shared() if self.inspect else grad, needs_input_grad)
                 for earlier, grad in zip(node.inputs if needs_input_grad else (), grads, strict=needs_input_grad):
                     terms[earlier.name].append(_Term(grad, downstream))
+        self.emit(*self.reductions)
 
     def _total(self, node: Node, terms: list[_Term]) -> Tiles:
         """Sum the gradients from a node's readers. The order affects rounding: paths that meet soonest come first."""
@@ -165,7 +176,16 @@ class BatchPlan:
 
     def sum(self, shape: Shape, first: Tiles, second: Tiles) -> Tiles:
         out = self.buffer(shape)
-        return Tiles.written_by(self.emit_elementwise(add, Sum(out.size, first.buffer, second.buffer, out)), out)
+        reads = ("first", "second", "relu_output")
+        stage = self.emit_rows(add, Sum(first.buffer, second.buffer, out), shape, reads=reads, writes="out")
+        return Tiles.written_by(stage, out)
+
+    def emit_rows(self, kernel: Kernel[Any], arguments: Any, shape: Shape, **options: Any) -> Stage:
+        """Add a stage that does a little work on each row of an array of that shape."""
+        sites = self.tiles * math.prod(shape[:-1])
+        stage = Stage(kernel, arguments._replace(sites=sites, channels=shape[-1]), 20 * sites * shape[-1], **options)
+        self.emit(stage)
+        return stage
 
     def emit_elementwise(self, kernel: Kernel[Any], arguments: Any) -> KernelCall:
         """Add a phase with an elementwise kernel over `arguments.size` values."""
@@ -185,6 +205,13 @@ class BatchPlan:
         """Allocate the gradient of a parameter, which the optimizer will then update."""
         grads = self.parameter_grads[name, key] = zeros(shards, self.parameters.all()[name, key].capacity)
         return grads
+
+    def gradient_fields(self, node: Node, shards: int) -> dict[str, Any]:
+        """Allocate the gradients of a layer's weights and bias, and return them as a kernel's arguments."""
+        grads = self.allocate_gradient(node.name, Buffer.WEIGHTS, shards)
+        bias = self.allocate_gradient(node.name, Buffer.BIAS, shards) if Buffer.BIAS in node.parameter_shapes else None
+        bias_bytes = 0 if bias is None else bias[0].nbytes
+        return {"grads": grads, "shard_bytes": grads[0].nbytes, "bias_grads": bias, "bias_shard_bytes": bias_bytes}
 
     def unpacked_gradient(self, key: Key) -> Floats:
         return self.parameters.all()[key].unpack(self.parameter_grads[key].sum(axis=0))

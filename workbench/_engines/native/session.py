@@ -35,7 +35,8 @@ class _Programs:
         plan.backward(self.objective.grad)
         self.updates = Updates(plan, assignment.rule)
         self.cuts = Cuts(parameters.matrices, assignment.magnitude_cuts, self.loader.capacity, hints)
-        self.step = Program([*self.cuts.phases(), *(Phase(calls, self.cuts.training) for calls in plan.phases)])
+        training = [replace(phase, when=self.cuts.training) for phase in plan.take_phases()]
+        self.step = Program([*self.cuts.phases(), *training])
         self._evaluators: dict[tuple[int, bool], Evaluator] = {}
 
     @cached_property

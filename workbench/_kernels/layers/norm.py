@@ -1,32 +1,95 @@
-"""Batch norm. Each direction sums over the batch, computes a few coefficients for each channel, and applies them."""
+"""Batch norm. Each direction sums over the batch, and computes a few terms for each channel from the sums.
+
+Forward, `activate` applies the terms. Backward, `activation_gradient` makes the sums.
+"""
 
 import math
 from typing import NamedTuple
 
+from workbench._kernels.layers.rows import SITES_PER_SUBTOTAL, channels_of, row_at, sites_of
 from workbench._kernels.runtime.jit import Kernel, Pointer, inlined
-from workbench._kernels.runtime.memory import Address, doubles, floats, split_range
-from workbench._kernels.runtime.processor import LANES, REGISTER, ROW_BYTES
-from workbench._kernels.simd.functions import clamp_min, relu_floor
+from workbench._kernels.runtime.memory import Address, doubles, floats
+from workbench._kernels.runtime.processor import LANES, ROW_BYTES
 from workbench._kernels.simd.shuffles import reduce_sum
 from workbench._kernels.simd.vectors import full, lane_indices, load, multiply_add, store, where
 
-TERMS = 4
-"""The number of coefficients of a channel: out = (x - terms[0]) * terms[1] + terms[2] + grad * terms[3]."""
+MOMENTS = 4
+"""The numbers that a shard keeps of a channel: a centre, a count, and the sums of x - centre and of its square."""
+_WIDTH = 16
 
 
 class Normalize(NamedTuple):
-    """The arguments of `channel_sums` and `apply_terms`. With `grad` they are for the backward pass."""
+    """The arguments of `gather_moments` and of `norm_gradient`."""
 
     x: Address
-    sites: int
-    positions: int
-    channels: int
-    batch: int
-    terms: Address  # float32 (channel, TERMS)
+    whole_sites: int  # the sites of the tiles that have no idle lane
+    last_lanes: int  # the samples in the other tile
+    moments: Address = None  # float64 (shard, channel, MOMENTS)
+    shard_bytes: int = 0
     grad: Address = None
-    out: Address = None
-    sums: Address = None  # float64 (shard, channel, 2)
-    fuse_relu: int = False
+    out: Address = None  # = grad * gains + (x - means) * slopes + offsets
+    gains: Address = None
+    means: Address = None
+    slopes: Address = None
+    offsets: Address = None
+    # The band
+    first_site: int = 0
+    sites: int = 1
+    first_channel: int = 0
+    channels: int = 1
+    shard: int = 0
+    continues: int = False  # an earlier band has begun this shard's sums
+    x_pitch: int = 0
+    grad_pitch: int = 0
+    out_pitch: int = 0
+
+
+@Kernel
+def gather_moments(arguments: Pointer[Normalize], task: int, tasks: int, step: int) -> None:
+    """A shard's centre is its first value, so that a large mean causes no cancellation."""
+    op = arguments[0]
+    last_site = op.first_site + op.sites
+    whole = max(0, min(last_site, op.whole_sites) - op.first_site)
+    for channel in channels_of(op):
+        moments = doubles(op.moments + op.shard * op.shard_bytes + 8 * MOMENTS * channel)
+        if not op.continues:
+            moments[0] = floats(op.x + op.first_site * op.x_pitch)[channel * LANES]
+            moments[1] = moments[2] = moments[3] = 0.0
+        centre = full(moments[0], _WIDTH)
+        moments[1] += whole * LANES + (op.sites - whole) * op.last_lanes
+        for start in range(op.first_site, last_site, SITES_PER_SUBTOTAL):
+            linear = squares = full(0.0, _WIDTH)
+            for site in range(start, min(start + SITES_PER_SUBTOTAL, last_site)):
+                x = row_at(op, op.x, op.x_pitch, site, channel)
+                row_sum = row_squares = full(-0.0, _WIDTH)
+                for at in range(0, ROW_BYTES, 4 * _WIDTH):
+                    centred = load(x + at, _WIDTH) - centre
+                    if site >= op.whole_sites:
+                        centred = where(lane_indices(_WIDTH) < op.last_lanes - at // 4, centred, 0.0)
+                    row_sum = row_sum + centred
+                    row_squares = multiply_add(centred, centred, row_squares)
+                linear = linear + row_sum
+                squares = squares + row_squares
+            moments[2] += reduce_sum(linear)
+            moments[3] += reduce_sum(squares)
+
+
+@Kernel
+def norm_gradient(arguments: Pointer[Normalize], task: int, tasks: int, step: int) -> None:
+    """Idle lanes become 0, since they must carry no gradient."""
+    op = arguments[0]
+    for channel in channels_of(op):
+        gain = floats(op.gains)[channel]
+        mean = floats(op.means)[channel]
+        slope = floats(op.slopes)[channel]
+        offset = floats(op.offsets)[channel]
+        for site in sites_of(op):
+            x = load(row_at(op, op.x, op.x_pitch, site, channel), LANES)
+            grad = load(row_at(op, op.grad, op.grad_pitch, site, channel), LANES)
+            out = multiply_add(grad, gain, multiply_add(x - mean, slope, offset))
+            if site >= op.whole_sites:
+                out = where(lane_indices(LANES) < op.last_lanes, out, 0.0)
+            store(row_at(op, op.out, op.out_pitch, site, channel), out)
 
 
 class Statistics(NamedTuple):
@@ -34,114 +97,67 @@ class Statistics(NamedTuple):
 
     channels: int
     population: int  # values in a channel; 0 to use the running statistics
-    sums: Address
+    sums: Address  # float64 (shard, channel, MOMENTS), or backward (shard, channel, 2). Unused shards are zeros.
     shards: int
-    x: Address
     scale: Address
-    shift: Address
     running_mean: Address
     running_var: Address
     settings: Address  # float64: momentum and eps
-    terms: Address
-    inverse_deviations: Address  # float64 (channel,)
+    means: Address
+    gains: Address
+    inverse_deviations: Address  # float64
     scale_grads: Address = None
     shift_grads: Address = None
+    slopes: Address = None
+    offsets: Address = None
 
 
 @inlined
-def _active_lanes(op: Normalize, site: int) -> int:
-    return op.batch - site // op.positions * LANES
-
-
-@Kernel
-def channel_sums(arguments: Pointer[Normalize], shard: int, shards: int, step: int) -> None:
-    """Sum two values for each channel over a shard.
-
-    Forward they are d and d * d, where d is x less the channel's first value, so that a large mean causes no
-    cancellation. Backward they are grad and grad * (x - mean).
-    """
-    op = arguments[0]
-    sums = doubles(op.sums + 16 * shard * op.channels)
-    for index in range(2 * op.channels):
-        sums[index] = 0.0
-    first, last = split_range(op.sites, shard, shards)
-    for site in range(first, last):
-        active = _active_lanes(op, site)
-        for channel in range(op.channels):
-            at = (site * op.channels + channel) * ROW_BYTES
-            centre = floats(op.terms)[TERMS * channel] if op.grad else floats(op.x)[LANES * channel]
-            linear = products = full(0.0, REGISTER)
-            for lane in range(0, LANES, REGISTER):
-                centred = load(op.x + at + 4 * lane, REGISTER) - centre
-                if active < LANES:
-                    centred = where(lane_indices(REGISTER) < active - lane, centred, 0.0)
-                factor = load(op.grad + at + 4 * lane, REGISTER) if op.grad else centred
-                linear = linear + factor
-                products = multiply_add(factor, centred, products)
-            sums[2 * channel] += reduce_sum(linear)
-            sums[2 * channel + 1] += reduce_sum(products)
+def _mean_and_variance(op: Statistics, channel: int) -> tuple[float, float]:
+    """Move each shard's sums to the first shard's centre, and add them."""
+    centre = doubles(op.sums)[MOMENTS * channel]
+    linear = squares = 0.0
+    for shard in range(op.shards):
+        moments = doubles(op.sums + 8 * MOMENTS * (shard * op.channels + channel))
+        shift = moments[0] - centre
+        linear += moments[2] + moments[1] * shift
+        squares += moments[3] + shift * (2 * moments[2] + moments[1] * shift)
+    return centre + linear / op.population, abs(squares - linear * linear / op.population) / op.population
 
 
 @inlined
-def _sum_shards(op: Statistics, channel: int) -> tuple[float, float]:
+def _backward_terms(op: Statistics, channel: int) -> None:
     linear = products = 0.0
     for shard in range(op.shards):
         sums = doubles(op.sums + 16 * (shard * op.channels + channel))
-        linear = linear + sums[0]
-        products = products + sums[1]
-    return linear, products
+        linear += sums[0]
+        products += sums[1]
+    inverse = doubles(op.inverse_deviations)[channel]
+    gain = floats(op.scale)[channel] * inverse
+    floats(op.shift_grads)[channel] = linear
+    floats(op.scale_grads)[channel] = products * inverse
+    floats(op.slopes)[channel] = -gain * inverse * inverse * products / op.population
+    floats(op.offsets)[channel] = -gain * linear / op.population
 
 
 @Kernel
 def compute_terms(arguments: Pointer[Statistics], task: int, tasks: int, step: int) -> None:
-    """Compute each channel's coefficients, and update its running statistics or write its parameters' gradients."""
+    """Compute each channel's terms, and update its running statistics or write its parameters' gradients."""
     op = arguments[0]
     momentum = doubles(op.settings)[0]
     eps = doubles(op.settings)[1]
     running_mean = floats(op.running_mean)
     running_var = floats(op.running_var)
     for channel in range(op.channels):
-        terms = floats(op.terms + 4 * TERMS * channel)
         if op.scale_grads:
-            linear, products = _sum_shards(op, channel)
-            inverse = doubles(op.inverse_deviations)[channel]
-            floats(op.shift_grads)[channel] = linear
-            floats(op.scale_grads)[channel] = products * inverse
-            gain = floats(op.scale)[channel] * inverse
-            terms[1] = -gain * inverse * inverse * products / op.population
-            terms[2] = -gain * linear / op.population
-            terms[3] = gain
+            _backward_terms(op, channel)
             continue
         mean = running_mean[channel]
         variance = running_var[channel]
         if op.population:
-            linear, products = _sum_shards(op, channel)
-            mean = floats(op.x)[LANES * channel] + linear / op.population
-            variance = abs(products - linear * linear / op.population) / op.population
+            mean, variance = _mean_and_variance(op, channel)
             running_mean[channel] += momentum * (mean - running_mean[channel])
             running_var[channel] += momentum * (variance * op.population / (op.population - 1) - running_var[channel])
         inverse = doubles(op.inverse_deviations)[channel] = 1 / math.sqrt(variance + eps)
-        gain = floats(op.scale)[channel] * inverse
-        shift = floats(op.shift)[channel]
-        terms[0] = mean
-        terms[1] = gain
-        terms[2] = shift
-
-
-@Kernel
-def apply_terms(arguments: Pointer[Normalize], task: int, tasks: int, step: int) -> None:
-    """Apply each channel's coefficients. Idle lanes become 0, since they must carry no gradient."""
-    op = arguments[0]
-    floor = relu_floor(op.fuse_relu != 0)
-    first, last = split_range(op.sites, task, tasks)
-    for site in range(first, last):
-        active = _active_lanes(op, site)
-        for channel in range(op.channels):
-            at = (site * op.channels + channel) * ROW_BYTES
-            terms = floats(op.terms + 4 * TERMS * channel)
-            out = multiply_add(load(op.x + at, LANES) - terms[0], terms[1], terms[2])
-            if op.grad:
-                out = multiply_add(load(op.grad + at, LANES), terms[3], out)
-            if active < LANES:
-                out = where(lane_indices(LANES) < active, out, 0.0)
-            store(op.out + at, clamp_min(out, floor))
+        floats(op.means)[channel] = mean
+        floats(op.gains)[channel] = floats(op.scale)[channel] * inverse

@@ -31,6 +31,7 @@ class Matmul(NamedTuple):
     fuse_relu: int = False
     relu_output: Address = None  # shaped like y, which is zeroed where this is not positive: a ReLU's backward pass
     subtotals: Address = None  # shaped like y, if the sums are so long that they would drift
+    first_site: int = 0  # of a band, which is one task
     # Dense only
     columns: int = 0
     weight_of: Address = None  # int64 for each column: its index in a row of values
@@ -69,6 +70,10 @@ class WeightGradient(NamedTuple):
     bias_shard_bytes: int
     tap_of: Address
     offset_of: Address
+    # A band, which is one task
+    first_site: int = 0
+    shard: int = 0
+    continues: int = False  # an earlier band has begun this shard's sums
     # Dense only
     columns: int = 0
     row_stride: int = 0
@@ -82,10 +87,18 @@ class WeightGradient(NamedTuple):
 @inlined
 def task_bounds(op: Matmul, task: int, tasks: int) -> tuple[tuple[int, int], tuple[int, int]]:
     """The range of sites and the range of rows that a task computes."""
-    if tasks == 1:  # A fused pool calls once for each site, where the divisions would be slow.
-        return (0, op.sites), (0, op.rows)
+    if tasks == 1:  # A band, or one site of a fused pool, where the divisions would be slow.
+        return (op.first_site, op.first_site + op.sites), (0, op.rows)
     sites = split_range(op.sites, task // op.blocks, tasks // op.blocks)
     return sites, split_range(op.rows, task % op.blocks, op.blocks)
+
+
+@inlined
+def gradient_task(op: WeightGradient, task: int, tasks: int) -> tuple[int, int, tuple[int, int]]:
+    """A task's shard, block and range of sites."""
+    if tasks == 1:
+        return op.shard, 0, (op.first_site, op.first_site + op.sites)
+    return task // op.blocks, task % op.blocks, split_range(op.sites, task // op.blocks, tasks // op.blocks)
 
 
 @inlined

@@ -1,6 +1,6 @@
 """Matrix products with densely stored weights, in which a pruned weight is a zero."""
 
-from workbench._kernels.matmul.arguments import Matmul, WeightGradient, keep_subtotals, task_bounds
+from workbench._kernels.matmul.arguments import Matmul, WeightGradient, gradient_task, keep_subtotals, task_bounds
 from workbench._kernels.runtime.jit import Kernel, Pointer, inlined
 from workbench._kernels.runtime.memory import floats, int32s, int64s, opaque, split_range, stack_space
 from workbench._kernels.runtime.processor import LANES, REGISTER, ROW_BYTES, STRIP
@@ -225,16 +225,14 @@ def _has_gradient(op: WeightGradient, shard: int, start: int, stop: int, row: in
 def dense_weight_gradient(arguments: Pointer[WeightGradient], task: int, tasks: int, step: int) -> None:
     """The gradient of dense weights. A block is a range of rows; columns and their tables are padded to fours."""
     op = arguments[0]
-    shard = task // op.blocks
-    block = task % op.blocks
-    first_site, last_site = split_range(op.sites, shard, tasks // op.blocks)
+    shard, block, (first_site, last_site) = gradient_task(op, task, tasks)
     first_row, last_row = split_range(op.rows, block, op.blocks)
     grads = op.grads + shard * op.shard_bytes
     rows = stack_space(_ROW_LIST_SPACE)
     panel = _GRADIENT_PANEL // op.chunk // 4 * 4
     for start in range(first_site, last_site, op.chunk):
         stop = min(start + op.chunk, last_site)
-        is_first = start == first_site
+        is_first = start == first_site and not op.continues
         row = first_row
         while row < last_row:
             row_count = 0

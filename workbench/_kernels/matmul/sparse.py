@@ -5,12 +5,12 @@ entry's offset includes its tap's offset in the window, which the indirection ta
 window that is clear of the padding have one address, and the loop need not look them up, which is a third quicker.
 """
 
-from workbench._kernels.matmul.arguments import Matmul, WeightGradient, keep_subtotals, task_bounds
+from workbench._kernels.matmul.arguments import Matmul, WeightGradient, gradient_task, keep_subtotals, task_bounds
 from workbench._kernels.runtime.jit import Kernel, Pointer, inlined
 from workbench._kernels.runtime.memory import floats, int32s, int64s, opaque, split_range
 from workbench._kernels.runtime.processor import LANES, ROW_BYTES
 from workbench._kernels.simd.functions import clamp_min, relu_floor
-from workbench._kernels.simd.shuffles import any_lane, four_products, reduce_sum, reduce_sum_four
+from workbench._kernels.simd.shuffles import any_lane, dot_products, reduce_sum, reduce_sum_four
 from workbench._kernels.simd.vectors import (
     bits_as_ints,
     full,
@@ -114,9 +114,7 @@ def sparse_weight_gradient(arguments: Pointer[WeightGradient], task: int, tasks:
     A block is an equal share of the entries, however unevenly the rows hold them.
     """
     op = arguments[0]
-    shard = task // op.blocks
-    block = task % op.blocks
-    first_site, last_site = split_range(op.sites, shard, tasks // op.blocks)
+    shard, block, (first_site, last_site) = gradient_task(op, task, tasks)
     starts = int32s(op.starts)
     segments = op.panels * op.rows
     first_entry, last_entry = split_range(starts[segments], block, op.blocks)
@@ -130,7 +128,7 @@ def sparse_weight_gradient(arguments: Pointer[WeightGradient], task: int, tasks:
         pixels = op.indirection + 8 * site * op.taps
         panel_range = int32s(op.panel_ranges + 12 * (site % op.positions))
         common = int64s(pixels)[panel_range[2]] if panel_range[2] >= 0 else 0
-        is_first = site == first_site
+        is_first = site == first_site and not op.continues
         row = first % op.rows
         ahead = _four_addresses(op, pixels, common, starts[first])
         for segment in range(first, last):
@@ -145,7 +143,7 @@ def sparse_weight_gradient(arguments: Pointer[WeightGradient], task: int, tasks:
                 rows_of_x = ahead
                 ahead = _four_addresses(op, pixels, common, min(k + 4, end))
                 in_segment = lane_indices(4) < end - k
-                sums = where(in_segment, reduce_sum_four(*four_products(dy, rows_of_x)), 0.0)
+                sums = where(in_segment, reduce_sum_four(*dot_products(dy, rows_of_x)), 0.0)
                 if k + 4 <= own_end:
                     store(grads + 4 * k, sums if is_first else sums + load(grads + 4 * k, 4))
                 else:

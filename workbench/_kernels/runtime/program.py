@@ -43,8 +43,9 @@ class KernelCall:
         self.kernel = kernel
         self.tasks = tasks
         self.cycles = cycles
+        self._record: Any = type(arguments)
         self._values: dict[str, Any] = arguments._asdict()
-        self._positions = {name: position for position, name in enumerate(self._values)}
+        self.fields = {name: position for position, name in enumerate(self._values)}
         self._owned: dict[str, NDArray[Any]] = {}
         self._packed: NDArray[np.int64] | None = None
 
@@ -53,9 +54,16 @@ class KernelCall:
         """A call that takes about `cycles` cycles, split into at most `most` tasks."""
         return cls(kernel, arguments, task_count(cycles, most), cycles)
 
+    def __getitem__(self, name: str) -> Any:
+        return self._values[name]
+
+    def copy(self) -> "KernelCall":
+        """A call with the same arguments, which can be changed apart from these."""
+        return KernelCall(self.kernel, self._record(**self._values), self.tasks, self.cycles)
+
     def set(self, **values: Any) -> None:
         for name, value in values.items():
-            position = self._positions[name]
+            position = self.fields[name]
             self._values[name] = value
             if self._packed is not None:
                 self._packed[position] = self._as_number(name)
@@ -64,7 +72,7 @@ class KernelCall:
         """Set array arguments for the next run alone. It is quicker than `set`, but the caller must keep them alive."""
         packed = self.packed()
         for name, array in arrays.items():
-            packed[self._positions[name]] = address_of(array)
+            packed[self.fields[name]] = address_of(array)
 
     def scratches(self) -> list[Scratch]:
         named = [value.scratch if isinstance(value, AddressTable) else value for value in self._values.values()]

@@ -128,27 +128,29 @@ def load_each(typing: Code, address: Code, table: Code, width: Code) -> Code:
 
 
 @intrinsic
-def four_products(typing: Code, value: Code, addresses: Code) -> Code:
-    """Four registers, whose lanes sum to the dot product of `value` with the floats at each of four addresses.
+def dot_products(typing: Code, value: Code, addresses: Code) -> Code:
+    """A register for each address, whose lanes sum to the dot product of `value` with the floats there.
 
-    The four chains of multiply-adds are interleaved, and so hide each other's latency.
+    The chains of multiply-adds are interleaved, and so hide each other's latency.
     """
     vector = VectorType("float", REGISTER)
+    count = len(addresses)
 
     def emit(context: Code, builder: Code, signature: Code, args: Code) -> Code:
-        starts = [builder.extract_value(args[1], index) for index in range(4)]
+        starts = [builder.extract_value(args[1], index) for index in range(count)]
         sums = list[Code]()
         for lane in range(0, value.width, REGISTER):
             own = shuffle(builder, args[0], args[0], range(lane, lane + REGISTER))
             for start in starts:
                 other = load_from(builder, builder.add(start, INT64(4 * lane)), vector.llvm)
                 if lane:
-                    sums.append(call_llvm(builder, f"llvm.fmuladd.v{REGISTER}f32", vector.llvm, [own, other, sums[-4]]))
+                    operands = [own, other, sums[-count]]
+                    sums.append(call_llvm(builder, f"llvm.fmuladd.v{REGISTER}f32", vector.llvm, operands))
                 else:
                     sums.append(builder.fmul(own, other))
-        return context.make_tuple(builder, signature.return_type, sums[-4:])
+        return context.make_tuple(builder, signature.return_type, sums[-count:])
 
-    return types.UniTuple(vector, 4)(value, addresses), emit
+    return types.UniTuple(vector, count)(value, addresses), emit
 
 
 @intrinsic

@@ -2,15 +2,18 @@
 
 import zlib
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
-from workbench._engines.native.plan import MOST_SHARDS, NATIVE, BatchPlan, Lowered, identity
+from workbench._engines.native.packed import Fields
+from workbench._engines.native.plan import NATIVE, BatchPlan, Lowered, identity
+from workbench._engines.native.stages import MOST_SHARDS
 from workbench._engines.native.tiles import Tiles
-from workbench._graph.node import Node
-from workbench._graph.store import Buffer, Floats
-from workbench._kernels.layers import channelwise, elementwise, softmax
+from workbench._graph.node import Node, Op
+from workbench._graph.store import Buffer, Doubles
+from workbench._kernels.layers import activations as kernels
+from workbench._kernels.layers import dropout, prelu, softmax
 from workbench._kernels.runtime.processor import LANES
 from workbench._kernels.runtime.program import KernelCall
 from workbench._ops import activations
@@ -18,62 +21,71 @@ from workbench._ops.dropout import Dropout
 from workbench._ops.softmax import Softmax
 from workbench._values import stock_class
 
-
-class _Function(NamedTuple):
-    """An activation as the kernels know it."""
-
-    kind: int
-    settings: tuple[float, ...] = ()
-    gradient_reads_input: bool = True
-    """Whether the gradient's formula needs the layer's input. If not, it is given the output."""
-
-
-FUNCTIONS: dict[type, Callable[[Any], _Function]] = {
-    activations.ReLU: lambda op: _Function(elementwise.RELU, gradient_reads_input=False),
-    activations.LeakyReLU: lambda op: _Function(elementwise.LEAKY_RELU, (op.slope,)),
-    activations.Sigmoid: lambda op: _Function(elementwise.SIGMOID, gradient_reads_input=False),
-    activations.SigmoidHead: lambda op: _Function(elementwise.SIGMOID, gradient_reads_input=False),
-    activations.Tanh: lambda op: _Function(elementwise.TANH, gradient_reads_input=False),
-    activations.ReLU6: lambda op: _Function(elementwise.RELU6, (0, 6), gradient_reads_input=False),
-    activations.Clip: lambda op: _Function(elementwise.CLIP, activations.bounds_of(op)),
-    activations.Hardsigmoid: lambda op: _Function(elementwise.HARDSIGMOID),
-    activations.Hardswish: lambda op: _Function(elementwise.HARDSWISH),
-    activations.SiLU: lambda op: _Function(elementwise.SILU),
-    activations.GELU: lambda op: _Function(elementwise.TANH_GELU if op.approximate == "tanh" else elementwise.GELU),
-    activations.ELU: lambda op: _Function(elementwise.ELU, (op.alpha,)),
+FUNCTIONS: dict[type, Callable[[Any], tuple[float, ...]]] = {
+    activations.ReLU: lambda op: (kernels.RELU,),
+    activations.LeakyReLU: lambda op: (kernels.LEAKY_RELU, op.slope),
+    activations.Sigmoid: lambda op: (kernels.SIGMOID,),
+    activations.SigmoidHead: lambda op: (kernels.SIGMOID,),
+    activations.Tanh: lambda op: (kernels.TANH,),
+    activations.ReLU6: lambda op: (kernels.RELU6, 0, 6),
+    activations.Clip: lambda op: (kernels.CLIP, *activations.bounds_of(op)),
+    activations.Hardsigmoid: lambda op: (kernels.HARDSIGMOID,),
+    activations.Hardswish: lambda op: (kernels.HARDSWISH,),
+    activations.SiLU: lambda op: (kernels.SILU,),
+    activations.GELU: lambda op: (kernels.TANH_GELU if op.approximate == "tanh" else kernels.GELU,),
+    activations.ELU: lambda op: (kernels.ELU, op.alpha),
 }
+"""Each activation's kind in the kernels, and its settings."""
 
 
-def kernel_function(op: activations.Activation) -> tuple[int, Floats, bool]:
-    """An activation's kind, its two settings, and whether its gradient reads the input."""
-    kind, settings, gradient_reads_input = FUNCTIONS[stock_class(op)](op)
+def kernel_function(op: Op) -> Fields:
+    """The arguments that make the kernels compute an activation."""
+    kind, *settings = FUNCTIONS[stock_class(op)](op)
     with np.errstate(over="ignore"):
-        return kind, np.array([*settings, 0, 0][:2], np.float32), gradient_reads_input
+        return {"kind": kind, "settings": np.array([*settings, 0, 0][:2], np.float32)}
+
+
+def emit_activation(plan: BatchPlan, node: Node, x: Tiles, fields: Fields, *, lazy: bool = False) -> Tiles:
+    y = plan.buffer(node.output_shape)
+    arguments = kernels.Activation(x.buffer, y, **fields)
+    plan.emit_rows(kernels.activate, arguments, node.output_shape, reads=("x",), writes="out", lazy=lazy)
+    return Tiles(y)
+
+
+def emit_gradient(
+    plan: BatchPlan, node: Node, x: Tiles, grad: Tiles, fields: Fields, sums: Doubles | None = None
+) -> Tiles:
+    """Emit the gradient of the function's argument in `emit_activation`, and perhaps the sums that batch norm needs."""
+    dx = plan.buffer(node.input_shape) if "kind" in fields else None
+    arguments = kernels.Activation(x.buffer, dx, grad=grad.buffer, **fields)
+    shards = None
+    if sums is not None:
+        arguments = arguments._replace(sums=sums, shard_bytes=sums[0].nbytes)
+        shards = len(sums)
+    reads = ("x", "grad")
+    plan.emit_rows(kernels.activation_gradient, arguments, node.input_shape, reads=reads, writes="out", shards=shards)
+    return grad if dx is None else Tiles(dx)
 
 
 @NATIVE.register(*FUNCTIONS)
 def _activation(op: activations.Activation, node: Node, plan: BatchPlan, x: Tiles) -> Lowered:
-    if plan.head is not None and node.name == plan.head.name:
+    if plan.is_head(node):
         return identity(x)
-    kind, settings, gradient_reads_input = kernel_function(op)
-    if kind == elementwise.RELU and x.fuse_relu:
+    function = kernel_function(op)
+    is_relu = function["kind"] == kernels.RELU
+    if is_relu and x.fuse_relu:
         x.fuse_relu()
-        y = x.buffer
+        y = x.shared()
     else:
-        y = plan.buffer(node.output_shape)
-        plan.emit_elementwise(elementwise.activate, elementwise.Activation(kind, settings, y.size, x.buffer, y))
+        y = emit_activation(plan, node, x, function)
 
     def backward(grad: Tiles, needs_input_grad: bool) -> list[Tiles]:
-        if kind == elementwise.RELU and grad.fuse_relu_gradient:
-            grad.fuse_relu_gradient(y)
+        if is_relu and grad.fuse_relu_gradient:
+            grad.fuse_relu_gradient(y.buffer)
             return [grad.shared()]
-        saved = x.buffer if gradient_reads_input else y
-        dx = plan.buffer(node.input_shape)
-        arguments = elementwise.Activation(kind, settings, y.size, saved, dx, grad.buffer)
-        plan.emit_elementwise(elementwise.activation_gradient, arguments)
-        return [Tiles(dx)]
+        return [emit_gradient(plan, node, y if is_relu else x, grad, function)]
 
-    return Tiles(y), backward
+    return y, backward
 
 
 @NATIVE.register(activations.PReLU)
@@ -82,8 +94,8 @@ def _prelu(op: activations.PReLU, node: Node, plan: BatchPlan, x: Tiles) -> Lowe
     y = plan.buffer(node.output_shape)
     sites = y.size // LANES // channels
     cycles = y.size / 3
-    forward = channelwise.Prelu(sites, channels, x.buffer, y, plan.parameters.vector(node.name, Buffer.WEIGHTS))
-    plan.emit(KernelCall.split(channelwise.prelu, forward, cycles=cycles, most=sites))
+    forward = prelu.Prelu(sites, channels, x.buffer, y, plan.parameters.vector(node.name, Buffer.WEIGHTS))
+    plan.emit(KernelCall.split(prelu.prelu, forward, cycles=cycles, most=sites))
 
     def backward(grad: Tiles, needs_input_grad: bool) -> list[Tiles]:
         shards = min(sites, MOST_SHARDS)
@@ -93,7 +105,7 @@ def _prelu(op: activations.PReLU, node: Node, plan: BatchPlan, x: Tiles) -> Lowe
             grads = plan.allocate_gradient(node.name, Buffer.WEIGHTS, shards)
             sums = np.zeros((shards, channels))
             arguments = arguments._replace(sums=sums, slope_grads=grads, shard_bytes=grads[0].nbytes)
-        plan.emit(KernelCall(channelwise.prelu, arguments, shards, 2 * cycles))
+        plan.emit(KernelCall(prelu.prelu, arguments, shards, 2 * cycles))
         return [Tiles(dx)] if needs_input_grad else []
 
     return Tiles(y), backward
@@ -120,15 +132,15 @@ def _dropout(op: Dropout, node: Node, plan: BatchPlan, x: Tiles) -> Lowered:
     if not plan.training or op.rate == 0:
         return identity(x)
     salt = zlib.crc32(str(plan.graph.nodes.index(node)).encode())
-    threshold = round(op.rate * 2**elementwise.RANDOM_BITS)
+    threshold = round(op.rate * 2**dropout.RANDOM_BITS)
     scale = np.array([1 / (1 - op.rate) if op.rate < 1 else 0], np.float32)
 
     def dropped(values: Tiles) -> Tiles:
         out = plan.buffer(node.output_shape)
-        arguments = elementwise.DropoutArguments(out.size, values.buffer, out, plan.loader.keys, salt, threshold, scale)
+        arguments = dropout.DropoutArguments(out.size, values.buffer, out, plan.loader.keys, salt, threshold, scale)
         if op.channels:
             arguments = arguments._replace(pixel=node.output_shape[-1] * LANES, positions=node.positions)
-        plan.emit_elementwise(elementwise.dropout, arguments)
+        plan.emit_elementwise(dropout.dropout, arguments)
         return Tiles(out)
 
     return dropped(x), lambda grad, needs_input_grad: [dropped(grad)]

@@ -14,7 +14,8 @@ from workbench._engines.native.lowering.linear import weighted, weighted_backwar
 from workbench._engines.native.lowering.matmul import forward_cycles, indirection_table
 from workbench._engines.native.lowering.pool import emit_max_pool_gradient
 from workbench._engines.native.packed import Fields, Matrix
-from workbench._engines.native.plan import MOST_SHARDS, NATIVE, BatchPlan, Lowered
+from workbench._engines.native.plan import NATIVE, BatchPlan, Lowered
+from workbench._engines.native.stages import MOST_SHARDS
 from workbench._engines.native.tiles import Tiles
 from workbench._graph.node import Node
 from workbench._graph.shapes import SlidingAxis, round_up
@@ -127,7 +128,7 @@ def _convolution(op: Conv, node: Node, plan: BatchPlan, x: Tiles) -> Lowered:
     matrix = plan.parameters.matrices[node.name]
     windows = fused.windows
     layout = _layout_for_argmax_backward(plan, node, matrix, fused)
-    indirection = indirection_table(plan, matrix, x.buffer, matrix.geometry.forward)
+    indirection = indirection_table(plan, x.buffer, matrix.geometry.forward, matrix)
     y = plan.buffer(fused.pool.output_shape)
     indices = plan.buffer(fused.pool.output_shape) if plan.training else None
     shared: Fields = {
@@ -148,7 +149,7 @@ def _convolution(op: Conv, node: Node, plan: BatchPlan, x: Tiles) -> Lowered:
         if layout is not None:
             return _argmax_backward(plan, node, fused, layout, x, (grad.buffer, indices), needs_input_grad)
         _, dy = emit_max_pool_gradient(plan, fused.pool, grad, indices)
-        return weighted_backward(plan, node, x, indirection, Tiles(dy), needs_input_grad)
+        return weighted_backward(plan, node, x, Tiles(dy), needs_input_grad)
 
     return Tiles(y), backward
 

@@ -4,16 +4,21 @@ import math
 from functools import partial
 
 from workbench._engines.native.dense_matrix import DenseMatrix
-from workbench._engines.native.fusion import FEWEST_COLUMNS, MOST_TERMS, is_large_dense_before_relu
+from workbench._engines.native.fusion import FEWEST_COLUMNS, MOST_TERMS, is_large_dense_before_relu, suits_relu_backward
+from workbench._engines.native.lowering.depthwise import depthwise_backward, emit_depthwise, is_depthwise
 from workbench._engines.native.lowering.matmul import (
+    banded_reads,
     forward_cycles,
     indirection_table,
     matmul_arguments,
     matmul_call,
+    shard_count,
     sparse_input_call,
 )
+from workbench._engines.native.lowering.relu_backward import emit_relu_backward
 from workbench._engines.native.packed import Matrix
-from workbench._engines.native.plan import MOST_SHARDS, NATIVE, BatchPlan, Lowered
+from workbench._engines.native.plan import NATIVE, BatchPlan, Lowered
+from workbench._engines.native.stages import Stage
 from workbench._engines.native.tiles import Tiles
 from workbench._graph.graph import Graph
 from workbench._graph.node import Node
@@ -21,49 +26,41 @@ from workbench._graph.store import Buffer, Floats
 from workbench._kernels.matmul import relu_gradient
 from workbench._kernels.matmul.arguments import WeightGradient
 from workbench._kernels.matmul.nonzero_lists import PITCH, list_floats
-from workbench._kernels.runtime.buffers import AddressTable, Scratch, zeros
+from workbench._kernels.runtime.buffers import Scratch, zeros
 from workbench._kernels.runtime.processor import LANES
 from workbench._kernels.runtime.program import KernelCall, task_count
 from workbench._kernels.runtime.threads import thread_count
 from workbench._kernels.simd.compress import COMPRESS_TABLE
 from workbench._ops.linear import ConvTranspose, Dense, Weighted
 
-_MOST_SHARDED_WEIGHTS = 2**19
-"""The most weights in all the shards of a gradient. A shard keeps a tile's activations in one core's cache, which saves
-a third of a small sparse step, but it costs a copy of the gradient."""
-_MOST_SITES_PER_SHARD = 1024
+_FEWEST_BANDED_SHARDS = 8
+"""With fewer shards, the threads share a weight gradient by rows instead."""
 _RELU_GRADIENT_FROM = 0.9
 """The relative cost of a matrix from which it is quicker to skip a gradient's zeros than a mask's."""
 
 
-def _shards(matrix: Matrix, sites: int, chunk: int) -> int:
-    """The number of shards of a weight gradient, which is a power of two."""
-    most = max(1, min(MOST_SHARDS, sites // chunk, _MOST_SHARDED_WEIGHTS // matrix.mask.size))
-    if sites > most * _MOST_SITES_PER_SHARD:
-        # As many shards as sites in each, but in no more memory than the output's gradient takes.
-        most = max(most, min(math.isqrt(sites), sites * LANES // matrix.geometry.columns))
-    return 1 << most.bit_length() - 1
-
-
-def _weight_gradient(plan: BatchPlan, node: Node, matrix: Matrix, indirection: AddressTable, dy: Scratch) -> KernelCall:
+def _weight_gradient(plan: BatchPlan, node: Node, matrix: Matrix, x: Scratch, dy: Scratch) -> KernelCall:
+    geometry = matrix.geometry
+    indirection = indirection_table(plan, x, geometry.forward, matrix)
     sites, taps = indirection.offsets.shape
     chunk = min(sites, matrix.chunk)
-    shards = _shards(matrix, sites, chunk)
+    shards = shard_count(matrix, sites, chunk)
     cycles = forward_cycles(plan, matrix)
-    blocks = math.ceil(task_count(cycles, shards * math.ceil(matrix.geometry.rows / 3)) / shards)
-    grads = plan.allocate_gradient(node.name, Buffer.WEIGHTS, shards)
-    bias = plan.allocate_gradient(node.name, Buffer.BIAS, shards) if Buffer.BIAS in node.parameter_shapes else None
-    arguments = WeightGradient(
-        *(indirection, taps, dy, sites, matrix.geometry.rows, blocks, chunk),
-        *(grads, grads[0].nbytes, bias, 0 if bias is None else bias[0].nbytes),
-        **matrix.gradient(),
-    )
-    return KernelCall(matrix.weight_gradient, arguments, shards * blocks, cycles)
+    fields = plan.gradient_fields(node, shards) | matrix.gradient()
+    arguments = WeightGradient(indirection, taps, dy, sites, geometry.rows, 1, chunk, **fields)
+    if shards >= _FEWEST_BANDED_SHARDS and geometry.output_positions > 1:
+        reads = banded_reads(matrix, "dy")
+        return Stage(matrix.weight_gradient, arguments, cycles, reads=reads, shards=shards, site_multiple=chunk)
+    blocks = math.ceil(task_count(cycles, shards * math.ceil(geometry.rows / 3)) / shards)
+    return KernelCall(matrix.weight_gradient, arguments._replace(blocks=blocks), shards * blocks, cycles)
+
+
+def _takes_shortcuts(plan: BatchPlan, node: Node, matrix: Matrix) -> bool:
+    return plan.training and plan.trains(node) and not plan.inspect and matrix.relative_cost >= _RELU_GRADIENT_FROM
 
 
 def _skips_zero_gradients(plan: BatchPlan, node: Node, matrix: Matrix) -> bool:
-    is_trained = plan.training and plan.trains(node) and not plan.inspect
-    return is_trained and matrix.relative_cost >= _RELU_GRADIENT_FROM and is_large_dense_before_relu(plan.graph, node)
+    return _takes_shortcuts(plan, node, matrix) and is_large_dense_before_relu(plan.graph, node)
 
 
 def _relu_weight_gradient(plan: BatchPlan, node: Node, matrix: Matrix, x: Scratch, dy: Scratch) -> KernelCall:
@@ -98,11 +95,11 @@ def _is_only_reader_of_input(graph: Graph, node: Node) -> bool:
     return node is graph.input
 
 
-def emit_matmul(
-    plan: BatchPlan, node: Node, matrix: Matrix, x: Tiles, bias: Floats | None
-) -> tuple[Tiles, AddressTable]:
-    """Emit a layer's forward product, and return its output and its indirection table."""
-    indirection = indirection_table(plan, matrix, x.buffer, matrix.geometry.forward)
+def emit_matmul(plan: BatchPlan, node: Node, matrix: Matrix, x: Tiles, bias: Floats | None) -> Tiles:
+    """Emit a layer's forward product."""
+    if is_depthwise(matrix.geometry):
+        return emit_depthwise(plan, node, matrix, x, bias)
+    indirection = indirection_table(plan, x.buffer, matrix.geometry.forward, matrix)
     y = plan.buffer(node.output_shape)
     matmul = matmul_arguments(plan, matrix, indirection, y, matrix.geometry.rows, matrix.forward() | {"bias": bias})
     skips_zero_gradients = _skips_zero_gradients(plan, node, matrix)
@@ -118,33 +115,35 @@ def emit_matmul(
     else:
         call = matmul_call(plan, matrix, matmul, by_rows)
     plan.emit(call)
-    return Tiles.written_by(call, y), indirection
+    return Tiles.written_by(call, y)
 
 
-def weighted_backward(
-    plan: BatchPlan, node: Node, x: Tiles, indirection: AddressTable, grad: Tiles, needs_input_grad: bool
-) -> list[Tiles]:
+def weighted_backward(plan: BatchPlan, node: Node, x: Tiles, grad: Tiles, needs_input_grad: bool) -> list[Tiles]:
     """Emit the gradients of a layer's weights and, if it is needed, of its input."""
     matrix = plan.parameters.matrices[node.name]
+    if is_depthwise(matrix.geometry):
+        return depthwise_backward(plan, node, x, grad, needs_input_grad)
+    if needs_input_grad and _takes_shortcuts(plan, node, matrix) and suits_relu_backward(node):
+        return [emit_relu_backward(plan, node, matrix, x, grad)]
     weight_calls = []
     if _skips_zero_gradients(plan, node, matrix):
         weight_calls = [_relu_weight_gradient(plan, node, matrix, x.buffer, grad.buffer)]
     elif plan.trains(node):
-        weight_calls = [_weight_gradient(plan, node, matrix, indirection, grad.buffer)]
+        weight_calls = [_weight_gradient(plan, node, matrix, x.buffer, grad.buffer)]
     if not needs_input_grad:
         plan.emit(*weight_calls)
         return []
     plan.phases[0].extend(matrix.before_backward())
-    backward_table = indirection_table(plan, matrix, grad.buffer, matrix.geometry.backward)
+    backward_table = indirection_table(plan, grad.buffer, matrix.geometry.backward, matrix)
     dx = plan.buffer(node.input_shape)
     matmul = matmul_arguments(plan, matrix, backward_table, dx, matrix.geometry.channels, matrix.backward())
     input_gradient = matmul_call(plan, matrix, matmul)
-    plan.emit(input_gradient, *weight_calls)
+    plan.emit(*weight_calls, input_gradient)
     return [Tiles.written_by(input_gradient, dx)]
 
 
 @NATIVE.register(Dense, ConvTranspose)
 def weighted(op: Weighted, node: Node, plan: BatchPlan, x: Tiles) -> Lowered:
     bias = plan.parameters.vector(node.name, Buffer.BIAS)
-    y, indirection = emit_matmul(plan, node, plan.parameters.matrices[node.name], x, bias)
-    return y, partial(weighted_backward, plan, node, x, indirection)
+    y = emit_matmul(plan, node, plan.parameters.matrices[node.name], x, bias)
+    return y, partial(weighted_backward, plan, node, x)

@@ -8,6 +8,7 @@ from workbench._engines.native.fusion import MOST_TERMS
 from workbench._engines.native.geometry import TapTable
 from workbench._engines.native.packed import Fields, Matrix
 from workbench._engines.native.plan import BatchPlan
+from workbench._engines.native.stages import MOST_SHARDS, MOST_SITES_PER_SHARD, Stage
 from workbench._graph.shapes import OUTSIDE
 from workbench._kernels.matmul import sparse_input
 from workbench._kernels.matmul.arguments import Matmul
@@ -19,6 +20,10 @@ from workbench._kernels.simd.compress import COMPRESS_TABLE
 
 _MOST_ROWS = 512
 """The most output rows of a task. Every panel adds to them, so they should stay in the second-level cache."""
+_FEWEST_BANDED_SITES = 32
+_MOST_SHARDED_WEIGHTS = 2**19
+"""The most weights in all the shards of a gradient. A shard keeps a tile's activations in one core's cache, which saves
+a third of a small sparse step, but it costs a copy of the gradient."""
 _FEWEST_SPARSE_INPUT_ROWS = 64
 _BREAK_EVEN_PERCENT = 35 if HAS_AVX512 else 80
 """The percentage of nonzeros in x at which their product, each with its own loads, is as slow as the dense one."""
@@ -26,17 +31,32 @@ _COMPRESS_COST_IN_ROWS = 22
 """The number of dense rows whose product takes as long as compressing x."""
 
 
-def indirection_table(plan: BatchPlan, matrix: Matrix, buffer: Scratch, reads: TapTable) -> AddressTable:
-    """For each site and tap, the address of the pixel that it reads in its own tile."""
+def indirection_table(plan: BatchPlan, buffer: Scratch, reads: TapTable, matrix: Matrix | None = None) -> AddressTable:
+    """For each site and tap, the address of the pixel that it reads in its own tile, as that matrix wants it."""
     inside = np.tile(reads.positions != OUTSIDE, (plan.tiles, 1))
     tile_starts = np.arange(plan.tiles, dtype=np.int64) * (4 * buffer.size // plan.tiles)
     offsets = np.add.outer(tile_starts, reads.positions * (reads.channels * ROW_BYTES)).reshape(inside.shape)
-    return AddressTable(buffer, offsets * inside - matrix.shifts(reads), inside, zeros(reads.channels, LANES))
+    shifts = matrix.shifts(reads) if matrix else 0
+    return AddressTable(buffer, offsets * inside - shifts, inside, zeros(reads.channels, LANES))
 
 
 def forward_cycles(plan: BatchPlan, matrix: Matrix) -> float:
     """An estimate of the cycles that a layer's product takes for one batch."""
     return plan.tiles * matrix.geometry.output_positions * (matrix.entries + 4 * matrix.geometry.rows) * 40 / REGISTER
+
+
+def shard_count(matrix: Matrix, sites: int, chunk: int) -> int:
+    """The number of shards of a weight gradient, which is a power of two."""
+    most = max(1, min(MOST_SHARDS, sites // chunk, _MOST_SHARDED_WEIGHTS // matrix.mask.size))
+    if sites > most * MOST_SITES_PER_SHARD:
+        # As many shards as sites in each, but in no more memory than the output's gradient takes.
+        most = max(most, min(math.isqrt(sites), sites * LANES // matrix.geometry.columns))
+    return 1 << most.bit_length() - 1
+
+
+def banded_reads(matrix: Matrix, *names: str) -> tuple[str, ...]:
+    """The arguments of which a band reads only its own sites: those, and the table if the layer is pointwise."""
+    return (*names, "indirection") if matrix.geometry.is_pointwise else names
 
 
 def matmul_arguments(
@@ -62,6 +82,8 @@ def _partition(matmul: Matmul, tasks: int, by_rows: bool) -> tuple[int, int]:
 
 def matmul_call(plan: BatchPlan, matrix: Matrix, matmul: Matmul, by_rows: bool = False) -> KernelCall:
     cycles = forward_cycles(plan, matrix)
+    if matmul.sites >= _FEWEST_BANDED_SITES and matmul.rows <= _MOST_ROWS:
+        return Stage(matrix.matmul, matmul, cycles, reads=banded_reads(matrix, "relu_output"), writes="y")
     parts, blocks = _partition(matmul, task_count(cycles, matmul.sites * math.ceil(matmul.rows / 6)), by_rows)
     return KernelCall(matrix.matmul, matmul._replace(blocks=blocks), parts * blocks, cycles)
 

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from workbench._engines.native.lowering.pooled import emit_position_sum, emit_spread, is_pixel_of
 from workbench._engines.native.plan import NATIVE, BatchPlan, Lowered, identity
 from workbench._engines.native.tiles import Tiles
 from workbench._graph.node import Node
@@ -87,10 +88,23 @@ def _add(op: Add, node: Node, plan: BatchPlan, first: Tiles, second: Tiles) -> L
     return plan.sum(node.output_shape, first, second), lambda grad, needs_input_grad: [grad.shared(), grad.shared()]
 
 
+def _gated(plan: BatchPlan, shape: Shape, x: Tiles, gate: Tiles, order: int) -> Lowered:
+    """Multiply x by one pixel. `order` is -1 if the gate is the node's first input."""
+
+    def backward(grad: Tiles, needs_input_grad: bool) -> list[Tiles]:
+        return [emit_spread(plan, shape, gate, grad), emit_position_sum(plan, shape, grad, x)][::order]
+
+    return emit_spread(plan, shape, gate, x), backward
+
+
 @NATIVE.register(BroadcastAdd, Multiply)
 def _broadcast(op: Broadcasting, node: Node, plan: BatchPlan, *inputs: Tiles) -> Lowered:
     shapes = [earlier.output_shape for earlier in node.inputs]
     adds = isinstance(op, BroadcastAdd)
+    for order in () if adds else (1, -1):
+        if is_pixel_of(*shapes[::-order]):
+            x, gate = inputs[::order]
+            return _gated(plan, node.output_shape, x, gate, order)
     reads = [(x, np.broadcast_to(_rows(shape), node.output_shape)) for x, shape in zip(inputs, shapes, strict=True)]
 
     def backward(grad: Tiles, needs_input_grad: bool) -> list[Tiles]:

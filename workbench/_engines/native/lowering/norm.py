@@ -1,31 +1,43 @@
-"""Batch norm and fixed scales."""
-
-import math
+"""Batch norm and fixed scales, each fused with any activation behind it."""
 
 import numpy as np
 
-from workbench._engines.native.plan import MOST_SHARDS, NATIVE, BatchPlan, Lowered
+from workbench._engines.native.fusion import only_reader
+from workbench._engines.native.lowering.activations import FUNCTIONS, emit_activation, emit_gradient, kernel_function
+from workbench._engines.native.packed import Fields
+from workbench._engines.native.plan import NATIVE, BatchPlan, Lowered
+from workbench._engines.native.stages import fewest_shards
 from workbench._engines.native.tiles import Tiles
 from workbench._graph.node import Node
 from workbench._graph.store import Buffer, Floats
-from workbench._kernels.layers import channelwise, norm
+from workbench._kernels.layers import norm
 from workbench._kernels.runtime.buffers import zeros
+from workbench._kernels.runtime.processor import LANES
 from workbench._kernels.runtime.program import KernelCall
 from workbench._ops.norm import BatchNorm, Scale, scale_and_shift
+from workbench._values import stock_class
 
 _NORM_BUFFERS = (Buffer.WEIGHTS, Buffer.BIAS, Buffer.RUNNING_MEAN, Buffer.RUNNING_VAR)
 
 
-def _scaled(node: Node, plan: BatchPlan, x: Tiles, scales: Floats | None, shifts: Floats | None) -> Lowered:
-    def emit(values: Tiles, shifts: Floats | None) -> Tiles:
-        sites = plan.tiles * node.positions
-        out = plan.buffer(node.output_shape)
-        arguments = channelwise.Scaling(sites, node.input_shape[-1], values.buffer, out, scales, shifts)
-        call = KernelCall.split(channelwise.scale, arguments, cycles=out.size / 3, most=sites)
-        plan.emit(call)
-        return Tiles(out, fuse_relu=lambda: call.set(fuse_relu=True))
+def _fuse_activation(plan: BatchPlan, node: Node) -> Fields:
+    """Take over the activation that alone reads a node, if there is one, and return its arguments."""
+    reader = only_reader(plan.graph, node)
+    if plan.inspect or reader is None or stock_class(reader.op) not in FUNCTIONS or plan.is_head(reader):
+        return {}
+    plan.fused.add(reader.name)
+    return kernel_function(reader.op)
 
-    return emit(x, shifts), lambda grad, needs_input_grad: [emit(grad, None)]
+
+def _scaled(node: Node, plan: BatchPlan, x: Tiles, scales: Floats | None, shifts: Floats | None) -> Lowered:
+    function = _fuse_activation(plan, node)
+    terms = {"scales": scales, "shifts": shifts}
+
+    def backward(grad: Tiles, needs_input_grad: bool) -> list[Tiles]:
+        grad = emit_gradient(plan, node, x, grad, function | terms) if function else grad
+        return [emit_activation(plan, node, grad, {"scales": scales})]
+
+    return emit_activation(plan, node, x, function | terms, lazy=True), backward
 
 
 @NATIVE.register(Scale)
@@ -43,46 +55,42 @@ def _batch_norm(op: BatchNorm, node: Node, plan: BatchPlan, x: Tiles) -> Lowered
 
 
 def _normalized(op: BatchNorm, node: Node, plan: BatchPlan, x: Tiles) -> Lowered:
-    channels = node.input_shape[-1]
-    sites = plan.tiles * node.positions
+    shape = node.input_shape
+    channels = shape[-1]
     count = plan.batch * node.positions if plan.training else 0
     if count == 1:
         raise ValueError(
             f"layer {node.name!r} needs more than one value per channel to train: use a batch of 2 or more"
         )
-    shards = min(sites, MOST_SHARDS)
-    cycles = 20 * sites * channels
-    sums = zeros(shards, channels, 2, dtype=np.float64)
-    terms = zeros(channels, norm.TERMS)
+    shards = fewest_shards(plan.tiles * node.positions)
+    moments = zeros(shards, channels, norm.MOMENTS, dtype=np.float64)
+    means, gains, slopes, offsets = zeros(4, channels)
     scale, shift, mean, variance = (plan.parameters.vector(node.name, key) for key in _NORM_BUFFERS)
     settings = np.array([op.momentum, op.eps])
-    inverse_deviations = np.zeros(channels)
     statistics = norm.Statistics(
-        channels, count, sums, shards, x.buffer, scale, shift, mean, variance, settings, terms, inverse_deviations
+        channels, count, moments, shards, scale, mean, variance, settings, means, gains, np.zeros(channels)
     )
-    arguments = norm.Normalize(
-        x.buffer, sites, math.prod(node.input_shape[:-1]), channels, plan.batch, terms, sums=sums
-    )
-
-    y = plan.buffer(node.output_shape)
+    arguments = norm.Normalize(x.buffer, plan.batch // LANES * node.positions, plan.batch % LANES)
     if plan.training:
-        plan.emit(KernelCall(norm.channel_sums, arguments, shards, cycles))
+        gathering = arguments._replace(moments=moments, shard_bytes=moments[0].nbytes)
+        plan.emit_rows(norm.gather_moments, gathering, shape, reads=("x",), shards=shards)
         plan.emit(KernelCall(norm.compute_terms, statistics))
     else:
-        plan.phases[0].append(KernelCall(norm.compute_terms, statistics._replace(x=None)))
-    forward = KernelCall.split(norm.apply_terms, arguments._replace(out=y), cycles=cycles, most=sites)
-    plan.emit(forward)
+        plan.phases[0].append(KernelCall(norm.compute_terms, statistics))
+    fields = _fuse_activation(plan, node) | {"centres": means, "scales": gains, "shifts": shift}
 
     def backward(grad: Tiles, needs_input_grad: bool) -> list[Tiles]:
+        sums = zeros(shards, channels, 2, dtype=np.float64)
+        grad = emit_gradient(plan, node, x, grad, fields, sums)
         scale_grads, shift_grads = (plan.allocate_gradient(node.name, key) for key in (Buffer.WEIGHTS, Buffer.BIAS))
-        plan.emit(KernelCall(norm.channel_sums, arguments._replace(grad=grad.buffer), shards, cycles))
-        plan.emit(KernelCall(norm.compute_terms, statistics._replace(scale_grads=scale_grads, shift_grads=shift_grads)))
+        results: Fields = {"scale_grads": scale_grads, "shift_grads": shift_grads}
+        terms: Fields = {"gains": gains, "means": means, "slopes": slopes, "offsets": offsets}
+        plan.emit(KernelCall(norm.compute_terms, statistics._replace(sums=sums, **results, **terms)))
         if not needs_input_grad:
             return []
-        dx = plan.buffer(node.input_shape)
-        plan.emit(
-            KernelCall.split(norm.apply_terms, arguments._replace(grad=grad.buffer, out=dx), cycles=cycles, most=sites)
-        )
+        dx = plan.buffer(shape)
+        applying = arguments._replace(grad=grad.buffer, out=dx, **terms)
+        plan.emit_rows(norm.norm_gradient, applying, shape, reads=("x", "grad"), writes="out")
         return [Tiles(dx)]
 
-    return Tiles(y, fuse_relu=lambda: forward.set(fuse_relu=True)), backward
+    return emit_activation(plan, node, x, fields, lazy=True), backward

@@ -12,10 +12,11 @@ from workbench._graph.store import Floats, Ints, Params
 from workbench._kernels.layers import single, single_conv
 from workbench._kernels.runtime.buffers import zeros
 from workbench._kernels.runtime.jit import Kernel
+from workbench._kernels.runtime.processor import LANES
 from workbench._kernels.runtime.program import KernelCall
 
 VECTOR_FLOATS = 16
-"""The floats in the widest vector of an elementwise kernel. Buffers are padded to a multiple of it."""
+"""The floats in the widest vector of a kernel for one sample."""
 
 
 class Values(NamedTuple):
@@ -40,7 +41,7 @@ class SamplePlan:
     def buffer(self, shape: Shape) -> Floats:
         """A new array for that shape, with the padding that kernels may write beyond its end."""
         spare_pixels = single_conv.PIXELS if len(shape) > 1 else 0
-        return zeros(round_up(math.prod(shape) + spare_pixels * shape[-1], VECTOR_FLOATS) + single_conv.PAIR)
+        return zeros(round_up(math.prod(shape) + spare_pixels * shape[-1], LANES) + single_conv.PAIR)
 
     def emit(self, kernel: Kernel[Any], arguments: Any) -> Values:
         call = KernelCall(kernel, arguments)

@@ -11,8 +11,9 @@ from workbench._engines.native.single.plan import SINGLE, VECTOR_FLOATS, SampleP
 from workbench._graph.node import Node
 from workbench._graph.shapes import OUTSIDE, Shape, round_up
 from workbench._graph.store import Buffer, Doubles, Floats
-from workbench._kernels.layers import elementwise, single, softmax
+from workbench._kernels.layers import activations, elementwise, single, softmax
 from workbench._kernels.pooling import pool
+from workbench._kernels.runtime.processor import LANES
 from workbench._ops.activations import Activation, PReLU
 from workbench._ops.dropout import Dropout
 from workbench._ops.merge import Add, BroadcastAdd, Join, Multiply
@@ -37,14 +38,19 @@ def _size(node: Node) -> int:
     return round_up(math.prod(node.output_shape), VECTOR_FLOATS)
 
 
+def _rows(node: Node) -> int:
+    """The rows that a sample fills, for the kernels that take it as one site of a tile."""
+    return -(-math.prod(node.output_shape) // LANES)
+
+
 @SINGLE.register(*FUNCTIONS)
 def _activation(op: Activation, node: Node, plan: SamplePlan, x: Values) -> Values:
-    kind, settings, _ = kernel_function(op)
-    if kind == elementwise.RELU and x.fuse_relu:
+    function = kernel_function(op)
+    if function["kind"] == activations.RELU and x.fuse_relu:
         x.fuse_relu()
         return Values(x.array)
     out = plan.buffer(node.output_shape)
-    return plan.emit(elementwise.activate, elementwise.Activation(kind, settings, _size(node), x.array, out))
+    return plan.emit(activations.activate, activations.Activation(x.array, out, channels=_rows(node), **function))
 
 
 def _by_channel(
@@ -132,4 +138,4 @@ def _merge(op: Add | BroadcastAdd | Multiply, node: Node, plan: SamplePlan, *inp
     second = _broadcast(plan, inputs[1], node.inputs[1].output_shape, shape)
     if isinstance(op, Multiply):
         return plan.emit(single.affine, single.Affine(size, size, first, second, plan.buffer(shape)))
-    return plan.emit(elementwise.add, elementwise.Sum(size, first, second, plan.buffer(shape)))
+    return plan.emit(elementwise.add, elementwise.Sum(first, second, plan.buffer(shape), channels=_rows(node)))

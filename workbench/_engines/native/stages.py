@@ -1,0 +1,75 @@
+"""Stages: kernel calls that can work on one band of a batch at a time."""
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from workbench._kernels.runtime.buffers import AddressTable, Scratch
+from workbench._kernels.runtime.jit import Kernel
+from workbench._kernels.runtime.program import KernelCall
+
+MOST_SHARDS = 16
+"""The most shards into which a sum over a batch is split."""
+MOST_SITES_PER_SHARD = 1024
+"""A float32 sum over more would drift, so a very large batch gets further shards."""
+
+
+def fewest_shards(sites: int) -> int:
+    """The shards for which a stage must have room, so as not to limit those of the stages beside it."""
+    return max(min(sites, MOST_SHARDS), sites // MOST_SITES_PER_SHARD)
+
+
+class Cut(NamedTuple):
+    """A way to cut a batch into bands: into runs of sites with all their channels, or into a few channels of a tile."""
+
+    by_sites: bool
+    count: int
+    """The number of sites, or of channels."""
+
+
+class Stage(KernelCall):
+    """A call whose band is set by its arguments `first_site` and `sites`, and perhaps `first_channel` and `channels`.
+
+    As it is made, those cover the whole batch. `reads` and `writes` name the arrays of which a band touches only its own
+    part. A stage that sums over the batch has room for `shards`, and takes `shard` and `continues`. A `lazy` stage is
+    so cheap that it is run again for each reader, instead of keeping its output.
+    """
+
+    def __init__(
+        self,
+        kernel: Kernel[Any],
+        arguments: Any,
+        cycles: float,
+        *,
+        reads: tuple[str, ...],
+        writes: str | None = None,
+        whole_tiles: bool = False,
+        shards: int | None = None,
+        site_multiple: int = 1,
+        lazy: bool = False,
+    ) -> None:
+        super().__init__(kernel, arguments, 1, cycles)
+        self._reads = reads
+        self._writes = writes
+        self.shards = shards
+        self.site_multiple = site_multiple
+        self.lazy = lazy
+        self.cuts = set() if whole_tiles else {Cut(True, arguments.sites)}
+        if "first_channel" in self.fields:
+            self.cuts.add(Cut(False, arguments.channels))
+
+    @property
+    def output(self) -> Scratch | None:
+        return self[self._writes] if self._writes else None
+
+    def operands(self) -> Iterator[tuple[str, Scratch]]:
+        """The arrays that are cut into bands, by the name of the argument."""
+        for name in (*self._reads, self._writes):
+            if name and (value := self[name]) is not None:
+                yield name, value.scratch if isinstance(value, AddressTable) else value
+
+    def whole_inputs(self) -> list[Scratch]:
+        """The arrays of which a band may read any part."""
+        whole = self.scratches()
+        for _, scratch in self.operands():
+            whole.remove(scratch)
+        return whole
