@@ -14,7 +14,8 @@ from workbench._engines.native.stages import MOST_SHARDS, Cut, Stage
 from workbench._graph.shapes import round_up
 from workbench._graph.store import Ints
 from workbench._kernels.runtime.bands import BandedCall
-from workbench._kernels.runtime.buffers import AddressTable, Scratch
+from workbench._kernels.runtime.buffers import AddressTable, Scratch, zeros
+from workbench._kernels.runtime.lookahead import CURSOR_FIELDS
 from workbench._kernels.runtime.processor import ROW_BYTES
 from workbench._kernels.runtime.program import KernelCall, task_count
 from workbench._kernels.runtime.threads import thread_count
@@ -174,6 +175,17 @@ class _Layout:
             start = start + grid.first_channels * ROW_BYTES
         return self._task_of * self._task_bytes + self._offsets[scratch] - start
 
+    def next_runs(self, scratch: Scratch) -> Ints:
+        """For each band, the next band's part of a whole array, as a run of rows."""
+        grid = self._grid
+        part_bytes = 4 * scratch.size // grid.parts
+        if grid.first_channels is None:
+            runs = grid.first_parts * part_bytes, ROW_BYTES, grid.part_counts * part_bytes // ROW_BYTES
+        else:
+            pitch = self._channels * ROW_BYTES
+            runs = grid.first_parts * part_bytes + grid.first_channels * ROW_BYTES, pitch, part_bytes // pitch
+        return np.roll(np.column_stack(np.broadcast_arrays(*runs)), -1, axis=0)
+
     def placed(self, stage: Stage) -> tuple[KernelCall, dict[str, Ints]]:
         """A stage's call, and what each band adds to its arguments."""
         grid = self._grid
@@ -206,8 +218,17 @@ def _banded_call(stages: Sequence[Stage], local: Sequence[Scratch], tiles: int) 
     most = min(len(beginnings), 2 * thread_count()) if local else len(beginnings)
     tasks = task_count(sum(stage.cycles for stage in stages), most)
     starts = np.append(beginnings[len(beginnings) * np.arange(tasks) // tasks], len(grid.shards))
-    layout = _Layout(grid, np.repeat(np.arange(tasks), np.diff(starts)), local)
-    return BandedCall([layout.placed(stage) for stage in stages], starts)
+    task_of = np.repeat(np.arange(tasks), np.diff(starts))
+    layout = _Layout(grid, task_of, local)
+    placed = [layout.placed(stage) for stage in stages]
+    cursors = zeros(tasks, CURSOR_FIELDS, dtype=np.int64)
+    busiest = max(stage.cycles for stage in stages)
+    for call, added in placed:
+        if 2 * call.cycles > busiest:
+            call.set(ahead=cursors)
+            added["ahead"] = task_of * cursors[0].nbytes
+    whole = [scratch for stage in stages for _, scratch in stage.operands() if scratch not in local]
+    return BandedCall(placed, starts, {scratch: layout.next_runs(scratch) for scratch in whole}, cursors)
 
 
 def in_bands(phases: Sequence[Sequence[KernelCall]], tiles: int) -> list[Sequence[KernelCall]]:

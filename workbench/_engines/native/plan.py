@@ -183,7 +183,7 @@ class BatchPlan:
     def emit_rows(self, kernel: Kernel[Any], arguments: Any, shape: Shape, **options: Any) -> Stage:
         """Add a stage that does a little work on each row of an array of that shape."""
         sites = self.tiles * math.prod(shape[:-1])
-        stage = Stage(kernel, arguments._replace(sites=sites, channels=shape[-1]), 20 * sites * shape[-1], **options)
+        stage = Stage(kernel, arguments._replace(sites=sites, channels=shape[-1]), 12 * sites * shape[-1], **options)
         self.emit(stage)
         return stage
 

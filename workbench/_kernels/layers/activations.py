@@ -3,9 +3,9 @@
 import math
 from typing import NamedTuple
 
-from workbench._kernels.layers.rows import SITES_PER_SUBTOTAL, channels_of, number_of, row_at, sites_of
+from workbench._kernels.layers.rows import add_to_sums, begin_sums, next_row, row_at
 from workbench._kernels.runtime.jit import Kernel, Pointer, inlined
-from workbench._kernels.runtime.memory import Address, doubles
+from workbench._kernels.runtime.memory import Address, floats, opaque
 from workbench._kernels.runtime.processor import ROW_BYTES
 from workbench._kernels.simd.functions import (
     clamp,
@@ -16,7 +16,6 @@ from workbench._kernels.simd.functions import (
     sigmoid,
     tanh,
 )
-from workbench._kernels.simd.shuffles import reduce_sum
 from workbench._kernels.simd.vectors import Vector, absolute, full, load, multiply_add, store, where
 
 IDENTITY, RELU, LEAKY_RELU, SIGMOID, TANH, RELU6, CLIP, HARDSIGMOID, HARDSWISH, SILU, GELU, TANH_GELU, ELU = range(13)
@@ -31,13 +30,13 @@ class Activation(NamedTuple):
 
     x: Address
     out: Address
+    centres: Address  # float32 for each channel, like `scales` and `shifts`
+    scales: Address
+    shifts: Address
+    settings: Address  # two float32, such as a slope, or bounds
     kind: int = IDENTITY
-    settings: Address = None  # two float32, such as a slope, or bounds
-    centres: Address = None  # float32 for each channel, like `scales` and `shifts`
-    scales: Address = None
-    shifts: Address = None
     grad: Address = None
-    sums: Address = None  # float64 (shard, channel, 2): of the gradient, and of its product with x - centres
+    sums: Address = None  # (shard, channel, PAIR_FLOATS): of the gradient, and of its product with x - centres
     shard_bytes: int = 0
     # The band
     first_site: int = 0
@@ -46,6 +45,7 @@ class Activation(NamedTuple):
     channels: int = 1
     shard: int = 0
     continues: int = False  # an earlier band has begun this shard's sums
+    ahead: Address = None  # a cursor for `fetch_ahead`
     x_pitch: int = 0
     out_pitch: int = 0
     grad_pitch: int = 0
@@ -122,66 +122,65 @@ def _gradient(kind: int, x: Vector, grad: Vector, setting: float, high: float) -
 
 
 @inlined
-def _terms(op: Activation, channel: int) -> tuple[float, float, float]:
-    """A channel's centre, scale and shift. The defaults change no bit, not even the sign of a zero."""
-    return number_of(op.centres, channel, 0.0), number_of(op.scales, channel, 1.0), number_of(op.shifts, channel, -0.0)
-
-
-@inlined
-def _activate(op: Activation, kind: int) -> None:
-    setting = number_of(op.settings, 0, 0.0)
-    high = number_of(op.settings, 1, 0.0)
-    for channel in channels_of(op):
-        centre, scale, shift = _terms(op, channel)
-        for site in sites_of(op):
-            x = row_at(op, op.x, op.x_pitch, site, channel)
-            out = row_at(op, op.out, op.out_pitch, site, channel)
-            for at in range(0, ROW_BYTES, 4 * _WIDTH):
-                scaled = multiply_add(load(x + at, _WIDTH) - centre, scale, shift)
-                store(out + at, _function(kind, scaled, setting, high))
+def _activate(op: Activation, kind: int, step: int) -> None:
+    setting = floats(op.settings)[0]
+    high = floats(op.settings)[1]
+    site = op.first_site
+    channel = op.first_channel
+    while site < op.first_site + op.sites:
+        centre = floats(op.centres)[channel]
+        scale = floats(op.scales)[channel]
+        shift = floats(op.shifts)[channel]
+        x = row_at(op.x, op.x_pitch, site, channel)
+        out = row_at(op.out, op.out_pitch, site, channel)
+        at = 0
+        while at < ROW_BYTES:
+            store(out + at, _function(kind, multiply_add(load(x + at, _WIDTH) - centre, scale, shift), setting, high))
+            at += step
+        site, channel = next_row(op, site, channel)
 
 
 @Kernel
 def activate(arguments: Pointer[Activation], task: int, tasks: int, step: int) -> None:
-    """The cheapest functions get a loop of their own, since a branch would cost as much as they do."""
+    """The cheapest functions get an unrolled loop of their own, since a branch would cost as much as they do."""
     op = arguments[0]
     if op.kind == IDENTITY:
-        _activate(op, IDENTITY)
+        _activate(op, IDENTITY, 4 * _WIDTH)
     elif op.kind == RELU:
-        _activate(op, RELU)
+        _activate(op, RELU, 4 * _WIDTH)
     elif op.kind == HARDSWISH:
-        _activate(op, HARDSWISH)
+        _activate(op, HARDSWISH, 4 * _WIDTH)
     else:
-        _activate(op, op.kind)
+        _activate(op, op.kind, opaque(4 * _WIDTH))
 
 
 @inlined
-def _differentiate(op: Activation, kind: int) -> None:
-    setting = number_of(op.settings, 0, 0.0)
-    high = number_of(op.settings, 1, 0.0)
-    last_site = op.first_site + op.sites
-    for channel in channels_of(op):
-        centre, scale, shift = _terms(op, channel)
-        linear_total = product_total = 0.0
-        for start in range(op.first_site, last_site, SITES_PER_SUBTOTAL):
-            linear = products = full(0.0, _WIDTH)
-            for site in range(start, min(start + SITES_PER_SUBTOTAL, last_site)):
-                x = row_at(op, op.x, op.x_pitch, site, channel)
-                grad = row_at(op, op.grad, op.grad_pitch, site, channel)
-                out = row_at(op, op.out, op.out_pitch, site, channel) if kind != IDENTITY else 0
-                for at in range(0, ROW_BYTES, 4 * _WIDTH):
-                    centred = load(x + at, _WIDTH) - centre
-                    dx = _gradient(kind, multiply_add(centred, scale, shift), load(grad + at, _WIDTH), setting, high)
-                    if kind != IDENTITY:
-                        store(out + at, dx)
-                    linear = linear + dx
-                    products = multiply_add(dx, centred, products)
-            linear_total += reduce_sum(linear)
-            product_total += reduce_sum(products)
-        if op.sums:
-            sums = doubles(op.sums + op.shard * op.shard_bytes + 16 * channel)
-            sums[0] = linear_total + (sums[0] if op.continues else 0.0)
-            sums[1] = product_total + (sums[1] if op.continues else 0.0)
+def _differentiate(op: Activation, kind: int, step: int) -> None:
+    setting = floats(op.settings)[0]
+    high = floats(op.settings)[1]
+    sums = begin_sums(op) if op.sums else 0
+    site = op.first_site
+    channel = op.first_channel
+    while site < op.first_site + op.sites:
+        centre = floats(op.centres)[channel]
+        scale = floats(op.scales)[channel]
+        shift = floats(op.shifts)[channel]
+        x = row_at(op.x, op.x_pitch, site, channel)
+        grad = row_at(op.grad, op.grad_pitch, site, channel)
+        out = row_at(op.out, op.out_pitch, site, channel)
+        linear = products = full(-0.0, _WIDTH)
+        at = 0
+        while at < ROW_BYTES:
+            centred = load(x + at, _WIDTH) - centre
+            dx = _gradient(kind, multiply_add(centred, scale, shift), load(grad + at, _WIDTH), setting, high)
+            if kind != IDENTITY:
+                store(out + at, dx)
+            linear = linear + dx
+            products = multiply_add(dx, centred, products)
+            at += step
+        if sums:
+            add_to_sums(sums, channel, linear, products)
+        site, channel = next_row(op, site, channel)
 
 
 @Kernel
@@ -189,10 +188,10 @@ def activation_gradient(arguments: Pointer[Activation], task: int, tasks: int, s
     """For the identity it only sums, since the gradient is `grad` itself."""
     op = arguments[0]
     if op.kind == IDENTITY:
-        _differentiate(op, IDENTITY)
+        _differentiate(op, IDENTITY, 4 * _WIDTH)
     elif op.kind == RELU:
-        _differentiate(op, RELU)
+        _differentiate(op, RELU, 4 * _WIDTH)
     elif op.kind == HARDSWISH:
-        _differentiate(op, HARDSWISH)
+        _differentiate(op, HARDSWISH, 4 * _WIDTH)
     else:
-        _differentiate(op, op.kind)
+        _differentiate(op, op.kind, opaque(4 * _WIDTH))

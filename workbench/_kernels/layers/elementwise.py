@@ -2,12 +2,15 @@
 
 from typing import NamedTuple
 
-from workbench._kernels.layers.rows import SITES_PER_SUBTOTAL, channels_of, row_at, sites_of
+from workbench._kernels.layers.rows import channels_of, next_row, row_at
 from workbench._kernels.runtime.jit import Kernel, Pointer
+from workbench._kernels.runtime.lookahead import fetch_ahead
 from workbench._kernels.runtime.memory import Address
 from workbench._kernels.runtime.processor import LANES, ROW_BYTES
 from workbench._kernels.simd.functions import clamp_min, relu_floor
 from workbench._kernels.simd.vectors import full, load, multiply_add, store, where
+
+_TERMS_PER_SUBTOTAL = 256  # one long sum of like terms would drift
 
 
 class Sum(NamedTuple):
@@ -23,6 +26,7 @@ class Sum(NamedTuple):
     sites: int = 1
     first_channel: int = 0
     channels: int = 1
+    ahead: Address = None  # a cursor for `fetch_ahead`
     first_pitch: int = 0
     second_pitch: int = 0
     out_pitch: int = 0
@@ -33,15 +37,15 @@ class Sum(NamedTuple):
 def add(arguments: Pointer[Sum], task: int, tasks: int, step: int) -> None:
     op = arguments[0]
     floor = relu_floor(op.fuse_relu != 0)
-    for channel in channels_of(op):
-        for site in sites_of(op):
-            first = row_at(op, op.first, op.first_pitch, site, channel)
-            second = row_at(op, op.second, op.second_pitch, site, channel)
-            total = load(first, LANES) + load(second, LANES)
-            if op.relu_output:
-                is_on = load(row_at(op, op.relu_output, op.relu_output_pitch, site, channel), LANES) > 0.0
-                total = where(is_on, total, 0.0)
-            store(row_at(op, op.out, op.out_pitch, site, channel), clamp_min(total, floor))
+    site = op.first_site
+    channel = op.first_channel
+    while site < op.first_site + op.sites:
+        first = row_at(op.first, op.first_pitch, site, channel)
+        total = load(first, LANES) + load(row_at(op.second, op.second_pitch, site, channel), LANES)
+        if op.relu_output:
+            total = where(load(row_at(op.relu_output, op.relu_output_pitch, site, channel), LANES) > 0.0, total, 0.0)
+        store(row_at(op.out, op.out_pitch, site, channel), clamp_min(total, floor))
+        site, channel = next_row(op, site, channel)
 
 
 class Pooled(NamedTuple):
@@ -58,6 +62,7 @@ class Pooled(NamedTuple):
     sites: int = 1
     first_channel: int = 0
     channels: int = 1
+    ahead: Address = None  # a cursor for `fetch_ahead`
     pooled_pitch: int = 0
     x_pitch: int = 0
     y_pitch: int = 0
@@ -66,16 +71,19 @@ class Pooled(NamedTuple):
 
 @Kernel
 def spread(arguments: Pointer[Pooled], task: int, tasks: int, step: int) -> None:
-    """out = pooled / divisor at every position, times x if there is one."""
+    """out = pooled * x at every position, or without x, pooled / divisor."""
     op = arguments[0]
-    last_site = op.first_site + op.sites
     share = 1 / op.divisor
-    for tile in range(op.first_site // op.positions, (last_site - 1) // op.positions + 1):
-        for channel in channels_of(op):
-            factor = load(op.pooled + tile * op.pooled_pitch + channel * ROW_BYTES, LANES) * share
-            for site in range(max(op.first_site, tile * op.positions), min(last_site, (tile + 1) * op.positions)):
-                value = factor * load(row_at(op, op.x, op.x_pitch, site, channel), LANES) if op.x else factor
-                store(row_at(op, op.out, op.out_pitch, site, channel), value)
+    site = op.first_site
+    channel = op.first_channel
+    tile = site // op.positions
+    while site < op.first_site + op.sites:
+        if site == (tile + 1) * op.positions:
+            tile += 1
+        pixel = load(row_at(op.pooled, op.pooled_pitch, tile, channel), LANES)
+        value = pixel * load(row_at(op.x, op.x_pitch, site, channel), LANES) if op.x else pixel * share
+        store(row_at(op.out, op.out_pitch, site, channel), value)
+        site, channel = next_row(op, site, channel)
 
 
 @Kernel
@@ -83,15 +91,15 @@ def sum_positions(arguments: Pointer[Pooled], task: int, tasks: int, step: int) 
     """pooled = the sum of x / divisor over a tile's positions, each times y if there is one."""
     op = arguments[0]
     last_site = op.first_site + op.sites
-    part = SITES_PER_SUBTOTAL**2
     for channel in channels_of(op):
         total = full(0.0, LANES)
-        for start in range(op.first_site, last_site, part):
+        for start in range(op.first_site, last_site, _TERMS_PER_SUBTOTAL):
             sums = full(0.0, LANES)
-            for site in range(start, min(start + part, last_site)):
-                x = load(row_at(op, op.x, op.x_pitch, site, channel), LANES)
+            for site in range(start, min(start + _TERMS_PER_SUBTOTAL, last_site)):
+                x = load(row_at(op.x, op.x_pitch, site, channel), LANES)
+                fetch_ahead(op.ahead, 2)
                 if op.y:
-                    sums = multiply_add(x, load(row_at(op, op.y, op.y_pitch, site, channel), LANES), sums)
+                    sums = multiply_add(x, load(row_at(op.y, op.y_pitch, site, channel), LANES), sums)
                 else:
                     sums = sums + x
             total = total + sums

@@ -6,15 +6,13 @@ Forward, `activate` applies the terms. Backward, `activation_gradient` makes the
 import math
 from typing import NamedTuple
 
-from workbench._kernels.layers.rows import SITES_PER_SUBTOTAL, channels_of, row_at, sites_of
+from workbench._kernels.layers.rows import PAIR_FLOATS, add_to_sums, begin_sums, channels_of, next_row, row_at
 from workbench._kernels.runtime.jit import Kernel, Pointer, inlined
-from workbench._kernels.runtime.memory import Address, doubles, floats
-from workbench._kernels.runtime.processor import LANES, ROW_BYTES
+from workbench._kernels.runtime.memory import Address, doubles, floats, int64s
+from workbench._kernels.runtime.processor import LANES, REGISTER, ROW_BYTES
 from workbench._kernels.simd.shuffles import reduce_sum
 from workbench._kernels.simd.vectors import full, lane_indices, load, multiply_add, store, where
 
-MOMENTS = 4
-"""The numbers that a shard keeps of a channel: a centre, a count, and the sums of x - centre and of its square."""
 _WIDTH = 16
 
 
@@ -24,8 +22,10 @@ class Normalize(NamedTuple):
     x: Address
     whole_sites: int  # the sites of the tiles that have no idle lane
     last_lanes: int  # the samples in the other tile
-    moments: Address = None  # float64 (shard, channel, MOMENTS)
+    sums: Address = None  # (shard, channel, PAIR_FLOATS): of x less the shard's centre, and of the square of that
     shard_bytes: int = 0
+    centres: Address = None  # float32 (shard, channel)
+    counts: Address = None  # int64 (shard, channel)
     grad: Address = None
     out: Address = None  # = grad * gains + (x - means) * slopes + offsets
     gains: Address = None
@@ -39,6 +39,7 @@ class Normalize(NamedTuple):
     channels: int = 1
     shard: int = 0
     continues: int = False  # an earlier band has begun this shard's sums
+    ahead: Address = None  # a cursor for `fetch_ahead`
     x_pitch: int = 0
     grad_pitch: int = 0
     out_pitch: int = 0
@@ -48,48 +49,50 @@ class Normalize(NamedTuple):
 def gather_moments(arguments: Pointer[Normalize], task: int, tasks: int, step: int) -> None:
     """A shard's centre is its first value, so that a large mean causes no cancellation."""
     op = arguments[0]
-    last_site = op.first_site + op.sites
-    whole = max(0, min(last_site, op.whole_sites) - op.first_site)
-    for channel in channels_of(op):
-        moments = doubles(op.moments + op.shard * op.shard_bytes + 8 * MOMENTS * channel)
-        if not op.continues:
-            moments[0] = floats(op.x + op.first_site * op.x_pitch)[channel * LANES]
-            moments[1] = moments[2] = moments[3] = 0.0
-        centre = full(moments[0], _WIDTH)
-        moments[1] += whole * LANES + (op.sites - whole) * op.last_lanes
-        for start in range(op.first_site, last_site, SITES_PER_SUBTOTAL):
-            linear = squares = full(0.0, _WIDTH)
-            for site in range(start, min(start + SITES_PER_SUBTOTAL, last_site)):
-                x = row_at(op, op.x, op.x_pitch, site, channel)
-                row_sum = row_squares = full(-0.0, _WIDTH)
-                for at in range(0, ROW_BYTES, 4 * _WIDTH):
-                    centred = load(x + at, _WIDTH) - centre
-                    if site >= op.whole_sites:
-                        centred = where(lane_indices(_WIDTH) < op.last_lanes - at // 4, centred, 0.0)
-                    row_sum = row_sum + centred
-                    row_squares = multiply_add(centred, centred, row_squares)
-                linear = linear + row_sum
-                squares = squares + row_squares
-            moments[2] += reduce_sum(linear)
-            moments[3] += reduce_sum(squares)
+    sums = begin_sums(op)
+    first = op.shard * op.shard_bytes // (4 * PAIR_FLOATS)
+    centres = floats(op.centres + 4 * first)
+    counts = int64s(op.counts + 8 * first)
+    whole = max(0, min(op.sites, op.whole_sites - op.first_site))
+    count = whole * LANES + (op.sites - whole) * op.last_lanes
+    if op.continues:
+        for channel in channels_of(op):
+            counts[channel] += count
+    else:
+        for channel in channels_of(op):
+            centres[channel] = floats(row_at(op.x, op.x_pitch, op.first_site, channel))[0]
+            counts[channel] = count
+    site = op.first_site
+    channel = op.first_channel
+    while site < op.first_site + op.sites:
+        centre = centres[channel]
+        x = row_at(op.x, op.x_pitch, site, channel)
+        linear = squares = full(-0.0, _WIDTH)
+        for at in range(0, ROW_BYTES, 4 * _WIDTH):
+            centred = load(x + at, _WIDTH) - centre
+            if site >= op.whole_sites:
+                centred = where(lane_indices(_WIDTH) < op.last_lanes - at // 4, centred, 0.0)
+            linear = linear + centred
+            squares = multiply_add(centred, centred, squares)
+        add_to_sums(sums, channel, linear, squares)
+        site, channel = next_row(op, site, channel)
 
 
 @Kernel
 def norm_gradient(arguments: Pointer[Normalize], task: int, tasks: int, step: int) -> None:
     """Idle lanes become 0, since they must carry no gradient."""
     op = arguments[0]
-    for channel in channels_of(op):
-        gain = floats(op.gains)[channel]
-        mean = floats(op.means)[channel]
-        slope = floats(op.slopes)[channel]
-        offset = floats(op.offsets)[channel]
-        for site in sites_of(op):
-            x = load(row_at(op, op.x, op.x_pitch, site, channel), LANES)
-            grad = load(row_at(op, op.grad, op.grad_pitch, site, channel), LANES)
-            out = multiply_add(grad, gain, multiply_add(x - mean, slope, offset))
-            if site >= op.whole_sites:
-                out = where(lane_indices(LANES) < op.last_lanes, out, 0.0)
-            store(row_at(op, op.out, op.out_pitch, site, channel), out)
+    site = op.first_site
+    channel = op.first_channel
+    while site < op.first_site + op.sites:
+        centred = load(row_at(op.x, op.x_pitch, site, channel), LANES) - floats(op.means)[channel]
+        out = multiply_add(centred, floats(op.slopes)[channel], floats(op.offsets)[channel])
+        out = multiply_add(load(row_at(op.grad, op.grad_pitch, site, channel), LANES), floats(op.gains)[channel], out)
+        if site < op.whole_sites:
+            store(row_at(op.out, op.out_pitch, site, channel), out)
+        else:
+            store(row_at(op.out, op.out_pitch, site, channel), where(lane_indices(LANES) < op.last_lanes, out, 0.0))
+        site, channel = next_row(op, site, channel)
 
 
 class Statistics(NamedTuple):
@@ -97,7 +100,9 @@ class Statistics(NamedTuple):
 
     channels: int
     population: int  # values in a channel; 0 to use the running statistics
-    sums: Address  # float64 (shard, channel, MOMENTS), or backward (shard, channel, 2). Unused shards are zeros.
+    sums: Address  # as in `Normalize`, like `centres` and `counts`. Unused shards are zeros.
+    centres: Address
+    counts: Address
     shards: int
     scale: Address
     running_mean: Address
@@ -113,15 +118,22 @@ class Statistics(NamedTuple):
 
 
 @inlined
+def _sums(op: Statistics, shard: int, channel: int) -> tuple[float, float]:
+    pair = op.sums + 4 * PAIR_FLOATS * (shard * op.channels + channel)
+    return reduce_sum(load(pair, REGISTER)), reduce_sum(load(pair + 4 * REGISTER, REGISTER))
+
+
+@inlined
 def _mean_and_variance(op: Statistics, channel: int) -> tuple[float, float]:
     """Move each shard's sums to the first shard's centre, and add them."""
-    centre = doubles(op.sums)[MOMENTS * channel]
+    centre = floats(op.centres)[channel] + 0.0
     linear = squares = 0.0
     for shard in range(op.shards):
-        moments = doubles(op.sums + 8 * MOMENTS * (shard * op.channels + channel))
-        shift = moments[0] - centre
-        linear += moments[2] + moments[1] * shift
-        squares += moments[3] + shift * (2 * moments[2] + moments[1] * shift)
+        own_linear, own_squares = _sums(op, shard, channel)
+        count = int64s(op.counts)[shard * op.channels + channel]
+        shift = floats(op.centres)[shard * op.channels + channel] - centre
+        linear += own_linear + count * shift
+        squares += own_squares + shift * (2 * own_linear + count * shift)
     return centre + linear / op.population, abs(squares - linear * linear / op.population) / op.population
 
 
@@ -129,7 +141,7 @@ def _mean_and_variance(op: Statistics, channel: int) -> tuple[float, float]:
 def _backward_terms(op: Statistics, channel: int) -> None:
     linear = products = 0.0
     for shard in range(op.shards):
-        sums = doubles(op.sums + 16 * (shard * op.channels + channel))
+        sums = _sums(op, shard, channel)
         linear += sums[0]
         products += sums[1]
     inverse = doubles(op.inverse_deviations)[channel]

@@ -2,9 +2,10 @@
 
 from typing import NamedTuple
 
-from workbench._kernels.layers.rows import channels_of, number_of
+from workbench._kernels.layers.rows import channels_of
 from workbench._kernels.runtime.jit import Kernel, Pointer, inlined
-from workbench._kernels.runtime.memory import Address, floats, int32s, opaque, prefetch, stack_space
+from workbench._kernels.runtime.lookahead import fetch_ahead
+from workbench._kernels.runtime.memory import Address, floats, int32s, opaque, stack_space
 from workbench._kernels.runtime.processor import LANES, REGISTER, ROW_BYTES
 from workbench._kernels.simd.functions import clamp_min, relu_floor
 from workbench._kernels.simd.shuffles import dot_products, folded, reduce_sum
@@ -45,6 +46,7 @@ class Depthwise(NamedTuple):
     channels: int = 1
     shard: int = 0
     continues: int = False  # an earlier band has begun this shard's sums
+    ahead: Address = None  # a cursor for `fetch_ahead`
     x_pitch: int = 0
     y_pitch: int = 0
     relu_output_pitch: int = 0
@@ -73,14 +75,13 @@ def depthwise(arguments: Pointer[Depthwise], task: int, tasks: int, step: int) -
     links = int32s(op.links)
     for channel in channels_of(op):
         has_entries = _find_entries(op, channel, entry_of) > 0
-        bias = number_of(op.bias, channel, 0.0)
+        bias = floats(op.bias)[channel] if op.bias else 0.0
         x = _plane_of_x(op, channel)
         link = 0
         for position in range(op.sites):
             site = op.first_site + position
             y = op.y + site * op.y_pitch + channel * ROW_BYTES
-            for line in range(0, ROW_BYTES, 64):
-                prefetch(y + 4 * op.y_pitch + line)
+            fetch_ahead(op.ahead, 2)
             end = int32s(op.link_starts)[position + 1] if has_entries else 0
             sums = full(bias, LANES)
             while link != end:
@@ -106,6 +107,7 @@ def _sum_products(op: Depthwise, channel: int, first: int, last: int, entry_of: 
     link = int(int32s(op.link_starts)[first])
     for position in range(first, last):
         y = load(op.y + (op.first_site + position) * op.y_pitch + channel * ROW_BYTES, LANES)
+        fetch_ahead(op.ahead, 2)
         bias_sums = bias_sums + folded(y)
         end = int32s(op.link_starts)[position + 1]
         while link != end:

@@ -9,15 +9,17 @@ from typing import NamedTuple
 
 from workbench._kernels.layers.rows import sites_of
 from workbench._kernels.runtime.jit import Kernel, Pointer, inlined
+from workbench._kernels.runtime.lookahead import fetch_ahead
 from workbench._kernels.runtime.memory import Address, floats, int64s, opaque, stack_space
 from workbench._kernels.runtime.processor import LANES, REGISTER, ROW_BYTES
-from workbench._kernels.simd.shuffles import lane_bits, load_transposed, lowest_bit, reduce_sum
-from workbench._kernels.simd.vectors import Vector, bits_as_floats, full, load, multiply_add, store
+from workbench._kernels.simd.shuffles import folded_to_four, lane_bits, load_transposed, lowest_bit, sums_of_fours
+from workbench._kernels.simd.vectors import Vector, bits_as_floats, full, load, multiply_add, store, where
 
 SLOT = 16
 MOST_SLOTS = 512
 """The most slots under one window."""
 _LIST_SPACE = 2 * MOST_SLOTS + 8
+_PARTIAL_SPACE = 2 * LANES + 8
 _LANE_BYTES = 4 * SLOT
 _SLOT_BYTES = LANES * _LANE_BYTES
 
@@ -36,6 +38,7 @@ class Slots(NamedTuple):
     sites: int = 1
     shard: int = 0
     continues: int = False  # an earlier band has begun this shard's sums
+    ahead: Address = None  # a cursor for `fetch_ahead`
     dy_pitch: int = 0
     out_pitch: int = 0
 
@@ -54,6 +57,7 @@ def transpose_slots(arguments: Pointer[Slots], task: int, tasks: int, step: int)
             sums = full(0.0, REGISTER)
             at = 0
             while at != ROW_BYTES:
+                fetch_ahead(op.ahead, 1)
                 a, b, c, d = load_transposed(table, at)
                 store(out, a)
                 store(out + _LANE_BYTES, b)
@@ -85,6 +89,7 @@ class ReluBackward(NamedTuple):
     sites: int = 1
     shard: int = 0
     continues: int = False  # an earlier band has begun this shard's sums
+    ahead: Address = None  # a cursor for `fetch_ahead`
     x_pitch: int = 0
     dx_pitch: int = 0
 
@@ -109,19 +114,25 @@ def _add_slot(slot: int, weights: Vector, x: float, grad: Vector, dx: Vector) ->
 
 
 @inlined
-def _microkernel(op: ReluBackward, site: int, listed: int, count: int) -> None:
-    """Add what up to four slots give to both gradients. `count` is a constant."""
+def _microkernel(op: ReluBackward, site: int, listed: int, partial: int, is_first: bool, count: int) -> None:
+    """Add what up to four slots give to both gradients. `count` is a constant.
+
+    Each lane's dot product is left as four partial sums, and all are finished together. Finishing each in the loop
+    would make a chain of additions so long that the processor could not overlap the turns.
+    """
     slots = int64s(listed)
     s0, at0, s1, at1, s2, at2, s3, at3 = slots[0], slots[1], slots[2], slots[3], slots[4], slots[5], slots[6], slots[7]
     zero = full(0.0, SLOT)
     stride = op.taps * op.slots * _LANE_BYTES
     for channel in range(op.inputs):
         row = op.x + site * op.x_pitch + channel * ROW_BYTES
-        dx_row = floats(op.dx + site * op.dx_pitch + channel * ROW_BYTES)
         weights = op.weights + channel * stride
         grads = op.grads + op.shard * op.shard_bytes + channel * stride
         g0 = g1 = g2 = g3 = zero
+        w0 = load(weights + at0, SLOT)
+        w1 = load(weights + at1, SLOT) if count > 1 else zero
         lanes = lane_bits(load(row, LANES) != 0.0)
+        fetch_ahead(op.ahead, 4)
         while lanes:
             lane = lowest_bit(lanes)
             lanes = opaque(lanes & (lanes - 1))
@@ -129,14 +140,18 @@ def _microkernel(op: ReluBackward, site: int, listed: int, count: int) -> None:
             at = lane * _LANE_BYTES
             dy = load(s0 + at, SLOT)
             g0 = multiply_add(x, dy, g0)
-            dx = load(weights + at0, SLOT) * dy
+            dx = w0 * dy
             if count > 1:
-                g1, dx = _add_slot(s1 + at, load(weights + at1, SLOT), x, g1, dx)
+                g1, dx = _add_slot(s1 + at, w1, x, g1, dx)
             if count > 2:
                 g2, dx = _add_slot(s2 + at, load(weights + at2, SLOT), x, g2, dx)
             if count > 3:
                 g3, dx = _add_slot(s3 + at, load(weights + at3, SLOT), x, g3, dx)
-            dx_row[lane] += reduce_sum(dx)
+            store(partial + 16 * lane, folded_to_four(dx))
+        dx_row = op.dx + site * op.dx_pitch + channel * ROW_BYTES
+        for at in range(0, ROW_BYTES, 4 * REGISTER):
+            sums = where(load(row + at, REGISTER) != 0.0, sums_of_fours(partial + 4 * at), 0.0)
+            store(dx_row + at, sums if is_first else sums + load(dx_row + at, REGISTER))
         store(grads + at0, load(grads + at0, SLOT) + g0)
         if count > 1:
             store(grads + at1, load(grads + at1, SLOT) + g1)
@@ -158,21 +173,24 @@ def _clear(address: int, size: int) -> None:
 def relu_backward(arguments: Pointer[ReluBackward], task: int, tasks: int, step: int) -> None:
     op = arguments[0]
     listed = stack_space(_LIST_SPACE)
+    partial = (stack_space(_PARTIAL_SPACE) + 63) & -64
+    _clear(partial, 16 * LANES)  # Stale numbers are harmless, but stray bits could be slow subnormals.
     if not op.continues:
         _clear(op.grads + op.shard * op.shard_bytes, op.shard_bytes)
     for site in sites_of(op):
-        _clear(op.dx + site * op.dx_pitch, op.inputs * ROW_BYTES)
         left = _list_slots(op, site, listed)
+        if not left:
+            _clear(op.dx + site * op.dx_pitch, op.inputs * ROW_BYTES)
         at = listed
         while left:
             count = 3 if left in (5, 6, 9) else min(left, 4)
             if count == 4:
-                _microkernel(op, site, at, 4)
+                _microkernel(op, site, at, partial, at == listed, 4)
             elif count == 3:
-                _microkernel(op, site, at, 3)
+                _microkernel(op, site, at, partial, at == listed, 3)
             elif count == 2:
-                _microkernel(op, site, at, 2)
+                _microkernel(op, site, at, partial, at == listed, 2)
             else:
-                _microkernel(op, site, at, 1)
+                _microkernel(op, site, at, partial, at == listed, 1)
             left -= count
             at += 16 * count

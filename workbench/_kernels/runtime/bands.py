@@ -6,8 +6,9 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from workbench._kernels.runtime.buffers import Scratch
+from workbench._kernels.runtime.buffers import Scratch, address_of
 from workbench._kernels.runtime.jit import Kernel, Pointer
+from workbench._kernels.runtime.lookahead import CURSOR_FIELDS, RUN_FIELDS, start_cursor
 from workbench._kernels.runtime.memory import Address, call_address, int64s
 from workbench._kernels.runtime.program import KernelCall
 
@@ -18,8 +19,9 @@ class Bands(NamedTuple):
     starts: Address  # int64: the first band of each task, and the end of the last
     stages: int
     kernels: Address  # int64 (stage, 2): its kernel, and the bytes from a row's start to its arguments
-    table: Address = None  # for each band, a row with the arguments of every stage
-    row_bytes: int = 0
+    table: Address  # for each band, a row with the runs of rows to prefetch and the arguments of every stage
+    row_bytes: int
+    cursors: Address  # one for each task
 
 
 @Kernel
@@ -27,25 +29,36 @@ def run_bands(arguments: Pointer[Bands], task: int, tasks: int, step: int) -> No
     op = arguments[0]
     kernels = int64s(op.kernels)
     for band in range(int64s(op.starts)[task], int64s(op.starts)[task + 1]):
+        row = op.table + band * op.row_bytes
+        start_cursor(op.cursors + 8 * CURSOR_FIELDS * task, row)
         for stage in range(op.stages):
-            call_address(kernels[2 * stage], op.table + band * op.row_bytes + kernels[2 * stage + 1], 0, 1, step)
+            call_address(kernels[2 * stage], row + kernels[2 * stage + 1], 0, 1, step)
 
 
 class BandedCall(KernelCall):
-    """Calls that run in turn on each band. Each comes with the numbers that every band adds to its arguments."""
+    """Calls that run in turn on each band. Each comes with the numbers that every band adds to its arguments.
+
+    `runs` has the part of each array that every band should prefetch, as (band, RUN_FIELDS), from the array's start.
+    """
 
     def __init__(
-        self, stages: Sequence[tuple[KernelCall, Mapping[str, NDArray[np.int64]]]], starts: NDArray[np.int64]
+        self,
+        stages: Sequence[tuple[KernelCall, Mapping[str, NDArray[np.int64]]]],
+        starts: NDArray[np.int64],
+        runs: Mapping[Scratch, NDArray[np.int64]],
+        cursors: NDArray[np.int64],
     ) -> None:
         self.stages = [call for call, _ in stages]
-        ends = np.cumsum([len(call.fields) for call in self.stages])
-        self._columns = [slice(end - len(call.fields), end) for call, end in zip(self.stages, ends, strict=True)]
-        self._table = np.zeros((starts[-1], ends[-1]), np.int64)
-        for (call, added), columns in zip(stages, self._columns, strict=True):
+        self._prefetched = list(runs)
+        firsts = np.cumsum([RUN_FIELDS * (len(runs) + 1), *(len(call.fields) for call in self.stages)])
+        self._table = np.zeros((starts[-1], firsts[-1]), np.int64)
+        for index, run in enumerate(runs.values()):
+            self._table[:, RUN_FIELDS * index : RUN_FIELDS * (index + 1)] = run
+        for (call, added), first in zip(stages, firsts, strict=False):
             for name, numbers in added.items():
-                self._table[:, columns.start + call.fields[name]] = numbers
-        kernels = [(call.kernel.address, 8 * at.start) for call, at in zip(self.stages, self._columns, strict=True)]
-        arguments = Bands(starts, len(stages), np.array(kernels, np.int64), self._table, self._table[0].nbytes)
+                self._table[:, first + call.fields[name]] = numbers
+        kernels = np.column_stack([[call.kernel.address for call in self.stages], 8 * firsts[:-1]])
+        arguments = Bands(starts, len(stages), kernels, self._table, self._table[0].nbytes, cursors)
         super().__init__(run_bands, arguments, len(starts) - 1, sum(call.cycles for call in self.stages))
 
     def scratches(self) -> list[Scratch]:
@@ -53,5 +66,7 @@ class BandedCall(KernelCall):
 
     def packed(self) -> NDArray[np.int64]:
         if self._packed is None:
-            self._table += np.concatenate([call.packed() for call in self.stages])
+            runs = np.zeros((len(self._prefetched) + 1, RUN_FIELDS), np.int64)
+            runs[:-1, 0] = [address_of(scratch.array) for scratch in self._prefetched]
+            self._table += np.concatenate([runs.ravel(), *(call.packed() for call in self.stages)])
         return super().packed()

@@ -9,6 +9,8 @@ import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 _ALIGNMENT = 64
+_STAGGER = 320
+"""The floats between two buffers, so that the same rows of both do not compete for one set of a cache."""
 _NO_BYTES = ctypes.c_char * 0
 
 
@@ -69,13 +71,22 @@ class AddressTable:
 
 
 def allocate(uses: list[list[Scratch]]) -> None:
-    """Allocate the buffers that each phase uses, reusing a dead buffer's memory while it is still in the cache."""
+    """Allocate the buffers that each phase uses, reusing a dead buffer's memory while it is still in the cache.
+
+    They share one array, for which NumPy asks the system for huge pages.
+    """
     last_use = {scratch: phase for phase, used in enumerate(uses) for scratch in used if scratch.memory is None}
-    free: dict[int, list[NDArray[np.float32]]] = {}
+    free: dict[int, list[int]] = {}
+    starts: dict[Scratch, int] = {}
+    end = 0
     for phase, used in enumerate(uses):
         for scratch in used:
-            if scratch.memory is None:
-                scratch.memory = free[scratch.size].pop() if free.get(scratch.size) else empty(scratch.size)
+            if scratch in last_use and scratch not in starts:
+                starts[scratch] = free[scratch.size].pop() if free.get(scratch.size) else end
+                end = max(end, starts[scratch] + scratch.size + -scratch.size % (_ALIGNMENT // 4) + _STAGGER)
         for scratch in dict.fromkeys(used):
             if last_use.get(scratch) == phase:
-                free.setdefault(scratch.size, []).append(scratch.array)
+                free.setdefault(scratch.size, []).append(starts[scratch])
+    memory = empty(end)
+    for scratch, start in starts.items():
+        scratch.memory = memory[start : start + scratch.size]

@@ -25,6 +25,7 @@ def _mix(builder: Code, a: Code, b: Code, pattern: tuple[int, ...]) -> Code:
 
 
 _INTERLEAVE = (0, 4, 1, 5), (2, 6, 3, 7)
+_ALTERNATE = (0, 2, 4, 6), (1, 3, 5, 7)
 _HALVES = (0, 1, 4, 5), (2, 3, 6, 7)
 
 
@@ -43,6 +44,11 @@ def folded(typing: Code, value: Code) -> Code:
     """Reduce a vector to at most one register, whose lanes have the same sum."""
     vector = VectorType(value.kind, min(value.width, REGISTER))
     return vector(value), lambda _, builder, __, args: _fold(builder, args[0], vector.width)
+
+
+@intrinsic
+def folded_to_four(typing: Code, value: Code) -> Code:
+    return VectorType(value.kind, 4)(value), lambda _, builder, __, args: _fold(builder, args[0], 4)
 
 
 @intrinsic
@@ -166,6 +172,23 @@ def reduce_sum_four(typing: Code, a: Code, b: Code, c: Code, d: Code) -> Code:
         return _fold(builder, merge(*pairs, _HALVES), 4)
 
     return VectorType("float", 4)(a, b, c, d), emit
+
+
+@intrinsic
+def sums_of_fours(typing: Code, address: Code) -> Code:
+    """A register whose lane j is the sum of the four floats from float 4 * j at an address."""
+
+    def emit(context: Code, builder: Code, signature: Code, args: Code) -> Code:
+        def merge(first: Code, second: Code) -> Code:
+            return builder.fadd(*(_mix(builder, first, second, pattern) for pattern in _ALTERNATE))
+
+        addresses = [builder.add(args[0], INT64(4 * REGISTER * index)) for index in range(4)]
+        a, b, c, d = (load_from(builder, address, ir.VectorType(FLOAT, REGISTER)) for address in addresses)
+        sums = merge(merge(a, b), merge(c, d))
+        groups = REGISTER // 4
+        return shuffle(builder, sums, sums, [lane % groups * 4 + lane // groups for lane in range(REGISTER)])
+
+    return VectorType("float", REGISTER)(types.int64), emit
 
 
 def _transposed(builder: Code, addresses: list[Code]) -> list[Code]:

@@ -11,9 +11,10 @@ from workbench._engines.native.plan import NATIVE, BatchPlan, Lowered, identity
 from workbench._engines.native.stages import MOST_SHARDS
 from workbench._engines.native.tiles import Tiles
 from workbench._graph.node import Node, Op
-from workbench._graph.store import Buffer, Doubles
+from workbench._graph.store import Buffer, Floats
 from workbench._kernels.layers import activations as kernels
 from workbench._kernels.layers import dropout, prelu, softmax
+from workbench._kernels.runtime.memory import Address
 from workbench._kernels.runtime.processor import LANES
 from workbench._kernels.runtime.program import KernelCall
 from workbench._ops import activations
@@ -45,19 +46,26 @@ def kernel_function(op: Op) -> Fields:
         return {"kind": kind, "settings": np.array([*settings, 0, 0][:2], np.float32)}
 
 
+def activation_arguments(x: Address, out: Address, count: int, fields: Fields) -> kernels.Activation:
+    """The arguments for `count` channels. The terms that `fields` lacks change no bit, not even the sign of a zero."""
+    terms = {"centres": 0.0, "scales": 1.0, "shifts": -0.0}
+    neutral = {name: np.full(count, value, np.float32) for name, value in terms.items() if fields.get(name) is None}
+    return kernels.Activation(x, out, **{"settings": np.zeros(2, np.float32), "channels": count} | fields | neutral)
+
+
 def emit_activation(plan: BatchPlan, node: Node, x: Tiles, fields: Fields, *, lazy: bool = False) -> Tiles:
     y = plan.buffer(node.output_shape)
-    arguments = kernels.Activation(x.buffer, y, **fields)
+    arguments = activation_arguments(x.buffer, y, node.output_shape[-1], fields)
     plan.emit_rows(kernels.activate, arguments, node.output_shape, reads=("x",), writes="out", lazy=lazy)
     return Tiles(y)
 
 
 def emit_gradient(
-    plan: BatchPlan, node: Node, x: Tiles, grad: Tiles, fields: Fields, sums: Doubles | None = None
+    plan: BatchPlan, node: Node, x: Tiles, grad: Tiles, fields: Fields, sums: Floats | None = None
 ) -> Tiles:
     """Emit the gradient of the function's argument in `emit_activation`, and perhaps the sums that batch norm needs."""
     dx = plan.buffer(node.input_shape) if "kind" in fields else None
-    arguments = kernels.Activation(x.buffer, dx, grad=grad.buffer, **fields)
+    arguments = activation_arguments(x.buffer, dx, node.input_shape[-1], fields | {"grad": grad.buffer})
     shards = None
     if sums is not None:
         arguments = arguments._replace(sums=sums, shard_bytes=sums[0].nbytes)

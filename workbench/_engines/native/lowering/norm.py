@@ -11,6 +11,7 @@ from workbench._engines.native.tiles import Tiles
 from workbench._graph.node import Node
 from workbench._graph.store import Buffer, Floats
 from workbench._kernels.layers import norm
+from workbench._kernels.layers.rows import PAIR_FLOATS
 from workbench._kernels.runtime.buffers import zeros
 from workbench._kernels.runtime.processor import LANES
 from workbench._kernels.runtime.program import KernelCall
@@ -63,16 +64,18 @@ def _normalized(op: BatchNorm, node: Node, plan: BatchPlan, x: Tiles) -> Lowered
             f"layer {node.name!r} needs more than one value per channel to train: use a batch of 2 or more"
         )
     shards = fewest_shards(plan.tiles * node.positions)
-    moments = zeros(shards, channels, norm.MOMENTS, dtype=np.float64)
+    moments = zeros(shards, channels, PAIR_FLOATS)
+    centres = zeros(shards, channels)
+    counts = zeros(shards, channels, dtype=np.int64)
     means, gains, slopes, offsets = zeros(4, channels)
     scale, shift, mean, variance = (plan.parameters.vector(node.name, key) for key in _NORM_BUFFERS)
     settings = np.array([op.momentum, op.eps])
     statistics = norm.Statistics(
-        channels, count, moments, shards, scale, mean, variance, settings, means, gains, np.zeros(channels)
+        channels, count, moments, centres, counts, shards, scale, mean, variance, settings, means, gains, np.zeros(channels)
     )
     arguments = norm.Normalize(x.buffer, plan.batch // LANES * node.positions, plan.batch % LANES)
     if plan.training:
-        gathering = arguments._replace(moments=moments, shard_bytes=moments[0].nbytes)
+        gathering = arguments._replace(sums=moments, centres=centres, counts=counts, shard_bytes=moments[0].nbytes)
         plan.emit_rows(norm.gather_moments, gathering, shape, reads=("x",), shards=shards)
         plan.emit(KernelCall(norm.compute_terms, statistics))
     else:
@@ -80,7 +83,7 @@ def _normalized(op: BatchNorm, node: Node, plan: BatchPlan, x: Tiles) -> Lowered
     fields = _fuse_activation(plan, node) | {"centres": means, "scales": gains, "shifts": shift}
 
     def backward(grad: Tiles, needs_input_grad: bool) -> list[Tiles]:
-        sums = zeros(shards, channels, 2, dtype=np.float64)
+        sums = zeros(shards, channels, PAIR_FLOATS)
         grad = emit_gradient(plan, node, x, grad, fields, sums)
         scale_grads, shift_grads = (plan.allocate_gradient(node.name, key) for key in (Buffer.WEIGHTS, Buffer.BIAS))
         results: Fields = {"scale_grads": scale_grads, "shift_grads": shift_grads}

@@ -29,7 +29,7 @@ def emit_relu_backward(plan: BatchPlan, node: Node, matrix: Matrix, x: Tiles, gr
         bias = plan.allocate_gradient(node.name, Buffer.BIAS, shards)
         transposing = transposing._replace(bias_grads=bias, shard_bytes=bias[0].nbytes)
     plan.emit(
-        Stage(relu_backward.transpose_slots, transposing, slots.size / 3, reads=("dy",), writes="out", shards=shards)
+        Stage(relu_backward.transpose_slots, transposing, slots.size / 4, reads=("dy",), writes="out", shards=shards)
     )
 
     row, tap, channel = np.indices((geometry.rows, geometry.taps, geometry.channels), np.int32, sparse=True)

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from workbench._engines.native.lowering.activations import FUNCTIONS, kernel_function
+from workbench._engines.native.lowering.activations import FUNCTIONS, activation_arguments, kernel_function
 from workbench._engines.native.single.plan import SINGLE, VECTOR_FLOATS, SamplePlan, Values, positions_in
 from workbench._graph.node import Node
 from workbench._graph.shapes import OUTSIDE, Shape, round_up
@@ -50,7 +50,7 @@ def _activation(op: Activation, node: Node, plan: SamplePlan, x: Values) -> Valu
         x.fuse_relu()
         return Values(x.array)
     out = plan.buffer(node.output_shape)
-    return plan.emit(activations.activate, activations.Activation(x.array, out, channels=_rows(node), **function))
+    return plan.emit(activations.activate, activation_arguments(x.array, out, _rows(node), function))
 
 
 def _by_channel(
