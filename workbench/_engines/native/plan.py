@@ -131,7 +131,7 @@ class BatchPlan:
 
     def take_phases(self) -> list[Phase]:
         """Remove the calls that have been emitted, and return them with their stages fused."""
-        phases = in_bands(self.phases, self.tiles)
+        phases = in_bands(self.phases)
         self.phases = [[]]
         return [*map(Phase, phases)]
 

@@ -1,7 +1,7 @@
 """Stages: kernel calls that can work on one band of a batch at a time."""
 
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
 from workbench._kernels.runtime.buffers import AddressTable, Scratch
 from workbench._kernels.runtime.jit import Kernel
@@ -18,20 +18,12 @@ def fewest_shards(sites: int) -> int:
     return max(min(sites, MOST_SHARDS), sites // MOST_SITES_PER_SHARD)
 
 
-class Cut(NamedTuple):
-    """A way to cut a batch into bands: into runs of sites with all their channels, or into a few channels of a tile."""
-
-    by_sites: bool
-    count: int
-    """The number of sites, or of channels."""
-
-
 class Stage(KernelCall):
-    """A call whose band is set by its arguments `first_site` and `sites`, and perhaps `first_channel` and `channels`.
+    """A call whose arguments `first_site` and `sites` give its band. As it is made, they cover the whole batch.
 
-    As it is made, those cover the whole batch. `reads` and `writes` name the arrays of which a band touches only its own
-    part. A stage that sums over the batch has room for `shards`, and takes `shard` and `continues`. A `lazy` stage is
-    so cheap that it is run again for each reader, instead of keeping its output.
+    `reads` and `writes` name the arrays of which a band touches only its own sites. A stage that sums over the batch
+    has room for `shards`, and takes `shard` and `continues`. A `lazy` stage is so cheap that it is run again for each
+    reader, instead of keeping its output.
     """
 
     def __init__(
@@ -42,7 +34,6 @@ class Stage(KernelCall):
         *,
         reads: tuple[str, ...],
         writes: str | None = None,
-        whole_tiles: bool = False,
         shards: int | None = None,
         site_multiple: int = 1,
         lazy: bool = False,
@@ -53,9 +44,6 @@ class Stage(KernelCall):
         self.shards = shards
         self.site_multiple = site_multiple
         self.lazy = lazy
-        self.cuts = set() if whole_tiles else {Cut(True, arguments.sites)}
-        if "first_channel" in self.fields:
-            self.cuts.add(Cut(False, arguments.channels))
 
     @property
     def output(self) -> Scratch | None:

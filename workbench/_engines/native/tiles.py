@@ -27,12 +27,16 @@ def tile_count(batch: int) -> int:
 
 @dataclass(frozen=True)
 class Tiles:
-    """A layer's output or its gradient. The hooks fuse a ReLU, or its gradient, into the kernel that writes it."""
+    """A layer's output or its gradient. The hooks fuse the next layer's work into the kernel that writes it."""
 
     buffer: Scratch
     fuse_relu: Callable[[], None] | None = None
     fuse_relu_gradient: Callable[[Scratch], None] | None = None
     """Takes the ReLU's output, and zeroes the gradient where that is not positive."""
+    fuse_sums: Callable[..., None] | None = None
+    """Takes a batch norm's arrays of sums by name, and fills them. A gradient then goes through its activation too."""
+    source: KernelCall | None = None
+    """The lazy stage that writes the buffer. A reader may do its work instead."""
 
     @classmethod
     def written_by(cls, call: KernelCall, buffer: Scratch) -> "Tiles":
@@ -41,7 +45,7 @@ class Tiles:
 
     def shared(self) -> "Tiles":
         """The same tiles without the hooks, for several readers, none of which may change them."""
-        return Tiles(self.buffer)
+        return Tiles(self.buffer, source=self.source)
 
     def read(self, batch: int, shape: Shape) -> Floats:
         lanes_last = self.buffer.array.reshape(-1, math.prod(shape), LANES)

@@ -1,9 +1,9 @@
 """Activations, each with an optional scale and shift before it, which is how batch norm is applied."""
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from workbench._kernels.layers.rows import add_to_sums, begin_sums, next_row, row_at
+from workbench._kernels.layers.rows import PAIR_BYTES, add_to_pair, begin_sums, sites_of, visit_row
 from workbench._kernels.runtime.jit import Kernel, Pointer, inlined
 from workbench._kernels.runtime.memory import Address, floats, opaque
 from workbench._kernels.runtime.processor import ROW_BYTES
@@ -19,6 +19,8 @@ from workbench._kernels.simd.functions import (
 from workbench._kernels.simd.vectors import Vector, absolute, full, load, multiply_add, store, where
 
 IDENTITY, RELU, LEAKY_RELU, SIGMOID, TANH, RELU6, CLIP, HARDSIGMOID, HARDSWISH, SILU, GELU, TANH_GELU, ELU = range(13)
+CHEAP = (IDENTITY, RELU, RELU6, HARDSWISH)
+"""The functions that other kernels can apply as they read."""
 _WIDTH = 16
 _GELU_LINEAR = math.sqrt(8 / math.pi)
 _GELU_CUBIC = 0.044715 * _GELU_LINEAR
@@ -37,18 +39,13 @@ class Activation(NamedTuple):
     kind: int = IDENTITY
     grad: Address = None
     sums: Address = None  # (shard, channel, PAIR_FLOATS): of the gradient, and of its product with x - centres
-    shard_bytes: int = 0
+    channels: int = 1
     # The band
     first_site: int = 0
     sites: int = 1
-    first_channel: int = 0
-    channels: int = 1
     shard: int = 0
     continues: int = False  # an earlier band has begun this shard's sums
-    ahead: Address = None  # a cursor for `fetch_ahead`
-    x_pitch: int = 0
-    out_pitch: int = 0
-    grad_pitch: int = 0
+    ahead: Address = None
 
 
 @inlined
@@ -122,22 +119,41 @@ def _gradient(kind: int, x: Vector, grad: Vector, setting: float, high: float) -
 
 
 @inlined
+def cheap_function(kind: int, x: Vector) -> Vector:
+    if kind == RELU:
+        return _function(RELU, x, 0.0, 0.0)
+    if kind == HARDSWISH:
+        return _function(HARDSWISH, x, 0.0, 0.0)
+    return _function(RELU6, x, 0.0, 6.0) if kind == RELU6 else x
+
+
+@inlined
+def cheap_gradient(kind: int, x: Vector, grad: Vector) -> Vector:
+    if kind == RELU:
+        return _gradient(RELU, x, grad, 0.0, 0.0)
+    if kind == HARDSWISH:
+        return _gradient(HARDSWISH, x, grad, 0.0, 0.0)
+    return _gradient(RELU6, x, grad, 0.0, 6.0) if kind == RELU6 else grad
+
+
+@inlined
+def terms_of(op: Any, channel: int) -> tuple[float, float, float]:
+    return floats(op.centres)[channel], floats(op.scales)[channel], floats(op.shifts)[channel]
+
+
+@inlined
 def _activate(op: Activation, kind: int, step: int) -> None:
     setting = floats(op.settings)[0]
     high = floats(op.settings)[1]
-    site = op.first_site
-    channel = op.first_channel
-    while site < op.first_site + op.sites:
-        centre = floats(op.centres)[channel]
-        scale = floats(op.scales)[channel]
-        shift = floats(op.shifts)[channel]
-        x = row_at(op.x, op.x_pitch, site, channel)
-        out = row_at(op.out, op.out_pitch, site, channel)
-        at = 0
-        while at < ROW_BYTES:
-            store(out + at, _function(kind, multiply_add(load(x + at, _WIDTH) - centre, scale, shift), setting, high))
-            at += step
-        site, channel = next_row(op, site, channel)
+    for site in sites_of(op):
+        for channel in range(op.channels):
+            centre, scale, shift = terms_of(op, channel)
+            row = visit_row(op, site, channel)
+            at = 0
+            while at < ROW_BYTES:
+                scaled = multiply_add(load(op.x + row + at, _WIDTH) - centre, scale, shift)
+                store(op.out + row + at, _function(kind, scaled, setting, high))
+                at += step
 
 
 @Kernel
@@ -159,28 +175,23 @@ def _differentiate(op: Activation, kind: int, step: int) -> None:
     setting = floats(op.settings)[0]
     high = floats(op.settings)[1]
     sums = begin_sums(op) if op.sums else 0
-    site = op.first_site
-    channel = op.first_channel
-    while site < op.first_site + op.sites:
-        centre = floats(op.centres)[channel]
-        scale = floats(op.scales)[channel]
-        shift = floats(op.shifts)[channel]
-        x = row_at(op.x, op.x_pitch, site, channel)
-        grad = row_at(op.grad, op.grad_pitch, site, channel)
-        out = row_at(op.out, op.out_pitch, site, channel)
-        linear = products = full(-0.0, _WIDTH)
-        at = 0
-        while at < ROW_BYTES:
-            centred = load(x + at, _WIDTH) - centre
-            dx = _gradient(kind, multiply_add(centred, scale, shift), load(grad + at, _WIDTH), setting, high)
-            if kind != IDENTITY:
-                store(out + at, dx)
-            linear = linear + dx
-            products = multiply_add(dx, centred, products)
-            at += step
-        if sums:
-            add_to_sums(sums, channel, linear, products)
-        site, channel = next_row(op, site, channel)
+    for site in sites_of(op):
+        for channel in range(op.channels):
+            centre, scale, shift = terms_of(op, channel)
+            row = visit_row(op, site, channel)
+            linear = products = full(-0.0, _WIDTH)
+            at = 0
+            while at < ROW_BYTES:
+                centred = load(op.x + row + at, _WIDTH) - centre
+                grad = load(op.grad + row + at, _WIDTH)
+                dx = _gradient(kind, multiply_add(centred, scale, shift), grad, setting, high)
+                if kind != IDENTITY:
+                    store(op.out + row + at, dx)
+                linear = linear + dx
+                products = multiply_add(dx, centred, products)
+                at += step
+            if sums:
+                add_to_pair(sums + channel * PAIR_BYTES, linear, products)
 
 
 @Kernel

@@ -2,15 +2,17 @@
 
 from typing import NamedTuple
 
-from workbench._kernels.layers.rows import channels_of, next_row, row_at
-from workbench._kernels.runtime.jit import Kernel, Pointer
-from workbench._kernels.runtime.lookahead import fetch_ahead
-from workbench._kernels.runtime.memory import Address
+from workbench._kernels.layers.activations import cheap_function, terms_of
+from workbench._kernels.layers.rows import clear, sites_of, visit_row
+from workbench._kernels.runtime.jit import Kernel, Pointer, inlined
+from workbench._kernels.runtime.memory import Address, opaque, split_range, stack_space
 from workbench._kernels.runtime.processor import LANES, ROW_BYTES
 from workbench._kernels.simd.functions import clamp_min, relu_floor
-from workbench._kernels.simd.vectors import full, load, multiply_add, store, where
+from workbench._kernels.simd.vectors import load, multiply_add, store, where
 
 _TERMS_PER_SUBTOTAL = 256  # one long sum of like terms would drift
+_MOST_CHANNELS = 64
+_SUMS_SPACE = (_MOST_CHANNELS * ROW_BYTES + 64) // 8
 
 
 class Sum(NamedTuple):
@@ -19,89 +21,100 @@ class Sum(NamedTuple):
     first: Address
     second: Address
     out: Address
+    channels: int = 1
     fuse_relu: int = False
     relu_output: Address = None
     # The band
     first_site: int = 0
     sites: int = 1
-    first_channel: int = 0
-    channels: int = 1
-    ahead: Address = None  # a cursor for `fetch_ahead`
-    first_pitch: int = 0
-    second_pitch: int = 0
-    out_pitch: int = 0
-    relu_output_pitch: int = 0
+    ahead: Address = None
 
 
 @Kernel
 def add(arguments: Pointer[Sum], task: int, tasks: int, step: int) -> None:
     op = arguments[0]
     floor = relu_floor(op.fuse_relu != 0)
-    site = op.first_site
-    channel = op.first_channel
-    while site < op.first_site + op.sites:
-        first = row_at(op.first, op.first_pitch, site, channel)
-        total = load(first, LANES) + load(row_at(op.second, op.second_pitch, site, channel), LANES)
-        if op.relu_output:
-            total = where(load(row_at(op.relu_output, op.relu_output_pitch, site, channel), LANES) > 0.0, total, 0.0)
-        store(row_at(op.out, op.out_pitch, site, channel), clamp_min(total, floor))
-        site, channel = next_row(op, site, channel)
+    for site in sites_of(op):
+        for channel in range(op.channels):
+            at = visit_row(op, site, channel)
+            total = load(op.first + at, LANES) + load(op.second + at, LANES)
+            if op.relu_output:
+                total = where(load(op.relu_output + at, LANES) > 0.0, total, 0.0)
+            store(op.out + at, clamp_min(total, floor))
 
 
-class Pooled(NamedTuple):
-    """The arguments of the kernels between an array and `pooled`, which has one pixel for each tile."""
+class Spread(NamedTuple):
+    """The arguments of out = pixel * x at every position, or without x, pixel / positions. A tile has one pixel."""
 
-    pooled: Address
+    pixel: Address
+    x: Address
+    out: Address
     positions: int
-    divisor: int
-    x: Address = None
-    y: Address = None
-    out: Address = None
+    channels: int = 1
     # The band
     first_site: int = 0
     sites: int = 1
-    first_channel: int = 0
-    channels: int = 1
-    ahead: Address = None  # a cursor for `fetch_ahead`
-    pooled_pitch: int = 0
-    x_pitch: int = 0
-    y_pitch: int = 0
-    out_pitch: int = 0
+    ahead: Address = None
 
 
 @Kernel
-def spread(arguments: Pointer[Pooled], task: int, tasks: int, step: int) -> None:
-    """out = pooled * x at every position, or without x, pooled / divisor."""
+def spread(arguments: Pointer[Spread], task: int, tasks: int, step: int) -> None:
     op = arguments[0]
-    share = 1 / op.divisor
-    site = op.first_site
-    channel = op.first_channel
-    tile = site // op.positions
-    while site < op.first_site + op.sites:
-        if site == (tile + 1) * op.positions:
-            tile += 1
-        pixel = load(row_at(op.pooled, op.pooled_pitch, tile, channel), LANES)
-        value = pixel * load(row_at(op.x, op.x_pitch, site, channel), LANES) if op.x else pixel * share
-        store(row_at(op.out, op.out_pitch, site, channel), value)
-        site, channel = next_row(op, site, channel)
+    share = 1 / op.positions
+    for site in sites_of(op):
+        pixel = op.pixel + site // op.positions * op.channels * ROW_BYTES
+        for channel in range(op.channels):
+            at = visit_row(op, site, channel)
+            value = load(pixel + channel * ROW_BYTES, LANES)
+            store(op.out + at, value * load(op.x + at, LANES) if op.x else value * share)
+
+
+class PositionSum(NamedTuple):
+    """The arguments of pixel = the sum of x * y over a tile's positions, or without y, the mean of x.
+
+    x is read through a cheap activation. A task is a tile and one of `blocks` ranges of channels.
+    """
+
+    pixel: Address
+    y: Address
+    positions: int
+    channels: int
+    blocks: int
+    x: Address
+    centres: Address
+    scales: Address
+    shifts: Address
+    kind: int
+
+
+@inlined
+def _add_position(op: PositionSum, site: int, first: int, last: int, sums: int) -> None:
+    for channel in range(first, last):
+        centre, scale, shift = terms_of(op, channel)
+        row = opaque((site * op.channels + channel) * ROW_BYTES)
+        x = cheap_function(op.kind, multiply_add(load(op.x + row, LANES) - centre, scale, shift))
+        total = sums + (channel - first) * ROW_BYTES
+        if op.y:
+            store(total, multiply_add(x, load(op.y + row, LANES), load(total, LANES)))
+        else:
+            store(total, load(total, LANES) + x)
 
 
 @Kernel
-def sum_positions(arguments: Pointer[Pooled], task: int, tasks: int, step: int) -> None:
-    """pooled = the sum of x / divisor over a tile's positions, each times y if there is one."""
+def sum_positions(arguments: Pointer[PositionSum], task: int, tasks: int, step: int) -> None:
     op = arguments[0]
-    last_site = op.first_site + op.sites
-    for channel in channels_of(op):
-        total = full(0.0, LANES)
-        for start in range(op.first_site, last_site, _TERMS_PER_SUBTOTAL):
-            sums = full(0.0, LANES)
-            for site in range(start, min(start + _TERMS_PER_SUBTOTAL, last_site)):
-                x = load(row_at(op.x, op.x_pitch, site, channel), LANES)
-                fetch_ahead(op.ahead, 2)
-                if op.y:
-                    sums = multiply_add(x, load(row_at(op.y, op.y_pitch, site, channel), LANES), sums)
-                else:
-                    sums = sums + x
-            total = total + sums
-        pixel = op.pooled + op.first_site // op.positions * op.pooled_pitch
-        store(pixel + channel * ROW_BYTES, total * (1 / op.divisor))
+    tile = task // op.blocks
+    first_channel, last_channel = split_range(op.channels, task % op.blocks, op.blocks)
+    sums = (stack_space(_SUMS_SPACE) + 63) & -64
+    share = 1.0 if op.y else 1 / op.positions
+    for first in range(first_channel, last_channel, _MOST_CHANNELS):
+        last = min(first + _MOST_CHANNELS, last_channel)
+        pixel = op.pixel + (tile * op.channels + first) * ROW_BYTES
+        size = (last - first) * ROW_BYTES
+        clear(pixel, size)
+        for start in range(0, op.positions, _TERMS_PER_SUBTOTAL):
+            clear(sums, size)
+            for position in range(start, min(start + _TERMS_PER_SUBTOTAL, op.positions)):
+                _add_position(op, tile * op.positions + position, first, last, sums)
+            for at in range(0, size, ROW_BYTES):
+                store(pixel + at, multiply_add(load(sums + at, LANES), share, load(pixel + at, LANES)))

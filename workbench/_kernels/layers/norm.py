@@ -4,16 +4,14 @@ Forward, `activate` applies the terms. Backward, `activation_gradient` makes the
 """
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from workbench._kernels.layers.rows import PAIR_FLOATS, add_to_sums, begin_sums, channels_of, next_row, row_at
+from workbench._kernels.layers.rows import PAIR_BYTES, add_to_pair, begin_sums, sites_of, visit_row
 from workbench._kernels.runtime.jit import Kernel, Pointer, inlined
 from workbench._kernels.runtime.memory import Address, doubles, floats, int64s
 from workbench._kernels.runtime.processor import LANES, REGISTER, ROW_BYTES
-from workbench._kernels.simd.shuffles import reduce_sum
-from workbench._kernels.simd.vectors import full, lane_indices, load, multiply_add, store, where
-
-_WIDTH = 16
+from workbench._kernels.simd.shuffles import folded_products, reduce_sum
+from workbench._kernels.simd.vectors import Vector, lane_indices, load, multiply_add, store, where
 
 
 class Normalize(NamedTuple):
@@ -23,8 +21,7 @@ class Normalize(NamedTuple):
     whole_sites: int  # the sites of the tiles that have no idle lane
     last_lanes: int  # the samples in the other tile
     sums: Address = None  # (shard, channel, PAIR_FLOATS): of x less the shard's centre, and of the square of that
-    shard_bytes: int = 0
-    centres: Address = None  # float32 (shard, channel)
+    shard_centres: Address = None  # float32 (shard, channel)
     counts: Address = None  # int64 (shard, channel)
     grad: Address = None
     out: Address = None  # = grad * gains + (x - means) * slopes + offsets
@@ -32,17 +29,18 @@ class Normalize(NamedTuple):
     means: Address = None
     slopes: Address = None
     offsets: Address = None
+    channels: int = 1
     # The band
     first_site: int = 0
     sites: int = 1
-    first_channel: int = 0
-    channels: int = 1
     shard: int = 0
     continues: int = False  # an earlier band has begun this shard's sums
-    ahead: Address = None  # a cursor for `fetch_ahead`
-    x_pitch: int = 0
-    grad_pitch: int = 0
-    out_pitch: int = 0
+    ahead: Address = None
+
+
+@inlined
+def without_idle_lanes(row: Vector, samples: int) -> Vector:
+    return where(lane_indices(LANES) < samples, row, 0.0)
 
 
 @Kernel
@@ -50,49 +48,37 @@ def gather_moments(arguments: Pointer[Normalize], task: int, tasks: int, step: i
     """A shard's centre is its first value, so that a large mean causes no cancellation."""
     op = arguments[0]
     sums = begin_sums(op)
-    first = op.shard * op.shard_bytes // (4 * PAIR_FLOATS)
-    centres = floats(op.centres + 4 * first)
-    counts = int64s(op.counts + 8 * first)
-    whole = max(0, min(op.sites, op.whole_sites - op.first_site))
-    count = whole * LANES + (op.sites - whole) * op.last_lanes
-    if op.continues:
-        for channel in channels_of(op):
-            counts[channel] += count
-    else:
-        for channel in channels_of(op):
-            centres[channel] = floats(row_at(op.x, op.x_pitch, op.first_site, channel))[0]
-            counts[channel] = count
-    site = op.first_site
-    channel = op.first_channel
-    while site < op.first_site + op.sites:
-        centre = centres[channel]
-        x = row_at(op.x, op.x_pitch, site, channel)
-        linear = squares = full(-0.0, _WIDTH)
-        for at in range(0, ROW_BYTES, 4 * _WIDTH):
-            centred = load(x + at, _WIDTH) - centre
-            if site >= op.whole_sites:
-                centred = where(lane_indices(_WIDTH) < op.last_lanes - at // 4, centred, 0.0)
-            linear = linear + centred
-            squares = multiply_add(centred, centred, squares)
-        add_to_sums(sums, channel, linear, squares)
-        site, channel = next_row(op, site, channel)
+    centres = floats(op.shard_centres + 4 * op.shard * op.channels)
+    counts = int64s(op.counts + 8 * op.shard * op.channels)
+    for channel in range(0 if op.continues else op.channels):
+        centres[channel] = floats(op.x)[(op.first_site * op.channels + channel) * LANES]
+        counts[channel] = 0
+    for site in sites_of(op):
+        samples = LANES if site < op.whole_sites else op.last_lanes
+        for channel in range(op.channels):
+            centred = load(op.x + visit_row(op, site, channel), LANES) - centres[channel]
+            if samples < LANES:
+                centred = without_idle_lanes(centred, samples)
+            add_to_pair(sums + channel * PAIR_BYTES, centred, folded_products(centred, centred))
+            counts[channel] += samples
+
+
+@inlined
+def gradient_terms_of(op: Any, channel: int) -> tuple[float, float, float, float]:
+    return floats(op.gains)[channel], floats(op.means)[channel], floats(op.slopes)[channel], floats(op.offsets)[channel]
 
 
 @Kernel
 def norm_gradient(arguments: Pointer[Normalize], task: int, tasks: int, step: int) -> None:
     """Idle lanes become 0, since they must carry no gradient."""
     op = arguments[0]
-    site = op.first_site
-    channel = op.first_channel
-    while site < op.first_site + op.sites:
-        centred = load(row_at(op.x, op.x_pitch, site, channel), LANES) - floats(op.means)[channel]
-        out = multiply_add(centred, floats(op.slopes)[channel], floats(op.offsets)[channel])
-        out = multiply_add(load(row_at(op.grad, op.grad_pitch, site, channel), LANES), floats(op.gains)[channel], out)
-        if site < op.whole_sites:
-            store(row_at(op.out, op.out_pitch, site, channel), out)
-        else:
-            store(row_at(op.out, op.out_pitch, site, channel), where(lane_indices(LANES) < op.last_lanes, out, 0.0))
-        site, channel = next_row(op, site, channel)
+    for site in sites_of(op):
+        for channel in range(op.channels):
+            gain, mean, slope, offset = gradient_terms_of(op, channel)
+            at = visit_row(op, site, channel)
+            out = multiply_add(load(op.x + at, LANES) - mean, slope, offset)
+            out = multiply_add(load(op.grad + at, LANES), gain, out)
+            store(op.out + at, out if site < op.whole_sites else without_idle_lanes(out, op.last_lanes))
 
 
 class Statistics(NamedTuple):
@@ -100,8 +86,8 @@ class Statistics(NamedTuple):
 
     channels: int
     population: int  # values in a channel; 0 to use the running statistics
-    sums: Address  # as in `Normalize`, like `centres` and `counts`. Unused shards are zeros.
-    centres: Address
+    sums: Address  # as in `Normalize`, like `shard_centres` and `counts`. Unused shards are zeros.
+    shard_centres: Address
     counts: Address
     shards: int
     scale: Address
@@ -119,19 +105,19 @@ class Statistics(NamedTuple):
 
 @inlined
 def _sums(op: Statistics, shard: int, channel: int) -> tuple[float, float]:
-    pair = op.sums + 4 * PAIR_FLOATS * (shard * op.channels + channel)
+    pair = op.sums + PAIR_BYTES * (shard * op.channels + channel)
     return reduce_sum(load(pair, REGISTER)), reduce_sum(load(pair + 4 * REGISTER, REGISTER))
 
 
 @inlined
 def _mean_and_variance(op: Statistics, channel: int) -> tuple[float, float]:
     """Move each shard's sums to the first shard's centre, and add them."""
-    centre = floats(op.centres)[channel] + 0.0
+    centre = floats(op.shard_centres)[channel] + 0.0
     linear = squares = 0.0
     for shard in range(op.shards):
         own_linear, own_squares = _sums(op, shard, channel)
         count = int64s(op.counts)[shard * op.channels + channel]
-        shift = floats(op.centres)[shard * op.channels + channel] - centre
+        shift = floats(op.shard_centres)[shard * op.channels + channel] - centre
         linear += own_linear + count * shift
         squares += own_squares + shift * (2 * own_linear + count * shift)
     return centre + linear / op.population, abs(squares - linear * linear / op.population) / op.population

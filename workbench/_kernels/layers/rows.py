@@ -1,8 +1,4 @@
-"""What the kernels share that work row by row on one band: a range of sites and a range of channels.
-
-Their arguments have `first_site`, `sites`, `first_channel` and `channels`. Each array has a *pitch*, the bytes from
-one site to the next, since it may hold all channels or only those of the band.
-"""
+"""What the kernels share that work row by row on a band, which their arguments `first_site` and `sites` give."""
 
 from typing import Any
 
@@ -15,6 +11,7 @@ from workbench._kernels.simd.vectors import Vector, full, load, store
 
 PAIR_FLOATS = 2 * REGISTER
 """A channel's two sums over a shard are each kept as a register, whose lanes are added at the end."""
+PAIR_BYTES = 4 * PAIR_FLOATS
 
 
 @inlined
@@ -23,36 +20,37 @@ def sites_of(op: Any) -> range:
 
 
 @inlined
-def channels_of(op: Any) -> range:
-    return range(op.first_channel, op.first_channel + op.channels)
-
-
-@inlined
-def next_row(op: Any, site: int, channel: int) -> tuple[int, int]:
-    """The site and channel after these. One loop serves best, since a band may have one site, or one channel."""
+def visit_row(op: Any, site: int, channel: int) -> int:
+    """The offset of a row in each of a kernel's arrays. It prefetches on the way."""
     fetch_ahead(op.ahead, 2)
-    if channel + 1 < op.first_channel + op.channels:
-        return site, opaque(channel + 1)
-    return opaque(site + 1), op.first_channel
+    return int(opaque((site * op.channels + channel) * ROW_BYTES))
 
 
 @inlined
-def row_at(array: int, pitch: int, site: int, channel: int) -> int:
-    return int(opaque(array + site * pitch + channel * ROW_BYTES))
+def clear(address: int, size: int) -> None:
+    """Zero that many bytes, which are whole registers."""
+    at = 0
+    while at != size:
+        store(address + at, full(0.0, REGISTER))
+        at = opaque(at + 4 * REGISTER)
 
 
 @inlined
 def begin_sums(op: Any) -> int:
     """The address of the pairs of sums of a band's shard. They are cleared, unless an earlier band has begun them."""
-    sums = op.sums + op.shard * op.shard_bytes
+    sums = op.sums + op.shard * op.channels * PAIR_BYTES
     if not op.continues:
-        for channel in channels_of(op):
-            store(sums + 4 * PAIR_FLOATS * channel, full(0.0, PAIR_FLOATS))
+        clear(sums, op.channels * PAIR_BYTES)
     return int(sums)
 
 
 @inlined
-def add_to_sums(sums: int, channel: int, first: Vector, second: Vector) -> None:
-    pair = sums + 4 * PAIR_FLOATS * channel
-    store(pair, load(pair, REGISTER) + folded(first))
-    store(pair + 4 * REGISTER, load(pair + 4 * REGISTER, REGISTER) + folded(second))
+def add_to(address: int, terms: Vector) -> None:
+    """Add a vector's lanes to those of a register's worth of sums."""
+    store(address, load(address, REGISTER) + folded(terms))
+
+
+@inlined
+def add_to_pair(pair: int, first: Vector, second: Vector) -> None:
+    add_to(pair, first)
+    add_to(pair + 4 * REGISTER, second)

@@ -7,7 +7,7 @@ for SLOT channels of one site. The weights and their gradients are (input channe
 
 from typing import NamedTuple
 
-from workbench._kernels.layers.rows import sites_of
+from workbench._kernels.layers.rows import clear, sites_of
 from workbench._kernels.runtime.jit import Kernel, Pointer, inlined
 from workbench._kernels.runtime.lookahead import fetch_ahead
 from workbench._kernels.runtime.memory import Address, floats, int64s, opaque, stack_space
@@ -39,8 +39,6 @@ class Slots(NamedTuple):
     shard: int = 0
     continues: int = False  # an earlier band has begun this shard's sums
     ahead: Address = None  # a cursor for `fetch_ahead`
-    dy_pitch: int = 0
-    out_pitch: int = 0
 
 
 @Kernel
@@ -48,12 +46,13 @@ def transpose_slots(arguments: Pointer[Slots], task: int, tasks: int, step: int)
     """Transpose the output's gradient, and sum the bias's."""
     op = arguments[0]
     table = stack_space(REGISTER)
+    width = op.rows + -op.rows % SLOT
     for site in sites_of(op):
-        for first in range(0, op.rows + -op.rows % SLOT, REGISTER):
+        for first in range(0, width, REGISTER):
             for index in range(REGISTER):
                 row = first + index
-                int64s(table)[index] = op.dy + site * op.dy_pitch + row * ROW_BYTES if row < op.rows else op.zeros
-            out = op.out + site * op.out_pitch + first // SLOT * _SLOT_BYTES + 4 * (first % SLOT)
+                int64s(table)[index] = op.dy + site * op.rows * ROW_BYTES + row * ROW_BYTES if row < op.rows else op.zeros
+            out = op.out + site * width * ROW_BYTES + first // SLOT * _SLOT_BYTES + 4 * (first % SLOT)
             sums = full(0.0, REGISTER)
             at = 0
             while at != ROW_BYTES:
@@ -90,8 +89,6 @@ class ReluBackward(NamedTuple):
     shard: int = 0
     continues: int = False  # an earlier band has begun this shard's sums
     ahead: Address = None  # a cursor for `fetch_ahead`
-    x_pitch: int = 0
-    dx_pitch: int = 0
 
 
 @inlined
@@ -125,7 +122,7 @@ def _microkernel(op: ReluBackward, site: int, listed: int, partial: int, is_firs
     zero = full(0.0, SLOT)
     stride = op.taps * op.slots * _LANE_BYTES
     for channel in range(op.inputs):
-        row = op.x + site * op.x_pitch + channel * ROW_BYTES
+        row = op.x + site * op.inputs * ROW_BYTES + channel * ROW_BYTES
         weights = op.weights + channel * stride
         grads = op.grads + op.shard * op.shard_bytes + channel * stride
         g0 = g1 = g2 = g3 = zero
@@ -148,7 +145,7 @@ def _microkernel(op: ReluBackward, site: int, listed: int, partial: int, is_firs
             if count > 3:
                 g3, dx = _add_slot(s3 + at, load(weights + at3, SLOT), x, g3, dx)
             store(partial + 16 * lane, folded_to_four(dx))
-        dx_row = op.dx + site * op.dx_pitch + channel * ROW_BYTES
+        dx_row = op.dx + site * op.inputs * ROW_BYTES + channel * ROW_BYTES
         for at in range(0, ROW_BYTES, 4 * REGISTER):
             sums = where(load(row + at, REGISTER) != 0.0, sums_of_fours(partial + 4 * at), 0.0)
             store(dx_row + at, sums if is_first else sums + load(dx_row + at, REGISTER))
@@ -161,26 +158,18 @@ def _microkernel(op: ReluBackward, site: int, listed: int, partial: int, is_firs
             store(grads + at3, load(grads + at3, SLOT) + g3)
 
 
-@inlined
-def _clear(address: int, size: int) -> None:
-    at = 0
-    while at != size:
-        store(address + at, full(0.0, SLOT))
-        at = opaque(at + _LANE_BYTES)
-
-
 @Kernel
 def relu_backward(arguments: Pointer[ReluBackward], task: int, tasks: int, step: int) -> None:
     op = arguments[0]
     listed = stack_space(_LIST_SPACE)
     partial = (stack_space(_PARTIAL_SPACE) + 63) & -64
-    _clear(partial, 16 * LANES)  # Stale numbers are harmless, but stray bits could be slow subnormals.
+    clear(partial, 16 * LANES)  # Stale numbers are harmless, but stray bits could be slow subnormals.
     if not op.continues:
-        _clear(op.grads + op.shard * op.shard_bytes, op.shard_bytes)
+        clear(op.grads + op.shard * op.shard_bytes, op.shard_bytes)
     for site in sites_of(op):
         left = _list_slots(op, site, listed)
         if not left:
-            _clear(op.dx + site * op.dx_pitch, op.inputs * ROW_BYTES)
+            clear(op.dx + site * op.inputs * ROW_BYTES, op.inputs * ROW_BYTES)
         at = listed
         while left:
             count = 3 if left in (5, 6, 9) else min(left, 4)

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from workbench._kernels.runtime.buffers import Scratch, address_of
 from workbench._kernels.runtime.jit import Kernel, Pointer
-from workbench._kernels.runtime.lookahead import CURSOR_FIELDS, RUN_FIELDS, start_cursor
+from workbench._kernels.runtime.lookahead import CURSOR_FIELDS, start_cursor
 from workbench._kernels.runtime.memory import Address, call_address, int64s
 from workbench._kernels.runtime.program import KernelCall
 
@@ -19,7 +19,7 @@ class Bands(NamedTuple):
     starts: Address  # int64: the first band of each task, and the end of the last
     stages: int
     kernels: Address  # int64 (stage, 2): its kernel, and the bytes from a row's start to its arguments
-    table: Address  # for each band, a row with the runs of rows to prefetch and the arguments of every stage
+    table: Address  # for each band, a row with the ranges to prefetch and the arguments of every stage
     row_bytes: int
     cursors: Address  # one for each task
 
@@ -38,22 +38,22 @@ def run_bands(arguments: Pointer[Bands], task: int, tasks: int, step: int) -> No
 class BandedCall(KernelCall):
     """Calls that run in turn on each band. Each comes with the numbers that every band adds to its arguments.
 
-    `runs` has the part of each array that every band should prefetch, as (band, RUN_FIELDS), from the array's start.
+    `ahead` has the range of bytes of each array that every band should prefetch, as (band, 2).
     """
 
     def __init__(
         self,
         stages: Sequence[tuple[KernelCall, Mapping[str, NDArray[np.int64]]]],
         starts: NDArray[np.int64],
-        runs: Mapping[Scratch, NDArray[np.int64]],
+        ahead: Mapping[Scratch, NDArray[np.int64]],
         cursors: NDArray[np.int64],
     ) -> None:
         self.stages = [call for call, _ in stages]
-        self._prefetched = list(runs)
-        firsts = np.cumsum([RUN_FIELDS * (len(runs) + 1), *(len(call.fields) for call in self.stages)])
+        self._prefetched = list(ahead)
+        firsts = np.cumsum([2 * (len(ahead) + 1), *(len(call.fields) for call in self.stages)])
         self._table = np.zeros((starts[-1], firsts[-1]), np.int64)
-        for index, run in enumerate(runs.values()):
-            self._table[:, RUN_FIELDS * index : RUN_FIELDS * (index + 1)] = run
+        for index, ranges in enumerate(ahead.values()):
+            self._table[:, 2 * index : 2 * index + 2] = ranges
         for (call, added), first in zip(stages, firsts, strict=False):
             for name, numbers in added.items():
                 self._table[:, first + call.fields[name]] = numbers
@@ -66,7 +66,6 @@ class BandedCall(KernelCall):
 
     def packed(self) -> NDArray[np.int64]:
         if self._packed is None:
-            runs = np.zeros((len(self._prefetched) + 1, RUN_FIELDS), np.int64)
-            runs[:-1, 0] = [address_of(scratch.array) for scratch in self._prefetched]
-            self._table += np.concatenate([runs.ravel(), *(call.packed() for call in self.stages)])
+            arrays = np.repeat([*(address_of(scratch.array) for scratch in self._prefetched), 0], 2)
+            self._table += np.concatenate([arrays, *(call.packed() for call in self.stages)])
         return super().packed()

@@ -7,32 +7,26 @@ from workbench._kernels.runtime.jit import inlined
 from workbench._kernels.runtime.memory import int64s, opaque, prefetch_far
 from workbench._kernels.runtime.processor import ROW_BYTES
 
-RUN_FIELDS = 3
-"""A *run* is three int64: its first row's address, the bytes to the next row, and its number of rows."""
 CURSOR_FIELDS = 16
-"""A cursor has what is left of a run, and the address of the next. It fills its cache lines, as threads each have one."""
+"""A cursor is the next address, the end of its range, and the address of the next range. Threads each have their own,
+so it fills its cache lines."""
 
 
 @inlined
-def start_cursor(cursor: int, runs: int) -> None:
-    """Point a cursor at a list of runs, which ends with one of no rows."""
-    for index in range(RUN_FIELDS):
-        int64s(cursor)[index] = int64s(runs)[index]
-    int64s(cursor)[RUN_FIELDS] = runs + 8 * RUN_FIELDS
+def start_cursor(cursor: int, ranges: int) -> None:
+    """Point a cursor at a list of pairs of addresses, which ends with an empty range."""
+    int64s(cursor)[0] = int64s(ranges)[0]
+    int64s(cursor)[1] = int64s(ranges)[1]
+    int64s(cursor)[2] = ranges + 16
 
 
 @inlined
 def fetch_ahead(cursor: int, rows: int) -> None:
-    """Prefetch a constant number of rows, if there is a cursor. It may overshoot a run, which is harmless."""
-    if cursor and int64s(cursor)[2]:
-        state = int64s(cursor)
-        address = state[0]
-        for _ in range(rows):
-            for line in range(0, ROW_BYTES, 64):
-                prefetch_far(address + line)
-            address = opaque(address + state[1])
-        if state[2] > rows:
-            state[0] = address
-            state[2] -= rows
-        else:
-            start_cursor(cursor, state[RUN_FIELDS])
+    """Prefetch a constant number of rows, if there is a cursor. It may overshoot a range, which is harmless."""
+    state = int64s(cursor)
+    if cursor and state[0] < state[1]:
+        for line in range(0, rows * ROW_BYTES, 64):
+            prefetch_far(state[0] + line)
+        state[0] += rows * ROW_BYTES
+        if state[0] >= state[1]:
+            start_cursor(cursor, state[2])

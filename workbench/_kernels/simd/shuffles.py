@@ -25,8 +25,16 @@ def _mix(builder: Code, a: Code, b: Code, pattern: tuple[int, ...]) -> Code:
 
 
 _INTERLEAVE = (0, 4, 1, 5), (2, 6, 3, 7)
-_ALTERNATE = (0, 2, 4, 6), (1, 3, 5, 7)
 _HALVES = (0, 1, 4, 5), (2, 3, 6, 7)
+
+
+def _sum_fours(builder: Code, values: list[Code]) -> Code:
+    """Of four vectors, one whose lane j of each group of four is the sum of that group in vector j."""
+
+    def merge(first: Code, second: Code, patterns: Code) -> Code:
+        return builder.fadd(*(_mix(builder, first, second, pattern) for pattern in patterns))
+
+    return merge(merge(values[0], values[1], _INTERLEAVE), merge(values[2], values[3], _INTERLEAVE), _HALVES)
 
 
 @intrinsic
@@ -44,6 +52,24 @@ def folded(typing: Code, value: Code) -> Code:
     """Reduce a vector to at most one register, whose lanes have the same sum."""
     vector = VectorType(value.kind, min(value.width, REGISTER))
     return vector(value), lambda _, builder, __, args: _fold(builder, args[0], vector.width)
+
+
+@intrinsic
+def folded_products(typing: Code, first: Code, second: Code) -> Code:
+    """A register whose lanes sum to the dot product of two vectors of at least two registers."""
+    vector = VectorType("float", REGISTER)
+
+    def emit(context: Code, builder: Code, signature: Code, args: Code) -> Code:
+        sums = list[Code]()
+        for lane in range(0, first.width, REGISTER):
+            parts = [shuffle(builder, value, value, range(lane, lane + REGISTER)) for value in args]
+            if len(sums) < 2:
+                sums.append(builder.fmul(*parts))
+            else:
+                sums.append(call_llvm(builder, f"llvm.fmuladd.v{REGISTER}f32", vector.llvm, [*parts, sums[-2]]))
+        return builder.fadd(*sums[-2:])
+
+    return vector(first, second), emit
 
 
 @intrinsic
@@ -164,12 +190,7 @@ def reduce_sum_four(typing: Code, a: Code, b: Code, c: Code, d: Code) -> Code:
     """The sums of four vectors as one vector, in less than half the instructions of four calls of `reduce_sum`."""
 
     def emit(context: Code, builder: Code, signature: Code, args: Code) -> Code:
-        def merge(first: Code, second: Code, patterns: Code) -> Code:
-            return builder.fadd(*(_mix(builder, first, second, pattern) for pattern in patterns))
-
-        narrow = [_fold(builder, value, REGISTER) for value in args]
-        pairs = merge(narrow[0], narrow[1], _INTERLEAVE), merge(narrow[2], narrow[3], _INTERLEAVE)
-        return _fold(builder, merge(*pairs, _HALVES), 4)
+        return _fold(builder, _sum_fours(builder, [_fold(builder, value, REGISTER) for value in args]), 4)
 
     return VectorType("float", 4)(a, b, c, d), emit
 
@@ -179,12 +200,8 @@ def sums_of_fours(typing: Code, address: Code) -> Code:
     """A register whose lane j is the sum of the four floats from float 4 * j at an address."""
 
     def emit(context: Code, builder: Code, signature: Code, args: Code) -> Code:
-        def merge(first: Code, second: Code) -> Code:
-            return builder.fadd(*(_mix(builder, first, second, pattern) for pattern in _ALTERNATE))
-
         addresses = [builder.add(args[0], INT64(4 * REGISTER * index)) for index in range(4)]
-        a, b, c, d = (load_from(builder, address, ir.VectorType(FLOAT, REGISTER)) for address in addresses)
-        sums = merge(merge(a, b), merge(c, d))
+        sums = _sum_fours(builder, [load_from(builder, at, ir.VectorType(FLOAT, REGISTER)) for at in addresses])
         groups = REGISTER // 4
         return shuffle(builder, sums, sums, [lane % groups * 4 + lane // groups for lane in range(REGISTER)])
 

@@ -11,6 +11,7 @@ from workbench._engines.native.plan import NATIVE, BatchPlan, Lowered, identity
 from workbench._engines.native.stages import MOST_SHARDS
 from workbench._engines.native.tiles import Tiles
 from workbench._graph.node import Node, Op
+from workbench._graph.shapes import Shape
 from workbench._graph.store import Buffer, Floats
 from workbench._kernels.layers import activations as kernels
 from workbench._kernels.layers import dropout, prelu, softmax
@@ -46,29 +47,47 @@ def kernel_function(op: Op) -> Fields:
         return {"kind": kind, "settings": np.array([*settings, 0, 0][:2], np.float32)}
 
 
+def _terms(count: int, fields: Fields) -> Fields:
+    """The terms of `count` channels. Those that `fields` lacks change no bit, not even the sign of a zero."""
+    neutral = {"centres": 0.0, "scales": 1.0, "shifts": -0.0}
+    return {
+        name: np.full(count, value, np.float32) if fields.get(name) is None else fields[name]
+        for name, value in neutral.items()
+    }
+
+
 def activation_arguments(x: Address, out: Address, count: int, fields: Fields) -> kernels.Activation:
-    """The arguments for `count` channels. The terms that `fields` lacks change no bit, not even the sign of a zero."""
-    terms = {"centres": 0.0, "scales": 1.0, "shifts": -0.0}
-    neutral = {name: np.full(count, value, np.float32) for name, value in terms.items() if fields.get(name) is None}
-    return kernels.Activation(x, out, **{"settings": np.zeros(2, np.float32), "channels": count} | fields | neutral)
+    defaults = {"settings": np.zeros(2, np.float32), "channels": count}
+    return kernels.Activation(x, out, **defaults | fields | _terms(count, fields))
+
+
+def read_through_activation(x: Tiles, shape: Shape) -> Fields:
+    """The arguments for a kernel that applies a cheap activation as it reads, so that x need not be written."""
+    source = x.source
+    if source and source.kernel is kernels.activate and source["kind"] in kernels.CHEAP and source["channels"] == shape[-1]:
+        return {name: source[name] for name in ("x", "centres", "scales", "shifts", "kind")}
+    return {"x": x.buffer, "kind": kernels.IDENTITY} | _terms(shape[-1], {})
 
 
 def emit_activation(plan: BatchPlan, node: Node, x: Tiles, fields: Fields, *, lazy: bool = False) -> Tiles:
     y = plan.buffer(node.output_shape)
     arguments = activation_arguments(x.buffer, y, node.output_shape[-1], fields)
-    plan.emit_rows(kernels.activate, arguments, node.output_shape, reads=("x",), writes="out", lazy=lazy)
-    return Tiles(y)
+    stage = plan.emit_rows(kernels.activate, arguments, node.output_shape, reads=("x",), writes="out", lazy=lazy)
+    return Tiles(y, source=stage if lazy and not plan.inspect else None)
 
 
 def emit_gradient(
     plan: BatchPlan, node: Node, x: Tiles, grad: Tiles, fields: Fields, sums: Floats | None = None
 ) -> Tiles:
     """Emit the gradient of the function's argument in `emit_activation`, and perhaps the sums that batch norm needs."""
+    if grad.fuse_sums and sums is not None:
+        grad.fuse_sums(sums=sums)
+        return grad.shared()
     dx = plan.buffer(node.input_shape) if "kind" in fields else None
     arguments = activation_arguments(x.buffer, dx, node.input_shape[-1], fields | {"grad": grad.buffer})
     shards = None
     if sums is not None:
-        arguments = arguments._replace(sums=sums, shard_bytes=sums[0].nbytes)
+        arguments = arguments._replace(sums=sums)
         shards = len(sums)
     reads = ("x", "grad")
     plan.emit_rows(kernels.activation_gradient, arguments, node.input_shape, reads=reads, writes="out", shards=shards)

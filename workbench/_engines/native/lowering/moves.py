@@ -92,7 +92,7 @@ def _gated(plan: BatchPlan, shape: Shape, x: Tiles, gate: Tiles, order: int) -> 
     """Multiply x by one pixel. `order` is -1 if the gate is the node's first input."""
 
     def backward(grad: Tiles, needs_input_grad: bool) -> list[Tiles]:
-        return [emit_spread(plan, shape, gate, grad), emit_position_sum(plan, shape, grad, x)][::order]
+        return [emit_spread(plan, shape, gate, grad), emit_position_sum(plan, shape, x, grad)][::order]
 
     return emit_spread(plan, shape, gate, x), backward
 

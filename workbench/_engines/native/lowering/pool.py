@@ -47,9 +47,8 @@ def _average(op: Averaging, node: Node, plan: BatchPlan, x: Tiles) -> Lowered:
     shape = node.input_shape
     # A prediction keeps the pool's own order of additions, which the kernels for one sample share.
     if plan.training and isinstance(op, AdaptiveAvgPool) and is_pixel_of(node.output_shape, shape):
-        count = math.prod(shape[:-1])
-        average = emit_position_sum(plan, shape, x, divisor=count)
-        return average, lambda grad, needs_input_grad: [emit_spread(plan, shape, grad, divisor=count)]
+        average = emit_position_sum(plan, shape, x)
+        return average, lambda grad, needs_input_grad: [emit_spread(plan, shape, grad)]
     tables = tables_of(op, node.input_shape)
     _, y = emit_pool(plan, pool.SUMS, tables.windows, x, (node.input_shape, node.output_shape))
 
