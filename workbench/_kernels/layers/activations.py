@@ -3,7 +3,7 @@
 import math
 from typing import Any, NamedTuple
 
-from workbench._kernels.layers.rows import PAIR_BYTES, add_to_pair, begin_sums, sites_of, visit_row
+from workbench._kernels.layers.rows import PAIR_BYTES, add_to_pair, begin_sums, sites_of, spare_pair, visit_row
 from workbench._kernels.runtime.jit import Kernel, Pointer, inlined
 from workbench._kernels.runtime.memory import Address, floats, opaque
 from workbench._kernels.runtime.processor import ROW_BYTES
@@ -18,10 +18,11 @@ from workbench._kernels.simd.functions import (
 )
 from workbench._kernels.simd.vectors import Vector, absolute, full, load, multiply_add, store, where
 
-IDENTITY, RELU, LEAKY_RELU, SIGMOID, TANH, RELU6, CLIP, HARDSIGMOID, HARDSWISH, SILU, GELU, TANH_GELU, ELU = range(13)
-CHEAP = (IDENTITY, RELU, RELU6, HARDSWISH)
-"""The functions that other kernels can apply as they read."""
+IDENTITY, RELU, RELU6, HARDSWISH, LEAKY_RELU, SIGMOID, TANH, CLIP, HARDSIGMOID, SILU, GELU, TANH_GELU, ELU = range(13)
+CHEAP_KINDS = 4
+"""The first functions cost so little that other kernels apply them as they read."""
 _WIDTH = 16
+_STEP = 4 * _WIDTH
 _GELU_LINEAR = math.sqrt(8 / math.pi)
 _GELU_CUBIC = 0.044715 * _GELU_LINEAR
 _NO_SUCH_KIND = float("nan")  # A kernel cannot raise, and a forgotten branch must not pass for another function.
@@ -35,7 +36,7 @@ class Activation(NamedTuple):
     centres: Address  # float32 for each channel, like `scales` and `shifts`
     scales: Address
     shifts: Address
-    settings: Address  # two float32, such as a slope, or bounds
+    settings: Address  # two float32: a slope, or bounds. Only for bounds that it does not know does LLVM use max.
     kind: int = IDENTITY
     grad: Address = None
     sums: Address = None  # (shard, channel, PAIR_FLOATS): of the gradient, and of its product with x - centres
@@ -53,7 +54,7 @@ def _function(kind: int, x: Vector, setting: float, high: float) -> Vector:
     if kind == IDENTITY:
         y = x
     elif kind == RELU:
-        y = clamp_min(x, 0.0)
+        y = clamp_min(x, setting)
     elif kind == LEAKY_RELU:
         y = where(x > 0.0, x, setting * x)
     elif kind == SIGMOID:
@@ -63,9 +64,9 @@ def _function(kind: int, x: Vector, setting: float, high: float) -> Vector:
     elif kind in (RELU6, CLIP):
         y = clamp(x, setting, high)
     elif kind == HARDSIGMOID:
-        y = clamp(x + 3.0, 0.0, 6.0) * (1 / 6)
+        y = clamp(x + 3.0, setting, high) * (1 / 6)
     elif kind == HARDSWISH:
-        y = x * clamp(x + 3.0, 0.0, 6.0) * (1 / 6)
+        y = x * clamp(x + 3.0, setting, high) * (1 / 6)
     elif kind == SILU:
         y = x * sigmoid(x)
     elif kind == GELU:
@@ -119,90 +120,88 @@ def _gradient(kind: int, x: Vector, grad: Vector, setting: float, high: float) -
 
 
 @inlined
-def cheap_function(kind: int, x: Vector) -> Vector:
+def _activate_row(op: Any, kind: int, step: int, channel: int, x: int, out: int) -> None:
+    centre, scale, shift, setting, high = _terms(op, channel)
+    at = 0
+    while at < ROW_BYTES:
+        store(out + at, _function(kind, multiply_add(load(x + at, _WIDTH) - centre, scale, shift), setting, high))
+        at += step
+
+
+@inlined
+def _differentiate_row(op: Any, kind: int, step: int, channel: int, rows: tuple[int, int, int], pair: int) -> None:
+    x, grad, out = rows
+    centre, scale, shift, setting, high = _terms(op, channel)
+    linear = products = full(-0.0, _WIDTH)
+    at = 0
+    while at < ROW_BYTES:
+        centred = load(x + at, _WIDTH) - centre
+        dx = _gradient(kind, multiply_add(centred, scale, shift), load(grad + at, _WIDTH), setting, high)
+        if kind != IDENTITY or out != grad:
+            store(out + at, dx)
+        linear = linear + dx
+        products = multiply_add(dx, centred, products)
+        at += step
+    add_to_pair(pair, linear, products)
+
+
+@inlined
+def _terms(op: Any, channel: int) -> tuple[float, float, float, float, float]:
+    settings = floats(op.settings)
+    return floats(op.centres)[channel], floats(op.scales)[channel], floats(op.shifts)[channel], settings[0], settings[1]
+
+
+@inlined
+def activate_row(op: Any, channel: int, x: int, out: int) -> None:
+    """Apply a cheap function to one row. `op` has the fields of `Activation` from `centres` to `kind`."""
+    if op.kind == RELU:
+        _activate_row(op, RELU, _STEP, channel, x, out)
+    elif op.kind == HARDSWISH:
+        _activate_row(op, HARDSWISH, _STEP, channel, x, out)
+    elif op.kind == RELU6:
+        _activate_row(op, RELU6, _STEP, channel, x, out)
+    else:
+        _activate_row(op, IDENTITY, _STEP, channel, x, out)
+
+
+@inlined
+def differentiate_row(op: Any, kind: int, channel: int, rows: tuple[int, int, int], pair: int) -> None:
+    """Take one row's gradient through a cheap function, and add to its sums. `rows` are x, the gradient and out."""
     if kind == RELU:
-        return _function(RELU, x, 0.0, 0.0)
-    if kind == HARDSWISH:
-        return _function(HARDSWISH, x, 0.0, 0.0)
-    return _function(RELU6, x, 0.0, 6.0) if kind == RELU6 else x
-
-
-@inlined
-def cheap_gradient(kind: int, x: Vector, grad: Vector) -> Vector:
-    if kind == RELU:
-        return _gradient(RELU, x, grad, 0.0, 0.0)
-    if kind == HARDSWISH:
-        return _gradient(HARDSWISH, x, grad, 0.0, 0.0)
-    return _gradient(RELU6, x, grad, 0.0, 6.0) if kind == RELU6 else grad
-
-
-@inlined
-def terms_of(op: Any, channel: int) -> tuple[float, float, float]:
-    return floats(op.centres)[channel], floats(op.scales)[channel], floats(op.shifts)[channel]
-
-
-@inlined
-def _activate(op: Activation, kind: int, step: int) -> None:
-    setting = floats(op.settings)[0]
-    high = floats(op.settings)[1]
-    for site in sites_of(op):
-        for channel in range(op.channels):
-            centre, scale, shift = terms_of(op, channel)
-            row = visit_row(op, site, channel)
-            at = 0
-            while at < ROW_BYTES:
-                scaled = multiply_add(load(op.x + row + at, _WIDTH) - centre, scale, shift)
-                store(op.out + row + at, _function(kind, scaled, setting, high))
-                at += step
+        _differentiate_row(op, RELU, _STEP, channel, rows, pair)
+    elif kind == HARDSWISH:
+        _differentiate_row(op, HARDSWISH, _STEP, channel, rows, pair)
+    elif kind == RELU6:
+        _differentiate_row(op, RELU6, _STEP, channel, rows, pair)
+    else:
+        _differentiate_row(op, IDENTITY, _STEP, channel, rows, pair)
 
 
 @Kernel
 def activate(arguments: Pointer[Activation], task: int, tasks: int, step: int) -> None:
-    """The cheapest functions get an unrolled loop of their own, since a branch would cost as much as they do."""
+    """A step that LLVM does not know keeps it from unrolling the loop that has all the costly functions."""
     op = arguments[0]
-    if op.kind == IDENTITY:
-        _activate(op, IDENTITY, 4 * _WIDTH)
-    elif op.kind == RELU:
-        _activate(op, RELU, 4 * _WIDTH)
-    elif op.kind == HARDSWISH:
-        _activate(op, HARDSWISH, 4 * _WIDTH)
-    else:
-        _activate(op, op.kind, opaque(4 * _WIDTH))
-
-
-@inlined
-def _differentiate(op: Activation, kind: int, step: int) -> None:
-    setting = floats(op.settings)[0]
-    high = floats(op.settings)[1]
-    sums = begin_sums(op) if op.sums else 0
     for site in sites_of(op):
         for channel in range(op.channels):
-            centre, scale, shift = terms_of(op, channel)
             row = visit_row(op, site, channel)
-            linear = products = full(-0.0, _WIDTH)
-            at = 0
-            while at < ROW_BYTES:
-                centred = load(op.x + row + at, _WIDTH) - centre
-                grad = load(op.grad + row + at, _WIDTH)
-                dx = _gradient(kind, multiply_add(centred, scale, shift), grad, setting, high)
-                if kind != IDENTITY:
-                    store(op.out + row + at, dx)
-                linear = linear + dx
-                products = multiply_add(dx, centred, products)
-                at += step
-            if sums:
-                add_to_pair(sums + channel * PAIR_BYTES, linear, products)
+            if op.kind < CHEAP_KINDS:
+                activate_row(op, channel, op.x + row, op.out + row)
+            else:
+                _activate_row(op, op.kind, opaque(_STEP), channel, op.x + row, op.out + row)
 
 
 @Kernel
 def activation_gradient(arguments: Pointer[Activation], task: int, tasks: int, step: int) -> None:
-    """For the identity it only sums, since the gradient is `grad` itself."""
+    """Without `out` it only sums, since the identity's gradient is `grad` itself."""
     op = arguments[0]
-    if op.kind == IDENTITY:
-        _differentiate(op, IDENTITY, 4 * _WIDTH)
-    elif op.kind == RELU:
-        _differentiate(op, RELU, 4 * _WIDTH)
-    elif op.kind == HARDSWISH:
-        _differentiate(op, HARDSWISH, 4 * _WIDTH)
-    else:
-        _differentiate(op, op.kind, opaque(4 * _WIDTH))
+    sums = begin_sums(op) if op.sums else 0
+    unused = spare_pair()
+    for site in sites_of(op):
+        for channel in range(op.channels):
+            row = visit_row(op, site, channel)
+            rows = op.x + row, op.grad + row, (op.out or op.grad) + row
+            pair = sums + channel * PAIR_BYTES if sums else unused
+            if op.kind < CHEAP_KINDS:
+                differentiate_row(op, op.kind, channel, rows, pair)
+            else:
+                _differentiate_row(op, op.kind, opaque(_STEP), channel, rows, pair)

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from workbench._kernels.layers.activations import cheap_function, terms_of
+from workbench._kernels.layers.activations import activate_row
 from workbench._kernels.layers.rows import clear, sites_of, visit_row
 from workbench._kernels.runtime.jit import Kernel, Pointer, inlined
 from workbench._kernels.runtime.memory import Address, opaque, split_range, stack_space
@@ -12,7 +12,7 @@ from workbench._kernels.simd.vectors import load, multiply_add, store, where
 
 _TERMS_PER_SUBTOTAL = 256  # one long sum of like terms would drift
 _MOST_CHANNELS = 64
-_SUMS_SPACE = (_MOST_CHANNELS * ROW_BYTES + 64) // 8
+_SUMS_SPACE = ((_MOST_CHANNELS + 1) * ROW_BYTES + 64) // 8
 
 
 class Sum(NamedTuple):
@@ -84,15 +84,16 @@ class PositionSum(NamedTuple):
     centres: Address
     scales: Address
     shifts: Address
+    settings: Address
     kind: int
 
 
 @inlined
 def _add_position(op: PositionSum, site: int, first: int, last: int, sums: int) -> None:
     for channel in range(first, last):
-        centre, scale, shift = terms_of(op, channel)
         row = opaque((site * op.channels + channel) * ROW_BYTES)
-        x = cheap_function(op.kind, multiply_add(load(op.x + row, LANES) - centre, scale, shift))
+        activate_row(op, channel, op.x + row, sums - ROW_BYTES)
+        x = load(sums - ROW_BYTES, LANES)
         total = sums + (channel - first) * ROW_BYTES
         if op.y:
             store(total, multiply_add(x, load(op.y + row, LANES), load(total, LANES)))
@@ -105,7 +106,7 @@ def sum_positions(arguments: Pointer[PositionSum], task: int, tasks: int, step: 
     op = arguments[0]
     tile = task // op.blocks
     first_channel, last_channel = split_range(op.channels, task % op.blocks, op.blocks)
-    sums = (stack_space(_SUMS_SPACE) + 63) & -64
+    sums = (stack_space(_SUMS_SPACE) + ROW_BYTES + 63) & -64  # A row for x comes first.
     share = 1.0 if op.y else 1 / op.positions
     for first in range(first_channel, last_channel, _MOST_CHANNELS):
         last = min(first + _MOST_CHANNELS, last_channel)

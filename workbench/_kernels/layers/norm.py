@@ -10,21 +10,23 @@ from workbench._kernels.layers.rows import PAIR_BYTES, add_to_pair, begin_sums, 
 from workbench._kernels.runtime.jit import Kernel, Pointer, inlined
 from workbench._kernels.runtime.memory import Address, doubles, floats, int64s
 from workbench._kernels.runtime.processor import LANES, REGISTER, ROW_BYTES
-from workbench._kernels.simd.shuffles import folded_products, reduce_sum
-from workbench._kernels.simd.vectors import Vector, lane_indices, load, multiply_add, store, where
+from workbench._kernels.simd.shuffles import reduce_sum
+from workbench._kernels.simd.vectors import Vector, full, lane_indices, load, multiply_add, store, where
+
+_WIDTH = 16
 
 
 class Normalize(NamedTuple):
     """The arguments of `gather_moments` and of `norm_gradient`."""
 
-    x: Address
+    y: Address  # the norm's input
     whole_sites: int  # the sites of the tiles that have no idle lane
     last_lanes: int  # the samples in the other tile
-    sums: Address = None  # (shard, channel, PAIR_FLOATS): of x less the shard's centre, and of the square of that
+    sums: Address = None  # (shard, channel, PAIR_FLOATS): of y less the shard's centre, and of the square of that
     shard_centres: Address = None  # float32 (shard, channel)
     counts: Address = None  # int64 (shard, channel)
     grad: Address = None
-    out: Address = None  # = grad * gains + (x - means) * slopes + offsets
+    out: Address = None  # = grad * gains + (y - means) * slopes + offsets
     gains: Address = None
     means: Address = None
     slopes: Address = None
@@ -39,8 +41,30 @@ class Normalize(NamedTuple):
 
 
 @inlined
-def without_idle_lanes(row: Vector, samples: int) -> Vector:
-    return where(lane_indices(LANES) < samples, row, 0.0)
+def _without_idle_lanes(values: Vector, at: int, samples: int) -> Vector:
+    return where(lane_indices(_WIDTH) < samples - at // 4, values, 0.0)
+
+
+@inlined
+def samples_at(op: Any, site: int) -> int:
+    return LANES if site < op.whole_sites else int(op.last_lanes)
+
+
+@inlined
+def add_moments(x: int, centre: float, samples: int, pair: int) -> None:
+    """Add one row to a channel's pair of sums."""
+    linear = squares = full(-0.0, _WIDTH)
+    if samples == LANES:
+        for at in range(0, ROW_BYTES, 4 * _WIDTH):
+            centred = load(x + at, _WIDTH) - centre
+            linear = linear + centred
+            squares = multiply_add(centred, centred, squares)
+    else:
+        for at in range(0, 4 * samples, 4 * _WIDTH):
+            centred = _without_idle_lanes(load(x + at, _WIDTH) - centre, at, samples)
+            linear = linear + centred
+            squares = multiply_add(centred, centred, squares)
+    add_to_pair(pair, linear, squares)
 
 
 @Kernel
@@ -51,34 +75,47 @@ def gather_moments(arguments: Pointer[Normalize], task: int, tasks: int, step: i
     centres = floats(op.shard_centres + 4 * op.shard * op.channels)
     counts = int64s(op.counts + 8 * op.shard * op.channels)
     for channel in range(0 if op.continues else op.channels):
-        centres[channel] = floats(op.x)[(op.first_site * op.channels + channel) * LANES]
+        centres[channel] = floats(op.y)[(op.first_site * op.channels + channel) * LANES]
         counts[channel] = 0
     for site in sites_of(op):
-        samples = LANES if site < op.whole_sites else op.last_lanes
+        samples = samples_at(op, site)
         for channel in range(op.channels):
-            centred = load(op.x + visit_row(op, site, channel), LANES) - centres[channel]
-            if samples < LANES:
-                centred = without_idle_lanes(centred, samples)
-            add_to_pair(sums + channel * PAIR_BYTES, centred, folded_products(centred, centred))
+            add_moments(op.y + visit_row(op, site, channel), centres[channel], samples, sums + channel * PAIR_BYTES)
             counts[channel] += samples
 
 
 @inlined
-def gradient_terms_of(op: Any, channel: int) -> tuple[float, float, float, float]:
-    return floats(op.gains)[channel], floats(op.means)[channel], floats(op.slopes)[channel], floats(op.offsets)[channel]
+def norm_gradient_row(op: Any, channel: int, samples: int, rows: tuple[int, int, int]) -> Vector:
+    """Take one row's gradient through a batch norm, and return a vector with the same sum.
+
+    `rows` are y, the gradient and out. Idle lanes become 0, since they must carry no gradient.
+    """
+    y, grad, out = rows
+    gain = floats(op.gains)[channel]
+    mean = floats(op.means)[channel]
+    slope = floats(op.slopes)[channel]
+    offset = floats(op.offsets)[channel]
+    total = full(-0.0, _WIDTH)
+    for at in range(0, ROW_BYTES, 4 * _WIDTH):
+        dy = multiply_add(load(grad + at, _WIDTH), gain, multiply_add(load(y + at, _WIDTH) - mean, slope, offset))
+        store(out + at, dy)
+        total = total + dy
+    if samples < LANES:
+        total = full(-0.0, _WIDTH)
+        for at in range(0, ROW_BYTES, 4 * _WIDTH):
+            dy = _without_idle_lanes(load(out + at, _WIDTH), at, samples)
+            store(out + at, dy)
+            total = total + dy
+    return total
 
 
 @Kernel
 def norm_gradient(arguments: Pointer[Normalize], task: int, tasks: int, step: int) -> None:
-    """Idle lanes become 0, since they must carry no gradient."""
     op = arguments[0]
     for site in sites_of(op):
         for channel in range(op.channels):
-            gain, mean, slope, offset = gradient_terms_of(op, channel)
             at = visit_row(op, site, channel)
-            out = multiply_add(load(op.x + at, LANES) - mean, slope, offset)
-            out = multiply_add(load(op.grad + at, LANES), gain, out)
-            store(op.out + at, out if site < op.whole_sites else without_idle_lanes(out, op.last_lanes))
+            norm_gradient_row(op, channel, samples_at(op, site), (op.y + at, op.grad + at, op.out + at))
 
 
 class Statistics(NamedTuple):

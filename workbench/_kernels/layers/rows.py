@@ -4,7 +4,7 @@ from typing import Any
 
 from workbench._kernels.runtime.jit import inlined
 from workbench._kernels.runtime.lookahead import fetch_ahead
-from workbench._kernels.runtime.memory import opaque
+from workbench._kernels.runtime.memory import opaque, stack_space
 from workbench._kernels.runtime.processor import REGISTER, ROW_BYTES
 from workbench._kernels.simd.shuffles import folded
 from workbench._kernels.simd.vectors import Vector, full, load, store
@@ -42,6 +42,14 @@ def begin_sums(op: Any) -> int:
     if not op.continues:
         clear(sums, op.channels * PAIR_BYTES)
     return int(sums)
+
+
+@inlined
+def spare_pair() -> int:
+    """A pair on the stack, for sums that nobody wants."""
+    pair = stack_space(PAIR_FLOATS)
+    clear(pair, PAIR_BYTES)
+    return int(pair)
 
 
 @inlined

@@ -6,8 +6,8 @@ positions of one channel of one tile. It prepares each row that its windows read
 
 from typing import NamedTuple
 
-from workbench._kernels.layers.activations import IDENTITY, cheap_function, cheap_gradient, terms_of
-from workbench._kernels.layers.norm import gradient_terms_of, without_idle_lanes
+from workbench._kernels.layers.activations import IDENTITY, activate_row, differentiate_row
+from workbench._kernels.layers.norm import add_moments, norm_gradient_row, samples_at
 from workbench._kernels.layers.rows import PAIR_BYTES, add_to, add_to_pair, clear
 from workbench._kernels.runtime.jit import Kernel, Pointer, inlined
 from workbench._kernels.runtime.memory import (
@@ -18,21 +18,29 @@ from workbench._kernels.runtime.memory import (
     opaque,
     prefetch_far,
     split_range,
-    stack_space,
 )
 from workbench._kernels.runtime.processor import LANES, REGISTER, ROW_BYTES
 from workbench._kernels.simd.functions import clamp_min, relu_floor
-from workbench._kernels.simd.shuffles import folded_products, reduce_sum
-from workbench._kernels.simd.vectors import full, load, multiply_add, store
+from workbench._kernels.simd.shuffles import reduce_sum
+from workbench._kernels.simd.vectors import Vector, full, load, multiply_add, store
 
-MOST_TAPS = 256
 TAP_BYTES = 8 * REGISTER
 """The space of one tap of the channel in hand: its weight, whether it is live, and a register of sums."""
 _IS_LIVE = 4
 _SUMS = 4 * REGISTER
-_TAPS_SPACE = ((MOST_TAPS + 2) * TAP_BYTES + 64) // 8
 _POSITIONS_PER_SUBTOTAL = 512
-_POSITIONS_AHEAD = 8
+_ROWS_AHEAD = 8
+# A channel's space has these, and then its ring and its taps.
+_PAIR = 0
+_BIAS_SUMS = PAIR_BYTES
+_LIVE_TAPS = _BIAS_SUMS + 4 * REGISTER
+_INPUT = ROW_BYTES
+_RING = 2 * ROW_BYTES
+_PART = 16
+
+
+def space_bytes(ring_rows: int, taps: int) -> int:
+    return _RING + ring_rows * ROW_BYTES + -(-taps * TAP_BYTES // ROW_BYTES) * ROW_BYTES
 
 
 class Depthwise(NamedTuple):
@@ -50,8 +58,10 @@ class Depthwise(NamedTuple):
     taps: int
     stops: Address  # int32 (position, 2): the end of its links, and the number of rows that the ring must have had
     links: Address  # int32 (link, 2): the offsets of its tap's space, and of its row in the ring
-    rings: Address
-    ring_rows: int  # for each task; a power of two
+    scratch: Address  # for each task and each channel of a group: its `Space`
+    ring_rows: int  # a power of two
+    space_bytes: int
+    group: int  # channels that go through the positions together
     starts: Address  # int32: the first entry of each channel, and the end of the last
     tap_of: Address  # int32 for each entry
     values: Address
@@ -60,9 +70,11 @@ class Depthwise(NamedTuple):
     centres: Address
     scales: Address
     shifts: Address
+    settings: Address
     kind: int
     out: Address  # the output, or backward the input's gradient
-    batch: int
+    whole_sites: int  # of the output, as in `Normalize`
+    last_lanes: int
     sums: Address = None  # forward as in `gather_moments`, and backward as in `activation_gradient`
     # Forward only
     bias: Address = None
@@ -84,119 +96,133 @@ class Depthwise(NamedTuple):
 
 
 @inlined
-def _load_taps(op: Depthwise, channel: int, taps: int) -> bool:
-    """Fill the spaces of a channel's taps, and of two more for other sums. Returns whether any tap is live."""
-    clear(taps, (op.taps + 2) * TAP_BYTES)
-    first = int32s(op.starts)[channel]
-    last = int32s(op.starts)[channel + 1]
-    for entry in range(first, last):
-        space = taps + int32s(op.tap_of)[entry] * TAP_BYTES
-        floats(space)[0] = floats(op.values)[entry]
-        int32s(space + _IS_LIVE)[0] = 1
-    return bool(first < last)
+def _taps(op: Depthwise, space: int) -> int:
+    return space + _RING + op.ring_rows * ROW_BYTES
 
 
 @inlined
-def _visit(op: Depthwise, array: int, positions: int, tile: int, position: int, channel: int) -> int:
-    """The address of a row. It prefetches a later one, since a processor does not foresee so long a stride."""
+def _ring_row(op: Depthwise, space: int, position: int) -> int:
+    return space + _RING + (position & op.ring_rows - 1) * ROW_BYTES
+
+
+@inlined
+def _prepare(op: Depthwise, channel: int, space: int) -> None:
+    """Clear a channel's sums, and fill in its taps."""
+    clear(space, ROW_BYTES)
+    clear(_taps(op, space), op.taps * TAP_BYTES)
+    for entry in range(int32s(op.starts)[channel], int32s(op.starts)[channel + 1]):
+        tap = _taps(op, space) + int32s(op.tap_of)[entry] * TAP_BYTES
+        floats(tap)[0] = floats(op.values)[entry]
+        int32s(tap + _IS_LIVE)[0] = int32s(space + _LIVE_TAPS)[0] = 1
+
+
+@inlined
+def _pixel(op: Depthwise, positions: int, tile: int, position: int) -> tuple[int, int]:
+    """A pixel's offset, and the bytes from each of its rows to the one to prefetch, at the end in the next group."""
     pitch = op.channels * ROW_BYTES
-    row = array + (tile * positions + position) * pitch + channel * ROW_BYTES
-    ahead = min(_POSITIONS_AHEAD, positions)
-    later = row + ahead * pitch + (0 if position + ahead < positions else ROW_BYTES - positions * pitch)
+    ahead = min(_ROWS_AHEAD // 2, positions)
+    wrap = 0 if position + ahead < positions else op.group * ROW_BYTES - positions * pitch
+    return (tile * positions + position) * pitch, ahead * pitch + wrap
+
+
+@inlined
+def _visit(row: int, ahead: int) -> int:
+    """A processor does not foresee so long a stride."""
     for line in range(0, ROW_BYTES, 64):
-        prefetch_far(later + line)
+        prefetch_far(row + ahead + line)
     return int(opaque(row))
 
 
 @inlined
-def _forward_plane(op: Depthwise, shard: int, tile: int, channel: int, ring: int, taps: int, is_first: bool) -> None:
-    has_taps = _load_taps(op, channel, taps)
-    floor = relu_floor(op.fuse_relu != 0)
-    active = op.batch - tile * LANES
-    index = shard * op.channels + channel
-    subtotals = taps + op.taps * TAP_BYTES
-    link = ready = 0
+def _move_pair(space: int, pair: int, is_first: bool) -> None:
+    if is_first:
+        clear(pair, PAIR_BYTES)
+    add_to_pair(pair, load(space + _PAIR, REGISTER), load(space + _PAIR + 4 * REGISTER, REGISTER))
+    clear(space + _PAIR, PAIR_BYTES)
+
+
+@inlined
+def _ends_subtotal(position: int, positions: int) -> bool:
+    return (position + 1) % _POSITIONS_PER_SUBTOTAL == 0 or position + 1 == positions
+
+
+@inlined
+def _convolve(op: Depthwise, channel: int, space: int, link: int, end: int, out: int) -> None:
+    sums = full(floats(op.bias)[channel] if op.bias else 0.0, LANES)
+    taps = _taps(op, space)
+    while link != end:
+        tap = taps + int32s(link)[0]
+        if int32s(tap + _IS_LIVE)[0]:
+            sums = multiply_add(floats(tap)[0], load(opaque(space + _RING + int32s(link)[1]), LANES), sums)
+        link = opaque(link + 8)
+    store(out, clamp_min(sums, relu_floor(op.fuse_relu != 0)))
+
+
+@inlined
+def _forward(op: Depthwise, shard: int, tile: int, channels: tuple[int, int], spaces: int, is_first: bool) -> None:
+    samples = samples_at(op, tile * op.output_positions)
+    centres = floats(op.shard_centres + 4 * shard * op.channels)
+    link = op.links
+    ready = 0
     for position in range(op.output_positions):
         stops = int32s(op.stops + 8 * position)
-        sums = full(floats(op.bias)[channel] if op.bias else 0.0, LANES)
-        if has_taps:
-            while ready < stops[1]:
-                centre, scale, shift = terms_of(op, channel)
-                x = load(_visit(op, op.x, op.input_positions, tile, ready, channel), LANES)
-                x = cheap_function(op.kind, multiply_add(x - centre, scale, shift))
-                store(ring + (ready & op.ring_rows - 1) * ROW_BYTES, x)
-                ready = opaque(ready + 1)
-            end = int(stops[0])
-            while link != end:
-                tap = taps + int32s(op.links)[2 * link]
-                if int32s(tap + _IS_LIVE)[0]:
-                    row = load(opaque(ring + int32s(op.links)[2 * link + 1]), LANES)
-                    sums = multiply_add(floats(tap)[0], row, sums)
-                link = opaque(link + 1)
-        y = _visit(op, op.out, op.output_positions, tile, position, channel)
-        if not op.sums:
-            store(y, clamp_min(sums, floor))
-            continue
-        store(y, sums)
-        if position == 0 and is_first:
-            floats(op.shard_centres)[index] = floats(y)[0]
-            int64s(op.counts)[index] = 0
-            clear(op.sums + index * PAIR_BYTES, PAIR_BYTES)
-        centred = sums - floats(op.shard_centres)[index]
-        if active < LANES:
-            centred = without_idle_lanes(centred, active)
-        add_to_pair(subtotals, centred, folded_products(centred, centred))
-        if (position + 1) % _POSITIONS_PER_SUBTOTAL == 0 or position + 1 == op.output_positions:
-            _move_pair(subtotals, op.sums + index * PAIR_BYTES)
-    if op.sums:
-        int64s(op.counts)[index] += op.output_positions * min(active, LANES)
+        while ready < stops[1]:
+            pixel, ahead = _pixel(op, op.input_positions, tile, ready)
+            for channel in range(*channels):
+                space = spaces + channel * op.space_bytes
+                if int32s(space + _LIVE_TAPS)[0]:
+                    x = _visit(op.x + pixel + channel * ROW_BYTES, ahead)
+                    activate_row(op, channel, x, _ring_row(op, space, ready))
+            ready = opaque(ready + 1)
+        end = op.links + 8 * stops[0]
+        pixel, ahead = _pixel(op, op.output_positions, tile, position)
+        for channel in range(*channels):
+            space = spaces + channel * op.space_bytes
+            y = _visit(op.out + pixel + channel * ROW_BYTES, ahead)
+            _convolve(op, channel, space, link, end if int32s(space + _LIVE_TAPS)[0] else link, y)
+            if op.sums:
+                if is_first and position == 0:
+                    centres[channel] = floats(y)[0]
+                add_moments(y, centres[channel], samples, space + _PAIR)
+        link = end
+        if op.sums and _ends_subtotal(position, op.output_positions):
+            for channel in range(*channels):
+                index = shard * op.channels + channel
+                begins = is_first and position < _POSITIONS_PER_SUBTOTAL
+                _move_pair(spaces + channel * op.space_bytes, op.sums + index * PAIR_BYTES, begins)
+                count = samples * (position % _POSITIONS_PER_SUBTOTAL + 1)
+                int64s(op.counts)[index] = count + (0 if begins else int64s(op.counts)[index])
 
 
 @inlined
-def _move_pair(subtotals: int, pair: int) -> None:
-    add_to_pair(pair, load(subtotals, REGISTER), load(subtotals + _SUMS, REGISTER))
-    clear(subtotals, PAIR_BYTES)
-
-
-@Kernel
-def depthwise(arguments: Pointer[Depthwise], task: int, tasks: int, step: int) -> None:
-    op = arguments[0]
-    shard = task // op.blocks
-    taps = (stack_space(_TAPS_SPACE) + 63) & -64
-    first_tile, last_tile = split_range(op.tiles, shard, tasks // op.blocks)
-    for tile in range(first_tile, last_tile):
-        for channel in range(*split_range(op.channels, task % op.blocks, op.blocks)):
-            ring = op.rings + task * (op.ring_rows + 1) * ROW_BYTES
-            _forward_plane(op, shard, tile, channel, ring, taps, tile == first_tile)
+def _both_products(dy: int, weight: float, x: Vector, dx: Vector, products: Vector) -> tuple[Vector, Vector]:
+    values = load(dy, _PART)
+    return multiply_add(weight, values, dx), multiply_add(x, values, products)
 
 
 @inlined
-def _output_gradient(op: Depthwise, tile: int, position: int, channel: int, out: int, bias_sums: int) -> None:
-    grad = load(_visit(op, op.grad, op.output_positions, tile, position, channel), LANES)
-    if op.y:
-        gain, mean, slope, offset = gradient_terms_of(op, channel)
-        y = load(_visit(op, op.y, op.output_positions, tile, position, channel), LANES)
-        grad = multiply_add(grad, gain, multiply_add(y - mean, slope, offset))
-        if op.batch - tile * LANES < LANES:
-            grad = without_idle_lanes(grad, op.batch - tile * LANES)
-    store(out, grad)
-    add_to(bias_sums, grad)
-
-
-@inlined
-def _move_gradients(op: Depthwise, shard: int, channel: int, taps: int, is_first: bool) -> None:
-    """Add a channel's subtotals to the shard's sums, and clear them."""
-    others = taps + op.taps * TAP_BYTES
-    if op.sums:
-        pair = op.sums + (shard * op.channels + channel) * PAIR_BYTES
-        if is_first:
-            clear(pair, PAIR_BYTES)
-        _move_pair(others, pair)
-    if op.bias_grads:
-        _move_sum(others + TAP_BYTES, op.bias_grads + shard * op.bias_shard_bytes + 4 * channel, is_first)
-    for entry in range(int32s(op.starts)[channel], int32s(op.starts)[channel + 1] if op.grads else 0):
-        space = taps + int32s(op.tap_of)[entry] * TAP_BYTES
-        _move_sum(space + _SUMS, op.grads + shard * op.shard_bytes + 4 * entry, is_first)
+def _convolve_backward(op: Depthwise, space: int, link: int, end: int) -> None:
+    """Add to the sums of each tap, and replace the input's row by its gradient."""
+    x = space + _INPUT
+    size = 4 * _PART
+    taps = _taps(op, space)
+    x0 = load(x, _PART)
+    a = b = c = d = full(0.0, _PART)
+    while link != end:
+        tap = taps + int32s(link)[0]
+        if int32s(tap + _IS_LIVE)[0]:
+            dy = opaque(space + _RING + int32s(link)[1])
+            weight = floats(tap)[0]
+            a, products = _both_products(dy, weight, x0, a, full(-0.0, _PART))
+            b, products = _both_products(dy + size, weight, load(x + size, _PART), b, products)
+            c, products = _both_products(dy + 2 * size, weight, load(x + 2 * size, _PART), c, products)
+            d, products = _both_products(dy + 3 * size, weight, load(x + 3 * size, _PART), d, products)
+            add_to(tap + _SUMS, products)
+        link = opaque(link + 8)
+    store(x, a)
+    store(x + size, b)
+    store(x + 2 * size, c)
+    store(x + 3 * size, d)
 
 
 @inlined
@@ -206,47 +232,86 @@ def _move_sum(subtotals: int, total: int, is_first: bool) -> None:
 
 
 @inlined
-def _backward_plane(op: Depthwise, shard: int, tile: int, channel: int, ring: int, taps: int, is_first: bool) -> None:
-    has_taps = _load_taps(op, channel, taps)
-    others = taps + op.taps * TAP_BYTES
-    inputs = ring + op.ring_rows * ROW_BYTES
-    link = ready = 0
+def _move_gradients(op: Depthwise, shard: int, channel: int, space: int, is_first: bool) -> None:
+    """Add a channel's subtotals to the shard's sums, and clear them."""
+    if op.sums:
+        _move_pair(space, op.sums + (shard * op.channels + channel) * PAIR_BYTES, is_first)
+    if op.bias_grads:
+        _move_sum(space + _BIAS_SUMS, op.bias_grads + shard * op.bias_shard_bytes + 4 * channel, is_first)
+    for entry in range(int32s(op.starts)[channel], int32s(op.starts)[channel + 1] if op.grads else 0):
+        tap = _taps(op, space) + int32s(op.tap_of)[entry] * TAP_BYTES
+        _move_sum(tap + _SUMS, op.grads + shard * op.shard_bytes + 4 * entry, is_first)
+
+
+@inlined
+def _backward(op: Depthwise, shard: int, tile: int, channels: tuple[int, int], spaces: int, is_first: bool) -> None:
+    samples = samples_at(op, tile * op.output_positions)
+    link = op.links
+    ready = 0
     for position in range(op.input_positions):
         stops = int32s(op.stops + 8 * position)
         while ready < stops[1]:
-            _output_gradient(op, tile, ready, channel, ring + (ready & op.ring_rows - 1) * ROW_BYTES, others + TAP_BYTES)
+            pixel, ahead = _pixel(op, op.output_positions, tile, ready)
+            for channel in range(*channels):
+                space = spaces + channel * op.space_bytes
+                row = pixel + channel * ROW_BYTES
+                grad = _visit(op.grad + row, ahead)
+                dy = _ring_row(op, space, ready)
+                if op.y:
+                    rows = _visit(op.y + row, ahead), grad, dy
+                    add_to(space + _BIAS_SUMS, norm_gradient_row(op, channel, samples, rows))
+                else:
+                    store(dy, load(grad, LANES))
+                    add_to(space + _BIAS_SUMS, load(dy, LANES))
             ready = opaque(ready + 1)
-        dx = full(0.0, LANES)
-        if has_taps:
-            x = _visit(op, op.x, op.input_positions, tile, position, channel)
-            centre, scale, shift = terms_of(op, channel)
-            store(inputs, cheap_function(op.kind, multiply_add(load(x, LANES) - centre, scale, shift)))
-            end = int(stops[0])
-            while link != end:
-                tap = taps + int32s(op.links)[2 * link]
-                if int32s(tap + _IS_LIVE)[0]:
-                    dy = load(opaque(ring + int32s(op.links)[2 * link + 1]), LANES)
-                    dx = multiply_add(floats(tap)[0], dy, dx)
-                    add_to(tap + _SUMS, folded_products(dy, load(inputs, LANES)))
-                link = opaque(link + 1)
-            centre, scale, shift = terms_of(op, channel)
-            centred = load(x, LANES) - centre
-            dx = cheap_gradient(op.gradient_kind, multiply_add(centred, scale, shift), dx)
-            add_to_pair(others, dx, folded_products(dx, centred))
-        if op.out:
-            store(_visit(op, op.out, op.input_positions, tile, position, channel), dx)
-        if (position + 1) % _POSITIONS_PER_SUBTOTAL == 0 or position + 1 == op.input_positions:
-            _move_gradients(op, shard, channel, taps, is_first and position < _POSITIONS_PER_SUBTOTAL)
+        end = op.links + 8 * stops[0]
+        pixel, ahead = _pixel(op, op.input_positions, tile, position)
+        for channel in range(*channels):
+            space = spaces + channel * op.space_bytes
+            row = pixel + channel * ROW_BYTES
+            dx = _visit(op.out + row, ahead) if op.out else space + _INPUT
+            if int32s(space + _LIVE_TAPS)[0]:
+                x = _visit(op.x + row, ahead)
+                activate_row(op, channel, x, space + _INPUT)
+                _convolve_backward(op, space, link, end)
+                differentiate_row(op, op.gradient_kind, channel, (x, space + _INPUT, dx), space + _PAIR)
+            else:
+                store(dx, full(0.0, LANES))
+        link = end
+        if _ends_subtotal(position, op.input_positions):
+            for channel in range(*channels):
+                begins = is_first and position < _POSITIONS_PER_SUBTOTAL
+                _move_gradients(op, shard, channel, spaces + channel * op.space_bytes, begins)
+
+
+@inlined
+def _begin_group(op: Depthwise, task: int, first: int, last: int) -> int:
+    """Prepare the spaces of some channels, and return where that of channel 0 would be."""
+    spaces = op.scratch + (task * op.group - first) * op.space_bytes
+    for channel in range(first, last):
+        _prepare(op, channel, spaces + channel * op.space_bytes)
+    return int(spaces)
+
+
+@Kernel
+def depthwise(arguments: Pointer[Depthwise], task: int, tasks: int, step: int) -> None:
+    op = arguments[0]
+    shard = task // op.blocks
+    first_tile, last_tile = split_range(op.tiles, shard, tasks // op.blocks)
+    first_channel, last_channel = split_range(op.channels, task % op.blocks, op.blocks)
+    for tile in range(first_tile, last_tile):
+        for first in range(first_channel, last_channel, op.group):
+            group = first, min(first + op.group, last_channel)
+            _forward(op, shard, tile, group, _begin_group(op, task, *group), tile == first_tile)
 
 
 @Kernel
 def depthwise_gradient(arguments: Pointer[Depthwise], task: int, tasks: int, step: int) -> None:
-    """Both gradients. Each ring has one more row, for the input."""
     op = arguments[0]
     shard = task // op.blocks
-    taps = (stack_space(_TAPS_SPACE) + 63) & -64
     first_tile, last_tile = split_range(op.tiles, shard, tasks // op.blocks)
+    first_channel, last_channel = split_range(op.channels, task % op.blocks, op.blocks)
     for tile in range(first_tile, last_tile):
-        for channel in range(*split_range(op.channels, task % op.blocks, op.blocks)):
-            ring = op.rings + task * (op.ring_rows + 1) * ROW_BYTES
-            _backward_plane(op, shard, tile, channel, ring, taps, tile == first_tile)
+        for first in range(first_channel, last_channel, op.group):
+            group = first, min(first + op.group, last_channel)
+            _backward(op, shard, tile, group, _begin_group(op, task, *group), tile == first_tile)

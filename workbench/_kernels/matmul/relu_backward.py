@@ -7,19 +7,25 @@ for SLOT channels of one site. The weights and their gradients are (input channe
 
 from typing import NamedTuple
 
-from workbench._kernels.layers.rows import clear, sites_of
+from workbench._kernels.layers.activations import IDENTITY, activate_row, differentiate_row
+from workbench._kernels.layers.norm import norm_gradient_row, samples_at
+from workbench._kernels.layers.rows import PAIR_BYTES, begin_sums, clear, sites_of
 from workbench._kernels.runtime.jit import Kernel, Pointer, inlined
 from workbench._kernels.runtime.lookahead import fetch_ahead
-from workbench._kernels.runtime.memory import Address, floats, int64s, opaque, stack_space
+from workbench._kernels.runtime.memory import Address, floats, int64s, opaque, prefetch, stack_space
 from workbench._kernels.runtime.processor import LANES, REGISTER, ROW_BYTES
-from workbench._kernels.simd.shuffles import folded_to_four, lane_bits, load_transposed, lowest_bit, sums_of_fours
+from workbench._kernels.simd.shuffles import folded_to_four, lane_bits, load_transposed_strided, lowest_bit, sums_of_fours
 from workbench._kernels.simd.vectors import Vector, bits_as_floats, full, load, multiply_add, store, where
 
 SLOT = 16
 MOST_SLOTS = 512
 """The most slots under one window."""
 _LIST_SPACE = 2 * MOST_SLOTS + 8
-_PARTIAL_SPACE = 2 * LANES + 8
+_CHANNELS = 64
+"""The most input channels whose rows are kept at once."""
+_PARTIAL_BYTES = 16 * LANES
+_WORK_SPACE = (_PARTIAL_BYTES + (_CHANNELS + 1) * (ROW_BYTES + 8) + 64) // 8
+_ROWS_SPACE = (REGISTER * ROW_BYTES + 64) // 8
 _LANE_BYTES = 4 * SLOT
 _SLOT_BYTES = LANES * _LANE_BYTES
 
@@ -27,10 +33,16 @@ _SLOT_BYTES = LANES * _LANE_BYTES
 class Slots(NamedTuple):
     """The arguments of `transpose_slots`."""
 
-    dy: Address
     rows: int
     out: Address
-    zeros: Address  # one row
+    grad: Address  # With y, it is read as in `norm_gradient`.
+    y: Address = None
+    gains: Address = None
+    means: Address = None
+    slopes: Address = None
+    offsets: Address = None
+    whole_sites: int = 0
+    last_lanes: int = 0
     bias_grads: Address = None  # padded to whole slots
     shard_bytes: int = 0
     # The band
@@ -45,19 +57,25 @@ class Slots(NamedTuple):
 def transpose_slots(arguments: Pointer[Slots], task: int, tasks: int, step: int) -> None:
     """Transpose the output's gradient, and sum the bias's."""
     op = arguments[0]
-    table = stack_space(REGISTER)
+    rows = (stack_space(_ROWS_SPACE) + 63) & -64
     width = op.rows + -op.rows % SLOT
     for site in sites_of(op):
         for first in range(0, width, REGISTER):
-            for index in range(REGISTER):
-                row = first + index
-                int64s(table)[index] = op.dy + site * op.rows * ROW_BYTES + row * ROW_BYTES if row < op.rows else op.zeros
+            for row in range(first, first + REGISTER):
+                fetch_ahead(op.ahead, 2)
+                source = (site * op.rows + row) * ROW_BYTES
+                dy = opaque(rows + (row - first) * ROW_BYTES)
+                if row >= op.rows:
+                    store(dy, full(0.0, LANES))
+                elif op.y:
+                    norm_gradient_row(op, row, samples_at(op, site), (op.y + source, op.grad + source, dy))
+                else:
+                    store(dy, load(op.grad + source, LANES))
             out = op.out + site * width * ROW_BYTES + first // SLOT * _SLOT_BYTES + 4 * (first % SLOT)
             sums = full(0.0, REGISTER)
             at = 0
             while at != ROW_BYTES:
-                fetch_ahead(op.ahead, 1)
-                a, b, c, d = load_transposed(table, at)
+                a, b, c, d = load_transposed_strided(rows + at, ROW_BYTES)
                 store(out, a)
                 store(out + _LANE_BYTES, b)
                 store(out + 2 * _LANE_BYTES, c)
@@ -73,16 +91,24 @@ def transpose_slots(arguments: Pointer[Slots], task: int, tasks: int, step: int)
 class ReluBackward(NamedTuple):
     """The arguments of `relu_backward`. Its sites are those of the input."""
 
-    x: Address
     dx: Address
     indirection: Address  # int64 (site, tap): the slots of the output whose tap reads this site, or `padding`
     padding: Address
     taps: int
     slots: int  # of one site
-    inputs: int  # channels
+    channels: int
     weights: Address
     grads: Address
     shard_bytes: int
+    # The input, which is read as in `Activation`
+    x: Address
+    centres: Address
+    scales: Address
+    shifts: Address
+    settings: Address
+    kind: int
+    gradient_kind: int = IDENTITY
+    sums: Address = None  # as in `activation_gradient`
     # The band
     first_site: int = 0
     sites: int = 1
@@ -111,75 +137,107 @@ def _add_slot(slot: int, weights: Vector, x: float, grad: Vector, dx: Vector) ->
 
 
 @inlined
-def _microkernel(op: ReluBackward, site: int, listed: int, partial: int, is_first: bool, count: int) -> None:
-    """Add what up to four slots give to both gradients. `count` is a constant.
+def _microkernel(op: ReluBackward, listed: int, channel: int, inputs: int, lanes: int, partial: int, count: int) -> None:
+    """Add what up to four slots give to one channel's gradients. `count` is a constant.
 
     Each lane's dot product is left as four partial sums, and all are finished together. Finishing each in the loop
     would make a chain of additions so long that the processor could not overlap the turns.
     """
     slots = int64s(listed)
     s0, at0, s1, at1, s2, at2, s3, at3 = slots[0], slots[1], slots[2], slots[3], slots[4], slots[5], slots[6], slots[7]
-    zero = full(0.0, SLOT)
     stride = op.taps * op.slots * _LANE_BYTES
-    for channel in range(op.inputs):
-        row = op.x + site * op.inputs * ROW_BYTES + channel * ROW_BYTES
-        weights = op.weights + channel * stride
-        grads = op.grads + op.shard * op.shard_bytes + channel * stride
-        g0 = g1 = g2 = g3 = zero
-        w0 = load(weights + at0, SLOT)
-        w1 = load(weights + at1, SLOT) if count > 1 else zero
-        lanes = lane_bits(load(row, LANES) != 0.0)
-        fetch_ahead(op.ahead, 4)
-        while lanes:
-            lane = lowest_bit(lanes)
-            lanes = opaque(lanes & (lanes - 1))
-            x = floats(row)[lane]
-            at = lane * _LANE_BYTES
-            dy = load(s0 + at, SLOT)
-            g0 = multiply_add(x, dy, g0)
-            dx = w0 * dy
-            if count > 1:
-                g1, dx = _add_slot(s1 + at, w1, x, g1, dx)
-            if count > 2:
-                g2, dx = _add_slot(s2 + at, load(weights + at2, SLOT), x, g2, dx)
-            if count > 3:
-                g3, dx = _add_slot(s3 + at, load(weights + at3, SLOT), x, g3, dx)
-            store(partial + 16 * lane, folded_to_four(dx))
-        dx_row = op.dx + site * op.inputs * ROW_BYTES + channel * ROW_BYTES
-        for at in range(0, ROW_BYTES, 4 * REGISTER):
-            sums = where(load(row + at, REGISTER) != 0.0, sums_of_fours(partial + 4 * at), 0.0)
-            store(dx_row + at, sums if is_first else sums + load(dx_row + at, REGISTER))
-        store(grads + at0, load(grads + at0, SLOT) + g0)
+    weights = op.weights + channel * stride
+    grads = op.grads + op.shard * op.shard_bytes + channel * stride
+    for slot in range(count):
+        prefetch(weights + stride + slots[2 * slot + 1])
+        prefetch(grads + slots[2 * slot + 1])
+    g0 = g1 = g2 = g3 = full(0.0, SLOT)
+    w0 = load(weights + at0, SLOT)
+    w1 = load(weights + at1, SLOT) if count > 1 else w0
+    w2 = opaque(weights + at2)
+    w3 = opaque(weights + at3)
+    while lanes:
+        lane = lowest_bit(lanes)
+        lanes = opaque(lanes & (lanes - 1))
+        x = floats(inputs)[lane]
+        at = lane * _LANE_BYTES
+        dy = load(s0 + at, SLOT)
+        g0 = multiply_add(x, dy, g0)
+        dx = w0 * dy
         if count > 1:
-            store(grads + at1, load(grads + at1, SLOT) + g1)
+            g1, dx = _add_slot(s1 + at, w1, x, g1, dx)
         if count > 2:
-            store(grads + at2, load(grads + at2, SLOT) + g2)
+            g2, dx = _add_slot(s2 + at, load(w2, SLOT), x, g2, dx)
         if count > 3:
-            store(grads + at3, load(grads + at3, SLOT) + g3)
+            g3, dx = _add_slot(s3 + at, load(w3, SLOT), x, g3, dx)
+        store(partial + 16 * lane, folded_to_four(dx))
+    store(grads + at0, load(grads + at0, SLOT) + g0)
+    if count > 1:
+        store(grads + at1, load(grads + at1, SLOT) + g1)
+    if count > 2:
+        store(grads + at2, load(grads + at2, SLOT) + g2)
+    if count > 3:
+        store(grads + at3, load(grads + at3, SLOT) + g3)
+
+
+@inlined
+def _read_input(op: ReluBackward, site: int, channel: int, inputs: int) -> int:
+    """Write an input's row, and return a bit for each lane that is not 0."""
+    activate_row(op, channel, op.x + (site * op.channels + channel) * ROW_BYTES, inputs)
+    return int(lane_bits(load(inputs, LANES) != 0.0))
+
+
+@inlined
+def _visit_channels(op: ReluBackward, site: int, first: int, last: int, listed: int, slots: int, work: int) -> None:
+    """Go through the slots four at a time, which stay in the cache for all those channels.
+
+    The first round also reads the inputs, one channel early, and the last finishes their gradients.
+    """
+    lanes = int64s(work + _PARTIAL_BYTES + _CHANNELS * ROW_BYTES - 8 * first)
+    rows = work + _PARTIAL_BYTES - first * ROW_BYTES
+    lanes[first] = _read_input(op, site, first, rows + first * ROW_BYTES)
+    left = slots
+    while left:
+        count = 3 if left in (5, 6, 9) else min(left, 4)
+        for channel in range(first, last):
+            inputs = rows + channel * ROW_BYTES
+            row = (site * op.channels + channel) * ROW_BYTES
+            if left == slots and channel + 1 < last:
+                lanes[channel + 1] = _read_input(op, site, channel + 1, inputs + ROW_BYTES)
+            fetch_ahead(op.ahead, 4)
+            if count == 4:
+                _microkernel(op, listed, channel, inputs, lanes[channel], work, 4)
+            elif count == 3:
+                _microkernel(op, listed, channel, inputs, lanes[channel], work, 3)
+            elif count == 2:
+                _microkernel(op, listed, channel, inputs, lanes[channel], work, 2)
+            else:
+                _microkernel(op, listed, channel, inputs, lanes[channel], work, 1)
+            dx = opaque(op.dx + row)
+            for at in range(0, ROW_BYTES, 4 * REGISTER):
+                sums = where(load(inputs + at, REGISTER) != 0.0, sums_of_fours(work + 4 * at), 0.0)
+                store(dx + at, sums if left == slots else sums + load(dx + at, REGISTER))
+            if left == count and op.sums:
+                pair = op.sums + (op.shard * op.channels + channel) * PAIR_BYTES
+                differentiate_row(op, op.gradient_kind, channel, (op.x + row, dx, dx), pair)
+        left -= count
+        listed += 16 * count
 
 
 @Kernel
 def relu_backward(arguments: Pointer[ReluBackward], task: int, tasks: int, step: int) -> None:
     op = arguments[0]
     listed = stack_space(_LIST_SPACE)
-    partial = (stack_space(_PARTIAL_SPACE) + 63) & -64
-    clear(partial, 16 * LANES)  # Stale numbers are harmless, but stray bits could be slow subnormals.
+    work = (stack_space(_WORK_SPACE) + 63) & -64
+    clear(work, _PARTIAL_BYTES)  # Stale numbers are harmless, but stray bits could be slow subnormals.
     if not op.continues:
         clear(op.grads + op.shard * op.shard_bytes, op.shard_bytes)
+    if op.sums:
+        begin_sums(op)
     for site in sites_of(op):
-        left = _list_slots(op, site, listed)
-        if not left:
-            clear(op.dx + site * op.inputs * ROW_BYTES, op.inputs * ROW_BYTES)
-        at = listed
-        while left:
-            count = 3 if left in (5, 6, 9) else min(left, 4)
-            if count == 4:
-                _microkernel(op, site, at, partial, at == listed, 4)
-            elif count == 3:
-                _microkernel(op, site, at, partial, at == listed, 3)
-            elif count == 2:
-                _microkernel(op, site, at, partial, at == listed, 2)
-            else:
-                _microkernel(op, site, at, partial, at == listed, 1)
-            left -= count
-            at += 16 * count
+        slots = _list_slots(op, site, listed)
+        if slots:
+            for first in range(0, op.channels, _CHANNELS):
+                _visit_channels(op, site, first, min(first + _CHANNELS, op.channels), listed, slots, work)
+        else:
+            clear(op.dx + site * op.channels * ROW_BYTES, op.channels * ROW_BYTES)

@@ -55,24 +55,6 @@ def folded(typing: Code, value: Code) -> Code:
 
 
 @intrinsic
-def folded_products(typing: Code, first: Code, second: Code) -> Code:
-    """A register whose lanes sum to the dot product of two vectors of at least two registers."""
-    vector = VectorType("float", REGISTER)
-
-    def emit(context: Code, builder: Code, signature: Code, args: Code) -> Code:
-        sums = list[Code]()
-        for lane in range(0, first.width, REGISTER):
-            parts = [shuffle(builder, value, value, range(lane, lane + REGISTER)) for value in args]
-            if len(sums) < 2:
-                sums.append(builder.fmul(*parts))
-            else:
-                sums.append(call_llvm(builder, f"llvm.fmuladd.v{REGISTER}f32", vector.llvm, [*parts, sums[-2]]))
-        return builder.fadd(*sums[-2:])
-
-    return vector(first, second), emit
-
-
-@intrinsic
 def folded_to_four(typing: Code, value: Code) -> Code:
     return VectorType(value.kind, 4)(value), lambda _, builder, __, args: _fold(builder, args[0], 4)
 

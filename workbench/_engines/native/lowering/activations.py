@@ -15,6 +15,8 @@ from workbench._graph.shapes import Shape
 from workbench._graph.store import Buffer, Floats
 from workbench._kernels.layers import activations as kernels
 from workbench._kernels.layers import dropout, prelu, softmax
+from workbench._kernels.layers.norm import norm_gradient
+from workbench._kernels.runtime.buffers import Scratch
 from workbench._kernels.runtime.memory import Address
 from workbench._kernels.runtime.processor import LANES
 from workbench._kernels.runtime.program import KernelCall
@@ -24,15 +26,15 @@ from workbench._ops.softmax import Softmax
 from workbench._values import stock_class
 
 FUNCTIONS: dict[type, Callable[[Any], tuple[float, ...]]] = {
-    activations.ReLU: lambda op: (kernels.RELU,),
+    activations.ReLU: lambda op: (kernels.RELU, 0),
     activations.LeakyReLU: lambda op: (kernels.LEAKY_RELU, op.slope),
     activations.Sigmoid: lambda op: (kernels.SIGMOID,),
     activations.SigmoidHead: lambda op: (kernels.SIGMOID,),
     activations.Tanh: lambda op: (kernels.TANH,),
     activations.ReLU6: lambda op: (kernels.RELU6, 0, 6),
     activations.Clip: lambda op: (kernels.CLIP, *activations.bounds_of(op)),
-    activations.Hardsigmoid: lambda op: (kernels.HARDSIGMOID,),
-    activations.Hardswish: lambda op: (kernels.HARDSWISH,),
+    activations.Hardsigmoid: lambda op: (kernels.HARDSIGMOID, 0, 6),
+    activations.Hardswish: lambda op: (kernels.HARDSWISH, 0, 6),
     activations.SiLU: lambda op: (kernels.SILU,),
     activations.GELU: lambda op: (kernels.TANH_GELU if op.approximate == "tanh" else kernels.GELU,),
     activations.ELU: lambda op: (kernels.ELU, op.alpha),
@@ -61,12 +63,28 @@ def activation_arguments(x: Address, out: Address, count: int, fields: Fields) -
     return kernels.Activation(x, out, **defaults | fields | _terms(count, fields))
 
 
+def read_through_norm_gradient(grad: Tiles, shape: Shape) -> Fields:
+    """The arguments for a kernel that takes a gradient through a batch norm as it reads, if there is one."""
+    source = grad.source
+    if source and source.kernel is norm_gradient and source["channels"] == shape[-1]:
+        names = ("y", "grad", "gains", "means", "slopes", "offsets", "whole_sites", "last_lanes")
+        return {name: source[name] for name in names}
+    return {"grad": grad.buffer}
+
+
+def gradient_of_read(call: KernelCall, x: Tiles, dx: Scratch) -> Tiles:
+    """The gradient that a call writes of what it has read through an activation. It can go on through that too."""
+    if call["x"] is x.buffer:
+        return Tiles(dx, fuse_relu_gradient=lambda relu_output: call.set(gradient_kind=kernels.RELU))
+    return Tiles(dx, fuse_sums=lambda sums: call.set(sums=sums, gradient_kind=call["kind"]))
+
+
 def read_through_activation(x: Tiles, shape: Shape) -> Fields:
     """The arguments for a kernel that applies a cheap activation as it reads, so that x need not be written."""
     source = x.source
-    if source and source.kernel is kernels.activate and source["kind"] in kernels.CHEAP and source["channels"] == shape[-1]:
-        return {name: source[name] for name in ("x", "centres", "scales", "shifts", "kind")}
-    return {"x": x.buffer, "kind": kernels.IDENTITY} | _terms(shape[-1], {})
+    if source and source.kernel is kernels.activate and source["kind"] < kernels.CHEAP_KINDS and source["channels"] == shape[-1]:
+        return {name: source[name] for name in ("x", "centres", "scales", "shifts", "settings", "kind")}
+    return {"x": x.buffer, "settings": np.zeros(2, np.float32), "kind": kernels.IDENTITY} | _terms(shape[-1], {})
 
 
 def emit_activation(plan: BatchPlan, node: Node, x: Tiles, fields: Fields, *, lazy: bool = False) -> Tiles:

@@ -5,7 +5,7 @@ from functools import lru_cache
 import numpy as np
 
 from workbench._engines.native.geometry import ConvGeometry
-from workbench._engines.native.lowering.activations import read_through_activation
+from workbench._engines.native.lowering.activations import gradient_of_read, read_through_activation, read_through_norm_gradient
 from workbench._engines.native.packed import Fields, Matrix
 from workbench._engines.native.plan import BatchPlan
 from workbench._engines.native.stages import MOST_SHARDS
@@ -19,10 +19,14 @@ from workbench._kernels.matmul import depthwise
 from workbench._kernels.runtime.buffers import Scratch
 from workbench._kernels.runtime.processor import LANES, ROW_BYTES
 from workbench._kernels.runtime.program import KernelCall, task_count
+from workbench._kernels.runtime.threads import thread_count
+
+_MOST_GROUPED = 4
+_GROUP_BYTES = 24_000
 
 
 def is_depthwise(geometry: ConvGeometry) -> bool:
-    return 1 < geometry.groups == geometry.channels == geometry.rows and geometry.taps <= depthwise.MOST_TAPS
+    return 1 < geometry.groups == geometry.channels == geometry.rows
 
 
 @lru_cache(maxsize=64)
@@ -49,11 +53,15 @@ def _emit(plan: BatchPlan, matrix: Matrix, fields: Fields, *, backward: bool) ->
     links = _links(geometry, backward=backward)
     cycles = plan.tiles * geometry.channels * (1 + backward) * (40 * len(links["stops"]) + 5 * len(links["links"]))
     shards = _shards(plan)
-    blocks = -(-task_count(cycles, shards * geometry.channels) // shards)
+    space_bytes = depthwise.space_bytes(links["ring_rows"], geometry.taps)
+    group = max(1, min(_MOST_GROUPED, _GROUP_BYTES // space_bytes))
+    blocks = -(-task_count(cycles, min(2 * thread_count(), shards * geometry.channels)) // shards)
+    fields = {"whole_sites": plan.batch // LANES * geometry.output_positions, "last_lanes": plan.batch % LANES} | fields
     arguments = depthwise.Depthwise(
         *(plan.tiles, geometry.channels, blocks, geometry.input_positions, geometry.output_positions, geometry.taps),
-        rings=Scratch(shards * blocks * (links["ring_rows"] + 1) * LANES),
-        batch=plan.batch,
+        scratch=Scratch(shards * blocks * group * space_bytes // 4),
+        space_bytes=space_bytes,
+        group=group,
         **{name: value for name, value in matrix.forward().items() if name in ("starts", "tap_of", "values")},
         **links,
         **fields,
@@ -72,14 +80,9 @@ def emit_depthwise(plan: BatchPlan, node: Node, matrix: Matrix, x: Tiles, bias: 
 
 def depthwise_backward(plan: BatchPlan, node: Node, x: Tiles, grad: Tiles, needs_input_grad: bool) -> list[Tiles]:
     dx = plan.buffer(node.input_shape)
-    fields = read_through_activation(x, node.input_shape) | {"out": dx if needs_input_grad else None, "grad": grad.buffer}
-    if (source := grad.source) is not None and source.kernel is norm_gradient and source["channels"] == node.output_shape[-1]:
-        fields |= {"y": source["x"]} | {name: source[name] for name in ("grad", "gains", "means", "slopes", "offsets")}
+    fields = read_through_activation(x, node.input_shape) | read_through_norm_gradient(grad, node.output_shape)
+    fields["out"] = dx if needs_input_grad else None
     if plan.trains(node):
         fields |= plan.gradient_fields(node, _shards(plan))
     call = _emit(plan, plan.parameters.matrices[node.name], fields, backward=True)
-    if not needs_input_grad:
-        return []
-    if fields["x"] is x.buffer:
-        return [Tiles(dx, fuse_relu_gradient=lambda relu_output: call.set(gradient_kind=RELU))]
-    return [Tiles(dx, fuse_sums=lambda sums: call.set(sums=sums, gradient_kind=fields["kind"]))]
+    return [gradient_of_read(call, x, dx)] if needs_input_grad else []

@@ -79,7 +79,7 @@ def _normalized(op: BatchNorm, node: Node, plan: BatchPlan, x: Tiles) -> Lowered
         if x.fuse_sums and node.inputs[0].weight_count:
             x.fuse_sums(**gathered)
         else:
-            plan.emit_rows(norm.gather_moments, arguments._replace(**gathered), shape, reads=("x",), shards=shards)
+            plan.emit_rows(norm.gather_moments, arguments._replace(**gathered), shape, reads=("y",), shards=shards)
         plan.emit(KernelCall(norm.compute_terms, statistics))
     else:
         plan.phases[0].append(KernelCall(norm.compute_terms, statistics))
@@ -96,7 +96,7 @@ def _normalized(op: BatchNorm, node: Node, plan: BatchPlan, x: Tiles) -> Lowered
             return []
         dx = plan.buffer(shape)
         applying = arguments._replace(grad=grad.buffer, out=dx, **terms)
-        stage = plan.emit_rows(norm.norm_gradient, applying, shape, reads=("x", "grad"), writes="out", lazy=True)
+        stage = plan.emit_rows(norm.norm_gradient, applying, shape, reads=("y", "grad"), writes="out", lazy=True)
         return [Tiles(dx, source=None if plan.inspect else stage)]
 
     return emit_activation(plan, node, x, fields, lazy=True), backward

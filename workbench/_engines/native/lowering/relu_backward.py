@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from workbench._engines.native.lowering.activations import gradient_of_read, read_through_activation, read_through_norm_gradient
 from workbench._engines.native.lowering.matmul import banded_reads, forward_cycles, indirection_table, shard_count
 from workbench._engines.native.packed import Matrix
 from workbench._engines.native.plan import BatchPlan
@@ -23,13 +24,13 @@ def emit_relu_backward(plan: BatchPlan, node: Node, matrix: Matrix, x: Tiles, gr
     width = round_up(geometry.rows, relu_backward.SLOT)
     slots = plan.buffer((geometry.output_positions, width))
     output_sites = plan.tiles * geometry.output_positions
-    transposing = relu_backward.Slots(grad.buffer, geometry.rows, slots, zeros(LANES), sites=output_sites)
+    transposing = relu_backward.Slots(geometry.rows, slots, sites=output_sites, **read_through_norm_gradient(grad, node.output_shape))
     shards = shard_count(matrix, plan.tiles * geometry.input_positions, 1)
     if Buffer.BIAS in node.parameter_shapes:
         bias = plan.allocate_gradient(node.name, Buffer.BIAS, shards)
         transposing = transposing._replace(bias_grads=bias, shard_bytes=bias[0].nbytes)
     plan.emit(
-        Stage(relu_backward.transpose_slots, transposing, slots.size / 4, reads=("dy",), writes="out", shards=shards)
+        Stage(relu_backward.transpose_slots, transposing, slots.size / 4, reads=("y", "grad"), writes="out", shards=shards)
     )
 
     row, tap, channel = np.indices((geometry.rows, geometry.taps, geometry.channels), np.int32, sparse=True)
@@ -47,11 +48,13 @@ def emit_relu_backward(plan: BatchPlan, node: Node, matrix: Matrix, x: Tiles, gr
     table = indirection_table(plan, slots, geometry.backward._replace(channels=width))
     dx = plan.buffer(node.input_shape)
     arguments = relu_backward.ReluBackward(
-        *(x.buffer, dx, table, table.outside, geometry.taps, width // relu_backward.SLOT, geometry.channels),
+        *(dx, table, table.outside, geometry.taps, width // relu_backward.SLOT, geometry.channels),
         *(weights, grads, grads[0].nbytes),
         sites=plan.tiles * geometry.input_positions,
+        **read_through_activation(x, node.input_shape),
     )
     reads = banded_reads(matrix, "x")
     cycles = forward_cycles(plan, matrix)
-    plan.emit(Stage(relu_backward.relu_backward, arguments, cycles, reads=reads, writes="dx", shards=shards))
-    return Tiles(dx, fuse_relu_gradient=lambda relu_output: None)
+    stage = Stage(relu_backward.relu_backward, arguments, cycles, reads=reads, writes="dx", shards=shards)
+    plan.emit(stage)
+    return gradient_of_read(stage, x, dx)
