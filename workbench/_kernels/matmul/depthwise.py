@@ -118,7 +118,7 @@ def _prepare(op: Depthwise, channel: int, space: int) -> None:
 
 @inlined
 def _pixel(op: Depthwise, positions: int, tile: int, position: int) -> tuple[int, int]:
-    """A pixel's offset, and the bytes from each of its rows to the one to prefetch, at the end in the next group."""
+    """A pixel's offset, and the bytes from each of its rows to the one to prefetch_far, at the end in the next group."""
     pitch = op.channels * ROW_BYTES
     ahead = min(_ROWS_AHEAD // 2, positions)
     wrap = 0 if position + ahead < positions else op.group * ROW_BYTES - positions * pitch
@@ -180,10 +180,11 @@ def _forward(op: Depthwise, shard: int, tile: int, channels: tuple[int, int], sp
             space = spaces + channel * op.space_bytes
             y = _visit(op.out + pixel + channel * ROW_BYTES, ahead)
             _convolve(op, channel, space, link, end if int32s(space + _LIVE_TAPS)[0] else link, y)
-            if op.sums:
-                if is_first and position == 0:
-                    centres[channel] = floats(y)[0]
-                add_moments(y, centres[channel], samples, space + _PAIR)
+        for channel in range(*channels) if op.sums else range(0):
+            y = op.out + pixel + channel * ROW_BYTES
+            if is_first and position == 0:
+                centres[channel] = floats(y)[0]
+            add_moments(y, centres[channel], samples, spaces + channel * op.space_bytes + _PAIR)
         link = end
         if op.sums and _ends_subtotal(position, op.output_positions):
             for channel in range(*channels):
@@ -268,13 +269,18 @@ def _backward(op: Depthwise, shard: int, tile: int, channels: tuple[int, int], s
         pixel, ahead = _pixel(op, op.input_positions, tile, position)
         for channel in range(*channels):
             space = spaces + channel * op.space_bytes
+            if int32s(space + _LIVE_TAPS)[0]:
+                activate_row(op, channel, _visit(op.x + pixel + channel * ROW_BYTES, ahead), space + _INPUT)
+        for channel in range(*channels):
+            space = spaces + channel * op.space_bytes
+            if int32s(space + _LIVE_TAPS)[0]:
+                _convolve_backward(op, space, link, end)
+        for channel in range(*channels):
+            space = spaces + channel * op.space_bytes
             row = pixel + channel * ROW_BYTES
             dx = _visit(op.out + row, ahead) if op.out else space + _INPUT
             if int32s(space + _LIVE_TAPS)[0]:
-                x = _visit(op.x + row, ahead)
-                activate_row(op, channel, x, space + _INPUT)
-                _convolve_backward(op, space, link, end)
-                differentiate_row(op, op.gradient_kind, channel, (x, space + _INPUT, dx), space + _PAIR)
+                differentiate_row(op, op.gradient_kind, channel, (op.x + row, space + _INPUT, dx), space + _PAIR)
             else:
                 store(dx, full(0.0, LANES))
         link = end

@@ -24,7 +24,7 @@ _LIST_SPACE = 2 * MOST_SLOTS + 8
 _CHANNELS = 64
 """The most input channels whose rows are kept at once."""
 _PARTIAL_BYTES = 16 * LANES
-_WORK_SPACE = (_PARTIAL_BYTES + (_CHANNELS + 1) * (ROW_BYTES + 8) + 64) // 8
+_WORK_SPACE = (2 * _PARTIAL_BYTES + (_CHANNELS + 1) * (ROW_BYTES + 8) + 64) // 8
 _ROWS_SPACE = (REGISTER * ROW_BYTES + 64) // 8
 _LANE_BYTES = 4 * SLOT
 _SLOT_BYTES = LANES * _LANE_BYTES
@@ -188,38 +188,49 @@ def _read_input(op: ReluBackward, site: int, channel: int, inputs: int) -> int:
 
 
 @inlined
+def _finish(op: ReluBackward, row: int, inputs: int, partial: int, is_first: bool) -> None:
+    """Add one round's dot products to a row of the input's gradient."""
+    dx = opaque(op.dx + row)
+    for at in range(0, ROW_BYTES, 4 * REGISTER):
+        sums = where(load(inputs + at, REGISTER) != 0.0, sums_of_fours(partial + 4 * at), 0.0)
+        store(dx + at, sums if is_first else sums + load(dx + at, REGISTER))
+
+
+@inlined
 def _visit_channels(op: ReluBackward, site: int, first: int, last: int, listed: int, slots: int, work: int) -> None:
     """Go through the slots four at a time, which stay in the cache for all those channels.
 
-    The first round also reads the inputs, one channel early, and the last finishes their gradients.
+    The first round also reads the inputs, and the last takes their gradients through the activation. These steps run
+    a channel before and after the products, so that no step waits for the stores of another.
     """
-    lanes = int64s(work + _PARTIAL_BYTES + _CHANNELS * ROW_BYTES - 8 * first)
-    rows = work + _PARTIAL_BYTES - first * ROW_BYTES
-    lanes[first] = _read_input(op, site, first, rows + first * ROW_BYTES)
+    lanes = int64s(work + 2 * _PARTIAL_BYTES + _CHANNELS * ROW_BYTES - 8 * first)
+    rows = work + 2 * _PARTIAL_BYTES - first * ROW_BYTES
+    pixel = site * op.channels * ROW_BYTES
     left = slots
     while left:
         count = 3 if left in (5, 6, 9) else min(left, 4)
-        for channel in range(first, last):
+        for channel in range(first - 1, last + 2):
             inputs = rows + channel * ROW_BYTES
-            row = (site * op.channels + channel) * ROW_BYTES
+            partial = work + (channel & 1) * _PARTIAL_BYTES
             if left == slots and channel + 1 < last:
                 lanes[channel + 1] = _read_input(op, site, channel + 1, inputs + ROW_BYTES)
-            fetch_ahead(op.ahead, 4)
-            if count == 4:
-                _microkernel(op, listed, channel, inputs, lanes[channel], work, 4)
-            elif count == 3:
-                _microkernel(op, listed, channel, inputs, lanes[channel], work, 3)
-            elif count == 2:
-                _microkernel(op, listed, channel, inputs, lanes[channel], work, 2)
-            else:
-                _microkernel(op, listed, channel, inputs, lanes[channel], work, 1)
-            dx = opaque(op.dx + row)
-            for at in range(0, ROW_BYTES, 4 * REGISTER):
-                sums = where(load(inputs + at, REGISTER) != 0.0, sums_of_fours(work + 4 * at), 0.0)
-                store(dx + at, sums if left == slots else sums + load(dx + at, REGISTER))
-            if left == count and op.sums:
-                pair = op.sums + (op.shard * op.channels + channel) * PAIR_BYTES
-                differentiate_row(op, op.gradient_kind, channel, (op.x + row, dx, dx), pair)
+            if first <= channel < last:
+                fetch_ahead(op.ahead, 4)
+                if count == 4:
+                    _microkernel(op, listed, channel, inputs, lanes[channel], partial, 4)
+                elif count == 3:
+                    _microkernel(op, listed, channel, inputs, lanes[channel], partial, 3)
+                elif count == 2:
+                    _microkernel(op, listed, channel, inputs, lanes[channel], partial, 2)
+                else:
+                    _microkernel(op, listed, channel, inputs, lanes[channel], partial, 1)
+            if first <= channel - 1 < last:
+                earlier = work + (~channel & 1) * _PARTIAL_BYTES
+                _finish(op, pixel + (channel - 1) * ROW_BYTES, inputs - ROW_BYTES, earlier, left == slots)
+            if first <= channel - 2 and left == count and op.sums:
+                row = pixel + (channel - 2) * ROW_BYTES
+                pair = op.sums + (op.shard * op.channels + channel - 2) * PAIR_BYTES
+                differentiate_row(op, op.gradient_kind, channel - 2, (op.x + row, op.dx + row, op.dx + row), pair)
         left -= count
         listed += 16 * count
 
@@ -229,7 +240,7 @@ def relu_backward(arguments: Pointer[ReluBackward], task: int, tasks: int, step:
     op = arguments[0]
     listed = stack_space(_LIST_SPACE)
     work = (stack_space(_WORK_SPACE) + 63) & -64
-    clear(work, _PARTIAL_BYTES)  # Stale numbers are harmless, but stray bits could be slow subnormals.
+    clear(work, 2 * _PARTIAL_BYTES)  # Stale numbers are harmless, but stray bits could be slow subnormals.
     if not op.continues:
         clear(op.grads + op.shard * op.shard_bytes, op.shard_bytes)
     if op.sums:

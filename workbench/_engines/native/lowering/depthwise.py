@@ -21,7 +21,7 @@ from workbench._kernels.runtime.processor import LANES, ROW_BYTES
 from workbench._kernels.runtime.program import KernelCall, task_count
 from workbench._kernels.runtime.threads import thread_count
 
-_MOST_GROUPED = 4
+_MOST_GROUPED = 2
 _GROUP_BYTES = 24_000
 
 
