@@ -6,7 +6,6 @@ An array that no other phase needs never exists as a whole. Each task keeps only
 from collections import Counter
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field, replace
-from typing import NamedTuple
 
 import numpy as np
 
@@ -14,9 +13,7 @@ from workbench._engines.native.stages import MOST_SHARDS, Stage
 from workbench._graph.shapes import round_up
 from workbench._graph.store import Ints
 from workbench._kernels.runtime.bands import BandedCall
-from workbench._kernels.runtime.buffers import AddressTable, Scratch, zeros
-from workbench._kernels.runtime.lookahead import CURSOR_FIELDS
-from workbench._kernels.runtime.processor import ROW_BYTES
+from workbench._kernels.runtime.buffers import AddressTable, Scratch
 from workbench._kernels.runtime.program import KernelCall, task_count
 from workbench._kernels.runtime.threads import thread_count
 
@@ -127,7 +124,6 @@ class _Bands:
             for scratch, start in zip(local, ends, strict=False)
         }
         """For each band, where a local array would begin if it were whole."""
-        self._cursors = zeros(self._tasks, CURSOR_FIELDS, dtype=np.int64)
 
     def _placed(self, stage: Stage) -> tuple[KernelCall, dict[str, Ints]]:
         """A stage's call, and what each band adds to its arguments."""
@@ -135,9 +131,6 @@ class _Bands:
         added = {"first_site": self._firsts, "sites": self._lengths - self._sites}
         if stage.shards:
             added |= {"shard": self._shard_of, "continues": np.sign(self._ranks)}
-        if 2 * stage.cycles > max(other.cycles for other in self._stages):
-            call.set(ahead=self._cursors)
-            added["ahead"] = self._task_of * self._cursors[0].nbytes
         for name, scratch in stage.operands():
             if scratch not in self._shifts:
                 continue
@@ -150,10 +143,8 @@ class _Bands:
         return call, added
 
     def call(self) -> BandedCall:
-        following = np.roll(np.column_stack([self._firsts, self._firsts + self._lengths]), -1, axis=0)
-        ahead = {scratch: following * size for scratch, size in self._arrays.items() if scratch not in self._shifts}
         starts = self._task_of.searchsorted(np.arange(self._tasks + 1))
-        return BandedCall([self._placed(stage) for stage in self._stages], starts, ahead, self._cursors)
+        return BandedCall([self._placed(stage) for stage in self._stages], starts)
 
 
 def in_bands(phases: Sequence[Sequence[KernelCall]]) -> list[Sequence[KernelCall]]:

@@ -1,5 +1,6 @@
 """Finds the layers that fused kernels suit: a convolution before a max pool, and a large Dense before a ReLU."""
 
+import math
 from typing import NamedTuple
 
 import numpy as np
@@ -74,6 +75,14 @@ def is_large_dense_before_relu(graph: Graph, node: Node) -> bool:
 def suits_relu_backward(node: Node) -> bool:
     geometry = geometry_of(node)
     return stock_class(node.inputs[0].op) in (ReLU, ReLU6) and geometry.groups == 1 and geometry.output_positions > 1
+
+
+def winograd_cost(node: Node, *, backward: bool) -> float:
+    """The estimated time of Winograd's method, relative to that of the dense products."""
+    is_plain = isinstance(node.op, Conv) and node.groups == 1
+    if not is_plain or [(axis.kernel, axis.stride, axis.dilation) for axis in node.axes] != [(3, 1, 1)] * 2:
+        return math.inf
+    return 0.4
 
 
 def arithmetic_of(graph: Graph, weights_alive: int) -> int:

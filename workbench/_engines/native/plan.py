@@ -108,7 +108,7 @@ class BatchPlan:
         self.batch = loader.batch
         self.tiles = tile_count(loader.batch)
         self.phases: list[list[KernelCall]] = [[loader.call]]
-        self.reductions: list[KernelCall] = []
+        self.last_phases: tuple[list[KernelCall], list[KernelCall]] = [], []
         """The calls that finish gradients. They come last, so as not to part the stages of two layers."""
         self.grads: dict[str, Tiles] = {}
         self.parameter_grads: dict[Key, Floats] = {}
@@ -164,7 +164,7 @@ class BatchPlan:
                 grads = backwards[node.name](grad.shared() if self.inspect else grad, needs_input_grad)
                 for earlier, grad in zip(node.inputs if needs_input_grad else (), grads, strict=needs_input_grad):
                     terms[earlier.name].append(_Term(grad, downstream))
-        self.emit(*self.reductions)
+        self.phases += self.last_phases
 
     def _total(self, node: Node, terms: list[_Term]) -> Tiles:
         """Sum the gradients from a node's readers. The order affects rounding: paths that meet soonest come first."""

@@ -3,7 +3,7 @@
 import math
 from typing import Any, NamedTuple
 
-from workbench._kernels.layers.rows import PAIR_BYTES, add_to_pair, begin_sums, sites_of, spare_pair, visit_row
+from workbench._kernels.layers.rows import PAIR_BYTES, add_to_pair, begin_sums, row_at, sites_of, spare_pair
 from workbench._kernels.runtime.jit import Kernel, Pointer, inlined
 from workbench._kernels.runtime.memory import Address, floats, opaque
 from workbench._kernels.runtime.processor import ROW_BYTES
@@ -46,7 +46,6 @@ class Activation(NamedTuple):
     sites: int = 1
     shard: int = 0
     continues: int = False  # an earlier band has begun this shard's sums
-    ahead: Address = None
 
 
 @inlined
@@ -183,7 +182,7 @@ def activate(arguments: Pointer[Activation], task: int, tasks: int, step: int) -
     op = arguments[0]
     for site in sites_of(op):
         for channel in range(op.channels):
-            row = visit_row(op, site, channel)
+            row = row_at(op, site, channel)
             if op.kind < CHEAP_KINDS:
                 activate_row(op, channel, op.x + row, op.out + row)
             else:
@@ -198,7 +197,7 @@ def activation_gradient(arguments: Pointer[Activation], task: int, tasks: int, s
     unused = spare_pair()
     for site in sites_of(op):
         for channel in range(op.channels):
-            row = visit_row(op, site, channel)
+            row = row_at(op, site, channel)
             rows = op.x + row, op.grad + row, (op.out or op.grad) + row
             pair = sums + channel * PAIR_BYTES if sums else unused
             if op.kind < CHEAP_KINDS:

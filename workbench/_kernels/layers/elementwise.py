@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from workbench._kernels.layers.activations import activate_row
-from workbench._kernels.layers.rows import clear, sites_of, visit_row
+from workbench._kernels.layers.rows import clear, row_at, sites_of
 from workbench._kernels.runtime.jit import Kernel, Pointer, inlined
 from workbench._kernels.runtime.memory import Address, opaque, split_range, stack_space
 from workbench._kernels.runtime.processor import LANES, ROW_BYTES
@@ -27,7 +27,6 @@ class Sum(NamedTuple):
     # The band
     first_site: int = 0
     sites: int = 1
-    ahead: Address = None
 
 
 @Kernel
@@ -36,7 +35,7 @@ def add(arguments: Pointer[Sum], task: int, tasks: int, step: int) -> None:
     floor = relu_floor(op.fuse_relu != 0)
     for site in sites_of(op):
         for channel in range(op.channels):
-            at = visit_row(op, site, channel)
+            at = row_at(op, site, channel)
             total = load(op.first + at, LANES) + load(op.second + at, LANES)
             if op.relu_output:
                 total = where(load(op.relu_output + at, LANES) > 0.0, total, 0.0)
@@ -54,7 +53,6 @@ class Spread(NamedTuple):
     # The band
     first_site: int = 0
     sites: int = 1
-    ahead: Address = None
 
 
 @Kernel
@@ -64,7 +62,7 @@ def spread(arguments: Pointer[Spread], task: int, tasks: int, step: int) -> None
     for site in sites_of(op):
         pixel = op.pixel + site // op.positions * op.channels * ROW_BYTES
         for channel in range(op.channels):
-            at = visit_row(op, site, channel)
+            at = row_at(op, site, channel)
             value = load(pixel + channel * ROW_BYTES, LANES)
             store(op.out + at, value * load(op.x + at, LANES) if op.x else value * share)
 

@@ -6,7 +6,7 @@ Forward, `activate` applies the terms. Backward, `activation_gradient` makes the
 import math
 from typing import Any, NamedTuple
 
-from workbench._kernels.layers.rows import PAIR_BYTES, add_to_pair, begin_sums, sites_of, visit_row
+from workbench._kernels.layers.rows import PAIR_BYTES, add_to_pair, begin_sums, row_at, sites_of
 from workbench._kernels.runtime.jit import Kernel, Pointer, inlined
 from workbench._kernels.runtime.memory import Address, doubles, floats, int64s
 from workbench._kernels.runtime.processor import LANES, REGISTER, ROW_BYTES
@@ -37,7 +37,6 @@ class Normalize(NamedTuple):
     sites: int = 1
     shard: int = 0
     continues: int = False  # an earlier band has begun this shard's sums
-    ahead: Address = None
 
 
 @inlined
@@ -80,7 +79,7 @@ def gather_moments(arguments: Pointer[Normalize], task: int, tasks: int, step: i
     for site in sites_of(op):
         samples = samples_at(op, site)
         for channel in range(op.channels):
-            add_moments(op.y + visit_row(op, site, channel), centres[channel], samples, sums + channel * PAIR_BYTES)
+            add_moments(op.y + row_at(op, site, channel), centres[channel], samples, sums + channel * PAIR_BYTES)
             counts[channel] += samples
 
 
@@ -114,7 +113,7 @@ def norm_gradient(arguments: Pointer[Normalize], task: int, tasks: int, step: in
     op = arguments[0]
     for site in sites_of(op):
         for channel in range(op.channels):
-            at = visit_row(op, site, channel)
+            at = row_at(op, site, channel)
             norm_gradient_row(op, channel, samples_at(op, site), (op.y + at, op.grad + at, op.out + at))
 
 

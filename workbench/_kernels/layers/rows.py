@@ -3,7 +3,6 @@
 from typing import Any
 
 from workbench._kernels.runtime.jit import inlined
-from workbench._kernels.runtime.lookahead import fetch_ahead
 from workbench._kernels.runtime.memory import opaque, stack_space
 from workbench._kernels.runtime.processor import REGISTER, ROW_BYTES
 from workbench._kernels.simd.shuffles import folded
@@ -20,9 +19,8 @@ def sites_of(op: Any) -> range:
 
 
 @inlined
-def visit_row(op: Any, site: int, channel: int) -> int:
-    """The offset of a row in each of a kernel's arrays. It prefetches on the way."""
-    fetch_ahead(op.ahead, 2)
+def row_at(op: Any, site: int, channel: int) -> int:
+    """The offset of a row in each of a kernel's arrays."""
     return int(opaque((site * op.channels + channel) * ROW_BYTES))
 
 

@@ -32,7 +32,6 @@ class Matmul(NamedTuple):
     relu_output: Address = None  # shaped like y, which is zeroed where this is not positive: a ReLU's backward pass
     subtotals: Address = None  # shaped like y, if the sums are so long that they would drift
     first_site: int = 0  # of a band, which is one task
-    ahead: Address = None  # a cursor for `fetch_ahead`
     # Dense only
     columns: int = 0
     weight_of: Address = None  # int64 for each column: its index in a row of values
@@ -75,7 +74,6 @@ class WeightGradient(NamedTuple):
     first_site: int = 0
     shard: int = 0
     continues: int = False  # an earlier band has begun this shard's sums
-    ahead: Address = None  # a cursor for `fetch_ahead`
     # Dense only
     columns: int = 0
     row_stride: int = 0

@@ -2,7 +2,6 @@
 
 from workbench._kernels.matmul.arguments import Matmul, WeightGradient, gradient_task, keep_subtotals, task_bounds
 from workbench._kernels.runtime.jit import Kernel, Pointer, inlined
-from workbench._kernels.runtime.lookahead import fetch_ahead
 from workbench._kernels.runtime.memory import floats, int32s, int64s, opaque, split_range, stack_space
 from workbench._kernels.runtime.processor import LANES, REGISTER, ROW_BYTES, STRIP
 from workbench._kernels.simd.functions import clamp_min, relu_floor
@@ -68,7 +67,6 @@ def _microkernel(
     w5 = floats(values + r5 * stride)
     floor = relu_floor(last and op.fuse_relu != 0)
     for strip in range(0, ROW_BYTES, 4 * STRIP):
-        fetch_ahead(op.ahead, 4)
         offset = site * op.rows * ROW_BYTES + strip
         y = op.y + offset
         relu_output = op.relu_output + offset if last and op.relu_output else 0
@@ -181,7 +179,6 @@ def _gradient_microkernel(
     r0 = int64s(rows)[0]
     r1 = int64s(rows)[1]
     r2 = int64s(rows)[2]
-    fetch_ahead(op.ahead, 4)
     zero = full(0.0, REGISTER)
     a = b = c = d = (zero, zero, zero)
     for site in range(start, stop):

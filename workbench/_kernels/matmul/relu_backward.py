@@ -11,10 +11,15 @@ from workbench._kernels.layers.activations import IDENTITY, activate_row, differ
 from workbench._kernels.layers.norm import norm_gradient_row, samples_at
 from workbench._kernels.layers.rows import PAIR_BYTES, begin_sums, clear, sites_of
 from workbench._kernels.runtime.jit import Kernel, Pointer, inlined
-from workbench._kernels.runtime.lookahead import fetch_ahead
 from workbench._kernels.runtime.memory import Address, floats, int64s, opaque, prefetch, stack_space
 from workbench._kernels.runtime.processor import LANES, REGISTER, ROW_BYTES
-from workbench._kernels.simd.shuffles import folded_to_four, lane_bits, load_transposed_strided, lowest_bit, sums_of_fours
+from workbench._kernels.simd.shuffles import (
+    folded_to_four,
+    lane_bits,
+    load_transposed_strided,
+    lowest_bit,
+    sums_of_fours,
+)
 from workbench._kernels.simd.vectors import Vector, bits_as_floats, full, load, multiply_add, store, where
 
 SLOT = 16
@@ -50,7 +55,6 @@ class Slots(NamedTuple):
     sites: int = 1
     shard: int = 0
     continues: int = False  # an earlier band has begun this shard's sums
-    ahead: Address = None  # a cursor for `fetch_ahead`
 
 
 @Kernel
@@ -62,7 +66,6 @@ def transpose_slots(arguments: Pointer[Slots], task: int, tasks: int, step: int)
     for site in sites_of(op):
         for first in range(0, width, REGISTER):
             for row in range(first, first + REGISTER):
-                fetch_ahead(op.ahead, 2)
                 source = (site * op.rows + row) * ROW_BYTES
                 dy = opaque(rows + (row - first) * ROW_BYTES)
                 if row >= op.rows:
@@ -114,7 +117,6 @@ class ReluBackward(NamedTuple):
     sites: int = 1
     shard: int = 0
     continues: int = False  # an earlier band has begun this shard's sums
-    ahead: Address = None  # a cursor for `fetch_ahead`
 
 
 @inlined
@@ -137,7 +139,9 @@ def _add_slot(slot: int, weights: Vector, x: float, grad: Vector, dx: Vector) ->
 
 
 @inlined
-def _microkernel(op: ReluBackward, listed: int, channel: int, inputs: int, lanes: int, partial: int, count: int) -> None:
+def _microkernel(
+    op: ReluBackward, listed: int, channel: int, inputs: int, lanes: int, partial: int, count: int
+) -> None:
     """Add what up to four slots give to one channel's gradients. `count` is a constant.
 
     Each lane's dot product is left as four partial sums, and all are finished together. Finishing each in the loop
@@ -215,7 +219,6 @@ def _visit_channels(op: ReluBackward, site: int, first: int, last: int, listed: 
             if left == slots and channel + 1 < last:
                 lanes[channel + 1] = _read_input(op, site, channel + 1, inputs + ROW_BYTES)
             if first <= channel < last:
-                fetch_ahead(op.ahead, 4)
                 if count == 4:
                     _microkernel(op, listed, channel, inputs, lanes[channel], partial, 4)
                 elif count == 3:

@@ -7,7 +7,6 @@ window that is clear of the padding have one address, and the loop need not look
 
 from workbench._kernels.matmul.arguments import Matmul, WeightGradient, gradient_task, keep_subtotals, task_bounds
 from workbench._kernels.runtime.jit import Kernel, Pointer, inlined
-from workbench._kernels.runtime.lookahead import fetch_ahead
 from workbench._kernels.runtime.memory import floats, int32s, int64s, opaque, split_range
 from workbench._kernels.runtime.processor import LANES, ROW_BYTES
 from workbench._kernels.simd.functions import clamp_min, relu_floor
@@ -50,7 +49,6 @@ def _microkernel(
     for row in range(*rows):
         at = (site * op.rows + row) * ROW_BYTES
         end = int(starts[row + 1])
-        fetch_ahead(op.ahead, 2)
         sums = full(floats(op.bias)[row] if op.bias else 0.0, LANES) if is_first else load(op.y + at, LANES)
         while k != end:
             x = near
@@ -135,7 +133,6 @@ def sparse_weight_gradient(arguments: Pointer[WeightGradient], task: int, tasks:
         ahead = _four_addresses(op, pixels, common, starts[first])
         for segment in range(first, last):
             dy = load(op.dy + (site * op.rows + row) * ROW_BYTES, LANES)
-            fetch_ahead(op.ahead, 2)
             k = int(starts[segment])
             end = int(starts[segment + 1])
             # Behind a ReLU and a max pool, a fifth or more of the rows have no gradient in any lane.

@@ -369,39 +369,3 @@ def conv_max_pool_gradient(arguments: Pointer[ConvMaxPoolGradient], task: int, t
                     _clear(grads, 4 * op.sample_floats)
                     _input_gradient(op, grads, dy + lane_offset, argmax_codes + lane_offset)
                 _transpose_out(op, group, table, samples)
-
-
-class Reorder(NamedTuple):
-    """The arguments that copy between a layer's packed order and the order of its windows' vectors."""
-
-    packed: Address
-    counts: Address
-    flat: Address
-    index_of: Address  # int32 for each weight, by its flat index
-    by_vector: Address
-    size: int  # floats in one shard of that
-    shards: int = 1
-
-
-@Kernel
-def reorder_weights(arguments: Pointer[Reorder], task: int, tasks: int, step: int) -> None:
-    op = arguments[0]
-    _clear(op.by_vector, 4 * op.size)
-    first, last = split_range(int64s(op.counts)[0], 0, 1)
-    for k in range(first, last):
-        index = int32s(op.flat)[k]
-        if index >= 0:
-            offset = int32s(op.index_of)[index]
-            floats(op.by_vector)[offset] = floats(op.packed)[k]
-
-
-@Kernel
-def reduce_gradients(arguments: Pointer[Reorder], task: int, tasks: int, step: int) -> None:
-    op = arguments[0]
-    first, last = split_range(int64s(op.counts)[0], task, tasks)
-    for k in range(first, last):
-        offset = int32s(op.index_of)[max(int32s(op.flat)[k], 0)]
-        grad = floats(op.by_vector)[offset]
-        for shard in range(1, op.shards):
-            grad += floats(op.by_vector)[shard * op.size + offset]
-        floats(op.packed)[k] = grad if int32s(op.flat)[k] >= 0 else 0.0

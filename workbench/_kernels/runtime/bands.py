@@ -6,9 +6,8 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from workbench._kernels.runtime.buffers import Scratch, address_of
+from workbench._kernels.runtime.buffers import Scratch
 from workbench._kernels.runtime.jit import Kernel, Pointer
-from workbench._kernels.runtime.lookahead import CURSOR_FIELDS, start_cursor
 from workbench._kernels.runtime.memory import Address, call_address, int64s
 from workbench._kernels.runtime.program import KernelCall
 
@@ -19,9 +18,8 @@ class Bands(NamedTuple):
     starts: Address  # int64: the first band of each task, and the end of the last
     stages: int
     kernels: Address  # int64 (stage, 2): its kernel, and the bytes from a row's start to its arguments
-    table: Address  # for each band, a row with the ranges to prefetch and the arguments of every stage
+    table: Address  # for each band, a row with the arguments of every stage
     row_bytes: int
-    cursors: Address  # one for each task
 
 
 @Kernel
@@ -30,35 +28,24 @@ def run_bands(arguments: Pointer[Bands], task: int, tasks: int, step: int) -> No
     kernels = int64s(op.kernels)
     for band in range(int64s(op.starts)[task], int64s(op.starts)[task + 1]):
         row = op.table + band * op.row_bytes
-        start_cursor(op.cursors + 8 * CURSOR_FIELDS * task, row)
         for stage in range(op.stages):
             call_address(kernels[2 * stage], row + kernels[2 * stage + 1], 0, 1, step)
 
 
 class BandedCall(KernelCall):
-    """Calls that run in turn on each band. Each comes with the numbers that every band adds to its arguments.
-
-    `ahead` has the range of bytes of each array that every band should prefetch, as (band, 2).
-    """
+    """Calls that run in turn on each band. Each comes with the numbers that every band adds to its arguments."""
 
     def __init__(
-        self,
-        stages: Sequence[tuple[KernelCall, Mapping[str, NDArray[np.int64]]]],
-        starts: NDArray[np.int64],
-        ahead: Mapping[Scratch, NDArray[np.int64]],
-        cursors: NDArray[np.int64],
+        self, stages: Sequence[tuple[KernelCall, Mapping[str, NDArray[np.int64]]]], starts: NDArray[np.int64]
     ) -> None:
         self.stages = [call for call, _ in stages]
-        self._prefetched = list(ahead)
-        firsts = np.cumsum([2 * (len(ahead) + 1), *(len(call.fields) for call in self.stages)])
+        firsts = np.cumsum([0, *(len(call.fields) for call in self.stages)])
         self._table = np.zeros((starts[-1], firsts[-1]), np.int64)
-        for index, ranges in enumerate(ahead.values()):
-            self._table[:, 2 * index : 2 * index + 2] = ranges
         for (call, added), first in zip(stages, firsts, strict=False):
             for name, numbers in added.items():
                 self._table[:, first + call.fields[name]] = numbers
         kernels = np.column_stack([[call.kernel.address for call in self.stages], 8 * firsts[:-1]])
-        arguments = Bands(starts, len(stages), kernels, self._table, self._table[0].nbytes, cursors)
+        arguments = Bands(starts, len(stages), kernels, self._table, self._table[0].nbytes)
         super().__init__(run_bands, arguments, len(starts) - 1, sum(call.cycles for call in self.stages))
 
     def scratches(self) -> list[Scratch]:
@@ -66,6 +53,5 @@ class BandedCall(KernelCall):
 
     def packed(self) -> NDArray[np.int64]:
         if self._packed is None:
-            arrays = np.repeat([*(address_of(scratch.array) for scratch in self._prefetched), 0], 2)
-            self._table += np.concatenate([arrays, *(call.packed() for call in self.stages)])
+            self._table += np.concatenate([call.packed() for call in self.stages])
         return super().packed()

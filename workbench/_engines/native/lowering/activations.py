@@ -82,7 +82,12 @@ def gradient_of_read(call: KernelCall, x: Tiles, dx: Scratch) -> Tiles:
 def read_through_activation(x: Tiles, shape: Shape) -> Fields:
     """The arguments for a kernel that applies a cheap activation as it reads, so that x need not be written."""
     source = x.source
-    if source and source.kernel is kernels.activate and source["kind"] < kernels.CHEAP_KINDS and source["channels"] == shape[-1]:
+    if (
+        source
+        and source.kernel is kernels.activate
+        and source["kind"] < kernels.CHEAP_KINDS
+        and source["channels"] == shape[-1]
+    ):
         return {name: source[name] for name in ("x", "centres", "scales", "shifts", "settings", "kind")}
     return {"x": x.buffer, "settings": np.zeros(2, np.float32), "kind": kernels.IDENTITY} | _terms(shape[-1], {})
 

@@ -11,7 +11,12 @@ from workbench._engines.native.dense_matrix import DenseMatrix
 from workbench._engines.native.fusion import FusedPool, fused_pool_after
 from workbench._engines.native.geometry import origins_and_taps, padded_extents
 from workbench._engines.native.lowering.linear import weighted, weighted_backward
-from workbench._engines.native.lowering.matmul import forward_cycles, indirection_table
+from workbench._engines.native.lowering.matmul import (
+    forward_cycles,
+    indirection_table,
+    reordered_gradient,
+    reordered_weights,
+)
 from workbench._engines.native.lowering.pool import emit_max_pool_gradient
 from workbench._engines.native.packed import Fields, Matrix
 from workbench._engines.native.plan import NATIVE, BatchPlan, Lowered
@@ -185,29 +190,18 @@ def _argmax_backward(
     call = KernelCall(conv_pool_backward.conv_max_pool_gradient, arguments, tasks, cycles)
     plan.emit(call)
     index_of = np.add.outer(np.arange(rows) * vectors * REGISTER, layout.index_of).astype(np.int32)
-
-    def reorder(packed: object, by_vector: object, shards: int = 1) -> conv_pool_backward.Reorder:
-        return conv_pool_backward.Reorder(packed, matrix.counts, matrix.flat, index_of, by_vector, size, shards)
-
     if plan.trains(node):
         last_lane = (layout.index_of % REGISTER).max()
         is_narrow = vectors == conv_pool_backward.VECTORS and last_lane < conv_pool_backward.NARROW
-        sums = zeros(shards, size)
+        sums = reordered_gradient(plan, node, index_of, size, shards)
         call.set(sums=sums, narrow=is_narrow)
         if Buffer.BIAS in node.parameter_shapes:
             bias = plan.allocate_gradient(node.name, Buffer.BIAS, shards)
             call.set(bias_grads=bias, bias_shard_bytes=bias[0].nbytes)
-        reduction = reorder(plan.allocate_gradient(node.name, Buffer.WEIGHTS), sums, shards)
-        plan.emit(
-            KernelCall.split(
-                conv_pool_backward.reduce_gradients, reduction, cycles=2 * shards * matrix.entries, most=rows
-            )
-        )
     if not needs_input_grad:
         return []
-    weights = zeros(size)
+    weights = reordered_weights(plan, matrix, index_of, size)
     dx = plan.buffer(node.input_shape)
-    plan.phases[0].append(KernelCall(conv_pool_backward.reorder_weights, reorder(matrix.values, weights)))
     argmax_codes = layout.origins[fused.windows.members]
     call.set(
         weights=weights, starts=fused.windows.starts, argmax_codes=argmax_codes, pooled_floats=pooled_floats, dx=dx

@@ -5,7 +5,11 @@ from functools import lru_cache
 import numpy as np
 
 from workbench._engines.native.geometry import ConvGeometry
-from workbench._engines.native.lowering.activations import gradient_of_read, read_through_activation, read_through_norm_gradient
+from workbench._engines.native.lowering.activations import (
+    gradient_of_read,
+    read_through_activation,
+    read_through_norm_gradient,
+)
 from workbench._engines.native.packed import Fields, Matrix
 from workbench._engines.native.plan import BatchPlan
 from workbench._engines.native.stages import MOST_SHARDS
@@ -13,8 +17,6 @@ from workbench._engines.native.tiles import Tiles
 from workbench._graph.node import Node
 from workbench._graph.shapes import OUTSIDE
 from workbench._graph.store import Floats
-from workbench._kernels.layers.activations import RELU
-from workbench._kernels.layers.norm import norm_gradient
 from workbench._kernels.matmul import depthwise
 from workbench._kernels.runtime.buffers import Scratch
 from workbench._kernels.runtime.processor import LANES, ROW_BYTES
@@ -66,7 +68,9 @@ def _emit(plan: BatchPlan, matrix: Matrix, fields: Fields, *, backward: bool) ->
         **links,
         **fields,
     )
-    call = KernelCall(depthwise.depthwise_gradient if backward else depthwise.depthwise, arguments, shards * blocks, cycles)
+    call = KernelCall(
+        depthwise.depthwise_gradient if backward else depthwise.depthwise, arguments, shards * blocks, cycles
+    )
     plan.emit(call)
     return call
 

@@ -4,7 +4,13 @@ import math
 from functools import partial
 
 from workbench._engines.native.dense_matrix import DenseMatrix
-from workbench._engines.native.fusion import FEWEST_COLUMNS, MOST_TERMS, is_large_dense_before_relu, suits_relu_backward
+from workbench._engines.native.fusion import (
+    FEWEST_COLUMNS,
+    MOST_TERMS,
+    is_large_dense_before_relu,
+    suits_relu_backward,
+    winograd_cost,
+)
 from workbench._engines.native.lowering.depthwise import depthwise_backward, emit_depthwise, is_depthwise
 from workbench._engines.native.lowering.matmul import (
     banded_reads,
@@ -16,9 +22,10 @@ from workbench._engines.native.lowering.matmul import (
     sparse_input_call,
 )
 from workbench._engines.native.lowering.relu_backward import emit_relu_backward
+from workbench._engines.native.lowering.winograd import emit_winograd, emit_winograd_backward
 from workbench._engines.native.packed import Matrix
 from workbench._engines.native.plan import NATIVE, BatchPlan, Lowered
-from workbench._engines.native.stages import Stage
+from workbench._engines.native.stages import Stage, fewest_shards
 from workbench._engines.native.tiles import Tiles
 from workbench._graph.graph import Graph
 from workbench._graph.node import Node
@@ -55,12 +62,21 @@ def _weight_gradient(plan: BatchPlan, node: Node, matrix: Matrix, x: Scratch, dy
     return KernelCall(matrix.weight_gradient, arguments._replace(blocks=blocks), shards * blocks, cycles)
 
 
-def _takes_shortcuts(plan: BatchPlan, node: Node, matrix: Matrix) -> bool:
-    return plan.training and plan.trains(node) and not plan.inspect and matrix.relative_cost >= _RELU_GRADIENT_FROM
+def _bias_gradient(plan: BatchPlan, node: Node, dy: Scratch) -> Stage:
+    """The bias's gradient alone, as that of a matrix with no columns."""
+    sites = plan.tiles * node.positions
+    shards = fewest_shards(sites)
+    bias = plan.allocate_gradient(node.name, Buffer.BIAS, shards)
+    rows = node.output_shape[-1]
+    arguments = WeightGradient(
+        None, 0, dy, sites, rows, 1, DenseMatrix.chunk, None, 0, bias, bias[0].nbytes, None, None
+    )
+    return Stage(DenseMatrix.weight_gradient, arguments, dy.size / 8, reads=("dy",), shards=shards)
 
 
 def _skips_zero_gradients(plan: BatchPlan, node: Node, matrix: Matrix) -> bool:
-    return _takes_shortcuts(plan, node, matrix) and is_large_dense_before_relu(plan.graph, node)
+    is_trained = plan.training and plan.trains(node) and not plan.inspect
+    return is_trained and matrix.relative_cost >= _RELU_GRADIENT_FROM and is_large_dense_before_relu(plan.graph, node)
 
 
 def _relu_weight_gradient(plan: BatchPlan, node: Node, matrix: Matrix, x: Scratch, dy: Scratch) -> KernelCall:
@@ -99,6 +115,8 @@ def emit_matmul(plan: BatchPlan, node: Node, matrix: Matrix, x: Tiles, bias: Flo
     """Emit a layer's forward product."""
     if is_depthwise(matrix.geometry):
         return emit_depthwise(plan, node, matrix, x, bias)
+    if plan.training and not plan.inspect and winograd_cost(node, backward=False) < matrix.relative_cost:
+        return emit_winograd(plan, node, x, bias)
     indirection = indirection_table(plan, x.buffer, matrix.geometry.forward, matrix)
     y = plan.buffer(node.output_shape)
     matmul = matmul_arguments(plan, matrix, indirection, y, matrix.geometry.rows, matrix.forward() | {"bias": bias})
@@ -123,8 +141,13 @@ def weighted_backward(plan: BatchPlan, node: Node, x: Tiles, grad: Tiles, needs_
     matrix = plan.parameters.matrices[node.name]
     if is_depthwise(matrix.geometry):
         return depthwise_backward(plan, node, x, grad, needs_input_grad)
-    if needs_input_grad and _takes_shortcuts(plan, node, matrix) and suits_relu_backward(node):
-        return [emit_relu_backward(plan, node, matrix, x, grad)]
+    if needs_input_grad and plan.trains(node) and not plan.inspect:
+        if winograd_cost(node, backward=True) < matrix.relative_cost:
+            if Buffer.BIAS in node.parameter_shapes:
+                plan.emit(_bias_gradient(plan, node, grad.buffer))
+            return [emit_winograd_backward(plan, node, matrix, x, grad)]
+        if isinstance(matrix, DenseMatrix) and suits_relu_backward(node):
+            return [emit_relu_backward(plan, node, matrix, x, grad)]
     weight_calls = []
     if _skips_zero_gradients(plan, node, matrix):
         weight_calls = [_relu_weight_gradient(plan, node, matrix, x.buffer, grad.buffer)]

@@ -3,15 +3,19 @@
 import math
 
 import numpy as np
+from numpy.typing import NDArray
 
 from workbench._engines.native.fusion import MOST_TERMS
 from workbench._engines.native.geometry import TapTable
 from workbench._engines.native.packed import Fields, Matrix
 from workbench._engines.native.plan import BatchPlan
 from workbench._engines.native.stages import MOST_SHARDS, MOST_SITES_PER_SHARD, Stage
+from workbench._graph.node import Node
 from workbench._graph.shapes import OUTSIDE
+from workbench._graph.store import Buffer, Floats
 from workbench._kernels.matmul import sparse_input
 from workbench._kernels.matmul.arguments import Matmul
+from workbench._kernels.optimizer import reorder
 from workbench._kernels.runtime.buffers import AddressTable, Scratch, zeros
 from workbench._kernels.runtime.processor import HAS_AVX512, LANES, REGISTER, ROW_BYTES
 from workbench._kernels.runtime.program import KernelCall, task_count
@@ -52,6 +56,27 @@ def shard_count(matrix: Matrix, sites: int, chunk: int) -> int:
         # As many shards as sites in each, but in no more memory than the output's gradient takes.
         most = max(most, min(math.isqrt(sites), sites * LANES // matrix.geometry.columns))
     return 1 << most.bit_length() - 1
+
+
+def reordered_weights(plan: BatchPlan, matrix: Matrix, index_of: NDArray[np.int32], size: int) -> Floats:
+    """An array of that size, to which each step copies the live weights. `index_of` has every weight's place."""
+    weights = zeros(size)
+    copy = reorder.Reorder(matrix.values, matrix.counts, matrix.flat, index_of, weights, size)
+    plan.phases[0].append(KernelCall(reorder.reorder_weights, copy, cycles=2 * matrix.entries))
+    return weights
+
+
+def reordered_gradient(plan: BatchPlan, node: Node, index_of: NDArray[np.int32], size: int, shards: int) -> Floats:
+    """The shards of a layer's weight gradient in such an order, which each step adds up and packs."""
+    matrix = plan.parameters.matrices[node.name]
+    grads = zeros(shards, size)
+    packed = plan.allocate_gradient(node.name, Buffer.WEIGHTS)
+    copy = reorder.Reorder(packed, matrix.counts, matrix.flat, index_of, grads, size, shards)
+    adding, packing = plan.last_phases
+    if shards > 1:
+        adding.append(KernelCall.split(reorder.add_shards, copy, cycles=grads.size / 4, most=size // REGISTER))
+    packing.append(KernelCall.split(reorder.pack_gradients, copy, cycles=2 * matrix.entries, most=matrix.entries))
+    return grads
 
 
 def banded_reads(matrix: Matrix, *names: str) -> tuple[str, ...]:

@@ -71,7 +71,19 @@ def _normalized(op: BatchNorm, node: Node, plan: BatchPlan, x: Tiles) -> Lowered
     scale, shift, mean, variance = (plan.parameters.vector(node.name, key) for key in _NORM_BUFFERS)
     settings = np.array([op.momentum, op.eps])
     statistics = norm.Statistics(
-        channels, count, moments, centres, counts, shards, scale, mean, variance, settings, means, gains, np.zeros(channels)
+        channels,
+        count,
+        moments,
+        centres,
+        counts,
+        shards,
+        scale,
+        mean,
+        variance,
+        settings,
+        means,
+        gains,
+        np.zeros(channels),
     )
     arguments = norm.Normalize(x.buffer, plan.batch // LANES * node.positions, plan.batch % LANES)
     if plan.training:

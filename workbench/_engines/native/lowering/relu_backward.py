@@ -2,8 +2,19 @@
 
 import numpy as np
 
-from workbench._engines.native.lowering.activations import gradient_of_read, read_through_activation, read_through_norm_gradient
-from workbench._engines.native.lowering.matmul import banded_reads, forward_cycles, indirection_table, shard_count
+from workbench._engines.native.lowering.activations import (
+    gradient_of_read,
+    read_through_activation,
+    read_through_norm_gradient,
+)
+from workbench._engines.native.lowering.matmul import (
+    banded_reads,
+    forward_cycles,
+    indirection_table,
+    reordered_gradient,
+    reordered_weights,
+    shard_count,
+)
 from workbench._engines.native.packed import Matrix
 from workbench._engines.native.plan import BatchPlan
 from workbench._engines.native.stages import Stage
@@ -12,10 +23,6 @@ from workbench._graph.node import Node
 from workbench._graph.shapes import round_up
 from workbench._graph.store import Buffer
 from workbench._kernels.matmul import relu_backward
-from workbench._kernels.pooling.conv_pool_backward import Reorder, reduce_gradients, reorder_weights
-from workbench._kernels.runtime.buffers import zeros
-from workbench._kernels.runtime.processor import LANES
-from workbench._kernels.runtime.program import KernelCall
 
 
 def emit_relu_backward(plan: BatchPlan, node: Node, matrix: Matrix, x: Tiles, grad: Tiles) -> Tiles:
@@ -24,26 +31,23 @@ def emit_relu_backward(plan: BatchPlan, node: Node, matrix: Matrix, x: Tiles, gr
     width = round_up(geometry.rows, relu_backward.SLOT)
     slots = plan.buffer((geometry.output_positions, width))
     output_sites = plan.tiles * geometry.output_positions
-    transposing = relu_backward.Slots(geometry.rows, slots, sites=output_sites, **read_through_norm_gradient(grad, node.output_shape))
+    transposing = relu_backward.Slots(
+        geometry.rows, slots, sites=output_sites, **read_through_norm_gradient(grad, node.output_shape)
+    )
     shards = shard_count(matrix, plan.tiles * geometry.input_positions, 1)
     if Buffer.BIAS in node.parameter_shapes:
         bias = plan.allocate_gradient(node.name, Buffer.BIAS, shards)
         transposing = transposing._replace(bias_grads=bias, shard_bytes=bias[0].nbytes)
     plan.emit(
-        Stage(relu_backward.transpose_slots, transposing, slots.size / 4, reads=("y", "grad"), writes="out", shards=shards)
+        Stage(
+            relu_backward.transpose_slots, transposing, slots.size / 4, reads=("y", "grad"), writes="out", shards=shards
+        )
     )
 
     row, tap, channel = np.indices((geometry.rows, geometry.taps, geometry.channels), np.int32, sparse=True)
     index_of = np.ascontiguousarray((channel * geometry.taps + tap) * width + row)
-    weights = zeros(geometry.columns * width)
-    grads = zeros(shards, weights.size)
-    reorder = Reorder(matrix.values, matrix.counts, matrix.flat, index_of, weights, weights.size)
-    plan.phases[0].append(KernelCall(reorder_weights, reorder, cycles=2 * matrix.entries))
-    reduction = reorder._replace(
-        packed=plan.allocate_gradient(node.name, Buffer.WEIGHTS), by_vector=grads, shards=shards
-    )
-    cycles = 2 * shards * matrix.entries
-    plan.reductions.append(KernelCall.split(reduce_gradients, reduction, cycles=cycles, most=geometry.rows))
+    weights = reordered_weights(plan, matrix, index_of, geometry.columns * width)
+    grads = reordered_gradient(plan, node, index_of, weights.size, shards)
 
     table = indirection_table(plan, slots, geometry.backward._replace(channels=width))
     dx = plan.buffer(node.input_shape)
