@@ -107,7 +107,8 @@ class BatchPlan:
         self._frozen = frozen
         self.batch = loader.batch
         self.tiles = tile_count(loader.batch)
-        self.phases: list[list[KernelCall]] = [[loader.call]]
+        self.phases: list[list[KernelCall]] = [[loader.call], []]
+        """The first two also prepare the weights."""
         self.last_phases: tuple[list[KernelCall], list[KernelCall]] = [], []
         """The calls that finish gradients. They come last, so as not to part the stages of two layers."""
         self.grads: dict[str, Tiles] = {}
@@ -132,7 +133,7 @@ class BatchPlan:
     def take_phases(self) -> list[Phase]:
         """Remove the calls that have been emitted, and return them with their stages fused."""
         phases = in_bands(self.phases)
-        self.phases = [[]]
+        self.phases = [[], []]
         return [*map(Phase, phases)]
 
     def _input(self) -> Tiles:

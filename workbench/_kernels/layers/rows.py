@@ -28,7 +28,7 @@ def row_at(op: Any, site: int, channel: int) -> int:
 def clear(address: int, size: int) -> None:
     """Zero that many bytes, which are whole registers."""
     at = 0
-    while at != size:
+    while at < size:
         store(address + at, full(0.0, REGISTER))
         at = opaque(at + 4 * REGISTER)
 

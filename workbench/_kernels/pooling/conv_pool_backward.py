@@ -5,6 +5,7 @@ Only a window's argmax has a gradient, and behind a ReLU not even all of those, 
 
 from typing import NamedTuple
 
+from workbench._kernels.layers.rows import clear
 from workbench._kernels.runtime.jit import Kernel, Pointer, inlined
 from workbench._kernels.runtime.memory import (
     Address,
@@ -325,12 +326,6 @@ def _input_gradient(op: ConvMaxPoolGradient, grads: int, dy: int, argmax_codes: 
                     vector += 3
 
 
-@inlined
-def _clear(start: int, size: int) -> None:
-    for at in range(start, start + size, _BYTES):
-        store(at, full(0.0, REGISTER))
-
-
 @Kernel
 def conv_max_pool_gradient(arguments: Pointer[ConvMaxPoolGradient], task: int, tasks: int, step: int) -> None:
     op = arguments[0]
@@ -345,8 +340,8 @@ def conv_max_pool_gradient(arguments: Pointer[ConvMaxPoolGradient], task: int, t
     for shard in range(first_shard, last_shard):
         sums = op.sums + shard * shard_bytes if op.sums else 0
         biases = op.bias_grads + shard * op.bias_shard_bytes if op.bias_grads else 0
-        _clear(sums, shard_bytes if sums else 0)
-        _clear(biases, op.bias_shard_bytes if biases else 0)
+        clear(sums, shard_bytes if sums else 0)
+        clear(biases, op.bias_shard_bytes if biases else 0)
         first_group, last_group = split_range(op.groups, shard, op.shards)
         for group in range(first_group, last_group):
             if sums:
@@ -366,6 +361,6 @@ def conv_max_pool_gradient(arguments: Pointer[ConvMaxPoolGradient], task: int, t
                 for lane in range(GROUP):  # The samples are no longer needed, so their gradients overwrite them.
                     grads = samples + 4 * lane * op.sample_floats
                     lane_offset = 4 * lane * op.pooled_floats
-                    _clear(grads, 4 * op.sample_floats)
+                    clear(grads, 4 * op.sample_floats)
                     _input_gradient(op, grads, dy + lane_offset, argmax_codes + lane_offset)
                 _transpose_out(op, group, table, samples)

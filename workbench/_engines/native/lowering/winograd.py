@@ -58,7 +58,9 @@ def _emit(
     index_of = _index_of(channel, 8 - tap, row, BLOCK, size) if backward else _index_of(row, tap, channel, BLOCK, size)
     filters = Scratch(blocks * POINTS * size)
     transforming = winograd.Filters(reordered_weights(plan, matrix, index_of, blocks * 9 * size), filters, blocks, size)
-    plan.emit(KernelCall.split(winograd.transform_filters, transforming, cycles=filters.size / 2, most=blocks))
+    plan.phases[1].append(
+        KernelCall.split(winograd.transform_filters, transforming, cycles=filters.size / 2, most=blocks)
+    )
 
     target = plan.buffer(target_shape)
     sources = _patch_table(plan, source, source_shape, target_shape, befores, SIDE + 2)
