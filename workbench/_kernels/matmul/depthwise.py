@@ -9,6 +9,7 @@ from typing import NamedTuple
 from workbench._kernels.layers.activations import IDENTITY, activate_row, differentiate_row
 from workbench._kernels.layers.norm import add_moments, norm_gradient_row, samples_at
 from workbench._kernels.layers.rows import PAIR_BYTES, add_to, add_to_pair, clear
+from workbench._kernels.matmul.sparse_backward import QUARTER, both_products, store_quarters, zero_quarters
 from workbench._kernels.runtime.jit import Kernel, Pointer, inlined
 from workbench._kernels.runtime.memory import (
     Address,
@@ -22,7 +23,7 @@ from workbench._kernels.runtime.memory import (
 from workbench._kernels.runtime.processor import LANES, REGISTER, ROW_BYTES
 from workbench._kernels.simd.functions import clamp_min, relu_floor
 from workbench._kernels.simd.shuffles import reduce_sum
-from workbench._kernels.simd.vectors import Vector, full, load, multiply_add, store
+from workbench._kernels.simd.vectors import full, load, multiply_add, store
 
 TAP_BYTES = 8 * REGISTER
 """The space of one tap of the channel in hand: its weight, whether it is live, and a register of sums."""
@@ -36,7 +37,6 @@ _BIAS_SUMS = PAIR_BYTES
 _LIVE_TAPS = _BIAS_SUMS + 4 * REGISTER
 _INPUT = ROW_BYTES
 _RING = 2 * ROW_BYTES
-_PART = 16
 
 
 def space_bytes(ring_rows: int, taps: int) -> int:
@@ -155,7 +155,7 @@ def _convolve(op: Depthwise, channel: int, space: int, link: int, end: int, out:
         if int32s(tap + _IS_LIVE)[0]:
             sums = multiply_add(floats(tap)[0], load(opaque(space + _RING + int32s(link)[1]), LANES), sums)
         link = opaque(link + 8)
-    store(out, clamp_min(sums, relu_floor(op.fuse_relu != 0)))
+    store(out, clamp_min(sums, relu_floor(True)) if op.fuse_relu else sums)
 
 
 @inlined
@@ -196,34 +196,18 @@ def _forward(op: Depthwise, shard: int, tile: int, channels: tuple[int, int], sp
 
 
 @inlined
-def _both_products(dy: int, weight: float, x: Vector, dx: Vector, products: Vector) -> tuple[Vector, Vector]:
-    values = load(dy, _PART)
-    return multiply_add(weight, values, dx), multiply_add(x, values, products)
-
-
-@inlined
 def _convolve_backward(op: Depthwise, space: int, link: int, end: int) -> None:
     """Add to the sums of each tap, and replace the input's row by its gradient."""
     x = space + _INPUT
-    size = 4 * _PART
     taps = _taps(op, space)
-    x0 = load(x, _PART)
-    a = b = c = d = full(0.0, _PART)
+    first_of_x = load(x, QUARTER)
+    dx = zero_quarters()
     while link != end:
         tap = taps + int32s(link)[0]
         if int32s(tap + _IS_LIVE)[0]:
-            dy = opaque(space + _RING + int32s(link)[1])
-            weight = floats(tap)[0]
-            a, products = _both_products(dy, weight, x0, a, full(-0.0, _PART))
-            b, products = _both_products(dy + size, weight, load(x + size, _PART), b, products)
-            c, products = _both_products(dy + 2 * size, weight, load(x + 2 * size, _PART), c, products)
-            d, products = _both_products(dy + 3 * size, weight, load(x + 3 * size, _PART), d, products)
-            add_to(tap + _SUMS, products)
+            dx = both_products(opaque(space + _RING + int32s(link)[1]), floats(tap)[0], x, first_of_x, dx, tap + _SUMS)
         link = opaque(link + 8)
-    store(x, a)
-    store(x + size, b)
-    store(x + 2 * size, c)
-    store(x + 3 * size, d)
+    store_quarters(x, dx)
 
 
 @inlined

@@ -7,9 +7,9 @@ for SLOT channels of one site. The weights and their gradients are (input channe
 
 from typing import NamedTuple
 
-from workbench._kernels.layers.activations import IDENTITY, activate_row, differentiate_row
+from workbench._kernels.layers.activations import IDENTITY, RELU6, activate_row
 from workbench._kernels.layers.norm import norm_gradient_row, samples_at
-from workbench._kernels.layers.rows import PAIR_BYTES, begin_sums, clear, sites_of
+from workbench._kernels.layers.rows import PAIR_BYTES, add_to_pair, begin_sums, clear, sites_of
 from workbench._kernels.runtime.jit import Kernel, Pointer, inlined
 from workbench._kernels.runtime.memory import Address, floats, int64s, opaque, prefetch, stack_space
 from workbench._kernels.runtime.processor import LANES, REGISTER, ROW_BYTES
@@ -192,12 +192,30 @@ def _read_input(op: ReluBackward, site: int, channel: int, inputs: int) -> int:
 
 
 @inlined
-def _finish(op: ReluBackward, row: int, inputs: int, partial: int, is_first: bool) -> None:
-    """Add one round's dot products to a row of the input's gradient."""
-    dx = opaque(op.dx + row)
+def _add_round(dx: int, partial: int, is_first: bool) -> None:
+    """Add one round's dot products to a row of the input's gradient. The lanes that were skipped get stale numbers."""
     for at in range(0, ROW_BYTES, 4 * REGISTER):
-        sums = where(load(inputs + at, REGISTER) != 0.0, sums_of_fours(partial + 4 * at), 0.0)
+        sums = sums_of_fours(partial + 4 * at)
         store(dx + at, sums if is_first else sums + load(dx + at, REGISTER))
+
+
+@inlined
+def _finish(op: ReluBackward, channel: int, row: int, inputs: int, partial: int, is_first: bool) -> None:
+    """Add the last round, keep the gradient only where the ReLU is on, and add to the batch norm's sums."""
+    x = opaque(op.x + row)
+    dx = opaque(op.dx + row)
+    centre = floats(op.centres)[channel]
+    linear = products = full(-0.0, REGISTER)
+    for at in range(0, ROW_BYTES, 4 * REGISTER):
+        sums = sums_of_fours(partial + 4 * at)
+        sums = where(load(inputs + at, REGISTER) != 0.0, sums if is_first else sums + load(dx + at, REGISTER), 0.0)
+        if op.gradient_kind == RELU6:
+            sums = where(load(inputs + at, REGISTER) < 6.0, sums, 0.0)
+        store(dx + at, sums)
+        linear = linear + sums
+        products = multiply_add(sums, load(x + at, REGISTER) - centre, products)
+    if op.sums:
+        add_to_pair(op.sums + (op.shard * op.channels + channel) * PAIR_BYTES, linear, products)
 
 
 @inlined
@@ -213,7 +231,7 @@ def _visit_channels(op: ReluBackward, site: int, first: int, last: int, listed: 
     left = slots
     while left:
         count = 3 if left in (5, 6, 9) else min(left, 4)
-        for channel in range(first - 1, last + 2):
+        for channel in range(first - 1, last + 1):
             inputs = rows + channel * ROW_BYTES
             partial = work + (channel & 1) * _PARTIAL_BYTES
             if left == slots and channel + 1 < last:
@@ -227,13 +245,15 @@ def _visit_channels(op: ReluBackward, site: int, first: int, last: int, listed: 
                     _microkernel(op, listed, channel, inputs, lanes[channel], partial, 2)
                 else:
                     _microkernel(op, listed, channel, inputs, lanes[channel], partial, 1)
-            if first <= channel - 1 < last:
+            if first < channel:
                 earlier = work + (~channel & 1) * _PARTIAL_BYTES
-                _finish(op, pixel + (channel - 1) * ROW_BYTES, inputs - ROW_BYTES, earlier, left == slots)
-            if first <= channel - 2 and left == count and op.sums:
-                row = pixel + (channel - 2) * ROW_BYTES
-                pair = op.sums + (op.shard * op.channels + channel - 2) * PAIR_BYTES
-                differentiate_row(op, op.gradient_kind, channel - 2, (op.x + row, op.dx + row, op.dx + row), pair)
+                row = pixel + (channel - 1) * ROW_BYTES
+                if left > count:
+                    _add_round(opaque(op.dx + row), earlier, left == slots)
+                elif left == slots and op.gradient_kind != RELU6:
+                    _finish(op, channel - 1, row, inputs - ROW_BYTES, earlier, True)
+                else:
+                    _finish(op, channel - 1, row, inputs - ROW_BYTES, earlier, left == slots)
         left -= count
         listed += 16 * count
 

@@ -11,6 +11,7 @@ from workbench._engines.native.fusion import (
     suits_relu_backward,
     winograd_cost,
 )
+from workbench._engines.native.lowering.activations import read_through_norm_gradient
 from workbench._engines.native.lowering.depthwise import depthwise_backward, emit_depthwise, is_depthwise
 from workbench._engines.native.lowering.matmul import (
     banded_reads,
@@ -22,9 +23,11 @@ from workbench._engines.native.lowering.matmul import (
     sparse_input_call,
 )
 from workbench._engines.native.lowering.relu_backward import emit_relu_backward
+from workbench._engines.native.lowering.sparse_backward import emit_sparse_backward
 from workbench._engines.native.lowering.winograd import emit_winograd, emit_winograd_backward
 from workbench._engines.native.packed import Matrix
 from workbench._engines.native.plan import NATIVE, BatchPlan, Lowered
+from workbench._engines.native.sparse_matrix import SparseMatrix
 from workbench._engines.native.stages import Stage, fewest_shards
 from workbench._engines.native.tiles import Tiles
 from workbench._graph.graph import Graph
@@ -62,16 +65,20 @@ def _weight_gradient(plan: BatchPlan, node: Node, matrix: Matrix, x: Scratch, dy
     return KernelCall(matrix.weight_gradient, arguments._replace(blocks=blocks), shards * blocks, cycles)
 
 
-def _bias_gradient(plan: BatchPlan, node: Node, dy: Scratch) -> Stage:
-    """The bias's gradient alone, as that of a matrix with no columns."""
+def _emit_bias_gradient(plan: BatchPlan, node: Node, grad: Tiles) -> None:
+    """Emit the bias's gradient alone, as that of a matrix with no columns."""
+    if Buffer.BIAS not in node.parameter_shapes:
+        return
+    if "y" in read_through_norm_gradient(grad, node.output_shape):
+        plan.allocate_gradient(node.name, Buffer.BIAS)  # It stays 0, since the batch norm subtracts any bias again.
+        return
     sites = plan.tiles * node.positions
-    shards = fewest_shards(sites)
-    bias = plan.allocate_gradient(node.name, Buffer.BIAS, shards)
+    bias = plan.allocate_gradient(node.name, Buffer.BIAS, fewest_shards(sites))
     rows = node.output_shape[-1]
     arguments = WeightGradient(
-        None, 0, dy, sites, rows, 1, DenseMatrix.chunk, None, 0, bias, bias[0].nbytes, None, None
+        None, 0, grad.buffer, sites, rows, 1, DenseMatrix.chunk, None, 0, bias, bias[0].nbytes, None, None
     )
-    return Stage(DenseMatrix.weight_gradient, arguments, dy.size / 8, reads=("dy",), shards=shards)
+    plan.emit(Stage(DenseMatrix.weight_gradient, arguments, grad.buffer.size / 8, reads=("dy",), shards=len(bias)))
 
 
 def _skips_zero_gradients(plan: BatchPlan, node: Node, matrix: Matrix) -> bool:
@@ -143,11 +150,13 @@ def weighted_backward(plan: BatchPlan, node: Node, x: Tiles, grad: Tiles, needs_
         return depthwise_backward(plan, node, x, grad, needs_input_grad)
     if needs_input_grad and plan.trains(node) and not plan.inspect:
         if winograd_cost(node, backward=True) < matrix.relative_cost:
-            if Buffer.BIAS in node.parameter_shapes:
-                plan.emit(_bias_gradient(plan, node, grad.buffer))
+            _emit_bias_gradient(plan, node, grad)
             return [emit_winograd_backward(plan, node, matrix, x, grad)]
         if isinstance(matrix, DenseMatrix) and suits_relu_backward(node):
             return [emit_relu_backward(plan, node, matrix, x, grad)]
+        if isinstance(matrix, SparseMatrix) and node.positions > 1:
+            _emit_bias_gradient(plan, node, grad)
+            return [emit_sparse_backward(plan, node, matrix, x, grad)]
     weight_calls = []
     if _skips_zero_gradients(plan, node, matrix):
         weight_calls = [_relu_weight_gradient(plan, node, matrix, x.buffer, grad.buffer)]
