@@ -4,7 +4,7 @@ An array that no other phase needs never exists as a whole. Each task keeps only
 """
 
 from collections import Counter
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
 import numpy as np
@@ -48,11 +48,15 @@ class _Schedule:
         self._open = _Group()
         self._lazy: dict[Scratch, Stage] = {}
         self._stored: set[Scratch] = set()
+        every_call = [call for calls in phases for call in calls]
+        mentions = Counter(scratch for call in every_call for scratch in set(call.scratches()))
+        awaited = {scratch for call in every_call if isinstance(call, Stage) for scratch in call.waits_for}
         for calls in phases:
             others = [call for call in calls if not isinstance(call, Stage)]
             for stage in (call for call in calls if isinstance(call, Stage)):
-                if stage.lazy and stage.output is not None and stage.output.memory is None:
-                    self._lazy[stage.output] = stage
+                output = stage.output
+                if output and output.memory is None and (stage.lazy or (output in awaited and mentions[output] == 2)):
+                    self._lazy[output] = stage
                 else:
                     self._add(stage)
             if others:
@@ -144,7 +148,18 @@ class _Bands:
 
     def call(self) -> BandedCall:
         starts = self._task_of.searchsorted(np.arange(self._tasks + 1))
-        return BandedCall([self._placed(stage) for stage in self._stages], starts)
+        call = BandedCall([self._placed(stage) for stage in self._stages], starts)
+        call.overwrites = [*self._overwrites()]
+        return call
+
+    def _overwrites(self) -> Iterator[tuple[Scratch, Scratch]]:
+        """An output does best to replace an input that its band has just read, and is done with."""
+        whole = {scratch for stage in self._stages for scratch in stage.whole_inputs()}
+        for index, stage in enumerate(self._stages):
+            unread = {scratch for later in self._stages[index + stage.in_place :] for _, scratch in later.operands()}
+            for scratch in reversed(self._arrays):
+                if stage.output and scratch.size == stage.output.size and scratch not in whole | unread:
+                    yield stage.output, scratch
 
 
 def in_bands(phases: Sequence[Sequence[KernelCall]]) -> list[Sequence[KernelCall]]:

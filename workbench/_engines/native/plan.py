@@ -178,13 +178,21 @@ class BatchPlan:
     def sum(self, shape: Shape, first: Tiles, second: Tiles) -> Tiles:
         out = self.buffer(shape)
         reads = ("first", "second", "relu_output")
-        stage = self.emit_rows(add, Sum(first.buffer, second.buffer, out), shape, reads=reads, writes="out")
+        stage = self.emit_rows(
+            add, Sum(first.buffer, second.buffer, out), shape, reads=reads, writes="out", waits_for=reads[:2]
+        )
         return Tiles.written_by(stage, out)
 
     def emit_rows(self, kernel: Kernel[Any], arguments: Any, shape: Shape, **options: Any) -> Stage:
         """Add a stage that does a little work on each row of an array of that shape."""
         sites = self.tiles * math.prod(shape[:-1])
-        stage = Stage(kernel, arguments._replace(sites=sites, channels=shape[-1]), 12 * sites * shape[-1], **options)
+        stage = Stage(
+            kernel,
+            arguments._replace(sites=sites, channels=shape[-1]),
+            12 * sites * shape[-1],
+            in_place=True,
+            **options,
+        )
         self.emit(stage)
         return stage
 

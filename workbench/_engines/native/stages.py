@@ -23,7 +23,8 @@ class Stage(KernelCall):
 
     `reads` and `writes` name the arrays of which a band touches only its own sites. A stage that sums over the batch
     has room for `shards`, and takes `shard` and `continues`. A `lazy` stage is so cheap that it is run again for each
-    reader, instead of keeping its output.
+    reader, instead of keeping its output. One that is `in_place` may overwrite what it reads. The stages that write
+    the arrays named in `waits_for` are put off until this one, if it alone reads them.
     """
 
     def __init__(
@@ -37,6 +38,8 @@ class Stage(KernelCall):
         shards: int | None = None,
         site_multiple: int = 1,
         lazy: bool = False,
+        in_place: bool = False,
+        waits_for: tuple[str, ...] = (),
     ) -> None:
         super().__init__(kernel, arguments, 1, cycles)
         self._reads = reads
@@ -44,6 +47,8 @@ class Stage(KernelCall):
         self.shards = shards
         self.site_multiple = site_multiple
         self.lazy = lazy
+        self.in_place = in_place
+        self.waits_for = [self[name] for name in waits_for]
 
     @property
     def output(self) -> Scratch | None:

@@ -70,16 +70,21 @@ class AddressTable:
         return self.offsets + np.where(self.inside, address_of(self.scratch.array), address_of(self.outside))
 
 
-def allocate(uses: list[list[Scratch]]) -> None:
+def allocate(uses: list[list[Scratch]], overwrites: list[list[tuple[Scratch, Scratch]]]) -> None:
     """Allocate the buffers that each phase uses, reusing a dead buffer's memory while it is still in the cache.
 
-    They share one array, for which NumPy asks the system for huge pages.
+    `overwrites` has each phase's pairs of an output and an input that it may replace. All buffers share one array,
+    for which NumPy asks the system for huge pages.
     """
     last_use = {scratch: phase for phase, used in enumerate(uses) for scratch in used if scratch.memory is None}
     free: dict[int, list[int]] = {}
     starts: dict[Scratch, int] = {}
     end = 0
     for phase, used in enumerate(uses):
+        for out, old in overwrites[phase]:
+            if out in last_use and out not in starts and old in starts and last_use.get(old) == phase:
+                starts[out] = starts[old]
+                del last_use[old]
         for scratch in used:
             if scratch in last_use and scratch not in starts:
                 starts[scratch] = free[scratch.size].pop() if free.get(scratch.size) else end

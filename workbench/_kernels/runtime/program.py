@@ -43,6 +43,8 @@ class KernelCall:
         self.kernel = kernel
         self.tasks = tasks
         self.cycles = cycles
+        self.overwrites: list[tuple[Scratch, Scratch]] = []
+        """Pairs of an output and an input of its size, whose memory it may take if nothing else reads that input."""
         self._record: Any = type(arguments)
         self._values: dict[str, Any] = arguments._asdict()
         self.fields = {name: position for position, name in enumerate(self._values)}
@@ -126,7 +128,8 @@ class Program:
 
     def __init__(self, phases: Sequence[Phase]) -> None:
         self._phases = [phase for phase in phases if phase.calls]
-        allocate([[scratch for call in phase.calls for scratch in call.scratches()] for phase in self._phases])
+        uses = [[scratch for call in phase.calls for scratch in call.scratches()] for phase in self._phases]
+        allocate(uses, [phase.calls[0].overwrites if len(phase.calls) == 1 else [] for phase in self._phases])
         tasks: list[tuple[int, int, int, int]] = []
         bounds = []
         for phase in self._phases:

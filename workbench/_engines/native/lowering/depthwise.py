@@ -89,4 +89,8 @@ def depthwise_backward(plan: BatchPlan, node: Node, x: Tiles, grad: Tiles, needs
     if plan.trains(node):
         fields |= plan.gradient_fields(node, _shards(plan))
     call = _emit(plan, plan.parameters.matrices[node.name], fields, backward=True)
+    # The ring has taken each row of the output's gradient before the same row of the input's is written.
+    positions = np.arange(node.positions)
+    if dx.size == grad.buffer.size and (call["stops"][:, 1] > positions).all():
+        call.overwrites = [(dx, fields["grad"])]
     return [gradient_of_read(call, x, dx)] if needs_input_grad else []
