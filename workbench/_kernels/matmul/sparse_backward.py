@@ -10,7 +10,7 @@ from workbench._kernels.layers.rows import add_to, clear, sites_of
 from workbench._kernels.runtime.jit import Kernel, Pointer, inlined
 from workbench._kernels.runtime.memory import Address, floats, int32s, int64s, opaque, split_range
 from workbench._kernels.runtime.processor import REGISTER, ROW_BYTES
-from workbench._kernels.simd.shuffles import reduce_sum
+from workbench._kernels.simd.shuffles import computed_here, reduce_sum
 from workbench._kernels.simd.vectors import FourVectors, Vector, full, load, multiply_add, store, where
 
 QUARTER = 16
@@ -25,16 +25,16 @@ def both_products(dy: int, weight: float, x: int, first_of_x: Vector, dx: FourVe
     A row is handled in quarters, so that LLVM holds only one of dy in registers.
     """
     values = load(dy, QUARTER)
-    a = multiply_add(weight, values, dx[0])
+    a = computed_here(multiply_add(weight, values, dx[0]))
     products = first_of_x * values
     values = load(dy + _QUARTER_BYTES, QUARTER)
-    b = multiply_add(weight, values, dx[1])
+    b = computed_here(multiply_add(weight, values, dx[1]))
     products = multiply_add(load(x + _QUARTER_BYTES, QUARTER), values, products)
     values = load(dy + 2 * _QUARTER_BYTES, QUARTER)
-    c = multiply_add(weight, values, dx[2])
+    c = computed_here(multiply_add(weight, values, dx[2]))
     products = multiply_add(load(x + 2 * _QUARTER_BYTES, QUARTER), values, products)
     values = load(dy + 3 * _QUARTER_BYTES, QUARTER)
-    d = multiply_add(weight, values, dx[3])
+    d = computed_here(multiply_add(weight, values, dx[3]))
     add_to(sums, multiply_add(load(x + 3 * _QUARTER_BYTES, QUARTER), values, products))
     return a, b, c, d
 

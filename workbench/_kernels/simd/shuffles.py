@@ -60,6 +60,19 @@ def folded_to_four(typing: Code, value: Code) -> Code:
 
 
 @intrinsic
+def computed_here(typing: Code, value: Code) -> Code:
+    """The same vector. On AVX2, LLVM may not put off computing it, which would keep its operands in scarce registers."""
+
+    def emit(context: Code, builder: Code, signature: Code, args: Code) -> Code:
+        for lane in range(0, value.width if HAS_AVX2 and REGISTER == 8 else 0, 8):
+            part = shuffle(builder, args[0], args[0], range(lane, lane + 8))
+            builder.asm(ir.FunctionType(ir.VoidType(), [part.type]), "", "x,~{memory}", [part], side_effect=True)
+        return args[0]
+
+    return value(value), emit
+
+
+@intrinsic
 def any_lane(typing: Code, mask: Code) -> Code:
     def emit(context: Code, builder: Code, signature: Code, args: Code) -> Code:
         return call_llvm(builder, f"llvm.vector.reduce.or.v{mask.width}i1", ir.IntType(1), args)
