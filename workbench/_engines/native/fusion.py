@@ -77,6 +77,16 @@ def suits_relu_backward(node: Node) -> bool:
     return stock_class(node.inputs[0].op) in (ReLU, ReLU6) and geometry.groups == 1 and geometry.output_positions > 1
 
 
+def suits_relu_forward(node: Node) -> bool:
+    geometry = geometry_of(node)
+    return (
+        suits_relu_backward(node)
+        and geometry.is_pointwise
+        and 48 <= geometry.channels <= 128
+        and geometry.rows % 4 == 0
+    )
+
+
 def winograd_cost(node: Node, *, backward: bool) -> float:
     """The estimated time of Winograd's method, relative to that of the dense products."""
     is_plain = isinstance(node.op, Conv) and node.groups == 1

@@ -4,7 +4,7 @@ import math
 import operator
 from collections.abc import Callable, Collection
 from functools import reduce
-from itertools import combinations
+from itertools import combinations, permutations
 from typing import Any, NamedTuple
 
 from workbench._engines.native.banding import in_bands
@@ -16,7 +16,7 @@ from workbench._graph.graph import Graph, Rules
 from workbench._graph.node import Node
 from workbench._graph.shapes import Shape
 from workbench._graph.store import Buffer, Floats, Key
-from workbench._kernels.layers.elementwise import Sum, add
+from workbench._kernels.layers.elementwise import Spread, Sum, add, spread
 from workbench._kernels.runtime.buffers import Scratch, zeros
 from workbench._kernels.runtime.jit import Kernel
 from workbench._kernels.runtime.processor import LANES, ROW_BYTES
@@ -175,7 +175,20 @@ class BatchPlan:
             terms = [*(term for term in terms if term is not first and term is not second), total]
         return terms[0].grad
 
+    def spread(self, shape: Shape, **fields: Any) -> Tiles:
+        arguments = Spread(self.buffer(shape), math.prod(shape[:-1]), **fields)
+        stage = self.emit_rows(spread, arguments, shape, reads=("x",), writes="out", lazy=True)
+        return Tiles(arguments.out, source=None if self.inspect else stage)
+
     def sum(self, shape: Shape, first: Tiles, second: Tiles) -> Tiles:
+        # A gate's input gets two gradients, through the product and through the average. One stage makes both.
+        sources = [term.source for term in (first, second) if term.source and term.source.kernel is spread]
+        for gated, averaged in permutations(sources, 2):
+            if (
+                not (gated["shared"] or gated["centres"] is not None or averaged["gate"])
+                and averaged["channels"] == gated["channels"] == shape[-1]
+            ):
+                return self.spread(shape, x=gated["x"], gate=gated["gate"], shared=averaged["shared"])
         out = self.buffer(shape)
         reads = ("first", "second", "relu_output")
         stage = self.emit_rows(

@@ -8,7 +8,7 @@ from workbench._kernels.runtime.jit import Kernel, Pointer, inlined
 from workbench._kernels.runtime.memory import Address, opaque, split_range, stack_space
 from workbench._kernels.runtime.processor import LANES, ROW_BYTES
 from workbench._kernels.simd.functions import clamp_min, relu_floor
-from workbench._kernels.simd.vectors import load, multiply_add, store, where
+from workbench._kernels.simd.vectors import full, load, multiply_add, store, where
 
 _TERMS_PER_SUBTOTAL = 256  # one long sum of like terms would drift
 _MOST_CHANNELS = 64
@@ -43,12 +43,21 @@ def add(arguments: Pointer[Sum], task: int, tasks: int, step: int) -> None:
 
 
 class Spread(NamedTuple):
-    """The arguments of out = pixel * x at every position, or without x, pixel / positions. A tile has one pixel."""
+    """The arguments of out = x * gate + shared / positions, either of whose terms may be missing.
 
-    pixel: Address
-    x: Address
+    `gate` and `shared` have one pixel for each tile, and x is read as in `Activation`.
+    """
+
     out: Address
     positions: int
+    gate: Address = None
+    shared: Address = None
+    x: Address = None
+    centres: Address = None
+    scales: Address = None
+    shifts: Address = None
+    settings: Address = None
+    kind: int = 0
     channels: int = 1
     # The band
     first_site: int = 0
@@ -60,11 +69,18 @@ def spread(arguments: Pointer[Spread], task: int, tasks: int, step: int) -> None
     op = arguments[0]
     share = 1 / op.positions
     for site in sites_of(op):
-        pixel = op.pixel + site // op.positions * op.channels * ROW_BYTES
+        tile = site // op.positions
         for channel in range(op.channels):
             at = row_at(op, site, channel)
-            value = load(pixel + channel * ROW_BYTES, LANES)
-            store(op.out + at, value * load(op.x + at, LANES) if op.x else value * share)
+            pixel = row_at(op, tile, channel)
+            value = full(-0.0, LANES)
+            if op.centres:
+                activate_row(op, channel, op.x + at, op.out + at)
+            if op.gate:
+                value = load((op.out if op.centres else op.x) + at, LANES) * load(op.gate + pixel, LANES)
+            if op.shared:
+                value = multiply_add(load(op.shared + pixel, LANES), share, value)
+            store(op.out + at, value)
 
 
 class PositionSum(NamedTuple):

@@ -59,7 +59,7 @@ def add_moments(x: int, centre: float, samples: int, pair: int) -> None:
             linear = linear + centred
             squares = multiply_add(centred, centred, squares)
     else:
-        for at in range(0, 4 * samples, 4 * _WIDTH):
+        for at in range(0, ROW_BYTES, 4 * _WIDTH):
             centred = _without_idle_lanes(load(x + at, _WIDTH) - centre, at, samples)
             linear = linear + centred
             squares = multiply_add(centred, centred, squares)

@@ -113,7 +113,8 @@ def _prepare(op: Depthwise, channel: int, space: int) -> None:
     for entry in range(int32s(op.starts)[channel], int32s(op.starts)[channel + 1]):
         tap = _taps(op, space) + int32s(op.tap_of)[entry] * TAP_BYTES
         floats(tap)[0] = floats(op.values)[entry]
-        int32s(tap + _IS_LIVE)[0] = int32s(space + _LIVE_TAPS)[0] = 1
+        int32s(tap + _IS_LIVE)[0] = 1
+        int32s(space + _LIVE_TAPS)[0] += 1
 
 
 @inlined
@@ -147,12 +148,12 @@ def _ends_subtotal(position: int, positions: int) -> bool:
 
 
 @inlined
-def _convolve(op: Depthwise, channel: int, space: int, link: int, end: int, out: int) -> None:
+def _convolve(op: Depthwise, channel: int, space: int, link: int, end: int, out: int, is_pruned: bool) -> None:
     sums = full(floats(op.bias)[channel] if op.bias else 0.0, LANES)
     taps = _taps(op, space)
     while link != end:
         tap = taps + int32s(link)[0]
-        if int32s(tap + _IS_LIVE)[0]:
+        if not is_pruned or int32s(tap + _IS_LIVE)[0]:
             sums = multiply_add(floats(tap)[0], load(opaque(space + _RING + int32s(link)[1]), LANES), sums)
         link = opaque(link + 8)
     store(out, clamp_min(sums, relu_floor(True)) if op.fuse_relu else sums)
@@ -179,7 +180,11 @@ def _forward(op: Depthwise, shard: int, tile: int, channels: tuple[int, int], sp
         for channel in range(*channels):
             space = spaces + channel * op.space_bytes
             y = _visit(op.out + pixel + channel * ROW_BYTES, ahead)
-            _convolve(op, channel, space, link, end if int32s(space + _LIVE_TAPS)[0] else link, y)
+            live_taps = int32s(space + _LIVE_TAPS)[0]
+            if live_taps == op.taps:
+                _convolve(op, channel, space, link, end, y, False)
+            else:
+                _convolve(op, channel, space, link, end if live_taps else link, y, True)
         for channel in range(*channels) if op.sums else range(0):
             y = op.out + pixel + channel * ROW_BYTES
             if is_first and position == 0:
@@ -196,7 +201,7 @@ def _forward(op: Depthwise, shard: int, tile: int, channels: tuple[int, int], sp
 
 
 @inlined
-def _convolve_backward(op: Depthwise, space: int, link: int, end: int) -> None:
+def _convolve_backward(op: Depthwise, space: int, link: int, end: int, is_pruned: bool) -> None:
     """Add to the sums of each tap, and replace the input's row by its gradient."""
     x = space + _INPUT
     taps = _taps(op, space)
@@ -204,7 +209,7 @@ def _convolve_backward(op: Depthwise, space: int, link: int, end: int) -> None:
     dx = zero_quarters()
     while link != end:
         tap = taps + int32s(link)[0]
-        if int32s(tap + _IS_LIVE)[0]:
+        if not is_pruned or int32s(tap + _IS_LIVE)[0]:
             dx = both_products(opaque(space + _RING + int32s(link)[1]), floats(tap)[0], x, first_of_x, dx, tap + _SUMS)
         link = opaque(link + 8)
     store_quarters(x, dx)
@@ -257,8 +262,10 @@ def _backward(op: Depthwise, shard: int, tile: int, channels: tuple[int, int], s
                 activate_row(op, channel, _visit(op.x + pixel + channel * ROW_BYTES, ahead), space + _INPUT)
         for channel in range(*channels):
             space = spaces + channel * op.space_bytes
-            if int32s(space + _LIVE_TAPS)[0]:
-                _convolve_backward(op, space, link, end)
+            if int32s(space + _LIVE_TAPS)[0] == op.taps:
+                _convolve_backward(op, space, link, end, False)
+            elif int32s(space + _LIVE_TAPS)[0]:
+                _convolve_backward(op, space, link, end, True)
         for channel in range(*channels):
             space = spaces + channel * op.space_bytes
             row = pixel + channel * ROW_BYTES

@@ -27,7 +27,8 @@ def relu_floor(fuse_relu: bool) -> Any:
 
 @inlined
 def clamp(x: Vector, low: float, high: float) -> Vector:
-    return where(x > high, high, clamp_min(x, low))
+    raised = clamp_min(x, low)
+    return where(raised > high, high, raised)
 
 
 @inlined

@@ -9,6 +9,7 @@ from workbench._engines.native.fusion import (
     MOST_TERMS,
     is_large_dense_before_relu,
     suits_relu_backward,
+    suits_relu_forward,
     winograd_cost,
 )
 from workbench._engines.native.lowering.activations import read_through_norm_gradient
@@ -22,7 +23,7 @@ from workbench._engines.native.lowering.matmul import (
     shard_count,
     sparse_input_call,
 )
-from workbench._engines.native.lowering.relu_backward import emit_relu_backward
+from workbench._engines.native.lowering.relu_backward import emit_relu_backward, emit_relu_forward
 from workbench._engines.native.lowering.sparse_backward import emit_sparse_backward
 from workbench._engines.native.lowering.winograd import emit_winograd, emit_winograd_backward
 from workbench._engines.native.packed import Matrix
@@ -124,6 +125,8 @@ def emit_matmul(plan: BatchPlan, node: Node, matrix: Matrix, x: Tiles, bias: Flo
         return emit_depthwise(plan, node, matrix, x, bias)
     if plan.training and not plan.inspect and winograd_cost(node, backward=False) < matrix.relative_cost:
         return emit_winograd(plan, node, x, bias)
+    if plan.training and not plan.inspect and isinstance(matrix, DenseMatrix) and suits_relu_forward(node):
+        return emit_relu_forward(plan, node, matrix, x, bias)
     indirection = indirection_table(plan, x.buffer, matrix.geometry.forward, matrix)
     y = plan.buffer(node.output_shape)
     matmul = matmul_arguments(plan, matrix, indirection, y, matrix.geometry.rows, matrix.forward() | {"bias": bias})

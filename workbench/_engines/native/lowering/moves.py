@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from workbench._engines.native.lowering.pooled import emit_position_sum, emit_spread, is_pixel_of
+from workbench._engines.native.lowering.pooled import emit_gating, emit_position_sum, is_pixel_of
 from workbench._engines.native.plan import NATIVE, BatchPlan, Lowered, identity
 from workbench._engines.native.tiles import Tiles
 from workbench._graph.node import Node
@@ -92,9 +92,9 @@ def _gated(plan: BatchPlan, shape: Shape, x: Tiles, gate: Tiles, order: int) -> 
     """Multiply x by one pixel. `order` is -1 if the gate is the node's first input."""
 
     def backward(grad: Tiles, needs_input_grad: bool) -> list[Tiles]:
-        return [emit_spread(plan, shape, gate, grad), emit_position_sum(plan, shape, x, grad)][::order]
+        return [emit_gating(plan, shape, grad, gate), emit_position_sum(plan, shape, x, grad)][::order]
 
-    return emit_spread(plan, shape, gate, x), backward
+    return emit_gating(plan, shape, x, gate), backward
 
 
 @NATIVE.register(BroadcastAdd, Multiply)

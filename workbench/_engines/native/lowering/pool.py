@@ -3,7 +3,7 @@
 import math
 from typing import Any
 
-from workbench._engines.native.lowering.pooled import emit_position_sum, emit_spread, is_pixel_of
+from workbench._engines.native.lowering.pooled import emit_position_sum, is_pixel_of
 from workbench._engines.native.plan import NATIVE, BatchPlan, Lowered
 from workbench._engines.native.tiles import Tiles
 from workbench._graph.node import Node
@@ -48,7 +48,7 @@ def _average(op: Averaging, node: Node, plan: BatchPlan, x: Tiles) -> Lowered:
     # A prediction keeps the pool's own order of additions, which the kernels for one sample share.
     if plan.training and isinstance(op, AdaptiveAvgPool) and is_pixel_of(node.output_shape, shape):
         average = emit_position_sum(plan, shape, x)
-        return average, lambda grad, needs_input_grad: [emit_spread(plan, shape, grad)]
+        return average, lambda grad, needs_input_grad: [plan.spread(shape, shared=grad.buffer)]
     tables = tables_of(op, node.input_shape)
     _, y = emit_pool(plan, pool.SUMS, tables.windows, x, (node.input_shape, node.output_shape))
 

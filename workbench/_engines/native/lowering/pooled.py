@@ -6,7 +6,7 @@ from workbench._engines.native.lowering.activations import read_through_activati
 from workbench._engines.native.plan import BatchPlan
 from workbench._engines.native.tiles import Tiles
 from workbench._graph.shapes import Shape
-from workbench._kernels.layers.elementwise import PositionSum, Spread, spread, sum_positions
+from workbench._kernels.layers.elementwise import PositionSum, sum_positions
 from workbench._kernels.runtime.program import KernelCall, task_count
 from workbench._kernels.runtime.threads import thread_count
 
@@ -16,12 +16,9 @@ def is_pixel_of(pixel: Shape, shape: Shape) -> bool:
     return math.prod(pixel) == pixel[-1] == shape[-1] < math.prod(shape)
 
 
-def emit_spread(plan: BatchPlan, shape: Shape, pixel: Tiles, x: Tiles | None = None) -> Tiles:
-    """Multiply x by a pixel. Without x, share the pixel out among the positions."""
-    out = plan.buffer(shape)
-    arguments = Spread(pixel.buffer, x and x.buffer, out, math.prod(shape[:-1]))
-    plan.emit_rows(spread, arguments, shape, reads=("x",), writes="out", lazy=True)
-    return Tiles(out)
+def emit_gating(plan: BatchPlan, shape: Shape, x: Tiles, gate: Tiles) -> Tiles:
+    fields = read_through_activation(x, shape)
+    return plan.spread(shape, gate=gate.buffer, **({"x": x.buffer} if fields["x"] is x.buffer else fields))
 
 
 def emit_position_sum(plan: BatchPlan, shape: Shape, x: Tiles, y: Tiles | None = None) -> Tiles:

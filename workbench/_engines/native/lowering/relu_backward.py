@@ -1,4 +1,4 @@
-"""The backward pass of a convolution that reads a ReLU, which visits only the inputs that are not 0."""
+"""A convolution that reads a ReLU, and in training visits only the inputs that are not 0."""
 
 import numpy as np
 
@@ -21,8 +21,30 @@ from workbench._engines.native.stages import Stage
 from workbench._engines.native.tiles import Tiles
 from workbench._graph.node import Node
 from workbench._graph.shapes import round_up
-from workbench._graph.store import Buffer
-from workbench._kernels.matmul import relu_backward
+from workbench._graph.store import Buffer, Floats
+from workbench._kernels.matmul import relu_backward, relu_forward
+
+
+def emit_relu_forward(plan: BatchPlan, node: Node, matrix: Matrix, x: Tiles, bias: Floats | None) -> Tiles:
+    rows = matrix.geometry.rows
+    channels = matrix.geometry.channels
+    width = relu_forward.OUTPUTS
+    row, channel = np.indices((rows, channels), np.int32, sparse=True)
+    index_of = (row // width * channels + channel) * width + row % width
+    weights = reordered_weights(plan, matrix, index_of, round_up(rows, width) * channels)
+    y = plan.buffer(node.output_shape)
+    arguments = relu_forward.ReluForward(
+        y,
+        rows,
+        channels,
+        weights,
+        bias,
+        sites=plan.tiles * node.positions,
+        **read_through_activation(x, node.input_shape),
+    )
+    stage = Stage(relu_forward.relu_forward, arguments, forward_cycles(plan, matrix), reads=("x",), writes="y")
+    plan.emit(stage)
+    return Tiles(y, fuse_relu=lambda: stage.set(fuse_relu=True))
 
 
 def emit_relu_backward(plan: BatchPlan, node: Node, matrix: Matrix, x: Tiles, grad: Tiles) -> Tiles:
