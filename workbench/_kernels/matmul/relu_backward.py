@@ -152,9 +152,6 @@ def _microkernel(
     stride = op.taps * op.slots * _LANE_BYTES
     weights = op.weights + channel * stride
     grads = op.grads + op.shard * op.shard_bytes + channel * stride
-    for slot in range(count):
-        prefetch(weights + stride + slots[2 * slot + 1])
-        prefetch(grads + slots[2 * slot + 1])
     g0 = g1 = g2 = g3 = full(0.0, SLOT)
     w0 = load(weights + at0, SLOT)
     w1 = load(weights + at1, SLOT) if count > 1 else w0
@@ -187,7 +184,10 @@ def _microkernel(
 @inlined
 def _read_input(op: ReluBackward, site: int, channel: int, inputs: int) -> int:
     """Write an input's row, and return a bit for each lane that is not 0."""
-    activate_row(op, channel, op.x + (site * op.channels + channel) * ROW_BYTES, inputs)
+    x = op.x + (site * op.channels + channel) * ROW_BYTES
+    for line in range(0, ROW_BYTES, 64):
+        prefetch(x + 2 * ROW_BYTES + line)
+    activate_row(op, channel, x, inputs)
     return int(lane_bits(load(inputs, LANES) != 0.0))
 
 

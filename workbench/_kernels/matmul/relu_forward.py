@@ -8,7 +8,7 @@ from typing import NamedTuple
 from workbench._kernels.layers.activations import activate_row
 from workbench._kernels.layers.rows import sites_of
 from workbench._kernels.runtime.jit import Kernel, Pointer, inlined
-from workbench._kernels.runtime.memory import Address, floats, int32s, opaque, stack_space
+from workbench._kernels.runtime.memory import Address, floats, int32s, opaque, prefetch, stack_space
 from workbench._kernels.runtime.processor import LANES, REGISTER, ROW_BYTES
 from workbench._kernels.simd.functions import clamp_min, relu_floor
 from workbench._kernels.simd.shuffles import load_transposed_strided, lowest_bit
@@ -102,11 +102,14 @@ def relu_forward(arguments: Pointer[ReluForward], task: int, tasks: int, step: i
             has_bias = lane_indices(OUTPUTS) < (op.rows - first_row if op.bias else 0)
             store(work + _BIAS_AT, load_where(op.bias + 4 * first_row, has_bias))
             for first_lane in range(0, LANES, _GROUP):
-                for lane in range(first_lane, first_lane + _GROUP):
-                    _sum_lane(op, opaque(lane), first_row, work)
+                y = op.y + (site * op.rows + first_row) * ROW_BYTES + 4 * first_lane
+                for lane in range(_GROUP):
+                    _sum_lane(op, opaque(first_lane + lane), first_row, work)
+                    for row in range(OUTPUTS // _GROUP):
+                        prefetch(y + (row * _GROUP + lane) * ROW_BYTES)
                 for row in range(0, min(OUTPUTS, op.rows - first_row), 4):
-                    y = opaque(op.y + (site * op.rows + first_row + row) * ROW_BYTES + 4 * first_lane)
+                    at = opaque(y + row * ROW_BYTES)
                     for lane in range(0, _GROUP, REGISTER):
                         values = load_transposed_strided(opaque(work + 4 * row) + lane * _SUMS_BYTES, _SUMS_BYTES)
                         for index in range(4):
-                            store(y + index * ROW_BYTES + 4 * lane, clamp_min(bits_as_floats(values[index]), floor))
+                            store(at + index * ROW_BYTES + 4 * lane, clamp_min(bits_as_floats(values[index]), floor))
