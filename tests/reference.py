@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 
 from workbench import Buffer, nn
-from workbench._ops.merge import Add
+from workbench._ops.linear import ConvTranspose
+from workbench._ops.merge import Add, Join, Multiply
 
 torch = pytest.importorskip("torch")
 F = torch.nn.functional
@@ -85,13 +86,20 @@ class Reference:
                 return torch_pool(layer, first).movedim(1, -1)
             case Add():
                 return x + others[0]
+            case Multiply():
+                return x * others[0]
+            case Join():
+                return torch.cat([x, *others], -1)
+            case ConvTranspose():  # With no padding
+                filters = (weights * mask).movedim(-1, 0)
+                return getattr(F, f"conv_transpose{x.ndim - 2}d")(first, filters, bias, layer.stride).movedim(1, -1)
             case nn.LeakyReLU():
                 return F.leaky_relu(x, layer.slope)
             case nn.Dropout(rate=0):
                 return x
             case nn.Flatten():
                 return x.flatten(1)
-        return {nn.ReLU: torch.relu, nn.ReLU6: F.relu6, nn.Sigmoid: torch.sigmoid, nn.Tanh: torch.tanh}[type(layer)](x)
+        return getattr(F, type(layer).__name__.lower())(x)
 
 
 def assert_close(actual, expected, what="", tolerance=2e-5, scale=0.0):

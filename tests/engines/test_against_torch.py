@@ -155,7 +155,8 @@ def check_sgd_step(model, shape, batch, density, tolerance, frozen=(), inputs=No
             assert_close(change, tensor.grad * (name not in frozen), (name, key), tolerance, scale=largest)
         elif key != Buffer.MASK:
             assert_close(trained[name][key], tensor, (name, key))
-    return {call.kernel for phase in session._programs.step._phases for call in phase.calls}
+    calls = [call for phase in session._programs.step._phases for call in phase.calls]
+    return {stage.kernel for call in calls for stage in getattr(call, "stages", [call])}
 
 
 @pytest.mark.parametrize("density", [1.0, 0.3])

@@ -1,6 +1,5 @@
 """Finds the layers that fused kernels suit: a convolution before a max pool, and a large Dense before a ReLU."""
 
-import math
 from typing import NamedTuple
 
 import numpy as np
@@ -10,7 +9,9 @@ from workbench._graph.graph import Graph
 from workbench._graph.node import Node
 from workbench._ops.activations import ReLU, ReLU6
 from workbench._ops.linear import Conv, Dense
-from workbench._ops.pool import Maximizing, tables_of
+from workbench._ops.merge import Multiply
+from workbench._ops.norm import BatchNorm
+from workbench._ops.pool import AdaptiveAvgPool, Maximizing, tables_of
 from workbench._pooling.calls import WindowTable
 from workbench._values import stock_class
 
@@ -72,34 +73,11 @@ def is_large_dense_before_relu(graph: Graph, node: Node) -> bool:
     return is_large and stock_class(reader.op) in (ReLU, ReLU6)
 
 
-def suits_relu_backward(node: Node) -> bool:
-    geometry = geometry_of(node)
-    return stock_class(node.inputs[0].op) in (ReLU, ReLU6) and geometry.groups == 1 and geometry.output_positions > 1
-
-
-def suits_relu_forward(node: Node) -> bool:
-    geometry = geometry_of(node)
-    return (
-        suits_relu_backward(node)
-        and geometry.is_pointwise
-        and 48 <= geometry.channels <= 128
-        and geometry.rows % 4 == 0
-    )
-
-
-def winograd_cost(node: Node, *, backward: bool) -> float:
-    """The estimated time of Winograd's method, relative to that of the dense products."""
-    is_plain = isinstance(node.op, Conv) and node.groups == 1
-    if not is_plain or [(axis.kernel, axis.stride, axis.dilation) for axis in node.axes] != [(3, 1, 1)] * 2:
-        return math.inf
-    return 0.4
-
-
 def arithmetic_of(graph: Graph, weights_alive: int) -> int:
     """A number that changes when training that graph, with as few weights as that, comes to round differently."""
-    has_shortcuts = any(
-        is_large_dense_before_relu(graph, node) or fused_pool_after(graph, node) for node in graph.weighted
-    )
-    is_grouped = any(geometry_of(node).groups > 1 for node in graph.weighted)
+    is_convolutional = any(node.positions > 1 or geometry_of(node).groups > 1 for node in graph.weighted)
+    if is_convolutional or any(isinstance(node.op, BatchNorm | AdaptiveAvgPool | Multiply) for node in graph.nodes):
+        return 4
+    has_shortcuts = any(is_large_dense_before_relu(graph, node) for node in graph.weighted)
     is_pruned = weights_alive < sum(node.weight_count for node in graph.weighted)
-    return 3 if has_shortcuts or is_grouped or is_pruned else 1
+    return 3 if has_shortcuts or is_pruned else 1

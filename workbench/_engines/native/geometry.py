@@ -56,6 +56,9 @@ class ConvGeometry:
         self.taps = math.prod(axis.kernel for axis in axes)
         self.columns = self.taps * channels // groups
         self.input_positions = math.prod(axis.size for axis in axes)
+        windows = [(type(axis), axis.kernel, axis.stride, axis.dilation) for axis in axes]
+        self.is_three_by_three = groups == 1 and windows == [(SlidingAxis, 3, 1, 1)] * 2
+        """Whether it is a plain convolution of images, with no stride or dilation."""
         self.output_positions = math.prod(axis.outputs for axis in axes)
 
     @cached_property

@@ -27,8 +27,9 @@ _LARGE = 100_000
 """The number of weights from which a Dense layer counts as large."""
 _LARGE_DENSE_FROM = min(_DENSE_FROM, 0.6)
 """The density from which a large layer does better to skip its input's zeros than its mask's."""
-_RELU_GRADIENT_TIER = (0.3, 112)
-"""A further sparse layout, in which a large layer does better to skip its gradient's zeros than its mask's."""
+_SHORTCUT_TIER = (0.3, 112)
+"""A further sparse layout, in which a large layer does better to skip its gradient's zeros than its mask's, and a 3 x 3
+convolution to train by Winograd's method."""
 
 
 def matrix_for(geometry: ConvGeometry, mask: NDArray[Any]) -> Matrix:
@@ -42,7 +43,7 @@ def matrix_for(geometry: ConvGeometry, mask: NDArray[Any]) -> Matrix:
     min_alive = math.ceil(dense_from * mask.size)
     if alive >= min_alive:
         return DenseMatrix(geometry, mask, alive, min_alive)
-    tiers = [_RELU_GRADIENT_TIER] if is_large else []
+    tiers = [_SHORTCUT_TIER] if is_large or geometry.is_three_by_three else []
     tiers += _PANELS_OF_DENSE if geometry.output_positions == 1 else _PANELS
     density, widest = next(tier for tier in tiers if alive >= math.ceil(tier[0] * mask.size))
     return SparseMatrix(geometry, mask, alive, math.ceil(density * mask.size), widest)

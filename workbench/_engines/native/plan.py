@@ -178,16 +178,13 @@ class BatchPlan:
     def spread(self, shape: Shape, **fields: Any) -> Tiles:
         arguments = Spread(self.buffer(shape), math.prod(shape[:-1]), **fields)
         stage = self.emit_rows(spread, arguments, shape, reads=("x",), writes="out", lazy=True)
-        return Tiles(arguments.out, source=None if self.inspect else stage)
+        return Tiles(arguments.out, source=stage)
 
     def sum(self, shape: Shape, first: Tiles, second: Tiles) -> Tiles:
-        # A gate's input gets two gradients, through the product and through the average. One stage makes both.
-        sources = [term.source for term in (first, second) if term.source and term.source.kernel is spread]
+        # A gate's input gets one gradient through the product, and one through the average. One stage makes both.
+        sources = [source for term in (first, second) if (source := term.source_for(spread, shape))]
         for gated, averaged in permutations(sources, 2):
-            if (
-                not (gated["shared"] or gated["centres"] is not None or averaged["gate"])
-                and averaged["channels"] == gated["channels"] == shape[-1]
-            ):
+            if gated["shared"] is gated["centres"] is averaged["gate"] is None:
                 return self.spread(shape, x=gated["x"], gate=gated["gate"], shared=averaged["shared"])
         out = self.buffer(shape)
         reads = ("first", "second", "relu_output")

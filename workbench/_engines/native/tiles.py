@@ -12,6 +12,7 @@ from workbench._graph.shapes import Shape
 from workbench._graph.store import Floats
 from workbench._kernels.layers.batch_packing import FIRST_SAMPLE, ITEM_BYTES, SKIPS_PACKING, PackBatch, pack_batch
 from workbench._kernels.runtime.buffers import Scratch
+from workbench._kernels.runtime.jit import Kernel
 from workbench._kernels.runtime.processor import LANES
 from workbench._kernels.runtime.program import KernelCall, task_count
 
@@ -42,6 +43,12 @@ class Tiles:
     def written_by(cls, call: KernelCall, buffer: Scratch) -> "Tiles":
         """The tiles that a call writes, where the call's kernel can fuse both a ReLU and its gradient."""
         return cls(buffer, lambda: call.set(fuse_relu=True), lambda output: call.set(relu_output=output))
+
+    def source_for(self, kernel: Kernel[Any], shape: Shape) -> KernelCall | None:
+        """The source, if it is a call of that kernel on tiles of that shape, and nobody will look at the buffer."""
+        source = self.source
+        is_suited = source and source.kernel is kernel and source["channels"] == shape[-1]
+        return source if is_suited and self.buffer.memory is None else None
 
     def shared(self) -> "Tiles":
         """The same tiles without the hooks, for several readers, none of which may change them."""

@@ -25,12 +25,14 @@ from workbench._kernels.simd.functions import clamp_min, relu_floor
 from workbench._kernels.simd.shuffles import reduce_sum
 from workbench._kernels.simd.vectors import full, load, multiply_add, store
 
+GROUP = 2
+"""The channels that go through the positions together. More would overflow the first-level cache."""
 TAP_BYTES = 8 * REGISTER
 """The space of one tap of the channel in hand: its weight, whether it is live, and a register of sums."""
 _IS_LIVE = 4
 _SUMS = 4 * REGISTER
 _POSITIONS_PER_SUBTOTAL = 512
-_ROWS_AHEAD = 8
+_POSITIONS_AHEAD = 4
 # A channel's space has these, and then its ring and its taps.
 _PAIR = 0
 _BIAS_SUMS = PAIR_BYTES
@@ -44,7 +46,7 @@ def space_bytes(ring_rows: int, taps: int) -> int:
 
 
 class Depthwise(NamedTuple):
-    """The arguments of both directions. A task is a shard, which has whole tiles, and one of `blocks` ranges of channels.
+    """The arguments of both directions. A task is a shard of whole tiles, and one of `blocks` ranges of channels.
 
     A *link* is a tap of a window that does not fall on the padding. Forward, the loop is over the output's positions,
     and the ring holds the input. Backward, it is over the input's, and the ring holds the output's gradient.
@@ -61,7 +63,6 @@ class Depthwise(NamedTuple):
     scratch: Address  # for each task and each channel of a group: its `Space`
     ring_rows: int  # a power of two
     space_bytes: int
-    group: int  # channels that go through the positions together
     starts: Address  # int32: the first entry of each channel, and the end of the last
     tap_of: Address  # int32 for each entry
     values: Address
@@ -119,16 +120,16 @@ def _prepare(op: Depthwise, channel: int, space: int) -> None:
 
 @inlined
 def _pixel(op: Depthwise, positions: int, tile: int, position: int) -> tuple[int, int]:
-    """A pixel's offset, and the bytes from each of its rows to the one to prefetch_far, at the end in the next group."""
+    """A pixel's offset, and the bytes from each of its rows to the one to prefetch, at the end in the next group."""
     pitch = op.channels * ROW_BYTES
-    ahead = min(_ROWS_AHEAD // 2, positions)
-    wrap = 0 if position + ahead < positions else op.group * ROW_BYTES - positions * pitch
+    ahead = min(_POSITIONS_AHEAD, positions)
+    wrap = 0 if position + ahead < positions else GROUP * ROW_BYTES - positions * pitch
     return (tile * positions + position) * pitch, ahead * pitch + wrap
 
 
 @inlined
 def _visit(row: int, ahead: int) -> int:
-    """A processor does not foresee so long a stride."""
+    """A row's address. It prefetches a later one, since a processor does not foresee so long a stride."""
     for line in range(0, ROW_BYTES, 64):
         prefetch_far(row + ahead + line)
     return int(opaque(row))
@@ -284,7 +285,7 @@ def _backward(op: Depthwise, shard: int, tile: int, channels: tuple[int, int], s
 @inlined
 def _begin_group(op: Depthwise, task: int, first: int, last: int) -> int:
     """Prepare the spaces of some channels, and return where that of channel 0 would be."""
-    spaces = op.scratch + (task * op.group - first) * op.space_bytes
+    spaces = op.scratch + (task * GROUP - first) * op.space_bytes
     for channel in range(first, last):
         _prepare(op, channel, spaces + channel * op.space_bytes)
     return int(spaces)
@@ -297,8 +298,8 @@ def depthwise(arguments: Pointer[Depthwise], task: int, tasks: int, step: int) -
     first_tile, last_tile = split_range(op.tiles, shard, tasks // op.blocks)
     first_channel, last_channel = split_range(op.channels, task % op.blocks, op.blocks)
     for tile in range(first_tile, last_tile):
-        for first in range(first_channel, last_channel, op.group):
-            group = first, min(first + op.group, last_channel)
+        for first in range(first_channel, last_channel, GROUP):
+            group = first, min(first + GROUP, last_channel)
             _forward(op, shard, tile, group, _begin_group(op, task, *group), tile == first_tile)
 
 
@@ -309,6 +310,6 @@ def depthwise_gradient(arguments: Pointer[Depthwise], task: int, tasks: int, ste
     first_tile, last_tile = split_range(op.tiles, shard, tasks // op.blocks)
     first_channel, last_channel = split_range(op.channels, task % op.blocks, op.blocks)
     for tile in range(first_tile, last_tile):
-        for first in range(first_channel, last_channel, op.group):
-            group = first, min(first + op.group, last_channel)
+        for first in range(first_channel, last_channel, GROUP):
+            group = first, min(first + GROUP, last_channel)
             _backward(op, shard, tile, group, _begin_group(op, task, *group), tile == first_tile)

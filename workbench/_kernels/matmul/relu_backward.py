@@ -222,8 +222,8 @@ def _finish(op: ReluBackward, channel: int, row: int, inputs: int, partial: int,
 def _visit_channels(op: ReluBackward, site: int, first: int, last: int, listed: int, slots: int, work: int) -> None:
     """Go through the slots four at a time, which stay in the cache for all those channels.
 
-    The first round also reads the inputs, and the last takes their gradients through the activation. These steps run
-    a channel before and after the products, so that no step waits for the stores of another.
+    The first round also reads the inputs, and the last finishes their gradients. These steps run a channel
+    before and after the products, so that no step waits for the stores of another.
     """
     lanes = int64s(work + 2 * _PARTIAL_BYTES + _CHANNELS * ROW_BYTES - 8 * first)
     rows = work + 2 * _PARTIAL_BYTES - first * ROW_BYTES
@@ -250,7 +250,7 @@ def _visit_channels(op: ReluBackward, site: int, first: int, last: int, listed: 
                 row = pixel + (channel - 1) * ROW_BYTES
                 if left > count:
                     _add_round(opaque(op.dx + row), earlier, left == slots)
-                elif left == slots and op.gradient_kind != RELU6:
+                elif left == slots and op.gradient_kind != RELU6:  # The usual case gets a loop with no branches.
                     _finish(op, channel - 1, row, inputs - ROW_BYTES, earlier, True)
                 else:
                     _finish(op, channel - 1, row, inputs - ROW_BYTES, earlier, left == slots)

@@ -1,8 +1,8 @@
 """3 x 3 convolutions by Winograd's F(4 x 4, 3 x 3), which needs 36 multiplies for 16 outputs instead of 144.
 
-A *patch* is 4 x 4 outputs and the 6 x 6 inputs that they read. The inputs and the filters are transformed to 36 *points*,
-at each of which the layer is a plain matrix product, and the products are transformed back. The input's gradient is the
-same, with the filters flipped. See Lavin and Gray, "Fast algorithms for convolutional neural networks" (2016).
+A *patch* is 4 x 4 outputs and the 6 x 6 inputs that they read. The inputs and the filters are transformed to 36
+*points*, at each of which the layer is a plain matrix product, and the products are transformed back. The input's
+gradient is the same, with the filters flipped. See Lavin and Gray, "Fast algorithms for convolutional neural networks".
 """
 
 import math

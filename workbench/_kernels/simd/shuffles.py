@@ -61,7 +61,7 @@ def folded_to_four(typing: Code, value: Code) -> Code:
 
 @intrinsic
 def computed_here(typing: Code, value: Code) -> Code:
-    """The same vector. On AVX2, LLVM may not put off computing it, which would keep its operands in scarce registers."""
+    """The same vector. On AVX2, LLVM may not put off computing it, which would tie up scarce registers."""
 
     def emit(context: Code, builder: Code, signature: Code, args: Code) -> Code:
         for lane in range(0, value.width if HAS_AVX2 and REGISTER == 8 else 0, 8):

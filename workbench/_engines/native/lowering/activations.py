@@ -11,12 +11,9 @@ from workbench._engines.native.plan import NATIVE, BatchPlan, Lowered, identity
 from workbench._engines.native.stages import MOST_SHARDS
 from workbench._engines.native.tiles import Tiles
 from workbench._graph.node import Node, Op
-from workbench._graph.shapes import Shape
 from workbench._graph.store import Buffer, Floats
 from workbench._kernels.layers import activations as kernels
 from workbench._kernels.layers import dropout, prelu, softmax
-from workbench._kernels.layers.norm import norm_gradient
-from workbench._kernels.runtime.buffers import Scratch
 from workbench._kernels.runtime.memory import Address
 from workbench._kernels.runtime.processor import LANES
 from workbench._kernels.runtime.program import KernelCall
@@ -49,54 +46,23 @@ def kernel_function(op: Op) -> Fields:
         return {"kind": kind, "settings": np.array([*settings, 0, 0][:2], np.float32)}
 
 
-def _terms(count: int, fields: Fields) -> Fields:
-    """The terms of `count` channels. Those that `fields` lacks change no bit, not even the sign of a zero."""
-    neutral = {"centres": 0.0, "scales": 1.0, "shifts": -0.0}
-    return {
-        name: np.full(count, value, np.float32) if fields.get(name) is None else fields[name]
-        for name, value in neutral.items()
-    }
+def neutral_fields(channels: int) -> Fields:
+    """The arguments of an activation that changes no bit, not even the sign of a zero."""
+    centres, scales, shifts = (np.full(channels, value, np.float32) for value in (0.0, 1.0, -0.0))
+    function = {"settings": np.zeros(2, np.float32), "kind": kernels.IDENTITY}
+    return {"centres": centres, "scales": scales, "shifts": shifts} | function
 
 
-def activation_arguments(x: Address, out: Address, count: int, fields: Fields) -> kernels.Activation:
-    defaults = {"settings": np.zeros(2, np.float32), "channels": count}
-    return kernels.Activation(x, out, **defaults | fields | _terms(count, fields))
-
-
-def read_through_norm_gradient(grad: Tiles, shape: Shape) -> Fields:
-    """The arguments for a kernel that takes a gradient through a batch norm as it reads, if there is one."""
-    source = grad.source
-    if source and source.kernel is norm_gradient and source["channels"] == shape[-1]:
-        names = ("y", "grad", "gains", "means", "slopes", "offsets", "whole_sites", "last_lanes")
-        return {name: source[name] for name in names}
-    return {"grad": grad.buffer}
-
-
-def gradient_of_read(call: KernelCall, x: Tiles, dx: Scratch) -> Tiles:
-    """The gradient that a call writes of what it has read through an activation. It can go on through that too."""
-    if call["x"] is x.buffer:
-        return Tiles(dx, fuse_relu_gradient=lambda relu_output: call.set(gradient_kind=kernels.RELU))
-    return Tiles(dx, fuse_sums=lambda sums: call.set(sums=sums, gradient_kind=call["kind"]))
-
-
-def read_through_activation(x: Tiles, shape: Shape) -> Fields:
-    """The arguments for a kernel that applies a cheap activation as it reads, so that x need not be written."""
-    source = x.source
-    if (
-        source
-        and source.kernel is kernels.activate
-        and source["kind"] < kernels.CHEAP_KINDS
-        and source["channels"] == shape[-1]
-    ):
-        return {name: source[name] for name in ("x", "centres", "scales", "shifts", "settings", "kind")}
-    return {"x": x.buffer, "settings": np.zeros(2, np.float32), "kind": kernels.IDENTITY} | _terms(shape[-1], {})
+def activation_arguments(x: Address, out: Address, channels: int, fields: Fields) -> kernels.Activation:
+    given = {name: value for name, value in fields.items() if value is not None}
+    return kernels.Activation(x, out, channels=channels, **neutral_fields(channels) | given)
 
 
 def emit_activation(plan: BatchPlan, node: Node, x: Tiles, fields: Fields, *, lazy: bool = False) -> Tiles:
     y = plan.buffer(node.output_shape)
     arguments = activation_arguments(x.buffer, y, node.output_shape[-1], fields)
     stage = plan.emit_rows(kernels.activate, arguments, node.output_shape, reads=("x",), writes="out", lazy=lazy)
-    return Tiles(y, source=stage if lazy and not plan.inspect else None)
+    return Tiles(y, source=stage if lazy else None)
 
 
 def emit_gradient(

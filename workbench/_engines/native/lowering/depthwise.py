@@ -5,7 +5,7 @@ from functools import lru_cache
 import numpy as np
 
 from workbench._engines.native.geometry import ConvGeometry
-from workbench._engines.native.lowering.activations import (
+from workbench._engines.native.lowering.fused_reads import (
     gradient_of_read,
     read_through_activation,
     read_through_norm_gradient,
@@ -22,9 +22,6 @@ from workbench._kernels.runtime.buffers import Scratch
 from workbench._kernels.runtime.processor import LANES, ROW_BYTES
 from workbench._kernels.runtime.program import KernelCall, task_count
 from workbench._kernels.runtime.threads import thread_count
-
-_MOST_GROUPED = 2
-_GROUP_BYTES = 24_000
 
 
 def is_depthwise(geometry: ConvGeometry) -> bool:
@@ -56,21 +53,18 @@ def _emit(plan: BatchPlan, matrix: Matrix, fields: Fields, *, backward: bool) ->
     cycles = plan.tiles * geometry.channels * (1 + backward) * (40 * len(links["stops"]) + 5 * len(links["links"]))
     shards = _shards(plan)
     space_bytes = depthwise.space_bytes(links["ring_rows"], geometry.taps)
-    group = max(1, min(_MOST_GROUPED, _GROUP_BYTES // space_bytes))
     blocks = -(-task_count(cycles, min(2 * thread_count(), shards * geometry.channels)) // shards)
     fields = {"whole_sites": plan.batch // LANES * geometry.output_positions, "last_lanes": plan.batch % LANES} | fields
     arguments = depthwise.Depthwise(
         *(plan.tiles, geometry.channels, blocks, geometry.input_positions, geometry.output_positions, geometry.taps),
-        scratch=Scratch(shards * blocks * group * space_bytes // 4),
+        scratch=Scratch(shards * blocks * depthwise.GROUP * space_bytes // 4),
         space_bytes=space_bytes,
-        group=group,
         **{name: value for name, value in matrix.forward().items() if name in ("starts", "tap_of", "values")},
         **links,
         **fields,
     )
-    call = KernelCall(
-        depthwise.depthwise_gradient if backward else depthwise.depthwise, arguments, shards * blocks, cycles
-    )
+    kernel = depthwise.depthwise_gradient if backward else depthwise.depthwise
+    call = KernelCall(kernel, arguments, shards * blocks, cycles)
     plan.emit(call)
     return call
 

@@ -4,15 +4,8 @@ import math
 from functools import partial
 
 from workbench._engines.native.dense_matrix import DenseMatrix
-from workbench._engines.native.fusion import (
-    FEWEST_COLUMNS,
-    MOST_TERMS,
-    is_large_dense_before_relu,
-    suits_relu_backward,
-    suits_relu_forward,
-    winograd_cost,
-)
-from workbench._engines.native.lowering.activations import read_through_norm_gradient
+from workbench._engines.native.fusion import FEWEST_COLUMNS, MOST_TERMS, is_large_dense_before_relu
+from workbench._engines.native.lowering.after_relu import emit_relu_backward, emit_relu_forward
 from workbench._engines.native.lowering.depthwise import depthwise_backward, emit_depthwise, is_depthwise
 from workbench._engines.native.lowering.matmul import (
     banded_reads,
@@ -23,17 +16,18 @@ from workbench._engines.native.lowering.matmul import (
     shard_count,
     sparse_input_call,
 )
-from workbench._engines.native.lowering.relu_backward import emit_relu_backward, emit_relu_forward
 from workbench._engines.native.lowering.sparse_backward import emit_sparse_backward
 from workbench._engines.native.lowering.winograd import emit_winograd, emit_winograd_backward
 from workbench._engines.native.packed import Matrix
 from workbench._engines.native.plan import NATIVE, BatchPlan, Lowered
+from workbench._engines.native.shortcuts import suits_relu_backward, suits_relu_forward, winograd_cost
 from workbench._engines.native.sparse_matrix import SparseMatrix
 from workbench._engines.native.stages import Stage, fewest_shards
 from workbench._engines.native.tiles import Tiles
 from workbench._graph.graph import Graph
 from workbench._graph.node import Node
 from workbench._graph.store import Buffer, Floats
+from workbench._kernels.layers.norm import norm_gradient
 from workbench._kernels.matmul import relu_gradient
 from workbench._kernels.matmul.arguments import WeightGradient
 from workbench._kernels.matmul.nonzero_lists import PITCH, list_floats
@@ -45,9 +39,14 @@ from workbench._kernels.simd.compress import COMPRESS_TABLE
 from workbench._ops.linear import ConvTranspose, Dense, Weighted
 
 _FEWEST_BANDED_SHARDS = 8
-"""With fewer shards, the threads share a weight gradient by rows instead."""
 _RELU_GRADIENT_FROM = 0.9
 """The relative cost of a matrix from which it is quicker to skip a gradient's zeros than a mask's."""
+
+
+def _has_many_shards(plan: BatchPlan, matrix: Matrix) -> bool:
+    """Whether a layer is a convolution that threads can share by sites alone, each with its own gradient."""
+    positions = min(matrix.geometry.input_positions, matrix.geometry.output_positions)
+    return positions > 1 and shard_count(matrix, plan.tiles * positions, DenseMatrix.chunk) >= _FEWEST_BANDED_SHARDS
 
 
 def _weight_gradient(plan: BatchPlan, node: Node, matrix: Matrix, x: Scratch, dy: Scratch) -> KernelCall:
@@ -59,7 +58,7 @@ def _weight_gradient(plan: BatchPlan, node: Node, matrix: Matrix, x: Scratch, dy
     cycles = forward_cycles(plan, matrix)
     fields = plan.gradient_fields(node, shards) | matrix.gradient()
     arguments = WeightGradient(indirection, taps, dy, sites, geometry.rows, 1, chunk, **fields)
-    if shards >= _FEWEST_BANDED_SHARDS and geometry.output_positions > 1:
+    if _has_many_shards(plan, matrix):
         reads = banded_reads(matrix, "dy")
         return Stage(matrix.weight_gradient, arguments, cycles, reads=reads, shards=shards, site_multiple=chunk)
     blocks = math.ceil(task_count(cycles, shards * math.ceil(geometry.rows / 3)) / shards)
@@ -70,7 +69,7 @@ def _emit_bias_gradient(plan: BatchPlan, node: Node, grad: Tiles) -> None:
     """Emit the bias's gradient alone, as that of a matrix with no columns."""
     if Buffer.BIAS not in node.parameter_shapes:
         return
-    if "y" in read_through_norm_gradient(grad, node.output_shape):
+    if grad.source_for(norm_gradient, node.output_shape):
         plan.allocate_gradient(node.name, Buffer.BIAS)  # It stays 0, since the batch norm subtracts any bias again.
         return
     sites = plan.tiles * node.positions
@@ -123,10 +122,11 @@ def emit_matmul(plan: BatchPlan, node: Node, matrix: Matrix, x: Tiles, bias: Flo
     """Emit a layer's forward product."""
     if is_depthwise(matrix.geometry):
         return emit_depthwise(plan, node, matrix, x, bias)
-    if plan.training and not plan.inspect and winograd_cost(node, backward=False) < matrix.relative_cost:
-        return emit_winograd(plan, node, x, bias)
-    if plan.training and not plan.inspect and isinstance(matrix, DenseMatrix) and suits_relu_forward(node):
-        return emit_relu_forward(plan, node, matrix, x, bias)
+    if plan.training and not plan.inspect:
+        if winograd_cost(node, backward=False) < matrix.relative_cost:
+            return emit_winograd(plan, node, x, bias)
+        if isinstance(matrix, DenseMatrix) and _has_many_shards(plan, matrix) and suits_relu_forward(node):
+            return emit_relu_forward(plan, node, matrix, x, bias)
     indirection = indirection_table(plan, x.buffer, matrix.geometry.forward, matrix)
     y = plan.buffer(node.output_shape)
     matmul = matmul_arguments(plan, matrix, indirection, y, matrix.geometry.rows, matrix.forward() | {"bias": bias})
@@ -154,10 +154,10 @@ def weighted_backward(plan: BatchPlan, node: Node, x: Tiles, grad: Tiles, needs_
     if needs_input_grad and plan.trains(node) and not plan.inspect:
         if winograd_cost(node, backward=True) < matrix.relative_cost:
             _emit_bias_gradient(plan, node, grad)
-            return [emit_winograd_backward(plan, node, matrix, x, grad)]
-        if isinstance(matrix, DenseMatrix) and suits_relu_backward(node):
+            return [emit_winograd_backward(plan, node, x, grad)]
+        if isinstance(matrix, DenseMatrix) and _has_many_shards(plan, matrix) and suits_relu_backward(node):
             return [emit_relu_backward(plan, node, matrix, x, grad)]
-        if isinstance(matrix, SparseMatrix) and node.positions > 1:
+        if isinstance(matrix, SparseMatrix) and _has_many_shards(plan, matrix):
             _emit_bias_gradient(plan, node, grad)
             return [emit_sparse_backward(plan, node, matrix, x, grad)]
     weight_calls = []

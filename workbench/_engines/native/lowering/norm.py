@@ -109,6 +109,6 @@ def _normalized(op: BatchNorm, node: Node, plan: BatchPlan, x: Tiles) -> Lowered
         dx = plan.buffer(shape)
         applying = arguments._replace(grad=grad.buffer, out=dx, **terms)
         stage = plan.emit_rows(norm.norm_gradient, applying, shape, reads=("y", "grad"), writes="out", lazy=True)
-        return [Tiles(dx, source=None if plan.inspect else stage)]
+        return [Tiles(dx, source=stage)]
 
     return emit_activation(plan, node, x, fields, lazy=True), backward

@@ -2,7 +2,7 @@
 
 import math
 
-from workbench._engines.native.lowering.activations import read_through_activation
+from workbench._engines.native.lowering.fused_reads import read_through_activation
 from workbench._engines.native.plan import BatchPlan
 from workbench._engines.native.tiles import Tiles
 from workbench._graph.shapes import Shape

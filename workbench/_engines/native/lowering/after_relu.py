@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from workbench._engines.native.lowering.activations import (
+from workbench._engines.native.lowering.fused_reads import (
     gradient_of_read,
     read_through_activation,
     read_through_norm_gradient,
@@ -56,7 +56,7 @@ def emit_relu_backward(plan: BatchPlan, node: Node, matrix: Matrix, x: Tiles, gr
     transposing = relu_backward.Slots(
         geometry.rows, slots, sites=output_sites, **read_through_norm_gradient(grad, node.output_shape)
     )
-    shards = shard_count(matrix, plan.tiles * geometry.input_positions, 1)
+    shards = shard_count(matrix, plan.tiles * geometry.input_positions, 4)
     if Buffer.BIAS in node.parameter_shapes:
         bias = plan.allocate_gradient(node.name, Buffer.BIAS, shards)
         transposing = transposing._replace(bias_grads=bias, shard_bytes=bias[0].nbytes)
