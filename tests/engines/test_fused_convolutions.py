@@ -142,13 +142,13 @@ def random_block(rng, channels):
 def test_random_models():
     rng = np.random.default_rng(0)
     used = Counter()
-    for _ in range(40):
+    for _ in range(120):
         layers, channels = [], 3
         for _ in range(4):
             block, channels = random_block(rng, channels)
             layers += block
         frozen = ["conv_2"] if rng.integers(5) == 0 else ()
-        used.update(check(layers, (8, 8, 3), int(rng.choice([5, 66])), rng.choice([1, 1, 0.4, 0.1]), frozen))
+        used.update(check(layers, (12, 12, 3), int(rng.choice([5, 66])), rng.choice([1, 1, 0.4, 0.1]), frozen))
     fused = (winograd.winograd, relu_backward.relu_backward, sparse_backward.sparse_backward, elementwise.spread)
     assert min(used[kernel] for kernel in (*fused, depthwise.depthwise_gradient)) >= 3
 

@@ -70,6 +70,11 @@ class KernelCache(caching.FunctionCache):  # type: ignore[misc]
             self.cache_path, self._impl.filename_base, self._impl.locator.get_source_stamp()
         )
 
+    def load_overload(self, signature: Any, context: Any) -> Any:
+        """Unlike Numba's, this does not first import the whole compiler, which finished code does not need."""
+        with self._guard_against_spurious_io_errors():
+            return self._load_overload(signature, context)
+
     def save_overload(self, signature: Any, compiled: Any) -> None:
         with contextlib.suppress(OSError):  # The disk may be full.
             super().save_overload(signature, compiled)

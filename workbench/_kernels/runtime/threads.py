@@ -86,7 +86,18 @@ def wake(count: int) -> None:
 
 
 def set_threads(n: int) -> None:
-    """Use at most n threads for each run or prediction, in this process. Results never depend on it."""
+    """Limit the threads that each run or prediction uses in this process.
+
+    Without a limit, there is one thread for each core that the process may use, within a container's CPU quota.
+    Results never depend on the number of threads.
+
+    Args:
+        n: The most threads, which must be at least 1.
+
+    Raises:
+        TypeError: If `n` is not a whole number.
+        ValueError: If `n` is less than 1.
+    """
     global _cap
     _cap = whole_number("n", n, minimum=1)
 

@@ -55,11 +55,14 @@ def _emit(plan: BatchPlan, matrix: Matrix, fields: Fields, *, backward: bool) ->
     space_bytes = depthwise.space_bytes(links["ring_rows"], geometry.taps)
     blocks = -(-task_count(cycles, min(2 * thread_count(), shards * geometry.channels)) // shards)
     fields = {"whole_sites": plan.batch // LANES * geometry.output_positions, "last_lanes": plan.batch % LANES} | fields
+    entries = matrix.forward()
     arguments = depthwise.Depthwise(
         *(plan.tiles, geometry.channels, blocks, geometry.input_positions, geometry.output_positions, geometry.taps),
         scratch=Scratch(shards * blocks * depthwise.GROUP * space_bytes // 4),
         space_bytes=space_bytes,
-        **{name: value for name, value in matrix.forward().items() if name in ("starts", "tap_of", "values")},
+        starts=entries["starts"],
+        tap_of=entries["tap_of"],
+        values=matrix.values,
         **links,
         **fields,
     )
