@@ -54,7 +54,15 @@ def wait_for_saved_run(page, percent):
 
 def assert_shows_the_findings(page):
     text = page.locator("body").inner_text()
-    expected = ["vs dense", "cubic to 50%", "cubic to 70%", "Code for run 3", "wb.Cubic(20, 80, 0.6", "dense_2\t64"]
+    expected = [
+        "vs dense",
+        "cubic to 50%",
+        "cubic to 70%",
+        "Code for run 3",
+        "wb.Cubic(20, 80, 0.6",
+        "dense_2\t64",
+        "10/10",
+    ]
     assert [words for words in expected if words not in text] == []
     assert [mark for mark in ("<", "base64", "{") if mark in text] == []
     assert page.locator(".jp-RenderedImage img:visible").evaluate(WIDTH) == 640

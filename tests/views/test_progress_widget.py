@@ -67,6 +67,16 @@ def test_a_saved_notebook_keeps_the_same_text_whatever_happened():
     assert repr(panel.widget) == repr(ProgressPanel(3).widget)
 
 
+def test_a_finished_run_leaves_its_table_as_text(monkeypatch):
+    left = []
+    output = types.SimpleNamespace(update=lambda data, raw: left.append(data["text/plain"]))
+    monkeypatch.setattr(IPython.display, "display", lambda widget, display_id: output)
+    panel = progress_widget.shown(ProgressPanel(10))
+    panel(SUPERBATCH)
+    panel.close("finished")
+    assert " ".join(left[0].split()).endswith(f"{ROW} Finished.")
+
+
 def test_a_script_and_ipython_in_a_terminal_get_text(monkeypatch):
     for shell in (None, types.SimpleNamespace()):
         monkeypatch.setattr(IPython, "get_ipython", lambda shell=shell: shell)
@@ -75,7 +85,7 @@ def test_a_script_and_ipython_in_a_terminal_get_text(monkeypatch):
 
 def test_a_notebook_gets_the_widget(monkeypatch):
     shown = []
-    monkeypatch.setattr(IPython.display, "display", shown.append)
+    monkeypatch.setattr(IPython.display, "display", lambda widget, **_: shown.append(widget))
     monkeypatch.setattr(default_views, "in_notebook", lambda: True)
     view = default_views.default_view(10)
     assert shown == [view.widget]

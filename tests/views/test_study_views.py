@@ -90,7 +90,7 @@ def test_a_terminal_line_rewrites_itself(monkeypatch):
 def test_in_a_notebook_the_panel_has_a_stop_button_and_escapes_labels(monkeypatch):
     shown = []
     monkeypatch.setattr(default_views, "in_notebook", lambda: True)
-    monkeypatch.setattr("IPython.display.display", shown.append)
+    monkeypatch.setattr("IPython.display.display", lambda widget, **_: shown.append(widget))
     result = wb.sweep(small.endless(), {"dense": None, "<b>bold</b>": small.cubic()}, background=True)
     text, bar, button = shown[0].children
     button.click()

@@ -35,18 +35,27 @@ class StopButton(ipywidgets.Button):
 class _ProgressBox(ipywidgets.VBox):
     def __init__(self, subject: str, children: list[Any], **options: Any) -> None:
         self._subject = subject
+        self._output: IPython.display.DisplayHandle | None = None
         super().__init__(children, **options)
 
     def __repr__(self) -> str:
         # This is what a saved notebook keeps in place of the widget, so it must not change from run to run.
         return f"{self._subject} progress (live while the notebook runs)"
 
+    def show(self) -> None:
+        self._output = IPython.display.display(self, display_id=True)
+
+    def leave_text(self, text: str) -> None:
+        """Put plain text in the widget's place. Unlike a widget, it outlasts the kernel and shows in an export."""
+        if self._output is not None:
+            self._output.update({"text/plain": f"{self._subject} progress:\n{text}"}, raw=True)
+
 
 class ProgressPanel:
     """Takes a run's reports and shows them in `widget`, keeping the last `rows` superbatches."""
 
     def __init__(self, superbatches: int = 0, *, rows: int = 1, stop: Callable[[], object] | None = None) -> None:
-        self._rows: deque[str] = deque(maxlen=rows)
+        self._rows: deque[tuple[str, ...]] = deque(maxlen=rows)
         # One HTML widget, so that a frame is one message to the browser.
         self._page = ipywidgets.HTML(layout=ipywidgets.Layout(width="auto", max_width="46em"))
         self.widget = _ProgressBox("Training", [self._page])
@@ -68,7 +77,7 @@ class ProgressPanel:
 
     def __call__(self, report: BatchReport | SuperbatchReport) -> None:
         if isinstance(report, SuperbatchReport):
-            self._rows.append(_table_row("td", report_text.superbatch_cells(report, self._superbatches)))
+            self._rows.append(report_text.superbatch_cells(report, self._superbatches))
             self._share = 1.0
             self._columns = report_text.columns_of(report)
             metric_columns = set(self._columns) - set(report_text.COLUMNS)
@@ -83,7 +92,9 @@ class ProgressPanel:
         self._draw(report_text.COMPILING)
 
     def close(self, status: str, error: BaseException | None = None) -> None:
-        self._draw(report_text.closing_line(status, error), color="inherit" if error is None else _ERROR_COLOR)
+        closing = report_text.closing_line(status, error)
+        self._draw(closing, color="inherit" if error is None else _ERROR_COLOR)
+        self.widget.leave_text("\n".join([*_aligned([self._columns, *self._rows] if self._rows else []), closing]))
         *buttons, _ = self.widget.children
         self.widget.children = (self._page,)
         for button in buttons:
@@ -91,7 +102,7 @@ class ProgressPanel:
 
     def _draw(self, message: str, color: str = "inherit") -> None:
         # It holds the first row's place, so that what lies below the panel does not jump when a run starts.
-        empty_row = _table_row("td", [report_text.UNKNOWN] * len(self._columns))
+        rows = self._rows or [(report_text.UNKNOWN,) * len(self._columns)]
         self._page.value = (
             '<div class="mathjax_ignore" '
             'style="line-height: 1.6; font-variant-numeric: tabular-nums; overflow-x: auto">'
@@ -102,8 +113,13 @@ class ProgressPanel:
             f'background: {_BAR_COLOR}"></div></div>'
             '<table style="width: 100%; border-collapse: collapse; text-align: right; white-space: nowrap">'
             f'<thead style="border-bottom: 1px solid {_TRACK_COLOR}">{_table_row("th", self._columns)}</thead>'
-            f"<tbody>{''.join(self._rows) or empty_row}</tbody></table></div>"
+            f"<tbody>{''.join(_table_row('td', row) for row in rows)}</tbody></table></div>"
         )
+
+
+def _aligned(rows: list[tuple[str, ...]]) -> list[str]:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return ["  ".join(cell.rjust(width) for cell, width in zip(row, widths, strict=True)) for row in rows]
 
 
 def _table_row(tag: str, cells: Iterable[str]) -> str:
@@ -132,9 +148,9 @@ class StudyPanel:
             self._draw(report_text.COMPILING if compiling else report_text.study_line(self._title, report), share_done)
 
     def close(self, report: StudyReport, status: str, verdict: str) -> None:
-        self._draw(
-            f"{report_text.study_line(self._title, report, status)}\n{verdict}".rstrip(), report.runs_done / report.runs
-        )
+        text = f"{report_text.study_line(self._title, report, status)}\n{verdict}".rstrip()
+        self._draw(text, report.runs_done / report.runs)
+        self.widget.leave_text(text)
         buttons = self.widget.children[2:]
         self.widget.children = (self._text, self._bar)
         for button in buttons:
@@ -147,5 +163,5 @@ class StudyPanel:
 
 
 def shown(panel: _Panel) -> _Panel:
-    IPython.display.display(panel.widget)
+    panel.widget.show()
     return panel
