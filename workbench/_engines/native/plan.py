@@ -17,6 +17,7 @@ from workbench._graph.node import Node
 from workbench._graph.shapes import Shape
 from workbench._graph.store import Buffer, Floats, Key
 from workbench._kernels.layers.elementwise import Spread, Sum, add, spread
+from workbench._kernels.layers.norm import norm_gradient
 from workbench._kernels.runtime.buffers import Scratch, zeros
 from workbench._kernels.runtime.jit import Kernel
 from workbench._kernels.runtime.processor import LANES, ROW_BYTES
@@ -225,12 +226,19 @@ class BatchPlan:
         grads = self.parameter_grads[name, key] = zeros(shards, self.parameters.all()[name, key].capacity)
         return grads
 
-    def gradient_fields(self, node: Node, shards: int) -> dict[str, Any]:
+    def bias_fields(self, node: Node, grad: Tiles, shards: int) -> dict[str, Any]:
+        """Allocate the gradient of a layer's bias, and return the arguments of the kernel that sums it, if one must."""
+        if Buffer.BIAS in node.parameter_shapes:
+            is_zero = grad.source_for(norm_gradient, node.output_shape)  # A batch norm subtracts any bias again.
+            bias = self.allocate_gradient(node.name, Buffer.BIAS, 1 if is_zero else shards)
+            if not is_zero:
+                return {"bias_grads": bias, "bias_shard_bytes": bias[0].nbytes}
+        return {"bias_grads": None, "bias_shard_bytes": 0}
+
+    def gradient_fields(self, node: Node, grad: Tiles, shards: int) -> dict[str, Any]:
         """Allocate the gradients of a layer's weights and bias, and return them as a kernel's arguments."""
         grads = self.allocate_gradient(node.name, Buffer.WEIGHTS, shards)
-        bias = self.allocate_gradient(node.name, Buffer.BIAS, shards) if Buffer.BIAS in node.parameter_shapes else None
-        bias_bytes = 0 if bias is None else bias[0].nbytes
-        return {"grads": grads, "shard_bytes": grads[0].nbytes, "bias_grads": bias, "bias_shard_bytes": bias_bytes}
+        return {"grads": grads, "shard_bytes": grads[0].nbytes} | self.bias_fields(node, grad, shards)
 
     def unpacked_gradient(self, key: Key) -> Floats:
         return self.parameters.all()[key].unpack(self.parameter_grads[key].sum(axis=0))

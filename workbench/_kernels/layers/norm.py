@@ -84,8 +84,8 @@ def gather_moments(arguments: Pointer[Normalize], task: int, tasks: int, step: i
 
 
 @inlined
-def norm_gradient_row(op: Any, channel: int, samples: int, rows: tuple[int, int, int]) -> Vector:
-    """Take one row's gradient through a batch norm, and return a vector with the same sum.
+def norm_gradient_row(op: Any, channel: int, samples: int, rows: tuple[int, int, int]) -> None:
+    """Take one row's gradient through a batch norm.
 
     `rows` are y, the gradient and out. Idle lanes become 0, since they must carry no gradient.
     """
@@ -94,18 +94,12 @@ def norm_gradient_row(op: Any, channel: int, samples: int, rows: tuple[int, int,
     mean = floats(op.means)[channel]
     slope = floats(op.slopes)[channel]
     offset = floats(op.offsets)[channel]
-    total = full(-0.0, _WIDTH)
     for at in range(0, ROW_BYTES, 4 * _WIDTH):
-        dy = multiply_add(load(grad + at, _WIDTH), gain, multiply_add(load(y + at, _WIDTH) - mean, slope, offset))
-        store(out + at, dy)
-        total = total + dy
+        rest = multiply_add(load(y + at, _WIDTH) - mean, slope, offset)
+        store(out + at, multiply_add(load(grad + at, _WIDTH), gain, rest))
     if samples < LANES:
-        total = full(-0.0, _WIDTH)
         for at in range(0, ROW_BYTES, 4 * _WIDTH):
-            dy = _without_idle_lanes(load(out + at, _WIDTH), at, samples)
-            store(out + at, dy)
-            total = total + dy
-    return total
+            store(out + at, _without_idle_lanes(load(out + at, _WIDTH), at, samples))
 
 
 @Kernel

@@ -82,7 +82,7 @@ class Depthwise(NamedTuple):
     fuse_relu: int = False
     shard_centres: Address = None
     counts: Address = None
-    # Backward only. With y, the output's gradient is read as in `norm_gradient`.
+    # Backward only. With y, the output's gradient is read as in `norm_gradient`, and the bias has none.
     grad: Address = None
     y: Address = None
     gains: Address = None
@@ -249,8 +249,7 @@ def _backward(op: Depthwise, shard: int, tile: int, channels: tuple[int, int], s
                 grad = _visit(op.grad + row, ahead)
                 dy = _ring_row(op, space, ready)
                 if op.y:
-                    rows = _visit(op.y + row, ahead), grad, dy
-                    add_to(space + _BIAS_SUMS, norm_gradient_row(op, channel, samples, rows))
+                    norm_gradient_row(op, channel, samples, (_visit(op.y + row, ahead), grad, dy))
                 else:
                     store(dy, load(grad, LANES))
                     add_to(space + _BIAS_SUMS, load(dy, LANES))

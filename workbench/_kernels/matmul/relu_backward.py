@@ -49,7 +49,7 @@ class Slots(NamedTuple):
     whole_sites: int = 0
     last_lanes: int = 0
     bias_grads: Address = None  # padded to whole slots
-    shard_bytes: int = 0
+    bias_shard_bytes: int = 0
     # The band
     first_site: int = 0
     sites: int = 1
@@ -87,7 +87,7 @@ def transpose_slots(arguments: Pointer[Slots], task: int, tasks: int, step: int)
                 out += 4 * _LANE_BYTES
                 at = opaque(at + 16)
             if op.bias_grads:
-                bias_grads = op.bias_grads + op.shard * op.shard_bytes + 4 * first
+                bias_grads = op.bias_grads + op.shard * op.bias_shard_bytes + 4 * first
                 store(bias_grads, sums + load(bias_grads, REGISTER) if op.continues or site > op.first_site else sums)
 
 

@@ -21,7 +21,7 @@ from workbench._engines.native.stages import Stage
 from workbench._engines.native.tiles import Tiles
 from workbench._graph.node import Node
 from workbench._graph.shapes import round_up
-from workbench._graph.store import Buffer, Floats
+from workbench._graph.store import Floats
 from workbench._kernels.matmul import relu_backward, relu_forward
 
 
@@ -52,19 +52,11 @@ def emit_relu_backward(plan: BatchPlan, node: Node, matrix: Matrix, x: Tiles, gr
     geometry = matrix.geometry
     width = round_up(geometry.rows, relu_backward.SLOT)
     slots = plan.buffer((geometry.output_positions, width))
-    output_sites = plan.tiles * geometry.output_positions
-    transposing = relu_backward.Slots(
-        geometry.rows, slots, sites=output_sites, **read_through_norm_gradient(grad, node.output_shape)
-    )
     shards = shard_count(matrix, plan.tiles * geometry.input_positions, 4)
-    if Buffer.BIAS in node.parameter_shapes:
-        bias = plan.allocate_gradient(node.name, Buffer.BIAS, shards)
-        transposing = transposing._replace(bias_grads=bias, shard_bytes=bias[0].nbytes)
-    plan.emit(
-        Stage(
-            relu_backward.transpose_slots, transposing, slots.size / 4, reads=("y", "grad"), writes="out", shards=shards
-        )
-    )
+    fields = read_through_norm_gradient(grad, node.output_shape) | plan.bias_fields(node, grad, shards)
+    transposing = relu_backward.Slots(geometry.rows, slots, sites=plan.tiles * node.positions, **fields)
+    kernel = relu_backward.transpose_slots
+    plan.emit(Stage(kernel, transposing, slots.size / 4, reads=("y", "grad"), writes="out", shards=shards))
 
     row, tap, channel = np.indices((geometry.rows, geometry.taps, geometry.channels), np.int32, sparse=True)
     index_of = np.ascontiguousarray((channel * geometry.taps + tap) * width + row)

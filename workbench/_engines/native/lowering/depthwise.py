@@ -84,7 +84,7 @@ def depthwise_backward(plan: BatchPlan, node: Node, x: Tiles, grad: Tiles, needs
     fields = read_through_activation(x, node.input_shape) | read_through_norm_gradient(grad, node.output_shape)
     fields["out"] = dx if needs_input_grad else None
     if plan.trains(node):
-        fields |= plan.gradient_fields(node, _shards(plan))
+        fields |= plan.gradient_fields(node, grad, _shards(plan))
     call = _emit(plan, plan.parameters.matrices[node.name], fields, backward=True)
     # The ring has taken each row of the output's gradient before the same row of the input's is written.
     positions = np.arange(node.positions)

@@ -27,7 +27,6 @@ from workbench._engines.native.tiles import Tiles
 from workbench._graph.graph import Graph
 from workbench._graph.node import Node
 from workbench._graph.store import Buffer, Floats
-from workbench._kernels.layers.norm import norm_gradient
 from workbench._kernels.matmul import relu_gradient
 from workbench._kernels.matmul.arguments import WeightGradient
 from workbench._kernels.matmul.nonzero_lists import PITCH, list_floats
@@ -49,15 +48,15 @@ def _has_many_shards(plan: BatchPlan, matrix: Matrix) -> bool:
     return positions > 1 and shard_count(matrix, plan.tiles * positions, DenseMatrix.chunk) >= _FEWEST_BANDED_SHARDS
 
 
-def _weight_gradient(plan: BatchPlan, node: Node, matrix: Matrix, x: Scratch, dy: Scratch) -> KernelCall:
+def _weight_gradient(plan: BatchPlan, node: Node, matrix: Matrix, x: Scratch, grad: Tiles) -> KernelCall:
     geometry = matrix.geometry
     indirection = indirection_table(plan, x, geometry.forward, matrix)
     sites, taps = indirection.offsets.shape
     chunk = min(sites, matrix.chunk)
     shards = shard_count(matrix, sites, chunk)
     cycles = forward_cycles(plan, matrix)
-    fields = plan.gradient_fields(node, shards) | matrix.gradient()
-    arguments = WeightGradient(indirection, taps, dy, sites, geometry.rows, 1, chunk, **fields)
+    fields = plan.gradient_fields(node, grad, shards) | matrix.gradient()
+    arguments = WeightGradient(indirection, taps, grad.buffer, sites, geometry.rows, 1, chunk, **fields)
     if _has_many_shards(plan, matrix):
         reads = banded_reads(matrix, "dy")
         return Stage(matrix.weight_gradient, arguments, cycles, reads=reads, shards=shards, site_multiple=chunk)
@@ -67,18 +66,12 @@ def _weight_gradient(plan: BatchPlan, node: Node, matrix: Matrix, x: Scratch, dy
 
 def _emit_bias_gradient(plan: BatchPlan, node: Node, grad: Tiles) -> None:
     """Emit the bias's gradient alone, as that of a matrix with no columns."""
-    if Buffer.BIAS not in node.parameter_shapes:
-        return
-    if grad.source_for(norm_gradient, node.output_shape):
-        plan.allocate_gradient(node.name, Buffer.BIAS)  # It stays 0, since the batch norm subtracts any bias again.
-        return
     sites = plan.tiles * node.positions
-    bias = plan.allocate_gradient(node.name, Buffer.BIAS, fewest_shards(sites))
-    rows = node.output_shape[-1]
-    arguments = WeightGradient(
-        None, 0, grad.buffer, sites, rows, 1, DenseMatrix.chunk, None, 0, bias, bias[0].nbytes, None, None
-    )
-    plan.emit(Stage(DenseMatrix.weight_gradient, arguments, grad.buffer.size / 8, reads=("dy",), shards=len(bias)))
+    shards = fewest_shards(sites)
+    fields = plan.bias_fields(node, grad, shards) | dict.fromkeys(("grads", "shard_bytes", "tap_of", "offset_of"), 0)
+    if fields["bias_grads"] is not None:
+        arguments = WeightGradient(None, 0, grad.buffer, sites, node.output_shape[-1], 1, DenseMatrix.chunk, **fields)
+        plan.emit(Stage(DenseMatrix.weight_gradient, arguments, grad.buffer.size / 8, reads=("dy",), shards=shards))
 
 
 def _skips_zero_gradients(plan: BatchPlan, node: Node, matrix: Matrix) -> bool:
@@ -164,7 +157,7 @@ def weighted_backward(plan: BatchPlan, node: Node, x: Tiles, grad: Tiles, needs_
     if _skips_zero_gradients(plan, node, matrix):
         weight_calls = [_relu_weight_gradient(plan, node, matrix, x.buffer, grad.buffer)]
     elif plan.trains(node):
-        weight_calls = [_weight_gradient(plan, node, matrix, x.buffer, grad.buffer)]
+        weight_calls = [_weight_gradient(plan, node, matrix, x.buffer, grad)]
     if not needs_input_grad:
         plan.emit(*weight_calls)
         return []
