@@ -3,12 +3,13 @@
 import statistics
 import threading
 import time
+from collections import defaultdict
 
 import numpy as np
 
 import workbench as wb
 from benchmarks import hardware
-from benchmarks.contest import trained_network
+from benchmarks.contest import seeds, trained_network
 from benchmarks.jobs import BATCH_SIZE, CNN, MLP
 from benchmarks.report import figure, rounded
 from benchmarks.timing import in_own_process
@@ -39,6 +40,10 @@ _SHAPES = {
     "The CNN job's model": (*small_cnn(), 32),
 }
 _BRANCHED = {"Inception": (*inception(), 128), "MobileNetV3": (*mobilenet_v3(), 128), "TCN": (*tcn(), 128)}
+_TARGETS = {"DS-CNN": (3.5, 6), "ResNet-8": (2.2, 6), "MobileNetV3": (3.5, 4.5)}
+"""Times as fast as PyTorch, dense and at 90%, for the models that devices really run."""
+_KEEP_MEMORY = {"MALLOC_TRIM_THRESHOLD_": str(2**32), "MALLOC_MMAP_THRESHOLD_": str(2**32)}
+"""By default glibc often hands PyTorch's arrays back to the system, and each step then pays for new pages."""
 
 
 def random_data(shape: Shape, classes: int, samples: int) -> wb.Dataset:
@@ -103,24 +108,30 @@ def run_shapes(quick: bool, peers: bool = True) -> None:
     cases = {
         name: (model, shape, 4 if quick else batch) for name, (model, shape, batch) in (_SHAPES | _BRANCHED).items()
     }
-    theirs = in_own_process(_torch_steps, list(cases.values()), budget) if peers else [None] * len(cases)
-    sparse_ratios = []
-    for (name, (model, shape, batch_size)), torch_seconds in zip(cases.items(), theirs, strict=True):
-        data = random_data(shape, model.output_shape(shape)[0], max(64, 8 * batch_size))
-        for sparsity in (0, 0.9):
+    on_devices = {name: cases[name] for name in _TARGETS}
+    times = defaultdict(list)
+    for _ in seeds(quick):
+        for label, chosen, env in (("PyTorch", cases, {}), ("kept", on_devices, _KEEP_MEMORY)) if peers else ():
+            steps = in_own_process(_torch_steps, list(chosen.values()), budget, env=env)
+            for name, seconds in zip(chosen, steps, strict=True):
+                times[name, label].append(seconds)
+        for name, (model, shape, batch_size) in cases.items():
+            data = random_data(shape, model.output_shape(shape)[0], max(64, 8 * batch_size))
+            for sparsity in (0, 0.9):
+                times[name, sparsity].append(step_seconds(model, data, batch_size, budget, sparsity))
+    medians = {key: statistics.median(seconds) for key, seconds in times.items()}
+
+    for name, (_, _, batch_size) in cases.items():
+        for sparsity, at_least in zip((0, 0.9), _TARGETS.get(name, (1, 2)), strict=True):
             label = f"{name}, batch {batch_size}, {'every layer 90% sparse' if sparsity else 'dense'}"
-            seconds = step_seconds(model, data, batch_size, budget, sparsity)
-            if torch_seconds is None:
-                figure(label, seconds * 1e3, "ms")
+            ours = medians[name, sparsity]
+            if not peers:
+                figure(label, ours * 1e3, "ms")
                 continue
-            note = f"{rounded(seconds * 1e3)} ms against PyTorch's dense {rounded(torch_seconds * 1e3)} ms"
-            figure(label, torch_seconds / seconds, "x", at_least=2 if sparsity and name in _BRANCHED else 1, note=note)
-            if sparsity and name in _SHAPES:
-                sparse_ratios.append(torch_seconds / seconds)
+            note = f"{rounded(ours * 1e3)} ms against PyTorch's dense {rounded(medians[name, 'PyTorch'] * 1e3)} ms"
+            figure(label, medians[name, "PyTorch"] / ours, "x", at_least=at_least, note=note)
+            if name in _TARGETS:
+                figure("  if glibc keeps the memory that PyTorch frees", medians[name, "kept"] / ours, "x")
     if peers:
-        figure(
-            f"Geometric mean of the first {len(_SHAPES)} at 90%",
-            statistics.geometric_mean(sparse_ratios),
-            "x",
-            at_least=4,
-        )
+        mean = statistics.geometric_mean(medians[name, "PyTorch"] / medians[name, 0.9] for name in _SHAPES)
+        figure(f"Geometric mean of the first {len(_SHAPES)} at 90%", mean, "x", at_least=4)

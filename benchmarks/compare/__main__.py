@@ -13,6 +13,7 @@ from statistics import median
 
 from benchmarks import report
 from benchmarks.compare.searches import CASES
+from benchmarks.compare.timings import TIMINGS
 
 HERE = Path(__file__).resolve().parent
 CHECKOUT = HERE.parents[1]
@@ -43,14 +44,14 @@ def compare_bits(other: Path) -> None:
 
 
 def compare_speed(other: Path, rounds: int) -> None:
-    for name in ("MLP job", "CNN job", "first progress", "Tuner's answer"):
+    for name in TIMINGS:
         seconds: dict[Path, list[float]] = {other: [], CHECKOUT: []}
         for round_number in range(rounds + 1):
             for tree in list(seconds)[:: 1 if round_number % 2 else -1]:
                 seconds[tree].append(output_of("timings.py", tree, name)["seconds"])
         theirs, ours = (times[1:] for times in seconds.values())  # The first round may have compiled kernels.
         ratios = [new / old for new, old in zip(ours, theirs, strict=True)]
-        note = f"{median(ours):.3f} s against {median(theirs):.3f} s; rounds {min(ratios):.2f} to {max(ratios):.2f}"
+        note = f"{median(ours):.3g} s against {median(theirs):.3g} s; rounds {min(ratios):.2f} to {max(ratios):.2f}"
         report.figure(name, median(ratios), "x time", at_most=1.05, note=note)
 
 

@@ -8,7 +8,9 @@ from statistics import median
 
 import workbench as wb
 from benchmarks.jobs import CNN, MLP, job_data, train
+from benchmarks.steps import random_data, step_seconds
 from tests.browser.example import EXAMPLE
+from tests.models import ds_cnn, mobilenet_v3, resnet8
 
 
 def first_progress() -> float:
@@ -38,9 +40,16 @@ def tuners_answer() -> float:
     return median(answers)
 
 
+def dense_step(model: wb.nn.Sequential, shape: tuple[int, ...]) -> float:
+    return step_seconds(model, random_data(shape, model.output_shape(shape)[0], 1024), 128, 0.5)
+
+
 TIMINGS = {
     "MLP job": lambda: median(train(MLP, job_data(), seed).seconds for seed in range(3)),
     "CNN job": lambda: train(CNN, job_data(), 0).seconds,
+    "DS-CNN step": lambda: dense_step(*ds_cnn()),
+    "ResNet-8 step": lambda: dense_step(*resnet8()),
+    "MobileNetV3 step": lambda: dense_step(*mobilenet_v3()),
     "first progress": lambda: median(first_progress() for _ in range(3)),
     "Tuner's answer": tuners_answer,
 }
