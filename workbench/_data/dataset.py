@@ -253,8 +253,8 @@ class Dataset:
 
         The columns are encoded as in `from_frame`, which also describes sensor logs. These need no option:
 
-        - Any line ends, empty rows, unnamed empty columns, and spaces round cells.
-        - Double or single quotes round a cell. An apostrophe in other text stays.
+        - Any line ends, empty rows, unnamed empty columns, and spaces around cells.
+        - Double or single quotes around a cell. An apostrophe in other text stays.
         - Rows that begin with a name that the header lacks, as R writes them. The names are left out.
         - Numbers with thousands marks or a currency sign, `12%` for 0.12, and `(5)` for -5.
         - Missing values that are empty, `NA`, `N/A`, `NaN`, `null` or `?`, and among numbers also `None` or `-`. Among

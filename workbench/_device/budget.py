@@ -89,7 +89,7 @@ class Budget(Replaceable):
             True if no limit is exceeded. Unlike `shrink`, this leaves no margin for the error in an estimated time.
 
         Raises:
-            TypeError: If `network` is anything else.
+            TypeError: If `network` is neither a `Network` nor a `QuantizedNetwork`.
         """
         if not isinstance(network, Deployable):
             raise TypeError(f"network ({network!r:.60}) must be a Network, such as run.network, or a QuantizedNetwork")

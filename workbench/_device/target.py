@@ -38,6 +38,7 @@ class Target(Replaceable):
             for a model that `shrink` has not found.
 
     Raises:
+        TypeError: If `core` is not a string, or `mhz` is not a number.
         ValueError: If `mhz` is out of range, or `core` or `prefer` is not one of those values. For another core, the
             message says which of the two to give.
 

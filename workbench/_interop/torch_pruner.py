@@ -57,7 +57,7 @@ class TorchPruner:
 
     Raises:
         ImportError: If PyTorch is not installed.
-        TypeError: If `module` is no `torch.nn.Module` or is TorchScript, or `pruning` is no `Pruning`.
+        TypeError: If `module` is not a `torch.nn.Module` or is TorchScript, or `pruning` is not a `Pruning`.
         ValueError: If the module has nothing to prune, or has parameters that are lazy, complex, sparse, sharded or
             quantized, or that share their memory without being tied. Also if `pruning` names an unknown layer, regrows
             without an `until_step`, or needs a batch at step 0.
@@ -94,7 +94,10 @@ class TorchPruner:
 
     @property
     def masks(self) -> dict[str, torch.Tensor]:
-        """Copies, True where a weight is alive, each under its parameter's name and with its shape and device."""
+        """A dict from parameter names to copies of their masks, which are True where a weight is alive.
+
+        Each mask has its parameter's shape and device.
+        """
         return self._pruner.masks()
 
     def state_dict(self) -> dict[str, Any]:
@@ -114,6 +117,6 @@ class TorchPruner:
             state: What `state_dict()` returned.
 
         Raises:
-            ValueError: If it is no pruner's state, or is of other layers or shapes. Nothing is changed then.
+            ValueError: If `state` is not a pruner's state, or has other layers or shapes. Nothing is changed then.
         """
         self._pruner.load(state)

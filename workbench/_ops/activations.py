@@ -43,6 +43,9 @@ class ReLU(Activation):
 
     Args:
         name: The layer's name in its model. See `Layer` for the default.
+
+    Raises:
+        TypeError: If `name` is not a string or None.
     """
 
     _stem = "relu"
@@ -81,6 +84,9 @@ class Sigmoid(Activation):
 
     Args:
         name: The layer's name in its model. See `Layer` for the default.
+
+    Raises:
+        TypeError: If `name` is not a string or None.
     """
 
     _stem = "sigmoid"
@@ -95,6 +101,9 @@ class Tanh(Activation):
 
     Args:
         name: The layer's name in its model. See `Layer` for the default.
+
+    Raises:
+        TypeError: If `name` is not a string or None.
     """
 
     _stem = "tanh"
@@ -133,6 +142,9 @@ class ReLU6(Activation):
 
     Args:
         name: The layer's name in its model. See `Layer` for the default.
+
+    Raises:
+        TypeError: If `name` is not a string or None.
     """
 
     _stem = "relu6"
@@ -180,6 +192,9 @@ class Hardsigmoid(Activation):
 
     Args:
         name: The layer's name in its model. See `Layer` for the default.
+
+    Raises:
+        TypeError: If `name` is not a string or None.
     """
 
     _stem = "hardsigmoid"
@@ -194,6 +209,9 @@ class Hardswish(Activation):
 
     Args:
         name: The layer's name in its model. See `Layer` for the default.
+
+    Raises:
+        TypeError: If `name` is not a string or None.
     """
 
     _stem = "hardswish"
@@ -208,6 +226,9 @@ class SiLU(Activation):
 
     Args:
         name: The layer's name in its model. See `Layer` for the default.
+
+    Raises:
+        TypeError: If `name` is not a string or None.
     """
 
     _stem = "silu"
@@ -225,7 +246,8 @@ class GELU(Activation):
         name: The layer's name in its model. See `Layer` for the default.
 
     Raises:
-        ValueError: If `approximate` is anything else.
+        TypeError: If `name` is not a string or None.
+        ValueError: If `approximate` is neither "none" nor "tanh".
     """
 
     _: KW_ONLY

@@ -183,9 +183,11 @@ class Experiment:
             DivergedError: If the loss becomes NaN or infinite.
             FileExistsError: If `checkpoint` is any other kind of file, such as a network. This is checked before
                 training.
+            FileNotFoundError: If the folder of `checkpoint` does not exist.
             KeyboardInterrupt: After Ctrl-C has stopped the run. `interrupted()` then gives the run.
             TypeError: If an option has the wrong type.
-            ValueError: If `until_step` is outside the run.
+            ValueError: If `until_step` is outside the run, `checkpoint` names a folder, or the experiment is that of a
+                run that was loaded without its data.
         """
         run = Run(self)
         control.start(record_of(run), run, progress, until_step, checkpoint, background, is_new=True)
@@ -249,16 +251,17 @@ class Run:
 
         Each read makes a new copy, which further training does not change, so keep it in a variable. With scaled
         targets it ends in a fixed layer, `target_scale`, which restores their units. For a `TorchModel` it is
-        `from_torch(run.module)`, and raises what that raises.
+        `from_torch(run.module)`, so it raises `ValueError` if the module cannot be imported.
         """
         return self._record.setup.backend.network(self._record.latest.state.params)
 
     @property
     def module(self) -> torch.nn.Module:
-        """The same model as a new PyTorch module, on the CPU and in eval mode, with zeros for pruned weights.
+        """The trained model as a new PyTorch module, on the CPU and in eval mode, with zeros for pruned weights.
 
         For a `TorchModel` it is a copy of your own module, and for any other model it is `to_torch(run.network)`. With
         scaled targets, the scale goes into the last layer if that has a bias, so that the weights fit your own module.
+        It raises `ImportError` if PyTorch is not installed.
         """
         return cast("torch.nn.Module", self._record.setup.backend.module(self._record.latest.state.params))
 
@@ -416,6 +419,9 @@ class Run:
 
         Returns:
             The matplotlib `Figure`.
+
+        Raises:
+            TypeError: If `figure` is not a figure. This plot has several panels, so it takes no `Axes`.
         """
         from workbench._views.figures import plot_run
 
@@ -432,7 +438,8 @@ class Run:
 
         Raises:
             FileExistsError: If the path is any other kind of file.
-            OSError: If the file cannot be written.
+            OSError: If the folder does not exist, or the file cannot be written. An earlier file then stays whole.
+            ValueError: If the path names a folder.
         """
         write_run(self._record, path)
 
@@ -465,8 +472,10 @@ def load_run(
 
     Raises:
         FileNotFoundError: If there is no such file.
-        ValueError: If the file is truncated, corrupted, another program's or from a newer release, or if `data` or
-            `model` is not what the run was trained with. The message says which.
+        TypeError: If `data` is not a `Dataset`, or `model` is not a `TorchModel`.
+        ValueError: If the file is truncated or corrupted, belongs to another program, holds a network, or was saved by
+            a newer release. Also if `data` or `model` is not what the run was trained with, or if you give a criterion
+            or a metric function that the run did not have. The message says which.
     """
     record = read_run(path)
     setup = with_data_and_criterion(record.setup, data, criterion)

@@ -150,7 +150,7 @@ def compare(networks: Networks, x: Any, y: Any, *, metrics: MetricsLike = ()) ->
         A `Comparison`, which has three tables and a plot.
 
     Raises:
-        TypeError: If `networks` is not a dict of networks.
+        TypeError: If `networks` is not a dict of networks, or `x` does not hold real numbers.
         ValueError: If `networks` is empty, the networks predict different things, `x` or `y` does not suit them, or a
             metric does not suit the task.
     """

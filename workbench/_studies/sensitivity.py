@@ -196,7 +196,7 @@ def sensitivity(
     metric: MetricsLike | None = None,
     progress: Progress = True,
 ) -> Sensitivity:
-    """Find out which layers can take pruning.
+    """Find out which layers lose the least when they are pruned.
 
     It cuts one layer at a time by magnitude, with no repair and no training, and scores the model after each cut.
 

@@ -286,8 +286,8 @@ def sweep(
 
     Raises:
         TypeError: If an argument, a label or a variant has the wrong type.
-        ValueError: If `variants` or `seeds` is empty, a seed is repeated, or a variant does not suit the experiment.
-            All variants are checked before any run starts.
+        ValueError: If `variants` or `seeds` is empty, a seed is repeated, a variant does not suit the experiment, or
+            `directory` is not a folder that can be written to. All variants are checked before any run starts.
         KeyboardInterrupt: If you interrupt it. `interrupted()` then gives the result so far.
     """
     plan = make_plan(checked_experiment(experiment), variants, seeds)

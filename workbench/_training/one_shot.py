@@ -89,7 +89,8 @@ def prune(
         A pruned copy of the `Network`. For a `TorchModel`, it is a pruned copy of your module.
 
     Raises:
-        TypeError: If `network` is neither of the two kinds, or `data` is an `(x, y)` pair.
+        TypeError: If `network` is neither of the two kinds, `data` is an `(x, y)` pair, or an option has the wrong
+            type.
         ValueError: If `Pruning` refuses the options, the samples have the wrong shape, an option needs data that is not
             given, or "obs" comes with `repair=False`.
 

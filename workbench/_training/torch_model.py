@@ -58,6 +58,7 @@ class TorchModel:
     tanh. A regression trains through whatever ends the module, even a softmax. Targets that are scaled by default get
     their units back through the last layer, so `run.module` predicts in your units. If that layer has no bias, or a
     ReLU follows it, the targets are only divided by their size. If no layer can take even that, they are not scaled.
+    With `scale_targets=True`, a module that cannot take the whole scale is refused.
 
     **Saved runs.** `load_run` refuses a model that does not fit the file, and names the first difference: a tensor's
     name, shape or type, an option, or, if it is given `data`, a `forward` that computes something else. A sweep's or a
@@ -79,7 +80,7 @@ class TorchModel:
 
     Raises:
         ImportError: If PyTorch is not installed.
-        TypeError: If `module` is no `torch.nn.Module` or is TorchScript, or an option has the wrong type.
+        TypeError: If `module` is not a `torch.nn.Module` or is TorchScript, or an option has the wrong type.
         ValueError: If the device is not available, or `input_dtype` is another float type. Also if the module cannot
             be copied, or has parameters that are lazy, complex, sparse, sharded, quantized or not finite, or that share
             their memory without being tied.

@@ -111,6 +111,7 @@ class LogMel(Value):
             A float32 array of shape (frames, bands), in decibels.
 
         Raises:
+            TypeError: If `recording` is not an array of numbers.
             ValueError: If the sound has several channels, is not finite, or is shorter than a frame.
         """
         values = require_mono(checked_recording(recording, "recording"), "recording")
