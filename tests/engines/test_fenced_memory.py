@@ -12,6 +12,7 @@ import sys
 import numpy as np
 import pytest
 
+from tests.models import thinned
 from workbench import Buffer, nn
 from workbench._data.part import Samples
 from workbench._engines.native import shortcuts
@@ -111,3 +112,16 @@ def test_fences_threads_and_pauses_change_no_bit(model, frozen, monkeypatch):
     monkeypatch.setattr(buffers, "_aligned", fenced)
     monkeypatch.setattr(program, "allocate", allocate_apart)
     np.testing.assert_equal(prune_and_regrow(*MODELS[model], frozen, hand_over=True), usual)
+
+
+@pytest.mark.parametrize("density", [1, 0.2])
+def test_a_large_image_has_more_shards_than_usual_and_room_for_them_all(density, monkeypatch):
+    monkeypatch.setattr(shortcuts, "_SKIPS_ZEROS", True)
+    monkeypatch.setattr(buffers, "_aligned", fenced)
+    layers = [*normed(8, 1), *normed(16, (2, 2)), *normed(16, 3, groups=16), *normed(16, 3), *HEAD[:2], nn.Dense(5)]
+    network = thinned(nn.Sequential(layers).build((132, 132, 1)), density)
+    x = np.random.default_rng(0).random((2, 132, 132, 1), dtype=np.float32)
+    samples = Samples(x, np.arange(2), np.arange(2, dtype=np.int32))
+    session = NativeSession(SessionConfig(network._graph, samples, 2, ADAMW, 0, None), State(network.params))
+    losses, _ = session.train(0, np.tile(np.arange(2), (2, 1)), np.full(2, 0.001))
+    assert losses[1] < losses[0]

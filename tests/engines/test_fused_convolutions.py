@@ -4,6 +4,7 @@ import math
 from collections import Counter
 from contextlib import suppress
 from functools import partial
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -12,13 +13,14 @@ from tests.engines.test_against_torch import check_sgd_step
 from tests.models import ds_cnn, mobilenet_v3, resnet8, thinned
 from workbench import Buffer, nn
 from workbench._data.part import Samples
-from workbench._engines.native import shortcuts
+from workbench._engines.native import banding, shortcuts
 from workbench._engines.native.session import NativeSession
 from workbench._engines.protocol import SessionConfig, State, UpdateRule
 from workbench._kernels.layers import activations, elementwise, norm
 from workbench._kernels.matmul import depthwise, relu_backward, relu_forward, sparse_backward, winograd
 from workbench._kernels.runtime import threads
 from workbench._ops.linear import ConvTranspose
+from workbench._pruning.policy import MagnitudeCuts
 
 pytestmark = pytest.mark.slow
 HEAD = [nn.AdaptiveAvgPool(1), nn.Flatten(), nn.Dense(5)]
@@ -176,9 +178,9 @@ def test_a_batch_norm_keeps_a_small_variance_around_a_large_mean():
         np.testing.assert_allclose(variance, x.astype(np.float64).var(axis=(0, 1, 2), ddof=1), rtol=1e-5)
 
 
-def session_on(network, x):
+def session_on(network, x, cuts=None):
     samples = Samples(x, np.arange(len(x)), np.arange(len(x), dtype=np.int32) % 5)
-    config = SessionConfig(network._graph, samples, len(x), UpdateRule("sgd"), 0, None)
+    config = SessionConfig(network._graph, samples, len(x), UpdateRule("sgd"), 0, cuts)
     return NativeSession(config, State(network.params))
 
 
@@ -211,3 +213,27 @@ def test_a_step_keeps_one_array_for_each_convolution_and_its_batch_norm():
     stages = Counter(stage.kernel for call in calls for stage in getattr(call, "stages", []))
     assert stages[norm.gather_moments] == 5  # The four depthwise layers gather their own.
     assert stages[activations.activation_gradient] <= 5
+
+
+@pytest.mark.parametrize("after", [[], [nn.MaxPool(2)]], ids=["Winograd", "pooled"])
+def test_a_first_probe_after_some_cuts_equals_that_of_a_new_session(after):
+    """These layers train without their transposed matrix, which the probe needs."""
+    layers = [nn.Conv(32, 1), nn.Tanh(), nn.Conv(32, 3, padding=1), *after, nn.Tanh(), *HEAD]
+    network = thinned(nn.Sequential(layers).build((16, 16, 2)), 0.6)
+    x = np.random.default_rng(0).random((4, 16, 16, 2), dtype=np.float32)
+    targets = network.params["conv_2"][Buffer.MASK].sum() - np.array([[3], [500], [503]])
+    session = session_on(network, x, MagnitudeCuts([{"conv_2": 1}], lambda first, stop: targets[first:stop]))
+    batch = np.arange(4)
+    for step in range(3):
+        session.train(step, batch[None], np.array([0.1]))
+        fresh = session_on(SimpleNamespace(_graph=network._graph, params=session.export().params), x)
+        np.testing.assert_array_equal(*(each.probe(step, batch)["conv_1"].gradients for each in (session, fresh)))
+
+
+def test_a_long_chain_of_lazy_stages_is_cut_into_short_ones():
+    network = nn.Sequential([nn.Conv(3, 1), *[nn.BatchNorm()] * 150, *HEAD]).build((4, 4, 2))
+    calls = [
+        call for phase in session_on(network, np.zeros((3, 4, 4, 2)))._programs.step._phases for call in phase.calls
+    ]
+    assert max(len(getattr(call, "stages", [])) for call in calls) <= 2 * banding._MOST_STAGES + 2
+    check([nn.Conv(3, 1), *[nn.BatchNorm()] * 40, nn.Tanh()], (4, 4, 2), 20)

@@ -19,6 +19,8 @@ from workbench._kernels.runtime.threads import thread_count
 
 _BAND_BYTES = 2**15
 """The bytes in all the arrays of a band, where it can be so small. They fit the first-level cache."""
+_MOST_STAGES = 32
+"""The most stages that are gathered into a phase, or that wait in one chain. It keeps planning linear in the depth."""
 
 
 @dataclass(eq=False)
@@ -48,6 +50,7 @@ class _Schedule:
         self._open = _Group()
         self._lazy: dict[Scratch, Stage] = {}
         self._stored: set[Scratch] = set()
+        self._chain_lengths: Counter[Scratch] = Counter()
         every_call = [call for calls in phases for call in calls]
         mentions = Counter(scratch for call in every_call for scratch in set(call.scratches()))
         awaited = {scratch for call in every_call if isinstance(call, Stage) for scratch in call.waits_for}
@@ -56,7 +59,7 @@ class _Schedule:
             for stage in (call for call in calls if isinstance(call, Stage)):
                 output = stage.output
                 if output and output.memory is None and (stage.lazy or (output in awaited and mentions[output] == 2)):
-                    self._lazy[output] = stage
+                    self._put_off(stage, output)
                 else:
                     self._add(stage)
             if others:
@@ -64,6 +67,13 @@ class _Schedule:
                 self._close()
                 self.phases.append(others)
         self._close()
+
+    def _put_off(self, stage: Stage, output: Scratch) -> None:
+        self._lazy[output] = stage
+        self._chain_lengths[output] = 1 + sum(self._chain_lengths[scratch] for _, scratch in stage.operands())
+        if self._chain_lengths[output] > _MOST_STAGES:
+            self._store([output])
+            del self._lazy[output], self._chain_lengths[output]
 
     def _close(self) -> None:
         if self._open.stages:
@@ -92,7 +102,7 @@ class _Schedule:
 
     def _add(self, stage: Stage) -> None:
         stages = self._with_lazy_inputs(stage)
-        if not _can_share_phase(self._open.stages + stages):
+        if len(self._open.stages) >= _MOST_STAGES or not _can_share_phase(self._open.stages + stages):
             self._close()
         self._open.stages = list(dict.fromkeys(self._open.stages + stages))
 

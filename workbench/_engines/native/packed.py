@@ -100,6 +100,9 @@ class Matrix(Packed):
     def forward(self) -> Fields:
         raise NotImplementedError
 
+    def prepare_backward(self) -> None:
+        """Make the tables of `backward` now, so that cuts keep them up to date for a plan that is made later."""
+
     def before_backward(self) -> list[KernelCall]:
         """The calls that must run in each step, after the last update, for `backward` to see the current values."""
         return []

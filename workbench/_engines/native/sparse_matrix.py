@@ -143,6 +143,9 @@ class SparseMatrix(Matrix):
         )
         return Transposed(structure, panel_ranges, order, zeros(self.capacity))
 
+    def prepare_backward(self) -> None:
+        _ = self.transposed
+
     def before_backward(self) -> list[KernelCall]:
         copy = Transpose(self.values, self.transposed.entry_of, self.counts, self.transposed.values)
         return [KernelCall.split(transpose_values, copy, cycles=2 * self.entries, most=self.entries)]

@@ -200,6 +200,7 @@ def _argmax_backward(
             call.set(bias_grads=bias, bias_shard_bytes=bias[0].nbytes)
     if not needs_input_grad:
         return []
+    matrix.prepare_backward()
     weights = reordered_weights(plan, matrix, index_of, size)
     dx = plan.buffer(node.input_shape)
     argmax_codes = layout.origins[fused.windows.members]

@@ -146,6 +146,7 @@ def weighted_backward(plan: BatchPlan, node: Node, x: Tiles, grad: Tiles, needs_
         return depthwise_backward(plan, node, x, grad, needs_input_grad)
     if needs_input_grad and plan.trains(node) and not plan.inspect:
         if winograd_cost(node, backward=True) < matrix.relative_cost:
+            matrix.prepare_backward()
             _emit_bias_gradient(plan, node, grad)
             return [emit_winograd_backward(plan, node, x, grad)]
         if isinstance(matrix, DenseMatrix) and _has_many_shards(plan, matrix) and suits_relu_backward(node):
