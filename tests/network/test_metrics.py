@@ -181,7 +181,7 @@ def test_studies_choose_by_any_metric_in_its_own_direction():
     assert list(curve.table)[5:10] == ["val_accuracy", "val_mae", "val_r2", "val_error", "multiplies"]
     assert curve.summary(metric="r2").equals(curve.summary(metric="val_r2"))
     assert [curve.sparsest(within=0.03, metric=it) for it in ("mae", "val_r2", "error")] == ["30%", "30%", "95%"]
-    assert "'95%' is worse than 'dense' (val_mae +" in repr(curve)
+    assert "'95%' is worse than 'dense' (validation MAE +" in repr(curve)
     with pytest.raises(ValueError, match="name it in the experiment's metrics"):
         curve.summary(metric="rmse")
 
@@ -229,7 +229,7 @@ def test_a_sweep_warns_once_of_poor_models_and_prints_them_all_and_a_search_only
     assert all(f"{label!r}: On the validation data the model never" in repr(result) for label in ("dense", "30%"))
     pytest.importorskip("optuna")
     _, (message,) = said(lambda: wb.search(whole, trials=2, seeds=1, progress=False))
-    assert message.startswith(("'original': On the validation", "'best': On the validation"))
+    assert message.startswith(("For the original schedule: On the valid", "For the best schedule: On the valid"))
 
 
 def test_a_weighted_model_may_be_wrong_more_often_than_a_constant():
