@@ -20,6 +20,11 @@ VERSION = 3
 Arrays = dict[str, NDArray[Any]]
 
 _KEY = "pruning-workbench"
+_OTHER_FORMATS = {
+    ".onnx": "write ONNX with wb.interop.to_onnx(network, path)",
+    ".tflite": "export with wb.interop.to_onnx or network.quantize(data).to_c(folder), as nothing here writes TFLite",
+    **dict.fromkeys((".c", ".h", ".cc", ".cpp"), "write C with network.quantize(data).to_c(folder)"),
+}
 _OPENING = b'{"__metadata__":{"' + _KEY.encode()
 _LENGTH_BYTES = 8
 _MAX_HEADER_BYTES = 100_000_000  # safetensors' own limit
@@ -50,6 +55,16 @@ def serialized(kind: str, contents: dict[str, Any], arrays: Arrays, *, version: 
     contents = json.loads(json.dumps(contents))  # as it will be read: tuples are lists, and keys are strings
     envelope = {"version": version, "kind": kind, "sha256": _checksum(kind, contents, arrays), "contents": contents}
     return bytes(safetensors.numpy.save(arrays, {_KEY: json.dumps(envelope, separators=(",", ":"))}))
+
+
+def check_suffix(argument: str, path: PathLike) -> None:
+    """Refuse a name that promises a format for deployment. ".pt" is allowed, since many name any checkpoint so."""
+    suffix = checked_path(argument, path).suffix.lower()
+    if suffix in _OTHER_FORMATS:
+        raise ValueError(
+            f"{argument} ({str(path)!r}) must not end in {suffix}, because this writes a safetensors file; "
+            f"end the name with .safetensors, or {_OTHER_FORMATS[suffix]}"
+        )
 
 
 def file_kind(kind: str) -> FileKind:

@@ -209,6 +209,7 @@ class Network(NetworkBase):
             The outputs, as a float32 array of shape `(batch, *output_shape)`.
 
         Raises:
+            TypeError: If `x` does not hold real numbers.
             ValueError: If `predict` would refuse `x`, or if a batch norm gets only one value for each channel.
         """
         inputs = self._inputs(x)
@@ -343,6 +344,7 @@ class Network(NetworkBase):
             - `predict_seconds`: the median time of `predict` on one batch, measured now.
 
         Raises:
+            TypeError: If `batch_size` is not a whole number.
             ValueError: If `batch_size` is under 1, or the batch would not fit in memory.
         """
         shape = (whole_number("batch_size", batch_size, minimum=1), *self._graph.input_shape)
@@ -400,7 +402,7 @@ class Network(NetworkBase):
               samples of unfinished frames.
 
         Raises:
-            TypeError: If `target` is not a `Target`.
+            TypeError: If `target` is not a `Target`, or if `quantize` would refuse the type of `bits`.
             ValueError: If `quantize` would refuse `bits`, a weight or the size of a layer.
 
         Example:
@@ -436,7 +438,7 @@ class Network(NetworkBase):
             A `QuantizedNetwork`. Its footprint is never larger than `footprint` gives for the same bits.
 
         Raises:
-            TypeError: If `bits` is not a whole number, a dict of them or None.
+            TypeError: If `bits` is not a whole number, a dict of them or None, or if `data` does not hold real numbers.
             ValueError: If a width is not 4 or 8, or if `bits` names a layer that is not a `Dense` or a `Conv`, or gives
                 4 to a depthwise one. It is also raised if `data` is empty or does not fit the network, if a weight is
                 not finite, or if a layer is past a limit of the integer arithmetic. The message names the layer.
@@ -466,8 +468,10 @@ class Network(NetworkBase):
         Raises:
             FileExistsError: If the path holds a file that is not empty, and is not a network that this package saved.
             OSError: If the folder does not exist, or the file cannot be written. An earlier file then stays whole.
-            ValueError: If the path names a folder.
+            ValueError: If the path names a folder, or ends like a file of another format, such as `.onnx`, `.tflite`
+                or `.c`. `interop.to_onnx` and `QuantizedNetwork.to_c` write ONNX and C.
         """
+        container.check_suffix("path", path)
         write_atomically(path, _serialized(self), container.file_kind("network"))
 
 

@@ -84,6 +84,7 @@ class NetworkBase:
             up to 1, except for multi-label data, where each label has a probability of its own.
 
         Raises:
+            TypeError: If `x` does not hold real numbers.
             ValueError: If `classes` is None or does not fit the outputs, or if `predict` would refuse `x`.
         """
         return self._class_predictions(x).probabilities.astype(np.float32)
@@ -99,6 +100,7 @@ class NetworkBase:
             for each label.
 
         Raises:
+            TypeError: If `x` does not hold real numbers.
             ValueError: If `classes` is None or does not fit the outputs, or if `predict` would refuse `x`.
         """
         return self._class_predictions(x).labels
@@ -126,6 +128,7 @@ class NetworkBase:
             is None, and its numbers are NaN.
 
         Raises:
+            FileNotFoundError: If `recording` names a file that is missing.
             ValueError: If the network has no encoder of recordings. It is also raised if the recording is empty, has
                 other channels, or plainly has another scale than the training data.
         """
@@ -161,6 +164,7 @@ class NetworkBase:
             metric that is undefined on these samples is NaN, with a warning.
 
         Raises:
+            TypeError: If `x` does not hold real numbers.
             ValueError: If `x` is empty, if `y` does not fit `x` or the network, or if a metric is unknown or does not
                 suit the task. It is also raised for a classifier whose `classes` is None.
         """

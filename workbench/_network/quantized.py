@@ -16,7 +16,7 @@ from workbench._device.target import Target, checked_target
 from workbench._disk import PathLike, write_atomically
 from workbench._engines.native.integers import IntegerInference
 from workbench._extras import pd
-from workbench._files.container import file_kind
+from workbench._files.container import check_suffix, file_kind
 from workbench._files.network import Description
 from workbench._files.quantized import KIND, Quantized, quantized_to_bytes
 from workbench._forking import Lock
@@ -195,8 +195,10 @@ class QuantizedNetwork(NetworkBase):
             FileExistsError: If the path holds a file that is not empty, and is not a quantized network that this
                 package saved.
             OSError: If the folder does not exist, or the file cannot be written. An earlier file then stays whole.
-            ValueError: If the path names a folder.
+            ValueError: If the path names a folder, or ends like a file of another format, such as `.onnx`, `.tflite`
+                or `.c`. `interop.to_onnx` and `QuantizedNetwork.to_c` write ONNX and C.
         """
+        check_suffix("path", path)
         write_atomically(path, quantized_to_bytes(self._contents), file_kind(KIND))
 
     def to_c(self, directory: PathLike, name: str = "model", *, target: Target | None = None) -> tuple[Path, Path]:
@@ -220,6 +222,7 @@ class QuantizedNetwork(NetworkBase):
         Raises:
             FileExistsError: If either file is one that you wrote, or an export in which you have changed more than
                 white space.
+            OSError: If the files cannot be written.
             TypeError: If `target` is not a `Target`.
             ValueError: If `directory` is a file, or if `name` is not a C identifier, begins with an underscore or would
                 hide a standard header, as `math`, `time` and `features` would.
@@ -252,6 +255,7 @@ class QuantizedNetwork(NetworkBase):
         Raises:
             FileExistsError: If one of the files is one that you wrote or changed, or if the folder already holds a
                 library with another name.
+            OSError: If the files cannot be written.
             TypeError: If `target` is not a `Target`.
             ValueError: If `directory` is a file, if `to_c` would refuse `name`, or if Arduino, CMake or the linker
                 reserves that name, as for `main` and `test`.

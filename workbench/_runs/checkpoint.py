@@ -8,6 +8,7 @@ import numpy as np
 
 from workbench._data.dataset import fingerprint_of
 from workbench._disk import PathLike, check_replaceable, checked_destination
+from workbench._files.container import check_suffix
 from workbench._files.values import pruning_to_json
 from workbench._forking import Lock
 from workbench._runs.run_file import RUN_FILE, read_run, write_run
@@ -26,6 +27,7 @@ class Checkpoint:
     def __init__(self, path: PathLike, until_step: int | None) -> None:
         self._until_step = until_step
         self._path = checked_destination("checkpoint", path)
+        check_suffix("checkpoint", self._path)
         check_replaceable(self._path, RUN_FILE)
         self._initial_stamp = _stamp(self._path)
         self._written_stamp: tuple[int, ...] | None = None

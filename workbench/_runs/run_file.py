@@ -53,6 +53,7 @@ def _moment_buffers(params: Params) -> Iterator[tuple[str, str, Buffer, Bools | 
 
 
 def write_run(record: RunRecord, path: PathLike) -> None:
+    container.check_suffix("path", path)
     snapshot = record.latest
     error = record.task.error
     state = snapshot.state
