@@ -79,13 +79,15 @@ def checked_score(bases: Sequence[Experiment], argument: str, metric: object, ot
     """The column of a score, which may be named without its "val_"; or one of `others`."""
     columns = [*others, *score_columns(bases)]
     column = metric if metric in columns or not isinstance(metric, str) else f"val_{metric}"
+    if all(base.data.classes is None for base in bases):
+        if column == "val_accuracy":
+            raise ValueError(f"{argument} ({metric!r}) has no meaning for regression: use {argument}='val_loss'")
+        columns.remove("val_accuracy")
     if column not in columns:
         raise ValueError(
             f"{argument} ({metric!r}) must be one of {', '.join(map(repr, columns))}; "
             "for another score, name it in the experiment's metrics"
         )
-    if column == "val_accuracy" and all(base.data.classes is None for base in bases):
-        raise ValueError(f"{argument} ({metric!r}) has no meaning for regression: use {argument}='val_loss'")
     return str(column)
 
 

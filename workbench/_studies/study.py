@@ -14,7 +14,7 @@ from typing import Any, NamedTuple, Self
 
 from workbench._checks import flag
 from workbench._network.metrics import functions_in
-from workbench._notices import warn
+from workbench._notices import listed, warn
 from workbench._runs.experiment import setup_of
 from workbench._runs.folder import RunFolder
 from workbench._studies.executors import Dispatcher, check_executor, dispatcher_for
@@ -39,6 +39,8 @@ class _Notice(NamedTuple):
     """The position of its run among the jobs. Sorting by it makes the order independent of which run ended first."""
     kind: str | None
     """The first message of each kind is also issued as a warning. A message without a kind never is."""
+    about: tuple[str, str] | None = None
+    """For a run's warning, the name of its variant and the warning itself."""
 
 
 class Study:
@@ -85,7 +87,14 @@ class Study:
         return sorted(notices, key=lambda message: notices[message].position)
 
     def with_messages(self, verdict: str) -> str:
-        messages = self.messages
+        """The verdict and then the messages. A warning that several variants share is given once."""
+        names: dict[str, list[str]] = {}
+        for message in self.messages:
+            if (about := self._notices[message].about) is None:
+                names[message] = []
+            else:
+                names.setdefault(about[1], []).append(about[0])
+        messages = [f"For {listed(whose)}: {text}" if whose else text for text, whose in names.items()]
         if len(messages) > _MAX_MESSAGES:
             messages[_MAX_MESSAGES:] = [f"(and {len(messages) - _MAX_MESSAGES} more)"]
         return "\n".join(filter(None, [verdict, *messages]))
@@ -183,7 +192,7 @@ class Study:
         """Pass on the warnings of a run."""
         for text in warnings:
             kind = POOR_MODEL if text.startswith(POOR_MODEL) else text
-            self._add_notice(self._about(label, text), _Notice(position, kind))
+            self._add_notice(self._about(label, text), _Notice(position, kind, (self._name(label), text)))
 
     def _name(self, label: Label) -> str:
         return repr(label) if self._names is None else self._names.get(label, str(label))

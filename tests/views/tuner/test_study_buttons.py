@@ -163,3 +163,15 @@ def test_a_missing_optuna_is_explained_in_the_panel(tuner, monkeypatch):
     press(tuner, "find_best")
     assert '"optuna>=' in text(tuner._panel.status.notes).partition("pip install")[2]
     assert train(tuner).run.status == "finished"
+
+
+@pytest.mark.slow
+def test_a_warning_that_all_trials_share_is_given_once(make_tuner, monkeypatch):
+    monkeypatch.setattr(studies, "SEARCH_TRIALS", 3)
+    tuner = make_tuner(small_experiment())
+    train(tuner, final_sparsity=0.995)
+    press(tuner, "find_best")
+    lines = tuner._state.runs.chosen.verdicts["Find the best"].splitlines()
+    whose, warnings = zip(*(line.split(": ", 1) for line in lines if "held at its floor" in line), strict=True)
+    assert len(set(warnings)) == len(warnings)
+    assert any(names.count("trial") == 3 for names in whose)

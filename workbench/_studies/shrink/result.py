@@ -158,7 +158,10 @@ class Winner(NamedTuple):
     experiment: Experiment
     scores: dict[str, float]
     original: dict[str, float]
-    """The original's mean scores on the same samples; empty if the search was stopped."""
+    """The original's mean scores on the same samples; empty if the search was stopped.
+
+    If the original fits, the winner is the original, and these are its own scores.
+    """
     samples: str
 
 
@@ -185,5 +188,7 @@ def winners_of(found: Shrunk) -> dict[str, Winner]:
         experiment = results.experiment(label)
         if trial is not None and trial.best is not None and experiment is not None:
             scores = {column: trial.best.outcome.metrics[on_test(column)] for column in columns}
-            winners[label] = Winner(experiment, scores, original, results.test_samples)
+            winners[label] = Winner(
+                experiment, scores, scores if results.original_fits else original, results.test_samples
+            )
     return winners

@@ -88,7 +88,7 @@ def verdict_in_prose(results: ShrinkResults) -> str:
     takes = in_words(_metrics(best), results.limits, best.candidate.build.target)
     column = _column(best)
     scores = _winner_sentence(results, best)
-    if not math.isnan(original := _original_score(results, column)):
+    if not results.original_fits and not math.isnan(original := _original_score(results, column)):
         scores += f" The original has {_score_text(column, original)} there."
     size = f"The best model that fits is {_winner_text(best)}. It takes {takes}."
     return "\n".join([size, scores, _pruning_sentence(results, best)])

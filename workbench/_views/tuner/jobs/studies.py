@@ -73,7 +73,7 @@ def _repeat(state: TunerState, base: Experiment, entry: Entry | None, job: Tuner
     state.save_entry(dense)
     metric = state.objective.metric or f"val_{next(iter(setup_of(base).metrics), 'loss')}"
     verdict = comparison_of(study, chosen, baseline, metric, ("It", "the dense baseline"))
-    state.set_verdict(entry, "Repeat", "\n".join([verdict, *study_of(study).messages]))
+    state.set_verdict(entry, "Repeat", study_of(study).with_messages(verdict))
 
 
 def _find_best(state: TunerState, experiment: Experiment, settings: Settings, job: TunerJob) -> None:
