@@ -65,6 +65,9 @@ def test_the_answer_to_a_drag_is_in_sight_however_many_runs_there_are(run_notebo
 
     panel.locator(".wb-chosen input").fill(LONG_LABEL)
     page.keyboard.press("Enter")
+    panel.locator(".wb-verdict", has_text=f"{LONG_LABEL} is within the budget").wait_for()
+    verdict, heading = (panel.locator(f".wb-verdict {part}").bounding_box() for part in ("b", ".wb-title"))
+    assert verdict["x"] + verdict["width"] <= heading["x"] + heading["width"] + 1
     panel.locator(".wb-bits select").select_option("4 bits")
     panel.locator(".wb-flash_bytes-box input").fill("1")
     page.keyboard.press("Enter")

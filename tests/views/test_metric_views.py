@@ -8,8 +8,10 @@ import pytest
 import workbench as wb
 from tests.training.tasks import experiment, outcome, trained
 from tests.views.tuner import helpers
+from workbench import nn
 from workbench._progress.progress_widget import ProgressPanel
 from workbench._progress.terminal import TerminalView
+from workbench._views.widget_tools import Chart, close_all
 
 ODD = "<b>$\\x{$"
 METRICS = ["worst_recall", {ODD: lambda y, outputs: -12.5}]
@@ -66,3 +68,18 @@ def test_the_tuner_shows_and_sorts_by_metrics_and_its_code_rebuilds_the_loss(tmp
     exec(tuner.code().replace("experiment.run()", "experiment.run(progress=False)"), names)
     assert outcome(names["run"]) == outcome(poor.run)
     assert len(wb.Tuner(whole, directory=tmp_path).runs) == 3
+
+
+def test_a_regression_is_not_offered_the_accuracy():
+    x = np.arange(40, dtype=np.float32)[:, None]
+    experiment = wb.Experiment(nn.Sequential([nn.Dense(1)]), wb.Dataset(x, x / 7), steps=wb.Steps(1, batch_size=8))
+    with pytest.raises(ValueError, match="must be one of 'val_loss'; for another score"):
+        wb.Tuner(experiment, metric="mae")
+
+
+@pytest.mark.parametrize(("high", "has_prefix"), [(9_000, False), (17_000, True)])
+def test_ticks_of_five_digits_get_a_prefix_and_so_stay_clear_of_the_axis_name(high, has_prefix):
+    chart = Chart("", "", "", "validation MAE")
+    chart.set_range(chart.y_axis, np.array([0, high]))
+    assert chart.y_axis.tick_format.endswith("s") == has_prefix  # D3's format for SI prefixes
+    close_all(chart.widget)

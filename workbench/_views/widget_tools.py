@@ -165,7 +165,7 @@ class Chart:
             axis.scale.min = float(ticks[0])
             axis.scale.max = high
         is_plain = axis.tick_format in _NUMBER_FORMATS
-        tick_format = _NUMBER_FORMATS[high >= 1e5] if is_plain else axis.tick_format
+        tick_format = _NUMBER_FORMATS[high >= 1e4] if is_plain else axis.tick_format
         update(axis, tick_values=ticks[ticks <= high].astype(float), tick_format=tick_format)
 
 

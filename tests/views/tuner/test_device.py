@@ -1,5 +1,6 @@
 """Choosing the core, the clock rate, the bits and the budget in the panel, and the bars that follow them."""
 
+import math
 import re
 
 import pytest
@@ -91,6 +92,8 @@ def test_a_bar_is_the_chosen_runs_share_of_the_limit_or_else_of_the_baseline(tun
     assert heading(tuner) == "run 1 is within the budget"
     assert bars(tuner)["flash"][:2] == ("wb-fits", pytest.approx(0.8 * sparse["flash_bytes"] / 3000, abs=1e-3))
     assert bars(tuner)["cycles"][:2] == ("wb-unlimited", pytest.approx(sparse["cycles"] / dense["cycles"], abs=1e-3))
+    shares = re.findall(r"<small>(\d+)% of dense<", tuner._panel.device.bars.value)
+    assert list(map(int, shares)) == [math.ceil(100 * sparse[it] / dense[it]) for it in ("ram_bytes", "cycles")]
     row(tuner, "dense").choose.click()
     assert heading(tuner) == "dense is over the budget"
     assert bars(tuner)["flash"] == ("wb-over", 1, f"{dense['flash_bytes'] / 1000:.2f} kB")
@@ -159,3 +162,11 @@ def test_a_fit_is_shown_as_fitting_keeps_its_bits_and_follows_the_budget(tuner, 
     assert re.fullmatch(r"earlier \w+ is over the budget", heading(tuner))
     set_device(tuner, core=BOARD.core, mhz="48", flash_bytes="2.4")
     assert heading(tuner) == f"{label} is within the budget"
+
+
+def test_an_original_that_fits_is_not_said_to_differ_from_itself(tuner):
+    set_device(tuner, flash_bytes="100")
+    press(tuner, "fit")
+    assert tuner.table.set_index("label").loc["narrow dense", "vs_dense"] == 0
+    assert "The original fits already" in text(tuner._panel.status.remarks)
+    assert "The original has" not in text(tuner._panel.status.remarks)

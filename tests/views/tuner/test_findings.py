@@ -33,6 +33,8 @@ def test_the_report_has_the_table_the_chart_the_verdicts_and_the_code(make_tuner
     for line, figures in zip(re.findall("<tr>.*", page)[1:], tuner.table.itertuples(), strict=True):
         for shown in (figures.label, figures.settings, f"{figures.val_accuracy:.2%}", f"{figures.flash_bytes:,}"):
             assert html.escape(shown) in line
+    assert "&nbsp;kB" in page
+    assert not re.search(r"\d (kB|B|pt|±)", page[page.index("<table") : page.index("</table>")])  # It could wrap there.
     assert f"{html.escape(ODD)}, Repeat:" in page
     assert html.escape(tuner.code()) in page
 

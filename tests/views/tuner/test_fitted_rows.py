@@ -54,7 +54,8 @@ def test_everything_shows_the_figures_of_the_verdict(fitted, make_tuner, wide, t
         assert true in tuner._panel.trade_off.finals.y
         assert tuner._panel.trade_off.gaps.y[-1].tolist() == pytest.approx([true, original, original], abs=6e-4)
         tuner.report("report.html")
-        for shown in (text(row(tuner, "best fit").cells), (tmp_path / "report.html").read_text(encoding="utf-8")):
+        report = (tmp_path / "report.html").read_text(encoding="utf-8").replace("&nbsp;", " ")
+        for shown in (text(row(tuner, "best fit").cells), report):
             assert all(it in shown for it in (f"{network.sparsity:.1%}", f"{100 * figures['vs_dense']:+.2f} pt"))
             assert f"{tuner.runs['best fit'].history['sparsity'].iloc[-1]:.1%}" not in shown
     press(fitted, "export")

@@ -23,10 +23,19 @@ class Tuner:
     To show it, make it the last line of a cell. Only the pruning varies: the model, data, steps, optimizer, loss and
     seed are those of the experiment. Nothing trains until you move a control, press Train or call `train`.
 
-    A new run branches from the earlier run that shares the most steps with it, so it has the same bits as a run from
-    scratch. Settings that are in the table already are not trained again. The dense baseline trains after the first
-    run. Stop keeps a run, and Train on the same settings carries it on. If you run the Tuner's cell again and no cell
-    shows the old panel any more, its work is stopped.
+    A new run branches from the earlier run that shares the most steps with it, and gives exactly the same result as
+    a run from scratch. Settings that are in the table already are not trained again. The dense baseline trains after
+    the first run. Stop keeps a run, and Train on the same settings continues it. If you run the Tuner's cell again and
+    no cell shows the old panel any more, its work is stopped.
+
+    On the sparsity chart, the thin staircase is what `Experiment.preview` plans. On the score chart, the sparsities
+    from 90% to 99% get as much room as those from 0 to 90%. The loss curve is a trailing mean over five rows of
+    `Run.trace`.
+
+    Repeat draws the 95% intervals of the means over its seeds. Find the best trains each of its 20 schedules on two
+    seeds, and confirms the winner on fresh seeds. If you have moved the controls meanwhile, it only offers the winner.
+    Each export goes into a new folder that is named after the run. A network from Save network remembers the panel's
+    target and bits.
 
     The table keeps the latest 30 runs, and every run that you have pinned, renamed, studied or exported. The cross in a
     row removes the run and its file, and Undo brings both back until the next run has ended. Another button puts a
@@ -49,7 +58,7 @@ class Tuner:
         directory: A folder that keeps the runs, which is made if need be. With None, no run is saved.
         budget: The device and the limits that the panel starts with. Every cost, the code and the exports are for
             the device that the panel shows. With None, it starts without limits.
-        metric: The score that the chart, "vs dense" and the studies go by: "loss", "accuracy" or one of the
+        metric: The score that the chart, "vs dense" and the studies use: "loss", "accuracy" or one of the
             experiment's metrics. With None, the chart and the search use the loss, and "vs dense" uses the accuracy
             where there is one. With a budget, None means the default of `shrink`.
 
@@ -186,7 +195,10 @@ class Tuner:
         write_report(self._state, path)
 
     def close(self) -> None:
-        """Stop training and remove the widget, which leaves its findings in the cell. All but `train` still works."""
+        """Stop training and remove the widget, which leaves its findings in the cell.
+
+        Every method except `train` still works.
+        """
         self._closed = True
         self._state.train_on_change = False
         self._state.queue.stop()

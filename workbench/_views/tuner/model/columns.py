@@ -66,7 +66,7 @@ def headings(objective: Objective) -> list[str]:
 
 def widths(objective: Objective) -> list[int]:
     """The columns' widths in pixels. A score's column has room for an interval."""
-    scores = [68 if is_percentage(name) else 72 for name in _score_columns(objective)]
+    scores = [68 if is_percentage(name) else 78 for name in _score_columns(objective)]
     costs = [{"milliseconds": 68, "multiplies": 76, "instructions": 88}.get(it, 58) for it in _cost_columns(objective)]
     return [56, *scores, 68, *costs]
 
@@ -143,7 +143,7 @@ def summary_html(state: TunerState, entry: Entry) -> str:
     if not entry.metrics:
         status = "training" if entry.result is None else f"{entry.run.status} at step {entry.run.step}"
         return f"{text} <b>({status})</b>"
-    return f'<b class="wb-fits">\N{CHECK MARK} fits</b> {text}' if state.objective.fits(entry.metrics) else text
+    return f'<b class="wb-fits">\N{CHECK MARK} fits:</b> {text}' if state.objective.fits(entry.metrics) else text
 
 
 def footnotes_html(state: TunerState, entry: Entry) -> str:

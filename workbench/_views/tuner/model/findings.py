@@ -149,11 +149,17 @@ def _table(state: TunerState) -> str:
         row = [f'<td style="{_TEXT_STYLE}; min-width: 80px">{text}</td>' for text in words]
         for cell in columns.cells(state, entry):
             style = _NUMBER_STYLE + f"; color: {OVER_COLOR}" * cell.is_over
-            small = f'<div style="font-size: smaller">{cell.small}</div>'
-            row.append(f'<td style="{style}" title="{cell.exact}">{cell.text}{small * bool(cell.small)}</td>')
+            text = _unbroken(cell.text)
+            small = f'<div style="font-size: smaller">{_unbroken(cell.small)}</div>'
+            row.append(f'<td style="{style}" title="{cell.exact}">{text}{small * bool(cell.small)}</td>')
         rows.append(f"<tr>{''.join(row)}</tr>")
     body = "\n".join(rows)
     return f'<table style="border-collapse: collapse; table-layout: auto"><tr>{head}</tr>\n{body}</table>'
+
+
+def _unbroken(figure: str) -> str:
+    """A figure that stays on one line with its unit, also in an export, which drops the styles."""
+    return figure.replace(" ", "&nbsp;")
 
 
 class Picture(NamedTuple):

@@ -120,15 +120,12 @@ def _heading(state: TunerState, planned: Mapping[str, float]) -> str:
     entry = state.measured
     fits = objective.fits(entry.metrics if entry else planned)
     if entry is not None:
-        subject = entry.label
+        subject = entry.label if objective.limits else f"{entry.label} on the device"
         verdict = "is within the budget" if fits else "is over the budget"
     else:
         subject = "Forecast for the sliders:" if planned else "On the device"
         verdict = ("should fit" if fits else "likely over the budget") if planned else ""
-    if objective.limits:
-        remark = f'<b class="{"wb-fits" if fits else "wb-over"}">{verdict}</b>'
-    else:
-        remark = "<span>as a share of dense</span>" * (entry is not None)
+    remark = f'<b class="{"wb-fits" if fits else "wb-over"}">{verdict}</b>' if objective.limits else ""
     return f'<div class="wb-title mathjax_ignore"><bdi>{html.escape(subject)}</bdi> {remark}</div>'
 
 
@@ -143,6 +140,8 @@ def _gauge(name: str, cost: float | None, limit: float | None, dense: float | No
         tip += f", {math.ceil(100 * share):,}% of the {'limit' if limit else 'dense baseline'}"
     width = min(share * (_LIMIT_POSITION if limit else 1), 1)
     mark = f'<i style="left: {_LIMIT_POSITION:.0%}"></i>' * (limit is not None)
+    if limit is None and share:  # Without these words, a long bar would seem to be close to some limit.
+        mark = f"<small>{math.ceil(100 * share):,}% of dense</small>"
     return (
         f'<div class="wb-gauge {kind}" title="{tip}"><span>{COST_TITLES[name]}</span><span class="wb-track">'
         f'<span style="width: {width:.1%}"></span>{mark}</span><b>{figure}</b></div>'
