@@ -213,6 +213,8 @@ class Run:
     """
 
     def __init__(self, experiment: Experiment, _start: RunRecord | None = None) -> None:
+        if not isinstance(experiment, Experiment):
+            raise TypeError(f"experiment ({experiment!r:.60}) must be an Experiment")
         self._experiment = experiment
         self._record = _start or RunRecord.new(setup_of(experiment))
 
