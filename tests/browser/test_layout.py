@@ -33,6 +33,8 @@ IS_IN_SIGHT = """element => {
     return left >= area.left && right <= area.right && top >= area.top && bottom <= area.bottom
         && isOnTop(top + 2) && isOnTop(bottom - 2);
 }"""
+# Playwright's bounding box would add a margin for the outline of a caption, which has the colour of the page.
+TEXT_BOXES = "texts => texts.map(text => text.getBoundingClientRect().toJSON())"
 ANSWER = (".wb-controls", ".wb-frontier", ".wb-device", ".wb-run.wb-dense", ".wb-run.wb-chosen")
 
 
@@ -80,7 +82,7 @@ def test_the_answer_to_a_drag_is_in_sight_however_many_runs_there_are(run_notebo
     panel.locator(".wb-x-axis select").select_option("sparsity")
     panel.locator(".wb-frontier .tick", has_text="99%").wait_for()
     page.wait_for_timeout(500)  # The marks move a moment after the axis.
-    captions = [caption.bounding_box() for caption in panel.locator(".wb-frontier text.label").all()]
+    captions = panel.locator(".wb-frontier text.label").evaluate_all(TEXT_BOXES)
     assert len(captions) >= 2
     assert not any(overlap(one, other) for index, one in enumerate(captions) for other in captions[:index])
 

@@ -82,6 +82,7 @@ def test_the_findings_outlast_a_reload_an_export_and_the_kernel(run_notebook, la
     type_sparsity(page, 60)
     assert page.get_by_text("Its own output").count() == 1
     page.locator(".wb-findings", has_text="Code for run 3").wait_for(state="attached")
+    page.locator(".wb-inspector").wait_for()  # Its findings show until the reloaded page has drawn it.
     assert page.locator(":is(.wb-findings, .jp-RenderedImage img, .wb-reloaded):visible").count() == 0
     assert page.locator(".jupyter-widgets-error-widget").count() == 0
     assert notebook.script_errors == []

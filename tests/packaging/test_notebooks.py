@@ -96,5 +96,5 @@ wb.Experiment(model, data, steps=wb.Steps(2, batch_size=8), optimizer=wb.optim.S
     notebook = nbformat.v4.new_notebook(cells=[nbformat.v4.new_code_cell(code)])
     nbclient.execute(notebook, timeout=300)
     progress, plot = notebook.cells[0].outputs
-    assert "application/vnd.jupyter.widget-view+json" in progress.data
+    assert re.fullmatch(r"Training progress:\n.*1/2.*2/2.*Finished\.", progress.data["text/plain"], re.DOTALL)
     assert "image/png" in plot.data
