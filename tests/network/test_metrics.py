@@ -186,12 +186,12 @@ def test_studies_choose_by_any_metric_in_its_own_direction():
         curve.summary(metric="rmse")
 
     pytest.importorskip("optuna")
-    for metric, choose in (("mae", np.argmin), ("r2", np.argmax), ("val_error", np.argmax)):
+    for metric, name, choose in (("mae", "MAE", np.argmin), ("r2", "R²", np.argmax), ("val_error", "error", np.argmax)):
         found = wb.search(whole, trials=4, seeds=1, metric=metric, progress=False)
         column = f"val_{metric.removeprefix('val_')}"
         best = found.best.run(progress=False).history[column].iloc[-1]
         assert best == found.table[column][choose(found.table[column])]
-        assert column in repr(found.confirmation)
+        assert f"validation {name}" in repr(found.confirmation)
 
 
 def rare(**changes):
