@@ -57,7 +57,12 @@ def _emit(plan: BatchPlan, matrix: Matrix, fields: Fields, *, backward: bool) ->
     fields = {"whole_sites": plan.batch // LANES * geometry.output_positions, "last_lanes": plan.batch % LANES} | fields
     entries = matrix.forward()
     arguments = depthwise.Depthwise(
-        *(plan.tiles, geometry.channels, blocks, geometry.input_positions, geometry.output_positions, geometry.taps),
+        tiles=plan.tiles,
+        channels=geometry.channels,
+        blocks=blocks,
+        input_positions=geometry.input_positions,
+        output_positions=geometry.output_positions,
+        taps=geometry.taps,
         scratch=Scratch(shards * blocks * depthwise.GROUP * space_bytes // 4),
         space_bytes=space_bytes,
         starts=entries["starts"],
