@@ -186,8 +186,8 @@ class Experiment:
             FileNotFoundError: If the folder of `checkpoint` does not exist.
             KeyboardInterrupt: After Ctrl-C has stopped the run. `interrupted()` then gives the run.
             TypeError: If an option has the wrong type.
-            ValueError: If `until_step` is outside the run, `checkpoint` names a folder, or the experiment is that of a
-                run that was loaded without its data.
+            ValueError: If `until_step` is outside the run, `checkpoint` names a folder or ends in the suffix of
+                another format, or the experiment is that of a run that was loaded without its data.
         """
         run = Run(self)
         control.start(record_of(run), run, progress, until_step, checkpoint, background, is_new=True)
@@ -441,7 +441,7 @@ class Run:
         Raises:
             FileExistsError: If the path is any other kind of file.
             OSError: If the folder does not exist, or the file cannot be written. An earlier file then stays whole.
-            ValueError: If the path names a folder.
+            ValueError: If the path names a folder, or ends in the suffix of another format, such as `.onnx`.
         """
         write_run(self._record, path)
 

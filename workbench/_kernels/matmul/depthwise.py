@@ -1,7 +1,7 @@
 """Depthwise convolutions, with the batch norms and the activation on both sides of them.
 
 A depthwise layer multiplies so little that a pass over its arrays costs as much. So each kernel is one loop over the
-positions of one channel of one tile. It prepares each row that its windows read once, in a small ring of rows.
+positions of a few channels of one tile. It prepares each row that its windows read once, in a small ring of rows.
 """
 
 from typing import NamedTuple
@@ -60,7 +60,7 @@ class Depthwise(NamedTuple):
     taps: int
     stops: Address  # int32 (position, 2): the end of its links, and the number of rows that the ring must have had
     links: Address  # int32 (link, 2): the offsets of its tap's space, and of its row in the ring
-    scratch: Address  # for each task and each channel of a group: its `Space`
+    scratch: Address  # for each task and each channel of a group: its space
     ring_rows: int  # a power of two
     space_bytes: int
     starts: Address  # int32: the first entry of each channel, and the end of the last
