@@ -12,6 +12,7 @@ import sys
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -28,10 +29,15 @@ def warming_up() -> Iterator[subprocess.Popen[bytes]]:
     """Run the warm-up silently and on spare CPU time, until it is done or the block ends."""
     command = [sys.executable, "-P", "-m", __name__]  # With -P, no file in the user's folder is taken for a library.
     silent = subprocess.DEVNULL
-    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=silent, stderr=silent) as process:
+    with subprocess.Popen(
+        command, stdin=subprocess.PIPE, stdout=silent, stderr=silent, start_new_session=True
+    ) as process:
         try:
             with suppress(psutil.Error):
                 psutil.Process(process.pid).nice(_LOWEST_PRIORITY)
+            # Linux shares the cores between sessions first, and each notebook's kernel is a session of its own.
+            with suppress(OSError):
+                Path(f"/proc/{process.pid}/autogroup").write_text("19", encoding="ascii")
             yield process
         finally:
             process.kill()
