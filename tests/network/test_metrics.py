@@ -226,7 +226,7 @@ def test_a_sweep_warns_once_of_poor_models_and_prints_them_all_and_a_search_only
     whole = experiment("two", **rare(pruning=wb.Pruning(wb.OneShot(5, 0.3))))
     result, messages = said(lambda: wb.frontier(whole, [0.3], seeds=2, progress=False))
     assert len(messages) == 1
-    assert all(f"{label!r}: On the validation data the model never" in repr(result) for label in ("dense", "30%"))
+    assert "For 'dense', '30%': On the validation data the model never" in repr(result)
     pytest.importorskip("optuna")
     _, (message,) = said(lambda: wb.search(whole, trials=2, seeds=1, progress=False))
     assert message.startswith(("For the original schedule: On the valid", "For the best schedule: On the valid"))

@@ -17,7 +17,7 @@ WRITERS = ["network", "quantized", "run", "onnx", "c", "report"]
 
 @pytest.fixture(scope="module")
 def writers():
-    """Each writes the file at a path that ends in `model.c`."""
+    """Each writes the file at the path that `path_for` gives."""
     run = released_7d5b598.small().run(progress=False)
     quantized, tuner = run.network.quantize(cases.signals()), wb.Tuner(released_7d5b598.small())
     tuner.close()
@@ -36,18 +36,22 @@ def path(tmp_path):
     return tmp_path / "run.safetensors"
 
 
+def path_for(writer, folder):
+    return folder / ("model.c" if writer == "c" else "model.bin")
+
+
 @pytest.mark.parametrize("name", WRITERS)
 def test_a_writer_replaces_only_its_own_kind_of_file(writers, name, tmp_path):
-    path, written = tmp_path / "model.c", {}
+    path, written = path_for(name, tmp_path), {}
     for other, write in writers.items():
-        write(path)
-        written[other] = path.read_bytes()
+        write(path_for(other, tmp_path))
+        written[other] = path_for(other, tmp_path).read_bytes()
         for file in tmp_path.iterdir():
             file.unlink()
     own = written.pop(name)
     for content in [*FOREIGN, *written.values()]:
         path.write_bytes(content)
-        with pytest.raises(FileExistsError, match=r"model\.c exists and is not .* choose another name"):
+        with pytest.raises(FileExistsError, match=rf"{path.name} exists and is not .* choose another name"):
             writers[name](path)
         assert [file.read_bytes() for file in tmp_path.iterdir()] == [content]
     cut_short = [] if name == "c" else [own[: len(own) // 2]]  # Of C, that cannot be told from a user's edit.
