@@ -78,10 +78,10 @@ class Reference:
                 padded = F.pad(first, [side for pair in reversed(_pads(layer, x.shape[1:-1])) for side in pair])
                 filters, convolve = (weights * mask).movedim(-1, 1), getattr(F, f"conv{x.ndim - 2}d")
                 return convolve(padded, filters, bias, layer.stride, 0, layer.dilation, layer.groups).movedim(1, -1)
-            case nn.BatchNorm():
-                return F.batch_norm(first, mean, variance, weights, bias, training, layer.momentum, layer.eps).movedim(
-                    1, -1
-                )
+            case nn.BatchNorm():  # As a table: with a last axis of 1, PyTorch's gradient depends on the memory format.
+                table = x.reshape(-1, x.shape[-1])
+                normed = F.batch_norm(table, mean, variance, weights, bias, training, layer.momentum, layer.eps)
+                return normed.reshape(x.shape)
             case nn.MaxPool() | nn.AdaptiveMaxPool() | nn.AvgPool() | nn.AdaptiveAvgPool():
                 return torch_pool(layer, first).movedim(1, -1)
             case Add():
@@ -91,8 +91,10 @@ class Reference:
             case Join():
                 return torch.cat([x, *others], -1)
             case ConvTranspose():  # With no padding
-                filters = (weights * mask).movedim(-1, 0)
-                return getattr(F, f"conv_transpose{x.ndim - 2}d")(first, filters, bias, layer.stride).movedim(1, -1)
+                filters = (weights * mask).unflatten(0, (layer.groups, -1)).movedim(-1, 1).flatten(0, 1)
+                transposed = getattr(F, f"conv_transpose{x.ndim - 2}d")
+                options = {"stride": layer.stride, "dilation": layer.dilation, "groups": layer.groups}
+                return transposed(first, filters, bias, **options).movedim(1, -1)
             case nn.LeakyReLU():
                 return F.leaky_relu(x, layer.slope)
             case nn.Dropout(rate=0):
