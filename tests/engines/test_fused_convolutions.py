@@ -16,8 +16,10 @@ from workbench._data.part import Samples
 from workbench._engines.native import banding, shortcuts
 from workbench._engines.native.session import NativeSession
 from workbench._engines.protocol import SessionConfig, State, UpdateRule
+from workbench._kernels.depthwise.backward import depthwise_gradient
+from workbench._kernels.depthwise.forward import depthwise
 from workbench._kernels.layers import activations, elementwise, norm
-from workbench._kernels.matmul import depthwise, relu_backward, relu_forward, sparse_backward, winograd
+from workbench._kernels.matmul import relu_backward, relu_forward, sparse_backward, winograd
 from workbench._kernels.runtime import threads
 from workbench._ops.linear import ConvTranspose
 from workbench._pruning.policy import MagnitudeCuts
@@ -128,7 +130,7 @@ def test_a_convolution_skips_the_zeros_of_a_relu(before, channels, convolution, 
 def test_a_depthwise_convolution_does_the_work_of_its_batch_norms(options, shape, batch, activation, density):
     normed = [nn.BatchNorm(), *([activation] if activation else [])]
     layers = [nn.Conv(7, 1), *normed, nn.Conv(7, groups=7, **options), *normed, nn.Conv(3, 1), nn.Tanh()]
-    assert {depthwise.depthwise, depthwise.depthwise_gradient} <= check(layers, (*shape, 2), batch, density)
+    assert {depthwise, depthwise_gradient} <= check(layers, (*shape, 2), batch, density)
 
 
 def random_block(rng, channels):
@@ -164,7 +166,7 @@ def test_random_models():
         frozen = ["conv_2"] if rng.integers(5) == 0 else ()
         used.update(check(layers, (12, 12, 3), int(rng.choice([5, 66])), rng.choice([1, 1, 0.4, 0.1]), frozen))
     fused = (winograd.winograd, relu_backward.relu_backward, sparse_backward.sparse_backward, elementwise.spread)
-    assert min(used[kernel] for kernel in (*fused, depthwise.depthwise_gradient)) >= 3
+    assert min(used[kernel] for kernel in (*fused, depthwise_gradient)) >= 3
 
 
 def test_a_batch_norm_keeps_a_small_variance_around_a_large_mean():

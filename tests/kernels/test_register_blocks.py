@@ -20,6 +20,10 @@ cases.test_a_gradient_through_a_relu_skips_its_zeros(203, 129, 1.0)
 for dtype in ('uint8', 'float32'):
     cases.test_skipping_zeros_changes_no_bit(203, [], dtype)
 cases.test_one_sgd_step_of_known_models(cases.small_cnn, 1.0)
+
+from tests.engines import test_fused_convolutions as fused
+for options in ({'kernel_size': 3, 'padding': 1}, {'kernel_size': 5, 'stride': 2, 'padding': 2}):
+    fused.test_a_depthwise_convolution_does_the_work_of_its_batch_norms(options, (9, 14), 83, fused.nn.ReLU(), 0.7)
 """
 
 

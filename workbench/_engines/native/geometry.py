@@ -49,7 +49,7 @@ class ConvGeometry:
     """A layer as a matrix product with `rows` by `columns` weights. A column is a tap and a channel of a group."""
 
     def __init__(self, axes: tuple[SlidingAxis, ...], rows: int, channels: int, groups: int) -> None:
-        self._axes = axes
+        self.axes = axes
         self.rows = rows
         self.channels = channels
         self.groups = groups
@@ -70,8 +70,8 @@ class ConvGeometry:
     @cached_property
     def forward(self) -> TapTable:
         """What each output position reads of the input."""
-        shifts = self._tap_shifts([(axis.size, _tap_steps(axis)[0]) for axis in self._axes])
-        return TapTable(window_members(self._axes), shifts, self.channels)
+        shifts = self._tap_shifts([(axis.size, _tap_steps(axis)[0]) for axis in self.axes])
+        return TapTable(window_members(self.axes), shifts, self.channels)
 
     @cached_property
     def backward(self) -> TapTable:
@@ -80,7 +80,7 @@ class ConvGeometry:
         table = np.full((self.input_positions, self.taps), OUTSIDE, np.int64)
         outputs, taps = np.nonzero(members != OUTSIDE)
         table[members[outputs, taps], taps] = outputs
-        steps = [(axis.outputs, _tap_steps(axis)[1]) for axis in self._axes]
+        steps = [(axis.outputs, _tap_steps(axis)[1]) for axis in self.axes]
         return TapTable(table, self._tap_shifts(steps), self.rows)
 
     @staticmethod
@@ -94,7 +94,7 @@ class ConvGeometry:
     def phases(self) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
         """The stride phase of each tap and of each input position. A position is read only by taps of its phase."""
         taps = positions = np.zeros(1, np.int64)
-        for axis in self._axes:
+        for axis in self.axes:
             period = 1 if isinstance(axis, SpreadingAxis) else axis.stride
             of_taps = np.arange(axis.kernel) * axis.dilation % period
             of_positions = (np.arange(axis.size) + axis.before) % period

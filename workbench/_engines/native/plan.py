@@ -131,6 +131,10 @@ class BatchPlan:
     def is_head(self, node: Node) -> bool:
         return self.head is not None and node.name == self.head.name
 
+    def idle_lanes(self, positions: int) -> dict[str, int]:
+        """The arguments that tell a kernel which lanes of an array with that many positions hold no sample."""
+        return {"whole_sites": self.batch // LANES * positions, "last_lanes": self.batch % LANES}
+
     def take_phases(self) -> list[Phase]:
         """Remove the calls that have been emitted, and return them with their stages fused."""
         phases = in_bands(self.phases)

@@ -16,6 +16,7 @@ from workbench._kernels.simd.functions import (
     sigmoid,
     tanh,
 )
+from workbench._kernels.simd.shuffles import computed_here
 from workbench._kernels.simd.vectors import Vector, absolute, full, load, multiply_add, store, where
 
 IDENTITY, RELU, RELU6, HARDSWISH, LEAKY_RELU, SIGMOID, TANH, CLIP, HARDSIGMOID, SILU, GELU, TANH_GELU, ELU = range(13)
@@ -118,19 +119,41 @@ def _gradient(kind: int, x: Vector, grad: Vector, setting: float, high: float) -
     return dx
 
 
+class Terms(NamedTuple):
+    """One channel's numbers of an `Activation`."""
+
+    centre: float
+    scale: float
+    shift: float
+    setting: float
+    high: float
+
+
 @inlined
-def _activate_row(op: Any, kind: int, step: int, channel: int, x: int, out: int) -> None:
-    centre, scale, shift, setting, high = _terms(op, channel)
+def terms_of(op: Any, channel: int) -> Terms:
+    """`op` has the fields of `Activation` from `centres` to `settings`."""
+    settings = floats(op.settings)
+    centre = floats(op.centres)[channel]
+    return Terms(centre, floats(op.scales)[channel], floats(op.shifts)[channel], settings[0], settings[1])
+
+
+@inlined
+def activated(kind: int, terms: Terms, x: Vector) -> Vector:
+    return _function(kind, multiply_add(x - terms.centre, terms.scale, terms.shift), terms.setting, terms.high)
+
+
+@inlined
+def _activate_row(kind: int, step: int, terms: Terms, x: int, out: int) -> None:
     at = 0
     while at < ROW_BYTES:
-        store(out + at, _function(kind, multiply_add(load(x + at, _WIDTH) - centre, scale, shift), setting, high))
+        store(out + at, activated(kind, terms, load(x + at, _WIDTH)))
         at += step
 
 
 @inlined
-def _differentiate_row(op: Any, kind: int, step: int, channel: int, rows: tuple[int, int, int], pair: int) -> None:
+def _differentiate_row(kind: int, step: int, terms: Terms, rows: tuple[int, int, int], pair: int) -> None:
     x, grad, out = rows
-    centre, scale, shift, setting, high = _terms(op, channel)
+    centre, scale, shift, setting, high = terms
     linear = products = full(-0.0, _WIDTH)
     at = 0
     while at < ROW_BYTES:
@@ -138,42 +161,36 @@ def _differentiate_row(op: Any, kind: int, step: int, channel: int, rows: tuple[
         dx = _gradient(kind, multiply_add(centred, scale, shift), load(grad + at, _WIDTH), setting, high)
         if kind != IDENTITY or out != grad:
             store(out + at, dx)
-        linear = linear + dx
-        products = multiply_add(dx, centred, products)
+        linear = computed_here(linear + dx)
+        products = computed_here(multiply_add(dx, centred, products))
         at += step
     add_to_pair(pair, linear, products)
 
 
 @inlined
-def _terms(op: Any, channel: int) -> tuple[float, float, float, float, float]:
-    settings = floats(op.settings)
-    return floats(op.centres)[channel], floats(op.scales)[channel], floats(op.shifts)[channel], settings[0], settings[1]
-
-
-@inlined
-def activate_row(op: Any, channel: int, x: int, out: int) -> None:
-    """Apply a cheap function to one row. `op` has the fields of `Activation` from `centres` to `kind`."""
-    if op.kind == RELU:
-        _activate_row(op, RELU, _STEP, channel, x, out)
-    elif op.kind == HARDSWISH:
-        _activate_row(op, HARDSWISH, _STEP, channel, x, out)
-    elif op.kind == RELU6:
-        _activate_row(op, RELU6, _STEP, channel, x, out)
+def activate_row(kind: int, terms: Terms, x: int, out: int) -> None:
+    """Apply a cheap function to one row."""
+    if kind == RELU:
+        _activate_row(RELU, _STEP, terms, x, out)
+    elif kind == HARDSWISH:
+        _activate_row(HARDSWISH, _STEP, terms, x, out)
+    elif kind == RELU6:
+        _activate_row(RELU6, _STEP, terms, x, out)
     else:
-        _activate_row(op, IDENTITY, _STEP, channel, x, out)
+        _activate_row(IDENTITY, _STEP, terms, x, out)
 
 
 @inlined
-def differentiate_row(op: Any, kind: int, channel: int, rows: tuple[int, int, int], pair: int) -> None:
+def differentiate_row(kind: int, terms: Terms, rows: tuple[int, int, int], pair: int) -> None:
     """Take one row's gradient through a cheap function, and add to its sums. `rows` are x, the gradient and out."""
     if kind == RELU:
-        _differentiate_row(op, RELU, _STEP, channel, rows, pair)
+        _differentiate_row(RELU, _STEP, terms, rows, pair)
     elif kind == HARDSWISH:
-        _differentiate_row(op, HARDSWISH, _STEP, channel, rows, pair)
+        _differentiate_row(HARDSWISH, _STEP, terms, rows, pair)
     elif kind == RELU6:
-        _differentiate_row(op, RELU6, _STEP, channel, rows, pair)
+        _differentiate_row(RELU6, _STEP, terms, rows, pair)
     else:
-        _differentiate_row(op, IDENTITY, _STEP, channel, rows, pair)
+        _differentiate_row(IDENTITY, _STEP, terms, rows, pair)
 
 
 @Kernel
@@ -184,9 +201,9 @@ def activate(arguments: Pointer[Activation], task: int, tasks: int, step: int) -
         for channel in range(op.channels):
             row = row_at(op, site, channel)
             if op.kind < CHEAP_KINDS:
-                activate_row(op, channel, op.x + row, op.out + row)
+                activate_row(op.kind, terms_of(op, channel), op.x + row, op.out + row)
             else:
-                _activate_row(op, op.kind, opaque(_STEP), channel, op.x + row, op.out + row)
+                _activate_row(op.kind, opaque(_STEP), terms_of(op, channel), op.x + row, op.out + row)
 
 
 @Kernel
@@ -201,6 +218,6 @@ def activation_gradient(arguments: Pointer[Activation], task: int, tasks: int, s
             rows = op.x + row, op.grad + row, (op.out or op.grad) + row
             pair = sums + channel * PAIR_BYTES if sums else unused
             if op.kind < CHEAP_KINDS:
-                differentiate_row(op, op.kind, channel, rows, pair)
+                differentiate_row(op.kind, terms_of(op, channel), rows, pair)
             else:
-                _differentiate_row(op, op.kind, opaque(_STEP), channel, rows, pair)
+                _differentiate_row(op.kind, opaque(_STEP), terms_of(op, channel), rows, pair)

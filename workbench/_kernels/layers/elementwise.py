@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from workbench._kernels.layers.activations import activate_row
+from workbench._kernels.layers.activations import activate_row, terms_of
 from workbench._kernels.layers.rows import clear, row_at, sites_of
 from workbench._kernels.runtime.jit import Kernel, Pointer, inlined
 from workbench._kernels.runtime.memory import Address, opaque, split_range, stack_space
@@ -75,7 +75,7 @@ def spread(arguments: Pointer[Spread], task: int, tasks: int, step: int) -> None
             pixel = row_at(op, tile, channel)
             value = full(-0.0, LANES)
             if op.centres:
-                activate_row(op, channel, op.x + at, op.out + at)
+                activate_row(op.kind, terms_of(op, channel), op.x + at, op.out + at)
             if op.gate:
                 value = load((op.out if op.centres else op.x) + at, LANES) * load(op.gate + pixel, LANES)
             if op.shared:
@@ -106,7 +106,7 @@ class PositionSum(NamedTuple):
 def _add_position(op: PositionSum, site: int, first: int, last: int, sums: int) -> None:
     for channel in range(first, last):
         row = opaque((site * op.channels + channel) * ROW_BYTES)
-        activate_row(op, channel, op.x + row, sums - ROW_BYTES)
+        activate_row(op.kind, terms_of(op, channel), op.x + row, sums - ROW_BYTES)
         x = load(sums - ROW_BYTES, LANES)
         total = sums + (channel - first) * ROW_BYTES
         if op.y:

@@ -6,13 +6,15 @@ Forward, `activate` applies the terms. Backward, `activation_gradient` makes the
 import math
 from typing import Any, NamedTuple
 
-from workbench._kernels.layers.rows import PAIR_BYTES, add_to_pair, begin_sums, row_at, sites_of
+from workbench._kernels.layers.rows import PAIR_BYTES, Pair, add_to_pair, begin_sums, row_at, sites_of
 from workbench._kernels.runtime.jit import Kernel, Pointer, inlined
 from workbench._kernels.runtime.memory import Address, doubles, floats, int64s
 from workbench._kernels.runtime.processor import LANES, REGISTER, ROW_BYTES
 from workbench._kernels.simd.shuffles import reduce_sum
-from workbench._kernels.simd.vectors import Vector, full, lane_indices, load, multiply_add, store, where
+from workbench._kernels.simd.vectors import Vector, first_lanes, full, load, multiply_add, store
 
+COUNT_PITCH = 16
+"""It keeps the counts of two threads out of one cache line."""
 _WIDTH = 16
 
 
@@ -24,7 +26,7 @@ class Normalize(NamedTuple):
     last_lanes: int  # the samples in the other tile
     sums: Address = None  # (shard, channel, PAIR_FLOATS): of y less the shard's centre, and of the square of that
     shard_centres: Address = None  # float32 (shard, channel)
-    counts: Address = None  # int64 (shard, channel)
+    counts: Address = None  # int64 (shard, COUNT_PITCH): the first is the number of values in each channel's sums
     grad: Address = None
     out: Address = None  # = grad * gains + (y - means) * slopes + offsets
     gains: Address = None
@@ -40,66 +42,74 @@ class Normalize(NamedTuple):
 
 
 @inlined
-def _without_idle_lanes(values: Vector, at: int, samples: int) -> Vector:
-    return where(lane_indices(_WIDTH) < samples - at // 4, values, 0.0)
-
-
-@inlined
 def samples_at(op: Any, site: int) -> int:
     return LANES if site < op.whole_sites else int(op.last_lanes)
 
 
 @inlined
-def add_moments(x: int, centre: float, samples: int, pair: int) -> None:
-    """Add one row to a channel's pair of sums."""
-    linear = squares = full(-0.0, _WIDTH)
-    if samples == LANES:
-        for at in range(0, ROW_BYTES, 4 * _WIDTH):
-            centred = load(x + at, _WIDTH) - centre
-            linear = linear + centred
-            squares = multiply_add(centred, centred, squares)
-    else:
-        for at in range(0, ROW_BYTES, 4 * _WIDTH):
-            centred = _without_idle_lanes(load(x + at, _WIDTH) - centre, at, samples)
-            linear = linear + centred
-            squares = multiply_add(centred, centred, squares)
-    add_to_pair(pair, linear, squares)
+def count_of(op: Any, shard: int) -> Any:
+    return int64s(op.counts + 8 * COUNT_PITCH * shard)
+
+
+@inlined
+def with_moments(sums: Pair, y: Vector, centre: float) -> Pair:
+    centred = y - centre
+    return sums[0] + centred, multiply_add(centred, centred, sums[1])
+
+
+@inlined
+def add_moments(pair: int, sums: Pair, lane: int, samples: int) -> None:
+    """Add the moments of some lanes, from `lane` on, to a channel's pair of sums. Idle lanes are left out."""
+    if samples < LANES:
+        sums = first_lanes(sums[0], samples - lane), first_lanes(sums[1], samples - lane)
+    add_to_pair(pair, *sums)
 
 
 @Kernel
 def gather_moments(arguments: Pointer[Normalize], task: int, tasks: int, step: int) -> None:
     """A shard's centre is its first value, so that a large mean causes no cancellation."""
     op = arguments[0]
-    sums = begin_sums(op)
+    pairs = begin_sums(op)
     centres = floats(op.shard_centres + 4 * op.shard * op.channels)
-    counts = int64s(op.counts + 8 * op.shard * op.channels)
-    for channel in range(0 if op.continues else op.channels):
-        centres[channel] = floats(op.y)[(op.first_site * op.channels + channel) * LANES]
-        counts[channel] = 0
+    if not op.continues:
+        count_of(op, op.shard)[0] = 0
+        for channel in range(op.channels):
+            centres[channel] = floats(op.y)[(op.first_site * op.channels + channel) * LANES]
     for site in sites_of(op):
         samples = samples_at(op, site)
+        count_of(op, op.shard)[0] += samples
         for channel in range(op.channels):
-            add_moments(op.y + row_at(op, site, channel), centres[channel], samples, sums + channel * PAIR_BYTES)
-            counts[channel] += samples
+            y = op.y + row_at(op, site, channel)
+            pair = pairs + channel * PAIR_BYTES
+            sums = full(-0.0, _WIDTH), full(-0.0, _WIDTH)
+            if samples == LANES:
+                for at in range(0, ROW_BYTES, 4 * _WIDTH):
+                    sums = with_moments(sums, load(y + at, _WIDTH), centres[channel])
+                add_to_pair(pair, *sums)
+            else:
+                for lane in range(0, samples, _WIDTH):
+                    add_moments(pair, with_moments(sums, load(y + 4 * lane, _WIDTH), centres[channel]), lane, samples)
 
 
 @inlined
-def norm_gradient_row(op: Any, channel: int, samples: int, rows: tuple[int, int, int]) -> None:
+def gradient_terms(op: Any, channel: int) -> tuple[float, float, float, float]:
+    return floats(op.gains)[channel], floats(op.means)[channel], floats(op.slopes)[channel], floats(op.offsets)[channel]
+
+
+@inlined
+def norm_gradient_row(terms: tuple[float, float, float, float], samples: int, rows: tuple[int, int, int]) -> None:
     """Take one row's gradient through a batch norm.
 
     `rows` are y, the gradient and out. Idle lanes become 0, since they must carry no gradient.
     """
     y, grad, out = rows
-    gain = floats(op.gains)[channel]
-    mean = floats(op.means)[channel]
-    slope = floats(op.slopes)[channel]
-    offset = floats(op.offsets)[channel]
+    gain, mean, slope, offset = terms
     for at in range(0, ROW_BYTES, 4 * _WIDTH):
         rest = multiply_add(load(y + at, _WIDTH) - mean, slope, offset)
         store(out + at, multiply_add(load(grad + at, _WIDTH), gain, rest))
     if samples < LANES:
         for at in range(0, ROW_BYTES, 4 * _WIDTH):
-            store(out + at, _without_idle_lanes(load(out + at, _WIDTH), at, samples))
+            store(out + at, first_lanes(load(out + at, _WIDTH), samples - at // 4))
 
 
 @Kernel
@@ -108,7 +118,7 @@ def norm_gradient(arguments: Pointer[Normalize], task: int, tasks: int, step: in
     for site in sites_of(op):
         for channel in range(op.channels):
             at = row_at(op, site, channel)
-            norm_gradient_row(op, channel, samples_at(op, site), (op.y + at, op.grad + at, op.out + at))
+            norm_gradient_row(gradient_terms(op, channel), samples_at(op, site), (op.y + at, op.grad + at, op.out + at))
 
 
 class Statistics(NamedTuple):
@@ -146,7 +156,7 @@ def _mean_and_variance(op: Statistics, channel: int) -> tuple[float, float]:
     linear = squares = 0.0
     for shard in range(op.shards):
         own_linear, own_squares = _sums(op, shard, channel)
-        count = int64s(op.counts)[shard * op.channels + channel]
+        count = count_of(op, shard)[0]
         shift = floats(op.shard_centres)[shard * op.channels + channel] - centre
         linear += own_linear + count * shift
         squares += own_squares + shift * (2 * own_linear + count * shift)

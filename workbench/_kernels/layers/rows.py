@@ -3,7 +3,7 @@
 from typing import Any
 
 from workbench._kernels.runtime.jit import inlined
-from workbench._kernels.runtime.memory import opaque, stack_space
+from workbench._kernels.runtime.memory import opaque, prefetch, stack_space
 from workbench._kernels.runtime.processor import REGISTER, ROW_BYTES
 from workbench._kernels.simd.shuffles import folded
 from workbench._kernels.simd.vectors import Vector, full, load, store
@@ -11,6 +11,7 @@ from workbench._kernels.simd.vectors import Vector, full, load, store
 PAIR_FLOATS = 2 * REGISTER
 """A channel's two sums over a shard are each kept as a register, whose lanes are added at the end."""
 PAIR_BYTES = 4 * PAIR_FLOATS
+Pair = tuple[Vector, Vector]
 
 
 @inlined
@@ -22,6 +23,12 @@ def sites_of(op: Any) -> range:
 def row_at(op: Any, site: int, channel: int) -> int:
     """The offset of a row in each of a kernel's arrays."""
     return int(opaque((site * op.channels + channel) * ROW_BYTES))
+
+
+@inlined
+def prefetch_row(row: int) -> None:
+    for line in range(0, ROW_BYTES, 64):
+        prefetch(row + line)
 
 
 @inlined

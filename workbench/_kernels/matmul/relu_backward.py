@@ -7,11 +7,11 @@ for SLOT channels of one site. The weights and their gradients are (input channe
 
 from typing import NamedTuple
 
-from workbench._kernels.layers.activations import IDENTITY, RELU6, activate_row
-from workbench._kernels.layers.norm import norm_gradient_row, samples_at
-from workbench._kernels.layers.rows import PAIR_BYTES, add_to_pair, begin_sums, clear, sites_of
+from workbench._kernels.layers.activations import IDENTITY, RELU6, activate_row, terms_of
+from workbench._kernels.layers.norm import gradient_terms, norm_gradient_row, samples_at
+from workbench._kernels.layers.rows import PAIR_BYTES, add_to_pair, begin_sums, clear, prefetch_row, sites_of
 from workbench._kernels.runtime.jit import Kernel, Pointer, inlined
-from workbench._kernels.runtime.memory import Address, floats, int64s, opaque, prefetch, stack_space
+from workbench._kernels.runtime.memory import Address, floats, int64s, opaque, stack_space
 from workbench._kernels.runtime.processor import LANES, REGISTER, ROW_BYTES
 from workbench._kernels.simd.shuffles import (
     folded_to_four,
@@ -71,7 +71,11 @@ def transpose_slots(arguments: Pointer[Slots], task: int, tasks: int, step: int)
                 if row >= op.rows:
                     store(dy, full(0.0, LANES))
                 elif op.y:
-                    norm_gradient_row(op, row, samples_at(op, site), (op.y + source, op.grad + source, dy))
+                    prefetch_row(op.y + source + REGISTER * ROW_BYTES)
+                    prefetch_row(op.grad + source + REGISTER * ROW_BYTES)
+                    norm_gradient_row(
+                        gradient_terms(op, row), samples_at(op, site), (op.y + source, op.grad + source, dy)
+                    )
                 else:
                     store(dy, load(op.grad + source, LANES))
             out = op.out + site * width * ROW_BYTES + first // SLOT * _SLOT_BYTES + 4 * (first % SLOT)
@@ -185,10 +189,12 @@ def _microkernel(
 def _read_input(op: ReluBackward, site: int, channel: int, inputs: int) -> int:
     """Write an input's row, and return a bit for each lane that is not 0."""
     x = op.x + (site * op.channels + channel) * ROW_BYTES
-    for line in range(0, ROW_BYTES, 64):
-        prefetch(x + 2 * ROW_BYTES + line)
-    activate_row(op, channel, x, inputs)
-    return int(lane_bits(load(inputs, LANES) != 0.0))
+    prefetch_row(x + 4 * ROW_BYTES)
+    activate_row(op.kind, terms_of(op, channel), x, inputs)
+    lanes = 0  # A register at a time, since LLVM would pack a whole row's masks with slow shuffles.
+    for lane in range(0, LANES, 8):
+        lanes |= opaque(lane_bits(load(inputs + 4 * lane, 8) != 0.0)) << lane
+    return lanes
 
 
 @inlined
@@ -226,16 +232,17 @@ def _visit_channels(op: ReluBackward, site: int, first: int, last: int, listed: 
     before and after the products, so that no step waits for the stores of another.
     """
     lanes = int64s(work + 2 * _PARTIAL_BYTES + _CHANNELS * ROW_BYTES - 8 * first)
-    rows = work + 2 * _PARTIAL_BYTES - first * ROW_BYTES
+    rows = work + 2 * _PARTIAL_BYTES
+    kept = 3 if slots <= 4 else _CHANNELS - 1  # In a single round the inputs can share four rows, which stay cached.
     pixel = site * op.channels * ROW_BYTES
     left = slots
     while left:
         count = 3 if left in (5, 6, 9) else min(left, 4)
         for channel in range(first - 1, last + 1):
-            inputs = rows + channel * ROW_BYTES
+            inputs = rows + (channel & kept) * ROW_BYTES
             partial = work + (channel & 1) * _PARTIAL_BYTES
             if left == slots and channel + 1 < last:
-                lanes[channel + 1] = _read_input(op, site, channel + 1, inputs + ROW_BYTES)
+                lanes[channel + 1] = _read_input(op, site, channel + 1, rows + (channel + 1 & kept) * ROW_BYTES)
             if first <= channel < last:
                 if count == 4:
                     _microkernel(op, listed, channel, inputs, lanes[channel], partial, 4)
@@ -251,9 +258,9 @@ def _visit_channels(op: ReluBackward, site: int, first: int, last: int, listed: 
                 if left > count:
                     _add_round(opaque(op.dx + row), earlier, left == slots)
                 elif left == slots and op.gradient_kind != RELU6:  # The usual case gets a loop with no branches.
-                    _finish(op, channel - 1, row, inputs - ROW_BYTES, earlier, True)
+                    _finish(op, channel - 1, row, rows + (channel - 1 & kept) * ROW_BYTES, earlier, True)
                 else:
-                    _finish(op, channel - 1, row, inputs - ROW_BYTES, earlier, left == slots)
+                    _finish(op, channel - 1, row, rows + (channel - 1 & kept) * ROW_BYTES, earlier, left == slots)
         left -= count
         listed += 16 * count
 
@@ -263,8 +270,8 @@ def relu_backward(arguments: Pointer[ReluBackward], task: int, tasks: int, step:
     op = arguments[0]
     listed = stack_space(_LIST_SPACE)
     work = (stack_space(_WORK_SPACE) + 63) & -64
-    clear(work, 2 * _PARTIAL_BYTES)  # Stale numbers are harmless, but stray bits could be slow subnormals.
     if not op.continues:
+        clear(work, 2 * _PARTIAL_BYTES)  # Stale numbers are harmless, but stray bits could be slow subnormals.
         clear(op.grads + op.shard * op.shard_bytes, op.shard_bytes)
     if op.sums:
         begin_sums(op)

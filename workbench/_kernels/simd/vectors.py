@@ -175,6 +175,19 @@ def lane_indices(typing: Code, width: Code) -> Code:
 
 
 @intrinsic
+def first_lanes(typing: Code, value: Code, count: Code) -> Code:
+    """The vector with zeros after its first `count` lanes. The count may be negative."""
+    indices = VectorType("int", value.width)
+
+    def emit(context: Code, builder: Code, signature: Code, args: Code) -> Code:
+        limit = _broadcast(context, builder, args[1], count, indices)
+        is_kept = builder.icmp_signed("<", indices.llvm(list(range(value.width))), limit)
+        return builder.select(is_kept, args[0], value.llvm(None))
+
+    return value(value, count), emit
+
+
+@intrinsic
 def load_where(typing: Code, address: Code, mask: Code) -> Code:
     """Load floats into the lanes set in `mask`. The other lanes get 0, and their memory is not touched."""
     vector = VectorType("float", mask.width)

@@ -17,7 +17,7 @@ from workbench._engines.native.lowering.matmul import (
 )
 from workbench._engines.native.packed import Matrix
 from workbench._engines.native.plan import BatchPlan
-from workbench._engines.native.stages import Stage, fewest_shards
+from workbench._engines.native.stages import Stage
 from workbench._engines.native.tiles import Tiles
 from workbench._graph.node import Node
 from workbench._graph.shapes import round_up
@@ -53,7 +53,7 @@ def emit_relu_backward(plan: BatchPlan, node: Node, matrix: Matrix, x: Tiles, gr
     width = round_up(geometry.rows, relu_backward.SLOT)
     slots = plan.buffer((geometry.output_positions, width))
     sites = plan.tiles * geometry.input_positions
-    shards = min(shard_count(matrix, sites, 4), fewest_shards(sites))  # A batch norm's sums have no room for more.
+    shards = shard_count(matrix, sites)
     fields = read_through_norm_gradient(grad, node.output_shape) | plan.bias_fields(node, grad, shards)
     transposing = relu_backward.Slots(geometry.rows, slots, sites=plan.tiles * node.positions, **fields)
     kernel = relu_backward.transpose_slots

@@ -1,9 +1,6 @@
 """A depthwise convolution, which takes over the work of the batch norms on both sides of it."""
 
-from functools import lru_cache
-
-import numpy as np
-
+from workbench._engines.native.depthwise_blocks import blocks_of
 from workbench._engines.native.geometry import ConvGeometry
 from workbench._engines.native.lowering.fused_reads import (
     gradient_of_read,
@@ -15,32 +12,23 @@ from workbench._engines.native.plan import BatchPlan
 from workbench._engines.native.stages import MOST_SHARDS
 from workbench._engines.native.tiles import Tiles
 from workbench._graph.node import Node
-from workbench._graph.shapes import OUTSIDE
 from workbench._graph.store import Floats
-from workbench._kernels.matmul import depthwise
+from workbench._kernels.depthwise.backward import depthwise_gradient
+from workbench._kernels.depthwise.forward import depthwise
+from workbench._kernels.depthwise.turns import Depthwise
 from workbench._kernels.runtime.buffers import Scratch
-from workbench._kernels.runtime.processor import LANES, ROW_BYTES
+from workbench._kernels.runtime.processor import ROW_BYTES
 from workbench._kernels.runtime.program import KernelCall, task_count
 from workbench._kernels.runtime.threads import thread_count
+
+_MOST_IN_GROUP = 16
+"""The channels of a position that fill a page. Going through the positions with fewer would visit each page often."""
+_GROUP_BYTES = 2**17
+"""The most bytes in the rings of a group, which should stay in the second-level cache."""
 
 
 def is_depthwise(geometry: ConvGeometry) -> bool:
     return 1 < geometry.groups == geometry.channels == geometry.rows
-
-
-@lru_cache(maxsize=64)
-def _links(geometry: ConvGeometry, *, backward: bool) -> Fields:
-    """The links, and a ring that is just long enough to keep each row until its last reader."""
-    sources = (geometry.backward if backward else geometry.forward).positions
-    needed = np.maximum.accumulate(sources.max(axis=1) + 1)
-    if backward:
-        needed[-1] = geometry.output_positions  # The bias has a gradient even from outputs that read only padding.
-    positions, taps = np.nonzero(sources != OUTSIDE)
-    rows = sources[positions, taps]
-    ring_rows = 1 << int((needed[positions] - rows).max(initial=1) - 1).bit_length()
-    stops = np.column_stack([positions.searchsorted(np.arange(len(sources)), "right"), needed])
-    links = np.column_stack([taps * depthwise.TAP_BYTES, rows % ring_rows * ROW_BYTES])
-    return {"stops": stops.astype(np.int32), "links": links.astype(np.int32), "ring_rows": ring_rows}
 
 
 def _shards(plan: BatchPlan) -> int:
@@ -49,30 +37,38 @@ def _shards(plan: BatchPlan) -> int:
 
 def _emit(plan: BatchPlan, matrix: Matrix, fields: Fields, *, backward: bool) -> KernelCall:
     geometry = matrix.geometry
-    links = _links(geometry, backward=backward)
-    cycles = plan.tiles * geometry.channels * (1 + backward) * (40 * len(links["stops"]) + 5 * len(links["links"]))
+    blocks = blocks_of(geometry, backward=backward, in_order=not backward and (plan.inspect or not plan.training))
+    cycles = plan.tiles * geometry.channels * (1 + backward) * (200 * len(blocks.table) + 50 * len(blocks.links))
     shards = _shards(plan)
-    space_bytes = depthwise.space_bytes(links["ring_rows"], geometry.taps)
-    blocks = -(-task_count(cycles, min(2 * thread_count(), shards * geometry.channels)) // shards)
-    fields = {"whole_sites": plan.batch // LANES * geometry.output_positions, "last_lanes": plan.batch % LANES} | fields
+    parts = -(-task_count(cycles, min(2 * thread_count(), shards * geometry.channels)) // shards)
+    fields = plan.idle_lanes(geometry.output_positions) | fields
+    space_bytes = blocks.ring + blocks.ring_rows * ROW_BYTES
+    group = min(max(2, _GROUP_BYTES // space_bytes), _MOST_IN_GROUP)
     entries = matrix.forward()
-    arguments = depthwise.Depthwise(
+    arguments = Depthwise(
         tiles=plan.tiles,
         channels=geometry.channels,
-        blocks=blocks,
+        parts=parts,
         input_positions=geometry.input_positions,
         output_positions=geometry.output_positions,
         taps=geometry.taps,
-        scratch=Scratch(shards * blocks * depthwise.GROUP * space_bytes // 4),
+        blocks=blocks.table,
+        block_count=len(blocks.table),
+        spacing=blocks.spacing,
+        links=blocks.links,
+        tap_places=blocks.tap_places,
+        group=group,
+        scratch=Scratch(shards * parts * group * space_bytes // 4),
         space_bytes=space_bytes,
+        ring=blocks.ring,
+        ring_rows=blocks.ring_rows,
         starts=entries["starts"],
         tap_of=entries["tap_of"],
         values=matrix.values,
-        **links,
         **fields,
     )
-    kernel = depthwise.depthwise_gradient if backward else depthwise.depthwise
-    call = KernelCall(kernel, arguments, shards * blocks, cycles)
+    kernel = depthwise_gradient if backward else depthwise
+    call = KernelCall(kernel, arguments, shards * parts, cycles)
     plan.emit(call)
     return call
 
@@ -90,9 +86,8 @@ def depthwise_backward(plan: BatchPlan, node: Node, x: Tiles, grad: Tiles, needs
     fields["out"] = dx if needs_input_grad else None
     if plan.trains(node):
         fields |= plan.gradient_fields(node, grad, _shards(plan))
-    call = _emit(plan, plan.parameters.matrices[node.name], fields, backward=True)
-    # The ring has taken each row of the output's gradient before the same row of the input's is written.
-    positions = np.arange(node.positions)
-    if dx.size == grad.buffer.size and (call["stops"][:, 1] > positions).all():
+    matrix = plan.parameters.matrices[node.name]
+    call = _emit(plan, matrix, fields, backward=True)
+    if dx.size == grad.buffer.size and blocks_of(matrix.geometry, backward=True, in_order=False).reads_before_writing:
         call.overwrites = [(dx, fields["grad"])]
     return [gradient_of_read(call, x, dx)] if needs_input_grad else []

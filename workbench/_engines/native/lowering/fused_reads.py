@@ -1,9 +1,13 @@
 """Lets a kernel do a batch norm's work as it reads, so that the batch norm's own stage never runs."""
 
+from functools import partial
+
 from workbench._engines.native.lowering.activations import neutral_fields
 from workbench._engines.native.packed import Fields
+from workbench._engines.native.stages import Stage
 from workbench._engines.native.tiles import Tiles
 from workbench._graph.shapes import Shape
+from workbench._graph.store import Floats
 from workbench._kernels.layers.activations import CHEAP_KINDS, RELU, activate
 from workbench._kernels.layers.norm import norm_gradient
 from workbench._kernels.runtime.buffers import Scratch
@@ -24,8 +28,15 @@ def read_through_norm_gradient(grad: Tiles, shape: Shape) -> Fields:
     return {name: source[name] for name in names} if source else {"grad": grad.buffer}
 
 
+def _fuse_sums(call: KernelCall, sums: Floats) -> None:
+    """Let a call fill a batch norm's sums. A stage then takes no more shards than those have room for."""
+    call.set(sums=sums, gradient_kind=call["kind"])
+    if isinstance(call, Stage):
+        call.shards = min(call.shards or 1, len(sums))
+
+
 def gradient_of_read(call: KernelCall, x: Tiles, dx: Scratch) -> Tiles:
     """The gradient that a call writes of what it has read through an activation. It can go on through that too."""
     if call["x"] is x.buffer:
         return Tiles(dx, fuse_relu_gradient=lambda relu_output: call.set(gradient_kind=RELU))
-    return Tiles(dx, fuse_sums=lambda sums: call.set(sums=sums, gradient_kind=call["kind"]))
+    return Tiles(dx, fuse_sums=partial(_fuse_sums, call))

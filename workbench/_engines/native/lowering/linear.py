@@ -45,7 +45,7 @@ _RELU_GRADIENT_FROM = 0.9
 def _has_many_shards(plan: BatchPlan, matrix: Matrix) -> bool:
     """Whether a layer is a convolution that threads can share by sites alone, each with its own gradient."""
     positions = min(matrix.geometry.input_positions, matrix.geometry.output_positions)
-    return positions > 1 and shard_count(matrix, plan.tiles * positions, DenseMatrix.chunk) >= _FEWEST_BANDED_SHARDS
+    return positions > 1 and shard_count(matrix, plan.tiles * positions) >= _FEWEST_BANDED_SHARDS
 
 
 def _weight_gradient(plan: BatchPlan, node: Node, matrix: Matrix, x: Scratch, grad: Tiles) -> KernelCall:

@@ -5,6 +5,7 @@ import math
 import numpy as np
 from numpy.typing import NDArray
 
+from workbench._engines.native.dense_matrix import DenseMatrix
 from workbench._engines.native.fusion import MOST_TERMS
 from workbench._engines.native.geometry import TapTable
 from workbench._engines.native.packed import Fields, Matrix
@@ -49,8 +50,8 @@ def forward_cycles(plan: BatchPlan, matrix: Matrix) -> float:
     return plan.tiles * matrix.geometry.output_positions * (matrix.entries + 4 * matrix.geometry.rows) * 40 / REGISTER
 
 
-def shard_count(matrix: Matrix, sites: int, chunk: int) -> int:
-    """The number of shards of a weight gradient, which is a power of two."""
+def shard_count(matrix: Matrix, sites: int, chunk: int = DenseMatrix.chunk) -> int:
+    """The number of shards of a weight gradient: a power of two, with at least a chunk of sites in each."""
     most = max(1, min(MOST_SHARDS, sites // chunk, _MOST_SHARDED_WEIGHTS // matrix.mask.size))
     if sites > most * MOST_SITES_PER_SHARD:
         # As many shards as sites in each, but in no more memory than the output's gradient takes.

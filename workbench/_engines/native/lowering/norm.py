@@ -13,7 +13,6 @@ from workbench._graph.store import Buffer, Floats
 from workbench._kernels.layers import norm
 from workbench._kernels.layers.rows import PAIR_FLOATS
 from workbench._kernels.runtime.buffers import zeros
-from workbench._kernels.runtime.processor import LANES
 from workbench._kernels.runtime.program import KernelCall
 from workbench._ops.norm import BatchNorm, Scale, scale_and_shift
 from workbench._values import stock_class
@@ -66,7 +65,7 @@ def _normalized(op: BatchNorm, node: Node, plan: BatchPlan, x: Tiles) -> Lowered
     shards = fewest_shards(plan.tiles * node.positions)
     moments = zeros(shards, channels, PAIR_FLOATS)
     centres = zeros(shards, channels)
-    counts = zeros(shards, channels, dtype=np.int64)
+    counts = zeros(shards, norm.COUNT_PITCH, dtype=np.int64)
     means, gains, slopes, offsets = zeros(4, channels)
     scale, shift, mean, variance = (plan.parameters.vector(node.name, key) for key in _NORM_BUFFERS)
     settings = np.array([op.momentum, op.eps])
@@ -85,7 +84,7 @@ def _normalized(op: BatchNorm, node: Node, plan: BatchPlan, x: Tiles) -> Lowered
         gains,
         np.zeros(channels),
     )
-    arguments = norm.Normalize(x.buffer, plan.batch // LANES * node.positions, plan.batch % LANES)
+    arguments = norm.Normalize(x.buffer, **plan.idle_lanes(node.positions))
     if plan.training:
         gathered: Fields = {"sums": moments, "shard_centres": centres, "counts": counts}
         if x.fuse_sums and node.inputs[0].weight_count:

@@ -19,7 +19,7 @@ def emit_sparse_backward(plan: BatchPlan, node: Node, matrix: SparseMatrix, x: T
     plan.phases[0].extend(matrix.before_backward())
     table = indirection_table(plan, grad.buffer, geometry.backward, matrix)
     sites = len(table.offsets)
-    sums = zeros(shard_count(matrix, sites, 4), matrix.capacity, REGISTER)
+    sums = zeros(shard_count(matrix, sites), matrix.capacity, REGISTER)
     dx = plan.buffer(node.input_shape)
     arguments = SparseBackward(
         *(x.buffer, dx, geometry.channels, table, geometry.taps),

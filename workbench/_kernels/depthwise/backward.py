@@ -1,0 +1,110 @@
+"""The gradients of a depthwise convolution's weights, bias and input."""
+
+from workbench._kernels.depthwise.products import BLOCK, convolve, correlate
+from workbench._kernels.depthwise.turns import (
+    BIAS_SUMS,
+    IS_LIVE,
+    PAIR,
+    Block,
+    Depthwise,
+    Turn,
+    prefetch_strip,
+    ring_row,
+    row_offset,
+    task_of,
+    to_next_turn,
+)
+from workbench._kernels.layers.activations import (
+    activate_row,
+    differentiate_row,
+    terms_of,
+)
+from workbench._kernels.layers.norm import gradient_terms, norm_gradient_row, samples_at
+from workbench._kernels.layers.rows import add_to, clear, prefetch_row
+from workbench._kernels.runtime.jit import Kernel, Pointer, inlined
+from workbench._kernels.runtime.memory import int32s, opaque, stack_space
+from workbench._kernels.runtime.processor import LANES, ROW_BYTES, STRIP
+from workbench._kernels.simd.vectors import full, load, store
+
+_ROWS_SPACE = (BLOCK * ROW_BYTES + 64) // 8
+
+
+@inlined
+def _take_gradients(op: Depthwise, turn: Turn, block: Block) -> None:
+    """Put the new rows of the output's gradient into the ring: through a batch norm, or else summed for the bias."""
+    position, end = block.new_rows
+    row = row_offset(op, turn, op.output_positions, position)
+    ahead = to_next_turn(op, turn, end - position)
+    if op.y:
+        terms = gradient_terms(op, turn.channel)
+        samples = samples_at(op, turn.tile * op.output_positions)
+        while position < end:
+            y = opaque(op.y + row)
+            grad = opaque(op.grad + row)
+            prefetch_row(y + ahead)
+            prefetch_row(grad + ahead)
+            if int32s(turn.space + IS_LIVE)[0]:
+                norm_gradient_row(terms, samples, (y, grad, opaque(ring_row(op, turn, position))))
+            row += op.channels * ROW_BYTES
+            position = opaque(position + 1)
+    else:
+        while position < end:
+            prefetch_row(op.grad + row + ahead)
+            dy = load(op.grad + row, LANES)
+            store(ring_row(op, turn, position), dy)
+            add_to(turn.space + BIAS_SUMS, dy)
+            row += op.channels * ROW_BYTES
+            position = opaque(position + 1)
+
+
+@inlined
+def _multiply(op: Depthwise, turn: Turn, block: Block, x: int, pitch: int, rows: int) -> None:
+    """Add to the weights' gradients, and leave in `rows` the gradients of the block's activated inputs."""
+    terms = terms_of(op, turn.channel)
+    member = 0
+    while member < block.size:
+        activate_row(op.kind, terms, opaque(x + member * pitch), opaque(rows + member * ROW_BYTES))
+        member = opaque(member + 1)
+    clear(rows + block.size * ROW_BYTES, (BLOCK - 1 - block.size) * ROW_BYTES)
+    correlate(turn.space, block.links, block.size, rows)
+    next_x = x + to_next_turn(op, turn, block.size)
+    at = 0
+    while at != ROW_BYTES:
+        prefetch_strip(opaque(next_x + at), pitch)
+        grads = convolve(turn.space, at, block.links, block.size, 0.0)
+        for member in range(BLOCK):
+            store(rows + member * ROW_BYTES + at, grads[member])
+        at = opaque(at + 4 * STRIP)
+
+
+@inlined
+def _take_turn(op: Depthwise, turn: Turn, block: Block) -> None:
+    _take_gradients(op, turn, block)
+    row = row_offset(op, turn, op.input_positions, block.first)
+    pitch = op.spacing * op.channels * ROW_BYTES
+    rows = (stack_space(_ROWS_SPACE) + 63) & -64
+    is_live = int32s(turn.space + IS_LIVE)[0]
+    if is_live:
+        _multiply(op, turn, block, op.x + row, pitch, rows)
+    ahead = to_next_turn(op, turn, block.size)
+    terms = terms_of(op, turn.channel)
+    member = 0
+    while member < block.size and op.out:
+        x = opaque(op.x + row + member * pitch)
+        out = opaque(op.out + row + member * pitch)
+        if op.out != op.grad:
+            prefetch_row(out + ahead)
+        if is_live:
+            differentiate_row(op.gradient_kind, terms, (x, opaque(rows + member * ROW_BYTES), out), turn.space + PAIR)
+        else:
+            prefetch_row(x + ahead)
+            store(out, full(0.0, LANES))
+        member = opaque(member + 1)
+
+
+_run_task = task_of(_take_turn)
+
+
+@Kernel
+def depthwise_gradient(arguments: Pointer[Depthwise], task: int, tasks: int, step: int) -> None:
+    _run_task(arguments[0], task, tasks)

@@ -1,0 +1,90 @@
+"""A depthwise convolution's output, and its moments for a batch norm."""
+
+from workbench._kernels.depthwise.products import BLOCK, BlockSums, convolve
+from workbench._kernels.depthwise.turns import (
+    IS_LIVE,
+    PAIR,
+    Block,
+    Depthwise,
+    Turn,
+    prefetch_strip,
+    ring_row,
+    row_offset,
+    task_of,
+    to_next_turn,
+)
+from workbench._kernels.layers.activations import activate_row, terms_of
+from workbench._kernels.layers.norm import add_moments, count_of, samples_at, with_moments
+from workbench._kernels.layers.rows import prefetch_row
+from workbench._kernels.runtime.jit import Kernel, Pointer, inlined
+from workbench._kernels.runtime.memory import floats, int32s, opaque, split_range
+from workbench._kernels.runtime.processor import LANES, ROW_BYTES, STRIP
+from workbench._kernels.simd.functions import clamp_min, relu_floor
+from workbench._kernels.simd.vectors import full, store
+
+
+@inlined
+def _take_inputs(op: Depthwise, turn: Turn, block: Block) -> None:
+    position, end = block.new_rows
+    x = op.x + row_offset(op, turn, op.input_positions, position)
+    ahead = to_next_turn(op, turn, end - position)
+    terms = terms_of(op, turn.channel)
+    while position < end:
+        prefetch_row(x + ahead)
+        if int32s(turn.space + IS_LIVE)[0]:
+            activate_row(op.kind, terms, opaque(x), opaque(ring_row(op, turn, position)))
+        x += op.channels * ROW_BYTES
+        position = opaque(position + 1)
+
+
+@inlined
+def _store_outputs(outputs: BlockSums, size: int, strip: int, pitch: int, fuse_relu: bool) -> None:
+    for member in range(BLOCK):
+        if member < size:
+            store(
+                strip + member * pitch, clamp_min(outputs[member], relu_floor(True)) if fuse_relu else outputs[member]
+            )
+
+
+@inlined
+def _gather_moments(op: Depthwise, turn: Turn, outputs: BlockSums, size: int, strip: int, at: int) -> None:
+    centre = floats(op.shard_centres + 4 * (turn.shard * op.channels + turn.channel))
+    if turn.begins_shard and at == 0:
+        centre[0] = floats(strip)[0]
+    sums = full(-0.0, STRIP), full(-0.0, STRIP)
+    for member in range(BLOCK):
+        if member < size:
+            sums = with_moments(sums, outputs[member], centre[0])
+    add_moments(turn.space + PAIR, sums, at // 4, samples_at(op, turn.tile * op.output_positions))
+
+
+@inlined
+def _take_turn(op: Depthwise, turn: Turn, block: Block) -> None:
+    _take_inputs(op, turn, block)
+    y = op.out + row_offset(op, turn, op.output_positions, block.first)
+    pitch = op.spacing * op.channels * ROW_BYTES
+    ahead = to_next_turn(op, turn, block.size)
+    at = 0
+    while at != ROW_BYTES:
+        prefetch_strip(opaque(y + at + ahead), pitch)
+        outputs = convolve(turn.space, at, block.links, block.size, floats(op.bias)[turn.channel] if op.bias else 0.0)
+        if op.fuse_relu:
+            _store_outputs(outputs, block.size, opaque(y + at), pitch, True)
+        else:
+            _store_outputs(outputs, block.size, opaque(y + at), pitch, False)
+        if op.sums:
+            _gather_moments(op, turn, outputs, block.size, y + at, at)
+        at = opaque(at + 4 * STRIP)
+
+
+_run_task = task_of(_take_turn)
+
+
+@Kernel
+def depthwise(arguments: Pointer[Depthwise], task: int, tasks: int, step: int) -> None:
+    op = arguments[0]
+    _run_task(op, task, tasks)
+    if op.counts and task % op.parts == 0:
+        first_tile, last_tile = split_range(op.tiles, task // op.parts, tasks // op.parts)
+        samples = (last_tile - 1 - first_tile) * LANES + samples_at(op, (last_tile - 1) * op.output_positions)
+        count_of(op, task // op.parts)[0] = samples * op.output_positions

@@ -1,0 +1,188 @@
+"""What both directions share: their arguments, each channel's working space, and the loop over blocks and channels."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+from workbench._kernels.depthwise.products import BLOCK, LINK_LENGTH, TAP_BYTES, TAP_SUMS
+from workbench._kernels.layers.activations import IDENTITY
+from workbench._kernels.layers.rows import PAIR_BYTES, add_to_pair, clear
+from workbench._kernels.runtime.jit import inlined
+from workbench._kernels.runtime.memory import Address, floats, int32s, prefetch, split_range
+from workbench._kernels.runtime.processor import REGISTER, ROW_BYTES, STRIP
+from workbench._kernels.simd.shuffles import reduce_sum
+from workbench._kernels.simd.vectors import full, load, store
+
+# A channel's space has these, and then its ring.
+PAIR = 0
+BIAS_SUMS = PAIR_BYTES
+IS_LIVE = BIAS_SUMS + 4 * REGISTER
+ZEROS = ROW_BYTES
+TAPS = ZEROS + ROW_BYTES
+_BLOCKS_PER_SUBTOTAL = 128
+
+
+class Depthwise(NamedTuple):
+    """The arguments of both directions. A task is a shard of whole tiles, and one of `parts` ranges of channels.
+
+    Forward, the blocks are the output's, and the ring holds the input. Backward, they are the input's, and the ring
+    holds the output's gradient.
+    """
+
+    tiles: int
+    channels: int
+    parts: int
+    group: int  # the channels that take turns
+    input_positions: int
+    output_positions: int
+    taps: int
+    scratch: Address  # for each task and each channel of a group: its space
+    space_bytes: int
+    ring: int  # its offset in a space
+    ring_rows: int  # a power of two
+    blocks: Address  # int32 (block, 6): the fields of `Block`, with the links as offsets
+    block_count: int
+    spacing: int  # from one position of a block to the next
+    links: Address
+    tap_places: Address  # int32 (tap, 2): its offset in a space, and the number of taps before it in its link
+    starts: Address  # int32: the first entry of each channel, and the end of the last
+    tap_of: Address  # int32 for each entry
+    values: Address
+    # The input, which is read as in `Activation`
+    x: Address
+    centres: Address
+    scales: Address
+    shifts: Address
+    settings: Address
+    kind: int
+    out: Address  # the output, or backward the input's gradient
+    whole_sites: int  # of the output, as in `Normalize`
+    last_lanes: int
+    sums: Address = None  # forward as in `gather_moments`, and backward as in `activation_gradient`
+    # Forward only
+    bias: Address = None
+    fuse_relu: int = False
+    shard_centres: Address = None
+    counts: Address = None
+    # Backward only. With y, the output's gradient is read as in `norm_gradient`, and the bias has none.
+    grad: Address = None
+    y: Address = None
+    gains: Address = None
+    means: Address = None
+    slopes: Address = None
+    offsets: Address = None
+    gradient_kind: int = IDENTITY
+    grads: Address = None
+    shard_bytes: int = 0
+    bias_grads: Address = None
+    bias_shard_bytes: int = 0
+
+
+class Block(NamedTuple):
+    first: int
+    size: int
+    links: tuple[int, int]
+    new_rows: tuple[int, int]  # the positions that the ring must take before it
+
+
+class Turn(NamedTuple):
+    """The channel whose turn it is."""
+
+    shard: int
+    tile: int
+    channel: int
+    space: int
+    begins_shard: bool
+    ends_group: bool
+
+
+@inlined
+def row_offset(op: Depthwise, turn: Turn, positions: int, position: int) -> int:
+    """The offset of the channel's row in an array with that many positions."""
+    return ((turn.tile * positions + position) * op.channels + turn.channel) * ROW_BYTES
+
+
+@inlined
+def ring_row(op: Depthwise, turn: Turn, position: int) -> int:
+    return turn.space + op.ring + (position & op.ring_rows - 1) * ROW_BYTES
+
+
+@inlined
+def to_next_turn(op: Depthwise, turn: Turn, positions: int) -> int:
+    """The bytes to the rows that the next turn will probably need. A processor does not foresee such strides."""
+    return (positions * op.channels + 1 - op.group if turn.ends_group else 1) * ROW_BYTES
+
+
+@inlined
+def prefetch_strip(strip: int, pitch: int) -> None:
+    for member in range(BLOCK):
+        for line in range(0, 4 * STRIP, 64):
+            prefetch(strip + member * pitch + line)
+
+
+@inlined
+def _place_of(op: Depthwise, space: int, entry: int) -> tuple[int, int]:
+    place = int32s(op.tap_places + 8 * int32s(op.tap_of)[entry])
+    return space + place[0], int(place[1])
+
+
+@inlined
+def _prepare(op: Depthwise, channel: int, space: int) -> None:
+    """Clear a channel's sums, and fill in its taps."""
+    clear(space, TAPS + op.taps * TAP_BYTES)
+    for entry in range(int32s(op.starts)[channel], int32s(op.starts)[channel + 1]):
+        tap, earlier = _place_of(op, space, entry)
+        floats(tap)[0] = floats(op.values)[entry]
+        length = int32s(tap - earlier * TAP_BYTES + LINK_LENGTH)
+        length[0] = max(length[0], earlier + 1)
+        int32s(space + IS_LIVE)[0] = True
+
+
+@inlined
+def _move_sum(subtotals: int, total: int, is_first: bool) -> None:
+    floats(total)[0] = reduce_sum(load(subtotals, REGISTER)) + (0.0 if is_first else floats(total)[0])
+    store(subtotals, full(0.0, REGISTER))
+
+
+@inlined
+def _move_subtotals(op: Depthwise, shard: int, channel: int, space: int, is_first: bool) -> None:
+    """Add a channel's subtotals to the shard's sums, and clear them."""
+    if op.sums:
+        pair = op.sums + (shard * op.channels + channel) * PAIR_BYTES
+        if is_first:
+            clear(pair, PAIR_BYTES)
+        add_to_pair(pair, load(space + PAIR, REGISTER), load(space + PAIR + 4 * REGISTER, REGISTER))
+        clear(space + PAIR, PAIR_BYTES)
+    if op.bias_grads:
+        _move_sum(space + BIAS_SUMS, op.bias_grads + shard * op.bias_shard_bytes + 4 * channel, is_first)
+    for entry in range(int32s(op.starts)[channel], int32s(op.starts)[channel + 1] if op.grads else 0):
+        tap, _ = _place_of(op, space, entry)
+        _move_sum(tap + TAP_SUMS, op.grads + shard * op.shard_bytes + 4 * entry, is_first)
+
+
+def task_of(take_turn: Callable[[Depthwise, Turn, Block], None]) -> Callable[[Depthwise, int, int], None]:
+    """The function that does a task, given the one that takes a turn. Each direction compiles only its own."""
+
+    @inlined
+    def run_task(op: Depthwise, task: int, tasks: int) -> None:
+        shard = task // op.parts
+        first_tile, last_tile = split_range(op.tiles, shard, tasks // op.parts)
+        first_channel, last_channel = split_range(op.channels, task % op.parts, op.parts)
+        for tile in range(first_tile, last_tile):
+            for first in range(first_channel, last_channel, op.group):
+                last = min(first + op.group, last_channel)
+                for index in range(op.block_count):
+                    at = int32s(op.blocks + 24 * index)
+                    block = Block(
+                        int(at[0]), int(at[1]), (op.links + at[2], op.links + at[3]), (int(at[4]), int(at[5]))
+                    )
+                    for channel in range(first, last):
+                        space = op.scratch + (task * op.group + channel - first) * op.space_bytes
+                        if index == 0:
+                            _prepare(op, channel, space)
+                        begins_shard = tile == first_tile and index == 0
+                        take_turn(op, Turn(shard, tile, channel, space, begins_shard, channel + 1 == last), block)
+                        if (index + 1) % _BLOCKS_PER_SUBTOTAL == 0 or index + 1 == op.block_count:
+                            is_first = tile == first_tile and index < _BLOCKS_PER_SUBTOTAL
+                            _move_subtotals(op, shard, channel, space, is_first)
+
+    return run_task
