@@ -20,10 +20,11 @@ VERSION = 3
 Arrays = dict[str, NDArray[Any]]
 
 _KEY = "pruning-workbench"
+C_SUFFIXES = (".c", ".h", ".cc", ".cpp")
 _OTHER_FORMATS = {
     ".onnx": "write ONNX with wb.interop.to_onnx(network, path)",
     ".tflite": "export with wb.interop.to_onnx or network.quantize(data).to_c(folder), as nothing here writes TFLite",
-    **dict.fromkeys((".c", ".h", ".cc", ".cpp"), "write C with network.quantize(data).to_c(folder)"),
+    **dict.fromkeys(C_SUFFIXES, "write C with network.quantize(data).to_c(folder)"),
 }
 _OPENING = b'{"__metadata__":{"' + _KEY.encode()
 _LENGTH_BYTES = 8

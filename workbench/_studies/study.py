@@ -43,6 +43,10 @@ class _Notice(NamedTuple):
     """For a run's warning, the name of its variant and the warning itself."""
 
 
+def _about(names: list[str], warning: str) -> str:
+    return f"For {listed(names)}: {warning}"
+
+
 class Study:
     """Gets the outcomes of jobs from the workers or the directory, saves them, and gathers their warnings."""
 
@@ -94,7 +98,7 @@ class Study:
                 names[message] = []
             else:
                 names.setdefault(about[1], []).append(about[0])
-        messages = [f"For {listed(whose)}: {text}" if whose else text for text, whose in names.items()]
+        messages = [_about(whose, text) if whose else text for text, whose in names.items()]
         if len(messages) > _MAX_MESSAGES:
             messages[_MAX_MESSAGES:] = [f"(and {len(messages) - _MAX_MESSAGES} more)"]
         return "\n".join(filter(None, [verdict, *messages]))
@@ -111,7 +115,7 @@ class Study:
         for job in {(job.label, job.variant.base): job for job in self._plan.jobs()}.values():
             setup = setup_of(job.experiment(self._plan.bases))
             setup.backend.prepare_costs()
-            notices |= dict.fromkeys(self._about(job.label, message) for message in setup.start_warnings())
+            notices |= dict.fromkeys(_about([self._name(job.label)], message) for message in setup.start_warnings())
         for message in notices:
             self._warn(message)
         self.tally.show(title, stop=(lambda: self.task.stop()) if background else None)
@@ -190,15 +194,13 @@ class Study:
 
     def add_warnings(self, label: Label, warnings: Iterable[str], position: float = math.inf) -> None:
         """Pass on the warnings of a run."""
+        name = self._name(label)
         for text in warnings:
             kind = POOR_MODEL if text.startswith(POOR_MODEL) else text
-            self._add_notice(self._about(label, text), _Notice(position, kind, (self._name(label), text)))
+            self._add_notice(_about([name], text), _Notice(position, kind, (name, text)))
 
     def _name(self, label: Label) -> str:
         return repr(label) if self._names is None else self._names.get(label, str(label))
-
-    def _about(self, label: Label, warning: str) -> str:
-        return f"For {self._name(label)}: {warning}"
 
     def _add_run_notices(self, job: Job, outcome: Outcome) -> None:
         position = self._positions[job]

@@ -88,11 +88,15 @@ def _add(op: Add, node: Node, plan: BatchPlan, first: Tiles, second: Tiles) -> L
     return plan.sum(node.output_shape, first, second), lambda grad, needs_input_grad: [grad.shared(), grad.shared()]
 
 
-def _gated(plan: BatchPlan, shape: Shape, x: Tiles, gate: Tiles, order: int) -> Lowered:
-    """Multiply x by one pixel. `order` is -1 if the gate is the node's first input."""
+def _gated(plan: BatchPlan, shape: Shape, inputs: tuple[Tiles, ...], gate_index: int) -> Lowered:
+    """Multiply one of two inputs by the other, which is a single pixel."""
+    gate = inputs[gate_index]
+    x = inputs[1 - gate_index]
 
     def backward(grad: Tiles, needs_input_grad: bool) -> list[Tiles]:
-        return [emit_gating(plan, shape, grad, gate), emit_position_sum(plan, shape, x, grad)][::order]
+        grads = [emit_gating(plan, shape, grad, gate)]
+        grads.insert(gate_index, emit_position_sum(plan, shape, x, grad))
+        return grads
 
     return emit_gating(plan, shape, x, gate), backward
 
@@ -101,10 +105,9 @@ def _gated(plan: BatchPlan, shape: Shape, x: Tiles, gate: Tiles, order: int) -> 
 def _broadcast(op: Broadcasting, node: Node, plan: BatchPlan, *inputs: Tiles) -> Lowered:
     shapes = [earlier.output_shape for earlier in node.inputs]
     adds = isinstance(op, BroadcastAdd)
-    for order in () if adds else (1, -1):
-        if is_pixel_of(*shapes[::-order]):
-            x, gate = inputs[::order]
-            return _gated(plan, node.output_shape, x, gate, order)
+    for index, shape in enumerate(shapes):
+        if not adds and is_pixel_of(shape, shapes[1 - index]):
+            return _gated(plan, node.output_shape, inputs, index)
     reads = [(x, np.broadcast_to(_rows(shape), node.output_shape)) for x, shape in zip(inputs, shapes, strict=True)]
 
     def backward(grad: Tiles, needs_input_grad: bool) -> list[Tiles]:

@@ -11,6 +11,7 @@ from workbench import interop
 from workbench._data.dataset import samples_of
 from workbench._device.budget import in_words
 from workbench._disk import FileKind, write_atomically
+from workbench._files.container import C_SUFFIXES
 from workbench._network.metrics import title_of
 from workbench._network.network import Network, quantize_quietly, with_target
 from workbench._network.predicting import graph_of, remembered_four_bit
@@ -33,7 +34,7 @@ _TORCH_SUFFIXES = (".pt", ".pth")
 _ONNX_SUFFIX = ".onnx"
 _OTHER_BUTTONS = {
     **dict.fromkeys((_ONNX_SUFFIX, *_TORCH_SUFFIXES), "Save network"),
-    **dict.fromkeys((".c", ".h", ".cc", ".cpp"), "Export C"),
+    **dict.fromkeys(C_SUFFIXES, "Export C"),
     **dict.fromkeys((".ino", ".zip"), "Export library"),
     **dict.fromkeys((".html", ".htm"), "Save report"),
 }

@@ -17,8 +17,8 @@ from workbench._views.tuner.model.formatting import (
     MISSING,
     change_text,
     count_text,
-    interval_text,
     is_percentage,
+    plus_minus_text,
     score_text,
     score_title,
 )
@@ -89,7 +89,9 @@ def cells(state: TunerState, entry: Entry) -> list[Cell]:
     scores = []
     for name in _score_columns(objective):
         band = entry.repeats.band(name) if entry.repeats else None
-        scores.append(Cell(score_text(name, metrics[name]), "" if band is None else interval_text(name, *band[1:, -1])))
+        scores.append(
+            Cell(score_text(name, metrics[name]), "" if band is None else plus_minus_text(name, *band[1:, -1]))
+        )
     costs = [
         Cell(
             count_text(name, count),

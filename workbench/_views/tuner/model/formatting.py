@@ -82,10 +82,10 @@ def change_text(column: str, change: float) -> str:
     return f"{100 * change:+.2f} pt" if is_percentage(column) else three_figures(change, "+")
 
 
-def interval_text(column: str, low: float, high: float) -> str:
+def plus_minus_text(column: str, low: float, high: float) -> str:
     """An interval as its middle, plus or minus half its width.
 
-    >>> interval_text("val_loss", 0.36, 0.38), interval_text("val_loss", 497398194, 1083911580)
+    >>> plus_minus_text("val_loss", 0.36, 0.38), plus_minus_text("val_loss", 497398194, 1083911580)
     ('0.370 ±0.010', '791M ±293M')
     """
     mean = (low + high) / 2
