@@ -57,12 +57,14 @@ class DenseMatrix(Matrix):
         return {"grads": packed, "row_stride": 4 * self._pitch}
 
     def forward(self) -> Fields:
-        return self.gradient() | {"values": self.values, "weight_of": np.arange(self.geometry.columns, dtype=np.int64)}
+        weight_of = np.arange(self.geometry.columns, dtype=np.int64)
+        return self.gradient() | {"values": self.values, "weight_of": weight_of, "tap_columns": self.geometry.channels}
 
     def backward(self) -> Fields:
         geometry = self.geometry
         starts = np.add.outer(np.arange(geometry.taps) * geometry.channels, np.arange(geometry.rows) * self._pitch)
         return self._columns(geometry.rows) | {
+            "tap_columns": geometry.rows,
             "values": self.values,
             "weight_of": starts.astype(np.int64),
             "row_stride": 4,

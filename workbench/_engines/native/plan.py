@@ -41,6 +41,11 @@ def identity(x: Tiles) -> Lowered:
     return x, lambda grad, needs_input_grad: [grad]
 
 
+def is_normed(node: Node, grad: Tiles) -> bool:
+    """Whether the gradient of a node's output comes straight from a batch norm."""
+    return grad.source_for(norm_gradient, node.output_shape) is not None
+
+
 def tile_bytes(graph: Graph) -> int:
     """The bytes that one tile needs for every layer's output and indirection table."""
     rows = math.prod(graph.input_shape) + graph.output_count
@@ -233,7 +238,7 @@ class BatchPlan:
     def bias_fields(self, node: Node, grad: Tiles, shards: int) -> dict[str, Any]:
         """Allocate the gradient of a layer's bias, and return the arguments of the kernel that sums it, if one must."""
         if Buffer.BIAS in node.parameter_shapes:
-            is_zero = grad.source_for(norm_gradient, node.output_shape)  # A batch norm subtracts any bias again.
+            is_zero = is_normed(node, grad)  # A batch norm subtracts any bias again.
             bias = self.allocate_gradient(node.name, Buffer.BIAS, 1 if is_zero else shards)
             if not is_zero:
                 return {"bias_grads": bias, "bias_shard_bytes": bias[0].nbytes}

@@ -34,6 +34,7 @@ class Matmul(NamedTuple):
     first_site: int = 0  # of a band, which is one task
     # Dense only
     columns: int = 0
+    tap_columns: int = 0
     weight_of: Address = None  # int64 for each column: its index in a row of values
     row_stride: int = 0
     padding: Address = None  # the zeros, whose columns are skipped
@@ -77,6 +78,7 @@ class WeightGradient(NamedTuple):
     # Dense only
     columns: int = 0
     row_stride: int = 0
+    is_normed: int = False  # dy comes through a batch norm, so no row of it is zero, and the bias has no gradient
     # Sparse only
     starts: Address = None
     panels: int = 0

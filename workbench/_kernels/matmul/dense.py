@@ -2,7 +2,7 @@
 
 from workbench._kernels.matmul.arguments import Matmul, WeightGradient, gradient_task, keep_subtotals, task_bounds
 from workbench._kernels.runtime.jit import Kernel, Pointer, inlined
-from workbench._kernels.runtime.memory import floats, int32s, int64s, opaque, split_range, stack_space
+from workbench._kernels.runtime.memory import floats, int32s, int64s, opaque, prefetch, split_range, stack_space
 from workbench._kernels.runtime.processor import LANES, REGISTER, ROW_BYTES, STRIP
 from workbench._kernels.simd.functions import clamp_min, relu_floor
 from workbench._kernels.simd.shuffles import any_lane, reduce_sum, reduce_sum_four
@@ -70,6 +70,9 @@ def _microkernel(
         offset = site * op.rows * ROW_BYTES + strip
         y = op.y + offset
         relu_output = op.relu_output + offset if last and op.relu_output else 0
+        for later in range(6, 12):  # With few columns, the next rows' stores would wait for memory.
+            for line in range(0, 4 * STRIP, 64):
+                prefetch(y + (r0 + later) * ROW_BYTES + line)
         s0 = _load_accumulator(y, bias, r0, is_first)
         s1 = _load_accumulator(y, bias, r1, is_first)
         s2 = _load_accumulator(y, bias, r2, is_first)
@@ -117,20 +120,33 @@ def _list_active_rows(op: Matmul, site: int, first_row: int, last_row: int, rows
 
 
 @inlined
+def _list_columns(op: Matmul, site: int, column: int, table: int) -> tuple[int, int]:
+    """List a panel's rows of x with their weights, from that column on. Returns the next column, and their number."""
+    count = 0
+    while column < op.columns and count < _PANEL:
+        tap = int32s(op.tap_of)[column]
+        pixel = int64s(op.indirection)[site * op.taps + tap]
+        end = (tap + 1) * op.tap_columns
+        if pixel == op.padding:
+            column = end
+        x = pixel + (column - tap * op.tap_columns) * ROW_BYTES
+        while column < end and count < _PANEL:
+            int64s(table)[2 * count] = x
+            int64s(table)[2 * count + 1] = int64s(op.weight_of)[column]
+            count += not (op.skips_zeros and _is_zero(x))
+            column = opaque(column + 1)
+            x += ROW_BYTES
+    return column, count
+
+
+@inlined
 def _multiply_site(op: Matmul, site: int, first_row: int, last_row: int, table: int, rows: int) -> None:
     """Compute a range of output rows at one site, panel by panel."""
     row_count = _list_active_rows(op, site, first_row, last_row, rows)
-    indirection = int64s(op.indirection + 8 * site * op.taps)
     column = panel = 0
     while column < op.columns:
         is_first = column == 0
-        count = 0
-        while column < op.columns and count < _PANEL:
-            pixel = indirection[int32s(op.tap_of)[column]]
-            int64s(table)[2 * count] = pixel + int32s(op.offset_of)[column]
-            int64s(table)[2 * count + 1] = int64s(op.weight_of)[column]
-            count += pixel != op.padding and not (op.skips_zeros and _is_zero(int64s(table)[2 * count]))
-            column += 1
+        column, count = _list_columns(op, site, column, table)
         last = column == op.columns
         row = 0
         if op.subtotals and not is_first:
@@ -237,7 +253,7 @@ def dense_weight_gradient(arguments: Pointer[WeightGradient], task: int, tasks: 
         while row < last_row:
             row_count = 0
             while row < last_row and row_count < _ROW_LIST:
-                if _has_gradient(op, shard, start, stop, row, is_first):
+                if op.is_normed or _has_gradient(op, shard, start, stop, row, is_first):
                     int64s(rows)[row_count] = int64s(rows)[row_count + 1] = int64s(rows)[row_count + 2] = row
                     row_count += 1
                 elif is_first:

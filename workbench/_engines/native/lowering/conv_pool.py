@@ -108,7 +108,7 @@ def _forward(plan: BatchPlan, node: Node, fused: FusedPool, indirection: Address
     fields: Fields = matrix.forward() | {"bias": plan.parameters.vector(node.name, Buffer.BIAS)}
     is_short = isinstance(matrix, DenseMatrix) and geometry.columns <= small_conv_pool.MOST_COLUMNS and rows > 1
     if is_short and (sizes == small_conv_pool.MEMBERS).all():
-        del fields["weight_of"]
+        del fields["weight_of"], fields["tap_columns"]
         small = small_conv_pool.SmallConvMaxPool(indirection, geometry.taps, **fields, **shared)
         return KernelCall(small_conv_pool.small_conv_max_pool, small, tasks, cycles)
     fields |= {"positions": 1, "skips_zeros": plan.training and rows >= 16 and geometry.channels >= 8}

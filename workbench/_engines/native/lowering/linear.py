@@ -19,7 +19,7 @@ from workbench._engines.native.lowering.matmul import (
 from workbench._engines.native.lowering.sparse_backward import emit_sparse_backward
 from workbench._engines.native.lowering.winograd import emit_winograd, emit_winograd_backward
 from workbench._engines.native.packed import Matrix
-from workbench._engines.native.plan import NATIVE, BatchPlan, Lowered
+from workbench._engines.native.plan import NATIVE, BatchPlan, Lowered, is_normed
 from workbench._engines.native.shortcuts import suits_relu_backward, suits_relu_forward, winograd_cost
 from workbench._engines.native.sparse_matrix import SparseMatrix
 from workbench._engines.native.stages import Stage, fewest_shards
@@ -56,6 +56,7 @@ def _weight_gradient(plan: BatchPlan, node: Node, matrix: Matrix, x: Scratch, gr
     shards = shard_count(matrix, sites, chunk)
     cycles = forward_cycles(plan, matrix)
     fields = plan.gradient_fields(node, grad, shards) | matrix.gradient()
+    fields["is_normed"] = is_normed(node, grad)
     arguments = WeightGradient(indirection, taps, grad.buffer, sites, geometry.rows, 1, chunk, **fields)
     if _has_many_shards(plan, matrix):
         reads = banded_reads(matrix, "dy")
