@@ -19,6 +19,7 @@ from workbench._engines.protocol import SessionConfig, State, UpdateRule
 from workbench._kernels.depthwise.backward import depthwise_gradient
 from workbench._kernels.depthwise.forward import depthwise
 from workbench._kernels.layers import activations, elementwise, norm
+from workbench._kernels.layers.rows import AHEAD
 from workbench._kernels.matmul import relu_backward, relu_forward, sparse_backward, winograd
 from workbench._kernels.runtime import threads
 from workbench._ops.linear import ConvTranspose
@@ -215,6 +216,29 @@ def test_a_step_keeps_one_array_for_each_convolution_and_its_batch_norm():
     stages = Counter(stage.kernel for call in calls for stage in getattr(call, "stages", []))
     assert stages[norm.gather_moments] == 5  # The four depthwise layers gather their own.
     assert stages[activations.activation_gradient] <= 5
+
+
+@pytest.mark.parametrize("side", [8, 32])
+def test_a_sparse_convolution_prefetches_the_next_band_of_large_arrays(side):
+    layers = [nn.Conv(16, 1), nn.Conv(16, 3, padding=1), nn.BatchNorm(), *HEAD]
+    network = thinned(nn.Sequential(layers).build((side, side, 1)), 0.1)
+    phases = session_on(network, np.zeros((128, side, side, 1), np.float32))._programs.step._phases
+    bands, stage = next(
+        (call, stage)
+        for phase in phases
+        for call in phase.calls
+        for stage in getattr(call, "stages", [])
+        if stage.fields.get("ahead_0") and stage["taps"] == 9
+    )
+    assert stage is bands.stages[0]
+    first_sites, *ahead = (bands._table[:, stage.fields[name]] for name in ("first_site", *AHEAD))
+    if side == 8:
+        assert not np.any(ahead)
+        return
+    # The first band is at the corner. The next one's window ends a line and a pixel further on.
+    pixel_bytes = 16 * 256
+    assert ahead[0][0] == stage["indirection"].scratch.array.ctypes.data + (first_sites[1] + side + 1) * pixel_bytes
+    np.testing.assert_array_equal(ahead[1][:-1], stage["y"].array.ctypes.data + first_sites[1:] * pixel_bytes)
 
 
 @pytest.mark.parametrize("after", [[], [nn.MaxPool(2)]], ids=["Winograd", "pooled"])

@@ -12,6 +12,7 @@ import numpy as np
 from workbench._engines.native.stages import MOST_SHARDS, Stage
 from workbench._graph.shapes import round_up
 from workbench._graph.store import Ints
+from workbench._kernels.layers.rows import AHEAD
 from workbench._kernels.runtime.bands import BandedCall
 from workbench._kernels.runtime.buffers import AddressTable, Scratch
 from workbench._kernels.runtime.program import KernelCall, task_count
@@ -19,6 +20,8 @@ from workbench._kernels.runtime.threads import thread_count
 
 _BAND_BYTES = 2**15
 """The bytes in all the arrays of a band, where it can be so small. They fit the first-level cache."""
+_CACHED_BYTES = 3 * 2**20
+"""An array up to this size is probably still cached, and prefetching it costs more than it saves."""
 _MOST_STAGES = 32
 """The most stages that are gathered into a phase, or that wait in one chain. It keeps planning linear in the depth."""
 
@@ -139,6 +142,22 @@ class _Bands:
         }
         """For each band, where a local array would begin if it were whole."""
 
+    def _ahead(self, stage: Stage) -> Iterator[tuple[Scratch, Ints]]:
+        """The large arrays that a stage prefetches, and for each band where the next one begins in them.
+
+        Each stage that can does so for its own windows, and the slowest of them also for the arrays of all stages.
+        """
+        if not stage.prefetches:
+            return
+        following = np.minimum(self._firsts + self._lengths, self._sites - 1)
+        table = stage["indirection"]
+        starts = {table.scratch: table.farthest[following]}
+        if stage is max((each for each in self._stages if each.prefetches), key=lambda each: each.cycles):
+            starts |= {scratch: following * size for scratch, size in self._arrays.items()}
+        for scratch, offsets in starts.items():
+            if scratch not in self._shifts and 4 * scratch.size > _CACHED_BYTES:
+                yield scratch, offsets
+
     def _placed(self, stage: Stage) -> tuple[KernelCall, dict[str, Ints]]:
         """A stage's call, and what each band adds to its arguments."""
         call = stage.copy()
@@ -154,6 +173,9 @@ class _Bands:
             else:
                 call.set(**{name: self._memory})
                 added[name] = self._shifts[scratch]
+        for name, (scratch, starts) in zip(AHEAD, self._ahead(stage), strict=False):
+            call.set(**{name: scratch})
+            added[name] = starts
         return call, added
 
     def call(self) -> BandedCall:

@@ -24,7 +24,8 @@ class Stage(KernelCall):
     `reads` and `writes` name the arrays of which a band touches only its own sites. A stage that sums over the batch
     has room for `shards`, and takes `shard` and `continues`. A `lazy` stage is so cheap that it is run again for each
     reader, instead of keeping its output. One that is `in_place` may overwrite what it reads. The stages that write
-    the arrays named in `waits_for` are put off until this one, if it alone reads them.
+    the arrays named in `waits_for` are put off until this one, if it alone reads them. One that `prefetches` calls
+    `prefetch_ahead` as it works.
     """
 
     def __init__(
@@ -40,6 +41,7 @@ class Stage(KernelCall):
         lazy: bool = False,
         in_place: bool = False,
         waits_for: tuple[str, ...] = (),
+        prefetches: bool = False,
     ) -> None:
         super().__init__(kernel, arguments, 1, cycles)
         self._reads = reads
@@ -48,6 +50,7 @@ class Stage(KernelCall):
         self.site_multiple = site_multiple
         self.lazy = lazy
         self.in_place = in_place
+        self.prefetches = prefetches
         self.waits_for = [self[name] for name in waits_for]
 
     @property

@@ -12,6 +12,7 @@ PAIR_FLOATS = 2 * REGISTER
 """A channel's two sums over a shard are each kept as a register, whose lanes are added at the end."""
 PAIR_BYTES = 4 * PAIR_FLOATS
 Pair = tuple[Vector, Vector]
+AHEAD = ("ahead_0", "ahead_1", "ahead_2", "ahead_3")
 
 
 @inlined
@@ -29,6 +30,19 @@ def row_at(op: Any, site: int, channel: int) -> int:
 def prefetch_row(row: int) -> None:
     for line in range(0, ROW_BYTES, 64):
         prefetch(row + line)
+
+
+@inlined
+def prefetch_ahead(op: Any, offset: int) -> None:
+    """Prefetch a row of each array that the next band needs, so that memory works while this band multiplies.
+
+    The arguments in `AHEAD` say where that band begins in them, and `offset` is the row's within this band.
+    """
+    if op.ahead_0:
+        prefetch_row(op.ahead_0 + offset)
+        for start in (op.ahead_1, op.ahead_2, op.ahead_3):
+            if start:
+                prefetch_row(start + offset)
 
 
 @inlined

@@ -50,6 +50,10 @@ class Matmul(NamedTuple):
     starts: Address = None  # int32: where the entries of each (panel, row) begin
     panel_ranges: Address = None  # int32 (position, 3): its range of panels, and a tap whose address all share, or -1
     positions: int = 0
+    ahead_0: Address = None  # as in `prefetch_ahead`, like the next three
+    ahead_1: Address = None
+    ahead_2: Address = None
+    ahead_3: Address = None
 
 
 class WeightGradient(NamedTuple):

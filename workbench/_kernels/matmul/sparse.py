@@ -5,6 +5,7 @@ entry's offset includes its tap's offset in the window, which the indirection ta
 window that is clear of the padding have one address, and the loop need not look them up, which is a third quicker.
 """
 
+from workbench._kernels.layers.rows import prefetch_ahead
 from workbench._kernels.matmul.arguments import Matmul, WeightGradient, gradient_task, keep_subtotals, task_bounds
 from workbench._kernels.runtime.jit import Kernel, Pointer, inlined
 from workbench._kernels.runtime.memory import floats, int32s, int64s, opaque, split_range
@@ -49,6 +50,8 @@ def _microkernel(
     for row in range(*rows):
         at = (site * op.rows + row) * ROW_BYTES
         end = int(starts[row + 1])
+        if is_first:
+            prefetch_ahead(op, at - op.first_site * op.rows * ROW_BYTES)
         sums = full(floats(op.bias)[row] if op.bias else 0.0, LANES) if is_first else load(op.y + at, LANES)
         while k != end:
             x = near

@@ -6,7 +6,7 @@ reads serves both gradients, so fetching it once saves a third of the time.
 
 from typing import NamedTuple
 
-from workbench._kernels.layers.rows import add_to, clear, sites_of
+from workbench._kernels.layers.rows import add_to, clear, prefetch_ahead, sites_of
 from workbench._kernels.runtime.jit import Kernel, Pointer, inlined
 from workbench._kernels.runtime.memory import Address, floats, int32s, int64s, opaque, split_range
 from workbench._kernels.runtime.processor import REGISTER, ROW_BYTES
@@ -79,6 +79,10 @@ class SparseBackward(NamedTuple):
     sites: int = 1
     shard: int = 0
     continues: int = False  # an earlier band has begun this shard's sums
+    ahead_0: Address = None  # as in `prefetch_ahead`, like the next three
+    ahead_1: Address = None
+    ahead_2: Address = None
+    ahead_3: Address = None
 
 
 @inlined
@@ -92,6 +96,8 @@ def _visit_panel(op: SparseBackward, site: int, panel: int, ends: tuple[bool, bo
         row = (site * op.channels + channel) * ROW_BYTES
         x = opaque(op.x + row)
         out = opaque(op.dx + row)
+        if is_first:
+            prefetch_ahead(op, row - op.first_site * op.channels * ROW_BYTES)
         dx = zero_quarters() if is_first else _load_quarters(out)
         first_of_x = load(x, QUARTER)
         end = int(starts[channel + 1])

@@ -64,6 +64,8 @@ class AddressTable:
     offsets: NDArray[np.int64]
     inside: NDArray[np.bool_]
     outside: NDArray[np.float32]
+    farthest: NDArray[np.int64]
+    """For each row of the table, the offset of the last place in the buffer that a kernel reaches through it."""
 
     @property
     def array(self) -> NDArray[np.int64]:

@@ -10,6 +10,7 @@ from workbench._engines.native.fusion import MOST_TERMS
 from workbench._engines.native.geometry import TapTable
 from workbench._engines.native.packed import Fields, Matrix
 from workbench._engines.native.plan import BatchPlan
+from workbench._engines.native.sparse_matrix import SparseMatrix
 from workbench._engines.native.stages import MOST_SHARDS, MOST_SITES_PER_SHARD, Stage
 from workbench._graph.node import Node
 from workbench._graph.shapes import OUTSIDE
@@ -42,7 +43,7 @@ def indirection_table(plan: BatchPlan, buffer: Scratch, reads: TapTable, matrix:
     tile_starts = np.arange(plan.tiles, dtype=np.int64) * (4 * buffer.size // plan.tiles)
     offsets = np.add.outer(tile_starts, reads.positions * (reads.channels * ROW_BYTES)).reshape(inside.shape)
     shifts = matrix.shifts(reads) if matrix else 0
-    return AddressTable(buffer, offsets * inside - shifts, inside, zeros(reads.channels, LANES))
+    return AddressTable(buffer, offsets * inside - shifts, inside, zeros(reads.channels, LANES), offsets.max(axis=1))
 
 
 def forward_cycles(plan: BatchPlan, matrix: Matrix) -> float:
@@ -109,7 +110,10 @@ def _partition(matmul: Matmul, tasks: int, by_rows: bool) -> tuple[int, int]:
 def matmul_call(plan: BatchPlan, matrix: Matrix, matmul: Matmul, by_rows: bool = False) -> KernelCall:
     cycles = forward_cycles(plan, matrix)
     if matmul.sites >= _FEWEST_BANDED_SITES and matmul.rows <= _MOST_ROWS:
-        return Stage(matrix.matmul, matmul, cycles, reads=banded_reads(matrix, "relu_output"), writes="y")
+        reads = banded_reads(matrix, "relu_output")
+        return Stage(
+            matrix.matmul, matmul, cycles, reads=reads, writes="y", prefetches=isinstance(matrix, SparseMatrix)
+        )
     parts, blocks = _partition(matmul, task_count(cycles, matmul.sites * math.ceil(matmul.rows / 6)), by_rows)
     return KernelCall(matrix.matmul, matmul._replace(blocks=blocks), parts * blocks, cycles)
 

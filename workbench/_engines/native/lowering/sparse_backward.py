@@ -29,7 +29,8 @@ def emit_sparse_backward(plan: BatchPlan, node: Node, matrix: SparseMatrix, x: T
         **matrix.backward(),
     )
     cycles = 2 * forward_cycles(plan, matrix)
-    stage = Stage(sparse_backward, arguments, cycles, reads=banded_reads(matrix, "x"), writes="dx", shards=len(sums))
+    reads = banded_reads(matrix, "x")
+    stage = Stage(sparse_backward, arguments, cycles, reads=reads, writes="dx", shards=len(sums), prefetches=True)
     plan.emit(stage)
     grads = plan.allocate_gradient(node.name, Buffer.WEIGHTS)
     finishing = EntrySums(sums, len(sums), sums[0].nbytes, matrix.counts, matrix.transposed.entry_of, grads)
