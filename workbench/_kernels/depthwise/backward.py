@@ -3,26 +3,20 @@
 from workbench._kernels.depthwise.products import BLOCK, convolve, correlate
 from workbench._kernels.depthwise.turns import (
     BIAS_SUMS,
-    IS_LIVE,
     PAIR,
     Block,
     Depthwise,
     Turn,
-    prefetch_strip,
     ring_row,
     row_offset,
     task_of,
     to_next_turn,
 )
-from workbench._kernels.layers.activations import (
-    activate_row,
-    differentiate_row,
-    terms_of,
-)
+from workbench._kernels.layers.activations import activate_row, differentiate_row, terms_of
 from workbench._kernels.layers.norm import gradient_terms, norm_gradient_row, samples_at
-from workbench._kernels.layers.rows import add_to, clear, prefetch_row
+from workbench._kernels.layers.rows import add_to, clear, prefetch_row, prefetch_strips
 from workbench._kernels.runtime.jit import Kernel, Pointer, inlined
-from workbench._kernels.runtime.memory import int32s, opaque, stack_space
+from workbench._kernels.runtime.memory import opaque, stack_space
 from workbench._kernels.runtime.processor import LANES, ROW_BYTES, STRIP
 from workbench._kernels.simd.vectors import full, load, store
 
@@ -43,7 +37,7 @@ def _take_gradients(op: Depthwise, turn: Turn, block: Block) -> None:
             grad = opaque(op.grad + row)
             prefetch_row(y + ahead)
             prefetch_row(grad + ahead)
-            if int32s(turn.space + IS_LIVE)[0]:
+            if turn.is_live:
                 norm_gradient_row(terms, samples, (y, grad, opaque(ring_row(op, turn, position))))
             row += op.channels * ROW_BYTES
             position = opaque(position + 1)
@@ -70,7 +64,7 @@ def _multiply(op: Depthwise, turn: Turn, block: Block, x: int, pitch: int, rows:
     next_x = x + to_next_turn(op, turn, block.size)
     at = 0
     while at != ROW_BYTES:
-        prefetch_strip(opaque(next_x + at), pitch)
+        prefetch_strips(opaque(next_x + at), pitch, BLOCK)
         grads = convolve(turn.space, at, block.links, block.size, 0.0)
         for member in range(BLOCK):
             store(rows + member * ROW_BYTES + at, grads[member])
@@ -83,8 +77,7 @@ def _take_turn(op: Depthwise, turn: Turn, block: Block) -> None:
     row = row_offset(op, turn, op.input_positions, block.first)
     pitch = op.spacing * op.channels * ROW_BYTES
     rows = (stack_space(_ROWS_SPACE) + 63) & -64
-    is_live = int32s(turn.space + IS_LIVE)[0]
-    if is_live:
+    if turn.is_live:
         _multiply(op, turn, block, op.x + row, pitch, rows)
     ahead = to_next_turn(op, turn, block.size)
     terms = terms_of(op, turn.channel)
@@ -94,7 +87,7 @@ def _take_turn(op: Depthwise, turn: Turn, block: Block) -> None:
         out = opaque(op.out + row + member * pitch)
         if op.out != op.grad:
             prefetch_row(out + ahead)
-        if is_live:
+        if turn.is_live:
             differentiate_row(op.gradient_kind, terms, (x, opaque(rows + member * ROW_BYTES), out), turn.space + PAIR)
         else:
             prefetch_row(x + ahead)

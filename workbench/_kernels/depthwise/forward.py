@@ -2,12 +2,10 @@
 
 from workbench._kernels.depthwise.products import BLOCK, BlockSums, convolve
 from workbench._kernels.depthwise.turns import (
-    IS_LIVE,
     PAIR,
     Block,
     Depthwise,
     Turn,
-    prefetch_strip,
     ring_row,
     row_offset,
     task_of,
@@ -15,9 +13,9 @@ from workbench._kernels.depthwise.turns import (
 )
 from workbench._kernels.layers.activations import activate_row, terms_of
 from workbench._kernels.layers.norm import add_moments, count_of, samples_at, with_moments
-from workbench._kernels.layers.rows import prefetch_row
+from workbench._kernels.layers.rows import prefetch_row, prefetch_strips
 from workbench._kernels.runtime.jit import Kernel, Pointer, inlined
-from workbench._kernels.runtime.memory import floats, int32s, opaque, split_range
+from workbench._kernels.runtime.memory import floats, opaque, split_range
 from workbench._kernels.runtime.processor import LANES, ROW_BYTES, STRIP
 from workbench._kernels.simd.functions import clamp_min, relu_floor
 from workbench._kernels.simd.vectors import full, store
@@ -31,7 +29,7 @@ def _take_inputs(op: Depthwise, turn: Turn, block: Block) -> None:
     terms = terms_of(op, turn.channel)
     while position < end:
         prefetch_row(x + ahead)
-        if int32s(turn.space + IS_LIVE)[0]:
+        if turn.is_live:
             activate_row(op.kind, terms, opaque(x), opaque(ring_row(op, turn, position)))
         x += op.channels * ROW_BYTES
         position = opaque(position + 1)
@@ -39,11 +37,11 @@ def _take_inputs(op: Depthwise, turn: Turn, block: Block) -> None:
 
 @inlined
 def _store_outputs(outputs: BlockSums, size: int, strip: int, pitch: int, fuse_relu: bool) -> None:
+    """`fuse_relu` is a constant: with so few multiplies, clamping every output would cost more than a branch."""
     for member in range(BLOCK):
         if member < size:
-            store(
-                strip + member * pitch, clamp_min(outputs[member], relu_floor(True)) if fuse_relu else outputs[member]
-            )
+            y = outputs[member]
+            store(strip + member * pitch, clamp_min(y, relu_floor(True)) if fuse_relu else y)
 
 
 @inlined
@@ -66,7 +64,7 @@ def _take_turn(op: Depthwise, turn: Turn, block: Block) -> None:
     ahead = to_next_turn(op, turn, block.size)
     at = 0
     while at != ROW_BYTES:
-        prefetch_strip(opaque(y + at + ahead), pitch)
+        prefetch_strips(opaque(y + at + ahead), pitch, BLOCK)
         outputs = convolve(turn.space, at, block.links, block.size, floats(op.bias)[turn.channel] if op.bias else 0.0)
         if op.fuse_relu:
             _store_outputs(outputs, block.size, opaque(y + at), pitch, True)

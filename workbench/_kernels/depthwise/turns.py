@@ -3,19 +3,19 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
-from workbench._kernels.depthwise.products import BLOCK, LINK_LENGTH, TAP_BYTES, TAP_SUMS
+from workbench._kernels.depthwise.products import LINK_LENGTH, TAP_BYTES, TAP_SUMS
 from workbench._kernels.layers.activations import IDENTITY
-from workbench._kernels.layers.rows import PAIR_BYTES, add_to_pair, clear
+from workbench._kernels.layers.rows import PAIR_BYTES, add_to_pair, clear, row_at
 from workbench._kernels.runtime.jit import inlined
-from workbench._kernels.runtime.memory import Address, floats, int32s, prefetch, split_range
-from workbench._kernels.runtime.processor import REGISTER, ROW_BYTES, STRIP
+from workbench._kernels.runtime.memory import Address, floats, int32s, split_range
+from workbench._kernels.runtime.processor import REGISTER, ROW_BYTES
 from workbench._kernels.simd.shuffles import reduce_sum
 from workbench._kernels.simd.vectors import full, load, store
 
 # A channel's space has these, and then its ring.
 PAIR = 0
 BIAS_SUMS = PAIR_BYTES
-IS_LIVE = BIAS_SUMS + 4 * REGISTER
+_IS_LIVE = BIAS_SUMS + 4 * REGISTER
 ZEROS = ROW_BYTES
 TAPS = ZEROS + ROW_BYTES
 _BLOCKS_PER_SUBTOTAL = 128
@@ -91,6 +91,7 @@ class Turn(NamedTuple):
     tile: int
     channel: int
     space: int
+    is_live: bool  # whether it has a weight left
     begins_shard: bool
     ends_group: bool
 
@@ -98,7 +99,7 @@ class Turn(NamedTuple):
 @inlined
 def row_offset(op: Depthwise, turn: Turn, positions: int, position: int) -> int:
     """The offset of the channel's row in an array with that many positions."""
-    return ((turn.tile * positions + position) * op.channels + turn.channel) * ROW_BYTES
+    return row_at(op, turn.tile * positions + position, turn.channel)
 
 
 @inlined
@@ -113,10 +114,9 @@ def to_next_turn(op: Depthwise, turn: Turn, positions: int) -> int:
 
 
 @inlined
-def prefetch_strip(strip: int, pitch: int) -> None:
-    for member in range(BLOCK):
-        for line in range(0, 4 * STRIP, 64):
-            prefetch(strip + member * pitch + line)
+def _block(op: Depthwise, index: int) -> Block:
+    at = int32s(op.blocks + 24 * index)
+    return Block(int(at[0]), int(at[1]), (op.links + at[2], op.links + at[3]), (int(at[4]), int(at[5])))
 
 
 @inlined
@@ -134,7 +134,7 @@ def _prepare(op: Depthwise, channel: int, space: int) -> None:
         floats(tap)[0] = floats(op.values)[entry]
         length = int32s(tap - earlier * TAP_BYTES + LINK_LENGTH)
         length[0] = max(length[0], earlier + 1)
-        int32s(space + IS_LIVE)[0] = True
+        int32s(space + _IS_LIVE)[0] = True
 
 
 @inlined
@@ -171,16 +171,15 @@ def task_of(take_turn: Callable[[Depthwise, Turn, Block], None]) -> Callable[[De
             for first in range(first_channel, last_channel, op.group):
                 last = min(first + op.group, last_channel)
                 for index in range(op.block_count):
-                    at = int32s(op.blocks + 24 * index)
-                    block = Block(
-                        int(at[0]), int(at[1]), (op.links + at[2], op.links + at[3]), (int(at[4]), int(at[5]))
-                    )
+                    block = _block(op, index)
                     for channel in range(first, last):
                         space = op.scratch + (task * op.group + channel - first) * op.space_bytes
                         if index == 0:
                             _prepare(op, channel, space)
                         begins_shard = tile == first_tile and index == 0
-                        take_turn(op, Turn(shard, tile, channel, space, begins_shard, channel + 1 == last), block)
+                        is_live = int32s(space + _IS_LIVE)[0] != 0
+                        turn = Turn(shard, tile, channel, space, is_live, begins_shard, channel + 1 == last)
+                        take_turn(op, turn, block)
                         if (index + 1) % _BLOCKS_PER_SUBTOTAL == 0 or index + 1 == op.block_count:
                             is_first = tile == first_tile and index < _BLOCKS_PER_SUBTOTAL
                             _move_subtotals(op, shard, channel, space, is_first)

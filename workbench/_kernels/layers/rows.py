@@ -4,7 +4,7 @@ from typing import Any
 
 from workbench._kernels.runtime.jit import inlined
 from workbench._kernels.runtime.memory import opaque, prefetch, stack_space
-from workbench._kernels.runtime.processor import REGISTER, ROW_BYTES
+from workbench._kernels.runtime.processor import REGISTER, ROW_BYTES, STRIP
 from workbench._kernels.simd.shuffles import folded
 from workbench._kernels.simd.vectors import Vector, full, load, store
 
@@ -30,6 +30,14 @@ def row_at(op: Any, site: int, channel: int) -> int:
 def prefetch_row(row: int) -> None:
     for line in range(0, ROW_BYTES, 64):
         prefetch(row + line)
+
+
+@inlined
+def prefetch_strips(first: int, pitch: int, count: int) -> None:
+    """Prefetch the same strip of lanes in a few rows, which are `pitch` bytes apart."""
+    for row in range(count):
+        for line in range(0, 4 * STRIP, 64):
+            prefetch(first + row * pitch + line)
 
 
 @inlined

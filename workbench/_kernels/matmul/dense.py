@@ -1,8 +1,9 @@
 """Matrix products with densely stored weights, in which a pruned weight is a zero."""
 
+from workbench._kernels.layers.rows import prefetch_strips
 from workbench._kernels.matmul.arguments import Matmul, WeightGradient, gradient_task, keep_subtotals, task_bounds
 from workbench._kernels.runtime.jit import Kernel, Pointer, inlined
-from workbench._kernels.runtime.memory import floats, int32s, int64s, opaque, prefetch, split_range, stack_space
+from workbench._kernels.runtime.memory import floats, int32s, int64s, opaque, split_range, stack_space
 from workbench._kernels.runtime.processor import LANES, REGISTER, ROW_BYTES, STRIP
 from workbench._kernels.simd.functions import clamp_min, relu_floor
 from workbench._kernels.simd.shuffles import any_lane, reduce_sum, reduce_sum_four
@@ -70,9 +71,7 @@ def _microkernel(
         offset = site * op.rows * ROW_BYTES + strip
         y = op.y + offset
         relu_output = op.relu_output + offset if last and op.relu_output else 0
-        for later in range(6, 12):  # With few columns, the next rows' stores would wait for memory.
-            for line in range(0, 4 * STRIP, 64):
-                prefetch(y + (r0 + later) * ROW_BYTES + line)
+        prefetch_strips(y + (r0 + 6) * ROW_BYTES, ROW_BYTES, 6)  # With few columns, the next rows' stores would wait.
         s0 = _load_accumulator(y, bias, r0, is_first)
         s1 = _load_accumulator(y, bias, r1, is_first)
         s2 = _load_accumulator(y, bias, r2, is_first)

@@ -254,13 +254,14 @@ def _visit_channels(op: ReluBackward, site: int, first: int, last: int, listed: 
                     _microkernel(op, listed, channel, inputs, lanes[channel], partial, 1)
             if first < channel:
                 earlier = work + (~channel & 1) * _PARTIAL_BYTES
+                earlier_inputs = rows + (channel - 1 & kept) * ROW_BYTES
                 row = pixel + (channel - 1) * ROW_BYTES
                 if left > count:
                     _add_round(opaque(op.dx + row), earlier, left == slots)
                 elif left == slots and op.gradient_kind != RELU6:  # The usual case gets a loop with no branches.
-                    _finish(op, channel - 1, row, rows + (channel - 1 & kept) * ROW_BYTES, earlier, True)
+                    _finish(op, channel - 1, row, earlier_inputs, earlier, True)
                 else:
-                    _finish(op, channel - 1, row, rows + (channel - 1 & kept) * ROW_BYTES, earlier, left == slots)
+                    _finish(op, channel - 1, row, earlier_inputs, earlier, left == slots)
         left -= count
         listed += 16 * count
 

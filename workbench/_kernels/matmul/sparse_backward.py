@@ -13,46 +13,46 @@ from workbench._kernels.runtime.processor import REGISTER, ROW_BYTES
 from workbench._kernels.simd.shuffles import computed_here, reduce_sum
 from workbench._kernels.simd.vectors import FourVectors, Vector, full, load, multiply_add, store, where
 
-QUARTER = 16
-_QUARTER_BYTES = 4 * QUARTER
+_QUARTER = 16
+_QUARTER_BYTES = 4 * _QUARTER
 _SUM_BYTES = 4 * REGISTER
 
 
 @inlined
-def both_products(dy: int, weight: float, x: int, first_of_x: Vector, dx: FourVectors, sums: int) -> FourVectors:
+def _both_products(dy: int, weight: float, x: int, first_of_x: Vector, dx: FourVectors, sums: int) -> FourVectors:
     """Add one weight's share to a row of the input's gradient, and that row's share to the weight's sums.
 
     A row is handled in quarters, so that LLVM holds only one of dy in registers.
     """
-    values = load(dy, QUARTER)
+    values = load(dy, _QUARTER)
     a = computed_here(multiply_add(weight, values, dx[0]))
     products = first_of_x * values
-    values = load(dy + _QUARTER_BYTES, QUARTER)
+    values = load(dy + _QUARTER_BYTES, _QUARTER)
     b = computed_here(multiply_add(weight, values, dx[1]))
-    products = multiply_add(load(x + _QUARTER_BYTES, QUARTER), values, products)
-    values = load(dy + 2 * _QUARTER_BYTES, QUARTER)
+    products = multiply_add(load(x + _QUARTER_BYTES, _QUARTER), values, products)
+    values = load(dy + 2 * _QUARTER_BYTES, _QUARTER)
     c = computed_here(multiply_add(weight, values, dx[2]))
-    products = multiply_add(load(x + 2 * _QUARTER_BYTES, QUARTER), values, products)
-    values = load(dy + 3 * _QUARTER_BYTES, QUARTER)
+    products = multiply_add(load(x + 2 * _QUARTER_BYTES, _QUARTER), values, products)
+    values = load(dy + 3 * _QUARTER_BYTES, _QUARTER)
     d = computed_here(multiply_add(weight, values, dx[3]))
-    add_to(sums, multiply_add(load(x + 3 * _QUARTER_BYTES, QUARTER), values, products))
+    add_to(sums, multiply_add(load(x + 3 * _QUARTER_BYTES, _QUARTER), values, products))
     return a, b, c, d
 
 
 @inlined
-def zero_quarters() -> FourVectors:
-    zero = full(0.0, QUARTER)
+def _zero_quarters() -> FourVectors:
+    zero = full(0.0, _QUARTER)
     return zero, zero, zero, zero
 
 
 @inlined
 def _load_quarters(row: int) -> FourVectors:
-    first_half = load(row, QUARTER), load(row + _QUARTER_BYTES, QUARTER)
-    return (*first_half, load(row + 2 * _QUARTER_BYTES, QUARTER), load(row + 3 * _QUARTER_BYTES, QUARTER))
+    first_half = load(row, _QUARTER), load(row + _QUARTER_BYTES, _QUARTER)
+    return (*first_half, load(row + 2 * _QUARTER_BYTES, _QUARTER), load(row + 3 * _QUARTER_BYTES, _QUARTER))
 
 
 @inlined
-def store_quarters(row: int, quarters: FourVectors) -> None:
+def _store_quarters(row: int, quarters: FourVectors) -> None:
     for index in range(4):
         store(row + index * _QUARTER_BYTES, quarters[index])
 
@@ -98,17 +98,17 @@ def _visit_panel(op: SparseBackward, site: int, panel: int, ends: tuple[bool, bo
         out = opaque(op.dx + row)
         if is_first:
             prefetch_ahead(op, row - op.first_site * op.channels * ROW_BYTES)
-        dx = zero_quarters() if is_first else _load_quarters(out)
-        first_of_x = load(x, QUARTER)
+        dx = _zero_quarters() if is_first else _load_quarters(out)
+        first_of_x = load(x, _QUARTER)
         end = int(starts[channel + 1])
         while k != end:
             dy = opaque((common or pixels[int32s(op.tap_of)[k]]) + int32s(op.offset_of)[k])
-            dx = both_products(dy, floats(op.values)[k], x, first_of_x, dx, sums + k * _SUM_BYTES)
+            dx = _both_products(dy, floats(op.values)[k], x, first_of_x, dx, sums + k * _SUM_BYTES)
             k = opaque(k + 1)
-        store_quarters(out, dx)
+        _store_quarters(out, dx)
         if is_last and op.masks:
             for at in range(0, ROW_BYTES, _QUARTER_BYTES):
-                store(out + at, where(load(x + at, QUARTER) > 0.0, load(out + at, QUARTER), 0.0))
+                store(out + at, where(load(x + at, _QUARTER) > 0.0, load(out + at, _QUARTER), 0.0))
 
 
 @Kernel
