@@ -14,6 +14,8 @@ from workbench._kernels.runtime.jit import Kernel, Pointer, inlined
 from workbench._kernels.runtime.memory import Address, floats, int64s, opaque, stack_space
 from workbench._kernels.runtime.processor import LANES, REGISTER, ROW_BYTES
 from workbench._kernels.simd.shuffles import (
+    computed_here,
+    folded,
     folded_to_four,
     lane_bits,
     load_transposed_strided,
@@ -143,6 +145,12 @@ def _add_slot(slot: int, weights: Vector, x: float, grad: Vector, dx: Vector) ->
 
 
 @inlined
+def _place_of(lane: int) -> int:
+    """The offset of a lane's four partial sums, which is `lane % 4 * ROW_BYTES + lane // 4 * 16`."""
+    return lane * (ROW_BYTES + 4) & _PARTIAL_BYTES - 16
+
+
+@inlined
 def _microkernel(
     op: ReluBackward, listed: int, channel: int, inputs: int, lanes: int, partial: int, count: int
 ) -> None:
@@ -158,9 +166,11 @@ def _microkernel(
     grads = op.grads + op.shard * op.shard_bytes + channel * stride
     g0 = g1 = g2 = g3 = full(0.0, SLOT)
     w0 = load(weights + at0, SLOT)
-    w1 = load(weights + at1, SLOT) if count > 1 else w0
+    w1 = opaque(weights + at1)
     w2 = opaque(weights + at2)
     w3 = opaque(weights + at3)
+    unfolded = full(0.0, REGISTER)
+    place = partial
     while lanes:
         lane = lowest_bit(lanes)
         lanes = opaque(lanes & (lanes - 1))
@@ -170,12 +180,15 @@ def _microkernel(
         g0 = multiply_add(x, dy, g0)
         dx = w0 * dy
         if count > 1:
-            g1, dx = _add_slot(s1 + at, w1, x, g1, dx)
+            g1, dx = _add_slot(s1 + at, load(w1, SLOT), x, g1, dx)
         if count > 2:
             g2, dx = _add_slot(s2 + at, load(w2, SLOT), x, g2, dx)
+        store(place, folded_to_four(unfolded))
         if count > 3:
             g3, dx = _add_slot(s3 + at, load(w3, SLOT), x, g3, dx)
-        store(partial + 16 * lane, folded_to_four(dx))
+        unfolded = folded(dx)
+        place = partial + _place_of(lane)
+    store(place, folded_to_four(unfolded))
     store(grads + at0, load(grads + at0, SLOT) + g0)
     if count > 1:
         store(grads + at1, load(grads + at1, SLOT) + g1)
@@ -201,7 +214,7 @@ def _read_input(op: ReluBackward, site: int, channel: int, inputs: int) -> int:
 def _add_round(dx: int, partial: int, is_first: bool) -> None:
     """Add one round's dot products to a row of the input's gradient. The lanes that were skipped get stale numbers."""
     for at in range(0, ROW_BYTES, 4 * REGISTER):
-        sums = sums_of_fours(partial + 4 * at)
+        sums = sums_of_fours(partial + at, ROW_BYTES)
         store(dx + at, sums if is_first else sums + load(dx + at, REGISTER))
 
 
@@ -213,13 +226,13 @@ def _finish(op: ReluBackward, channel: int, row: int, inputs: int, partial: int,
     centre = floats(op.centres)[channel]
     linear = products = full(-0.0, REGISTER)
     for at in range(0, ROW_BYTES, 4 * REGISTER):
-        sums = sums_of_fours(partial + 4 * at)
+        sums = sums_of_fours(partial + at, ROW_BYTES)
         sums = where(load(inputs + at, REGISTER) != 0.0, sums if is_first else sums + load(dx + at, REGISTER), 0.0)
         if op.gradient_kind == RELU6:
             sums = where(load(inputs + at, REGISTER) < 6.0, sums, 0.0)
         store(dx + at, sums)
-        linear = linear + sums
-        products = multiply_add(sums, load(x + at, REGISTER) - centre, products)
+        linear = computed_here(linear + sums)
+        products = computed_here(multiply_add(sums, load(x + at, REGISTER) - centre, products))
     if op.sums:
         add_to_pair(op.sums + (op.shard * op.channels + channel) * PAIR_BYTES, linear, products)
 

@@ -191,16 +191,14 @@ def reduce_sum_four(typing: Code, a: Code, b: Code, c: Code, d: Code) -> Code:
 
 
 @intrinsic
-def sums_of_fours(typing: Code, address: Code) -> Code:
-    """A register whose lane j is the sum of the four floats from float 4 * j at an address."""
+def sums_of_fours(typing: Code, address: Code, stride: Code) -> Code:
+    """Of four registers, `stride` bytes apart, one whose lane 4 * i + j is the sum of the ith four floats of the jth."""
 
     def emit(context: Code, builder: Code, signature: Code, args: Code) -> Code:
-        addresses = [builder.add(args[0], INT64(4 * REGISTER * index)) for index in range(4)]
-        sums = _sum_fours(builder, [load_from(builder, at, ir.VectorType(FLOAT, REGISTER)) for at in addresses])
-        groups = REGISTER // 4
-        return shuffle(builder, sums, sums, [lane % groups * 4 + lane // groups for lane in range(REGISTER)])
+        addresses = [builder.add(args[0], builder.mul(args[1], INT64(index))) for index in range(4)]
+        return _sum_fours(builder, [load_from(builder, at, ir.VectorType(FLOAT, REGISTER)) for at in addresses])
 
-    return VectorType("float", REGISTER)(types.int64), emit
+    return VectorType("float", REGISTER)(types.int64, types.int64), emit
 
 
 def _transposed(builder: Code, addresses: list[Code]) -> list[Code]:
