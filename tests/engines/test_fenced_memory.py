@@ -15,7 +15,7 @@ import pytest
 from tests.models import thinned
 from workbench import Buffer, nn
 from workbench._data.part import Samples
-from workbench._engines.native import shortcuts
+from workbench._engines.native import band_layout, shortcuts
 from workbench._engines.native.session import NativeSession
 from workbench._engines.protocol import SessionConfig, State, UpdateRule
 from workbench._kernels.runtime import buffers, program, threads
@@ -104,19 +104,20 @@ def prune_and_regrow(layers, grid, batch, frozen, *, hand_over):
 
 @pytest.mark.parametrize("frozen", [(), ("batch_norm_1", "conv_2")], ids=["trained", "frozen"])
 @pytest.mark.parametrize("model", MODELS)
-def test_fences_threads_and_pauses_change_no_bit(model, frozen, monkeypatch):
-    monkeypatch.setattr(shortcuts, "_SKIPS_ZEROS", True)
+def test_fences_threads_pauses_and_the_order_of_bands_change_no_bit(model, frozen, monkeypatch):
+    monkeypatch.setattr(shortcuts, "_TRANSPOSES", True)
     with threads.thread_limit(1):
         usual = prune_and_regrow(*MODELS[model], frozen, hand_over=False)
     monkeypatch.setattr(threads.config, "NUMBA_NUM_THREADS", 3)
     monkeypatch.setattr(buffers, "_aligned", fenced)
     monkeypatch.setattr(program, "allocate", allocate_apart)
+    monkeypatch.setattr(band_layout, "_CACHED_BYTES", 0)  # Every other phase is then reversed, and all prefetch.
     np.testing.assert_equal(prune_and_regrow(*MODELS[model], frozen, hand_over=True), usual)
 
 
 @pytest.mark.parametrize("density", [1, 0.2])
 def test_a_large_image_has_more_shards_than_usual_and_room_for_them_all(density, monkeypatch):
-    monkeypatch.setattr(shortcuts, "_SKIPS_ZEROS", True)
+    monkeypatch.setattr(shortcuts, "_TRANSPOSES", True)
     monkeypatch.setattr(buffers, "_aligned", fenced)
     layers = [*normed(8, 1), *normed(16, (2, 2)), *normed(16, 3, groups=16), *normed(16, 3), *HEAD[:2], nn.Dense(5)]
     network = thinned(nn.Sequential(layers).build((132, 132, 1)), density)

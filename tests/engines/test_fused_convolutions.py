@@ -19,8 +19,7 @@ from workbench._engines.protocol import SessionConfig, State, UpdateRule
 from workbench._kernels.depthwise.backward import depthwise_gradient
 from workbench._kernels.depthwise.forward import depthwise
 from workbench._kernels.layers import activations, elementwise, norm
-from workbench._kernels.layers.rows import AHEAD
-from workbench._kernels.matmul import relu_backward, relu_forward, sparse_backward, winograd
+from workbench._kernels.matmul import relu_backward, relu_forward, slots, sparse_backward, winograd
 from workbench._kernels.runtime import threads
 from workbench._ops.linear import ConvTranspose
 from workbench._pruning.policy import MagnitudeCuts
@@ -57,9 +56,9 @@ def check(layers, shape, batch, density=1.0, frozen=()):
 
 
 @pytest.fixture
-def skipping_zeros(monkeypatch):
+def transposing(monkeypatch):
     """The kernels are right on any processor, though only some use them."""
-    monkeypatch.setattr(shortcuts, "_SKIPS_ZEROS", True)
+    monkeypatch.setattr(shortcuts, "_TRANSPOSES", True)
 
 
 @pytest.mark.parametrize("density", [1.0, 0.5])
@@ -94,7 +93,7 @@ def test_winograd_is_left_out_where_it_would_be_slower():
         assert winograd.winograd not in check(layers, (side, side, 1), 5)
 
 
-@pytest.mark.usefixtures("skipping_zeros")
+@pytest.mark.usefixtures("transposing")
 @pytest.mark.parametrize(
     "before",
     [[nn.BatchNorm(), nn.ReLU()], [nn.BatchNorm(), nn.ReLU6()], [nn.ReLU()], [nn.ReLU6()]],
@@ -115,6 +114,28 @@ def test_a_convolution_skips_the_zeros_of_a_relu(before, channels, convolution, 
     kernels = check([nn.Conv(channels, 1), *before, convolution, *after, nn.Conv(3, 1), nn.Tanh()], (7, 8, 2), 67, 0.9)
     assert relu_backward.relu_backward in kernels
     assert (relu_forward.relu_forward in kernels) == (channels >= 64)
+
+
+@pytest.mark.usefixtures("transposing")
+@pytest.mark.parametrize("after", [[nn.BatchNorm(), nn.ReLU()], [nn.Tanh()]], ids=["normed", "with a bias"])
+@pytest.mark.parametrize(
+    ("convolution", "shape", "batch"),
+    [
+        (nn.Conv(64, (10, 4), stride=2, padding="same"), (15, 10, 1), 67),
+        (nn.Conv(16, 3, padding=1), (7, 8, 3), 130),
+        (nn.Conv(32, 5, dilation=3, padding=14), (40, 7), 5),
+    ],
+)
+def test_a_first_convolution_takes_its_gradient_from_slots(convolution, shape, batch, after):
+    assert slots.slot_weight_gradient in check([convolution, *after, nn.Conv(3, 1), nn.Tanh()], shape, batch, 0.9)
+
+
+@pytest.mark.parametrize("stride", [1, 2, (2, 3)])
+@pytest.mark.parametrize("shape", [(9, 7), (8, 12)])
+def test_a_sparse_convolution_takes_its_sites_singly_or_in_pairs(shape, stride):
+    """Odd sides, strides and the ends of shards all leave some sites without a partner."""
+    layers = [nn.Conv(12, 1), nn.ReLU(), nn.Conv(40, 3, stride=stride, padding=1), nn.ReLU(), nn.Conv(9, 3, padding=1)]
+    assert sparse_backward.sparse_backward in check(layers, (*shape, 2), 150, 0.16)
 
 
 @pytest.mark.parametrize("density", [1.0, 0.3])
@@ -155,7 +176,7 @@ def random_block(rng, channels):
     ][rng.integers(6)]
 
 
-@pytest.mark.usefixtures("skipping_zeros")
+@pytest.mark.usefixtures("transposing")
 def test_random_models():
     rng = np.random.default_rng(0)
     used = Counter()
@@ -216,29 +237,6 @@ def test_a_step_keeps_one_array_for_each_convolution_and_its_batch_norm():
     stages = Counter(stage.kernel for call in calls for stage in getattr(call, "stages", []))
     assert stages[norm.gather_moments] == 5  # The four depthwise layers gather their own.
     assert stages[activations.activation_gradient] <= 5
-
-
-@pytest.mark.parametrize("side", [8, 32])
-def test_a_sparse_convolution_prefetches_the_next_band_of_large_arrays(side):
-    layers = [nn.Conv(16, 1), nn.Conv(16, 3, padding=1), nn.BatchNorm(), *HEAD]
-    network = thinned(nn.Sequential(layers).build((side, side, 1)), 0.1)
-    phases = session_on(network, np.zeros((128, side, side, 1), np.float32))._programs.step._phases
-    bands, stage = next(
-        (call, stage)
-        for phase in phases
-        for call in phase.calls
-        for stage in getattr(call, "stages", [])
-        if stage.fields.get("ahead_0") and stage["taps"] == 9
-    )
-    assert stage is bands.stages[0]
-    first_sites, *ahead = (bands._table[:, stage.fields[name]] for name in ("first_site", *AHEAD))
-    if side == 8:
-        assert not np.any(ahead)
-        return
-    # The first band is at the corner. The next one's window ends a line and a pixel further on.
-    pixel_bytes = 16 * 256
-    assert ahead[0][0] == stage["indirection"].scratch.array.ctypes.data + (first_sites[1] + side + 1) * pixel_bytes
-    np.testing.assert_array_equal(ahead[1][:-1], stage["y"].array.ctypes.data + first_sites[1:] * pixel_bytes)
 
 
 @pytest.mark.parametrize("after", [[], [nn.MaxPool(2)]], ids=["Winograd", "pooled"])

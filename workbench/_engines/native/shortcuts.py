@@ -11,12 +11,13 @@ from workbench._engines.native.geometry import geometry_of
 from workbench._graph.node import Node
 from workbench._graph.shapes import OUTSIDE, round_up
 from workbench._kernels.matmul import relu_backward, relu_forward, winograd
-from workbench._kernels.runtime.processor import HAS_AVX2, HAS_AVX512
+from workbench._kernels.matmul.slots import SLOT
+from workbench._kernels.runtime.processor import HAS_AVX2
 from workbench._ops.activations import ReLU, ReLU6
 from workbench._values import stock_class
 
-_SKIPS_ZEROS = HAS_AVX2 and not HAS_AVX512
-"""With wider vectors the products take half as long, but listing and transposing the nonzeros would not."""
+_TRANSPOSES = HAS_AVX2
+"""The kernels whose vectors run along the channels were measured only with AVX2 and AVX-512."""
 _FEWEST_SKIPPED = 48
 """The fewest multiplies that skipping one input must save, and the fewest inputs that repay a transposition."""
 _LEAST_FILL = 0.8
@@ -36,7 +37,7 @@ def _link_count(node: Node) -> int:
 
 
 def _reads_relu(node: Node) -> bool:
-    return _SKIPS_ZEROS and stock_class(node.inputs[0].op) in (ReLU, ReLU6) and node.groups == 1 and node.positions > 1
+    return _TRANSPOSES and stock_class(node.inputs[0].op) in (ReLU, ReLU6) and node.groups == 1 and node.positions > 1
 
 
 def suits_relu_forward(node: Node) -> bool:
@@ -48,11 +49,15 @@ def suits_relu_forward(node: Node) -> bool:
 
 def suits_relu_backward(node: Node) -> bool:
     geometry = geometry_of(node)
-    slots = math.ceil(geometry.rows / relu_backward.SLOT)
-    is_full = geometry.rows >= _LEAST_FILL * slots * relu_backward.SLOT
+    slots = math.ceil(geometry.rows / SLOT)
+    is_full = geometry.rows >= _LEAST_FILL * slots * SLOT
     if not (_reads_relu(node) and is_full and slots * geometry.taps <= relu_backward.MOST_SLOTS):
         return False
     return geometry.channels >= 8 and geometry.rows * _link_count(node) >= _FEWEST_SKIPPED * geometry.input_positions
+
+
+def suits_slot_gradient(node: Node) -> bool:
+    return _TRANSPOSES and node.groups == 1 and geometry_of(node).rows % SLOT == 0
 
 
 def winograd_cost(node: Node, *, backward: bool) -> float:

@@ -24,8 +24,8 @@ class Stage(KernelCall):
     `reads` and `writes` name the arrays of which a band touches only its own sites. A stage that sums over the batch
     has room for `shards`, and takes `shard` and `continues`. A `lazy` stage is so cheap that it is run again for each
     reader, instead of keeping its output. One that is `in_place` may overwrite what it reads. The stages that write
-    the arrays named in `waits_for` are put off until this one, if it alone reads them. One that `prefetches` calls
-    `prefetch_ahead` as it works.
+    the arrays named in `waits_for` are put off until this one, if it alone reads them. Each task has its own copy of
+    the arrays named in `private`. `prefetches` is about how often a stage calls `prefetch_ahead` for each site.
     """
 
     def __init__(
@@ -41,17 +41,24 @@ class Stage(KernelCall):
         lazy: bool = False,
         in_place: bool = False,
         waits_for: tuple[str, ...] = (),
-        prefetches: bool = False,
+        private: tuple[str, ...] = (),
+        prefetches: int = 0,
     ) -> None:
         super().__init__(kernel, arguments, 1, cycles)
         self._reads = reads
         self._writes = writes
+        self._private = private
         self.shards = shards
         self.site_multiple = site_multiple
         self.lazy = lazy
         self.in_place = in_place
         self.prefetches = prefetches
         self.waits_for = [self[name] for name in waits_for]
+
+    @property
+    def window(self) -> AddressTable | None:
+        """The table through which a site reads the pixels of other sites, if it does."""
+        return self["indirection"] if "indirection" in self.fields and "indirection" not in self._reads else None
 
     @property
     def output(self) -> Scratch | None:
@@ -62,6 +69,9 @@ class Stage(KernelCall):
         for name in (*self._reads, self._writes):
             if name and (value := self[name]) is not None:
                 yield name, value.scratch if isinstance(value, AddressTable) else value
+
+    def private_arrays(self) -> list[tuple[str, Scratch]]:
+        return [(name, self[name]) for name in self._private]
 
     def whole_inputs(self) -> list[Scratch]:
         """The arrays of which a band may read any part."""

@@ -78,7 +78,7 @@ class BatchLoader:
         self.capacity = max(1, min(_MOST_STEPS, _MOST_SAMPLES // batch))
         self.counts = np.zeros(self.capacity, np.int64)
         self.keys = np.zeros(self.capacity, np.uint64)
-        self._rows = np.zeros(self.capacity * batch, np.int64)
+        self._rows = np.zeros((self.capacity + 1) * batch, np.int64)  # A step prefetches the next one's samples.
         tiles = tile_count(batch)
         self.tiles = Tiles(Scratch(tiles * self._features * LANES))
         cycles = 30 * tiles * self._features

@@ -28,22 +28,16 @@ def _take_gradients(op: Depthwise, turn: Turn, block: Block) -> None:
     """Put the new rows of the output's gradient into the ring: through a batch norm, or else summed for the bias."""
     position, end = block.new_rows
     row = row_offset(op, turn, op.output_positions, position)
-    ahead = to_next_turn(op, turn, end - position)
     if op.y:
         terms = gradient_terms(op, turn.channel)
         samples = samples_at(op, turn.tile * op.output_positions)
-        while position < end:
-            y = opaque(op.y + row)
-            grad = opaque(op.grad + row)
-            prefetch_row(y + ahead)
-            prefetch_row(grad + ahead)
-            if turn.is_live:
-                norm_gradient_row(terms, samples, (y, grad, opaque(ring_row(op, turn, position))))
+        while position < end and turn.is_live:
+            rows = opaque(op.y + row), opaque(op.grad + row), opaque(ring_row(op, turn, position))
+            norm_gradient_row(terms, samples, rows)
             row += op.channels * ROW_BYTES
             position = opaque(position + 1)
     else:
         while position < end:
-            prefetch_row(op.grad + row + ahead)
             dy = load(op.grad + row, LANES)
             store(ring_row(op, turn, position), dy)
             add_to(turn.space + BIAS_SUMS, dy)
@@ -53,10 +47,17 @@ def _take_gradients(op: Depthwise, turn: Turn, block: Block) -> None:
 
 @inlined
 def _multiply(op: Depthwise, turn: Turn, block: Block, x: int, pitch: int, rows: int) -> None:
-    """Add to the weights' gradients, and leave in `rows` the gradients of the block's activated inputs."""
+    """Add to the weights' gradients, and leave in `rows` the gradients of the block's activated inputs.
+
+    The next turn's rows are prefetched a few at a time, since a burst would hold up the loads of this one.
+    """
+    position, end = block.new_rows
+    next_row = row_offset(op, turn, op.output_positions, position) + to_next_turn(op, turn, end - position)
     terms = terms_of(op, turn.channel)
     member = 0
     while member < block.size:
+        if op.y and position + member < end:
+            prefetch_row(opaque(op.y + next_row + member * op.channels * ROW_BYTES))
         activate_row(op.kind, terms, opaque(x + member * pitch), opaque(rows + member * ROW_BYTES))
         member = opaque(member + 1)
     clear(rows + block.size * ROW_BYTES, (BLOCK - 1 - block.size) * ROW_BYTES)
@@ -64,7 +65,9 @@ def _multiply(op: Depthwise, turn: Turn, block: Block, x: int, pitch: int, rows:
     next_x = x + to_next_turn(op, turn, block.size)
     at = 0
     while at != ROW_BYTES:
-        prefetch_strips(opaque(next_x + at), pitch, BLOCK)
+        prefetch_strips(opaque(next_x + at), pitch, BLOCK, STRIP)
+        if position < end:
+            prefetch_strips(opaque(op.grad + next_row + at), op.channels * ROW_BYTES, BLOCK, STRIP)
         grads = convolve(turn.space, at, block.links, block.size, 0.0)
         for member in range(BLOCK):
             store(rows + member * ROW_BYTES + at, grads[member])

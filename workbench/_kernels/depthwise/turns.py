@@ -8,7 +8,7 @@ from workbench._kernels.layers.activations import IDENTITY
 from workbench._kernels.layers.rows import PAIR_BYTES, add_to_pair, clear, row_at
 from workbench._kernels.runtime.jit import inlined
 from workbench._kernels.runtime.memory import Address, floats, int32s, split_range
-from workbench._kernels.runtime.processor import REGISTER, ROW_BYTES
+from workbench._kernels.runtime.processor import HAS_AVX512, REGISTER, ROW_BYTES
 from workbench._kernels.simd.shuffles import reduce_sum
 from workbench._kernels.simd.vectors import full, load, store
 
@@ -19,6 +19,8 @@ _IS_LIVE = BIAS_SUMS + 4 * REGISTER
 ZEROS = ROW_BYTES
 TAPS = ZEROS + ROW_BYTES
 _BLOCKS_PER_SUBTOTAL = 128
+_TURNS_AHEAD = 4 if HAS_AVX512 else 1
+"""The turns that pass while a row comes from memory."""
 
 
 class Depthwise(NamedTuple):
@@ -109,8 +111,8 @@ def ring_row(op: Depthwise, turn: Turn, position: int) -> int:
 
 @inlined
 def to_next_turn(op: Depthwise, turn: Turn, positions: int) -> int:
-    """The bytes to the rows that the next turn will probably need. A processor does not foresee such strides."""
-    return (positions * op.channels + 1 - op.group if turn.ends_group else 1) * ROW_BYTES
+    """The bytes to the rows that a later turn will probably need. A processor does not foresee such strides."""
+    return (_TURNS_AHEAD + (positions * op.channels - op.group if turn.ends_group else 0)) * ROW_BYTES
 
 
 @inlined
@@ -178,7 +180,7 @@ def task_of(take_turn: Callable[[Depthwise, Turn, Block], None]) -> Callable[[De
                             _prepare(op, channel, space)
                         begins_shard = tile == first_tile and index == 0
                         is_live = int32s(space + _IS_LIVE)[0] != 0
-                        turn = Turn(shard, tile, channel, space, is_live, begins_shard, channel + 1 == last)
+                        turn = Turn(shard, tile, channel, space, is_live, begins_shard, channel + _TURNS_AHEAD >= last)
                         take_turn(op, turn, block)
                         if (index + 1) % _BLOCKS_PER_SUBTOTAL == 0 or index + 1 == op.block_count:
                             is_first = tile == first_tile and index < _BLOCKS_PER_SUBTOTAL

@@ -89,7 +89,15 @@ def pack_batch(arguments: Pointer[PackBatch], task: int, tasks: int, step: int) 
             prefetch(int64s(table)[lane] + at)
     if sample_table[SKIPS_PACKING]:
         return
+    following = stack_space(LANES)
+    for lane in range(LANES):
+        row = rows[op.batch + min(tile * LANES + lane, last_sample)]
+        int64s(following)[lane] = op.source + row * op.features * item_bytes - 16 * (last - first)
+    ahead = min(16 * (last - first), _PREFETCHED_BYTES)
     for group in range(first, last):
+        samples = int64s(table if 16 * group + ahead < 16 * last else following)
+        for lane in range(group % 4, LANES, 4):
+            prefetch(samples[lane] + 16 * group + ahead)
         for lane in range(0, LANES, REGISTER):
             words = load_transposed(table + 8 * lane, 16 * group)
             at = out + 4 * group * per_word * ROW_BYTES + 4 * lane

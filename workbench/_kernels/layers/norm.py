@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from workbench._kernels.layers.rows import PAIR_BYTES, Pair, add_to_pair, begin_sums, row_at, sites_of
 from workbench._kernels.runtime.jit import Kernel, Pointer, inlined
-from workbench._kernels.runtime.memory import Address, doubles, floats, int64s
+from workbench._kernels.runtime.memory import Address, doubles, floats, int64s, split_range
 from workbench._kernels.runtime.processor import LANES, REGISTER, ROW_BYTES
 from workbench._kernels.simd.shuffles import reduce_sum
 from workbench._kernels.simd.vectors import Vector, first_lanes, full, load, multiply_add, store
@@ -186,7 +186,7 @@ def compute_terms(arguments: Pointer[Statistics], task: int, tasks: int, step: i
     eps = doubles(op.settings)[1]
     running_mean = floats(op.running_mean)
     running_var = floats(op.running_var)
-    for channel in range(op.channels):
+    for channel in range(*split_range(op.channels, task, tasks)):
         if op.scale_grads:
             _backward_terms(op, channel)
             continue

@@ -2,9 +2,11 @@
 
 from typing import Any
 
-from workbench._kernels.runtime.jit import inlined
+from numba import literally
+
+from workbench._kernels.runtime.jit import inlined, inlined_by_size
 from workbench._kernels.runtime.memory import opaque, prefetch, stack_space
-from workbench._kernels.runtime.processor import REGISTER, ROW_BYTES, STRIP
+from workbench._kernels.runtime.processor import REGISTER, ROW_BYTES
 from workbench._kernels.simd.shuffles import folded
 from workbench._kernels.simd.vectors import Vector, full, load, store
 
@@ -12,7 +14,6 @@ PAIR_FLOATS = 2 * REGISTER
 """A channel's two sums over a shard are each kept as a register, whose lanes are added at the end."""
 PAIR_BYTES = 4 * PAIR_FLOATS
 Pair = tuple[Vector, Vector]
-AHEAD = ("ahead_0", "ahead_1", "ahead_2", "ahead_3")
 
 
 @inlined
@@ -32,25 +33,12 @@ def prefetch_row(row: int) -> None:
         prefetch(row + line)
 
 
-@inlined
-def prefetch_strips(first: int, pitch: int, count: int) -> None:
-    """Prefetch the same strip of lanes in a few rows, which are `pitch` bytes apart."""
-    for row in range(count):
-        for line in range(0, 4 * STRIP, 64):
+@inlined_by_size
+def prefetch_strips(first: int, pitch: int, count: int, lanes: int) -> None:
+    """Prefetch the same lanes of a few rows, which are `pitch` bytes apart. Both numbers are constants."""
+    for row in range(literally(count)):
+        for line in range(0, 4 * literally(lanes), 64):
             prefetch(first + row * pitch + line)
-
-
-@inlined
-def prefetch_ahead(op: Any, offset: int) -> None:
-    """Prefetch a row of each array that the next band needs, so that memory works while this band multiplies.
-
-    The arguments in `AHEAD` say where that band begins in them, and `offset` is the row's within this band.
-    """
-    if op.ahead_0:
-        prefetch_row(op.ahead_0 + offset)
-        for start in (op.ahead_1, op.ahead_2, op.ahead_3):
-            if start:
-                prefetch_row(start + offset)
 
 
 @inlined

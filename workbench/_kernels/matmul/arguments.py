@@ -32,6 +32,7 @@ class Matmul(NamedTuple):
     relu_output: Address = None  # shaped like y, which is zeroed where this is not positive: a ReLU's backward pass
     subtotals: Address = None  # shaped like y, if the sums are so long that they would drift
     first_site: int = 0  # of a band, which is one task
+    ahead: Address = None  # as in `prefetch_ahead`
     # Dense only
     columns: int = 0
     tap_columns: int = 0
@@ -50,10 +51,6 @@ class Matmul(NamedTuple):
     starts: Address = None  # int32: where the entries of each (panel, row) begin
     panel_ranges: Address = None  # int32 (position, 3): its range of panels, and a tap whose address all share, or -1
     positions: int = 0
-    ahead_0: Address = None  # as in `prefetch_ahead`, like the next three
-    ahead_1: Address = None
-    ahead_2: Address = None
-    ahead_3: Address = None
 
 
 class WeightGradient(NamedTuple):
@@ -79,6 +76,7 @@ class WeightGradient(NamedTuple):
     first_site: int = 0
     shard: int = 0
     continues: int = False  # an earlier band has begun this shard's sums
+    ahead: Address = None  # as in `prefetch_ahead`
     # Dense only
     columns: int = 0
     row_stride: int = 0

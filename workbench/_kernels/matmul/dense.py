@@ -2,6 +2,7 @@
 
 from workbench._kernels.layers.rows import prefetch_strips
 from workbench._kernels.matmul.arguments import Matmul, WeightGradient, gradient_task, keep_subtotals, task_bounds
+from workbench._kernels.runtime.bands import prefetch_ahead
 from workbench._kernels.runtime.jit import Kernel, Pointer, inlined
 from workbench._kernels.runtime.memory import floats, int32s, int64s, opaque, split_range, stack_space
 from workbench._kernels.runtime.processor import LANES, REGISTER, ROW_BYTES, STRIP
@@ -71,7 +72,8 @@ def _microkernel(
         offset = site * op.rows * ROW_BYTES + strip
         y = op.y + offset
         relu_output = op.relu_output + offset if last and op.relu_output else 0
-        prefetch_strips(y + (r0 + 6) * ROW_BYTES, ROW_BYTES, 6)  # With few columns, the next rows' stores would wait.
+        # With few columns, the next rows' stores would wait.
+        prefetch_strips(y + (r0 + 6) * ROW_BYTES, ROW_BYTES, 6, STRIP)
         s0 = _load_accumulator(y, bias, r0, is_first)
         s1 = _load_accumulator(y, bias, r1, is_first)
         s2 = _load_accumulator(y, bias, r2, is_first)
@@ -154,12 +156,18 @@ def _multiply_site(op: Matmul, site: int, first_row: int, last_row: int, table: 
         while row < row_count:
             # Blocks of four finish 16, 32 or 10 rows with none wasted.
             left = row_count - row
+            prefetch_ahead(op.ahead)
             if left <= 4 or left in (7, 8):
                 _microkernel(op, site, rows + 8 * row, table, count, is_first, last, False)
                 row += 4
             else:
                 _microkernel(op, site, rows + 8 * row, table, count, is_first, last, True)
                 row += 6
+
+
+def block_count(op: Matmul) -> int:
+    """The most blocks of rows and panels of columns in one site's product."""
+    return -(-op.rows // 6) * -(-op.columns // _PANEL)
 
 
 @Kernel
@@ -261,5 +269,6 @@ def dense_weight_gradient(arguments: Pointer[WeightGradient], task: int, tasks: 
                 row += 1
             for first_column in range(0, op.columns, panel):
                 for triple in range(0, row_count, 3):
+                    prefetch_ahead(op.ahead)
                     for column in range(first_column, min(first_column + panel, op.columns), 4):
                         _gradient_microkernel(op, grads, start, stop, rows + 8 * triple, column, is_first)

@@ -1,15 +1,15 @@
 """Both gradients of a convolution that reads a ReLU, computed only where that ReLU is on.
 
 An input that is 0 adds nothing to the weights' gradient, and the ReLU discards its own. To skip it, the vector must run
-along the output channels. So the output's gradient is first transposed into *slots*, each of which is (lane, SLOT)
-for SLOT channels of one site. The weights and their gradients are (input channel, tap, slot, SLOT).
+along the output channels, so the output's gradient is read from `slots`.
 """
 
 from typing import NamedTuple
 
 from workbench._kernels.layers.activations import IDENTITY, RELU6, activate_row, terms_of
-from workbench._kernels.layers.norm import gradient_terms, norm_gradient_row, samples_at
 from workbench._kernels.layers.rows import PAIR_BYTES, add_to_pair, begin_sums, clear, prefetch_row, sites_of
+from workbench._kernels.matmul.slots import LANE_BYTES, SLOT, SLOT_BYTES
+from workbench._kernels.runtime.bands import prefetch_ahead
 from workbench._kernels.runtime.jit import Kernel, Pointer, inlined
 from workbench._kernels.runtime.memory import Address, floats, int64s, opaque, stack_space
 from workbench._kernels.runtime.processor import LANES, REGISTER, ROW_BYTES
@@ -18,13 +18,11 @@ from workbench._kernels.simd.shuffles import (
     folded,
     folded_to_four,
     lane_bits,
-    load_transposed_strided,
     lowest_bit,
     sums_of_fours,
 )
-from workbench._kernels.simd.vectors import Vector, bits_as_floats, full, load, multiply_add, store, where
+from workbench._kernels.simd.vectors import Vector, full, load, multiply_add, store, where
 
-SLOT = 16
 MOST_SLOTS = 512
 """The most slots under one window."""
 _LIST_SPACE = 2 * MOST_SLOTS + 8
@@ -32,69 +30,6 @@ _CHANNELS = 64
 """The most input channels whose rows are kept at once."""
 _PARTIAL_BYTES = 16 * LANES
 _WORK_SPACE = (2 * _PARTIAL_BYTES + (_CHANNELS + 1) * (ROW_BYTES + 8) + 64) // 8
-_ROWS_SPACE = (REGISTER * ROW_BYTES + 64) // 8
-_LANE_BYTES = 4 * SLOT
-_SLOT_BYTES = LANES * _LANE_BYTES
-
-
-class Slots(NamedTuple):
-    """The arguments of `transpose_slots`."""
-
-    rows: int
-    out: Address
-    grad: Address  # With y, it is read as in `norm_gradient`.
-    y: Address = None
-    gains: Address = None
-    means: Address = None
-    slopes: Address = None
-    offsets: Address = None
-    whole_sites: int = 0
-    last_lanes: int = 0
-    bias_grads: Address = None  # padded to whole slots
-    bias_shard_bytes: int = 0
-    # The band
-    first_site: int = 0
-    sites: int = 1
-    shard: int = 0
-    continues: int = False  # an earlier band has begun this shard's sums
-
-
-@Kernel
-def transpose_slots(arguments: Pointer[Slots], task: int, tasks: int, step: int) -> None:
-    """Transpose the output's gradient, and sum the bias's."""
-    op = arguments[0]
-    rows = (stack_space(_ROWS_SPACE) + 63) & -64
-    width = op.rows + -op.rows % SLOT
-    for site in sites_of(op):
-        for first in range(0, width, REGISTER):
-            for row in range(first, first + REGISTER):
-                source = (site * op.rows + row) * ROW_BYTES
-                dy = opaque(rows + (row - first) * ROW_BYTES)
-                if row >= op.rows:
-                    store(dy, full(0.0, LANES))
-                elif op.y:
-                    prefetch_row(op.y + source + REGISTER * ROW_BYTES)
-                    prefetch_row(op.grad + source + REGISTER * ROW_BYTES)
-                    norm_gradient_row(
-                        gradient_terms(op, row), samples_at(op, site), (op.y + source, op.grad + source, dy)
-                    )
-                else:
-                    store(dy, load(op.grad + source, LANES))
-            out = op.out + site * width * ROW_BYTES + first // SLOT * _SLOT_BYTES + 4 * (first % SLOT)
-            sums = full(0.0, REGISTER)
-            at = 0
-            while at != ROW_BYTES:
-                a, b, c, d = load_transposed_strided(rows + at, ROW_BYTES)
-                store(out, a)
-                store(out + _LANE_BYTES, b)
-                store(out + 2 * _LANE_BYTES, c)
-                store(out + 3 * _LANE_BYTES, d)
-                sums = sums + ((bits_as_floats(a) + bits_as_floats(b)) + (bits_as_floats(c) + bits_as_floats(d)))
-                out += 4 * _LANE_BYTES
-                at = opaque(at + 16)
-            if op.bias_grads:
-                bias_grads = op.bias_grads + op.shard * op.bias_shard_bytes + 4 * first
-                store(bias_grads, sums + load(bias_grads, REGISTER) if op.continues or site > op.first_site else sums)
 
 
 class ReluBackward(NamedTuple):
@@ -123,6 +58,7 @@ class ReluBackward(NamedTuple):
     sites: int = 1
     shard: int = 0
     continues: int = False  # an earlier band has begun this shard's sums
+    ahead: Address = None  # as in `prefetch_ahead`
 
 
 @inlined
@@ -132,8 +68,8 @@ def _list_slots(op: ReluBackward, site: int, listed: int) -> int:
     for tap in range(op.taps):
         pixel = int64s(op.indirection)[site * op.taps + tap]
         for slot in range(op.slots if pixel != op.padding else 0):
-            int64s(listed)[2 * count] = pixel + slot * _SLOT_BYTES
-            int64s(listed)[2 * count + 1] = (tap * op.slots + slot) * _LANE_BYTES
+            int64s(listed)[2 * count] = pixel + slot * SLOT_BYTES
+            int64s(listed)[2 * count + 1] = (tap * op.slots + slot) * LANE_BYTES
             count += 1
     return count
 
@@ -157,11 +93,12 @@ def _microkernel(
     """Add what up to four slots give to one channel's gradients. `count` is a constant.
 
     Each lane's dot product is left as four partial sums, and all are finished together. Finishing each in the loop
-    would make a chain of additions so long that the processor could not overlap the turns.
+    would make a chain of additions so long that the processor could not overlap the turns. Even the fold to four is
+    put off until the next turn, where it keeps no multiply waiting.
     """
     slots = int64s(listed)
     s0, at0, s1, at1, s2, at2, s3, at3 = slots[0], slots[1], slots[2], slots[3], slots[4], slots[5], slots[6], slots[7]
-    stride = op.taps * op.slots * _LANE_BYTES
+    stride = op.taps * op.slots * LANE_BYTES
     weights = op.weights + channel * stride
     grads = op.grads + op.shard * op.shard_bytes + channel * stride
     g0 = g1 = g2 = g3 = full(0.0, SLOT)
@@ -175,7 +112,7 @@ def _microkernel(
         lane = lowest_bit(lanes)
         lanes = opaque(lanes & (lanes - 1))
         x = floats(inputs)[lane]
-        at = lane * _LANE_BYTES
+        at = lane * LANE_BYTES
         dy = load(s0 + at, SLOT)
         g0 = multiply_add(x, dy, g0)
         dx = w0 * dy
@@ -255,6 +192,7 @@ def _visit_channels(op: ReluBackward, site: int, first: int, last: int, listed: 
             inputs = rows + (channel & kept) * ROW_BYTES
             partial = work + (channel & 1) * _PARTIAL_BYTES
             if left == slots and channel + 1 < last:
+                prefetch_ahead(op.ahead)
                 lanes[channel + 1] = _read_input(op, site, channel + 1, rows + (channel + 1 & kept) * ROW_BYTES)
             if first <= channel < last:
                 if count == 4:

@@ -7,8 +7,9 @@ from typing import NamedTuple
 
 from workbench._kernels.layers.activations import IDENTITY, RELU, RELU6, activated, terms_of
 from workbench._kernels.layers.rows import sites_of
+from workbench._kernels.runtime.bands import prefetch_ahead
 from workbench._kernels.runtime.jit import Kernel, Pointer, inlined
-from workbench._kernels.runtime.memory import Address, floats, int32s, opaque, prefetch, prefetch_far, stack_space
+from workbench._kernels.runtime.memory import Address, floats, int32s, opaque, stack_space
 from workbench._kernels.runtime.processor import LANES, REGISTER, ROW_BYTES
 from workbench._kernels.simd.functions import clamp_min, relu_floor
 from workbench._kernels.simd.shuffles import load_transposed_strided, lowest_bit
@@ -56,6 +57,7 @@ class ReluForward(NamedTuple):
     # The band
     first_site: int = 0
     sites: int = 1
+    ahead: Address = None  # as in `prefetch_ahead`
 
 
 @inlined
@@ -100,14 +102,6 @@ def _write_rows(op: ReluForward, y: int, rows: int, work: int) -> None:
                 store(at + index * ROW_BYTES + 4 * lane, clamp_min(bits_as_floats(values[index]), floor))
 
 
-@inlined
-def _prefetch_share(y: int, next_x: int, lane: int) -> None:
-    """Prefetch one lane's share of the group's outputs, and of the next site's inputs."""
-    for line in range(OUTPUTS // _GROUP):
-        prefetch(y + (lane * OUTPUTS // _GROUP + line) * ROW_BYTES)
-        prefetch_far(next_x + lane * ROW_BYTES + line * _LINE)
-
-
 @Kernel
 def relu_forward(arguments: Pointer[ReluForward], task: int, tasks: int, step: int) -> None:
     op = arguments[0]
@@ -115,7 +109,6 @@ def relu_forward(arguments: Pointer[ReluForward], task: int, tasks: int, step: i
     for site in sites_of(op):
         for first_lane in range(0, LANES, _GROUP):
             x = op.x + site * op.channels * ROW_BYTES + 4 * first_lane
-            next_x = op.x + (site + 1) * op.channels * ROW_BYTES + first_lane * ROW_BYTES
             if op.kind == RELU:
                 _read_inputs(op, RELU, x, work)
             elif op.kind == RELU6:
@@ -128,5 +121,5 @@ def relu_forward(arguments: Pointer[ReluForward], task: int, tasks: int, step: i
                 y = op.y + (site * op.rows + first_row) * ROW_BYTES + 4 * first_lane
                 for lane in range(_GROUP):
                     _sum_lane(op, opaque(lane), first_row, work)
-                    _prefetch_share(y, next_x, lane)
+                    prefetch_ahead(op.ahead)
                 _write_rows(op, y, min(OUTPUTS, op.rows - first_row), work)

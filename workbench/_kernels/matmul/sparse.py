@@ -5,14 +5,17 @@ entry's offset includes its tap's offset in the window, which the indirection ta
 window that is clear of the padding have one address, and the loop need not look them up, which is a third quicker.
 """
 
-from workbench._kernels.layers.rows import prefetch_ahead
+from typing import Any, NamedTuple
+
 from workbench._kernels.matmul.arguments import Matmul, WeightGradient, gradient_task, keep_subtotals, task_bounds
+from workbench._kernels.runtime.bands import prefetch_ahead
 from workbench._kernels.runtime.jit import Kernel, Pointer, inlined
 from workbench._kernels.runtime.memory import floats, int32s, int64s, opaque, split_range
-from workbench._kernels.runtime.processor import LANES, ROW_BYTES
+from workbench._kernels.runtime.processor import LANES, REGISTER, ROW_BYTES
 from workbench._kernels.simd.functions import clamp_min, relu_floor
 from workbench._kernels.simd.shuffles import any_lane, dot_products, reduce_sum, reduce_sum_four
 from workbench._kernels.simd.vectors import (
+    Vector,
     bits_as_ints,
     full,
     lane_indices,
@@ -24,66 +27,116 @@ from workbench._kernels.simd.vectors import (
     where,
 )
 
+PAIRS_SITES = REGISTER == 16
+"""Whether two sites are multiplied at once. A row in only four registers would wait for each multiply-add's result."""
+
+
+class Window(NamedTuple):
+    """What one site reads."""
+
+    site: int
+    pixels: int  # its row of the indirection table
+    common: int  # the address that all its taps share, or 0
+    first_panel: int
+    last_panel: int
+
 
 @inlined
-def _address(op: Matmul | WeightGradient, pixels: int, common: int, k: int) -> int:
-    """The address of the row of x that entry k multiplies. The tables are padded, so k may run past the last."""
-    return int((common or int64s(pixels)[int32s(op.tap_of)[k]]) + int32s(op.offset_of)[k])
+def window_at(op: Any, site: int) -> Window:
+    pixels = op.indirection + 8 * site * op.taps
+    panel_range = int32s(op.panel_ranges + 12 * (site % op.positions))
+    common = int64s(pixels)[panel_range[2]] if panel_range[2] >= 0 else 0
+    return Window(site, pixels, common, panel_range[0] + 0, panel_range[1] - 1)
+
+
+@inlined
+def address_of_entry(op: Any, window: Window, k: int, is_clear: bool) -> int:
+    """The address of the row that entry k multiplies. The tables are padded, so k may run past the last."""
+    pixel = window.common if is_clear else int64s(window.pixels)[int32s(op.tap_of)[k]]
+    return int(pixel + int32s(op.offset_of)[k])
+
+
+@inlined
+def _sums_so_far(op: Matmul, row: int, at: int, is_first: bool) -> Vector:
+    return full(floats(op.bias)[row] if op.bias else 0.0, LANES) if is_first else load(op.y + at, LANES)
+
+
+@inlined
+def _store_sums(y: int, relu_output: int, at: int, floor: float, sums: Vector) -> None:
+    if relu_output:
+        sums = where(load(relu_output + at, LANES) > 0.0, sums, 0.0)
+    store(y + at, clamp_min(sums, floor))
 
 
 @inlined
 def _microkernel(
-    op: Matmul, site: int, rows: tuple[int, int], panel: int, ends: tuple[bool, bool], common: int
+    op: Matmul, own: Window, other: Window, rows: tuple[int, int], panel: int, is_clear: bool, is_pair: bool
 ) -> None:
-    """Multiply a range of rows by one panel.
+    """Multiply a range of rows by one panel, for one site or for two. The last two arguments are constants.
 
-    Addresses are computed two entries ahead, since loads that wait for theirs slow the loop by a fifth.
+    Addresses are computed two entries ahead, since loads that wait for theirs slow one site's loop by a fifth.
     """
-    pixels = op.indirection + 8 * site * op.taps
     starts = int32s(op.starts + 4 * panel * op.rows)
-    is_first, last = ends
-    floor = relu_floor(last and op.fuse_relu != 0)
-    relu_output = op.relu_output if last else 0
+    is_first = panel == own.first_panel
+    floor = relu_floor(panel == own.last_panel and op.fuse_relu != 0)
+    relu_output = op.relu_output if panel == own.last_panel else 0
+    apart = (other.site - own.site) * op.rows * ROW_BYTES
     k = int(starts[rows[0]])
-    near = _address(op, pixels, common, k)
-    far = _address(op, pixels, common, k + 1)
+    near = address_of_entry(op, own, k, is_clear)
+    far = address_of_entry(op, own, k + 1, is_clear)
     for row in range(*rows):
-        at = (site * op.rows + row) * ROW_BYTES
+        at = (own.site * op.rows + row) * ROW_BYTES
         end = int(starts[row + 1])
         if is_first:
-            prefetch_ahead(op, at - op.first_site * op.rows * ROW_BYTES)
-        sums = full(floats(op.bias)[row] if op.bias else 0.0, LANES) if is_first else load(op.y + at, LANES)
+            prefetch_ahead(op.ahead)
+            if is_pair:
+                prefetch_ahead(op.ahead)
+        sums = _sums_so_far(op, row, at, is_first)
+        other_sums = _sums_so_far(op, row, at + apart, is_first)
         while k != end:
-            x = near
-            near = far
-            far = _address(op, pixels, common, k + 2)
+            weight = floats(op.values)[k]
+            if is_pair:
+                x = opaque(address_of_entry(op, own, k, is_clear))
+                other_sums = multiply_add(
+                    weight, load(opaque(address_of_entry(op, other, k, is_clear)), LANES), other_sums
+                )
+            else:
+                x = near
+                near = far
+                far = address_of_entry(op, own, k + 2, is_clear)
             # Unrolled, the loop would have one more branch to mispredict in every row.
-            sums = multiply_add(floats(op.values)[k], load(x, LANES), sums)
+            sums = multiply_add(weight, load(x, LANES), sums)
             k = opaque(k + 1)
-        if relu_output:
-            sums = where(load(relu_output + at, LANES) > 0.0, sums, 0.0)
-        store(op.y + at, clamp_min(sums, floor))
+        _store_sums(op.y, relu_output, at, floor, sums)
+        if is_pair:
+            _store_sums(op.y, relu_output, at + apart, floor, other_sums)
+
+
+@inlined
+def _multiply(op: Matmul, own: Window, other: Window, rows: tuple[int, int], is_pair: bool) -> None:
+    for panel in range(own.first_panel, own.last_panel + 1):
+        if op.subtotals and panel > own.first_panel:
+            for site in range(own.site, other.site + 1):
+                keep_subtotals(op, site, rows, panel - own.first_panel, panel == own.last_panel)
+        if own.common and other.common:
+            _microkernel(op, own, other, rows, panel, True, is_pair)
+        else:
+            _microkernel(op, own, other, rows, panel, False, is_pair)
 
 
 @Kernel
 def sparse_matmul(arguments: Pointer[Matmul], task: int, tasks: int, step: int) -> None:
     op = arguments[0]
-    (first_site, last_site), rows = task_bounds(op, task, tasks)
-    for site in range(first_site, last_site):
-        pixels = int64s(op.indirection + 8 * site * op.taps)
-        panel_range = int32s(op.panel_ranges + 12 * (site % op.positions))
-        first_panel = panel_range[0]
-        last_panel = panel_range[1] - 1
-        common = pixels[panel_range[2]] if panel_range[2] >= 0 else 0
-        for panel in range(first_panel, last_panel + 1):
-            is_first = panel == first_panel
-            last = panel == last_panel
-            if op.subtotals and not is_first:
-                keep_subtotals(op, site, rows, panel - first_panel, last)
-            if common:
-                _microkernel(op, site, rows, panel, (is_first, last), common)
-            else:
-                _microkernel(op, site, rows, panel, (is_first, last), 0)
+    (site, end), rows = task_bounds(op, task, tasks)
+    while site < end:
+        own = window_at(op, site)
+        other = window_at(op, site + 1) if PAIRS_SITES and site + 1 < end else own
+        if PAIRS_SITES and other.site != site and other.first_panel == own.first_panel:
+            _multiply(op, own, other, rows, True)
+            site += 2
+        else:
+            _multiply(op, own, own, rows, False)
+            site += 1
 
 
 @inlined
@@ -101,13 +154,14 @@ def _segment_at(starts: int, segments: int, entry: int) -> int:
 
 
 @inlined
-def _four_addresses(op: WeightGradient, pixels: int, common: int, k: int) -> tuple[int, int, int, int]:
-    if common:
+def _four_addresses(op: WeightGradient, window: Window, k: int) -> tuple[int, int, int, int]:
+    if window.common:
         offset = int32s(op.offset_of + 4 * k)
+        common = window.common
         return common + offset[0], common + offset[1], common + offset[2], common + offset[3]
-    a = _address(op, pixels, 0, k)
-    b = _address(op, pixels, 0, k + 1)
-    return a, b, _address(op, pixels, 0, k + 2), _address(op, pixels, 0, k + 3)
+    a = address_of_entry(op, window, k, False)
+    b = address_of_entry(op, window, k + 1, False)
+    return a, b, address_of_entry(op, window, k + 2, False), address_of_entry(op, window, k + 3, False)
 
 
 @Kernel
@@ -128,23 +182,23 @@ def sparse_weight_gradient(arguments: Pointer[WeightGradient], task: int, tasks:
     bias_grads = floats(op.bias_grads + shard * op.bias_shard_bytes)
     biases = op.rows if op.bias_grads else 0
     for site in range(first_site, last_site):
-        pixels = op.indirection + 8 * site * op.taps
-        panel_range = int32s(op.panel_ranges + 12 * (site % op.positions))
-        common = int64s(pixels)[panel_range[2]] if panel_range[2] >= 0 else 0
+        window = window_at(op, site)
         is_first = site == first_site and not op.continues
         row = first % op.rows
-        ahead = _four_addresses(op, pixels, common, starts[first])
+        ahead = _four_addresses(op, window, starts[first])
         for segment in range(first, last):
+            if segment < op.rows:
+                prefetch_ahead(op.ahead)
             dy = load(op.dy + (site * op.rows + row) * ROW_BYTES, LANES)
             k = int(starts[segment])
             end = int(starts[segment + 1])
             # Behind a ReLU and a max pool, a fifth or more of the rows have no gradient in any lane.
             if end - k > 4 and not is_first and not any_lane(bits_as_ints(dy) != 0):
                 k = end
-                ahead = _four_addresses(op, pixels, common, end)
+                ahead = _four_addresses(op, window, end)
             while k < end:
                 rows_of_x = ahead
-                ahead = _four_addresses(op, pixels, common, min(k + 4, end))
+                ahead = _four_addresses(op, window, min(k + 4, end))
                 in_segment = lane_indices(4) < end - k
                 sums = where(in_segment, reduce_sum_four(*dot_products(dy, rows_of_x)), 0.0)
                 if k + 4 <= own_end:

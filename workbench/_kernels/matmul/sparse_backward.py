@@ -6,9 +6,11 @@ reads serves both gradients, so fetching it once saves a third of the time.
 
 from typing import NamedTuple
 
-from workbench._kernels.layers.rows import add_to, clear, prefetch_ahead, sites_of
+from workbench._kernels.layers.rows import add_to, clear
+from workbench._kernels.matmul.sparse import PAIRS_SITES, Window, address_of_entry, window_at
+from workbench._kernels.runtime.bands import prefetch_ahead
 from workbench._kernels.runtime.jit import Kernel, Pointer, inlined
-from workbench._kernels.runtime.memory import Address, floats, int32s, int64s, opaque, split_range
+from workbench._kernels.runtime.memory import Address, floats, int32s, int64s, opaque
 from workbench._kernels.runtime.processor import REGISTER, ROW_BYTES
 from workbench._kernels.simd.shuffles import computed_here, reduce_sum
 from workbench._kernels.simd.vectors import FourVectors, Vector, full, load, multiply_add, store, where
@@ -19,30 +21,29 @@ _SUM_BYTES = 4 * REGISTER
 
 
 @inlined
-def _both_products(dy: int, weight: float, x: int, first_of_x: Vector, dx: FourVectors, sums: int) -> FourVectors:
-    """Add one weight's share to a row of the input's gradient, and that row's share to the weight's sums.
+def _quarter_of(x: tuple[int, FourVectors], index: int) -> Vector:
+    """A quarter of a row, which is given both as its address and loaded. Sixteen registers can keep only one."""
+    return x[1][index] if PAIRS_SITES or index == 0 else load(x[0] + index * _QUARTER_BYTES, _QUARTER)
+
+
+@inlined
+def _both_products(dy: int, weight: float, x: tuple[int, FourVectors], dx: FourVectors) -> tuple[FourVectors, Vector]:
+    """Add one weight's share to a row of the input's gradient. Also returns that row's share of the weight's.
 
     A row is handled in quarters, so that LLVM holds only one of dy in registers.
     """
     values = load(dy, _QUARTER)
     a = computed_here(multiply_add(weight, values, dx[0]))
-    products = first_of_x * values
+    products = _quarter_of(x, 0) * values
     values = load(dy + _QUARTER_BYTES, _QUARTER)
     b = computed_here(multiply_add(weight, values, dx[1]))
-    products = multiply_add(load(x + _QUARTER_BYTES, _QUARTER), values, products)
+    products = multiply_add(_quarter_of(x, 1), values, products)
     values = load(dy + 2 * _QUARTER_BYTES, _QUARTER)
     c = computed_here(multiply_add(weight, values, dx[2]))
-    products = multiply_add(load(x + 2 * _QUARTER_BYTES, _QUARTER), values, products)
+    products = multiply_add(_quarter_of(x, 2), values, products)
     values = load(dy + 3 * _QUARTER_BYTES, _QUARTER)
     d = computed_here(multiply_add(weight, values, dx[3]))
-    add_to(sums, multiply_add(load(x + 3 * _QUARTER_BYTES, _QUARTER), values, products))
-    return a, b, c, d
-
-
-@inlined
-def _zero_quarters() -> FourVectors:
-    zero = full(0.0, _QUARTER)
-    return zero, zero, zero, zero
+    return (a, b, c, d), multiply_add(_quarter_of(x, 3), values, products)
 
 
 @inlined
@@ -52,9 +53,18 @@ def _load_quarters(row: int) -> FourVectors:
 
 
 @inlined
-def _store_quarters(row: int, quarters: FourVectors) -> None:
+def _sums_so_far(row: int, is_first: bool) -> FourVectors:
+    zero = full(0.0, _QUARTER)
+    return (zero, zero, zero, zero) if is_first else _load_quarters(row)
+
+
+@inlined
+def _store_sums(row: int, quarters: FourVectors, relu_output: int) -> None:
     for index in range(4):
         store(row + index * _QUARTER_BYTES, quarters[index])
+    if relu_output:
+        for at in range(0, ROW_BYTES, _QUARTER_BYTES):
+            store(row + at, where(load(relu_output + at, _QUARTER) > 0.0, load(row + at, _QUARTER), 0.0))
 
 
 class SparseBackward(NamedTuple):
@@ -71,7 +81,11 @@ class SparseBackward(NamedTuple):
     starts: Address
     panel_ranges: Address
     positions: int
-    sums: Address  # (shard, entry, REGISTER)
+    spacing: int  # from a site to the next that has the same panels
+    counts: Address
+    entry_of: Address  # int32: where each entry of the transposed matrix is in the packed order
+    sums: Address  # (entry, REGISTER), for the shard at hand
+    grads: Address
     shard_bytes: int
     masks: int = False  # x is a ReLU's output, so dx is zeroed where x is not positive
     # The band
@@ -79,66 +93,71 @@ class SparseBackward(NamedTuple):
     sites: int = 1
     shard: int = 0
     continues: int = False  # an earlier band has begun this shard's sums
-    ahead_0: Address = None  # as in `prefetch_ahead`, like the next three
-    ahead_1: Address = None
-    ahead_2: Address = None
-    ahead_3: Address = None
+    ends_shard: int = False
+    ahead: Address = None  # as in `prefetch_ahead`
 
 
 @inlined
-def _visit_panel(op: SparseBackward, site: int, panel: int, ends: tuple[bool, bool], common: int) -> None:
-    pixels = int64s(op.indirection + 8 * site * op.taps)
+def _visit_panel(op: SparseBackward, own: Window, other: Window, panel: int, is_clear: bool, is_pair: bool) -> None:
+    """Go through one panel for one site, or for two. The last two arguments are constants."""
     starts = int32s(op.starts + 4 * panel * op.channels)
-    sums = op.sums + op.shard * op.shard_bytes
-    is_first, is_last = ends
+    is_first = panel == own.first_panel
+    masks = op.masks and panel == own.last_panel
+    apart = (other.site - own.site) * op.channels * ROW_BYTES
     k = int(starts[0])
     for channel in range(op.channels):
-        row = (site * op.channels + channel) * ROW_BYTES
-        x = opaque(op.x + row)
+        row = (own.site * op.channels + channel) * ROW_BYTES
+        at = opaque(op.x + row)
         out = opaque(op.dx + row)
         if is_first:
-            prefetch_ahead(op, row - op.first_site * op.channels * ROW_BYTES)
-        dx = _zero_quarters() if is_first else _load_quarters(out)
-        first_of_x = load(x, _QUARTER)
+            prefetch_ahead(op.ahead)
+            if is_pair:
+                prefetch_ahead(op.ahead)
+        x, dx = (at, _load_quarters(at)), _sums_so_far(out, is_first)
+        other_x, other_dx = (at + apart, _load_quarters(at + apart)), _sums_so_far(out + apart, is_first)
         end = int(starts[channel + 1])
         while k != end:
-            dy = opaque((common or pixels[int32s(op.tap_of)[k]]) + int32s(op.offset_of)[k])
-            dx = _both_products(dy, floats(op.values)[k], x, first_of_x, dx, sums + k * _SUM_BYTES)
+            weight = floats(op.values)[k]
+            dx, products = _both_products(opaque(address_of_entry(op, own, k, is_clear)), weight, x, dx)
+            if is_pair:
+                dy = opaque(address_of_entry(op, other, k, is_clear))
+                other_dx, other_products = _both_products(dy, weight, other_x, other_dx)
+                products = products + other_products
+            add_to(op.sums + k * _SUM_BYTES, products)
             k = opaque(k + 1)
-        _store_quarters(out, dx)
-        if is_last and op.masks:
-            for at in range(0, ROW_BYTES, _QUARTER_BYTES):
-                store(out + at, where(load(x + at, _QUARTER) > 0.0, load(out + at, _QUARTER), 0.0))
+        _store_sums(out, dx, at if masks else 0)
+        if is_pair:
+            _store_sums(out + apart, other_dx, at + apart if masks else 0)
+
+
+@inlined
+def _visit(op: SparseBackward, own: Window, other: Window, is_pair: bool) -> None:
+    for panel in range(own.first_panel, own.last_panel + 1):
+        if own.common and other.common:
+            _visit_panel(op, own, other, panel, True, is_pair)
+        else:
+            _visit_panel(op, own, other, panel, False, is_pair)
 
 
 @Kernel
 def sparse_backward(arguments: Pointer[SparseBackward], task: int, tasks: int, step: int) -> None:
     op = arguments[0]
+    entries = int64s(op.counts)[0]
     if not op.continues:
-        clear(op.sums + op.shard * op.shard_bytes, op.shard_bytes)
-    for site in sites_of(op):
-        panel_range = int32s(op.panel_ranges + 12 * (site % op.positions))
-        common = int64s(op.indirection)[site * op.taps + panel_range[2]] if panel_range[2] >= 0 else 0
-        for panel in range(panel_range[0], panel_range[1]):
-            _visit_panel(op, site, panel, (panel == panel_range[0], panel + 1 == panel_range[1]), common)
-
-
-class EntrySums(NamedTuple):
-    """The arguments of `finish_entries`."""
-
-    sums: Address
-    shards: int
-    shard_bytes: int
-    counts: Address
-    entry_of: Address  # int32: where each entry of the transposed matrix is in the packed order
-    grads: Address
-
-
-@Kernel
-def finish_entries(arguments: Pointer[EntrySums], task: int, tasks: int, step: int) -> None:
-    op = arguments[0]
-    for k in range(*split_range(int64s(op.counts)[0], task, tasks)):
-        total = load(op.sums + k * _SUM_BYTES, REGISTER)
-        for shard in range(1, op.shards):
-            total = total + load(op.sums + shard * op.shard_bytes + k * _SUM_BYTES, REGISTER)
-        floats(op.grads)[int32s(op.entry_of)[k]] = reduce_sum(total)
+        clear(op.sums, entries * _SUM_BYTES)
+    end = op.first_site + op.sites
+    group = op.spacing * (1 + PAIRS_SITES)
+    for first in range(op.first_site, end, group):
+        for site in range(first, min(first + op.spacing, end)):
+            while site < min(first + group, end):
+                own = window_at(op, site)
+                other = window_at(op, site + op.spacing) if site + op.spacing < min(first + group, end) else own
+                if PAIRS_SITES and other.site != site and other.first_panel == own.first_panel:
+                    _visit(op, own, other, True)
+                else:
+                    other = own
+                    _visit(op, own, own, False)
+                site = other.site + op.spacing
+    grads = floats(op.grads + op.shard * op.shard_bytes)
+    for k in range(entries if op.ends_shard else 0):
+        grads[int32s(op.entry_of)[k]] = reduce_sum(load(op.sums + k * _SUM_BYTES, REGISTER))

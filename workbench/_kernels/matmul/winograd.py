@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from workbench._kernels.layers.rows import clear
 from workbench._kernels.runtime.jit import Kernel, Pointer, inlined
-from workbench._kernels.runtime.memory import Address, floats, int64s, opaque, split_range, stack_space
+from workbench._kernels.runtime.memory import Address, floats, int64s, opaque, prefetch, split_range, stack_space
 from workbench._kernels.runtime.processor import LANES, REGISTER, ROW_BYTES
 from workbench._kernels.simd.functions import clamp_min, relu_floor
 from workbench._kernels.simd.shuffles import load_transposed
@@ -233,15 +233,33 @@ def _transform_source(op: Winograd, patch: int, strip: int, points: int, tempora
 
 
 @inlined
+def _prefetch_part(pixel: int, channels: int, part: int, parts: int) -> None:
+    lines = (4 * channels + parts - 1) // parts
+    line = pixel + 64 * lines * part
+    end = min(line + 64 * lines, pixel + channels * ROW_BYTES)
+    while line < end:
+        prefetch(line)
+        line = opaque(line + 64)
+
+
+@inlined
 def _write_target(op: Winograd, patch: int, strip: int, points: int, products: int, temporary: int) -> None:
     floor = relu_floor(op.fuse_relu != 0)
     step = _points_step(op.source_channels)
     filters = op.filters
+    following = min(patch + 1, op.patches - 1)
+    blocks = (op.target_channels + BLOCK - 1) // BLOCK
+    parts = STRIPS * blocks
     for first in range(0, op.target_channels, BLOCK):
+        part = strip // _BYTES * blocks + first // BLOCK
         for point in range(POINTS):
             out = products + point * _PRODUCTS_STEP
             _multiply(filters, (4, 4 * BLOCK), points + point * step, op.source_channels, out, False)
             filters = opaque(filters + op.filter_bytes)
+            _prefetch_part(int64s(op.sources)[following * POINTS + point], op.source_channels, part, parts)
+            table = op.inputs if point & 1 else op.targets
+            if table and point < 2 * SIDE * SIDE:
+                _prefetch_part(int64s(table)[following * SIDE * SIDE + point // 2], op.target_channels, part, parts)
         for channel in range(first, min(first + BLOCK, op.target_channels)):
             _transform_columns(_OUTPUT, products + (channel - first) * _BYTES, _PRODUCTS_STEP, temporary)
             bias = floats(op.bias)[channel] if op.bias else 0.0

@@ -64,8 +64,13 @@ class AddressTable:
     offsets: NDArray[np.int64]
     inside: NDArray[np.bool_]
     outside: NDArray[np.float32]
+    nearest: NDArray[np.int64]
     farthest: NDArray[np.int64]
-    """For each row of the table, the offset of the last place in the buffer that a kernel reaches through it."""
+    """With `nearest`, for each row of the table, the range of the buffer's bytes that a kernel reaches through it."""
+
+    @property
+    def span(self) -> int:
+        return int((self.farthest - self.nearest).max(initial=0))
 
     @property
     def array(self) -> NDArray[np.int64]:

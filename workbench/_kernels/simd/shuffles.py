@@ -192,7 +192,7 @@ def reduce_sum_four(typing: Code, a: Code, b: Code, c: Code, d: Code) -> Code:
 
 @intrinsic
 def sums_of_fours(typing: Code, address: Code, stride: Code) -> Code:
-    """Of four registers, `stride` bytes apart, one whose lane 4 * i + j is the sum of the ith four floats of the jth."""
+    """Of four registers, `stride` bytes apart, one whose lane 4 * i + j sums the ith four floats of the jth."""
 
     def emit(context: Code, builder: Code, signature: Code, args: Code) -> Code:
         addresses = [builder.add(args[0], builder.mul(args[1], INT64(index))) for index in range(4)]

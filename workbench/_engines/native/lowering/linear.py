@@ -16,11 +16,17 @@ from workbench._engines.native.lowering.matmul import (
     shard_count,
     sparse_input_call,
 )
+from workbench._engines.native.lowering.slots import emit_slot_gradient
 from workbench._engines.native.lowering.sparse_backward import emit_sparse_backward
 from workbench._engines.native.lowering.winograd import emit_winograd, emit_winograd_backward
 from workbench._engines.native.packed import Matrix
 from workbench._engines.native.plan import NATIVE, BatchPlan, Lowered, is_normed
-from workbench._engines.native.shortcuts import suits_relu_backward, suits_relu_forward, winograd_cost
+from workbench._engines.native.shortcuts import (
+    suits_relu_backward,
+    suits_relu_forward,
+    suits_slot_gradient,
+    winograd_cost,
+)
 from workbench._engines.native.sparse_matrix import SparseMatrix
 from workbench._engines.native.stages import Stage, fewest_shards
 from workbench._engines.native.tiles import Tiles
@@ -48,6 +54,10 @@ def _has_many_shards(plan: BatchPlan, matrix: Matrix) -> bool:
     return positions > 1 and shard_count(matrix, plan.tiles * positions) >= _FEWEST_BANDED_SHARDS
 
 
+def _is_dense_in_bands(plan: BatchPlan, matrix: Matrix) -> bool:
+    return isinstance(matrix, DenseMatrix) and _has_many_shards(plan, matrix)
+
+
 def _weight_gradient(plan: BatchPlan, node: Node, matrix: Matrix, x: Scratch, grad: Tiles) -> KernelCall:
     geometry = matrix.geometry
     indirection = indirection_table(plan, x, geometry.forward, matrix)
@@ -60,7 +70,9 @@ def _weight_gradient(plan: BatchPlan, node: Node, matrix: Matrix, x: Scratch, gr
     arguments = WeightGradient(indirection, taps, grad.buffer, sites, geometry.rows, 1, chunk, **fields)
     if _has_many_shards(plan, matrix):
         reads = banded_reads(matrix, "dy")
-        return Stage(matrix.weight_gradient, arguments, cycles, reads=reads, shards=shards, site_multiple=chunk)
+        prefetches = max(1, geometry.rows * geometry.columns // 192) if chunk > 1 else geometry.rows
+        options = {"shards": shards, "site_multiple": chunk, "prefetches": prefetches}
+        return Stage(matrix.weight_gradient, arguments, cycles, reads=reads, **options)
     blocks = math.ceil(task_count(cycles, shards * math.ceil(geometry.rows / 3)) / shards)
     return KernelCall(matrix.weight_gradient, arguments._replace(blocks=blocks), shards * blocks, cycles)
 
@@ -119,7 +131,7 @@ def emit_matmul(plan: BatchPlan, node: Node, matrix: Matrix, x: Tiles, bias: Flo
     if plan.training and not plan.inspect:
         if winograd_cost(node, backward=False) < matrix.relative_cost:
             return emit_winograd(plan, node, x, bias)
-        if isinstance(matrix, DenseMatrix) and _has_many_shards(plan, matrix) and suits_relu_forward(node):
+        if _is_dense_in_bands(plan, matrix) and suits_relu_forward(node):
             return emit_relu_forward(plan, node, matrix, x, bias)
     indirection = indirection_table(plan, x.buffer, matrix.geometry.forward, matrix)
     y = plan.buffer(node.output_shape)
@@ -145,12 +157,13 @@ def weighted_backward(plan: BatchPlan, node: Node, x: Tiles, grad: Tiles, needs_
     matrix = plan.parameters.matrices[node.name]
     if is_depthwise(matrix.geometry):
         return depthwise_backward(plan, node, x, grad, needs_input_grad)
-    if needs_input_grad and plan.trains(node) and not plan.inspect:
+    may_take_shortcuts = plan.trains(node) and not plan.inspect
+    if needs_input_grad and may_take_shortcuts:
         if winograd_cost(node, backward=True) < matrix.relative_cost:
             matrix.prepare_backward()
             _emit_bias_gradient(plan, node, grad)
             return [emit_winograd_backward(plan, node, x, grad)]
-        if isinstance(matrix, DenseMatrix) and _has_many_shards(plan, matrix) and suits_relu_backward(node):
+        if _is_dense_in_bands(plan, matrix) and suits_relu_backward(node):
             return [emit_relu_backward(plan, node, matrix, x, grad)]
         if isinstance(matrix, SparseMatrix) and _has_many_shards(plan, matrix):
             _emit_bias_gradient(plan, node, grad)
@@ -158,6 +171,8 @@ def weighted_backward(plan: BatchPlan, node: Node, x: Tiles, grad: Tiles, needs_
     weight_calls = []
     if _skips_zero_gradients(plan, node, matrix):
         weight_calls = [_relu_weight_gradient(plan, node, matrix, x.buffer, grad.buffer)]
+    elif may_take_shortcuts and not needs_input_grad and _is_dense_in_bands(plan, matrix) and suits_slot_gradient(node):
+        emit_slot_gradient(plan, node, matrix, x, grad)
     elif plan.trains(node):
         weight_calls = [_weight_gradient(plan, node, matrix, x.buffer, grad)]
     if not needs_input_grad:

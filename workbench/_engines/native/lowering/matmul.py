@@ -15,7 +15,7 @@ from workbench._engines.native.stages import MOST_SHARDS, MOST_SITES_PER_SHARD, 
 from workbench._graph.node import Node
 from workbench._graph.shapes import OUTSIDE
 from workbench._graph.store import Buffer, Floats
-from workbench._kernels.matmul import sparse_input
+from workbench._kernels.matmul import dense, sparse, sparse_input
 from workbench._kernels.matmul.arguments import Matmul
 from workbench._kernels.optimizer import reorder
 from workbench._kernels.runtime.buffers import AddressTable, Scratch, zeros
@@ -43,7 +43,9 @@ def indirection_table(plan: BatchPlan, buffer: Scratch, reads: TapTable, matrix:
     tile_starts = np.arange(plan.tiles, dtype=np.int64) * (4 * buffer.size // plan.tiles)
     offsets = np.add.outer(tile_starts, reads.positions * (reads.channels * ROW_BYTES)).reshape(inside.shape)
     shifts = matrix.shifts(reads) if matrix else 0
-    return AddressTable(buffer, offsets * inside - shifts, inside, zeros(reads.channels, LANES), offsets.max(axis=1))
+    nearest = offsets.min(axis=1, where=inside, initial=4 * buffer.size)
+    farthest = (offsets + reads.channels * ROW_BYTES).max(axis=1, where=inside, initial=0)
+    return AddressTable(buffer, offsets * inside - shifts, inside, zeros(reads.channels, LANES), nearest, farthest)
 
 
 def forward_cycles(plan: BatchPlan, matrix: Matrix) -> float:
@@ -111,8 +113,13 @@ def matmul_call(plan: BatchPlan, matrix: Matrix, matmul: Matmul, by_rows: bool =
     cycles = forward_cycles(plan, matrix)
     if matmul.sites >= _FEWEST_BANDED_SITES and matmul.rows <= _MOST_ROWS:
         reads = banded_reads(matrix, "relu_output")
+        is_sparse = isinstance(matrix, SparseMatrix)
         return Stage(
-            matrix.matmul, matmul, cycles, reads=reads, writes="y", prefetches=isinstance(matrix, SparseMatrix)
+            *(matrix.matmul, matmul, cycles),
+            reads=reads,
+            writes="y",
+            site_multiple=1 + (is_sparse and sparse.PAIRS_SITES),
+            prefetches=matmul.rows if is_sparse else dense.block_count(matmul),
         )
     parts, blocks = _partition(matmul, task_count(cycles, matmul.sites * math.ceil(matmul.rows / 6)), by_rows)
     return KernelCall(matrix.matmul, matmul._replace(blocks=blocks), parts * blocks, cycles)

@@ -54,6 +54,11 @@ def _batch_norm(op: BatchNorm, node: Node, plan: BatchPlan, x: Tiles) -> Lowered
     return _normalized(op, node, plan, x)
 
 
+def _terms_call(statistics: norm.Statistics) -> KernelCall:
+    cycles = 15 * statistics.channels * statistics.shards  # Most of the sums come from another core's cache.
+    return KernelCall.split(norm.compute_terms, statistics, cycles=cycles, most=statistics.channels // 16)
+
+
 def _normalized(op: BatchNorm, node: Node, plan: BatchPlan, x: Tiles) -> Lowered:
     shape = node.input_shape
     channels = shape[-1]
@@ -91,7 +96,7 @@ def _normalized(op: BatchNorm, node: Node, plan: BatchPlan, x: Tiles) -> Lowered
             x.fuse_sums(**gathered)
         else:
             plan.emit_rows(norm.gather_moments, arguments._replace(**gathered), shape, reads=("y",), shards=shards)
-        plan.emit(KernelCall(norm.compute_terms, statistics))
+        plan.emit(_terms_call(statistics))
     else:
         plan.phases[0].append(KernelCall(norm.compute_terms, statistics))
     fields = _fuse_activation(plan, node) | {"centres": means, "scales": gains, "shifts": shift}
@@ -102,7 +107,7 @@ def _normalized(op: BatchNorm, node: Node, plan: BatchPlan, x: Tiles) -> Lowered
         scale_grads, shift_grads = (plan.allocate_gradient(node.name, key) for key in (Buffer.WEIGHTS, Buffer.BIAS))
         results: Fields = {"scale_grads": scale_grads, "shift_grads": shift_grads}
         terms: Fields = {"gains": gains, "means": means, "slopes": slopes, "offsets": offsets}
-        plan.emit(KernelCall(norm.compute_terms, statistics._replace(sums=sums, **results, **terms)))
+        plan.emit(_terms_call(statistics._replace(sums=sums, **results, **terms)))
         if not needs_input_grad:
             return []
         dx = plan.buffer(shape)
