@@ -2,6 +2,7 @@
 
 from collections import Counter
 from types import SimpleNamespace
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -13,6 +14,7 @@ from tests.models import ds_cnn, resnet8, small_cnn, thinned
 from tests.reference import Reference, assert_close, torch
 from workbench import Buffer, nn
 from workbench._data.part import Samples
+from workbench._engines.native import parameters
 from workbench._engines.native.session import NativeSession
 from workbench._engines.protocol import SessionConfig, State, UpdateRule
 from workbench._kernels.matmul import relu_gradient, sparse_input
@@ -178,7 +180,8 @@ def test_one_sgd_step_of_known_models(model, density):
 @pytest.mark.parametrize(("inputs", "density"), [(128, 1.0), (203, 0.8), (240, 1.0), (803, 0.4), (4099, 0.5)])
 def test_a_gradient_through_a_relu_skips_its_zeros(inputs, batch, density):
     layers = [nn.Dense(131), nn.ReLU(), nn.Dense(33, bias=False), nn.ReLU6(), nn.Dense(5)]
-    kernels = check_sgd_step(nn.Sequential(layers), (inputs,), batch, density, 2e-5)
+    with mock.patch.object(parameters, "_LARGE_TIERS", [parameters._SHORTCUT_TIER]):  # AVX-512 has none.
+        kernels = check_sgd_step(nn.Sequential(layers), (inputs,), batch, density, 2e-5)
     assert relu_gradient.relu_weight_gradient in kernels
 
 

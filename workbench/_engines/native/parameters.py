@@ -16,20 +16,21 @@ from workbench._graph.graph import Graph
 from workbench._graph.store import GRADIENT_OF, Bools, Buffer, Floats, Key, Params, ParamStore
 from workbench._kernels.runtime.processor import HAS_AVX512
 
-_DENSE_FROM = 0.35 if HAS_AVX512 else 0.7
+_DENSE_FROM = 0.6 if HAS_AVX512 else 0.7
 """The density from which multiplying by the zeros is quicker than skipping them."""
 
 _PANELS = ((0.15, 112), (0.07, 200), (0.0, 400))
 """The sparse layouts, as (lowest density, columns in a panel). A panel that fits the first-level cache pays while a row
 has several weights in it; below that, one that fits the second does."""
-_PANELS_OF_DENSE = (_PANELS[0], _PANELS[-1])
+_PANELS_OF_DENSE = ((0.15, 160), (0.0, 270)) if HAS_AVX512 else (_PANELS[0], _PANELS[-1])
+_SHORTCUT_TIER = (0.3, 112)
+"""A further sparse layout, in which a 3 x 3 convolution does better to train by Winograd's method."""
 _LARGE = 100_000
 """The number of weights from which a Dense layer counts as large."""
-_LARGE_DENSE_FROM = min(_DENSE_FROM, 0.6)
+_LARGE_DENSE_FROM = 0.5 if HAS_AVX512 else 0.6
 """The density from which a large layer does better to skip its input's zeros than its mask's."""
-_SHORTCUT_TIER = (0.3, 112)
-"""A further sparse layout, in which a large layer does better to skip its gradient's zeros than its mask's, and a 3 x 3
-convolution to train by Winograd's method."""
+_LARGE_TIERS = () if HAS_AVX512 else (_SHORTCUT_TIER,)
+"""The layouts in which a large layer does better to skip its gradient's zeros than its mask's."""
 
 
 def matrix_for(geometry: ConvGeometry, mask: NDArray[Any]) -> Matrix:
@@ -43,7 +44,7 @@ def matrix_for(geometry: ConvGeometry, mask: NDArray[Any]) -> Matrix:
     min_alive = math.ceil(dense_from * mask.size)
     if alive >= min_alive:
         return DenseMatrix(geometry, mask, alive, min_alive)
-    tiers = [_SHORTCUT_TIER] if is_large or geometry.is_three_by_three else []
+    tiers = [*_LARGE_TIERS] if is_large else [_SHORTCUT_TIER] if geometry.is_three_by_three else []
     tiers += _PANELS_OF_DENSE if geometry.output_positions == 1 else _PANELS
     density, widest = next(tier for tier in tiers if alive >= math.ceil(tier[0] * mask.size))
     return SparseMatrix(geometry, mask, alive, math.ceil(density * mask.size), widest)

@@ -6,8 +6,8 @@ from numba import literally
 
 from workbench._kernels.runtime.jit import inlined, inlined_by_size
 from workbench._kernels.runtime.memory import opaque, prefetch, stack_space
-from workbench._kernels.runtime.processor import REGISTER, ROW_BYTES
-from workbench._kernels.simd.shuffles import folded
+from workbench._kernels.runtime.processor import LANES, REGISTER, ROW_BYTES
+from workbench._kernels.simd.shuffles import folded, lane_bits
 from workbench._kernels.simd.vectors import Vector, full, load, store
 
 PAIR_FLOATS = 2 * REGISTER
@@ -25,6 +25,17 @@ def sites_of(op: Any) -> range:
 def row_at(op: Any, site: int, channel: int) -> int:
     """The offset of a row in each of a kernel's arrays."""
     return int(opaque((site * op.channels + channel) * ROW_BYTES))
+
+
+@inlined
+def nonzero_lanes(row: int) -> int:
+    """A bit for each lane that is not 0."""
+    if REGISTER == 16:
+        return int(lane_bits(load(row, LANES) != 0.0))
+    lanes = 0  # A register at a time, since LLVM would pack a whole row's masks with slow shuffles.
+    for lane in range(0, LANES, REGISTER):
+        lanes |= opaque(lane_bits(load(row + 4 * lane, REGISTER) != 0.0)) << lane
+    return lanes
 
 
 @inlined

@@ -44,7 +44,6 @@ class Matmul(NamedTuple):
     dense_kernel: int = 0  # its address: it takes over unless under `max_density_percent` of x is nonzero
     max_density_percent: int = 0
     sample_table: Address = None  # as in `PackBatch`, if x is the network's input
-    compress_table: Address = None
     scratch: Address = None
     scratch_bytes: int = 0  # for each task
     # Sparse only

@@ -1,85 +1,37 @@
-"""The product of compressed lists of nonzeros with a panel, whose vectors they weight and add up.
+"""The product of lists of nonzeros with a panel, whose vectors they weight and add up.
 
-Of a product's two factors, the one that is mostly zeros is compressed into lists, and the other is transposed into
-panels.
+Of a product's two factors, the one that is mostly zeros becomes lists, and the other is transposed into panels. A list
+is one or more rows of LANES values, each with a word that has a bit for every value that is not 0. Unlike a table of
+indices, those bits cost no load.
 """
 
 from typing import NamedTuple
 
 from workbench._kernels.runtime.jit import inlined
-from workbench._kernels.runtime.memory import Address, floats, int64s, opaque, prefetch, stack_space, uint8s
-from workbench._kernels.runtime.processor import LANES, REGISTER
-from workbench._kernels.simd.compress import BYTE_PERMUTATIONS, COMPRESS_LANES
-from workbench._kernels.simd.shuffles import count_bits, lane_bits, load_transposed_strided, permuted, permuted_bytes
-from workbench._kernels.simd.vectors import full, load, load_bytes, load_ints, multiply_add, store
+from workbench._kernels.runtime.memory import Address, floats, int64s, opaque, stack_space
+from workbench._kernels.runtime.processor import LANES, REGISTER, ROW_BYTES
+from workbench._kernels.simd.shuffles import load_transposed_strided, lowest_bit
+from workbench._kernels.simd.vectors import Vector, full, load, multiply_add, store
 
 PART = 16
-"""The floats in one part of a panel's width, which has an accumulator of its own."""
-_HALF = 8
-_MOST_PARTS = 5
-"""The most parts that AVX2's registers hold. A panel has at least three, to hide the latency of a multiply-add."""
-PITCH = 4 * PART * _MOST_PARTS
-"""The bytes from one of a panel's vectors to the next."""
+"""A panel's width is a multiple of this. It has at least three parts, to hide the latency of a multiply-add."""
+NARROW = 5 * PART
+"""The widest panel of two rows' depth, which then about fills a first-level cache."""
+WIDE = 10 * REGISTER
+"""The widest panel whose sums the registers hold."""
 TILES = 2
-DEPTH = TILES * LANES
-"""The most vectors in a panel, and so entries in a list."""
-_PANEL_SPACE = (DEPTH * PITCH + 64) // 8
-RUN = 32
-"""The number of values that `append` compresses in one call."""
-_EACH_BYTE = 0x0101010101010101
+_PANEL_BYTES = 4 * NARROW * TILES * LANES
+_PANEL_SPACE = (_PANEL_BYTES + 64) // 8
+_Pieces = tuple[Vector, Vector, Vector, Vector, Vector]
 
 
 class Lists(NamedTuple):
-    """`size` lists of nonzeros, one after another, as in a CSR matrix."""
-
     size: int
-    starts: Address  # int64: the first entry of each list, and the end of the last
-    values: Address
-    indices: Address  # uint8: the index of each value's vector in a panel
-
-
-def list_floats(count: int) -> int:
-    """The floats of scratch memory that `count` lists need, in whole cache lines."""
-    return (count + 1) * (DEPTH + DEPTH // 4 + 16)
-
-
-@inlined
-def lists_in(scratch: int, count: int) -> Lists:
-    """Lay out `count` empty lists in scratch memory."""
-    starts = scratch + 5 * DEPTH * (count + 1)
-    int64s(starts)[0] = 0
-    return Lists(count, starts, scratch, scratch + 4 * DEPTH * (count + 1))
-
-
-@inlined
-def _append_indices(compress_table: int, lists: Lists, end: int, bits: int, first_index: int) -> int:
-    int64s(lists.indices + end)[0] = int64s(compress_table + BYTE_PERMUTATIONS)[bits] + first_index * _EACH_BYTE
-    return end + int(count_bits(bits))
-
-
-@inlined
-def append(compress_table: int, lists: Lists, end: int, address: int, first_index: int) -> int:
-    """Append the nonzeros among RUN floats at entry `end`, and return the new end."""
-    found = lane_bits(load(address, RUN) != 0.0)
-    for index in range(0, RUN, COMPRESS_LANES):
-        bits = found >> index & 255
-        numbers = load(address + 4 * index, COMPRESS_LANES)
-        order = load_ints(compress_table + 4 * COMPRESS_LANES * bits, COMPRESS_LANES)
-        store(lists.values + 4 * end, permuted(numbers, order))
-        end = _append_indices(compress_table, lists, end, bits, first_index + index)
-    return end
-
-
-@inlined
-def append_bytes(compress_table: int, lists: Lists, end: int, address: int, first_index: int, out: int) -> int:
-    """Like `append`, for bytes. Their values go to `out`, and are yet to be converted to floats."""
-    found = lane_bits(load_bytes(address, RUN) != 0)
-    for index in range(0, RUN, COMPRESS_LANES):
-        bits = found >> index & 255
-        word = int64s(address + index)[0]
-        int64s(out + end)[0] = permuted_bytes(word, int64s(compress_table + BYTE_PERMUTATIONS)[bits])
-        end = _append_indices(compress_table, lists, end, bits, first_index + index)
-    return end
+    rows: int  # in each list
+    bits: Address  # int64 (list, row)
+    values: Address  # the first row of each list, one after another
+    row_stride: int  # the bytes from there to its next row
+    pitch: int  # a constant: the bytes from one of the panel's vectors to the next
 
 
 @inlined
@@ -105,73 +57,84 @@ def transpose_rows(source: int, stride: int, rows: int, length: int, out: int, p
 def empty_panel() -> int:
     """A panel of zeros on the stack. Lanes past a matrix's edge are multiplied too, and subnormals would be slow."""
     panel = (stack_space(_PANEL_SPACE) + 63) & -64
-    for at in range(panel, panel + DEPTH * PITCH, 4 * PART):
+    for at in range(panel, panel + _PANEL_BYTES, 4 * PART):
         store(at, full(0.0, PART))
     return int(panel)
 
 
 @inlined
-def next_width(left: int) -> int:
+def next_width(left: int, widest: int) -> int:
     """The width of the next panel, when `left` lanes remain: whole parts, shared evenly among the panels."""
     parts = (left + PART - 1) // PART
-    panels = (parts + _MOST_PARTS - 1) // _MOST_PARTS
+    panels = (left + widest - 1) // widest
     return min(left, (parts + panels - 1) // panels * PART)
 
 
 @inlined
+def _load_pieces(address: int, width: int) -> _Pieces:
+    """A constant number of floats, as one vector for each binary digit of it. The other vectors are compiled away."""
+    return (
+        load(address, 128),
+        load(address + 4 * (width & -128), 64),
+        load(address + 4 * (width & -64), 32),
+        load(address + 4 * (width & -32), 16),
+        load(address + 4 * (width & -16), 8),
+    )
+
+
+@inlined
+def _store_pieces(address: int, width: int, pieces: _Pieces) -> None:
+    if width & 128:
+        store(address, pieces[0])
+    if width & 64:
+        store(address + 4 * (width & -128), pieces[1])
+    if width & 32:
+        store(address + 4 * (width & -64), pieces[2])
+    if width & 16:
+        store(address + 4 * (width & -32), pieces[3])
+    if width & 8:
+        store(address + 4 * (width & -16), pieces[4])
+
+
+@inlined
 def _microkernel(lists: Lists, panel: int, out: int, stride: int, initial: int, width: int) -> None:
-    """The microkernel for one constant width. As in `sparse_matmul`, addresses are computed two entries ahead."""
-    k = 0
-    size = 4 * PART
-    indices = uint8s(lists.indices)
-    near = panel + indices[0] * PITCH
-    far = panel + indices[1] * PITCH
-    d = full(0.0, PART)
-    e = full(0.0, _HALF)
-    f = full(0.0, _HALF)
+    """The microkernel for one constant width."""
     for index in range(lists.size):
-        start = initial or out
-        end = int64s(lists.starts)[index + 1]
-        for at in range(0, 4 * width, size):
-            prefetch(out + stride + at)
-        a = load(start, PART)
-        b = load(start + size, PART)
-        c = load(start + 2 * size, PART)
-        d = load(start + 3 * size, PART) if width > 3 * PART else d
-        e = load(start + 4 * size, _HALF) if width > 4 * PART else e
-        f = load(start + 4 * size + 4 * _HALF, _HALF) if width == 5 * PART else f
-        while k != end:
-            value = floats(lists.values)[k]
-            x = near
-            near = far
-            far = opaque(panel + indices[k + 2] * PITCH)
-            k = opaque(k + 1)
-            a = multiply_add(value, load(x, PART), a)
-            b = multiply_add(value, load(x + size, PART), b)
-            c = multiply_add(value, load(x + 2 * size, PART), c)
-            d = multiply_add(value, load(x + 3 * size, PART), d) if width > 3 * PART else d
-            e = multiply_add(value, load(x + 4 * size, _HALF), e) if width > 4 * PART else e
-            f = multiply_add(value, load(x + 4 * size + 4 * _HALF, _HALF), f) if width == 5 * PART else f
-        store(out, a)
-        store(out + size, b)
-        store(out + 2 * size, c)
-        if width > 3 * PART:
-            store(out + 3 * size, d)
-        if width > 4 * PART:
-            store(out + 4 * size, e)
-        if width == 5 * PART:
-            store(out + 4 * size + 4 * _HALF, f)
+        a, b, c, d, e = _load_pieces(initial or out, width)
+        for row in range(lists.rows):
+            bits = int64s(lists.bits)[index * lists.rows + row]
+            values = floats(opaque(lists.values + index * ROW_BYTES + row * lists.row_stride))
+            vectors = opaque(panel + row * LANES * lists.pitch)
+            while bits:
+                lane = lowest_bit(bits)
+                bits = opaque(bits & (bits - 1))
+                value = values[lane]
+                x = _load_pieces(opaque(vectors + lane * lists.pitch), width)
+                a, b, c = multiply_add(value, x[0], a), multiply_add(value, x[1], b), multiply_add(value, x[2], c)
+                d, e = multiply_add(value, x[3], d), multiply_add(value, x[4], e)
+        _store_pieces(out, width, (a, b, c, d, e))
         out += stride
 
 
 @inlined
 def add_lists(lists: Lists, panel: int, out: int, stride: int, initial: int, width: int) -> None:
     """Add each list's product with the panel to its row of `out`. With `initial`, start from the floats there."""
-    if width > 4 * PART + _HALF:
-        _microkernel(lists, panel, out, stride, initial, 5 * PART)
-    elif width > 4 * PART:
-        _microkernel(lists, panel, out, stride, initial, 4 * PART + _HALF)
-    elif width > 3 * PART:
-        _microkernel(lists, panel, out, stride, initial, 4 * PART)
+    width = min(width, lists.pitch // 4)  # It lets LLVM drop the wider loops.
+    if width > 144:
+        _microkernel(lists, panel, out, stride, initial, 160)
+    elif width > 128:
+        _microkernel(lists, panel, out, stride, initial, 144)
+    elif width > 112:
+        _microkernel(lists, panel, out, stride, initial, 128)
+    elif width > 96:
+        _microkernel(lists, panel, out, stride, initial, 112)
+    elif width > 80:
+        _microkernel(lists, panel, out, stride, initial, 96)
+    elif width > (72 if REGISTER == 8 else 64):
+        _microkernel(lists, panel, out, stride, initial, 80)
+    elif width > 64:
+        _microkernel(lists, panel, out, stride, initial, 72)
+    elif width > 48:
+        _microkernel(lists, panel, out, stride, initial, 64)
     else:
-        _microkernel(lists, panel, out, stride, initial, 3 * PART)
+        _microkernel(lists, panel, out, stride, initial, 48)

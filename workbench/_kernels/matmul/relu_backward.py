@@ -7,7 +7,15 @@ along the output channels, so the output's gradient is read from `slots`.
 from typing import NamedTuple
 
 from workbench._kernels.layers.activations import IDENTITY, RELU6, activate_row, terms_of
-from workbench._kernels.layers.rows import PAIR_BYTES, add_to_pair, begin_sums, clear, prefetch_row, sites_of
+from workbench._kernels.layers.rows import (
+    PAIR_BYTES,
+    add_to_pair,
+    begin_sums,
+    clear,
+    nonzero_lanes,
+    prefetch_row,
+    sites_of,
+)
 from workbench._kernels.matmul.slots import LANE_BYTES, SLOT, SLOT_BYTES
 from workbench._kernels.runtime.bands import prefetch_ahead
 from workbench._kernels.runtime.jit import Kernel, Pointer, inlined
@@ -17,7 +25,6 @@ from workbench._kernels.simd.shuffles import (
     computed_here,
     folded,
     folded_to_four,
-    lane_bits,
     lowest_bit,
     sums_of_fours,
 )
@@ -141,10 +148,7 @@ def _read_input(op: ReluBackward, site: int, channel: int, inputs: int) -> int:
     x = op.x + (site * op.channels + channel) * ROW_BYTES
     prefetch_row(x + 4 * ROW_BYTES)
     activate_row(op.kind, terms_of(op, channel), x, inputs)
-    lanes = 0  # A register at a time, since LLVM would pack a whole row's masks with slow shuffles.
-    for lane in range(0, LANES, 8):
-        lanes |= opaque(lane_bits(load(inputs + 4 * lane, 8) != 0.0)) << lane
-    return lanes
+    return nonzero_lanes(inputs)
 
 
 @inlined

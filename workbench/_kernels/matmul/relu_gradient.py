@@ -3,23 +3,24 @@
 from typing import NamedTuple
 
 from workbench._kernels.layers.batch_packing import copy_samples
+from workbench._kernels.layers.rows import nonzero_lanes
 from workbench._kernels.matmul.nonzero_lists import (
-    PITCH,
-    RUN,
+    NARROW,
     TILES,
     Lists,
     add_lists,
-    append,
     empty_panel,
-    lists_in,
     next_width,
     transpose_rows,
 )
 from workbench._kernels.runtime.jit import Kernel, Pointer, inlined
-from workbench._kernels.runtime.memory import Address, floats, int32s, int64s, split_range
+from workbench._kernels.runtime.memory import Address, floats, int32s, int64s, opaque, split_range
 from workbench._kernels.runtime.processor import LANES, ROW_BYTES
 from workbench._kernels.simd.shuffles import reduce_sum
 from workbench._kernels.simd.vectors import full, load
+
+_PITCH = 4 * NARROW
+_HALF_ROW = LANES // 2
 
 
 class ReluWeightGradient(NamedTuple):
@@ -30,10 +31,8 @@ class ReluWeightGradient(NamedTuple):
     tiles: int
     rows: int
     columns: int
-    compress_table: Address
     zeros: Address  # as wide as a panel
-    scratch: Address
-    scratch_bytes: int  # for each task: a list for each of its rows
+    bits: Address  # int64 (row, TILES)
     grads: Address
     row_stride: int  # a multiple of PART floats
     bias_grads: Address
@@ -46,20 +45,17 @@ class ReluWeightGradient(NamedTuple):
 
 
 @inlined
-def _compress_rows(op: ReluWeightGradient, first_row: int, first_tile: int, last_tile: int, lists: Lists) -> None:
-    """Compress each row of dy into a list, and sum the bias's gradient."""
-    end = 0
-    for row in range(first_row, first_row + lists.size):
-        sums = full(0.0, RUN)
-        for tile in range(first_tile, last_tile):
-            for lane in range(0, LANES, RUN):
-                dy = op.dy + (tile * op.rows + row) * ROW_BYTES + 4 * lane
-                sums = sums + load(dy, RUN)
-                end = append(op.compress_table, lists, end, dy, (tile - first_tile) * LANES + lane)
-        int64s(lists.starts)[row - first_row + 1] = end
+def _list_rows(op: ReluWeightGradient, first_row: int, first_tile: int, lists: Lists) -> None:
+    """Find the nonzeros of each row of dy, and sum the bias's gradient."""
+    for index in range(lists.size):
+        sums = full(0.0, _HALF_ROW)
+        for tile in range(lists.rows):
+            dy = opaque(lists.values + index * ROW_BYTES + tile * lists.row_stride)
+            sums = sums + load(dy, _HALF_ROW) + load(dy + 4 * _HALF_ROW, _HALF_ROW)
+            int64s(lists.bits)[index * lists.rows + tile] = nonzero_lanes(dy)
         if op.bias_grads:
-            bias_grads = floats(op.bias_grads)
-            bias_grads[row] = bias_grads[row] + reduce_sum(sums) if first_tile else reduce_sum(sums)
+            bias_grad = floats(op.bias_grads + 4 * (first_row + index))
+            bias_grad[0] = bias_grad[0] + reduce_sum(sums) if first_tile else reduce_sum(sums)
 
 
 @inlined
@@ -78,20 +74,22 @@ def relu_weight_gradient(arguments: Pointer[ReluWeightGradient], task: int, task
     op = arguments[0]
     first_row, last_row = split_range(op.rows, task, tasks)
     panel = empty_panel()
-    lists = lists_in(op.scratch + task * op.scratch_bytes, last_row - first_row)
     for first_tile in range(0, op.tiles, TILES):
         last_tile = min(first_tile + TILES, op.tiles)
         column = 0
-        _compress_rows(op, first_row, first_tile, last_tile, lists)
+        dy = op.dy + (first_tile * op.rows + first_row) * ROW_BYTES
+        bits = op.bits + 8 * TILES * first_row
+        lists = Lists(last_row - first_row, last_tile - first_tile, bits, dy, op.rows * ROW_BYTES, _PITCH)
+        _list_rows(op, first_row, first_tile, lists)
         while column < op.columns:
-            count = next_width(op.columns - column)
+            count = next_width(op.columns - column, NARROW)
             for tile in range(first_tile, last_tile):
                 x = op.x + (tile * op.columns + column) * ROW_BYTES
-                out = panel + (tile - first_tile) * LANES * PITCH
+                out = panel + (tile - first_tile) * LANES * _PITCH
                 if op.sample_table:
-                    copy_samples(op.sample_table, tile * LANES, LANES, column, count, out, PITCH)
+                    copy_samples(op.sample_table, tile * LANES, LANES, column, count, out, _PITCH)
                 else:
-                    transpose_rows(x, ROW_BYTES, count, LANES, out, PITCH)
+                    transpose_rows(x, ROW_BYTES, count, LANES, out, _PITCH)
             grads = op.grads + first_row * op.row_stride + 4 * column
             add_lists(lists, panel, grads, op.row_stride, 0 if first_tile else op.zeros, count)
             column += count

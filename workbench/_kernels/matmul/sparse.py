@@ -91,6 +91,8 @@ def _microkernel(
             prefetch_ahead(op.ahead)
             if is_pair:
                 prefetch_ahead(op.ahead)
+        elif k == end and panel != own.last_panel:
+            continue
         sums = _sums_so_far(op, row, at, is_first)
         other_sums = _sums_so_far(op, row, at + apart, is_first)
         while k != end:
@@ -154,14 +156,53 @@ def _segment_at(starts: int, segments: int, entry: int) -> int:
 
 
 @inlined
-def _four_addresses(op: WeightGradient, window: Window, k: int) -> tuple[int, int, int, int]:
-    if window.common:
-        offset = int32s(op.offset_of + 4 * k)
-        common = window.common
-        return common + offset[0], common + offset[1], common + offset[2], common + offset[3]
-    a = address_of_entry(op, window, k, False)
-    b = address_of_entry(op, window, k + 1, False)
-    return a, b, address_of_entry(op, window, k + 2, False), address_of_entry(op, window, k + 3, False)
+def _four_addresses(op: WeightGradient, window: Window, k: int, is_clear: bool) -> tuple[int, int, int, int]:
+    a = address_of_entry(op, window, k, is_clear)
+    b = address_of_entry(op, window, k + 1, is_clear)
+    return a, b, address_of_entry(op, window, k + 2, is_clear), address_of_entry(op, window, k + 3, is_clear)
+
+
+@inlined
+def _add_site(
+    op: WeightGradient, shard: int, window: Window, segments: tuple[int, int], is_first: bool, is_clear: bool
+) -> None:
+    """Add one site's terms to the gradients of some segments. `is_clear` is a constant."""
+    starts = int32s(op.starts)
+    grads = op.grads + shard * op.shard_bytes
+    own_end = starts[segments[1]]
+    bias_grads = floats(op.bias_grads + shard * op.bias_shard_bytes)
+    row = segments[0] % op.rows
+    ahead = _four_addresses(op, window, starts[segments[0]], is_clear)
+    for segment in range(*segments):
+        at = op.dy + (window.site * op.rows + row) * ROW_BYTES
+        k = int(starts[segment])
+        end = int(starts[segment + 1])
+        if segment < op.rows:
+            prefetch_ahead(op.ahead)
+            if op.bias_grads:
+                total = reduce_sum(load(at, LANES))
+                bias_grads[row] = total if is_first else bias_grads[row] + total
+        row = row + 1 if row + 1 < op.rows else 0
+        if k == end:
+            continue
+        dy = load(at, LANES)
+        # Behind a ReLU and a max pool, a fifth or more of the rows have no gradient in any lane.
+        if end - k > 4 and not is_first and not any_lane(bits_as_ints(dy) != 0):
+            k = end
+            ahead = _four_addresses(op, window, end, is_clear)
+        while k < end:
+            rows_of_x = ahead
+            ahead = _four_addresses(op, window, min(k + 4, end), is_clear)
+            in_segment = lane_indices(4) < end - k
+            sums = reduce_sum_four(*dot_products(dy, rows_of_x))
+            if is_first and k + 4 <= own_end:
+                store(grads + 4 * k, sums)  # The next segments overwrite what is not this one's.
+            elif k + 4 <= own_end:
+                store(grads + 4 * k, where(in_segment, sums, 0.0) + load(grads + 4 * k, 4))
+            else:
+                sums = sums if is_first else sums + load_where(grads + 4 * k, in_segment)
+                store_where(grads + 4 * k, sums, in_segment)
+            k = opaque(k + 4)
 
 
 @Kernel
@@ -172,41 +213,14 @@ def sparse_weight_gradient(arguments: Pointer[WeightGradient], task: int, tasks:
     """
     op = arguments[0]
     shard, block, (first_site, last_site) = gradient_task(op, task, tasks)
-    starts = int32s(op.starts)
-    segments = op.panels * op.rows
-    first_entry, last_entry = split_range(starts[segments], block, op.blocks)
-    first = _segment_at(op.starts, segments, first_entry)
-    last = _segment_at(op.starts, segments, last_entry) if block + 1 < op.blocks else segments
-    grads = op.grads + shard * op.shard_bytes
-    own_end = starts[last]
-    bias_grads = floats(op.bias_grads + shard * op.bias_shard_bytes)
-    biases = op.rows if op.bias_grads else 0
+    count = op.panels * op.rows
+    first_entry, last_entry = split_range(int32s(op.starts)[count], block, op.blocks)
+    last = _segment_at(op.starts, count, last_entry) if block + 1 < op.blocks else count
+    segments = _segment_at(op.starts, count, first_entry), last
     for site in range(first_site, last_site):
         window = window_at(op, site)
         is_first = site == first_site and not op.continues
-        row = first % op.rows
-        ahead = _four_addresses(op, window, starts[first])
-        for segment in range(first, last):
-            if segment < op.rows:
-                prefetch_ahead(op.ahead)
-            dy = load(op.dy + (site * op.rows + row) * ROW_BYTES, LANES)
-            k = int(starts[segment])
-            end = int(starts[segment + 1])
-            # Behind a ReLU and a max pool, a fifth or more of the rows have no gradient in any lane.
-            if end - k > 4 and not is_first and not any_lane(bits_as_ints(dy) != 0):
-                k = end
-                ahead = _four_addresses(op, window, end)
-            while k < end:
-                rows_of_x = ahead
-                ahead = _four_addresses(op, window, min(k + 4, end))
-                in_segment = lane_indices(4) < end - k
-                sums = where(in_segment, reduce_sum_four(*dot_products(dy, rows_of_x)), 0.0)
-                if k + 4 <= own_end:
-                    store(grads + 4 * k, sums if is_first else sums + load(grads + 4 * k, 4))
-                else:
-                    sums = sums if is_first else sums + load_where(grads + 4 * k, in_segment)
-                    store_where(grads + 4 * k, sums, in_segment)
-                k = opaque(k + 4)
-            if segment < biases:
-                bias_grads[row] = reduce_sum(dy) if is_first else bias_grads[row] + reduce_sum(dy)
-            row = row + 1 if row + 1 < op.rows else 0
+        if window.common:
+            _add_site(op, shard, window, segments, is_first, True)
+        else:
+            _add_site(op, shard, window, segments, is_first, False)

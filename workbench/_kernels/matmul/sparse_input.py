@@ -4,44 +4,31 @@ Each sum gets the terms that `dense_matmul` gives it, in the same order, less th
 the bit, and the choice between them can follow the data.
 """
 
-from workbench._kernels.layers.batch_packing import (
-    FIRST_SAMPLE,
-    ITEM_BYTES,
-    SKIPS_PACKING,
-    bytes_to_unit_range,
-    copy_samples,
-)
+from workbench._kernels.layers.batch_packing import SKIPS_PACKING, copy_samples
+from workbench._kernels.layers.rows import nonzero_lanes
 from workbench._kernels.matmul.arguments import Matmul, task_bounds
 from workbench._kernels.matmul.nonzero_lists import (
-    DEPTH,
     PART,
-    PITCH,
-    RUN,
     TILES,
+    WIDE,
     Lists,
     add_lists,
-    append,
-    append_bytes,
     empty_panel,
-    list_floats,
-    lists_in,
     next_width,
     transpose_rows,
 )
 from workbench._kernels.runtime.jit import Kernel, Pointer, inlined
-from workbench._kernels.runtime.memory import address_in, call_address, floats, int64s, opaque, prefetch, stack_space
+from workbench._kernels.runtime.memory import address_in, call_address, floats, int64s, opaque
 from workbench._kernels.runtime.processor import LANES, REGISTER, ROW_BYTES
 from workbench._kernels.simd.functions import clamp_min, relu_floor
 from workbench._kernels.simd.shuffles import any_lane, count_bits, lane_bits, load_transposed_strided
-from workbench._kernels.simd.vectors import bits_as_floats, full, load, load_bytes, store
+from workbench._kernels.simd.vectors import bits_as_floats, full, load, store
 
 _GROUP = 16
 """The number of samples that are transposed together: one cache line of each row."""
-_TRANSPOSED_PITCH = 4 * (DEPTH + PART)
-_TRANSPOSED_SPACE = (TILES * LANES * DEPTH + PART) // 8
-_WIDTH = 96
-"""The columns of a panel, which then fits a first-level cache of 32 KB."""
-_LIST_BYTES = 4 * list_floats(TILES * LANES)
+_PITCH = 4 * WIDE
+_BITS_AT = TILES * LANES * ROW_BYTES
+_LIST_BYTES = _BITS_AT + 8 * TILES * LANES
 _SAMPLED_ROWS = 64
 
 
@@ -80,42 +67,18 @@ def _skips_input_zeros(op: Matmul, site: int, first_row: int, last_row: int) -> 
 
 
 @inlined
-def _compress_bytes(op: Matmul, site: int, column: int, count: int, scratch: int, lists: Lists) -> None:
-    """Compress samples of bytes straight from the data set. Only the nonzeros are converted to floats."""
-    end = 0
-    compress_table = op.compress_table
-    for sample in range(lists.size):
-        source = int64s(op.sample_table)[FIRST_SAMPLE + site * LANES + sample] + column
-        offset = 0
-        prefetch(source + count + 64)
-        prefetch(source + count + 128)
-        while offset != count:
-            end = append_bytes(compress_table, lists, end, source + offset, offset, scratch)
-            offset = opaque(offset + RUN)
-        int64s(lists.starts)[sample + 1] = end
-    for k in range(0, end, PART):
-        store(lists.values + 4 * k, bytes_to_unit_range(load_bytes(scratch + k, PART)))
-
-
-@inlined
-def _compress_floats(op: Matmul, site: int, column: int, count: int, scratch: int, lists: Lists) -> None:
-    """Compress each sample's floats into a list."""
-    end = 0
-    compress_table = op.compress_table
+def _list_samples(op: Matmul, site: int, column: int, count: int, lists: Lists) -> None:
+    """Make a list of each sample's values in at most LANES columns."""
     for first in range(0, lists.size, _GROUP):
+        values = lists.values + first * ROW_BYTES
         if op.sample_table:
-            copy_samples(op.sample_table, site * LANES + first, _GROUP, column, count, scratch, _TRANSPOSED_PITCH)
+            copy_samples(op.sample_table, site * LANES + first, _GROUP, column, count, values, ROW_BYTES)
         else:
             x = int64s(op.indirection)[site + first // LANES] + column * ROW_BYTES + 4 * (first % LANES)
-            transpose_rows(x, ROW_BYTES, count, _GROUP, scratch, _TRANSPOSED_PITCH)
+            transpose_rows(x, ROW_BYTES, count, _GROUP, values, ROW_BYTES)
         for index in range(_GROUP):
-            sample = scratch + index * _TRANSPOSED_PITCH
-            offset = 0
-            store(sample + 4 * count, full(0.0, RUN))
-            while offset < count:
-                end = append(compress_table, lists, end, sample + 4 * offset, offset)
-                offset = opaque(offset + RUN)
-            int64s(lists.starts)[first + index + 1] = end
+            bits = nonzero_lanes(opaque(values + index * ROW_BYTES))
+            int64s(lists.bits)[first + index] = bits & ~(-2 << count - 1)
 
 
 @inlined
@@ -143,7 +106,6 @@ def sparse_input_matmul(arguments: Pointer[Matmul], task: int, tasks: int, step:
     panel = empty_panel()
     task_scratch = op.scratch + task * op.scratch_bytes
     rows = last_row - first_row
-    transposed = stack_space(_TRANSPOSED_SPACE)
     biases = task_scratch + _LIST_BYTES
     all_parts = (rows + PART - 1) // PART
     stride = 4 * PART * (all_parts | 1)
@@ -151,20 +113,17 @@ def sparse_input_matmul(arguments: Pointer[Matmul], task: int, tasks: int, step:
     for row in range(PART * all_parts):
         floats(biases)[row] = floats(op.bias)[first_row + row] if op.bias and row < rows else 0.0
     for site in range(first_site, last_site, TILES):
-        lists = lists_in(task_scratch, min(TILES, last_site - site) * LANES)
+        lists = Lists(min(TILES, last_site - site) * LANES, 1, task_scratch + _BITS_AT, task_scratch, 0, _PITCH)
         column = 0
         while column < op.columns:
             left = op.columns - column
             row = 0
-            count = left if left < _WIDTH + PART else _WIDTH
-            if op.sample_table and int64s(op.sample_table)[ITEM_BYTES] == 1 and count % RUN == 0:
-                _compress_bytes(op, site, column, count, transposed, lists)
-            else:
-                _compress_floats(op, site, column, count, transposed, lists)
+            count = min(left, LANES if left >= LANES + PART or left <= LANES else LANES - PART)  # A part must be left.
+            _list_samples(op, site, column, count, lists)
             while row < rows:
-                width = next_width(rows - row)
+                width = next_width(rows - row, WIDE)
                 weights = op.values + (first_row + row) * op.row_stride + 4 * column
-                transpose_rows(weights, op.row_stride, width, count, panel, PITCH)
+                transpose_rows(weights, op.row_stride, width, count, panel, _PITCH)
                 add_lists(lists, panel, sums + 4 * row, stride, 0 if column else biases + 4 * row, width)
                 row += width
             column += count

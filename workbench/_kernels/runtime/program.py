@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from workbench._kernels.runtime import threads
 from workbench._kernels.runtime.buffers import AddressTable, Scratch, address_of, allocate, zeros
 from workbench._kernels.runtime.jit import Kernel
-from workbench._kernels.runtime.runner import FINISHED, Tables, counter_bytes, run_tables
+from workbench._kernels.runtime.runner import FINISHED, PLACES, Tables, counter_bytes, run_tables
 
 _Record = TypeVar("_Record", bound=NamedTuple)
 
@@ -110,17 +110,16 @@ class Phase:
     when: NDArray[np.bool_] | None = None
 
 
-def _task_rows(calls: Sequence[KernelCall]) -> list[tuple[int, int, int, int]]:
-    """The tasks of a phase, interleaved so that a thread's share of the phase is the same share of every call."""
+def _task_rows(calls: Sequence[KernelCall]) -> list[tuple[int, ...]]:
+    """The tasks of a phase, placed so that a thread's share of the places is the same share of every call."""
     placed = []
     for index, call in enumerate(calls):
         kernel = call.kernel.address
         arguments = address_of(call.packed())
-        nudge = (index + 0.5) / len(calls)
         for task in range(call.tasks):
-            order = (task + nudge) / call.tasks
-            placed.append((order, (kernel, arguments, task, call.tasks)))
-    return [row for _, row in sorted(placed)]
+            place = PLACES * (task * len(calls) + index + 1) // (call.tasks * len(calls)) - 1
+            placed.append((place, kernel, arguments, task, call.tasks))
+    return sorted(placed)
 
 
 class Program:
@@ -130,7 +129,7 @@ class Program:
         self._phases = [phase for phase in phases if phase.calls]
         uses = [[scratch for call in phase.calls for scratch in call.scratches()] for phase in self._phases]
         allocate(uses, [phase.calls[0].overwrites if len(phase.calls) == 1 else [] for phase in self._phases])
-        tasks: list[tuple[int, int, int, int]] = []
+        tasks: list[tuple[int, ...]] = []
         bounds = []
         for phase in self._phases:
             rows = _task_rows(phase.calls)

@@ -27,6 +27,9 @@ _CLAIMS = 3 * COUNTER_SPACING
 _THREADS = _JOINED + 8
 _STEPS = _JOINED + 16
 _SPINS_BEFORE_STEALING = 150
+_TASK_BYTES = 40
+PLACES = 2**40
+"""A phase's tasks are spread over so many places, of which each thread has an equal range."""
 
 
 def counter_bytes(tasks: int) -> int:
@@ -41,7 +44,7 @@ class Tables(NamedTuple):
     own_address: Address
     phases: Address  # int64 (phase, 3): first task, tasks, and 0 or the address of its flag for each step
     phase_count: int
-    tasks: Address  # int64 (task, 4): kernel, its arguments, task, tasks
+    tasks: Address  # int64 (task, 5): place, kernel, its arguments, task, tasks
     counters: Address
     counter_bytes: int
     mailbox: Address
@@ -58,14 +61,28 @@ def _try_task(op: Tables, first_task: int, task: int, phase_end: int, step: int)
     claim = op.counters + _CLAIMS + COUNTER_SPACING * (first_task + task)
     if atomic_read(claim) >= phase_end or atomic_max(claim, phase_end) >= phase_end:
         return False
-    row = int64s(op.tasks + 32 * (first_task + task))
-    call_address(row[0], row[1], row[2], row[3], step)
+    row = int64s(op.tasks + _TASK_BYTES * (first_task + task))
+    call_address(row[1], row[2], row[3], row[4], step)
     return True
 
 
 @inlined
-def _run_phase(op: Tables, first_task: int, count: int, phase_end: int, thread: int, threads: int, step: int) -> None:
-    start, stop = split_range(count, threads - 1 - thread, threads)  # A lone task falls to the caller.
+def _tasks_before(op: Tables, first_task: int, count: int, place: int) -> int:
+    low = 0
+    high = count
+    while low < high:
+        middle = (low + high) // 2
+        if int64s(op.tasks + _TASK_BYTES * (first_task + middle))[0] < place:
+            low = middle + 1
+        else:
+            high = middle
+    return low
+
+
+@inlined
+def _run_phase(op: Tables, first_task: int, count: int, phase_end: int, places: tuple[int, int], step: int) -> None:
+    start = _tasks_before(op, first_task, count, places[0])
+    stop = _tasks_before(op, first_task, count, places[1])
     done = 0
     for task in range(start, stop):
         done += _try_task(op, first_task, task, phase_end, step)
@@ -98,13 +115,14 @@ def run_tables(arguments: Pointer[Tables], is_helper: int, threads: int, steps: 
         int64s(op.counters + _STEPS)[0] = steps
         if threads > 1:
             posted = post_job(op.mailbox, op.slots, op.own_address, threads - 1)
+    places = split_range(PLACES, threads - 1 - thread, threads)  # A lone task falls to the caller.
     for step in range(steps):
         for index in range(op.phase_count):
             phase = int64s(op.phases + 24 * index)
             if phase[2] == 0 or uint8s(phase[2])[step]:
                 phase_end += phase[1]
                 if atomic_read(op.counters + _DONE) < phase_end:
-                    _run_phase(op, phase[0], phase[1], phase_end, thread, threads, step)
+                    _run_phase(op, phase[0], phase[1], phase_end, places, step)
     if posted:
         accepted = posted - cancel_job(op.mailbox, op.slots, op.own_address)
         spins = 0

@@ -17,11 +17,9 @@ COMPRESS_LANES = 8
 _IS_CLEAR = ~np.arange(2**COMPRESS_LANES)[:, None] >> np.arange(COMPRESS_LANES) & 1
 _PERMUTATIONS = np.argsort(_IS_CLEAR, axis=1, kind="stable").astype(np.int32).ravel()
 
-COMPRESS_TABLE = zeros(_PERMUTATIONS.nbytes + _PERMUTATIONS.size, dtype=np.uint8)
-"""For each bit mask of lanes, the permutation that puts those lanes first: all as int32, and then all as bytes."""
-COMPRESS_TABLE[...] = np.concatenate([_PERMUTATIONS.view(np.uint8), _PERMUTATIONS.astype(np.uint8)])
-BYTE_PERMUTATIONS = _PERMUTATIONS.nbytes
-"""The offset in that table at which the bytes begin."""
+COMPRESS_TABLE = zeros(_PERMUTATIONS.size, dtype=np.int32)
+"""For each bit mask of lanes, the permutation that puts those lanes first."""
+COMPRESS_TABLE[...] = _PERMUTATIONS
 
 
 @inlined

@@ -3,7 +3,7 @@
 from llvmlite import ir
 from numba import types
 
-from workbench._kernels.runtime.codegen import BYTE, FLOAT, INT32, INT64, Code, call_llvm, intrinsic, load_from, shuffle
+from workbench._kernels.runtime.codegen import FLOAT, INT32, INT64, Code, call_llvm, intrinsic, load_from, shuffle
 from workbench._kernels.runtime.processor import HAS_AVX2, REGISTER
 from workbench._kernels.simd.vectors import VectorType
 
@@ -119,23 +119,6 @@ def permuted(typing: Code, value: Code, order: Code) -> Code:
         return _lane_by_lane(builder, *args)
 
     return value(value, order), emit
-
-
-@intrinsic
-def permuted_bytes(typing: Code, word: Code, order: Code) -> Code:
-    """Like `permuted`, for the eight bytes of an integer."""
-
-    def emit(context: Code, builder: Code, signature: Code, args: Code) -> Code:
-        if not HAS_AVX2:
-            as_bytes = (builder.bitcast(operand, ir.VectorType(BYTE, 8)) for operand in args)
-            return builder.bitcast(_lane_by_lane(builder, *as_bytes), INT64)
-        words = ir.VectorType(INT64, 2)
-        whole = ir.VectorType(BYTE, 16)
-        operands = [builder.bitcast(builder.insert_element(words(None), operand, INT32(0)), whole) for operand in args]
-        result = call_llvm(builder, "llvm.x86.ssse3.pshuf.b.128", whole, operands)
-        return builder.extract_element(builder.bitcast(result, words), INT32(0))
-
-    return types.int64(types.int64, types.int64), emit
 
 
 @intrinsic

@@ -10,6 +10,7 @@ from workbench._engines.native.lowering.depthwise import depthwise_backward, emi
 from workbench._engines.native.lowering.matmul import (
     banded_reads,
     forward_cycles,
+    goes_by_tiles,
     indirection_table,
     matmul_arguments,
     matmul_call,
@@ -35,12 +36,11 @@ from workbench._graph.node import Node
 from workbench._graph.store import Buffer, Floats
 from workbench._kernels.matmul import relu_gradient
 from workbench._kernels.matmul.arguments import WeightGradient
-from workbench._kernels.matmul.nonzero_lists import PITCH, list_floats
+from workbench._kernels.matmul.nonzero_lists import NARROW, TILES
 from workbench._kernels.runtime.buffers import Scratch, zeros
 from workbench._kernels.runtime.processor import LANES
 from workbench._kernels.runtime.program import KernelCall, task_count
 from workbench._kernels.runtime.threads import thread_count
-from workbench._kernels.simd.compress import COMPRESS_TABLE
 from workbench._ops.linear import ConvTranspose, Dense, Weighted
 
 _FEWEST_BANDED_SHARDS = 8
@@ -68,7 +68,7 @@ def _weight_gradient(plan: BatchPlan, node: Node, matrix: Matrix, x: Scratch, gr
     fields = plan.gradient_fields(node, grad, shards) | matrix.gradient()
     fields["is_normed"] = is_normed(node, grad)
     arguments = WeightGradient(indirection, taps, grad.buffer, sites, geometry.rows, 1, chunk, **fields)
-    if _has_many_shards(plan, matrix):
+    if _has_many_shards(plan, matrix) or (shards == sites and goes_by_tiles(plan, sites)):
         reads = banded_reads(matrix, "dy")
         prefetches = max(1, geometry.rows * geometry.columns // 192) if chunk > 1 else geometry.rows
         options = {"shards": shards, "site_multiple": chunk, "prefetches": prefetches}
@@ -99,17 +99,14 @@ def _relu_weight_gradient(plan: BatchPlan, node: Node, matrix: Matrix, x: Scratc
     bias = plan.allocate_gradient(node.name, Buffer.BIAS) if Buffer.BIAS in node.parameter_shapes else None
     # Each task transposes all of x, which takes as long as some thirty rows.
     tasks = task_count(cycles, max(min(thread_count(), rows // 16), rows // 256))
-    scratch_floats = list_floats(math.ceil(rows / tasks))
     arguments = relu_gradient.ReluWeightGradient(
         x=x,
         dy=dy,
         tiles=plan.tiles,
         rows=rows,
         columns=columns,
-        compress_table=COMPRESS_TABLE,
-        zeros=zeros(PITCH // 4),
-        scratch=Scratch(tasks * scratch_floats),
-        scratch_bytes=4 * scratch_floats,
+        zeros=zeros(NARROW),
+        bits=Scratch(2 * TILES * rows),
         bias_grads=bias,
         sample_table=plan.loader.sample_table_of(x),
         **matrix.full_gradient(plan.allocate_gradient(node.name, Buffer.WEIGHTS)),

@@ -22,7 +22,6 @@ from workbench._kernels.runtime.buffers import AddressTable, Scratch, zeros
 from workbench._kernels.runtime.processor import HAS_AVX512, LANES, REGISTER, ROW_BYTES
 from workbench._kernels.runtime.program import KernelCall, task_count
 from workbench._kernels.runtime.threads import thread_count
-from workbench._kernels.simd.compress import COMPRESS_TABLE
 
 _MOST_ROWS = 512
 """The most output rows of a task. Every panel adds to them, so they should stay in the second-level cache."""
@@ -31,7 +30,7 @@ _MOST_SHARDED_WEIGHTS = 2**19
 """The most weights in all the shards of a gradient. A shard keeps a tile's activations in one core's cache, which saves
 a third of a small sparse step, but it costs a copy of the gradient."""
 _FEWEST_SPARSE_INPUT_ROWS = 64
-_BREAK_EVEN_PERCENT = 35 if HAS_AVX512 else 80
+_BREAK_EVEN_PERCENT = 100 if HAS_AVX512 else 80
 """The percentage of nonzeros in x at which their product, each with its own loads, is as slow as the dense one."""
 _COMPRESS_COST_IN_ROWS = 22
 """The number of dense rows whose product takes as long as compressing x."""
@@ -109,11 +108,19 @@ def _partition(matmul: Matmul, tasks: int, by_rows: bool) -> tuple[int, int]:
     return parts, min(matmul.rows, blocks * math.ceil(matmul.rows / blocks / _MOST_ROWS))
 
 
+def goes_by_tiles(plan: BatchPlan, sites: int) -> bool:
+    """Whether each thread can take whole tiles through several Dense layers, and not wait for the others in between."""
+    return sites == plan.tiles and thread_count() > 1 and sites % thread_count() == 0
+
+
 def matmul_call(plan: BatchPlan, matrix: Matrix, matmul: Matmul, by_rows: bool = False) -> KernelCall:
     cycles = forward_cycles(plan, matrix)
-    if matmul.sites >= _FEWEST_BANDED_SITES and matmul.rows <= _MOST_ROWS:
+    is_sparse = isinstance(matrix, SparseMatrix)
+    is_banded = matmul.sites >= _FEWEST_BANDED_SITES or (
+        is_sparse and not by_rows and goes_by_tiles(plan, matmul.sites)
+    )
+    if is_banded and matmul.rows <= _MOST_ROWS:
         reads = banded_reads(matrix, "relu_output")
-        is_sparse = isinstance(matrix, SparseMatrix)
         return Stage(
             *(matrix.matmul, matmul, cycles),
             reads=reads,
@@ -143,7 +150,6 @@ def sparse_input_call(
         dense_kernel=matrix.matmul.address,
         max_density_percent=int(_BREAK_EVEN_PERCENT * (0.9 - _COMPRESS_COST_IN_ROWS * blocks / matmul.rows)),
         sample_table=plan.loader.sample_table_of(matmul.indirection.scratch),
-        compress_table=COMPRESS_TABLE,
         scratch=Scratch(scratch_floats * parts * blocks),
         scratch_bytes=4 * scratch_floats,
     )
