@@ -30,19 +30,17 @@ class DenseMatrix(Matrix):
 
     def _grid(self, packed: NDArray[Any]) -> NDArray[Any]:
         """A view of a packed array as (row, column), without the padding."""
-        return packed[: self.entries].reshape(self.geometry.rows, self._pitch)[:, : self.geometry.columns]
+        rows = packed[..., : self.entries].reshape(*packed.shape[:-1], self.geometry.rows, self._pitch)
+        return rows[..., : self.geometry.columns]
 
     def _rows(self, array: NDArray[Any]) -> NDArray[Any]:
         return array.reshape(self.geometry.rows, self.geometry.columns)
 
-    def _masked(self, rows: NDArray[Any]) -> NDArray[Any]:
-        return rows if self.alive == self.mask.size else np.where(self._rows(self.mask), rows, np.float32(0))
-
     def _pack(self, array: NDArray[Any], packed: Floats) -> None:
-        self._grid(packed)[...] = self._masked(self._rows(array))
+        self._grid(packed)[...] = self._rows(array if self.alive == self.mask.size else np.where(self.mask, array, 0))
 
     def unpack(self, packed: Floats) -> Floats:
-        return self._masked(self._grid(packed)).copy().reshape(self.mask.shape)
+        return self._grid(packed).copy().reshape(*packed.shape[:-1], *self.mask.shape)
 
     def _columns(self, channels: int) -> Fields:
         """The tables for columns that run over the taps and then `channels`. The last is repeated to fill a vector."""

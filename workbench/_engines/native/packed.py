@@ -46,11 +46,8 @@ class Packed:
         packed[: self.entries] = array
 
     def unpack(self, packed: Floats) -> Floats:
-        """A new array in the store's shape, from this parameter's values, moments or gradients."""
-        return packed[: self.entries].copy()
-
-    def unpack_moments(self, count: int) -> Floats:
-        return np.stack([self.unpack(moment) for moment in self.moments[:count]])
+        """A new array in the store's shape, from numbers that are 0 where pruned. Any leading axis is kept."""
+        return packed[..., : self.entries].copy()
 
 
 class Matrix(Packed):

@@ -22,7 +22,7 @@ _DENSE_FROM = 0.6 if HAS_AVX512 else 0.7
 _PANELS = ((0.15, 112), (0.07, 200), (0.0, 400))
 """The sparse layouts, as (lowest density, columns in a panel). A panel that fits the first-level cache pays while a row
 has several weights in it; below that, one that fits the second does."""
-_PANELS_OF_DENSE = ((0.15, 160), (0.0, 270)) if HAS_AVX512 else (_PANELS[0], _PANELS[-1])
+_PANELS_OF_DENSE = ((0.03, 190), _PANELS[-1]) if HAS_AVX512 else (_PANELS[0], _PANELS[-1])
 _SHORTCUT_TIER = (0.3, 112)
 """A further sparse layout, in which a 3 x 3 convolution does better to train by Winograd's method."""
 _LARGE = 100_000
@@ -103,14 +103,14 @@ class Parameters:
     def change_layout(self, name: str) -> None:
         old: Matrix = self.matrices[name]
         self.matrices[name] = matrix_for(old.geometry, old.mask)
-        self.matrices[name].load(old.unpack(old.values), old.unpack_moments(2))
+        self.matrices[name].load(old.unpack(old.values), old.unpack(old.moments))
 
     def export(self, moment_count: int) -> State:
         state = State({node.name: ParamStore() for node in self.graph.nodes})
         for (name, key), packed in self.all().items():
             state.params[name][key] = packed.unpack(packed.values)
             if key in GRADIENT_OF:
-                state.moments[name, key] = packed.unpack_moments(moment_count)
+                state.moments[name, key] = packed.unpack(packed.moments[:moment_count])
         for name, matrix in self.matrices.items():
             state.params[name][Buffer.MASK] = matrix.mask.copy()
         return state

@@ -250,4 +250,8 @@ class BatchPlan:
         return {"grads": grads, "shard_bytes": grads[0].nbytes} | self.bias_fields(node, grad, shards)
 
     def unpacked_gradient(self, key: Key) -> Floats:
-        return self.parameters.all()[key].unpack(self.parameter_grads[key].sum(axis=0))
+        packed = self.parameters.all()[key]
+        grads = self.parameter_grads[key].sum(axis=0)
+        if packed.flat is not None:
+            grads[packed.flat < 0] = 0
+        return packed.unpack(grads)

@@ -97,9 +97,12 @@ class SparseMatrix(Matrix):
         packed[: self.entries] = array.take(self.flat[: self.entries])
 
     def unpack(self, packed: Floats) -> Floats:
-        array = np.zeros(self.mask.size + 1, np.float32)  # Pruned entries, whose index is -1, land on the last.
-        array[self.flat[: self.entries]] = packed[: self.entries]
-        return array[:-1].reshape(self.mask.shape)
+        live = np.flatnonzero(self.flat[: self.entries] >= 0)
+        places = self.flat.take(live).astype(np.intp)
+        array = np.zeros((*packed.shape[:-1], *self.mask.shape), np.float32)
+        for index in np.ndindex(packed.shape[:-1]):
+            array[index].reshape(-1)[places] = packed[index].take(live)
+        return array
 
     def gradient(self) -> Fields:
         return self._common_fields() | {"panels": self._panels}

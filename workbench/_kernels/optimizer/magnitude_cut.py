@@ -77,22 +77,21 @@ def _move_smallest_first(address: int, count: int, wanted: int) -> None:
     low = 0
     high = count - 1
     while low < wanted <= high:
-        pivot = keys[(low + high) // 2]
-        left = low
-        right = high
-        while left <= right:
-            while keys[left] < pivot:
-                left += 1
-            while keys[right] > pivot:
-                right -= 1
-            if left <= right:
-                keys[left], keys[right] = keys[right], keys[left]
-                left = left + 1
-                right = right - 1
-        if wanted <= right:
-            high = right
+        middle = (low + high) // 2
+        pivot = keys[middle]
+        keys[middle] = keys[high]
+        smaller = low
+        for index in range(low, high):  # Swapping every key spares a branch that could not be predicted.
+            key = keys[index]
+            keys[index] = keys[smaller]
+            keys[smaller] = key
+            smaller += key < pivot
+        keys[high] = keys[smaller]
+        keys[smaller] = pivot
+        if wanted <= smaller:
+            high = smaller - 1
         else:
-            low = left
+            low = smaller + 1
 
 
 @inlined
