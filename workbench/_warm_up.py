@@ -72,7 +72,7 @@ def other_models() -> None:
     gate = nn.Gate([nn.AdaptiveAvgPool(1), nn.Flatten(), nn.Dense(8), nn.Sigmoid()])
     normed = [nn.Conv(8, 3), nn.BatchNorm(), nn.ReLU(), block, nn.MaxPool(2), gate, nn.AvgPool(2)]
     _use([*normed, nn.Flatten(), nn.Dense(3)], images, classes)
-    separable = [nn.Conv(64, 3), nn.BatchNorm(), nn.ReLU(), nn.Conv(64, 1), nn.ReLU(), nn.Conv(16, 3)]
+    separable = [nn.Conv(64, 5), nn.BatchNorm(), nn.ReLU(), nn.Conv(64, 1), nn.ReLU(), nn.Conv(16, 3)]
     _use([*separable, nn.Flatten(), nn.Dense(3)], images, classes)
     teacher = _use([nn.Dense(8), nn.PReLU(), nn.Dense(3)], rows, classes)
     _use([nn.Dense(3)], rows, classes, loss=wb.Loss(teacher=teacher))

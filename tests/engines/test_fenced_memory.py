@@ -60,6 +60,7 @@ MODELS = {
     "residual": ([*normed(29, 3), nn.Residual([*normed(31, 3), *normed(29, 3)]), *normed(14, 3, stride=2)], (8, 7), 70),
     "separable": ([*normed(52, 1), *normed(52, 3, groups=52), *normed(60, 1), gate(60), nn.Conv(3, 1)], (7, 6), 66),
     "scaled": ([nn.Conv(9, 3), Scale(), nn.ReLU6(), *normed(9, 2, groups=9), nn.Residual(normed(9, 1))], (19,), 1100),
+    "slotted": ([*normed(16, (3, 4)), *normed(20, 3, stride=2)], (9, 8), 70),
     "pooled": (
         [*normed(14, 2), nn.Conv(16, 1), nn.MaxPool(2), nn.BatchNorm(), *normed(16, 3, groups=16)],
         (4, 6, 4),

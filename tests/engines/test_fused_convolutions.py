@@ -59,6 +59,7 @@ def check(layers, shape, batch, density=1.0, frozen=()):
 def transposing(monkeypatch):
     """The kernels are right on any processor, though only some use them."""
     monkeypatch.setattr(shortcuts, "_TRANSPOSES", True)
+    monkeypatch.setattr(shortcuts, "_NEEDS_NORM", False)
 
 
 @pytest.mark.parametrize("density", [1.0, 0.5])
@@ -117,7 +118,6 @@ def test_a_convolution_skips_the_zeros_of_a_relu(before, channels, convolution, 
 
 
 @pytest.mark.usefixtures("transposing")
-@pytest.mark.parametrize("after", [[nn.BatchNorm(), nn.ReLU()], [nn.Tanh()]], ids=["normed", "with a bias"])
 @pytest.mark.parametrize(
     ("convolution", "shape", "batch"),
     [
@@ -126,8 +126,9 @@ def test_a_convolution_skips_the_zeros_of_a_relu(before, channels, convolution, 
         (nn.Conv(32, 5, dilation=3, padding=14), (40, 7), 5),
     ],
 )
-def test_a_first_convolution_takes_its_gradient_from_slots(convolution, shape, batch, after):
-    assert slots.slot_weight_gradient in check([convolution, *after, nn.Conv(3, 1), nn.Tanh()], shape, batch, 0.9)
+def test_a_first_convolution_takes_its_gradient_from_slots(convolution, shape, batch):
+    layers = [convolution, nn.BatchNorm(), nn.ReLU(), nn.Conv(3, 1), nn.Tanh()]
+    assert slots.slot_weight_gradient in check(layers, shape, batch, 0.9)
 
 
 @pytest.mark.parametrize("stride", [1, 2, (2, 3)])

@@ -57,7 +57,7 @@ def test_a_stopped_run_opens_whole_and_resumes_onto_its_own_file(name, folder):
     model = experiment.model if name == "on_pytorch" else None
     run = wb.load_run(path, experiment.data, model=model)
     assert released.facts(run) == EXPECTED["runs"][name]
-    with pytest.warns(UserWarning, match="kernels round differently") if name == "images" else nullcontext():
+    with pytest.warns(UserWarning, match="kernels round differently") if name != "on_pytorch" else nullcontext():
         run.resume(progress=False, checkpoint=path)
     np.testing.assert_allclose(run.history["val_loss"], EXPECTED["resumed_val_loss"][name], rtol=1e-3)
     assert released.facts(wb.load_run(path, experiment.data, model=model)) == released.facts(run)

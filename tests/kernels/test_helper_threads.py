@@ -9,6 +9,7 @@ from workbench._kernels.runtime import threads
 from workbench._kernels.runtime.jit import Kernel, Pointer
 from workbench._kernels.runtime.memory import atomic_add, atomic_read, call_without_arguments, int64s
 from workbench._kernels.runtime.program import KernelCall, Phase, Program
+from workbench._kernels.runtime.runner import PLACES
 
 
 class Meeting(NamedTuple):
@@ -40,6 +41,15 @@ def all_meet(tasks, patience=10**6):
     program, _, seen = meeting(tasks, patience)
     program.run()
     return seen.min() == tasks
+
+
+def test_each_threads_places_hold_the_same_share_of_every_call():
+    """Otherwise the small calls beside a large one would push a thread off the rows that it has cached."""
+    calls = [KernelCall(meet, Meeting(None, None, 0), tasks) for tasks in (1, 1, 1, 4, 1, 12)]
+    rows = Program([Phase(calls)])._tasks
+    for threads_used in (2, 4):
+        for place, _, _, task, tasks in rows[rows[:, 4] > 1]:
+            assert place * threads_used // PLACES == task * threads_used // tasks
 
 
 def eventually(condition):

@@ -24,6 +24,7 @@ cases.test_one_sgd_step_of_known_models(cases.small_cnn, 1.0)
 from tests.engines import test_fused_convolutions as fused
 for options in ({'kernel_size': 3, 'padding': 1}, {'kernel_size': 5, 'stride': 2, 'padding': 2}):
     fused.test_a_depthwise_convolution_does_the_work_of_its_batch_norms(options, (9, 14), 83, fused.nn.ReLU(), 0.7)
+fused.test_a_sparse_convolution_takes_its_sites_singly_or_in_pairs((9, 7), 2)
 """
 
 

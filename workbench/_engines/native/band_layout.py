@@ -19,7 +19,7 @@ _CACHED_BYTES = 2**20
 _STRETCH_WINDOWS = 2
 """A reversed phase still goes forward for the span of so many windows, since it must fetch one span to begin."""
 _BURST = 1.25
-"""The most that one band prefetches of an array, over the average."""
+"""The most that a band prefetches of an array, over the average. Just before a jump it may take twice that."""
 
 
 def is_large(scratch: Scratch) -> bool:
@@ -32,6 +32,8 @@ def _spread_out(starts: Ints, ends: Ints) -> tuple[Ints, Ints]:
     needed = np.cumsum(ends - starts)
     most = round_up(int(_BURST * needed[-1] / len(needed)), 64) * np.arange(len(needed))
     done = np.maximum.accumulate((needed - most)[::-1])[::-1] + most
+    jumps = needed[:-1][starts[1:] != ends[:-1]]
+    np.maximum.at(done, np.maximum(done.searchsorted(jumps, "right") - 1, 0), jumps)  # No band's bytes may cross one.
     band = np.minimum(needed.searchsorted(done, "right"), len(needed) - 1)
     first = ends[band] - needed[band] + done
     return first, first + np.diff(done, append=done[-1])
@@ -108,7 +110,7 @@ class BandLayout:
                     starts, ends = _spread_out(self._firsts * size, self._ends * size)
                 else:
                     starts, ends = _spread_out(*self._new_under(windows[scratch]))
-                yield Stream(scratch, starts, ends, 64 * np.maximum(1, -((starts - ends) // (64 * calls))))
+                yield Stream(scratch, starts, ends, 64 * np.ceil((ends - starts) / 64 / calls).astype(np.int64).clip(1))
 
     def _placed(self, stage: Stage) -> tuple[KernelCall, dict[str, Ints]]:
         """A stage's call, and what each band adds to its arguments."""

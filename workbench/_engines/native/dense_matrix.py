@@ -1,5 +1,6 @@
 """Weights stored densely, with zeros where they are pruned."""
 
+import math
 from typing import Any
 
 import numpy as np
@@ -11,6 +12,7 @@ from workbench._engines.native.packed import Fields, Matrix
 from workbench._graph.shapes import round_up
 from workbench._graph.store import Floats
 from workbench._kernels.matmul import dense
+from workbench._kernels.matmul.arguments import Matmul
 from workbench._kernels.matmul.nonzero_lists import PART
 from workbench._kernels.runtime.processor import ROW_BYTES
 
@@ -47,6 +49,12 @@ class DenseMatrix(Matrix):
         count = self.geometry.taps * channels
         tap, channel = np.divmod(np.minimum(np.arange(count + 3, dtype=np.int32), count - 1), channels)
         return {"columns": count, "tap_of": tap, "offset_of": channel * ROW_BYTES}
+
+    def product_prefetches(self, matmul: Matmul) -> float:
+        return math.ceil(matmul.rows / 6) * math.ceil(matmul.columns / dense.PANEL)
+
+    def gradient_prefetches(self) -> float:
+        return math.ceil(self.geometry.rows / 3) * self.geometry.columns / dense.GRADIENT_PANEL
 
     def gradient(self) -> Fields:
         return self._columns(self.geometry.channels) | {"row_stride": 4 * self._pitch}

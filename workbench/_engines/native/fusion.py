@@ -19,7 +19,7 @@ _LARGEST_WINDOW = 32
 _FEWEST_WINDOWS = 4
 MOST_TERMS = 8192
 """The most terms in one sum. Equal terms all round the same way, so a float32 sum of n drifts by about n * 1e-8."""
-# In a smaller matrix, transposing and compressing cost more than skipping zeros saves.
+# In a smaller matrix, transposing and listing cost more than skipping zeros saves.
 _FEWEST_ROWS = 32
 FEWEST_COLUMNS = 128
 
@@ -76,8 +76,7 @@ def is_large_dense_before_relu(graph: Graph, node: Node) -> bool:
 def arithmetic_of(graph: Graph, weights_alive: int) -> int:
     """A number that changes when training that graph, with as few weights as that, comes to round differently."""
     is_convolutional = any(node.positions > 1 or geometry_of(node).groups > 1 for node in graph.weighted)
-    if is_convolutional or any(isinstance(node.op, BatchNorm | AdaptiveAvgPool | Multiply) for node in graph.nodes):
+    sums_over_sites = any(isinstance(node.op, BatchNorm | AdaptiveAvgPool | Multiply) for node in graph.nodes)
+    if is_convolutional or sums_over_sites or weights_alive < sum(node.weight_count for node in graph.weighted):
         return 4
-    has_shortcuts = any(is_large_dense_before_relu(graph, node) for node in graph.weighted)
-    is_pruned = weights_alive < sum(node.weight_count for node in graph.weighted)
-    return 3 if has_shortcuts or is_pruned else 1
+    return 3 if any(is_large_dense_before_relu(graph, node) for node in graph.weighted) else 1

@@ -57,6 +57,8 @@ class Matrix(Packed):
     weight_gradient: Kernel[WeightGradient]
     chunk: int
     """The number of sites whose weight gradients are summed in registers."""
+    sites_at_once = 1
+    """The number of sites that a product takes together."""
     flat: NDArray[np.int32]
 
     def __init__(
@@ -95,6 +97,13 @@ class Matrix(Packed):
         return np.zeros_like(reads.shifts)
 
     def forward(self) -> Fields:
+        raise NotImplementedError
+
+    def product_prefetches(self, matmul: Matmul) -> float:
+        """About how often a product calls `prefetch_ahead` for each site."""
+        raise NotImplementedError
+
+    def gradient_prefetches(self) -> float:
         raise NotImplementedError
 
     def prepare_backward(self) -> None:

@@ -24,7 +24,7 @@ _PANELS = ((0.15, 112), (0.07, 200), (0.0, 400))
 has several weights in it; below that, one that fits the second does."""
 _PANELS_OF_DENSE = ((0.03, 190), _PANELS[-1]) if HAS_AVX512 else (_PANELS[0], _PANELS[-1])
 _SHORTCUT_TIER = (0.3, 112)
-"""A further sparse layout, in which a 3 x 3 convolution does better to train by Winograd's method."""
+"""A further sparse layout, in which a kernel that ignores the mask may still win, as Winograd's does."""
 _LARGE = 100_000
 """The number of weights from which a Dense layer counts as large."""
 _LARGE_DENSE_FROM = 0.5 if HAS_AVX512 else 0.6

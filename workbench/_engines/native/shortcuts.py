@@ -12,14 +12,18 @@ from workbench._graph.node import Node
 from workbench._graph.shapes import OUTSIDE, round_up
 from workbench._kernels.matmul import relu_backward, relu_forward, winograd
 from workbench._kernels.matmul.slots import SLOT
-from workbench._kernels.runtime.processor import HAS_AVX2
+from workbench._kernels.runtime.processor import HAS_AVX2, HAS_AVX512
 from workbench._ops.activations import ReLU, ReLU6
+from workbench._ops.norm import BatchNorm
 from workbench._values import stock_class
 
 _TRANSPOSES = HAS_AVX2
 """The kernels whose vectors run along the channels were measured only with AVX2 and AVX-512."""
+_NEEDS_NORM = HAS_AVX512
+"""With wider vectors they pay only where they also do a batch norm's work."""
 _FEWEST_SKIPPED = 48
 """The fewest multiplies that skipping one input must save, and the fewest inputs that repay a transposition."""
+_FEWEST_SLOT_COLUMNS = 24
 _LEAST_FILL = 0.8
 """The share of a vector along the output channels that must be in use."""
 
@@ -37,7 +41,10 @@ def _link_count(node: Node) -> int:
 
 
 def _reads_relu(node: Node) -> bool:
-    return _TRANSPOSES and stock_class(node.inputs[0].op) in (ReLU, ReLU6) and node.groups == 1 and node.positions > 1
+    relu = node.inputs[0]
+    if not (_TRANSPOSES and stock_class(relu.op) in (ReLU, ReLU6) and node.groups == 1 and node.positions > 1):
+        return False
+    return isinstance(relu.inputs[0].op, BatchNorm) or not _NEEDS_NORM
 
 
 def suits_relu_forward(node: Node) -> bool:
@@ -57,7 +64,9 @@ def suits_relu_backward(node: Node) -> bool:
 
 
 def suits_slot_gradient(node: Node) -> bool:
-    return _TRANSPOSES and node.groups == 1 and geometry_of(node).rows % SLOT == 0
+    """Whether a convolution before a batch norm, whose input needs no gradient, does better to read slots."""
+    geometry = geometry_of(node)
+    return _TRANSPOSES and node.groups == 1 and geometry.rows % SLOT == 0 and geometry.columns >= _FEWEST_SLOT_COLUMNS
 
 
 def winograd_cost(node: Node, *, backward: bool) -> float:

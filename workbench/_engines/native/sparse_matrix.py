@@ -12,6 +12,7 @@ from workbench._forking import cached_property
 from workbench._graph.shapes import OUTSIDE, round_up
 from workbench._graph.store import Floats
 from workbench._kernels.matmul import sparse
+from workbench._kernels.matmul.arguments import Matmul
 from workbench._kernels.matmul.nonzero_lists import PART
 from workbench._kernels.optimizer.repack import Transpose, transpose_values
 from workbench._kernels.runtime.buffers import Scratch, zeros
@@ -48,6 +49,7 @@ class SparseMatrix(Matrix):
     matmul = sparse.sparse_matmul
     weight_gradient = sparse.sparse_weight_gradient
     chunk = 1
+    sites_at_once = 1 + sparse.PAIRS_SITES
 
     def __init__(
         self, geometry: ConvGeometry, mask: NDArray[np.bool_], alive: int, min_alive: int, widest: int
@@ -63,6 +65,12 @@ class SparseMatrix(Matrix):
         self._structure, order = _sorted_by_segment(segment, self._panels * geometry.rows, tap, offset)
         self.flat = np.full(self.capacity, -1, np.int32)
         self.flat[:alive] = flat[order]
+
+    def product_prefetches(self, matmul: Matmul) -> float:
+        return matmul.rows / self.sites_at_once
+
+    def gradient_prefetches(self) -> float:
+        return self.geometry.rows
 
     def take_mask(self, empty: Self) -> None:
         super().take_mask(empty)

@@ -42,7 +42,7 @@ class Stage(KernelCall):
         in_place: bool = False,
         waits_for: tuple[str, ...] = (),
         private: tuple[str, ...] = (),
-        prefetches: int = 0,
+        prefetches: float = 0,
     ) -> None:
         super().__init__(kernel, arguments, 1, cycles)
         self._reads = reads

@@ -65,9 +65,9 @@ def _multiply(op: Depthwise, turn: Turn, block: Block, x: int, pitch: int, rows:
     next_x = x + to_next_turn(op, turn, block.size)
     at = 0
     while at != ROW_BYTES:
-        prefetch_strips(opaque(next_x + at), pitch, BLOCK, STRIP)
+        prefetch_strips(opaque(next_x + at), pitch, BLOCK)
         if position < end:
-            prefetch_strips(opaque(op.grad + next_row + at), op.channels * ROW_BYTES, BLOCK, STRIP)
+            prefetch_strips(opaque(op.grad + next_row + at), op.channels * ROW_BYTES, BLOCK)
         grads = convolve(turn.space, at, block.links, block.size, 0.0)
         for member in range(BLOCK):
             store(rows + member * ROW_BYTES + at, grads[member])

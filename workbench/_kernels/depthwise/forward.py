@@ -64,7 +64,7 @@ def _take_turn(op: Depthwise, turn: Turn, block: Block) -> None:
     ahead = to_next_turn(op, turn, block.size)
     at = 0
     while at != ROW_BYTES:
-        prefetch_strips(opaque(y + at + ahead), pitch, BLOCK, STRIP)
+        prefetch_strips(opaque(y + at + ahead), pitch, BLOCK)
         outputs = convolve(turn.space, at, block.links, block.size, floats(op.bias)[turn.channel] if op.bias else 0.0)
         if op.fuse_relu:
             _store_outputs(outputs, block.size, opaque(y + at), pitch, True)

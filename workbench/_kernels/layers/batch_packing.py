@@ -89,7 +89,7 @@ def pack_batch(arguments: Pointer[PackBatch], task: int, tasks: int, step: int) 
             prefetch(int64s(table)[lane] + at)
     if sample_table[SKIPS_PACKING]:
         return
-    following = stack_space(LANES)
+    following = stack_space(LANES)  # Past the end of this step's samples, the prefetches go on to the next step's.
     for lane in range(LANES):
         row = rows[op.batch + min(tile * LANES + lane, last_sample)]
         int64s(following)[lane] = op.source + row * op.features * item_bytes - 16 * (last - first)

@@ -6,7 +6,7 @@ from numba import literally
 
 from workbench._kernels.runtime.jit import inlined, inlined_by_size
 from workbench._kernels.runtime.memory import opaque, prefetch, stack_space
-from workbench._kernels.runtime.processor import LANES, REGISTER, ROW_BYTES
+from workbench._kernels.runtime.processor import LANES, REGISTER, ROW_BYTES, STRIP
 from workbench._kernels.simd.shuffles import folded, lane_bits
 from workbench._kernels.simd.vectors import Vector, full, load, store
 
@@ -45,10 +45,10 @@ def prefetch_row(row: int) -> None:
 
 
 @inlined_by_size
-def prefetch_strips(first: int, pitch: int, count: int, lanes: int) -> None:
-    """Prefetch the same lanes of a few rows, which are `pitch` bytes apart. Both numbers are constants."""
+def prefetch_strips(first: int, pitch: int, count: int) -> None:
+    """Prefetch the same strip of lanes in a constant number of rows, which are `pitch` bytes apart."""
     for row in range(literally(count)):
-        for line in range(0, 4 * literally(lanes), 64):
+        for line in range(0, 4 * STRIP, 64):
             prefetch(first + row * pitch + line)
 
 

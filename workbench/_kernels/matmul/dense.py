@@ -20,10 +20,10 @@ from workbench._kernels.simd.vectors import (
     where,
 )
 
-_PANEL = 96
+PANEL = 96
 """The number of rows of x that stay in a 32 KB first-level cache while every output row uses them."""
-_TABLE = 2 * _PANEL
-_GRADIENT_PANEL = 64
+_TABLE = 2 * PANEL
+GRADIENT_PANEL = 64
 _ROW_LIST = 192
 _ROW_LIST_SPACE = _ROW_LIST + 2
 _LISTED_ROWS = 512
@@ -73,7 +73,7 @@ def _microkernel(
         y = op.y + offset
         relu_output = op.relu_output + offset if last and op.relu_output else 0
         # With few columns, the next rows' stores would wait.
-        prefetch_strips(y + (r0 + 6) * ROW_BYTES, ROW_BYTES, 6, STRIP)
+        prefetch_strips(y + (r0 + 6) * ROW_BYTES, ROW_BYTES, 6)
         s0 = _load_accumulator(y, bias, r0, is_first)
         s1 = _load_accumulator(y, bias, r1, is_first)
         s2 = _load_accumulator(y, bias, r2, is_first)
@@ -124,14 +124,14 @@ def _list_active_rows(op: Matmul, site: int, first_row: int, last_row: int, rows
 def _list_columns(op: Matmul, site: int, column: int, table: int) -> tuple[int, int]:
     """List a panel's rows of x with their weights, from that column on. Returns the next column, and their number."""
     count = 0
-    while column < op.columns and count < _PANEL:
+    while column < op.columns and count < PANEL:
         tap = int32s(op.tap_of)[column]
         pixel = int64s(op.indirection)[site * op.taps + tap]
         end = (tap + 1) * op.tap_columns
         if pixel == op.padding:
             column = end
         x = pixel + (column - tap * op.tap_columns) * ROW_BYTES
-        while column < end and count < _PANEL:
+        while column < end and count < PANEL:
             int64s(table)[2 * count] = x
             int64s(table)[2 * count + 1] = int64s(op.weight_of)[column]
             count += not (op.skips_zeros and _is_zero(x))
@@ -163,11 +163,6 @@ def _multiply_site(op: Matmul, site: int, first_row: int, last_row: int, table: 
             else:
                 _microkernel(op, site, rows + 8 * row, table, count, is_first, last, True)
                 row += 6
-
-
-def block_count(op: Matmul) -> int:
-    """The most blocks of rows and panels of columns in one site's product."""
-    return -(-op.rows // 6) * -(-op.columns // _PANEL)
 
 
 @Kernel
@@ -252,7 +247,7 @@ def dense_weight_gradient(arguments: Pointer[WeightGradient], task: int, tasks: 
     first_row, last_row = split_range(op.rows, block, op.blocks)
     grads = op.grads + shard * op.shard_bytes
     rows = stack_space(_ROW_LIST_SPACE)
-    panel = _GRADIENT_PANEL // op.chunk // 4 * 4
+    panel = GRADIENT_PANEL // op.chunk // 4 * 4
     for start in range(first_site, last_site, op.chunk):
         stop = min(start + op.chunk, last_site)
         is_first = start == first_site and not op.continues

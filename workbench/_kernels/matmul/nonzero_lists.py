@@ -74,11 +74,11 @@ def next_width(left: int, widest: int) -> int:
 def _load_pieces(address: int, width: int) -> _Pieces:
     """A constant number of floats, as one vector for each binary digit of it. The other vectors are compiled away."""
     return (
-        load(address, 128),
-        load(address + 4 * (width & -128), 64),
-        load(address + 4 * (width & -64), 32),
-        load(address + 4 * (width & -32), 16),
-        load(address + 4 * (width & -16), 8),
+        load(address, 128) if width & 128 else full(0.0, 128),
+        load(address + 4 * (width & -128), 64) if width & 64 else full(0.0, 64),
+        load(address + 4 * (width & -64), 32) if width & 32 else full(0.0, 32),
+        load(address + 4 * (width & -32), 16) if width & 16 else full(0.0, 16),
+        load(address + 4 * (width & -16), 8) if width & 8 else full(0.0, 8),
     )
 
 

@@ -89,8 +89,6 @@ def _microkernel(
         end = int(starts[row + 1])
         if is_first:
             prefetch_ahead(op.ahead)
-            if is_pair:
-                prefetch_ahead(op.ahead)
         elif k == end and panel != own.last_panel:
             continue
         sums = _sums_so_far(op, row, at, is_first)

@@ -6,7 +6,7 @@ reads serves both gradients, so fetching it once saves a third of the time.
 
 from typing import NamedTuple
 
-from workbench._kernels.layers.rows import add_to, clear
+from workbench._kernels.layers.rows import add_to, clear, sites_of
 from workbench._kernels.matmul.sparse import PAIRS_SITES, Window, address_of_entry, window_at
 from workbench._kernels.runtime.bands import prefetch_ahead
 from workbench._kernels.runtime.jit import Kernel, Pointer, inlined
@@ -111,8 +111,6 @@ def _visit_panel(op: SparseBackward, own: Window, other: Window, panel: int, is_
         out = opaque(op.dx + row)
         if is_first:
             prefetch_ahead(op.ahead)
-            if is_pair:
-                prefetch_ahead(op.ahead)
         x, dx = (at, _load_quarters(at)), _sums_so_far(out, is_first)
         other_x, other_dx = (at + apart, _load_quarters(at + apart)), _sums_so_far(out + apart, is_first)
         end = int(starts[channel + 1])
@@ -145,19 +143,14 @@ def sparse_backward(arguments: Pointer[SparseBackward], task: int, tasks: int, s
     entries = int64s(op.counts)[0]
     if not op.continues:
         clear(op.sums, entries * _SUM_BYTES)
-    end = op.first_site + op.sites
-    group = op.spacing * (1 + PAIRS_SITES)
-    for first in range(op.first_site, end, group):
-        for site in range(first, min(first + op.spacing, end)):
-            while site < min(first + group, end):
-                own = window_at(op, site)
-                other = window_at(op, site + op.spacing) if site + op.spacing < min(first + group, end) else own
-                if PAIRS_SITES and other.site != site and other.first_panel == own.first_panel:
-                    _visit(op, own, other, True)
-                else:
-                    other = own
-                    _visit(op, own, own, False)
-                site = other.site + op.spacing
+    for site in sites_of(op):
+        own = window_at(op, site)
+        partner = site + (-op.spacing if (site - op.first_site) // op.spacing % 2 else op.spacing)
+        other = window_at(op, partner) if PAIRS_SITES and partner < op.first_site + op.sites else own
+        if not PAIRS_SITES or other.site == site or other.first_panel != own.first_panel:
+            _visit(op, own, own, False)
+        elif site < partner:
+            _visit(op, own, other, True)
     grads = floats(op.grads + op.shard * op.shard_bytes)
     for k in range(entries if op.ends_shard else 0):
         grads[int32s(op.entry_of)[k]] = reduce_sum(load(op.sums + k * _SUM_BYTES, REGISTER))

@@ -234,6 +234,7 @@ def _transform_source(op: Winograd, patch: int, strip: int, points: int, tempora
 
 @inlined
 def _prefetch_part(pixel: int, channels: int, part: int, parts: int) -> None:
+    """Prefetch one part of a pixel. A strip reads every fourth line of many pixels, which no processor foresees."""
     lines = (4 * channels + parts - 1) // parts
     line = pixel + 64 * lines * part
     end = min(line + 64 * lines, pixel + channels * ROW_BYTES)
@@ -244,6 +245,7 @@ def _prefetch_part(pixel: int, channels: int, part: int, parts: int) -> None:
 
 @inlined
 def _write_target(op: Winograd, patch: int, strip: int, points: int, products: int, temporary: int) -> None:
+    """Multiply one strip's points, and meanwhile prefetch a share of the next patch."""
     floor = relu_floor(op.fuse_relu != 0)
     step = _points_step(op.source_channels)
     filters = op.filters

@@ -1,8 +1,4 @@
-"""Compression of vectors, which moves their nonzero lanes to the front, for the kernels that skip zeros.
-
-In a tile every lane does the same work, so no zero can be skipped. Those kernels therefore transpose the tile, so that
-the vector runs along the features of one sample, and compress that into a list.
-"""
+"""Compression of vectors, which moves their nonzero lanes to the front, for the kernels that skip zeros."""
 
 import numpy as np
 

@@ -69,10 +69,13 @@ def _weight_gradient(plan: BatchPlan, node: Node, matrix: Matrix, x: Scratch, gr
     fields["is_normed"] = is_normed(node, grad)
     arguments = WeightGradient(indirection, taps, grad.buffer, sites, geometry.rows, 1, chunk, **fields)
     if _has_many_shards(plan, matrix) or (shards == sites and goes_by_tiles(plan, sites)):
-        reads = banded_reads(matrix, "dy")
-        prefetches = max(1, geometry.rows * geometry.columns // 192) if chunk > 1 else geometry.rows
-        options = {"shards": shards, "site_multiple": chunk, "prefetches": prefetches}
-        return Stage(matrix.weight_gradient, arguments, cycles, reads=reads, **options)
+        return Stage(
+            *(matrix.weight_gradient, arguments, cycles),
+            reads=banded_reads(matrix, "dy"),
+            shards=shards,
+            site_multiple=chunk,
+            prefetches=matrix.gradient_prefetches(),
+        )
     blocks = math.ceil(task_count(cycles, shards * math.ceil(geometry.rows / 3)) / shards)
     return KernelCall(matrix.weight_gradient, arguments._replace(blocks=blocks), shards * blocks, cycles)
 
@@ -165,10 +168,11 @@ def weighted_backward(plan: BatchPlan, node: Node, x: Tiles, grad: Tiles, needs_
         if isinstance(matrix, SparseMatrix) and _has_many_shards(plan, matrix):
             _emit_bias_gradient(plan, node, grad)
             return [emit_sparse_backward(plan, node, matrix, x, grad)]
+    reads_slots = may_take_shortcuts and not needs_input_grad and is_normed(node, grad) and suits_slot_gradient(node)
     weight_calls = []
     if _skips_zero_gradients(plan, node, matrix):
         weight_calls = [_relu_weight_gradient(plan, node, matrix, x.buffer, grad.buffer)]
-    elif may_take_shortcuts and not needs_input_grad and _is_dense_in_bands(plan, matrix) and suits_slot_gradient(node):
+    elif reads_slots and _is_dense_in_bands(plan, matrix):
         emit_slot_gradient(plan, node, matrix, x, grad)
     elif plan.trains(node):
         weight_calls = [_weight_gradient(plan, node, matrix, x.buffer, grad)]

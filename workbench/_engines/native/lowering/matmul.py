@@ -15,11 +15,11 @@ from workbench._engines.native.stages import MOST_SHARDS, MOST_SITES_PER_SHARD, 
 from workbench._graph.node import Node
 from workbench._graph.shapes import OUTSIDE
 from workbench._graph.store import Buffer, Floats
-from workbench._kernels.matmul import dense, sparse, sparse_input
+from workbench._kernels.matmul import sparse_input
 from workbench._kernels.matmul.arguments import Matmul
 from workbench._kernels.optimizer import reorder
 from workbench._kernels.runtime.buffers import AddressTable, Scratch, zeros
-from workbench._kernels.runtime.processor import HAS_AVX512, LANES, REGISTER, ROW_BYTES
+from workbench._kernels.runtime.processor import LANES, REGISTER, ROW_BYTES
 from workbench._kernels.runtime.program import KernelCall, task_count
 from workbench._kernels.runtime.threads import thread_count
 
@@ -30,10 +30,10 @@ _MOST_SHARDED_WEIGHTS = 2**19
 """The most weights in all the shards of a gradient. A shard keeps a tile's activations in one core's cache, which saves
 a third of a small sparse step, but it costs a copy of the gradient."""
 _FEWEST_SPARSE_INPUT_ROWS = 64
-_BREAK_EVEN_PERCENT = 100 if HAS_AVX512 else 80
+_BREAK_EVEN_PERCENT = 80
 """The percentage of nonzeros in x at which their product, each with its own loads, is as slow as the dense one."""
-_COMPRESS_COST_IN_ROWS = 22
-"""The number of dense rows whose product takes as long as compressing x."""
+_LISTING_COST_IN_ROWS = 22
+"""The number of dense rows whose product takes as long as listing the nonzeros of x."""
 
 
 def indirection_table(plan: BatchPlan, buffer: Scratch, reads: TapTable, matrix: Matrix | None = None) -> AddressTable:
@@ -115,18 +115,15 @@ def goes_by_tiles(plan: BatchPlan, sites: int) -> bool:
 
 def matmul_call(plan: BatchPlan, matrix: Matrix, matmul: Matmul, by_rows: bool = False) -> KernelCall:
     cycles = forward_cycles(plan, matrix)
-    is_sparse = isinstance(matrix, SparseMatrix)
-    is_banded = matmul.sites >= _FEWEST_BANDED_SITES or (
-        is_sparse and not by_rows and goes_by_tiles(plan, matmul.sites)
-    )
-    if is_banded and matmul.rows <= _MOST_ROWS:
+    by_tiles = isinstance(matrix, SparseMatrix) and not by_rows and goes_by_tiles(plan, matmul.sites)
+    if (by_tiles or matmul.sites >= _FEWEST_BANDED_SITES) and matmul.rows <= _MOST_ROWS:
         reads = banded_reads(matrix, "relu_output")
         return Stage(
             *(matrix.matmul, matmul, cycles),
             reads=reads,
             writes="y",
-            site_multiple=1 + (is_sparse and sparse.PAIRS_SITES),
-            prefetches=matmul.rows if is_sparse else dense.block_count(matmul),
+            site_multiple=matrix.sites_at_once,
+            prefetches=matrix.product_prefetches(matmul),
         )
     parts, blocks = _partition(matmul, task_count(cycles, matmul.sites * math.ceil(matmul.rows / 6)), by_rows)
     return KernelCall(matrix.matmul, matmul._replace(blocks=blocks), parts * blocks, cycles)
@@ -137,7 +134,7 @@ def sparse_input_call(
 ) -> KernelCall:
     """The call of a product that skips the zeros of x, or of the plain product if the rows are too few.
 
-    Each task compresses x for itself. So there is one for each thread, and it must have enough rows to repay that.
+    Each task lists those nonzeros for itself. So each thread has one, with enough rows to repay that.
     """
     cycles = forward_cycles(plan, matrix)
     tasks = task_count(cycles, thread_count())
@@ -148,7 +145,7 @@ def sparse_input_call(
     matmul = matmul._replace(
         blocks=blocks,
         dense_kernel=matrix.matmul.address,
-        max_density_percent=int(_BREAK_EVEN_PERCENT * (0.9 - _COMPRESS_COST_IN_ROWS * blocks / matmul.rows)),
+        max_density_percent=int(_BREAK_EVEN_PERCENT * (0.9 - _LISTING_COST_IN_ROWS * blocks / matmul.rows)),
         sample_table=plan.loader.sample_table_of(matmul.indirection.scratch),
         scratch=Scratch(scratch_floats * parts * blocks),
         scratch_bytes=4 * scratch_floats,

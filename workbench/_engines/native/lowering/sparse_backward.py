@@ -7,7 +7,6 @@ from workbench._engines.native.stages import Stage
 from workbench._engines.native.tiles import Tiles
 from workbench._graph.node import Node
 from workbench._graph.store import Buffer
-from workbench._kernels.matmul.sparse import PAIRS_SITES
 from workbench._kernels.matmul.sparse_backward import SparseBackward, sparse_backward
 from workbench._kernels.runtime.buffers import Scratch
 from workbench._kernels.runtime.processor import REGISTER
@@ -21,7 +20,7 @@ def emit_sparse_backward(plan: BatchPlan, node: Node, matrix: SparseMatrix, x: T
     sites = len(table.offsets)
     grads = plan.allocate_gradient(node.name, Buffer.WEIGHTS, shard_count(matrix, sites))
     dx = plan.buffer(node.input_shape)
-    spacing = node.axes[-1].stride if PAIRS_SITES and node.axes else 1
+    spacing = node.axes[-1].stride if matrix.sites_at_once > 1 and node.axes else 1
     arguments = SparseBackward(
         *(x.buffer, dx, geometry.channels, table, geometry.taps),
         spacing=spacing,
@@ -38,9 +37,9 @@ def emit_sparse_backward(plan: BatchPlan, node: Node, matrix: SparseMatrix, x: T
         reads=banded_reads(matrix, "x"),
         writes="dx",
         shards=len(grads),
-        site_multiple=spacing * (1 + PAIRS_SITES),
+        site_multiple=spacing * matrix.sites_at_once,
         private=("sums",),
-        prefetches=geometry.channels,
+        prefetches=geometry.channels / matrix.sites_at_once,
     )
     plan.emit(stage)
     return Tiles(dx, fuse_relu_gradient=lambda relu_output: stage.set(masks=True))
