@@ -15,12 +15,9 @@ from workbench._kernels.simd.vectors import Vector, full, load, multiply_add, st
 
 PART = 16
 """A panel's width is a multiple of this. It has at least three parts, to hide the latency of a multiply-add."""
-NARROW = 5 * PART
-"""The widest panel of two rows' depth, which then about fills a first-level cache."""
-WIDE = 10 * REGISTER
+WIDEST = 10 * REGISTER
 """The widest panel whose sums the registers hold."""
-TILES = 2
-_PANEL_BYTES = 4 * NARROW * TILES * LANES
+_PANEL_BYTES = 40 * 2**10
 _PANEL_SPACE = (_PANEL_BYTES + 64) // 8
 _Pieces = tuple[Vector, Vector, Vector, Vector, Vector]
 
@@ -28,7 +25,7 @@ _Pieces = tuple[Vector, Vector, Vector, Vector, Vector]
 class Lists(NamedTuple):
     size: int
     rows: int  # in each list
-    bits: Address  # int64 (list, row)
+    bits: Address  # int64 (row, list)
     values: Address  # the first row of each list, one after another
     row_stride: int  # the bytes from there to its next row
     pitch: int  # a constant: the bytes from one of the panel's vectors to the next
@@ -102,7 +99,7 @@ def _microkernel(lists: Lists, panel: int, out: int, stride: int, initial: int, 
     for index in range(lists.size):
         a, b, c, d, e = _load_pieces(initial or out, width)
         for row in range(lists.rows):
-            bits = int64s(lists.bits)[index * lists.rows + row]
+            bits = int64s(lists.bits)[row * lists.size + index]
             values = floats(opaque(lists.values + index * ROW_BYTES + row * lists.row_stride))
             vectors = opaque(panel + row * LANES * lists.pitch)
             while bits:

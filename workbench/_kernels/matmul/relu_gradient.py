@@ -5,8 +5,6 @@ from typing import NamedTuple
 from workbench._kernels.layers.batch_packing import copy_samples
 from workbench._kernels.layers.rows import nonzero_lanes
 from workbench._kernels.matmul.nonzero_lists import (
-    NARROW,
-    TILES,
     Lists,
     add_lists,
     empty_panel,
@@ -15,11 +13,13 @@ from workbench._kernels.matmul.nonzero_lists import (
 )
 from workbench._kernels.runtime.jit import Kernel, Pointer, inlined
 from workbench._kernels.runtime.memory import Address, floats, int32s, int64s, opaque, split_range
-from workbench._kernels.runtime.processor import LANES, ROW_BYTES
+from workbench._kernels.runtime.processor import LANES, REGISTER, ROW_BYTES
 from workbench._kernels.simd.shuffles import reduce_sum
 from workbench._kernels.simd.vectors import full, load
 
-_PITCH = 4 * NARROW
+WIDTH, _TILES = (128, 1) if REGISTER == 16 else (80, 2)
+"""The columns and the tiles of a panel, which about fills the first-level cache."""
+_PITCH = 4 * WIDTH
 _HALF_ROW = LANES // 2
 
 
@@ -32,7 +32,7 @@ class ReluWeightGradient(NamedTuple):
     rows: int
     columns: int
     zeros: Address  # as wide as a panel
-    bits: Address  # int64 (row, TILES)
+    bits: Address  # int64 for each row and tile
     grads: Address
     row_stride: int  # a multiple of PART floats
     bias_grads: Address
@@ -45,17 +45,18 @@ class ReluWeightGradient(NamedTuple):
 
 
 @inlined
-def _list_rows(op: ReluWeightGradient, first_row: int, first_tile: int, lists: Lists) -> None:
+def _list_rows(op: ReluWeightGradient, first_row: int, size: int, bits: int) -> None:
     """Find the nonzeros of each row of dy, and sum the bias's gradient."""
-    for index in range(lists.size):
-        sums = full(0.0, _HALF_ROW)
-        for tile in range(lists.rows):
-            dy = opaque(lists.values + index * ROW_BYTES + tile * lists.row_stride)
-            sums = sums + load(dy, _HALF_ROW) + load(dy + 4 * _HALF_ROW, _HALF_ROW)
-            int64s(lists.bits)[index * lists.rows + tile] = nonzero_lanes(dy)
-        if op.bias_grads:
-            bias_grad = floats(op.bias_grads + 4 * (first_row + index))
-            bias_grad[0] = bias_grad[0] + reduce_sum(sums) if first_tile else reduce_sum(sums)
+    for index in range(size):
+        for first_tile in range(0, op.tiles, 2):
+            sums = full(0.0, _HALF_ROW)
+            for tile in range(first_tile, min(first_tile + 2, op.tiles)):
+                dy = opaque(op.dy + (tile * op.rows + first_row + index) * ROW_BYTES)
+                sums = sums + load(dy, _HALF_ROW) + load(dy + 4 * _HALF_ROW, _HALF_ROW)
+                int64s(bits)[tile * size + index] = nonzero_lanes(dy)
+            if op.bias_grads:
+                bias_grad = floats(op.bias_grads + 4 * (first_row + index))
+                bias_grad[0] = bias_grad[0] + reduce_sum(sums) if first_tile else reduce_sum(sums)
 
 
 @inlined
@@ -74,16 +75,17 @@ def relu_weight_gradient(arguments: Pointer[ReluWeightGradient], task: int, task
     op = arguments[0]
     first_row, last_row = split_range(op.rows, task, tasks)
     panel = empty_panel()
-    for first_tile in range(0, op.tiles, TILES):
-        last_tile = min(first_tile + TILES, op.tiles)
-        column = 0
+    size = last_row - first_row
+    bits = op.bits + 8 * op.tiles * first_row
+    _list_rows(op, first_row, size, bits)
+    for first_tile in range(0, op.tiles, _TILES):
+        tiles = min(_TILES, op.tiles - first_tile)
         dy = op.dy + (first_tile * op.rows + first_row) * ROW_BYTES
-        bits = op.bits + 8 * TILES * first_row
-        lists = Lists(last_row - first_row, last_tile - first_tile, bits, dy, op.rows * ROW_BYTES, _PITCH)
-        _list_rows(op, first_row, first_tile, lists)
+        lists = Lists(size, tiles, bits + 8 * first_tile * size, dy, op.rows * ROW_BYTES, _PITCH)
+        column = 0
         while column < op.columns:
-            count = next_width(op.columns - column, NARROW)
-            for tile in range(first_tile, last_tile):
+            count = next_width(op.columns - column, WIDTH)
+            for tile in range(first_tile, first_tile + tiles):
                 x = op.x + (tile * op.columns + column) * ROW_BYTES
                 out = panel + (tile - first_tile) * LANES * _PITCH
                 if op.sample_table:

@@ -9,8 +9,7 @@ from workbench._kernels.layers.rows import nonzero_lanes
 from workbench._kernels.matmul.arguments import Matmul, task_bounds
 from workbench._kernels.matmul.nonzero_lists import (
     PART,
-    TILES,
-    WIDE,
+    WIDEST,
     Lists,
     add_lists,
     empty_panel,
@@ -26,15 +25,17 @@ from workbench._kernels.simd.vectors import bits_as_floats, full, load, store
 
 _GROUP = 16
 """The number of samples that are transposed together: one cache line of each row."""
-_PITCH = 4 * WIDE
-_BITS_AT = TILES * LANES * ROW_BYTES
-_LIST_BYTES = _BITS_AT + 8 * TILES * LANES
+_TILES = 2
+"""The tiles that share one transposition of the weights."""
+_PITCH = 4 * WIDEST
+_BITS_AT = _TILES * LANES * ROW_BYTES
+_LIST_BYTES = _BITS_AT + 8 * _TILES * LANES
 _SAMPLED_ROWS = 64
 
 
 def scratch_floats(rows: int) -> int:
     """The floats of scratch memory for the lists and sums of a task with at most that many rows."""
-    return _LIST_BYTES // 4 + (TILES * LANES + 1) * (-(-rows // PART) | 1) * PART
+    return _LIST_BYTES // 4 + (_TILES * LANES + 1) * (-(-rows // PART) | 1) * PART
 
 
 @inlined
@@ -112,8 +113,8 @@ def sparse_input_matmul(arguments: Pointer[Matmul], task: int, tasks: int, step:
     sums = biases + stride
     for row in range(PART * all_parts):
         floats(biases)[row] = floats(op.bias)[first_row + row] if op.bias and row < rows else 0.0
-    for site in range(first_site, last_site, TILES):
-        lists = Lists(min(TILES, last_site - site) * LANES, 1, task_scratch + _BITS_AT, task_scratch, 0, _PITCH)
+    for site in range(first_site, last_site, _TILES):
+        lists = Lists(min(_TILES, last_site - site) * LANES, 1, task_scratch + _BITS_AT, task_scratch, 0, _PITCH)
         column = 0
         while column < op.columns:
             left = op.columns - column
@@ -121,7 +122,7 @@ def sparse_input_matmul(arguments: Pointer[Matmul], task: int, tasks: int, step:
             count = min(left, LANES if left >= LANES + PART or left <= LANES else LANES - PART)  # A part must be left.
             _list_samples(op, site, column, count, lists)
             while row < rows:
-                width = next_width(rows - row, WIDE)
+                width = next_width(rows - row, WIDEST)
                 weights = op.values + (first_row + row) * op.row_stride + 4 * column
                 transpose_rows(weights, op.row_stride, width, count, panel, _PITCH)
                 add_lists(lists, panel, sums + 4 * row, stride, 0 if column else biases + 4 * row, width)

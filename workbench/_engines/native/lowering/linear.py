@@ -36,7 +36,6 @@ from workbench._graph.node import Node
 from workbench._graph.store import Buffer, Floats
 from workbench._kernels.matmul import relu_gradient
 from workbench._kernels.matmul.arguments import WeightGradient
-from workbench._kernels.matmul.nonzero_lists import NARROW, TILES
 from workbench._kernels.runtime.buffers import Scratch, zeros
 from workbench._kernels.runtime.processor import LANES
 from workbench._kernels.runtime.program import KernelCall, task_count
@@ -108,8 +107,8 @@ def _relu_weight_gradient(plan: BatchPlan, node: Node, matrix: Matrix, x: Scratc
         tiles=plan.tiles,
         rows=rows,
         columns=columns,
-        zeros=zeros(NARROW),
-        bits=Scratch(2 * TILES * rows),
+        zeros=zeros(relu_gradient.WIDTH),
+        bits=Scratch(2 * plan.tiles * rows),
         bias_grads=bias,
         sample_table=plan.loader.sample_table_of(x),
         **matrix.full_gradient(plan.allocate_gradient(node.name, Buffer.WEIGHTS)),
