@@ -18,6 +18,7 @@ _BAND_BYTES = 2**15
 _CACHED_BYTES = 2**20
 _STRETCH_WINDOWS = 2
 """A reversed phase still goes forward for the span of so many windows, since it must fetch one span to begin."""
+_MOST_ROUNDS = 4
 _BURST = 1.25
 """The most that a band prefetches of an array, over the average. Just before a jump it may take twice that."""
 
@@ -37,6 +38,20 @@ def _spread_out(starts: Ints, ends: Ints) -> tuple[Ints, Ints]:
     band = np.minimum(needed.searchsorted(done, "right"), len(needed) - 1)
     first = ends[band] - needed[band] + done
     return first, first + np.diff(done, append=done[-1])
+
+
+def _tapered_tasks(shards: int, cycles: float) -> tuple[int, Ints]:
+    """The number of tasks, and the task of each shard in turn.
+
+    Each task takes half of what is left of its thread's share. So few tasks are needed, and yet the last ones, which
+    a quicker thread steals, are short.
+    """
+    most = task_count(cycles, shards)
+    threads = min(most, thread_count())
+    rounds = min(most // threads, (shards // threads).bit_length(), _MOST_ROUNDS)
+    thread, done = np.divmod(np.arange(shards) * threads, shards)
+    halvings = np.log2(shards / (shards - done)).astype(np.int64)
+    return threads * rounds, thread * rounds + np.minimum(halvings, rounds - 1)
 
 
 class BandLayout:
@@ -67,9 +82,8 @@ class BandLayout:
 
         # Each task has its own memory, which should stay cached.
         private = [scratch for stage in stages for _, scratch in stage.private_arrays()]
-        most = min(shards, 2 * thread_count()) if local or private else shards
-        self._tasks = task_count(sum(stage.cycles for stage in stages), most)
-        self._task_of = (np.cumsum(self._begins_shard) - 1) * self._tasks // shards
+        self._tasks, task_of = _tapered_tasks(shards, sum(stage.cycles for stage in stages))
+        self._task_of = task_of[np.cumsum(self._begins_shard) - 1]
         longest = int((self._ends - self._firsts).max())
         sizes = {scratch: self._arrays[scratch] * longest for scratch in local}
         sizes |= {scratch: 4 * scratch.size for scratch in private}

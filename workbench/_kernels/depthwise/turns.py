@@ -112,7 +112,8 @@ def ring_row(op: Depthwise, turn: Turn, position: int) -> int:
 @inlined
 def to_next_turn(op: Depthwise, turn: Turn, positions: int) -> int:
     """The bytes to the rows that a later turn will probably need. A processor does not foresee such strides."""
-    return (_TURNS_AHEAD + (positions * op.channels - op.group if turn.ends_group else 0)) * ROW_BYTES
+    turns = min(_TURNS_AHEAD, op.group)
+    return (turns + (positions * op.channels - op.group if turn.ends_group else 0)) * ROW_BYTES
 
 
 @inlined

@@ -7,25 +7,18 @@ along the output channels, so the output's gradient is read from `slots`.
 from typing import NamedTuple
 
 from workbench._kernels.layers.activations import IDENTITY, RELU6, activate_row, terms_of
-from workbench._kernels.layers.rows import (
-    PAIR_BYTES,
-    add_to_pair,
-    begin_sums,
-    clear,
-    nonzero_lanes,
-    prefetch_row,
-    sites_of,
-)
+from workbench._kernels.layers.rows import PAIR_BYTES, add_to_pair, begin_sums, clear, nonzero_lanes, sites_of
 from workbench._kernels.matmul.slots import LANE_BYTES, SLOT, SLOT_BYTES
 from workbench._kernels.runtime.bands import prefetch_ahead
 from workbench._kernels.runtime.jit import Kernel, Pointer, inlined
 from workbench._kernels.runtime.memory import Address, floats, int64s, opaque, stack_space
-from workbench._kernels.runtime.processor import LANES, REGISTER, ROW_BYTES
+from workbench._kernels.runtime.processor import HAS_AVX512, LANES, REGISTER, ROW_BYTES
 from workbench._kernels.simd.shuffles import (
     computed_here,
     folded,
-    folded_to_four,
+    folded_to_half,
     lowest_bit,
+    sums_of_eights,
     sums_of_fours,
 )
 from workbench._kernels.simd.vectors import Vector, full, load, multiply_add, store, where
@@ -35,7 +28,7 @@ MOST_SLOTS = 512
 _LIST_SPACE = 2 * MOST_SLOTS + 8
 _CHANNELS = 64
 """The most input channels whose rows are kept at once."""
-_PARTIAL_BYTES = 16 * LANES
+_PARTIAL_BYTES = 2 * REGISTER * LANES
 _WORK_SPACE = (2 * _PARTIAL_BYTES + (_CHANNELS + 1) * (ROW_BYTES + 8) + 64) // 8
 
 
@@ -89,8 +82,22 @@ def _add_slot(slot: int, weights: Vector, x: float, grad: Vector, dx: Vector) ->
 
 @inlined
 def _place_of(lane: int) -> int:
-    """The offset of a lane's four partial sums, which is `lane % 4 * ROW_BYTES + lane // 4 * 16`."""
-    return lane * (ROW_BYTES + 4) & _PARTIAL_BYTES - 16
+    """The offset of a lane's partial sums. With AVX2 it is `lane % 4 * ROW_BYTES + lane // 4 * 16`."""
+    return 32 * lane if HAS_AVX512 else lane * (ROW_BYTES + 4) & _PARTIAL_BYTES - 16
+
+
+@inlined
+def _dot_products(partial: int, at: int) -> Vector:
+    """Finish the dot products of a register's lanes, from byte `at` of a row."""
+    if HAS_AVX512:
+        return sums_of_eights(partial + 8 * at)
+    return sums_of_fours(partial + at, ROW_BYTES)
+
+
+@inlined
+def _slot_weights(loaded: Vector, address: int) -> Vector:
+    """AVX2 has too few registers to keep them through a loop."""
+    return loaded if HAS_AVX512 else load(address, SLOT)
 
 
 @inlined
@@ -99,9 +106,9 @@ def _microkernel(
 ) -> None:
     """Add what up to four slots give to one channel's gradients. `count` is a constant.
 
-    Each lane's dot product is left as four partial sums, and all are finished together. Finishing each in the loop
-    would make a chain of additions so long that the processor could not overlap the turns. Even the fold to four is
-    put off until the next turn, where it keeps no multiply waiting.
+    Each lane's dot product is left as half a register, and all are finished together. Finishing each in the loop would
+    make a chain of additions so long that the processor could not overlap the turns. With AVX2, even the fold to half
+    is put off until the next turn, where it keeps no multiply waiting.
     """
     slots = int64s(listed)
     s0, at0, s1, at1, s2, at2, s3, at3 = slots[0], slots[1], slots[2], slots[3], slots[4], slots[5], slots[6], slots[7]
@@ -109,10 +116,11 @@ def _microkernel(
     weights = op.weights + channel * stride
     grads = op.grads + op.shard * op.shard_bytes + channel * stride
     g0 = g1 = g2 = g3 = full(0.0, SLOT)
+    p1, p2, p3 = opaque(weights + at1), opaque(weights + at2), opaque(weights + at3)
     w0 = load(weights + at0, SLOT)
-    w1 = opaque(weights + at1)
-    w2 = opaque(weights + at2)
-    w3 = opaque(weights + at3)
+    w1 = load(p1, SLOT) if count > 1 else w0
+    w2 = load(p2, SLOT) if count > 2 else w0
+    w3 = load(p3, SLOT) if count > 3 else w0
     unfolded = full(0.0, REGISTER)
     place = partial
     while lanes:
@@ -124,15 +132,19 @@ def _microkernel(
         g0 = multiply_add(x, dy, g0)
         dx = w0 * dy
         if count > 1:
-            g1, dx = _add_slot(s1 + at, load(w1, SLOT), x, g1, dx)
+            g1, dx = _add_slot(s1 + at, _slot_weights(w1, p1), x, g1, dx)
         if count > 2:
-            g2, dx = _add_slot(s2 + at, load(w2, SLOT), x, g2, dx)
-        store(place, folded_to_four(unfolded))
+            g2, dx = _add_slot(s2 + at, _slot_weights(w2, p2), x, g2, dx)
+        if not HAS_AVX512:
+            store(place, folded_to_half(unfolded))
         if count > 3:
-            g3, dx = _add_slot(s3 + at, load(w3, SLOT), x, g3, dx)
+            g3, dx = _add_slot(s3 + at, _slot_weights(w3, p3), x, g3, dx)
         unfolded = folded(dx)
         place = partial + _place_of(lane)
-    store(place, folded_to_four(unfolded))
+        if HAS_AVX512:
+            store(place, folded_to_half(unfolded))
+    if not HAS_AVX512:
+        store(place, folded_to_half(unfolded))
     store(grads + at0, load(grads + at0, SLOT) + g0)
     if count > 1:
         store(grads + at1, load(grads + at1, SLOT) + g1)
@@ -146,7 +158,6 @@ def _microkernel(
 def _read_input(op: ReluBackward, site: int, channel: int, inputs: int) -> int:
     """Write an input's row, and return a bit for each lane that is not 0."""
     x = op.x + (site * op.channels + channel) * ROW_BYTES
-    prefetch_row(x + 4 * ROW_BYTES)
     activate_row(op.kind, terms_of(op, channel), x, inputs)
     return nonzero_lanes(inputs)
 
@@ -155,7 +166,7 @@ def _read_input(op: ReluBackward, site: int, channel: int, inputs: int) -> int:
 def _add_round(dx: int, partial: int, is_first: bool) -> None:
     """Add one round's dot products to a row of the input's gradient. The lanes that were skipped get stale numbers."""
     for at in range(0, ROW_BYTES, 4 * REGISTER):
-        sums = sums_of_fours(partial + at, ROW_BYTES)
+        sums = _dot_products(partial, at)
         store(dx + at, sums if is_first else sums + load(dx + at, REGISTER))
 
 
@@ -167,7 +178,7 @@ def _finish(op: ReluBackward, channel: int, row: int, inputs: int, partial: int,
     centre = floats(op.centres)[channel]
     linear = products = full(-0.0, REGISTER)
     for at in range(0, ROW_BYTES, 4 * REGISTER):
-        sums = sums_of_fours(partial + at, ROW_BYTES)
+        sums = _dot_products(partial, at)
         sums = where(load(inputs + at, REGISTER) != 0.0, sums if is_first else sums + load(dx + at, REGISTER), 0.0)
         if op.gradient_kind == RELU6:
             sums = where(load(inputs + at, REGISTER) < 6.0, sums, 0.0)

@@ -10,11 +10,13 @@ from workbench._kernels.layers.rows import sites_of
 from workbench._kernels.runtime.bands import prefetch_ahead
 from workbench._kernels.runtime.jit import Kernel, Pointer, inlined
 from workbench._kernels.runtime.memory import Address, floats, int32s, opaque, stack_space
-from workbench._kernels.runtime.processor import LANES, REGISTER, ROW_BYTES
+from workbench._kernels.runtime.processor import HAS_AVX512, LANES, REGISTER, ROW_BYTES
 from workbench._kernels.simd.functions import clamp_min, relu_floor
 from workbench._kernels.simd.shuffles import load_transposed_strided, lowest_bit
 from workbench._kernels.simd.vectors import (
+    Vector,
     bits_as_floats,
+    full,
     full_ints,
     lane_indices,
     load,
@@ -75,19 +77,28 @@ def _read_inputs(op: ReluForward, kind: int, x: int, work: int) -> None:
 
 
 @inlined
+def _add_lowest(bits: int, inputs: int, weights: int, sums: Vector) -> tuple[int, Vector]:
+    """Add the products of the input that has the lowest bit, and clear that bit."""
+    at = opaque(lowest_bit(bits) * _LINE)
+    column = load(opaque(weights + at * (_SUMS_BYTES // _LINE)), OUTPUTS)
+    return opaque(bits & (bits - 1)), multiply_add(floats(inputs + at)[0], column, sums)
+
+
+@inlined
 def _sum_lane(op: ReluForward, lane: int, first_row: int, work: int) -> None:
+    """With AVX-512 the sums take only four registers. Two sets take turns, so that no multiply waits for another."""
     sums = load(work + _BIAS_AT, OUTPUTS)
+    others = full(-0.0, OUTPUTS)
     for first in range(0, op.channels, 2 * _WORD):
         words = int32s(work + _MASKS_AT + first // _WORD * _LINE)
         bits = words[lane] & 0xFFFFFFFF | (int(words[_GROUP + lane]) << _WORD if first + _WORD < op.channels else 0)
         inputs = opaque(work + _INPUTS_AT + first * _LINE + 4 * lane)
         weights = opaque(op.weights + 4 * (first_row * op.channels + first * OUTPUTS))
         while bits:
-            at = opaque(lowest_bit(bits) * _LINE)
-            bits = opaque(bits & (bits - 1))
-            column = load(opaque(weights + at * (_SUMS_BYTES // _LINE)), OUTPUTS)
-            sums = multiply_add(floats(inputs + at)[0], column, sums)
-    store(work + lane * _SUMS_BYTES, sums)
+            bits, sums = _add_lowest(bits, inputs, weights, sums)
+            if HAS_AVX512 and bits:
+                bits, others = _add_lowest(bits, inputs, weights, others)
+    store(work + lane * _SUMS_BYTES, sums + others)
 
 
 @inlined

@@ -7,7 +7,7 @@ read slots have the weights and their gradients as (input channel, tap, slot, SL
 from typing import NamedTuple
 
 from workbench._kernels.layers.norm import gradient_terms, norm_gradient_row, samples_at
-from workbench._kernels.layers.rows import clear, prefetch_row, sites_of
+from workbench._kernels.layers.rows import clear, sites_of
 from workbench._kernels.runtime.bands import prefetch_ahead
 from workbench._kernels.runtime.jit import Kernel, Pointer, inlined
 from workbench._kernels.runtime.memory import Address, floats, int64s, opaque, stack_space
@@ -59,8 +59,6 @@ def transpose_slots(arguments: Pointer[Slots], task: int, tasks: int, step: int)
                 if row >= op.rows:
                     store(dy, full(0.0, LANES))
                 elif op.y:
-                    prefetch_row(op.y + source + REGISTER * ROW_BYTES)
-                    prefetch_row(op.grad + source + REGISTER * ROW_BYTES)
                     norm_gradient_row(
                         gradient_terms(op, row), samples_at(op, site), (op.y + source, op.grad + source, dy)
                     )

@@ -55,8 +55,10 @@ def folded(typing: Code, value: Code) -> Code:
 
 
 @intrinsic
-def folded_to_four(typing: Code, value: Code) -> Code:
-    return VectorType(value.kind, 4)(value), lambda _, builder, __, args: _fold(builder, args[0], 4)
+def folded_to_half(typing: Code, value: Code) -> Code:
+    """Like `folded`, to half a register."""
+    vector = VectorType(value.kind, REGISTER // 2)
+    return vector(value), lambda _, builder, __, args: _fold(builder, args[0], vector.width)
 
 
 @intrinsic
@@ -182,6 +184,20 @@ def sums_of_fours(typing: Code, address: Code, stride: Code) -> Code:
         return _sum_fours(builder, [load_from(builder, at, ir.VectorType(FLOAT, REGISTER)) for at in addresses])
 
     return VectorType("float", REGISTER)(types.int64, types.int64), emit
+
+
+@intrinsic
+def sums_of_eights(typing: Code, address: Code) -> Code:
+    """The sums of sixteen runs of eight floats, which follow each other."""
+
+    def emit(context: Code, builder: Code, signature: Code, args: Code) -> Code:
+        addresses = [builder.add(args[0], INT64(64 * index)) for index in range(8)]
+        pairs = [load_from(builder, at, ir.VectorType(FLOAT, 16)) for at in addresses]
+        fours = _sum_fours(builder, pairs[:4]), _sum_fours(builder, pairs[4:])
+        firsts = [run // 8 * 16 + run % 2 * 8 + run % 8 // 2 for run in range(16)]
+        return builder.fadd(*(shuffle(builder, *fours, [first + half for first in firsts]) for half in (0, 4)))
+
+    return VectorType("float", 16)(types.int64), emit
 
 
 def _transposed(builder: Code, addresses: list[Code]) -> list[Code]:

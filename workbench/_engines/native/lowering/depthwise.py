@@ -17,12 +17,13 @@ from workbench._kernels.depthwise.backward import depthwise_gradient
 from workbench._kernels.depthwise.forward import depthwise
 from workbench._kernels.depthwise.turns import Depthwise
 from workbench._kernels.runtime.buffers import Scratch
-from workbench._kernels.runtime.processor import ROW_BYTES
+from workbench._kernels.runtime.processor import HAS_AVX512, ROW_BYTES
 from workbench._kernels.runtime.program import KernelCall, task_count
 from workbench._kernels.runtime.threads import thread_count
 
-_MOST_IN_GROUP = 16
-"""The channels of a position that fill a page. Going through the positions with fewer would visit each page often."""
+_MOST_IN_GROUP = 4 if HAS_AVX512 else 16
+"""Sixteen channels of a position fill a page, which is then visited only once. AVX-512 multiplies so quickly that it
+gains more from rings that stay in the first-level cache."""
 _GROUP_BYTES = 2**17
 """The most bytes in the rings of a group, which should stay in the second-level cache."""
 
@@ -40,7 +41,7 @@ def _emit(plan: BatchPlan, matrix: Matrix, fields: Fields, *, backward: bool) ->
     blocks = blocks_of(geometry, backward=backward, in_order=not backward and (plan.inspect or not plan.training))
     cycles = plan.tiles * geometry.channels * (1 + backward) * (200 * len(blocks.table) + 50 * len(blocks.links))
     shards = _shards(plan)
-    parts = -(-task_count(cycles, min(2 * thread_count(), shards * geometry.channels)) // shards)
+    parts = -(-task_count(cycles, min(4 * thread_count(), shards * geometry.channels)) // shards)
     fields = plan.idle_lanes(geometry.output_positions) | fields
     space_bytes = blocks.ring + blocks.ring_rows * ROW_BYTES
     group = min(max(2, _GROUP_BYTES // space_bytes), _MOST_IN_GROUP)
