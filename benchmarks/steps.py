@@ -3,20 +3,25 @@
 import statistics
 import threading
 import time
-from collections import defaultdict
+from collections.abc import Mapping
+from concurrent.futures import Executor
+from functools import partial
 
 import numpy as np
+import pandas as pd
 
 import workbench as wb
 from benchmarks import hardware
-from benchmarks.contest import seeds, trained_network
+from benchmarks.contest import trained_network
 from benchmarks.jobs import BATCH_SIZE, CNN, MLP
 from benchmarks.report import figure, rounded
-from benchmarks.timing import in_own_process
+from benchmarks.timing import own_process
 from tests.models import ds_cnn, inception, lenet, mobilenet_v3, resnet8, small_cnn, tcn
 from workbench import nn
 
 Shape = tuple[int, ...]
+Case = tuple[nn.Sequential, Shape, int]
+"""A model, the shape of its input, and the batch size."""
 
 
 def _mlp(inputs: int, *widths: int) -> tuple[nn.Sequential, Shape]:
@@ -42,6 +47,8 @@ _SHAPES = {
 _BRANCHED = {"Inception": (*inception(), 128), "MobileNetV3": (*mobilenet_v3(), 128), "TCN": (*tcn(), 128)}
 _TARGETS = {"DS-CNN": (3.5, 6), "ResNet-8": (2.2, 6), "MobileNetV3": (3.5, 4.5)}
 """Times as fast as PyTorch, dense and at 90%, for the models that devices really run."""
+_SPARSE = "every layer 90% sparse"
+_SPARSITIES = {"dense": 0, _SPARSE: 0.9}
 _KEEP_MEMORY = {"MALLOC_TRIM_THRESHOLD_": str(2**32), "MALLOC_MMAP_THRESHOLD_": str(2**32)}
 """By default glibc often hands PyTorch's arrays back to the system, and each step then pays for new pages."""
 
@@ -97,41 +104,50 @@ def _operations_a_step(network: wb.Network) -> int:
     return 2 * BATCH_SIZE * (2 * first + 3 * sum(rest))
 
 
-def _torch_steps(cases: list[tuple[nn.Sequential, Shape, int]], budget: float) -> list[float]:
+def _torch_step(case: Case, budget: float) -> float:
     from benchmarks.peers import with_torch
 
-    return [with_torch.step_seconds(*case, budget) for case in cases]
+    seconds = with_torch.step_seconds(*case, budget)
+    time.sleep(budget / 4)  # Its threads spin for a moment before they sleep.
+    return seconds
+
+
+def _rounds(case: Case, peers: Mapping[str, Executor], count: int, budget: float) -> pd.DataFrame:
+    """Seconds a step, with a row for each round. A round is short, since a virtual machine's speed drifts."""
+    model, shape, batch_size = case
+    data = random_data(shape, model.output_shape(shape)[0], max(64, 8 * batch_size))
+    timers = {name: partial(step_seconds, model, data, batch_size, budget, it) for name, it in _SPARSITIES.items()}
+    timers |= {name: lambda peer=peer: peer.submit(_torch_step, case, budget).result() for name, peer in peers.items()}
+    turns = [list(timers)[:: (-1) ** index] for index in range(count)]
+    return pd.DataFrame([{name: timers[name]() for name in turn} for turn in turns])
+
+
+def _report_shape(label: str, rounds: pd.DataFrame, state: str, at_least: float) -> None:
+    ours, theirs = (rounded(rounds[column].median() * 1e3) for column in (state, "PyTorch"))
+    ratios = rounds.div(rounds[state], axis=0)
+    low, middle, high = ratios["PyTorch"].quantile([0.25, 0.5, 0.75])
+    note = f"quartiles {low:.2f} and {high:.2f}; {ours} ms against PyTorch's dense {theirs} ms"
+    figure(label, middle, "x", at_least=at_least, note=note)
+    if "kept" in ratios:
+        figure("  if glibc keeps the memory that PyTorch frees", ratios["kept"].median(), "x")
 
 
 def run_shapes(quick: bool, peers: bool = True) -> None:
-    budget = 0.001 if quick else 0.35
-    cases = {
-        name: (model, shape, 4 if quick else batch) for name, (model, shape, batch) in (_SHAPES | _BRANCHED).items()
-    }
-    on_devices = {name: cases[name] for name in _TARGETS}
-    times = defaultdict(list)
-    for _ in seeds(quick):
-        for label, chosen, env in (("PyTorch", cases, {}), ("kept", on_devices, _KEEP_MEMORY)) if peers else ():
-            steps = in_own_process(_torch_steps, list(chosen.values()), budget, env=env)
-            for name, seconds in zip(chosen, steps, strict=True):
-                times[name, label].append(seconds)
-        for name, (model, shape, batch_size) in cases.items():
-            data = random_data(shape, model.output_shape(shape)[0], max(64, 8 * batch_size))
-            for sparsity in (0, 0.9):
-                times[name, sparsity].append(step_seconds(model, data, batch_size, budget, sparsity))
-    medians = {key: statistics.median(seconds) for key, seconds in times.items()}
-
-    for name, (_, _, batch_size) in cases.items():
-        for sparsity, at_least in zip((0, 0.9), _TARGETS.get(name, (1, 2)), strict=True):
-            label = f"{name}, batch {batch_size}, {'every layer 90% sparse' if sparsity else 'dense'}"
-            ours = medians[name, sparsity]
-            if not peers:
-                figure(label, ours * 1e3, "ms")
-                continue
-            note = f"{rounded(ours * 1e3)} ms against PyTorch's dense {rounded(medians[name, 'PyTorch'] * 1e3)} ms"
-            figure(label, medians[name, "PyTorch"] / ours, "x", at_least=at_least, note=note)
-            if name in _TARGETS:
-                figure("  if glibc keeps the memory that PyTorch frees", medians[name, "kept"] / ours, "x")
+    budget = 0.001 if quick else 0.2
+    sparse_leads = []
+    with own_process() as plain, own_process(_KEEP_MEMORY) as kept:
+        for name, (model, shape, batch_size) in (_SHAPES | _BRANCHED).items():
+            case = model, shape, 4 if quick else batch_size
+            others = {"PyTorch": plain} | ({"kept": kept} if name in _TARGETS else {})
+            rounds = _rounds(case, others if peers else {}, 1 if quick else 21 if name in _TARGETS else 7, budget)
+            for state, at_least in zip(_SPARSITIES, _TARGETS.get(name, (1, 2)), strict=True):
+                label = f"{name}, batch {case[2]}, {state}"
+                if peers:
+                    _report_shape(label, rounds, state, at_least)
+                else:
+                    figure(label, rounds[state].median() * 1e3, "ms")
+            if peers and name in _SHAPES:
+                sparse_leads.append((rounds["PyTorch"] / rounds[_SPARSE]).median())
     if peers:
-        mean = statistics.geometric_mean(medians[name, "PyTorch"] / medians[name, 0.9] for name in _SHAPES)
+        mean = statistics.geometric_mean(sparse_leads)
         figure(f"Geometric mean of the first {len(_SHAPES)} at 90%", mean, "x", at_least=4)

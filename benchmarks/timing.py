@@ -1,10 +1,11 @@
 """Clocks and processes."""
 
+import contextlib
 import multiprocessing
 import os
 import statistics
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import ProcessPoolExecutor
 from typing import Any
 from unittest import mock
@@ -22,8 +23,16 @@ def median_seconds(call: Callable[[], object], budget: float = 0.3) -> float:
     return statistics.median(times)
 
 
+@contextlib.contextmanager
+def own_process(env: Mapping[str, str] | None = None) -> Iterator[ProcessPoolExecutor]:
+    """A new interpreter, which alone has those environment variables."""
+    with ProcessPoolExecutor(1, mp_context=multiprocessing.get_context("spawn")) as pool:
+        with mock.patch.dict(os.environ, env or {}):
+            pool.submit(int)  # The first call starts the process.
+        yield pool
+
+
 def in_own_process(function: Callable[..., Any], *args: Any, env: Mapping[str, str] | None = None) -> Any:
     """Call a function in a new interpreter, so that no library's idle threads spin beside another's work."""
-    spawn = multiprocessing.get_context("spawn")
-    with mock.patch.dict(os.environ, env or {}), ProcessPoolExecutor(1, mp_context=spawn) as pool:
+    with own_process(env) as pool:
         return pool.submit(function, *args).result()
