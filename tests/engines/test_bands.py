@@ -6,7 +6,9 @@ import pytest
 from tests.engines.test_fused_convolutions import HEAD, session_on
 from tests.models import thinned
 from workbench import nn
+from workbench._engines.native import band_layout
 from workbench._kernels.matmul.sparse import sparse_matmul
+from workbench._kernels.runtime import threads
 from workbench._kernels.runtime.bands import BandedCall
 from workbench._kernels.runtime.threads import thread_limit
 
@@ -62,3 +64,22 @@ def test_small_arrays_are_taken_in_order_and_not_prefetched():
         assert not call.streams
         sites = [site for band in sites_by_band(call) for site in band]
         assert sites == sorted(sites)
+
+
+@pytest.mark.parametrize(
+    ("cores", "shards", "cycles", "expected"),
+    [
+        (1, 16, 1e9, [16]),
+        (2, 16, 1e9, [4, 2, 1, 1] * 2),
+        (2, 16, 1e5, [8, 8]),
+        (2, 16, 1e3, [16]),
+        (2, 64, 1e9, [16, 8, 4, 4] * 2),
+        (4, 16, 1e9, [2, 1, 1] * 4),
+        (6, 16, 1e9, [2, 1, 2, 1, 1, 1] * 2),
+        (32, 16, 1e9, [1] * 16),
+    ],
+)
+def test_a_threads_tasks_halve_in_size(monkeypatch, cores, shards, cycles, expected):
+    monkeypatch.setattr(threads, "_process_threads", lambda: cores)
+    tasks, task_of = band_layout._tapered_tasks(shards, cycles)
+    assert task_of.tolist() == np.repeat(range(tasks), expected).tolist()

@@ -49,8 +49,9 @@ def _tapered_tasks(shards: int, cycles: float) -> tuple[int, Ints]:
     most = task_count(cycles, shards)
     threads = min(most, thread_count())
     rounds = min(most // threads, (shards // threads).bit_length(), _MOST_ROUNDS)
-    thread, done = np.divmod(np.arange(shards) * threads, shards)
-    halvings = np.log2(shards / (shards - done)).astype(np.int64)
+    thread = np.arange(shards) * threads // shards
+    left = thread.searchsorted(thread, "right") - np.arange(shards)
+    halvings = np.log2(np.bincount(thread)[thread] / left).astype(np.int64)
     return threads * rounds, thread * rounds + np.minimum(halvings, rounds - 1)
 
 

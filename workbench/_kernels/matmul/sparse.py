@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from workbench._kernels.matmul.arguments import Matmul, WeightGradient, gradient_task, keep_subtotals, task_bounds
 from workbench._kernels.runtime.bands import prefetch_ahead
 from workbench._kernels.runtime.jit import Kernel, Pointer, inlined
-from workbench._kernels.runtime.memory import floats, int32s, int64s, opaque, split_range
+from workbench._kernels.runtime.memory import floats, int32s, int64s, opaque, prefetch, split_range
 from workbench._kernels.runtime.processor import LANES, REGISTER, ROW_BYTES
 from workbench._kernels.simd.functions import clamp_min, relu_floor
 from workbench._kernels.simd.shuffles import any_lane, dot_products, reduce_sum, reduce_sum_four
@@ -43,8 +43,13 @@ class Window(NamedTuple):
 
 @inlined
 def window_at(op: Any, site: int) -> Window:
+    """A sparse site is so quick that waiting for its tables would show, so those of a later one are prefetched."""
     pixels = op.indirection + 8 * site * op.taps
-    panel_range = int32s(op.panel_ranges + 12 * (site % op.positions))
+    ranges = op.panel_ranges + 12 * (site % op.positions)
+    prefetch(ranges + 64)
+    prefetch(pixels + 32 * op.taps)
+    prefetch(pixels + 32 * op.taps + 64)
+    panel_range = int32s(ranges)
     common = int64s(pixels)[panel_range[2]] if panel_range[2] >= 0 else 0
     return Window(site, pixels, common, panel_range[0] + 0, panel_range[1] - 1)
 

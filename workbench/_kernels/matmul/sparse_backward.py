@@ -27,14 +27,16 @@ def _quarter_of(x: tuple[int, FourVectors], index: int) -> Vector:
 
 
 @inlined
-def _both_products(dy: int, weight: float, x: tuple[int, FourVectors], dx: FourVectors) -> tuple[FourVectors, Vector]:
-    """Add one weight's share to a row of the input's gradient. Also returns that row's share of the weight's.
+def _both_products(
+    dy: int, weight: float, x: tuple[int, FourVectors], dx: FourVectors, products: Vector
+) -> tuple[FourVectors, Vector]:
+    """Add one weight's share to a row of the input's gradient, and that row's share of the weight's to `products`.
 
     A row is handled in quarters, so that LLVM holds only one of dy in registers.
     """
     values = load(dy, _QUARTER)
     a = computed_here(multiply_add(weight, values, dx[0]))
-    products = _quarter_of(x, 0) * values
+    products = multiply_add(_quarter_of(x, 0), values, products)
     values = load(dy + _QUARTER_BYTES, _QUARTER)
     b = computed_here(multiply_add(weight, values, dx[1]))
     products = multiply_add(_quarter_of(x, 1), values, products)
@@ -116,12 +118,16 @@ def _visit_panel(op: SparseBackward, own: Window, other: Window, panel: int, is_
         end = int(starts[channel + 1])
         while k != end:
             weight = floats(op.values)[k]
-            dx, products = _both_products(opaque(address_of_entry(op, own, k, is_clear)), weight, x, dx)
+            sums = op.sums + k * _SUM_BYTES
+            products = load(sums, _QUARTER) if PAIRS_SITES else full(-0.0, _QUARTER)
+            dx, products = _both_products(opaque(address_of_entry(op, own, k, is_clear)), weight, x, dx, products)
             if is_pair:
                 dy = opaque(address_of_entry(op, other, k, is_clear))
-                other_dx, other_products = _both_products(dy, weight, other_x, other_dx)
-                products = products + other_products
-            add_to(op.sums + k * _SUM_BYTES, products)
+                other_dx, products = _both_products(dy, weight, other_x, other_dx, products)
+            if PAIRS_SITES:  # A quarter is then one register.
+                store(sums, products)
+            else:
+                add_to(sums, products)
             k = opaque(k + 1)
         _store_sums(out, dx, at if masks else 0)
         if is_pair:

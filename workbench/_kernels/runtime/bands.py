@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from workbench._kernels.runtime.buffers import Scratch, address_of, zeros
 from workbench._kernels.runtime.jit import Kernel, Pointer, inlined
 from workbench._kernels.runtime.mailbox import COUNTER_SPACING
-from workbench._kernels.runtime.memory import Address, call_address, int64s, opaque, prefetch, prefetch_far
+from workbench._kernels.runtime.memory import Address, call_address, int64s, opaque, prefetch
 from workbench._kernels.runtime.program import KernelCall
 
 _Numbers = NDArray[np.int64]
@@ -64,7 +64,7 @@ def run_bands(arguments: Pointer[Bands], task: int, tasks: int, step: int) -> No
     for band in range(int64s(op.starts)[task], int64s(op.starts)[task + 1]):
         row = op.table + band * op.row_bytes
         for line in range(0, op.row_bytes, 64):
-            prefetch_far(row + 2 * op.row_bytes + line)
+            prefetch(row + 2 * op.row_bytes + line)
         for index in range(op.change_count):
             change = int64s(opaque(op.changes + 24 * index))
             int64s(words)[change[0]] = change[1] + int64s(row)[change[2]]

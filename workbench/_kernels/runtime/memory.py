@@ -47,20 +47,15 @@ def stack_space(typing: Code, count: Code) -> Code:
     return types.int64(count), emit
 
 
-def _prefetcher(locality: int) -> Callable[..., Any]:
-    def fetch(typing: Code, address: Code) -> Code:
-        def emit(context: Code, builder: Code, signature: Code, args: Code) -> None:
-            pointer = builder.inttoptr(args[0], BYTE.as_pointer())
-            call_llvm(builder, "llvm.prefetch.p0", ir.VoidType(), [pointer, INT32(0), INT32(locality), INT32(1)])
+@intrinsic
+def prefetch(typing: Code, address: Code) -> Code:
+    """Fetch a line into the first-level cache. Any address is safe."""
 
-        return types.none(types.int64), emit
+    def emit(context: Code, builder: Code, signature: Code, args: Code) -> None:
+        pointer = builder.inttoptr(args[0], BYTE.as_pointer())
+        call_llvm(builder, "llvm.prefetch.p0", ir.VoidType(), [pointer, INT32(0), INT32(3), INT32(1)])
 
-    return intrinsic(fetch)
-
-
-# Into the first-level cache, and into the second.
-prefetch = _prefetcher(3)
-prefetch_far = _prefetcher(2)
+    return types.none(types.int64), emit
 
 
 @intrinsic
