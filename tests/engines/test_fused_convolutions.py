@@ -139,6 +139,20 @@ def test_a_sparse_convolution_takes_its_sites_singly_or_in_pairs(shape, stride):
     assert sparse_backward.sparse_backward in check(layers, (*shape, 2), 150, 0.16)
 
 
+@pytest.mark.parametrize("activation", [nn.ReLU(), nn.ReLU6(), nn.Hardswish(), nn.SiLU(), None], ids=str)
+@pytest.mark.parametrize("convolution", [nn.Conv(9, 1), nn.Conv(60, 3, padding=1), nn.Conv(70, 3, stride=2)], ids=str)
+def test_a_sparse_convolution_does_the_backward_work_of_the_batch_norm_before_it(convolution, activation):
+    """The wide ones have several panels, of which only the last may finish the gradient."""
+    layers = [nn.Conv(12, 1), nn.BatchNorm(), *([activation] if activation else []), convolution, nn.Tanh()]
+    kernels = check(layers, (9, 7, 2), 150, 0.16)
+    assert sparse_backward.sparse_backward in kernels
+    network = thinned(nn.Sequential([*layers, *HEAD]).build((9, 7, 2)), 0.16)
+    phases = session_on(network, np.zeros((150, 9, 7, 2), np.float32))._programs.step._phases
+    stages = [stage for phase in phases for call in phase.calls for stage in getattr(call, "stages", [])]
+    (fused,) = (stage["sums"] is not None for stage in stages if stage.kernel is sparse_backward.sparse_backward)
+    assert fused == (not isinstance(activation, nn.SiLU))
+
+
 @pytest.mark.parametrize("density", [1.0, 0.3])
 @pytest.mark.parametrize("activation", [nn.ReLU(), nn.ReLU6(), nn.Hardswish(), nn.SiLU(), None], ids=str)
 @pytest.mark.parametrize(

@@ -6,11 +6,12 @@ reads serves both gradients, so fetching it once saves a third of the time.
 
 from typing import NamedTuple
 
-from workbench._kernels.layers.rows import add_to, clear, sites_of
+from workbench._kernels.layers.activations import IDENTITY, RELU, activate_row, differentiate_row, terms_of
+from workbench._kernels.layers.rows import PAIR_BYTES, add_to, begin_sums, clear, sites_of
 from workbench._kernels.matmul.sparse import PAIRS_SITES, Window, address_of_entry, window_at
 from workbench._kernels.runtime.bands import prefetch_ahead
 from workbench._kernels.runtime.jit import Kernel, Pointer, inlined
-from workbench._kernels.runtime.memory import Address, floats, int32s, int64s, opaque
+from workbench._kernels.runtime.memory import Address, floats, int32s, int64s, opaque, stack_space
 from workbench._kernels.runtime.processor import REGISTER, ROW_BYTES
 from workbench._kernels.simd.shuffles import computed_here, reduce_sum
 from workbench._kernels.simd.vectors import FourVectors, Vector, full, load, multiply_add, store, where
@@ -18,6 +19,7 @@ from workbench._kernels.simd.vectors import FourVectors, Vector, full, load, mul
 _QUARTER = 16
 _QUARTER_BYTES = 4 * _QUARTER
 _SUM_BYTES = 4 * REGISTER
+_ROWS_SPACE = (2 * ROW_BYTES + 64) // 8
 
 
 @inlined
@@ -72,7 +74,6 @@ def _store_sums(row: int, quarters: FourVectors, relu_output: int) -> None:
 class SparseBackward(NamedTuple):
     """The arguments of `sparse_backward`. Its sites are the input's, and its matrix is transposed, as in `Matmul`."""
 
-    x: Address
     dx: Address
     channels: int
     indirection: Address
@@ -86,10 +87,19 @@ class SparseBackward(NamedTuple):
     spacing: int  # from a site to the next that has the same panels
     counts: Address
     entry_of: Address  # int32: where each entry of the transposed matrix is in the packed order
-    sums: Address  # (entry, REGISTER), for the shard at hand
+    products: Address  # (entry, REGISTER), for the shard at hand
     grads: Address
     shard_bytes: int
-    masks: int = False  # x is a ReLU's output, so dx is zeroed where x is not positive
+    # The input. If it `activates`, it is read as in `Activation`.
+    activates: int
+    x: Address
+    centres: Address
+    scales: Address
+    shifts: Address
+    settings: Address
+    kind: int
+    gradient_kind: int = IDENTITY
+    sums: Address = None  # as in `activation_gradient`
     # The band
     first_site: int = 0
     sites: int = 1
@@ -104,7 +114,9 @@ def _visit_panel(op: SparseBackward, own: Window, other: Window, panel: int, is_
     """Go through one panel for one site, or for two. The last two arguments are constants."""
     starts = int32s(op.starts + 4 * panel * op.channels)
     is_first = panel == own.first_panel
-    masks = op.masks and panel == own.last_panel
+    is_last = panel == own.last_panel
+    masks = is_last and op.gradient_kind == RELU and not op.sums
+    rows = (stack_space(_ROWS_SPACE) + 63) & -64
     apart = (other.site - own.site) * op.channels * ROW_BYTES
     k = int(starts[0])
     for channel in range(op.channels):
@@ -113,12 +125,18 @@ def _visit_panel(op: SparseBackward, own: Window, other: Window, panel: int, is_
         out = opaque(op.dx + row)
         if is_first:
             prefetch_ahead(op.ahead)
-        x, dx = (at, _load_quarters(at)), _sums_so_far(out, is_first)
-        other_x, other_dx = (at + apart, _load_quarters(at + apart)), _sums_so_far(out + apart, is_first)
+        own_row, other_row = at, at + apart
+        if op.activates:
+            own_row, other_row = rows, rows + ROW_BYTES
+            activate_row(op.kind, terms_of(op, channel), at, own_row)
+            if is_pair:
+                activate_row(op.kind, terms_of(op, channel), at + apart, other_row)
+        x, dx = (own_row, _load_quarters(own_row)), _sums_so_far(out, is_first)
+        other_x, other_dx = (other_row, _load_quarters(other_row)), _sums_so_far(out + apart, is_first)
         end = int(starts[channel + 1])
         while k != end:
             weight = floats(op.values)[k]
-            sums = op.sums + k * _SUM_BYTES
+            sums = op.products + k * _SUM_BYTES
             products = load(sums, _QUARTER) if PAIRS_SITES else full(-0.0, _QUARTER)
             dx, products = _both_products(opaque(address_of_entry(op, own, k, is_clear)), weight, x, dx, products)
             if is_pair:
@@ -132,6 +150,11 @@ def _visit_panel(op: SparseBackward, own: Window, other: Window, panel: int, is_
         _store_sums(out, dx, at if masks else 0)
         if is_pair:
             _store_sums(out + apart, other_dx, at + apart if masks else 0)
+        if is_last and op.sums:
+            pair = op.sums + (op.shard * op.channels + channel) * PAIR_BYTES
+            differentiate_row(op.kind, terms_of(op, channel), (at, out, out), pair)
+            if is_pair:
+                differentiate_row(op.kind, terms_of(op, channel), (at + apart, out + apart, out + apart), pair)
 
 
 @inlined
@@ -148,7 +171,9 @@ def sparse_backward(arguments: Pointer[SparseBackward], task: int, tasks: int, s
     op = arguments[0]
     entries = int64s(op.counts)[0]
     if not op.continues:
-        clear(op.sums, entries * _SUM_BYTES)
+        clear(op.products, entries * _SUM_BYTES)
+    if op.sums:
+        begin_sums(op)
     for site in sites_of(op):
         own = window_at(op, site)
         partner = site + (-op.spacing if (site - op.first_site) // op.spacing % 2 else op.spacing)
@@ -159,4 +184,4 @@ def sparse_backward(arguments: Pointer[SparseBackward], task: int, tasks: int, s
             _visit(op, own, other, True)
     grads = floats(op.grads + op.shard * op.shard_bytes)
     for k in range(entries if op.ends_shard else 0):
-        grads[int32s(op.entry_of)[k]] = reduce_sum(load(op.sums + k * _SUM_BYTES, REGISTER))
+        grads[int32s(op.entry_of)[k]] = reduce_sum(load(op.products + k * _SUM_BYTES, REGISTER))

@@ -1,5 +1,6 @@
 """The backward pass of a sparse convolution, which makes both gradients in one loop."""
 
+from workbench._engines.native.lowering.fused_reads import gradient_of_read, read_through_activation
 from workbench._engines.native.lowering.matmul import banded_reads, forward_cycles, indirection_table, shard_count
 from workbench._engines.native.plan import BatchPlan
 from workbench._engines.native.sparse_matrix import SparseMatrix
@@ -21,15 +22,21 @@ def emit_sparse_backward(plan: BatchPlan, node: Node, matrix: SparseMatrix, x: T
     grads = plan.allocate_gradient(node.name, Buffer.WEIGHTS, shard_count(matrix, sites))
     dx = plan.buffer(node.input_shape)
     spacing = node.axes[-1].stride if matrix.sites_at_once > 1 and node.axes else 1
+    fields = read_through_activation(x, node.input_shape)
     arguments = SparseBackward(
-        *(x.buffer, dx, geometry.channels, table, geometry.taps),
+        dx=dx,
+        channels=geometry.channels,
+        indirection=table,
+        taps=geometry.taps,
         spacing=spacing,
         counts=matrix.counts,
         entry_of=matrix.transposed.entry_of,
-        sums=Scratch(matrix.capacity * REGISTER),
+        products=Scratch(matrix.capacity * REGISTER),
         grads=grads,
         shard_bytes=grads[0].nbytes,
         sites=sites,
+        activates=fields["x"] is not x.buffer,
+        **fields,
         **matrix.backward(),
     )
     stage = Stage(
@@ -38,8 +45,8 @@ def emit_sparse_backward(plan: BatchPlan, node: Node, matrix: SparseMatrix, x: T
         writes="dx",
         shards=len(grads),
         site_multiple=spacing * matrix.sites_at_once,
-        private=("sums",),
+        private=("products",),
         prefetches=geometry.channels / matrix.sites_at_once,
     )
     plan.emit(stage)
-    return Tiles(dx, fuse_relu_gradient=lambda relu_output: stage.set(masks=True))
+    return gradient_of_read(stage, x, dx)
