@@ -3,6 +3,7 @@
 import statistics
 import sys
 import time
+from pathlib import Path
 
 import torch
 from torch import nn
@@ -60,9 +61,11 @@ def _step_share(steps: int) -> float:
 
 
 def _peak_bytes() -> int:
+    if sys.platform == "linux":  # Its getrusage would count the parent process's peak too.
+        return 1024 * int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0])
     import resource  # Windows has none.
 
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
 
 
 def _large(width: int, depth: int, prunes: bool) -> tuple[float, int, int]:
