@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from workbench._engines.native.stages import MOST_SHARDS, Stage
+from workbench._engines.native.stages import MOST_SHARDS, MOST_TASKS_PER_THREAD, Stage
 from workbench._graph.shapes import round_up
 from workbench._graph.store import Ints
 from workbench._kernels.runtime.bands import BandedCall, Stream
@@ -18,7 +18,6 @@ _BAND_BYTES = 2**15
 _CACHED_BYTES = 2**20
 _STRETCH_WINDOWS = 2
 """A reversed phase still goes forward for the span of so many windows, since it must fetch one span to begin."""
-_MOST_ROUNDS = 4
 _BURST = 1.25
 """The most that a band prefetches of an array, over the average. Just before a jump it may take twice that."""
 
@@ -48,7 +47,7 @@ def _tapered_tasks(shards: int, cycles: float) -> tuple[int, Ints]:
     """
     most = task_count(cycles, shards)
     threads = min(most, thread_count())
-    rounds = min(most // threads, (shards // threads).bit_length(), _MOST_ROUNDS)
+    rounds = min(most // threads, (shards // threads).bit_length(), MOST_TASKS_PER_THREAD)
     thread = np.arange(shards) * threads // shards
     left = thread.searchsorted(thread, "right") - np.arange(shards)
     halvings = np.log2(np.bincount(thread)[thread] / left).astype(np.int64)

@@ -9,6 +9,8 @@ from workbench._kernels.runtime.program import KernelCall
 
 MOST_SHARDS = 16
 """The most shards into which a sum over a batch is split."""
+MOST_TASKS_PER_THREAD = 4
+"""Where each task has its own memory. More would balance the threads better, but crowd the caches."""
 MOST_SITES_PER_SHARD = 1024
 """A float32 sum over more would drift, so a very large batch gets further shards."""
 

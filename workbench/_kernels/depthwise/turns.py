@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from workbench._kernels.depthwise.products import LINK_LENGTH, TAP_BYTES, TAP_SUMS
 from workbench._kernels.layers.activations import IDENTITY
-from workbench._kernels.layers.rows import PAIR_BYTES, add_to_pair, clear, row_at
+from workbench._kernels.layers.rows import PAIR_BYTES, add_to_pair, clear, pair_at, row_at
 from workbench._kernels.runtime.jit import inlined
 from workbench._kernels.runtime.memory import Address, floats, int32s, split_range
 from workbench._kernels.runtime.processor import HAS_AVX512, REGISTER, ROW_BYTES
@@ -150,7 +150,7 @@ def _move_sum(subtotals: int, total: int, is_first: bool) -> None:
 def _move_subtotals(op: Depthwise, shard: int, channel: int, space: int, is_first: bool) -> None:
     """Add a channel's subtotals to the shard's sums, and clear them."""
     if op.sums:
-        pair = op.sums + (shard * op.channels + channel) * PAIR_BYTES
+        pair = pair_at(op, shard, channel)
         if is_first:
             clear(pair, PAIR_BYTES)
         add_to_pair(pair, load(space + PAIR, REGISTER), load(space + PAIR + 4 * REGISTER, REGISTER))

@@ -6,7 +6,7 @@ Forward, `activate` applies the terms. Backward, `activation_gradient` makes the
 import math
 from typing import Any, NamedTuple
 
-from workbench._kernels.layers.rows import PAIR_BYTES, Pair, add_to_pair, begin_sums, row_at, sites_of
+from workbench._kernels.layers.rows import PAIR_BYTES, Pair, add_to_pair, begin_sums, pair_at, row_at, sites_of
 from workbench._kernels.runtime.jit import Kernel, Pointer, inlined
 from workbench._kernels.runtime.memory import Address, doubles, floats, int64s, split_range
 from workbench._kernels.runtime.processor import LANES, REGISTER, ROW_BYTES
@@ -145,7 +145,7 @@ class Statistics(NamedTuple):
 
 @inlined
 def _sums(op: Statistics, shard: int, channel: int) -> tuple[float, float]:
-    pair = op.sums + PAIR_BYTES * (shard * op.channels + channel)
+    pair = pair_at(op, shard, channel)
     return reduce_sum(load(pair, REGISTER)), reduce_sum(load(pair + 4 * REGISTER, REGISTER))
 
 

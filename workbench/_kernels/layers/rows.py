@@ -62,12 +62,18 @@ def clear(address: int, size: int) -> None:
 
 
 @inlined
+def pair_at(op: Any, shard: int, channel: int) -> int:
+    """The address of a channel's pair of sums over a shard."""
+    return int(op.sums + (shard * op.channels + channel) * PAIR_BYTES)
+
+
+@inlined
 def begin_sums(op: Any) -> int:
     """The address of the pairs of sums of a band's shard. They are cleared, unless an earlier band has begun them."""
-    sums = op.sums + op.shard * op.channels * PAIR_BYTES
+    sums = pair_at(op, op.shard, 0)
     if not op.continues:
         clear(sums, op.channels * PAIR_BYTES)
-    return int(sums)
+    return sums
 
 
 @inlined

@@ -7,7 +7,7 @@ along the output channels, so the output's gradient is read from `slots`.
 from typing import NamedTuple
 
 from workbench._kernels.layers.activations import IDENTITY, RELU6, activate_row, terms_of
-from workbench._kernels.layers.rows import PAIR_BYTES, add_to_pair, begin_sums, clear, nonzero_lanes, sites_of
+from workbench._kernels.layers.rows import add_to_pair, begin_sums, clear, nonzero_lanes, pair_at, sites_of
 from workbench._kernels.matmul.slots import LANE_BYTES, SLOT, SLOT_BYTES
 from workbench._kernels.runtime.bands import prefetch_ahead
 from workbench._kernels.runtime.jit import Kernel, Pointer, inlined
@@ -186,7 +186,7 @@ def _finish(op: ReluBackward, channel: int, row: int, inputs: int, partial: int,
         linear = computed_here(linear + sums)
         products = computed_here(multiply_add(sums, load(x + at, REGISTER) - centre, products))
     if op.sums:
-        add_to_pair(op.sums + (op.shard * op.channels + channel) * PAIR_BYTES, linear, products)
+        add_to_pair(pair_at(op, op.shard, channel), linear, products)
 
 
 @inlined

@@ -7,7 +7,7 @@ reads serves both gradients, so fetching it once saves a third of the time.
 from typing import NamedTuple
 
 from workbench._kernels.layers.activations import IDENTITY, RELU, activate_row, differentiate_row, terms_of
-from workbench._kernels.layers.rows import PAIR_BYTES, add_to, begin_sums, clear, sites_of
+from workbench._kernels.layers.rows import add_to, begin_sums, clear, pair_at, sites_of
 from workbench._kernels.matmul.sparse import PAIRS_SITES, Window, address_of_entry, window_at
 from workbench._kernels.runtime.bands import prefetch_ahead
 from workbench._kernels.runtime.jit import Kernel, Pointer, inlined
@@ -151,7 +151,7 @@ def _visit_panel(op: SparseBackward, own: Window, other: Window, panel: int, is_
         if is_pair:
             _store_sums(out + apart, other_dx, at + apart if masks else 0)
         if is_last and op.sums:
-            pair = op.sums + (op.shard * op.channels + channel) * PAIR_BYTES
+            pair = pair_at(op, op.shard, channel)
             differentiate_row(op.kind, terms_of(op, channel), (at, out, out), pair)
             if is_pair:
                 differentiate_row(op.kind, terms_of(op, channel), (at + apart, out + apart, out + apart), pair)

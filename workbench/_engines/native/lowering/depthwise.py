@@ -9,7 +9,7 @@ from workbench._engines.native.lowering.fused_reads import (
 )
 from workbench._engines.native.packed import Fields, Matrix
 from workbench._engines.native.plan import BatchPlan
-from workbench._engines.native.stages import MOST_SHARDS
+from workbench._engines.native.stages import MOST_SHARDS, MOST_TASKS_PER_THREAD
 from workbench._engines.native.tiles import Tiles
 from workbench._graph.node import Node
 from workbench._graph.store import Floats
@@ -41,7 +41,8 @@ def _emit(plan: BatchPlan, matrix: Matrix, fields: Fields, *, backward: bool) ->
     blocks = blocks_of(geometry, backward=backward, in_order=not backward and (plan.inspect or not plan.training))
     cycles = plan.tiles * geometry.channels * (1 + backward) * (200 * len(blocks.table) + 50 * len(blocks.links))
     shards = _shards(plan)
-    parts = -(-task_count(cycles, min(4 * thread_count(), shards * geometry.channels)) // shards)
+    most_tasks = min(MOST_TASKS_PER_THREAD * thread_count(), shards * geometry.channels)
+    parts = -(-task_count(cycles, most_tasks) // shards)
     fields = plan.idle_lanes(geometry.output_positions) | fields
     space_bytes = blocks.ring + blocks.ring_rows * ROW_BYTES
     group = min(max(2, _GROUP_BYTES // space_bytes), _MOST_IN_GROUP)
