@@ -22,12 +22,12 @@ _DENSE_FROM = 0.6 if HAS_AVX512 else 0.7
 _PANELS = ((0.15, 112), (0.07, 200), (0.0, 400))
 """The sparse layouts, as (lowest density, columns in a panel). A panel that fits the first-level cache pays while a row
 has several weights in it; below that, one that fits the second does."""
-_PANELS_OF_DENSE = ((0.03, 190), _PANELS[-1]) if HAS_AVX512 else (_PANELS[0], _PANELS[-1])
+_PANELS_OF_DENSE = ((0.03, 160), _PANELS[-1]) if HAS_AVX512 else (_PANELS[0], _PANELS[-1])
 _SHORTCUT_TIER = (0.3, 112)
 """A further sparse layout, in which a kernel that ignores the mask may still win, as Winograd's does."""
 _LARGE = 100_000
 """The number of weights from which a Dense layer counts as large."""
-_LARGE_DENSE_FROM = 0.5 if HAS_AVX512 else 0.6
+_LARGE_DENSE_FROM = 0.4 if HAS_AVX512 else 0.6
 """The density from which a large layer does better to skip its input's zeros than its mask's."""
 _LARGE_TIERS = () if HAS_AVX512 else (_SHORTCUT_TIER,)
 """The layouts in which a large layer does better to skip its gradient's zeros than its mask's."""

@@ -66,7 +66,7 @@ class NativeSession:
         self._assignment = assignment._replace(samples=self._train)
         self.applies_edits = assignment.magnitude_cuts is not None
         self._unmasked: tuple[Parameters, Prober] | None = None
-        self._hints = np.zeros((len(assignment.magnitude_cuts.groups) if assignment.magnitude_cuts else 0, 1), np.int64)
+        self._hints = np.zeros((len(assignment.magnitude_cuts.groups) if assignment.magnitude_cuts else 0, 2), np.int64)
         self._pack(state)
 
     def _pack(self, state: State) -> None:
@@ -102,7 +102,7 @@ class NativeSession:
 
     def _run(self, first_step: int, picks: Ints, rates: Doubles) -> int:
         programs = self._programs
-        steps = programs.loader.load(self._train.source, self._train.rows[picks])
+        steps = programs.loader.load(self._train.source, self._train.rows.take(picks))
         programs.loader.set_keys(self._assignment.seed, first_step, steps)
         programs.objective.load(self._train.targets, picks)
         programs.updates.load(first_step, rates)

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from workbench._forking import cached_property
 from workbench._graph.shapes import Shape
 from workbench._graph.store import Floats
 from workbench._kernels.layers.batch_packing import FIRST_SAMPLE, ITEM_BYTES, SKIPS_PACKING, PackBatch, pack_batch
@@ -77,7 +78,6 @@ class BatchLoader:
         self._features = math.prod(input_shape)
         self.capacity = max(1, min(_MOST_STEPS, _MOST_SAMPLES // batch))
         self.counts = np.zeros(self.capacity, np.int64)
-        self.keys = np.zeros(self.capacity, np.uint64)
         self._rows = np.zeros((self.capacity + 1) * batch, np.int64)  # A step prefetches the next one's samples.
         tiles = tile_count(batch)
         self.tiles = Tiles(Scratch(tiles * self._features * LANES))
@@ -126,8 +126,15 @@ class BatchLoader:
         """Drop the reference to the user's data."""
         self.call.set(source=None)
 
+    @cached_property
+    def keys(self) -> NDArray[np.uint64]:
+        """Each step's key for dropout."""
+        return np.zeros(self.capacity, np.uint64)
+
     def set_keys(self, seed: int, first_step: int, steps: int) -> None:
-        """Set each step's key for dropout, which is SplitMix64 of (seed, step)."""
+        """Set each key to SplitMix64 of (seed, step), if a layer has asked for the keys."""
+        if "keys" not in vars(self):
+            return
         start = np.random.SeedSequence(seed).generate_state(1, np.uint64)
         keys = start + np.arange(first_step, first_step + steps, dtype=np.uint64) * np.uint64(0x9E3779B97F4A7C15)
         for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB), (31, 1)):

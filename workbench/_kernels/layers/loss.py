@@ -67,14 +67,16 @@ def cross_entropy(arguments: Pointer[Loss], tile: int, tiles: int, step: int) ->
     labels = stack_space(LANES)
     maxima = stack_space(LANES)
     totals = stack_space(LANES)
+    store(labels, full_ints(0, LANES))
+    for lane in range(active):  # Apart from the logarithms, so that the cache misses overlap.
+        int32s(labels)[lane] = int32s(op.targets)[picks[lane]]
     store(maxima, _max_logit(logits, op.width))
     total = _exponentials(logits, op.width, maxima, 1.0, grads)
     store(totals, total)
 
     loss = 0.0
-    store(labels, full_ints(0, LANES))
     for lane in range(active):
-        label = int32s(labels)[lane] = int32s(op.targets)[picks[lane]]
+        label = int32s(labels)[lane]
         loss += math.log(floats(totals)[lane]) + (floats(maxima)[lane] - floats(logits)[label * LANES + lane])
     doubles(op.sums)[step * tiles + tile] = loss
 

@@ -78,13 +78,13 @@ def relu_weight_gradient(arguments: Pointer[ReluWeightGradient], task: int, task
     size = last_row - first_row
     bits = op.bits + 8 * op.tiles * first_row
     _list_rows(op, first_row, size, bits)
-    for first_tile in range(0, op.tiles, _TILES):
-        tiles = min(_TILES, op.tiles - first_tile)
-        dy = op.dy + (first_tile * op.rows + first_row) * ROW_BYTES
-        lists = Lists(size, tiles, bits + 8 * first_tile * size, dy, op.rows * ROW_BYTES, _PITCH)
-        column = 0
-        while column < op.columns:
-            count = next_width(op.columns - column, WIDTH)
+    column = 0
+    while column < op.columns:
+        count = next_width(op.columns - column, WIDTH)
+        for first_tile in range(0, op.tiles, _TILES):
+            tiles = min(_TILES, op.tiles - first_tile)
+            dy = op.dy + (first_tile * op.rows + first_row) * ROW_BYTES
+            lists = Lists(size, tiles, bits + 8 * first_tile * size, dy, op.rows * ROW_BYTES, _PITCH)
             for tile in range(first_tile, first_tile + tiles):
                 x = op.x + (tile * op.columns + column) * ROW_BYTES
                 out = panel + (tile - first_tile) * LANES * _PITCH
@@ -94,5 +94,5 @@ def relu_weight_gradient(arguments: Pointer[ReluWeightGradient], task: int, task
                     transpose_rows(x, ROW_BYTES, count, LANES, out, _PITCH)
             grads = op.grads + first_row * op.row_stride + 4 * column
             add_lists(lists, panel, grads, op.row_stride, 0 if first_tile else op.zeros, count)
-            column += count
+        column += count
     _copy_live(op, first_row, last_row)

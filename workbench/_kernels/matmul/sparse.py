@@ -159,10 +159,16 @@ def _segment_at(starts: int, segments: int, entry: int) -> int:
 
 
 @inlined
+def _two_addresses(op: WeightGradient, window: Window, k: int, is_clear: bool) -> tuple[int, int]:
+    if is_clear:  # Loads limit the loop, so one fetches both offsets.
+        offsets = opaque(int64s(op.offset_of + 4 * k)[0])
+        return window.common + (offsets << 32 >> 32), window.common + (offsets >> 32)
+    return address_of_entry(op, window, k, False), address_of_entry(op, window, k + 1, False)
+
+
+@inlined
 def _four_addresses(op: WeightGradient, window: Window, k: int, is_clear: bool) -> tuple[int, int, int, int]:
-    a = address_of_entry(op, window, k, is_clear)
-    b = address_of_entry(op, window, k + 1, is_clear)
-    return a, b, address_of_entry(op, window, k + 2, is_clear), address_of_entry(op, window, k + 3, is_clear)
+    return _two_addresses(op, window, k, is_clear) + _two_addresses(op, window, k + 2, is_clear)
 
 
 @inlined
@@ -223,7 +229,9 @@ def sparse_weight_gradient(arguments: Pointer[WeightGradient], task: int, tasks:
     for site in range(first_site, last_site):
         window = window_at(op, site)
         is_first = site == first_site and not op.continues
-        if window.common:
-            _add_site(op, shard, window, segments, is_first, True)
+        if window.common and is_first:  # A Dense layer's shard often has only this site.
+            _add_site(op, shard, window, segments, True, True)
+        elif window.common:
+            _add_site(op, shard, window, segments, False, True)
         else:
             _add_site(op, shard, window, segments, is_first, False)

@@ -4,12 +4,13 @@ from typing import NamedTuple
 
 from workbench._kernels.runtime.jit import Kernel, Pointer, inlined
 from workbench._kernels.runtime.memory import Address, floats, int32s, int64s, uint8s
-from workbench._kernels.simd.shuffles import any_lane, reduce_sum
+from workbench._kernels.simd.shuffles import lane_bits, lowest_bit, reduce_sum
 from workbench._kernels.simd.vectors import Vector, full_ints, load_ints, where
 
 _WIDTH = 16
 _MAGNITUDE = 0x7FFFFFFF  # Less its sign, a float's bits order it by size, and NaN is largest.
 _FIRST_RAISE = 1 << 17  # About 1%.
+_MOST_RISE = 1 << 22  # About 50%. A first cut rises from 0, which says nothing of the next.
 _INDEX = 0xFFFFFFFF  # The low half of a key, for a weight's index among all those of the group.
 
 LAYER_FIELDS = 10
@@ -24,7 +25,7 @@ class MagnitudeCut(NamedTuple):
     layers: Address  # int64 (layer, LAYER_FIELDS)
     layer_count: int
     targets: Address  # int64 for each step: weights to keep, or -1
-    hint: Address  # int64: the magnitude at which the last cut ended. It saves time, and changes no result
+    hint: Address  # int64: the magnitude at which the last cut ended, and its rise. They change no result
     keys: Address  # int64 for each entry
     candidates: Address  # int32 for each entry
     log: Address  # int64 (step, log_width): gets the weights alive
@@ -53,7 +54,7 @@ def _live_up_to(values: int, flat: int, k: int, bound: int) -> Vector:
 def _bound_with_enough(op: MagnitudeCut, excess: int) -> int:
     """A magnitude up to which the layers, within their floors, have `excess` weights to prune, and few more."""
     bound = int64s(op.hint)[0]
-    increase = _FIRST_RAISE
+    increase = _FIRST_RAISE + min(int64s(op.hint)[1], _MOST_RISE)
     while True:
         bound = min(bound + increase, _MAGNITUDE)
         increase = 2 * increase
@@ -105,13 +106,13 @@ def _list_candidates(layer: Address, bound: int, keys: int, candidates: int) -> 
     last_index = _INDEX - layer[FIRST_INDEX]
     count = 0
     for first in range(0, int64s(layer[COUNTS])[0], _WIDTH):
-        if any_lane(_live_up_to(values, flat, first, bound)):
-            for k in range(first, first + _WIDTH):
-                magnitude = int32s(values)[k] & _MAGNITUDE
-                flat_index = int32s(flat)[k]
-                int64s(keys)[count] = magnitude << 32 | (last_index - flat_index)
-                int32s(candidates)[count] = k
-                count += (magnitude <= bound) & (flat_index >= 0)
+        lanes = lane_bits(_live_up_to(values, flat, first, bound))
+        while lanes:
+            k = first + lowest_bit(lanes)
+            lanes &= lanes - 1
+            int64s(keys)[count] = (int32s(values)[k] & _MAGNITUDE) << 32 | (last_index - int32s(flat)[k])
+            int32s(candidates)[count] = k
+            count += 1
     return count
 
 
@@ -128,7 +129,9 @@ def _clear_masks(op: MagnitudeCut, count: int) -> None:
             index -= 1
         layer = _layer(op, index)
         uint8s(layer[MASK])[flat_index - layer[FIRST_INDEX]] = 0
-    int64s(op.hint)[0] = largest >> 32
+    hint = int64s(op.hint)
+    hint[1] = max(0, (largest >> 32) - hint[0])
+    hint[0] = largest >> 32
 
 
 @Kernel

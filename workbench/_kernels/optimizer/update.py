@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 from workbench._kernels.runtime.jit import Kernel, Pointer, inlined
 from workbench._kernels.runtime.memory import Address, floats, int32s, int64s, prefetch, split_range
+from workbench._kernels.runtime.processor import HAS_AVX512
 from workbench._kernels.simd.functions import flushed
 from workbench._kernels.simd.vectors import load, load_ints, multiply_add, sqrt, store, where
 
@@ -35,7 +36,13 @@ class Update(NamedTuple):
 
 
 @inlined
-def _update(op: Update, first: int, last: int, step: int) -> None:
+def _prefetch_beyond(address: int) -> None:
+    if not HAS_AVX512:  # With it, the loop is a tenth quicker if left to the processor's own prefetching.
+        prefetch(address + _PREFETCH_BYTES)
+
+
+@inlined
+def _update(op: Update, first: int, last: int, step: int, kind: int, shards: int) -> None:
     """Update the vectors that begin among the entries from `first` up to `last`."""
     coefficients = floats(op.coefficients + 4 * COEFFICIENTS * step)
     rate = coefficients[0]
@@ -50,21 +57,21 @@ def _update(op: Update, first: int, last: int, step: int) -> None:
     alive = int64s(op.counts)[1]
     for at in range(4 * (first + -first % WIDTH), 4 * last, 4 * WIDTH):
         for array in (op.grads, op.values, op.first_moment, op.second_moment):
-            prefetch(array + at + _PREFETCH_BYTES)
+            _prefetch_beyond(array + at)
         grad = load(op.grads + at, WIDTH)
-        for shard in range(1, op.shards):
+        for shard in range(1, shards):
             grad = grad + load(op.grads + shard * op.shard_bytes + at, WIDTH)
         if alive < entries:
-            prefetch(op.flat + at + _PREFETCH_BYTES)
+            _prefetch_beyond(op.flat + at)
             grad = where(load_ints(op.flat + at, WIDTH) < 0, 0.0, grad)
         value = load(op.values + at, WIDTH)
         moment = load(op.first_moment + at, WIDTH)
-        if op.kind == ADAMW:
+        if kind == ADAMW:
             moment = flushed(multiply_add(beta1, moment, one_minus_beta1 * grad))
             square = flushed(multiply_add(beta2, load(op.second_moment + at, WIDTH), square_weight * grad * grad))
             store(op.second_moment + at, square)
             value = decay * value - rate * moment / multiply_add(sqrt(square), bias_correction, eps)
-        elif op.kind == SGD:
+        elif kind == SGD:
             moment = flushed(multiply_add(beta1, moment, multiply_add(decay, value, grad)))
             value = value - rate * moment
         else:
@@ -83,4 +90,7 @@ def update(arguments: Pointer[Update], task: int, tasks: int, step: int) -> None
         if op.starts:
             first = int32s(op.starts)[panel * op.rows + first]
             last = int32s(op.starts)[panel * op.rows + last]
-        _update(op, first, last, step)
+        if op.kind == ADAMW and op.shards == 1:  # The usual large layer gets a loop with no choices in it.
+            _update(op, first, last, step, ADAMW, 1)
+        else:
+            _update(op, first, last, step, op.kind, op.shards)
