@@ -3,8 +3,9 @@
 from typing import NamedTuple
 
 import numpy as np
+from numba import literally
 
-from workbench._kernels.runtime.jit import Kernel, Pointer, inlined
+from workbench._kernels.runtime.jit import Kernel, Pointer, inlined, inlined_by_size
 from workbench._kernels.runtime.memory import (
     Address,
     floats,
@@ -114,6 +115,14 @@ def pack_batch(arguments: Pointer[PackBatch], task: int, tasks: int, step: int) 
                 floats(out)[feature * LANES + lane] = value
 
 
+@inlined_by_size
+def _copy_features(source: int, item_bytes: int, first: int, out: int, count: int) -> None:
+    if item_bytes == 4:
+        store(out + 4 * first, load(source + 4 * first, literally(count)))
+    else:
+        store(out + 4 * first, bytes_to_unit_range(load_bytes(source + first, literally(count))))
+
+
 @inlined
 def copy_samples(sample_table: int, first: int, samples: int, feature: int, count: int, out: int, pitch: int) -> None:
     """Copy at least 16 features of each sample from the source, which beats transposing another core's tile."""
@@ -124,13 +133,12 @@ def copy_samples(sample_table: int, first: int, samples: int, feature: int, coun
         at = 0
         prefetch(source + count * item_bytes + 64)
         prefetch(source + count * item_bytes + 128)
+        while at + LANES <= count:
+            _copy_features(source, item_bytes, at, to, LANES)
+            at = opaque(at + LANES)
         while at < count:
             at = min(at, count - _COPY_WIDTH)
-            if item_bytes == 4:
-                values = load(source + 4 * at, _COPY_WIDTH)
-            else:
-                values = bytes_to_unit_range(load_bytes(source + at, _COPY_WIDTH))
-            store(to + 4 * at, values)
+            _copy_features(source, item_bytes, at, to, _COPY_WIDTH)
             at = opaque(at + _COPY_WIDTH)
 
 
