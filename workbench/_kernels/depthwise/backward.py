@@ -12,11 +12,11 @@ from workbench._kernels.depthwise.turns import (
     task_of,
     to_next_turn,
 )
-from workbench._kernels.layers.activations import activate_row, differentiate_row, terms_of
+from workbench._kernels.layers.activations import activate_row, differentiate_row, no_sums, terms_of
 from workbench._kernels.layers.norm import gradient_terms, norm_gradient_row, samples_at
-from workbench._kernels.layers.rows import add_to, clear, prefetch_row, prefetch_strips
+from workbench._kernels.layers.rows import add_to, add_to_pair, clear, prefetch_strips
 from workbench._kernels.runtime.jit import Kernel, Pointer, inlined
-from workbench._kernels.runtime.memory import opaque, stack_space
+from workbench._kernels.runtime.memory import opaque, prefetch_row, stack_space
 from workbench._kernels.runtime.processor import LANES, ROW_BYTES, STRIP
 from workbench._kernels.simd.vectors import full, load, store
 
@@ -84,6 +84,7 @@ def _take_turn(op: Depthwise, turn: Turn, block: Block) -> None:
         _multiply(op, turn, block, op.x + row, pitch, rows)
     ahead = to_next_turn(op, turn, block.size)
     terms = terms_of(op, turn.channel)
+    sums = no_sums()
     member = 0
     while member < block.size and op.out:
         x = opaque(op.x + row + member * pitch)
@@ -91,11 +92,12 @@ def _take_turn(op: Depthwise, turn: Turn, block: Block) -> None:
         if op.out != op.grad:
             prefetch_row(out + ahead)
         if turn.is_live:
-            differentiate_row(op.gradient_kind, terms, (x, opaque(rows + member * ROW_BYTES), out), turn.space + PAIR)
+            sums = differentiate_row(op.gradient_kind, terms, (x, opaque(rows + member * ROW_BYTES), out), sums)
         else:
             prefetch_row(x + ahead)
             store(out, full(0.0, LANES))
         member = opaque(member + 1)
+    add_to_pair(turn.space + PAIR, *sums)
 
 
 _run_task = task_of(_take_turn)

@@ -13,9 +13,9 @@ from workbench._kernels.depthwise.turns import (
 )
 from workbench._kernels.layers.activations import activate_row, terms_of
 from workbench._kernels.layers.norm import add_moments, count_of, samples_at, with_moments
-from workbench._kernels.layers.rows import prefetch_row, prefetch_strips
+from workbench._kernels.layers.rows import prefetch_strips
 from workbench._kernels.runtime.jit import Kernel, Pointer, inlined
-from workbench._kernels.runtime.memory import floats, opaque, split_range
+from workbench._kernels.runtime.memory import floats, opaque, prefetch_row, split_range
 from workbench._kernels.runtime.processor import LANES, ROW_BYTES, STRIP
 from workbench._kernels.simd.functions import clamp_min, relu_floor
 from workbench._kernels.simd.vectors import full, store

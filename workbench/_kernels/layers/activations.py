@@ -3,7 +3,7 @@
 import math
 from typing import Any, NamedTuple
 
-from workbench._kernels.layers.rows import PAIR_BYTES, add_to_pair, begin_sums, row_at, sites_of, spare_pair
+from workbench._kernels.layers.rows import PAIR_BYTES, Pair, add_to_pair, begin_sums, row_at, sites_of
 from workbench._kernels.runtime.jit import Kernel, Pointer, inlined
 from workbench._kernels.runtime.memory import Address, floats, opaque
 from workbench._kernels.runtime.processor import ROW_BYTES
@@ -151,10 +151,10 @@ def _activate_row(kind: int, step: int, terms: Terms, x: int, out: int) -> None:
 
 
 @inlined
-def _differentiate_row(kind: int, step: int, terms: Terms, rows: tuple[int, int, int], pair: int) -> None:
+def _differentiate_row(kind: int, step: int, terms: Terms, rows: tuple[int, int, int], sums: Pair) -> Pair:
     x, grad, out = rows
     centre, scale, shift, setting, high = terms
-    linear = products = full(-0.0, _WIDTH)
+    linear, products = sums
     at = 0
     while at < ROW_BYTES:
         centred = load(x + at, _WIDTH) - centre
@@ -164,7 +164,7 @@ def _differentiate_row(kind: int, step: int, terms: Terms, rows: tuple[int, int,
         linear = computed_here(linear + dx)
         products = computed_here(multiply_add(dx, centred, products))
         at += step
-    add_to_pair(pair, linear, products)
+    return linear, products
 
 
 @inlined
@@ -181,16 +181,20 @@ def activate_row(kind: int, terms: Terms, x: int, out: int) -> None:
 
 
 @inlined
-def differentiate_row(kind: int, terms: Terms, rows: tuple[int, int, int], pair: int) -> None:
-    """Take one row's gradient through a cheap function, and add to its sums. `rows` are x, the gradient and out."""
+def no_sums() -> Pair:
+    return full(-0.0, _WIDTH), full(-0.0, _WIDTH)
+
+
+@inlined
+def differentiate_row(kind: int, terms: Terms, rows: tuple[int, int, int], sums: Pair) -> Pair:
+    """Take one row's gradient through a cheap function, and add to the sums. `rows` are x, the gradient and out."""
     if kind == RELU:
-        _differentiate_row(RELU, _STEP, terms, rows, pair)
-    elif kind == HARDSWISH:
-        _differentiate_row(HARDSWISH, _STEP, terms, rows, pair)
-    elif kind == RELU6:
-        _differentiate_row(RELU6, _STEP, terms, rows, pair)
-    else:
-        _differentiate_row(IDENTITY, _STEP, terms, rows, pair)
+        return _differentiate_row(RELU, _STEP, terms, rows, sums)
+    if kind == HARDSWISH:
+        return _differentiate_row(HARDSWISH, _STEP, terms, rows, sums)
+    if kind == RELU6:
+        return _differentiate_row(RELU6, _STEP, terms, rows, sums)
+    return _differentiate_row(IDENTITY, _STEP, terms, rows, sums)
 
 
 @Kernel
@@ -210,14 +214,14 @@ def activate(arguments: Pointer[Activation], task: int, tasks: int, step: int) -
 def activation_gradient(arguments: Pointer[Activation], task: int, tasks: int, step: int) -> None:
     """Without `out` it only sums, since the identity's gradient is `grad` itself."""
     op = arguments[0]
-    sums = begin_sums(op) if op.sums else 0
-    unused = spare_pair()
+    pairs = begin_sums(op) if op.sums else 0
     for site in sites_of(op):
         for channel in range(op.channels):
             row = row_at(op, site, channel)
             rows = op.x + row, op.grad + row, (op.out or op.grad) + row
-            pair = sums + channel * PAIR_BYTES if sums else unused
             if op.kind < CHEAP_KINDS:
-                differentiate_row(op.kind, terms_of(op, channel), rows, pair)
+                sums = differentiate_row(op.kind, terms_of(op, channel), rows, no_sums())
             else:
-                _differentiate_row(op.kind, opaque(_STEP), terms_of(op, channel), rows, pair)
+                sums = _differentiate_row(op.kind, opaque(_STEP), terms_of(op, channel), rows, no_sums())
+            if pairs:
+                add_to_pair(pairs + channel * PAIR_BYTES, *sums)

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from workbench._kernels.layers.rows import PAIR_BYTES, Pair, add_to_pair, begin_sums, pair_at, row_at, sites_of
 from workbench._kernels.runtime.jit import Kernel, Pointer, inlined
-from workbench._kernels.runtime.memory import Address, doubles, floats, int64s, split_range
+from workbench._kernels.runtime.memory import Address, doubles, floats, int64s, prefetch, split_range
 from workbench._kernels.runtime.processor import LANES, REGISTER, ROW_BYTES
 from workbench._kernels.simd.shuffles import reduce_sum
 from workbench._kernels.simd.vectors import Vector, first_lanes, full, load, multiply_add, store
@@ -16,6 +16,7 @@ from workbench._kernels.simd.vectors import Vector, first_lanes, full, load, mul
 COUNT_PITCH = 16
 """It keeps the counts of two threads out of one cache line."""
 _WIDTH = 16
+_PAIRS_AHEAD = 3
 
 
 class Normalize(NamedTuple):
@@ -146,6 +147,8 @@ class Statistics(NamedTuple):
 @inlined
 def _sums(op: Statistics, shard: int, channel: int) -> tuple[float, float]:
     pair = pair_at(op, shard, channel)
+    for line in range(0, PAIR_BYTES, 64):  # Most come from another core.
+        prefetch(pair + _PAIRS_AHEAD * PAIR_BYTES + line)
     return reduce_sum(load(pair, REGISTER)), reduce_sum(load(pair + 4 * REGISTER, REGISTER))
 
 

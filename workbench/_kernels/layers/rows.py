@@ -5,7 +5,7 @@ from typing import Any
 from numba import literally
 
 from workbench._kernels.runtime.jit import inlined, inlined_by_size
-from workbench._kernels.runtime.memory import opaque, prefetch, stack_space
+from workbench._kernels.runtime.memory import opaque, prefetch
 from workbench._kernels.runtime.processor import LANES, REGISTER, ROW_BYTES, STRIP
 from workbench._kernels.simd.shuffles import folded, lane_bits
 from workbench._kernels.simd.vectors import Vector, full, load, store
@@ -38,12 +38,6 @@ def nonzero_lanes(row: int) -> int:
     return lanes
 
 
-@inlined
-def prefetch_row(row: int) -> None:
-    for line in range(0, ROW_BYTES, 64):
-        prefetch(row + line)
-
-
 @inlined_by_size
 def prefetch_strips(first: int, pitch: int, count: int) -> None:
     """Prefetch the same strip of lanes in a constant number of rows, which are `pitch` bytes apart."""
@@ -74,14 +68,6 @@ def begin_sums(op: Any) -> int:
     if not op.continues:
         clear(sums, op.channels * PAIR_BYTES)
     return sums
-
-
-@inlined
-def spare_pair() -> int:
-    """A pair on the stack, for sums that nobody wants."""
-    pair = stack_space(PAIR_FLOATS)
-    clear(pair, PAIR_BYTES)
-    return int(pair)
 
 
 @inlined

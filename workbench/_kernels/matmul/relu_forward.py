@@ -67,12 +67,14 @@ def _read_inputs(op: ReluForward, kind: int, x: int, work: int) -> None:
     """Write a group's inputs, and for each lane and each 32 channels a word with a bit for each that is not 0."""
     for first in range(0, op.channels, _WORD):
         bits = full_ints(0, _GROUP)
-        channel = min(first + _WORD, op.channels)
-        while channel > first:
-            channel = opaque(channel - 1)
+        bit = full_ints(1, _GROUP)
+        channel = first
+        while channel < min(first + _WORD, op.channels):
             inputs = activated(kind, terms_of(op, channel), load(x + channel * ROW_BYTES, _GROUP))
             store(work + _INPUTS_AT + channel * _LINE, inputs)
-            bits = bits + bits - where(inputs != 0.0, full_ints(-1, _GROUP), 0)
+            bits = where(inputs != 0.0, bits | bit, bits)
+            bit = bit + bit
+            channel = opaque(channel + 1)
         store(work + _MASKS_AT + first // _WORD * _LINE, bits)
 
 

@@ -6,8 +6,8 @@ reads serves both gradients, so fetching it once saves a third of the time.
 
 from typing import NamedTuple
 
-from workbench._kernels.layers.activations import IDENTITY, RELU, activate_row, differentiate_row, terms_of
-from workbench._kernels.layers.rows import add_to, begin_sums, clear, pair_at, sites_of
+from workbench._kernels.layers.activations import IDENTITY, RELU, activate_row, differentiate_row, no_sums, terms_of
+from workbench._kernels.layers.rows import add_to, add_to_pair, begin_sums, clear, pair_at, sites_of
 from workbench._kernels.matmul.sparse import PAIRS_SITES, Window, address_of_entry, window_at
 from workbench._kernels.runtime.bands import prefetch_ahead
 from workbench._kernels.runtime.jit import Kernel, Pointer, inlined
@@ -151,10 +151,11 @@ def _visit_panel(op: SparseBackward, own: Window, other: Window, panel: int, is_
         if is_pair:
             _store_sums(out + apart, other_dx, at + apart if masks else 0)
         if is_last and op.sums:
-            pair = pair_at(op, op.shard, channel)
-            differentiate_row(op.kind, terms_of(op, channel), (at, out, out), pair)
+            terms = terms_of(op, channel)
+            pair = differentiate_row(op.kind, terms, (at, out, out), no_sums())
             if is_pair:
-                differentiate_row(op.kind, terms_of(op, channel), (at + apart, out + apart, out + apart), pair)
+                pair = differentiate_row(op.kind, terms, (at + apart, out + apart, out + apart), pair)
+            add_to_pair(pair_at(op, op.shard, channel), *pair)
 
 
 @inlined

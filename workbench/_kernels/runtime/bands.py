@@ -13,7 +13,8 @@ from numpy.typing import NDArray
 from workbench._kernels.runtime.buffers import Scratch, address_of, zeros
 from workbench._kernels.runtime.jit import Kernel, Pointer, inlined
 from workbench._kernels.runtime.mailbox import COUNTER_SPACING
-from workbench._kernels.runtime.memory import Address, call_address, int64s, opaque, prefetch
+from workbench._kernels.runtime.memory import Address, call_address, int64s, opaque, prefetch, prefetch_row
+from workbench._kernels.runtime.processor import ROW_BYTES
 from workbench._kernels.runtime.program import KernelCall
 
 _Numbers = NDArray[np.int64]
@@ -35,11 +36,12 @@ def prefetch_ahead(streams: int) -> None:
     """Prefetch the next share of each stream. A kernel gets their address, or 0, as its argument `ahead`."""
     while streams and int64s(streams)[_SHARE]:
         stream = int64s(streams)
-        line = stream[_NEXT]
-        stop = stream[_NEXT] = min(line + stream[_SHARE], stream[_END])
-        while line < stop:
-            prefetch(line)
-            line = opaque(line + 64)
+        row = stream[_NEXT]
+        stop = stream[_NEXT] = min(row + stream[_SHARE], stream[_END])
+        row += -row % ROW_BYTES  # Whole rows take fewer instructions, and the next phase then runs faster too.
+        while row < stop:
+            prefetch_row(row)
+            row = opaque(row + ROW_BYTES)
         streams += 8 * _STREAM_WORDS
 
 

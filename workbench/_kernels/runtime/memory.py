@@ -9,7 +9,7 @@ from numba.core import cgutils
 
 from workbench._kernels.runtime.codegen import BYTE, INT32, INT64, Code, call_llvm, intrinsic
 from workbench._kernels.runtime.jit import inlined
-from workbench._kernels.runtime.processor import IS_ARM64, IS_X86
+from workbench._kernels.runtime.processor import IS_ARM64, IS_X86, ROW_BYTES
 
 Address = Any
 """An integer in a kernel. Python passes the array itself, or None for 0, so that the call can keep it alive."""
@@ -56,6 +56,12 @@ def prefetch(typing: Code, address: Code) -> Code:
         call_llvm(builder, "llvm.prefetch.p0", ir.VoidType(), [pointer, INT32(0), INT32(3), INT32(1)])
 
     return types.none(types.int64), emit
+
+
+@inlined
+def prefetch_row(row: int) -> None:
+    for line in range(0, ROW_BYTES, 64):
+        prefetch(row + line)
 
 
 @intrinsic

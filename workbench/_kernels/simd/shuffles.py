@@ -99,8 +99,8 @@ def count_bits(typing: Code, bits: Code) -> Code:
 
 @intrinsic
 def lowest_bit(typing: Code, bits: Code) -> Code:
-    """The position of the lowest set bit. There must be one."""
-    return types.int64(types.int64), lambda _, builder, __, args: builder.cttz(args[0], ir.IntType(1)(1))
+    """The position of the lowest set bit. It is 64 if there is none."""
+    return types.int64(types.int64), lambda _, builder, __, args: builder.cttz(args[0], ir.IntType(1)(0))
 
 
 def _lane_by_lane(builder: Code, value: Code, order: Code) -> Code:
@@ -184,20 +184,6 @@ def sums_of_fours(typing: Code, address: Code, stride: Code) -> Code:
         return _sum_fours(builder, [load_from(builder, at, ir.VectorType(FLOAT, REGISTER)) for at in addresses])
 
     return VectorType("float", REGISTER)(types.int64, types.int64), emit
-
-
-@intrinsic
-def sums_of_eights(typing: Code, address: Code) -> Code:
-    """The sums of sixteen runs of eight floats, which follow each other."""
-
-    def emit(context: Code, builder: Code, signature: Code, args: Code) -> Code:
-        addresses = [builder.add(args[0], INT64(64 * index)) for index in range(8)]
-        pairs = [load_from(builder, at, ir.VectorType(FLOAT, 16)) for at in addresses]
-        fours = _sum_fours(builder, pairs[:4]), _sum_fours(builder, pairs[4:])
-        firsts = [run // 8 * 16 + run % 2 * 8 + run % 8 // 2 for run in range(16)]
-        return builder.fadd(*(shuffle(builder, *fours, [first + half for first in firsts]) for half in (0, 4)))
-
-    return VectorType("float", 16)(types.int64), emit
 
 
 def _transposed(builder: Code, addresses: list[Code]) -> list[Code]:

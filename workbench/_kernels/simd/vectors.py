@@ -200,6 +200,19 @@ def load_where(typing: Code, address: Code, mask: Code) -> Code:
 
 
 @intrinsic
+def load_expanded(typing: Code, address: Code, bits: Code, width: Code) -> Code:
+    """Load consecutive floats into the lanes whose bits are set. The other lanes get 0."""
+    vector = VectorType("float", width.literal_value)
+
+    def emit(context: Code, builder: Code, signature: Code, args: Code) -> Code:
+        mask = builder.bitcast(builder.trunc(args[1], ir.IntType(vector.width)), VectorType("bool", vector.width).llvm)
+        operands = [builder.inttoptr(args[0], FLOAT.as_pointer()), mask, vector.llvm(None)]
+        return call_llvm(builder, f"llvm.masked.expandload.v{vector.width}f32", vector.llvm, operands)
+
+    return vector(types.int64, types.int64, width), emit
+
+
+@intrinsic
 def store_where(typing: Code, address: Code, value: Code, mask: Code) -> Code:
     def emit(context: Code, builder: Code, signature: Code, args: Code) -> None:
         operands = [args[1], builder.inttoptr(args[0], value.llvm.as_pointer()), INT32(1), args[2]]
