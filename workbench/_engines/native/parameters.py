@@ -27,7 +27,7 @@ _SHORTCUT_TIER = (0.3, 112)
 """A further sparse layout, in which a kernel that ignores the mask may still win, as Winograd's does."""
 _LARGE = 100_000
 """The number of weights from which a Dense layer counts as large."""
-_LARGE_DENSE_FROM = 0.4 if HAS_AVX512 else 0.6
+_LARGE_DENSE_FROM = 0.45 if HAS_AVX512 else 0.6
 """The density from which a large layer does better to skip its input's zeros than its mask's."""
 _LARGE_TIERS = () if HAS_AVX512 else (_SHORTCUT_TIER,)
 """The layouts in which a large layer does better to skip its gradient's zeros than its mask's."""
@@ -39,7 +39,7 @@ def matrix_for(geometry: ConvGeometry, mask: NDArray[Any]) -> Matrix:
     alive = int(np.count_nonzero(mask))
     if geometry.groups > 1:  # A block-diagonal matrix is sparse already, and its rows share no inputs to keep cached.
         return SparseMatrix(geometry, mask, alive, 0, geometry.taps * max(geometry.channels, geometry.rows))
-    is_large = mask.size >= _LARGE and geometry.taps == 1
+    is_large = mask.size >= _LARGE and geometry.taps == geometry.output_positions == 1
     dense_from = _LARGE_DENSE_FROM if is_large else _DENSE_FROM
     min_alive = math.ceil(dense_from * mask.size)
     if alive >= min_alive:

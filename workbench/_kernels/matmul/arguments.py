@@ -31,6 +31,7 @@ class Matmul(NamedTuple):
     fuse_relu: int = False
     relu_output: Address = None  # shaped like y, which is zeroed where this is not positive: a ReLU's backward pass
     subtotals: Address = None  # shaped like y, if the sums are so long that they would drift
+    row_multiple: int = 1  # at which a task's rows begin
     first_site: int = 0  # of a band, which is one task
     ahead: Address = None  # as in `prefetch_ahead`
     # Dense only
@@ -93,7 +94,8 @@ def task_bounds(op: Matmul, task: int, tasks: int) -> tuple[tuple[int, int], tup
     if tasks == 1:  # A band, or one site of a fused pool, where the divisions would be slow.
         return (op.first_site, op.first_site + op.sites), (0, op.rows)
     sites = split_range(op.sites, task // op.blocks, tasks // op.blocks)
-    return sites, split_range(op.rows, task % op.blocks, op.blocks)
+    first, last = split_range(-(-op.rows // op.row_multiple), task % op.blocks, op.blocks)
+    return sites, (first * op.row_multiple, min(last * op.row_multiple, op.rows))
 
 
 @inlined

@@ -17,6 +17,7 @@ from workbench._graph.shapes import OUTSIDE
 from workbench._graph.store import Buffer, Floats
 from workbench._kernels.matmul import sparse_input
 from workbench._kernels.matmul.arguments import Matmul
+from workbench._kernels.matmul.nonzero_lists import PART
 from workbench._kernels.optimizer import reorder
 from workbench._kernels.runtime.buffers import AddressTable, Scratch, zeros
 from workbench._kernels.runtime.processor import LANES, REGISTER, ROW_BYTES
@@ -141,9 +142,10 @@ def sparse_input_call(
     parts, blocks = _partition(matmul, tasks, by_rows and matmul.rows >= tasks * _FEWEST_SPARSE_INPUT_ROWS)
     if matmul.rows < blocks * _FEWEST_SPARSE_INPUT_ROWS:
         return matmul_call(plan, matrix, matmul, by_rows)
-    scratch_floats = sparse_input.scratch_floats(math.ceil(matmul.rows / blocks))
+    scratch_floats = sparse_input.scratch_floats(PART * math.ceil(matmul.rows / PART / blocks))
     matmul = matmul._replace(
         blocks=blocks,
+        row_multiple=PART,
         dense_kernel=matrix.matmul.address,
         max_density_percent=int(_BREAK_EVEN_PERCENT * (0.9 - _LISTING_COST_IN_ROWS * blocks / matmul.rows)),
         sample_table=plan.loader.sample_table_of(matmul.indirection.scratch),
