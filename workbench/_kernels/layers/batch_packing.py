@@ -23,7 +23,9 @@ from workbench._kernels.simd.vectors import Vector, bits_as_floats, load, load_b
 # 1/255 in two parts. A byte times the first is exact, so the sum rounds as a division would, at a fifth of its cost.
 _SCALE_HIGH = 257 / 2**16
 _SCALE_LOW = 1 / 255 - _SCALE_HIGH
-_PREFETCHED_BYTES = 1024
+_FAR_BYTES = 1024
+_NEAR_BYTES = 128
+"""Samples are prefetched twice. What has come from memory far ahead does not stay in the first-level cache."""
 _COPY_WIDTH = 16
 
 # The fields of a sample table, which is an array of int64.
@@ -85,8 +87,9 @@ def pack_batch(arguments: Pointer[PackBatch], task: int, tasks: int, step: int) 
     per_word = 4 // item_bytes
     groups = op.features // (4 * per_word)
     first, last = split_range(groups, block, op.blocks)
+    start = _FAR_BYTES if sample_table[SKIPS_PACKING] else _NEAR_BYTES + 64
     for lane in range(LANES):  # Sample by sample, since the loop below jumps between them.
-        for at in range(16 * first, min(16 * last, 16 * first + _PREFETCHED_BYTES), 64):
+        for at in range(16 * first, min(16 * last, 16 * first + start), 64):
             prefetch(int64s(table)[lane] + at)
     if sample_table[SKIPS_PACKING]:
         return
@@ -94,11 +97,12 @@ def pack_batch(arguments: Pointer[PackBatch], task: int, tasks: int, step: int) 
     for lane in range(LANES):
         row = rows[op.batch + min(tile * LANES + lane, last_sample)]
         int64s(following)[lane] = op.source + row * op.features * item_bytes - 16 * (last - first)
-    ahead = min(16 * (last - first), _PREFETCHED_BYTES)
+    ahead = min(16 * (last - first), _FAR_BYTES)
     for group in range(first, last):
         samples = int64s(table if 16 * group + ahead < 16 * last else following)
         for lane in range(group % 4, LANES, 4):
             prefetch(samples[lane] + 16 * group + ahead)
+            prefetch(int64s(table)[lane] + 16 * group + _NEAR_BYTES)
         for lane in range(0, LANES, REGISTER):
             words = load_transposed(table + 8 * lane, 16 * group)
             at = out + 4 * group * per_word * ROW_BYTES + 4 * lane

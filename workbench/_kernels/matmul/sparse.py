@@ -199,14 +199,17 @@ def _add_site(
         if end - k > 4 and not is_first and not any_lane(bits_as_ints(dy) != 0):
             k = end
             ahead = _four_addresses(op, window, end, is_clear)
+        while k < end and is_first and end + 4 <= own_end:
+            rows_of_x = ahead
+            ahead = _four_addresses(op, window, min(k + 4, end), is_clear)
+            store(grads + 4 * k, reduce_sum_four(*dot_products(dy, rows_of_x)))  # The next segments mend the overrun.
+            k = opaque(k + 4)
         while k < end:
             rows_of_x = ahead
             ahead = _four_addresses(op, window, min(k + 4, end), is_clear)
             in_segment = lane_indices(4) < end - k
             sums = reduce_sum_four(*dot_products(dy, rows_of_x))
-            if is_first and k + 4 <= own_end:
-                store(grads + 4 * k, sums)  # The next segments overwrite what is not this one's.
-            elif k + 4 <= own_end:
+            if k + 4 <= own_end and not is_first:
                 store(grads + 4 * k, where(in_segment, sums, 0.0) + load(grads + 4 * k, 4))
             else:
                 sums = sums if is_first else sums + load_where(grads + 4 * k, in_segment)
