@@ -19,6 +19,7 @@ from workbench._engines.native.session import NativeSession
 from workbench._engines.protocol import SessionConfig, State, UpdateRule
 from workbench._kernels.matmul import relu_gradient, sparse_input
 from workbench._kernels.pooling import conv_pool, conv_pool_backward, small_conv_pool
+from workbench._kernels.runtime import threads
 from workbench._kernels.runtime.threads import thread_limit
 
 DENSITIES = [1.0, 0.8, 0.3, 0.04]  # Dense, dense with a mask, and narrow and wide sparse panels.
@@ -204,6 +205,16 @@ def test_a_product_skips_the_zeros_of_its_input(inputs, units, batch, dtype):
         assert sparse_input.sparse_input_matmul in check_sgd_step(
             nn.Sequential(layers), (inputs,), batch, 0.9, 2e-5, inputs=x
         )
+
+
+@pytest.mark.parametrize("units", [129, 193, 257, 321])
+@pytest.mark.parametrize("cores", [2, 3, 4])
+def test_threads_share_a_products_rows_by_whole_vectors(units, cores, monkeypatch):
+    """One row is left over for the last vector."""
+    monkeypatch.setattr(threads.config, "NUMBA_NUM_THREADS", cores)
+    model = nn.Sequential([nn.Dense(units), nn.ReLU(), nn.Dense(5)])
+    kernels = check_sgd_step(model, (150,), 70, 1.0, 2e-5, inputs=mostly_zeros(70, 150, np.uint8))
+    assert sparse_input.sparse_input_matmul in kernels or units < 64 * cores
 
 
 def test_an_input_that_is_mostly_zeros_still_reaches_its_other_readers():

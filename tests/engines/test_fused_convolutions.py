@@ -5,6 +5,7 @@ from collections import Counter
 from contextlib import suppress
 from functools import partial
 from types import SimpleNamespace
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -115,6 +116,20 @@ def test_a_convolution_skips_the_zeros_of_a_relu(before, channels, convolution, 
     kernels = check([nn.Conv(channels, 1), *before, convolution, *after, nn.Conv(3, 1), nn.Tanh()], (7, 8, 2), 67, 0.9)
     assert relu_backward.relu_backward in kernels
     assert (relu_forward.relu_forward in kernels) == (channels >= 64)
+
+
+@pytest.mark.usefixtures("transposing")
+def test_a_relu_may_be_on_in_any_number_of_lanes():
+    """Channel c is on for c of the 64 samples, whichever they are."""
+    rng = np.random.default_rng(0)
+    ranks = rng.permuted(np.tile(np.arange(64)[:, None, None, None], (1, 6, 6, 65)), axis=0)
+    x = (rng.uniform(0.5, 1, ranks.shape) * np.where(ranks < np.arange(65), 1, -1)).astype(np.float32)
+    model = nn.Sequential([nn.Conv(65, 1, groups=65, name="copy"), nn.ReLU(), nn.Conv(64, 1), nn.Tanh(), *HEAD])
+    network = model.build(x.shape[1:])
+    network.params["copy"][Buffer.WEIGHTS][...] = 1
+    network.params["copy"][Buffer.BIAS][...] = 0
+    kernels = check_sgd_step(SimpleNamespace(build=lambda shape: network), x.shape[1:], 64, 1.0, TOLERANCE, inputs=x)
+    assert relu_backward.relu_backward in kernels
 
 
 @pytest.mark.usefixtures("transposing")

@@ -51,7 +51,7 @@ class Loop:
         self._end = setup.total_steps if options.until_step is None else options.until_step
         self._policy: Policy | None = setup.pruner
         self._shuffle = Shuffle(setup.train_size, setup.steps.batch_size, setup.seed)
-        self._meter = ProgressMeter(setup, record.log.step, self._end, is_watched=options.report is not None)
+        self._meter = ProgressMeter(setup, record.log.step, self._end)
         self._is_dirty = False  # While it is set, the session disagrees with the log, and must not be saved.
 
     @cached_property

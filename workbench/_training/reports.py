@@ -8,8 +8,6 @@ from workbench._training.log import Log, history_columns
 from workbench._training.setup import Setup
 
 _CALL_SECONDS = 0.05
-_UNWATCHED_FACTOR = 3
-"""With nobody to report to, only a stop waits for a call to end. Each return to Python costs about a millisecond."""
 _REPORT_SECONDS = 0.03
 _MAX_GROWTH = 64
 _MAX_SAMPLES_PER_CALL = 1 << 20
@@ -84,11 +82,10 @@ def metrics_in(report: SuperbatchReport) -> dict[str, float]:
 class ProgressMeter:
     """Times one call to train, makes its reports, and chooses how many steps the session gets at once."""
 
-    def __init__(self, setup: Setup, first_step: int, end_step: int, *, is_watched: bool) -> None:
+    def __init__(self, setup: Setup, first_step: int, end_step: int) -> None:
         self._setup = setup
         self._first_step = first_step
         self._end_step = end_step
-        self._call_seconds = _CALL_SECONDS * (1 if is_watched else _UNWATCHED_FACTOR)
         self._began = perf_counter()
         self._last_lap = self._began
         self._compiled = False
@@ -114,7 +111,7 @@ class ProgressMeter:
             self._timed_steps += steps
             self._timed_seconds += seconds
             limit = min(_MAX_GROWTH * self.steps_per_call, _MAX_SAMPLES_PER_CALL // self._setup.steps.batch_size)
-            self.steps_per_call = max(1, min(limit, int(self._call_seconds * steps / seconds)))
+            self.steps_per_call = max(1, min(limit, int(_CALL_SECONDS * steps / seconds)))
         return seconds
 
     def batch_report(self, log: Log) -> BatchReport | None:
