@@ -62,6 +62,14 @@ def address_of_entry(op: Any, window: Window, k: int, is_clear: bool) -> int:
 
 
 @inlined
+def _two_addresses(op: Any, window: Window, k: int, is_clear: bool) -> tuple[int, int]:
+    if is_clear:  # Loads limit the loops, so one fetches both offsets.
+        offsets = opaque(int64s(op.offset_of + 4 * k)[0])
+        return window.common + (offsets << 32 >> 32), window.common + (offsets >> 32)
+    return address_of_entry(op, window, k, False), address_of_entry(op, window, k + 1, False)
+
+
+@inlined
 def _sums_so_far(op: Matmul, row: int, at: int, is_first: bool) -> Vector:
     return full(floats(op.bias)[row] if op.bias else 0.0, LANES) if is_first else load(op.y + at, LANES)
 
@@ -98,6 +106,11 @@ def _microkernel(
             continue
         sums = _sums_so_far(op, row, at, is_first)
         other_sums = _sums_so_far(op, row, at + apart, is_first)
+        while PAIRS_SITES and not is_pair and k + 1 < end:  # A lone site is mostly a Dense layer's, with long rows.
+            sums = multiply_add(floats(op.values)[k], load(opaque(near), LANES), sums)
+            sums = multiply_add(floats(op.values)[k + 1], load(opaque(far), LANES), sums)
+            k = opaque(k + 2)
+            near, far = _two_addresses(op, own, k, is_clear)
         while k != end:
             weight = floats(op.values)[k]
             if is_pair:
@@ -109,7 +122,7 @@ def _microkernel(
                 x = near
                 near = far
                 far = address_of_entry(op, own, k + 2, is_clear)
-            # Unrolled, the loop would have one more branch to mispredict in every row.
+            # Unrolled, the loop would have one more branch to mispredict in every short row.
             sums = multiply_add(weight, load(x, LANES), sums)
             k = opaque(k + 1)
         _store_sums(op.y, relu_output, at, floor, sums)
@@ -156,14 +169,6 @@ def _segment_at(starts: int, segments: int, entry: int) -> int:
         else:
             high = middle
     return low
-
-
-@inlined
-def _two_addresses(op: WeightGradient, window: Window, k: int, is_clear: bool) -> tuple[int, int]:
-    if is_clear:  # Loads limit the loop, so one fetches both offsets.
-        offsets = opaque(int64s(op.offset_of + 4 * k)[0])
-        return window.common + (offsets << 32 >> 32), window.common + (offsets >> 32)
-    return address_of_entry(op, window, k, False), address_of_entry(op, window, k + 1, False)
 
 
 @inlined

@@ -90,7 +90,9 @@ def update(arguments: Pointer[Update], task: int, tasks: int, step: int) -> None
         if op.starts:
             first = int32s(op.starts)[panel * op.rows + first]
             last = int32s(op.starts)[panel * op.rows + last]
-        if op.kind == ADAMW and op.shards == 1:  # The usual large layer gets a loop with no choices in it.
+        if op.kind == ADAMW and op.shards == 1:  # The usual large layers get loops with no choices in them.
             _update(op, first, last, step, ADAMW, 1)
+        elif op.kind == ADAMW and op.shards == 2:
+            _update(op, first, last, step, ADAMW, 2)
         else:
             _update(op, first, last, step, op.kind, op.shards)
