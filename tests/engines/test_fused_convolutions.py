@@ -5,7 +5,6 @@ from collections import Counter
 from contextlib import suppress
 from functools import partial
 from types import SimpleNamespace
-from types import SimpleNamespace
 
 import numpy as np
 import pytest

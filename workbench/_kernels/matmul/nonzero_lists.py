@@ -51,10 +51,13 @@ def transpose_rows(source: int, stride: int, rows: int, length: int, out: int, p
 
 
 @inlined
-def empty_panel() -> int:
-    """A panel of zeros on the stack. Lanes past a matrix's edge are multiplied too, and subnormals would be slow."""
+def new_panel(first_width: int, pitch: int) -> int:
+    """A panel on the stack. Lanes past a matrix's edge are multiplied too, where stray subnormals would be slow.
+
+    No panel is wider than the first, so only the last part of that one needs zeros.
+    """
     panel = (stack_space(_PANEL_SPACE) + 63) & -64
-    for at in range(panel, panel + _PANEL_BYTES, 4 * PART):
+    for at in range(panel + 4 * (first_width - 1 & -PART), panel + _PANEL_BYTES // pitch * pitch, pitch):
         store(at, full(0.0, PART))
     return int(panel)
 
@@ -97,6 +100,9 @@ def _store_pieces(address: int, width: int, pieces: _Pieces) -> None:
 def _microkernel(lists: Lists, panel: int, out: int, stride: int, initial: int, width: int) -> None:
     """The microkernel for one constant width."""
     for index in range(lists.size):
+        if lists.rows == 1 and not initial and not int64s(lists.bits)[index]:
+            out += stride
+            continue
         a, b, c, d, e = _load_pieces(initial or out, width)
         for row in range(lists.rows):
             bits = int64s(lists.bits)[row * lists.size + index]

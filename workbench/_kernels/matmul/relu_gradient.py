@@ -7,7 +7,7 @@ from workbench._kernels.layers.rows import nonzero_lanes
 from workbench._kernels.matmul.nonzero_lists import (
     Lists,
     add_lists,
-    empty_panel,
+    new_panel,
     next_width,
     transpose_rows,
 )
@@ -74,7 +74,7 @@ def _copy_live(op: ReluWeightGradient, first_row: int, last_row: int) -> None:
 def relu_weight_gradient(arguments: Pointer[ReluWeightGradient], task: int, tasks: int, step: int) -> None:
     op = arguments[0]
     first_row, last_row = split_range(op.rows, task, tasks)
-    panel = empty_panel()
+    panel = new_panel(next_width(op.columns, WIDTH), _PITCH)
     size = last_row - first_row
     bits = op.bits + 8 * op.tiles * first_row
     _list_rows(op, first_row, size, bits)

@@ -12,7 +12,7 @@ from workbench._kernels.matmul.nonzero_lists import (
     WIDEST,
     Lists,
     add_lists,
-    empty_panel,
+    new_panel,
     next_width,
     transpose_rows,
 )
@@ -104,9 +104,9 @@ def sparse_input_matmul(arguments: Pointer[Matmul], task: int, tasks: int, step:
     if not _skips_input_zeros(op, first_site + task % (last_site - first_site), first_row, last_row):
         call_address(op.dense_kernel, address_in(arguments), task, tasks, step)
         return
-    panel = empty_panel()
     task_scratch = op.scratch + task * op.scratch_bytes
     rows = last_row - first_row
+    panel = new_panel(next_width(rows, WIDEST), _PITCH)
     biases = task_scratch + _LIST_BYTES
     all_parts = (rows + PART - 1) // PART
     stride = 4 * PART * (all_parts | 1)
