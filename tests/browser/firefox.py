@@ -9,7 +9,7 @@ import warnings
 
 import pytest
 
-from tests.browser.lab import TIMEOUT_SECONDS
+from tests.browser.lab import SETTLE, TIMEOUT_SECONDS
 
 
 class Firefox:
@@ -28,6 +28,9 @@ class Firefox:
     def wait_for(self, selector, pattern=""):
         found = f"[...document.querySelectorAll({json.dumps(selector)})]"
         self.wait_until(f"{found}.some(it => new RegExp({json.dumps(pattern)}).test(it.textContent))")
+
+    def settle(self):
+        self.evaluate(f"({SETTLE})()")
 
     def open(self, url):
         self._driver.navigate(url)
@@ -62,6 +65,7 @@ def firefox(folder):
         driver = marionette.Marionette(bin=program, port=port, app="fxdesktop", **options)
         try:
             driver.start_session()
+            driver.timeout.script = TIMEOUT_SECONDS
             driver.set_window_rect(width=1280, height=1400)
             yield Firefox(driver)
         finally:

@@ -29,6 +29,31 @@ _EVALUATE = f"""async expression => {{
     const reply = await kernel.requestExecute({{code: "", silent: true, user_expressions: {{expression}}}}).done;
     return reply.content.user_expressions.expression;
 }}"""
+_AWAIT_LAST_DRAWING = """
+while tuner._state.queue.busy:
+    __import__("time").sleep(0.01)
+with tuner._state.lock:
+    pass
+"""
+# One drawing is many messages, and the page shows each half-drawn state between them. The kernel's reply follows the
+# last of them. bqplot then lays a chart out 300 ms after its size has changed.
+SETTLE = f"""async () => {{
+    const kernel = {_PANEL}.sessionContext.session.kernel;
+    const reply = await kernel.requestExecute({{code: {json.dumps(_AWAIT_LAST_DRAWING)}, silent: true}}).done;
+    if (reply.content.status != "ok") throw new Error(reply.content.evalue);
+    const frame = () => new Promise(done => requestAnimationFrame(() => setTimeout(done)));
+    let changed = true;
+    const observer = new MutationObserver(() => changed = true);
+    for (const panel of document.querySelectorAll(".wb-panel"))
+        observer.observe(panel, {{subtree: true, childList: true, attributes: true, characterData: true}});
+    while (changed) {{
+        changed = false;
+        await frame();
+        await new Promise(done => setTimeout(done, 400));
+        await frame();
+    }}
+    observer.disconnect();
+}}"""
 
 
 def find_chromium():
@@ -71,6 +96,10 @@ class Notebook:
         while not self.evaluate(f"bool({expression})"):
             assert time.monotonic() < deadline, f"never became true: {expression}"
             self.page.wait_for_timeout(100)
+
+    def settle(self):
+        """Wait until the notebook's `tuner` has nothing left to do, and the page has drawn all of it."""
+        self.page.evaluate(SETTLE)
 
     def save(self):
         """Save the notebook, and give it as nbformat reads it."""

@@ -30,7 +30,7 @@ def views(notebook):
         notebook.set_theme(theme)
         for width in (900, 1280):
             notebook.page.set_viewport_size({"width": width, "height": 2400})
-            notebook.page.wait_for_timeout(1000)  # The charts resize a moment after the page.
+            notebook.settle()
             yield f"{theme.lower()}-{width}"
 
 
@@ -40,7 +40,7 @@ def as_a_new_user(notebook):
     page.set_viewport_size({"width": 1280, "height": 720})
     page.evaluate("window.jupyterapp.shell.expandLeft()")
     page.wait_for_selector(".wb-schedule .dot")
-    page.wait_for_timeout(1000)  # The charts resize a moment after the page.
+    notebook.settle()
     page.locator(".wb-tuner").evaluate("panel => panel.closest('.jp-Cell').scrollIntoView()")
 
 
@@ -48,7 +48,7 @@ def photograph_first_screen(notebook, path):
     """Photograph the Tuner down to the end of its table, at the width that a new user has."""
     as_a_new_user(notebook)
     notebook.page.set_viewport_size({"width": 1280, "height": 800})
-    notebook.page.wait_for_timeout(500)
+    notebook.settle()
     panel, table = (notebook.page.locator(part).bounding_box() for part in (".wb-tuner", ".wb-runs"))
     notebook.page.screenshot(path=path, clip=panel | {"height": table["y"] + table["height"] + 4 - panel["y"]})
 

@@ -62,6 +62,7 @@ def test_slide_drag_pin_restore_and_rename(run_notebook):
 
     panel.locator(".wb-sparsity .noUi-handle").press("ArrowRight")
     wait_for_result(panel, "cubic to 95.1%")
+    notebook.settle()
     accuracy = notebook.evaluate("tuner.runs['run 1'].history['val_accuracy'].iloc[-1]")
     assert accuracy > 0.8
     assert f"{accuracy:.2%}" in row(panel, "run 1").inner_text()
@@ -142,7 +143,7 @@ def test_a_regression_is_tuned_to_a_budget(run_notebook, lab):
     assert "accuracy" not in panel.locator(".wb-runs").inner_text()
     for width in (900, 1280):
         page.set_viewport_size({"width": width, "height": 2400})
-        page.wait_for_timeout(1000)
+        notebook.settle()
         assert panel.evaluate(FAULTS) == []
     ticks = panel.locator(".wb-frontier .tick text").all_text_contents()
     assert not any(tick.startswith(("-", "\N{MINUS SIGN}")) for tick in ticks)
@@ -242,6 +243,7 @@ def test_notebook_7_in_firefox(lab, tmp_path):
         browser.run_all()
         browser.type_into(".wb-sparsity input", "90")
         browser.wait_for(".wb-run.wb-chosen", "cubic to 90%.* pt")
+        browser.settle()
         assert browser.evaluate(f"({FAULTS})(document.querySelector('.wb-panel'))") == []
         assert browser.evaluate("document.querySelectorAll('.wb-frontier .dot').length") == 3
         browser.click(".wb-run.wb-chosen .wb-remove")

@@ -55,6 +55,7 @@ def test_the_answer_to_a_drag_is_in_sight_however_many_runs_there_are(run_notebo
 
     notebook.drag(panel.locator(".wb-sparsity .noUi-handle"), -60, steps=1)
     panel.locator(".wb-verdict", has_text="run 13").wait_for()
+    notebook.settle()
     assert panel.locator(".wb-chosen input").input_value() == "run 13"
     assert out_of_sight(panel) == []
 
@@ -62,6 +63,7 @@ def test_the_answer_to_a_drag_is_in_sight_however_many_runs_there_are(run_notebo
     for number, scrolled in ((1, 0), (13, 1000)):
         notebook.evaluate(f"tuner._state.choose(tuner._state.runs.entries[{number}])")
         panel.locator(".wb-verdict", has_text=f"run {number} ").wait_for()
+        notebook.settle()
         panel.locator(".wb-scrolling-rows").evaluate("(rows, top) => rows.scrollTop = top", scrolled)
         assert out_of_sight(panel) == []
 
@@ -74,6 +76,7 @@ def test_the_answer_to_a_drag_is_in_sight_however_many_runs_there_are(run_notebo
     panel.locator(".wb-flash_bytes-box input").fill("1")
     page.keyboard.press("Enter")
     panel.locator(".wb-verdict", has_text=f"{LONG_LABEL} is over the budget").wait_for()
+    notebook.settle()
     assert "wb-long-label" in row(panel, LONG_LABEL).get_attribute("class")
     assert out_of_sight(panel) == []
     for part in (".wb-board", ".wb-fixed-rows", ".wb-chosen", ".wb-details"):
@@ -81,7 +84,7 @@ def test_the_answer_to_a_drag_is_in_sight_however_many_runs_there_are(run_notebo
 
     panel.locator(".wb-x-axis select").select_option("sparsity")
     panel.locator(".wb-frontier .tick", has_text="99%").wait_for()
-    page.wait_for_timeout(500)  # The marks move a moment after the axis.
+    notebook.settle()
     captions = panel.locator(".wb-frontier text.label").evaluate_all(TEXT_BOXES)
     assert len(captions) >= 2
     assert not any(overlap(one, other) for index, one in enumerate(captions) for other in captions[:index])
