@@ -3,7 +3,7 @@
 import math
 from typing import Any, NamedTuple
 
-from workbench._kernels.layers.rows import PAIR_BYTES, Pair, add_to_pair, begin_sums, row_at, sites_of
+from workbench._kernels.layers.rows import Pair, add_to_pair, begin_sums, pair_at, row_at, sites_of
 from workbench._kernels.runtime.jit import Kernel, Pointer, inlined
 from workbench._kernels.runtime.memory import Address, floats, opaque
 from workbench._kernels.runtime.processor import ROW_BYTES
@@ -214,7 +214,7 @@ def activate(arguments: Pointer[Activation], task: int, tasks: int, step: int) -
 def activation_gradient(arguments: Pointer[Activation], task: int, tasks: int, step: int) -> None:
     """Without `out` it only sums, since the identity's gradient is `grad` itself."""
     op = arguments[0]
-    pairs = begin_sums(op) if op.sums else 0
+    begin_sums(op)
     for site in sites_of(op):
         for channel in range(op.channels):
             row = row_at(op, site, channel)
@@ -223,5 +223,5 @@ def activation_gradient(arguments: Pointer[Activation], task: int, tasks: int, s
                 sums = differentiate_row(op.kind, terms_of(op, channel), rows, no_sums())
             else:
                 sums = _differentiate_row(op.kind, opaque(_STEP), terms_of(op, channel), rows, no_sums())
-            if pairs:
-                add_to_pair(pairs + channel * PAIR_BYTES, *sums)
+            if op.sums:
+                add_to_pair(pair_at(op, op.shard, channel), *sums)

@@ -70,7 +70,7 @@ def add_moments(pair: int, sums: Pair, lane: int, samples: int) -> None:
 def gather_moments(arguments: Pointer[Normalize], task: int, tasks: int, step: int) -> None:
     """A shard's centre is its first value, so that a large mean causes no cancellation."""
     op = arguments[0]
-    pairs = begin_sums(op)
+    begin_sums(op)
     centres = floats(op.shard_centres + 4 * op.shard * op.channels)
     if not op.continues:
         count_of(op, op.shard)[0] = 0
@@ -81,7 +81,7 @@ def gather_moments(arguments: Pointer[Normalize], task: int, tasks: int, step: i
         count_of(op, op.shard)[0] += samples
         for channel in range(op.channels):
             y = op.y + row_at(op, site, channel)
-            pair = pairs + channel * PAIR_BYTES
+            pair = pair_at(op, op.shard, channel)
             sums = full(-0.0, _WIDTH), full(-0.0, _WIDTH)
             if samples == LANES:
                 for at in range(0, ROW_BYTES, 4 * _WIDTH):

@@ -30,8 +30,14 @@ def row_at(op: Any, site: int, channel: int) -> int:
 @inlined
 def nonzero_lanes(row: int) -> int:
     """A bit for each lane that is not 0."""
+    return nonzero_lanes_of(load(row, LANES), row)
+
+
+@inlined
+def nonzero_lanes_of(values: Vector, row: int) -> int:
+    """The same for a row whose `values` are at hand."""
     if REGISTER == 16:
-        return int(lane_bits(load(row, LANES) != 0.0))
+        return int(lane_bits(values != 0.0))
     lanes = 0  # A register at a time, since LLVM would pack a whole row's masks with slow shuffles.
     for lane in range(0, LANES, REGISTER):
         lanes |= opaque(lane_bits(load(row + 4 * lane, REGISTER) != 0.0)) << lane
@@ -62,12 +68,10 @@ def pair_at(op: Any, shard: int, channel: int) -> int:
 
 
 @inlined
-def begin_sums(op: Any) -> int:
-    """The address of the pairs of sums of a band's shard. They are cleared, unless an earlier band has begun them."""
-    sums = pair_at(op, op.shard, 0)
-    if not op.continues:
-        clear(sums, op.channels * PAIR_BYTES)
-    return sums
+def begin_sums(op: Any) -> None:
+    """Clear the pairs of sums of a band's shard, unless an earlier band has begun them."""
+    if op.sums and not op.continues:
+        clear(pair_at(op, op.shard, 0), op.channels * PAIR_BYTES)
 
 
 @inlined

@@ -7,15 +7,15 @@ along the output channels, so the output's gradient is read from `slots`.
 from typing import NamedTuple
 
 from workbench._kernels.layers.activations import IDENTITY, RELU, RELU6, Terms, activated, terms_of
-from workbench._kernels.layers.rows import add_to_pair, begin_sums, clear, nonzero_lanes, pair_at, sites_of
+from workbench._kernels.layers.rows import add_to_pair, begin_sums, clear, nonzero_lanes_of, pair_at, sites_of
 from workbench._kernels.matmul.live_lanes import PARTIAL_BYTES, Channel, dot_products_at, multiply_lanes
-from workbench._kernels.matmul.slots import LANE_BYTES, SLOT, SLOT_BYTES
+from workbench._kernels.matmul.slots import LANE_BYTES, SLOT_BYTES, add_gradient
 from workbench._kernels.runtime.bands import prefetch_ahead
 from workbench._kernels.runtime.jit import Kernel, Pointer, inlined
 from workbench._kernels.runtime.memory import Address, floats, int64s, opaque, stack_space
-from workbench._kernels.runtime.processor import HAS_AVX512, LANES, REGISTER, ROW_BYTES
-from workbench._kernels.simd.shuffles import computed_here, lane_bits
-from workbench._kernels.simd.vectors import Vector, full, load, multiply_add, store, where
+from workbench._kernels.runtime.processor import LANES, REGISTER, ROW_BYTES
+from workbench._kernels.simd.shuffles import computed_here
+from workbench._kernels.simd.vectors import full, load, multiply_add, store, where
 
 MOST_SLOTS = 512
 """The most slots under one window."""
@@ -71,11 +71,6 @@ def _list_slots(op: ReluBackward, site: int, listed: int) -> int:
 
 
 @inlined
-def _add_gradient(address: int, grad: Vector) -> None:
-    store(address, load(address, SLOT) + grad)
-
-
-@inlined
 def _microkernel(op: ReluBackward, listed: int, index: int, channel: Channel, count: int) -> None:
     """Add what up to four slots give to one channel's gradients. `count` is a constant."""
     slots = int64s(listed)
@@ -85,13 +80,13 @@ def _microkernel(op: ReluBackward, listed: int, index: int, channel: Channel, co
     weights = own + at0, opaque(own + at1), opaque(own + at2), opaque(own + at3)
     g0, g1, g2, g3 = multiply_lanes(channel, (s0, s1, s2, s3), weights, count)
     grads = op.grads + op.shard * op.shard_bytes + index * stride
-    _add_gradient(grads + at0, g0)
+    add_gradient(grads + at0, g0)
     if count > 1:
-        _add_gradient(grads + at1, g1)
+        add_gradient(grads + at1, g1)
     if count > 2:
-        _add_gradient(grads + at2, g2)
+        add_gradient(grads + at2, g2)
     if count > 3:
-        _add_gradient(grads + at3, g3)
+        add_gradient(grads + at3, g3)
 
 
 @inlined
@@ -100,7 +95,7 @@ def _write_inputs(kind: int, terms: Terms, x: int, inputs: int) -> int:
     values = activated(kind, terms, load(x, LANES))
     store(inputs, values)
     floats(inputs)[LANES] = 0.0
-    return int(lane_bits(values != 0.0) if HAS_AVX512 else nonzero_lanes(inputs))
+    return nonzero_lanes_of(values, inputs)
 
 
 @inlined
@@ -194,8 +189,7 @@ def relu_backward(arguments: Pointer[ReluBackward], task: int, tasks: int, step:
     if not op.continues:
         clear(work, 2 * PARTIAL_BYTES)  # Stale numbers are harmless, but stray bits could be slow subnormals.
         clear(op.grads + op.shard * op.shard_bytes, op.shard_bytes)
-    if op.sums:
-        begin_sums(op)
+    begin_sums(op)
     for site in sites_of(op):
         slots = _list_slots(op, site, listed)
         if slots:

@@ -13,7 +13,7 @@ from workbench._kernels.runtime.jit import Kernel, Pointer, inlined
 from workbench._kernels.runtime.memory import Address, floats, int64s, opaque, stack_space
 from workbench._kernels.runtime.processor import LANES, REGISTER, ROW_BYTES
 from workbench._kernels.simd.shuffles import load_transposed_strided
-from workbench._kernels.simd.vectors import bits_as_floats, full, load, multiply_add, store
+from workbench._kernels.simd.vectors import Vector, bits_as_floats, full, load, multiply_add, store
 
 SLOT = 16
 LANE_BYTES = 4 * SLOT
@@ -101,6 +101,12 @@ class SlotGradient(NamedTuple):
 
 
 @inlined
+def add_gradient(address: int, grad: Vector) -> None:
+    """Add to the gradients of one slot's weights."""
+    store(address, load(address, SLOT) + grad)
+
+
+@inlined
 def _add_columns(op: SlotGradient, site: int, listed: int, six: bool) -> None:
     """Add to the gradients of four or six listed columns. Each is the address of its inputs, and of its gradients."""
     columns = int64s(listed)
@@ -121,8 +127,7 @@ def _add_columns(op: SlotGradient, site: int, listed: int, six: bool) -> None:
             lane = opaque(lane + 4)
         sums = a, b, c, d, e, f
         for column in range(COLUMNS if six else 4):
-            grads = columns[2 * column + 1] + slot * LANE_BYTES
-            store(grads, load(grads, SLOT) + sums[column])
+            add_gradient(columns[2 * column + 1] + slot * LANE_BYTES, sums[column])
 
 
 @Kernel

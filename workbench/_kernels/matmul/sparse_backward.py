@@ -173,8 +173,7 @@ def sparse_backward(arguments: Pointer[SparseBackward], task: int, tasks: int, s
     entries = int64s(op.counts)[0]
     if not op.continues:
         clear(op.products, entries * _SUM_BYTES)
-    if op.sums:
-        begin_sums(op)
+    begin_sums(op)
     for site in sites_of(op):
         own = window_at(op, site)
         partner = site + (-op.spacing if (site - op.first_site) // op.spacing % 2 else op.spacing)

@@ -9,7 +9,7 @@ from workbench._kernels.simd.vectors import Vector, full_ints, load_ints, where
 
 _WIDTH = 16
 _MAGNITUDE = 0x7FFFFFFF  # Less its sign, a float's bits order it by size, and NaN is largest.
-_FIRST_RAISE = 1 << 17  # About 1%.
+_FIRST_RISE = 1 << 17  # About 1%.
 _MOST_RISE = 1 << 22  # About 50%. A first cut rises from 0, which says nothing of the next.
 _INDEX = 0xFFFFFFFF  # The low half of a key, for a weight's index among all those of the group.
 
@@ -54,7 +54,7 @@ def _live_up_to(values: int, flat: int, k: int, bound: int) -> Vector:
 def _bound_with_enough(op: MagnitudeCut, excess: int) -> int:
     """A magnitude up to which the layers, within their floors, have `excess` weights to prune, and few more."""
     bound = int64s(op.hint)[0]
-    increase = _FIRST_RAISE + min(int64s(op.hint)[1], _MOST_RISE)
+    increase = _FIRST_RISE + min(int64s(op.hint)[1], _MOST_RISE)
     while True:
         bound = min(bound + increase, _MAGNITUDE)
         increase = 2 * increase
