@@ -44,7 +44,7 @@ def _take_lane(
     g0, g1, g2, g3 = grads
     lane = lowest_bit(lanes)
     x = floats(inputs)[lane]
-    at = lane % LANES * LANE_BYTES
+    at = opaque(lane) % LANES * LANE_BYTES  # LLVM would compare and select.
     dy = load(slots[0] + at, SLOT)
     g0 = multiply_add(x, dy, g0)
     dx = weights[0] * dy
