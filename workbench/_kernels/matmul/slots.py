@@ -7,11 +7,11 @@ read slots have the weights and their gradients as (input channel, tap, slot, SL
 from typing import NamedTuple
 
 from workbench._kernels.layers.norm import gradient_terms, norm_gradient_row, samples_at
-from workbench._kernels.layers.rows import clear, sites_of
+from workbench._kernels.layers.rows import Pair, clear, sites_of
 from workbench._kernels.runtime.bands import prefetch_ahead
 from workbench._kernels.runtime.jit import Kernel, Pointer, inlined
 from workbench._kernels.runtime.memory import Address, floats, int64s, opaque, stack_space
-from workbench._kernels.runtime.processor import LANES, REGISTER, ROW_BYTES
+from workbench._kernels.runtime.processor import HAS_AVX512, LANES, REGISTER, ROW_BYTES
 from workbench._kernels.simd.shuffles import load_transposed_strided
 from workbench._kernels.simd.vectors import Vector, bits_as_floats, full, load, multiply_add, store
 
@@ -107,27 +107,45 @@ def add_gradient(address: int, grad: Vector) -> None:
 
 
 @inlined
-def _add_columns(op: SlotGradient, site: int, listed: int, six: bool) -> None:
-    """Add to the gradients of four or six listed columns. Each is the address of its inputs, and of its gradients."""
+def _add_products(sums: Pair, x: int, dy: Pair) -> Pair:
+    return multiply_add(floats(x)[0], dy[0], sums[0]), multiply_add(floats(x)[0], dy[1], sums[1])
+
+
+@inlined
+def _microkernel(op: SlotGradient, site: int, slot: int, listed: int, six: bool, two: bool) -> None:
+    """Multiply four or six columns by one or two slots. Both flags are constants, so unused sums are compiled away."""
     columns = int64s(listed)
+    at = op.dy + (site * op.slots + slot) * SLOT_BYTES
+    zeros = full(0.0, SLOT), full(0.0, SLOT)
+    a = b = c = d = e = f = zeros
+    lane = 0
+    while lane != ROW_BYTES:
+        dy = load(at + SLOT * lane, SLOT), load(at + SLOT * lane + two * SLOT_BYTES, SLOT)
+        a, b = _add_products(a, columns[0] + lane, dy), _add_products(b, columns[2] + lane, dy)
+        c, d = _add_products(c, columns[4] + lane, dy), _add_products(d, columns[6] + lane, dy)
+        e, f = _add_products(e, columns[8] + lane, dy), _add_products(f, columns[10] + lane, dy)
+        lane = opaque(lane + 4)
+    sums = a, b, c, d, e, f
+    for column in range(COLUMNS if six else 4):
+        grads = columns[2 * column + 1] + slot * LANE_BYTES
+        add_gradient(grads, sums[column][0])
+        if two:
+            add_gradient(grads + LANE_BYTES, sums[column][1])
+
+
+@inlined
+def _add_columns(op: SlotGradient, site: int, listed: int, six: bool) -> None:
+    """Add to the gradients of four or six listed columns. Each is the address of its inputs, and of its gradients.
+
+    With AVX-512 one slot's sums are too few to hide the latency of a multiply-add.
+    """
+    paired = op.slots & -2 if HAS_AVX512 else 0
     for slot in range(op.slots):
-        at = op.dy + (site * op.slots + slot) * SLOT_BYTES
         prefetch_ahead(op.ahead)
-        a = b = c = d = e = f = full(0.0, SLOT)
-        lane = 0
-        while lane != ROW_BYTES:
-            dy = load(at + SLOT * lane, SLOT)
-            a = multiply_add(floats(columns[0] + lane)[0], dy, a)
-            b = multiply_add(floats(columns[2] + lane)[0], dy, b)
-            c = multiply_add(floats(columns[4] + lane)[0], dy, c)
-            d = multiply_add(floats(columns[6] + lane)[0], dy, d)
-            if six:
-                e = multiply_add(floats(columns[8] + lane)[0], dy, e)
-                f = multiply_add(floats(columns[10] + lane)[0], dy, f)
-            lane = opaque(lane + 4)
-        sums = a, b, c, d, e, f
-        for column in range(COLUMNS if six else 4):
-            add_gradient(columns[2 * column + 1] + slot * LANE_BYTES, sums[column])
+        if slot >= paired:
+            _microkernel(op, site, slot, listed, six, False)
+        elif slot & 1:
+            _microkernel(op, site, slot - 1, listed, six, True)
 
 
 @Kernel
