@@ -105,6 +105,7 @@ def test_winograd_is_left_out_where_it_would_be_slower():
     [
         (64, nn.Conv(64, 1), [nn.BatchNorm()]),
         (101, nn.Conv(124, 1, bias=False), [nn.ReLU()]),
+        (70, nn.Conv(108, 1), [nn.BatchNorm()]),
         (9, nn.Conv(45, 3, stride=(1, 2), padding=1), [nn.BatchNorm(), nn.Tanh()]),
         (20, nn.Conv(14, (2, 3), dilation=2, padding=2), []),
         (12, nn.Conv(208, 1, stride=2), []),
@@ -137,6 +138,7 @@ def test_a_relu_may_be_on_in_any_number_of_lanes():
     [
         (nn.Conv(64, (10, 4), stride=2, padding="same"), (15, 10, 1), 67),
         (nn.Conv(16, 3, padding=1), (7, 8, 3), 130),
+        (nn.Conv(48, 3, padding=1), (7, 8, 3), 70),
         (nn.Conv(32, 5, dilation=3, padding=14), (40, 7), 5),
     ],
 )
@@ -231,6 +233,26 @@ def test_a_batch_norm_keeps_a_small_variance_around_a_large_mean():
         np.testing.assert_allclose(variance, x.astype(np.float64).var(axis=(0, 1, 2), ddof=1), rtol=1e-5)
 
 
+@pytest.mark.usefixtures("transposing")
+@pytest.mark.parametrize("batch", [9, 70, 128])
+def test_a_convolution_behind_a_relu_gathers_a_small_variance_around_a_large_mean(batch):
+    x = (1000 + np.random.default_rng(0).normal(size=(batch, 20, 21, 56)) / 100).astype(np.float32)
+    layers = [nn.ReLU(), nn.Conv(56, 1, name="copy"), nn.BatchNorm(momentum=1, name="norm"), *HEAD]
+    network = nn.Sequential(layers).build(x.shape[1:])
+    network.params["copy"][Buffer.WEIGHTS].flat = np.eye(56)
+    network.params["copy"][Buffer.BIAS][...] = 0
+    stages = stages_of(session_on(network, x))
+    assert (stages[relu_forward.relu_forward], stages[norm.gather_moments]) == (1, 0)
+    store = trained(network, x, steps=1).params["norm"]
+    np.testing.assert_allclose(store[Buffer.RUNNING_MEAN], x.mean(axis=(0, 1, 2), dtype=np.float64), rtol=1e-7)
+    np.testing.assert_allclose(store[Buffer.RUNNING_VAR], x.var(axis=(0, 1, 2), dtype=np.float64, ddof=1), rtol=1e-5)
+
+
+def stages_of(session):
+    calls = [call for phase in session._programs.step._phases for call in phase.calls]
+    return Counter(stage.kernel for call in calls for stage in getattr(call, "stages", []))
+
+
 def session_on(network, x, cuts=None):
     samples = Samples(x, np.arange(len(x)), np.arange(len(x), dtype=np.int32) % 5)
     config = SessionConfig(network._graph, samples, len(x), UpdateRule("sgd"), 0, cuts)
@@ -256,6 +278,7 @@ def test_bits_do_not_depend_on_threads(model, density, monkeypatch):
     np.testing.assert_equal(results[1:], results[:1] * 2)
 
 
+@pytest.mark.usefixtures("transposing")
 def test_a_step_keeps_one_array_for_each_convolution_and_its_batch_norm():
     """DS-CNN has nine. Without fusion, each would keep its output and the batch norm's too."""
     layers, shape = ds_cnn()
@@ -263,8 +286,8 @@ def test_a_step_keeps_one_array_for_each_convolution_and_its_batch_norm():
     calls = [call for phase in session._programs.step._phases for call in phase.calls]
     large = [scratch for call in calls for scratch in call.scratches() if scratch.size == 128 * 125 * 64]
     assert 9 <= len({scratch.array.ctypes.data for scratch in large}) <= 10
-    stages = Counter(stage.kernel for call in calls for stage in getattr(call, "stages", []))
-    assert stages[norm.gather_moments] == 5  # The four depthwise layers gather their own.
+    stages = stages_of(session)
+    assert stages[norm.gather_moments] == 1  # All but the first convolution gather their own.
     assert stages[activations.activation_gradient] <= 5
 
 

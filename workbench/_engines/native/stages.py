@@ -3,6 +3,8 @@
 from collections.abc import Iterator
 from typing import Any
 
+from workbench._graph.store import Floats
+from workbench._kernels.layers.rows import PAIR_FLOATS
 from workbench._kernels.runtime.buffers import AddressTable, Scratch
 from workbench._kernels.runtime.jit import Kernel
 from workbench._kernels.runtime.program import KernelCall
@@ -56,6 +58,13 @@ class Stage(KernelCall):
         self.in_place = in_place
         self.prefetches = prefetches
         self.waits_for = [self[name] for name in waits_for]
+
+    def sum_into(self, sums: Floats) -> None:
+        """Let the stage fill a batch norm's sums. It then takes no more shards than those have room for."""
+        room, channels, _ = sums.shape
+        self.set(sums=sums, pairs=Scratch(channels * PAIR_FLOATS))
+        self._private += ("pairs",)
+        self.shards = min(self.shards or room, room)
 
     @property
     def window(self) -> AddressTable | None:

@@ -1,19 +1,20 @@
 """A depthwise convolution's output, and its moments for a batch norm."""
 
-from workbench._kernels.depthwise.products import BLOCK, BlockSums, convolve
+from workbench._kernels.depthwise.products import BLOCK, Ahead, BlockSums, convolve
 from workbench._kernels.depthwise.turns import (
     PAIR,
+    SOON,
     Block,
     Depthwise,
     Turn,
+    is_live,
     ring_row,
     row_offset,
     task_of,
-    to_next_turn,
+    to_later_turn,
 )
 from workbench._kernels.layers.activations import activate_row, terms_of
 from workbench._kernels.layers.norm import add_moments, count_of, samples_at, with_moments
-from workbench._kernels.layers.rows import prefetch_strips
 from workbench._kernels.runtime.jit import Kernel, Pointer, inlined
 from workbench._kernels.runtime.memory import floats, opaque, prefetch_row, split_range
 from workbench._kernels.runtime.processor import LANES, ROW_BYTES, STRIP
@@ -25,11 +26,12 @@ from workbench._kernels.simd.vectors import full, store
 def _take_inputs(op: Depthwise, turn: Turn, block: Block) -> None:
     position, end = block.new_rows
     x = op.x + row_offset(op, turn, op.input_positions, position)
-    ahead = to_next_turn(op, turn, end - position)
+    ahead = to_later_turn(op, turn, SOON, end - position)
     terms = terms_of(op, turn.channel)
     while position < end:
-        prefetch_row(x + ahead)
-        if turn.is_live:
+        if is_live(turn, SOON):
+            prefetch_row(x + ahead)
+        if is_live(turn, 0):
             activate_row(op.kind, terms, opaque(x), opaque(ring_row(op, turn, position)))
         x += op.channels * ROW_BYTES
         position = opaque(position + 1)
@@ -61,11 +63,11 @@ def _take_turn(op: Depthwise, turn: Turn, block: Block) -> None:
     _take_inputs(op, turn, block)
     y = op.out + row_offset(op, turn, op.output_positions, block.first)
     pitch = op.spacing * op.channels * ROW_BYTES
-    ahead = to_next_turn(op, turn, block.size)
+    next_y = y + to_later_turn(op, turn, SOON, block.size)
+    bias = floats(op.bias)[turn.channel] if op.bias else 0.0
     at = 0
     while at != ROW_BYTES:
-        prefetch_strips(opaque(y + at + ahead), pitch, BLOCK)
-        outputs = convolve(turn.space, at, block.links, block.size, floats(op.bias)[turn.channel] if op.bias else 0.0)
+        outputs = convolve(turn.space, at, block.links, block.size, bias, Ahead(next_y + at, pitch, block.size))
         if op.fuse_relu:
             _store_outputs(outputs, block.size, opaque(y + at), pitch, True)
         else:

@@ -5,9 +5,11 @@ the multiplies set the pace and not the loads. `taps` and `is_full` are constant
 A block that is not full is computed as if it had four positions.
 """
 
+from typing import NamedTuple
+
 from workbench._kernels.layers.rows import add_to
 from workbench._kernels.runtime.jit import inlined
-from workbench._kernels.runtime.memory import floats, int32s, opaque
+from workbench._kernels.runtime.memory import floats, int32s, opaque, prefetch
 from workbench._kernels.runtime.processor import REGISTER, ROW_BYTES, STRIP
 from workbench._kernels.simd.shuffles import computed_here
 from workbench._kernels.simd.vectors import Vector, full, load, multiply_add
@@ -29,6 +31,25 @@ LINK_LENGTH = 4
 TAP_SUMS = 4 * REGISTER
 
 BlockSums = tuple[Vector, Vector, Vector, Vector, Vector]
+
+
+class Ahead(NamedTuple):
+    """Rows of a later turn. They are prefetched between the links, since a burst would hold up other loads."""
+
+    first: int
+    pitch: int
+    size: int
+
+
+@inlined
+def prefetch_rows(ahead: Ahead, done: int, stop: int, width: int) -> int:
+    """Prefetch a constant number of bytes in each of a range of the rows, and return the number that are then done."""
+    while done < min(stop, ahead.size):
+        row = opaque(ahead.first + done * ahead.pitch)
+        for line in range(0, width, 64):
+            prefetch(row + line)
+        done = opaque(done + 1)
+    return done
 
 
 @inlined
@@ -62,14 +83,16 @@ def _convolve_taps(sums: BlockSums, tap: int, strip: int, rows: int, taps: int, 
 
 
 @inlined
-def _convolve(space: int, at: int, links: tuple[int, int], bias: float, is_full: bool) -> BlockSums:
+def _convolve(space: int, at: int, links: tuple[int, int], bias: float, ahead: Ahead, is_full: bool) -> BlockSums:
     start = full(bias, STRIP)
     sums = start, start, start, start, start
     strip = opaque(space + at)
     link, end = links
+    done = 0
     while link != end:
         tap = space + int32s(link)[0]
         taps = int32s(tap + LINK_LENGTH)[0]
+        done = prefetch_rows(ahead, done, done + 2, 4 * STRIP)
         if taps == 3:
             sums = _convolve_taps(sums, tap, strip, link + 4, 3, is_full)
         elif taps == 2:
@@ -77,13 +100,18 @@ def _convolve(space: int, at: int, links: tuple[int, int], bias: float, is_full:
         elif taps:
             sums = _convolve_taps(sums, tap, strip, link + 4, 1, is_full)
         link = opaque(link + LINK_BYTES)
+    prefetch_rows(ahead, done, ahead.size, 4 * STRIP)
     return sums
 
 
 @inlined
-def convolve(space: int, at: int, links: tuple[int, int], size: int, bias: float) -> BlockSums:
+def convolve(space: int, at: int, links: tuple[int, int], size: int, bias: float, ahead: Ahead) -> BlockSums:
     """A block's outputs for the strip of lanes from byte `at`. Each adds its terms in the order of the links."""
-    return _convolve(space, at, links, bias, True) if size == BLOCK else _convolve(space, at, links, bias, False)
+    return (
+        _convolve(space, at, links, bias, ahead, True)
+        if size == BLOCK
+        else _convolve(space, at, links, bias, ahead, False)
+    )
 
 
 @inlined
@@ -129,11 +157,13 @@ def _correlate_taps(tap: int, space: int, rows: int, inputs: int, taps: int, is_
 
 
 @inlined
-def _correlate(space: int, links: tuple[int, int], inputs: int, is_full: bool) -> None:
+def _correlate(space: int, links: tuple[int, int], inputs: int, ahead: Ahead, is_full: bool) -> None:
     link, end = links
+    done = 0
     while link != end:
         tap = space + int32s(link)[0]
         taps = int32s(tap + LINK_LENGTH)[0]
+        done = prefetch_rows(ahead, done, done + 2, ROW_BYTES)
         if taps == 3:
             _correlate_taps(tap, space, link + 4, inputs, 3, is_full)
         elif taps == 2:
@@ -141,12 +171,13 @@ def _correlate(space: int, links: tuple[int, int], inputs: int, is_full: bool) -
         elif taps:
             _correlate_taps(tap, space, link + 4, inputs, 1, is_full)
         link = opaque(link + LINK_BYTES)
+    prefetch_rows(ahead, done, ahead.size, ROW_BYTES)
 
 
 @inlined
-def correlate(space: int, links: tuple[int, int], size: int, inputs: int) -> None:
+def correlate(space: int, links: tuple[int, int], size: int, inputs: int, ahead: Ahead) -> None:
     """Add to each tap's sums the products of the rows that it reads with a block's rows of inputs."""
     if size == BLOCK:
-        _correlate(space, links, inputs, True)
+        _correlate(space, links, inputs, ahead, True)
     else:
-        _correlate(space, links, inputs, False)
+        _correlate(space, links, inputs, ahead, False)

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from workbench._kernels.depthwise.products import LINK_LENGTH, TAP_BYTES, TAP_SUMS
 from workbench._kernels.layers.activations import IDENTITY
-from workbench._kernels.layers.rows import PAIR_BYTES, add_to_pair, clear, pair_at, row_at
+from workbench._kernels.layers.rows import PAIR_BYTES, clear, row_at, sums_at
 from workbench._kernels.runtime.jit import inlined
 from workbench._kernels.runtime.memory import Address, floats, int32s, split_range
 from workbench._kernels.runtime.processor import HAS_AVX512, REGISTER, ROW_BYTES
@@ -15,12 +15,13 @@ from workbench._kernels.simd.vectors import full, load, store
 # A channel's space has these, and then its ring.
 PAIR = 0
 BIAS_SUMS = PAIR_BYTES
-_IS_LIVE = BIAS_SUMS + 4 * REGISTER
 ZEROS = ROW_BYTES
 TAPS = ZEROS + ROW_BYTES
 _BLOCKS_PER_SUBTOTAL = 128
-_TURNS_AHEAD = 4 if HAS_AVX512 else 1
-"""The turns that pass while a row comes from memory."""
+SOON = 2 if HAS_AVX512 else 1
+"""The turns by which a row is prefetched. Earlier, it could leave the first-level cache again."""
+LATER = 2 * SOON
+"""The turns that pass while a row comes from main memory."""
 
 
 class Depthwise(NamedTuple):
@@ -93,9 +94,9 @@ class Turn(NamedTuple):
     tile: int
     channel: int
     space: int
-    is_live: bool  # whether it has a weight left
+    live_turns: int  # a bit for this turn and for each later one, whose channel has a weight left
     begins_shard: bool
-    ends_group: bool
+    left: int  # the channels of the group from this one on
 
 
 @inlined
@@ -110,10 +111,15 @@ def ring_row(op: Depthwise, turn: Turn, position: int) -> int:
 
 
 @inlined
-def to_next_turn(op: Depthwise, turn: Turn, positions: int) -> int:
+def to_later_turn(op: Depthwise, turn: Turn, turns: int, positions: int) -> int:
     """The bytes to the rows that a later turn will probably need. A processor does not foresee such strides."""
-    turns = min(_TURNS_AHEAD, op.group)
-    return (turns + (positions * op.channels - op.group if turn.ends_group else 0)) * ROW_BYTES
+    return (turns + (positions * op.channels - op.group if turns >= turn.left else 0)) * ROW_BYTES
+
+
+@inlined
+def is_live(turn: Turn, turns: int) -> bool:
+    """Whether the channel of this turn, or of one so many later, has a weight left."""
+    return bool(turn.live_turns >> turns & 1)
 
 
 @inlined
@@ -137,7 +143,16 @@ def _prepare(op: Depthwise, channel: int, space: int) -> None:
         floats(tap)[0] = floats(op.values)[entry]
         length = int32s(tap - earlier * TAP_BYTES + LINK_LENGTH)
         length[0] = max(length[0], earlier + 1)
-        int32s(space + _IS_LIVE)[0] = True
+
+
+@inlined
+def _live_turns(op: Depthwise, first: int, last: int) -> int:
+    """A bit for each of a group's first turns."""
+    bits = 0
+    for turn in range(last - first + LATER):
+        starts = int32s(op.starts + 4 * (first + turn % (last - first)))
+        bits |= int(starts[0] < starts[1]) << turn
+    return bits
 
 
 @inlined
@@ -150,11 +165,8 @@ def _move_sum(subtotals: int, total: int, is_first: bool) -> None:
 def _move_subtotals(op: Depthwise, shard: int, channel: int, space: int, is_first: bool) -> None:
     """Add a channel's subtotals to the shard's sums, and clear them."""
     if op.sums:
-        pair = pair_at(op, shard, channel)
-        if is_first:
-            clear(pair, PAIR_BYTES)
-        add_to_pair(pair, load(space + PAIR, REGISTER), load(space + PAIR + 4 * REGISTER, REGISTER))
-        clear(space + PAIR, PAIR_BYTES)
+        _move_sum(space + PAIR, sums_at(op, shard, channel), is_first)
+        _move_sum(space + PAIR + 4 * REGISTER, sums_at(op, shard, channel) + 4, is_first)
     if op.bias_grads:
         _move_sum(space + BIAS_SUMS, op.bias_grads + shard * op.bias_shard_bytes + 4 * channel, is_first)
     for entry in range(int32s(op.starts)[channel], int32s(op.starts)[channel + 1] if op.grads else 0):
@@ -173,6 +185,7 @@ def task_of(take_turn: Callable[[Depthwise, Turn, Block], None]) -> Callable[[De
         for tile in range(first_tile, last_tile):
             for first in range(first_channel, last_channel, op.group):
                 last = min(first + op.group, last_channel)
+                live_turns = _live_turns(op, first, last)
                 for index in range(op.block_count):
                     block = _block(op, index)
                     for channel in range(first, last):
@@ -180,8 +193,9 @@ def task_of(take_turn: Callable[[Depthwise, Turn, Block], None]) -> Callable[[De
                         if index == 0:
                             _prepare(op, channel, space)
                         begins_shard = tile == first_tile and index == 0
-                        is_live = int32s(space + _IS_LIVE)[0] != 0
-                        turn = Turn(shard, tile, channel, space, is_live, begins_shard, channel + _TURNS_AHEAD >= last)
+                        turn = Turn(
+                            shard, tile, channel, space, live_turns >> channel - first, begins_shard, last - channel
+                        )
                         take_turn(op, turn, block)
                         if (index + 1) % _BLOCKS_PER_SUBTOTAL == 0 or index + 1 == op.block_count:
                             is_first = tile == first_tile and index < _BLOCKS_PER_SUBTOTAL

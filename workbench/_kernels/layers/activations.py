@@ -3,7 +3,7 @@
 import math
 from typing import Any, NamedTuple
 
-from workbench._kernels.layers.rows import Pair, add_to_pair, begin_sums, pair_at, row_at, sites_of
+from workbench._kernels.layers.rows import Pair, add_to_pair, begin_sums, end_sums, pair_at, row_at, sites_of
 from workbench._kernels.runtime.jit import Kernel, Pointer, inlined
 from workbench._kernels.runtime.memory import Address, floats, opaque
 from workbench._kernels.runtime.processor import ROW_BYTES
@@ -40,13 +40,15 @@ class Activation(NamedTuple):
     settings: Address  # two float32: a slope, or bounds. Only for bounds that it does not know does LLVM use max.
     kind: int = IDENTITY
     grad: Address = None
-    sums: Address = None  # (shard, channel, PAIR_FLOATS): of the gradient, and of its product with x - centres
+    sums: Address = None  # (shard, channel, 2): of the gradient, and of its product with x - centres
+    pairs: Address = None
     channels: int = 1
     # The band
     first_site: int = 0
     sites: int = 1
     shard: int = 0
     continues: int = False  # an earlier band has begun this shard's sums
+    ends_shard: int = False
 
 
 @inlined
@@ -224,4 +226,5 @@ def activation_gradient(arguments: Pointer[Activation], task: int, tasks: int, s
             else:
                 sums = _differentiate_row(op.kind, opaque(_STEP), terms_of(op, channel), rows, no_sums())
             if op.sums:
-                add_to_pair(pair_at(op, op.shard, channel), *sums)
+                add_to_pair(pair_at(op, channel), *sums)
+    end_sums(op)

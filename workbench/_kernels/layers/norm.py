@@ -6,17 +6,15 @@ Forward, `activate` applies the terms. Backward, `activation_gradient` makes the
 import math
 from typing import Any, NamedTuple
 
-from workbench._kernels.layers.rows import PAIR_BYTES, Pair, add_to_pair, begin_sums, pair_at, row_at, sites_of
+from workbench._kernels.layers.rows import Pair, add_to_pair, begin_sums, end_sums, pair_at, row_at, sites_of, sums_at
 from workbench._kernels.runtime.jit import Kernel, Pointer, inlined
-from workbench._kernels.runtime.memory import Address, doubles, floats, int64s, prefetch, split_range
-from workbench._kernels.runtime.processor import LANES, REGISTER, ROW_BYTES
-from workbench._kernels.simd.shuffles import reduce_sum
+from workbench._kernels.runtime.memory import Address, doubles, floats, int64s, split_range
+from workbench._kernels.runtime.processor import LANES, ROW_BYTES
 from workbench._kernels.simd.vectors import Vector, first_lanes, full, load, multiply_add, store
 
 COUNT_PITCH = 16
 """It keeps the counts of two threads out of one cache line."""
 _WIDTH = 16
-_PAIRS_AHEAD = 3
 
 
 class Normalize(NamedTuple):
@@ -25,7 +23,8 @@ class Normalize(NamedTuple):
     y: Address  # the norm's input
     whole_sites: int  # the sites of the tiles that have no idle lane
     last_lanes: int  # the samples in the other tile
-    sums: Address = None  # (shard, channel, PAIR_FLOATS): of y less the shard's centre, and of the square of that
+    sums: Address = None  # (shard, channel, 2): of y less the shard's centre, and of the square of that
+    pairs: Address = None
     shard_centres: Address = None  # float32 (shard, channel)
     counts: Address = None  # int64 (shard, COUNT_PITCH): the first is the number of values in each channel's sums
     grad: Address = None
@@ -40,6 +39,7 @@ class Normalize(NamedTuple):
     sites: int = 1
     shard: int = 0
     continues: int = False  # an earlier band has begun this shard's sums
+    ends_shard: int = False
 
 
 @inlined
@@ -81,7 +81,7 @@ def gather_moments(arguments: Pointer[Normalize], task: int, tasks: int, step: i
         count_of(op, op.shard)[0] += samples
         for channel in range(op.channels):
             y = op.y + row_at(op, site, channel)
-            pair = pair_at(op, op.shard, channel)
+            pair = pair_at(op, channel)
             sums = full(-0.0, _WIDTH), full(-0.0, _WIDTH)
             if samples == LANES:
                 for at in range(0, ROW_BYTES, 4 * _WIDTH):
@@ -90,6 +90,7 @@ def gather_moments(arguments: Pointer[Normalize], task: int, tasks: int, step: i
             else:
                 for lane in range(0, samples, _WIDTH):
                     add_moments(pair, with_moments(sums, load(y + 4 * lane, _WIDTH), centres[channel]), lane, samples)
+    end_sums(op)
 
 
 @inlined
@@ -146,10 +147,8 @@ class Statistics(NamedTuple):
 
 @inlined
 def _sums(op: Statistics, shard: int, channel: int) -> tuple[float, float]:
-    pair = pair_at(op, shard, channel)
-    for line in range(0, PAIR_BYTES, 64):  # Most come from another core.
-        prefetch(pair + _PAIRS_AHEAD * PAIR_BYTES + line)
-    return reduce_sum(load(pair, REGISTER)), reduce_sum(load(pair + 4 * REGISTER, REGISTER))
+    sums = floats(sums_at(op, shard, channel))
+    return sums[0], sums[1]
 
 
 @inlined

@@ -5,13 +5,13 @@ from typing import Any
 from numba import literally
 
 from workbench._kernels.runtime.jit import inlined, inlined_by_size
-from workbench._kernels.runtime.memory import opaque, prefetch
+from workbench._kernels.runtime.memory import floats, opaque, prefetch
 from workbench._kernels.runtime.processor import LANES, REGISTER, ROW_BYTES, STRIP
-from workbench._kernels.simd.shuffles import folded, lane_bits
+from workbench._kernels.simd.shuffles import folded, lane_bits, reduce_sum
 from workbench._kernels.simd.vectors import Vector, full, load, store
 
 PAIR_FLOATS = 2 * REGISTER
-"""A channel's two sums over a shard are each kept as a register, whose lanes are added at the end."""
+"""While a task works on a shard, a channel's two sums are each a register, in the task's own array `pairs`."""
 PAIR_BYTES = 4 * PAIR_FLOATS
 Pair = tuple[Vector, Vector]
 
@@ -62,16 +62,28 @@ def clear(address: int, size: int) -> None:
 
 
 @inlined
-def pair_at(op: Any, shard: int, channel: int) -> int:
-    """The address of a channel's pair of sums over a shard."""
-    return int(op.sums + (shard * op.channels + channel) * PAIR_BYTES)
+def pair_at(op: Any, channel: int) -> int:
+    return int(op.pairs + channel * PAIR_BYTES)
+
+
+@inlined
+def sums_at(op: Any, shard: int, channel: int) -> int:
+    """The address of a channel's two finished sums over a shard. `sums` is float32 (shard, channel, 2)."""
+    return int(op.sums + 8 * (shard * op.channels + channel))
 
 
 @inlined
 def begin_sums(op: Any) -> None:
     """Clear the pairs of sums of a band's shard, unless an earlier band has begun them."""
     if op.sums and not op.continues:
-        clear(pair_at(op, op.shard, 0), op.channels * PAIR_BYTES)
+        clear(op.pairs, op.channels * PAIR_BYTES)
+
+
+@inlined
+def end_sums(op: Any) -> None:
+    """After a shard's last band, add up the lanes of its pairs. Other cores then have little to fetch."""
+    for index in range(2 * op.channels if op.sums and op.ends_shard else 0):
+        floats(sums_at(op, op.shard, 0))[index] = reduce_sum(load(opaque(op.pairs + 4 * REGISTER * index), REGISTER))
 
 
 @inlined

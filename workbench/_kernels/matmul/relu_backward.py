@@ -7,7 +7,7 @@ along the output channels, so the output's gradient is read from `slots`.
 from typing import NamedTuple
 
 from workbench._kernels.layers.activations import IDENTITY, RELU, RELU6, Terms, activated, terms_of
-from workbench._kernels.layers.rows import add_to_pair, begin_sums, clear, nonzero_lanes_of, pair_at, sites_of
+from workbench._kernels.layers.rows import add_to_pair, begin_sums, clear, end_sums, nonzero_lanes_of, pair_at, sites_of
 from workbench._kernels.matmul.live_lanes import PARTIAL_BYTES, Channel, dot_products_at, multiply_lanes
 from workbench._kernels.matmul.slots import LANE_BYTES, SLOT_BYTES, add_gradient
 from workbench._kernels.runtime.bands import prefetch_ahead
@@ -49,11 +49,13 @@ class ReluBackward(NamedTuple):
     kind: int
     gradient_kind: int = IDENTITY
     sums: Address = None  # as in `activation_gradient`
+    pairs: Address = None
     # The band
     first_site: int = 0
     sites: int = 1
     shard: int = 0
     continues: int = False  # an earlier band has begun this shard's sums
+    ends_shard: int = False
     ahead: Address = None  # as in `prefetch_ahead`
 
 
@@ -131,7 +133,7 @@ def _finish(op: ReluBackward, index: int, row: int, channel: Channel, is_first: 
         linear = computed_here(linear + sums)
         products = computed_here(multiply_add(sums, load(x + at, REGISTER) - centre, products))
     if op.sums:
-        add_to_pair(pair_at(op, op.shard, index), linear, products)
+        add_to_pair(pair_at(op, index), linear, products)
 
 
 @inlined
@@ -197,3 +199,4 @@ def relu_backward(arguments: Pointer[ReluBackward], task: int, tasks: int, step:
                 _visit_channels(op, site, first, min(first + _CHANNELS, op.channels), listed, slots, work)
         else:
             clear(op.dx + site * op.channels * ROW_BYTES, op.channels * ROW_BYTES)
+    end_sums(op)

@@ -7,7 +7,7 @@ reads serves both gradients, so fetching it once saves a third of the time.
 from typing import NamedTuple
 
 from workbench._kernels.layers.activations import IDENTITY, RELU, activate_row, differentiate_row, no_sums, terms_of
-from workbench._kernels.layers.rows import add_to, add_to_pair, begin_sums, clear, pair_at, sites_of
+from workbench._kernels.layers.rows import add_to, add_to_pair, begin_sums, clear, end_sums, pair_at, sites_of
 from workbench._kernels.matmul.sparse import PAIRS_SITES, Window, address_of_entry, window_at
 from workbench._kernels.runtime.bands import prefetch_ahead
 from workbench._kernels.runtime.jit import Kernel, Pointer, inlined
@@ -100,6 +100,7 @@ class SparseBackward(NamedTuple):
     kind: int
     gradient_kind: int = IDENTITY
     sums: Address = None  # as in `activation_gradient`
+    pairs: Address = None
     # The band
     first_site: int = 0
     sites: int = 1
@@ -155,7 +156,7 @@ def _visit_panel(op: SparseBackward, own: Window, other: Window, panel: int, is_
             pair = differentiate_row(op.kind, terms, (at, out, out), no_sums())
             if is_pair:
                 pair = differentiate_row(op.kind, terms, (at + apart, out + apart, out + apart), pair)
-            add_to_pair(pair_at(op, op.shard, channel), *pair)
+            add_to_pair(pair_at(op, channel), *pair)
 
 
 @inlined
@@ -182,6 +183,7 @@ def sparse_backward(arguments: Pointer[SparseBackward], task: int, tasks: int, s
             _visit(op, own, own, False)
         elif site < partner:
             _visit(op, own, other, True)
+    end_sums(op)
     grads = floats(op.grads + op.shard * op.shard_bytes)
     for k in range(entries if op.ends_shard else 0):
         grads[int32s(op.entry_of)[k]] = reduce_sum(load(op.products + k * _SUM_BYTES, REGISTER))

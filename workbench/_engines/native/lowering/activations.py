@@ -74,12 +74,9 @@ def emit_gradient(
         return grad.shared()
     dx = plan.buffer(node.input_shape) if "kind" in fields else None
     arguments = activation_arguments(x.buffer, dx, node.input_shape[-1], fields | {"grad": grad.buffer})
-    shards = None
+    stage = plan.emit_rows(kernels.activation_gradient, arguments, node.input_shape, reads=("x", "grad"), writes="out")
     if sums is not None:
-        arguments = arguments._replace(sums=sums)
-        shards = len(sums)
-    reads = ("x", "grad")
-    plan.emit_rows(kernels.activation_gradient, arguments, node.input_shape, reads=reads, writes="out", shards=shards)
+        stage.sum_into(sums)
     return grad if dx is None else Tiles(dx)
 
 

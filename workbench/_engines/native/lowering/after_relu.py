@@ -1,6 +1,9 @@
 """A convolution that reads a ReLU, and in training visits only the inputs that are not 0."""
 
+from typing import Any
+
 import numpy as np
+from numpy.typing import NDArray
 
 from workbench._engines.native.lowering.fused_reads import (
     gradient_of_read,
@@ -24,6 +27,7 @@ from workbench._graph.shapes import round_up
 from workbench._graph.store import Floats
 from workbench._kernels.matmul import relu_backward, relu_forward
 from workbench._kernels.matmul.slots import SLOT
+from workbench._kernels.runtime.buffers import Scratch
 from workbench._kernels.runtime.processor import LANES
 
 
@@ -41,14 +45,29 @@ def emit_relu_forward(plan: BatchPlan, node: Node, matrix: Matrix, x: Tiles, bia
         channels,
         weights,
         bias,
+        moments=Scratch(-(-rows // width) * relu_forward.MOMENT_FLOATS),
         sites=plan.tiles * node.positions,
+        **plan.idle_lanes(node.positions),
         **read_through_activation(x, node.input_shape),
     )
     cycles = forward_cycles(plan, matrix)
     prefetches = LANES * -(-rows // relu_forward.OUTPUTS)
-    stage = Stage(relu_forward.relu_forward, arguments, cycles, reads=("x",), writes="y", prefetches=prefetches)
+    stage = Stage(
+        relu_forward.relu_forward,
+        arguments,
+        cycles,
+        reads=("x",),
+        writes="y",
+        private=("moments",),
+        prefetches=prefetches,
+    )
     plan.emit(stage)
-    return Tiles(y, fuse_relu=lambda: stage.set(fuse_relu=True))
+
+    def fuse_sums(**arrays: NDArray[Any]) -> None:
+        stage.set(**arrays)
+        stage.shards = len(arrays["sums"])
+
+    return Tiles(y, fuse_relu=lambda: stage.set(fuse_relu=True), fuse_sums=fuse_sums)
 
 
 def emit_relu_backward(plan: BatchPlan, node: Node, matrix: Matrix, x: Tiles, grad: Tiles) -> Tiles:

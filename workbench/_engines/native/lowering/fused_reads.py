@@ -29,10 +29,9 @@ def read_through_norm_gradient(grad: Tiles, shape: Shape) -> Fields:
 
 
 def _fuse_sums(call: KernelCall, sums: Floats) -> None:
-    """Let a call fill a batch norm's sums. A stage then takes no more shards than those have room for."""
     call.set(sums=sums, gradient_kind=call["kind"])
     if isinstance(call, Stage):
-        call.shards = min(call.shards or 1, len(sums))
+        call.sum_into(sums)
 
 
 def gradient_of_read(call: KernelCall, x: Tiles, dx: Scratch) -> Tiles:

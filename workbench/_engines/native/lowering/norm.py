@@ -11,7 +11,6 @@ from workbench._engines.native.tiles import Tiles
 from workbench._graph.node import Node
 from workbench._graph.store import Buffer, Floats
 from workbench._kernels.layers import norm
-from workbench._kernels.layers.rows import PAIR_FLOATS
 from workbench._kernels.runtime.buffers import zeros
 from workbench._kernels.runtime.program import KernelCall
 from workbench._ops.norm import BatchNorm, Scale, scale_and_shift
@@ -55,7 +54,7 @@ def _batch_norm(op: BatchNorm, node: Node, plan: BatchPlan, x: Tiles) -> Lowered
 
 
 def _terms_call(statistics: norm.Statistics) -> KernelCall:
-    cycles = 15 * statistics.channels * statistics.shards  # Most of the sums come from another core's cache.
+    cycles = 8 * statistics.channels * statistics.shards
     return KernelCall.split(norm.compute_terms, statistics, cycles=cycles, most=statistics.channels // 16)
 
 
@@ -68,7 +67,7 @@ def _normalized(op: BatchNorm, node: Node, plan: BatchPlan, x: Tiles) -> Lowered
             f"layer {node.name!r} needs more than one value per channel to train: use a batch of 2 or more"
         )
     shards = fewest_shards(plan.tiles * node.positions)
-    moments = zeros(shards, channels, PAIR_FLOATS)
+    moments = zeros(shards, channels, 2)
     centres = zeros(shards, channels)
     counts = zeros(shards, norm.COUNT_PITCH, dtype=np.int64)
     means, gains, slopes, offsets = zeros(4, channels)
@@ -95,14 +94,14 @@ def _normalized(op: BatchNorm, node: Node, plan: BatchPlan, x: Tiles) -> Lowered
         if x.fuse_sums and node.inputs[0].weight_count:
             x.fuse_sums(**gathered)
         else:
-            plan.emit_rows(norm.gather_moments, arguments._replace(**gathered), shape, reads=("y",), shards=shards)
+            plan.emit_rows(norm.gather_moments, arguments._replace(**gathered), shape, reads=("y",)).sum_into(moments)
         plan.emit(_terms_call(statistics))
     else:
         plan.phases[0].append(KernelCall(norm.compute_terms, statistics))
     fields = _fuse_activation(plan, node) | {"centres": means, "scales": gains, "shifts": shift}
 
     def backward(grad: Tiles, needs_input_grad: bool) -> list[Tiles]:
-        sums = zeros(shards, channels, PAIR_FLOATS)
+        sums = zeros(shards, channels, 2)
         grad = emit_gradient(plan, node, x, grad, fields, sums)
         scale_grads, shift_grads = (plan.allocate_gradient(node.name, key) for key in (Buffer.WEIGHTS, Buffer.BIAS))
         results: Fields = {"scale_grads": scale_grads, "shift_grads": shift_grads}
