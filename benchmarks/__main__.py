@@ -59,7 +59,7 @@ def _arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(
         prog="python -m benchmarks",
         description='Measure speed and accuracy. Run it on an idle machine, after pip install -e ".[bench]".',
-        epilog="sections:\n" + "\n".join(f"  {name:<10}{about}" for name, (_, _, about) in SECTIONS.items()),
+        epilog="sections:\n" + "\n".join(f"  {name:<11}{about}" for name, (_, _, about) in SECTIONS.items()),
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
     parser.add_argument("sections", nargs="*", metavar="section", help="all of them if none is named")
