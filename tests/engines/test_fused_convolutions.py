@@ -163,8 +163,7 @@ def test_a_sparse_convolution_does_the_backward_work_of_the_batch_norm_before_it
     kernels = check(layers, (9, 7, 2), 150, 0.16)
     assert sparse_backward.sparse_backward in kernels
     network = thinned(nn.Sequential([*layers, *HEAD]).build((9, 7, 2)), 0.16)
-    phases = session_on(network, np.zeros((150, 9, 7, 2), np.float32))._programs.step._phases
-    stages = [stage for phase in phases for call in phase.calls for stage in getattr(call, "stages", [])]
+    stages = stages_of(session_on(network, np.zeros((150, 9, 7, 2), np.float32)))
     (fused,) = (stage["sums"] is not None for stage in stages if stage.kernel is sparse_backward.sparse_backward)
     assert fused == (not isinstance(activation, nn.SiLU))
 
@@ -241,16 +240,19 @@ def test_a_convolution_behind_a_relu_gathers_a_small_variance_around_a_large_mea
     network = nn.Sequential(layers).build(x.shape[1:])
     network.params["copy"][Buffer.WEIGHTS].flat = np.eye(56)
     network.params["copy"][Buffer.BIAS][...] = 0
-    stages = stages_of(session_on(network, x))
+    stages = Counter(stage.kernel for stage in stages_of(session_on(network, x)))
     assert (stages[relu_forward.relu_forward], stages[norm.gather_moments]) == (1, 0)
     store = trained(network, x, steps=1).params["norm"]
     np.testing.assert_allclose(store[Buffer.RUNNING_MEAN], x.mean(axis=(0, 1, 2), dtype=np.float64), rtol=1e-7)
     np.testing.assert_allclose(store[Buffer.RUNNING_VAR], x.var(axis=(0, 1, 2), dtype=np.float64, ddof=1), rtol=1e-5)
 
 
+def calls_of(session):
+    return [call for phase in session._programs.step._phases for call in phase.calls]
+
+
 def stages_of(session):
-    calls = [call for phase in session._programs.step._phases for call in phase.calls]
-    return Counter(stage.kernel for call in calls for stage in getattr(call, "stages", []))
+    return [stage for call in calls_of(session) for stage in getattr(call, "stages", [])]
 
 
 def session_on(network, x, cuts=None):
@@ -283,10 +285,9 @@ def test_a_step_keeps_one_array_for_each_convolution_and_its_batch_norm():
     """DS-CNN has nine. Without fusion, each would keep its output and the batch norm's too."""
     layers, shape = ds_cnn()
     session = session_on(layers.build(shape), np.zeros((128, *shape), np.float32))
-    calls = [call for phase in session._programs.step._phases for call in phase.calls]
-    large = [scratch for call in calls for scratch in call.scratches() if scratch.size == 128 * 125 * 64]
+    large = [scratch for call in calls_of(session) for scratch in call.scratches() if scratch.size == 128 * 125 * 64]
     assert 9 <= len({scratch.array.ctypes.data for scratch in large}) <= 10
-    stages = stages_of(session)
+    stages = Counter(stage.kernel for stage in stages_of(session))
     assert stages[norm.gather_moments] == 1  # All but the first convolution gather their own.
     assert stages[activations.activation_gradient] <= 5
 
@@ -308,8 +309,6 @@ def test_a_first_probe_after_some_cuts_equals_that_of_a_new_session(after):
 
 def test_a_long_chain_of_lazy_stages_is_cut_into_short_ones():
     network = nn.Sequential([nn.Conv(3, 1), *[nn.BatchNorm()] * 150, *HEAD]).build((4, 4, 2))
-    calls = [
-        call for phase in session_on(network, np.zeros((3, 4, 4, 2)))._programs.step._phases for call in phase.calls
-    ]
+    calls = calls_of(session_on(network, np.zeros((3, 4, 4, 2))))
     assert max(len(getattr(call, "stages", [])) for call in calls) <= 2 * banding._MOST_STAGES + 2
     check([nn.Conv(3, 1), *[nn.BatchNorm()] * 40, nn.Tanh()], (4, 4, 2), 20)

@@ -30,8 +30,9 @@ from workbench._kernels.simd.vectors import (
 
 OUTPUTS = 64
 """The output channels that are summed in registers."""
-MOST_CHANNELS = 128
 _WORD = 32
+MOST_CHANNELS = 4 * _WORD
+"""`_sum_lane` takes two pairs of words, since a loop over them would slow the usual single pair."""
 _GROUP = 16
 """The lanes that are read, summed and transposed together: one cache line of each row."""
 _LINE = 4 * _GROUP
@@ -180,7 +181,7 @@ def _end_moments(op: ReluForward) -> None:
 def relu_forward(arguments: Pointer[ReluForward], task: int, tasks: int, step: int) -> None:
     op = arguments[0]
     work = (stack_space(_WORK_SPACE) + 63) & -64
-    clear(work + _MASKS_AT, _INPUTS_AT - _MASKS_AT)
+    clear(work + _MASKS_AT, _INPUTS_AT - _MASKS_AT)  # The second word of a pair may have no channels.
     if op.sums and not op.continues:
         clear(op.moments, -(-op.rows // OUTPUTS) * 4 * MOMENT_FLOATS)
         count_of(op, op.shard)[0] = 0
